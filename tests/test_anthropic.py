@@ -332,7 +332,7 @@ async def test_a_passing_fault_is_retried_by_quire_alone(rig, fault, told):
 @pytest.mark.parametrize(
     ("fault", "told"),
     [
-        (refuses(401, f"invalid x-api-key {KEY}"), "[hidden]. Check the key"),
+        (refuses(401, f"invalid x-api-key {KEY}"), "[hidden]. `quire auth status"),
         (refuses(404, "model: no such"), f"the model `{EITHER}`"),
         (reply(WRITE, stop="refusal"), "declined"),
         (chat.Response(["<html>"], headers={"Content-Type": "text/html"}), "Check its url"),

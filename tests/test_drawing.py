@@ -163,5 +163,5 @@ def test_saving_a_setting_keeps_the_rest_of_the_file(rig):
     )
     save_setting(Paths.from_environment(), "retry.maxRetries", 2)
     save_setting(Paths.from_environment(), "sandbox.backend", "off")
-    saved = "# mine Retry: maxretries: 2 # few sandbox: writable: [/a] backend: off"
-    assert rig.settings_file.read_text().split() == saved.split()
+    saved = "# mine Retry: maxretries: 2 # few sandbox: {writable: [/a], backend: off}"
+    assert rig.settings_file.read_text("utf-8-sig").split() == saved.split()

@@ -52,7 +52,7 @@ async def test_a_key_is_sent_and_never_recorded(rig):
     os.environ["LAB_KEY"] = "made-up-key-123\n"
     auth = {"apiKeyEnvVar": "LAB_KEY", "headers": {"X-Team": "hpc"}}
     server = rig.serve(refuses(401, "Bad key made-up-key-123"), target={"auth": auth})
-    assert "Check the key" in (await rig.run()).reason
+    assert "quire auth login" in (await rig.run()).reason
     assert server.last.headers["Authorization"] == "Bearer made-up-key-123"
     assert server.last.headers["X-Team"] == "hpc"
     assert "made-up-key" not in rig.ledger.read_text()

@@ -177,7 +177,7 @@ async def test_no_call_runs_from_an_unfinished_reply_and_the_turn_goes_on(rig, r
 @pytest.mark.parametrize(
     ("reply", "told"),
     [
-        (refuses(401, "Incorrect API key: made-up-key-123"), "[hidden]. Check the key"),
+        (refuses(401, "Incorrect API key: made-up-key-123"), "[hidden]. `quire auth status"),
         (refuses(404, "No such model"), "the model `gpt-max`"),
         (refuses(429, "No credit", code="insufficient_quota"), "quota is spent"),
         (fails("insufficient_quota", "No credit"), "quota is spent"),

@@ -181,7 +181,10 @@ async def test_the_ceiling_stops_a_session_on_every_branch_until_it_is_raised(ri
         dear,
         dear,
         dear,
-        target={"pricing": {"input": 3}, "capabilities": {"contextWindow": 9_000_000}},
+        target={
+            "pricing": {"input": 3, "output": 15},
+            "capabilities": {"contextWindow": 9_000_000},
+        },
     )
     async with rig.open() as session:
         await session.run("One.")
@@ -232,3 +235,22 @@ def test_the_questions_take_an_address_and_a_key_without_showing_it(rig):
         {"id": "server", "runtime": "openai-compat", "url": "127.0.0.1:1", "defaultModel": "mine"}
     ]
     assert stored_keys(Paths.from_environment()) == {"server": KEY}
+
+
+def test_the_model_of_a_role_gives_way_only_to_another_model(rig):
+    lab = {"id": "lab", "runtime": "vllm", "url": "127.0.0.1:9", "defaultModel": "m"}
+    rig.configure(targets=[lab], orchestrator={"target": "lab", "model": "big"})
+
+    rig.quire("targets", "use", "lab", "--background-model", "small")
+    assert "big" in rig.settings_file.read_text()
+    rig.quire("configure", "--id", "lab", "--model", "other")
+    assert "big" not in rig.settings_file.read_text()
+
+
+def test_half_a_price_is_refused_rather_than_counted_as_free(rig):
+    rig.configure(targets=[{"id": "lab", "runtime": "vllm", "pricing": {"input": 1}}])
+    assert "output" in rig.quire("targets", expect=2).stderr
+
+
+def test_a_runtime_is_suggested_by_the_start_of_its_name(rig):
+    assert "`ollama-native`" in rig.quire("run", "--target", "ollama", "Go.", expect=2).stderr

@@ -32,7 +32,9 @@ def test_a_conversation_from_its_start_panel_to_its_footer(rig):
         delta(content=answer),
         usage(1000, 10, prompt_tokens_details={"cached_tokens": 900}),
     )
-    rig.serve(edit("a.py", "1e-3", "1e-6"), thought, target={"pricing": {"input": 1000}})
+    rig.serve(
+        edit("a.py", "1e-3", "1e-6"), thought, target={"pricing": {"input": 1000, "output": 0}}
+    )
     terminal = Tmux(rig)
     terminal.expect("on main model lab/m, 32,768 tokens autonomy auto-edit sandbox bubblewrap")
     terminal.send("Tighten it.")

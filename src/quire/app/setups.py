@@ -39,6 +39,7 @@ class LiveSetups:
     ) -> None:
         self._paths, self._root, self._runner, self._emit = paths, root, runner, emit
         self._choice, self._given = choice, given
+        self._left: dict[str | None, Choice] = {}
         self._overrides: dict[str, Any] = {}
         self._connection = AsyncExitStack()
         self._connected_by: object = None
@@ -64,7 +65,9 @@ class LiveSetups:
             self._warn(warning)
         choice = self._choice
         if values.get(_TARGET, choice.target) != choice.target:  # these were meant for the other
-            choice = replace(choice, target=values[_TARGET], model=None, api_key=None, window=None)
+            self._left[choice.target] = choice
+            fresh = replace(choice, target=values[_TARGET], api_key=None, window=None)
+            choice = replace(self._left.get(fresh.target, fresh), model=None)
         choice = replace(choice, model=values.get(_MODEL, choice.model))
         model = self._given or await self._connected(configuration.settings, choice)
         self._overrides, self._setup = overrides, self._made(model, configuration)

@@ -10,7 +10,7 @@ from quire.core.text import counted, did_you_mean, without_userinfo
 from quire.models.embedded.catalog import CATALOG
 from quire.models.http import api_root
 from quire.models.keys import find_key, key_place, required_key
-from quire.models.route import Choice, route_to
+from quire.models.route import Choice, route_to, sendable
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
 from quire.models.servers import Served, remembered, survey
 from quire.settings import targets
@@ -60,21 +60,29 @@ def runtime_named(name: str) -> Runtime:
 
 
 async def describe(
-    configuration: Configuration, chosen: Sequence[Target], paths: Paths, *, probe: bool
+    configuration: Configuration,
+    chosen: Sequence[Target],
+    paths: Paths,
+    *,
+    probe: bool,
+    api_key: str | None = None,
 ) -> list[TargetRow]:
     """Without `probe`, no server is asked, and what they last said is used."""
+    if api_key is not None and chosen[1:]:
+        raise UsageError("--api-key is for one target. Name it with --target.")
     roles = targets.roles_in(Draft(configuration.given))
 
     async def row(target: Target) -> TargetRow:
         own = [name for name, role in roles.items() if role.get("target") == target.id]
         rows, source, url, reachable, fault = list[ModelRow](), None, target.url, None, None
         try:
-            runtime, key = runtime_named(target.runtime), find_key(target, paths)
+            runtime, key = runtime_named(target.runtime), find_key(target, paths, api_key)
             source, url = key.source if key else None, url or runtime.url
             rows = model_rows(target, remembered(target, paths) or [], paths)
             if probe and runtime.server:
                 reachable = False
-                served, reachable = await survey(target, paths, required_key(target, paths)), True
+                served = await survey(target, paths, required_key(target, paths, api_key))
+                reachable = True
                 rows, fault = model_rows(target, served, paths), missing_model(target, served)
         except QuireError as error:
             fault = str(error)
@@ -158,5 +166,7 @@ def save_target(
             targets.assign(draft, role, name, model)
         if key:
             auth = Auth(api_key_ref=saved.get("auth.apiKeyRef"))
-            place = key_place(Target(name, runtime.id, url, auth=auth))
+            target = Target(name, runtime.id, url, auth=auth)
+            place = key_place(target)
+            sendable(target, key.strip())
             amend_keys(paths, lambda keys: keys.update({place: key.strip()}))

@@ -83,7 +83,7 @@ async def _complete(
             target,
             url=await _required(screen, f"The address of {runtime.title}", runtime.url or ""),
         )
-    target = replace(target, id=_name_for(target, taken))
+    target = _among(taken, target)
     found = find_key(target, paths)
     if not found and runtime.is_cloud and runtime.url:
         key = await _required(screen, f"Your key for {runtime.title}", secret=True)
@@ -139,9 +139,10 @@ async def _required(screen: Screen, title: str, text: str = "", *, secret: bool 
     raise _GaveUpError
 
 
-def _name_for(target: Target, taken: list[Target]) -> str:
-    """Keep the name of the same server if it is set up already."""
-    same = (t.id for t in taken if (t.runtime, t.url) == (target.runtime, target.url))
+def _among(taken: list[Target], target: Target) -> Target:
+    """Return the same server if it is set up already, or else this one under a free name."""
+    same = (t for t in taken if (t.runtime, t.url) == (target.runtime, target.url))
     stem = target.runtime.removesuffix("-native").replace("openai-compat", "server")
     names = (stem if n == 1 else f"{stem}{n}" for n in count(1))
-    return next(same, None) or next(name for name in names if name not in {t.id for t in taken})
+    free = next(name for name in names if name not in {t.id for t in taken})
+    return next(same, replace(target, id=free))

@@ -1,6 +1,7 @@
 """`quire configure`."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -74,7 +75,7 @@ def configure(ctx: click.Context, /, listing: bool, **flags: Any) -> None:
     """Set up a target: by questions, or all by flags.
 
     With no flags, it offers the local servers and key variables that it finds, and the embedded
-    model.
+    model. Comments in the settings file are kept.
 
     \b
     Examples:
@@ -101,13 +102,19 @@ def add_target(flags: dict[str, Any]) -> None:
     from quire.app.targets import describe, runtime_named, save_target
     from quire.cli.profiles import set_profile
     from quire.settings.layers import load_configuration
+    from quire.settings.targets import usable_name
 
     paths = Paths.from_environment()
     runtime = {"runtime": runtime_named(flags["runtime"]).id} if flags["runtime"] else {}
     if not (name := flags["name"] or runtime.get("runtime")):
         raise UsageError("Give --runtime for a new target, or --id for one that exists.")
-    if (variable := flags["api_key_env"]) and not variable.isidentifier():
-        raise UsageError("--api-key-env takes the name of a variable, not its value.")
+    if (variable := flags["api_key_env"]) and not _names_a_variable(variable):
+        raise UsageError(
+            "--api-key-env takes the name of a variable, not its value. Leave out the `$`, and "
+            "if the name is not in capitals, set the variable first."
+        )
+    if flags["agent_profile"]:
+        usable_name(flags["agent_profile"])
     values = runtime | {key: flags[flag] for flag, key in _KEYS.items() if flags[flag] is not None}
     roles = {
         r: flags[f"{r}_model"] for r, flag in _ROLES.items() if flags[flag] or flags[f"{r}_model"]
@@ -123,3 +130,8 @@ def add_target(flags: dict[str, Any]) -> None:
             complain(row.fault)
         elif not row.default_model and len(row.models) != 1:
             complain(f"Choose its model with --model. `quire models --target {name}` lists them.")
+
+
+def _names_a_variable(word: str) -> bool:
+    """Some providers' keys would pass as names, but none is in capitals."""
+    return word in os.environ or (word.isidentifier() and word.isupper())

@@ -192,7 +192,8 @@ def _described(only: str | None, *, probe: bool) -> list[TargetRow]:
     configuration = load_configuration(paths, Path.cwd())
     settings = configuration.settings
     chosen = [choose_target(settings, Choice(only))] if only else settings.targets
-    return asyncio.run(describe(configuration, chosen, paths, probe=probe))
+    key = click.get_current_context().find_root().params["api_key"]
+    return asyncio.run(describe(configuration, chosen, paths, probe=probe, api_key=key))
 
 
 def _complain(rows: list[TargetRow]) -> int:

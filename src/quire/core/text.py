@@ -72,7 +72,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     by_fold = {choice.casefold(): choice for choice in choices}
-    if nearest := get_close_matches(word.casefold(), by_fold, n=1):
+    longer = [choice for choice in by_fold if word[2:] and choice.startswith(f"{word.casefold()}-")]
+    if nearest := longer or get_close_matches(word.casefold(), by_fold, n=1):
         return f"Did you mean `{by_fold[nearest[0]]}`?"
     return f"The choices are: {', '.join(by_fold.values()) or 'none'}."
 

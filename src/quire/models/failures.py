@@ -66,7 +66,10 @@ def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, s
 
 
 def key_remedy(target: str) -> str:
-    return f"Check the key, or store another with `quire auth login {target}`."
+    return (
+        f"`quire auth status {target}` says where its key comes from, and "
+        f"`quire auth login {target}` stores another."
+    )
 
 
 def unreachable(where: str, cause: str) -> str:

@@ -20,11 +20,13 @@ class Key(Record, frozen=True):
         return f"Key(from {self.source})"
 
 
-def find_key(target: Target, paths: Paths) -> Key | None:
+def find_key(target: Target, paths: Paths, given: str | None = None) -> Key | None:
     """Look in the target's own variable, then among stored keys, then in the runtime's variables.
 
     What is kept for a runtime goes only to that runtime's own address.
     """
+    if given is not None:
+        return Key(given.strip(), "--api-key")
     runtime, is_usual = RUNTIMES[target.runtime.lower()], _is_usual(target)
     stored, variable = stored_keys(paths), target.auth.api_key_env_var
     is_own_name = _owns_its_name(target)
@@ -54,8 +56,10 @@ def key_place(target: Target) -> str:
 
 def _is_usual(target: Target) -> bool:
     runtime = RUNTIMES.get(target.runtime.lower())
-    address = (target.url or "").rstrip("/")
-    return runtime is not None and runtime.is_cloud and address in ("", runtime.url)
+    if runtime is None or not runtime.is_cloud:
+        return False
+    address = (target.url or "").rstrip("/").removesuffix("/v1")
+    return address in ("", (runtime.url or "").removesuffix("/v1"))
 
 
 def _owns_its_name(target: Target) -> bool:
@@ -66,7 +70,7 @@ def _owns_its_name(target: Target) -> bool:
 def required_key(target: Target, paths: Paths, given: str | None = None) -> str | None:
     """Return the key to send, or say how to provide one that is missing."""
     runtime = RUNTIMES[target.runtime.lower()]
-    found = find_key(target, paths) if given is None else Key(given.strip(), "--api-key")
+    found = find_key(target, paths, given)
     variable = target.auth.api_key_env_var
     if found is None and variable:
         raise UsageError(f"Target `{target.id}` takes its key from {variable}. Set it.")

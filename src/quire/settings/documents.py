@@ -16,6 +16,14 @@ class _TooLargeError(Exception):
 
 
 def read_mapping(path: Path, *, newest: int) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            return parse_mapping(file.read(MAX_BYTES + 1), path, newest=newest)
+    except OSError as error:
+        raise UsageError(f"Cannot read {explain(error)}.") from None
+
+
+def parse_mapping(source: bytes, path: Path, *, newest: int) -> dict[str, Any]:
     """Return a YAML 1.2 mapping as plain data, unless its `version` is above the `newest`.
 
     A key with no value counts as absent.
@@ -25,15 +33,11 @@ def read_mapping(path: Path, *, newest: int) -> dict[str, Any]:
     from ruamel.yaml.error import YAMLError
 
     try:
-        with path.open("rb") as file:
-            source = file.read(MAX_BYTES + 1)
         if len(source) > MAX_BYTES:
             raise _TooLargeError
         parser = YAML(typ="safe", pure=True)
         parser.max_depth = MAX_DEPTH
         document = _Expansion().plain(parser.load(source), MAX_DEPTH)
-    except OSError as error:
-        raise UsageError(f"Cannot read {explain(error)}.") from None
     except (_TooLargeError, MaxDepthExceededError):
         raise UsageError(
             f"{path} is too large. The limits are {size_label(MAX_BYTES)}, {MAX_DEPTH} levels "

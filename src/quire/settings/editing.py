@@ -1,17 +1,18 @@
 """Changing the user's settings file, keeping its comments and layout."""
 
-import io
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
-from quire.settings.documents import read_mapping
+from quire.core.errors import UsageError
+from quire.settings.documents import parse_mapping
 from quire.settings.layers import read_settings
 from quire.settings.paths import Paths
 from quire.settings.saving import locked, save
 from quire.settings.schema import VERSION
+from quire.settings.splicing import spliced
 
 
 class Draft:
@@ -52,26 +53,37 @@ class Draft:
 @contextmanager
 def editing(paths: Paths) -> Iterator[Draft]:
     """Lend the file for changing. It is saved only if the result is valid."""
-    yaml, path = YAML(), paths.settings
-    yaml.preserve_quotes, yaml.width = True, 10_000
-    yaml.indent(sequence=4, offset=2)
+    path = paths.settings
     with locked(path):
-        text = b""
+        source = b""
         if path.exists():
-            read_mapping(path, newest=VERSION)
-            text = path.read_bytes()
-        loaded = yaml.load(text)
-        draft = Draft({"version": VERSION} if loaded is None else loaded)
+            read_settings(path)
+            source = path.read_bytes()
+        draft = Draft(parse_mapping(source, path, newest=VERSION) or {"version": VERSION})
         yield draft
-        written = io.BytesIO()
-        yaml.dump(draft.values, written)
-        comments = text.rstrip() + b"\n" if loaded is None and text.strip() else b""
-        save(path, comments + written.getvalue(), check=lambda new: read_settings(new, path))
+        save(path, _rewritten(source, draft, path), check=lambda new: read_settings(new, path))
 
 
 def save_setting(paths: Paths, key: str, value: Any) -> None:
     with editing(paths) as draft:
         draft.set(key, value)
+
+
+def _rewritten(source: bytes, draft: Draft, path: Path) -> bytes:
+    encoding = json.detect_encoding(source)
+    old, new = source.decode(encoding), None
+    with suppress(UsageError):  # such as an alias whose anchor has gone
+        new = spliced(
+            old.replace("\r\n", "\n"),
+            draft.values,
+            lambda text: parse_mapping(text.encode(), path, newest=VERSION),
+        )
+    if new is None:
+        raise UsageError(
+            f"{path} is unchanged, because that would break it: other lines may use an anchor "
+            "in what was to go. Make the change in an editor."
+        )
+    return (new.replace("\n", "\r\n") if "\r\n" in old else new).encode(encoding)
 
 
 def _spelling(section: dict[Any, Any], name: str) -> str:

@@ -12,6 +12,7 @@ VERSION = 1
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
+Dollars = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(gt=0, lt=1)]
 
 
@@ -29,10 +30,10 @@ class Auth(Section, frozen=True):
 class Pricing(Section, frozen=True):
     """US dollars for a million tokens."""
 
-    input: float = 0
-    output: float = 0
-    cache_read: float | None = None
-    cache_write: float | None = None
+    input: Dollars
+    output: Dollars
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
 
 
 class Capabilities(Section, frozen=True):
@@ -156,7 +157,7 @@ class UndoSettings(Section, frozen=True):
 
 
 class Budget(Section, frozen=True):
-    session_ceiling_usd: Annotated[float, Meta(ge=0)] = 5
+    session_ceiling_usd: Dollars = 5
     concurrency: int | str = "auto"
 
 

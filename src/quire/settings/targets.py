@@ -39,14 +39,18 @@ def put_target(draft: Draft, name: str, values: Mapping[str, Any]) -> None:
         draft.get("targets").append({"id": usable_name(name)})
     for key, value in values.items():
         entry(draft, name).set(key, value)
+    if values.get("defaultModel") and draft.get("orchestrator.target") == name:
+        draft.set("orchestrator.model", None)  # which would hide the new default
     if not draft.get("orchestrator.target") and len(entries) <= 1:
         draft.set("orchestrator.target", next(iter(entries), name))
 
 
 def assign(draft: Draft, role: str, target: str, model: str | None) -> None:
-    """Without a model, the role takes the target's default."""
-    draft.set(f"{ROLES[role]}.target", target)
-    draft.set(f"{ROLES[role]}.model", model)
+    """Without a model, a role that changes its target takes that target's default."""
+    section = draft.section(ROLES[role])
+    if model or section.get("target") != target:
+        section.set("target", target)
+        section.set("model", model)
 
 
 def rename(draft: Draft, old: str, new: str) -> None:
