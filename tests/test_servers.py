@@ -116,7 +116,9 @@ async def test_a_start_uses_the_last_survey_while_the_next_is_made(rig):
     await ask(host, "vllm")
     started, later = threading.Event(), listing({"id": "m", "max_model_len": 70_000})
     host.pages["GET /v1/models"] = lambda _: started.wait() and later
-    rig.configure(targets=[{"id": "lab", "runtime": "vllm", "url": host.address}])
+    rig.configure(
+        targets=[{"id": "lab", "runtime": "vllm", "url": host.address, "defaultModel": "m"}]
+    )
     target, paths = Target("lab", "vllm", host.address), Paths.from_environment()
     async with rig.open() as session, asyncio.timeout(60):
         assert (session.model.name, session.model.window) == ("m", 50_000)

@@ -254,3 +254,56 @@ def test_half_a_price_is_refused_rather_than_counted_as_free(rig):
 
 def test_a_runtime_is_suggested_by_the_start_of_its_name(rig):
     assert "`ollama-native`" in rig.quire("run", "--target", "ollama", "Go.", expect=2).stderr
+
+
+def test_the_model_that_a_run_would_use_is_the_one_shown_and_probed(rig):
+    add(rig, "lab", unconfigured(rig).url, "--model", "m")
+    rig.quire("targets", "use", "lab", "--model", "other")
+    assert " other " in rig.quire("targets").stdout
+    rig.quire("targets", "use", "lab", "--model", "nope")
+    assert "does not list the model `nope`" in rig.quire("doctor", expect=1).stdout
+
+
+def test_a_servers_only_model_is_used_as_soon_as_it_changes(rig):
+    server = unconfigured(rig, says("Ok."), models=["first"])
+    add(rig, "lab", server.url)
+    server.pages["/v1/models"] = {"data": [{"id": "second"}]}
+    rig.quire("run", "Go.")
+    assert server.last.body["model"] == "second"
+
+
+def test_a_failure_is_not_preceded_by_advice_on_the_window(rig):
+    server = unconfigured(rig, refuses(404, "no such model"))
+    add(rig, "lab", server.url, "--model", "m")
+    unknown = rig.quire("run", "--model", "nope", "Go.", expect=1).stderr
+    server.close()
+    shutil.rmtree(rig.home / "cache")
+    unreached = rig.quire("run", "Go.", expect=1).stderr
+    assert "quire models" in unknown
+    assert "Cannot reach" in unreached
+    assert "window" not in unknown + unreached
+
+
+def test_a_model_that_cannot_reason_is_not_asked_to(rig):
+    server = unconfigured(rig, says("Ok."))
+    add(rig, "lab", server.url, "--model", "m", "--reasoning", "false")
+    rig.quire("run", "--thinking", "high", "Go.")
+    assert "reasoning_effort" not in server.last.body
+
+
+def test_a_key_that_is_withheld_from_a_gateway_is_named_with_the_remedy(rig, monkeypatch):
+    monkeypatch.setenv("GROQ_API_KEY", KEY)
+    rig.quire("configure", "--runtime", "groq", "--url", unconfigured(rig).url, "--model", "m")
+    assert "--api-key-env GROQ_API_KEY" in rig.quire("auth", "status", "groq", expect=1).stdout
+
+
+def test_a_probe_finds_that_bedrock_has_no_region(rig):
+    rig.configure(targets=[{"id": "aws", "runtime": "bedrock", "defaultModel": "m"}])
+    assert "Set AWS_REGION" in rig.quire("doctor", expect=1).stdout
+
+
+def test_the_comment_on_a_value_that_is_cleared_stays(rig):
+    url = unconfigured(rig).url
+    rig.settings_file.write_text("orchestrator:\n  target: embedded\n  model: m2  # why m2\n")
+    add(rig, "lab", url, "--model", "m", "--set-orchestrator")
+    assert "  target: lab\n  # why m2\n" in rig.settings_file.read_text()

@@ -126,6 +126,7 @@ def test_several_calls_are_all_read(form):
         "Let me read an example first:\n",
         "I'll check `a.txt` ",
         "Checking.",
+        "Let me run it to show the output:\n",
         'Let me compare with this:\n```json\n{"name": "solver", "version": 1}\n```\n',
         "> The plan\n\n",
     ],
@@ -133,6 +134,26 @@ def test_several_calls_are_all_read(form):
 def test_a_marked_call_runs_after_ordinary_prose(lead_in):
     reply, seen = through(list(lead_in + HERMES))
     assert (seen.strip(), len(reply.calls)) == (lead_in.strip(), 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Here is an example of a tool call.\n{}",
+        "This is what a Hermes call looks like.\n{}",
+        "Don't ever send this:\n{}",
+        "The README contains this line:\n{}",
+        "{}\nThat is what a call looks like. I have not run it.",
+        "Checking the syntax:\n{}",
+        "Next step: build the example\n{}",
+        "Now creating the file like this:\n{}",
+    ],
+)
+async def test_a_call_of_unclear_purpose_runs_only_when_sent_again(rig, text):
+    server = rig.serve(writes(text.format(HERMES)), writes(HERMES), says("Done."))
+    await rig.run()
+    assert "read like an example" in server.requests[1].messages[-1]["content"]
+    assert made(rig) == [READ]
 
 
 @pytest.mark.parametrize("text", QUOTATIONS)

@@ -4,15 +4,18 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
 from quire.core.text import counted, did_you_mean, without_userinfo
 from quire.models.embedded.catalog import CATALOG
 from quire.models.http import api_root
 from quire.models.keys import find_key, key_place, required_key
-from quire.models.route import Choice, route_to, sendable
+from quire.models.route import Choice, choose_model, route_to, sendable
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
 from quire.models.servers import Served, remembered, survey
+from quire.models.wires import open_model
 from quire.settings import targets
 from quire.settings.credentials import amend_keys
 from quire.settings.editing import Draft, editing
@@ -73,6 +76,7 @@ async def describe(
     roles = targets.roles_in(Draft(configuration.given))
 
     async def row(target: Target) -> TargetRow:
+        target = _as_used(configuration.settings, target)
         own = [name for name, role in roles.items() if role.get("target") == target.id]
         rows, source, url, reachable, fault = list[ModelRow](), None, target.url, None, None
         try:
@@ -84,6 +88,8 @@ async def describe(
                 served = await survey(target, paths, required_key(target, paths, api_key))
                 reachable = True
                 rows, fault = model_rows(target, served, paths), missing_model(target, served)
+            elif probe and runtime.is_cloud:  # it lists no models, but its client may lack a part
+                await _try_opening(configuration.settings, target, paths, api_key)
         except QuireError as error:
             fault = str(error)
         address = url and without_userinfo(url)
@@ -100,6 +106,19 @@ async def describe(
         )
 
     return list(await asyncio.gather(*map(row, chosen)))
+
+
+def _as_used(settings: Settings, target: Target) -> Target:
+    """Make the model that a run would use the target's default."""
+    others = [*filter(None, [target.default_model]), *target.wire_models]
+    return replace(
+        target, default_model=choose_model(settings, Choice(), target), wire_models=others
+    )
+
+
+async def _try_opening(settings: Settings, target: Target, paths: Paths, key: str | None) -> None:
+    async with open_model(route_to(settings, Choice(api_key=key), target, paths), settings.retry):
+        pass
 
 
 def missing_model(target: Target, served: Sequence[Served]) -> str | None:

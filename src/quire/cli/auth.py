@@ -9,7 +9,7 @@ from quire.cli.completion import complete_target
 from quire.cli.output import complain, json_option, show, show_json, table
 from quire.core.errors import UsageError
 from quire.core.text import KB
-from quire.models.keys import find_key, key_place
+from quire.models.keys import find_key, key_place, why_keyless
 from quire.models.route import Choice, choose_target
 from quire.models.runtimes import RUNTIMES
 from quire.settings.credentials import amend_keys, stored_keys
@@ -68,7 +68,7 @@ def status(ctx: click.Context, name: str | None) -> None:
     """
     target = _target(name)
     key = find_key(target, Paths.from_environment())
-    show(f"{target.id}: {key.source if key else 'no key'}")
+    show(f"{target.id}: {key.source if key else why_keyless(target)}")
     ctx.exit(0 if key else 1)
 
 

@@ -12,6 +12,7 @@ from quire.core.events import Listener, Notice
 from quire.core.model import Model
 from quire.core.process import Runner
 from quire.core.records import new_id
+from quire.models.failures import UnreachableError
 from quire.models.keys import required_key
 from quire.models.residency import is_managed, to_unload
 from quire.models.route import Choice, Route, choose_model, choose_target, route_to
@@ -52,17 +53,20 @@ async def _remote(
 ) -> AsyncIterator[Route]:
     key = required_key(target, paths, choice.api_key)
     is_named = choose_model(settings, choice, target) is not None
+    served: list[Served] | None
     async with AsyncExitStack() as stack:
         if is_managed(target):  # what is unloaded is never decided from a cache
             served = await survey(target, paths, key)
         else:
             served = await stack.enter_async_context(_observed(target, paths, key, is_named))
-        route = route_to(settings, choice, target, paths, served)
-        if is_managed(target) and (going := to_unload(settings, target, served, route.info.name)):
+        route = route_to(settings, choice, target, paths, served or [])
+        name = route.info.name
+        if served and is_managed(target) and (going := to_unload(settings, target, served, name)):
             await unload(target, key, going)
             names = ", ".join(f"`{model.name}`" for model in going)
             emit(Notice("info", f"Unloaded {names} from `{target.id}` to make room."))
-        _warn_of_window(route, emit)
+        if _may_answer(route, served):  # otherwise the failure that follows says what to do
+            _warn_of_window(route, emit)
         _warn_of_gaps(route, settings, emit)
         yield route
 
@@ -70,8 +74,11 @@ async def _remote(
 @asynccontextmanager
 async def _observed(
     target: Target, paths: Paths, key: str | None, is_named: bool
-) -> AsyncIterator[list[Served]]:
-    """Yield the last survey while the next is made. Only a local server's first is waited for."""
+) -> AsyncIterator[list[Served] | None]:
+    """Yield the last survey while the next is made, or None if the server cannot be reached.
+
+    A local server's is waited for if it is the first, or if it must name the model.
+    """
     runtime, served = RUNTIMES[target.runtime.lower()], remembered(target, paths)
     if runtime.is_cloud:
         is_due = served is None or age(target, paths) > _CLOUD_FRESH_SECONDS
@@ -91,18 +98,25 @@ async def _observed(
 
     task = asyncio.create_task(refresh())
     try:
-        if served is None and not runtime.is_cloud:
-            await asyncio.wait([task], timeout=PATIENCE_SECONDS)
+        answer: list[Served] | ModelError = served or []
+        if not (runtime.is_cloud or (is_named and served is not None)):
+            await asyncio.wait([task], timeout=PATIENCE_SECONDS if is_named else None)
             answer = task.result() if task.done() else []
-            if isinstance(answer, ModelError) and not is_named:
-                raise UsageError(f"Target `{target.id}` names no model, and gave none. {answer}")
-            served = answer if isinstance(answer, list) else []
-        yield served or []
+        if isinstance(answer, list):
+            yield answer
+        elif served or is_named:
+            yield served or (None if isinstance(answer, UnreachableError) else [])
+        else:
+            raise UsageError(f"Target `{target.id}` names no model, and gave none. {answer}")
     finally:
         # An outdated survey can fail a run at once, and would then never be replaced.
         grace = 0 if runtime.is_cloud else _CLOSING_SECONDS
         with suppress(TimeoutError, QuireError):
             await asyncio.wait_for(task, grace)
+
+
+def _may_answer(route: Route, served: list[Served] | None) -> bool:
+    return served == [] or any(model.answers_to(route.info.name) for model in served or ())
 
 
 def _warn_of_gaps(route: Route, settings: Settings, emit: Listener) -> None:

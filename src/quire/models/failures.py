@@ -29,6 +29,10 @@ _NO_MODEL = re.compile(
 )
 
 
+class UnreachableError(ModelError):
+    """A survey found nothing at the target's address."""
+
+
 class BrokenCallError(ModelError):
     """The server could not parse the model's call, which is nearly always a cut-off one."""
 

@@ -39,6 +39,17 @@ def find_key(target: Target, paths: Paths, given: str | None = None) -> Key | No
     return next((Key(v.strip(), source) for v, source in places if v and v.strip()), None)
 
 
+def why_keyless(target: Target) -> str:
+    """Say that a target has no key, and name a variable that is set but withheld from it."""
+    runtime = RUNTIMES[target.runtime.lower()]
+    if withheld := next(filter(os.environ.get, runtime.key_variables), None):
+        return (
+            f"no key. ${withheld} goes only to {runtime.id}'s own address. To send it here, run "
+            f"`quire configure --id {target.id} --api-key-env {withheld}`."
+        )
+    return "no key"
+
+
 def names_a_cloud(name: str) -> bool:
     """A key stored under such a name is the runtime's, whatever target has the name."""
     return name in RUNTIMES and RUNTIMES[name].is_cloud
@@ -49,7 +60,8 @@ def key_place(target: Target) -> str:
     if not (target.auth.api_key_ref or _owns_its_name(target)):
         raise UsageError(
             f"A key stored as `{target.id}` goes to that provider, and this target is elsewhere. "
-            "Give the target another id, with --id or `quire targets rename`."
+            "Name its key's variable with `quire configure --api-key-env`, or give the target "
+            "another id with --id or `quire targets rename`."
         )
     return target.auth.api_key_ref or target.id
 

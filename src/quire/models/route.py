@@ -146,7 +146,7 @@ def route_to(
         runtime=runtime,
         url=url,
         native_tools=can.tools,
-        thinking=settings.orchestrator.thinking_level,
+        thinking="off" if can.reasoning is False else settings.orchestrator.thinking_level,
         sampling=choice.sampling,
         pricing=target.pricing or quoted or listed.pricing,
         headers=target.auth.headers,

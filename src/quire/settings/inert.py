@@ -56,7 +56,7 @@ KEYS = frozenset(
         *(
             f"targets.capabilities.{name}"
             for name in (
-                *("chat", "reasoning", "toolCallFormat", "thinkingFormat", "structuredOutputs"),
+                *("chat", "toolCallFormat", "thinkingFormat", "structuredOutputs"),
                 *("audio", "embeddings", "rerank", "fim"),
             )
         ),

@@ -5,6 +5,7 @@ some. Here the parser only says where the values are.
 """
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,13 +84,17 @@ class _Editor:
         last = [*node.entries.values()][-1]
         if node.is_flow:
             return self._put(last.value.end, last.value.end, f", {_inline(entry)[1:-1]}")
-        at = self._next_line(last.value.end)
-        return self._put(at, at, _block(entry, self._column(last.start)))
+        at, column = self._next_line(last.value.end), self._column(last.start)
+        while re.match(rf" {{{column + 1},}}#", self._text[at:]):  # it belongs to the last entry
+            at = self._next_line(at + 1)
+        return self._put(at, at, _block(entry, column))
 
     def _without(self, node: _Node, entry: _Entry) -> str:
         line = entry.start - self._column(entry.start)
         if not (node.is_flow or self._text[line : entry.start].strip()):
-            return self._put(line, self._next_line(entry.value.end), "")
+            end = self._next_line(entry.value.end)
+            remark = self._text[entry.value.end : end].lstrip() * (not entry.value.entries)
+            return self._put(line, end, remark and self._text[line : entry.start] + remark)
         others = node.entries.values()
         if after := next((other for other in others if other.start > entry.start), None):
             return self._put(entry.start, after.start, "")

@@ -25,13 +25,14 @@ async def targets(desk: Desk, query: str) -> None:
     finally:
         desk.screen.show_running(None)
     desk.screen.show(*(Words(row.fault, "warning") for row in rows if row.fault))
+    used = desk.session.model
     choices = [
         Choice(
-            (row.id, row.models[0].model),
+            (row.id, used.name if row.id == used.target else row.models[0].model),
             row.id,
             row.status,
             row.url or "",
-            row.id == desk.session.model.target,
+            row.id == used.target,
         )
         for row in rows
         if row.models

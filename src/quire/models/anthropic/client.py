@@ -84,7 +84,8 @@ def _region(target: str) -> str:
         from botocore.exceptions import BotoCoreError
     except ImportError:
         raise UsageError(
-            f"Target `{target}` needs the `bedrock` extra. Run `pip install 'quire[bedrock]'`."
+            f"Target `{target}` needs the `bedrock` extra. "
+            'In a checkout of Quire, run: pip install ".[bedrock]"'
         ) from None
     try:
         region = os.environ.get("AWS_REGION") or boto3.Session().region_name

@@ -11,7 +11,7 @@ import httpx2
 from quire.core.errors import ModelError
 from quire.core.text import MB
 from quire.core.version import VERSION
-from quire.models.failures import key_remedy, unreachable
+from quire.models.failures import UnreachableError, key_remedy, unreachable
 from quire.models.http import api_root, client_for
 from quire.models.route import address_of, sendable
 from quire.models.runtimes import RUNTIMES
@@ -93,12 +93,12 @@ async def open_line(target: Target, key: str | None, seconds: float) -> AsyncIte
             async with asyncio.timeout(seconds):
                 yield line
         except TimeoutError:
-            raise ModelError(unreachable(line.where, f"no answer in {seconds:g} s")) from None
+            raise UnreachableError(unreachable(line.where, f"no answer in {seconds:g} s")) from None
         except httpx2.ProtocolError:  # its words may quote what was sent or received
             raise line.stranger() from None
         except httpx2.RequestError as error:
             cause = str(error).rstrip(".") or type(error).__name__
-            raise ModelError(unreachable(line.where, cause)) from None
+            raise UnreachableError(unreachable(line.where, cause)) from None
 
 
 def _headers(target: Target, key: str | None) -> dict[str, str]:

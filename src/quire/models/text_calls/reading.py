@@ -14,9 +14,10 @@ from quire.core.schema import converted
 from quire.core.text import did_you_mean, well_formed
 from quire.models.text_calls import forms
 from quire.models.text_calls.cursor import Cursor, UnreadableError
-from quire.models.text_calls.scanner import MARKERS, Scanner
+from quire.models.text_calls.scanner import MARKERS, Scanner, disowns
 
 _AGAIN = "No call in your reply was run. Send it again, mended. To only show a call, use backticks."
+_UNCLEAR = "The words around your call make it read like an example."
 
 
 def interpreted(
@@ -68,6 +69,8 @@ class _Reading:
             elif self.calls and re.search(forms.VALUE_CLOSERS, between):
                 self.fault = "A value holds the tag that closes it, so its end is not clear."
                 break
+            elif self.calls and disowns(between):
+                self.fault = _UNCLEAR
             self._prose.append(between)
             cursor.at = start
             if may_be_call:
@@ -103,6 +106,8 @@ class _Reading:
             return False
         for each in written:
             self._accept(each)
+        if self._scanner.is_in_doubt:
+            self.fault = self.fault or _UNCLEAR
         return True
 
     def _accept(self, written: forms.Written) -> None:

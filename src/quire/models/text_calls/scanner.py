@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Literal
 
 MARKERS = (
     "<tool_call>",
@@ -28,13 +29,19 @@ _LONGEST_RUN = 16
 _SIGNS = rf"[\n<>\[{{]|`{{1,{_LONGEST_RUN}}}|~{{1,{_LONGEST_RUN}}}"
 _JSON = r'(```(json|tool_call|tool_code)?\s*)?(\[\s*)?\{\s*"(name|arguments|parameters|type)"'
 _INTENT = r"(?i)\b(let me|let['’]s|let us|(i|we)(['’]ll| will| need to|( am|['’]m) going to))\b"
-_DISPLAY = r"(?i)\b(show|illustrate|demonstrate|explain|syntax|for (example|instance))\b"
+_SHOWING = "show|illustrate|demonstrate|explain"
+_DISPLAY = rf"(?i)\b({_SHOWING}|syntax|for (example|instance))\b"
 _DOUBT = rf"{_DISPLAY}|\b(examples?|format|would|could|if|you|not|never|avoid)\b|n['’]t\b|\?"
 _EXAMPLE = (
-    rf"{_DISPLAY}|\b(an example|such as|like (this|so)|here(['’]s| is) how|you can|do not run"
-    r"|(would|could|might) (be|call|send|write|emit|use))\b|\be\.g\."
-    r"|\b(looks? like|examples?|format( is)?)\W*\Z"
+    rf"{_INTENT} (now )?({_SHOWING})\b|\be\.g\.|\blooks? like\W*\Z"
+    r"|\b(for (example|instance)|an example|such as|here(['’]s| is) how|do not run"
+    r"|(would|could|might) (be|call|send|write|emit|use))\b"
 )
+_PERHAPS_EXAMPLE = (
+    rf"{_DISPLAY}|\blooks? like\W*\Z|\b(examples?|format|like (this|so)|you can|contains|says"
+    r"|never|avoid|do not|don['’]t)\b"
+)
+_DISOWNING = r"(?i)\b(looks? like|example|(not|never) (run|execute))|n['’]t (run|execute)"
 
 
 class Scanner:
@@ -49,6 +56,8 @@ class Scanner:
         self._paragraph_quotes = False
         self._gives_examples = False
         self._needs_marker = False
+        self.is_in_doubt = False
+        """The words before the last marker leave open whether its call is meant."""
 
     @property
     def line(self) -> str:
@@ -116,7 +125,9 @@ class Scanner:
         if self._is_quoting():
             return False
         if ahead.startswith(MARKERS):
-            self._gives_examples = _introduces_example(self._recent)
+            role = _introduced_as(self._recent)
+            self._gives_examples = role == "example"
+            self.is_in_doubt = role == "doubtful"
             self._paragraph_quotes = self._is_mention()
             return not self._is_quoting()
         if ahead.startswith(self._openings):
@@ -164,8 +175,16 @@ def _announces(words: str) -> bool:
     return bool(re.search(_INTENT, words)) and not re.search(_DOUBT, words)
 
 
-def _introduces_example(words: str) -> bool:
-    """Judge by the last sentence. One with a full stop is complete, and introduces nothing."""
-    sentence = re.split(r"(?<!e\.g)[.!?](?:\s|\Z)|\n", words.rstrip())[-1]
-    means_to_act = re.search(_INTENT, sentence) and not re.search(_DISPLAY, sentence)
-    return bool(re.search(_EXAMPLE, sentence)) and not means_to_act
+def disowns(words: str) -> bool:
+    """Tell whether the words after a call suggest that it was only shown."""
+    return bool(re.search(_DISOWNING, words))
+
+
+def _introduced_as(words: str) -> Literal["call", "doubtful", "example"]:
+    """Judge by the last sentence. One with a full stop is complete, so it can only raise doubt."""
+    sentence = re.split(r"(?<!e\.g)[.!?]\s|\n", words.rstrip())[-1]
+    if re.search(rf"{_INTENT}(?! (now )?({_SHOWING}|not|never))", sentence):
+        return "call"
+    if re.search(_EXAMPLE, sentence) and not sentence.endswith((".", "!")):
+        return "example"
+    return "doubtful" if re.search(_PERHAPS_EXAMPLE, sentence) else "call"
