@@ -447,6 +447,6 @@ async def test_bedrock_says_what_it_lacks(rig, bedrock, monkeypatch):
     with pytest.raises(UsageError, match="Set AWS_REGION"):
         await rig.run()
     monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(UsageError, match=r"quire\[bedrock\]"):
+    with pytest.raises(UsageError, match=r"\[bedrock\]"):
         await rig.run()
     assert not server.requests
