@@ -27,6 +27,7 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-local
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/terminal.py
+	$(BIN)/python benchmarks/receipts.py
 
 clean:
 	rm -rf $(VENV) dist .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

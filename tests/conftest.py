@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -6,7 +7,7 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
-from support.rig import Rig, clean_environment
+from support.rig import Rig, clean_environment, need
 
 # A test run started in the background inherits these as ignored, and would pass that on.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -42,3 +43,21 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("QUIRE_TEST_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"Skipped: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from selenium import webdriver
+
+    need("chromium", "chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    quiet = ("background-networking", "component-update", "sync", "quic", "gpu", "dev-shm-usage")
+    for flag in ("headless", "no-first-run", *(f"disable-{name}" for name in quiet)):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    service = webdriver.ChromeService(shutil.which("chromedriver"))
+    with webdriver.Chrome(options, service) as driver:
+        yield driver

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
-from selenium import webdriver
 from support.rig import need, wait_for
 from support.server import call_delta, calls, delta, refuses, says, stream, usage
 
@@ -246,22 +245,6 @@ async def test_a_fence_that_a_reply_leaves_open_swallows_nothing(rig):
     soup = BeautifulSoup(viewed(markdown(rig)), "html.parser")
     assert texts(soup, "blockquote code") == ["vector<int>", "int"]
     assert texts(soup, "blockquote")[-1] == "Done."
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need("chromium", "chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    quiet = ("background-networking", "component-update", "sync", "quic", "gpu", "dev-shm-usage")
-    for flag in ("headless", "no-first-run", *(f"disable-{name}" for name in quiet)):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    service = webdriver.ChromeService(shutil.which("chromedriver"))
-    with webdriver.Chrome(options, service) as driver:
-        yield driver
 
 
 @pytest.fixture

@@ -51,8 +51,8 @@ def fill(rig):
         ([], ("state/",)),
         (["--data"], ()),
         (["--cache"], ("cache/",)),
-        (["--config"], ("config/settings", "config/projects")),
-        (["--auth", "--state"], ("config/credentials", "state/")),
+        (["--config"], ("config/settings", "config/projects", "config/signers")),
+        (["--auth", "--state"], ("config/credentials", "config/keys", "state/")),
         (["--all"], ("",)),
     ],
 )

@@ -1,5 +1,6 @@
 """A scratch project and a scratch Quire home, driven through the API or the command."""
 
+import base64
 import json
 import os
 import pty
@@ -63,6 +64,19 @@ def assert_paired(messages):
 
 def json_lines(text):
     return [json.loads(line) for line in text.split("\n") if line]
+
+
+def predicate_in(path):
+    return json.loads(base64.b64decode(json.loads(path.read_text())["payload"]))["predicate"]
+
+
+def forge(path, old, new):
+    """Change words in a receipt's statement, and keep its signature."""
+    envelope = json.loads(path.read_text())
+    statement = base64.b64decode(envelope["payload"])
+    assert old in statement
+    envelope["payload"] = base64.b64encode(statement.replace(old, new)).decode()
+    path.write_text(json.dumps(envelope))
 
 
 class Rig:
@@ -129,6 +143,15 @@ class Rig:
 
     def entries(self, kind):
         return [e for e in json_lines(self.ledger.read_text()) if e["kind"] == kind]
+
+    @property
+    def receipts(self):
+        """The predicate of each run's receipt, oldest first."""
+        found = map(predicate_in, self.home.glob("state/receipts/*"))
+        return sorted(found, key=lambda receipt: receipt["startedAt"])
+
+    def receipt_file(self, run):
+        return self.home / f"state/receipts/{run}.json"
 
     def seen(self, kind):
         return [event for event in self.events if isinstance(event, kind)]

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from quire.agent.journal import Journal
-from quire.agent.workbench import Workbench
+from quire.agent.workbench import Start, Workbench
 from quire.core.events import Verification
 from quire.core.records import Record
 from quire.core.text import counted, listed, one_line
@@ -60,30 +60,29 @@ class Finish:
         self._waits: set[int] = set()
         self._job_starts: list[int] = []
 
-    async def note(self, evidence: Evidence) -> None:
+    async def note(self, evidence: Evidence, start: Start | None) -> None:
         """Take in a check that has just ended. What a check writes puts no check out of date."""
         position = await self._position()
         self._checks[evidence.check] = evidence.passed, position
         self._check_spans.add(position - 1)
-        self._record(evidence)
+        await self._record(evidence, start)
 
     @asynccontextmanager
     async def job(self) -> AsyncIterator[Callable[[Evidence], None]]:
         """Watch a background job. As a check, it speaks for the files as they were at its start."""
-        async with self._workbench.recorder.watching(job=True):
+        found: list[Evidence] = []
+        async with self._workbench.watching(job=True) as start:
             checks, position = self._checks, await self._position()
             self._job_starts.append(position)
-
-            def note(evidence: Evidence) -> None:
-                checks[evidence.check] = evidence.passed, position
-                self._record(evidence)
-
-            yield note
+            yield found.append
+        for evidence in found:
+            checks[evidence.check] = evidence.passed, position
+            await self._record(evidence, start)
 
     @asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:
         """Watch a wait for a job. What changes in it is the job's, as with any command."""
-        async with self._workbench.recorder.watching():
+        async with self._workbench.watching():
             start = await self._position()
             yield
         self._waits.update(range(start, await self._position()))
@@ -117,8 +116,9 @@ class Finish:
         changed = await self._workbench.recorder.changed(counts)
         return [path for path in changed if not path.startswith(_REPORTS)]
 
-    def _record(self, evidence: Evidence) -> None:
-        self._journal.record(Checked(evidence.check, evidence.passed))
+    async def _record(self, evidence: Evidence, start: Start | None) -> None:
+        tree = await self._workbench.stretch(start)
+        self._journal.record(Checked(evidence.check, evidence.passed, evidence.exit_code, tree))
         for path in evidence.preserves:
             if path not in self._journal.view.protected:
                 self._journal.protect(Protected(path, "it passed validation", "validation"))

@@ -2,8 +2,11 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from quire.agent.finish import Review
 from quire.agent.gate import Gate
+from quire.agent.notary import Notary
 from quire.agent.prompt import AUTONOMY_NEWS
 from quire.agent.turn import Turn
 from quire.agent.window import Window
@@ -11,6 +14,7 @@ from quire.core.errors import QuireError
 from quire.core.events import Notice, Outcome, TurnEnded, TurnStarted, TurnStatus
 from quire.core.messages import UserMessage, note
 from quire.core.model import Model, Prompt
+from quire.evidence.running import OpenRun
 from quire.ledger import mailbox
 from quire.ledger.entries import AutonomySet, ModelSet, PromptSet, TurnClosed
 from quire.settings.schema import Settings
@@ -22,10 +26,17 @@ class Frame:
     """One turn from its first event to its last."""
 
     def __init__(
-        self, model: Model, gate: Gate, window: Window, settings: Settings, fixed: Prompt
+        self,
+        model: Model,
+        gate: Gate,
+        window: Window,
+        settings: Settings,
+        fixed: Prompt,
+        notary: Notary,
     ) -> None:
         self._model, self._gate, self._journal = model.info, gate, gate.journal
-        self._autonomy, self._fixed = settings.autonomy, fixed
+        self._settings, self._fixed, self._notary = settings, fixed, notary
+        self._run: OpenRun | None = None
         self._turn = Turn(model, gate, window, settings)
         self._working: asyncio.Task[str | None] | None = None
 
@@ -41,6 +52,7 @@ class Frame:
         try:
             self._journal.emit(TurnStarted())
             self._journal.settle_interrupted()
+            self._run = self._notary.open(self._model, self._settings)
             self._record_conditions()
             if prompt:
                 self._record_news()
@@ -73,7 +85,7 @@ class Frame:
     def _record_conditions(self) -> None:
         """Record whatever differs from the last turn on this branch."""
         journal, view, model = self._journal, self._journal.view, self._model
-        prompt = self._fixed
+        prompt, autonomy = self._fixed, self._settings.autonomy
         if view.model and (prompt != view.prompt or view.model.name != model.name):
             changed = "The model or its tools changed, so the server must read the session again."
             journal.emit(Notice("info", changed))
@@ -81,10 +93,10 @@ class Frame:
             journal.record(ModelSet(model))
         if prompt != view.prompt:
             journal.record(PromptSet(prompt))
-        if self._autonomy != (before := view.autonomy):
-            journal.record(AutonomySet(self._autonomy))
-            if before or self._autonomy != "full-auto":  # a model assumes that its tools work
-                journal.say(note(AUTONOMY_NEWS[self._autonomy]))
+        if autonomy != (before := view.autonomy):
+            journal.record(AutonomySet(autonomy))
+            if before or autonomy != "full-auto":  # a model assumes that its tools work
+                journal.say(note(AUTONOMY_NEWS[autonomy]))
 
     def _record_news(self) -> None:
         last = self._journal.view.last_turn
@@ -100,15 +112,20 @@ class Frame:
             try:
                 review = await self._gate.finish.review()
             finally:
-                await self._gate.workbench.end_turn()
+                tree = await self._gate.workbench.end_turn()
                 self._turn.keep_partial_reply()
                 journal.settle_interrupted()
-                journal.record(TurnClosed(status, reason, review.verification))
+                journal.record(
+                    TurnClosed(status, reason, review.verification, review.changed, tree)
+                )
                 journal.ledger.sync()
         except QuireError as error:
             status, reason = "failed", str(error)
         if review.verification == "unvalidated_mutation":
             journal.emit(Notice("warning", f"Not verified: {review.complaint}."))
         outcome = self._turn.outcome(status, reason, review)
+        if self._run:
+            await self._notary.seal(self._run)
+            outcome = replace(outcome, run_id=self._run.id)
         journal.emit(TurnEnded(outcome))
         return outcome

@@ -18,7 +18,7 @@ from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
 from quire.agent.warden import Warden
-from quire.agent.workbench import Workbench
+from quire.agent.workbench import Start, Workbench
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, explain
 from quire.core.events import CallOutcome, Notice, ToolOutput, ToolStarted
@@ -48,6 +48,8 @@ class _Done(Record, frozen=True):
     blocked: bool = False
     seconds: float = 0
     """Without the wait for an approval."""
+    approved: bool = False
+    start: Start | None = None
 
 
 @dataclass(frozen=True)
@@ -122,10 +124,11 @@ class Gate:
             hashes=dict(result.hashes),
             details=dict(result.details),
             duration_ms=round(seconds * 1000),
+            approved=done.approved,
         )
         self.journal.settle(call, entry)
         if result.evidence:
-            await self.finish.note(result.evidence)
+            await self.finish.note(result.evidence, done.start)
         return result
 
     async def _attempt(self, call: ToolCall, valid: _Valid, limit: int) -> _Done:
@@ -153,16 +156,18 @@ class Gate:
             return _refused(f"Denied: {ruling.denial} The call did not run.", effects)
         await asyncio.sleep(0)  # a cancellation that is already on its way lands here
         limit, started = min(limit, valid.tool.cap(valid.args)), time.monotonic()
+        start = None
         try:
             async with self.workbench.place(effects, unsandboxed=ruling.unsandboxed) as place:
-                context = self._context(call, effects, place.runner, limit)
+                context, start = self._context(call, effects, place.runner, limit), place.start
                 result = self.workbench.struck(await valid.tool(valid.args, context))
             result = self.workbench.annotated(
                 enveloped(result, valid.tool, limit, self.blobs), place
             )
         except Exception as error:
             result = enveloped(self._failure(call, error), valid.tool, limit, self.blobs)
-        return _Done(result, effects, seconds=time.monotonic() - started)
+        seconds = time.monotonic() - started
+        return _Done(result, effects, seconds=seconds, approved=ruling.approved, start=start)
 
     def _context(
         self, call: ToolCall, effects: Sequence[Effect], runner: Runner, limit: int

@@ -13,6 +13,7 @@ from quire.agent.broadcast import Broadcast
 from quire.agent.frame import Frame
 from quire.agent.gate import Gate
 from quire.agent.insides import Insides
+from quire.agent.notary import Notary
 from quire.agent.prompt import AUTONOMY_NEWS, build_prompt
 from quire.agent.setup import Kit, Setup, Setups
 from quire.agent.window import Window
@@ -46,7 +47,9 @@ class Session:
         jobs: Jobs,
         store: SessionStore,
         events: Broadcast,
+        notary: Notary,
     ) -> None:
+        self._notary = notary
         self._setups, self._equip, self._gate, self._jobs = setups, equip, gate, jobs
         self._store, self._events, self._journal = store, events, gate.journal
         self._turn: Frame | None = None
@@ -220,7 +223,7 @@ class Session:
     async def _take_turn(self, prompt: UserMessage | None, task: str) -> Outcome:
         self._require_idle()
         model, settings = self._setup.model, self._setup.configuration.settings
-        self._turn = Frame(model, self._gate, self._window, settings, self._prompt)
+        self._turn = Frame(model, self._gate, self._window, settings, self._prompt, self._notary)
         try:
             return await self._turn.run(prompt, task)
         finally:

@@ -20,6 +20,7 @@ from quire.ledger.entries import Granted
 from quire.safety.policy import Decision, decide
 from quire.safety.terms import Policy
 from quire.workspace.files import expand
+from quire.workspace.git import signed_kinds
 
 
 class Ruling(Record, frozen=True):
@@ -27,6 +28,7 @@ class Ruling(Record, frozen=True):
 
     denial: str | None = None
     unsandboxed: bool = False
+    approved: bool = False
 
 
 class Warden(Record, frozen=True):
@@ -43,7 +45,7 @@ class Warden(Record, frozen=True):
         preview: Callable[[], str],
     ) -> Ruling:
         """`aliases` are judged too, since a link's own name may be what marks a secret."""
-        decision = decide(call.name, (*effects, *aliases), self._policy(effects))
+        decision = decide(call.name, (*effects, *aliases), await self._policy(effects))
         if decision.verdict != "ask":
             self._audit(call, decision)
             denial = f"{decision.reason}." if decision.verdict == "deny" else None
@@ -69,11 +71,12 @@ class Warden(Record, frozen=True):
         elif answer.scope == "always":
             self.workbench.rulebook.remember(decision.grants)
         self._audit(call, replace(decision, verdict="allow"), request.id, answer.scope)
-        return Ruling(None, decision.unsandboxed)
+        return Ruling(None, decision.unsandboxed, approved=True)
 
-    def _policy(self, effects: Sequence[Effect]) -> Policy:
+    async def _policy(self, effects: Sequence[Effect]) -> Policy:
         view, workbench = self.journal.view, self.workbench
-        runs = any(isinstance(effect, Runs) for effect in effects)
+        runs = [effect for effect in effects if isinstance(effect, Runs)]
+        by_git = [Path(run.path) for run in runs if "git" in run.command]
         return Policy(
             root=workbench.root,
             autonomy=view.autonomy or "read-only",
@@ -86,6 +89,7 @@ class Warden(Record, frozen=True):
             scratch=workbench.sandbox.scratch if runs else (),
             write_roots=workbench.write_roots,
             yardsticks=workbench.contract.yardsticks,
+            signed=await signed_kinds(workbench.runner, by_git[0]) if by_git else frozenset(),
         )
 
     def _audit(

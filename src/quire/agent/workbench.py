@@ -3,8 +3,7 @@
 Its parts are loaded when a call first needs them, so a turn that only reads pays for none.
 """
 
-import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +14,14 @@ from msgspec.structs import replace
 from quire.agent.journal import Journal
 from quire.agent.rulebook import Rulebook
 from quire.core.effects import Effect, Runs, Unknown, Writes
-from quire.core.errors import QuireError
+from quire.core.errors import QuireError, explain
 from quire.core.events import Notice
-from quire.core.process import Runner
-from quire.core.records import Record
+from quire.core.process import Runner, WithEnvironment
+from quire.core.records import Record, now
 from quire.core.tool import Result
-from quire.models.runtimes import RUNTIMES
+from quire.ledger.entries import UNSANDBOXED, Snapshotted, Stretch
+from quire.models.keys import every_key
 from quire.project.validation.keeper import ContractKeeper
-from quire.settings.credentials import stored_keys
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
@@ -32,9 +31,12 @@ if TYPE_CHECKING:
     from quire.workspace.snapshots.recorder import Recorder
     from quire.workspace.snapshots.store import Store
 
-UNSANDBOXED = "unsandboxed"
 
-_SHORTEST_KEY = 8  # what is shorter stands in for a key, and may be an ordinary word
+class Start(Record, frozen=True):
+    """When a call began, and the project's tree then."""
+
+    at: str
+    tree: str
 
 
 class Place(Record, frozen=True):
@@ -42,6 +44,7 @@ class Place(Record, frozen=True):
 
     runner: Runner
     sandbox: str | None = None
+    start: Start | None = None
 
 
 class Workbench:
@@ -63,6 +66,7 @@ class Workbench:
         self._masker: Masker | None = None
         self._hidden: Sequence[Path] = ()
         self._task = ""
+        self._has_tree = False
         self._told: set[str] = set()
 
     @cached_property
@@ -74,20 +78,13 @@ class Workbench:
             self._settings.sandbox,
             self.runner,
             spare_cache=self._paths.build_cache,
-            keys=self._keys,
+            keys=self.keys,
             emit=self._journal.emit,
         )
 
     @cached_property
-    def _keys(self) -> set[str]:
-        """Every key that a target could be using."""
-        variables = [target.auth.api_key_env_var or "" for target in self._settings.targets]
-        variables += (name for runtime in RUNTIMES.values() for name in runtime.key_variables)
-        stored: Iterable[str] = ()
-        with suppress(QuireError):  # then no target is using them
-            stored = stored_keys(self._paths).values()
-        every = (self._api_key, *stored, *map(os.environ.get, variables))
-        return {key.strip() for key in every if key and len(key.strip()) >= _SHORTEST_KEY}
+    def keys(self) -> set[str]:
+        return every_key(self._settings.targets, self._paths, self._api_key)
 
     @cached_property
     def store(self) -> "Store":
@@ -109,14 +106,14 @@ class Workbench:
         """Work by new settings from now on. Jobs that are running keep their walls."""
         if (settings.sandbox, settings.targets) != (self._settings.sandbox, self._settings.targets):
             vars(self).pop("sandbox", None)
-            vars(self).pop("_keys", None)
+            vars(self).pop("keys", None)
             self.rulebook = Rulebook(self.root, self._paths, settings.sandbox, self._journal.emit)
         if "store" in vars(self):
             self.store.limits = settings.undo
         self._settings = settings
 
     async def begin_turn(self, task: str) -> None:
-        self._task = task
+        self._task, self._has_tree = task, False
         self.rulebook.forget()
         self.contract.read()
         self._tell(self.contract.fault)
@@ -124,9 +121,11 @@ class Workbench:
             self.sandbox.look_again()
             await self.recorder.begin_turn(task)
 
-    async def end_turn(self) -> None:
+    async def end_turn(self) -> str | None:
+        """Return the tree that the turn leaves, if it could have changed it."""
         if self.has_recorded:
             await self.recorder.end_turn()
+        return await self.recorder.tree() if self._has_tree else None
 
     async def aclose(self) -> None:
         if self.has_recorded:
@@ -148,18 +147,34 @@ class Workbench:
         written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
         if any(isinstance(effect, Runs | Unknown) for effect in effects):
             place = await self._confined(effects, unsandboxed)
-            async with self.recorder.watching(written):
-                yield place
+            async with self.watching(written) as start:
+                yield replace(place, runner=self._attributing(place.runner), start=start)
         elif written:
-            async with self.recorder.watching(written, whole=False):
+            async with self.watching(written, whole=False):
                 yield Place(self.runner)
         else:
             yield Place(self.runner)
 
+    @asynccontextmanager
+    async def watching(
+        self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
+    ) -> AsyncIterator[Start]:
+        """Have the recorder watch, and put the turn's first tree in the ledger."""
+        async with self.recorder.watching(paths, whole=whole, job=job) as before:
+            if not self._has_tree:
+                self._journal.record(Snapshotted(before.tree))
+                self._has_tree = True
+            yield Start(now(), before.tree)
+
+    async def stretch(self, start: Start | None) -> Stretch | None:
+        """Describe the files during a command that has ended."""
+        after = start and await self.recorder.tree()
+        return Stretch(start.at, start.tree, after) if start and after else None
+
     def struck(self, result: Result) -> Result:
         """Take keys out of a result, in case a file or a command held one."""
         text, diff = result.text, result.details.get("diff", "")
-        for key in self._keys:
+        for key in self.keys:
             text, diff = text.replace(key, "[key hidden]"), diff.replace(key, "[key hidden]")
         return replace(
             result, text=text, details={**result.details, **({"diff": diff} if diff else {})}
@@ -185,6 +200,9 @@ class Workbench:
             return Place(self.sandbox.outside(), UNSANDBOXED)
         if self._masker is None or self._masker.policy is not self.rulebook.paths:
             self._masker = Masker(self.root, self.rulebook.paths, self.runner)
+        # Only what exists can be hidden, and the key may be made while a job is running.
+        with suppress(OSError):
+            self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         protected = map(Path, self.protected_from(effects))
         masks = await self._masker.masks([*protected, *self.contract.yardsticks])
         runner = await self.sandbox.inside(masks, self.write_roots)
@@ -192,6 +210,16 @@ class Workbench:
         self._tell(self.sandbox.warning)
         self._tell(self._masker.finder.warning)
         return Place(runner, self.sandbox.backend.name if self.sandbox.backend else UNSANDBOXED)
+
+    def _attributing(self, runner: Runner) -> Runner:
+        from quire.evidence.commits.hooks import attributing_environment
+
+        try:
+            added = attributing_environment(self._paths, self.root, self._settings.attribution)
+        except OSError as error:
+            self._tell(f"The agent's commits get no trailers: {explain(error)}.")
+            return runner
+        return WithEnvironment(runner, added)
 
     def _tell(self, warning: str | None) -> None:
         if warning and warning not in self._told:

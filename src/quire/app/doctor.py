@@ -13,6 +13,9 @@ from quire.core.errors import QuireError
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import listed
+from quire.evidence.envelope import key_id
+from quire.evidence.index import sealed_runs
+from quire.evidence.keys import signing_key, trusted_signers
 from quire.models.route import Choice, NoTargetError, choose_target
 from quire.project.validation.keeper import ContractKeeper
 from quire.settings.layers import Configuration, load_configuration
@@ -50,6 +53,8 @@ async def examine(paths: Paths, project: Path) -> AsyncIterator[Finding]:
     for finding in _privacy(paths):
         yield finding
     yield _state(paths)
+    for finding in _receipts(paths):
+        yield finding
     async with aclosing(Processes(project)) as runner:
         yield await _git(runner, project)
         for finding in await _sandbox(configuration.settings.sandbox, paths, runner, project):
@@ -61,20 +66,32 @@ def mend(paths: Paths) -> list[str]:
     done = [f"Made {folder}" for folder in paths.roots if not folder.exists()]
     for folder in paths.roots:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if _is_open_to_others(paths.credentials):
-        paths.credentials.chmod(0o600)
-        done.append(f"Made {paths.credentials} private")
+    for path in _open_to_others(paths):
+        path.chmod(0o600)
+        done.append(f"Made {path} private")
     return done
 
 
-def _is_open_to_others(path: Path) -> bool:
-    return path.exists() and bool(path.stat().st_mode & 0o077)
+def _open_to_others(paths: Paths) -> list[Path]:
+    secrets = filter(Path.exists, (paths.credentials, paths.signing_key))
+    return [path for path in secrets if path.stat().st_mode & 0o077]
 
 
 def _privacy(paths: Paths) -> Iterator[Finding]:
-    if _is_open_to_others(paths.credentials):
-        told = f"Others can read {paths.credentials}. Run `quire doctor --fix`."
-        yield Finding("keys", "error", told)
+    for path in _open_to_others(paths):
+        yield Finding("keys", "error", f"Others can read {path}. Run `quire doctor --fix`.")
+
+
+def _receipts(paths: Paths) -> Iterator[Finding]:
+    faults: list[str] = []
+    try:
+        count = len(sealed_runs(paths, faults))
+        trusted_signers(paths)
+        if paths.signing_key.exists():
+            yield Finding("receipts", "ok", f"{count:,} sealed; key {key_id(signing_key(paths))}")
+    except (QuireError, OSError) as error:
+        yield Finding("receipts", "error", str(error))
+    yield from (Finding("receipts", "warning", fault) for fault in faults)
 
 
 async def _targets(configuration: Configuration, paths: Paths) -> list[Finding]:

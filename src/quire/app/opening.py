@@ -11,6 +11,7 @@ from quire.agent.finish import Finish
 from quire.agent.gate import Gate
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
+from quire.agent.notary import Notary
 from quire.agent.session import Session
 from quire.agent.warden import Warden
 from quire.agent.workbench import Workbench
@@ -93,7 +94,9 @@ async def open_session(
         equip = partial(
             kit_for, workbench=workbench, jobs=jobs, finish=finish, inbox=inbox, own=own_tools
         )
-        session = Session(setup, setups, equip, gate, jobs, store, events)
+        notary = Notary(paths, journal, lambda: workbench.keys)
+        events.listeners.append(notary.listen)
+        session = Session(setup, setups, equip, gate, jobs, store, events, notary)
         yield await stack.enter_async_context(aclosing(session))
 
 

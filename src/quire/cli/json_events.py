@@ -56,6 +56,7 @@ class JsonEvents:
             "agent_end",
             messageCount=self._messages,
             usage=usage,
+            runId=outcome.run_id,
             status=outcome.status,
             changed=outcome.changed,
             verification=outcome.verification,

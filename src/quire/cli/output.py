@@ -1,6 +1,8 @@
 """Printing, so that text from users, models and tools cannot command the terminal."""
 
 import sys
+from collections.abc import Sequence
+from datetime import datetime
 
 import click
 
@@ -24,6 +26,15 @@ def show_json(value: object) -> None:
 def complain(text: str) -> None:
     """Print a diagnostic."""
     click.echo(f"quire: {printable(text)}", err=True)
+
+
+def complain_of(faults: Sequence[str]) -> None:
+    for fault in faults:
+        complain(fault)
+
+
+def local_time(at: str) -> str:
+    return f"{datetime.fromisoformat(at).astimezone():%Y-%m-%d %H:%M}"
 
 
 def table(rows: list[list[str]]) -> str:

@@ -74,6 +74,8 @@ class ProgressReport:
         self._detail(
             f"{counted(outcome.requests, 'request')}, {usage.prompt:,} tokens in "
             f"({usage.cache_read:,} cached), {usage.output:,} out, {seconds:.1f} s"
+            + f", receipt {outcome.run_id}"
+            * bool(outcome.run_id)
         )
         if outcome.status != "completed":
             self._line(": ".join(filter(None, ("quire", outcome.status, outcome.reason))))

@@ -20,7 +20,7 @@ _force = click.option("--force", is_flag=True, help="Do not ask. Needed without 
 
 @click.command()
 @click.option("--state", is_flag=True, help="Sessions, snapshots and the audit log (the default).")
-@click.option("--data", is_flag=True, help="The data folder, where Quire keeps nothing yet.")
+@click.option("--data", is_flag=True, help="Evidence bundles.")
 @click.option("--cache", is_flag=True, help="Downloaded models and other caches.")
 @click.option("--auth", is_flag=True, help="Stored keys.")
 @click.option("--config", is_flag=True, help="Settings, safety rules, trust and approvals.")
@@ -103,7 +103,7 @@ def _clear(
     if not force:
         _confirm()
         belongings.require_no_open_session(paths)  # one may have opened while the question stood
-    belongings.remove(going)
+    belongings.remove(found)
     return show(f"Removed {size_label(sum(each.size for each in going))}.") if going else None
 
 

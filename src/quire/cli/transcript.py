@@ -55,6 +55,10 @@ def _described(entry: entries.Entry, full: bool) -> tuple[str, str]:  # noqa: C9
             return "released" if entry.released else "protected", f"{entry.path}: {entry.reason}"
         case entries.Checked():
             return "check", f"{'passed' if entry.passed else 'failed'}: {entry.check}"
+        case entries.TurnOpened():
+            return "run", entry.run
+        case entries.Snapshotted():
+            return "tree", entry.tree
         case entries.TurnClosed():
             return "end", ": ".join(filter(None, (entry.status, entry.reason)))
         case entries.Branched():

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from quire.cli.output import complain, show, show_json, table
-from quire.core.text import counted
+from quire.core.text import counted, dollars
 from quire.settings.paths import Paths
 
 _TOKENS = {
@@ -92,10 +92,8 @@ def _spending(facts: list[dict[str, Any]]) -> str:
 
 
 def _cost(fact: dict[str, Any]) -> str:
-    if (cost := fact["costUsd"]) is None:
-        return "unknown"
-    label = f"${cost:,.4f}" if 0 < cost < 1 else f"${cost:,.2f}"
-    if fact["costPartial"]:
+    label = dollars(fact["costUsd"])
+    if fact["costPartial"] and fact["costUsd"] is not None:
         return f"at least {label} ({counted(fact['unpricedCalls'], 'request')} unpriced)"
     return label
 

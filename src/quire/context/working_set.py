@@ -55,6 +55,7 @@ class WorkingSet:
         self.grants: set[Grant] = set()
         self.protected: dict[str, entries.Protected] = {}
         self.last_turn: entries.TurnClosed | None = None
+        self.last_run: str | None = None
         self.units: list[Unit] = []
         self.absent: dict[str, Absent] = {}
         """What can be recalled, by ref, in the order in which it left."""
@@ -115,7 +116,14 @@ class WorkingSet:
                 self.protected[entry.path] = entry
             case entries.TurnClosed():
                 self.last_turn = entry
-            case entries.Recalled() | entries.Checked() | entries.Unrecognised():
+            case entries.TurnOpened():
+                self.last_run = entry.run
+            case (
+                entries.Recalled()
+                | entries.Checked()
+                | entries.Snapshotted()
+                | entries.Unrecognised()
+            ):
                 pass
             case _:
                 assert_never(entry)

@@ -14,7 +14,10 @@ Verification = Literal["no_mutation", "validation_evidence", "unvalidated_mutati
 
 
 class Outcome(Record, frozen=True):
-    """How a turn ended. `stopped` means that a guard cut it short; `reason` says why."""
+    """How a turn ended. `stopped` means that a guard cut it short; `reason` says why.
+
+    `run_id` names the turn's receipt.
+    """
 
     status: TurnStatus
     text: str
@@ -23,6 +26,7 @@ class Outcome(Record, frozen=True):
     reason: str | None = None
     changed: tuple[str, ...] = ()
     verification: Verification = "no_mutation"
+    run_id: str = ""
 
 
 class TurnStarted(Record, frozen=True, tag=True):

@@ -35,11 +35,15 @@ class ToolCall(Record, frozen=True, tag="toolCall"):
     opaque: dict[str, Any] | None = None
 
     @property
-    def summary(self) -> str:
-        """The tool and what it acts on, in one line for people."""
+    def subject(self) -> str:
+        """What it acts on."""
         keys = ("command", "pattern", "op", "path", "check", "url", "action", "id")
-        subject = " ".join(str(self.arguments[key]) for key in keys if key in self.arguments)
-        return one_line(f"{self.name} {subject}", 120)
+        return " ".join(str(self.arguments[key]) for key in keys if key in self.arguments)
+
+    @property
+    def summary(self) -> str:
+        """The tool and its subject, in one line for people."""
+        return one_line(f"{self.name} {self.subject}", 120)
 
 
 class Usage(Record, frozen=True):

@@ -36,6 +36,7 @@ class ModelInfo(Record, frozen=True):
     max_output: int
     vision: bool = False
     window_origin: WindowOrigin | None = None
+    runtime: str | None = None
 
 
 class Request(Record, frozen=True):

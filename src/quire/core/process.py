@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from quire.core.records import Record
 
 Sink = Callable[[bytes], object]
@@ -32,3 +34,13 @@ class Runner(Protocol):
         Without `err`, both streams go to `out` in the order written. A timeout raises
         `TimeoutError`; it and cancellation stop the program and all that it started.
         """
+
+
+class WithEnvironment(Record, frozen=True):
+    """A runner that adds to the environment of all that another one runs."""
+
+    runner: Runner
+    env: Mapping[str, str | None]
+
+    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        return await self.runner.run(replace(launch, env={**self.env, **launch.env}), out, err)

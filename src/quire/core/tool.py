@@ -42,6 +42,7 @@ class Evidence(Record, frozen=True):
     check: str
     passed: bool
     preserves: tuple[str, ...] = ()
+    exit_code: int | None = None
 
 
 class Result(Record, frozen=True):

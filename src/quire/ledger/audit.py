@@ -1,7 +1,11 @@
 """The audit log: one line for each decision on a call, in a file for each day."""
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+import msgspec
 
 from quire.core.errors import explain
 from quire.core.records import Record, to_json
@@ -27,6 +31,19 @@ class Audited(Record, frozen=True, tag="tool_call", tag_field="kind"):
     request_id: str | None = None
     scope: str | None = None
     unsandboxed: bool = False
+
+
+def audited(folder: Path, session: str, start: str, end: str) -> Iterator[Audited]:
+    """Yield a session's decisions between two times. A damaged line is passed over."""
+    for path in sorted(folder.glob("*.jsonl")):
+        if start[:10] <= path.stem <= end[:10]:
+            for line in filter(
+                lambda line: session.encode() in line, path.read_bytes().splitlines()
+            ):
+                with suppress(ValueError):
+                    record = msgspec.json.decode(line, type=Audited)
+                    if record.session_id == session and start <= record.ts <= end:
+                        yield record
 
 
 def audit(folder: Path, record: Audited) -> None:

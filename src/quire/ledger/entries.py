@@ -11,6 +11,9 @@ from quire.core.records import Record
 FORMAT_VERSION = 1
 """Raised only when an older Quire would misread a ledger. It passes over unknown kinds."""
 
+UNSANDBOXED = "unsandboxed"
+"""The `sandbox` in the details of a call that none confined."""
+
 Reason = Literal[
     "stale_after_mutation",
     "superseded_read",
@@ -64,6 +67,47 @@ class AutonomySet(Linked, frozen=True, tag="autonomy"):
     level: Autonomy
 
 
+class BatchJob(Record, frozen=True):
+    """The scheduler's job that Quire itself runs in."""
+
+    scheduler: Literal["slurm", "pbs", "lsf"]
+    id: str
+    cluster: str | None = None
+    partition: str | None = None
+    nodes: str | None = None
+
+
+class Identity(Record, frozen=True, omit_defaults=False):
+    """Who ran a turn, and where."""
+
+    host: str
+    user: str
+    pid: int
+    job: BatchJob | None
+
+
+class TurnOpened(Linked, frozen=True, tag="turnStart"):
+    """A run begins. It repeats the conditions, so that its receipt needs no earlier entry.
+
+    `head` is the commit that was checked out, and `network` whether the sandbox allows one.
+    """
+
+    run: str
+    model: ModelInfo
+    autonomy: Autonomy
+    network: bool
+    identity: Identity
+    quire_version: str
+    head: str | None = None
+    previous_run: str | None = None
+
+
+class Snapshotted(Linked, frozen=True, tag="snapshot"):
+    """The project's tree before the first call of a turn that could change it."""
+
+    tree: str
+
+
 class PromptCache(Record, frozen=True):
     """How a request fared in the server's prefix cache, and why a miss was to be expected."""
 
@@ -87,6 +131,8 @@ class ToolReturned(Linked, frozen=True, tag="toolResult"):
     hashes: dict[str, str] = {}
     details: dict[str, Any] = {}
     duration_ms: int = 0
+    approved: bool = False
+    """The user was asked, and allowed it."""
 
 
 class EvictedItem(Record, frozen=True):
@@ -150,11 +196,21 @@ class Protected(Linked, frozen=True, tag="protectedArtifact"):
     released: bool = False
 
 
+class Stretch(Record, frozen=True):
+    """The project's tree when a command started, at the time `since`, and when it ended."""
+
+    since: str
+    before: str
+    after: str
+
+
 class Checked(Linked, frozen=True, tag="check"):
     """A check ran to its end."""
 
     check: str
     passed: bool
+    exit_code: int | None = None
+    tree: Stretch | None = None
 
 
 class TurnClosed(Linked, frozen=True, tag="turnEnd"):
@@ -163,6 +219,8 @@ class TurnClosed(Linked, frozen=True, tag="turnEnd"):
     status: TurnStatus
     reason: str | None = None
     verification: Verification = "no_mutation"
+    changed: tuple[str, ...] = ()
+    tree: str | None = None
 
 
 class Branched(Linked, frozen=True, tag="branch"):
@@ -179,6 +237,8 @@ Known = (
     PromptSet
     | ModelSet
     | AutonomySet
+    | TurnOpened
+    | Snapshotted
     | Said
     | ToolReturned
     | Evicted

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from quire.core.errors import UsageError
 
+_LINK = "writer"
+
 
 class WriterLock:
     """Holds `flock` where it works, and a link that names the owner to other machines."""
 
     def __init__(self, descriptor: int, folder: Path) -> None:
-        self._link = folder / "writer"
+        self._link = folder / _LINK
         host = os.uname().nodename
         alone_here = self._flock(descriptor)
         if self._link.is_symlink():
@@ -20,7 +22,7 @@ class WriterLock:
                 raise self._busy(f" If it has ended, delete {self._link}.")
             self._link.unlink(missing_ok=True)
         try:
-            self._link.symlink_to(f"{host}:{os.getpid()}")  # atomic on NFS too
+            self._link.symlink_to(this_writer())  # atomic on NFS too
         except FileExistsError:
             raise self._busy() from None
 
@@ -49,6 +51,29 @@ class WriterLock:
             f"Session {session} is in use by another Quire (host:process {self._owner()}). "
             f"Wait for it, or work on a copy with `quire session fork {session}`.{advice}"
         )
+
+
+def this_writer() -> str:
+    return f"{os.uname().nodename}:{os.getpid()}"
+
+
+def may_be_writing(ledger: Path, writer: str) -> bool:
+    """Tell whether a writer may still hold a ledger. One on another machine always may."""
+    host, _, pid = writer.rpartition(":")
+    try:
+        if str(ledger.with_name(_LINK).readlink()) != writer:
+            return False
+        if host != os.uname().nodename:
+            return True
+        with ledger.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return not _is_gone(pid)
+    return False
 
 
 def _is_gone(pid: str) -> bool:

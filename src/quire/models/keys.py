@@ -1,13 +1,17 @@
 """Finding a target's key."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 
-from quire.core.errors import UsageError
+from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
 from quire.models.runtimes import RUNTIMES
 from quire.settings.credentials import stored_keys
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
+
+SHORTEST_KEY = 8  # what is shorter stands in for a key, and may be an ordinary word
 
 
 class Key(Record, frozen=True):
@@ -94,3 +98,14 @@ def required_key(target: Target, paths: Paths, given: str | None = None) -> str 
             f"Target `{target.id}` has no key. {setting} `quire auth login {target.id}`."
         )
     return found.value if found else None
+
+
+def every_key(targets: Iterable[Target], paths: Paths, given: str | None = None) -> set[str]:
+    """Return each key that a target could be using."""
+    variables = [target.auth.api_key_env_var or "" for target in targets]
+    variables += (name for runtime in RUNTIMES.values() for name in runtime.key_variables)
+    stored: Iterable[str] = ()
+    with suppress(QuireError):  # then no target is using them
+        stored = stored_keys(paths).values()
+    every = (given, *stored, *map(os.environ.get, variables))
+    return {key.strip() for key in every if key and len(key.strip()) >= SHORTEST_KEY}

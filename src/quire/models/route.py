@@ -142,7 +142,7 @@ def route_to(
     vision = next((each for each in sights if each is not None), False)
     quoted = said.pricing if said and runtime.is_cloud else None
     return Route(
-        info=ModelInfo(target.id, name, window, max_output, vision, origin),
+        info=ModelInfo(target.id, name, window, max_output, vision, origin, runtime.id),
         runtime=runtime,
         url=url,
         native_tools=can.tools,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from quire.core.effects import Grant, Runs
 from quire.safety.grants import SUBMITTERS
 from quire.safety.invocations import Invocation, Line
+from quire.safety.signing import signing_in
 from quire.safety.terms import Concern, Policy, Verdict
 
 _QUERY = re.compile(r"(squeue|sinfo|sacct|scontrol( -[-\w]+)* show)( |$)")
@@ -27,12 +28,20 @@ def is_scheduler_query(line: Line, policy: Policy) -> bool:
 def leaving_concerns(run: Runs, line: Line, policy: Policy, *, declared: bool) -> Iterator[Concern]:
     names = {each.name for each in line.invocations}
     verdict: Verdict = "ask"
+    signing = signing_in(line, policy.signed)
+    if "declines" in signing:
+        reason = "git is set to sign, and this turns that off"
+        yield Concern(
+            "confirm", "execute", "unsigned", reason, "ask", (Grant("line", run.command),)
+        )
     if submitters := names & SUBMITTERS:
         rule, reason = "scheduler", f"`{min(submitters)}` acts on the cluster, outside the sandbox"
         planted = any(_is_planted(name, policy) for name in names)
         verdict = "allow" if declared and not planted else "ask"
     elif names & _OTHER_USER:
         rule, reason = "other-user", "it acts as another user, outside the sandbox"
+    elif "signs" in signing:
+        rule, reason = "signing", "git signs with your keys, so it would run outside the sandbox"
     elif run.unsandboxed:
         rule, reason = "unsandboxed", "it would run outside the sandbox"
     else:

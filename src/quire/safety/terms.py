@@ -59,6 +59,8 @@ class Policy(Record, frozen=True):
     write_roots: Sequence[Path] | None = None
     yardsticks: frozenset[Path] = frozenset()
     """The validation contract and its references, by which the work is judged."""
+    signed: frozenset[str] = frozenset()
+    """Which of `commit` and `tag` git is set to sign."""
 
     def is_project_file(self, path: PurePath) -> bool:
         """Those in `.git` and `.quire` are not: they decide what later runs unasked."""

@@ -12,7 +12,6 @@ def _keys(*names: str, **nested: Schema) -> Schema:
 _TIMEOUTS = ("connectTimeoutMs", "turnTimeoutMs", "permissionTimeoutMs")
 
 SECTIONS: dict[str, Schema] = {
-    "attribution": _keys("gitCommits"),
     "delegation": _keys("agents", defaults=_keys(*_TIMEOUTS, "toolGovernance")),
     "fleet": _keys("nodes"),
     "memory": _keys(

@@ -49,6 +49,42 @@ class Paths(Record, frozen=True):
     def audit(self) -> Path:
         return self.state / "audit"
 
+    @property
+    def signing_key(self) -> Path:
+        return self.config / "keys" / "signing.json"
+
+    @property
+    def signers(self) -> Path:
+        return self.config / "signers.json"
+
+    @property
+    def running(self) -> Path:
+        return self.state / "running"
+
+    @property
+    def receipts(self) -> Path:
+        return self.state / "receipts"
+
+    @property
+    def commit_receipts(self) -> Path:
+        return self.state / "commits"
+
+    @property
+    def run_index(self) -> Path:
+        return self.state / "runs.jsonl"
+
+    @property
+    def trace(self) -> Path:
+        return self.state / "trace.sqlite"
+
+    @property
+    def git_hooks(self) -> Path:
+        return self.state / "git-hooks"
+
+    @property
+    def evidence(self) -> Path:
+        return self.data / "evidence"
+
     def snapshots_of(self, project: Path) -> Path:
         return self.state / "snapshots" / project_key(project)
 

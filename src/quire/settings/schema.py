@@ -166,6 +166,11 @@ class Web(Section, frozen=True):
     allow_private: list[str] = []
 
 
+class Attribution(Section, frozen=True):
+    git_commits: bool = True
+    co_author: bool = True
+
+
 class Settings(Section, frozen=True):
     version: Positive = VERSION
     autonomy: Autonomy = "auto-edit"
@@ -184,3 +189,4 @@ class Settings(Section, frozen=True):
     undo: UndoSettings = UndoSettings()
     budget: Budget = Budget()
     web: Web = Web()
+    attribution: Attribution = Attribution()

@@ -66,7 +66,7 @@ def _evidence(command: str, status: int | None, output: str) -> Evidence | None:
 
     if not is_check(command) or status == _NOT_FOUND or ran_no_tests(output):
         return None
-    return Evidence(command, status == 0)
+    return Evidence(command, status == 0, exit_code=status)
 
 
 def _effect(command: str, cwd: str, unsandboxed: bool) -> Runs:

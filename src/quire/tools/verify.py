@@ -80,11 +80,12 @@ def verify_tool(
         name = " ".join((check, *args)) + f" in {cwd}" * (resolve(root, cwd) != root)
         verdict = "ran no test" if not proves else "passed" if passed else "failed"
         heading = f"{name} {verdict} ({plan.source}, {time.monotonic() - started:.1f} s)"
+        status = details.get("exitCode", 0 if plan.commands else None)
         return Result(
             "\n".join([heading, *filter(None, report)]),
             is_error=not (passed and proves),
             details=details,
-            evidence=Evidence(name, passed, preserved) if proves else None,
+            evidence=Evidence(name, passed, preserved, status) if proves else None,
         )
 
     return verify

@@ -7,9 +7,9 @@ from rich.text import Text
 
 from quire.core import events
 from quire.core.messages import AssistantMessage
-from quire.core.text import as_last_drawn, size_label
+from quire.core.text import as_last_drawn, duration, size_label
 from quire.tui.ink import line_of, styled
-from quire.tui.rows import BODY, duration, target_of
+from quire.tui.rows import BODY, target_of
 
 SILENCE_SECONDS = 180
 

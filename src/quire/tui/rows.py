@@ -9,7 +9,7 @@ from rich.text import Text
 from quire.core.events import CallOutcome, ToolEnded
 from quire.core.messages import ToolCall
 from quire.core.records import Record, to_json
-from quire.core.text import counted, one_line
+from quire.core.text import counted, duration, one_line
 from quire.tui.drawings import diff_lines, verbatim
 from quire.tui.ink import MARGIN, line_of, styled
 
@@ -63,15 +63,6 @@ class Row(Record, frozen=True):
 
 def target_of(call: ToolCall) -> str:
     return call.summary.removeprefix(call.name).strip()
-
-
-def duration(seconds: float) -> str:
-    if seconds < 0.1:
-        return f"{seconds * 1000:.0f}ms"
-    if seconds < 60:
-        return f"{seconds:.1f}s" if seconds < 10 else f"{seconds:.0f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
 def glimpse(event: ToolEnded, width: int) -> Iterator[str]:

@@ -1,13 +1,18 @@
 """Running git on Quire's own account, so that it starts no program that a repository names."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from msgspec.structs import replace
 
+from quire.core.errors import QuireError
 from quire.core.process import Launch, Runner
+from quire.core.text import one_line
+from quire.workspace.capture import Capture
 
 TIMEOUT_SECONDS = 30
 
@@ -23,6 +28,12 @@ _SETTINGS = (
 _ENVIRONMENT = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": ""}
 PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules=dirty")
 STATUS = ("--short", "--branch", "--ignore-submodules=dirty")
+
+
+class Objects(Protocol):
+    """A repository, or a store of snapshots."""
+
+    async def output(self, *arguments: str) -> bytes: ...
 
 
 def git_launch(cwd: Path, *arguments: str, settings: Mapping[str, str] = {}) -> Launch:
@@ -58,6 +69,31 @@ async def git_fields(runner: Runner, cwd: Path, *arguments: str, stdin: bytes = 
     return fields(output)
 
 
+async def git_output(
+    runner: Runner, launch: Launch, fine: int = 0, failure: type[QuireError] = QuireError
+) -> bytes:
+    """Return what git prints. A status above `fine` raises `failure` with git's complaint."""
+    output, errors = bytearray(), Capture()
+    if not 0 <= await runner.run(launch, output.extend, errors) <= fine:
+        raise failure(f"git failed: {one_line(errors.text, 300)}")
+    return bytes(output)
+
+
+async def tree_entries(objects: Objects, tree: str) -> dict[str, str]:
+    """Return the mode and the id of every file."""
+    listed = fields(await objects.output("ls-tree", "-r", "-z", tree))
+    rows = (row.split("\t", 1) for row in listed)
+    return {path: about.replace(" blob ", " ") for about, path in rows}
+
+
+async def signed_kinds(runner: Runner, cwd: Path) -> frozenset[str]:
+    """Tell which of `commit` and `tag` git is set to sign."""
+    query = ("config", "-z", "--type=bool", "--get-regexp", r"^(commit|tag)\.gpgsign$")
+    listed = await git_fields(runner, cwd, *query) if cwd.is_dir() else []
+    last = {entry.partition(".")[0]: entry.endswith("true") for entry in listed}
+    return frozenset(kind for kind, signs in last.items() if signs)
+
+
 def fields(output: bytes | bytearray) -> list[str]:
     return os.fsdecode(bytes(output)).split("\0")[:-1]
 
@@ -72,3 +108,27 @@ def git_folder(start: Path) -> Path | None:
             if (git / "HEAD").exists():
                 return git
     return None
+
+
+def common_folder(git: Path) -> Path:
+    """Return the git folder that a linked work tree shares with the others."""
+    pointer = git / "commondir"
+    return git / os.fsdecode(pointer.read_bytes()).strip() if pointer.is_file() else git
+
+
+def head_commit(start: Path) -> str | None:
+    """Read which commit is checked out, without starting git. A reftable gives None."""
+    if (git := git_folder(start)) is None:
+        return None
+    with suppress(OSError):
+        head, common = (git / "HEAD").read_bytes().strip(), common_folder(git)
+        if (ref := head.removeprefix(b"ref: ")) != head:
+            loose = common / os.fsdecode(ref)
+            head = loose.read_bytes().strip() if loose.is_file() else _packed(common, ref)
+        return head.decode() if re.fullmatch(rb"[0-9a-f]{40,64}", head) else None
+    return None
+
+
+def _packed(common: Path, ref: bytes) -> bytes:
+    before, found, _ = (common / "packed-refs").read_bytes().partition(b" %b\n" % ref)
+    return before.rpartition(b"\n")[2] if found else b""

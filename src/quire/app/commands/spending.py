@@ -8,6 +8,7 @@ from quire.app.registry import command, gauge
 from quire.app.screen import Table, Words
 from quire.core.errors import QuireError
 from quire.core.messages import AssistantMessage, Usage
+from quire.core.text import dollars
 from quire.ledger.entries import ModelSet, Said, Summarised
 from quire.ledger.reader import LedgerReader
 
@@ -29,8 +30,8 @@ def cache(desk: Desk) -> Words | None:
 
 @gauge(rank=5, place=70)
 def money(desk: Desk) -> Words | None:
-    dollars = desk.session.insides.journal.spent.cost_usd
-    return None if dollars is None else Words(_dollars(dollars), "quiet")
+    spent = desk.session.insides.journal.spent.cost_usd
+    return None if spent is None else Words(dollars(spent), "quiet")
 
 
 def _by_model(ledger: LedgerReader) -> list[Table]:
@@ -55,9 +56,5 @@ def _rows(usage: Usage, requests: int) -> list[tuple[str, str]]:
         ("requests", f"{requests:,}"),
         ("input", f"{usage.prompt:,} tokens, {cached}"),
         ("output", f"{usage.output:,} tokens{reasoning}"),
-        ("cost", unpriced if usage.cost_usd is None else _dollars(usage.cost_usd)),
+        ("cost", unpriced if usage.cost_usd is None else dollars(usage.cost_usd)),
     ]
-
-
-def _dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.4f}"

@@ -5,25 +5,18 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from quire.app.export.chart import chart_of
 from quire.app.export.parts import Story
 from quire.app.export.placing import SIGNATURE
 from quire.app.export.prose import as_html
+from quire.app.templating import templates_of
 from quire.core.diffs import DiffRow, diff_rows
 from quire.core.messages import Image
 from quire.workspace.formats import image_type
 
 
 def as_page(story: Story, blobs: Path) -> str:
-    templates = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    templates = templates_of(__package__)
     templates.filters.update(
         kind=lambda part: type(part).__name__,
         percent="{:.2f}%".format,

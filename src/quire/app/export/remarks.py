@@ -34,6 +34,8 @@ def remark_on(entry: entries.Entry, before: WorkingSet) -> Remark | None:  # noq
             return Remark(f"This version of Quire cannot read entry {entry.id}.", "doubtful")
         case (
             entries.PromptSet()
+            | entries.TurnOpened()
+            | entries.Snapshotted()
             | entries.Said()
             | entries.ToolReturned()
             | entries.Evicted()

@@ -20,6 +20,7 @@ from quire.settings.paths import Paths
 Part = Literal["state", "data", "cache", "auth", "config"]
 
 _HASH = "[0-9a-f]{16}"
+_RUN = r"[a-z0-9]{12}\.json"
 _BUILD_CACHES = (
     "(s?ccache|(pip|uv|triton|cupy)_cache)_dir|go(mod)?cache|npm_config_cache|cuda_cache_path"
 )
@@ -48,7 +49,7 @@ class Found(Record, frozen=True):
 
 
 def _shelves(paths: Paths) -> list[Shelf]:
-    """List every place that Quire stores to. It keeps nothing in the data folder yet."""
+    """List every place that Quire stores to."""
     models = rf"\.lock|({'|'.join(map(re.escape, CATALOG))})\.(gguf|partial)"
     days = r"\d{4}-\d\d-\d\d\.jsonl"
     return [
@@ -57,10 +58,19 @@ def _shelves(paths: Paths) -> list[Shelf]:
         Shelf("state", "audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
         Shelf("state", "snapshots for undo", paths.state / "snapshots", (_HASH,)),
         Shelf("state", "typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
+        Shelf("state", "receipts", paths.receipts, (_RUN,)),
+        Shelf("state", "runs without a receipt yet", paths.running, (_RUN,)),
+        Shelf("state", "receipts of commits", paths.commit_receipts, (r"[0-9a-f]{64}\.json",)),
+        Shelf("state", "index of runs", paths.run_index),
+        Shelf("state", "trace", paths.trace),
+        Shelf("state", "git hooks", paths.git_hooks, (_HASH,)),
+        Shelf("data", "evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)),
         Shelf("cache", "build caches", paths.build_cache, (_BUILD_CACHES,)),
         Shelf("cache", "embedded models", paths.models, (models,)),
         Shelf("cache", "probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
         Shelf("auth", "keys", paths.credentials),
+        Shelf("auth", "signing key", paths.signing_key.parent, (r"signing\.json",)),
+        Shelf("config", "trusted signers", paths.signers),
         Shelf("config", "settings", paths.settings),
         Shelf("config", "safety rules", paths.config / safety_file.NAME),
         Shelf("config", "model catalog", paths.config / "model-catalog.d", (r".+\.ya?ml",)),
@@ -76,7 +86,7 @@ def survey(paths: Paths, parts: Collection[Part]) -> list[Found]:
             sorted_out = list(_sort_out(shelf.path, shelf.names, shelf.start))
             items = tuple(path for path, is_own in sorted_out if is_own)
             others = tuple(path for path, is_own in sorted_out if not is_own)
-            if items or others:
+            if items or others or shelf.names:
                 found.append(Found(shelf, items, others, sum(map(_size, items))))
     return found
 
@@ -89,6 +99,9 @@ def remove(found: Sequence[Found]) -> None:
             for folder in item.parents[: len(each.shelf.names)]:
                 with suppress(OSError):
                     folder.rmdir()
+        if not each.items and each.shelf.names:
+            with suppress(OSError):
+                each.shelf.path.rmdir()
 
 
 def remove_empty_roots(paths: Paths) -> None:

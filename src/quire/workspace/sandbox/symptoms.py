@@ -13,9 +13,11 @@ _NETWORK = re.compile(
     r"Network is unreachable|[Ff]ailure in name resolution|Could(n't| not) (resolve|connect)"
     r"|Connection refused|EAI_AGAIN|ENETUNREACH|Name or service not known"
 )
+_SIGNING = re.compile(r"failed to sign the data|unable to sign the tag|Couldn't load public key")
 _SCHEDULER = re.compile(
     r"slurm_load_\w+|Unable to contact slurm|\bs(info|queue|acct|control): error"
 )
+_AGAIN = 'repeat the command with options={"unsandboxed":true}, which asks the user'
 
 
 def explanation(output: str, hidden: Iterable[str], backend: str, *, network: bool) -> str | None:
@@ -23,6 +25,8 @@ def explanation(output: str, hidden: Iterable[str], backend: str, *, network: bo
     denied = [line for line in output.splitlines() if _DENIED.search(line)]
     if _SCHEDULER.search(output):
         return "Slurm cannot be reached from here. Run squeue, sinfo or sacct alone, with no pipe."
+    if _SIGNING.search(output):
+        return f"Signing keys are hidden. Do not turn signing off: {_AGAIN}."
     missed = denied + [line for line in output.splitlines() if "No such file" in line]
     if secret := next((n for n in hidden if any(_names(n, line) for line in missed)), None):
         reason = f"{one_line(secret, 80)} is hidden, as it may hold secrets. Leave it out"
@@ -38,8 +42,7 @@ def explanation(output: str, hidden: Iterable[str], backend: str, *, network: bo
         reason = "The network is off, and each command has a loopback of its own."
     else:
         return None
-    again = 'repeat the command with options={"unsandboxed":true}, which asks the user'
-    return f"{reason} If that is the cause and the task needs it, {again}."
+    return f"{reason} If that is the cause and the task needs it, {_AGAIN}."
 
 
 def _names(name: str, line: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from quire.core.records import Record
+from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.log import Mark
 from quire.workspace.snapshots.newcomers import lineage
 from quire.workspace.snapshots.scanner import usual_mode
@@ -80,7 +81,7 @@ async def changes_between(store: Store, old: Snapshot, new: Snapshot) -> Changes
             old_mode, new_mode, old_id, new_id, _ = about[1:].split()
             entries[0][path], entries[1][path] = f"{old_mode} {old_id}", f"{new_mode} {new_id}"
     if chmodded := set(_differing(notes[0].modes, notes[1].modes)) - entries[0].keys():
-        same = await tree_entries(store, new)
+        same = await tree_entries(store, new.tree)
         for side in entries:
             side |= {path: same[path] for path in chmodded & same.keys()}
     paths = {
@@ -97,12 +98,6 @@ async def changes_between(store: Store, old: Snapshot, new: Snapshot) -> Changes
         for path in paths
     }
     return {path: change for path, change in changes.items() if change.before != change.after}
-
-
-async def tree_entries(store: Store, snapshot: Snapshot) -> dict[str, str]:
-    """Return the mode and the id of every file."""
-    rows = (row.split("\t", 1) for row in await store.fields("ls-tree", "-r", "-z", snapshot.tree))
-    return {path: about.replace(" blob ", " ") for about, path in rows}
 
 
 def version_at(path: str, entries: Mapping[str, str], notes: Notes) -> Version:

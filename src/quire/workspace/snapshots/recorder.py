@@ -63,20 +63,27 @@ class Recorder:
     @asynccontextmanager
     async def watching(
         self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
-    ) -> AsyncIterator[None]:
-        """Count as the turn's work what changes meanwhile, in these paths or the `whole` tree."""
+    ) -> AsyncIterator[Snapshot]:
+        """Count as the turn's work what changes meanwhile, in these paths or the `whole` tree.
+
+        It yields the snapshot from before. A turn begins with one of the whole tree, so that
+        the trees in its receipt are the project's.
+        """
         whole |= self._active.total() > 0
         self._active["job" if job else "call"] += 1
         self._has_own_jobs |= job
         try:
             try:
-                await asyncio.shield(self._mark("busy", paths, whole=whole, reuse=not paths))
+                if not (whole or self.log):
+                    await asyncio.shield(self._mark("idle"))
+                marking = self._mark("busy", paths, whole=whole, reuse=not paths)
+                before = await asyncio.shield(marking)
             except (SnapshotError, OSError) as error:
                 raise SnapshotError(
                     f"Not run, as it could not be undone: no snapshot could be saved in "
                     f"{self._store.folder} ({_cause(error)}). The user should run `quire doctor`."
                 ) from None
-            yield
+            yield before
         finally:
             self._active["job" if job else "call"] -= 1
             after = self._mark(self._activity, paths, whole=whole)
@@ -89,6 +96,12 @@ class Recorder:
         """Return the number of the span that has begun with the latest snapshot."""
         await self._settled()
         return len(self.log.marks) - 1 if self.log else 0
+
+    async def tree(self) -> str | None:
+        """Return the tree of the latest snapshot, unless that failed."""
+        await self._settled()
+        last = self._last
+        return last.result().tree if last and not (last.cancelled() or last.exception()) else None
 
     async def changed(self, counts: Callable[[int, Activity], bool]) -> list[str]:
         """Name the files with a copy that changed in the spans that count."""

@@ -13,12 +13,10 @@ from msgspec.structs import replace
 from quire.core.errors import ToolError
 from quire.core.process import Runner
 from quire.core.records import Record, new_id
-from quire.core.text import one_line
 from quire.settings.paths import Paths
 from quire.settings.schema import UndoSettings
-from quire.workspace.capture import Capture
 from quire.workspace.files import store_blob
-from quire.workspace.git import fields, git_launch
+from quire.workspace.git import fields, git_launch, git_output
 
 # These attributes outrank the project's, so that bytes are kept as they are.
 _SKELETON = {
@@ -102,11 +100,8 @@ class Store:
             "GIT_INDEX_FILE": str(index or self.folder / "index"),
         }
         environment = {**launch.env, **dict.fromkeys(_INHERITED), **places}
-        output, errors = bytearray(), Capture()
         launch = replace(launch, env=environment, stdin=stdin, timeout=None)
-        if not 0 <= await self.runner.run(launch, output.extend, errors) <= fine:
-            raise SnapshotError(f"git {arguments[0]} failed: {one_line(errors.text, 300)}")
-        return bytes(output)
+        return await git_output(self.runner, launch, fine, SnapshotError)
 
     async def fields(
         self, *arguments: str, index: Path | None = None, given: Iterable[str] = (), fine: int = 0

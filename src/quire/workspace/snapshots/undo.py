@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError
 from quire.core.records import now
 from quire.core.text import listed
-from quire.workspace.snapshots.changes import Changes, changes_between, tree_entries, version_at
+from quire.workspace.git import tree_entries
+from quire.workspace.snapshots.changes import Changes, changes_between, version_at
 from quire.workspace.snapshots.history import History, TurnChanges
 from quire.workspace.snapshots.log import Moved, Moving, TurnLog, read_logs
 from quire.workspace.snapshots.losses import sole_copies
@@ -99,6 +100,6 @@ async def _reverse(
 
 async def _still_due(store: Store, changes: Changes, present: Snapshot) -> Changes:
     """Return the changes that are not yet reversed, with what is there now as their `after`."""
-    entries, notes = await tree_entries(store, present), store.notes(present)
+    entries, notes = await tree_entries(store, present.tree), store.notes(present)
     now_there = {p: replace(c, after=version_at(p, entries, notes)) for p, c in changes.items()}
     return {path: change for path, change in now_there.items() if change.after != change.before}

@@ -1,0 +1,1 @@
+"""`quire trace ui`: read-only pages, with no script and nothing to fetch."""

@@ -1,0 +1,61 @@
+"""`quire commit`."""
+
+import asyncio
+from contextlib import aclosing
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from quire.cli.output import complain_of, json_option, show, show_json
+from quire.core.errors import UsageError
+from quire.core.text import MB
+from quire.evidence.commits.repository import Repository
+from quire.evidence.commits.seam import Committed, Seam
+from quire.settings.layers import load_configuration
+from quire.settings.paths import Paths
+from quire.workspace.processes import Processes
+
+
+@click.command()
+@click.option("-m", "--message", "paragraphs", multiple=True, help="A paragraph of the message.")
+@click.option("-F", "--file", type=click.File("rb"), help="Read the message from a file, or -.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Stage all first, new files too.")
+@click.option("--note/--no-note", default=True, help="Put the receipt in a git note (default).")
+@json_option
+def commit(
+    paragraphs: tuple[str, ...], file: BinaryIO | None, everything: bool, note: bool, as_json: bool
+) -> None:
+    """Commit what is staged, with the trailers that receipts back and a signed receipt.
+
+    You stay the author, and your hooks run. Tested-by is added only if a check passed on exactly
+    the committed tree.
+
+    \b
+    Example:
+      quire commit --all -m "Fix the boundary term"
+    """
+    if bool(paragraphs) == bool(file):
+        raise UsageError("Give the message with either -m or -F.")
+    message = "\n\n".join(paragraphs)
+    if file:
+        message = file.read(MB + 1).decode("utf-8-sig", "surrogateescape")
+    if len(message) > MB:
+        raise UsageError("The message is over 1 MB. Check that -F names the right file.")
+    done = asyncio.run(_commit(message, everything, note))
+    complain_of(done.warnings)
+    if as_json:
+        made = done.commit
+        about = {"commit": made.id, "tree": made.tree, "trailers": made.trailers}
+        return show_json(about | {"receipt": done.receipt})
+    return show(done.report)
+
+
+async def _commit(message: str, everything: bool, note: bool) -> Committed:
+    paths, folder = Paths.from_environment(), Path.cwd()
+    async with aclosing(Processes(folder)) as runner:
+        repository = await Repository.around(runner, folder)
+        configuration = load_configuration(paths, folder)
+        complain_of(configuration.warnings)
+        seam = Seam(paths, repository, configuration.settings.attribution)
+        return await seam.commit(message, everything=everything, note=note)

@@ -1,0 +1,116 @@
+"""`quire evidence`."""
+
+from pathlib import Path
+
+import click
+
+from quire.app.bundles import build_bundle, bundle_folders, read_bundle, receipts_of_session
+from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json, table
+from quire.cli.receipt import newest_here
+from quire.core.errors import QuireError, UsageError
+from quire.core.text import counted, dollars
+from quire.evidence.archive import Runs
+from quire.evidence.index import find_receipt
+from quire.settings.paths import Paths
+
+
+@click.group()
+def evidence() -> None:
+    """Gather what a reviewer needs of a run or a session into one folder.
+
+    \b
+    Example:
+      quire evidence build --session k3v9
+    """
+
+
+@evidence.command()
+@click.option("--run", metavar="ID", help="One run; by default this project's newest.")
+@click.option("--session", metavar="ID", help="Every run of a session.")
+@json_option
+@click.pass_context
+def build(ctx: click.Context, run: str | None, session: str | None, as_json: bool) -> None:
+    """Build a bundle. If a receipt does not verify, it is still built, and the status is 1.
+
+    \b
+    Example:
+      quire evidence build --run 7hq2
+    """
+    if run is not None and session is not None:
+        raise UsageError("Give --run or --session, not both.")
+    runs = Runs(Paths.from_environment())
+    if session is not None:
+        folder = build_bundle(runs, "session", *receipts_of_session(runs, session))
+    else:
+        path = newest_here(runs) if run is None else find_receipt(runs.paths, run)
+        folder = build_bundle(runs, "run", path.stem, [path])
+    complain_of(runs.faults)
+    ctx.exit(not _describe(folder, as_json))
+
+
+@evidence.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the bundles, newest first.
+
+    \b
+    Example:
+      quire evidence list
+    """
+    found = []
+    for folder in bundle_folders(Paths.from_environment()):
+        try:
+            found.append(read_bundle(folder)[0])
+        except QuireError as error:
+            complain(str(error))
+    found.sort(key=lambda each: each.generated_at, reverse=True)
+    rows = [
+        [
+            each.evidence_id,
+            local_time(each.generated_at),
+            str(each.totals.runs),
+            " ".join(each.tags),
+        ]
+        for each in found
+    ]
+    if as_json:
+        show_json({"bundles": found})
+    elif rows:
+        show(table([["ID", "BUILT", "RUNS", "TAGS"], *rows]))
+    else:
+        show("There are no bundles yet. `quire evidence build` makes one.")
+
+
+@evidence.command()
+@click.argument("name", metavar="ID")
+@json_option
+def inspect(name: str, as_json: bool) -> None:
+    """Print a bundle's totals and findings. ID is the bundle's, or its run's or session's.
+
+    \b
+    Example:
+      quire evidence inspect run-7hq2
+    """
+    start = name.strip().lower()
+    found = [
+        folder
+        for folder in bundle_folders(Paths.from_environment())
+        if any(each.startswith(start) for each in (folder.name, folder.name.partition("-")[2]))
+    ]
+    if len(found) != 1:
+        fits = "fits several bundles" if found else "names no bundle"
+        raise UsageError(f"`{name}` {fits}. `quire evidence list` lists them.")
+    _describe(found[0], as_json)
+
+
+def _describe(folder: Path, as_json: bool) -> bool:
+    """Print a bundle, and tell whether its receipts verified when it was built."""
+    overview, findings = read_bundle(folder)
+    totals = overview.totals
+    if as_json:
+        show_json({"folder": str(folder), "overview": overview, "findings": findings})
+    else:
+        work = f"{counted(totals.runs, 'run')}, {counted(totals.tool_calls, 'call')}"
+        show(f"{folder}\n{work}, {totals.tokens:,} tokens, cost {dollars(totals.cost_usd)}")
+        show(table([[f.severity, f.tag, f.run_id, f.message] for f in findings]))
+    return overview.intact

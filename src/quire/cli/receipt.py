@@ -1,0 +1,192 @@
+"""`quire receipt`."""
+
+import asyncio
+import os
+from contextlib import aclosing
+from pathlib import Path
+
+import click
+import msgspec
+
+from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json, table
+from quire.core.errors import UsageError
+from quire.core.text import KB, counted, dollars, one_line
+from quire.evidence import keys
+from quire.evidence.archive import Runs
+from quire.evidence.envelope import key_id
+from quire.evidence.index import RunRow, find_receipt, receipt_path
+from quire.evidence.verifying import Verdict, verify_file
+from quire.evidence.wording import VERIFICATION, receipt_rows, verdict_rows
+from quire.settings.paths import Paths
+
+_which = click.argument("name", metavar="[RUN|FILE]", required=False)
+_commit = click.option("--commit", "revision", metavar="REV", help="The receipt of this commit.")
+
+
+@click.group()
+def receipt() -> None:
+    """List, show and verify the signed receipts of runs and commits.
+
+    The start of an id is enough to name a run.
+
+    \b
+    Example:
+      quire receipt verify --commit HEAD
+    """
+
+
+@receipt.command("list")
+@click.option("--all", "everywhere", is_flag=True, help="Include other projects.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the newest N.")
+@json_option
+def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
+    """List this project's runs, newest first.
+
+    \b
+    Example:
+      quire receipt list --limit 10
+    """
+    runs = Runs(Paths.from_environment())
+    rows = (runs.rows() if everywhere else _here(runs.rows()))[:limit]
+    trusted = keys.trusted_signers(runs.paths).keys()
+    complain_of(runs.faults)
+    if foreign := [row.run_id for row in rows if row.signers and not trusted & row.signers]:
+        complain(
+            f"{counted(len(foreign), 'receipt')}, such as {foreign[0]}, has no trusted signer."
+        )
+    if as_json:
+        show_json({"runs": rows})
+    elif rows:
+        heading = ["RUN", "STARTED", "OUTCOME", "CHANGES", "TOKENS", "COST", "TASK"]
+        show(table([heading, *map(_cells, rows)]))
+    else:
+        show("There are no runs here yet. `quire receipt list --all` looks in every project.")
+
+
+@receipt.command("show")
+@_which
+@_commit
+@json_option
+@click.pass_context
+def show_(ctx: click.Context, name: str | None, revision: str | None, as_json: bool) -> None:
+    """Print a receipt, by default this project's newest. Exit 1 if it does not verify.
+
+    \b
+    Example:
+      quire receipt show k3v9 --json
+    """
+    verdict = _verdict(name, revision)
+    if verdict.signed and as_json:
+        show_json(msgspec.json.decode(verdict.signed.statement))
+    elif verdict.receipt:
+        show(table(receipt_rows(verdict.receipt)))
+    complain_of(verdict.faults)
+    ctx.exit(bool(verdict.faults))
+
+
+@receipt.command()
+@_which
+@_commit
+@json_option
+@click.pass_context
+def verify(ctx: click.Context, name: str | None, revision: str | None, as_json: bool) -> None:
+    """Check a receipt. Exit 1 if anything was changed or its signer is not trusted.
+
+    \b
+    Examples:
+      quire receipt verify k3v9
+      quire receipt verify --commit HEAD
+    """
+    verdict = _verdict(name, revision)
+    if as_json:
+        digest = verdict.signed and verdict.signed.digest
+        show_json({"verified": not verdict.faults, "digest": digest, "points": verdict.points})
+    else:
+        show(f"{table(verdict_rows(verdict))}\n{'NOT verified' if verdict.faults else 'Verified'}.")
+    ctx.exit(bool(verdict.faults))
+
+
+@receipt.command()
+def key() -> None:
+    """Print this installation's public key, for a reviewer to trust.
+
+    \b
+    Example:
+      quire receipt key > lab.pub
+    """
+    show(key_id(keys.signing_key(Paths.from_environment())))
+
+
+@receipt.command()
+@click.argument("given", metavar="[KEY|FILE]", required=False)
+@click.option("--name", help="Whose key it is.")
+@click.option("--remove", is_flag=True, help="Stop trusting it.")
+def trust(given: str | None, name: str | None, remove: bool) -> None:
+    """Accept receipts that a public key has signed. With no key, list those that are trusted.
+
+    \b
+    Example:
+      quire receipt trust lab.pub --name "The lab's cluster"
+    """
+    paths = Paths.from_environment()
+    if given is None and (name or remove):
+        raise UsageError("Give the key, or a file that holds it.")
+    if given is None:
+        rows = [[public, whose] for public, whose in keys.trusted_signers(paths).items()]
+        return show(table([["KEY", "NAME"], *rows]) if rows else "No key is trusted yet.")
+    public = keys.public_key(_text_in(Path(given)) if os.path.isfile(given) else given)  # noqa: PTH113
+    if not remove:
+        whose = name or keys.trusted_signers(paths).get(public) or "an unnamed key"
+        keys.amend_signers(paths, lambda names: names.update({public: whose}))
+        return show(f"Receipts signed by {whose} ({public[:16]}…) are now trusted.")
+    if public not in keys.trusted_signers(paths):
+        raise UsageError("That key is not trusted. `quire receipt trust` lists those that are.")
+    keys.amend_signers(paths, lambda names: names.pop(public, None))
+    if public in keys.trusted_signers(paths):
+        raise UsageError(f"That key is in use. Delete {paths.signing_key} to retire it.")
+    return show(f"{public[:16]}… is no longer trusted.")
+
+
+def newest_here(runs: Runs) -> Path:
+    if rows := _here(runs.sealed()):
+        return receipt_path(runs.paths, rows[0].run_id)
+    raise UsageError("No run here has a sound receipt. `quire receipt list --all` lists others.")
+
+
+def _verdict(name: str | None, revision: str | None) -> Verdict:
+    paths = Paths.from_environment()
+    if revision is not None and name is not None:
+        raise UsageError("Give a run, a file or --commit, and only one of them.")
+    if revision is not None:
+        return asyncio.run(_of_commit(paths, revision))
+    if name and os.path.isfile(name):  # noqa: PTH113
+        return verify_file(paths, Path(name))
+    runs = Runs(paths)
+    path = newest_here(runs) if name is None else find_receipt(paths, name)
+    complain_of(runs.faults)
+    return verify_file(paths, path)
+
+
+async def _of_commit(paths: Paths, revision: str) -> Verdict:
+    from quire.evidence.commits.checking import verify_commit
+    from quire.evidence.commits.repository import Repository
+    from quire.workspace.processes import Processes
+
+    async with aclosing(Processes(Path.cwd())) as runner:
+        return await verify_commit(paths, await Repository.around(runner, Path.cwd()), revision)
+
+
+def _here(rows: list[RunRow]) -> list[RunRow]:
+    project = str(Path.cwd())
+    return [row for row in rows if row.project == project]
+
+
+def _cells(row: RunRow) -> list[str]:
+    state = row.outcome, VERIFICATION[row.verification]
+    spent = f"{row.tokens:,}", dollars(row.cost_usd)
+    return [row.run_id, local_time(row.started_at), *state, *spent, one_line(row.task, 50)]
+
+
+def _text_in(path: Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(KB)

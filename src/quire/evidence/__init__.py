@@ -1,0 +1,1 @@
+"""Proof of work done: receipts, commit trailers, findings and the trace."""

@@ -1,0 +1,92 @@
+"""Drawing up a run's receipt from its activity."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from quire.core.messages import Usage
+from quire.core.text import KB
+from quire.evidence import receipt
+from quire.evidence.activity import Activity, Step
+from quire.evidence.redaction import Redactor
+from quire.ledger.entries import UNSANDBOXED, Header
+
+MAX_TASK = 64 * KB
+MAX_OUTPUT = 8 * KB
+MAX_LISTED = 1_000
+"""Of changed files, of checks, and of the calls in any list."""
+
+
+def account_of(
+    activity: Activity, header: Header, ledger: receipt.LedgerPart, redact: Redactor
+) -> receipt.RunReceipt:
+    """Return the receipt of a run that has `opened`. Without an end, it was interrupted."""
+    opened, closed, calls = activity.opened, activity.closed, activity.of("tool_call")
+    assert opened
+    usages = [step.usage for step in activity.of("model_request")]
+    spent = sum(filter(None, usages), Usage())
+    is_priced = all(usage and usage.cost_usd is not None for usage in usages)
+    model, changed = opened.model, closed.changed if closed else ()
+
+    def listed(steps: Iterable[Step]) -> list[str]:
+        lines = [f"{s.name} {s.label}" if s.kind == "tool_call" else s.label for s in steps]
+        return [redact(line.strip()) for line in lines[:MAX_LISTED]]
+
+    return receipt.RunReceipt(
+        run_id=opened.run,
+        quire_version=opened.quire_version,
+        project=header.cwd,
+        task=redact(activity.task or "Summarise the conversation.", MAX_TASK),
+        started_at=opened.at,
+        ended_at=activity.last_at,
+        identity=opened.identity,
+        route=receipt.Route(model.target, model.runtime, model.name, model.window),
+        lineage=receipt.Lineage(header.id, header.parent_session, opened.previous_run, opened.run),
+        outcome=closed.status if closed else "interrupted",
+        reason=redact(closed.reason, MAX_OUTPUT) if closed and closed.reason else None,
+        output=redact(activity.output, MAX_OUTPUT),
+        verification=closed.verification if closed else None,
+        requests=len(usages),
+        tokens=receipt.Tokens(
+            spent.input, spent.output, spent.cache_read, spent.cache_write, spent.reasoning
+        ),
+        cost_usd=spent.cost_usd if is_priced else None,
+        tools=_statistics(calls),
+        safety=receipt.Safety(
+            autonomy=opened.autonomy,
+            blocked=listed(call for call in calls if call.outcome == "blocked"),
+            approved=listed(call for call in calls if call.approved),
+            granted=listed(activity.of("grant")),
+            protected=listed(activity.of("protection")),
+        ),
+        sandbox=receipt.Confinement(
+            network=opened.network,
+            calls=dict(Counter(call.sandbox for call in calls if call.sandbox)),
+            outside=listed(call for call in calls if call.sandbox == UNSANDBOXED),
+        ),
+        tree=receipt.Trees(
+            head=opened.head,
+            before=activity.tree_before,
+            after=closed.tree if closed else None,
+            changed=list(changed[:MAX_LISTED]),
+            changed_count=len(changed),
+        ),
+        checks=[
+            receipt.Check(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree)
+            for c in activity.checks[-MAX_LISTED:]
+        ],
+        ledger=ledger,
+    )
+
+
+def _statistics(calls: Iterable[Step]) -> list[receipt.ToolStat]:
+    by_tool: defaultdict[str, list[Step]] = defaultdict(list)
+    for call in calls:
+        by_tool[call.name].append(call)
+    statistics = []
+    for tool, own in sorted(by_tool.items()):
+        ended = Counter(call.outcome for call in own)
+        counts = ended["ok"], ended["error"], ended["blocked"], ended["interrupted"]
+        statistics.append(
+            receipt.ToolStat(tool, len(own), *counts, sum(c.duration_ms for c in own))
+        )
+    return statistics

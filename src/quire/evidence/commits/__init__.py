@@ -1,0 +1,1 @@
+"""Commit provenance: trailers that follow from evidence, and receipts that travel."""

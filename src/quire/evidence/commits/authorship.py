@@ -1,0 +1,43 @@
+"""Whether a run wrote part of a change, judged by content and not by what anyone says."""
+
+import re
+
+from quire.evidence.commits.repository import Repository
+from quire.evidence.receipt import RunReceipt
+from quire.workspace.git import PLAIN_DIFF, Objects
+from quire.workspace.snapshots.store import Store
+
+_MOST_FILES = 50  # looked at for one run
+_SUBSTANTIAL = 20  # characters, without white space
+
+
+class Authorship:
+    """The change from the tree `base` to the tree `new`."""
+
+    def __init__(self, repository: Repository, base: str, new: str, paths: set[str]) -> None:
+        self._repository, self._trees, self._paths = repository, (base, new), paths
+
+    async def includes(self, run: RunReceipt, store: Store) -> bool:
+        """Tell whether a file is as the run left it, or has lines that the run added or removed."""
+        if not (run.tree.before and run.tree.after):
+            return False
+        within = store.root.relative_to(self._repository.top)
+        shared = [path for path in run.tree.changed if str(within / path) in self._paths]
+        for path in shared[:_MOST_FILES]:
+            blob, lines = await _edits(self._repository, *self._trees, str(within / path))
+            its_blob, its_lines = await _edits(store, run.tree.before, run.tree.after, path)
+            common = lines & its_lines
+            is_enough = sum(len(line) - 1 for line in common) >= _SUBSTANTIAL
+            if blob == its_blob or is_enough or (lines and lines == common):
+                return True
+        return False
+
+
+async def _edits(objects: Objects, old: str, new: str, path: str) -> tuple[bytes, set[bytes]]:
+    """Return a file's new id, and its changed lines with their signs and without white space."""
+    options = ("-p", "-U0", "--full-index", *PLAIN_DIFF)
+    patch = await objects.output("--literal-pathspecs", "diff-tree", *options, old, new, "--", path)
+    heading, _, hunks = patch.partition(b"\n@@")
+    blob = re.search(rb"^index \w+\.\.(\w+)", heading, re.MULTILINE)
+    lines = (b"".join(line.split()) for line in hunks.split(b"\n") if line[:1] in (b"+", b"-"))
+    return blob[1] if blob else b"", {line for line in lines if line[1:]}

@@ -1,0 +1,86 @@
+"""The user's repository."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+
+from quire.core.errors import QuireError, UsageError
+from quire.core.process import Launch, Runner
+from quire.core.records import Record
+from quire.core.text import KB, clip_line, one_line
+from quire.workspace.capture import Capture
+from quire.workspace.environment import own_search_path, user_environment
+from quire.workspace.git import fields, git_launch, git_output
+
+NOTES = "refs/notes/quire"
+
+# A replacement would show one commit or tree under the name of another.
+_AS_STORED = {"GIT_NO_REPLACE_OBJECTS": "1"}
+
+
+class Commit(Record, frozen=True):
+    id: str
+    tree: str
+    message: str
+    trailers: list[str]
+
+
+class Repository(Record, frozen=True):
+    runner: Runner
+    top: Path
+
+    @classmethod
+    async def around(cls, runner: Runner, folder: Path) -> Self:
+        try:
+            return cls(runner, Path(await cls(runner, folder).line("rev-parse", "--show-toplevel")))
+        except QuireError as error:
+            raise UsageError(f"Run this in a git work tree. In {folder}, {error}") from None
+
+    async def output(self, *arguments: str, stdin: bytes = b"", fine: int = 0) -> bytes:
+        """Run git without the repository's hooks."""
+        launch = git_launch(self.top, "--literal-pathspecs", *arguments)
+        launch = replace(launch, env={**launch.env, **_AS_STORED}, stdin=stdin, timeout=None)
+        return await git_output(self.runner, launch, fine)
+
+    async def line(self, *arguments: str, fine: int = 0) -> str:
+        return os.fsdecode(await self.output(*arguments, fine=fine)).removesuffix("\n")
+
+    async def names(self, *arguments: str, given: Sequence[str] = (), fine: int = 0) -> set[str]:
+        stdin = os.fsencode("".join(f"{name}\0" for name in given))
+        return set(fields(await self.output(*arguments, stdin=stdin, fine=fine)))
+
+    async def as_user(self, *arguments: str, stdin: str = "") -> None:
+        """Run git as the user would, with hooks, filters and signing."""
+        git = shutil.which("git", path=own_search_path(self.top)) or "git"
+        path = {"PATH": user_environment(self.top).get("PATH")}
+        launch, said = (
+            Launch((git, *arguments), self.top, None, path, os.fsencode(stdin)),
+            Capture(),
+        )
+        if await self.runner.run(launch, said) != 0:
+            raise QuireError(
+                f"Git refused, and made no commit.\n{clip_line(said.text, 8 * KB)}".strip()
+            )
+
+    async def commit(self, revision: str) -> Commit:
+        wanted = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+        if not (name := await self.line(*wanted, fine=128)):
+            raise UsageError(f"`{one_line(revision, 80)}` is not a commit here. See `git log`.")
+        heading, _, message = (await self.line("cat-file", "commit", name)).partition("\n\n")
+        return Commit(name, heading.split()[1], message, await self.trailers(message))
+
+    async def trailers(self, message: str) -> list[str]:
+        parsed = await self._interpret(message, "--parse")
+        return os.fsencode(parsed).decode(errors="backslashreplace").split("\n")[:-1]
+
+    async def with_trailers(self, message: str, trailers: Sequence[str]) -> str:
+        how = ("--where=end", "--if-missing=add", "--if-exists=addIfDifferent")
+        return await self._interpret(message, *how, *(f"--trailer={each}" for each in trailers))
+
+    async def _interpret(self, message: str, *options: str) -> str:
+        command = ("-c", "trailer.separators=:", "interpret-trailers", "--no-divider", *options)
+        return os.fsdecode(await self.output(*command, stdin=os.fsencode(f"{message.rstrip()}\n")))

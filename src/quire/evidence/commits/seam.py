@@ -1,0 +1,132 @@
+"""Making a commit whose trailers follow from receipts, and sealing a receipt for it."""
+
+import os
+
+from quire.core.errors import QuireError, UsageError
+from quire.core.records import Record, now
+from quire.core.text import one_line
+from quire.core.version import VERSION
+from quire.evidence.archive import Runs
+from quire.evidence.commits import trailers
+from quire.evidence.commits.backing import backing_for
+from quire.evidence.commits.receipt import CommitReceipt
+from quire.evidence.commits.repository import NOTES, Commit, Repository
+from quire.evidence.envelope import sign
+from quire.evidence.keys import signing_key
+from quire.evidence.wording import untested_because
+from quire.settings.paths import Paths
+from quire.settings.saving import save
+from quire.settings.schema import Attribution
+
+
+class Committed(Record, frozen=True):
+    """There is no `receipt` while attribution is off."""
+
+    commit: Commit
+    receipt: CommitReceipt | None = None
+    warnings: list[str] = []
+
+    @property
+    def report(self) -> str:
+        subject = one_line(self.commit.message.partition("\n")[0], 80)
+        lines = [f"Committed {self.commit.id[:12]}: {subject}"]
+        lines += (f"  {trailer}" for trailer in self.commit.trailers)
+        if self.receipt is None:
+            lines.append("Nothing was added or sealed, as attribution.gitCommits is off.")
+        elif reason := untested_because(self.receipt):
+            lines.append(f"No Tested-by: {reason}.")
+        return "\n".join(lines)
+
+
+class _Sealed(Record, frozen=True):
+    message: str
+    receipt: CommitReceipt
+    envelope: bytes
+    digest: str
+
+    def fits(self, made: Commit) -> bool:
+        expected = self.receipt.tree, ([self.digest], self.receipt.trailers)
+        return (made.tree, trailers.split_evidence(made.trailers)) == expected
+
+
+class Seam:
+    def __init__(self, paths: Paths, repository: Repository, attribution: Attribution) -> None:
+        self._paths, self._repository, self._attribution = paths, repository, attribution
+
+    async def staged(self) -> set[str]:
+        return await self._repository.names("diff", "--cached", "--name-only", "-z", "--no-renames")
+
+    async def unstaged(self) -> set[str]:
+        """Name what differs from the index, new files included."""
+        listing = ("ls-files", "--modified", "--others", "--exclude-standard", "-z")
+        return await self._repository.names(*listing)
+
+    async def is_merging(self) -> bool:
+        return bool(
+            await self._repository.line("rev-parse", "-q", "--verify", "MERGE_HEAD", fine=1)
+        )
+
+    async def commit(
+        self, message: str, *, everything: bool = False, note: bool = True
+    ) -> Committed:
+        """Commit what is staged or, with `everything`, all changes. The user is the author."""
+        repository = self._repository
+        if not trailers.without_unfounded(message, ()).strip() or "\0" in message:
+            raise UsageError("The commit message is empty, or is not text. Say what has changed.")
+        if everything:
+            await repository.as_user("add", "--all")
+        if not (await self.staged() or await self.is_merging()):
+            remedy = "" if everything else " Stage it with `git add`, or give --all."
+            raise UsageError(f"There is nothing to commit.{remedy}")
+        if not self._attribution.git_commits:
+            await repository.as_user("commit", "--quiet", "--file=-", stdin=message)
+            return Committed(await repository.commit("HEAD"))
+        runs = Runs(self._paths)
+        made, sealed = await self._attributed(runs, message)
+        warnings = list(dict.fromkeys(runs.faults))
+        try:
+            if note:
+                adding = ("notes", f"--ref={NOTES}", "add", "--force", "--file=-", made.id)
+                await repository.output(*adding, stdin=sealed.envelope)
+        except QuireError as error:
+            warnings.append(f"The receipt is only on this machine, as no note was made: {error}")
+        return Committed(made, sealed.receipt, warnings)
+
+    async def _attributed(self, runs: Runs, message: str) -> tuple[Commit, _Sealed]:
+        """If a hook changes the files or the trailers, the commit is amended to say what is so."""
+        repository = self._repository
+        base = await repository.line("rev-parse", "-q", "--verify", "HEAD^{tree}", fine=1)
+        base = base or await repository.line("hash-object", "-t", "tree", os.devnull)
+        sealed = await self._seal(runs, message, base, await repository.line("write-tree"))
+        await repository.as_user("commit", "--quiet", "--file=-", stdin=sealed.message)
+        if not sealed.fits(made := await repository.commit("HEAD")):
+            sealed = await self._seal(runs, made.message, base, made.tree)
+            amending = ("commit", "--quiet", "--amend", "--only", "--allow-empty", "--file=-")
+            try:
+                await repository.output(*amending, stdin=os.fsencode(sealed.message))
+            except QuireError as error:
+                raise QuireError(
+                    f"A hook changed commit {made.id[:12]}, and its trailers could not be put "
+                    f"right, so it will not verify. Amend it by hand. {error}"
+                ) from None
+            made = await repository.commit("HEAD")
+        folder = self._paths.commit_receipts
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        save(folder / f"{sealed.digest}.json", sealed.envelope)
+        return made, sealed
+
+    async def _seal(self, runs: Runs, message: str, base: str, tree: str) -> _Sealed:
+        repository = self._repository
+        backing = await backing_for(runs, repository, base, tree)
+        roles = trailers.roles_for(
+            self._attribution, authored=backing.authored, tested=backing.tested
+        )
+        message = trailers.without_unfounded(message, roles)
+        message = await repository.with_trailers(message, trailers.role_trailers(roles))
+        listed = await repository.trailers(message)
+        receipt = CommitReceipt(VERSION, now(), tree, listed, backing.runs, backing.checks)
+        envelope, signed = sign(receipt, signing_key(self._paths))
+        message = await repository.with_trailers(
+            message, [trailers.evidence_trailer(signed.digest)]
+        )
+        return _Sealed(message, receipt, envelope, signed.digest)

@@ -1,0 +1,50 @@
+"""The lines that Quire adds to a commit message."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Literal, get_args
+
+from quire.settings.schema import Attribution
+
+IDENTITY = "Quire <noreply@quire.invalid>"
+EVIDENCE = "Quire-Evidence"
+
+Role = Literal["Assisted-by", "Tested-by", "Reviewed-by", "Co-authored-by"]
+
+_SCHEME = "receipt-v1/sha256:"
+_OWN = (
+    rf"(?im)^(?:({'|'.join(get_args(Role))}) *: *{re.escape(IDENTITY)}|{EVIDENCE} *:.*) *(?:\n|\Z)"
+)
+
+
+def roles_for(attribution: Attribution, *, authored: bool, tested: bool = False) -> list[Role]:
+    """`Reviewed-by` needs an independent reviewer, which no run has."""
+    held: dict[Role, bool] = {
+        "Assisted-by": authored,
+        "Tested-by": tested,
+        "Co-authored-by": authored and attribution.co_author,
+    }
+    return [role for role, holds in held.items() if holds]
+
+
+def role_trailers(roles: Iterable[Role]) -> list[str]:
+    return [f"{role}: {IDENTITY}" for role in roles]
+
+
+def evidence_trailer(digest: str) -> str:
+    return f"{EVIDENCE}: {_SCHEME}{digest}"
+
+
+def split_evidence(trailers: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Return the digests that these trailers name, and the other trailers."""
+    start = evidence_trailer("")
+    every = list(trailers)
+    digests = [each.removeprefix(start) for each in every if each.startswith(start)]
+    return digests, [each for each in every if not each.startswith(start)]
+
+
+def without_unfounded(message: str, roles: Collection[Role]) -> str:
+    """Remove the trailers that speak for Quire, but for these roles in any letter case."""
+    kept = {role.lower() for role in roles}
+    text = message.replace("\r\n", "\n")
+    return re.sub(_OWN, lambda line: line[0] * ((line[1] or "").lower() in kept), text)

@@ -1,0 +1,142 @@
+"""What a run's receipt says. Every key is always present, and null means unknown or none."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from quire.core.effects import Autonomy
+from quire.core.events import TurnStatus, Verification
+from quire.core.records import Record
+from quire.ledger.entries import Identity, Stretch
+
+RunOutcome = TurnStatus | Literal["interrupted", "running"]
+"""A run is `interrupted` if it was killed. One that is `running` is never signed."""
+
+
+class Fact(Record, frozen=True, omit_defaults=False):
+    """A part of a receipt."""
+
+
+class Route(Fact, frozen=True):
+    target: str
+    runtime: str | None
+    model: str
+    window: int
+
+
+class Lineage(Fact, frozen=True):
+    """`previous_run_id` is the turn before, and `parent_run_id` a run that started this one."""
+
+    session_id: str
+    parent_session_id: str | None
+    previous_run_id: str | None
+    root_run_id: str
+    parent_run_id: str | None = None
+    attempt: int = 0
+    depth: int = 0
+
+
+class Tokens(Fact, frozen=True):
+    """`input` leaves out what came from the server's cache or went into it."""
+
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    reasoning: int
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read + self.cache_write
+
+    @property
+    def total(self) -> int:
+        return self.prompt + self.output
+
+
+class ToolStat(Fact, frozen=True):
+    tool: str
+    count: int
+    ok: int
+    errors: int
+    blocked: int
+    interrupted: int
+    total_duration_ms: int
+
+
+class Safety(Fact, frozen=True):
+    """The calls that were blocked or that the user approved, and what was granted or protected."""
+
+    autonomy: Autonomy
+    blocked: list[str]
+    approved: list[str]
+    granted: list[str]
+    protected: list[str]
+
+
+class Confinement(Fact, frozen=True):
+    """`calls` counts by the sandbox that confined them. `outside` lists those that had none."""
+
+    network: bool
+    calls: dict[str, int]
+    outside: list[str]
+
+
+class Trees(Fact, frozen=True):
+    """Git tree ids of the project's snapshots. A run that only read has neither."""
+
+    head: str | None
+    before: str | None
+    after: str | None
+    changed: list[str]
+    changed_count: int
+
+
+class Check(Fact, frozen=True):
+    check: str
+    passed: bool
+    exit_code: int | None
+    at: str
+    tree: Stretch | None
+
+
+class LedgerPart(Fact, frozen=True):
+    """The run's entries are the bytes from `start` to `end`. `sha256` is of all before `end`."""
+
+    path: Annotated[str, Meta(pattern=r"\A\w+/\w+/\w+\.jsonl\Z")]
+    """Within the folder of sessions."""
+    start: Annotated[int, Meta(ge=0)]
+    end: Annotated[int, Meta(ge=0)]
+    sha256: str
+
+
+class RunReceipt(Fact, frozen=True):
+    TYPE: ClassVar[str] = "urn:quire:run:v1"
+
+    run_id: str
+    quire_version: str
+    project: str
+    task: str
+    started_at: str
+    ended_at: str
+    identity: Identity
+    route: Route
+    lineage: Lineage
+    outcome: RunOutcome
+    reason: str | None
+    output: str
+    verification: Verification | None
+    requests: int
+    tokens: Tokens
+    cost_usd: float | None
+    tools: list[ToolStat]
+    safety: Safety
+    sandbox: Confinement
+    tree: Trees
+    checks: list[Check]
+    ledger: LedgerPart
+
+    @property
+    def subjects(self) -> dict[str, dict[str, str]]:
+        tree = {"tree": {"gitTree": self.tree.after}} if self.tree.after else {}
+        return {"ledger": {"sha256": self.ledger.sha256}, **tree}

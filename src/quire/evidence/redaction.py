@@ -1,0 +1,49 @@
+"""Striking credentials from text that may leave the machine."""
+
+import os
+import re
+from collections.abc import Collection
+from typing import Any
+
+from quire.core.text import KB
+from quire.models.keys import SHORTEST_KEY
+from quire.workspace.environment import secret_variables
+
+HIDDEN = "[hidden]"
+
+_NAME = r"(?:api[_-]?key|access[_-]key|private[_-]key|token|secret|passw(?:or)?d)"
+_VALUE = r"""(?:"[^"\n]+"|'[^'\n]+'|[^\s"'&;|]+)"""
+# In each, the one group is what stays.
+_SHAPES = re.compile(
+    rf"((?i:{_NAME})(?:_KEY)?(?:=|[\"']: ?|: (?=\S*\d))|--{_NAME} |[Bb]earer (?=\S{{12}})){_VALUE}"
+    r"|(://)[^/\s@]{1,512}(?=@)"
+    r"|()\b(?:sk-|gh[opsu]_|github_pat_|glpat-|hf_|xox[abp]-|AKIA|AIza)[\w-]{16,}"
+    r"|(PRIVATE KEY-----)\s[\w\s+/=]{32,}"
+)
+
+
+class Redactor:
+    """Hides the `keys`, the values of secret variables, and what has the shape of a credential."""
+
+    def __init__(self, keys: Collection[str]) -> None:
+        values = {*keys, *(os.environ[name] for name in secret_variables(keys))}
+        known = (value for value in values if len(value) >= SHORTEST_KEY)
+        self._known = sorted(known, key=len, reverse=True)
+
+    def __call__(self, text: str, most: int | None = None) -> str:
+        """Past `most` characters, the text is cut and says so."""
+        kept = text if most is None else text[: most + 4 * KB]  # no key is cut in two
+        for value in self._known:
+            kept = kept.replace(value, HIDDEN)
+        kept = _SHAPES.sub(lambda found: found[found.lastindex or 0] + HIDDEN, kept)
+        if most is None or len(text) <= most:
+            return kept
+        return f"{kept[:most]} [cut from {len(text):,} characters]"
+
+    def within(self, value: Any) -> Any:
+        """Redact every string of a JSON value."""
+        if isinstance(value, dict):
+            return {key: self.within(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.within, value))
+        return self(value) if isinstance(value, str) else value

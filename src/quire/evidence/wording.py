@@ -1,0 +1,77 @@
+"""Receipts and verdicts as rows of a label and its text, for any front end."""
+
+from collections.abc import Iterator, Sequence
+
+from quire.core.text import counted, dollars, listed, one_line
+from quire.evidence.commits.receipt import CommitCheck, CommitReceipt
+from quire.evidence.receipt import Check, RunReceipt
+from quire.evidence.verifying import Verdict
+
+VERIFICATION = {
+    "no_mutation": "no change",
+    "validation_evidence": "checked",
+    "unvalidated_mutation": "not checked",
+    None: "unknown",
+}
+_MARKS = {True: "ok", False: "FAILED", None: "skipped"}
+
+
+def verdict_rows(verdict: Verdict) -> list[list[str]]:
+    return [[point.aspect, _MARKS[point.holds], point.text] for point in verdict.points]
+
+
+def receipt_rows(receipt: RunReceipt | CommitReceipt) -> list[list[str]]:
+    rows = _of_run(receipt) if isinstance(receipt, RunReceipt) else _of_commit(receipt)
+    return [[label, text] for label, text in rows if text]
+
+
+def untested_because(receipt: CommitReceipt) -> str | None:
+    if not receipt.checks:
+        return "no check has run on exactly this tree"
+    failed = [f"`{one_line(check.check, 60)}`" for check in receipt.checks if not check.passed]
+    return f"{listed(failed, 3)} failed on this tree" if failed else None
+
+
+def _of_run(run: RunReceipt) -> Iterator[tuple[str, str | None]]:
+    who, tree, tokens, job = run.identity, run.tree, run.tokens, run.identity.job
+    yield "run", f"{run.run_id}, in session {run.lineage.session_id}"
+    yield "task", one_line(run.task, 300)
+    yield "outcome", ": ".join(filter(None, (run.outcome, one_line(run.reason or "", 300))))
+    yield "time", f"{run.started_at} to {run.ended_at}"
+    yield "where", f"{who.user}@{who.host}:{run.project}"
+    yield "job", f"{job.scheduler} {job.id}" if job else None
+    yield "model", f"{run.route.target}/{run.route.model}"
+    used = f"{tokens.prompt:,} in ({tokens.cache_read:,} cached), {tokens.output:,} out"
+    yield "tokens", f"{used}, in {counted(run.requests, 'request')}"
+    yield "cost", dollars(run.cost_usd)
+    yield "tools", ", ".join(f"{each.count} {each.tool}" for each in run.tools)
+    yield "autonomy", run.safety.autonomy
+    yield "sandbox", ", ".join(f"{count} {name}" for name, count in run.sandbox.calls.items())
+    yield "outside", _some(run.sandbox.outside)
+    yield "blocked", _some(run.safety.blocked)
+    yield "approved", _some(run.safety.approved)
+    yield "tree", tree.before and f"{tree.before[:12]} to {(tree.after or 'unknown')[:12]}"
+    files = f"{counted(tree.changed_count, 'file')}, {VERIFICATION[run.verification]}"
+    yield "changed", f"{files}: {_some(tree.changed)}" * bool(tree.changed)
+    for check in run.checks[-10:]:
+        yield "check", _check(check) + (f", on {check.tree.before[:12]}" if check.tree else "")
+    yield "ledger", f"sha256:{run.ledger.sha256}"
+
+
+def _of_commit(receipt: CommitReceipt) -> Iterator[tuple[str, str | None]]:
+    yield "sealed", receipt.sealed_at
+    yield "tree", receipt.tree
+    yield from (("trailer", trailer) for trailer in receipt.trailers)
+    for run in receipt.runs:
+        did = "wrote part of it" if run.authored else "checked it"
+        yield "run", f"{run.run_id} ({run.model}) {did}"
+    yield from (("check", _check(check)) for check in receipt.checks)
+
+
+def _check(check: Check | CommitCheck) -> str:
+    status = "" if check.exit_code is None else f" (exit {check.exit_code})"
+    return f"{'passed' if check.passed else 'FAILED'}{status}: {one_line(check.check, 200)}"
+
+
+def _some(items: Sequence[str]) -> str:
+    return listed([one_line(item, 80) for item in items], 5)
