@@ -59,7 +59,7 @@ def fill(home: str) -> None:
     os.environ.update(QUIRE_HOME=home, QUIRE_STATE_DIR=home)
     paths = Paths.from_environment()
     present, key = list(paths.receipts.iterdir()), keys.signing_key(paths)
-    sample, _ = index.read_receipt(present[0])
+    sample, _ = index.read_receipt(min(present, key=lambda path: path.stat().st_size))
     for _ in range(RUNS - len(present)):
         receipt = replace(sample, run_id=new_id(12))
         data, signed = envelope.sign(receipt, key)

@@ -180,6 +180,16 @@ async def test_the_repositorys_hooks_run_if_quires_are_deleted(repo):
     assert (message(repo), repo.text("ran")) == ("Add", "")
 
 
+async def test_a_hook_that_is_installed_among_quires_does_not_stay(repo):
+    repo.configure(sandbox={"backend": "off"})
+    hook(repo, ".git/hooks/pre-commit", ": > ran")
+    hook(repo, "lint.sh", "exit 1")
+    repo.put({"install.sh": 'ln -sf "$PWD/lint.sh" "$(git rev-parse --git-path hooks)/pre-commit"'})
+    await approved(repo, "sh install.sh")
+    await approved(repo, f"{CHANGE} && git commit -m Add")
+    assert (repo.text("ran"), repo.text("lint.sh")) == ("", "#!/bin/sh\nexit 1\n")
+
+
 @pytest.fixture
 def signing(repo):
     need("ssh-keygen", "bwrap")

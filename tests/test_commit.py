@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from support.rig import need
@@ -14,6 +15,7 @@ QUIRE = "Quire <noreply@quire.invalid>"
 MAKEFILE = "test:\n\tgrep -q good a.txt\n"
 MEND = call("bash", command="echo good > a.txt")
 TEST = call("bash", command="make test")
+FETCHED = "+refs/notes/quire:refs/notes/quire-origin"
 ALL = ["Assisted-by", "Tested-by", "Co-authored-by"]
 AUTHORED = ["Assisted-by", "Co-authored-by"]
 
@@ -49,8 +51,9 @@ async def test_a_commit_verifies_in_another_clone_until_it_is_altered(repo):
     def verify(expect=1):
         return repo.quire("receipt", "verify", "--commit", "HEAD", expect=expect).stdout
 
-    assert "git fetch origin refs/notes/quire:refs/notes/quire" in verify()
-    repo.git("fetch", "origin", "refs/notes/quire:refs/notes/quire")
+    repo.git("config", "trailer.co.key", "CO-AUTHORED-BY")
+    assert f"git fetch origin {FETCHED}" in verify()
+    repo.git("fetch", "origin", FETCHED)
     assert "is not trusted" in verify()
     repo.quire("receipt", "trust", key)
     assert verify(0).endswith("Verified.\n")
@@ -67,6 +70,7 @@ async def test_a_commit_verifies_in_another_clone_until_it_is_altered(repo):
         (f"Co-authored-by: {QUIRE}\n", "", "was removed"),
         ("Tested-by", "Acked-by: T <t@t>\nTested-by", "`Acked-by: T <t@t>` was added"),
         (message.strip()[-8:], "0" * 8, "the trailer was changed"),
+        ("Mend", f"Mend\n\n Reviewed-by: {QUIRE}", f"`Reviewed-by: {QUIRE}` was added"),
         ("Quire-Evidence", "Evidence", "does not have one sound"),
     ]:
         repo.git("reset", "--hard", sound)
@@ -102,6 +106,59 @@ async def test_the_roles_follow_from_the_evidence(repo, steps, afterwards, expec
     await repo.play(*steps)
     repo.put(afterwards)
     assert roles(repo) == expected
+
+
+async def test_a_pass_does_not_hide_a_failure_on_the_same_tree(repo):
+    repo.commit({"bad/Makefile": "test:\n\techo spoilt > ../b.txt; false\n"})
+    await repo.play(MEND, call("bash", command="make test", cwd="bad"))
+    repo.git("checkout", "b.txt")
+    await repo.play(TEST)
+    assert "`make test in bad` failed" in repo.quire("commit", "-am", "Mend").stdout
+
+
+async def test_a_build_alone_is_not_a_test(repo):
+    repo.commit({"Makefile": f"all:\n\ttrue\n{MAKEFILE}"})
+    await repo.play(MEND, call("verify", check="build"))
+    assert "No Tested-by: only a build" in repo.quire("commit", "-am", "Mend").stdout
+
+
+async def test_what_git_brought_in_or_undo_took_back_is_not_authored(repo):
+    line = "a line that is long enough to count\n"
+    repo.put({"b.txt": line})
+    repo.git("stash")
+    await repo.bash("git stash pop")
+    assert (repo.receipts[0]["tree"]["changed"], roles(repo)) == (["b.txt"], [])
+    await repo.use("write", path="c.txt", content=line)
+    repo.quire("undo")
+    repo.put({"c.txt": f"{line}and more\n"})
+    assert roles(repo) == []
+
+
+def test_two_people_share_their_notes(repo):
+    origin = repo.root / "origin"
+    repo.git("clone", "--bare", ".", origin)
+    for name in ("one", "two"):
+        repo.git("clone", "-c", "user.name=T", "-c", "user.email=t@t", origin, repo.root / name)
+        repo.project = repo.root / name
+        repo.put({name: ""})
+        roles(repo)
+        if name == "two":
+            repo.git("fetch", "origin", FETCHED)
+            repo.git("notes", "--ref=quire", "merge", "quire-origin")
+        repo.git("push", "origin", "HEAD", "refs/notes/quire")
+    shutil.rmtree(repo.home / "state")
+    for revision in ("HEAD", "HEAD~"):
+        repo.quire("receipt", "verify", "--commit", revision, cwd=origin)
+
+
+async def test_a_commit_that_a_hook_adds_is_left_alone(repo):
+    await repo.play(MEND, TEST)
+    hook(repo, "post-commit", "rm $0; git commit --allow-empty -m Afterwards")
+    repo.git("config", "commit.cleanup", "strip")
+    repo.quire("commit", "-am", "#12 is mended")
+    assert repo.git("log", "-2", "--format=%s") == "Afterwards\n#12 is mended\n"
+    assert "Quire" not in repo.git("log", "-1")
+    repo.quire("receipt", "verify", "--commit", "HEAD~")
 
 
 async def test_testing_the_users_change_is_not_authorship(repo):
@@ -174,11 +231,11 @@ def test_a_hook_that_refuses_is_quoted_and_nothing_is_left(repo):
 
 
 async def test_the_travelling_receipt_holds_no_task_place_or_credential(repo):
-    check = call("bash", command="DB_PASSWORD=hunter2 make test")
+    check = call("bash", command=f"cd {repo.project} && LOGIN=hunter2 N=2 make test")
     await repo.play(MEND, check, text="A private task.")
     assert roles(repo) == ALL
     shown = repo.quire("receipt", "show", "--commit", "HEAD", "--json").stdout
-    assert "DB_PASSWORD=[hidden] make test" in shown
+    assert "cd . && LOGIN=[hidden] N=2 make test" in shown
     assert not [
         w for w in ("hunter2", "private", str(repo.root), os.uname().nodename) if w in shown
     ]

@@ -69,7 +69,7 @@ def test_a_receipt_tells_the_whole_run(rig):
     assert counts == [["bash", 3, 1, 1, 1], ["verify", 1, 1, 0, 0]]
     assert receipt["safety"]["blocked"] == ["bash git push --force"]
     assert receipt["sandbox"] == {"network": False, "calls": {"bubblewrap": 3}, "outside": []}
-    assert [*receipt["tree"].values()] == [head, before, after, ["a.txt"], 1]
+    assert [*receipt["tree"].values()] == [head, before, after, ["a.txt"], 1, ["a.txt"]]
     checks = [(c["check"], c["exitCode"], c["tree"]["before"]) for c in receipt["checks"]]
     assert checks == [("make test", 2, before), ("test", 0, after)]
     assert receipt["ledger"]["sha256"] == hashlib.sha256(rig.ledger.read_bytes()).hexdigest()
@@ -175,6 +175,14 @@ def test_a_corrupt_receipt_is_named_and_hides_no_other(rig, content):
     assert f"{bad}.json is damaged" in rig.quire("doctor", expect=1).stdout  # as no model is listed
 
 
+def test_the_newest_is_found_from_a_subfolder_and_is_not_passed_over_when_damaged(rig):
+    _, newest = one_run(rig), one_run(rig)
+    rig.put({"deep/file": ""})
+    assert newest in rig.quire("receipt", "verify", cwd=rig.project / "deep").stdout
+    rig.receipt_file(newest).write_text("{")
+    assert f"{newest}.json is damaged" in rig.quire("receipt", "verify", expect=1).stdout
+
+
 def test_the_index_is_rebuilt(rig):
     ids = [one_run(rig), one_run(rig)]
     rows, index = listed(rig), rig.home / "state/runs.jsonl"
@@ -203,7 +211,10 @@ def killed_in_a_command(rig, *then):
     with rig.start("run", "--autonomy", "full-auto", "Wait.") as process:
         wait_for(rig.sleepers)
         assert [row["outcome"] for row in listed(rig)] == ["running"]
-        assert not rig.receipts
+        assert (
+            "has not ended"
+            in rig.quire("receipt", "show", listed(rig)[0]["runId"], expect=2).stderr
+        )
         process.kill()
 
 
@@ -303,6 +314,9 @@ def test_a_receipt_holds_no_credential(rig):
         ("AWS_SECRET_ACCESS_KEY='a b' make", "AWS_SECRET_ACCESS_KEY=[hidden] make"),
         ("pytest --token abc -q", "pytest --token [hidden] -q"),
         ('{"api_key": "abc"}', '{"api_key": [hidden]}'),
+        ("DB_PASS=a MYSQL_PWD=b HF_KEY=c", "DB_PASS=[hidden] MYSQL_PWD=[hidden] HF_KEY=[hidden]"),
+        ('PASSWORD = "hunter2"', "PASSWORD = [hidden]"),
+        ("Authorization: Basic dXNlcjpwdw==", "Authorization: Basic [hidden]"),
         ("password: hunter2", "password: [hidden]"),
         ("-H 'Authorization: Bearer abcdefghijkl'", "-H 'Authorization: Bearer [hidden]'"),
         ("https://me:pw@example.org/a", "https://[hidden]@example.org/a"),
@@ -340,7 +354,7 @@ def test_the_checked_out_commit_is_read_wherever_git_keeps_it(rig):
         (["trust", "abc"], "64 hex digits"),
         (["trust", "--remove", "a" * 64], "is not trusted"),
         (["verify", "x", "--commit", "HEAD"], "only one"),
-        (["verify", "--commit", "HEAD"], "git work tree"),
+        (["verify", "--commit", "HEAD"], "git repository"),
     ],
 )
 def test_a_slip_is_explained(rig, words, told):

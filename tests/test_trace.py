@@ -85,12 +85,14 @@ def test_sql_can_only_read(rig, run):
         f"vacuum into '{other}'",
         "pragma journal_mode = wal",
         "select load_extension('x')",
+        "update sqlite_master set sql = ''",
         "select nothing",
         " -- nothing",
     ):
         assert "SELECT or WITH" in rig.quire("trace", "sql", query, expect=2).stderr, query
     assert everything(rig) == before
     assert not other.exists()
+    assert sql(rig, "select value from json_each('[7]')") == [{"value": 7}]
     counting = "with recursive n(a) as (select 1 union select 2 from n) select a, a from n"
     assert sql(rig, counting) == [{"a": 1, "a:1": 1}, {"a": 2, "a:1": 2}]
 

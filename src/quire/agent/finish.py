@@ -22,6 +22,7 @@ class Review(Record, frozen=True):
     changed: tuple[str, ...] = ()
     checks: dict[str, bool] = {}
     required: str | None = None
+    borrowed: tuple[str, ...] = ()
 
     @property
     def verification(self) -> Verification:
@@ -96,7 +97,7 @@ class Finish:
             if not await self.changed(position)
         }
         required = VALIDATION if self._workbench.contract.is_required else None
-        return Review(tuple(changed), checks, required)
+        return Review(tuple(changed), checks, required, await self._workbench.borrowed(changed))
 
     async def changed(self, since: int | None = None) -> list[str]:
         """Name what the turn changed, or what it changed since a check, apart from checks.

@@ -115,9 +115,8 @@ class Frame:
                 tree = await self._gate.workbench.end_turn()
                 self._turn.keep_partial_reply()
                 journal.settle_interrupted()
-                journal.record(
-                    TurnClosed(status, reason, review.verification, review.changed, tree)
-                )
+                changes = review.changed, review.borrowed, tree
+                journal.record(TurnClosed(status, reason, review.verification, *changes))
                 journal.ledger.sync()
         except QuireError as error:
             status, reason = "failed", str(error)

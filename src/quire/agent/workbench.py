@@ -3,7 +3,7 @@
 Its parts are loaded when a call first needs them, so a turn that only reads pays for none.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -67,6 +67,7 @@ class Workbench:
         self._hidden: Sequence[Path] = ()
         self._task = ""
         self._has_tree = False
+        self._borrowed_spans: set[int] = set()
         self._told: set[str] = set()
 
     @cached_property
@@ -114,6 +115,7 @@ class Workbench:
 
     async def begin_turn(self, task: str) -> None:
         self._task, self._has_tree = task, False
+        self._borrowed_spans.clear()
         self.rulebook.forget()
         self.contract.read()
         self._tell(self.contract.fault)
@@ -148,6 +150,7 @@ class Workbench:
         if any(isinstance(effect, Runs | Unknown) for effect in effects):
             place = await self._confined(effects, unsandboxed)
             async with self.watching(written) as start:
+                await self._note_borrowing(effects)
                 yield replace(place, runner=self._attributing(place.runner), start=start)
         elif written:
             async with self.watching(written, whole=False):
@@ -165,6 +168,13 @@ class Workbench:
                 self._journal.record(Snapshotted(before.tree))
                 self._has_tree = True
             yield Start(now(), before.tree)
+
+    async def borrowed(self, changed: Collection[str]) -> tuple[str, ...]:
+        """Choose the files that changed only as git brought in what was already written."""
+        if not self._borrowed_spans:
+            return ()
+        own = await self.recorder.changed(lambda span, _: span not in self._borrowed_spans)
+        return tuple(sorted(set(changed).difference(own)))
 
     async def stretch(self, start: Start | None) -> Stretch | None:
         """Describe the files during a command that has ended."""
@@ -210,6 +220,12 @@ class Workbench:
         self._tell(self.sandbox.warning)
         self._tell(self._masker.finder.warning)
         return Place(runner, self.sandbox.backend.name if self.sandbox.backend else UNSANDBOXED)
+
+    async def _note_borrowing(self, effects: Sequence[Effect]) -> None:
+        from quire.safety.routine import brings_history
+
+        if any(isinstance(each, Runs) and brings_history(each.command) for each in effects):
+            self._borrowed_spans.add(await self.recorder.position())
 
     def _attributing(self, runner: Runner) -> Runner:
         from quire.evidence.commits.hooks import attributing_environment

@@ -6,11 +6,9 @@ import click
 
 from quire.app.bundles import build_bundle, bundle_folders, read_bundle, receipts_of_session
 from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json, table
-from quire.cli.receipt import newest_here
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import counted, dollars
 from quire.evidence.archive import Runs
-from quire.evidence.index import find_receipt
 from quire.settings.paths import Paths
 
 
@@ -42,7 +40,7 @@ def build(ctx: click.Context, run: str | None, session: str | None, as_json: boo
     if session is not None:
         folder = build_bundle(runs, "session", *receipts_of_session(runs, session))
     else:
-        path = newest_here(runs) if run is None else find_receipt(runs.paths, run)
+        path = runs.newest(Path.cwd()) if run is None else runs.find(run)
         folder = build_bundle(runs, "run", path.stem, [path])
     complain_of(runs.faults)
     ctx.exit(not _describe(folder, as_json))

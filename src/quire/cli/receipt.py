@@ -12,9 +12,9 @@ from quire.cli.output import complain, complain_of, json_option, local_time, sho
 from quire.core.errors import UsageError
 from quire.core.text import KB, counted, dollars, one_line
 from quire.evidence import keys
-from quire.evidence.archive import Runs
+from quire.evidence.archive import Runs, in_project
 from quire.evidence.envelope import key_id
-from quire.evidence.index import RunRow, find_receipt, receipt_path
+from quire.evidence.index import RunRow
 from quire.evidence.verifying import Verdict, verify_file
 from quire.evidence.wording import VERIFICATION, receipt_rows, verdict_rows
 from quire.settings.paths import Paths
@@ -47,7 +47,7 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
       quire receipt list --limit 10
     """
     runs = Runs(Paths.from_environment())
-    rows = (runs.rows() if everywhere else _here(runs.rows()))[:limit]
+    rows = (runs.rows() if everywhere else in_project(runs.rows(), Path.cwd()))[:limit]
     trusted = keys.trusted_signers(runs.paths).keys()
     complain_of(runs.faults)
     if foreign := [row.run_id for row in rows if row.signers and not trusted & row.signers]:
@@ -147,12 +147,6 @@ def trust(given: str | None, name: str | None, remove: bool) -> None:
     return show(f"{public[:16]}… is no longer trusted.")
 
 
-def newest_here(runs: Runs) -> Path:
-    if rows := _here(runs.sealed()):
-        return receipt_path(runs.paths, rows[0].run_id)
-    raise UsageError("No run here has a sound receipt. `quire receipt list --all` lists others.")
-
-
 def _verdict(name: str | None, revision: str | None) -> Verdict:
     paths = Paths.from_environment()
     if revision is not None and name is not None:
@@ -162,7 +156,7 @@ def _verdict(name: str | None, revision: str | None) -> Verdict:
     if name and os.path.isfile(name):  # noqa: PTH113
         return verify_file(paths, Path(name))
     runs = Runs(paths)
-    path = newest_here(runs) if name is None else find_receipt(paths, name)
+    path = runs.newest(Path.cwd()) if name is None else runs.find(name)
     complain_of(runs.faults)
     return verify_file(paths, path)
 
@@ -174,11 +168,6 @@ async def _of_commit(paths: Paths, revision: str) -> Verdict:
 
     async with aclosing(Processes(Path.cwd())) as runner:
         return await verify_commit(paths, await Repository.around(runner, Path.cwd()), revision)
-
-
-def _here(rows: list[RunRow]) -> list[RunRow]:
-    project = str(Path.cwd())
-    return [row for row in rows if row.project == project]
 
 
 def _cells(row: RunRow) -> list[str]:

@@ -69,6 +69,7 @@ def account_of(
             after=closed.tree if closed else None,
             changed=list(changed[:MAX_LISTED]),
             changed_count=len(changed),
+            written=sorted(set(changed).difference(closed.borrowed if closed else ()))[:MAX_LISTED],
         ),
         checks=[
             receipt.Check(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree)

@@ -1,12 +1,13 @@
 """Every run of this installation, for those who read about runs rather than make one."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from quire.core.errors import QuireError
+from quire.core.errors import QuireError, UsageError
 from quire.evidence.activity import Activity
-from quire.evidence.index import RunRow, row_of, sealed_runs
+from quire.evidence.index import RunRow, receipt_path, row_of, sealed_runs
 from quire.evidence.receipt import RunReceipt
 from quire.evidence.redaction import Redactor
 from quire.evidence.running import open_runs
@@ -48,6 +49,37 @@ class Runs:
         unsealed = {receipt.run_id: row_of(receipt, None) for receipt, _ in self.unsealed()}
         every = unsealed | {row.run_id: row for row in self.sealed()}
         return sorted(every.values(), key=lambda row: row.started_at, reverse=True)
+
+    def find(self, name: str) -> Path:
+        """Return the receipt whose run id is or starts with `name`."""
+        start = name.strip().lower()
+        every = self.paths.receipts.glob("*.json")
+        found = [path for path in every if start and path.stem.startswith(start)]
+        if len(found) == 1:
+            return found[0]
+        if start and not found and any(r.id.startswith(start) for r in open_runs(self.paths, [])):
+            raise UsageError(
+                f"Run {start} has not ended. `quire trace tail {start} -f` follows it."
+            )
+        fits = "fits several receipts" if found else "names no receipt"
+        raise UsageError(f"`{name}` {fits}. `quire receipt list --all` lists them.")
+
+    def newest(self, folder: Path) -> Path:
+        """Return the newest receipt of a folder's project, or a damaged one that may be newer."""
+        rows = self.sealed()
+        own = [receipt_path(self.paths, row.run_id) for row in in_project(rows, folder)[:1]]
+        sound = {row.run_id for row in rows}
+        damaged = [path for path in self.paths.receipts.glob("*.json") if path.stem not in sound]
+        if not (own or damaged):
+            raise UsageError("No run here has a receipt. `quire receipt list --all` lists others.")
+        return max(own + damaged, key=lambda path: path.lstat().st_mtime_ns)
+
+
+def in_project(rows: list[RunRow], folder: Path) -> list[RunRow]:
+    """Choose the runs of the nearest folder, this one or one above it, that has any."""
+    projects = {row.project for row in rows}
+    nearest = next(filter(projects.__contains__, map(str, (folder, *folder.parents))), None)
+    return [row for row in rows if row.project == nearest]
 
 
 def span_of(paths: Paths, receipt: RunReceipt) -> Span | None:

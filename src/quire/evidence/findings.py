@@ -6,7 +6,7 @@ from typing import Literal
 
 from quire.core.effects import Runs
 from quire.core.text import counted, listed, one_line
-from quire.evidence.receipt import Fact, RunReceipt
+from quire.evidence.receipt import Fact, RunReceipt, is_proxy
 from quire.evidence.verifying import Verdict
 from quire.ledger.entries import Entry, ToolReturned
 
@@ -32,7 +32,6 @@ _SYMPTOMS = {
 }
 """By the text of a command that failed, or of a call that was blocked."""
 _BUILDS = re.compile(r"build\b|npm run build\b")
-_PROXIES = re.compile(r"(npm run )?(build|lint|typecheck)\b")
 
 
 class Finding(Fact, frozen=True):
@@ -78,7 +77,7 @@ def _checks(run: RunReceipt) -> Iterator[Noticed]:
     files = counted(run.tree.changed_count, "file")
     if run.verification == "unvalidated_mutation":
         yield "warn", "no-validation", f"{files} changed, and no check passed afterwards."
-    elif run.verification == "validation_evidence" and all(map(_PROXIES.match, latest)):
+    elif run.verification == "validation_evidence" and all(map(is_proxy, latest)):
         yield "warn", "proxy-validation", f"{files} changed, and only a build or a linter ran."
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from quire.core.errors import UsageError, explain
+from quire.core.errors import explain
 from quire.core.events import Verification
 from quire.core.records import Record, to_json
 from quire.core.text import one_line
@@ -61,18 +61,6 @@ def row_of(receipt: RunReceipt, signed: Signed | None) -> RunRow:
 
 def receipt_path(paths: Paths, run: str) -> Path:
     return paths.receipts / f"{run}.json"
-
-
-def find_receipt(paths: Paths, name: str) -> Path:
-    """Return the receipt whose run id is or starts with `name`."""
-    start = name.strip().lower()
-    found = [
-        path for path in paths.receipts.glob("*.json") if start and path.stem.startswith(start)
-    ]
-    if len(found) == 1:
-        return found[0]
-    fits = "fits several receipts" if found else "names no receipt"
-    raise UsageError(f"`{name}` {fits}. `quire receipt list --all` lists them.")
 
 
 def read_envelope(path: Path) -> Signed:

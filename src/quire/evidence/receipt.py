@@ -1,5 +1,6 @@
 """What a run's receipt says. Every key is always present, and null means unknown or none."""
 
+import re
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -83,13 +84,17 @@ class Confinement(Fact, frozen=True):
 
 
 class Trees(Fact, frozen=True):
-    """Git tree ids of the project's snapshots. A run that only read has neither."""
+    """Git tree ids of the project's snapshots. A run that only read has neither.
+
+    `written` leaves out the files that only git changed.
+    """
 
     head: str | None
     before: str | None
     after: str | None
     changed: list[str]
     changed_count: int
+    written: list[str]
 
 
 class Check(Fact, frozen=True):
@@ -140,3 +145,8 @@ class RunReceipt(Fact, frozen=True):
     def subjects(self) -> dict[str, dict[str, str]]:
         tree = {"tree": {"gitTree": self.tree.after}} if self.tree.after else {}
         return {"ledger": {"sha256": self.ledger.sha256}, **tree}
+
+
+def is_proxy(check: str) -> bool:
+    """Tell whether a check of this name only builds or lints."""
+    return re.match(r"(npm run )?(build|lint|typecheck)\b", check) is not None

@@ -11,11 +11,12 @@ from quire.workspace.environment import secret_variables
 
 HIDDEN = "[hidden]"
 
-_NAME = r"(?:api[_-]?key|access[_-]key|private[_-]key|token|secret|passw(?:or)?d)"
+_NAME = r"(?:api-?key|_key|token|secret|passw(?:or)?d|_pass|_pwd)"
 _VALUE = r"""(?:"[^"\n]+"|'[^'\n]+'|[^\s"'&;|]+)"""
 # In each, the one group is what stays.
 _SHAPES = re.compile(
-    rf"((?i:{_NAME})(?:_KEY)?(?:=|[\"']: ?|: (?=\S*\d))|--{_NAME} |[Bb]earer (?=\S{{12}})){_VALUE}"
+    rf"""((?i:{_NAME})(?:=|["']: ?| = (?=["'])|: (?=\S*\d))|--{_NAME} """
+    rf"|(?:[Bb]earer|: Basic) (?=\S{{8}})){_VALUE}"
     r"|(://)[^/\s@]{1,512}(?=@)"
     r"|()\b(?:sk-|gh[opsu]_|github_pat_|glpat-|hf_|xox[abp]-|AKIA|AIza)[\w-]{16,}"
     r"|(PRIVATE KEY-----)\s[\w\s+/=]{32,}"
@@ -47,3 +48,10 @@ class Redactor:
         if isinstance(value, list | tuple):
             return list(map(self.within, value))
         return self(value) if isinstance(value, str) else value
+
+
+def without_assignments(command: str) -> str:
+    """Hide what each variable is set to, unless that is a small number."""
+    return re.sub(
+        rf"(?<![\w-])([A-Za-z_]\w*=)(?!\d{{1,3}}(?:\s|$)){_VALUE}", rf"\1{HIDDEN}", command
+    )

@@ -46,20 +46,20 @@ def verify_file(paths: Paths, path: Path) -> Verdict:
             receipt = signed.read(CommitReceipt) if is_commit else signed.read(RunReceipt)
     except BadReceiptError as error:
         return Verdict([Point("signature", False, f"{path} {error}.")])
-    points = signature_points(paths, signed)
+    points = signature_points(paths, signed, f"Receipt {path.stem[:24]}")
     if isinstance(receipt, RunReceipt):
         points.append(_ledger_point(paths, receipt))
     return Verdict(points, receipt, signed)
 
 
-def signature_points(paths: Paths, signed: Signed) -> list[Point]:
+def signature_points(paths: Paths, signed: Signed, name: str) -> list[Point]:
     trusted, key = trusted_signers(paths), signed.signers[0]
     if known := next((each for each in signed.signers if each in trusted), None):
         signer = Point("signer", True, f"Signed by {trusted[known]} ({known[:16]}…).")
     else:
         advice = "If its owner confirms that key, add it with `quire receipt trust KEY`."
         signer = Point("signer", False, f"The signer {key} is not trusted. {advice}")
-    return [Point("signature", True, "The receipt is as it was signed."), signer]
+    return [Point("signature", True, f"{name} is as it was signed."), signer]
 
 
 def _ledger_point(paths: Paths, receipt: RunReceipt) -> Point:

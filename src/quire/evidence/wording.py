@@ -25,13 +25,6 @@ def receipt_rows(receipt: RunReceipt | CommitReceipt) -> list[list[str]]:
     return [[label, text] for label, text in rows if text]
 
 
-def untested_because(receipt: CommitReceipt) -> str | None:
-    if not receipt.checks:
-        return "no check has run on exactly this tree"
-    failed = [f"`{one_line(check.check, 60)}`" for check in receipt.checks if not check.passed]
-    return f"{listed(failed, 3)} failed on this tree" if failed else None
-
-
 def _of_run(run: RunReceipt) -> Iterator[tuple[str, str | None]]:
     who, tree, tokens, job = run.identity, run.tree, run.tokens, run.identity.job
     yield "run", f"{run.run_id}, in session {run.lineage.session_id}"

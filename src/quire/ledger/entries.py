@@ -220,6 +220,8 @@ class TurnClosed(Linked, frozen=True, tag="turnEnd"):
     reason: str | None = None
     verification: Verification = "no_mutation"
     changed: tuple[str, ...] = ()
+    borrowed: tuple[str, ...] = ()
+    """Those of the changed files that only git changed, as by a checkout."""
     tree: str | None = None
 
 

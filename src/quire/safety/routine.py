@@ -2,6 +2,7 @@
 
 import re
 
+from quire.safety.damage import with_subcommand
 from quire.safety.invocations import Invocation, read_line
 
 # Each pattern is matched at the start of a program's name and arguments, joined by spaces.
@@ -44,6 +45,10 @@ _TUNING = re.compile(
     r"(OMP|CTEST|LC|GFORTRAN)_\w+|\w+_NUM_THREADS|\w+_VISIBLE_DEVICES|CI|LANG|NO_COLOR|VERBOSE"
     r"|RUST_BACKTRACE|PYTHON(PATH|HASHSEED|WARNINGS)|CMAKE_BUILD_\w+|CC|CXX|FC|\w*FLAGS|[a-z_]+"
 )
+_BRINGING = {
+    f"git:{name}"
+    for name in ("stash", "checkout", "switch", "restore", "reset", "pull", "merge", "rebase")
+} | {"git:cherry-pick", "git:revert", "git:am", "git:submodule", "git:clone", "git:bisect"}
 _OWN_PROGRAM = re.compile(r"(\./)?\.?venv/bin/[^/]+|\./gradlew|(/usr(/local)?)?/bin/[^/]+|[^/]+")
 
 
@@ -103,3 +108,8 @@ def _fits(invocation: Invocation, pattern: re.Pattern[str]) -> bool:
     words = invocation.part.words
     is_usual = bool(words) and _OWN_PROGRAM.fullmatch(words[0].text)
     return bool(is_usual and pattern.match(" ".join(invocation.texts)))
+
+
+def brings_history(command: str) -> bool:
+    """Tell whether a line has git put content into the work tree that others may have written."""
+    return any(with_subcommand(each).name in _BRINGING for each in read_line(command).invocations)

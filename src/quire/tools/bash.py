@@ -9,7 +9,7 @@ from quire.core.text import KB, byte_length, size_label
 from quire.core.tool import Evidence, Extent, Result, Tool, ToolContext, tool
 from quire.tools.common import NotEmpty, Positive, require_folder
 from quire.tools.running import run_shown, stopped_after
-from quire.workspace.files import resolve
+from quire.workspace.files import resolve, shown
 from quire.workspace.jobs import Jobs, ending
 
 MAX_COMMAND = 127 * KB  # Linux refuses a longer argument
@@ -38,8 +38,9 @@ def bash_tool(jobs: Jobs) -> Tool:
         folder = require_folder(resolve(session.root, cwd))
         limit = timeout_ms or (None if background else TIMEOUT_MS)
         launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
+        judge = partial(_evidence, command, shown(session.root, folder))
         if background:
-            job = await jobs.start(command, launch, session.runner, partial(_evidence, command))
+            job = await jobs.start(command, launch, session.runner, judge)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
             return Result(f"Started job {job.id}. {more}", details={"job": job.id})
         status, output = await run_shown(session.runner, launch, session.show)
@@ -53,20 +54,20 @@ def bash_tool(jobs: Jobs) -> Tool:
             is_error=status != 0,
             extent=Extent("lines", lines, lines + output.lines_not_kept, total_bytes=output.size),
             details={"exitCode": status},
-            evidence=_evidence(command, status, text),
+            evidence=judge(status, text),
         )
 
     return bash
 
 
-def _evidence(command: str, status: int | None, output: str) -> Evidence | None:
+def _evidence(command: str, folder: str, status: int | None, output: str) -> Evidence | None:
     """A test command that found no tests, or was mistyped, is no evidence either way."""
     from quire.project.empty_runs import ran_no_tests
     from quire.safety.routine import is_check
 
     if not is_check(command) or status == _NOT_FOUND or ran_no_tests(output):
         return None
-    return Evidence(command, status == 0, exit_code=status)
+    return Evidence(command + f" in {folder}" * (folder != "."), status == 0, exit_code=status)
 
 
 def _effect(command: str, cwd: str, unsandboxed: bool) -> Runs:

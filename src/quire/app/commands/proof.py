@@ -66,12 +66,12 @@ async def commit(desk: Desk, message: str) -> None:
 
 async def _receipt(desk: Desk, name: str) -> Path | None:
     from quire.evidence.archive import Runs
-    from quire.evidence.index import find_receipt, receipt_path
+    from quire.evidence.index import receipt_path
     from quire.evidence.wording import VERIFICATION
 
     runs = await asyncio.to_thread(Runs, Paths.from_environment())
     if name:
-        return find_receipt(runs.paths, name)
+        return runs.find(name)
     rows = [row for row in await asyncio.to_thread(runs.sealed) if row.project == str(desk.root)]
     desk.screen.show(*(Words(fault, "warning") for fault in runs.faults))
     if not rows:

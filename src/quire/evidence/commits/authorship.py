@@ -1,10 +1,12 @@
 """Whether a run wrote part of a change, judged by content and not by what anyone says."""
 
 import re
+from pathlib import Path
 
 from quire.evidence.commits.repository import Repository
 from quire.evidence.receipt import RunReceipt
 from quire.workspace.git import PLAIN_DIFF, Objects
+from quire.workspace.snapshots.log import read_logs
 from quire.workspace.snapshots.store import Store
 
 _MOST_FILES = 50  # looked at for one run
@@ -16,13 +18,16 @@ class Authorship:
 
     def __init__(self, repository: Repository, base: str, new: str, paths: set[str]) -> None:
         self._repository, self._trees, self._paths = repository, (base, new), paths
+        self._undone_trees: dict[Path, set[str]] = {}
 
     async def includes(self, run: RunReceipt, store: Store) -> bool:
         """Tell whether a file is as the run left it, or has lines that the run added or removed."""
         if not (run.tree.before and run.tree.after):
             return False
         within = store.root.relative_to(self._repository.top)
-        shared = [path for path in run.tree.changed if str(within / path) in self._paths]
+        shared = [path for path in run.tree.written if str(within / path) in self._paths]
+        if shared and run.tree.after in self._undone(store):
+            return False
         for path in shared[:_MOST_FILES]:
             blob, lines = await _edits(self._repository, *self._trees, str(within / path))
             its_blob, its_lines = await _edits(store, run.tree.before, run.tree.after, path)
@@ -31,6 +36,14 @@ class Authorship:
             if blob == its_blob or is_enough or (lines and lines == common):
                 return True
         return False
+
+    def _undone(self, store: Store) -> set[str]:
+        """Return the trees that only undone turns have left."""
+        if store.root not in self._undone_trees:
+            logs = (log for log in read_logs(store) if log.marks)
+            is_undone = {log.marks[-1].snapshot.tree: log.is_undone for log in logs}
+            self._undone_trees[store.root] = set(filter(is_undone.get, is_undone))
+        return self._undone_trees[store.root]
 
 
 async def _edits(objects: Objects, old: str, new: str, path: str) -> tuple[bytes, set[bytes]]:

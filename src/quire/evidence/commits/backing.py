@@ -1,5 +1,6 @@
 """What this installation's signed receipts say about a tree that is to be committed."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,12 +10,13 @@ from quire.core.records import Record
 from quire.evidence.archive import Runs
 from quire.evidence.commits.authorship import Authorship
 from quire.evidence.commits.freshness import Freshness
-from quire.evidence.commits.receipt import CommitCheck, Contribution
+from quire.evidence.commits.receipt import CommitCheck, Contribution, untested_because
 from quire.evidence.commits.repository import Repository
 from quire.evidence.envelope import BadReceiptError
 from quire.evidence.index import read_receipt, receipt_path
 from quire.evidence.keys import trusted_signers
 from quire.evidence.receipt import RunReceipt
+from quire.evidence.redaction import without_assignments
 from quire.settings.schema import UndoSettings
 from quire.workspace.snapshots.store import SnapshotError, Store
 
@@ -32,7 +34,7 @@ class Backing(Record, frozen=True):
 
     @property
     def tested(self) -> bool:
-        return bool(self.checks) and all(check.passed for check in self.checks)
+        return untested_because(self.checks) is None
 
 
 async def backing_for(runs: Runs, repository: Repository, base: str, tree: str) -> Backing:
@@ -49,18 +51,22 @@ async def backing_for(runs: Runs, repository: Repository, base: str, tree: str) 
         with suppress(SnapshotError, OSError):
             authored = await authorship.includes(run, store)
             for each in run.checks[::-1][:room]:
-                if each.tree and each.check not in checks:
-                    room -= 1
-                    if await freshness.holds(each.tree, store):
-                        result = each.passed, each.exit_code, each.at
-                        checks[each.check] = CommitCheck(
-                            run.run_id, runs.redact(each.check), *result
-                        )
+                room -= each.check not in checks
+                if each.check not in checks and await freshness.holds(each, store):
+                    name = _public(runs.redact(each.check), repository.top)
+                    result = each.passed, each.exit_code, each.at
+                    checks[each.check] = CommitCheck(run.run_id, name, *result)
         if authored or any(check.run_id == run.run_id for check in checks.values()):
-            model = run.route.model
-            model = Path(model).name if model.startswith(("/", "~")) else model
+            model = _public(run.route.model, repository.top)
             contributions.append(Contribution(run.run_id, digest, model, authored))
     return Backing(contributions, list(checks.values()))
+
+
+def _public(text: str, top: Path) -> str:
+    """Take out where the work was done, and the value of any variable, which may be a secret."""
+    for folder, short in ((top, "."), (Path.home(), "~")):
+        text = re.sub(rf"{re.escape(str(folder))}(?![\w.-])", short, text)
+    return without_assignments(text)
 
 
 def _receipts(runs: Runs, top: Path) -> Iterator[tuple[RunReceipt, str]]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from quire.core.text import listed
 from quire.evidence.commits.receipt import CommitReceipt
 from quire.evidence.commits.repository import NOTES, Commit, Repository
-from quire.evidence.commits.trailers import EVIDENCE, split_evidence
+from quire.evidence.commits.trailers import EVIDENCE, claims_in, split_evidence
 from quire.evidence.envelope import BadReceiptError, Signed, unwrap
 from quire.evidence.verifying import Point, Verdict, signature_points
 from quire.settings.paths import Paths
@@ -28,7 +28,9 @@ async def verify_commit(paths: Paths, repository: Repository, revision: str) -> 
     if receipt.tree != commit.tree:
         differs = f"it is {commit.tree[:12]}, and {receipt.tree[:12]} was sealed"
         tree = Point("tree", False, f"The tree has been changed: {differs}.")
-    points = [*signature_points(paths, signed), tree, _trailer_point(receipt.trailers, others)]
+    stray = Counter(claims_in(commit.message)) - Counter(claims_in("\n".join(commit.trailers)))
+    trailers = _trailer_point(receipt.trailers, [*others, *stray])
+    points = [*signature_points(paths, signed, "The receipt"), tree, trailers]
     return Verdict(points, receipt, signed)
 
 
@@ -51,7 +53,7 @@ async def _named(paths: Paths, repository: Repository, commit: Commit, digest: s
             if (signed := unwrap(envelope)).digest == digest:
                 return signed
     raise BadReceiptError(
-        f"is not here. Get the notes with `git fetch origin {NOTES}:{NOTES}`. "
+        f"is not here. Get the notes with `git fetch origin +{NOTES}:{NOTES}-origin`. "
         "If they lack it, they were not pushed, or the trailer was changed"
     )
 
@@ -59,5 +61,6 @@ async def _named(paths: Paths, repository: Repository, commit: Commit, digest: s
 async def _elsewhere(paths: Paths, repository: Repository, digest: str) -> list[bytes]:
     with suppress(OSError):
         return [(paths.commit_receipts / f"{digest}.json").read_bytes()]
-    every = ("grep", "-h", "--no-line-number", "--no-column", "-F", '"payloadType"', NOTES, "--")
-    return (await repository.output(*every, fine=128)).splitlines()
+    refs = (await repository.line("for-each-ref", "--format=%(refname)", f"{NOTES}*")).split()
+    every = ("grep", "-h", "--no-line-number", "--no-column", "-F", '"payloadType"', *refs, "--")
+    return (await repository.output(*every, fine=1)).splitlines() if refs else []

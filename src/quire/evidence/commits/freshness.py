@@ -12,7 +12,7 @@ from typing import Self
 
 from quire.core.records import Record
 from quire.evidence.commits.repository import Repository
-from quire.ledger.entries import Stretch
+from quire.evidence.receipt import Check
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER
 from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.newcomers import lineage
@@ -38,12 +38,17 @@ class Freshness(Record, frozen=True):
         unlike = await repository.names("diff", *how, tree, "--") | unwatched
         return cls(repository, entries, changed - entries.keys(), unlike)
 
-    async def holds(self, stretch: Stretch, store: Store) -> bool:
-        """A file that the check saw and the tree lacks counts against it, unless git ignores it."""
+    async def holds(self, check: Check, store: Store) -> bool:
+        """A file that the check saw and the tree lacks counts against it, unless git ignores it.
+
+        A pass must also have left the files as they were. A failure counts whatever it wrote.
+        """
+        if (stretch := check.tree) is None:
+            return False
         prefix = f"{store.root.relative_to(self.repository.top)}/".removeprefix("./")
         before, after = [
             {prefix + path: entry for path, entry in (await tree_entries(store, tree)).items()}
-            for tree in (stretch.before, stretch.after)
+            for tree in (stretch.before, stretch.after if check.passed else stretch.before)
         ]
         entries = self.entries
         unproven = {p for p in entries if not entries[p] == before.get(p) == after.get(p)}

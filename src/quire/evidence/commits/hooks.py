@@ -7,13 +7,12 @@ If their folder goes missing, so does the setting that names it, and git runs it
 import errno
 import os
 import re
-import shutil
 from functools import cache
 from pathlib import Path
 
-from quire.core.records import new_id
 from quire.evidence.commits.trailers import IDENTITY, roles_for
 from quire.settings.paths import Paths
+from quire.settings.saving import save
 from quire.settings.schema import Attribution
 from quire.workspace.files import digest, real
 from quire.workspace.git import common_folder, git_folder
@@ -52,29 +51,29 @@ def attributing_environment(paths: Paths, root: Path, attribution: Attribution) 
 
 
 def _installed(parent: Path) -> Path:
-    """Name the folder after its content and place, so that several versions can be at work."""
-    folder = parent / digest(_script() + _NAMES.encode() + os.fsencode(parent))
-    if not folder.exists():
-        draft = parent / new_id()
-        draft.mkdir(mode=0o700, parents=True)
-        try:
-            _fill(draft, folder)
-            draft.rename(folder)
-        except OSError:
-            shutil.rmtree(draft, ignore_errors=True)
-            if not folder.exists():  # else another Quire was quicker
-                raise
+    """Write what is missing or changed, as when a command has installed a hook of its own there.
+
+    The folder is named after the script, so that several versions of Quire can be at work.
+    """
+    folder = parent / digest(_script())
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    quoted = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("\n", r"\n")
+    config = os.fsencode(f'[core]\nhooksPath = "{quoted}"\n')
+    for name, content in (dict.fromkeys(_NAMES.split(), _script()) | {_CONFIG: config}).items():
+        if not _holds(path := folder / name, content):
+            if path.is_symlink():  # to the user's own file, which must not be written
+                path.unlink(missing_ok=True)
+            save(path, content, lambda draft: draft.chmod(0o500))
     if not os.access(folder / "pre-commit", os.X_OK):  # git would then run no hook at all
         raise PermissionError(errno.EACCES, "programs cannot be run from there", str(folder))
     return folder
 
 
-def _fill(draft: Path, folder: Path) -> None:
-    for name in _NAMES.split():
-        (draft / name).touch(mode=0o700)
-        (draft / name).write_bytes(_script())
-    quoted = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("\n", r"\n")
-    (draft / _CONFIG).write_bytes(os.fsencode(f'[core]\nhooksPath = "{quoted}"\n'))
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.read_bytes() == content
+    except OSError:
+        return False
 
 
 @cache

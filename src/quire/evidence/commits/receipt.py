@@ -1,8 +1,10 @@
 """What a commit's receipt says. It travels, so it holds no task, output, host or project path."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
-from quire.evidence.receipt import Fact
+from quire.core.text import listed, one_line
+from quire.evidence.receipt import Fact, is_proxy
 
 
 class Contribution(Fact, frozen=True):
@@ -39,3 +41,13 @@ class CommitReceipt(Fact, frozen=True):
     @property
     def subjects(self) -> dict[str, dict[str, str]]:
         return {"tree": {"gitTree": self.tree}}
+
+
+def untested_because(checks: Sequence[CommitCheck]) -> str | None:
+    """Say why the checks on a tree do not earn `Tested-by`, unless they do."""
+    if failed := [f"`{one_line(check.check, 60)}`" for check in checks if not check.passed]:
+        return f"{listed(failed, 3)} failed on this tree"
+    if not checks:
+        return "no check has run on exactly this tree"
+    only_proxies = all(is_proxy(check.check) for check in checks)
+    return "only a build or a linter has run on this tree" if only_proxies else None

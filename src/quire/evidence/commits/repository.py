@@ -20,6 +20,12 @@ NOTES = "refs/notes/quire"
 
 # A replacement would show one commit or tree under the name of another.
 _AS_STORED = {"GIT_NO_REPLACE_OBJECTS": "1"}
+# Settings can rename trailers or add some, and every clone must read a message alike.
+_NO_SETTINGS = {
+    "GIT_DIR": f"{os.devnull}/none",
+    "GIT_CONFIG_NOSYSTEM": "1",
+    **dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_PARAMETERS")),
+}
 
 
 class Commit(Record, frozen=True):
@@ -36,9 +42,10 @@ class Repository(Record, frozen=True):
     @classmethod
     async def around(cls, runner: Runner, folder: Path) -> Self:
         try:
-            return cls(runner, Path(await cls(runner, folder).line("rev-parse", "--show-toplevel")))
+            upwards = await cls(runner, folder).line("rev-parse", "--show-cdup")  # none if bare
         except QuireError as error:
-            raise UsageError(f"Run this in a git work tree. In {folder}, {error}") from None
+            raise UsageError(f"Run this in a git repository. In {folder}, {error}") from None
+        return cls(runner, (folder / upwards).resolve())
 
     async def output(self, *arguments: str, stdin: bytes = b"", fine: int = 0) -> bytes:
         """Run git without the repository's hooks."""
@@ -82,5 +89,8 @@ class Repository(Record, frozen=True):
         return await self._interpret(message, *how, *(f"--trailer={each}" for each in trailers))
 
     async def _interpret(self, message: str, *options: str) -> str:
-        command = ("-c", "trailer.separators=:", "interpret-trailers", "--no-divider", *options)
-        return os.fsdecode(await self.output(*command, stdin=os.fsencode(f"{message.rstrip()}\n")))
+        command = ("interpret-trailers", "--no-divider", *options)
+        launch = git_launch(self.top, *command, settings={"core.commentChar": "\a"})  # no comments
+        text = os.fsencode(f"{message.rstrip()}\n")
+        launch = replace(launch, env={**launch.env, **_NO_SETTINGS}, stdin=text)
+        return os.fsdecode(await git_output(self.runner, launch))

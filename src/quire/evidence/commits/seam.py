@@ -9,14 +9,15 @@ from quire.core.version import VERSION
 from quire.evidence.archive import Runs
 from quire.evidence.commits import trailers
 from quire.evidence.commits.backing import backing_for
-from quire.evidence.commits.receipt import CommitReceipt
+from quire.evidence.commits.receipt import CommitReceipt, untested_because
 from quire.evidence.commits.repository import NOTES, Commit, Repository
 from quire.evidence.envelope import sign
 from quire.evidence.keys import signing_key
-from quire.evidence.wording import untested_because
 from quire.settings.paths import Paths
 from quire.settings.saving import save
 from quire.settings.schema import Attribution
+
+_COMMIT = ("commit", "--quiet", "--cleanup=whitespace", "--file=-")
 
 
 class Committed(Record, frozen=True):
@@ -33,7 +34,7 @@ class Committed(Record, frozen=True):
         lines += (f"  {trailer}" for trailer in self.commit.trailers)
         if self.receipt is None:
             lines.append("Nothing was added or sealed, as attribution.gitCommits is off.")
-        elif reason := untested_because(self.receipt):
+        elif reason := untested_because(self.receipt.checks):
             lines.append(f"No Tested-by: {reason}.")
         return "\n".join(lines)
 
@@ -95,21 +96,27 @@ class Seam:
     async def _attributed(self, runs: Runs, message: str) -> tuple[Commit, _Sealed]:
         """If a hook changes the files or the trailers, the commit is amended to say what is so."""
         repository = self._repository
-        base = await repository.line("rev-parse", "-q", "--verify", "HEAD^{tree}", fine=1)
-        base = base or await repository.line("hash-object", "-t", "tree", os.devnull)
+        parent = await repository.line("rev-parse", "-q", "--verify", "HEAD", fine=1)
+        base = parent or await repository.line("hash-object", "-t", "tree", os.devnull)
         sealed = await self._seal(runs, message, base, await repository.line("write-tree"))
-        await repository.as_user("commit", "--quiet", "--file=-", stdin=sealed.message)
-        if not sealed.fits(made := await repository.commit("HEAD")):
+        await repository.as_user(*_COMMIT, stdin=sealed.message)
+        since = (f"^{parent}",) * bool(parent)
+        newest = await repository.line("rev-list", "--first-parent", "HEAD", *since, "--")
+        *by_hooks, own = newest.split() or ["HEAD"]
+        made, why = await repository.commit(own), "It is no longer the newest commit."
+        if not (sealed.fits(made) or by_hooks):
             sealed = await self._seal(runs, made.message, base, made.tree)
-            amending = ("commit", "--quiet", "--amend", "--only", "--allow-empty", "--file=-")
             try:
+                amending = (*_COMMIT, "--amend", "--only", "--allow-empty")
                 await repository.output(*amending, stdin=os.fsencode(sealed.message))
+                made = await repository.commit("HEAD")
             except QuireError as error:
-                raise QuireError(
-                    f"A hook changed commit {made.id[:12]}, and its trailers could not be put "
-                    f"right, so it will not verify. Amend it by hand. {error}"
-                ) from None
-            made = await repository.commit("HEAD")
+                why = str(error)
+        if not sealed.fits(made):
+            raise QuireError(
+                f"A hook changed commit {made.id[:12]}, so it will not verify, and its trailers "
+                f"may be untrue. Take them out by hand, as Quire could not amend it. {why}"
+            )
         folder = self._paths.commit_receipts
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         save(folder / f"{sealed.digest}.json", sealed.envelope)
@@ -121,7 +128,10 @@ class Seam:
         roles = trailers.roles_for(
             self._attribution, authored=backing.authored, tested=backing.tested
         )
-        message = trailers.without_unfounded(message, roles)
+        # A role that is founded stays as the user spelled it, if it is among the trailers.
+        present = trailers.claims_in("\n".join(await repository.trailers(message)))
+        is_in_place = present == trailers.claims_in(message)
+        message = trailers.without_unfounded(message, roles if is_in_place else ())
         message = await repository.with_trailers(message, trailers.role_trailers(roles))
         listed = await repository.trailers(message)
         receipt = CommitReceipt(VERSION, now(), tree, listed, backing.runs, backing.checks)

@@ -12,9 +12,8 @@ EVIDENCE = "Quire-Evidence"
 Role = Literal["Assisted-by", "Tested-by", "Reviewed-by", "Co-authored-by"]
 
 _SCHEME = "receipt-v1/sha256:"
-_OWN = (
-    rf"(?im)^(?:({'|'.join(get_args(Role))}) *: *{re.escape(IDENTITY)}|{EVIDENCE} *:.*) *(?:\n|\Z)"
-)
+_ROLE = rf"({'|'.join(get_args(Role))})[ \t]*:[ \t]*{re.escape(IDENTITY)}"
+_OWN = rf"(?im)^[ \t]*(?:{_ROLE}|{EVIDENCE}[ \t]*:).*(?:\n|\Z)"
 
 
 def roles_for(attribution: Attribution, *, authored: bool, tested: bool = False) -> list[Role]:
@@ -48,3 +47,10 @@ def without_unfounded(message: str, roles: Collection[Role]) -> str:
     kept = {role.lower() for role in roles}
     text = message.replace("\r\n", "\n")
     return re.sub(_OWN, lambda line: line[0] * ((line[1] or "").lower() in kept), text)
+
+
+def claims_in(text: str) -> list[str]:
+    """Return each line that speaks for Quire, even where git would not take it for a trailer."""
+    return [
+        f"{line[1]}: {IDENTITY}" if line[1] else line[0].strip() for line in re.finditer(_OWN, text)
+    ]

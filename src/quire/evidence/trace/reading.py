@@ -63,10 +63,14 @@ class Trace(Record, frozen=True):
             database.close()
             raise
         # Opening it read-only would still allow ATTACH and VACUUM INTO, which make other files.
-        database.set_authorizer(
-            lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY
-        )
+        database.set_authorizer(_authorise)
         return database
+
+
+def _authorise(action: int, subject: str | None, *_: object) -> int:
+    """`json_each` asks to update the schema as it declares itself, and writes nothing."""
+    declares = (action, subject) == (sqlite3.SQLITE_UPDATE, "sqlite_master")
+    return sqlite3.SQLITE_OK if action in _READING or declares else sqlite3.SQLITE_DENY
 
 
 def _answer(database: sqlite3.Connection, statement: str, values: Sequence[object]) -> list[Row]:
