@@ -141,3 +141,5 @@ def main() -> None:
     except OSError as error:
         complain(f"{explain(error)}. `quire paths` shows the folders that Quire must write to.")
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python would search every object for cycles as it exits

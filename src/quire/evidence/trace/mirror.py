@@ -44,9 +44,9 @@ def mirror(
     forget(database, run.run_id)
     for table, rows in rows_of(run, digest, steps).items():
         if rows:
-            names, values = ", ".join(rows[0]), ", ".join(f":{name}" for name in rows[0])
-            statement = f"INSERT INTO {table} (run_id, {names}) VALUES (:run_id, {values})"
-            database.executemany(statement, (row | {"run_id": run.run_id} for row in rows))
+            names, values = ", ".join(rows[0]), ", ?" * len(rows[0])
+            statement = f"INSERT INTO {table} (run_id, {names}) VALUES (?{values})"
+            database.executemany(statement, ((run.run_id, *row.values()) for row in rows))
 
 
 def mirror_quietly(path: Path, run: RunReceipt, digest: str, steps: Sequence[Step]) -> None:

@@ -16,7 +16,7 @@ _STATUSES = {"running": "running", "completed": "success"}
 
 
 def rows_of(run: RunReceipt, digest: str | None, steps: Sequence[Step]) -> dict[str, list[Row]]:
-    """Return the rows for each table, without their `run_id`."""
+    """Return the rows for each table, without their `run_id`. A table's have one order of keys."""
     route, tokens = run.route, run.tokens
     is_running = run.outcome == "running"
     times = {"started_at": run.started_at, "ended_at": None if is_running else run.ended_at}
