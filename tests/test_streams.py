@@ -285,7 +285,7 @@ async def test_the_output_cap_is_fitted_to_the_window(rig):
     counted = stream(call_delta("ls", "{}", id="x"), usage(4_000, 5))
     server = rig.serve(counted, says("Ok."), target={"capabilities": {"contextWindow": 32_000}})
     await rig.run()
-    assert 29_000 < server.requests[0].body["max_tokens"] < 31_000
+    assert 28_000 < server.requests[0].body["max_tokens"] < 31_000
     assert 26_000 < server.requests[1].body["max_tokens"] < 26_400
 
 

@@ -490,7 +490,7 @@ def test_wide_characters_fit_and_a_resize_leaves_no_trace(rig, columns):
     terminal.send("Go.")
     terminal.expect("Not verified")
     terminal.send("/help")
-    terminal.expect("session.tree")
+    terminal.expect("dispatchBoard.toggle")
     assert terminal.screen("-J").count("\n") == terminal.screen().count("\n")
     assert terminal.screen().count("温") == 36
     draft = "a draft that is long enough to be wrapped again, more than once"
@@ -498,7 +498,7 @@ def test_wide_characters_fit_and_a_resize_leaves_no_trace(rig, columns):
     for width in (30, 120, 50):
         terminal.tmux("resize-window", "-x", width)
         terminal.type(str(width))
-    screen = terminal.expect(f"tree) ❯ {draft}3012050")
+    screen = terminal.expect(f"le) ❯ {draft}3012050")
     assert (screen.count("❯"), screen.count("auto-edit")) == (2, 2)
 
 

@@ -8,13 +8,13 @@ from quire.agent.finish import Review
 from quire.agent.gate import Gate
 from quire.agent.notary import Notary
 from quire.agent.prompt import AUTONOMY_NEWS
+from quire.agent.setup import Charter
 from quire.agent.turn import Turn
 from quire.agent.window import Window
 from quire.core.errors import QuireError
 from quire.core.events import Notice, Outcome, TurnEnded, TurnStarted, TurnStatus
 from quire.core.messages import UserMessage, note
 from quire.core.model import Model, Prompt
-from quire.evidence.running import OpenRun
 from quire.ledger import mailbox
 from quire.ledger.entries import AutonomySet, ModelSet, PromptSet, TurnClosed
 from quire.settings.schema import Settings
@@ -32,12 +32,14 @@ class Frame:
         window: Window,
         settings: Settings,
         fixed: Prompt,
-        notary: Notary,
+        notary: Notary | None,
+        charter: Charter | None,
     ) -> None:
+        """A worker has a `charter`, and no `notary`: its orchestrator signs for it."""
         self._model, self._gate, self._journal = model.info, gate, gate.journal
         self._settings, self._fixed, self._notary = settings, fixed, notary
-        self._run: OpenRun | None = None
-        self._turn = Turn(model, gate, window, settings)
+        self._run = ""
+        self._turn = Turn(model, gate, window, settings, charter)
         self._working: asyncio.Task[str | None] | None = None
 
     def cancel(self) -> None:
@@ -52,7 +54,7 @@ class Frame:
         try:
             self._journal.emit(TurnStarted())
             self._journal.settle_interrupted()
-            self._run = self._notary.open(self._model, self._settings)
+            self._open()
             self._record_conditions()
             if prompt:
                 self._record_news()
@@ -81,6 +83,15 @@ class Frame:
             return await self._turn.run()
         await self._turn.compact(task)
         return None
+
+    def _open(self) -> None:
+        if self._notary:
+            view = self._journal.view
+            opened = self._notary.open(
+                self._journal.ledger, self._model, self._settings, view.last_run
+            )
+            view.advance(opened)
+            self._run = opened.run
 
     def _record_conditions(self) -> None:
         """Record whatever differs from the last turn on this branch."""
@@ -123,8 +134,8 @@ class Frame:
         if review.verification == "unvalidated_mutation":
             journal.emit(Notice("warning", f"Not verified: {review.complaint}."))
         outcome = self._turn.outcome(status, reason, review)
-        if self._run:
+        if self._notary and self._run:
             await self._notary.seal(self._run)
-            outcome = replace(outcome, run_id=self._run.id)
+            outcome = replace(outcome, run_id=self._run)
         journal.emit(TurnEnded(outcome))
         return outcome

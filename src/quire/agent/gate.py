@@ -105,8 +105,8 @@ class Gate:
         self, call: ToolCall, checked: _Valid | Result, guard: LoopGuard, limit: int
     ) -> Result:
         self.journal.emit(ToolStarted(call))
-        if reason := guard.admit():
-            done = _refused(f"Not run: {reason}. Give your final answer now.")
+        if reason := guard.admit(call.name):
+            done = _refused(reason)
         elif isinstance(checked, Result):
             done = _Done(checked)
         else:

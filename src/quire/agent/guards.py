@@ -11,8 +11,12 @@ WARN_AT = 3
 WAIT_SECONDS = 10
 """A call that takes this long may be waiting for a job."""
 
+SCOUT_AT = 9
+"""How many looks in a turn draw the advice to send a scout, which rides on the last result."""
+
 _PAGING = frozenset({"limit", "offset", "max_bytes", "context"})
 _REFUSED_STEPS = 2
+_IN_RESERVE = frozenset({"read", "write", "edit", "artifact"})
 
 
 class LoopGuard:
@@ -22,10 +26,13 @@ class LoopGuard:
     so that it answers. Two more steps with calls end the turn.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, reserve: int = 0, *, has_scout: bool = False) -> None:
+        self._looks_left = SCOUT_AT if has_scout else -1
         self.locked: str | None = None
         """Why no more calls may run."""
-        self._budget = budget
+        self.is_winding_up = False
+        """The tools were locked only so that a worker gives its answer."""
+        self._budget, self._reserve = budget, reserve
         self._calls = 0
         self._locked_steps = 0
         self._seen: set[int] = set()
@@ -37,18 +44,30 @@ class LoopGuard:
         """Whether the model goes on calling although the tools are locked."""
         return self._locked_steps >= _REFUSED_STEPS
 
+    @property
+    def is_spent(self) -> bool:
+        return self._calls >= self._budget
+
+    def wind_up(self) -> None:
+        self.is_winding_up = self.is_winding_up or self.is_spent or not self.locked
+        self.locked = self.locked or "the tools are closed"
+
     def begin_step(self) -> None:
         self._locked_steps += bool(self.locked)
         self._warned = {key for key, count in self._repeats.items() if count >= WARN_AT}
 
-    def admit(self) -> str | None:
-        """Count a call, and return the reason if it must not run."""
+    def admit(self, tool: str) -> str | None:
+        """Count a call, and return what to tell the model if it must not run."""
         self._calls += 1
         if self._calls > self._budget and not self.locked:
             self.locked = (
                 f"the turn has used its {self._budget} calls (guardrails.turnToolCallBudget)"
             )
-        return self.locked
+        if self.locked:
+            return f"Not run: {self.locked}. Give your final answer now."
+        if self._calls > self._budget - self._reserve and tool not in _IN_RESERVE:
+            return f"Not run: your last {self._reserve} calls may only read or write. Finish up."
+        return None
 
     def observe(self, call: ToolCall, output: str, *, patient: bool) -> str | None:
         """Note a result, and return any advice that should follow it.
@@ -67,4 +86,13 @@ class LoopGuard:
             return "You repeated this call after a warning, so the tools are locked. Answer now."
         if self._repeats[key] >= WARN_AT:
             return "This call keeps giving the same result. Do something else, or answer."
+        return self._scout_advice(call)
+
+    def _scout_advice(self, call: ToolCall) -> str | None:
+        if call.name == "dispatch":
+            self._looks_left = -1
+        elif call.name in ("read", "grep", "find", "ls"):
+            self._looks_left -= 1
+            if self._looks_left == 0:
+                return 'For a wide survey, dispatch(agent="scout") keeps your context small.'
         return None

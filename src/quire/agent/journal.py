@@ -6,7 +6,7 @@ from quire.context.cache import cache_verdict
 from quire.context.working_set import WorkingSet, interrupted
 from quire.core.events import Listener, MessageAdded, ToolEnded
 from quire.core.messages import AssistantMessage, ToolCall, Usage, UserMessage
-from quire.ledger.entries import Entry, Known, Protected, Said, ToolReturned, usage_in
+from quire.ledger.entries import Entry, Known, Protected, Said, ToolReturned, WorkerRan, usage_in
 from quire.ledger.writer import Ledger
 
 _E = TypeVar("_E", bound=Known)
@@ -19,11 +19,11 @@ class Journal:
         self.ledger = ledger
         self.emit = emit
         self.view, self.spent = WorkingSet(ledger.header.cwd), Usage()
-        """`spent` is over every branch."""
+        """`spent` is over every branch, and includes the workers'."""
         for entry in ledger.branch():
             self._advance(entry)
         for entry in ledger.entries(list(ledger.places.keys() - ledger.lineage())):
-            self.spent += usage_in(entry) or Usage()
+            self._count(entry)
 
     def record(self, entry: _E) -> _E:
         saved = self.ledger.append(entry)
@@ -59,5 +59,8 @@ class Journal:
 
     def _advance(self, entry: Entry) -> None:
         self.view.advance(entry)
-        if usage := usage_in(entry):
+        self._count(entry)
+
+    def _count(self, entry: Entry) -> None:
+        if usage := entry.usage if isinstance(entry, WorkerRan) else usage_in(entry):
             self.spent += usage

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from quire.core.effects import Grant
 from quire.core.events import Listener, Notice
-from quire.safety.paths import PathPolicy, PathRule, path_rules
+from quire.safety.paths import SECRET, PathPolicy, PathRule, path_rules
 from quire.settings.consent import amend_consent, load_consent
 from quire.settings.paths import Paths
 from quire.settings.safety_file import SafetyFile, load_safety_files
@@ -21,7 +21,16 @@ from quire.workspace.files import resolve
 class Rulebook:
     """Reads its files at a turn's first call, which is before the model can have changed them."""
 
-    def __init__(self, root: Path, paths: Paths, sandbox: SandboxSettings, emit: Listener) -> None:
+    def __init__(
+        self,
+        root: Path,
+        paths: Paths,
+        sandbox: SandboxSettings,
+        emit: Listener,
+        project: Path | None = None,
+    ) -> None:
+        """If `root` is a worktree, the safety files are those of its `project`."""
+        self._project = project or root
         self._root, self._paths, self._emit = root, paths, emit
         self._readable = [resolve(root, path) for path in sandbox.readable]
         self._known: tuple[list[SafetyFile], PathPolicy] | None = None
@@ -45,12 +54,18 @@ class Rulebook:
 
     @cached_property
     def _rules(self) -> tuple[list[SafetyFile], PathPolicy]:
-        files = load_safety_files(self._paths, self._root)
+        found = load_safety_files(self._paths, self._project)
+        files = [
+            replace(file, base=self._root) if file.base == self._project else file for file in found
+        ]
         if self._known is None or self._known[0] != files:
             for warning in filter(None, (file.warning for file in files)):
                 self._emit(Notice("warning", warning))
             own = Paths(*map(Path.resolve, self._paths.roots))
-            rules = path_rules(self._root, Path.home().resolve(), own, files)
+            home = Path.home().resolve()
+            rules = path_rules(self._root, home, own, files)
+            if self._project != self._root:  # the original's secrets stay hidden from a copy
+                rules += (r for r in path_rules(self._project, home, own, found) if r.key == SECRET)
             rules += list(filter(None, map(_through_links, rules)))
             self._known = files, PathPolicy(rules, self._readable)
         return self._known

@@ -24,6 +24,7 @@ from quire.core.events import Event, Listener, Notice, Outcome
 from quire.core.messages import Text, UserMessage, note
 from quire.core.model import ModelInfo
 from quire.core.text import well_formed
+from quire.fleet.lazy import LazyCrew
 from quire.ledger.entries import Protected
 from quire.ledger.store import SessionStore
 from quire.workspace.files import resolve
@@ -47,9 +48,10 @@ class Session:
         jobs: Jobs,
         store: SessionStore,
         events: Broadcast,
-        notary: Notary,
+        notary: Notary | None,
+        crew: LazyCrew | None,
     ) -> None:
-        self._notary = notary
+        self._notary, self._crew = notary, crew
         self._setups, self._equip, self._gate, self._jobs = setups, equip, gate, jobs
         self._store, self._events, self._journal = store, events, gate.journal
         self._turn: Frame | None = None
@@ -80,7 +82,13 @@ class Session:
     def insides(self) -> Insides:
         """What Quire's own front ends show. It is not part of the public API."""
         return Insides(
-            self._setup, self._journal, self._gate, self._jobs, self._window.size, self._prompt
+            self._setup,
+            self._journal,
+            self._gate,
+            self._jobs,
+            self._window.size,
+            self._prompt,
+            self._crew,
         )
 
     async def configure(self, values: Mapping[str, Any]) -> None:
@@ -191,6 +199,8 @@ class Session:
             self._events(
                 Notice("warning", f"The session has ended, so job {job.summary} is stopped.")
             )
+        if self._crew:
+            await self._crew.aclose()
         await self._jobs.aclose()
         await self._gate.workbench.aclose()
 
@@ -215,7 +225,8 @@ class Session:
         kit = self._equip(setup)
         self._gate = replace(self._gate, tools=kit.tools)
         offered = [kit.tools[name] for name in kit.offered]
-        self._prompt = build_prompt(self.project, offered, self.model.window)
+        self._charter, persona = kit.charter, kit.charter.persona if kit.charter else ""
+        self._prompt = build_prompt(self.project, offered, self.model.window, persona)
         self._window = Window(
             setup.model, self._journal, settings, self._gate.blobs, self._standing
         )
@@ -223,7 +234,9 @@ class Session:
     async def _take_turn(self, prompt: UserMessage | None, task: str) -> Outcome:
         self._require_idle()
         model, settings = self._setup.model, self._setup.configuration.settings
-        self._turn = Frame(model, self._gate, self._window, settings, self._prompt, self._notary)
+        self._turn = Frame(
+            model, self._gate, self._window, settings, self._prompt, self._notary, self._charter
+        )
         try:
             return await self._turn.run(prompt, task)
         finally:

@@ -1,6 +1,6 @@
 """What a turn runs with. It may change between turns, and never within one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from quire.core.model import Model
@@ -17,11 +17,26 @@ class Setup(Record, frozen=True):
     configuration: Configuration
 
 
+class Charter(Record, frozen=True):
+    """What bounds a worker. The last `reserve` of its `calls` are kept for reading and writing.
+
+    With `synthesis`, it may still answer once they are spent. `complaint` says what is wrong with
+    an answer, if anything is.
+    """
+
+    persona: str
+    calls: int
+    reserve: int
+    synthesis: bool
+    complaint: Callable[[str], str | None]
+
+
 class Kit(Record, frozen=True):
     """Every tool that may be called, and the names of those that the prompt offers."""
 
     tools: Mapping[str, Tool]
     offered: Sequence[str]
+    charter: Charter | None = None
 
 
 class Setups(Protocol):

@@ -8,7 +8,9 @@ from quire.agent.envelope import call_limit
 from quire.agent.finish import Review
 from quire.agent.gate import Gate
 from quire.agent.guards import LoopGuard
+from quire.agent.prompt import LEAN_WINDOW
 from quire.agent.retries import reply_with_retries
+from quire.agent.setup import Charter
 from quire.agent.window import Window
 from quire.core.aliases import in_own_names
 from quire.core.errors import ContextOverflowError
@@ -19,6 +21,7 @@ from quire.core.tool import Result
 from quire.settings.schema import Settings
 
 MAX_UNUSABLE_REPLIES = 3
+MAX_REPAIRS = 2
 
 _MAX_OVERFLOWS = 12
 _SMALLER = "No call in it was run. Send less at a time: write a long file in several pieces."
@@ -33,10 +36,19 @@ _UNUSABLE: dict[Stop, str] = {
 class Turn:
     """The work that follows one prompt."""
 
-    def __init__(self, model: Model, gate: Gate, window: Window, settings: Settings) -> None:
+    def __init__(
+        self, model: Model, gate: Gate, window: Window, settings: Settings, charter: Charter | None
+    ) -> None:
         self._model, self._gate, self._settings = model, gate, settings
         self._journal, self._inbox, self._window = gate.journal, gate.inbox, window
-        self._guard = LoopGuard(settings.guardrails.turn_tool_call_budget)
+        has_scout = "dispatch" in gate.tools and model.info.window > LEAN_WINDOW
+        budget = settings.guardrails.turn_tool_call_budget
+        self._guard = (
+            LoopGuard(charter.calls, charter.reserve)
+            if charter
+            else LoopGuard(budget, has_scout=has_scout)
+        )
+        self._charter, self._repairs = charter, 0
         self._demands = Demands(gate.finish, self._call_unasked)
         self._usage, self._requests = Usage(), 0
         self._answer = ""
@@ -48,8 +60,8 @@ class Turn:
             await self.compact()
         unusable, unfinished = 0, ""
         while not self._guard.exhausted:
-            if over_ceiling := self._ceiling_reached():
-                return over_ceiling
+            if stop := self._ceiling_reached() or self._calls_spent():
+                return stop
             reply = await self._step()
             self._answer = (unfinished + reply.text) * (reply.stop in ("stop", "length"))
             unfinished = self._answer * (reply.stop == "length")
@@ -67,7 +79,7 @@ class Turn:
             elif await self._may_end():
                 break
             unusable = 0
-        return self._guard.locked
+        return None if self._guard.is_winding_up and self._answer else self._guard.locked
 
     async def compact(self, focus: str = "") -> None:
         """Summarise now, whatever the pressure."""
@@ -91,12 +103,34 @@ class Turn:
             )
         return None
 
+    def _calls_spent(self) -> str | None:
+        """Have a worker that has used its calls answer, or return the reason to stop it."""
+        if not (self._charter and self._guard.is_spent) or self._guard.is_winding_up:
+            return None
+        if not self._charter.synthesis:
+            return f"the turn has used its {self._charter.calls} calls"
+        self._guard.wind_up()
+        self._inbox.post("You have used all your calls. Give your final answer now.")
+        return None
+
+    def _ask_for_repair(self) -> None:
+        if (
+            self._charter
+            and self._repairs < MAX_REPAIRS
+            and (complaint := self._charter.complaint(self._answer))
+        ):
+            self._repairs += 1
+            self._guard.wind_up()
+            self._inbox.post(complaint)
+
     async def _may_end(self) -> bool:
         if not (self._inbox.messages or self._guard.locked):
             rigor, contract = self._settings.rigor, self._gate.workbench.contract
             is_high = rigor == "high" or (rigor == "auto" and contract.raises_rigor)
             if demand := await self._demands.next(high_rigor=is_high):
                 self._inbox.post(demand)
+        if not self._inbox.messages:
+            self._ask_for_repair()
         return not self._inbox.messages
 
     async def _settle(self, calls: Sequence[ToolCall], guard: LoopGuard) -> list[Result]:

@@ -19,7 +19,8 @@ from quire.core.events import Notice
 from quire.core.process import Runner, WithEnvironment
 from quire.core.records import Record, now
 from quire.core.tool import Result
-from quire.ledger.entries import UNSANDBOXED, Snapshotted, Stretch
+from quire.core.work import Stretch
+from quire.ledger.entries import UNSANDBOXED, Snapshotted
 from quire.models.keys import every_key
 from quire.project.validation.keeper import ContractKeeper
 from quire.settings.paths import Paths
@@ -57,10 +58,17 @@ class Workbench:
         runner: Runner,
         api_key: str | None = None,
         write_roots: Sequence[Path] | None = None,
+        covered: bool = False,
+        project: Path | None = None,
     ) -> None:
+        """A `covered` session is a worker whose changes its orchestrator records too.
+
+        If `root` is a worktree, the safety files are those of its `project`.
+        """
+        self._covered, self._project = covered, project or root
         self.root, self.runner, self.write_roots = root, runner, write_roots
         self.contract = ContractKeeper(root, paths)
-        self.rulebook = Rulebook(root, paths, settings.sandbox, journal.emit)
+        self.rulebook = Rulebook(root, paths, settings.sandbox, journal.emit, self._project)
         self._paths, self._settings, self._api_key = paths, settings, api_key
         self._journal = journal
         self._masker: Masker | None = None
@@ -97,7 +105,8 @@ class Workbench:
     def recorder(self) -> "Recorder":
         from quire.workspace.snapshots.recorder import Recorder
 
-        return Recorder(self.store, self._journal.ledger.header.id, self._task, self._journal.emit)
+        session = self._journal.ledger.header.id
+        return Recorder(self.store, session, self._task, self._journal.emit, self._covered)
 
     @property
     def has_recorded(self) -> bool:
@@ -108,7 +117,9 @@ class Workbench:
         if (settings.sandbox, settings.targets) != (self._settings.sandbox, self._settings.targets):
             vars(self).pop("sandbox", None)
             vars(self).pop("keys", None)
-            self.rulebook = Rulebook(self.root, self._paths, settings.sandbox, self._journal.emit)
+            self.rulebook = Rulebook(
+                self.root, self._paths, settings.sandbox, self._journal.emit, self._project
+            )
         if "store" in vars(self):
             self.store.limits = settings.undo
         self._settings = settings
@@ -148,7 +159,7 @@ class Workbench:
         """Lend a runner to one call, and record what the call changes."""
         written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
         if any(isinstance(effect, Runs | Unknown) for effect in effects):
-            place = await self._confined(effects, unsandboxed)
+            place = await self._confined(effects, unsandboxed, self.write_roots)
             async with self.watching(written) as start:
                 await self._note_borrowing(effects)
                 yield replace(place, runner=self._attributing(place.runner), start=start)
@@ -203,7 +214,13 @@ class Workbench:
         why = backend and explanation(result.text, names, backend.name, network=network)
         return replace(result, text=f"{result.text}\n[sandbox] {why}") if why else result
 
-    async def _confined(self, effects: Sequence[Effect], unsandboxed: bool) -> Place:
+    async def confined_to(self, folder: Path) -> Runner:
+        """Return a runner that can write to no other part of the project."""
+        return (await self._confined((), False, [folder])).runner
+
+    async def _confined(
+        self, effects: Sequence[Effect], unsandboxed: bool, write_roots: Sequence[Path] | None
+    ) -> Place:
         from quire.agent.masking import Masker
 
         if unsandboxed:
@@ -214,8 +231,9 @@ class Workbench:
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         protected = map(Path, self.protected_from(effects))
-        masks = await self._masker.masks([*protected, *self.contract.yardsticks])
-        runner = await self.sandbox.inside(masks, self.write_roots)
+        original = [self._project] * (self._project != self.root)
+        masks = await self._masker.masks([*protected, *self.contract.yardsticks, *original])
+        runner = await self.sandbox.inside(masks, write_roots)
         self._hidden = masks.hidden
         self._tell(self.sandbox.warning)
         self._tell(self._masker.finder.warning)

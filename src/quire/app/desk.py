@@ -130,9 +130,10 @@ class Desk:
         self.queued.clear()
         return waiting
 
-    async def ask(self, text: str) -> None:
+    async def ask(self, text: str, *, attaches: bool = True) -> None:
         """Take a turn, with the files that the text names."""
-        files = [path for path in mentioned(text, self.root) if self._can_attach(path)]
+        named = mentioned(text, self.root) if attaches else []
+        files = [path for path in named if self._can_attach(path)]
         self._in_turn = True
         try:
             outcome = await self.session.run(text, files)

@@ -5,30 +5,32 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quire.agent.broadcast import Broadcast
-from quire.agent.finish import Finish
-from quire.agent.gate import Gate
-from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
 from quire.agent.notary import Notary
 from quire.agent.session import Session
-from quire.agent.warden import Warden
+from quire.agent.setup import Kit, Setup
 from quire.agent.workbench import Workbench
+from quire.app.parts import Parts, clear_after_crashes, delegation_tools
 from quire.app.setups import LiveSetups
-from quire.app.toolbox import kit_for
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.events import Listener, Notice
 from quire.core.model import Model, ThinkingLevel
 from quire.core.tool import Tool
+from quire.fleet.lazy import LazyCrew
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.models.route import Choice
+from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.workspace.files import resolve
-from quire.workspace.jobs import Jobs
 from quire.workspace.processes import Processes
+
+if TYPE_CHECKING:
+    from quire.fleet.crew import Crew
 
 
 @asynccontextmanager
@@ -77,7 +79,9 @@ async def open_session(
         name, given = (model, None) if isinstance(model, str | None) else (None, model)
         last = journal.view.model if journal else None
         choice = Choice(target, name, window, sampling or {}, kv_cache, api_key, last)
-        setups = LiveSetups(paths, root, runner, events, choice, given)
+        setups = LiveSetups(
+            paths, partial(load_configuration, paths, root), runner, events, choice, given
+        )
         stack.push_async_callback(setups.aclose)
         flags = {"autonomy": autonomy, "orchestrator.thinkingLevel": thinking}
         setup = await setups.change({key: value for key, value in flags.items() if value})
@@ -85,19 +89,27 @@ async def open_session(
         if journal is None:
             journal = Journal(stack.enter_context(closing(Ledger(store.create(root)))), events)
         roots = None if write_roots is None else [resolve(root, str(each)) for each in write_roots]
-        settings, inbox = setup.configuration.settings, Inbox(events, attended=attended)
-        workbench = Workbench(root, paths, settings, journal, runner, api_key, roots)
-        finish = Finish(workbench, journal)
-        jobs = Jobs(finish, inbox.post, events)
-        warden = Warden(journal, inbox, workbench, paths.audit)
-        gate = Gate({}, journal, inbox, warden, workbench, finish, paths.blobs)
-        equip = partial(
-            kit_for, workbench=workbench, jobs=jobs, finish=finish, inbox=inbox, own=own_tools
+        workbench = Workbench(
+            root, paths, setup.configuration.settings, journal, runner, api_key, roots
         )
-        notary = Notary(paths, journal, lambda: workbench.keys)
+        parts = Parts(paths, journal, workbench, events, attended=attended)
+        notary = Notary(paths, events, lambda: workbench.keys)
         events.listeners.append(notary.listen)
-        session = Session(setup, setups, equip, gate, jobs, store, events, notary)
-        yield await stack.enter_async_context(aclosing(session))
+        crew = LazyCrew(partial(_crew, parts, setups, notary))
+        delegating = delegation_tools(parts, crew)
+
+        def equip(setup: Setup) -> Kit:
+            has_route = given is None or setup.configuration.settings.workers.default.target
+            return parts.kit(setup, own_tools, delegating if has_route else ())
+
+        await clear_after_crashes(paths, runner, root)
+        yield await stack.enter_async_context(aclosing(parts.session(setups, equip, notary, crew)))
+
+
+def _crew(parts: Parts, setups: LiveSetups, notary: Notary) -> "Crew":
+    from quire.app.hosting import session_crew
+
+    return session_crew(parts, setups, notary)
 
 
 def _usable(tool: Tool) -> Tool:

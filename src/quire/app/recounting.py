@@ -8,6 +8,7 @@ from quire.core.messages import AssistantMessage, ToolCall, UserMessage
 from quire.core.records import Record
 from quire.ledger import entries
 from quire.ledger.reader import LedgerReader
+from quire.settings.paths import Paths
 
 
 class Prompted(Record, frozen=True):
@@ -39,12 +40,22 @@ def recounted(stored: Iterable[entries.Entry]) -> Iterator[events.Event]:
                 yield events.ToolEnded(
                     entry.id, call, result, entry.outcome, entry.duration_ms, entry.details
                 )
+            case entries.WorkerRan():
+                yield _worker_event(entry)
             case entries.Summarised():
                 yield events.Notice("info", "The model has a summary in place of what is above.")
             case entries.TurnClosed(status="failed" | "stopped" | "cancelled"):
                 yield events.Notice(
                     "warning", ": ".join(filter(None, (entry.status, entry.reason)))
                 )
+
+
+def _worker_event(entry: entries.WorkerRan) -> events.Event:
+    from quire.app.past_workers import past_run
+
+    if run := past_run(Paths.from_environment(), entry.run):
+        return events.WorkerChanged(run)
+    return events.Notice("warning", f"{entry.agent} · run {entry.run} · receipt unavailable")
 
 
 def turns_in(ledger: LedgerReader, *, every_branch: bool) -> list[Prompted]:

@@ -1,9 +1,8 @@
 """Keeping a session's settings and model up to date."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from quire.agent.setup import Setup
@@ -13,7 +12,7 @@ from quire.core.model import Model
 from quire.core.process import Runner
 from quire.models.connect import connect
 from quire.models.route import Choice, choose_model, choose_target
-from quire.settings.layers import Configuration, load_configuration
+from quire.settings.layers import Configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
@@ -31,13 +30,13 @@ class LiveSetups:
     def __init__(
         self,
         paths: Paths,
-        root: Path,
+        load: Callable[[], Configuration],
         runner: Runner,
         emit: Listener,
         choice: Choice,
         given: Model | None,
     ) -> None:
-        self._paths, self._root, self._runner, self._emit = paths, root, runner, emit
+        self._paths, self._load, self._runner, self._emit = paths, load, runner, emit
         self._choice, self._given = choice, given
         self._left: dict[str | None, Choice] = {}
         self._overrides: dict[str, Any] = {}
@@ -45,6 +44,16 @@ class LiveSetups:
         self._connected_by: object = None
         self._setup: Setup | None = None
         self._warned: set[str] = set()
+
+    @property
+    def latest(self) -> Setup:
+        assert self._setup
+        return self._setup
+
+    @property
+    def api_key(self) -> str | None:
+        """The key that was given for the present target."""
+        return self._choice.api_key
 
     async def current(self) -> Setup:
         try:
@@ -59,7 +68,7 @@ class LiveSetups:
         overrides = self._overrides | {
             k: v for k, v in values.items() if k not in (_TARGET, _MODEL)
         }
-        configuration = load_configuration(self._paths, self._root)
+        configuration = self._load()
         configuration.override(overrides, SESSION)
         for warning in configuration.warnings:
             self._warn(warning)

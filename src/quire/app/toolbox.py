@@ -36,6 +36,7 @@ def kit_for(
     finish: Finish,
     inbox: Inbox,
     own: Sequence[Tool],
+    more: Sequence[Tool],
 ) -> Kit:
     """One of the caller's `own` tools takes the place of a built-in one of its name."""
     settings = setup.configuration.settings
@@ -46,7 +47,7 @@ def kit_for(
     )
     if settings.web.enabled:
         tools.append(web_fetch_tool(settings.web.allow_private))
-    tools += [credential_present, artifact]
+    tools += [credential_present, artifact, *more]
     if inbox.attended:
         tools.append(ask_user_tool(inbox.answers))
     every = {tool.name: tool for tool in (*tools, *own)}

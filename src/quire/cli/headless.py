@@ -27,7 +27,7 @@ async def run_headless(
     steer_channel: Path | None,
 ) -> int:
     """Run the task and return the exit status."""
-    stopper = _Stopper()
+    stopper = Stopper()
     progress = ProgressReport(live=sys.stderr.isatty())
     stream = JsonEvents(terminal=json_events == "terminal") if json_events else None
 
@@ -59,7 +59,7 @@ async def run_headless(
     return stopper.status(outcome)
 
 
-class _Stopper:
+class Stopper:
     """Cancels the run on a signal, and remembers which."""
 
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ from quire.core import events
 from quire.core.messages import AssistantMessage, Block, Text, Thinking, ToolCall, Usage
 from quire.core.records import now
 from quire.core.version import VERSION
+from quire.core.work import WorkerRun
 from quire.ledger.entries import FORMAT_VERSION
 
 Json = dict[str, Any]
@@ -95,6 +96,8 @@ class JsonEvents:
                 self._put("notice", level=event.level, surface="transcript", text=event.text)
             case events.JobChanged():
                 self._put("job", id=event.id, command=event.command, state=event.state)
+            case events.WorkerChanged():
+                self._put("worker", **worker_fields(event.run))
             case (
                 events.ApprovalRequested()
                 | events.QuestionsAsked()
@@ -161,6 +164,14 @@ class JsonEvents:
             self._early.append({"type": kind, **fields})
         elif not self._terminal or kind in _TERMINAL_TYPES:
             show_json({"type": kind, **fields})
+
+
+def worker_fields(run: WorkerRun) -> Json:
+    asked = run.commission
+    about = {"runId": run.id, "agent": asked.agent, "assignmentId": asked.assignment}
+    about |= {"route": run.route, "state": run.state}
+    ending = {"answer": run.answer, "settlement": run.settlement} if run.settlement else {}
+    return {**about, "attempt": asked.attempt, "usage": _usage(run.usage), **ending}
 
 
 def _assistant(content: list[Any], stop: str) -> Json:

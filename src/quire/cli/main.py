@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _COMMANDS = {
     "run": "run",
+    "agents": "agents",
+    "worker": "agents",
     "diff": "diff",
     "undo": "undo",
     "redo": "undo",

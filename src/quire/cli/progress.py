@@ -58,6 +58,9 @@ class ProgressReport:
             case events.ToolOutput():
                 newest = event.text.strip().replace("\r", "\n").rpartition("\n")[2]
                 self._redraw(f"… {one_line(event.call.summary, 40)}: {newest}")
+            case events.WorkerChanged(run=run):
+                line = f"◆ {run.commission.agent} · run {run.id} · {run.state}"
+                self._line(line) if run.settlement else self._redraw(line)
             case events.ToolEnded():
                 seconds = event.duration_ms / 1000
                 self._line(f"{_MARKS[event.outcome]} {event.call.summary} ({seconds:.1f} s)")

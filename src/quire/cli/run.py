@@ -15,6 +15,7 @@ from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
 from quire.core.text import MB, size_label
+from quire.fleet.request import Errand, ToolProfile
 
 MAX_PIPED_TASK = 16 * MB
 
@@ -29,14 +30,14 @@ _SAMPLING = {
     "frequency_penalty": click.FloatRange(-2, 2),
     "repeat_penalty": click.FloatRange(min=0),
 }
-# Clio Coder's flags for workers and skills, which Quire lacks. They are refused by name.
-_LACKING = (
-    "--agent",
-    "--agent-profile",
-    "--agent-runtime",
-    "--tool-profile",
-    "--require",
-    "--skill",
+_FOR_WORKERS = ("agent_profile", "agent_runtime", "tool_profile", "require")
+_NOT_FOR_WORKERS = (
+    "session",
+    "newest",
+    "steer_channel",
+    "max_context_tokens",
+    "kv_cache_mode",
+    *_SAMPLING,
 )
 
 
@@ -46,14 +47,13 @@ def _one_of(choices: tuple[str, ...]) -> click.Choice[str]:
 
 def _refuse(_: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is not None:
-        raise UsageError(f"Quire has no workers or skills, so leave out {option.opts[0]}.")
+        raise UsageError(f"Quire has no skills, so leave out {option.opts[0]}.")
 
 
 def _more_options(command: _F) -> _F:
     for name, kind in reversed(_SAMPLING.items()):
         command = click.option(f"--{name.replace('_', '-')}", type=kind, metavar="N")(command)
-    for flag in _LACKING:
-        command = click.option(flag, hidden=True, expose_value=False, callback=_refuse)(command)
+    command = click.option("--skill", hidden=True, expose_value=False, callback=_refuse)(command)
     return click.option("--no-skills", is_flag=True, hidden=True, expose_value=False)(command)
 
 
@@ -88,6 +88,11 @@ def _more_options(command: _F) -> _F:
     metavar="MODE",
     help="The embedded model's cache type, such as f16 or q8_0.",
 )
+@click.option("--agent", metavar="ID", help="Have this worker do it. `quire agents` lists them.")
+@click.option("--agent-profile", metavar="NAME", help="The worker's route, from the settings.")
+@click.option("--agent-runtime", metavar="NAME", help="Choose a worker's route of this runtime.")
+@click.option("--tool-profile", type=_one_of(get_args(ToolProfile)), help="Narrow its tools.")
+@click.option("--require", metavar="CAPABILITY", multiple=True, help="What its route must have.")
 @_more_options
 @click.pass_context
 def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
@@ -121,7 +126,40 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
         "api_key": ctx.find_root().params["api_key"],
     }
     json_events = flags["json_events"] or ("full" if flags["as_json"] else None)
+    _require_fitting(ctx, flags, files)
+    if flags["agent"] is not None:
+        from quire.cli.delegated import run_delegated
+
+        ctx.exit(
+            asyncio.run(run_delegated(_errand(text, flags), options, as_json=bool(json_events)))
+        )
     ctx.exit(asyncio.run(run_headless(text, files, options, json_events, flags["steer_channel"])))
+
+
+def _require_fitting(ctx: click.Context, flags: dict[str, Any], files: list[Path]) -> None:
+    has_agent = flags["agent"] is not None
+    for option in ctx.command.params:
+        value = flags.get(option.name or "")
+        is_given = not (value is None or value is False or value == ())
+        if is_given and option.name in (_NOT_FOR_WORKERS if has_agent else _FOR_WORKERS):
+            how = "does not go with" if has_agent else "needs"
+            raise UsageError(f"{option.opts[0]} {how} --agent.")
+    if has_agent and files:
+        raise UsageError("A worker takes no attachment. Name the file in the task instead.")
+
+
+def _errand(text: str, flags: dict[str, Any]) -> Errand:
+    return Errand(
+        task=text,
+        agent=flags["agent"],
+        tool_profile=flags["tool_profile"],
+        target=flags["target"],
+        model=flags["model"],
+        thinking_level=flags["thinking"],
+        profile=flags["agent_profile"],
+        runtime=flags["agent_runtime"],
+        requires=flags["require"],
+    )
 
 
 def _task(words: tuple[str, ...]) -> tuple[str, list[Path]]:

@@ -57,6 +57,10 @@ def _described(entry: entries.Entry, full: bool) -> tuple[str, str]:  # noqa: C9
             return "check", f"{'passed' if entry.passed else 'failed'}: {entry.check}"
         case entries.TurnOpened():
             return "run", entry.run
+        case entries.WorkerRan():
+            return "worker", f"{entry.agent}, run {entry.run}"
+        case entries.Settled():
+            return "settled", entry.settlement.outcome
         case entries.Snapshotted():
             return "tree", entry.tree
         case entries.TurnClosed():

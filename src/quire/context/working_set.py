@@ -122,6 +122,8 @@ class WorkingSet:
                 entries.Recalled()
                 | entries.Checked()
                 | entries.Snapshotted()
+                | entries.Settled()
+                | entries.WorkerRan()
                 | entries.Unrecognised()
             ):
                 pass

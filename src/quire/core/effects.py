@@ -45,11 +45,19 @@ class Attends(Record, frozen=True, tag="attends"):
     outward: bool = False
 
 
+class Delegates(Record, frozen=True, tag="delegates"):
+    """Starts workers, as `plan` describes. A `lone` one needs no more leave than a build does."""
+
+    plan: str
+    digest: str
+    lone: bool = False
+
+
 class Unknown(Record, frozen=True, tag="unknown"):
     """Might do anything."""
 
 
-Effect = Reads | Writes | Runs | Fetches | Attends | Unknown
+Effect = Reads | Writes | Runs | Fetches | Attends | Delegates | Unknown
 
 
 class Grant(Record, frozen=True):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from quire.core.effects import Effect, Grant
 from quire.core.messages import AssistantMessage, ToolCall, ToolMessage, Usage, UserMessage
 from quire.core.records import Record
+from quire.core.work import WorkerRun
 
 CallOutcome = Literal["ok", "error", "blocked", "interrupted"]
 TurnStatus = Literal["completed", "stopped", "cancelled", "failed"]
@@ -132,6 +133,12 @@ class JobChanged(Record, frozen=True, tag=True):
     state: str
 
 
+class WorkerChanged(Record, frozen=True, tag=True):
+    """A worker has started, taken a step or ended."""
+
+    run: WorkerRun
+
+
 class Notice(Record, frozen=True, tag=True):
     """Something that the person should know. `topic` marks what another event tells as well."""
 
@@ -172,6 +179,7 @@ Event = (
     | ToolOutput
     | ToolEnded
     | JobChanged
+    | WorkerChanged
     | Notice
     | ResultsEvicted
     | Progress

@@ -1,6 +1,6 @@
 """What it takes to run a child process, for the packages that do not own processes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +15,8 @@ class Launch(Record, frozen=True):
     """A program to run. `env` adds to the user's environment, and None takes a variable out.
 
     Programs in the project are not on the `PATH` unless `env` puts them there, so that a command
-    cannot plant a `git` for Quire to run. `timeout` is in seconds.
+    cannot plant a `git` for Quire to run. `timeout` is in seconds. A `feed` is written to its
+    input as it comes, in place of `stdin`, and its end closes that input.
     """
 
     argv: Sequence[str]
@@ -23,6 +24,7 @@ class Launch(Record, frozen=True):
     timeout: float | None = None
     env: Mapping[str, str | None] = {}
     stdin: bytes = b""
+    feed: AsyncIterable[bytes] | None = None
 
 
 class Runner(Protocol):

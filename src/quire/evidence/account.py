@@ -3,8 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from quire.core.messages import Usage
-from quire.core.text import KB
+from quire.core.text import KB, one_line
+from quire.core.work import Commission, Settlement
 from quire.evidence import receipt
 from quire.evidence.activity import Activity, Step
 from quire.evidence.redaction import Redactor
@@ -25,7 +28,10 @@ def account_of(
     usages = [step.usage for step in activity.of("model_request")]
     spent = sum(filter(None, usages), Usage())
     is_priced = all(usage and usage.cost_usd is not None for usage in usages)
-    model, changed = opened.model, closed.changed if closed else ()
+    model, changed = activity.model or opened.model, closed.changed if closed else ()
+    asked = opened.commission
+    task = asked.task if asked else activity.task or "Summarise the conversation."
+    parent = asked.parent_run if asked else None
 
     def listed(steps: Iterable[Step]) -> list[str]:
         lines = [f"{s.name} {s.label}" if s.kind == "tool_call" else s.label for s in steps]
@@ -35,12 +41,20 @@ def account_of(
         run_id=opened.run,
         quire_version=opened.quire_version,
         project=header.cwd,
-        task=redact(activity.task or "Summarise the conversation.", MAX_TASK),
+        task=redact(task, MAX_TASK),
         started_at=opened.at,
         ended_at=activity.last_at,
         identity=opened.identity,
         route=receipt.Route(model.target, model.runtime, model.name, model.window),
-        lineage=receipt.Lineage(header.id, header.parent_session, opened.previous_run, opened.run),
+        lineage=receipt.Lineage(
+            session_id=header.id,
+            parent_session_id=asked.parent_session if asked else header.parent_session,
+            previous_run_id=opened.previous_run,
+            root_run_id=parent or opened.run,
+            parent_run_id=parent,
+            attempt=asked.attempt if asked else 0,
+            depth=int(parent is not None),
+        ),
         outcome=closed.status if closed else "interrupted",
         reason=redact(closed.reason, MAX_OUTPUT) if closed and closed.reason else None,
         output=redact(activity.output, MAX_OUTPUT),
@@ -76,7 +90,14 @@ def account_of(
             for c in activity.checks[-MAX_LISTED:]
         ],
         ledger=ledger,
+        worker=_work(asked, activity.settlement, redact) if asked else None,
     )
+
+
+def _work(asked: Commission, settlement: Settlement | None, redact: Redactor) -> receipt.Work:
+    if settlement and settlement.detail:
+        settlement = replace(settlement, detail=redact(settlement.detail, MAX_OUTPUT))
+    return receipt.Work(replace(asked, task=one_line(redact(asked.task, KB), 200)), settlement)
 
 
 def _statistics(calls: Iterable[Step]) -> list[receipt.ToolStat]:

@@ -6,8 +6,10 @@ from typing import Literal
 
 from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
+from quire.core.model import ModelInfo
 from quire.core.records import Record, timestamp
 from quire.core.text import counted, one_line
+from quire.core.work import Settlement
 from quire.ledger import entries
 
 Kind = Literal["message", "model_request", "tool_call", "check", "eviction", "grant", "protection"]
@@ -37,6 +39,8 @@ class Activity:
     def __init__(self, run: Iterable[entries.Entry]) -> None:
         self.opened: entries.TurnOpened | None = None
         self.closed: entries.TurnClosed | None = None
+        self.model: ModelInfo | None = None
+        self.settlement: Settlement | None = None
         self.tree_before: str | None = None
         self.checks: list[entries.Checked] = []
         self.steps: list[Step] = []
@@ -56,6 +60,10 @@ class Activity:
                 self.opened = entry
             case entries.TurnClosed():
                 self.closed = entry
+            case entries.ModelSet():
+                self.model = entry.model
+            case entries.Settled():
+                self.settlement = entry.settlement
             case entries.Snapshotted():
                 self.tree_before = entry.tree
             case entries.Said(message=AssistantMessage() as reply):

@@ -8,7 +8,8 @@ from msgspec import Meta
 from quire.core.effects import Autonomy
 from quire.core.events import TurnStatus, Verification
 from quire.core.records import Record
-from quire.ledger.entries import Identity, Stretch
+from quire.core.work import Commission, Settlement, Stretch
+from quire.ledger.entries import Identity
 
 RunOutcome = TurnStatus | Literal["interrupted", "running"]
 """A run is `interrupted` if it was killed. One that is `running` is never signed."""
@@ -115,6 +116,13 @@ class LedgerPart(Fact, frozen=True):
     sha256: str
 
 
+class Work(Fact, frozen=True):
+    """A worker's part. The `settlement` is null if its orchestrator was killed."""
+
+    commission: Commission
+    settlement: Settlement | None
+
+
 class RunReceipt(Fact, frozen=True):
     TYPE: ClassVar[str] = "urn:quire:run:v1"
 
@@ -140,6 +148,7 @@ class RunReceipt(Fact, frozen=True):
     tree: Trees
     checks: list[Check]
     ledger: LedgerPart
+    worker: Work | None = None
 
     @property
     def subjects(self) -> dict[str, dict[str, str]]:

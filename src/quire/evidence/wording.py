@@ -30,6 +30,18 @@ def _of_run(run: RunReceipt) -> Iterator[tuple[str, str | None]]:
     yield "run", f"{run.run_id}, in session {run.lineage.session_id}"
     yield "task", one_line(run.task, 300)
     yield "outcome", ": ".join(filter(None, (run.outcome, one_line(run.reason or "", 300))))
+    if work := run.worker:
+        asked, end = work.commission, work.settlement
+        yield (
+            "worker",
+            f"{asked.agent} as {asked.role}, attempt {asked.attempt}, of batch {asked.batch}",
+        )
+        yield (
+            "settled",
+            f"{end.outcome}; {end.contract} {end.conformance}, quality {end.quality}"
+            if end
+            else None,
+        )
     yield "time", f"{run.started_at} to {run.ended_at}"
     yield "where", f"{who.user}@{who.host}:{run.project}"
     yield "job", f"{job.scheduler} {job.id}" if job else None
@@ -58,7 +70,9 @@ def _of_commit(receipt: CommitReceipt) -> Iterator[tuple[str, str | None]]:
     for run in receipt.runs:
         did = "wrote part of it" if run.authored else "checked it"
         yield "run", f"{run.run_id} ({run.model}) {did}"
-    yield from (("check", _check(check)) for check in receipt.checks)
+    yield from (
+        ("check", _check(check)) for check in filter(None, (*receipt.checks, receipt.review))
+    )
 
 
 def _check(check: Check | CommitCheck) -> str:

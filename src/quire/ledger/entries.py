@@ -7,6 +7,7 @@ from quire.core.events import CallOutcome, TurnStatus, Verification
 from quire.core.messages import AssistantMessage, ToolMessage, Usage, UserMessage
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Record
+from quire.core.work import Commission, Origin, Settlement, Stretch
 
 FORMAT_VERSION = 1
 """Raised only when an older Quire would misread a ledger. It passes over unknown kinds."""
@@ -100,6 +101,22 @@ class TurnOpened(Linked, frozen=True, tag="turnStart"):
     quire_version: str
     head: str | None = None
     previous_run: str | None = None
+    commission: Commission | None = None
+
+
+class Settled(Linked, frozen=True, tag="workerEnd"):
+    """In a worker's ledger, the orchestrator's judgement of the run."""
+
+    settlement: Settlement
+
+
+class WorkerRan(Linked, frozen=True, tag="workerRun"):
+    """In the orchestrator's ledger, a worker has ended. What it said is in its receipt."""
+
+    run: str
+    agent: str
+    origin: Origin
+    usage: Usage
 
 
 class Snapshotted(Linked, frozen=True, tag="snapshot"):
@@ -196,14 +213,6 @@ class Protected(Linked, frozen=True, tag="protectedArtifact"):
     released: bool = False
 
 
-class Stretch(Record, frozen=True):
-    """The project's tree when a command started, at the time `since`, and when it ended."""
-
-    since: str
-    before: str
-    after: str
-
-
 class Checked(Linked, frozen=True, tag="check"):
     """A check ran to its end."""
 
@@ -241,6 +250,8 @@ Known = (
     | AutonomySet
     | TurnOpened
     | Snapshotted
+    | Settled
+    | WorkerRan
     | Said
     | ToolReturned
     | Evicted

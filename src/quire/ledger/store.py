@@ -11,6 +11,7 @@ from quire.ledger.reader import LedgerReader
 from quire.settings.paths import project_key
 
 LEDGER_NAME = "current.jsonl"
+WORKERS = "workers"
 
 
 class SessionStore(Record, frozen=True):
@@ -18,10 +19,14 @@ class SessionStore(Record, frozen=True):
 
     folder: Path
 
-    def create(self, project: Path) -> Path:
-        """Start an empty session and return the path of its ledger."""
-        header = Header(FORMAT_VERSION, new_id(), now(), str(project), VERSION)
-        return self._write(self.folder / project_key(project), header, ())
+    def create(self, project: Path, *, for_worker: bool = False, name: str = "") -> Path:
+        """Start an empty session and return the path of its ledger.
+
+        Workers' are kept apart, so that no project lists or continues one.
+        """
+        header = Header(FORMAT_VERSION, name or new_id(), now(), str(project), VERSION)
+        shelf = WORKERS if for_worker else project_key(project)
+        return self._write(self.folder / shelf, header, ())
 
     def fork(self, source: LedgerReader, entry: str | None = None) -> Path:
         """Copy the branch that ends at `entry`, by default the active one, to a new session."""

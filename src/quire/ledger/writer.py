@@ -35,6 +35,10 @@ class Ledger(LedgerReader):
         """Add an entry at the end of the active branch and return it with its id."""
         return self._write(entry, self.leaf)
 
+    def copy(self, entry: _E) -> _E:
+        """Add an entry of another ledger under its own id, by which later ones refer to it."""
+        return self._write(entry, self.leaf, entry.id)
+
     def branch_from(self, entry_id: str) -> None:
         """Make an earlier entry the end of the active branch. Nothing is removed."""
         self._write(Branched(left=self.leaf), self.lineage(entry_id)[-1])
@@ -49,9 +53,9 @@ class Ledger(LedgerReader):
     def close(self) -> None:
         self._held.close()
 
-    def _write(self, entry: _E, parent: str | None) -> _E:
-        while (entry_id := new_id()) in self.places:
-            pass
+    def _write(self, entry: _E, parent: str | None, entry_id: str = "") -> _E:
+        while not entry_id or entry_id in self.places:
+            entry_id = new_id()
         entry = replace(entry, id=entry_id, parent=parent, at=now())
         line = to_json(entry) + b"\n"
         try:

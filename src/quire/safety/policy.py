@@ -88,6 +88,9 @@ def _concerns(tool: str, effect: Effect, policy: Policy) -> Iterator[Concern]:
         case does.Attends():
             action = "outward" if effect.outward else "read"
             yield Concern("matrix", action, "", "an outward-facing question", grants=by_name)
+        case does.Delegates():
+            action = "recognised" if effect.lone else "execute"
+            yield Concern("matrix", action, "", f"dispatching {effect.plan}", grants=by_name)
         case does.Unknown():
             what = "a tool that does not declare its effects"
             yield Concern("matrix", "unknown", "", what, grants=by_name)

@@ -36,22 +36,14 @@ SECTIONS: dict[str, Schema] = {
 KEYS = frozenset(
     {
         "background.thinkingLevel",
-        "budget.concurrency",
         "compaction.excludeLastTurns",
         "compaction.model",
         "compaction.systemPrompt",
-        "guardrails.workerToolCallCap",
         "guardrails.maxDispatchRuns",
         "guardrails.internalDispatchTimeoutMs",
         "targets.auth.oauthProfile",
         "targets.gateway",
         "targets.lmstudio",
-        "workers.agentBindings",
-        "workers.default.thinkingLevel",
-        "workers.escalation",
-        "workers.maxRetries",
-        "workers.onPermission",
-        "workers.resilienceCooldownMs",
         *(
             f"targets.capabilities.{name}"
             for name in (

@@ -70,6 +70,10 @@ class Paths(Record, frozen=True):
         return self.state / "commits"
 
     @property
+    def batches(self) -> Path:
+        return self.state / "batches"
+
+    @property
     def run_index(self) -> Path:
         return self.state / "runs.jsonl"
 

@@ -84,17 +84,17 @@ class Profile(Role, frozen=True):
 
 
 class Escalation(Section, frozen=True):
-    timeout_ms: Count | None = None
-    fallback: str | None = None
+    timeout_ms: Count = 120_000
+    fallback: Literal["deny", "fail"] = "deny"
 
 
 class Workers(Section, frozen=True):
     default: Role = Role()
     profiles: dict[str, Profile] = {}
-    agent_bindings: dict[str, Any] = {}
-    max_retries: Count | None = None
-    on_permission: str | None = None
-    resilience_cooldown_ms: Count | None = None
+    agent_bindings: dict[str, str] = {}
+    max_retries: Count = 2
+    on_permission: Literal["deny", "fail", "escalate"] = "deny"
+    resilience_cooldown_ms: Count = 15_000
     escalation: Escalation = Escalation()
 
 
@@ -158,7 +158,7 @@ class UndoSettings(Section, frozen=True):
 
 class Budget(Section, frozen=True):
     session_ceiling_usd: Dollars = 5
-    concurrency: int | str = "auto"
+    concurrency: Positive | Literal["auto"] = "auto"
 
 
 class Web(Section, frozen=True):

@@ -11,6 +11,7 @@ from quire.app.screen import Shares, Table, View
 from quire.core import events
 from quire.core.messages import AssistantMessage, Image, Thinking, UserMessage
 from quire.core.text import counted
+from quire.core.work import WorkerRun
 from quire.tui.drawings import drawn, marked, verbatim
 from quire.tui.ink import line_of, styled
 from quire.tui.prose import Prose
@@ -51,7 +52,7 @@ class Transcript:
                 self._last_kind = ""
             self.add(partial(drawn, view), "view")
 
-    def __call__(self, event: events.Event) -> None:
+    def __call__(self, event: events.Event) -> None:  # noqa: C901 (one case for each event)
         match event:
             case events.ThinkingDelta():
                 self.thinking += event.text
@@ -66,6 +67,8 @@ class Transcript:
             case events.ToolEnded():
                 self.rows.append(Row.of(event))
                 self.show_call(event, unfolded=self.unfolds_tools)
+            case events.WorkerChanged():
+                self._show_worker(event.run)
             case events.ResultsEvicted():
                 self._show_evicted(event.reasons)
             case events.Notice(topic=None):
@@ -151,6 +154,13 @@ class Transcript:
         ]
         if files:
             self._scrollback.add(lambda width: verbatim(f"with {', '.join(files)}", width, "quiet"))
+
+    def _show_worker(self, run: WorkerRun) -> None:
+        from quire.tui.workers import block
+
+        if run.settlement:
+            is_open = self.unfolds_tools or run.commission.origin == "user"
+            self.add(partial(block, run, run.settlement, unfolded=is_open))
 
     def _show_evicted(self, reasons: dict[str, str]) -> None:
         """A row that has been printed cannot be changed, so it is printed again with its tag."""

@@ -4,7 +4,8 @@ import asyncio
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterable
+from contextlib import closing, suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -41,7 +42,7 @@ class Processes:
                     *launch.argv,
                     cwd=launch.cwd,
                     env={name: value for name, value in wanted.items() if value is not None},
-                    stdin=subprocess.PIPE if launch.stdin else subprocess.DEVNULL,
+                    stdin=subprocess.PIPE if launch.stdin or launch.feed else subprocess.DEVNULL,
                     stdout=pipes[0].child_end,
                     stderr=pipes[-1].child_end,
                     start_new_session=True,
@@ -52,8 +53,7 @@ class Processes:
             sessions.append(process.pid)
             self._tell_reaper(f"{process.pid}\n")
             async with asyncio.timeout(launch.timeout):
-                await process.communicate(launch.stdin or None)
-                return await process.wait()
+                return await _attended(process, launch)
         except (TimeoutError, asyncio.CancelledError):
             await asyncio.to_thread(reaper.sweep, mark, sessions)
             if process:
@@ -91,6 +91,25 @@ class Processes:
         assert self._reaper.stdin is not None
         with suppress(BrokenPipeError):
             self._reaper.stdin.write(line.encode())
+
+
+async def _attended(process: asyncio.subprocess.Process, launch: Launch) -> int:
+    if launch.feed is None or process.stdin is None:
+        await process.communicate(launch.stdin or None)
+        return await process.wait()
+    feeding = asyncio.create_task(_feed(process.stdin, launch.feed))
+    try:
+        return await process.wait()
+    finally:
+        feeding.cancel()
+        process.stdin.close()
+
+
+async def _feed(stdin: asyncio.StreamWriter, feed: AsyncIterable[bytes]) -> None:
+    with suppress(ConnectionError), closing(stdin):
+        async for piece in feed:
+            stdin.write(piece)
+            await stdin.drain()
 
 
 class _Pipe:

@@ -21,6 +21,8 @@ def remark_on(entry: entries.Entry, before: WorkingSet) -> Remark | None:  # noq
             return Remark(f"Check failed: {entry.check}", "bad")
         case entries.TurnClosed():
             return _ending(entry)
+        case entries.WorkerRan():
+            return Remark(f"The worker {entry.agent} ended run {entry.run}.")
         case entries.Recalled():
             return Remark(f"Recalled {entry.ref}: {entry.tokens_readmitted:,} tokens")
         case entries.Granted():
@@ -36,6 +38,7 @@ def remark_on(entry: entries.Entry, before: WorkingSet) -> Remark | None:  # noq
             entries.PromptSet()
             | entries.TurnOpened()
             | entries.Snapshotted()
+            | entries.Settled()
             | entries.Said()
             | entries.ToolReturned()
             | entries.Evicted()

@@ -12,7 +12,7 @@ from typing import Literal
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.ledger.lock import WriterLock
-from quire.ledger.store import LEDGER_NAME
+from quire.ledger.store import LEDGER_NAME, WORKERS
 from quire.models.embedded.catalog import CATALOG
 from quire.settings import safety_file
 from quire.settings.paths import Paths
@@ -53,7 +53,7 @@ def _shelves(paths: Paths) -> list[Shelf]:
     models = rf"\.lock|({'|'.join(map(re.escape, CATALOG))})\.(gguf|partial)"
     days = r"\d{4}-\d\d-\d\d\.jsonl"
     return [
-        Shelf("state", "sessions", paths.sessions, (_HASH, "[a-z0-9]{8}")),
+        Shelf("state", "sessions", paths.sessions, (f"{_HASH}|{WORKERS}", "[a-z0-9]{8}")),
         Shelf("state", "images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
         Shelf("state", "audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
         Shelf("state", "snapshots for undo", paths.state / "snapshots", (_HASH,)),
@@ -61,6 +61,7 @@ def _shelves(paths: Paths) -> list[Shelf]:
         Shelf("state", "receipts", paths.receipts, (_RUN,)),
         Shelf("state", "runs without a receipt yet", paths.running, (_RUN,)),
         Shelf("state", "receipts of commits", paths.commit_receipts, (r"[0-9a-f]{64}\.json",)),
+        Shelf("state", "batches of workers", paths.batches, (r"[a-z0-9]{8}\.json",)),
         Shelf("state", "index of runs", paths.run_index),
         Shelf("state", "trace", paths.trace),
         Shelf("state", "git hooks", paths.git_hooks, (_HASH,)),

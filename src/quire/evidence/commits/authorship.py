@@ -40,7 +40,7 @@ class Authorship:
     def _undone(self, store: Store) -> set[str]:
         """Return the trees that only undone turns have left."""
         if store.root not in self._undone_trees:
-            logs = (log for log in read_logs(store) if log.marks)
+            logs = (log for log in read_logs(store) if log.marks and not log.begun.covered)
             is_undone = {log.marks[-1].snapshot.tree: log.is_undone for log in logs}
             self._undone_trees[store.root] = set(filter(is_undone.get, is_undone))
         return self._undone_trees[store.root]

@@ -15,7 +15,7 @@ from quire.evidence.commits.repository import Repository
 from quire.evidence.envelope import BadReceiptError
 from quire.evidence.index import read_receipt, receipt_path
 from quire.evidence.keys import trusted_signers
-from quire.evidence.receipt import RunReceipt
+from quire.evidence.receipt import Check, RunReceipt
 from quire.evidence.redaction import without_assignments
 from quire.settings.schema import UndoSettings
 from quire.workspace.snapshots.store import SnapshotError, Store
@@ -27,6 +27,7 @@ MOST_CHECKS = 50
 class Backing(Record, frozen=True):
     runs: list[Contribution]
     checks: list[CommitCheck]
+    review: CommitCheck | None
 
     @property
     def authored(self) -> bool:
@@ -44,22 +45,33 @@ async def backing_for(runs: Runs, repository: Repository, base: str, tree: str) 
     freshness = await Freshness.of(repository, tree, changed)
     contributions: list[Contribution] = []
     checks: dict[str, CommitCheck] = {}
-    room = MOST_CHECKS
+    room, review = MOST_CHECKS, None
     for run, digest in islice(_receipts(runs, repository.top), MOST_RUNS):
         store = Store(runs.paths, Path(run.project), repository.runner, UndoSettings())
         authored = False
         with suppress(SnapshotError, OSError):
             authored = await authorship.includes(run, store)
+            review = review or await _review(run, freshness, store)
             for each in run.checks[::-1][:room]:
                 room -= each.check not in checks
                 if each.check not in checks and await freshness.holds(each, store):
                     name = _public(runs.redact(each.check), repository.top)
                     result = each.passed, each.exit_code, each.at
                     checks[each.check] = CommitCheck(run.run_id, name, *result)
-        if authored or any(check.run_id == run.run_id for check in checks.values()):
+        if authored or any(c and c.run_id == run.run_id for c in (review, *checks.values())):
             model = _public(run.route.model, repository.top)
             contributions.append(Contribution(run.run_id, digest, model, authored))
-    return Backing(contributions, list(checks.values()))
+    return Backing(contributions, list(checks.values()), review)
+
+
+async def _review(run: RunReceipt, freshness: Freshness, store: Store) -> CommitCheck | None:
+    """Return the verdict of a run that reviewed exactly the tree."""
+    end = run.worker.settlement if run.worker else None
+    if not (end and end.outcome == "succeeded"):
+        return None
+    check = Check("review", end.quality != "fail", None, run.ended_at, end.reviewed)
+    is_fresh = await freshness.holds(check, store)
+    return CommitCheck(run.run_id, check.check, check.passed, None, check.at) if is_fresh else None
 
 
 def _public(text: str, top: Path) -> str:

@@ -37,6 +37,7 @@ class CommitReceipt(Fact, frozen=True):
     trailers: list[str]
     runs: list[Contribution]
     checks: list[CommitCheck]
+    review: CommitCheck | None = None
 
     @property
     def subjects(self) -> dict[str, dict[str, str]]:

@@ -126,7 +126,10 @@ class Seam:
         repository = self._repository
         backing = await backing_for(runs, repository, base, tree)
         roles = trailers.roles_for(
-            self._attribution, authored=backing.authored, tested=backing.tested
+            self._attribution,
+            authored=backing.authored,
+            tested=backing.tested,
+            reviewed=bool(backing.review and backing.review.passed),
         )
         # A role that is founded stays as the user spelled it, if it is among the trailers.
         present = trailers.claims_in("\n".join(await repository.trailers(message)))
@@ -134,7 +137,9 @@ class Seam:
         message = trailers.without_unfounded(message, roles if is_in_place else ())
         message = await repository.with_trailers(message, trailers.role_trailers(roles))
         listed = await repository.trailers(message)
-        receipt = CommitReceipt(VERSION, now(), tree, listed, backing.runs, backing.checks)
+        receipt = CommitReceipt(
+            VERSION, now(), tree, listed, backing.runs, backing.checks, backing.review
+        )
         envelope, signed = sign(receipt, signing_key(self._paths))
         message = await repository.with_trailers(
             message, [trailers.evidence_trailer(signed.digest)]

@@ -16,11 +16,13 @@ _ROLE = rf"({'|'.join(get_args(Role))})[ \t]*:[ \t]*{re.escape(IDENTITY)}"
 _OWN = rf"(?im)^[ \t]*(?:{_ROLE}|{EVIDENCE}[ \t]*:).*(?:\n|\Z)"
 
 
-def roles_for(attribution: Attribution, *, authored: bool, tested: bool = False) -> list[Role]:
-    """`Reviewed-by` needs an independent reviewer, which no run has."""
+def roles_for(
+    attribution: Attribution, *, authored: bool, tested: bool = False, reviewed: bool = False
+) -> list[Role]:
     held: dict[Role, bool] = {
         "Assisted-by": authored,
         "Tested-by": tested,
+        "Reviewed-by": reviewed,
         "Co-authored-by": authored and attribution.co_author,
     }
     return [role for role, holds in held.items() if holds]

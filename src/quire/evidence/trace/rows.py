@@ -11,7 +11,6 @@ from quire.evidence.receipt import RunReceipt
 
 Row = dict[str, Any]
 
-_AGENT = "main"
 _STATUSES = {"running": "running", "completed": "success"}
 
 
@@ -26,10 +25,10 @@ def rows_of(run: RunReceipt, digest: str | None, steps: Sequence[Step]) -> dict[
         "cache_read_tokens": tokens.cache_read,
         "total_cost_usd": run.cost_usd,
     }
-    about = {"agent": _AGENT, "runtime": route.runtime, "model": route.model}
+    about = {"agent": _agent(run), "runtime": route.runtime, "model": route.model}
     about["session_id"] = run.lineage.session_id
     whole = {
-        "assignment_id": "session",
+        "assignment_id": run.worker.commission.assignment if run.worker else "session",
         "project": run.project,
         "request": run.task,
         "outcome": run.outcome,
@@ -44,7 +43,7 @@ def rows_of(run: RunReceipt, digest: str | None, steps: Sequence[Step]) -> dict[
         "seq": 1,
         "name": "turn",
         "kind": "agent",
-        "owner": _AGENT,
+        "owner": _agent(run),
         "attempt": run.lineage.attempt,
         "error": run.reason,
         "input_tokens": tokens.input,
@@ -54,7 +53,7 @@ def rows_of(run: RunReceipt, digest: str | None, steps: Sequence[Step]) -> dict[
     }
     context = next((step.usage.prompt for step in reversed(steps) if step.usage), None)
     output = {
-        "agent": _AGENT,
+        "agent": _agent(run),
         "output_type": "text",
         "payload_json": _json(run.output),
         "valid": run.outcome == "completed",
@@ -102,7 +101,7 @@ def _events(run: RunReceipt, steps: Sequence[Step], is_running: bool) -> Iterato
 
 def _processes(run: RunReceipt, steps: Sequence[Step], times: Row) -> Iterator[Row]:
     """A command's own process id is not recorded: in the sandbox it means nothing."""
-    own = {"seq": 0, "kind": "agent", "name": _AGENT, "pid": run.identity.pid}
+    own = {"seq": 0, "kind": "agent", "name": _agent(run), "pid": run.identity.pid}
     yield own | times | {"host": run.identity.host, "command": None, "command_digest": None}
     for seq, step in enumerate(steps, start=1):
         if step.command and step.outcome != "blocked":
@@ -117,6 +116,10 @@ def _processes(run: RunReceipt, steps: Sequence[Step], times: Row) -> Iterator[R
                 "command": step.command,
                 "command_digest": hashlib.sha256(step.command.encode()).hexdigest(),
             }
+
+
+def _agent(run: RunReceipt) -> str:
+    return run.worker.commission.agent if run.worker else "main"
 
 
 def _call(step: Step) -> str:

@@ -37,7 +37,7 @@ class TurnChanges(Record, frozen=True):
 class History:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.logs = read_logs(store)
+        self.logs = [log for log in read_logs(store) if not log.begun.covered]
 
     async def turns(self) -> list[TurnChanges]:
         """Return those that changed anything, newest first."""

@@ -18,7 +18,7 @@ Activity = Literal["idle", "busy", "jobs", "shared"]
 
 
 class Begun(Record, frozen=True, tag="turn", tag_field="kind"):
-    """The first line."""
+    """The first line. A `covered` turn is a worker's, and is undone with its orchestrator's."""
 
     version: int
     id: str
@@ -26,6 +26,7 @@ class Begun(Record, frozen=True, tag="turn", tag_field="kind"):
     task: str
     owner: str
     at: str
+    covered: bool = False
 
 
 class Mark(Record, frozen=True, tag="mark", tag_field="kind"):
@@ -69,8 +70,10 @@ class TurnLog:
         self.path, self.lines, self.begun = path, lines, lines[0]
 
     @classmethod
-    def begin(cls, store: Store, turn: str, session: str, task: str, owner: str) -> "TurnLog":
-        begun = Begun(FORMAT_VERSION, turn, session, task, owner, now())
+    def begin(
+        cls, store: Store, turn: str, session: str, task: str, owner: str, covered: bool = False
+    ) -> "TurnLog":
+        begun = Begun(FORMAT_VERSION, turn, session, task, owner, now(), covered)
         path = store.folder / "turns" / f"{begun.at.replace(':', '')}-{turn}.jsonl"
         path.write_bytes(encoded(begun))
         return cls(path, [begun])

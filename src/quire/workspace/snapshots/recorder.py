@@ -30,7 +30,10 @@ class Recorder:
     command comes before it is done, it serves as that command's snapshot too.
     """
 
-    def __init__(self, store: Store, session: str, task: str, emit: Listener) -> None:
+    def __init__(
+        self, store: Store, session: str, task: str, emit: Listener, covered: bool = False
+    ) -> None:
+        self._covered = covered
         self.log: TurnLog | None = None
         self._store, self._session, self._emit = store, session, emit
         self._scanner = Scanner(store)
@@ -167,7 +170,9 @@ class Recorder:
     def _append(self, mark: Mark) -> None:
         if self.log is None:
             task = one_line(self._task, 200)
-            self.log = TurnLog.begin(self._store, new_id(), self._session, task, this_process())
+            self.log = TurnLog.begin(
+                self._store, new_id(), self._session, task, this_process(), self._covered
+            )
             self._heartbeat = asyncio.create_task(_keep_touching(self.log))
         self.log.append(mark)
 

@@ -1,0 +1,173 @@
+"""/run, /agents, /share, the board of workers, and their lines above the composer."""
+
+import asyncio
+import re
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from quire.app.desk import Desk
+from quire.app.registry import Key, Panel, command, gauge
+from quire.app.screen import Choice, Table, Tone, Words
+from quire.core.errors import UsageError
+from quire.core.schema import MisfitError, fit, schema_of, validated
+from quire.core.text import did_you_mean, one_line
+from quire.core.work import WorkerRun
+from quire.fleet.request import Errand
+from quire.ledger.entries import WorkerRan
+
+if TYPE_CHECKING:
+    from quire.fleet.crew import Crew
+
+_FLAGS = {
+    "--agent-profile": "profile",
+    "--runtime": "runtime",
+    "--target": "target",
+    "--model": "model",
+    "--thinking": "thinking_level",
+    "--tool-profile": "tool_profile",
+    "--require": "requires",
+    "--share": "",
+}
+_MOST_LIVE = 5
+
+
+@command("run [flags] agent task", anytime=True)
+async def run(desk: Desk, argument: str) -> None:
+    """Start a worker. The model learns of its result only with --share or /share."""
+    errand, shares = _parsed(argument)
+    session, batch = desk.session, _crew(desk).start_for_user(errand)
+    await asyncio.wait([batch.task])
+    if batch.record.failed:
+        desk.screen.show(Words(batch.record.conclusion, "bad"))
+    ended = (each.last for each in batch.assignments.values())
+    for each in filter(None, ended) if shares and desk.session is session else ():
+        _share(desk, each)
+
+
+@command("agents", anytime=True)
+async def agents(desk: Desk, _: str) -> None:
+    """List the agents that /run can start."""
+    recipes = _crew(desk).recipes().all.values()
+    desk.screen.show(Table("Agents", [(r.id, r.description) for r in recipes if r.is_for_users]))
+
+
+@command("share [run]", anytime=True)
+async def share(desk: Desk, name: str) -> None:
+    """Give the model a worker's result, by default that of the last one that you started."""
+    from quire.app.past_workers import past_run
+
+    start, branch = name.strip().lower(), desk.session.insides.journal.ledger.branch()
+    ran = (entry for entry in branch if isinstance(entry, WorkerRan))
+    found = [e.run for e in ran if (e.run.startswith(start) if start else e.origin == "user")]
+    if not found or (start and found[1:]):
+        raise UsageError("Name one worker that has ended in this conversation. Alt+W lists them.")
+    if (past := past_run(_crew(desk).host.paths, found[-1])) is None:
+        raise UsageError(f"Run {found[-1]} cannot be shared: receipt unavailable.")
+    _share(desk, past)
+
+
+@command("workers", anytime=True, keys=[Key("dispatchBoard.toggle", "alt+w", "Show the workers")])
+async def workers(desk: Desk, _: str) -> None:
+    """List this session's workers, and steer or cancel one."""
+    from quire.fleet.reports import heading, run_report, tool_line
+
+    crew = _crew(desk)
+    if not crew.runs:
+        return desk.screen.show(Words("No worker has run yet. /run starts one.", "quiet"))
+    rows = [Choice(r.id, heading(r), _progress(r), tool_line(r)) for r in reversed(crew.runs)]
+    if (name := await desk.screen.pick("Workers", rows)) is None:
+        return None
+    assignment = crew.find(name)
+    actions = [Choice(each.lower(), each) for each in ("Steer", "Cancel", "Show")]
+    action = "show" if assignment.is_over else await desk.screen.pick(f"Run {name}", actions)
+    if action == "steer" and (text := await desk.screen.enter("Tell the worker")):
+        assignment.guide(text)
+    elif action == "cancel":
+        assignment.cancel()
+    elif action == "show" and assignment.last:
+        desk.screen.show(Words(run_report(assignment.last)))
+    return None
+
+
+@command(
+    "background", anytime=True, keys=[Key("dispatch.background", "alt+s", "Let workers run on")]
+)
+async def background(desk: Desk, _: str) -> None:
+    """Let the model go on while the workers that it waits for keep running."""
+    if not _crew(desk).detach():
+        desk.screen.show(Words("The model is waiting for no worker.", "quiet"))
+
+
+@gauge(rank=2, place=65)
+def fleet(desk: Desk) -> Words | None:
+    counts = Counter(each.commission.origin for each in _running(desk))
+    if len(counts) > 1:
+        return Words(f"◇{counts['user']} ◆{counts['agent']}", "accent")
+    return Words(f"fleet {counts.total()}", "accent") if counts else None
+
+
+def _live_lines(desk: Desk) -> list[Words]:
+    if not (running := _running(desk)):
+        return []
+    from quire.fleet.reports import heading
+
+    lines = []
+    for each in running[:_MOST_LIVE]:
+        tone: Tone = (
+            "bad" if each.context >= 0.95 else "warning" if each.context >= 0.8 else "quiet"
+        )
+        doing = one_line(" ".join([*each.tools[-1:], each.answer]), 60)
+        lines.append(Words(" · ".join(filter(None, (heading(each), _progress(each), doing))), tone))
+    return lines + [Words(f"and {len(running) - _MOST_LIVE} more", "quiet")] * bool(
+        running[_MOST_LIVE:]
+    )
+
+
+live = Panel(_live_lines)
+
+
+def _progress(run: WorkerRun) -> str:
+    return run.state if run.settlement else f"running, context {run.context:.0%}"
+
+
+def _running(desk: Desk) -> list[WorkerRun]:
+    crew = desk.session.insides.crew
+    return [each for each in crew.made.runs if not each.settlement] if crew and crew.made else []
+
+
+def _crew(desk: Desk) -> "Crew":
+    crew = desk.session.insides.crew
+    assert crew
+    return crew()
+
+
+def _share(desk: Desk, run: WorkerRun) -> None:
+    from quire.fleet.reports import MAX_SHOWN
+
+    about = f"[worker result] {run.commission.agent} · run {run.id} · {run.state}"
+    note = f"{about} · shared by the operator\n{run.answer[:MAX_SHOWN]}"
+    desk.later(f"/share {run.id}", partial(desk.ask, note, attaches=False))
+
+
+def _parsed(argument: str) -> tuple[Errand, bool]:
+    values: dict[str, Any] = {"requires": []}
+    shares, rest = False, argument.strip()
+    while found := re.match(r"(--share)\s+|(--[\w-]+)[=\s]\s*(\S+)\s*", rest):
+        flag, rest = found[1] or found[2], rest[found.end() :]
+        if flag not in _FLAGS:
+            raise UsageError(f"/run has no flag {flag}. {did_you_mean(flag, _FLAGS)}")
+        shares |= flag == "--share"
+        if flag != "--share":
+            values[_FLAGS[flag]] = (
+                [*values["requires"], found[3]] if flag == "--require" else found[3]
+            )
+    if len(words := rest.split(maxsplit=1)) < 2:
+        raise UsageError("Give an agent and a task, as in: /run tester Cover the parser")
+    try:
+        given = fit(
+            values | {"agent": words[0], "task": words[1]}, schema_of(Errand), convert=False
+        )
+        return validated(given, Errand), shares
+    except MisfitError as error:
+        raise UsageError(str(error)) from None

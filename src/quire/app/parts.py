@@ -1,0 +1,92 @@
+"""The parts of a session, wired in the same way for a user's and for a worker's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from quire.agent.broadcast import Broadcast
+from quire.agent.finish import Finish
+from quire.agent.gate import Gate
+from quire.agent.inbox import Inbox
+from quire.agent.journal import Journal
+from quire.agent.notary import Notary
+from quire.agent.session import Session
+from quire.agent.setup import Kit, Setup
+from quire.agent.warden import Warden
+from quire.agent.workbench import Workbench
+from quire.app.setups import LiveSetups
+from quire.app.toolbox import kit_for
+from quire.core.process import Runner
+from quire.core.tool import Tool
+from quire.fleet.lazy import LazyCrew
+from quire.ledger.store import SessionStore
+from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.tools.dispatch import dispatch_tool
+from quire.tools.monitor import monitor_tool, steer_tool
+from quire.workspace.jobs import Jobs
+
+
+class Parts:
+    def __init__(
+        self,
+        paths: Paths,
+        journal: Journal,
+        workbench: Workbench,
+        events: Broadcast,
+        *,
+        attended: bool,
+    ) -> None:
+        self.paths, self.journal, self.workbench, self.events = paths, journal, workbench, events
+        self.inbox, self.finish = Inbox(events, attended=attended), Finish(workbench, journal)
+        self._jobs = Jobs(self.finish, self.inbox.post, events)
+
+    def kit(self, setup: Setup, own: Sequence[Tool] = (), more: Sequence[Tool] = ()) -> Kit:
+        """Unlike the caller's `own`, the `more` tools are left out for a small window."""
+        return kit_for(
+            setup,
+            workbench=self.workbench,
+            jobs=self._jobs,
+            finish=self.finish,
+            inbox=self.inbox,
+            own=own,
+            more=more,
+        )
+
+    def session(
+        self,
+        setups: LiveSetups,
+        equip: Callable[[Setup], Kit],
+        notary: Notary | None = None,
+        crew: LazyCrew | None = None,
+    ) -> Session:
+        journal, inbox, workbench = self.journal, self.inbox, self.workbench
+        warden = Warden(journal, inbox, workbench, self.paths.audit)
+        gate = Gate({}, journal, inbox, warden, workbench, self.finish, self.paths.blobs)
+        store = SessionStore(self.paths.sessions)
+        return Session(
+            setups.latest, setups, equip, gate, self._jobs, store, self.events, notary, crew
+        )
+
+
+def delegation_tools(parts: Parts, crew: LazyCrew) -> list[Tool]:
+    waiting, receipt = parts.finish.waiting, partial(_receipt_text, parts.paths)
+    return [dispatch_tool(crew, waiting), monitor_tool(crew, waiting, receipt), steer_tool(crew)]
+
+
+async def clear_after_crashes(paths: Paths, runner: Runner, root: Path) -> None:
+    """Remove the worktrees of a contest whose orchestrator was killed."""
+    if any((root / PROJECT_FOLDER).glob("worktrees/*/owner")):
+        from quire.fleet.worktrees import abandoned_groups, remove_group
+
+        for group in abandoned_groups(root):
+            await remove_group(paths, runner, root, group)
+
+
+def _receipt_text(paths: Paths, name: str) -> str:
+    from quire.evidence.archive import Runs
+    from quire.evidence.verifying import verify_file
+    from quire.evidence.wording import receipt_rows
+
+    verdict = verify_file(paths, Runs(paths).find(name))
+    rows = receipt_rows(verdict.receipt) if verdict.receipt else []
+    return "\n".join([*verdict.faults, *(f"{label}: {text}" for label, text in rows)])

@@ -1,0 +1,51 @@
+"""`quire agents`, and the hidden `quire worker`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from quire.cli.output import complain_of, json_option, show, show_json, table
+from quire.core.errors import UsageError
+from quire.settings.paths import Paths
+
+
+@click.command()
+@click.option("--all", "everything", is_flag=True, help="Include those that only the model starts.")
+@json_option
+def agents(everything: bool, as_json: bool) -> None:
+    """List the agents that a worker can be.
+
+    \b
+    Example:
+      quire agents
+    """
+    from quire.fleet.recipes import Recipes
+
+    recipes = Recipes(Paths.from_environment(), Path.cwd())
+    complain_of(recipes.faults)
+    listed = [each for each in recipes.all.values() if everything or each.is_for_users]
+    if as_json:
+        return show_json({"agents": listed})
+    rows = [[each.id, each.source, each.capability_class, each.description] for each in listed]
+    return show(table([["AGENT", "FROM", "CLASS", "DESCRIPTION"], *rows]))
+
+
+@click.command(hidden=True)
+@click.pass_context
+def worker(ctx: click.Context) -> None:
+    """Serve an orchestrator over the standard streams. Quire starts this itself.
+
+    \b
+    Example:
+      quire run --agent coder "Fix the build"
+    """
+    import asyncio
+
+    from quire.app.worker import serve
+
+    if sys.stdin is None or (
+        not Path("/dev/stdin").is_fifo() and not Path("/dev/stdin").is_socket()
+    ):
+        raise UsageError('Quire starts this itself. Use: quire run --agent coder "task"')
+    ctx.exit(asyncio.run(serve()))

@@ -1,0 +1,55 @@
+"""`quire run --agent`: one worker in place of the main agent."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quire.app.hosting import open_crew
+from quire.cli.headless import Stopper
+from quire.cli.json_events import worker_fields
+from quire.cli.output import complain, show, show_json
+from quire.core.errors import QuireError
+from quire.core.events import Event, Notice, WorkerChanged
+from quire.fleet.reports import run_line
+from quire.fleet.request import Errand
+from quire.settings.layers import load_configuration
+from quire.settings.paths import Paths
+
+
+async def run_delegated(errand: Errand, options: Mapping[str, Any], *, as_json: bool) -> int:
+    """Run the worker, print its answer, and return the exit status."""
+    stopper, paths, root = Stopper(), Paths.from_environment(), Path.cwd()
+    configuration = load_configuration(paths, root)
+    configuration.override(
+        {"autonomy": options["autonomy"]} if options["autonomy"] else {}, "a flag"
+    )
+
+    def report(event: Event) -> None:
+        if isinstance(event, Notice):
+            complain(event.text)
+        elif isinstance(event, WorkerChanged) and as_json:
+            show_json({"type": "worker", **worker_fields(event.run)})
+        elif isinstance(event, WorkerChanged) and (end := event.run.settlement):
+            complain("\n".join(filter(None, (run_line(event.run), end.detail))))
+
+    for warning in configuration.warnings:
+        complain(warning)
+    try:
+        async with open_crew(
+            paths, root, configuration.settings, options["api_key"], report
+        ) as crew:
+            batch = crew.start_for_user(errand)
+            await crew.attend(batch)
+    except asyncio.CancelledError:
+        return stopper.status(None)
+    if not crew.runs:
+        raise QuireError(batch.record.conclusion)
+    (run,) = crew.runs
+    if run.answer and not as_json:
+        show(run.answer.strip())
+    return (
+        2
+        if run.settlement and run.settlement.code == "bad_setup"
+        else int(run.state != "succeeded")
+    )

@@ -1,0 +1,107 @@
+"""A worker's run, in the terms that its ledger, its receipt and the front ends share."""
+
+from typing import Literal
+
+from quire.core.messages import Usage
+from quire.core.records import Record
+
+Origin = Literal["user", "agent"]
+"""Who asked: the operator, or the model through a tool."""
+Role = Literal["builder", "reviewer", "judge", "researcher", "verifier"]
+WorkerOutcome = Literal[
+    "succeeded", "canceled", "denied_by_policy", "failed", "timed_out", "stalled", "spawn_failed"
+]
+Quality = Literal["pass", "fail", "unmeasured"]
+
+
+class Stretch(Record, frozen=True):
+    """The project's tree when a check or a review began, at the time `since`, and at its end."""
+
+    since: str
+    before: str
+    after: str
+
+
+class Sized(Record, frozen=True):
+    """Text of which only the size and the hash are kept."""
+
+    bytes: int
+    sha256: str
+
+
+class Commission(Record, frozen=True, omit_defaults=False):
+    """What the orchestrator asked for. No part of it comes from the worker.
+
+    `subjects` are the earlier runs that it was told of, each with the digest of its receipt.
+    """
+
+    agent: str
+    role: Role
+    origin: Origin
+    task: str
+    assignment: str
+    batch: str
+    topology: str
+    plan: str
+    step: str
+    attempt: int
+    parent_session: str | None
+    parent_run: str | None
+    briefing: Sized | None
+    subjects: dict[str, str]
+
+
+class Attestation(Record, frozen=True):
+    """What a worker says of itself before it may ask the model anything."""
+
+    protocol_version: int
+    pid: int
+    process_group_id: int
+    host: str
+    spec_digest: str
+    target_id: str
+    wire_model_id: str
+    tools: tuple[str, ...]
+    cpus: int | None = None
+
+
+class Contribution(Record, frozen=True):
+    """A run's part in an agent ledger. `sha256` is over its own entries."""
+
+    ledger: str
+    posted: int
+    refused: int
+    sha256: str
+
+
+class Settlement(Record, frozen=True, omit_defaults=False):
+    """How the orchestrator judged a run. One with a `code` is not tried again."""
+
+    outcome: WorkerOutcome
+    code: str | None = None
+    detail: str | None = None
+    contract: str = ""
+    conformance: Literal["pass", "fail", "not-reached"] = "not-reached"
+    quality: Quality = "unmeasured"
+    attestation: Attestation | None = None
+    ledger_contribution: Contribution | None = None
+    reviewed: Stretch | None = None
+
+
+class WorkerRun(Record, frozen=True):
+    """A run as it stands. It has a `settlement` once it is over, and `context` is a share."""
+
+    id: str
+    commission: Commission
+    route: str
+    answer: str = ""
+    tools: tuple[str, ...] = ()
+    usage: Usage = Usage()
+    context: float = 0
+    seconds: float = 0
+    settlement: Settlement | None = None
+    digest: str | None = None
+
+    @property
+    def state(self) -> str:
+        return self.settlement.outcome if self.settlement else "running"

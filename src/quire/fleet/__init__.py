@@ -1,0 +1,1 @@
+"""Workers: recipes, result contracts, the protocol, and plans with their scheduler."""

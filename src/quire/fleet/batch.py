@@ -1,0 +1,175 @@
+"""One plan in progress."""
+
+import asyncio
+import hashlib
+from contextlib import AsyncExitStack, suppress
+
+from quire.core.errors import QuireError, explain
+from quire.core.records import new_id
+from quire.core.work import Commission, Origin, Sized, WorkerRun
+from quire.fleet import protocol
+from quire.fleet.assignment import Assignment
+from quire.fleet.board import Board, rendered
+from quire.fleet.briefs import is_due, prompt_for
+from quire.fleet.conclusions import conclude
+from quire.fleet.contest import Contest, contest
+from quire.fleet.host import Host
+from quire.fleet.plan import Plan, Step
+from quire.fleet.records import FORMAT_VERSION, Assigned, BatchRecord, save_batch
+from quire.fleet.scheduler import Slots, run_plan
+from quire.fleet.specs import spec_for
+from quire.workspace.snapshots.owners import this_process
+
+AUTO_SLOTS = 4
+
+
+class Batch:
+    """Its task is never cancelled: `cancel` ends the workers, and each still gets its receipt."""
+
+    def __init__(self, host: Host, plan: Plan, origin: Origin, slots: Slots) -> None:
+        self.id, self.plan, self.origin = new_id(), plan, origin
+        self.assignments = {step.id: Assignment(step) for step in plan.steps}
+        self.board = Board(self.id, self._save) if plan.width > 1 else None
+        self.is_detached = self.is_awaited = self.is_over = self._is_cancelled = False
+        self._host, self._authority, self._digest = host, host.authority(), plan.digest
+        self._contest: Contest | None = None
+        self._conclusion, self._failed = "", False
+        self.watched = asyncio.Event()
+        """Set once what the workers change will be recorded."""
+        self.task = asyncio.create_task(self._run(slots))
+
+    @property
+    def record(self) -> BatchRecord:
+        return BatchRecord(
+            version=FORMAT_VERSION,
+            id=self.id,
+            project=str(self._host.root),
+            topology=self.plan.topology,
+            owner=this_process(),
+            assignments=[
+                Assigned(each.id, name, each.step.recipe.id, each.runs, each.is_over)
+                for name, each in self.assignments.items()
+            ],
+            is_over=self.is_over,
+            board=self.board.entries if self.board else [],
+            candidates=self._contest.edits if self._contest else {},
+            conclusion=self._conclusion,
+            failed=self._failed,
+        )
+
+    @property
+    def spent_usd(self) -> float:
+        """What its runs that have ended cost."""
+        runs = (run for each in self.assignments.values() for run in each.runs if run.settlement)
+        return sum(run.usage.cost_usd or 0 for run in runs)
+
+    async def wait(self, seconds: float) -> None:
+        """Wait for the model, which then needs no news of the end."""
+        self.is_awaited = True
+        try:
+            await asyncio.wait([self.task], timeout=seconds)
+        finally:
+            self.is_awaited = False
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        for assignment in self.assignments.values():
+            assignment.cancel()
+
+    async def _run(self, slots: Slots) -> None:
+        wanted = self._authority.settings.budget.concurrency
+        try:
+            async with AsyncExitStack() as stack:
+                if self.origin == "agent" and not all(step.only_looks for step in self.plan.steps):
+                    await stack.enter_async_context(self._host.covering())
+                self.watched.set()
+                reserving = slots.reserved(
+                    self.plan.width, AUTO_SLOTS if wanted == "auto" else wanted
+                )
+                width = await stack.enter_async_context(reserving)
+                if self.plan.topology == "compete":
+                    self._contest = await stack.enter_async_context(contest(self._host, self.id))
+                await run_plan(self.plan, width, self._perform)
+                applies = (
+                    self._authority.settings.autonomy == "full-auto" and not self._is_cancelled
+                )
+                self._conclusion, self._failed = await conclude(self._host, self.record, applies)
+        except (QuireError, OSError) as error:
+            cause = f"{explain(error)}." if isinstance(error, OSError) else error
+            self._conclusion, self._failed = f"The dispatch broke off: {cause}", True
+        finally:
+            self.watched.set()
+            self.is_over = True
+            for assignment in self.assignments.values():
+                assignment.is_over = True
+            self._save()
+        if (
+            self.is_detached
+            and self.origin == "agent"
+            and not (self._is_cancelled or self.is_awaited)
+        ):
+            self._host.tell(
+                f'Batch {self.id} has ended. Use monitor(mode="collect", id="{self.id}").'
+            )
+
+    async def _perform(self, step: Step) -> None:
+        assignment, host = self.assignments[step.id], self._host
+        before = [self.assignments[name].last for name in step.after]
+        if is_due(step, before) and not self._is_cancelled:
+            contest, worktree = self._contest, None
+            if contest and step.duty == "compete":
+                worktree = await contest.enter(step.id, self.plan.setup)
+
+            def spec() -> protocol.Spec:
+                data = dict(contest.exhibits) if contest and step.duty == "judge" else {}
+                if self.board and self.board.entries:
+                    data["What other workers have posted"] = rendered(self.board.entries)
+                return spec_for(
+                    *(step, self._authority, host.root, worktree.path if worktree else host.root),
+                    prompt_for(step, before, data),
+                    allowance=self._allowance(assignment),
+                    has_board=self.board is not None,
+                    covered=self.origin == "agent",
+                )
+
+            asked = self._commission(assignment, before)
+            await assignment.carry_out(host, spec, asked, self.board, self._save)
+            if contest and worktree:
+                succeeded = assignment.last is not None and assignment.last.state == "succeeded"
+                await contest.leave(step.id, worktree, succeeded=succeeded)
+        assignment.is_over = True
+        self._save()
+
+    def _allowance(self, assignment: Assignment) -> float | None:
+        """Each priced step has an equal share of the ceiling, for all of its attempts."""
+        if self.plan.ceiling_usd is None or not assignment.step.way.is_priced:
+            return None
+        share = self.plan.ceiling_usd / sum(step.way.is_priced for step in self.plan.steps)
+        spent = sum(run.usage.cost_usd or 0 for run in assignment.runs)
+        return max(share - spent, 1e-9)  # nothing would mean no ceiling
+
+    def _commission(self, assignment: Assignment, before: list[WorkerRun | None]) -> Commission:
+        step = assignment.step
+        briefing = (step.errand.briefing or "").encode(errors="replace")
+        return Commission(
+            agent=step.recipe.id,
+            role=step.role,
+            origin=self.origin,
+            task=step.errand.task,
+            assignment=assignment.id,
+            batch=self.id,
+            topology=self.plan.topology,
+            plan=self._digest,
+            step=step.id,
+            attempt=0,
+            parent_session=self._authority.session,
+            parent_run=self._authority.run if self.origin == "agent" else None,
+            briefing=Sized(len(briefing), hashlib.sha256(briefing).hexdigest())
+            if briefing
+            else None,
+            subjects={run.id: run.digest for run in before if run and run.digest},
+        )
+
+    def _save(self) -> None:
+        with suppress(OSError):  # then it can be collected only from this process
+            save_batch(self._host.paths, self.record)

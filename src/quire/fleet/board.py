@@ -1,0 +1,146 @@
+"""The agent ledger: a bounded board that workers share. Only the orchestrator writes to it."""
+
+import hashlib
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+from msgspec import Meta
+
+from quire.core.records import Record, to_json
+from quire.core.text import one_line
+from quire.core.work import Contribution
+
+MAX_ENTRIES = 200
+MAX_POSTS = 20
+"""By one run."""
+
+Short = Annotated[str, Meta(min_length=1, max_length=200)]
+Long = Annotated[str, Meta(min_length=1, max_length=400)]
+
+
+class _Body(Record, frozen=True, tag_field="kind", forbid_unknown_fields=True):
+    """What a worker posts. It has no field for who is speaking."""
+
+
+class Claim(_Body, frozen=True, tag="claim"):
+    scope: Annotated[list[Short], Meta(min_length=1, max_length=8)]
+    intent: Short
+
+
+class Finding(_Body, frozen=True, tag="finding"):
+    claim: Long
+    path: Long | None = None
+    line: Annotated[int, Meta(ge=1)] | None = None
+
+
+class Review(_Body, frozen=True, tag="review"):
+    target: Short
+    passed: bool
+    evidence: Long
+
+
+Body = Claim | Finding | Review
+
+
+class Posted(Record, frozen=True):
+    """`paths` are those of the body, relative to its author's workspace."""
+
+    sequence: int
+    run: str
+    agent: str
+    body: Body
+    paths: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return f"e{self.sequence}"
+
+
+class Board:
+    """A subscriber first gets all that is there, and then each new entry."""
+
+    def __init__(self, name: str, changed: Callable[[], None]) -> None:
+        self.name, self.is_closed, self._changed = name, False, changed
+        self.entries: list[Posted] = []
+        self._refused = Counter[str]()
+        self._subscribers: list[Callable[[Sequence[Posted]], None]] = []
+
+    def subscribe(self, take: Callable[[Sequence[Posted]], None]) -> Callable[[], None]:
+        take(tuple(self.entries))
+        self._subscribers.append(take)
+        return lambda: self._subscribers.remove(take)
+
+    def post(self, run: str, agent: str, root: str, body: Body) -> str | None:
+        """Admit a post under the orchestrator's own attribution, or return why not."""
+        if refusal := self._refusal(run, body):
+            self._refused[run] += 1
+            return refusal
+        named = body.scope if isinstance(body, Claim) else [getattr(body, "path", None)]
+        paths = (posixpath.relpath(posixpath.join(root, path), root) for path in named if path)
+        self.entries.append(posted := Posted(len(self.entries) + 1, run, agent, body, tuple(paths)))
+        for take in self._subscribers:
+            take([posted])
+        self._changed()
+        return None
+
+    def contribution(self, run: str) -> Contribution:
+        own = [entry for entry in self.entries if entry.run == run]
+        digest = hashlib.sha256(to_json(own)).hexdigest()
+        return Contribution(self.name, len(own), self._refused[run], digest)
+
+    def _refusal(self, run: str, body: Body) -> str | None:
+        if self.is_closed or len(self.entries) >= MAX_ENTRIES:
+            return f"The ledger is {'closed' if self.is_closed else 'full'}."
+        if sum(entry.run == run for entry in self.entries) >= MAX_POSTS:
+            return f"You have made your {MAX_POSTS} posts."
+        if isinstance(body, Review) and all(entry.id != body.target for entry in self.entries):
+            return f"There is no entry `{body.target}`."
+        return None
+
+
+def rendered(entries: Sequence[Posted], shown: Callable[[Posted], bool] = bool) -> str:
+    """Give each entry a line of its own. Nothing is merged, counted or scored."""
+    lines = (
+        f"{e.id} {e.agent}/{e.run} {one_line(_said(e), 700)}{_marks(e, entries)}"
+        for e in entries
+        if shown(e)
+    )
+    count = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}"
+    return "\n".join([f"agent ledger ({count}, sequence {len(entries)})", *lines])
+
+
+def _said(entry: Posted) -> str:
+    match body := entry.body:
+        case Claim():
+            return f"claim {', '.join(entry.paths)}: {body.intent}"
+        case Finding():
+            line = f":{body.line}" * bool(body.line)
+            return f"finding{''.join(f' {path}{line}' for path in entry.paths)}: {body.claim}"
+        case Review():
+            return (
+                f"review of {body.target} {'passed' if body.passed else 'failed'}: {body.evidence}"
+            )
+
+
+def _marks(entry: Posted, entries: Sequence[Posted]) -> str:
+    peers = [e for e in entries if e.run != entry.run and type(e.body) is type(entry.body)]
+    marks = []
+    if isinstance(entry.body, Finding):
+        is_shared = any(peer.paths == entry.paths for peer in peers)
+        cited = "corroborated" if is_shared else "uncorroborated"
+        marks.append(cited if entry.paths else "ungrounded lead")
+    elif overlaps := [peer.id for peer in peers if _overlap(peer.paths, entry.paths)]:
+        marks.append(f"overlaps {', '.join(overlaps)}")
+    reviews = ((e.id, e.body) for e in entries if isinstance(e.body, Review))
+    if against := [
+        name for name, review in reviews if review.target == entry.id and not review.passed
+    ]:
+        marks.append(f"disputed by {', '.join(against)}")
+    return "".join(f" [{mark}]" for mark in marks)
+
+
+def _overlap(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    pairs = (sorted((f"{a}/", f"{b}/"), key=len) for a in ours for b in theirs)
+    return any("./" in (short, long) or long.startswith(short) for short, long in pairs)

@@ -1,0 +1,151 @@
+"""One session's workers: planning, starting, finding and collecting them."""
+
+import asyncio
+import time
+from functools import partial
+
+from msgspec.structs import replace
+
+from quire.core.errors import UsageError
+from quire.core.events import Notice
+from quire.core.work import Origin, WorkerRun
+from quire.fleet.assignment import Assignment
+from quire.fleet.batch import Batch
+from quire.fleet.host import Host
+from quire.fleet.plan import Plan, compile_plan
+from quire.fleet.recipes import Recipes
+from quire.fleet.records import BatchRecord, batch_path, load_batch
+from quire.fleet.request import Errand, Request
+from quire.fleet.routing import choose_way
+from quire.fleet.scheduler import Slots
+from quire.workspace.snapshots.owners import is_alive
+
+
+class Crew:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.batches: dict[str, Batch] = {}
+        self._slots = Slots()
+        self._resting_until: dict[str, float] = {}
+        self._told: set[str] = set()
+        self._detaching = asyncio.Event()
+
+    @property
+    def runs(self) -> list[WorkerRun]:
+        """The latest attempt of each assignment, oldest first."""
+        return [each.last for each in self._assignments if each.last]
+
+    def recipes(self) -> Recipes:
+        recipes = Recipes(self.host.paths, self.host.root)
+        self._warn(*recipes.faults)
+        return recipes
+
+    def plan(self, request: Request) -> Plan:
+        """Priced work may spend what the session has left; detached work, half of that."""
+        authority = self.host.authority()
+        resting = [name for name, until in self._resting_until.items() if until > time.monotonic()]
+        route = partial(choose_way, self.host.paths, authority, resting=resting)
+        plan = compile_plan(request, self.recipes(), route)
+        limits = [request.max_cost_usd] * (request.max_cost_usd is not None)
+        if ceiling := authority.settings.budget.session_ceiling_usd:
+            left = ceiling - authority.spent_usd - self._reserved_usd
+            limits.append(left / 2 if request.detach else left)
+        if not (limits and any(step.way.is_priced for step in plan.steps)):
+            return plan
+        if (most := min(limit or 0 for limit in limits)) <= 0:
+            raise UsageError("The budget is spent or reserved. Raise budget.sessionCeilingUsd.")
+        return replace(plan, ceiling_usd=most)
+
+    def start(self, plan: Plan, origin: Origin, *, detached: bool = False) -> Batch:
+        for step in plan.steps:
+            self._warn(
+                *(f"{why} `{step.recipe.id}` uses {step.way}." for why in step.way.passed_over)
+            )
+        batch = Batch(self.host, plan, origin, self._slots)
+        self.batches[batch.id], batch.is_detached = batch, detached
+        batch.task.add_done_callback(lambda _: self._rest_failed_targets(batch))
+        return batch
+
+    def start_for_user(self, errand: Errand) -> Batch:
+        plan = self.plan(Request((errand,)))
+        if not (plan.steps[0].recipe.is_for_users or errand.agent == "auto"):
+            raise UsageError(
+                f"Only the model starts `{errand.agent}`. `quire agents` lists the rest."
+            )
+        return self.start(plan, "user")
+
+    async def attend(self, batch: Batch) -> None:
+        """Wait for a batch, unless it is sent to the background. Cancelling the wait cancels it."""
+        self._detaching.clear()
+        detaching = asyncio.create_task(self._detaching.wait())
+        try:
+            await asyncio.wait([batch.task, detaching], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            batch.cancel()
+            await asyncio.wait([batch.task])
+            raise
+        finally:
+            detaching.cancel()
+        batch.is_detached = not batch.task.done()
+
+    def detach(self) -> bool:
+        """Let the model go on without the batch that it waits for, if there is one."""
+        self._detaching.set()
+        return any(
+            b.origin == "agent" and not (b.is_over or b.is_detached) for b in self.batches.values()
+        )
+
+    def collect(self, name: str) -> tuple[BatchRecord, bool]:
+        """Return a batch and whether it is complete. If it is, its ledger is closed."""
+        if batch := self.batches.get(name.strip().lower()):
+            if batch.board and batch.is_over:
+                batch.board.is_closed = True
+            return batch.record, batch.is_over
+        record = load_batch(self.host.paths, self.host.root, name)
+        is_running = is_alive(record.owner, batch_path(self.host.paths, record.id))
+        return record, record.is_over or not is_running
+
+    def find(self, name: str) -> Assignment:
+        """Return the assignment of this id, or of a run whose id starts so."""
+        start = name.strip().lower()
+        found = [
+            each
+            for each in self._assignments
+            if start and (each.id == start or any(run.id.startswith(start) for run in each.runs))
+        ]
+        if len(found) != 1:
+            raise UsageError(
+                f"`{name}` {'fits several' if found else 'names none'} of this session's workers."
+            )
+        return found[0]
+
+    async def aclose(self) -> None:
+        for batch in self.batches.values():
+            if not batch.is_over:
+                self._warn(
+                    f"The session has ended, so the workers of batch {batch.id} are stopped."
+                )
+                batch.cancel()
+        await asyncio.gather(*(batch.task for batch in self.batches.values()))
+
+    @property
+    def _assignments(self) -> list[Assignment]:
+        return [each for batch in self.batches.values() for each in batch.assignments.values()]
+
+    @property
+    def _reserved_usd(self) -> float:
+        running = (batch for batch in self.batches.values() if not batch.is_over)
+        return sum(max(0, (batch.plan.ceiling_usd or 0) - batch.spent_usd) for batch in running)
+
+    def _rest_failed_targets(self, batch: Batch) -> None:
+        """A failure is the target's if the error names it."""
+        seconds = self.host.authority().settings.workers.resilience_cooldown_ms / 1000
+        for each in batch.assignments.values():
+            end = each.last.settlement if each.last else None
+            if end and end.code is None and f"`{each.step.way.route.target}`" in (end.detail or ""):
+                self._resting_until[each.step.way.route.target or ""] = time.monotonic() + seconds
+
+    def _warn(self, *warnings: str) -> None:
+        for warning in (warning for warning in warnings if warning not in self._told):
+            self._told.add(warning)
+            self.host.emit(Notice("warning", warning))

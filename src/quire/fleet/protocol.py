@@ -1,0 +1,162 @@
+"""The JSON lines between an orchestrator and a worker.
+
+The worker's input has the spec and then orders. Its output has the run's entries and requests.
+Its standard error is the control lane, where a long entry cannot hold up a heartbeat.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from quire.core.effects import Grant
+from quire.core.events import ApprovalRequested
+from quire.core.records import Record, to_json
+from quire.core.text import MB
+from quire.core.work import Attestation
+from quire.fleet.board import Body, Posted
+from quire.fleet.recipes import Recipe
+from quire.ledger.entries import Known, Protected
+from quire.settings.schema import Settings
+
+VERSION = 1
+CONTROL = b"@quire-control/1 "
+MAX_LINE = 64 * MB
+HEARTBEAT_SECONDS = 1
+
+DONE, CRASHED, BAD_START = range(3)
+"""A worker's exit status."""
+
+
+class _Frame(Record, frozen=True, tag=True):
+    """One line."""
+
+
+class Spec(_Frame, frozen=True):
+    """All that a worker may know and do. Its route is the `settings`' orchestrator.
+
+    It works in `root`, by the safety files of the `project`, and keeps its own copy of its session
+    under `folder`. With `covered`, its changes are undone as part of the orchestrator's turn.
+    """
+
+    version: int
+    root: str
+    recipe: Recipe
+    prompt: str
+    settings: Settings
+    project: str
+    api_key: str | None = None
+    grants: tuple[Grant, ...] = ()
+    protected: tuple[Protected, ...] = ()
+    write_roots: tuple[str, ...] | None = None
+    covered: bool = False
+    session: str = ""
+    folder: str = ""
+
+
+class Admit(_Frame, frozen=True):
+    """The attestation is accepted, so the work may begin."""
+
+
+class Guide(_Frame, frozen=True):
+    text: str
+
+
+class Stop(_Frame, frozen=True):
+    """End the run now."""
+
+
+class Decision(_Frame, frozen=True):
+    request: str
+    allow: bool
+    reason: str = ""
+
+
+class LedgerDelta(_Frame, frozen=True):
+    entries: tuple[Posted, ...]
+
+
+class PostAnswered(_Frame, frozen=True):
+    refusal: str | None = None
+
+
+Order = Admit | Guide | Stop | Decision | LedgerDelta | PostAnswered
+
+
+class Recorded(_Frame, frozen=True):
+    entry: Known
+
+
+class Escalated(_Frame, frozen=True):
+    request: ApprovalRequested
+
+
+class Answered(_Frame, frozen=True):
+    text: str
+
+
+Output = Recorded | Escalated | Answered
+
+
+class Announce(_Frame, frozen=True):
+    attestation: Attestation
+
+
+class Heartbeat(_Frame, frozen=True):
+    """The worker's loop is turning."""
+
+
+class CannotStart(_Frame, frozen=True):
+    reason: str
+
+
+class Post(_Frame, frozen=True):
+    body: Body
+
+
+Control = Announce | Heartbeat | CannotStart | Post
+
+_F = TypeVar("_F")
+
+
+def line_of(frame: _Frame) -> bytes:
+    return to_json(frame) + b"\n"
+
+
+def digest_of(line: bytes) -> str:
+    return hashlib.sha256(line.strip()).hexdigest()
+
+
+class Lane(Generic[_F]):
+    """A sink that passes on each frame of a `kind`. Any other line goes to `stray`."""
+
+    def __init__(
+        self,
+        kind: Any,
+        take: Callable[[_F], None],
+        stray: Callable[[bytes], object] = len,
+        prefix: bytes = b"",
+    ) -> None:
+        self._decode = msgspec.json.Decoder(kind).decode
+        self._take, self._stray, self._prefix = take, stray, prefix
+        self._unfinished = bytearray()
+
+    def __call__(self, chunk: bytes) -> None:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            line, self._unfinished = bytes(self._unfinished + end), bytearray()
+            self._read(line)
+        if len(self._unfinished) < MAX_LINE:  # a longer one is cut, and so will not parse
+            self._unfinished += rest
+
+    def _read(self, line: bytes) -> None:
+        frame = None
+        with suppress(ValueError, RecursionError):
+            if line.startswith(self._prefix):
+                frame = self._decode(line.removeprefix(self._prefix))
+        if frame is None:
+            self._stray(line + b"\n")
+        else:
+            self._take(frame)

@@ -1,0 +1,223 @@
+"""Recipes: Markdown files whose front matter bounds an agent and whose body is its persona."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from quire.core.errors import UsageError, explain
+from quire.core.records import Record
+from quire.core.schema import MisfitError, fit, schema_of, validated
+from quire.core.text import KB, did_you_mean
+from quire.settings.documents import parse_mapping
+from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.schema import Count, Positive, Section
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * KB
+RESERVED = ("worker", "delegate", "auto")
+
+ContractKind = Literal[
+    "mutation-report",
+    "verifier-report",
+    "scout-report",
+    "debugger-report",
+    "research-report",
+    "provenance-report",
+    "context-handbook",
+    "architect-plan",
+    "artifact-report",
+    "external-delegation",
+    "judge-report",
+]
+Capability = Literal[
+    "read-only", "artifact-write", "verification", "workspace-edit", "orchestration", "internal"
+]
+Source = Literal["built-in", "user", "project"]
+
+LOOKING = (
+    "read",
+    "grep",
+    "find",
+    "ls",
+    "git",
+    "context",
+    "ledger",
+    "web_fetch",
+    "credential_present",
+)
+_POWERS: dict[Capability, tuple[str, ...]] = {
+    "read-only": (),
+    "artifact-write": ("artifact",),
+    "verification": ("verify",),
+    "workspace-edit": ("write", "edit", "verify", "bash", "jobs", "artifact"),
+}
+"""The tools that each class may have besides those that only look, from least to most."""
+_NEEDS: dict[Capability, list[tuple[str, ...]]] = {
+    "artifact-write": [("artifact",)],
+    "verification": [("verify",)],
+    "workspace-edit": [("read",), ("write", "edit")],
+}
+_NOT_HERE = ("code_nav", "dispatch", "monitor", "steer", "tasks")
+"""Tools of Clio Coder's workers that Quire's lack. A recipe may have them as optional."""
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+
+
+class AnyOf(Section, frozen=True):
+    any_of: list[str]
+
+
+class Tools(Section, frozen=True):
+    required: list[str | AnyOf] = []
+    optional: list[str] = []
+
+
+class Budget(Section, frozen=True):
+    tool_calls: Positive = 40
+    read_reserve: Count | None = None
+    synthesis: bool = True
+
+
+class Contract(Section, frozen=True):
+    kind: ContractKind = "artifact-report"
+    path: str = f"{PROJECT_FOLDER}/artifacts/PLAN.md"
+
+
+class _Front(Section, frozen=True):
+    description: Annotated[str, Meta(pattern=r"\S")]
+    version: Positive = FORMAT_VERSION
+    name: str = ""
+    tags: list[str] = []
+    tools: Tools | None = None
+    skills: list[str] = []
+    audience: Literal["custom", "base", "shadow", "internal"] = "custom"
+    category: str = ""
+    capability_class: Capability | None = None
+    latency_class: Literal["fast", "balanced", "deep"] = "balanced"
+    project_context_tier: Literal["none", "bounded"] = "none"
+    budget: Budget = Budget()
+    result_contract: Contract = Contract()
+    product: Literal["orientation"] | None = None
+
+
+class Recipe(Record, frozen=True, omit_defaults=False):
+    id: str
+    source: Source
+    description: str
+    audience: str
+    capability_class: Capability
+    tools: tuple[str, ...]
+    budget: Budget
+    result_contract: Contract
+    persona: str
+
+    @property
+    def is_for_users(self) -> bool:
+        return self.audience in ("custom", "base")
+
+
+class Recipes:
+    """A user's file may replace a base built-in, and a project's may replace none."""
+
+    def __init__(self, paths: Paths, root: Path) -> None:
+        self.all: dict[str, Recipe] = {}
+        self.faults: list[str] = []
+        self._broken: dict[str, str] = {}
+        for source, path in _files(paths, root):
+            try:
+                self._add(read_recipe(path, source), path)
+            except UsageError as error:
+                self.faults.append(f"Skipped a recipe. {error}")
+                self._broken[path.stem.lower()] = str(error)
+
+    def get(self, name: str) -> Recipe:
+        wanted = name.strip().lower()
+        if recipe := self.all.get(wanted):
+            return recipe
+        advice = self._broken.get(wanted) or did_you_mean(name, self.all)
+        raise UsageError(f"There is no agent `{name}`. {advice}")
+
+    def _add(self, recipe: Recipe, path: Path) -> None:
+        old = self.all.get(recipe.id)
+        is_fixed = old and (recipe.source == "project" or not old.is_for_users)
+        if recipe.id in RESERVED or (old and old.source == "built-in" and is_fixed):
+            raise UsageError(f"{path} cannot have the name `{recipe.id}`. Rename it.")
+        self.all[recipe.id] = recipe
+
+
+def read_recipe(path: Path, source: Source) -> Recipe:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except (OSError, UnicodeError) as error:
+        why = explain(error) if isinstance(error, OSError) else f"{path}: it is not UTF-8"
+        raise UsageError(f"Cannot read {why}.") from None
+    parts = _FRONT_MATTER.fullmatch(text)
+    if not (parts and parts[2].strip()) or len(text) > MAX_BYTES:
+        raise UsageError(f"{path} needs keys between two `---` lines, then a persona, in 64 KB.")
+    values = parse_mapping(f"\n{parts[1]}".encode(), path, newest=FORMAT_VERSION)
+    for key in (key for key in values if key.lower() == "tools" and isinstance(values[key], list)):
+        values[key] = {"required": values[key]}
+    try:
+        front = validated(fit(values, schema_of(_Front), convert=False), _Front)
+        return _completed(front, path.stem.lower(), source, parts[2].strip())
+    except MisfitError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _files(paths: Paths, root: Path) -> Iterator[tuple[Source, Path]]:
+    folders: dict[Source, Path] = {
+        "built-in": Path(__file__).with_name("agents"),
+        "user": paths.config / "agents",
+        "project": root / PROJECT_FOLDER / "agents",
+    }
+    for source, folder in folders.items():
+        yield from ((source, path) for path in sorted(folder.glob("*.[mM][dD]")) if path.is_file())
+
+
+def _completed(front: _Front, name: str, source: Source, persona: str) -> Recipe:
+    """Without a class, a recipe gets the least that its tools need; without tools, its class's."""
+    capability = front.capability_class
+    if front.tools:
+        tools = _listed_tools(front.tools)
+        powers = set(tools).difference(LOOKING)
+        capability = capability or next(c for c, own in _POWERS.items() if powers <= set(own))
+    else:
+        capability = capability or "read-only"
+        tools = (*LOOKING[:7], *_POWERS.get(capability, ()))
+    if beyond := set(tools).difference(LOOKING, _POWERS.get(capability, tools)):
+        raise MisfitError(f"The class {capability} cannot have `{min(beyond)}`. Change one.")
+    for choices in _NEEDS.get(capability, []) if front.capability_class else ():
+        if set(choices).isdisjoint(tools):
+            raise MisfitError(f"The class {capability} needs `{choices[0]}`. Add it to `tools`.")
+    budget = front.budget
+    if budget.read_reserve is None:
+        budget = replace(budget, read_reserve=budget.tool_calls // 8)
+    elif budget.read_reserve >= budget.tool_calls:
+        raise MisfitError("`budget.readReserve` must be below `budget.toolCalls`.")
+    audience = front.audience if source == "built-in" else "custom"
+    description = " ".join(front.description.split())
+    return Recipe(
+        name,
+        source,
+        description,
+        audience,
+        capability,
+        tools,
+        budget,
+        front.result_contract,
+        persona,
+    )
+
+
+def _listed_tools(tools: Tools) -> tuple[str, ...]:
+    known = (*LOOKING, *_POWERS["workspace-edit"])
+    needs = [[each] if isinstance(each, str) else each.any_of for each in tools.required]
+    named = [name.strip().lower() for choices in (*needs, tools.optional) for name in choices]
+    lacking = [need[0] for need in needs if need and all(n.lower() in _NOT_HERE for n in need)]
+    for name in (*lacking, *(name for name in named if name not in (*known, *_NOT_HERE))):
+        raise MisfitError(f"A worker cannot have the tool `{name}`. {did_you_mean(name, known)}")
+    return tuple(name for name in dict.fromkeys(named) if name in known)

@@ -1,0 +1,75 @@
+"""A batch as it is stored, so that it can be collected after a restart."""
+
+from pathlib import Path
+
+import msgspec
+
+from quire.core.errors import UsageError
+from quire.core.records import Record, to_json
+from quire.core.work import WorkerRun
+from quire.fleet.board import Posted
+from quire.settings.paths import Paths
+from quire.settings.saving import save
+
+FORMAT_VERSION = 1
+
+
+class Version(Record, frozen=True):
+    """A file's content, as the name of a blob, and its mode as git gives it."""
+
+    blob: str
+    mode: str
+
+
+class Edit(Record, frozen=True):
+    path: str
+    before: Version | None
+    after: Version | None
+
+
+class Assigned(Record, frozen=True):
+    """A step, with each of its attempts. One that `is_over` with none was skipped."""
+
+    id: str
+    step: str
+    agent: str
+    runs: list[WorkerRun]
+    is_over: bool
+
+
+class BatchRecord(Record, frozen=True):
+    """`candidates` has each competitor's changes. `owner` names the process that runs the batch."""
+
+    version: int
+    id: str
+    project: str
+    topology: str
+    owner: str
+    assignments: list[Assigned]
+    is_over: bool = False
+    board: list[Posted] = []
+    candidates: dict[str, list[Edit]] = {}
+    conclusion: str = ""
+    failed: bool = False
+
+
+def batch_path(paths: Paths, batch: str) -> Path:
+    return paths.batches / f"{batch}.json"
+
+
+def save_batch(paths: Paths, record: BatchRecord) -> None:
+    paths.batches.mkdir(mode=0o700, parents=True, exist_ok=True)
+    save(batch_path(paths, record.id), to_json(record))
+
+
+def load_batch(paths: Paths, root: Path, batch: str) -> BatchRecord:
+    path = batch_path(paths, batch.strip().lower())
+    if not (batch.strip().isalnum() and path.is_file()):
+        raise UsageError(f"There is no batch `{batch}`.")
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=BatchRecord)
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path} is damaged. `quire receipt list` still has its runs.") from None
+    if record.version > FORMAT_VERSION or record.project != str(root):
+        raise UsageError(f"Batch {record.id} is of another project, or of a newer Quire.")
+    return record

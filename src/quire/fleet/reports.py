@@ -1,0 +1,71 @@
+"""Batches and runs in words."""
+
+from collections import Counter
+
+from quire.core.text import clip_line, duration, one_line
+from quire.core.work import Settlement, WorkerRun
+from quire.fleet.board import rendered
+from quire.fleet.records import Assigned, BatchRecord
+
+MAX_ANSWER = 20_000
+MAX_SHOWN = 8_000
+"""Of an answer in the terminal or in a shared note. A receipt holds that much."""
+GLYPHS = {"user": "◇", "agent": "◆"}
+
+
+def run_line(run: WorkerRun) -> str:
+    facts = [run.commission.agent, f"run {run.id}", run.state, run.route, spending(run)]
+    if end := run.settlement:
+        facts += filter(None, [contract_state(end), end.code])
+    facts += [f"attempt {run.commission.attempt + 1}"] * bool(run.commission.attempt)
+    return " · ".join(facts)
+
+
+def heading(run: WorkerRun) -> str:
+    asked = run.commission
+    gate = f" · gate {asked.role} {asked.step}" * (asked.role in ("reviewer", "judge"))
+    return f"{GLYPHS[asked.origin]} {asked.agent} · {run.route} · run {run.id}{gate}"
+
+
+def contract_state(end: Settlement) -> str:
+    return f"contract {end.quality if end.conformance == 'pass' else end.conformance}"
+
+
+def spending(run: WorkerRun) -> str:
+    tokens = run.usage.prompt + run.usage.output
+    return f"{f'{tokens / 1000:.1f}k' if tokens >= 1000 else tokens} tok · {duration(run.seconds)}"
+
+
+def tool_line(run: WorkerRun) -> str:
+    counts = Counter(run.tools).items()
+    return ", ".join(name + f" ×{count}" * (count > 1) for name, count in counts)
+
+
+def run_report(run: WorkerRun, most: int = MAX_ANSWER) -> str:
+    why = one_line(run.settlement.detail or "", 600) if run.settlement else ""
+    return "\n".join(filter(None, (run_line(run), why, clip_line(run.answer.strip(), most))))
+
+
+def failures(record: BatchRecord) -> int:
+    return sum(each.runs[-1].state != "succeeded" for each in record.assignments if each.runs)
+
+
+def batch_report(record: BatchRecord, room: int) -> str:
+    """Share `room` characters among the answers. A batch that is not over has lost its owner."""
+    ran = [each for each in record.assignments if each.runs or record.topology != "review"]
+    most = min(MAX_ANSWER, max(200, room // max(1, len(ran)) - 300))
+    totals = f"dispatch ({record.topology}) total={len(ran)} failed={failures(record)}"
+    parts = [f"{totals} batch={record.id}", record.conclusion]
+    parts += (f"[{each.step}] {_assigned(each, most)}" for each in ran)
+    parts += [rendered(record.board)] * bool(record.board)
+    return "\n".join(filter(None, parts))
+
+
+def _assigned(assigned: Assigned, most: int) -> str:
+    if not assigned.runs:
+        return f"{assigned.agent} · skipped"
+    *earlier, last = assigned.runs
+    if last.settlement is None:
+        return f"{assigned.agent} · run {last.id} · interrupted, as its orchestrator was killed"
+    tried = f"\nEarlier attempts: {', '.join(run.id for run in earlier)}" * bool(earlier)
+    return run_report(last, most) + tried

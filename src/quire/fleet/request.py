@@ -1,0 +1,54 @@
+"""What is asked of workers, as a model or a user puts it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from quire.core.model import ThinkingLevel
+from quire.core.records import Record
+from quire.settings.schema import Positive
+
+MAX_TASKS = 64
+
+ToolProfile = Literal["minimal-local", "science-local", "full-agent"]
+Mode = Literal["parallel", "sequential", "pipeline", "compete"]
+Briefing = Annotated[str, Meta(max_length=12_000)]
+Persona = Annotated[str, Meta(max_length=8_000)]
+
+
+class Errand(Record, frozen=True, rename=None):
+    """One task. What it leaves out is taken from the request's shared one."""
+
+    task: str = ""
+    agent: str | None = None
+    briefing: Briefing | None = None
+    persona: Persona | None = None
+    tool_profile: ToolProfile | None = None
+    target: str | None = None
+    model: str | None = None
+    thinking_level: ThinkingLevel | None = None
+    profile: str | None = None
+    runtime: str | None = None
+    requires: tuple[str, ...] | None = None
+    timeout_ms: Positive | None = None
+
+
+class Gate(Record, frozen=True, rename=None):
+    """Who reviews or judges. `reviewer` is another name for `agent`."""
+
+    agent: str | None = None
+    reviewer: str | None = None
+    target: str | None = None
+    model: str | None = None
+    max_cycles: Annotated[int, Meta(ge=1, le=4)] = 2
+
+
+class Request(Record, frozen=True):
+    errands: tuple[Errand, ...]
+    mode: Mode = "parallel"
+    review: Gate | None = None
+    judge: Gate = Gate()
+    candidates: int = 2
+    setup: str = ""
+    detach: bool = False
+    max_cost_usd: float | None = None

@@ -1,0 +1,104 @@
+"""Choosing the target and the model for a worker."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from quire.core.errors import QuireError, UsageError
+from quire.core.model import ThinkingLevel
+from quire.core.records import Record
+from quire.core.text import did_you_mean
+from quire.fleet.host import Authority
+from quire.models.route import Choice, Route, choose_model, choose_target, route_to
+from quire.models.runtimes import RUNTIMES
+from quire.models.servers import remembered
+from quire.settings.paths import Paths
+from quire.settings.schema import Role, Target
+
+CAPABILITIES = ("tools", "vision", "reasoning", "local")
+
+
+class Wish(Record, frozen=True):
+    """A `target` is a pin, which never falls back. A cost limit rules out unknown prices."""
+
+    target: str | None = None
+    model: str | None = None
+    thinking: ThinkingLevel | None = None
+    profile: str | None = None
+    runtime: str | None = None
+    requires: tuple[str, ...] = ()
+    max_cost_usd: float | None = None
+
+
+class Way(Record, frozen=True):
+    """`passed_over` says why each preferred route was not taken."""
+
+    route: Role
+    is_priced: bool
+    passed_over: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.route.target, self.route.model)))
+
+
+def choose_way(
+    paths: Paths, authority: Authority, agent: str, wish: Wish, resting: Collection[str]
+) -> Way:
+    """Take the first route that will do. The `resting` targets have failed a moment ago."""
+    settings, reasons = authority.settings, list[str]()
+    for name in set(wish.requires).difference(CAPABILITIES):
+        raise UsageError(f"There is no capability `{name}`. {did_you_mean(name, CAPABILITIES)}")
+    for label, role in _candidates(authority, agent, wish):
+        try:
+            if role is None:
+                raise UsageError("there is no such profile.")
+            choice = Choice(role.target or authority.route.target, wish.model or role.model)
+            target = choose_target(settings, choice)
+            model = choose_model(settings, choice, target)
+            route = _known_route(paths, authority, target, model)
+            _require_fit(target, route, wish, resting)
+        except UsageError as error:
+            reasons.append(f"{label}: {error}")
+            continue
+        taken = Role(target.id, model, wish.thinking or role.thinking_level)
+        return Way(taken, bool(route and route.pricing), tuple(reasons))
+    raise UsageError(f"No route will do for `{agent}`. {' '.join(reasons)}")
+
+
+def _candidates(authority: Authority, agent: str, wish: Wish) -> Iterator[tuple[str, Role | None]]:
+    workers = authority.settings.workers
+    if wish.target:
+        yield f"Target {wish.target}", Role(wish.target)
+        return
+    for name in filter(None, (wish.profile, workers.agent_bindings.get(agent))):
+        yield f"Profile {name}", workers.profiles.get(name)
+    if wish.requires or wish.runtime:
+        yield from ((f"Profile {name}", role) for name, role in workers.profiles.items())
+    default = workers.default
+    yield "The default", default if default.target or default.model else authority.route
+
+
+def _known_route(
+    paths: Paths, authority: Authority, target: Target, model: str | None
+) -> Route | None:
+    """Return what is known without asking the server. The worker will find out the rest."""
+    with suppress(QuireError):
+        served = remembered(target, paths) or ()
+        return route_to(authority.settings, Choice(model=model, api_key=""), target, paths, served)
+    return None
+
+
+def _require_fit(target: Target, route: Route | None, wish: Wish, resting: Collection[str]) -> None:
+    runtime = RUNTIMES[target.runtime.lower()]
+    has = {
+        "tools": target.capabilities.tools,
+        "vision": route is not None and route.info.vision,
+        "reasoning": target.capabilities.reasoning is True,
+        "local": not runtime.is_cloud,
+    }
+    is_unpriced = runtime.is_cloud and not (route and route.pricing)
+    faults = [f"is not known to have `{name}`" for name in wish.requires if not has[name]]
+    faults += ["is of another runtime"] * (wish.runtime not in (None, runtime.id))
+    faults += ["has no known price"] * (wish.max_cost_usd is not None and is_unpriced)
+    faults += ["has just failed, and rests for a moment"] * (target.id in resting)
+    if faults:
+        raise UsageError(f"`{target.id}` {faults[0]}.")

@@ -1,0 +1,23 @@
+"""A worker that has ended, as a block of the transcript."""
+
+from collections.abc import Iterator
+
+from quire.core.text import one_line
+from quire.core.work import Settlement, WorkerRun
+from quire.fleet.reports import MAX_SHOWN, contract_state, heading, spending, tool_line
+from quire.tui.ink import line_of, lines_of, styled
+
+
+def block(run: WorkerRun, end: Settlement, width: int, *, unfolded: bool) -> Iterator[str]:
+    """The model's workers are folded, since their answers are in the result of its call."""
+    yield line_of(styled(heading(run), "strong"), width)
+    rail = [(one_line(run.commission.task, width - 8), "quiet")]
+    if unfolded:
+        rail += [(run.answer[:MAX_SHOWN].strip(), "plain"), (tool_line(run), "quiet")]
+    for text, tone in [*rail, (end.detail or "", "bad")]:
+        for paragraph in text.splitlines():
+            lines = list(lines_of(styled(paragraph, tone), width - 4, 0)) or [""]
+            yield from (line_of(styled("│", "quiet"), width) + f" {line}" for line in lines)
+    is_ok = end.outcome == "succeeded"
+    facts = ["✓ ok" if is_ok else f"✗ {end.outcome}", spending(run), contract_state(end)]
+    yield line_of(styled(f"└ {' · '.join(facts)}", "quiet" if is_ok else "bad"), width)

@@ -1,0 +1,358 @@
+"""Each topology, end to end, with real worker processes."""
+
+import json
+import re
+
+import pytest
+from support.rig import answering, need, wait_for
+from support.server import calls, refuses, says, stream
+from support.tmux import Tmux
+from support.workers import (
+    CHECK,
+    asked_by_workers,
+    makes,
+    report,
+    serve_crew,
+    settlements,
+    told,
+    tools_of,
+    verdict,
+    waits_for,
+    worker_processes,
+    worker_receipts,
+)
+
+from quire import events
+
+CHOOSE = "Choose the candidate"
+
+
+def results(rig):
+    return [each.message.text for each in rig.seen(events.ToolEnded)]
+
+
+def batch_in(request):
+    return re.search(r"(?i)batch[ =](\w{8})", request.results[0])[1]
+
+
+def wins(number):
+    return [says(json.dumps({"winner": number, "checks": [CHECK]}))]
+
+
+def numbered(command):
+    """A candidate's script, in which $N is its number."""
+    return [calls("bash", command=f"N=${{PWD##*/}}; {command}"), report()]
+
+
+async def test_parallel_workers_share_a_ledger_and_are_undone_with_the_turn(rig):
+    def post(**body):
+        return calls("ledger", action="post", kind="finding", path="src/a.c", **body)
+
+    scripts = {
+        "LEFT": [
+            post(claim="left"),
+            makes("l")[0],
+            waits_for("r"),
+            calls("ledger", action="read"),
+            report("l"),
+        ],
+        "RIGHT": [waits_for("l"), post(claim="right"), *makes("r")],
+    }
+    server = serve_crew(rig, [calls("dispatch", tasks=["LEFT", {"task": "RIGHT"}])], scripts)
+    outcome = await rig.run()
+    (result,), (left, right) = results(rig), sorted(worker_receipts(rig), key=lambda r: r["task"])
+    assert "dispatch (parallel) total=2 failed=0" in result
+    board = f"e2 coder/{right['runId']} finding src/a.c: right [corroborated]"
+    assert board in result
+    assert board in asked_by_workers(server, "LEFT")[-1].results[-1]
+    assert left["worker"]["settlement"]["ledgerContribution"]["posted"] == 1
+    assert (left["lineage"]["parentRunId"], outcome.changed) == (outcome.run_id, ("l", "r"))
+    rig.quire("undo")
+    assert not list(rig.project.iterdir())
+
+
+async def test_slots_are_kept_and_a_late_worker_is_given_the_board(rig):
+    first = [calls("ledger", action="post", kind="claim", scope=["src"], intent="mine"), report()]
+    scripts = {"SECOND": [report()], "FIRST": first}
+    server = serve_crew(
+        rig, [calls("dispatch", tasks=["FIRST", "SECOND"])], scripts, budget={"concurrency": 1}
+    )
+    await rig.run()
+    one, two = worker_receipts(rig)
+    assert one["endedAt"] <= two["startedAt"]
+    assert "claim src: mine" in told(asked_by_workers(server, "SECOND")[0])
+
+
+@pytest.mark.parametrize("mode", ["sequential", "pipeline"])
+async def test_steps_in_order(rig, mode):
+    scripts = {"THIRD": [report()], "SECOND": [says("no")] * 3, "FIRST": makes("first.txt")}
+    server = serve_crew(rig, [calls("dispatch", tasks=[*reversed(scripts)], mode=mode)], scripts)
+    await rig.run()
+    assert ("first.txt" in told(asked_by_workers(server, "SECOND")[0])) == (mode == "pipeline")
+    assert ("[3] coder · skipped" in results(rig)[0]) == (mode == "pipeline")
+    assert rig.seen(events.ToolEnded)[0].outcome == "error"
+
+
+async def test_a_review_sends_work_back_and_earns_its_trailer(rig):
+    rig.commit({"a": ""})
+    scripts = {
+        "Review the project": lambda _: [verdict((rig.project / "units").exists(), "ADD UNITS")],
+        "ADD UNITS": makes("units"),
+        "BUILD": makes("draft"),
+    }
+    server = serve_crew(rig, [calls("dispatch", task="BUILD", review={"max_cycles": 3})], scripts)
+    await rig.run()
+    assert "The review passed in cycle 2." in results(rig)[0]
+    build, review, *_ = receipts = worker_receipts(rig)
+    assert [r["worker"]["commission"]["role"] for r in receipts] == ["builder", "reviewer"] * 2
+    assert [*review["worker"]["commission"]["subjects"]] == [build["runId"]]
+    assert review["safety"]["autonomy"] == "read-only"
+    assert "verify" not in tools_of(asked_by_workers(server, "Review the")[0])
+    assert "Reviewed-by" in rig.quire("commit", "-am", "Add").stdout
+    rig.put({"units": "changed"})
+    assert "Reviewed-by" not in rig.quire("commit", "-am", "More").stdout
+
+
+@pytest.mark.parametrize(
+    ("review", "said"),
+    [([verdict(False)], "still fails"), ([says("Hm.")] * 3, "no usable verdict")],
+)
+async def test_a_review_that_does_not_pass_is_left_to_the_user(rig, review, said):
+    scripts = {"Review the project": review, "BUILD": [report()]}
+    serve_crew(rig, [calls("dispatch", task="BUILD", review=True)], scripts)
+    await rig.run()
+    assert said in results(rig)[0]
+    assert rig.seen(events.ToolEnded)[0].outcome == "error"
+
+
+async def test_auto_picks_by_wording_and_a_scout_cites_what_it_read(rig):
+    rig.put({"a": "1\n2\n3\n"})
+    cites = [
+        says(json.dumps({"findings": [{"claim": "c", "path": "a", "line": n}]})) for n in (1, 3)
+    ]
+    scripts = {"Where": [calls("read", path="a", tail=1), *cites], "tests": [report()]}
+    tasks = ["Where is it?", "Add tests for it."]
+    server = serve_crew(rig, [calls("dispatch", tasks=tasks, agent="auto")], scripts)
+    await rig.run()
+    assert re.findall(r"\] (\w+) · run \w+ · succeeded", results(rig)[0]) == ["scout", "tester"]
+    assert "You have read: a:3-3." in told(asked_by_workers(server, "Where")[-1])
+
+
+async def test_the_ninth_look_advises_a_scout_and_costs_no_round(rig):
+    server = serve_crew(rig, [calls("grep", pattern=f"p{n}") for n in range(11)])
+    await rig.run()
+    assert [n for n, text in enumerate(server.last.results, 1) if "scout" in text] == [9]
+    assert len(server.requests) == 12
+
+
+async def test_one_approval_covers_a_plan_and_a_success_is_not_repeated(rig):
+    twice = [calls("dispatch", tasks=["ONE", "TWO"]) for _ in range(2)]
+    pricing = {"pricing": {"input": 1000, "output": 0}}
+    serve_crew(rig, twice, {"": [report()]}, target=pricing)
+    async with rig.open(autonomy="auto-edit", attended=True) as session:
+        answering(session, allow=True, scope="session")
+        await session.run("Go.")
+        assert session.insides.journal.spent.cost_usd == pytest.approx(0.5)
+    (asked,) = rig.seen(events.ApprovalRequested)
+    assert "parallel: coder on lab/m, coder on lab/m, for at most $4.90" in asked.reason
+    assert "already succeeded" in results(rig)[1]
+    await rig.run(autonomy="read-only")
+    assert results(rig)[-1].startswith("Denied")
+
+
+async def test_a_worker_stops_at_its_share_of_the_budget(rig):
+    script = [calls("grep", pattern=f"p{n}") for n in range(9)]
+    main = [calls("dispatch", tasks=["ONE", "TWO"], max_cost_usd=0.3)]
+    server = serve_crew(rig, main, {"": script}, target={"pricing": {"input": 1000, "output": 0}})
+    await rig.run()
+    assert [end["code"] for end in settlements(rig)] == ["budget_exhausted"] * 2
+    assert len(asked_by_workers(server)) == 4
+
+
+async def test_a_target_that_has_failed_rests(rig):
+    main = [calls("dispatch", task=task) for task in ("ONE", "TWO")]
+    serve_crew(rig, main, {"": [refuses(401, "no")]}, workers={"maxRetries": 0})
+    await rig.run()
+    assert "rests for a moment" in results(rig)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"tasks": ["a", "b"], "review": True}, "one task"),
+        ({"task": "a", "mode": "pipeline", "detach": True}, "Only parallel"),
+        ({"tasks": [{"task": "a", "agnet": "x"}]}, "Did you mean `agent`"),
+        ({"tasks": ["a", {"task": "b", "agent": "nobody"}]}, "no agent `nobody`"),
+        ({"task": "a", "agent": "scout", "persona": "p"}, "cannot be replaced"),
+        ({"apply_winner": {"batch": "../x", "candidate": 1}}, "no batch"),
+        ({}, "git-master: Does git chores"),
+    ],
+)
+async def test_a_request_that_will_not_do_starts_nothing(rig, arguments, said):
+    serve_crew(rig, [calls("dispatch", **arguments)])
+    await rig.run()
+    assert said in results(rig)[0]
+    assert not worker_receipts(rig)
+
+
+async def test_detached_workers_are_steered_cancelled_and_collected_after_a_restart(rig):
+    def steer(number, **how):
+        def step(request):
+            wait_for(lambda: len(asked_by_workers(server)) >= 2)
+            return calls(
+                "steer",
+                run_id=re.findall(r"\w{8}", request.results[0].split("assignments")[1])[number],
+                **how,
+            )
+
+        return step
+
+    def monitor(mode):
+        return lambda request: calls("monitor", mode=mode, id=batch_in(request))
+
+    main = [
+        calls("dispatch", tasks=["GUIDED", "STOPPED"], detach=True),
+        monitor("collect"),
+        steer(0, action="guide", message="USE SI"),
+        steer(1, action="cancel"),
+        calls("write", path="go", content=""),
+        monitor("wait"),
+        says("Done."),
+        monitor("collect"),
+    ]
+    server = serve_crew(rig, main, {"GUIDED": [waits_for("go"), report()], "STOPPED": [stream(30)]})
+    await rig.run()
+    await rig.run(resume=True)
+    assert "is not complete" in results(rig)[1]
+    assert "USE SI" in told(asked_by_workers(server, "GUIDED")[-1])
+    assert re.findall(r"run \w+ · (\w+)", results(rig)[-1]) == ["succeeded", "canceled"]
+    assert results(rig)[-1] == results(rig)[-2]
+
+
+async def test_compete_starts_from_the_users_files_and_merges_the_winner(rig):
+    need("bwrap")
+    rig.commit({"a": "1\n2\n3\n4\n5\n", "gone": "x\n", ".gitignore": "ready\n"})
+    rig.git("init", "sub")
+    rig.put({"a": "mine\n2\n3\n4\n5\n", "untracked": "u\n", "sub/file": "s\n"})
+
+    def judge(_):
+        rig.put({"a": "mine\n2\nlater\n4\n5\n"})
+        return wins(2)
+
+    work = "cat untracked sub/file ready > seen; sed -i s/5/five$N/ a; rm gone"
+    work += "; touch run$N; chmod +x run$N"
+    escape = f"git status -s >/dev/null && echo GIT; touch {rig.project}/leak ../leak"
+    scripts = {CHOOSE: judge, "MAKE": [*numbered(work)[:1], *numbered(escape)]}
+    main = [calls("dispatch", task="MAKE", mode="compete", setup="echo r > ready")]
+    server = serve_crew(rig, main, scripts)
+    await rig.run()
+    assert "Candidate 2 won. Applied 4 files" in results(rig)[0]
+    assert (rig.text("a"), rig.text("seen")) == ("mine\n2\nlater\n4\nfive2\n", "u\ns\nr\n")
+    assert (rig.project / "run2").stat().st_mode & 0o100
+    assert not [n for n in ("gone", "run1", "leak", "ready") if (rig.project / n).exists()]
+    assert asked_by_workers(server, "MAKE")[-2].results[-1].startswith("GIT")
+    assert "+five1" in told(asked_by_workers(server, CHOOSE)[0])
+    assert len(rig.git("worktree", "list").splitlines()) == len(rig.git("branch").splitlines()) == 1
+    assert [path.name for path in (rig.project / ".quire/worktrees").iterdir()] == [".gitignore"]
+
+
+@pytest.mark.parametrize("obstacle", ["conflict", "protected"])
+async def test_a_winner_that_would_lose_work_is_not_applied(rig, obstacle):
+    rig.commit({"a": "1\n"})
+
+    def judge(_):
+        rig.put({"a": "mine\n"}) if obstacle == "conflict" else session.protect("a")
+        return wins(1)
+
+    scripts = {CHOOSE: judge, "MAKE": numbered("echo new$N > a; touch new")}
+    serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete")], scripts)
+    async with rig.open() as session:
+        await session.run("Go.")
+    assert "Nothing was applied, because of a (" in results(rig)[0]
+    assert not (rig.project / "new").exists()
+
+
+async def test_below_full_auto_any_candidate_is_applied_on_request(rig):
+    def make(request):
+        return makes("a", re.search(r"worktrees/\w+/(\d)", request.messages[0]["content"])[1])
+
+    main = [
+        calls("dispatch", task="MAKE", mode="compete"),
+        lambda r: calls("dispatch", apply_winner={"batch": batch_in(r), "candidate": 1}),
+    ]
+    serve_crew(rig, main, {CHOOSE: wins(2), "MAKE": make})
+    async with rig.open(autonomy="auto-edit", attended=True) as session:
+        answering(session, allow=True)
+        await session.run("Go.")
+    assert "Candidate 2 won, and is not applied yet" in results(rig)[0]
+    assert (rig.text("a"), len(rig.seen(events.ApprovalRequested))) == ("1", 2)
+
+
+async def test_worktrees_go_after_a_failed_set_up_and_after_a_crash(rig):
+    rig.commit({"a": ""})
+    serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete", setup="echo broken; exit 3")])
+    await rig.run()
+    assert "the set-up failed (exit 3): broken" in results(rig)[0]
+    assert len(rig.git("worktree", "list").splitlines()) == 1
+    server = serve_crew(
+        rig, [calls("dispatch", task="MAKE", mode="compete")], {"MAKE": [stream(30)]}
+    )
+    with rig.start("run", "Go.") as process:
+        wait_for(lambda: asked_by_workers(server)[1:])
+        process.kill()
+    wait_for(lambda: not worker_processes(rig))
+    assert len(rig.git("worktree", "list").splitlines()) == 3
+    async with rig.open():
+        assert len(rig.git("worktree", "list").splitlines()) == 1
+    assert not list(rig.project.glob(".quire/worktrees/*/"))
+
+
+def test_the_users_worker_stays_out_of_the_conversation_until_it_is_shared(rig):
+    script = [
+        waits_for("go"),
+        says(json.dumps({"mutatedPaths": [], "validations": [CHECK], "summary": "SECRETWORD"})),
+    ]
+    server = serve_crew(rig, [], {"MINE": script})
+    terminal = Tmux(rig, columns=120)
+    terminal.send("/agents")
+    terminal.expect("Implements a change")
+    terminal.send("/run --thinking off coder MINE")
+    terminal.expect("fleet 1")
+    terminal.press("M-w")
+    terminal.expect("Workers")
+    terminal.press("Enter")
+    terminal.expect("Steer")
+    terminal.press("Enter")
+    terminal.expect("Tell the worker")
+    terminal.send("BE BRIEF")
+    terminal.expect_gone("Tell the worker")
+    rig.put({"go": ""})
+    terminal.expect("└ ✓ ok")
+    assert "BE BRIEF" in told(server.last)
+    terminal.send("Hello.")
+    terminal.expect("Done.")
+    assert "SECRETWORD" not in json.dumps(server.last.messages)
+    terminal.send("/share")
+    wait_for(lambda: "shared by the operator" in told(server.last))
+    assert "SECRETWORD" in told(server.last)
+    terminal.expect("Done.", 2)
+    terminal.send("/quit")
+    terminal.expect("quire --resume")
+    again = Tmux(rig, "--continue", columns=120)
+    again.expect(f"◇ coder · lab/m · run {worker_receipts(rig)[0]['runId']}")
+    again.expect("contract unmeasured")
+
+
+def test_the_models_workers_go_to_the_background_and_are_cancelled_from_the_board(rig):
+    serve_crew(rig, [calls("dispatch", task="SLOW")], {"SLOW": [stream(30)]})
+    terminal = Tmux(rig, columns=120)
+    terminal.send("Go.")
+    terminal.expect("◆ coder · lab/m")
+    terminal.press("M-s")
+    terminal.expect("Done.")
+    terminal.press("M-w")
+    terminal.expect("Workers")
+    terminal.press("Enter")
+    terminal.expect("Steer")
+    terminal.press("Down", "Enter")
+    terminal.expect("└ ✗ canceled")
