@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from support.rig import answering, need, wait_for
@@ -356,3 +357,86 @@ def test_the_models_workers_go_to_the_background_and_are_cancelled_from_the_boar
     terminal.expect("Steer")
     terminal.press("Down", "Enter")
     terminal.expect("└ ✗ canceled")
+
+
+async def test_a_batch_of_version_1_is_collected(rig):
+    sample = json.loads((Path(__file__).parent / "fixtures/batch-v1.json").read_text())
+    stored = rig.home / f"state/batches/{sample['id']}.json"
+    rig.put({stored: json.dumps(sample | {"project": str(rig.project)})})
+    serve_crew(rig, [calls("monitor", mode="collect", id=sample["id"])])
+    await rig.run()
+    assert "total=3 failed=0" in results(rig)[0]
+    assert "claim a: edit [overlaps e2]" in results(rig)[0]
+
+
+async def test_a_winner_with_a_file_too_large_to_keep_deletes_nothing(rig):
+    rig.commit({"a": "1\n"})
+    scripts = {CHOOSE: wins(1), "MAKE": numbered("seq 999 | tee -a a > new")}
+    main = [calls("dispatch", task="MAKE", mode="compete")]
+    serve_crew(rig, main, scripts, undo={"maxFileBytes": 100})
+    await rig.run()
+    assert re.search(r"Nothing was applied, because of a .too large.*, new .too", results(rig)[0])
+    assert rig.text("a") == "1\n"
+
+
+async def test_with_no_sandbox_candidates_run_nothing_and_a_set_up_is_still_judged(rig):
+    main = [
+        calls("dispatch", task="MAKE", mode="compete", setup=s) for s in ("git reset --hard", "")
+    ]
+    scripts = {CHOOSE: wins(1), "MAKE": makes("a")}
+    server = serve_crew(rig, main, scripts, sandbox={"backend": "off"})
+    await rig.run()
+    assert "git-reset-hard" in results(rig)[0]
+    assert not {"bash", "verify"} & {*tools_of(asked_by_workers(server, "MAKE")[0])}
+    assert rig.text("a") == "made\n"
+
+
+async def test_a_worker_that_starts_late_has_the_authority_of_that_moment(rig):
+    def protect(_):
+        session.protect("a")
+        return report()
+
+    rig.put({"a": "kept"})
+    scripts = {"FIRST": [protect], "SECOND": [calls("bash", command="echo over > a"), report()]}
+    serve_crew(rig, [calls("dispatch", tasks=[*scripts], mode="sequential")], scripts)
+    async with rig.open() as session:
+        await session.run("Go.")
+    assert (rig.text("a"), len(worker_receipts(rig))) == ("kept", 2)
+
+
+@pytest.mark.parametrize("wait", ["set-up", "slot"])
+def test_a_signal_ends_a_dispatch_that_is_only_waiting(rig, wait):
+    main = [calls("dispatch", task="MAKE", mode="compete", setup="sleep 600")]
+    if wait == "slot":
+        main = [calls("dispatch", task="HOLD", detach=True), calls("dispatch", task="NEXT")]
+    scripts = {"HOLD": [calls("bash", command="sleep 600")]}
+    serve_crew(rig, main, scripts, budget={"concurrency": 1})
+    with rig.start("run", "Go.") as process:
+        wait_for(rig.sleepers if wait == "slot" else lambda: list(rig.project.glob(".quire/*/*/1")))
+        process.terminate()
+        try:
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert process.returncode == 143
+
+
+async def test_candidates_work_survives_a_crash(rig):
+    script = [makes("a")[0], stream(30)]
+    server = serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete")], {"MAKE": script})
+    with rig.start("run", "Go.") as process:
+        wait_for(lambda: asked_by_workers(server)[3:])
+        process.kill()
+    wait_for(lambda: not worker_processes(rig))
+    (batch,) = rig.home.glob("state/batches/*")
+    serve_crew(rig, [calls("dispatch", apply_winner={"batch": batch.stem, "candidate": 2})])
+    await rig.run()
+    assert rig.text("a") == "made\n"
+
+
+async def test_the_model_cannot_read_the_receipt_of_the_users_worker(rig):
+    rig.serve(report())
+    rig.quire("run", "--agent", "coder", "PRIVATE")
+    serve_crew(rig, [calls("monitor", mode="receipt", id=rig.receipts[0]["runId"])])
+    await rig.run()
+    assert "The user started that worker" in results(rig)[0]

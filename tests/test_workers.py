@@ -244,3 +244,11 @@ async def test_a_worker_exits_when_its_input_closes(rig, monkeypatch):
     await rig.run()
     assert "ended early (exit 0)" in settlements(rig)[0]["detail"]
     assert not rig.sleepers()
+
+
+@pytest.mark.parametrize("first", [makes("a")[0], calls("bash", command="true")])
+def test_a_change_that_was_not_made_fails_the_contract(rig, first):
+    rig.put({"a": "unread"})
+    named = "a" if "write" in str(first) else "invented"
+    rig.serve(first, *[report(named)] * 3, autonomy="full-auto")
+    assert "result_contract_exhausted" in run_as(rig, "coder", expect=1).stderr

@@ -50,6 +50,10 @@ def session_crew(parts: Parts, setups: LiveSetups, notary: Notary) -> Crew:
                 f"the set-up failed ({ending(status)}): {one_line(output.text[-600:], 600)}"
             )
 
+    async def has_sandbox() -> bool:
+        await workbench.sandbox.choose()
+        return workbench.sandbox.backend is not None
+
     def is_guarded(path: Path) -> bool:
         roots = workbench.write_roots
         policy = workbench.rulebook.paths.protecting(workbench.protected_from(()))
@@ -64,6 +68,7 @@ def session_crew(parts: Parts, setups: LiveSetups, notary: Notary) -> Crew:
         approval=approval,
         set_up=set_up,
         is_guarded=is_guarded,
+        has_sandbox=has_sandbox,
         record=journal.record,
         tell=parts.inbox.post,
         covering=parts.finish.job,

@@ -102,7 +102,7 @@ async def open_session(
             has_route = given is None or setup.configuration.settings.workers.default.target
             return parts.kit(setup, own_tools, delegating if has_route else ())
 
-        await clear_after_crashes(paths, runner, root)
+        await clear_after_crashes(paths, workbench)
         yield await stack.enter_async_context(aclosing(parts.session(setups, equip, notary, crew)))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 from quire.agent.broadcast import Broadcast
 from quire.agent.finish import Finish
@@ -16,13 +15,13 @@ from quire.agent.warden import Warden
 from quire.agent.workbench import Workbench
 from quire.app.setups import LiveSetups
 from quire.app.toolbox import kit_for
-from quire.core.process import Runner
+from quire.core.errors import ToolError
 from quire.core.tool import Tool
 from quire.fleet.lazy import LazyCrew
 from quire.ledger.store import SessionStore
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.tools.dispatch import dispatch_tool
-from quire.tools.monitor import monitor_tool, steer_tool
+from quire.tools.monitor import THE_USERS, monitor_tool, steer_tool
 from quire.workspace.jobs import Jobs
 
 
@@ -73,13 +72,11 @@ def delegation_tools(parts: Parts, crew: LazyCrew) -> list[Tool]:
     return [dispatch_tool(crew, waiting), monitor_tool(crew, waiting, receipt), steer_tool(crew)]
 
 
-async def clear_after_crashes(paths: Paths, runner: Runner, root: Path) -> None:
-    """Remove the worktrees of a contest whose orchestrator was killed."""
-    if any((root / PROJECT_FOLDER).glob("worktrees/*/owner")):
-        from quire.fleet.worktrees import abandoned_groups, remove_group
+async def clear_after_crashes(paths: Paths, workbench: Workbench) -> None:
+    if any((workbench.root / PROJECT_FOLDER).glob("worktrees/*/owner")):
+        from quire.fleet.worktrees import clear_abandoned
 
-        for group in abandoned_groups(root):
-            await remove_group(paths, runner, root, group)
+        await clear_abandoned(paths, workbench.runner, workbench.root, workbench.store.limits)
 
 
 def _receipt_text(paths: Paths, name: str) -> str:
@@ -88,5 +85,8 @@ def _receipt_text(paths: Paths, name: str) -> str:
     from quire.evidence.wording import receipt_rows
 
     verdict = verify_file(paths, Runs(paths).find(name))
+    work = getattr(verdict.receipt, "worker", None)
+    if work and work.commission.origin == "user":
+        raise ToolError(THE_USERS)
     rows = receipt_rows(verdict.receipt) if verdict.receipt else []
     return "\n".join([*verdict.faults, *(f"{label}: {text}" for label, text in rows)])

@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
+from typing import Any, TypeVar
 
 from quire.core.errors import QuireError, explain
 from quire.core.records import new_id
@@ -21,6 +23,9 @@ from quire.fleet.specs import spec_for
 from quire.workspace.snapshots.owners import this_process
 
 AUTO_SLOTS = 4
+SET_UP_MS = 1_800_000
+
+_T = TypeVar("_T")
 
 
 class Batch:
@@ -30,7 +35,8 @@ class Batch:
         self.id, self.plan, self.origin = new_id(), plan, origin
         self.assignments = {step.id: Assignment(step) for step in plan.steps}
         self.board = Board(self.id, self._save) if plan.width > 1 else None
-        self.is_detached = self.is_awaited = self.is_over = self._is_cancelled = False
+        self.is_detached = self.is_awaited = self.is_over = False
+        self._cancelled = asyncio.Event()
         self._host, self._authority, self._digest = host, host.authority(), plan.digest
         self._contest: Contest | None = None
         self._conclusion, self._failed = "", False
@@ -72,9 +78,25 @@ class Batch:
             self.is_awaited = False
 
     def cancel(self) -> None:
-        self._is_cancelled = True
+        self._cancelled.set()
         for assignment in self.assignments.values():
             assignment.cancel()
+
+    @property
+    def _is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    async def _unless_cancelled(
+        self, work: Coroutine[Any, Any, _T], seconds: float | None = None
+    ) -> _T:
+        """Wait for something that is not a worker, and so has no other way to be stopped."""
+        task, stop = asyncio.create_task(work), asyncio.create_task(self._cancelled.wait())
+        await asyncio.wait([task, stop], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        stop.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+            raise QuireError("it was cancelled." if self._is_cancelled else "the set-up timed out.")
+        return task.result()
 
     async def _run(self, slots: Slots) -> None:
         wanted = self._authority.settings.budget.concurrency
@@ -86,17 +108,22 @@ class Batch:
                 reserving = slots.reserved(
                     self.plan.width, AUTO_SLOTS if wanted == "auto" else wanted
                 )
-                width = await stack.enter_async_context(reserving)
+                width = await self._unless_cancelled(stack.enter_async_context(reserving))
                 if self.plan.topology == "compete":
                     self._contest = await stack.enter_async_context(contest(self._host, self.id))
                 await run_plan(self.plan, width, self._perform)
                 applies = (
-                    self._authority.settings.autonomy == "full-auto" and not self._is_cancelled
+                    self._host.authority().settings.autonomy == "full-auto"
+                    and not self._is_cancelled
                 )
                 self._conclusion, self._failed = await conclude(self._host, self.record, applies)
         except (QuireError, OSError) as error:
             cause = f"{explain(error)}." if isinstance(error, OSError) else error
             self._conclusion, self._failed = f"The dispatch broke off: {cause}", True
+            if self._contest and self._contest.edits:
+                self._conclusion += (
+                    f" apply_winner can still take {', '.join(self._contest.edits)}."
+                )
         finally:
             self.watched.set()
             self.is_over = True
@@ -118,17 +145,21 @@ class Batch:
         if is_due(step, before) and not self._is_cancelled:
             contest, worktree = self._contest, None
             if contest and step.duty == "compete":
-                worktree = await contest.enter(step.id, self.plan.setup)
+                worktree = await self._unless_cancelled(
+                    contest.enter(step.id, self.plan.setup),
+                    (step.errand.timeout_ms or SET_UP_MS) / 1000,
+                )
 
             def spec() -> protocol.Spec:
                 data = dict(contest.exhibits) if contest and step.duty == "judge" else {}
                 if self.board and self.board.entries:
                     data["What other workers have posted"] = rendered(self.board.entries)
                 return spec_for(
-                    *(step, self._authority, host.root, worktree.path if worktree else host.root),
+                    *(step, host.authority(), host.root, worktree.path if worktree else host.root),
                     prompt_for(step, before, data),
                     allowance=self._allowance(assignment),
                     has_board=self.board is not None,
+                    may_run=worktree is None or bool(contest and contest.is_sandboxed),
                     covered=self.origin == "agent",
                 )
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from quire.core.events import Notice
 from quire.fleet.host import Host
 from quire.fleet.records import Edit
 from quire.fleet.worktrees import Worktree, new_group, remove_group, whole_tree
@@ -12,7 +13,10 @@ from quire.workspace.snapshots.store import Store
 
 
 class Contest:
-    def __init__(self, host: Host, group: Path, project: Store, start: str) -> None:
+    def __init__(
+        self, host: Host, group: Path, project: Store, start: str, is_sandboxed: bool
+    ) -> None:
+        self.is_sandboxed = is_sandboxed
         self.edits: dict[str, list[Edit]] = {}
         self.exhibits: dict[str, str] = {}
         """For the judge, by title: the patch of each candidate that succeeded."""
@@ -41,6 +45,8 @@ async def contest(host: Host, name: str) -> AsyncIterator[Contest]:
     group = new_group(host.root, name)
     try:
         project = Store(host.paths, host.root, host.runner, host.authority().settings.undo)
-        yield Contest(host, group, project, await whole_tree(project))
+        if not (is_sandboxed := bool(await host.has_sandbox())):
+            host.emit(Notice("warning", "With no sandbox, candidates can edit but run nothing."))
+        yield Contest(host, group, project, await whole_tree(project), is_sandboxed)
     finally:
         await remove_group(host.paths, host.runner, host.root, group)

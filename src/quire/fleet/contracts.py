@@ -93,10 +93,12 @@ def _grounded(result: object, witness: Witness) -> Quality:
 def _mutation(report: results.Mutation, witness: Witness) -> Quality:
     paths = {resolve(witness.root, name): name for name in report.mutated_paths}
     unseen = {path: name for path, name in paths.items() if path not in witness.written}
-    for path, name in unseen.items():
+    # What a command changed is known only once the run has closed.
+    is_known = witness.closed is not None or "bash" not in witness.tools
+    for path, name in unseen.items() if is_known else ():
         if path in witness.refused:
             raise MisfitError(f"the write to {name} was refused, so it was not changed.")
-        if not (path.exists() or (witness.may_have_changed and "bash" in witness.tools)):
+        if not path.exists():
             raise MisfitError(f"{name} was never written, and does not exist.")
     if not all(witness.checks.values()):
         return "fail"

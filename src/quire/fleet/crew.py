@@ -33,7 +33,7 @@ class Crew:
     @property
     def runs(self) -> list[WorkerRun]:
         """The latest attempt of each assignment, oldest first."""
-        return [each.last for each in self._assignments if each.last]
+        return [each.last for each in self.assignments if each.last]
 
     def recipes(self) -> Recipes:
         recipes = Recipes(self.host.paths, self.host.root)
@@ -110,7 +110,7 @@ class Crew:
         start = name.strip().lower()
         found = [
             each
-            for each in self._assignments
+            for each in self.assignments
             if start and (each.id == start or any(run.id.startswith(start) for run in each.runs))
         ]
         if len(found) != 1:
@@ -129,7 +129,7 @@ class Crew:
         await asyncio.gather(*(batch.task for batch in self.batches.values()))
 
     @property
-    def _assignments(self) -> list[Assignment]:
+    def assignments(self) -> list[Assignment]:
         return [each for batch in self.batches.values() for each in batch.assignments.values()]
 
     @property

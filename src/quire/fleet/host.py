@@ -54,7 +54,7 @@ class Authority(Record, frozen=True):
     run: str | None = None
 
 
-async def _nobody(_: ApprovalRequested) -> None:
+async def _nobody(*_: object) -> None:
     return None
 
 
@@ -77,6 +77,7 @@ class Host(Record, frozen=True):
     """Runs a command that can write only to a folder, or raises `QuireError`."""
     is_guarded: Callable[[Path], bool] = bool
     """Tells whether the parent may not write to a path."""
+    has_sandbox: Callable[[], Awaitable[object]] = _nobody
     record: Callable[[WorkerRan], object] = bool
     tell: Callable[[str], object] = bool
     covering: Callable[[], AbstractAsyncContextManager[object]] = nullcontext

@@ -34,7 +34,9 @@ async def apply_edits(
         path = root / edit.path
         base, theirs = content(edit.before), content(edit.after)
         is_shut = real(path.parent) != path.parent or is_guarded(path)
-        if is_shut or (path.is_dir() and not path.is_symlink()):
+        if edit.is_uncopied:
+            refused.append(f"{edit.path} (too large to keep, or not a plain file)")
+        elif is_shut or (path.is_dir() and not path.is_symlink()):
             refused.append(f"{edit.path} (protected, or not a plain path)")
         elif (ours := _present(path)) in (base, theirs):
             merged[edit] = theirs

@@ -22,9 +22,12 @@ class Version(Record, frozen=True):
 
 
 class Edit(Record, frozen=True):
+    """A file that `is_uncopied` is there, but could not be saved."""
+
     path: str
     before: Version | None
     after: Version | None
+    is_uncopied: bool = False
 
 
 class Assigned(Record, frozen=True):

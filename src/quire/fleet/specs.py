@@ -18,6 +18,7 @@ def spec_for(
     *,
     allowance: float | None,
     has_board: bool,
+    may_run: bool,
     covered: bool,
 ) -> protocol.Spec:
     """`root` is the project, or a worktree to which the parent's bounds on it are carried over."""
@@ -30,6 +31,8 @@ def spec_for(
     calls = min(recipe.budget.tool_calls, settings.guardrails.worker_tool_call_cap)
     reserve = min(recipe.budget.read_reserve or 0, calls - 1)
     withheld = {"ledger": not has_board, "web_fetch": not settings.web.enabled}
+    withheld |= dict.fromkeys(("bash", "verify", "jobs"), not may_run)
+    grants = (g for g in authority.grants if root == project or g.kind not in ("outside", "line"))
     roots = authority.write_roots
     if roots is None and root != project:
         roots = (str(project),)
@@ -53,7 +56,7 @@ def spec_for(
         api_key=authority.api_key
         if authority.key_target in (None, step.way.route.target)
         else None,
-        grants=authority.grants,
+        grants=tuple(grants),
         protected=tuple(replace(each, path=moved(each.path)) for each in authority.protected),
         write_roots=None if roots is None else tuple(map(moved, roots)),
         covered=covered,

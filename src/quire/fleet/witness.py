@@ -52,7 +52,7 @@ class Witness:
     def _returned(self, entry: entries.ToolReturned) -> None:
         paths = [Path(each.path) for each in entry.effects if isinstance(each, Writes)]
         if entry.outcome != "ok":
-            self.refused.update(paths if entry.outcome == "blocked" else ())
+            self.refused.update(paths)
         elif paths:
             self.written.update(paths)
             self.checks.clear()

@@ -5,16 +5,19 @@ import shutil
 from contextlib import closing, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from quire.core.errors import QuireError
 from quire.core.process import Runner
-from quire.fleet.records import Edit, Version
+from quire.fleet.records import Edit, Version, load_batch, save_batch
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import UndoSettings
 from quire.workspace.files import real, store_blob
 from quire.workspace.git import PLAIN_DIFF, git_fields, git_launch, git_output
 from quire.workspace.snapshots.owners import is_alive, this_process
 from quire.workspace.snapshots.restore import workshop
-from quire.workspace.snapshots.scanner import Scanner
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.scanner import TOO_LARGE, Scanner
+from quire.workspace.snapshots.store import Snapshot, Store, decoded, encoded
 
 _OWNER = "owner"
 _ELSEWHERE_SECONDS = 7 * 24 * 3600  # for which another machine's are left alone
@@ -24,8 +27,8 @@ class Worktree:
     """It has no branch. A submodule's files are there as plain files."""
 
     def __init__(self, paths: Paths, path: Path, runner: Runner, limits: UndoSettings) -> None:
-        self.path, self._paths, self._start = path, paths, ""
-        self._store = Store(paths, path, runner, limits)
+        self.path, self._paths, self._store = path, paths, Store(paths, path, runner, limits)
+        self._start = self._store.folder / "start"
 
     async def fill(self, project: Store, tree: str) -> None:
         runner = project.runner
@@ -43,14 +46,24 @@ class Worktree:
 
     async def begin(self) -> None:
         """Take what is there now, after any set-up, as the start."""
-        self._start = await whole_tree(self._store)
+        with closing(Scanner(self._store)) as scanner:
+            self._start.write_bytes(encoded(await scanner.take()))
 
     async def changes(self) -> tuple[list[Edit], str]:
         """Save what has changed since the start, and return it as edits and as a patch."""
-        trees = self._start, await whole_tree(self._store)
+        start: Snapshot = decoded(self._start.read_bytes(), Snapshot)
+        with closing(Scanner(self._store)) as scanner:
+            trees = start.tree, (await scanner.take()).tree
+        known = self._store.notes(start).uncopied
+        too_large = {
+            p for p, why in scanner.uncopied.items() if why == TOO_LARGE and p not in known
+        }
         raw = await self._store.fields("diff-tree", "-r", "-z", "--no-renames", *trees)
-        edits = []
+        uncopied = too_large | (scanner.uncopied.keys() & raw[1::2])
+        edits = [Edit(path, None, None, is_uncopied=True) for path in sorted(uncopied)]
         for about, path in zip(raw[::2], raw[1::2], strict=True):
+            if path in uncopied:
+                continue
             old_mode, new_mode, old, new, _ = about[1:].split()
             edits.append(
                 Edit(path, await self._saved(old, old_mode), await self._saved(new, new_mode))
@@ -88,7 +101,20 @@ async def remove_group(paths: Paths, runner: Runner, root: Path, group: Path) ->
     shutil.rmtree(group, ignore_errors=True)
 
 
-def abandoned_groups(root: Path) -> list[Path]:
+async def clear_abandoned(paths: Paths, runner: Runner, root: Path, limits: UndoSettings) -> None:
+    """Remove what killed orchestrators left, after adding the candidates' work to their batches."""
+    for group in _abandoned_groups(root):
+        for path in filter(Path.is_dir, group.iterdir()):
+            with suppress(QuireError, OSError, ValueError):  # as when it had not begun
+                record = load_batch(paths, root, group.name)
+                edits, _ = await Worktree(paths, path, runner, limits).changes()
+                save_batch(
+                    paths, replace(record, candidates={path.name: edits} | record.candidates)
+                )
+        await remove_group(paths, runner, root, group)
+
+
+def _abandoned_groups(root: Path) -> list[Path]:
     found = []
     for mark in _shelf(root).glob(f"*/{_OWNER}"):
         with suppress(OSError, ValueError):

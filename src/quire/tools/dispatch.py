@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
-from quire.core.effects import Attends, Delegates, Effect, Writes
+from quire.core.effects import Attends, Delegates, Effect, Runs, Writes
 from quire.core.errors import QuireError, ToolError
 from quire.core.model import ThinkingLevel
 from quire.core.records import Record
@@ -90,14 +90,15 @@ def _effects(crew: LazyCrew, call: Any) -> list[Effect]:
         if not (call.task or call.tasks):
             return [Attends()]
         plan = crew().plan(_request(call))
-        return [Delegates(str(plan), plan.digest, lone=plan.topology == "single")]
+        delegation = Delegates(str(plan), plan.digest, lone=plan.topology == "single")
+        return [delegation, Runs(plan.setup)] if plan.setup else [delegation]
 
 
 async def _carried_out(
     crew: LazyCrew, request: Request, session: ToolContext, waiting: Waiting, done: set[object]
 ) -> Result:
     """`done` has the plans that have succeeded, each with its turn."""
-    plan, (approved,) = crew().plan(request), session.effects
+    plan, approved = crew().plan(request), session.effects[0]
     if not (isinstance(approved, Delegates) and approved.digest == plan.digest):
         raise ToolError("A recipe or a route changed after the plan was made. Ask again.")
     if (key := (crew().host.authority().run, plan.digest)) in done:

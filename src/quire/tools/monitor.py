@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from quire.fleet.assignment import Assignment
 
 _LISTED = 20
-_THE_USERS = "The user started that worker, and shares its result if they wish."
+THE_USERS = "The user started that worker, and shares its result if they wish."
 
 
 def monitor_tool(crew: LazyCrew, waiting: Waiting, receipt_of: Callable[[str], str]) -> Tool:
@@ -59,7 +59,7 @@ def monitor_tool(crew: LazyCrew, waiting: Waiting, receipt_of: Callable[[str], s
             asked = crew().find(name)
             name = next(b.id for b in batches.values() if asked in b.assignments.values())
         if (batch := batches.get(name)) and batch.origin != "agent":
-            raise ToolError(_THE_USERS)
+            raise ToolError(THE_USERS)
         if batch and seconds:
             async with waiting():
                 await batch.wait(seconds)
@@ -97,5 +97,5 @@ def steer_tool(crew: LazyCrew) -> Tool:
 def _own(crew: LazyCrew, name: str) -> "Assignment":
     assignment = crew().find(name)
     if assignment.last and assignment.last.commission.origin != "agent":
-        raise ToolError(_THE_USERS)
+        raise ToolError(THE_USERS)
     return assignment

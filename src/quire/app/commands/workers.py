@@ -37,6 +37,9 @@ async def run(desk: Desk, argument: str) -> None:
     """Start a worker. The model learns of its result only with --share or /share."""
     errand, shares = _parsed(argument)
     session, batch = desk.session, _crew(desk).start_for_user(errand)
+    await asyncio.wait([batch.task], timeout=1)
+    if not (batch.is_over or any(each.runs for each in batch.assignments.values())):
+        desk.screen.show(Words("The worker waits for a free slot. Alt+W lists it.", "quiet"))
     await asyncio.wait([batch.task])
     if batch.record.failed:
         desk.screen.show(Words(batch.record.conclusion, "bad"))
@@ -73,9 +76,11 @@ async def workers(desk: Desk, _: str) -> None:
     from quire.fleet.reports import heading, run_report, tool_line
 
     crew = _crew(desk)
-    if not crew.runs:
+    queued = [each for each in crew.assignments if not (each.runs or each.is_over)]
+    if not (crew.runs or queued):
         return desk.screen.show(Words("No worker has run yet. /run starts one.", "quiet"))
     rows = [Choice(r.id, heading(r), _progress(r), tool_line(r)) for r in reversed(crew.runs)]
+    rows += [Choice(e.id, f"{e.step.recipe.id} · {e.step.errand.task}", "queued") for e in queued]
     if (name := await desk.screen.pick("Workers", rows)) is None:
         return None
     assignment = crew.find(name)

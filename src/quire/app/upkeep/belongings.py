@@ -74,6 +74,7 @@ def _shelves(paths: Paths) -> list[Shelf]:
         Shelf("config", "trusted signers", paths.signers),
         Shelf("config", "settings", paths.settings),
         Shelf("config", "safety rules", paths.config / safety_file.NAME),
+        Shelf("config", "recipes", paths.config / "agents", (r".+\.md",)),
         Shelf("config", "model catalog", paths.config / "model-catalog.d", (r".+\.ya?ml",)),
         Shelf("config", "trust and approvals", paths.config / "projects", (rf"{_HASH}\.json",)),
     ]
