@@ -440,3 +440,20 @@ async def test_the_model_cannot_read_the_receipt_of_the_users_worker(rig):
     serve_crew(rig, [calls("monitor", mode="receipt", id=rig.receipts[0]["runId"])])
     await rig.run()
     assert "The user started that worker" in results(rig)[0]
+
+
+@pytest.mark.parametrize("failover", [False, True])
+async def test_a_retry_changes_its_target_only_with_failover(rig, failover):
+    def work(request):
+        return [refuses(401, "no") if request.body["model"] == "shut" else report()]
+
+    server = serve_crew(rig, [calls("dispatch", task="X", failover=failover)], {"X": work})
+    settings = json.loads(rig.settings_file.read_text())
+    settings["targets"].append(settings["targets"][0] | {"id": "far", "defaultModel": "shut"})
+    workers = {"profiles": {"p": {"target": "far"}}, "agentBindings": {"coder": "p"}}
+    rig.configure(**settings, orchestrator={"target": "lab"}, workers=workers | {"maxRetries": 1})
+    await rig.run()
+    assert [r.body["model"] for r in asked_by_workers(server)] == [
+        "shut",
+        "m" if failover else "shut",
+    ]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from quire.cli.output import complain_of, json_option, show, show_json, table
+from quire.cli.output import complain, json_option, show, show_json, table
 from quire.core.errors import UsageError
 from quire.settings.paths import Paths
 
@@ -22,9 +22,8 @@ def agents(everything: bool, as_json: bool) -> None:
     """
     from quire.fleet.recipes import Recipes
 
-    recipes = Recipes(Paths.from_environment(), Path.cwd())
-    complain_of(recipes.faults)
-    listed = [each for each in recipes.all.values() if everything or each.is_for_users]
+    recipes = Recipes(Paths.from_environment(), Path.cwd(), complain)
+    listed = [each for each in recipes.all if everything or each.is_for_users]
     if as_json:
         return show_json({"agents": listed})
     rows = [[each.id, each.source, each.capability_class, each.description] for each in listed]

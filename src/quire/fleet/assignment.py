@@ -13,7 +13,7 @@ from quire.fleet.attempt import Attempt
 from quire.fleet.board import Board
 from quire.fleet.host import Host
 from quire.fleet.plan import Step
-from quire.fleet.settling import may_be_retried
+from quire.fleet.settling import blames_target, may_be_retried
 
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 60
@@ -26,6 +26,7 @@ class Assignment:
         self._guidance: list[str] = []
         self._cancelled = asyncio.Event()
         self.is_over = False
+        self.failed_targets: set[str] = set()
 
     @property
     def runs(self) -> list[WorkerRun]:
@@ -64,6 +65,11 @@ class Assignment:
                 attempt.link.send(protocol.Guide(text))
             changed()
             settlement = (await attempt.complete(limit and limit / 1000)).settlement
+            if blames_target(settlement, (way := self.step.way).route.target):
+                self.failed_targets.add(way.route.target or "")
+                if way.spares:
+                    spare = replace(way, route=way.spares[0], spares=way.spares[1:])
+                    self.step = replace(self.step, way=spare)
             is_last = number >= given.settings.workers.max_retries
             if is_last or not (settlement and may_be_retried(settlement, attempt.witness)):
                 return

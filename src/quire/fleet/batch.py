@@ -155,7 +155,12 @@ class Batch:
                 if self.board and self.board.entries:
                     data["What other workers have posted"] = rendered(self.board.entries)
                 return spec_for(
-                    *(step, host.authority(), host.root, worktree.path if worktree else host.root),
+                    *(
+                        assignment.step,
+                        host.authority(),
+                        host.root,
+                        worktree.path if worktree else host.root,
+                    ),
                     prompt_for(step, before, data),
                     allowance=self._allowance(assignment),
                     has_board=self.board is not None,

@@ -36,9 +36,7 @@ class Crew:
         return [each.last for each in self.assignments if each.last]
 
     def recipes(self) -> Recipes:
-        recipes = Recipes(self.host.paths, self.host.root)
-        self._warn(*recipes.faults)
-        return recipes
+        return Recipes(self.host.paths, self.host.root, self._warn)
 
     def plan(self, request: Request) -> Plan:
         """Priced work may spend what the session has left; detached work, half of that."""
@@ -138,12 +136,16 @@ class Crew:
         return sum(max(0, (batch.plan.ceiling_usd or 0) - batch.spent_usd) for batch in running)
 
     def _rest_failed_targets(self, batch: Batch) -> None:
-        """A failure is the target's if the error names it."""
+        """A target that came good on a retry does not rest."""
         seconds = self.host.authority().settings.workers.resilience_cooldown_ms / 1000
         for each in batch.assignments.values():
-            end = each.last.settlement if each.last else None
-            if end and end.code is None and f"`{each.step.way.route.target}`" in (end.detail or ""):
-                self._resting_until[each.step.way.route.target or ""] = time.monotonic() + seconds
+            recovered = (
+                {each.step.way.route.target}
+                if each.last and each.last.state == "succeeded"
+                else set()
+            )
+            for target in each.failed_targets - recovered:
+                self._resting_until[target] = time.monotonic() + seconds
 
     def _warn(self, *warnings: str) -> None:
         for warning in (warning for warning in warnings if warning not in self._told):

@@ -78,6 +78,7 @@ def compile_plan(request: Request, recipes: Recipes, route: Callable[[str, Wish]
             *(errand.target, errand.model, errand.thinking_level, errand.profile, errand.runtime),
             requires=errand.requires or (),
             max_cost_usd=request.max_cost_usd,
+            failover=request.failover,
         )
         usual = _ROLES.get(recipe.capability_class, "builder")
         role: Role = "reviewer" if duty == "review" else "judge" if duty == "judge" else usual

@@ -1,7 +1,8 @@
 """Recipes: Markdown files whose front matter bounds an agent and whose body is its persona."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -120,32 +121,41 @@ class Recipe(Record, frozen=True, omit_defaults=False):
 
 
 class Recipes:
-    """A user's file may replace a base built-in, and a project's may replace none."""
+    """A user's file may replace a base built-in, and a project's may replace none.
 
-    def __init__(self, paths: Paths, root: Path) -> None:
-        self.all: dict[str, Recipe] = {}
-        self.faults: list[str] = []
-        self._broken: dict[str, str] = {}
+    A file is read only when its agent is asked for. `warn` is told of each that is skipped.
+    """
+
+    def __init__(self, paths: Paths, root: Path, warn: Callable[[str], None]) -> None:
+        self._files: dict[str, list[tuple[Source, Path]]] = {}
         for source, path in _files(paths, root):
-            try:
-                self._add(read_recipe(path, source), path)
-            except UsageError as error:
-                self.faults.append(f"Skipped a recipe. {error}")
-                self._broken[path.stem.lower()] = str(error)
+            self._files.setdefault(path.stem.lower(), []).append((source, path))
+        self._warn, self._find = warn, cache(self._read)
+
+    @property
+    def all(self) -> list[Recipe]:
+        return list(filter(None, map(self._find, self._files)))
 
     def get(self, name: str) -> Recipe:
-        wanted = name.strip().lower()
-        if recipe := self.all.get(wanted):
+        if recipe := self._find(wanted := name.strip().lower()):
             return recipe
-        advice = self._broken.get(wanted) or did_you_mean(name, self.all)
+        advice = (
+            "Its file is not valid." if wanted in self._files else did_you_mean(name, self._files)
+        )
         raise UsageError(f"There is no agent `{name}`. {advice}")
 
-    def _add(self, recipe: Recipe, path: Path) -> None:
-        old = self.all.get(recipe.id)
-        is_fixed = old and (recipe.source == "project" or not old.is_for_users)
-        if recipe.id in RESERVED or (old and old.source == "built-in" and is_fixed):
-            raise UsageError(f"{path} cannot have the name `{recipe.id}`. Rename it.")
-        self.all[recipe.id] = recipe
+    def _read(self, name: str) -> Recipe | None:
+        found = None
+        for source, path in self._files.get(name, ()):
+            is_built_in = self._files[name][0][0] == "built-in" != source
+            is_fixed = is_built_in and (source == "project" or not (found and found.is_for_users))
+            try:
+                if name in RESERVED or is_fixed:
+                    raise UsageError(f"{path} cannot have the name `{name}`. Rename it.")
+                found = read_recipe(path, source)
+            except UsageError as error:
+                self._warn(f"Skipped a recipe. {error}")
+        return found
 
 
 def read_recipe(path: Path, source: Source) -> Recipe:

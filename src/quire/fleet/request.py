@@ -51,4 +51,5 @@ class Request(Record, frozen=True):
     candidates: int = 2
     setup: str = ""
     detach: bool = False
+    failover: bool = False
     max_cost_usd: float | None = None

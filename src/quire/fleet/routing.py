@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from quire.core.errors import QuireError, UsageError
 from quire.core.model import ThinkingLevel
 from quire.core.records import Record
@@ -27,17 +29,20 @@ class Wish(Record, frozen=True):
     runtime: str | None = None
     requires: tuple[str, ...] = ()
     max_cost_usd: float | None = None
+    failover: bool = False
 
 
 class Way(Record, frozen=True):
-    """`passed_over` says why each preferred route was not taken."""
+    """`passed_over` says why each preferred route was not taken. `spares` stand in if it fails."""
 
     route: Role
     is_priced: bool
     passed_over: tuple[str, ...] = ()
+    spares: tuple[Role, ...] = ()
 
     def __str__(self) -> str:
-        return "/".join(filter(None, (self.route.target, self.route.model)))
+        routes = (self.route, *self.spares)
+        return " or else ".join("/".join(filter(None, (r.target, r.model))) for r in routes)
 
 
 def choose_way(
@@ -45,6 +50,7 @@ def choose_way(
 ) -> Way:
     """Take the first route that will do. The `resting` targets have failed a moment ago."""
     settings, reasons = authority.settings, list[str]()
+    fitting: dict[str, Way] = {}
     for name in set(wish.requires).difference(CAPABILITIES):
         raise UsageError(f"There is no capability `{name}`. {did_you_mean(name, CAPABILITIES)}")
     for label, role in _candidates(authority, agent, wish):
@@ -60,7 +66,12 @@ def choose_way(
             reasons.append(f"{label}: {error}")
             continue
         taken = Role(target.id, model, wish.thinking or role.thinking_level)
-        return Way(taken, bool(route and route.pricing), tuple(reasons))
+        fitting.setdefault(target.id, Way(taken, bool(route and route.pricing), tuple(reasons)))
+        if not wish.failover:
+            break
+    if ways := list(fitting.values()):
+        spares = tuple(way.route for way in ways[1:])
+        return replace(ways[0], is_priced=any(way.is_priced for way in ways), spares=spares)
     raise UsageError(f"No route will do for `{agent}`. {' '.join(reasons)}")
 
 

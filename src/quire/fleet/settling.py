@@ -57,3 +57,8 @@ def closing_entry(settlement: Settlement, own: TurnClosed | None) -> TurnClosed:
 
 def may_be_retried(settlement: Settlement, witness: Witness) -> bool:
     return settlement.outcome in _RETRIED and not (settlement.code or witness.may_have_changed)
+
+
+def blames_target(settlement: Settlement | None, target: str | None) -> bool:
+    """A failure is a target's if its error names it."""
+    return bool(settlement and not settlement.code and f"`{target}`" in (settlement.detail or ""))

@@ -44,6 +44,7 @@ def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
         *,
         review: bool | Gate = False,
         detach: bool = False,
+        failover: bool = False,
         briefing: Briefing | None = None,
         persona: Persona | None = None,
         tool_profile: ToolProfile | None = None,
@@ -67,13 +68,14 @@ def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
         work back. `compete` runs `candidates` in copies of the project, after any `setup` command,
         and a `judge` picks one. `detach` returns at once; follow with monitor. `briefing` is data
         for the worker. `target` and `model` pin its route. `timeout_ms` is for each attempt.
+        With `failover`, a retry after a target has failed takes the next route that fits.
         """
         call = SimpleNamespace(**locals())
         with as_tool_errors():
             if apply_winner:
                 return await _applied(crew, apply_winner)
             if not (task or tasks):
-                recipes = crew().recipes().all.values()
+                recipes = crew().recipes().all
                 return Result("\n".join(f"{each.id}: {each.description}" for each in recipes))
             return await _carried_out(crew, _request(call), session, waiting, done)
 
@@ -171,5 +173,6 @@ def _request(call: Any) -> Request:
         candidates=call.candidates,
         setup=call.setup,
         detach=call.detach,
+        failover=call.failover,
         max_cost_usd=call.max_cost_usd,
     )

@@ -51,7 +51,7 @@ async def run(desk: Desk, argument: str) -> None:
 @command("agents", anytime=True)
 async def agents(desk: Desk, _: str) -> None:
     """List the agents that /run can start."""
-    recipes = _crew(desk).recipes().all.values()
+    recipes = _crew(desk).recipes().all
     desk.screen.show(Table("Agents", [(r.id, r.description) for r in recipes if r.is_for_users]))
 
 
