@@ -457,3 +457,16 @@ async def test_a_retry_changes_its_target_only_with_failover(rig, failover):
         "shut",
         "m" if failover else "shut",
     ]
+
+
+def test_a_workers_request_is_put_to_the_user_for_that_call_only(rig):
+    scripts = {"MINE": [calls("bash", command="touch ran"), report("ran")]}
+    serve_crew(rig, [], scripts, autonomy="auto-edit", workers={"onPermission": "escalate"})
+    terminal = Tmux(rig)
+    terminal.send("/run coder MINE")
+    screen = terminal.expect("Allow once")
+    assert "Asked by the worker coder" in screen
+    assert not re.search("lasting|Always", screen)
+    terminal.press("Enter")
+    terminal.expect("└ ✓ ok")
+    assert (rig.project / "ran").exists()

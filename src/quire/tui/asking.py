@@ -35,14 +35,19 @@ def request_lines(request: ApprovalRequested, root: str, width: int) -> Iterator
     reason = request.reason[:1].upper() + request.reason[1:]
     why = f"Asked by {request.asked_by} · rule {request.rule}\n{reason}."
     lasting = " and ".join(map(str, request.grants))
-    yield from verbatim(f"{why}\nA lasting approval lets it {lasting}.", width, "quiet", BODY)
+    yield from verbatim(
+        why + f"\nA lasting approval lets it {lasting}." * bool(lasting), width, "quiet", BODY
+    )
 
 
 async def approve(dialogs: Dialogs, request: ApprovalRequested) -> Answer | Cancel:
-    choices = [
-        Choice(Answer(request.id, True), "Allow once"),
+    lasting = [
         Choice(Answer(request.id, True, scope="session"), "Allow for this session"),
         Choice(Answer(request.id, True, scope="always"), "Always allow in this project"),
+    ]
+    choices = [
+        Choice(Answer(request.id, True), "Allow once"),
+        *(lasting if request.grants else ()),
         Choice(Answer(request.id, False), "Deny"),
     ]
     chosen = await dialogs.ask(
