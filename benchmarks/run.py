@@ -40,6 +40,25 @@ class Run:
         return [1000 * (b - a) for a, b in zip(self.answered, self.arrived[1:], strict=False)]
 
 
+class Streaming(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def reply(self) -> bytes:
+        raise NotImplementedError
+
+    def do_POST(self) -> None:
+        reply = self.reply()
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
 @contextmanager
 def serving(
     calls: list[Call],
@@ -50,11 +69,8 @@ def serving(
 ) -> Iterator[str]:
     """Answer each request with the next call, and the last with the pieces of an answer."""
 
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-        disable_nagle_algorithm = True
-
-        def do_POST(self) -> None:
+    class Handler(Streaming):
+        def reply(self) -> bytes:
             body = self.rfile.read(int(self.headers["Content-Length"]))
             run.arrived.append(time.perf_counter())
             run.first_body = run.first_body or body
@@ -76,14 +92,7 @@ def serving(
             reply = "".join(f"data: {chunk}\n\n" for chunk in (*chunks, "[DONE]")).encode()
             time.sleep(thinking)
             run.answered.append(time.perf_counter())
-            self.send_response(200)
-            self.send_header("Content-Type", "text/event-stream")
-            self.send_header("Content-Length", str(len(reply)))
-            self.end_headers()
-            self.wfile.write(reply)
-
-        def log_message(self, *_: object) -> None:
-            pass
+            return reply
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -7,11 +7,11 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
-from run import QUIRE, ROUNDS, home_for
+from run import QUIRE, ROUNDS, Streaming, home_for
 
 STEPS = 6
 REPORT = {"mutatedPaths": [], "validations": [{"name": "n", "passed": True, "evidence": "e"}]}
@@ -28,12 +28,10 @@ class Model(ThreadingHTTPServer):
         self.times: dict[str, float] = {}
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
+class Handler(Streaming):
     server: Model
 
-    def do_POST(self) -> None:
+    def reply(self) -> bytes:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         step = sum(message["role"] == "assistant" for message in body["messages"])
         is_main = any(tool["function"]["name"] == "dispatch" for tool in body["tools"])
@@ -47,15 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         if step == (1 if is_main else STEPS - 1):
             delta = {"content": json.dumps(REPORT)}
         chunk = json.dumps({"choices": [{"delta": delta, "finish_reason": "stop"}]})
-        reply = f"data: {chunk}\n\ndata: [DONE]\n\n".encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Content-Length", str(len(reply)))
-        self.end_headers()
-        self.wfile.write(reply)
-
-    def log_message(self, *_: object) -> None:
-        pass
+        return f"data: {chunk}\n\ndata: [DONE]\n\n".encode()
 
 
 def measure(workers: int, seconds: float) -> tuple[float, float, float]:

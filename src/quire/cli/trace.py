@@ -85,8 +85,7 @@ def phases(current: Opener, name: str, as_json: bool) -> None:
     Example:
       quire trace phases 7hq2
     """
-    opened = current()
-    rows = opened.parts("phases", opened.run(name)["run_id"])
+    rows = current().parts("phases", name)
     columns = {"PHASE": "name", "OWNER": "owner", "STARTED": "started_at", "STATUS": "status"}
     _print(rows, columns | _SPENT | {"ERROR": "error"}, as_json)
 
@@ -125,8 +124,7 @@ def procs(current: Opener, name: str, as_json: bool) -> None:
     Example:
       quire trace procs 7hq2
     """
-    opened = current()
-    rows = opened.parts("processes", opened.run(name)["run_id"])
+    rows = current().parts("processes", name)
     columns = {"KIND": "kind", "NAME": "name", "PID": "pid", "HOST": "host"}
     _print(rows, columns | {"STARTED": "started_at", "COMMAND": "command"}, as_json)
 

@@ -50,10 +50,10 @@ class Trace(Record, frozen=True):
             raise UsageError(f"`{name}` {fits}. `quire trace runs` lists them.")
         return found[0]
 
-    def parts(self, table: str, run: str, after: int = -1) -> list[Row]:
+    def parts(self, table: str, name: str, after: int = -1) -> list[Row]:
         """Return a run's `phases`, `events` or `processes`, in order."""
         ordered = f"SELECT * FROM {table} WHERE run_id = ? AND seq > ? ORDER BY seq"
-        return self.query(ordered, run, after)
+        return self.query(ordered, self.run(name)["run_id"], after)
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True)
