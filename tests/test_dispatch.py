@@ -470,3 +470,40 @@ def test_a_workers_request_is_put_to_the_user_for_that_call_only(rig):
     terminal.press("Enter")
     terminal.expect("└ ✓ ok")
     assert (rig.project / "ran").exists()
+
+
+def test_share_sends_the_result_at_once_and_a_lost_receipt_is_said_on_resume(rig):
+    server = serve_crew(rig, [], {"MINE": [report()]})
+    terminal = Tmux(rig)
+    terminal.send("/run --share coder MINE")
+    terminal.expect("Done.")
+    run = worker_receipts(rig)[0]["runId"]
+    assert f"[worker result] coder · run {run} · succeeded · shared by" in told(server.last)
+    terminal.send("/quit")
+    terminal.expect("quire --resume")
+    rig.receipt_file(run).unlink()
+    Tmux(rig, "--continue").expect(f"run {run} · receipt unavailable")
+
+
+async def test_each_view_of_a_worker(rig):
+    def view(mode):
+        return lambda r: calls("monitor", mode=mode, id=re.search(r"run (\w+)", r.results[0])[1])
+
+    main = [
+        calls("dispatch", task="MAKE"),
+        *map(view, ("list", "status", "peek", "tools", "receipt")),
+    ]
+    serve_crew(rig, main, {"MAKE": makes("a")})
+    await rig.run()
+    _, listed, status, peek, tools, receipt = results(rig)
+    assert "· succeeded ·" in status
+    assert listed.endswith(status)
+    assert '"mutatedPaths": ["a"]' in peek
+    assert tools == "write"
+    assert "changed: 1 file, not checked: a" in receipt
+
+
+async def test_a_cost_limit_rules_out_a_cloud_model_with_no_price(rig):
+    serve_crew(rig, [calls("dispatch", task="X", max_cost_usd=1)], target={"runtime": "groq"})
+    await rig.run()
+    assert "`lab` has no known price" in results(rig)[0]
