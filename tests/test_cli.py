@@ -239,7 +239,7 @@ def test_a_run_contacts_only_its_target_and_loads_nothing_heavy_first(rig):
     assert connection.startswith(f"('127.0.0.1', {server.port})")
     heavy = {
         "anyio",
-        "httpcore2",
+        "httpx2",
         "quire.cli.json_events",
         "quire.models.overflow",
         "cryptography",

@@ -34,7 +34,6 @@ from quire.ledger.overview import overview
 from quire.ledger.reader import LedgerReader, parse_entry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.models.plain_http import PlainTransport
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
 from quire.models.wires import open_model
@@ -163,7 +162,7 @@ def framed(runtime, records, lines):
 @pytest.fixture
 def ask(rig, monkeypatch):
     """Have a wire read some pieces as a reply, and then write that reply into a request."""
-    url = rig.serve().url
+    url = rig.serve().url.replace("//", "//me@")  # with a user, every wire goes through httpx2
 
     async def ask(runtime, pieces, status=200):
         async def body():
@@ -174,7 +173,7 @@ def ask(rig, monkeypatch):
             kind = "application/x-ndjson" if runtime == "ollama-native" else "text/event-stream"
             return httpx2.Response(status, headers={"content-type": kind}, content=body())
 
-        monkeypatch.setattr(PlainTransport, "handle_async_request", answer)
+        monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", answer)
         info = ModelInfo("lab", "m", 32_000, 1_000)
         route = Route(info, RUNTIMES[runtime], url, pricing=Pricing(input=1.0, output=2.0))
         said = [UserMessage((Text("Go."),))]

@@ -22,7 +22,8 @@ from support.server import Response, calls, delta, refuses, says, stream, usage
 from support.workers import asked_by_workers, serve_crew
 
 from quire import Cancel, events
-from quire.models.http import api_root, client_for
+from quire.models.http.general import httpx_client
+from quire.models.http.url import api_root
 from quire.models.servers import survey
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Target
@@ -99,7 +100,7 @@ class TestServers:
     async def test_only_a_long_and_settable_wait_limits_a_prefill(self, rig):
         assert Retry().first_token_ms >= 30 * 60_000
         for address in ("127.0.0.1", "model.invalid"):  # neither is contacted
-            async with client_for(api_root(address, "lab")) as client:
+            async with httpx_client(api_root(address, "lab")) as client:
                 assert client.timeout.read is None
 
     def test_a_company_certificate_is_trusted_through_the_systems_store(self, rig):

@@ -10,7 +10,7 @@ from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
 from quire.core.text import counted, did_you_mean, without_userinfo
 from quire.models.embedded.catalog import CATALOG
-from quire.models.http import api_root
+from quire.models.http.url import api_root
 from quire.models.keys import find_key, key_place, required_key
 from quire.models.route import Choice, choose_model, route_to, sendable
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime

@@ -56,6 +56,10 @@ class Route:
     key: str | None = field(default=None, repr=False)
 
     @property
+    def bearer_headers(self) -> dict[str, str]:
+        return ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | dict(self.headers)
+
+    @property
     def secrets(self) -> list[str]:
         """What must be struck from a server's words before they are shown."""
         values = (each.removeprefix("Bearer ") for each in (self.key or "", *self.headers.values()))

@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 import anthropic
-import httpx2
 
 from quire.core.errors import ModelError, UsageError
 from quire.core.version import VERSION
 from quire.models.chat.wire import Json
-from quire.models.http import api_root, client_for
+from quire.models.http.general import httpx_client
+from quire.models.http.url import Url, api_root
 from quire.models.route import Route
 
 Events = anthropic.AsyncStream[object]
@@ -28,7 +28,7 @@ class Direct:
     def __init__(self, route: Route) -> None:
         root = api_root(route.url, route.info.target)
         base = root.path.removesuffix("/messages").removesuffix("/v1")
-        self.url = root.copy_with(path=f"{base}/v1/messages")
+        self.url = root.at(f"{base}/v1/messages")
         own: Json = {"anthropic-version": _API_VERSION, "Authorization": anthropic.omit}
         if route.key:
             own["X-Api-Key"] = route.key
@@ -57,7 +57,7 @@ class Bedrock:
         root = api_root(
             route.url or f"https://bedrock-runtime.{region}.amazonaws.com", self._target
         )
-        self.url = root.copy_with(path=root.path.removesuffix("/v1") or "/")
+        self.url = root.at(root.path.removesuffix("/v1") or "/")
         self._headers = _headers(route, {})
         self._sdk = anthropic.AsyncAnthropicBedrock(aws_region=region, **_options(self.url))
         self._sdk.api_key = route.key  # given None, the constructor looks in the environment
@@ -96,10 +96,10 @@ def _region(target: str) -> str:
     return str(region)
 
 
-def _options(url: httpx2.URL) -> dict[str, Any]:
-    http = client_for(url)
+def _options(url: Url) -> dict[str, Any]:
+    http = httpx_client(url)
     return {
-        "base_url": url,
+        "base_url": str(url),
         "http_client": http,
         "timeout": http.timeout,
         "max_retries": 0,

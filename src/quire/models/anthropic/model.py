@@ -19,6 +19,7 @@ from quire.models.anthropic.reply import ReplyBuilder
 from quire.models.anthropic.request import RequestWriter, Written
 from quire.models.chat.link import Link
 from quire.models.failures import refusal
+from quire.models.http.general import transport_error
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
@@ -79,10 +80,9 @@ class MessagesModel:
             self._link.reached = True
             raise self._refusal(error) from None
         except anthropic.APIConnectionError as error:
-            cause = error.__cause__
-            raise (
-                cause if isinstance(cause, httpx2.RequestError) else httpx2.RequestError(str(error))
-            ) from None
+            raise transport_error(error.__cause__ or error) from None
+        except httpx2.RequestError as error:
+            raise transport_error(error) from None
         except self._client.garbled:
             raise self._stranger(transient=begun) from None
 

@@ -5,11 +5,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Protocol, TypeVar
 
-import httpx2
-
 from quire.core.errors import ModelError
 from quire.core.messages import AssistantMessage, Stop
 from quire.models.failures import BrokenCallError, unreachable
+from quire.models.http.exchange import ConnectError, TransportError
+from quire.models.http.url import Url
 from quire.settings.schema import Retry
 
 _CLOSING_SECONDS = 0.2
@@ -36,7 +36,7 @@ class Builder(Protocol[_Piece_contra]):
 class Link:
     """The way to one target. Its owner sets `reached` when the server first answers."""
 
-    def __init__(self, target: str, url: httpx2.URL, patience: Retry) -> None:
+    def __init__(self, target: str, url: Url, patience: Retry) -> None:
         self._target, self._url, self._patience = target, url, patience
         self.reached = False
 
@@ -62,7 +62,7 @@ class Link:
         except TimeoutError:
             if not builder.finished:
                 raise self._silence(builder.begun) from None
-        except httpx2.RequestError as error:
+        except TransportError as error:
             if not builder.finished:
                 raise self._disconnection(error) from None
         return builder.message()
@@ -78,15 +78,15 @@ class Link:
             transient=begun,
         )
 
-    def _disconnection(self, error: httpx2.RequestError) -> ModelError:
-        where = f"`{self._target}` at {self._url.netloc.decode()}"
-        cause = str(error).rstrip(".") or type(error).__name__
+    def _disconnection(self, error: TransportError) -> ModelError:
+        where = f"`{self._target}` at {self._url.server}"
+        cause = str(error).rstrip(".")
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             return ModelError(
                 f"The certificate of {where} is not trusted: {cause}. "
                 "Set SSL_CERT_FILE to your organisation's CA bundle."
             )
-        if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+        if isinstance(error, ConnectError):
             # A server that has answered before may be restarting. Otherwise, waiting is no use.
             return ModelError(unreachable(where, cause), transient=self.reached)
         return ModelError(f"The connection to {where} broke: {cause}.", transient=True)

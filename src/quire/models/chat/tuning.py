@@ -4,9 +4,8 @@ No list of models stays right for long, and a refused request costs nothing.
 """
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
-import httpx2
 from msgspec.structs import replace
 
 from quire.core.errors import ModelError
@@ -31,14 +30,14 @@ class DeclinedError(ModelError):
     said = ""
 
 
-def declined(route: Route, response: httpx2.Response) -> ModelError:
+def declined(route: Route, status: int, text: str, headers: Mapping[str, str]) -> ModelError:
     """Interpret a response that is not a success. llama.cpp gives a template's objection as 500."""
-    error = refusal(route, response.status_code, response.text, response.headers)
-    if type(error) is not ModelError or response.status_code not in (400, 422, 500):
+    error = refusal(route, status, text, headers)
+    if type(error) is not ModelError or status not in (400, 422, 500):
         return error
     mendable = DeclinedError(str(error), transient=error.transient, retry_after=error.retry_after)
     # A model's name can hold the name of an effort.
-    mendable.said = re.sub(rf"\b{re.escape(route.info.name)}\b", "", response.text).lower()
+    mendable.said = re.sub(rf"\b{re.escape(route.info.name)}\b", "", text).lower()
     return mendable
 
 

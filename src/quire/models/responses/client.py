@@ -1,29 +1,31 @@
 """The SDK's client, told everything by the route and nothing by the environment."""
 
-import httpx2
+from urllib.parse import parse_qsl
+
 from openai import AsyncOpenAI, AsyncStream, Omit, RequestOptions
 
 from quire.core.version import VERSION
-from quire.models.http import bearer_headers, client_for
+from quire.models.http.general import httpx_client
+from quire.models.http.url import Url
 from quire.models.route import Route
 
 
 class Client(AsyncOpenAI):
     """Never retries, because the loop does."""
 
-    def __init__(self, route: Route, root: httpx2.URL) -> None:
-        http = client_for(root)
+    def __init__(self, route: Route, root: Url) -> None:
+        http = httpx_client(root)
         super().__init__(
             api_key="unused",  # the SDK looks in the environment for whatever it is not given
             admin_api_key="",
-            base_url=root.copy_with(path=root.path.removesuffix("/responses"), query=None),
-            default_query=dict(root.params),
+            base_url=str(root._replace(path=root.path.removesuffix("/responses"), query="")),
+            default_query=dict(parse_qsl(root.query, keep_blank_values=True)),
             max_retries=0,
             timeout=http.timeout,
             http_client=http,
         )
         self._given: dict[str, str | Omit] = {"Authorization": Omit()}
-        self._given |= {name.title(): value for name, value in bearer_headers(route).items()}
+        self._given |= {name.title(): value for name, value in route.bearer_headers.items()}
 
     @property
     def default_headers(self) -> dict[str, str | Omit]:

@@ -14,7 +14,8 @@ from quire.core.model import ModelInfo, Request
 from quire.models.chat.link import Link
 from quire.models.chat.tuning import DeclinedError, Tuner, Tuning, declined
 from quire.models.failures import refusal
-from quire.models.http import api_root
+from quire.models.http.general import transport_error
+from quire.models.http.url import api_root
 from quire.models.responses.client import Client
 from quire.models.responses.events import Event
 from quire.models.responses.reply import ReplyBuilder
@@ -70,12 +71,12 @@ class ResponsesModel:
                         yield None
         except openai.APIStatusError as error:
             self._link.reached = True
-            raise declined(self._route, error.response) from None
+            text, headers = error.response.text, error.response.headers
+            raise declined(self._route, error.status_code, text, headers) from None
         except openai.APIConnectionError as error:
-            cause = error.__cause__
-            if not isinstance(cause, httpx2.RequestError):
-                cause = httpx2.RequestError(str(cause or error))
-            raise cause from None
+            raise transport_error(error.__cause__ or error) from None
+        except httpx2.RequestError as error:
+            raise transport_error(error) from None
         except openai.APIError as error:
             raise self._failure(error.body) from None
         except (ValueError, RecursionError):

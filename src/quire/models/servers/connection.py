@@ -3,16 +3,15 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
-
-import httpx2
 
 from quire.core.errors import ModelError
 from quire.core.text import MB
-from quire.core.version import VERSION
 from quire.models.failures import UnreachableError, key_remedy, unreachable
-from quire.models.http import api_root, client_for
+from quire.models.http import client_for
+from quire.models.http.exchange import Client, ProtocolError, TransportError
+from quire.models.http.url import Url, api_root
 from quire.models.route import address_of, sendable
 from quire.models.runtimes import RUNTIMES
 from quire.settings.schema import Target
@@ -24,9 +23,9 @@ _ENDINGS = ("/messages", "/v1", "/chat", "/api")
 class Connection:
     """A path that starts with a slash is under the server's root, and any other under its API's."""
 
-    def __init__(self, target: Target, root: httpx2.URL, client: httpx2.AsyncClient) -> None:
+    def __init__(self, target: Target, root: Url, client: Client) -> None:
         self.target, self._root, self._client = target, root, client
-        self.where = f"`{target.id}` at {root.netloc.decode()}"
+        self.where = f"`{target.id}` at {root.server}"
 
     async def ask(self, path: str, body: object = None, **query: str) -> Any:
         """Return the JSON at a path, or None if the server has none. A `body` is posted."""
@@ -70,15 +69,14 @@ class Connection:
         base = self._root.path
         for ending in _ENDINGS if path.startswith("/") else ():
             base = base.removesuffix(ending)
-        url = self._root.copy_with(path=f"{base}/{path.lstrip('/')}").copy_merge_params(query)
-        text = bytearray()
-        method = "GET" if body is None else "POST"
-        async with self._client.stream(method, url, json=body) as response:
-            async for piece in response.aiter_bytes():
+        url, text = self._root.at(f"{base}/{path.lstrip('/')}", **query), bytearray()
+        sent = None if body is None else json.dumps(body).encode()
+        async with self._client.request(url, sent) as response:
+            async for piece in response.body:
                 text += piece
                 if len(text) > _MOST_BYTES:
                     raise self.stranger()
-        return response.status_code, bytes(text)
+        return response.status, bytes(text)
 
 
 @asynccontextmanager
@@ -87,9 +85,8 @@ async def open_connection(
 ) -> AsyncIterator[Connection]:
     """Yield a connection on which everything must be over within `seconds`."""
     root = api_root(address_of(target), target.id)
-    async with client_for(root) as client:
-        client.headers.update(_headers(target, sendable(target, key)))
-        client.headers.update(target.auth.headers)
+    headers = _headers(target, sendable(target, key)) | target.auth.headers
+    async with aclosing(client_for(root, headers)) as client:
         connection = Connection(target, root, client)
         try:
             async with asyncio.timeout(seconds):
@@ -98,16 +95,16 @@ async def open_connection(
             raise UnreachableError(
                 unreachable(connection.where, f"no answer in {seconds:g} s")
             ) from None
-        except httpx2.ProtocolError:  # its words may quote what was sent or received
+        except ProtocolError:  # its words may quote what was sent or received
             raise connection.stranger() from None
-        except httpx2.RequestError as error:
-            cause = str(error).rstrip(".") or type(error).__name__
+        except TransportError as error:
+            cause = str(error).rstrip(".")
             raise UnreachableError(unreachable(connection.where, cause)) from None
 
 
 def _headers(target: Target, key: str | None) -> dict[str, str]:
     runtime = RUNTIMES[target.runtime.lower()]
-    headers = {"User-Agent": f"quire/{VERSION}"}
+    headers: dict[str, str] = {}
     if runtime.server == "anthropic":
         headers |= {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
     if key and runtime.id != "anthropic":

@@ -1,0 +1,152 @@
+"""HTTP with no TLS and no proxy, as most users' own servers speak it.
+
+httpx2 would do, but loading it adds a third to the time before a first request.
+"""
+
+import asyncio
+import select
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import h11
+
+from quire.models.http.exchange import (
+    CONNECT_SECONDS,
+    FORBIDDEN_HEADER,
+    ConnectError,
+    ProtocolError,
+    Response,
+    TransportError,
+)
+from quire.models.http.url import Url
+
+_READ_BYTES = 64 * 1024
+
+
+class PlainClient:
+    def __init__(self, url: Url, headers: Mapping[str, str]) -> None:
+        self._address = url.hostname or "", url.port or 80
+        usual = {"Host": url.server, "Accept": "*/*"}
+        self._headers = {**usual, **headers, "Accept-Encoding": "identity"}
+        self._idle: list[_Connection] = []
+        self._busy: set[_Connection] = set()
+
+    @asynccontextmanager
+    async def request(self, url: Url, body: bytes | None) -> AsyncIterator[Response]:
+        while self._idle and self._idle[-1].is_stale:
+            self._idle.pop().close()
+        connection = self._idle.pop() if self._idle else await self._connected()
+        self._busy.add(connection)
+        try:
+            target = f"{url.path}?{url.query}" if url.query else url.path
+            yield await connection.exchange(target, self._headers, body)
+        finally:
+            self._busy.remove(connection)
+            if connection.start_over():
+                self._idle.append(connection)
+            else:
+                connection.close()
+
+    async def aclose(self) -> None:
+        for connection in (*self._idle, *self._busy):
+            connection.close()
+
+    async def _connected(self) -> "_Connection":
+        loop, reader = asyncio.get_running_loop(), _Reader()
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                transport, _ = await loop.create_connection(
+                    lambda: asyncio.StreamReaderProtocol(reader), *self._address
+                )
+        except TimeoutError:
+            raise ConnectError("it did not answer") from None
+        except (OSError, UnicodeError) as error:
+            raise ConnectError(str(error)) from error
+        return _Connection(reader, transport)
+
+
+class _Reader(asyncio.StreamReader):
+    """Keeps what came before a reset, such as the refusal of a request that was too large."""
+
+    unread = 0
+    _reset: BaseException | None = None
+
+    def feed_data(self, data: Any) -> None:
+        self.unread += len(data)
+        super().feed_data(data)
+
+    def set_exception(self, exc: BaseException) -> None:
+        self._reset = exc
+        self.feed_eof()
+
+    async def take(self) -> bytes:
+        data = await self.read(_READ_BYTES)
+        self.unread -= len(data)
+        if self._reset and not data:
+            raise TransportError(str(self._reset))
+        return data
+
+
+class _Connection:
+    def __init__(self, reader: _Reader, transport: asyncio.Transport) -> None:
+        self._reader, self._transport = reader, transport
+        self._state = h11.Connection(h11.CLIENT, max_incomplete_event_size=100 * 1024)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the server has hung up, or has spoken unasked, as it may before it does."""
+        has_spoken = self._reader.unread or self._state.trailing_data[0]
+        if has_spoken or self._reader.at_eof() or self._transport.is_closing():
+            return True
+        unnoticed = select.poll()  # the loop may have been too busy to look
+        unnoticed.register(self._transport.get_extra_info("socket"), select.POLLIN)
+        return bool(unnoticed.poll(0))
+
+    async def exchange(
+        self, target: str, headers: Mapping[str, str], body: bytes | None
+    ) -> Response:
+        method = "GET" if body is None else "POST"
+        length = {} if body is None else {"Content-Length": str(len(body))}
+        fields = list({**headers, **length}.items())
+        with _translating_errors():
+            head = h11.Request(method=method, target=target, headers=fields)
+            for event in (head, h11.Data(body or b""), h11.EndOfMessage()):
+                self._transport.write(self._state.send(event))
+        while not isinstance(answer := await self._next(), h11.Response):
+            pass  # such as `100 Continue`
+        given = {name.decode(): value.decode("latin-1") for name, value in answer.headers}
+        return Response(answer.status_code, given, self._body())
+
+    def start_over(self) -> bool:
+        """Get ready for another exchange, and tell whether the last ended so that one can be."""
+        is_sent = not self._transport.get_write_buffer_size()
+        if is_over := is_sent and self._state.our_state is self._state.their_state is h11.DONE:
+            self._state.start_next_cycle()
+        return is_over
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    async def _body(self) -> AsyncIterator[bytes]:
+        while isinstance(event := await self._next(), h11.Data):
+            yield bytes(event.data)
+
+    async def _next(self) -> object:
+        with _translating_errors():
+            while (event := self._state.next_event()) is h11.NEED_DATA:
+                data = await self._reader.take()
+                if not data and self._state.their_state is h11.SEND_RESPONSE:
+                    raise ProtocolError("the server closed it without an answer")
+                self._state.receive_data(data)
+        return event
+
+
+@contextmanager
+def _translating_errors() -> Iterator[None]:
+    try:
+        yield
+    except h11.LocalProtocolError:
+        raise ProtocolError(FORBIDDEN_HEADER) from None
+    except h11.RemoteProtocolError as error:
+        raise ProtocolError(str(error)) from error

@@ -1,0 +1,45 @@
+"""The address of a target."""
+
+import ipaddress
+from urllib.parse import SplitResult, urlencode, urlsplit
+
+from quire.core.errors import UsageError
+
+
+class Url(SplitResult):
+    def __str__(self) -> str:
+        return self.geturl()
+
+    @property
+    def server(self) -> str:
+        """The host and port. Unlike `netloc`, it holds no password."""
+        return self.netloc.rpartition("@")[2]
+
+    @property
+    def is_loopback(self) -> bool:
+        host = self.hostname or ""
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            return host == "localhost" or host.endswith(".localhost")
+        return address.is_loopback or address.is_unspecified
+
+    def at(self, path: str, **query: str) -> "Url":
+        """Return another path on the same server. The `query` is added to this one's."""
+        joined = "&".join(filter(None, (self.query, urlencode(query))))
+        return self._replace(path=path, query=joined, fragment="")
+
+
+def api_root(address: str, target: str) -> Url:
+    """Complete an address: the scheme is http and the path /v1 unless others are given."""
+    try:
+        url = Url(*urlsplit(address if "://" in address else f"http://{address}"))
+        is_sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:  # its words may quote a password
+        is_sound = False
+    if not (is_sound and address.isprintable()):
+        raise UsageError(
+            f"The url of target `{target}` cannot be used: it needs http or https, a host and a "
+            "valid port, as in http://127.0.0.1:8080."
+        )
+    return url.at(url.path.rstrip("/").removesuffix("/chat/completions") or "/v1")
