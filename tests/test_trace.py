@@ -14,7 +14,9 @@ from selenium.webdriver.common.by import By
 from support.rig import wait_for
 from support.server import calls, delta, says, stream, usage
 
+from quire.core.packed import BATCH
 from quire.evidence.trace.mirror import TABLES
+from quire.testing import call
 
 HOSTILE = '<script>document.title="owned"</script>\x1b[2J'
 
@@ -51,6 +53,17 @@ def test_a_run_is_mirrored_and_a_rebuilt_trace_is_the_same(rig, run):
     assert "1,120" in rig.quire("trace", "phases", run).stdout
     assert "make test" in rig.quire("trace", "procs", run).stdout
     assert "\x1b" not in rig.quire("trace", "runs").stdout
+
+
+async def test_every_step_of_a_long_run_is_counted_and_traced_in_order(rig):
+    names = [f"m{n}" for n in range(BATCH + 1)]
+    rig.put(dict.fromkeys(names[1:], "x"))
+    await rig.play(*(call("read", path=name) for name in names))
+    (receipt,) = rig.receipts
+    (stat,) = receipt["tools"]
+    assert (receipt["requests"], stat["ok"], stat["errors"]) == (BATCH + 2, BATCH, 1)
+    query = "select label from events where type = 'tool_call' order by seq"
+    assert [row["label"] for row in sql(rig, query)] == names
 
 
 @pytest.mark.parametrize("damage", ["garbage", "cut short", "table gone", "a folder", "locked"])

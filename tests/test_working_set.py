@@ -146,6 +146,13 @@ class TestRecall:
         assert re.findall(r"^\w{8} \((.*?);", ended.message.text, re.MULTILINE) == found
         assert ended.outcome == ("ok" if found else "error")
 
+    async def test_a_command_is_found_by_a_path_in_its_own_folder(self, rig):
+        rig.put({"lib/x.f90": source("x")})
+        shown = call("bash", command="cat x.f90", options={"cwd": "lib"})
+        search = call("context", scope="recall", path="lib/x.f90")
+        *_, ended = await rig.play(shown, *reads(rig, 16), search, window=WINDOW)
+        assert "(bash cat x.f90;" in ended.message.text
+
 
 class TestWorkingFromAnEvictedFile:
     async def test_a_missed_edit_returns_the_current_passage(self, rig):

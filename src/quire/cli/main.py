@@ -168,7 +168,9 @@ def quire(ctx: click.Context, /, **flags: Any) -> None:
 
 def main() -> None:
     """Run the command line, and turn expected failures into a message and an exit status."""
-    gc.set_threshold(100_000)  # otherwise it collects many times among the imports, to no gain
+    # Collecting among the imports gains nothing. Later, each child process leaves cycles.
+    gc.set_threshold(30_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(2_000))
     # Where trio happens to be installed, httpx2 would spend 70 ms on loading it.
     sys.modules["trio"] = None  # type: ignore[assignment]
     try:

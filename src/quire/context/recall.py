@@ -8,10 +8,10 @@ from quire.context.markers import ref_rows
 from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ToolError
-from quire.core.messages import Block, Image, Text, ToolCall, UserMessage
+from quire.core.messages import AssistantMessage, Block, Image, Text, ToolCall, UserMessage
 from quire.core.records import to_json
 from quire.core.text import one_line
-from quire.ledger.entries import Said, Summarised, ToolReturned
+from quire.ledger.entries import Entry, Said, Summarised, ToolReturned
 from quire.ledger.reader import LedgerReader
 
 Failure = Literal["invalid_ref", "not_on_active_path", "not_evicted"]
@@ -27,7 +27,8 @@ class RecallError(ToolError):
 def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...]:
     """Return a body exactly as it was first sent, or raise `RecallError`."""
     if ref in view.absent:
-        return _body(ledger, ref)
+        (entry,) = ledger.entries([ref])
+        return _body(entry)
     if not ref or any(char.isspace() for char in ref):
         raise RecallError("invalid_ref", f"a ref is one word, from a marker.{_advice(view, ref)}")
     if ref not in ledger.lineage():
@@ -72,12 +73,13 @@ def _matches(
         folded = line.casefold()
         return sum(word in folded for word in words) + (query in folded)
 
-    for ref, absent in view.absent.items():
+    for entry, call in _absent_entries(view, ledger):
+        ref, absent = entry.id, view.absent[entry.id]
         if path:
-            paths = Unit(ref, UserMessage(()), 0, 0, view.root, absent.call).access.paths
+            paths = Unit(ref, UserMessage(()), 0, 0, view.root, call).access.paths
             if not any(f"{p}/".startswith(wanted) or p.endswith(f"/{path}") for p in paths):
                 continue
-        text = UserMessage(_body(ledger, ref)).text
+        text = UserMessage(_body(entry)).text
         if fit(f"{absent.label}\n{text}") >= len(words):
             best = max(text.split("\n"), key=fit)
             at = max(0, best.casefold().find(words[0]) - 60) if words else 0
@@ -85,8 +87,23 @@ def _matches(
             yield fit(best), ledger.places[ref].offset, row
 
 
-def _body(ledger: LedgerReader, ref: str) -> tuple[Block, ...]:
-    (entry,) = ledger.entries([ref])
+def _absent_entries(
+    view: WorkingSet, ledger: LedgerReader
+) -> Iterator[tuple[Entry, ToolCall | None]]:
+    """Yield each entry that has left, with the call that it answers."""
+    calls: dict[str, ToolCall] = {}
+    for entry in ledger.branch():
+        call = None
+        match entry:
+            case Said(message=AssistantMessage() as reply):
+                calls = {each.id: each for each in reply.calls}
+            case ToolReturned():
+                call = calls.get(entry.message.tool_call_id)
+        if entry.id in view.absent:
+            yield entry, call
+
+
+def _body(entry: Entry) -> tuple[Block, ...]:
     if isinstance(entry, Summarised):
         return (Text(entry.checkpoint),)
     assert isinstance(entry, Said | ToolReturned)

@@ -44,12 +44,16 @@ def decisions_in(entry: entries.ToolReturned) -> list[str]:
             return []
 
 
-class Absent(Record, frozen=True):
+class Absent(Record, frozen=True, gc=False):
     """What is remembered of a message that has left. Its body is only in the ledger."""
 
     reason: str
-    call: ToolCall | None
-    label: str
+    call: str | None
+    """The call that it answered, in a line."""
+
+    @property
+    def label(self) -> str:
+        return self.call or "message"
 
 
 class WorkingSet:
@@ -229,11 +233,7 @@ class WorkingSet:
 
 
 def _absent(unit: Unit, reason: str) -> Absent:
-    if unit.call is None:
-        return Absent(reason, None, "message")
-    # Only what names a file is kept, since other arguments can be as large as a file.
-    names = {k: v for k, v in unit.call.arguments.items() if k in ("path", "command", "cwd")}
-    return Absent(reason, replace(unit.call, arguments=names), unit.call.summary)
+    return Absent(reason, unit.call.summary if unit.call else None)
 
 
 def _with_their_calls(carried: list[Unit], cut: list[Unit]) -> list[Unit]:

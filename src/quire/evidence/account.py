@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -23,19 +25,21 @@ def account_of(
     activity: Activity, header: Header, ledger: receipt.LedgerPart, redact: Redactor
 ) -> receipt.RunReceipt:
     """Return the receipt of a run that has `opened`. Without an end, it was interrupted."""
-    opened, closed, calls = activity.opened, activity.closed, activity.of("tool_call")
+    opened, closed, calls = activity.opened, activity.closed, partial(activity.of, "tool_call")
     assert opened
-    usages = [step.usage for step in activity.of("model_request")]
-    spent = sum(filter(None, usages), Usage())
-    is_priced = all(usage and usage.cost_usd is not None for usage in usages)
+    requests, spent, is_priced = 0, Usage(), True
+    for request in activity.of("model_request"):
+        requests += 1
+        spent = spent + request.usage if request.usage else spent
+        is_priced &= bool(request.usage and request.usage.cost_usd is not None)
     model, changed = activity.model or opened.model, closed.changed if closed else ()
     asked = opened.commission
     task = asked.task if asked else activity.task or "Summarise the conversation."
     parent = asked.parent_run if asked else None
 
     def listed(steps: Iterable[Step]) -> list[str]:
-        lines = [f"{s.name} {s.label}" if s.kind == "tool_call" else s.label for s in steps]
-        return [redact(line.strip()) for line in lines[:MAX_LISTED]]
+        lines = (f"{s.name} {s.label}" if s.kind == "tool_call" else s.label for s in steps)
+        return [redact(line.strip()) for line in islice(lines, MAX_LISTED)]
 
     return receipt.RunReceipt(
         run_id=opened.run,
@@ -59,23 +63,23 @@ def account_of(
         reason=redact(closed.reason, MAX_OUTPUT) if closed and closed.reason else None,
         output=redact(activity.output, MAX_OUTPUT),
         verification=closed.verification if closed else None,
-        requests=len(usages),
+        requests=requests,
         tokens=receipt.Tokens(
             spent.input, spent.output, spent.cache_read, spent.cache_write, spent.reasoning
         ),
         cost_usd=spent.cost_usd if is_priced else None,
-        tools=_statistics(calls),
+        tools=_statistics(calls()),
         safety=receipt.Safety(
             autonomy=opened.autonomy,
-            blocked=listed(call for call in calls if call.outcome == "blocked"),
-            approved=listed(call for call in calls if call.approved),
+            blocked=listed(call for call in calls() if call.outcome == "blocked"),
+            approved=listed(call for call in calls() if call.approved),
             granted=listed(activity.of("grant")),
             protected=listed(activity.of("protection")),
         ),
         sandbox=receipt.Confinement(
             network=opened.network,
-            calls=dict(Counter(call.sandbox for call in calls if call.sandbox)),
-            outside=listed(call for call in calls if call.sandbox == UNSANDBOXED),
+            calls=dict(Counter(call.sandbox for call in calls() if call.sandbox)),
+            outside=listed(call for call in calls() if call.sandbox == UNSANDBOXED),
         ),
         tree=receipt.Trees(
             head=opened.head,
@@ -105,14 +109,13 @@ def _work(asked: Commission, settlement: Settlement | None, redact: Redactor) ->
 
 
 def _statistics(calls: Iterable[Step]) -> list[receipt.ToolStat]:
-    by_tool: defaultdict[str, list[Step]] = defaultdict(list)
+    ended = defaultdict[str, Counter[str | None]](Counter)
+    spent_ms = Counter[str]()
     for call in calls:
-        by_tool[call.name].append(call)
+        ended[call.name][call.outcome] += 1
+        spent_ms[call.name] += call.duration_ms
     statistics = []
-    for tool, own in sorted(by_tool.items()):
-        ended = Counter(call.outcome for call in own)
-        counts = ended["ok"], ended["error"], ended["blocked"], ended["interrupted"]
-        statistics.append(
-            receipt.ToolStat(tool, len(own), *counts, sum(c.duration_ms for c in own))
-        )
+    for tool, own in sorted(ended.items()):
+        counts = own["ok"], own["error"], own["blocked"], own["interrupted"]
+        statistics.append(receipt.ToolStat(tool, own.total(), *counts, spent_ms[tool]))
     return statistics

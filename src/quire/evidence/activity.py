@@ -1,12 +1,13 @@
 """What a run did, step by step: a fold over its entries that keeps none of their bodies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Literal
 
 from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from quire.core.model import ModelInfo
+from quire.core.packed import PackedList
 from quire.core.records import Record, timestamp
 from quire.core.text import counted, one_line
 from quire.core.work import Settlement
@@ -43,7 +44,7 @@ class Activity:
         self.settlement: Settlement | None = None
         self.tree_before: str | None = None
         self.checks: list[entries.Checked] = []
-        self.steps: list[Step] = []
+        self.steps = PackedList[Step]()
         self.task = self.output = self.last_at = ""
         self._calls: dict[str, ToolCall] = {}
         for entry in run:
@@ -51,8 +52,8 @@ class Activity:
             self.last_at = entry.at
         self._give_up_calls()
 
-    def of(self, kind: Kind) -> list[Step]:
-        return [step for step in self.steps if step.kind == kind]
+    def of(self, kind: Kind) -> Iterator[Step]:
+        return (step for step in self.steps if step.kind == kind)
 
     def _advance(self, entry: entries.Entry) -> None:  # noqa: C901 (one case for each kind)
         match entry:
@@ -127,10 +128,9 @@ class Activity:
 
     def _give_up_calls(self) -> None:
         at = self.last_at
-        self.steps += (
-            Step(c.id, "tool_call", c.name, _label(c.subject), at, at, "interrupted", call_id=c.id)
-            for c in self._calls.values()
-        )
+        for call in self._calls.values():
+            about = call.name, _label(call.subject), at, at, "interrupted"
+            self.steps.append(Step(call.id, "tool_call", *about, call_id=call.id))
         self._calls = {}
 
 

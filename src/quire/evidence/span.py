@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from quire.core.text import MB
+from quire.core.text import KB
 from quire.ledger.entries import Entry, TurnClosed, TurnOpened
 from quire.ledger.reader import parse_entry, parse_header
 
@@ -51,7 +51,7 @@ class Digest:
             self._hash, self._size = hashlib.sha256(), 0
         with self._path.open("rb") as file:
             file.seek(self._size)
-            while piece := file.read(min(MB, end - self._size)):
+            while piece := file.read(min(64 * KB, end - self._size)):
                 self._hash.update(piece)
                 self._size += len(piece)
         return self._hash.hexdigest()

@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import msgspec
 
 from quire.core.errors import UsageError
+from quire.core.records import Record
 from quire.core.text import counted, listed
 from quire.ledger.entries import FORMAT_VERSION, Entry, Header, Known, Unrecognised
 
 
-class Place(NamedTuple):
+class Place(Record, frozen=True, gc=False):
     """Where an entry stands, in the tree and in the file."""
 
     parent: str | None

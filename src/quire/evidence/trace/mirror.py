@@ -1,7 +1,7 @@
 """Writing runs to the trace. It has a rollback journal, since WAL is unsafe on network mounts."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
@@ -40,7 +40,7 @@ def forget(database: sqlite3.Connection, run: str) -> None:
 
 
 def mirror(
-    database: sqlite3.Connection, run: RunReceipt, digest: str | None, steps: Sequence[Step]
+    database: sqlite3.Connection, run: RunReceipt, digest: str | None, steps: Iterable[Step]
 ) -> None:
     forget(database, run.run_id)
     for table, rows in rows_of(run, digest, steps).items():
@@ -50,7 +50,8 @@ def mirror(
             database.executemany(statement, ((run.run_id, *row.values()) for row in alike))
 
 
-def mirror_quietly(path: Path, run: RunReceipt, digest: str, steps: Sequence[Step]) -> None:
+def mirror_quietly(path: Path, run: RunReceipt, digest: str, steps: Iterable[Step]) -> None:
     """Add a run if that can be done at once. Otherwise the next reader adds it, or says why not."""
     with suppress(sqlite3.Error, OSError, QuireError, OverflowError), writing(path, 0) as database:
+        database.execute("PRAGMA cache_size = -128")  # KB, or it would hold a long run's rows
         mirror(database, run, digest, steps)

@@ -1,7 +1,7 @@
 """One run as rows of the trace's tables."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from quire.core.messages import Usage
@@ -14,8 +14,8 @@ Row = dict[str, Any]
 _STATUSES = {"running": "running", "completed": "success"}
 
 
-def rows_of(run: RunReceipt, digest: str | None, steps: Sequence[Step]) -> dict[str, Iterable[Row]]:
-    """Return the rows for each table, without their `run_id`."""
+def rows_of(run: RunReceipt, digest: str | None, steps: Iterable[Step]) -> dict[str, Iterable[Row]]:
+    """Return the rows for each table, without their `run_id`. `steps` is read several times."""
     route, tokens = run.route, run.tokens
     is_running = run.outcome == "running"
     times = {"started_at": run.started_at, "ended_at": None if is_running else run.ended_at}
@@ -51,7 +51,9 @@ def rows_of(run: RunReceipt, digest: str | None, steps: Sequence[Step]) -> dict[
         "cache_write_tokens": tokens.cache_write,
         "reasoning_tokens": tokens.reasoning,
     }
-    context = next((step.usage.prompt for step in reversed(steps) if step.usage), None)
+    context = None
+    for step in steps:
+        context = step.usage.prompt if step.usage else context
     output = {
         "agent": _agent(run),
         "output_type": "text",
@@ -73,7 +75,7 @@ def rows_of(run: RunReceipt, digest: str | None, steps: Sequence[Step]) -> dict[
     }
 
 
-def _events(run: RunReceipt, steps: Sequence[Step], is_running: bool) -> Iterator[Row]:
+def _events(run: RunReceipt, steps: Iterable[Step], is_running: bool) -> Iterator[Row]:
     request = None
     for seq, step in enumerate(steps, start=1):
         if is_running and step.id == step.call_id:  # it has no result yet
@@ -99,7 +101,7 @@ def _events(run: RunReceipt, steps: Sequence[Step], is_running: bool) -> Iterato
         request = step.id if step.kind == "model_request" else request
 
 
-def _processes(run: RunReceipt, steps: Sequence[Step], times: Row) -> Iterator[Row]:
+def _processes(run: RunReceipt, steps: Iterable[Step], times: Row) -> Iterator[Row]:
     """A command's own process id is not recorded: in the sandbox it means nothing."""
     host, pid = run.process
     own = {"seq": 0, "kind": "agent", "name": _agent(run), "pid": pid}
