@@ -29,6 +29,7 @@ class Run:
     """One run, as the server and the operating system saw it. Times are in seconds."""
 
     started: float = 0
+    ended: float = 0
     peak_mb: float = 0
     arrived: list[float] = field(default_factory=list)
     answered: list[float] = field(default_factory=list)
@@ -129,6 +130,7 @@ def measure(
             stderr=subprocess.DEVNULL,
         )
         _, status, usage = os.wait4(process.pid, 0)
+        run.ended = time.perf_counter()
     if status != 0 or len(run.arrived) <= len(calls):
         sys.exit("A run did not finish, so nothing was measured.")
     run.peak_mb = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

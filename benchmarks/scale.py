@@ -18,16 +18,24 @@ def reads_of(project: Path, lines: int) -> list[Call]:
     return [("read", {"path": f"m{n}.py"}) for n in range(STEPS)]
 
 
-def long_turn(project: Path) -> None:
-    reads = reads_of(project, 100)
-    short, long = (measure(project, reads[:count], 32_000) for count in (STEPS // 10, STEPS))
-    for end in (STEPS // 10, STEPS):
+def long_turn(name: str, calls: list[Call], project: Path) -> None:
+    short, long = (measure(project, calls[:count], 32_000) for count in (STEPS // 10, STEPS))
+    for end, run in ((STEPS // 10, short), (STEPS, long)):
         overhead = statistics.median(long.overheads_ms()[end - 100 : end])
-        report(
-            f"Overhead at step {end:,} in a 32k window, ms", [long], lambda _, ms=overhead: ms, 1
-        )
-    report(f"Peak memory over {STEPS // 10} steps, MB", [short], lambda run: run.peak_mb)
-    report(f"Peak memory over {STEPS:,} steps, MB", [long], lambda run: run.peak_mb)
+        report(f"{name}: overhead at step {end:,}, ms", [long], lambda _, ms=overhead: ms, 1)
+        report(f"{name}: peak memory over {end:,} steps, MB", [run], lambda each: each.peak_mb, 1)
+    report(f"{name}: last answer to exit, s", [long], lambda run: run.ended - run.answered[-1], 2)
+
+
+def long_reading(project: Path) -> None:
+    long_turn("Reads", reads_of(project, 100), project)
+
+
+def long_building(project: Path) -> None:
+    """Each command is sandboxed, and changes a file that a snapshot must then take."""
+    (project / "m.py").write_text("value = compute(scale=1.0e-3)\n" * 100)
+    commands = (f"cat m.py; echo {n} | tee log" for n in range(STEPS))
+    long_turn("Commands", [("bash", {"command": each}) for each in commands], project)
 
 
 def resume(project: Path) -> None:
@@ -49,6 +57,6 @@ def resume(project: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in (long_turn, resume):
+    for part in (long_reading, long_building, resume):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))

@@ -19,7 +19,7 @@ from quire.app.history import open_store
 from quire.settings.paths import Paths
 from quire.settings.schema import UndoSettings
 from quire.testing import ScriptedModel, call, say
-from quire.workspace.snapshots import recorder
+from quire.workspace.snapshots import changes, recorder
 from quire.workspace.snapshots.log import read_logs
 from quire.workspace.snapshots.report import loss_lines
 from quire.workspace.snapshots.store import Store
@@ -464,3 +464,26 @@ def test_the_many_losses_of_one_folder_take_one_line():
         "  build/big (large)",
         "  a (ignored)",
     ]
+
+
+async def test_the_spans_of_a_turn_are_compared_in_batches(rig, monkeypatch):
+    monkeypatch.setattr(changes, "_SPANS_AT_ONCE", 2)
+    rig.put({"a": "0\n"})
+    commands = ["echo 1 | tee a", "mkdir d", "touch 'x\ny' z", "true", "rm z", "echo 2 | tee a"]
+    await rig.play(*(call("bash", command=each) for each in commands))
+    async with open_store(Paths.from_environment(), rig.project) as store:
+        (log,) = read_logs(store)
+        spans = [sorted(each) async for *_, each in changes.changes_in_spans(store, log.marks)]
+    assert spans == [["a"], ["d"], ["x\ny", "z"], ["z"], ["a"]]
+
+
+@pytest.mark.parametrize("which", [0, -1])
+async def test_a_missing_tree_is_never_taken_for_no_change(rig, which):
+    rig.put({"a": "0\n"})
+    await rig.bash("echo 1 | tee a")
+    async with open_store(Paths.from_environment(), rig.project) as store:
+        (log,) = read_logs(store)
+    tree = log.marks[which].snapshot.tree
+    (store_of(rig) / "objects" / tree[:2] / tree[2:]).unlink()
+    assert "is damaged: a tree is missing" in rig.quire("undo", expect=1).stderr
+    assert rig.text("a") == "1\n"

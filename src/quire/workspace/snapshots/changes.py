@@ -1,7 +1,8 @@
 """What differs between snapshots, path by path, and the net change of a turn."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import pairwise, zip_longest
 from typing import Literal
 
 from msgspec.structs import replace
@@ -11,10 +12,11 @@ from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.log import Mark
 from quire.workspace.snapshots.newcomers import lineage
 from quire.workspace.snapshots.scanner import usual_mode
-from quire.workspace.snapshots.store import Notes, Snapshot, Store
+from quire.workspace.snapshots.store import Notes, Snapshot, SnapshotError, Store
 
 _LINK = "120000"
 _MOMENT_SECONDS = 1
+_SPANS_AT_ONCE = 200
 
 
 class Version(Record, frozen=True):
@@ -49,18 +51,18 @@ class Change(Record, frozen=True):
 
 
 Changes = dict[str, Change]
+_Entries = tuple[dict[str, str], dict[str, str]]
+"""The git mode and object of each path that differs, in the older tree and in the newer."""
 
 
 async def net_changes(store: Store, marks: Sequence[Mark]) -> Changes:
     """Fold what changed while the turn was at work. What changed in its pauses is not its own."""
     net: Changes = {}
-    for start, end in pairwise(marks):
-        if start.then == "idle":
-            continue
+    async for start, end, changes in changes_in_spans(store, marks):
         # What changes in a moment is taken for the turn's, as it is while a command runs.
         is_long = end.time - start.time > _MOMENT_SECONDS
         is_open_to_user = start.then == "shared" or (start.then == "jobs" and is_long)
-        for path, change in (await changes_between(store, start.snapshot, end.snapshot)).items():
+        for path, change in changes.items():
             if change.before.kind == "uncopied" and change.after.kind != "absent":
                 continue  # it was there before, and is only copied from now on
             first = net.get(path, replace(change, after=change.before))
@@ -70,16 +72,49 @@ async def net_changes(store: Store, marks: Sequence[Mark]) -> Changes:
     return {path: net[path] for path in sorted(net) if net[path].before != net[path].after}
 
 
+def spans_of(marks: Sequence[Mark]) -> list[tuple[Mark, Mark]]:
+    """Return the start and end of each stretch in which a turn was at work."""
+    return [(start, end) for start, end in pairwise(marks) if start.then != "idle"]
+
+
+async def changes_in_spans(
+    store: Store, marks: Sequence[Mark]
+) -> AsyncIterator[tuple[Mark, Mark, Changes]]:
+    """Yield each span that changed anything. A long turn has too many to start git for each."""
+    spans = [(start, end) for start, end in spans_of(marks) if start.snapshot != end.snapshot]
+    for at in range(0, len(spans), _SPANS_AT_ONCE):
+        batch = spans[at : at + _SPANS_AT_ONCE]
+        found = await _compared(store, [(start.snapshot, end.snapshot) for start, end in batch])
+        for (start, end), entries in zip(batch, found, strict=True):
+            yield start, end, await _changes(store, start.snapshot, end.snapshot, entries)
+
+
 async def changes_between(store: Store, old: Snapshot, new: Snapshot) -> Changes:
     if old == new:
         return {}
-    notes = store.notes(old), store.notes(new)
-    entries: tuple[dict[str, str], dict[str, str]] = {}, {}
-    if old.tree != new.tree:
-        raw = await store.fields("diff-tree", "-r", "-z", "--no-renames", old.tree, new.tree)
-        for about, path in zip(raw[::2], raw[1::2], strict=True):
+    (entries,) = await _compared(store, [(old, new)])
+    return await _changes(store, old, new, entries)
+
+
+async def _compared(store: Store, pairs: Sequence[tuple[Snapshot, Snapshot]]) -> list[_Entries]:
+    """Git repeats each line that it is given, and follows it with that pair's fields."""
+    lines = "".join(f"{old.tree} {new.tree}\n" for old, new in pairs).encode()
+    output = await store.output("diff-tree", "--stdin", "-r", "-z", "--no-renames", stdin=lines)
+    raw, found = os.fsdecode(output).split("\0"), list[_Entries]()
+    for field, path in zip_longest(raw[::2], raw[1::2]):
+        *repeated, about = field.split("\n")
+        found += (({}, {}) for _ in repeated)
+        if about:
             old_mode, new_mode, old_id, new_id, _ = about[1:].split()
-            entries[0][path], entries[1][path] = f"{old_mode} {old_id}", f"{new_mode} {new_id}"
+            found[-1][0][path], found[-1][1][path] = f"{old_mode} {old_id}", f"{new_mode} {new_id}"
+    if len(found) < len(pairs):  # it passes over what it cannot read, and still succeeds
+        raise SnapshotError(f"A snapshot in {store.folder} is damaged: a tree is missing.")
+    return found
+
+
+async def _changes(store: Store, old: Snapshot, new: Snapshot, entries: _Entries) -> Changes:
+    before = store.notes(old)
+    notes = before, before if new.notes == old.notes else store.notes(new)
     if chmodded := set(_differing(notes[0].modes, notes[1].modes)) - entries[0].keys():
         same = await tree_entries(store, new.tree)
         for side in entries:

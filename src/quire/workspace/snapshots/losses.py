@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 from quire.workspace.git import git_folder
-from quire.workspace.snapshots.changes import Changes, changes_between
-from quire.workspace.snapshots.log import Mark, TurnLog
+from quire.workspace.snapshots.changes import Changes, changes_in_spans, spans_of
+from quire.workspace.snapshots.log import TurnLog
 from quire.workspace.snapshots.newcomers import CACHES, OWN, REPOSITORY, is_gits_own
 from quire.workspace.snapshots.report import why_uncopied
 from quire.workspace.snapshots.store import Store
@@ -26,7 +26,7 @@ def losses(store: Store, log: TurnLog, changes: Changes) -> dict[str, str]:
     What came or went is certain. What changed is told by file times, which a later change hides.
     """
     fates: dict[str, tuple[str, str]] = {}
-    spans = _spans(log)
+    spans = spans_of(log.marks)
     uncopied: dict[str, str] = {}
     for snapshot in {start.snapshot for start, _ in spans}:
         uncopied |= store.notes(snapshot).uncopied
@@ -56,8 +56,7 @@ async def sole_copies(
         return []
     created = {p for p, c in changes.items() if c.before.kind == "absent" and not c.is_folder}
     suspects: set[str] = set()
-    for start, end in _spans(log):
-        during = await changes_between(store, start.snapshot, end.snapshot)
+    async for start, _, during in changes_in_spans(store, log.marks):
         gone = (
             p for p, c in during.items() if (c.before.kind, c.after.kind) == ("uncopied", "absent")
         )
@@ -71,10 +70,6 @@ async def sole_copies(
                     suspects.add(path)
     known = {change.before.content for change in changes.values()}
     return [path for path in suspects if changes[path].after.content not in known]
-
-
-def _spans(log: TurnLog) -> list[tuple[Mark, Mark]]:
-    return [(start, end) for start, end in pairwise(log.marks) if start.then != "idle"]
 
 
 def _matters(path: str) -> bool:
