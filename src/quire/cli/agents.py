@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from quire.cli.loading import loading
 from quire.cli.output import complain, is_pipe, json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import table
@@ -43,9 +44,10 @@ def worker(ctx: click.Context) -> None:
     Example:
       quire run --agent coder "Fix the build"
     """
-    import asyncio
+    with loading():
+        import asyncio
 
-    from quire.app.workers.serving import serve
+        from quire.app.workers.serving import serve
 
     if not is_pipe(sys.stdin):
         raise UsageError('Quire starts this itself. Use: quire run --agent coder "task"')

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quire.cli.loading import loading
 from quire.cli.options import session_options
 from quire.core.errors import UsageError
 
@@ -28,7 +29,8 @@ def set_up() -> int:
 def _visit(options: Mapping[str, Any], resume: str | bool | None, first: str) -> int:
     if os.environ.get("TERM", "dumb") in ("dumb", "unknown"):
         raise UsageError("This terminal cannot move its cursor. Set TERM, or see `quire --help`.")
-    from quire.tui.main import Visit
+    with loading():
+        from quire.tui.main import Visit
 
     async def visit() -> int:
         return await Visit(Path.cwd(), options, resume, first).run()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from quire.cli.completion import complete_session, complete_target
+from quire.cli.loading import loading
 from quire.cli.output import complain
 from quire.core.errors import QuireError, UsageError, explain
 from quire.core.version import VERSION
@@ -75,8 +76,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = import_module(f"quire.cli.{_COMMANDS[cmd_name]}")
-        gc.freeze()  # what modules define is never garbage, and need not be searched
+        with loading():
+            module = import_module(f"quire.cli.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_", None) or getattr(module, cmd_name)
         return command
 
@@ -168,9 +169,7 @@ def quire(ctx: click.Context, /, **flags: Any) -> None:
 
 def main() -> None:
     """Run the command line, and turn expected failures into a message and an exit status."""
-    # Collecting among the imports gains nothing. Later, each child process leaves cycles.
-    gc.set_threshold(30_000)
-    gc.callbacks.append(lambda *_: gc.set_threshold(2_000))
+    gc.set_threshold(5_000)  # any higher, and the cycles that child processes leave pile up
     # Where trio happens to be installed, httpx2 would spend 70 ms on loading it.
     sys.modules["trio"] = None  # type: ignore[assignment]
     try:

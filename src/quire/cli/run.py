@@ -11,6 +11,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from quire.cli.completion import complete_session, complete_target
+from quire.cli.loading import loading
 from quire.cli.options import session_options
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
@@ -110,7 +111,8 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
       quire run --autonomy full-auto "Make test_poisson pass"
       quire run --continue @build.log "Now fix this error"
     """
-    from quire.cli.headless import run_headless
+    with loading():
+        from quire.cli.headless import run_headless
 
     if flags["session"] is not None and flags["newest"]:
         raise UsageError("Give --session or --continue, not both.")
