@@ -6,10 +6,9 @@ A case is a function of its seed. `QUIRE_TEST_FUZZ_ROUNDS` sets how many are tri
 import json
 import os
 import random
-from contextlib import closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-import httpx2
 import pytest
 from support.server import call_delta, delta, usage
 from test_replay import LOGS
@@ -34,6 +33,8 @@ from quire.ledger.overview import overview
 from quire.ledger.reader import LedgerReader, parse_entry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
+from quire.models.http.exchange import Response
+from quire.models.http.plain import PlainClient
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
 from quire.models.wires import open_model
@@ -162,18 +163,19 @@ def framed(runtime, records, lines):
 @pytest.fixture
 def ask(rig, monkeypatch):
     """Have a wire read some pieces as a reply, and then write that reply into a request."""
-    url = rig.serve().url.replace("//", "//me@")  # with a user, every wire goes through httpx2
+    url = rig.serve().url
 
     async def ask(runtime, pieces, status=200):
         async def body():
             for piece in pieces:
                 yield piece
 
+        @asynccontextmanager
         async def answer(*_):
             kind = "application/x-ndjson" if runtime == "ollama-native" else "text/event-stream"
-            return httpx2.Response(status, headers={"content-type": kind}, content=body())
+            yield Response(status, {"content-type": kind}, body())
 
-        monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", answer)
+        monkeypatch.setattr(PlainClient, "request", answer)
         info = ModelInfo("lab", "m", 32_000, 1_000)
         route = Route(info, RUNTIMES[runtime], url, pricing=Pricing(input=1.0, output=2.0))
         said = [UserMessage((Text("Go."),))]

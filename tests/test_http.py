@@ -25,8 +25,8 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 either_client = pytest.mark.parametrize("kind", [PlainClient, GeneralClient])
 
 
-async def fetch(client, url, body=None):
-    async with client.request(url, body) as response:
+async def fetch(client, url, body=None, headers=()):
+    async with client.request(url, dict(headers), body) as response:
         return response.status, await response.text()
 
 
@@ -37,7 +37,7 @@ async def settle():
 
 
 @asynccontextmanager
-async def serving(*connections, kind=PlainClient, reset=False, farewell=b"", headers=()):
+async def serving(*connections, kind=PlainClient, reset=False, farewell=b""):
     """Each connection gives its answers, one for each request's head, and then ends."""
     waiting = list(connections)
 
@@ -57,13 +57,14 @@ async def serving(*connections, kind=PlainClient, reset=False, farewell=b"", hea
 
     async with await asyncio.start_server(handle, "127.0.0.1") as server:
         url = api_root(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "lab")
-        async with aclosing(kind(url, dict(headers))) as client:
+        async with aclosing(kind(url)) as client:
             yield client, url
     assert not waiting
 
 
-async def test_a_connection_is_used_again_until_the_server_ends_it():
-    async with serving([OK, OK], [OK]) as (client, url):
+@either_client
+async def test_a_connection_is_used_again_until_the_server_ends_it(kind):
+    async with serving([OK, OK], [OK], kind=kind) as (client, url):
         for _ in range(3):
             assert await fetch(client, url) == (200, "ok")
             await settle()
@@ -72,7 +73,7 @@ async def test_a_connection_is_used_again_until_the_server_ends_it():
 async def test_a_reply_that_was_left_unread_spoils_no_later_one():
     endless = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n"
     async with serving([endless, b""], [OK]) as (client, url):
-        async with client.request(url, None):
+        async with client.request(url, {}, None):
             pass
         assert await fetch(client, url) == (200, "ok")
 
@@ -83,9 +84,32 @@ async def test_an_interim_answer_and_a_body_with_no_length(answer):
         assert await fetch(client, url) == (200, "ok")
 
 
-async def test_a_refusal_is_read_although_the_server_then_resets():
-    async with serving([OK.replace(b"200", b"413")], reset=True) as (client, url):
+@either_client
+async def test_a_refusal_is_read_although_the_server_then_resets(kind):
+    async with serving([OK.replace(b"200", b"413")], kind=kind, reset=True) as (client, url):
         assert await fetch(client, url, bytes(100_000)) == (413, "ok")
+
+
+@either_client
+async def test_plain_http_needs_no_trust_store(kind, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "/nowhere/ca.pem")
+    async with serving([OK], kind=kind) as (client, url):
+        assert await fetch(client, url) == (200, "ok")
+
+
+@either_client
+async def test_a_header_that_is_not_ascii_is_borne(kind):
+    odd = OK.replace(b"OK", b"OK\r\nSet-Cookie: route=\xe9")
+    async with serving([odd, OK], kind=kind) as (client, url):
+        assert [await fetch(client, url) for _ in range(2)] == [(200, "ok")] * 2
+
+
+@either_client
+async def test_an_answer_that_is_compressed_unasked_is_named_as_such(kind):
+    squeezed = OK.replace(b"OK", b"OK\r\nContent-Encoding: gzip")
+    async with serving([squeezed], kind=kind) as (client, url):
+        with pytest.raises(TransportError, match="is compressed"):
+            await fetch(client, url)
 
 
 @either_client
@@ -128,7 +152,7 @@ async def test_a_connection_is_not_used_again_after_the_server_has(fault):
     with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as stack:
         server.settimeout(30)
         url = api_root(f"127.0.0.1:{server.getsockname()[1]}", "lab")
-        async with aclosing(PlainClient(url, {})) as client, asyncio.timeout(30):
+        async with aclosing(PlainClient(url)) as client, asyncio.timeout(30):
             for _ in range(2):
                 answered = asyncio.get_running_loop().run_in_executor(None, answer_once)
                 assert await fetch(client, url, body) == (200, "ok")
@@ -147,9 +171,9 @@ async def test_closing_the_client_ends_a_request_in_flight():
 
 @either_client
 async def test_a_bad_header_is_not_quoted(kind):
-    async with serving([OK], kind=kind, headers={"Authorization": "made-up\n"}) as (client, url):
+    async with serving([OK], kind=kind) as (client, url):
         with pytest.raises(ProtocolError, match=r"^a header holds a character that HTTP forbids$"):
-            await fetch(client, url)
+            await fetch(client, url, headers={"Authorization": "made-up\n"})
         await settle()
 
 
@@ -158,7 +182,7 @@ async def test_a_closed_port_is_a_failure_to_connect(kind):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = api_root(f"127.0.0.1:{deaf.getsockname()[1]}", "lab")
-        async with aclosing(kind(url, {})) as client:
+        async with aclosing(kind(url)) as client:
             with pytest.raises(ConnectError):
                 await fetch(client, url)
 
@@ -167,8 +191,12 @@ async def test_a_closed_port_is_a_failure_to_connect(kind):
     ("address", "proxy", "kind"),
     [
         ("model.invalid:8000", "", PlainClient),
-        ("HTTP://[::1]:8000/api/v1?key=a%20b", "http://proxy.invalid", PlainClient),
-        ("model.invalid:8000", "http://proxy.invalid", GeneralClient),
+        ("HTTP://[::1]:8000/api/v1?key=a%20b", "http_proxy", PlainClient),
+        ("model.invalid:8000", "HTTPS_PROXY", PlainClient),
+        ("model.invalid:8000", "http_proxy", GeneralClient),
+        ("model.invalid:8000", "ALL_PROXY", GeneralClient),
+        ("127.0.0.1/a/../v1", "", GeneralClient),
+        ("127.0.0.1/{x}", "", GeneralClient),
         ("https://127.0.0.1", "", GeneralClient),
         ("me:word@127.0.0.1", "", GeneralClient),
         ("größe.invalid", "", GeneralClient),
@@ -176,8 +204,8 @@ async def test_a_closed_port_is_a_failure_to_connect(kind):
     ],
 )
 async def test_only_what_is_plain_goes_by_the_plain_client(rig, address, proxy, kind):
-    os.environ["http_proxy"] = proxy
-    async with aclosing(client_for(api_root(address, "lab"), {})) as client:  # none is contacted
+    os.environ.update({proxy: "http://proxy.invalid"} if proxy else {})
+    async with aclosing(client_for(api_root(address, "lab"))) as client:  # none is contacted
         assert type(client) is kind
 
 
@@ -190,17 +218,18 @@ def test_an_unusable_address_is_refused_and_not_quoted(address):
     assert "pass" not in str(raised.value)
 
 
-@pytest.mark.parametrize("user", ["", "me:p%40ss@"])
+@pytest.mark.parametrize("user", ["", "me:[p%40ss@"])
 async def test_either_client_sends_the_same_request(rig, user):
     server = rig.serve(says("Ok."))
     url = f"http://{user}127.0.0.1:{server.port}/v1/?team=a%20b#top"
-    rig.serve(target={"url": url, "auth": {"headers": {"user-agent": "ours", "X-Lab": "7"}}})
+    rig.serve(target={"url": url, "auth": {"headers": {"user-agent": "ours", "X-LAB": "7"}}})
     assert (await rig.run()).text == "Ok."
     sent = server.last
     assert sent.path == "/v1/chat/completions?team=a%20b"
     assert [v for name, v in sent.headers.items() if name.lower() == "user-agent"] == ["ours"]
-    assert (sent.headers["Host"], sent.headers["X-Lab"]) == (f"127.0.0.1:{server.port}", "7")
-    basic = f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    assert (sent.headers["Host"], sent.headers["X-LAB"]) == (f"127.0.0.1:{server.port}", "7")
+    assert sent.headers["Accept-Encoding"] == "identity"
+    basic = f"Basic {base64.b64encode(b'me:[p@ss').decode()}"
     assert sent.headers.get("Authorization") == (basic if user else None)
 
 
@@ -222,3 +251,12 @@ async def test_events_are_read_as_httpx2_reads_them(bits, ending, size):
     expected = [(event.event, event.data) for event in httpx2.EventSource(theirs) if event.data]
     ours = pieces_of(Response(200, headers, body()))
     assert [(name or "message", data) async for name, data in ours if data] == expected
+
+
+@pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])
+async def test_a_byte_order_mark_is_passed_over(kind):
+    async def body():
+        yield "\ufeffdata: 1\n\n".encode()
+
+    (piece,) = [text async for _, text in pieces_of(Response(200, {"content-type": kind}, body()))]
+    assert piece == ("1" if "stream" in kind else "data: 1\n\n")

@@ -1,8 +1,7 @@
 """Drawing up a run's receipt from its activity."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from msgspec.structs import replace
@@ -25,7 +24,7 @@ def account_of(
     activity: Activity, header: Header, ledger: receipt.LedgerPart, redact: Redactor
 ) -> receipt.RunReceipt:
     """Return the receipt of a run that has `opened`. Without an end, it was interrupted."""
-    opened, closed, calls = activity.opened, activity.closed, partial(activity.of, "tool_call")
+    opened, closed = activity.opened, activity.closed
     assert opened
     requests, spent, is_priced = 0, Usage(), True
     for request in activity.of("model_request"):
@@ -36,6 +35,9 @@ def account_of(
     asked = opened.commission
     task = asked.task if asked else activity.task or "Summarise the conversation."
     parent = asked.parent_run if asked else None
+
+    def calls() -> Iterator[Step]:
+        return activity.of("tool_call")
 
     def listed(steps: Iterable[Step]) -> list[str]:
         lines = (f"{s.name} {s.label}" if s.kind == "tool_call" else s.label for s in steps)

@@ -6,8 +6,8 @@ from typing import Any
 import anthropic
 
 from quire.core.errors import ModelError, UsageError
-from quire.core.version import VERSION
 from quire.models.chat.wire import Json
+from quire.models.http.exchange import FROM_QUIRE, WITH_JSON
 from quire.models.http.general import httpx_client
 from quire.models.http.url import Url, api_root
 from quire.models.route import Route
@@ -111,8 +111,7 @@ def _headers(route: Route, own: Json) -> Json:
     """Strike out the headers that the SDK takes from the environment, since they may hold keys."""
     lines = os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n")
     unasked = {line.partition(":")[0].strip(): anthropic.omit for line in lines if ":" in line}
-    usual = {"Content-Type": "application/json", "User-Agent": f"quire/{VERSION}"}
-    layers: list[Json] = [unasked, usual, own, dict(route.headers)]
+    layers: list[Json] = [unasked, FROM_QUIRE, WITH_JSON, own, dict(route.headers)]
     return {name.lower(): value for layer in layers for name, value in layer.items()}
 
 

@@ -21,6 +21,7 @@ from quire.models.chat.tuning import Tuner, Tuning, declined
 from quire.models.chat.wire import Wire
 from quire.models.failures import refusal
 from quire.models.http import client_for
+from quire.models.http.exchange import FROM_QUIRE, WITH_JSON, merged
 from quire.models.http.url import api_root
 from quire.models.route import Route
 from quire.settings.schema import Retry
@@ -35,7 +36,8 @@ class ChatModel:
         root = api_root(route.url, route.info.target)
         self._route, self._wire = route, wire
         self._url = root.at(wire.endpoint(root.path))
-        self._client = client_for(root, route.bearer_headers)
+        self._client = client_for(root)
+        self._headers = merged(FROM_QUIRE, WITH_JSON, route.bearer_headers)
         self._writer = RequestWriter(route, wire)
         self._link = Link(route.info.target, root, patience)
         self._tuner = Tuner(route)
@@ -60,7 +62,7 @@ class ChatModel:
         return await self._tuner.send(attempt)
 
     async def _chunks(self, body: bytes, builder: ReplyBuilder) -> AsyncGenerator[Chunk | None]:
-        async with self._client.request(self._url, body) as response:
+        async with self._client.request(self._url, self._headers, body) as response:
             self._link.reached = True
             if not 200 <= response.status < 300:
                 text = await response.text()

@@ -1,7 +1,10 @@
-"""HTTP through httpx2, which can do TLS, proxies and passwords."""
+"""HTTP through httpx2, which can do TLS, proxies and passwords, and which the SDKs need."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from http.cookiejar import Cookie, CookieJar, DefaultCookiePolicy
+from urllib.parse import urlsplit
+from urllib.request import Request
 
 import httpx2
 
@@ -14,17 +17,20 @@ from quire.models.http.exchange import (
     Response,
     TransportError,
 )
+from quire.models.http.plain import PlainClient
 from quire.models.http.url import Url
 
 
 class GeneralClient:
-    def __init__(self, url: Url, headers: Mapping[str, str]) -> None:
-        self._client, self._headers = httpx_client(url), headers
+    def __init__(self, url: Url) -> None:
+        self._client = httpx_client(url)
 
     @asynccontextmanager
-    async def request(self, url: Url, body: bytes | None) -> AsyncIterator[Response]:
+    async def request(
+        self, url: Url, headers: Mapping[str, str], body: bytes | None
+    ) -> AsyncIterator[Response]:
         method = "GET" if body is None else "POST"
-        sending = self._client.stream(method, str(url), content=body, headers=self._headers)
+        sending = self._client.stream(method, str(url), content=body, headers=headers)
         try:
             async with sending as response:
                 yield Response(response.status_code, response.headers, response.aiter_bytes())
@@ -38,14 +44,16 @@ class GeneralClient:
 def httpx_client(url: Url) -> httpx2.AsyncClient:
     """Loopback goes direct. Other hosts follow the proxy variables, `NO_PROXY` included."""
     try:
-        httpx2.URL(str(url))
+        root = httpx2.URL(str(url))
     except httpx2.InvalidURL:
         raise UsageError(f"`{url.server}` is not a valid host. Correct the target's url.") from None
     try:
         # Naming a transport is what turns the proxy variables off.
-        transport = httpx2.AsyncHTTPTransport() if url.is_loopback else None
+        transport: httpx2.AsyncBaseTransport | None = None
+        if url.is_plain or url.is_loopback:
+            transport = _PlainTransport(root) if url.is_plain else httpx2.AsyncHTTPTransport()
         timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
-        return httpx2.AsyncClient(timeout=timeout, transport=transport)
+        return httpx2.AsyncClient(timeout=timeout, transport=transport, cookies=CookieJar(_Ascii()))
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
         raise UsageError(
             f"Cannot set up a connection: {error}. Check SSL_CERT_FILE and the proxy variables."
@@ -56,6 +64,8 @@ def transport_error(error: BaseException) -> TransportError:
     """Translate an error of httpx2, or whatever else an SDK met as it sent a request."""
     cause = str(error) or type(error).__name__
     match error:
+        case TransportError():
+            return error
         case httpx2.ConnectError() | httpx2.ConnectTimeout() | httpx2.ProxyError():
             return ConnectError(cause)
         case httpx2.LocalProtocolError():
@@ -63,3 +73,41 @@ def transport_error(error: BaseException) -> TransportError:
         case httpx2.ProtocolError():
             return ProtocolError(cause)
     return TransportError(cause)
+
+
+class _Ascii(DefaultCookiePolicy):
+    """httpx2 fails on every later request once it holds any other cookie."""
+
+    def set_ok(self, cookie: Cookie, request: Request) -> bool:
+        return f"{cookie.name}{cookie.value}".isascii() and super().set_ok(cookie, request)
+
+
+class _PlainTransport(httpx2.AsyncBaseTransport):
+    """httpx2's own would need a trust store, and would lose a refusal that a reset follows."""
+
+    def __init__(self, root: httpx2.URL) -> None:
+        self._origin, self._client = root.origin, PlainClient(Url(*urlsplit(str(root))))
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        assert request.url.origin == self._origin, "no redirect is followed"
+        url, stack = Url(*urlsplit(str(request.url))), AsyncExitStack()
+        given = {name.decode(): value.decode() for name, value in request.headers.raw}
+        sending = self._client.request(url, given, await request.aread() or None)
+        response = await stack.enter_async_context(sending)
+        headers = httpx2.Headers(response.headers, encoding="latin-1")
+        return httpx2.Response(response.status, headers=headers, stream=_Body(response.body, stack))
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, pieces: AsyncIterable[bytes], exchange: AsyncExitStack) -> None:
+        self._pieces, self._exchange = pieces, exchange
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for piece in self._pieces:
+            yield piece
+
+    async def aclose(self) -> None:
+        await self._exchange.aclose()

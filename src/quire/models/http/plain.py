@@ -18,6 +18,7 @@ from quire.models.http.exchange import (
     ProtocolError,
     Response,
     TransportError,
+    merged,
 )
 from quire.models.http.url import Url
 
@@ -25,22 +26,24 @@ _READ_BYTES = 64 * 1024
 
 
 class PlainClient:
-    def __init__(self, url: Url, headers: Mapping[str, str]) -> None:
+    def __init__(self, url: Url) -> None:
         self._address = url.hostname or "", url.port or 80
-        usual = {"Host": url.server, "Accept": "*/*"}
-        self._headers = {**usual, **headers, "Accept-Encoding": "identity"}
         self._idle: list[_Connection] = []
         self._busy: set[_Connection] = set()
 
     @asynccontextmanager
-    async def request(self, url: Url, body: bytes | None) -> AsyncIterator[Response]:
+    async def request(
+        self, url: Url, headers: Mapping[str, str], body: bytes | None
+    ) -> AsyncIterator[Response]:
         while self._idle and self._idle[-1].is_stale:
             self._idle.pop().close()
         connection = self._idle.pop() if self._idle else await self._connected()
         self._busy.add(connection)
         try:
-            target = f"{url.path}?{url.query}" if url.query else url.path
-            yield await connection.exchange(target, self._headers, body)
+            response = await connection.exchange(url, headers, body)
+            if response.headers.get("content-encoding", "").lower() not in ("", "identity"):
+                raise TransportError("the answer is compressed, against the request's wish")
+            yield response
         finally:
             self._busy.remove(connection)
             if connection.start_over():
@@ -103,12 +106,12 @@ class _Connection:
         unnoticed.register(self._transport.get_extra_info("socket"), select.POLLIN)
         return bool(unnoticed.poll(0))
 
-    async def exchange(
-        self, target: str, headers: Mapping[str, str], body: bytes | None
-    ) -> Response:
+    async def exchange(self, url: Url, headers: Mapping[str, str], body: bytes | None) -> Response:
         method = "GET" if body is None else "POST"
         length = {} if body is None else {"Content-Length": str(len(body))}
-        fields = list({**headers, **length}.items())
+        target = f"{url.path}?{url.query}" if url.query else url.path
+        usual, needed = {"Host": url.server, "Accept": "*/*"}, {"Accept-Encoding": "identity"}
+        fields = list(merged(usual, headers, needed, length).items())
         with _translating_errors():
             head = h11.Request(method=method, target=target, headers=fields)
             for event in (head, h11.Data(body or b""), h11.EndOfMessage()):

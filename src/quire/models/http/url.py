@@ -1,9 +1,14 @@
 """The address of a target."""
 
 import ipaddress
-from urllib.parse import SplitResult, urlencode, urlsplit
+import os
+import re
+from urllib.parse import SplitResult, quote, urlencode, urlsplit
 
 from quire.core.errors import UsageError
+
+_PROXY_VARIABLES = ("http_proxy", "all_proxy")
+_USER = re.compile(r"(?<=://)[^/?#]*(?=@)")
 
 
 class Url(SplitResult):
@@ -24,6 +29,12 @@ class Url(SplitResult):
             return host == "localhost" or host.endswith(".localhost")
         return address.is_loopback or address.is_unspecified
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether neither TLS nor any proxy variable bears on it."""
+        has_proxy = any(v for name, v in os.environ.items() if name.lower() in _PROXY_VARIABLES)
+        return self.scheme == "http" and (self.is_loopback or not has_proxy)
+
     def at(self, path: str, **query: str) -> "Url":
         """Return another path on the same server. The `query` is added to this one's."""
         joined = "&".join(filter(None, (self.query, urlencode(query))))
@@ -32,8 +43,9 @@ class Url(SplitResult):
 
 def api_root(address: str, target: str) -> Url:
     """Complete an address: the scheme is http and the path /v1 unless others are given."""
-    try:
-        url = Url(*urlsplit(address if "://" in address else f"http://{address}"))
+    whole = address if "://" in address else f"http://{address}"
+    try:  # a bracket in a password would be taken for that of an IPv6 address
+        url = Url(*urlsplit(_USER.sub(lambda user: quote(user[0], safe=":%"), whole)))
         is_sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
     except ValueError:  # its words may quote a password
         is_sound = False

@@ -4,7 +4,7 @@ from urllib.parse import parse_qsl
 
 from openai import AsyncOpenAI, AsyncStream, Omit, RequestOptions
 
-from quire.core.version import VERSION
+from quire.models.http.exchange import FROM_QUIRE, WITH_JSON
 from quire.models.http.general import httpx_client
 from quire.models.http.url import Url
 from quire.models.route import Route
@@ -30,7 +30,7 @@ class Client(AsyncOpenAI):
     @property
     def default_headers(self) -> dict[str, str | Omit]:
         """The SDK's own would add an organisation, a project and `OPENAI_CUSTOM_HEADERS`."""
-        return {"Content-Type": "application/json", "User-Agent": f"quire/{VERSION}"}
+        return {**FROM_QUIRE, **WITH_JSON}
 
     async def respond(self, body: bytes) -> AsyncStream[object]:
         """Post a body that is already encoded, and return its events as plain JSON."""

@@ -10,7 +10,14 @@ from quire.core.errors import ModelError
 from quire.core.text import MB
 from quire.models.failures import UnreachableError, key_remedy, unreachable
 from quire.models.http import client_for
-from quire.models.http.exchange import Client, ProtocolError, TransportError
+from quire.models.http.exchange import (
+    FROM_QUIRE,
+    WITH_JSON,
+    Client,
+    ProtocolError,
+    TransportError,
+    merged,
+)
 from quire.models.http.url import Url, api_root
 from quire.models.route import address_of, sendable
 from quire.models.runtimes import RUNTIMES
@@ -23,8 +30,8 @@ _ENDINGS = ("/messages", "/v1", "/chat", "/api")
 class Connection:
     """A path that starts with a slash is under the server's root, and any other under its API's."""
 
-    def __init__(self, target: Target, root: Url, client: Client) -> None:
-        self.target, self._root, self._client = target, root, client
+    def __init__(self, target: Target, root: Url, client: Client, headers: dict[str, str]) -> None:
+        self.target, self._root, self._client, self._headers = target, root, client, headers
         self.where = f"`{target.id}` at {root.server}"
 
     async def ask(self, path: str, body: object = None, **query: str) -> Any:
@@ -71,7 +78,8 @@ class Connection:
             base = base.removesuffix(ending)
         url, text = self._root.at(f"{base}/{path.lstrip('/')}", **query), bytearray()
         sent = None if body is None else json.dumps(body).encode()
-        async with self._client.request(url, sent) as response:
+        headers = merged(WITH_JSON if sent else {}, self._headers)
+        async with self._client.request(url, headers, sent) as response:
             async for piece in response.body:
                 text += piece
                 if len(text) > _MOST_BYTES:
@@ -85,9 +93,9 @@ async def open_connection(
 ) -> AsyncIterator[Connection]:
     """Yield a connection on which everything must be over within `seconds`."""
     root = api_root(address_of(target), target.id)
-    headers = _headers(target, sendable(target, key)) | target.auth.headers
-    async with aclosing(client_for(root, headers)) as client:
-        connection = Connection(target, root, client)
+    headers = merged(FROM_QUIRE, _headers(target, sendable(target, key)), target.auth.headers)
+    async with aclosing(client_for(root)) as client:
+        connection = Connection(target, root, client, headers)
         try:
             async with asyncio.timeout(seconds):
                 yield connection
