@@ -1,6 +1,5 @@
 """A list that can only grow and be read in order, and that is small in memory."""
 
-import pickle
 import zlib
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -19,11 +18,15 @@ class PackedList(Generic[_T]):
 
     def append(self, item: _T) -> None:
         if len(self._newest) == BATCH:
+            import pickle  # only now, as it would add a tenth to the time for signing a short run
+
             self._batches.append(zlib.compress(pickle.dumps(self._newest), level=1))
             self._newest = []
         self._newest.append(item)
 
     def __iter__(self) -> Iterator[_T]:
         for batch in self._batches:
+            import pickle
+
             yield from pickle.loads(zlib.decompress(batch))
         yield from self._newest
