@@ -226,7 +226,7 @@ def test_one_unreadable_session_hides_no_other(rig):
 def test_a_run_contacts_only_its_target_and_loads_nothing_heavy_first(rig):
     server = rig.serve(stream(999))
     watched = (
-        "import sys; from quire.cli.main import main\n"
+        "import sys; from quire.__main__ import main\n"
         "def watch(event, args):\n"
         "    if event == 'socket.connect': print(args[1], *sys.modules, flush=True)\n"
         "sys.addaudithook(watch); main()"

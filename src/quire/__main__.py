@@ -1,5 +1,13 @@
-"""`python -m quire`."""
+"""Where `quire` and `python -m quire` begin."""
 
-from quire.cli.main import main
+from quire.cli.loading import loading
 
-main()
+
+def main() -> None:
+    with loading():
+        from quire.cli import main as command
+    command.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -4,7 +4,6 @@ import asyncio
 import time
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +51,7 @@ class _Done(Record, frozen=True):
     start: Start | None = None
 
 
-@dataclass(frozen=True)
-class Gate:
+class Gate(Record, frozen=True):
     """Acts on the effects that tools declare. Tools know nothing of permission or limits."""
 
     tools: Mapping[str, Tool]

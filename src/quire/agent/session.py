@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, assert_never
+
+from msgspec.structs import replace
 
 from quire.agent.archive import Archive
 from quire.agent.attachments import Attachment, attached

@@ -1,12 +1,11 @@
 """The size of the next request: the server's last count, and an estimate of the rest."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 _PLAUSIBLE = (0.4, 5.0)
 
 
-@dataclass(slots=True)
-class Meter:
+class Meter(Struct):
     """`scale` is the server's tokens for each estimated one. Tables of numbers can double it."""
 
     estimate: int = 0

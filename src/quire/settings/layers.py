@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
 
-from msgspec import to_builtins
+from msgspec import Struct, field, to_builtins
 
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
@@ -32,14 +31,13 @@ _SWITCHES: dict[str, Values] = {
 }
 
 
-@dataclass
-class Configuration:
+class Configuration(Struct):
     """The effective settings, where each given value came from, and what was passed over."""
 
     settings: Settings = field(default_factory=Settings)
-    given: Values = field(default_factory=dict)
-    origins: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    given: Values = {}
+    origins: dict[str, str] = {}
+    warnings: list[str] = []
 
     def add(self, values: Values, origin: str) -> None:
         """Lay checked values on top. Mappings merge; lists and scalars replace."""

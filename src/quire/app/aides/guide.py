@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from difflib import unified_diff
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -54,6 +53,8 @@ class Guide(Aide):
         vars(self).pop("_rules", None)
         self._change = ""
         if self._room and self._first and (now := self._general()) != self._first:
+            from difflib import unified_diff
+
             lines = list(unified_diff(self._lines(*self._first), self._lines(*now), n=1))[2:]
             diff = "\n".join(line for line in lines if not line.startswith("@@"))
             rest = "\n[There is more. Read the files.]" if len(diff) > self._room // 2 else ""

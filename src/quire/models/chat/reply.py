@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from quire.core.errors import ContextOverflowError
 from quire.core.events import Delta, ThinkingDelta
@@ -19,14 +20,13 @@ _CUT_OFF = ("length", "max_tokens", "model_length")
 _FAILED = ("error", "abort", "insufficient_system_resource")
 
 
-@dataclass
-class _Draft:
+class _Draft(Struct):
     """A call whose arguments are still arriving."""
 
     index: int | None
     id: str | None
     name: str = ""
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = []
     extra: dict[str, Any] | None = None
 
     def arguments(self) -> dict[str, Any] | None:
