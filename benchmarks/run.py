@@ -102,11 +102,11 @@ def serving(
 
 
 @contextmanager
-def home_for(url: str, window: int = 1_000_000) -> Iterator[dict[str, str]]:
+def home_for(url: str, window: int = 1_000_000, **more: object) -> Iterator[dict[str, str]]:
     """Yield a clean environment in which that server is the only target."""
     with tempfile.TemporaryDirectory() as home:
         target = {"id": "bench", "runtime": "openai-compat", "url": url, "defaultModel": "m"}
-        settings = {"targets": [target | {"capabilities": {"contextWindow": window}}]}
+        settings = {"targets": [target | {"capabilities": {"contextWindow": window}}], **more}
         Path(home, "config").mkdir()
         Path(home, "config/settings.yaml").write_text(json.dumps(settings))
         yield {"PATH": os.environ["PATH"], "HOME": home, "QUIRE_HOME": home}

@@ -11,11 +11,11 @@ from run import QUIRE, ROUNDS, Call, Run, home_for, measure, report, serving
 STEPS = 2_000
 
 
-def reads_of(project: Path, lines: int) -> list[Call]:
-    for n in range(STEPS):
-        text = (f"value_{n:04}_{k:04} = compute({k}, scale=1.0e-3)\n" for k in range(lines))
+def reads_of(project: Path, count: int) -> list[Call]:
+    for n in range(count):
+        text = (f"value_{n:04}_{k:04} = compute({k}, scale=1.0e-3)\n" for k in range(100))
         (project / f"m{n}.py").write_text("".join(text))
-    return [("read", {"path": f"m{n}.py"}) for n in range(STEPS)]
+    return [("read", {"path": f"m{n}.py"}) for n in range(count)]
 
 
 def long_turn(name: str, calls: list[Call], project: Path) -> None:
@@ -28,7 +28,7 @@ def long_turn(name: str, calls: list[Call], project: Path) -> None:
 
 
 def long_reading(project: Path) -> None:
-    long_turn("Reads", reads_of(project, 100), project)
+    long_turn("Reads", reads_of(project, STEPS), project)
 
 
 def long_building(project: Path) -> None:
@@ -40,7 +40,8 @@ def long_building(project: Path) -> None:
 
 def resume(project: Path) -> None:
     """The ledger is that of a real turn, with its evictions and summaries."""
-    with serving(reads_of(project, 1_150), run := Run()) as url, home_for(url, 128_000) as env:
+    reads, roomy = reads_of(project, 9 * STEPS), {"turnToolCallBudget": 10 * STEPS}
+    with serving(reads, run := Run()) as url, home_for(url, 32_000, guardrails=roomy) as env:
 
         def ask(*words: str) -> Run:
             asked, started = len(run.arrived), time.perf_counter()

@@ -1,6 +1,6 @@
 """HTTP with no TLS and no proxy, as most users' own servers speak it.
 
-httpx2 would do, but loading it adds a third to the time before a first request.
+httpx2 would do, but loading it adds a quarter to the time before a first request.
 """
 
 import asyncio
