@@ -28,7 +28,7 @@ class Begun(Record, frozen=True, tag="turn", tag_field="kind"):
     covered: bool = False
 
 
-class Mark(Record, frozen=True, tag="mark", tag_field="kind"):
+class Mark(Record, frozen=True, gc=False, tag="mark", tag_field="kind"):
     """A snapshot, and what goes on from it to the next.
 
     `outside` has written paths that are not in the project. The user may have had a part in

@@ -24,6 +24,9 @@ async def prune(store: Store) -> None:
     oldest = store.limits.keep_days * DAY
     for other in filter(_is_abandoned, store.folder.parent.iterdir()):
         shutil.rmtree(other, ignore_errors=True)
+    ages = [_age(path) for path in store.folder.glob("turns/*.jsonl")]
+    if len(ages) <= store.limits.keep_turns and max(ages, default=0) <= oldest:
+        return  # without reading them, as a long turn's is large
     logs = read_logs(store)
     surplus = logs[: -store.limits.keep_turns]
     dropped = [

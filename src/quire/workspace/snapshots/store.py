@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class Notes(Record, frozen=True):
     """What is there and was not copied, with a code for why. With none, a path is absent."""
 
 
-class Snapshot(Record, frozen=True):
+class Snapshot(Record, frozen=True, gc=False):
     """The project at one moment: a git tree, and the name of its notes."""
 
     tree: str
@@ -114,7 +115,8 @@ class Store:
         return (await self.output("write-tree", index=index)).decode().strip()
 
     def save_notes(self, notes: Notes) -> str:
-        return store_blob(self.folder / "notes", encoded(notes), "").name
+        """Return their name, which thousands of snapshots may share."""
+        return sys.intern(store_blob(self.folder / "notes", encoded(notes), "").name)
 
     def notes(self, snapshot: Snapshot) -> Notes:
         try:
