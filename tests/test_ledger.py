@@ -3,7 +3,6 @@ import fcntl
 import json
 import os
 import random
-import resource
 import shutil
 import time
 from contextlib import closing
@@ -111,11 +110,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_sent(rig):
 def test_a_full_disk_ends_the_run_clearly_and_the_session_goes_on(rig):
     rig.put({"big": "0123456789\n" * 1500})
     server = rig.serve(calls("ls"), calls("read", path="big"), says("Ok."))
-    full = rig.quire(
-        *("run", "First."),
-        expect=1,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000)),
-    )
+    full = rig.quire("run", "First.", expect=1, largest_file=12_000)
     assert "Earlier entries are intact" in full.stderr
     rig.quire("run", "--continue", "Go on.")
     listing, cut = server.last.results

@@ -458,3 +458,11 @@ async def test_a_key_is_in_no_error_or_live_output_and_is_not_written_over(rig):
     assert key not in repr(rig.events) + rig.ledger.read_text()
     assert all("stands for a key" in each.message.text for each in (write, command))
     assert key in rig.text("conf.py")
+
+
+def test_bytecode_that_was_cut_short_is_not_taken_for_an_interrupt(rig, tmp_path):
+    caching = {"PYTHONPYCACHEPREFIX": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": ""}
+    rig.quire("paths", env=os.environ | caching)
+    (compiled,) = tmp_path.glob("cache/**/quire/cli/paths.*.pyc")
+    os.truncate(compiled, 100)
+    assert "Reinstall Quire" in rig.quire("paths", env=os.environ | caching, expect=1).stderr

@@ -1,5 +1,3 @@
-import resource
-
 import pytest
 from support.server import calls, says
 
@@ -61,9 +59,7 @@ def test_running_out_of_space_leaves_the_old_content(rig, linked):
         (rig.project / "twin").hardlink_to(rig.project / "f")
     longer = calls("edit", path="f", edits=[{"oldText": "END", "newText": "y" * 100}])
     server = rig.serve(longer, says("Ok."))
-    rig.quire(
-        "run", "Go.", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)
-    )
+    rig.quire("run", "Go.", largest_file=100_000)
     assert "too large" in server.last.results[0]
     assert rig.text("f") == old
     assert not list(rig.project.glob(".quire*"))

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from resource import RLIMIT_FSIZE, setrlimit
 
 import psutil
 import pytest
@@ -197,7 +198,10 @@ class Rig:
     async def bash(self, command, **arguments):
         return await self.use("bash", command=command, **arguments)
 
-    def start(self, *args, launcher=(), **options):
+    def start(self, *args, launcher=(), largest_file=None, **options):
+        if largest_file:  # Python would save bytecode cut short, for every later test to load
+            options["env"] = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+            options["preexec_fn"] = lambda: setrlimit(RLIMIT_FSIZE, (largest_file, largest_file))
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [*self.launcher, *launcher, sys.executable, "-m", "quire", *map(str, args)]
         return subprocess.Popen(command, **{"cwd": self.project, "text": True} | pipes | options)

@@ -177,7 +177,10 @@ def main() -> None:
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
-    except click.Abort:
+    except click.Abort as abort:
+        if isinstance(cause := abort.__cause__, EOFError):  # which click takes for a Ctrl-D
+            complain(f"A file of Quire's own ends too early ({cause}). Reinstall Quire.")
+            sys.exit(1)
         sys.exit(128 + signal.SIGINT)
     except QuireError as error:
         complain(str(error))
