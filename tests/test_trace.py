@@ -14,7 +14,7 @@ from selenium.webdriver.common.by import By
 from support.rig import wait_for
 from support.server import calls, delta, says, stream, usage
 
-from quire.core.packed import BATCH
+from quire.core.spilling import BATCH
 from quire.evidence.trace.mirror import TABLES
 from quire.testing import call
 

@@ -18,8 +18,9 @@ from support.server import call_delta, calls, delta, says, stream, usage
 from quire import ToolError, events
 from quire.context.tokens import message_tokens, prompt_tokens
 from quire.context.working_set import WorkingSet
+from quire.core import spilling
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall
-from quire.ledger.entries import Evicted, Recalled, Said
+from quire.ledger.entries import Evicted, Recalled, Said, Summarised
 from quire.ledger.reader import LedgerReader
 from quire.ledger.writer import Ledger
 from quire.testing import ScriptedModel, call, say
@@ -77,6 +78,33 @@ async def test_a_long_turn_stays_in_the_window_and_the_ledger_keeps_everything(r
         f"[context engine] working set: {len(first['evicted'])} items evicted by adaptive-v1; "
         f"~{first['tokensBefore']} -> ~{first['tokensAfter']} tokens"
     )
+
+
+@pytest.mark.parametrize("batch", [3, 10_000], ids=["on disk", "in memory"])
+async def test_the_first_steps_of_a_long_turn_are_remembered_at_its_end(rig, monkeypatch, batch):
+    monkeypatch.setattr(spilling, "BATCH", batch)
+    writes = [call("write", path=f"w{n}", content="new\n") for n in range(5)]
+    edit = call("edit", path="m0.py", edits=[{"oldText": "value_m0_000", "newText": "first"}])
+    search = call("context", scope="recall", path="m0.py", query="value_m0_007")
+    script = [*writes, *reads(rig, 30), *chatter(24), search, edit, say("Done.")]
+    async with rig.open(model := Summarising(*script)) as session:
+        outcome = await session.run("Go.")
+        results = rig.seen(events.ToolEnded)
+        assert session.recall(results[5].entry) == source("m0")
+        live = session.insides.journal.view
+    (found,) = results[-2].message.text.splitlines()[1:]
+    assert found.startswith(f"{results[5].entry} (read m0.py; ")
+    assert outcome.changed == ("m0.py", "w0", "w1", "w2", "w3", "w4")
+    assert len(model.summaries) > 1
+    view = WorkingSet(str(rig.project))
+    for entry in LedgerReader(rig.ledger).branch():
+        view.advance(entry)
+        if isinstance(entry, Summarised):
+            shown = {unit.ref for unit in view.units}
+            gone = [f"{r} ({a.call})" for r, a in view.absent.items() if a.call and r not in shown]
+            *rows, more = entry.checkpoint.split("recallable-refs>")[1].splitlines()[1:-1]
+            assert (rows, more) == (gone[-len(rows) :], f"and {len(gone) - len(rows)} more")
+    assert (live.absent, live.known) == (view.absent, view.known)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +191,7 @@ class TestWorkingFromAnEvictedFile:
         assert "was evicted" in ended.message.text
         assert "".join(source("m0").splitlines(True)[36:65]) in ended.message.text
 
-    async def test_an_overwrite_needs_the_whole_file_in_view(self, rig):
+    async def test_an_overwrite_needs_the_whole_file_shown(self, rig):
         write = call("write", path="m0.py", content="x\n")
         start, rest = call("read", path="m0.py", limit=60), call("read", path="m0.py", offset=61)
         ended = await rig.play(
@@ -283,7 +311,7 @@ def test_the_projection_is_what_was_sent_on_every_branch(steps, policy):
         ledger = LedgerReader(rig.ledger)
         replies = [
             entry
-            for entry in ledger.entries(list(ledger.places))
+            for entry in ledger.entries(ledger.places)
             if isinstance(entry, Said) and isinstance(entry.message, AssistantMessage)
         ]
         for reply, request in zip(replies, sent, strict=True):

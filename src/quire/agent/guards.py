@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 
 from quire.core.messages import ToolCall
+from quire.core.spilling import SpillingDict
 
 WARN_AT = 3
 """How often a call must give one result, with nothing new in between, to draw a warning."""
@@ -38,7 +39,7 @@ class LoopGuard:
         self._budget, self._reserve = budget, reserve
         self._calls = 0
         self._locked_steps = 0
-        self._seen: set[int] = set()
+        self._seen = SpillingDict[int, None]()
         self._repeats: defaultdict[int, float] = defaultdict(float)
         self._warned: set[int] = set()
         self._misses = Counter[str]()
@@ -81,7 +82,7 @@ class LoopGuard:
         arguments = {name: value for name, value in call.arguments.items() if name not in _PAGING}
         key = hash((call.name, json.dumps(arguments, sort_keys=True), output))
         if key not in self._seen:
-            self._seen.add(key)
+            self._seen[key] = None
             self._repeats.clear()
             self._warned.clear()
         self._repeats[key] += 0.1 if patient else 1

@@ -28,10 +28,12 @@ class Journal:
         self.emit = emit
         self.view, self.spent = WorkingSet(ledger.header.cwd), Usage()
         """`spent` is over every branch, and includes the workers'."""
-        for entry in ledger.branch():
+        lineage = ledger.lineage()
+        for entry in ledger.entries(lineage):
             self._advance(entry)
-        for entry in ledger.entries(list(ledger.places.keys() - ledger.lineage())):
+        for entry in ledger.entries(set(ledger.places).difference(lineage)):
             self._count(entry)
+        self.view.stay_small()
 
     def record(self, entry: _E) -> _E:
         saved = self.ledger.append(entry)
@@ -64,6 +66,7 @@ class Journal:
     def branch_from(self, entry_id: str) -> None:
         self.ledger.branch_from(entry_id)
         self.view = WorkingSet(self.view.root, self.ledger.branch())
+        self.view.stay_small()
 
     def _advance(self, entry: Entry) -> None:
         self.view.advance(entry)

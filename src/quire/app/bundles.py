@@ -58,7 +58,7 @@ class _Findings(Fact, frozen=True):
 def receipts_of_session(runs: RunArchive, name: str) -> tuple[str, list[Path]]:
     """Return a session's id and its receipts. Its ledger names those that are damaged, too."""
     ledger = LedgerReader(SessionStore(runs.paths.sessions).find(name))
-    opened = (e.run for e in ledger.entries(list(ledger.places)) if isinstance(e, TurnOpened))
+    opened = (e.run for e in ledger.entries(ledger.places) if isinstance(e, TurnOpened))
     unsealed = {receipt.run_id for receipt, _ in runs.unsealed()}
     if found := [receipt_path(runs.paths, run) for run in opened if run not in unsealed]:
         return ledger.header.id, found
@@ -107,7 +107,7 @@ def _files(dossiers: Sequence[Dossier], redact: Redactor) -> dict[str, str]:
     steps = [
         {"runId": run, **msgspec.to_builtins(step)}
         for run, span in spans.items()
-        for step in Activity(span).steps
+        for step in Activity(span)
     ]
     sound = _sound(dossiers)
     findings = [finding for each in dossiers for finding in each.findings]
@@ -135,7 +135,7 @@ def _transcript(paths: Paths, dossiers: Sequence[Dossier], kind: Kind) -> str:
             ledger = LedgerReader(paths.sessions / run.ledger.path)
             if kind == "run":
                 earlier = (
-                    i for i, at in reversed(ledger.places.items()) if at.offset < run.ledger.end
+                    i for i, at in ledger.places.newest_first() if at.offset < run.ledger.end
                 )
                 ledger.leaf = next(earlier, None)
             return render_session(ledger, paths.blobs, "md")

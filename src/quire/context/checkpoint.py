@@ -1,6 +1,7 @@
 """The text that takes the place of what a summary cuts: the summary, and facts as data."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from quire.context.access import relative
 from quire.context.cuts import Cut
@@ -33,17 +34,13 @@ def summarised(
     modified = _latest(view, earlier.modified_files if earlier else (), written)
     viewed = (each.path for unit in done for each in unit.access.views if each.lines)
     read = _latest(view, earlier.read_files if earlier else (), viewed)
-    gone = [unit for unit in cut.before if unit.ref and unit not in cut.carried]
-    tail = {unit.ref for unit in cut.tail}
-    refs = {ref: a.label for ref, a in view.absent.items() if a.call and ref not in tail}
-    refs |= {unit.ref: unit.call.summary for unit in gone if unit.call}
     unfit = [f"{u.ref}: {clip_line(u.message.text, 400)}" for u in cut.lost_words][-3:]
     sections = [
         _OPENING,
         summary,
         *standing,
         block("user-messages-left-out", unfit),
-        block("recallable-refs", ref_rows(refs)),
+        block("recallable-refs", _recallable(view, cut)),
         block("read-files", [path for path in read if path not in modified]),
         block("modified-files", modified),
     ]
@@ -61,6 +58,18 @@ def summarised(
         modified_files=modified,
         usage=usage,
     )
+
+
+def _recallable(view: WorkingSet, cut: Cut) -> list[str]:
+    """List the results that will have left, but for those whose markers stay in view."""
+    leaving = [
+        (unit.ref, unit.call.summary)
+        for unit in reversed(cut.before)
+        if unit.ref and unit.call and not unit.is_absent and unit not in cut.carried
+    ]
+    marked = {unit.ref for unit in cut.tail if unit.call and unit.is_absent}
+    earlier = ((ref, call) for ref, call in view.absent_calls() if ref not in marked)
+    return ref_rows(chain(leaving, earlier), len(leaving) + view.absent_results - len(marked))
 
 
 def _latest(view: WorkingSet, earlier: Iterable[str], paths: Iterable[str]) -> tuple[str, ...]:

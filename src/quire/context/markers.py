@@ -1,6 +1,8 @@
 """The one line that stands in for an evicted result. It holds no time and no counter."""
 
 import re
+from collections.abc import Iterable
+from itertools import islice
 
 from quire.context.units import Unit
 from quire.core.messages import EVICTED
@@ -34,10 +36,10 @@ def marker_for(unit: Unit, reason: str, by: str | None) -> str:
     return f"{EVICTED}{unit.ref} {' '.join(written)}]"
 
 
-def ref_rows(labels: dict[str, str]) -> list[str]:
-    """List the newest refs, and count the rest."""
-    rows = [f"{ref} ({label})" for ref, label in list(labels.items())[-_MAX_REFS:]]
-    more = len(labels) - len(rows)
+def ref_rows(newest_first: Iterable[tuple[str, str]], count: int) -> list[str]:
+    """List the newest of `count` refs with their labels, and count the rest."""
+    rows = [f"{ref} ({label})" for ref, label in islice(newest_first, _MAX_REFS)][::-1]
+    more = count - len(rows)
     return rows + ([f"and {more} more"] if more else [])
 
 

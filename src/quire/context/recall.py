@@ -1,5 +1,6 @@
 """Getting back what has left the working set: by ref, by path or by its words."""
 
+import heapq
 from collections.abc import Iterator
 from typing import Literal
 
@@ -31,7 +32,7 @@ def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...
         return _body(entry)
     if not ref or any(char.isspace() for char in ref):
         raise RecallError("invalid_ref", f"a ref is one word, from a marker.{_advice(view, ref)}")
-    if ref not in ledger.lineage():
+    if ref not in ledger.ancestry():
         raise RecallError("not_on_active_path", f"{ref} is not on this branch.{_advice(view, ref)}")
     is_thought = any(u.ref == ref and u.call is None and u.evicted for u in view.units)
     state = "is reasoning, which cannot be recalled" if is_thought else "has not been evicted"
@@ -40,9 +41,13 @@ def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...
 
 def find(view: WorkingSet, ledger: LedgerReader, path: str, query: str, most: int) -> list[str]:
     """List what has left that touched `path` and holds every word of `query`, the best first."""
-    found = sorted(_matches(view, ledger, path, query.casefold()), reverse=True)
-    more = [f"and {len(found) - most} more"] if len(found) > most else []
-    return [row for *_, row in found[:most]] + more
+    best: list[tuple[int, int, str]] = []
+    count = 0
+    for match in _matches(view, ledger, path, query.casefold()):
+        count += 1
+        (heapq.heappush if len(best) < most else heapq.heappushpop)(best, match)
+    more = [f"and {count - most} more"] if count > most else []
+    return [row for *_, row in sorted(best, reverse=True)] + more
 
 
 def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
@@ -91,16 +96,18 @@ def _absent_entries(
     view: WorkingSet, ledger: LedgerReader
 ) -> Iterator[tuple[Entry, ToolCall | None]]:
     """Yield each entry that has left, with the call that it answers."""
-    calls: dict[str, ToolCall] = {}
-    for entry in ledger.branch():
-        call = None
+    results: list[ToolReturned] = []
+    for entry in ledger.entries(ledger.ancestry()):
         match entry:
+            case ToolReturned():
+                results += [entry] if entry.id in view.absent else []
+                continue
             case Said(message=AssistantMessage() as reply):
                 calls = {each.id: each for each in reply.calls}
-            case ToolReturned():
-                call = calls.get(entry.message.tool_call_id)
+                yield from ((each, calls.get(each.message.tool_call_id)) for each in results)
+                results = []
         if entry.id in view.absent:
-            yield entry, call
+            yield entry, None
 
 
 def _body(entry: Entry) -> tuple[Block, ...]:
@@ -119,9 +126,9 @@ def _body(entry: Entry) -> tuple[Block, ...]:
 def _advice(view: WorkingSet, ref: str) -> str:
     from difflib import get_close_matches
 
-    labels = {key: absent.label for key, absent in view.absent.items() if absent.call}
-    if not labels:
+    if not view.absent_results:
         return " Nothing has been evicted."
     nearest = get_close_matches(ref.strip()[:64], view.absent, n=1)
     offer = f" The nearest ref is {nearest[0]}." if nearest else ""
-    return "\n".join([f"{offer} These can be recalled:", *ref_rows(labels)])
+    rows = ref_rows(view.absent_calls(), view.absent_results)
+    return "\n".join([f"{offer} These can be recalled:", *rows])

@@ -40,6 +40,11 @@ class Unit:
         return isinstance(self.message, UserMessage) and self.message.origin != "quire"
 
     @property
+    def is_absent(self) -> bool:
+        """Whether only a marker stands for it. An evicted reply has lost only its reasoning."""
+        return self.evicted and not isinstance(self.message, AssistantMessage)
+
+    @property
     def has_thinking(self) -> bool:
         return any(isinstance(block, Thinking) and block.text for block in self.message.content)
 

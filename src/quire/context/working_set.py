@@ -1,6 +1,6 @@
 """The conversation that the next request carries: a projection of the ledger."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from quire.core.messages import (
 )
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Record, to_json
+from quire.core.spilling import SpillingDict
 from quire.ledger import entries
 
 
@@ -78,9 +79,11 @@ class WorkingSet:
         self.last_turn: entries.TurnClosed | None = None
         self.last_run: str | None = None
         self.units: list[Unit] = []
-        self.absent: dict[str, Absent] = {}
+        self.absent = SpillingDict[str, Absent](spills=False)
         """What can be recalled, by ref, in the order in which it left."""
-        self.known: dict[str, str] = {}
+        self.absent_results = 0
+        """How many of those answered a call."""
+        self.known = SpillingDict[str, str](spills=False)
         """The hash of each file as the model last knew it."""
         self.summary: entries.Summarised | None = None
         self.cold_reasons: list[entries.ColdReason] = []
@@ -103,6 +106,14 @@ class WorkingSet:
     @property
     def tokens(self) -> int:
         return self.meter.tokens
+
+    def absent_calls(self) -> Iterator[tuple[str, str]]:
+        """Yield the ref and the call of each result that has left, the last to leave first."""
+        return ((ref, each.call) for ref, each in self.absent.newest_first() if each.call)
+
+    def stay_small(self) -> None:
+        """Keep on disk, from now on, what grows with each step. Catching up is quicker without."""
+        self.absent.spills = self.known.spills = True
 
     def advance(self, entry: entries.Entry) -> None:  # noqa: C901 (one case for each kind)
         match entry:
@@ -179,7 +190,8 @@ class WorkingSet:
             unit.ref, unit.outcome, unit.hashes = entry.id, entry.outcome, entry.hashes
             unit.observation = entry.details.get("observation", {})
             self._change(unit, entry.message)
-            self.known |= entry.hashes
+            for path, digest in entry.hashes.items():
+                self.known[path] = digest
 
     def _checked(self, entry: entries.Checked) -> None:
         """It takes the place of what workers found of the same check and files."""
@@ -197,7 +209,7 @@ class WorkingSet:
             if isinstance(unit.message, AssistantMessage):
                 self._change(unit, without_thinking(unit.message))
             else:  # providers reject a call with no result, so the slot stays
-                self.absent[unit.ref] = _absent(unit, item.reason)
+                self._note_absent(unit, item.reason)
                 self._change(unit, replace(unit.message, content=(Text(item.marker),)))
         self._rewritten("working_set_evict")
 
@@ -207,14 +219,18 @@ class WorkingSet:
         cut, tail = self.units[:at], self.units[at:]
         carried = [unit for unit in cut if unit.ref in entry.carried]
         for unit in cut:
-            if unit.ref and unit.ref not in entry.carried and unit.ref not in self.absent:
-                self.absent[unit.ref] = _absent(unit, "summarised")
+            if unit.ref and unit.ref not in entry.carried and not unit.is_absent:
+                self._note_absent(unit, "summarised")
         step = cut[-1].step if cut else 0
         checkpoint = Unit(entry.id, note(entry.checkpoint), self.turn, step, self.root)
         words = [unit for unit in carried if unit.call is None]
         self.units = [*words, checkpoint, *_with_their_calls(carried, cut), *tail]
         self.summary = entry
         self._rewritten("compaction")
+
+    def _note_absent(self, unit: Unit, reason: str) -> None:
+        self.absent[unit.ref] = Absent(reason, unit.call.summary if unit.call else None)
+        self.absent_results += unit.call is not None
 
     def _add(self, ref: str, message: Message, call: ToolCall | None = None) -> Unit:
         self.units.append(unit := Unit(ref, message, self.turn, self.step, self.root, call))
@@ -230,10 +246,6 @@ class WorkingSet:
         self.meter.invalidate()
         if self.step and reason not in self.cold_reasons:
             self.cold_reasons.append(reason)
-
-
-def _absent(unit: Unit, reason: str) -> Absent:
-    return Absent(reason, unit.call.summary if unit.call else None)
 
 
 def _with_their_calls(carried: list[Unit], cut: list[Unit]) -> list[Unit]:

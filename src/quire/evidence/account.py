@@ -1,8 +1,8 @@
 """Drawing up a run's receipt from its activity."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -19,6 +19,8 @@ MAX_OUTPUT = 8 * KB
 MAX_LISTED = 1_000
 """Of changed files, of checks, and of the calls in any list."""
 
+_List = Literal["blocked", "approved", "outside", "grant", "protection"]
+
 
 def account_of(
     activity: Activity, header: Header, ledger: receipt.LedgerPart, redact: Redactor
@@ -26,22 +28,15 @@ def account_of(
     """Return the receipt of a run that has `opened`. Without an end, it was interrupted."""
     opened, closed = activity.opened, activity.closed
     assert opened
-    requests, spent, is_priced = 0, Usage(), True
-    for request in activity.of("model_request"):
-        requests += 1
-        spent = spent + request.usage if request.usage else spent
-        is_priced &= bool(request.usage and request.usage.cost_usd is not None)
+    tally = _Tally(activity)
+    spent = tally.spent
     model, changed = activity.model or opened.model, closed.changed if closed else ()
     asked = opened.commission
     task = asked.task if asked else activity.task or "Summarise the conversation."
     parent = asked.parent_run if asked else None
 
-    def calls() -> Iterator[Step]:
-        return activity.of("tool_call")
-
-    def listed(steps: Iterable[Step]) -> list[str]:
-        lines = (f"{s.name} {s.label}" if s.kind == "tool_call" else s.label for s in steps)
-        return [redact(line.strip()) for line in islice(lines, MAX_LISTED)]
+    def listed(name: _List) -> list[str]:
+        return list(map(redact, tally.lines[name]))
 
     return receipt.RunReceipt(
         run_id=opened.run,
@@ -65,23 +60,23 @@ def account_of(
         reason=redact(closed.reason, MAX_OUTPUT) if closed and closed.reason else None,
         output=redact(activity.output, MAX_OUTPUT),
         verification=closed.verification if closed else None,
-        requests=requests,
+        requests=tally.requests,
         tokens=receipt.Tokens(
             spent.input, spent.output, spent.cache_read, spent.cache_write, spent.reasoning
         ),
-        cost_usd=spent.cost_usd if is_priced else None,
-        tools=_statistics(calls()),
+        cost_usd=spent.cost_usd if tally.is_priced else None,
+        tools=tally.statistics(),
         safety=receipt.Safety(
             autonomy=opened.autonomy,
-            blocked=listed(call for call in calls() if call.outcome == "blocked"),
-            approved=listed(call for call in calls() if call.approved),
-            granted=listed(activity.of("grant")),
-            protected=listed(activity.of("protection")),
+            blocked=listed("blocked"),
+            approved=listed("approved"),
+            granted=listed("grant"),
+            protected=listed("protection"),
         ),
         sandbox=receipt.Confinement(
             network=opened.network,
-            calls=dict(Counter(call.sandbox for call in calls() if call.sandbox)),
-            outside=listed(call for call in calls() if call.sandbox == UNSANDBOXED),
+            calls=dict(tally.sandboxes),
+            outside=listed("outside"),
         ),
         tree=receipt.Trees(
             head=opened.head,
@@ -110,14 +105,49 @@ def _work(asked: Commission, settlement: Settlement | None, redact: Redactor) ->
     return receipt.Work(replace(asked, task=one_line(redact(asked.task, KB), 200)), settlement)
 
 
-def _statistics(calls: Iterable[Step]) -> list[receipt.ToolStat]:
-    ended = defaultdict[str, Counter[str | None]](Counter)
-    spent_ms = Counter[str]()
-    for call in calls:
-        ended[call.name][call.outcome] += 1
-        spent_ms[call.name] += call.duration_ms
-    statistics = []
-    for tool, own in sorted(ended.items()):
-        counts = own["ok"], own["error"], own["blocked"], own["interrupted"]
-        statistics.append(receipt.ToolStat(tool, own.total(), *counts, spent_ms[tool]))
-    return statistics
+class _Tally:
+    """Counts steps in one pass, since a long run's come from the disk."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self.requests, self.spent, self.is_priced = 0, Usage(), True
+        self.sandboxes = Counter[str]()
+        self.lines = defaultdict[_List, list[str]](list)
+        self._ended = defaultdict[str, Counter[str | None]](Counter)
+        self._spent_ms = Counter[str]()
+        for step in steps:
+            match step.kind:
+                case "model_request":
+                    self._requested(step.usage)
+                case "tool_call":
+                    self._called(step)
+                case "grant" | "protection":
+                    self._list(step.kind, step.label)
+
+    def statistics(self) -> list[receipt.ToolStat]:
+        statistics = []
+        for tool, own in sorted(self._ended.items()):
+            counts = own["ok"], own["error"], own["blocked"], own["interrupted"]
+            statistics.append(receipt.ToolStat(tool, own.total(), *counts, self._spent_ms[tool]))
+        return statistics
+
+    def _requested(self, usage: Usage | None) -> None:
+        self.requests += 1
+        self.spent = self.spent + usage if usage else self.spent
+        self.is_priced &= bool(usage and usage.cost_usd is not None)
+
+    def _called(self, call: Step) -> None:
+        self._ended[call.name][call.outcome] += 1
+        self._spent_ms[call.name] += call.duration_ms
+        if call.sandbox:
+            self.sandboxes[call.sandbox] += 1
+        line = f"{call.name} {call.label}"
+        if call.outcome == "blocked":
+            self._list("blocked", line)
+        if call.approved:
+            self._list("approved", line)
+        if call.sandbox == UNSANDBOXED:
+            self._list("outside", line)
+
+    def _list(self, name: _List, line: str) -> None:
+        if len(self.lines[name]) < MAX_LISTED:
+            self.lines[name].append(line.strip())

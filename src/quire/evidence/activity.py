@@ -7,8 +7,8 @@ from typing import Literal
 from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from quire.core.model import ModelInfo
-from quire.core.packed import PackedList
 from quire.core.records import Record, timestamp
+from quire.core.spilling import SpillingDict
 from quire.core.text import counted, one_line
 from quire.core.work import Settlement
 from quire.ledger import entries
@@ -35,7 +35,7 @@ class Step(Record, frozen=True):
 
 
 class Activity:
-    """A call that has no result when the entries end is `interrupted`."""
+    """Yields its steps. A call that has no result when the entries end is `interrupted`."""
 
     def __init__(self, run: Iterable[entries.Entry]) -> None:
         self.opened: entries.TurnOpened | None = None
@@ -44,7 +44,7 @@ class Activity:
         self.settlement: Settlement | None = None
         self.tree_before: str | None = None
         self.checks: list[entries.Checked] = []
-        self.steps = PackedList[Step]()
+        self._steps = SpillingDict[int, Step]()
         self.task = self.output = self.last_at = ""
         self._calls: dict[str, ToolCall] = {}
         for entry in run:
@@ -52,8 +52,8 @@ class Activity:
             self.last_at = entry.at
         self._give_up_calls()
 
-    def of(self, kind: Kind) -> Iterator[Step]:
-        return (step for step in self.steps if step.kind == kind)
+    def __iter__(self) -> Iterator[Step]:
+        return (step for _, step in self._steps.oldest_first())
 
     def _advance(self, entry: entries.Entry) -> None:  # noqa: C901 (one case for each kind)
         match entry:
@@ -94,16 +94,19 @@ class Activity:
             case entries.Protected(released=False):
                 self._instant(entry, "protection", entry.source, entry.path)
 
+    def _add(self, step: Step) -> None:
+        self._steps[len(self._steps)] = step
+
     def _instant(
         self, entry: entries.Entry, kind: Kind, name: str, label: str, outcome: str | None = None
     ) -> None:
-        self.steps.append(Step(entry.id, kind, name, _label(label), entry.at, entry.at, outcome))
+        self._add(Step(entry.id, kind, name, _label(label), entry.at, entry.at, outcome))
 
     def _request(
         self, entry: entries.Entry, name: str, label: str, stop: str, usage: Usage | None
     ) -> None:
         times = self.last_at, entry.at
-        self.steps.append(Step(entry.id, "model_request", name, _label(label), *times, stop, usage))
+        self._add(Step(entry.id, "model_request", name, _label(label), *times, stop, usage))
 
     def _returned(self, entry: entries.ToolReturned) -> None:
         name, call_id = entry.message.tool_name, entry.message.tool_call_id
@@ -124,13 +127,13 @@ class Activity:
             command=" && ".join(commands) or None,
             call_id=call_id,
         )
-        self.steps.append(step)
+        self._add(step)
 
     def _give_up_calls(self) -> None:
         at = self.last_at
         for call in self._calls.values():
             about = call.name, _label(call.subject), at, at, "interrupted"
-            self.steps.append(Step(call.id, "tool_call", *about, call_id=call.id))
+            self._add(Step(call.id, "tool_call", *about, call_id=call.id))
         self._calls = {}
 
 

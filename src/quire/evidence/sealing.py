@@ -61,5 +61,5 @@ class Sealer:
                 save(path, envelope)
                 with suppress(OSError):  # the index is rebuilt when it is next read
                     add_row(paths, row_of(receipt, signed))
-                mirror_quietly(paths.trace, receipt, signed.digest, activity.steps)
+                mirror_quietly(paths.trace, receipt, signed.digest, activity)
             word.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """Reading a ledger: its header, the tree of its entries, and one branch of that tree."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, get_args
@@ -10,6 +10,7 @@ import msgspec
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
+from quire.core.spilling import SpillingDict
 from quire.core.text import counted, listed
 from quire.ledger.entries import FORMAT_VERSION, Entry, Header, Known, Unrecognised
 
@@ -48,7 +49,7 @@ class LedgerReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.places: dict[str, Place] = {}
+        places: dict[str, Place] = {}
         self.leaf: str | None = None
         self._damaged: list[int] = []
         self._misread: set[str] = set()
@@ -56,8 +57,9 @@ class LedgerReader:
             self.header = parse_header(file.readline(), path)
             offset = file.tell()
             for number, line in enumerate(file, start=2):
-                self._index(line, number, offset)
+                self._index(places, line, number, offset)
                 offset += len(line)
+        self.places = SpillingDict(places)
 
     @property
     def warnings(self) -> list[str]:
@@ -75,50 +77,52 @@ class LedgerReader:
             )
         return found
 
-    def _index(self, line: bytes, number: int, offset: int) -> None:
+    def _index(self, places: dict[str, Place], line: bytes, number: int, offset: int) -> None:
         if b"\0" not in line:
-            if not self._place(line, offset) and line.strip():
+            if not self._place(places, line, offset) and line.strip():
                 self._damaged.append(number)
             return
         # A crash can leave NULs in place of lost blocks, with a sound entry on either side.
         self._damaged.append(number)
         for piece in re.finditer(rb"[^\0]+", line):
-            self._place(piece[0], offset + piece.start())
+            self._place(places, piece[0], offset + piece.start())
 
-    def _place(self, line: bytes, offset: int) -> bool:
+    def _place(self, places: dict[str, Place], line: bytes, offset: int) -> bool:
         try:
             link = _decode_link(line)
         except _UNREADABLE:
             return False
-        if link.id not in self.places:
+        if link.id not in places:
             # An entry whose parent was lost follows the last one that survived.
-            is_linked = link.parent is None or link.parent in self.places
-            self.places[link.id] = Place(link.parent if is_linked else self.leaf, offset, len(line))
+            is_linked = link.parent is None or link.parent in places
+            places[link.id] = Place(link.parent if is_linked else self.leaf, offset, len(line))
             self.leaf = link.id
         return True
 
-    def lineage(self, leaf: str | None = None) -> list[str]:
-        """Return the ids from the root to `leaf`, by default along the active branch."""
+    def ancestry(self, leaf: str | None = None) -> Iterator[str]:
+        """Yield the ids from `leaf` back to the root, by default along the active branch."""
         if leaf is not None and leaf not in self.places:
             raise UsageError(
                 f"Session {self.header.id} has no entry `{leaf}`. "
                 f"`quire session show {self.header.id} --all` lists its entries."
             )
-        ids = []
         at = leaf or self.leaf
         while at is not None:
-            ids.append(at)
+            yield at
             at = self.places[at].parent
-        return ids[::-1]
 
-    def lines(self, ids: list[str]) -> Iterator[bytes]:
+    def lineage(self, leaf: str | None = None) -> list[str]:
+        """Return the `ancestry`, from the root on."""
+        return list(self.ancestry(leaf))[::-1]
+
+    def lines(self, ids: Iterable[str]) -> Iterator[bytes]:
         """Yield entries exactly as they were written."""
         with self.path.open("rb") as file:
             for place in map(self.places.__getitem__, ids):
                 file.seek(place.offset)
                 yield file.read(place.length).rstrip()
 
-    def entries(self, ids: list[str]) -> Iterator[Entry]:
+    def entries(self, ids: Iterable[str]) -> Iterator[Entry]:
         for line in self.lines(ids):
             entry = parse_entry(line)
             if isinstance(entry, Unrecognised) and _decode_link(line).kind in _KINDS:

@@ -14,6 +14,7 @@ from quire.app.screen import Choice, T, View
 from quire.app.shell_escape import is_shell_line
 from quire.core import events
 from quire.core.commands import Cancel
+from quire.core.spilling import SpillingDict
 from quire.core.text import counted, one_line
 from quire.tui import asking, panels
 from quire.tui.activity import Activity
@@ -35,7 +36,8 @@ _USER = "the user's command"
 class Front:
     def __init__(self, terminal: Terminal, root: Path, options: Mapping[str, Any]) -> None:
         self.terminal, self.dialogs = terminal, Dialogs(terminal, self._interrupt)
-        self.transcript, self.activity = Transcript(terminal.scrollback), Activity()
+        self.transcript = Transcript(terminal.scrollback, self._why_absent)
+        self.activity = Activity()
         self.desk = Desk(root, options, self, self._hear)
         self.controls = Controls(self)
         self.hint, self.is_ready = "", False
@@ -79,8 +81,7 @@ class Front:
 
     def rewound(self) -> None:
         journal, transcript = self.desk.session.insides.journal, self.transcript
-        transcript.rows, transcript.thoughts = [], []
-        transcript.evicted = {ref: gone.reason for ref, gone in journal.view.absent.items()}
+        transcript.rows, transcript.thoughts = SpillingDict(), SpillingDict()
         transcript.add(partial(panels.start_panel, self.desk))
         ids = journal.ledger.lineage()
         older, newer = ids[:-MOST_REPLAYED], ids[-MOST_REPLAYED:]
@@ -109,11 +110,17 @@ class Front:
             await asyncio.sleep(0.1 if self.desk.is_busy else 0.5)
             self.terminal.app.invalidate()
 
-    async def _index(self, older: Iterator[events.Event], rows: list[Row]) -> None:
+    async def _index(self, older: Iterator[events.Event], rows: SpillingDict[str, Row]) -> None:
         """List the calls that are not printed, so that they can be unfolded too."""
-        rows[:0] = await asyncio.to_thread(
-            lambda: [Row.of(e) for e in older if isinstance(e, events.ToolEnded)]
+        earlier = await asyncio.to_thread(
+            lambda: {e.entry: Row.of(e) for e in older if isinstance(e, events.ToolEnded)}
         )
+        if self.transcript.rows is rows:
+            self.transcript.rows = SpillingDict(earlier | dict(rows.oldest_first()))
+
+    def _why_absent(self, entry: str) -> str | None:
+        absent = self.desk.session.insides.journal.view.absent.get(entry)
+        return absent.reason if absent else None
 
     def _hear(self, event: events.Event) -> None:
         started = self.activity.started

@@ -1,8 +1,8 @@
 """The conversation as it is printed: events in, pieces for the scrollback out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from rich.text import Text
 
@@ -10,6 +10,7 @@ from quire.app.recounting import own_words
 from quire.app.screen import Shares, Table, View
 from quire.core import events
 from quire.core.messages import AssistantMessage, Image, Thinking, UserMessage
+from quire.core.spilling import SpillingDict
 from quire.core.text import counted
 from quire.core.work import WorkerRun
 from quire.tui.drawings import drawn, marked, verbatim
@@ -23,11 +24,12 @@ _MOST_EVICTED_ROWS = 6
 
 
 class Transcript:
-    def __init__(self, scrollback: Scrollback) -> None:
-        self.rows: list[Row] = []
-        self.thoughts: list[str] = []
+    def __init__(self, scrollback: Scrollback, why_absent: Callable[[str], str | None]) -> None:
+        self.rows = SpillingDict[str, Row]()
+        """By the entry of each call's result."""
+        self.thoughts = SpillingDict[str, None]()
         """The entry of each reply that has reasoning."""
-        self.evicted: dict[str, str] = {}
+        self.why_absent = why_absent
         self.unfolds_tools = self.unfolds_thinking = False
         self.prose: Prose | None = None
         self.thinking = ""
@@ -65,7 +67,7 @@ class Transcript:
             case events.MessageAdded(message=UserMessage() as message):
                 self._heard(message)
             case events.ToolEnded():
-                self.rows.append(Row.of(event))
+                self.rows[event.entry] = Row.of(event)
                 self.show_call(event, unfolded=self.unfolds_tools)
             case events.WorkerChanged():
                 self._show_worker(event.run)
@@ -98,7 +100,7 @@ class Transcript:
         )
 
     def show_call(self, event: events.ToolEnded, *, unfolded: bool) -> None:
-        row, reason = Row.of(event), self.evicted.get(event.entry)
+        row, reason = Row.of(event), self.why_absent(event.entry)
         more = body if unfolded else glimpse
         self.add(lambda width: chain([row.line(width, reason)], more(event, width)), "row")
 
@@ -139,7 +141,7 @@ class Transcript:
     def _replied(self, entry: str, reply: AssistantMessage) -> None:
         reasoning = "".join(block.text for block in reply.content if isinstance(block, Thinking))
         if reasoning.strip():
-            self.thoughts.append(entry)
+            self.thoughts[entry] = None
         if not self._has_streamed:
             self.thinking = reasoning
             self._write(reply.text)
@@ -165,14 +167,10 @@ class Transcript:
 
     def _show_evicted(self, reasons: dict[str, str]) -> None:
         """A row that has been printed cannot be changed, so it is printed again with its tag."""
-        self.evicted |= reasons
-        gone = [row for row in self.rows if row.entry in reasons]
-        more = (
-            f"and {len(gone) - _MOST_EVICTED_ROWS} earlier"
-            if len(gone) > _MOST_EVICTED_ROWS
-            else ""
-        )
-        shown = gone[-_MOST_EVICTED_ROWS:]
+        count = sum(entry in self.rows for entry in reasons)
+        rows = (row for entry, row in self.rows.newest_first() if entry in reasons)
+        shown = list(islice(rows, min(count, _MOST_EVICTED_ROWS)))[::-1]
+        more = f"and {count - len(shown)} earlier" if count > len(shown) else ""
         self.add(
             lambda w: chain(
                 (row.line(w, reasons[row.entry]) for row in shown), verbatim(more, w, "quiet", BODY)

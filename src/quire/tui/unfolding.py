@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from itertools import takewhile
+from typing import Any
 
 from quire.app.recounting import recounted
 from quire.app.screen import Choice
 from quire.core.events import ToolEnded
 from quire.core.messages import AssistantMessage, Thinking
+from quire.core.spilling import SpillingDict
 from quire.ledger.entries import Said
 from quire.ledger.reader import LedgerReader
 from quire.tui.dialogs import Dialogs
@@ -22,8 +24,7 @@ class Unfolder:
         self._shown: set[str] = set()
 
     def last_call(self) -> None:
-        entries = [row.entry for row in self._transcript.rows]
-        if entry := self._next(entries, "tool call"):
+        if entry := self._next(self._transcript.rows, "tool call"):
             self._call(entry)
 
     def last_thought(self) -> None:
@@ -50,22 +51,22 @@ class Unfolder:
         )
 
     async def pick_call(self, dialogs: Dialogs) -> None:
-        choices = list(map(self._choice, reversed(self._transcript.rows)))
+        choices = [self._choice(row) for _, row in self._transcript.rows.newest_first()]
         if not choices:
             self._transcript.notice("info", "There is no tool call yet.")
         elif entry := await dialogs.ask("picker", "Unfold", choices):
             self._call(entry)
 
     def _choice(self, row: Row) -> Choice[str]:
-        reason = self._transcript.evicted.get(row.entry)
+        reason = self._transcript.why_absent(row.entry)
         return Choice(
             row.entry, f"{row.tool} {row.target}", f"evicted · {reason}" if reason else row.result
         )
 
-    def _next(self, entries: list[str], what: str) -> str | None:
-        entry = next((each for each in reversed(entries) if each not in self._shown), None)
+    def _next(self, entries: SpillingDict[str, Any], what: str) -> str | None:
+        entry = next((each for each, _ in entries.newest_first() if each not in self._shown), None)
         if entry is None:
-            self._shown -= set(entries)
+            self._shown.difference_update(entries)
             self._transcript.notice(
                 "info", f"There is no {'earlier ' if entries else ''}{what} to unfold."
             )
@@ -76,7 +77,7 @@ class Unfolder:
     def _call(self, entry: str) -> None:
         ledger = self._ledger()
         # The call's arguments are in the reply before its result.
-        earlier = ledger.entries(ledger.lineage(entry)[::-1])
+        earlier = ledger.entries(ledger.ancestry(entry))
         since = [each.id for each in takewhile(lambda each: not _is_reply(each), earlier)]
         reply = ledger.places[since[-1]].parent
         *_, event = recounted(ledger.entries([*filter(None, [reply]), entry]))

@@ -102,7 +102,7 @@ async def _recall(desk: Desk, wanted: str) -> None:
     absent = journal.view.absent
     if not absent:
         raise QuireError("Nothing has left the window yet.")
-    choices = [Choice(ref, each.label, each.reason) for ref, each in reversed(absent.items())]
+    choices = [Choice(ref, each.label, each.reason) for ref, each in absent.newest_first()]
     if ref := wanted if wanted in absent else await desk.screen.pick("Recall", choices, wanted):
         text = desk.session.recall(ref)
         about = [

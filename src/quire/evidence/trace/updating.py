@@ -49,9 +49,9 @@ def _update(runs: RunArchive) -> None:
             forget(database, run)
         for receipt, activity in unsealed:
             if receipt.run_id not in wanted:
-                mirror(database, receipt, None, activity.steps)
+                mirror(database, receipt, None, activity)
         for run in (run for run, digest in wanted.items() if held.get(run) != digest):
             with suppress(BadReceiptError):  # the next listing names it
                 receipt, signed = read_receipt(receipt_path(paths, run))
-                steps = Activity(span_of(paths, receipt) or ()).steps
+                steps = Activity(span_of(paths, receipt) or ())
                 mirror(database, receipt, signed.digest, steps)

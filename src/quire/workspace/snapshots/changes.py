@@ -1,8 +1,8 @@
 """What differs between snapshots, path by path, and the net change of a turn."""
 
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from itertools import pairwise, zip_longest
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise, zip_longest
 from typing import Literal
 
 from msgspec.structs import replace
@@ -55,7 +55,7 @@ _Entries = tuple[dict[str, str], dict[str, str]]
 """The git mode and object of each path that differs, in the older tree and in the newer."""
 
 
-async def net_changes(store: Store, marks: Sequence[Mark]) -> Changes:
+async def net_changes(store: Store, marks: Iterable[Mark]) -> Changes:
     """Fold what changed while the turn was at work. What changed in its pauses is not its own."""
     net: Changes = {}
     async for start, end, changes in changes_in_spans(store, marks):
@@ -72,18 +72,17 @@ async def net_changes(store: Store, marks: Sequence[Mark]) -> Changes:
     return {path: net[path] for path in sorted(net) if net[path].before != net[path].after}
 
 
-def spans_of(marks: Sequence[Mark]) -> list[tuple[Mark, Mark]]:
-    """Return the start and end of each stretch in which a turn was at work."""
-    return [(start, end) for start, end in pairwise(marks) if start.then != "idle"]
+def spans_of(marks: Iterable[Mark]) -> Iterator[tuple[Mark, Mark]]:
+    """Yield the start and end of each stretch in which a turn was at work."""
+    return ((start, end) for start, end in pairwise(marks) if start.then != "idle")
 
 
 async def changes_in_spans(
-    store: Store, marks: Sequence[Mark]
+    store: Store, marks: Iterable[Mark]
 ) -> AsyncIterator[tuple[Mark, Mark, Changes]]:
     """Yield each span that changed anything. A long turn has too many to start git for each."""
-    spans = [(start, end) for start, end in spans_of(marks) if start.snapshot != end.snapshot]
-    for at in range(0, len(spans), _SPANS_AT_ONCE):
-        batch = spans[at : at + _SPANS_AT_ONCE]
+    spans = ((start, end) for start, end in spans_of(marks) if start.snapshot != end.snapshot)
+    while batch := list(islice(spans, _SPANS_AT_ONCE)):
         found = await _compared(store, [(start.snapshot, end.snapshot) for start, end in batch])
         for (start, end), entries in zip(batch, found, strict=True):
             yield start, end, await _changes(store, start.snapshot, end.snapshot, entries)

@@ -5,9 +5,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
-from quire.core.records import Record, now
+from quire.core.records import Record, new_id, now
+from quire.core.spilling import SpillingDict
 from quire.settings.stored import NewerFormatError, Versioned
-from quire.workspace.owners import is_alive
+from quire.workspace.owners import is_alive, this_process
 from quire.workspace.snapshots.store import Snapshot, Store, decoded, encoded
 
 FORMAT_VERSION = 1
@@ -65,23 +66,34 @@ class Moved(Record, frozen=True, tag="moved", tag_field="kind"):
 Line = Begun | Mark | Ended | Moving | Moved
 
 
+class RunningLog:
+    """The log of a turn of this process, while it is written."""
+
+    def __init__(self, store: Store, session: str, task: str, *, covered: bool) -> None:
+        self.begun = Begun(FORMAT_VERSION, new_id(), session, task, this_process(), now(), covered)
+        name = f"{self.begun.at.replace(':', '')}-{self.begun.id}.jsonl"
+        self.path = store.folder / "turns" / name
+        self.path.write_bytes(encoded(self.begun))
+        self.marks = SpillingDict[int, Mark]()
+        """By the number of the span that each begins."""
+
+    def mark(self, mark: Mark) -> None:
+        _append(self.path, mark)
+        self.marks[len(self.marks)] = mark
+
+    def end(self) -> None:
+        _append(self.path, Ended())
+
+
 class TurnLog:
+    """A log as it was read back."""
+
     def __init__(self, path: Path, lines: list[Line]) -> None:
         assert isinstance(lines[0], Begun)
         self.path, self.lines, self.begun = path, lines, lines[0]
 
-    @classmethod
-    def begin(
-        cls, store: Store, turn: str, session: str, task: str, owner: str, covered: bool = False
-    ) -> "TurnLog":
-        begun = Begun(FORMAT_VERSION, turn, session, task, owner, now(), covered)
-        path = store.folder / "turns" / f"{begun.at.replace(':', '')}-{turn}.jsonl"
-        path.write_bytes(encoded(begun))
-        return cls(path, [begun])
-
     def append(self, line: Line) -> None:
-        with self.path.open("ab") as file:
-            file.write(b"\n" + encoded(line))  # so that a torn line harms no other
+        _append(self.path, line)
         self.lines.append(line)
 
     @property
@@ -137,6 +149,11 @@ def read_logs(store: Store) -> list[TurnLog]:
         if lines and isinstance(lines[0], Begun):
             logs.append(TurnLog(path, lines))
     return logs
+
+
+def _append(path: Path, line: Line) -> None:
+    with path.open("ab") as file:
+        file.write(b"\n" + encoded(line))  # so that a torn line harms no other
 
 
 def _is_newer(header: bytes) -> bool:

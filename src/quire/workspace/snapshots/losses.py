@@ -26,7 +26,7 @@ def losses(store: Store, log: TurnLog, changes: Changes) -> dict[str, str]:
     What came or went is certain. What changed is told by file times, which a later change hides.
     """
     fates: dict[str, tuple[str, str]] = {}
-    spans = spans_of(log.marks)
+    spans = list(spans_of(log.marks))
     uncopied: dict[str, str] = {}
     for snapshot in {start.snapshot for start, _ in spans}:
         uncopied |= store.notes(snapshot).uncopied

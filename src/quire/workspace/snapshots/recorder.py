@@ -11,11 +11,10 @@ from msgspec.structs import replace
 
 from quire.core.errors import explain
 from quire.core.events import Listener, Notice
-from quire.core.records import new_id
 from quire.core.text import listed, one_line
-from quire.workspace.owners import keep_touching, this_process
+from quire.workspace.owners import keep_touching
 from quire.workspace.snapshots.changes import net_changes
-from quire.workspace.snapshots.log import Activity, Ended, Mark, TurnLog
+from quire.workspace.snapshots.log import Activity, Mark, RunningLog
 from quire.workspace.snapshots.newcomers import OVER_BUDGET
 from quire.workspace.snapshots.scanner import Scanner
 from quire.workspace.snapshots.store import Snapshot, SnapshotError, Store
@@ -41,7 +40,7 @@ class Recorder:
         in_turn: bool = True,
     ) -> None:
         self._covered = covered
-        self.log: TurnLog | None = None
+        self.log: RunningLog | None = None
         self._store, self._session, self._emit = store, session, emit
         self._scanner = Scanner(store)
         self._task, self._in_turn = task, in_turn
@@ -120,8 +119,8 @@ class Recorder:
     async def changed(self, counts: Callable[[int, Activity], bool]) -> list[str]:
         """Name the files with a copy that changed in the spans that count."""
         await self._settled()
-        numbered = enumerate(self.log.marks if self.log else ())
-        marks = [m if counts(at, m.then) else replace(m, then="idle") for at, m in numbered]
+        numbered = self.log.marks.oldest_first() if self.log else ()
+        marks = (m if counts(at, m.then) else replace(m, then="idle") for at, m in numbered)
         changes = await net_changes(self._store, marks)
         return [path for path, c in changes.items() if c.is_restorable and not c.is_folder]
 
@@ -181,15 +180,13 @@ class Recorder:
     def _append(self, mark: Mark) -> None:
         if self.log is None:
             task = one_line(self._task, 200)
-            self.log = TurnLog.begin(
-                self._store, new_id(), self._session, task, this_process(), self._covered
-            )
+            self.log = RunningLog(self._store, self._session, task, covered=self._covered)
             self._heartbeat = asyncio.create_task(keep_touching(self.log.path))
-        self.log.append(mark)
+        self.log.mark(mark)
 
     def _end_log(self) -> None:
         if self.log and self._heartbeat:
             self._heartbeat.cancel()
             with suppress(OSError):  # then it reads as a turn that was killed
-                self.log.append(Ended())
+                self.log.end()
         self.log = None

@@ -1,0 +1,106 @@
+"""What grows with each step is kept on disk, and behaves as it would in memory."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.rig import need
+
+from quire.core import spilling
+from quire.core.spilling import BATCH, SpillingDict
+
+KEYS = st.sampled_from([*range(12), "0", "", "'", "é", "\udce9", "\udcea", "a\0b", 2**70])
+VALUES = st.none() | st.integers() | st.text(st.characters())
+
+FILLING = """
+import os, sys
+from contextlib import suppress
+from pathlib import Path
+from quire.core.spilling import BATCH, SpillingDict
+
+filler = Path(os.environ["TMPDIR"], "filler")
+for batches in range(8):
+    made, expected = SpillingDict(), {}
+    for n in range((batches + 2) * BATCH):
+        if n == batches * BATCH + batches % 2:
+            with suppress(OSError):
+                filler.write_bytes(bytes(2_000_000))
+        for key in (f"key {n * 7919 % 10_007}", "key 0"):
+            made[key] = expected[key] = "x" * n
+    assert list(made.oldest_first()) == list(made.items()) == list(expected.items())
+    assert not made.spills
+    filler.unlink()
+"""
+
+
+@given(st.dictionaries(KEYS, VALUES), st.lists(st.tuples(KEYS, VALUES), max_size=40), KEYS)
+def test_it_is_a_dictionary_wherever_its_items_are(first, assignments, wanted):
+    made, expected = SpillingDict(dict(first)), dict(first)
+    with mock.patch.object(spilling, "BATCH", 3):
+        for key, value in assignments:
+            made[key] = expected[key] = value
+        assert list(made.oldest_first()) == list(made.items()) == list(expected.items())
+        assert list(made.newest_first()) == list(reversed(expected.items()))
+    assert len(made) == len(expected)
+    assert (wanted in made, made.get(wanted)) == (wanted in expected, expected.get(wanted))
+
+
+@pytest.mark.parametrize("spills", [True, False])
+def test_only_the_newest_items_are_held(spills):
+    values = [[n] for n in range(3 * BATCH + 5)]
+    made = SpillingDict(spills=spills)
+    for key, value in enumerate(values):
+        made[key] = value
+    held = [value for key, value in enumerate(values) if made[key] is value]
+    assert held == (values[-5:] if spills else values)
+
+
+def test_a_reading_gives_what_there_was_when_it_began():
+    made = SpillingDict({n: n for n in range(BATCH)})
+    made[BATCH] = BATCH
+    for key, value in made.oldest_first():
+        made[-1 - key] = value
+    assert len(made) == 2 * (BATCH + 1)
+
+
+def test_threads_read_it_while_it_grows():
+    made = SpillingDict()
+
+    def read(count):
+        return [made[n] for n in range(count)], list(made)[:count]
+
+    with ThreadPoolExecutor(3) as pool:
+        readings = {}
+        for n in range(10 * BATCH):
+            made[n] = n
+            if n % 97 == 0:
+                readings[n] = pool.submit(read, n)
+    assert all(each.result() == ([*range(n)], [*range(n)]) for n, each in readings.items())
+
+
+def test_a_disk_that_fills_loses_nothing(tmp_path):
+    need("unshare", "mount")
+    small_disk = 'mount -t tmpfs -o size=2000000 none "$TMPDIR" && exec "$@"'
+    command = ["unshare", "-rm", "sh", "-c", small_disk, "sh", sys.executable, "-c", FILLING]
+    subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, check=True)
+
+
+def test_its_file_has_no_name_and_is_closed_with_it():
+    def unnamed():
+        links = (each for each in Path("/proc/self/fd").iterdir() if each.is_symlink())
+        return {name for each in links if (name := os.readlink(each)).endswith("(deleted)")}
+
+    if not Path("/proc/self/fd").exists():
+        pytest.skip("open files cannot be listed here")
+    before = unnamed()
+    made = SpillingDict({n: n for n in range(BATCH)})
+    made[BATCH] = BATCH
+    assert unnamed() - before
+    del made
+    assert not unnamed() - before
