@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from resource import struct_rusage
 from typing import Any
 
 ROUNDS = 7
@@ -118,9 +119,13 @@ def measure(
     window: int = 1_000_000,
     keep_prompts: bool = False,
     thinking: float = 0,
+    **more: object,
 ) -> Run:
     run = Run()
-    with serving(calls, run, keep_prompts, thinking) as url, home_for(url, window) as environment:
+    with (
+        serving(calls, run, keep_prompts, thinking) as url,
+        home_for(url, window, **more) as environment,
+    ):
         run.started = time.perf_counter()
         process = subprocess.Popen(
             [QUIRE, "run", "--autonomy", "full-auto", "Do the task."],
@@ -133,8 +138,12 @@ def measure(
         run.ended = time.perf_counter()
     if status != 0 or len(run.arrived) <= len(calls):
         sys.exit("A run did not finish, so nothing was measured.")
-    run.peak_mb = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    run.peak_mb = peak_mb(usage)
     return run
+
+
+def peak_mb(usage: struct_rusage) -> float:
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def prompt_tokens(run: Run) -> float:

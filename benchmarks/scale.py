@@ -1,63 +1,96 @@
-"""Measure a session of ten times the usual size: 2,000 steps, and resuming 100 MB."""
+"""Measure sessions of ten and a hundred times the usual size, and resuming 100 MB."""
 
+import os
 import statistics
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from run import QUIRE, ROUNDS, Call, Run, home_for, measure, report, serving
+from run import QUIRE, ROUNDS, Call, Run, home_for, measure, peak_mb, report, serving
+from terminal import terminal
 
-STEPS = 2_000
+SIZES = (200, 2_000)
+LONGEST = 20_000
+RESUMED = 18_000
+WINDOW = 32_000
+ROOMY = {"turnToolCallBudget": 2 * LONGEST}
 
 
 def reads_of(project: Path, count: int) -> list[Call]:
-    for n in range(count):
+    """No file is read twice, so each leaves a hash to remember."""
+    names = [f"p{n // 100}/m{n}.py" for n in range(count)]
+    for n, name in enumerate(names):
         text = (f"value_{n:04}_{k:04} = compute({k}, scale=1.0e-3)\n" for k in range(100))
-        (project / f"m{n}.py").write_text("".join(text))
-    return [("read", {"path": f"m{n}.py"}) for n in range(count)]
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text("".join(text))
+    return [("read", {"path": name}) for name in names]
 
 
-def long_turn(name: str, calls: list[Call], project: Path) -> None:
-    short, long = (measure(project, calls[:count], 32_000) for count in (STEPS // 10, STEPS))
-    for end, run in ((STEPS // 10, short), (STEPS, long)):
-        overhead = statistics.median(long.overheads_ms()[end - 100 : end])
-        report(f"{name}: overhead at step {end:,}, ms", [long], lambda _, ms=overhead: ms, 1)
-        report(f"{name}: peak memory over {end:,} steps, MB", [run], lambda each: each.peak_mb, 1)
-    report(f"{name}: last answer to exit, s", [long], lambda run: run.ended - run.answered[-1], 2)
+def long_turns(name: str, calls: list[Call], project: Path, sizes: tuple[int, ...]) -> None:
+    runs = [measure(project, calls[:size], WINDOW, guardrails=ROOMY) for size in sizes]
+    for size, run in zip(sizes, runs, strict=True):
+        overhead = statistics.median(runs[-1].overheads_ms()[size - 100 : size])
+        report(f"{name}: overhead at step {size:,}, ms", [run], lambda _, ms=overhead: ms, 1)
+        report(f"{name}: peak memory over {size:,} steps, MB", [run], lambda each: each.peak_mb, 1)
+        report("  last answer to exit, s", [run], lambda each: each.ended - each.answered[-1], 2)
 
 
 def long_reading(project: Path) -> None:
-    long_turn("Reads", reads_of(project, STEPS), project)
+    long_turns("Reads", reads_of(project, LONGEST), project, (*SIZES, LONGEST))
 
 
 def long_building(project: Path) -> None:
     """Each command is sandboxed, and changes a file that a snapshot must then take."""
     (project / "m.py").write_text("value = compute(scale=1.0e-3)\n" * 100)
-    commands = (f"cat m.py; echo {n} | tee log" for n in range(STEPS))
-    long_turn("Commands", [("bash", {"command": each}) for each in commands], project)
+    commands = (f"cat m.py; echo {n} | tee log" for n in range(max(SIZES)))
+    long_turns("Commands", [("bash", {"command": each}) for each in commands], project, SIZES)
+
+
+def long_conversation(project: Path) -> None:
+    """The same reads, printed in a terminal."""
+    reads = reads_of(project, LONGEST)
+    for size in (*SIZES, LONGEST):
+        with (
+            serving(reads[:size], run := Run()) as url,
+            home_for(url, WINDOW, guardrails=ROOMY) as environment,
+            terminal(project, environment) as screen,
+        ):
+            screen.wait("/help for")
+            screen.type("Read them.\r")
+            while len(run.answered) - run.summaries <= size and screen.process.poll() is None:
+                screen.output.clear()
+                screen.read(0.1)
+            screen.wait("Done.")
+            screen.type("/quit\r")
+            screen.wait("--resume")
+            run.peak_mb = peak_mb(os.wait4(screen.process.pid, 0)[2])
+        report(f"Terminal: peak memory over {size:,} steps, MB", [run], lambda r: r.peak_mb, 1)
 
 
 def resume(project: Path) -> None:
     """The ledger is that of a real turn, with its evictions and summaries."""
-    reads, roomy = reads_of(project, 9 * STEPS), {"turnToolCallBudget": 10 * STEPS}
-    with serving(reads, run := Run()) as url, home_for(url, 32_000, guardrails=roomy) as env:
+    reads = reads_of(project, RESUMED)
+    with serving(reads, run := Run()) as url, home_for(url, WINDOW, guardrails=ROOMY) as env:
 
         def ask(*words: str) -> Run:
             asked, started = len(run.arrived), time.perf_counter()
-            subprocess.run(
-                [QUIRE, "run", *words], cwd=project, env=env, check=True, capture_output=True
-            )
-            return Run(started, arrived=run.arrived[asked:])
+            quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+            process = subprocess.Popen([QUIRE, "run", *words], cwd=project, env=env, **quiet)
+            _, status, usage = os.wait4(process.pid, 0)
+            if status != 0:
+                raise SystemExit("A run did not finish, so nothing was measured.")
+            return Run(started, peak_mb=peak_mb(usage), arrived=run.arrived[asked:])
 
         ask("Read them.")
         (ledger,) = Path(env["QUIRE_HOME"]).glob("state/sessions/*/*/current.jsonl")
         runs = [ask("--continue", "Go on.") for _ in range(ROUNDS)]
         label = f"Resuming a ledger of {ledger.stat().st_size / 1e6:.0f} MB, s"
     report(label, runs, lambda each: each.arrived[0] - each.started, 2)
+    report("  peak memory, MB", runs, lambda each: each.peak_mb, 1)
 
 
 if __name__ == "__main__":
-    for part in (long_reading, long_building, resume):
+    for part in (long_reading, long_building, long_conversation, resume):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))
