@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from support.rig import need
 
 from quire.core import spilling
+from quire.core.errors import QuireError
 from quire.core.spilling import BATCH, SpillingDict
 
 KEYS = st.sampled_from([*range(12), "0", "", "'", "é", "\udce9", "\udcea", "a\0b", 2**70])
@@ -91,16 +92,31 @@ def test_a_disk_that_fills_loses_nothing(tmp_path):
     subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, check=True)
 
 
-def test_its_file_has_no_name_and_is_closed_with_it():
-    def unnamed():
-        links = (each for each in Path("/proc/self/fd").iterdir() if each.is_symlink())
-        return {name for each in links if (name := os.readlink(each)).endswith("(deleted)")}
-
+def unnamed_files():
     if not Path("/proc/self/fd").exists():
         pytest.skip("open files cannot be listed here")
-    before = unnamed()
-    made = SpillingDict({n: n for n in range(BATCH)})
-    made[BATCH] = BATCH
-    assert unnamed() - before
+    links = (each for each in Path("/proc/self/fd").iterdir() if each.is_symlink())
+    return {name: each for each in links if (name := os.readlink(each)).endswith("(deleted)")}
+
+
+def spilt(value):
+    """Return a dictionary that has spilt, and the name of its file."""
+    before = unnamed_files()
+    made = SpillingDict(dict.fromkeys(range(BATCH), value))
+    made[BATCH] = value
+    (name,) = unnamed_files().keys() - before.keys()
+    return made, name
+
+
+def test_its_file_has_no_name_and_is_closed_with_it():
+    made, name = spilt(0)
     del made
-    assert not unnamed() - before
+    assert name not in unnamed_files()
+
+
+def test_what_another_wrote_into_its_file_is_not_loaded():
+    made, name = spilt("ours" * 100)
+    file = unnamed_files()[name]
+    file.write_bytes(file.read_bytes().replace(b"ours", b"evil"))
+    with pytest.raises(QuireError, match=r"something else has changed it.*--continue"):
+        list(made.oldest_first())
