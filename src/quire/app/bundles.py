@@ -58,7 +58,7 @@ class _Findings(Fact, frozen=True):
 def receipts_of_session(runs: RunArchive, name: str) -> tuple[str, list[Path]]:
     """Return a session's id and its receipts. Its ledger names those that are damaged, too."""
     ledger = LedgerReader(SessionStore(runs.paths.sessions).find(name))
-    opened = (e.run for e in ledger.entries(ledger.places) if isinstance(e, TurnOpened))
+    opened = (e.run for e in ledger.every_entry() if isinstance(e, TurnOpened))
     unsealed = {receipt.run_id for receipt, _ in runs.unsealed()}
     if found := [receipt_path(runs.paths, run) for run in opened if run not in unsealed]:
         return ledger.header.id, found

@@ -72,7 +72,7 @@ def turns_in(ledger: LedgerReader, *, every_branch: bool) -> list[Prompted]:
     lasts: dict[str, str] = {}
     answers: dict[str, str] = {}
     following: dict[str | None, list[str]] = {}
-    for entry in ledger.entries(ledger.places if every_branch else ledger.lineage()):
+    for entry in ledger.every_entry() if every_branch else ledger.branch():
         turn = turn_of.get(entry.parent)
         match entry:
             case entries.Said(message=UserMessage(origin="user")):

@@ -179,7 +179,10 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort as abort:
         if isinstance(cause := abort.__cause__, EOFError):  # which click takes for a Ctrl-D
-            complain(f"A file of Quire's own ends too early ({cause}). Reinstall Quire.")
+            complain(
+                f"A file ends too early ({cause}), as bytecode does that met a full disk. "
+                "Reinstall Quire, and empty PYTHONPYCACHEPREFIX if you have set it."
+            )
             sys.exit(1)
         sys.exit(128 + signal.SIGINT)
     except QuireError as error:

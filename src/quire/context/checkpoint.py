@@ -69,7 +69,7 @@ def _recallable(view: WorkingSet, cut: Cut) -> list[str]:
     ]
     marked = {unit.ref for unit in cut.tail if unit.call and unit.is_absent}
     earlier = ((ref, call) for ref, call in view.absent_calls() if ref not in marked)
-    return ref_rows(chain(leaving, earlier), len(leaving) + view.absent_results - len(marked))
+    return ref_rows(chain(leaving, earlier), len(leaving) + view.absent_call_count - len(marked))
 
 
 def _latest(view: WorkingSet, earlier: Iterable[str], paths: Iterable[str]) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...
         return _body(entry)
     if not ref or any(char.isspace() for char in ref):
         raise RecallError("invalid_ref", f"a ref is one word, from a marker.{_advice(view, ref)}")
-    if ref not in ledger.ancestry():
+    if ref not in ledger.places or all(ref != each for each, _ in ledger.places_back()):
         raise RecallError("not_on_active_path", f"{ref} is not on this branch.{_advice(view, ref)}")
     is_thought = any(u.ref == ref and u.call is None and u.evicted for u in view.units)
     state = "is reasoning, which cannot be recalled" if is_thought else "has not been evicted"
@@ -78,36 +78,35 @@ def _matches(
         folded = line.casefold()
         return sum(word in folded for word in words) + (query in folded)
 
-    for entry, call in _absent_entries(view, ledger):
-        ref, absent = entry.id, view.absent[entry.id]
+    for age, (entry, call) in enumerate(_with_calls(ledger)):
         if path:
-            paths = Unit(ref, UserMessage(()), 0, 0, view.root, call).access.paths
+            paths = Unit(entry.id, UserMessage(()), 0, 0, view.root, call).access.paths
             if not any(f"{p}/".startswith(wanted) or p.endswith(f"/{path}") for p in paths):
                 continue
         text = UserMessage(_body(entry)).text
-        if fit(f"{absent.label}\n{text}") >= len(words):
+        fits = fit(f"{call.summary}\n{text}" if call else text) >= len(words)
+        # Whether it has left is asked last, since the answer may be on disk.
+        if fits and (absent := view.absent.get(entry.id)):
             best = max(text.split("\n"), key=fit)
             at = max(0, best.casefold().find(words[0]) - 60) if words else 0
-            row = f"{ref} ({absent.label}; {absent.reason}): {one_line(best[at:], 160)}"
-            yield fit(best), ledger.places[ref].offset, row
+            row = f"{entry.id} ({absent.label}; {absent.reason}): {one_line(best[at:], 160)}"
+            yield fit(best), -age, row
 
 
-def _absent_entries(
-    view: WorkingSet, ledger: LedgerReader
-) -> Iterator[tuple[Entry, ToolCall | None]]:
-    """Yield each entry that has left, with the call that it answers."""
+def _with_calls(ledger: LedgerReader) -> Iterator[tuple[Entry, ToolCall | None]]:
+    """Yield each entry that can leave, newest first, with the call that it answers."""
     results: list[ToolReturned] = []
-    for entry in ledger.entries(ledger.ancestry()):
+    for entry in ledger.branch_back():
         match entry:
             case ToolReturned():
-                results += [entry] if entry.id in view.absent else []
-                continue
+                results.append(entry)
             case Said(message=AssistantMessage() as reply):
                 calls = {each.id: each for each in reply.calls}
                 yield from ((each, calls.get(each.message.tool_call_id)) for each in results)
                 results = []
-        if entry.id in view.absent:
-            yield entry, None
+                yield entry, None
+            case Said() | Summarised():
+                yield entry, None
 
 
 def _body(entry: Entry) -> tuple[Block, ...]:
@@ -126,9 +125,9 @@ def _body(entry: Entry) -> tuple[Block, ...]:
 def _advice(view: WorkingSet, ref: str) -> str:
     from difflib import get_close_matches
 
-    if not view.absent_results:
+    if not view.absent_call_count:
         return " Nothing has been evicted."
     nearest = get_close_matches(ref.strip()[:64], view.absent, n=1)
     offer = f" The nearest ref is {nearest[0]}." if nearest else ""
-    rows = ref_rows(view.absent_calls(), view.absent_results)
+    rows = ref_rows(view.absent_calls(), view.absent_call_count)
     return "\n".join([f"{offer} These can be recalled:", *rows])

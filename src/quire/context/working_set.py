@@ -81,7 +81,7 @@ class WorkingSet:
         self.units: list[Unit] = []
         self.absent = SpillingDict[str, Absent](spills=False)
         """What can be recalled, by ref, in the order in which it left."""
-        self.absent_results = 0
+        self.absent_call_count = 0
         """How many of those answered a call."""
         self.known = SpillingDict[str, str](spills=False)
         """The hash of each file as the model last knew it."""
@@ -230,7 +230,7 @@ class WorkingSet:
 
     def _note_absent(self, unit: Unit, reason: str) -> None:
         self.absent[unit.ref] = Absent(reason, unit.call.summary if unit.call else None)
-        self.absent_results += unit.call is not None
+        self.absent_call_count += unit.call is not None
 
     def _add(self, ref: str, message: Message, call: ToolCall | None = None) -> Unit:
         self.units.append(unit := Unit(ref, message, self.turn, self.step, self.root, call))

@@ -23,7 +23,7 @@ class SpillingDict(Mapping[_K, _V]):
 
     def __init__(self, held: dict[_K, _V] | None = None, *, spills: bool = True) -> None:
         self.spills = spills
-        self._held: dict[_K, _V] = held or {}
+        self._held: dict[_K, _V] = {} if held is None else held
         self._table: ScratchTable[_K, _V] | None = None
         self._spilt = 0
         self._lock = threading.Lock()
@@ -51,7 +51,7 @@ class SpillingDict(Mapping[_K, _V]):
                 self._spill(self._spilt, dict(islice(self._held.items(), BATCH)))
 
     def oldest_first(self) -> Iterator[tuple[_K, _V]]:
-        """Yield the items that there are now. It is much quicker than `items`."""
+        """Yield no key that is added meanwhile. It is much quicker than `items`."""
         with self._lock:
             table, spilt, held = self._table, self._spilt, self._held.copy()
         if table:

@@ -99,39 +99,54 @@ class LedgerReader:
             self.leaf = link.id
         return True
 
-    def ancestry(self, leaf: str | None = None) -> Iterator[str]:
-        """Yield the ids from `leaf` back to the root, by default along the active branch."""
+    def places_back(self, leaf: str | None = None) -> Iterator[tuple[str, Place]]:
+        """Yield each id and place from `leaf` to the root, by default along the active branch."""
         if leaf is not None and leaf not in self.places:
             raise UsageError(
                 f"Session {self.header.id} has no entry `{leaf}`. "
                 f"`quire session show {self.header.id} --all` lists its entries."
             )
-        at = leaf or self.leaf
-        while at is not None:
-            yield at
-            at = self.places[at].parent
+        wanted = leaf or self.leaf
+        for entry_id, place in self.places.newest_first():  # a parent is older than its child
+            if entry_id == wanted:
+                yield entry_id, place
+                wanted = place.parent
 
     def lineage(self, leaf: str | None = None) -> list[str]:
-        """Return the `ancestry`, from the root on."""
-        return list(self.ancestry(leaf))[::-1]
+        """Return the ids from the root to `leaf`."""
+        return [entry_id for entry_id, _ in self.places_back(leaf)][::-1]
 
     def lines(self, ids: Iterable[str]) -> Iterator[bytes]:
         """Yield entries exactly as they were written."""
+        return self._lines_at(map(self.places.__getitem__, ids))
+
+    def entries(self, ids: Iterable[str]) -> Iterator[Entry]:
+        return self._entries_at(map(self.places.__getitem__, ids))
+
+    def branch(self) -> Iterator[Entry]:
+        """Yield the active branch, oldest entry first."""
+        return self._entries_at([place for _, place in self.places_back()][::-1])
+
+    def branch_back(self, leaf: str | None = None) -> Iterator[Entry]:
+        """Yield a branch newest entry first, which takes no memory."""
+        return self._entries_at(place for _, place in self.places_back(leaf))
+
+    def every_entry(self) -> Iterator[Entry]:
+        """Yield the entries of all branches, in the order in which they were written."""
+        return self._entries_at(place for _, place in self.places.oldest_first())
+
+    def _lines_at(self, places: Iterable[Place]) -> Iterator[bytes]:
         with self.path.open("rb") as file:
-            for place in map(self.places.__getitem__, ids):
+            for place in places:
                 file.seek(place.offset)
                 yield file.read(place.length).rstrip()
 
-    def entries(self, ids: Iterable[str]) -> Iterator[Entry]:
-        for line in self.lines(ids):
+    def _entries_at(self, places: Iterable[Place]) -> Iterator[Entry]:
+        for line in self._lines_at(places):
             entry = parse_entry(line)
             if isinstance(entry, Unrecognised) and _decode_link(line).kind in _KINDS:
                 self._misread.add(entry.id)
             yield entry
-
-    def branch(self) -> Iterator[Entry]:
-        """Yield the active branch, oldest entry first."""
-        return self.entries(self.lineage())
 
 
 def parse_entry(line: bytes) -> Entry:

@@ -41,7 +41,7 @@ class Ledger(LedgerReader):
 
     def branch_from(self, entry_id: str) -> None:
         """Make an earlier entry the end of the active branch. Nothing is removed."""
-        self._write(Branched(left=self.leaf), next(self.ancestry(entry_id)))
+        self._write(Branched(left=self.leaf), self.lineage(entry_id)[-1])
 
     def sync(self) -> None:
         """Make what is written survive a loss of power."""

@@ -1,5 +1,6 @@
 """The `context` tool."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,7 +48,7 @@ def context_tool(load_skill: Callable[[str, str], str]) -> Tool:
 
             return Result(search_manual(query, limit))
         if ref is None or (not ref and (path or query)):
-            found = session.history.find(path, query, limit)
+            found = await asyncio.to_thread(session.history.find, path, query, limit)
             if not found:
                 raise ToolError("Nothing that was evicted or summarised fits. Try fewer words.")
             return Result("\n".join(["Best first. Recall one by its ref.", *found]))

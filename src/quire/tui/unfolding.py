@@ -77,7 +77,7 @@ class Unfolder:
     def _call(self, entry: str) -> None:
         ledger = self._ledger()
         # The call's arguments are in the reply before its result.
-        earlier = ledger.entries(ledger.ancestry(entry))
+        earlier = ledger.branch_back(entry)
         since = [each.id for each in takewhile(lambda each: not _is_reply(each), earlier)]
         reply = ledger.places[since[-1]].parent
         *_, event = recounted(ledger.entries([*filter(None, [reply]), entry]))

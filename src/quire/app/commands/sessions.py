@@ -50,7 +50,7 @@ async def resume(desk: Desk, query: str) -> None:
 async def tree(desk: Desk, query: str) -> None:
     """Go on from an earlier turn, on any branch."""
     ledger = desk.session.insides.journal.ledger
-    turns, active = await _turns(desk, every_branch=True), set(ledger.ancestry())
+    turns, active = await _turns(desk, every_branch=True), set(ledger.lineage())
     here = next((turn for turn in reversed(turns) if turn.last in active), None)
     choices = [
         Choice(t, f"{'· ' * t.depth}{t.words}", when(t.at), t.answer, current=t is here)

@@ -38,7 +38,7 @@ def money(desk: Desk) -> Words | None:
 
 def _by_model(ledger: LedgerReader) -> list[Table]:
     spent, requests, model = defaultdict[str, Usage](Usage), Counter[str](), ""
-    for entry in ledger.entries(ledger.places):
+    for entry in ledger.every_entry():
         match entry:
             case ModelSet():
                 model = f"{entry.model.target}/{entry.model.name}"

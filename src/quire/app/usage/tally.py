@@ -113,7 +113,7 @@ def _add_ledger(counts: Tally, ledger: LedgerReader, seen: set[tuple[str, str]])
     """Count all branches, since an abandoned one was paid for too. Tell if any was in use."""
     session, was_used, has_task = ledger.header.id, False, False
     models: dict[str | None, str] = {None: "unknown"}
-    for entry in ledger.entries(ledger.places):
+    for entry in ledger.every_entry():
         models[entry.id] = models[ledger.places[entry.id].parent]
         is_new = counts.covers(entry.at) and (entry.id, entry.at) not in seen
         match entry:
