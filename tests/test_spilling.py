@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from unittest import mock
 
@@ -83,6 +83,20 @@ def test_threads_read_it_while_it_grows():
             if n % 97 == 0:
                 readings[n] = pool.submit(read, n)
     assert all(each.result() == ([*range(n)], [*range(n)]) for n, each in readings.items())
+
+
+def test_a_batch_that_is_on_its_way_to_the_disk_is_counted_once():
+    class Watched(dict):
+        def pop(self, *arguments):
+            if not counts:
+                counts.append(pool.submit(len, made))
+                wait(counts, timeout=0.2)  # which runs out, if the reader is kept waiting
+            return super().pop(*arguments)
+
+    made, counts = SpillingDict(Watched.fromkeys(range(BATCH))), []
+    with ThreadPoolExecutor(1) as pool:
+        made[BATCH] = None
+    assert counts[0].result() == BATCH + 1
 
 
 def test_a_disk_that_fills_loses_nothing(tmp_path):

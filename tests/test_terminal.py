@@ -13,6 +13,9 @@ from support.rig import PNG, is_running, wait_for
 from support.server import call_delta, calls, delta, refuses, says, stream, usage
 from support.tmux import Tmux
 
+from quire.core.spilling import BATCH
+from quire.tui.front import MOST_REPLAYED
+
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x1b[31mred\x9b1m\u202e"
 GATE = "echo begun; until [ -e go ]; do sleep 0.02; done"
 
@@ -341,6 +344,27 @@ def test_continue_and_resume_from_the_command_line(rig):
     assert "Move it after" in rig.quire("--autonomy", "suggest", "run", "x", expect=2).stderr
 
 
+def test_the_first_call_of_a_long_session_unfolds_live_and_resumed(rig):
+    count = max(BATCH, MOST_REPLAYED // 2) + 10
+    rig.put({f"f{n}x": f"body of {n}." for n in range(count)})
+    rig.serve(*(calls("read", path=f"f{n}x") for n in range(count)), says("All read."))
+
+    def unfold_the_first():
+        terminal.press("C-o")
+        terminal.expect("Unfold > ")
+        terminal.send("f0x")
+        terminal.expect("body of 0.")
+        terminal.press("C-d")
+        terminal.expect("exit 0")
+
+    terminal = Tmux(rig)
+    terminal.send("Read them.")
+    terminal.expect("All read. ❯")
+    unfold_the_first()
+    terminal = Tmux(rig, "--continue", ready="All read. ❯")
+    unfold_the_first()
+
+
 def test_diff_undo_redo_and_export(rig):
     rig.put({"a": "old\n", "b": "old\n"})
     rig.serve(edit("a", "old", "new"), edit("b", "old", "new"), says("Ok."))
@@ -480,7 +504,11 @@ def test_evictions_are_tagged_explained_and_recalled(rig):
     terminal.send("Hi.")
     terminal.expect("Hello.")
     terminal.send("Read them.")
-    assert re.search(r"✓ read f\d+ · .*  evicted · \w+\n", terminal.expect("Read. ❯"))
+    screen = terminal.expect("Read. ❯")
+    assert re.search(r"✓ read f\d+ · .*  evicted · \w+\n", screen)
+    gone = sum(len(each["evicted"]) for each in rig.entries("contextEviction"))
+    assert screen.count("evicted · ") == 6
+    assert f"and {gone - 6} earlier" in screen
     terminal.send("/context")
     screen = terminal.expect("last cold turn working-set eviction (expected)")
     assert re.search(r"tool results +[\d,]+ +\d+%", screen)

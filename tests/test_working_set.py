@@ -107,6 +107,29 @@ async def test_the_first_steps_of_a_long_turn_are_remembered_at_its_end(rig, mon
     assert (live.absent, live.known) == (view.absent, view.known)
 
 
+async def test_what_has_left_goes_to_disk_in_a_new_a_resumed_and_a_rewound_session(
+    rig, monkeypatch
+):
+    def oldest_are_on_disk(session):
+        """What is read from the disk is a new copy each time."""
+        journal = session.insides.journal
+        kept = journal.view.absent, journal.view.known, journal.ledger.places
+        return [each[key := next(iter(each))] is not each[key] for each in kept]
+
+    monkeypatch.setattr(spilling, "BATCH", 3)
+    async with rig.open(Summarising(*reads(rig, 20), say("Done."))) as session:
+        await session.run("Go.")
+        assert all(oldest_are_on_disk(session))
+        end = session.insides.journal.ledger.leaf
+    script = [*reads(rig, 20, "n"), say("Done."), *reads(rig, 20, "o"), say("Done.")]
+    async with rig.open(Summarising(*script), resume=session.id) as session:
+        await session.run("Go on.")
+        assert all(oldest_are_on_disk(session))
+        session.branch(end)
+        await session.run("Go another way.")
+        assert all(oldest_are_on_disk(session))
+
+
 @pytest.mark.parametrize(
     ("settings", "evicts", "summarises"),
     [
