@@ -15,6 +15,9 @@ from quire.ledger import entries
 
 Kind = Literal["message", "model_request", "tool_call", "check", "eviction", "grant", "protection"]
 
+MOST_HELD = 500
+"""A run of the usual length is signed a third sooner if its steps stay in memory."""
+
 
 class Step(Record, frozen=True):
     """One thing that happened. `id` is its ledger entry's, and `label` describes it in a line."""
@@ -44,7 +47,7 @@ class Activity:
         self.settlement: Settlement | None = None
         self.tree_before: str | None = None
         self.checks: list[entries.Checked] = []
-        self._steps = SpillingDict[int, Step]()
+        self._steps = SpillingDict[int, Step](spills=False)
         self.task = self.output = self.last_at = ""
         self._calls: dict[str, ToolCall] = {}
         for entry in run:
@@ -95,7 +98,9 @@ class Activity:
                 self._instant(entry, "protection", entry.source, entry.path)
 
     def _add(self, step: Step) -> None:
-        self._steps[len(self._steps)] = step
+        self._steps[number := len(self._steps)] = step
+        if number == MOST_HELD:
+            self._steps.spills = True
 
     def _instant(
         self, entry: entries.Entry, kind: Kind, name: str, label: str, outcome: str | None = None
