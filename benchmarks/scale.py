@@ -37,7 +37,14 @@ def long_turns(name: str, calls: list[Call], project: Path, sizes: tuple[int, ..
 
 
 def long_reading(project: Path) -> None:
-    long_turns("Reads", reads_of(project, LONGEST), project, (*SIZES, LONGEST))
+    reads = reads_of(project, LONGEST)
+    long_turns("Reads", reads, project, (*SIZES, LONGEST))
+    searches: list[Call] = [
+        ("context", {"scope": "recall", "query": f"value_{n:04}_0003"}) for n in range(ROUNDS)
+    ]
+    for size in SIZES:
+        times = measure(project, reads[:size] + searches, WINDOW).overheads_ms()[-ROUNDS:]
+        print(f"{f'A search of what {size:,} reads left, ms':<52}{statistics.median(times):8.0f}")
 
 
 def long_building(project: Path) -> None:
