@@ -273,3 +273,22 @@ def test_the_window_the_input_and_whether_less_output_would_help(said, read):
     for whole in (json.dumps({"message": said}), str({"message": f'"{said}"', "detail": said})):
         error = overflow_in(400, whole.lower(), "")
         assert (error.window, error.tokens, error.output_too_large) == read
+
+
+async def test_a_lowered_output_cap_comes_back_once_room_is_made(rig):
+    def refuse(request):
+        cap = request.body["max_tokens"]
+        return tokens(request) + cap > 40_000 and refuses(
+            400,
+            f"This model's maximum context length is 100000 tokens. However, you requested {cap} "
+            f"output tokens and your prompt contains at least {100_001 - cap} input tokens.",
+        )
+
+    served, _ = serve(rig, refuse, 6, talk=1500)
+    async with rig.open() as session:
+        await session.run("Read.")
+        assert served.last.body["max_tokens"] == 16_384
+        await session.compact()
+        asked = len(served.requests)
+        await session.run("Go on.")
+    assert served.requests[asked].body["max_tokens"] == 32_768

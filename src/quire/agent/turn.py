@@ -24,7 +24,7 @@ from quire.settings.schema import Settings
 MAX_UNUSABLE_REPLIES = 3
 MAX_REPAIRS = 2
 
-_MAX_OVERFLOWS = 12
+_MAX_OVERFLOWS = 24
 _SMALLER = "No call in it was run. Send less at a time: write a long file in several pieces."
 _UNUSABLE: dict[Stop, str] = {
     "length": "Your reply was cut off at the output limit. Go on from there, briefly.",

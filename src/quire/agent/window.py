@@ -41,6 +41,8 @@ class Window:
         self.size = model.info.window
         """The configured window, or a smaller one that the server has shown it to be."""
         self._max_output = model.info.max_output
+        self._lowered_at = 0
+        """The size of the request for which `_max_output` was last lowered."""
         self._model, self._journal, self._settings, self._blobs = model, journal, settings, blobs
         self._standing = standing
         self._doubt = Doubt()
@@ -53,6 +55,7 @@ class Window:
         if earlier._model.info == self._model.info:
             self.size, self._stated_size = earlier.size, earlier._stated_size
             self._max_output, self._doubt = earlier._max_output, earlier._doubt
+            self._lowered_at = earlier._lowered_at
             self._steps_to_retrial = earlier._steps_to_retrial
             self._retrial_interval = earlier._retrial_interval
 
@@ -60,7 +63,13 @@ class Window:
     def max_tokens(self) -> int:
         """Servers refuse a request whose input and output cap together pass the window."""
         room = self.size - self._journal.view.tokens - self.size // 20
-        return min(self._max_output, max(_LEAST_OUTPUT, room))
+        return min(self._output_cap, max(_LEAST_OUTPUT, room))
+
+    @property
+    def _output_cap(self) -> int:
+        """A cap that a refusal lowered holds only until room is made, by whatever means."""
+        has_room = self._journal.view.tokens < self._lowered_at
+        return self._model.info.max_output if has_room else self._max_output
 
     async def make_room(
         self, spend: Spend, trigger: SummaryTrigger = "auto", focus: str = ""
@@ -76,6 +85,7 @@ class Window:
         """Raise if a reply shows a silent overflow. In time, doubt a size that was only guessed."""
         if overflow := self._doubt.overflow(self._journal.view, reply, max_tokens):
             raise overflow
+        self._max_output = self._output_cap
         self._steps_to_retrial -= 1
         if self._steps_to_retrial == 0:
             self.size = self._stated_size
@@ -94,6 +104,7 @@ class Window:
         needs_less_output = overflow.output_too_large and sent > _LEAST_OUTPUT
         if needs_less_output and size == self.size:
             self._max_output = max(_LEAST_OUTPUT, sent // 2)
+            self._lowered_at = view.tokens
         elif not needs_less_output and view.tokens < _SHRINK * size:
             size = int(view.tokens * 0.9)  # by our figures it fitted, so they are wrong
         before, self.size = self.size, size

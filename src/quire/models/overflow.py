@@ -4,48 +4,68 @@ import re
 
 from quire.core.errors import ContextOverflowError
 
-_SIGNS = re.compile(
-    "exceed_context_size_error|exceeds the available context size"  # llama.cpp
-    "|maximum context length is|max_tokens must be at least 1"  # vLLM
-    "|max_(completion_)?tokens.{0,40} is too large|context length is only"
-    r"|longer than the model.{1,4}s context length|tokens\) exceeds the maximum allowed"  # SGLang
-    "|requested token count exceeds"
-    "|no user query found|input length exceeds the context length"  # Ollama
-    "|does not fit in context length|greater than the context length"  # LM Studio
-    "|trying to keep the first|context size has been exceeded"
-    r"|too large for model with \d+ maximum context length"  # Mistral
-    "|context_length_exceeded"  # OpenAI
-    "|prompt is too long|exceed context limit|request_too_large|input is too long"  # Anthropic
-    r"|input token count .{0,20}exceeds the maximum"  # Gemini
+_LIMIT = (
+    r"(?:context[ _-]?(?:length|window|size|limit)|n_ctx|(?:model|input|prompt) tokens? limit"
+    r"|max(?:imum)?[ _](?:model|prompt|input|context|seq(?:uence)?)[ _](?:len(?:gth)?|tokens))"
 )
+_OVER = (
+    r"(?:exceed|surpass|overflow|(?:longer|larger|greater|bigger|more) than|beyond|over the"
+    r"|too (?:long|large|big|small)|(?:not|n.t) fit)"
+)
+_PROMPT = r"\b(?:prompt|inputs?|conversation|context|(?:the|your) messages)"
+_NEAR = r"(?:[^.\"]|\.\d){0,70}"  # in the same sentence
+_SIGNS = re.compile(
+    rf"{_OVER}{_NEAR}{_LIMIT}|{_LIMIT}{_NEAR}(?:{_OVER}|reached|is full)"
+    rf"|(?:maximum context length|{_LIMIT}) is (?:only )?\d+"
+    rf"|{_PROMPT} (?:is |are |was )?too long|too many (?:input |prompt |total )?tokens"
+    rf"|(?:{_PROMPT}|total)[ _](?:tokens?|length|\(?\d+ tokens|of \d+ tokens){_NEAR}"
+    rf"(?:{_OVER}|(?:must|should) be (?:<|less|\[))"
+    r"|`inputs` (?:tokens|must have less)|reduce the length of the (?:messages|input|prompt)"
+    r"|too large for model with \d+|request_too_large|trying to keep the first"
+    r"|max_tokens must be at least 1, got -?\d|max_(?:completion_)?tokens.{0,40} is too large"
+    r"|no user query found"  # Ollama, once it has cut the task off
+)
+# Limits on an account or a batch, and a window that the server has no memory for.
+_OTHER_LIMITS = re.compile(
+    r"rate.limit|per.?(?:minute|hour|day)|quota|throttl|please wait"
+    r"|batch size|out of memory|(?:failed|unable) to (?:allocate|load)"
+)
+# A validation error repeats the request, which can hold any words.
+_ECHO = re.compile(r"""['"]input\\?['"]: ?[\[{'"\\].*|input_value=.*""", re.DOTALL)
 _WINDOW = re.compile(
-    r"(?:n_ctx\W{1,8}|maximum context length is |context length (?:of only |of |is only |\()"
-    r"|context size \(|tokens > |\d+ \+ \d+ > |(?:tokens allowed|allowed length) \()(\d{3,9})"
+    rf"(?:{_LIMIT}\W{{1,8}}(?:(?:is|of|only|max_total_tokens|on this server|at most)\W{{1,3}})*"
+    r"|tokens > |\d+ \+ \d+ > |(?:tokens allowed|allowed length) \(|exceeds the limit of "
+    r"|model with |must be <= )"
+    r"(\d{3,9})(?!\d|,\d|(?: tokens)?\)? (?:[+>]|exceeds))"
 )
 # vLLM's "at least N" and "you passed N" are left out: they are often the limit plus one.
 _INPUT = re.compile(
-    r"(?:n_prompt_tokens\W{1,8}|prompt is too long: |context limit: |request has |resulted in "
-    r"|(?:input token count|the input|input length) \()(\d{3,9})"
+    r"(?:n_prompt_tokens\W{1,8}|prompt is too long: |context limit: |resulted in |given: "
+    r"|(?:request|prompt) (?:has|contains) (?=\d+ (?:input )?tokens)|prompt \(length "
+    r"|(?:input token count|the input|input length|request) \()(\d{3,9})"
     r"|(\d{3,9}) (?:in the messages|tokens from the input)"
 )
 # OpenRouter counts text, images and tools apart.
 _INPUT_PART = re.compile(r"(\d{1,9}) of (\w+) input")
 # The input might fit, but not with the output cap.
 _OUTPUT = re.compile(
-    r"at least \d+ input tokens|requested [1-9]\d* output tokens|tokens.{0,40} is too large"
-    r"|(?:in|for) the completion|in the output|\d \+ \d"
+    r"requested [1-9]\d* output tokens|max_\w*tokens.{0,40} (?:is too large|cannot be greater)"
+    r"|(?:in|for) the completion|in the output|\d \+ \d|\+ `max_new_tokens"
 )
+_AT_LEAST = re.compile(r"(?:at least|you passed) (\d{3,9}) input tokens")
 
 
 def overflow_in(status: int | None, body: str, report: str) -> ContextOverflowError | None:
     """`body` is the server's error in lower case. A rate limit is never an overflow."""
-    if status == 429 or "rate limit" in body or "rate_limit" in body:
+    body = _ECHO.sub("", body)
+    if status in (401, 402, 429) or _OTHER_LIMITS.search(body):
         return None
     if status != 413 and not _SIGNS.search(body):
         return None
     found_window, tokens = _WINDOW.search(body), _input_size(body)
     window = int(found_window[1]) if found_window else None
-    input_fits = not (window and tokens and tokens >= window)
+    least = int(found[1]) if (found := _AT_LEAST.search(body)) else tokens
+    input_fits = not (window and least and least >= window)
     return ContextOverflowError(
         report, window, tokens, output_too_large=input_fits and bool(_OUTPUT.search(body))
     )
