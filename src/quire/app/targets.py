@@ -12,6 +12,7 @@ from quire.core.text import counted, did_you_mean, without_userinfo
 from quire.models.embedded.catalog import CATALOG
 from quire.models.http.url import api_root
 from quire.models.keys import find_key, key_place, required_key
+from quire.models.ports import default_address
 from quire.models.route import Choice, choose_model, route_to, sendable
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
 from quire.models.servers import Served, remembered, survey
@@ -81,7 +82,7 @@ async def describe(
         rows, source, url, reachable, fault = list[ModelRow](), None, target.url, None, None
         try:
             runtime, key = runtime_named(target.runtime), find_key(target, paths, api_key)
-            source, url = key.source if key else None, url or runtime.url
+            source, url = key.source if key else None, url or default_address(runtime)
             rows = model_rows(target, remembered(target, paths) or [], paths)
             if probe and runtime.server:
                 reachable = False

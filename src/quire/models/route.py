@@ -9,6 +9,7 @@ from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
 from quire.core.text import did_you_mean
 from quire.models.catalog import Entry, look_up
 from quire.models.keys import required_key
+from quire.models.ports import default_address
 from quire.models.runtimes import IMPLIED, RUNTIMES, Runtime
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
@@ -106,13 +107,13 @@ def address_of(target: Target) -> str:
     runtime = RUNTIMES[target.runtime.lower()]
     if not (target.url or runtime.url or runtime.is_cloud):
         raise UsageError(f"Target `{target.id}` has no url. Add one to its settings.")
-    return (target.url or runtime.url or "").strip()
+    return (target.url or default_address(runtime) or "").strip()
 
 
 def server_of(target: Target) -> str:
     """Return a name that is the same for the usual ways to write one server's address."""
     runtime = RUNTIMES.get(target.runtime.lower())
-    url = (target.url or (runtime and runtime.url) or "").strip().rstrip("/")
+    url = (target.url or (runtime and default_address(runtime)) or "").strip().rstrip("/")
     url = url.removeprefix("http://").removesuffix("/v1").removesuffix("/api")
     return url.replace("localhost:", "127.0.0.1:")
 

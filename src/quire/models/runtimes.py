@@ -62,6 +62,8 @@ class Runtime(Record, frozen=True):
     is_cloud: bool = False
     template_thinking: bool = False
     dialect: Dialect = Dialect()
+    former_url: str | None = None
+    """Where its earlier releases listen by default."""
 
 
 _VLLM = Dialect((*_OPEN, "repetition_penalty"))
@@ -90,8 +92,8 @@ _OPENROUTER = Dialect(
 
 # fmt: off
 _ROWS = (
-    Runtime("llamacpp", "llama.cpp or llama-swap", "127.0.0.1:8080", server="llamacpp",
-            template_thinking=True),
+    Runtime("llamacpp", "llama.cpp or llama-swap", "127.0.0.1:9931", server="llamacpp",
+            template_thinking=True, former_url="127.0.0.1:8080"),
     Runtime("ollama-native", "Ollama", "127.0.0.1:11434", "ollama", "ollama", dialect=_OLLAMA),
     Runtime("lmstudio", "LM Studio", "127.0.0.1:1234", server="lmstudio",
             dialect=Dialect(efforts=EFFORTS)),

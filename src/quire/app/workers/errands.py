@@ -47,7 +47,7 @@ class ProbeService(Service):
         async with aclosing(Processes(Path(probe.root))) as runner:
             backend = (await chosen_sandbox(Path(probe.root), probe.sandbox, runner)).backend
         await self.attest(sandbox=backend and backend.name)
-        answering = await asyncio.gather(*map(_answers, probe.urls.values()))
+        answering = await asyncio.gather(*map(_any_answers, probe.urls.values()))
         output(
             protocol.Probed(
                 tuple(file for file in probe.files if not Path(file).exists()),
@@ -56,6 +56,11 @@ class ProbeService(Service):
                 psutil.virtual_memory().total,
             )
         )
+
+
+async def _any_answers(urls: str) -> bool:
+    """A target with no url of its own has all its runtime's defaults, with spaces between."""
+    return any(await asyncio.gather(*map(_answers, urls.split())))
 
 
 async def _answers(url: str) -> bool:

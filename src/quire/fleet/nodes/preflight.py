@@ -96,7 +96,11 @@ def _judged(link: NodeLink, seen: protocol.Probed | None) -> Preflight:
 def _urls(settings: Settings) -> dict[str, str]:
     """A cloud may be behind a proxy, so only the user's own servers are tried."""
     known = ((t, RUNTIMES.get(t.runtime.lower())) for t in settings.targets)
-    urls = {t.id: t.url or runtime.url for t, runtime in known if runtime and not runtime.is_cloud}
+    urls = {
+        target.id: target.url or " ".join(filter(None, (runtime.url, runtime.former_url)))
+        for target, runtime in known
+        if runtime and not runtime.is_cloud
+    }
     return {name: url for name, url in urls.items() if url}
 
 

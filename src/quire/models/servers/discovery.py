@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from quire.core.errors import ModelError
 from quire.models.runtimes import RUNTIMES
 from quire.models.servers.connection import Connection, open_connection
@@ -14,7 +16,12 @@ from quire.models.servers.surveys import survey
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 
-_USUAL = {r.id: r.url.partition("/")[0] for r in RUNTIMES.values() if r.url and not r.is_cloud}
+_USUAL = {
+    url.partition("/")[0]: runtime.id
+    for runtime in RUNTIMES.values()
+    for url in (runtime.former_url, runtime.url)
+    if url and not runtime.is_cloud
+}
 _OWNERS = {name: name for name in ("llamacpp", "vllm", "sglang", "lemonade")}
 _OWNERS["llama-swap"] = "llamacpp"
 # Lemonade also imitates Ollama, so it is asked after first.
@@ -27,11 +34,16 @@ _SIGNS = (
 
 
 async def discover(
-    paths: Paths, *, addresses: Iterable[str] = _USUAL.values(), seconds: float = 1
+    paths: Paths, *, addresses: Iterable[str] = tuple(_USUAL), seconds: float = 1
 ) -> list[tuple[Target, list[Served]]]:
     """Try each `host:port` at once, with no key. A server is known by its answers, not its port."""
     found = await asyncio.gather(*(_look(address, paths, seconds) for address in addresses))
-    return [each for each in found if each]
+    named: dict[str, tuple[Target, list[Served]]] = {}
+    for target, served in filter(None, found):
+        if target.id in named:  # there is a server at each of its runtime's default ports
+            target = replace(target, id=_with_port(target.runtime, target.url or ""))
+        named[target.id] = target, served
+    return list(named.values())
 
 
 async def _look(address: str, paths: Paths, seconds: float) -> tuple[Target, list[Served]] | None:
@@ -58,6 +70,10 @@ async def _runtime(connection: Connection, listed: list[Served]) -> str:
     return "openai-compat"
 
 
+def _with_port(runtime: str, address: str) -> str:
+    return f"{runtime}-{address.rpartition(':')[2]}"
+
+
 def _target(runtime: str, address: str) -> Target:
-    name = runtime if _USUAL.get(runtime) == address else f"{runtime}-{address.rpartition(':')[2]}"
+    name = runtime if _USUAL.get(address) == runtime else _with_port(runtime, address)
     return Target(name, runtime, f"http://{address}{'/api/v1' if runtime == 'lemonade' else ''}")
