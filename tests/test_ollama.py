@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.rig import PNG
+from support.rig import PNG, wait_for
 from support.server import Response
 
 TARGET = {"runtime": "ollama-native", "capabilities": {"contextWindow": 20_000, "vision": True}}
@@ -67,3 +67,37 @@ async def test_forms_of_url(rig, path):
     rig.serve(target=TARGET | {"url": server.url + path})
     await rig.run()
     assert server.last.path == "/api/chat"
+
+
+def pausing():
+    words = json.dumps({"message": {"content": "Writing."}, "done": False}) + "\n"
+    return Response([words, 999], headers={"Content-Type": "application/x-ndjson"})
+
+
+async def test_silence_while_a_call_is_written_is_not_a_stall(rig):
+    def parts():
+        yield pausing().parts[0]
+        wait_for(lambda: len(asked) >= 3)
+        yield from lines(calling("write", path="f", content="x")).parts
+
+    asked = []
+    slow = Response(parts(), headers=pausing().headers)
+    retry = {"streamStallMs": 20, "enabled": False}
+    server = rig.serve(slow, lines({"content": "Ok."}), target=TARGET, retry=retry)
+    server.pages["/"] = lambda: asked.append(True)
+    assert (await rig.run()).text == "Ok."
+    assert rig.text("f") == "x"
+
+
+async def test_a_server_that_dies_in_silence_is_noticed(rig):
+    def die(_):
+        server.close()
+        return pausing()
+
+    server = rig.serve(die, target=TARGET, retry={"streamStallMs": 20, "enabled": False})
+    assert "raise retry.streamStallMs" in (await rig.run()).reason
+
+
+async def test_a_live_server_is_not_waited_for_without_end(rig):
+    rig.serve(pausing(), target=TARGET, retry={"streamStallMs": 200, "firstTokenMs": 1000})
+    assert "raise retry.firstTokenMs" in (await rig.run()).reason

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quire.core.errors import ModelError
-from quire.core.text import one_line
+from quire.core.text import one_line, well_formed
 from quire.models.route import Route
 
 _SPENT = (
@@ -21,12 +21,6 @@ _LASTING = re.compile(r"limit: 0\b|quotaid\W+\w*perday")
 _PASSING = re.compile(r"quotaid\W+\w*perminute")
 _WAIT = re.compile(r"(?:retrydelay\W+|(?:retry|try again) in )((?:\d+(?:\.\d+)?(?:ms|[hms]))+)\b")
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_BROKEN_CALL = (
-    "failed to parse tool call",
-    "error parsing tool call",
-    "invalid tool call arg",
-    "tool_use_failed",
-)
 _BAD_KEY = re.compile(r"api key not valid|valid api key")
 _NO_MODEL = re.compile(
     r"(invalid|unknown|not a valid) model|model( \S+)? (does )?not (found|exist)"
@@ -38,11 +32,21 @@ class UnreachableError(ModelError):
 
 
 class BrokenCallError(ModelError):
-    """The server could not parse the model's call, which is nearly always a cut-off one."""
+    """The server could not parse the model's call. `fault` is what the model is told."""
+
+    def __init__(self, report: str, complaint: str) -> None:
+        super().__init__(report)
+        self.fault = (
+            f"The server could not read a call in your reply: "
+            f"{well_formed(one_line(complaint, 300)).rstrip('.')}. No call in it was run. "
+            "Send it again, well formed, and call only the tools that you were given. "
+            "If it was long, send less at a time: write a long file in several pieces."
+        )
 
 
 def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, str]) -> ModelError:
     """Interpret an error body. `status` is None for an error inside a stream."""
+    from quire.models.broken_calls import complaint_about_call
     from quire.models.overflow import overflow_in
 
     error = _innermost(body)
@@ -55,8 +59,8 @@ def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, s
     report = f"Target `{target}` answered {status or 'with an error'}: {one_line(said, 400)}"
     report = report.rstrip(".: ") + "."
     whole = str(body).lower()
-    if any(sign in whole for sign in _BROKEN_CALL):
-        return BrokenCallError(report)
+    if complaint := complaint_about_call(status, said, whole):
+        return BrokenCallError(report, complaint)
     if overflow := overflow_in(status, whole, report):
         return overflow
     wait = _retry_after(headers)

@@ -35,7 +35,7 @@ class MessagesModel:
         self._route = route
         self._client = Bedrock(route) if route.runtime.id == "bedrock" else Direct(route)
         self._writer = RequestWriter(route)
-        self._link = Link(route.info.target, self._client.url, patience)
+        self._link = Link(route, self._client.url, patience)
 
     @property
     def info(self) -> ModelInfo:

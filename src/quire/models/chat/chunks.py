@@ -1,5 +1,6 @@
 """The parts of a streamed chunk that Quire reads. Servers may omit or null any of them."""
 
+import json
 from typing import Any
 
 from msgspec import Struct
@@ -18,6 +19,16 @@ class CallDelta(Struct):
     id: str | None = None
     function: Function | None = None
     extra_content: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return (self.function and self.function.name) or ""
+
+    @property
+    def text(self) -> str:
+        """This piece of the arguments. Some servers give an object in place of its text."""
+        arguments = self.function.arguments if self.function else None
+        return (arguments or "") if isinstance(arguments, str | None) else json.dumps(arguments)
 
 
 class ChoiceDelta(Struct):

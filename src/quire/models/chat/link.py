@@ -1,15 +1,18 @@
 """Waiting on a server's stream, and saying what went wrong if it does not come."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from quire.core.errors import ModelError
 from quire.core.messages import AssistantMessage, Stop
+from quire.models.chat.pauses import PauseTimer, may_pause_for_calls
 from quire.models.failures import BrokenCallError, unreachable
 from quire.models.http.exchange import ConnectError, TransportError
 from quire.models.http.url import Url
+from quire.models.route import Route
 from quire.settings.schema import Retry
 
 _CLOSING_SECONDS = 0.2
@@ -36,46 +39,48 @@ class Builder(Protocol[_Piece_contra]):
 class Link:
     """The way to one target. Its owner sets `reached` when the server first answers."""
 
-    def __init__(self, target: str, url: Url, patience: Retry) -> None:
-        self._target, self._url, self._patience = target, url, patience
+    def __init__(self, route: Route, url: Url, patience: Retry) -> None:
+        self._target = route.info.target
+        self._url = url
+        self._patience = patience
+        self._may_pause = may_pause_for_calls(route, patience)
         self.reached = False
 
     async def follow(
         self, pieces: AsyncGenerator[_Piece | None], builder: Builder[_Piece]
     ) -> AssistantMessage:
         """Build the reply within the time limits. A piece that is None marks the stream's end."""
-        clock = asyncio.get_running_loop().time
+        timer = PauseTimer(self._url, self._patience, self._may_pause)
         try:
-            async with (
-                asyncio.timeout(self._patience.first_token_ms / 1000) as deadline,
-                aclosing(pieces),
-            ):
+            async with timer.deadline, aclosing(pieces):
                 async for piece in pieces:
                     if piece is None:  # reading on lets the connection be used again
-                        deadline.reschedule(clock() + _CLOSING_SECONDS)
+                        timer.end_in(_CLOSING_SECONDS)
                         continue
                     builder.add(piece)
                     if builder.begun:
-                        deadline.reschedule(clock() + self._patience.stream_stall_ms / 1000)
-        except BrokenCallError:
-            return builder.without_calls("malformed")
+                        timer.begin_again(builder.finished)
+        except BrokenCallError as error:
+            return replace(builder.without_calls("malformed"), fault=error.fault)
         except TimeoutError:
             if not builder.finished:
-                raise self._silence(builder.begun) from None
+                raise self._timed_out(timer.is_stall) from None
         except TransportError as error:
             if not builder.finished:
                 raise self._disconnection(error) from None
+        finally:
+            timer.stop_watching()
         return builder.message()
 
-    def _silence(self, begun: bool) -> ModelError:
+    def _timed_out(self, is_stall: bool) -> ModelError:
         patience = self._patience
         key, limit = ("streamStallMs", patience.stream_stall_ms)
-        if not begun:
+        if not is_stall:
             key, limit = ("firstTokenMs", patience.first_token_ms)
         return ModelError(
             f"Target `{self._target}` was silent for {limit / 1000:g} s. "
             f"If it is only slow, raise retry.{key}.",
-            transient=begun,
+            transient=is_stall,
         )
 
     def _disconnection(self, error: TransportError) -> ModelError:

@@ -39,7 +39,7 @@ class ChatModel:
         self._client = client_for(root)
         self._headers = merged(FROM_QUIRE, WITH_JSON, route.bearer_headers)
         self._writer = RequestWriter(route, wire)
-        self._link = Link(route.info.target, root, patience)
+        self._link = Link(route, root, patience)
         self._tuner = Tuner(route)
 
     @property
@@ -55,7 +55,8 @@ class ChatModel:
         """With a `schema`, the server constrains the reply's text to fit it."""
 
         async def attempt(tuning: Tuning) -> AssistantMessage:
-            builder = ReplyBuilder(self._route, self._wire.NAME, emit)
+            tools = [tool.name for tool in request.prompt.tools]
+            builder = ReplyBuilder(self._route, self._wire.NAME, emit, tools)
             body = self._writer.body(request, schema, tuning)
             return await self._link.follow(self._chunks(body, builder), builder)
 

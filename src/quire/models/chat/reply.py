@@ -1,18 +1,16 @@
 """Assembling one reply from its chunks."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
-
-from msgspec import Struct
 
 from quire.core.errors import ContextOverflowError
 from quire.core.events import Delta, ThinkingDelta
 from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall
 from quire.core.text import well_formed
+from quire.models.chat.calls import joined_calls
 from quire.models.chat.chunks import CallDelta, ChoiceDelta, Chunk, Counts, Timings, usage_of
 from quire.models.pricing import priced
-from quire.models.replies import broke_off, filtered, parsed_arguments, usable_id
+from quire.models.replies import broke_off, filtered
 from quire.models.route import Route
 from quire.models.think_tags import ThinkTags
 
@@ -20,29 +18,19 @@ _CUT_OFF = ("length", "max_tokens", "model_length")
 _FAILED = ("error", "abort", "insufficient_system_resource")
 
 
-class _Draft(Struct):
-    """A call whose arguments are still arriving."""
-
-    index: int | None
-    id: str | None
-    name: str = ""
-    pieces: list[str] = []
-    extra: dict[str, Any] | None = None
-
-    def arguments(self) -> dict[str, Any] | None:
-        return parsed_arguments("".join(self.pieces))
-
-
 class ReplyBuilder:
-    """Takes chunks in order and gives the finished message."""
+    """Takes chunks in order and gives the finished message. `tools` names those on offer."""
 
-    def __init__(self, route: Route, wire: str, emit: Callable[[Delta], None]) -> None:
+    def __init__(
+        self, route: Route, wire: str, emit: Callable[[Delta], None], tools: Collection[str] = ()
+    ) -> None:
         self.begun = False
         self._route, self._wire, self._emit = route, wire, emit
         self._content = ThinkTags(emit)
         self._reasoning: list[str] = []
         self._opaque: dict[str, Any] = {}
-        self._drafts: list[_Draft] = []
+        self._tools = tools
+        self._call_pieces: list[CallDelta] = []
         self._finish: str | None = None
         self._has_chunks = False
         self._counts, self._timings = Counts(), Timings()
@@ -72,14 +60,9 @@ class ReplyBuilder:
         if "malformed_function_call" in self._finish.lower():
             return self.without_calls("malformed")
         if self._finish in _CUT_OFF:
-            return self.without_calls("callCut" if self._drafts else "length")
-        calls: list[ToolCall] = []
-        for draft in self._drafts:
-            if (arguments := draft.arguments()) is None or not draft.name:
-                return self.without_calls("malformed")
-            call_id = usable_id(draft.id, [call.id for call in calls])
-            opaque = {"extra_content": draft.extra} if draft.extra else None
-            calls.append(ToolCall(call_id, draft.name, arguments, opaque))
+            return self.without_calls("callCut" if self._call_pieces else "length")
+        if (calls := joined_calls(self._call_pieces, self._tools)) is None:
+            return self.without_calls("malformed")
         return self._assemble(calls, "toolUse" if calls else "stop")
 
     def without_calls(self, stop: Stop) -> AssistantMessage:
@@ -107,34 +90,8 @@ class ReplyBuilder:
             _add_detail(self._opaque.setdefault("details", []), detail)
         if delta.text:
             self._content.feed(delta.text)
-        for call in delta.tool_calls or ():
-            self._add_call(call)
+        self._call_pieces += delta.tool_calls or ()
         self.begun |= bool(given or delta.content or delta.tool_calls)
-
-    def _add_call(self, delta: CallDelta) -> None:
-        draft = self._draft_for(delta)
-        draft.extra = delta.extra_content or draft.extra
-        if function := delta.function:
-            draft.name = draft.name or function.name or ""
-            if isinstance(function.arguments, str):
-                draft.pieces.append(function.arguments)
-            elif function.arguments is not None:
-                draft.pieces.append(json.dumps(function.arguments))
-
-    def _draft_for(self, delta: CallDelta) -> _Draft:
-        """Find the call that a delta extends. `index` may be absent, or 0 for every call."""
-        fitting = [d for d in self._drafts if delta.index in (None, d.index)]
-        if delta.id:
-            fitting = [d for d in fitting if d.id == delta.id]
-        function = delta.function
-        if fitting and function and function.name and (function.arguments or not delta.id):
-            # With no new id, only a name after complete arguments shows that a call is new.
-            last = fitting[-1]
-            if any(last.pieces) and last.arguments() is not None:
-                fitting = []
-        if not fitting:
-            self._drafts.append(_Draft(delta.index, delta.id))
-        return (fitting or self._drafts)[-1]
 
 
 def _add_detail(details: list[dict[str, Any]], piece: dict[str, Any]) -> None:

@@ -5,8 +5,9 @@ httpx2 would do, but loading it adds a quarter to the time before a first reques
 
 import asyncio
 import select
+import socket
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import h11
@@ -23,6 +24,7 @@ from quire.models.http.exchange import (
 from quire.models.http.url import Url
 
 _READ_BYTES = 64 * 1024
+_IDLE_SECONDS = 60
 
 
 class PlainClient:
@@ -66,7 +68,16 @@ class PlainClient:
             raise ConnectError("it did not answer") from None
         except (OSError, UnicodeError) as error:
             raise ConnectError(str(error)) from error
+        _keep_alive(transport.get_extra_info("socket"))
         return _Connection(reader, transport)
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    """Have the system notice, in a long silence, a host that has gone or has restarted."""
+    with suppress(OSError):  # the server may have hung up already
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if idle := getattr(socket, "TCP_KEEPIDLE", None):
+            connection.setsockopt(socket.IPPROTO_TCP, idle, _IDLE_SECONDS)
 
 
 class _Reader(asyncio.StreamReader):

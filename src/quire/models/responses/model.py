@@ -34,7 +34,7 @@ class ResponsesModel:
         self._route = route
         self._client = Client(route, root)
         self._writer = RequestWriter(route)
-        self._link = Link(route.info.target, root, patience)
+        self._link = Link(route, root, patience)
         self._tuner = Tuner(route, SUMMARIES, ENCRYPTION)
 
     @property

@@ -1,0 +1,157 @@
+"""Joining the streamed pieces of tool calls, however the server labels them.
+
+Servers get the index, the id or both wrong. So the pieces are grouped by each label in turn, and
+then by neither, and the first grouping in which every call is whole is taken.
+"""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from typing import Any
+
+from quire.core.messages import ToolCall
+from quire.models.chat.chunks import CallDelta
+from quire.models.replies import parsed_arguments, usable_id
+
+Arguments = dict[str, Any]
+
+_DECODER = json.JSONDecoder(strict=False)
+
+
+@dataclass
+class _Draft:
+    """The pieces that are taken to be one call."""
+
+    index: int | None
+    name: str = ""
+    ids: dict[str, None] = field(default_factory=dict)
+    texts: list[str] = field(default_factory=list)
+    extra: dict[str, Any] | None = None
+
+    def add(self, piece: CallDelta) -> None:
+        if piece.name.startswith(self.name):
+            self.name = piece.name
+        else:
+            self.name += piece.name
+        if piece.id:
+            self.ids[piece.id] = None
+        if piece.text:
+            self.texts.append(piece.text)
+        self.extra = piece.extra_content or self.extra
+
+    def ends_before(self, piece: CallDelta, tools: Collection[str]) -> bool:
+        """Whether a piece begins another call. Only one with a name can."""
+        if not (piece.name and self.name):
+            return False
+        if piece.name != self.name:
+            return not self._has_part_of_name(piece, tools)
+        may_begin = piece.text.lstrip()[:1] in ("", "{", '"')
+        may_be_whole = "".join(self.texts[-3:]).rstrip().endswith(("}", '"'))
+        return may_begin and may_be_whole and _arguments(self.texts) is not None
+
+    def is_sent_again_as(self, later: "_Draft") -> bool:
+        """Whether two whole drafts are one call: a placeholder and the call, or a repetition."""
+        if self.name != later.name:
+            return False
+        if len(self.ids) == 1:  # a call with several ids shows that they mean nothing
+            is_labelled_alike = not later.ids or self.ids.keys() <= later.ids.keys()
+        else:
+            is_streamed = self.index is not None or len(self.texts) > 1
+            is_labelled_alike = self.index == later.index and is_streamed
+        if not is_labelled_alike:
+            return False
+        return not later.texts or _arguments(self.texts) in ({}, _arguments(later.texts))
+
+    def _has_part_of_name(self, piece: CallDelta, tools: Collection[str]) -> bool:
+        if any(tool.startswith(self.name + piece.name) for tool in tools):
+            return True
+        if self.name in tools:
+            return piece.name.startswith(self.name) and not self.texts and piece.id in self.ids
+        return not self.texts and (piece.name.startswith(self.name) or piece.name not in tools)
+
+
+def joined_calls(pieces: Sequence[CallDelta], tools: Collection[str]) -> list[ToolCall] | None:
+    """Return the calls of a finished reply, or None if one of them is not whole.
+
+    The names of the `tools` tell the rest of a name from the name of the next call.
+    """
+    readable = None
+    for labels in _labellings(pieces):
+        calls = _calls(_drafts(pieces, labels, tools))
+        if calls is not None and all(not tools or call.name in tools for call in calls):
+            return calls
+        readable = readable or calls
+    return readable
+
+
+def _labellings(pieces: Sequence[CallDelta]) -> Iterator[Sequence[object]]:
+    """Yield a label for each piece, in each of the ways to group them, the likeliest first."""
+    indexes = [piece.index for piece in pieces]
+    ids = [piece.id or None for piece in pieces]
+    runs = [given for given, _ in groupby(filter(None, ids))]
+    ids_alternate = len(runs) > len(set(runs))
+    yield from (ids, indexes) if ids_alternate and len(set(indexes)) == 1 else (indexes, ids)
+    yield [None] * len(pieces)
+
+
+def _drafts(
+    pieces: Sequence[CallDelta], labels: Sequence[object], tools: Collection[str]
+) -> list[_Draft]:
+    """Group pieces by label. One that has none goes with the piece before it."""
+    drafts: list[_Draft] = []
+    latest: dict[object, _Draft] = {}
+    label = None
+    for piece, given in zip(pieces, labels, strict=True):
+        label = label if given is None else given
+        if label not in latest or latest[label].ends_before(piece, tools):
+            latest[label] = _Draft(piece.index)
+            drafts.append(latest[label])
+        latest[label].add(piece)
+    return [draft for draft in drafts if draft.name or draft.texts]
+
+
+def _calls(drafts: Sequence[_Draft]) -> list[ToolCall] | None:
+    kept: list[_Draft] = []
+    for draft in drafts:
+        if not draft.name or _arguments(draft.texts) is None:
+            return None
+        if first := next((each for each in reversed(kept) if each.is_sent_again_as(draft)), None):
+            first.texts = draft.texts or first.texts
+            first.extra = draft.extra or first.extra
+        else:
+            kept.append(draft)
+    calls: list[ToolCall] = []
+    for draft in kept:
+        call_id = usable_id(next(iter(draft.ids), None), [call.id for call in calls])
+        opaque = {"extra_content": draft.extra} if draft.extra else None
+        calls.append(ToolCall(call_id, draft.name, _arguments(draft.texts) or {}, opaque))
+    return calls
+
+
+def _arguments(texts: Sequence[str]) -> Arguments | None:
+    """Read arguments whose pieces each add to the text so far, or else may each repeat it."""
+    if (arguments := _last_version("".join(texts))) is not None:
+        return arguments
+    so_far = ""
+    for text in texts:
+        so_far = text if so_far == "{}" or text.startswith(so_far) else so_far + text
+    return _last_version(so_far)
+
+
+def _last_version(text: str) -> Arguments | None:
+    """Read JSON objects in a row, each of which holds all of the one before or is empty."""
+    versions: list[Arguments] = []
+    while text := text.lstrip():
+        try:
+            _, end = _DECODER.raw_decode(text)
+        except (ValueError, RecursionError):
+            return None
+        if (version := parsed_arguments(text[:end])) is None:
+            return None
+        if version:
+            versions.append(version)
+        text = text[end:]
+    if not all(earlier.items() <= later.items() for earlier, later in pairwise(versions)):
+        return None
+    return versions[-1] if versions else {}
