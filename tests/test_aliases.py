@@ -23,6 +23,10 @@ def bash(**more):
     return "bash", {"command": "true", **more}
 
 
+def edit(**more):
+    return "edit", EDIT[1] | more
+
+
 # fmt: off
 CASES = [
     ("Read", {"file_path": "a.txt", "offset": 2, "limit": 2}, LINES),
@@ -35,9 +39,10 @@ CASES = [
     ("str_replace_editor", FILE | {"command": "str_replace", "old_str": "beta", "new_str": "b"},
      EDIT),
     ("write_to_file", WRITE[1], WRITE),
-    ("Edit", {"file_path": "a.txt", "replace_all": False} | PAIR, EDIT),
-    ("MultiEdit", FILE | {"edits": json.dumps([PAIR | {"replace_all": False}])}, EDIT),
-    ("replace", FILE | PAIR | {"instruction": "Shorten", "expected_replacements": 1}, EDIT),
+    ("Edit", {"file_path": "a.txt", "replaceAll": False} | PAIR, edit(replace_all=False)),
+    ("MultiEdit", FILE | {"edits": json.dumps([PAIR])}, EDIT),
+    ("replace", FILE | PAIR | {"instruction": "Shorten", "expected_replacements": 1},
+     edit(expected_replacements=1)),
     ("edit", FILE | {"oldText": "beta", "newText": "b"}, EDIT),
     ("replace_in_file", FILE | {"diff": BLOCK},
      ("edit", FILE | {"edits": [{"oldText": "beta\n", "newText": "b\n"}]})),
@@ -56,6 +61,17 @@ CASES = [
     ("search_files", {"regex": "a", "file_pattern": "*.txt"}, GREP),
     ("Glob", {"pattern": "*"}, ("find", {"pattern": "*"})),
     ("list_directory", {"dir_path": "."}, ("ls", {"path": "."})),
+    ("container.exec", {"cmd": ["bash", "-lc", "true"], "timeout": 10000}, bash(timeout_ms=10000)),
+    ("container.exec<|channel|>analysis", {"command": '["true"]'}, bash()),
+    ("bash", {"command": '[ "a" ]'}, bash(command='[ "a" ]')),
+    ("repo_browser.open_file", FILE | {"line_start": 2, "line_end": 3, "line_numbers": True},
+     LINES),
+    ("repo_browser.print_tree", {"path": "", "depth": 3}, ("ls", {"path": ".", "depth": 3})),
+    ("repo_browser.list_files", {"path": "/", "recursive": "true"},
+     ("ls", {"path": ".", "depth": 99})),
+    ("repo_browser.search", {"path": "", "query": "f(a[0]", "max_results": 20},
+     ("grep", {"path": ".", "pattern": "f(a[0]", "limit": 20, "literal": True})),
+    ("repo_browser.find", {"query": "alpha|beta"}, ("grep", {"pattern": "alpha|beta"})),
 ]
 # fmt: on
 
@@ -79,13 +95,15 @@ async def test_another_agents_call_is_recorded_and_run_in_our_names(rig, name, a
 @pytest.mark.parametrize(
     ("name", "arguments", "told"),
     [
-        ("Edit", FILE | PAIR | {"replace_all": True}, "Give an edit for each"),
-        ("MultiEdit", FILE | {"edits": [PAIR | {"replace_all": "true"}]}, "Give an edit for each"),
-        ("replace", FILE | PAIR | {"expected_replacements": 2}, "Give an edit for each"),
+        ("browser.search", {"query": "beta", "topn": 3}, "cannot search the web"),
+        ("browser.open", {"id": 3, "cursor": 0}, "Give web_fetch the whole URL"),
+        ("browser.find", {"pattern": "beta"}, "use grep"),
+        ("python", {}, "Run python3 through bash"),
+        ("repo_browser.blame", FILE, "no tool `repo_browser.blame`"),
+        ("replace", FILE | PAIR | {"expected_replacements": 2}, "occurs 1 time and not 2"),
         ("Edit", FILE | {"old_string": "beta"}, "newText"),
         ("Edit", FILE | PAIR | {"file_path": "other.txt"}, "`file_path` is unknown"),
         ("replace_in_file", FILE | {"diff": BLOCK + BLOCK[:25]}, "`diff` is unknown"),
-        ("list_files", {"recursive": True}, "`recursive` is unknown"),
         ("read", FILE | {"start_line": 3, "end_line": 2}, "`end_line` is unknown"),
         ("str_replace_editor", FILE | {"command": "insert"}, "no tool `str_replace_editor`"),
     ],
@@ -97,7 +115,34 @@ async def test_what_has_no_counterpart_is_refused_and_explained(rig, name, argum
     assert rig.text("a.txt") == "alpha\nbeta\ngamma\n"
 
 
-@pytest.mark.parametrize("name", ["read_file", "read"])
+@pytest.mark.parametrize(
+    ("code", "output"),
+    [
+        ("x = 'PYTHON $HOME'\nprint(x)", "PYTHON $HOME"),
+        ("import math\nmath.hypot(3,\n  4)  # the last value is shown", "5.0"),
+        ("[].append(1)", "(no output)"),
+        ("%%bash\ntail -1 a.txt", "gamma"),
+        ("!tail -1 a.txt", "gamma"),
+    ],
+)
+async def test_gpt_oss_python_runs_as_a_command(rig, code, output):
+    (name, _), result = await use(rig, "python", {"code": code})
+    assert (name, result.text) == ("bash", output)
+
+
+async def test_gpt_oss_is_shown_a_tree_to_the_depth_that_it_asks_for(rig):
+    rig.put({"src/deep/x.c": "", "src/y.c": "", "node_modules/z.js": ""})
+    _, result = await use(rig, "repo_browser.print_tree", {"path": "", "depth": 2})
+    assert result.text.split() == ["a.txt", "src/", "src/deep/", "src/y.c"]
+
+
+def test_gpt_oss_opens_an_address_with_web_fetch():
+    opening = ToolCall("id", "browser.open", {"id": "https://example.org/a", "cursor": -1})
+    (call,) = in_own_names(AssistantMessage((opening,)), {"web_fetch": ["url"]}).calls
+    assert (call.name, call.arguments) == ("web_fetch", {"url": "https://example.org/a"})
+
+
+@pytest.mark.parametrize("name", ["read_file", "read", "python", "apply_patch"])
 async def test_an_alias_never_shadows_a_real_name(rig, name):
     def own(file_path: str, description: str, path: str = "") -> str:
         """Describe."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from quire.core.errors import ToolError
 from quire.testing import ScriptedModel, call, say
-from quire.workspace.editing import apply_edits, diff
+from quire.workspace.editing import Edit, apply_edits, diff
 from quire.workspace.textfile import TextFile
 
 
@@ -169,7 +169,7 @@ def test_a_change_within_any_quoted_lines_alters_only_that_word(layout, data):
     first, last = data.draw(st.integers(0, at)), data.draw(st.integers(at, len(lines) - 1))
     old = b"".join(lines[first : last + 1]).decode(errors="replace").replace("\r\n", "\n")
     file = TextFile(b"".join(lines))
-    edited = apply_edits(file, [(old, old.replace(f"v{at} = 1", f"v{at} = 2"))])
+    edited = apply_edits(file, [Edit(old, old.replace(f"v{at} = 1", f"v{at} = 2"))])
     assert file.encode(edited.text) == file.data.replace(b"v%d = 1" % at, b"v%d = 2" % at)
 
 
@@ -231,4 +231,50 @@ async def test_a_model_that_guesses_at_a_file_is_told_to_read_it_and_in_time_is_
 @pytest.mark.parametrize("content", [b"", b"a\n", b"a long line of text\n"])
 def test_an_empty_old_text_is_refused(content):
     with pytest.raises(ToolError, match="oldText is empty"):
-        apply_edits(TextFile(content), [("", "x")])
+        apply_edits(TextFile(content), [Edit("", "x")])
+
+
+DT = {"oldText": "dt", "newText": "step"}
+X = {"oldText": "x =", "newText": "y ="}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"edits": [DT, X], "replace_all": True},
+        {"edits": [DT, X], "options": {"replaceAll": "true"}},
+        {"edits": [DT, X], "allow_multiple": True},
+        {"edits": [DT | {"replace_all": True}, X]},
+        {"edits": [DT | {"allow_multiple": True}, X]},
+        {"edits": [DT | {"expected_replacements": 3}, X]},
+        {"edits": [DT, X | {"replaceAll": False}], "expected_replacements": 3},
+    ],
+)
+async def test_every_occurrence_is_replaced_on_request(rig, arguments):
+    rig.put({"f": "dt = 1\r\nx = dt * dt\r\n"})
+    assert "in 4 places" in await rig.use("edit", path="f", **arguments)
+    assert rig.text("f") == "step = 1\r\ny = step * step\r\n"
+
+
+async def test_one_edit_that_replaces_all_does_not_loosen_the_others(rig):
+    rig.put({"f": "dt dt\nx = x =\n"})
+    told = await rig.use("edit", path="f", edits=[DT | {"replace_all": True}, X])
+    assert "Edit 2 of 2: oldText occurs more than once" in told
+    assert rig.text("f") == "dt dt\nx = x =\n"
+
+
+@given(st.text("ab\n", max_size=30), st.text("ab", min_size=1, max_size=3))
+def test_replacing_all_agrees_with_python(text, old):
+    if old in text:
+        edited = apply_edits(TextFile(text.encode()), [Edit(old, "aZ", None)])
+        assert edited.text == text.replace(old, "aZ")
+
+
+@pytest.mark.parametrize(("lines_read", "is_shown"), [(0, True), (10, True), (100, False)])
+async def test_an_edit_of_an_unseen_passage_shows_it(rig, lines_read, is_shown):
+    rig.put({"f": "".join(f"line {n}.\n" for n in range(1, 101))})
+    look = call("read", path="f", limit=lines_read) if lines_read else call("ls")
+    _, ended = await rig.play(look, edit("line 50.", "changed"))
+    told = ended.message.text
+    assert [each in told for each in ("line 35.", "+changed", "line 65.")] == [is_shown] * 3
+    assert "line 66." not in told

@@ -89,13 +89,13 @@ async def test_rare_parameters_are_documented_on_demand_and_usable(rig):
     rig.put({"f": "TOL\n"})
     model = ScriptedModel(
         call("grep", pattern="tol", options={"help": True}),
-        call("grep", pattern="tol", options={"ignore_case": True}),
+        call("grep", pattern="tol", options={"ignore_case": True, "literal": True}),
         say("Ok."),
     )
     await rig.run(model)
     manual, found = (event.message.text for event in rig.seen(events.ToolEnded))
-    assert "ignore_case" not in str(model.requests[0].prompt)
-    assert "ignore_case" in manual
+    assert "include_ignored" not in str(model.requests[0].prompt)
+    assert "include_ignored" in manual
     assert found == "f:1: TOL"
 
 

@@ -11,6 +11,7 @@ from quire.app.recounting import own_words
 from quire.core import events
 from quire.core.diffs import diff_rows
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, UserMessage
+from quire.core.patches import file_calls
 from quire.core.text import KB, clip_line, well_formed
 from quire.ledger.entries import BoardSet
 
@@ -18,7 +19,7 @@ MAX_SHOWN = 16 * KB
 
 _KINDS: dict[str, schema.ToolKind] = {
     **dict.fromkeys(("read", "ls", "git", "context"), "read"),
-    **dict.fromkeys(("write", "edit", "artifact"), "edit"),
+    **dict.fromkeys(("write", "edit", "apply_patch", "artifact"), "edit"),
     **dict.fromkeys(("grep", "find", "code_nav"), "search"),
     **dict.fromkeys(("bash", "verify", "jobs"), "execute"),
     "web_fetch": "fetch",
@@ -85,14 +86,20 @@ class Updates:
         """Give each hunk as its text before and after."""
         hunks = groupby(diff_rows(well_formed(diff)), lambda row: row.kind in ("gap", "file"))
         found = []
-        for rows in (list(rows) for is_gap, rows in hunks if not is_gap):
+        paths = self._paths(call)
+        for is_gap, group in hunks:
+            rows = list(group)
+            if is_gap:
+                named = [str(self._root / row.text) for row in rows if row.kind == "file"]
+                paths = named[-1:] if paths and named else paths
+                continue
             old, new = (
                 "".join(f"{row.text}\n" for row in rows if row.kind != other)
                 for other in ("added", "removed")
             )
             found += [
                 schema.FileEditToolCallContent(path=path, old_text=old or None, new_text=new)
-                for path in self._paths(call)
+                for path in paths
             ]
         return found
 
@@ -110,8 +117,8 @@ class Updates:
         return f"{self._reply}-{call.id}"
 
     def _paths(self, call: ToolCall) -> list[str]:
-        path = call.arguments.get("path")
-        return [well_formed(str(self._root / path))] if isinstance(path, str) else []
+        paths = (each.arguments.get("path") for each in file_calls(call))
+        return [well_formed(str(self._root / path)) for path in paths if isinstance(path, str)]
 
 
 def said(markdown: str) -> schema.AgentMessageChunk:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -22,12 +22,18 @@ _LEAST = 256
 _CLOSING_LINES = 1_024
 
 
-def call_limit(guardrails: Guardrails, window: int, calls: int) -> int:
-    """Return the bytes that each call of one step may show, whatever its tool's own cap."""
+class Budget(Record, frozen=True):
+    """The bytes that the results of one `step` may show together, and that one `call` may."""
+
+    step: int
+    call: int
+
+
+def output_budget(guardrails: Guardrails, window: int) -> Budget:
     window_bytes = window * BYTES_PER_TOKEN
     step = min(guardrails.observation_turn_budget_bytes, window_bytes * _STEP_SHARE)
-    share = min(guardrails.read_max_bytes, window_bytes * _CALL_SHARE, step / calls)
-    return max(_LEAST, int(share))
+    call = min(guardrails.read_max_bytes, window_bytes * _CALL_SHARE, step)
+    return Budget(max(_LEAST, int(step)), max(_LEAST, int(call)))
 
 
 class _Shown(Record, frozen=True):
@@ -38,16 +44,20 @@ class _Shown(Record, frozen=True):
 
 def enveloped(result: Result, tool: Tool, limit: int, blobs: Path) -> Result:
     """Cut a result to `limit` bytes, save the whole of it, and end it with a line that says so."""
+    limit = max(limit, _LEAST)
     whole = well_formed(result.text)
     lines = line_count(whole)
     extent = result.extent or Extent("lines", lines, lines)
     shown = _Shown(whole, lines, cut=False)
     if not result.enveloped or byte_length(whole) > limit + _CLOSING_LINES:
-        shown = _bounded(whole, lines, limit, both_ends=tool.keep == "ends")
+        shown = _bounded(whole, lines, limit, "end" if extent.from_end else tool.keep)
     offload = None
     if shown.cut:
         extent = replace(extent, shown=extent.shown * shown.lines // lines)
-        offload = _offload(whole, blobs)
+        if extent.offset:
+            extent = replace(extent, next=f"offset={extent.offset + extent.shown}")
+        elif not extent.from_end:
+            offload = _offload(whole, blobs)
     size, total = byte_length(shown.text), extent.total_bytes or byte_length(whole)
     truncated = shown.cut or extent.open_ended or extent.shown < extent.total
     observation: dict[str, Any] = {
@@ -76,13 +86,16 @@ def enveloped(result: Result, tool: Tool, limit: int, blobs: Path) -> Result:
     return replace(result, text=text, details={**result.details, "observation": observation})
 
 
-def _bounded(text: str, count: int, limit: int, *, both_ends: bool) -> _Shown:
+def _bounded(text: str, count: int, limit: int, keep: Literal["start", "end", "ends"]) -> _Shown:
     if byte_length(text) <= limit and count <= MAX_LINES:
-        short = not both_ends or max(map(len, text.split("\n"))) <= MAX_LINE_LENGTH
+        short = keep != "ends" or max(map(len, text.split("\n"))) <= MAX_LINE_LENGTH
         if short:
             return _Shown(text, count, cut=False)
-    start = text.split("\n", MAX_LINES)[:MAX_LINES]
-    if not both_ends:
+    if keep == "end":
+        kept = _fitting(text.removesuffix("\n").split("\n")[::-1][:MAX_LINES], limit)[::-1]
+        return _Shown("\n".join(kept), len(kept), cut=True)
+    start = text.removesuffix("\n").split("\n", MAX_LINES)[:MAX_LINES]
+    if keep == "start":
         kept = _fitting(start, limit)
         return _Shown("\n".join(kept), len(kept), cut=True)
     # The first error and the final verdict are both worth seeing, the verdict more so.

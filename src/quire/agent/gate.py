@@ -4,6 +4,7 @@ import asyncio
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,24 @@ from msgspec.structs import replace
 
 from quire.agent.aide import Aide
 from quire.agent.archive import Archive
-from quire.agent.envelope import enveloped
+from quire.agent.envelope import Budget, enveloped
 from quire.agent.finish import Finish
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
+from quire.agent.step_results import Finished, StepResults
 from quire.agent.warden import Warden
 from quire.agent.workbench import HIDDEN_KEY, Start, Workbench
+from quire.core.aliases import no_such_tool
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, explain
 from quire.core.events import CallOutcome, Notice, ToolOutput, ToolStarted
 from quire.core.messages import Text, ToolCall, ToolMessage
+from quire.core.patches import file_calls
 from quire.core.process import Runner
 from quire.core.records import Record, to_json
 from quire.core.schema import MisfitError
-from quire.core.text import did_you_mean
+from quire.core.text import byte_length
 from quire.core.tool import Result, Tool, ToolContext
 from quire.ledger.entries import ToolReturned
 from quire.workspace.files import entry_at, resolve
@@ -41,6 +45,14 @@ class _Valid(Record, frozen=True):
     effects: Sequence[Effect]
 
 
+class _Output(Record, frozen=True):
+    """What a tool returned, the `limit` that it was cut to, and the `length` that this left."""
+
+    whole: Result
+    limit: int
+    length: int
+
+
 class _Done(Record, frozen=True):
     result: Result
     effects: tuple[Effect, ...] = ()
@@ -49,6 +61,7 @@ class _Done(Record, frozen=True):
     """Without the wait for an approval."""
     approved: bool = False
     start: Start | None = None
+    output: _Output | None = None
 
 
 class Gate(Record, frozen=True):
@@ -67,29 +80,40 @@ class Gate(Record, frozen=True):
     def root(self) -> Path:
         return self.workbench.root
 
-    async def run(self, calls: Sequence[ToolCall], guard: LoopGuard, limit: int) -> list[Result]:
+    @property
+    def callable_tools(self) -> dict[str, Tool]:
+        """The tools and their companions, by name."""
+        companions = {each.name: each for tool in self.tools.values() for each in tool.companions}
+        return {**companions, **self.tools}
+
+    async def run(
+        self, calls: Sequence[ToolCall], guard: LoopGuard, budget: Budget
+    ) -> list[Result]:
         """Settle every call. Neighbouring reads run together; all else runs alone, in order."""
         guard.begin_step()
-        results: list[Result] = []
-        running: set[asyncio.Task[Result]] = set()
+        results = StepResults(budget, len(calls))
+        running: set[asyncio.Task[None]] = set()
         try:
             for call in calls:
                 checked = self._validate(call)
                 alone = isinstance(checked, _Valid) and not _only_reads(checked.effects)
-                results += await _until_at_most(0 if alone else MAX_PARALLEL - 1, running)
-                running.add(asyncio.create_task(self._settle(call, checked, guard, limit)))
-                results += await _until_at_most(0 if alone else MAX_PARALLEL, running)
-            results += await _until_at_most(0, running)
+                await _until_at_most(0 if alone else MAX_PARALLEL - 1, running)
+                running.add(asyncio.create_task(self._settle(call, checked, guard, results)))
+                await _until_at_most(0 if alone else MAX_PARALLEL, running)
+            await _until_at_most(0, running)
         finally:
             for task in running:
                 task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
-        return results
+            try:
+                await asyncio.gather(*running, return_exceptions=True)
+            finally:
+                results.close()
+        return results.recorded
 
     def _validate(self, call: ToolCall) -> _Valid | Result:
-        if (tool := self.tools.get(call.name)) is None:
-            advice = did_you_mean(call.name, (each.name for each in self.journal.view.prompt.tools))
-            return Result(f"There is no tool `{call.name}`. {advice}", is_error=True)
+        if (tool := self.callable_tools.get(call.name)) is None:
+            offered = [each.name for each in self.journal.view.prompt.tools]
+            return Result(no_such_tool(call.name, offered), is_error=True)
         if tool.wants_manual(call.arguments):
             return Result(tool.manual)
         try:
@@ -101,15 +125,15 @@ class Gate(Record, frozen=True):
             return self._failure(call, error)
 
     async def _settle(
-        self, call: ToolCall, checked: _Valid | Result, guard: LoopGuard, limit: int
-    ) -> Result:
+        self, call: ToolCall, checked: _Valid | Result, guard: LoopGuard, results: StepResults
+    ) -> None:
         self.journal.emit(ToolStarted(call))
         if reason := guard.admit(call.name):
             done = _refused(reason)
         elif isinstance(checked, Result):
             done = _Done(checked)
         else:
-            done = await self._attended(call, checked, limit)
+            done = await self._attended(call, checked, results.call_limit)
         seconds, result = done.seconds, done.result
         silent = result.extent is not None and result.extent.total_bytes == 0
         patient = seconds >= WAIT_SECONDS or (silent and not _only_reads(done.effects))
@@ -117,6 +141,22 @@ class Gate(Record, frozen=True):
         advice = (
             None if reason else guard.observe(call, result.text, patient=patient, failed=failed)
         )
+        need = min(byte_length(result.text), results.call_limit)
+        shortened = partial(self._shortened, call, done)
+        results.add(Finished(result, need, shortened, partial(self._record, call, done, advice)))
+        if result.evidence:
+            await self.finish.note(result.evidence, done.start)
+
+    def _shortened(self, call: ToolCall, done: _Done, limit: int) -> Result:
+        """Cut a call's output anew, and keep what was added after it."""
+        if done.output is None:
+            return done.result
+        tool, output = self.callable_tools[call.name], done.output
+        cut = enveloped(output.whole, tool, min(limit, output.limit), self.blobs)
+        text = cut.text + done.result.text[output.length :]
+        return replace(done.result, text=text, details={**done.result.details, **cut.details})
+
+    def _record(self, call: ToolCall, done: _Done, advice: str | None, result: Result) -> None:
         text = f"{result.text}\n[quire] {advice}" if advice else result.text
         outcome: CallOutcome = "blocked" if done.blocked else "error" if result.is_error else "ok"
         entry = ToolReturned(
@@ -125,22 +165,22 @@ class Gate(Record, frozen=True):
             effects=done.effects,
             hashes=dict(result.hashes),
             details=dict(result.details),
-            duration_ms=round(seconds * 1000),
+            duration_ms=round(done.seconds * 1000),
             approved=done.approved,
         )
         self.journal.settle(call, entry)
-        if result.evidence:
-            await self.finish.note(result.evidence, done.start)
-        return result
 
     async def _attended(self, call: ToolCall, valid: _Valid, limit: int) -> _Done:
-        for aide in self.aides:
-            if reason := await aide.veto(call):
+        reviews = [(aide, part) for part in file_calls(call) for aide in self.aides]
+        for aide, part in reviews:
+            if reason := await aide.veto(part):
                 self.journal.emit(Notice("warning", f"Denied {call.summary}: {reason}", "denial"))
                 return _refused(f"Denied: {reason.removesuffix('.')}. The call did not run.")
         done = await self._attempt(call, valid, limit)
-        for aide in () if done.blocked else self.aides:
-            if words := await aide.remark(call, done.result):
+        said = set[str]()
+        for aide, part in () if done.blocked else reviews:
+            if (words := await aide.remark(part, done.result)) and words not in said:
+                said.add(words)
                 done = replace(
                     done, result=replace(done.result, text=f"{done.result.text}\n{words}")
                 )
@@ -173,14 +213,17 @@ class Gate(Record, frozen=True):
         try:
             async with self.workbench.place(effects, unsandboxed=ruling.unsandboxed) as place:
                 context, start = self._context(call, effects, place.runner, limit), place.start
-                result = self._struck(await valid.tool(valid.args, context))
-            result = self.workbench.annotated(
-                enveloped(result, valid.tool, limit, self.blobs), place
-            )
+                whole = self._struck(await valid.tool(valid.args, context))
+            cut = enveloped(whole, valid.tool, limit, self.blobs)
+            result = self.workbench.annotated(cut, place)
         except Exception as error:
-            result = enveloped(self._failure(call, error), valid.tool, limit, self.blobs)
+            whole = self._failure(call, error)
+            result = cut = enveloped(whole, valid.tool, limit, self.blobs)
         seconds = time.monotonic() - started
-        return _Done(result, effects, seconds=seconds, approved=ruling.approved, start=start)
+        output = _Output(whole, limit, len(cut.text))
+        return _Done(
+            result, effects, seconds=seconds, approved=ruling.approved, start=start, output=output
+        )
 
     def _copied_placeholder(self, call: ToolCall, effects: Sequence[Effect]) -> str | None:
         """Say so if a call would save what Quire showed the model in place of the real text."""
@@ -249,11 +292,9 @@ def _only_reads(effects: Sequence[Effect]) -> bool:
     return all(isinstance(e, Reads) or (isinstance(e, Fetches) and not e.sends) for e in effects)
 
 
-async def _until_at_most(count: int, running: set[asyncio.Task[Result]]) -> list[Result]:
-    results = []
+async def _until_at_most(count: int, running: set[asyncio.Task[None]]) -> None:
     while len(running) > count:
         finished, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         for task in finished:
             running.remove(task)
-            results.append(task.result())
-    return results
+            task.result()

@@ -20,7 +20,7 @@ SCOUT_AT = 9
 
 _PAGING = frozenset({"limit", "offset", "max_bytes", "context"})
 _REFUSED_STEPS = 2
-_IN_RESERVE = frozenset({"read", "write", "edit", "artifact"})
+_IN_RESERVE = frozenset({"read", "write", "edit", "apply_patch", "artifact"})
 
 
 class LoopGuard:
@@ -86,7 +86,7 @@ class LoopGuard:
             self._repeats.clear()
             self._warned.clear()
         self._repeats[key] += 0.1 if patient else 1
-        is_miss = failed and call.name == "edit"
+        is_miss = failed and call.name in ("edit", "apply_patch")
         self._misses = Counter({call.subject: (self._misses[call.subject] + 1 if is_miss else 0)})
         if self._misses.total() == MAX_MISSES:
             self.locked = f"the model kept repeating edits of {call.subject} that failed"

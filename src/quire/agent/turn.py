@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from quire.agent.demands import Demands
-from quire.agent.envelope import call_limit
+from quire.agent.envelope import output_budget
 from quire.agent.finish import Review
 from quire.agent.gate import Gate
 from quire.agent.guards import LoopGuard
@@ -153,8 +153,7 @@ class Turn:
 
     async def _settle(self, calls: Sequence[ToolCall], guard: LoopGuard) -> list[Result]:
         room = int(self._window.size / max(1.0, self._journal.view.meter.scale))
-        limit = call_limit(self._settings.guardrails, room, len(calls))
-        return await self._gate.run(calls, guard, limit)
+        return await self._gate.run(calls, guard, output_budget(self._settings.guardrails, room))
 
     async def _call_unasked(self, call: ToolCall) -> str:
         (result,) = await self._settle([call], LoopGuard(1))
@@ -207,7 +206,7 @@ class Turn:
 
     @property
     def _parameters(self) -> dict[str, list[str]]:
-        tools = self._gate.tools.values()
+        tools = self._gate.callable_tools.values()
         return {tool.name: tool.parameter_names for tool in tools}
 
     def _spend(self, reply: AssistantMessage) -> None:

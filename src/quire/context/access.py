@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quire.core.messages import ToolCall
+from quire.core.patches import file_calls
 from quire.core.records import Record
 
 END = sys.maxsize
@@ -53,6 +54,9 @@ def relative(root: str, path: str) -> str:
 
 def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> Access:
     """Return what one of the file tools touched. Any other tool touches nothing."""
+    if call.name == "apply_patch":
+        paths = (each.arguments.get("path") for each in file_calls(call))
+        return Access(writes=tuple(dict.fromkeys(located(root, path) for path in paths if path)))
     path = call.arguments.get("path", "." if call.name in LISTING_TOOLS else None)
     if not isinstance(path, str):
         return Access()

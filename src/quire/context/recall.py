@@ -10,6 +10,7 @@ from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, Block, Image, Text, ToolCall, UserMessage
+from quire.core.patches import file_calls
 from quire.core.records import to_json
 from quire.core.text import one_line
 from quire.ledger.entries import Entry, Said, Summarised, ToolReturned
@@ -57,15 +58,21 @@ def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
     for unit in view.units:
         if unit.call is None or unit.outcome != "ok":
             continue
-        if (seen := unit.hashes.get(path, version)) != version and unit.call.name != "edit":
+        is_edit = unit.call.name in ("edit", "apply_patch")
+        if (seen := unit.hashes.get(path, version)) != version and not is_edit:
             ranges = []  # they were of another version
         version = seen
-        if unit.call.name == "write" and path in unit.hashes:
+        if path in unit.hashes and _writes_whole(unit.call, view.root, path):
             ranges.append(WHOLE)
         elif not unit.evicted and (path in unit.hashes or path in unit.access.paths):
             views = unit.access.views  # a read through a link names another path
             ranges += (v.lines for v in views if v.lines and (v.path == path or unit.hashes))
     return sorted(ranges)
+
+
+def _writes_whole(call: ToolCall, root: str, path: str) -> bool:
+    added = (each.arguments["path"] for each in file_calls(call) if each.name == "write")
+    return call.name == "write" or any(located(root, each) == path for each in added)
 
 
 def _matches(

@@ -28,17 +28,29 @@ REMARKS = "description explanation justification instruction securityrisk taskpr
 """What any of these tools may be sent for a person to read."""
 
 TOOLS = {
-    "read": Aliases("readfile viewfile", {"path": _FILE, "offset": "startline linestart"}),
+    "read": Aliases(
+        "readfile viewfile openfile",
+        {"path": _FILE, "offset": "startline linestart"},
+        remarks="linenumbers",
+    ),
     "write": Aliases(
         "writefile writetofile createfile", {"path": _FILE, "content": "contents filetext text"}
     ),
     "edit": Aliases(
         "multiedit editfile replace strreplace replaceinfile",
-        {"path": _FILE},
-        usual={"replaceall": False, "allowmultiple": False, "expectedreplacements": 1},
+        {"path": _FILE, "replace_all": "allowmultiple"},
+    ),
+    "apply_patch": Aliases(
+        "",
+        {
+            "patch": "input patchtext patchcontent diff content text command cmd",
+            "cwd": f"workdir workingdirectory {_FOLDER}",
+        },
+        remarks=f"path {_FILE}",
     ),
     "bash": Aliases(
-        "shell shellcommand execcommand runshellcommand executecommand executebash runcommand",
+        "shell shellcommand execcommand runshellcommand executecommand executebash runcommand "
+        "container.exec localshell exec",
         {
             "command": "cmd",
             "cwd": f"workdir workingdirectory {_FOLDER}",
@@ -49,9 +61,9 @@ TOOLS = {
         usual={"isinput": False, "tty": False, "login": False, "sandboxpermissions": "use_default"},
     ),
     "grep": Aliases(
-        "searchfilecontent grepsearch searchfiles",
+        "searchfilecontent grepsearch searchfiles searchcode",
         {
-            "pattern": "regex",
+            "pattern": "regex query",
             "path": f"{_FOLDER} {_FILE}",
             "glob": "include includepattern filepattern",
             "mode": "outputmode",
@@ -65,12 +77,15 @@ TOOLS = {
     ),
     "find": Aliases("glob findfiles", {"pattern": "glob globpattern", "path": _FOLDER}),
     "ls": Aliases(
-        "list listdir listdirectory listfiles", {"path": _FOLDER}, usual={"recursive": False}
+        "list listdir listdirectory listfiles printtree",
+        {"path": _FOLDER, "depth": "maxdepth", "limit": "maxresults"},
+        usual={"recursive": False},
     ),
     "web_fetch": Aliases("fetch", {}, remarks="prompt"),
 }
 
 PASSAGES = {"oldText": "oldstring oldstr", "newText": "newstring newstr"}
+EDIT_FIELDS = PASSAGES | {"replaceAll": "allowmultiple", "expectedReplacements": ""}
 
 CHOICES = {("mode", "files_with_matches"): "files", ("format", "html"): "raw"}
 
@@ -87,12 +102,37 @@ MILLISECONDS_PER_TIMEOUT = {
 }
 """By the tool's name as it was written, because `bash` has either unit in other agents."""
 
-ADVICE = dict.fromkeys(
-    ("replaceall", "allowmultiple", "expectedreplacements"),
-    "An edit replaces one occurrence. Give an edit for each, with enough nearby text to match "
-    "once, or use sed through bash.",
-)
-"""What to do in place of a parameter that has no counterpart."""
+REPOSITORY = "repo_browser."
+"""How the names of gpt-oss's tools for files begin."""
+
+CODE = "code input script source"
+"""The names of the one argument of gpt-oss's `python`."""
+
+FREE_TEXT = {"apply_patch": "patch", "python": "code", "container.exec": "command"}
+"""The tools that gpt-oss may send plain text in place of JSON, and the parameter that it is."""
+
+ADVICE = {
+    "browser.search": {
+        "web_fetch": "Quire cannot search the web. Give web_fetch a URL that you know.",
+        "grep": "To search the project, use grep.",
+    },
+    "browser.open": {
+        "web_fetch": "Links have no numbers here. Give web_fetch the whole URL.",
+        "read": "To open a file, use read.",
+    },
+    "browser.find": {
+        "web_fetch": "No page stays open. web_fetch returns a page's text.",
+        "grep": "To search files, use grep.",
+    },
+    "python": {"bash": "Run python3 through bash."},
+}
+"""For a tool with no counterpart, what to say of each tool that can take its place."""
+
+
+def known_as(name: str) -> list[str]:
+    """Return the tools of Quire's that have this name, here or elsewhere."""
+    word = folded(name.removeprefix(REPOSITORY))
+    return [tool for tool, known in TOOLS.items() if word in (folded(tool), *known.names.split())]
 
 
 def folded(name: str) -> str:

@@ -4,7 +4,6 @@ What has no exact counterpart is left in the call, so that the gate refuses it a
 """
 
 import re
-import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,11 +12,14 @@ from msgspec.structs import replace
 from quire.core import alias_table as table
 from quire.core.alias_table import folded
 from quire.core.messages import AssistantMessage, ToolCall
+from quire.core.rerouting import rerouted, shell_line
 from quire.core.schema import converted
+from quire.core.text import did_you_mean
 
 Arguments = dict[str, Any]
 
 _MOST_SECONDS = 3600  # a `timeout` above this, in no known unit, is in milliseconds
+_ANY_DEPTH = 99
 
 
 def in_own_names(reply: AssistantMessage, tools: Mapping[str, Collection[str]]) -> AssistantMessage:
@@ -33,12 +35,19 @@ def tool_name(given: str, arguments: Arguments, tools: Collection[str]) -> str:
     name = _without_markup(given)
     if name in tools:
         return name
-    word = folded(name)
-    meant = [tool for tool in tools if folded(tool) == word]
-    meant += [tool for tool, known in table.TOOLS.items() if word in known.names.split()]
+    word = folded(name.removeprefix(table.REPOSITORY))
+    meant = [rerouted(name, arguments, tools)[0]]
+    meant += [tool for tool in tools if folded(tool) == word]
+    meant += table.known_as(name)
     if word in table.EDITORS:
         meant.append(table.EDITOR_COMMANDS.get(str(arguments.get("command")), name))
     return next((tool for tool in meant if tool in tools), name)
+
+
+def no_such_tool(name: str, offered: Collection[str]) -> str:
+    """Tell a model that it has no tool of this name, and what to use."""
+    advice = [words for tool, words in table.ADVICE.get(name, {}).items() if tool in offered]
+    return f"There is no tool `{name}`. {' '.join(advice) or did_you_mean(name, offered)}"
 
 
 def _without_markup(name: str) -> str:
@@ -48,12 +57,15 @@ def _without_markup(name: str) -> str:
 
 
 def _translated(call: ToolCall, tools: Mapping[str, Collection[str]]) -> ToolCall:
-    name = tool_name(call.name, call.arguments, tools)
+    called = call.name if call.name in tools else _without_markup(call.name)
+    # A user's own `apply_patch` gets its arguments as they came.
+    usable = [t for t in tools if t != "apply_patch" or set(tools[t]) == {"patch", "cwd"}]
+    name, given = rerouted(called, call.arguments, usable)
+    name = tool_name(name, given, tools)
     if name not in tools:
         return replace(call, name=name)
     real, known = tools[name], table.TOOLS.get(name)
-    called = _without_markup(call.name)
-    arguments = _renamed(call.arguments, real, known.parameters if known else {})
+    arguments = _renamed(given, real, known.parameters if known else {})
     offset = converted(call.arguments.get("offset"), "integer")
     if (called, name) == ("read_file", "read") and isinstance(offset, int):
         arguments["offset"] = offset + 1  # Gemini CLI counts lines from 0
@@ -99,14 +111,18 @@ class _Draft:
             self._mend_lines()
         if "edits" in self._real:
             self._mend_edits()
-        if "command" in self._real:
-            self._mend_command()
+        if "command" in self._real and "command" in self._arguments:
+            self._arguments["command"] = shell_line(self._arguments["command"])
+        if self._lacks("depth") and converted(self._get("recursive"), "boolean") is True:
+            self._arguments["depth"] = _ANY_DEPTH
+            self._drop("recursive")
         if self._lacks("timeout_ms"):
             self._mend_timeout()
 
     def _mend_lines(self) -> None:
         arguments = self._arguments
         first, last = converted(arguments.get("offset", 1), "integer"), self._get("endline")
+        last = self._get("lineend") if last is None else last
         if not isinstance(first, int):
             return
         if first == 0:
@@ -118,7 +134,7 @@ class _Draft:
         last = converted(last, "integer")
         if isinstance(last, int) and self._lacks("limit") and (last >= first or last == -1):
             arguments |= {"limit": last - first + 1} if last >= first else {}
-            self._drop("endline", "viewrange")
+            self._drop("endline", "lineend", "viewrange")
 
     def _mend_edits(self) -> None:
         arguments = self._arguments
@@ -136,16 +152,6 @@ class _Draft:
                 implied = {"newText": ""} if folded(self._called) in table.EDITORS else {}
                 arguments["edits"] = [implied | _replacement(pair)]
                 self._drop(*words)
-
-    def _mend_command(self) -> None:
-        command = self._arguments.get("command")
-        if self._called == "shell" and str(command).startswith('["'):
-            command = converted(command, "array")
-        match command:
-            case ["bash" | "/bin/bash" | "sh" | "/bin/sh", "-c" | "-lc", str(line)] | [str(line)]:
-                self._arguments["command"] = line
-            case [_, *_] if all(isinstance(word, str | int) for word in command):
-                self._arguments["command"] = shlex.join(map(str, command))
 
     def _mend_timeout(self) -> None:
         for word in ("timeoutseconds", "timeout"):
@@ -172,8 +178,8 @@ class _Draft:
 
 
 def _replacement(edit: Arguments) -> Arguments:
-    renamed = _renamed(edit, table.PASSAGES, table.PASSAGES)
-    _Draft("edit", renamed, table.PASSAGES).drop_extras(table.TOOLS["edit"])
+    renamed = _renamed(edit, table.EDIT_FIELDS, table.EDIT_FIELDS)
+    _Draft("edit", renamed, table.EDIT_FIELDS).drop_extras(table.TOOLS["edit"])
     return renamed
 
 

@@ -15,9 +15,10 @@ class Reads(Record, frozen=True, tag="reads"):
 
 
 class Writes(Record, frozen=True, tag="writes"):
-    """Creates or changes one file."""
+    """Creates or changes one file, or `deletes` it."""
 
     path: str
+    deletes: bool = False
 
 
 class Runs(Record, frozen=True, tag="runs"):

@@ -40,6 +40,11 @@ class ToolCall(Record, frozen=True, tag="toolCall"):
     @property
     def subject(self) -> str:
         """What it acts on."""
+        if self.name == "apply_patch" and "patch" in self.arguments:
+            from quire.core.patches import file_calls
+
+            paths = (each.arguments.get("path", "") for each in file_calls(self))
+            return " ".join(dict.fromkeys(paths))
         keys = ("command", "pattern", "op", "path", "check", "url", "action", "id", "name")
         return " ".join(str(self.arguments[key]) for key in keys if key in self.arguments)
 

@@ -3,19 +3,23 @@
 import json
 import warnings
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import PurePath
 from typing import Any, TypeVar
 
 import msgspec
 
-from quire.core.alias_table import ADVICE, folded
+from quire.core.alias_table import folded
 from quire.core.text import did_you_mean
 
 Schema = dict[str, Any]
 
 _T = TypeVar("_T")
-_KEPT = ("type", "description", "enum", "required")
+_KEPT = ("type", "description", "enum", "required", "rare")
 _SCALARS = ("integer", "number", "boolean")
+
+RARE = msgspec.Meta(extra_json_schema={"rare": True})
+"""Marks an optional value that is accepted, but that the prompt does not mention."""
 
 
 class MisfitError(ValueError):
@@ -42,8 +46,8 @@ def schema_of(kind: Any) -> Schema:
             named = {key: value for key, value in shared[name].items() if key != "description"}
             return shorten(named, (*within, name)) | _pick(schema, "description")
         short = _pick(schema, *_KEPT)
-        if options:
-            short["anyOf"] = [shorten(option, within) for option in options]
+        for key, members in (("anyOf", options), ("prefixItems", schema.get("prefixItems"))):
+            short |= {key: [shorten(each, within) for each in members]} if members else {}
         if all(isinstance(choice, str) for choice in schema.get("enum", [None])):
             short = {"type": "string"} | short
         if "properties" in schema:
@@ -78,8 +82,10 @@ def fit(value: Any, schema: Schema, *, convert: bool, path: str = "") -> Any:
     if isinstance(value, dict):
         return _fit_keys(value, schema, convert, path)
     if isinstance(value, list):
-        each = schema.get("items", {})
-        return [fit(v, each, convert=convert, path=f"{path}[{i}]") for i, v in enumerate(value)]
+        kinds = chain(schema.get("prefixItems", ()), repeat(schema.get("items", {})))
+        return [
+            fit(v, next(kinds), convert=convert, path=f"{path}[{i}]") for i, v in enumerate(value)
+        ]
     if isinstance(value, str) and schema.get("type") == "string" and "enum" in schema:
         if choice := _spelling(value, schema["enum"], loosely=convert):
             return choice
@@ -94,9 +100,7 @@ def _fit_keys(value: Schema, schema: Schema, convert: bool, path: str) -> Schema
         where = f"{path}.{given}".lstrip(".")
         key = given if known is None else _spelling(str(given), known, loosely=convert)
         if key is None:
-            advice = convert and ADVICE.get(folded(str(given)))
-            advice = advice or did_you_mean(str(given), known or ())
-            raise MisfitError(f"`{where}` is unknown. {advice}")
+            raise MisfitError(f"`{where}` is unknown. {did_you_mean(str(given), known or ())}")
         if key in fitted:
             raise MisfitError(f"`{where}` is given twice, in different letter case. Keep one.")
         if known is None:

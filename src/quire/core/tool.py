@@ -13,6 +13,7 @@ import msgspec
 from quire.core.effects import Effect, Unknown
 from quire.core.messages import Block, Image
 from quire.core.model import ToolSpec
+from quire.core.plain_schema import plain_schema, type_like
 from quire.core.process import Runner
 from quire.core.records import Record, to_json
 from quire.core.schema import MisfitError, Schema, fit, schema_of, validated
@@ -25,7 +26,8 @@ OPTIONS = "options"
 class Extent(Record, frozen=True):
     """How much of a list a result holds, and the arguments that would get more.
 
-    With `open_ended`, counting stopped early and `total` is only a lower bound.
+    With `open_ended`, counting stopped early and `total` is only a lower bound. A page of a
+    file has the `offset` of its first line, or is counted `from_end`.
     """
 
     unit: str
@@ -34,6 +36,8 @@ class Extent(Record, frozen=True):
     open_ended: bool = False
     next: str | None = None
     total_bytes: int | None = None
+    offset: int | None = None
+    from_end: bool = False
 
 
 class Evidence(Record, frozen=True):
@@ -106,6 +110,7 @@ class Tool:
     cap: Callable[[Any], int]
     keep: Literal["start", "ends"]
     preview: Callable[[Any, Path], str]
+    companions: Sequence["Tool"] = ()
 
     @property
     def name(self) -> str:
@@ -116,12 +121,14 @@ class Tool:
         """The docstring's first paragraph and the common parameters."""
         keyword_only = inspect.Parameter.KEYWORD_ONLY
         rare = {p.name for p in self._parameters if p.kind is keyword_only and p.default != p.empty}
-        shown = {k: s for k, s in self._schema["properties"].items() if k not in rare}
+        defaults = {p.name: type_like(p.default) for p in self._parameters}
+        every = self._schema["properties"]
+        shown = {name: each or defaults[name] for name, each in every.items() if name not in rare}
         if rare:
             # Servers that enforce the schema would otherwise make the rare ones unreachable.
             shown[OPTIONS] = {"type": "object"}
         summary = " ".join(self._doc.split("\n\n")[0].split())
-        return ToolSpec(self.name, summary, self._schema | {"properties": shown})
+        return ToolSpec(self.name, summary, plain_schema(self._schema | {"properties": shown}))
 
     @property
     def parameter_names(self) -> list[str]:
@@ -206,6 +213,7 @@ def tool(
     cap: int | Callable[[Any], int] = 16 * KB,
     keep: Literal["start", "ends"] = "start",
     preview: Callable[[Any, Path], str] = lambda _args, _root: "",
+    companions: Sequence[Tool] = (),
 ) -> Callable[[Callable[..., Any]], Tool]:
     """Turn a typed function, plain or async, into a tool.
 
@@ -214,7 +222,8 @@ def tool(
     of the output: its start, or both ends. Optional keyword-only parameters count as rare:
     they stay out of the prompt and are described on request. A parameter annotated
     `ToolContext` is filled in by Quire. `preview` gives, from the arguments and the project's
-    folder, the diff that a person is shown when asked to approve the call.
+    folder, the diff that a person is shown when asked to approve the call. `companions`
+    are tools that the prompt leaves out, and that may be called wherever this one may.
     """
     cap_for = cap if callable(cap) else lambda _: cap
-    return lambda function: Tool(function, effects, cap_for, keep, preview)
+    return lambda function: Tool(function, effects, cap_for, keep, preview, tuple(companions))

@@ -17,7 +17,13 @@ MAX_DESCRIPTION = 1_024
 NAME = re.compile(r"(?!.{65})[a-z0-9]+(-[a-z0-9]+)*")
 
 _ALWAYS_OPEN = ("context", "ask_user")
-_OTHERS_TOOLS = {"glob": "find", "multiedit": "edit", "webfetch": "web_fetch", "task": "dispatch"}
+_OTHERS_TOOLS = {
+    "glob": "find",
+    "multiedit": "edit",
+    "apply_patch": "edit",
+    "webfetch": "web_fetch",
+    "task": "dispatch",
+}
 
 
 class Skill(Record, frozen=True):

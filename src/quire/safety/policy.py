@@ -71,7 +71,9 @@ def _concerns(tool: str, effect: Effect, policy: Policy) -> Iterator[Concern]:
         case does.Reads():
             yield from file_concerns(Path(effect.path), "read", policy)
         case does.Writes():
-            yield from file_concerns(Path(effect.path), "write", policy)
+            yield from file_concerns(
+                Path(effect.path), "delete" if effect.deletes else "write", policy
+            )
         case does.Runs():
             from quire.safety.command_concerns import command_concerns
 

@@ -23,10 +23,10 @@ def bash_tool(jobs: Jobs) -> Tool:
     async def bash(
         session: ToolContext,
         command: NotEmpty,
-        *,
-        cwd: str = ".",
         timeout_ms: Positive | None = None,
         background: bool = False,
+        *,
+        cwd: str = ".",
         unsandboxed: bool = False,
     ) -> Result:
         """Run a command in a new shell at the project root, with no input.
@@ -46,7 +46,7 @@ def bash_tool(jobs: Jobs) -> Tool:
         status, output = await run_shown(session.runner, launch, session.show)
         text = output.text.rstrip("\n")
         if status != 0:
-            how = stopped_after(launch) if status is None else ending(status)
+            how = stopped_after(launch, "timeout_ms={}") if status is None else ending(status)
             text = f"{text}\n[{how}]".lstrip("\n")
         lines = text.count("\n") + 1
         return Result(

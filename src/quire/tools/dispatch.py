@@ -25,6 +25,15 @@ if TYPE_CHECKING:
 
 Waiting = Callable[[], AbstractAsyncContextManager[None]]
 
+_TEXT = {"type": "string"}
+_WITH_AGENT = {
+    "type": "object",
+    "properties": {"task": _TEXT, "agent": _TEXT},
+    "required": ["task"],
+}
+Task = Annotated[Any, Meta(extra_json_schema={"anyOf": [_TEXT, _WITH_AGENT]})]
+"""A text, or an object with any fields of an `Errand`. The prompt names only the usual two."""
+
 
 class Winner(Record, frozen=True):
     batch: str
@@ -39,7 +48,7 @@ def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
     async def dispatch(
         session: ToolContext,
         task: str = "",
-        tasks: tuple[Any, ...] = (),
+        tasks: tuple[Task, ...] = (),
         agent: str | None = None,
         mode: Mode = "parallel",
         *,

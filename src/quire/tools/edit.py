@@ -1,51 +1,80 @@
 """The `edit` tool."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
+from quire.core.schema import RARE
 from quire.core.tool import Result, ToolContext, tool
+from quire.tools.apply_patch import apply_patch
+from quire.tools.changes import MARGIN_WHEN_UNSEEN, changed_passages, hash_if_known
 from quire.tools.common import NotEmpty, writes_path
-from quire.workspace.files import digest, resolve
+from quire.workspace.files import resolve
 from quire.workspace.textfile import TextFile
 
-_MARGIN_WHEN_UNSEEN = 15
+if TYPE_CHECKING:
+    from quire.workspace.editing import Edited
+
+Occurrences = Annotated[int, Meta(ge=0), RARE]
 
 
 class Replacement(Record, frozen=True):
+    """One edit. What it leaves out is as the whole call says."""
+
     old_text: NotEmpty
     new_text: str
+    replace_all: Annotated[bool, RARE] | None = None
+    expected_replacements: Occurrences = 0
+
+
+def _edited(
+    file: TextFile, edits: Sequence[Replacement], replace_all: bool, expected: int, margin: int
+) -> "Edited":
+    from quire.workspace.editing import Edit, apply_edits
+
+    def count(edit: Replacement) -> int | None:
+        if edit.expected_replacements or edit.replace_all is not None:
+            return edit.expected_replacements or (None if edit.replace_all else 1)
+        return expected or (None if replace_all else 1)
+
+    return apply_edits(file, [Edit(e.old_text, e.new_text, count(e)) for e in edits], margin)
 
 
 def _preview(args: Any, root: Path) -> str:
-    from quire.workspace.editing import apply_edits, diff
+    from quire.workspace.editing import diff
 
     before = TextFile.load(resolve(root, args.path))
-    pairs = [(each.old_text, each.new_text) for each in args.edits]
-    return diff(before.text, apply_edits(before, pairs, margin=1).text, most=None)
+    edited = _edited(before, args.edits, args.replace_all, args.expected_replacements, margin=1)
+    return diff(before.text, edited.text, most=None)
 
 
-@tool(effects=writes_path, preview=_preview)
+@tool(effects=writes_path, preview=_preview, companions=[apply_patch])
 async def edit(
-    session: ToolContext, path: NotEmpty, edits: Annotated[list[Replacement], Meta(min_length=1)]
+    session: ToolContext,
+    path: NotEmpty,
+    edits: Annotated[list[Replacement], Meta(min_length=1)],
+    replace_all: bool = False,
+    expected_replacements: Occurrences = 0,
 ) -> Result:
-    """Replace passages in a file. Each oldText must occur exactly once.
+    """Edit a file: each oldText, which must occur once unless replace_all, becomes its newText.
 
     All passages are found in the file as it was before the call, and all or none are
     replaced. Line ends, blanks, quotes and indentation may differ from the file's.
+    `expected_replacements` is how often each must occur. One edit may have its own of either.
     """
     from quire.project.syntax import syntax_note
-    from quire.workspace.editing import apply_edits, diff
+    from quire.workspace.editing import diff
 
     target = resolve(session.root, path)
     before = TextFile.load(target)
     in_view = bool(session.history.lines_in_view(str(target)))
+    margin = 1 if in_view else MARGIN_WHEN_UNSEEN
     try:
-        pairs = [(each.old_text, each.new_text) for each in edits]
-        edited = apply_edits(before, pairs, margin=1 if in_view else _MARGIN_WHEN_UNSEEN)
+        edited = _edited(before, edits, replace_all, expected_replacements, margin)
     except ToolError as error:
         if in_view:
             raise
@@ -54,15 +83,13 @@ async def edit(
         raise ToolError(
             f"Your read of {path} was evicted, and may be out of date. {error}"
         ) from None
-    saved = before.save(target, edited.text)
+    after = before.save(target, edited.text)
+    places = f"in {len(edited.lines)} places, the first " if len(edited.lines) > len(edits) else ""
+    report = f"Edited {path} {places}at line {edited.lines[0]}."
+    report += changed_passages(session, target, before, edited)
     changes = diff(before.text, edited.text)
-    report = f"Edited {path} at line {edited.first_line}."
-    if not edited.exact:
-        report += f" It was fitted to the file's blanks, so check the change:\n{changes}"
-    # Knowing one passage is no licence to overwrite the rest of the file.
-    was_known = session.known.get(str(target)) == digest(before.data)
     return Result(
         report + syntax_note(target, before.text, edited.text),
-        hashes={str(target): saved} if was_known else {},
-        details={"diff": changes, "firstChangedLine": edited.first_line, "paths": [str(target)]},
+        hashes=hash_if_known(session, target, before, after),
+        details={"diff": changes, "firstChangedLine": edited.lines[0], "paths": [str(target)]},
     )

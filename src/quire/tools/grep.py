@@ -26,19 +26,19 @@ async def grep(
     pattern: NotEmpty,
     path: str = ".",
     glob: str | None = None,
-    *,
-    mode: Literal["content", "files", "count"] = "content",
     ignore_case: bool = False,
-    literal: bool = False,
     context: Annotated[int, Meta(ge=0, le=100)] = 0,
     limit: Positive = 100,
+    *,
+    mode: Literal["content", "files", "count"] = "content",
+    literal: bool = False,
     include_ignored: bool = False,
 ) -> Result:
-    """Search files for a regular expression.
+    """Search files for a regular expression, with `context` lines around each match.
 
     `glob` narrows the files, as in `*.{c,h}`. `mode` shows matching lines, file names or
-    counts. `context` adds lines around each match. Binary and secret files are skipped, and
-    so is what git ignores unless `include_ignored` is set.
+    counts. Binary and secret files are skipped, and so is what git ignores unless
+    `include_ignored` is set.
     """
     top = resolve(session.root, path)
     folder = top if top.is_dir() else top.parent

@@ -17,7 +17,7 @@ def jobs_tool(background: Jobs) -> Tool:
         lines: Positive = 50,
         timeout_ms: Positive = 300_000,
     ) -> Result:
-        """Follow jobs, which bash starts with options={"background":true}.
+        """Follow jobs, which bash starts with background=true.
 
         `id` is by default the newest job. `lines` is how much of the end of its output to show.
         `wait` returns when the job ends or after `timeout_ms`, and never stops it.

@@ -1,16 +1,36 @@
 """The `ls` tool."""
 
 import os
+from pathlib import Path
 
 from quire.core.text import KB
 from quire.core.tool import Result, ToolContext, tool
 from quire.tools.common import Positive, listing, reads_path, require_folder
-from quire.workspace.files import resolve
+from quire.workspace.files import resolve, shown
+from quire.workspace.walk import walk
 
 
 @tool(effects=reads_path, cap=8 * KB)
-async def ls(session: ToolContext, path: str = ".", *, limit: Positive = 500) -> Result:
-    """List a folder."""
-    with os.scandir(require_folder(resolve(session.root, path))) as entries:
-        names = sorted(entry.name + ("/" if os.path.isdir(entry) else "") for entry in entries)  # noqa: PTH112
-    return listing(names, "entries", limit, counted_all=True)
+async def ls(
+    session: ToolContext, path: str = ".", *, depth: Positive = 1, limit: Positive = 500
+) -> Result:
+    """List a folder.
+
+    A `depth` over 1 lists the folders within it too, and leaves out what git ignores.
+    """
+    top = require_folder(resolve(session.root, path))
+    if depth == 1:
+        with os.scandir(top) as entries:
+            return listing(
+                sorted(_name(e, top) for e in entries), "entries", limit, counted_all=True
+            )
+    names = []
+    async for entry in walk(top, session.root, session.runner, None, everything=False, depth=depth):
+        names.append(_name(entry, top))
+        if len(names) > limit:
+            break
+    return listing(names, "entries", limit, counted_all=False)
+
+
+def _name(entry: os.DirEntry[str], top: Path) -> str:
+    return shown(top, Path(entry.path)) + ("/" if os.path.isdir(entry) else "")  # noqa: PTH112

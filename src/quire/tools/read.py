@@ -75,13 +75,14 @@ async def _page(file: BinaryIO, offset: int, limit: int, total: int | None, room
     end = skipped + len(page.lines)
     more = f"offset={end + 1}" if page.more else None
     extent = Extent("lines", len(page.lines), total or end, total is None and page.more, more)
+    extent = replace(extent, offset=offset)
     return Result("".join(page.lines), extent=extent)
 
 
 def _tail(file: BinaryIO, count: int, total: int | None, room: int) -> Result:
     page = last_lines(file, count, room)
     shown = len(page.lines)
-    extent = Extent("lines", shown, total or shown, total is None and page.more)
+    extent = Extent("lines", shown, total or shown, total is None and page.more, from_end=True)
     return Result("".join(page.lines), extent=extent)
 
 

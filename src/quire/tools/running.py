@@ -37,7 +37,8 @@ async def run_shown(
         showing.cancel()
 
 
-def stopped_after(launch: Launch) -> str:
+def stopped_after(launch: Launch, argument: str) -> str:
+    """Word a timeout. `argument` shows how the tool takes a longer one, with `{}` for that."""
     seconds = launch.timeout or 0
-    more = f'options={{"timeout_ms":{round(4_000 * seconds)}}}'
+    more = argument.replace("{}", str(round(4_000 * seconds)))
     return f"stopped after {seconds:g} s; to allow longer, add {more}"

@@ -119,7 +119,11 @@ async def _run(
         status, output = await run_shown(session.runner, launch, session.show)
         diagnosis = await asyncio.to_thread(diagnose, output.text)
         if status != 0:
-            how = stopped_after(launch) if status is None else ending(status)
+            how = (
+                stopped_after(launch, 'options={"timeout_ms":{}}')
+                if status is None
+                else ending(status)
+            )
             log = store_blob(session.blobs, output.text.encode(), ".txt")
             report = [f"`{one_line(run.command, 200)}`: {how}", diagnosis.text, f"Full log: {log}"]
             details = {"exitCode": status, "failedTests": diagnosis.failed_tests}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher, unified_diff
-from itertools import pairwise
 from os.path import commonprefix
 
 from quire.core.errors import ToolError
@@ -13,47 +12,74 @@ from quire.workspace.passages import Passage, line_number, locate
 from quire.workspace.textfile import TextFile
 
 _MAX_DIFF = 32 * KB
-_DIFF_CONTEXT = 3
 
 
-class Edited(Record, frozen=True):
-    """The new text, where it first differs, and whether it is exactly what was asked for."""
+class Edit(Record, frozen=True):
+    """A replacement of text that occurs `count` times, or with None at least once."""
 
+    old: str
+    new: str
+    count: int | None = 1
+
+
+class Change(Record, frozen=True):
+    """The `text` for a span of a file, and whether it is exactly what was asked for."""
+
+    start: int
+    end: int
     text: str
-    first_line: int
     exact: bool
 
 
-def apply_edits(file: TextFile, edits: Sequence[tuple[str, str]], margin: int = 1) -> Edited:
-    """Apply all (old, new) pairs, each found in the text as it is now, or raise `ToolError`."""
+class Edited(Record, frozen=True):
+    """The new text, the old line of each change, and whether all are exactly as asked for."""
+
+    text: str
+    lines: tuple[int, ...]
+    exact: bool
+
+
+def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> Edited:
+    """Apply all edits, each found in the text as it is now, or raise `ToolError`."""
     text = file.text
-    changes: list[tuple[Passage, str]] = []
-    exact = True
-    for number, pair in enumerate(edits, start=1):
-        old, new = (side.replace("\r\n", "\n") for side in pair)
+    changes: list[Change] = []
+    for number, edit in enumerate(edits, start=1):
+        old = edit.old.replace("\r\n", "\n")
+        new = edit.new.replace("\r\n", "\n")
         try:
             if old == new:
                 raise ToolError("oldText and newText are the same.")
-            passage = locate(text, old, margin)
+            passages = locate(text, old, edit.count, margin)
         except ToolError as error:
             which = f"Edit {number} of {len(edits)}: " if len(edits) > 1 else ""
             raise ToolError(f"The file is unchanged. {which}{error}") from None
-        replacement = _rewritten(file, text, passage, old, new)
-        changes.append((passage, replacement))
-        exact &= passage.exact and replacement.replace("\r\n", "\n") == new
-    changes.sort(key=lambda change: change[0].start)
-    for (first, _), (second, _) in pairwise(changes):
-        if second.start < first.end:
-            line = line_number(text, second.start)
-            raise ToolError(f"The file is unchanged. Two edits overlap at line {line}. Join them.")
-    after = text
-    for passage, replacement in reversed(changes):
-        after = after[: passage.start] + replacement + after[passage.end :]
-    if after == text:
+        for passage in passages:
+            replacement = _rewritten(file, text, passage, old, new)
+            exact = passage.exact and replacement.replace("\r\n", "\n") == new
+            changes.append(Change(passage.start, passage.end, replacement, exact))
+    edited = spliced(text, changes)
+    if edited.text == text:
         raise ToolError("The file is unchanged: it already reads as newText does.")
-    start = changes[0][0].start
-    differs = start + len(commonprefix([text[start:], after[start:]]))
-    return Edited(after, line_number(text, differs), exact)
+    return edited
+
+
+def spliced(text: str, changes: Sequence[Change]) -> Edited:
+    """Make the changes, or raise `ToolError` if two overlap."""
+    parts: list[str] = []
+    lines: list[int] = []
+    done = 0
+    line = 1
+    for change in sorted(changes, key=lambda each: (each.start, each.end)):
+        if change.start < done:
+            line = line_number(text, change.start)
+            raise ToolError(f"The file is unchanged. Two edits overlap at line {line}. Join them.")
+        old = text[change.start : change.end]
+        line += text.count("\n", done, change.start)
+        lines.append(line + commonprefix([old, change.text]).count("\n"))
+        line += old.count("\n")
+        parts += [text[done : change.start], change.text]
+        done = change.end
+    return Edited("".join([*parts, text[done:]]), tuple(lines), all(c.exact for c in changes))
 
 
 def _rewritten(file: TextFile, text: str, passage: Passage, old: str, new: str) -> str:
@@ -61,7 +87,7 @@ def _rewritten(file: TextFile, text: str, passage: Passage, old: str, new: str) 
     *ended, last = text[passage.start : passage.end].split("\n")
     bodies = [*(line.removesuffix("\r") for line in ended), last]
     ends = ["\r\n" if line.endswith("\r") else "\n" for line in ended]
-    ends.append(_line_end_near(text, passage.end))
+    ends.append(line_end_near(text, passage.end))
     wanted = reindented(text, passage.start, passage.end, old, new)
     parts: list[str] = []
     matcher = SequenceMatcher(None, old.split("\n"), new.split("\n"), autojunk=False)
@@ -76,21 +102,22 @@ def _rewritten(file: TextFile, text: str, passage: Passage, old: str, new: str) 
     return "".join(parts[:-1])
 
 
-def _line_end_near(text: str, offset: int) -> str:
+def line_end_near(text: str, offset: int) -> str:
     """Return the end of the line at `offset`, or of the one before if this one has none."""
     at = text.find("\n", offset)
     at = text.rfind("\n") if at < 0 else at
     return "\r\n" if at > 0 and text[at - 1] == "\r" else "\n"
 
 
-def diff(before: str, after: str, most: int | None = _MAX_DIFF) -> str:
+def diff(before: str, after: str, most: int | None = _MAX_DIFF, context: int = 3) -> str:
     """Return unified-diff hunks for people to read, cut short after `most` characters."""
     old, new = (_lines(text) for text in (before, after))
     # The matcher is slow on long files, so it sees only the part that differs.
     same_start = len(commonprefix([old, new]))
     same_end = len(commonprefix([old[same_start:][::-1], new[same_start:][::-1]]))
-    skip, drop = max(0, same_start - _DIFF_CONTEXT), max(0, same_end - _DIFF_CONTEXT)
-    lines = list(unified_diff(old[skip : len(old) - drop], new[skip : len(new) - drop]))[2:]
+    skip, drop = max(0, same_start - context), max(0, same_end - context)
+    parts = old[skip : len(old) - drop], new[skip : len(new) - drop]
+    lines = list(unified_diff(*parts, n=context))[2:]
     return "\n".join(_shifted(x, skip) if x.startswith("@@") else x for x in lines)[:most]
 
 

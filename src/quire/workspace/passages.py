@@ -8,15 +8,17 @@ from itertools import accumulate, islice
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import clip_line
+from quire.core.text import clip_line, counted
 from quire.workspace.indentation import indent_of, indent_pairs
 
 _BLANK = "[ \t\xa0]"
 _ALIKE = ("'\u2018\u2019", '"\u201c\u201d', "-\u2010\u2011\u2012\u2013\u2014\u2212")
 _PATTERN_FOR = {char: f"[{re.escape(group)}]" for group in _ALIKE for char in group}
+_PLAIN = {ord(char): group[0] for group in _ALIKE for char in group}
 _PIECES = re.compile(f"{_BLANK}+|\ufffd+|.")
 _SYLLABLES = re.compile(r"\w{1,3}")
 _MAX_SHOWN_LINES = 40
+_MAX_LISTED = 8
 
 
 class Passage(Record, frozen=True):
@@ -27,29 +29,53 @@ class Passage(Record, frozen=True):
     exact: bool
 
 
-def locate(text: str, wanted: str, margin: int) -> Passage:
-    """Find `wanted`, which has LF line ends: exactly, or else loosely. It must occur once.
+def locate(text: str, wanted: str, count: int | None, margin: int) -> list[Passage]:
+    """Find `wanted`, which has LF line ends: exactly, or else loosely.
 
-    A miss shows the nearest passage with `margin` lines on each side.
+    It must occur `count` times, or with None at least once. A miss shows the nearest passage
+    with `margin` lines on each side.
     """
     if not wanted:
         raise ToolError("oldText is empty. Quote the text to replace, or use `write`.")
     for attempt, pattern in enumerate(_patterns(wanted)):
         spans = (_with_indent(text, found, wanted) for found in _occurrences(text, pattern))
         fitting = (s for s in spans if indent_pairs(text, *s, wanted) is not None)
-        match list(islice(fitting, 9)):
-            case []:
-                continue
-            case [(start, end)]:
-                return Passage(start, end, exact=attempt == 0)
-            case several:
-                lines = ", ".join(str(line_number(text, start)) for start, _ in several[:8])
-                raise ToolError(
-                    f"oldText occurs more than once, at lines {lines}"
-                    f"{' and more' if len(several) > 8 else ''}. "
-                    "Add a nearby line so that it is unique."
-                )
-    raise ToolError(f"oldText is not in the file. {_nearest(text, wanted, margin)}")
+        found = list(islice(fitting, _MAX_LISTED + 1) if count == 1 else _apart(fitting))
+        if found and count not in (None, len(found)):
+            raise _miscounted(text, found, count)
+        if found:
+            return [Passage(start, end, exact=attempt == 0) for start, end in found]
+    raise ToolError(f"oldText is not in the file. {nearest(text, wanted, margin)}")
+
+
+def plain_line(line: str) -> str:
+    """Return a line with one spelling for all blanks, quotes, dashes and undecodable bytes."""
+    if not line.isascii():
+        line = re.sub("[\ufffd\udc80-\udcff]+", "\ufffd", line.translate(_PLAIN))
+    return " ".join(line.split())
+
+
+def _apart(spans: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Leave out each span that overlaps the one before."""
+    last_end = 0
+    for start, end in spans:
+        if start >= last_end:
+            yield start, end
+            last_end = end
+
+
+def _miscounted(text: str, found: list[tuple[int, int]], count: int | None) -> ToolError:
+    lines = ", ".join(str(line_number(text, start)) for start, _ in found[:_MAX_LISTED])
+    lines += " and more" if len(found) > _MAX_LISTED else ""
+    if count == 1:
+        return ToolError(
+            f"oldText occurs more than once, at lines {lines}. "
+            "Add a nearby line so that it is unique, or set replace_all."
+        )
+    return ToolError(
+        f"oldText occurs {counted(len(found), 'time')} and not {count}, at "
+        f"line{'s' * (len(found) > 1)} {lines}. Correct the number, or oldText."
+    )
 
 
 def line_number(text: str, offset: int) -> int:
@@ -104,7 +130,8 @@ def _with_indent(text: str, span: tuple[int, int], wanted: str) -> tuple[int, in
     return (margin, end) if is_shifted and indent_pairs(text, margin, end, wanted) else span
 
 
-def _nearest(text: str, wanted: str, margin: int) -> str:
+def nearest(text: str, wanted: str, margin: int) -> str:
+    """Return words that show the passage most like `wanted`, with `margin` lines around it."""
     lines = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
     height = min(len(lines), wanted.strip("\n").count("\n") + 1)
     syllables = set(_SYLLABLES.findall(wanted))

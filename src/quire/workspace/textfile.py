@@ -6,7 +6,7 @@ from pathlib import Path
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import size_label
-from quire.workspace.files import MAX_WHOLE_FILE, digest, open_regular, replace_content
+from quire.workspace.files import MAX_WHOLE_FILE, open_regular, replace_content
 from quire.workspace.formats import SNIFF_BYTES, binary_kind, notebook_text
 
 _BOM = "\ufeff"
@@ -55,8 +55,14 @@ class TextFile(Record, frozen=True):
                 "The file is unchanged. Write the intended character, or an escape for it."
             )
 
-    def save(self, path: Path, text: str) -> str:
-        """Replace the file with a new version of the text, and return the new hash."""
+    def save(self, path: Path, text: str) -> "TextFile":
+        """Replace the file with a new version of the text, and return that."""
+        after = self.with_text(path, text)
+        replace_content(path, after.data)
+        return after
+
+    def with_text(self, path: Path, text: str) -> "TextFile":
+        """Return a new version of the file at `path`, without saving it."""
         data = self.encode(text)
         if (
             path.suffix.lower() == ".ipynb"
@@ -67,8 +73,7 @@ class TextFile(Record, frozen=True):
                 "That would break the notebook. The file is unchanged. It is JSON, which read only "
                 "shows as cells: keep a change within one line, or make it with a script."
             )
-        replace_content(path, data)
-        return digest(data)
+        return TextFile(data)
 
     def encode(self, text: str) -> bytes:
         """Return the bytes for a new version of the text."""

@@ -23,13 +23,18 @@ _GENERATED = frozenset(
 
 
 async def walk(
-    top: Path, root: Path, runner: Runner, glob: str | None, everything: bool
+    top: Path,
+    root: Path,
+    runner: Runner,
+    glob: str | None,
+    everything: bool,
+    depth: int | None = None,
 ) -> AsyncIterator[os.DirEntry[str]]:
     """Yield what is under `top` and fits the glob, in path order. Links are not followed.
 
     The glob may be relative to `top` or to the project's `root`. Unless `everything` is set,
     what git ignores and the usual generated folders are left out, but never `top` itself. A folder
-    in which git tracks something is not taken for a generated one.
+    in which git tracks something is not taken for a generated one. A `depth` bounds the levels.
     """
     fits = matcher(glob) if glob else bool
     pending = _listing(top)
@@ -47,7 +52,7 @@ async def walk(
                 continue
         if any(fits(entry.path.removeprefix(f"{base}/")) for base in {top, root}):
             yield entry
-        if is_folder:
+        if is_folder and (depth is None or len(Path(entry.path).relative_to(top).parts) < depth):
             await asyncio.sleep(0)
             with suppress(OSError):  # one unreadable folder should not end the search
                 inside = _listing(Path(entry.path))

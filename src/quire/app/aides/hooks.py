@@ -175,6 +175,8 @@ def _about(call: ToolCall) -> dict[str, object]:
 
 
 def _names(facts: dict[str, Any]) -> set[str]:
-    """A tool of an MCP server goes by its own name too."""
+    """A tool of an MCP server goes by its own name too, and a patch by `apply_patch`."""
+    if facts["tool"] in ("edit", "write") and "patch" in facts["arguments"]:
+        return {facts["tool"], "apply_patch"}
     inner = facts["arguments"].get("name") if facts["tool"] == "mcp" else facts["tool"]
     return {facts["tool"], str(inner).lower()}

@@ -52,6 +52,4 @@ def _plain(schema: Schema) -> Schema:
         plain["properties"] = {name: _plain(each) for name, each in schema["properties"].items()}
     if "items" in schema:
         plain["items"] = _plain(schema["items"])
-    if "anyOf" in schema:
-        plain["anyOf"] = list(map(_plain, schema["anyOf"]))
     return plain

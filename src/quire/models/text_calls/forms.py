@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from quire.core.alias_table import FREE_TEXT, REPOSITORY
 from quire.core.records import Record
 from quire.core.schema import converted
 from quire.models.text_calls.cursor import Cursor
@@ -166,6 +167,9 @@ def _mistral(cursor: Cursor) -> list[Written]:
 def _harmony(cursor: Cursor) -> list[Written]:
     name = cursor.need(_NAME, "a tool's name")[1]
     cursor.need(r"[^{\n]{0,80}?<\|message\|>", "`<|message|>`")
+    key = FREE_TEXT.get(name.removeprefix("functions.").removeprefix(REPOSITORY))
+    if key and not cursor.sees(r'\{\s*"'):
+        return [Written(name, {key: cursor.until(r"<\|(?:call|end)\|>|\Z", "its end")})]
     return _with_json(name, cursor)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from quire.core.events import Delta, Retracted, TextDelta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Model, ModelInfo, Request
+from quire.models.text_calls.known_tools import known_tools
 from quire.models.text_calls.scanner import Scanner
 
 
@@ -21,7 +22,7 @@ class TextCalls:
     async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
         if not (request.may_call and request.prompt.tools):
             return await self._inner.reply(request, emit)
-        stream = _Stream([tool.name for tool in request.prompt.tools], emit)
+        stream = _Stream(list(known_tools(request.prompt)), emit)
         reply = await self._inner.reply(request, stream.relay)
         text = stream.finish()
         if reply.stop in ("stop", "length") and (stream.is_holding or not reply.text):

@@ -6,14 +6,16 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from quire.core.aliases import tool_name
+from quire.core.alias_table import TOOLS
+from quire.core.aliases import no_such_tool, tool_name
 from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall
 from quire.core.model import Request
 from quire.core.records import new_id, to_json
 from quire.core.schema import converted
-from quire.core.text import did_you_mean, well_formed
+from quire.core.text import well_formed
 from quire.models.text_calls import forms
 from quire.models.text_calls.cursor import Cursor, UnreadableError
+from quire.models.text_calls.known_tools import known_tools
 from quire.models.text_calls.scanner import MARKERS, Scanner, disowns
 
 _AGAIN = "No call in your reply was run. Send it again, mended. To only show a call, use backticks."
@@ -50,7 +52,7 @@ class _Reading:
         self.calls: list[ToolCall] = []
         self.fault = ""
         self._text, self._request = text, request
-        self._tools = {tool.name: tool.parameters for tool in request.prompt.tools}
+        self._tools = known_tools(request.prompt)
         self._cursor, self._scanner = Cursor(text), Scanner(self._tools)
         self._prose: list[str] = []
 
@@ -111,11 +113,14 @@ class _Reading:
         return True
 
     def _accept(self, written: forms.Written) -> None:
-        name = tool_name(written.name, written.arguments, self._tools)
-        if name not in self._tools:
-            self.fault = f"There is no tool `{name}`. {did_you_mean(name, self._tools)}"
+        # A short prompt leaves out tools that can still be called, which only the gate knows.
+        names = {*self._tools, *TOOLS}
+        name = tool_name(written.name, written.arguments, names)
+        if name not in names:
+            self.fault = no_such_tool(name, [tool.name for tool in self._request.prompt.tools])
             return
-        arguments, schemas = dict(written.arguments), self._tools[name].get("properties", {})
+        arguments = dict(written.arguments)
+        schemas = self._tools.get(name, {}).get("properties", {})
         for key in schemas.keys() & arguments.keys() if written.is_untyped else ():
             if arguments[key].strip().lower() not in ("", "null", "none"):  # left to the gate
                 arguments[key] = converted(arguments[key], schemas[key].get("type"))

@@ -1,0 +1,181 @@
+"""Reading a patch in the `*** Begin Patch` format, which GPT models are trained to write."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from quire.core.errors import ToolError
+from quire.core.messages import ToolCall
+from quire.core.records import Record
+from quire.core.text import one_line
+
+BEGIN = "*** Begin Patch"
+END = "*** End Patch"
+
+_END_OF_FILE = "*** End of File"
+_FILE = r"(?i)\*\*\* (Add|Update|Delete) File:(.*)"
+_MOVE = r"(?i)\*\*\* Move to:(.*)"
+_LINE_NUMBERS = r"^-\d+(,\d+)? \+\d+(,\d+)?"
+_FORMAT = f"""\
+A patch looks like this:
+{BEGIN}
+*** Update File: old.py
+@@ def a_line_above():
+ kept
+-removed
++added
+*** Add File: new.py
++added
+*** Delete File: gone.py
+{END}"""
+
+_Numbered = tuple[int, str]
+
+
+class Hunk(Record, frozen=True):
+    """One change within a file. Each of its `lines` starts with a blank, `-` or `+`.
+
+    `anchors` are lines that stand above it, the outermost first.
+    """
+
+    anchors: tuple[str, ...]
+    lines: tuple[str, ...]
+    at_end: bool = False
+
+    @property
+    def old(self) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] != "+"]
+
+    @property
+    def new(self) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] != "-"]
+
+
+class FilePatch(Record, frozen=True):
+    """What a patch does to one file. Only an added file has `content`."""
+
+    action: Literal["add", "update", "delete"]
+    path: str
+    hunks: tuple[Hunk, ...] = ()
+    content: str = ""
+    move_to: str | None = None
+
+
+def parse_patch(text: str, folder: str = ".") -> list[FilePatch]:
+    """Return the changes in their order, with paths joined to `folder`, or raise `ToolError`."""
+    lines = text.strip().replace("\r\n", "\n").split("\n")
+    if lines[0].rstrip() != BEGIN:
+        raise ToolError(f"No file was changed. The first line must be `{BEGIN}`. {_FORMAT}")
+    if lines[-1].strip() != END:
+        raise ToolError(
+            f"No file was changed. The last line must be `{END}`. Send the whole patch, "
+            "and any command that follows it in a call of its own."
+        )
+    sections: list[list[_Numbered]] = []
+    is_in_file = False
+    for number, line in enumerate(lines[:-1], start=1):
+        if line.rstrip() in (BEGIN, END):
+            is_in_file = False
+        elif re.match(_FILE, line):
+            sections.append([(number, line)])
+            is_in_file = True
+        elif is_in_file:
+            sections[-1].append((number, line))
+        elif line.strip():
+            raise _fault((number, line), f"names no file. {_FORMAT}")
+    if not sections:
+        raise ToolError(f"No file was changed. The patch names none. {_FORMAT}")
+    return [_file_patch(heading, _trimmed(body), folder) for heading, *body in sections]
+
+
+def file_calls(call: ToolCall) -> list[ToolCall]:
+    """Return the `edit` and `write` calls that a patch amounts to, or any other call as it is.
+
+    They are for whatever judges a call by its tool's name and its `path`, and are never run.
+    """
+    text, folder = call.arguments.get("patch"), call.arguments.get("cwd") or "."
+    if call.name != "apply_patch" or not isinstance(text, str):
+        return [call]
+    try:
+        changes = parse_patch(text, str(folder))
+    except ToolError:
+        return [call]
+    return [
+        ToolCall(call.id, name, arguments | {"patch": text})
+        for change in changes
+        for name, arguments in _as_calls(change)
+    ]
+
+
+def _as_calls(change: FilePatch) -> Iterator[tuple[str, dict[str, object]]]:
+    if change.action == "add":
+        yield "write", {"path": change.path, "content": change.content}
+        return
+    edits = [{"oldText": "\n".join(h.old), "newText": "\n".join(h.new)} for h in change.hunks]
+    for path in filter(None, (change.path, change.move_to)):
+        yield "edit", {"path": path, "edits": edits}
+
+
+def _file_patch(heading: _Numbered, body: list[_Numbered], folder: str) -> FilePatch:
+    path = _path(heading, folder)
+    action = heading[1].split()[1].lower()
+    if action == "delete":
+        if body:
+            raise _fault(body[0], "follows a deletion, which takes no lines.")
+        return FilePatch("delete", path)
+    if action == "add":
+        for line in body:
+            if line[1][:1] not in ("+", "") and line[1].rstrip() != _END_OF_FILE:
+                raise _fault(line, "is in a new file, so it must start with `+`.")
+        added = (f"{line[1:]}\n" for _, line in body if not line.startswith("*"))
+        return FilePatch("add", path, content="".join(added))
+    move_to = _path(body.pop(0), folder) if body and re.match(_MOVE, body[0][1]) else None
+    hunks = tuple(_hunks(body))
+    if not (move_to or any(hunk.old != hunk.new for hunk in hunks)):
+        raise _fault(heading, "is followed by no change. Start lines with `-` or `+` to make one.")
+    return FilePatch("update", path, hunks, move_to=move_to)
+
+
+def _path(line: _Numbered, folder: str) -> str:
+    path = line[1].partition(":")[2].strip()
+    if not path or path.endswith("/"):
+        raise _fault(line, "must end with the name of a file.")
+    return path if folder == "." or path.startswith("~") else posixpath.join(folder, path)
+
+
+def _hunks(body: list[_Numbered]) -> Iterator[Hunk]:
+    anchors: list[str] = []
+    lines: list[_Numbered] = []
+    for number, line in [*body, (0, "@@")]:
+        at_end = line.rstrip() == _END_OF_FILE
+        if not (at_end or line.startswith("@@") or line.rstrip() == "***"):
+            if line[:1] not in (" ", "-", "+", ""):
+                raise _fault((number, line), "must start with a blank to be kept, `-` or `+`.")
+            lines.append((number, line))
+            continue
+        if kept := _trimmed(lines):
+            yield Hunk(tuple(anchors), tuple(text or " " for _, text in kept), at_end)
+            anchors = []
+        lines = []
+        if line.startswith("@@") and (anchor := _anchor(line)):
+            anchors.append(anchor)
+
+
+def _anchor(line: str) -> str:
+    """Return the text after `@@`, without the line numbers of a unified diff."""
+    words = re.sub(_LINE_NUMBERS, "", line[2:].strip()).strip()
+    return words.removeprefix("@@").removesuffix("@@").strip()
+
+
+def _trimmed(lines: list[_Numbered]) -> list[_Numbered]:
+    """Drop the empty lines that only set one part of a patch off from the next."""
+    filled = [at for at, (_, line) in enumerate(lines) if line]
+    return lines[filled[0] : filled[-1] + 1] if filled else []
+
+
+def _fault(line: _Numbered, what: str) -> ToolError:
+    number, text = line
+    return ToolError(
+        f"No file was changed. Line {number} of the patch, `{one_line(text, 80)}`, {what}"
+    )

@@ -1,0 +1,90 @@
+"""The `apply_patch` tool, which is never offered: the models that use it know it by heart."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quire.core.effects import Effect, Writes
+from quire.core.patches import parse_patch
+from quire.core.text import KB
+from quire.core.tool import Result, ToolContext, tool
+from quire.tools.changes import changed_passages, check_may_overwrite, hash_if_known
+from quire.tools.common import NotEmpty
+from quire.workspace.files import digest, shown
+
+if TYPE_CHECKING:
+    from quire.workspace.patching import PatchedFile
+
+_MAX_DIFF = 32 * KB
+
+
+def _effects(args: Any) -> list[Effect]:
+    is_deleted: dict[str, bool] = {}
+    for patch in parse_patch(args.patch, args.cwd):
+        is_deleted[patch.path] = patch.action == "delete" or patch.move_to is not None
+        if patch.move_to:
+            is_deleted[patch.move_to] = False
+    return [Writes(path, deletes) for path, deletes in is_deleted.items()]
+
+
+def _preview(args: Any, root: Path) -> str:
+    from quire.workspace.patching import files_diff, patched_files
+
+    return files_diff(root, patched_files(root, parse_patch(args.patch, args.cwd)), most=None)
+
+
+@tool(effects=_effects, preview=_preview)
+async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> Result:
+    """Add, update, move and delete files, by a patch from `*** Begin Patch` to `*** End Patch`.
+
+    Paths are relative to `cwd`. Either all of the files change or none does.
+    """
+    from quire.workspace.file_changes import save_all
+    from quire.workspace.patching import files_diff, patched_files, without_sources
+
+    files = patched_files(session.root, parse_patch(patch, cwd))
+    for file in files:
+        if file.overwrites and file.before:
+            check_may_overwrite(session, file.path, file.before, "No file was changed.")
+    save_all([file.change for file in files])
+    hashes: dict[str, str] = {}
+    for file in files:
+        if file.after and file.is_added:
+            hashes[str(file.path)] = digest(file.after.data)
+        elif file.after and file.before:
+            hashes |= hash_if_known(session, file.path, file.before, file.after)
+    listed = without_sources(files)
+    # What was done comes first, since a long report is cut at its end.
+    report = [_what_was_done(session.root, file) for file in listed]
+    report += filter(None, (_remarks(session, file) for file in listed))
+    details = {
+        "diff": files_diff(session.root, files, most=_MAX_DIFF),
+        "paths": [str(file.path) for file in files],
+    }
+    return Result("\n".join(report), hashes=hashes, details=details)
+
+
+def _what_was_done(root: Path, file: "PatchedFile") -> str:
+    name = shown(root, file.path)
+    if file.after is None:
+        return f"Deleted {name}."
+    if file.source:
+        return f"Moved {shown(root, file.source.path)} to {name}."
+    if file.is_added or not file.lines:
+        return f"{'Overwrote' if file.before else 'Created'} {name}."
+    return f"Edited {name} at line {file.lines[0]}."
+
+
+def _remarks(session: ToolContext, file: "PatchedFile") -> str:
+    from quire.project.syntax import syntax_note
+    from quire.workspace.editing import Edited
+
+    if file.after is None:
+        return ""
+    before, after = file.texts
+    remarks = ""
+    origin = file.source or file
+    if file.lines and origin.before and not file.is_added:
+        edited = Edited(after, tuple(file.lines), file.exact)
+        remarks = changed_passages(session, origin.path, origin.before, edited)
+    remarks += syntax_note(file.path, before, after)
+    return f"{shown(session.root, file.path)}:{remarks}" if remarks else ""

@@ -1,0 +1,68 @@
+"""How the tools that change files allow for what the model has seen of them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quire.core.errors import ToolError
+from quire.core.text import KB, clip_line, line_count
+from quire.core.tool import ToolContext
+from quire.workspace.files import digest, shown
+from quire.workspace.textfile import TextFile
+
+if TYPE_CHECKING:
+    from quire.workspace.editing import Edited
+
+MARGIN_WHEN_UNSEEN = 15
+
+_MOST_SHOWN = 6 * KB
+_LINE_WIDTH = 300
+
+
+def changed_passages(session: ToolContext, path: Path, before: TextFile, edited: "Edited") -> str:
+    """Return the words that show the model a change, unless it knows how that came out."""
+    from quire.workspace.editing import diff
+
+    ranges = session.history.lines_in_view(str(path))
+    is_current = session.known.get(str(path)) in (None, digest(before.data))
+    is_seen = all(any(a <= line <= b + 1 for a, b in ranges) for line in edited.lines)
+    if not (is_current and is_seen):
+        why, margin = "You had not seen this passage", MARGIN_WHEN_UNSEEN
+    elif not edited.exact:
+        why, margin = "It was fitted to the file", 3
+    else:
+        return ""
+    changes = diff(before.text, edited.text, most=None, context=margin)
+    text = "\n".join(clip_line(line, _LINE_WIDTH) for line in changes.split("\n"))
+    if len(text) > _MOST_SHOWN:
+        text = text[:_MOST_SHOWN].rpartition("\n")[0] + "\n[Read the file for the rest.]"
+    return f" {why}, so check the change:\n{text}"
+
+
+def hash_if_known(
+    session: ToolContext, path: Path, before: TextFile, after: TextFile
+) -> dict[str, str]:
+    """Return a changed file's hash if the model knew all of it, which lets it overwrite that."""
+    was_known = session.known.get(str(path)) == digest(before.data)
+    return {str(path): digest(after.data)} if was_known else {}
+
+
+def check_may_overwrite(session: ToolContext, path: Path, before: TextFile, state: str) -> None:
+    """Refuse to overwrite text that the model cannot see. The error tells of the `state`."""
+    name = shown(session.root, path)
+    known = session.known.get(str(path))
+    if before.data and known != digest(before.data):
+        why = "has changed since you read it" if known else "exists, and you have not read it"
+        raise ToolError(f"{name} {why}. {state} Read it first.")
+    if missing := _first_unseen(session.history.lines_in_view(str(path)), before.text):
+        raise ToolError(
+            f"Line {missing} of {name} is not in your view, so an overwrite could "
+            f"lose it. {state} Read on from offset={missing}, or use edit. "
+            "If it is too long to see at once, write a new file and move it into place."
+        )
+
+
+def _first_unseen(ranges: list[tuple[int, int]], text: str) -> int | None:
+    line = 1
+    for first, last in ranges:
+        line = max(line, last + 1) if first <= line else line
+    return line if line <= line_count(text) else None

@@ -1,0 +1,148 @@
+"""Applying the hunks of a patch to a file's text. Lines that a hunk keeps keep their bytes."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from quire.core.errors import ToolError
+from quire.core.patches import Hunk
+from quire.core.text import one_line
+from quire.workspace.editing import Change, Edited, line_end_near, spliced
+from quire.workspace.indentation import indent_of, reindented
+from quire.workspace.passages import nearest, plain_line
+from quire.workspace.textfile import TextFile
+
+_COMPARISONS: tuple[Callable[[str], str], ...] = (str, str.rstrip, str.strip, plain_line)
+"""Ever looser ways to compare two lines."""
+
+
+def apply_hunks(file: TextFile, hunks: Sequence[Hunk], margin: int) -> Edited:
+    """Apply each hunk where it first fits after the one before, or raise `ToolError`.
+
+    A miss shows the nearest passage with `margin` lines on each side.
+    """
+    text = file.text
+    lacks_last_end = text[-1:] not in ("", "\n")
+    if lacks_last_end:
+        text += line_end_near(text, len(text))
+    lines = _Lines(text)
+    changes = []
+    cursor = 0
+    for number, hunk in enumerate(hunks, start=1):
+        try:
+            first, is_certain = lines.place_of(hunk, cursor, margin)
+        except ToolError as error:
+            raise ToolError(f"Hunk {number} of {len(hunks)}: {error}") from None
+        cursor = min(first + len(hunk.old), len(lines.bodies))
+        start, end = lines.offsets[first], lines.offsets[cursor]
+        replacement = _replacement(file, lines, hunk, first, cursor)
+        if replacement != text[start:end]:
+            changes.append(Change(start, end, replacement, is_certain))
+    edited = spliced(text, changes)
+    if not lacks_last_end:
+        return edited
+    return Edited(re.sub(r"\r?\n\Z", "", edited.text), edited.lines, edited.exact)
+
+
+class _Lines:
+    """A text that ends with a line end, as lines."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.whole = [f"{line}\n" for line in text.split("\n")[:-1]]
+        self.bodies = [line[:-1].removesuffix("\r") for line in self.whole]
+        self.offsets = [0]
+        for line in self.whole:
+            self.offsets.append(self.offsets[-1] + len(line))
+
+    def place_of(self, hunk: Hunk, cursor: int, margin: int) -> tuple[int, bool]:
+        """Return the index of a hunk's first line, and whether it plainly belongs there."""
+        below = self._anchored(hunk.anchors, cursor)
+        if not hunk.old:
+            if below is None:
+                raise self._no_anchor(hunk)
+            is_anchored = hunk.anchors and not hunk.at_end
+            return (max(below + 1, cursor) if is_anchored else len(self.bodies)), True
+        if below is not None:
+            start = max(below, cursor)
+            if hunk.at_end:
+                start = max(start, len(self.bodies) - len(hunk.old))
+            places, is_exact = self._places(hunk.old, start)
+            if places:
+                return places[0], is_exact and (len(places) == 1 or bool(hunk.anchors))
+        # A hunk that is out of order, or under a wrong anchor, may still fit only one place.
+        places, _ = self._places(hunk.old, 0)
+        if len(places) == 1:
+            return places[0], False
+        if not places:
+            near = nearest(self.text, "\n".join(hunk.old), margin)
+            raise ToolError(f"its kept and removed lines are not in the file. {near}")
+        if below is None:
+            raise self._no_anchor(hunk)
+        raise ToolError(
+            "its lines occur several times, but not where it says. Put the hunks in the file's "
+            "order, and add nearby lines so that it fits one place."
+        )
+
+    def _anchored(self, anchors: Sequence[str], cursor: int) -> int | None:
+        """Return the last anchor's index. One that an earlier hunk has passed still counts."""
+        at = cursor
+        for depth, anchor in enumerate(anchors):
+            wanted = plain_line(anchor)
+            start = at + bool(depth)
+            holding = [n for n, line in enumerate(self.bodies) if wanted in plain_line(line)]
+            found = [n for n in holding if plain_line(self.bodies[n]) == wanted] or holding
+            ahead = [n for n in found if n >= start]
+            if not ahead and not (found and found[-1] < cursor):
+                return None
+            at = ahead[0] if ahead else found[-1]
+        return at
+
+    def _places(self, old: list[str], start: int) -> tuple[list[int], bool]:
+        """Return where the lines fit by the strictest comparison, and whether that was exact."""
+        for same in _COMPARISONS:
+            wanted = list(map(same, old))
+            # A model takes the end of the last line for the start of an empty one.
+            have = [*map(same, self.bodies), *[""] * (len(old) > 1)]
+            last = len(have) - len(old)
+            starts = (n for n in range(start, last + 1) if have[n] == wanted[0])
+            if places := [n for n in starts if have[n : n + len(old)] == wanted]:
+                return places, same is str
+        return [], False
+
+    def _no_anchor(self, hunk: Hunk) -> ToolError:
+        named = ", then ".join(f"`{one_line(anchor, 80)}`" for anchor in hunk.anchors)
+        return ToolError(
+            f"the file has no line {named}. After `@@`, copy a line from above the change."
+        )
+
+
+def _replacement(file: TextFile, lines: _Lines, hunk: Hunk, first: int, stop: int) -> str:
+    parts = []
+    at = first
+    new = iter(_indented(lines, hunk, first, stop))
+    for line in hunk.lines:
+        wanted = "" if line[0] == "-" else next(new)
+        if line[0] == "+":
+            file.check_can_hold(wanted)
+            above = lines.offsets[min(max(first, at - 1), stop)]
+            parts.append(wanted + line_end_near(lines.text, above))
+            continue
+        if line[0] == " ":
+            parts += lines.whole[at : at + 1]
+        at += 1
+    return "".join(parts)
+
+
+def _indented(lines: _Lines, hunk: Hunk, first: int, stop: int) -> list[str]:
+    """Return a hunk's new lines, in the file's indentation if the hunk has another."""
+    quoted = [line for line in hunk.lines if line[0] != "+"][: stop - first]
+    # A kept line that lacks its leading blank says nothing of how the added ones are indented.
+    if all(
+        indent_of(theirs) in (indent_of(ours[1:]), indent_of(ours) if ours[0] == " " else None)
+        for ours, theirs in zip(quoted, lines.bodies[first:stop], strict=True)
+        if ours[1:].strip()
+    ):
+        return hunk.new
+    old = "\n".join(line[1:] for line in quoted)
+    start, end = lines.offsets[first], lines.offsets[stop] - 1
+    return reindented(lines.text, start, end, old, "\n".join(hunk.new))

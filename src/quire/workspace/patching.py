@@ -1,0 +1,125 @@
+"""Working out, in memory, what a patch would make of each file that it names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quire.core.errors import ToolError
+from quire.core.patches import FilePatch
+from quire.workspace.editing import diff
+from quire.workspace.file_changes import FileChange
+from quire.workspace.files import entry_at, resolve, shown
+from quire.workspace.hunks import apply_hunks
+from quire.workspace.textfile import TextFile
+
+_MARGIN = 5
+
+
+@dataclass
+class PatchedFile:
+    """A file `before` a patch and `after` it, with None for no file.
+
+    `lines` are those that hunks changed, and `exact` tells whether they all plainly fitted.
+    One that `is_added` has all its text from the patch. It `overwrites` a file not deleted first.
+    """
+
+    path: Path
+    before: TextFile | None
+    after: TextFile | None
+    source: "PatchedFile | None" = None
+    lines: list[int] = field(default_factory=list)
+    exact: bool = True
+    is_added: bool = False
+    overwrites: bool = False
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        """The text before, wherever it was then, and after."""
+        before = (self.source or self).before
+        return before.text if before else "", self.after.text if self.after else ""
+
+    @property
+    def change(self) -> FileChange:
+        before = self.before.data if self.before else None
+        after = self.after.data if self.after else None
+        return FileChange(self.path, before, after, self.source.path if self.source else None)
+
+
+def patched_files(root: Path, patches: Sequence[FilePatch]) -> list[PatchedFile]:
+    """Return the files that would differ, or raise `ToolError`. Nothing is written."""
+    files: dict[Path, PatchedFile] = {}
+    for patch in patches:
+        try:
+            _apply(patch, root, files)
+        except ToolError as error:
+            raise ToolError(f"No file was changed. {patch.path}: {error}") from None
+    if changed := [file for file in files.values() if file.before != file.after]:
+        return changed
+    raise ToolError("No file was changed: they already read as the patch would leave them.")
+
+
+def without_sources(files: Sequence[PatchedFile]) -> list[PatchedFile]:
+    """Leave out the deletions that are only the first half of a move."""
+    sources = {file.source.path for file in files if file.source and file.after}
+    return [file for file in files if file.after or file.path not in sources]
+
+
+def files_diff(root: Path, files: Sequence[PatchedFile], most: int | None) -> str:
+    """Return a diff for people, with a heading for each file as git writes it."""
+    parts = []
+    for file in without_sources(files):
+        old = shown(root, (file.source or file).path)
+        parts.append(f"diff --git a/{old} b/{shown(root, file.path)}")
+        if file.after is None:
+            parts.append("deleted file")
+        elif file.source:
+            parts.append(f"rename from {old}")
+        parts.append(diff(*file.texts, most=most))
+    return "\n".join(filter(None, parts))
+
+
+def _apply(patch: FilePatch, root: Path, files: dict[Path, PatchedFile]) -> None:
+    if (patch.action == "delete" or patch.move_to) and entry_at(root, patch.path).is_symlink():
+        raise ToolError("it is a link. Move or remove it with bash.")
+    file = _loaded(resolve(root, patch.path), files)
+    if patch.action == "add":
+        old = file.before or TextFile()
+        old.check_can_hold(patch.content)
+        file.overwrites = file.after is not None and not file.is_added
+        file.after = old.with_text(file.path, old.with_line_ends(patch.content))
+        file.is_added = True
+        file.source = None
+        return
+    if file.after is None:
+        advice = (
+            "To make it, use `*** Add File`." if patch.action == "update" else "Check the path."
+        )
+        raise ToolError(f"there is no such file. {advice}")
+    if patch.action == "delete":
+        file.after = None
+        return
+    edited = apply_hunks(file.after, patch.hunks, _MARGIN)
+    file.after = file.after.with_text(file.path, edited.text)
+    file.lines += edited.lines
+    file.exact &= edited.exact
+    if patch.move_to:
+        _move(file, _loaded(resolve(root, patch.move_to), files))
+
+
+def _move(file: PatchedFile, target: PatchedFile) -> None:
+    if target is file:
+        return
+    if target.after is not None:
+        raise ToolError(f"{target.path} exists. To move a file onto it, delete it first.")
+    target.after = file.after
+    target.source = None if file.is_added else file.source or file
+    target.lines = file.lines
+    target.exact = file.exact
+    file.after = None
+
+
+def _loaded(path: Path, files: dict[Path, PatchedFile]) -> PatchedFile:
+    if path not in files:
+        before = TextFile.load(path) if path.exists() else None
+        files[path] = PatchedFile(path, before, before)
+    return files[path]
