@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, seed, settings
@@ -11,6 +12,7 @@ from support.server import calls, says
 from support.workers import asked_by_workers, report, serve_crew
 
 from quire import events
+from quire.acp.updates import Updates
 from quire.context.access import tool_access
 from quire.core.diffs import diff_rows
 from quire.core.errors import ToolError
@@ -66,6 +68,7 @@ HUNKS = {
     "added at the end": (b"a\nb", "@@\n+1", b"a\nb\n1"),
     "added to nothing": (b"", "+1", b"1\n"),
     "all removed": (b"a\n", "-a", b""),
+    "shared kept lines": (b"a\nb\nc\n", "@@\n-a\n+1\n b\n@@\n b\n-c\n+3", b"1\nb\n3\n"),
     "out of order": (b"a\nb\n", "@@\n-b\n+2\n@@\n-a\n+1", b"1\n2\n"),
     "crlf and bom": (b"\xef\xbb\xbfa\r\nb\r\n", "-a\n+1\n+2\n b", b"\xef\xbb\xbf1\r\n2\r\nb\r\n"),
     "mixed ends": (b"a\r\nb\nc\r\n", " a\n-b\n+2\n c", b"a\r\n2\nc\r\n"),
@@ -277,6 +280,13 @@ async def test_a_hook_sees_each_file_as_an_edit_or_a_write(rig, tool, path):
     rig.put(BEFORE | {"../home/config/hooks.yaml": hooks})
     assert "[hook h]" in await rig.use("apply_patch", input=LARGE)
     assert files_in(rig) == BEFORE
+
+
+def test_an_editor_is_told_which_file_each_hunk_is_in():
+    made = ToolCall("id", "apply_patch", {"patch": LARGE})
+    hunks = "diff --git a/a b/a\n@@ -1 +1 @@\n-one\n+two\ndiff --git a/c b/e\n@@ -1 +1 @@\n-x\n+y"
+    changes = Updates(Path("/p")).changes(made, hunks)
+    assert [(each.path, each.new_text) for each in changes] == [("/p/a", "two\n"), ("/p/e", "y\n")]
 
 
 async def test_the_model_knows_what_it_has_patched(rig):

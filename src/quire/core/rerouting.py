@@ -133,7 +133,7 @@ def _patch_in(name: str, arguments: Arguments) -> Call | None:
         if start["folder"]:
             inner = start["folder"].strip("'\"")
             folder = inner if not folder or inner.startswith(("/", "~")) else f"{folder}/{inner}"
-    elif tool == "bash" or "edits" in arguments:
+    elif tool == "bash" or (tool == "edit" and not line.lstrip().startswith(BEGIN)):
         return None
     return "apply_patch", {"patch": _unquoted(line)} | ({"cwd": folder} if folder else {})
 

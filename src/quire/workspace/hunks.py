@@ -1,7 +1,8 @@
 """Applying the hunks of a patch to a file's text. Lines that a hunk keeps keep their bytes."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, islice
 
 from quire.core.errors import ToolError
 from quire.core.patches import Hunk
@@ -25,7 +26,7 @@ def apply_hunks(file: TextFile, hunks: Sequence[Hunk], margin: int) -> Edited:
     if lacks_last_end:
         text += line_end_near(text, len(text))
     lines = _Lines(text)
-    changes = []
+    changes: list[Change] = []
     cursor = 0
     for number, hunk in enumerate(hunks, start=1):
         try:
@@ -33,10 +34,7 @@ def apply_hunks(file: TextFile, hunks: Sequence[Hunk], margin: int) -> Edited:
         except ToolError as error:
             raise ToolError(f"Hunk {number} of {len(hunks)}: {error}") from None
         cursor = min(first + len(hunk.old), len(lines.bodies))
-        start, end = lines.offsets[first], lines.offsets[cursor]
-        replacement = _replacement(file, lines, hunk, first, cursor)
-        if replacement != text[start:end]:
-            changes.append(Change(start, end, replacement, is_certain))
+        changes += _changes(file, lines, hunk, first, is_certain)
     edited = spliced(text, changes)
     if not lacks_last_end:
         return edited
@@ -116,21 +114,22 @@ class _Lines:
         )
 
 
-def _replacement(file: TextFile, lines: _Lines, hunk: Hunk, first: int, stop: int) -> str:
-    parts = []
+def _changes(
+    file: TextFile, lines: _Lines, hunk: Hunk, first: int, exact: bool
+) -> Iterator[Change]:
+    """Yield each run of removed and added lines, so that two hunks may share kept ones."""
+    count = len(lines.bodies)
+    new = iter(_indented(lines, hunk, first, min(first + len(hunk.old), count)))
     at = first
-    new = iter(_indented(lines, hunk, first, stop))
-    for line in hunk.lines:
-        wanted = "" if line[0] == "-" else next(new)
-        if line[0] == "+":
-            file.check_can_hold(wanted)
-            above = lines.offsets[min(max(first, at - 1), stop)]
-            parts.append(wanted + line_end_near(lines.text, above))
-            continue
-        if line[0] == " ":
-            parts += lines.whole[at : at + 1]
-        at += 1
-    return "".join(parts)
+    for is_kept, run in groupby(hunk.lines, lambda line: line[0] == " "):
+        signs = [line[0] for line in run]
+        added = list(islice(new, len(signs) - signs.count("-")))
+        start = lines.offsets[at]
+        at = min(at + len(signs) - signs.count("+"), count)
+        if not is_kept:
+            file.check_can_hold("".join(added))
+            end = line_end_near(lines.text, start)
+            yield Change(start, lines.offsets[at], "".join(line + end for line in added), exact)
 
 
 def _indented(lines: _Lines, hunk: Hunk, first: int, stop: int) -> list[str]:
