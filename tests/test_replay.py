@@ -1,5 +1,7 @@
 import asyncio
+import gzip
 import json
+import sys
 
 import pytest
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from support.history import History
 
 from quire.context.replay.grid import replay
-from quire.context.replay.logs import UnreadableLogError, read_log
+from quire.context.replay.logs import UnreadableLogError, files, log_files, read_log
 from quire.context.replay.synthetic import CORPORA, synthetic_traces
 from quire.context.replay.trace import Trace
 from quire.context.working_set import WorkingSet
@@ -16,12 +18,18 @@ from quire.ledger.entries import Said
 from quire.settings.schema import Settings
 from quire.testing import call
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 
 def text(words):
     return [{"type": "text", "text": words}]
 
 
 READ = {"type": "toolCall", "id": "a", "name": "read", "arguments": {"path": "x.c"}}
+CAT = {"name": "bash", "arguments": '{"command": "cat /p/x.c"}'}
 # Each holds the same session: a task, a look at /p/x.c that fails, and an answer.
 LOGS = {
     "claude-code": [
@@ -123,6 +131,53 @@ LOGS = {
         ),
         {"kind": "custom", "turnId": 99, "parentTurnId": 0},
     ],
+    "mini-swe-agent, native": [
+        {
+            "messages": [
+                {"role": "user", "content": "Task"},
+                {
+                    "role": "assistant",
+                    "content": None,
+                    "tool_calls": [{"id": "a", "function": CAT}],
+                },
+                {"role": "tool", "tool_call_id": "a", "content": '{"returncode": 1, BODY'},
+                {"role": "assistant", "content": "Done", "tool_calls": None},
+                {"role": "exit", "content": "Submitted"},
+            ]
+        }
+    ],
+    "mini-swe-agent, responses": [
+        {
+            "messages": [
+                {"role": "user", "content": "Task"},
+                {
+                    "object": "response",
+                    "output": [{"type": "function_call", "call_id": "a", **CAT}],
+                },
+                {
+                    "type": "function_call_output",
+                    "call_id": "a",
+                    "output": "BODY",
+                    "extra": {"returncode": 1},
+                },
+                {"object": "response", "output": [{"type": "message", "content": text("Done")}]},
+            ]
+        }
+    ],
+    "mini-swe-agent, own markers": [
+        {
+            "messages": [
+                {"role": "user", "content": "Task"},
+                {
+                    "role": "assistant",
+                    "content": "RUN",
+                    "extra": {"actions": [{"command": "cat /p/x.c"}]},
+                },
+                {"role": "user", "content": "BODY", "extra": {"returncode": 1}},
+                {"role": "assistant", "content": "Done"},
+            ]
+        }
+    ],
     "mini-swe-agent": [
         {
             "messages": [
@@ -153,6 +208,41 @@ def test_each_agents_log_is_read(tmp_path, agent, saved):
     assert (view.turn, view.step, task.message.text, answer.message.text) == (1, 2, "Task", "Done")
     assert (result.outcome, result.access.paths) == ("error", ["/p/x.c"])
     assert result.message.text.endswith("BODY")
+    assert not trace.warnings
+
+
+def test_a_compressed_rollout_is_found_and_read_once(tmp_path, monkeypatch):
+    plain = write(tmp_path / "rollout.jsonl", LOGS["codex"])
+    entries = [each.message for each in read_log(plain).entries]
+    packed = tmp_path / "rollout.jsonl.zst"
+    frames = map(zstd.compress, plain.read_bytes().splitlines(keepends=True))
+    packed.write_bytes(b"".join(frames))
+    assert log_files([tmp_path]) == [plain]
+    plain.unlink()
+    assert log_files([tmp_path]) == [packed]
+    assert [each.message for each in read_log(packed).entries] == entries
+    packed.write_bytes(zstd.compress(bytes(100_000)))
+    monkeypatch.setattr(files, "MAX_LOG_BYTES", 1000)
+    with pytest.raises(UnreadableLogError, match="is over"):
+        read_log(packed)
+
+
+def test_nothing_is_passed_over_in_silence(rig):
+    (rig.project / "empty").mkdir()
+    cut = zstd.compress(b"{}\n" * 99)[:-3]
+    rig.put({"logs/cut.jsonl.zst": cut, "logs/other.jsonl.gz": gzip.compress(b"{}")})
+    write(rig.project / "logs/torn.jsonl", LOGS["codex"], end="\n{torn\n")
+    strange = [
+        {"role": "assistant", "content": "", "calls": [CAT]},
+        {"role": "tool", "tool_call_id": "a", "content": "BODY"},
+    ]
+    write(rig.project / "logs/strange.json", [{"messages": strange}])
+    told = rig.quire("context", "replay", "logs", "empty", "--policies", "none").stderr
+    assert "Skipped: empty is a folder with no" in told
+    assert "Skipped: logs/cut.jsonl.zst is damaged" in told
+    assert "Skipped: logs/other.jsonl.gz is compressed" in told
+    assert f"logs/torn.jsonl: {len(LOGS['codex'])} damaged lines" in told
+    assert "logs/strange.json: no call was found for 1 result." in told
 
 
 JUNK = st.sampled_from([None, 1, "x", [], [1], {}, {"type": "text"}, "\ud800"])
@@ -247,7 +337,7 @@ def test_the_command(rig):
     done = rig.quire(*args, *options)
     report = json.loads(rig.text("out.json"))
     assert [(row["budget"], row["policy"], row["traces"]) for row in report["rows"]] == [
-        *((32_000, "random", 9), (32_000, "oracle", 9))
+        *((32_000, "random", 12), (32_000, "oracle", 12))
     ]
     assert "Skipped: gone.jsonl: No such file" in done.stderr
     assert f"Skipped: {logs}/broken.json" in done.stderr

@@ -79,29 +79,45 @@ def replay(
         _require_free(output)
     settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
     skipped: list[str] = []
+    warnings: list[str] = []
     sources: list[Path | str] = [*log_files((*sessions, *more)), *corpora]
     with click.progressbar(sources, label="Replaying", file=sys.stderr, show_pos=True) as bar:
-        traces = (trace for source in bar for trace in _traces(source, seed, skipped))
+        traces = (trace for source in bar for trace in _traces(source, seed, skipped, warnings))
         rows = grid.replay(traces, sizes, names, settings, seed)
     for reason in skipped:
         complain(f"Skipped: {reason}")
+    for warning in warnings:
+        complain(f"Read in part: {warning}")
     if not rows[0].traces:
-        raise UsageError("No session could be read. Name .jsonl or .json logs, or their folder.")
+        raise UsageError(
+            "No session could be read. Name .jsonl, .jsonl.zst or .json logs, or their folder."
+        )
     cells = [list(_HEADINGS.values()), *map(_cells, rows)]
     show(f"{counted(rows[0].traces, 'trace')}, {rows[0].requests:,} requests\n\n{table(cells)}")
-    report = {"version": REPORT_VERSION, "seed": seed, "skipped": skipped, "rows": rows}
+    report = {
+        "version": REPORT_VERSION,
+        "seed": seed,
+        "skipped": skipped,
+        "warnings": warnings,
+        "rows": rows,
+    }
     _save(json_file, to_json(report).decode())
     _save(markdown_file, _markdown(cells))
 
 
-def _traces(source: Path | str, seed: int, skipped: list[str]) -> Iterator[Trace]:
+def _traces(
+    source: Path | str, seed: int, skipped: list[str], warnings: list[str]
+) -> Iterator[Trace]:
     if isinstance(source, str):
         yield from synthetic_traces(source, seed)
         return
     try:
-        yield read_log(source)
+        trace = read_log(source)
     except (UnreadableLogError, UsageError) as error:
         skipped.append(str(error))
+    else:
+        warnings.extend(trace.warnings)
+        yield trace
 
 
 def _words(text: str) -> list[str]:

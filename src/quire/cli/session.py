@@ -155,6 +155,8 @@ def import_(path: Path, as_json: bool) -> None:
         trace = read_log(path / LEDGER_NAME if path.is_dir() else path)
     except UnreadableLogError as error:
         raise UsageError(str(error)) from None
+    for warning in trace.warnings:
+        complain(f"Read in part: {warning}")
     name = import_session(_store(), trace, Path.cwd())
     return show_json({"id": name, "entries": len(trace.entries)}) if as_json else show(name)
 

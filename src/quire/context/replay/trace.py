@@ -7,16 +7,20 @@ from msgspec.structs import replace
 
 from quire.core.messages import AssistantMessage, Block, Text, ToolCall, ToolMessage, UserMessage
 from quire.core.records import Record
-from quire.core.text import well_formed
+from quire.core.text import counted, well_formed
 from quire.ledger.entries import Said, ToolReturned
 
 
 class Trace(Record, frozen=True):
-    """What was said and returned, without any eviction, summary or token count."""
+    """What was said and returned, without any eviction, summary or token count.
+
+    Each of the `warnings` is a sentence about a part of the log that was not understood.
+    """
 
     name: str
     root: str
     entries: Sequence[Said | ToolReturned]
+    warnings: Sequence[str] = ()
 
 
 class TraceBuilder:
@@ -27,6 +31,12 @@ class TraceBuilder:
         self._entries: list[Said | ToolReturned] = []
         self._names: dict[str, str] = {}
         self._reply_at: int | None = None
+        self._warnings: list[str] = []
+        self._stray_results = 0
+        self.has_calls = False
+
+    def warn(self, clause: str) -> None:
+        self._warnings.append(clause)
 
     def user(self, text: str, *, injected: bool = False) -> None:
         """Add the user's words, or text that the agent's program put in their place."""
@@ -38,6 +48,7 @@ class TraceBuilder:
         """With `continues`, the block joins the last reply even if results came in between."""
         if isinstance(block, ToolCall):
             self._names[block.id] = block.name
+            self.has_calls = True
         if self._reply_at is None or not (continues or self._reply_at == len(self._entries) - 1):
             self.add(Said(AssistantMessage(())))
             self._reply_at = len(self._entries) - 1
@@ -50,9 +61,22 @@ class TraceBuilder:
         if name := self._names.pop(call_id, None):
             message = ToolMessage((Text(well_formed(text)),), call_id, name, failed)
             self.add(ToolReturned(message, "error" if failed else "ok"))
+        else:
+            self._stray_results += 1
 
     def add(self, entry: Said | ToolReturned) -> None:
         self._entries.append(replace(entry, id=f"e{len(self._entries):07}"))
 
     def trace(self, name: str) -> Trace:
-        return Trace(name, self.root, self._entries)
+        clauses = list(self._warnings)
+        if self._stray_results:
+            clauses.append(f"no call was found for {counted(self._stray_results, 'result')}")
+        if unanswered := self._unanswered_calls():
+            clauses.append(f"no result was found for {counted(unanswered, 'call')}")
+        return Trace(name, self.root, self._entries, [f"{name}: {each}." for each in clauses])
+
+    def _unanswered_calls(self) -> int:
+        """Those of the last reply do not count, since a session may end before they return."""
+        replies = (each.message for each in self._entries[: self._reply_at or 0])
+        calls = (c for reply in replies if isinstance(reply, AssistantMessage) for c in reply.calls)
+        return sum(call.id in self._names for call in calls)

@@ -1,53 +1,34 @@
 """Reading the session logs of Quire and of other agents."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from quire.context.replay.logs import claude_code, codex, mini_swe_agent, pi
+from quire.context.replay.logs.files import UnreadableLogError, log_bytes, log_files
 from quire.context.replay.trace import Trace, TraceBuilder
-from quire.core.errors import QuireError, ToolError, explain
+from quire.core.errors import explain
 from quire.core.messages import AssistantMessage
-from quire.core.text import MB, size_label
+from quire.core.text import counted
 from quire.ledger.entries import Said, ToolReturned
 from quire.ledger.reader import LedgerReader
-from quire.workspace.files import open_regular
 
-MAX_LOG_BYTES = 512 * MB
-
-# Files that lie beside the ledger in a session folder of Clio Coder.
-_SIDE_FILES = ("meta.json", "tree.json", "context-snapshots.jsonl", "prompt-manifest.jsonl")
-
-
-class UnreadableLogError(QuireError):
-    """A file is not a session log that can be replayed."""
-
-
-def log_files(paths: Iterable[Path]) -> list[Path]:
-    """Return the files named, and the JSON files under the folders named, each once."""
-    found: list[Path] = []
-    for path in paths:
-        inside = (p for p in sorted(path.rglob("*")) if p.suffix.lower() in (".json", ".jsonl"))
-        found += (p for p in inside if p.name not in _SIDE_FILES) if path.is_dir() else [path]
-    return list({path.resolve(): path for path in found}.values())
+__all__ = ["UnreadableLogError", "log_files", "read_log"]
 
 
 def read_log(path: Path) -> Trace:
     """Tell a log's format by its content and read it, or raise `UnreadableLogError`."""
     builder = TraceBuilder()
+    data, is_compressed = log_bytes(path)
     try:
-        with open_regular(path) as file:
-            data = file.read(MAX_LOG_BYTES + 1)
-        if len(data) > MAX_LOG_BYTES:
-            raise UnreadableLogError(f"{path} is over {size_label(MAX_LOG_BYTES)}.")
-        _read(path, _records(data.decode("utf-8-sig", errors="replace")), builder)
+        records = _records(data.decode("utf-8-sig", errors="replace"), builder)
+        if is_compressed and records and _is_ledger(records[0]):
+            raise UnreadableLogError(f"{path} is a compressed session of Quire. Unpack it first.")
+        _read(path, records, builder)
     except OSError as error:
         raise UnreadableLogError(f"{explain(error)}.") from None
-    except ToolError:
-        raise UnreadableLogError(f"{path} is not a regular file.") from None
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise UnreadableLogError(f"{path} has a record of an unknown shape ({error!r}).") from None
     trace = builder.trace(str(path))
@@ -58,11 +39,18 @@ def read_log(path: Path) -> Trace:
     return trace
 
 
-def _records(text: str) -> list[dict[str, Any]]:
-    """Parse one document, or one on each line. A damaged line is passed over."""
+def _records(text: str, builder: TraceBuilder) -> list[dict[str, Any]]:
+    """Parse one document, or one on each line. Damaged lines are left out, with a warning."""
     whole = _parsed(text)
-    records = [whole] if whole else map(_parsed, text.split("\n"))
-    return [record for record in records if isinstance(record, dict)]
+    values = [whole] if whole else [_parsed(line) for line in text.split("\n") if line.strip()]
+    records = [value for value in values if isinstance(value, dict)]
+    if damaged := len(values) - len(records):
+        builder.warn(f"{counted(damaged, 'damaged line')} could not be read")
+    return records
+
+
+def _is_ledger(first: dict[str, Any]) -> bool:
+    return first.get("kind") == "quireSession"
 
 
 def _parsed(text: str) -> Any:
@@ -74,14 +62,16 @@ def _parsed(text: str) -> Any:
 
 def _read(path: Path, records: list[dict[str, Any]], builder: TraceBuilder) -> None:
     first = records[0] if records else {}
-    if first.get("kind") == "quireSession":
+    if _is_ledger(first):
         _read_ledger(LedgerReader(path), builder)
     elif "messages" in first:
         mini_swe_agent.read(first, builder)
     elif any("turnId" in record for record in records):
         meta = path.with_name("meta.json")
-        about = _records(meta.read_text("utf-8-sig", "replace")) if meta.is_file() else []
-        pi.read_clio(records, builder, about[0].get("pinnedLeafTurnId") if about else None)
+        about = _parsed(meta.read_text("utf-8-sig", "replace")) if meta.is_file() else None
+        pi.read_clio(
+            records, builder, about.get("pinnedLeafTurnId") if isinstance(about, dict) else None
+        )
     elif first.get("type") == "session":
         pi.read(records, builder)
     elif "payload" in first:

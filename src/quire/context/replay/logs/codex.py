@@ -1,9 +1,8 @@
 """Codex's rollouts. Its patches become shell calls, as they would be in Quire."""
 
-import json
 import re
 
-from quire.context.replay.logs.common import Json, text_of, tool_call
+from quire.context.replay.logs.common import Json, parsed_arguments, text_of, tool_call
 from quire.context.replay.trace import TraceBuilder
 from quire.core.messages import Text, Thinking, ToolCall
 from quire.core.text import well_formed
@@ -39,10 +38,7 @@ def _call(item: Json) -> ToolCall:
     if name == "apply_patch" and "input" in item:
         name, arguments = "bash", {"command": f"apply_patch <<'PATCH'\n{item['input']}\nPATCH"}
     else:
-        try:
-            arguments = dict(json.loads(item["arguments"]))
-        except (KeyError, ValueError):
-            arguments = {"input": item.get("input") or item.get("arguments")}
+        arguments = parsed_arguments(item.get("arguments", item.get("input")))
     if name == "shell" and isinstance(words := arguments.get("command"), list):
         name, arguments["command"] = "bash", words[-1] if "-lc" in words else " ".join(words)
     return tool_call(item["call_id"], name, arguments)

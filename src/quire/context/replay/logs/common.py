@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from quire.context.replay.trace import TraceBuilder
@@ -26,6 +27,14 @@ def text_of(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(filter(None, (block.get("text") for block in content)))
     return content if isinstance(content, str) else (json.dumps(content) if content else "")
+
+
+def parsed_arguments(given: Any) -> Json:
+    """Return a call's arguments from their JSON text. Any other text is kept whole, as `input`."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(given) if isinstance(given, str) else given, dict):
+            return value
+    return {"input": given}
 
 
 def tool_call(call_id: str, name: str, arguments: Json) -> ToolCall:
