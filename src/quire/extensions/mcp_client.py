@@ -14,6 +14,8 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from quire.core.errors import ToolError
+from quire.core.proxies import proxy_for
+from quire.core.proxy_transport import transport_through
 from quire.core.text import one_line
 from quire.extensions.mcp_config import Server
 
@@ -115,8 +117,8 @@ class Connection:
 
     async def _transport(self, server: Server, stack: AsyncExitStack, log: IO[str]) -> Any:
         if server.url:
-            is_local = httpx2.URL(server.url).host in ("localhost", "127.0.0.1", "::1")
-            http = httpx2.AsyncClient(headers=server.headers, timeout=None, trust_env=not is_local)
+            transport = transport_through(proxy_for(server.url))
+            http = httpx2.AsyncClient(headers=server.headers, timeout=None, transport=transport)
             http.event_hooks["response"].append(self._note_status)
             return streamable_http_client(
                 server.url, http_client=await stack.enter_async_context(http)

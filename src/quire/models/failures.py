@@ -10,6 +10,11 @@ from quire.core.errors import ModelError
 from quire.core.text import one_line, well_formed
 from quire.models.route import Route
 
+GATEWAY_REMEDY = (
+    "A proxy or a firewall on the way refused it. Check HTTP_PROXY, HTTPS_PROXY and NO_PROXY, "
+    "and that this machine may reach the target."
+)
+
 _SPENT = (
     "insufficient_quota",
     "exceeded your current quota",
@@ -21,6 +26,7 @@ _LASTING = re.compile(r"limit: 0\b|quotaid\W+\w*perday")
 _PASSING = re.compile(r"quotaid\W+\w*perminute")
 _WAIT = re.compile(r"(?:retrydelay\W+|(?:retry|try again) in )((?:\d+(?:\.\d+)?(?:ms|[hms]))+)\b")
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_GATEWAY = re.compile(r"<(?:!doctype|html|body|h1)|\bproxy\b")
 _BAD_KEY = re.compile(r"api key not valid|valid api key")
 _NO_MODEL = re.compile(
     r"(invalid|unknown|not a valid) model|model( \S+)? (does )?not (found|exist)"
@@ -68,12 +74,12 @@ def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, s
         wait = _wait_in(whole)
     if status in (402, 429) and _is_spent(whole, wait):
         return ModelError(f"{report} Its quota is spent: add credit, or use another target.")
+    if is_from_gateway(status, whole):
+        return ModelError(f"{report} {GATEWAY_REMEDY}")
     if status in (401, 403) or (status == 400 and _BAD_KEY.search(whole)):
         return ModelError(f"{report} {key_remedy(target)}")
     if "does not support tools" in whole:
-        if route.runtime.wire == "responses":
-            return ModelError(f"{report} Choose a model that can call tools.")
-        return ModelError(f"{report} Set capabilities.tools to false for this target.")
+        return ModelError(f"{report} {_tools_remedy(route)}")
     if status == 404 or (status == 400 and _NO_MODEL.search(whole)):
         return ModelError(
             f"{report} Check the target's url and the model `{route.info.name}`: "
@@ -81,6 +87,12 @@ def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, s
         )
     transient = status is None or status in (408, 425, 429) or status >= 500
     return ModelError(report, transient=transient, retry_after=wait)
+
+
+def is_from_gateway(status: int | None, body: str) -> bool:
+    """Whether a refusal came from something before the server. `body` is in lower case."""
+    is_about_key = re.search(r"\bkey\b|api.?key|token", body)
+    return status == 407 or (status == 403 and bool(_GATEWAY.search(body)) and not is_about_key)
 
 
 def key_remedy(target: str) -> str:
@@ -95,7 +107,15 @@ def unreachable(where: str, cause: str) -> str:
     remedy = "Start the server or correct the target's url"
     if "CERTIFICATE_VERIFY_FAILED" in cause:
         remedy = "Set SSL_CERT_FILE to your organisation's CA bundle"
+    elif cause.startswith("the proxy"):
+        remedy = "Correct the proxy's address or password, or name the target's host in NO_PROXY"
     return f"Cannot reach {where}: {cause}. {remedy}, then run `quire targets --probe`."
+
+
+def _tools_remedy(route: Route) -> str:
+    if route.runtime.wire == "responses":
+        return "Choose a model that can call tools."
+    return "Set capabilities.tools to false for this target."
 
 
 def _innermost(body: Any) -> Any:

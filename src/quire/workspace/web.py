@@ -5,11 +5,12 @@ import socket
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from ipaddress import ip_address
-from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
-from quire.core.errors import ToolError
+from quire.core.errors import ToolError, UsageError
+from quire.core.proxies import Proxy, proxy_for
+from quire.core.proxy_transport import transport_through
 from quire.core.records import Record
 from quire.workspace.addresses import SETTING, Address, AddressRule, literal
 
@@ -55,6 +56,8 @@ async def fetch(
             if page.location is None:
                 return page
             request = _redirected(request, page.status, request.url.join(page.location))
+    except UsageError as error:
+        raise ToolError(str(error)) from None
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
         reason = (str(error) or "the connection was lost").rstrip(".")
         advice = " Set SSL_CERT_FILE to trust another authority." if "CERTIFICATE" in reason else ""
@@ -85,7 +88,7 @@ async def _visit(request: _Request, rule: AddressRule, max_bytes: int) -> Page:
     host = url.raw_host.decode()
     spelled = literal(host)
     addresses = [spelled] if spelled else await _resolve(host)
-    proxy = None if any(address.is_loopback for address in addresses) else _proxy_for(url)
+    proxy = None if any(address.is_loopback for address in addresses) else proxy_for(str(url))
     if not addresses and not proxy:
         raise ToolError(f"The name {host} cannot be resolved. Check its spelling.")
     if refusal := rule.refusal(host, addresses):
@@ -107,17 +110,9 @@ async def _resolve(host: str) -> list[Address]:
     return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
 
 
-def _proxy_for(url: httpx2.URL) -> str | None:
-    proxies = getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(url.netloc.decode()):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _client(proxy: str | None, connect_seconds: float | None) -> httpx2.AsyncClient:
+def _client(proxy: Proxy | None, connect_seconds: float | None) -> httpx2.AsyncClient:
     try:
-        transport = httpx2.AsyncHTTPTransport(proxy=proxy)
+        transport = transport_through(proxy)
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
         # The error's own text can quote the proxy's URL, with its password.
         raise ToolError(
@@ -129,7 +124,7 @@ def _client(proxy: str | None, connect_seconds: float | None) -> httpx2.AsyncCli
 
 
 async def _exchange(
-    request: _Request, host: str, proxy: str | None, max_bytes: int, connect_seconds: float | None
+    request: _Request, host: str, proxy: Proxy | None, max_bytes: int, connect_seconds: float | None
 ) -> Page:
     """Send one request to `host`, while `Host` and the certificate check keep the URL's name."""
     url, headers = request.url, httpx2.Headers(request.headers)

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from tqdm import tqdm
 
 from quire.core.errors import QuireError
 from quire.core.events import Notice, Progress
+from quire.core.proxies import proxy_for, tidy_proxy_variables
 from quire.core.text import MB, one_line
 from quire.models.embedded import convert
 from quire.models.embedded.catalog import CATALOG, DEFAULT, FALLBACK
@@ -96,6 +97,8 @@ class Weights:
                 if (self.total or 0) > 16 * MB:
                     report(Progress(f"Downloading {repository}", int(self.n), int(self.total)))
 
+        proxy_for(constants.ENDPOINT)  # which raises if the one that applies is unusable
+        tidy_proxy_variables()
         try:
             hf_hub_download(repository, file, local_dir=staging, tqdm_class=Reporting)
         except (EntryNotFoundError, httpx2.HTTPError) as error:

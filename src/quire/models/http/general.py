@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from http.cookiejar import Cookie, CookieJar, DefaultCookiePolicy
 from urllib.parse import urlsplit
 from urllib.request import Request
@@ -9,6 +10,8 @@ from urllib.request import Request
 import httpx2
 
 from quire.core.errors import UsageError
+from quire.core.proxies import Proxy, proxy_for
+from quire.core.proxy_transport import transport_through
 from quire.models.http.exchange import (
     CONNECT_SECONDS,
     FORBIDDEN_HEADER,
@@ -47,17 +50,36 @@ def httpx_client(url: Url) -> httpx2.AsyncClient:
         root = httpx2.URL(str(url))
     except httpx2.InvalidURL:
         raise UsageError(f"`{url.server}` is not a valid host. Correct the target's url.") from None
+    proxy = proxy_for(str(url))
+    transport: httpx2.AsyncBaseTransport
     try:
-        # Naming a transport is what turns the proxy variables off.
-        transport: httpx2.AsyncBaseTransport | None = None
-        if url.is_plain or url.is_loopback:
-            transport = _PlainTransport(root) if url.is_plain else httpx2.AsyncHTTPTransport()
-        timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
-        return httpx2.AsyncClient(timeout=timeout, transport=transport, cookies=CookieJar(_Ascii()))
+        is_plain = url.scheme == "http" and not proxy
+        transport = _PlainTransport(root) if is_plain else transport_through(proxy)
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+        # The error's own text can quote the proxy's url, with its password.
+        cause = error if isinstance(error, OSError) else type(error).__name__
         raise UsageError(
-            f"Cannot set up a connection: {error}. Check SSL_CERT_FILE and the proxy variables."
+            f"Cannot set up a connection: {cause}. Check SSL_CERT_FILE and the proxy variables."
         ) from None
+    is_forwarded = url.scheme == "http" and proxy is not None and proxy.url.startswith("http")
+    return httpx2.AsyncClient(
+        timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+        transport=transport,  # naming one keeps httpx2 from building every proxy that is set
+        cookies=CookieJar(_Ascii()),
+        event_hooks={
+            "response": [partial(_check_forbidden, proxy)] if proxy and is_forwarded else []
+        },
+    )
+
+
+async def _check_forbidden(proxy: Proxy, response: httpx2.Response) -> None:
+    """Without a tunnel, a 403 may be the proxy's. A model server words its own as JSON."""
+    if response.status_code != httpx2.codes.FORBIDDEN:
+        return
+    headers = response.headers
+    is_marked = "x-squid-error" in headers or "error=" in headers.get("proxy-status", "")
+    if is_marked or "json" not in headers.get("content-type", "").lower():
+        raise httpx2.ProxyError(f"{proxy.label} refused: 403 Forbidden")
 
 
 def transport_error(error: BaseException) -> TransportError:

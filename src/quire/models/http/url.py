@@ -1,11 +1,11 @@
 """The address of a target."""
 
-import ipaddress
 import os
 import re
 from urllib.parse import SplitResult, quote, urlencode, urlsplit
 
 from quire.core.errors import UsageError
+from quire.core.proxies import is_loopback
 
 _PROXY_VARIABLES = ("http_proxy", "all_proxy")
 _USER = re.compile(r"(?<=://)[^/?#]*(?=@)")
@@ -22,12 +22,7 @@ class Url(SplitResult):
 
     @property
     def is_loopback(self) -> bool:
-        host = self.hostname or ""
-        try:
-            address = ipaddress.ip_address(host)
-        except ValueError:
-            return host == "localhost" or host.endswith(".localhost")
-        return address.is_loopback or address.is_unspecified
+        return is_loopback(self.hostname or "")
 
     @property
     def is_plain(self) -> bool:

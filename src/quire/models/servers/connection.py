@@ -8,7 +8,13 @@ from typing import Any
 
 from quire.core.errors import ModelError
 from quire.core.text import MB
-from quire.models.failures import UnreachableError, key_remedy, unreachable
+from quire.models.failures import (
+    GATEWAY_REMEDY,
+    UnreachableError,
+    is_from_gateway,
+    key_remedy,
+    unreachable,
+)
 from quire.models.http import client_for
 from quire.models.http.exchange import (
     FROM_QUIRE,
@@ -66,6 +72,8 @@ class Connection:
         )
 
     def _check_key(self, status: int, text: bytes) -> None:
+        if status != 200 and is_from_gateway(status, text.decode(errors="replace").lower()):
+            raise ModelError(f"Target {self.where} answered {status}. {GATEWAY_REMEDY}")
         # Google refuses a key with 400.
         if status in (401, 403) or (status == 400 and b"api key" in text.lower()):
             raise ModelError(
