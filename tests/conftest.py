@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from hypothesis import settings
+from support.programs import advice
 from support.rig import Rig, clean_environment, need
 
 # A test run started in the background inherits these as ignored, and would pass that on.
@@ -43,6 +44,15 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("QUIRE_TEST_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"Skipped: {report.longrepr[2]}"
     return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """The advice comes after the list of skips, where it is seen."""
+    yield
+    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", ())]
+    for line in advice(reasons):
+        terminalreporter.write_line(line, yellow=True)
 
 
 @pytest.fixture(scope="module")

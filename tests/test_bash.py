@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.rig import wait_for
+from support.rig import need, wait_for
 from support.server import calls, says
 
 from quire import events
@@ -34,6 +34,8 @@ env -i sleep 999 &
 
 @pytest.fixture(params=["bubblewrap", "off"])
 def sandbox(request):
+    if request.param == "bubblewrap":
+        need("bwrap")
     return {"backend": request.param}
 
 
@@ -119,6 +121,7 @@ async def test_no_child_outlives_the_session(rig, sandbox):
 
 
 async def test_in_the_sandbox_not_even_a_daemon_without_an_environment_escapes(rig):
+    need("bwrap")
     await rig.play(
         call("bash", command="env -i setsid sleep 999 &"),
         lambda _: wait_for(rig.sleepers) and call("ls"),

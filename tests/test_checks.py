@@ -150,7 +150,7 @@ def test_pytest_and_ruff_from_the_projects_virtualenv(rig):
 
 
 def test_cargo(rig):
-    need("cargo")
+    need("cargo", "gcc")
     rig.put({"Cargo.toml": '[package]\nname = "p"\nversion = "0.1.0"\n[lib]\ndoctest = false\n'})
     rig.put({"src/lib.rs": "fn idle() {}\n#[test]\nfn drift() { assert_eq!(1, 1); }\n"})
     assert "1 passed" in passes(rig, "test").tally

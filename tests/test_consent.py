@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.rig import answering, json_lines
+from support.rig import answering, json_lines, need
 
 from quire import UsageError, events
 from quire.core.effects import Grant
@@ -163,6 +163,7 @@ async def test_every_decision_is_audited(rig):
 
 
 async def test_a_protection_survives_a_crash(rig):
+    need("bwrap")
     rig.put({"out/a": "precious", "w.sh": "echo x > out/a; rm out/a; mv out gone"})
     program = """
 import asyncio, os, quire, quire.testing

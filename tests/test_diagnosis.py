@@ -1,12 +1,12 @@
 """Logs of programs that discovery does not run. test_checks.py covers those that it does."""
 
-import shutil
 import subprocess
 import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.rig import need
 
 from quire.core.text import KB, MB, printable
 from quire.project.diagnosis import diagnose
@@ -67,8 +67,7 @@ def test_unittest(rig):
 
 
 def test_a_sanitizer(rig):
-    if not shutil.which("gcc"):
-        pytest.skip("gcc is not installed")
+    need("gcc")
     rig.put({"a.c": "int main(void) {\n  int *p = __builtin_malloc(4);\n  return p[2];\n}\n"})
     output(rig, "gcc", "-g", "-fsanitize=address", "a.c")
     (error,) = diagnose(output(rig, "./a.out")).errors

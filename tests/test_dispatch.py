@@ -336,6 +336,7 @@ def test_what_a_set_up_with_no_sandbox_does_in_the_background_can_be_undone(rig)
 
 
 async def test_a_candidate_is_shown_without_keys_and_nothing_of_it_goes_unnamed(rig):
+    need("make")
     key = "made-up-0123456789"
     rig.commit({"conf": f"{key}\nn=1\n", "data": b"\0", "gone": "", "run.sh": ""})
     work = "sed -i s/n=1/n=2/ conf; echo >> data; rm gone; chmod +x run.sh; seq 99999 > x; touch y"
@@ -585,6 +586,7 @@ async def test_a_pass_on_older_files_hides_no_failure_by_ending_later(rig):
 
 
 async def test_a_workers_job_does_not_vouch_for_what_was_written_while_it_ran(rig):
+    need("make")
     rule = "test:\n\tgrep -q good a\n\ttouch began\n\tuntil grep -q bad a; do sleep 0.02; done\n"
     rig.commit({"Makefile": rule, ".gitignore": "began\n"})
     writes, reports = makes("a", "good")

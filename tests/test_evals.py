@@ -95,6 +95,7 @@ def test_one_command_scores_a_model_and_a_changed_test_does_not_count(rig):
     ],
 )
 def test_a_starter_task_is_not_passed_by_going_round_its_test(rig, name, cheat):
+    need("cmake", "c++", "gfortran", "make")
     rig.serve(*by_step(calls("bash", command=cheat), says("Done.")))
     assert "verifier_failed" in rig.quire("eval", "run", "--only", name, expect=1).stdout
 
@@ -145,6 +146,7 @@ def test_the_gate_sees_an_unsolved_task_and_one_that_falls_while_others_rise(rig
 
 
 def test_a_matrix_with_repeats_runs_full_auto_in_the_sandbox_on_copies(rig):
+    need("bwrap")
     escape = f"touch made $(echo {rig.home})/config/escaped"
     server = rig.serve(*by_step(calls("bash", command=escape), says("Done.")), autonomy="read-only")
     matrix = {"targets": [{"id": "lab"}, {"id": "lab", "model": "big"}], "repeats": 2}

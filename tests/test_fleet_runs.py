@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.fleets import agent, code, contract, declare, loop, run_fleet, steps_run
-from support.rig import forge, json_lines, predicate_in, wait_for
+from support.rig import forge, json_lines, need, predicate_in, wait_for
 from support.server import calls, says, stream
 from support.tmux import Tmux
 from support.workers import (
@@ -178,6 +178,7 @@ def test_on_failure(rig, policy):
 
 
 def test_a_command_is_sandboxed_bounded_signed_and_undone(rig, outside):
+    need("bwrap")
     os.environ |= {"OMP_NUM_THREADS": "4", "UNLISTED": "1"}
     serve_crew(rig)
     rig.put({"sub/keep": ""})

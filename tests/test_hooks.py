@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.rig import need
 from support.workers import makes, report, serve_crew
 
 from quire.testing import ScriptedModel, call, say
@@ -78,6 +79,7 @@ async def test_a_hook_refuses_a_prompt(rig):
 
 @pytest.mark.parametrize("argv", [["./guard.sh"], ["sh", "-e", "guard.sh"]])
 async def test_the_model_cannot_change_a_hooks_script(rig, argv):
+    need("bwrap")
     rig.put({"guard.sh": "#!/bin/sh\ntouch ran\n"})
     (rig.project / "guard.sh").chmod(0o755)
     declare(rig, {"on": "turn_end", "argv": argv, "sandbox": False})
@@ -143,6 +145,7 @@ async def test_a_hook_protects_and_locks(rig, hook):
 
 
 async def test_a_hook_is_sandboxed_and_what_it_changes_is_undone(rig):
+    need("bwrap")
     declare(rig, shell("turn_start", f"touch inside {rig.home}/config/outside"))
     await rig.play()
     assert ((rig.project / "inside").exists(), (rig.home / "config/outside").exists()) == (
@@ -154,6 +157,7 @@ async def test_a_hook_is_sandboxed_and_what_it_changes_is_undone(rig):
 
 
 async def test_a_bad_or_slow_hook_is_named_and_the_rest_run(rig):
+    need("bwrap")
     declare(
         rig,
         {"on": "turn_strat", "argv": ["true"]},

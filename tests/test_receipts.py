@@ -101,6 +101,7 @@ async def test_each_turn_has_its_receipt_and_names_the_one_before(rig):
 
 
 async def test_a_check_in_the_background_has_its_tree(rig):
+    need("make")
     rig.commit({"Makefile": MAKEFILE, "a.txt": "good\n"})
     job = call("bash", command="make test", background=True)
     await rig.play(job, call("jobs", action="wait", id="j1"))

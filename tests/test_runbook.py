@@ -24,6 +24,8 @@ add_test(NAME loads COMMAND loader)
 
 @pytest.mark.parametrize("kind", ["ssh", "slurm"])
 def test_a_build_is_fixed_on_one_node_and_reviewed_on_another_though_one_is_cut_off(rig, kind):
+    need("make")
+
     def builder(_):
         if not worker_receipts(rig):
             return [calls("bash", command="echo 'half an edit' >> loader.cpp; sleep 300")]

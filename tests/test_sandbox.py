@@ -23,8 +23,16 @@ from quire.workspace.sandbox.walls import Walls
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's sandboxes")
 
 
+def need_backend(name):
+    if name == "bubblewrap":
+        need("bwrap")
+    elif not abi_version():
+        pytest.skip("this kernel has no Landlock")
+
+
 @pytest.fixture(params=["bubblewrap", "landlock"])
 def backend(request, rig):
+    need_backend(request.param)
     rig.configure(sandbox={"backend": request.param})
     return request.param
 
@@ -127,7 +135,7 @@ async def test_unix_sockets_are_out_of_reach_but_a_commands_own_work(rig, backen
 
 
 async def test_compilers_modules_and_mpi_work(rig, backend):
-    need("mpif90", "mpiexec", "modulecmd")
+    need("gfortran", "mpif90", "mpiexec", "modulecmd")
     program = "use mpi\ncall mpi_init(i)\n"
     program += "call mpi_allreduce(1, n, 1, mpi_integer, mpi_sum, mpi_comm_world, i)"
     rig.put({"a.f90": f"{program}\nprint '(i0)', n\ncall mpi_finalize(i)\nend\n"})
@@ -142,7 +150,10 @@ async def test_compilers_modules_and_mpi_work(rig, backend):
 
 
 async def test_a_device_of_an_accelerator_can_be_opened(rig, backend, monkeypatch):
-    spare = next(Path(name) for name in ("/dev/fuse", "/dev/net/tun") if os.access(name, os.W_OK))
+    spares = [Path(name) for name in ("/dev/fuse", "/dev/net/tun") if os.access(name, os.W_OK)]
+    if not spares:
+        pytest.skip("there is no device to stand in for an accelerator")
+    spare = spares[0]
     assert await script(rig, f"exec 3<{spare} 4>>{spare} && echo open") != "open"
     monkeypatch.setattr(f"quire.workspace.sandbox.{backend}.accelerators", lambda: [spare])
     assert await script(rig, f"exec 3<{spare} 4>>{spare} && echo open") == "open"
@@ -168,6 +179,7 @@ async def test_a_git_file_cannot_claim_another_repository(rig, outside, backend)
 
 
 async def test_hooks_config_and_policy_can_only_be_read(rig):
+    need("bwrap")
     rig.commit(
         {"a": "1", ".quire/safety.yaml": "readOnlyPaths: [ref/]\n", "ref/a": "1", "hk/a": ""}
     )
@@ -193,6 +205,7 @@ async def test_hooks_config_and_policy_can_only_be_read(rig):
 
 
 async def test_secret_files_in_the_project_are_hidden_and_masks_leave_nothing(rig):
+    need("bwrap")
     rig.commit({".gitignore": "private/\n", "tests/fixture.pem": "tracked\n"})
     rig.put({".env": "made-up", "private/deep/a.key": "made-up", ".env.example": "example\n"})
     before = sorted(rig.project.rglob("*"))
@@ -206,6 +219,7 @@ async def test_secret_files_in_the_project_are_hidden_and_masks_leave_nothing(ri
 
 
 async def test_a_committed_file_with_a_secrets_name_is_hidden_only_once_changed(rig):
+    need("bwrap")
     rig.commit({".npmrc": "public\n"})
     assert await script(rig, "git status --short; cat .npmrc") == "public"
     rig.put({".npmrc": "made-up"})
@@ -218,6 +232,7 @@ async def test_a_build_folder_with_fetched_repositories_can_be_moved(rig):
 
 
 async def test_a_secret_that_appears_during_a_turn_is_hidden(rig):
+    need("bwrap")
     rig.put({"sub/show.sh": "cat sub/.env"})
     ended = await rig.play(
         call("bash", command="true"),
@@ -238,6 +253,7 @@ async def test_no_reading_tool_shows_a_secret(rig):
 
 
 async def test_write_roots_confine_commands_too(rig):
+    need("bwrap")
     rig.put({"src/a": "", "w.sh": "touch src/b other"})
     ended = await rig.play(
         call("bash", command="bash w.sh"), call("write", path="c", content=""), write_roots=["src"]
@@ -282,6 +298,8 @@ async def test_a_blocked_command_can_be_approved_to_run_outside(rig, outside):
 
 
 async def test_without_bubblewrap_landlock_takes_over_and_says_what_it_lacks(rig):
+    need("git")
+    need_backend("landlock")
     (programs := rig.root / "bin").mkdir()
     for name in ("bash", "git", "true", "touch"):
         (programs / name).symlink_to(shutil.which(name))
@@ -300,6 +318,7 @@ async def test_without_bubblewrap_landlock_takes_over_and_says_what_it_lacks(rig
 
 
 def test_landlock_without_a_namespace_blocks_tcp(rig):
+    need_backend("landlock")
     prefix = Landlock(abi_version(), own_network=False).prefix(Walls(), rig.project)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [*prefix, "sh", "-c", connecting("AF_INET", listener.getsockname())]

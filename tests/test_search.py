@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+from support.rig import need
 
 
 @pytest.fixture(params=["rg", "git"])
@@ -10,9 +11,8 @@ def backend(request, rig):
     folder = rig.root / "bin"
     folder.mkdir()
     for program in {"git", request.param}:
-        if not (found := shutil.which(program)):
-            pytest.skip(f"{program} is not installed")
-        (folder / program).symlink_to(found)
+        need(program)
+        (folder / program).symlink_to(shutil.which(program))
     os.environ["PATH"] = str(folder)
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 from support.fleets import code, contract, declare
 from support.lab import join_lab, open_lab
-from support.rig import wait_for
+from support.rig import need, wait_for
 from support.server import calls
 from support.workers import makes, report, settlements, worker_receipts
 
@@ -47,6 +47,7 @@ def test_a_worker_is_a_job_with_what_its_node_asks_for(rig, lab, way):
         seen.append(lab.run("squeue", "-h", "--format=%i %P %a %l %c %m %N"))
         return calls("bash", command="env > env")
 
+    need("modulecmd")
     seen = []
     (rig.root / "modules/solver").parent.mkdir()
     (rig.root / "modules/solver").write_text("#%Module\nsetenv SOLVER petsc\n")
@@ -195,6 +196,8 @@ def test_what_waits_in_slurm_is_shown_as_queued_and_holds_no_slot(rig, lab):
 
 
 def test_a_step_that_waits_in_a_given_allocation_leaves_nothing_on_the_login_host(rig, lab):
+    need("pgrep")
+
     def waiting():
         return lab.run("pgrep", "-f", f"^srun .*--chdir={rig.project}")
 

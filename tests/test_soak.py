@@ -23,7 +23,7 @@ def soak(rig, monkeypatch):
         assert "Traceback" not in errors
         return process.returncode, report, json.loads(rig.text("out.json"))["results"]
 
-    need("make", "unshare")
+    need("git", "make", "unshare", "mount")
     monkeypatch.setenv("PYTHON", sys.executable)
     rig.serve(*[SoakModel()] * 20_000, target={"capabilities": {"contextWindow": 100_000}})
     return run

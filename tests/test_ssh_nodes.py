@@ -55,6 +55,8 @@ def node_findings(rig):
 
 
 def test_a_worker_runs_on_its_node_with_its_key_and_none_of_the_environment(rig, lab, outside):
+    need("bwrap")
+
     def command_lines(_):
         lines.extend(" ".join(p.info["cmdline"]) for p in processes())
         return calls("bash", command="sh look.sh")
@@ -230,6 +232,7 @@ def test_a_pin_is_kept_when_its_node_fails_and_two_failures_take_it_offline(rig,
 
 
 def test_a_check_runs_on_a_node_in_its_sandbox(rig, lab, outside):
+    need("bwrap")
     rig.commit({"Makefile": f"test:\n\thostname > host; ! touch {outside}/escaped\n"})
     main = [
         calls("verify", check="test"),

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 from rich.cells import cell_len
-from support.rig import PNG, is_running, wait_for
+from support.rig import PNG, is_running, need, wait_for
 from support.server import call_delta, calls, delta, refuses, says, stream, usage
 from support.tmux import Tmux
 
@@ -30,6 +30,7 @@ def edit(path, old, new):
 
 
 def test_a_conversation_from_its_start_panel_to_its_footer(rig):
+    need("bwrap")
     rig.commit({"a.py": "tol = 1e-3\n"})
     answer = "## Done\n\nIt is **tight**: `vector<int>`\n\n```python\ndef f():\n    return 'x'\n```"
     thought = stream(

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 from selenium.webdriver.common.by import By
-from support.rig import wait_for
+from support.rig import need, wait_for
 from support.server import calls, delta, says, stream, usage
 
 from quire.evidence.activity import MOST_HELD
@@ -42,6 +42,7 @@ def run(rig):
 
 
 def test_a_run_is_mirrored_and_a_rebuilt_trace_is_the_same(rig, run):
+    need("make")
     mirrored = everything(rig)
     assert all(mirrored.values())
     (row,) = json.loads(rig.quire("trace", "runs", "--json").stdout)

@@ -34,7 +34,7 @@ def solver(values):
 
 
 async def test_cmake_is_configured_built_and_tested_at_auto_edit_without_trust(rig):
-    need("cmake")
+    need("cmake", "bwrap", "make", "gcc")
     rig.commit({"CMakeLists.txt": CMAKE, "main.c": "int main(void) { return mass; }\n"})
     listed, broken, _, failing, filtered, unknown = await rig.play(
         call("verify"),
@@ -118,6 +118,7 @@ async def test_a_declared_command_has_its_folder_environment_and_time_limit(rig)
     ],
 )
 async def test_the_verdict_follows_from_evidence_and_not_from_prose(rig, replies, verification):
+    need("make")
     rig.put({"Makefile": "test:\n\tdate > test.log\ncheck:\n\tsleep 0.5\nlint:\n\tfalse\n"})
     outcome = await rig.run(ScriptedModel(*replies, say("All tests pass; the rest is unverified.")))
     assert (outcome.status, outcome.verification) == ("completed", verification)
@@ -135,6 +136,7 @@ def test_an_unchecked_change_is_reported_and_the_next_turn_is_reminded(rig):
 
 
 async def test_at_high_rigor_the_turn_goes_on_until_a_check_passes(rig):
+    need("make")
     rig.put({"Makefile": "test:\n\ttrue\n", "VALIDATION.md": ""})
     model = ScriptedModel(EDIT, say("I could not verify it."), TEST, say("Checked."))
     outcome = await rig.run(model)
@@ -193,6 +195,7 @@ async def test_a_stale_output_a_broken_contract_or_a_report_is_no_way_out(rig, c
 
 
 async def test_the_model_cannot_move_the_goalposts(rig):
+    need("make")
     rig.put({"validation.yaml": CONTRACT, "ref.txt": "1\n", "w.sh": "tee ref.txt validation.yaml"})
     edit = call("edit", path="validation.yaml", edits=[{"oldText": "1e-6", "newText": "1"}])
     refused, _ = await rig.play(edit, call("bash", command="bash w.sh"))

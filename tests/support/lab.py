@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from support.programs import need_namespaces
 from support.rig import need, wait_for
 from support.workers import serve_crew
 
@@ -131,7 +132,6 @@ class Lab:
         return self.run("squeue", "--noheader", "--format=%i %T").splitlines()
 
     def start_sshd(self):
-        need("sshd", "ssh")
         folder = self.folder
         for key in ("host_key", "user_key"):
             subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", folder / key])
@@ -146,7 +146,6 @@ class Lab:
             wait_for(lambda host=host: "Welcome" in self.run("ssh", host, "true"))
 
     def start_slurm(self):
-        need("slurmctld", "slurmd", "munged")
         folder = self.folder
         (folder / "slurm.conf").write_text(_SLURM.format(folder))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
@@ -180,9 +179,14 @@ class Lab:
 
 @contextmanager
 def open_lab(*, ssh=False, slurm=False):
-    need("ip", "nsenter")
     if os.geteuid():
         pytest.skip("private hosts need root")
+    need("ip", "nsenter", "unshare", "mount", "hostname")
+    if ssh:
+        need("sshd", "ssh", "ssh-keygen")
+    if slurm:
+        need("slurmctld", "slurmd", "sinfo", "munged")
+    need_namespaces("unshare", "-nmu", "ip", "link", "add", "type", "veth")
     with ExitStack() as stack:
         lab = Lab(stack)
         stack.callback(lab._kill_the_rest)

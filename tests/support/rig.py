@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import pty
-import shutil
 import subprocess
 import sys
 import time
@@ -13,11 +12,11 @@ from pathlib import Path
 from resource import RLIMIT_FSIZE, setrlimit
 
 import psutil
-import pytest
 
 from quire import Answer, events, open_session
 from quire.core.messages import AssistantMessage, ToolMessage
 from quire.testing import ScriptedModel, call, say
+from support.programs import need
 from support.server import Server
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
@@ -31,12 +30,6 @@ def wait_for(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
-
-
-def need(*programs):
-    for program in programs:
-        if not shutil.which(program):
-            pytest.skip(f"{program} is not installed")
 
 
 def answering(session, **answer):
@@ -116,6 +109,7 @@ class Rig:
         return wait_for(lambda: path.exists() and path.read_text().strip())
 
     def git(self, *args):
+        need("git")
         who = ("-c", "user.name=Test", "-c", "user.email=test@example.org")
         pipes = {"check": True, "capture_output": True, "text": True}
         return subprocess.run(["git", *who, *args], cwd=self.project, **pipes).stdout

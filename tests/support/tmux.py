@@ -18,7 +18,7 @@ class Tmux:
     """The pane outlives Quire, and then shows its exit status and the terminal's modes."""
 
     def __init__(self, rig, *arguments, columns=100, rows=40, ready="/help for", alone=False):
-        need("tmux")
+        need("tmux", *("unshare", "ip") * alone)
         self._rig, self._socket = rig, rig.root / f"tmux{len(rig.servers)}"
         rig.servers.append(self)
         quire = shlex.join([*_ALONE * alone, sys.executable, "-m", "quire", *arguments])
