@@ -57,7 +57,7 @@ class _Draft:
         if len(self.ids) == 1:  # a call with several ids shows that they mean nothing
             is_labelled_alike = not later.ids or self.ids.keys() <= later.ids.keys()
         else:
-            is_streamed = self.index is not None or len(self.texts) > 1
+            is_streamed = self.index is not None or len(self.texts) > 1 or len(self.ids) > 1
             is_labelled_alike = self.index == later.index and is_streamed
         if not is_labelled_alike:
             return False
