@@ -66,6 +66,8 @@ def test_any_labelling_gives_the_calls_that_were_made(data):
     )
     if index == "counts pieces" and names == "every" and ids not in ("every", "first"):
         return  # each piece then looks like a call of its own
+    if (index, ids, names, texts) == ("absent", "absent", "every", "placeholder"):
+        return  # the same stream could be a call without arguments, and then another
     made, streams = [], []
     for call in range(data.draw(st.integers(1, 3))):
         name = data.draw(st.sampled_from(TOOLS))

@@ -116,7 +116,9 @@ def _calls(drafts: Sequence[_Draft]) -> list[ToolCall] | None:
     for draft in drafts:
         if not draft.name or _arguments(draft.texts) is None:
             return None
-        if first := next((each for each in reversed(kept) if each.is_sent_again_as(draft)), None):
+        earlier = [each for each in kept if each.is_sent_again_as(draft)]
+        if earlier := [each for each in earlier if each.index == draft.index] or earlier:
+            first = earlier[-1]
             first.texts = draft.texts or first.texts
             first.extra = draft.extra or first.extra
         else:
