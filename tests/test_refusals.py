@@ -148,3 +148,4 @@ async def test_the_model_is_told_what_the_server_said_of_its_call(rig, reply):
     server = rig.serve(reply, says("Ok."))
     assert (await rig.run()).text == "Ok."
     assert "your reply: tool 'search' not found. No call" in server.last.messages[-1]["content"]
+    assert [each["role"] for each in server.last.messages[1:]] == ["user", "assistant", "user"]

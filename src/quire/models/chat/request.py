@@ -22,6 +22,7 @@ from quire.models.chat.tuning import Tuning
 from quire.models.chat.wire import Json, Wire
 from quire.models.route import Route
 
+_UNREAD_CALL = "(My call could not be read.)"  # so that the note on it follows a reply
 _NO_REASONING = " "  # an empty field counts as missing
 _BRIDGE = b',{"role":"assistant","content":"I have the results."}'
 
@@ -135,6 +136,8 @@ def _turns(messages: Sequence[Message]) -> Iterator[tuple[type[Message], list[Me
 
 
 def _words(message: Message) -> str:
+    if isinstance(message, AssistantMessage) and message.fault:
+        return message.text or _UNREAD_CALL
     return (
         f"The image from {message.tool_name}:" if isinstance(message, ToolMessage) else message.text
     )
@@ -144,7 +147,7 @@ def _has_substance(message: Message) -> bool:
     """A reply that was cut off while thinking has nothing that a server would accept."""
     if not isinstance(message, AssistantMessage):
         return True
-    return any(not isinstance(block, Thinking) for block in message.content)
+    return bool(message.fault) or any(not isinstance(block, Thinking) for block in message.content)
 
 
 def _reasoning(thought: str, opaque: Json, answer: str) -> Json:
