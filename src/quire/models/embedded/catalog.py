@@ -4,18 +4,25 @@ from quire.core.records import Record
 
 
 class Listed(Record, frozen=True):
-    """A model on the Hugging Face hub. Without `gguf`, it is converted from safetensors."""
+    """A model on the Hugging Face hub: one GGUF file, or the files of a checkpoint to convert."""
 
     repository: str
     window: int
-    gguf: str | None = None
+    files: tuple[str, ...]
 
 
 DEFAULT = "qwen3.5-4b"
-FALLBACK = "smollm2-1.7b"
+FALLBACK = "smollm3-3b"
+
+_SMOLLM2 = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+_SMOLLM3 = (
+    *("config.json", "tokenizer.json", "chat_template.jinja"),
+    *("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"),
+)
 
 CATALOG = {
-    DEFAULT: Listed("unsloth/Qwen3.5-4B-GGUF", 32_768, "Qwen3.5-4B-Q4_K_M.gguf"),
-    FALLBACK: Listed("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8_192),
-    "smollm2-135m": Listed("HuggingFaceTB/SmolLM2-135M-Instruct", 8_192),
+    DEFAULT: Listed("unsloth/Qwen3.5-4B-GGUF", 32_768, ("Qwen3.5-4B-Q4_K_M.gguf",)),
+    FALLBACK: Listed("HuggingFaceTB/SmolLM3-3B", 16_384, _SMOLLM3),
+    "smollm2-1.7b": Listed("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8_192, _SMOLLM2),
+    "smollm2-135m": Listed("HuggingFaceTB/SmolLM2-135M-Instruct", 8_192, _SMOLLM2),
 }

@@ -1,4 +1,4 @@
-"""Converting a SmolLM2 checkpoint from safetensors to an 8-bit GGUF file."""
+"""Converting a SmolLM checkpoint from safetensors to an 8-bit GGUF file."""
 
 import json
 from collections.abc import Callable
@@ -9,22 +9,28 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
-
 _QUANTISED = gguf.GGMLQuantizationType.Q8_0
+# By the checkpoint's model_type: llama.cpp's architecture, and its name for the pre-tokenizer.
+_FAMILIES = {
+    "llama": (gguf.MODEL_ARCH.LLAMA, "smollm"),
+    "smollm3": (gguf.MODEL_ARCH.SMOLLM3, "smaug-bpe"),
+}
 
 
 def to_gguf(source: Path, target: Path, progress: Callable[[int, int], None]) -> None:
-    """Convert the `SOURCE_FILES` in a folder, a tensor at a time."""
-    config, tokenizer, chat = (json.loads((source / n).read_bytes()) for n in SOURCE_FILES[:3])
-    writer = gguf.GGUFWriter(target, "llama")
+    """Convert the checkpoint in a folder, a tensor at a time."""
+    config = json.loads((source / "config.json").read_bytes())
+    architecture, pre_tokenizer = _FAMILIES[config["model_type"]]
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
     _describe(writer, config)
-    _add_vocabulary(writer, config, tokenizer)
-    writer.add_chat_template(chat["chat_template"])
+    _add_vocabulary(writer, config, json.loads((source / "tokenizer.json").read_bytes()))
+    writer.add_tokenizer_pre(pre_tokenizer)
+    writer.add_chat_template(_chat_template(source))
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    tensors = _tensors(source / SOURCE_FILES[3])
+    shards = map(_tensors, sorted(source.glob("*.safetensors")))
+    tensors = {name: raw for shard in shards for name, raw in shard.items()}
     for done, (name, raw) in enumerate(tensors.items(), start=1):
         values = (raw.astype(np.uint32) << 16).view(np.float32)  # bfloat16 is the upper half
         if count := heads.get(name.split(".")[-2]):
@@ -42,6 +48,12 @@ def to_gguf(source: Path, target: Path, progress: Callable[[int, int], None]) ->
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _chat_template(source: Path) -> str:
+    if (file := source / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8")
+    return str(json.loads((source / "tokenizer_config.json").read_bytes())["chat_template"])
 
 
 def _tensors(path: Path) -> dict[str, NDArray[np.uint16]]:
@@ -75,15 +87,17 @@ def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 def _add_vocabulary(
     writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[str, Any]
 ) -> None:
-    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
-    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    added = tokenizer["added_tokens"]
+    vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+    types = {
+        token["content"]: gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
+        for token in added
+    }
     tokens = sorted(vocabulary, key=vocabulary.get)
+    merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
-    )
+    writer.add_token_types([types.get(token, gguf.TokenType.NORMAL) for token in tokens])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])

@@ -58,7 +58,7 @@ class Weights:
                 if not error.refused:
                     raise
                 why = f"Hugging Face refused {CATALOG[DEFAULT].repository} ({error.cause})"
-        self._report(Notice("warning", f"{why}. Using {FALLBACK}, which can do very little."))
+        self._report(Notice("warning", f"{why}. Using {FALLBACK}, which is weaker."))
         return FALLBACK, self._listed(FALLBACK)
 
     def _path(self, name: str) -> Path:
@@ -75,10 +75,11 @@ class Weights:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if path.exists():
                 return path
-            for file in [listed.gguf] if listed.gguf else convert.SOURCE_FILES:
+            for file in listed.files:
                 self._download(listed.repository, file, staging)
-            made = staging / (listed.gguf or "converted.gguf")
-            if not listed.gguf:
+            made = staging / listed.files[0]
+            if made.suffix != ".gguf":
+                made = staging / "converted.gguf"
                 label = f"Converting {name}"
                 convert.to_gguf(staging, made, lambda *at: self._report(Progress(label, *at)))
             made.replace(path)
