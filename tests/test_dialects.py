@@ -15,8 +15,6 @@ from quire.core.messages import Usage
 from quire.core.model import ToolSpec
 from quire.core.schema import fit
 from quire.models.chat.portable import plain_tool, short_id
-from quire.models.chat.tuning import Tuning
-from quire.models.runtimes import EFFORTS
 
 COMMON = {
     "model",
@@ -305,11 +303,3 @@ def test_an_open_object_is_asked_for_as_text_that_fits_the_real_schema():
 def test_any_id_becomes_one_that_mistral_takes(given_id):
     assert re.fullmatch("[A-Za-z0-9]{9}", short_id(given_id))
     assert short_id(short_id(given_id)) == short_id(given_id)
-
-
-@given(st.lists(st.sampled_from([*EFFORTS, "effort", "unknown", "top_k", "extra", "x"])))
-def test_no_refusal_can_be_answered_for_ever(words):
-    tuning = Tuning(EFFORTS, {"top_k": 5}, frozenset({"extra"}))
-    for _ in range(len(EFFORTS) + 2):
-        tuning = tuning.after(" ".join(words))
-    assert tuning.after(" ".join(words)) == tuning

@@ -111,8 +111,8 @@ def test_the_server_does_not_outlive_a_killed_quire(rig, weights):
 
 def test_when_the_hub_refuses_the_default_the_fallback_is_tried(rig, refusing_hub):
     told = rig.quire("run", "--target", "embedded", "Go.", expect=1).stderr
-    assert "refused unsloth/Qwen3.5-4B-GGUF (HTTP 403). Using smollm2-1.7b" in told
-    assert "Cannot download HuggingFaceTB/SmolLM2-1.7B-Instruct" in told
+    assert "refused unsloth/Qwen3.5-4B-GGUF (HTTP 403). Using smollm3-3b" in told
+    assert "Cannot download HuggingFaceTB/SmolLM3-3B" in told
     assert "--model PATH.gguf" in told
 
 

@@ -52,7 +52,7 @@ def test_a_bundle_has_all_its_files_and_no_secret(rig):
     ("script", "tags"),
     [
         ([refuses(401, "no")], "auth-failure"),
-        ([refuses(503, "busy")] * 4, "provider-transient"),
+        ([refuses(502, "busy")] * 4, "provider-transient"),
         ([refuses(404, "no such route")], "wrong-runtime"),
         ([refuses(400, "odd")], "unknown"),
         ([refuses(400, "maximum context length is 100 tokens")] * 20, "context-overflow"),

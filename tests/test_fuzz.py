@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import pytest
+from support.routes import opened
 from support.server import call_delta, delta, usage
 from test_replay import LOGS
 from test_text_calls import BITS, FORMS, through
@@ -37,8 +38,7 @@ from quire.models.http.exchange import Response
 from quire.models.http.plain import PlainClient
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
-from quire.models.wires import open_model
-from quire.settings.schema import Pricing, Retry, SandboxSettings, Settings
+from quire.settings.schema import Pricing, SandboxSettings, Settings
 from quire.tools.read import read
 
 ROUNDS = int(os.environ.get("QUIRE_TEST_FUZZ_ROUNDS", "100"))
@@ -179,7 +179,7 @@ def ask(rig, monkeypatch):
         info = ModelInfo("lab", "m", 32_000, 1_000)
         route = Route(info, RUNTIMES[runtime], url, pricing=Pricing(input=1.0, output=2.0))
         said = [UserMessage((Text("Go."),))]
-        async with open_model(route, Retry()) as model:
+        async with opened(route) as model:
             for _ in range(2):
                 request = Request(Prompt("s", (read.spec,)), tuple(said), 100, rig.root)
                 said.append(await model.reply(request, to_json))

@@ -188,7 +188,7 @@ async def test_a_refused_summary_request_does_not_end_the_turn(rig, status):
     assert {entry["summary"] for entry in rig.entries("compactionSummary")} == {"## Goal"}
 
 
-@pytest.mark.parametrize("trouble", [refuses(503, "Loading"), refuses(401, "No"), Response([])])
+@pytest.mark.parametrize("trouble", [refuses(502, "Down"), refuses(401, "No"), Response([])])
 async def test_a_server_in_trouble_costs_no_history(rig, trouble):
     roomy = {"capabilities": {"contextWindow": 100_000}}
     rig.serve(*[stream(delta(content="so " * 12_000))] * 4, target=roomy)

@@ -18,8 +18,8 @@ from quire import UsageError
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
 from quire.core.model import ModelInfo, Prompt, Request
 from quire.models import failures, openai_chat
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.request import RequestWriter
-from quire.models.chat.tuning import Tuning
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
 
@@ -113,8 +113,7 @@ def test_a_passing_limit_gives_its_wait(said, headers, wait):
         (Response([gemini_limit("PerMinute", "limit: 0, model: m", "1s")], 429, {}), "is spent"),
         (refuses(429, "Slow down", {"Retry-After": "7200"}), "a wait of 120 minutes"),
         (refuses(429, "No credit", code="insufficient_quota"), "quota is spent"),
-        (refuses(400, "Bad template"), "answered 400: Bad template."),
-        (refuses(400, "m does not support tools"), "Set capabilities.tools to false"),
+        (refuses(400, "Bad request"), "answered 400: Bad request."),
         (refuses(404, "No such model"), "url and the model `m`"),
         (stream(finish="content_filter"), "content filter"),
         (Response(["<html>"], headers={"Content-Type": "text/html"}), "Check its url"),
@@ -127,9 +126,7 @@ async def test_what_waiting_cannot_mend_is_not_retried(rig, refusal, told):
 
 
 async def test_the_wait_doubles_up_to_its_ceiling(rig):
-    rig.serve(
-        *[refuses(503, "Loading")] * 3, says("Ok."), retry={"baseDelayMs": 10, "maxDelayMs": 30}
-    )
+    rig.serve(*[refuses(502, "Down")] * 3, says("Ok."), retry={"baseDelayMs": 10, "maxDelayMs": 30})
     assert (await rig.run()).text == "Ok."
     assert [line.rpartition(" in ")[2] for line in rig.notices.split("\n")] == [
         "0.01 s.",
@@ -268,5 +265,5 @@ def test_a_request_is_the_same_whatever_was_sent_before_it(additions, cut_at):
     writer, tuning, messages = RequestWriter(route, openai_chat), Tuning((), {}, frozenset()), []
     for step, added in enumerate(additions):
         messages = (messages[1:] if step == cut_at else messages) + added
-        body = writer.body(Request(Prompt("S", ()), messages, 99, Path()), None, tuning)
+        body = writer.body(Request(Prompt("S", ()), messages, 99, Path()), tuning)
         assert body.partition(b'"content":"S"}')[2] == writer._encode_all(messages, Path()) + b"]}"

@@ -15,6 +15,7 @@ from support.responses_server import (
     responds,
 )
 from support.rig import PNG
+from support.routes import opened
 from support.server import Response, call_delta, delta, refuses, says, stream
 
 from quire import UsageError, events
@@ -23,8 +24,6 @@ from quire.core.messages import Text, Usage, UserMessage
 from quire.core.model import ModelInfo, Prompt, Request
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
-from quire.models.wires import open_model
-from quire.settings.schema import Retry
 
 OK = responds(message("Ok."))
 WRITE = function("write", path="f", content="x")
@@ -69,7 +68,7 @@ async def test_evicted_reasoning_is_left_out(rig):
     server = serve(rig, responds(reasoning("Hm."), message("So.")), OK)
     route = Route(ModelInfo("cloud", "gpt", 9000, 900), RUNTIMES["openai"], server.url)
     asked, prompt = UserMessage((Text("Go."),)), Prompt("Be brief.", ())
-    async with open_model(route, Retry()) as model:
+    async with opened(route) as model:
         reply = await model.reply(Request(prompt, [asked], 1, rig.root), rig.events.append)
         history = [asked, without_thinking(reply), asked]
         await model.reply(Request(prompt, history, 1, rig.root), rig.events.append)

@@ -275,7 +275,7 @@ async def test_an_image_follows_its_result_and_is_left_out_for_a_blind_model(rig
 
 async def test_a_result_with_an_image_can_be_followed_by_the_user(rig):
     rig.put({"p.png": PNG})
-    script = [calls("read", path="p.png"), refuses(400, "no"), says("Ok.")]
+    script = [calls("read", path="p.png"), refuses(401, "no"), says("Ok.")]
     rig.serve(*script, target={"capabilities": {"vision": True}})
     await rig.run()
     assert (await rig.run(resume=True)).text == "Ok."
@@ -290,7 +290,7 @@ async def test_the_output_cap_is_fitted_to_the_window(rig):
 
 
 async def test_a_model_without_tool_calls_is_constrained_to_their_schema(rig):
-    write = '{"tool": "write", "arguments": {"path": "a", "content": "x"}}'
+    write = '{"thought": "It is new.", "tool": "write", "arguments": {"path": "a", "content": "x"}}'
     script = [says(write[:40]), says(write), says('{"answer": "Made it."}')]
     server = rig.serve(*script, target={"capabilities": {"tools": False}})
     assert (await rig.run()).text == "Made it."
@@ -302,7 +302,7 @@ async def test_a_model_without_tool_calls_is_constrained_to_their_schema(rig):
         write,
         "Result of write:\nCreated a (1 line).",
     ]
-    assert rig.seen(events.TextDelta) == [events.TextDelta("Made it.")]
+    assert rig.seen(events.TextDelta) == list(map(events.TextDelta, ["It is new.", "Made it."]))
 
 
 @pytest.mark.parametrize("afterwards", [None, 30], ids=["dropped", "held open"])

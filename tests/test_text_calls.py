@@ -8,7 +8,7 @@ from support.server import calls, delta, says, stream, usage
 
 from quire import events
 from quire.core.messages import AssistantMessage, Text
-from quire.core.model import Prompt, Request
+from quire.core.model import ModelInfo, Prompt, Request
 from quire.models.text_calls import TextCalls
 from quire.tools.read import read
 from quire.tools.write import write
@@ -270,6 +270,8 @@ async def test_of_the_clouds_only_those_of_open_models_are_read(
 
 
 class Streaming:
+    info = ModelInfo("lab", "m", 9_000, 900)
+
     def __init__(self, pieces, seen):
         self.pieces, self.seen = pieces, seen
 
@@ -286,7 +288,9 @@ def through(pieces, *, may_call=True, early=False):
     inner = Streaming(pieces, seen)
     request = Request(Prompt("", (read.spec, write.spec)), [], 100, Path(), may_call)
     with pytest.raises(StopIteration) as done:
-        TextCalls(inner).reply(request, lambda each: seen.append(each.text)).send(None)
+        TextCalls(inner, lambda _: None).reply(request, lambda each: seen.append(each.text)).send(
+            None
+        )
     return done.value.value, inner.seen_before_the_end if early else "".join(seen)
 
 

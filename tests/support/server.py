@@ -114,6 +114,11 @@ class Server:
         step = self.script.pop(0)
         return step(request) if callable(step) else step
 
+    def elsewhere(self, path, body):
+        """Return the status and JSON for what is not a completion."""
+        page = self.pages.get(path)
+        return 404 if page is None else 200, page() if callable(page) else page
+
     def close(self):
         self._http.shutdown()
         self._http.server_close()
@@ -124,15 +129,21 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        page = self.server.owner.pages.get(self.path)
-        data = json.dumps(page() if callable(page) else page).encode()
-        self.send_response(404 if page is None else 200)
+        self._elsewhere(None)
+
+    def _elsewhere(self, body):
+        status, page = self.server.owner.elsewhere(self.path, body)
+        data = json.dumps(page).encode()
+        self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        if self.path.endswith(("/apply-template", "tokenize")):
+            self._elsewhere(body)
+            return
         request = Received(self.path, dict(self.headers), body, time.monotonic())
         response = self.server.owner.answer(request)
         self.send_response(response.status)

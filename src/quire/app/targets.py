@@ -7,8 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from quire.core.errors import QuireError, UsageError
+from quire.core.process import ignore
 from quire.core.records import Record
 from quire.core.text import counted, did_you_mean, without_userinfo
+from quire.models.adapt.saved import SavedAdaptations
 from quire.models.embedded.catalog import CATALOG
 from quire.models.http.url import api_root
 from quire.models.keys import find_key, key_place, required_key
@@ -118,7 +120,9 @@ def _as_used(settings: Settings, target: Target) -> Target:
 
 
 async def _try_opening(settings: Settings, target: Target, paths: Paths, key: str | None) -> None:
-    async with open_model(route_to(settings, Choice(api_key=key), target, paths), settings.retry):
+    route = route_to(settings, Choice(api_key=key), target, paths)
+    saved = SavedAdaptations(paths, target, route.info.name)
+    async with open_model(route, saved, settings.retry, ignore):
         pass
 
 

@@ -134,7 +134,9 @@ def _require_heeded(ctx: click.Context, command: str) -> None:
     help="A target from the settings, or `embedded`.",
 )
 @click.option("--model", metavar="NAME", help="A model on the target.")
-@click.option("--thinking", metavar="LEVEL", help="How hard to reason, from off to max.")
+@click.option(
+    "--thinking", metavar="LEVEL", help="How hard to reason, from off to max, or default."
+)
 @click.option("--autonomy", metavar="LEVEL", help="read-only, suggest, auto-edit or full-auto.")
 @click.option("--api-key", metavar="KEY", help="Use this key for the target, for this run only.")
 @click.option("-nc", "--no-context-files", is_flag=True, help="Read no handbook, rule or profile.")

@@ -16,7 +16,13 @@ class ToolError(QuireError):
 
 
 class ModelError(QuireError):
-    """A model request failed. A `transient` failure may pass if the request is sent again."""
+    """A model request failed. A `transient` failure may pass if the request is sent again.
+
+    If the server refused it, `said` is its answer in lower case, which is never shown.
+    """
+
+    status: int | None = None
+    said = ""
 
     def __init__(
         self, message: str, *, transient: bool = False, retry_after: float | None = None

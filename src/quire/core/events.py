@@ -143,11 +143,15 @@ class WorkerChanged(Record, frozen=True, tag=True):
 
 
 class Notice(Record, frozen=True, tag=True):
-    """Something that the person should know. `topic` marks what another event tells as well."""
+    """Something that the person should know.
+
+    Another event tells of a `denial` as well. A `verdict` belongs after the turn's answer. An
+    `adaptation` says what Quire does differently for this server.
+    """
 
     level: Literal["info", "warning", "error"]
     text: str
-    topic: Literal["denial"] | None = None
+    topic: Literal["denial", "verdict", "adaptation"] | None = None
 
 
 class ResultsEvicted(Record, frozen=True, tag=True):
@@ -157,7 +161,7 @@ class ResultsEvicted(Record, frozen=True, tag=True):
 
 
 class Progress(Record, frozen=True, tag=True):
-    """How far a long job, such as a download, has come."""
+    """How far a long job, such as a download, has come. With no `total`, `done` is in seconds."""
 
     label: str
     done: int

@@ -8,7 +8,8 @@ from quire.core.events import Delta
 from quire.core.messages import AssistantMessage, Message
 from quire.core.records import Count, Record
 
-ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
+ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max", "default"]
+"""`default` leaves it to the model."""
 WindowOrigin = Literal["configured", "discovered", "catalog", "runtime-default"]
 
 
@@ -28,7 +29,10 @@ class Prompt(Record, frozen=True):
 
 
 class ModelInfo(Record, frozen=True):
-    """Which model this is and what it can take. Sizes are in tokens."""
+    """Which model this is and what it can take. Sizes are in tokens.
+
+    A `small` model has too few parameters to find its own way through a task.
+    """
 
     target: str
     name: str
@@ -37,16 +41,24 @@ class ModelInfo(Record, frozen=True):
     vision: bool = False
     window_origin: WindowOrigin | None = None
     runtime: str | None = None
+    small: bool = False
 
 
 class Request(Record, frozen=True):
-    """One model step. With `may_call` off the tools stay in the prompt, which keeps it cached."""
+    """One model step. With `may_call` off the tools stay in the prompt, which keeps it cached.
+
+    As far as the server can enforce it, the reply has a call if it `must_call`, and its text fits
+    the JSON `schema`. With `in_prose`, it is held to no form even where calls go as text.
+    """
 
     prompt: Prompt
     messages: Sequence[Message]
     max_tokens: int
     blobs: Path
     may_call: bool = True
+    must_call: bool = False
+    in_prose: bool = False
+    schema: dict[str, Any] | None = None
 
 
 class Model(Protocol):

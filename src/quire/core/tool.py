@@ -22,6 +22,9 @@ from quire.core.text import KB
 OPTIONS = "options"
 """The one schema property that stands in for all of a tool's rare parameters."""
 
+NAMED_CHECK = "named by the task: "
+"""How the name begins of a check that counts only because the user called it one."""
+
 
 class Extent(Record, frozen=True):
     """How much of a list a result holds, and the arguments that would get more.

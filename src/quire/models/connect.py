@@ -1,9 +1,10 @@
 """Opening the model that the settings and flags choose."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from msgspec import structs
 
@@ -12,10 +13,12 @@ from quire.core.events import Listener, Notice
 from quire.core.model import Model
 from quire.core.process import Runner
 from quire.core.records import new_id
+from quire.models.adapt.saved import SavedAdaptations
 from quire.models.failures import UnreachableError
 from quire.models.keys import required_key
+from quire.models.loading import once_loaded
 from quire.models.residency import is_managed, to_unload
-from quire.models.route import Choice, Route, choose_model, choose_target, route_to
+from quire.models.route import SMALL_MODEL, Choice, Route, choose_model, choose_target, route_to
 from quire.models.runtimes import EMBEDDED, RUNTIMES
 from quire.models.servers import Served, remembered, survey, unload
 from quire.models.servers.cache import age
@@ -44,7 +47,8 @@ async def connect(
             if choice.kv_cache:
                 emit(Notice("warning", "--kv-cache-mode applies only to the embedded model."))
         route = await stack.enter_async_context(serving)
-        yield await stack.enter_async_context(open_model(route, settings.retry))
+        saved = SavedAdaptations(paths, target, route.info.name)
+        yield await stack.enter_async_context(open_model(route, saved, settings.retry, emit))
 
 
 @asynccontextmanager
@@ -54,11 +58,19 @@ async def _remote(
     key = required_key(target, paths, choice.api_key)
     is_named = choose_model(settings, choice, target) is not None
     served: list[Served] | None
+
+    async def surveyed() -> list[Served]:
+        return await once_loaded(
+            partial(survey, target, paths, key), target.id, settings.retry, emit, is_new=True
+        )
+
     async with AsyncExitStack() as stack:
         if is_managed(target):  # what is unloaded is never decided from a cache
-            served = await survey(target, paths, key)
+            served = await surveyed()
         else:
-            served = await stack.enter_async_context(_observed(target, paths, key, is_named))
+            served = await stack.enter_async_context(
+                _observed(target, paths, key, is_named, surveyed)
+            )
         route = route_to(settings, choice, target, paths, served or [])
         name = route.info.name
         if served and is_managed(target) and (going := to_unload(settings, target, served, name)):
@@ -73,7 +85,11 @@ async def _remote(
 
 @asynccontextmanager
 async def _observed(
-    target: Target, paths: Paths, key: str | None, is_named: bool
+    target: Target,
+    paths: Paths,
+    key: str | None,
+    is_named: bool,
+    patient_survey: Callable[[], Awaitable[list[Served]]],
 ) -> AsyncIterator[list[Served] | None]:
     """Yield the last survey while the next is made, or None if the server cannot be reached.
 
@@ -102,6 +118,8 @@ async def _observed(
         if not (runtime.is_cloud or (is_named and served is not None)):
             await asyncio.wait([task], timeout=PATIENCE_SECONDS if is_named else None)
             answer = task.result() if task.done() else []
+        if isinstance(answer, ModelError) and answer.status == 503:
+            answer = await patient_survey()
         if isinstance(answer, list):
             yield answer
         elif served or is_named:
@@ -153,7 +171,10 @@ async def _embedded(
     order = Order(model, str(paths.models), new_id(40), window, choice.kv_cache)
     async with embedded_server(order, runner, emit) as ready:
         # Small models wander at llama.cpp's default temperature of 0.8.
-        sampling = {"temperature": 0.7 if ready.native_tools else 0.2, **choice.sampling}
+        sampling = {
+            "temperature": 0.2 if ready.parameters < SMALL_MODEL else 0.7,
+            **choice.sampling,
+        }
         chosen = replace(
             choice,
             model=ready.model,
@@ -161,6 +182,8 @@ async def _embedded(
             api_key=order.key,
             sampling=sampling,
         )
-        served = [Served(ready.model, ready.window, vision=False)]
+        served = [Served(ready.model, ready.window, vision=False, parameters=ready.parameters)]
         route = route_to(settings, chosen, structs.replace(target, url=ready.url), paths, served)
-        yield replace(route, native_tools=route.native_tools and ready.native_tools)
+        if route.thinking == "default" and not ready.has_gpu:
+            route = replace(route, thinking="off")  # a thousand tokens of it would take minutes
+        yield route

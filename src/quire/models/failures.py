@@ -52,12 +52,23 @@ class BrokenCallError(ModelError):
 
 def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, str]) -> ModelError:
     """Interpret an error body. `status` is None for an error inside a stream."""
+    inner = _innermost(body)
+    code = inner.get("code") if isinstance(inner, dict) else None
+    status = status or (code if isinstance(code, int) else None)
+    error = _interpreted(route, status, body, headers)
+    error.status = status
+    # A model's name can hold the name of an effort or of a field.
+    error.said = re.sub(rf"\b{re.escape(route.info.name)}\b", "", str(body)).lower()
+    return error
+
+
+def _interpreted(
+    route: Route, status: int | None, body: Any, headers: Mapping[str, str]
+) -> ModelError:
     from quire.models.broken_calls import complaint_about_call
     from quire.models.overflow import overflow_in
 
     error = _innermost(body)
-    code = error.get("code") if isinstance(error, dict) else None
-    status = status or (code if isinstance(code, int) else None)
     said = str(error.get("message") or error if isinstance(error, dict) else error)
     for secret in route.secrets:
         said = said.replace(secret, "[hidden]")
@@ -79,7 +90,7 @@ def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, s
     if status in (401, 403) or (status == 400 and _BAD_KEY.search(whole)):
         return ModelError(f"{report} {key_remedy(target)}")
     if "does not support tools" in whole:
-        return ModelError(f"{report} {_tools_remedy(route)}")
+        return ModelError(f"{report} Choose a model that can call tools.")
     if status == 404 or (status == 400 and _NO_MODEL.search(whole)):
         return ModelError(
             f"{report} Check the target's url and the model `{route.info.name}`: "
@@ -110,12 +121,6 @@ def unreachable(where: str, cause: str) -> str:
     elif cause.startswith("the proxy"):
         remedy = "Correct the proxy's address or password, or name the target's host in NO_PROXY"
     return f"Cannot reach {where}: {cause}. {remedy}, then run `quire targets --probe`."
-
-
-def _tools_remedy(route: Route) -> str:
-    if route.runtime.wire == "responses":
-        return "Choose a model that can call tools."
-    return "Set capabilities.tools to false for this target."
 
 
 def _innermost(body: Any) -> Any:

@@ -5,8 +5,7 @@ from typing import Any
 
 from quire.core.messages import ToolCall, ToolMessage
 from quire.core.model import Request
-from quire.core.schema import Schema
-from quire.models.chat.tuning import Tuning
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.wire import Json
 from quire.models.route import Route
 
@@ -17,13 +16,15 @@ def endpoint(root: str) -> str:
     return root.removesuffix("/v1").removesuffix("/chat").removesuffix("/api") + "/api/chat"
 
 
-def options(route: Route, request: Request, schema: Schema | None, tuning: Tuning) -> Json:
+def options(route: Route, request: Request, tuning: Tuning) -> Json:
     """It has no `tool_choice`. Dropping the tools would empty the cache, so calls are rejected."""
     sizes = {"num_ctx": route.info.window, "num_predict": request.max_tokens}
-    chosen: Json = {"options": sizes | tuning.sampling, "truncate": False, "shift": False}
+    chosen: Json = {"truncate": False, "shift": False}
     if tuning.effort or route.thinking == "off":
         chosen["think"] = tuning.effort or False
-    return chosen | ({"format": schema} if schema else {})
+    if request.schema:
+        chosen["format"] = request.schema
+    return {"options": sizes | tuning.sampling, **tuning.allowed(chosen)}
 
 
 def user(text: str, pictures: Sequence[tuple[str, str]]) -> Json:

@@ -6,8 +6,7 @@ from typing import Any
 from quire.core.messages import ToolCall, ToolMessage
 from quire.core.model import Request
 from quire.core.records import to_json
-from quire.core.schema import Schema
-from quire.models.chat.tuning import Tuning
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.wire import Json
 from quire.models.route import Route
 
@@ -18,11 +17,25 @@ def endpoint(root: str) -> str:
     return f"{root}/chat/completions"
 
 
-def options(route: Route, request: Request, schema: Schema | None, tuning: Tuning) -> Json:
+def options(route: Route, request: Request, tuning: Tuning) -> Json:
+    cap = "max_completion_tokens" if "max_tokens" in tuning.refused else "max_tokens"
+    chosen: Json = {cap: request.max_tokens, **tuning.sampling, **_thinking(route, tuning)}
+    chosen["stream_options"] = {"include_usage": True}
+    if route.info.name.startswith(route.runtime.dialect.caches_on_request):
+        chosen["cache_control"] = {"type": "ephemeral"}
+    if request.prompt.tools and (request.must_call or not request.may_call):
+        chosen["tool_choice"] = "required" if request.may_call else "none"
+    if request.schema:
+        form = {"name": "reply", "schema": request.schema}
+        chosen["response_format"] = {"type": "json_schema", "json_schema": form}
+    return tuning.allowed(chosen)
+
+
+def _thinking(route: Route, tuning: Tuning) -> Json:
+    if route.thinking == "default":
+        return {}
     dialect, thinks = route.runtime.dialect, route.thinking != "off"
-    chosen: Json = {"max_tokens": request.max_tokens, **tuning.sampling}
-    if dialect.stream_options:
-        chosen["stream_options"] = {"include_usage": True}
+    chosen: Json = {}
     if effort := tuning.effort:
         is_nested = dialect.effort_in == "reasoning"
         chosen[dialect.effort_in] = {"effort": effort} if is_nested else effort
@@ -32,13 +45,6 @@ def options(route: Route, request: Request, schema: Schema | None, tuning: Tunin
         chosen["enable_thinking"] = False
     if route.runtime.template_thinking:
         chosen["chat_template_kwargs"] = {"enable_thinking": thinks}
-    if route.info.name.startswith(dialect.caches_on_request):
-        chosen["cache_control"] = {"type": "ephemeral"}
-    if request.prompt.tools and not request.may_call:
-        chosen["tool_choice"] = "none"
-    if schema:
-        form = {"name": "reply", "schema": schema}
-        chosen["response_format"] = {"type": "json_schema", "json_schema": form}
     return chosen
 
 

@@ -17,6 +17,7 @@ from quire.settings.schema import Pricing, Settings, Target
 if TYPE_CHECKING:
     from quire.models.servers import Served
 
+SMALL_MODEL = 4_000_000_000  # parameters
 ASSUMED_WINDOW = 32_768
 CLOUD_WINDOW = 128_000
 CLOUD_OUTPUT = 8_192
@@ -49,7 +50,7 @@ class Route:
     runtime: Runtime
     url: str
     native_tools: bool = True
-    thinking: ThinkingLevel = "off"
+    thinking: ThinkingLevel = "default"
     sampling: Mapping[str, float] = field(default_factory=dict)
     pricing: Pricing | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -146,8 +147,11 @@ def route_to(
     sights = (can.vision, said.vision if said else None, listed.vision)
     vision = next((each for each in sights if each is not None), False)
     quoted = said.pricing if said and runtime.is_cloud else None
+    is_small = (
+        0 < ((said and said.parameters) or 0) < SMALL_MODEL if can.small is None else can.small
+    )
     return Route(
-        info=ModelInfo(target.id, name, window, max_output, vision, origin, runtime.id),
+        info=ModelInfo(target.id, name, window, max_output, vision, origin, runtime.id, is_small),
         runtime=runtime,
         url=url,
         native_tools=can.tools,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from quire.core.records import Record
+from quire.models.adapt.adaptations import Adaptation, Adaptations
 
 EMBEDDED = "embedded"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -31,10 +32,10 @@ class Dialect(Record, frozen=True):
     """What it accepts as the thought signature of a call that has none."""
     plain_schemas: bool = False
     """A tool's schema may have only OpenAPI's keywords, and no object without properties."""
-    stream_options: bool = True
-    short_ids: bool = False
-    """The id of a call must be nine letters or digits."""
-    user_after_result: bool = True
+    adaptations: Adaptations = frozenset()
+    """What it is known to need, and so need not refuse first."""
+    none_hides_tools: bool = False
+    """`tool_choice: none` takes the tools out of its prompt, which then misses the cache."""
     caches_on_request: tuple[str, ...] = ()
     """Models whose names start with these cache a prompt only if asked."""
 
@@ -67,6 +68,7 @@ class Runtime(Record, frozen=True):
 
 
 _VLLM = Dialect((*_OPEN, "repetition_penalty"))
+_SGLANG = Dialect(_VLLM.sampling, none_hides_tools=True)
 _OLLAMA = Dialect(efforts=("low", "medium", "high", "max"))
 _OPENAI = Dialect(_BASIC, EFFORTS)
 _GOOGLE = Dialect(
@@ -82,9 +84,13 @@ _MISTRAL = Dialect(
     (*_BASIC, *_PENALTIES),
     ("low", "medium", "high"),
     takes_back=("content",),
-    stream_options=False,
-    short_ids=True,
-    user_after_result=False,
+    adaptations=frozenset(
+        {
+            Adaptation("without_field", "stream_options"),
+            Adaptation("short_ids"),
+            Adaptation("reply_after_results"),
+        }
+    ),
 )
 _OPENROUTER = Dialect(
     _VLLM.sampling, EFFORTS, "reasoning", caches_on_request=("anthropic/", "~anthropic/")
@@ -98,7 +104,7 @@ _ROWS = (
     Runtime("lmstudio", "LM Studio", "127.0.0.1:1234", server="lmstudio",
             dialect=Dialect(efforts=EFFORTS)),
     Runtime("vllm", "vLLM", "127.0.0.1:8000", template_thinking=True, dialect=_VLLM),
-    Runtime("sglang", "SGLang", "127.0.0.1:30000", template_thinking=True, dialect=_VLLM),
+    Runtime("sglang", "SGLang", "127.0.0.1:30000", template_thinking=True, dialect=_SGLANG),
     Runtime("lemonade", "Lemonade", "127.0.0.1:13305/api/v1", server="lemonade",
             dialect=Dialect(thinking_flag=True)),
     Runtime("openai-compat", "Any OpenAI-compatible server"),

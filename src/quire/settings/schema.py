@@ -42,6 +42,7 @@ class Capabilities(Section, frozen=True):
     max_tokens: Positive | None = None
     tools: bool = True
     vision: bool | None = None
+    small: bool | None = None
     chat: bool | None = None
     reasoning: bool | None = None
     tool_call_format: str | None = None
@@ -77,7 +78,7 @@ class Role(Section, frozen=True):
 
     target: str | None = None
     model: str | None = None
-    thinking_level: ThinkingLevel = "off"
+    thinking_level: ThinkingLevel = "default"
 
 
 class Profile(Role, frozen=True):
@@ -278,6 +279,7 @@ class Settings(Section, frozen=True):
     retry: Retry = Retry()
     guardrails: Guardrails = Guardrails()
     keybindings: dict[str, str | list[str]] = {}
+    auto_check: bool = True
     rigor: Literal["auto", "normal", "high"] = "auto"
     sandbox: SandboxSettings = SandboxSettings()
     undo: UndoSettings = UndoSettings()

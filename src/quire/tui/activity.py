@@ -7,7 +7,7 @@ from rich.text import Text
 
 from quire.core import events
 from quire.core.messages import AssistantMessage
-from quire.core.text import as_last_drawn, duration, size_label
+from quire.core.text import as_last_drawn, duration
 from quire.tui.ink import line_of, styled
 from quire.tui.rows import BODY, target_of
 
@@ -70,7 +70,7 @@ class Activity:
         now = self._clock()
         spinner = (f"{_SPINNER[int(now * 10) % len(_SPINNER)]} ", "accent")
         if step := self._progress:
-            amount = f"{step.done / step.total:.0%}" if step.total else size_label(step.done)
+            amount = f"{step.done / step.total:.0%}" if step.total else duration(step.done)
             return [line_of(Text.assemble(spinner, styled(f"{amount} {step.label}")), width)]
         if self.started is None:
             return []

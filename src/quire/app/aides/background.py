@@ -23,6 +23,8 @@ from quire.settings.schema import Retry, Settings
 
 FORMAT_VERSION = 1
 
+_ROOM_TO_THINK = 2_048  # tokens
+
 Outcome = Literal["silent", "injected", "gated", "timeout", "malformed", "dropped"]
 
 
@@ -66,7 +68,7 @@ async def _asked(
     request = Request(
         Prompt(reflection.SYSTEM, ()),
         [UserMessage((Text(asking),))],
-        limits.max_tokens,
+        limits.max_tokens + (0 if role.thinking_level == "off" else _ROOM_TO_THINK),
         paths.blobs,
     )
     own = replace(settings, orchestrator=role)

@@ -81,4 +81,6 @@ async def thinking(desk: Desk, level: str) -> None:
 @gauge(rank=2, place=10)
 def route(desk: Desk) -> Words:
     info, level = desk.session.model, desk.session.insides.settings.orchestrator.thinking_level
-    return Words(f"{info.target}/{info.name}" + (f" ({level})" if level != "off" else ""), "quiet")
+    return Words(
+        f"{info.target}/{info.name}" + (f" ({level})" if level != "default" else ""), "quiet"
+    )

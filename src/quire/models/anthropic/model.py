@@ -11,13 +11,14 @@ import msgspec
 from quire.core.errors import ModelError
 from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
-from quire.core.model import ModelInfo, Request
-from quire.core.schema import Schema
+from quire.core.model import Request
+from quire.models.adapt.tuning import Tuning
 from quire.models.anthropic.client import Bedrock, Direct
 from quire.models.anthropic.events import Event
 from quire.models.anthropic.reply import ReplyBuilder
 from quire.models.anthropic.request import RequestWriter, Written
 from quire.models.chat.link import Link
+from quire.models.chat.wire import Json
 from quire.models.failures import refusal
 from quire.models.http.general import transport_error
 from quire.models.route import Route
@@ -28,8 +29,8 @@ _REFUSED_THINKING = re.compile(
 )
 
 
-class MessagesModel:
-    """A `Model` behind the Messages protocol."""
+class MessagesClient:
+    """The `ModelClient` of the Messages protocol."""
 
     def __init__(self, route: Route, patience: Retry) -> None:
         self._route = route
@@ -37,26 +38,27 @@ class MessagesModel:
         self._writer = RequestWriter(route)
         self._link = Link(route, self._client.url, patience)
 
-    @property
-    def info(self) -> ModelInfo:
-        return self._route.info
-
     async def aclose(self) -> None:
         await self._client.aclose()
 
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        return self._writer.options(request, tuning)
+
+    async def rendered(self, request: Request, tuning: Tuning) -> None:
+        """No server of this protocol tells."""
+
     async def reply(
-        self, request: Request, emit: Callable[[Delta], None], schema: Schema | None = None
+        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
-        """With a `schema`, the server is asked to constrain the reply's text to fit it."""
         try:
-            return await self._follow(self._writer.write(request, schema), emit)
+            return await self._follow(self._writer.write(request, tuning), emit)
         except ModelError as error:
             # A signature can be tied to what a ledger does not show, such as the account.
             if not (
                 _REFUSED_THINKING.search(str(error)) and self._writer.withdraw_thinking(request)
             ):
                 raise
-        return await self._follow(self._writer.write(request, schema), emit)
+        return await self._follow(self._writer.write(request, tuning), emit)
 
     async def _follow(self, written: Written, emit: Callable[[Delta], None]) -> AssistantMessage:
         builder = ReplyBuilder(self._route, written.digest, emit)
@@ -96,7 +98,7 @@ class MessagesModel:
 
     def _stranger(self, transient: bool) -> ModelError:
         return ModelError(
-            f"Target `{self.info.target}` sent something other than a stream of Messages events. "
-            "Check its url and runtime.",
+            f"Target `{self._route.info.target}` sent something other than a stream of Messages "
+            "events. Check its url and runtime.",
             transient=transient,
         )

@@ -54,8 +54,10 @@ class Traits(Record, frozen=True):
 def thinking_options(route: Route, traits: Traits, max_tokens: int) -> Json:
     """Return the options that turn thinking on, which are none if it is off or has no room."""
     level = route.thinking
-    if not traits.may_think or (level == "off" and not traits.always_thinks):
+    if not traits.may_think or (level in ("off", "default") and not traits.always_thinks):
         return {}
+    if level == "default":
+        return {"thinking": {"type": "adaptive", "display": "summarized"}}
     if traits.adaptive:
         nearest = {"off": "low", "minimal": "low", "xhigh": "xhigh" if traits.modern else "high"}
         shown = {"display": "summarized"} if traits.modern else {}

@@ -5,7 +5,7 @@ import msgspec
 from quire.core.messages import AssistantMessage, Thinking
 from quire.core.model import Request, ToolSpec
 from quire.core.records import Record, to_json
-from quire.core.schema import Schema
+from quire.models.adapt.tuning import Tuning
 from quire.models.anthropic.breakpoints import breakpoints
 from quire.models.anthropic.options import Traits, sampling_options, thinking_options
 from quire.models.anthropic.reply import NAME
@@ -30,30 +30,23 @@ class RequestWriter:
         self._cached: frozenset[bytes] = frozenset()
         self._refused: set[str] = set()
 
-    def write(self, request: Request, schema: Schema | None) -> Written:
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        return self._options(request, tuning, self._conversation(request)[0])
+
+    def write(self, request: Request, tuning: Tuning) -> Written:
         thinking, transcript = self._conversation(request)
         marks = breakpoints(transcript.pieces, self._cached)
         body: Json = {
             "model": self._route.info.name,
             "stream": True,
             "max_tokens": request.max_tokens,
-            **thinking,
-            **sampling_options(self._route, self._traits, thinks=bool(thinking)),
+            **self._options(request, tuning, thinking),
             "messages": transcript.messages(marks),
         }
-        if not thinking and not self._traits.claude:  # such a model may think unless told not to
-            body["thinking"] = {"type": "disabled"}
         if request.prompt.system.strip():  # its breakpoint covers the tools too
             body["system"] = [cached({"type": "text", "text": request.prompt.system})]
         if request.prompt.tools:
             body["tools"] = list(map(self._tool, request.prompt.tools))
-        if request.prompt.tools and not request.may_call:
-            body["tool_choice"] = {"type": "none"}
-        if schema:
-            body.setdefault("output_config", {})["format"] = {
-                "type": "json_schema",
-                "schema": schema,
-            }
         prefixes = frozenset(transcript.pieces[at].digest for at in marks)
         # The SDK's encoder fails on text that is not valid Unicode, which ours mends.
         return Written(msgspec.json.decode(to_json(body)), transcript.digest, prefixes)
@@ -68,6 +61,17 @@ class RequestWriter:
         fresh = {each["signature"] for each in opaque if "signature" in each} - self._refused
         self._refused |= fresh
         return bool(fresh)
+
+    def _options(self, request: Request, tuning: Tuning, thinking: Json) -> Json:
+        options = thinking | sampling_options(self._route, self._traits, thinks=bool(thinking))
+        if not (thinking or self._traits.claude or self._route.thinking == "default"):
+            options["thinking"] = {"type": "disabled"}  # such a model may think unless told not to
+        if request.prompt.tools and not request.may_call:
+            options["tool_choice"] = {"type": "none"}
+        if request.schema:
+            form = {"type": "json_schema", "schema": request.schema}
+            options.setdefault("output_config", {})["format"] = form
+        return tuning.allowed(options)
 
     def _conversation(self, request: Request) -> tuple[Json, Transcript]:
         traits, vision = self._traits, self._route.info.vision

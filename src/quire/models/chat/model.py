@@ -1,36 +1,40 @@
 """Sending a request and following its stream."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import msgspec
+from msgspec.structs import replace
 
 from quire.core.errors import ModelError
-from quire.core.events import Delta
+from quire.core.events import Delta, Retracted
 from quire.core.messages import AssistantMessage
-from quire.core.model import ModelInfo, Request
-from quire.core.schema import Schema
+from quire.core.model import Request
 from quire.core.text import one_line
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.chunks import Chunk
 from quire.models.chat.framing import pieces_of
 from quire.models.chat.link import Link
 from quire.models.chat.reply import ReplyBuilder
 from quire.models.chat.request import RequestWriter
-from quire.models.chat.tuning import Tuner, Tuning, declined
-from quire.models.chat.wire import Wire
+from quire.models.chat.wire import Json, Wire
 from quire.models.failures import refusal
 from quire.models.http import client_for
-from quire.models.http.exchange import FROM_QUIRE, WITH_JSON, merged
+from quire.models.http.exchange import FROM_QUIRE, WITH_JSON, TransportError, merged
 from quire.models.http.url import api_root
 from quire.models.route import Route
-from quire.settings.schema import Retry
+from quire.models.servers.connection import Connection
+from quire.models.servers.rendering import Renderer, renderer_of
+from quire.settings.schema import Retry, Target
 
 _DONE = "[DONE]"
+_RENDER_SECONDS = 300  # a router loads the model first
 
 
-class ChatModel:
-    """A `Model` behind one of the chat protocols."""
+class ChatClient:
+    """The `ModelClient` of one of the chat protocols."""
 
     def __init__(self, route: Route, wire: Wire, patience: Retry) -> None:
         root = api_root(route.url, route.info.target)
@@ -40,34 +44,55 @@ class ChatModel:
         self._headers = merged(FROM_QUIRE, WITH_JSON, route.bearer_headers)
         self._writer = RequestWriter(route, wire)
         self._link = Link(route, root, patience)
-        self._tuner = Tuner(route)
-
-    @property
-    def info(self) -> ModelInfo:
-        return self._route.info
+        self._root = root
+        self._renderer: Renderer | None = None
 
     async def aclose(self) -> None:
         await self._client.aclose()
 
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        return self._wire.options(self._route, request, tuning)
+
     async def reply(
-        self, request: Request, emit: Callable[[Delta], None], schema: Schema | None = None
+        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
-        """With a `schema`, the server constrains the reply's text to fit it."""
+        if self._route.runtime.dialect.none_hides_tools and not request.may_call:
+            reply = await self._follow(replace(request, may_call=True), emit, tuning)
+            if not reply.calls:
+                return reply
+            emit(Retracted())
+        return await self._follow(request, emit, tuning)
 
-        async def attempt(tuning: Tuning) -> AssistantMessage:
-            tools = [tool.name for tool in request.prompt.tools]
-            builder = ReplyBuilder(self._route, self._wire.NAME, emit, tools)
-            body = self._writer.body(request, schema, tuning)
-            return await self._link.follow(self._chunks(body, builder), builder)
+    async def rendered(self, request: Request, tuning: Tuning) -> str | None:
+        info, runtime = self._route.info, self._route.runtime
+        if runtime.is_cloud:
+            return None
+        headers = merged(FROM_QUIRE, self._route.bearer_headers)
+        connection = Connection(Target(info.target, runtime.id), self._root, self._client, headers)
+        body = json.loads(RequestWriter(self._route, self._wire).body(request, tuning))
+        try:
+            async with asyncio.timeout(_RENDER_SECONDS):
+                self._renderer = self._renderer or await renderer_of(
+                    connection, runtime.id, info.name
+                )
+                return await self._renderer(body) if self._renderer else None
+        except (TimeoutError, TransportError):
+            raise ModelError(f"Target `{info.target}` did not render a prompt.") from None
 
-        return await self._tuner.send(attempt)
+    async def _follow(
+        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
+    ) -> AssistantMessage:
+        tools = [tool.name for tool in request.prompt.tools]
+        builder = ReplyBuilder(self._route, self._wire.NAME, emit, tools)
+        body = self._writer.body(request, tuning)
+        return await self._link.follow(self._chunks(body, builder), builder)
 
     async def _chunks(self, body: bytes, builder: ReplyBuilder) -> AsyncGenerator[Chunk | None]:
         async with self._client.request(self._url, self._headers, body) as response:
             self._link.reached = True
             if not 200 <= response.status < 300:
                 text = await response.text()
-                raise declined(self._route, response.status, text, response.headers)
+                raise refusal(self._route, response.status, text, response.headers)
             async with aclosing(pieces_of(response)) as pieces:
                 async for name, piece in pieces:
                     if name == "error":
@@ -86,7 +111,7 @@ class ChatModel:
             return msgspec.convert(self._wire.chunk(fields), Chunk, strict=False)
         except (ValueError, RecursionError):
             raise ModelError(
-                f"Target `{self.info.target}` sent something other than a chat completion: "
+                f"Target `{self._route.info.target}` sent something other than a chat completion: "
                 f"{one_line(payload, 200)!r}. Check its url.",
                 transient=begun,
             ) from None

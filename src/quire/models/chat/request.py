@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from quire.core.messages import (
     AssistantMessage,
     Message,
@@ -16,15 +14,13 @@ from quire.core.messages import (
 )
 from quire.core.model import Request
 from quire.core.records import to_json
-from quire.core.schema import Schema
-from quire.models.chat.portable import pictured, plain_tool, short_id
-from quire.models.chat.tuning import Tuning
+from quire.models.adapt.tuning import Tuning
+from quire.models.chat.portable import pictured, plain_tool
 from quire.models.chat.wire import Json, Wire
 from quire.models.route import Route
 
 _UNREAD_CALL = "(My call could not be read.)"  # so that the note on it follows a reply
 _NO_REASONING = " "  # an empty field counts as missing
-_BRIDGE = b',{"role":"assistant","content":"I have the results."}'
 
 
 class RequestWriter:
@@ -37,7 +33,7 @@ class RequestWriter:
         self._encoded = bytearray()
         """Those before that reply."""
 
-    def body(self, request: Request, schema: Schema | None, tuning: Tuning) -> bytes:
+    def body(self, request: Request, tuning: Tuning) -> bytes:
         messages = list(request.messages)
         if messages[: len(self._settled)] != self._settled:
             self._settled, self._encoded = [], bytearray()
@@ -45,27 +41,21 @@ class RequestWriter:
         if (step := _last_step(messages)) > done:
             self._encoded += self._encode_all(messages[done:step], request.blobs)
             self._settled, done = messages[: step + 1], step
-        opening = to_json(self._options(request, schema, tuning))[:-1] + b',"messages":['
-        system = to_json({"role": "system", "content": request.prompt.system})
+        opening = to_json(self._options(request, tuning))[:-1] + b',"messages":['
+        system = request.prompt.system
+        start = b"," + to_json({"role": "system", "content": system}) if system else b""
         end = self._encode_all(messages[done:], request.blobs)
-        return b"".join((opening, system, self._encoded, end, b"]}"))
+        return b"".join((opening, b"".join((start, self._encoded, end))[1:], b"]}"))
 
     def _encode_all(self, messages: Sequence[Message], blobs: Path) -> bytes:
-        parts = []
-        before: type[Message] | None = None
-        for role, run in _turns(messages):
-            if (before, role) == (ToolMessage, UserMessage) and not self._dialect.user_after_result:
-                parts.append(_BRIDGE)
-            before = role
-            parts.append(self._encode(role, run, blobs))
-        return b"".join(parts)
+        return b"".join(self._encode(role, run, blobs) for role, run in _turns(messages))
 
-    def _options(self, request: Request, schema: Schema | None, tuning: Tuning) -> Json:
+    def _options(self, request: Request, tuning: Tuning) -> Json:
         options: Json = {"model": self._route.info.name, "stream": True}
         for tool in request.prompt.tools:
             function = plain_tool(tool) if self._dialect.plain_schemas else tool
             options.setdefault("tools", []).append({"type": "function", "function": function})
-        return options | self._wire.options(self._route, request, schema, tuning)
+        return options | self._wire.options(self._route, request, tuning)
 
     def _encode(self, role: type[Message], run: Sequence[Message], blobs: Path) -> bytes:
         results = [message for message in run if isinstance(message, ToolMessage)]
@@ -75,8 +65,7 @@ class RequestWriter:
         elif role is AssistantMessage:
             written = [self._assistant(text, [m for m in run if isinstance(m, AssistantMessage)])]
         else:
-            renamed = (replace(m, tool_call_id=self._id(m.tool_call_id)) for m in results)
-            written = list(map(self._wire.result, renamed))
+            written = list(map(self._wire.result, results))
         return b"".join(b"," + to_json(message) for message in written)
 
     def _assistant(self, text: str, run: Sequence[AssistantMessage]) -> Json:
@@ -90,7 +79,7 @@ class RequestWriter:
             for block in message.content:
                 if isinstance(block, ToolCall):
                     extra = self._taken(block.opaque) if own and block.opaque else {}
-                    calls.append(self._wire.call(replace(block, id=self._id(block.id))) | extra)
+                    calls.append(self._wire.call(block) | extra)
                 elif isinstance(block, Thinking) and own and block.opaque:
                     written |= self._taken(_reasoning(block.text, block.opaque, text))
         if calls and (signature := self._dialect.stand_in_signature):
@@ -104,9 +93,6 @@ class RequestWriter:
         if taken is None:
             return {name: value for name, value in fields.items() if name != "content"}
         return {name: value for name, value in fields.items() if name in taken}
-
-    def _id(self, given: str) -> str:
-        return short_id(given) if self._dialect.short_ids else given
 
 
 def _last_step(messages: Sequence[Message]) -> int:

@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 from quire.core.messages import ToolCall, ToolMessage
 from quire.core.model import Request
-from quire.core.schema import Schema
-from quire.models.chat.tuning import Tuning
+from quire.models.adapt.tuning import Tuning
 from quire.models.route import Route
 
 Json = dict[str, Any]
@@ -20,10 +19,8 @@ class Wire(Protocol):
     def endpoint(self, root: str) -> str:
         """Return the path for a request, given the path of the target's url."""
 
-    def options(
-        self, route: Route, request: Request, schema: Schema | None, tuning: Tuning
-    ) -> Json:
-        """Return all of a request but its messages and tools."""
+    def options(self, route: Route, request: Request, tuning: Tuning) -> Json:
+        """Return all of a request but its model, messages and tools."""
 
     def user(self, text: str, pictures: Sequence[tuple[str, str]]) -> Json:
         """Write a user turn. Each picture is a media type and base64 data."""

@@ -90,7 +90,9 @@ def _add_vocabulary(
     added = tokenizer["added_tokens"]
     vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
     types = {
-        token["content"]: gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
+        token["content"]: gguf.TokenType.CONTROL
+        if token["special"]
+        else gguf.TokenType.USER_DEFINED
         for token in added
     }
     tokens = sorted(vocabulary, key=vocabulary.get)

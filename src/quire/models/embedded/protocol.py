@@ -20,7 +20,8 @@ class Ready(Record, frozen=True, tag=True):
     url: str
     model: str
     window: int
-    native_tools: bool
+    parameters: int
+    has_gpu: bool
 
 
 class Failed(Record, frozen=True, tag=True):

@@ -68,12 +68,12 @@ def _cores() -> int:
 
 
 def _ready(url: str, name: str, key: str) -> Ready:
-    """Ask the server for the window it really has, and whether the template has tool calls."""
-    request = urllib.request.Request(f"{url}/props", headers={"Authorization": f"Bearer {key}"})
+    """Ask the server for the window that it really has, and for the model's size."""
+    request = urllib.request.Request(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        properties = json.load(response)
-    window = properties["default_generation_settings"]["n_ctx"]
-    return Ready(url, name, window, properties["chat_template_caps"]["supports_tool_calls"])
+        facts = json.load(response)["data"][0]["meta"]
+    has_gpu = any(device["type"].name.endswith("GPU") for device in xllamacpp.get_device_info())
+    return Ready(url, name, facts["n_ctx"], facts["n_params"], has_gpu)
 
 
 if __name__ == "__main__":

@@ -10,24 +10,25 @@ import openai
 from quire.core.errors import ModelError
 from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
-from quire.core.model import ModelInfo, Request
+from quire.core.model import Request
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.link import Link
-from quire.models.chat.tuning import DeclinedError, Tuner, Tuning, declined
+from quire.models.chat.wire import Json
 from quire.models.failures import refusal
 from quire.models.http.general import transport_error
 from quire.models.http.url import api_root
 from quire.models.responses.client import Client
 from quire.models.responses.events import Event
 from quire.models.responses.reply import ReplyBuilder
-from quire.models.responses.request import ENCRYPTION, SUMMARIES, RequestWriter
+from quire.models.responses.request import RequestWriter
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
 _STATUSES = {429: "rate_limit|insufficient_quota", 400: "invalid|image|policy|mismatch"}
 
 
-class ResponsesModel:
-    """A `Model` behind the Responses protocol."""
+class ResponsesClient:
+    """The `ModelClient` of the Responses protocol."""
 
     def __init__(self, route: Route, patience: Retry) -> None:
         root = api_root(route.url, route.info.target)
@@ -35,29 +36,32 @@ class ResponsesModel:
         self._client = Client(route, root)
         self._writer = RequestWriter(route)
         self._link = Link(route, root, patience)
-        self._tuner = Tuner(route, SUMMARIES, ENCRYPTION)
-
-    @property
-    def info(self) -> ModelInfo:
-        return self._route.info
 
     async def aclose(self) -> None:
         await self._client.close()
 
-    async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
-        async def attempt(tuning: Tuning) -> AssistantMessage:
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        return self._writer.options(request, tuning)
+
+    async def rendered(self, request: Request, tuning: Tuning) -> None:
+        """No server of this protocol tells."""
+
+    async def reply(
+        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
+    ) -> AssistantMessage:
+        async def attempt() -> AssistantMessage:
             builder = ReplyBuilder(self._route, emit)
             body = self._writer.body(request, tuning)
             return await self._link.follow(self._events(body, builder), builder)
 
         try:
-            return await self._tuner.send(attempt)
-        except DeclinedError as error:
+            return await attempt()
+        except ModelError as error:
             if "invalid_encrypted_content" not in error.said:
                 raise
         # It was sealed for another organisation's key.
         self._writer.drop_reasoning(request)
-        return await self._tuner.send(attempt)
+        return await attempt()
 
     async def _events(self, body: bytes, builder: ReplyBuilder) -> AsyncGenerator[Event | None]:
         try:
@@ -72,7 +76,7 @@ class ResponsesModel:
         except openai.APIStatusError as error:
             self._link.reached = True
             text, headers = error.response.text, error.response.headers
-            raise declined(self._route, error.status_code, text, headers) from None
+            raise refusal(self._route, error.status_code, text, headers) from None
         except openai.APIConnectionError as error:
             raise transport_error(error.__cause__ or error) from None
         except httpx2.RequestError as error:
@@ -98,7 +102,7 @@ class ResponsesModel:
 
     def _strange(self, *, transient: bool) -> ModelError:
         return ModelError(
-            f"Target `{self.info.target}` sent something other than a stream of responses. "
+            f"Target `{self._route.info.target}` sent something other than a stream of responses. "
             "Check its url.",
             transient=transient,
         )

@@ -7,14 +7,12 @@ from pathlib import Path
 from quire.core.messages import AssistantMessage, Message, Text, Thinking, ToolCall, ToolMessage
 from quire.core.model import Request
 from quire.core.records import to_json
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.portable import pictured, short_id
-from quire.models.chat.tuning import Tuning
 from quire.models.chat.wire import Json
 from quire.models.responses.events import WIRE
 from quire.models.route import Route
 
-SUMMARIES = "reasoning.summary"  # refused to an organisation that is not verified
-ENCRYPTION = "encrypted content is not supported"  # by a model that does not reason
 _LEAST_OUTPUT = 16
 _LONGEST_ID = 64
 
@@ -36,7 +34,7 @@ class RequestWriter:
             self._encoded[id(message)] = known
             items += known[1]
         return b'%s,"input":[%s]}' % (
-            to_json(self._options(request, tuning))[:-1],
+            to_json(self._head(request) | self.options(request, tuning))[:-1],
             b",".join(items),
         )
 
@@ -49,31 +47,34 @@ class RequestWriter:
                     case Thinking(opaque={"item": {"encrypted_content": str(sealed)}}):
                         self._unreadable.add(sealed)
 
-    def _options(self, request: Request, tuning: Tuning) -> Json:
-        prompt = request.prompt
+    def options(self, request: Request, tuning: Tuning) -> Json:
         options: Json = {
-            "model": self._route.info.name,
-            "stream": True,
-            "store": False,
-            "instructions": prompt.system,
             "max_output_tokens": max(_LEAST_OUTPUT, request.max_tokens),
             # Requests that start alike share a key, so it outlasts a summary and a resume.
-            "prompt_cache_key": hashlib.sha256(to_json(prompt)).hexdigest()[:32],
+            "prompt_cache_key": hashlib.sha256(to_json(request.prompt)).hexdigest()[:32],
+            "include": ["reasoning.encrypted_content"],
             **tuning.sampling,
         }
         if effort := tuning.effort:
-            summary = {"summary": "auto"} if effort != "none" and SUMMARIES in tuning.extras else {}
+            summary = {"summary": "auto"} if effort != "none" else {}
             options["reasoning"] = {"effort": effort, **summary}
-        if ENCRYPTION in tuning.extras:
-            options["include"] = ["reasoning.encrypted_content"]
-        for tool in prompt.tools:
+        if request.prompt.tools and not request.may_call:
+            options["tool_choice"] = "none"
+        return tuning.allowed(options)
+
+    def _head(self, request: Request) -> Json:
+        head: Json = {
+            "model": self._route.info.name,
+            "stream": True,
+            "store": False,
+            "instructions": request.prompt.system,
+        }
+        for tool in request.prompt.tools:
             # Strict schemas, the default, would make every optional argument a required one.
             spec = {"name": tool.name, "description": tool.description, "strict": False}
             function = {"type": "function", **spec, "parameters": tool.parameters}
-            options.setdefault("tools", []).append(function)
-        if prompt.tools and not request.may_call:
-            options["tool_choice"] = "none"
-        return options
+            head.setdefault("tools", []).append(function)
+        return head
 
     def _encode(self, message: Message, blobs: Path) -> list[bytes]:
         if isinstance(message, AssistantMessage):

@@ -45,11 +45,14 @@ class Connection:
         status, text = await self._exchange(path, body, query)
         self._check_key(status, text)
         if status == 429 or status >= 500:
-            raise ModelError(
+            busy = ModelError(
                 f"Target {self.where} answered {status}, so it may be busy or still loading. "
                 "Wait, then run `quire targets --probe`.",
                 transient=True,
             )
+            busy.status = status
+            busy.said = text.decode(errors="replace").lower()
+            raise busy
         try:
             return json.loads(text) if status == 200 else None
         except (ValueError, RecursionError):

@@ -16,6 +16,11 @@ def size(*candidates: Any) -> int | None:
     return next((each for each in candidates if type(each) is int and 0 < each < _MOST), None)
 
 
+def count(value: Any) -> int | None:
+    """Return a positive whole number of any size."""
+    return value if type(value) is int and value > 0 else None
+
+
 def flag(*candidates: Any) -> bool | None:
     return next((each for each in candidates if isinstance(each, bool)), None)
 

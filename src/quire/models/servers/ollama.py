@@ -5,7 +5,7 @@ from typing import Any
 
 from quire.core.errors import ModelError
 from quire.models.servers.connection import Connection
-from quire.models.servers.fields import at, has, rows, size
+from quire.models.servers.fields import at, count, has, rows, size
 from quire.models.servers.served import Served
 
 
@@ -42,5 +42,6 @@ def _described(name: str, details: Any, process: dict[str, Any] | None) -> Serve
         trained_window=size(at(facts, f"{at(facts, 'general.architecture')}.context_length")),
         loaded=process is not None,
         vision=has(can, "vision"),
+        parameters=count(at(facts, "general.parameter_count")),
         aliases=(name.removesuffix(":latest"),) if name.endswith(":latest") else (),
     )

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from quire.models.servers.connection import Connection
-from quire.models.servers.fields import at, flag, has, is_name, rows, size, words
+from quire.models.servers.fields import at, count, flag, has, is_name, rows, size, words
 from quire.models.servers.served import Served
 from quire.settings.schema import Pricing
 
@@ -56,6 +56,7 @@ def described(row: dict[str, Any]) -> Served:
         pricing=_pricing(row.get("pricing")),
         aliases=words(row.get("aliases")) + (() if short == name else (name,)),
         owner=owner if is_name(owner) else None,
+        parameters=count(at(row, "meta", "n_params")),
     )
 
 

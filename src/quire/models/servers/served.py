@@ -25,6 +25,7 @@ class Served(Record, frozen=True):
     any_name: bool = False
     """Its server answers with this model whatever name is asked for."""
     owner: str | None = None
+    parameters: int | None = None
     pinned: bool = False
     capacity: int | None = None
     """How many models its server keeps loaded at once."""

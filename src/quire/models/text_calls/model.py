@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 
-from quire.core.events import Delta, Retracted, TextDelta
+from quire.core.events import Delta, Listener, Notice, Retracted, TextDelta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Model, ModelInfo, Request
 from quire.models.text_calls.known_tools import known_tools
 from quire.models.text_calls.scanner import Scanner
 
+READS_CALLS = "reads calls from the text"
+
 
 class TextCalls:
     """Gives the replies of any model, with the calls that it wrote as text made real."""
 
-    def __init__(self, inner: Model) -> None:
+    def __init__(self, inner: Model, notify: Listener) -> None:
         self._inner = inner
+        self._notify = notify
+        self._has_told = False
 
     @property
     def info(self) -> ModelInfo:
@@ -29,6 +33,10 @@ class TextCalls:
             from quire.models.text_calls.reading import interpreted
 
             reply, text = interpreted(reply, text, request)
+            if reply.calls and not self._has_told:
+                self._has_told = True
+                told = f"`{self.info.target}` sent a call as text, so Quire {READS_CALLS}."
+                self._notify(Notice("info", told, "adaptation"))
         stream.show_rest_of(text)
         return reply
 

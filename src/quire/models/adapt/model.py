@@ -1,0 +1,161 @@
+"""The model that sessions talk to: a client, with what has been learned about its server."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from quire.core.errors import ModelError
+from quire.core.events import Delta, Listener, Notice, Retracted
+from quire.core.messages import AssistantMessage
+from quire.core.model import ModelInfo, Request
+from quire.core.text import listed
+from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptations, described
+from quire.models.adapt.client import ModelClient
+from quire.models.adapt.saved import SavedAdaptations
+from quire.models.adapt.template import needs_of_template
+from quire.models.adapt.tuning import Tuning, tuning_for
+from quire.models.loading import once_loaded
+from quire.models.route import Route
+from quire.settings.schema import Retry
+
+REFUSED = "refused a request"
+
+# llama.cpp gives a template's objection as 500, and None is an error inside a stream.
+_ABOUT_THE_REQUEST = (400, 413, 415, 422, 500, 501, None)
+_MOST_TRIES = 40
+
+
+class AdaptingModel:
+    """A `Model` that changes a refused request until it is accepted, and remembers how.
+
+    A change is kept only if it alters the server's answer, and saved only once a reply has come.
+    """
+
+    def __init__(
+        self,
+        client: ModelClient,
+        route: Route,
+        saved: SavedAdaptations,
+        patience: Retry,
+        notify: Listener,
+    ) -> None:
+        self._client = client
+        self._route = route
+        self._saved = saved
+        self._patience = patience
+        self._notify = notify
+        self.adaptations = route.runtime.dialect.adaptations | saved.load()
+        if not route.native_tools:
+            self.adaptations |= {CALLS_AS_TEXT}
+        self._knows_template = not route.native_tools
+        self._has_answered = False
+        self._failures = 0
+        """How many requests in a row have failed."""
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._route.info
+
+    async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
+        async def attempt() -> AssistantMessage:
+            if request.prompt.tools and not self._knows_template:
+                await self._read_template()
+            return await self._adapted_reply(request, emit)
+
+        try:
+            if self._route.runtime.is_cloud:
+                reply = await attempt()
+            else:
+                target, is_new = self.info.target, not self._has_answered
+                reply = await once_loaded(attempt, target, self._patience, self._notify, is_new)
+        except ModelError:
+            self._failures += 1
+            raise
+        self._failures = 0
+        self._has_answered = True
+        return reply
+
+    async def _read_template(self) -> None:
+        async def render(sample: Request, changes: Adaptations) -> str | None:
+            return await self._client.rendered(*self._prepared(sample, self.adaptations | changes))
+
+        try:
+            needs = await needs_of_template(render)
+        except ModelError:  # the request that follows meets the same fault, and reports it
+            return
+        self._knows_template = True
+        self._adopt(needs, "has a chat template that cannot show all calls and results")
+
+    async def _adapted_reply(
+        self, request: Request, emit: Callable[[Delta], None]
+    ) -> AssistantMessage:
+        kept = trial = self.adaptations
+        refusal: ModelError | None = None
+        untried: Iterator[Adaptations] = iter(())
+        for _ in range(_MOST_TRIES):
+            try:
+                reply = await self._send(request, trial, emit)
+            except ModelError as error:
+                if error.status not in _ABOUT_THE_REQUEST or not (error.status or error.said):
+                    raise
+                if refusal is None or _gist(error) != _gist(refusal):
+                    refusal, kept = error, trial
+                    untried = self._alternatives(request, kept, error)
+                if not (trial := next(untried, frozenset())):
+                    break
+                emit(Retracted())  # an error can come in the middle of a stream
+            else:
+                self._saved.add(trial - self.adaptations)
+                self._adopt(trial, REFUSED)
+                return reply
+        assert refusal
+        raise refusal
+
+    def _alternatives(
+        self, request: Request, kept: Adaptations, error: ModelError
+    ) -> Iterator[Adaptations]:
+        """Yield each set of changes that would send something that has not been sent yet."""
+        from quire.models.adapt.remedies import remedies
+
+        def sent_with(adaptations: Adaptations) -> tuple[Request, dict[str, Any]]:
+            changed, tuning = self._prepared(request, adaptations)
+            return changed, self._client.options(changed, tuning)
+
+        sent = [sent_with(kept)]
+        retries = self._patience.max_retries if self._patience.enabled else 0
+        is_final = not error.transient or self._failures >= retries
+        tuning = tuning_for(self._route, kept)
+        for remedy in remedies(error, request.messages, sent[0][1], tuning, is_final=is_final):
+            if CALLS_AS_TEXT in remedy and self._route.runtime.wire == "responses":
+                continue
+            if (body := sent_with(kept | remedy)) not in sent:
+                sent.append(body)
+                yield kept | remedy
+
+    async def _send(
+        self, request: Request, adaptations: Adaptations, emit: Callable[[Delta], None]
+    ) -> AssistantMessage:
+        changed, tuning = self._prepared(request, adaptations)
+        if CALLS_AS_TEXT not in adaptations or not request.prompt.tools:
+            return await self._client.reply(changed, emit, tuning)
+        from quire.models.adapt.constrained import constrained_reply
+
+        return await constrained_reply(self._client, changed, emit, tuning)
+
+    def _prepared(self, request: Request, adaptations: Adaptations) -> tuple[Request, Tuning]:
+        if any(each.kind not in ("without_field", "without_effort") for each in adaptations):
+            from quire.models.adapt.history import rewritten
+
+            request = rewritten(request, adaptations)
+        return request, tuning_for(self._route, adaptations)
+
+    def _adopt(self, adaptations: Adaptations, cause: str) -> None:
+        if new := adaptations - self.adaptations:
+            self.adaptations |= new
+            told = f"`{self.info.target}` {cause}, so Quire {listed(described(new), 9)}."
+            self._notify(Notice("info", told, "adaptation"))
+
+
+def _gist(error: ModelError) -> str:
+    """Return a refusal without the ids, times and positions that differ each time."""
+    return re.sub(r"[\w-]*\d[\w-]*", "", error.said)

@@ -1,0 +1,155 @@
+"""The changes that might get a refused request accepted, the likeliest first.
+
+A refusal's words only set the order and the reach of the search. Whether a change helps is told
+by the server's next answer, so no server's exact wording is needed here.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from quire.core.errors import ContextOverflowError, ModelError
+from quire.core.messages import AssistantMessage, Image, Message, UserMessage
+from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind
+from quire.models.adapt.history import digest_of, last_prompt
+from quire.models.adapt.tuning import Tuning
+from quire.models.runtimes import EFFORTS
+
+_MOST_SINGLES = 6
+
+_UNSUPPORTED = (
+    r"unsupported|not (\w+ )?(support|permitted|allowed|accepted|recogni|available|enabled)"
+    r"|n't support|unknown|unrecogni|unexpected|forbidden|deprecated|extra |additional prop"
+    r"|no such|invalid (field|key|param)|must be verified"
+)
+_ABOUT_EFFORT = (
+    "effort|reasoning is mandatory"
+    "|thinking level|only works in thinking mode"  # Gemini
+    "|think value|not support thinking"  # Ollama
+)
+_NO_REASON = "request contains an invalid argument"  # some Gemini models, of the effort `none`
+_OTHER_NAMES = {
+    "chat_template_kwargs": "chat_template|enable_thinking",
+    "include": "encrypted content",
+    "response_format": "json.?schema|structured output|grammar|guided",
+    "tool_choice": "tool choice",
+}
+# The user asked for these, so a value that is out of range is the user's to mend.
+_ASKED_FOR = ("think", "reasoning", "output_config")
+_SHAPES: dict[Kind, str] = {
+    "short_ids": r"(call|tool|use)s?\W?_?ids?\b|\bids?\b.{0,40}(length|long|character|pattern)",
+    "reply_after_results": r"\broles?\b|alternat|\border\b|(after|follow\w*) \W?(a |the )?tool",
+    "one_call": r"(single|one|multiple|parallel|several|more than).{0,20}(tool|function|call)",
+    "no_reasoning": "reasoning|thinking",
+    "calls_without_text": r"(both|either|with).{0,30}(content.{0,30}call|call.{0,30}content)",
+    "no_system_role": r"\bsystem\b.{0,12}(role|message|prompt)|role.{0,12}\bsystem\b",
+}
+_NO_TOOLS = (
+    r"--jinja|tool-call-parser|(not|n't) support.{0,20}(tool|function)"
+    r"|(tool|function)[\w' `\"]{0,20} (not (supported|enabled)|unsupported)"
+    r"|(unknown|unrecogni[sz]ed|unsupported)[\w ]{0,30}\W{1,4}tools\b"
+)
+_TEMPLATE = "jinja|template|raise_exception"
+_CONTENT = r"content.?(filter|management|polic)|special token|marker|utf-?8|unicode|\.name\b"
+_IMAGE = "image|picture|multimodal|mmproj|vision|media"
+_TOO_MANY = "at most|too many|more than|only (one|1)|number of"
+
+
+def remedies(
+    error: ModelError,
+    messages: Sequence[Message],
+    options: dict[str, Any],
+    tuning: Tuning,
+    *,
+    is_final: bool,
+) -> Iterator[Adaptations]:
+    """Yield changes to try. With `is_final`, waiting will not be tried again.
+
+    Changes that lose text, or that the refusal gives no hint of, are tried only if a template
+    failed or the turn before this one got no answer either.
+    """
+    said = error.said
+    if isinstance(error, ContextOverflowError):
+        if error.status == 413 or re.search(_IMAGE, said):
+            yield from _without_images(said, messages)
+        return
+    yield from _efforts(said, tuning)
+    yield from _fields(said, options, tuning)
+    yield from (_just(kind) for kind, signs in _SHAPES.items() if re.search(signs, said))
+    if re.search(_NO_TOOLS, said):
+        yield frozenset({CALLS_AS_TEXT})
+    by_template = re.search(_TEMPLATE, said)
+    if is_final or by_template or re.search(_IMAGE, said):
+        yield from _without_images(said, messages)
+    is_stuck = is_final and _follows_no_answer(messages)
+    if by_template or is_stuck:
+        yield from map(_just, _SHAPES)
+    if by_template or is_stuck or re.search(_CONTENT, said):
+        yield from _without("without_text", _suspects(messages))
+    if by_template:
+        yield frozenset({CALLS_AS_TEXT})
+
+
+def _just(kind: Kind, *subjects: str) -> Adaptations:
+    return frozenset(Adaptation(kind, subject) for subject in subjects or ("",))
+
+
+def _efforts(said: str, tuning: Tuning) -> Iterator[Adaptations]:
+    if tuning.effort == "none" and _NO_REASON in said:
+        yield _just("without_effort", "none")
+    if tuning.effort and re.search(_ABOUT_EFFORT, said):
+        # It lists the efforts that it takes, names only ours, or objects to having one at all.
+        listed = set(re.findall(r"\w+", said)).intersection(EFFORTS)
+        others = [e for e in tuning.efforts[1:] if e not in listed and listed != {tuning.effort}]
+        yield _just("without_effort", tuning.effort, *others)
+
+
+def _fields(said: str, options: dict[str, Any], tuning: Tuning) -> Iterator[Adaptations]:
+    """Yield each field that is named, in the order of naming, and an inner one before its owner."""
+    inner = (f"{k}.{key}" for k, value in options.items() if type(value) is dict for key in value)
+    is_unsupported = re.search(_UNSUPPORTED, said)
+    places = {}
+    for field in (*inner, *options):
+        names = "|".join(filter(None, (re.escape(field), _OTHER_NAMES.get(field))))
+        is_asked_for = field in tuning.sampling or field.startswith(_ASKED_FOR)
+        if (found := re.search(rf"\b({names})\b", said)) and (is_unsupported or not is_asked_for):
+            places[field] = found.start()
+    return (_just("without_field", field) for field in sorted(places, key=places.__getitem__))
+
+
+def _without_images(said: str, messages: Sequence[Message]) -> Iterator[Adaptations]:
+    holders = [m for m in reversed(messages) if any(isinstance(b, Image) for b in m.content)]
+    if len(holders) > 1 and re.search(_TOO_MANY, said):
+        yield _just("without_images", *map(digest_of, holders[1:]))
+    yield from _without("without_images", holders)
+
+
+def _without(kind: Kind, newest_first: Sequence[Message]) -> Iterator[Adaptations]:
+    """Yield the newest few alone, and then ever more of them together."""
+    digests = list(map(digest_of, newest_first))
+    yield from (_just(kind, digest) for digest in digests[:_MOST_SINGLES])
+    count = 1
+    while count < len(digests):
+        count *= 2
+        yield _just(kind, *digests[:count])
+
+
+def _suspects(messages: Sequence[Message]) -> list[Message]:
+    """List, newest first, all but the user's latest message and those that got an answer."""
+    suspects = []
+    is_answered = True
+    for message in reversed(messages):
+        if not (isinstance(message, UserMessage) and message.origin != "quire"):
+            is_answered |= isinstance(message, AssistantMessage)
+            suspects.append(message)
+            continue
+        if not is_answered:
+            suspects.append(message)
+        is_answered = False
+    return suspects
+
+
+def _follows_no_answer(messages: Sequence[Message]) -> bool:
+    before = messages[: max(0, last_prompt(messages))]
+    said = [m for m in before if not (isinstance(m, UserMessage) and m.origin == "quire")]
+    return bool(said) and not isinstance(said[-1], AssistantMessage)
