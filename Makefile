@@ -1,4 +1,4 @@
-# make run    let the agent do a task on a copy of examples/decay, with the embedded model
+# make run    let the agent mend a failing test in a copy of examples/decay, with the embedded model
 # make test   lint, types, import rules and tests
 # make soak   200 runs with faults, on the scripted model
 # make docs   write the generated references anew, and record new public names

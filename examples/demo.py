@@ -1,4 +1,4 @@
-"""`make run`: the agent works on a scratch copy of examples/decay, and the result is checked."""
+"""`make run`: the agent mends a failing test in a scratch copy of examples/decay."""
 
 import os
 import shutil
@@ -7,19 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Small enough for the fallback model, which needs to be told exactly what to write.
-DEFAULT_TASK = (
-    "Create mean_life.py with a function mean_life(half_life) that returns half_life divided by "
-    "math.log(2). Import math first."
-)
-DEFAULT_CHECK = """
-from decay import remaining
-from mean_life import mean_life
-
-years = mean_life(5730)
-print(f"mean_life(5730) = {years:.1f} years, which leaves {remaining(years, 5730):.5f} (1/e)")
-assert abs(remaining(years, 5730) - 0.36787944) < 1e-6
-"""
+CHECK = "python3 -m unittest"
+DEFAULT_TASK = f"The mean life is wrong. `{CHECK}` must pass. Do not change the tests."
 
 
 def main() -> int:
@@ -40,20 +29,22 @@ def main() -> int:
 
     succeeds("git", "init", "--quiet")
     succeeds("git", "add", ".")
+    is_demo = task == DEFAULT_TASK
+    results = {}
+    if is_demo:
+        results["a test failed before"] = not succeeds(*CHECK.split(), heading="Before")
     quire = (sys.executable, "-m", "quire", "run", "--target", "embedded", "--temperature", "0")
-    results = {"the agent finished": succeeds(*quire, "--", task, heading=f"Task: {task}")}
+    results["the agent finished"] = succeeds(*quire, "--", task, heading=f"Task: {task}")
     succeeds("git", "add", "--intent-to-add", ".")
     succeeds("git", "--no-pager", "diff", heading="Diff")
-    results["the project's tests pass"] = succeeds(
-        sys.executable, "-m", "unittest", heading="Checks"
-    )
-    if task == DEFAULT_TASK:
-        results["mean_life is right"] = succeeds(sys.executable, "-c", DEFAULT_CHECK)
+    if is_demo:
+        results["the tests are unchanged"] = succeeds("git", "diff", "--quiet", "test_decay.py")
+        results["the tests pass now"] = succeeds(*CHECK.split(), heading="After")
 
     print(f"\n== Result, in {project}")
     for claim, holds in results.items():
         print("ok    " if holds else "FAILED", claim)
-    if task != DEFAULT_TASK:
+    if not is_demo:
         print("Nothing here checks your task itself: read the diff.")
     return 0 if all(results.values()) else 1
 

@@ -170,12 +170,23 @@ async def test_the_prompt_only_grows_across_turns_restarts_and_autonomy(rig):
     assert not rig.notices
 
 
-@pytest.mark.parametrize(("window", "tools", "most"), [(16_384, 5, 700), (16_385, 16, 2_500)])
+@pytest.mark.parametrize(
+    ("window", "tools", "most"),
+    [
+        (4_096, 6, 700),
+        (8_192, 6, 700),
+        (12_000, 7, 1_100),
+        (16_384, 11, 1_400),
+        (16_385, 16, 2_500),
+    ],
+)
 async def test_the_fixed_prompt_is_small(rig, window, tools, most):
     model = ScriptedModel(say("Ok."), window=window)
     await rig.run(model)
-    assert len(model.requests[0].prompt.tools) == tools
-    assert prompt_tokens(model.requests[0].prompt) <= most
+    prompt = model.requests[0].prompt
+    assert (len(prompt.tools), prompt_tokens(prompt) <= most) == (tools, True)
+    assert "verify" in [tool.name for tool in prompt.tools]
+    assert "Never loosen a tolerance" in prompt.system
 
 
 async def test_a_change_of_model_is_announced(rig):

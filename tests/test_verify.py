@@ -120,6 +120,7 @@ async def test_a_declared_command_has_its_folder_environment_and_time_limit(rig)
 async def test_the_verdict_follows_from_evidence_and_not_from_prose(rig, replies, verification):
     need("make")
     rig.put({"Makefile": "test:\n\tdate > test.log\ncheck:\n\tsleep 0.5\nlint:\n\tfalse\n"})
+    rig.configure(autoCheck=False)
     outcome = await rig.run(ScriptedModel(*replies, say("All tests pass; the rest is unverified.")))
     assert (outcome.status, outcome.verification) == ("completed", verification)
     assert ("Not verified: " in rig.notices) == (verification == "unvalidated_mutation")
@@ -138,6 +139,7 @@ def test_an_unchecked_change_is_reported_and_the_next_turn_is_reminded(rig):
 async def test_at_high_rigor_the_turn_goes_on_until_a_check_passes(rig):
     need("make")
     rig.put({"Makefile": "test:\n\ttrue\n", "VALIDATION.md": ""})
+    rig.configure(autoCheck=False)
     model = ScriptedModel(EDIT, say("I could not verify it."), TEST, say("Checked."))
     outcome = await rig.run(model)
     assert "The turn cannot end yet: 1 file changed (a.c)" in model.requests[2].messages[-1].text

@@ -1,8 +1,7 @@
 """What stands between the model's last answer and the end of its turn."""
 
-from collections.abc import Awaitable, Callable
-
-from quire.agent.finish import Finish
+from quire.agent.finish import Finish, Review
+from quire.agent.task_check import CallRunner, TaskCheck
 from quire.core.messages import ToolCall
 from quire.core.records import new_id
 from quire.project.validation.keeper import VALIDATION
@@ -11,24 +10,48 @@ MAX_DEMANDS = 3
 
 
 class Demands:
-    """At high rigor, sends the model back to work while its changes are unchecked.
+    """Sends the model back to work while its check fails, or at high rigor while none has passed.
 
-    `run` makes a call on Quire's own account and returns what it says.
+    A worker has no `check`: its changes are checked in the turn of the agent that sent it.
     """
 
-    def __init__(self, finish: Finish, run: Callable[[ToolCall], Awaitable[str]]) -> None:
-        self._finish, self._run = finish, run
+    def __init__(self, finish: Finish, run: CallRunner, check: TaskCheck | None) -> None:
+        self._finish = finish
+        self._run = run
+        self._check = check
         self._made = 0
+        self.only_talks = False
+        """The model has twice answered a failure in words, where only a change would do."""
 
     async def next(self, *, high_rigor: bool) -> str | None:
-        """Execute the validation contract if it is due, and return what the model must yet do."""
+        """Run the checks that are due, and return what the model must yet do."""
         review, found = await self._finish.review(), ""
         if review.changed and review.lacks_required:
-            found = await self._run(ToolCall(new_id(9), "verify", {"check": VALIDATION}))
+            found = (await self._run(ToolCall(new_id(9), "verify", {"check": VALIDATION}))).text
             review = await self._finish.review()
-        unmet = review.verification == "unvalidated_mutation"
-        if not (unmet and high_rigor) or self._made == MAX_DEMANDS:
+        demand = await self._failed_check(review)
+        if not demand and high_rigor and (review := await self._finish.review()).needs_check:
+            advice = "Go on until a check passes: use verify, or run the tests as a plain command."
+            demand = f"The turn cannot end yet: {review.complaint}. {advice}\n{found}".strip()
+        if not demand or self._made == MAX_DEMANDS:
             return None
         self._made += 1
-        demand = "Go on until a check passes: use verify, or run the tests as a plain command."
-        return f"The turn cannot end yet: {review.complaint}. {demand}\n{found}".strip()
+        return demand
+
+    async def _failed_check(self, review: Review) -> str | None:
+        if not (check := self._check):
+            return None
+        named = check.named
+        changed = review.changed if named.command else review.changed_code
+        if not (named.must_pass or (changed and not review.has_tested)):
+            return None
+        if not (failure := await check.failure()):
+            return None
+        if not named.must_pass:
+            advice = "Mend it if your change is the cause. Otherwise say so in your answer."
+            return f"Quire ran a check after your changes. {failure}\n{advice}"
+        self.only_talks = not (review.changed or failure.output)
+        advice = (
+            "The task needs it to pass. Only a tool call changes a file: text in a reply does not."
+        )
+        return f"{failure}\n{advice}"

@@ -8,8 +8,9 @@ from quire.agent.workbench import Start, Workbench
 from quire.core.events import TurnStatus, Verification
 from quire.core.records import Record
 from quire.core.text import counted, listed, one_line
-from quire.core.tool import Evidence
+from quire.core.tool import NAMED_CHECK, Evidence
 from quire.ledger.entries import Checked, Protected, TurnClosed, WorkerCheck
+from quire.project.prose import is_prose
 from quire.project.validation.keeper import VALIDATION
 from quire.settings.paths import PROJECT_FOLDER
 
@@ -36,15 +37,37 @@ class Review(Record, frozen=True):
         return "validation_evidence" if passed else "unvalidated_mutation"
 
     @property
+    def changed_code(self) -> list[str]:
+        """The changed files that are not prose."""
+        return [path for path in self.changed if not is_prose(path)]
+
+    @property
+    def needs_check(self) -> bool:
+        """Whether it is unverified, and has changed more than prose or seen a check fail."""
+        is_unverified = self.verification == "unvalidated_mutation"
+        return is_unverified and bool(self.changed_code or self.checks or self.required)
+
+    @property
+    def has_tested(self) -> bool:
+        """Whether more than a build or a linter has run."""
+        from quire.evidence.receipt import is_proxy
+
+        return any(name.startswith(NAMED_CHECK) or not is_proxy(name) for name in self.checks)
+
+    @property
+    def failed(self) -> list[str]:
+        names = (name for name, passed in self.checks.items() if not passed)
+        return [f"`{one_line(name.removeprefix(NAMED_CHECK), 60)}`" for name in names]
+
+    @property
     def lacks_required(self) -> bool:
         return self.required is not None and self.required not in self.checks
 
     @property
     def complaint(self) -> str:
-        failed = [f"`{one_line(name, 60)}`" for name, passed in self.checks.items() if not passed]
         since = "no check has passed since"
-        if failed:
-            since = f"{listed(failed, 3)} failed"
+        if self.failed:
+            since = f"{listed(self.failed, 3)} failed"
         elif self.checks:
             since = f"`{self.required}` has not run since"
         return (
@@ -66,6 +89,8 @@ class Finish:
         self.begin_turn()
 
     def begin_turn(self) -> None:
+        self.named: str | None = None
+        """The command that the task calls its check."""
         self._checks: dict[str, tuple[Checked, int]] = {}
         self._check_spans: set[int] = set()
         self._waits: set[int] = set()
@@ -97,10 +122,10 @@ class Finish:
         self._waits.update(range(start, await self._position()))
 
     async def review(self) -> Review:
-        if not (changed := await self.changed()):
+        if not ((changed := await self.changed()) or self._checks):
             return Review()
         fresh: list[Checked | WorkerCheck] = [
-            *await self._worker_checks(),
+            *(await self._worker_checks() if changed else ()),
             *[each for each, at in list(self._checks.values()) if not await self.changed(at)],
         ]
         latest = {each.check: each for each in sorted(fresh, key=lambda each: each.at)}

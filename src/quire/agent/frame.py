@@ -10,6 +10,7 @@ from quire.agent.notary import Notary
 from quire.agent.prompt import AUTONOMY_NEWS
 from quire.agent.setup import Charter
 from quire.agent.turn import Turn
+from quire.agent.verdict import verdict
 from quire.agent.window import Window
 from quire.core.errors import QuireError
 from quire.core.events import Notice, Outcome, TurnEnded, TurnStarted, TurnStatus
@@ -17,6 +18,7 @@ from quire.core.messages import UserMessage, note
 from quire.core.model import Model, Prompt
 from quire.ledger import mailbox
 from quire.ledger.entries import AutonomySet, ModelSet, PromptSet
+from quire.project.prose import is_prose
 from quire.settings.schema import Settings
 
 _REMINDER = "Your last turn changed files and passed no check afterwards. Check them if you can."
@@ -114,7 +116,11 @@ class Frame:
     def _record_news(self) -> None:
         last = self._journal.view.last_turn
         news = mailbox.collect(self._journal.ledger.path)
-        if last and last.verification == "unvalidated_mutation":
+        if (
+            last
+            and last.verification == "unvalidated_mutation"
+            and not all(map(is_prose, last.changed))
+        ):
             self._journal.say(note(_REMINDER))
         for text in news:
             self._journal.say(note(text))
@@ -132,9 +138,9 @@ class Frame:
                 journal.ledger.sync()
         except QuireError as error:
             status, reason = "failed", str(error)
-        if review.verification == "unvalidated_mutation":
-            journal.emit(Notice("warning", f"Not verified: {review.complaint}."))
         outcome = self._turn.outcome(status, reason, review)
+        if warning := verdict(review, outcome.text, journal.view.checks, self._turn.must_pass):
+            journal.emit(Notice("warning", warning, "verdict"))
         if self._notary and self._run:
             await self._notary.seal(self._run)
             outcome = replace(outcome, run_id=self._run)

@@ -110,6 +110,13 @@ class Gate(Record, frozen=True):
                 results.close()
         return results.recorded
 
+    async def allows(self, call: ToolCall) -> bool:
+        """Tell whether a call is valid and would run without an approval."""
+        checked = self._validate(call)
+        if not isinstance(checked, _Valid):
+            return False
+        return await self.warden.allows(call, [self._resolved(each) for each in checked.effects])
+
     def _validate(self, call: ToolCall) -> _Valid | Result:
         if (tool := self.callable_tools.get(call.name)) is None:
             offered = [each.name for each in self.journal.view.prompt.tools]

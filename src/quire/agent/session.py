@@ -16,6 +16,7 @@ from quire.agent.gate import Gate
 from quire.agent.insides import Insides
 from quire.agent.notary import Notary
 from quire.agent.prompt import AUTONOMY_NEWS, build_prompt
+from quire.agent.prompt_size import prompt_window
 from quire.agent.setup import Kit, Setup, Setups
 from quire.agent.window import Window
 from quire.core.commands import Answer, Cancel, Command, Respond, Steer
@@ -240,7 +241,9 @@ class Session:
         offered = [kit.tools[name] for name in kit.offered]
         self._charter, persona = kit.charter, kit.charter.persona if kit.charter else ""
         added = [aide.adopt(setup) for aide in self._gate.aides]
-        self._prompt = build_prompt(self.project, offered, self.model.window, persona, added)
+        self._prompt = build_prompt(
+            self.project, offered, prompt_window(self.model), persona, added
+        )
         self._window = Window(
             setup.model, self._journal, settings, self._gate.blobs, self._standing
         )

@@ -3,16 +3,18 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from quire.agent.demands import Demands
 from quire.agent.envelope import output_budget
 from quire.agent.finish import Review
 from quire.agent.gate import Gate
 from quire.agent.guards import LoopGuard
-from quire.agent.prompt import LEAN_WINDOW
+from quire.agent.prompt_size import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.agent.retries import reply_with_retries
 from quire.agent.setup import Charter
-from quire.agent.window import Window
+from quire.agent.task_check import TaskCheck
+from quire.agent.window import NoRoomError, Window
 from quire.core.aliases import in_own_names
 from quire.core.errors import ContextOverflowError, QuireError
 from quire.core.events import Delta, Notice, Outcome, Retracted, StepStarted, TextDelta, TurnStatus
@@ -20,6 +22,9 @@ from quire.core.messages import AssistantMessage, Stop, Text, ToolCall, Usage, n
 from quire.core.model import Model, Request
 from quire.core.tool import Result
 from quire.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from quire.agent.assistance import Assistance
 
 MAX_UNUSABLE_REPLIES = 3
 MAX_REPAIRS = 2
@@ -42,7 +47,7 @@ class Turn:
     ) -> None:
         self._model, self._gate, self._settings = model, gate, settings
         self._journal, self._inbox, self._window = gate.journal, gate.inbox, window
-        has_scout = "dispatch" in gate.tools and model.info.window > LEAN_WINDOW
+        has_scout = "dispatch" in gate.tools and prompt_window(model.info) > WHOLE_PROMPT_ABOVE
         budget = settings.guardrails.turn_tool_call_budget
         self._guard = (
             LoopGuard(charter.calls, charter.reserve)
@@ -50,10 +55,15 @@ class Turn:
             else LoopGuard(budget, has_scout=has_scout)
         )
         self._charter, self._repairs = charter, 0
-        self._demands = Demands(gate.finish, self._call_unasked)
+        self._demands = Demands(gate.finish, self._call_unasked, None)
+        self._assistance: Assistance | None = None
+        self.must_pass = False
+        """The task demands that its check pass."""
         self._usage, self._requests = Usage(), 0
         self._answer, self._summary = "", self._journal.view.summary
         self._streamed: list[str] = []
+        self._before_prompt: str | None = None
+        """The entry that the prompt follows, until the model has replied."""
 
     async def run(self, task: str) -> str | None:
         """Take steps until the model answers. Return the reason if a guard stopped it."""
@@ -64,22 +74,16 @@ class Turn:
                 return stop
             reply = await self._step()
             self._answer = unfinished + reply.text if reply.stop in ("stop", "length") else ""
-            unfinished = self._answer if reply.stop == "length" else ""
-            if reply.calls:
-                await asyncio.sleep(0)  # so that what a listener has begun for them gets going
-                results = await self._settle(reply.calls, self._guard)
-                if last := [result.text for result in results if result.ends_turn]:
-                    self._answer = "\n".join(last)
-                    if await self._may_end():
-                        break
-            elif reply.stop != "stop" or not reply.text:
-                if (unusable := unusable + 1) == MAX_UNUSABLE_REPLIES:
-                    return f"{unusable} replies in a row were cut off, malformed or empty"
+            unfinished = ""
+            if reply.calls or self._is_assisted or (reply.stop == "stop" and reply.text):
+                unusable = 0
+                if await self._is_answer(reply) and await self._may_end():
+                    break
+            elif (unusable := unusable + 1) == MAX_UNUSABLE_REPLIES:
+                return f"{unusable} replies in a row were cut off, malformed or empty"
+            else:
+                unfinished = self._answer if reply.stop == "length" else ""
                 self._journal.say(note(reply.fault or _UNUSABLE[reply.stop]))
-                continue
-            elif await self._may_end():
-                break
-            unusable = 0
         return None if self._guard.is_winding_up and self._answer else self._guard.locked
 
     async def compact(self, focus: str = "") -> None:
@@ -98,16 +102,40 @@ class Turn:
 
     async def _begin(self, task: str) -> None:
         ledger = self._journal.ledger
-        before_prompt = ledger.places[ledger.leaf or ""].parent
+        self._before_prompt = ledger.places[ledger.leaf or ""].parent or ""
         try:
             notes = [text for aide in self._gate.aides for text in await aide.begin_turn(task)]
         except QuireError:  # then no later turn may send the prompt either
-            self._journal.branch_from(before_prompt or "")
+            self._journal.branch_from(self._before_prompt)
             raise
         for text in notes:
             self._journal.say(note(text))
         if os.environ.get("QUIRE_FORCE_COMPACT") == "1":
             await self.compact()
+        if self._settings.auto_check and not self._charter:
+            check = TaskCheck(self._gate, self._call_unasked, task)
+            self._demands = Demands(self._gate.finish, self._call_unasked, check)
+            self.must_pass = check.named.must_pass
+            if self._model.info.small and self.must_pass:
+                from quire.agent.assistance import Assistance
+
+                self._assistance = Assistance(self._gate, self._call_unasked, check, task)
+
+    @property
+    def _is_assisted(self) -> bool:
+        return self._assistance is not None and self._assistance.is_active
+
+    async def _is_answer(self, reply: AssistantMessage) -> bool:
+        """Carry out what a reply asks for, and tell whether it is meant to end the turn."""
+        if reply.calls:
+            await asyncio.sleep(0)  # so that what a listener has begun for them gets going
+            results = await self._settle(reply.calls, self._guard)
+            if last := [result.text for result in results if result.ends_turn]:
+                self._answer = "\n".join(last)
+            return bool(last)
+        if self._assistance and self._assistance.is_active:
+            return await self._assistance.apply(reply)
+        return True
 
     def _ceiling_reached(self) -> str | None:
         spent, ceiling = self._journal.spent.cost_usd, self._settings.budget.session_ceiling_usd
@@ -155,14 +183,16 @@ class Turn:
         room = int(self._window.size / max(1.0, self._journal.view.meter.scale))
         return await self._gate.run(calls, guard, output_budget(self._settings.guardrails, room))
 
-    async def _call_unasked(self, call: ToolCall) -> str:
+    async def _call_unasked(self, call: ToolCall) -> Result:
         (result,) = await self._settle([call], LoopGuard(1))
-        return result.text
+        return result
 
     async def _step(self) -> AssistantMessage:
         while self._inbox.messages:
             self._journal.say(self._inbox.messages.popleft())
         self._bring_news()
+        if self._assistance and (advice := await self._assistance.before_step()):
+            self._journal.say(note(advice))
         if await self._window.make_room(self._spend):
             await self._tell_of_summary()
             self._bring_news()
@@ -174,11 +204,21 @@ class Turn:
             except ContextOverflowError as overflow:
                 if (overflows := overflows + 1) > _MAX_OVERFLOWS:
                     raise
-                await self._window.recover(overflow, self._spend)
-                await self._tell_of_summary()
+                await self._recover(overflow)
             else:
+                self._before_prompt = None
                 self._journal.say(reply)
                 return reply
+
+    async def _recover(self, overflow: ContextOverflowError) -> None:
+        try:
+            await self._window.recover(overflow, self._spend)
+        except NoRoomError as error:
+            if self._before_prompt is None:
+                raise
+            self._journal.branch_from(self._before_prompt)  # or it would fail every later turn
+            raise QuireError(f"{error} Then give the task again.") from None
+        await self._tell_of_summary()
 
     def _bring_news(self) -> None:
         for text in [text for aide in self._gate.aides for text in aide.news()]:
@@ -193,7 +233,11 @@ class Turn:
     async def _ask(self) -> AssistantMessage:
         view, max_tokens = self._journal.view, self._window.max_tokens
         may_call = not self._guard.locked
-        request = Request(view.prompt, view.messages, max_tokens, self._gate.blobs, may_call)
+        must_call, self._demands.only_talks = self._demands.only_talks, False
+        in_prose = self._is_assisted
+        request = Request(
+            view.prompt, view.messages, max_tokens, self._gate.blobs, may_call, must_call, in_prose
+        )
         reply = await reply_with_retries(self._model, request, self._settings.retry, self._relay)
         self._streamed.clear()
         self._spend(reply)

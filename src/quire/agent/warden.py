@@ -73,6 +73,10 @@ class Warden(Record, frozen=True):
         self._audit(call, replace(decision, verdict="allow"), request.id, answer.scope)
         return Ruling(None, decision.unsandboxed, approved=True)
 
+    async def allows(self, call: ToolCall, effects: Sequence[Effect]) -> bool:
+        """Tell whether a call could run without a question. Nothing is recorded."""
+        return decide(call.name, effects, await self._policy(effects)).verdict == "allow"
+
     async def _policy(self, effects: Sequence[Effect]) -> Policy:
         view, workbench = self.journal.view, self.workbench
         runs = [effect for effect in effects if isinstance(effect, Runs)]

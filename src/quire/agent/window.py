@@ -27,6 +27,10 @@ _SMALLEST_WINDOW = 4_096
 _FIRST_RETRIAL = 8  # steps
 
 
+class NoRoomError(QuireError):
+    """A request does not fit, and nothing more can be taken out of it."""
+
+
 class Window:
     """Knows how large a request may be, and learns better from the server's refusals."""
 
@@ -112,7 +116,7 @@ class Window:
             self.size = min(size, int(view.tokens * 0.9))
             if not await self.make_room(spend, "overflow"):
                 self.size = before
-                raise QuireError(f"{overflow} {self._what_is_left()}")
+                raise NoRoomError(f"{overflow} {self._what_is_left()}")
         if overflow.evidence == "silence":  # which a passing fault can cause too
             self._steps_to_retrial = self._retrial_interval
             self._retrial_interval *= 4

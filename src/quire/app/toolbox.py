@@ -5,11 +5,10 @@ from functools import partial
 
 from quire.agent.finish import TURN_START, Finish
 from quire.agent.inbox import Inbox
-from quire.agent.prompt import LEAN_WINDOW
+from quire.agent.prompt_size import offered_tools
 from quire.agent.setup import Kit, Setup
 from quire.agent.workbench import Workbench
 from quire.core.tool import Tool
-from quire.tools import LEAN
 from quire.tools.artifact import artifact
 from quire.tools.ask_user import ask_user_tool
 from quire.tools.bash import bash_tool
@@ -41,7 +40,8 @@ def kit_for(
     """One of the caller's `own` tools takes the place of a built-in one of its name."""
     settings = setup.configuration.settings
     changed = partial(finish.changed, TURN_START)
-    tools = [read, write, edit, bash_tool(jobs), context, grep, find, ls, git, jobs_tool(jobs)]
+    bash = bash_tool(jobs, lambda: finish.named)
+    tools = [read, write, edit, bash, context, grep, find, ls, git, jobs_tool(jobs)]
     files, node = (lambda: workbench.rulebook.files), settings.fleet.checks_node
     tools.append(verify_tool(workbench.root, files, workbench.contract, changed, node))
     if settings.web.enabled:
@@ -50,5 +50,4 @@ def kit_for(
     if inbox.attended:
         tools.append(ask_user_tool(inbox.answers))
     every = {tool.name: tool for tool in (*tools, *own)}
-    lean = [*LEAN, *(tool.name for tool in own if tool.name not in LEAN)]
-    return Kit(every, lean if setup.model.info.window <= LEAN_WINDOW else list(every))
+    return Kit(every, offered_tools(every, [tool.name for tool in own], setup.model.info))

@@ -31,7 +31,7 @@ async def run_headless(
 ) -> int:
     """Run the task and return the exit status."""
     stopper = Stopper()
-    progress = ProgressReport(live=sys.stderr.isatty())
+    progress = ProgressReport(live=sys.stderr.isatty(), holds_verdict=True)
     stream = _json_stream(json_events) if json_events else None
 
     def report(event: Event) -> None:
@@ -59,6 +59,7 @@ async def run_headless(
         return stopper.status(None)
     if outcome.text and not stream:
         show(outcome.text.strip())
+    progress.give_verdict()
     return stopper.status(outcome)
 
 

@@ -18,7 +18,9 @@ _MARKS = {"ok": "✓", "error": "✗", "blocked": "⊘", "interrupted": "!"}
 class ProgressReport:
     """Always gives notices and failures. When `live`, also each call and a status line."""
 
-    def __init__(self, *, live: bool) -> None:
+    def __init__(self, *, live: bool, holds_verdict: bool = False) -> None:
+        self._holds_verdict = holds_verdict
+        self._verdict = ""
         self._live = live
         self._can_redraw = live and os.environ.get("TERM", "dumb") != "dumb"
         self._dim = self._can_redraw and not os.environ.get("NO_COLOR")
@@ -33,6 +35,8 @@ class ProgressReport:
 
     def __call__(self, event: events.Event) -> None:
         match event:
+            case events.Notice(topic="verdict") if self._holds_verdict:
+                self._verdict = event.text
             case events.Notice():
                 self.line(f"quire: {event.text}")
             case events.Progress():
@@ -41,6 +45,11 @@ class ProgressReport:
                 self._ended(event.outcome)
             case _ if self._live:
                 self._follow(event)
+
+    def give_verdict(self) -> None:
+        """Say what was held back so that it follows the answer."""
+        if self._verdict:
+            self.line(f"quire: {self._verdict}")
 
     def _follow(self, event: events.Event) -> None:
         match event:
@@ -71,7 +80,11 @@ class ProgressReport:
     def _progress(self, event: events.Progress) -> None:
         if event.label != self._job and not self._can_redraw:
             self.line(f"quire: {event.label}")
-        self._job, share = event.label, event.done / max(1, event.total)
+        self._job = event.label
+        if not event.total:
+            self.redraw(f"{event.label} ({event.done} s)")
+            return
+        share = event.done / event.total
         bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
         self.redraw(f"[{bar}] {share:4.0%} {event.label}")
 

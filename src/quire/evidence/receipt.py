@@ -8,6 +8,7 @@ from msgspec import Meta
 from quire.core.effects import Autonomy
 from quire.core.events import TurnStatus, Verification
 from quire.core.records import Record
+from quire.core.tool import NAMED_CHECK
 from quire.core.work import Commission, Settlement, Stretch
 from quire.ledger.entries import Identity, WorkerCheck
 
@@ -164,11 +165,13 @@ class RunReceipt(Fact, frozen=True):
 
 
 def is_proxy(check: str) -> bool:
-    """Tell whether a check only builds or lints.
+    """Tell whether a check only builds or lints, or is not known to run tests.
 
     It is named as `verify` names it, by its command line, or as `step: command line`.
     """
     from quire.safety.routine import tests_in
 
+    if check.startswith(NAMED_CHECK):
+        return True
     names = tests_in(re.sub(r"^\S+: ", "", check)) or [check]
     return all(re.match(r"(npm run )?(build|lint|typecheck)( |:|$)", name) for name in names)

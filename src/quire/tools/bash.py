@@ -1,12 +1,13 @@
 """The `bash` tool."""
 
+from collections.abc import Callable
 from functools import partial
 
 from quire.core.effects import Runs
 from quire.core.errors import ToolError
 from quire.core.process import Launch
 from quire.core.text import KB, byte_length, size_label
-from quire.core.tool import Evidence, Extent, Result, Tool, ToolContext, tool
+from quire.core.tool import NAMED_CHECK, Evidence, Extent, Result, Tool, ToolContext, tool
 from quire.tools.common import NotEmpty, Positive, require_folder
 from quire.tools.running import run_shown, stopped_after
 from quire.workspace.files import resolve, shown
@@ -18,7 +19,9 @@ TIMEOUT_MS = 300_000
 _NOT_FOUND = 127
 
 
-def bash_tool(jobs: Jobs) -> Tool:
+def bash_tool(jobs: Jobs, named_check: Callable[[], str | None]) -> Tool:
+    """`named_check` gives the command that the task calls its check, if there is one."""
+
     @tool(effects=lambda args: [_effect(args.command, args.cwd, args.unsandboxed)], keep="ends")
     async def bash(
         session: ToolContext,
@@ -38,7 +41,7 @@ def bash_tool(jobs: Jobs) -> Tool:
         folder = require_folder(resolve(session.root, cwd))
         limit = timeout_ms or (None if background else TIMEOUT_MS)
         launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
-        judge = partial(_evidence, command, shown(session.root, folder))
+        judge = partial(_evidence, command, shown(session.root, folder), named_check())
         if background:
             job = await jobs.start(command, launch, session.runner, judge)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
@@ -60,16 +63,22 @@ def bash_tool(jobs: Jobs) -> Tool:
     return bash
 
 
-def _evidence(command: str, folder: str, status: int | None, output: str) -> Evidence | None:
+def _evidence(
+    command: str, folder: str, named: str | None, status: int | None, output: str
+) -> Evidence | None:
     """A test command that found no tests, or was mistyped, is no evidence either way."""
     from quire.project.empty_runs import ran_no_tests
     from quire.safety.routine import is_check
 
-    if not is_check(command) or status == _NOT_FOUND or ran_no_tests(output):
+    if is_check(command):
+        name = command + (f" in {folder}" if folder != "." else "")
+    elif (command, folder) == (named, "."):
+        name = NAMED_CHECK + command
+    else:
         return None
-    return Evidence(
-        command + (f" in {folder}" if folder != "." else ""), status == 0, exit_code=status
-    )
+    if status == _NOT_FOUND or ran_no_tests(output):
+        return None
+    return Evidence(name, status == 0, exit_code=status)
 
 
 def _effect(command: str, cwd: str, unsandboxed: bool) -> Runs:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quire.agent.aide import Aide
-from quire.agent.prompt import LEAN_WINDOW
+from quire.agent.prompt_size import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.agent.setup import Setup
 from quire.core.errors import ToolError, UsageError
 from quire.core.events import Listener, warning_once
@@ -54,8 +54,8 @@ class Librarian(Aide):
         return find_templates(self.places)
 
     def adopt(self, setup: Setup) -> str:
-        self._settings, window = setup.configuration.settings, setup.model.info.window
-        offered = [s for s in self._first if window > LEAN_WINDOW or s.origin == "--skill"]
+        self._settings, window = setup.configuration.settings, prompt_window(setup.model.info)
+        offered = [s for s in self._first if window > WHOLE_PROMPT_ABOVE or s.origin == "--skill"]
         lines, room = [], window // 6
         for skill in offered:
             line = f"- {skill.name}: {one_line(skill.description, 300)}"

@@ -51,4 +51,8 @@ def untested_because(checks: Sequence[CommitCheck]) -> str | None:
     if not checks:
         return "no check has run on exactly this tree"
     only_proxies = all(is_proxy(check.check) for check in checks)
-    return "only a build or a linter has run on this tree" if only_proxies else None
+    return (
+        "only a build, a linter or a command that is no known test runner has run on this tree"
+        if only_proxies
+        else None
+    )

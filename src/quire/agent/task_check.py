@@ -1,0 +1,73 @@
+"""The check that Quire runs by itself: the one that the task names, or else the project's test."""
+
+from collections.abc import Awaitable, Callable
+
+from quire.agent.gate import Gate
+from quire.core.errors import ToolError
+from quire.core.messages import ToolCall
+from quire.core.records import Record, new_id
+from quire.core.text import one_line
+from quire.core.tool import NAMED_CHECK, Result
+from quire.project.named_check import named_check
+
+UNASKED_MS = 300_000
+"""How long each command of a check that nobody named may take."""
+
+CallRunner = Callable[[ToolCall], Awaitable[Result]]
+"""Makes a call on Quire's own account."""
+
+
+class Failure(Record, frozen=True):
+    """A check failed on the files as they now are. The model has already seen an empty `output`."""
+
+    check: str
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.check} fails" + (f":\n```\n{self.output}\n```" if self.output else ".")
+
+
+class TaskCheck:
+    """Runs one turn's check through the gate, and never asks for an approval."""
+
+    def __init__(self, gate: Gate, run: CallRunner, task: str) -> None:
+        self._gate = gate
+        self._run = run
+        self.named = named_check(task, gate.root)
+        self.gave_up = False
+        gate.finish.named = self.named.command
+
+    async def failure(self) -> Failure | None:
+        """Run the check unless its result on these files is known, and return it if it failed."""
+        command = self.named.command
+        label = f"`{one_line(command, 200)}`" if command else "The project's test"
+        names = [command, f"{NAMED_CHECK}{command}"] if command else ["test"]
+        if command and self._is_projects_test(command):
+            names.append("test")
+        known = (await self._gate.finish.review()).checks
+        if results := [known[name] for name in names if name in known]:
+            return None if all(results) else Failure(label, "")
+        call = ToolCall(new_id(9), "verify", {"check": "test", "timeout_ms": UNASKED_MS})
+        if command:
+            call = ToolCall(call.id, "bash", {"command": command})
+        if self.gave_up or self.named.forbidden or not await self._gate.allows(call):
+            return None
+        result = await self._run(call)
+        # It timed out, found no tests or could not start, which says nothing of the change.
+        self.gave_up = not result.evidence or result.details.get("exitCode", 0) is None
+        if self.gave_up or not result.is_error:
+            return None
+        return Failure(label, result.text.replace(f"{self._gate.root}/", ""))
+
+    def _is_projects_test(self, command: str) -> bool:
+        """Tell whether `verify` runs just this command as the project's test."""
+        from quire.project.plans import plan_for
+
+        workbench = self._gate.workbench
+        try:
+            plan = plan_for(
+                "test", (), workbench.root, workbench.rulebook.files, workbench.contract
+            )
+        except ToolError:
+            return False
+        return plan.commands == (command,)

@@ -1,0 +1,13 @@
+"""Telling the files that only people read, whose changes no test can check."""
+
+import re
+
+_PROSE = re.compile(
+    r"(?i).*\.(md|markdown|rst|adoc|org|tex|bib)"
+    r"|(.*/)?(readme|licen[cs]e|copying|changelog|changes|news|authors|notes|todo)(\.txt)?"
+    r"|(.*/)?docs?/(?!(.*/)?(cmakelists|requirements)).*\.txt"
+)
+
+
+def is_prose(path: str) -> bool:
+    return bool(_PROSE.fullmatch(path))
