@@ -231,6 +231,9 @@ def test_the_questions_take_an_address_and_a_key_without_showing_it(rig):
     terminal.send("regard")
     terminal.expect("The model's name")
     terminal.send("mine")
+    terminal.expect("Try it with a short real session?")
+    terminal.press("Down", "Enter")
+    terminal.expect("The model has not answered.")
     assert KEY not in terminal.expect("exit 0 restored")
     assert given(rig)["targets"] == [
         {"id": "server", "runtime": "openai-compat", "url": "127.0.0.1:1", "defaultModel": "mine"}

@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from quire.app.screen import Choice, Screen, Words
+from quire.app.screen import Choice, Screen, Table, Words
 from quire.app.targets import model_rows, save_target
 from quire.core.errors import QuireError
+from quire.core.events import Event, Notice, Progress
 from quire.core.text import counted
 from quire.models.keys import find_key
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
@@ -108,6 +109,32 @@ async def _complete(
     kept = f", and its key in {paths.credentials}" if key else ""
     screen.show(Words(f"Saved the target `{target.id}` in {paths.settings}{kept}.", "good"))
     return target.id, model
+
+
+async def offer_check(screen: Screen, target: Target, model: str) -> None:
+    """Ask whether to play a short session against a target, and show what it finds."""
+    ways = [
+        Choice(False, "Not now", f"`quire targets check {target.id}` does it later"),
+        Choice(True, "Check it", "about eight requests"),
+    ]
+    if not await screen.pick("Try it with a short real session?", ways):
+        return
+    from quire.app.target_check import check_target
+
+    def tell(event: Event) -> None:
+        if isinstance(event, Notice):
+            screen.show(Words(event.text, "warning"))
+        elif isinstance(event, Progress):
+            screen.show_running(event.label)
+
+    try:
+        report = await check_target(target, model, None, screen.show_running, tell)
+    except QuireError as error:
+        screen.show(Words(str(error), "bad"))
+    else:
+        screen.show(Table(f"{target.id}/{model}", report.rows), *map(Words, report.notes))
+    finally:
+        screen.show_running(None)
 
 
 async def _served(

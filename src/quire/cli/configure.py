@@ -134,6 +134,8 @@ def add_target(flags: dict[str, Any]) -> None:
             complain(row.fault)
         elif not row.default_model and len(row.models) != 1:
             complain(f"Choose its model with --model. `quire models --target {name}` lists them.")
+        else:
+            show(f"`quire targets check {name}` tries it with a short real session.")
 
 
 def _offer_delegates() -> None:

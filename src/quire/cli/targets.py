@@ -11,6 +11,7 @@ from quire.cli.completion import complete_target
 from quire.cli.configure import add_target, target_options
 from quire.cli.output import complain, json_option, show, show_json
 from quire.cli.profiles import fleet, profile
+from quire.cli.target_check import check
 from quire.core.errors import UsageError
 from quire.core.text import table
 from quire.models.keys import names_a_cloud
@@ -27,7 +28,7 @@ _only = click.option(
 )
 
 
-@click.group(invoke_without_command=True, commands=[fleet, profile])
+@click.group(invoke_without_command=True, commands=[check, fleet, profile])
 @click.option("--probe", is_flag=True, help="Ask each server. The exit status is 1 on a fault.")
 @_only
 @json_option

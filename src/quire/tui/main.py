@@ -82,7 +82,7 @@ class Visit:
         )
         try:
             if self._resume is None:
-                return self._leave(0 if await _set_up(front, self._root) else 1)
+                return self._leave(0 if await _configure(front, self._root) else 1)
             await self._open_desk(front, self._resume)
         except (QuireError, OSError) as error:
             return self._fail(error)
@@ -116,12 +116,25 @@ class Visit:
             self._terminal.app.exit(exception=error)
 
 
-async def _set_up(front: "Front", root: Path) -> bool:
+async def _configure(front: "Front", root: Path) -> bool:
+    from quire.app.wizard import offer_check
+    from quire.models.route import Choice, choose_target
+    from quire.settings.layers import load_configuration
+
+    if not (chosen := await _set_up(front, root)):
+        return False
+    name, model = chosen
+    settings = load_configuration(Paths.from_environment(), root).settings
+    await offer_check(front, choose_target(settings, Choice(name)), model)
+    return True
+
+
+async def _set_up(front: "Front", root: Path) -> tuple[str, str] | None:
     from quire.app.wizard import set_up_target
     from quire.settings.layers import load_configuration
 
     paths = Paths.from_environment()
-    return bool(await set_up_target(front, paths, load_configuration(paths, root).settings.targets))
+    return await set_up_target(front, paths, load_configuration(paths, root).settings.targets)
 
 
 def _load() -> None:

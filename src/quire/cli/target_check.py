@@ -1,0 +1,46 @@
+"""`quire targets check`."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import click
+
+from quire.cli.completion import complete_target
+from quire.cli.output import json_option, show, show_json
+from quire.core.text import table
+
+
+@click.command()
+@click.argument("name", metavar="[ID]", required=False, shell_complete=complete_target)
+@click.option("--model", metavar="NAME", help="With this model.")
+@json_option
+@click.pass_context
+def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool) -> None:
+    """Play a short real session against a target, and say what works.
+
+    It takes about eight requests. The exit status is 1 if a step fails.
+
+    \b
+    Example:
+      quire targets check lab
+    """
+    from quire.app.target_check import check_target
+    from quire.cli.progress import ProgressReport
+    from quire.models.route import Choice, choose_target
+    from quire.settings.layers import load_configuration
+    from quire.settings.paths import Paths
+
+    settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
+    target, key = choose_target(settings, Choice(name)), ctx.find_root().params["api_key"]
+    progress = ProgressReport(live=sys.stderr.isatty())
+    try:
+        report = asyncio.run(check_target(target, model, key, progress.redraw, progress))
+    finally:
+        progress.redraw("")
+    if as_json:
+        show_json(report)
+    else:
+        show(f"{report.target}/{report.model}, with {report.window:,} tokens\n")
+        show("\n".join([table(report.rows), "", *report.notes]))
+    ctx.exit(not report.passed)
