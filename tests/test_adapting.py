@@ -67,7 +67,7 @@ def images_in(request):
         ("vllm", "stream_options", "Extra inputs are not permitted: body.stream_options"),
         ("lemonade", "enable_thinking", "Unrecognized request argument supplied: enable_thinking"),
         ("deepseek", "thinking", "unknown field `thinking`"),
-        ("openai-compat", "max_tokens", "Invalid max_tokens value, the valid range is [1, 8192]"),
+        ("openai-compat", "max_tokens", "'max_tokens' is not supported with this model."),
     ],
 )
 async def test_a_refused_field_is_left_out_in_this_session_and_the_next(rig, runtime, field, words):
@@ -79,6 +79,28 @@ async def test_a_refused_field_is_left_out_in_this_session_and_the_next(rig, run
     assert (texts, len(server.refused)) == (["One.", "Two."], 1)
     assert rig.notices.count(f"`{field}`") == 1
     assert ("max_completion_tokens" in server.last.body) == (field == "max_tokens")
+
+
+async def test_an_output_cap_that_is_too_high_is_lowered(rig):
+    words = "Invalid max_tokens value, the valid range is [1, 8192]"
+    server = serve(rig, lambda r: r.body["max_tokens"] > 8_192 and words, says("Ok."))
+    assert ((await rig.run()).text, server.last.body["max_tokens"]) == ("Ok.", 8_192)
+
+
+async def test_a_server_that_recovers_during_the_search_teaches_nothing(rig):
+    rig.put({"a.txt": "HARMLESS_WORDS\n"})
+    outage = [refuses(500, "CUDA error")] * 10
+    server = rig.serve(calls("read", path="a.txt"), *outage, calls("ls"), says("Ok."))
+    assert [(await rig.run(resume=again)).text for again in (False, True)] == ["", "Ok."]
+    assert server.last.results[0] == "HARMLESS_WORDS\n"
+    assert not list(rig.home.glob("cache/adapted/*/*.json"))
+
+
+async def test_a_prompt_that_another_server_took_does_not_end_the_session(rig):
+    rig.serve(says("First."))
+    await rig.run(text="FORBIDDEN_WORDS")
+    serve(rig, lambda r: "FORBIDDEN_WORDS" in str(r.body) and "No.", says("Ok."))
+    assert [(await rig.run(resume=True)).text for _ in range(2)] == ["", "Ok."]
 
 
 async def test_what_was_learned_is_for_one_model_and_for_a_week(rig):
@@ -102,7 +124,7 @@ RULES = {
     "Unexpected role 'user' after role 'tool'": lambda r: (
         ("tool", "user") in pairwise(message["role"] for message in r.messages)
     ),
-    "This model only supports single tool-calls at once!": lambda r: max(map(len, calls_in(r))) > 1,
+    "Multiple tool calls must be sent separately": lambda r: max(map(len, calls_in(r))) > 1,
     "property 'reasoning_content' is unsupported": lambda r: any(
         "reasoning_content" in message for message in r.messages
     ),
@@ -117,7 +139,7 @@ RULES = {
 async def test_a_refused_history_gets_the_one_change_that_it_needs(rig, words, is_explained):
     said = words if is_explained else "Jinja Exception: no"
     script = two_calls(), calls("artifact", kind="plan", content="# P\n"), says("Ok.")
-    serve(rig, lambda r: RULES[words](r) and said, *script, status=500)
+    serve(rig, lambda r: RULES[words](r) and said, *script, status=400 if is_explained else 500)
     assert (await rig.run()).status == "completed"
     assert (await rig.run(resume=True)).text == "Ok."
     (notice,) = rig.seen(events.Notice)

@@ -9,8 +9,10 @@ from support.rig import need
 from support.server import calls, says
 
 from quire import events
-from quire.project.named_check import NamedCheck, claims_a_pass, named_check
+from quire.project.claims import claims_a_pass
+from quire.project.named_check import NamedCheck, named_check
 from quire.project.prose import is_prose
+from quire.project.suspects import is_test_file
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.code_blocks import fitted, rewrites
 
@@ -37,6 +39,10 @@ def project(rig):
     return rig
 
 
+def warnings(rig):
+    return "\n".join(each.text for each in rig.seen(events.Notice) if each.level == "warning")
+
+
 def runs(rig):
     log = rig.root / "runs"
     return log.read_text().count("ran") if log.exists() else 0
@@ -55,7 +61,30 @@ def runs(rig):
         ("`make test` fails. Fix it.", "make test", True),
         ("Rename it, and check with `sh test.sh`.", "sh test.sh", False),
         ("Rename it. Then run `make test`.", "make test", False),
+        ("Can you make `make test` pass?", "make test", True),
+        ("I ran `make test` and it fails. Fix it.", "make test", True),
+        ("Mend it so that python3 test_a.py passes.", "python3 test_a.py", True),
+        ("`make` must succeed.", "make", True),
+        ("This must pass:\n```sh\nmake test\n```", "make test", True),
+        ("`make test` must pass. Do not skip the failing test.", "make test", True),
+        ("`make test` must pass. Do not run the integration tests.", "make test", True),
+        ("`make clean && make test` must pass.", "make clean && make test", True),
+        ("Fix it without changing the tests so `make test` passes.", "make test", True),
+        ("Then run make check-format.", "make check-format", False),
+        ("`make test` must pass. Do not edit anything.", "make test", False),
+        ("Then run make test V=1", None, False),
+        ("Why does test_poisson fail? Fix it.", None, True),
+        ("Could you fix the failing test?", None, True),
         ("Fix the failing test.", None, True),
+        ("Update the script that we use to run `sh check.sh`.", None, False),
+        ("Fix the bug, then run `git checkout main`.", None, False),
+        ("Then run `python3 train.py --checkpoint out`.", None, False),
+        ("Write down that `make bench` must pass before a release.", None, False),
+        ("`make deploy` must pass.", None, False),
+        ("`make bench` should pass PREFIX to the sub-make.", None, False),
+        ("Tell me what to change so that `make test` passes.", None, False),
+        ("Add a failing test for the bug, and fix the typo.", None, False),
+        ("It does not run on the GPU. Fix it.", None, False),
         ("The tests must pass.", None, True),
         ("`test_poisson` must pass.", None, True),
         ("Rename `solve` so that it passes `n` on.", None, False),
@@ -75,7 +104,13 @@ def test_the_check_that_a_task_names(rig, task, command, must_pass):
 
 
 @pytest.mark.parametrize(
-    "task", ["Do not run `make test`.", "Fix it without running the tests.", "Skip the tests."]
+    "task",
+    [
+        *("Do not run `make test`.", "Fix it without running the tests.", "Skip the tests."),
+        *("The tests take an hour, so don't run them.", "Do not run anything", "No tests please"),
+        *("Don't test it, I will", "Tests must not be run on the login node."),
+        "`make test` must pass, but do not run `make test` yourself.",
+    ],
 )
 def test_a_task_can_forbid_the_check(rig, task):
     assert named_check(task, rig.project) == NamedCheck(forbidden=True)
@@ -89,6 +124,11 @@ def test_a_task_can_forbid_the_check(rig, task):
         ("`make test` passes.", True),
         ("It passes all the tests, but lint fails.", True),
         ("Result: 4 passed.", True),
+        ("All 12 tests passed, 0 failed.", True),
+        ("The failing test now passes without errors.", True),
+        ("`python3 test_mean.py` now passes.", True),
+        ("I added a test that passes None to the parser.", False),
+        ("Run make test to confirm that the tests pass.", False),
         ("The tests do not pass yet.", False),
         ("The tests should pass now, though I have not run them.", False),
         ("3 passed, 1 failed.", False),
@@ -111,7 +151,7 @@ async def test_a_failure_after_an_unchecked_change_goes_back_to_the_model(projec
     outcome = await project.run(model, task, autonomy="auto-edit")
     assert "X_IS_NOT_TWO" in model.requests[2].messages[-1].text
     assert (outcome.text, outcome.verification) == ("Now they pass.", "validation_evidence")
-    assert (runs(project), project.notices) == (2, "")
+    assert (runs(project), warnings(project), project.notices.count("Running")) == (2, "", 2)
     assert not (project.project / "built").exists()
 
 
@@ -122,11 +162,18 @@ async def test_a_model_that_checks_its_work_pays_nothing(project, task, own):
     assert (outcome.requests, runs(project), project.notices) == (3, 1, "")
 
 
+async def test_a_named_check_runs_although_another_test_has_passed(project):
+    project.put({"other/Makefile": "test:\n\ttrue\n"})
+    model = ScriptedModel(sets(1, 3), call("bash", command="make -C other test"), *[say("Ok.")] * 2)
+    await project.run(model, "Make x 2. Then run `make test`.")
+    assert "X_IS_NOT_TWO" in model.requests[3].messages[-1].text
+
+
 async def test_a_failure_that_the_model_owns_up_to_goes_back_once(project):
     model = ScriptedModel(sets(1, 3), say("Done."), say("It failed before, too."))
     outcome = await project.run(model, "Make x 3.")
     assert (outcome.text, runs(project)) == ("It failed before, too.", 1)
-    assert project.notices == "Not verified: 1 file changed (x.c), and `test` failed."
+    assert warnings(project) == "Not verified: 1 file changed (x.c), and `test` failed."
 
 
 async def test_a_fix_in_prose_is_sent_back_three_times_and_then_a_call_is_required(project):
@@ -135,7 +182,7 @@ async def test_a_fix_in_prose_is_sent_back_three_times_and_then_a_call_is_requir
     choices = [request.body.get("tool_choice") for request in server.requests]
     assert choices == [None, None, "required", "required"]
     assert (outcome.status, runs(project)) == ("completed", 1)
-    assert project.notices == "Not verified: `make test` failed."
+    assert warnings(project) == "Not verified: `make test` failed."
 
 
 @pytest.mark.parametrize(
@@ -200,10 +247,37 @@ async def test_a_small_model_is_shown_the_failure_and_its_code_is_applied(projec
     assert (project.text("x.c"), outcome.verification) == ("int x = 2;\n", "validation_evidence")
 
 
-async def test_a_small_model_is_not_led_for_ever(project):
-    server = project.serve(*[says("I cannot.")] * 20, target=SMALL)
+async def test_a_small_model_is_not_led_for_ever_and_its_guesses_are_taken_back(project):
+    server = project.serve(
+        *(says(f"```\nint x = {n % 7 + 3};\n```") for n in range(20)), target=SMALL
+    )
     assert (await project.run(text=MUST_PASS)).status == "completed"
-    assert len(server.requests) == 6 + 4
+    assert (len(server.requests), project.text("x.c")) == (6 + 4, "int x = 1;\n")
+
+
+async def test_a_file_that_the_task_says_to_leave_alone_is_not_rewritten(project):
+    project.put({"y.c": "double wanted = 2.5;\n"})
+    project.serve(
+        says("```\ndouble wanted = 1.5;\n```"), says("```\nint x = 2;\n```"), target=SMALL
+    )
+    assert (await project.run(text=f"{MUST_PASS} Do not touch y.c.")).changed == ("x.c",)
+
+
+async def test_of_a_large_file_a_small_model_gets_the_function_that_the_test_uses(rig):
+    source = "".join(f"def step_{n}(x):\n    return x + {n}\n\n\n" for n in range(400))
+    rig.put(
+        {"heat.py": source, "test_a.py": "from heat import step_200\nassert step_200(1) == 2\n"}
+    )
+    server = rig.serve(says("```\ndef step_200(x):\n    return x + 1\n```"), target=SMALL)
+    await rig.run(text="`python3 test_a.py` must pass.")
+    assert "step_100" not in server.requests[0].messages[-1]["content"]
+    assert rig.text("heat.py") == source.replace("x + 200", "x + 1")
+
+
+def test_what_counts_as_a_test_file():
+    tests = ["conftest.py", "check.py", "runtests.py", "testmean.c", "MeanTest.java", "a.spec.js"]
+    others = ["checkpoint.f90", "latest.py", "src/spectrum.c"]
+    assert list(filter(is_test_file, tests + others)) == tests
 
 
 async def test_in_a_large_project_a_small_model_gets_the_files_that_the_failure_names(rig):
@@ -268,9 +342,25 @@ def test_a_block_that_is_foreign_unchanged_or_cut_off_changes_nothing(reply):
     assert rewrites(reply, {"a.py": SOURCE}) == {}
 
 
+TWO = "import math\n\ndef a(x):\n    return x + 1\n\ndef b(x):\n    y = x\n    return y - 1\n"
+
+
+@pytest.mark.parametrize("start", ["", "import math\n\n"])
+def test_a_function_that_is_shortened_to_look_like_another_replaces_only_itself(start):
+    block = f"{start}def b(x):\n    return x + 1\n"
+    assert fitted(block, TWO) == TWO.replace("y = x\n    return y - 1", "return x + 1")
+
+
+def test_lines_round_a_function_are_neither_lost_nor_doubled():
+    main = "\nif __name__ == '__main__':\n    main()\n"
+    text = f"TOL = 1e-3\ndef a(x):\n    return x - 1\n\ndef main():\n    pass\n{main}"
+    block = f"import math\ndef a(x):\n    return x + 1\n{main}"
+    assert fitted(block, text) == text.replace("def a", "import math\ndef a").replace("- 1", "+ 1")
+
+
 @given(st.integers(0, 11), st.integers(1, 4), st.integers(1, 4))
 def test_any_part_of_a_file_with_one_line_changed_gives_that_file(at, before, after):
     lines = [f"value_{n} = f({n})\n" for n in range(12)]
-    changed = [*lines[:at], "other = 0\n", *lines[at + 1 :]]
+    changed = [*lines[:at], f"value_{at} = f(-{at})\n", *lines[at + 1 :]]
     block = "".join(changed[max(0, at - before) : at + after + 1])
     assert fitted(block, "".join(lines)) == "".join(changed)

@@ -8,12 +8,13 @@ from quire.agent.gate import Gate
 from quire.agent.task_check import CallRunner, Failure, TaskCheck
 from quire.core.messages import AssistantMessage, ToolCall
 from quire.core.records import new_id
-from quire.project.suspects import is_test_file, suspect_files
+from quire.project.named_check import is_kept_from_change
+from quire.project.suspects import Suspect, is_test_file, suspects
 from quire.workspace.code_blocks import rewrites
 
 MAX_TRIES = 6
 
-_FILE_BYTES = 6_000
+_CODE_BYTES = 6_000
 # At a low temperature, the same question would get the same wrong answer.
 _QUESTIONS = (
     "Name the bug in one sentence.",
@@ -23,10 +24,11 @@ _QUESTIONS = (
 )
 _FORM = "Then write the corrected {} in a code block. Reply in plain words this time, not JSON."
 _PASSES = "The check passes now. Say what you changed."
+_USE_TOOLS = "Find the code at fault with your tools, read it, and mend it with edit."
 
 
 class Assistance:
-    """Shows the failure and the likely files, applies the code in each reply, and checks again."""
+    """Shows the failure and the likely code, applies the code in each reply, and checks again."""
 
     def __init__(self, gate: Gate, run: CallRunner, check: TaskCheck, task: str) -> None:
         self._gate = gate
@@ -35,7 +37,10 @@ class Assistance:
         self._task = task
         self._tries = 0
         self._is_over = False
+        self._suspects: list[Suspect] = []
         self._shown: dict[str, str] = {}
+        self._edits: list[tuple[str, str, str]] = []
+        """The path, the old text and the new text of each that was made from a code block."""
         self._failure: Failure | None = None
         """One that the model has yet to be told of."""
         self.is_active = False
@@ -50,56 +55,72 @@ class Assistance:
         if not failure:
             self._is_over = True
             return _PASSES if self._tries and not self._check.gave_up else None
-        new = await self._new_files(failure) if failure.output else []
-        sources = [path for path in self._shown if not is_test_file(path)]
+        new = await self._new_code(failure) if failure.output else []
+        sources = list(filter(self._may_change, self._shown))
         if not sources or self._tries == MAX_TRIES:
-            self._is_over = True
-            return str(failure)
+            return await self._give_up(failure)
         question = _QUESTIONS[self._tries % len(_QUESTIONS)]
+        is_one_file = len(sources) == 1 and all(not each.limit for each in self._suspects)
         self._tries += 1
         self.is_active = True
         parts = [
-            *(self._listing(path) for path in new if is_test_file(path)),
+            *(self._listing(path) for path in new if path not in sources),
             str(failure),
-            *(self._listing(path) for path in new if not is_test_file(path)),
-            f"{question} {_FORM.format(sources[0] if len(sources) == 1 else 'code')}",
+            *(self._listing(path) for path in new if path in sources),
+            f"{question} {_FORM.format(sources[0] if is_one_file else 'function')}",
         ]
         return "\n\n".join(parts)
 
     async def apply(self, reply: AssistantMessage) -> bool:
-        """Make the edits that a reply's code blocks amount to, and tell whether the check passes.
-
-        A test is never changed in this way.
-        """
+        """Make the edits that a reply's code blocks amount to, and tell if the check passes."""
         self.is_active = False
         for path, text in rewrites(reply.text, self._shown).items():
-            if is_test_file(path):
+            if not self._may_change(path):
                 continue
-            edit = {"oldText": self._shown[path], "newText": text}
-            result = await self._run(ToolCall(new_id(9), "edit", {"path": path, "edits": [edit]}))
-            if result.is_error:
+            if fault := await self._edit(path, self._shown[path], text):
                 self._is_over = True
-                self._gate.inbox.post(f"Your code could not be put into {path}. {result.text}")
+                self._gate.inbox.post(f"Your code could not be put into {path}. {fault}")
                 return False
+            self._edits.append((path, self._shown[path], text))
         self._failure = await self._check.failure()
         self._is_over = self._failure is None
         return self._is_over
 
-    async def _new_files(self, failure: Failure) -> list[str]:
-        """Read the likely files, and name those that the model has not been shown as they are."""
+    async def _give_up(self, failure: Failure) -> str:
+        """Take back the tries, so that a failed repair leaves no guesses in the code."""
+        self._is_over = True
+        for path, old, new in reversed(self._edits):
+            await self._edit(path, new, old)
+        told = "None of that helped, so Quire took it back." if self._edits else failure
+        return f"{told}\n{_USE_TOOLS}"
+
+    def _may_change(self, path: str) -> bool:
+        return not (is_test_file(path) or is_kept_from_change(self._task, path))
+
+    async def _edit(self, path: str, old: str, new: str) -> str | None:
+        """Return what went wrong, if anything did."""
+        arguments = {"path": path, "edits": [{"oldText": old, "newText": new}]}
+        result = await self._run(ToolCall(new_id(9), "edit", arguments))
+        return result.text if result.is_error else None
+
+    async def _new_code(self, failure: Failure) -> list[str]:
+        """Read the likely code, and name the files whose present text is new to the model."""
         gate, clues = self._gate, f"{self._task}\n{failure.output}"
         hidden, runner = gate.workbench.rulebook.paths.hidden, gate.workbench.runner
-        suspects = self._shown or await suspect_files(gate.root, runner, hidden, clues, _FILE_BYTES)
+        if not self._suspects:
+            self._suspects = await suspects(gate.root, runner, hidden, clues, _CODE_BYTES)
         new = []
-        for path in list(suspects):
-            call = ToolCall(new_id(9), "read", {"path": path})
-            if not await gate.allows(call):
+        for each in self._suspects:
+            arguments = {"path": each.path, "offset": each.offset, "limit": each.limit}
+            call = ToolCall(new_id(9), "read", arguments)
+            if not await gate.allows(call) or (result := await self._run(call)).is_error:
                 continue
-            result = await self._run(call)
-            is_whole = not (result.is_error or result.details["observation"]["truncated"])
-            if is_whole and self._shown.get(path) != result.text:
-                self._shown[path] = result.text
-                new.append(path)
+            text = result.text
+            if result.details["observation"]["truncated"]:  # its last line says how to read on
+                text = text[: text.rfind("\n") + 1]
+            if self._shown.get(each.path) != text:
+                self._shown[each.path] = text
+                new.append(each.path)
         return new
 
     def _listing(self, path: str) -> str:

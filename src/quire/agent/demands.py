@@ -1,6 +1,6 @@
 """What stands between the model's last answer and the end of its turn."""
 
-from quire.agent.finish import Finish, Review
+from quire.agent.finish import TURN_START, Finish, Review
 from quire.agent.task_check import CallRunner, TaskCheck
 from quire.core.messages import ToolCall
 from quire.core.records import new_id
@@ -42,16 +42,15 @@ class Demands:
         if not (check := self._check):
             return None
         named = check.named
-        changed = review.changed if named.command else review.changed_code
-        if not (named.must_pass or (changed and not review.has_tested)):
+        is_due = review.changed if named.command else review.changed_code and not review.has_tested
+        if not (named.must_pass or is_due):
             return None
         if not (failure := await check.failure()):
             return None
         if not named.must_pass:
             advice = "Mend it if your change is the cause. Otherwise say so in your answer."
             return f"Quire ran a check after your changes. {failure}\n{advice}"
-        self.only_talks = not (review.changed or failure.output)
-        advice = (
-            "The task needs it to pass. Only a tool call changes a file: text in a reply does not."
-        )
-        return f"{failure}\n{advice}"
+        if await self._finish.changed(TURN_START):
+            return f"{failure}\nThe task needs it to pass."
+        self.only_talks = not failure.output
+        return f"{failure}\nIt must pass. No file has changed: only a tool call changes one."

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from quire.agent.gate import Gate
 from quire.core.errors import ToolError
+from quire.core.events import Notice
 from quire.core.messages import ToolCall
 from quire.core.records import Record, new_id
 from quire.core.text import one_line
@@ -24,7 +25,9 @@ class Failure(Record, frozen=True):
     output: str
 
     def __str__(self) -> str:
-        return f"{self.check} fails" + (f":\n```\n{self.output}\n```" if self.output else ".")
+        return f"{self.check[0].upper()}{self.check[1:]} fails" + (
+            f":\n```\n{self.output}\n```" if self.output else "."
+        )
 
 
 class TaskCheck:
@@ -40,7 +43,7 @@ class TaskCheck:
     async def failure(self) -> Failure | None:
         """Run the check unless its result on these files is known, and return it if it failed."""
         command = self.named.command
-        label = f"`{one_line(command, 200)}`" if command else "The project's test"
+        label = f"`{one_line(command, 200)}`" if command else "the project's test"
         names = [command, f"{NAMED_CHECK}{command}"] if command else ["test"]
         if command and self._is_projects_test(command):
             names.append("test")
@@ -52,6 +55,7 @@ class TaskCheck:
             call = ToolCall(call.id, "bash", {"command": command})
         if self.gave_up or self.named.forbidden or not await self._gate.allows(call):
             return None
+        self._gate.journal.emit(Notice("info", f"Running {label}."))
         result = await self._run(call)
         # It timed out, found no tests or could not start, which says nothing of the change.
         self.gave_up = not result.evidence or result.details.get("exitCode", 0) is None

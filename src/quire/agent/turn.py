@@ -20,6 +20,7 @@ from quire.core.errors import ContextOverflowError, QuireError
 from quire.core.events import Delta, Notice, Outcome, Retracted, StepStarted, TextDelta, TurnStatus
 from quire.core.messages import AssistantMessage, Stop, Text, ToolCall, Usage, note
 from quire.core.model import Model, Request
+from quire.core.text import one_line
 from quire.core.tool import Result
 from quire.settings.schema import Settings
 
@@ -80,7 +81,8 @@ class Turn:
                 if await self._is_answer(reply) and await self._may_end():
                     break
             elif (unusable := unusable + 1) == MAX_UNUSABLE_REPLIES:
-                return f"{unusable} replies in a row were cut off, malformed or empty"
+                last = f". The last: {one_line(reply.fault, 300)}" if reply.fault else ""
+                return f"{unusable} replies in a row were cut off, malformed or empty{last}"
             else:
                 unfinished = self._answer if reply.stop == "length" else ""
                 self._journal.say(note(reply.fault or _UNUSABLE[reply.stop]))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from quire.agent.finish import Review
 from quire.core.text import listed
-from quire.project.named_check import claims_a_pass
+from quire.project.claims import claims_a_pass
 
 
 def verdict(

@@ -65,6 +65,11 @@ class FilePatch(Record, frozen=True):
 def parse_patch(text: str, folder: str = ".") -> list[FilePatch]:
     """Return the changes in their order, with paths joined to `folder`, or raise `ToolError`."""
     lines = text.strip().replace("\r\n", "\n").split("\n")
+    if lines[0].rstrip() != BEGIN and BEGIN in map(str.rstrip, lines):
+        raise ToolError(
+            f"No file was changed. Something comes before `{BEGIN}`. Send the patch alone, "
+            "and any other command in a call of its own."
+        )
     if lines[0].rstrip() != BEGIN:
         raise ToolError(f"No file was changed. The first line must be `{BEGIN}`. {_FORMAT}")
     if lines[-1].strip() != END:

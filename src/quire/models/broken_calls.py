@@ -30,6 +30,7 @@ _FROM_A_PARSER = re.compile(
 _ABOUT_THE_REQUEST = re.compile(
     r"\b(?:messages|assistant|roles?|ids?|request|body|tool_choice|tool_call_id|schema|grammar"
     r"|template|jinja|parse tools|image|audio|url|load\w*|config\w*|manifest|gguf|tokenizer"
+    r"|multiple|parallel|single|separately|at once|history|conversation|previous"
     r"|prediction|\w*signature|upstream|(?:not |un)support\w*)\b|--\w"
 )
 # Some servers repeat what the model wrote, which can be long and can hold any word.

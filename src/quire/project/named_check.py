@@ -1,4 +1,4 @@
-"""What a task says about checking, and what an answer claims. Both are read as English."""
+"""What a task says about checking. It is read as English, and when in doubt it names no check."""
 
 import os
 import re
@@ -7,37 +7,60 @@ from pathlib import Path
 
 from quire.core.records import Record
 
-_MOST = 20_000  # characters at each end of a text; its middle is likely to be a pasted log
+_MOST = 20_000  # characters at each end of a task; its middle is likely to be a pasted log
+_NEAR = 80  # characters before a subject that can bear on it
 
-_RUNNERS = (
-    r"(?:make (?:test|check)|pytest|ctest|python3? -m (?:pytest|unittest)"
-    r"|(?:cargo|go|meson|fpm|npm) test)"
+# What a sentence can be about: a quoted command, a usual one without quotes, or the tests.
+_SUBJECT = (
+    r"`(?P<quoted>[^`\n]{1,500})`"
+    r"|(?<![\w/])(?P<bare>make (?:test|check)[\w-]*|python3? -m (?:pytest|unittest)|pytest|ctest"
+    r"|(?:cargo|go|meson|fpm|npm) test|(?:python3? |(?:ba)?sh |\./)[\w/.-]*\.(?:py|sh))(?![\w-])"
+    r"|\b(?:test_\w+(?:\.\w+)?|test suite|tests?|checks?)\b"
 )
-_TESTS = r"(?:unit |regression )?(?:tests?|test suite|checks?)"
-_SUBJECT = rf"`(?P<quoted>[^`\n]{{1,500}})`|\b(?P<runner>{_RUNNERS})\b|\b{_TESTS}\b"
-_MODAL = r"(?:must|should|shall|has to|have to|needs? to|ought to) (?:\w+ ){0,2}?"
-_SO_THAT = (
-    r"\b(?:so|so that|until|such that|ensure|make sure|make|get|confirm)\b(?:\W+\w+){0,3}\W*$"
+_TESTLIKE = r"(?i)(?<![a-z])(?:(?:py|c|unit|run|doc)?test|check(?![a-z]))"
+_BUILD = r"(?:make|ninja)(?: all| -j ?\d*)*|cmake --build \S+|(?:cargo|fpm|go) build"
+_ERRAND = (
+    r"\b(?:(?:un)?install|deploy|publish|upload|release|push|git|ssh|curl|sudo|sbatch|scancel)\b"
+)
+_TIDYING = r"\b(?:\w*clean|rm)\b"
+
+# The words before a subject.
+_MODAL = (
+    r"(?:must|should|shall|has to|have to|needs? to|ought to) (?:(?:also|still|all|now|then) )*"
+)
+_SO_THAT = r"\b(?:so|until|such that|ensure|make sure|make|get)\b(?:\W+\w+){0,3}\W*$"
+_TO_RUN = (
+    r"(?:^\W*|\b(?:then|and|please|afterwards),? )"
+    r"(?:run|(?:check|verify|test|confirm)(?: \w+){0,3} (?:with|using|by running|via))\W*$"
+)
+_TO_MEND_IT = r"\b(?:fix|mend|repair)(?: \w+){0,2} (?:failing|broken)(?: \w+)?\W*$"
+_REPORTED = (
+    r"(?<!so )(?<!such )(?<!ensure )(?<!sure )\bthat\W*$|\b(?:i|we)(?:['’]ll| will| can)\b(?!['’]t)"
+)
+_NEGATED = r"(?:\b(?:not|never|no need to)|n['’]t)(?: \w+){0,2}\W*$"
+# The words after it. "Pass" with an object is the passing of an argument.
+_CLAUSE_END = (
+    r"(?=\s*(?:[^\w\s`$-]|$|(?:again|now|too|after|before|when|once|with|without|on|in|and|at|as"
+    r"|for|afterwards|cleanly)\b))"
 )
 _PASS = r"(?:pass(?:es|ing)?|(?:be|is|are|stays?|go(?:es)?) green|exits? (?:with )?(?:0|zero))\b"
-_WORK = r"(?:succeeds?|works?|runs?)\b"
-_TO_RUN = (
-    r"\b(?:run|(?:check|verify|test|confirm)\w*(?: \w+){0,3} (?:with|using|by running|via))\W*$"
+_WORK = r"(?:succeeds?|works?)\b"
+_FAILS = r"\W*(?:\w+ ){0,3}?(?:fail|broken)"
+
+# Of the whole task.
+_PROHIBITION = (
+    r"\b(?:do not|don['’]?t|never|no need to|without|avoid|(?:must|should|can) ?not|can['’]t)"
 )
-_NEGATION = r"\b(?:not|never|no need to|without|skip|avoid|cannot)\b|n['’]t\b"
-_NOT_NOW = rf"(?:{_NEGATION})(?: \w+){{0,2}} (?:run|running|execut\w+)\b|\bskip\b"
-_SOMEONE_ELSE = r"\b(?:i|we)(?:['’]ll| will| can| ran)\b"
-_ASKS_FOR_WORDS = r"^\W*(?:why|what|how|which|where|does|do|is|are|can|should|would|explain)\b.*\?"
-_TO_MEND = r"(?:^|[.!?:,]\s+|\band )(?:please )?(?:fix|mend|repair)\b"
-_ERRAND = r"\b(?:(?:un)?install|deploy|publish|upload|release|push|\w*clean|rm|sbatch)\b"
-_CLAIM = (
-    rf"\b(?:{_TESTS}|suite|build|pytest|ctest|everything)\W+(?:\w+,? ){{0,3}}?"
-    r"(?:pass(?:es|ed|ing)?|green|succeed(?:s|ed)?|successful(?:ly)?)\b"
-    rf"|\bpass(?:es|ed|ing) (?:\w+ ){{0,2}}?{_TESTS}\b|\b\d+ passed\b"
+_NO_RUNNING = (
+    rf"{_PROHIBITION},? (?:(?:\w+,? ){{0,3}}(?:run|running|execut\w+)|test(?:ing)?)\b"
+    r"|(?<!not )(?<!['’]t )(?<!never )\bskip (?:the |all )?(?:test|check)"
+    r"|^\W*no (?:tests|testing)\b"
 )
-_NO_CLAIM = (
-    rf"{_NEGATION}|\b(?:no|fail\w*|should|would|will|may|might|if|whether|until|once|unless)\b"
-)
+_CHANGING = r"(?:edit|chang|modif|touch|writ|alter|fix)\w*"
+_NO_CHANGING = rf"{_PROHIBITION} {_CHANGING} (?:any\w*|it|files|the code)\b(?! else| other)"
+_TO_MEND = r"(?:^|[.!?:,;]\s+|\band |\byou )(?:please )?(?:fix|mend|repair)\b"
+_QUESTION = r"^\W*(?!(?:can|could|would|will) you\b).*\?\s*$"
+_FOR_WORDS = r"^\W*(?:tell me|explain|describe)\b"
 
 
 class NamedCheck(Record, frozen=True):
@@ -50,65 +73,73 @@ class NamedCheck(Record, frozen=True):
 
 def named_check(task: str, root: Path) -> NamedCheck:
     """Find the check that a task names. A command that it only mentions is none."""
-    text = re.sub(r"(?s)```.*?```", "", _ends(task))
-    asks_for_repair = bool(re.search(_TO_MEND, text, re.IGNORECASE | re.MULTILINE))
-    command, must_pass, forbidden = None, False, False
-    for sentence in _sentences(text):
-        for found in re.finditer(_SUBJECT, sentence, re.IGNORECASE):
-            before, after = sentence[: found.start()].lower(), sentence[found.end() :].lower()
-            given = (found["quoted"] or found["runner"] or "").strip()
-            is_test = not given or bool(re.search("test|check", given, re.IGNORECASE))
-            if re.search(rf"(?:{_NOT_NOW})(?: \w+){{0,3}}\W*$", before[-80:]):
-                forbidden |= is_test
-                continue
-            if re.search(_ASKS_FOR_WORDS, sentence, re.IGNORECASE) or re.search(
-                _SOMEONE_ELSE, before
-            ):
-                continue
-            is_harmless = is_test and not re.search(_ERRAND, given)
-            is_broken = re.match(r"\W*(?:\w+ )?fail", after) or re.search(r"failing\W*$", before)
-            required = _is_required(before, after, _PASS) or (
-                is_harmless
-                and (_is_required(before, after, _WORK) or (asks_for_repair and bool(is_broken)))
-            )
-            is_command = _is_command(given, root)
-            if is_command and required and not (command and must_pass):
-                command = given
-            elif is_command and is_harmless and (is_broken or re.search(_TO_RUN, before[-80:])):
-                command = command or given
-            must_pass |= required and (is_test or is_command)
-    return NamedCheck(command, must_pass and not forbidden, forbidden and not command)
+    sentences = _sentences(task)
+    text = "\n".join(sentences).lower()
+    mends = bool(re.search(_TO_MEND, text, re.MULTILINE))
+    bans = [each for each in sentences if re.search(_NO_RUNNING, each.lower())]
+    named = [check for each in sentences for check in _checks_in(each, root, mends=mends)]
+    commands = [
+        check
+        for check in sorted(named, key=lambda check: (not check.must_pass, not _tests(check)))
+        if check.command and not any(check.command in ban for ban in bans)
+    ]
+    if bans and not commands:
+        return NamedCheck(forbidden=True)
+    must_pass = any(check.must_pass for check in named) and not re.search(_NO_CHANGING, text)
+    return NamedCheck(commands[0].command if commands else None, must_pass)
 
 
-def claims_a_pass(answer: str) -> bool:
-    """Tell whether some clause of an answer says, without doubt, that a check passed."""
-    clauses = re.split(r"[.!?;]\s|\n|\bbut\b", _ends(answer).lower().replace("`", ""))
-    return any(re.search(_CLAIM, each) and not re.search(_NO_CLAIM, each) for each in clauses)
+def is_kept_from_change(task: str, path: str) -> bool:
+    """Tell whether a task says to leave a file alone."""
+    name = re.escape(Path(path).name.lower())
+    pattern = rf"{_PROHIBITION} {_CHANGING}[^.;\n]{{0,{_NEAR}}}{name}|leave \W?\S*{name}"
+    return bool(re.search(pattern, "\n".join(_sentences(task)).lower()))
 
 
-def _ends(text: str) -> str:
-    return text if len(text) <= 2 * _MOST else f"{text[:_MOST]}\n{text[-_MOST:]}"
-
-
-def _sentences(text: str) -> list[str]:
-    """A full stop inside backticks ends nothing. A line that is far too long is not prose."""
-    lines = (line for line in text.splitlines() if len(line) <= _MOST)
-    pattern = r"(?:`[^`]*`|[^.!?]|[.!?](?=\S))+[.!?]?"
+def _sentences(task: str) -> list[str]:
+    """Fenced text is left out, unless it is one line that a colon introduces."""
+    text = task if len(task) <= 2 * _MOST else f"{task[:_MOST]}\n{task[-_MOST:]}"
+    text = re.sub(r"(?<=pass:)\s*```\w*\r?\n([^`\r\n]+)\r?\n```", r" `\1`", text)
+    lines = re.sub(r"(?s)```.*?```", "", text).splitlines()
+    pattern = r"(?:`[^`]*`|[^.!?]|[.!?](?=\S))+[.!?]?"  # a full stop in backticks ends nothing
     return [sentence[:1_000] for line in lines for sentence in re.findall(pattern, line)]
 
 
-def _is_required(before: str, after: str, outcome: str) -> bool:
+def _checks_in(sentence: str, root: Path, *, mends: bool) -> list[NamedCheck]:
+    """With `mends`, the task asks for a repair, so a test that it says fails must pass."""
+    lower = sentence.lower()
+    wants_words = re.search(_QUESTION, lower) or re.search(_FOR_WORDS, lower)
+    checks = []
+    for found in re.finditer(_SUBJECT, sentence, re.IGNORECASE):
+        before, after = lower[: found.start()][-_NEAR:], lower[found.end() :]
+        given = (found["quoted"] or found["bare"] or "").strip()
+        is_test = not given or bool(re.search(_TESTLIKE, re.sub(r"\s-\S+", "", given)))
+        is_errand = re.search(_ERRAND, given) or (re.search(_TIDYING, given) and not is_test)
+        if is_errand or re.search(_REPORTED, before) or re.search(_NEGATED, before):
+            continue
+        is_failing = is_test and bool(re.match(_FAILS, after) or re.search(_TO_MEND_IT, before))
+        outcome = f"{_PASS}|{_WORK}" if is_test or re.fullmatch(_BUILD, given) else _PASS
+        is_demanded = not wants_words and _is_demanded(before, after, f"(?:{outcome})")
+        must_pass = is_demanded or (mends and is_failing)
+        is_whole = found["quoted"] or is_demanded or is_failing or re.match(_CLAUSE_END, after)
+        command = given if is_whole and _is_command(given, root) else None
+        is_asked_for = is_test and not wants_words and re.search(_TO_RUN, before)
+        if (must_pass and (is_test or command)) or (is_asked_for and command):
+            checks.append(NamedCheck(command, must_pass))
+    return checks
+
+
+def _tests(check: NamedCheck) -> bool:
+    return bool(re.search(_TESTLIKE, check.command or ""))
+
+
+def _is_demanded(before: str, after: str, outcome: str) -> bool:
     """Tell whether the words round a subject demand an outcome of it."""
-    if re.search(rf"(?:{_NEGATION})(?: \w+){{0,3}}\W*$", before[-80:]):
-        return False
-    if re.search(rf"\b{_MODAL}{outcome}(?: the| all)?\W*$", before[-80:]):
+    if re.search(rf"\b{_MODAL}{outcome}(?: the| all)?\W*$", before):
         return True
-    follows = re.match(
-        rf"\W*(?:(?:command|still|all|to|again) )*(?P<modal>{_MODAL})?{outcome}", after
-    )
-    if not follows or re.search(_NEGATION, follows[0]):
-        return False
-    return bool(follows["modal"] or re.search(_SO_THAT, before[-80:]))
+    filler = r"\W*(?:(?:command|still|all|to|again) )*"
+    follows = re.match(rf"{filler}(?P<modal>{_MODAL})?{outcome}{_CLAUSE_END}", after)
+    return bool(follows and (follows["modal"] or re.search(_SO_THAT, before)))
 
 
 def _is_command(text: str, root: Path) -> bool:

@@ -1,44 +1,74 @@
-"""Choosing the small source files in which the cause of a failure is likely to be."""
+"""Choosing the source files, or the parts of them, in which a failure is likely to be caused."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
 from quire.core.process import Runner
+from quire.core.records import Record
 from quire.project.checks.reading import text_of
 from quire.project.languages import grammar_for
+from quire.workspace.code_blocks import defined_name
 from quire.workspace.walk import walk
 
 _MOST_LOOKED_AT = 5_000
 _MOST_FILES = 6
 _FIXED_FORM = (".f", ".for")
+_LINES_BEFORE = 25
+_EXCERPT_LINES = 60
+_TEST_FILE = r"(?i:(^|[/_.-])((conf|run|unit)?test|check|verify|spec[._/]))|Tests?\.\w+$"
+_NO_TEST_FILE = r"(?i)(^|[/_.-])check(point|sum|er)"
+
+
+class Suspect(Record, frozen=True):
+    """A file, or with a `limit` that many lines of it from line `offset`."""
+
+    path: str
+    offset: int = 1
+    limit: int | None = None
 
 
 def is_test_file(path: str) -> bool:
-    return bool(re.search(r"(?i)(^|[/_.-])tests?([/_.-]|$)", path))
+    return bool(re.search(_TEST_FILE, re.sub(_NO_TEST_FILE, "", path)))
 
 
-async def suspect_files(
+async def suspects(
     root: Path, runner: Runner, hidden: Callable[[Path], bool], clues: str, room: int
-) -> list[str]:
-    """Return files of `room` bytes in all, with the tests first.
+) -> list[Suspect]:
+    """Return about `room` bytes of code: the whole project if that fits.
 
-    Those that the `clues` name are taken, then those that they refer to, and then the rest if
-    the whole project fits.
+    Otherwise the files that the `clues` name are taken, and then those that these refer to.
     """
     sizes = await _sources(root, runner, hidden)
     if sum(sizes.values()) <= room and len(sizes) <= _MOST_FILES:
-        return sorted(sizes, key=lambda path: not is_test_file(path))
-    chosen: list[str] = []
+        return list(map(Suspect, sizes))
+    chosen: dict[str, Suspect] = {}
     for _ in ("named", "referred to"):
         words = set(re.findall(r"[\w-]+", clues.lower()))
         found = (p for p in sizes if p not in chosen and PurePath(p).stem.lower() in words)
-        for path in sorted(found, key=lambda p: (PurePath(p).name not in clues, sizes[p])):
-            if sizes[path] <= room and len(chosen) < _MOST_FILES:
-                chosen.append(path)
-                room -= sizes[path]
-        clues = "\n".join(text_of(root / path) for path in chosen)
-    return sorted(chosen, key=lambda path: not is_test_file(path))
+        shown = []
+        for path in sorted(found, key=lambda p: (PurePath(p).name not in clues, sizes[p]))[:50]:
+            lines = text_of(root / path).splitlines(keepends=True)
+            suspect = Suspect(path) if sizes[path] <= room else _excerpt(path, lines, clues)
+            if suspect is None or len(chosen) == _MOST_FILES:
+                continue
+            text = "".join(lines[suspect.offset - 1 :][: suspect.limit])
+            if len(text) <= room:
+                chosen[path] = suspect
+                shown.append(text)
+                room -= len(text)
+        clues = "\n".join([clues, *shown])
+    return list(chosen.values())
+
+
+def _excerpt(path: str, lines: list[str], clues: str) -> Suspect | None:
+    """Take the lines round one that the clues cite, or else the first function that they name."""
+    name = re.escape(PurePath(path).name)
+    if cited := re.search(rf'\b{name}(?::|", line )(\d{{1,7}})', clues):
+        return Suspect(path, max(1, int(cited[1]) - _LINES_BEFORE), _EXCERPT_LINES)
+    defined = {defined_name(line): at for at, line in enumerate(lines, 1)}
+    at = next((defined[word] for word in re.findall(r"\w+", clues) if word in defined), None)
+    return None if at is None else Suspect(path, at, _EXCERPT_LINES)
 
 
 async def _sources(root: Path, runner: Runner, hidden: Callable[[Path], bool]) -> dict[str, int]:

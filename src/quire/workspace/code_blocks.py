@@ -1,12 +1,18 @@
 """Fitting the code blocks of a reply into the files that they rewrite, in whole or in part."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise, takewhile
 
 _BLOCK = re.compile(r"^ {0,3}```[^\n`]*\n(.*?)^ {0,3}```", re.DOTALL | re.MULTILINE)
 _ELISION = re.compile(r"\W*(\.\.\.|…|(the )?rest of|unchanged|same as)", re.IGNORECASE)
+_DEFINITION = re.compile(
+    r"(?:\s*(?!\s|end )(?:[\w()*]+ )*(?:def|class|function|subroutine|fn) "
+    r"|\w[\w *&:]*[ *&:](?=\w+ ?\([^;]*$))(\w+)",  # the second is C's
+    re.IGNORECASE,
+)
 _SAME_LINE = 0.6
 _SAME_CODE = 0.3
 
@@ -28,15 +34,24 @@ def rewrites(reply: str, files: Mapping[str, str]) -> dict[str, str]:
 
 
 def fitted(block: str, text: str) -> str:
-    """Put a block in place of the lines that it stands for. What it passes over is kept."""
-    old, new = text.splitlines(), block.strip("\n").splitlines()
-    pairs = _pairs(old, new)
-    if not pairs:
+    """Put a block in place of the lines that it stands for. What it passes over is kept.
+
+    The text is returned as it is if a definition would be lost or doubled.
+    """
+    old = text.splitlines()
+    lines = _merged(old, block.strip("\n").splitlines())
+    before, after = (Counter(filter(None, map(defined_name, each))) for each in (old, lines))
+    if any(after[name] != count for name, count in before.items()):
         return text
+    return "\n".join(lines) + "\n" * text.endswith("\n")
+
+
+def _merged(old: list[str], new: list[str]) -> list[str]:
+    if not (pairs := _pairs(old, new)):
+        return old
     first_old, first_new = pairs[0]
-    missing = _indent(old[first_old]).removesuffix(_indent(new[first_new]))
-    if _indent(old[first_old]).endswith(_indent(new[first_new])):
-        new = [missing + line if line.strip() else line for line in new]
+    if (indent := _indent(old[first_old])).endswith(own := _indent(new[first_new])):
+        new = [indent.removesuffix(own) + line if line.strip() else line for line in new]
     head = [line for line in new[:first_new] if not _ELISION.match(line)]
     lines = [*old[: first_old - _replaced(old[:first_old][::-1], head[::-1])], *head]
     for (at_old, at_new), (next_old, next_new) in pairwise(pairs):
@@ -44,32 +59,53 @@ def fitted(block: str, text: str) -> str:
     last_old, last_new = pairs[-1]
     tail = [line for line in new[last_new + 1 :] if not _ELISION.match(line)]
     rest = old[last_old + 1 :]
-    lines += [new[last_new], *tail, *rest[_replaced(rest, tail) :]]
-    return "\n".join(lines) + "\n" * text.endswith("\n")
+    repeated = next((n for n in range(len(tail)) if _repeats(tail[n:], rest)), len(tail))
+    is_whole = tail == new[last_new + 1 :]
+    tail = tail[:repeated]
+    gone = _replaced(rest, tail)
+    header = next(filter(defined_name, reversed(new[: last_new + 1])), "")
+    if header.rstrip().endswith(":") and tail and is_whole:
+        gone = _body_length(rest, header)  # no closing line marks the end of such a function
+    return [*lines, new[last_new], *tail, *rest[gone:]]
 
 
 def _pairs(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """Match the lines that are the same but for blanks, or failing that the two most alike."""
-    old, new = [line.strip() for line in old], [line.strip() for line in new]
-    blocks = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
-    pairs = [(a + n, b + n) for a, b, size in blocks for n in range(size) if old[a + n]]
-    if any(re.search(r"\w", old[at]) for at, _ in pairs):
-        return pairs
+    """Match definitions by name and then lines that are the same, or else the two most alike."""
+    places = {name: at for at, name in enumerate(map(defined_name, old)) if name}
+    anchors: list[tuple[int, int]] = []
+    for at, name in enumerate(map(defined_name, new)):
+        if name in places and (not anchors or places[name] > anchors[-1][0]):
+            anchors.append((places[name], at))
+    pairs = []
+    for (i, j), (next_i, next_j) in pairwise([(-1, -1), *anchors, (len(old), len(new))]):
+        same = _same_lines(old[i + 1 : next_i], new[j + 1 : next_j], bool(anchors))
+        pairs += [*((i + 1 + a, j + 1 + b) for a, b in same), (next_i, next_j)]
+    if any(re.search(r"\w", old[at]) for at, _ in pairs[:-1]):
+        return pairs[:-1]
     alike = ((_alike(a, b), (i, j)) for i, a in enumerate(old) for j, b in enumerate(new))
     score, pair = max(alike, default=(0, (0, 0)))
-    return [pair] if score >= _SAME_LINE else []
+    return [pair] if score else []
+
+
+def _same_lines(old: list[str], new: list[str], is_named: bool) -> list[tuple[int, int]]:
+    """Match lines but for blanks. If the block names functions, the others have none to match."""
+    old = list(takewhile(lambda line: not defined_name(line), old)) if is_named else old
+    old, new = [line.strip() for line in old], [line.strip() for line in new]
+    blocks = SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+    return [(a + n, b + n) for a, b, size in blocks for n in range(size) if old[a + n]]
 
 
 def _between(old: list[str], new: list[str]) -> list[str]:
     """Choose between two matched lines. Paragraphs that a block leaves out were only skipped."""
     written = [line for line in new if line.strip() and not _ELISION.match(line)]
-    is_elided = any(map(_ELISION.match, new))
-    if not (is_elided or _paragraphs(old) > max(1, _paragraphs(new)) or not written):
-        return new
     if not written:
-        return old if is_elided or not all(map(str.strip, old)) else new
-    pairs = _pairs(old, written)
-    return fitted("\n".join(written), "\n".join(old) + "\n").splitlines() if pairs else new
+        is_skipped = any(map(_ELISION.match, new)) or not all(map(str.strip, old))
+        return old if is_skipped else new
+    if (end := next((at for at, line in enumerate(old) if defined_name(line)), None)) is not None:
+        blanks = len(list(takewhile(lambda line: not line.strip(), old[:end][::-1])))
+        return [*written, *old[end - blanks :]]
+    is_part = any(map(_ELISION.match, new)) or _paragraphs(old) > _paragraphs(new)
+    return _merged(old, written) if is_part and _pairs(old, written) else new
 
 
 def _paragraphs(lines: list[str]) -> int:
@@ -77,8 +113,19 @@ def _paragraphs(lines: list[str]) -> int:
 
 
 def _replaced(old: list[str], new: list[str]) -> int:
-    """Count the old lines that go for new ones at an edge. A blank line ends them."""
-    return min(len(list(takewhile(str.strip, lines))) for lines in (old, new))
+    """Count the old lines at an edge that the new ones resemble. Other new lines are added."""
+    return len(list(takewhile(lambda pair: _alike(*pair), zip(old, new, strict=False))))
+
+
+def _repeats(end: list[str], rest: list[str]) -> bool:
+    """Tell whether a block ends with a paragraph that the file has further on."""
+    text = "\n".join(end).strip()
+    return not end[0].strip() and bool(text) and text in "\n".join(rest)
+
+
+def _body_length(lines: list[str], header: str) -> int:
+    inside = takewhile(lambda line: not line.strip() or _indent(line) > _indent(header), lines)
+    return max((at for at, line in enumerate(inside, 1) if line.strip()), default=0)
 
 
 def _resemblance(block: str, text: str) -> float:
@@ -86,13 +133,21 @@ def _resemblance(block: str, text: str) -> float:
     known = text.splitlines()
     lines = [line for line in block.splitlines() if re.search(r"\w", line)]
     best = (max((_alike(line, other) for other in known), default=0) for line in lines)
-    return sum(score for score in best if score >= _SAME_LINE) / max(1, len(lines))
+    return sum(best) / max(1, len(lines))
 
 
 def _alike(one: str, other: str) -> float:
+    """Return how alike two lines are, or 0 if they are hardly so."""
     matcher = SequenceMatcher(None, one.strip(), other.strip())
     is_possible = one.strip() and matcher.quick_ratio() >= _SAME_LINE
-    return matcher.ratio() if is_possible else 0
+    ratio = matcher.ratio() if is_possible else 0
+    return ratio if ratio >= _SAME_LINE else 0
+
+
+def defined_name(line: str) -> str:
+    """Return the name of the function or class that a line begins, or nothing."""
+    found = _DEFINITION.match(line[:200])
+    return found[1] if found else ""
 
 
 def _indent(line: str) -> str:

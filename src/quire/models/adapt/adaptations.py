@@ -8,6 +8,7 @@ from quire.core.records import Record
 Kind = Literal[
     "without_field",
     "without_effort",
+    "output_cap",
     "short_ids",
     "reply_after_results",
     "one_call",
@@ -21,12 +22,18 @@ Kind = Literal[
 
 
 class Adaptation(Record, frozen=True):
-    """One change. The `subject` is a field, an effort, or the digest of a message."""
+    """One change. The `subject` is a field, an effort, a number or the digest of a message."""
 
     kind: Kind
     subject: str = ""
 
+    def __post_init__(self) -> None:
+        if self.kind == "output_cap" and not self.subject.isdecimal():
+            raise ValueError("An output cap is a number.")
+
     def __str__(self) -> str:
+        if (self.kind, self.subject) == ("without_field", "max_completion_tokens"):
+            return "sends no output cap"
         if (self.kind, self.subject) == ("without_field", "max_tokens"):
             return "sends `max_completion_tokens` in place of `max_tokens`"
         return _DESCRIPTIONS[self.kind].format(self.subject)
@@ -39,6 +46,7 @@ CALLS_AS_TEXT = Adaptation("calls_as_text")
 _DESCRIPTIONS: dict[Kind, str] = {
     "without_field": "leaves out `{}`",
     "without_effort": "leaves out the reasoning efforts that it does not take",
+    "output_cap": "asks for at most {} tokens a reply",
     "short_ids": "shortens the ids of calls",
     "reply_after_results": "puts a reply between a result and a user turn",
     "one_call": "sends one call a message",

@@ -1,15 +1,18 @@
 """The model that sessions talk to: a client, with what has been learned about its server."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
-from quire.core.errors import ModelError
+from msgspec.structs import replace
+
+from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Delta, Listener, Notice, Retracted
 from quire.core.messages import AssistantMessage
 from quire.core.model import ModelInfo, Request
 from quire.core.text import listed
-from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptations, described
+from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptations, described, subjects
 from quire.models.adapt.client import ModelClient
 from quire.models.adapt.saved import SavedAdaptations
 from quire.models.adapt.template import needs_of_template
@@ -22,7 +25,8 @@ REFUSED = "refused a request"
 
 # llama.cpp gives a template's objection as 500, and None is an error inside a stream.
 _ABOUT_THE_REQUEST = (400, 413, 415, 422, 500, 501, None)
-_MOST_TRIES = 40
+_OF_OPTIONS = ("without_field", "without_effort", "output_cap")
+_MOST_TRIES = 60
 
 
 class AdaptingModel:
@@ -49,6 +53,7 @@ class AdaptingModel:
             self.adaptations |= {CALLS_AS_TEXT}
         self._knows_template = not route.native_tools
         self._has_answered = False
+        self._unconfirmed: Adaptations = frozenset()
         self._failures = 0
         """How many requests in a row have failed."""
 
@@ -89,8 +94,9 @@ class AdaptingModel:
     async def _adapted_reply(
         self, request: Request, emit: Callable[[Delta], None]
     ) -> AssistantMessage:
-        kept = trial = self.adaptations
-        refusal: ModelError | None = None
+        """Search depth first: a new refusal may be the next fault, or caused by the change."""
+        trial = self.adaptations
+        refusals: dict[str, ModelError] = {}
         untried: Iterator[Adaptations] = iter(())
         for _ in range(_MOST_TRIES):
             try:
@@ -98,18 +104,26 @@ class AdaptingModel:
             except ModelError as error:
                 if error.status not in _ABOUT_THE_REQUEST or not (error.status or error.said):
                     raise
-                if refusal is None or _gist(error) != _gist(refusal):
-                    refusal, kept = error, trial
-                    untried = self._alternatives(request, kept, error)
+                if (gist := _gist(error)) not in refusals:
+                    refusals[gist] = error
+                    untried = chain(self._alternatives(request, trial, error), untried)
                 if not (trial := next(untried, frozenset())):
                     break
                 emit(Retracted())  # an error can come in the middle of a stream
             else:
-                self._saved.add(trial - self.adaptations)
-                self._adopt(trial, REFUSED)
+                self._learn(trial - self.adaptations, refusals.values())
                 return reply
-        assert refusal
-        raise refusal
+        raise _most_telling([*refusals.values()])
+
+    def _learn(self, changes: Adaptations, refusals: Iterable[ModelError]) -> None:
+        """A fault that could have passed by itself teaches only when it is mended a second time."""
+        may_have_passed = any(each.transient and "jinja" not in each.said for each in refusals)
+        if may_have_passed and changes != self._unconfirmed:
+            self._unconfirmed = changes
+            return
+        self._unconfirmed = frozenset()
+        self._saved.add(changes)
+        self._adopt(changes, REFUSED)
 
     def _alternatives(
         self, request: Request, kept: Adaptations, error: ModelError
@@ -123,9 +137,9 @@ class AdaptingModel:
 
         sent = [sent_with(kept)]
         retries = self._patience.max_retries if self._patience.enabled else 0
-        is_final = not error.transient or self._failures >= retries
+        is_final = not error.transient or self._failures >= retries or bool(self._unconfirmed)
         tuning = tuning_for(self._route, kept)
-        for remedy in remedies(error, request.messages, sent[0][1], tuning, is_final=is_final):
+        for remedy in remedies(error, request, sent[0][1], tuning, is_final=is_final):
             if CALLS_AS_TEXT in remedy and self._route.runtime.wire == "responses":
                 continue
             if (body := sent_with(kept | remedy)) not in sent:
@@ -143,7 +157,9 @@ class AdaptingModel:
         return await constrained_reply(self._client, changed, emit, tuning)
 
     def _prepared(self, request: Request, adaptations: Adaptations) -> tuple[Request, Tuning]:
-        if any(each.kind not in ("without_field", "without_effort") for each in adaptations):
+        if caps := subjects(adaptations, "output_cap"):
+            request = replace(request, max_tokens=min(request.max_tokens, *map(int, caps)))
+        if any(each.kind not in _OF_OPTIONS for each in adaptations):
             from quire.models.adapt.history import rewritten
 
             request = rewritten(request, adaptations)
@@ -156,6 +172,16 @@ class AdaptingModel:
             self._notify(Notice("info", told, "adaptation"))
 
 
+def _most_telling(refusals: list[ModelError]) -> ModelError:
+    """Return an overflow, which the caller can mend, or else the first refusal with the second."""
+    first, *later = refusals
+    if overflow := next((e for e in refusals if isinstance(e, ContextOverflowError)), None):
+        return overflow
+    if later:
+        first.args = (f"{first} To a changed request: {later[0]}",)
+    return first
+
+
 def _gist(error: ModelError) -> str:
     """Return a refusal without the ids, times and positions that differ each time."""
-    return re.sub(r"[\w-]*\d[\w-]*", "", error.said)
+    return re.sub(r"[\w-]+", lambda word: "" if re.search(r"\d", word[0]) else word[0], error.said)

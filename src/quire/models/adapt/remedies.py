@@ -10,12 +10,15 @@ from typing import Any
 
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.messages import AssistantMessage, Image, Message, UserMessage
+from quire.core.model import Request
 from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind
 from quire.models.adapt.history import digest_of, last_prompt
 from quire.models.adapt.tuning import Tuning
 from quire.models.runtimes import EFFORTS
 
 _MOST_SINGLES = 6
+_MOST_READ = 4_000  # an error may repeat the whole request
+_LEAST_CAP = 256
 
 _UNSUPPORTED = (
     r"unsupported|not (\w+ )?(support|permitted|allowed|accepted|recogni|available|enabled)"
@@ -49,7 +52,9 @@ _NO_TOOLS = (
     r"|(tool|function)[\w' `\"]{0,20} (not (supported|enabled)|unsupported)"
     r"|(unknown|unrecogni[sz]ed|unsupported)[\w ]{0,30}\W{1,4}tools\b"
 )
-_TEMPLATE = "jinja|template|raise_exception"
+_TEMPLATE = (
+    "jinja|raise_exception|chat.template|template (error|fail)|(render|apply)\\w* .{0,20}template"
+)
 _CONTENT = r"content.?(filter|management|polic)|special token|marker|utf-?8|unicode|\.name\b"
 _IMAGE = "image|picture|multimodal|mmproj|vision|media"
 _TOO_MANY = "at most|too many|more than|only (one|1)|number of"
@@ -57,7 +62,7 @@ _TOO_MANY = "at most|too many|more than|only (one|1)|number of"
 
 def remedies(
     error: ModelError,
-    messages: Sequence[Message],
+    request: Request,
     options: dict[str, Any],
     tuning: Tuning,
     *,
@@ -68,12 +73,13 @@ def remedies(
     Changes that lose text, or that the refusal gives no hint of, are tried only if a template
     failed or the turn before this one got no answer either.
     """
-    said = error.said
+    said, messages = error.said[:_MOST_READ], request.messages
     if isinstance(error, ContextOverflowError):
         if error.status == 413 or re.search(_IMAGE, said):
             yield from _without_images(said, messages)
         return
     yield from _efforts(said, tuning)
+    yield from _output_cap(said, request.max_tokens)
     yield from _fields(said, options, tuning)
     yield from (_just(kind) for kind, signs in _SHAPES.items() if re.search(signs, said))
     if re.search(_NO_TOOLS, said):
@@ -86,6 +92,9 @@ def remedies(
         yield from map(_just, _SHAPES)
     if by_template or is_stuck or re.search(_CONTENT, said):
         yield from _without("without_text", _suspects(messages))
+    if is_stuck:  # another server took these, or this one before it changed
+        earlier = reversed(messages[: last_prompt(messages)])
+        yield from _without("without_text", [m for m in earlier if isinstance(m, UserMessage)])
     if by_template:
         yield frozenset({CALLS_AS_TEXT})
 
@@ -102,6 +111,14 @@ def _efforts(said: str, tuning: Tuning) -> Iterator[Adaptations]:
         listed = set(re.findall(r"\w+", said)).intersection(EFFORTS)
         others = [e for e in tuning.efforts[1:] if e not in listed and listed != {tuning.effort}]
         yield _just("without_effort", tuning.effort, *others)
+
+
+def _output_cap(said: str, sent: int) -> Iterator[Adaptations]:
+    """A refusal of the cap that names a smaller number is likely to be naming the limit."""
+    numbers = (int(each) for each in re.findall(r"(?<![\w.-])(?<!code.: )\d{3,7}\b", said))
+    limit = max((number for number in numbers if _LEAST_CAP <= number < sent), default=None)
+    if limit and re.search(r"max_\w*tokens", said) and not re.search(_UNSUPPORTED, said):
+        yield _just("output_cap", str(limit))
 
 
 def _fields(said: str, options: dict[str, Any], tuning: Tuning) -> Iterator[Adaptations]:
