@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from support.rig import PNG, json_lines, wait_for
@@ -254,10 +255,13 @@ def test_a_run_contacts_only_its_target_and_loads_nothing_heavy_first(rig):
         "rich",
         "tree_sitter",
         "quire.context.policies",
+        "quire.project.named_check",
+        "quire.models.adapt.remedies",
         "mcp",
         "acp",
         "pydantic",
     }
+    assert all(find_spec(name) for name in heavy if name.startswith("quire."))
     assert heavy.isdisjoint(connection.split())
 
 

@@ -23,6 +23,11 @@ class Demands:
         self.only_talks = False
         """The model has twice answered a failure in words, where only a change would do."""
 
+    @property
+    def must_pass(self) -> bool:
+        """Whether the task demands that its check pass."""
+        return self._check is not None and self._check.named.must_pass
+
     async def next(self, *, high_rigor: bool) -> str | None:
         """Run the checks that are due, and return what the model must yet do."""
         review, found = await self._finish.review(), ""

@@ -89,8 +89,8 @@ class Finish:
         self.begin_turn()
 
     def begin_turn(self) -> None:
-        self.named: str | None = None
-        """The command that the task calls its check."""
+        self.named_command: Callable[[], str | None] = lambda: None
+        """Gives the command that the task calls its check."""
         self._checks: dict[str, tuple[Checked, int]] = {}
         self._check_spans: set[int] = set()
         self._waits: set[int] = set()

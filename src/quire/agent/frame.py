@@ -10,7 +10,6 @@ from quire.agent.notary import Notary
 from quire.agent.prompt import AUTONOMY_NEWS
 from quire.agent.setup import Charter
 from quire.agent.turn import Turn
-from quire.agent.verdict import verdict
 from quire.agent.window import Window
 from quire.core.errors import QuireError
 from quire.core.events import Notice, Outcome, TurnEnded, TurnStarted, TurnStatus
@@ -139,7 +138,7 @@ class Frame:
         except QuireError as error:
             status, reason = "failed", str(error)
         outcome = self._turn.outcome(status, reason, review)
-        if warning := verdict(review, outcome.text, journal.view.checks, self._turn.must_pass):
+        if warning := self._turn.verdict(review):
             journal.emit(Notice("warning", warning, "verdict"))
         if self._notary and self._run:
             await self._notary.seal(self._run)

@@ -1,6 +1,8 @@
 """The check that Quire runs by itself: the one that the task names, or else the project's test."""
 
 from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from quire.agent.gate import Gate
 from quire.core.errors import ToolError
@@ -9,7 +11,9 @@ from quire.core.messages import ToolCall
 from quire.core.records import Record, new_id
 from quire.core.text import one_line
 from quire.core.tool import NAMED_CHECK, Result
-from quire.project.named_check import named_check
+
+if TYPE_CHECKING:
+    from quire.project.named_check import NamedCheck
 
 UNASKED_MS = 300_000
 """How long each command of a check that nobody named may take."""
@@ -36,9 +40,16 @@ class TaskCheck:
     def __init__(self, gate: Gate, run: CallRunner, task: str) -> None:
         self._gate = gate
         self._run = run
-        self.named = named_check(task, gate.root)
+        self._task = task
         self.gave_up = False
-        gate.finish.named = self.named.command
+        gate.finish.named_command = lambda: self.named.command
+
+    @cached_property
+    def named(self) -> "NamedCheck":
+        """It is read when first needed, since that would hold up the first request."""
+        from quire.project.named_check import named_check
+
+        return named_check(self._task, self._gate.root)
 
     async def failure(self) -> Failure | None:
         """Run the check unless its result on these files is known, and return it if it failed."""

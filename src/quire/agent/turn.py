@@ -58,8 +58,6 @@ class Turn:
         self._charter, self._repairs = charter, 0
         self._demands = Demands(gate.finish, self._call_unasked, None)
         self._assistance: Assistance | None = None
-        self.must_pass = False
-        """The task demands that its check pass."""
         self._usage, self._requests = Usage(), 0
         self._answer, self._summary = "", self._journal.view.summary
         self._streamed: list[str] = []
@@ -98,6 +96,12 @@ class Turn:
         if text := "".join(self._streamed).strip():
             self._journal.say(AssistantMessage((Text(text),), "aborted"))
 
+    def verdict(self, review: Review) -> str | None:
+        """Return Quire's own warning about the turn's checks, if one is due."""
+        from quire.agent.verdict import verdict
+
+        return verdict(review, self._answer, self._journal.view.checks, self._demands.must_pass)
+
     def outcome(self, status: TurnStatus, reason: str | None, review: Review) -> Outcome:
         spent = self._usage, self._requests
         return Outcome(status, self._answer, *spent, reason, review.changed, review.verification)
@@ -117,8 +121,7 @@ class Turn:
         if self._settings.auto_check and not self._charter:
             check = TaskCheck(self._gate, self._call_unasked, task)
             self._demands = Demands(self._gate.finish, self._call_unasked, check)
-            self.must_pass = check.named.must_pass
-            if self._model.info.small and self.must_pass:
+            if self._model.info.small and check.named.must_pass:
                 from quire.agent.assistance import Assistance
 
                 self._assistance = Assistance(self._gate, self._call_unasked, check, task)

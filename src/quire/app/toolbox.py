@@ -40,7 +40,7 @@ def kit_for(
     """One of the caller's `own` tools takes the place of a built-in one of its name."""
     settings = setup.configuration.settings
     changed = partial(finish.changed, TURN_START)
-    bash = bash_tool(jobs, lambda: finish.named)
+    bash = bash_tool(jobs, lambda: finish.named_command())
     tools = [read, write, edit, bash, context, grep, find, ls, git, jobs_tool(jobs)]
     files, node = (lambda: workbench.rulebook.files), settings.fleet.checks_node
     tools.append(verify_tool(workbench.root, files, workbench.contract, changed, node))

@@ -2,7 +2,7 @@
 
 import re
 
-_PROSE = re.compile(
+_PROSE = (
     r"(?i).*\.(md|markdown|rst|adoc|org|tex|bib)"
     r"|(.*/)?(readme|licen[cs]e|copying|changelog|changes|news|authors|notes|todo)(\.txt)?"
     r"|(.*/)?docs?/(?!(.*/)?(cmakelists|requirements)).*\.txt"
@@ -10,4 +10,4 @@ _PROSE = re.compile(
 
 
 def is_prose(path: str) -> bool:
-    return bool(_PROSE.fullmatch(path))
+    return bool(re.fullmatch(_PROSE, path))
