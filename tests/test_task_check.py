@@ -255,6 +255,12 @@ async def test_a_small_model_is_not_led_for_ever_and_its_guesses_are_taken_back(
     assert (len(server.requests), project.text("x.c")) == (6 + 4, "int x = 1;\n")
 
 
+async def test_a_small_model_that_only_describes_the_fix_is_asked_for_the_code(project):
+    server = project.serve(says("It should be 2."), says("```\nint x = 2;\n```"), target=SMALL)
+    assert (await project.run(text=MUST_PASS)).verification == "validation_evidence"
+    assert "no code block" in server.last.messages[-1]["content"]
+
+
 async def test_a_file_that_the_task_says_to_leave_alone_is_not_rewritten(project):
     project.put({"y.c": "double wanted = 2.5;\n"})
     project.serve(

@@ -23,6 +23,7 @@ _QUESTIONS = (
     "That was not it. In one sentence: what is the textbook way to compute this?",
 )
 _FORM = "Then write the corrected {} in a code block. Reply in plain words this time, not JSON."
+_NO_CODE = "That reply had no code block. Write only the corrected {}, and begin with ```."
 _PASSES = "The check passes now. Say what you changed."
 _USE_TOOLS = "Find the code at fault with your tools, read it, and mend it with edit."
 
@@ -37,6 +38,7 @@ class Assistance:
         self._task = task
         self._tries = 0
         self._is_over = False
+        self._lacked_code = False
         self._suspects: list[Suspect] = []
         self._shown: dict[str, str] = {}
         self._edits: list[tuple[str, str, str]] = []
@@ -51,6 +53,7 @@ class Assistance:
         if self._is_over:
             return None
         self.is_active = False
+        lacked_code, self._lacked_code = self._lacked_code, False
         failure, self._failure = self._failure or await self._check.failure(), None
         if not failure:
             self._is_over = True
@@ -63,17 +66,21 @@ class Assistance:
         is_one_file = len(sources) == 1 and all(not each.limit for each in self._suspects)
         self._tries += 1
         self.is_active = True
+        wanted = sources[0] if is_one_file else "function"
+        if lacked_code:
+            return _NO_CODE.format(wanted)
         parts = [
             *(self._listing(path) for path in new if path not in sources),
             str(failure),
             *(self._listing(path) for path in new if path in sources),
-            f"{question} {_FORM.format(sources[0] if is_one_file else 'function')}",
+            f"{question} {_FORM.format(wanted)}",
         ]
         return "\n\n".join(parts)
 
     async def apply(self, reply: AssistantMessage) -> bool:
         """Make the edits that a reply's code blocks amount to, and tell if the check passes."""
         self.is_active = False
+        self._lacked_code = reply.text.count("```") < 2
         for path, text in rewrites(reply.text, self._shown).items():
             if not self._may_change(path):
                 continue
