@@ -28,6 +28,7 @@ from support.workers import (
 from quire import events
 from quire.core.diffs import diff_rows
 from quire.fleet.board import Finding
+from quire.fleet.lazy import crew_of
 from quire.fleet.records import latest_batches
 from quire.fleet.reports import failures
 from quire.fleet.reservation import Reservation
@@ -776,7 +777,7 @@ async def test_the_ledger_closes_with_the_result_or_at_the_first_collect(rig, ar
     serve_crew(rig, [calls("dispatch", **arguments), *collect], scripts)
     async with rig.open() as session:
         await session.run("Go.")
-        (batch,) = session.insides.crew().batches.values()
+        (batch,) = crew_of(session)().batches.values()
         await batch.task
         assert batch.board.is_closed == closed
         await session.run("Collect.")
@@ -858,7 +859,7 @@ async def test_a_batch_in_the_queue_is_cancelled_or_said_to_have_failed(rig):
         serve_crew(rig, [calls("dispatch", task="X", detach=True)], fleet={"queueTimeoutMs": 200})
         async with rig.open() as session:
             await session.run("Go.")
-            (batch,) = session.insides.crew().batches.values()
+            (batch,) = crew_of(session)().batches.values()
             await batch.task
     assert "did not come free" in rig.notices
     assert failures(batch.record) == 1
@@ -868,7 +869,7 @@ async def test_the_models_wait_is_sent_to_the_background_too(rig):
     wait = lambda request: calls("monitor", mode="wait", id=batch_in(request))  # noqa: E731
     serve_crew(rig, [calls("dispatch", task="SLOW", detach=True), wait], {"SLOW": [stream(999)]})
     async with rig.open() as session:
-        turn, crew = asyncio.create_task(session.run("Go.")), session.insides.crew()
+        turn, crew = asyncio.create_task(session.run("Go.")), crew_of(session)()
         while not crew.detach():
             await asyncio.sleep(0.05)
         await turn

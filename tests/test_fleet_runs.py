@@ -25,8 +25,8 @@ from support.workers import (
     waits_for,
 )
 
-from quire.app.usage.findings import token_counts
 from quire.core.messages import Usage
+from quire.evidence.receipt import token_counts
 from quire.fleet import admission
 from quire.fleet.nodes import preflight
 from quire.settings.paths import Paths

@@ -11,7 +11,7 @@ from quire.app.recounting import own_words
 from quire.core import events
 from quire.core.diffs import diff_rows
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, UserMessage
-from quire.core.patches import file_calls
+from quire.core.patch_calls import file_calls
 from quire.core.text import KB, clip_line, well_formed
 from quire.ledger.entries import BoardSet
 

@@ -25,7 +25,7 @@ from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, explain
 from quire.core.events import CallOutcome, Notice, ToolOutput, ToolStarted
 from quire.core.messages import Text, ToolCall, ToolMessage
-from quire.core.patches import file_calls
+from quire.core.patch_calls import file_calls
 from quire.core.process import Runner
 from quire.core.records import Record, to_json
 from quire.core.schema import MisfitError

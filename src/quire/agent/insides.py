@@ -5,7 +5,6 @@ from quire.agent.journal import Journal
 from quire.agent.setup import Setup
 from quire.core.model import Prompt
 from quire.core.records import Record
-from quire.fleet.lazy import LazyCrew
 from quire.settings.schema import Settings
 from quire.workspace.jobs import Jobs
 
@@ -19,7 +18,6 @@ class Insides(Record, frozen=True):
     jobs: Jobs
     window: int
     prompt: Prompt
-    crew: LazyCrew | None
 
     @property
     def settings(self) -> Settings:

@@ -26,7 +26,6 @@ from quire.core.events import Event, Listener, Notice, Outcome
 from quire.core.messages import Text, UserMessage, note
 from quire.core.model import ModelInfo
 from quire.core.text import one_or_more, well_formed
-from quire.fleet.lazy import LazyCrew
 from quire.ledger.entries import Protected
 from quire.ledger.store import SessionStore
 from quire.workspace.files import resolve
@@ -51,9 +50,8 @@ class Session:
         store: SessionStore,
         events: Broadcast,
         notary: Notary | None,
-        crew: LazyCrew | None,
     ) -> None:
-        self._notary, self._crew = notary, crew
+        self._notary = notary
         self._setups, self._equip, self._gate, self._jobs = setups, equip, gate, jobs
         self._store, self._events, self._journal = store, events, gate.journal
         self._frame: Frame | None = None
@@ -90,7 +88,6 @@ class Session:
             self._jobs,
             self._window.size,
             self._prompt,
-            self._crew,
         )
 
     async def configure(self, values: Mapping[str, Any]) -> None:
@@ -205,8 +202,6 @@ class Session:
             self._events(
                 Notice("warning", f"The session has ended, so job {job.summary} is stopped.")
             )
-        if self._crew:
-            await self._crew.aclose()
         for aide in self._gate.aides:
             await aide.aclose()
         await self._jobs.aclose()

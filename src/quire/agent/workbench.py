@@ -3,7 +3,7 @@
 Its parts are loaded when a call first needs them, so a turn that only reads pays for none.
 """
 
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
+from quire.agent.remote import RemoteCall, RemoteRunner
 from quire.agent.rulebook import Rulebook
 from quire.core.effects import Calls, Delegates, Effect, Runs, Unknown, Writes
 from quire.core.errors import QuireError, explain
@@ -28,7 +29,6 @@ from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
     from quire.agent.masking import Masker
-    from quire.fleet.nodes.commands import NodeRunner
     from quire.workspace.sandbox.box import Sandbox
     from quire.workspace.snapshots.recorder import Recorder
     from quire.workspace.snapshots.store import Store
@@ -49,7 +49,7 @@ class Place(Record, frozen=True):
     runner: Runner
     sandbox: str | None = None
     start: Start | None = None
-    remote: "NodeRunner | None" = None
+    remote: RemoteRunner | None = None
 
 
 class Workbench:
@@ -64,12 +64,15 @@ class Workbench:
         write_roots: Sequence[Path] | None = None,
         covered: bool = False,
         project: Path | None = None,
+        *,
+        on_node: Callable[[RemoteCall], RemoteRunner],
     ) -> None:
         """A `covered` session is a worker whose changes its orchestrator records too.
 
         If `root` is a worktree, the safety files are those of its `project`.
         """
         self._covered, self.project = covered, project or root
+        self._on_node = on_node
         self._in_turn = True
         self.root, self.runner, self.write_roots = root, runner, write_roots
         self.contract = ContractKeeper(root, paths)
@@ -255,9 +258,7 @@ class Workbench:
     def _on_a_node(self, effects: Sequence[Effect]) -> Place | None:
         if not (node := next((e.node for e in effects if isinstance(e, Runs) and e.node), None)):
             return None
-        from quire.fleet.nodes.commands import NodeRunner
-
-        remote = NodeRunner(
+        call = RemoteCall(
             node,
             self.root,
             session=self._journal.ledger.header.id,
@@ -269,6 +270,7 @@ class Workbench:
             runner=self.runner,
             emit=self._journal.emit,
         )
+        remote = self._on_node(call)
         return Place(remote, remote=remote)
 
     def _guarded(self, effects: Sequence[Effect]) -> list[Path]:

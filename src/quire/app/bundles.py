@@ -9,19 +9,16 @@ from typing import Any, Literal
 import msgspec
 
 from quire.app.export import render_session
-from quire.core.errors import QuireError, UsageError
+from quire.core.errors import QuireError
 from quire.core.records import new_id, now, to_json
 from quire.core.text import printable, well_formed
 from quire.evidence.activity import Activity
 from quire.evidence.archive import RunArchive
 from quire.evidence.dossier import Dossier
 from quire.evidence.findings import Finding
-from quire.evidence.index import receipt_path
 from quire.evidence.receipt import Fact, RunReceipt
 from quire.evidence.redaction import Redactor
-from quire.ledger.entries import TurnOpened
 from quire.ledger.reader import LedgerReader
-from quire.ledger.store import SessionStore
 from quire.settings.paths import Paths
 
 FORMAT_VERSION = 1
@@ -53,16 +50,6 @@ class Overview(Fact, frozen=True):
 class _Findings(Fact, frozen=True):
     version: int
     findings: list[Finding]
-
-
-def receipts_of_session(runs: RunArchive, name: str) -> tuple[str, list[Path]]:
-    """Return a session's id and its receipts. Its ledger names those that are damaged, too."""
-    ledger = LedgerReader(SessionStore(runs.paths.sessions).find(name))
-    opened = (e.run for e in ledger.every_entry() if isinstance(e, TurnOpened))
-    unsealed = {receipt.run_id for receipt, _ in runs.unsealed()}
-    if found := [receipt_path(runs.paths, run) for run in opened if run not in unsealed]:
-        return ledger.header.id, found
-    raise UsageError(f"Session {ledger.header.id} has no run that has ended yet.")
 
 
 def build_bundle(runs: RunArchive, kind: Kind, name: str, receipts: Sequence[Path]) -> Path:

@@ -21,6 +21,7 @@ from quire.core.commands import Cancel, Steer
 from quire.core.errors import QuireError, UsageError, explain
 from quire.core.events import Listener, Outcome
 from quire.core.text import did_you_mean
+from quire.fleet.lazy import crew_of
 
 if TYPE_CHECKING:
     from quire.extensions.templates import Template
@@ -60,9 +61,7 @@ class Desk:
 
     @property
     def crew(self) -> "Crew":
-        crew = self.session.insides.crew
-        assert crew
-        return crew()
+        return crew_of(self.session)()
 
     @property
     def templates(self) -> "dict[str, Template]":

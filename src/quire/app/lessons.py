@@ -5,11 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from quire.app.bundles import receipts_of_session
 from quire.core.errors import UsageError
 from quire.core.records import new_id
 from quire.core.text import one_line
-from quire.evidence.archive import RunArchive
+from quire.evidence.archive import RunArchive, receipts_of_session
 from quire.evidence.dossier import Dossier
 from quire.project.memory.lessons import MAX_TEXT, Lesson, amended_lessons
 from quire.settings.paths import Paths

@@ -28,7 +28,7 @@ from quire.core.tool import Tool
 from quire.extensions.entry_points import packaged_tools
 from quire.extensions.skills import read_skill
 from quire.fleet.channel import Standby
-from quire.fleet.lazy import LazyCrew
+from quire.fleet.lazy import LazyCrew, runner_on_node
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.models.route import Choice
@@ -113,7 +113,14 @@ async def open_session(
         if write_roots is not None:
             roots = [resolve(root, str(each)) for each in one_or_more(write_roots)]
         workbench = Workbench(
-            root, paths, setup.configuration.settings, journal, runner, api_key, roots
+            root,
+            paths,
+            setup.configuration.settings,
+            journal,
+            runner,
+            api_key,
+            roots,
+            on_node=runner_on_node,
         )
         parts = Parts(
             paths,
@@ -135,6 +142,7 @@ async def open_session(
         memory = TaskMemory(paths, journal, runner, lambda: workbench.keys)
         events.listeners.append(memory.listen)
         aides = (
+            crew,  # first, so that its workers are stopped before anything else is closed
             Guide(paths, root, journal),
             Lessons(paths, root, events),
             Steward(journal, crew),
@@ -146,7 +154,7 @@ async def open_session(
             return parts.kit(setup, own_tools, [tasks, *(delegating if has_route else ())])
 
         await clear_after_crashes(paths, workbench)
-        session = parts.session(setups, equip, notary, crew, aides)
+        session = parts.session(setups, equip, notary, aides)
         yield await stack.enter_async_context(aclosing(session))
 
 

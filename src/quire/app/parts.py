@@ -74,16 +74,13 @@ class Parts:
         setups: LiveSetups,
         equip: Callable[[Setup], Kit],
         notary: Notary | None = None,
-        crew: LazyCrew | None = None,
         aides: Sequence[Aide] = (),
     ) -> Session:
         journal, inbox, workbench = self.journal, self.inbox, self.workbench
         warden, every = self.warden, (*aides, self.librarian, self.hooks)
         gate = Gate({}, journal, inbox, warden, workbench, self.finish, self.paths.blobs, every)
         store = SessionStore(self.paths.sessions)
-        return Session(
-            setups.latest, setups, equip, gate, self._jobs, store, self.events, notary, crew
-        )
+        return Session(setups.latest, setups, equip, gate, self._jobs, store, self.events, notary)
 
 
 def delegation_tools(parts: Parts, crew: LazyCrew) -> list[Tool]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quire.core.messages import ToolCall
-from quire.core.patches import file_calls
+from quire.core.patch_calls import file_calls
 from quire.core.records import Record
 
 END = sys.maxsize

@@ -10,7 +10,7 @@ from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, Block, Image, Text, ToolCall, UserMessage
-from quire.core.patches import file_calls
+from quire.core.patch_calls import file_calls
 from quire.core.records import to_json
 from quire.core.text import one_line
 from quire.ledger.entries import Entry, Said, Summarised, ToolReturned

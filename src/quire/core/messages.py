@@ -41,10 +41,10 @@ class ToolCall(Record, frozen=True, tag="toolCall"):
     def subject(self) -> str:
         """What it acts on."""
         if self.name == "apply_patch" and "patch" in self.arguments:
-            from quire.core.patches import file_calls
+            from quire.core.patches import paths_in
 
-            paths = (each.arguments.get("path", "") for each in file_calls(self))
-            return " ".join(dict.fromkeys(paths))
+            folder = str(self.arguments.get("cwd") or ".")
+            return " ".join(paths_in(str(self.arguments["patch"]), folder))
         keys = ("command", "pattern", "op", "path", "check", "url", "action", "id", "name")
         return " ".join(str(self.arguments[key]) for key in keys if key in self.arguments)
 

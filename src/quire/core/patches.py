@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Literal
 
 from quire.core.errors import ToolError
-from quire.core.messages import ToolCall
 from quire.core.records import Record
 from quire.core.text import one_line
 
@@ -94,32 +93,13 @@ def parse_patch(text: str, folder: str = ".") -> list[FilePatch]:
     return [_file_patch(heading, _trimmed(body), folder) for heading, *body in sections]
 
 
-def file_calls(call: ToolCall) -> list[ToolCall]:
-    """Return the `edit` and `write` calls that a patch amounts to, or any other call as it is.
-
-    They are for whatever judges a call by its tool's name and its `path`, and are never run.
-    """
-    text, folder = call.arguments.get("patch"), call.arguments.get("cwd") or "."
-    if call.name != "apply_patch" or not isinstance(text, str):
-        return [call]
+def paths_in(text: str, folder: str) -> list[str]:
+    """Name each file of a patch once. One that cannot be read has none."""
     try:
-        changes = parse_patch(text, str(folder))
+        changes = parse_patch(text, folder)
     except ToolError:
-        return [call]
-    return [
-        ToolCall(call.id, name, arguments | {"patch": text})
-        for change in changes
-        for name, arguments in _as_calls(change)
-    ]
-
-
-def _as_calls(change: FilePatch) -> Iterator[tuple[str, dict[str, object]]]:
-    if change.action == "add":
-        yield "write", {"path": change.path, "content": change.content}
-        return
-    edits = [{"oldText": "\n".join(h.old), "newText": "\n".join(h.new)} for h in change.hunks]
-    for path in filter(None, (change.path, change.move_to)):
-        yield "edit", {"path": path, "edits": edits}
+        return []
+    return list(dict.fromkeys(p for each in changes for p in (each.path, each.move_to) if p))
 
 
 def _file_patch(heading: _Numbered, body: list[_Numbered], folder: str) -> FilePatch:

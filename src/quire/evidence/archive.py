@@ -13,6 +13,9 @@ from quire.evidence.redaction import Redactor
 from quire.evidence.running import open_runs
 from quire.evidence.sealing import Sealer
 from quire.evidence.span import Span
+from quire.ledger.entries import TurnOpened
+from quire.ledger.reader import LedgerReader
+from quire.ledger.store import SessionStore
 from quire.models.keys import every_key
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
@@ -92,3 +95,13 @@ def span_of(paths: Paths, receipt: RunReceipt) -> Span | None:
     with suppress(OSError, QuireError):
         return Span(paths.sessions / part.path, part.start, part.end)
     return None
+
+
+def receipts_of_session(runs: RunArchive, name: str) -> tuple[str, list[Path]]:
+    """Return a session's id and its receipts. Its ledger names those that are damaged, too."""
+    ledger = LedgerReader(SessionStore(runs.paths.sessions).find(name))
+    opened = (e.run for e in ledger.every_entry() if isinstance(e, TurnOpened))
+    unsealed = {receipt.run_id for receipt, _ in runs.unsealed()}
+    if found := [receipt_path(runs.paths, run) for run in opened if run not in unsealed]:
+        return ledger.header.id, found
+    raise UsageError(f"Session {ledger.header.id} has no run that has ended yet.")

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from quire.core.effects import Autonomy
 from quire.core.events import TurnStatus, Verification
+from quire.core.messages import Usage
 from quire.core.records import Record
 from quire.core.tool import NAMED_CHECK
 from quire.core.work import Commission, Settlement, Stretch
@@ -175,3 +176,15 @@ def is_proxy(check: str) -> bool:
         return True
     names = tests_in(re.sub(r"^\S+: ", "", check)) or [check]
     return all(re.match(r"(npm run )?(build|lint|typecheck)( |:|$)", name) for name in names)
+
+
+def token_counts(*spent: Usage | Tokens, total: str = "totalTokens") -> dict[str, int]:
+    """Add up tokens as all JSON gives them: `input` leaves out what the server's cache held."""
+    return {
+        "input": sum(each.input for each in spent),
+        "output": sum(each.output for each in spent),
+        "cacheRead": sum(each.cache_read for each in spent),
+        "cacheWrite": sum(each.cache_write for each in spent),
+        "reasoning": sum(each.reasoning for each in spent),
+        total: sum(each.prompt + each.output for each in spent),
+    }

@@ -1,13 +1,19 @@
-"""A session's crew, which is loaded only if a worker is ever asked for."""
+"""The parts of dispatching that a session holds, each loaded only when it is first used."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from quire.agent.aide import Aide
+from quire.agent.remote import RemoteCall, RemoteRunner
+from quire.agent.session import Session
 
 if TYPE_CHECKING:
     from quire.fleet.crew import Crew
 
 
-class LazyCrew:
+class LazyCrew(Aide):
+    """The plugin that makes a session's dispatcher on demand, and closes it with the session."""
+
     def __init__(self, make: Callable[[], "Crew"]) -> None:
         self._make = make
         self.made: Crew | None = None
@@ -19,3 +25,14 @@ class LazyCrew:
     async def aclose(self) -> None:
         if self.made:
             await self.made.aclose()
+
+
+def crew_of(session: Session) -> LazyCrew:
+    """Return the dispatcher of a user's session. A worker's has none."""
+    return next(aide for aide in session.insides.gate.aides if isinstance(aide, LazyCrew))
+
+
+def runner_on_node(call: RemoteCall) -> RemoteRunner:
+    from quire.fleet.nodes.commands import NodeRunner
+
+    return NodeRunner(call)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from quire.core.errors import UsageError
 from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
@@ -11,11 +10,9 @@ from quire.models.catalog import Entry, look_up
 from quire.models.keys import required_key
 from quire.models.ports import default_address
 from quire.models.runtimes import IMPLIED, RUNTIMES, Runtime
+from quire.models.served import Served
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
-
-if TYPE_CHECKING:
-    from quire.models.servers import Served
 
 SMALL_MODEL = 4_000_000_000  # parameters
 ASSUMED_WINDOW = 32_768
@@ -124,7 +121,7 @@ def route_to(
     choice: Choice,
     target: Target,
     paths: Paths,
-    served: Sequence["Served"] = (),
+    served: Sequence[Served] = (),
 ) -> Route:
     """Return the route to a target, or say what its settings lack.
 
@@ -164,7 +161,7 @@ def route_to(
 
 
 def _window(
-    choice: Choice, target: Target, name: str, said: "Served | None", listed: Entry
+    choice: Choice, target: Target, name: str, said: Served | None, listed: Entry
 ) -> tuple[int, WindowOrigin | None]:
     """Take the best figure there is, unless the server is known to hold less."""
     runtime, last = RUNTIMES[target.runtime.lower()], choice.last

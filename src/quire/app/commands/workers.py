@@ -13,6 +13,7 @@ from quire.core.errors import UsageError
 from quire.core.schema import MisfitError, fit, schema_of, validated
 from quire.core.text import clip_line, did_you_mean
 from quire.core.work import WorkerRun
+from quire.fleet.lazy import crew_of
 from quire.fleet.request import Errand
 from quire.ledger.entries import WorkerRan
 
@@ -166,8 +167,8 @@ def _progress(run: WorkerRun) -> str:
 
 
 def _running(desk: Desk) -> list[WorkerRun]:
-    crew = desk.session.insides.crew
-    return [each for each in crew.made.runs if not each.settlement] if crew and crew.made else []
+    crew = crew_of(desk.session)
+    return [each for each in crew.made.runs if not each.settlement] if crew.made else []
 
 
 def _ended(desk: Desk) -> list[WorkerRan]:

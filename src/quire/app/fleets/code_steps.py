@@ -24,6 +24,7 @@ from quire.core.records import Record, now
 from quire.core.text import listed, one_line
 from quire.core.tool import Evidence, Result
 from quire.core.work import LOCAL, Settlement, WorkerOutcome
+from quire.fleet.lazy import runner_on_node
 from quire.fleet.nodes.link import placement_of
 from quire.fleet.nodes.roster import node_named
 from quire.fleet.scheduler import unless
@@ -105,7 +106,15 @@ class CodeStep:
             ).run
             stack.push_async_callback(host.registrar.seal, run_id)
             self._run.record(Attempted(self._task.id, run_id, journal.ledger.header.id))
-            bench = Workbench(host.root, host.paths, settings, journal, host.runner, covered=True)
+            bench = Workbench(
+                host.root,
+                host.paths,
+                settings,
+                journal,
+                host.runner,
+                covered=True,
+                on_node=runner_on_node,
+            )
             await stack.enter_async_context(aclosing(bench))
             await bench.begin_turn(self._wording)
             end, report = await self._recorded(run_id, bench, journal)

@@ -5,12 +5,11 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from quire.app.usage.findings import token_counts
 from quire.core.records import now
 from quire.core.text import counted, dollars, duration
 from quire.evidence.archive import RunArchive
 from quire.evidence.index import read_receipt, receipt_path
-from quire.evidence.receipt import RunReceipt, Work
+from quire.evidence.receipt import RunReceipt, Work, token_counts
 from quire.fleet.admission import LEASE_SECONDS, Book, moment, read_book
 from quire.fleet.nodes.roster import Roster
 from quire.fleet.reservation import capacity_of

@@ -5,28 +5,17 @@ from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING, Any
 
+from quire.evidence.receipt import token_counts
+
 if TYPE_CHECKING:
     from quire.app.usage.tally import Spending, Tally
     from quire.core.messages import Usage
-    from quire.evidence.receipt import Tokens
 
 Finding = dict[str, Any]
 
 MOST = 10
 """How many tools, shapes and opportunities of each kind are reported."""
 HABIT_SESSIONS = 3
-
-
-def token_counts(*spent: "Usage | Tokens", total: str = "totalTokens") -> dict[str, int]:
-    """Add up tokens as all JSON gives them: `input` leaves out what the server's cache held."""
-    return {
-        "input": sum(each.input for each in spent),
-        "output": sum(each.output for each in spent),
-        "cacheRead": sum(each.cache_read for each in spent),
-        "cacheWrite": sum(each.cache_write for each in spent),
-        "reasoning": sum(each.reasoning for each in spent),
-        total: sum(each.prompt + each.output for each in spent),
-    }
 
 
 def usage_fields(usage: "Usage") -> dict[str, Any]:

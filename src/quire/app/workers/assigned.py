@@ -12,6 +12,7 @@ from quire.app.workers.service import Service, output
 from quire.core.commands import Answer
 from quire.core.events import ApprovalRequested, Event, Retracted, StepStarted, TextDelta
 from quire.fleet import protocol
+from quire.fleet.lazy import runner_on_node
 from quire.fleet.witness import Witness
 from quire.ledger.entries import Granted, Known
 from quire.ledger.store import SessionStore
@@ -58,6 +59,7 @@ class Assigned(Service):
             *(root, paths, spec.settings, journal, runner, spec.api_key, roots),
             covered=spec.covered,
             project=Path(spec.project),
+            on_node=runner_on_node,
         )
         finds = "context" in spec.recipe.tools
         self.parts = Parts(paths, journal, workbench, events, attended=True, finds_skills=finds)

@@ -1,45 +1,34 @@
 """Running one command on a node, in that node's sandbox."""
 
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
+from quire.agent.remote import RemoteCall
 from quire.core.errors import QuireError, ToolError
-from quire.core.events import Listener, Notice
-from quire.core.process import Launch, Runner, Sink
+from quire.core.events import Notice
+from quire.core.process import Launch, Sink
 from quire.core.records import new_id
 from quire.fleet import protocol
 from quire.fleet.nodes.link import NodeLink
 from quire.fleet.nodes.roster import Roster, node_named
 from quire.fleet.reservation import Reservation
 from quire.ledger.entries import UNSANDBOXED
-from quire.settings.paths import Paths
-from quire.settings.schema import Settings
 
 
 class NodeRunner:
     """A command adds to its node's load, but waits for no slot. `link` is the latest's."""
 
-    def __init__(
-        self,
-        node: str,
-        root: Path,
-        *,
-        session: str,
-        project: Path,
-        guarded: Sequence[Path],
-        write_roots: Sequence[Path] | None,
-        paths: Paths,
-        settings: Settings,
-        runner: Runner,
-        emit: Listener,
-    ) -> None:
-        self._node, self._session, self._paths, self._settings = node, session, paths, settings
-        self._runner, self._emit, self._roster = runner, emit, Roster(paths, project)
-        roots = None if write_roots is None else tuple(map(str, write_roots))
-        bounds = settings.sandbox, tuple(map(str, guarded)), roots
+    def __init__(self, call: RemoteCall) -> None:
+        self._node = call.node
+        self._session = call.session
+        self._paths = call.paths
+        self._settings = call.settings
+        self._runner = call.runner
+        self._emit = call.emit
+        self._roster = Roster(call.paths, call.project)
+        roots = None if call.write_roots is None else tuple(map(str, call.write_roots))
+        bounds = call.settings.sandbox, tuple(map(str, call.guarded)), roots
         self._command = partial(
-            protocol.Command, protocol.VERSION, str(root), str(project), *bounds
+            protocol.Command, protocol.VERSION, str(call.root), str(call.project), *bounds
         )
         self.link: NodeLink | None = None
 

@@ -1,8 +1,8 @@
 """Anthropic's list of models."""
 
+from quire.models.served import Served
 from quire.models.servers.connection import Connection
 from quire.models.servers.openai import described, listing
-from quire.models.servers.served import Served
 
 
 async def models(connection: Connection) -> list[Served]:

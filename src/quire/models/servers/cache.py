@@ -13,7 +13,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.models.route import server_of
 from quire.models.runtimes import runtime_id
-from quire.models.servers.served import Served
+from quire.models.served import Served
 from quire.settings.paths import Paths
 from quire.settings.saving import save
 from quire.settings.schema import Target

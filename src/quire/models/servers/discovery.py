@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from quire.core.errors import ModelError
 from quire.models.runtimes import RUNTIMES
+from quire.models.served import Served
 from quire.models.servers.connection import Connection, open_connection
 from quire.models.servers.fields import at
 from quire.models.servers.openai import described, listing
-from quire.models.servers.served import Served
 from quire.models.servers.surveys import survey
 from quire.settings.paths import Paths
 from quire.settings.schema import Target

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from quire.models.served import Served
 from quire.models.servers.connection import Connection
 from quire.models.servers.fields import at, has, rows, size, words
 from quire.models.servers.openai import listing
-from quire.models.servers.served import Served
 
 _NOT_CHAT = frozenset(
     {"embedding", "embeddings", "reranking", "classification", "classifier"}

@@ -10,10 +10,10 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
+from quire.models.served import Served
 from quire.models.servers.connection import Connection
 from quire.models.servers.fields import at, flag, rows, size, words
 from quire.models.servers.openai import described, listing
-from quire.models.servers.served import Served
 
 SWAP = "llama-swap"
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from quire.models.served import Served
 from quire.models.servers.connection import Connection
 from quire.models.servers.fields import at, flag, rows, size
 from quire.models.servers.openai import listing
-from quire.models.servers.served import Served
 
 
 async def models(connection: Connection) -> list[Served]:

@@ -4,9 +4,9 @@ import asyncio
 from typing import Any
 
 from quire.core.errors import ModelError
+from quire.models.served import Served
 from quire.models.servers.connection import Connection
 from quire.models.servers.fields import at, count, has, rows, size
-from quire.models.servers.served import Served
 
 
 async def models(connection: Connection) -> list[Served]:

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from quire.models.served import Served
 from quire.models.servers.connection import Connection
 from quire.models.servers.fields import at, count, flag, has, is_name, rows, size, words
-from quire.models.servers.served import Served
 from quire.settings.schema import Pricing
 
 _WINDOWS = (

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 
 from quire.models.runtimes import RUNTIMES
+from quire.models.served import Served
 from quire.models.servers import anthropic, lemonade, llamacpp, lmstudio, ollama, openai
 from quire.models.servers.cache import remember
 from quire.models.servers.connection import open_connection
-from quire.models.servers.served import Served
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 

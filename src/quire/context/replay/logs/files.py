@@ -1,14 +1,14 @@
 """Finding log files and reading their bytes, compressed or not."""
 
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from quire.core.errors import QuireError, ToolError, explain
+from quire.core.errors import QuireError, explain
 from quire.core.text import MB, size_label
-from quire.workspace.files import open_regular
 
 MAX_LOG_BYTES = 512 * MB
 
@@ -45,14 +45,14 @@ def log_bytes(path: Path) -> tuple[bytes, bool]:
         if path.is_dir():
             next(path.iterdir(), None)  # to learn whether it can be listed
             raise UnreadableLogError(f"{path} is a folder with no .json, .jsonl or .jsonl.zst log.")
-        with open_regular(path) as file:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe would block
+            raise UnreadableLogError(f"{path} is not a regular file.")
+        with path.open("rb") as file:
             is_compressed = file.read(len(_ZSTANDARD)) == _ZSTANDARD
             file.seek(0)
             data = _decompressed(file, path) if is_compressed else file.read(MAX_LOG_BYTES + 1)
     except OSError as error:
         raise UnreadableLogError(f"{explain(error)}.") from None
-    except ToolError:
-        raise UnreadableLogError(f"{path} is not a regular file.") from None
     if data.startswith(_OTHER_PACKINGS):
         raise UnreadableLogError(f"{path} is compressed, and not with zstd. Unpack it first.")
     if len(data) > MAX_LOG_BYTES:

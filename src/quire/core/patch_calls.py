@@ -1,0 +1,35 @@
+"""A call of `apply_patch` as the `edit` and `write` calls that it amounts to."""
+
+from collections.abc import Iterator
+
+from quire.core.errors import ToolError
+from quire.core.messages import ToolCall
+from quire.core.patches import FilePatch, parse_patch
+
+
+def file_calls(call: ToolCall) -> list[ToolCall]:
+    """Return the `edit` and `write` calls that a patch amounts to, or any other call as it is.
+
+    They are for whatever judges a call by its tool's name and its `path`, and are never run.
+    """
+    text, folder = call.arguments.get("patch"), call.arguments.get("cwd") or "."
+    if call.name != "apply_patch" or not isinstance(text, str):
+        return [call]
+    try:
+        changes = parse_patch(text, str(folder))
+    except ToolError:
+        return [call]
+    return [
+        ToolCall(call.id, name, arguments | {"patch": text})
+        for change in changes
+        for name, arguments in _as_calls(change)
+    ]
+
+
+def _as_calls(change: FilePatch) -> Iterator[tuple[str, dict[str, object]]]:
+    if change.action == "add":
+        yield "write", {"path": change.path, "content": change.content}
+        return
+    edits = [{"oldText": "\n".join(h.old), "newText": "\n".join(h.new)} for h in change.hunks]
+    for path in filter(None, (change.path, change.move_to)):
+        yield "edit", {"path": path, "edits": edits}
