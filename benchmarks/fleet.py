@@ -14,14 +14,14 @@ from typing import Any
 
 from run import QUIRE, home_for
 
-from quire.fleet.reservation import Reservation
-from quire.fleet.workflow.conductor import Conductor
-from quire.fleet.workflow.contract import read_contract
-from quire.fleet.workflow.graph import Graph, Task
-from quire.fleet.workflow.journal import Ended, Journal, Line
-from quire.fleet.workflow.progress import Progress
+from quire.dispatch.reservation import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
+from quire.workflows.contract import read_contract
+from quire.workflows.graph import Graph, Task
+from quire.workflows.log import Ended, Journal, Line
+from quire.workflows.progress import Progress
+from quire.workflows.runner import Conductor
 
 STEPS = 1_000
 COMMANDS = 50

@@ -17,7 +17,7 @@ RUNS = 10_000
 async def one_run() -> None:
     """Print the milliseconds that the notary takes at a run's start and at its end."""
     from quire import open_session
-    from quire.agent.notary import Notary
+    from quire.agent.receipt_writer import Notary
 
     spent, opening, sealing = [], Notary.open, Notary.seal
 
@@ -53,7 +53,7 @@ def fill(home: str) -> None:
     from msgspec.structs import replace
 
     from quire.core.records import new_id
-    from quire.evidence import envelope, index, keys
+    from quire.receipts import envelope, index, keys
     from quire.settings.paths import Paths
 
     os.environ.update(QUIRE_HOME=home, QUIRE_STATE_DIR=home)

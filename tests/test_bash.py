@@ -14,7 +14,7 @@ from support.rig import need, wait_for
 from support.server import calls, says
 
 from quire import events
-from quire.agent.envelope import enveloped
+from quire.agent.truncation import enveloped
 from quire.core.tool import Result
 from quire.testing import call
 from quire.tools.jobs import jobs_tool

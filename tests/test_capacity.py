@@ -11,17 +11,17 @@ from itertools import accumulate
 import pytest
 
 from quire.core.errors import QuireError
-from quire.fleet import reservation
-from quire.fleet.admission import Hold, amended, moment, read_book, set_draining
-from quire.fleet.reservation import Reservation
-from quire.settings import saving
+from quire.dispatch import reservation
+from quire.dispatch.admission import Hold, amended, moment, read_book, set_draining
+from quire.dispatch.reservation import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Settings
-from quire.workspace.owners import this_process
+from quire.storage import saving
+from quire.storage.owners import this_process
 
 RACER = """
 import asyncio, sys
-from quire.fleet.reservation import Reservation
+from quire.dispatch.reservation import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 

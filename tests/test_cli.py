@@ -245,7 +245,7 @@ def test_a_run_contacts_only_its_target_and_loads_nothing_heavy_first(rig):
         "quire.models.overflow",
         "cryptography",
         "sqlite3",
-        "quire.evidence.receipt",
+        "quire.receipts.receipt",
         "numpy",
         "prompt_toolkit",
         "psutil",

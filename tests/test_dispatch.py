@@ -27,11 +27,11 @@ from support.workers import (
 
 from quire import events
 from quire.core.diffs import diff_rows
-from quire.fleet.board import Finding
-from quire.fleet.lazy import crew_of
-from quire.fleet.records import latest_batches
-from quire.fleet.reports import failures
-from quire.fleet.reservation import Reservation
+from quire.dispatch.board import Finding
+from quire.dispatch.lazy import crew_of
+from quire.dispatch.records import latest_batches
+from quire.dispatch.reports import failures
+from quire.dispatch.reservation import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from quire import events
-from quire.app import commands as package
-from quire.app import registry
-from quire.app.mentions import mentioned
-from quire.app.screen import Patch, Shares, Table, Words
+from quire.chat import commands as package
+from quire.chat import registry
+from quire.chat.mentions import mentioned
+from quire.core.screen import Patch, Shares, Table, Words
 from quire.settings.editing import save_setting
 from quire.settings.paths import Paths
 from quire.tui.activity import Activity
@@ -140,7 +140,7 @@ def test_a_turn_that_is_silent_for_three_minutes_is_flagged():
 
 
 def test_a_new_module_brings_its_command_and_panel(tmp_path, monkeypatch):
-    source = "from quire.app.registry import *\n@command('greet')\nasync def greet(desk, _): ...\n"
+    source = "from quire.chat.registry import *\n@command('greet')\nasync def greet(desk, _): ...\n"
     (tmp_path / "greeting.py").write_text(source + "board = Panel(list)\n")
     monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
     monkeypatch.setattr(registry, "_definitions", registry._definitions.__wrapped__)

@@ -9,7 +9,7 @@ import pytest
 from support.rig import forge, json_lines, need
 from support.server import calls, refuses, says
 
-from quire.evidence.receipt import is_proxy
+from quire.receipts.receipt import is_proxy
 from quire.testing import ScriptedModel, call, say
 
 MAKEFILE = "all:\n\ttest -e ok\ntest:\n\tfalse\n"

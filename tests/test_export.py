@@ -17,13 +17,13 @@ from markdown_it import MarkdownIt
 from support.rig import need, wait_for
 from support.server import call_delta, calls, delta, refuses, says, stream, usage
 
-from quire.app.export import export_session, render_session
 from quire.core.errors import UsageError
 from quire.core.messages import AssistantMessage, Text, Usage
 from quire.core.model import ModelInfo
 from quire.ledger.entries import Evicted, ModelSet, Said
 from quire.ledger.reader import LedgerReader
 from quire.ledger.writer import Ledger
+from quire.reports.export import export_session, render_session
 from quire.testing import ScriptedModel, call, say
 
 GIF = b"GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from support.fleets import agent, code, contract, declare, loop
 
 from quire.core.errors import UsageError
-from quire.fleet.workflow import journal
-from quire.fleet.workflow.conductor import Conductor
-from quire.fleet.workflow.contract import read_contract
-from quire.fleet.workflow.graph import Graph
-from quire.fleet.workflow.progress import Progress
-from quire.fleet.workflow.registry import read_registry
+from quire.workflows import log as journal
+from quire.workflows.contract import read_contract
+from quire.workflows.graph import Graph
+from quire.workflows.progress import Progress
+from quire.workflows.registry import read_registry
+from quire.workflows.runner import Conductor
 
 AGENT_CHECK = {"agent": "verifier", "scope": "readonly"}
 WRITES = {"writes": ["src/"]}

@@ -26,9 +26,9 @@ from support.workers import (
 )
 
 from quire.core.messages import Usage
-from quire.evidence.receipt import token_counts
-from quire.fleet import admission
-from quire.fleet.nodes import preflight
+from quire.dispatch import admission
+from quire.dispatch.nodes import preflight
+from quire.receipts.receipt import token_counts
 from quire.settings.paths import Paths
 from quire.settings.schema import Node
 

@@ -7,27 +7,27 @@ from pathlib import Path
 import pytest
 
 from quire.core.errors import UsageError
+from quire.dispatch.admission import read_book
+from quire.dispatch.recipes import read_recipe
+from quire.dispatch.records import load_batch
 from quire.evals.manifests import read_manifest
 from quire.evals.suite import read_suite
-from quire.evidence.keys import signing_key, trusted_signers
 from quire.extensions.hooks import load_hooks
 from quire.extensions.mcp_config import load_servers
 from quire.extensions.places import Places
-from quire.fleet.admission import read_book
-from quire.fleet.recipes import read_recipe
-from quire.fleet.records import load_batch
-from quire.fleet.workflow.contract import read_contract
-from quire.fleet.workflow.registry import read_registry
+from quire.handbook.rules import profile_text
+from quire.handbook.wiki import FOLDER, Wiki
 from quire.ledger.audit import parse_audited
+from quire.memory.lessons import read_lessons
 from quire.models.catalog import look_up
-from quire.project.memory.lessons import read_lessons
-from quire.project.rules import profile_text
 from quire.project.validation.contract import load_contract
-from quire.project.wiki import FOLDER, Wiki
+from quire.receipts.keys import signing_key, trusted_signers
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.safety_file import load_safety_files
 from quire.testing import ScriptedModel, say
+from quire.workflows.contract import read_contract
+from quire.workflows.registry import read_registry
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NEWER = '{"version": 99, "shape": "unknown"}'

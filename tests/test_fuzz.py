@@ -15,21 +15,20 @@ from support.server import call_delta, delta, usage
 from test_replay import LOGS
 from test_text_calls import BITS, FORMS, through
 
+from quire.admin.importing.sessions import import_session
 from quire.agent.journal import Journal
-from quire.app.export import render_session
-from quire.app.importing.sessions import import_session
-from quire.context.replay.grid import replay
-from quire.context.replay.logs import read_log
 from quire.core.errors import QuireError
 from quire.core.messages import Text, UserMessage
 from quire.core.model import ModelInfo, Prompt, Request
 from quire.core.records import to_json
 from quire.core.version import VERSION
 from quire.core.work import Attestation
-from quire.fleet import protocol
-from quire.fleet.board import Finding
-from quire.fleet.link import Link
+from quire.dispatch import protocol
+from quire.dispatch.board import Finding
+from quire.dispatch.link import Link
+from quire.evals.replay.grid import replay
 from quire.ledger.entries import Said, Unrecognised
+from quire.ledger.logs import read_log
 from quire.ledger.overview import overview
 from quire.ledger.reader import LedgerReader, parse_entry
 from quire.ledger.store import SessionStore
@@ -38,6 +37,7 @@ from quire.models.http.exchange import Response
 from quire.models.http.plain import PlainClient
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
+from quire.reports.export import render_session
 from quire.settings.schema import Pricing, SandboxSettings, Settings
 from quire.tools.read import read
 

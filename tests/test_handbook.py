@@ -10,7 +10,7 @@ from support.server import refuses, says
 from support.tmux import Tmux
 from support.workers import asked_by_workers, report, serve_crew, told, tools_of
 
-from quire.project.rules import read_rules
+from quire.handbook.rules import read_rules
 from quire.testing import ScriptedModel, call, say
 
 PROJECT = {

@@ -18,7 +18,7 @@ from support.workers import makes, serve_crew
 
 import quire
 from quire import testing
-from quire.app.registry import commands
+from quire.chat.registry import commands
 from quire.settings.schema import Settings
 
 PROMISES = Path(__file__).parent / "fixtures/interface.txt"

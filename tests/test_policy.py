@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quire import Reads, Runs, Writes
-from quire.agent.rulebook import Rulebook, locate
+from quire.agent.safety_rules import Rulebook, locate
 from quire.core.effects import Fetches, Grant
 from quire.safety.invocations import read_line
 from quire.safety.policy import decide

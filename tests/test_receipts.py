@@ -19,9 +19,9 @@ from support.lab import open_lab
 from support.rig import answering, forge, json_lines, need, predicate_in, wait_for
 from support.server import calls, refuses, says, stream
 
-from quire.evidence.archive import RunArchive
-from quire.evidence.envelope import BadReceiptError, unwrap
-from quire.evidence.redaction import Redactor
+from quire.receipts.archive import RunArchive
+from quire.receipts.envelope import BadReceiptError, unwrap
+from quire.receipts.redaction import Redactor
 from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.git import head_commit

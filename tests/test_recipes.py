@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.workers import CHECK
 
-from quire.fleet import protocol
-from quire.fleet.board import Board, Claim, Finding, Review, rendered
-from quire.fleet.contracts import judge
-from quire.fleet.recipes import Contract
-from quire.fleet.witness import Witness
+from quire.dispatch import protocol
+from quire.dispatch.board import Board, Claim, Finding, Review, rendered
+from quire.dispatch.contracts import judge
+from quire.dispatch.observer import Witness
+from quire.dispatch.recipes import Contract
 
 PLAIN = "---\ndescription: Explains.\n---\nYou explain.\n"
 

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.history import History
 
-from quire.context.replay.grid import replay
-from quire.context.replay.logs import UnreadableLogError, files, log_files, read_log
-from quire.context.replay.synthetic import CORPORA, synthetic_traces
-from quire.context.replay.trace import Trace
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text
+from quire.evals.replay.grid import replay
+from quire.evals.replay.synthetic import CORPORA, synthetic_traces
 from quire.ledger.entries import Said
+from quire.ledger.logs import UnreadableLogError, files, log_files, read_log
+from quire.ledger.trace import Trace
 from quire.settings.schema import Settings
 from quire.testing import call
 

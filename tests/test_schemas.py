@@ -7,10 +7,10 @@ import msgspec
 import pytest
 
 from quire import tool
+from quire.dispatch.ledger_tool import ledger_tool
+from quire.extensions.mcp_tool import mcp_tool
 from quire.models.chat.portable import plain_tool
 from quire.testing import ScriptedModel, call, say
-from quire.tools.ledger import ledger_tool
-from quire.tools.mcp import mcp_tool
 
 KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},

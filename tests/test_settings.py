@@ -8,7 +8,7 @@ from quire import UsageError
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.report import effective_values
-from quire.settings.saving import save
+from quire.storage.saving import save
 
 CLEAN = "autonomy: suggest\norchestrator:\n  thinkingLevel: off\nretry:\n  maxRetries: 7\n"
 BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(

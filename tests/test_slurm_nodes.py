@@ -13,7 +13,7 @@ from support.rig import need, wait_for
 from support.server import calls
 from support.workers import makes, report, settlements, worker_receipts
 
-from quire.fleet.nodes import slurm
+from quire.dispatch.nodes import slurm
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

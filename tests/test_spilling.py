@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.rig import need
 
-from quire.core import spilling
 from quire.core.errors import QuireError
-from quire.core.spilling import BATCH, SpillingDict
+from quire.storage import spilling
+from quire.storage.spilling import BATCH, SpillingDict
 
 KEYS = st.sampled_from([*range(12), "0", "", "'", "é", "\udce9", "\udcea", "a\0b", 2**70])
 VALUES = st.none() | st.integers() | st.text(st.characters())
@@ -23,7 +23,7 @@ FILLING = """
 import os, sys
 from contextlib import suppress
 from pathlib import Path
-from quire.core.spilling import BATCH, SpillingDict
+from quire.storage.spilling import BATCH, SpillingDict
 
 filler = Path(os.environ["TMPDIR"], "filler")
 for batches in range(8):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from quire.settings.documents import parse_mapping
-from quire.settings.splicing import spliced
+from quire.storage.documents import parse_mapping
+from quire.storage.splicing import spliced
 
 FILE = """\
 # Mine.

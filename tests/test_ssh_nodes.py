@@ -22,8 +22,8 @@ from support.workers import (
 )
 
 from quire.core.errors import QuireError
-from quire.fleet.nodes.reaching import kill_script
-from quire.fleet.nodes.roster import Berths, Roster
+from quire.dispatch.nodes.reaching import kill_script
+from quire.dispatch.nodes.roster import Berths, Roster
 from quire.settings.schema import Fleet, Node
 
 pytestmark = pytest.mark.xdist_group("ssh")

@@ -15,13 +15,13 @@ from support.tmux import Tmux
 from support.workers import serve_crew, told
 
 from quire.core.errors import ToolError, UsageError
+from quire.handbook.wiki import Wiki
 from quire.ledger.entries import BoardSet, Remembered
-from quire.project.memory import lessons
-from quire.project.memory.handoffs import newest_handoff, write_handoff
-from quire.project.memory.reflection import digested
-from quire.project.tasks import with_status, with_tasks
-from quire.project.user_tasks import UserTasks
-from quire.project.wiki import Wiki
+from quire.memory import lessons
+from quire.memory.handoffs import newest_handoff, write_handoff
+from quire.memory.reflection import digested
+from quire.memory.tasks import with_status, with_tasks
+from quire.memory.user_tasks import UserTasks
 from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 

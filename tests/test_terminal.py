@@ -13,7 +13,7 @@ from support.rig import PNG, is_running, need, wait_for
 from support.server import call_delta, calls, delta, refuses, says, stream, usage
 from support.tmux import Tmux
 
-from quire.core.spilling import BATCH
+from quire.storage.spilling import BATCH
 from quire.tui.front import MOST_REPLAYED
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x1b[31mred\x9b1m\u202e"

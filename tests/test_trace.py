@@ -14,8 +14,8 @@ from selenium.webdriver.common.by import By
 from support.rig import need, wait_for
 from support.server import calls, delta, says, stream, usage
 
-from quire.evidence.activity import MOST_HELD
-from quire.evidence.trace.mirror import TABLES
+from quire.receipts.activity import MOST_HELD
+from quire.receipts.trace.mirror import TABLES
 from quire.testing import call
 
 HOSTILE = '<script>document.title="owned"</script>\x1b[2J'

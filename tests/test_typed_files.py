@@ -6,19 +6,19 @@ import re
 import pytest
 
 from quire.core.errors import UsageError
+from quire.dispatch.recipes import read_recipe
 from quire.evals.suite import read_suite
 from quire.extensions.archives import MAX_BYTES, read_archive
 from quire.extensions.hooks import load_hooks
 from quire.extensions.mcp_config import load_servers
 from quire.extensions.places import Places
 from quire.extensions.skills import read_skill
-from quire.fleet.recipes import read_recipe
-from quire.fleet.workflow.contract import read_contract
-from quire.fleet.workflow.registry import read_registry
-from quire.project.handbook import read_page
+from quire.handbook.files import read_page
 from quire.settings.layers import read_settings
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
+from quire.workflows.contract import read_contract
+from quire.workflows.registry import read_registry
 
 
 def places(path):

@@ -15,10 +15,10 @@ from support.rig import wait_for
 from support.server import calls, says
 
 from quire import Cancel, QuireError, events
-from quire.app.history import open_store
 from quire.settings.paths import Paths
 from quire.settings.schema import UndoSettings
 from quire.testing import ScriptedModel, call, say
+from quire.workspace.history import open_store
 from quire.workspace.snapshots import changes, recorder
 from quire.workspace.snapshots.log import read_logs
 from quire.workspace.snapshots.report import loss_lines

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support.rig import json_lines
 from support.server import calls, delta, says, stream, usage
 
-from quire.app.usage.shapes import shape_of
 from quire.core.messages import Usage
 from quire.ledger.entries import Summarised
 from quire.ledger.writer import Ledger
+from quire.reports.usage.shapes import shape_of
 
 PRICED = {"pricing": {"input": 1000, "output": 2000, "cacheRead": 100}}
 

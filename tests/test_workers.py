@@ -19,7 +19,7 @@ from support.workers import (
 )
 
 from quire import events
-from quire.fleet import channel, link, protocol
+from quire.dispatch import channel, link, protocol
 
 SLEEP = calls("bash", command="sleep 600")
 

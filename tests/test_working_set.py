@@ -18,11 +18,11 @@ from support.server import call_delta, calls, delta, says, stream, usage
 from quire import ToolError, events
 from quire.context.tokens import message_tokens, prompt_tokens
 from quire.context.working_set import WorkingSet
-from quire.core import spilling
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall
 from quire.ledger.entries import Evicted, Recalled, Said, Summarised
 from quire.ledger.reader import LedgerReader
 from quire.ledger.writer import Ledger
+from quire.storage import spilling
 from quire.testing import ScriptedModel, call, say
 
 WINDOW = 20_000

@@ -8,13 +8,13 @@ from quire.core.version import VERSION as __version__  # noqa: N811
 if TYPE_CHECKING:
     from quire import events
     from quire.agent.session import Session
-    from quire.app.blocking import BlockingSession, open_blocking_session
-    from quire.app.opening import open_session
     from quire.core.commands import Answer, Cancel, Respond, Steer
     from quire.core.effects import Reads, Runs, Writes
     from quire.core.errors import QuireError, ToolError, UsageError
     from quire.core.events import Outcome
     from quire.core.tool import Tool, tool
+    from quire.session.blocking import BlockingSession, open_blocking_session
+    from quire.session.opening import open_session
 
 __all__ = [
     "Answer",
@@ -41,8 +41,8 @@ __all__ = [
 # Each name is imported when first used, so that the command starts without them.
 _HOMES = {
     "agent.session": ("Session",),
-    "app.blocking": ("BlockingSession", "open_blocking_session"),
-    "app.opening": ("open_session",),
+    "session.blocking": ("BlockingSession", "open_blocking_session"),
+    "session.opening": ("open_session",),
     "core.commands": ("Answer", "Cancel", "Respond", "Steer"),
     "core.effects": ("Reads", "Runs", "Writes"),
     "core.errors": ("QuireError", "ToolError", "UsageError"),

@@ -9,9 +9,9 @@ import acp
 from acp import schema
 
 from quire.acp.updates import as_written, aside, said
-from quire.app.screen import Choice, Patch, Shares, T, Table, View, Words
 from quire.core.errors import UsageError
 from quire.core.records import new_id
+from quire.core.screen import Choice, Patch, Shares, T, Table, View, Words
 from quire.core.text import one_line, well_formed
 
 MAX_CHOICES = 12

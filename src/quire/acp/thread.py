@@ -11,17 +11,17 @@ from quire.acp.editor import Editor, Options
 from quire.acp.prompts import prompt_in
 from quire.acp.updates import Updates, plan_of, shown
 from quire.agent.prompt import AUTONOMY_NEWS
-from quire.app.desk import Desk, unescaped
-from quire.app.parts import librarian_of
-from quire.app.recounting import recounted
-from quire.app.registry import SlashCommand, commands
-from quire.app.screen import Choice, Words
+from quire.chat.controller import Desk, unescaped
+from quire.chat.ledger_events import recounted
+from quire.chat.registry import SlashCommand, commands
 from quire.core import events
 from quire.core.commands import Answer, Respond
 from quire.core.effects import Autonomy
 from quire.core.errors import QuireError, UsageError
+from quire.core.screen import Choice, Words
 from quire.core.text import did_you_mean, listed
 from quire.ledger.entries import AutonomySet, BoardSet
+from quire.session.builder import librarian_of
 
 _TERMINALS_OWN = frozenset(
     {"help", "quit", "new", "resume", "tree", "fork", "plan", "background", "settings", "targets"}
@@ -139,7 +139,7 @@ class Thread:
             case events.WorkerChanged(run=run) if (
                 run.settlement and run.commission.origin == "user"
             ):
-                from quire.fleet.reports import run_report
+                from quire.dispatch.reports import run_report
 
                 self.editor.show(Words(run_report(run)))
             case events.TurnEnded(outcome=outcome):

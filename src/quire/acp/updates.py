@@ -7,7 +7,7 @@ from typing import Any
 
 from acp import schema
 
-from quire.app.recounting import own_words
+from quire.chat.ledger_events import own_words
 from quire.core import events
 from quire.core.diffs import diff_rows
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, UserMessage

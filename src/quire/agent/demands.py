@@ -1,7 +1,7 @@
 """What stands between the model's last answer and the end of its turn."""
 
-from quire.agent.finish import TURN_START, Finish, Review
 from quire.agent.task_check import CallRunner, TaskCheck
+from quire.agent.verification import TURN_START, Finish, Review
 from quire.core.messages import ToolCall
 from quire.core.records import new_id
 from quire.project.validation.keeper import VALIDATION

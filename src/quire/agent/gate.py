@@ -10,16 +10,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from quire.agent.aide import Aide
 from quire.agent.archive import Archive
-from quire.agent.envelope import Budget, enveloped
-from quire.agent.finish import Finish
+from quire.agent.authorizer import Warden
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
+from quire.agent.plugin import Aide
 from quire.agent.step_results import Finished, StepResults
-from quire.agent.warden import Warden
-from quire.agent.workbench import HIDDEN_KEY, Start, Workbench
+from quire.agent.tool_environment import HIDDEN_KEY, Start, Workbench
+from quire.agent.truncation import Budget, enveloped
+from quire.agent.verification import Finish
 from quire.core.aliases import no_such_tool
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, explain

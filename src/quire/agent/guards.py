@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 
 from quire.core.messages import ToolCall
-from quire.core.spilling import SpillingDict
+from quire.storage.spilling import SpillingDict
 
 WARN_AT = 3
 """How often a call must give one result, with nothing new in between, to draw a warning."""

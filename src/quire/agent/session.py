@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from quire.agent.archive import Archive
 from quire.agent.attachments import Attachment, attached
 from quire.agent.broadcast import Broadcast
-from quire.agent.frame import Frame
 from quire.agent.gate import Gate
-from quire.agent.insides import Insides
-from quire.agent.notary import Notary
+from quire.agent.lifecycle import Frame
 from quire.agent.prompt import AUTONOMY_NEWS, build_prompt
 from quire.agent.prompt_size import prompt_window
-from quire.agent.setup import Kit, Setup, Setups
+from quire.agent.receipt_writer import Notary
+from quire.agent.services import Insides
+from quire.agent.turn_config import Kit, Setup, Setups
 from quire.agent.window import Window
 from quire.core.commands import Answer, Cancel, Command, Respond, Steer
 from quire.core.effects import Autonomy

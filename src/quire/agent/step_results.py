@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from quire.agent.envelope import Budget
+from quire.agent.truncation import Budget
 from quire.core.records import Record
 from quire.core.tool import Result
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from quire.agent.demands import Demands
-from quire.agent.envelope import output_budget
-from quire.agent.finish import Review
 from quire.agent.gate import Gate
 from quire.agent.guards import LoopGuard
 from quire.agent.prompt_size import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.agent.retries import reply_with_retries
-from quire.agent.setup import Charter
 from quire.agent.task_check import TaskCheck
+from quire.agent.truncation import output_budget
+from quire.agent.turn_config import Charter
+from quire.agent.verification import Review
 from quire.agent.window import NoRoomError, Window
 from quire.core.aliases import in_own_names
 from quire.core.errors import ContextOverflowError, QuireError

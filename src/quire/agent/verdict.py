@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from quire.agent.finish import Review
+from quire.agent.verification import Review
 from quire.core.text import listed
 from quire.project.claims import claims_a_pass
 

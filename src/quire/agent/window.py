@@ -17,7 +17,7 @@ from quire.ledger.entries import SummaryTrigger
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
-    from quire.agent.housekeeper import Housekeeper
+    from quire.agent.compactor import Housekeeper
 
 Spend = Callable[[AssistantMessage], None]
 
@@ -141,7 +141,7 @@ class Window:
     @cached_property
     def _housekeeper(self) -> "Housekeeper":
         """The policies are loaded only when a session first needs them."""
-        from quire.agent.housekeeper import Housekeeper
+        from quire.agent.compactor import Housekeeper
 
         return Housekeeper(
             self._model, self._journal, self._settings.retry, self._blobs, self._standing

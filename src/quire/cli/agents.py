@@ -22,7 +22,7 @@ def agents(everything: bool, as_json: bool) -> None:
     Example:
       quire agents
     """
-    from quire.fleet.recipes import Recipes
+    from quire.dispatch.recipes import Recipes
     from quire.settings.layers import load_configuration
 
     paths, root = Paths.from_environment(), Path.cwd()
@@ -47,7 +47,7 @@ def worker(ctx: click.Context) -> None:
     with loading():
         import asyncio
 
-        from quire.app.workers.serving import serve
+        from quire.worker.serving import serve
 
     if not is_pipe(sys.stdin):
         raise UsageError('Quire starts this itself. Use: quire run --agent coder "task"')

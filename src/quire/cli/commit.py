@@ -10,8 +10,8 @@ import click
 from quire.cli.output import complain_of, json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import MB
-from quire.evidence.commits.repository import Repository
-from quire.evidence.commits.seam import Committed, Seam
+from quire.receipts.commits.committer import Committed, Seam
+from quire.receipts.commits.repository import Repository
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.workspace.processes import Processes

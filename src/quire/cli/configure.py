@@ -103,7 +103,7 @@ def configure(ctx: click.Context, /, listing: bool, interop: bool, **flags: Any)
 
 def add_target(flags: dict[str, Any]) -> None:
     """Save what the flags say, and then ask the server, to warn of a slip."""
-    from quire.app.targets import describe, runtime_named, save_target
+    from quire.admin.targets import describe, runtime_named, save_target
     from quire.cli.profiles import set_profile
     from quire.settings.layers import load_configuration
     from quire.settings.targets import usable_name

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quire.app.hosting import open_crew
 from quire.cli.headless import Stopper
 from quire.cli.json_events import notice_fields, worker_fields
 from quire.cli.output import complain, show, show_json
 from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, WorkerChanged
-from quire.fleet.reports import run_line
-from quire.fleet.request import Errand
+from quire.dispatch.reports import run_line
+from quire.dispatch.request import Errand
+from quire.session.dispatching import open_crew
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 

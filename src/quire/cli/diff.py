@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from quire.app.history import open_store
 from quire.cli.output import complain, json_option, local_time, show, show_json
 from quire.cli.undo import as_data
 from quire.core.text import one_line, table
 from quire.settings.paths import Paths
+from quire.workspace.history import open_store
 from quire.workspace.snapshots.history import History, TurnChanges
 from quire.workspace.snapshots.report import change_lines, loss_lines
 

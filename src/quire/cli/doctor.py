@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from quire.app.doctor import Finding, examine, mend
+from quire.admin.doctor import Finding, examine, mend
 from quire.cli.output import json_option, show, show_json
 from quire.core.text import table
 from quire.settings.paths import Paths

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from quire.app.bundles import build_bundle, bundle_folders, read_bundle
 from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import counted, dollars, table
-from quire.evidence.archive import RunArchive, receipts_of_session
+from quire.receipts.archive import RunArchive, receipts_of_session
+from quire.reports.bundles import build_bundle, bundle_folders, read_bundle
 from quire.settings.paths import Paths
 
 

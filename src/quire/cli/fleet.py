@@ -31,10 +31,10 @@ def list_(as_json: bool) -> None:
     Example:
       quire fleet list
     """
-    from quire.app.fleets.prepared import Prepared, SetUpError
-    from quire.fleet.recipes import Recipes
-    from quire.fleet.workflow.contract import FOLDER, contract_files, read_contract
+    from quire.dispatch.recipes import Recipes
     from quire.settings.layers import load_configuration
+    from quire.workflows.contract import FOLDER, contract_files, read_contract
+    from quire.workflows.prepared import Prepared, SetUpError
 
     paths, root, rows = Paths.from_environment(), Path.cwd(), []
     settings = load_configuration(paths, root).settings
@@ -94,9 +94,9 @@ def status(as_json: bool) -> None:
     Example:
       quire fleet status --json
     """
-    from quire.app.fleets.status import fleet_status, status_rows
-    from quire.fleet.nodes.roster import Roster
+    from quire.dispatch.nodes.roster import Roster
     from quire.settings.layers import load_configuration
+    from quire.workflows.status import fleet_status, status_rows
 
     paths, root = Paths.from_environment(), Path.cwd()
     configuration = load_configuration(paths, root)
@@ -130,8 +130,8 @@ def resume(as_json: bool) -> None:
 
 
 def _admit(draining: bool, as_json: bool, words: str) -> None:
-    from quire.app.fleets.status import admission_state
-    from quire.fleet.admission import set_draining
+    from quire.dispatch.admission import set_draining
+    from quire.workflows.status import admission_state
 
     book = set_draining(Paths.from_environment(), draining=draining)
     return show_json({"admission": admission_state(book)}) if as_json else show(words)

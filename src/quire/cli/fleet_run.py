@@ -8,24 +8,24 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from quire.app.fleets.code_steps import CodeRecord
-from quire.app.fleets.prepared import Prepared
-from quire.app.fleets.running import FleetRun, Summary
-from quire.app.hosting import open_crew
 from quire.cli.headless import Stopper
 from quire.cli.output import complain, complain_of, show, show_json
 from quire.cli.progress import ProgressReport
 from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, WorkerChanged
 from quire.core.text import counted, dollars, listed, one_line, table
-from quire.evidence.index import read_receipt, receipt_path
-from quire.evidence.receipt import RunReceipt
-from quire.fleet.reports import run_line
-from quire.fleet.workflow import journal
-from quire.fleet.workflow.contract import find_contract
-from quire.fleet.workflow.graph import Graph, Task
+from quire.dispatch.reports import run_line
+from quire.receipts.index import read_receipt, receipt_path
+from quire.receipts.receipt import RunReceipt
+from quire.session.dispatching import open_crew
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
+from quire.workflows import log as journal
+from quire.workflows.code_steps import CodeRecord
+from quire.workflows.contract import find_contract
+from quire.workflows.graph import Graph, Task
+from quire.workflows.prepared import Prepared
+from quire.workflows.running import FleetRun, Summary
 
 _MARKS = {"succeeded": "✓", "rejected": "✗", "failed": "✗", "canceled": "!"}
 _LOOP_ENDS = {

@@ -9,12 +9,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quire.app.opening import open_session
-from quire.app.parts import librarian_of
 from quire.cli.output import show
 from quire.cli.progress import ProgressReport
 from quire.cli.steer_channel import SteerChannel
 from quire.core.events import Event, Outcome, TurnEnded, TurnStarted
+from quire.session.builder import librarian_of
+from quire.session.opening import open_session
 
 if TYPE_CHECKING:
     from quire.cli.json_events import JsonEvents

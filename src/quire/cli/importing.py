@@ -33,7 +33,7 @@ def clio(yes: bool, dry_run: bool, as_json: bool) -> None:
     Example:
       quire import clio --yes
     """
-    from quire.app.importing.clio import planned
+    from quire.admin.importing.clio import planned
 
     moves = planned(Paths.from_environment(), root := Path.cwd())
     items, due = [item for item, _ in moves], [move for move in moves if move[0].fate == "copy"]

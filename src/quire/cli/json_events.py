@@ -4,7 +4,6 @@ import time
 from typing import Any, assert_never
 
 from quire.agent.session import Session
-from quire.app.usage.findings import usage_fields
 from quire.cli.output import show_json
 from quire.core import events
 from quire.core.messages import AssistantMessage, Block, Text, Thinking, ToolCall, Usage
@@ -12,6 +11,7 @@ from quire.core.records import now
 from quire.core.version import VERSION
 from quire.core.work import WorkerRun
 from quire.ledger.entries import FORMAT_VERSION
+from quire.reports.usage.findings import usage_fields
 
 Json = dict[str, Any]
 

@@ -15,8 +15,8 @@ from quire.core.text import counted, listed, table
 from quire.settings.paths import PROJECT_FOLDER, Paths
 
 if TYPE_CHECKING:
-    from quire.fleet.crew import Crew
-    from quire.fleet.request import Errand
+    from quire.dispatch.dispatcher import Crew
+    from quire.dispatch.request import Errand
 
 _T = TypeVar("_T")
 _MOST_UNPARSED = 20
@@ -30,8 +30,8 @@ def _route_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def show_status() -> None:
-    from quire.project.handbook import stack_for
-    from quire.project.wiki import page_lines
+    from quire.handbook.files import stack_for
+    from quire.handbook.wiki import page_lines
 
     paths, root = Paths.from_environment(), Path.cwd()
     rows = [
@@ -69,7 +69,7 @@ def init(**flags: Any) -> None:
     Example:
       quire context init --heuristic --adopt
     """
-    from quire.app.knowledge.drafting import Adoption, drafted
+    from quire.handbook.drafting import Adoption, drafted
 
     if sum(flags[name] for name in ("propose", "apply", "rewrite")) > 1:
         raise UsageError("Give only one of --propose, --apply and --rewrite.")
@@ -104,7 +104,7 @@ def refresh(ctx: click.Context, with_wiki: bool) -> None:
     Example:
       quire context refresh
     """
-    from quire.app.knowledge.drafting import refreshed
+    from quire.handbook.drafting import refreshed
 
     show(_with_crew(refreshed))
     if with_wiki:
@@ -122,7 +122,7 @@ def reset(everything: bool, dry_run: bool, yes: bool) -> None:
     Example:
       quire context reset --yes
     """
-    from quire.app.knowledge.drafting import derived, remove
+    from quire.handbook.drafting import derived, remove
 
     if not (found := derived(Paths.from_environment(), Path.cwd(), with_handbook=everything)):
         return show("There is nothing to remove.")
@@ -143,7 +143,7 @@ def index(as_json: bool) -> None:
     Example:
       quire context index --json
     """
-    from quire.app.knowledge.survey import index_of
+    from quire.handbook.survey import index_of
     from quire.project.index.lookups import Summary, summary_of
 
     async def summarised(crew: "Crew") -> Summary:
@@ -181,7 +181,7 @@ def wiki(update: bool, status: bool, depth: str | None, **flags: Any) -> None:
     Example:
       quire context wiki --update
     """
-    from quire.app.knowledge.wiki import write_wiki
+    from quire.handbook.wiki_writing import write_wiki
 
     due = () if status else ("missing", "stale") if update else ("missing", "stale", "current")
     pages = _with_crew(lambda crew: write_wiki(crew, _route(flags), depth, due))
@@ -192,7 +192,7 @@ def wiki(update: bool, status: bool, depth: str | None, **flags: Any) -> None:
 
 def _route(flags: dict[str, Any]) -> "Errand":
     from quire.core.schema import MisfitError
-    from quire.fleet.request import Errand
+    from quire.dispatch.request import Errand
 
     given = {
         "target": flags["target"],
@@ -207,8 +207,8 @@ def _route(flags: dict[str, Any]) -> "Errand":
 
 
 def _with_crew(work: "Callable[[Crew], Awaitable[_T]]") -> _T:
-    from quire.app.hosting import open_crew
     from quire.cli.progress import ProgressReport
+    from quire.session.dispatching import open_crew
     from quire.settings.layers import load_configuration
 
     paths, root, progress = (

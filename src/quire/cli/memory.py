@@ -6,7 +6,7 @@ import click
 
 from quire.cli.output import json_option, show, show_json
 from quire.core.text import counted, table
-from quire.project.memory.lessons import amended_lessons, in_use, read_lessons
+from quire.memory.lessons import amended_lessons, in_use, read_lessons
 from quire.settings.paths import Paths
 
 
@@ -60,7 +60,7 @@ def propose(evidence: str, text: str | None, is_global: bool) -> None:
     Example:
       quire memory propose --from-evidence k3v9
     """
-    from quire.app import lessons
+    from quire.memory import lesson_review as lessons
 
     made = lessons.propose(Paths.from_environment(), evidence, text, is_global=is_global)
     advice = "" if made.approved else f"\nTo use it: quire memory approve {made.id}"
@@ -107,7 +107,7 @@ def prune() -> None:
 
 
 def _decide(name: str, *, approved: bool) -> None:
-    from quire.app.lessons import decide
+    from quire.memory.lesson_review import decide
 
     lesson = decide(Paths.from_environment(), name, approved=approved)
     show(f"{lesson.id} is {lesson.state}: {lesson.lesson}")

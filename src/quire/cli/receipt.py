@@ -11,12 +11,12 @@ import msgspec
 from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import KB, counted, dollars, one_line, table
-from quire.evidence import keys
-from quire.evidence.archive import RunArchive, in_project
-from quire.evidence.envelope import key_id
-from quire.evidence.index import RunRow
-from quire.evidence.verifying import Verdict, verify_file
-from quire.evidence.wording import VERIFICATION, receipt_rows, verdict_rows
+from quire.receipts import keys
+from quire.receipts.archive import RunArchive, in_project
+from quire.receipts.envelope import key_id
+from quire.receipts.index import RunRow
+from quire.receipts.verifying import Verdict, verify_file
+from quire.receipts.wording import VERIFICATION, receipt_rows, verdict_rows
 from quire.settings.paths import Paths
 
 _which = click.argument("name", metavar="[RUN|FILE]", required=False)
@@ -162,8 +162,8 @@ def _verdict(name: str | None, revision: str | None) -> Verdict:
 
 
 async def _of_commit(paths: Paths, revision: str) -> Verdict:
-    from quire.evidence.commits.checking import verify_commit
-    from quire.evidence.commits.repository import Repository
+    from quire.receipts.commits.checking import verify_commit
+    from quire.receipts.commits.repository import Repository
     from quire.workspace.processes import Processes
 
     async with aclosing(Processes(Path.cwd())) as runner:

@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 
 from quire.cli.output import complain, show
-from quire.context.replay import controls, grid
-from quire.context.replay.logs import UnreadableLogError, log_files, read_log
-from quire.context.replay.synthetic import CORPORA, synthetic_traces
-from quire.context.replay.trace import Trace
 from quire.core.errors import UsageError, explain
 from quire.core.records import to_json
 from quire.core.text import counted, did_you_mean, table
+from quire.evals.replay import controls, grid
+from quire.evals.replay.synthetic import CORPORA, synthetic_traces
+from quire.ledger.logs import UnreadableLogError, log_files, read_log
+from quire.ledger.trace import Trace
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 

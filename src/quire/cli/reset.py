@@ -7,8 +7,8 @@ from typing import get_args
 
 import click
 
-from quire.app.upkeep import belongings
-from quire.app.upkeep.belongings import Found, Part
+from quire.admin.upkeep import belongings
+from quire.admin.upkeep.belongings import Found, Part
 from quire.cli.output import show
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import listed, size_label, table
@@ -67,8 +67,8 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
     """
     import asyncio
 
-    from quire.app.upkeep.installation import installation
-    from quire.app.upkeep.installers import ByHandError, output_of, removal_command
+    from quire.admin.upkeep.installation import installation
+    from quire.admin.upkeep.installers import ByHandError, output_of, removal_command
 
     paths, command, advice = Paths.from_environment(), None, None
     if not remove_binary:

@@ -17,7 +17,7 @@ from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
 from quire.core.text import MB, size_label
-from quire.fleet.request import Errand, ToolProfile
+from quire.dispatch.request import Errand, ToolProfile
 
 MAX_PIPED_TASK = 16 * MB
 

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from quire.app.usage.findings import usage_fields
 from quire.cli.completion import complete_session
 from quire.cli.output import complain, json_option, local_time, show, show_json
 from quire.cli.transcript import transcript
@@ -17,6 +16,7 @@ from quire.ledger.overview import Overview, overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import LEDGER_NAME, SessionStore
 from quire.ledger.writer import Ledger
+from quire.reports.usage.findings import usage_fields
 from quire.settings.paths import Paths
 
 
@@ -96,7 +96,7 @@ def export(name: str | None, out: str | None, form: Literal["html", "md"] | None
     Example:
       quire session export k3v9 --out review.html
     """
-    from quire.app.export import export_session, render_session
+    from quire.reports.export import export_session, render_session
 
     ledger, blobs = open_reader(name), Paths.from_environment().blobs
     if out == "-":
@@ -148,8 +148,8 @@ def import_(path: Path, as_json: bool) -> None:
     Example:
       quire --resume "$(quire session import old/current.jsonl)"
     """
-    from quire.app.importing.sessions import import_session
-    from quire.context.replay.logs import UnreadableLogError, read_log
+    from quire.admin.importing.sessions import import_session
+    from quire.ledger.logs import UnreadableLogError, read_log
 
     try:
         trace = read_log(path / LEDGER_NAME if path.is_dir() else path)

@@ -54,7 +54,7 @@ def export(out: Path, scope: Scope, both: bool, force: bool, **chosen: bool) -> 
     Example:
       quire share export --user --skills --out skills.json
     """
-    from quire.app.sharing import shareable
+    from quire.admin.sharing import shareable
 
     if out.exists() and not force:
         raise UsageError(f"{out} is there already. --force replaces it.")
@@ -101,7 +101,7 @@ def import_(file: Path, scope: Scope, dry_run: bool, force: bool, as_json: bool)
     Example:
       quire share import lab.json --dry-run
     """
-    from quire.app.sharing import arrivals, unpack
+    from quire.admin.sharing import arrivals, unpack
 
     every = arrivals(Paths.from_environment(), Path.cwd(), read_archive(file), scope)
     conflicts = [str(each.path) for each in every if each.state == "conflict"]

@@ -25,7 +25,7 @@ def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool
     Example:
       quire targets check lab
     """
-    from quire.app.target_check import check_target
+    from quire.admin.target_check import check_target
     from quire.cli.progress import ProgressReport
     from quire.models.route import Choice, choose_target
     from quire.settings.layers import load_configuration

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from quire.app.targets import ModelRow, TargetRow, describe, runtime_named, save_target
+from quire.admin.targets import ModelRow, TargetRow, describe, runtime_named, save_target
 from quire.cli.completion import complete_target
 from quire.cli.configure import add_target, target_options
 from quire.cli.output import complain, json_option, show, show_json

@@ -13,9 +13,9 @@ import click
 from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
 from quire.core.errors import QuireError
 from quire.core.text import dollars, one_line, printable, table
-from quire.evidence.trace.reading import Trace
-from quire.evidence.trace.rows import Row
-from quire.evidence.trace.updating import update_trace
+from quire.receipts.trace.reading import Trace
+from quire.receipts.trace.rows import Row
+from quire.receipts.trace.updating import update_trace
 from quire.settings.paths import Paths
 
 POLL_SECONDS = 0.5
@@ -152,7 +152,7 @@ def ui(current: Opener, port: int) -> None:
     Example:
       quire trace ui --port 8765
     """
-    from quire.app.trace_ui.server import TraceServer
+    from quire.reports.trace_ui.server import TraceServer
 
     with TraceServer(current, port) as server, suppress(KeyboardInterrupt):
         show(server.url)

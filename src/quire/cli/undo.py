@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import click
 
 from quire.agent.undoing import Direction, move
-from quire.app.history import open_store
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import one_line
 from quire.ledger.store import SessionStore
 from quire.settings.paths import Paths
+from quire.workspace.history import open_store
 from quire.workspace.snapshots.history import TurnChanges
 from quire.workspace.snapshots.report import change_lines, loss_lines
 from quire.workspace.snapshots.undo import OnConflict

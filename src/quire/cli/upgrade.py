@@ -30,10 +30,10 @@ def upgrade(channel: Literal["latest", "beta", "dev"], dry_run: bool) -> None:
     Example:
       quire upgrade --channel=beta --dry-run
     """
-    from quire.app.upkeep.belongings import require_no_open_session
-    from quire.app.upkeep.installation import installation
-    from quire.app.upkeep.installers import ByHandError, output_of
-    from quire.app.upkeep.upgrading import plan_upgrade
+    from quire.admin.upkeep.belongings import require_no_open_session
+    from quire.admin.upkeep.installation import installation
+    from quire.admin.upkeep.installers import ByHandError, output_of
+    from quire.admin.upkeep.upgrading import plan_upgrade
 
     before = installation()
     show(f"This is Quire {before.label}.")

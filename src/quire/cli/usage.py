@@ -48,8 +48,8 @@ def report(repo: Path | None, days: int, as_json: bool) -> None:
     Example:
       quire usage report --repo . --days 7
     """
-    from quire.app.usage.findings import findings
-    from quire.app.usage.tally import tally
+    from quire.reports.usage.findings import findings
+    from quire.reports.usage.tally import tally
 
     found = findings(tally(Paths.from_environment(), days, repo, complain))
     if as_json:

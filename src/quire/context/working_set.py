@@ -20,8 +20,8 @@ from quire.core.messages import (
 )
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Record, to_json
-from quire.core.spilling import SpillingDict
 from quire.ledger import entries
+from quire.storage.spilling import SpillingDict
 
 
 def interrupted(call: ToolCall) -> ToolMessage:

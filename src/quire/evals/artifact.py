@@ -12,7 +12,7 @@ from quire.evals.components import Component
 from quire.evals.metrics import Condition, Metrics, under, worded
 from quire.evals.suite import Target
 from quire.settings.paths import Paths
-from quire.settings.stored import NewerFormatError
+from quire.storage.stored import NewerFormatError
 
 FORMAT_VERSION = 4
 

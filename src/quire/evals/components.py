@@ -9,14 +9,14 @@ import msgspec
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.settings.paths import PROJECT_FOLDER, Paths
-from quire.settings.stored import NewerFormatError
+from quire.storage.stored import NewerFormatError
 
 FORMAT_VERSION = 1
 
 _OWN = {
-    "prompt-fragment": ("agent/prompt.py", "context/summary_request.py", "fleet/briefs.py"),
-    "agent-recipe": ("fleet/agents/*.md",),
-    "tool-implementation": ("tools/[!_]*.py",),
+    "prompt-fragment": ("agent/prompt.py", "context/summary_request.py", "dispatch/briefs.py"),
+    "agent-recipe": ("dispatch/agents/*.md",),
+    "tool-implementation": ("tools/[!_]*.py", "*/*_tool.py"),
     "safety-rule-pack": ("safety/[!_]*.py",),
     "skill": ("extensions/shipped/*/SKILL.md",),
 }

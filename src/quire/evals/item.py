@@ -13,11 +13,12 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from quire.app.confining import chosen_sandbox, confined
+from quire.agent.confining import chosen_sandbox, confined
 from quire.core.errors import QuireError, explain
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import MB, duration, one_line
+from quire.dispatch.protocol import Lane
 from quire.evals import workspaces
 from quire.evals.artifact import FailureClass, Result
 from quire.evals.ledgers import Ledgers
@@ -27,8 +28,7 @@ from quire.evals.patches import Patcher
 from quire.evals.proofs import Proofs
 from quire.evals.stream import Json, Stream
 from quire.evals.suite import Target, Task
-from quire.fleet.protocol import Lane
-from quire.project.handbook import handbook_in
+from quire.handbook.files import handbook_in
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.capture import Capture

@@ -10,9 +10,9 @@ from quire.core.errors import UsageError
 from quire.core.records import now
 from quire.core.schema import MisfitError, checked
 from quire.core.text import listed
-from quire.settings.documents import read_mapping
 from quire.settings.paths import Paths
 from quire.settings.schema import Section
+from quire.storage.documents import read_mapping
 
 FORMAT_VERSION = 1
 EXPLORATORY = "exploratory-1"

@@ -7,17 +7,17 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from quire.app.confining import chosen_sandbox
+from quire.agent.confining import chosen_sandbox
 from quire.core.errors import UsageError
 from quire.core.process import Launch, Runner
 from quire.core.text import did_you_mean, one_line
+from quire.dispatch.channel import QUIRE
 from quire.evals import suite as files
 from quire.evals.artifact import Result
 from quire.evals.components import Component, Snapshot, components_of
 from quire.evals.item import Lab
 from quire.evals.suite import Suite, Target
 from quire.evals.workspaces import digest_of
-from quire.fleet.channel import QUIRE
 from quire.models.route import Choice, choose_model, choose_target
 from quire.models.runtimes import EMBEDDED
 from quire.settings.layers import load_configuration

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, get_args, get_type_hints
 
 from quire.evals.metrics import Metrics, under
-from quire.evidence.boundary import BoundaryVerdict
-from quire.evidence.receipt import RunReceipt
-from quire.evidence.verifying import verify_file
-from quire.fleet.workflow.progress import LoopEnd
+from quire.receipts.boundary import BoundaryVerdict
+from quire.receipts.receipt import RunReceipt
+from quire.receipts.verifying import verify_file
 from quire.settings.paths import Paths
+from quire.workflows.progress import LoopEnd
 
 _OUTCOMES = {0: ("completed",), 1: ("failed", "stopped"), 137: ("interrupted",)}
 """By exit status. Any other is a signal that Quire has handled."""

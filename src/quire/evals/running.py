@@ -23,8 +23,8 @@ from quire.evals.components import Component
 from quire.evals.item import Item, Lab, Trial
 from quire.evals.metrics import Metrics
 from quire.evals.suite import MAX_ITEMS, Suite, Target
-from quire.ledger.lock import WriterLock
-from quire.settings.saving import save
+from quire.storage.lock import WriterLock
+from quire.storage.saving import save
 
 Report = Callable[[Item, Result | None], object]
 """It is told of each item as it starts, and again with its result."""

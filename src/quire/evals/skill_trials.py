@@ -14,12 +14,12 @@ from quire.core.model import Model, Prompt, Request
 from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.text import clip_line, did_you_mean
+from quire.dispatch.briefs import as_data
 from quire.evals import suite
 from quire.evals.artifact import Result
 from quire.evals.item import Lab
 from quire.extensions.markdown import read_markdown
 from quire.extensions.skills import Skill
-from quire.fleet.briefs import as_data
 from quire.models.connect import connect
 from quire.models.route import Choice
 

@@ -13,8 +13,8 @@ from quire.core.model import ThinkingLevel
 from quire.core.records import Record, to_json
 from quire.core.schema import MisfitError, checked
 from quire.evals.metrics import Condition
-from quire.settings.documents import read_mapping
 from quire.settings.schema import Positive, Section
+from quire.storage.documents import read_mapping
 
 FORMAT_VERSION = 2
 STARTER = Path(__file__).with_name("starter") / "suite.yaml"

@@ -15,9 +15,9 @@ from quire.extensions.copying import plain_files
 from quire.extensions.packages import Scope, home_of
 from quire.extensions.skills import STAMP
 from quire.safety.paths import may_be_secret
-from quire.settings.documents import parse_mapping, read_mapping
 from quire.settings.paths import Paths
-from quire.settings.stored import NewerFormatError
+from quire.storage.documents import parse_mapping, read_mapping
+from quire.storage.stored import NewerFormatError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 100 * MB

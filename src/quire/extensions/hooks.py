@@ -12,9 +12,9 @@ from msgspec import Meta, field
 from quire.core.errors import UsageError, sentence_for
 from quire.core.schema import MisfitError, converted, fit, schema_of, validated
 from quire.extensions.places import Places
-from quire.settings.documents import MAX_BYTES, parse_document, refuse_newer
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import Section
+from quire.storage.documents import MAX_BYTES, parse_document, refuse_newer
 from quire.workspace.files import real
 
 FORMAT_VERSION = 1

@@ -16,8 +16,8 @@ from quire.core.records import Record, now, to_json
 from quire.core.text import one_line
 from quire.settings.editing import editing
 from quire.settings.paths import Paths
-from quire.settings.saving import locked, save
-from quire.settings.stored import read_stored
+from quire.storage.saving import locked, save
+from quire.storage.stored import read_stored
 from quire.workspace.capture import Capture
 from quire.workspace.environment import own_search_path
 

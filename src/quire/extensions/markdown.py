@@ -6,7 +6,7 @@ from typing import Any
 
 from quire.core.errors import UsageError
 from quire.core.text import KB, size_label
-from quire.settings.documents import FRONT_MATTER, parse_mapping, read_start
+from quire.storage.documents import FRONT_MATTER, parse_mapping, read_start
 
 MAX_BYTES = 256 * KB
 

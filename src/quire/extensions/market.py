@@ -17,7 +17,7 @@ from quire.core.text import one_line
 from quire.extensions.copying import copy_folder, plain_files
 from quire.extensions.skills import NAME, STAMP, Skill, read_skill
 from quire.settings.paths import Paths
-from quire.settings.stored import read_stored
+from quire.storage.stored import read_stored
 from quire.workspace.capture import Capture
 
 FORMAT_VERSION = 1

@@ -14,8 +14,8 @@ from quire.core.records import Record
 from quire.core.schema import MisfitError, validated
 from quire.core.text import size_label
 from quire.extensions.places import Places
-from quire.settings.documents import MAX_BYTES
-from quire.settings.saving import locked, save
+from quire.storage.documents import MAX_BYTES
+from quire.storage.saving import locked, save
 
 FILE = "mcp.json"
 NAME = re.compile(r"\w[\w.-]{0,63}")

@@ -10,10 +10,10 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.core.schema import MisfitError, checked, validated
 from quire.extensions.copying import copy_folder
-from quire.settings.documents import read_mapping
 from quire.settings.paths import PROJECT_FOLDER, Paths
-from quire.settings.saving import locked, save
 from quire.settings.schema import Section
+from quire.storage.documents import read_mapping
+from quire.storage.saving import locked, save
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quire.core.records import new_id, now
-from quire.settings.saving import save
+from quire.storage.saving import save
 
 
 def post(ledger: Path, text: str) -> None:

@@ -10,9 +10,9 @@ import msgspec
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.spilling import SpillingDict
 from quire.core.text import counted, listed
 from quire.ledger.entries import FORMAT_VERSION, Entry, Header, Known, Unrecognised
+from quire.storage.spilling import SpillingDict
 
 
 class Place(Record, frozen=True, gc=False):

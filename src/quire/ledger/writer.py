@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError, explain
 from quire.core.records import new_id, now, to_json
 from quire.ledger.entries import Branched, Linked
-from quire.ledger.lock import WriterLock
 from quire.ledger.reader import LedgerReader, Place
+from quire.storage.lock import WriterLock
 
 _E = TypeVar("_E", bound=Linked)
 

@@ -12,9 +12,9 @@ from quire.core.records import Record
 from quire.core.schema import MisfitError, checked
 from quire.core.text import did_you_mean
 from quire.models.runtimes import RUNTIMES, runtime_id
-from quire.settings.documents import read_mapping
 from quire.settings.paths import Paths
 from quire.settings.schema import Positive, Pricing, Section
+from quire.storage.documents import read_mapping
 
 VERSION = 1
 

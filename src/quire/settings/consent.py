@@ -8,8 +8,8 @@ import msgspec
 from quire.core.effects import Grant
 from quire.core.records import Record, to_json
 from quire.settings.paths import Paths, project_key
-from quire.settings.saving import locked, save
-from quire.settings.stored import read_stored
+from quire.storage.saving import locked, save
+from quire.storage.stored import read_stored
 
 VERSION = 1
 

@@ -4,9 +4,9 @@ import io
 from collections.abc import Callable
 
 from quire.core.errors import UsageError
-from quire.settings.documents import read_mapping
 from quire.settings.paths import Paths
-from quire.settings.saving import locked, save
+from quire.storage.documents import read_mapping
+from quire.storage.saving import locked, save
 
 VERSION = 1
 

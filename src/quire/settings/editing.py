@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from quire.core.errors import UsageError
-from quire.settings.documents import parse_mapping
 from quire.settings.layers import read_settings
 from quire.settings.paths import Paths
-from quire.settings.saving import locked, save
 from quire.settings.schema import VERSION
-from quire.settings.splicing import spliced
+from quire.storage.documents import parse_mapping
+from quire.storage.saving import locked, save
+from quire.storage.splicing import spliced
 
 
 class Draft:

@@ -14,10 +14,10 @@ from quire.core.errors import UsageError
 from quire.core.schema import MisfitError, fit, schema_of, validated
 from quire.core.work import LOCAL
 from quire.settings import inert
-from quire.settings.documents import read_mapping
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import VERSION, Guardrails, Node, Settings
 from quire.settings.trust import is_trusted
+from quire.storage.documents import read_mapping
 
 Values = dict[str, Any]
 

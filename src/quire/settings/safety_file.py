@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.schema import MisfitError, checked
-from quire.settings.documents import read_mapping
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Positive, Section
 from quire.settings.trust import is_trusted
+from quire.storage.documents import read_mapping
 
 NAME = "safety.yaml"
 VERSION = 1

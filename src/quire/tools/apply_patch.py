@@ -7,8 +7,8 @@ from quire.core.effects import Effect, Writes
 from quire.core.patches import parse_patch
 from quire.core.text import KB
 from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool_helpers import NotEmpty
 from quire.tools.changes import changed_passages, check_may_overwrite, hash_if_known
-from quire.tools.common import NotEmpty
 from quire.workspace.files import digest, shown
 
 if TYPE_CHECKING:

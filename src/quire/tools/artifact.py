@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from quire.core.effects import Writes
 from quire.core.text import counted, line_count, well_formed
 from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool_helpers import NotEmpty
 from quire.settings.paths import PROJECT_FOLDER
-from quire.tools.common import NotEmpty
 from quire.tools.write import overwriting, write
 from quire.workspace.files import digest, replace_content, resolve
 

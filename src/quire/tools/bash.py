@@ -8,7 +8,7 @@ from quire.core.errors import ToolError
 from quire.core.process import Launch
 from quire.core.text import KB, byte_length, size_label
 from quire.core.tool import NAMED_CHECK, Evidence, Extent, Result, Tool, ToolContext, tool
-from quire.tools.common import NotEmpty, Positive, require_folder
+from quire.core.tool_helpers import NotEmpty, Positive, require_folder
 from quire.tools.running import run_shown, stopped_after
 from quire.workspace.files import resolve, shown
 from quire.workspace.jobs import Jobs, ending

@@ -12,7 +12,7 @@ from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.events import Progress
 from quire.core.tool import Result, Tool, ToolContext, tool
-from quire.tools.common import listing
+from quire.core.tool_helpers import listing
 
 Mode = Literal[
     "symbol", "references", "outline", "deps", "dependents", "entries", "path", "wiki", "unparsed"
@@ -41,7 +41,7 @@ def code_nav_tool(index: Path) -> Tool:
         their path. `wiki` lists the pages of the project's wiki that hold some words.
         """
         if mode == "wiki":
-            from quire.project.wiki import page_lines
+            from quire.handbook.wiki import page_lines
 
             return listing(page_lines(session.root, query), "pages", limit, counted_all=True)
         if mode in ("symbol", "references") and not query.strip():

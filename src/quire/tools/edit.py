@@ -10,9 +10,9 @@ from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.schema import RARE
 from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool_helpers import NotEmpty, writes_path
 from quire.tools.apply_patch import apply_patch
 from quire.tools.changes import MARGIN_WHEN_UNSEEN, changed_passages, hash_if_known
-from quire.tools.common import NotEmpty, writes_path
 from quire.workspace.files import resolve
 from quire.workspace.textfile import TextFile
 

@@ -8,7 +8,7 @@ from typing import Literal
 from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import Result, ToolContext, tool
-from quire.tools.common import NotEmpty, Positive, listing, reads_path, require_folder
+from quire.core.tool_helpers import NotEmpty, Positive, listing, reads_path, require_folder
 from quire.workspace.files import resolve, shown
 from quire.workspace.walk import SEARCH_SECONDS, walk
 

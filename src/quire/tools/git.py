@@ -9,7 +9,7 @@ from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.process import ignore
 from quire.core.tool import Result, ToolContext, tool
-from quire.tools.common import require_folder
+from quire.core.tool_helpers import require_folder
 from quire.workspace.capture import Capture
 from quire.workspace.files import resolve
 from quire.workspace.git import PLAIN_DIFF, STATUS, TIMEOUT_SECONDS, fields, filterless_launch

@@ -11,7 +11,7 @@ from msgspec import Meta
 from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import Extent, Result, ToolContext, tool
-from quire.tools.common import NotEmpty, Positive, listing, reads_path
+from quire.core.tool_helpers import NotEmpty, Positive, listing, reads_path
 from quire.workspace.files import open_regular, resolve, shown
 from quire.workspace.formats import SNIFF_BYTES
 from quire.workspace.search import Hit, Query, search

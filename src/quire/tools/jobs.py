@@ -4,7 +4,7 @@ from typing import Literal
 
 from quire.core.effects import Attends
 from quire.core.tool import Result, Tool, tool
-from quire.tools.common import Positive
+from quire.core.tool_helpers import Positive
 from quire.workspace.jobs import Jobs
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quire.core.text import KB
 from quire.core.tool import Result, ToolContext, tool
-from quire.tools.common import Positive, listing, reads_path, require_folder
+from quire.core.tool_helpers import Positive, listing, reads_path, require_folder
 from quire.workspace.files import resolve, shown
 from quire.workspace.walk import walk
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from quire.core.errors import ToolError
 from quire.core.text import KB, counted, listed, size_label, well_formed
 from quire.core.tool import Extent, Result, ToolContext, tool
-from quire.tools.common import NotEmpty, Positive, reads_path
+from quire.core.tool_helpers import NotEmpty, Positive, reads_path
 from quire.workspace import formats
 from quire.workspace.files import MAX_WHOLE_FILE, fingerprint, open_regular, resolve, shown
 from quire.workspace.lines import MAX_LINES, last_lines, next_lines, skip_lines

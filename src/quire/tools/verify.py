@@ -11,12 +11,12 @@ from quire.core.effects import Delegates, Effect, Reads, Runs
 from quire.core.process import Launch
 from quire.core.text import one_line
 from quire.core.tool import Evidence, Result, Tool, ToolContext, tool
+from quire.core.tool_helpers import Positive, require_folder
 from quire.core.work import LOCAL
 from quire.project.validation.contract import Contract
 from quire.project.validation.keeper import VALIDATION, ContractKeeper
 from quire.project.validation.threads import load_numpy
 from quire.settings.safety_file import SafetyFile
-from quire.tools.common import Positive, require_folder
 from quire.tools.running import run_shown, stopped_after
 from quire.workspace.files import resolve, store_blob
 from quire.workspace.jobs import ending

@@ -10,7 +10,7 @@ from quire.core.effects import Fetches
 from quire.core.errors import ToolError
 from quire.core.text import MB, clip_line, size_label
 from quire.core.tool import Result, Tool, tool
-from quire.tools.common import NotEmpty, Positive
+from quire.core.tool_helpers import NotEmpty, Positive
 from quire.workspace.addresses import AddressRule
 from quire.workspace.formats import SNIFF_BYTES, binary_kind
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from quire.core.errors import ToolError
 from quire.core.text import counted, line_count
 from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool_helpers import NotEmpty, writes_path
 from quire.tools.changes import check_may_overwrite
-from quire.tools.common import NotEmpty, writes_path
 from quire.workspace.files import digest, resolve
 from quire.workspace.textfile import TextFile
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from quire.app.screen import Choice
 from quire.core.commands import Answer, Cancel, Respond
 from quire.core.effects import Runs
 from quire.core.events import MAIN_AGENT, ApprovalRequested, QuestionsAsked
 from quire.core.records import to_json
+from quire.core.screen import Choice
 from quire.tui.code import Highlighter
 from quire.tui.dialogs import Dialogs
 from quire.tui.drawings import diff_lines, marked, verbatim

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from quire.app.desk import Desk
-from quire.app.registry import commands
+from quire.chat.controller import Desk
+from quire.chat.registry import commands
 from quire.tui.composer import Suggestion
 from quire.workspace.walk import walk
 

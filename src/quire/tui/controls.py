@@ -16,10 +16,10 @@ from prompt_toolkit.key_binding import (
     merge_key_bindings,
 )
 
-from quire.app.registry import commands
-from quire.app.screen import Choice
-from quire.app.shell_escape import is_shell_line
+from quire.chat.registry import commands
+from quire.chat.shell_escape import is_shell_line
 from quire.core.errors import UsageError
+from quire.core.screen import Choice
 from quire.core.text import listed
 from quire.tui.completion import Completer
 from quire.tui.composer import editing_keys

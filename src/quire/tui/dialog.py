@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from rich.text import Text
 
-from quire.app.screen import Choice
+from quire.core.screen import Choice
 from quire.core.text import one_line
 from quire.tui.drawings import verbatim
 from quire.tui.ink import MARGIN, line_of, lines_of, styled

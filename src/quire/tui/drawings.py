@@ -8,8 +8,8 @@ from rich import table
 from rich.cells import chop_cells
 from rich.text import Text
 
-from quire.app.screen import Patch, Shares, Table, View, Words
 from quire.core.diffs import DiffRow, diff_rows
+from quire.core.screen import Patch, Shares, Table, View, Words
 from quire.core.text import printable
 from quire.tui.ink import MARGIN, has_colour, line_of, lines_of, styled
 

@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quire.app.desk import Desk
-from quire.app.recounting import recounted
-from quire.app.registry import Panel, registered
-from quire.app.screen import Choice, T, View
-from quire.app.shell_escape import is_shell_line
+from quire.chat.controller import Desk
+from quire.chat.ledger_events import recounted
+from quire.chat.registry import Panel, registered
+from quire.chat.shell_escape import is_shell_line
 from quire.core import events
 from quire.core.commands import Cancel
-from quire.core.spilling import SpillingDict
+from quire.core.screen import Choice, T, View
 from quire.core.text import counted, one_line
+from quire.storage.spilling import SpillingDict
 from quire.tui import asking, panels
 from quire.tui.activity import Activity
 from quire.tui.controls import Controls

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import ConditionalKeyBindings, merge_key_bindings
 
-from quire.app.screen import Words
 from quire.core.errors import QuireError
+from quire.core.screen import Words
 from quire.settings.paths import Paths
 from quire.tui.composer import editing_keys
 from quire.tui.terminal import Terminal
@@ -117,7 +117,7 @@ class Visit:
 
 
 async def _configure(front: "Front", root: Path) -> bool:
-    from quire.app.wizard import offer_check
+    from quire.admin.wizard import offer_check
     from quire.models.route import Choice, choose_target
     from quire.settings.layers import load_configuration
 
@@ -130,7 +130,7 @@ async def _configure(front: "Front", root: Path) -> bool:
 
 
 async def _set_up(front: "Front", root: Path) -> tuple[str, str] | None:
-    from quire.app.wizard import set_up_target
+    from quire.admin.wizard import set_up_target
     from quire.settings.layers import load_configuration
 
     paths = Paths.from_environment()
@@ -140,4 +140,4 @@ async def _set_up(front: "Front", root: Path) -> tuple[str, str] | None:
 def _load() -> None:
     """Import all that a session and its commands need, while the keys are already answered."""
     import_module("quire.tui.front")
-    import_module("quire.app.registry").commands()
+    import_module("quire.chat.registry").commands()

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rich.text import Text
 
-from quire.app.commands.surroundings import branch_of
-from quire.app.desk import Desk
-from quire.app.registry import Gauge, registered
-from quire.app.screen import Table
+from quire.chat.commands.surroundings import branch_of
+from quire.chat.controller import Desk
+from quire.chat.registry import Gauge, registered
+from quire.core.screen import Table
 from quire.core.version import VERSION
 from quire.tui.composer import Suggestion
 from quire.tui.drawings import drawn, verbatim

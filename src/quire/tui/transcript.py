@@ -6,13 +6,13 @@ from itertools import chain, islice
 
 from rich.text import Text
 
-from quire.app.recounting import own_words
-from quire.app.screen import Shares, Table, View
+from quire.chat.ledger_events import own_words
 from quire.core import events
 from quire.core.messages import AssistantMessage, Image, Thinking, UserMessage
-from quire.core.spilling import SpillingDict
+from quire.core.screen import Shares, Table, View
 from quire.core.text import counted
 from quire.core.work import WorkerRun
+from quire.storage.spilling import SpillingDict
 from quire.tui.drawings import drawn, marked, verbatim
 from quire.tui.ink import line_of, styled
 from quire.tui.prose import Prose

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from quire.app.recounting import recounted
-from quire.app.screen import Choice
+from quire.chat.ledger_events import recounted
 from quire.core.events import ToolEnded
 from quire.core.messages import AssistantMessage, Thinking
-from quire.core.spilling import SpillingDict
+from quire.core.screen import Choice
 from quire.ledger.entries import Said
 from quire.ledger.reader import LedgerReader
+from quire.storage.spilling import SpillingDict
 from quire.tui.dialogs import Dialogs
 from quire.tui.rows import Row
 from quire.tui.transcript import Transcript

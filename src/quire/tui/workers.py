@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from quire.core.text import one_line
 from quire.core.work import Settlement, WorkerRun
-from quire.fleet.reports import MAX_SHOWN, contract_state, heading, spending, tool_line
+from quire.dispatch.reports import MAX_SHOWN, contract_state, heading, spending, tool_line
 from quire.tui.ink import line_of, lines_of, styled
 
 

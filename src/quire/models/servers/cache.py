@@ -15,8 +15,8 @@ from quire.models.route import server_of
 from quire.models.runtimes import runtime_id
 from quire.models.served import Served
 from quire.settings.paths import Paths
-from quire.settings.saving import save
 from quire.settings.schema import Target
+from quire.storage.saving import save
 
 VERSION = 1
 

@@ -11,9 +11,9 @@ from msgspec import Meta
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.schema import MisfitError, checked
-from quire.settings.documents import read_mapping
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import Count, Positive
+from quire.storage.documents import read_mapping
 
 VERSION = 1
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
+from quire.storage.owners import HEARTBEAT_SECONDS
 from quire.workspace.git import PLAIN_DIFF
-from quire.workspace.owners import HEARTBEAT_SECONDS
 from quire.workspace.snapshots.changes import Changes, changes_between, net_changes
 from quire.workspace.snapshots.log import Ended, Mark, TurnLog, read_logs
 from quire.workspace.snapshots.losses import losses

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from quire.core.records import Record, new_id, now
-from quire.core.spilling import SpillingDict
-from quire.settings.stored import NewerFormatError, Versioned
-from quire.workspace.owners import is_alive, this_process
+from quire.storage.owners import is_alive, this_process
+from quire.storage.spilling import SpillingDict
+from quire.storage.stored import NewerFormatError, Versioned
 from quire.workspace.snapshots.store import Snapshot, Store, decoded, encoded
 
 FORMAT_VERSION = 1

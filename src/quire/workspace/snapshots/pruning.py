@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from quire.settings.schema import UndoSettings
-from quire.workspace.owners import is_alive
+from quire.storage.owners import is_alive
 from quire.workspace.snapshots.log import read_logs
 from quire.workspace.snapshots.store import Store
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from quire.core.errors import explain
 from quire.core.events import Listener, Notice
 from quire.core.text import listed, one_line
-from quire.workspace.owners import keep_touching
+from quire.storage.owners import keep_touching
 from quire.workspace.snapshots.changes import net_changes
 from quire.workspace.snapshots.log import Activity, Mark, RunningLog
 from quire.workspace.snapshots.newcomers import OVER_BUDGET

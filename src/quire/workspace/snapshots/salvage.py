@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from quire.core.records import Record
-from quire.workspace.owners import HEARTBEAT_SECONDS
+from quire.storage.owners import HEARTBEAT_SECONDS
 from quire.workspace.snapshots.history import changed_at, close_killed, turn_among
 from quire.workspace.snapshots.log import Mark, TurnLog, read_logs
 from quire.workspace.snapshots.losses import sole_copies

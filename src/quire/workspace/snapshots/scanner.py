@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from quire.core.records import new_id
-from quire.workspace.owners import this_process
+from quire.storage.owners import this_process
 from quire.workspace.snapshots.newcomers import REPOSITORY, Newcomers, is_gits_own, lineage
 from quire.workspace.snapshots.store import Notes, Snapshot, SnapshotError, Store
 

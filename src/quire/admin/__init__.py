@@ -1,0 +1,1 @@
+"""Setting up and looking after an installation: targets, the doctor, upgrades, import, sharing."""

@@ -1,0 +1,222 @@
+"""Examining an installation and a project. Each finding is tried, not assumed."""
+
+import asyncio
+import os
+import re
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Literal
+
+from quire.admin.targets import describe
+from quire.core.errors import QuireError
+from quire.core.process import Launch, Runner
+from quire.core.records import Record
+from quire.core.text import listed
+from quire.dispatch.nodes.preflight import preflight
+from quire.dispatch.nodes.roster import node_named
+from quire.extensions.hooks import load_hooks
+from quire.extensions.places import Places
+from quire.models.route import Choice, NoTargetError, choose_target
+from quire.project.validation.keeper import ContractKeeper
+from quire.receipts.envelope import key_id
+from quire.receipts.index import sealed_runs
+from quire.receipts.keys import signing_key, trusted_signers
+from quire.settings.layers import Configuration, load_configuration
+from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.report import effective_values
+from quire.settings.safety_file import load_safety_files
+from quire.settings.schema import Node, SandboxSettings, Settings
+from quire.settings.trust import is_trusted
+from quire.workspace.capture import Capture
+from quire.workspace.git import git_launch
+from quire.workspace.processes import Processes
+from quire.workspace.sandbox.box import Sandbox
+from quire.workspace.sandbox.walls import Backend, Walls
+
+OLDEST_GIT = (2, 31)
+
+
+class Finding(Record, frozen=True):
+    subject: str
+    level: Literal["ok", "warning", "error"]
+    text: str
+
+
+async def examine(paths: Paths, project: Path) -> AsyncIterator[Finding]:
+    try:
+        configuration = load_configuration(paths, project)
+    except QuireError as error:
+        yield Finding("settings", "error", str(error))
+        configuration = Configuration()
+    else:
+        hooks = _hooks(paths, project, configuration.settings)
+        for finding in (*_settings(configuration), *_policy(paths, project), *hooks):
+            yield finding
+        for finding in await _targets(configuration, paths):
+            yield finding
+    for finding in _privacy(paths):
+        yield finding
+    yield _state(paths)
+    for finding in _receipts(paths):
+        yield finding
+    async with aclosing(Processes(project)) as runner:
+        yield await _git(runner, project)
+        for finding in await _sandbox(configuration.settings.sandbox, paths, runner, project):
+            yield finding
+        nodes = configuration.settings.fleet.nodes
+        tried = (_node(paths, project, configuration.settings, node, runner) for node in nodes)
+        for finding in await asyncio.gather(*tried):
+            yield finding
+
+
+def mend(paths: Paths) -> list[str]:
+    """Make what is missing and close what is too open, and say what was done."""
+    done = [f"Made {folder}" for folder in paths.roots if not folder.exists()]
+    for folder in paths.roots:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for path in _open_to_others(paths):
+        path.chmod(0o600)
+        done.append(f"Made {path} private")
+    return done
+
+
+def _open_to_others(paths: Paths) -> list[Path]:
+    secrets = filter(Path.exists, (paths.credentials, paths.signing_key))
+    return [path for path in secrets if path.stat().st_mode & 0o077]
+
+
+def _privacy(paths: Paths) -> Iterator[Finding]:
+    for path in _open_to_others(paths):
+        yield Finding("keys", "error", f"Others can read {path}. Run `quire doctor --fix`.")
+
+
+def _receipts(paths: Paths) -> Iterator[Finding]:
+    faults: list[str] = []
+    try:
+        count = len(sealed_runs(paths, faults))
+        trusted_signers(paths)
+        if paths.signing_key.exists():
+            yield Finding("receipts", "ok", f"{count:,} sealed; key {key_id(signing_key(paths))}")
+    except (QuireError, OSError) as error:
+        yield Finding("receipts", "error", str(error))
+    yield from (Finding("receipts", "warning", fault) for fault in faults)
+
+
+async def _targets(configuration: Configuration, paths: Paths) -> list[Finding]:
+    """A fault is an error in the target that a run would use, and a warning in any other."""
+    settings = configuration.settings
+    try:
+        used = choose_target(settings, Choice())
+    except NoTargetError:
+        return [Finding("targets", "warning", "There are none. `quire configure` sets one up.")]
+    except QuireError as error:
+        return [Finding("targets", "error", str(error))]
+    others = [target for target in settings.targets if target != used]
+    return [
+        Finding("targets", "ok", f"{row.id}: {row.status}")
+        if row.fault is None
+        else Finding("targets", "error" if row.id == used.id else "warning", row.fault)
+        for row in await describe(configuration, [used, *others], paths, probe=True)
+    ]
+
+
+def _settings(configuration: Configuration) -> Iterator[Finding]:
+    fleet, workers = configuration.settings.fleet, configuration.settings.workers
+    pins = fleet.checks_node, *(each.node for each in (workers.default, *workers.profiles.values()))
+    for pin in filter(None, pins):
+        try:
+            node_named(fleet, pin)
+        except QuireError as error:
+            yield Finding("settings", "error", str(error))
+    yield from (Finding("settings", "warning", text) for text in configuration.warnings)
+    if inert := [value.key for value in effective_values(configuration) if not value.used]:
+        yield Finding("settings", "warning", f"These have no effect: {listed(inert, 100)}.")
+    elif not configuration.warnings:
+        yield Finding("settings", "ok", f"autonomy {configuration.settings.autonomy}")
+
+
+def _policy(paths: Paths, project: Path) -> Iterator[Finding]:
+    if (project / PROJECT_FOLDER).is_dir():
+        state = "trusted" if is_trusted(paths, project) else "not trusted, so it can only tighten"
+        yield Finding("trust", "ok", f"{PROJECT_FOLDER} is {state}")
+    for file in load_safety_files(paths, project):
+        level: Literal["ok", "warning", "error"] = "warning" if file.untrusted else "ok"
+        yield Finding("policy", "error" if file.fault else level, file.warning or str(file.path))
+    contract = ContractKeeper(project, paths)
+    contract.read()
+    if contract.path:
+        yield Finding(
+            "validation", "error" if contract.fault else "ok", contract.fault or str(contract.path)
+        )
+
+
+def _hooks(paths: Paths, project: Path, settings: Settings) -> list[Finding]:
+    """A hook that is skipped may have been a guard."""
+    faults: list[str] = []
+    load_hooks(Places(paths, project, settings, faults.append))
+    return [Finding("hooks", "warning", fault) for fault in faults]
+
+
+def _state(paths: Paths) -> Finding:
+    nearest = next(folder for folder in (paths.state, *paths.state.parents) if folder.exists())
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(bytes(4096))
+    except OSError as error:
+        told = f"{nearest}: {error.strerror}. Make room, or set QUIRE_STATE_DIR."
+        return Finding("state", "error", told)
+    return Finding("state", "ok", str(paths.state))
+
+
+async def _git(runner: Runner, project: Path) -> Finding:
+    output = Capture()
+    with suppress(OSError):
+        await runner.run(git_launch(project, "version"), output)
+    if tuple(map(int, re.findall(r"\d+", output.text)[:2])) < OLDEST_GIT:
+        needed = ".".join(map(str, OLDEST_GIT))
+        return Finding("git", "error", f"Snapshots need git {needed} or newer. Install it.")
+    return Finding("git", "ok", output.text.strip())
+
+
+async def _sandbox(
+    settings: SandboxSettings, paths: Paths, runner: Runner, project: Path
+) -> list[Finding]:
+    sandbox = Sandbox(
+        project, settings, runner, spare_cache=paths.build_cache, keys=(), emit=lambda _: None
+    )
+    await sandbox.choose()
+    findings = [Finding("sandbox", "warning", failure) for failure in sandbox.failures]
+    if (backend := sandbox.backend) is None:
+        level: Literal["warning", "error"] = "error" if sandbox.is_required else "warning"
+        findings.append(Finding("sandbox", level, "none is in use"))
+    elif await _stops_a_write(backend, runner):
+        network = f"network {'on' if settings.network else 'off'}"
+        findings.append(Finding("sandbox", "ok", f"{backend.name} stopped a test write; {network}"))
+    else:
+        findings.append(Finding("sandbox", "error", f"{backend.name} failed a test with a write"))
+    return findings + [
+        Finding("sandbox", "warning", f"not enforced: {gap}") for gap in sandbox.gaps
+    ]
+
+
+async def _node(
+    paths: Paths, project: Path, settings: Settings, node: Node, runner: Runner
+) -> Finding:
+    checked = await preflight(paths, project, settings, node, runner)
+    text = (
+        f"{node.id}: {checked.text}"
+        if checked.passed
+        else f"{node.id} gets no work: {checked.text}"
+    )
+    return Finding("node", "ok" if checked.passed and not checked.caveat else "warning", text)
+
+
+async def _stops_a_write(backend: Backend, runner: Runner) -> bool:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        (inside := folder / "inside").mkdir()
+        prefix = backend.prefix(Walls(writable=[inside]), inside)
+        await runner.run(Launch([*prefix, "touch", "allowed", "../canary"], inside, 20), len)
+        return (inside / "allowed").exists() and os.listdir(folder) == ["inside"]  # noqa: PTH208

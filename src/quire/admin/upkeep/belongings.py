@@ -1,0 +1,213 @@
+"""What Quire has stored, told apart from whatever else shares its folders."""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from quire.core.errors import UsageError
+from quire.core.records import Record
+from quire.ledger.store import LEDGER_NAME, WORKERS
+from quire.models.embedded.catalog import CATALOG
+from quire.settings import safety_file
+from quire.settings.paths import Paths
+from quire.storage.lock import WriterLock
+
+Part = Literal["state", "data", "cache", "auth", "config"]
+
+_HASH = "[0-9a-f]{16}"
+_RUN = r"[a-z0-9]{12}\.json"
+_FLEET = "fleet-[0-9a-f]{12}"
+_BUILD_CACHES = (
+    "(s?ccache|(pip|uv|triton|cupy)_cache)_dir|go(mod)?cache|npm_config_cache|cuda_cache_path"
+)
+
+
+class Shelf(Record, frozen=True):
+    """A file of Quire's or, with `names`, a folder in which only such names are Quire's.
+
+    `names` has a pattern for each level. A file with a `start` must also begin with it. A
+    folder that holds a file which fits the glob `marker` is Quire's, whatever its name. If the
+    shelf is `deep`, other folders are searched for the same.
+    """
+
+    part: Part
+    holds: str
+    path: Path
+    names: tuple[str, ...] = ()
+    start: bytes = b""
+    marker: str = ""
+    deep: bool = False
+
+
+class Found(Record, frozen=True):
+    """What one shelf holds: Quire's own `items`, of `size` bytes, and `others` that stay."""
+
+    shelf: Shelf
+    items: tuple[Path, ...]
+    others: tuple[Path, ...]
+    size: int
+
+
+def _shelves(paths: Paths) -> list[Shelf]:
+    """List every place that Quire stores to or reads from."""
+    models = rf"\.lock|({'|'.join(map(re.escape, CATALOG))})\.(gguf|partial)"
+    days = r"\d{4}-\d\d-\d\d\.jsonl"
+    extensions = paths.config / "extensions"
+    return [
+        Shelf("state", "sessions", paths.sessions, (f"{_HASH}|{WORKERS}", "[a-z0-9]{8}")),
+        Shelf("state", "images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
+        Shelf("state", "audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
+        Shelf("state", "snapshots for undo", paths.state / "snapshots", (_HASH,)),
+        Shelf("state", "typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
+        Shelf("state", "receipts", paths.receipts, (_RUN,)),
+        Shelf("state", "runs without a receipt yet", paths.running, (_RUN,)),
+        Shelf("state", "receipts of commits", paths.commit_receipts, (r"[0-9a-f]{64}\.json",)),
+        Shelf("state", "batches of workers", paths.batches, (r"[a-z0-9]{8}\.json",)),
+        Shelf("state", "slots of workers", paths.admission),
+        Shelf("state", "checks of nodes", paths.preflights),
+        Shelf("state", "runs of fleets", paths.fleet_runs, (_FLEET,)),
+        Shelf("state", "logs of code steps", paths.code_steps, (_FLEET,)),
+        Shelf("state", "verdicts on write boundaries", paths.write_boundaries, (_FLEET,)),
+        Shelf("state", "files as they were before a rollback", paths.set_aside, ("[a-z0-9]{8}",)),
+        Shelf("state", "index of runs", paths.run_index),
+        Shelf("state", "trace", paths.trace),
+        Shelf("state", "git hooks", paths.git_hooks, (_HASH,)),
+        Shelf(
+            "state", "outcomes of memory steps", paths.memory_steps.parent, (r"steps\.jsonl(\.1)?",)
+        ),
+        Shelf("state", "answers about other agents", paths.interop),
+        Shelf(
+            "data", "results of evals", paths.evals, (r"(eval|trial)-\d{8}-\d{6}-\w{4}(\.json)?",)
+        ),
+        Shelf("data", "lessons", paths.lessons.parent, (r"records\.json",)),
+        Shelf("data", "evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)),
+        Shelf("cache", "code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)),
+        Shelf("cache", "build caches", paths.build_cache, (_BUILD_CACHES,)),
+        Shelf("cache", "embedded models", paths.models, (models,)),
+        Shelf("cache", "probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
+        Shelf("auth", "keys", paths.credentials),
+        Shelf("auth", "signing key", paths.signing_key.parent, (r"signing\.json",)),
+        Shelf("config", "trusted signers", paths.signers),
+        Shelf("config", "settings", paths.settings),
+        Shelf("config", "safety rules", paths.config / safety_file.NAME),
+        Shelf("config", "recipes", paths.config / "agents", (r".+\.md",)),
+        Shelf("config", "MCP servers", paths.config / "mcp.json"),
+        Shelf("config", "hooks", paths.config / "hooks.yaml"),
+        Shelf("config", "your handbook", paths.config / "AGENTS.md"),
+        Shelf("config", "your profile", paths.config / "profile.yaml"),
+        Shelf(
+            "config",
+            "skills",
+            paths.config / "skills",
+            (r"SKILL\.md",),
+            marker="SKILL.md",
+            deep=True,
+        ),
+        Shelf("config", "index of skills", paths.config / "skill-marketplace.json"),
+        Shelf("config", "prompts", paths.config / "prompts", (r".+\.[mM][dD]",), deep=True),
+        Shelf("config", "extensions", extensions, (r"state\.json",), marker="*-extension.*"),
+        Shelf("config", "model catalog", paths.config / "model-catalog.d", (r".+\.ya?ml",)),
+        Shelf("config", "trust and approvals", paths.config / "projects", (rf"{_HASH}\.json",)),
+    ]
+
+
+def survey(paths: Paths, parts: Collection[Part]) -> list[Found]:
+    """Find what is stored for these parts, changing nothing and following no link."""
+    found = []
+    for shelf in _shelves(paths):
+        if shelf.part in parts and os.path.lexists(shelf.path):
+            sorted_out = list(_sort_out(shelf, shelf.path, shelf.names))
+            items = tuple(path for path, is_own in sorted_out if is_own)
+            others = tuple(path for path, is_own in sorted_out if not is_own)
+            if items or others or shelf.names:
+                found.append(Found(shelf, items, others, sum(map(_size, items))))
+    return found
+
+
+def remove(found: Sequence[Found]) -> None:
+    """Remove the items, and the folders of their shelves that are then empty."""
+    for each in found:
+        for item in each.items:
+            _remove(item)
+            for folder in item.parents[: len(item.relative_to(each.shelf.path).parts)]:
+                with suppress(OSError):
+                    folder.rmdir()
+        if not each.items and each.shelf.names:
+            with suppress(OSError):
+                each.shelf.path.rmdir()
+
+
+def remove_empty_roots(paths: Paths) -> None:
+    """Remove the four folders where they are empty and have the names that Quire gave them."""
+    for root, name in zip(paths.roots, paths.__struct_fields__, strict=True):
+        for folder, names in ((root, ("quire", name)), (root.parent, ("quire",))):
+            if folder.name in names:
+                with suppress(OSError):
+                    folder.rmdir()
+
+
+def require_no_open_session(paths: Paths) -> None:
+    """Raise if any Quire, on this machine or another, has a session open."""
+    for ledger in paths.sessions.glob(f"*/*/{LEDGER_NAME}"):
+        link = ledger.with_name("writer")
+        if not link.is_symlink():
+            continue
+        owner = link.readlink()
+        try:
+            with ledger.open("r+b") as file:
+                WriterLock(file.fileno(), ledger.parent).release()
+        except UsageError:
+            raise UsageError(
+                f"Session {ledger.parent.name} is open (host:process {owner}), so nothing was "
+                f"changed. Close it and try again; if it has ended, delete {link}."
+            ) from None
+
+
+def _sort_out(shelf: Shelf, path: Path, names: tuple[str, ...]) -> Iterator[tuple[Path, bool]]:
+    """Yield each thing at or under `path`, with whether it is Quire's."""
+    if not names:
+        yield path, not shelf.start or _begins(path, shelf.start)
+    elif not _is_folder(path):
+        yield path, False
+    else:
+        for child in sorted(path.iterdir()):
+            if re.fullmatch(names[0], child.name):
+                yield from _sort_out(shelf, child, names[1:])
+            elif shelf.marker and any(child.glob(shelf.marker)):
+                yield child, True
+            elif shelf.deep:
+                yield from _sort_out(shelf, child, names)
+            else:
+                yield child, False
+
+
+def _begins(path: Path, start: bytes) -> bool:
+    if not stat.S_ISREG(path.lstat().st_mode):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
+
+
+def _is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(path.lstat().st_mode)
+
+
+def _size(path: Path) -> int:
+    try:
+        return sum(map(_size, path.iterdir())) if _is_folder(path) else path.lstat().st_size
+    except OSError:  # an open session may remove a file at any time
+        return 0
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    for folder, _, _ in os.walk(path):  # Go makes the folders of its cache read-only
+        Path(folder).chmod(stat.S_IRWXU)
+    shutil.rmtree(path)

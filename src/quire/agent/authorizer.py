@@ -1,0 +1,122 @@
+"""Deciding on a call: policy first, then the user where policy asks, and a record of both."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.agent.inbox import Inbox
+from quire.agent.journal import Journal
+from quire.agent.safety_rules import locate
+from quire.agent.tool_environment import Workbench
+from quire.core.commands import Scope
+from quire.core.effects import Effect, Runs
+from quire.core.events import ApprovalRequested
+from quire.core.messages import ToolCall
+from quire.core.records import Record, new_id, now
+from quire.ledger.audit import FORMAT_VERSION, Audited, audit
+from quire.ledger.entries import Granted
+from quire.safety.policy import Decision, decide
+from quire.safety.terms import Policy
+from quire.workspace.files import expand
+from quire.workspace.git import signed_kinds
+
+
+class Ruling(Record, frozen=True):
+    """The last word on a call. With a `denial`, it must not run."""
+
+    denial: str | None = None
+    unsandboxed: bool = False
+    approved: bool = False
+
+
+class Warden(Record, frozen=True):
+    journal: Journal
+    inbox: Inbox
+    workbench: Workbench
+    audit_folder: Path
+
+    async def rule(
+        self,
+        call: ToolCall,
+        effects: tuple[Effect, ...],
+        aliases: Sequence[Effect],
+        preview: Callable[[], str],
+    ) -> Ruling:
+        """`aliases` are judged too, since a link's own name may be what marks a secret."""
+        decision = decide(call.name, (*effects, *aliases), await self._policy(effects))
+        if decision.verdict != "ask":
+            self._audit(call, decision)
+            denial = f"{decision.reason}." if decision.verdict == "deny" else None
+            return Ruling(denial, decision.unsandboxed)
+        request = ApprovalRequested(
+            new_id(),
+            call,
+            effects,
+            "; ".join(decision.reasons),
+            decision.rule,
+            decision.grants,
+            decision.unsandboxed,
+            preview() if self.inbox.attended else "",
+        )
+        self._audit(call, decision, request.id)
+        answer = await self.inbox.approval(request)
+        if not answer.allow:
+            why = answer.reason or "The user refused."
+            self._audit(call, replace(decision, verdict="deny", reasons=(why,)), request.id)
+            return Ruling(f"{decision.reason}. {why}")
+        if answer.scope == "session":
+            self.journal.record(Granted(decision.grants))
+        elif answer.scope == "always":
+            self.workbench.rulebook.remember(decision.grants)
+        self._audit(call, replace(decision, verdict="allow"), request.id, answer.scope)
+        return Ruling(None, decision.unsandboxed, approved=True)
+
+    async def allows(self, call: ToolCall, effects: Sequence[Effect]) -> bool:
+        """Tell whether a call could run without a question. Nothing is recorded."""
+        return decide(call.name, effects, await self._policy(effects)).verdict == "allow"
+
+    async def _policy(self, effects: Sequence[Effect]) -> Policy:
+        view, workbench = self.journal.view, self.workbench
+        runs = [effect for effect in effects if isinstance(effect, Runs)]
+        by_git = [Path(run.path) for run in runs if "git" in run.command]
+        return Policy(
+            root=workbench.root,
+            autonomy=view.autonomy or "read-only",
+            paths=self.workbench.rulebook.paths.protecting(workbench.protected_from(effects)),
+            expand=expand,
+            locate=locate,
+            exists=os.path.lexists,
+            files=self.workbench.rulebook.files,
+            grants=frozenset(view.grants | self.workbench.rulebook.grants),
+            scratch=workbench.sandbox.scratch if runs else (),
+            write_roots=workbench.write_roots,
+            yardsticks=workbench.contract.yardsticks,
+            signed=await signed_kinds(workbench.runner, by_git[0]) if by_git else frozenset(),
+        )
+
+    def _audit(
+        self,
+        call: ToolCall,
+        decision: Decision,
+        request: str | None = None,
+        scope: Scope | None = None,
+    ) -> None:
+        record = Audited(
+            version=FORMAT_VERSION,
+            ts=now(),
+            session_id=self.journal.ledger.header.id,
+            correlation_id=call.id,
+            tool=call.name,
+            subject=call.summary,
+            action_class=decision.action,
+            decision=decision.verdict,
+            reasons=decision.reasons,
+            reason_code=decision.rule or None,
+            rule_id=decision.rule.partition(":")[2] or None,
+            request_id=request,
+            scope=scope,
+            unsandboxed=decision.unsandboxed,
+        )
+        audit(self.audit_folder, record)

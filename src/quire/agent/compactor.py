@@ -1,0 +1,103 @@
+"""Making room in a live session, by the moves that `context.relief` plans."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from quire.agent.journal import Journal
+from quire.agent.summariser import ask_for_summary, fault_in
+from quire.context.checkpoint import summarised
+from quire.context.compaction_plan import relieve
+from quire.context.cuts import Cut
+from quire.context.limits import Limits
+from quire.context.policies import NONE, POLICIES
+from quire.core.errors import ContextOverflowError, ModelError
+from quire.core.events import Notice, ResultsEvicted
+from quire.core.messages import AssistantMessage
+from quire.core.model import Model
+from quire.core.text import counted
+from quire.ledger.entries import Evicted, SummaryTrigger
+from quire.settings.schema import Retry
+
+
+class Housekeeper:
+    """Records evictions, and has the model write summaries. `spend` is told of each request."""
+
+    def __init__(
+        self,
+        model: Model,
+        journal: Journal,
+        retry: Retry,
+        blobs: Path,
+        standing: Callable[[], list[str]],
+    ) -> None:
+        self._model, self._journal, self._retry, self._blobs = model, journal, retry, blobs
+        self._standing = standing
+        self._no_summary_below = 0
+
+    async def make_room(
+        self,
+        limits: Limits,
+        trigger: SummaryTrigger,
+        spend: Callable[[AssistantMessage], None],
+        focus: str,
+    ) -> bool:
+        """Evict and summarise as far as needed, and tell whether anything changed."""
+        view, before = self._journal.view, self._journal.ledger.leaf
+        policy = POLICIES[limits.settings.policy] if limits.settings.enabled else NONE
+        for move in relieve(view, limits, policy, trigger):
+            if isinstance(move, Evicted):
+                self._evict(move)
+            elif move.required or trigger == "force" or view.tokens >= self._no_summary_below:
+                reply, fault = await self._ask(move, limits, spend, focus)
+                if fault and not move.required:
+                    self._no_summary_below = view.tokens + limits.window // 20
+                    self._notice(f"the summary was not used, because {fault}. The history is kept.")
+                else:
+                    self._cut(move, reply, fault)
+        return self._journal.ledger.leaf != before
+
+    def _evict(self, event: Evicted) -> None:
+        self._journal.record(event)
+        self._notice(
+            f"working set: {counted(len(event.evicted), 'item')} evicted by {event.policy_id}; "
+            f"~{event.tokens_before} -> ~{event.tokens_after} tokens, "
+            'recall by ref with context(scope="recall")'
+        )
+        self._journal.emit(ResultsEvicted({item.ref: item.reason for item in event.evicted}))
+
+    async def _ask(
+        self, cut: Cut, limits: Limits, spend: Callable[[AssistantMessage], None], focus: str
+    ) -> tuple[AssistantMessage, str | None]:
+        """Return the model's reply, and the reason if it cannot stand as a summary."""
+        view, emit = self._journal.view, self._journal.emit
+        try:
+            reply = await ask_for_summary(
+                self._model, view, cut, limits, self._retry, self._blobs, emit, focus
+            )
+        except ModelError as error:
+            too_large = isinstance(error, ContextOverflowError) and error.evidence == "stated"
+            if cut.required and not too_large:
+                raise  # the server is in trouble, and that is no reason to cut the history
+            return AssistantMessage(()), f"its request failed ({str(error).rstrip('.')})"
+        spend(reply)
+        return reply, fault_in(reply)
+
+    def _cut(self, cut: Cut, reply: AssistantMessage, fault: str | None) -> None:
+        journal, view = self._journal, self._journal.view
+        text = reply.text.strip()
+        if fault:
+            text = view.summary.summary if view.summary else ""
+            self._notice(f"the history must be cut without a new summary, because {fault}.")
+        entry = journal.record(summarised(view, cut, text, self._standing(), reply.usage))
+        self._no_summary_below = 0
+        messages = counted(len(cut.before) - len(cut.carried), "message")
+        self._notice(
+            f"{'cut' if fault else 'summarised'} {messages}; "
+            f"~{entry.tokens_before} -> ~{entry.tokens_after} tokens, all can still be recalled"
+        )
+        if lost := len(cut.lost_words):
+            told = f"{lost} of your earlier messages no longer fit. The model can recall them."
+            journal.emit(Notice("warning", told))
+
+    def _notice(self, text: str) -> None:
+        self._journal.emit(Notice("info", f"[context engine] {text}"))

@@ -1,0 +1,91 @@
+"""Giving each run an id at its start, and a receipt at its end."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quire.core.errors import QuireError, explain
+from quire.core.events import Event, Listener, Notice, TextDelta, ThinkingDelta, ToolStarted
+from quire.core.model import ModelInfo
+from quire.core.records import new_id
+from quire.core.version import VERSION
+from quire.core.work import Commission
+from quire.ledger.entries import TurnOpened
+from quire.ledger.writer import Ledger
+from quire.receipts.running import OpenRun, announce, identity
+from quire.settings.paths import Paths
+from quire.settings.schema import Settings
+from quire.workspace.git import head_commit
+
+if TYPE_CHECKING:
+    from quire.receipts.sealing import Sealer
+
+RUN_ID_LENGTH = 12
+
+
+class Notary:
+    """Serves a session's turns and its workers. No receipt may hold one of the `keys`."""
+
+    def __init__(self, paths: Paths, emit: Listener, keys: Callable[[], Collection[str]]) -> None:
+        self._paths, self._emit, self._keys = paths, emit, keys
+        self._open: dict[str, OpenRun] = {}
+        self._loading: asyncio.Future[object] | None = None
+        self._sealing = asyncio.Lock()
+
+    def listen(self, event: Event) -> None:
+        """Load the signing code while the model is at work, and so not before it is asked."""
+        if self._loading is None and isinstance(event, TextDelta | ThinkingDelta | ToolStarted):
+            self._loading = asyncio.get_running_loop().run_in_executor(None, lambda: self._sealer)
+
+    def open(
+        self,
+        ledger: Ledger,
+        model: ModelInfo,
+        settings: Settings,
+        previous: str | None,
+        commission: Commission | None = None,
+    ) -> TurnOpened:
+        """Append a run's first entry, and leave word of the run in case it is killed."""
+        opened = TurnOpened(
+            run=new_id(RUN_ID_LENGTH),
+            model=model,
+            autonomy=settings.autonomy,
+            network=settings.sandbox.network,
+            identity=identity(),
+            quire_version=VERSION,
+            head=head_commit(Path(ledger.header.cwd)),
+            previous_run=previous,
+            commission=commission,
+        )
+        opened = ledger.append(opened)
+        offset = ledger.places[opened.id].offset
+        try:
+            self._open[opened.run] = announce(self._paths, opened.run, ledger.path, offset)
+        except OSError as error:
+            raise QuireError(f"The run cannot be recorded: {explain(error)}.") from None
+        return opened
+
+    async def seal(self, run: str) -> None:
+        """Seal this run, and any whose owner has died. A failure is only a warning."""
+        own = self._open.pop(run)
+        async with self._sealing:
+            faults = await asyncio.to_thread(lambda: self._sealer.seal(self._keys(), own))
+        for fault in faults:
+            self._emit(Notice("warning", fault))
+
+    def digest(self, run: str) -> str | None:
+        """Return the digest of a run's receipt, if it has a sound one."""
+        from quire.receipts.index import read_receipt, receipt_path
+
+        with suppress(QuireError):
+            return read_receipt(receipt_path(self._paths, run))[1].digest
+        return None
+
+    @cached_property
+    def _sealer(self) -> "Sealer":
+        from quire.receipts.sealing import Sealer
+
+        return Sealer(self._paths)

@@ -1,0 +1,294 @@
+"""Where calls do their work: in the sandbox, between snapshots.
+
+Its parts are loaded when a call first needs them, so a turn that only reads pays for none.
+"""
+
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from quire.agent.journal import Journal
+from quire.agent.remote import RemoteCall, RemoteRunner
+from quire.agent.safety_rules import Rulebook
+from quire.core.effects import Calls, Delegates, Effect, Runs, Unknown, Writes
+from quire.core.errors import QuireError, explain
+from quire.core.events import warning_once
+from quire.core.process import Runner, WithEnvironment
+from quire.core.records import Record, now
+from quire.core.tool import Result
+from quire.core.work import Stretch
+from quire.ledger.entries import UNSANDBOXED, Snapshotted
+from quire.models.keys import every_key
+from quire.project.validation.keeper import ContractKeeper
+from quire.settings.paths import Paths
+from quire.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from quire.agent.masking import Masker
+    from quire.workspace.sandbox.box import Sandbox
+    from quire.workspace.snapshots.recorder import Recorder
+    from quire.workspace.snapshots.store import Store
+
+HIDDEN_KEY = "[key hidden]"
+
+
+class Start(Record, frozen=True):
+    """When a call began, and the project's tree then."""
+
+    at: str
+    tree: str
+
+
+class Place(Record, frozen=True):
+    """`sandbox` names what confines the runner, if it is meant for commands on this machine."""
+
+    runner: Runner
+    sandbox: str | None = None
+    start: Start | None = None
+    remote: RemoteRunner | None = None
+
+
+class Workbench:
+    def __init__(
+        self,
+        root: Path,
+        paths: Paths,
+        settings: Settings,
+        journal: Journal,
+        runner: Runner,
+        api_key: str | None = None,
+        write_roots: Sequence[Path] | None = None,
+        covered: bool = False,
+        project: Path | None = None,
+        *,
+        on_node: Callable[[RemoteCall], RemoteRunner],
+    ) -> None:
+        """A `covered` session is a worker whose changes its orchestrator records too.
+
+        If `root` is a worktree, the safety files are those of its `project`.
+        """
+        self._covered, self.project = covered, project or root
+        self._on_node = on_node
+        self._in_turn = True
+        self.root, self.runner, self.write_roots = root, runner, write_roots
+        self.contract = ContractKeeper(root, paths)
+        self.rulebook = Rulebook(root, paths, settings.sandbox, journal.emit, self.project)
+        self._paths, self._settings, self._api_key = paths, settings, api_key
+        self._journal = journal
+        self._masker: Masker | None = None
+        self._hidden: Sequence[Path] = ()
+        self._task = ""
+        self._has_tree = False
+        self._borrowed_spans: set[int] = set()
+        self._tell = warning_once(journal.emit)
+
+    @cached_property
+    def sandbox(self) -> "Sandbox":
+        from quire.workspace.sandbox.box import Sandbox
+
+        return Sandbox(
+            self.root,
+            self._settings.sandbox,
+            self.runner,
+            spare_cache=self._paths.build_cache,
+            keys=self.keys,
+            emit=self._journal.emit,
+        )
+
+    @cached_property
+    def keys(self) -> set[str]:
+        return every_key(self._settings.targets, self._paths, self._api_key)
+
+    @cached_property
+    def store(self) -> "Store":
+        from quire.workspace.snapshots.store import Store
+
+        return Store(self._paths, self.root, self.runner, self._settings.undo)
+
+    @cached_property
+    def recorder(self) -> "Recorder":
+        from quire.workspace.snapshots.recorder import Recorder
+
+        session = self._journal.ledger.header.id
+        emit = self._journal.emit
+        return Recorder(self.store, session, self._task, emit, self._covered, in_turn=self._in_turn)
+
+    @property
+    def has_recorded(self) -> bool:
+        return "recorder" in vars(self)
+
+    def adopt(self, settings: Settings) -> None:
+        """Work by new settings from now on. Jobs that are running keep their walls."""
+        if (settings.sandbox, settings.targets) != (self._settings.sandbox, self._settings.targets):
+            vars(self).pop("sandbox", None)
+            vars(self).pop("keys", None)
+            self.rulebook = Rulebook(
+                self.root, self._paths, settings.sandbox, self._journal.emit, self.project
+            )
+        if "store" in vars(self):
+            self.store.limits = settings.undo
+        self._settings = settings
+
+    async def begin_turn(self, task: str) -> None:
+        self._task, self._has_tree, self._in_turn = task, False, True
+        self._borrowed_spans.clear()
+        self.rulebook.forget()
+        self.contract.read()
+        self._tell(self.contract.fault)
+        if self.has_recorded:
+            self.sandbox.look_again()
+            await self.recorder.begin_turn(task)
+
+    async def end_turn(self) -> str | None:
+        """Return the tree that the turn leaves, if it could have changed it."""
+        self._in_turn = False
+        if self.has_recorded:
+            await self.recorder.end_turn()
+        return await self.recorder.tree() if self._has_tree else None
+
+    async def aclose(self) -> None:
+        if self.has_recorded:
+            from quire.workspace.snapshots.pruning import prune
+
+            await self.recorder.aclose()
+            with suppress(QuireError, OSError):  # it is tried again tomorrow
+                await prune(self.store)
+
+    def protected_from(self, effects: Sequence[Effect]) -> dict[str, str]:
+        """Give the reason for each protected path. A project's checks may renew their outputs."""
+        is_check = any(isinstance(effect, Runs) and effect.routine for effect in effects)
+        every = self._journal.view.protected.values()
+        return {p.path: p.reason for p in every if not (is_check and p.source == "validation")}
+
+    @asynccontextmanager
+    async def place(self, effects: Sequence[Effect], *, unsandboxed: bool) -> AsyncIterator[Place]:
+        """Lend a runner to one call, and record what the call changes."""
+        written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
+        if any(isinstance(effect, Runs | Unknown) for effect in effects):
+            place = self._on_a_node(effects) or await self._confined(
+                effects, unsandboxed, self.write_roots
+            )
+            is_plan = any(isinstance(effect, Delegates) and effect.digest for effect in effects)
+            if is_plan and place.sandbox != UNSANDBOXED:  # its set-up can write only to copies
+                yield place
+                return
+            async with self.watching(written) as start:
+                await self._note_borrowing(effects)
+                yield replace(place, runner=self._attributing(place.runner), start=start)
+        elif any(isinstance(effect, Calls) for effect in effects):
+            async with self.watching() as start:
+                yield Place(self.runner, UNSANDBOXED, start)
+        elif written:
+            async with self.watching(written, whole=False):
+                yield Place(self.runner)
+        else:
+            yield Place(self.runner)
+
+    @asynccontextmanager
+    async def watching(
+        self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
+    ) -> AsyncIterator[Start]:
+        """Have the recorder watch, and put the turn's first tree in the ledger."""
+        async with self.recorder.watching(paths, whole=whole, job=job) as before:
+            if not self._has_tree:
+                self._journal.record(Snapshotted(before.tree))
+                self._has_tree = True
+            yield Start(now(), before.tree)
+
+    async def borrowed(self, changed: Collection[str]) -> tuple[str, ...]:
+        """Choose the files that changed only as git brought in what was already written."""
+        if not self._borrowed_spans:
+            return ()
+        own = await self.recorder.changed(lambda span, _: span not in self._borrowed_spans)
+        return tuple(sorted(set(changed).difference(own)))
+
+    async def stretch(self, start: Start | None) -> Stretch | None:
+        """Describe the files during a command that has ended."""
+        after = start and await self.recorder.tree()
+        return Stretch(start.at, start.tree, after) if start and after else None
+
+    def struck(self, text: str) -> str:
+        """Take keys out of a text, in case a file or a command held one."""
+        for key in self.keys:
+            text = text.replace(key, HIDDEN_KEY)
+        return text
+
+    def annotated(self, result: Result, place: Place) -> Result:
+        """Record what confined a call, and tell the model if that may have stopped a command."""
+        if place.remote:
+            return replace(result, details={**result.details, **place.remote.facts})
+        if place.sandbox:
+            result = replace(result, details={**result.details, "sandbox": place.sandbox})
+        if "exitCode" not in result.details or place.sandbox == UNSANDBOXED:
+            return result
+        from quire.workspace.sandbox.symptoms import explanation
+
+        backend, network = self.sandbox.backend, self._settings.sandbox.network
+        names = [path.name for path in self._hidden if path.is_file() or path.name[:1] == "."]
+        why = backend and explanation(result.text, names, backend.name, network=network)
+        return replace(result, text=f"{result.text}\n[sandbox] {why}") if why else result
+
+    async def confined_to(self, folder: Path) -> Runner:
+        """Return a runner that can write to no other part of the project."""
+        return (await self._confined((), False, [folder])).runner
+
+    async def _confined(
+        self, effects: Sequence[Effect], unsandboxed: bool, write_roots: Sequence[Path] | None
+    ) -> Place:
+        from quire.agent.masking import Masker
+
+        if unsandboxed:
+            return Place(self.sandbox.outside(), UNSANDBOXED)
+        if self._masker is None or self._masker.policy is not self.rulebook.paths:
+            self._masker = Masker(self.root, self.rulebook.paths, self.runner)
+        # Only what exists can be hidden, and the key may be made while a job is running.
+        with suppress(OSError):
+            self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        masks = await self._masker.masks(self._guarded(effects))
+        runner = await self.sandbox.inside(masks, write_roots)
+        self._hidden = masks.hidden
+        self._tell(self.sandbox.warning)
+        self._tell(self._masker.finder.warning)
+        return Place(runner, self.sandbox.backend.name if self.sandbox.backend else UNSANDBOXED)
+
+    def _on_a_node(self, effects: Sequence[Effect]) -> Place | None:
+        if not (node := next((e.node for e in effects if isinstance(e, Runs) and e.node), None)):
+            return None
+        call = RemoteCall(
+            node,
+            self.root,
+            session=self._journal.ledger.header.id,
+            project=self.project,
+            guarded=self._guarded(effects),
+            write_roots=self.write_roots,
+            paths=self._paths,
+            settings=self._settings,
+            runner=self.runner,
+            emit=self._journal.emit,
+        )
+        remote = self._on_node(call)
+        return Place(remote, remote=remote)
+
+    def _guarded(self, effects: Sequence[Effect]) -> list[Path]:
+        original = [self.project] if self.project != self.root else []
+        return [*map(Path, self.protected_from(effects)), *self.contract.yardsticks, *original]
+
+    async def _note_borrowing(self, effects: Sequence[Effect]) -> None:
+        from quire.safety.routine import brings_history
+
+        if any(isinstance(each, Runs) and brings_history(each.command) for each in effects):
+            self._borrowed_spans.add(await self.recorder.position())
+
+    def _attributing(self, runner: Runner) -> Runner:
+        from quire.receipts.commits.hooks import attributing_environment
+
+        try:
+            added = attributing_environment(self._paths, self.root, self._settings.attribution)
+        except OSError as error:
+            self._tell(f"The agent's commits get no trailers: {explain(error)}.")
+            return runner
+        return WithEnvironment(runner, added)

@@ -1,1 +1,0 @@
-"""The wiring that makes a session out of the other packages."""

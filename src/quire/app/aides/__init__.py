@@ -1,1 +1,0 @@
-"""What Quire tells the model of its own accord: guidance, lessons, open tasks and memory."""

@@ -1,1 +1,0 @@
-"""Running fleet contracts, and saying how the fleet stands."""

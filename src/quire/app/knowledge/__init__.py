@@ -1,1 +1,0 @@
-"""`quire context` and /context: drafting the handbook, and writing the wiki."""

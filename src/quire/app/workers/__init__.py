@@ -1,1 +1,0 @@
-"""`quire worker`: the other end of the protocol."""

@@ -1,0 +1,1 @@
+"""The interactive controller and its slash commands, for the terminal and for editors."""

@@ -1,0 +1,34 @@
+"""/help and /quit."""
+
+from quire.chat.controller import Desk
+from quire.chat.registry import command, commands
+from quire.core.screen import Table, View, Words
+
+_LINES = (
+    ("@path", "Attach a file. The path of an image attaches it too."),
+    ("!command", "Run it yourself, and let the model see the output."),
+    ("!!command", "Run it yourself, unseen by the model."),
+)
+
+
+@command("help [words]", anytime=True)
+async def help_(desk: Desk, query: str) -> None:
+    """List the commands and keys."""
+    sections = {
+        "Commands": [(f"/{each.usage}", each.summary) for each in commands().values()],
+        "Messages": _LINES,
+        "Keys": desk.screen.keys(),
+    }
+    words = query.lower().split()
+    tables: list[View] = [
+        Table(title, fitting)
+        for title, rows in sections.items()
+        if (fitting := [row for row in rows if all(w in " ".join(row).lower() for w in words)])
+    ]
+    desk.screen.show(*tables or [Words(f"No command or key fits `{query}`.", "quiet")])
+
+
+@command("quit", anytime=True)
+async def quit_(desk: Desk, _: str) -> None:
+    """Leave Quire."""
+    desk.screen.leave()

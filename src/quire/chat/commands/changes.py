@@ -1,0 +1,75 @@
+"""Seeing and taking back what the agent changed."""
+
+from collections.abc import Awaitable, Callable
+
+from quire.chat.controller import Desk
+from quire.chat.ledger_events import when
+from quire.chat.registry import command
+from quire.core.errors import QuireError
+from quire.core.screen import Choice, Patch, Words
+from quire.core.text import counted, one_line
+from quire.workspace.snapshots.history import History, TurnChanges
+from quire.workspace.snapshots.report import change_lines, loss_lines
+from quire.workspace.snapshots.undo import ConflictError, OnConflict
+
+_ON_CONFLICT: list[Choice[OnConflict]] = [
+    Choice("stop", "Change nothing"),
+    Choice("keep", "Leave those, and restore the rest"),
+    Choice("overwrite", "Overwrite them too", "this can be taken back"),
+]
+
+
+@command("undo")
+async def undo(desk: Desk, _: str) -> None:
+    """Put back the files that the last turn changed."""
+    await _move(desk, "Undid", lambda how: desk.session.undo(on_conflict=how))
+
+
+@command("redo")
+async def redo(desk: Desk, _: str) -> None:
+    """Take back the last undo."""
+    await _move(desk, "Redid", desk.session.redo)
+
+
+@command("diff [list]", anytime=True, words=["list"])
+async def diff(desk: Desk, which: str) -> None:
+    """Show what the last turn changed, or pick a turn."""
+    history = History(desk.session.insides.gate.workbench.store)
+    if not which:
+        turn = await history.find(None)
+    elif not (turns := await history.turns()):
+        raise QuireError("No turn has changed files here.")
+    elif picked := await desk.screen.pick("Changes of", list(map(_choice, turns))):
+        turn = picked
+    else:
+        return
+    patch = (await history.patch(turn)).decode(errors="replace")
+    named = Words("\n".join(change_lines(turn.changes, reverse=False)))
+    heading = Words(f"Changes of “{one_line(turn.log.begun.task, 70)}”", "strong")
+    desk.screen.show(heading, Patch(patch) if patch else named, *_lost(turn, "No copy of:"))
+
+
+async def _move(desk: Desk, did: str, move: Callable[[OnConflict], Awaitable[TurnChanges]]) -> None:
+    try:
+        done = await move("stop")
+    except ConflictError as conflict:
+        desk.screen.show(
+            Words(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
+        )
+        how = await desk.screen.pick("What about those?", _ON_CONFLICT)
+        if how is None or how == "stop":
+            return
+        done = await move(how)
+    heading = Words(f"{did} “{one_line(done.log.begun.task, 70)}”", "strong")
+    lines = Words("\n".join(change_lines(done.changes, reverse=True)))
+    desk.screen.show(heading, lines, *_lost(done, "Not restored:"))
+
+
+def _lost(turn: TurnChanges, heading: str) -> list[Words]:
+    return [Words("\n".join(loss_lines(turn.lost, heading)), "warning")] if turn.lost else []
+
+
+def _choice(turn: TurnChanges) -> Choice[TurnChanges]:
+    begun, state = turn.log.begun, " · undone" if turn.log.is_undone else ""
+    note = f"{when(begun.at)} · {counted(len(turn.files), 'file')}{state}"
+    return Choice(turn, begun.task, note, "\n".join(turn.files[:20]))

@@ -1,0 +1,120 @@
+"""/context: what fills the window, and what has left it."""
+
+import asyncio
+from collections import Counter
+
+from quire.agent.services import Insides
+from quire.chat.controller import Desk
+from quire.chat.registry import command, gauge
+from quire.context.report import report, working_set_rows
+from quire.context.tokens import prompt_tokens, text_tokens
+from quire.context.units import Unit
+from quire.core.errors import QuireError, UsageError
+from quire.core.messages import AssistantMessage, Thinking
+from quire.core.screen import Choice, Shares, Table, Words
+from quire.core.text import did_you_mean
+from quire.ledger.entries import ToolReturned
+
+_ACTIONS = ("compact", "recall", "init", "refresh", "reset")
+_METER_CELLS = 8
+
+
+@command(
+    "context [compact [focus] | recall [ref] | init | refresh | reset]",
+    anytime=True,
+    words=_ACTIONS,
+)
+async def context(desk: Desk, argument: str) -> None:
+    """Show what fills the window; summarise it; see what has left it; or keep the handbook."""
+    action, _, rest = argument.partition(" ")
+    if action.lower() == "compact":
+        desk.later(f"/context {argument}", lambda: _compact(desk, rest.strip()))
+    elif action.lower() == "recall":
+        await _recall(desk, rest.strip())
+    elif action.lower() in _ACTIONS:
+        from quire.chat.dialogue import ACTIONS
+
+        desk.later(f"/context {action}", lambda: ACTIONS[action.lower()](desk))
+    elif action:
+        raise UsageError(f"/context has no `{action}`. {did_you_mean(action, _ACTIONS)}")
+    else:
+        insides = desk.session.insides
+        figures = await asyncio.to_thread(report, insides.journal.ledger)
+        rows = working_set_rows(figures, insides.settings.context.working_set)
+        desk.screen.show(
+            Shares("Context", _categories(insides), insides.window), Table("Working set", rows)
+        )
+
+
+@gauge(rank=1, place=50)
+def meter(desk: Desk) -> Words:
+    insides = desk.session.insides
+    share = min(1, _tokens(insides) / insides.window)
+    filled = round(share * _METER_CELLS)
+    is_tight = share >= 0.9 * insides.settings.compaction.threshold
+    return Words(
+        f"{'━' * filled}{'┄' * (_METER_CELLS - filled)} {share:.0%}",
+        "warning" if is_tight else "quiet",
+    )
+
+
+def _tokens(insides: Insides) -> int:
+    view = insides.journal.view
+    return view.tokens if view.prompt.system else view.tokens + prompt_tokens(insides.prompt)
+
+
+def _categories(insides: Insides) -> list[tuple[str, int]]:
+    """Share out the window's count by the estimate for each part."""
+    view, system = insides.journal.view, text_tokens(insides.prompt.system)
+    sizes = Counter({"system text": system, "tools": prompt_tokens(insides.prompt) - system})
+    for unit in view.units:
+        reasoning = sum(
+            text_tokens(b.text) for b in unit.message.content if isinstance(b, Thinking)
+        )
+        is_summary = view.summary is not None and unit.ref == view.summary.id
+        sizes["summary" if is_summary else _category(unit)] += unit.tokens - reasoning
+        sizes["thinking"] += reasoning
+    scale = _tokens(insides) / sizes.total()
+    return [(name, round(size * scale)) for name, size in sizes.items() if size]
+
+
+def _category(unit: Unit) -> str:
+    if unit.call:
+        return "eviction markers" if unit.evicted else "tool results"
+    if isinstance(unit.message, AssistantMessage):
+        return "replies and calls"
+    return "your messages" if unit.from_user else "notes"
+
+
+async def _compact(desk: Desk, focus: str) -> None:
+    view = desk.session.insides.journal.view
+    before = view.summary
+    if not view.step:
+        raise QuireError("There is nothing to summarise yet.")
+    if (await desk.session.compact(focus)).status == "completed" and view.summary is before:
+        desk.screen.show(
+            Words("No summary was made. The newest steps are always kept whole.", "quiet")
+        )
+
+
+async def _recall(desk: Desk, wanted: str) -> None:
+    journal = desk.session.insides.journal
+    absent = journal.view.absent
+    if not absent:
+        raise QuireError("Nothing has left the window yet.")
+    choices = [Choice(ref, each.label, each.reason) for ref, each in absent.newest_first()]
+    if ref := wanted if wanted in absent else await desk.screen.pick("Recall", choices, wanted):
+        text = desk.session.recall(ref)
+        about = [
+            absent[ref].label,
+            f"ref {ref}",
+            absent[ref].reason,
+            f"{text_tokens(text):,} tokens",
+        ]
+        (entry,) = journal.ledger.entries([ref])
+        if isinstance(entry, ToolReturned) and (
+            path := entry.details.get("observation", {}).get("offloadPath")
+        ):
+            about.append(f"full: {path}")
+        unseen = Words("The model does not get this.", "quiet")
+        desk.screen.show(Words(" · ".join(about), "strong"), Words(text), unseen)

@@ -1,0 +1,39 @@
+"""/decisions: what the user has settled in this conversation."""
+
+import asyncio
+from collections.abc import Iterator
+
+from quire.chat.controller import Desk
+from quire.chat.ledger_events import when
+from quire.chat.registry import Key, command
+from quire.context.working_set import decisions_in
+from quire.core.screen import Table, View, Words
+from quire.ledger import entries
+from quire.ledger.reader import LedgerReader
+
+
+@command("decisions", anytime=True, keys=[Key("decisions.open", "alt+d", "Show what you decided")])
+async def decisions(desk: Desk, _: str) -> None:
+    """Show your answers, your standing approvals, and what was refused."""
+    insides = desk.session.insides
+    rows = await asyncio.to_thread(_rows, insides.journal.ledger)
+    lasting = sorted(("always", str(grant)) for grant in insides.gate.workbench.rulebook.grants)
+    titled = ("Decisions", rows), ("In this project (see `quire approvals --help`)", lasting)
+    tables: list[View] = [Table(title, own) for title, own in titled if own]
+    desk.screen.show(*tables or [Words("Nothing has been decided yet.", "quiet")])
+
+
+def _rows(ledger: LedgerReader) -> list[tuple[str, str]]:
+    return [(when(entry.at), text) for entry in ledger.branch() for text in _decided(entry)]
+
+
+def _decided(entry: entries.Entry) -> Iterator[str]:
+    match entry:
+        case entries.ToolReturned(outcome="blocked", message=result):
+            yield result.text.removesuffix(" The call did not run.")
+        case entries.ToolReturned():
+            yield from decisions_in(entry)
+        case entries.Granted():
+            yield from (f"Allowed for the session: {grant}" for grant in entry.grants)
+        case entries.Protected():
+            yield f"{'Released' if entry.released else 'Protected'} {entry.path}: {entry.reason}"

@@ -1,0 +1,24 @@
+"""/export."""
+
+import asyncio
+import os
+
+from quire.chat.controller import Desk
+from quire.chat.registry import command
+from quire.core.screen import Words
+from quire.ledger.reader import LedgerReader
+from quire.workspace.files import shown
+
+
+@command("export [path]", anytime=True)
+async def export(desk: Desk, path: str) -> None:
+    """Save the conversation as one HTML page, or as Markdown for a path that ends in .md."""
+    from quire.reports.export import export_session
+
+    name = os.path.expanduser(path.strip("'\""))  # noqa: PTH111
+    ledger, blobs = desk.session.ledger_path, desk.session.insides.gate.blobs
+    destination = desk.root / name if name else None
+    saved = await asyncio.to_thread(
+        lambda: export_session(LedgerReader(ledger), blobs, destination)
+    )
+    desk.screen.show(Words(f"Saved {shown(desk.root, saved)}", "quiet"))

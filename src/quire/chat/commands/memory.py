@@ -1,0 +1,51 @@
+"""/memory: what this session remembers, and handing it on."""
+
+from quire.chat.controller import Desk
+from quire.chat.registry import command
+from quire.core.errors import UsageError
+from quire.core.screen import Table, View, Words
+from quire.core.text import counted, did_you_mean
+from quire.memory.bank import bank_lines
+from quire.memory.task_plugin import TaskMemory
+from quire.memory.tasks import task_line
+from quire.settings.paths import Paths
+
+_ACTIONS = ("seed", "handoff")
+
+
+@command("memory [seed | handoff]", anytime=True, words=_ACTIONS)
+async def memory(desk: Desk, argument: str) -> None:
+    """Show the session's memory; take in the newest handoff; or write one for the next session."""
+    action = argument.strip().lower()
+    if action == "seed":
+        _seed(desk)
+    elif action == "handoff":
+        (aide,) = (a for a in desk.session.insides.gate.aides if isinstance(a, TaskMemory))
+        desk.screen.show(Words(f"Wrote {aide.hand_off()}.", "quiet"))
+    elif action:
+        raise UsageError(f"/memory has no `{action}`. {did_you_mean(action, _ACTIONS)}")
+    else:
+        _show(desk)
+
+
+def _show(desk: Desk) -> None:
+    from quire.memory.lessons import in_use, read_lessons
+
+    own = [line.split(": ", 1) for line in bank_lines(desk.session.insides.journal.view.bank)]
+    lessons = in_use(read_lessons(Paths.from_environment()), desk.root)
+    tables = ("This session", own), ("Lessons", [[each.id, each.lesson] for each in lessons])
+    views: list[View] = [Table(title, rows) for title, rows in tables if rows]
+    desk.screen.show(*views or [Words("Nothing is remembered yet.", "quiet")])
+
+
+def _seed(desk: Desk) -> None:
+    from quire.memory.handoffs import newest_handoff
+
+    (path, handoff), journal = newest_handoff(desk.root), desk.session.insides.journal
+    if (board := handoff.board_after(journal.view.board)) is not journal.view.board:
+        journal.record(board)
+    bank = journal.record(handoff.added_to(journal.view.bank))
+    lines = bank_lines(bank, desk.session.model.window // 4)
+    lines += (task_line(task) for task in board.tasks if task.is_open or task.status == "blocked")
+    desk.session.tell("\n".join(["An earlier session left these notes and tasks:", *lines]))
+    desk.screen.show(Words(f"Took {counted(len(lines), 'note')} from {path.name}.", "quiet"))

@@ -1,0 +1,86 @@
+"""Choosing the model and how hard it thinks."""
+
+from typing import get_args
+
+from quire.chat.controller import Desk
+from quire.chat.registry import Key, command, gauge
+from quire.core.model import ThinkingLevel
+from quire.core.screen import Choice, Words
+from quire.models.servers import remembered
+from quire.settings.paths import Paths
+from quire.settings.schema import Target
+
+_LEVELS: tuple[str, ...] = get_args(ThinkingLevel)
+_STEPS = {"next": 1, "previous": -1}
+_KEYS = (
+    Key("model.select", "alt+l", "Choose the model"),
+    Key("model.cycleForward", "alt+j", "Next model", "next"),
+    Key("model.cycleBackward", "alt+k", "Previous model", "previous"),
+)
+
+
+@command("model [words]", keys=_KEYS)
+async def model(desk: Desk, query: str) -> None:
+    """Choose the model for this session. `target/name` takes one that is not listed."""
+    targets, info = desk.session.insides.settings.targets, desk.session.model
+    present = (info.target, info.name)
+    listed = [(target.id, name) for target in targets for name in _models_of(target)]
+    routes = list(dict.fromkeys([*listed, present]))
+    fitting = [route for route in routes if query.lower() in "/".join(route).lower()]
+    target, _, name = query.partition("/")
+    chosen: tuple[str, str] | None
+    if query in _STEPS:
+        chosen = routes[(routes.index(present) + _STEPS[query]) % len(routes)]
+    elif query and len(fitting) == 1:
+        chosen = fitting[0]
+    elif (
+        name
+        and target in {each.id for each in targets}
+        and ((target, name) in routes or not fitting)
+    ):
+        chosen = target, name
+    else:
+        choices = [Choice(route, route[1], route[0], current=route == present) for route in routes]
+        chosen = await desk.screen.pick("Model", choices, query)
+    if chosen and chosen != present:
+        await switch_to(desk, *chosen)
+
+
+def _models_of(target: Target) -> list[str]:
+    """List those in the settings, and those that the server had when it was last asked."""
+    served = remembered(target, Paths.from_environment()) or ()
+    return [*filter(None, [target.default_model]), *target.wire_models, *(s.name for s in served)]
+
+
+async def switch_to(desk: Desk, target: str, name: str) -> None:
+    await desk.session.configure({"orchestrator.target": target, "orchestrator.model": name})
+    desk.screen.show(
+        Words(f"Now using {target}/{name}, with {desk.session.model.window:,} tokens.", "quiet")
+    )
+
+
+@command(
+    "thinking [level]",
+    words=_LEVELS,
+    keys=[Key("thinking.cycle", "shift+tab", "Think harder, or not at all", "next")],
+)
+async def thinking(desk: Desk, level: str) -> None:
+    """Set how hard the model reasons."""
+    present = desk.session.insides.settings.orchestrator.thinking_level
+    if level == "next":  # the footer shows it
+        return await desk.session.configure(
+            {"orchestrator.thinkingLevel": _LEVELS[(_LEVELS.index(present) + 1) % len(_LEVELS)]}
+        )
+    choices = [Choice(each, each, current=each == present) for each in _LEVELS]
+    if chosen := level or await desk.screen.pick("Thinking", choices):
+        await desk.session.configure({"orchestrator.thinkingLevel": chosen})
+        desk.screen.show(Words(f"Thinking is {chosen.lower()}.", "quiet"))
+    return None
+
+
+@gauge(rank=2, place=10)
+def route(desk: Desk) -> Words:
+    info, level = desk.session.model, desk.session.insides.settings.orchestrator.thinking_level
+    return Words(
+        f"{info.target}/{info.name}" + (f" ({level})" if level != "default" else ""), "quiet"
+    )

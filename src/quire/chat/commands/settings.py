@@ -1,0 +1,89 @@
+"""/settings."""
+
+from collections.abc import Iterator
+from copy import copy
+from typing import Any
+
+import msgspec
+
+from quire.chat.commands.plan import follow_autonomy
+from quire.chat.controller import Desk
+from quire.chat.registry import command
+from quire.core.errors import UsageError
+from quire.core.records import to_json
+from quire.core.schema import Schema, fit, schema_of
+from quire.core.screen import Choice, Words
+from quire.settings.editing import save_setting
+from quire.settings.paths import Paths
+from quire.settings.report import Value, effective_values
+from quire.settings.schema import Settings
+
+_ELSEWHERE = ("version", "targets.", "keybindings", "orchestrator.target", "orchestrator.model")
+
+
+@command("settings [words]")
+async def settings(desk: Desk, query: str) -> None:
+    """Change a setting, for this session or for good."""
+    await desk.session.configure({})
+    paths, configuration = Paths.from_environment(), desk.session.insides.setup.configuration
+    schemas = dict(_typeable(schema_of(Settings)))
+    values = [
+        v
+        for v in effective_values(configuration)
+        if v.used and v.key in schemas and not v.key.startswith(_ELSEWHERE)
+    ]
+    choices = [Choice(v, v.key, _spelled(v.value), f"from {v.origin}") for v in values]
+    if not (setting := await desk.screen.pick("Settings", choices, query)):
+        return
+    if (text := await _new_value(desk, setting, schemas[setting.key])) is None:
+        return
+    value = _parsed(text, schemas[setting.key])
+    trial = copy(configuration)
+    trial.origins = {}
+    try:
+        trial.override({setting.key: value}, "a trial")
+    except UsageError as error:
+        raise UsageError(f"`{text}` will not do, and nothing was changed. {error}") from None
+    lasting = [
+        Choice("session", "For this session"),
+        Choice("saved", "Save it", str(paths.settings)),
+    ]
+    if how := await desk.screen.pick(f"{setting.key}: {_spelled(value)}", lasting):
+        if how == "saved":
+            save_setting(paths, setting.key, value)
+        await desk.session.configure({setting.key: value})
+        told = "saved" if how == "saved" else "for this session"
+        desk.screen.show(Words(f"{setting.key} is {_spelled(value)}, {told}.", "quiet"))
+        follow_autonomy(desk)
+
+
+async def _new_value(desk: Desk, setting: Value, schema: Schema) -> str | None:
+    present = _spelled(setting.value)
+    if options := schema.get("enum") or (
+        ["true", "false"] if schema.get("type") == "boolean" else []
+    ):
+        choices = [Choice(str(each), each, current=each == present) for each in options]
+        return await desk.screen.pick(setting.key, choices)
+    hint = ", parted by commas" if schema.get("type") == "array" else ""
+    return await desk.screen.enter(setting.key + hint, present)
+
+
+def _typeable(section: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
+    """Yield the keys that hold a scalar or a list of strings, each with its schema."""
+    for name, schema in section.get("properties", {}).items():
+        if schema.get("type") == "object":
+            yield from _typeable(schema, f"{prefix}{name}.")
+        elif schema.get("type") != "array" or schema.get("items", {}).get("type") == "string":
+            yield prefix + name, schema
+
+
+def _parsed(text: str, schema: Schema) -> Any:
+    if schema.get("type") == "array":
+        return [item.strip() for item in text.split(",") if item.strip()]
+    return fit(text.strip(), schema, convert=True)
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(value)
+    return value if isinstance(value, str) else to_json(msgspec.to_builtins(value)).decode()

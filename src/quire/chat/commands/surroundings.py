@@ -1,0 +1,61 @@
+"""Where the work goes on: the branch, the sandbox and the running jobs."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from quire.chat.controller import Desk
+from quire.chat.registry import Key, Panel, command, gauge
+from quire.core.screen import Words
+from quire.core.text import counted
+from quire.workspace.git import git_folder
+
+_SHOWN = "jobs are shown"
+
+
+@command("jobs", anytime=True, keys=[Key("status.toggle", "alt+u", "Show or hide running jobs")])
+async def jobs(desk: Desk, _: str) -> None:
+    """Show or hide the running jobs."""
+    desk.memory[_SHOWN] = not desk.memory.get(_SHOWN)
+    if not desk.session.insides.jobs.running:
+        desk.memory[_SHOWN] = False
+        desk.screen.show(Words("No job is running.", "quiet"))
+
+
+@Panel
+def running_jobs(desk: Desk, _width: int) -> list[Words]:
+    running = desk.session.insides.jobs.running if desk.memory.get(_SHOWN) else []
+    return [Words(job.summary, "quiet") for job in running]
+
+
+@gauge(rank=3, place=80)
+def job_count(desk: Desk) -> Words | None:
+    count = len(desk.session.insides.jobs.running)
+    return Words(counted(count, "job"), "accent") if count else None
+
+
+@gauge(rank=4, place=40)
+def sandbox(desk: Desk) -> Words | None:
+    box = desk.session.insides.gate.workbench.sandbox
+    if not box.is_chosen:  # its settings have just changed
+        return None
+    if box.backend is None:
+        return Words("no sandbox", "warning")
+    return Words(
+        box.backend.name + (" + network" if box.settings.network else ""),
+        "warning" if box.warning else "quiet",
+    )
+
+
+@gauge(rank=7, place=20)
+def branch(desk: Desk) -> Words | None:
+    name = branch_of(desk.root)
+    return Words(name, "quiet") if name else None
+
+
+def branch_of(root: Path) -> str | None:
+    """Read the name from git's files, which is quick enough to do for every frame."""
+    with suppress(OSError):
+        if git := git_folder(root):
+            head = (git / "HEAD").read_text(errors="replace").strip()
+            return head.removeprefix("ref: refs/heads/") if head.startswith("ref:") else head[:8]
+    return None

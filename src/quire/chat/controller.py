@@ -1,0 +1,229 @@
+"""One person's place of work: a session, and what to do with each line that they send."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from quire.agent.attachments import attached
+from quire.agent.session import Session
+from quire.chat.mentions import mentioned
+from quire.chat.registry import SlashCommand, commands
+from quire.chat.shell_escape import is_shell_line, run_for_user
+from quire.core.commands import Cancel, Steer
+from quire.core.errors import QuireError, UsageError, explain
+from quire.core.events import Listener, Outcome
+from quire.core.screen import Screen, Words
+from quire.core.text import did_you_mean
+from quire.dispatch.lazy import crew_of
+from quire.session.builder import librarian_of
+from quire.session.opening import open_session
+
+if TYPE_CHECKING:
+    from quire.dispatch.dispatcher import Crew
+    from quire.extensions.templates import Template
+
+_COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
+
+
+class Waiting(NamedTuple):
+    line: str
+    work: Callable[[], Awaitable[object]]
+
+
+class Desk:
+    """Lines are worked on one at a time, in order. `options` are those of `open_session`."""
+
+    def __init__(
+        self, root: Path, options: Mapping[str, Any], screen: Screen, on_event: Listener
+    ) -> None:
+        self.root, self.screen = root, screen
+        self.session: Session
+        self.is_open = False
+        self.queued: deque[Waiting] = deque()
+        self.memory: dict[str, Any] = {}
+        """What commands keep between uses."""
+        self.after_turn: Callable[[Desk, Outcome], Awaitable[None]] | None = None
+        self.after_move: Callable[[Desk], Awaitable[None]] | None = None
+        self._options, self._on_event = dict(options), on_event
+        self._open = AsyncExitStack()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._working: asyncio.Task[None] | None = None
+        self._in_turn = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._working is not None
+
+    @property
+    def crew(self) -> "Crew":
+        return crew_of(self.session)()
+
+    @property
+    def templates(self) -> "dict[str, Template]":
+        return librarian_of(self.session).templates if self.is_open else {}
+
+    async def open(self, resume: str | bool = False) -> None:
+        """Go over to another session, with the same model. If it cannot be opened, stay."""
+        options = self._options
+        if self.is_open:
+            options = options | self._carried_over()
+        old, new = self._open, AsyncExitStack()
+        opening = open_session(
+            self.root, resume=resume, attended=True, on_event=self._on_event, **options
+        )
+        self.session, self._open = await new.enter_async_context(opening), new
+        self.is_open = True
+        self._options = options | {"target": self.session.model.target}
+        await old.aclose()
+        await self.session.insides.gate.workbench.sandbox.choose()
+        await self.moved()
+
+    async def moved(self) -> None:
+        """Take note that another session or branch is open."""
+        self.screen.rewound()
+        if self.after_move:
+            await self.after_move(self)
+
+    async def aclose(self) -> None:
+        self.queued.clear()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._open.aclose()
+
+    def submit(self, line: str, *, follow_up: bool = False) -> None:
+        """Act on a line now, or steer the turn with it, or queue it until the turn has ended."""
+        command, argument = self.parsed(line)
+        if command and command.anytime:
+            self._start(partial(command.action, self, argument))
+        elif command:
+            self.later(line, partial(command.action, self, argument))
+        elif is_shell_line(line):
+            self.later(line, lambda: run_for_user(self.session, self.screen, line))
+        elif not follow_up and self._can_steer(line):
+            self.session.send(Steer(unescaped(line)))
+        else:
+            self.later(line, partial(self.ask, unescaped(line)))
+
+    async def idle(self) -> None:
+        """Wait until every line that was sent has been worked on."""
+        try:
+            while self._working:
+                await asyncio.wait([self._working])
+        finally:
+            self.cancel()
+
+    def later(self, line: str, work: Callable[[], Awaitable[object]]) -> None:
+        """Do something once all that came before it is done."""
+        self.queued.append(Waiting(line, work))
+        self._advance()
+
+    def parsed(self, line: str) -> tuple[SlashCommand | None, str]:
+        """Return the command that a line is, if any. An unknown one never reaches the model."""
+        if not (found := _COMMAND.fullmatch(line)):
+            return None, ""
+        if command := commands().get(found[1].lower()):
+            return command, found[2] or ""
+        if found[1].lower() in (templates := self.templates):
+            return SlashCommand(found[1], "", "", Desk.invoke, False, (), ()), line
+        advice = did_you_mean(found[1], [*commands(), *templates]).replace("mean `", "mean `/")
+        raise UsageError(
+            f"There is no command /{found[1]}. {advice} To send it as text, put \\ first."
+        )
+
+    def cancel(self) -> list[str]:
+        """Stop what is running, and return the lines that were waiting for it."""
+        waiting = self.withdraw()
+        if self._in_turn:
+            self.session.send(Cancel())
+        elif self._working:
+            self._working.cancel()
+        return waiting
+
+    def withdraw(self) -> list[str]:
+        """Take back the lines that the model has not had yet."""
+        waiting = [
+            *self.session.insides.gate.inbox.withdraw_steering(),
+            *(each.line for each in self.queued),
+        ]
+        self.queued.clear()
+        return waiting
+
+    async def invoke(self, line: str) -> None:
+        """Take a turn with what a template or a skill makes of a line."""
+        await self.ask(librarian_of(self.session).expanded(line) or line)
+
+    async def ask(self, text: str, *, attaches: bool = True) -> None:
+        """Take a turn, with the files that the text names."""
+        named = mentioned(text, self.root) if attaches else []
+        files = [path for path in named if self._can_attach(path)]
+        self._in_turn = True
+        try:
+            outcome = await self.session.run(text, files)
+        finally:
+            self._in_turn = False
+        # Steering that came too late for this turn is the next one's prompt.
+        for late in reversed(self.session.insides.gate.inbox.withdraw_steering()):
+            self.queued.appendleft(Waiting(late, partial(self.ask, late)))
+        if self.after_turn and not self.queued:
+            await self.after_turn(self, outcome)
+
+    def _can_steer(self, line: str) -> bool:
+        """Words that follow a waiting command, such as /new, are meant for after it."""
+        follows_command = any(each.line.startswith("/") for each in self.queued)
+        return self._in_turn and not follows_command and not mentioned(line, self.root)
+
+    def _carried_over(self) -> dict[str, Any]:
+        """Return the options that keep the model as the user has chosen it."""
+        setup, thinking = (
+            self.session.insides.setup,
+            self.session.insides.settings.orchestrator.thinking_level,
+        )
+        target, model = setup.route
+        moved = {} if target == self._options.get("target", target) else {"api_key": None}
+        return {"target": target, "model": model, "thinking": thinking, **moved}
+
+    def _can_attach(self, path: Path) -> bool:
+        try:
+            attached([path], self.root, self.session.insides.gate.blobs, self.session.model)
+        except UsageError as error:
+            self.screen.show(Words(str(error), "warning"))
+            return False
+        return True
+
+    def _advance(self) -> None:
+        if self.queued and not self._working:
+            self._working = self._start(self.queued.popleft().work)
+            self._working.add_done_callback(self._done)
+
+    def _done(self, _: asyncio.Task[None]) -> None:
+        self._working = None
+        self._advance()
+
+    def _start(self, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        async def reported() -> None:
+            try:
+                await work()
+            except QuireError as error:
+                self.screen.show(Words(str(error), "bad"))
+            except OSError as error:
+                self.screen.show(Words(f"{explain(error)}.", "bad"))
+
+        task = asyncio.create_task(reported())
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.result()  # a bug goes to the loop's handler
+
+
+def unescaped(line: str) -> str:
+    return line[1:] if line.startswith(("\\/", "\\!")) else line

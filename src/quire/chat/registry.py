@@ -1,0 +1,82 @@
+"""Slash commands, gauges and panels. A module in `chat/commands` has only to define them."""
+
+import pkgutil
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, TypeVar
+
+from quire.core.records import Record
+from quire.core.screen import Words
+
+if TYPE_CHECKING:
+    from quire.chat.controller import Desk
+
+_T = TypeVar("_T")
+Action = Callable[["Desk", str], Awaitable[None]]
+
+
+class Key(Record, frozen=True):
+    """A key that runs a command with an `argument`. `id` names it under `keybindings`."""
+
+    id: str
+    default: str
+    does: str
+    argument: str = ""
+
+
+class SlashCommand(Record, frozen=True):
+    """`words` are offered after its name. One that is not `anytime` waits for the turn's end."""
+
+    name: str
+    usage: str
+    summary: str
+    action: Action
+    anytime: bool
+    words: Sequence[str]
+    keys: Sequence[Key]
+
+
+class Gauge(Record, frozen=True):
+    """A short reading for the footer. Where room is scarce, the lowest `rank` is kept."""
+
+    read: Callable[["Desk"], Words | None]
+    rank: int
+    place: int
+
+
+class Panel(Record, frozen=True):
+    """Lines that stay above the composer for as long as there are any, drawn to a width."""
+
+    read: Callable[["Desk", int], Sequence[Words]]
+
+
+def command(
+    usage: str, *, anytime: bool = False, words: Sequence[str] = (), keys: Sequence[Key] = ()
+) -> Callable[[Action], SlashCommand]:
+    """Make a command of a function. `usage` starts with its name; the docstring is its help."""
+    name = usage.split()[0]
+    return lambda action: SlashCommand(
+        name, usage, action.__doc__ or "", action, anytime, words, keys
+    )
+
+
+def gauge(*, rank: int, place: int) -> Callable[[Callable[["Desk"], Words | None]], Gauge]:
+    return lambda read: Gauge(read, rank, place)
+
+
+def commands() -> dict[str, SlashCommand]:
+    return {each.name: each for each in sorted(registered(SlashCommand), key=lambda c: c.name)}
+
+
+def registered(kind: type[_T]) -> list[_T]:
+    return [each for each in _definitions() if isinstance(each, kind)]
+
+
+@cache
+def _definitions() -> list[object]:
+    package = import_module("quire.chat.commands")
+    names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__))
+    values = (value for name in names for value in vars(import_module(name)).values())
+    found = {id(v): v for v in values if isinstance(v, SlashCommand | Gauge | Panel)}
+    return list(found.values())

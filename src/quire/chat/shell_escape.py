@@ -1,0 +1,49 @@
+"""`!command` and `!!command`: the user's own commands, which are neither judged nor confined."""
+
+import asyncio
+
+from quire.agent.session import Session
+from quire.core.errors import UsageError
+from quire.core.process import Launch
+from quire.core.screen import Screen, Words
+from quire.core.text import KB, as_last_drawn, clip_line
+from quire.tools.running import run_shown
+from quire.workspace.jobs import ending
+
+MOST_SHOWN = 256 * KB
+MOST_TOLD = 16 * KB
+
+
+def is_shell_line(line: str) -> bool:
+    """Several lines are never a command, since a pasted log may start with `!`."""
+    return line.startswith("!") and "\n" not in line
+
+
+async def run_for_user(session: Session, screen: Screen, line: str) -> None:
+    """Show a command's output and, unless the line starts with `!!`, give it to the model too."""
+    is_private = line.startswith("!!")
+    sign = "!!" if is_private else "!"
+    if not (command := line.removeprefix(sign).strip()):
+        raise UsageError("Put a command after the !, as in: !git status")
+    insides, seen = session.insides, [""]
+    launch = Launch(("bash", "-c", command), session.project)
+    screen.show(Words(f"{sign} {command}", "strong"))
+
+    def show(end: str) -> None:
+        seen[0] = end
+        screen.show_running("running", end)
+
+    try:
+        show("")
+        status, output = await run_shown(insides.gate.workbench.sandbox.outside(), launch, show)
+    except asyncio.CancelledError:
+        screen.show(Words(as_last_drawn(seen[0]).rstrip("\n")), Words("Cancelled.", "quiet"))
+        raise
+    finally:
+        screen.show_running(None)
+    text, how = as_last_drawn(output.text).rstrip("\n"), ending(status or 0)
+    shown = [Words(clip_line(text, MOST_SHOWN) or "(no output)", "plain" if text else "quiet")]
+    screen.show(*shown, *([Words(how, "bad")] if status else []))
+    if not is_private:
+        told = clip_line(insides.gate.workbench.struck(text), min(MOST_TOLD, insides.window // 2))
+        session.tell(f"The user ran `{command}` ({how}):\n{told}")

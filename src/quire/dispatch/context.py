@@ -1,0 +1,91 @@
+"""What workers need from whoever starts them: a session, or the command line."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+from typing import Protocol
+
+from quire.core.commands import Answer
+from quire.core.effects import Grant
+from quire.core.errors import QuireError
+from quire.core.events import ApprovalRequested, Listener
+from quire.core.model import ModelInfo
+from quire.core.process import Runner
+from quire.core.records import Record
+from quire.core.work import Commission
+from quire.dispatch.channel import Standby
+from quire.dispatch.nodes.roster import Roster
+from quire.ledger.entries import Protected, TurnOpened, WorkerBegan, WorkerRan
+from quire.ledger.writer import Ledger
+from quire.settings.paths import Paths
+from quire.settings.schema import Role, Settings
+
+
+class Registrar(Protocol):
+    """Opens and seals runs. The signing key stays with it."""
+
+    def open(
+        self,
+        ledger: Ledger,
+        model: ModelInfo,
+        settings: Settings,
+        previous: str | None,
+        commission: Commission | None = None,
+    ) -> TurnOpened: ...
+
+    async def seal(self, run: str) -> None: ...
+
+    def digest(self, run: str) -> str | None: ...
+
+
+class Authority(Record, frozen=True):
+    """What the parent may do now, and so the most that a worker may.
+
+    `api_key` goes only to the `key_target`, if one is named.
+    """
+
+    settings: Settings
+    route: Role
+    api_key: str | None = None
+    key_target: str | None = None
+    grants: tuple[Grant, ...] = ()
+    protected: tuple[Protected, ...] = ()
+    write_roots: tuple[str, ...] | None = None
+    spent_usd: float = 0
+    session: str | None = None
+    run: str | None = None
+
+
+async def _nobody(*_: object) -> None:
+    return None
+
+
+async def _refuse(command: str, _: Path) -> None:
+    raise QuireError(f"`{command}` can be run only from a session.")
+
+
+class Host(Record, frozen=True):
+    """`covering` is held while the model's workers run, so that their changes are its turn's."""
+
+    paths: Paths
+    root: Path
+    runner: Runner
+    standby: Standby
+    roster: Roster
+    registrar: Registrar
+    emit: Listener
+    authority: Callable[[], Authority]
+    approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _nobody
+    """Gives None if there is nobody to ask."""
+    set_up: Callable[[str, Path], Awaitable[None]] = _refuse
+    """Runs a command that can write only to a folder, or raises `QuireError`."""
+    is_guarded: Callable[[Path], bool] = bool
+    """Tells whether the parent may not write to a path."""
+    struck: Callable[[str], str] = str
+    """Takes keys out of a text."""
+    has_sandbox: Callable[[], Awaitable[object]] = _nobody
+    record: Callable[[WorkerBegan | WorkerRan], object] = bool
+    tell: Callable[[str], object] = bool
+    covering: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    changing: Callable[[list[Path]], AbstractAsyncContextManager[object]] = nullcontext
+    """Held while Quire itself changes these files for the model."""

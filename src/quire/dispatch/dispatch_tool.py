@@ -1,0 +1,205 @@
+"""The `dispatch` tool."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta
+
+from quire.core.effects import Attends, Delegates, Effect, Runs, Writes
+from quire.core.errors import QuireError, ToolError
+from quire.core.model import ThinkingLevel
+from quire.core.records import Record
+from quire.core.schema import MisfitError, fit, schema_of, validated
+from quire.core.text import KB, counted
+from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.core.tool_helpers import Positive
+from quire.dispatch.lazy import LazyCrew
+from quire.dispatch.request import Briefing, Errand, Gate, Mode, Persona, Request, ToolProfile
+
+if TYPE_CHECKING:
+    from quire.dispatch.records import BatchRecord, Edit
+
+Waiting = Callable[[], AbstractAsyncContextManager[None]]
+
+_TEXT = {"type": "string"}
+_WITH_AGENT = {
+    "type": "object",
+    "properties": {"task": _TEXT, "agent": _TEXT},
+    "required": ["task"],
+}
+Task = Annotated[Any, Meta(extra_json_schema={"anyOf": [_TEXT, _WITH_AGENT]})]
+"""A text, or an object with any fields of an `Errand`. The prompt names only the usual two."""
+
+
+class Winner(Record, frozen=True):
+    batch: str
+    candidate: Positive
+
+
+def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
+    """`waiting` is held while the model waits, so that what its workers change is its own doing."""
+    done: set[object] = set()
+
+    @tool(effects=partial(_effects, crew), cap=50 * KB, preview=partial(_preview, crew))
+    async def dispatch(
+        session: ToolContext,
+        task: str = "",
+        tasks: tuple[Task, ...] = (),
+        agent: str | None = None,
+        mode: Mode = "parallel",
+        *,
+        review: bool | Gate = False,
+        detach: bool = False,
+        failover: bool = False,
+        briefing: Briefing | None = None,
+        persona: Persona | None = None,
+        tool_profile: ToolProfile | None = None,
+        target: str | None = None,
+        model: str | None = None,
+        node: str | None = None,
+        thinking_level: ThinkingLevel | None = None,
+        requires: tuple[str, ...] | None = None,
+        max_cost_usd: Annotated[float, Meta(gt=0)] | None = None,
+        timeout_ms: Positive | None = None,
+        candidates: Annotated[int, Meta(ge=2, le=4)] = 2,
+        judge: Gate | None = None,
+        setup: str = "",
+        apply_winner: Winner | None = None,
+        list: bool = False,  # noqa: A002
+    ) -> Result:
+        """Give self-contained tasks to workers, which see none of this conversation. `agent`:
+        coder, scout (for wide exploration), tester, verifier, or auto. No task: list agents.
+
+        Each of `tasks` is a text, or an object with `task` and its own `agent`, `briefing` or
+        route. In a `pipeline` each step gets the answer before. `review` has a reviewer send failed
+        work back. `compete` runs `candidates` in copies of the project, after any `setup` command,
+        and a `judge` picks one. `detach` returns at once; follow with monitor. `briefing` is data
+        for the worker. `target` and `model` pin its route, and `node` the machine that it runs on;
+        `review` and `judge` take these too. `timeout_ms` is for each attempt. With `failover`, a
+        retry after a target or a pinned node has failed takes the next one that fits.
+        """
+        call = SimpleNamespace(**locals())
+        with as_tool_errors():
+            if apply_winner:
+                return await _applied(crew, apply_winner)
+            if list or not (task or tasks):
+                recipes = crew().recipes().all
+                return Result("\n".join(f"{each.id}: {each.description}" for each in recipes))
+            return await _carried_out(crew, _request(call), session, waiting, done)
+
+    return dispatch
+
+
+def _effects(crew: LazyCrew, call: Any) -> list[Effect]:
+    with as_tool_errors():
+        if call.apply_winner:
+            edits = _edits(crew, call.apply_winner)
+            files = counted(len(edits), "file")
+            what = f"candidate {call.apply_winner.candidate}'s changes to {files} into the project"
+            return [Delegates(what, ""), *(Writes(edit.path) for edit in edits)]
+        if call.list or not (call.task or call.tasks):
+            return [Attends()]
+        plan = crew().plan(_request(call))
+        is_far = plan.steps[0].way.may_be_remote or plan.steps[0].recipe.source == "acp"
+        is_lone = plan.topology == "single" and not is_far
+        delegation = Delegates(str(plan), plan.digest, lone=is_lone)
+        return [delegation, Runs(plan.setup)] if plan.setup else [delegation]
+
+
+def _edits(crew: LazyCrew, winner: Winner) -> "list[Edit]":
+    return crew().collect(winner.batch)[0].candidates.get(str(winner.candidate), [])
+
+
+def _preview(crew: LazyCrew, call: Any, _root: Path) -> str:
+    from quire.dispatch.merging import patch_of
+
+    winner = call.apply_winner
+    return patch_of(crew().host.paths.blobs, _edits(crew, winner)) if winner else ""
+
+
+async def _carried_out(
+    crew: LazyCrew, request: Request, session: ToolContext, waiting: Waiting, done: set[object]
+) -> Result:
+    """`done` has the plans that have succeeded, each with its turn."""
+    plan, approved = crew().plan(request), session.effects[0]
+    if not (isinstance(approved, Delegates) and approved.digest == plan.digest):
+        raise ToolError("A recipe or a route changed after the plan was made. Ask again.")
+    if (key := (crew().host.authority().run, plan.digest)) in done:
+        raise ToolError("This dispatch has already succeeded in this turn. Use its result.")
+    batch = crew().start(plan, "agent", detached=request.detach)
+    if request.detach:
+        await batch.watched.wait()
+    else:
+        async with waiting() if plan.works_in_project else nullcontext():
+            await crew().attend(batch)
+    if batch.is_detached:
+        ids = [each.id for each in batch.assignments.values()]
+        told = f"Batch {batch.id} runs in the background, with assignments {', '.join(ids)}."
+        details = {"batchId": batch.id, "assignmentIds": ids}
+        return Result(f"{told} You will be told when it ends.", details=details)
+    result = batch_result(crew().collect(batch.id)[0], session.limit)
+    if not result.is_error:
+        done.add(key)
+    return result
+
+
+def batch_result(record: "BatchRecord", room: int) -> Result:
+    from quire.dispatch.board import rendered
+    from quire.dispatch.reports import batch_report, failures
+
+    runs = record.runs
+    details = {
+        "mode": record.topology,
+        "batchId": record.id,
+        "assignmentIds": [each.id for each in record.assignments],
+        "receiptCount": len(runs),
+        "failedCount": failures(record),
+        "runs": [
+            {"runId": r.id, "agent": r.commission.agent, "outcome": r.state, "node": r.node}
+            for r in runs
+        ],
+        **({"agentLedgerBoard": rendered(record.board)} if record.board else {}),
+    }
+    is_error = record.failed or bool(failures(record) and not record.conclusion)
+    return Result(batch_report(record, room), is_error, details=details)
+
+
+@contextmanager
+def as_tool_errors() -> Iterator[None]:
+    try:
+        yield
+    except (QuireError, MisfitError) as error:
+        raise ToolError(str(error)) from None
+
+
+async def _applied(crew: LazyCrew, winner: Winner) -> Result:
+    from quire.dispatch.conclusions import apply_candidate
+
+    record, _ = crew().collect(winner.batch)
+    return Result(await apply_candidate(crew().host, record, str(winner.candidate)))
+
+
+def _request(call: Any) -> Request:
+    shared = {name: getattr(call, name, None) for name in Errand.__struct_fields__}
+    errands = []
+    for each in (*filter(None, [call.task]), *call.tasks):
+        own = (
+            fit(each, schema_of(Errand), convert=True) if isinstance(each, dict) else {"task": each}
+        )
+        errands.append(validated(shared | {"task": ""} | own, Errand))
+    review = call.review if isinstance(call.review, Gate) else Gate() if call.review else None
+    return Request(
+        errands=tuple(errands),
+        mode=call.mode,
+        review=review,
+        judge=call.judge or Gate(),
+        candidates=call.candidates,
+        setup=call.setup,
+        detach=call.detach,
+        failover=call.failover,
+        max_cost_usd=call.max_cost_usd,
+    )

@@ -1,0 +1,38 @@
+"""The parts of dispatching that a session holds, each loaded only when it is first used."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from quire.agent.plugin import Aide
+from quire.agent.remote import RemoteCall, RemoteRunner
+from quire.agent.session import Session
+
+if TYPE_CHECKING:
+    from quire.dispatch.dispatcher import Crew
+
+
+class LazyCrew(Aide):
+    """The plugin that makes a session's dispatcher on demand, and closes it with the session."""
+
+    def __init__(self, make: Callable[[], "Crew"]) -> None:
+        self._make = make
+        self.made: Crew | None = None
+
+    def __call__(self) -> "Crew":
+        self.made = self.made or self._make()
+        return self.made
+
+    async def aclose(self) -> None:
+        if self.made:
+            await self.made.aclose()
+
+
+def crew_of(session: Session) -> LazyCrew:
+    """Return the dispatcher of a user's session. A worker's has none."""
+    return next(aide for aide in session.insides.gate.aides if isinstance(aide, LazyCrew))
+
+
+def runner_on_node(call: RemoteCall) -> RemoteRunner:
+    from quire.dispatch.nodes.commands import NodeRunner
+
+    return NodeRunner(call)

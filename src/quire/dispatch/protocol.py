@@ -1,0 +1,228 @@
+"""The JSON lines between an orchestrator and a worker.
+
+The worker's input has the spec and then orders. Its output has the run's entries and requests.
+Its standard error is the control lane, where a long entry cannot hold up a heartbeat.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from quire.core.effects import Grant
+from quire.core.events import ApprovalRequested
+from quire.core.records import Record, to_json
+from quire.core.text import MB
+from quire.core.work import Attestation
+from quire.dispatch.board import Body, Posted
+from quire.dispatch.recipes import Recipe
+from quire.ledger.entries import Known, Protected
+from quire.settings.schema import SandboxSettings, Settings
+
+VERSION = 1
+CONTROL = b"@quire-control/1 "
+MAX_LINE = 64 * MB
+HEARTBEAT_SECONDS = 1
+START_SECONDS = 120
+NODE_VARIABLE = "QUIRE_NODE"
+
+DONE, CRASHED, BAD_START = range(3)
+"""A worker's exit status."""
+
+
+class _Frame(Record, frozen=True, tag=True):
+    """One line."""
+
+
+class Spec(_Frame, frozen=True):
+    """All that a worker may know and do. Its route is the `settings`' orchestrator.
+
+    It works in `root`, by the safety files of the `project`, and keeps its own copy of its session
+    under `folder`. With `covered`, its changes are undone as part of the orchestrator's turn.
+    """
+
+    version: int
+    root: str
+    recipe: Recipe
+    prompt: str
+    settings: Settings
+    project: str
+    api_key: str | None = None
+    grants: tuple[Grant, ...] = ()
+    protected: tuple[Protected, ...] = ()
+    write_roots: tuple[str, ...] | None = None
+    covered: bool = False
+    session: str = ""
+    folder: str = ""
+
+
+class Command(_Frame, frozen=True):
+    """In place of a spec: one program to run in the sandbox. `guarded` paths are read-only."""
+
+    version: int
+    root: str
+    project: str
+    sandbox: SandboxSettings
+    guarded: tuple[str, ...]
+    write_roots: tuple[str, ...] | None
+    argv: tuple[str, ...]
+    cwd: str
+    env: dict[str, str]
+
+
+class Probe(_Frame, frozen=True):
+    """In place of a spec: say which of these files and of these servers cannot be seen."""
+
+    version: int
+    root: str
+    sandbox: SandboxSettings
+    files: tuple[str, ...]
+    urls: dict[str, str]
+
+
+Opening = Spec | Command | Probe
+
+
+class Renew(_Frame, frozen=True):
+    """The worker may live until its own monotonic clock reads `until`."""
+
+    until: float
+
+
+class Admit(_Frame, frozen=True):
+    """The attestation is accepted, so the work may begin."""
+
+
+class Guide(_Frame, frozen=True):
+    text: str
+
+
+class Stop(_Frame, frozen=True):
+    """End the run now."""
+
+
+class Decision(_Frame, frozen=True):
+    request: str
+    allow: bool
+    reason: str = ""
+
+
+class LedgerDelta(_Frame, frozen=True):
+    entries: tuple[Posted, ...]
+
+
+class PostAnswered(_Frame, frozen=True):
+    refusal: str | None = None
+
+
+Order = Renew | Admit | Guide | Stop | Decision | LedgerDelta | PostAnswered
+
+
+class Recorded(_Frame, frozen=True):
+    entry: Known
+
+
+class Escalated(_Frame, frozen=True):
+    request: ApprovalRequested
+
+
+class Answered(_Frame, frozen=True):
+    text: str
+
+
+class Wrote(_Frame, frozen=True):
+    """More of the reply that is arriving. With no text, the reply starts again."""
+
+    text: str = ""
+
+
+class Printed(_Frame, frozen=True):
+    data: bytes
+
+
+class Exited(_Frame, frozen=True):
+    status: int
+
+
+class Probed(_Frame, frozen=True):
+    unseen_files: tuple[str, ...]
+    unseen_targets: tuple[str, ...]
+    is_writable: bool
+    memory: int
+
+
+Output = Recorded | Escalated | Answered | Wrote | Printed | Exited | Probed
+
+
+class Placed(_Frame, frozen=True):
+    """Slurm has started the job. The job's shell says this, before there is a worker."""
+
+    job: str
+    step: str
+
+
+class Announce(_Frame, frozen=True):
+    attestation: Attestation
+    at: float
+
+
+class Heartbeat(_Frame, frozen=True):
+    """The worker's loop is turning, `at` a time of its monotonic clock."""
+
+    at: float
+
+
+class CannotStart(_Frame, frozen=True):
+    reason: str
+
+
+class Post(_Frame, frozen=True):
+    body: Body
+
+
+Control = Placed | Announce | Heartbeat | CannotStart | Post
+
+_F = TypeVar("_F")
+
+
+def line_of(frame: _Frame) -> bytes:
+    return to_json(frame) + b"\n"
+
+
+def digest_of(line: bytes) -> str:
+    return hashlib.sha256(line.strip()).hexdigest()
+
+
+class Lane(Generic[_F]):
+    """A sink that passes on each frame of a `kind`. Any other line goes to `stray`."""
+
+    def __init__(
+        self,
+        kind: Any,
+        take: Callable[[_F], None],
+        stray: Callable[[bytes], object] = len,
+        prefix: bytes = b"",
+    ) -> None:
+        self._decode = msgspec.json.Decoder(kind).decode
+        self._take, self._stray, self._prefix = take, stray, prefix
+        self._unfinished = bytearray()
+
+    def __call__(self, chunk: bytes) -> None:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            line, self._unfinished = bytes(self._unfinished + end), bytearray()
+            self._read(line)
+        if len(self._unfinished) < MAX_LINE:  # a longer one is cut, and so will not parse
+            self._unfinished += rest
+
+    def _read(self, line: bytes) -> None:
+        frame = None
+        with suppress(ValueError, RecursionError):
+            if line.startswith(self._prefix):
+                frame = self._decode(line.removeprefix(self._prefix))
+        if frame is None:
+            self._stray(line + b"\n")
+        else:
+            self._take(frame)

@@ -1,0 +1,241 @@
+"""Recipes: Markdown files whose front matter bounds an agent and whose body is its persona."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from quire.core.errors import UsageError
+from quire.core.records import Record
+from quire.core.schema import MisfitError, checked
+from quire.core.text import KB, did_you_mean
+from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.schema import Count, Delegate, Positive, Section
+from quire.storage.documents import read_front_matter
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * KB
+RESERVED = ("worker", "delegate", "auto")
+
+ContractKind = Literal[
+    "mutation-report",
+    "verifier-report",
+    "scout-report",
+    "debugger-report",
+    "research-report",
+    "provenance-report",
+    "context-handbook",
+    "architect-plan",
+    "artifact-report",
+    "external-delegation",
+    "judge-report",
+]
+Capability = Literal[
+    "read-only", "artifact-write", "verification", "workspace-edit", "orchestration", "internal"
+]
+Source = Literal["built-in", "user", "project", "acp"]
+
+LOOKING_LOCALLY = ("read", "grep", "find", "ls", "git", "context", "ledger", "code_nav")
+LOOKING = (*LOOKING_LOCALLY, "web_fetch", "credential_present")
+_POWERS: dict[Capability, tuple[str, ...]] = {
+    "read-only": (),
+    "artifact-write": ("artifact",),
+    "verification": ("verify",),
+    "workspace-edit": ("write", "edit", "verify", "bash", "jobs", "artifact"),
+}
+"""The tools that each class may have besides those that only look, from least to most."""
+_NEEDS: dict[Capability, list[tuple[str, ...]]] = {
+    "artifact-write": [("artifact",)],
+    "verification": [("verify",)],
+    "workspace-edit": [("read",), ("write", "edit")],
+}
+_NOT_HERE = ("dispatch", "monitor", "steer", "tasks")
+"""Tools of Clio Coder's workers that Quire's lack. A recipe may have them as optional."""
+
+
+class AnyOf(Section, frozen=True):
+    any_of: list[str]
+
+
+class Tools(Section, frozen=True):
+    required: list[str | AnyOf] = []
+    optional: list[str] = []
+
+
+class Budget(Section, frozen=True):
+    tool_calls: Positive = 40
+    read_reserve: Count | None = None
+    synthesis: bool = True
+
+
+class Contract(Section, frozen=True):
+    kind: ContractKind = "artifact-report"
+    path: str = f"{PROJECT_FOLDER}/artifacts/PLAN.md"
+
+
+class _Front(Section, frozen=True):
+    description: Annotated[str, Meta(pattern=r"\S")]
+    version: Positive = FORMAT_VERSION
+    name: str = ""
+    tags: list[str] = []
+    tools: Tools | None = None
+    skills: list[str] = []
+    audience: Literal["custom", "base", "shadow", "internal"] = "custom"
+    category: str = ""
+    capability_class: Capability | None = None
+    latency_class: Literal["fast", "balanced", "deep"] = "balanced"
+    project_context_tier: Literal["none", "bounded"] = "bounded"
+    budget: Budget = Budget()
+    result_contract: Contract = Contract()
+    product: Literal["orientation"] | None = None
+
+
+class Recipe(Record, frozen=True, omit_defaults=False):
+    id: str
+    source: Source
+    description: str
+    audience: str
+    capability_class: Capability
+    tools: tuple[str, ...]
+    budget: Budget
+    result_contract: Contract
+    persona: str
+    reads_handbook: bool = True
+
+    @property
+    def is_for_users(self) -> bool:
+        return self.audience in ("custom", "base")
+
+
+class Recipes:
+    """A user's file may replace a base built-in, and a project's may replace none.
+
+    A file is read only when its agent is asked for. `warn` is told of each that is skipped.
+    """
+
+    def __init__(
+        self, paths: Paths, root: Path, warn: Callable[[str], None], others: Sequence[Delegate] = ()
+    ) -> None:
+        self._delegates = {each.id.lower(): each for each in others}
+        self._files: dict[str, list[tuple[Source, Path]]] = {}
+        for source, path in _files(paths, root):
+            self._files.setdefault(path.stem.lower(), []).append((source, path))
+        self._warn, self._find = warn, cache(self._read)
+
+    @property
+    def all(self) -> list[Recipe]:
+        return list(filter(None, map(self._find, self._names)))
+
+    def get(self, name: str) -> Recipe:
+        if recipe := self._find(wanted := name.strip().lower()):
+            return recipe
+        advice = (
+            "Its file is not valid." if wanted in self._files else did_you_mean(name, self._names)
+        )
+        raise UsageError(f"There is no agent `{name}`. {advice}")
+
+    @property
+    def _names(self) -> list[str]:
+        return list({**self._files, **self._delegates})
+
+    def _read(self, name: str) -> Recipe | None:
+        found = None
+        if (delegate := self._delegates.get(name)) and name not in (*self._files, *RESERVED):
+            return _delegating_to(delegate)
+        if delegate:
+            self._warn(f"The delegate `{name}` is hidden by an agent of that name. Rename it.")
+        for source, path in self._files.get(name, ()):
+            is_built_in = self._files[name][0][0] == "built-in" != source
+            is_fixed = is_built_in and (source == "project" or not (found and found.is_for_users))
+            try:
+                if name in RESERVED or is_fixed:
+                    raise UsageError(f"{path} cannot have the name `{name}`. Rename it.")
+                found = read_recipe(path, source)
+            except UsageError as error:
+                self._warn(f"Skipped a recipe. {error}")
+        return found
+
+
+def read_recipe(path: Path, source: Source) -> Recipe:
+    values, persona = read_front_matter(path, "a persona", newest=FORMAT_VERSION, most=MAX_BYTES)
+    for key in (key for key in values if key.lower() == "tools" and isinstance(values[key], list)):
+        values[key] = {"required": values[key]}
+    try:
+        front = checked(values, _Front)
+        return _completed(front, path.stem.lower(), source, persona)
+    except MisfitError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _delegating_to(agent: Delegate) -> Recipe:
+    """Its tools are its own, so it is taken to have those of a coder."""
+    return Recipe(
+        *(agent.id.lower(), "acp", f"Another agent, run by `{agent.command}`.", "custom"),
+        capability_class="workspace-edit",
+        tools=_POWERS["workspace-edit"],
+        budget=Budget(),
+        result_contract=Contract("external-delegation"),
+        persona="",
+        reads_handbook=agent.project_context == "bounded",
+    )
+
+
+def _files(paths: Paths, root: Path) -> Iterator[tuple[Source, Path]]:
+    folders: dict[Source, Path] = {
+        "built-in": Path(__file__).with_name("agents"),
+        "user": paths.config / "agents",
+        "project": root / PROJECT_FOLDER / "agents",
+    }
+    for source, folder in folders.items():
+        yield from ((source, path) for path in sorted(folder.glob("*.[mM][dD]")) if path.is_file())
+
+
+def _completed(front: _Front, name: str, source: Source, persona: str) -> Recipe:
+    """Without a class, a recipe gets the least that its tools need; without tools, its class's."""
+    capability = front.capability_class
+    if front.tools:
+        tools = _listed_tools(front.tools)
+        powers = set(tools).difference(LOOKING)
+        capability = capability or next(c for c, own in _POWERS.items() if powers <= set(own))
+    else:
+        capability = capability or "read-only"
+        tools = (*LOOKING_LOCALLY, *_POWERS.get(capability, ()))
+    if beyond := set(tools).difference(LOOKING, _POWERS.get(capability, tools)):
+        raise MisfitError(f"The class {capability} cannot have `{min(beyond)}`. Change one.")
+    for choices in _NEEDS.get(capability, []) if front.capability_class else ():
+        if set(choices).isdisjoint(tools):
+            raise MisfitError(f"The class {capability} needs `{choices[0]}`. Add it to `tools`.")
+    budget = front.budget
+    if budget.read_reserve is None:
+        budget = replace(budget, read_reserve=budget.tool_calls // 8)
+    elif budget.read_reserve >= budget.tool_calls:
+        raise MisfitError("`budget.readReserve` must be below `budget.toolCalls`.")
+    if front.skills and "context" in tools:
+        persona += f"\n\nFirst load these skills, with `context`: {', '.join(front.skills)}."
+    audience = front.audience if source == "built-in" else "custom"
+    description = " ".join(front.description.split())
+    return Recipe(
+        name,
+        source,
+        description,
+        audience,
+        capability,
+        tools,
+        budget,
+        front.result_contract,
+        persona,
+        front.project_context_tier != "none",
+    )
+
+
+def _listed_tools(tools: Tools) -> tuple[str, ...]:
+    known = (*LOOKING, *_POWERS["workspace-edit"])
+    needs = [[each] if isinstance(each, str) else each.any_of for each in tools.required]
+    named = [name.strip().lower() for choices in (*needs, tools.optional) for name in choices]
+    lacking = [need[0] for need in needs if need and all(n.lower() in _NOT_HERE for n in need)]
+    for name in (*lacking, *(name for name in named if name not in (*known, *_NOT_HERE))):
+        raise MisfitError(f"A worker cannot have the tool `{name}`. {did_you_mean(name, known)}")
+    return tuple(name for name in dict.fromkeys(named) if name in known)

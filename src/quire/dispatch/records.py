@@ -1,0 +1,98 @@
+"""A batch as it is stored, so that it can be collected after a restart."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from quire.core.errors import UsageError
+from quire.core.records import Record, to_json
+from quire.core.work import Origin, WorkerRun
+from quire.dispatch.board import Posted
+from quire.settings.paths import Paths
+from quire.storage.saving import save
+from quire.storage.stored import read_stored
+
+FORMAT_VERSION = 1
+_MOST_LISTED = 200
+
+
+class Version(Record, frozen=True):
+    """A file's content, as the name of a blob, and its mode as git gives it."""
+
+    blob: str
+    mode: str
+
+
+class Edit(Record, frozen=True):
+    """A file that `is_uncopied` is there, but could not be saved."""
+
+    path: str
+    before: Version | None
+    after: Version | None
+    is_uncopied: bool = False
+
+
+class Assigned(Record, frozen=True):
+    """A step, with each of its attempts. One that `is_over` with none was skipped."""
+
+    id: str
+    step: str
+    agent: str
+    runs: list[WorkerRun]
+    is_over: bool
+
+
+class BatchRecord(Record, frozen=True):
+    """`candidates` has each competitor's changes. `owner` names the process that runs the batch."""
+
+    version: int
+    id: str
+    project: str
+    topology: str
+    owner: str
+    assignments: list[Assigned]
+    is_over: bool = False
+    board: list[Posted] = []
+    candidates: dict[str, list[Edit]] = {}
+    conclusion: str = ""
+    failed: bool = False
+    origin: Origin = "agent"
+
+    @property
+    def runs(self) -> list[WorkerRun]:
+        return [run for each in self.assignments for run in each.runs]
+
+    def has(self, name: str) -> bool:
+        """Tell whether this is the id of the batch, or of an assignment or a run in it."""
+        return name in (self.id, *(a.id for a in self.assignments), *(r.id for r in self.runs))
+
+
+def batch_path(paths: Paths, batch: str) -> Path:
+    return paths.batches / f"{batch}.json"
+
+
+def save_batch(paths: Paths, record: BatchRecord) -> None:
+    paths.batches.mkdir(mode=0o700, parents=True, exist_ok=True)
+    save(batch_path(paths, record.id), to_json(record), sync=record.is_over)
+
+
+def latest_batches(paths: Paths, root: Path) -> list[BatchRecord]:
+    """Return a project's newest batches, oldest first."""
+    found: list[BatchRecord] = []
+    for path in sorted(paths.batches.glob("*.json"), key=os.path.getmtime, reverse=True):
+        with suppress(UsageError):
+            found.append(load_batch(paths, root, path.stem))
+        if len(found) == _MOST_LISTED:
+            break
+    return found[::-1]
+
+
+def load_batch(paths: Paths, root: Path, batch: str) -> BatchRecord:
+    path = batch_path(paths, batch.strip().lower())
+    if not (batch.strip().isalnum() and path.is_file()):
+        raise UsageError(f"There is no batch `{batch}`.")
+    remedy = "`quire receipt list` still has its runs"
+    record = read_stored(path, BatchRecord, newest=FORMAT_VERSION, remedy=remedy)
+    if record.project != str(root):
+        raise UsageError(f"Batch {record.id} is of another project.")
+    return record

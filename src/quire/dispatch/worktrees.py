@@ -1,0 +1,123 @@
+"""Candidates' worktrees: copies of the user's files as they are now, removed on every path."""
+
+import os
+import shutil
+from contextlib import closing, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.core.errors import QuireError
+from quire.core.process import Runner
+from quire.dispatch.records import Edit, Version, load_batch, save_batch
+from quire.settings.paths import PROJECT_FOLDER, WORKTREES, Paths
+from quire.settings.schema import UndoSettings
+from quire.storage.owners import is_alive, this_process
+from quire.workspace.files import real, store_blob
+from quire.workspace.git import PLAIN_DIFF, git_fields, git_launch, git_output
+from quire.workspace.own_folder import own_folder
+from quire.workspace.snapshots.restore import workshop
+from quire.workspace.snapshots.scanner import TOO_LARGE, Scanner
+from quire.workspace.snapshots.store import Snapshot, Store, decoded, encoded
+
+_OWNER = "owner"
+_ELSEWHERE_SECONDS = 7 * 24 * 3600  # for which another machine's are left alone
+
+
+class Worktree:
+    """It has no branch. A submodule's files are there as plain files."""
+
+    def __init__(self, paths: Paths, path: Path, runner: Runner, limits: UndoSettings) -> None:
+        self.path, self._paths, self._store = path, paths, Store(paths, path, runner, limits)
+        self._start = self._store.folder / "start"
+
+    async def fill(self, project: Store, tree: str) -> None:
+        runner = project.runner
+        self.path.mkdir()
+        if (project.root / ".git").exists():  # so that git works there; one with no commit refuses
+            adding = ("worktree", "add", "--detach", "--no-checkout", str(self.path))
+            await git_fields(runner, project.root, *adding)
+        if (self.path / ".git").exists():
+            await git_output(runner, git_launch(self.path, "read-tree", "HEAD"))
+        with workshop(project) as folder:
+            await project.output("read-tree", tree, index=folder / "index")
+            await project.output(
+                "checkout-index", "-a", f"--prefix={self.path}/", index=folder / "index"
+            )
+
+    async def begin(self) -> None:
+        """Take what is there now, after any set-up, as the start."""
+        with closing(Scanner(self._store)) as scanner:
+            self._start.write_bytes(encoded(await scanner.take()))
+
+    async def changes(self) -> tuple[list[Edit], str]:
+        """Save what has changed since the start, and return it as edits and as a patch."""
+        start: Snapshot = decoded(self._start.read_bytes(), Snapshot)
+        with closing(Scanner(self._store)) as scanner:
+            trees = start.tree, (await scanner.take()).tree
+        known = self._store.notes(start).uncopied
+        too_large = {
+            p for p, why in scanner.uncopied.items() if why == TOO_LARGE and p not in known
+        }
+        raw = await self._store.fields("diff-tree", "-r", "-z", "--no-renames", *trees)
+        uncopied = too_large | (scanner.uncopied.keys() & raw[1::2])
+        edits = [Edit(path, None, None, is_uncopied=True) for path in sorted(uncopied)]
+        for about, path in zip(raw[::2], raw[1::2], strict=True):
+            if path in uncopied:
+                continue
+            old_mode, new_mode, old, new, _ = about[1:].split()
+            edits.append(
+                Edit(path, await self._saved(old, old_mode), await self._saved(new, new_mode))
+            )
+        patch = await self._store.output("diff-tree", "-r", "-p", *PLAIN_DIFF, *trees)
+        return edits, patch.decode(errors="replace")
+
+    async def _saved(self, blob: str, mode: str) -> Version | None:
+        if not int(mode):
+            return None
+        content = await self._store.output("cat-file", "blob", blob)
+        return Version(store_blob(self._paths.blobs, content, ".bin").name, mode)
+
+
+async def whole_tree(store: Store) -> str:
+    with closing(Scanner(store)) as scanner:
+        return (await scanner.take()).tree
+
+
+def new_group(root: Path, name: str) -> Path:
+    group = own_folder(root, WORKTREES, is_ignored=True) / name
+    group.mkdir()
+    (group / _OWNER).write_text(this_process())
+    return group
+
+
+async def remove_group(paths: Paths, runner: Runner, root: Path, group: Path) -> None:
+    for path in (path for path in group.iterdir() if path.is_dir() and not path.is_symlink()):
+        for folder, _, _ in os.walk(path):  # a build may have left one that cannot be emptied
+            Path(folder).chmod(0o700)
+        shutil.rmtree(path, ignore_errors=True)
+        await git_fields(runner, root, "worktree", "remove", "--force", "--force", str(path))
+        shutil.rmtree(paths.snapshots_of(path), ignore_errors=True)
+    shutil.rmtree(group, ignore_errors=True)
+
+
+async def clear_abandoned(paths: Paths, runner: Runner, root: Path, limits: UndoSettings) -> None:
+    """Remove what killed orchestrators left, after adding the candidates' work to their batches."""
+    for group in _abandoned_groups(root):
+        for path in filter(Path.is_dir, group.iterdir()):
+            with suppress(QuireError, OSError, ValueError):  # as when it had not begun
+                record = load_batch(paths, root, group.name)
+                edits, _ = await Worktree(paths, path, runner, limits).changes()
+                save_batch(
+                    paths, replace(record, candidates={path.name: edits} | record.candidates)
+                )
+        await remove_group(paths, runner, root, group)
+
+
+def _abandoned_groups(root: Path) -> list[Path]:
+    found = []
+    for mark in (root / PROJECT_FOLDER / WORKTREES).glob(f"*/{_OWNER}"):
+        with suppress(OSError, ValueError):
+            if real(mark) == mark and not is_alive(mark.read_text(), mark, _ELSEWHERE_SECONDS):
+                found.append(mark.parent)
+    return found

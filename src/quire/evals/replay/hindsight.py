@@ -1,0 +1,78 @@
+"""What a trace's future shows: which results were needed again. Only scoring may look at it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from quire.context.units import Unit
+from quire.context.working_set import WorkingSet
+from quire.core.messages import AssistantMessage, Message, Text, ToolCall
+from quire.ledger.trace import Trace
+
+# The line numbers of `cat -n`, `nl` and Claude Code, and the signs of a patch's lines.
+_GUTTER = re.compile(r"^(?:[ \t]*\d+(?:\t|→)|[+])", re.MULTILINE)
+_HUNK_START = re.compile(r"^(?:@@|\*\*\* |--- |\+\+\+ |diff ).*\n", re.MULTILINE)
+
+
+class Hindsight:
+    """Built once for a trace, from the view in which nothing is ever evicted."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.edits: defaultdict[int, list[frozenset[str]]] = defaultdict(list)
+        """By step, for each passage it replaced, the earlier messages that showed the passage."""
+        self.references: defaultdict[int, set[str]] = defaultdict(set)
+        """By step, the earlier results that showed a file which the step reads or changes."""
+        self.uses: defaultdict[str, list[int]] = defaultdict(list)
+        """By result, the later steps that have either kind of need for it."""
+        texts: dict[str, str] = {}
+        readers: defaultdict[str, list[Unit]] = defaultdict(list)
+        for unit in WorkingSet(trace.root, trace.entries).units:
+            for passage in filter(None, map(_comparable, _replaced(unit.message))):
+                if shown := frozenset(ref for ref, text in texts.items() if passage in text):
+                    self.edits[unit.step].append(shown)
+            texts[unit.ref] = _comparable("\n".join(_shown(unit.message)))
+            for path in unit.access.paths:
+                self.references[unit.step] |= {u.ref for u in readers[path] if u.step < unit.step}
+            for view in unit.access.views if unit.outcome == "ok" else ():
+                if view.lines:
+                    readers[view.path].append(unit)
+        for step in sorted({*self.edits, *self.references}):
+            for ref in self.references[step].union(*self.edits[step]):
+                self.uses[ref].append(step)
+
+    def next_use(self, ref: str, step: int) -> int | None:
+        return next((later for later in self.uses.get(ref, ()) if later > step), None)
+
+
+def _comparable(text: str) -> str:
+    """Remove what differs between a file and a view of it: gutters and white space."""
+    return "".join(_GUTTER.sub("", text).split())
+
+
+def _shown(message: Message) -> Iterator[str]:
+    for block in message.content:
+        if isinstance(block, Text):
+            yield block.text
+        elif isinstance(block, ToolCall):
+            yield from _strings(block.arguments)
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _replaced(message: Message) -> Iterator[str]:
+    """Yield the old text of each edit and of each hunk of a patch."""
+    for call in message.calls if isinstance(message, AssistantMessage) else ():
+        match call.name, call.arguments:
+            case "edit", {"edits": list(edits)}:
+                yield from (
+                    str(edit.get("oldText", "")) for edit in edits if isinstance(edit, dict)
+                )
+            case "bash", {"command": str(command)} if "\n@@" in command:
+                for hunk in _HUNK_START.split(command)[1:]:
+                    yield "\n".join(x[1:] for x in hunk.split("\n") if x.startswith((" ", "-")))

@@ -1,0 +1,107 @@
+"""Seeded, made-up sessions, each with one habit of real work."""
+
+import random
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+from quire.core.messages import Text, ToolCall
+from quire.ledger.trace import Trace, TraceBuilder
+
+TRACES_EACH = 4
+
+
+class _Session:
+    """A made-up project, and an agent that works on it."""
+
+    def __init__(self, seed: str) -> None:
+        self.chance = random.Random(seed)
+        self.builder = TraceBuilder()
+        self.builder.root = "/project"
+        self._serial = count()
+        self.files = {
+            f"src/part{n}.f90": [self._line() for _ in range(self.chance.randint(40, 260))]
+            for n in range(120)
+        }
+
+    def some_files(self, how_many: int) -> list[str]:
+        return self.chance.sample(sorted(self.files), how_many)
+
+    def read(self, path: str) -> None:
+        self._call("read", "\n".join(self.files[path]), path=path)
+
+    def page(self, path: str) -> None:
+        first = self.chance.randint(1, len(self.files[path]) - 30)
+        text = "\n".join(self.files[path][first - 1 : first + 79])
+        self._call("bash", text, command=f"sed -n '{first},{first + 79}p' {path}")
+
+    def edit(self, path: str) -> None:
+        lines = self.files[path]
+        at, new = self.chance.randrange(len(lines)), self._line()
+        self._call(
+            "edit", f"Edited {path}.", path=path, edits=[{"oldText": lines[at], "newText": new}]
+        )
+        lines[at] = new
+
+    def build(self, *, fails: bool) -> None:
+        log = (
+            f"[{next(self._serial)}] Building {p}.o"
+            for p in self.some_files(self.chance.randint(20, 120))
+        )
+        self._call(
+            "bash", "\n".join([*log, "FAILED" if fails else "Passed"]), fails, command="make test"
+        )
+
+    def _line(self) -> str:
+        return f"  u{next(self._serial)} = flux(u, {self.chance.random():.6f}) * dt"
+
+    def _call(self, name: str, output: str, failed: bool = False, **arguments: Any) -> None:
+        call_id = f"call{next(self._serial)}"
+        self.builder.reply(Text("Next, the following step. " * self.chance.randint(1, 8)))
+        self.builder.reply(ToolCall(call_id, name, arguments))
+        self.builder.result(call_id, output, failed=failed)
+
+
+def _survey(session: _Session) -> None:
+    """One turn that reads a whole project."""
+    session.builder.user("Survey the solver.")
+    for path in session.some_files(120):
+        session.read(path)
+
+
+def _refactor(session: _Session) -> None:
+    """Many short turns, each of which changes a few files."""
+    for turn in range(20):
+        session.builder.user(f"Tidy module {turn}.")
+        for path in (paths := session.some_files(2)):
+            session.read(path)
+        for _ in range(4):
+            session.edit(session.chance.choice(paths))
+        session.build(fails=False)
+
+
+def _debug(session: _Session) -> None:
+    """One long turn that keeps returning to a few files, among long logs and shell reads."""
+    session.builder.user("Find out why the run diverges.")
+    for _ in range(4):
+        for path in (suspects := session.some_files(2)):
+            session.read(path)
+        for attempt in range(10):
+            session.page(*session.some_files(1))
+            session.edit(session.chance.choice(suspects))
+            session.build(fails=attempt < 9)
+
+
+CORPORA: dict[str, Callable[[_Session], None]] = {
+    "survey": _survey,
+    "refactor": _refactor,
+    "debug": _debug,
+}
+
+
+def synthetic_traces(corpus: str, seed: int) -> Iterator[Trace]:
+    for number in range(TRACES_EACH):
+        session = _Session(name := f"{corpus}-{seed}-{number}")
+        CORPORA[corpus](session)
+        session.builder.reply(Text("Done."))
+        yield session.builder.trace(name)

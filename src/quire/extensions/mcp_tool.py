@@ -1,0 +1,83 @@
+"""The `mcp` tool, behind which all the tools of all the MCP servers stand."""
+
+import base64
+import re
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from quire.core.effects import Attends, Calls, Effect
+from quire.core.errors import ToolError
+from quire.core.messages import Image
+from quire.core.records import to_json
+from quire.core.text import did_you_mean, one_line
+from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.core.tool_helpers import Positive, listing
+from quire.extensions.mcp_servers import Servers
+from quire.workspace import formats
+
+if TYPE_CHECKING:
+    from mcp import types
+
+
+def mcp_tool(servers: Servers) -> Tool:
+    def effects(call: Any) -> list[Effect]:
+        return [Calls(call.name)] if call.name and call.arguments is not None else [Attends()]
+
+    @tool(effects=effects)
+    async def mcp(
+        session: ToolContext,
+        query: str = "",
+        name: str = "",
+        arguments: dict[str, Any] | None = None,
+        *,
+        limit: Positive = 20,
+    ) -> Result:
+        """Use the tools of the user's MCP servers. `query` finds them. `name` alone gives one's
+        parameters, and with `arguments` calls it."""
+        if not name:
+            return await _search(servers, query, limit)
+        fitting = (each for each in servers.declared if name.startswith(f"{each}/"))
+        server = max(fitting, key=len, default=name.partition("/")[0])
+        own = name[len(server) + 1 :]
+        connection = await servers.connection(server)
+        if arguments is not None:
+            return _result(await connection.call(own, arguments), session)
+        every = {each.name: each for each in await connection.tools()}
+        if own not in every:
+            raise ToolError(f"`{server}` has no tool `{own}`. {did_you_mean(own, every)}")
+        parameters = to_json(every[own].input_schema).decode()
+        return Result(f"{every[own].description or ''}\n\nParameters: {parameters}".strip())
+
+    return mcp
+
+
+async def _search(servers: Servers, query: str, limit: int) -> Result:
+    words, scored, faults = re.findall(r"[^\W_]+", query.lower()), [], []
+    for server, tools in (await servers.catalog()).items():
+        if isinstance(tools, str):
+            faults.append(tools)
+            continue
+        for each in tools:
+            name, about = f"{server}/{each.name}", each.description or ""
+            score = sum(2 * (word in name.lower()) + (word in about.lower()) for word in words)
+            if score or not words:
+                scored.append((-score, f"{name}: {one_line(about, 140)}"))
+    found = listing([line for _, line in sorted(scored)], "tools", limit, counted_all=True)
+    return replace(found, text="\n".join([*faults, found.text]))
+
+
+def _result(given: "types.CallToolResult", session: ToolContext) -> Result:
+    texts, images = [], list[Image]()
+    for block in given.content:
+        data = base64.b64decode(block.data) if block.type == "image" and session.vision else b""
+        if (kind := formats.image_type(data)) and len(data) <= formats.MAX_IMAGE_BYTES:
+            images.append(formats.store_image(session.blobs, data, kind))
+        else:
+            inner = getattr(block, "resource", block)
+            texts.append(
+                getattr(inner, "text", f"[{block.type} {getattr(inner, 'uri', 'not shown')}]")
+            )
+    if not texts and given.structured_content is not None:
+        texts.append(to_json(given.structured_content).decode())
+    return Result("\n".join(texts) or "Done.", bool(given.is_error), tuple(images))

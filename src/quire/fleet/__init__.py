@@ -1,1 +1,0 @@
-"""Workers: recipes, result contracts, the protocol, and plans with their scheduler."""

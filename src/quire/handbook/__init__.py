@@ -1,0 +1,1 @@
+"""What a project tells the model: `AGENTS.md`, rules and the wiki, and drafting them."""

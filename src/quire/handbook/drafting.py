@@ -1,0 +1,172 @@
+"""Drafting a handbook, renewing its facts, and removing what Quire has derived."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from difflib import unified_diff
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from quire.core.errors import QuireError, UsageError
+from quire.core.events import Notice
+from quire.core.records import Record, new_id
+from quire.core.text import MB, counted, well_formed
+from quire.dispatch.contracts import parsed
+from quire.dispatch.dispatcher import Crew
+from quire.dispatch.recipes import Contract
+from quire.dispatch.request import Errand
+from quire.dispatch.results import Handbook
+from quire.handbook import facts
+from quire.handbook.files import NAMES, handbook_in, read_page
+from quire.handbook.survey import answers_to, index_of
+from quire.project.index.lookups import summary_of
+from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.workspace.files import real, replace_content
+from quire.workspace.own_folder import own_folder
+
+Adoption = Literal["none", "project", "global"]
+
+_OTHERS = (
+    *NAMES[1:],
+    *("GEMINI.md", "CONVENTIONS.md", ".claude/CLAUDE.md", ".cursorrules", ".cursor/rules/*.md*"),
+    *(".windsurfrules", ".clinerules", ".github/copilot-instructions.md"),
+)
+_GLOBAL = (".claude/CLAUDE.md", ".codex/AGENTS.md", ".gemini/GEMINI.md")
+_TASK = "Draft this project's handbook. Do not repeat what the briefing says."
+
+
+class Draft(Record, frozen=True):
+    """What a handbook would become. Bytes that are not UTF-8, and line ends, are as they were."""
+
+    path: Path
+    before: str
+    after: str
+    is_crlf: bool = False
+
+    @property
+    def diff(self) -> str:
+        sides = self.before.splitlines(), self.after.splitlines()
+        return well_formed(
+            "\n".join(unified_diff(*sides, self.path.name, self.path.name, lineterm=""))
+        )
+
+    def apply(self) -> None:
+        if _draft_of(self.path).before != self.before:
+            raise QuireError(f"{self.path} has changed meanwhile, and is left as it is.")
+        text = self.after.replace("\n", "\r\n") if self.is_crlf else self.after
+        replace_content(real(self.path), text.encode(errors="surrogateescape"))
+
+    def put_aside(self, root: Path, text: str, label: str) -> Path:
+        path = own_folder(root, "proposals", is_ignored=True) / f"{label}-{new_id(4)}.md"
+        path.write_bytes(text.encode(errors="surrogateescape"))
+        return path
+
+
+async def drafted(crew: Crew, route: Errand | None, adopt: Adoption, *, rewrite: bool) -> Draft:
+    """Unless it is to `rewrite`, it only adds to the user's text. With no `route`, no model."""
+    root = crew.host.root
+    draft = _present(root, NAMES[:1] if adopt != "none" else NAMES)
+    if (used := handbook_in(root, any_case=True)) and used.is_override:
+        crew.host.emit(Notice("warning", f"{used.path.name} hides {draft.path.name}."))
+    text = "" if rewrite else draft.before
+    async with index_of(crew) as index:
+        drawn = facts.facts_of(root, index, text)
+    said = await _asked(crew, route, drawn) if route else None
+    if not text.strip():
+        text = f"# {said.project_name}\n\n{said.identity}" if said else facts.opening(root)
+    lacking = (each for each in _sections(said) if not facts.has_section(text, each[0]))
+    for title, body in (*lacking, *_adopted(root, adopt, text)):
+        if body.strip():
+            text = facts.extended(text, well_formed(f"## {title}\n\n{body.strip()}"))
+    return replace(draft, after=facts.with_facts(text, drawn))
+
+
+async def refreshed(crew: Crew) -> str:
+    """Bring the index and the handbook's facts up to date, and say what was done."""
+    draft = _present(root := crew.host.root, NAMES)
+    async with index_of(crew) as index:
+        told = f"The index has {counted(summary_of(index).files, 'file')}."
+        drawn = facts.facts_of(root, index, draft.before)
+    name, state = draft.path.name, facts.facts_state(draft.before)
+    if state is None:
+        return f"{told} No handbook has facts of Quire's. `quire context init` adds them."
+    if state == "edited":
+        return f"{told} You have edited the facts in {name}, so they are left as they are."
+    if (after := facts.with_facts(draft.before, drawn)) == draft.before:
+        return f"{told} {name} is up to date."
+    replace(draft, after=after).apply()
+    return f"{told} The facts in {name} are renewed."
+
+
+def derived(paths: Paths, root: Path, *, with_handbook: bool) -> list[Path]:
+    """List what a reset would remove. An override is never among it, nor a replaced handbook."""
+    folder = root / PROJECT_FOLDER
+    own = [folder / "handoffs", *sorted(folder.glob("proposals/proposed-*"))]
+    own = [path for path in own if real(path) == path]
+    every = (paths.index_of(root), *own, *([_present(root, NAMES).path] if with_handbook else ()))
+    return list(filter(Path.exists, every))
+
+
+def remove(found: list[Path]) -> None:
+    for path in found:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _present(root: Path, names: tuple[str, ...]) -> Draft:
+    """The handbook that is in use is the one to change, since a new one would hide it."""
+    spellings = {path.name.lower(): path for path in root.iterdir() if path.is_file()}
+    found = (
+        root / name if (root / name).is_file() else spellings.get(name.lower()) for name in names
+    )
+    blank_last = sorted(filter(None, found), key=lambda p: not getattr(read_page(p), "text", ""))
+    path = next(iter(blank_last), root / NAMES[0])
+    if not real(path).is_relative_to(root) or real(path).suffix.lower() != ".md":
+        raise UsageError(f"{path} is a link to {real(path)}. Change that by hand.")
+    return _draft_of(path)
+
+
+def _draft_of(path: Path) -> Draft:
+    text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
+    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8. Save it so, and try again.")
+    is_crlf = text.count("\n") == text.count("\r\n") > 0
+    text = text.replace("\r\n", "\n") if is_crlf else text
+    return Draft(path, text, text, is_crlf)
+
+
+async def _asked(crew: Crew, route: Errand, drawn: str) -> Handbook | None:
+    errand = replace(route, task=_TASK, agent="context-bootstrap", briefing=drawn[:12_000])
+    try:
+        (answer,) = await answers_to(crew, [errand])
+    except UsageError as error:
+        if route.target:
+            raise
+        answer = str(error)
+    if isinstance(answer, str):
+        crew.host.emit(Notice("warning", f"The draft is from the tree alone. {answer}"))
+        return None
+    handbook: Handbook = parsed(Contract("context-handbook"), answer.answer)
+    return handbook
+
+
+def _sections(said: Handbook | None) -> Iterator[tuple[str, str]]:
+    if said:
+        yield "Conventions", "\n".join(f"- {each}" for each in said.conventions)
+        rules = enumerate(said.invariants, start=1)
+        yield "Hard invariants", "\n".join(f"{number}. {each}" for number, each in rules)
+        yield from ((each.title, each.body) for each in said.sections)
+
+
+def _adopted(root: Path, adopt: Adoption, present: str) -> Iterator[tuple[str, str]]:
+    own = (path for pattern in _OTHERS for path in sorted(root.glob(pattern)))
+    found = [(str(p.relative_to(root)), p) for p in own if real(p) == p and adopt != "none"]
+    found += [(f"~/{name}", Path.home() / name) for name in _GLOBAL if adopt == "global"]
+    for name, path in ((name, path) for name, path in found if path.is_file()):
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = re.sub(r"(?s)<!-- quire:facts.*?quire:end -->", "", file.read(MB)).strip()
+        if facts.has_section(present, title := f"Imported from {name}"):
+            text = "\n".join(line for line in text.split("\n") if line not in present)
+        if text not in present:
+            yield title, text

@@ -1,0 +1,139 @@
+"""Giving the model the project's guidance: at the start, and later at the tail."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quire.agent.journal import Journal
+from quire.agent.plugin import Aide
+from quire.agent.turn_config import Setup
+from quire.context.units import Unit
+from quire.core.events import warning_once
+from quire.core.messages import AssistantMessage, UserMessage
+from quire.handbook.files import Page, blocks, handbook_in, stack_for
+from quire.settings.paths import PROJECT_FOLDER, Paths
+
+if TYPE_CHECKING:
+    from quire.handbook.rules import Rule
+
+MAX_ROOM = 32_000
+"""Characters of guidance in the system prompt. A small window gives an eighth of itself."""
+
+_OPENING = "Keep to these instructions of the project's. Where they differ, a later one wins."
+_CHANGED = "The project's instructions"
+_MOST_WORDS = 40
+
+
+class Guide(Aide):
+    """What is due is whatever the model cannot see, so a summary or a branch needs no care."""
+
+    def __init__(self, paths: Paths, root: Path, journal: Journal) -> None:
+        self._paths, self._root, self._journal = paths, root, journal
+        self._room, self._change = 0, ""
+        self._first: tuple[list[Page], str] | None = None
+        self._handbooks: dict[Path, Page | None] = {}
+        self._warn = warning_once(journal.emit)
+
+    def adopt(self, setup: Setup) -> str:
+        is_on = setup.configuration.settings.context.files
+        self._room = min(MAX_ROOM, setup.model.info.window // 2) if is_on else 0
+        if not is_on:
+            return ""
+        pages, profile = self._first = self._first or self._general()
+        given = blocks(pages, self._root, self._room)
+        return "\n\n".join(filter(None, (_OPENING if given else "", *given, profile)))
+
+    async def begin_turn(self, task: str) -> Iterable[str]:
+        """Work out how the files now differ from the system prompt."""
+        self._handbooks.clear()
+        vars(self).pop("_rules", None)
+        self._change = ""
+        if self._room and self._first and (now := self._general()) != self._first:
+            from difflib import unified_diff
+
+            lines = list(unified_diff(self._lines(*self._first), self._lines(*now), n=1))[2:]
+            diff = "\n".join(line for line in lines if not line.startswith("@@"))
+            rest = "\n[There is more. Read the files.]" if len(diff) > self._room // 2 else ""
+            legend = "have changed. Lines with - no longer hold, and those with + do:"
+            self._change = f"{_CHANGED} {legend}\n{diff[: self._room // 2]}{rest}"
+        elif self._latest_note(_CHANGED):
+            self._change = f"{_CHANGED} are again those of the system prompt."
+        return ()
+
+    def news(self) -> Iterator[str]:
+        if self._change and self._change not in self._latest_note(_CHANGED):
+            yield self._change
+        for page, opening in dict(self._local() if self._room else ()).items():
+            (block,) = blocks([page], self._root, self._room // 2)
+            if block not in self._latest_note(block.partition("\n")[0]):
+                yield f"{opening}\n{block}"
+
+    def _general(self) -> tuple[list[Page], str]:
+        """Return the pages that hold everywhere, and the profile."""
+        always = (rule.page for rule in self._rules if not rule.paths)
+        pages = [*stack_for(self._paths.config, self._root), *always]
+        for page in (page for page in pages if "\ufffd" in page.text):
+            self._warn(f"Some of {page.path} cannot be read. Save it as UTF-8.")
+        return pages, self._profile()
+
+    def _lines(self, pages: list[Page], profile: str) -> list[str]:
+        whole = blocks(pages, self._root, len(pages) * sum(len(page.text) for page in pages))
+        return "\n".join([*whole, profile]).split("\n")
+
+    def _local(self) -> Iterator[tuple[Page, str]]:
+        """Yield what holds for the paths that the last step worked on."""
+        units = reversed(self._journal.view.units)
+        latest = takewhile(lambda unit: not isinstance(unit.message, AssistantMessage), units)
+        paths = {path for unit in latest if unit.outcome != "blocked" for path in self._named(unit)}
+        for path in sorted(path for path in paths if self._root in path.parents):
+            name = path.relative_to(self._root)
+            for page in self._handbooks_over(name):
+                how = "in place of any other" if page.is_override else "too"
+                yield (
+                    page,
+                    f"Under {page.path.parent.relative_to(self._root)}/, keep to this {how}:",
+                )
+            for rule in (rule for rule in self._rules if rule.paths and rule.covers(str(name))):
+                yield rule.page, f"For {name} and its like, keep to this:"
+
+    def _named(self, unit: Unit) -> Iterator[Path]:
+        yield from map(Path, unit.access.paths)
+        for key in ("path", "query", "cwd", "command") if unit.call else ():
+            words = re.findall(r"[\w./-]+", str(unit.call and unit.call.arguments.get(key, "")))
+            near = (os.path.normpath(self._root / word) for word in words[:_MOST_WORDS])
+            yield from map(Path, filter(os.path.exists, near))
+
+    def _handbooks_over(self, name: Path) -> list[Page]:
+        pages: list[Page] = []
+        way = (self._root / each for each in (*reversed(name.parents[:-1]), name))
+        for folder in filter(os.path.isdir, way):
+            if folder not in self._handbooks:
+                self._handbooks[folder] = handbook_in(folder)
+            if page := self._handbooks[folder]:
+                pages = [page] if page.is_override else [*pages, page]
+        return pages
+
+    def _latest_note(self, part: str) -> str:
+        messages = reversed(self._journal.view.messages)
+        notes = (m.text for m in messages if isinstance(m, UserMessage) and m.origin == "quire")
+        return next((text for text in notes if part in text), "")
+
+    @cached_property
+    def _rules(self) -> "list[Rule]":
+        if not (folder := self._root / PROJECT_FOLDER / "rules").is_dir():
+            return []
+        from quire.handbook.rules import read_rules
+
+        return list(read_rules(folder, self._warn))
+
+    def _profile(self) -> str:
+        folders = self._paths.config, self._root / PROJECT_FOLDER
+        if not (files := [path for each in folders if (path := each / "profile.yaml").is_file()]):
+            return ""
+        from quire.handbook.rules import profile_text
+
+        return profile_text(files, self._warn)

@@ -1,0 +1,122 @@
+"""Rules that hold for some paths, and the user's profile."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from quire.core.errors import UsageError
+from quire.core.records import Record
+from quire.core.schema import MisfitError, checked, converted, fit, schema_of, validated
+from quire.core.text import one_line
+from quire.handbook.files import Page, read_page
+from quire.settings.schema import Positive, Section
+from quire.storage.documents import FRONT_MATTER, parse_mapping, read_mapping
+
+MAX_RULES = 500
+MAX_PROFILE = 700
+
+_PREFERENCES = {
+    "concise": "Keep answers short.",
+    "balanced": "Give answers of moderate length.",
+    "thorough": "Explain thoroughly.",
+    "tests-first": "Write or run a test before you change code.",
+    "manual": "The user checks changes by hand, so say how.",
+    "trust": "Check only what a change could break.",
+    "conventional": "Write Conventional Commits messages.",
+    "descriptive": "Write descriptive commit messages.",
+    "terse": "Write terse commit messages.",
+}
+
+
+class _Scope(Section, frozen=True):
+    paths: tuple[str, ...] = ()
+    excludes: tuple[str, ...] = ()
+    enabled: bool = True
+    description: str = ""
+
+
+class _Profile(Section, frozen=True):
+    version: Positive = 1
+    response_posture: Literal["concise", "balanced", "thorough"] | None = None
+    validation_preference: Literal["tests-first", "manual", "trust"] | None = None
+    commit_message_style: Literal["conventional", "descriptive", "terse"] | None = None
+    local_only_paths: Annotated[tuple[str, ...], Meta(max_length=8)] = ()
+
+
+class Rule(Record, frozen=True):
+    """With no `paths` it always holds."""
+
+    page: Page
+    paths: tuple[str, ...]
+    excludes: tuple[str, ...]
+
+    def covers(self, path: str) -> bool:
+        from wcmatch import glob
+
+        flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB
+        return glob.globmatch(path, self.paths, flags=flags, exclude=self.excludes)
+
+
+def read_rules(folder: Path, warn: Callable[[str], object]) -> Iterator[Rule]:
+    for path in sorted(folder.rglob("*.[mM][dD]"))[:MAX_RULES]:
+        try:
+            if (page := read_page(path)) and (rule := _rule(page)):
+                yield rule
+        except (UsageError, MisfitError) as error:
+            warn(f"Skipped a rule. {_named(path, error)}")
+
+
+def _rule(page: Page) -> Rule | None:
+    parts = re.fullmatch(FRONT_MATTER, page.text)
+    values = parse_mapping(f"\n{parts[1]}".encode(), page.path, newest=1) if parts else {}
+    for key in (key for key in values if key.lower() in ("paths", "excludes")):
+        values[key] = converted(values[key], "array")
+    scope = checked(values, _Scope)
+    text = parts[2].strip() if parts else page.text
+    if not (scope.enabled and text):
+        return None
+    paths, excludes = _split(scope.paths), _split(scope.excludes)
+    excludes += (each[1:] for each in paths if each[0] == "!")
+    wanted = [each for each in paths if each[0] != "!"] or (["**"] if excludes else [])
+    return Rule(Page(page.path, text), _globs(wanted), _globs(excludes))
+
+
+def _split(given: tuple[str, ...]) -> list[str]:
+    """A comma outside braces parts two globs."""
+    parts = (part for each in given for part in re.findall(r"(?:\{[^{}]*\}|[^,])+", each))
+    return list(filter(None, map(str.strip, parts)))
+
+
+def _globs(given: list[str]) -> tuple[str, ...]:
+    """As in `.gitignore`: a folder stands for all in it, and a bare name fits at any depth."""
+    bare = (each.rstrip("/") for each in given)
+    plain = (re.sub(r"\A\.?/", "", each) if "/" in each else f"**/{each}" for each in bare)
+    globs = tuple(form for each in plain for form in (each, f"{each}/**"))
+    if sum(each.count(",") for each in globs) > 200 or any(each.count("{") > 2 for each in globs):
+        raise MisfitError("it has too many alternatives in braces. Simplify its paths.")
+    return globs
+
+
+def profile_text(files: list[Path], warn: Callable[[str], object]) -> str:
+    """A later file's keys win."""
+    merged: dict[str, object] = {}
+    for path in files:
+        try:
+            values = fit(read_mapping(path, newest=1), schema_of(_Profile), convert=False)
+            validated(values, _Profile)
+            merged |= values
+        except (UsageError, MisfitError) as error:
+            warn(f"Skipped a profile. {_named(path, error)}")
+    own: _Profile = validated(merged, _Profile)
+    chosen = own.response_posture, own.validation_preference, own.commit_message_style
+    said = [_PREFERENCES[each] for each in chosen if each]
+    if own.local_only_paths:
+        said.append(f"Never commit or send off: {', '.join(own.local_only_paths)}.")
+    return one_line(f"The user's preferences: {' '.join(said)}", MAX_PROFILE) if said else ""
+
+
+def _named(path: Path, error: Exception) -> str:
+    return f"{path}: {error}" if isinstance(error, MisfitError) else str(error)

@@ -1,0 +1,142 @@
+"""The wiki on disk: a page for each large part of the code, and what each was written from."""
+
+import hashlib
+import json
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from quire.core.records import Record, to_json
+from quire.core.text import one_line, well_formed
+from quire.handbook.files import read_page
+from quire.settings.paths import PROJECT_FOLDER
+from quire.storage.stored import read_stored
+from quire.workspace.own_folder import own_folder
+
+FORMAT_VERSION = 1
+FOLDER = f"{PROJECT_FOLDER}/wiki"
+PAGES = {"simple": 4, "medium": 10, "detailed": 24}
+
+_SMALLEST_PART = 50  # lines
+_MOST_SOURCES = 30
+_LIST_MARK = "A model wrote these pages. Quire writes this list anew."
+
+
+class Written(Record, frozen=True):
+    """The digests of a page's sources and of its text, when it was written."""
+
+    sources: str
+    text: str
+    summary: str
+
+
+class Meta(Record, frozen=True):
+    """`folders` is the plan. The top of the project is the empty one."""
+
+    version: int
+    folders: list[str]
+    pages: dict[str, Written] = {}
+
+
+def planned(lines: Mapping[str, int], depth: str) -> list[str]:
+    """Choose folders for pages, by splitting whichever page would cover the most lines."""
+    total, folders = sum(lines.values()), [""]
+    most = PAGES.get(depth) or (4 if total < 20_000 else 10 if total < 200_000 else 24)
+    while len(parts := sources_by_folder(list(lines), folders)) < most:
+        sizes = Counter[str]()
+        for folder, paths in parts.items():
+            for path in paths:
+                name, slash, _ = path.removeprefix(f"{folder}/").partition("/")
+                if slash:
+                    sizes[posixpath.join(folder, name)] += lines[path]
+        if not sizes or (largest := sizes.most_common(1)[0])[1] < _SMALLEST_PART:
+            break
+        folders.append(largest[0])
+    return sorted(folders)
+
+
+def sources_by_folder(paths: Sequence[str], folders: Sequence[str]) -> dict[str, list[str]]:
+    """A file belongs to the deepest folder above it."""
+    parts: dict[str, list[str]] = {}
+    deepest_first = sorted(folders, key=len, reverse=True)
+    for path in paths:
+        folder = next((each for each in deepest_first if path.startswith(f"{each}/")), "")
+        parts.setdefault(folder, []).append(path)
+    return dict(sorted(parts.items()))
+
+
+def page_lines(root: Path, query: str) -> list[str]:
+    """Describe the pages that hold all of these words."""
+    words, lines = query.lower().split(), []
+    for page in filter(None, map(read_page, sorted((root / FOLDER).glob("*.md")))):
+        summary = re.search(r"(?m)^summary: (.*)", page.text)
+        if all(word in page.text.lower() for word in words):
+            lines.append(f"{FOLDER}/{page.path.name}" + (f": {summary[1]}" if summary else ""))
+    return lines
+
+
+class Wiki:
+    def __init__(self, root: Path) -> None:
+        self._root, self._folder = root, root / FOLDER
+        self.meta = Meta(FORMAT_VERSION, [])
+        if (path := self._folder / "meta.json").exists():
+            self.meta = read_stored(path, Meta, newest=FORMAT_VERSION, remedy="Delete it")
+
+    def name_of(self, folder: str) -> str:
+        return f"{FOLDER}/{folder.replace('/', '--')}{'.part' if folder else 'top'}.md"
+
+    def state(self, folder: str, sources: str) -> str:
+        """A page that is not as Quire wrote it is `edited`, and stays the user's."""
+        written, path = self.meta.pages.get(folder), self._root / self.name_of(folder)
+        if not path.exists():
+            return "missing"
+        if not written or written.text != _digest(path.read_text("utf-8-sig", "replace")):
+            return "edited"
+        return "current" if written.sources == sources else "stale"
+
+    def digest_of(self, paths: Sequence[str]) -> str:
+        digest = hashlib.sha256()
+        for path in sorted(paths):
+            with suppress(OSError):
+                digest.update(to_json(path) + (self._root / path).read_bytes())
+        return digest.hexdigest()[:16]
+
+    def write(self, folder: str, paths: Sequence[str], sources: str, body: str) -> None:
+        prose = (line for line in body.splitlines() if line.strip() and line[0] not in "#`")
+        summary = one_line(re.split(r"(?<=\.) ", next(prose, ""))[0], 200)
+        front = {
+            "title": folder or self._root.name,
+            "summary": summary,
+            "sources": paths[:_MOST_SOURCES],
+        }
+        keys = (f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in front.items())
+        text = well_formed("\n".join(["---", *keys, "---", "", body.strip(), ""]))
+        own_folder(self._root, "wiki")
+        (self._root / self.name_of(folder)).write_text(text, "utf-8")
+        self.meta.pages[folder] = Written(sources, _digest(text), summary)
+
+    def save(self, folders: Sequence[str], in_use: Sequence[str]) -> None:
+        """Remove the pages of parts that have gone, and write the list of the rest."""
+        for folder in self.meta.pages.keys() - set(in_use):
+            if self.state(folder, "") == "stale":
+                (self._root / self.name_of(folder)).unlink()
+            del self.meta.pages[folder]
+        self.meta = Meta(FORMAT_VERSION, list(folders), dict(sorted(self.meta.pages.items())))
+        rows = (
+            f"- [{folder or '.'}/](<{posixpath.basename(self.name_of(folder))}>): {page.summary}"
+            for folder, page in self.meta.pages.items()
+        )
+        own = own_folder(self._root, "wiki")
+        if not (present := read_page(own / "index.md")) or _LIST_MARK in present.text:
+            text = "\n".join([f"# {self._root.name}\n\n{_LIST_MARK}\n", *rows, ""])
+            (own / "index.md").write_text(well_formed(text), "utf-8")
+        (own / "meta.json").write_bytes(msgspec.json.format(to_json(self.meta)) + b"\n")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:16]

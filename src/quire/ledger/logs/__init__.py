@@ -1,0 +1,90 @@
+"""Reading the session logs of Quire and of other agents."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from quire.core.errors import explain
+from quire.core.messages import AssistantMessage
+from quire.core.text import counted
+from quire.ledger.entries import Said, ToolReturned
+from quire.ledger.logs import claude_code, codex, mini_swe_agent, pi
+from quire.ledger.logs.files import UnreadableLogError, log_bytes, log_files
+from quire.ledger.reader import LedgerReader
+from quire.ledger.trace import Trace, TraceBuilder
+
+__all__ = ["UnreadableLogError", "log_files", "read_log"]
+
+
+def read_log(path: Path) -> Trace:
+    """Tell a log's format by its content and read it, or raise `UnreadableLogError`."""
+    builder = TraceBuilder()
+    data, is_compressed = log_bytes(path)
+    try:
+        records = _records(data.decode("utf-8-sig", errors="replace"), builder)
+        if is_compressed and records and _is_ledger(records[0]):
+            raise UnreadableLogError(f"{path} is a compressed session of Quire. Unpack it first.")
+        _read(path, records, builder)
+    except OSError as error:
+        raise UnreadableLogError(f"{explain(error)}.") from None
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise UnreadableLogError(f"{path} has a record of an unknown shape ({error!r}).") from None
+    trace = builder.trace(str(path))
+    if not any(isinstance(entry.message, AssistantMessage) for entry in trace.entries):
+        raise UnreadableLogError(
+            f"{path} holds no session of Quire, Clio, Claude Code, Codex, pi or mini-swe-agent."
+        )
+    return trace
+
+
+def _records(text: str, builder: TraceBuilder) -> list[dict[str, Any]]:
+    """Parse one document, or one on each line. Damaged lines are left out, with a warning."""
+    whole = _parsed(text)
+    values = [whole] if whole else [_parsed(line) for line in text.split("\n") if line.strip()]
+    records = [value for value in values if isinstance(value, dict)]
+    if damaged := len(values) - len(records):
+        builder.warn(f"{counted(damaged, 'damaged line')} could not be read")
+    return records
+
+
+def _is_ledger(first: dict[str, Any]) -> bool:
+    return first.get("kind") == "quireSession"
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+
+def _read(path: Path, records: list[dict[str, Any]], builder: TraceBuilder) -> None:
+    first = records[0] if records else {}
+    if _is_ledger(first):
+        _read_ledger(LedgerReader(path), builder)
+    elif "messages" in first:
+        mini_swe_agent.read(first, builder)
+    elif any("turnId" in record for record in records):
+        meta = path.with_name("meta.json")
+        about = _parsed(meta.read_text("utf-8-sig", "replace")) if meta.is_file() else None
+        pi.read_clio(
+            records, builder, about.get("pinnedLeafTurnId") if isinstance(about, dict) else None
+        )
+    elif first.get("type") == "session":
+        pi.read(records, builder)
+    elif "payload" in first:
+        codex.read(records, builder)
+    else:
+        claude_code.read(records, builder)
+
+
+def _read_ledger(ledger: LedgerReader, builder: TraceBuilder) -> None:
+    builder.root = ledger.header.cwd
+    for entry in ledger.branch():
+        if isinstance(entry, Said) and isinstance(entry.message, AssistantMessage):
+            # The server's counts were of requests that the replay will not send.
+            builder.add(Said(replace(entry.message, usage=None)))
+        elif isinstance(entry, Said | ToolReturned):
+            builder.add(entry)

@@ -1,0 +1,44 @@
+"""The sessions of pi, and of Clio Coder, whose replies have the same shape."""
+
+from quire.ledger.logs.common import Json, active_path, add_reply, text_of
+from quire.ledger.trace import TraceBuilder
+
+
+def read(records: list[Json], builder: TraceBuilder) -> None:
+    builder.root = str(records[0].get("cwd", "/"))
+    is_tree = any("parentId" in record for record in records)
+    for record in active_path(records[1:], "id", "parentId") if is_tree else records:
+        match record.get("message"):
+            case {"role": "user", "content": content}:
+                builder.user(text_of(content))
+            case {"role": "assistant", "content": content}:
+                add_reply(builder, content)
+            case {"role": "toolResult", "toolCallId": call_id, "content": content, **rest}:
+                builder.result(call_id, text_of(content), failed=bool(rest.get("isError")))
+            case {"role": "bashExecution"}:
+                _add_users_command(record["message"], builder)
+
+
+def read_clio(records: list[Json], builder: TraceBuilder, leaf: str | None) -> None:
+    """The `leaf` is where the user last went back to, if nothing has been added since."""
+    builder.root = str(records[0].get("cwd", "/"))
+    # Entries of other kinds hang off the chain, so only these can be its end.
+    ends = [n for n, r in enumerate(records) if r.get("kind") in ("message", "bashExecution")]
+    ends = [n for n, r in enumerate(records) if leaf and r.get("turnId") == leaf] or ends
+    for record in active_path(records[: max(ends, default=0) + 1], "turnId", "parentTurnId"):
+        match record.get("role") or record.get("kind"), record.get("payload"):
+            case "user", dict(said):
+                text = said.get("operatorText") or said.get("text") or text_of(said.get("content"))
+                builder.user(text, injected=bool(said.get("synthetic")))
+            case "assistant", dict(said):
+                add_reply(builder, said.get("content") or said.get("text", ""))
+            case "tool_result", {"toolCallId": call_id, "result": result, **rest}:
+                content = result.get("content") if isinstance(result, dict) else result
+                builder.result(call_id, text_of(content), failed=bool(rest.get("isError")))
+            case "bashExecution", _:
+                _add_users_command(record, builder)
+
+
+def _add_users_command(run: Json, builder: TraceBuilder) -> None:
+    if not run.get("excludeFromContext"):
+        builder.user(f"$ {run['command']}\n{run.get('output', '')}")

@@ -1,0 +1,1 @@
+"""Tasks, notes, handoffs and lessons, with their plugins and their tool."""

@@ -1,0 +1,97 @@
+"""Handoff files, by which one session leaves its tasks and its memory to another."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from quire.core.errors import UsageError
+from quire.core.records import Record, now
+from quire.core.text import MB, one_line, well_formed
+from quire.ledger.entries import BoardSet, Remembered
+from quire.memory.bank import MAX_TEXT, saved
+from quire.memory.tasks import task_line, with_status, with_tasks
+from quire.settings.paths import PROJECT_FOLDER
+from quire.storage.stored import parse_stored
+from quire.workspace.own_folder import own_folder
+
+FORMAT_VERSION = 1
+FOLDER = "handoffs"
+
+_BLOCK = re.compile(r"(?ms)^```(?:quire|clio)-task-memory[ \t]*\n(.*?)^```")
+
+
+class _Entry(Record, frozen=True):
+    content: str
+    id: str = ""
+
+
+class Handoff(Record, frozen=True):
+    version: int
+    status: str = ""
+    tasks: list[str] = []
+    knowledge: list[_Entry] = []
+    procedural: list[_Entry] = []
+    blocked: dict[str, str] = {}
+    """What some of the tasks wait for."""
+
+    def board_after(self, board: BoardSet) -> BoardSet:
+        known = {task.title for task in board.tasks}
+        for title in (title for title in self.tasks if title not in known):
+            board = with_tasks(board, [title])
+            if title in self.blocked:
+                board = with_status(board, board.tasks[-1].id, "blocked", self.blocked[title])
+        return board
+
+    def added_to(self, bank: Remembered) -> Remembered:
+        for entry in self.knowledge:
+            bank = saved(bank, "knowledge", entry.content)
+        for entry in self.procedural:
+            bank = saved(bank, "procedural", entry.content)
+        return replace(bank, status=bank.status or one_line(self.status, MAX_TEXT), usage=None)
+
+
+def write_handoff(
+    root: Path, session: str, board: BoardSet, bank: Remembered, redact: Callable[[str], str]
+) -> Path:
+    """A session's later handoff takes the place of its earlier one.
+
+    Otherwise an empty one is refused, as it would hide another session's from `newest_handoff`.
+    """
+    shelves = (bank.knowledge, bank.procedural)
+    knowledge, procedural = (
+        [_Entry(redact(text), name) for name, text in each.items()] for each in shelves
+    )
+    unsettled = [redact(t.title) for t in board.tasks if t.is_open or t.status == "blocked"]
+    blocked = {redact(t.title): redact(t.note) for t in board.tasks if t.status == "blocked"}
+    handoff = Handoff(
+        FORMAT_VERSION, redact(bank.status), unsettled, knowledge, procedural, blocked
+    )
+    path = own_folder(root, FOLDER, is_ignored=True) / f"{session}.md"
+    if handoff == Handoff(FORMAT_VERSION) and not path.exists():
+        raise UsageError(
+            "The model has no open task or memory to hand off. /export saves the rest."
+        )
+    data = msgspec.to_builtins(handoff)
+    parts = [
+        f"# Handoff from session {session}\n\nWritten at {now()}. `/memory seed` loads it.",
+        redact("\n".join(f"- {task_line(task)}" for task in board.tasks)),
+        f"```quire-task-memory\n{json.dumps(data, indent=2, ensure_ascii=False)}\n```\n",
+    ]
+    path.write_text(well_formed("\n\n".join(filter(None, parts))), "utf-8")
+    return path
+
+
+def newest_handoff(root: Path) -> tuple[Path, Handoff]:
+    folder = root / PROJECT_FOLDER / FOLDER
+    for path in sorted(filter(Path.is_file, folder.glob("*.md")), key=os.path.getmtime)[::-1]:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            found = _BLOCK.search(file.read(MB))
+        if found:
+            block, remedy = found[1].encode(), "Mend or delete it"
+            return path, parse_stored(block, path, Handoff, newest=FORMAT_VERSION, remedy=remedy)
+    raise UsageError(f"There is no handoff in {folder}. /memory handoff writes one.")

@@ -1,0 +1,85 @@
+"""Proposing a lesson from evidence, and deciding on one."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.core.errors import UsageError
+from quire.core.records import new_id
+from quire.core.text import one_line
+from quire.memory.lessons import MAX_TEXT, Lesson, amended_lessons
+from quire.receipts.archive import RunArchive, receipts_of_session
+from quire.receipts.dossier import Dossier
+from quire.settings.paths import Paths
+
+_ADVICE = {
+    "missing-dependency": "Check for this before you build.",
+    "build-failure": "Build early.",
+    "test-failure": "Run that check before you finish.",
+    "no-validation": "Run a check after your last change.",
+    "proxy-validation": "Run the tests too.",
+    "timeout": "Allow it more time, or run it as a job.",
+    "cwd-missing": "Check where you are first.",
+    "protected-artifact": "Leave that as it is.",
+    "destructive-cleanup": "Do not clean up in that way.",
+    "tool-loop": "When a call gives the same result again, try something else.",
+}
+"""For the findings that the model could have avoided, the most telling first."""
+
+
+def propose(paths: Paths, evidence: str, text: str | None, *, is_global: bool) -> Lesson:
+    """Without `text`, the lesson is drawn from a finding. One that exists gains the evidence."""
+    runs = RunArchive(paths)
+    ref, dossiers = _evidence(runs, evidence)
+    every = (each for dossier in dossiers for each in dossier.findings)
+    found = {each.tag: each.message for each in every if each.severity != "info"}
+    drawn = (
+        f"An earlier run: {found[tag]} {advice}" for tag, advice in _ADVICE.items() if tag in found
+    )
+    if not (text := one_line(runs.redact(text or next(drawn, "")), MAX_TEXT + 1)):
+        raise UsageError(f"Nothing went wrong in {ref}. Say what it teaches with --lesson.")
+    if len(text) > MAX_TEXT:
+        raise UsageError(f"A lesson has at most {MAX_TEXT} characters. Shorten it.")
+    project = next(dossier.receipt.project for dossier in dossiers if dossier.receipt)
+    new = Lesson(
+        new_id(), "global" if is_global else "repo", project, text, [ref], datetime.now(UTC)
+    )
+    with amended_lessons(paths) as lessons:
+        for at, old in enumerate(lessons):
+            if (old.lesson, old.scope, old.project) == (text, new.scope, project):
+                lessons[at] = replace(old, evidence_refs=sorted({*old.evidence_refs, ref}))
+                return lessons[at]
+        lessons.append(new)
+    return new
+
+
+def decide(paths: Paths, name: str, *, approved: bool) -> Lesson:
+    """Approval needs the evidence to verify still, and starts the lesson's days anew."""
+    start, moment = name.strip().lower(), datetime.now(UTC)
+    with amended_lessons(paths) as lessons:
+        found = [at for at, each in enumerate(lessons) if start and each.id.startswith(start)]
+        if len(found) != 1:
+            raise UsageError(f"`{name}` does not name one lesson. `quire memory list` shows them.")
+        lesson = replace(lessons[found[0]], approved=False, rejected_at=moment)
+        if approved:
+            for ref in lesson.evidence_refs[-1:]:
+                _evidence(RunArchive(paths), ref)
+            lesson = replace(lesson, approved=True, rejected_at=None, last_verified_at=moment)
+        lessons[found[0]] = lesson
+    return lesson
+
+
+def _evidence(runs: RunArchive, name: str) -> tuple[str, list[Dossier]]:
+    """It is named as a bundle is, or by a run's id. The bundle need not have been built."""
+    kind, _, rest = name.strip().lower().rpartition("-")
+    files: list[Path]
+    if kind == "session":
+        rest, files = receipts_of_session(runs, rest)
+    else:
+        kind, files = "run", [runs.find(rest)]
+        rest = files[0].stem
+    dossiers = [Dossier.of(runs.paths, path) for path in files]
+    for fault in (fault for dossier in dossiers for fault in dossier.verdict.faults):
+        raise UsageError(f"That evidence does not verify. {fault}")
+    return f"{kind}-{rest}", dossiers

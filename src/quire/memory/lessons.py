@@ -1,0 +1,90 @@
+"""Lessons that outlast sessions. Each rests on evidence, and is used only once it is approved."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from quire.core.errors import UsageError
+from quire.core.records import Record, to_json
+from quire.settings.paths import Paths
+from quire.storage.saving import locked, save
+from quire.storage.stored import read_stored
+
+FORMAT_VERSION = 1
+MAX_RECORDS = 500
+MAX_TEXT = 500
+MOST_USED, MOST_CHARACTERS = 5, 1_600
+"""In a prompt. That is about 400 tokens."""
+KEPT_DAYS = {False: 30, True: 180}
+"""By whether it is approved."""
+
+_OPENING = "Lessons that the user has approved from earlier work:"
+
+
+class Lesson(Record, frozen=True, omit_defaults=False):
+    """One of the scope `repo` holds only in its `project`."""
+
+    id: str
+    scope: Literal["global", "repo"]
+    project: str
+    lesson: str
+    evidence_refs: list[str]
+    created_at: datetime
+    approved: bool = False
+    last_verified_at: datetime | None = None
+    rejected_at: datetime | None = None
+
+    @property
+    def state(self) -> str:
+        return "approved" if self.approved else "rejected" if self.rejected_at else "proposed"
+
+    @property
+    def is_stale(self) -> bool:
+        age = datetime.now(UTC) - (self.last_verified_at or self.created_at).astimezone(UTC)
+        return age > timedelta(days=KEPT_DAYS[self.approved])
+
+
+class _File(Record, frozen=True):
+    version: int
+    records: list[Lesson]
+
+
+def read_lessons(paths: Paths) -> list[Lesson]:
+    if not paths.lessons.exists():
+        return []
+    remedy = "Mend or delete it"
+    return read_stored(paths.lessons, _File, newest=FORMAT_VERSION, remedy=remedy).records
+
+
+@contextmanager
+def amended_lessons(paths: Paths) -> Iterator[list[Lesson]]:
+    with locked(paths.lessons):
+        yield (lessons := read_lessons(paths))
+        if len(lessons) > MAX_RECORDS:
+            raise UsageError(f"There are {MAX_RECORDS} lessons. Run `quire memory prune`.")
+        file = _File(FORMAT_VERSION, lessons)
+        save(paths.lessons, msgspec.json.format(to_json(file)) + b"\n")
+
+
+def in_use(lessons: list[Lesson], root: Path) -> list[Lesson]:
+    """The project's own come first, and then the most recently approved."""
+    fitting = [
+        each
+        for each in lessons
+        if each.approved and each.evidence_refs and not each.is_stale
+        if each.scope == "global" or each.project == str(root)
+    ]
+    fitting.sort(key=lambda each: (each.scope == "repo", str(each.last_verified_at)), reverse=True)
+    chosen: list[Lesson] = []
+    for each in fitting:
+        if len(chosen) < MOST_USED and len(lessons_text([*chosen, each])) <= MOST_CHARACTERS:
+            chosen.append(each)
+    return chosen
+
+
+def lessons_text(lessons: list[Lesson]) -> str:
+    return "\n".join([_OPENING, *(f"- {each.lesson}" for each in lessons)]) if lessons else ""

@@ -1,0 +1,32 @@
+"""Putting approved lessons in the system prompt."""
+
+from functools import cached_property
+from pathlib import Path
+
+from quire.agent.plugin import Aide
+from quire.agent.turn_config import Setup
+from quire.core.errors import UsageError
+from quire.core.events import Listener, Notice
+from quire.settings.paths import Paths
+
+
+class Lessons(Aide):
+    """They are read once, so that one approved meanwhile does not change the prompt."""
+
+    def __init__(self, paths: Paths, root: Path, emit: Listener) -> None:
+        self._paths, self._root, self._emit = paths, root, emit
+
+    def adopt(self, setup: Setup) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        if not self._paths.lessons.exists():
+            return ""
+        from quire.memory.lessons import in_use, lessons_text, read_lessons
+
+        try:
+            return lessons_text(in_use(read_lessons(self._paths), self._root))
+        except UsageError as error:
+            self._emit(Notice("warning", f"No lessons are used. {error}"))
+            return ""

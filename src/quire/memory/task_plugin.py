@@ -1,0 +1,121 @@
+"""Memory within a session: rules that need no model, and an optional model in the background."""
+
+import asyncio
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.agent.journal import Journal
+from quire.agent.plugin import Aide
+from quire.agent.turn_config import Setup
+from quire.core.errors import QuireError
+from quire.core.events import Event, StepStarted, ToolEnded, TurnEnded
+from quire.core.process import Runner
+from quire.core.records import to_json
+from quire.core.text import block, one_line
+from quire.memory.bank import bank_lines, forgotten, saved
+from quire.settings.paths import Paths
+from quire.settings.schema import Settings
+
+_VARYING = re.compile(r"\b\d+(\.\d+)? ?m?s(ec)?\b|\S*/blobs/\S+|0x[0-9a-f]+|\n\[quire\] .*")
+"""Parts of a result that differ although the failure is the same."""
+_MOST_CHECKS = 5
+
+
+class TaskMemory(Aide):
+    def __init__(
+        self, paths: Paths, journal: Journal, runner: Runner, keys: Callable[[], Collection[str]]
+    ) -> None:
+        self._paths, self._journal, self._runner, self._keys = paths, journal, runner, keys
+        self._settings, self._room = Settings(), 0
+        self._failures = defaultdict[str, Counter[int]](Counter)
+        self._notes: list[str] = []
+        self._calls = self._errors_running = 0
+        self._is_stuck = False
+        self._reflecting: asyncio.Task[None] | None = None
+
+    def adopt(self, setup: Setup) -> str:
+        self._settings, self._room = setup.configuration.settings, setup.model.info.window // 8
+        return ""
+
+    def listen(self, event: Event) -> None:
+        if not self._settings.memory.intervention.enabled:
+            return
+        if isinstance(event, ToolEnded):
+            self._observe(event)
+        elif isinstance(event, StepStarted | TurnEnded) and self._is_time_to_reflect:
+            self._reflecting = asyncio.create_task(self._reflect(self._is_stuck))
+            self._calls, self._is_stuck = 0, False
+
+    def news(self) -> list[str]:
+        notes, self._notes = self._notes, []
+        return [f"Memory: {text}" for text in notes]
+
+    def standing(self) -> Iterator[str]:
+        view = self._journal.view
+        checks = list(view.checks.items())[-_MOST_CHECKS:]
+        results = [
+            f"{one_line(name, 80)} last {'passed' if ok else 'failed'}" for name, ok in checks
+        ]
+        yield block("memory", [*results, *bank_lines(view.bank, self._room)])
+
+    def hand_off(self) -> Path:
+        from quire.memory.handoffs import write_handoff
+        from quire.receipts.redaction import Redactor
+
+        view, session = self._journal.view, self._journal.ledger.header.id
+        return write_handoff(
+            Path(view.root), session, view.board, view.bank, Redactor(self._keys())
+        )
+
+    async def aclose(self) -> None:
+        """What a background model has learnt is left for the next session."""
+        if self._reflecting:
+            self._reflecting.cancel()
+            await asyncio.wait([self._reflecting])
+            with suppress(QuireError, OSError):
+                if self._journal.view.bank.knowledge:
+                    self.hand_off()
+
+    def _observe(self, ended: ToolEnded) -> None:
+        """A failure is remembered from its second time until the same call succeeds."""
+        self._calls += 1
+        self._errors_running = self._errors_running + 1 if ended.outcome == "error" else 0
+        self._is_stuck |= self._errors_running == 2
+        what = f"`{one_line(ended.call.summary, 200)}` has failed twice in the same way"
+        bank = self._journal.view.bank
+        earlier = next((n for n, text in bank.procedural.items() if text.startswith(what)), None)
+        if ended.outcome == "ok":
+            self._failures.pop(what, None)
+            if earlier:
+                self._journal.record(replace(forgotten(bank, earlier), usage=None))
+        elif ended.outcome == "error":
+            said = _VARYING.sub("", ended.message.text).strip()
+            self._failures[what][failure := hash((to_json(ended.call.arguments), said))] += 1
+            if self._failures[what][failure] == 2:
+                self._notes.append(f"{what}. Find the cause before you try it again.")
+                bank = saved(bank, "procedural", f"{what}: {one_line(said, 200)}", earlier)
+                self._journal.record(replace(bank, usage=None))
+                self._is_stuck = True
+
+    @property
+    def _is_time_to_reflect(self) -> bool:
+        background, every = (
+            self._settings.background,
+            self._settings.memory.intervention.every_n_tools,
+        )
+        is_free = not self._reflecting or self._reflecting.done()
+        is_due = self._is_stuck or self._calls >= every
+        return bool(background.target or background.model) and is_free and is_due
+
+    async def _reflect(self, is_stuck: bool) -> None:
+        from quire.memory.background import reflect
+
+        if reminder := await reflect(
+            self._paths, self._settings, self._journal, self._runner, is_stuck
+        ):
+            self._notes.append(reminder)

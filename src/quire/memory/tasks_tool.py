@@ -1,0 +1,74 @@
+"""The `tasks` tool."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from quire.core.effects import Attends
+from quire.core.errors import ToolError
+from quire.core.text import one_line
+from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.dispatch.dispatch_tool import as_tool_errors
+from quire.ledger.entries import BoardSet, TaskStatus
+from quire.memory.tasks import MAX_TEXT, board_text, with_status, with_tasks
+
+_STATUSES: dict[str, TaskStatus] = {
+    "start": "active",
+    "done": "completed",
+    "block": "blocked",
+    "drop": "cancelled",
+}
+
+
+def tasks_tool(current: Callable[[], BoardSet], record: Callable[[BoardSet], object]) -> Tool:
+    @tool(effects=lambda _: [Attends()])
+    async def tasks(
+        session: ToolContext,
+        action: Literal["plan", "add", "start", "done", "block", "drop", "pick", "list"],
+        tasks: tuple[str, ...] = (),
+        id: str = "",  # noqa: A002
+        note: str = "",
+        *,
+        title: str = "",
+    ) -> Result:
+        """Keep a checklist for work of several steps. plan and add take `tasks`; the rest take an
+        `id`, and done and block a `note`.
+
+        `plan` replaces the board, under a `title`. `pick` takes up a task that the user has handed
+        over, such as `u1`.
+        """
+        from quire.memory.user_tasks import UserTasks
+
+        before = board = current()
+        if action in ("done", "block") and not note.strip():
+            raise ToolError("Give a `note`: what shows that it is done, or what it waits for.")
+        with as_tool_errors():
+            if action == "plan":
+                handed = tuple(task for task in board.tasks if task.user_task and task.is_open)
+                board = with_tasks(BoardSet(one_line(title, MAX_TEXT), handed, board.made), tasks)
+            elif action == "add":
+                board = with_tasks(board, tasks or [title])
+            elif action == "pick":
+                board = _picked(board, session.root, id)
+            elif action != "list":
+                board = with_status(board, id, _STATUSES[action], note)
+            for task in set(board.tasks).difference(before.tasks):
+                if task.user_task and task.status == "completed":
+                    UserTasks(session.root).mark(task.user_task, "done")
+        if board is not before:
+            record(board)
+        return Result(board_text(board))
+
+    return tasks
+
+
+def _picked(board: BoardSet, root: Path, name: str) -> BoardSet:
+    from quire.memory.user_tasks import UserTasks
+
+    task = (inbox := UserTasks(root)).find(name)
+    if task.status == "open":
+        raise ToolError(f"The user has not handed over {task.id}.")
+    if any(each.user_task == task.id and each.is_open for each in board.tasks):
+        return board
+    inbox.mark(task.id, "picked")
+    return with_tasks(board, [task.title], task.id)

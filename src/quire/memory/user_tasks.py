@@ -1,0 +1,82 @@
+"""The user's inbox of tasks, which outlasts sessions and is theirs to hand to the model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from quire.core.errors import UsageError
+from quire.core.records import Record, now, to_json
+from quire.settings.paths import PROJECT_FOLDER
+from quire.storage.saving import locked, save
+from quire.storage.stored import read_stored
+
+FORMAT_VERSION = 1
+
+Status = Literal["open", "handed", "picked", "done", "dropped"]
+
+
+class UserTask(Record, frozen=True):
+    id: str
+    title: str
+    status: Status
+    created_at: str
+    updated_at: str
+    note: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.status not in ("done", "dropped")
+
+
+class _File(Record, frozen=True):
+    version: int
+    next_id: int
+    tasks: list[UserTask]
+
+
+class UserTasks:
+    def __init__(self, root: Path) -> None:
+        self._path = root / PROJECT_FOLDER / "user-tasks.json"
+
+    @property
+    def open(self) -> list[UserTask]:
+        return [task for task in self._read().tasks if task.is_open]
+
+    def add(self, title: str) -> UserTask:
+        def added(file: _File) -> _File:
+            task = UserTask(f"u{file.next_id}", title, "open", now(), now())
+            return _File(FORMAT_VERSION, file.next_id + 1, [*file.tasks, task])
+
+        return self._amend(added).tasks[-1]
+
+    def find(self, name: str) -> UserTask:
+        wanted = f"u{name.strip().lower().removeprefix('u')}"
+        for task in (task for task in self.open if task.id == wanted):
+            return task
+        raise UsageError(f"There is no open task `{name}` in the inbox.")
+
+    def mark(self, name: str, status: Status) -> None:
+        """One that is settled stays so."""
+
+        def marked(task: UserTask) -> UserTask:
+            is_due = task.id == name and task.is_open
+            return replace(task, status=status, updated_at=now()) if is_due else task
+
+        self._amend(lambda file: replace(file, tasks=list(map(marked, file.tasks))))
+
+    def _amend(self, change: Callable[[_File], _File]) -> _File:
+        self._path.parent.mkdir(exist_ok=True)
+        with locked(self._path):
+            file = change(self._read())
+            save(self._path, msgspec.json.format(to_json(file)) + b"\n")
+        return file
+
+    def _read(self) -> _File:
+        if self._path.is_symlink():
+            raise UsageError(f"{self._path} is a link. Remove it.")
+        if not self._path.exists():
+            return _File(FORMAT_VERSION, 1, [])
+        return read_stored(self._path, _File, newest=FORMAT_VERSION, remedy="Mend or delete it")

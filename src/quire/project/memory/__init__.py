@@ -1,1 +1,0 @@
-"""What is remembered within a session, handed from one to the next, and kept as lessons."""

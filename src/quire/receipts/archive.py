@@ -1,0 +1,107 @@
+"""Every run of this installation, for those who read about runs rather than make one."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.core.errors import QuireError, UsageError
+from quire.ledger.entries import TurnOpened
+from quire.ledger.reader import LedgerReader
+from quire.ledger.store import SessionStore
+from quire.models.keys import every_key
+from quire.receipts.activity import Activity
+from quire.receipts.index import RunRow, receipt_path, row_of, sealed_runs
+from quire.receipts.receipt import RunReceipt
+from quire.receipts.redaction import Redactor
+from quire.receipts.running import open_runs
+from quire.receipts.sealing import Sealer
+from quire.receipts.span import Span
+from quire.settings.layers import load_configuration
+from quire.settings.paths import Paths
+from quire.settings.schema import Target
+
+
+class RunArchive:
+    """Making one seals what killed runs have left. `faults` names what had to be passed over."""
+
+    def __init__(self, paths: Paths) -> None:
+        targets: list[Target] = []
+        with suppress(QuireError):  # a slip in the settings must hide no receipt
+            targets = load_configuration(paths, paths.config).settings.targets
+        keys = every_key(targets, paths)
+        self.paths, self.redact, self._sealer = paths, Redactor(keys), Sealer(paths)
+        self.faults = self._sealer.seal(keys)
+
+    def sealed(self) -> list[RunRow]:
+        return sealed_runs(self.paths, self.faults)
+
+    def unsealed(self) -> list[tuple[RunReceipt, Activity]]:
+        """Return what each run that has no receipt yet has done so far."""
+        found = []
+        for run in open_runs(self.paths, []):
+            with suppress(QuireError, OSError):  # sealing it will say why
+                if drafted := self._sealer.draft(run, self.redact):
+                    receipt, activity = drafted
+                    outcome = receipt.outcome if activity.closed else "running"
+                    found.append((replace(receipt, outcome=outcome), activity))
+        return found
+
+    def rows(self) -> list[RunRow]:
+        """List them all, newest first."""
+        unsealed = {receipt.run_id: row_of(receipt, None) for receipt, _ in self.unsealed()}
+        every = unsealed | {row.run_id: row for row in self.sealed()}
+        return sorted(every.values(), key=lambda row: row.started_at, reverse=True)
+
+    def find(self, name: str) -> Path:
+        """Return the receipt whose run id is or starts with `name`."""
+        start = name.strip().lower()
+        every = self.paths.receipts.glob("*.json")
+        found = [path for path in every if start and path.stem.startswith(start)]
+        if len(found) == 1:
+            return found[0]
+        if start and not found and any(r.id.startswith(start) for r in open_runs(self.paths, [])):
+            raise UsageError(
+                f"Run {start} has not ended. `quire trace tail {start} -f` follows it."
+            )
+        fits = "fits several receipts" if found else "names no run's receipt"
+        raise UsageError(
+            f"`{name}` {fits}. `quire receipt list --all` lists them, and "
+            "`quire receipt verify --commit` takes a commit."
+        )
+
+    def newest(self, folder: Path) -> Path:
+        """Return the newest receipt of a folder's project, or a damaged one that may be newer."""
+        present = list(self.paths.receipts.glob("*.json"))  # first, as others may be sealing
+        rows = self.sealed()
+        own = [receipt_path(self.paths, row.run_id) for row in in_project(rows, folder)[:1]]
+        sound = {row.run_id for row in rows}
+        damaged = [path for path in present if path.stem not in sound]
+        if not (own or damaged):
+            raise UsageError("No run here has a receipt. `quire receipt list --all` lists others.")
+        return max(own + damaged, key=lambda path: path.lstat().st_mtime_ns)
+
+
+def in_project(rows: list[RunRow], folder: Path) -> list[RunRow]:
+    """Choose the runs of the nearest folder, this one or one above it, that has any."""
+    projects = {row.project for row in rows}
+    nearest = next(filter(projects.__contains__, map(str, (folder, *folder.parents))), None)
+    return [row for row in rows if row.project == nearest]
+
+
+def span_of(paths: Paths, receipt: RunReceipt) -> Span | None:
+    """Return a run's entries, if its session is on this machine and can be read."""
+    part = receipt.ledger
+    with suppress(OSError, QuireError):
+        return Span(paths.sessions / part.path, part.start, part.end)
+    return None
+
+
+def receipts_of_session(runs: RunArchive, name: str) -> tuple[str, list[Path]]:
+    """Return a session's id and its receipts. Its ledger names those that are damaged, too."""
+    ledger = LedgerReader(SessionStore(runs.paths.sessions).find(name))
+    opened = (e.run for e in ledger.every_entry() if isinstance(e, TurnOpened))
+    unsealed = {receipt.run_id for receipt, _ in runs.unsealed()}
+    if found := [receipt_path(runs.paths, run) for run in opened if run not in unsealed]:
+        return ledger.header.id, found
+    raise UsageError(f"Session {ledger.header.id} has no run that has ended yet.")

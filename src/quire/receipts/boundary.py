@@ -1,0 +1,43 @@
+"""A signed verdict on whether some steps of a fleet kept to the paths that they may write."""
+
+from typing import ClassVar, Literal
+
+from quire.receipts.receipt import Fact
+
+
+class RolledBack(Fact, frozen=True):
+    path: str
+    action: Literal["restored", "removed"]
+
+
+class Unrecoverable(Fact, frozen=True):
+    path: str
+    reason: str
+
+
+class BoundaryVerdict(Fact, frozen=True):
+    """The trees are snapshots: `before` the steps, and `after` them but before any rollback."""
+
+    TYPE: ClassVar[str] = "urn:quire:write-boundary:v1"
+
+    root_id: str
+    window: str
+    step_ids: list[str]
+    allow: list[str]
+    baseline_head: str | None
+    captured_at: str
+    checked_at: str
+    before: str
+    after: str
+    changed_paths: list[str]
+    violations: list[str]
+    rolled_back: list[RolledBack]
+    unrecoverable: list[Unrecoverable]
+    status: Literal["clean", "rolled-back", "rollback-incomplete"]
+    reason: Literal["writes_boundary_violation"] | None
+    kept: list[str]
+    """Folders with the files as they were before the rollback."""
+
+    @property
+    def subjects(self) -> dict[str, dict[str, str]]:
+        return {"tree": {"gitTree": self.after}}

@@ -1,0 +1,190 @@
+"""Making a commit whose trailers follow from receipts, and sealing a receipt for it."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.core.errors import QuireError, UsageError
+from quire.core.records import Record, now
+from quire.core.text import listed, one_line
+from quire.core.version import VERSION
+from quire.receipts.archive import RunArchive
+from quire.receipts.commits import trailers
+from quire.receipts.commits.backing import backing_for
+from quire.receipts.commits.receipt import CommitReceipt, untested_because
+from quire.receipts.commits.repository import NOTES, Commit, Repository
+from quire.receipts.envelope import sign
+from quire.receipts.keys import signing_key
+from quire.safety.paths import has_secret_name
+from quire.settings.paths import Paths
+from quire.settings.schema import Attribution
+from quire.storage.saving import save
+
+_COMMIT = ("commit", "--quiet", "--cleanup=whitespace", "--file=-")
+_AMEND = (*_COMMIT, "--amend", "--only", "--allow-empty")
+
+
+class Committed(Record, frozen=True):
+    """There is no `receipt` while attribution is off. `added` is what git did not know before."""
+
+    commit: Commit
+    receipt: CommitReceipt | None = None
+    warnings: list[str] = []
+    added: list[str] = []
+
+    @property
+    def report(self) -> str:
+        subject = one_line(self.commit.message.partition("\n")[0], 80)
+        lines = [f"Committed {self.commit.id[:12]}: {subject}"]
+        lines += (f"  {trailer}" for trailer in self.commit.trailers)
+        if self.added:
+            lines.append(f"New files: {listed([one_line(path, 200) for path in self.added], 20)}")
+        if self.receipt is None:
+            lines.append("Nothing was added or sealed, as attribution.gitCommits is off.")
+        elif reason := untested_because(self.receipt.checks):
+            lines.append(f"No Tested-by: {reason}.")
+        return "\n".join(lines)
+
+
+class _Sealed(Record, frozen=True):
+    message: str
+    receipt: CommitReceipt
+    envelope: bytes
+    digest: str
+
+    def fits(self, made: Commit) -> bool:
+        expected = self.receipt.tree, ([self.digest], self.receipt.trailers)
+        return (made.tree, trailers.split_evidence(made.trailers)) == expected
+
+
+class Seam:
+    def __init__(self, paths: Paths, repository: Repository, attribution: Attribution) -> None:
+        self._paths, self._repository, self._attribution = paths, repository, attribution
+
+    async def staged(self) -> set[str]:
+        return await self._repository.names("diff", "--cached", "--name-only", "-z", "--no-renames")
+
+    async def unstaged(self) -> set[str]:
+        """Name what differs from the index, new files included."""
+        listing = ("ls-files", "--modified", "--others", "--exclude-standard", "-z")
+        return await self._repository.names(*listing)
+
+    async def is_merging(self) -> bool:
+        return bool(
+            await self._repository.line("rev-parse", "-q", "--verify", "MERGE_HEAD", fine=1)
+        )
+
+    async def commit(
+        self, message: str, *, everything: bool = False, note: bool = True
+    ) -> Committed:
+        """Commit what is staged or, with `everything`, all changes. The user is the author."""
+        if not trailers.without_unfounded(message, ()).strip() or "\0" in message:
+            raise UsageError("The commit message is empty, or is not text. Say what has changed.")
+        added = await self._stage_all() if everything else []
+        if not (await self.staged() or await self.is_merging()):
+            remedy = "" if everything else " Stage it with `git add`, or give --all."
+            raise UsageError(f"There is nothing to commit.{remedy}")
+        return replace(await self._commit_staged(message, note), added=added)
+
+    async def _stage_all(self) -> list[str]:
+        """Return the new files. Whether one that looks like a secret goes in is for the user."""
+        listing = ("ls-files", "--others", "--exclude-standard", "-z")
+        new = sorted(await self._repository.names(*listing))
+        if secrets := [path for path in new if has_secret_name(Path(path))]:
+            raise UsageError(
+                f"Nothing was staged, as {listed(secrets, 5)} may hold a secret. Put that in "
+                ".gitignore or, to commit it, stage it with `git add`."
+            )
+        await self._repository.as_user("add", "--all")
+        return new
+
+    async def _commit_staged(self, message: str, note: bool) -> Committed:
+        repository = self._repository
+        if not self._attribution.git_commits:
+            await repository.as_user("commit", "--quiet", "--file=-", stdin=message)
+            return Committed(await repository.commit("HEAD"))
+        runs = RunArchive(self._paths)
+        runs.faults += (
+            f"Run {run.run_id} is still at work here, so the trailers say nothing of its changes."
+            for run, _ in runs.unsealed()
+            if Path(run.project).is_relative_to(repository.top)
+        )
+        parent = await repository.line("rev-parse", "-q", "--verify", "HEAD", fine=1)
+        sealed = await self._seal(runs, message, parent, await repository.line("write-tree"))
+        await repository.as_user(*_COMMIT, stdin=sealed.message)
+        since = (f"^{parent}",) if parent else ()
+        newest = await repository.line("rev-list", "--first-parent", "HEAD", *since, "--")
+        *by_hooks, own = newest.split() or ["HEAD"]
+        made = await repository.commit(own)
+        if not sealed.fits(made):  # a hook has changed the files or the trailers
+            if by_hooks:
+                raise _unsealed(made, "It is no longer the newest commit.")
+            made, sealed = await self._amended(runs, made, parent)
+        return await self._kept(runs, made, sealed, note)
+
+    async def adopt(self) -> Committed:
+        """Give the commit that a command has just made its trailers, signature and receipt."""
+        repository, runs = self._repository, RunArchive(self._paths)
+        made = await repository.commit("HEAD")
+        if await repository.line("branch", "--remotes", "--contains", "HEAD"):
+            raise QuireError(f"Commit {made.id[:12]} is already pushed, so it is left as it is.")
+        if not self._attribution.git_commits:
+            await repository.output(*_AMEND, stdin=os.fsencode(made.message))
+            return Committed(await repository.commit("HEAD"))
+        parent = await repository.line("rev-parse", "-q", "--verify", "HEAD^", fine=1)
+        return await self._kept(runs, *await self._amended(runs, made, parent), note=True)
+
+    async def _amended(self, runs: RunArchive, made: Commit, parent: str) -> tuple[Commit, _Sealed]:
+        sealed = await self._seal(runs, made.message, parent, made.tree)
+        try:
+            await self._repository.output(*_AMEND, stdin=os.fsencode(sealed.message))
+        except QuireError as error:
+            raise _unsealed(made, str(error)) from None
+        if not sealed.fits(made := await self._repository.commit("HEAD")):
+            raise _unsealed(made, "It has changed again.")
+        return made, sealed
+
+    async def _kept(self, runs: RunArchive, made: Commit, sealed: _Sealed, note: bool) -> Committed:
+        folder, warnings = self._paths.commit_receipts, list(dict.fromkeys(runs.faults))
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        save(folder / f"{sealed.digest}.json", sealed.envelope)
+        try:
+            if note:
+                adding = ("notes", f"--ref={NOTES}", "add", "--force", "--file=-", made.id)
+                await self._repository.output(*adding, stdin=sealed.envelope)
+        except QuireError as error:
+            warnings.append(f"The receipt is only on this machine, as no note was made: {error}")
+        return Committed(made, sealed.receipt, warnings)
+
+    async def _seal(self, runs: RunArchive, message: str, parent: str, tree: str) -> _Sealed:
+        repository = self._repository
+        base = parent or await repository.line("hash-object", "-t", "tree", os.devnull)
+        backing = await backing_for(runs, repository, base, tree)
+        roles = trailers.roles_for(
+            self._attribution,
+            authored=backing.authored,
+            tested=backing.tested,
+            reviewed=bool(backing.review and backing.review.passed),
+        )
+        # A role that is founded stays as the user spelled it, if it is among the trailers.
+        present = trailers.claims_in("\n".join(await repository.trailers(message)))
+        is_in_place = present == trailers.claims_in(message)
+        message = trailers.without_unfounded(message, roles if is_in_place else ())
+        message = await repository.with_trailers(message, trailers.role_trailers(roles))
+        final = await repository.trailers(message)
+        receipt = CommitReceipt(
+            VERSION, now(), tree, final, backing.runs, backing.checks, backing.review
+        )
+        envelope, signed = sign(receipt, signing_key(self._paths))
+        message = await repository.with_trailers(
+            message, [trailers.evidence_trailer(signed.digest)]
+        )
+        return _Sealed(message, receipt, envelope, signed.digest)
+
+
+def _unsealed(made: Commit, why: str) -> QuireError:
+    return QuireError(
+        f"Commit {made.id[:12]} will not verify, and its trailers may be untrue. Take them out by "
+        f"hand, as Quire could not amend it. {why}"
+    )

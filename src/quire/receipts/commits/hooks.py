@@ -1,0 +1,81 @@
+"""Hooks that attribute the agent's own commits, given to git through the environment alone.
+
+They apply only to the project's repositories, so a test suite's scratch ones are left alone.
+If their folder goes missing, so does the setting that names it, and git runs its usual hooks.
+"""
+
+import errno
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from quire.receipts.commits.trailers import IDENTITY, roles_for
+from quire.settings.paths import Paths
+from quire.settings.schema import Attribution
+from quire.storage.saving import save
+from quire.workspace.files import digest, real
+from quire.workspace.git import common_folder, git_folder
+
+# Left out are push-to-checkout and proc-receive, whose mere presence changes what git does. They
+# run on the receiving side of a push, which git gives an environment without these settings.
+_NAMES = """applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit
+    prepare-commit-msg commit-msg post-commit pre-rebase post-checkout post-merge pre-push
+    pre-receive update post-receive post-update reference-transaction pre-auto-gc post-rewrite
+    sendemail-validate p4-changelist p4-prepare-changelist p4-post-changelist p4-pre-submit
+    post-index-change"""
+_CONFIG = "quire-hooks.config"
+
+
+def attributing_environment(paths: Paths, root: Path, attribution: Attribution) -> dict[str, str]:
+    """Return what to add to a command's environment, or raise `OSError`."""
+    if not attribution.git_commits:
+        return {}
+    config = _installed(paths.git_hooks) / _CONFIG
+    folders = [f"{root}/"]
+    if git := git_folder(root):
+        common = real(common_folder(git))
+        folders += [str(common), f"{common}/"]
+    given = os.environ.get("GIT_CONFIG_COUNT", "")
+    first = int(given) if given.isdecimal() else 0
+    environment = {
+        "QUIRE_ROLES": " ".join(roles_for(attribution, authored=True)),
+        "QUIRE_IDENTITY": IDENTITY,
+        "GIT_CONFIG_COUNT": str(first + len(folders)),
+    }
+    for number, folder in enumerate(folders, start=first):
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", folder).replace("\n", "?")
+        environment[f"GIT_CONFIG_KEY_{number}"] = f"includeIf.gitdir:{pattern}.path"
+        environment[f"GIT_CONFIG_VALUE_{number}"] = str(config)
+    return environment
+
+
+def _installed(parent: Path) -> Path:
+    """Write what is missing or changed, as when a command has installed a hook of its own there.
+
+    The folder is named after the script, so that several versions of Quire can be at work.
+    """
+    folder = parent / digest(_script())
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    quoted = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("\n", r"\n")
+    config = os.fsencode(f'[core]\nhooksPath = "{quoted}"\n')
+    for name, content in (dict.fromkeys(_NAMES.split(), _script()) | {_CONFIG: config}).items():
+        if not _holds(path := folder / name, content):
+            if path.is_symlink():  # to the user's own file, which must not be written
+                path.unlink(missing_ok=True)
+            save(path, content, lambda draft: draft.chmod(0o500), sync=False)
+    if not os.access(folder / "pre-commit", os.X_OK):  # git would then run no hook at all
+        raise PermissionError(errno.EACCES, "programs cannot be run from there", str(folder))
+    return folder
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.read_bytes() == content
+    except OSError:
+        return False
+
+
+@cache
+def _script() -> bytes:
+    return Path(__file__).with_name("hook.sh").read_bytes()

@@ -1,0 +1,33 @@
+"""All that is known of one sealed run."""
+
+from pathlib import Path
+from typing import Self
+
+from quire.core.records import Record
+from quire.ledger.audit import Audited, audited
+from quire.receipts.archive import span_of
+from quire.receipts.findings import Finding, findings_of
+from quire.receipts.receipt import RunReceipt
+from quire.receipts.span import Span
+from quire.receipts.verifying import Verdict, verify_file
+from quire.settings.paths import Paths
+
+
+class Dossier(Record, frozen=True):
+    """Of a receipt whose signature fails, nothing is believed, so only `findings` has anything."""
+
+    path: Path
+    verdict: Verdict
+    receipt: RunReceipt | None
+    span: Span | None
+    decisions: list[Audited]
+    findings: list[Finding]
+
+    @classmethod
+    def of(cls, paths: Paths, path: Path) -> Self:
+        verdict, span, decisions = verify_file(paths, path), None, []
+        if run := verdict.receipt if isinstance(verdict.receipt, RunReceipt) else None:
+            span, session = span_of(paths, run), run.lineage.session_id
+            decisions = list(audited(paths.audit, session, run.started_at, run.ended_at))
+        findings = findings_of(path.stem, verdict, span, len(decisions))
+        return cls(path, verdict, run, span, decisions, findings)

@@ -1,0 +1,122 @@
+"""What a reviewer of a run should notice, each under a tag that can be counted."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from quire.core.effects import Runs
+from quire.core.text import counted, listed, one_line
+from quire.ledger.entries import Entry, ToolReturned, WorkerCheck
+from quire.receipts.receipt import Check, Fact, RunReceipt, is_proxy
+from quire.receipts.verifying import Verdict
+
+Severity = Literal["info", "warn"]
+Noticed = tuple[Severity, str, str]
+
+_CAUSES = {
+    "tool-loop": r"kept repeating|has used its \d+ calls",
+    "auth-failure": r"answered 40[13]|quire auth",
+    "context-overflow": r"(?i)context|window|does not fit",
+    "timeout": r"was silent for",
+    "wrong-runtime": r"Check (its|the target's) url|does not support tools",
+    "provider-transient": r"answered (408|429|5\d\d)|Cannot reach|connection to .* broke",
+}
+"""By the reason why a run did not complete. The first that fits is given."""
+_SYMPTOMS = {
+    "missing-dependency": r"command not found|No module named|Could NOT find|cannot find -l"
+    r"|\.h(pp)?: No such file|Cannot open module file",
+    "timeout": r"stopped after [\d.]+ s; to allow longer",
+    "cwd-missing": r"^/.* (is not a folder|does not exist)\.$",
+    "protected-artifact": r"\[rule [^]]*protectedArtifact",
+    "destructive-cleanup": r"\[rule damage-control:",
+}
+"""By the text of a command that failed, or of a call that was blocked."""
+_BUILDS = re.compile(r"build\b|npm run build\b")
+
+
+class Finding(Fact, frozen=True):
+    id: str
+    severity: Severity
+    tag: str
+    run_id: str
+    message: str
+
+
+def findings_of(
+    run: str, verdict: Verdict, entries: Iterable[Entry] | None, audited: int
+) -> list[Finding]:
+    """`entries` are the run's, if its session is here. It has `audited` lines in the audit log."""
+    noticed: list[Noticed] = [("warn", "receipt-integrity", fault) for fault in verdict.faults]
+    if isinstance(receipt := verdict.receipt, RunReceipt):
+        noticed += _outcome(receipt)
+        noticed += _checks(receipt)
+        noticed += _symptoms(entries or ())
+        noticed += _safety(receipt)
+        noticed += _links(receipt, verdict, entries is not None, audited)
+    return [
+        Finding(f"{run}-{number}", severity, tag, run, message)
+        for number, (severity, tag, message) in enumerate(noticed, start=1)
+    ]
+
+
+def _outcome(run: RunReceipt) -> Iterator[Noticed]:
+    if run.outcome != "completed":
+        reason = run.reason or ""
+        tag = next((tag for tag, sign in _CAUSES.items() if re.search(sign, reason)), "unknown")
+        if run.worker and (end := run.worker.settlement) and end.outcome == "timed_out":
+            tag = "timeout"
+        yield "warn", tag, f"The run's outcome is `{run.outcome}`. {one_line(reason, 400)}".strip()
+
+
+def _checks(run: RunReceipt) -> Iterator[Noticed]:
+    checks: list[Check | WorkerCheck] = [*run.checks, *run.worker_checks]
+    latest = {check.check: check.passed for check in checks}
+    for name in dict.fromkeys(check.check for check in checks if not check.passed):
+        tag, named = "build-failure" if _BUILDS.match(name) else "test-failure", one_line(name, 120)
+        if latest[name] or run.verification == "validation_evidence":
+            yield "info", tag, f"`{named}` failed, and a later check passed."
+        else:
+            yield "warn", tag, f"`{named}` failed."
+    files = counted(run.tree.changed_count, "file")
+    if run.verification == "unvalidated_mutation":
+        yield "warn", "no-validation", f"{files} changed, and no check passed afterwards."
+    elif run.verification == "validation_evidence" and latest and all(map(is_proxy, latest)):
+        yield "warn", "proxy-validation", f"{files} changed, and only a build or a linter ran."
+
+
+def _symptoms(entries: Iterable[Entry]) -> Iterator[Noticed]:
+    first: dict[str, str] = {}
+    for entry in entries:
+        if not isinstance(entry, ToolReturned) or entry.outcome == "ok":
+            continue
+        if entry.outcome == "blocked" or any(isinstance(each, Runs) for each in entry.effects):
+            for line in entry.message.text.splitlines():
+                for tag in (tag for tag, sign in _SYMPTOMS.items() if re.search(sign, line)):
+                    first.setdefault(tag, f"{entry.message.tool_name}: {one_line(line, 300)}")
+    return (("warn", tag, message) for tag, message in first.items())
+
+
+def _safety(run: RunReceipt) -> Iterator[Noticed]:
+    lists: list[tuple[Severity, str, str, Sequence[str]]] = [
+        ("warn", "blocked-tool", "Blocked", run.safety.blocked),
+        ("warn", "escalation", "Ran with no sandbox", run.sandbox.outside),
+        ("info", "escalation", "Approved by the user", run.safety.approved),
+        ("info", "protected-artifact", "Protected", run.safety.protected),
+    ]
+    for severity, tag, heading, items in lists:
+        if items:
+            yield severity, tag, f"{heading}: {listed([f'`{each}`' for each in items], 5)}."
+
+
+def _links(run: RunReceipt, verdict: Verdict, has_session: bool, audited: int) -> Iterator[Noticed]:
+    session = run.lineage.session_id
+    if not has_session:
+        yield "warn", "session-missing", f"Session {session} is not on this machine."
+    elif any(point.aspect == "ledger" and not point.holds for point in verdict.points):
+        yield "warn", "best-effort-link", "The entries are from a ledger that has been changed."
+    else:
+        yield "info", "session-linked", f"The entries are from session {session}."
+    if audited:
+        yield "info", "audit-linked", f"The audit log has {counted(audited, 'decision')}."
+    elif run.tools:
+        yield "warn", "audit-missing", "The audit log has no decision on this run's calls."

@@ -1,0 +1,126 @@
+"""The receipts on disk, and the index that lists them without reading each.
+
+The index is only a cache. A row counts while its file's size and time are as it says.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from quire.core.errors import explain
+from quire.core.events import Verification
+from quire.core.records import Record, to_json
+from quire.core.text import one_line
+from quire.receipts.envelope import MAX_BYTES, BadReceiptError, Signed, unwrap
+from quire.receipts.receipt import Fact, RunOutcome, RunReceipt
+from quire.settings.paths import Paths
+from quire.storage.saving import save
+
+FORMAT_VERSION = 1
+
+
+class RunRow(Fact, frozen=True):
+    run_id: str
+    session_id: str
+    project: str
+    started_at: str
+    outcome: RunOutcome
+    verification: Verification | None
+    model: str
+    tokens: int
+    cost_usd: float | None
+    task: str
+    digest: str | None
+    signers: tuple[str, ...]
+    agent: str | None
+    output_tokens: int
+    ended_at: str
+
+
+class _Line(Record, frozen=True):
+    version: int
+    stamp: tuple[int, int]
+    row: RunRow
+
+
+def row_of(receipt: RunReceipt, signed: Signed | None) -> RunRow:
+    return RunRow(
+        run_id=receipt.run_id,
+        session_id=receipt.lineage.session_id,
+        project=receipt.project,
+        started_at=receipt.started_at,
+        outcome=receipt.outcome,
+        verification=receipt.verification,
+        model=f"{receipt.route.target}/{receipt.route.model}",
+        tokens=receipt.tokens.total,
+        cost_usd=receipt.cost_usd,
+        task=one_line(receipt.task, 120),
+        digest=signed.digest if signed else None,
+        signers=signed.signers if signed else (),
+        agent=receipt.worker.commission.agent if receipt.worker else None,
+        output_tokens=receipt.tokens.output,
+        ended_at=receipt.ended_at,
+    )
+
+
+def receipt_path(paths: Paths, run: str) -> Path:
+    return paths.receipts / f"{run}.json"
+
+
+def read_envelope(path: Path) -> Signed:
+    try:
+        with path.open("rb") as file:
+            return unwrap(file.read(MAX_BYTES + 1))
+    except OSError as error:
+        raise BadReceiptError(f"cannot be read ({explain(error)})") from None
+
+
+def read_receipt(path: Path) -> tuple[RunReceipt, Signed]:
+    """Read a receipt that is stored under its run's id, or raise `BadReceiptError`."""
+    signed = read_envelope(path)
+    receipt = signed.read(RunReceipt)
+    if receipt.run_id != path.stem:
+        raise BadReceiptError(f"has been replaced by that of run {one_line(receipt.run_id, 40)}")
+    return receipt, signed
+
+
+def add_row(paths: Paths, row: RunRow) -> None:
+    line = _Line(FORMAT_VERSION, _stamp(receipt_path(paths, row.run_id).stat()), row)
+    paths.run_index.touch(mode=0o600)
+    with paths.run_index.open("ab") as file:
+        file.write(to_json(line) + b"\n")
+
+
+def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
+    """List every sound receipt, newest first, and mend the index. Others are named in `faults`."""
+    known, lines = _indexed(paths), {}
+    for entry in os.scandir(paths.receipts) if paths.receipts.is_dir() else ():
+        if (run := entry.name.removesuffix(".json")) == entry.name:
+            continue
+        try:
+            stamp, line = _stamp(entry.stat(follow_symlinks=False)), known.get(run)
+            if line is None or line.stamp != stamp:
+                line = _Line(FORMAT_VERSION, stamp, row_of(*read_receipt(Path(entry))))
+            lines[run] = line
+        except BadReceiptError as error:
+            faults.append(f"{entry.path} {error}.")
+    if lines != known:
+        with suppress(OSError):  # then it is rebuilt the next time too
+            save(paths.run_index, b"".join(to_json(line) + b"\n" for line in lines.values()))
+    return sorted((line.row for line in lines.values()), key=lambda r: r.started_at, reverse=True)
+
+
+def _indexed(paths: Paths) -> dict[str, _Line]:
+    known, decode = {}, msgspec.json.Decoder(_Line).decode
+    with suppress(OSError):
+        for text in paths.run_index.read_bytes().splitlines():
+            with suppress(ValueError, RecursionError):
+                if (line := decode(text)).version == FORMAT_VERSION:
+                    known[line.row.run_id] = line
+    return known
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_ctime_ns

@@ -1,0 +1,76 @@
+"""This installation's signing key, and the public keys whose receipts the user accepts."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from quire.core.errors import QuireError, UsageError
+from quire.core.records import Record, to_json
+from quire.core.text import one_line
+from quire.receipts.envelope import key_id
+from quire.settings.paths import Paths
+from quire.storage.saving import locked, save
+from quire.storage.stored import read_stored
+
+FORMAT_VERSION = 1
+OWN = "this installation"
+
+
+class _Private(Record, frozen=True):
+    version: int
+    ed25519: bytes
+
+
+class _Signers(Record, frozen=True):
+    version: int
+    signers: dict[str, str]
+
+
+def signing_key(paths: Paths) -> Ed25519PrivateKey:
+    """Return the key, which is made at its first use and from then on is trusted."""
+    if not paths.signing_key.exists():
+        with locked(paths.signing_key):
+            if not paths.signing_key.exists():  # else another Quire was quicker
+                key = Ed25519PrivateKey.generate()
+                amend_signers(paths, lambda names: names.update({key_id(key): OWN}))
+                save(paths.signing_key, to_json(_Private(FORMAT_VERSION, key.private_bytes_raw())))
+    remedy = "Restore it, or delete it to get a new key"
+    seed = read_stored(paths.signing_key, _Private, newest=FORMAT_VERSION, remedy=remedy).ed25519
+    try:
+        return Ed25519PrivateKey.from_private_bytes(seed)
+    except ValueError:
+        raise QuireError(f"{paths.signing_key} is damaged. {remedy}.") from None
+
+
+def trusted_signers(paths: Paths) -> dict[str, str]:
+    """Return the name of each trusted key."""
+    own = {}
+    with suppress(OSError, QuireError):  # as in the sandbox, which hides the key
+        own = {key_id(signing_key(paths)): OWN} if paths.signing_key.exists() else {}
+    return _listed(paths) | own
+
+
+def amend_signers(paths: Paths, change: Callable[[dict[str, str]], object]) -> None:
+    with locked(paths.signers):
+        change(names := _listed(paths))
+        save(paths.signers, msgspec.json.format(to_json(_Signers(FORMAT_VERSION, names))) + b"\n")
+
+
+def public_key(text: str) -> str:
+    """Return a public key as a person gave it, in the form that envelopes have."""
+    if not re.fullmatch(r"[0-9a-f]{64}", key := "".join(text.split()).lower()):
+        raise UsageError(
+            f"`{one_line(text, 24)}` is not a public key, which is 64 hex digits. "
+            "Ask the signer for what `quire receipt key` prints."
+        )
+    return key
+
+
+def _listed(paths: Paths) -> dict[str, str]:
+    if not paths.signers.exists():
+        return {}
+    remedy = "Mend it, or delete it and trust the keys again"
+    return read_stored(paths.signers, _Signers, newest=FORMAT_VERSION, remedy=remedy).signers

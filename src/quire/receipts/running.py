@@ -1,0 +1,66 @@
+"""The runs that have begun and have no receipt yet. This is all that a run loads at its start."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from quire.core.errors import UsageError, sentence_for
+from quire.core.records import Record, to_json
+from quire.ledger.entries import BatchJob, Identity
+from quire.settings.paths import Paths
+from quire.storage.lock import may_be_writing, this_writer
+from quire.storage.saving import save
+from quire.storage.stored import NewerFormatError, read_stored
+
+FORMAT_VERSION = 1
+
+
+class OpenRun(Record, frozen=True):
+    """The run's first entry is at `offset` in the `ledger`, which is relative to the sessions."""
+
+    version: int
+    id: str
+    ledger: str
+    offset: int
+    writer: str
+
+    def is_abandoned(self, paths: Paths) -> bool:
+        """Tell whether its owner has provably let go of the session."""
+        return not may_be_writing(paths.sessions / self.ledger, self.writer)
+
+
+def announce(paths: Paths, run: str, ledger: Path, offset: int) -> OpenRun:
+    """Leave word of a run, by which another Quire can seal it if this one is killed."""
+    place = str(ledger.relative_to(paths.sessions))
+    opened = OpenRun(FORMAT_VERSION, run, place, offset, this_writer())
+    paths.running.mkdir(mode=0o700, parents=True, exist_ok=True)
+    save(paths.running / f"{run}.json", to_json(opened), sync=False)
+    return opened
+
+
+def open_runs(paths: Paths, faults: list[str]) -> Iterator[OpenRun]:
+    for path in paths.running.glob("*.json"):
+        remedy = "That run gets no receipt. Delete the file"
+        try:
+            yield read_stored(path, OpenRun, newest=FORMAT_VERSION, remedy=remedy)
+        except (FileNotFoundError, NewerFormatError):  # just sealed, or for that Quire to seal
+            continue
+        except (OSError, UsageError) as error:
+            faults.append(sentence_for(error))
+
+
+def identity() -> Identity:
+    user = os.environ.get("USER") or os.environ.get("LOGNAME") or f"uid {os.getuid()}"
+    return Identity(os.uname().nodename, user, os.getpid(), _batch_job())
+
+
+def _batch_job() -> BatchJob | None:
+    given = os.environ.get
+    if job := given("SLURM_JOB_ID"):
+        about = ("SLURM_CLUSTER_NAME", "SLURM_JOB_PARTITION", "SLURM_JOB_NODELIST")
+        return BatchJob("slurm", job, *map(given, about))
+    if job := given("PBS_JOBID"):
+        return BatchJob("pbs", job, partition=given("PBS_QUEUE"))
+    if job := given("LSB_JOBID"):
+        return BatchJob("lsf", job, partition=given("LSB_QUEUE"))
+    return None

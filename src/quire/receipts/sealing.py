@@ -1,0 +1,65 @@
+"""Signing the receipt of a run that has ended, or whose owner has died."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from quire.core.errors import QuireError, sentence_for
+from quire.receipts.account import account_of
+from quire.receipts.activity import Activity
+from quire.receipts.envelope import sign
+from quire.receipts.index import add_row, receipt_path, row_of
+from quire.receipts.keys import signing_key
+from quire.receipts.receipt import LedgerPart, RunReceipt
+from quire.receipts.redaction import Redactor
+from quire.receipts.running import OpenRun, open_runs
+from quire.receipts.span import Digest, Span
+from quire.receipts.trace.mirror import mirror_quietly
+from quire.settings.paths import Paths
+from quire.storage.saving import locked, save
+
+
+class Sealer:
+    """A run that cannot be sealed stays open, and is tried again once its owner has gone."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._digests: dict[Path, Digest] = {}
+
+    def seal(self, keys: Collection[str], own: OpenRun | None = None) -> list[str]:
+        """Seal the caller's run and each abandoned one. Return what went wrong."""
+        faults: list[str] = []
+        abandoned = (run for run in open_runs(self._paths, faults) if run.is_abandoned(self._paths))
+        for run in filter(None, (own, *abandoned)):
+            try:
+                self._seal(run, Redactor(keys))
+            except (QuireError, OSError) as error:
+                cause = sentence_for(error)
+                faults.append(f"Run {run.id} has no receipt yet: {cause}")
+        return faults
+
+    def draft(self, run: OpenRun, redact: Redactor) -> tuple[RunReceipt, Activity] | None:
+        """Return what the ledger holds of a run so far, unless the run is no longer in it."""
+        ledger = self._paths.sessions / run.ledger
+        if not ledger.exists():
+            return None
+        activity = Activity(span := Span(ledger, run.offset))
+        if activity.opened is None or activity.opened.run != run.id:
+            return None
+        digest = self._digests.setdefault(ledger, Digest(ledger)).up_to(span.end)
+        part = LedgerPart(run.ledger, run.offset, span.end, digest)
+        return account_of(activity, span.header, part, redact), activity
+
+    def _seal(self, run: OpenRun, redact: Redactor) -> None:
+        paths = self._paths
+        word, path = paths.running / f"{run.id}.json", receipt_path(paths, run.id)
+        with locked(word):
+            if not path.exists() and (drafted := self.draft(run, redact)):
+                receipt, activity = drafted
+                envelope, signed = sign(receipt, signing_key(paths))
+                path.parent.mkdir(mode=0o700, exist_ok=True)
+                save(path, envelope)
+                with suppress(OSError):  # the index is rebuilt when it is next read
+                    add_row(paths, row_of(receipt, signed))
+                mirror_quietly(paths.trace, receipt, signed.digest, activity)
+            word.unlink(missing_ok=True)

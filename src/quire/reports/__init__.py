@@ -1,0 +1,1 @@
+"""What people read about past work: exports, bundles, usage and the trace's pages."""

@@ -1,0 +1,172 @@
+"""Counting what the ledgers and the audit log hold for a span of time. Nothing is written."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from quire.core.errors import UsageError, sentence_for
+from quire.core.messages import AssistantMessage, Usage, UserMessage
+from quire.core.records import Record, timestamp
+from quire.core.text import counted
+from quire.ledger.audit import Audited, parse_audited
+from quire.ledger.entries import (
+    BACKGROUND,
+    Entry,
+    ModelSet,
+    Remembered,
+    Said,
+    Summarised,
+    ToolReturned,
+)
+from quire.ledger.reader import LedgerReader
+from quire.ledger.store import SessionStore
+from quire.reports.usage.shapes import shape_of
+from quire.settings.paths import Paths
+
+TASK_PREFIX = 64
+Warn = Callable[[str], None]
+
+
+class Spending(Record, frozen=True):
+    """Of the `requests`, the `unmeasured` gave no token counts and the `unpriced` no cost."""
+
+    usage: Usage = Usage()
+    requests: int = 0
+    unmeasured: int = 0
+    unpriced: int = 0
+
+    @classmethod
+    def of(cls, usage: Usage | None) -> "Spending":
+        if usage is None or not usage.prompt + usage.output:
+            return cls(requests=1, unmeasured=1, unpriced=1)
+        return cls(usage, requests=1, unpriced=int(usage.cost_usd is None))
+
+    def __add__(self, other: "Spending") -> "Spending":
+        return Spending(
+            self.usage + other.usage,
+            self.requests + other.requests,
+            self.unmeasured + other.unmeasured,
+            self.unpriced + other.unpriced,
+        )
+
+
+@dataclass
+class Tally:
+    """`shapes` and `tasks` give the session of each use. A store that is not there is None.
+
+    `working` has the shapes that did more than look.
+    """
+
+    days: int
+    start: str
+    end: str
+    sessions: set[str] | None = None
+    decisions: Counter[str] | None = None
+    turns: int = 0
+    models: dict[str, Spending] = field(default_factory=lambda: defaultdict(Spending))
+    tools: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    shapes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    working: set[str] = field(default_factory=set)
+    tasks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def covers(self, at: str) -> bool:
+        return self.start <= at <= self.end
+
+
+def tally(paths: Paths, days: int, repo: Path | None, warn: Warn) -> Tally:
+    """Count the last `days`, in all projects or in those at or under `repo`."""
+    end = datetime.now(UTC)
+    start = end - timedelta(days=days)
+    counts = Tally(days, timestamp(start), timestamp(end))
+    ledgers = [
+        ledger
+        for ledger in _ledgers(paths.sessions, start, warn)
+        if repo is None or Path(ledger.header.cwd).is_relative_to(repo)
+    ]
+    if paths.sessions.is_dir():
+        counts.sessions, seen = set(), set[tuple[str, str]]()
+        # The oldest goes first, so that what a fork copied is counted for the original.
+        for ledger in sorted(ledgers, key=lambda each: each.header.at):
+            with _skipping(warn):
+                if _add_ledger(counts, ledger, seen):
+                    counts.sessions.add(ledger.header.id)
+            for warning in ledger.warnings:
+                warn(warning)
+    if paths.audit.is_dir():
+        ids = {ledger.header.id for ledger in ledgers}
+        records = _audited(paths.audit, counts, warn)
+        counts.decisions = Counter(r.decision for r in records if not repo or r.session_id in ids)
+    return counts
+
+
+def _ledgers(folder: Path, start: datetime, warn: Warn) -> Iterator[LedgerReader]:
+    for path in SessionStore(folder).ledgers():
+        with _skipping(warn):
+            if path.stat().st_mtime >= start.timestamp():
+                yield LedgerReader(path)
+
+
+def _add_ledger(counts: Tally, ledger: LedgerReader, seen: set[tuple[str, str]]) -> bool:
+    """Count all branches, since an abandoned one was paid for too. Tell if any was in use."""
+    session, was_used, has_task = ledger.header.id, False, False
+    models: dict[str | None, str] = {None: "unknown"}
+    for entry in ledger.every_entry():
+        models[entry.id] = models[ledger.places[entry.id].parent]
+        is_new = counts.covers(entry.at) and (entry.id, entry.at) not in seen
+        match entry:
+            case ModelSet(model=model):
+                models[entry.id] = f"{model.target}/{model.name}"
+            case Said(message=UserMessage(origin="user") as message):
+                if is_new and not has_task:
+                    counts.tasks[" ".join(message.text.split())[:TASK_PREFIX]].append(session)
+                has_task = True
+        if is_new:
+            seen.add((entry.id, entry.at))
+            was_used |= isinstance(entry, Said | Summarised)
+            _add_entry(counts, entry, session, models[entry.id])
+    return was_used
+
+
+def _add_entry(counts: Tally, entry: Entry, session: str, model: str) -> None:
+    match entry:
+        case Said(message=UserMessage(origin="user")):
+            counts.turns += 1
+        case Said(message=AssistantMessage() as reply):
+            counts.models[model] += Spending.of(reply.usage)
+            for command in (c.arguments.get("command") for c in reply.calls if c.name == "bash"):
+                if isinstance(command, str) and (shape := shape_of(command)):
+                    counts.shapes[shape.text].append(session)
+                    if shape.is_worth_keeping:
+                        counts.working.add(shape.text)
+        case Summarised(usage=usage):
+            counts.models[model] += Spending.of(usage)
+        case Remembered(usage=Usage() as usage):
+            counts.models[BACKGROUND] += Spending.of(usage)
+        case ToolReturned(message=message, outcome=outcome):
+            counts.tools[message.tool_name][outcome] += 1
+
+
+def _audited(folder: Path, counts: Tally, warn: Warn) -> Iterator[Audited]:
+    for path in sorted(folder.glob("????-??-??.jsonl")):
+        if path.stem < counts.start[:10]:
+            continue
+        damaged = 0
+        with _skipping(warn), path.open("rb") as file:
+            for line in file:
+                if (record := parse_audited(line)) is None:
+                    damaged += 1
+                elif counts.covers(record.ts):
+                    yield record
+        if damaged:
+            warn(f"Skipped {counted(damaged, 'damaged line')} in {path}.")
+
+
+@contextmanager
+def _skipping(warn: Warn) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        warn(f"Skipped a file. {sentence_for(error)}")

@@ -1,0 +1,90 @@
+"""Reading YAML that people wrote, within stated limits."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from quire.core.errors import UsageError, explain
+from quire.core.text import MB, size_label
+
+MAX_BYTES = 1 * MB
+MAX_VALUES = 50_000
+MAX_DEPTH = 32
+
+FRONT_MATTER = r"(?sm)\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)"
+
+
+def read_mapping(path: Path, *, newest: int | None) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            return parse_mapping(file.read(MAX_BYTES + 1), path, newest=newest)
+    except OSError as error:
+        raise UsageError(f"Cannot read {explain(error)}.") from None
+
+
+def read_start(path: Path, characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(characters)
+    except OSError as error:
+        raise UsageError(f"Cannot read {explain(error)}.") from None
+    except UnicodeError:
+        raise UsageError(f"Cannot read {path}: it is not UTF-8.") from None
+
+
+def read_front_matter(
+    path: Path, body: str, *, newest: int, most: int = MAX_BYTES
+) -> tuple[dict[str, Any], str]:
+    """Return the keys at the top of a Markdown file, and its text. An error calls that `body`."""
+    text = read_start(path, most + 1)
+    parts = re.fullmatch(FRONT_MATTER, text)
+    if not (parts and parts[2].strip()) or len(text) > most:
+        raise UsageError(
+            f"{path} needs keys between two `---` lines, then {body}, in {size_label(most)}."
+        )
+    return parse_mapping(f"\n{parts[1]}".encode(), path, newest=newest), parts[2].strip()
+
+
+def parse_document(source: bytes, path: Path) -> Any:
+    """Return YAML 1.2 as plain data. A key with no value counts as absent."""
+    from ruamel.yaml.error import YAMLError
+
+    from quire.storage.bounded_yaml import TooLargeError, load
+
+    try:
+        if len(source) > MAX_BYTES:
+            raise TooLargeError
+        return load(source, values=MAX_VALUES, characters=MAX_BYTES, depth=MAX_DEPTH)
+    except TooLargeError:
+        raise UsageError(
+            f"{path} is too large. The limits are {size_label(MAX_BYTES)}, {MAX_DEPTH} levels "
+            f"of nesting and {MAX_VALUES:,} values once aliases are expanded."
+        ) from None
+    except (YAMLError, ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {_problem(error)}") from None
+
+
+def parse_mapping(source: bytes, path: Path, *, newest: int | None) -> dict[str, Any]:
+    """Return a mapping, unless its `version` is above the `newest`."""
+    if not isinstance(document := parse_document(source, path), dict | None):
+        raise UsageError(f"{path} must hold `key: value` lines, with a space after each colon.")
+    if document and newest:
+        refuse_newer(document, path, newest)
+    return document or {}
+
+
+def refuse_newer(document: dict[str, Any], path: Path, newest: int) -> None:
+    version = next((value for key, value in document.items() if key.lower() == "version"), None)
+    if isinstance(version, int) and version > newest:
+        raise UsageError(
+            f"{path} has version {version}, and this Quire reads version {newest}. Upgrade Quire."
+        )
+
+
+def _problem(error: Exception) -> str:
+    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+    if mark is None:
+        fault = str(error).partition("\n")[0] or "a tag does not fit its value"
+        return f"{fault}. Correct it, and save the file as UTF-8."
+    remedy = "Indent with spaces, not tabs." if "'\\t'" in str(problem) else "Correct that line."
+    return f"line {mark.line + 1}: {problem}. {remedy}"

@@ -1,0 +1,1 @@
+"""`quire worker`: the process that runs one worker, or one command on a node."""

@@ -1,0 +1,88 @@
+"""A worker that is an agent: the same engine, for one task."""
+
+import asyncio
+from contextlib import AsyncExitStack, aclosing
+from pathlib import Path
+
+from quire.agent.session import Session
+from quire.agent.turn_config import Charter, Kit, Setup
+from quire.core.commands import Steer
+from quire.dispatch import contracts, protocol
+from quire.dispatch.board import Body, Posted
+from quire.dispatch.ledger_tool import ledger_tool
+from quire.handbook.plugin import Guide
+from quire.models.route import Choice
+from quire.session.config_reloader import LiveSetups
+from quire.settings.layers import Configuration
+from quire.worker.assigned import Assigned
+from quire.worker.service import control, output
+
+
+class AgentService(Assigned):
+    def __init__(self, spec: protocol.Spec, digest: str) -> None:
+        super().__init__(spec, digest)
+        self._session: Session | None = None
+        self._guidance: list[str] = []
+        self._mirror: list[Posted] = []
+        self._post_answers: asyncio.Queue[str | None] = asyncio.Queue()
+
+    def obey(self, order: protocol.Order) -> None:
+        match order:
+            case protocol.Guide() if self._session:
+                self._session.send(Steer(order.text))
+            case protocol.Guide():
+                self._guidance.append(order.text)
+            case protocol.LedgerDelta():
+                self._mirror += order.entries
+            case protocol.PostAnswered():
+                self._post_answers.put_nowait(order.refusal)
+            case _:
+                super().obey(order)
+
+    async def work(self) -> None:
+        async with AsyncExitStack() as stack:
+            self._session = session = await self._open(stack)
+            for text in self._guidance:
+                session.send(Steer(text))
+            model, tools = session.model, tuple(session.insides.gate.tools)
+            await self.attest(target_id=model.target, wire_model_id=model.name, tools=tools)
+            self.inherit()
+            outcome = await session.run(self.spec.prompt)
+            output(protocol.Answered(outcome.text))
+
+    async def _open(self, stack: AsyncExitStack) -> Session:
+        spec, parts = self.spec, await self.assemble(stack)
+        route, runner = spec.settings.orchestrator, parts.workbench.runner
+        choice = Choice(route.target, route.model, api_key=spec.api_key)
+        setups = LiveSetups(
+            parts.paths, lambda: Configuration(spec.settings), runner, parts.events, choice, None
+        )
+        stack.push_async_callback(setups.aclose)
+        await setups.change({})
+        aides = (
+            [Guide(parts.paths, Path(spec.root), parts.journal)]
+            if spec.recipe.reads_handbook
+            else []
+        )
+        return await stack.enter_async_context(
+            aclosing(parts.session(setups, self._kit, aides=aides))
+        )
+
+    def _kit(self, setup: Setup) -> Kit:
+        recipe = self.spec.recipe
+        contract, budget = recipe.result_contract, recipe.budget
+        every = self.parts.kit(setup, [ledger_tool(self._mirror, self._post)]).tools
+        tools = {name: every[name] for name in recipe.tools if name in every}
+        terms = f"You have {budget.tool_calls} calls. {contracts.duty(contract)}"
+        charter = Charter(
+            persona=f"{recipe.persona}\n\n{terms}",
+            calls=budget.tool_calls,
+            reserve=budget.read_reserve or 0,
+            synthesis=budget.synthesis,
+            complaint=lambda answer: contracts.complaint(contract, answer, self.witness),
+        )
+        return Kit(tools, list(tools), charter)
+
+    async def _post(self, body: Body) -> str | None:
+        control(protocol.Post(body))
+        return await self._post_answers.get()

@@ -1,0 +1,1 @@
+"""Fleet contracts: reading one, ordering its steps, running it and keeping its log."""

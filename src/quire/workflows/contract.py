@@ -1,0 +1,172 @@
+"""A fleet contract: a Markdown file whose front matter has steps and whose body is their task."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from quire.core.errors import UsageError
+from quire.core.records import Record
+from quire.core.schema import MisfitError, fit, schema_of, validated
+from quire.core.text import did_you_mean, listed, one_line
+from quire.settings.paths import PROJECT_FOLDER
+from quire.settings.schema import Positive, Section
+from quire.storage.documents import read_front_matter
+
+NEWEST_VERSION = 4
+MAX_WRITES = 32
+FOLDER = f"{PROJECT_FOLDER}/fleets"
+
+_VARIABLE = re.compile(r"\{\{\s*([A-Za-z_][\w-]*)\s*\}\}", re.ASCII)
+_KEYS = {
+    "agent": (("agent", "scope"), ("writes", "node")),
+    "code": (("command", "scope"), ("writes", "node", "commitFrom", "allowEmpty")),
+    "loop": (("maxAttempts", "check", "repair"), ()),
+}
+"""What each kind needs, and what else it may have."""
+_SINCE = {"command": 2, "maxAttempts": 3, "commitFrom": 3, "writes": 4}
+"""The version that brought each key."""
+_schema = cache(schema_of)
+
+
+class Work(Section, frozen=True):
+    """What a step, or the check or the repair of a loop, does."""
+
+    kind: Literal["agent", "code", "loop"] = "agent"
+    agent: str = ""
+    command: str = ""
+    scope: Literal["readonly", "workspace"] = "readonly"
+    writes: tuple[str, ...] = ()
+    node: str | None = None
+
+
+class Declared(Work, frozen=True, kw_only=True):
+    id: str
+    dependencies: tuple[str, ...]
+    commit_from: tuple[str, ...] = ()
+    allow_empty: bool = False
+    max_attempts: Annotated[int, Meta(ge=1, le=5)] = 1
+    check: Work = Work()
+    repair: Work = Work()
+
+    @property
+    def parts(self) -> dict[str, Work]:
+        """Each piece of work in it, by what goes before the name of its keys."""
+        return {"check.": self.check, "repair.": self.repair} if self.kind == "loop" else {"": self}
+
+
+class Terms(Section, frozen=True):
+    version: Positive
+    name: str
+    steps: Annotated[list[Any], Meta(min_length=1)]
+    max_workers: Positive
+    on_failure: Literal["stop", "continue"]
+    description: str = ""
+    budget_usd: Annotated[float, Meta(gt=0)] | None = None
+
+
+class Contract(Record, frozen=True):
+    name: str
+    path: Path
+    terms: Terms
+    steps: dict[str, Declared]
+    body: str
+
+    @property
+    def has_boundaries(self) -> bool:
+        return self.terms.version >= _SINCE["writes"]
+
+    def task(self, values: Mapping[str, str]) -> str:
+        """Return the body with its variables filled in. A value is never looked into."""
+        if missing := list(
+            dict.fromkeys(n for n in self.variables if not values.get(n, "").strip())
+        ):
+            flags = " ".join(f"--var {name}=…" for name in missing)
+            raise UsageError(f"{self.path} needs values for {listed(missing, 99)}. Add: {flags}")
+        return _VARIABLE.sub(lambda found: values[found[1]], self.body)
+
+    @property
+    def variables(self) -> list[str]:
+        return _VARIABLE.findall(self.body)
+
+    def fault(self, step: str, text: object) -> UsageError:
+        return _fault(self.path, step, text)
+
+
+def allows(writes: Sequence[str], path: str) -> bool:
+    return any(f"{path}/".startswith(each) if each[-1] == "/" else path == each for each in writes)
+
+
+def contract_files(root: Path) -> dict[str, Path]:
+    """A project's contract takes the place of a shipped one of its name."""
+    folders = Path(__file__).with_name("shipped"), root / FOLDER
+    found = (path for folder in folders for path in sorted(folder.glob("*.[mM][dD]")))
+    return {path.stem.lower(): path for path in found if path.stem.lower() != "readme"}
+
+
+def find_contract(root: Path, name: str) -> Contract:
+    files, wanted = contract_files(root), name.strip().lower().removesuffix(".md")
+    if wanted not in files:
+        raise UsageError(f"There is no fleet `{name}` in {FOLDER}. {did_you_mean(wanted, files)}")
+    return read_contract(files[wanted])
+
+
+def read_contract(path: Path) -> Contract:
+    values, body = read_front_matter(path, "the task", newest=NEWEST_VERSION)
+    try:
+        terms: Terms = validated(fit(values, _schema(Terms), convert=False), Terms)
+    except MisfitError as error:
+        raise UsageError(f"{path}: {error}") from None
+    steps: dict[str, Declared] = {}
+    for number, given in enumerate(terms.steps, start=1):
+        keys = {key.lower(): v for key, v in given.items()} if isinstance(given, dict) else {}
+        try:
+            step = _step(given, terms.version)
+            if steps.setdefault(step.id, step) is not step:
+                raise MisfitError("`id` is also that of an earlier step. Rename one.")
+        except MisfitError as error:
+            raise _fault(path, str(keys.get("id", f"number {number}")), error) from None
+    return Contract(path.stem.lower(), path, terms, steps, body)
+
+
+def _fault(path: Path, step: str, text: object) -> UsageError:
+    return UsageError(f"{path}: step `{one_line(step, 70)}`: {text}")
+
+
+def _step(given: object, version: int) -> Declared:
+    values = fit(given, _schema(Declared), convert=False)
+    if isinstance(values, dict) and "id" in values and "dependencies" not in values:
+        raise MisfitError("`dependencies` is missing or empty. For none, write `dependencies: []`.")
+    step: Declared = validated(values, Declared)
+    if not re.fullmatch(r"\w[\w.-]{0,63}", step.id, re.ASCII):
+        raise MisfitError("`id` must be up to 64 letters, digits, dots and dashes.")
+    parts = {"": (step, values)} | {
+        f"{key}.": (getattr(step, key), values[key]) for key in ("check", "repair") if key in values
+    }
+    for prefix, (work, keys) in parts.items():
+        for fault in _faults(work, keys, prefix, version):
+            raise MisfitError(f"`{prefix}{fault}")
+    return step
+
+
+def _faults(work: Work, keys: Mapping[str, object], prefix: str, version: int) -> Iterator[str]:
+    """Each starts with the name of a key."""
+    if (prefix, work.kind) in (("check.", "loop"), ("repair.", "loop"), ("repair.", "code")):
+        yield f"kind` cannot be `{work.kind}` there."
+    needed, optional = _KEYS[work.kind]
+    for key in keys:
+        if key not in (*needed, *optional, "kind", "id", "dependencies"):
+            yield f"{key}` does not go with `kind: {work.kind}`. Remove it, or set the kind."
+        if version < _SINCE.get(key, 1):
+            yield f"{key}` needs `version: {_SINCE[key]}` or later."
+    yield from (f"{key}` is missing. Add it." for key in needed if key not in keys)
+    if version >= _SINCE["writes"] and bool(work.writes) != (work.scope == "workspace"):
+        yield "writes` must list paths for `scope: workspace`, and be left out for `readonly`."
+    if len(work.writes) > MAX_WRITES:
+        yield f"writes` has over {MAX_WRITES} entries. Name their folders instead."
+    for entry in work.writes:
+        if re.search(r"[][*?\\]", entry) or {"", ".", ".."} & {*entry.removesuffix("/").split("/")}:
+            yield f"writes` cannot have `{entry}`. Name a file or a `folder/` within the project."

@@ -1,0 +1,132 @@
+"""What a run of a contract has done, in a file that only grows, so that it can be resumed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from quire.core.errors import UsageError
+from quire.core.records import Record, to_json
+from quire.settings.paths import Paths
+from quire.storage.lock import WriterLock
+from quire.storage.stored import NewerFormatError
+from quire.workspace.snapshots.store import Snapshot
+
+FORMAT_VERSION = 1
+
+State = Literal["succeeded", "rejected", "failed", "canceled", "skipped", "unneeded"]
+"""A check that ran to its end and did not pass is `rejected`, and only that is repaired."""
+
+
+class _Line(Record, frozen=True, tag_field="kind"):
+    """One line."""
+
+
+class Begun(_Line, frozen=True, tag="run"):
+    version: int
+    fleet: str
+    project: str
+    plan: str
+    variables: dict[str, str]
+    start: Snapshot
+
+
+class Attempted(_Line, frozen=True, tag="attempt"):
+    """A task has a run. Its receipt will say what it cost, and its `session` what it changed."""
+
+    task: str
+    run: str
+    session: str
+
+
+class Ended(_Line, frozen=True, tag="step"):
+    """`output` goes to the steps after it. A passed check has the `tree` that it left."""
+
+    task: str
+    state: State
+    output: str = ""
+    reason: str = ""
+    run: str | None = None
+    digest: str | None = None
+    tree: str | None = None
+    is_violation: bool = False
+
+
+class Opened(_Line, frozen=True, tag="window"):
+    """These tasks begin, within their boundaries. `turn` names the log of the run's snapshots."""
+
+    window: str
+    tasks: tuple[str, ...]
+    before: Snapshot
+    at: str
+    head: str | None
+    turn: str
+
+
+class Judged(_Line, frozen=True, tag="verdict", omit_defaults=False):
+    window: str
+    violated: bool
+    failed_step_ids: tuple[str, ...]
+    detail: str | None
+
+
+class Closed(_Line, frozen=True, tag="end"):
+    """The run has come to its end, and was not interrupted."""
+
+    succeeded: bool
+
+
+class Resumed(_Line, frozen=True, tag="resume"):
+    """Another process goes on with it."""
+
+
+Line = Begun | Attempted | Ended | Opened | Judged | Closed | Resumed
+
+
+class Journal:
+    """It has one writer at a time."""
+
+    def __init__(self, paths: Paths, root_id: str) -> None:
+        path = _path(paths, root_id)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            self._file = stack.enter_context(path.open("ab", buffering=0))
+            try:
+                stack.callback(WriterLock(self._file.fileno(), path.parent).release)
+            except UsageError:
+                raise UsageError(
+                    f"{root_id} is still running. If not, delete {path.with_name('writer')}."
+                ) from None
+            self.earlier = list(_lines(path))
+            self.close = stack.pop_all().close
+
+    def append(self, line: Line) -> None:
+        self._file.write(b"\n" + to_json(line))  # so that a torn line harms no other
+
+
+def resumable(paths: Paths, root: Path, fleet: str) -> tuple[str, dict[str, str]]:
+    """Return the id and the variables of a fleet's last run here, unless that succeeded."""
+    for path in sorted(paths.fleet_runs.glob("*/*.jsonl"), key=os.path.getmtime, reverse=True):
+        begun = next(lines := _lines(path), None)
+        if isinstance(begun, Begun) and (begun.project, begun.fleet) == (str(root), fleet):
+            if begun.version > FORMAT_VERSION:
+                raise NewerFormatError(path)
+            if Closed(succeeded=True) in lines:
+                break
+            return path.parent.name, begun.variables
+    raise UsageError(f"No run of `{fleet}` is left to resume here.")
+
+
+def _path(paths: Paths, root_id: str) -> Path:
+    return paths.fleet_runs / root_id / "journal.jsonl"
+
+
+def _lines(path: Path) -> Iterator[Line]:
+    decode = msgspec.json.Decoder(Line).decode
+    with path.open("rb") as file:
+        for text in file:
+            with suppress(ValueError):
+                yield decode(text)

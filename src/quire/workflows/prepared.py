@@ -1,0 +1,188 @@
+"""A contract with every agent, route, command and node of it found, before anything starts."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.core.errors import QuireError, ToolError, UsageError
+from quire.core.text import did_you_mean, dollars
+from quire.core.work import LOCAL, Role
+from quire.dispatch.dispatcher import Crew
+from quire.dispatch.nodes.roster import node_named
+from quire.dispatch.plan import Step, fitted, role_of
+from quire.dispatch.recipes import LOOKING, Recipes
+from quire.dispatch.request import Errand
+from quire.dispatch.routing import Wish, choose_way
+from quire.project.plans import plan_for
+from quire.project.validation.keeper import ContractKeeper
+from quire.safety.routine import is_check
+from quire.settings.paths import Paths
+from quire.settings.safety_file import load_safety_files
+from quire.settings.schema import Settings
+from quire.settings.trust import is_trusted
+from quire.tools.verify import TIMEOUT_MS
+from quire.workflows import registry
+from quire.workflows.contract import Contract, Declared, Work
+from quire.workflows.graph import Graph, Task
+from quire.workflows.registry import Registered
+from quire.workspace.git import git_folder
+
+_ROLES: dict[str, Role] = {"check": "reviewer", "repair": "recovery"}
+_COMMIT = Registered(
+    (
+        *("sh", "-c"),
+        'export GIT_LITERAL_PATHSPECS=1; git ls-files -oz -- "$@" | xargs -0 git add -N -- && '
+        'git commit --quiet --no-gpg-sign -m "$0" -- "$@"',
+        registry.MESSAGE,
+    ),
+    description="the files that the run has changed",
+)
+"""The files go after the message. It is signed when it is amended, outside the sandbox."""
+
+
+class SetUpError(UsageError):
+    """The contract is sound, and this project lacks something that it needs."""
+
+
+class Prepared:
+    """Making one raises `UsageError` for any fault, with the file, the step and the key."""
+
+    def __init__(
+        self, paths: Paths, root: Path, contract: Contract, recipes: Recipes, settings: Settings
+    ) -> None:
+        self._paths, self._root, self._recipes = paths, root, recipes
+        self.graph = Graph(contract)
+        has_code = any(task.work.kind == "code" for task in self.graph.tasks.values())
+        self._registered = registry.read_registry(root) if has_code else {}
+        self._is_trusted = is_trusted(paths, root)
+        budget, ceiling = contract.terms.budget_usd, settings.budget.session_ceiling_usd
+        if budget and budget > (ceiling or budget):
+            raise SetUpError(
+                f"{contract.path}: `budgetUsd` is over budget.sessionCeilingUsd, which is "
+                f"{dollars(ceiling)}. Change one."
+            )
+        for step in contract.steps.values():
+            for prefix, work in step.parts.items():
+                with _blaming(contract, step, f"{prefix}writes"):
+                    self._check_writes(work)
+                with _blaming(contract, step, f"{prefix}node"):
+                    node_named(settings.fleet, work.node or LOCAL)
+                if work.kind == "agent":
+                    with _blaming(contract, step, f"{prefix}agent"):
+                        self._check_agent(work)
+                else:
+                    with _blaming(contract, step, f"{prefix}command"):
+                        self._check_code(step, work)
+
+    def command(self, name: str) -> Registered:
+        """What `test` is may change as the project does, so it is looked for each time."""
+        name = name.lower()
+        if found := self._registered.get(name):
+            return found
+        if name == "commit":
+            return _COMMIT
+        if name != "test":
+            known = [*self._registered, *registry.BUILT_IN]
+            raise (UsageError if self._registered else SetUpError)(
+                f"`{name}` is not in {registry.FILE}. {did_you_mean(name, known)}"
+            )
+        files = load_safety_files(self._paths, self._root)
+        with suppress(ToolError):
+            plan = plan_for(name, (), self._root, files, ContractKeeper(self._root, self._paths))
+            script = " && ".join(f"( {command}\n)" for command in plan.commands)
+            argv = "bash", "-c", script if plan.commands[1:] else plan.commands[0]
+            limit, said = plan.timeout_ms or TIMEOUT_MS, " && ".join(plan.commands)
+            return Registered(argv, str(plan.folder), limit, description=said)
+        raise SetUpError(f"No tests were found here. Add a `test` to {registry.FILE}.")
+
+    def is_built_in(self, name: str) -> bool:
+        return name.lower() not in self._registered
+
+    def wording(self, name: str) -> str:
+        """The project's own command is shown as it is, whatever its description says."""
+        command = self.command(name)
+        return command.description if self.is_built_in(name) else shlex.join(command.argv)
+
+    def node_of(self, task: Task, crew: Crew) -> str | None:
+        """Return the node of a code step, or None for this machine."""
+        fleet, work = crew.host.authority().settings.fleet, task.work
+        command = self.command(work.command)
+        usual = (
+            fleet.checks_node if task.duty == "check" or is_test(work.command, command) else None
+        )
+        name = work.node or command.node or usual or LOCAL
+        crew.host.roster.berths(fleet, name, None, failover=False)
+        return node.id if (node := node_named(fleet, name)) else None
+
+    def agent_step(self, task: Task, crew: Crew, text: str) -> Step:
+        work, errand = task.work, Errand(text, task.work.agent)
+        recipe = fitted(self._recipes, errand, "review" if task.duty == "check" else "work")
+        if work.scope == "readonly":
+            recipe = replace(recipe, tools=tuple(t for t in recipe.tools if t in LOOKING))
+        wish = Wish(max_cost_usd=self.graph.contract.terms.budget_usd, node=work.node)
+        role = _ROLES.get(task.duty) or role_of(recipe)
+        return Step(task.id, "work", role, recipe, choose_way(crew.host, recipe.id, wish), errand)
+
+    def is_all_on_slurm(self, crew: Crew) -> bool:
+        agents = (task for task in self.graph.tasks.values() if task.work.kind == "agent")
+        on_slurm = {self.agent_step(task, crew, "").way.berths.is_slurm for task in agents}
+        return on_slurm == {True}
+
+    def describe(self, crew: Crew) -> dict[str, str]:
+        """Say what each task would run, and where. This tries the routes and nodes too."""
+        contract, settings = self.graph.contract, crew.host.authority().settings
+        described = {}
+        for task in self.graph.tasks.values():
+            try:
+                if task.work.scope == "workspace" and settings.autonomy == "read-only":
+                    raise UsageError("`scope` is workspace, and autonomy is read-only.")
+                described[task.id] = self._description(task, crew)
+            except QuireError as error:
+                raise contract.fault(task.step.id, error) from None
+        return described
+
+    def _description(self, task: Task, crew: Crew) -> str:
+        if task.work.kind == "agent":
+            step = self.agent_step(task, crew, "")
+            return f"{step.recipe.id} on {step.way}"
+        words, node = self.wording(task.work.command), self.node_of(task, crew)
+        return f"{task.work.command}: {words}" + (f" (node {node})" if node else "")
+
+    def _check_writes(self, work: Work) -> None:
+        for entry in work.writes:
+            if entry[-1] != "/" and (self._root / entry).is_dir():
+                raise UsageError(f"`{entry}` is a folder. Write `{entry}/`.")
+
+    def _check_agent(self, work: Work) -> None:
+        if (kind := self._recipes.get(work.agent).capability_class) in (
+            "orchestration",
+            "internal",
+        ):
+            raise UsageError(f"An agent of the class {kind} cannot be a step.")
+
+    def _check_code(self, step: Declared, work: Work) -> None:
+        commits = registry.MESSAGE in self.command(work.command).argv
+        if step.commit_from and not commits:
+            raise UsageError(f"`commitFrom` needs a command with {registry.MESSAGE} in its argv.")
+        if commits and not git_folder(self._root):
+            raise SetUpError("There is no git repository to commit to. Run `git init`.")
+        if not (self.is_built_in(work.command) or self._is_trusted):
+            raise SetUpError(
+                f"{registry.FILE} is not trusted as it stands. Read it, then run `quire trust`."
+            )
+
+
+@contextmanager
+def _blaming(contract: Contract, step: Declared, key: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise type(error)(*contract.fault(step.id, f"`{key}`: {error}").args) from None
+
+
+def is_test(name: str, command: Registered) -> bool:
+    """Only a test is evidence. A formatter or a linter that passes proves nothing."""
+    return name.lower().startswith("test") or is_check(shlex.join(command.argv))

@@ -1,0 +1,76 @@
+"""`commands.yaml`: the only programs that a contract's code steps can run."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from quire.core.errors import UsageError
+from quire.core.schema import MisfitError, checked, fit, schema_of, validated
+from quire.settings.schema import Positive, Section
+from quire.storage.documents import read_mapping
+from quire.workflows.contract import FOLDER
+
+FORMAT_VERSION = 1
+FILE = f"{FOLDER}/commands.yaml"
+MESSAGE = "{{commitMessage}}"
+BUILT_IN = ("test", "commit")
+"""These need no entry."""
+
+
+class Registered(Section, frozen=True):
+    argv: Annotated[tuple[str, ...], Meta(min_length=1)]
+    cwd: str = "."
+    timeout_ms: Annotated[int, Meta(ge=1_000, le=86_400_000)] = 600_000
+    env: tuple[str, ...] = ()
+    node: str | None = None
+    description: str = ""
+
+
+class _File(Section, frozen=True):
+    commands: Annotated[dict[str, Any], Meta(min_length=1)]
+    version: Positive = FORMAT_VERSION
+
+
+def read_registry(root: Path) -> dict[str, Registered]:
+    if not (path := root / FILE).exists():
+        if (other := path.with_suffix(".yml")).exists():
+            raise UsageError(f"{other} is not read. Rename it to {path.name}.")
+        return {}
+    values, commands, where = read_mapping(path, newest=FORMAT_VERSION), {}, ""
+    try:
+        file = checked(values, _File)
+        for given, entry in file.commands.items():
+            name, where = given.lower(), f"command `{given}`: "
+            if name in commands or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
+                raise MisfitError("give it an id of its own, of letters, digits, dots and dashes.")
+            commands[name] = _command(entry)
+    except MisfitError as error:
+        raise UsageError(f"{path}: {where}{error}") from None
+    return commands
+
+
+def _command(entry: object) -> Registered:
+    values = fit(entry, schema_of(Registered), convert=False)
+    if isinstance(values, dict) and "argv" in values:
+        values["argv"] = _words(values["argv"])
+    command: Registered = validated(values, Registered)
+    folder = PurePosixPath(command.cwd)
+    if folder.is_absolute() or ".." in folder.parts:
+        raise MisfitError("`cwd` must be a folder within the project, relative to it.")
+    if any(word != MESSAGE and re.search(r"\{\{\s*\w+\s*\}\}", word) for word in command.argv):
+        raise MisfitError(f"`argv` can have no placeholder but {MESSAGE}, as a word of its own.")
+    if not all(map(str.isidentifier, command.env)):
+        raise MisfitError("`env` lists the names of variables to pass on, without values.")
+    return command
+
+
+def _words(argv: object) -> list[str]:
+    """A whole number stands for itself. What YAML makes of `1.10` or `True` would not."""
+    if not (isinstance(argv, list) and all(type(word) in (str, int) for word in argv)):
+        raise MisfitError(
+            '`argv` must be a list of words, as in [make, test]. Quote any such as "true", '
+            f'"1.5" or "{MESSAGE}".'
+        )
+    return [str(word) for word in argv]

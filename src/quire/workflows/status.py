@@ -1,0 +1,107 @@
+"""How the fleet stands, over every Quire that shares this state folder."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from msgspec import to_builtins
+
+from quire.core.records import now
+from quire.core.text import counted, dollars, duration
+from quire.dispatch.admission import LEASE_SECONDS, Book, moment, read_book
+from quire.dispatch.nodes.roster import Roster
+from quire.dispatch.reservation import capacity_of
+from quire.receipts.archive import RunArchive
+from quire.receipts.index import read_receipt, receipt_path
+from quire.receipts.receipt import RunReceipt, Work, token_counts
+from quire.settings.paths import Paths
+from quire.settings.schema import Settings
+from quire.storage.owners import host_of
+
+Json = dict[str, Any]
+
+
+def admission_state(book: Book) -> Json:
+    return (
+        {"state": "draining", **to_builtins(book.draining)} if book.draining else {"state": "open"}
+    )
+
+
+def fleet_status(paths: Paths, settings: Settings, roster: Roster) -> Json:
+    book, runs = read_book(paths), RunArchive(paths)
+    unsealed = (receipt for receipt, _ in runs.unsealed())
+    ended = [row for row in runs.sealed() if row.agent]
+    spent = (read_receipt(receipt_path(paths, row.run_id))[0].tokens for row in ended)
+    nodes = [
+        {
+            "id": node.id,
+            "kind": "slurm" if node.slurm else "ssh",
+            "host": node.host,
+            "state": roster.state(node),
+            "workers": book.load[node.id],
+            "maxWorkers": node.max_workers,
+            "labels": node.labels,
+        }
+        for node in settings.fleet.nodes
+    ]
+    return {
+        "generatedAt": now(),
+        "admission": admission_state(book),
+        "slots": {"held": sum(h.slots for h in book.granted), "total": capacity_of(settings)},
+        "queue": [{"host": host_of(h.owner), "slots": h.slots} for h in book.queue],
+        "nodes": nodes,
+        "running": [_running(each, each.worker, book) for each in unsealed if each.worker],
+        "retrying": [],
+        "totals": {
+            **{f"{name}Tokens": n for name, n in token_counts(*spent, total="total").items()},
+            "costUsd": sum(row.cost_usd or 0 for row in ended),
+            "runtimeSeconds": round(sum(_between(r.started_at, r.ended_at) for r in ended), 3),
+        },
+    }
+
+
+def status_rows(status: Json) -> list[list[str]]:
+    admission, slots, totals = status["admission"], status["slots"], status["totals"]
+    lapse = admission.get("expiresAt") and datetime.fromisoformat(admission["expiresAt"])
+    rows = [["admission", f"draining until {lapse.astimezone():%H:%M}" if lapse else "open"]]
+    waiting = f", {counted(len(status['queue']), 'plan')} waiting" if status["queue"] else ""
+    rows.append(["slots", f"{slots['held']} of {slots['total']} held{waiting}"])
+    for node in status["nodes"]:
+        facts = [node["kind"], node["host"], node["state"], *node["labels"]]
+        facts.append(f"{node['workers']} of {counted(node['maxWorkers'], 'worker')}")
+        rows.append([f"node {node['id']}", " · ".join(filter(None, facts))])
+    for run in status["running"]:
+        facts = [run["agentId"], run["outcomePhase"], f"node {run['node']}"]
+        facts += duration(run["elapsedMs"] / 1000), f"{run['tokens']['total']:,} tokens"
+        if run["heartbeat"] != "alive":
+            facts.append(f"heartbeat {run['heartbeat']}")
+        rows.append([f"run {run['runId']}", " · ".join(facts)])
+    cost = [dollars(totals["costUsd"])] if totals["costUsd"] else []
+    spent = f"{totals['totalTokens']:,} tokens", *cost
+    return [*rows, ["ended runs", " · ".join((*spent, duration(totals["runtimeSeconds"])))]]
+
+
+def _running(run: RunReceipt, work: Work, book: Book) -> Json:
+    asked = work.commission
+    hold = next((hold for hold in book.granted if asked.assignment in hold.leases), None)
+    is_recent = hold and moment() - hold.heartbeat_at < timedelta(seconds=LEASE_SECONDS / 2)
+    if asked.role == "command":
+        is_queued = any(run.lineage.session_id in each.queued for each in book.granted)
+    else:  # a worker's first entry gives its model's window
+        is_queued = asked.node.kind == "slurm" and not run.route.window
+    return {
+        "runId": run.run_id,
+        "agentId": asked.agent,
+        "runtimeKind": run.route.runtime,
+        "outcomePhase": "queued" if is_queued else "running",
+        "heartbeat": "alive" if is_recent else "stale" if hold else "dead",
+        "lineage": run.lineage,
+        "startedAt": run.started_at,
+        "elapsedMs": round(1000 * _between(run.started_at, now())),
+        "tokens": token_counts(run.tokens, total="total"),
+        "costUsd": run.cost_usd,
+        "node": asked.node.id,
+    }
+
+
+def _between(start: str, end: str) -> float:
+    return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds()
