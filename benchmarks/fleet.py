@@ -19,9 +19,9 @@ from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workflows.contract import read_contract
 from quire.workflows.graph import Graph, Task
-from quire.workflows.log import Ended, Journal, Line
+from quire.workflows.log import Ended, Line, WorkflowLog
 from quire.workflows.progress import Progress
-from quire.workflows.runner import Conductor
+from quire.workflows.runner import WorkflowRunner
 
 STEPS = 1_000
 COMMANDS = 50
@@ -59,9 +59,9 @@ async def scheduling(folder: Path, after: Callable[[int], range]) -> float:
         progress.advance(line)
 
     stage: Any = Idle()
-    with closing(Journal(paths, "run")) as journal:
+    with closing(WorkflowLog(paths, "run")) as journal:
         async with slots.held():
-            await Conductor(graph, progress, stage, record, asyncio.Event()).run(slots.width)
+            await WorkflowRunner(graph, progress, stage, record, asyncio.Event()).run(slots.width)
     if not progress.has_succeeded:
         raise SystemExit("A step did not finish, so nothing was measured.")
     return time.perf_counter() - started

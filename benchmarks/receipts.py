@@ -15,11 +15,11 @@ RUNS = 10_000
 
 
 async def one_run() -> None:
-    """Print the milliseconds that the notary takes at a run's start and at its end."""
+    """Print the milliseconds that the receipt writer takes at a run's start and at its end."""
     from quire import open_session
-    from quire.agent.receipt_writer import Notary
+    from quire.agent.receipt_writer import ReceiptWriter
 
-    spent, opening, sealing = [], Notary.open, Notary.seal
+    spent, opening, sealing = [], ReceiptWriter.open, ReceiptWriter.seal
 
     def timed_open(*arguments):  # noqa: ANN002, ANN202
         started, run = time.perf_counter(), opening(*arguments)
@@ -31,7 +31,7 @@ async def one_run() -> None:
         await sealing(*arguments)
         spent.append(time.perf_counter() - started)
 
-    Notary.open, Notary.seal = timed_open, timed_seal
+    ReceiptWriter.open, ReceiptWriter.seal = timed_open, timed_seal
     async with open_session() as session:
         await session.run("Do the task.")
     print(*(1000 * each for each in spent))

@@ -9,7 +9,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support.rig import answering
 from support.server import calls, says
-from support.workers import asked_by_workers, report, serve_crew
+from support.workers import asked_by_workers, report, serve_dispatcher
 
 from quire import events
 from quire.acp.updates import Updates
@@ -304,7 +304,7 @@ async def test_the_model_knows_what_it_has_patched(rig):
 async def test_only_a_worker_that_may_edit_may_patch(rig, agent, text):
     rig.commit(BEFORE)
     script = [calls("apply_patch", input=SMALL), *[report("a")] * 9]
-    server = serve_crew(
+    server = serve_dispatcher(
         rig, [calls("dispatch", agent=agent, task="Mend it.")], {"Mend it.": script}
     )
     await rig.run()

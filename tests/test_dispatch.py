@@ -15,7 +15,7 @@ from support.workers import (
     asked_by_workers,
     makes,
     report,
-    serve_crew,
+    serve_dispatcher,
     settlements,
     told,
     tools_of,
@@ -28,7 +28,7 @@ from support.workers import (
 from quire import events
 from quire.core.diffs import diff_rows
 from quire.dispatch.board import Finding
-from quire.dispatch.lazy import crew_of
+from quire.dispatch.lazy import dispatcher_of
 from quire.dispatch.records import latest_batches
 from quire.dispatch.reports import failures
 from quire.dispatch.reservation import Reservation
@@ -69,7 +69,7 @@ async def test_parallel_workers_share_a_ledger_and_are_undone_with_the_turn(rig)
         ],
         "RIGHT": [waits_for("l"), post(claim="right"), *makes("r")],
     }
-    server = serve_crew(rig, [calls("dispatch", tasks=["LEFT", {"task": "RIGHT"}])], scripts)
+    server = serve_dispatcher(rig, [calls("dispatch", tasks=["LEFT", {"task": "RIGHT"}])], scripts)
     outcome = await rig.run()
     (result,), (left, right) = results(rig), sorted(worker_receipts(rig), key=lambda r: r["task"])
     assert "dispatch (parallel) total=2 failed=0" in result
@@ -85,7 +85,7 @@ async def test_parallel_workers_share_a_ledger_and_are_undone_with_the_turn(rig)
 async def test_slots_are_kept_and_a_late_worker_is_given_the_board(rig):
     first = [calls("ledger", action="post", kind="claim", scope=["src"], intent="mine"), report()]
     scripts = {"SECOND": [report()], "FIRST": first}
-    server = serve_crew(
+    server = serve_dispatcher(
         rig, [calls("dispatch", tasks=["FIRST", "SECOND"])], scripts, budget={"concurrency": 1}
     )
     await rig.run()
@@ -97,7 +97,9 @@ async def test_slots_are_kept_and_a_late_worker_is_given_the_board(rig):
 @pytest.mark.parametrize("mode", ["sequential", "pipeline"])
 async def test_steps_in_order(rig, mode):
     scripts = {"THIRD": [report()], "SECOND": [says("no")] * 3, "FIRST": makes("first.txt")}
-    server = serve_crew(rig, [calls("dispatch", tasks=[*reversed(scripts)], mode=mode)], scripts)
+    server = serve_dispatcher(
+        rig, [calls("dispatch", tasks=[*reversed(scripts)], mode=mode)], scripts
+    )
     await rig.run()
     assert ("first.txt" in told(asked_by_workers(server, "SECOND")[0])) == (mode == "pipeline")
     assert ("[3] coder · skipped" in results(rig)[0]) == (mode == "pipeline")
@@ -111,7 +113,9 @@ async def test_a_review_sends_work_back_and_earns_its_trailer(rig):
         "ADD UNITS": makes("units"),
         "BUILD": makes("draft"),
     }
-    server = serve_crew(rig, [calls("dispatch", task="BUILD", review={"max_cycles": 3})], scripts)
+    server = serve_dispatcher(
+        rig, [calls("dispatch", task="BUILD", review={"max_cycles": 3})], scripts
+    )
     await rig.run()
     assert "The review passed in cycle 2." in results(rig)[0]
     build, review, *_ = receipts = worker_receipts(rig)
@@ -130,7 +134,7 @@ async def test_a_review_sends_work_back_and_earns_its_trailer(rig):
 )
 async def test_a_review_that_does_not_pass_is_left_to_the_user(rig, review, said):
     scripts = {"Review the project": review, "BUILD": [report()]}
-    serve_crew(rig, [calls("dispatch", task="BUILD", review=True)], scripts)
+    serve_dispatcher(rig, [calls("dispatch", task="BUILD", review=True)], scripts)
     await rig.run()
     assert said in results(rig)[0]
     assert rig.seen(events.ToolEnded)[0].outcome == "error"
@@ -143,14 +147,14 @@ async def test_auto_picks_by_wording_and_a_scout_cites_what_it_read(rig):
     ]
     scripts = {"Where": [calls("read", path="a", tail=1), *cites], "tests": [report()]}
     tasks = ["Where is it?", "Add tests for it."]
-    server = serve_crew(rig, [calls("dispatch", tasks=tasks, agent="auto")], scripts)
+    server = serve_dispatcher(rig, [calls("dispatch", tasks=tasks, agent="auto")], scripts)
     await rig.run()
     assert re.findall(r"\] (\w+) · run \w+ · succeeded", results(rig)[0]) == ["scout", "tester"]
     assert "You have read: a:3-3." in told(asked_by_workers(server, "Where")[-1])
 
 
 async def test_the_ninth_look_advises_a_scout_and_costs_no_round(rig):
-    server = serve_crew(rig, [calls("grep", pattern=f"p{n}") for n in range(11)])
+    server = serve_dispatcher(rig, [calls("grep", pattern=f"p{n}") for n in range(11)])
     await rig.run()
     assert [n for n, text in enumerate(server.last.results, 1) if "scout" in text] == [9]
     assert len(server.requests) == 12
@@ -159,11 +163,11 @@ async def test_the_ninth_look_advises_a_scout_and_costs_no_round(rig):
 async def test_one_approval_covers_a_plan_and_a_success_is_not_repeated(rig):
     twice = [calls("dispatch", tasks=["ONE", "TWO"]) for _ in range(2)]
     pricing = {"pricing": {"input": 1000, "output": 0}}
-    serve_crew(rig, twice, {"": [report()]}, target=pricing)
+    serve_dispatcher(rig, twice, {"": [report()]}, target=pricing)
     async with rig.open(autonomy="auto-edit", attended=True) as session:
         answering(session, allow=True, scope="session")
         await session.run("Go.")
-        assert session.insides.journal.spent.cost_usd == pytest.approx(0.5)
+        assert session.services.journal.spent.cost_usd == pytest.approx(0.5)
     (asked,) = rig.seen(events.ApprovalRequested)
     assert "parallel: coder on lab/m ×2, for at most $4.90" in asked.reason
     assert "already succeeded" in results(rig)[1]
@@ -174,7 +178,9 @@ async def test_one_approval_covers_a_plan_and_a_success_is_not_repeated(rig):
 async def test_a_worker_stops_at_its_share_of_the_budget(rig):
     script = [calls("grep", pattern=f"p{n}") for n in range(9)]
     main = [calls("dispatch", tasks=["ONE", "TWO"], max_cost_usd=0.3)]
-    server = serve_crew(rig, main, {"": script}, target={"pricing": {"input": 1000, "output": 0}})
+    server = serve_dispatcher(
+        rig, main, {"": script}, target={"pricing": {"input": 1000, "output": 0}}
+    )
     await rig.run()
     assert [end["code"] for end in settlements(rig)] == ["budget_exhausted"] * 2
     assert len(asked_by_workers(server)) == 4
@@ -182,7 +188,7 @@ async def test_a_worker_stops_at_its_share_of_the_budget(rig):
 
 async def test_a_target_that_has_failed_rests(rig):
     main = [calls("dispatch", task=task) for task in ("ONE", "TWO")]
-    serve_crew(rig, main, {"": [refuses(401, "no")]}, workers={"maxRetries": 0})
+    serve_dispatcher(rig, main, {"": [refuses(401, "no")]}, workers={"maxRetries": 0})
     await rig.run()
     assert "and rests for" in results(rig)[1]
 
@@ -200,7 +206,7 @@ async def test_a_target_that_has_failed_rests(rig):
     ],
 )
 async def test_a_request_that_will_not_do_starts_nothing(rig, arguments, said):
-    serve_crew(rig, [calls("dispatch", **arguments)])
+    serve_dispatcher(rig, [calls("dispatch", **arguments)])
     await rig.run()
     assert said in results(rig)[0]
     assert not worker_receipts(rig)
@@ -231,7 +237,7 @@ async def test_detached_workers_are_steered_cancelled_and_collected_after_a_rest
         says("Done."),
         monitor("collect"),
     ]
-    server = serve_crew(
+    server = serve_dispatcher(
         rig, main, {"GUIDED": [waits_for("go"), report()], "STOPPED": [stream(999)]}
     )
     await rig.run()
@@ -257,7 +263,7 @@ async def test_compete_starts_from_the_users_files_and_merges_the_winner(rig):
     escape = f"git status -s >/dev/null && echo GIT; touch {rig.project}/leak ../leak"
     scripts = {CHOOSE: judge, "MAKE": [*numbered(work)[:1], *numbered(escape)]}
     main = [calls("dispatch", task="MAKE", mode="compete", setup="echo r > ready")]
-    server = serve_crew(rig, main, scripts)
+    server = serve_dispatcher(rig, main, scripts)
     await rig.run()
     assert "Candidate 2 won. Applied 4 files" in results(rig)[0]
     assert (rig.text("a"), rig.text("seen")) == ("mine\n2\nlater\n4\nfive2\n", "u\ns\nr\n")
@@ -278,7 +284,7 @@ async def test_a_winner_that_would_lose_work_is_not_applied(rig, obstacle):
         return wins(1)
 
     scripts = {CHOOSE: judge, "MAKE": numbered("echo new$N > a; touch new")}
-    serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete")], scripts)
+    serve_dispatcher(rig, [calls("dispatch", task="MAKE", mode="compete")], scripts)
     async with rig.open() as session:
         await session.run("Go.")
     assert "Nothing was applied, because of a (" in results(rig)[0]
@@ -293,7 +299,7 @@ async def test_what_the_user_changes_during_a_contest_is_not_undone_with_it(rig,
 
     rig.commit({"a": "1\n", "b": ""})
     main = [calls("dispatch", task="MAKE", mode="compete", **more)]
-    serve_crew(rig, main, {CHOOSE: judge, "MAKE": numbered("echo new$N > a; touch new")})
+    serve_dispatcher(rig, main, {CHOOSE: judge, "MAKE": numbered("echo new$N > a; touch new")})
     assert (await rig.run()).changed == ("a", "new")
     assert "Candidate 1 won. Applied 2 files: a, new." in rig.notices
     assert "Not restored" not in rig.quire("undo").stdout
@@ -307,7 +313,7 @@ def test_a_winner_that_is_applied_between_turns_can_be_undone_at_once(rig):
 
     rig.commit({"a": "1\n"})
     scripts = {CHOOSE: judge, "MAKE": numbered("echo new$N > a")}
-    server = serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete")], scripts)
+    server = serve_dispatcher(rig, [calls("dispatch", task="MAKE", mode="compete")], scripts)
     terminal = Tmux(rig)
     terminal.send("Go.")
     wait_for(lambda: asked_by_workers(server, CHOOSE))
@@ -323,7 +329,7 @@ def test_what_a_set_up_with_no_sandbox_does_in_the_background_can_be_undone(rig)
     rig.commit({"a": "1\n"})
     wait = f"touch {rig.root}/begun; until [ -e {rig.root}/go ]; do sleep 0.02; done"
     main = [calls("dispatch", task="MAKE", mode="compete", setup=f"{wait}; echo 2 > ../../../../a")]
-    serve_crew(rig, main, {CHOOSE: wins(1), "MAKE": [report()]}, sandbox={"backend": "off"})
+    serve_dispatcher(rig, main, {CHOOSE: wins(1), "MAKE": [report()]}, sandbox={"backend": "off"})
     terminal = Tmux(rig)
     terminal.send("Go.")
     wait_for((rig.root / "begun").exists)
@@ -347,7 +353,7 @@ async def test_a_candidate_is_shown_without_keys_and_nothing_of_it_goes_unnamed(
         lambda r: calls("dispatch", apply_winner={"batch": batch_in(r), "candidate": 1}),
     ]
     scripts = {CHOOSE: wins(1), "MAKE": [calls("bash", command="make"), report()]}
-    server = serve_crew(rig, main, scripts)
+    server = serve_dispatcher(rig, main, scripts)
     async with rig.open(autonomy="auto-edit", attended=True, api_key=key) as session:
         answering(session, allow=True)
         await session.run("Go.")
@@ -367,7 +373,7 @@ async def test_below_full_auto_any_candidate_is_applied_on_request(rig):
         calls("dispatch", task="MAKE", mode="compete"),
         lambda r: calls("dispatch", apply_winner={"batch": batch_in(r), "candidate": 1}),
     ]
-    serve_crew(rig, main, {CHOOSE: wins(2), "MAKE": make})
+    serve_dispatcher(rig, main, {CHOOSE: wins(2), "MAKE": make})
     async with rig.open(autonomy="auto-edit", attended=True) as session:
         answering(session, allow=True)
         await session.run("Go.")
@@ -379,11 +385,13 @@ async def test_below_full_auto_any_candidate_is_applied_on_request(rig):
 
 async def test_worktrees_go_after_a_failed_set_up_and_after_a_crash(rig):
     rig.commit({"a": ""})
-    serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete", setup="echo broken; exit 3")])
+    serve_dispatcher(
+        rig, [calls("dispatch", task="MAKE", mode="compete", setup="echo broken; exit 3")]
+    )
     await rig.run()
     assert "the set-up failed (exit 3): broken" in results(rig)[0]
     assert len(rig.git("worktree", "list").splitlines()) == 1
-    server = serve_crew(
+    server = serve_dispatcher(
         rig, [calls("dispatch", task="MAKE", mode="compete")], {"MAKE": [stream(999)]}
     )
     with rig.start("run", "Go.") as process:
@@ -401,7 +409,7 @@ def test_the_users_worker_stays_out_of_the_conversation_until_it_is_shared(rig):
         waits_for("go"),
         says(json.dumps({"mutatedPaths": [], "validations": [CHECK], "summary": "SECRETWORD"})),
     ]
-    server = serve_crew(rig, [], {"MINE": script})
+    server = serve_dispatcher(rig, [], {"MINE": script})
     terminal = Tmux(rig, columns=120)
     terminal.send("/agents")
     terminal.expect("Implements a change")
@@ -435,7 +443,7 @@ def test_the_users_worker_stays_out_of_the_conversation_until_it_is_shared(rig):
 
 
 def test_the_models_workers_go_to_the_background_and_are_cancelled_from_the_board(rig):
-    serve_crew(rig, [calls("dispatch", task="SLOW")], {"SLOW": [stream(999)]})
+    serve_dispatcher(rig, [calls("dispatch", task="SLOW")], {"SLOW": [stream(999)]})
     terminal = Tmux(rig, columns=120)
     terminal.send("Go.")
     terminal.expect("◆ coder · lab/m")
@@ -453,7 +461,7 @@ async def test_a_batch_of_version_1_is_collected(rig):
     sample = json.loads((Path(__file__).parent / "fixtures/batch-v1.json").read_text())
     stored = rig.home / f"state/batches/{sample['id']}.json"
     rig.put({stored: json.dumps(sample | {"project": str(rig.project)})})
-    serve_crew(rig, [calls("monitor", mode="collect", id=sample["id"])])
+    serve_dispatcher(rig, [calls("monitor", mode="collect", id=sample["id"])])
     await rig.run()
     assert "total=3 failed=0" in results(rig)[0]
     assert "claim a: edit [overlaps e2]" in results(rig)[0]
@@ -480,7 +488,9 @@ async def test_a_workers_check_counts_for_the_files_it_left(rig, content, afterw
     rig.commit({"Makefile": "test:\n\tgrep -q good a\n"})
     writes, reports = makes("a", content)
     work = [writes, calls("verify", check="test"), *[reports] * 4]
-    serve_crew(rig, [calls("dispatch", task="MAKE", agent="coder"), *afterwards], {"MAKE": work})
+    serve_dispatcher(
+        rig, [calls("dispatch", task="MAKE", agent="coder"), *afterwards], {"MAKE": work}
+    )
     assert (await rig.run()).verification == verification
 
 
@@ -492,7 +502,7 @@ async def test_a_pass_counts_nowhere_once_its_worker_has_changed_more(rig, chang
     rig.commit({"Makefile": "test:\n\tgrep -q good a\n", ".gitignore": "ignored\n"})
     writes, reports = makes("a", "good")
     work = [writes, calls("verify", check="test"), change, *[reports] * 4]
-    serve_crew(rig, [calls("dispatch", task="MAKE", agent="coder")], {"MAKE": work})
+    serve_dispatcher(rig, [calls("dispatch", task="MAKE", agent="coder")], {"MAKE": work})
     assert (await rig.run()).verification == "unvalidated_mutation"
     assert settlements(rig)[0]["quality"] == "unmeasured"
 
@@ -501,7 +511,7 @@ async def test_a_receipt_names_the_workers_check_that_it_rests_on(rig):
     rig.commit({"Makefile": "lint:\n\ttrue\n"})
     writes, reports = makes("a")
     work = [writes, calls("verify", check="lint"), reports]
-    serve_crew(rig, [calls("dispatch", task="MAKE", agent="coder")], {"MAKE": work})
+    serve_dispatcher(rig, [calls("dispatch", task="MAKE", agent="coder")], {"MAKE": work})
     await rig.run()
     own, worker = rig.receipts
     (check,) = own["workerChecks"]
@@ -518,7 +528,7 @@ async def test_the_latest_result_holds_whoever_ran_the_check(rig, first, rule, v
     check = calls("verify", check="test")
     both = [check, calls("dispatch", task="TEST", agent="coder")][:: 1 if first == "parent" else -1]
     main = [calls("write", path="a", content=""), *both]
-    serve_crew(rig, main, {"TEST": [check, *[report()] * 4]})
+    serve_dispatcher(rig, main, {"TEST": [check, *[report()] * 4]})
     assert ((await rig.run()).verification == "validation_evidence") == verified
 
 
@@ -527,7 +537,7 @@ async def test_a_workers_pass_does_not_return_with_files_that_have_failed_since(
     (writes, reports), test = makes("a"), calls("verify", check="test")
     debugging = [calls("bash", command="touch debug"), test, calls("bash", command="rm debug")]
     main = [calls("dispatch", task="MAKE", agent="coder"), test, *debugging]
-    serve_crew(rig, main, {"MAKE": [writes, test, reports]})
+    serve_dispatcher(rig, main, {"MAKE": [writes, test, reports]})
     assert (await rig.run()).verification == "unvalidated_mutation"
 
 
@@ -542,7 +552,7 @@ async def test_a_failure_that_its_worker_got_past_does_not_return(rig):
         calls("bash", command="touch tool"),
         lint,
     ]
-    serve_crew(rig, main, {"MAKE": work})
+    serve_dispatcher(rig, main, {"MAKE": work})
     assert (await rig.run()).verification == "validation_evidence"
 
 
@@ -559,7 +569,7 @@ async def test_a_detached_workers_part_outlives_the_undoing_of_a_later_turn(rig)
         wait_for((rig.project / "go").exists)
         return reports
 
-    server = serve_crew(rig, main, {"MAKE": [writes, once_told]})
+    server = serve_dispatcher(rig, main, {"MAKE": [writes, once_told]})
     async with rig.open() as session:
         await session.run("Go.")
         await asyncio.to_thread(wait_for, lambda: asked_by_workers(server)[1:])
@@ -581,7 +591,7 @@ async def test_a_pass_on_older_files_hides_no_failure_by_ending_later(rig):
         "SLOW": [test, calls("bash", command="touch tested"), *[once_the_other_has_ended] * 4],
         "FAST": [waits_for("tested"), writes, lint, test, *[reports] * 4],
     }
-    serve_crew(rig, [calls("dispatch", tasks=list(scripts), agent="coder")], scripts)
+    serve_dispatcher(rig, [calls("dispatch", tasks=list(scripts), agent="coder")], scripts)
     await rig.run()
     assert "`test` failed" in rig.notices
 
@@ -595,7 +605,7 @@ async def test_a_workers_job_does_not_vouch_for_what_was_written_while_it_ran(ri
     rewrites = calls("write", path="a", content="bad")
     work = [writes, job, waits_for("began"), rewrites, calls("jobs", action="wait")]
     main = [calls("dispatch", task="MAKE", agent="coder")]
-    serve_crew(rig, main, {"MAKE": [*work, *[reports] * 4]})
+    serve_dispatcher(rig, main, {"MAKE": [*work, *[reports] * 4]})
     assert (await rig.run()).verification == "unvalidated_mutation"
     assert [check["passed"] for check in worker_receipts(rig)[0]["checks"]] == [True]
     assert settlements(rig)[0]["quality"] == "unmeasured"
@@ -608,7 +618,9 @@ async def test_another_workers_failure_on_the_same_files_counts_too(rig):
         "MAKE": [writes, calls("verify", check="test"), reports],
         "LINT": [calls("verify", check="lint"), *[report()] * 4],
     }
-    serve_crew(rig, [calls("dispatch", task=task, agent="coder") for task in scripts], scripts)
+    serve_dispatcher(
+        rig, [calls("dispatch", task=task, agent="coder") for task in scripts], scripts
+    )
     await rig.run()
     assert "`lint` failed" in rig.notices
 
@@ -617,7 +629,7 @@ async def test_candidates_are_not_made_through_a_link(rig):
     rig.commit({"a": "1\n"})
     rig.put({"../elsewhere/.gitignore": "mine\n", ".quire/.keep": ""})
     (rig.project / ".quire/worktrees").symlink_to(rig.root / "elsewhere")
-    serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete")])
+    serve_dispatcher(rig, [calls("dispatch", task="MAKE", mode="compete")])
     await rig.run()
     assert "is a link" in results(rig)[0]
     assert rig.text("../elsewhere/.gitignore") == "mine\n"
@@ -627,7 +639,7 @@ async def test_a_winner_with_a_file_too_large_to_keep_deletes_nothing(rig):
     rig.commit({"a": "1\n"})
     scripts = {CHOOSE: wins(1), "MAKE": numbered("seq 999 | tee -a a > new")}
     main = [calls("dispatch", task="MAKE", mode="compete")]
-    serve_crew(rig, main, scripts, undo={"maxFileBytes": 100})
+    serve_dispatcher(rig, main, scripts, undo={"maxFileBytes": 100})
     await rig.run()
     assert re.search(r"Nothing was applied, because of a .too large.*, new .too", results(rig)[0])
     assert rig.text("a") == "1\n"
@@ -638,7 +650,7 @@ async def test_with_no_sandbox_candidates_run_nothing_and_a_set_up_is_still_judg
         calls("dispatch", task="MAKE", mode="compete", setup=s) for s in ("git reset --hard", "")
     ]
     scripts = {CHOOSE: wins(1), "MAKE": makes("a")}
-    server = serve_crew(rig, main, scripts, sandbox={"backend": "off"})
+    server = serve_dispatcher(rig, main, scripts, sandbox={"backend": "off"})
     await rig.run()
     assert "git-reset-hard" in results(rig)[0]
     assert not {"bash", "verify"} & {*tools_of(asked_by_workers(server, "MAKE")[0])}
@@ -652,7 +664,7 @@ async def test_a_worker_that_starts_late_has_the_authority_of_that_moment(rig):
 
     rig.put({"a": "kept"})
     scripts = {"FIRST": [protect], "SECOND": [calls("bash", command="echo over > a"), report()]}
-    serve_crew(rig, [calls("dispatch", tasks=[*scripts], mode="sequential")], scripts)
+    serve_dispatcher(rig, [calls("dispatch", tasks=[*scripts], mode="sequential")], scripts)
     async with rig.open() as session:
         await session.run("Go.")
     assert (rig.text("a"), len(worker_receipts(rig))) == ("kept", 2)
@@ -664,7 +676,7 @@ def test_a_signal_ends_a_dispatch_that_is_only_waiting(rig, wait):
     if wait == "slot":
         main = [calls("dispatch", task="HOLD", detach=True), calls("dispatch", task="NEXT")]
     scripts = {"HOLD": [calls("bash", command="sleep 600")]}
-    serve_crew(rig, main, scripts, budget={"concurrency": 1})
+    serve_dispatcher(rig, main, scripts, budget={"concurrency": 1})
     with rig.start("run", "Go.") as process:
         wait_for(rig.sleepers if wait == "slot" else lambda: list(rig.project.glob(".quire/*/*/1")))
         process.terminate()
@@ -677,13 +689,15 @@ def test_a_signal_ends_a_dispatch_that_is_only_waiting(rig, wait):
 
 async def test_candidates_work_survives_a_crash(rig):
     script = [makes("a")[0], stream(999)]
-    server = serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete")], {"MAKE": script})
+    server = serve_dispatcher(
+        rig, [calls("dispatch", task="MAKE", mode="compete")], {"MAKE": script}
+    )
     with rig.start("run", "Go.") as process:
         wait_for(lambda: asked_by_workers(server)[3:])
         process.kill()
     wait_for(lambda: not worker_processes(rig))
     (batch,) = rig.home.glob("state/batches/*.json")
-    serve_crew(rig, [calls("dispatch", apply_winner={"batch": batch.stem, "candidate": 2})])
+    serve_dispatcher(rig, [calls("dispatch", apply_winner={"batch": batch.stem, "candidate": 2})])
     await rig.run()
     assert rig.text("a") == "made\n"
 
@@ -691,7 +705,7 @@ async def test_candidates_work_survives_a_crash(rig):
 async def test_the_model_cannot_read_the_receipt_of_the_users_worker(rig):
     rig.serve(report())
     rig.quire("run", "--agent", "coder", "PRIVATE")
-    serve_crew(rig, [calls("monitor", mode="receipt", id=rig.receipts[0]["runId"])])
+    serve_dispatcher(rig, [calls("monitor", mode="receipt", id=rig.receipts[0]["runId"])])
     await rig.run()
     assert "The user started that worker" in results(rig)[0]
 
@@ -701,7 +715,7 @@ async def test_a_retry_changes_its_target_only_with_failover(rig, failover):
     def work(request):
         return [refuses(401, "no") if request.body["model"] == "shut" else report()]
 
-    server = serve_crew(rig, [calls("dispatch", task="X", failover=failover)], {"X": work})
+    server = serve_dispatcher(rig, [calls("dispatch", task="X", failover=failover)], {"X": work})
     settings = json.loads(rig.settings_file.read_text())
     settings["targets"].append(settings["targets"][0] | {"id": "far", "defaultModel": "shut"})
     workers = {"profiles": {"p": {"target": "far"}}, "agentBindings": {"coder": "p"}}
@@ -715,7 +729,7 @@ async def test_a_retry_changes_its_target_only_with_failover(rig, failover):
 
 def test_a_workers_request_is_put_to_the_user_for_that_call_only(rig):
     scripts = {"MINE": [calls("bash", command="touch ran"), report("ran")]}
-    serve_crew(rig, [], scripts, autonomy="auto-edit", workers={"onPermission": "escalate"})
+    serve_dispatcher(rig, [], scripts, autonomy="auto-edit", workers={"onPermission": "escalate"})
     terminal = Tmux(rig)
     terminal.send("/run coder MINE")
     screen = terminal.expect("Allow once")
@@ -727,7 +741,7 @@ def test_a_workers_request_is_put_to_the_user_for_that_call_only(rig):
 
 
 def test_share_sends_the_result_at_once_and_a_lost_receipt_is_said_on_resume(rig):
-    server = serve_crew(rig, [], {"MINE": [report()]})
+    server = serve_dispatcher(rig, [], {"MINE": [report()]})
     terminal = Tmux(rig)
     terminal.send("/run --share coder MINE")
     terminal.expect("Done.")
@@ -747,7 +761,7 @@ async def test_each_view_of_a_worker(rig):
         calls("dispatch", task="MAKE"),
         *map(view, ("list", "status", "peek", "tools", "receipt")),
     ]
-    serve_crew(rig, main, {"MAKE": makes("a")})
+    serve_dispatcher(rig, main, {"MAKE": makes("a")})
     await rig.run()
     _, listed, status, peek, tools, receipt = results(rig)
     assert "· succeeded ·" in status
@@ -758,7 +772,7 @@ async def test_each_view_of_a_worker(rig):
 
 
 async def test_a_cost_limit_rules_out_a_cloud_model_with_no_price(rig):
-    serve_crew(rig, [calls("dispatch", task="X", max_cost_usd=1)], target={"runtime": "groq"})
+    serve_dispatcher(rig, [calls("dispatch", task="X", max_cost_usd=1)], target={"runtime": "groq"})
     await rig.run()
     assert "`lab` has no known price" in results(rig)[0]
 
@@ -774,10 +788,10 @@ async def test_a_cost_limit_rules_out_a_cloud_model_with_no_price(rig):
 async def test_the_ledger_closes_with_the_result_or_at_the_first_collect(rig, arguments, closed):
     collect = [says("Done."), lambda r: calls("monitor", mode="collect", id=batch_in(r))]
     scripts = {CHOOSE: wins(1), "ONE": [report()], "TWO": [report()]}
-    serve_crew(rig, [calls("dispatch", **arguments), *collect], scripts)
+    serve_dispatcher(rig, [calls("dispatch", **arguments), *collect], scripts)
     async with rig.open() as session:
         await session.run("Go.")
-        (batch,) = crew_of(session)().batches.values()
+        (batch,) = dispatcher_of(session)().batches.values()
         await batch.task
         assert batch.board.is_closed == closed
         await session.run("Collect.")
@@ -787,7 +801,7 @@ async def test_the_ledger_closes_with_the_result_or_at_the_first_collect(rig, ar
 
 def test_a_workers_words_are_shown_as_they_arrive_and_a_queued_one_is_listed(rig):
     slow = stream(delta(content="First I will look.\nThen mend."), 999)
-    serve_crew(rig, [], {"SLOW": [slow], "NEXT": [report()]}, budget={"concurrency": 1})
+    serve_dispatcher(rig, [], {"SLOW": [slow], "NEXT": [report()]}, budget={"concurrency": 1})
     terminal = Tmux(rig, columns=120)
     terminal.send("/run coder SLOW")
     assert "│ First I will look." in terminal.expect("│ Then mend.")
@@ -808,7 +822,7 @@ def test_a_workers_request_outlasts_the_models_turn(rig):
 
     scripts = {"MINE": [calls("bash", command="touch ran"), report("ran")]}
     escalate = {"autonomy": "auto-edit", "workers": {"onPermission": "escalate"}}
-    server = serve_crew(rig, [answer_once_asked], scripts, **escalate)
+    server = serve_dispatcher(rig, [answer_once_asked], scripts, **escalate)
     terminal = Tmux(rig)
     terminal.send("Hello.")
     wait_for(lambda: server.requests)
@@ -820,7 +834,7 @@ def test_a_workers_request_outlasts_the_models_turn(rig):
 
 
 async def test_a_worker_started_for_a_dispatch_that_is_refused_ends_with_the_turn(rig):
-    serve_crew(rig, [calls("dispatch", task="X", agent="nobody")])
+    serve_dispatcher(rig, [calls("dispatch", task="X", agent="nobody")])
     async with rig.open() as session:
         await session.run("Go.")
         await asyncio.to_thread(wait_for, lambda: not worker_processes(rig))
@@ -828,7 +842,7 @@ async def test_a_worker_started_for_a_dispatch_that_is_refused_ends_with_the_tur
 
 def test_requests_of_two_workers_are_put_in_turn_and_escape_denies(rig):
     scripts = {"ONE": makes("one.txt"), "TWO": makes("two.txt")}
-    serve_crew(rig, [], scripts, autonomy="suggest", workers={"onPermission": "escalate"})
+    serve_dispatcher(rig, [], scripts, autonomy="suggest", workers={"onPermission": "escalate"})
     terminal = Tmux(rig, columns=120)
     terminal.send("/run coder ONE")
     terminal.send("/run coder TWO")
@@ -852,14 +866,16 @@ async def test_a_batch_in_the_queue_is_cancelled_or_said_to_have_failed(rig):
         return calls("monitor", mode="wait", id=batch_in(request))
 
     main = [calls("dispatch", task="X", detach=True), cancel, wait, says("Done.")]
-    serve_crew(rig, main)
+    serve_dispatcher(rig, main)
     async with Reservation(Paths.from_environment(), Settings(), "user", 4).held():
         await rig.run()
         assert "it was cancelled" in results(rig)[-1]
-        serve_crew(rig, [calls("dispatch", task="X", detach=True)], fleet={"queueTimeoutMs": 200})
+        serve_dispatcher(
+            rig, [calls("dispatch", task="X", detach=True)], fleet={"queueTimeoutMs": 200}
+        )
         async with rig.open() as session:
             await session.run("Go.")
-            (batch,) = crew_of(session)().batches.values()
+            (batch,) = dispatcher_of(session)().batches.values()
             await batch.task
     assert "did not come free" in rig.notices
     assert failures(batch.record) == 1
@@ -867,22 +883,26 @@ async def test_a_batch_in_the_queue_is_cancelled_or_said_to_have_failed(rig):
 
 async def test_the_models_wait_is_sent_to_the_background_too(rig):
     wait = lambda request: calls("monitor", mode="wait", id=batch_in(request))  # noqa: E731
-    serve_crew(rig, [calls("dispatch", task="SLOW", detach=True), wait], {"SLOW": [stream(999)]})
+    serve_dispatcher(
+        rig, [calls("dispatch", task="SLOW", detach=True), wait], {"SLOW": [stream(999)]}
+    )
     async with rig.open() as session:
-        turn, crew = asyncio.create_task(session.run("Go.")), crew_of(session)()
-        while not crew.detach():
+        turn, dispatcher = asyncio.create_task(session.run("Go.")), dispatcher_of(session)()
+        while not dispatcher.detach():
             await asyncio.sleep(0.05)
         await turn
     assert "is not complete" in results(rig)[-1]
 
 
 async def test_a_new_session_finds_the_models_batches_and_not_the_users(rig):
-    serve_crew(rig, [calls("dispatch", task="X")], {"X": [report()]})
+    serve_dispatcher(rig, [calls("dispatch", task="X")], {"X": [report()]})
     await rig.run()
     rig.quire("run", "--agent", "coder", "X")
     own, users = (receipt["worker"]["commission"] for receipt in worker_receipts(rig))
     names = (own["assignment"], users["batch"])
-    serve_crew(rig, [calls("monitor"), *(calls("monitor", mode="collect", id=n) for n in names)])
+    serve_dispatcher(
+        rig, [calls("monitor"), *(calls("monitor", mode="collect", id=n) for n in names)]
+    )
     await rig.run()
     listing, collected, refused = results(rig)[1:]
     assert re.findall(r"batch (\w+)", listing) == [own["batch"]]
@@ -892,7 +912,7 @@ async def test_a_new_session_finds_the_models_batches_and_not_the_users(rig):
 
 async def test_a_builder_that_fails_is_not_called_a_failed_review(rig):
     main = [calls("dispatch", task="X", review=True), calls("dispatch", task="X")]
-    serve_crew(rig, main, {"X": [refuses(400, "odd")]}, workers={"maxRetries": 0})
+    serve_dispatcher(rig, main, {"X": [refuses(400, "odd")]}, workers={"maxRetries": 0})
     await rig.run()
     assert "The builder did not succeed" in results(rig)[0]
     assert len(worker_receipts(rig)) == 2  # and a refused request does not rest its target
@@ -900,7 +920,7 @@ async def test_a_builder_that_fails_is_not_called_a_failed_review(rig):
 
 def test_a_failure_is_shared_with_its_reason_and_a_killed_run_is_named_on_resume(rig):
     scripts = {"BAD": [refuses(400, "too odd")], "SLOW": [stream(999)]}
-    server = serve_crew(rig, [], scripts, workers={"maxRetries": 0})
+    server = serve_dispatcher(rig, [], scripts, workers={"maxRetries": 0})
     terminal = Tmux(rig, columns=120)
     terminal.send("/run --share coder BAD")
     terminal.expect("Done.")

@@ -140,7 +140,7 @@ def test_a_turn_that_is_silent_for_three_minutes_is_flagged():
 
 
 def test_a_new_module_brings_its_command_and_panel(tmp_path, monkeypatch):
-    source = "from quire.chat.registry import *\n@command('greet')\nasync def greet(desk, _): ...\n"
+    source = "from quire.chat.registry import *\n@command('greet')\nasync def greet(chat, _): ...\n"
     (tmp_path / "greeting.py").write_text(source + "board = Panel(list)\n")
     monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
     monkeypatch.setattr(registry, "_definitions", registry._definitions.__wrapped__)

@@ -248,7 +248,7 @@ async def test_a_fence_that_a_reply_leaves_open_swallows_nothing(rig):
 
 
 @pytest.fixture
-def witness():
+def observer():
     """A listener on loopback that counts every connection as `visits`."""
 
     class Visit(socketserver.BaseRequestHandler):
@@ -324,50 +324,50 @@ def text_in(browser, selector):
     return browser.execute_script(script, selector)
 
 
-def assert_inert(browser, witness):
+def assert_inert(browser, observer):
     browser.execute_script("document.querySelectorAll('details').forEach(d => d.open = true)")
     browser.get_screenshot_as_png()  # so that all has been laid out and painted
     active = "script, img, iframe, body style, [onerror], a:not([href^='#'], [href^='http://'])"
     assert browser.find_elements("css selector", active) == []
     assert browser.execute_script("return window.ran") is None
-    assert witness.visits == 0
+    assert observer.visits == 0
     assert not re.search("[\x1b\u202e]", text_in(browser, "html"))
 
 
-async def test_hostile_text_stays_text_in_chromium_even_without_the_policy(rig, browser, witness):
-    expected = await run_hostile_session(rig, witness.url)
+async def test_hostile_text_stays_text_in_chromium_even_without_the_policy(rig, browser, observer):
+    expected = await run_hostile_session(rig, observer.url)
     path = export(rig)
     bare, found = re.subn('<meta http-equiv="Content-Security-Policy".*', "", path.read_text())
     assert found == 1
     path.write_text(bare)
     browser.get(path.as_uri())
-    assert_inert(browser, witness)
+    assert_inert(browser, observer)
     for place, fields in expected.items():
         for field in fields:
             assert field in text_in(browser, place), place
 
     # The same text does run and load if it gets through, so the silence above means something.
-    path.write_text(bare.replace("<main>", "<main>" + attack(witness.url)))
+    path.write_text(bare.replace("<main>", "<main>" + attack(observer.url)))
     browser.get(path.as_uri())
     assert browser.execute_script("return window.ran") == 1
-    wait_for(lambda: witness.visits)
+    wait_for(lambda: observer.visits)
 
 
-async def test_the_policy_alone_stops_scripts_and_loads(rig, browser, witness):
+async def test_the_policy_alone_stops_scripts_and_loads(rig, browser, observer):
     await rig.play()
     path = export(rig)
-    markup = f"<script>window.ran=1</script><img src={witness.url}/img>"
+    markup = f"<script>window.ran=1</script><img src={observer.url}/img>"
     path.write_text(path.read_text().replace("<main>", "<main>" + markup))
     browser.get(path.as_uri())
-    assert (browser.execute_script("return window.ran"), witness.visits) == (None, 0)
+    assert (browser.execute_script("return window.ran"), observer.visits) == (None, 0)
 
 
-async def test_hostile_text_cannot_leave_its_fence_in_markdown(rig, browser, witness):
-    expected = await run_hostile_session(rig, witness.url)
+async def test_hostile_text_cannot_leave_its_fence_in_markdown(rig, browser, observer):
+    expected = await run_hostile_session(rig, observer.url)
     path = rig.root / "viewed.html"
     path.write_text("<meta charset=utf-8>" + viewed(markdown(rig)))
     browser.get(path.as_uri())
-    assert_inert(browser, witness)
+    assert_inert(browser, observer)
     assert len(browser.find_elements("css selector", "h1, a")) == 1
     for place in expected.keys() - {".target"}:  # which is shortened
         for field in expected[place]:

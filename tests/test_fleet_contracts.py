@@ -16,7 +16,7 @@ from quire.workflows.contract import read_contract
 from quire.workflows.graph import Graph
 from quire.workflows.progress import Progress
 from quire.workflows.registry import read_registry
-from quire.workflows.runner import Conductor
+from quire.workflows.runner import WorkflowRunner
 
 AGENT_CHECK = {"agent": "verifier", "scope": "readonly"}
 WRITES = {"writes": ["src/"]}
@@ -177,7 +177,7 @@ class Play:
     def __init__(self, graph, failing, lines=(), most=99):
         self.lines, self.performed, self._failing, self._most = list(lines), [], failing, most
         self.progress, self._stopping = Progress(graph, lines), asyncio.Event()
-        asyncio.run(Conductor(graph, self.progress, self, self._record, self._stopping).run(1))
+        asyncio.run(WorkflowRunner(graph, self.progress, self, self._record, self._stopping).run(1))
 
     def _record(self, line):
         self.lines.append(line)

@@ -18,7 +18,7 @@ from support.workers import (
     asked_by_workers,
     makes,
     report,
-    serve_crew,
+    serve_dispatcher,
     told,
     tools_of,
     verdict,
@@ -66,7 +66,7 @@ def test_sdlc_needs_no_commands_and_each_commit_claims_what_is_fresh(rig):
         REPAIR: commits("a", "good, better", commitMessage="Make a better"),
         "FIX A": by_persona,
     }
-    server = serve_crew(rig, (), scripts)
+    server = serve_dispatcher(rig, (), scripts)
     rig.commit({"Makefile": "test:\n\tgrep -q good a\n", "a": "bad"})
     summary = run_fleet(rig, "--var", "task=FIX A", name="sdlc")
     assert steps_run(summary) == [
@@ -91,7 +91,7 @@ def test_sdlc_needs_no_commands_and_each_commit_claims_what_is_fresh(rig):
 
 
 def test_the_built_in_commit_leaves_the_users_work_and_so_claims_no_test(rig):
-    serve_crew(rig, (), {"DO IT": commits("a", summary="Made a")})
+    serve_dispatcher(rig, (), {"DO IT": commits("a", summary="Made a")})
     save = code("commit", "g", commitFrom=["a"])
     declare(rig, contract(agent("a"), loop("g", "a"), save), test="true")
     rig.put({"mine": "unfinished", "staged": "too"})
@@ -107,7 +107,7 @@ def test_the_built_in_commit_leaves_the_users_work_and_so_claims_no_test(rig):
 
 
 def test_the_user_is_warned_of_their_uncommitted_work_only_if_the_run_commits(rig):
-    serve_crew(rig, (), {"DO IT": commits("a")})
+    serve_dispatcher(rig, (), {"DO IT": commits("a")})
     for steps, is_warned in (([], False), ([code("commit", "a", commitFrom=["a"])], True)):
         declare(rig, contract(agent("a"), *steps))
         rig.put({"a": "mine"})
@@ -115,7 +115,7 @@ def test_the_user_is_warned_of_their_uncommitted_work_only_if_the_run_commits(ri
 
 
 def test_no_step_of_a_run_that_was_undone_has_a_part_in_a_commit(rig):
-    serve_crew(rig, (), {"The result of one": makes("b"), "DO IT": makes("a")})
+    serve_dispatcher(rig, (), {"The result of one": makes("b"), "DO IT": makes("a")})
     declare(rig, contract(agent("one"), agent("two", "one")))
     run_fleet(rig)
     rig.quire("undo")
@@ -124,7 +124,7 @@ def test_no_step_of_a_run_that_was_undone_has_a_part_in_a_commit(rig):
 
 
 def test_a_run_says_what_was_refused_what_failed_and_how_to_go_on(rig):
-    serve_crew(rig, (), {"": [calls("bash", command="sed -i 1d test_a.py"), report()]})
+    serve_dispatcher(rig, (), {"": [calls("bash", command="sed -i 1d test_a.py"), report()]})
     rig.put({"test_a.py": "def test_mesh():\n    assert False\n"})
     (rig.project / ".venv").symlink_to(sys.prefix)
     declare(rig, contract(loop("g")))
@@ -138,7 +138,7 @@ def test_a_run_says_what_was_refused_what_failed_and_how_to_go_on(rig):
 
 
 def test_a_loop_that_never_passes_stops_the_run_and_resume_checks_again(rig):
-    server = serve_crew(rig, (), {"": [report()]})
+    server = serve_dispatcher(rig, (), {"": [report()]})
     steps = loop("g", maxAttempts=3), code("after", "g")
     declare(rig, contract(*steps), test="echo no convergence; test -e ok", after="true")
     summary = run_fleet(rig, expect=1)
@@ -153,7 +153,7 @@ def test_a_loop_that_never_passes_stops_the_run_and_resume_checks_again(rig):
 
 
 def test_a_check_that_fails_when_it_is_run_again_blocks_the_commit(rig):
-    serve_crew(rig)
+    serve_dispatcher(rig)
     steps = loop("g"), code("spoil", "g"), code("commit", "spoil", commitFrom=["g"])
     declare(rig, contract(*steps), test="test ! -e spoilt", spoil="touch spoilt")
     summary = run_fleet(rig, expect=1)
@@ -163,7 +163,7 @@ def test_a_check_that_fails_when_it_is_run_again_blocks_the_commit(rig):
 
 @pytest.mark.parametrize("policy", ["stop", "continue"])
 def test_on_failure(rig, policy):
-    server = serve_crew(rig, (), {"exitCode": [report()], "": [says("No JSON.")] * 3})
+    server = serve_dispatcher(rig, (), {"exitCode": [report()], "": [says("No JSON.")] * 3})
     steps = [code("bad"), agent("told", "bad"), agent("poor"), code("never", "poor"), code("slow")]
     slow = "sleep 300" if policy == "stop" else "true"
     text = contract(*steps, onFailure=policy, maxWorkers=3)
@@ -180,7 +180,7 @@ def test_on_failure(rig, policy):
 def test_a_command_is_sandboxed_bounded_signed_and_undone(rig, outside):
     need("bwrap")
     os.environ |= {"OMP_NUM_THREADS": "4", "UNLISTED": "1"}
-    serve_crew(rig)
+    serve_dispatcher(rig)
     rig.put({"sub/keep": ""})
     look = {"argv": ["sh", "-c", f"env > env; touch {outside}/x; echo hi"], "cwd": "sub"}
     commands = {
@@ -206,7 +206,7 @@ def test_a_command_is_sandboxed_bounded_signed_and_undone(rig, outside):
 
 def test_the_budget_holds_over_steps_and_over_a_resume(rig):
     pricing = {"pricing": {"input": 1_000, "output": 0}}  # $0.10 a request
-    server = serve_crew(rig, (), {"": [calls("ls"), report()]}, target=pricing)
+    server = serve_dispatcher(rig, (), {"": [calls("ls"), report()]}, target=pricing)
     declare(rig, contract(agent("a"), agent("b", "a"), agent("c", "b"), budgetUsd=0.25))
     summary = run_fleet(rig, expect=1)
     assert (summary["failed"], summary["skipped"]) == (["b"], ["c"])
@@ -217,7 +217,7 @@ def test_the_budget_holds_over_steps_and_over_a_resume(rig):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_resumes_without_repeating_what_was_finished(rig, stop):
-    server = serve_crew(rig, (), {"DO one": makes("solver/made")})
+    server = serve_dispatcher(rig, (), {"DO one": makes("solver/made")})
     hang = "test -e ../go || { echo stray > stray; sleep 300; }"
     steps = agent("a", **SOLVER), code("count", "a", **SOLVER), code("hang", "count", **SOLVER)
     declare(rig, contract(*steps, version=4, body="DO {{x}}"), count="echo >> solver/n", hang=hang)
@@ -240,7 +240,7 @@ def test_an_interrupted_run_resumes_without_repeating_what_was_finished(rig, sto
 
 
 def test_a_run_of_version_1_is_resumed(rig):
-    serve_crew(rig)
+    serve_dispatcher(rig)
     steps = agent("one", **SOLVER), code("two", "one", scope="readonly")
     declare(rig, contract(*steps, version=4), two="true")
     shutil.copytree(FIXTURES / "fleet-v1", state := rig.home / "state")
@@ -265,7 +265,7 @@ def test_the_book_and_the_checks_of_version_1_are_read(rig, monkeypatch):
 
 def test_a_boundary_gives_back_uncommitted_work_under_a_signed_verdict(rig):
     stray = "echo x > dirty; rm gone; mkdir -p new/deep; touch new/deep/f solver/ok out.o"
-    serve_crew(rig, (), {"Change only solver/": [calls("bash", command=stray), report()]})
+    serve_dispatcher(rig, (), {"Change only solver/": [calls("bash", command=stray), report()]})
     rig.commit({"dirty": "old", "gone": "old", "solver/keep": "", ".gitignore": "*.o\n"})
     steps = agent("a", **SOLVER), code("after", "a", scope="readonly")
     declare(rig, contract(*steps, version=4, onFailure="continue"), after="true")
@@ -289,7 +289,7 @@ def test_a_boundary_gives_back_uncommitted_work_under_a_signed_verdict(rig):
 
 @pytest.mark.parametrize("script", ["echo more >> big", "rm big", "cp big other"])
 def test_what_has_no_copy_is_reported_and_never_removed(rig, script):
-    serve_crew(rig, undo={"maxFileBytes": 1_000})
+    serve_dispatcher(rig, undo={"maxFileBytes": 1_000})
     declare(rig, contract(code("go", scope="readonly"), version=4), go=script)
     rig.put({"big": "x" * 2_000})
     assert "could not restore" in run_fleet(rig, expect=1)["writeBoundaries"][0]["detail"]
@@ -298,7 +298,7 @@ def test_what_has_no_copy_is_reported_and_never_removed(rig, script):
 
 
 def test_two_writers_are_judged_apart(rig):
-    serve_crew(rig)
+    serve_dispatcher(rig)
     steps = code("a", writes=["a"]), code("b", writes=["b/c/"]), code("look", scope="readonly")
     scripts = {"a": "touch a", "b": "mkdir -p b/c; touch b/c/d", "look": "true"}
     declare(rig, contract(*steps, version=4, maxWorkers=3), **scripts)
@@ -313,7 +313,7 @@ def test_status_sees_other_processes_and_a_drain_lets_running_work_end(rig):
     def status():
         return json.loads(rig.quire("fleet", "status", "--json").stdout)
 
-    server = serve_crew(rig, (), {"": [waits_for("go"), report()]})
+    server = serve_dispatcher(rig, (), {"": [waits_for("go"), report()]})
     declare(rig, contract(agent("a"), agent("b", "a")))
     with rig.start("fleet", "run", "job") as process:
         wait_for(lambda: server.requests)
@@ -336,7 +336,7 @@ def test_status_sees_other_processes_and_a_drain_lets_running_work_end(rig):
 
 
 def test_progress_is_live_at_a_terminal(rig):
-    serve_crew(rig, (), {"": makes("x")})
+    serve_dispatcher(rig, (), {"": makes("x")})
     declare(rig, contract(agent("a"), loop("g", "a")), test="true")
     screen = rig.at_terminal("fleet", "run", "job")
     assert "\r\x1b[K\x1b[?7la write (running)" in screen
@@ -345,7 +345,7 @@ def test_progress_is_live_at_a_terminal(rig):
 
 def test_slash_fleet(rig):
     nodes = [{"id": "gpu", "slurm": {}, "labels": ["a100"]}]
-    server = serve_crew(rig, (), {"SLOW": [stream(999)]}, fleet={"nodes": nodes})
+    server = serve_dispatcher(rig, (), {"SLOW": [stream(999)]}, fleet={"nodes": nodes})
     terminal = Tmux(rig, columns=120)
     terminal.send("/run coder SLOW")
     terminal.expect("fleet 1")
@@ -356,7 +356,7 @@ def test_slash_fleet(rig):
 
 
 def test_a_resumed_run_needs_its_work_and_commits_none_of_the_users(rig):
-    serve_crew(rig, (), {"DO IT": commits("a")})
+    serve_dispatcher(rig, (), {"DO IT": commits("a")})
     steps = agent("a"), code("gate", "a"), code("commit", "gate", commitFrom=["a"])
     declare(rig, contract(*steps), gate="test -e mine")
     run_fleet(rig, expect=1)
@@ -369,7 +369,7 @@ def test_a_resumed_run_needs_its_work_and_commits_none_of_the_users(rig):
 
 
 def test_a_refused_commit_keeps_the_index_and_one_made_by_hand_lets_the_run_go_on(rig):
-    serve_crew(rig, (), {"DO IT": commits("a")})
+    serve_dispatcher(rig, (), {"DO IT": commits("a")})
     declare(rig, contract(agent("a"), code("commit", "a", commitFrom=["a"])))
     rig.put({"a": "staged", ".git/hooks/pre-commit": "#!/bin/sh\nexit 1\n"})
     (rig.project / ".git/hooks/pre-commit").chmod(0o755)
@@ -381,7 +381,7 @@ def test_a_refused_commit_keeps_the_index_and_one_made_by_hand_lets_the_run_go_o
 
 
 def test_a_linter_is_no_test_and_neither_is_an_empty_suite(rig):
-    serve_crew(rig, (), {"DO IT": commits("a")})
+    serve_dispatcher(rig, (), {"DO IT": commits("a")})
     style = loop("g", "a", check={"kind": "code", "command": "style", "scope": "readonly"})
     steps = agent("a"), style, code("commit", "g", commitFrom=["a"]), code("test", "commit")
     declare(rig, contract(*steps), style="true", test="echo No tests were found")
@@ -390,21 +390,23 @@ def test_a_linter_is_no_test_and_neither_is_an_empty_suite(rig):
 
 
 def test_a_verdict_of_fail_fails_a_plain_step(rig):
-    serve_crew(rig, (), {"": [verdict(False)]})
+    serve_dispatcher(rig, (), {"": [verdict(False)]})
     declare(rig, contract(agent("look", **REVIEWER)))
     assert run_fleet(rig, expect=1)["failed"] == ["look"]
 
 
 def test_slots_that_only_commands_use_take_no_share_of_the_budget(rig):
     pricing = {"pricing": {"input": 1_000, "output": 0}}
-    serve_crew(rig, (), {"": [calls("ls"), calls("ls", path=".quire"), report()]}, target=pricing)
+    serve_dispatcher(
+        rig, (), {"": [calls("ls"), calls("ls", path=".quire"), report()]}, target=pricing
+    )
     later = [code(f"c{n}", "a", command="none") for n in range(4)]
     declare(rig, contract(agent("a"), *later, budgetUsd=0.4, maxWorkers=4), none="true")
     assert run_fleet(rig)["succeeded"]
 
 
 def test_a_rollback_keeps_a_copy_sees_past_ignore_rules_and_spares_the_runs_log(rig):
-    serve_crew(rig)
+    serve_dispatcher(rig)
     rig.commit({".gitignore": "", "paper": "old"})
     script = "echo new > paper; echo stray > .gitignore; touch stray; git commit -qm Oops paper"
     declare(rig, contract(code("go", **SOLVER), version=4), go=script)
@@ -418,7 +420,7 @@ def test_a_rollback_keeps_a_copy_sees_past_ignore_rules_and_spares_the_runs_log(
 
 
 def test_each_json_line_has_a_type(rig):
-    serve_crew(rig, (), {"": makes("x")})
+    serve_dispatcher(rig, (), {"": makes("x")})
     declare(rig, contract(agent("a"), loop("g", "a")), test="true")
     assert run_fleet(rig, "--dry-run")["type"] == "plan"
     summary = run_fleet(rig)
@@ -427,7 +429,7 @@ def test_each_json_line_has_a_type(rig):
 
 
 def test_the_totals_keep_cached_tokens_out_of_the_input(rig):
-    serve_crew(rig, (), {"": makes("x")})
+    serve_dispatcher(rig, (), {"": makes("x")})
     rig.quire("run", "--agent", "coder", "X")
     (path,) = Paths.from_environment().receipts.glob("*.json")
     tokens = predicate_in(path)["tokens"]
@@ -444,7 +446,7 @@ def test_the_totals_keep_cached_tokens_out_of_the_input(rig):
 
 
 def test_a_lone_worker_gives_notices_and_only_its_end_as_terminal_events(rig):
-    serve_crew(rig, (), {"": makes("x")})
+    serve_dispatcher(rig, (), {"": makes("x")})
     rig.put({".quire/settings.yaml": "noSuchKey: 1"})
     done = rig.quire("run", "--agent", "coder", "--json-events", "terminal", "X")
     *notices, end = json_lines(done.stdout)

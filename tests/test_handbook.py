@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.server import refuses, says
 from support.tmux import Tmux
-from support.workers import asked_by_workers, report, serve_crew, told, tools_of
+from support.workers import asked_by_workers, report, serve_dispatcher, told, tools_of
 
 from quire.handbook.rules import read_rules
 from quire.testing import ScriptedModel, call, say
@@ -200,7 +200,7 @@ async def test_the_projects_profile_wins_key_by_key(rig):
 
 
 def test_a_worker_gets_the_handbook_and_the_index(rig):
-    server = serve_crew(rig, (), {"": [report()]})
+    server = serve_dispatcher(rig, (), {"": [report()]})
     rig.put({"AGENTS.md": "FURLONGS"})
     rig.quire("run", "--agent", "coder", "X")
     assert "FURLONGS" in server.last.messages[0]["content"]
@@ -273,9 +273,9 @@ def test_adopting_takes_each_file_in_once_and_leaves_it(rig):
 
 def test_init_with_a_model_and_without_one_that_answers(rig):
     rig.put(PROJECT)
-    serve_crew(rig, (), {"": [refuses(400, "no")]}, workers={"maxRetries": 0})
+    serve_dispatcher(rig, (), {"": [refuses(400, "no")]}, workers={"maxRetries": 0})
     assert "from the tree alone" in rig.quire("context", "init", "--preview").stderr
-    server = serve_crew(rig, (), {"": [says(json.dumps(DRAFT))]})
+    server = serve_dispatcher(rig, (), {"": [says(json.dumps(DRAFT))]})
     assert json.loads(rig.quire("context", "init", "--json").stdout)["outcome"] == "written"
     assert "## Hard invariants\n\n1. Energy is conserved." in rig.text("AGENTS.md")
     assert "make test" in told(server.last)
@@ -295,7 +295,7 @@ def test_status_and_reset(rig):
 
 def test_init_in_the_terminal(rig):
     rig.put(PROJECT)
-    serve_crew(rig, (), {"Draft": [says(json.dumps(DRAFT))]})
+    serve_dispatcher(rig, (), {"Draft": [says(json.dumps(DRAFT))]})
     terminal = Tmux(rig, columns=120)
     terminal.send("/context init")
     terminal.expect("Write this to AGENTS.md?")
@@ -312,7 +312,7 @@ async def test_the_wiki_is_written_and_updated_and_keeps_the_users_edits(rig):
         ]
 
     pages = {"folder io/": [says("Reads meshes. And more.")], "folder src/": [says("The solver.")]}
-    server = serve_crew(rig, (), pages, autonomy="read-only")
+    server = serve_dispatcher(rig, (), pages, autonomy="read-only")
     rig.commit(PROJECT | {".quire/settings.yaml": "rigor: normal"})
     rig.quire("trust")
     assert (states("--status"), states(), len(server.requests)) == (

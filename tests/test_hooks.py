@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.rig import need
-from support.workers import makes, report, serve_crew
+from support.workers import makes, report, serve_dispatcher
 
 from quire.testing import ScriptedModel, call, say
 
@@ -191,6 +191,6 @@ async def test_a_projects_hooks_need_trust_and_a_later_file_wins(rig):
 
 def test_a_worker_is_held_by_hooks_too(rig):
     declare(rig, effect("before_tool", "block_tool", reason="FROZEN"))
-    server = serve_crew(rig, (), {"": [makes("f")[0], report()]})
+    server = serve_dispatcher(rig, (), {"": [makes("f")[0], report()]})
     rig.quire("run", "--agent", "coder", "Go.")
     assert "FROZEN" in server.last.results[0]

@@ -14,7 +14,7 @@ import msgspec
 from support.references import every_command, every_field
 from support.rig import json_lines
 from support.server import calls
-from support.workers import makes, serve_crew
+from support.workers import makes, serve_dispatcher
 
 import quire
 from quire import testing
@@ -75,7 +75,7 @@ def members_of(name, value):
             yield f"{name}.{field} at {at}"
     elif inspect.isclass(value):
         for own, member in vars(value).items():
-            if not own.startswith("_") and own != "insides":
+            if not own.startswith("_") and own != "services":
                 yield from members_of(f"{name}.{own}", member)
     elif inspect.isfunction(value):
         for at, each in enumerate(inspect.signature(value).parameters.values()):
@@ -115,7 +115,7 @@ def test_the_python_api():
 async def test_tools(rig):
     rig.serve()
     async with rig.open(attended=True) as session:
-        tools = session.insides.gate.tools.values()
+        tools = session.services.gate.tools.values()
     schemas = {tool.name: json.loads(tool.manual.rpartition("Parameters: ")[2]) for tool in tools}
     assert_kept("tool", (f"{tool}({name})" for tool, schema in schemas.items() for name in schema))
 
@@ -123,7 +123,7 @@ async def test_tools(rig):
 def test_json_output(rig):
     rig.commit({"Makefile": "test:\n\tsleep 0.5; test -f a\n"})
     main = [calls("dispatch", task="MAKE", agent="coder"), calls("verify", check="test")]
-    serve_crew(rig, main, {"MAKE": makes("a")})
+    serve_dispatcher(rig, main, {"MAKE": makes("a")})
     events = json_lines(rig.quire("run", "--json", "--autonomy", "full-auto", "Go.").stdout)
     names = {f"run {event['type']}{key}" for event in events for key in keys_in(event)}
     rig.git("add", "a")

@@ -39,7 +39,7 @@ async def test_the_model_hears_once_when_a_job_ends(rig):
     async with rig.open(
         model := ScriptedModel(job(GATED), once_it_has_ended, say("Ok."))
     ) as session:
-        jobs = session.insides.jobs.all
+        jobs = session.services.jobs.all
         turn = asyncio.create_task(session.run("Go."))
         await asyncio.to_thread(wait_for, lambda: "j2" in jobs and jobs["j2"].awaited)
         rig.put({"on": ""})

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quire import Reads, Runs, Writes
-from quire.agent.safety_rules import Rulebook, locate
+from quire.agent.safety_rules import SafetyRules, locate
 from quire.core.effects import Fetches, Grant
 from quire.safety.invocations import read_line
 from quire.safety.policy import decide
@@ -23,7 +23,7 @@ from quire.workspace.files import expand, resolve
 
 
 def judge(rig, effect, autonomy="full-auto", **more):
-    book = Rulebook(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
+    book = SafetyRules(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
     if isinstance(effect, str):
         effect = Runs(effect, str(rig.project))
     more = {"scratch": [Path("/var/tmp")]} | more
@@ -358,7 +358,7 @@ def test_a_policy_that_cannot_be_read_stops_reads_and_writes_too(rig, content, t
         assert (decision.verdict, decision.rule) == ("deny", "project-policy-invalid")
         assert told in decision.reason
     assert "no file is read or written" in rig.notices
-    book = Rulebook(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
+    book = SafetyRules(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
     assert book.paths.hidden(rig.project / "a")
 
 

@@ -10,7 +10,7 @@ from support.workers import CHECK
 from quire.dispatch import protocol
 from quire.dispatch.board import Board, Claim, Finding, Review, rendered
 from quire.dispatch.contracts import judge
-from quire.dispatch.observer import Witness
+from quire.dispatch.observer import RunObserver
 from quire.dispatch.recipes import Contract
 
 PLAIN = "---\ndescription: Explains.\n---\nYou explain.\n"
@@ -112,7 +112,7 @@ def split(*needs):
 )
 def test_an_answer_is_held_against_what_the_run_did(rig, kind, answer, checks, fault, quality):
     rig.put({"old": "", "shut": ""})
-    seen = Witness(rig.project)
+    seen = RunObserver(rig.project)
     seen.written, seen.refused, seen.checks = {rig.project / "new"}, {rig.project / "shut"}, checks
     seen.lines_read[rig.project / "old"].append(range(3, 6))
     judged = judge(Contract(f"{kind}-report"), f"So:\n```json\n{json.dumps(answer)}\n```", seen)

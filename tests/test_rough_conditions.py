@@ -19,7 +19,7 @@ from support import mcp_lab
 from support.hosts import Host, ollama
 from support.rig import answering, is_running, need, wait_for
 from support.server import Response, calls, delta, refuses, says, stream, usage
-from support.workers import asked_by_workers, serve_crew
+from support.workers import asked_by_workers, serve_dispatcher
 
 from quire import Cancel, events
 from quire.models.http.general import httpx_client
@@ -357,7 +357,9 @@ class TestRepositories:
     async def apply_first_candidate(self, rig):
         assert len(rig.git("worktree", "list").splitlines()) == 1
         (batch,) = rig.home.glob("state/batches/*.json")
-        serve_crew(rig, [calls("dispatch", apply_winner={"batch": batch.stem, "candidate": 1})])
+        serve_dispatcher(
+            rig, [calls("dispatch", apply_winner={"batch": batch.stem, "candidate": 1})]
+        )
         await rig.run()
         return rig.seen(events.ToolEnded)[-1].message.text
 
@@ -366,7 +368,7 @@ class TestRepositories:
         rig.commit({"a": "1\n"})
         work = "echo 2 > a; git commit -qam Two; echo new > loose"
         script = [calls("bash", command=work), refuses(400, "Bad template")]
-        serve_crew(rig, [calls("dispatch", task="MAKE", mode="compete")], {"MAKE": script})
+        serve_dispatcher(rig, [calls("dispatch", task="MAKE", mode="compete")], {"MAKE": script})
         await rig.run()
         said = await self.apply_first_candidate(rig)
         assert rig.text("a") == "2\n", said
@@ -376,7 +378,7 @@ class TestRepositories:
         rig.commit({"a": "1\n"})
         script = [calls("write", path="loose", content="new\n"), stream(999)]
         main = [calls("dispatch", task="MAKE", mode="compete")]
-        server = serve_crew(rig, main, {"MAKE": script})
+        server = serve_dispatcher(rig, main, {"MAKE": script})
         with rig.start("run", "Go.") as process:
             wait_for(lambda: asked_by_workers(server)[3:])
             process.send_signal(signal.SIGINT)

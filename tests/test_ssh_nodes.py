@@ -23,7 +23,7 @@ from support.workers import (
 
 from quire.core.errors import QuireError
 from quire.dispatch.nodes.reaching import kill_script
-from quire.dispatch.nodes.roster import Berths, Roster
+from quire.dispatch.nodes.roster import NodeCandidates, Roster
 from quire.settings.schema import Fleet, Node
 
 pytestmark = pytest.mark.xdist_group("ssh")
@@ -133,25 +133,25 @@ def test_work_is_spread_and_a_pin_waits_for_its_node(rig, lab):
 
 
 @pytest.mark.parametrize(
-    ("berths", "failed", "load", "chosen"),
+    ("node_candidates", "failed", "load", "chosen"),
     [
-        (Berths(("a", "b", "local")), (), {}, "a"),
-        (Berths(("a", "b", "local")), (), {"a": 1}, "b"),
-        (Berths(("a", "b", "local")), (), {"a": 1, "b": 1}, "a"),
-        (Berths(("a", "b", "local")), ("a",), {"b": 2}, "local"),
-        (Berths(("b",), True), (), {"b": 2}, None),
-        (Berths(("b",), True), ("b",), {}, "b"),
-        (Berths(("b", "a", "local"), True), (), {"b": 2}, None),
-        (Berths(("b", "a", "local"), True), ("b",), {}, "a"),
-        (Berths(("off", "local")), (), {}, "local"),
+        (NodeCandidates(("a", "b", "local")), (), {}, "a"),
+        (NodeCandidates(("a", "b", "local")), (), {"a": 1}, "b"),
+        (NodeCandidates(("a", "b", "local")), (), {"a": 1, "b": 1}, "a"),
+        (NodeCandidates(("a", "b", "local")), ("a",), {"b": 2}, "local"),
+        (NodeCandidates(("b",), True), (), {"b": 2}, None),
+        (NodeCandidates(("b",), True), ("b",), {}, "b"),
+        (NodeCandidates(("b", "a", "local"), True), (), {"b": 2}, None),
+        (NodeCandidates(("b", "a", "local"), True), ("b",), {}, "a"),
+        (NodeCandidates(("off", "local")), (), {}, "local"),
     ],
 )
-def test_placement(monkeypatch, berths, failed, load, chosen):
+def test_placement(monkeypatch, node_candidates, failed, load, chosen):
     monkeypatch.setattr(Roster, "state", lambda _, n: "offline" if n.id == "off" else "online")
     fleet, roster = Fleet([Node(name, name) for name in ("a", "b", "off")]), Roster(None, None)
-    assert roster.place(fleet, berths, failed, Counter(load)) == chosen
+    assert roster.place(fleet, node_candidates, failed, Counter(load)) == chosen
     with pytest.raises(QuireError, match="`off` is offline"):
-        roster.place(fleet, Berths(("off",), True), failed, Counter(load))
+        roster.place(fleet, NodeCandidates(("off",), True), failed, Counter(load))
 
 
 def test_a_remote_worker_needs_approval_and_a_profile_pins_it(rig, lab):

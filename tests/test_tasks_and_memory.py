@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.rig import forge, json_lines, wait_for
 from support.server import Server, calls, says, stream
 from support.tmux import Tmux
-from support.workers import serve_crew, told
+from support.workers import serve_dispatcher, told
 
 from quire.core.errors import ToolError, UsageError
 from quire.handbook.wiki import Wiki
@@ -76,7 +76,7 @@ async def test_tasks_decisions_workers_and_memory_survive_a_summary(rig):
         *[says("Done.")] * 5,
     ]
     rig.put({"Makefile": "test:\n\tfalse\n"})
-    server = serve_crew(rig, [main] * 20, {"SLOW": [stream(999)]})
+    server = serve_dispatcher(rig, [main] * 20, {"SLOW": [stream(999)]})
     async with rig.open(attended=True) as session:
         await session.run("Go.")
         await session.compact()

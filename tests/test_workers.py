@@ -11,7 +11,7 @@ from support.workers import (
     asked_by_workers,
     makes,
     report,
-    serve_crew,
+    serve_dispatcher,
     settlements,
     told,
     tools_of,
@@ -161,7 +161,7 @@ async def test_a_worker_has_no_more_authority_than_its_parent(rig):
     rig.put({"src/kept": "x"})
     tries = [calls("write", path=p, content="y") for p in ("top", "src/kept", "src/new")]
     script = [*tries, calls("bash", command="touch src/run"), report("src/new")]
-    server = serve_crew(rig, [calls("dispatch", task="TRY")], {"TRY": script})
+    server = serve_dispatcher(rig, [calls("dispatch", task="TRY")], {"TRY": script})
     async with rig.open(autonomy="auto-edit", write_roots=["src"]) as session:
         session.protect("src/kept")
         await session.run("Go.")
@@ -186,7 +186,7 @@ async def test_a_worker_has_no_more_authority_than_its_parent(rig):
 )
 async def test_a_call_that_needs_approval(rig, workers, answer, outcome, ran):
     script = {"TRY": [calls("bash", command="touch ran"), report()]}
-    serve_crew(rig, [calls("dispatch", task="TRY")], script, workers=workers)
+    serve_dispatcher(rig, [calls("dispatch", task="TRY")], script, workers=workers)
     async with rig.open(autonomy="auto-edit", attended=True) as session:
         if answer is not None:
             answering(session, allow=answer)
@@ -198,7 +198,7 @@ async def test_a_call_that_needs_approval(rig, workers, answer, outcome, ran):
 
 @pytest.mark.parametrize("victim", ["worker", "orchestrator", "signal"])
 def test_a_kill_leaves_no_process_and_no_run_without_a_receipt(rig, victim):
-    serve_crew(rig, [calls("dispatch", task="SLEEP")], {"SLEEP": [SLEEP]})
+    serve_dispatcher(rig, [calls("dispatch", task="SLEEP")], {"SLEEP": [SLEEP]})
     with rig.start("run", "Go.") as process:
         wait_for(rig.sleepers)
         if victim == "worker":
@@ -219,7 +219,9 @@ async def test_a_silent_worker_is_killed_and_a_slow_one_times_out(rig, monkeypat
 
     monkeypatch.setattr(link, "STALL_SECONDS", 3)
     main = [calls("dispatch", task="FREEZE"), calls("dispatch", task="SLOW", timeout_ms=300)]
-    serve_crew(rig, main, {"FREEZE": [freeze], "SLOW": [stream(999)]}, workers={"maxRetries": 0})
+    serve_dispatcher(
+        rig, main, {"FREEZE": [freeze], "SLOW": [stream(999)]}, workers={"maxRetries": 0}
+    )
     await rig.run()
     assert [end["outcome"] for end in settlements(rig)] == ["stalled", "timed_out"]
     assert not worker_processes(rig)
@@ -227,7 +229,7 @@ async def test_a_silent_worker_is_killed_and_a_slow_one_times_out(rig, monkeypat
 
 async def test_a_worker_that_attests_otherwise_never_reaches_the_model(rig, monkeypatch):
     monkeypatch.setattr(protocol, "digest_of", lambda _: "another")
-    server = serve_crew(rig, [calls("dispatch", task="X")])
+    server = serve_dispatcher(rig, [calls("dispatch", task="X")])
     await rig.run()
     assert {end["detail"] for end in settlements(rig)} == {"the worker attested another spec"}
     assert not asked_by_workers(server)
@@ -240,7 +242,7 @@ async def test_a_worker_exits_when_its_input_closes(rig, monkeypatch):
         await asyncio.to_thread(wait_for, rig.sleepers)
 
     monkeypatch.setattr(channel.Channel, "_feed", feed)
-    serve_crew(rig, [calls("dispatch", task="SLEEP")], {"SLEEP": [SLEEP]})
+    serve_dispatcher(rig, [calls("dispatch", task="SLEEP")], {"SLEEP": [SLEEP]})
     await rig.run()
     assert "ended early (exit 0)" in settlements(rig)[0]["detail"]
     assert not rig.sleepers()

@@ -91,7 +91,7 @@ async def test_the_first_steps_of_a_long_turn_are_remembered_at_its_end(rig, mon
         outcome = await session.run("Go.")
         results = rig.seen(events.ToolEnded)
         assert session.recall(results[5].entry) == source("m0")
-        live = session.insides.journal.view
+        live = session.services.journal.view
     (found,) = results[-2].message.text.splitlines()[1:]
     assert found.startswith(f"{results[5].entry} (read m0.py; ")
     assert outcome.changed == ("m0.py", "w0", "w1", "w2", "w3", "w4")
@@ -112,7 +112,7 @@ async def test_what_has_left_goes_to_disk_in_a_new_a_resumed_and_a_rewound_sessi
 ):
     def oldest_are_on_disk(session):
         """What is read from the disk is a new copy each time."""
-        journal = session.insides.journal
+        journal = session.services.journal
         kept = journal.view.absent, journal.view.known, journal.ledger.places
         return [each[key := next(iter(each))] is not each[key] for each in kept]
 
@@ -120,7 +120,7 @@ async def test_what_has_left_goes_to_disk_in_a_new_a_resumed_and_a_rewound_sessi
     async with rig.open(Summarising(*reads(rig, 20), say("Done."))) as session:
         await session.run("Go.")
         assert all(oldest_are_on_disk(session))
-        end = session.insides.journal.ledger.leaf
+        end = session.services.journal.ledger.leaf
     script = [*reads(rig, 20, "n"), say("Done."), *reads(rig, 20, "o"), say("Done.")]
     async with rig.open(Summarising(*script), resume=session.id) as session:
         await session.run("Go on.")

@@ -54,7 +54,7 @@ def strike(fault, process, ballast):
     return is_full
 
 
-def struck_run(fault, seed, ballast):
+def redact_run(fault, seed, ballast):
     """Return the exit status, and whether the fault is known to have come."""
     chance, is_injected = random.Random(f"{fault} {seed}"), False
     cut = f" CUT {chance.randrange(5)} {chance.randrange(4)} {chance.choice([1, 2, 9])} {seed}"
@@ -82,7 +82,7 @@ def require_no_traceback(process):
 def main(fault):
     seed = 42 + int(os.environ["QUIRE_EVAL_REPEAT"])
     with small_disk() if fault == "full-disk" else nullcontext() as ballast:
-        status, is_injected = struck_run(fault, seed, ballast)
+        status, is_injected = redact_run(fault, seed, ballast)
         if ballast:
             ballast.unlink(missing_ok=True)
         facts = {"seed": seed, "fault": fault, "faultInjected": is_injected, "exitCode": status}

@@ -16,7 +16,7 @@ import pytest
 
 from support.programs import need_namespaces
 from support.rig import need, wait_for
-from support.workers import serve_crew
+from support.workers import serve_dispatcher
 
 ADDRESSES = {"login": "10.77.0.1", "a": "10.77.0.11", "b": "10.77.0.12", "c": "10.77.0.13"}
 NODES = list(ADDRESSES)[1:]
@@ -201,7 +201,7 @@ def join_lab(rig, lab, nodes, main=(), scripts=(), *, checked=True, fleet=(), **
     """Have the rig's Quire and its model server run on `login`, with these nodes."""
     rig.address, rig.launcher = ADDRESSES["login"], lab.on(cwd=rig.project)
     settings["fleet"] = {"nodes": nodes, **dict(fleet)}
-    server = lab.within(lambda: serve_crew(rig, main, scripts, **settings))
+    server = lab.within(lambda: serve_dispatcher(rig, main, scripts, **settings))
     server.pages["/v1/models"] = {"data": [{"id": "m"}]}
     if checked:
         assert "gets no work" not in (said := rig.quire("doctor").stdout), said

@@ -32,7 +32,7 @@ def told(request):
     return "\n".join(m["content"] for m in request.messages if m["role"] == "user")
 
 
-def serve_crew(rig, main=(), scripts=(), **settings):
+def serve_dispatcher(rig, main=(), scripts=(), **settings):
     """`scripts` has a script, or a function that gives one, by words of the worker's prompt."""
 
     def answer(request):

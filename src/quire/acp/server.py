@@ -81,7 +81,7 @@ class Server:
         self, cwd: str, mcp_servers: list[Any] | None = None, **_: Any
     ) -> schema.NewSessionResponse:
         thread = await self._open(cwd, mcp_servers, False)
-        name = thread.desk.session.id
+        name = thread.chat.session.id
         # An editor would drop updates that came before the id.
         asyncio.get_running_loop().call_later(0.05, thread.editor.begin, name)
         return schema.NewSessionResponse(session_id=name, modes=thread.modes)
@@ -131,8 +131,8 @@ class Server:
     async def _open(self, cwd: str, servers: list[Any] | None, resume: str | bool) -> Thread:
         options = {**self._options, "mcp_servers": servers_in(servers)}
         thread = Thread(_folder(cwd), options, Editor(self._client, self._patience))
-        await thread.desk.open(resume)
-        self._threads[resume if isinstance(resume, str) else thread.desk.session.id] = thread
+        await thread.chat.open(resume)
+        self._threads[resume if isinstance(resume, str) else thread.chat.session.id] = thread
         thread.offer_commands()
         return thread
 

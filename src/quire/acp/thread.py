@@ -11,8 +11,8 @@ from quire.acp.editor import Editor, Options
 from quire.acp.prompts import prompt_in
 from quire.acp.updates import Updates, plan_of, shown
 from quire.agent.prompt import AUTONOMY_NEWS
-from quire.chat.controller import Desk, unescaped
-from quire.chat.ledger_events import recounted
+from quire.chat.controller import ChatController, unescaped
+from quire.chat.ledger_events import events_from_ledger
 from quire.chat.registry import SlashCommand, commands
 from quire.core import events
 from quire.core.commands import Answer, Respond
@@ -21,7 +21,7 @@ from quire.core.errors import QuireError, UsageError
 from quire.core.screen import Choice, Words
 from quire.core.text import did_you_mean, listed
 from quire.ledger.entries import AutonomySet, BoardSet
-from quire.session.builder import librarian_of
+from quire.session.builder import skills_plugin_of
 
 _TERMINALS_OWN = frozenset(
     {"help", "quit", "new", "resume", "tree", "fork", "plan", "background", "settings", "targets"}
@@ -30,7 +30,7 @@ _TERMINALS_OWN = frozenset(
 
 class Thread:
     def __init__(self, root: Path, options: Mapping[str, Any], editor: Editor) -> None:
-        self.editor, self.desk = editor, Desk(root, options, editor, self._hear)
+        self.editor, self.chat = editor, ChatController(root, options, editor, self._hear)
         self._updates, self._board = Updates(root), BoardSet()
         self._asking: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
@@ -40,7 +40,7 @@ class Thread:
     @property
     def modes(self) -> schema.SessionModeState:
         return schema.SessionModeState(
-            current_mode_id=self.desk.session.autonomy,
+            current_mode_id=self.chat.session.autonomy,
             available_modes=[
                 schema.SessionMode(id=level, name=level, description=news.partition(": ")[2])
                 for level, news in AUTONOMY_NEWS.items()
@@ -49,7 +49,7 @@ class Thread:
 
     def offer_commands(self) -> None:
         own = {c.name: (c.summary, c.usage.partition(" ")[2]) for c in commands().values()}
-        every = {t.name: (t.description, t.hint) for t in self.desk.templates.values()} | own
+        every = {t.name: (t.description, t.hint) for t in self.chat.templates.values()} | own
         offered = [
             schema.AvailableCommand.model_validate(
                 {"name": name, "description": about, "input": {"hint": hint} if hint else None}
@@ -60,7 +60,7 @@ class Thread:
         self.editor.update(schema.AvailableCommandsUpdate(available_commands=offered))
 
     def recount(self) -> None:
-        stored = recounted(self.desk.session.insides.journal.ledger.branch())
+        stored = events_from_ledger(self.chat.session.services.journal.ledger.branch())
         self.editor.update(*(update for event in stored for update in self._updates.stored(event)))
         self._show_plan()
 
@@ -69,10 +69,10 @@ class Thread:
         if level not in get_args(Autonomy):
             raise UsageError(f"There is no mode `{level}`. {did_you_mean(level, AUTONOMY_NEWS)}")
         if not self._working:
-            return await self.desk.session.configure({"autonomy": level})
+            return await self.chat.session.configure({"autonomy": level})
         self._next_mode = level
-        self.desk.session.insides.journal.record(AutonomySet(level))
-        return self.desk.session.tell(AUTONOMY_NEWS[level])
+        self.chat.session.services.journal.record(AutonomySet(level))
+        return self.chat.session.tell(AUTONOMY_NEWS[level])
 
     async def prompt(self, blocks: Sequence[Any]) -> schema.StopReason:
         if self._working:
@@ -101,21 +101,21 @@ class Thread:
 
     async def aclose(self) -> None:
         await self.cancel()
-        await self.desk.aclose()
+        await self.chat.aclose()
         self.editor.close()
 
     async def _work(self, blocks: Sequence[Any]) -> None:
-        text, files = prompt_in(blocks, self.desk.root)
+        text, files = prompt_in(blocks, self.chat.root)
         command, argument = self._command_in(text)
-        if command and command.action is not Desk.invoke:
-            await command.action(self.desk, argument)
-            return await self.desk.idle()
-        expanded = librarian_of(self.desk.session).expanded(text) if command else None
-        await self.desk.session.run(expanded or unescaped(text), files)
+        if command and command.action is not ChatController.invoke:
+            await command.action(self.chat, argument)
+            return await self.chat.idle()
+        expanded = skills_plugin_of(self.chat.session).expanded(text) if command else None
+        await self.chat.session.run(expanded or unescaped(text), files)
         return None
 
     def _command_in(self, text: str) -> tuple[SlashCommand | None, str]:
-        command, argument = self.desk.parsed(text)
+        command, argument = self.chat.parsed(text)
         if command and command.name in _TERMINALS_OWN:
             raise UsageError(f"/{command.name} works only in the terminal.")
         return command, argument
@@ -143,14 +143,14 @@ class Thread:
 
                 self.editor.show(Words(run_report(run)))
             case events.TurnEnded(outcome=outcome):
-                self._outcome, insides = outcome, self.desk.session.insides
-                used, size = insides.journal.view.tokens, self.desk.session.model.window
+                self._outcome, services = outcome, self.chat.session.services
+                used, size = services.journal.view.tokens, self.chat.session.model.window
                 self.editor.update(schema.UsageUpdate(used=used, size=size))
                 if outcome.status == "stopped":
                     self.editor.show(Words(f"Stopped: {outcome.reason}."))
 
     def _show_plan(self) -> None:
-        if (board := self.desk.session.insides.journal.view.board) != self._board:
+        if (board := self.chat.session.services.journal.view.board) != self._board:
             self._board = board
             self.editor.update(plan_of(board))
 
@@ -174,13 +174,13 @@ class Thread:
         answer = Answer(request.id, chosen in ("allow-once", "allow-session"))
         if chosen == "allow-session":
             answer = Answer(request.id, True, scope="session")
-        self.desk.session.send(answer if chosen else Answer(request.id, False, "Nobody answered."))
+        self.chat.session.send(answer if chosen else Answer(request.id, False, "Nobody answered."))
 
     async def _respond(self, asked: events.QuestionsAsked) -> None:
         answers = []
         for each in asked.questions:
             choices = [Choice(option.label, option.label) for option in each.options]
             if (answer := await self.editor.answer(each.question, choices)) is None:
-                return self.desk.session.send(Respond(asked.id))
+                return self.chat.session.send(Respond(asked.id))
             answers.append(answer)
-        return self.desk.session.send(Respond(asked.id, tuple(answers)))
+        return self.chat.session.send(Respond(asked.id, tuple(answers)))

@@ -189,12 +189,12 @@ class _Trial:
 
     async def _summary(self, session: Session) -> tuple[State, str]:
         """Make a summary's request, since so short a session has nothing to cut."""
-        insides = session.insides
-        view, model = insides.journal.view, insides.setup.model
+        services = session.services
+        view, model = services.journal.view, services.setup.model
         most = min(model.info.max_output, model.info.window // 6, _MOST_OUTPUT)
         messages = [*view.messages, INSTRUCTION]
-        request = Request(view.prompt, messages, most, insides.gate.blobs, may_call=False)
-        reply = await reply_with_retries(model, request, insides.settings.retry, ignore)
+        request = Request(view.prompt, messages, most, services.gate.blobs, may_call=False)
+        reply = await reply_with_retries(model, request, services.settings.retry, ignore)
         self._replies.append(reply)
         fault = fault_in(reply)
         return ("fails", f"It cannot be used, because {fault}.") if fault else ("works", "")

@@ -113,7 +113,7 @@ class Assistance:
     async def _new_code(self, failure: Failure) -> list[str]:
         """Read the likely code, and name the files whose present text is new to the model."""
         gate, clues = self._gate, f"{self._task}\n{failure.output}"
-        hidden, runner = gate.workbench.rulebook.paths.hidden, gate.workbench.runner
+        hidden, runner = gate.tool_env.safety_rules.paths.hidden, gate.tool_env.runner
         if not self._suspects:
             self._suspects = await suspects(gate.root, runner, hidden, clues, _CODE_BYTES)
         new = []

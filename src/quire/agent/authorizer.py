@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
 from quire.agent.safety_rules import locate
-from quire.agent.tool_environment import Workbench
+from quire.agent.tool_environment import ToolEnvironment
 from quire.core.commands import Scope
 from quire.core.effects import Effect, Runs
 from quire.core.events import ApprovalRequested
@@ -23,7 +23,7 @@ from quire.workspace.files import expand
 from quire.workspace.git import signed_kinds
 
 
-class Ruling(Record, frozen=True):
+class Authorization(Record, frozen=True):
     """The last word on a call. With a `denial`, it must not run."""
 
     denial: str | None = None
@@ -31,10 +31,12 @@ class Ruling(Record, frozen=True):
     approved: bool = False
 
 
-class Warden(Record, frozen=True):
+class Authorizer(Record, frozen=True):
+    """Decides whether a call may run, and asks the user where policy says to."""
+
     journal: Journal
     inbox: Inbox
-    workbench: Workbench
+    tool_env: ToolEnvironment
     audit_folder: Path
 
     async def rule(
@@ -43,13 +45,13 @@ class Warden(Record, frozen=True):
         effects: tuple[Effect, ...],
         aliases: Sequence[Effect],
         preview: Callable[[], str],
-    ) -> Ruling:
+    ) -> Authorization:
         """`aliases` are judged too, since a link's own name may be what marks a secret."""
         decision = decide(call.name, (*effects, *aliases), await self._policy(effects))
         if decision.verdict != "ask":
             self._audit(call, decision)
             denial = f"{decision.reason}." if decision.verdict == "deny" else None
-            return Ruling(denial, decision.unsandboxed)
+            return Authorization(denial, decision.unsandboxed)
         request = ApprovalRequested(
             new_id(),
             call,
@@ -65,35 +67,35 @@ class Warden(Record, frozen=True):
         if not answer.allow:
             why = answer.reason or "The user refused."
             self._audit(call, replace(decision, verdict="deny", reasons=(why,)), request.id)
-            return Ruling(f"{decision.reason}. {why}")
+            return Authorization(f"{decision.reason}. {why}")
         if answer.scope == "session":
             self.journal.record(Granted(decision.grants))
         elif answer.scope == "always":
-            self.workbench.rulebook.remember(decision.grants)
+            self.tool_env.safety_rules.remember(decision.grants)
         self._audit(call, replace(decision, verdict="allow"), request.id, answer.scope)
-        return Ruling(None, decision.unsandboxed, approved=True)
+        return Authorization(None, decision.unsandboxed, approved=True)
 
     async def allows(self, call: ToolCall, effects: Sequence[Effect]) -> bool:
         """Tell whether a call could run without a question. Nothing is recorded."""
         return decide(call.name, effects, await self._policy(effects)).verdict == "allow"
 
     async def _policy(self, effects: Sequence[Effect]) -> Policy:
-        view, workbench = self.journal.view, self.workbench
+        view, tool_env = self.journal.view, self.tool_env
         runs = [effect for effect in effects if isinstance(effect, Runs)]
         by_git = [Path(run.path) for run in runs if "git" in run.command]
         return Policy(
-            root=workbench.root,
+            root=tool_env.root,
             autonomy=view.autonomy or "read-only",
-            paths=self.workbench.rulebook.paths.protecting(workbench.protected_from(effects)),
+            paths=self.tool_env.safety_rules.paths.protecting(tool_env.protected_from(effects)),
             expand=expand,
             locate=locate,
             exists=os.path.lexists,
-            files=self.workbench.rulebook.files,
-            grants=frozenset(view.grants | self.workbench.rulebook.grants),
-            scratch=workbench.sandbox.scratch if runs else (),
-            write_roots=workbench.write_roots,
-            yardsticks=workbench.contract.yardsticks,
-            signed=await signed_kinds(workbench.runner, by_git[0]) if by_git else frozenset(),
+            files=self.tool_env.safety_rules.files,
+            grants=frozenset(view.grants | self.tool_env.safety_rules.grants),
+            scratch=tool_env.sandbox.scratch if runs else (),
+            write_roots=tool_env.write_roots,
+            reference_files=tool_env.contract.reference_files,
+            signed=await signed_kinds(tool_env.runner, by_git[0]) if by_git else frozenset(),
         )
 
     def _audit(

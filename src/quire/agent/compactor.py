@@ -19,7 +19,7 @@ from quire.ledger.entries import Evicted, SummaryTrigger
 from quire.settings.schema import Retry
 
 
-class Housekeeper:
+class Compactor:
     """Records evictions, and has the model write summaries. `spend` is told of each request."""
 
     def __init__(

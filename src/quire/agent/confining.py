@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quire.agent.masking import Masker
-from quire.agent.safety_rules import Rulebook
+from quire.agent.safety_rules import SafetyRules
 from quire.core.process import Runner, ignore
 from quire.settings.paths import Paths
 from quire.settings.schema import SandboxSettings
@@ -25,6 +25,6 @@ async def confined(
     write_roots: Sequence[Path] | None = None,
 ) -> Runner:
     """The safety files are those of the `project`, of which the sandbox's root may be a copy."""
-    rules = Rulebook(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
+    rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
     masks = await Masker(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
     return await sandbox.inside(masks, write_roots)

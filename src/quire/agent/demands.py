@@ -1,7 +1,7 @@
 """What stands between the model's last answer and the end of its turn."""
 
 from quire.agent.task_check import CallRunner, TaskCheck
-from quire.agent.verification import TURN_START, Finish, Review
+from quire.agent.verification import TURN_START, Review, VerificationTracker
 from quire.core.messages import ToolCall
 from quire.core.records import new_id
 from quire.project.validation.keeper import VALIDATION
@@ -15,7 +15,9 @@ class Demands:
     A worker has no `check`: its changes are checked in the turn of the agent that sent it.
     """
 
-    def __init__(self, finish: Finish, run: CallRunner, check: TaskCheck | None) -> None:
+    def __init__(
+        self, finish: VerificationTracker, run: CallRunner, check: TaskCheck | None
+    ) -> None:
         self._finish = finish
         self._run = run
         self._check = check

@@ -11,15 +11,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from quire.agent.archive import Archive
-from quire.agent.authorizer import Warden
+from quire.agent.authorizer import Authorizer
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
-from quire.agent.plugin import Aide
+from quire.agent.plugin import Plugin
 from quire.agent.step_results import Finished, StepResults
-from quire.agent.tool_environment import HIDDEN_KEY, Start, Workbench
-from quire.agent.truncation import Budget, enveloped
-from quire.agent.verification import Finish
+from quire.agent.tool_environment import HIDDEN_KEY, Start, ToolEnvironment
+from quire.agent.truncation import Budget, truncate_result
+from quire.agent.verification import VerificationTracker
 from quire.core.aliases import no_such_tool
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, explain
@@ -70,15 +70,15 @@ class Gate(Record, frozen=True):
     tools: Mapping[str, Tool]
     journal: Journal
     inbox: Inbox
-    warden: Warden
-    workbench: Workbench
-    finish: Finish
+    authorizer: Authorizer
+    tool_env: ToolEnvironment
+    finish: VerificationTracker
     blobs: Path
-    aides: Sequence[Aide]
+    plugins: Sequence[Plugin]
 
     @property
     def root(self) -> Path:
-        return self.workbench.root
+        return self.tool_env.root
 
     @property
     def callable_tools(self) -> dict[str, Tool]:
@@ -115,7 +115,9 @@ class Gate(Record, frozen=True):
         checked = self._validate(call)
         if not isinstance(checked, _Valid):
             return False
-        return await self.warden.allows(call, [self._resolved(each) for each in checked.effects])
+        return await self.authorizer.allows(
+            call, [self._resolved(each) for each in checked.effects]
+        )
 
     def _validate(self, call: ToolCall) -> _Valid | Result:
         if (tool := self.callable_tools.get(call.name)) is None:
@@ -159,7 +161,7 @@ class Gate(Record, frozen=True):
         if done.output is None:
             return done.result
         tool, output = self.callable_tools[call.name], done.output
-        cut = enveloped(output.whole, tool, min(limit, output.limit), self.blobs)
+        cut = truncate_result(output.whole, tool, min(limit, output.limit), self.blobs)
         text = cut.text + done.result.text[output.length :]
         return replace(done.result, text=text, details={**done.result.details, **cut.details})
 
@@ -178,15 +180,15 @@ class Gate(Record, frozen=True):
         self.journal.settle(call, entry)
 
     async def _attended(self, call: ToolCall, valid: _Valid, limit: int) -> _Done:
-        reviews = [(aide, part) for part in file_calls(call) for aide in self.aides]
-        for aide, part in reviews:
-            if reason := await aide.veto(part):
+        reviews = [(plugin, part) for part in file_calls(call) for plugin in self.plugins]
+        for plugin, part in reviews:
+            if reason := await plugin.before_call(part):
                 self.journal.emit(Notice("warning", f"Denied {call.summary}: {reason}", "denial"))
                 return _refused(f"Denied: {reason.removesuffix('.')}. The call did not run.")
         done = await self._attempt(call, valid, limit)
         said = set[str]()
-        for aide, part in () if done.blocked else reviews:
-            if (words := await aide.remark(part, done.result)) and words not in said:
+        for plugin, part in () if done.blocked else reviews:
+            if (words := await plugin.after_call(part, done.result)) and words not in said:
                 said.add(words)
                 done = replace(
                     done, result=replace(done.result, text=f"{done.result.text}\n{words}")
@@ -203,33 +205,40 @@ class Gate(Record, frozen=True):
             return _Done(Result(f"Nothing was done: {slip}", is_error=True), effects)
 
         def preview() -> str:
-            return self.workbench.struck(valid.tool.preview(valid.args, self.root))
+            return self.tool_env.redact(valid.tool.preview(valid.args, self.root))
 
         try:
-            ruling = await self.warden.rule(call, effects, self._aliases(valid.effects), preview)
+            authorization = await self.authorizer.rule(
+                call, effects, self._aliases(valid.effects), preview
+            )
         except (ToolError, OSError) as error:  # a bad path, or an edit that cannot be made
             return _Done(self._failure(call, error), effects)
-        if ruling.denial:
+        if authorization.denial:
             self.journal.emit(
-                Notice("warning", f"Denied {call.summary}: {ruling.denial}", "denial")
+                Notice("warning", f"Denied {call.summary}: {authorization.denial}", "denial")
             )
-            return _refused(f"Denied: {ruling.denial} The call did not run.", effects)
+            return _refused(f"Denied: {authorization.denial} The call did not run.", effects)
         await asyncio.sleep(0)  # a cancellation that is already on its way lands here
         limit, started = min(limit, valid.tool.cap(valid.args)), time.monotonic()
         start = None
         try:
-            async with self.workbench.place(effects, unsandboxed=ruling.unsandboxed) as place:
+            async with self.tool_env.place(effects, unsandboxed=authorization.unsandboxed) as place:
                 context, start = self._context(call, effects, place.runner, limit), place.start
-                whole = self._struck(await valid.tool(valid.args, context))
-            cut = enveloped(whole, valid.tool, limit, self.blobs)
-            result = self.workbench.annotated(cut, place)
+                whole = self._redact(await valid.tool(valid.args, context))
+            cut = truncate_result(whole, valid.tool, limit, self.blobs)
+            result = self.tool_env.annotated(cut, place)
         except Exception as error:
             whole = self._failure(call, error)
-            result = cut = enveloped(whole, valid.tool, limit, self.blobs)
+            result = cut = truncate_result(whole, valid.tool, limit, self.blobs)
         seconds = time.monotonic() - started
         output = _Output(whole, limit, len(cut.text))
         return _Done(
-            result, effects, seconds=seconds, approved=ruling.approved, start=start, output=output
+            result,
+            effects,
+            seconds=seconds,
+            approved=authorization.approved,
+            start=start,
+            output=output,
         )
 
     def _copied_placeholder(self, call: ToolCall, effects: Sequence[Effect]) -> str | None:
@@ -241,14 +250,14 @@ class Gate(Record, frozen=True):
                 "the call holds an eviction marker in place of content. "
                 f'Get it with context(scope="recall", ref="{ref}"), or read the file again.'
             )
-        if HIDDEN_KEY.encode() in to_json(call.arguments) and self.workbench.keys:
+        if HIDDEN_KEY.encode() in to_json(call.arguments) and self.tool_env.keys:
             return f"`{HIDDEN_KEY}` stands for a key in the file. Edit the text around it."
         return None
 
-    def _struck(self, result: Result) -> Result:
-        struck = self.workbench.struck
-        details = {k: struck(v) if isinstance(v, str) else v for k, v in result.details.items()}
-        return replace(result, text=struck(result.text), details=details)
+    def _redact(self, result: Result) -> Result:
+        redact = self.tool_env.redact
+        details = {k: redact(v) if isinstance(v, str) else v for k, v in result.details.items()}
+        return replace(result, text=redact(result.text), details=details)
 
     def _context(
         self, call: ToolCall, effects: Sequence[Effect], runner: Runner, limit: int
@@ -262,8 +271,8 @@ class Gate(Record, frozen=True):
             vision=view.model is not None and view.model.vision,
             known=view.known,
             history=Archive(self.journal, call.id),
-            show=lambda text: self.journal.emit(ToolOutput(call, self.workbench.struck(text))),
-            hidden=self.workbench.rulebook.paths.hidden,
+            show=lambda text: self.journal.emit(ToolOutput(call, self.tool_env.redact(text))),
+            hidden=self.tool_env.safety_rules.paths.hidden,
             effects=effects,
         )
 
@@ -279,7 +288,7 @@ class Gate(Record, frozen=True):
         return replace(effect, path=str(resolve(self.root, str(effect.path))))
 
     def _failure(self, call: ToolCall, error: Exception) -> Result:
-        text = self.workbench.struck(explain(error))
+        text = self.tool_env.redact(explain(error))
         if isinstance(error, ToolError):
             return Result(text, is_error=True)
         if isinstance(error, OSError):
@@ -287,7 +296,7 @@ class Gate(Record, frozen=True):
         # A bug in one tool should not end hours of work. The ledger keeps its traceback.
         failed = Result(f"{call.name} failed: {type(error).__name__}: {text}", is_error=True)
         self.journal.emit(Notice("error", failed.text))
-        trace = self.workbench.struck("".join(traceback.format_exception(error)))
+        trace = self.tool_env.redact("".join(traceback.format_exception(error)))
         return replace(failed, details={"traceback": trace})
 
 

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from quire.agent.gate import Gate
 from quire.agent.prompt import AUTONOMY_NEWS
-from quire.agent.receipt_writer import Notary
+from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.turn import Turn
-from quire.agent.turn_config import Charter
+from quire.agent.turn_config import WorkerLimits
 from quire.agent.verification import Review
 from quire.agent.window import Window
 from quire.core.errors import QuireError
@@ -23,7 +23,7 @@ from quire.settings.schema import Settings
 _REMINDER = "Your last turn changed files and passed no check afterwards. Check them if you can."
 
 
-class Frame:
+class TurnLifecycle:
     """One turn from its first event to its last."""
 
     def __init__(
@@ -33,14 +33,14 @@ class Frame:
         window: Window,
         settings: Settings,
         fixed: Prompt,
-        notary: Notary | None,
-        charter: Charter | None,
+        receipt_writer: ReceiptWriter | None,
+        worker_limits: WorkerLimits | None,
     ) -> None:
-        """A worker has a `charter`, and no `notary`: its orchestrator signs for it."""
+        """A worker has `worker_limits`, and no `receipt_writer`: its orchestrator signs."""
         self._model, self._gate, self._journal = model.info, gate, gate.journal
-        self._settings, self._fixed, self._notary = settings, fixed, notary
+        self._settings, self._fixed, self._receipt_writer = settings, fixed, receipt_writer
         self._run = ""
-        self._turn = Turn(model, gate, window, settings, charter)
+        self._turn = Turn(model, gate, window, settings, worker_limits)
         self._working: asyncio.Task[str | None] | None = None
 
     def cancel(self) -> None:
@@ -81,16 +81,16 @@ class Frame:
 
     async def _work(self, prompt: UserMessage | None, task: str) -> str | None:
         self._gate.finish.begin_turn()
-        await self._gate.workbench.begin_turn(task)
+        await self._gate.tool_env.begin_turn(task)
         if prompt:
             return await self._turn.run(task)
         await self._turn.compact(task)
         return None
 
     def _open(self) -> None:
-        if self._notary:
+        if self._receipt_writer:
             view = self._journal.view
-            opened = self._notary.open(
+            opened = self._receipt_writer.open(
                 self._journal.ledger, self._model, self._settings, view.last_run
             )
             view.advance(opened)
@@ -130,7 +130,7 @@ class Frame:
             try:
                 review = await self._gate.finish.review()
             finally:
-                tree = await self._gate.workbench.end_turn()
+                tree = await self._gate.tool_env.end_turn()
                 self._turn.keep_partial_reply()
                 journal.settle_interrupted()
                 journal.record(review.closing(status, reason, tree))
@@ -140,8 +140,8 @@ class Frame:
         outcome = self._turn.outcome(status, reason, review)
         if warning := self._turn.verdict(review):
             journal.emit(Notice("warning", warning, "verdict"))
-        if self._notary and self._run:
-            await self._notary.seal(self._run)
+        if self._receipt_writer and self._run:
+            await self._receipt_writer.seal(self._run)
             outcome = replace(outcome, run_id=self._run)
         journal.emit(TurnEnded(outcome))
         return outcome

@@ -1,20 +1,20 @@
-"""What takes part in a session beside the model. It can add words or refuse, but never allow."""
+"""The base of plugins, which take part in a session. One can add words or refuse, never allow."""
 
 from collections.abc import Iterable
 
-from quire.agent.turn_config import Setup
+from quire.agent.turn_config import TurnConfig
 from quire.core.messages import ToolCall
 from quire.core.tool import Result
 
 
-class Aide:
-    """Each method adds nothing unless it is overridden."""
+class Plugin:
+    """A set of hooks that the loop calls at fixed points. Each does nothing unless overridden."""
 
-    def adopt(self, setup: Setup) -> str:
+    def configure(self, setup: TurnConfig) -> str:
         """Take note of a new setup, and return text for the end of the system prompt."""
         return ""
 
-    def news(self) -> Iterable[str]:
+    def before_step(self) -> Iterable[str]:
         """Return notes for the tail, before each step."""
         return ()
 
@@ -22,22 +22,22 @@ class Aide:
         """Return notes to follow the user's message, or raise `QuireError` to end the turn."""
         return ()
 
-    async def veto(self, call: ToolCall) -> str | None:
+    async def before_call(self, call: ToolCall) -> str | None:
         """Return a reason why a call must not run."""
         return None
 
-    async def remark(self, call: ToolCall, result: Result) -> str | None:
+    async def after_call(self, call: ToolCall, result: Result) -> str | None:
         """Return words to follow a call's result."""
         return None
 
     async def summarised(self) -> None:
         """A summary has been made."""
 
-    async def objection(self) -> str | None:
+    async def before_finish(self) -> str | None:
         """Return a reason why the turn should go on, although the model has answered."""
         return None
 
-    def standing(self) -> Iterable[str]:
+    def pinned_notes(self) -> Iterable[str]:
         """Return what the model must still know after a summary, word for word."""
         return ()
 

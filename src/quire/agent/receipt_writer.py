@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 RUN_ID_LENGTH = 12
 
 
-class Notary:
+class ReceiptWriter:
     """Serves a session's turns and its workers. No receipt may hold one of the `keys`."""
 
     def __init__(self, paths: Paths, emit: Listener, keys: Callable[[], Collection[str]]) -> None:

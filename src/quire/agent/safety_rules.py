@@ -18,7 +18,7 @@ from quire.settings.schema import SandboxSettings
 from quire.workspace.files import resolve
 
 
-class Rulebook:
+class SafetyRules:
     """Reads its files at a turn's first call, which is before the model can have changed them."""
 
     def __init__(

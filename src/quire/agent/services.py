@@ -2,17 +2,20 @@
 
 from quire.agent.gate import Gate
 from quire.agent.journal import Journal
-from quire.agent.turn_config import Setup
+from quire.agent.turn_config import TurnConfig
 from quire.core.model import Prompt
 from quire.core.records import Record
 from quire.settings.schema import Settings
 from quire.workspace.jobs import Jobs
 
 
-class Insides(Record, frozen=True):
-    """`window` is the model's, or a smaller one that the server has shown it to be."""
+class SessionServices(Record, frozen=True):
+    """A session's parts and present state, for front ends.
 
-    setup: Setup
+    `window` is the model's, or a smaller one that the server has shown it to be.
+    """
+
+    setup: TurnConfig
     journal: Journal
     gate: Gate
     jobs: Jobs

@@ -12,12 +12,12 @@ from quire.agent.archive import Archive
 from quire.agent.attachments import Attachment, attached
 from quire.agent.broadcast import Broadcast
 from quire.agent.gate import Gate
-from quire.agent.lifecycle import Frame
+from quire.agent.lifecycle import TurnLifecycle
 from quire.agent.prompt import AUTONOMY_NEWS, build_prompt
 from quire.agent.prompt_size import prompt_window
-from quire.agent.receipt_writer import Notary
-from quire.agent.services import Insides
-from quire.agent.turn_config import Kit, Setup, Setups
+from quire.agent.receipt_writer import ReceiptWriter
+from quire.agent.services import SessionServices
+from quire.agent.turn_config import Toolset, TurnConfig, TurnConfigSource
 from quire.agent.window import Window
 from quire.core.commands import Answer, Cancel, Command, Respond, Steer
 from quire.core.effects import Autonomy
@@ -42,19 +42,24 @@ class Session:
 
     def __init__(
         self,
-        setup: Setup,
-        setups: Setups,
-        equip: Callable[[Setup], Kit],
+        setup: TurnConfig,
+        config_source: TurnConfigSource,
+        build_toolset: Callable[[TurnConfig], Toolset],
         gate: Gate,
         jobs: Jobs,
         store: SessionStore,
         events: Broadcast,
-        notary: Notary | None,
+        receipt_writer: ReceiptWriter | None,
     ) -> None:
-        self._notary = notary
-        self._setups, self._equip, self._gate, self._jobs = setups, equip, gate, jobs
+        self._receipt_writer = receipt_writer
+        self._config_source, self._build_toolset, self._gate, self._jobs = (
+            config_source,
+            build_toolset,
+            gate,
+            jobs,
+        )
         self._store, self._events, self._journal = store, events, gate.journal
-        self._frame: Frame | None = None
+        self._frame: TurnLifecycle | None = None
         self._closed = self._is_cancelled = False
         self._adopt(setup)
 
@@ -79,9 +84,9 @@ class Session:
         return self._setup.configuration.settings.autonomy
 
     @property
-    def insides(self) -> Insides:
+    def services(self) -> SessionServices:
         """What Quire's own front ends show. It is not part of the public API."""
-        return Insides(
+        return SessionServices(
             self._setup,
             self._journal,
             self._gate,
@@ -93,7 +98,7 @@ class Session:
     async def configure(self, values: Mapping[str, Any]) -> None:
         """Change settings, given by dotted key, for this session alone."""
         self._require_idle()
-        self._change(await self._setups.change(values))
+        self._change(await self._config_source.change(values))
 
     def tell(self, news: str) -> None:
         """Let the model know something, now or before its next step, without starting a turn."""
@@ -202,10 +207,10 @@ class Session:
             self._events(
                 Notice("warning", f"The session has ended, so job {job.summary} is stopped.")
             )
-        for aide in self._gate.aides:
-            await aide.aclose()
+        for plugin in self._gate.plugins:
+            await plugin.aclose()
         await self._jobs.aclose()
-        await self._gate.workbench.aclose()
+        await self._gate.tool_env.aclose()
 
     async def _move(
         self, direction: "Direction", turn: str | None, on_conflict: "OnConflict"
@@ -213,29 +218,32 @@ class Session:
         from quire.agent.undoing import move
 
         self._require_idle()
-        store = self._gate.workbench.store
+        store = self._gate.tool_env.store
         return await move(direction, store, self._store, turn, on_conflict, also_tell=self.id)
 
     async def _refresh(self) -> None:
         """Take in settings that were edited since the last turn."""
         self._require_idle()
         self._is_cancelled = False
-        if (setup := await self._setups.current()) is not self._setup:
+        if (setup := await self._config_source.current()) is not self._setup:
             self._change(setup)
 
-    def _change(self, setup: Setup) -> None:
+    def _change(self, setup: TurnConfig) -> None:
         earlier = self._window
         self._adopt(setup)
         self._window.learn_from(earlier)
 
-    def _adopt(self, setup: Setup) -> None:
+    def _adopt(self, setup: TurnConfig) -> None:
         self._setup, settings = setup, setup.configuration.settings
-        self._gate.workbench.adopt(settings)
-        kit = self._equip(setup)
-        self._gate = replace(self._gate, tools=kit.tools)
-        offered = [kit.tools[name] for name in kit.offered]
-        self._charter, persona = kit.charter, kit.charter.persona if kit.charter else ""
-        added = [aide.adopt(setup) for aide in self._gate.aides]
+        self._gate.tool_env.adopt(settings)
+        toolset = self._build_toolset(setup)
+        self._gate = replace(self._gate, tools=toolset.tools)
+        offered = [toolset.tools[name] for name in toolset.offered]
+        self._worker_limits, persona = (
+            toolset.worker_limits,
+            toolset.worker_limits.persona if toolset.worker_limits else "",
+        )
+        added = [plugin.configure(setup) for plugin in self._gate.plugins]
         self._prompt = build_prompt(
             self.project, offered, prompt_window(self.model), persona, added
         )
@@ -246,8 +254,14 @@ class Session:
     async def _take_turn(self, prompt: UserMessage | None, task: str) -> Outcome:
         self._require_idle()
         model, settings = self._setup.model, self._setup.configuration.settings
-        self._frame = Frame(
-            model, self._gate, self._window, settings, self._prompt, self._notary, self._charter
+        self._frame = TurnLifecycle(
+            model,
+            self._gate,
+            self._window,
+            settings,
+            self._prompt,
+            self._receipt_writer,
+            self._worker_limits,
         )
         if self._is_cancelled:  # while the settings were read
             asyncio.get_running_loop().call_soon(self._frame.cancel)
@@ -263,7 +277,7 @@ class Session:
             AUTONOMY_NEWS[self.autonomy],
             *(f"Job {job.summary}" for job in self._jobs.running),
             *([f"Protected, and not to be changed: {protected}"] if protected else []),
-            *(text for aide in self._gate.aides for text in aide.standing()),
+            *(text for plugin in self._gate.plugins for text in plugin.pinned_notes()),
         ]
 
     def _require_open(self) -> None:

@@ -78,10 +78,10 @@ class TaskCheck:
         """Tell whether `verify` runs just this command as the project's test."""
         from quire.project.plans import plan_for
 
-        workbench = self._gate.workbench
+        tool_env = self._gate.tool_env
         try:
             plan = plan_for(
-                "test", (), workbench.root, workbench.rulebook.files, workbench.contract
+                "test", (), tool_env.root, tool_env.safety_rules.files, tool_env.contract
             )
         except ToolError:
             return False

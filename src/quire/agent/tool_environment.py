@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from quire.agent.journal import Journal
 from quire.agent.remote import RemoteCall, RemoteRunner
-from quire.agent.safety_rules import Rulebook
+from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Runs, Unknown, Writes
 from quire.core.errors import QuireError, explain
 from quire.core.events import warning_once
@@ -43,8 +43,11 @@ class Start(Record, frozen=True):
     tree: str
 
 
-class Place(Record, frozen=True):
-    """`sandbox` names what confines the runner, if it is meant for commands on this machine."""
+class CallEnvironment(Record, frozen=True):
+    """Where one call runs.
+
+    `sandbox` names what confines the runner, if it is meant for commands on this machine.
+    """
 
     runner: Runner
     sandbox: str | None = None
@@ -52,7 +55,9 @@ class Place(Record, frozen=True):
     remote: RemoteRunner | None = None
 
 
-class Workbench:
+class ToolEnvironment:
+    """The sandbox, the snapshots and the safety rules in which a session's calls run."""
+
     def __init__(
         self,
         root: Path,
@@ -76,7 +81,7 @@ class Workbench:
         self._in_turn = True
         self.root, self.runner, self.write_roots = root, runner, write_roots
         self.contract = ContractKeeper(root, paths)
-        self.rulebook = Rulebook(root, paths, settings.sandbox, journal.emit, self.project)
+        self.safety_rules = SafetyRules(root, paths, settings.sandbox, journal.emit, self.project)
         self._paths, self._settings, self._api_key = paths, settings, api_key
         self._journal = journal
         self._masker: Masker | None = None
@@ -126,7 +131,7 @@ class Workbench:
         if (settings.sandbox, settings.targets) != (self._settings.sandbox, self._settings.targets):
             vars(self).pop("sandbox", None)
             vars(self).pop("keys", None)
-            self.rulebook = Rulebook(
+            self.safety_rules = SafetyRules(
                 self.root, self._paths, settings.sandbox, self._journal.emit, self.project
             )
         if "store" in vars(self):
@@ -136,7 +141,7 @@ class Workbench:
     async def begin_turn(self, task: str) -> None:
         self._task, self._has_tree, self._in_turn = task, False, True
         self._borrowed_spans.clear()
-        self.rulebook.forget()
+        self.safety_rules.forget()
         self.contract.read()
         self._tell(self.contract.fault)
         if self.has_recorded:
@@ -165,7 +170,9 @@ class Workbench:
         return {p.path: p.reason for p in every if not (is_check and p.source == "validation")}
 
     @asynccontextmanager
-    async def place(self, effects: Sequence[Effect], *, unsandboxed: bool) -> AsyncIterator[Place]:
+    async def place(
+        self, effects: Sequence[Effect], *, unsandboxed: bool
+    ) -> AsyncIterator[CallEnvironment]:
         """Lend a runner to one call, and record what the call changes."""
         written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
         if any(isinstance(effect, Runs | Unknown) for effect in effects):
@@ -181,12 +188,12 @@ class Workbench:
                 yield replace(place, runner=self._attributing(place.runner), start=start)
         elif any(isinstance(effect, Calls) for effect in effects):
             async with self.watching() as start:
-                yield Place(self.runner, UNSANDBOXED, start)
+                yield CallEnvironment(self.runner, UNSANDBOXED, start)
         elif written:
             async with self.watching(written, whole=False):
-                yield Place(self.runner)
+                yield CallEnvironment(self.runner)
         else:
-            yield Place(self.runner)
+            yield CallEnvironment(self.runner)
 
     @asynccontextmanager
     async def watching(
@@ -211,13 +218,13 @@ class Workbench:
         after = start and await self.recorder.tree()
         return Stretch(start.at, start.tree, after) if start and after else None
 
-    def struck(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """Take keys out of a text, in case a file or a command held one."""
         for key in self.keys:
             text = text.replace(key, HIDDEN_KEY)
         return text
 
-    def annotated(self, result: Result, place: Place) -> Result:
+    def annotated(self, result: Result, place: CallEnvironment) -> Result:
         """Record what confined a call, and tell the model if that may have stopped a command."""
         if place.remote:
             return replace(result, details={**result.details, **place.remote.facts})
@@ -238,13 +245,13 @@ class Workbench:
 
     async def _confined(
         self, effects: Sequence[Effect], unsandboxed: bool, write_roots: Sequence[Path] | None
-    ) -> Place:
+    ) -> CallEnvironment:
         from quire.agent.masking import Masker
 
         if unsandboxed:
-            return Place(self.sandbox.outside(), UNSANDBOXED)
-        if self._masker is None or self._masker.policy is not self.rulebook.paths:
-            self._masker = Masker(self.root, self.rulebook.paths, self.runner)
+            return CallEnvironment(self.sandbox.outside(), UNSANDBOXED)
+        if self._masker is None or self._masker.policy is not self.safety_rules.paths:
+            self._masker = Masker(self.root, self.safety_rules.paths, self.runner)
         # Only what exists can be hidden, and the key may be made while a job is running.
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -253,9 +260,11 @@ class Workbench:
         self._hidden = masks.hidden
         self._tell(self.sandbox.warning)
         self._tell(self._masker.finder.warning)
-        return Place(runner, self.sandbox.backend.name if self.sandbox.backend else UNSANDBOXED)
+        return CallEnvironment(
+            runner, self.sandbox.backend.name if self.sandbox.backend else UNSANDBOXED
+        )
 
-    def _on_a_node(self, effects: Sequence[Effect]) -> Place | None:
+    def _on_a_node(self, effects: Sequence[Effect]) -> CallEnvironment | None:
         if not (node := next((e.node for e in effects if isinstance(e, Runs) and e.node), None)):
             return None
         call = RemoteCall(
@@ -271,11 +280,11 @@ class Workbench:
             emit=self._journal.emit,
         )
         remote = self._on_node(call)
-        return Place(remote, remote=remote)
+        return CallEnvironment(remote, remote=remote)
 
     def _guarded(self, effects: Sequence[Effect]) -> list[Path]:
         original = [self.project] if self.project != self.root else []
-        return [*map(Path, self.protected_from(effects)), *self.contract.yardsticks, *original]
+        return [*map(Path, self.protected_from(effects)), *self.contract.reference_files, *original]
 
     async def _note_borrowing(self, effects: Sequence[Effect]) -> None:
         from quire.safety.routine import brings_history

@@ -42,14 +42,14 @@ class _Shown(Record, frozen=True):
     cut: bool
 
 
-def enveloped(result: Result, tool: Tool, limit: int, blobs: Path) -> Result:
+def truncate_result(result: Result, tool: Tool, limit: int, blobs: Path) -> Result:
     """Cut a result to `limit` bytes, save the whole of it, and end it with a line that says so."""
     limit = max(limit, _LEAST)
     whole = well_formed(result.text)
     lines = line_count(whole)
     extent = result.extent or Extent("lines", lines, lines)
     shown = _Shown(whole, lines, cut=False)
-    if not result.enveloped or byte_length(whole) > limit + _CLOSING_LINES:
+    if not result.is_truncated or byte_length(whole) > limit + _CLOSING_LINES:
         shown = _bounded(whole, lines, limit, "end" if extent.from_end else tool.keep)
     offload = None
     if shown.cut:

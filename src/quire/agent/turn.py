@@ -12,7 +12,7 @@ from quire.agent.prompt_size import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.agent.retries import reply_with_retries
 from quire.agent.task_check import TaskCheck
 from quire.agent.truncation import output_budget
-from quire.agent.turn_config import Charter
+from quire.agent.turn_config import WorkerLimits
 from quire.agent.verification import Review
 from quire.agent.window import NoRoomError, Window
 from quire.core.aliases import in_own_names
@@ -44,18 +44,23 @@ class Turn:
     """The work that follows one prompt."""
 
     def __init__(
-        self, model: Model, gate: Gate, window: Window, settings: Settings, charter: Charter | None
+        self,
+        model: Model,
+        gate: Gate,
+        window: Window,
+        settings: Settings,
+        worker_limits: WorkerLimits | None,
     ) -> None:
         self._model, self._gate, self._settings = model, gate, settings
         self._journal, self._inbox, self._window = gate.journal, gate.inbox, window
         has_scout = "dispatch" in gate.tools and prompt_window(model.info) > WHOLE_PROMPT_ABOVE
         budget = settings.guardrails.turn_tool_call_budget
         self._guard = (
-            LoopGuard(charter.calls, charter.reserve)
-            if charter
+            LoopGuard(worker_limits.calls, worker_limits.reserve)
+            if worker_limits
             else LoopGuard(budget, has_scout=has_scout)
         )
-        self._charter, self._repairs = charter, 0
+        self._worker_limits, self._repairs = worker_limits, 0
         self._demands = Demands(gate.finish, self._call_unasked, None)
         self._assistance: Assistance | None = None
         self._usage, self._requests = Usage(), 0
@@ -110,7 +115,9 @@ class Turn:
         ledger = self._journal.ledger
         self._before_prompt = ledger.places[ledger.leaf or ""].parent or ""
         try:
-            notes = [text for aide in self._gate.aides for text in await aide.begin_turn(task)]
+            notes = [
+                text for plugin in self._gate.plugins for text in await plugin.begin_turn(task)
+            ]
         except QuireError:  # then no later turn may send the prompt either
             self._journal.branch_from(self._before_prompt)
             raise
@@ -118,7 +125,7 @@ class Turn:
             self._journal.say(note(text))
         if os.environ.get("QUIRE_FORCE_COMPACT") == "1":
             await self.compact()
-        if self._settings.auto_check and not self._charter:
+        if self._settings.auto_check and not self._worker_limits:
             check = TaskCheck(self._gate, self._call_unasked, task)
             self._demands = Demands(self._gate.finish, self._call_unasked, check)
             if self._model.info.small and check.named.must_pass:
@@ -153,19 +160,19 @@ class Turn:
 
     def _calls_spent(self) -> str | None:
         """Have a worker that has used its calls answer, or return the reason to stop it."""
-        if not (self._charter and self._guard.is_spent) or self._guard.is_winding_up:
+        if not (self._worker_limits and self._guard.is_spent) or self._guard.is_winding_up:
             return None
-        if not self._charter.synthesis:
-            return f"the turn has used its {self._charter.calls} calls"
+        if not self._worker_limits.synthesis:
+            return f"the turn has used its {self._worker_limits.calls} calls"
         self._guard.wind_up()
         self._inbox.post("You have used all your calls. Give your final answer now.")
         return None
 
     def _ask_for_repair(self) -> None:
         if (
-            self._charter
+            self._worker_limits
             and self._repairs < MAX_REPAIRS
-            and (complaint := self._charter.complaint(self._answer))
+            and (complaint := self._worker_limits.complaint(self._answer))
         ):
             self._repairs += 1
             self._guard.wind_up()
@@ -173,11 +180,11 @@ class Turn:
 
     async def _may_end(self) -> bool:
         if not (self._inbox.messages or self._guard.locked):
-            rigor, contract = self._settings.rigor, self._gate.workbench.contract
+            rigor, contract = self._settings.rigor, self._gate.tool_env.contract
             is_high = rigor == "high" or (rigor == "auto" and contract.raises_rigor)
             demand = await self._demands.next(high_rigor=is_high)
-            for aide in self._gate.aides:
-                demand = demand or await aide.objection()
+            for plugin in self._gate.plugins:
+                demand = demand or await plugin.before_finish()
             if demand:
                 self._inbox.post(demand)
         if not self._inbox.messages:
@@ -226,14 +233,14 @@ class Turn:
         await self._tell_of_summary()
 
     def _bring_news(self) -> None:
-        for text in [text for aide in self._gate.aides for text in aide.news()]:
+        for text in [text for plugin in self._gate.plugins for text in plugin.before_step()]:
             self._journal.say(note(text))
 
     async def _tell_of_summary(self) -> None:
         if self._summary is not (summary := self._journal.view.summary):
             self._summary = summary
-            for aide in self._gate.aides:
-                await aide.summarised()
+            for plugin in self._gate.plugins:
+                await plugin.summarised()
 
     async def _ask(self) -> AssistantMessage:
         view, max_tokens = self._journal.view, self._window.max_tokens

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from quire.agent.journal import Journal
-from quire.agent.tool_environment import Start, Workbench
+from quire.agent.tool_environment import Start, ToolEnvironment
 from quire.core.events import TurnStatus, Verification
 from quire.core.records import Record
 from quire.core.text import counted, listed, one_line
@@ -17,7 +17,7 @@ from quire.settings.paths import PROJECT_FOLDER
 _REPORTS = f"{PROJECT_FOLDER}/artifacts/"
 
 TURN_START = -1
-"""As the `since` of `Finish.changed`, a check that stands before the turn's first call."""
+"""As the `since` of `changed`, a check that stands before the turn's first call."""
 
 
 class Review(Record, frozen=True):
@@ -81,11 +81,11 @@ class Review(Record, frozen=True):
         )
 
 
-class Finish:
+class VerificationTracker:
     """Keeps each check's latest result in this turn, and where among the changes it ran."""
 
-    def __init__(self, workbench: Workbench, journal: Journal) -> None:
-        self._workbench, self._journal = workbench, journal
+    def __init__(self, tool_env: ToolEnvironment, journal: Journal) -> None:
+        self._tool_env, self._journal = tool_env, journal
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -106,7 +106,7 @@ class Finish:
     async def job(self) -> AsyncIterator[Callable[[Evidence], None]]:
         """Watch a background job. As a check, it speaks for the files as they were at its start."""
         found: list[Evidence] = []
-        async with self._workbench.watching(job=True) as start:
+        async with self._tool_env.watching(job=True) as start:
             checks, position = self._checks, await self._position()
             self._job_starts.append(position)
             yield found.append
@@ -116,7 +116,7 @@ class Finish:
     @asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:
         """Watch a wait for a job. What changes in it is the job's, as with any command."""
-        async with self._workbench.watching():
+        async with self._tool_env.watching():
             start = await self._position()
             yield
         self._waits.update(range(start, await self._position()))
@@ -132,8 +132,8 @@ class Finish:
         return Review(
             changed=tuple(changed),
             checks={name: each.passed for name, each in latest.items()},
-            required=VALIDATION if self._workbench.contract.is_required else None,
-            borrowed=await self._workbench.borrowed(changed),
+            required=VALIDATION if self._tool_env.contract.is_required else None,
+            borrowed=await self._tool_env.borrowed(changed),
             worker_checks=tuple(each for each in latest.values() if isinstance(each, WorkerCheck)),
         )
 
@@ -150,19 +150,19 @@ class Finish:
             by_check = since is not None and span in self._check_spans
             return span >= first and not by_check and (has_new_job or not by_job)
 
-        if not self._workbench.has_recorded:
+        if not self._tool_env.has_recorded:
             return []
-        changed = await self._workbench.recorder.changed(counts)
+        changed = await self._tool_env.recorder.changed(counts)
         return [path for path in changed if not path.startswith(_REPORTS)]
 
     async def _worker_checks(self) -> list[WorkerCheck]:
         """A worker's check counts only on exactly the files that it ran on."""
         checks = self._journal.view.worker_checks
-        present = await self._workbench.recorder.tree() if checks else None
+        present = await self._tool_env.recorder.tree() if checks else None
         return [each for each in checks if each.tree == present]
 
     async def _record(self, evidence: Evidence, start: Start | None) -> Checked:
-        tree = await self._workbench.stretch(start)
+        tree = await self._tool_env.stretch(start)
         entry = Checked(evidence.check, evidence.passed, evidence.exit_code, tree)
         saved = self._journal.record(entry)
         for path in evidence.preserves:
@@ -171,4 +171,4 @@ class Finish:
         return saved
 
     async def _position(self) -> int:
-        return await self._workbench.recorder.position() if self._workbench.has_recorded else 0
+        return await self._tool_env.recorder.position() if self._tool_env.has_recorded else 0

@@ -17,7 +17,7 @@ from quire.ledger.entries import SummaryTrigger
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
-    from quire.agent.compactor import Housekeeper
+    from quire.agent.compactor import Compactor
 
 Spend = Callable[[AssistantMessage], None]
 
@@ -83,7 +83,7 @@ class Window:
         limits = Limits(self.size, settings.compaction.threshold, settings.context.working_set)
         if trigger == "auto" and not (settings.compaction.auto and view.tokens >= limits.trigger):
             return False
-        return await self._housekeeper.make_room(limits, trigger, spend, focus)
+        return await self._compactor.make_room(limits, trigger, spend, focus)
 
     def check(self, reply: AssistantMessage, max_tokens: int) -> None:
         """Raise if a reply shows a silent overflow. In time, doubt a size that was only guessed."""
@@ -139,10 +139,10 @@ class Window:
         )
 
     @cached_property
-    def _housekeeper(self) -> "Housekeeper":
+    def _compactor(self) -> "Compactor":
         """The policies are loaded only when a session first needs them."""
-        from quire.agent.compactor import Housekeeper
+        from quire.agent.compactor import Compactor
 
-        return Housekeeper(
+        return Compactor(
             self._model, self._journal, self._settings.retry, self._blobs, self._standing
         )

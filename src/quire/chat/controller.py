@@ -1,4 +1,4 @@
-"""One person's place of work: a session, and what to do with each line that they send."""
+"""Routing each line of input to a slash command, the shell or the agent."""
 
 import asyncio
 import re
@@ -19,12 +19,12 @@ from quire.core.errors import QuireError, UsageError, explain
 from quire.core.events import Listener, Outcome
 from quire.core.screen import Screen, Words
 from quire.core.text import did_you_mean
-from quire.dispatch.lazy import crew_of
-from quire.session.builder import librarian_of
+from quire.dispatch.lazy import dispatcher_of
+from quire.session.builder import skills_plugin_of
 from quire.session.opening import open_session
 
 if TYPE_CHECKING:
-    from quire.dispatch.dispatcher import Crew
+    from quire.dispatch.dispatcher import Dispatcher
     from quire.extensions.templates import Template
 
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
@@ -35,7 +35,7 @@ class Waiting(NamedTuple):
     work: Callable[[], Awaitable[object]]
 
 
-class Desk:
+class ChatController:
     """Lines are worked on one at a time, in order. `options` are those of `open_session`."""
 
     def __init__(
@@ -47,8 +47,8 @@ class Desk:
         self.queued: deque[Waiting] = deque()
         self.memory: dict[str, Any] = {}
         """What commands keep between uses."""
-        self.after_turn: Callable[[Desk, Outcome], Awaitable[None]] | None = None
-        self.after_move: Callable[[Desk], Awaitable[None]] | None = None
+        self.after_turn: Callable[[ChatController, Outcome], Awaitable[None]] | None = None
+        self.after_move: Callable[[ChatController], Awaitable[None]] | None = None
         self._options, self._on_event = dict(options), on_event
         self._open = AsyncExitStack()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -60,12 +60,12 @@ class Desk:
         return self._working is not None
 
     @property
-    def crew(self) -> "Crew":
-        return crew_of(self.session)()
+    def dispatcher(self) -> "Dispatcher":
+        return dispatcher_of(self.session)()
 
     @property
     def templates(self) -> "dict[str, Template]":
-        return librarian_of(self.session).templates if self.is_open else {}
+        return skills_plugin_of(self.session).templates if self.is_open else {}
 
     async def open(self, resume: str | bool = False) -> None:
         """Go over to another session, with the same model. If it cannot be opened, stay."""
@@ -80,7 +80,7 @@ class Desk:
         self.is_open = True
         self._options = options | {"target": self.session.model.target}
         await old.aclose()
-        await self.session.insides.gate.workbench.sandbox.choose()
+        await self.session.services.gate.tool_env.sandbox.choose()
         await self.moved()
 
     async def moved(self) -> None:
@@ -130,7 +130,7 @@ class Desk:
         if command := commands().get(found[1].lower()):
             return command, found[2] or ""
         if found[1].lower() in (templates := self.templates):
-            return SlashCommand(found[1], "", "", Desk.invoke, False, (), ()), line
+            return SlashCommand(found[1], "", "", ChatController.invoke, False, (), ()), line
         advice = did_you_mean(found[1], [*commands(), *templates]).replace("mean `", "mean `/")
         raise UsageError(
             f"There is no command /{found[1]}. {advice} To send it as text, put \\ first."
@@ -148,7 +148,7 @@ class Desk:
     def withdraw(self) -> list[str]:
         """Take back the lines that the model has not had yet."""
         waiting = [
-            *self.session.insides.gate.inbox.withdraw_steering(),
+            *self.session.services.gate.inbox.withdraw_steering(),
             *(each.line for each in self.queued),
         ]
         self.queued.clear()
@@ -156,7 +156,7 @@ class Desk:
 
     async def invoke(self, line: str) -> None:
         """Take a turn with what a template or a skill makes of a line."""
-        await self.ask(librarian_of(self.session).expanded(line) or line)
+        await self.ask(skills_plugin_of(self.session).expanded(line) or line)
 
     async def ask(self, text: str, *, attaches: bool = True) -> None:
         """Take a turn, with the files that the text names."""
@@ -168,7 +168,7 @@ class Desk:
         finally:
             self._in_turn = False
         # Steering that came too late for this turn is the next one's prompt.
-        for late in reversed(self.session.insides.gate.inbox.withdraw_steering()):
+        for late in reversed(self.session.services.gate.inbox.withdraw_steering()):
             self.queued.appendleft(Waiting(late, partial(self.ask, late)))
         if self.after_turn and not self.queued:
             await self.after_turn(self, outcome)
@@ -181,8 +181,8 @@ class Desk:
     def _carried_over(self) -> dict[str, Any]:
         """Return the options that keep the model as the user has chosen it."""
         setup, thinking = (
-            self.session.insides.setup,
-            self.session.insides.settings.orchestrator.thinking_level,
+            self.session.services.setup,
+            self.session.services.settings.orchestrator.thinking_level,
         )
         target, model = setup.route
         moved = {} if target == self._options.get("target", target) else {"api_key": None}
@@ -190,7 +190,7 @@ class Desk:
 
     def _can_attach(self, path: Path) -> bool:
         try:
-            attached([path], self.root, self.session.insides.gate.blobs, self.session.model)
+            attached([path], self.root, self.session.services.gate.blobs, self.session.model)
         except UsageError as error:
             self.screen.show(Words(str(error), "warning"))
             return False

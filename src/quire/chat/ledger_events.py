@@ -23,7 +23,7 @@ class Prompted(Record, frozen=True):
     answer: str = ""
 
 
-def recounted(stored: Iterable[entries.Entry]) -> Iterator[events.Event]:
+def events_from_ledger(stored: Iterable[entries.Entry]) -> Iterator[events.Event]:
     calls: dict[str, ToolCall] = {}
     unended: dict[str, str] = {}
     for entry in stored:

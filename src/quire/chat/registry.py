@@ -10,10 +10,10 @@ from quire.core.records import Record
 from quire.core.screen import Words
 
 if TYPE_CHECKING:
-    from quire.chat.controller import Desk
+    from quire.chat.controller import ChatController
 
 _T = TypeVar("_T")
-Action = Callable[["Desk", str], Awaitable[None]]
+Action = Callable[["ChatController", str], Awaitable[None]]
 
 
 class Key(Record, frozen=True):
@@ -40,7 +40,7 @@ class SlashCommand(Record, frozen=True):
 class Gauge(Record, frozen=True):
     """A short reading for the footer. Where room is scarce, the lowest `rank` is kept."""
 
-    read: Callable[["Desk"], Words | None]
+    read: Callable[["ChatController"], Words | None]
     rank: int
     place: int
 
@@ -48,7 +48,7 @@ class Gauge(Record, frozen=True):
 class Panel(Record, frozen=True):
     """Lines that stay above the composer for as long as there are any, drawn to a width."""
 
-    read: Callable[["Desk", int], Sequence[Words]]
+    read: Callable[["ChatController", int], Sequence[Words]]
 
 
 def command(
@@ -61,7 +61,9 @@ def command(
     )
 
 
-def gauge(*, rank: int, place: int) -> Callable[[Callable[["Desk"], Words | None]], Gauge]:
+def gauge(
+    *, rank: int, place: int
+) -> Callable[[Callable[["ChatController"], Words | None]], Gauge]:
     return lambda read: Gauge(read, rank, place)
 
 

@@ -25,7 +25,7 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
     sign = "!!" if is_private else "!"
     if not (command := line.removeprefix(sign).strip()):
         raise UsageError("Put a command after the !, as in: !git status")
-    insides, seen = session.insides, [""]
+    services, seen = session.services, [""]
     launch = Launch(("bash", "-c", command), session.project)
     screen.show(Words(f"{sign} {command}", "strong"))
 
@@ -35,7 +35,7 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
 
     try:
         show("")
-        status, output = await run_shown(insides.gate.workbench.sandbox.outside(), launch, show)
+        status, output = await run_shown(services.gate.tool_env.sandbox.outside(), launch, show)
     except asyncio.CancelledError:
         screen.show(Words(as_last_drawn(seen[0]).rstrip("\n")), Words("Cancelled.", "quiet"))
         raise
@@ -45,5 +45,5 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
     shown = [Words(clip_line(text, MOST_SHOWN) or "(no output)", "plain" if text else "quiet")]
     screen.show(*shown, *([Words(how, "bad")] if status else []))
     if not is_private:
-        told = clip_line(insides.gate.workbench.struck(text), min(MOST_TOLD, insides.window // 2))
+        told = clip_line(services.gate.tool_env.redact(text), min(MOST_TOLD, services.window // 2))
         session.tell(f"The user ran `{command}` ({how}):\n{told}")

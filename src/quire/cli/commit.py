@@ -10,7 +10,7 @@ import click
 from quire.cli.output import complain_of, json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import MB
-from quire.receipts.commits.committer import Committed, Seam
+from quire.receipts.commits.committer import Committed, Committer
 from quire.receipts.commits.repository import Repository
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
@@ -57,5 +57,5 @@ async def _commit(message: str, everything: bool, note: bool) -> Committed:
         repository = await Repository.around(runner, folder)
         configuration = load_configuration(paths, folder)
         complain_of(configuration.warnings)
-        seam = Seam(paths, repository, configuration.settings.attribution)
-        return await seam.commit(message, everything=everything, note=note)
+        committer = Committer(paths, repository, configuration.settings.attribution)
+        return await committer.commit(message, everything=everything, note=note)

@@ -12,13 +12,15 @@ from quire.cli.output import complain, show, show_json
 from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, WorkerChanged
 from quire.dispatch.reports import run_line
-from quire.dispatch.request import Errand
-from quire.session.dispatching import open_crew
+from quire.dispatch.request import WorkerTask
+from quire.session.dispatching import open_dispatcher
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 
 
-async def run_delegated(errand: Errand, options: Mapping[str, Any], json_events: str | None) -> int:
+async def run_delegated(
+    worker_task: WorkerTask, options: Mapping[str, Any], json_events: str | None
+) -> int:
     """Run the worker, print its answer, and return the exit status."""
     stopper, paths, root = Stopper(), Paths.from_environment(), Path.cwd()
     configuration = load_configuration(paths, root)
@@ -33,16 +35,16 @@ async def run_delegated(errand: Errand, options: Mapping[str, Any], json_events:
     for warning in configuration.warnings:
         report(Notice("warning", warning))
     try:
-        async with open_crew(
+        async with open_dispatcher(
             paths, root, configuration.settings, options["api_key"], report
-        ) as crew:
-            batch = crew.start_for_user(errand)
-            await crew.see_through(batch)
+        ) as dispatcher:
+            batch = dispatcher.start_for_user(worker_task)
+            await dispatcher.see_through(batch)
     except asyncio.CancelledError:
         return stopper.status(None)
-    if not crew.runs:
+    if not dispatcher.runs:
         raise QuireError(batch.record.conclusion)
-    (run,) = crew.runs
+    (run,) = dispatcher.runs
     if run.answer and not json_events:
         show(run.answer.strip())
     return (

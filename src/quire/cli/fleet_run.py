@@ -17,7 +17,7 @@ from quire.core.text import counted, dollars, listed, one_line, table
 from quire.dispatch.reports import run_line
 from quire.receipts.index import read_receipt, receipt_path
 from quire.receipts.receipt import RunReceipt
-from quire.session.dispatching import open_crew
+from quire.session.dispatching import open_dispatcher
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.workflows import log as journal
@@ -48,10 +48,13 @@ async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[st
         journal.resumable(paths, root, contract.name) if options["resume"] else (None, {})
     )
     settings, key = configuration.settings, options["api_key"]
-    async with open_crew(paths, root, settings, key, watcher.hear) as crew:
-        prepared = Prepared(paths, root, contract, crew.recipes(), settings)
-        run, graph = FleetRun(crew, prepared, {**earlier, **variables}, resumed), prepared.graph
-        watcher.described = prepared.describe(crew)
+    async with open_dispatcher(paths, root, settings, key, watcher.hear) as dispatcher:
+        prepared = Prepared(paths, root, contract, dispatcher.recipes(), settings)
+        run, graph = (
+            FleetRun(dispatcher, prepared, {**earlier, **variables}, resumed),
+            prepared.graph,
+        )
+        watcher.described = prepared.describe(dispatcher)
         if options["dry_run"]:
             _show_plan(graph, run.plan, watcher.described, options["as_json"])
             return 0

@@ -15,8 +15,8 @@ from quire.core.text import counted, listed, table
 from quire.settings.paths import PROJECT_FOLDER, Paths
 
 if TYPE_CHECKING:
-    from quire.dispatch.dispatcher import Crew
-    from quire.dispatch.request import Errand
+    from quire.dispatch.dispatcher import Dispatcher
+    from quire.dispatch.request import WorkerTask
 
 _T = TypeVar("_T")
 _MOST_UNPARSED = 20
@@ -75,7 +75,9 @@ def init(**flags: Any) -> None:
         raise UsageError("Give only one of --propose, --apply and --rewrite.")
     adopt: Adoption = "global" if flags["also_global"] else "project" if flags["adopt"] else "none"
     route, root = None if flags["heuristic"] else _route(flags), Path.cwd()
-    draft = _with_crew(lambda crew: drafted(crew, route, adopt, rewrite=flags["rewrite"]))
+    draft = _with_dispatcher(
+        lambda dispatcher: drafted(dispatcher, route, adopt, rewrite=flags["rewrite"])
+    )
     path, did, note = draft.path, "written", ""
     is_allowed = flags["apply"] or flags["yes"] or not draft.before.strip()
     if flags["preview"] or draft.after == draft.before:
@@ -106,7 +108,7 @@ def refresh(ctx: click.Context, with_wiki: bool) -> None:
     """
     from quire.handbook.drafting import refreshed
 
-    show(_with_crew(refreshed))
+    show(_with_dispatcher(refreshed))
     if with_wiki:
         ctx.invoke(wiki, update=True)
 
@@ -146,11 +148,11 @@ def index(as_json: bool) -> None:
     from quire.handbook.survey import index_of
     from quire.project.index.lookups import Summary, summary_of
 
-    async def summarised(crew: "Crew") -> Summary:
-        async with index_of(crew) as store:
+    async def summarised(dispatcher: "Dispatcher") -> Summary:
+        async with index_of(dispatcher) as store:
             return summary_of(store)
 
-    found = _with_crew(summarised)
+    found = _with_dispatcher(summarised)
     if as_json:
         return show_json(found)
     rows = [[name, f"{lines:,} lines"] for name, lines in found.languages.items()]
@@ -184,15 +186,15 @@ def wiki(update: bool, status: bool, depth: str | None, **flags: Any) -> None:
     from quire.handbook.wiki_writing import write_wiki
 
     due = () if status else ("missing", "stale") if update else ("missing", "stale", "current")
-    pages = _with_crew(lambda crew: write_wiki(crew, _route(flags), depth, due))
+    pages = _with_dispatcher(lambda dispatcher: write_wiki(dispatcher, _route(flags), depth, due))
     show(table([[page.state, page.page, page.fault or ""] for page in pages]))
     if failed := sum(page.fault is not None for page in pages):
         raise QuireError(f"{counted(failed, 'page')} could not be written. --update tries again.")
 
 
-def _route(flags: dict[str, Any]) -> "Errand":
+def _route(flags: dict[str, Any]) -> "WorkerTask":
     from quire.core.schema import MisfitError
-    from quire.dispatch.request import Errand
+    from quire.dispatch.request import WorkerTask
 
     given = {
         "target": flags["target"],
@@ -200,15 +202,15 @@ def _route(flags: dict[str, Any]) -> "Errand":
         "thinking_level": flags["thinking"],
     }
     try:
-        errand = checked(given, Errand)
+        worker_task = checked(given, WorkerTask)
     except MisfitError as error:
         raise UsageError(str(error)) from None
-    return errand
+    return worker_task
 
 
-def _with_crew(work: "Callable[[Crew], Awaitable[_T]]") -> _T:
+def _with_dispatcher(work: "Callable[[Dispatcher], Awaitable[_T]]") -> _T:
     from quire.cli.progress import ProgressReport
-    from quire.session.dispatching import open_crew
+    from quire.session.dispatching import open_dispatcher
     from quire.settings.layers import load_configuration
 
     paths, root, progress = (
@@ -221,8 +223,10 @@ def _with_crew(work: "Callable[[Crew], Awaitable[_T]]") -> _T:
     key = click.get_current_context().find_root().params["api_key"]
 
     async def run() -> _T:
-        async with open_crew(paths, root, configuration.settings, key, progress) as crew:
-            return await work(crew)
+        async with open_dispatcher(
+            paths, root, configuration.settings, key, progress
+        ) as dispatcher:
+            return await work(dispatcher)
 
     try:
         return asyncio.run(run())

@@ -17,7 +17,7 @@ from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
 from quire.core.text import MB, size_label
-from quire.dispatch.request import Errand, ToolProfile
+from quire.dispatch.request import ToolProfile, WorkerTask
 
 MAX_PIPED_TASK = 16 * MB
 
@@ -139,7 +139,7 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
     if flags["agent"] is not None:
         from quire.cli.delegated import run_delegated
 
-        ctx.exit(asyncio.run(run_delegated(_errand(text, flags), options, json_events)))
+        ctx.exit(asyncio.run(run_delegated(_worker_task(text, flags), options, json_events)))
     ctx.exit(asyncio.run(run_headless(text, files, options, json_events, flags["steer_channel"])))
 
 
@@ -155,8 +155,8 @@ def _require_fitting(ctx: click.Context, flags: dict[str, Any], files: list[Path
         raise UsageError("A worker takes no attachment. Name the file in the task instead.")
 
 
-def _errand(text: str, flags: dict[str, Any]) -> Errand:
-    return Errand(
+def _worker_task(text: str, flags: dict[str, Any]) -> WorkerTask:
+    return WorkerTask(
         task=text,
         agent=flags["agent"],
         tool_profile=flags["tool_profile"],

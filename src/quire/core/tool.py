@@ -56,7 +56,7 @@ class Result(Record, frozen=True):
     """What a tool did. The model reads `text` and `images`; `details` is for people.
 
     `hashes` gives, by resolved path, the content of each file that the model now knows.
-    `enveloped` text was bounded once already, and may pass the limit by its closing line.
+    `is_truncated` text was bounded once already, and may pass the limit by its closing line.
     With `ends_turn`, the text is the turn's answer.
     """
 
@@ -66,7 +66,7 @@ class Result(Record, frozen=True):
     extent: Extent | None = None
     hashes: Mapping[str, str] = {}
     details: Mapping[str, Any] = {}
-    enveloped: bool = False
+    is_truncated: bool = False
     evidence: Evidence | None = None
     ends_turn: bool = False
 

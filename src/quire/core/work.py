@@ -100,7 +100,7 @@ class Commission(Record, frozen=True, omit_defaults=False):
     reroutes: tuple[Reroute, ...] = ()
 
     @property
-    def overseer(self) -> str:
+    def acp_client(self) -> str:
         """The session, or the run of a contract, whose snapshots cover the worker's changes."""
         return self.parent_session or self.batch
 

@@ -14,7 +14,7 @@ from quire.core.work import Commission, Reroute, Settlement, WorkerRun
 from quire.dispatch import protocol
 from quire.dispatch.attempt import Attempt
 from quire.dispatch.board import Board
-from quire.dispatch.context import Host
+from quire.dispatch.context import DispatchContext
 from quire.dispatch.nodes.link import placement_of
 from quire.dispatch.nodes.roster import blames_node, node_named
 from quire.dispatch.plan import Step
@@ -79,7 +79,7 @@ class Assignment:
 
     async def carry_out(
         self,
-        host: Host,
+        host: DispatchContext,
         slots: Reservation,
         spec: Callable[[], protocol.Spec],
         commission: Commission,
@@ -87,7 +87,7 @@ class Assignment:
         changed: Callable[[], object] = bool,
     ) -> None:
         """Raise `QuireError` only if not even a first attempt can be made."""
-        limit = self.step.errand.timeout_ms
+        limit = self.step.worker_task.timeout_ms
         while not self._cancelled.is_set():
             async with AsyncExitStack() as stack:
                 try:
@@ -108,7 +108,7 @@ class Assignment:
             assert run.settlement
             self._learn(host, run.node, run.settlement)
             is_last = commission.attempt >= given.settings.workers.max_retries
-            if is_last or not (was_lost(run) or may_be_retried(run.settlement, attempt.witness)):
+            if is_last or not (was_lost(run) or may_be_retried(run.settlement, attempt.observer)):
                 break
             if was_lost(run) and not self._cancelled.is_set():
                 await self._take_back(host, attempt)
@@ -117,13 +117,15 @@ class Assignment:
                 await asyncio.wait_for(self._cancelled.wait(), wait)
         return None
 
-    async def _placed(self, host: Host, slots: Reservation, stack: AsyncExitStack) -> Node | None:
+    async def _placed(
+        self, host: DispatchContext, slots: Reservation, stack: AsyncExitStack
+    ) -> Node | None:
         fleet = host.authority().settings.fleet
-        place = partial(host.roster.place, fleet, self.step.way.berths, self._failed_nodes)
+        place = partial(host.roster.place, fleet, self.step.way.node_candidates, self._failed_nodes)
         leasing = stack.enter_async_context(slots.lease(self.id, place))
         return node_named(fleet, await unless(self._cancelled, leasing))
 
-    async def _take_back(self, host: Host, lost: Attempt) -> None:
+    async def _take_back(self, host: DispatchContext, lost: Attempt) -> None:
         run, taken = lost.run, await lost.take_back()
         why = run.settlement and run.settlement.detail
         self._hop = hop = Reroute(len(self._attempts), run.node, "", why or "", *astuple(taken))
@@ -138,14 +140,14 @@ class Assignment:
             hops, self._hop = (*hops, replace(self._hop, to_node=place.id)), None
         return replace(commission, attempt=len(self._attempts), node=place, reroutes=hops)
 
-    def _give_up(self, host: Host, error: QuireError) -> None:
+    def _give_up(self, host: DispatchContext, error: QuireError) -> None:
         if self._cancelled.is_set():
             return
         if not self.last:
             raise error
         host.emit(Notice("warning", f"Run {self.last.id} is not tried again. {error}"))
 
-    def _learn(self, host: Host, node: str, end: Settlement) -> None:
+    def _learn(self, host: DispatchContext, node: str, end: Settlement) -> None:
         """A later attempt changes only the part that was at fault."""
         host.roster.note(node, end)
         if blames_node(end):

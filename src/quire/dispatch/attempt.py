@@ -16,10 +16,10 @@ from quire.core.records import new_id, now
 from quire.core.work import LOCAL, Commission, Stretch, WorkerRun
 from quire.dispatch import protocol
 from quire.dispatch.board import Board
-from quire.dispatch.context import Host
+from quire.dispatch.context import DispatchContext
 from quire.dispatch.link import Link
 from quire.dispatch.nodes.link import NodeLink
-from quire.dispatch.observer import Witness
+from quire.dispatch.observer import RunObserver
 from quire.dispatch.settling import closing_entry, settle
 from quire.dispatch.specs import for_a_node
 from quire.dispatch.worktrees import whole_tree
@@ -44,7 +44,7 @@ class Attempt:
 
     def __init__(
         self,
-        host: Host,
+        host: DispatchContext,
         spec: protocol.Spec,
         commission: Commission,
         board: Board | None,
@@ -54,13 +54,13 @@ class Attempt:
         self._host, self._board, self._answer = host, board, ""
         self._arriving = ""
         self._asking: set[asyncio.Task[None]] = set()
-        self._started, self.witness = time.monotonic(), Witness(Path(spec.root))
+        self._started, self.observer = time.monotonic(), RunObserver(Path(spec.root))
         self._ledger = Ledger(
             SessionStore(host.paths.sessions).create(Path(spec.root), for_worker=True)
         )
         own = self._ledger.path.with_name("own")
         self._spec = replace(spec, session=self._ledger.header.id, folder=str(own))
-        self.link = Link(self._spec, self._hear, host.standby.take)
+        self.link = Link(self._spec, self._hear, host.prestarted.take)
         if node:
             sent, fleet = for_a_node(self._spec, host.paths), spec.settings.fleet
             self.link = NodeLink(
@@ -68,7 +68,7 @@ class Attempt:
             )
         route = spec.settings.orchestrator
         model = ModelInfo(route.target or "", route.model or "", 0, 0)
-        opened = host.registrar.open(self._ledger, model, spec.settings, previous, commission)
+        opened = host.run_recorder.open(self._ledger, model, spec.settings, previous, commission)
         self.run = WorkerRun(opened.run, commission, f"{model.target}/{model.name}")
 
     async def complete(self, seconds: float | None) -> WorkerRun:
@@ -89,7 +89,7 @@ class Attempt:
             for task in self._asking:
                 task.cancel()
             settlement = replace(
-                settle(link, status, self.witness, self._answer, contract),
+                settle(link, status, self.observer, self._answer, contract),
                 contract=contract.kind,
                 attestation=link.attestation,
                 slurm_job=link.slurm_job,
@@ -97,18 +97,18 @@ class Attempt:
                 ledger_contribution=self._board.contribution(self.run.id) if self._board else None,
             )
             self._keep(entries.Settled(settlement))
-            self._keep(closing_entry(settlement, self.witness.closed))
-            await self._host.registrar.seal(self.run.id)
-        asked, digest = self.run.commission, self._host.registrar.digest(self.run.id)
+            self._keep(closing_entry(settlement, self.observer.closed))
+            await self._host.run_recorder.seal(self.run.id)
+        asked, digest = self.run.commission, self._host.run_recorder.digest(self.run.id)
         self.run = replace(self.run, settlement=settlement, digest=digest)
-        usage, checks = self.witness.usage, self.witness.checks_of_trees(self.run.id)
+        usage, checks = self.observer.usage, self.observer.checks_of_trees(self.run.id)
         self._host.record(entries.WorkerRan(self.run.id, asked.agent, asked.origin, usage, checks))
         self._show()
         return self.run
 
     async def take_back(self) -> TakenBack:
-        own = {shown(self.witness.root, path) for path in self.witness.written}
-        return await take_back(self._store, self.session, self.run.commission.overseer, own)
+        own = {shown(self.observer.root, path) for path in self.observer.written}
+        return await take_back(self._store, self.session, self.run.commission.acp_client, own)
 
     @property
     def session(self) -> str:
@@ -122,7 +122,7 @@ class Attempt:
     async def _close_snapshots(self) -> None:
         """Or a worker that died on another machine would seem to be at work for minutes yet."""
         with suppress(QuireError, OSError):
-            if self.run.node != LOCAL and not self.witness.closed:
+            if self.run.node != LOCAL and not self.observer.closed:
                 await close_killed(self._store, self._spec.session)
 
     async def _tree_in_review(self) -> str | None:
@@ -135,7 +135,7 @@ class Attempt:
     def _hear(self, frame: protocol.Output | protocol.Post | protocol.Placed) -> None:
         match frame:
             case protocol.Recorded(entry=entry) if not isinstance(entry, _ORCHESTRATORS_OWN):
-                self.witness.advance(entry)
+                self.observer.advance(entry)
                 if not isinstance(entry, entries.TurnClosed):
                     self._keep(entry)
                 if isinstance(entry, entries.ModelSet):
@@ -146,7 +146,7 @@ class Attempt:
                 self._show()
             case protocol.Wrote():
                 self._arriving = frame.text and (self._arriving + frame.text)[-_MOST_ARRIVING:]
-                self.run = replace(self.run, answer=self._arriving or self.witness.words)
+                self.run = replace(self.run, answer=self._arriving or self.observer.words)
             case protocol.Answered():
                 self._answer = frame.text
             case protocol.Escalated():
@@ -162,7 +162,7 @@ class Attempt:
             self.link.stop("failed", str(error), grace=0)
 
     def _show(self) -> None:
-        seen = self.witness
+        seen = self.observer
         self.run = replace(
             self.run,
             answer=self._answer or seen.words,

@@ -14,7 +14,7 @@ from quire.dispatch.board import Board, rendered
 from quire.dispatch.briefs import is_due, prompt_for
 from quire.dispatch.conclusions import conclude
 from quire.dispatch.contest import Contest, contest
-from quire.dispatch.context import Host
+from quire.dispatch.context import DispatchContext
 from quire.dispatch.plan import Plan, Step
 from quire.dispatch.records import FORMAT_VERSION, Assigned, BatchRecord, batch_path, save_batch
 from quire.dispatch.reservation import Reservation
@@ -28,7 +28,7 @@ SET_UP_MS = 1_800_000
 class Batch:
     """Its task is never cancelled: `cancel` ends the workers, and each still gets its receipt."""
 
-    def __init__(self, host: Host, plan: Plan, origin: Origin) -> None:
+    def __init__(self, host: DispatchContext, plan: Plan, origin: Origin) -> None:
         self.id, self.plan, self.origin = new_id(), plan, origin
         self.assignments = {step.id: Assignment(step, self._give_up) for step in plan.steps}
         self.board = Board(self.id, self._save) if plan.width > 1 else None
@@ -36,7 +36,7 @@ class Batch:
         self._cancelled = asyncio.Event()
         self._host, self._authority, self._digest = host, host.authority(), plan.digest
         is_slurm, settings = (
-            all(s.way.berths.is_slurm for s in plan.steps),
+            all(s.way.node_candidates.is_slurm for s in plan.steps),
             self._authority.settings,
         )
         self._slots = Reservation(host.paths, settings, origin, plan.width, is_slurm)
@@ -130,7 +130,7 @@ class Batch:
                 worktree = await unless(
                     self._cancelled,
                     contest.enter(step.id, self.plan.setup),
-                    (step.errand.timeout_ms or SET_UP_MS) / 1000,
+                    (step.worker_task.timeout_ms or SET_UP_MS) / 1000,
                 )
 
             def spec() -> protocol.Spec:
@@ -169,12 +169,12 @@ class Batch:
 
     def _commission(self, assignment: Assignment, before: list[WorkerRun | None]) -> Commission:
         step = assignment.step
-        briefing = (step.errand.briefing or "").encode(errors="replace")
+        briefing = (step.worker_task.briefing or "").encode(errors="replace")
         return Commission(
             agent=step.recipe.id,
             role=step.role,
             origin=self.origin,
-            task=step.errand.task,
+            task=step.worker_task.task,
             assignment=assignment.id,
             batch=self.id,
             topology=self.plan.topology,

@@ -35,7 +35,7 @@ def is_due(step: Step, before: Sequence[WorkerRun | None]) -> bool:
 
 def prompt_for(step: Step, before: Sequence[WorkerRun | None], data: Mapping[str, str]) -> str:
     """`data` has more for it to read, by title. All but the task is marked as data."""
-    task, given = step.errand.task, {"The briefing": step.errand.briefing or ""}
+    task, given = step.worker_task.task, {"The briefing": step.worker_task.briefing or ""}
     answer = before[0].answer if before and before[0] else ""
     if step.duty == "continue":
         given["The answer of the step before"] = answer

@@ -45,7 +45,7 @@ class Channel:
             yield line
 
 
-class Standby:
+class PrestartedWorker:
     """Starts a worker when the model calls for one, so that it loads while the plan is made."""
 
     def __init__(self, runner: Runner, root: Path) -> None:

@@ -3,14 +3,14 @@
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import counted, listed
 from quire.dispatch.briefs import verdict_of
-from quire.dispatch.context import Host
+from quire.dispatch.context import DispatchContext
 from quire.dispatch.contracts import parsed
 from quire.dispatch.merging import apply_edits
 from quire.dispatch.recipes import Contract
 from quire.dispatch.records import BatchRecord
 
 
-async def conclude(host: Host, record: BatchRecord, applies: bool) -> tuple[str, bool]:
+async def conclude(host: DispatchContext, record: BatchRecord, applies: bool) -> tuple[str, bool]:
     """Return a sentence, if the topology has one, and whether it means failure.
 
     With `applies`, the winner of a contest is brought into the project.
@@ -45,7 +45,7 @@ async def conclude(host: Host, record: BatchRecord, applies: bool) -> tuple[str,
         return f"Candidate {winner} won. {error} {how}", True
 
 
-async def apply_candidate(host: Host, record: BatchRecord, candidate: str) -> str:
+async def apply_candidate(host: DispatchContext, record: BatchRecord, candidate: str) -> str:
     if (edits := record.candidates.get(candidate)) is None:
         raise UsageError(f"Batch {record.id} has no candidate {candidate}.")
     async with host.changing([host.root / edit.path for edit in edits]):

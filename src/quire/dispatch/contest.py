@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from quire.core.events import Notice
-from quire.dispatch.context import Host
+from quire.dispatch.context import DispatchContext
 from quire.dispatch.records import Edit
 from quire.dispatch.worktrees import Worktree, new_group, remove_group, whole_tree
 from quire.workspace.files import shown
@@ -14,7 +14,7 @@ from quire.workspace.snapshots.store import Store
 
 class Contest:
     def __init__(
-        self, host: Host, group: Path, project: Store, start: str, is_sandboxed: bool
+        self, host: DispatchContext, group: Path, project: Store, start: str, is_sandboxed: bool
     ) -> None:
         self.is_sandboxed = is_sandboxed
         self.edits: dict[str, list[Edit]] = {}
@@ -37,11 +37,11 @@ class Contest:
             title = (
                 f"Candidate {candidate}, whose files are in {shown(self._host.root, worktree.path)}"
             )
-            self.exhibits[title] = self._host.struck(patch) or "It changed nothing."
+            self.exhibits[title] = self._host.redact(patch) or "It changed nothing."
 
 
 @asynccontextmanager
-async def contest(host: Host, name: str) -> AsyncIterator[Contest]:
+async def contest(host: DispatchContext, name: str) -> AsyncIterator[Contest]:
     group = new_group(host.root, name)
     try:
         project = Store(host.paths, host.root, host.runner, host.authority().settings.undo)

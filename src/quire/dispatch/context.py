@@ -13,7 +13,7 @@ from quire.core.model import ModelInfo
 from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.work import Commission
-from quire.dispatch.channel import Standby
+from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.nodes.roster import Roster
 from quire.ledger.entries import Protected, TurnOpened, WorkerBegan, WorkerRan
 from quire.ledger.writer import Ledger
@@ -21,7 +21,7 @@ from quire.settings.paths import Paths
 from quire.settings.schema import Role, Settings
 
 
-class Registrar(Protocol):
+class RunRecorder(Protocol):
     """Opens and seals runs. The signing key stays with it."""
 
     def open(
@@ -64,15 +64,18 @@ async def _refuse(command: str, _: Path) -> None:
     raise QuireError(f"`{command}` can be run only from a session.")
 
 
-class Host(Record, frozen=True):
-    """`covering` is held while the model's workers run, so that their changes are its turn's."""
+class DispatchContext(Record, frozen=True):
+    """The services that dispatching needs from its parent session.
+
+    `covering` is held while the model's workers run, so that their changes are its turn's.
+    """
 
     paths: Paths
     root: Path
     runner: Runner
-    standby: Standby
+    prestarted: PrestartedWorker
     roster: Roster
-    registrar: Registrar
+    run_recorder: RunRecorder
     emit: Listener
     authority: Callable[[], Authority]
     approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _nobody
@@ -81,7 +84,7 @@ class Host(Record, frozen=True):
     """Runs a command that can write only to a folder, or raises `QuireError`."""
     is_guarded: Callable[[Path], bool] = bool
     """Tells whether the parent may not write to a path."""
-    struck: Callable[[str], str] = str
+    redact: Callable[[str], str] = str
     """Takes keys out of a text."""
     has_sandbox: Callable[[], Awaitable[object]] = _nobody
     record: Callable[[WorkerBegan | WorkerRan], object] = bool

@@ -10,7 +10,7 @@ from quire.core.records import Record
 from quire.core.schema import MisfitError, checked
 from quire.core.work import Quality
 from quire.dispatch import results
-from quire.dispatch.observer import Witness
+from quire.dispatch.observer import RunObserver
 from quire.dispatch.recipes import Contract
 from quire.workspace.files import resolve
 
@@ -33,11 +33,11 @@ def duty(contract: Contract) -> str:
     return "End with a brief answer."
 
 
-def complaint(contract: Contract, answer: str, witness: Witness) -> str | None:
+def complaint(contract: Contract, answer: str, observer: RunObserver) -> str | None:
     """Return what to tell a worker whose answer must be repaired."""
-    if (fault := judge(contract, answer, witness).fault) is None:
+    if (fault := judge(contract, answer, observer).fault) is None:
         return None
-    places = witness.places_read(_PLACES_SHOWN) if contract.kind == "scout-report" else []
+    places = observer.places_read(_PLACES_SHOWN) if contract.kind == "scout-report" else []
     read = f" You have read: {', '.join(places)}." if places else ""
     return f"Your answer cannot be accepted: {fault} {duty(contract)}{read}"
 
@@ -48,10 +48,10 @@ def parsed(contract: Contract, answer: str) -> Any:
     return checked(_object_in(answer), kind)
 
 
-def judge(contract: Contract, answer: str, witness: Witness) -> Judged:
+def judge(contract: Contract, answer: str, observer: RunObserver) -> Judged:
     if contract.kind == "architect-plan":
-        plan = resolve(witness.root, contract.path)
-        is_saved = plan in witness.written and plan.is_file() and plan.stat().st_size > 0
+        plan = resolve(observer.root, contract.path)
+        is_saved = plan in observer.written and plan.is_file() and plan.stat().st_size > 0
         return Judged(None if is_saved else f"this run has not written {contract.path}.")
     if contract.kind not in results.SHAPES:
         return Judged()
@@ -61,7 +61,7 @@ def judge(contract: Contract, answer: str, witness: Witness) -> Judged:
         has_leads = contract.kind == "scout-report" and re.search(r'"claim"\s*:\s*"\w', answer)
         return Judged(None if has_leads else str(error))
     try:
-        return Judged(quality=_grounded(result, witness))
+        return Judged(quality=_grounded(result, observer))
     except (MisfitError, ToolError) as error:
         return Judged(str(error), "fail")
 
@@ -77,44 +77,44 @@ def _object_in(answer: str) -> Any:
     return found
 
 
-def _grounded(result: object, witness: Witness) -> Quality:
+def _grounded(result: object, observer: RunObserver) -> Quality:
     """Raise `MisfitError` for a claim that the run's own entries contradict."""
     match result:
         case results.Mutation():
-            return _mutation(result, witness)
+            return _mutation(result, observer)
         case results.Verdict():
-            return _verdict(result, witness)
+            return _verdict(result, observer)
         case results.Survey():
-            return _survey(result, witness)
+            return _survey(result, observer)
         case _:
             return "unmeasured"
 
 
-def _mutation(report: results.Mutation, witness: Witness) -> Quality:
-    paths = {resolve(witness.root, name): name for name in report.mutated_paths}
-    unseen = {path: name for path, name in paths.items() if path not in witness.written}
+def _mutation(report: results.Mutation, observer: RunObserver) -> Quality:
+    paths = {resolve(observer.root, name): name for name in report.mutated_paths}
+    unseen = {path: name for path, name in paths.items() if path not in observer.written}
     # What a command changed is known only once the run has closed.
-    is_known = witness.closed is not None or "bash" not in witness.tools
+    is_known = observer.closed is not None or "bash" not in observer.tools
     for path, name in unseen.items() if is_known else ():
-        if path in witness.refused:
+        if path in observer.refused:
             raise MisfitError(f"the write to {name} was refused, so it was not changed.")
         if not path.exists():
             raise MisfitError(f"{name} was never written, and does not exist.")
-    if not all(witness.checks.values()):
+    if not all(observer.checks.values()):
         return "fail"
-    return "pass" if witness.checks and not unseen else "unmeasured"
+    return "pass" if observer.checks and not unseen else "unmeasured"
 
 
-def _verdict(report: results.Verdict, witness: Witness) -> Quality:
+def _verdict(report: results.Verdict, observer: RunObserver) -> Quality:
     passes = report.verdict == "pass"
     if passes != all(check.passed for check in report.checks):
         raise MisfitError("the verdict must be `pass` exactly when every check passed.")
-    if passes and (failed := [name for name, passed in witness.checks.items() if not passed]):
+    if passes and (failed := [name for name, passed in observer.checks.items() if not passed]):
         raise MisfitError(f"`{failed[0]}` failed in this run, so the verdict cannot be `pass`.")
-    return "pass" if passes and witness.checks else "unmeasured" if passes else "fail"
+    return "pass" if passes and observer.checks else "unmeasured" if passes else "fail"
 
 
-def _survey(report: results.Survey, witness: Witness) -> Quality:
+def _survey(report: results.Survey, observer: RunObserver) -> Quality:
     tasks = {each.id: each.dependencies for each in report.proposed_subtasks}
     if bool(report.findings) == bool(tasks):
         raise MisfitError("give either findings or one to four subtasks.")
@@ -127,8 +127,8 @@ def _survey(report: results.Survey, witness: Witness) -> Quality:
             "subtasks need distinct ids, and may depend only on each other, in no circle."
         )
     for finding in report.findings:
-        path = resolve(witness.root, finding.path)
-        was_read = any(finding.line in lines for lines in witness.lines_read.get(path, ()))
-        if not (was_read and path.is_relative_to(witness.root)):
+        path = resolve(observer.root, finding.path)
+        was_read = any(finding.line in lines for lines in observer.lines_read.get(path, ()))
+        if not (was_read and path.is_relative_to(observer.root)):
             raise MisfitError(f"you did not read {finding.path}:{finding.line} in the project.")
     return "pass" if report.findings else "unmeasured"

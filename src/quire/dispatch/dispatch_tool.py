@@ -17,8 +17,16 @@ from quire.core.schema import MisfitError, fit, schema_of, validated
 from quire.core.text import KB, counted
 from quire.core.tool import Result, Tool, ToolContext, tool
 from quire.core.tool_helpers import Positive
-from quire.dispatch.lazy import LazyCrew
-from quire.dispatch.request import Briefing, Errand, Gate, Mode, Persona, Request, ToolProfile
+from quire.dispatch.lazy import LazyDispatcher
+from quire.dispatch.request import (
+    Briefing,
+    DispatchRequest,
+    Mode,
+    Persona,
+    ReviewerOptions,
+    ToolProfile,
+    WorkerTask,
+)
 
 if TYPE_CHECKING:
     from quire.dispatch.records import BatchRecord, Edit
@@ -32,7 +40,7 @@ _WITH_AGENT = {
     "required": ["task"],
 }
 Task = Annotated[Any, Meta(extra_json_schema={"anyOf": [_TEXT, _WITH_AGENT]})]
-"""A text, or an object with any fields of an `Errand`. The prompt names only the usual two."""
+"""A text, or an object with any fields of a `WorkerTask`. The prompt names only the usual two."""
 
 
 class Winner(Record, frozen=True):
@@ -40,11 +48,11 @@ class Winner(Record, frozen=True):
     candidate: Positive
 
 
-def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
+def dispatch_tool(dispatcher: LazyDispatcher, waiting: Waiting) -> Tool:
     """`waiting` is held while the model waits, so that what its workers change is its own doing."""
     done: set[object] = set()
 
-    @tool(effects=partial(_effects, crew), cap=50 * KB, preview=partial(_preview, crew))
+    @tool(effects=partial(_effects, dispatcher), cap=50 * KB, preview=partial(_preview, dispatcher))
     async def dispatch(
         session: ToolContext,
         task: str = "",
@@ -52,7 +60,7 @@ def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
         agent: str | None = None,
         mode: Mode = "parallel",
         *,
-        review: bool | Gate = False,
+        review: bool | ReviewerOptions = False,
         detach: bool = False,
         failover: bool = False,
         briefing: Briefing | None = None,
@@ -66,7 +74,7 @@ def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
         max_cost_usd: Annotated[float, Meta(gt=0)] | None = None,
         timeout_ms: Positive | None = None,
         candidates: Annotated[int, Meta(ge=2, le=4)] = 2,
-        judge: Gate | None = None,
+        judge: ReviewerOptions | None = None,
         setup: str = "",
         apply_winner: Winner | None = None,
         list: bool = False,  # noqa: A002
@@ -85,63 +93,67 @@ def dispatch_tool(crew: LazyCrew, waiting: Waiting) -> Tool:
         call = SimpleNamespace(**locals())
         with as_tool_errors():
             if apply_winner:
-                return await _applied(crew, apply_winner)
+                return await _applied(dispatcher, apply_winner)
             if list or not (task or tasks):
-                recipes = crew().recipes().all
+                recipes = dispatcher().recipes().all
                 return Result("\n".join(f"{each.id}: {each.description}" for each in recipes))
-            return await _carried_out(crew, _request(call), session, waiting, done)
+            return await _carried_out(dispatcher, _request(call), session, waiting, done)
 
     return dispatch
 
 
-def _effects(crew: LazyCrew, call: Any) -> list[Effect]:
+def _effects(dispatcher: LazyDispatcher, call: Any) -> list[Effect]:
     with as_tool_errors():
         if call.apply_winner:
-            edits = _edits(crew, call.apply_winner)
+            edits = _edits(dispatcher, call.apply_winner)
             files = counted(len(edits), "file")
             what = f"candidate {call.apply_winner.candidate}'s changes to {files} into the project"
             return [Delegates(what, ""), *(Writes(edit.path) for edit in edits)]
         if call.list or not (call.task or call.tasks):
             return [Attends()]
-        plan = crew().plan(_request(call))
+        plan = dispatcher().plan(_request(call))
         is_far = plan.steps[0].way.may_be_remote or plan.steps[0].recipe.source == "acp"
         is_lone = plan.topology == "single" and not is_far
         delegation = Delegates(str(plan), plan.digest, lone=is_lone)
         return [delegation, Runs(plan.setup)] if plan.setup else [delegation]
 
 
-def _edits(crew: LazyCrew, winner: Winner) -> "list[Edit]":
-    return crew().collect(winner.batch)[0].candidates.get(str(winner.candidate), [])
+def _edits(dispatcher: LazyDispatcher, winner: Winner) -> "list[Edit]":
+    return dispatcher().collect(winner.batch)[0].candidates.get(str(winner.candidate), [])
 
 
-def _preview(crew: LazyCrew, call: Any, _root: Path) -> str:
+def _preview(dispatcher: LazyDispatcher, call: Any, _root: Path) -> str:
     from quire.dispatch.merging import patch_of
 
     winner = call.apply_winner
-    return patch_of(crew().host.paths.blobs, _edits(crew, winner)) if winner else ""
+    return patch_of(dispatcher().host.paths.blobs, _edits(dispatcher, winner)) if winner else ""
 
 
 async def _carried_out(
-    crew: LazyCrew, request: Request, session: ToolContext, waiting: Waiting, done: set[object]
+    dispatcher: LazyDispatcher,
+    request: DispatchRequest,
+    session: ToolContext,
+    waiting: Waiting,
+    done: set[object],
 ) -> Result:
     """`done` has the plans that have succeeded, each with its turn."""
-    plan, approved = crew().plan(request), session.effects[0]
+    plan, approved = dispatcher().plan(request), session.effects[0]
     if not (isinstance(approved, Delegates) and approved.digest == plan.digest):
         raise ToolError("A recipe or a route changed after the plan was made. Ask again.")
-    if (key := (crew().host.authority().run, plan.digest)) in done:
+    if (key := (dispatcher().host.authority().run, plan.digest)) in done:
         raise ToolError("This dispatch has already succeeded in this turn. Use its result.")
-    batch = crew().start(plan, "agent", detached=request.detach)
+    batch = dispatcher().start(plan, "agent", detached=request.detach)
     if request.detach:
         await batch.watched.wait()
     else:
         async with waiting() if plan.works_in_project else nullcontext():
-            await crew().attend(batch)
+            await dispatcher().attend(batch)
     if batch.is_detached:
         ids = [each.id for each in batch.assignments.values()]
         told = f"Batch {batch.id} runs in the background, with assignments {', '.join(ids)}."
         details = {"batchId": batch.id, "assignmentIds": ids}
         return Result(f"{told} You will be told when it ends.", details=details)
-    result = batch_result(crew().collect(batch.id)[0], session.limit)
+    result = batch_result(dispatcher().collect(batch.id)[0], session.limit)
     if not result.is_error:
         done.add(key)
     return result
@@ -176,27 +188,35 @@ def as_tool_errors() -> Iterator[None]:
         raise ToolError(str(error)) from None
 
 
-async def _applied(crew: LazyCrew, winner: Winner) -> Result:
+async def _applied(dispatcher: LazyDispatcher, winner: Winner) -> Result:
     from quire.dispatch.conclusions import apply_candidate
 
-    record, _ = crew().collect(winner.batch)
-    return Result(await apply_candidate(crew().host, record, str(winner.candidate)))
+    record, _ = dispatcher().collect(winner.batch)
+    return Result(await apply_candidate(dispatcher().host, record, str(winner.candidate)))
 
 
-def _request(call: Any) -> Request:
-    shared = {name: getattr(call, name, None) for name in Errand.__struct_fields__}
-    errands = []
+def _request(call: Any) -> DispatchRequest:
+    shared = {name: getattr(call, name, None) for name in WorkerTask.__struct_fields__}
+    worker_tasks = []
     for each in (*filter(None, [call.task]), *call.tasks):
         own = (
-            fit(each, schema_of(Errand), convert=True) if isinstance(each, dict) else {"task": each}
+            fit(each, schema_of(WorkerTask), convert=True)
+            if isinstance(each, dict)
+            else {"task": each}
         )
-        errands.append(validated(shared | {"task": ""} | own, Errand))
-    review = call.review if isinstance(call.review, Gate) else Gate() if call.review else None
-    return Request(
-        errands=tuple(errands),
+        worker_tasks.append(validated(shared | {"task": ""} | own, WorkerTask))
+    review = (
+        call.review
+        if isinstance(call.review, ReviewerOptions)
+        else ReviewerOptions()
+        if call.review
+        else None
+    )
+    return DispatchRequest(
+        worker_tasks=tuple(worker_tasks),
         mode=call.mode,
         review=review,
-        judge=call.judge or Gate(),
+        judge=call.judge or ReviewerOptions(),
         candidates=call.candidates,
         setup=call.setup,
         detach=call.detach,

@@ -11,17 +11,17 @@ from quire.core.events import Notice
 from quire.core.work import Origin, WorkerRun
 from quire.dispatch.assignment import Assignment
 from quire.dispatch.batch import Batch
-from quire.dispatch.context import Host
+from quire.dispatch.context import DispatchContext
 from quire.dispatch.plan import Plan, compile_plan
 from quire.dispatch.recipes import Recipes
 from quire.dispatch.records import BatchRecord, batch_path, latest_batches, load_batch
-from quire.dispatch.request import Errand, Request
+from quire.dispatch.request import DispatchRequest, WorkerTask
 from quire.dispatch.routing import choose_way
 from quire.storage.owners import is_alive
 
 
-class Crew:
-    def __init__(self, host: Host) -> None:
+class Dispatcher:
+    def __init__(self, host: DispatchContext) -> None:
         self.host = host
         self.batches: dict[str, Batch] = {}
         self._resting_until: dict[str, float] = {}
@@ -37,7 +37,7 @@ class Crew:
         delegates = self.host.authority().settings.delegation.agents
         return Recipes(self.host.paths, self.host.root, self._warn, delegates)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: DispatchRequest) -> Plan:
         """Priced work may spend what the session has left; detached work, half of that."""
         authority = self.host.authority()
         resting = [name for name, until in self._resting_until.items() if until > time.monotonic()]
@@ -63,11 +63,11 @@ class Crew:
         batch.task.add_done_callback(lambda _: self._rest_failed_targets(batch))
         return batch
 
-    def start_for_user(self, errand: Errand) -> Batch:
-        plan = self.plan(Request((errand,)))
-        if not (plan.steps[0].recipe.is_for_users or errand.agent == "auto"):
+    def start_for_user(self, worker_task: WorkerTask) -> Batch:
+        plan = self.plan(DispatchRequest((worker_task,)))
+        if not (plan.steps[0].recipe.is_for_users or worker_task.agent == "auto"):
             raise UsageError(
-                f"Only the model starts `{errand.agent}`. `quire agents` lists the rest."
+                f"Only the model starts `{worker_task.agent}`. `quire agents` lists the rest."
             )
         return self.start(plan, "user")
 

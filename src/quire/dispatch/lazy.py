@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from quire.agent.plugin import Aide
+from quire.agent.plugin import Plugin
 from quire.agent.remote import RemoteCall, RemoteRunner
 from quire.agent.session import Session
 
 if TYPE_CHECKING:
-    from quire.dispatch.dispatcher import Crew
+    from quire.dispatch.dispatcher import Dispatcher
 
 
-class LazyCrew(Aide):
+class LazyDispatcher(Plugin):
     """The plugin that makes a session's dispatcher on demand, and closes it with the session."""
 
-    def __init__(self, make: Callable[[], "Crew"]) -> None:
+    def __init__(self, make: Callable[[], "Dispatcher"]) -> None:
         self._make = make
-        self.made: Crew | None = None
+        self.made: Dispatcher | None = None
 
-    def __call__(self) -> "Crew":
+    def __call__(self) -> "Dispatcher":
         self.made = self.made or self._make()
         return self.made
 
@@ -27,9 +27,11 @@ class LazyCrew(Aide):
             await self.made.aclose()
 
 
-def crew_of(session: Session) -> LazyCrew:
+def dispatcher_of(session: Session) -> LazyDispatcher:
     """Return the dispatcher of a user's session. A worker's has none."""
-    return next(aide for aide in session.insides.gate.aides if isinstance(aide, LazyCrew))
+    return next(
+        plugin for plugin in session.services.gate.plugins if isinstance(plugin, LazyDispatcher)
+    )
 
 
 def runner_on_node(call: RemoteCall) -> RemoteRunner:

@@ -11,7 +11,7 @@ from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import Result, Tool, ToolContext, tool
 from quire.dispatch.dispatch_tool import Waiting, as_tool_errors, batch_result
-from quire.dispatch.lazy import LazyCrew
+from quire.dispatch.lazy import LazyDispatcher
 
 if TYPE_CHECKING:
     from quire.dispatch.assignment import Assignment
@@ -20,7 +20,9 @@ _LISTED = 20
 THE_USERS = "The user started that worker, and shares its result if they wish."
 
 
-def monitor_tool(crew: LazyCrew, waiting: Waiting, receipt_of: Callable[[str], str]) -> Tool:
+def monitor_tool(
+    dispatcher: LazyDispatcher, waiting: Waiting, receipt_of: Callable[[str], str]
+) -> Tool:
     @tool(effects=lambda _: [Attends()], cap=50 * KB)
     async def monitor(
         session: ToolContext,
@@ -39,7 +41,7 @@ def monitor_tool(crew: LazyCrew, waiting: Waiting, receipt_of: Callable[[str], s
         from quire.dispatch.reports import run_line, run_report, tool_line
 
         if mode == "list" or not (name := id or run_id or batch_id):
-            own = [run for record in crew().records() for run in record.runs][-_LISTED:]
+            own = [run for record in dispatcher().records() for run in record.runs][-_LISTED:]
             lines = (f"batch {run.commission.batch} · {run_line(run)}" for run in own)
             return Result("\n".join(lines) or "No workers.")
         with as_tool_errors():
@@ -49,7 +51,7 @@ def monitor_tool(crew: LazyCrew, waiting: Waiting, receipt_of: Callable[[str], s
                 )
             if mode == "receipt":
                 return Result(receipt_of(name))
-            run = _own(crew, name).last
+            run = _own(dispatcher, name).last
         if run is None:
             return Result("It has not started.")
         views = {"status": run_line, "peek": run_report, "tools": tool_line}
@@ -57,13 +59,13 @@ def monitor_tool(crew: LazyCrew, waiting: Waiting, receipt_of: Callable[[str], s
 
     async def collected(name: str, seconds: float, room: int) -> Result:
         name = name.strip().lower()
-        name = next((each.id for each in crew().records() if each.has(name)), name)
-        if crew().collect(name)[0].origin != "agent":
+        name = next((each.id for each in dispatcher().records() if each.has(name)), name)
+        if dispatcher().collect(name)[0].origin != "agent":
             raise ToolError(THE_USERS)
-        if seconds and (batch := crew().batches.get(name)):
+        if seconds and (batch := dispatcher().batches.get(name)):
             async with waiting() if batch.plan.works_in_project else nullcontext():
-                await crew().wait(batch, seconds)
-        record, is_complete = crew().collect(name)
+                await dispatcher().wait(batch, seconds)
+        record, is_complete = dispatcher().collect(name)
         if is_complete:
             return batch_result(record, room)
         pending = [e.runs[-1].id if e.runs else e.id for e in record.assignments if not e.is_over]
@@ -75,12 +77,12 @@ def monitor_tool(crew: LazyCrew, waiting: Waiting, receipt_of: Callable[[str], s
     return monitor
 
 
-def steer_tool(crew: LazyCrew) -> Tool:
+def steer_tool(dispatcher: LazyDispatcher) -> Tool:
     @tool(effects=lambda _: [Attends()])
     async def steer(run_id: str, action: Literal["guide", "cancel"], message: str = "") -> Result:
         """Send a running worker a message, or cancel it."""
         with as_tool_errors():
-            assignment = _own(crew, run_id)
+            assignment = _own(dispatcher, run_id)
         if assignment.is_over:
             raise ToolError("That worker has ended.")
         if action == "cancel":
@@ -95,8 +97,8 @@ def steer_tool(crew: LazyCrew) -> Tool:
     return steer
 
 
-def _own(crew: LazyCrew, name: str) -> "Assignment":
-    assignment = crew().find(name)
+def _own(dispatcher: LazyDispatcher, name: str) -> "Assignment":
+    assignment = dispatcher().find(name)
     if assignment.last and assignment.last.commission.origin != "agent":
         raise ToolError(THE_USERS)
     return assignment

@@ -10,7 +10,7 @@ from quire.ledger import entries
 from quire.workspace.files import shown
 
 
-class Witness:
+class RunObserver:
     """Paths are resolved. `checks` has the latest result of each since the last write.
 
     A run that ends unverified keeps only its failures, since a command may have undone a pass.

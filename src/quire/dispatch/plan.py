@@ -13,8 +13,8 @@ from quire.core.records import Record, to_json
 from quire.core.text import dollars, listed
 from quire.core.work import Role
 from quire.dispatch.recipes import LOOKING, LOOKING_LOCALLY, Contract, Recipe, Recipes
-from quire.dispatch.request import MAX_TASKS, Errand, Gate, Request
-from quire.dispatch.routing import ACP, Way, Wish
+from quire.dispatch.request import MAX_TASKS, DispatchRequest, ReviewerOptions, WorkerTask
+from quire.dispatch.routing import ACP, RouteRequest, WorkerRoute
 from quire.settings.schema import Role as Route
 
 Duty = Literal["work", "follow", "continue", "review", "revise", "compete", "judge"]
@@ -37,8 +37,8 @@ class Step(Record, frozen=True):
     duty: Duty
     role: Role
     recipe: Recipe
-    way: Way
-    errand: Errand
+    way: WorkerRoute
+    worker_task: WorkerTask
     after: tuple[str, ...] = ()
 
     @property
@@ -78,26 +78,38 @@ class Plan(Record, frozen=True):
         return f"{self.topology}: {steps}{after}{ceiling}"
 
 
-def compile_plan(request: Request, recipes: Recipes, route: Callable[[str, Wish], Way]) -> Plan:
+def compile_plan(
+    request: DispatchRequest, recipes: Recipes, route: Callable[[str, RouteRequest], WorkerRoute]
+) -> Plan:
     """Raise `UsageError` before anything starts if any part of the request will not do."""
     _require_sense(request)
 
-    def step(name: str, duty: Duty, errand: Errand, *after: str) -> Step:
-        recipe = fitted(recipes, errand, duty)
-        wish = Wish(
-            *(errand.target, errand.model, errand.thinking_level, errand.profile, errand.runtime),
-            requires=errand.requires or (),
+    def step(name: str, duty: Duty, worker_task: WorkerTask, *after: str) -> Step:
+        recipe = fitted(recipes, worker_task, duty)
+        route_request = RouteRequest(
+            *(
+                worker_task.target,
+                worker_task.model,
+                worker_task.thinking_level,
+                worker_task.profile,
+                worker_task.runtime,
+            ),
+            requires=worker_task.requires or (),
             max_cost_usd=request.max_cost_usd,
             failover=request.failover,
-            node=errand.node,
+            node=worker_task.node,
         )
         usual = role_of(recipe)
         role: Role = "reviewer" if duty == "review" else "judge" if duty == "judge" else usual
         is_foreign = recipe.source == "acp"
-        way = Way(Route(ACP, recipe.id), False) if is_foreign else route(recipe.id, wish)
-        return Step(name, duty, role, recipe, way, errand, after)
+        way = (
+            WorkerRoute(Route(ACP, recipe.id), False)
+            if is_foreign
+            else route(recipe.id, route_request)
+        )
+        return Step(name, duty, role, recipe, way, worker_task, after)
 
-    first = request.errands[0]
+    first = request.worker_tasks[0]
     if request.mode == "compete":
         steps = [step(str(n + 1), "compete", first) for n in range(request.candidates)]
         judge = step("judge", "judge", _gated(request.judge, first), *(each.id for each in steps))
@@ -112,8 +124,10 @@ def compile_plan(request: Request, recipes: Recipes, route: Callable[[str, Wish]
     duties: dict[str, Duty] = {"sequential": "follow", "pipeline": "continue"}
     duty = duties.get(request.mode)
     steps = [
-        step(str(n + 1), duty, errand, str(n)) if duty and n else step(str(n + 1), "work", errand)
-        for n, errand in enumerate(request.errands)
+        step(str(n + 1), duty, worker_task, str(n))
+        if duty and n
+        else step(str(n + 1), "work", worker_task)
+        for n, worker_task in enumerate(request.worker_tasks)
     ]
     return Plan(request.mode if steps[1:] else "single", tuple(steps))
 
@@ -122,14 +136,14 @@ def role_of(recipe: Recipe) -> Role:
     return _ROLES.get(recipe.capability_class, "builder")
 
 
-def _require_sense(request: Request) -> None:
-    errands, is_gated = request.errands, request.review or request.mode == "compete"
+def _require_sense(request: DispatchRequest) -> None:
+    worker_tasks, is_gated = request.worker_tasks, request.review or request.mode == "compete"
     faults = {
         "Give a task, or tasks, with words in each.": not (
-            errands and all(e.task.strip() for e in errands)
+            worker_tasks and all(e.task.strip() for e in worker_tasks)
         ),
-        f"Give at most {MAX_TASKS} tasks.": len(errands) > MAX_TASKS,
-        "Review and compete each take one task.": is_gated and len(errands) > 1,
+        f"Give at most {MAX_TASKS} tasks.": len(worker_tasks) > MAX_TASKS,
+        "Review and compete each take one task.": is_gated and len(worker_tasks) > 1,
         "Choose review or compete, not both.": request.review and request.mode == "compete",
         "Only parallel work can be detached.": request.detach
         and (is_gated or request.mode != "parallel"),
@@ -139,30 +153,36 @@ def _require_sense(request: Request) -> None:
         raise UsageError(fault)
 
 
-def _gated(gate: Gate, work: Errand) -> Errand:
+def _gated(gate: ReviewerOptions, work: WorkerTask) -> WorkerTask:
     agent = gate.agent or gate.reviewer or "verifier"
-    own = Errand(work.task, agent, timeout_ms=work.timeout_ms)
+    own = WorkerTask(work.task, agent, timeout_ms=work.timeout_ms)
     return replace(own, target=gate.target, model=gate.model, node=gate.node)
 
 
-def fitted(recipes: Recipes, errand: Errand, duty: Duty) -> Recipe:
-    """Narrow a recipe to its errand. A reviewer or a judge can only look."""
-    name = errand.agent or "coder"
-    recipe = recipes.get(_agent_for(errand.task) if name.lower() == "auto" else name)
-    if errand.persona and not recipe.is_for_users:
+def fitted(recipes: Recipes, worker_task: WorkerTask, duty: Duty) -> Recipe:
+    """Narrow a recipe to its task. A reviewer or a judge can only look."""
+    name = worker_task.agent or "coder"
+    recipe = recipes.get(_agent_for(worker_task.task) if name.lower() == "auto" else name)
+    if worker_task.persona and not recipe.is_for_users:
         raise UsageError(f"The persona of `{recipe.id}` cannot be replaced.")
-    bounds = errand.persona, errand.tool_profile, errand.target, errand.model, errand.node
+    bounds = (
+        worker_task.persona,
+        worker_task.tool_profile,
+        worker_task.target,
+        worker_task.model,
+        worker_task.node,
+    )
     if recipe.source == "acp" and (any(bounds) or duty in ("review", "judge", "compete")):
         raise UsageError(
             f"`{recipe.id}` is another program, so Quire cannot choose its model, persona, tools "
             "or node, or have it review, judge or compete."
         )
-    allowed = _PROFILES.get(errand.tool_profile or "", recipe.tools)
+    allowed = _PROFILES.get(worker_task.tool_profile or "", recipe.tools)
     if duty in ("review", "judge"):
         contract = Contract("verifier-report" if duty == "review" else "judge-report")
         recipe, allowed = replace(recipe, result_contract=contract), LOOKING
     tools = tuple(tool for tool in recipe.tools if tool in allowed)
-    return replace(recipe, tools=tools, persona=errand.persona or recipe.persona)
+    return replace(recipe, tools=tools, persona=worker_task.persona or recipe.persona)
 
 
 def _agent_for(task: str) -> str:

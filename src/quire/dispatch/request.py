@@ -16,7 +16,7 @@ Briefing = Annotated[str, Meta(max_length=12_000)]
 Persona = Annotated[str, Meta(max_length=8_000)]
 
 
-class Errand(Record, frozen=True, rename=None):
+class WorkerTask(Record, frozen=True, rename=None):
     """One task. What it leaves out is taken from the request's shared one."""
 
     task: str = ""
@@ -34,7 +34,7 @@ class Errand(Record, frozen=True, rename=None):
     node: str | None = None
 
 
-class Gate(Record, frozen=True, rename=None):
+class ReviewerOptions(Record, frozen=True, rename=None):
     """Who reviews or judges. `reviewer` is another name for `agent`."""
 
     agent: str | None = None
@@ -45,11 +45,11 @@ class Gate(Record, frozen=True, rename=None):
     max_cycles: Annotated[int, Meta(ge=1, le=4)] = 2
 
 
-class Request(Record, frozen=True):
-    errands: tuple[Errand, ...]
+class DispatchRequest(Record, frozen=True):
+    worker_tasks: tuple[WorkerTask, ...]
     mode: Mode = "parallel"
-    review: Gate | None = None
-    judge: Gate = Gate()
+    review: ReviewerOptions | None = None
+    judge: ReviewerOptions = ReviewerOptions()
     candidates: int = 2
     setup: str = ""
     detach: bool = False

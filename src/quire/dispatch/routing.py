@@ -10,8 +10,8 @@ from quire.core.model import ThinkingLevel
 from quire.core.records import Record
 from quire.core.text import did_you_mean
 from quire.core.work import LOCAL
-from quire.dispatch.context import Authority, Host
-from quire.dispatch.nodes.roster import Berths
+from quire.dispatch.context import Authority, DispatchContext
+from quire.dispatch.nodes.roster import NodeCandidates
 from quire.models.route import Choice, Route, choose_model, choose_target, route_to
 from quire.models.runtimes import RUNTIMES, runtime_id
 from quire.models.servers import remembered
@@ -23,7 +23,7 @@ ACP = "acp"
 """Stands for the target of a delegate, whose model is its own affair."""
 
 
-class Wish(Record, frozen=True):
+class RouteRequest(Record, frozen=True):
     """A `target` is a pin, which never falls back. A cost limit rules out unknown prices."""
 
     target: str | None = None
@@ -37,67 +37,77 @@ class Wish(Record, frozen=True):
     node: str | None = None
 
 
-class Way(Record, frozen=True):
+class WorkerRoute(Record, frozen=True):
     """`passed_over` says why each preferred route was not taken. `spares` stand in if it fails."""
 
     route: Role
     is_priced: bool
     passed_over: tuple[str, ...] = ()
     spares: tuple[Role, ...] = ()
-    berths: Berths = Berths()
+    node_candidates: NodeCandidates = NodeCandidates()
 
     @property
     def may_be_remote(self) -> bool:
-        return self.berths.nodes != (LOCAL,)
+        return self.node_candidates.nodes != (LOCAL,)
 
     def __str__(self) -> str:
         routes = (self.route, *self.spares)
         models = " or else ".join("/".join(filter(None, (r.target, r.model))) for r in routes)
-        return models + (f" (node {self.berths})" if self.may_be_remote else "")
+        return models + (f" (node {self.node_candidates})" if self.may_be_remote else "")
 
 
-def choose_way(host: Host, agent: str, wish: Wish, resting: Collection[str] = ()) -> Way:
+def choose_way(
+    host: DispatchContext, agent: str, route_request: RouteRequest, resting: Collection[str] = ()
+) -> WorkerRoute:
     """Take the first route that will do. The `resting` targets have failed a moment ago."""
-    paths, authority, pin = host.paths, host.authority(), wish.node
+    paths, authority, pin = host.paths, host.authority(), route_request.node
     settings, reasons = authority.settings, list[str]()
-    fitting: dict[str, Way] = {}
-    for name in set(wish.requires).difference(CAPABILITIES):
+    fitting: dict[str, WorkerRoute] = {}
+    for name in set(route_request.requires).difference(CAPABILITIES):
         raise UsageError(f"There is no capability `{name}`. {did_you_mean(name, CAPABILITIES)}")
-    for label, role in _candidates(authority, agent, wish):
+    for label, role in _candidates(authority, agent, route_request):
         try:
             if role is None:
                 raise UsageError("there is no such profile.")
-            choice = Choice(role.target or authority.route.target, wish.model or role.model)
+            choice = Choice(
+                role.target or authority.route.target, route_request.model or role.model
+            )
             target = choose_target(settings, choice)
             model = choose_model(settings, choice, target)
             route = _known_route(paths, authority, target, model)
-            _require_fit(target, route, wish, resting)
+            _require_fit(target, route, route_request, resting)
         except UsageError as error:
             reasons.append(f"{label}: {error}")
             continue
-        taken = Role(target.id, model, wish.thinking or role.thinking_level)
+        taken = Role(target.id, model, route_request.thinking or role.thinking_level)
         if isinstance(role, Profile) and not fitting:
             pin = pin or role.node
-        fitting.setdefault(target.id, Way(taken, bool(route and route.pricing), tuple(reasons)))
-        if not wish.failover:
+        fitting.setdefault(
+            target.id, WorkerRoute(taken, bool(route and route.pricing), tuple(reasons))
+        )
+        if not route_request.failover:
             break
     if ways := list(fitting.values()):
         spares = tuple(way.route for way in ways[1:])
         pin, first = pin or settings.workers.default.node, ways[0].route.target
-        berths = host.roster.berths(settings.fleet, pin, first, wish.failover)
+        node_candidates = host.roster.node_candidates(
+            settings.fleet, pin, first, route_request.failover
+        )
         is_priced = any(way.is_priced for way in ways)
-        return replace(ways[0], is_priced=is_priced, spares=spares, berths=berths)
+        return replace(ways[0], is_priced=is_priced, spares=spares, node_candidates=node_candidates)
     raise UsageError(f"No route will do for `{agent}`. {' '.join(reasons)}")
 
 
-def _candidates(authority: Authority, agent: str, wish: Wish) -> Iterator[tuple[str, Role | None]]:
+def _candidates(
+    authority: Authority, agent: str, route_request: RouteRequest
+) -> Iterator[tuple[str, Role | None]]:
     workers = authority.settings.workers
-    if wish.target:
-        yield f"Target {wish.target}", Role(wish.target)
+    if route_request.target:
+        yield f"Target {route_request.target}", Role(route_request.target)
         return
-    for name in filter(None, (wish.profile, workers.agent_bindings.get(agent))):
+    for name in filter(None, (route_request.profile, workers.agent_bindings.get(agent))):
         yield f"Profile {name}", workers.profiles.get(name)
-    if wish.requires or wish.runtime:
+    if route_request.requires or route_request.runtime:
         yield from ((f"Profile {name}", role) for name, role in workers.profiles.items())
     default = workers.default
     yield "The default", default if default.target or default.model else authority.route
@@ -113,7 +123,9 @@ def _known_route(
     return None
 
 
-def _require_fit(target: Target, route: Route | None, wish: Wish, resting: Collection[str]) -> None:
+def _require_fit(
+    target: Target, route: Route | None, route_request: RouteRequest, resting: Collection[str]
+) -> None:
     runtime = RUNTIMES[target.runtime.lower()]
     has = {
         "tools": target.capabilities.tools,
@@ -122,10 +134,10 @@ def _require_fit(target: Target, route: Route | None, wish: Wish, resting: Colle
         "local": not runtime.is_cloud,
     }
     is_unpriced = runtime.is_cloud and not (route and route.pricing)
-    faults = [f"is not known to have `{name}`" for name in wish.requires if not has[name]]
-    if wish.runtime and runtime_id(wish.runtime) != runtime.id:
+    faults = [f"is not known to have `{name}`" for name in route_request.requires if not has[name]]
+    if route_request.runtime and runtime_id(route_request.runtime) != runtime.id:
         faults.append("is of another runtime")
-    if wish.max_cost_usd is not None and is_unpriced:
+    if route_request.max_cost_usd is not None and is_unpriced:
         faults.append("has no known price")
     if target.id in resting:
         faults.append("has just failed, and rests for workers.resilienceCooldownMs")

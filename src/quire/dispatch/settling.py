@@ -9,7 +9,7 @@ from quire.core.work import LOCAL, Settlement, WorkerRun
 from quire.dispatch.contracts import judge
 from quire.dispatch.link import Link
 from quire.dispatch.nodes.roster import blames_node
-from quire.dispatch.observer import Witness
+from quire.dispatch.observer import RunObserver
 from quire.dispatch.recipes import Contract
 from quire.ledger.entries import TurnClosed
 from quire.workspace.jobs import ending
@@ -26,9 +26,9 @@ _RETRIED = ("failed", "timed_out", "stalled", "spawn_failed")
 
 
 def settle(
-    link: Link, status: int | None, witness: Witness, answer: str, contract: Contract
+    link: Link, status: int | None, observer: RunObserver, answer: str, contract: Contract
 ) -> Settlement:
-    closed = witness.closed
+    closed = observer.closed
     if link.cause and not (closed and closed.status == "completed"):
         return Settlement(link.cause[0], detail=link.cause[1])
     if link.refusal:
@@ -41,7 +41,7 @@ def settle(
         reason = closed.reason or ""
         stops = (code for code, sign in _STOPS.items() if re.search(sign, reason))
         return Settlement("failed", next(stops) if closed.status == "stopped" else None, reason)
-    judged = judge(contract, answer, witness)
+    judged = judge(contract, answer, observer)
     if judged.fault:
         code = "result_contract_exhausted"
         return Settlement("failed", code, judged.fault, conformance="fail", quality=judged.quality)
@@ -60,8 +60,8 @@ def was_lost(run: WorkerRun) -> bool:
     return bool(end and run.node != LOCAL and (blames_node(end) or end.outcome == "preempted"))
 
 
-def may_be_retried(settlement: Settlement, witness: Witness) -> bool:
-    return settlement.outcome in _RETRIED and not (settlement.code or witness.may_have_changed)
+def may_be_retried(settlement: Settlement, observer: RunObserver) -> bool:
+    return settlement.outcome in _RETRIED and not (settlement.code or observer.may_have_changed)
 
 
 def blames_target(settlement: Settlement | None, target: str | None) -> bool:

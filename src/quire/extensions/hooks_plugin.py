@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quire.agent.journal import Journal
-from quire.agent.plugin import Aide
-from quire.agent.tool_environment import Workbench
+from quire.agent.plugin import Plugin
+from quire.agent.tool_environment import ToolEnvironment
 from quire.core.effects import Runs
 from quire.core.errors import QuireError, explain
 from quire.core.events import Notice, warning_once
@@ -38,13 +38,13 @@ class _Said(Record, frozen=True):
     is_reminder: bool = False
 
 
-class Hooks(Aide):
+class Hooks(Plugin):
     """They are read at the start of each turn, before the model can have changed them."""
 
     def __init__(
-        self, places: Callable[[], Places], journal: Journal, workbench: Workbench
+        self, places: Callable[[], Places], journal: Journal, tool_env: ToolEnvironment
     ) -> None:
-        self._places, self._journal, self._workbench = places, journal, workbench
+        self._places, self._journal, self._tool_env = places, journal, tool_env
         self._hooks: list[Hook] = []
         self._notes: list[str] = []
         self._warn = warning_once(journal.emit)
@@ -54,22 +54,22 @@ class Hooks(Aide):
         self._load()
         self._reset()
         for hook in self._hooks:
-            if script := hook.script(self._workbench.root):
+            if script := hook.script(self._tool_env.root):
                 self._protect(script, f"the hook {hook.id} runs it")
         if reason := await self._refusal("turn_start", {"prompt": task}):
             raise QuireError(reason)
         return ()
 
-    def news(self) -> list[str]:
+    def before_step(self) -> list[str]:
         notes, self._notes = self._notes, []
         return notes
 
-    async def veto(self, call: ToolCall) -> str | None:
+    async def before_call(self, call: ToolCall) -> str | None:
         self._required.discard(call.name)
         reason = await self._refusal("before_tool", _about(call))
         return reason or self._locked
 
-    async def remark(self, call: ToolCall, result: Result) -> str | None:
+    async def after_call(self, call: ToolCall, result: Result) -> str | None:
         told = {"text": result.text, "isError": result.is_error}
         said = await self._fire("after_tool", _about(call) | {"result": told})
         self._notes += (each.text for each in said if each.is_reminder)
@@ -79,13 +79,15 @@ class Hooks(Aide):
         self._load()
         await self._fire("on_compaction", {})
 
-    async def objection(self) -> str | None:
+    async def before_finish(self) -> str | None:
         answer = self._journal.view.units[-1].message.text
         reason = await self._refusal("turn_end", {"answer": answer, "continued": self._continued})
         if self._required and not reason:
             reason = f"A hook requires that you use `{self._required.pop()}` before you finish."
         if not reason or self._continued == MAX_CONTINUATIONS:
-            for text in filter(None, (*self.news(), reason)):  # there is no next step to bring it
+            for text in filter(
+                None, (*self.before_step(), reason)
+            ):  # there is no next step to bring it
                 self._journal.say(note(text))
                 self._journal.emit(Notice("warning", text))
             return None
@@ -128,14 +130,14 @@ class Hooks(Aide):
 
     async def _run(self, hook: "Hook", facts: dict[str, object]) -> _Said:
         """A hook that cannot run, or is too slow, is named and blocks nothing."""
-        workbench, out, err = self._workbench, Capture(), Capture()
-        argv, folder = hook.words, workbench.root / hook.cwd
-        own = {"version": PAYLOAD_VERSION, "event": hook.on, "project": str(workbench.root)}
+        tool_env, out, err = self._tool_env, Capture(), Capture()
+        argv, folder = hook.words, tool_env.root / hook.cwd
+        own = {"version": PAYLOAD_VERSION, "event": hook.on, "project": str(tool_env.root)}
         payload = to_json(own | {"sessionId": self._journal.ledger.header.id} | facts) + b"\n"
         launch = Launch(argv, folder, hook.timeout_ms / 1000, stdin=payload)
         try:
             effects = [Runs(shlex.join(argv), str(folder))]
-            async with workbench.place(effects, unsandboxed=not hook.sandbox) as place:
+            async with tool_env.place(effects, unsandboxed=not hook.sandbox) as place:
                 status = await place.runner.run(launch, out, err)
         except (OSError, QuireError) as error:
             why = explain(error)
@@ -147,7 +149,7 @@ class Hooks(Aide):
             return _Said()
         blocks = status == BLOCKING_STATUS
         text = out.text.strip() or err.text.strip() or ("It refused." if blocks else "")
-        text = clip_line(workbench.struck(text), MAX_OUTPUT)
+        text = clip_line(tool_env.redact(text), MAX_OUTPUT)
         return _Said(text, blocks, hook.shown_as == "reminder")
 
     def _protect(self, path: Path, reason: str) -> None:
@@ -157,7 +159,7 @@ class Hooks(Aide):
     def _apply(self, hook: "Hook", effect: "Effect") -> _Said:
         match effect.kind:
             case "protect_path":
-                path = resolve(self._workbench.root, effect.path)
+                path = resolve(self._tool_env.root, effect.path)
                 self._protect(path, effect.reason or f"hook {hook.id}")
             case "require_tool" if not self._continued:
                 self._required.add(effect.tool_name.lower())

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quire.agent.plugin import Aide
+from quire.agent.plugin import Plugin
 from quire.agent.prompt_size import WHOLE_PROMPT_ABOVE, prompt_window
-from quire.agent.turn_config import Setup
+from quire.agent.turn_config import TurnConfig
 from quire.core.errors import ToolError, UsageError
 from quire.core.events import Listener, warning_once
 from quire.core.messages import ToolCall
@@ -27,7 +27,7 @@ _OPENING = 'Load a skill that fits the task, with context(scope="skills", query=
 _MOST_READ = 200_000
 
 
-class Librarian(Aide):
+class SkillsPlugin(Plugin):
     """The prompt lists the skills as they were at the start. One installed later can be loaded."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Librarian(Aide):
 
         return find_templates(self.places)
 
-    def adopt(self, setup: Setup) -> str:
+    def configure(self, setup: TurnConfig) -> str:
         self._settings, window = setup.configuration.settings, prompt_window(setup.model.info)
         offered = [s for s in self._first if window > WHOLE_PROMPT_ABOVE or s.origin == "--skill"]
         lines, room = [], window // 6
@@ -108,12 +108,12 @@ class Librarian(Aide):
         invoked, self._invoked, self._in_force = self._invoked, None, []
         return [f"The user has invoked this skill.\n{self._taken_up(invoked)}"] if invoked else []
 
-    async def veto(self, call: ToolCall) -> str | None:
+    async def before_call(self, call: ToolCall) -> str | None:
         for skill in (skill for skill in self._in_force if not skill.permits(call.name)):
             return f"the skill `{skill.name}` does not allow `{call.name}` in this turn."
         return None
 
-    def standing(self) -> Iterable[str]:
+    def pinned_notes(self) -> Iterable[str]:
         return (
             f"The skill `{s.name}` is in use. Load it again if need be." for s in self._in_force
         )

@@ -14,9 +14,9 @@ from quire.core.events import Notice
 from quire.core.records import Record, new_id
 from quire.core.text import MB, counted, well_formed
 from quire.dispatch.contracts import parsed
-from quire.dispatch.dispatcher import Crew
+from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.recipes import Contract
-from quire.dispatch.request import Errand
+from quire.dispatch.request import WorkerTask
 from quire.dispatch.results import Handbook
 from quire.handbook import facts
 from quire.handbook.files import NAMES, handbook_in, read_page
@@ -64,16 +64,18 @@ class Draft(Record, frozen=True):
         return path
 
 
-async def drafted(crew: Crew, route: Errand | None, adopt: Adoption, *, rewrite: bool) -> Draft:
+async def drafted(
+    dispatcher: Dispatcher, route: WorkerTask | None, adopt: Adoption, *, rewrite: bool
+) -> Draft:
     """Unless it is to `rewrite`, it only adds to the user's text. With no `route`, no model."""
-    root = crew.host.root
+    root = dispatcher.host.root
     draft = _present(root, NAMES[:1] if adopt != "none" else NAMES)
     if (used := handbook_in(root, any_case=True)) and used.is_override:
-        crew.host.emit(Notice("warning", f"{used.path.name} hides {draft.path.name}."))
+        dispatcher.host.emit(Notice("warning", f"{used.path.name} hides {draft.path.name}."))
     text = "" if rewrite else draft.before
-    async with index_of(crew) as index:
+    async with index_of(dispatcher) as index:
         drawn = facts.facts_of(root, index, text)
-    said = await _asked(crew, route, drawn) if route else None
+    said = await _asked(dispatcher, route, drawn) if route else None
     if not text.strip():
         text = f"# {said.project_name}\n\n{said.identity}" if said else facts.opening(root)
     lacking = (each for each in _sections(said) if not facts.has_section(text, each[0]))
@@ -83,10 +85,10 @@ async def drafted(crew: Crew, route: Errand | None, adopt: Adoption, *, rewrite:
     return replace(draft, after=facts.with_facts(text, drawn))
 
 
-async def refreshed(crew: Crew) -> str:
+async def refreshed(dispatcher: Dispatcher) -> str:
     """Bring the index and the handbook's facts up to date, and say what was done."""
-    draft = _present(root := crew.host.root, NAMES)
-    async with index_of(crew) as index:
+    draft = _present(root := dispatcher.host.root, NAMES)
+    async with index_of(dispatcher) as index:
         told = f"The index has {counted(summary_of(index).files, 'file')}."
         drawn = facts.facts_of(root, index, draft.before)
     name, state = draft.path.name, facts.facts_state(draft.before)
@@ -136,16 +138,16 @@ def _draft_of(path: Path) -> Draft:
     return Draft(path, text, text, is_crlf)
 
 
-async def _asked(crew: Crew, route: Errand, drawn: str) -> Handbook | None:
-    errand = replace(route, task=_TASK, agent="context-bootstrap", briefing=drawn[:12_000])
+async def _asked(dispatcher: Dispatcher, route: WorkerTask, drawn: str) -> Handbook | None:
+    worker_task = replace(route, task=_TASK, agent="context-bootstrap", briefing=drawn[:12_000])
     try:
-        (answer,) = await answers_to(crew, [errand])
+        (answer,) = await answers_to(dispatcher, [worker_task])
     except UsageError as error:
         if route.target:
             raise
         answer = str(error)
     if isinstance(answer, str):
-        crew.host.emit(Notice("warning", f"The draft is from the tree alone. {answer}"))
+        dispatcher.host.emit(Notice("warning", f"The draft is from the tree alone. {answer}"))
         return None
     handbook: Handbook = parsed(Contract("context-handbook"), answer.answer)
     return handbook

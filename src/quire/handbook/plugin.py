@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quire.agent.journal import Journal
-from quire.agent.plugin import Aide
-from quire.agent.turn_config import Setup
+from quire.agent.plugin import Plugin
+from quire.agent.turn_config import TurnConfig
 from quire.context.units import Unit
 from quire.core.events import warning_once
 from quire.core.messages import AssistantMessage, UserMessage
@@ -28,7 +28,7 @@ _CHANGED = "The project's instructions"
 _MOST_WORDS = 40
 
 
-class Guide(Aide):
+class HandbookPlugin(Plugin):
     """What is due is whatever the model cannot see, so a summary or a branch needs no care."""
 
     def __init__(self, paths: Paths, root: Path, journal: Journal) -> None:
@@ -38,7 +38,7 @@ class Guide(Aide):
         self._handbooks: dict[Path, Page | None] = {}
         self._warn = warning_once(journal.emit)
 
-    def adopt(self, setup: Setup) -> str:
+    def configure(self, setup: TurnConfig) -> str:
         is_on = setup.configuration.settings.context.files
         self._room = min(MAX_ROOM, setup.model.info.window // 2) if is_on else 0
         if not is_on:
@@ -64,7 +64,7 @@ class Guide(Aide):
             self._change = f"{_CHANGED} are again those of the system prompt."
         return ()
 
-    def news(self) -> Iterator[str]:
+    def before_step(self) -> Iterator[str]:
         if self._change and self._change not in self._latest_note(_CHANGED):
             yield self._change
         for page, opening in dict(self._local() if self._room else ()).items():

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
 from quire.core.work import WorkerRun
-from quire.dispatch.dispatcher import Crew
-from quire.dispatch.request import Errand, Request
+from quire.dispatch.dispatcher import Dispatcher
+from quire.dispatch.request import DispatchRequest, WorkerTask
 from quire.project.index.building import current_index
 from quire.project.index.store import Store
 
 
-def index_of(crew: Crew) -> AbstractAsyncContextManager[Store]:
-    host = crew.host
+def index_of(dispatcher: Dispatcher) -> AbstractAsyncContextManager[Store]:
+    host = dispatcher.host
     return current_index(host.paths.index_of(host.root), host.root, host.runner, host.emit)
 
 
-async def answers_to(crew: Crew, errands: Sequence[Errand]) -> list[WorkerRun | str]:
-    """Return, for each errand, its run if that succeeded and otherwise the reason."""
-    batch = crew.start(crew.plan(Request(tuple(errands))), "user")
-    await crew.see_through(batch)
+async def answers_to(
+    dispatcher: Dispatcher, worker_tasks: Sequence[WorkerTask]
+) -> list[WorkerRun | str]:
+    """Return, for each task, its run if that succeeded and otherwise the reason."""
+    batch = dispatcher.start(dispatcher.plan(DispatchRequest(tuple(worker_tasks))), "user")
+    await dispatcher.see_through(batch)
 
     def result(run: WorkerRun | None) -> WorkerRun | str:
         if not (run and run.settlement):

@@ -3,20 +3,20 @@
 from functools import cached_property
 from pathlib import Path
 
-from quire.agent.plugin import Aide
-from quire.agent.turn_config import Setup
+from quire.agent.plugin import Plugin
+from quire.agent.turn_config import TurnConfig
 from quire.core.errors import UsageError
 from quire.core.events import Listener, Notice
 from quire.settings.paths import Paths
 
 
-class Lessons(Aide):
+class Lessons(Plugin):
     """They are read once, so that one approved meanwhile does not change the prompt."""
 
     def __init__(self, paths: Paths, root: Path, emit: Listener) -> None:
         self._paths, self._root, self._emit = paths, root, emit
 
-    def adopt(self, setup: Setup) -> str:
+    def configure(self, setup: TurnConfig) -> str:
         return self._text
 
     @cached_property

@@ -10,8 +10,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
-from quire.agent.plugin import Aide
-from quire.agent.turn_config import Setup
+from quire.agent.plugin import Plugin
+from quire.agent.turn_config import TurnConfig
 from quire.core.errors import QuireError
 from quire.core.events import Event, StepStarted, ToolEnded, TurnEnded
 from quire.core.process import Runner
@@ -26,7 +26,7 @@ _VARYING = re.compile(r"\b\d+(\.\d+)? ?m?s(ec)?\b|\S*/blobs/\S+|0x[0-9a-f]+|\n\[
 _MOST_CHECKS = 5
 
 
-class TaskMemory(Aide):
+class TaskMemory(Plugin):
     def __init__(
         self, paths: Paths, journal: Journal, runner: Runner, keys: Callable[[], Collection[str]]
     ) -> None:
@@ -38,7 +38,7 @@ class TaskMemory(Aide):
         self._is_stuck = False
         self._reflecting: asyncio.Task[None] | None = None
 
-    def adopt(self, setup: Setup) -> str:
+    def configure(self, setup: TurnConfig) -> str:
         self._settings, self._room = setup.configuration.settings, setup.model.info.window // 8
         return ""
 
@@ -51,11 +51,11 @@ class TaskMemory(Aide):
             self._reflecting = asyncio.create_task(self._reflect(self._is_stuck))
             self._calls, self._is_stuck = 0, False
 
-    def news(self) -> list[str]:
+    def before_step(self) -> list[str]:
         notes, self._notes = self._notes, []
         return [f"Memory: {text}" for text in notes]
 
-    def standing(self) -> Iterator[str]:
+    def pinned_notes(self) -> Iterator[str]:
         view = self._journal.view
         checks = list(view.checks.items())[-_MOST_CHECKS:]
         results = [

@@ -19,7 +19,7 @@ _SUBJECT = (
 )
 _TESTLIKE = r"(?i)(?<![a-z])(?:(?:py|c|unit|run|doc)?test|check(?![a-z]))"
 _BUILD = r"(?:make|ninja)(?: all| -j ?\d*)*|cmake --build \S+|(?:cargo|fpm|go) build"
-_ERRAND = (
+_SIDE_EFFECTS = (
     r"\b(?:(?:un)?install|deploy|publish|upload|release|push|git|ssh|curl|sudo|sbatch|scancel)\b"
 )
 _TIDYING = r"\b(?:\w*clean|rm)\b"
@@ -114,8 +114,10 @@ def _checks_in(sentence: str, root: Path, *, mends: bool) -> list[NamedCheck]:
         before, after = lower[: found.start()][-_NEAR:], lower[found.end() :]
         given = (found["quoted"] or found["bare"] or "").strip()
         is_test = not given or bool(re.search(_TESTLIKE, re.sub(r"\s-\S+", "", given)))
-        is_errand = re.search(_ERRAND, given) or (re.search(_TIDYING, given) and not is_test)
-        if is_errand or re.search(_REPORTED, before) or re.search(_NEGATED, before):
+        has_side_effects = re.search(_SIDE_EFFECTS, given) or (
+            re.search(_TIDYING, given) and not is_test
+        )
+        if has_side_effects or re.search(_REPORTED, before) or re.search(_NEGATED, before):
             continue
         is_failing = is_test and bool(re.match(_FAILS, after) or re.search(_TO_MEND_IT, before))
         outcome = f"{_PASS}|{_WORK}" if is_test or re.fullmatch(_BUILD, given) else _PASS

@@ -43,7 +43,7 @@ def file_concerns(
     if roots is not None and not any(map(path.is_relative_to, roots)):
         reason = f"this run may write only in {', '.join(map(policy.named, roots)) or 'no folder'}"
         yield Concern("write-root", action, "write-root", reason, "deny")
-    if path in policy.yardsticks:
+    if path in policy.reference_files:
         what = f"changing {name}, by which the work is validated,"
         grants = (Grant("write", str(path)),)
         yield Concern("confirm", "system_modify", subject=what, grants=grants, outside=by_command)

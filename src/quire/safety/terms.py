@@ -59,7 +59,7 @@ class Policy(Record, frozen=True):
     scratch: Sequence[Path] = ()
     """Where commands may write besides the project."""
     write_roots: Sequence[Path] | None = None
-    yardsticks: frozenset[Path] = frozenset()
+    reference_files: frozenset[Path] = frozenset()
     """The validation contract and its references, by which the work is judged."""
     signed: frozenset[str] = frozenset()
     """Which of `commit` and `tag` git is set to sign."""

@@ -6,28 +6,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quire.agent.authorizer import Warden
+from quire.agent.authorizer import Authorizer
 from quire.agent.broadcast import Broadcast
 from quire.agent.gate import Gate
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
-from quire.agent.plugin import Aide
-from quire.agent.receipt_writer import Notary
+from quire.agent.plugin import Plugin
+from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.session import Session
-from quire.agent.tool_environment import Workbench
-from quire.agent.turn_config import Kit, Setup
-from quire.agent.verification import Finish
+from quire.agent.tool_environment import ToolEnvironment
+from quire.agent.turn_config import Toolset, TurnConfig
+from quire.agent.verification import VerificationTracker
 from quire.core.errors import ToolError
 from quire.core.tool import Tool
 from quire.dispatch.dispatch_tool import dispatch_tool
-from quire.dispatch.lazy import LazyCrew
+from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.monitor_tool import THE_USERS, monitor_tool, steer_tool
 from quire.extensions.hooks_plugin import Hooks
 from quire.extensions.places import Places
-from quire.extensions.skills_plugin import Librarian
+from quire.extensions.skills_plugin import SkillsPlugin
 from quire.ledger.store import SessionStore
-from quire.session.config_reloader import LiveSetups
-from quire.session.toolset import kit_for
+from quire.session.config_reloader import ConfigReloader
+from quire.session.toolset import toolset_for
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES, Paths
 from quire.tools.code_nav import code_nav_tool
 from quire.tools.context import context_tool
@@ -35,32 +35,41 @@ from quire.workspace.jobs import Jobs
 from quire.workspace.processes import Processes
 
 
-class Parts:
+class SessionBuilder:
+    """Wires the parts of a session, for a user's and a worker's alike."""
+
     def __init__(
         self,
         paths: Paths,
         journal: Journal,
-        workbench: Workbench,
+        tool_env: ToolEnvironment,
         events: Broadcast,
         *,
         attended: bool,
         skills: Sequence[Path] = (),
         finds_skills: bool = True,
     ) -> None:
-        self.paths, self.journal, self.workbench, self.events = paths, journal, workbench, events
-        self.inbox, self.finish = Inbox(events, attended=attended), Finish(workbench, journal)
-        self.warden = Warden(journal, self.inbox, workbench, paths.audit)
+        self.paths, self.journal, self.tool_env, self.events = paths, journal, tool_env, events
+        self.inbox, self.finish = (
+            Inbox(events, attended=attended),
+            VerificationTracker(tool_env, journal),
+        )
+        self.authorizer = Authorizer(journal, self.inbox, tool_env, paths.audit)
         self._jobs = Jobs(self.finish, self.inbox.post, events)
-        self.librarian = Librarian(paths, workbench.project, events, skills, only=not finds_skills)
-        self.hooks = Hooks(lambda: self.librarian.places, journal, workbench)
-        self._context = context_tool(self.librarian.load)
-        self._code_nav = code_nav_tool(paths.index_of(workbench.root))
+        self.skills_plugin = SkillsPlugin(
+            paths, tool_env.project, events, skills, only=not finds_skills
+        )
+        self.hooks = Hooks(lambda: self.skills_plugin.places, journal, tool_env)
+        self._context = context_tool(self.skills_plugin.load)
+        self._code_nav = code_nav_tool(paths.index_of(tool_env.root))
 
-    def kit(self, setup: Setup, own: Sequence[Tool] = (), more: Sequence[Tool] = ()) -> Kit:
+    def toolset(
+        self, setup: TurnConfig, own: Sequence[Tool] = (), more: Sequence[Tool] = ()
+    ) -> Toolset:
         """Unlike the caller's `own`, the `more` tools are left out for a small window."""
-        return kit_for(
+        return toolset_for(
             setup,
-            workbench=self.workbench,
+            tool_env=self.tool_env,
             jobs=self._jobs,
             finish=self.finish,
             inbox=self.inbox,
@@ -71,28 +80,41 @@ class Parts:
 
     def session(
         self,
-        setups: LiveSetups,
-        equip: Callable[[Setup], Kit],
-        notary: Notary | None = None,
-        aides: Sequence[Aide] = (),
+        config_source: ConfigReloader,
+        build_toolset: Callable[[TurnConfig], Toolset],
+        receipt_writer: ReceiptWriter | None = None,
+        plugins: Sequence[Plugin] = (),
     ) -> Session:
-        journal, inbox, workbench = self.journal, self.inbox, self.workbench
-        warden, every = self.warden, (*aides, self.librarian, self.hooks)
-        gate = Gate({}, journal, inbox, warden, workbench, self.finish, self.paths.blobs, every)
+        journal, inbox, tool_env = self.journal, self.inbox, self.tool_env
+        authorizer, every = self.authorizer, (*plugins, self.skills_plugin, self.hooks)
+        gate = Gate({}, journal, inbox, authorizer, tool_env, self.finish, self.paths.blobs, every)
         store = SessionStore(self.paths.sessions)
-        return Session(setups.latest, setups, equip, gate, self._jobs, store, self.events, notary)
+        return Session(
+            config_source.latest,
+            config_source,
+            build_toolset,
+            gate,
+            self._jobs,
+            store,
+            self.events,
+            receipt_writer,
+        )
 
 
-def delegation_tools(parts: Parts, crew: LazyCrew) -> list[Tool]:
+def delegation_tools(parts: SessionBuilder, dispatcher: LazyDispatcher) -> list[Tool]:
     waiting, receipt = parts.finish.waiting, partial(_receipt_text, parts.paths)
-    return [dispatch_tool(crew, waiting), monitor_tool(crew, waiting, receipt), steer_tool(crew)]
+    return [
+        dispatch_tool(dispatcher, waiting),
+        monitor_tool(dispatcher, waiting, receipt),
+        steer_tool(dispatcher),
+    ]
 
 
-async def clear_after_crashes(paths: Paths, workbench: Workbench) -> None:
-    if any((workbench.root / PROJECT_FOLDER).glob(f"{WORKTREES}/*/owner")):
+async def clear_after_crashes(paths: Paths, tool_env: ToolEnvironment) -> None:
+    if any((tool_env.root / PROJECT_FOLDER).glob(f"{WORKTREES}/*/owner")):
         from quire.dispatch.worktrees import clear_abandoned
 
-        await clear_abandoned(paths, workbench.runner, workbench.root, workbench.store.limits)
+        await clear_abandoned(paths, tool_env.runner, tool_env.root, tool_env.store.limits)
 
 
 def _receipt_text(paths: Paths, name: str) -> str:
@@ -108,8 +130,10 @@ def _receipt_text(paths: Paths, name: str) -> str:
     return "\n".join([*verdict.faults, *(f"{label}: {text}" for label, text in rows)])
 
 
-def librarian_of(session: Session) -> Librarian:
-    return next(aide for aide in session.insides.gate.aides if isinstance(aide, Librarian))
+def skills_plugin_of(session: Session) -> SkillsPlugin:
+    return next(
+        plugin for plugin in session.services.gate.plugins if isinstance(plugin, SkillsPlugin)
+    )
 
 
 def mcp_tools(

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
-from quire.agent.turn_config import Setup
+from quire.agent.turn_config import TurnConfig
 from quire.core.errors import QuireError
 from quire.core.events import Listener, warning_once
 from quire.core.model import Model
@@ -21,7 +21,7 @@ SESSION = "this session"
 _TARGET, _MODEL = "orchestrator.target", "orchestrator.model"
 
 
-class LiveSetups:
+class ConfigReloader:
     """A session keeps the target and model that it began with until it is told otherwise.
 
     A model that is given as an object is kept whatever the settings say.
@@ -42,11 +42,11 @@ class LiveSetups:
         self._overrides: dict[str, Any] = {}
         self._connection = AsyncExitStack()
         self._connected_by: object = None
-        self._setup: Setup | None = None
+        self._setup: TurnConfig | None = None
         self._warn = warning_once(emit)
 
     @property
-    def latest(self) -> Setup:
+    def latest(self) -> TurnConfig:
         assert self._setup
         return self._setup
 
@@ -55,7 +55,7 @@ class LiveSetups:
         """The key that was given for the present target."""
         return self._choice.api_key
 
-    async def current(self) -> Setup:
+    async def current(self) -> TurnConfig:
         try:
             return await self.change({})
         except QuireError as error:
@@ -64,7 +64,7 @@ class LiveSetups:
             self._warn(f"The earlier settings stay in force. {error}")
             return self._setup
 
-    async def change(self, values: Mapping[str, Any]) -> Setup:
+    async def change(self, values: Mapping[str, Any]) -> TurnConfig:
         overrides = self._overrides | {
             k: v for k, v in values.items() if k not in (_TARGET, _MODEL)
         }
@@ -100,6 +100,6 @@ class LiveSetups:
         await old.aclose()
         return model
 
-    def _made(self, model: Model, configuration: Configuration) -> Setup:
-        setup = Setup(model, (self._choice.target, self._choice.model), configuration)
+    def _made(self, model: Model, configuration: Configuration) -> TurnConfig:
+        setup = TurnConfig(model, (self._choice.target, self._choice.model), configuration)
         return self._setup if self._setup and setup == self._setup else setup

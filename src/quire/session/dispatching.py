@@ -1,22 +1,22 @@
-"""Giving a crew what it needs, from a session or from the command line."""
+"""Giving a dispatcher what it needs, from a session or from the command line."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
-from quire.agent.receipt_writer import Notary
+from quire.agent.receipt_writer import ReceiptWriter
 from quire.core.commands import Answer
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener
 from quire.core.process import Launch
 from quire.core.text import one_line
-from quire.dispatch.channel import Standby
-from quire.dispatch.context import Authority, Host
-from quire.dispatch.dispatcher import Crew
+from quire.dispatch.channel import PrestartedWorker
+from quire.dispatch.context import Authority, DispatchContext
+from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes.roster import Roster
 from quire.models.keys import every_key
-from quire.session.builder import Parts
-from quire.session.config_reloader import LiveSetups
+from quire.session.builder import SessionBuilder
+from quire.session.config_reloader import ConfigReloader
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Role, Settings
 from quire.workspace.capture import Capture
@@ -24,17 +24,22 @@ from quire.workspace.jobs import ending
 from quire.workspace.processes import Processes
 
 
-def session_crew(parts: Parts, setups: LiveSetups, notary: Notary, standby: Standby) -> Crew:
-    journal, workbench = parts.journal, parts.workbench
+def session_dispatcher(
+    parts: SessionBuilder,
+    config_source: ConfigReloader,
+    receipt_writer: ReceiptWriter,
+    prestarted: PrestartedWorker,
+) -> Dispatcher:
+    journal, tool_env = parts.journal, parts.tool_env
 
     def authority() -> Authority:
-        settings, roots = setups.latest.configuration.settings, workbench.write_roots
+        settings, roots = config_source.latest.configuration.settings, tool_env.write_roots
         return Authority(
             settings=settings,
-            route=Role(*setups.latest.route, settings.orchestrator.thinking_level),
-            api_key=setups.api_key,
-            key_target=setups.latest.model.info.target,
-            grants=tuple(journal.view.grants | workbench.rulebook.grants),
+            route=Role(*config_source.latest.route, settings.orchestrator.thinking_level),
+            api_key=config_source.api_key,
+            key_target=config_source.latest.model.info.target,
+            grants=tuple(journal.view.grants | tool_env.safety_rules.grants),
             protected=tuple(journal.view.protected.values()),
             write_roots=None if roots is None else tuple(map(str, roots)),
             spent_usd=journal.spent.cost_usd or 0,
@@ -46,49 +51,51 @@ def session_crew(parts: Parts, setups: LiveSetups, notary: Notary, standby: Stan
         return await parts.inbox.approval(request) if parts.inbox.attended else None
 
     async def set_up(command: str, folder: Path) -> None:
-        output, runner = Capture(), await workbench.confined_to(folder)
+        output, runner = Capture(), await tool_env.confined_to(folder)
         if status := await runner.run(Launch(("bash", "-c", command), folder), output):
-            said = one_line(workbench.struck(output.text)[-600:], 600) or "it printed nothing."
+            said = one_line(tool_env.redact(output.text)[-600:], 600) or "it printed nothing."
             raise QuireError(f"the set-up failed ({ending(status)}): {said}")
 
     async def has_sandbox() -> bool:
-        await workbench.sandbox.choose()
-        return workbench.sandbox.backend is not None
+        await tool_env.sandbox.choose()
+        return tool_env.sandbox.backend is not None
 
     def is_guarded(path: Path) -> bool:
-        roots = workbench.write_roots
-        policy = workbench.rulebook.paths.protecting(workbench.protected_from(()))
+        roots = tool_env.write_roots
+        policy = tool_env.safety_rules.paths.protecting(tool_env.protected_from(()))
         is_outside = roots is not None and not any(map(path.is_relative_to, roots))
-        is_own = path.is_relative_to(workbench.root / PROJECT_FOLDER)
-        is_yardstick = path in workbench.contract.yardsticks
+        is_own = path.is_relative_to(tool_env.root / PROJECT_FOLDER)
+        is_yardstick = path in tool_env.contract.reference_files
         return is_outside or is_own or is_yardstick or policy.refusal(path, "write") is not None
 
-    host = Host(
-        *(parts.paths, workbench.root, workbench.runner, standby),
-        *(Roster(parts.paths, workbench.root), notary, parts.events),
+    host = DispatchContext(
+        *(parts.paths, tool_env.root, tool_env.runner, prestarted),
+        *(Roster(parts.paths, tool_env.root), receipt_writer, parts.events),
         authority=authority,
         approval=approval,
         set_up=set_up,
         is_guarded=is_guarded,
-        struck=workbench.struck,
+        redact=tool_env.redact,
         has_sandbox=has_sandbox,
         record=journal.record,
         tell=parts.inbox.post,
         covering=parts.finish.job,
-        changing=workbench.watching,
+        changing=tool_env.watching,
     )
-    return Crew(host)
+    return Dispatcher(host)
 
 
 @asynccontextmanager
-async def open_crew(
+async def open_dispatcher(
     paths: Paths, root: Path, settings: Settings, api_key: str | None, emit: Listener
-) -> AsyncIterator[Crew]:
-    """Yield a crew for single runs, with no session and nobody to ask."""
+) -> AsyncIterator[Dispatcher]:
+    """Yield a dispatcher for single runs, with no session and nobody to ask."""
     authority = Authority(settings, settings.orchestrator, api_key)
-    notary = Notary(paths, emit, lambda: every_key(settings.targets, paths, api_key))
+    receipt_writer = ReceiptWriter(paths, emit, lambda: every_key(settings.targets, paths, api_key))
     async with aclosing(Processes(root)) as runner:
-        standby, roster = Standby(runner, root), Roster(paths, root)
-        host = Host(paths, root, runner, standby, roster, notary, emit, lambda: authority)
-        async with aclosing(Crew(host)) as crew:
-            yield crew
+        prestarted, roster = PrestartedWorker(runner, root), Roster(paths, root)
+        host = DispatchContext(
+            paths, root, runner, prestarted, roster, receipt_writer, emit, lambda: authority
+        )
+        async with aclosing(Dispatcher(host)) as dispatcher:
+            yield dispatcher

@@ -9,37 +9,37 @@ from typing import TYPE_CHECKING, Any
 
 from quire.agent.broadcast import Broadcast
 from quire.agent.journal import Journal
-from quire.agent.receipt_writer import Notary
+from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.session import Session
-from quire.agent.tool_environment import Workbench
-from quire.agent.turn_config import Kit, Setup
+from quire.agent.tool_environment import ToolEnvironment
+from quire.agent.turn_config import Toolset, TurnConfig
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.events import Listener, Notice, warning_once
 from quire.core.model import Model, ThinkingLevel
 from quire.core.text import one_or_more
 from quire.core.tool import Tool
-from quire.dispatch.channel import Standby
-from quire.dispatch.lazy import LazyCrew, runner_on_node
+from quire.dispatch.channel import PrestartedWorker
+from quire.dispatch.lazy import LazyDispatcher, runner_on_node
 from quire.extensions.entry_points import packaged_tools
 from quire.extensions.skills import read_skill
-from quire.handbook.plugin import Guide
+from quire.handbook.plugin import HandbookPlugin
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.memory.lessons_plugin import Lessons
 from quire.memory.task_plugin import TaskMemory
-from quire.memory.task_reminder import Steward
+from quire.memory.task_reminder import TaskReminder
 from quire.memory.tasks_tool import tasks_tool
 from quire.models.route import Choice
-from quire.session.builder import Parts, clear_after_crashes, delegation_tools, mcp_tools
-from quire.session.config_reloader import LiveSetups
+from quire.session.builder import SessionBuilder, clear_after_crashes, delegation_tools, mcp_tools
+from quire.session.config_reloader import ConfigReloader
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.workspace.files import resolve
 from quire.workspace.processes import Processes
 
 if TYPE_CHECKING:
-    from quire.dispatch.dispatcher import Crew
+    from quire.dispatch.dispatcher import Dispatcher
 
 
 @asynccontextmanager
@@ -97,13 +97,13 @@ async def open_session(
         name, given = (model, None) if isinstance(model, str | None) else (None, model)
         last = journal.view.model if journal else None
         choice = Choice(target, name, window, sampling or {}, kv_cache, api_key, last)
-        setups = LiveSetups(
+        config_source = ConfigReloader(
             paths, partial(load_configuration, paths, root), runner, events, choice, given
         )
-        stack.push_async_callback(setups.aclose)
+        stack.push_async_callback(config_source.aclose)
         flags = {"autonomy": autonomy, "orchestrator.thinkingLevel": thinking}
         given_flags: dict[str, object] = {key: value for key, value in flags.items() if value}
-        setup = await setups.change(
+        setup = await config_source.change(
             given_flags | ({} if context_files else {"context.files": False})
         )
         # Only now, so that a model that cannot be opened leaves no empty session behind.
@@ -112,7 +112,7 @@ async def open_session(
         roots = None
         if write_roots is not None:
             roots = [resolve(root, str(each)) for each in one_or_more(write_roots)]
-        workbench = Workbench(
+        tool_env = ToolEnvironment(
             root,
             paths,
             setup.configuration.settings,
@@ -122,46 +122,53 @@ async def open_session(
             roots,
             on_node=runner_on_node,
         )
-        parts = Parts(
+        parts = SessionBuilder(
             paths,
             journal,
-            workbench,
+            tool_env,
             events,
             attended=attended,
             skills=given_skills,
             finds_skills=find_skills,
         )
-        added = mcp_tools(parts.librarian.places, mcp_servers or {}, runner, stack)
+        added = mcp_tools(parts.skills_plugin.places, mcp_servers or {}, runner, stack)
         own_tools = [*packaged_tools(warning_once(events)), *added, *own_tools]
-        notary = Notary(paths, events, lambda: workbench.keys)
-        standby = Standby(workbench.runner, workbench.root)
-        events.listeners += notary.listen, standby.listen
-        crew = LazyCrew(partial(_crew, parts, setups, notary, standby))
-        delegating = delegation_tools(parts, crew)
+        receipt_writer = ReceiptWriter(paths, events, lambda: tool_env.keys)
+        prestarted = PrestartedWorker(tool_env.runner, tool_env.root)
+        events.listeners += receipt_writer.listen, prestarted.listen
+        dispatcher = LazyDispatcher(
+            partial(_dispatcher, parts, config_source, receipt_writer, prestarted)
+        )
+        delegating = delegation_tools(parts, dispatcher)
         tasks = tasks_tool(lambda: parts.journal.view.board, journal.record)
-        memory = TaskMemory(paths, journal, runner, lambda: workbench.keys)
+        memory = TaskMemory(paths, journal, runner, lambda: tool_env.keys)
         events.listeners.append(memory.listen)
-        aides = (
-            crew,  # first, so that its workers are stopped before anything else is closed
-            Guide(paths, root, journal),
+        plugins = (
+            dispatcher,  # first, so that its workers are stopped before anything else is closed
+            HandbookPlugin(paths, root, journal),
             Lessons(paths, root, events),
-            Steward(journal, crew),
+            TaskReminder(journal, dispatcher),
             memory,
         )
 
-        def equip(setup: Setup) -> Kit:
+        def build_toolset(setup: TurnConfig) -> Toolset:
             has_route = given is None or setup.configuration.settings.workers.default.target
-            return parts.kit(setup, own_tools, [tasks, *(delegating if has_route else ())])
+            return parts.toolset(setup, own_tools, [tasks, *(delegating if has_route else ())])
 
-        await clear_after_crashes(paths, workbench)
-        session = parts.session(setups, equip, notary, aides)
+        await clear_after_crashes(paths, tool_env)
+        session = parts.session(config_source, build_toolset, receipt_writer, plugins)
         yield await stack.enter_async_context(aclosing(session))
 
 
-def _crew(parts: Parts, setups: LiveSetups, notary: Notary, standby: Standby) -> "Crew":
-    from quire.session.dispatching import session_crew
+def _dispatcher(
+    parts: SessionBuilder,
+    config_source: ConfigReloader,
+    receipt_writer: ReceiptWriter,
+    prestarted: PrestartedWorker,
+) -> "Dispatcher":
+    from quire.session.dispatching import session_dispatcher
 
-    return session_crew(parts, setups, notary, standby)
+    return session_dispatcher(parts, config_source, receipt_writer, prestarted)
 
 
 def _usable(tool: Tool) -> Tool:

@@ -1,8 +1,4 @@
-"""Making a YAML text mean something else, and leaving every other character where it is.
-
-A library that loads and dumps has to guess what each comment belongs to, and so moves or drops
-some. Here the parser only says where the values are.
-"""
+"""Editing the values of a YAML text in place, with its comments and layout kept."""
 
 import io
 import re

@@ -56,7 +56,7 @@ def context_tool(load_skill: Callable[[str, str], str]) -> Tool:
         return Result(
             "\n\n".join(block.text for block in body if isinstance(block, Text)),
             images=tuple(block for block in body if isinstance(block, Image)),
-            enveloped=True,
+            is_truncated=True,
         )
 
     return context

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import commands
 from quire.tui.composer import Suggestion
 from quire.workspace.walk import walk
@@ -23,8 +23,8 @@ _FRESH_SECONDS = 10
 class Completer:
     """`changed` is called when the project's files have been listed anew."""
 
-    def __init__(self, desk: Desk, changed: Callable[[], None]) -> None:
-        self._desk, self._changed = desk, changed
+    def __init__(self, chat: ChatController, changed: Callable[[], None]) -> None:
+        self._chat, self._changed = chat, changed
         self._paths: list[str] = []
         self._listed_at = -float("inf")
         self._listing: asyncio.Task[None] | None = None
@@ -32,7 +32,7 @@ class Completer:
     def __call__(self, before: str) -> list[Suggestion]:
         if found := re.fullmatch(r"/([\w-]*)", before):
             known = {name: each.summary for name, each in commands().items()}
-            known |= {n: t.description for n, t in self._desk.templates.items() if n not in known}
+            known |= {n: t.description for n, t in self._chat.templates.items() if n not in known}
             fitting = (name for name in known if name.startswith(found[1].lower()))
             return [Suggestion(f"/{name}", before, known[name]) for name in fitting]
         if (found := re.fullmatch(r"/([\w-]+) +(\w+)", before)) and found[1] in commands():
@@ -50,7 +50,7 @@ class Completer:
 
     def _fitting(self, typed: str) -> list[str]:
         if not typed or typed.startswith(("/", "~", "../")) or typed.endswith("/"):
-            return _in_folder(self._desk.root, typed)
+            return _in_folder(self._chat.root, typed)
         if time.monotonic() - self._listed_at > _FRESH_SECONDS:
             self._listed_at = time.monotonic()
             self._listing = asyncio.create_task(self._list())
@@ -62,15 +62,15 @@ class Completer:
 
         return list(
             dict.fromkeys(
-                [*_in_folder(self._desk.root, typed), *heapq.nsmallest(_MOST, fitting, rank)]
+                [*_in_folder(self._chat.root, typed), *heapq.nsmallest(_MOST, fitting, rank)]
             )
         )
 
     async def _list(self) -> None:
-        root, paths = self._desk.root, []
+        root, paths = self._chat.root, []
         with suppress(OSError):
             async for entry in walk(
-                root, root, self._desk.session.insides.gate.workbench.runner, None, False
+                root, root, self._chat.session.services.gate.tool_env.runner, None, False
             ):
                 paths.append(entry.path.removeprefix(f"{root}/") + ("/" if entry.is_dir() else ""))
                 if len(paths) == MAX_PATHS:

@@ -35,12 +35,12 @@ _AGAIN_SECONDS = 2
 
 class Controls:
     def __init__(self, front: "Front") -> None:
-        self._front, self._desk, self._terminal = front, front.desk, front.terminal
+        self._front, self._chat, self._terminal = front, front.chat, front.terminal
         self._composer = front.terminal.composer
         self._unfolder = Unfolder(
-            front.transcript, lambda: self._desk.session.insides.journal.ledger
+            front.transcript, lambda: self._chat.session.services.journal.ledger
         )
-        self.completer = Completer(front.desk, self._composer.refresh)
+        self.completer = Completer(front.chat, self._composer.refresh)
         self.keymap = Keymap(self._actions(), {})
         self._wishes: Mapping[str, str | list[str]] | None = None
         self._keys_since_leader = 2
@@ -48,7 +48,7 @@ class Controls:
 
     def rebind(self) -> None:
         """Bind the keys as the settings now say."""
-        if (wishes := self._desk.session.insides.settings.keybindings) == self._wishes:
+        if (wishes := self._chat.session.services.settings.keybindings) == self._wishes:
             return
         self._wishes, self.keymap = wishes, Keymap(self._actions(), wishes)
         for warning in self.keymap.warnings:
@@ -68,7 +68,7 @@ class Controls:
 
     def submit(self, line: str, *, follow_up: bool = False) -> bool:
         try:
-            self._desk.submit(line, follow_up=follow_up)
+            self._chat.submit(line, follow_up=follow_up)
         except UsageError as error:
             self._front.transcript.notice("error", str(error))
             return False
@@ -96,7 +96,7 @@ class Controls:
                 "message.dequeue",
                 "alt+up",
                 "Take back what is waiting",
-                lambda: self.give_back(self._desk.withdraw()),
+                lambda: self.give_back(self._chat.withdraw()),
             ),
             ("cancel", "esc", "Cancel the turn", self._escape),
             ("clear", "ctrl+c", "Cancel, clear, or leave", self._clear),
@@ -150,7 +150,7 @@ class Controls:
         """A command is not something to put in place of the turn's work, so it only waits."""
         message = self._composer.message
         if message and not (message.startswith("/") or is_shell_line(message)):
-            self.give_back(self._desk.cancel())
+            self.give_back(self._chat.cancel())
         self._send(follow_up=True)
 
     def _edit(self) -> None:
@@ -164,13 +164,13 @@ class Controls:
     def _escape(self) -> None:
         if self._composer.suggestions:
             self._composer.suggestions = ()
-        elif self._desk.is_busy:
-            self.give_back(self._desk.cancel())
+        elif self._chat.is_busy:
+            self.give_back(self._chat.cancel())
 
     def _clear(self) -> None:
         front = self._front
-        if self._desk.is_busy:
-            self.give_back(self._desk.cancel())
+        if self._chat.is_busy:
+            self.give_back(self._chat.cancel())
         elif self._composer.buffer.text:
             self._composer.clear()
         elif front.hint == _AGAIN:

@@ -1,4 +1,4 @@
-"""The terminal as a desk's screen: it takes the session's events and draws all that is live."""
+"""The terminal's `Screen`: it takes the session's events and draws all that is live."""
 
 import asyncio
 import time
@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quire.chat.controller import Desk
-from quire.chat.ledger_events import recounted
+from quire.chat.controller import ChatController
+from quire.chat.ledger_events import events_from_ledger
 from quire.chat.registry import Panel, registered
 from quire.chat.shell_escape import is_shell_line
 from quire.core import events
@@ -38,7 +38,7 @@ class Front:
         self.terminal, self.dialogs = terminal, Dialogs(terminal, self._interrupt)
         self.transcript = Transcript(terminal.scrollback, self._why_absent)
         self.activity = Activity()
-        self.desk = Desk(root, options, self, self._hear)
+        self.chat = ChatController(root, options, self, self._hear)
         self.controls = Controls(self)
         self.hint, self.is_ready = "", False
         self._requests: dict[str, asyncio.Task[None]] = {}
@@ -80,25 +80,27 @@ class Front:
             self.terminal.app.exit()
 
     def rewound(self) -> None:
-        journal, transcript = self.desk.session.insides.journal, self.transcript
+        journal, transcript = self.chat.session.services.journal, self.transcript
         transcript.rows, transcript.thoughts = SpillingDict(), SpillingDict()
-        transcript.add(partial(panels.start_panel, self.desk))
+        transcript.add(partial(panels.start_panel, self.chat))
         ids = journal.ledger.lineage()
         older, newer = ids[:-MOST_REPLAYED], ids[-MOST_REPLAYED:]
         if older:
             more = f"{counted(len(older), 'earlier record')} not shown. /export has them all."
             transcript.add(lambda width: verbatim(more, width, "quiet"))
-            self.spawn(self._index(recounted(journal.ledger.entries(older)), transcript.rows))
-        for event in recounted(journal.ledger.entries(newer)):
+            self.spawn(
+                self._index(events_from_ledger(journal.ledger.entries(older)), transcript.rows)
+            )
+        for event in events_from_ledger(journal.ledger.entries(newer)):
             transcript(event)
         self.controls.rebind()
         self.is_ready = True
 
     async def aclose(self) -> None:
         await self.controls.completer.aclose()
-        await self.desk.aclose()
-        if self.desk.is_open and self.desk.session.insides.journal.view.turn:
-            again = f"To go on with it: quire --resume {self.desk.session.id}"
+        await self.chat.aclose()
+        if self.chat.is_open and self.chat.session.services.journal.view.turn:
+            again = f"To go on with it: quire --resume {self.chat.session.id}"
             self.transcript.add(lambda width: verbatim(again, width, "quiet"))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -107,7 +109,7 @@ class Front:
     async def keep_drawing(self) -> None:
         """Move the spinner and the clocks, and notice a change of branch."""
         while True:
-            await asyncio.sleep(0.1 if self.desk.is_busy else 0.5)
+            await asyncio.sleep(0.1 if self.chat.is_busy else 0.5)
             self.terminal.app.invalidate()
 
     async def _index(self, older: Iterator[events.Event], rows: SpillingDict[str, Row]) -> None:
@@ -119,7 +121,7 @@ class Front:
             self.transcript.rows = SpillingDict(earlier | dict(rows.oldest_first()))
 
     def _why_absent(self, entry: str) -> str | None:
-        absent = self.desk.session.insides.journal.view.absent.get(entry)
+        absent = self.chat.session.services.journal.view.absent.get(entry)
         return absent.reason if absent else None
 
     def _hear(self, event: events.Event) -> None:
@@ -140,7 +142,7 @@ class Front:
                 if is_long and event.outcome.status != "cancelled":
                     self.terminal.ring()
         for name in list(self._requests):
-            if not self.desk.session.insides.gate.inbox.awaits(name):
+            if not self.chat.session.services.gate.inbox.awaits(name):
                 self._requests.pop(name).cancel()
         self.terminal.app.invalidate()
 
@@ -148,9 +150,9 @@ class Front:
         """One at a time, so that what is printed above a dialog is what it asks about."""
         async with self._asking:
             self.terminal.ring()
-            session = self.desk.session
+            session = self.chat.session
             if isinstance(request, events.ApprovalRequested):
-                self.transcript.add(partial(asking.request_lines, request, str(self.desk.root)))
+                self.transcript.add(partial(asking.request_lines, request, str(self.chat.root)))
                 answer = await asking.approve(self.dialogs, request)
                 if isinstance(answer, Cancel):
                     return self._interrupt()
@@ -160,8 +162,8 @@ class Front:
         return self.activity.touch()
 
     def _interrupt(self) -> None:
-        if self.desk.is_busy:
-            self.controls.give_back(self.desk.cancel())
+        if self.chat.is_busy:
+            self.controls.give_back(self.chat.cancel())
 
     def _above(self, width: int, rows: int) -> list[str]:
         if dialog := self.terminal.dialog:
@@ -173,12 +175,12 @@ class Front:
         return [*(flowing[-room:] if room > 0 else ()), *([""] if fixed else []), *fixed, ""]
 
     def _waiting(self, width: int) -> list[str]:
-        if not self.desk.is_open:
+        if not self.chat.is_open:
             return []
-        said = [f"↳ steering: {text}" for text in self.desk.session.insides.steering]
-        said += [f"↳ queued: {each.line}" for each in self.desk.queued]
+        said = [f"↳ steering: {text}" for text in self.chat.session.services.steering]
+        said += [f"↳ queued: {each.line}" for each in self.chat.queued]
         lines = [line_of(styled(one_line(text, width), "quiet"), width) for text in said]
-        panelled = (w for panel in registered(Panel) for w in panel.read(self.desk, width))
+        panelled = (w for panel in registered(Panel) for w in panel.read(self.chat, width))
         return lines + [line_of(styled(words.text, words.tone), width) for words in panelled]
 
     def _below(self, width: int, rows: int) -> list[str]:
@@ -194,4 +196,4 @@ class Front:
             if (is_shell_line(composer.message))
             else ""
         )
-        return [line_of(styled(hint, "warning"), width), *panels.footer(self.desk, width)]
+        return [line_of(styled(hint, "warning"), width), *panels.footer(self.chat, width)]

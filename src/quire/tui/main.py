@@ -83,23 +83,23 @@ class Visit:
         try:
             if self._resume is None:
                 return self._leave(0 if await _configure(front, self._root) else 1)
-            await self._open_desk(front, self._resume)
+            await self._open_chat(front, self._resume)
         except (QuireError, OSError) as error:
             return self._fail(error)
         for line in self._early:
             front.controls.submit(line, follow_up=True)
         return self._terminal.composer.refresh()
 
-    async def _open_desk(self, front: "Front", resume: str | bool) -> None:
+    async def _open_chat(self, front: "Front", resume: str | bool) -> None:
         from quire.models.route import NoTargetError
 
         try:
-            await front.desk.open(resume)
+            await front.chat.open(resume)
         except NoTargetError:
             front.show(Words("Welcome to Quire. It needs a model to work with.", "strong"))
             if not await _set_up(front, self._root):
                 raise
-            await front.desk.open(resume)
+            await front.chat.open(resume)
 
     def _hold(self) -> None:
         if line := self._terminal.composer.message:

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.text import Text
 
 from quire.chat.commands.surroundings import branch_of
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import Gauge, registered
 from quire.core.screen import Table
 from quire.core.version import VERSION
@@ -19,10 +19,10 @@ _SUGGESTION_ROWS = 8
 _BETWEEN = " · "
 
 
-def start_panel(desk: Desk, width: int) -> Iterator[str]:
-    session, box = desk.session, desk.session.insides.gate.workbench.sandbox
-    home, branch = Path.home(), branch_of(desk.root)
-    place = f"~/{desk.root.relative_to(home)}" if home in desk.root.parents else str(desk.root)
+def start_panel(chat: ChatController, width: int) -> Iterator[str]:
+    session, box = chat.session, chat.session.services.gate.tool_env.sandbox
+    home, branch = Path.home(), branch_of(chat.root)
+    place = f"~/{chat.root.relative_to(home)}" if home in chat.root.parents else str(chat.root)
     confined = (
         box.backend and f"{box.backend.name}, network {'on' if box.settings.network else 'off'}"
     )
@@ -37,9 +37,9 @@ def start_panel(desk: Desk, width: int) -> Iterator[str]:
     yield from verbatim("/help for commands · @ for files · ! for the shell", width, "quiet")
 
 
-def footer(desk: Desk, width: int) -> list[str]:
+def footer(chat: ChatController, width: int) -> list[str]:
     """Fit as many gauges as two lines hold, giving up the least needed first."""
-    readings = [(g, styled(w.text, w.tone)) for g in registered(Gauge) if (w := g.read(desk))]
+    readings = [(g, styled(w.text, w.tone)) for g in registered(Gauge) if (w := g.read(chat))]
     readings.sort(key=lambda reading: reading[0].rank)
     while True:
         rows: list[Text] = []

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from quire.chat.ledger_events import recounted
+from quire.chat.ledger_events import events_from_ledger
 from quire.core.events import ToolEnded
 from quire.core.messages import AssistantMessage, Thinking
 from quire.core.screen import Choice
@@ -80,7 +80,7 @@ class Unfolder:
         earlier = ledger.branch_back(entry)
         since = [each.id for each in takewhile(lambda each: not _is_reply(each), earlier)]
         reply = ledger.places[since[-1]].parent
-        *_, event = recounted(ledger.entries([*filter(None, [reply]), entry]))
+        *_, event = events_from_ledger(ledger.entries([*filter(None, [reply]), entry]))
         assert isinstance(event, ToolEnded)
         self._transcript.show_call(event, unfolded=True)
 

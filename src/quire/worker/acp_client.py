@@ -13,16 +13,16 @@ from quire.core.messages import AssistantMessage, Text, ToolMessage
 from quire.core.text import KB, clip_line
 from quire.dispatch.acp_calls import ForeignCall
 from quire.ledger.entries import UNSANDBOXED, ToolReturned
-from quire.session.builder import Parts
+from quire.session.builder import SessionBuilder
 
 _MOST_KEPT = 16 * KB
 _ENDS: dict[object, CallOutcome] = {"completed": "ok", "failed": "error"}
 
 
-class Overseer:
+class AcpWorkerClient:
     """A call is recorded when it ends, so that its result follows it whatever else is running."""
 
-    def __init__(self, parts: Parts, agent: str, folder: Path, governance: str) -> None:
+    def __init__(self, parts: SessionBuilder, agent: str, folder: Path, governance: str) -> None:
         self._parts, self._agent, self._folder, self._governance = parts, agent, folder, governance
         self._open: dict[str, ForeignCall] = {}
         self._words = ""
@@ -60,19 +60,21 @@ class Overseer:
         """Record what is left, and return the answer."""
         for call in list(self._open.values()):
             self._record(call, "interrupted", with_words=False)
-        if answer := self._parts.workbench.struck(self._words.strip()):
+        if answer := self._parts.tool_env.redact(self._words.strip()):
             self._parts.journal.say(AssistantMessage((Text(answer),)))
         return answer
 
     async def _denial(self, call: ForeignCall) -> str | None:
         for name in call.tools:
-            if reason := await self._parts.hooks.veto(replace(call.call, name=name)):
+            if reason := await self._parts.hooks.before_call(replace(call.call, name=name)):
                 return reason
         if self._governance in ("agent-managed", "deny-all"):
             return "toolGovernance is deny-all." if self._governance == "deny-all" else None
-        ruling = await self._parts.warden.rule(call.call, self._effects(call), (), lambda: "")
-        call.was_approved = ruling.approved
-        return ruling.denial
+        authorization = await self._parts.authorizer.rule(
+            call.call, self._effects(call), (), lambda: ""
+        )
+        call.was_approved = authorization.approved
+        return authorization.denial
 
     def _learn(self, told: schema.ToolCall | schema.ToolCallUpdate) -> ForeignCall:
         call = self._open.setdefault(told.tool_call_id, ForeignCall(told.tool_call_id))
@@ -87,14 +89,14 @@ class Overseer:
 
     def _record(self, call: ForeignCall, outcome: CallOutcome, *, with_words: bool = True) -> None:
         """One that it says has succeeded counts as run, even if it was refused."""
-        journal, struck = self._parts.journal, self._parts.workbench.struck
+        journal, redact = self._parts.journal, self._parts.tool_env.redact
         words = ""
         if with_words:
-            words, self._words = struck(self._words.strip()), ""
+            words, self._words = redact(self._words.strip()), ""
         del self._open[call.id]
         outcome = "blocked" if call.denial and outcome != "ok" else outcome
         said = f"Denied: {call.denial}" if outcome == "blocked" else call.output
-        text = clip_line(struck(said), _MOST_KEPT)
+        text = clip_line(redact(said), _MOST_KEPT)
         effects = self._effects(call)
         journal.say(AssistantMessage((*([Text(words)] if words else []), call.call), "toolUse"))
         message = ToolMessage((Text(text),), call.id, call.kind, outcome != "ok")

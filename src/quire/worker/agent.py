@@ -5,14 +5,14 @@ from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 
 from quire.agent.session import Session
-from quire.agent.turn_config import Charter, Kit, Setup
+from quire.agent.turn_config import Toolset, TurnConfig, WorkerLimits
 from quire.core.commands import Steer
 from quire.dispatch import contracts, protocol
 from quire.dispatch.board import Body, Posted
 from quire.dispatch.ledger_tool import ledger_tool
-from quire.handbook.plugin import Guide
+from quire.handbook.plugin import HandbookPlugin
 from quire.models.route import Choice
-from quire.session.config_reloader import LiveSetups
+from quire.session.config_reloader import ConfigReloader
 from quire.settings.layers import Configuration
 from quire.worker.assigned import Assigned
 from quire.worker.service import control, output
@@ -44,7 +44,7 @@ class AgentService(Assigned):
             self._session = session = await self._open(stack)
             for text in self._guidance:
                 session.send(Steer(text))
-            model, tools = session.model, tuple(session.insides.gate.tools)
+            model, tools = session.model, tuple(session.services.gate.tools)
             await self.attest(target_id=model.target, wire_model_id=model.name, tools=tools)
             self.inherit()
             outcome = await session.run(self.spec.prompt)
@@ -52,36 +52,36 @@ class AgentService(Assigned):
 
     async def _open(self, stack: AsyncExitStack) -> Session:
         spec, parts = self.spec, await self.assemble(stack)
-        route, runner = spec.settings.orchestrator, parts.workbench.runner
+        route, runner = spec.settings.orchestrator, parts.tool_env.runner
         choice = Choice(route.target, route.model, api_key=spec.api_key)
-        setups = LiveSetups(
+        config_source = ConfigReloader(
             parts.paths, lambda: Configuration(spec.settings), runner, parts.events, choice, None
         )
-        stack.push_async_callback(setups.aclose)
-        await setups.change({})
-        aides = (
-            [Guide(parts.paths, Path(spec.root), parts.journal)]
+        stack.push_async_callback(config_source.aclose)
+        await config_source.change({})
+        plugins = (
+            [HandbookPlugin(parts.paths, Path(spec.root), parts.journal)]
             if spec.recipe.reads_handbook
             else []
         )
         return await stack.enter_async_context(
-            aclosing(parts.session(setups, self._kit, aides=aides))
+            aclosing(parts.session(config_source, self._toolset, plugins=plugins))
         )
 
-    def _kit(self, setup: Setup) -> Kit:
+    def _toolset(self, setup: TurnConfig) -> Toolset:
         recipe = self.spec.recipe
         contract, budget = recipe.result_contract, recipe.budget
-        every = self.parts.kit(setup, [ledger_tool(self._mirror, self._post)]).tools
+        every = self.parts.toolset(setup, [ledger_tool(self._mirror, self._post)]).tools
         tools = {name: every[name] for name in recipe.tools if name in every}
         terms = f"You have {budget.tool_calls} calls. {contracts.duty(contract)}"
-        charter = Charter(
+        worker_limits = WorkerLimits(
             persona=f"{recipe.persona}\n\n{terms}",
             calls=budget.tool_calls,
             reserve=budget.read_reserve or 0,
             synthesis=budget.synthesis,
-            complaint=lambda answer: contracts.complaint(contract, answer, self.witness),
+            complaint=lambda answer: contracts.complaint(contract, answer, self.observer),
         )
-        return Kit(tools, list(tools), charter)
+        return Toolset(tools, list(tools), worker_limits)
 
     async def _post(self, body: Body) -> str | None:
         control(protocol.Post(body))

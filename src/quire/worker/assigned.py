@@ -6,16 +6,16 @@ from typing import TypeVar
 
 from quire.agent.broadcast import Broadcast
 from quire.agent.journal import Journal
-from quire.agent.tool_environment import Workbench
+from quire.agent.tool_environment import ToolEnvironment
 from quire.core.commands import Answer
 from quire.core.events import ApprovalRequested, Event, Retracted, StepStarted, TextDelta
 from quire.dispatch import protocol
 from quire.dispatch.lazy import runner_on_node
-from quire.dispatch.observer import Witness
+from quire.dispatch.observer import RunObserver
 from quire.ledger.entries import Granted, Known
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.session.builder import Parts
+from quire.session.builder import SessionBuilder
 from quire.settings.paths import Paths
 from quire.worker.service import Service, output
 from quire.workspace.processes import Processes
@@ -26,13 +26,13 @@ _E = TypeVar("_E", bound=Known)
 class _Reporting(Journal):
     """Sends each entry to the orchestrator, whose copy is the one that is kept and signed."""
 
-    def __init__(self, ledger: Ledger, emit: Broadcast, witness: Witness) -> None:
+    def __init__(self, ledger: Ledger, emit: Broadcast, observer: RunObserver) -> None:
         super().__init__(ledger, emit)
-        self._witness = witness
+        self._observer = observer
 
     def record(self, entry: _E) -> _E:
         saved = super().record(entry)
-        self._witness.advance(saved)
+        self._observer.advance(saved)
         output(protocol.Recorded(saved))
         return saved
 
@@ -40,29 +40,31 @@ class _Reporting(Journal):
 class Assigned(Service):
     def __init__(self, spec: protocol.Spec, digest: str) -> None:
         super().__init__(digest)
-        self.spec, self.witness = spec, Witness(Path(spec.root))
-        self.parts: Parts
+        self.spec, self.observer = spec, RunObserver(Path(spec.root))
+        self.parts: SessionBuilder
 
     def obey(self, order: protocol.Order) -> None:
         if isinstance(order, protocol.Decision):
             self.parts.inbox.settle(Answer(order.request, order.allow, order.reason))
 
-    async def assemble(self, stack: AsyncExitStack) -> Parts:
+    async def assemble(self, stack: AsyncExitStack) -> SessionBuilder:
         spec, paths, events = self.spec, Paths.from_environment(), Broadcast()
         root = Path(spec.root)
         events.listeners.append(_pass_on)
         runner = await stack.enter_async_context(aclosing(Processes(root)))
         own = SessionStore(Path(spec.folder)).create(root, name=spec.session)
-        journal = _Reporting(stack.enter_context(closing(Ledger(own))), events, self.witness)
+        journal = _Reporting(stack.enter_context(closing(Ledger(own))), events, self.observer)
         roots = None if spec.write_roots is None else list(map(Path, spec.write_roots))
-        workbench = Workbench(
+        tool_env = ToolEnvironment(
             *(root, paths, spec.settings, journal, runner, spec.api_key, roots),
             covered=spec.covered,
             project=Path(spec.project),
             on_node=runner_on_node,
         )
         finds = "context" in spec.recipe.tools
-        self.parts = Parts(paths, journal, workbench, events, attended=True, finds_skills=finds)
+        self.parts = SessionBuilder(
+            paths, journal, tool_env, events, attended=True, finds_skills=finds
+        )
         return self.parts
 
     def inherit(self) -> None:

@@ -22,7 +22,7 @@ from quire.dispatch.routing import ACP
 from quire.handbook.files import blocks, stack_for
 from quire.ledger.entries import AutonomySet, ModelSet
 from quire.settings.schema import Delegate
-from quire.worker.acp_client import Overseer
+from quire.worker.acp_client import AcpWorkerClient
 from quire.worker.assigned import Assigned
 from quire.worker.service import output
 
@@ -41,7 +41,7 @@ class DelegateService(Assigned):
             raise QuireError("Another agent cannot be held to a part of the project.")
         async with AsyncExitStack() as stack:
             parts = await self.assemble(stack)
-            stack.push_async_callback(parts.workbench.aclose)
+            stack.push_async_callback(parts.tool_env.aclose)
             await self.attest(target_id=ACP, wire_model_id=spec.recipe.id)
             parts.journal.record(ModelSet(ModelInfo(ACP, spec.recipe.id, 0, 0)))
             parts.journal.record(AutonomySet(spec.settings.autonomy))
@@ -51,35 +51,37 @@ class DelegateService(Assigned):
 
     async def _take_turn(self, agent: Delegate) -> None:
         parts, folder = self.parts, Path(self.spec.root, agent.cwd).resolve()
-        overseer = Overseer(parts, agent.id, folder, agent.tool_governance or "")
+        acp_client = AcpWorkerClient(parts, agent.id, folder, agent.tool_governance or "")
         status: TurnStatus = "cancelled"
         reason = None
-        await parts.workbench.begin_turn(self.spec.prompt)
+        await parts.tool_env.begin_turn(self.spec.prompt)
         try:
             await parts.hooks.begin_turn(self.spec.prompt)
-            async with parts.workbench.watching():
-                reason = await self._converse(agent, folder, overseer)
+            async with parts.tool_env.watching():
+                reason = await self._converse(agent, folder, acp_client)
             status = "failed" if reason else "completed"
         except QuireError as error:
             status, reason = "failed", str(error)
         finally:
-            output(protocol.Answered(overseer.conclude()))
-            review, tree = await parts.finish.review(), await parts.workbench.end_turn()
+            output(protocol.Answered(acp_client.conclude()))
+            review, tree = await parts.finish.review(), await parts.tool_env.end_turn()
             parts.journal.record(review.closing(status, reason, tree))
 
-    async def _converse(self, agent: Delegate, folder: Path, overseer: Overseer) -> str | None:
+    async def _converse(
+        self, agent: Delegate, folder: Path, acp_client: AcpWorkerClient
+    ) -> str | None:
         """Return what went wrong, if anything did."""
         env = {"PATH": os.environ.get("PATH"), **agent.env}
         launch = Launch((agent.command, *agent.args), folder, env=env)
-        process = AgentProcess(self.parts.workbench.runner, launch)
-        link = acp.connect_to_agent(cast("acp.Client", overseer), process)
+        process = AgentProcess(self.parts.tool_env.runner, launch)
+        link = acp.connect_to_agent(cast("acp.Client", acp_client), process)
         limit = "connectTimeoutMs"
         try:
             async with asyncio.timeout((agent.connect_timeout_ms or 0) / 1000):
                 session = await _opened(link, agent, folder)
             limit = "turnTimeoutMs"
             async with asyncio.timeout((agent.turn_timeout_ms or 0) / 1000):
-                stop = await self._prompted(link, session, process, overseer, agent)
+                stop = await self._prompted(link, session, process, acp_client, agent)
             return None if stop == "end_turn" else f"{agent.id} stopped: {stop}"
         except TimeoutError:
             return f"{agent.id} took longer than its {limit}"
@@ -89,7 +91,12 @@ class DelegateService(Assigned):
             await link.close()
 
     async def _prompted(
-        self, link: Any, session: str, process: AgentProcess, overseer: Overseer, agent: Delegate
+        self,
+        link: Any,
+        session: str,
+        process: AgentProcess,
+        acp_client: AcpWorkerClient,
+        agent: Delegate,
     ) -> str:
         root, config = Path(self.spec.root), self.parts.paths.config
         pages = stack_for(config, root) if self.spec.recipe.reads_handbook else []
@@ -103,7 +110,7 @@ class DelegateService(Assigned):
                 process.heard.clear()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(process.heard.wait(), agent.stall_timeout_ms / 1000)
-                if not (process.heard.is_set() or overseer.questions):
+                if not (process.heard.is_set() or acp_client.questions):
                     return "it was silent for longer than its stallTimeoutMs"
             return str(asking.result().stop_reason)
         finally:

@@ -1,4 +1,4 @@
-"""What every kind of worker does: it attests, beats, obeys, and ends when its input does."""
+"""The base of every worker process: its handshake, heartbeat and commands from the parent."""
 
 import asyncio
 import os

@@ -23,12 +23,12 @@ class AgentSteps:
     def __init__(self, run: Run, spent_usd: float) -> None:
         self._run, self.spent_usd = run, spent_usd
         self._promised: dict[str, float] = {}
-        ceiling = run.crew.host.authority().settings.budget.session_ceiling_usd
+        ceiling = run.dispatcher.host.authority().settings.budget.session_ceiling_usd
         self._budget = run.prepared.graph.contract.terms.budget_usd or ceiling
 
     async def perform(self, task: Task) -> Ended:
         run = self._run
-        assignment = Assignment(run.prepared.agent_step(task, run.crew, run.body))
+        assignment = Assignment(run.prepared.agent_step(task, run.dispatcher, run.body))
         if self._budget and assignment.step.way.is_priced:
             left = self._budget - self.spent_usd - sum(self._promised.values())
             if left <= 0:
@@ -61,7 +61,7 @@ class AgentSteps:
         assignment.cancel()
 
     async def _carry_out(self, task: Task, assignment: Assignment) -> None:
-        run, host, step = self._run, self._run.crew.host, assignment.step
+        run, host, step = self._run, self._run.dispatcher.host, assignment.step
 
         def spec() -> protocol.Spec:
             return spec_for(

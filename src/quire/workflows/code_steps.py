@@ -11,8 +11,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
-from quire.agent.tool_environment import Place, Workbench
-from quire.agent.verification import Finish
+from quire.agent.tool_environment import CallEnvironment, ToolEnvironment
+from quire.agent.verification import VerificationTracker
 from quire.core.effects import Runs
 from quire.core.errors import QuireError, explain
 from quire.core.messages import Text, ToolMessage
@@ -82,8 +82,8 @@ class CodeStep:
         self, run: Run, task: Task, command: Registered, report: Callable[[CodeRecord], object]
     ) -> None:
         self._run, self._task, self._command, self._report = run, task, command, report
-        self._host, self._name = run.crew.host, task.work.command.lower()
-        self._node, self._output = run.prepared.node_of(task, run.crew), Capture()
+        self._host, self._name = run.dispatcher.host, task.work.command.lower()
+        self._node, self._output = run.prepared.node_of(task, run.dispatcher), Capture()
         self._wording = f"{self._name}: {run.prepared.wording(self._name)}"
         self._effect = Runs(
             shlex.join(command.argv),
@@ -102,12 +102,12 @@ class CodeStep:
             )
             path = SessionStore(host.paths.sessions).create(host.root, for_worker=True)
             journal = Journal(stack.enter_context(closing(Ledger(path))), host.emit)
-            run_id = host.registrar.open(
+            run_id = host.run_recorder.open(
                 journal.ledger, ModelInfo("", "", 0, 0), settings, None, asked
             ).run
-            stack.push_async_callback(host.registrar.seal, run_id)
+            stack.push_async_callback(host.run_recorder.seal, run_id)
             self._run.record(Attempted(self._task.id, run_id, journal.ledger.header.id))
-            bench = Workbench(
+            tool_env = ToolEnvironment(
                 host.root,
                 host.paths,
                 settings,
@@ -116,29 +116,31 @@ class CodeStep:
                 covered=True,
                 on_node=runner_on_node,
             )
-            await stack.enter_async_context(aclosing(bench))
-            await bench.begin_turn(self._wording)
-            end, report = await self._recorded(run_id, bench, journal)
+            await stack.enter_async_context(aclosing(tool_env))
+            await tool_env.begin_turn(self._wording)
+            end, report = await self._recorded(run_id, tool_env, journal)
         state: State = "succeeded" if end.outcome == "succeeded" else "failed"
         if state == "failed" and self._run.stopping.is_set():
             state = "canceled"
         elif state == "failed" and end.has_verdict and self._task.duty == "check":
             state = "rejected"
         return Ended(
-            self._task.id, state, report, end.why or "", run_id, host.registrar.digest(run_id)
+            self._task.id, state, report, end.why or "", run_id, host.run_recorder.digest(run_id)
         )
 
-    async def _recorded(self, run_id: str, bench: Workbench, journal: Journal) -> tuple[_End, str]:
+    async def _recorded(
+        self, run_id: str, tool_env: ToolEnvironment, journal: Journal
+    ) -> tuple[_End, str]:
         """Run it, and write the rest of its ledger."""
-        finish, began = Finish(bench, journal), (now(), time.monotonic())
-        async with bench.place([self._effect], unsandboxed=False) as place:
+        finish, began = VerificationTracker(tool_env, journal), (now(), time.monotonic())
+        async with tool_env.place([self._effect], unsandboxed=False) as place:
             end = await self._ended(place)
-        output = bench.struck(self._output.text)
-        end = replace(end, why=end.why and bench.struck(end.why))
+        output = tool_env.redact(self._output.text)
+        end = replace(end, why=end.why and tool_env.redact(end.why))
         record = self._logged(run_id, end, output.encode(), *began)
         passed, details = end.outcome == "succeeded", {"exitCode": end.status, "codeStep": record}
         report = code_report(self._name, passed, end.status, output, record.artifact_paths[0])
-        result = bench.annotated(Result(report, details=details), place)
+        result = tool_env.annotated(Result(report, details=details), place)
         journal.record(
             entries.ToolReturned(
                 ToolMessage((Text(result.text),), run_id, self._name, not passed),
@@ -157,13 +159,13 @@ class CodeStep:
         settlement = Settlement(end.outcome, None, end.why, "code-report", "pass")
         if link:
             settlement = replace(settlement, attestation=link.attestation, slurm_job=link.slurm_job)
-        own = review.closing("completed", None, await bench.end_turn())
+        own = review.closing("completed", None, await tool_env.end_turn())
         journal.record(entries.Settled(settlement))
         journal.record(closing_entry(settlement, own))
         self._report(record)
         return end, result.text
 
-    async def _ended(self, place: Place) -> _End:
+    async def _ended(self, place: CallEnvironment) -> _End:
         command = self._command
         launch = Launch(command.argv, Path(self._effect.path), command.timeout_ms / 1000, self._env)
         try:
@@ -215,5 +217,5 @@ class CodeStep:
         )
 
 
-def _link_of(place: Place) -> NodeLink | None:
+def _link_of(place: CallEnvironment) -> NodeLink | None:
     return place.remote.link if isinstance(place.remote, NodeRunner) else None

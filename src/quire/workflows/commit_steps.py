@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError
 from quire.core.events import Notice
 from quire.core.text import listed
-from quire.receipts.commits.committer import Seam
+from quire.receipts.commits.committer import Committer
 from quire.receipts.commits.repository import Repository
 from quire.workflows.briefs import commit_message
 from quire.workflows.changes import being_written, changes_by_task
@@ -22,13 +22,13 @@ from quire.workspace.git import head_commit
 
 async def warn_of_uncommitted(run: Run) -> None:
     """Tell the user beforehand what their own work will mean for the run's commits."""
-    host, tasks = run.crew.host, run.prepared.graph.tasks.values()
+    host, tasks = run.dispatcher.host, run.prepared.graph.tasks.values()
     commands = {task.work.command for task in tasks if task.work.kind == "code"}
     if not (committing := [c for c in commands if MESSAGE in run.prepared.command(c).argv]):
         return
     repository = await Repository.around(host.runner, host.root)
-    seam = Seam(host.paths, repository, host.authority().settings.attribution)
-    if pending := sorted(await seam.staged() | await seam.unstaged()):
+    committer = Committer(host.paths, repository, host.authority().settings.attribution)
+    if pending := sorted(await committer.staged() | await committer.unstaged()):
         risk = "The project's own commit command may take it"
         if all(map(run.prepared.is_built_in, committing)):
             risk = "A file that a step changes is committed whole"
@@ -43,12 +43,12 @@ async def commit_step(
     run: Run, task: Task, command: Registered, report: Callable[[CodeRecord], object]
 ) -> Ended:
     """The built-in command takes only what the run has changed, and leaves the user's own work."""
-    host = run.crew.host
+    host = run.dispatcher.host
     repository = await Repository.around(host.runner, host.root)
-    seam = Seam(host.paths, repository, host.authority().settings.attribution)
+    committer = Committer(host.paths, repository, host.authority().settings.attribution)
     message = commit_message(task, run.progress, run.begun.fleet, run.id)
     argv = tuple(message if word == MESSAGE else word for word in command.argv)
-    pending = await seam.staged() | await seam.unstaged()
+    pending = await committer.staged() | await committer.unstaged()
     own = {path for _, made in await changes_by_task(run.store, run.progress) for path in made}
     if run.prepared.is_built_in(task.work.command):
         within, bounds = host.root.relative_to(repository.top), task.work.writes
@@ -69,7 +69,7 @@ async def commit_step(
         return ended
     ended = replace(ended, state="succeeded")  # even if it was stopped in a hook afterwards
     try:
-        done = await seam.adopt()
+        done = await committer.adopt()
     except QuireError as error:
         host.emit(Notice("warning", str(error)))
         return ended

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from quire.core.records import Record, new_id
 from quire.core.work import Commission, Role
-from quire.dispatch.dispatcher import Crew
+from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.reservation import Reservation
 from quire.workflows.graph import Task
 from quire.workflows.log import Begun, Line
@@ -24,7 +24,7 @@ class Run(Record, frozen=True):
     prepared: Prepared
     progress: Progress
     record: Callable[[Line], None]
-    crew: Crew
+    dispatcher: Dispatcher
     slots: Reservation
     store: Store
     recorder: Recorder

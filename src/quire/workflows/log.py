@@ -86,8 +86,11 @@ class Resumed(_Line, frozen=True, tag="resume"):
 Line = Begun | Attempted | Ended | Opened | Judged | Closed | Resumed
 
 
-class Journal:
-    """It has one writer at a time."""
+class WorkflowLog:
+    """The append-only log of a workflow's run, which is read to resume it.
+
+    It has one writer at a time.
+    """
 
     def __init__(self, paths: Paths, root_id: str) -> None:
         path = _path(paths, root_id)

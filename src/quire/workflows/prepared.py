@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError, ToolError, UsageError
 from quire.core.text import did_you_mean, dollars
 from quire.core.work import LOCAL, Role
-from quire.dispatch.dispatcher import Crew
+from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes.roster import node_named
 from quire.dispatch.plan import Step, fitted, role_of
 from quire.dispatch.recipes import LOOKING, Recipes
-from quire.dispatch.request import Errand
-from quire.dispatch.routing import Wish, choose_way
+from quire.dispatch.request import WorkerTask
+from quire.dispatch.routing import RouteRequest, choose_way
 from quire.project.plans import plan_for
 from quire.project.validation.keeper import ContractKeeper
 from quire.safety.routine import is_check
@@ -106,49 +106,60 @@ class Prepared:
         command = self.command(name)
         return command.description if self.is_built_in(name) else shlex.join(command.argv)
 
-    def node_of(self, task: Task, crew: Crew) -> str | None:
+    def node_of(self, task: Task, dispatcher: Dispatcher) -> str | None:
         """Return the node of a code step, or None for this machine."""
-        fleet, work = crew.host.authority().settings.fleet, task.work
+        fleet, work = dispatcher.host.authority().settings.fleet, task.work
         command = self.command(work.command)
         usual = (
             fleet.checks_node if task.duty == "check" or is_test(work.command, command) else None
         )
         name = work.node or command.node or usual or LOCAL
-        crew.host.roster.berths(fleet, name, None, failover=False)
+        dispatcher.host.roster.node_candidates(fleet, name, None, failover=False)
         return node.id if (node := node_named(fleet, name)) else None
 
-    def agent_step(self, task: Task, crew: Crew, text: str) -> Step:
-        work, errand = task.work, Errand(text, task.work.agent)
-        recipe = fitted(self._recipes, errand, "review" if task.duty == "check" else "work")
+    def agent_step(self, task: Task, dispatcher: Dispatcher, text: str) -> Step:
+        work, worker_task = task.work, WorkerTask(text, task.work.agent)
+        recipe = fitted(self._recipes, worker_task, "review" if task.duty == "check" else "work")
         if work.scope == "readonly":
             recipe = replace(recipe, tools=tuple(t for t in recipe.tools if t in LOOKING))
-        wish = Wish(max_cost_usd=self.graph.contract.terms.budget_usd, node=work.node)
+        route_request = RouteRequest(
+            max_cost_usd=self.graph.contract.terms.budget_usd, node=work.node
+        )
         role = _ROLES.get(task.duty) or role_of(recipe)
-        return Step(task.id, "work", role, recipe, choose_way(crew.host, recipe.id, wish), errand)
+        return Step(
+            task.id,
+            "work",
+            role,
+            recipe,
+            choose_way(dispatcher.host, recipe.id, route_request),
+            worker_task,
+        )
 
-    def is_all_on_slurm(self, crew: Crew) -> bool:
+    def is_all_on_slurm(self, dispatcher: Dispatcher) -> bool:
         agents = (task for task in self.graph.tasks.values() if task.work.kind == "agent")
-        on_slurm = {self.agent_step(task, crew, "").way.berths.is_slurm for task in agents}
+        on_slurm = {
+            self.agent_step(task, dispatcher, "").way.node_candidates.is_slurm for task in agents
+        }
         return on_slurm == {True}
 
-    def describe(self, crew: Crew) -> dict[str, str]:
+    def describe(self, dispatcher: Dispatcher) -> dict[str, str]:
         """Say what each task would run, and where. This tries the routes and nodes too."""
-        contract, settings = self.graph.contract, crew.host.authority().settings
+        contract, settings = self.graph.contract, dispatcher.host.authority().settings
         described = {}
         for task in self.graph.tasks.values():
             try:
                 if task.work.scope == "workspace" and settings.autonomy == "read-only":
                     raise UsageError("`scope` is workspace, and autonomy is read-only.")
-                described[task.id] = self._description(task, crew)
+                described[task.id] = self._description(task, dispatcher)
             except QuireError as error:
                 raise contract.fault(task.step.id, error) from None
         return described
 
-    def _description(self, task: Task, crew: Crew) -> str:
+    def _description(self, task: Task, dispatcher: Dispatcher) -> str:
         if task.work.kind == "agent":
-            step = self.agent_step(task, crew, "")
+            step = self.agent_step(task, dispatcher, "")
             return f"{step.recipe.id} on {step.way}"
-        words, node = self.wording(task.work.command), self.node_of(task, crew)
+        words, node = self.wording(task.work.command), self.node_of(task, dispatcher)
         return f"{task.work.command}: {words}" + (f" (node {node})" if node else "")
 
     def _check_writes(self, work: Work) -> None:

@@ -29,7 +29,7 @@ class Stage(Protocol):
     async def judge(self, window: Opened) -> Judged: ...
 
 
-class Conductor:
+class WorkflowRunner:
     """With boundaries it goes wave by wave. Without, a task starts as soon as it can."""
 
     def __init__(

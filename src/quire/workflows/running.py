@@ -9,7 +9,7 @@ from msgspec import to_builtins
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.dispatch.dispatcher import Crew
+from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.reservation import Reservation
 from quire.dispatch.scheduler import unless
 from quire.receipts.archive import RunArchive
@@ -24,7 +24,7 @@ from quire.workflows.graph import Task
 from quire.workflows.prepared import Prepared
 from quire.workflows.progress import LoopEnd, Progress
 from quire.workflows.registry import MESSAGE
-from quire.workflows.runner import Conductor
+from quire.workflows.runner import WorkflowRunner
 from quire.workspace.snapshots.recorder import Recorder
 from quire.workspace.snapshots.store import Store
 
@@ -53,9 +53,13 @@ class FleetRun:
     """Its task is never cancelled: after `interrupt`, each step still gets its receipt."""
 
     def __init__(
-        self, crew: Crew, prepared: Prepared, variables: Mapping[str, str], resumed: str | None
+        self,
+        dispatcher: Dispatcher,
+        prepared: Prepared,
+        variables: Mapping[str, str],
+        resumed: str | None,
     ) -> None:
-        self._crew, self._prepared, self._variables = crew, prepared, dict(variables)
+        self._dispatcher, self._prepared, self._variables = dispatcher, prepared, dict(variables)
         self._body = prepared.graph.contract.task(variables)
         self.id = resumed or f"fleet-{os.urandom(6).hex()}"
         self.plan = prepared.graph.digest(self._body)
@@ -66,15 +70,15 @@ class FleetRun:
         self._stopping.set()
 
     async def complete(self, report: Report) -> Summary:
-        host, graph = self._crew.host, self._prepared.graph
+        host, graph = self._dispatcher.host, self._prepared.graph
         settings, name = host.authority().settings, graph.contract.name
-        is_slurm = self._prepared.is_all_on_slurm(self._crew)
+        is_slurm = self._prepared.is_all_on_slurm(self._dispatcher)
         slots = Reservation(host.paths, settings, "user", graph.width, is_slurm)
         store = Store(host.paths, host.root, host.runner, settings.undo)
         recorder = Recorder(store, self.id, f"fleet {name}: {self._body}", host.emit)
         async with AsyncExitStack() as stack:
             await unless(self._stopping, stack.enter_async_context(slots.held()))
-            book = stack.enter_context(closing(journal.Journal(host.paths, self.id)))
+            book = stack.enter_context(closing(journal.WorkflowLog(host.paths, self.id)))
             begun = next((line for line in book.earlier if isinstance(line, journal.Begun)), None)
             if begun and begun.plan != self.plan:
                 raise UsageError(
@@ -94,16 +98,16 @@ class FleetRun:
             record(journal.Resumed() if book.earlier else begun)
             run = Run(
                 *(self.id, begun, self._body, self._prepared, progress, record),
-                *(self._crew, slots, store, recorder, self._stopping),
+                *(self._dispatcher, slots, store, recorder, self._stopping),
             )
             if not progress.is_resumed:
                 await warn_of_uncommitted(run)
             stage = _Stage(run, report)
-            conductor = Conductor(graph, progress, stage, record, self._stopping)
-            await conductor.run(slots.width)
+            workflow_runner = WorkflowRunner(graph, progress, stage, record, self._stopping)
+            await workflow_runner.run(slots.width)
             if not self._is_interrupted:
                 record(journal.Closed(progress.has_succeeded))
-        return _summary(run, list(conductor.revalidated), stage.agents.spent_usd)
+        return _summary(run, list(workflow_runner.revalidated), stage.agents.spent_usd)
 
 
 class _Stage:

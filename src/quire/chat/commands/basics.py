@@ -1,6 +1,6 @@
 """/help and /quit."""
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
 from quire.core.screen import Table, View, Words
 
@@ -12,12 +12,12 @@ _LINES = (
 
 
 @command("help [words]", anytime=True)
-async def help_(desk: Desk, query: str) -> None:
+async def help_(chat: ChatController, query: str) -> None:
     """List the commands and keys."""
     sections = {
         "Commands": [(f"/{each.usage}", each.summary) for each in commands().values()],
         "Messages": _LINES,
-        "Keys": desk.screen.keys(),
+        "Keys": chat.screen.keys(),
     }
     words = query.lower().split()
     tables: list[View] = [
@@ -25,10 +25,10 @@ async def help_(desk: Desk, query: str) -> None:
         for title, rows in sections.items()
         if (fitting := [row for row in rows if all(w in " ".join(row).lower() for w in words)])
     ]
-    desk.screen.show(*tables or [Words(f"No command or key fits `{query}`.", "quiet")])
+    chat.screen.show(*tables or [Words(f"No command or key fits `{query}`.", "quiet")])
 
 
 @command("quit", anytime=True)
-async def quit_(desk: Desk, _: str) -> None:
+async def quit_(chat: ChatController, _: str) -> None:
     """Leave Quire."""
-    desk.screen.leave()
+    chat.screen.leave()

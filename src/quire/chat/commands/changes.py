@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.ledger_events import when
 from quire.chat.registry import command
 from quire.core.errors import QuireError
@@ -20,49 +20,51 @@ _ON_CONFLICT: list[Choice[OnConflict]] = [
 
 
 @command("undo")
-async def undo(desk: Desk, _: str) -> None:
+async def undo(chat: ChatController, _: str) -> None:
     """Put back the files that the last turn changed."""
-    await _move(desk, "Undid", lambda how: desk.session.undo(on_conflict=how))
+    await _move(chat, "Undid", lambda how: chat.session.undo(on_conflict=how))
 
 
 @command("redo")
-async def redo(desk: Desk, _: str) -> None:
+async def redo(chat: ChatController, _: str) -> None:
     """Take back the last undo."""
-    await _move(desk, "Redid", desk.session.redo)
+    await _move(chat, "Redid", chat.session.redo)
 
 
 @command("diff [list]", anytime=True, words=["list"])
-async def diff(desk: Desk, which: str) -> None:
+async def diff(chat: ChatController, which: str) -> None:
     """Show what the last turn changed, or pick a turn."""
-    history = History(desk.session.insides.gate.workbench.store)
+    history = History(chat.session.services.gate.tool_env.store)
     if not which:
         turn = await history.find(None)
     elif not (turns := await history.turns()):
         raise QuireError("No turn has changed files here.")
-    elif picked := await desk.screen.pick("Changes of", list(map(_choice, turns))):
+    elif picked := await chat.screen.pick("Changes of", list(map(_choice, turns))):
         turn = picked
     else:
         return
     patch = (await history.patch(turn)).decode(errors="replace")
     named = Words("\n".join(change_lines(turn.changes, reverse=False)))
     heading = Words(f"Changes of “{one_line(turn.log.begun.task, 70)}”", "strong")
-    desk.screen.show(heading, Patch(patch) if patch else named, *_lost(turn, "No copy of:"))
+    chat.screen.show(heading, Patch(patch) if patch else named, *_lost(turn, "No copy of:"))
 
 
-async def _move(desk: Desk, did: str, move: Callable[[OnConflict], Awaitable[TurnChanges]]) -> None:
+async def _move(
+    chat: ChatController, did: str, move: Callable[[OnConflict], Awaitable[TurnChanges]]
+) -> None:
     try:
         done = await move("stop")
     except ConflictError as conflict:
-        desk.screen.show(
+        chat.screen.show(
             Words(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
         )
-        how = await desk.screen.pick("What about those?", _ON_CONFLICT)
+        how = await chat.screen.pick("What about those?", _ON_CONFLICT)
         if how is None or how == "stop":
             return
         done = await move(how)
     heading = Words(f"{did} “{one_line(done.log.begun.task, 70)}”", "strong")
     lines = Words("\n".join(change_lines(done.changes, reverse=True)))
-    desk.screen.show(heading, lines, *_lost(done, "Not restored:"))
+    chat.screen.show(heading, lines, *_lost(done, "Not restored:"))
 
 
 def _lost(turn: TurnChanges, heading: str) -> list[Words]:

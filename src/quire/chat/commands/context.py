@@ -3,8 +3,8 @@
 import asyncio
 from collections import Counter
 
-from quire.agent.services import Insides
-from quire.chat.controller import Desk
+from quire.agent.services import SessionServices
+from quire.chat.controller import ChatController
 from quire.chat.registry import command, gauge
 from quire.context.report import report, working_set_rows
 from quire.context.tokens import prompt_tokens, text_tokens
@@ -24,49 +24,49 @@ _METER_CELLS = 8
     anytime=True,
     words=_ACTIONS,
 )
-async def context(desk: Desk, argument: str) -> None:
+async def context(chat: ChatController, argument: str) -> None:
     """Show what fills the window; summarise it; see what has left it; or keep the handbook."""
     action, _, rest = argument.partition(" ")
     if action.lower() == "compact":
-        desk.later(f"/context {argument}", lambda: _compact(desk, rest.strip()))
+        chat.later(f"/context {argument}", lambda: _compact(chat, rest.strip()))
     elif action.lower() == "recall":
-        await _recall(desk, rest.strip())
+        await _recall(chat, rest.strip())
     elif action.lower() in _ACTIONS:
         from quire.chat.dialogue import ACTIONS
 
-        desk.later(f"/context {action}", lambda: ACTIONS[action.lower()](desk))
+        chat.later(f"/context {action}", lambda: ACTIONS[action.lower()](chat))
     elif action:
         raise UsageError(f"/context has no `{action}`. {did_you_mean(action, _ACTIONS)}")
     else:
-        insides = desk.session.insides
-        figures = await asyncio.to_thread(report, insides.journal.ledger)
-        rows = working_set_rows(figures, insides.settings.context.working_set)
-        desk.screen.show(
-            Shares("Context", _categories(insides), insides.window), Table("Working set", rows)
+        services = chat.session.services
+        figures = await asyncio.to_thread(report, services.journal.ledger)
+        rows = working_set_rows(figures, services.settings.context.working_set)
+        chat.screen.show(
+            Shares("Context", _categories(services), services.window), Table("Working set", rows)
         )
 
 
 @gauge(rank=1, place=50)
-def meter(desk: Desk) -> Words:
-    insides = desk.session.insides
-    share = min(1, _tokens(insides) / insides.window)
+def meter(chat: ChatController) -> Words:
+    services = chat.session.services
+    share = min(1, _tokens(services) / services.window)
     filled = round(share * _METER_CELLS)
-    is_tight = share >= 0.9 * insides.settings.compaction.threshold
+    is_tight = share >= 0.9 * services.settings.compaction.threshold
     return Words(
         f"{'━' * filled}{'┄' * (_METER_CELLS - filled)} {share:.0%}",
         "warning" if is_tight else "quiet",
     )
 
 
-def _tokens(insides: Insides) -> int:
-    view = insides.journal.view
-    return view.tokens if view.prompt.system else view.tokens + prompt_tokens(insides.prompt)
+def _tokens(services: SessionServices) -> int:
+    view = services.journal.view
+    return view.tokens if view.prompt.system else view.tokens + prompt_tokens(services.prompt)
 
 
-def _categories(insides: Insides) -> list[tuple[str, int]]:
+def _categories(services: SessionServices) -> list[tuple[str, int]]:
     """Share out the window's count by the estimate for each part."""
-    view, system = insides.journal.view, text_tokens(insides.prompt.system)
-    sizes = Counter({"system text": system, "tools": prompt_tokens(insides.prompt) - system})
+    view, system = services.journal.view, text_tokens(services.prompt.system)
+    sizes = Counter({"system text": system, "tools": prompt_tokens(services.prompt) - system})
     for unit in view.units:
         reasoning = sum(
             text_tokens(b.text) for b in unit.message.content if isinstance(b, Thinking)
@@ -74,7 +74,7 @@ def _categories(insides: Insides) -> list[tuple[str, int]]:
         is_summary = view.summary is not None and unit.ref == view.summary.id
         sizes["summary" if is_summary else _category(unit)] += unit.tokens - reasoning
         sizes["thinking"] += reasoning
-    scale = _tokens(insides) / sizes.total()
+    scale = _tokens(services) / sizes.total()
     return [(name, round(size * scale)) for name, size in sizes.items() if size]
 
 
@@ -86,25 +86,25 @@ def _category(unit: Unit) -> str:
     return "your messages" if unit.from_user else "notes"
 
 
-async def _compact(desk: Desk, focus: str) -> None:
-    view = desk.session.insides.journal.view
+async def _compact(chat: ChatController, focus: str) -> None:
+    view = chat.session.services.journal.view
     before = view.summary
     if not view.step:
         raise QuireError("There is nothing to summarise yet.")
-    if (await desk.session.compact(focus)).status == "completed" and view.summary is before:
-        desk.screen.show(
+    if (await chat.session.compact(focus)).status == "completed" and view.summary is before:
+        chat.screen.show(
             Words("No summary was made. The newest steps are always kept whole.", "quiet")
         )
 
 
-async def _recall(desk: Desk, wanted: str) -> None:
-    journal = desk.session.insides.journal
+async def _recall(chat: ChatController, wanted: str) -> None:
+    journal = chat.session.services.journal
     absent = journal.view.absent
     if not absent:
         raise QuireError("Nothing has left the window yet.")
     choices = [Choice(ref, each.label, each.reason) for ref, each in absent.newest_first()]
-    if ref := wanted if wanted in absent else await desk.screen.pick("Recall", choices, wanted):
-        text = desk.session.recall(ref)
+    if ref := wanted if wanted in absent else await chat.screen.pick("Recall", choices, wanted):
+        text = chat.session.recall(ref)
         about = [
             absent[ref].label,
             f"ref {ref}",
@@ -117,4 +117,4 @@ async def _recall(desk: Desk, wanted: str) -> None:
         ):
             about.append(f"full: {path}")
         unseen = Words("The model does not get this.", "quiet")
-        desk.screen.show(Words(" · ".join(about), "strong"), Words(text), unseen)
+        chat.screen.show(Words(" · ".join(about), "strong"), Words(text), unseen)

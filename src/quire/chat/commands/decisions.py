@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.ledger_events import when
 from quire.chat.registry import Key, command
 from quire.context.working_set import decisions_in
@@ -13,14 +13,14 @@ from quire.ledger.reader import LedgerReader
 
 
 @command("decisions", anytime=True, keys=[Key("decisions.open", "alt+d", "Show what you decided")])
-async def decisions(desk: Desk, _: str) -> None:
+async def decisions(chat: ChatController, _: str) -> None:
     """Show your answers, your standing approvals, and what was refused."""
-    insides = desk.session.insides
-    rows = await asyncio.to_thread(_rows, insides.journal.ledger)
-    lasting = sorted(("always", str(grant)) for grant in insides.gate.workbench.rulebook.grants)
+    services = chat.session.services
+    rows = await asyncio.to_thread(_rows, services.journal.ledger)
+    lasting = sorted(("always", str(grant)) for grant in services.gate.tool_env.safety_rules.grants)
     titled = ("Decisions", rows), ("In this project (see `quire approvals --help`)", lasting)
     tables: list[View] = [Table(title, own) for title, own in titled if own]
-    desk.screen.show(*tables or [Words("Nothing has been decided yet.", "quiet")])
+    chat.screen.show(*tables or [Words("Nothing has been decided yet.", "quiet")])
 
 
 def _rows(ledger: LedgerReader) -> list[tuple[str, str]]:

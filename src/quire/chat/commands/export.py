@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.screen import Words
 from quire.ledger.reader import LedgerReader
@@ -11,14 +11,14 @@ from quire.workspace.files import shown
 
 
 @command("export [path]", anytime=True)
-async def export(desk: Desk, path: str) -> None:
+async def export(chat: ChatController, path: str) -> None:
     """Save the conversation as one HTML page, or as Markdown for a path that ends in .md."""
     from quire.reports.export import export_session
 
     name = os.path.expanduser(path.strip("'\""))  # noqa: PTH111
-    ledger, blobs = desk.session.ledger_path, desk.session.insides.gate.blobs
-    destination = desk.root / name if name else None
+    ledger, blobs = chat.session.ledger_path, chat.session.services.gate.blobs
+    destination = chat.root / name if name else None
     saved = await asyncio.to_thread(
         lambda: export_session(LedgerReader(ledger), blobs, destination)
     )
-    desk.screen.show(Words(f"Saved {shown(desk.root, saved)}", "quiet"))
+    chat.screen.show(Words(f"Saved {shown(chat.root, saved)}", "quiet"))

@@ -2,16 +2,16 @@
 
 import asyncio
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.screen import Table
 
 
 @command("fleet", anytime=True)
-async def fleet(desk: Desk, _: str) -> None:
+async def fleet(chat: ChatController, _: str) -> None:
     """Show the nodes, the slots, and the workers of all your Quires."""
     from quire.workflows.status import fleet_status, status_rows
 
-    host, insides = desk.crew.host, desk.session.insides
-    status = await asyncio.to_thread(fleet_status, host.paths, insides.settings, host.roster)
-    desk.screen.show(Table("Fleet", status_rows(status)))
+    host, services = chat.dispatcher.host, chat.session.services
+    status = await asyncio.to_thread(fleet_status, host.paths, services.settings, host.roster)
+    chat.screen.show(Table("Fleet", status_rows(status)))

@@ -1,6 +1,6 @@
 """/memory: what this session remembers, and handing it on."""
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.errors import UsageError
 from quire.core.screen import Table, View, Words
@@ -14,38 +14,38 @@ _ACTIONS = ("seed", "handoff")
 
 
 @command("memory [seed | handoff]", anytime=True, words=_ACTIONS)
-async def memory(desk: Desk, argument: str) -> None:
+async def memory(chat: ChatController, argument: str) -> None:
     """Show the session's memory; take in the newest handoff; or write one for the next session."""
     action = argument.strip().lower()
     if action == "seed":
-        _seed(desk)
+        _seed(chat)
     elif action == "handoff":
-        (aide,) = (a for a in desk.session.insides.gate.aides if isinstance(a, TaskMemory))
-        desk.screen.show(Words(f"Wrote {aide.hand_off()}.", "quiet"))
+        (plugin,) = (a for a in chat.session.services.gate.plugins if isinstance(a, TaskMemory))
+        chat.screen.show(Words(f"Wrote {plugin.hand_off()}.", "quiet"))
     elif action:
         raise UsageError(f"/memory has no `{action}`. {did_you_mean(action, _ACTIONS)}")
     else:
-        _show(desk)
+        _show(chat)
 
 
-def _show(desk: Desk) -> None:
+def _show(chat: ChatController) -> None:
     from quire.memory.lessons import in_use, read_lessons
 
-    own = [line.split(": ", 1) for line in bank_lines(desk.session.insides.journal.view.bank)]
-    lessons = in_use(read_lessons(Paths.from_environment()), desk.root)
+    own = [line.split(": ", 1) for line in bank_lines(chat.session.services.journal.view.bank)]
+    lessons = in_use(read_lessons(Paths.from_environment()), chat.root)
     tables = ("This session", own), ("Lessons", [[each.id, each.lesson] for each in lessons])
     views: list[View] = [Table(title, rows) for title, rows in tables if rows]
-    desk.screen.show(*views or [Words("Nothing is remembered yet.", "quiet")])
+    chat.screen.show(*views or [Words("Nothing is remembered yet.", "quiet")])
 
 
-def _seed(desk: Desk) -> None:
+def _seed(chat: ChatController) -> None:
     from quire.memory.handoffs import newest_handoff
 
-    (path, handoff), journal = newest_handoff(desk.root), desk.session.insides.journal
+    (path, handoff), journal = newest_handoff(chat.root), chat.session.services.journal
     if (board := handoff.board_after(journal.view.board)) is not journal.view.board:
         journal.record(board)
     bank = journal.record(handoff.added_to(journal.view.bank))
-    lines = bank_lines(bank, desk.session.model.window // 4)
+    lines = bank_lines(bank, chat.session.model.window // 4)
     lines += (task_line(task) for task in board.tasks if task.is_open or task.status == "blocked")
-    desk.session.tell("\n".join(["An earlier session left these notes and tasks:", *lines]))
-    desk.screen.show(Words(f"Took {counted(len(lines), 'note')} from {path.name}.", "quiet"))
+    chat.session.tell("\n".join(["An earlier session left these notes and tasks:", *lines]))
+    chat.screen.show(Words(f"Took {counted(len(lines), 'note')} from {path.name}.", "quiet"))

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import Key, command, gauge
 from quire.core.model import ThinkingLevel
 from quire.core.screen import Choice, Words
@@ -20,9 +20,9 @@ _KEYS = (
 
 
 @command("model [words]", keys=_KEYS)
-async def model(desk: Desk, query: str) -> None:
+async def model(chat: ChatController, query: str) -> None:
     """Choose the model for this session. `target/name` takes one that is not listed."""
-    targets, info = desk.session.insides.settings.targets, desk.session.model
+    targets, info = chat.session.services.settings.targets, chat.session.model
     present = (info.target, info.name)
     listed = [(target.id, name) for target in targets for name in _models_of(target)]
     routes = list(dict.fromkeys([*listed, present]))
@@ -41,9 +41,9 @@ async def model(desk: Desk, query: str) -> None:
         chosen = target, name
     else:
         choices = [Choice(route, route[1], route[0], current=route == present) for route in routes]
-        chosen = await desk.screen.pick("Model", choices, query)
+        chosen = await chat.screen.pick("Model", choices, query)
     if chosen and chosen != present:
-        await switch_to(desk, *chosen)
+        await switch_to(chat, *chosen)
 
 
 def _models_of(target: Target) -> list[str]:
@@ -52,10 +52,10 @@ def _models_of(target: Target) -> list[str]:
     return [*filter(None, [target.default_model]), *target.wire_models, *(s.name for s in served)]
 
 
-async def switch_to(desk: Desk, target: str, name: str) -> None:
-    await desk.session.configure({"orchestrator.target": target, "orchestrator.model": name})
-    desk.screen.show(
-        Words(f"Now using {target}/{name}, with {desk.session.model.window:,} tokens.", "quiet")
+async def switch_to(chat: ChatController, target: str, name: str) -> None:
+    await chat.session.configure({"orchestrator.target": target, "orchestrator.model": name})
+    chat.screen.show(
+        Words(f"Now using {target}/{name}, with {chat.session.model.window:,} tokens.", "quiet")
     )
 
 
@@ -64,23 +64,23 @@ async def switch_to(desk: Desk, target: str, name: str) -> None:
     words=_LEVELS,
     keys=[Key("thinking.cycle", "shift+tab", "Think harder, or not at all", "next")],
 )
-async def thinking(desk: Desk, level: str) -> None:
+async def thinking(chat: ChatController, level: str) -> None:
     """Set how hard the model reasons."""
-    present = desk.session.insides.settings.orchestrator.thinking_level
+    present = chat.session.services.settings.orchestrator.thinking_level
     if level == "next":  # the footer shows it
-        return await desk.session.configure(
+        return await chat.session.configure(
             {"orchestrator.thinkingLevel": _LEVELS[(_LEVELS.index(present) + 1) % len(_LEVELS)]}
         )
     choices = [Choice(each, each, current=each == present) for each in _LEVELS]
-    if chosen := level or await desk.screen.pick("Thinking", choices):
-        await desk.session.configure({"orchestrator.thinkingLevel": chosen})
-        desk.screen.show(Words(f"Thinking is {chosen.lower()}.", "quiet"))
+    if chosen := level or await chat.screen.pick("Thinking", choices):
+        await chat.session.configure({"orchestrator.thinkingLevel": chosen})
+        chat.screen.show(Words(f"Thinking is {chosen.lower()}.", "quiet"))
     return None
 
 
 @gauge(rank=2, place=10)
-def route(desk: Desk) -> Words:
-    info, level = desk.session.model, desk.session.insides.settings.orchestrator.thinking_level
+def route(chat: ChatController) -> Words:
+    info, level = chat.session.model, chat.session.services.settings.orchestrator.thinking_level
     return Words(
         f"{info.target}/{info.name}" + (f" ({level})" if level != "default" else ""), "quiet"
     )

@@ -1,6 +1,6 @@
 """Plan mode: the gate lets the model only read, and it answers with a plan."""
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import Key, command, gauge
 from quire.core.events import Outcome
 from quire.core.screen import Choice, Words
@@ -14,61 +14,61 @@ _PLANNING = (
 
 
 @command("plan [task]", keys=[Key("plan.toggle", "alt+m", "Plan mode on or off")])
-async def plan(desk: Desk, task: str) -> None:
+async def plan(chat: ChatController, task: str) -> None:
     """Turn read-only plan mode on or off."""
-    if not _is_planning(desk):
-        desk.memory[_BEFORE], desk.after_turn, desk.after_move = (
-            desk.session.autonomy,
+    if not _is_planning(chat):
+        chat.memory[_BEFORE], chat.after_turn, chat.after_move = (
+            chat.session.autonomy,
             _offer,
             _begin,
         )
-        await _begin(desk)
+        await _begin(chat)
     elif not task:
-        await _end(desk)
+        await _end(chat)
     if task:
-        await desk.ask(task)
+        await chat.ask(task)
 
 
 @gauge(rank=0, place=30)
-def autonomy(desk: Desk) -> Words:
-    if _is_planning(desk):
+def autonomy(chat: ChatController) -> Words:
+    if _is_planning(chat):
         return Words("plan mode", "accent")
-    return Words(desk.session.autonomy, "quiet")
+    return Words(chat.session.autonomy, "quiet")
 
 
-def follow_autonomy(desk: Desk) -> None:
+def follow_autonomy(chat: ChatController) -> None:
     """End plan mode if the session may write again."""
-    if _BEFORE in desk.memory and not _is_planning(desk):
-        _leave(desk)
+    if _BEFORE in chat.memory and not _is_planning(chat):
+        _leave(chat)
 
 
-def _is_planning(desk: Desk) -> bool:
-    return _BEFORE in desk.memory and desk.session.autonomy == "read-only"
+def _is_planning(chat: ChatController) -> bool:
+    return _BEFORE in chat.memory and chat.session.autonomy == "read-only"
 
 
-async def _begin(desk: Desk) -> None:
-    await desk.session.configure({"autonomy": "read-only"})
-    desk.session.tell(_PLANNING)
-    desk.screen.show(Words("Plan mode: the model can only read. /plan ends it.", "accent"))
+async def _begin(chat: ChatController) -> None:
+    await chat.session.configure({"autonomy": "read-only"})
+    chat.session.tell(_PLANNING)
+    chat.screen.show(Words("Plan mode: the model can only read. /plan ends it.", "accent"))
 
 
-async def _end(desk: Desk) -> None:
-    await desk.session.configure({"autonomy": desk.memory[_BEFORE]})
-    _leave(desk)
+async def _end(chat: ChatController) -> None:
+    await chat.session.configure({"autonomy": chat.memory[_BEFORE]})
+    _leave(chat)
 
 
-def _leave(desk: Desk) -> None:
-    del desk.memory[_BEFORE]
-    desk.after_turn = desk.after_move = None
-    desk.session.tell("Plan mode is off.")
-    desk.screen.show(Words(f"Plan mode is off. Autonomy is {desk.session.autonomy}.", "quiet"))
+def _leave(chat: ChatController) -> None:
+    del chat.memory[_BEFORE]
+    chat.after_turn = chat.after_move = None
+    chat.session.tell("Plan mode is off.")
+    chat.screen.show(Words(f"Plan mode is off. Autonomy is {chat.session.autonomy}.", "quiet"))
 
 
-async def _offer(desk: Desk, outcome: Outcome) -> None:
-    if outcome.status != "completed" or not _is_planning(desk):
+async def _offer(chat: ChatController, outcome: Outcome) -> None:
+    if outcome.status != "completed" or not _is_planning(chat):
         return
-    choices = [Choice("", "Keep planning"), Choice(_GO, "Carry it out", desk.memory[_BEFORE])]
-    if words := await desk.screen.answer("The plan", choices):
+    choices = [Choice("", "Keep planning"), Choice(_GO, "Carry it out", chat.memory[_BEFORE])]
+    if words := await chat.screen.answer("The plan", choices):
         if words == _GO:
-            await _end(desk)
-        await desk.ask(words)
+            await _end(chat)
+        await chat.ask(words)

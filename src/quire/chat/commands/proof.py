@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.ledger_events import when
 from quire.chat.registry import command
 from quire.core.errors import QuireError
@@ -13,17 +13,17 @@ from quire.settings.paths import Paths
 
 
 @command("view [verify] [run]", anytime=True, words=["verify"])
-async def view(desk: Desk, argument: str) -> None:
+async def view(chat: ChatController, argument: str) -> None:
     """Show a run's receipt and findings, or verify it."""
     from quire.receipts.dossier import Dossier
     from quire.receipts.wording import receipt_rows, verdict_rows
 
     words = argument.lower().split()
     verifies = words[:1] == ["verify"]
-    if not (path := await _receipt(desk, " ".join(words[verifies:]))):
+    if not (path := await _receipt(chat, " ".join(words[verifies:]))):
         return
     dossier = await asyncio.to_thread(Dossier.of, Paths.from_environment(), path)
-    show, faults = desk.screen.show, dossier.verdict.faults
+    show, faults = chat.screen.show, dossier.verdict.faults
     if verifies:
         ending = Words("NOT verified.", "bad") if faults else Words("Verified.", "good")
         show(Table(f"Receipt {path.stem}", verdict_rows(dossier.verdict)), ending)
@@ -35,16 +35,16 @@ async def view(desk: Desk, argument: str) -> None:
 
 
 @command("commit [message]")
-async def commit(desk: Desk, message: str) -> None:
+async def commit(chat: ChatController, message: str) -> None:
     """Commit with the trailers that receipts back, and seal a receipt for the commit."""
-    from quire.receipts.commits.committer import Seam
+    from quire.receipts.commits.committer import Committer
     from quire.receipts.commits.repository import Repository
 
-    await desk.session.configure({})
-    insides, screen = desk.session.insides, desk.screen
-    repository = await Repository.around(insides.gate.workbench.runner, desk.root)
-    seam = Seam(Paths.from_environment(), repository, insides.settings.attribution)
-    staged, unstaged = await seam.staged(), await seam.unstaged()
+    await chat.session.configure({})
+    services, screen = chat.session.services, chat.screen
+    repository = await Repository.around(services.gate.tool_env.runner, chat.root)
+    committer = Committer(Paths.from_environment(), repository, services.settings.attribution)
+    staged, unstaged = await committer.staged(), await committer.unstaged()
     everything = False
     if unstaged:
         choices = [_files(False, "What is staged", staged)] if staged else []
@@ -52,19 +52,19 @@ async def commit(desk: Desk, message: str) -> None:
         if (picked := await screen.pick("Commit", choices)) is None:
             return
         everything = picked
-    elif not (staged or await seam.is_merging()):
+    elif not (staged or await committer.is_merging()):
         raise QuireError("There is nothing to commit.")
     if not (text := message or await screen.enter("Commit message")):
         return
     screen.show_running("Committing")
     try:
-        done = await seam.commit(text, everything=everything)
+        done = await committer.commit(text, everything=everything)
     finally:
         screen.show_running(None)
     screen.show(Words(done.report), *(Words(warning, "warning") for warning in done.warnings))
 
 
-async def _receipt(desk: Desk, name: str) -> Path | None:
+async def _receipt(chat: ChatController, name: str) -> Path | None:
     from quire.receipts.archive import RunArchive
     from quire.receipts.index import receipt_path
     from quire.receipts.wording import VERIFICATION
@@ -72,8 +72,8 @@ async def _receipt(desk: Desk, name: str) -> Path | None:
     runs = await asyncio.to_thread(RunArchive, Paths.from_environment())
     if name:
         return runs.find(name)
-    rows = [row for row in await asyncio.to_thread(runs.sealed) if row.project == str(desk.root)]
-    desk.screen.show(*(Words(fault, "warning") for fault in runs.faults))
+    rows = [row for row in await asyncio.to_thread(runs.sealed) if row.project == str(chat.root)]
+    chat.screen.show(*(Words(fault, "warning") for fault in runs.faults))
     if not rows:
         raise QuireError("No run here has a receipt yet.")
     choices = [
@@ -85,7 +85,7 @@ async def _receipt(desk: Desk, name: str) -> Path | None:
         )
         for row in rows
     ]
-    return await desk.screen.pick("Runs", choices)
+    return await chat.screen.pick("Runs", choices)
 
 
 def _files(everything: bool, label: str, names: set[str]) -> Choice[bool]:

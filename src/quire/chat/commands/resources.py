@@ -1,50 +1,50 @@
 """/skill, /prompts, /extensions and /interop."""
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
 from quire.core.screen import Choice, Table, Words
-from quire.session.builder import librarian_of
+from quire.session.builder import skills_plugin_of
 
 
 @command("skill [name [task] | install SOURCE]", words=("install",))
-async def skill(desk: Desk, argument: str) -> None:
+async def skill(chat: ChatController, argument: str) -> None:
     """Use a skill for a task. With no name, browse those installed and those of the index."""
     from quire.extensions import market
 
-    librarian, (first, _, rest) = librarian_of(desk.session), argument.partition(" ")
+    skills_plugin, (first, _, rest) = skills_plugin_of(chat.session), argument.partition(" ")
     if first.lower() == "install" and rest.strip():
-        return await _install(desk, rest.strip())
+        return await _install(chat, rest.strip())
     if argument:
-        return await desk.invoke(f"/skill {argument}")
-    skills = librarian.skills
+        return await chat.invoke(f"/skill {argument}")
+    skills = skills_plugin.skills
     choices = [
         Choice(s.name, s.name, "untrusted" if s.distrust else s.origin, s.description)
         for s in skills.values()
     ]
-    listed = (e for e in market.read_index(librarian.places.paths) if e.name not in skills)
+    listed = (e for e in market.read_index(skills_plugin.places.paths) if e.name not in skills)
     choices += (
         Choice(e.name, e.name, "install", f"{e.description} {e.source_url}") for e in listed
     )
-    if (name := await desk.screen.pick("Skills", choices)) is None:
+    if (name := await chat.screen.pick("Skills", choices)) is None:
         return None
-    return desk.screen.compose(f"/skill {name} ") if name in skills else await _install(desk, name)
+    return chat.screen.compose(f"/skill {name} ") if name in skills else await _install(chat, name)
 
 
-async def _install(desk: Desk, source: str) -> None:
+async def _install(chat: ChatController, source: str) -> None:
     from quire.extensions import market
 
     paths, runner = (
-        librarian_of(desk.session).places.paths,
-        desk.session.insides.gate.workbench.runner,
+        skills_plugin_of(chat.session).places.paths,
+        chat.session.services.gate.tool_env.runner,
     )
     made = await market.install(
         paths, runner, source, paths.config / "skills", name=None, pin=None, force=False
     )
-    desk.screen.show(Words(f"Installed {made.name} in {made.path.parent}.", "quiet"))
+    chat.screen.show(Words(f"Installed {made.name} in {made.path.parent}.", "quiet"))
 
 
 @command("prompts", anytime=True)
-async def prompts(desk: Desk, _: str) -> None:
+async def prompts(chat: ChatController, _: str) -> None:
     """List the prompt templates. Each is a command."""
     rows = [
         (
@@ -56,18 +56,18 @@ async def prompts(desk: Desk, _: str) -> None:
             else each.origin,
             each.description,
         )
-        for each in librarian_of(desk.session).templates.values()
+        for each in skills_plugin_of(chat.session).templates.values()
     ]
-    desk.screen.show(Table("Prompts", rows) if rows else Words("There are no templates.", "quiet"))
+    chat.screen.show(Table("Prompts", rows) if rows else Words("There are no templates.", "quiet"))
 
 
 @command("extensions", anytime=True)
-async def extensions(desk: Desk, _: str) -> None:
+async def extensions(chat: ChatController, _: str) -> None:
     """List the extensions, the MCP servers and the hooks that are in use."""
     from quire.extensions.hooks import load_hooks
     from quire.extensions.mcp_config import load_servers
 
-    places = librarian_of(desk.session).places
+    places = skills_plugin_of(chat.session).places
     rows = [
         (e.manifest.id, f"{e.scope} extension", e.manifest.description) for e in places.extensions
     ]
@@ -75,23 +75,23 @@ async def extensions(desk: Desk, _: str) -> None:
         (name, "MCP server", s.command or "by HTTP") for name, s in load_servers(places).items()
     )
     rows += ((hook.id, "hook", hook.on) for hook in load_hooks(places))
-    desk.screen.show(Table("Extensions", rows) if rows else Words("There are none.", "quiet"))
+    chat.screen.show(Table("Extensions", rows) if rows else Words("There are none.", "quiet"))
 
 
 @command("interop")
-async def interop(desk: Desk, _: str) -> None:
+async def interop(chat: ChatController, _: str) -> None:
     """Look for other coding agents, and choose which may be delegates."""
     from quire.extensions.interop import decide, detect
 
     paths, runner = (
-        librarian_of(desk.session).places.paths,
-        desk.session.insides.gate.workbench.runner,
+        skills_plugin_of(chat.session).places.paths,
+        chat.session.services.gate.tool_env.runner,
     )
-    found = await detect(paths, desk.root, runner)
+    found = await detect(paths, chat.root, runner)
     rows = [(each.kind, each.state, each.version) for each in found]
-    desk.screen.show(Table("Other agents", rows) if rows else Words("None was found.", "quiet"))
+    chat.screen.show(Table("Other agents", rows) if rows else Words("None was found.", "quiet"))
     for agent in (each for each in found if each.is_on_offer):
-        answer = await desk.screen.pick(agent.question, [Choice(False, "No"), Choice(True, "Yes")])
+        answer = await chat.screen.pick(agent.question, [Choice(False, "No"), Choice(True, "Yes")])
         if answer is not None:
             decide(paths, agent, accepted=answer)
-            await desk.session.configure({})
+            await chat.session.configure({})

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from pathlib import Path
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.ledger_events import Prompted, turns_in, when
 from quire.chat.registry import Key, command
 from quire.core.errors import QuireError
@@ -21,16 +21,16 @@ _FILES_STAY = Words("Files are as they were. /undo puts changes back.", "quiet")
 
 
 @command("new")
-async def new(desk: Desk, _: str) -> None:
+async def new(chat: ChatController, _: str) -> None:
     """Start a new conversation."""
-    if await _may_leave(desk):
-        await desk.open()
+    if await _may_leave(chat):
+        await chat.open()
 
 
 @command("resume [words]")
-async def resume(desk: Desk, query: str) -> None:
+async def resume(chat: ChatController, query: str) -> None:
     """Go on with an earlier conversation in this project."""
-    found = await asyncio.to_thread(_earlier, desk.root, desk.session.id)
+    found = await asyncio.to_thread(_earlier, chat.root, chat.session.id)
     if not found:
         raise QuireError("There is no other conversation in this project yet.")
     choices = [
@@ -42,52 +42,52 @@ async def resume(desk: Desk, query: str) -> None:
         )
         for s in found
     ]
-    if (chosen := await desk.screen.pick("Resume", choices, query)) and await _may_leave(desk):
-        await desk.open(chosen)
+    if (chosen := await chat.screen.pick("Resume", choices, query)) and await _may_leave(chat):
+        await chat.open(chosen)
 
 
 @command("tree [words]", keys=[Key("session.tree", "alt+t", "Go back to an earlier turn")])
-async def tree(desk: Desk, query: str) -> None:
+async def tree(chat: ChatController, query: str) -> None:
     """Go on from an earlier turn, on any branch."""
-    ledger = desk.session.insides.journal.ledger
-    turns, active = await _turns(desk, every_branch=True), set(ledger.lineage())
+    ledger = chat.session.services.journal.ledger
+    turns, active = await _turns(chat, every_branch=True), set(ledger.lineage())
     here = next((turn for turn in reversed(turns) if turn.last in active), None)
     choices = [
         Choice(t, f"{'· ' * t.depth}{t.words}", when(t.at), t.answer, current=t is here)
         for t in turns
     ]
-    if (turn := await desk.screen.pick("Go on after", choices, query)) and turn is not here:
-        desk.session.branch(turn.last)
-        await desk.moved()
-        desk.screen.show(_FILES_STAY)
+    if (turn := await chat.screen.pick("Go on after", choices, query)) and turn is not here:
+        chat.session.branch(turn.last)
+        await chat.moved()
+        chat.screen.show(_FILES_STAY)
 
 
 @command("fork [words]")
-async def fork(desk: Desk, query: str) -> None:
+async def fork(chat: ChatController, query: str) -> None:
     """Copy the conversation, to here or to before a message, and go on in the copy."""
-    turns = reversed(await _turns(desk, every_branch=False))
+    turns = reversed(await _turns(chat, every_branch=False))
     choices: list[Choice[tuple[str | None, str]]] = [Choice((None, ""), "Here, with everything")]
     choices += [Choice((t.before, t.words), t.words, when(t.at), t.answer) for t in turns]
-    if (chosen := await desk.screen.pick("Fork before", choices, query)) and await _may_leave(desk):
+    if (chosen := await chat.screen.pick("Fork before", choices, query)) and await _may_leave(chat):
         entry, words = chosen
-        await desk.open(desk.session.fork(entry))
-        desk.screen.show(_FILES_STAY)
-        desk.screen.compose(words)
+        await chat.open(chat.session.fork(entry))
+        chat.screen.show(_FILES_STAY)
+        chat.screen.compose(words)
 
 
-async def _turns(desk: Desk, *, every_branch: bool) -> list[Prompted]:
-    ledger = desk.session.insides.journal.ledger
+async def _turns(chat: ChatController, *, every_branch: bool) -> list[Prompted]:
+    ledger = chat.session.services.journal.ledger
     if turns := await asyncio.to_thread(turns_in, ledger, every_branch=every_branch):
         return turns
     raise QuireError("This conversation has no turns yet.")
 
 
-async def _may_leave(desk: Desk) -> bool:
-    if not (running := desk.session.insides.jobs.running):
+async def _may_leave(chat: ChatController) -> bool:
+    if not (running := chat.session.services.jobs.running):
         return True
     choices = [Choice(False, "Stay"), Choice(True, "Go, and stop them")]
     title = f"This conversation has {counted(len(running), 'running job')}"
-    return bool(await desk.screen.pick(title, choices))
+    return bool(await chat.screen.pick(title, choices))
 
 
 def _earlier(root: Path, present: str) -> list[Overview]:

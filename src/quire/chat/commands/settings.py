@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from quire.chat.commands.plan import follow_autonomy
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.errors import UsageError
 from quire.core.records import to_json
@@ -22,10 +22,10 @@ _ELSEWHERE = ("version", "targets.", "keybindings", "orchestrator.target", "orch
 
 
 @command("settings [words]")
-async def settings(desk: Desk, query: str) -> None:
+async def settings(chat: ChatController, query: str) -> None:
     """Change a setting, for this session or for good."""
-    await desk.session.configure({})
-    paths, configuration = Paths.from_environment(), desk.session.insides.setup.configuration
+    await chat.session.configure({})
+    paths, configuration = Paths.from_environment(), chat.session.services.setup.configuration
     schemas = dict(_typeable(schema_of(Settings)))
     values = [
         v
@@ -33,9 +33,9 @@ async def settings(desk: Desk, query: str) -> None:
         if v.used and v.key in schemas and not v.key.startswith(_ELSEWHERE)
     ]
     choices = [Choice(v, v.key, _spelled(v.value), f"from {v.origin}") for v in values]
-    if not (setting := await desk.screen.pick("Settings", choices, query)):
+    if not (setting := await chat.screen.pick("Settings", choices, query)):
         return
-    if (text := await _new_value(desk, setting, schemas[setting.key])) is None:
+    if (text := await _new_value(chat, setting, schemas[setting.key])) is None:
         return
     value = _parsed(text, schemas[setting.key])
     trial = copy(configuration)
@@ -48,24 +48,24 @@ async def settings(desk: Desk, query: str) -> None:
         Choice("session", "For this session"),
         Choice("saved", "Save it", str(paths.settings)),
     ]
-    if how := await desk.screen.pick(f"{setting.key}: {_spelled(value)}", lasting):
+    if how := await chat.screen.pick(f"{setting.key}: {_spelled(value)}", lasting):
         if how == "saved":
             save_setting(paths, setting.key, value)
-        await desk.session.configure({setting.key: value})
+        await chat.session.configure({setting.key: value})
         told = "saved" if how == "saved" else "for this session"
-        desk.screen.show(Words(f"{setting.key} is {_spelled(value)}, {told}.", "quiet"))
-        follow_autonomy(desk)
+        chat.screen.show(Words(f"{setting.key} is {_spelled(value)}, {told}.", "quiet"))
+        follow_autonomy(chat)
 
 
-async def _new_value(desk: Desk, setting: Value, schema: Schema) -> str | None:
+async def _new_value(chat: ChatController, setting: Value, schema: Schema) -> str | None:
     present = _spelled(setting.value)
     if options := schema.get("enum") or (
         ["true", "false"] if schema.get("type") == "boolean" else []
     ):
         choices = [Choice(str(each), each, current=each == present) for each in options]
-        return await desk.screen.pick(setting.key, choices)
+        return await chat.screen.pick(setting.key, choices)
     hint = ", parted by commas" if schema.get("type") == "array" else ""
-    return await desk.screen.enter(setting.key + hint, present)
+    return await chat.screen.enter(setting.key + hint, present)
 
 
 def _typeable(section: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:

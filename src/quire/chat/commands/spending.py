@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command, gauge
 from quire.core.errors import QuireError
 from quire.core.messages import AssistantMessage, Usage
@@ -16,23 +16,23 @@ _WORKERS = "workers"
 
 
 @command("cost", anytime=True)
-async def cost(desk: Desk, _: str) -> None:
+async def cost(chat: ChatController, _: str) -> None:
     """Show the tokens and money spent in this session, on every branch."""
-    tables = await asyncio.to_thread(_by_model, desk.session.insides.journal.ledger)
+    tables = await asyncio.to_thread(_by_model, chat.session.services.journal.ledger)
     if not tables:
         raise QuireError("Nothing has been spent yet.")
-    desk.screen.show(*tables)
+    chat.screen.show(*tables)
 
 
 @gauge(rank=6, place=60)
-def cache(desk: Desk) -> Words | None:
-    spent = desk.session.insides.journal.spent
+def cache(chat: ChatController) -> Words | None:
+    spent = chat.session.services.journal.spent
     return Words(f"cache {spent.cache_read / spent.prompt:.0%}", "quiet") if spent.prompt else None
 
 
 @gauge(rank=5, place=70)
-def money(desk: Desk) -> Words | None:
-    spent = desk.session.insides.journal.spent.cost_usd
+def money(chat: ChatController) -> Words | None:
+    spent = chat.session.services.journal.spent.cost_usd
     return None if spent is None else Words(dollars(spent), "quiet")
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import Key, Panel, command, gauge
 from quire.core.screen import Words
 from quire.core.text import counted
@@ -13,29 +13,29 @@ _SHOWN = "jobs are shown"
 
 
 @command("jobs", anytime=True, keys=[Key("status.toggle", "alt+u", "Show or hide running jobs")])
-async def jobs(desk: Desk, _: str) -> None:
+async def jobs(chat: ChatController, _: str) -> None:
     """Show or hide the running jobs."""
-    desk.memory[_SHOWN] = not desk.memory.get(_SHOWN)
-    if not desk.session.insides.jobs.running:
-        desk.memory[_SHOWN] = False
-        desk.screen.show(Words("No job is running.", "quiet"))
+    chat.memory[_SHOWN] = not chat.memory.get(_SHOWN)
+    if not chat.session.services.jobs.running:
+        chat.memory[_SHOWN] = False
+        chat.screen.show(Words("No job is running.", "quiet"))
 
 
 @Panel
-def running_jobs(desk: Desk, _width: int) -> list[Words]:
-    running = desk.session.insides.jobs.running if desk.memory.get(_SHOWN) else []
+def running_jobs(chat: ChatController, _width: int) -> list[Words]:
+    running = chat.session.services.jobs.running if chat.memory.get(_SHOWN) else []
     return [Words(job.summary, "quiet") for job in running]
 
 
 @gauge(rank=3, place=80)
-def job_count(desk: Desk) -> Words | None:
-    count = len(desk.session.insides.jobs.running)
+def job_count(chat: ChatController) -> Words | None:
+    count = len(chat.session.services.jobs.running)
     return Words(counted(count, "job"), "accent") if count else None
 
 
 @gauge(rank=4, place=40)
-def sandbox(desk: Desk) -> Words | None:
-    box = desk.session.insides.gate.workbench.sandbox
+def sandbox(chat: ChatController) -> Words | None:
+    box = chat.session.services.gate.tool_env.sandbox
     if not box.is_chosen:  # its settings have just changed
         return None
     if box.backend is None:
@@ -47,8 +47,8 @@ def sandbox(desk: Desk) -> Words | None:
 
 
 @gauge(rank=7, place=20)
-def branch(desk: Desk) -> Words | None:
-    name = branch_of(desk.root)
+def branch(chat: ChatController) -> Words | None:
+    name = branch_of(chat.root)
     return Words(name, "quiet") if name else None
 
 

@@ -1,7 +1,7 @@
 """/targets."""
 
 from quire.chat.commands.model import switch_to
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.screen import Choice, Words
 from quire.settings.paths import Paths
@@ -10,22 +10,22 @@ _ADD = ("", "")
 
 
 @command("targets [words]")
-async def targets(desk: Desk, query: str) -> None:
+async def targets(chat: ChatController, query: str) -> None:
     """Probe your targets and switch to one, or add one."""
     from quire.admin.targets import describe
     from quire.admin.wizard import set_up_target
 
-    await desk.session.configure({})
-    paths, insides = Paths.from_environment(), desk.session.insides
-    desk.screen.show_running("Asking each target for its models")
+    await chat.session.configure({})
+    paths, services = Paths.from_environment(), chat.session.services
+    chat.screen.show_running("Asking each target for its models")
     try:
         rows = await describe(
-            insides.setup.configuration, insides.settings.targets, paths, probe=True
+            services.setup.configuration, services.settings.targets, paths, probe=True
         )
     finally:
-        desk.screen.show_running(None)
-    desk.screen.show(*(Words(row.fault, "warning") for row in rows if row.fault))
-    used = desk.session.model
+        chat.screen.show_running(None)
+    chat.screen.show(*(Words(row.fault, "warning") for row in rows if row.fault))
+    used = chat.session.model
     choices = [
         Choice(
             (row.id, used.name if row.id == used.target else row.models[0].model),
@@ -37,8 +37,8 @@ async def targets(desk: Desk, query: str) -> None:
         for row in rows
         if row.models
     ]
-    chosen = await desk.screen.pick("Targets", [*choices, Choice(_ADD, "Add a target")], query)
+    chosen = await chat.screen.pick("Targets", [*choices, Choice(_ADD, "Add a target")], query)
     if chosen == _ADD:
-        chosen = await set_up_target(desk.screen, paths, insides.settings.targets)
+        chosen = await set_up_target(chat.screen, paths, services.settings.targets)
     if chosen:
-        await switch_to(desk, *chosen)
+        await switch_to(chat, *chosen)

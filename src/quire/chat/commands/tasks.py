@@ -1,6 +1,6 @@
 """/tasks: the model's board, and the user's own inbox."""
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import Key, command, gauge
 from quire.core.errors import UsageError
 from quire.core.screen import Table, View, Words
@@ -18,10 +18,10 @@ _ACTIONS = ("add", "hand", "done", "drop")
     words=_ACTIONS,
     keys=[Key("tasks.open", "alt+b", "Show the tasks")],
 )
-async def tasks(desk: Desk, argument: str) -> None:
+async def tasks(chat: ChatController, argument: str) -> None:
     """Show the model's tasks and yours. The model learns of one of yours when you hand it over."""
     action, _, rest = argument.strip().partition(" ")
-    action, rest, inbox = action.lower(), rest.strip(), UserTasks(desk.root)
+    action, rest, inbox = action.lower(), rest.strip(), UserTasks(chat.root)
     if action and action not in _ACTIONS:
         raise UsageError(f"/tasks has no `{action}`. {did_you_mean(action, _ACTIONS)}")
     if action and not rest:
@@ -32,15 +32,15 @@ async def tasks(desk: Desk, argument: str) -> None:
         task = inbox.find(rest)
         inbox.mark(task.id, "handed")
         asking = f'Pick up my task {task.id} with tasks(action="pick"), and do it: {task.title}'
-        return desk.submit(asking, follow_up=True)
+        return chat.submit(asking, follow_up=True)
     elif action:
-        _settle(desk, inbox, rest.lower(), is_done=action == "done")
-    return desk.screen.show(*_views(desk, inbox))
+        _settle(chat, inbox, rest.lower(), is_done=action == "done")
+    return chat.screen.show(*_views(chat, inbox))
 
 
-def _settle(desk: Desk, inbox: UserTasks, name: str, *, is_done: bool) -> None:
+def _settle(chat: ChatController, inbox: UserTasks, name: str, *, is_done: bool) -> None:
     """A task of the inbox and the one that was picked from it are settled together."""
-    journal = desk.session.insides.journal
+    journal = chat.session.services.journal
     status: TaskStatus = "completed" if is_done else "cancelled"
     own = [task for task in journal.view.board.tasks if name in (task.id, task.user_task)]
     for user_task in {task.user_task for task in own} if own else [inbox.find(name).id]:
@@ -48,11 +48,11 @@ def _settle(desk: Desk, inbox: UserTasks, name: str, *, is_done: bool) -> None:
             inbox.mark(user_task, "done" if is_done else "dropped")
     for task in own:
         journal.record(with_status(journal.view.board, task.id, status, "by the user"))
-        desk.session.tell(f"The user has marked task {task.id} as {status}.")
+        chat.session.tell(f"The user has marked task {task.id} as {status}.")
 
 
-def _views(desk: Desk, inbox: UserTasks) -> list[View]:
-    board = desk.session.insides.journal.view.board
+def _views(chat: ChatController, inbox: UserTasks) -> list[View]:
+    board = chat.session.services.journal.view.board
     its = [(t.id, t.status, ": ".join(filter(None, (t.title, t.note)))) for t in board.tasks]
     yours = [(task.id, task.status, one_line(task.title, MAX_TEXT)) for task in inbox.open]
     tables = ((board.title or "The model's tasks", its), ("Your tasks", yours))
@@ -61,7 +61,7 @@ def _views(desk: Desk, inbox: UserTasks) -> list[View]:
 
 
 @gauge(rank=2, place=62)
-def progress(desk: Desk) -> Words | None:
-    every = desk.session.insides.journal.view.board.tasks
+def progress(chat: ChatController) -> Words | None:
+    every = chat.session.services.journal.view.board.tasks
     left = sum(task.is_open for task in every)
     return Words(f"tasks {len(every) - left}/{len(every)}", "accent") if left else None

@@ -6,15 +6,15 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from quire.chat.controller import Desk
+from quire.chat.controller import ChatController
 from quire.chat.registry import Key, Panel, command, gauge
 from quire.core.errors import UsageError
 from quire.core.schema import MisfitError, fit, schema_of, validated
 from quire.core.screen import Choice, Table, Tone, Words
 from quire.core.text import clip_line, did_you_mean
 from quire.core.work import WorkerRun
-from quire.dispatch.lazy import crew_of
-from quire.dispatch.request import Errand
+from quire.dispatch.lazy import dispatcher_of
+from quire.dispatch.request import WorkerTask
 from quire.ledger.entries import WorkerRan
 
 _FLAGS = {
@@ -34,112 +34,116 @@ _LIVE_PROSE = 6
 
 
 @command("run [flags] agent task", anytime=True)
-async def run(desk: Desk, argument: str) -> None:
+async def run(chat: ChatController, argument: str) -> None:
     """Start a worker. The model learns of its result only with --share or /share."""
-    errand, shares = _parsed(argument)
-    session, batch = desk.session, desk.crew.start_for_user(errand)
+    worker_task, shares = _parsed(argument)
+    session, batch = chat.session, chat.dispatcher.start_for_user(worker_task)
     await asyncio.wait([batch.task], timeout=1)
     if not (batch.is_over or any(each.runs for each in batch.assignments.values())):
-        desk.screen.show(Words("The worker waits for a free slot. Alt+W lists it.", "quiet"))
+        chat.screen.show(Words("The worker waits for a free slot. Alt+W lists it.", "quiet"))
     await asyncio.wait([batch.task])
     if batch.record.failed:
-        desk.screen.show(Words(batch.record.conclusion, "bad"))
+        chat.screen.show(Words(batch.record.conclusion, "bad"))
     ended = (each.last for each in batch.assignments.values())
-    for each in filter(None, ended) if shares and desk.session is session else ():
-        _share(desk, each)
+    for each in filter(None, ended) if shares and chat.session is session else ():
+        _share(chat, each)
 
 
 @command("delegate [--share] agent task", anytime=True)
-async def delegate(desk: Desk, argument: str) -> None:
+async def delegate(chat: ChatController, argument: str) -> None:
     """Give a task to another coding agent, under Quire's policy."""
-    names = [each.id.lower() for each in desk.session.insides.settings.delegation.agents]
+    names = [each.id.lower() for each in chat.session.services.settings.delegation.agents]
     if not names:
         raise UsageError("There are no delegates. /interop looks for other agents.")
     if (words := argument.removeprefix("--share").lower().split())[1:] and words[0] in names:
-        return await run.action(desk, argument)
+        return await run.action(chat, argument)
     raise UsageError(f"Give one of {', '.join(names)}, and a task.")
 
 
 @command("agents", anytime=True)
-async def agents(desk: Desk, _: str) -> None:
+async def agents(chat: ChatController, _: str) -> None:
     """List the agents that /run can start."""
-    recipes = desk.crew.recipes().all
-    desk.screen.show(Table("Agents", [(r.id, r.description) for r in recipes if r.is_for_users]))
+    recipes = chat.dispatcher.recipes().all
+    chat.screen.show(Table("Agents", [(r.id, r.description) for r in recipes if r.is_for_users]))
 
 
 @command("share [run]", anytime=True)
-async def share(desk: Desk, name: str) -> None:
+async def share(chat: ChatController, name: str) -> None:
     """Give the model a worker's result, by default that of the last one that you started."""
     from quire.chat.past_workers import past_run
 
-    start, ran = name.strip().lower(), _ended(desk)
+    start, ran = name.strip().lower(), _ended(chat)
     found = [e.run for e in ran if (e.run.startswith(start) if start else e.origin == "user")]
     if not found or (start and found[1:]):
         raise UsageError("Name one worker that has ended in this conversation. Alt+W lists them.")
-    if (past := past_run(desk.crew.host.paths, found[-1])) is None:
+    if (past := past_run(chat.dispatcher.host.paths, found[-1])) is None:
         raise UsageError(f"Run {found[-1]} cannot be shared: receipt unavailable.")
-    _share(desk, past)
+    _share(chat, past)
 
 
 @command("workers", anytime=True, keys=[Key("dispatchBoard.toggle", "alt+w", "Show the workers")])
-async def workers(desk: Desk, _: str) -> None:
+async def workers(chat: ChatController, _: str) -> None:
     """List this session's workers, and steer or cancel one."""
     from quire.chat.past_workers import past_run
     from quire.dispatch.reports import heading, run_report, tool_line
 
-    crew = desk.crew
-    queued = [each for each in crew.assignments if not (each.runs or each.is_over)]
-    live = {run.id: run for run in crew.runs}
+    dispatcher = chat.dispatcher
+    queued = [each for each in dispatcher.assignments if not (each.runs or each.is_over)]
+    live = {run.id: run for run in dispatcher.runs}
     earlier = (
-        past_run(crew.host.paths, e.run) for e in _ended(desk)[-_MOST_PAST:] if e.run not in live
+        past_run(dispatcher.host.paths, e.run)
+        for e in _ended(chat)[-_MOST_PAST:]
+        if e.run not in live
     )
     runs = {run.id: run for run in earlier if run} | live
     if not (runs or queued):
-        return desk.screen.show(Words("No worker has run yet. /run starts one.", "quiet"))
+        return chat.screen.show(Words("No worker has run yet. /run starts one.", "quiet"))
     rows = [Choice(r.id, heading(r), _progress(r), tool_line(r)) for r in reversed(runs.values())]
-    rows += [Choice(e.id, f"{e.step.recipe.id} · {e.step.errand.task}", "queued") for e in queued]
-    if (name := await desk.screen.pick("Workers", rows)) is None:
+    rows += [
+        Choice(e.id, f"{e.step.recipe.id} · {e.step.worker_task.task}", "queued") for e in queued
+    ]
+    if (name := await chat.screen.pick("Workers", rows)) is None:
         return None
     if name in runs and runs[name].settlement:
-        return desk.screen.show(Words(run_report(runs[name])))
-    return await _direct(desk, name)
+        return chat.screen.show(Words(run_report(runs[name])))
+    return await _direct(chat, name)
 
 
-async def _direct(desk: Desk, name: str) -> None:
+async def _direct(chat: ChatController, name: str) -> None:
     from quire.dispatch.reports import run_report
 
-    assignment = desk.crew.find(name)
+    assignment = chat.dispatcher.find(name)
     actions = [Choice(each.lower(), each) for each in ("Steer", "Cancel", "Show")]
-    action = await desk.screen.pick(f"Run {name}", actions)
-    if action == "steer" and (text := await desk.screen.enter("Tell the worker")):
+    action = await chat.screen.pick(f"Run {name}", actions)
+    if action == "steer" and (text := await chat.screen.enter("Tell the worker")):
         if assignment.is_over:
             raise UsageError("That worker has ended, so it was not told.")
         assignment.guide(text)
     elif action == "cancel":
         assignment.cancel()
     elif action == "show" and assignment.last:
-        desk.screen.show(Words(run_report(assignment.last)))
+        chat.screen.show(Words(run_report(assignment.last)))
 
 
 @command(
     "background", anytime=True, keys=[Key("dispatch.background", "alt+s", "Let workers run on")]
 )
-async def background(desk: Desk, _: str) -> None:
+async def background(chat: ChatController, _: str) -> None:
     """Let the model go on while the workers that it waits for keep running."""
-    if not desk.crew.detach():
-        desk.screen.show(Words("The model is waiting for no worker.", "quiet"))
+    if not chat.dispatcher.detach():
+        chat.screen.show(Words("The model is waiting for no worker.", "quiet"))
 
 
 @gauge(rank=2, place=65)
-def fleet(desk: Desk) -> Words | None:
-    counts = Counter(each.commission.origin for each in _running(desk))
+def fleet(chat: ChatController) -> Words | None:
+    counts = Counter(each.commission.origin for each in _running(chat))
     if len(counts) > 1:
         return Words(f"◇{counts['user']} ◆{counts['agent']}", "accent")
     return Words(f"fleet {counts.total()}", "accent") if counts else None
 
 
-def _live_lines(desk: Desk, width: int) -> list[Words]:
-    running = _running(desk)
+def _live_lines(chat: ChatController, width: int) -> list[Words]:
+    running = _running(chat)
     room = _LIVE_PROSE // max(1, len(running))
     lines = [line for run in running[:_MOST_LIVE] for line in _live_block(run, width, room)]
     more = len(running) - _MOST_LIVE
@@ -166,26 +170,26 @@ def _progress(run: WorkerRun) -> str:
     return run.state if run.state != "running" else f"running, context {run.context:.0%}"
 
 
-def _running(desk: Desk) -> list[WorkerRun]:
-    crew = crew_of(desk.session)
-    return [each for each in crew.made.runs if not each.settlement] if crew.made else []
+def _running(chat: ChatController) -> list[WorkerRun]:
+    dispatcher = dispatcher_of(chat.session)
+    return [each for each in dispatcher.made.runs if not each.settlement] if dispatcher.made else []
 
 
-def _ended(desk: Desk) -> list[WorkerRan]:
-    branch = desk.session.insides.journal.ledger.branch()
+def _ended(chat: ChatController) -> list[WorkerRan]:
+    branch = chat.session.services.journal.ledger.branch()
     return [entry for entry in branch if isinstance(entry, WorkerRan)]
 
 
-def _share(desk: Desk, run: WorkerRun) -> None:
+def _share(chat: ChatController, run: WorkerRun) -> None:
     from quire.dispatch.reports import MAX_SHOWN
 
     about = f"[worker result] {run.commission.agent} · run {run.id} · {run.state}"
     said = "\n".join(filter(None, (run.settlement.detail if run.settlement else None, run.answer)))
     note = f"{about} · shared by the operator\n{clip_line(said, MAX_SHOWN)}"
-    desk.later(f"/share {run.id}", partial(desk.ask, note, attaches=False))
+    chat.later(f"/share {run.id}", partial(chat.ask, note, attaches=False))
 
 
-def _parsed(argument: str) -> tuple[Errand, bool]:
+def _parsed(argument: str) -> tuple[WorkerTask, bool]:
     values: dict[str, Any] = {"requires": []}
     shares, rest = False, argument.strip()
     while found := re.match(r"(--share)\s+|(--[\w-]+)[=\s]\s*(\S+)\s*", rest):
@@ -201,8 +205,8 @@ def _parsed(argument: str) -> tuple[Errand, bool]:
         raise UsageError("Give an agent and a task, as in: /run tester Cover the parser")
     try:
         given = fit(
-            values | {"agent": words[0], "task": words[1]}, schema_of(Errand), convert=False
+            values | {"agent": words[0], "task": words[1]}, schema_of(WorkerTask), convert=False
         )
-        return validated(given, Errand), shares
+        return validated(given, WorkerTask), shares
     except MisfitError as error:
         raise UsageError(str(error)) from None

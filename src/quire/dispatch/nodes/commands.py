@@ -44,7 +44,9 @@ class NodeRunner:
         """Both streams go to `out`. Raise `ToolError` if the command had no end of its own."""
         slots = Reservation(self._paths, self._settings, "agent", 1, is_exempt=True)
         try:
-            (node,) = self._roster.berths(self._settings.fleet, self._node, None, False).nodes
+            (node,) = self._roster.node_candidates(
+                self._settings.fleet, self._node, None, False
+            ).nodes
             async with slots.held(), slots.lease(new_id(), lambda _: node):
                 return await self._run(launch, out, slots)
         except QuireError as error:

@@ -17,7 +17,7 @@ from quire.settings.schema import Fleet, Node
 FAILURES_TO_OFFLINE = 2
 
 
-class Berths(Record, frozen=True):
+class NodeCandidates(Record, frozen=True):
     """The nodes that a step may run on. If `is_pinned`, the first is left only once it fails."""
 
     nodes: tuple[str, ...] = (LOCAL,)
@@ -61,7 +61,9 @@ class Roster:
         elif end.outcome != "canceled":
             self._failures.pop(node, None)
 
-    def berths(self, fleet: Fleet, pin: str | None, target: str | None, failover: bool) -> Berths:
+    def node_candidates(
+        self, fleet: Fleet, pin: str | None, target: str | None, failover: bool
+    ) -> NodeCandidates:
         """Raise `UsageError` for a pin that cannot be kept.
 
         A job is charged for, so work goes to Slurm only if it is pinned there, and then stays.
@@ -75,20 +77,26 @@ class Roster:
         if not is_slurm:
             usable.append(LOCAL)
         if pin is None:
-            return Berths(tuple(usable))
+            return NodeCandidates(tuple(usable))
         nodes = (node.id, *(usable if failover else [])) if node else (LOCAL,)
-        return Berths(tuple(dict.fromkeys(nodes)), is_pinned=True, is_slurm=is_slurm)
+        return NodeCandidates(tuple(dict.fromkeys(nodes)), is_pinned=True, is_slurm=is_slurm)
 
     def place(
-        self, fleet: Fleet, berths: Berths, failed: Collection[str], load: Counter[str]
+        self,
+        fleet: Fleet,
+        node_candidates: NodeCandidates,
+        failed: Collection[str],
+        load: Counter[str],
     ) -> str | None:
         """Return the node with the fewest workers, or None to wait for one that is full."""
-        nodes = {node.id: node for node in fleet.nodes if node.id in berths.nodes}
+        nodes = {node.id: node for node in fleet.nodes if node.id in node_candidates.nodes}
         online = [LOCAL, *(name for name, node in nodes.items() if self.state(node) == "online")]
-        if not (usable := [name for name in berths.nodes if name in online]):
-            raise QuireError(f"The node `{berths.nodes[0]}` is offline. Run `quire doctor`.")
+        if not (usable := [name for name in node_candidates.nodes if name in online]):
+            raise QuireError(
+                f"The node `{node_candidates.nodes[0]}` is offline. Run `quire doctor`."
+            )
         usable = [name for name in usable if name not in failed] or usable
-        if berths.is_pinned and usable[0] == berths.nodes[0]:
+        if node_candidates.is_pinned and usable[0] == node_candidates.nodes[0]:
             del usable[1:]
         free = [name for name in usable if name != LOCAL and load[name] < nodes[name].max_workers]
         return min(free, key=load.__getitem__, default=LOCAL if LOCAL in usable else None)

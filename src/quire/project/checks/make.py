@@ -64,11 +64,11 @@ class _Rules:
                 self._commands[target] += commands
 
     def first_product(self) -> list[str]:
-        """Return the default target if it is a file, and not an errand that could do anything."""
-        errands = {"help", "run", "clean", "install", *self.needs.get(".PHONY", ())}
-        errands.update(*_TARGETS.values())
+        """Return the default target if it is a file, and not an action that could do anything."""
+        actions = {"help", "run", "clean", "install", *self.needs.get(".PHONY", ())}
+        actions.update(*_TARGETS.values())
         first = [target for target in self.needs if target[0] != "." and "%" not in target][:1]
-        return [target for target in first if target not in errands]
+        return [target for target in first if target not in actions]
 
     def commands_for(self, goal: str) -> list[str]:
         """Return the commands of a target and of all that it needs."""

@@ -22,7 +22,7 @@ class ContractKeeper:
         self.fault: str | None = None
         self.is_required = False
         """Whether there is a contract that asks for anything, even one that cannot run."""
-        self.yardsticks: frozenset[Path] = frozenset()
+        self.reference_files: frozenset[Path] = frozenset()
         """The contract's own file and its references."""
 
     @property
@@ -35,7 +35,7 @@ class ContractKeeper:
 
     def read(self) -> None:
         self.is_required = False
-        self._contract, self.fault, self.yardsticks = None, None, frozenset()
+        self._contract, self.fault, self.reference_files = None, None, frozenset()
         self.path = find_contract(self.root)
         if self.path is None:
             return
@@ -43,7 +43,7 @@ class ContractKeeper:
         try:
             contract = load_contract(self.path)
             named = [str(self.path), *filter(None, (a.reference for a in contract.artifacts))]
-            yardsticks = frozenset(filter(Path.exists, (resolve(self.root, n) for n in named)))
+            reference_files = frozenset(filter(Path.exists, (resolve(self.root, n) for n in named)))
         except (UsageError, ToolError) as error:
             self.fault = str(error)
             return
@@ -56,7 +56,7 @@ class ContractKeeper:
         ):
             self.fault = f"{self.path} cannot run its validators until you run `quire trust`."
         else:
-            self._contract, self.yardsticks = contract, yardsticks
+            self._contract, self.reference_files = contract, reference_files
 
     def get(self) -> Contract:
         """Return the contract. One that was missing or faulty may have been written since."""

@@ -45,7 +45,7 @@ class Authorship:
         logs = [log for log in self._logs[store.root] if log.begun.at <= run.ended_at]
         turns = [log for log in logs if log.begun.session == run.lineage.session_id][-1:]
         if run.worker and not turns:
-            theirs = [log for log in logs if log.begun.session == run.worker.commission.overseer]
+            theirs = [log for log in logs if log.begun.session == run.worker.commission.acp_client]
             earlier = sum(log.begun.at <= run.started_at for log in theirs)
             turns = theirs[max(0, earlier - 1) :]
         return bool(turns) and all(turn.is_undone for turn in turns)

@@ -58,7 +58,7 @@ class _Sealed(Record, frozen=True):
         return (made.tree, trailers.split_evidence(made.trailers)) == expected
 
 
-class Seam:
+class Committer:
     def __init__(self, paths: Paths, repository: Repository, attribution: Attribution) -> None:
         self._paths, self._repository, self._attribution = paths, repository, attribution
 
