@@ -224,7 +224,7 @@ def main() -> None:
             log.write(b"step ok\n" * 200_000)
 
         report("System text and tools, tokens", [measure(project, [])], prompt_tokens)
-        report("The same for a 16k window, tokens", [measure(project, [], 16_384)], prompt_tokens)
+        report("The same for an 8k window, tokens", [measure(project, [], 8_192)], prompt_tokens)
         reads: list[Call] = [("read", {"path": f"m{n}.py"}) for n in range(STEPS)]
         runs = [measure(project, reads) for _ in range(ROUNDS)]
         report("Start to first request, ms", runs, lambda r: 1000 * (r.arrived[0] - r.started))
