@@ -448,6 +448,7 @@ async def test_bedrock_says_what_it_lacks(rig, bedrock, monkeypatch):
     with pytest.raises(UsageError, match="Set AWS_REGION"):
         await rig.run()
     monkeypatch.setitem(sys.modules, "boto3", None)
+    monkeypatch.delitem(sys.modules, "quire.models.anthropic.bedrock")
     with pytest.raises(UsageError, match=r"\[bedrock\]"):
         await rig.run()
     assert not server.requests

@@ -267,7 +267,7 @@ async def test_another_host_is_reached_through_the_proxy_with_its_query(rig):
         ({"headers": {"authorization": "Basic mine"}}, "Basic mine"),
     ],
 )
-async def test_the_sdk_takes_nothing_from_the_environment(rig, auth, sent):
+async def test_nothing_is_taken_from_the_environment(rig, auth, sent):
     decoy, server = rig.serve(), serve(rig, OK, target={"auth": auth})
     names = ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID")
     os.environ |= {f"OPENAI_{name}": "ambient" for name in names} | {

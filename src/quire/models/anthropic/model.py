@@ -2,28 +2,33 @@
 
 import re
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
 
-import anthropic
-import httpx2
 import msgspec
 
-from quire.core.errors import ModelError
+from quire.core.errors import ModelError, UsageError
 from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
+from quire.core.records import to_json
 from quire.models.adapt.tuning import Tuning
-from quire.models.anthropic.client import Bedrock, Direct
 from quire.models.anthropic.events import Event
 from quire.models.anthropic.reply import ReplyBuilder
 from quire.models.anthropic.request import RequestWriter, Written
-from quire.models.chat.link import Link
+from quire.models.chat.endpoint import Endpoint
 from quire.models.chat.wire import Json
 from quire.models.failures import refusal
-from quire.models.http.general import transport_error
+from quire.models.http.exchange import merged
+from quire.models.http.url import api_root
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
+if TYPE_CHECKING:
+    from quire.models.anthropic.bedrock import Bedrock
+
+# A later version refuses sampling.
+_API_VERSION = "2023-06-01"
 _REFUSED_THINKING = re.compile(
     r"Invalid `\w+` in `(redacted_)?thinking` block|thinking` blocks .{0,60}cannot be modified"
 )
@@ -34,12 +39,15 @@ class MessagesClient:
 
     def __init__(self, route: Route, patience: Retry) -> None:
         self._route = route
-        self._client = Bedrock(route) if route.runtime.id == "bedrock" else Direct(route)
+        self._source: Direct | Bedrock
+        if route.runtime.id == "bedrock":
+            self._source = _bedrock(route, patience)
+        else:
+            self._source = Direct(route, patience)
         self._writer = RequestWriter(route)
-        self._link = Link(route, self._client.url, patience)
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        await self._source.aclose()
 
     def options(self, request: Request, tuning: Tuning) -> Json:
         return self._writer.options(request, tuning)
@@ -62,43 +70,51 @@ class MessagesClient:
 
     async def _follow(self, written: Written, emit: Callable[[Delta], None]) -> AssistantMessage:
         builder = ReplyBuilder(self._route, written.digest, emit)
-        return await self._link.follow(self._events(written), builder)
+        return await self._source.link.follow(self._events(written), builder)
 
     async def _events(self, written: Written) -> AsyncGenerator[Event | None]:
-        begun = False
-        try:
-            async with await self._client.send(written.body) as stream:
-                self._link.reached = True
+        async with aclosing(self._source.events(written.body)) as events:
+            async for event in events:
                 self._writer.accepted(written)
-                kind = stream.response.headers.get("content-type", "stream")
-                if "stream" not in kind.lower():
-                    raise self._stranger(transient=False)
-                async for fields in stream:
-                    yield (event := msgspec.convert(fields, Event, strict=False))
-                    begun = True
-                    if event.type == "message_stop":
-                        yield None
-        except anthropic.APIStatusError as error:
-            self._link.reached = True
-            raise self._refusal(error) from None
-        except anthropic.APIConnectionError as error:
-            raise transport_error(error.__cause__ or error) from None
-        except httpx2.RequestError as error:
-            raise transport_error(error) from None
-        except self._client.garbled:
-            raise self._stranger(transient=begun) from None
+                yield event
+                if event and event.type == "message_stop":
+                    yield None
 
-    def _refusal(self, error: anthropic.APIStatusError) -> ModelError:
-        response, route = error.response, self._route
-        if token := error.request.headers.get("x-amz-security-token"):
-            # AWS quotes the request when it rejects a signature.
-            route = replace(route, headers={**route.headers, "x-amz-security-token": token})
-        status = None if response.is_success else response.status_code
-        return refusal(route, status, error.body, response.headers)
 
-    def _stranger(self, transient: bool) -> ModelError:
-        return ModelError(
-            f"Target `{self._route.info.target}` sent something other than a stream of Messages "
-            "events. Check its url and runtime.",
-            transient=transient,
-        )
+class Direct:
+    """Anthropic's API, or a server that imitates it."""
+
+    def __init__(self, route: Route, patience: Retry) -> None:
+        root = api_root(route.url, route.info.target)
+        base = root.path.removesuffix("/messages").removesuffix("/v1")
+        own = {"anthropic-version": _API_VERSION}
+        if route.key:
+            own["X-Api-Key"] = route.key
+        if route.key and not route.runtime.is_cloud:  # some servers read only this one
+            own["Authorization"] = f"Bearer {route.key}"
+        url, headers = root.at(f"{base}/v1/messages"), merged(own, route.headers)
+        self._route = route
+        self._endpoint = Endpoint(route, url, headers, patience, "a stream of Messages events")
+        self.link = self._endpoint.link
+
+    def events(self, body: Json) -> AsyncGenerator[Event | None]:
+        return self._endpoint.events(to_json(body), self._event, must_stream=True)
+
+    async def aclose(self) -> None:
+        await self._endpoint.client.aclose()
+
+    def _event(self, name: str, fields: Any) -> Event:
+        if name == "error" or (isinstance(fields, dict) and fields.get("type") == "error"):
+            raise refusal(self._route, None, fields, {})
+        return msgspec.convert(fields, Event, strict=False)
+
+
+def _bedrock(route: Route, patience: Retry) -> "Bedrock":
+    try:
+        from quire.models.anthropic.bedrock import Bedrock
+    except ImportError:
+        raise UsageError(
+            f"Target `{route.info.target}` needs the `bedrock` extra. "
+            'In a checkout of Quire, run: pip install ".[bedrock]"'
+        ) from None
+    return Bedrock(route, patience)

@@ -1,10 +1,8 @@
 """Writing the body of a request."""
 
-import msgspec
-
 from quire.core.messages import AssistantMessage, Thinking
 from quire.core.model import Request, ToolSpec
-from quire.core.records import Record, to_json
+from quire.core.records import Record
 from quire.models.adapt.tuning import Tuning
 from quire.models.anthropic.breakpoints import breakpoints
 from quire.models.anthropic.options import Traits, sampling_options, thinking_options
@@ -48,8 +46,7 @@ class RequestWriter:
         if request.prompt.tools:
             body["tools"] = list(map(self._tool, request.prompt.tools))
         prefixes = frozenset(transcript.pieces[at].digest for at in marks)
-        # The SDK's encoder fails on text that is not valid Unicode, which ours mends.
-        return Written(msgspec.json.decode(to_json(body)), transcript.digest, prefixes)
+        return Written(body, transcript.digest, prefixes)
 
     def accepted(self, written: Written) -> None:
         self._cached = written.prefixes

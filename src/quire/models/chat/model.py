@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -12,24 +12,20 @@ from quire.core.errors import ModelError
 from quire.core.events import Delta, Retracted
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
-from quire.core.text import one_line
 from quire.models.adapt.tuning import Tuning
 from quire.models.chat.chunks import Chunk
-from quire.models.chat.framing import pieces_of
-from quire.models.chat.link import Link
+from quire.models.chat.endpoint import Endpoint
 from quire.models.chat.reply import ReplyBuilder
 from quire.models.chat.request import RequestWriter
 from quire.models.chat.wire import Json, Wire
 from quire.models.failures import refusal
-from quire.models.http import client_for
-from quire.models.http.exchange import FROM_QUIRE, WITH_JSON, TransportError, merged
+from quire.models.http.exchange import FROM_QUIRE, TransportError, merged
 from quire.models.http.url import api_root
 from quire.models.route import Route
 from quire.models.servers.connection import Connection
 from quire.models.servers.rendering import Renderer, renderer_of
 from quire.settings.schema import Retry, Target
 
-_DONE = "[DONE]"
 _RENDER_SECONDS = 300  # a router loads the model first
 
 
@@ -38,17 +34,16 @@ class ChatClient:
 
     def __init__(self, route: Route, wire: Wire, patience: Retry) -> None:
         root = api_root(route.url, route.info.target)
-        self._route, self._wire = route, wire
-        self._url = root.at(wire.endpoint(root.path))
-        self._client = client_for(root)
-        self._headers = merged(FROM_QUIRE, WITH_JSON, route.bearer_headers)
-        self._writer = RequestWriter(route, wire)
-        self._link = Link(route, root, patience)
+        self._route = route
+        self._wire = wire
         self._root = root
+        url = root.at(wire.endpoint(root.path))
+        self._endpoint = Endpoint(route, url, route.bearer_headers, patience, "a chat completion")
+        self._writer = RequestWriter(route, wire)
         self._renderer: Renderer | None = None
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        await self._endpoint.client.aclose()
 
     def options(self, request: Request, tuning: Tuning) -> Json:
         return self._wire.options(self._route, request, tuning)
@@ -68,7 +63,9 @@ class ChatClient:
         if runtime.is_cloud:
             return None
         headers = merged(FROM_QUIRE, self._route.bearer_headers)
-        connection = Connection(Target(info.target, runtime.id), self._root, self._client, headers)
+        connection = Connection(
+            Target(info.target, runtime.id), self._root, self._endpoint.client, headers
+        )
         body = json.loads(RequestWriter(self._route, self._wire).body(request, tuning))
         try:
             async with asyncio.timeout(_RENDER_SECONDS):
@@ -85,33 +82,12 @@ class ChatClient:
         tools = [tool.name for tool in request.prompt.tools]
         builder = ReplyBuilder(self._route, self._wire.NAME, emit, tools)
         body = self._writer.body(request, tuning)
-        return await self._link.follow(self._chunks(body, builder), builder)
+        return await self._endpoint.link.follow(self._endpoint.events(body, self._chunk), builder)
 
-    async def _chunks(self, body: bytes, builder: ReplyBuilder) -> AsyncGenerator[Chunk | None]:
-        async with self._client.request(self._url, self._headers, body) as response:
-            self._link.reached = True
-            if not 200 <= response.status < 300:
-                text = await response.text()
-                raise refusal(self._route, response.status, text, response.headers)
-            async with aclosing(pieces_of(response)) as pieces:
-                async for name, piece in pieces:
-                    if name == "error":
-                        raise refusal(self._route, None, piece, {})
-                    if payload := piece.strip():
-                        yield None if payload == _DONE else self._chunk(payload, builder.begun)
-
-    def _chunk(self, payload: str, begun: bool) -> Chunk:
-        try:
-            # Unlike msgspec, the standard parser accepts half of a surrogate pair.
-            fields = json.loads(payload, strict=False)
-            if isinstance(fields, dict) and (
-                fields.get("error") or fields.get("object") == "error"
-            ):
-                raise refusal(self._route, None, fields, {})
-            return msgspec.convert(self._wire.chunk(fields), Chunk, strict=False)
-        except (ValueError, RecursionError):
-            raise ModelError(
-                f"Target `{self._route.info.target}` sent something other than a chat completion: "
-                f"{one_line(payload, 200)!r}. Check its url.",
-                transient=begun,
-            ) from None
+    def _chunk(self, name: str, fields: Any) -> Chunk:
+        has_error = isinstance(fields, dict) and (
+            fields.get("error") or fields.get("object") == "error"
+        )
+        if has_error or name == "error":
+            raise refusal(self._route, None, fields, {})
+        return msgspec.convert(self._wire.chunk(fields), Chunk, strict=False)

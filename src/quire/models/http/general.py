@@ -1,4 +1,4 @@
-"""HTTP through httpx2, which can do TLS, proxies and passwords, and which the SDKs need."""
+"""HTTP through httpx2, which can do TLS, proxies and passwords."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -83,7 +83,7 @@ async def _check_forbidden(proxy: Proxy, response: httpx2.Response) -> None:
 
 
 def transport_error(error: BaseException) -> TransportError:
-    """Translate an error of httpx2, or whatever else an SDK met as it sent a request."""
+    """Translate an error of httpx2, or whatever else Bedrock's SDK met as it sent a request."""
     cause = str(error) or type(error).__name__
     match error:
         case TransportError():

@@ -2,22 +2,19 @@
 
 import re
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 
-import httpx2
 import msgspec
-import openai
 
 from quire.core.errors import ModelError
 from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
 from quire.models.adapt.tuning import Tuning
-from quire.models.chat.link import Link
+from quire.models.chat.endpoint import Endpoint
 from quire.models.chat.wire import Json
 from quire.models.failures import refusal
-from quire.models.http.general import transport_error
 from quire.models.http.url import api_root
-from quire.models.responses.client import Client
 from quire.models.responses.events import Event
 from quire.models.responses.reply import ReplyBuilder
 from quire.models.responses.request import RequestWriter
@@ -33,12 +30,14 @@ class ResponsesClient:
     def __init__(self, route: Route, patience: Retry) -> None:
         root = api_root(route.url, route.info.target)
         self._route = route
-        self._client = Client(route, root)
+        url = root.at(f"{root.path.removesuffix('/responses')}/responses")
+        self._endpoint = Endpoint(
+            route, url, route.bearer_headers, patience, "a stream of responses"
+        )
         self._writer = RequestWriter(route)
-        self._link = Link(route, root, patience)
 
     async def aclose(self) -> None:
-        await self._client.close()
+        await self._endpoint.client.aclose()
 
     def options(self, request: Request, tuning: Tuning) -> Json:
         return self._writer.options(request, tuning)
@@ -52,7 +51,7 @@ class ResponsesClient:
         async def attempt() -> AssistantMessage:
             builder = ReplyBuilder(self._route, emit)
             body = self._writer.body(request, tuning)
-            return await self._link.follow(self._events(body, builder), builder)
+            return await self._endpoint.link.follow(self._events(body, builder), builder)
 
         try:
             return await attempt()
@@ -64,30 +63,16 @@ class ResponsesClient:
         return await attempt()
 
     async def _events(self, body: bytes, builder: ReplyBuilder) -> AsyncGenerator[Event | None]:
-        try:
-            async with await self._client.respond(body) as stream:
-                self._link.reached = True
-                if "text/event-stream" not in stream.response.headers.get("content-type", ""):
-                    raise self._strange(transient=False)
-                async for fields in stream:
-                    yield self._event(fields)
-                    if builder.finished:
-                        yield None
-        except openai.APIStatusError as error:
-            self._link.reached = True
-            text, headers = error.response.text, error.response.headers
-            raise refusal(self._route, error.status_code, text, headers) from None
-        except openai.APIConnectionError as error:
-            raise transport_error(error.__cause__ or error) from None
-        except httpx2.RequestError as error:
-            raise transport_error(error) from None
-        except openai.APIError as error:
-            raise self._failure(error.body) from None
-        except (ValueError, RecursionError):
-            raise self._strange(transient=builder.begun) from None
+        async with aclosing(self._endpoint.events(body, self._event, must_stream=True)) as events:
+            async for event in events:
+                yield event
+                if builder.finished:
+                    yield None
 
-    def _event(self, fields: object) -> Event:
+    def _event(self, _name: str, fields: object) -> Event:
         match fields:
+            case {"error": error} if error:
+                raise self._failure(error)
             case {"type": "error"}:
                 raise self._failure(fields)
             case {"type": "response.failed", "response": dict(response)}:
@@ -99,10 +84,3 @@ class ResponsesClient:
         code = str(error.get("code")) if isinstance(error, dict) else ""
         status = next((n for n, signs in _STATUSES.items() if re.search(signs, code)), None)
         return refusal(self._route, status, error, {})
-
-    def _strange(self, *, transient: bool) -> ModelError:
-        return ModelError(
-            f"Target `{self._route.info.target}` sent something other than a stream of responses. "
-            "Check its url.",
-            transient=transient,
-        )

@@ -1,0 +1,125 @@
+"""Claude on Amazon Bedrock, through Anthropic's SDK, which signs requests and reads its framing."""
+
+import os
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+
+import anthropic
+import boto3  # type: ignore[import-untyped]
+import httpx2
+import msgspec
+from botocore.eventstream import ParserError  # type: ignore[import-untyped]
+from botocore.exceptions import BotoCoreError, ClientError  # type: ignore[import-untyped]
+
+from quire.core.errors import ModelError, UsageError
+from quire.core.records import to_json
+from quire.models.anthropic.events import Event
+from quire.models.chat.link import Link
+from quire.models.chat.wire import Json
+from quire.models.failures import refusal
+from quire.models.http.exchange import FROM_QUIRE, WITH_JSON
+from quire.models.http.general import httpx_client, transport_error
+from quire.models.http.url import api_root
+from quire.models.route import Route
+from quire.settings.schema import Retry
+
+# The SDK's default is a later version, which refuses sampling and older models.
+_VERSION = "bedrock-2023-05-31"
+
+
+class Bedrock:
+    """A source of events. Requests carry the route's key, or are signed by AWS's credentials."""
+
+    def __init__(self, route: Route, patience: Retry) -> None:
+        region = _region(route.info.target)
+        address = route.url or f"https://bedrock-runtime.{region}.amazonaws.com"
+        root = api_root(address, route.info.target)
+        url = root.at(root.path.removesuffix("/v1") or "/")
+        http = httpx_client(url)
+        self.link = Link(route, url, patience)
+        self._route = route
+        self._sdk = anthropic.AsyncAnthropicBedrock(
+            aws_region=region,
+            base_url=str(url),
+            http_client=http,
+            timeout=http.timeout,
+            max_retries=0,
+            open_telemetry=False,
+        )
+        self._sdk.api_key = route.key  # given None, the constructor looks in the environment
+
+    async def events(self, body: Json) -> AsyncGenerator[Event | None]:
+        has_begun = False
+        try:
+            async with await self._post(body) as stream:
+                self.link.reached = True
+                if "stream" not in stream.response.headers.get("content-type", "stream").lower():
+                    raise self._unexpected(transient=False)
+                async for fields in stream:
+                    yield msgspec.convert(fields, Event, strict=False)
+                    has_begun = True
+        except anthropic.APIStatusError as error:
+            self.link.reached = True
+            raise self._refusal(error) from None
+        except anthropic.APIConnectionError as error:
+            raise transport_error(error.__cause__ or error) from None
+        except httpx2.RequestError as error:
+            raise transport_error(error) from None
+        except (ValueError, RecursionError, ParserError):
+            raise self._unexpected(transient=has_begun) from None
+
+    async def aclose(self) -> None:
+        await self._sdk.close()
+
+    async def _post(self, body: Json) -> anthropic.AsyncStream[object]:
+        """`messages.create` has no sampling parameters, and prints warnings over the terminal."""
+        # The SDK's encoder fails on text that is not valid Unicode, which ours mends.
+        mended = msgspec.json.decode(to_json(body | {"anthropic_version": _VERSION}))
+        try:
+            return await self._sdk.post(
+                "/v1/messages",
+                body=mended,
+                options={"headers": _headers(self._route)},
+                cast_to=object,
+                stream=True,
+                stream_cls=anthropic.AsyncStream[object],
+            )
+        except (BotoCoreError, ClientError, RuntimeError) as error:
+            target = self._route.info.target
+            raise ModelError(
+                f"Target `{target}` has no usable AWS credentials: {str(error).rstrip('.')}. "
+                f"Run `aws configure` or `aws sso login`, or `quire auth login {target}`."
+            ) from None
+
+    def _refusal(self, error: anthropic.APIStatusError) -> ModelError:
+        response, route = error.response, self._route
+        if token := error.request.headers.get("x-amz-security-token"):
+            # AWS quotes the request when it rejects a signature.
+            route = replace(route, headers={**route.headers, "x-amz-security-token": token})
+        status = None if response.is_success else response.status_code
+        return refusal(route, status, error.body, response.headers)
+
+    def _unexpected(self, *, transient: bool) -> ModelError:
+        return ModelError(
+            f"Target `{self._route.info.target}` sent something other than a stream of Messages "
+            "events. Check its url and runtime.",
+            transient=transient,
+        )
+
+
+def _region(target: str) -> str:
+    try:
+        region = os.environ.get("AWS_REGION") or boto3.Session().region_name
+    except BotoCoreError as error:
+        raise UsageError(f"{str(error).rstrip('.')}. Check AWS_PROFILE and ~/.aws.") from None
+    if not region:
+        raise UsageError(f"Target `{target}` has no AWS region. Set AWS_REGION.")
+    return str(region)
+
+
+def _headers(route: Route) -> Json:
+    """Strike out the headers that the SDK takes from the environment, since they may hold keys."""
+    lines = os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n")
+    unasked = {line.partition(":")[0].strip(): anthropic.omit for line in lines if ":" in line}
+    layers: list[Json] = [unasked, FROM_QUIRE, WITH_JSON, dict(route.headers)]
+    return {name.lower(): value for layer in layers for name, value in layer.items()}
