@@ -30,6 +30,7 @@ async def test_a_turn_streams_thought_calls_a_diff_and_a_plan(rig):
         await editor.new()
         assert await editor.say("Go.") == "end_turn"
     assert (editor.text("agent_thought_chunk"), editor.text()[:5]) == ("Hm.", "Done.")
+    assert "Not verified: 1 file changed" in editor.text()
     started, ended = editor.got("tool_call")[1], editor.got("tool_call_update")[1]
     assert (started.kind, started.locations[0].path) == ("edit", str(rig.project / "a.c"))
     assert (ended.tool_call_id, ended.status) == (started.tool_call_id, "completed")

@@ -14,7 +14,7 @@ from support.rig import need, wait_for
 from support.server import calls, says
 
 from quire import events
-from quire.agent.truncation import is_truncated
+from quire.agent.truncation import truncate_result
 from quire.core.tool import Result
 from quire.testing import call
 from quire.tools.jobs import jobs_tool
@@ -180,7 +180,7 @@ def test_the_envelope_never_passes_its_limit_and_loses_nothing(
     tmp_path_factory, lines, limit, tool
 ):
     text = "\n".join(letter * length for letter, length in lines)
-    result = is_truncated(Result(text), tool, limit, tmp_path_factory.getbasetemp())
+    result = truncate_result(Result(text), tool, limit, tmp_path_factory.getbasetemp())
     observation = result.details["observation"]
     assert observation["shownBytes"] <= limit
     if observation["truncated"]:

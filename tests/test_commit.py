@@ -25,6 +25,7 @@ AUTHORED = ["Assisted-by", "Co-authored-by"]
 def repo(rig):
     need("make")
     rig.commit({"Makefile": MAKEFILE, "a.txt": "bad\n", "b.txt": "b\n", ".gitignore": "*.o\n"})
+    rig.configure(autoCheck=False)  # each test says which checks ran
     return rig
 
 
@@ -273,10 +274,10 @@ async def test_the_travelling_receipt_holds_no_task_place_or_credential(repo):
 
 async def test_the_settings_and_no_note(repo):
     await repo.play(MEND, TEST)
-    repo.configure(attribution={"coAuthor": False})
+    repo.configure(autoCheck=False, attribution={"coAuthor": False})
     assert roles(repo, "-a", "--no-note") == ["Assisted-by", "Tested-by"]
     assert not repo.git("for-each-ref", "refs/notes")
-    repo.configure(attribution={"gitCommits": False})
+    repo.configure(autoCheck=False, attribution={"gitCommits": False})
     repo.put({"a.txt": "x\n"})
     assert "attribution.gitCommits is off" in repo.quire("commit", "-am", "Plain").stdout
     assert repo.git("log", "-1", "--format=%B").strip() == "Plain"

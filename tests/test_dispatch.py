@@ -491,7 +491,7 @@ async def test_a_workers_check_counts_for_the_files_it_left(rig, content, afterw
     serve_dispatcher(
         rig, [calls("dispatch", task="MAKE", agent="coder"), *afterwards], {"MAKE": work}
     )
-    assert (await rig.run()).verification == verification
+    assert (await rig.run(text="Do not run the tests yourself.")).verification == verification
 
 
 @pytest.mark.parametrize(
@@ -503,7 +503,8 @@ async def test_a_pass_counts_nowhere_once_its_worker_has_changed_more(rig, chang
     writes, reports = makes("a", "good")
     work = [writes, calls("verify", check="test"), change, *[reports] * 4]
     serve_dispatcher(rig, [calls("dispatch", task="MAKE", agent="coder")], {"MAKE": work})
-    assert (await rig.run()).verification == "unvalidated_mutation"
+    outcome = await rig.run(text="Do not run the tests yourself.")
+    assert outcome.verification == "unvalidated_mutation"
     assert settlements(rig)[0]["quality"] == "unmeasured"
 
 

@@ -71,7 +71,7 @@ def test_a_bundle_has_all_its_files_and_no_secret(rig):
 async def test_each_kind_of_trouble_has_its_tag(rig, script, tags):
     need("make")
     rig.put({"Makefile": MAKEFILE})
-    rig.serve(*script, says("Done."))
+    rig.serve(*script, says("Done."), autoCheck=False)
     await rig.run()
     assert warned(built(rig)) == set(tags.split())
 

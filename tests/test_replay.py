@@ -3,13 +3,16 @@ import gzip
 import json
 import sys
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.history import History
 
+from quire.context.tokens import prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text
+from quire.core.model import Prompt
 from quire.evals.replay.grid import replay
 from quire.evals.replay.synthetic import CORPORA, synthetic_traces
 from quire.ledger.entries import Said
@@ -304,7 +307,9 @@ def test_the_default_policy_needs_fewer_summaries_on_every_corpus(corpus):
 def test_a_replay_makes_the_same_evictions_as_the_live_session(rig):
     rig.put({f"f{n}": f"line {n} of the solver\n" * 200 for n in range(60)})
     asyncio.run(rig.play(*(call("read", path=f"f{n}") for n in range(60)), window=16_000))
-    (row,) = replay([read_log(rig.ledger)], [16_000], ["adaptive-v1"], Settings(), 0)
+    (recorded,) = rig.entries("prompt")
+    fixed = prompt_tokens(msgspec.convert(recorded["prompt"], Prompt))  # a replay has none
+    (row,) = replay([read_log(rig.ledger)], [16_000 - fixed], ["adaptive-v1"], Settings(), 0)
     assert row.events == len(rig.entries("contextEviction")) > 2
 
 

@@ -404,6 +404,8 @@ def test_model_thinking_and_settings_apply_from_the_next_turn(rig):
     terminal.send("bi")
     terminal.expect("Now using lab/big")
     terminal.press("BTab")
+    terminal.expect("lab/big (off)")
+    terminal.press("BTab")
     terminal.expect("lab/big (minimal)")
     terminal.send("/settings maxTokens")
     terminal.expect("defaults.maxTokens 32768")
@@ -617,7 +619,7 @@ def test_keys_can_be_rebound(rig):
     terminal.expect("`q` is no key")
     terminal.expect("Did you mean `exit`?")
     terminal.press("C-r")
-    terminal.expect("(minimal)")
+    terminal.expect("(off)")
     terminal.press("F2")
     terminal.expect("Model > ")
 

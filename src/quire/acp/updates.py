@@ -58,7 +58,7 @@ class Updates:
                     yield from self.live(events.ToolStarted(call))
                 self._running.remove(self._id(call))
                 yield self._ended(event)
-            case events.Notice(level="warning" | "error", topic=None):
+            case events.Notice(level="warning" | "error") if event.topic != "denial":
                 yield aside(event.text)
 
     def stored(self, event: events.Event) -> Iterator[Any]:

@@ -6,8 +6,7 @@ better in prose with a code block than inside the JSON of a call, so that is wha
 
 from quire.agent.gate import Gate
 from quire.agent.task_check import CallRunner, Failure, TaskCheck
-from quire.core.messages import AssistantMessage, ToolCall
-from quire.core.records import new_id
+from quire.core.messages import AssistantMessage, own_call
 from quire.project.named_check import is_kept_from_change
 from quire.project.suspects import Suspect, is_test_file, suspects
 from quire.workspace.code_blocks import rewrites
@@ -106,8 +105,8 @@ class Assistance:
 
     async def _edit(self, path: str, old: str, new: str) -> str | None:
         """Return what went wrong, if anything did."""
-        arguments = {"path": path, "edits": [{"oldText": old, "newText": new}]}
-        result = await self._run(ToolCall(new_id(9), "edit", arguments))
+        edits = [{"oldText": old, "newText": new}]
+        result = await self._run(own_call("edit", path=path, edits=edits))
         return result.text if result.is_error else None
 
     async def _new_code(self, failure: Failure) -> list[str]:
@@ -118,8 +117,7 @@ class Assistance:
             self._suspects = await suspects(gate.root, runner, hidden, clues, _CODE_BYTES)
         new = []
         for each in self._suspects:
-            arguments = {"path": each.path, "offset": each.offset, "limit": each.limit}
-            call = ToolCall(new_id(9), "read", arguments)
+            call = own_call("read", path=each.path, offset=each.offset, limit=each.limit)
             if not await gate.allows(call) or (result := await self._run(call)).is_error:
                 continue
             text = result.text

@@ -2,8 +2,7 @@
 
 from quire.agent.task_check import CallRunner, TaskCheck
 from quire.agent.verification import TURN_START, Review, VerificationTracker
-from quire.core.messages import ToolCall
-from quire.core.records import new_id
+from quire.core.messages import own_call
 from quire.project.validation.keeper import VALIDATION
 
 MAX_DEMANDS = 3
@@ -34,7 +33,7 @@ class Demands:
         """Run the checks that are due, and return what the model must yet do."""
         review, found = await self._finish.review(), ""
         if review.changed and review.lacks_required:
-            found = (await self._run(ToolCall(new_id(9), "verify", {"check": VALIDATION}))).text
+            found = (await self._run(own_call("verify", check=VALIDATION))).text
             review = await self._finish.review()
         demand = await self._failed_check(review)
         if not demand and high_rigor and (review := await self._finish.review()).needs_check:

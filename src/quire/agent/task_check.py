@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from quire.agent.gate import Gate
 from quire.core.errors import ToolError
 from quire.core.events import Notice
-from quire.core.messages import ToolCall
-from quire.core.records import Record, new_id
+from quire.core.messages import ToolCall, own_call
+from quire.core.records import Record
 from quire.core.text import one_line
 from quire.core.tool import NAMED_CHECK, Result
 
@@ -61,9 +61,9 @@ class TaskCheck:
         known = (await self._gate.finish.review()).checks
         if results := [known[name] for name in names if name in known]:
             return None if all(results) else Failure(label, "")
-        call = ToolCall(new_id(9), "verify", {"check": "test", "timeout_ms": UNASKED_MS})
+        call = own_call("verify", check="test", timeout_ms=UNASKED_MS)
         if command:
-            call = ToolCall(call.id, "bash", {"command": command})
+            call = own_call("bash", command=command)
         if self.gave_up or self.named.forbidden or not await self._gate.allows(call):
             return None
         self._gate.journal.emit(Notice("info", f"Running {label}."))

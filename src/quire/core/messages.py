@@ -2,11 +2,13 @@
 
 from typing import Any, Literal
 
-from quire.core.records import Count, Record
+from quire.core.records import Count, Record, new_id
 from quire.core.text import one_line
 
 EVICTED = "[evicted ref="
 """How the marker begins that stands in for an evicted result. The result's ref follows."""
+OWN_CALL = "quire-"
+"""How the id begins of a call that no model made."""
 
 
 class Text(Record, frozen=True, tag="text"):
@@ -52,6 +54,11 @@ class ToolCall(Record, frozen=True, tag="toolCall"):
     def summary(self) -> str:
         """The tool and its subject, in one line for people."""
         return one_line(f"{self.name} {self.subject}", 120)
+
+
+def own_call(tool: str, /, **arguments: Any) -> ToolCall:
+    """Return a call that Quire makes itself. Its result is in the ledger, and no reply holds it."""
+    return ToolCall(OWN_CALL + new_id(), tool, arguments)
 
 
 class Usage(Record, frozen=True):

@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import pairwise
 
 from quire.core.errors import UsageError
-from quire.core.messages import AssistantMessage
+from quire.core.messages import OWN_CALL, AssistantMessage
 from quire.core.text import clip_line
 from quire.evals.metrics import Metrics, under
 from quire.evals.stream import key_of
@@ -87,7 +87,7 @@ def _tally(branch: Sequence[Entry]) -> Counter[str]:
             tally[entry.outcome] += 1
             if entry.message.tool_call_id in owed:
                 owed.remove(entry.message.tool_call_id)
-            else:
+            elif not entry.message.tool_call_id.startswith(OWN_CALL):
                 tally["unmatched"] += 1
     tally["unmatched"] += len(owed)
     return tally

@@ -73,7 +73,7 @@ class Transcript:
                 self._show_worker(event.run)
             case events.ResultsEvicted():
                 self._show_evicted(event.reasons)
-            case events.Notice(topic=None):
+            case events.Notice() if event.topic != "denial":
                 self.notice(event.level, event.text)
             case events.TurnEnded():
                 self._ended(event.outcome)

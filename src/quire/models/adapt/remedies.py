@@ -53,7 +53,8 @@ _NO_TOOLS = (
     r"|(unknown|unrecogni[sz]ed|unsupported)[\w ]{0,30}\W{1,4}tools\b"
 )
 _TEMPLATE = (
-    "jinja|raise_exception|chat.template|template (error|fail)|(render|apply)\\w* .{0,20}template"
+    r"jinja|raise_exception|(chat|this).template|template (error|fail)"
+    r"|(render|apply)\w* .{0,20}template"
 )
 _CONTENT = r"content.?(filter|management|polic)|special token|marker|utf-?8|unicode|\.name\b"
 _IMAGE = "image|picture|multimodal|mmproj|vision|media"
