@@ -43,9 +43,11 @@ class RequestWriter:
             self._settled, done = messages[: step + 1], step
         opening = to_json(self._options(request, tuning))[:-1] + b',"messages":['
         system = request.prompt.system
-        start = b"," + to_json({"role": "system", "content": system}) if system else b""
         end = self._encode_all(messages[done:], request.blobs)
-        return b"".join((opening, b"".join((start, self._encoded, end))[1:], b"]}"))
+        if not system:  # each message is encoded with the comma before it
+            return opening + bytes(self._encoded + end)[1:] + b"]}"
+        start = to_json({"role": "system", "content": system})
+        return b"".join((opening, start, self._encoded, end, b"]}"))
 
     def _encode_all(self, messages: Sequence[Message], blobs: Path) -> bytes:
         return b"".join(self._encode(role, run, blobs) for role, run in _turns(messages))
