@@ -84,8 +84,8 @@ async def test_newer_hooks_are_skipped(rig):
 
 def test_a_newer_line_of_the_audit_log_is_passed_over():
     line = (FIXTURES / "audit-v1.jsonl").read_bytes()
-    assert parse_audited(line).version == 1
-    assert parse_audited(json.dumps(json.loads(line) | {"version": 2}).encode()) is None
+    newer = json.dumps(json.loads(line) | {"version": 2}).encode()
+    assert [record.version for record in parse_audited([newer, line])] == [1]
 
 
 async def test_an_entry_that_cannot_be_read_is_named_and_one_of_a_new_kind_is_not(rig):

@@ -8,7 +8,7 @@ import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from itertools import product
 from pathlib import Path
 
@@ -23,8 +23,8 @@ from quire.evals.components import Component
 from quire.evals.item import Item, Lab, Trial
 from quire.evals.metrics import Metrics
 from quire.evals.suite import MAX_ITEMS, Suite, Target
-from quire.storage.lock import WriterLock
 from quire.storage.saving import save
+from quire.storage.writer_lock import LockedError, WriterLock
 
 Report = Callable[[Item, Result | None], object]
 """It is told of each item as it starts, and again with its result."""
@@ -67,12 +67,11 @@ class Evaluation:
                 save(self._place(number).with_suffix(".json"), to_json(result))
                 report(self.items[number], result)
 
-        with ExitStack() as stack:
-            file = stack.enter_context((self._folder / self._plan).open("ab"))
-            try:
-                stack.callback(WriterLock(file.fileno(), self._folder).release)
-            except UsageError:
-                raise UsageError(f"{self.id} is still running.") from None
+        try:
+            lock = WriterLock(self._folder / self._plan, create=True)
+        except LockedError:
+            raise UsageError(f"{self.id} is still running.") from None
+        with closing(lock):
             workers = [asyncio.create_task(work()) for _ in range(jobs)]
             try:
                 await asyncio.gather(*workers)

@@ -1,14 +1,12 @@
 """The audit log: one line for each decision on a call, in a file for each day."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import msgspec
 
 from quire.core.errors import explain
 from quire.core.records import Record, to_json
 from quire.ledger.writer import LedgerError
+from quire.storage.json_lines import append_line, parse_lines
 
 FORMAT_VERSION = 1
 
@@ -33,33 +31,23 @@ class Audited(Record, frozen=True, tag="tool_call", tag_field="kind"):
 
 
 def audited(folder: Path, session: str, start: str, end: str) -> Iterator[Audited]:
-    """Yield a session's decisions between two times. A damaged line is passed over."""
+    """Yield a session's decisions between two times."""
     for path in sorted(folder.glob("*.jsonl")):
         if start[:10] <= path.stem <= end[:10]:
             lines = (line for line in path.read_bytes().splitlines() if session.encode() in line)
-            for record in filter(None, map(parse_audited, lines)):
+            for record in parse_audited(lines):
                 if record.session_id == session and start <= record.ts <= end:
                     yield record
 
 
-def parse_audited(line: bytes) -> Audited | None:
-    """Return None for a line that is damaged, or from a newer Quire."""
-    try:
-        record = msgspec.json.decode(line, type=Audited)
-    except (ValueError, RecursionError):
-        return None
-    return record if record.version <= FORMAT_VERSION else None
+def parse_audited(lines: Iterable[bytes]) -> Iterator[Audited]:
+    """Yield the records on these lines, passing over any that is damaged or from a newer Quire."""
+    return (record for record in parse_lines(lines, Audited) if record.version <= FORMAT_VERSION)
 
 
 def audit(folder: Path, record: Audited) -> None:
-    """Append with one write, so that the lines of several Quires do not mix."""
-    path = folder / f"{record.ts[:10]}.jsonl"
+    """Append a decision to the log of its day."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            os.write(file, to_json(record) + b"\n")
-        finally:
-            os.close(file)
+        append_line(folder / f"{record.ts[:10]}.jsonl", to_json(record))
     except OSError as error:
         raise LedgerError(f"Cannot write the audit log: {explain(error)}. Make room.") from None

@@ -20,6 +20,7 @@ from quire.models.connect import connect
 from quire.models.route import Choice
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Settings
+from quire.storage.json_lines import append_line
 
 FORMAT_VERSION = 1
 
@@ -82,8 +83,6 @@ def _log(paths: Paths, session: str, outcome: Outcome) -> None:
     path = paths.memory_steps
     line = {"version": FORMAT_VERSION, "at": now(), "session": session, "outcome": outcome}
     with suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(to_json(line) + b"\n")
-            if file.tell() > MB:
-                path.replace(f"{path}.1")
+        append_line(path, to_json(line))
+        if path.stat().st_size > MB:
+            path.replace(f"{path}.1")

@@ -7,8 +7,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from quire.core.errors import explain
 from quire.core.events import Verification
 from quire.core.records import Record, to_json
@@ -16,6 +14,7 @@ from quire.core.text import one_line
 from quire.receipts.envelope import MAX_BYTES, BadReceiptError, Signed, unwrap
 from quire.receipts.receipt import Fact, RunOutcome, RunReceipt
 from quire.settings.paths import Paths
+from quire.storage.json_lines import append_line, read_records
 from quire.storage.saving import save
 
 FORMAT_VERSION = 1
@@ -88,9 +87,7 @@ def read_receipt(path: Path) -> tuple[RunReceipt, Signed]:
 
 def add_row(paths: Paths, row: RunRow) -> None:
     line = _Line(FORMAT_VERSION, _stamp(receipt_path(paths, row.run_id).stat()), row)
-    paths.run_index.touch(mode=0o600)
-    with paths.run_index.open("ab") as file:
-        file.write(to_json(line) + b"\n")
+    append_line(paths.run_index, to_json(line))
 
 
 def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
@@ -113,13 +110,11 @@ def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
 
 
 def _indexed(paths: Paths) -> dict[str, _Line]:
-    known, decode = {}, msgspec.json.Decoder(_Line).decode
-    with suppress(OSError):
-        for text in paths.run_index.read_bytes().splitlines():
-            with suppress(ValueError, RecursionError):
-                if (line := decode(text)).version == FORMAT_VERSION:
-                    known[line.row.run_id] = line
-    return known
+    try:
+        lines = read_records(paths.run_index, _Line)
+        return {line.row.run_id: line for line in lines if line.version == FORMAT_VERSION}
+    except OSError:
+        return {}
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

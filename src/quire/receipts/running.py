@@ -8,9 +8,10 @@ from quire.core.errors import UsageError, sentence_for
 from quire.core.records import Record, to_json
 from quire.ledger.entries import BatchJob, Identity
 from quire.settings.paths import Paths
-from quire.storage.lock import may_be_writing, this_writer
+from quire.storage.owners import this_process
 from quire.storage.saving import save
 from quire.storage.stored import NewerFormatError, read_stored
+from quire.storage.writer_lock import may_be_writing
 
 FORMAT_VERSION = 1
 
@@ -32,7 +33,7 @@ class OpenRun(Record, frozen=True):
 def announce(paths: Paths, run: str, ledger: Path, offset: int) -> OpenRun:
     """Leave word of a run, by which another Quire can seal it if this one is killed."""
     place = str(ledger.relative_to(paths.sessions))
-    opened = OpenRun(FORMAT_VERSION, run, place, offset, this_writer())
+    opened = OpenRun(FORMAT_VERSION, run, place, offset, this_process(short=True))
     paths.running.mkdir(mode=0o700, parents=True, exist_ok=True)
     save(paths.running / f"{run}.json", to_json(opened), sync=False)
     return opened

@@ -1,18 +1,15 @@
 """What a run of a contract has done, in a file that only grows, so that it can be resumed."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
-
-import msgspec
 
 from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.settings.paths import Paths
-from quire.storage.lock import WriterLock
+from quire.storage.json_lines import read_records, write_line
 from quire.storage.stored import NewerFormatError
+from quire.storage.writer_lock import LockedError, WriterLock
 from quire.workspace.snapshots.store import Snapshot
 
 FORMAT_VERSION = 1
@@ -95,25 +92,23 @@ class WorkflowLog:
     def __init__(self, paths: Paths, root_id: str) -> None:
         path = _path(paths, root_id)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            self._file = stack.enter_context(path.open("ab", buffering=0))
-            try:
-                stack.callback(WriterLock(self._file.fileno(), path.parent).release)
-            except UsageError:
-                raise UsageError(
-                    f"{root_id} is still running. If not, delete {path.with_name('writer')}."
-                ) from None
-            self.earlier = list(_lines(path))
-            self.close = stack.pop_all().close
+        try:
+            self._lock = WriterLock(path, create=True)
+        except LockedError as error:
+            raise UsageError(f"{root_id} is still running. If not, delete {error.link}.") from None
+        self.earlier: list[Line] = list(read_records(path, Line))
 
     def append(self, line: Line) -> None:
-        self._file.write(b"\n" + to_json(line))  # so that a torn line harms no other
+        write_line(self._lock.descriptor, to_json(line))
+
+    def close(self) -> None:
+        self._lock.close()
 
 
 def resumable(paths: Paths, root: Path, fleet: str) -> tuple[str, dict[str, str]]:
     """Return the id and the variables of a fleet's last run here, unless that succeeded."""
     for path in sorted(paths.fleet_runs.glob("*/*.jsonl"), key=os.path.getmtime, reverse=True):
-        begun = next(lines := _lines(path), None)
+        begun = next(lines := read_records(path, Line), None)
         if isinstance(begun, Begun) and (begun.project, begun.fleet) == (str(root), fleet):
             if begun.version > FORMAT_VERSION:
                 raise NewerFormatError(path)
@@ -125,11 +120,3 @@ def resumable(paths: Paths, root: Path, fleet: str) -> tuple[str, dict[str, str]
 
 def _path(paths: Paths, root_id: str) -> Path:
     return paths.fleet_runs / root_id / "journal.jsonl"
-
-
-def _lines(path: Path) -> Iterator[Line]:
-    decode = msgspec.json.Decoder(Line).decode
-    with path.open("rb") as file:
-        for text in file:
-            with suppress(ValueError):
-                yield decode(text)

@@ -15,7 +15,7 @@ from quire.ledger.store import LEDGER_NAME, WORKERS
 from quire.models.embedded.catalog import CATALOG
 from quire.settings import safety_file
 from quire.settings.paths import Paths
-from quire.storage.lock import WriterLock
+from quire.storage.writer_lock import LINK_NAME, LockedError, WriterLock
 
 Part = Literal["state", "data", "cache", "auth", "config"]
 
@@ -154,17 +154,14 @@ def remove_empty_roots(paths: Paths) -> None:
 def require_no_open_session(paths: Paths) -> None:
     """Raise if any Quire, on this machine or another, has a session open."""
     for ledger in paths.sessions.glob(f"*/*/{LEDGER_NAME}"):
-        link = ledger.with_name("writer")
-        if not link.is_symlink():
+        if not ledger.with_name(LINK_NAME).is_symlink():
             continue
-        owner = link.readlink()
         try:
-            with ledger.open("r+b") as file:
-                WriterLock(file.fileno(), ledger.parent).release()
-        except UsageError:
+            WriterLock(ledger).close()
+        except LockedError as error:
             raise UsageError(
-                f"Session {ledger.parent.name} is open (host:process {owner}), so nothing was "
-                f"changed. Close it and try again; if it has ended, delete {link}."
+                f"Session {ledger.parent.name} is open (host:process {error.owner}), so nothing "
+                f"was changed. Close it and try again; if it has ended, delete {error.link}."
             ) from None
 
 

@@ -156,7 +156,7 @@ def _audited(folder: Path, counts: Tally, warn: Warn) -> Iterator[Audited]:
         damaged = 0
         with _skipping(warn), path.open("rb") as file:
             for line in file:
-                if (record := parse_audited(line)) is None:
+                if (record := next(parse_audited([line]), None)) is None:
                     damaged += 1
                 elif counts.covers(record.ts):
                     yield record

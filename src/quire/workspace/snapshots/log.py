@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from quire.core.records import Record, new_id, now
+from quire.storage.json_lines import append_line, parse_lines
 from quire.storage.owners import is_alive, this_process
 from quire.storage.spilling import SpillingDict
 from quire.storage.stored import NewerFormatError, Versioned
@@ -73,7 +74,7 @@ class RunningLog:
         self.begun = Begun(FORMAT_VERSION, new_id(), session, task, this_process(), now(), covered)
         name = f"{self.begun.at.replace(':', '')}-{self.begun.id}.jsonl"
         self.path = store.folder / "turns" / name
-        self.path.write_bytes(encoded(self.begun))
+        _append(self.path, self.begun)
         self.marks = SpillingDict[int, Mark]()
         """By the number of the span that each begins."""
 
@@ -136,24 +137,20 @@ def read_logs(store: Store) -> list[TurnLog]:
     """Return the project's turns, oldest first. A line that was torn is passed over."""
     logs = []
     for path in sorted(store.folder.glob("turns/*.jsonl")):
-        lines: list[Line] = []
         try:
             texts = path.read_bytes().splitlines()
         except FileNotFoundError:  # another Quire has just pruned it
             continue
         if texts and _is_newer(texts[0]):
             raise NewerFormatError(path)
-        for text in texts:
-            with suppress(ValueError):
-                lines.append(decoded(text, Line))
+        lines: list[Line] = list(parse_lines(texts, Line, decoded))
         if lines and isinstance(lines[0], Begun):
             logs.append(TurnLog(path, lines))
     return logs
 
 
 def _append(path: Path, line: Line) -> None:
-    with path.open("ab") as file:
-        file.write(b"\n" + encoded(line))  # so that a torn line harms no other
+    append_line(path, encoded(line))
 
 
 def _is_newer(header: bytes) -> bool:

@@ -1,0 +1,57 @@
+"""Append-only logs with one JSON record on each line.
+
+A crash or a full disk can leave the last line torn. The next append starts a new line, and
+readers pass over what they cannot parse, so a torn line costs only itself.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """Add a line to a log. A new log, and its folder, are private to the user."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        write_line(descriptor, line)
+    finally:
+        os.close(descriptor)
+
+
+def write_line(descriptor: int, line: bytes) -> int:
+    """Add a line to a log that is open to read and append, and return the line's offset.
+
+    It takes one write unless the disk fills, so the lines of several processes do not mix.
+    """
+    end = os.lseek(descriptor, 0, os.SEEK_END)
+    separator = b"\n" if end and os.pread(descriptor, 1, end - 1) != b"\n" else b""
+    unwritten = memoryview(separator + line + b"\n")
+    while unwritten:
+        unwritten = unwritten[os.write(descriptor, unwritten) :]
+    return end + len(separator)
+
+
+def _decode(line: bytes, kind: Any) -> Any:
+    return msgspec.json.decode(line, type=kind)
+
+
+def parse_lines(
+    lines: Iterable[bytes], kind: Any, decode: Callable[[bytes, Any], Any] = _decode
+) -> Iterator[Any]:
+    """Yield the record on each line that holds one of this type or union of types."""
+    for line in lines:
+        with suppress(ValueError, RecursionError):
+            yield decode(line, kind)
+
+
+def read_records(path: Path, kind: Any, *, last_bytes: int | None = None) -> Iterator[Any]:
+    """Yield the records of a log, or of its last bytes, oldest first."""
+    with path.open("rb") as file:
+        if last_bytes is not None:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes))
+        yield from parse_lines(file, kind)
