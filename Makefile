@@ -21,7 +21,7 @@ test: lint
 	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/pytest -q -n 3 --dist loadgroup
 
 soak: $(VENV)/.has-dev
-	QUIRE_TEST_CHAOS_REPEATS=40 $(BIN)/pytest -q -s tests/test_soak.py::test_chaos
+	QUIRE_TEST_CHAOS_REPEATS=40 $(BIN)/pytest -q -s tests/evals/test_soak.py::test_chaos
 
 docs: $(VENV)/.has-dev
 	PYTHONPATH=tests $(BIN)/python -m support.references

@@ -18,9 +18,9 @@ from quire.dispatch.reservation import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workflows.contract import read_contract
-from quire.workflows.graph import Graph, Task
-from quire.workflows.log import Ended, Line, WorkflowLog
-from quire.workflows.progress import Progress
+from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.log import Line, TaskEnded, WorkflowLog
+from quire.workflows.progress import WorkflowProgress
 from quire.workflows.runner import WorkflowRunner
 
 STEPS = 1_000
@@ -46,13 +46,13 @@ async def scheduling(folder: Path, after: Callable[[int], range]) -> float:
     """Return the seconds to read, order, lease and record steps that do nothing."""
     (file := folder / "job.md").write_text(contract(STEPS, after))
     paths, started = Paths(folder, folder, folder, folder), time.perf_counter()
-    progress = Progress(graph := Graph(read_contract(file)))
+    progress = WorkflowProgress(graph := WorkflowGraph(read_contract(file)))
     slots = Reservation(paths, Settings(), "user", graph.width)
 
     class Idle:
-        async def perform(self, task: Task) -> Ended:
+        async def perform(self, task: WorkflowTask) -> TaskEnded:
             async with slots.lease(task.id, lambda _: "local"):
-                return Ended(task.id, "succeeded")
+                return TaskEnded(task.id, "succeeded")
 
     def record(line: Line) -> None:
         journal.append(line)

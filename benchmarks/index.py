@@ -23,7 +23,7 @@ from run import QUIRE, home_for
 
 from quire.project.index.building import current_index
 from quire.project.index.lookups import Lookups, summary_of
-from quire.project.index.store import Store
+from quire.project.index.store import IndexStore
 from quire.workspace.processes import Processes
 
 LOOKUPS = 100
@@ -67,7 +67,7 @@ async def recheck(place: Path, root: Path) -> float:
     return seconds
 
 
-def lookups(store: Store, root: Path) -> Iterator[str]:
+def lookups(store: IndexStore, root: Path) -> Iterator[str]:
     chosen, asked = random.Random(1), Lookups(store, root, lambda _: False)
     names = [n for (n,) in store.rows("SELECT name FROM symbols WHERE kind = 'func'")]
     paths = [p for (p,) in store.rows("SELECT path FROM files WHERE lines > 0")]
@@ -112,7 +112,7 @@ def is_meant(language: str, tag: dict[str, Any]) -> bool:
     return tag.get("scopeKind") != "function" or tag["kind"] in ("function", "class")
 
 
-def compare(store: Store, root: Path, counts: defaultdict[str, Counter[str]]) -> None:
+def compare(store: IndexStore, root: Path, counts: defaultdict[str, Counter[str]]) -> None:
     """A tag is found if the index has its name in that file, within three lines."""
     ours = defaultdict(list)
     for path, name, line in store.rows(
@@ -136,7 +136,7 @@ def main() -> None:
         with home_for("http://127.0.0.1:9") as environment:
             seconds, megabytes = build(root, environment)
             (place,) = Path(environment["QUIRE_HOME"], "cache/index").iterdir()
-            with closing(Store(place)) as store:
+            with closing(IndexStore(place)) as store:
                 found, again = summary_of(store), asyncio.run(recheck(place, root))
                 print(f"{root.name}: {found.files:,} files, {found.lines:,} lines")
                 print(f"  {len(found.unparsed):,} not read or read in part")

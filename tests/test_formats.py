@@ -2,9 +2,9 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
+from support.folders import FIXTURES
 
 from quire.core.errors import UsageError
 from quire.dispatch.admission import read_book
@@ -14,7 +14,7 @@ from quire.evals.manifests import read_manifest
 from quire.evals.suite import read_suite
 from quire.extensions.hooks import load_hooks
 from quire.extensions.mcp_config import load_servers
-from quire.extensions.places import Places
+from quire.extensions.places import ResourceFolders
 from quire.handbook.rules import profile_text
 from quire.handbook.wiki import FOLDER, Wiki
 from quire.ledger.audit import parse_audited
@@ -29,7 +29,6 @@ from quire.testing import ScriptedModel, say
 from quire.workflows.contract import read_contract
 from quire.workflows.registry import read_registry
 
-FIXTURES = Path(__file__).parent / "fixtures"
 NEWER = '{"version": 99, "shape": "unknown"}'
 STORED = {
     "key": (lambda paths, _: paths.signing_key, lambda paths, _: signing_key(paths)),
@@ -46,7 +45,7 @@ def test_the_typed_files_of_the_first_release_open(rig):
     shutil.copytree(FIXTURES / "typed-v1/config", paths.config, dirs_exist_ok=True)
     shutil.copytree(FIXTURES / "typed-v1/project", root, dirs_exist_ok=True)
     settings = load_configuration(paths, root).settings
-    places = Places(paths, root, settings, pytest.fail)
+    places = ResourceFolders(paths, root, settings, pytest.fail)
     assert settings.targets[0].capabilities.context_window == 32_768
     assert settings.fleet.nodes[0].slurm.partition == "gpu"
     assert load_safety_files(paths, root)[0].rules.commands[0].command == "ctest --test-dir out"

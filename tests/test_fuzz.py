@@ -7,13 +7,13 @@ import json
 import os
 import random
 from contextlib import asynccontextmanager, closing, suppress
-from pathlib import Path
 
 import pytest
+from support.agent_logs import LOGS
+from support.folders import FIXTURES
 from support.routes import opened
 from support.server import call_delta, delta, usage
-from test_replay import LOGS
-from test_text_calls import BITS, FORMS, through
+from support.text_calls import BITS, FORMS, through
 
 from quire.admin.importing.sessions import import_session
 from quire.agent.journal import Journal
@@ -24,8 +24,8 @@ from quire.core.records import to_json
 from quire.core.version import VERSION
 from quire.core.work import Attestation
 from quire.dispatch import protocol
-from quire.dispatch.board import Finding
-from quire.dispatch.link import Link
+from quire.dispatch.board import FindingPost
+from quire.dispatch.link import WorkerConnection
 from quire.evals.replay.grid import replay
 from quire.ledger.entries import Said, Unrecognised
 from quire.ledger.logs import read_log
@@ -33,7 +33,7 @@ from quire.ledger.overview import overview
 from quire.ledger.reader import LedgerReader, parse_entry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.models.http.exchange import Response
+from quire.models.http.exchange import HttpResponse
 from quire.models.http.plain import PlainClient
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
@@ -42,7 +42,7 @@ from quire.settings.schema import Pricing, SandboxSettings, Settings
 from quire.tools.read import read
 
 ROUNDS = int(os.environ.get("QUIRE_TEST_FUZZ_ROUNDS", "100"))
-LEDGER = (Path(__file__).parent / "fixtures/ledger-v1.jsonl").read_bytes()
+LEDGER = (FIXTURES / "ledger-v1.jsonl").read_bytes()
 RECORDS = [json.loads(line) for line in LEDGER.splitlines()]
 
 HUGE = "9" * 400
@@ -173,7 +173,7 @@ def ask(rig, monkeypatch):
         @asynccontextmanager
         async def answer(*_):
             kind = "application/x-ndjson" if runtime == "ollama-native" else "text/event-stream"
-            yield Response(status, {"content-type": kind}, body())
+            yield HttpResponse(status, {"content-type": kind}, body())
 
         monkeypatch.setattr(PlainClient, "request", answer)
         info = ModelInfo("lab", "m", 32_000, 1_000)
@@ -254,18 +254,18 @@ def try_worker(dice):
     digest = protocol.digest_of(protocol.line_of(opening))
     frames = [
         protocol.Announce(Attestation(1, 2, 2, "host", digest, quire_version=VERSION), 1.0),
-        *(protocol.Heartbeat(2.0), protocol.Post(Finding("x")), protocol.CannotStart("No.")),
+        *(protocol.Heartbeat(2.0), protocol.Post(FindingPost("x")), protocol.CannotStart("No.")),
         *(protocol.Wrote("é"), protocol.Printed(b"x"), protocol.Exited(0), opening),
         *(protocol.Renew(3.0), protocol.Decision("a", allow=True)),
     ]
     records = [json.loads(protocol.line_of(frame)) for frame in frames]
     records += ({"type": "Recorded", "entry": entry} for entry in dice.sample(RECORDS[1:], 4))
     whole = b"\n".join(damaged(records, dice)) + b"\n"
-    link = Link(opening, to_json, None)
+    link = WorkerConnection(opening, to_json, None)
     lanes = [
-        protocol.Lane(protocol.Control, link._control, link.errors),
-        protocol.Lane(protocol.Output, link._output),
-        protocol.Lane(protocol.Opening | protocol.Order, to_json),
+        protocol.FrameReader(protocol.Control, link._control, link.errors),
+        protocol.FrameReader(protocol.Output, link._output),
+        protocol.FrameReader(protocol.Opening | protocol.Order, to_json),
     ]
     for piece in pieces_of(whole, dice):
         for lane in lanes:

@@ -1,10 +1,8 @@
 import subprocess
 import sys
-from pathlib import Path
 
+from support.folders import ROOT
 from support.server import calls, says
-
-ROOT = Path(__file__).parents[1]
 
 
 def test_the_wheel_gives_a_working_command_outside_the_checkout(rig):

@@ -6,11 +6,11 @@ With QUIRE_TEST_RECORD=1, which `make docs` sets, new names are added to that fi
 import inspect
 import json
 import os
-from pathlib import Path
 from typing import get_args
 
 import click
 import msgspec
+from support.folders import FIXTURES
 from support.references import every_command, every_field
 from support.rig import json_lines
 from support.server import calls
@@ -21,7 +21,7 @@ from quire import testing
 from quire.chat.registry import commands
 from quire.settings.schema import Settings
 
-PROMISES = Path(__file__).parent / "fixtures/interface.txt"
+PROMISES = FIXTURES / "interface.txt"
 
 REPORTS = [
     *("agents", "approvals", "auth list", "components list", "config", "context index"),

@@ -1,13 +1,12 @@
 """The manual: its links, its generated pages, and that it leaves nothing out."""
 
 import re
-from pathlib import Path
 
 import pytest
 from support import references
+from support.folders import ROOT
 
-TOP = Path(__file__).parent.parent
-PAGES = sorted([*TOP.glob("*.md"), *TOP.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def anchors(page):
@@ -25,7 +24,7 @@ def test_every_link_leads_somewhere(page):
 
 @pytest.mark.parametrize("name", references.PAGES)
 def test_a_generated_page_is_up_to_date(name):
-    assert (TOP / "docs" / name).read_text() == references.PAGES[name](), "Run `make docs`."
+    assert (ROOT / "docs" / name).read_text() == references.PAGES[name](), "Run `make docs`."
 
 
 def test_every_command_has_an_example():
@@ -39,5 +38,5 @@ def test_every_setting_is_explained_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"docs/([\w-]+\.md)", (TOP / "README.md").read_text()))
-    assert listed == {page.name for page in TOP.glob("docs/*.md")}
+    listed = set(re.findall(r"docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")}

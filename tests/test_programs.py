@@ -4,13 +4,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support.folders import TESTS
 from support.programs import TABLE, advice
 from support.rig import need
-
-TESTS = Path(__file__).parent
 
 
 def test_every_program_that_a_test_needs_is_in_the_table():

@@ -11,7 +11,7 @@ from quire.evals.suite import read_suite
 from quire.extensions.archives import MAX_BYTES, read_archive
 from quire.extensions.hooks import load_hooks
 from quire.extensions.mcp_config import load_servers
-from quire.extensions.places import Places
+from quire.extensions.places import ResourceFolders
 from quire.extensions.skills import read_skill
 from quire.handbook.files import read_page
 from quire.settings.layers import read_settings
@@ -25,7 +25,7 @@ def places(path):
     def warn(text):
         raise UsageError(text)
 
-    return Places(Paths.from_environment(), path.parent / "elsewhere", Settings(), warn)
+    return ResourceFolders(Paths.from_environment(), path.parent / "elsewhere", Settings(), warn)
 
 
 YAML = {

@@ -4,9 +4,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from quire.context.limits import Limits
+from quire.context.limits import WindowLimits
 from quire.context.policies import POLICIES
-from quire.context.policies.base import Situation
+from quire.context.policies.base import EvictionInput
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
 from quire.ledger.entries import Said, ToolReturned
@@ -47,8 +47,8 @@ class History:
         return next(unit for unit in self.view.units if unit.ref == ref)
 
     def situation(self, window=1_000_000, **settings):
-        view, limits = self.view, Limits(window, 0.8, WorkingSetSettings(**settings))
-        return Situation(view.units, view.tokens, view.turn, view.step, limits)
+        view, limits = self.view, WindowLimits(window, 0.8, WorkingSetSettings(**settings))
+        return EvictionInput(view.units, view.tokens, view.turn, view.step, limits)
 
     def select(self, policy, window=1_000_000, **settings):
         """Return what a policy would evict, in its order, as ref: (reason, by)."""

@@ -1,7 +1,6 @@
 """The references that are drawn from the code. As a program, it writes them into docs/."""
 
 import json
-from pathlib import Path
 
 import click
 import msgspec
@@ -10,8 +9,9 @@ from msgspec import inspect
 from quire.cli.main import quire
 from quire.settings.inert import is_inert
 from quire.settings.schema import Settings
+from support.folders import ROOT
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 
 _WRITTEN = "`make docs` writes this page."
 _WORDS = {

@@ -6,12 +6,11 @@ import select
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
+from support.folders import TESTS
 from support.rig import need, wait_for
 
-_TESTS = Path(__file__).parent.parent
-_ALONE = ("unshare", "-rn", "env", f"PYTHONPATH={_TESTS}", sys.executable, "-m", "support.alone")
+_ALONE = ("unshare", "-rn", "env", f"PYTHONPATH={TESTS}", sys.executable, "-m", "support.alone")
 
 
 class Tmux:

@@ -11,7 +11,7 @@ from acp import schema
 from quire.acp.updates import as_written, aside, said
 from quire.core.errors import UsageError
 from quire.core.records import new_id
-from quire.core.screen import Choice, Patch, Shares, T, Table, View, Words
+from quire.core.screen import Patch, PickerRow, StackedBar, StyledText, T, Table, View
 from quire.core.text import one_line, well_formed
 
 MAX_CHOICES = 12
@@ -20,7 +20,7 @@ Options = Mapping[str, tuple[str, schema.PermissionOptionKind]]
 """The name and the kind of each, by its id."""
 
 
-class Editor:
+class EditorConnection:
     """Updates go out in order, and wait until the session has an id that the editor knows."""
 
     def __init__(self, client: acp.Client, patience: float | None) -> None:
@@ -63,7 +63,7 @@ class Editor:
     def show_running(self, label: str | None, output: str = "") -> None:
         """Only the end of a command is shown."""
 
-    async def pick(self, title: str, choices: Sequence[Choice[T]], query: str = "") -> T | None:
+    async def pick(self, title: str, choices: Sequence[PickerRow[T]], query: str = "") -> T | None:
         """The protocol's only menu is that of a permission, so a long list is just shown."""
         fitting = [each for each in choices if query.lower() in each.label.lower()]
         if len(fitting) > MAX_CHOICES:
@@ -76,14 +76,14 @@ class Editor:
         chosen = await self.permission({"tool_call_id": new_id(), "title": title}, options)
         return fitting[int(chosen)].value if chosen and chosen != "none" else None
 
-    async def answer(self, title: str, options: Sequence[Choice[str]]) -> str | None:
+    async def answer(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
         return await self.pick(title, options) if options else None
 
     async def enter(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
         raise UsageError(f"An editor cannot ask for that ({title}). Use Quire in a terminal.")
 
     def compose(self, text: str) -> None:
-        self.show(Words(f"Now send: {text}…"))
+        self.show(StyledText(f"Now send: {text}…"))
 
     def rewound(self) -> None:
         """No command that an editor is offered moves to another session."""
@@ -106,11 +106,11 @@ class Editor:
 
 def _drawn(view: View) -> schema.AgentMessageChunk:
     match view:
-        case Words():
+        case StyledText():
             return aside(view.text)
         case Patch():
             return said(f"\n{as_written(view.text, 'diff')}\n")
         case Table():
             return aside("\n".join([view.title, *(" · ".join(filter(None, r)) for r in view.rows)]))
-        case Shares():
+        case StackedBar():
             return aside("\n".join([view.title, *(f"{name} · {n:,}" for name, n in view.parts)]))

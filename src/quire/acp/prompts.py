@@ -8,12 +8,12 @@ from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
-from quire.agent.attachments import Unsaved
+from quire.agent.attachments import UnsavedFile
 from quire.core.errors import UsageError
 from quire.workspace.files import shown
 
 
-def prompt_in(blocks: Sequence[Any], root: Path) -> tuple[str, list[Unsaved]]:
+def prompt_in(blocks: Sequence[Any], root: Path) -> tuple[str, list[UnsavedFile]]:
     """A link is only named, so that the model reads the file as policy allows."""
     words, files = [], []
     for block in blocks:
@@ -23,12 +23,12 @@ def prompt_in(blocks: Sequence[Any], root: Path) -> tuple[str, list[Unsaved]]:
             case schema.ResourceContentBlock():
                 words.append(_name(block.uri, root))
             case schema.ImageContentBlock():
-                files.append(Unsaved("the image", _decoded(block.data)))
+                files.append(UnsavedFile("the image", _decoded(block.data)))
             case schema.EmbeddedResourceContentBlock(resource=inner):
                 is_text = isinstance(inner, schema.TextResourceContents)
                 data = inner.text.encode(errors="replace") if is_text else _decoded(inner.blob)
                 words.append(name := _name(inner.uri, root))
-                files.append(Unsaved(name, data))
+                files.append(UnsavedFile(name, data))
             case _:
                 raise UsageError("Quire takes text, images and files, but not sound.")
     text = ""

@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 import acp
 from acp import schema
 
-from quire.acp.editor import Editor
+from quire.acp.editor import EditorConnection
 from quire.acp.prompts import servers_in
-from quire.acp.thread import Thread
+from quire.acp.thread import AcpSession
 from quire.core.errors import QuireError, UsageError, sentence_for
 from quire.core.text import one_line, well_formed
 from quire.core.version import VERSION
@@ -44,13 +44,13 @@ def _method(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, Coroutine[Any
     return answering
 
 
-class Server:
+class AcpServer:
     """`options` are those of `open_session`. A question is refused after `patience` seconds."""
 
     def __init__(self, options: Mapping[str, Any], patience: float | None) -> None:
         self._options, self._patience = options, patience
         self._client: acp.Client
-        self._threads: dict[str, Thread] = {}
+        self._threads: dict[str, AcpSession] = {}
 
     async def serve(self) -> None:
         """Answer on the standard streams until the input closes."""
@@ -128,15 +128,15 @@ class Server:
         if thread := self._threads.pop(session_id, None):
             await thread.aclose()
 
-    async def _open(self, cwd: str, servers: list[Any] | None, resume: str | bool) -> Thread:
+    async def _open(self, cwd: str, servers: list[Any] | None, resume: str | bool) -> AcpSession:
         options = {**self._options, "mcp_servers": servers_in(servers)}
-        thread = Thread(_folder(cwd), options, Editor(self._client, self._patience))
+        thread = AcpSession(_folder(cwd), options, EditorConnection(self._client, self._patience))
         await thread.chat.open(resume)
         self._threads[resume if isinstance(resume, str) else thread.chat.session.id] = thread
         thread.offer_commands()
         return thread
 
-    def _thread(self, name: str) -> Thread:
+    def _thread(self, name: str) -> AcpSession:
         if name not in self._threads:
             raise UsageError(f"The session `{one_line(name, 40)}` is not open. Load it first.")
         return self._threads[name]

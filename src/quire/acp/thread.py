@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 from acp import schema
 
-from quire.acp.editor import Editor, Options
+from quire.acp.editor import EditorConnection, Options
 from quire.acp.prompts import prompt_in
-from quire.acp.updates import Updates, plan_of, shown
+from quire.acp.updates import UpdateTranslator, plan_of, shown
 from quire.agent.prompt import AUTONOMY_NEWS
 from quire.chat.controller import ChatController, unescaped
 from quire.chat.ledger_events import events_from_ledger
@@ -18,7 +18,7 @@ from quire.core import events
 from quire.core.commands import Answer, Respond
 from quire.core.effects import Autonomy
 from quire.core.errors import QuireError, UsageError
-from quire.core.screen import Choice, Words
+from quire.core.screen import PickerRow, StyledText
 from quire.core.text import did_you_mean, listed
 from quire.ledger.entries import AutonomySet, BoardSet
 from quire.session.builder import skills_plugin_of
@@ -28,10 +28,10 @@ _TERMINALS_OWN = frozenset(
 )
 
 
-class Thread:
-    def __init__(self, root: Path, options: Mapping[str, Any], editor: Editor) -> None:
+class AcpSession:
+    def __init__(self, root: Path, options: Mapping[str, Any], editor: EditorConnection) -> None:
         self.editor, self.chat = editor, ChatController(root, options, editor, self._hear)
-        self._updates, self._board = Updates(root), BoardSet()
+        self._updates, self._board = UpdateTranslator(root), BoardSet()
         self._asking: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
         self._outcome: events.Outcome | None = None
@@ -141,13 +141,13 @@ class Thread:
             ):
                 from quire.dispatch.reports import run_report
 
-                self.editor.show(Words(run_report(run)))
+                self.editor.show(StyledText(run_report(run)))
             case events.TurnEnded(outcome=outcome):
                 self._outcome, services = outcome, self.chat.session.services
                 used, size = services.journal.view.tokens, self.chat.session.model.window
                 self.editor.update(schema.UsageUpdate(used=used, size=size))
                 if outcome.status == "stopped":
-                    self.editor.show(Words(f"Stopped: {outcome.reason}."))
+                    self.editor.show(StyledText(f"Stopped: {outcome.reason}."))
 
     def _show_plan(self) -> None:
         if (board := self.chat.session.services.journal.view.board) != self._board:
@@ -179,7 +179,7 @@ class Thread:
     async def _respond(self, asked: events.QuestionsAsked) -> None:
         answers = []
         for each in asked.questions:
-            choices = [Choice(option.label, option.label) for option in each.options]
+            choices = [PickerRow(option.label, option.label) for option in each.options]
             if (answer := await self.editor.answer(each.question, choices)) is None:
                 return self.chat.session.send(Respond(asked.id))
             answers.append(answer)

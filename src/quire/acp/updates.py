@@ -28,7 +28,7 @@ _KINDS: dict[str, schema.ToolKind] = {
 _STATES: dict[str, schema.PlanEntryStatus] = {"active": "in_progress", "completed": "completed"}
 
 
-class Updates:
+class UpdateTranslator:
     """Models use a call's id again in later replies, so the editor's id names the reply too."""
 
     def __init__(self, root: Path) -> None:

@@ -17,9 +17,9 @@ from quire.core.text import listed
 from quire.dispatch.nodes.preflight import preflight
 from quire.dispatch.nodes.roster import node_named
 from quire.extensions.hooks import load_hooks
-from quire.extensions.places import Places
-from quire.models.route import Choice, NoTargetError, choose_target
-from quire.project.validation.keeper import ContractKeeper
+from quire.extensions.places import ResourceFolders
+from quire.models.route import ModelChoice, NoTargetError, choose_target
+from quire.project.validation.keeper import PinnedContract
 from quire.receipts.envelope import key_id
 from quire.receipts.index import sealed_runs
 from quire.receipts.keys import signing_key, trusted_signers
@@ -29,26 +29,26 @@ from quire.settings.report import effective_values
 from quire.settings.safety_file import load_safety_files
 from quire.settings.schema import Node, SandboxSettings, Settings
 from quire.settings.trust import is_trusted
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.git import git_launch
 from quire.workspace.processes import Processes
 from quire.workspace.sandbox.box import Sandbox
-from quire.workspace.sandbox.walls import Backend, Walls
+from quire.workspace.sandbox.walls import SandboxBackend, SandboxRules
 
 OLDEST_GIT = (2, 31)
 
 
-class Finding(Record, frozen=True):
+class DoctorFinding(Record, frozen=True):
     subject: str
     level: Literal["ok", "warning", "error"]
     text: str
 
 
-async def examine(paths: Paths, project: Path) -> AsyncIterator[Finding]:
+async def examine(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
     try:
         configuration = load_configuration(paths, project)
     except QuireError as error:
-        yield Finding("settings", "error", str(error))
+        yield DoctorFinding("settings", "error", str(error))
         configuration = Configuration()
     else:
         hooks = _hooks(paths, project, configuration.settings)
@@ -87,136 +87,146 @@ def _open_to_others(paths: Paths) -> list[Path]:
     return [path for path in secrets if path.stat().st_mode & 0o077]
 
 
-def _privacy(paths: Paths) -> Iterator[Finding]:
+def _privacy(paths: Paths) -> Iterator[DoctorFinding]:
     for path in _open_to_others(paths):
-        yield Finding("keys", "error", f"Others can read {path}. Run `quire doctor --fix`.")
+        yield DoctorFinding("keys", "error", f"Others can read {path}. Run `quire doctor --fix`.")
 
 
-def _receipts(paths: Paths) -> Iterator[Finding]:
+def _receipts(paths: Paths) -> Iterator[DoctorFinding]:
     faults: list[str] = []
     try:
         count = len(sealed_runs(paths, faults))
         trusted_signers(paths)
         if paths.signing_key.exists():
-            yield Finding("receipts", "ok", f"{count:,} sealed; key {key_id(signing_key(paths))}")
+            yield DoctorFinding(
+                "receipts", "ok", f"{count:,} sealed; key {key_id(signing_key(paths))}"
+            )
     except (QuireError, OSError) as error:
-        yield Finding("receipts", "error", str(error))
-    yield from (Finding("receipts", "warning", fault) for fault in faults)
+        yield DoctorFinding("receipts", "error", str(error))
+    yield from (DoctorFinding("receipts", "warning", fault) for fault in faults)
 
 
-async def _targets(configuration: Configuration, paths: Paths) -> list[Finding]:
+async def _targets(configuration: Configuration, paths: Paths) -> list[DoctorFinding]:
     """A fault is an error in the target that a run would use, and a warning in any other."""
     settings = configuration.settings
     try:
-        used = choose_target(settings, Choice())
+        used = choose_target(settings, ModelChoice())
     except NoTargetError:
-        return [Finding("targets", "warning", "There are none. `quire configure` sets one up.")]
+        return [
+            DoctorFinding("targets", "warning", "There are none. `quire configure` sets one up.")
+        ]
     except QuireError as error:
-        return [Finding("targets", "error", str(error))]
+        return [DoctorFinding("targets", "error", str(error))]
     others = [target for target in settings.targets if target != used]
     return [
-        Finding("targets", "ok", f"{row.id}: {row.status}")
+        DoctorFinding("targets", "ok", f"{row.id}: {row.status}")
         if row.fault is None
-        else Finding("targets", "error" if row.id == used.id else "warning", row.fault)
+        else DoctorFinding("targets", "error" if row.id == used.id else "warning", row.fault)
         for row in await describe(configuration, [used, *others], paths, probe=True)
     ]
 
 
-def _settings(configuration: Configuration) -> Iterator[Finding]:
+def _settings(configuration: Configuration) -> Iterator[DoctorFinding]:
     fleet, workers = configuration.settings.fleet, configuration.settings.workers
     pins = fleet.checks_node, *(each.node for each in (workers.default, *workers.profiles.values()))
     for pin in filter(None, pins):
         try:
             node_named(fleet, pin)
         except QuireError as error:
-            yield Finding("settings", "error", str(error))
-    yield from (Finding("settings", "warning", text) for text in configuration.warnings)
+            yield DoctorFinding("settings", "error", str(error))
+    yield from (DoctorFinding("settings", "warning", text) for text in configuration.warnings)
     if inert := [value.key for value in effective_values(configuration) if not value.used]:
-        yield Finding("settings", "warning", f"These have no effect: {listed(inert, 100)}.")
+        yield DoctorFinding("settings", "warning", f"These have no effect: {listed(inert, 100)}.")
     elif not configuration.warnings:
-        yield Finding("settings", "ok", f"autonomy {configuration.settings.autonomy}")
+        yield DoctorFinding("settings", "ok", f"autonomy {configuration.settings.autonomy}")
 
 
-def _policy(paths: Paths, project: Path) -> Iterator[Finding]:
+def _policy(paths: Paths, project: Path) -> Iterator[DoctorFinding]:
     if (project / PROJECT_FOLDER).is_dir():
         state = "trusted" if is_trusted(paths, project) else "not trusted, so it can only tighten"
-        yield Finding("trust", "ok", f"{PROJECT_FOLDER} is {state}")
+        yield DoctorFinding("trust", "ok", f"{PROJECT_FOLDER} is {state}")
     for file in load_safety_files(paths, project):
         level: Literal["ok", "warning", "error"] = "warning" if file.untrusted else "ok"
-        yield Finding("policy", "error" if file.fault else level, file.warning or str(file.path))
-    contract = ContractKeeper(project, paths)
+        yield DoctorFinding(
+            "policy", "error" if file.fault else level, file.warning or str(file.path)
+        )
+    contract = PinnedContract(project, paths)
     contract.read()
     if contract.path:
-        yield Finding(
+        yield DoctorFinding(
             "validation", "error" if contract.fault else "ok", contract.fault or str(contract.path)
         )
 
 
-def _hooks(paths: Paths, project: Path, settings: Settings) -> list[Finding]:
+def _hooks(paths: Paths, project: Path, settings: Settings) -> list[DoctorFinding]:
     """A hook that is skipped may have been a guard."""
     faults: list[str] = []
-    load_hooks(Places(paths, project, settings, faults.append))
-    return [Finding("hooks", "warning", fault) for fault in faults]
+    load_hooks(ResourceFolders(paths, project, settings, faults.append))
+    return [DoctorFinding("hooks", "warning", fault) for fault in faults]
 
 
-def _state(paths: Paths) -> Finding:
+def _state(paths: Paths) -> DoctorFinding:
     nearest = next(folder for folder in (paths.state, *paths.state.parents) if folder.exists())
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(bytes(4096))
     except OSError as error:
         told = f"{nearest}: {error.strerror}. Make room, or set QUIRE_STATE_DIR."
-        return Finding("state", "error", told)
-    return Finding("state", "ok", str(paths.state))
+        return DoctorFinding("state", "error", told)
+    return DoctorFinding("state", "ok", str(paths.state))
 
 
-async def _git(runner: Runner, project: Path) -> Finding:
-    output = Capture()
+async def _git(runner: Runner, project: Path) -> DoctorFinding:
+    output = OutputCapture()
     with suppress(OSError):
         await runner.run(git_launch(project, "version"), output)
     if tuple(map(int, re.findall(r"\d+", output.text)[:2])) < OLDEST_GIT:
         needed = ".".join(map(str, OLDEST_GIT))
-        return Finding("git", "error", f"Snapshots need git {needed} or newer. Install it.")
-    return Finding("git", "ok", output.text.strip())
+        return DoctorFinding("git", "error", f"Snapshots need git {needed} or newer. Install it.")
+    return DoctorFinding("git", "ok", output.text.strip())
 
 
 async def _sandbox(
     settings: SandboxSettings, paths: Paths, runner: Runner, project: Path
-) -> list[Finding]:
+) -> list[DoctorFinding]:
     sandbox = Sandbox(
         project, settings, runner, spare_cache=paths.build_cache, keys=(), emit=lambda _: None
     )
     await sandbox.choose()
-    findings = [Finding("sandbox", "warning", failure) for failure in sandbox.failures]
+    findings = [DoctorFinding("sandbox", "warning", failure) for failure in sandbox.failures]
     if (backend := sandbox.backend) is None:
         level: Literal["warning", "error"] = "error" if sandbox.is_required else "warning"
-        findings.append(Finding("sandbox", level, "none is in use"))
+        findings.append(DoctorFinding("sandbox", level, "none is in use"))
     elif await _stops_a_write(backend, runner):
         network = f"network {'on' if settings.network else 'off'}"
-        findings.append(Finding("sandbox", "ok", f"{backend.name} stopped a test write; {network}"))
+        findings.append(
+            DoctorFinding("sandbox", "ok", f"{backend.name} stopped a test write; {network}")
+        )
     else:
-        findings.append(Finding("sandbox", "error", f"{backend.name} failed a test with a write"))
+        findings.append(
+            DoctorFinding("sandbox", "error", f"{backend.name} failed a test with a write")
+        )
     return findings + [
-        Finding("sandbox", "warning", f"not enforced: {gap}") for gap in sandbox.gaps
+        DoctorFinding("sandbox", "warning", f"not enforced: {gap}") for gap in sandbox.gaps
     ]
 
 
 async def _node(
     paths: Paths, project: Path, settings: Settings, node: Node, runner: Runner
-) -> Finding:
+) -> DoctorFinding:
     checked = await preflight(paths, project, settings, node, runner)
     text = (
         f"{node.id}: {checked.text}"
         if checked.passed
         else f"{node.id} gets no work: {checked.text}"
     )
-    return Finding("node", "ok" if checked.passed and not checked.caveat else "warning", text)
+    return DoctorFinding("node", "ok" if checked.passed and not checked.caveat else "warning", text)
 
 
-async def _stops_a_write(backend: Backend, runner: Runner) -> bool:
+async def _stops_a_write(backend: SandboxBackend, runner: Runner) -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         (inside := folder / "inside").mkdir()
-        prefix = backend.prefix(Walls(writable=[inside]), inside)
+        prefix = backend.prefix(SandboxRules(writable=[inside]), inside)
         await runner.run(Launch([*prefix, "touch", "allowed", "../canary"], inside, 20), len)
         return (inside / "allowed").exists() and os.listdir(folder) == ["inside"]  # noqa: PTH208

@@ -36,7 +36,7 @@ _MOST_OUTPUT = 4_096
 _WARM = 0.5
 
 
-class Step(Record, frozen=True, omit_defaults=False):
+class TargetCheckStep(Record, frozen=True, omit_defaults=False):
     name: str
     state: State
     detail: str = ""
@@ -48,7 +48,7 @@ class TargetReport(Record, frozen=True):
     target: str
     model: str
     window: int
-    steps: list[Step]
+    steps: list[TargetCheckStep]
     adaptations: list[str]
     prompt_tokens: int
     cached_tokens: int
@@ -120,7 +120,7 @@ class _Trial:
             case Notice() | Progress():
                 self._emit(event)
 
-    async def play(self, session: Session, doing: Callable[[str], object]) -> list[Step]:
+    async def play(self, session: Session, doing: Callable[[str], object]) -> list[TargetCheckStep]:
         trials = {
             "A call": self._one_call,
             "Two calls at once": self._two_calls,
@@ -128,19 +128,19 @@ class _Trial:
             "A summary": self._summary,
             "An image": self._image,
         }
-        steps: list[Step] = []
+        steps: list[TargetCheckStep] = []
         for name, trial in trials.items():
             if steps and not self._replies:
-                steps.append(Step(name, "skipped", "The model has not answered."))
+                steps.append(TargetCheckStep(name, "skipped", "The model has not answered."))
                 continue
             doing(name)
             try:
-                steps.append(Step(name, *await trial(session)))
+                steps.append(TargetCheckStep(name, *await trial(session)))
             except ModelError as error:
-                steps.append(Step(name, "fails", str(error)))
+                steps.append(TargetCheckStep(name, "fails", str(error)))
         return steps
 
-    def report(self, session: Session, steps: list[Step]) -> TargetReport:
+    def report(self, session: Session, steps: list[TargetCheckStep]) -> TargetReport:
         info = session.model
         later = sum((reply.usage for reply in self._replies[1:] if reply.usage), Usage())
         adapted = " ".join(self._adaptations)

@@ -15,13 +15,13 @@ from quire.models.embedded.catalog import CATALOG
 from quire.models.http.url import api_root
 from quire.models.keys import find_key, key_place, required_key
 from quire.models.ports import default_address
-from quire.models.route import Choice, choose_model, route_to, sendable
+from quire.models.route import ModelChoice, choose_model, route_to, sendable
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
-from quire.models.servers import Served, remembered, survey
+from quire.models.servers import ServedModel, remembered, survey
 from quire.models.wires import open_model
 from quire.settings import targets
 from quire.settings.credentials import amend_keys
-from quire.settings.editing import Draft, editing
+from quire.settings.editing import SettingsDraft, editing
 from quire.settings.layers import Configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Auth, Settings, Target
@@ -76,7 +76,7 @@ async def describe(
     """Without `probe`, no server is asked, and what they last said is used."""
     if api_key is not None and chosen[1:]:
         raise UsageError("--api-key is for one target. Name it with --target.")
-    roles = targets.roles_in(Draft(configuration.given))
+    roles = targets.roles_in(SettingsDraft(configuration.given))
 
     async def row(target: Target) -> TargetRow:
         target = _as_used(configuration.settings, target)
@@ -115,18 +115,18 @@ def _as_used(settings: Settings, target: Target) -> Target:
     """Make the model that a run would use the target's default."""
     others = [*filter(None, [target.default_model]), *target.wire_models]
     return replace(
-        target, default_model=choose_model(settings, Choice(), target), wire_models=others
+        target, default_model=choose_model(settings, ModelChoice(), target), wire_models=others
     )
 
 
 async def _try_opening(settings: Settings, target: Target, paths: Paths, key: str | None) -> None:
-    route = route_to(settings, Choice(api_key=key), target, paths)
+    route = route_to(settings, ModelChoice(api_key=key), target, paths)
     saved = SavedAdaptations(paths, target, route.info.name)
     async with open_model(route, saved, settings.retry, ignore):
         pass
 
 
-def missing_model(target: Target, served: Sequence[Served]) -> str | None:
+def missing_model(target: Target, served: Sequence[ServedModel]) -> str | None:
     wanted = target.default_model
     if not (wanted and served) or any(each.answers_to(wanted) for each in served):
         return None
@@ -134,7 +134,7 @@ def missing_model(target: Target, served: Sequence[Served]) -> str | None:
     return f"Target `{target.id}` does not list the model `{wanted}`. {advice}"
 
 
-def model_rows(target: Target, served: Sequence[Served], paths: Paths) -> list[ModelRow]:
+def model_rows(target: Target, served: Sequence[ServedModel], paths: Paths) -> list[ModelRow]:
     """Give each model the figures that a session with it would have."""
     if target.runtime.lower() == EMBEDDED:
         return [
@@ -144,7 +144,7 @@ def model_rows(target: Target, served: Sequence[Served], paths: Paths) -> list[M
     loaded = {each.name: each.loaded for each in served}
     rows = []
     for name in dict.fromkeys(filter(None, (target.default_model, *target.wire_models, *loaded))):
-        route = route_to(Settings(), Choice(model=name, api_key=""), target, paths, served)
+        route = route_to(Settings(), ModelChoice(model=name, api_key=""), target, paths, served)
         prices = (route.pricing.input, route.pricing.output) if route.pricing else (None, None)
         rows.append(
             ModelRow(

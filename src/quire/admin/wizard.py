@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from quire.admin.targets import model_rows, save_target
 from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, Progress
-from quire.core.screen import Choice, Screen, Table, Words
+from quire.core.screen import PickerRow, Screen, StyledText, Table
 from quire.core.text import counted
 from quire.models.keys import find_key
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
-from quire.models.servers import Served, discover, survey
+from quire.models.servers import ServedModel, discover, survey
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 
@@ -36,28 +36,28 @@ async def set_up_target(
             try:
                 return await _complete(screen, paths, target, taken)
             except QuireError as error:
-                screen.show(Words(str(error), "bad"))
+                screen.show(StyledText(str(error), "bad"))
     return None
 
 
-async def _offers(paths: Paths) -> list[Choice[Target]]:
+async def _offers(paths: Paths) -> list[PickerRow[Target]]:
     """What is ready to use comes first. Only this machine is asked, and no key is sent."""
-    ready: list[Choice[Target]] = []
+    ready: list[PickerRow[Target]] = []
     for target, served in await discover(paths):
         runtime = RUNTIMES[target.runtime]
         port = urlsplit(target.url or runtime.url or "").port
         about = f"running here, {counted(len(served), 'model')}, on port {port}"
-        ready.append(Choice(target, runtime.title, about))
-    rest: list[Choice[Target]] = []
+        ready.append(PickerRow(target, runtime.title, about))
+    rest: list[PickerRow[Target]] = []
     for runtime in RUNTIMES.values():
         target = Target(runtime.id, runtime.id)
         if variable := next(filter(os.environ.get, runtime.key_variables), None):
-            ready.append(Choice(target, runtime.title, f"{variable} is set"))
+            ready.append(PickerRow(target, runtime.title, f"{variable} is set"))
         elif runtime.id == EMBEDDED:
-            rest.insert(0, Choice(target, runtime.title, "a download of about 3 GB"))
+            rest.insert(0, PickerRow(target, runtime.title, "a download of about 3 GB"))
         else:
             rest.append(
-                Choice(
+                PickerRow(
                     replace(target, url="" if not runtime.is_cloud else None),
                     runtime.title,
                     _needs(runtime),
@@ -92,12 +92,12 @@ async def _complete(
     served, key = await _served(screen, paths, target, found.value if found else key, key)
     rows = model_rows(target, served, paths)
     choices = [
-        Choice(
+        PickerRow(
             r.model, r.model, f"{r.window:,} tokens" if r.window_origin != "runtime-default" else ""
         )
         for r in rows
     ]
-    choices.append(Choice(_OTHER, "Another name"))
+    choices.append(PickerRow(_OTHER, "Another name"))
     model: str | None = _OTHER
     if rows:
         model = await screen.pick("Which model?", choices)
@@ -107,15 +107,15 @@ async def _complete(
     values = {"runtime": runtime.id, "url": target.url, "defaultModel": model}
     save_target(paths, target.id, values, {"orchestrator": None}, key)
     kept = f", and its key in {paths.credentials}" if key else ""
-    screen.show(Words(f"Saved the target `{target.id}` in {paths.settings}{kept}.", "good"))
+    screen.show(StyledText(f"Saved the target `{target.id}` in {paths.settings}{kept}.", "good"))
     return target.id, model
 
 
 async def offer_check(screen: Screen, target: Target, model: str) -> None:
     """Ask whether to play a short session against a target, and show what it finds."""
     ways = [
-        Choice(False, "Not now", f"`quire targets check {target.id}` does it later"),
-        Choice(True, "Check it", "about eight requests"),
+        PickerRow(False, "Not now", f"`quire targets check {target.id}` does it later"),
+        PickerRow(True, "Check it", "about eight requests"),
     ]
     if not await screen.pick("Try it with a short real session?", ways):
         return
@@ -123,35 +123,35 @@ async def offer_check(screen: Screen, target: Target, model: str) -> None:
 
     def tell(event: Event) -> None:
         if isinstance(event, Notice):
-            screen.show(Words(event.text, "warning"))
+            screen.show(StyledText(event.text, "warning"))
         elif isinstance(event, Progress):
             screen.show_running(event.label)
 
     try:
         report = await check_target(target, model, None, screen.show_running, tell)
     except QuireError as error:
-        screen.show(Words(str(error), "bad"))
+        screen.show(StyledText(str(error), "bad"))
     else:
-        screen.show(Table(f"{target.id}/{model}", report.rows), *map(Words, report.notes))
+        screen.show(Table(f"{target.id}/{model}", report.rows), *map(StyledText, report.notes))
     finally:
         screen.show_running(None)
 
 
 async def _served(
     screen: Screen, paths: Paths, target: Target, key: str | None, typed: str | None
-) -> tuple[list[Served], str | None]:
+) -> tuple[list[ServedModel], str | None]:
     """Return the server's models, and the key if the user had to type one."""
     screen.show_running(f"Asking {target.id} for its models")
     try:
         return await survey(target, paths, key), typed
     except QuireError as error:
-        screen.show(Words(str(error), "warning"))
+        screen.show(StyledText(str(error), "warning"))
     finally:
         screen.show_running(None)
     ways = [
-        Choice("again", "Try again"),
-        Choice("key", "Give it a key"),
-        Choice("save", "Go on regardless"),
+        PickerRow("again", "Try again"),
+        PickerRow("key", "Give it a key"),
+        PickerRow("save", "Go on regardless"),
     ]
     match await screen.pick("It did not list its models", ways):
         case "save":

@@ -9,7 +9,7 @@ from quire.core.records import Record, to_json
 from quire.ledger.entries import Recalled
 
 
-class Archive(Record, frozen=True):
+class LedgerHistory(Record, frozen=True):
     """Acts for one call, or with no `call_id` for the operator."""
 
     journal: Journal

@@ -5,10 +5,10 @@ better in prose with a code block than inside the JSON of a call, so that is wha
 """
 
 from quire.agent.gate import Gate
-from quire.agent.task_check import CallRunner, Failure, TaskCheck
+from quire.agent.task_check import CallRunner, CheckFailure, TaskCheck
 from quire.core.messages import AssistantMessage, own_call
 from quire.project.named_check import is_kept_from_change
-from quire.project.suspects import Suspect, is_test_file, suspects
+from quire.project.suspects import LikelyLocation, is_test_file, suspects
 from quire.workspace.code_blocks import rewrites
 
 MAX_TRIES = 6
@@ -27,7 +27,7 @@ _PASSES = "The check passes now. Say what you changed."
 _USE_TOOLS = "Find the code at fault with your tools, read it, and mend it with edit."
 
 
-class Assistance:
+class SmallModelAssistant:
     """Shows the failure and the likely code, applies the code in each reply, and checks again."""
 
     def __init__(self, gate: Gate, run: CallRunner, check: TaskCheck, task: str) -> None:
@@ -38,11 +38,11 @@ class Assistance:
         self._tries = 0
         self._is_over = False
         self._lacked_code = False
-        self._suspects: list[Suspect] = []
+        self._suspects: list[LikelyLocation] = []
         self._shown: dict[str, str] = {}
         self._edits: list[tuple[str, str, str]] = []
         """The path, the old text and the new text of each that was made from a code block."""
-        self._failure: Failure | None = None
+        self._failure: CheckFailure | None = None
         """One that the model has yet to be told of."""
         self.is_active = False
         """The next reply is asked for in prose, and is the answer only if its code passes."""
@@ -92,7 +92,7 @@ class Assistance:
         self._is_over = self._failure is None
         return self._is_over
 
-    async def _give_up(self, failure: Failure) -> str:
+    async def _give_up(self, failure: CheckFailure) -> str:
         """Take back the tries, so that a failed repair leaves no guesses in the code."""
         self._is_over = True
         for path, old, new in reversed(self._edits):
@@ -109,7 +109,7 @@ class Assistance:
         result = await self._run(own_call("edit", path=path, edits=edits))
         return result.text if result.is_error else None
 
-    async def _new_code(self, failure: Failure) -> list[str]:
+    async def _new_code(self, failure: CheckFailure) -> list[str]:
         """Read the likely code, and name the files whose present text is new to the model."""
         gate, clues = self._gate, f"{self._task}\n{failure.output}"
         hidden, runner = gate.tool_env.safety_rules.paths.hidden, gate.tool_env.runner

@@ -15,21 +15,21 @@ from quire.workspace import formats
 from quire.workspace.files import open_regular, resolve, shown
 
 
-class Unsaved(Record, frozen=True):
+class UnsavedFile(Record, frozen=True):
     """Content that need not be on disk, such as an editor's buffer."""
 
     name: str
     data: bytes
 
 
-Attachment = str | Path | Unsaved
+Attachment = str | Path | UnsavedFile
 
 
 def attached(given: Iterable[Attachment], root: Path, blobs: Path, model: ModelInfo) -> list[Block]:
     """Return a block for each file, or raise `UsageError`."""
 
     def block(each: Attachment) -> Block:
-        if isinstance(each, Unsaved):
+        if isinstance(each, UnsavedFile):
             return _block(each.name, BytesIO(each.data), blobs, model)
         with open_regular(path := resolve(root, str(each))) as file:
             return _block(shown(root, path), file, blobs, model)

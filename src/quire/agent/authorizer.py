@@ -15,10 +15,10 @@ from quire.core.effects import Effect, Runs
 from quire.core.events import ApprovalRequested
 from quire.core.messages import ToolCall
 from quire.core.records import Record, new_id, now
-from quire.ledger.audit import FORMAT_VERSION, Audited, audit
+from quire.ledger.audit import FORMAT_VERSION, AuditRecord, audit
 from quire.ledger.entries import Granted
-from quire.safety.policy import Decision, decide
-from quire.safety.terms import Policy
+from quire.safety.policy import PolicyDecision, decide
+from quire.safety.terms import SafetyPolicy
 from quire.workspace.files import expand
 from quire.workspace.git import signed_kinds
 
@@ -79,11 +79,11 @@ class Authorizer(Record, frozen=True):
         """Tell whether a call could run without a question. Nothing is recorded."""
         return decide(call.name, effects, await self._policy(effects)).verdict == "allow"
 
-    async def _policy(self, effects: Sequence[Effect]) -> Policy:
+    async def _policy(self, effects: Sequence[Effect]) -> SafetyPolicy:
         view, tool_env = self.journal.view, self.tool_env
         runs = [effect for effect in effects if isinstance(effect, Runs)]
         by_git = [Path(run.path) for run in runs if "git" in run.command]
-        return Policy(
+        return SafetyPolicy(
             root=tool_env.root,
             autonomy=view.autonomy or "read-only",
             paths=self.tool_env.safety_rules.paths.protecting(tool_env.protected_from(effects)),
@@ -101,11 +101,11 @@ class Authorizer(Record, frozen=True):
     def _audit(
         self,
         call: ToolCall,
-        decision: Decision,
+        decision: PolicyDecision,
         request: str | None = None,
         scope: Scope | None = None,
     ) -> None:
-        record = Audited(
+        record = AuditRecord(
             version=FORMAT_VERSION,
             ts=now(),
             session_id=self.journal.ledger.header.id,

@@ -7,8 +7,8 @@ from quire.agent.journal import Journal
 from quire.agent.summariser import ask_for_summary, fault_in
 from quire.context.checkpoint import summarised
 from quire.context.compaction_plan import relieve
-from quire.context.cuts import Cut
-from quire.context.limits import Limits
+from quire.context.cuts import SummaryCut
+from quire.context.limits import WindowLimits
 from quire.context.policies import NONE, POLICIES
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Notice, ResultsEvicted
@@ -36,7 +36,7 @@ class Compactor:
 
     async def make_room(
         self,
-        limits: Limits,
+        limits: WindowLimits,
         trigger: SummaryTrigger,
         spend: Callable[[AssistantMessage], None],
         focus: str,
@@ -66,7 +66,11 @@ class Compactor:
         self._journal.emit(ResultsEvicted({item.ref: item.reason for item in event.evicted}))
 
     async def _ask(
-        self, cut: Cut, limits: Limits, spend: Callable[[AssistantMessage], None], focus: str
+        self,
+        cut: SummaryCut,
+        limits: WindowLimits,
+        spend: Callable[[AssistantMessage], None],
+        focus: str,
     ) -> tuple[AssistantMessage, str | None]:
         """Return the model's reply, and the reason if it cannot stand as a summary."""
         view, emit = self._journal.view, self._journal.emit
@@ -82,7 +86,7 @@ class Compactor:
         spend(reply)
         return reply, fault_in(reply)
 
-    def _cut(self, cut: Cut, reply: AssistantMessage, fault: str | None) -> None:
+    def _cut(self, cut: SummaryCut, reply: AssistantMessage, fault: str | None) -> None:
         journal, view = self._journal, self._journal.view
         text = reply.text.strip()
         if fault:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from quire.agent.masking import Masker
+from quire.agent.masking import MaskBuilder
 from quire.agent.safety_rules import SafetyRules
 from quire.core.process import Runner, ignore
 from quire.settings.paths import Paths
@@ -26,5 +26,5 @@ async def confined(
 ) -> Runner:
     """The safety files are those of the `project`, of which the sandbox's root may be a copy."""
     rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
-    masks = await Masker(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
+    masks = await MaskBuilder(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
     return await sandbox.inside(masks, write_roots)

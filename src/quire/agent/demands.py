@@ -1,7 +1,7 @@
 """What stands between the model's last answer and the end of its turn."""
 
 from quire.agent.task_check import CallRunner, TaskCheck
-from quire.agent.verification import TURN_START, Review, VerificationTracker
+from quire.agent.verification import TURN_START, VerificationState, VerificationTracker
 from quire.core.messages import own_call
 from quire.project.validation.keeper import VALIDATION
 
@@ -44,7 +44,7 @@ class Demands:
         self._made += 1
         return demand
 
-    async def _failed_check(self, review: Review) -> str | None:
+    async def _failed_check(self, review: VerificationState) -> str | None:
         if not (check := self._check):
             return None
         named = check.named

@@ -10,15 +10,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from quire.agent.archive import Archive
+from quire.agent.archive import LedgerHistory
 from quire.agent.authorizer import Authorizer
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
-from quire.agent.step_results import Finished, StepResults
-from quire.agent.tool_environment import HIDDEN_KEY, Start, ToolEnvironment
-from quire.agent.truncation import Budget, truncate_result
+from quire.agent.step_results import PendingResult, StepResults
+from quire.agent.tool_environment import HIDDEN_KEY, CallStart, ToolEnvironment
+from quire.agent.truncation import OutputBudget, truncate_result
 from quire.agent.verification import VerificationTracker
 from quire.core.aliases import no_such_tool
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
@@ -30,7 +30,7 @@ from quire.core.process import Runner
 from quire.core.records import Record, to_json
 from quire.core.schema import MisfitError
 from quire.core.text import byte_length
-from quire.core.tool import Result, Tool, ToolContext
+from quire.core.tool import Tool, ToolContext, ToolResult
 from quire.ledger.entries import ToolReturned
 from quire.workspace.files import entry_at, resolve
 
@@ -48,19 +48,19 @@ class _Valid(Record, frozen=True):
 class _Output(Record, frozen=True):
     """What a tool returned, the `limit` that it was cut to, and the `length` that this left."""
 
-    whole: Result
+    whole: ToolResult
     limit: int
     length: int
 
 
 class _Done(Record, frozen=True):
-    result: Result
+    result: ToolResult
     effects: tuple[Effect, ...] = ()
     blocked: bool = False
     seconds: float = 0
     """Without the wait for an approval."""
     approved: bool = False
-    start: Start | None = None
+    start: CallStart | None = None
     output: _Output | None = None
 
 
@@ -87,8 +87,8 @@ class Gate(Record, frozen=True):
         return {**companions, **self.tools}
 
     async def run(
-        self, calls: Sequence[ToolCall], guard: LoopGuard, budget: Budget
-    ) -> list[Result]:
+        self, calls: Sequence[ToolCall], guard: LoopGuard, budget: OutputBudget
+    ) -> list[ToolResult]:
         """Settle every call. Neighbouring reads run together; all else runs alone, in order."""
         guard.begin_step()
         results = StepResults(budget, len(calls))
@@ -119,27 +119,27 @@ class Gate(Record, frozen=True):
             call, [self._resolved(each) for each in checked.effects]
         )
 
-    def _validate(self, call: ToolCall) -> _Valid | Result:
+    def _validate(self, call: ToolCall) -> _Valid | ToolResult:
         if (tool := self.callable_tools.get(call.name)) is None:
             offered = [each.name for each in self.journal.view.prompt.tools]
-            return Result(no_such_tool(call.name, offered), is_error=True)
+            return ToolResult(no_such_tool(call.name, offered), is_error=True)
         if tool.wants_manual(call.arguments):
-            return Result(tool.manual)
+            return ToolResult(tool.manual)
         try:
             args = tool.parse(call.arguments)
             return _Valid(tool, args, tool.effects_of(args))
         except MisfitError as error:
-            return Result(f"Nothing was done: {error}\n\n{tool.manual}", is_error=True)
+            return ToolResult(f"Nothing was done: {error}\n\n{tool.manual}", is_error=True)
         except Exception as error:
             return self._failure(call, error)
 
     async def _settle(
-        self, call: ToolCall, checked: _Valid | Result, guard: LoopGuard, results: StepResults
+        self, call: ToolCall, checked: _Valid | ToolResult, guard: LoopGuard, results: StepResults
     ) -> None:
         self.journal.emit(ToolStarted(call))
         if reason := guard.admit(call.name):
             done = _refused(reason)
-        elif isinstance(checked, Result):
+        elif isinstance(checked, ToolResult):
             done = _Done(checked)
         else:
             done = await self._attended(call, checked, results.call_limit)
@@ -152,11 +152,13 @@ class Gate(Record, frozen=True):
         )
         need = min(byte_length(result.text), results.call_limit)
         shortened = partial(self._shortened, call, done)
-        results.add(Finished(result, need, shortened, partial(self._record, call, done, advice)))
+        results.add(
+            PendingResult(result, need, shortened, partial(self._record, call, done, advice))
+        )
         if result.evidence:
             await self.finish.note(result.evidence, done.start)
 
-    def _shortened(self, call: ToolCall, done: _Done, limit: int) -> Result:
+    def _shortened(self, call: ToolCall, done: _Done, limit: int) -> ToolResult:
         """Cut a call's output anew, and keep what was added after it."""
         if done.output is None:
             return done.result
@@ -165,7 +167,7 @@ class Gate(Record, frozen=True):
         text = cut.text + done.result.text[output.length :]
         return replace(done.result, text=text, details={**done.result.details, **cut.details})
 
-    def _record(self, call: ToolCall, done: _Done, advice: str | None, result: Result) -> None:
+    def _record(self, call: ToolCall, done: _Done, advice: str | None, result: ToolResult) -> None:
         text = f"{result.text}\n[quire] {advice}" if advice else result.text
         outcome: CallOutcome = "blocked" if done.blocked else "error" if result.is_error else "ok"
         entry = ToolReturned(
@@ -202,7 +204,7 @@ class Gate(Record, frozen=True):
         except ToolError as error:
             return _Done(self._failure(call, error))
         if slip := self._copied_placeholder(call, effects):
-            return _Done(Result(f"Nothing was done: {slip}", is_error=True), effects)
+            return _Done(ToolResult(f"Nothing was done: {slip}", is_error=True), effects)
 
         def preview() -> str:
             return self.tool_env.redact(valid.tool.preview(valid.args, self.root))
@@ -245,7 +247,7 @@ class Gate(Record, frozen=True):
         """Say so if a call would save what Quire showed the model in place of the real text."""
         if _only_reads(effects):
             return None
-        if ref := Archive(self.journal, call.id).copied_marker(call):
+        if ref := LedgerHistory(self.journal, call.id).copied_marker(call):
             return (
                 "the call holds an eviction marker in place of content. "
                 f'Get it with context(scope="recall", ref="{ref}"), or read the file again.'
@@ -254,7 +256,7 @@ class Gate(Record, frozen=True):
             return f"`{HIDDEN_KEY}` stands for a key in the file. Edit the text around it."
         return None
 
-    def _redact(self, result: Result) -> Result:
+    def _redact(self, result: ToolResult) -> ToolResult:
         redact = self.tool_env.redact
         details = {k: redact(v) if isinstance(v, str) else v for k, v in result.details.items()}
         return replace(result, text=redact(result.text), details=details)
@@ -270,7 +272,7 @@ class Gate(Record, frozen=True):
             limit=limit,
             vision=view.model is not None and view.model.vision,
             known=view.known,
-            history=Archive(self.journal, call.id),
+            history=LedgerHistory(self.journal, call.id),
             show=lambda text: self.journal.emit(ToolOutput(call, self.tool_env.redact(text))),
             hidden=self.tool_env.safety_rules.paths.hidden,
             effects=effects,
@@ -287,21 +289,21 @@ class Gate(Record, frozen=True):
             return effect
         return replace(effect, path=str(resolve(self.root, str(effect.path))))
 
-    def _failure(self, call: ToolCall, error: Exception) -> Result:
+    def _failure(self, call: ToolCall, error: Exception) -> ToolResult:
         text = self.tool_env.redact(explain(error))
         if isinstance(error, ToolError):
-            return Result(text, is_error=True)
+            return ToolResult(text, is_error=True)
         if isinstance(error, OSError):
-            return Result(f"{text.replace(f'{self.root}/', '')}.", is_error=True)
+            return ToolResult(f"{text.replace(f'{self.root}/', '')}.", is_error=True)
         # A bug in one tool should not end hours of work. The ledger keeps its traceback.
-        failed = Result(f"{call.name} failed: {type(error).__name__}: {text}", is_error=True)
+        failed = ToolResult(f"{call.name} failed: {type(error).__name__}: {text}", is_error=True)
         self.journal.emit(Notice("error", failed.text))
         trace = self.tool_env.redact("".join(traceback.format_exception(error)))
         return replace(failed, details={"traceback": trace})
 
 
 def _refused(reason: str, effects: tuple[Effect, ...] = ()) -> _Done:
-    return _Done(Result(reason, is_error=True), effects, blocked=True)
+    return _Done(ToolResult(reason, is_error=True), effects, blocked=True)
 
 
 def _only_reads(effects: Sequence[Effect]) -> bool:

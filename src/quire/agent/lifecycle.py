@@ -9,8 +9,8 @@ from quire.agent.prompt import AUTONOMY_NEWS
 from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.turn import Turn
 from quire.agent.turn_config import WorkerLimits
-from quire.agent.verification import Review
-from quire.agent.window import Window
+from quire.agent.verification import VerificationState
+from quire.agent.window import ContextWindow
 from quire.core.errors import QuireError
 from quire.core.events import Notice, Outcome, TurnEnded, TurnStarted, TurnStatus
 from quire.core.messages import UserMessage, note
@@ -30,7 +30,7 @@ class TurnLifecycle:
         self,
         model: Model,
         gate: Gate,
-        window: Window,
+        window: ContextWindow,
         settings: Settings,
         fixed: Prompt,
         receipt_writer: ReceiptWriter | None,
@@ -125,7 +125,7 @@ class TurnLifecycle:
             self._journal.say(note(text))
 
     async def _close(self, status: TurnStatus, reason: str | None) -> Outcome:
-        journal, review = self._journal, Review()
+        journal, review = self._journal, VerificationState()
         try:
             try:
                 review = await self._gate.finish.review()

@@ -9,19 +9,19 @@ from quire.core.process import Runner, ignore
 from quire.safety.paths import SECRET, PathPolicy
 from quire.workspace.git import fields, filterless_launch, git_fields
 from quire.workspace.sandbox.box import Masks
-from quire.workspace.sandbox.finder import Finder
+from quire.workspace.sandbox.finder import PathFinder
 
 # A build must be able to remove the repositories that it has fetched.
 _FETCHED = re.compile(r"(^|/)(_deps|_?build[^/]*|cmake-build-[^/]*|subprojects|target|\.?venv)/")
 
 
-class Masker:
+class MaskBuilder:
     """Patterns that fit at any depth are looked for in the project only."""
 
     def __init__(self, root: Path, policy: PathPolicy, runner: Runner) -> None:
         self.policy = policy
         self._root, self._runner = root, runner
-        self.finder = Finder(root, lambda path: path.endswith("/.git") or policy.concerns(path))
+        self.finder = PathFinder(root, lambda path: path.endswith("/.git") or policy.concerns(path))
         self._in_git: dict[tuple[Path, int], bool] = {}
 
     async def masks(self, guarded: Iterable[Path]) -> Masks:

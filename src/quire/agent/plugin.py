@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from quire.agent.turn_config import TurnConfig
 from quire.core.messages import ToolCall
-from quire.core.tool import Result
+from quire.core.tool import ToolResult
 
 
 class Plugin:
@@ -26,7 +26,7 @@ class Plugin:
         """Return a reason why a call must not run."""
         return None
 
-    async def after_call(self, call: ToolCall, result: Result) -> str | None:
+    async def after_call(self, call: ToolCall, result: ToolResult) -> str | None:
         """Return words to follow a call's result."""
         return None
 

@@ -12,7 +12,7 @@ from quire.core.events import Event, Listener, Notice, TextDelta, ThinkingDelta,
 from quire.core.model import ModelInfo
 from quire.core.records import new_id
 from quire.core.version import VERSION
-from quire.core.work import Commission
+from quire.core.work import WorkOrder
 from quire.ledger.entries import TurnOpened
 from quire.ledger.writer import Ledger
 from quire.receipts.running import OpenRun, announce, identity
@@ -46,7 +46,7 @@ class ReceiptWriter:
         model: ModelInfo,
         settings: Settings,
         previous: str | None,
-        commission: Commission | None = None,
+        commission: WorkOrder | None = None,
     ) -> TurnOpened:
         """Append a run's first entry, and leave word of the run in case it is killed."""
         opened = TurnOpened(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 from msgspec.structs import replace
 
-from quire.agent.archive import Archive
+from quire.agent.archive import LedgerHistory
 from quire.agent.attachments import Attachment, attached
 from quire.agent.broadcast import Broadcast
 from quire.agent.gate import Gate
@@ -18,7 +18,7 @@ from quire.agent.prompt_size import prompt_window
 from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.services import SessionServices
 from quire.agent.turn_config import Toolset, TurnConfig, TurnConfigSource
-from quire.agent.window import Window
+from quire.agent.window import ContextWindow
 from quire.core.commands import Answer, Cancel, Command, Respond, Steer
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
@@ -140,7 +140,7 @@ class Session:
     def recall(self, ref: str) -> str:
         """Return the text of an evicted or summarised message. The model does not get it."""
         self._require_open()
-        return UserMessage(Archive(self._journal).recall(ref)).text
+        return UserMessage(LedgerHistory(self._journal).recall(ref)).text
 
     async def stream(
         self, text: str, attachments: Iterable[Attachment] = ()
@@ -247,7 +247,7 @@ class Session:
         self._prompt = build_prompt(
             self.project, offered, prompt_window(self.model), persona, added
         )
-        self._window = Window(
+        self._window = ContextWindow(
             setup.model, self._journal, settings, self._gate.blobs, self._standing
         )
 

@@ -4,35 +4,35 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from quire.agent.truncation import Budget
+from quire.agent.truncation import OutputBudget
 from quire.core.records import Record
-from quire.core.tool import Result
+from quire.core.tool import ToolResult
 
 
-class Finished(Record, frozen=True):
+class PendingResult(Record, frozen=True):
     """The result of a call that has ended, before it is recorded.
 
     `need` is how many bytes of it count against the budget. `shortened` gives it in fewer.
     """
 
-    result: Result
+    result: ToolResult
     need: int
-    shortened: Callable[[int], Result]
-    record: Callable[[Result], None]
+    shortened: Callable[[int], ToolResult]
+    record: Callable[[ToolResult], None]
 
 
 class StepResults:
     """Records each result as soon as it is sure to fit, and the rest when the step ends."""
 
-    def __init__(self, budget: Budget, calls: int) -> None:
+    def __init__(self, budget: OutputBudget, calls: int) -> None:
         self.call_limit = budget.call
-        self.recorded: list[Result] = []
+        self.recorded: list[ToolResult] = []
         self._total = budget.step
         self._calls = calls
         self._needs: list[int] = []
-        self._waiting: list[Finished] = []
+        self._waiting: list[PendingResult] = []
 
-    def add(self, finished: Finished) -> None:
+    def add(self, finished: PendingResult) -> None:
         self._needs.append(finished.need)
         self._waiting = [_outdated_by(finished.result, each) for each in self._waiting]
         self._waiting.append(finished)
@@ -51,7 +51,7 @@ class StepResults:
             result = each.result if each.need <= share else each.shortened(share)
             self._record(each, replace(result, hashes=each.result.hashes))
 
-    def _record(self, finished: Finished, result: Result) -> None:
+    def _record(self, finished: PendingResult, result: ToolResult) -> None:
         finished.record(result)
         self.recorded.append(result)
 
@@ -66,7 +66,7 @@ def fair_share(total: int, needs: Sequence[int]) -> int:
     return max(needs, default=0)
 
 
-def _outdated_by(newer: Result, older: Finished) -> Finished:
+def _outdated_by(newer: ToolResult, older: PendingResult) -> PendingResult:
     """Keep a result that is recorded late from bringing back an old version of a file."""
     hashes = {
         path: digest

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from quire.agent.retries import reply_with_retries
-from quire.context.cuts import Cut
-from quire.context.limits import Limits
+from quire.context.cuts import SummaryCut
+from quire.context.limits import WindowLimits
 from quire.context.summary_request import INSTRUCTION, summary_input
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ContextOverflowError, ModelError
@@ -19,8 +19,8 @@ _ATTEMPTS = 4
 async def ask_for_summary(
     model: Model,
     view: WorkingSet,
-    cut: Cut,
-    limits: Limits,
+    cut: SummaryCut,
+    limits: WindowLimits,
     retry: Retry,
     blobs: Path,
     emit: Listener,

@@ -10,7 +10,7 @@ from quire.core.events import Notice
 from quire.core.messages import ToolCall, own_call
 from quire.core.records import Record
 from quire.core.text import one_line
-from quire.core.tool import NAMED_CHECK, Result
+from quire.core.tool import NAMED_CHECK, ToolResult
 
 if TYPE_CHECKING:
     from quire.project.named_check import NamedCheck
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 UNASKED_MS = 300_000
 """How long each command of a check that nobody named may take."""
 
-CallRunner = Callable[[ToolCall], Awaitable[Result]]
+CallRunner = Callable[[ToolCall], Awaitable[ToolResult]]
 """Makes a call on Quire's own account."""
 
 
-class Failure(Record, frozen=True):
+class CheckFailure(Record, frozen=True):
     """A check failed on the files as they now are. The model has already seen an empty `output`."""
 
     check: str
@@ -51,7 +51,7 @@ class TaskCheck:
 
         return named_check(self._task, self._gate.root)
 
-    async def failure(self) -> Failure | None:
+    async def failure(self) -> CheckFailure | None:
         """Run the check unless its result on these files is known, and return it if it failed."""
         command = self.named.command
         label = f"`{one_line(command, 200)}`" if command else "the project's test"
@@ -60,7 +60,7 @@ class TaskCheck:
             names.append("test")
         known = (await self._gate.finish.review()).checks
         if results := [known[name] for name in names if name in known]:
-            return None if all(results) else Failure(label, "")
+            return None if all(results) else CheckFailure(label, "")
         call = own_call("verify", check="test", timeout_ms=UNASKED_MS)
         if command:
             call = own_call("bash", command=command)
@@ -72,7 +72,7 @@ class TaskCheck:
         self.gave_up = not result.evidence or result.details.get("exitCode", 0) is None
         if self.gave_up or not result.is_error:
             return None
-        return Failure(label, result.text.replace(f"{self._gate.root}/", ""))
+        return CheckFailure(label, result.text.replace(f"{self._gate.root}/", ""))
 
     def _is_projects_test(self, command: str) -> bool:
         """Tell whether `verify` runs just this command as the project's test."""

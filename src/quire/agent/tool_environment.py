@@ -19,24 +19,24 @@ from quire.core.errors import QuireError, explain
 from quire.core.events import warning_once
 from quire.core.process import Runner, WithEnvironment
 from quire.core.records import Record, now
-from quire.core.tool import Result
-from quire.core.work import Stretch
+from quire.core.tool import ToolResult
+from quire.core.work import TreeInterval
 from quire.ledger.entries import UNSANDBOXED, Snapshotted
 from quire.models.keys import every_key
-from quire.project.validation.keeper import ContractKeeper
+from quire.project.validation.keeper import PinnedContract
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
-    from quire.agent.masking import Masker
+    from quire.agent.masking import MaskBuilder
     from quire.workspace.sandbox.box import Sandbox
-    from quire.workspace.snapshots.recorder import Recorder
-    from quire.workspace.snapshots.store import Store
+    from quire.workspace.snapshots.recorder import ChangeRecorder
+    from quire.workspace.snapshots.store import SnapshotStore
 
 HIDDEN_KEY = "[key hidden]"
 
 
-class Start(Record, frozen=True):
+class CallStart(Record, frozen=True):
     """When a call began, and the project's tree then."""
 
     at: str
@@ -51,7 +51,7 @@ class CallEnvironment(Record, frozen=True):
 
     runner: Runner
     sandbox: str | None = None
-    start: Start | None = None
+    start: CallStart | None = None
     remote: RemoteRunner | None = None
 
 
@@ -80,11 +80,11 @@ class ToolEnvironment:
         self._on_node = on_node
         self._in_turn = True
         self.root, self.runner, self.write_roots = root, runner, write_roots
-        self.contract = ContractKeeper(root, paths)
+        self.contract = PinnedContract(root, paths)
         self.safety_rules = SafetyRules(root, paths, settings.sandbox, journal.emit, self.project)
         self._paths, self._settings, self._api_key = paths, settings, api_key
         self._journal = journal
-        self._masker: Masker | None = None
+        self._masker: MaskBuilder | None = None
         self._hidden: Sequence[Path] = ()
         self._task = ""
         self._has_tree = False
@@ -109,18 +109,20 @@ class ToolEnvironment:
         return every_key(self._settings.targets, self._paths, self._api_key)
 
     @cached_property
-    def store(self) -> "Store":
-        from quire.workspace.snapshots.store import Store
+    def store(self) -> "SnapshotStore":
+        from quire.workspace.snapshots.store import SnapshotStore
 
-        return Store(self._paths, self.root, self.runner, self._settings.undo)
+        return SnapshotStore(self._paths, self.root, self.runner, self._settings.undo)
 
     @cached_property
-    def recorder(self) -> "Recorder":
-        from quire.workspace.snapshots.recorder import Recorder
+    def recorder(self) -> "ChangeRecorder":
+        from quire.workspace.snapshots.recorder import ChangeRecorder
 
         session = self._journal.ledger.header.id
         emit = self._journal.emit
-        return Recorder(self.store, session, self._task, emit, self._covered, in_turn=self._in_turn)
+        return ChangeRecorder(
+            self.store, session, self._task, emit, self._covered, in_turn=self._in_turn
+        )
 
     @property
     def has_recorded(self) -> bool:
@@ -198,13 +200,13 @@ class ToolEnvironment:
     @asynccontextmanager
     async def watching(
         self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
-    ) -> AsyncIterator[Start]:
+    ) -> AsyncIterator[CallStart]:
         """Have the recorder watch, and put the turn's first tree in the ledger."""
         async with self.recorder.watching(paths, whole=whole, job=job) as before:
             if not self._has_tree:
                 self._journal.record(Snapshotted(before.tree))
                 self._has_tree = True
-            yield Start(now(), before.tree)
+            yield CallStart(now(), before.tree)
 
     async def borrowed(self, changed: Collection[str]) -> tuple[str, ...]:
         """Choose the files that changed only as git brought in what was already written."""
@@ -213,10 +215,10 @@ class ToolEnvironment:
         own = await self.recorder.changed(lambda span, _: span not in self._borrowed_spans)
         return tuple(sorted(set(changed).difference(own)))
 
-    async def stretch(self, start: Start | None) -> Stretch | None:
+    async def stretch(self, start: CallStart | None) -> TreeInterval | None:
         """Describe the files during a command that has ended."""
         after = start and await self.recorder.tree()
-        return Stretch(start.at, start.tree, after) if start and after else None
+        return TreeInterval(start.at, start.tree, after) if start and after else None
 
     def redact(self, text: str) -> str:
         """Take keys out of a text, in case a file or a command held one."""
@@ -224,7 +226,7 @@ class ToolEnvironment:
             text = text.replace(key, HIDDEN_KEY)
         return text
 
-    def annotated(self, result: Result, place: CallEnvironment) -> Result:
+    def annotated(self, result: ToolResult, place: CallEnvironment) -> ToolResult:
         """Record what confined a call, and tell the model if that may have stopped a command."""
         if place.remote:
             return replace(result, details={**result.details, **place.remote.facts})
@@ -246,12 +248,12 @@ class ToolEnvironment:
     async def _confined(
         self, effects: Sequence[Effect], unsandboxed: bool, write_roots: Sequence[Path] | None
     ) -> CallEnvironment:
-        from quire.agent.masking import Masker
+        from quire.agent.masking import MaskBuilder
 
         if unsandboxed:
             return CallEnvironment(self.sandbox.outside(), UNSANDBOXED)
         if self._masker is None or self._masker.policy is not self.safety_rules.paths:
-            self._masker = Masker(self.root, self.safety_rules.paths, self.runner)
+            self._masker = MaskBuilder(self.root, self.safety_rules.paths, self.runner)
         # Only what exists can be hidden, and the key may be made while a job is running.
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

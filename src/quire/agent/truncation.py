@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from quire.context.tokens import BYTES_PER_TOKEN
 from quire.core.records import Record
 from quire.core.text import MB, byte_length, clip_line, line_count, size_label, well_formed
-from quire.core.tool import Extent, Result, Tool
+from quire.core.tool import ResultExtent, Tool, ToolResult
 from quire.settings.schema import Guardrails
 from quire.workspace.files import store_blob
 from quire.workspace.lines import MAX_LINE_LENGTH, MAX_LINES
@@ -22,18 +22,18 @@ _LEAST = 256
 _CLOSING_LINES = 1_024
 
 
-class Budget(Record, frozen=True):
+class OutputBudget(Record, frozen=True):
     """The bytes that the results of one `step` may show together, and that one `call` may."""
 
     step: int
     call: int
 
 
-def output_budget(guardrails: Guardrails, window: int) -> Budget:
+def output_budget(guardrails: Guardrails, window: int) -> OutputBudget:
     window_bytes = window * BYTES_PER_TOKEN
     step = min(guardrails.observation_turn_budget_bytes, window_bytes * _STEP_SHARE)
     call = min(guardrails.read_max_bytes, window_bytes * _CALL_SHARE, step)
-    return Budget(max(_LEAST, int(step)), max(_LEAST, int(call)))
+    return OutputBudget(max(_LEAST, int(step)), max(_LEAST, int(call)))
 
 
 class _Shown(Record, frozen=True):
@@ -42,12 +42,12 @@ class _Shown(Record, frozen=True):
     cut: bool
 
 
-def truncate_result(result: Result, tool: Tool, limit: int, blobs: Path) -> Result:
+def truncate_result(result: ToolResult, tool: Tool, limit: int, blobs: Path) -> ToolResult:
     """Cut a result to `limit` bytes, save the whole of it, and end it with a line that says so."""
     limit = max(limit, _LEAST)
     whole = well_formed(result.text)
     lines = line_count(whole)
-    extent = result.extent or Extent("lines", lines, lines)
+    extent = result.extent or ResultExtent("lines", lines, lines)
     shown = _Shown(whole, lines, cut=False)
     if not result.is_truncated or byte_length(whole) > limit + _CLOSING_LINES:
         shown = _bounded(whole, lines, limit, "end" if extent.from_end else tool.keep)

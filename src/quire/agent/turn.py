@@ -13,19 +13,19 @@ from quire.agent.retries import reply_with_retries
 from quire.agent.task_check import TaskCheck
 from quire.agent.truncation import output_budget
 from quire.agent.turn_config import WorkerLimits
-from quire.agent.verification import Review
-from quire.agent.window import NoRoomError, Window
+from quire.agent.verification import VerificationState
+from quire.agent.window import ContextWindow, NoRoomError
 from quire.core.aliases import in_own_names
 from quire.core.errors import ContextOverflowError, QuireError
 from quire.core.events import Delta, Notice, Outcome, Retracted, StepStarted, TextDelta, TurnStatus
 from quire.core.messages import AssistantMessage, Stop, Text, ToolCall, Usage, note
 from quire.core.model import Model, Request
 from quire.core.text import one_line
-from quire.core.tool import Result
+from quire.core.tool import ToolResult
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
-    from quire.agent.assistance import Assistance
+    from quire.agent.assistance import SmallModelAssistant
 
 MAX_UNUSABLE_REPLIES = 3
 MAX_REPAIRS = 2
@@ -47,7 +47,7 @@ class Turn:
         self,
         model: Model,
         gate: Gate,
-        window: Window,
+        window: ContextWindow,
         settings: Settings,
         worker_limits: WorkerLimits | None,
     ) -> None:
@@ -62,7 +62,7 @@ class Turn:
         )
         self._worker_limits, self._repairs = worker_limits, 0
         self._demands = Demands(gate.finish, self._call_unasked, None)
-        self._assistance: Assistance | None = None
+        self._assistance: SmallModelAssistant | None = None
         self._usage, self._requests = Usage(), 0
         self._answer, self._summary = "", self._journal.view.summary
         self._streamed: list[str] = []
@@ -101,13 +101,13 @@ class Turn:
         if text := "".join(self._streamed).strip():
             self._journal.say(AssistantMessage((Text(text),), "aborted"))
 
-    def verdict(self, review: Review) -> str | None:
+    def verdict(self, review: VerificationState) -> str | None:
         """Return Quire's own warning about the turn's checks, if one is due."""
         from quire.agent.verdict import verdict
 
         return verdict(review, self._answer, self._journal.view.checks, self._demands.must_pass)
 
-    def outcome(self, status: TurnStatus, reason: str | None, review: Review) -> Outcome:
+    def outcome(self, status: TurnStatus, reason: str | None, review: VerificationState) -> Outcome:
         spent = self._usage, self._requests
         return Outcome(status, self._answer, *spent, reason, review.changed, review.verification)
 
@@ -129,9 +129,9 @@ class Turn:
             check = TaskCheck(self._gate, self._call_unasked, task)
             self._demands = Demands(self._gate.finish, self._call_unasked, check)
             if self._model.info.small and check.named.must_pass:
-                from quire.agent.assistance import Assistance
+                from quire.agent.assistance import SmallModelAssistant
 
-                self._assistance = Assistance(self._gate, self._call_unasked, check, task)
+                self._assistance = SmallModelAssistant(self._gate, self._call_unasked, check, task)
 
     @property
     def _is_assisted(self) -> bool:
@@ -191,11 +191,11 @@ class Turn:
             self._ask_for_repair()
         return not self._inbox.messages
 
-    async def _settle(self, calls: Sequence[ToolCall], guard: LoopGuard) -> list[Result]:
+    async def _settle(self, calls: Sequence[ToolCall], guard: LoopGuard) -> list[ToolResult]:
         room = int(self._window.size / max(1.0, self._journal.view.meter.scale))
         return await self._gate.run(calls, guard, output_budget(self._settings.guardrails, room))
 
-    async def _call_unasked(self, call: ToolCall) -> Result:
+    async def _call_unasked(self, call: ToolCall) -> ToolResult:
         (result,) = await self._settle([call], LoopGuard(1))
         return result
 

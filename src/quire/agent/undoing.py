@@ -6,7 +6,7 @@ from quire.core.text import listed, one_line
 from quire.ledger import mailbox
 from quire.ledger.store import SessionStore
 from quire.workspace.snapshots.history import TurnChanges
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 from quire.workspace.snapshots.undo import OnConflict, redo, undo
 
 Direction = Literal["undo", "redo"]
@@ -14,7 +14,7 @@ Direction = Literal["undo", "redo"]
 
 async def move(
     direction: Direction,
-    store: Store,
+    store: SnapshotStore,
     sessions: SessionStore,
     turn: str | None = None,
     on_conflict: OnConflict = "stop",

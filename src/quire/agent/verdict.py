@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from quire.agent.verification import Review
+from quire.agent.verification import VerificationState
 from quire.core.text import listed
 from quire.project.claims import claims_a_pass
 
 
 def verdict(
-    review: Review, answer: str, earlier: Mapping[str, bool], must_pass: bool
+    review: VerificationState, answer: str, earlier: Mapping[str, bool], must_pass: bool
 ) -> str | None:
     """Return a warning if one is due. `earlier` has the session's latest result of each check."""
     warning = f"Not verified: {review.complaint}." if review.needs_check else None

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from quire.agent.journal import Journal
-from quire.agent.tool_environment import Start, ToolEnvironment
+from quire.agent.tool_environment import CallStart, ToolEnvironment
 from quire.core.events import TurnStatus, Verification
 from quire.core.records import Record
 from quire.core.text import counted, listed, one_line
-from quire.core.tool import NAMED_CHECK, Evidence
+from quire.core.tool import NAMED_CHECK, CheckEvidence
 from quire.ledger.entries import Checked, Protected, TurnClosed, WorkerCheck
 from quire.project.prose import is_prose
 from quire.project.validation.keeper import VALIDATION
@@ -20,7 +20,7 @@ TURN_START = -1
 """As the `since` of `changed`, a check that stands before the turn's first call."""
 
 
-class Review(Record, frozen=True):
+class VerificationState(Record, frozen=True):
     """`checks` has the latest result of each that ran after the last change, a worker's too."""
 
     changed: tuple[str, ...] = ()
@@ -96,16 +96,16 @@ class VerificationTracker:
         self._waits: set[int] = set()
         self._job_starts: list[int] = []
 
-    async def note(self, evidence: Evidence, start: Start | None) -> None:
+    async def note(self, evidence: CheckEvidence, start: CallStart | None) -> None:
         """Take in a check that has just ended. What a check writes puts no check out of date."""
         position = await self._position()
         self._check_spans.add(position - 1)
         self._checks[evidence.check] = await self._record(evidence, start), position
 
     @asynccontextmanager
-    async def job(self) -> AsyncIterator[Callable[[Evidence], None]]:
+    async def job(self) -> AsyncIterator[Callable[[CheckEvidence], None]]:
         """Watch a background job. As a check, it speaks for the files as they were at its start."""
-        found: list[Evidence] = []
+        found: list[CheckEvidence] = []
         async with self._tool_env.watching(job=True) as start:
             checks, position = self._checks, await self._position()
             self._job_starts.append(position)
@@ -121,15 +121,15 @@ class VerificationTracker:
             yield
         self._waits.update(range(start, await self._position()))
 
-    async def review(self) -> Review:
+    async def review(self) -> VerificationState:
         if not ((changed := await self.changed()) or self._checks):
-            return Review()
+            return VerificationState()
         fresh: list[Checked | WorkerCheck] = [
             *(await self._worker_checks() if changed else ()),
             *[each for each, at in list(self._checks.values()) if not await self.changed(at)],
         ]
         latest = {each.check: each for each in sorted(fresh, key=lambda each: each.at)}
-        return Review(
+        return VerificationState(
             changed=tuple(changed),
             checks={name: each.passed for name, each in latest.items()},
             required=VALIDATION if self._tool_env.contract.is_required else None,
@@ -161,7 +161,7 @@ class VerificationTracker:
         present = await self._tool_env.recorder.tree() if checks else None
         return [each for each in checks if each.tree == present]
 
-    async def _record(self, evidence: Evidence, start: Start | None) -> Checked:
+    async def _record(self, evidence: CheckEvidence, start: CallStart | None) -> Checked:
         tree = await self._tool_env.stretch(start)
         entry = Checked(evidence.check, evidence.passed, evidence.exit_code, tree)
         saved = self._journal.record(entry)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quire.agent.journal import Journal
-from quire.context.limits import Limits
-from quire.context.overflow import Doubt
+from quire.context.limits import WindowLimits
+from quire.context.overflow import OverflowDetector
 from quire.context.tokens import prompt_tokens
 from quire.core.errors import ContextOverflowError, QuireError
 from quire.core.events import Notice
@@ -31,7 +31,7 @@ class NoRoomError(QuireError):
     """A request does not fit, and nothing more can be taken out of it."""
 
 
-class Window:
+class ContextWindow:
     """Knows how large a request may be, and learns better from the server's refusals."""
 
     def __init__(
@@ -49,12 +49,12 @@ class Window:
         """The size of the request for which `_max_output` was last lowered."""
         self._model, self._journal, self._settings, self._blobs = model, journal, settings, blobs
         self._standing = standing
-        self._doubt = Doubt()
+        self._doubt = OverflowDetector()
         self._stated_size = self.size
         self._steps_to_retrial = 0
         self._retrial_interval = _FIRST_RETRIAL
 
-    def learn_from(self, earlier: "Window") -> None:
+    def learn_from(self, earlier: "ContextWindow") -> None:
         """Keep what the server has shown, as long as the model is the same."""
         if earlier._model.info == self._model.info:
             self.size, self._stated_size = earlier.size, earlier._stated_size
@@ -80,7 +80,9 @@ class Window:
     ) -> bool:
         """Evict and summarise as far as needed, and tell whether anything changed."""
         settings, view = self._settings, self._journal.view
-        limits = Limits(self.size, settings.compaction.threshold, settings.context.working_set)
+        limits = WindowLimits(
+            self.size, settings.compaction.threshold, settings.context.working_set
+        )
         if trigger == "auto" and not (settings.compaction.auto and view.tokens >= limits.trigger):
             return False
         return await self._compactor.make_room(limits, trigger, spend, focus)

@@ -17,7 +17,7 @@ from quire.chat.shell_escape import is_shell_line, run_for_user
 from quire.core.commands import Cancel, Steer
 from quire.core.errors import QuireError, UsageError, explain
 from quire.core.events import Listener, Outcome
-from quire.core.screen import Screen, Words
+from quire.core.screen import Screen, StyledText
 from quire.core.text import did_you_mean
 from quire.dispatch.lazy import dispatcher_of
 from quire.session.builder import skills_plugin_of
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 
 
-class Waiting(NamedTuple):
+class QueuedLine(NamedTuple):
     line: str
     work: Callable[[], Awaitable[object]]
 
@@ -44,7 +44,7 @@ class ChatController:
         self.root, self.screen = root, screen
         self.session: Session
         self.is_open = False
-        self.queued: deque[Waiting] = deque()
+        self.queued: deque[QueuedLine] = deque()
         self.memory: dict[str, Any] = {}
         """What commands keep between uses."""
         self.after_turn: Callable[[ChatController, Outcome], Awaitable[None]] | None = None
@@ -120,7 +120,7 @@ class ChatController:
 
     def later(self, line: str, work: Callable[[], Awaitable[object]]) -> None:
         """Do something once all that came before it is done."""
-        self.queued.append(Waiting(line, work))
+        self.queued.append(QueuedLine(line, work))
         self._advance()
 
     def parsed(self, line: str) -> tuple[SlashCommand | None, str]:
@@ -169,7 +169,7 @@ class ChatController:
             self._in_turn = False
         # Steering that came too late for this turn is the next one's prompt.
         for late in reversed(self.session.services.gate.inbox.withdraw_steering()):
-            self.queued.appendleft(Waiting(late, partial(self.ask, late)))
+            self.queued.appendleft(QueuedLine(late, partial(self.ask, late)))
         if self.after_turn and not self.queued:
             await self.after_turn(self, outcome)
 
@@ -192,7 +192,7 @@ class ChatController:
         try:
             attached([path], self.root, self.session.services.gate.blobs, self.session.model)
         except UsageError as error:
-            self.screen.show(Words(str(error), "warning"))
+            self.screen.show(StyledText(str(error), "warning"))
             return False
         return True
 
@@ -210,9 +210,9 @@ class ChatController:
             try:
                 await work()
             except QuireError as error:
-                self.screen.show(Words(str(error), "bad"))
+                self.screen.show(StyledText(str(error), "bad"))
             except OSError as error:
-                self.screen.show(Words(f"{explain(error)}.", "bad"))
+                self.screen.show(StyledText(f"{explain(error)}.", "bad"))
 
         task = asyncio.create_task(reported())
         self._tasks.add(task)

@@ -11,7 +11,7 @@ from quire.ledger.reader import LedgerReader
 from quire.settings.paths import Paths
 
 
-class Prompted(Record, frozen=True):
+class PastTurn(Record, frozen=True):
     """One turn. `before` is the entry that it follows, and `last` its own last entry."""
 
     words: str
@@ -65,7 +65,7 @@ def _worker_event(entry: entries.WorkerRan) -> events.Event:
     return events.Notice("warning", f"{entry.agent} · run {entry.run} · receipt unavailable")
 
 
-def turns_in(ledger: LedgerReader, *, every_branch: bool) -> list[Prompted]:
+def turns_in(ledger: LedgerReader, *, every_branch: bool) -> list[PastTurn]:
     """List turns, each after the one that it follows, with each branch kept together."""
     heads: dict[str, entries.Said] = {}
     turn_of: dict[str | None, str | None] = {None: None}
@@ -85,14 +85,14 @@ def turns_in(ledger: LedgerReader, *, every_branch: bool) -> list[Prompted]:
             turn and isinstance(entry, entries.TurnClosed | entries.ToolReturned)
         ) or turn == entry.id:
             lasts[turn or ""] = entry.id
-    found: list[Prompted] = []
+    found: list[PastTurn] = []
     pending = [(turn, 0) for turn in reversed(following.get(None, []))]
     while pending:
         turn, depth = pending.pop()
         head, after = heads[turn], following.get(turn, [])
         words = own_words(head.message)
         found.append(
-            Prompted(words, head.at, head.parent, lasts[turn], depth, answers.get(turn, ""))
+            PastTurn(words, head.at, head.parent, lasts[turn], depth, answers.get(turn, ""))
         )
         pending += [(each, depth + (len(after) > 1)) for each in reversed(after)]
     return found

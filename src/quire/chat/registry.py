@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
 
 from quire.core.records import Record
-from quire.core.screen import Words
+from quire.core.screen import StyledText
 
 if TYPE_CHECKING:
     from quire.chat.controller import ChatController
@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 Action = Callable[["ChatController", str], Awaitable[None]]
 
 
-class Key(Record, frozen=True):
+class KeyBinding(Record, frozen=True):
     """A key that runs a command with an `argument`. `id` names it under `keybindings`."""
 
     id: str
@@ -34,13 +34,13 @@ class SlashCommand(Record, frozen=True):
     action: Action
     anytime: bool
     words: Sequence[str]
-    keys: Sequence[Key]
+    keys: Sequence[KeyBinding]
 
 
-class Gauge(Record, frozen=True):
+class FooterItem(Record, frozen=True):
     """A short reading for the footer. Where room is scarce, the lowest `rank` is kept."""
 
-    read: Callable[["ChatController"], Words | None]
+    read: Callable[["ChatController"], StyledText | None]
     rank: int
     place: int
 
@@ -48,11 +48,11 @@ class Gauge(Record, frozen=True):
 class Panel(Record, frozen=True):
     """Lines that stay above the composer for as long as there are any, drawn to a width."""
 
-    read: Callable[["ChatController", int], Sequence[Words]]
+    read: Callable[["ChatController", int], Sequence[StyledText]]
 
 
 def command(
-    usage: str, *, anytime: bool = False, words: Sequence[str] = (), keys: Sequence[Key] = ()
+    usage: str, *, anytime: bool = False, words: Sequence[str] = (), keys: Sequence[KeyBinding] = ()
 ) -> Callable[[Action], SlashCommand]:
     """Make a command of a function. `usage` starts with its name; the docstring is its help."""
     name = usage.split()[0]
@@ -63,8 +63,8 @@ def command(
 
 def gauge(
     *, rank: int, place: int
-) -> Callable[[Callable[["ChatController"], Words | None]], Gauge]:
-    return lambda read: Gauge(read, rank, place)
+) -> Callable[[Callable[["ChatController"], StyledText | None]], FooterItem]:
+    return lambda read: FooterItem(read, rank, place)
 
 
 def commands() -> dict[str, SlashCommand]:
@@ -80,5 +80,5 @@ def _definitions() -> list[object]:
     package = import_module("quire.chat.commands")
     names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__))
     values = (value for name in names for value in vars(import_module(name)).values())
-    found = {id(v): v for v in values if isinstance(v, SlashCommand | Gauge | Panel)}
+    found = {id(v): v for v in values if isinstance(v, SlashCommand | FooterItem | Panel)}
     return list(found.values())

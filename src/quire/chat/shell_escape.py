@@ -5,7 +5,7 @@ import asyncio
 from quire.agent.session import Session
 from quire.core.errors import UsageError
 from quire.core.process import Launch
-from quire.core.screen import Screen, Words
+from quire.core.screen import Screen, StyledText
 from quire.core.text import KB, as_last_drawn, clip_line
 from quire.tools.running import run_shown
 from quire.workspace.jobs import ending
@@ -27,7 +27,7 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
         raise UsageError("Put a command after the !, as in: !git status")
     services, seen = session.services, [""]
     launch = Launch(("bash", "-c", command), session.project)
-    screen.show(Words(f"{sign} {command}", "strong"))
+    screen.show(StyledText(f"{sign} {command}", "strong"))
 
     def show(end: str) -> None:
         seen[0] = end
@@ -37,13 +37,15 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
         show("")
         status, output = await run_shown(services.gate.tool_env.sandbox.outside(), launch, show)
     except asyncio.CancelledError:
-        screen.show(Words(as_last_drawn(seen[0]).rstrip("\n")), Words("Cancelled.", "quiet"))
+        screen.show(
+            StyledText(as_last_drawn(seen[0]).rstrip("\n")), StyledText("Cancelled.", "quiet")
+        )
         raise
     finally:
         screen.show_running(None)
     text, how = as_last_drawn(output.text).rstrip("\n"), ending(status or 0)
-    shown = [Words(clip_line(text, MOST_SHOWN) or "(no output)", "plain" if text else "quiet")]
-    screen.show(*shown, *([Words(how, "bad")] if status else []))
+    shown = [StyledText(clip_line(text, MOST_SHOWN) or "(no output)", "plain" if text else "quiet")]
+    screen.show(*shown, *([StyledText(how, "bad")] if status else []))
     if not is_private:
         told = clip_line(services.gate.tool_env.redact(text), min(MOST_TOLD, services.window // 2))
         session.tell(f"The user ran `{command}` ({how}):\n{told}")

@@ -36,13 +36,13 @@ def acp(
 
     if not all(map(is_pipe, (sys.stdin, sys.stdout))):
         raise UsageError("An editor starts this, on two pipes. See docs/editors.md.")
-    from quire.acp.server import Server
-    from quire.cli.headless import Stopper
+    from quire.acp.server import AcpServer
+    from quire.cli.headless import SignalHandler
 
     async def serve() -> int:
-        stopper, options = Stopper(), session_options(ctx.find_root().params) | own
+        stopper, options = SignalHandler(), session_options(ctx.find_root().params) | own
         try:
-            await Server(options, permission_timeout and permission_timeout / 1000).serve()
+            await AcpServer(options, permission_timeout and permission_timeout / 1000).serve()
         except asyncio.CancelledError:
             return stopper.status(None)
         return 0

@@ -10,7 +10,7 @@ from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import KB, table
 from quire.models.keys import find_key, key_place, why_keyless
-from quire.models.route import Choice, choose_target
+from quire.models.route import ModelChoice, choose_target
 from quire.models.runtimes import RUNTIMES
 from quire.settings.credentials import amend_keys, stored_keys
 from quire.settings.layers import load_configuration
@@ -120,4 +120,4 @@ def logout(name: str | None) -> None:
 
 def _target(name: str | None) -> Target:
     settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
-    return choose_target(settings, Choice(name))
+    return choose_target(settings, ModelChoice(name))

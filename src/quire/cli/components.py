@@ -11,7 +11,7 @@ from quire.core.text import counted, table
 from quire.evals import manifests
 from quire.evals.components import (
     FORMAT_VERSION,
-    Snapshot,
+    ComponentSnapshot,
     changes_between,
     components_of,
     read_snapshot,
@@ -136,11 +136,13 @@ def summarize(ctx: click.Context, /, file: Path) -> None:
     show(table(manifests.summary_rows(found)))
 
 
-def _present() -> Snapshot:
-    return Snapshot(FORMAT_VERSION, now(), components_of(Paths.from_environment(), Path.cwd()))
+def _present() -> ComponentSnapshot:
+    return ComponentSnapshot(
+        FORMAT_VERSION, now(), components_of(Paths.from_environment(), Path.cwd())
+    )
 
 
-def _valid(ctx: click.Context, file: Path) -> manifests.Manifest:
+def _valid(ctx: click.Context, file: Path) -> manifests.ChangeManifest:
     found, known = manifests.read_manifest(file), {each.id for each in _present().components}
     if faults := list(manifests.faults_in(found, Paths.from_environment(), known)):
         complain_of(faults)

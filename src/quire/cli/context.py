@@ -9,7 +9,7 @@ from quire.cli.output import json_option, show, show_json
 from quire.cli.replay import replay
 from quire.cli.session import open_reader
 from quire.context.recall import recall as recalled
-from quire.context.report import Report, Touch, report, working_set_rows
+from quire.context.report import ContextReport, PathRow, report, working_set_rows
 from quire.context.working_set import WorkingSet
 from quire.core.messages import UserMessage
 from quire.core.text import table
@@ -87,7 +87,7 @@ def recall(ref: str, session: str | None) -> None:
     show(UserMessage(recalled(view, ledger, ref)).text)
 
 
-def _overview(figures: Report, settings: WorkingSetSettings) -> list[list[str]]:
+def _overview(figures: ContextReport, settings: WorkingSetSettings) -> list[list[str]]:
     in_view = (
         f"{figures.tokens:,} of {figures.window or 0:,} tokens, {figures.fixed_tokens:,} fixed"
     )
@@ -98,5 +98,5 @@ def _overview(figures: Report, settings: WorkingSetSettings) -> list[list[str]]:
     ]
 
 
-def _lines(touch: Touch) -> str:
+def _lines(touch: PathRow) -> str:
     return f"{touch.lines[0]}-{touch.lines[1] or 'end'}" if touch.lines else ""

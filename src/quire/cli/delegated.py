@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quire.cli.headless import Stopper
+from quire.cli.headless import SignalHandler
 from quire.cli.json_events import notice_fields, worker_fields
 from quire.cli.output import complain, show, show_json
 from quire.core.errors import QuireError
@@ -22,7 +22,7 @@ async def run_delegated(
     worker_task: WorkerTask, options: Mapping[str, Any], json_events: str | None
 ) -> int:
     """Run the worker, print its answer, and return the exit status."""
-    stopper, paths, root = Stopper(), Paths.from_environment(), Path.cwd()
+    stopper, paths, root = SignalHandler(), Paths.from_environment(), Path.cwd()
     configuration = load_configuration(paths, root)
     configuration.override(
         {"autonomy": options["autonomy"]} if options["autonomy"] else {}, "a flag"

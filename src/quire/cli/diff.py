@@ -11,7 +11,7 @@ from quire.cli.undo import as_data
 from quire.core.text import one_line, table
 from quire.settings.paths import Paths
 from quire.workspace.history import open_store
-from quire.workspace.snapshots.history import History, TurnChanges
+from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.report import change_lines, loss_lines
 
 
@@ -33,7 +33,7 @@ def diff(turn: str | None, every: bool, stat: bool, as_json: bool) -> None:
 
 async def _list(as_json: bool) -> None:
     async with open_store(Paths.from_environment(), Path.cwd()) as store:
-        turns = await History(store).turns()
+        turns = await UndoHistory(store).turns()
     if as_json:
         show_json({"turns": list(map(as_data, turns))})
     elif turns:
@@ -44,11 +44,11 @@ async def _list(as_json: bool) -> None:
 
 async def _show(name: str | None, stat: bool, as_json: bool) -> None:
     async with open_store(Paths.from_environment(), Path.cwd()) as store:
-        turn = await History(store).find(name)
+        turn = await UndoHistory(store).find(name)
         patch = (
             b""
             if stat
-            else await History(store).patch(turn, binary=not (as_json or sys.stdout.isatty()))
+            else await UndoHistory(store).patch(turn, binary=not (as_json or sys.stdout.isatty()))
         )
     if as_json:
         return show_json(as_data(turn) | {"patch": patch.decode(errors="replace")})

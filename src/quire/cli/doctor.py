@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from quire.admin.doctor import Finding, examine, mend
+from quire.admin.doctor import DoctorFinding, examine, mend
 from quire.cli.output import json_option, show, show_json
 from quire.core.text import table
 from quire.settings.paths import Paths
@@ -25,7 +25,7 @@ def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
       quire doctor
     """
     fixed = mend(Paths.from_environment()) if fix else []
-    findings = [*(Finding("fixed", "ok", text) for text in fixed), *asyncio.run(_findings())]
+    findings = [*(DoctorFinding("fixed", "ok", text) for text in fixed), *asyncio.run(_findings())]
     healthy = all(finding.level != "error" for finding in findings)
     if as_json:
         show_json({"ok": healthy, "findings": findings})
@@ -34,5 +34,5 @@ def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
     ctx.exit(0 if healthy else 1)
 
 
-async def _findings() -> list[Finding]:
+async def _findings() -> list[DoctorFinding]:
     return [finding async for finding in examine(Paths.from_environment(), Path.cwd())]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from quire.cli.headless import Stopper
+from quire.cli.headless import SignalHandler
 from quire.cli.progress import ProgressReport
 from quire.core.text import counted
-from quire.evals.artifact import Artifact, Result
-from quire.evals.item import Item, Lab
+from quire.evals.artifact import EvalArtifact, ItemResult
+from quire.evals.item import EvalEnvironment, EvalItem
 from quire.evals.planning import jobs_for, readied
 from quire.evals.reports import outcome_of
 from quire.evals.running import Evaluation
@@ -19,14 +19,16 @@ from quire.evals.suite import Suite
 from quire.workspace.processes import Processes
 
 
-def evaluate(suite: Suite, lab: Lab, jobs: int | None = None, *, resume: bool = False) -> Artifact:
+def evaluate(
+    suite: Suite, lab: EvalEnvironment, jobs: int | None = None, *, resume: bool = False
+) -> EvalArtifact:
     """A signal ends the command."""
     status, running = ProgressReport(live=sys.stderr.isatty()), list[str]()
 
-    async def run() -> Artifact:
-        stopper = Stopper()
+    async def run() -> EvalArtifact:
+        stopper = SignalHandler()
 
-        def report(item: Item, result: Result | None) -> None:
+        def report(item: EvalItem, result: ItemResult | None) -> None:
             done = f"[{len(whole.results)}/{len(whole.items)}]"
             if result is None:
                 running.append(item.task.id)

@@ -10,7 +10,7 @@ from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import did_you_mean, table
 from quire.extensions import packages
-from quire.extensions.packages import Extension, Manifest, Scope
+from quire.extensions.packages import Extension, ExtensionManifest, Scope
 from quire.settings.paths import Paths
 from quire.settings.trust import is_trusted
 
@@ -107,7 +107,7 @@ def _state(extension: Extension) -> str:
     return "disabled" if not extension.is_enabled else "enabled" if is_usable else "untrusted"
 
 
-def _row(manifest: Manifest, folder: Path, state: str) -> dict[str, Any]:
+def _row(manifest: ExtensionManifest, folder: Path, state: str) -> dict[str, Any]:
     own = {"id": manifest.id, "version": str(manifest.version), "state": state}
     return own | {"path": str(folder), "description": manifest.description}
 

@@ -34,14 +34,14 @@ def list_(as_json: bool) -> None:
     from quire.dispatch.recipes import Recipes
     from quire.settings.layers import load_configuration
     from quire.workflows.contract import FOLDER, contract_files, read_contract
-    from quire.workflows.prepared import Prepared, SetUpError
+    from quire.workflows.prepared import PreparedWorkflow, SetUpError
 
     paths, root, rows = Paths.from_environment(), Path.cwd(), []
     settings = load_configuration(paths, root).settings
     recipes = Recipes(paths, root, complain, settings.delegation.agents)
     for name, path in contract_files(root).items():
         try:
-            steps = Prepared(
+            steps = PreparedWorkflow(
                 paths, root, read_contract(path), recipes, settings
             ).graph.contract.steps
             state, detail = "valid", ", ".join(steps)
@@ -94,14 +94,14 @@ def status(as_json: bool) -> None:
     Example:
       quire fleet status --json
     """
-    from quire.dispatch.nodes.roster import Roster
+    from quire.dispatch.nodes.roster import NodePool
     from quire.settings.layers import load_configuration
     from quire.workflows.status import fleet_status, status_rows
 
     paths, root = Paths.from_environment(), Path.cwd()
     configuration = load_configuration(paths, root)
     complain_of(configuration.warnings)
-    found = fleet_status(paths, configuration.settings, Roster(paths, root))
+    found = fleet_status(paths, configuration.settings, NodePool(paths, root))
     return show_json(found) if as_json else show(table(status_rows(found)))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from quire.cli.headless import Stopper
+from quire.cli.headless import SignalHandler
 from quire.cli.output import complain, complain_of, show, show_json
 from quire.cli.progress import ProgressReport
 from quire.core.errors import QuireError
@@ -23,9 +23,9 @@ from quire.settings.paths import Paths
 from quire.workflows import log as journal
 from quire.workflows.code_steps import CodeRecord
 from quire.workflows.contract import find_contract
-from quire.workflows.graph import Graph, Task
-from quire.workflows.prepared import Prepared
-from quire.workflows.running import FleetRun, Summary
+from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.prepared import PreparedWorkflow
+from quire.workflows.running import FleetRun, WorkflowSummary
 
 _MARKS = {"succeeded": "✓", "rejected": "✗", "failed": "✗", "canceled": "!"}
 _LOOP_ENDS = {
@@ -36,7 +36,7 @@ _LOOP_ENDS = {
 
 
 async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[str, Any]) -> int:
-    stopper, paths, root = Stopper(), Paths.from_environment(), Path.cwd()
+    stopper, paths, root = SignalHandler(), Paths.from_environment(), Path.cwd()
     configuration = load_configuration(paths, root)
     if options["autonomy"]:
         configuration.override({"autonomy": options["autonomy"]}, "a flag")
@@ -49,7 +49,7 @@ async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[st
     )
     settings, key = configuration.settings, options["api_key"]
     async with open_dispatcher(paths, root, settings, key, watcher.hear) as dispatcher:
-        prepared = Prepared(paths, root, contract, dispatcher.recipes(), settings)
+        prepared = PreparedWorkflow(paths, root, contract, dispatcher.recipes(), settings)
         run, graph = (
             FleetRun(dispatcher, prepared, {**earlier, **variables}, resumed),
             prepared.graph,
@@ -71,7 +71,7 @@ async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[st
     return stopper.signalled or (int(not summary.succeeded) if summary else 2)
 
 
-async def _completed(run: FleetRun, watcher: "_Watcher") -> Summary | None:
+async def _completed(run: FleetRun, watcher: "_Watcher") -> WorkflowSummary | None:
     task = asyncio.create_task(run.complete(watcher.report))
     try:
         await asyncio.wait([task])
@@ -87,7 +87,7 @@ async def _completed(run: FleetRun, watcher: "_Watcher") -> Summary | None:
 class _Watcher:
     """Results go to standard output, and what is under way to standard error."""
 
-    def __init__(self, paths: Paths, stopper: Stopper, as_json: bool) -> None:
+    def __init__(self, paths: Paths, stopper: SignalHandler, as_json: bool) -> None:
         self._paths, self._stopper, self._as_json = paths, stopper, as_json
         self.status = ProgressReport(live=sys.stderr.isatty())
         self.described: dict[str, str] = {}
@@ -111,20 +111,20 @@ class _Watcher:
             self._doing[step] = " ".join((step, *run.tools[-1:], f"({run.state})"))
             self._redraw()
 
-    def report(self, news: Task | CodeRecord | journal.Line) -> None:
+    def report(self, news: WorkflowTask | CodeRecord | journal.Line) -> None:
         self.has_begun = True
         match news:
-            case Task():
+            case WorkflowTask():
                 self._doing[news.id] = news.id
                 self.status.line(f"… {news.id}: {one_line(self.described[news.id], 200)}")
             case CodeRecord():
                 self.put({"type": "code_step", "codeStep": news}, None)
-            case journal.Ended():
+            case journal.TaskEnded():
                 self._doing.pop(news.task, None)
                 facts = f"{_MARKS.get(news.state, '·')} {news.task} {news.state}"
                 run = f", run {news.run}" if news.run else ""
                 self.put(None, ": ".join(filter(None, (facts + run, news.reason[:2_000]))))
-            case journal.Judged(violated=True):
+            case journal.WindowJudged(violated=True):
                 self.put(None, f"✗ {', '.join(news.failed_step_ids)} failed: {news.detail}")
         self._redraw()
 
@@ -149,7 +149,9 @@ def _refusals(run: RunReceipt) -> str:
     return f"refused {calls}; {changed} changed, at autonomy {run.safety.autonomy}"
 
 
-def _show_plan(graph: Graph, digest: str, described: Mapping[str, str], as_json: bool) -> None:
+def _show_plan(
+    graph: WorkflowGraph, digest: str, described: Mapping[str, str], as_json: bool
+) -> None:
     terms, tasks = graph.contract.terms, [task for wave in graph.waves.values() for task in wave]
     if as_json:
         steps = [
@@ -168,7 +170,7 @@ def _show_plan(graph: Graph, digest: str, described: Mapping[str, str], as_json:
     return show(f"{table([['WAVE', 'STEP', 'WRITES', 'RUNS'], *rows])}\n{', '.join(facts)}")
 
 
-def _summary_text(summary: Summary) -> str:
+def _summary_text(summary: WorkflowSummary) -> str:
     lines = [
         f"loop {each.loop_id}: {_LOOP_ENDS[each.reason]} after {counted(each.attempts, 'check')}"
         for each in summary.loops

@@ -30,7 +30,7 @@ async def run_headless(
     steer_channel: Path | None,
 ) -> int:
     """Run the task and return the exit status."""
-    stopper = Stopper()
+    stopper = SignalHandler()
     progress = ProgressReport(live=sys.stderr.isatty(), holds_verdict=True)
     stream = _json_stream(json_events) if json_events else None
 
@@ -69,7 +69,7 @@ def _json_stream(which: str) -> "JsonEvents":
     return JsonEvents(terminal=which == "terminal")
 
 
-class Stopper:
+class SignalHandler:
     """Cancels the run on a signal, and remembers which."""
 
     def __init__(self) -> None:

@@ -30,9 +30,9 @@ def _visit(options: Mapping[str, Any], resume: str | bool | None, first: str) ->
     if os.environ.get("TERM", "dumb") in ("dumb", "unknown"):
         raise UsageError("This terminal cannot move its cursor. Set TERM, or see `quire --help`.")
     with loading():
-        from quire.tui.main import Visit
+        from quire.tui.main import TerminalApp
 
     async def visit() -> int:
-        return await Visit(Path.cwd(), options, resume, first).run()
+        return await TerminalApp(Path.cwd(), options, resume, first).run()
 
     return asyncio.run(visit())

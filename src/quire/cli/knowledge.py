@@ -146,9 +146,9 @@ def index(as_json: bool) -> None:
       quire context index --json
     """
     from quire.handbook.survey import index_of
-    from quire.project.index.lookups import Summary, summary_of
+    from quire.project.index.lookups import IndexSummary, summary_of
 
-    async def summarised(dispatcher: "Dispatcher") -> Summary:
+    async def summarised(dispatcher: "Dispatcher") -> IndexSummary:
         async with index_of(dispatcher) as store:
             return summary_of(store)
 

@@ -12,7 +12,7 @@ from quire.settings.paths import Paths
 
 if TYPE_CHECKING:
     from quire.core.process import Runner
-    from quire.extensions.places import Places
+    from quire.extensions.places import ResourceFolders
     from quire.extensions.skills import Skill
 
 _T = TypeVar("_T")
@@ -29,12 +29,12 @@ def session_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def places_here() -> "Places":
-    from quire.extensions.places import Places
+def places_here() -> "ResourceFolders":
+    from quire.extensions.places import ResourceFolders
     from quire.settings.layers import load_configuration
 
     paths, root = Paths.from_environment(), Path.cwd()
-    return Places(paths, root, load_configuration(paths, root).settings, complain)
+    return ResourceFolders(paths, root, load_configuration(paths, root).settings, complain)
 
 
 def skill_at(name: str) -> "Skill":

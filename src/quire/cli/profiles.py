@@ -11,7 +11,7 @@ from quire.core.model import ThinkingLevel
 from quire.core.text import did_you_mean, table
 from quire.models.runtimes import IMPLIED
 from quire.settings import targets
-from quire.settings.editing import Draft, editing
+from quire.settings.editing import SettingsDraft, editing
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 
@@ -169,25 +169,25 @@ def set_profile(name: str, target: str, model: str | None, thinking: str | None)
 
 
 def _given(key: str) -> dict[str, Any]:
-    found = Draft(load_configuration(Paths.from_environment(), Path.cwd()).given).get(key)
+    found = SettingsDraft(load_configuration(Paths.from_environment(), Path.cwd()).given).get(key)
     return found if isinstance(found, dict) else {}
 
 
-def _holding(draft: Draft, key: str, name: str, what: str) -> dict[str, Any]:
+def _holding(draft: SettingsDraft, key: str, name: str, what: str) -> dict[str, Any]:
     mapping: dict[str, Any] = draft.get(key) or {}
     if name not in mapping:
         raise UsageError(f"There is no {what} `{name}`. {did_you_mean(name, mapping)}")
     return mapping
 
 
-def _bound_to(draft: Draft, name: str) -> list[str]:
+def _bound_to(draft: SettingsDraft, name: str) -> list[str]:
     return [agent for agent, bound in (draft.get(_BINDINGS) or {}).items() if bound == name]
 
 
 def _show_routes(label: str, routes: dict[str, Any], as_json: bool) -> None:
     keys = ("target", "model", "thinkingLevel")
     rows = [
-        {"name": name, **{key: Draft(route).get(key) for key in keys}}
+        {"name": name, **{key: SettingsDraft(route).get(key) for key in keys}}
         for name, route in routes.items()
     ]
     if as_json:

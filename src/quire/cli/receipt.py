@@ -15,7 +15,7 @@ from quire.receipts import keys
 from quire.receipts.archive import RunArchive, in_project
 from quire.receipts.envelope import key_id
 from quire.receipts.index import RunRow
-from quire.receipts.verifying import Verdict, verify_file
+from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.receipts.wording import VERIFICATION, receipt_rows, verdict_rows
 from quire.settings.paths import Paths
 
@@ -147,7 +147,7 @@ def trust(given: str | None, name: str | None, remove: bool) -> None:
     return show(f"{public[:16]}… is no longer trusted.")
 
 
-def _verdict(name: str | None, revision: str | None) -> Verdict:
+def _verdict(name: str | None, revision: str | None) -> ReceiptVerdict:
     paths = Paths.from_environment()
     if revision is not None and name is not None:
         raise UsageError("Give a run, a file or --commit, and only one of them.")
@@ -161,7 +161,7 @@ def _verdict(name: str | None, revision: str | None) -> Verdict:
     return verify_file(paths, path)
 
 
-async def _of_commit(paths: Paths, revision: str) -> Verdict:
+async def _of_commit(paths: Paths, revision: str) -> ReceiptVerdict:
     from quire.receipts.commits.checking import verify_commit
     from quire.receipts.commits.repository import Repository
     from quire.workspace.processes import Processes

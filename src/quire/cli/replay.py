@@ -14,7 +14,7 @@ from quire.core.text import counted, did_you_mean, table
 from quire.evals.replay import controls, grid
 from quire.evals.replay.synthetic import CORPORA, synthetic_traces
 from quire.ledger.logs import UnreadableLogError, log_files, read_log
-from quire.ledger.trace import Trace
+from quire.ledger.trace import Trajectory
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 
@@ -107,7 +107,7 @@ def replay(
 
 def _traces(
     source: Path | str, seed: int, skipped: list[str], warnings: list[str]
-) -> Iterator[Trace]:
+) -> Iterator[Trajectory]:
     if isinstance(source, str):
         yield from synthetic_traces(source, seed)
         return
@@ -144,7 +144,7 @@ def _sizes(text: str) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
-def _cells(row: grid.Row) -> list[str]:
+def _cells(row: grid.ReplayRow) -> list[str]:
     values = (getattr(row, name) for name in _HEADINGS)
     return ["-" if v is None else f"{v:.3f}" if isinstance(v, float) else str(v) for v in values]
 

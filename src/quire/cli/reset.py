@@ -8,7 +8,7 @@ from typing import get_args
 import click
 
 from quire.admin.upkeep import belongings
-from quire.admin.upkeep.belongings import Found, Part
+from quire.admin.upkeep.belongings import LocationContents, Part
 from quire.cli.output import show
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import listed, size_label, table
@@ -68,7 +68,7 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
     import asyncio
 
     from quire.admin.upkeep.installation import installation
-    from quire.admin.upkeep.installers import ByHandError, output_of, removal_command
+    from quire.admin.upkeep.installers import ManualStepError, output_of, removal_command
 
     paths, command, advice = Paths.from_environment(), None, None
     if not remove_binary:
@@ -76,7 +76,7 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
     else:
         try:
             command = removal_command(installation())
-        except ByHandError as error:
+        except ManualStepError as error:
             advice = str(error)
     also = f"The program, with: {shlex.join(command)}" if command else None
     _clear(paths, get_args(Part), dry_run, yes, also)
@@ -86,7 +86,7 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
             asyncio.run(output_of(command))
             show("Removed the program.")
         elif remove_binary:
-            raise ByHandError(advice)
+            raise ManualStepError(advice)
     if advice:
         show(advice)
 
@@ -119,7 +119,7 @@ def _clear(
     return show(f"Removed {size_label(sum(each.size for each in going))}.") if going else None
 
 
-def _row(found: Found) -> list[str]:
+def _row(found: LocationContents) -> list[str]:
     shelf = found.shelf
     what = shelf.holds + (" (only the link)" if shelf.path.is_symlink() else "")
     return [shelf.part, size_label(found.size), what, str(shelf.path)]

@@ -12,7 +12,7 @@ from quire.cli.output import complain, json_option, local_time, show, show_json
 from quire.cli.transcript import transcript
 from quire.core.errors import UsageError
 from quire.core.text import one_line, table
-from quire.ledger.overview import Overview, overview
+from quire.ledger.overview import SessionOverview, overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import LEDGER_NAME, SessionStore
 from quire.ledger.writer import Ledger
@@ -179,11 +179,11 @@ def open_reader(name: str | None) -> LedgerReader:
     return ledger
 
 
-def _as_data(each: Overview) -> dict[str, Any]:
+def _as_data(each: SessionOverview) -> dict[str, Any]:
     return {**msgspec.to_builtins(each), "usage": usage_fields(each.usage)}
 
 
-def _row(each: Overview, with_project: bool) -> list[str]:
+def _row(each: SessionOverview, with_project: bool) -> list[str]:
     updated = local_time(each.updated_at)
     status = each.status or "unfinished"
     project = [each.cwd] if with_project else []

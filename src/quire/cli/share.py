@@ -9,7 +9,7 @@ from quire.cli.options import scope_option, trust_advice
 from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import counted, listed, size_label, table
-from quire.extensions.archives import Kind, Packed, archive_of, preferences_in, read_archive
+from quire.extensions.archives import ArchivedFile, Kind, archive_of, preferences_in, read_archive
 from quire.extensions.packages import Scope
 from quire.settings.layers import leaves
 from quire.settings.paths import Paths
@@ -124,13 +124,13 @@ def import_(file: Path, scope: Scope, dry_run: bool, force: bool, as_json: bool)
         raise QuireError(f"It would replace {listed(conflicts, 3)}. --force does that.")
 
 
-def _content(file: Packed) -> str:
+def _content(file: ArchivedFile) -> str:
     """Settings are few, and are given in full."""
     if file.type != "settings":
         return size_label(len(file.data))
     return ", ".join(f"{key}: {value}" for key, value in leaves(preferences_in(file)))
 
 
-def _about(file: Packed) -> dict[str, Any]:
+def _about(file: ArchivedFile) -> dict[str, Any]:
     own = {"type": file.type, "scope": file.scope, "relativePath": file.relative_path}
     return own | {"sha256": file.sha256, "size": len(file.data)}

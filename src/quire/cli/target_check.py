@@ -27,12 +27,12 @@ def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool
     """
     from quire.admin.target_check import check_target
     from quire.cli.progress import ProgressReport
-    from quire.models.route import Choice, choose_target
+    from quire.models.route import ModelChoice, choose_target
     from quire.settings.layers import load_configuration
     from quire.settings.paths import Paths
 
     settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
-    target, key = choose_target(settings, Choice(name)), ctx.find_root().params["api_key"]
+    target, key = choose_target(settings, ModelChoice(name)), ctx.find_root().params["api_key"]
     progress = ProgressReport(live=sys.stderr.isatty())
     try:
         report = asyncio.run(check_target(target, model, key, progress.redraw, progress))

@@ -15,7 +15,7 @@ from quire.cli.target_check import check
 from quire.core.errors import UsageError
 from quire.core.text import table
 from quire.models.keys import names_a_cloud
-from quire.models.route import Choice, choose_target
+from quire.models.route import ModelChoice, choose_target
 from quire.models.runtimes import IMPLIED
 from quire.settings import targets as in_file
 from quire.settings.credentials import amend_keys, stored_keys
@@ -197,7 +197,7 @@ def _described(only: str | None, *, probe: bool) -> list[TargetRow]:
     paths = Paths.from_environment()
     configuration = load_configuration(paths, Path.cwd())
     settings = configuration.settings
-    chosen = [choose_target(settings, Choice(only))] if only else settings.targets
+    chosen = [choose_target(settings, ModelChoice(only))] if only else settings.targets
     key = click.get_current_context().find_root().params["api_key"]
     return asyncio.run(describe(configuration, chosen, paths, probe=probe, api_key=key))
 

@@ -13,14 +13,14 @@ import click
 from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
 from quire.core.errors import QuireError
 from quire.core.text import dollars, one_line, printable, table
-from quire.receipts.trace.reading import Trace
+from quire.receipts.trace.reading import TraceDatabase
 from quire.receipts.trace.rows import Row
 from quire.receipts.trace.updating import update_trace
 from quire.settings.paths import Paths
 
 POLL_SECONDS = 0.5
 
-Opener = Callable[[], Trace]
+Opener = Callable[[], TraceDatabase]
 """Returns the trace, which is first brought up to date unless the user has named another."""
 
 _run = click.argument("name", metavar="RUN")
@@ -32,12 +32,12 @@ def _with_trace(command: Callable[..., None]) -> Callable[..., None]:
     def opening(db: Path | None, **options: Any) -> None:
         paths, told = Paths.from_environment(), set[str]()
 
-        def current() -> Trace:
+        def current() -> TraceDatabase:
             if db is None:
                 faults = [fault for fault in update_trace(paths) if fault not in told]
                 complain_of(faults)
                 told.update(faults)
-            return Trace(db or paths.trace)
+            return TraceDatabase(db or paths.trace)
 
         if current().path.exists():
             return command(current, **options)

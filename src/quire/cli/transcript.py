@@ -7,13 +7,15 @@ from quire.core.messages import Block, Image, Text, Thinking, ToolCall, UserMess
 from quire.core.records import to_json
 from quire.core.text import counted, one_line
 from quire.ledger import entries
-from quire.ledger.overview import Overview
+from quire.ledger.overview import SessionOverview
 
 _INDENT = " " * 21
 _PREVIEW_LINES = 3
 
 
-def transcript(session: Overview, shown: Iterable[entries.Entry], *, full: bool) -> Iterator[str]:
+def transcript(
+    session: SessionOverview, shown: Iterable[entries.Entry], *, full: bool
+) -> Iterator[str]:
     usage = session.usage
     yield f"Session {session.id} in {session.cwd}"
     if session.parent_session:

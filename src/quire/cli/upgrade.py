@@ -32,14 +32,14 @@ def upgrade(channel: Literal["latest", "beta", "dev"], dry_run: bool) -> None:
     """
     from quire.admin.upkeep.belongings import require_no_open_session
     from quire.admin.upkeep.installation import installation
-    from quire.admin.upkeep.installers import ByHandError, output_of
+    from quire.admin.upkeep.installers import ManualStepError, output_of
     from quire.admin.upkeep.upgrading import plan_upgrade
 
     before = installation()
     show(f"This is Quire {before.label}.")
     try:
         plan = asyncio.run(plan_upgrade(before, channel))
-    except ByHandError as error:
+    except ManualStepError as error:
         if not dry_run:
             raise
         return show(str(error))

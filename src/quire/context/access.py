@@ -18,13 +18,13 @@ WHOLE: Lines = (1, END)
 LISTING_TOOLS = frozenset({"grep", "find", "ls"})
 
 
-class View(Record, frozen=True):
+class FileView(Record, frozen=True):
     """A look at a path. `lines` is None when it is not known which were shown."""
 
     path: str
     lines: Lines | None = None
 
-    def covers(self, other: "View") -> bool:
+    def covers(self, other: "FileView") -> bool:
         """A full read covers any other. A range covers one within it; an unknown one, none."""
         if self.path != other.path or self.lines is None:
             return False
@@ -32,10 +32,10 @@ class View(Record, frozen=True):
         return self.lines[0] <= first and last <= self.lines[1]
 
 
-class Access(Record, frozen=True):
+class PathAccess(Record, frozen=True):
     """Paths are absolute and normalised. `mixed`: the output also holds something else."""
 
-    views: tuple[View, ...] = ()
+    views: tuple[FileView, ...] = ()
     writes: tuple[str, ...] = ()
     mixed: bool = False
 
@@ -52,20 +52,22 @@ def relative(root: str, path: str) -> str:
     return "." if path == root else path.removeprefix(root.rstrip("/") + "/")
 
 
-def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> Access:
+def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> PathAccess:
     """Return what one of the file tools touched. Any other tool touches nothing."""
     if call.name == "apply_patch":
         paths = (each.arguments.get("path") for each in file_calls(call))
-        return Access(writes=tuple(dict.fromkeys(located(root, path) for path in paths if path)))
+        return PathAccess(
+            writes=tuple(dict.fromkeys(located(root, path) for path in paths if path))
+        )
     path = call.arguments.get("path", "." if call.name in LISTING_TOOLS else None)
     if not isinstance(path, str):
-        return Access()
+        return PathAccess()
     path = located(root, path)
     if call.name in ("write", "edit"):
-        return Access(writes=(path,))
+        return PathAccess(writes=(path,))
     if call.name == "read":
-        return Access((View(path, _lines_read(call.arguments, observation)),))
-    return Access((View(path),)) if call.name in LISTING_TOOLS else Access()
+        return PathAccess((FileView(path, _lines_read(call.arguments, observation)),))
+    return PathAccess((FileView(path),)) if call.name in LISTING_TOOLS else PathAccess()
 
 
 def _lines_read(arguments: Mapping[str, Any], observation: Mapping[str, Any]) -> Lines | None:

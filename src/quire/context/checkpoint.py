@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from quire.context.access import relative
-from quire.context.cuts import Cut
+from quire.context.cuts import SummaryCut
 from quire.context.markers import ref_rows
 from quire.context.tokens import PER_MESSAGE, text_tokens
 from quire.context.working_set import WorkingSet
@@ -22,7 +22,7 @@ _OPENING = (
 
 def summarised(
     view: WorkingSet,
-    cut: Cut,
+    cut: SummaryCut,
     summary: str,
     standing: Sequence[str] = (),
     usage: Usage | None = None,
@@ -60,7 +60,7 @@ def summarised(
     )
 
 
-def _recallable(view: WorkingSet, cut: Cut) -> list[str]:
+def _recallable(view: WorkingSet, cut: SummaryCut) -> list[str]:
     """List the results that will have left, but for those whose markers stay in view."""
     leaving = [
         (unit.ref, unit.call.summary)

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from quire.context.cuts import Cut, latest_task, plan_cut
-from quire.context.limits import Limits
-from quire.context.policies.base import Policy, Selection, Situation, priced, until
+from quire.context.cuts import SummaryCut, latest_task, plan_cut
+from quire.context.limits import WindowLimits
+from quire.context.policies.base import EvictionChoice, EvictionInput, EvictionPolicy, priced, until
 from quire.context.tokens import prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.ledger.entries import Evicted, SummaryTrigger
 
 
 def relieve(
-    view: WorkingSet, limits: Limits, policy: Policy, trigger: SummaryTrigger = "auto"
-) -> Iterator[Evicted | Cut]:
+    view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy, trigger: SummaryTrigger = "auto"
+) -> Iterator[Evicted | SummaryCut]:
     """Yield the moves to make, mildest first. The caller applies each before taking the next.
 
     A caller whose summary fails may leave a cut unapplied, unless it is `required`.
@@ -35,14 +35,14 @@ def relieve(
         yield cut
 
 
-def _situation(view: WorkingSet, limits: Limits) -> Situation:
+def _situation(view: WorkingSet, limits: WindowLimits) -> EvictionInput:
     scale = view.meter.scale
-    return Situation(
+    return EvictionInput(
         view.units, round(view.tokens / scale), view.turn, view.step, limits.scaled(scale)
     )
 
 
-def _eviction(view: WorkingSet, limits: Limits, policy: Policy) -> Iterator[Evicted]:
+def _eviction(view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy) -> Iterator[Evicted]:
     selection = policy.select(_situation(view, limits))
     if items := tuple(item for item in selection.items if item.tokens_freed > 0):
         left = view.meter.estimate - sum(item.tokens_freed for item in items)
@@ -57,7 +57,7 @@ def _eviction(view: WorkingSet, limits: Limits, policy: Policy) -> Iterator[Evic
         )
 
 
-def _anything(now: Situation) -> Selection:
+def _anything(now: EvictionInput) -> EvictionChoice:
     """The request would be refused, so any result may leave: failures late, the newest last."""
     results = [unit for unit in now.units if unit.call and unit.ref and not unit.evicted]
     results.sort(key=lambda unit: unit.outcome != "ok" or not now.is_evictable(unit))
@@ -68,9 +68,9 @@ def _anything(now: Situation) -> Selection:
     # If even they would not be enough, a cut is needed anyway, and it may make room for them.
     floor = now.tokens - sum(unit.tokens for unit in results)
     if sum(unit.tokens for unit in newest) < now.limits.target < floor:
-        return Selection(first, saturated=True)
+        return EvictionChoice(first, saturated=True)
     second = until(excess, (priced(unit, "age_horizon") for unit in newest))
-    return Selection([*first, *second.items], second.saturated)
+    return EvictionChoice([*first, *second.items], second.saturated)
 
 
-_LAST_RESORT = Policy("last-resort", _anything)
+_LAST_RESORT = EvictionPolicy("last-resort", _anything)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quire.context.policies.base import Policy, Situation
+from quire.context.policies.base import EvictionInput, EvictionPolicy
 from quire.context.units import Unit
 from quire.core.messages import UserMessage
 from quire.core.records import Record
@@ -15,7 +15,7 @@ _WORDS_SHARE = 0.2
 _LEAST_GAIN = 0.05
 
 
-class Cut(Record, frozen=True):
+class SummaryCut(Record, frozen=True):
     """`before` leaves, except for what is `carried`. If `required`, nothing else would fit."""
 
     before: Sequence[Unit]
@@ -35,8 +35,8 @@ class Cut(Record, frozen=True):
 
 
 def plan_cut(
-    now: Situation, policy: Policy, trigger: SummaryTrigger, *, required: bool
-) -> Cut | None:
+    now: EvictionInput, policy: EvictionPolicy, trigger: SummaryTrigger, *, required: bool
+) -> SummaryCut | None:
     """Return the cut, or None if a summary would free too little to be worth its request."""
     limits = now.limits
     summary = min(SUMMARY_TOKENS, limits.reserve)
@@ -45,7 +45,7 @@ def plan_cut(
         before, tail = now.units[:at], now.units[at:]
         rest = now.tokens - _size(before) + summary
         carried = _users_words(before, now, limits.target - rest)
-        cut = Cut(before, carried, tail, trigger, required)
+        cut = SummaryCut(before, carried, tail, trigger, required)
         if now.tokens - cut.freed + summary <= limits.ceiling:
             break
     room = limits.target - (now.tokens - cut.freed + summary)
@@ -83,7 +83,7 @@ def _tail_start(units: Sequence[Unit], room: int) -> int:
     return start or 0
 
 
-def _users_words(before: Sequence[Unit], now: Situation, room: int) -> list[Unit]:
+def _users_words(before: Sequence[Unit], now: EvictionInput, room: int) -> list[Unit]:
     """Choose the user's messages that stay: the latest task always, the rest while they fit.
 
     The first comes before the others, and those newest first. A long one, which is likely to

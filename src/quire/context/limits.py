@@ -4,7 +4,7 @@ from quire.core.records import Record
 from quire.settings.schema import WorkingSetSettings
 
 
-class Limits(Record, frozen=True):
+class WindowLimits(Record, frozen=True):
     """All sizes are in tokens."""
 
     window: int
@@ -36,6 +36,6 @@ class Limits(Record, frozen=True):
         """How much of the end of the conversation a summary leaves as it is."""
         return min(20_000, self.window // 6)
 
-    def scaled(self, scale: float) -> "Limits":
+    def scaled(self, scale: float) -> "WindowLimits":
         """Return these limits in estimated tokens, given the server's tokens for each."""
-        return Limits(int(self.window / scale), self.threshold, self.settings)
+        return WindowLimits(int(self.window / scale), self.threshold, self.settings)

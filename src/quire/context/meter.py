@@ -5,7 +5,7 @@ from msgspec import Struct
 _PLAUSIBLE = (0.4, 5.0)
 
 
-class Meter(Struct):
+class TokenMeter(Struct):
     """`scale` is the server's tokens for each estimated one. Tables of numbers can double it."""
 
     estimate: int = 0

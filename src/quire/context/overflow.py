@@ -9,7 +9,7 @@ _LEAST_COUNT = 2_000  # no server cuts a request shorter than this
 _SLACK = 4  # servers differ on whether the last tokens count
 
 
-class Doubt:
+class OverflowDetector:
     """Compares the server's counts with the requests that it was sent.
 
     A low prompt count may mean that the prompt was cut, or that the server leaves out what it

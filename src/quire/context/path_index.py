@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from quire.context.access import LISTING_TOOLS, Access, View, located
+from quire.context.access import LISTING_TOOLS, FileView, PathAccess, located
 from quire.context.units import Unit
 from quire.core.records import to_json
 from quire.ledger.entries import Reason
@@ -29,7 +29,7 @@ class PathIndex:
             for path in self.access(unit).paths:
                 self.by_path[path].append(unit)
 
-    def access(self, unit: Unit) -> Access:
+    def access(self, unit: Unit) -> PathAccess:
         return unit.access if self._deep else unit.tool_access
 
     def first_reason(self, unit: Unit) -> tuple[Reason, Unit | None] | None:
@@ -88,7 +88,7 @@ class PathIndex:
         later = self._after(unit, self.by_path.get(path, ()))
         return any(_tool(u) not in LISTING_TOOLS and self.access(u).views for u in later)
 
-    def _covering(self, unit: Unit, view: View) -> Unit | None:
+    def _covering(self, unit: Unit, view: FileView) -> Unit | None:
         for later in self._after(unit, self.by_path[view.path]):
             # A shell read that was cut shows less than it asked for.
             cut = _tool(later) == "bash" and later.observation.get("truncated")

@@ -23,7 +23,7 @@ _COLD: dict[entries.ColdReason, str] = {
 }
 
 
-class Item(Record, frozen=True):
+class MessageRow(Record, frozen=True):
     """One message of the next request. `evicted` gives the reason."""
 
     ref: str
@@ -32,7 +32,7 @@ class Item(Record, frozen=True):
     evicted: str | None
 
 
-class Touch(Record, frozen=True):
+class PathRow(Record, frozen=True):
     """One row of the path index. `lines` is None for a change, or if they are not known."""
 
     path: str
@@ -41,7 +41,7 @@ class Touch(Record, frozen=True):
     lines: tuple[int, int | None] | None
 
 
-class Report(Record, frozen=True):
+class ContextReport(Record, frozen=True):
     """Counts are over the active branch. `churn` is recalls for each evicted item."""
 
     session_id: str
@@ -62,11 +62,11 @@ class Report(Record, frozen=True):
     """Of the latest request after the first that the server's cache mostly missed."""
     last_change: tuple[int, int] | None
     """The tokens before and after the latest eviction or summary."""
-    items: list[Item]
-    paths: list[Touch]
+    items: list[MessageRow]
+    paths: list[PathRow]
 
 
-def report(ledger: LedgerReader) -> Report:
+def report(ledger: LedgerReader) -> ContextReport:
     view = WorkingSet(ledger.header.cwd)
     counts, verdicts = Counter[str](), Counter[str]()
     policy: str | None = None
@@ -89,7 +89,7 @@ def report(ledger: LedgerReader) -> Report:
                 missed = judged.backend_verdict == "cold" or judged.expected_cold_reasons
                 cache, cold = judged, judged if cache and missed else cold
                 verdicts[cache.backend_verdict] += 1
-    return Report(
+    return ContextReport(
         session_id=ledger.header.id,
         window=view.model.window if view.model else None,
         tokens=view.tokens,
@@ -111,7 +111,7 @@ def report(ledger: LedgerReader) -> Report:
     )
 
 
-def working_set_rows(figures: Report, settings: WorkingSetSettings) -> list[list[str]]:
+def working_set_rows(figures: ContextReport, settings: WorkingSetSettings) -> list[list[str]]:
     """Word the policy's state and what it has done."""
     policy: str = settings.policy if settings.enabled else "disabled"
     if figures.last_event_policy is None:
@@ -139,20 +139,20 @@ def working_set_rows(figures: Report, settings: WorkingSetSettings) -> list[list
     return rows
 
 
-def _item(unit: Unit, view: WorkingSet) -> Item:
+def _item(unit: Unit, view: WorkingSet) -> MessageRow:
     if unit.call:
         reason = view.absent[unit.ref].reason if unit.evicted else None
-        return Item(unit.ref, unit.call.summary, unit.tokens, reason)
+        return MessageRow(unit.ref, unit.call.summary, unit.tokens, reason)
     if isinstance(unit.message, AssistantMessage):
-        return Item(
+        return MessageRow(
             unit.ref, "reply", unit.tokens, "thinking_turn_closed" if unit.evicted else None
         )
     is_summary = view.summary is not None and unit.ref == view.summary.id
     what = "summary" if is_summary else "user" if unit.from_user else "note"
-    return Item(unit.ref, what, unit.tokens, None)
+    return MessageRow(unit.ref, what, unit.tokens, None)
 
 
-def _touches(view: WorkingSet) -> list[Touch]:
+def _touches(view: WorkingSet) -> list[PathRow]:
     touches = []
     for path, units in sorted(PathIndex(view.units, deep=True).by_path.items()):
         for unit in units:
@@ -160,5 +160,5 @@ def _touches(view: WorkingSet) -> list[Touch]:
             action = "write" if path in unit.access.writes else "read" if lines else "search"
             shown = lines and (lines[0], None if lines[1] == END else lines[1])
             failed = " (failed)" if unit.outcome != "ok" else ""
-            touches.append(Touch(relative(view.root, path), unit.ref, action + failed, shown))
+            touches.append(PathRow(relative(view.root, path), unit.ref, action + failed, shown))
     return touches

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from posixpath import basename
 
-from quire.context.access import END, WHOLE, Access, Lines, View, located
-from quire.safety.shell import Part, parse
+from quire.context.access import END, WHOLE, FileView, Lines, PathAccess, located
+from quire.safety.shell import SimpleCommand, parse
 
 _PRINTERS = frozenset({"cat", "nl", "bat", "less", "more"})
 _SEARCHERS = frozenset({"grep", "egrep", "rg", "awk"})
@@ -29,10 +29,10 @@ _SED_RANGE = re.compile(r"(\d{1,15})(?:,(\+?)(\d{1,15}|\$))?p(?:;.*q)?")
 _HEAD_COUNT = re.compile(r"(?:^| )(?:-n ?|--lines=|-)(\d{1,15})(?: |$)")
 
 
-def shell_access(command: str, folder: str) -> Access:
+def shell_access(command: str, folder: str) -> PathAccess:
     parts = [part for part in parse(command).parts if not part.within]
-    shown: list[View] = []
-    flowing: list[View] = []  # what the last part printed, which the next may filter
+    shown: list[FileView] = []
+    flowing: list[FileView] = []  # what the last part printed, which the next may filter
     writes: list[str] = []
     mixed = False
     for part in parts:
@@ -47,23 +47,23 @@ def shell_access(command: str, folder: str) -> Access:
         files = [located(folder, path) for path in read]
         lines = _range(name, options, operands, part)
         if files:
-            flowing = [View(path, lines) for path in files]
+            flowing = [FileView(path, lines) for path in files]
         else:
-            flowing = [View(view.path, _within(view.lines, lines)) for view in flowing]
+            flowing = [FileView(view.path, _within(view.lines, lines)) for view in flowing]
             mixed |= not (flowing or changed or name in _SILENT or not part.words)
         if any(each.writes and each.descriptor in ("", "1") for each in part.redirects):
             flowing = []
         if name == "cd" and operands and operands[0]:
             folder = located(folder, operands[0])
-    return Access(tuple(shown + flowing), tuple(dict.fromkeys(writes)), mixed)
+    return PathAccess(tuple(shown + flowing), tuple(dict.fromkeys(writes)), mixed)
 
 
-def _redirected(part: Part, *, writes: bool) -> list[str]:
+def _redirected(part: SimpleCommand, *, writes: bool) -> list[str]:
     paths = (each.target.value for each in part.redirects if each.writes == writes)
     return [path for path in paths if path and not path.startswith("/dev/")]
 
 
-def _read(part: Part) -> tuple[str, list[str], list[str | None]]:
+def _read(part: SimpleCommand) -> tuple[str, list[str], list[str | None]]:
     """Split a command into its name, its options and its operands."""
     name = basename(part.words[0].value or "") if part.words else ""
     options: list[str] = []
@@ -110,7 +110,7 @@ def _printed(name: str, options: Sequence[str], operands: Sequence[str | None]) 
 
 
 def _range(
-    name: str, options: list[str], operands: Sequence[str | None], part: Part
+    name: str, options: list[str], operands: Sequence[str | None], part: SimpleCommand
 ) -> Lines | None:
     """Return which lines of its input a command prints, if that is plain to see."""
     if name in _PRINTERS:

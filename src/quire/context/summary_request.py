@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from quire.context.cuts import Cut
+from quire.context.cuts import SummaryCut
 from quire.context.tokens import BYTES_PER_TOKEN, message_tokens, prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Message, Text, ToolMessage, UserMessage, note
@@ -29,7 +29,7 @@ errors. Be brief, and use these headings:
 _CLIPPED = 300
 
 
-def summary_input(view: WorkingSet, cut: Cut, room: int) -> list[Message]:
+def summary_input(view: WorkingSet, cut: SummaryCut, room: int) -> list[Message]:
     """Return as much of the conversation as fits in `room` estimated tokens.
 
     The newest step is left out: the server has not read it yet, and it outlives the summary.

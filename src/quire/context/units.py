@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from quire.context.access import Access, located, tool_access
+from quire.context.access import PathAccess, located, tool_access
 from quire.context.tokens import message_tokens
 from quire.core.events import CallOutcome
 from quire.core.messages import AssistantMessage, Message, Thinking, ToolCall, UserMessage
@@ -64,12 +64,12 @@ class Unit:
         return path if isinstance(path, str) else None
 
     @cached_property
-    def tool_access(self) -> Access:
+    def tool_access(self) -> PathAccess:
         """What the call touched, if it was to one of the file tools."""
-        return tool_access(self.call, self.observation, self.root) if self.call else Access()
+        return tool_access(self.call, self.observation, self.root) if self.call else PathAccess()
 
     @cached_property
-    def access(self) -> Access:
+    def access(self) -> PathAccess:
         """What the call touched, by way of the shell too. It is parsed only when first needed."""
         if self.call is None or self.call.name != "bash":
             return self.tool_access

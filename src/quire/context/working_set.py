@@ -5,7 +5,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from quire.context.meter import Meter
+from quire.context.meter import TokenMeter
 from quire.context.tokens import message_tokens, prompt_tokens
 from quire.context.units import Unit, without_thinking
 from quire.core.effects import Autonomy, Grant
@@ -45,7 +45,7 @@ def decisions_in(entry: entries.ToolReturned) -> list[str]:
             return []
 
 
-class Absent(Record, frozen=True, gc=False):
+class EvictedMessage(Record, frozen=True, gc=False):
     """What is remembered of a message that has left. Its body is only in the ledger."""
 
     reason: str
@@ -79,7 +79,7 @@ class WorkingSet:
         self.last_turn: entries.TurnClosed | None = None
         self.last_run: str | None = None
         self.units: list[Unit] = []
-        self.absent = SpillingDict[str, Absent](spills=False)
+        self.absent = SpillingDict[str, EvictedMessage](spills=False)
         """What can be recalled, by ref, in the order in which it left."""
         self.absent_call_count = 0
         """How many of those answered a call."""
@@ -88,7 +88,7 @@ class WorkingSet:
         self.summary: entries.Summarised | None = None
         self.cold_reasons: list[entries.ColdReason] = []
         """Why the next request will miss the server's cache."""
-        self.meter = Meter()
+        self.meter = TokenMeter()
         self.turn = self.step = 0
         self._open: dict[str, Unit] = {}
         for entry in branch:
@@ -229,7 +229,7 @@ class WorkingSet:
         self._rewritten("compaction")
 
     def _note_absent(self, unit: Unit, reason: str) -> None:
-        self.absent[unit.ref] = Absent(reason, unit.call.summary if unit.call else None)
+        self.absent[unit.ref] = EvictedMessage(reason, unit.call.summary if unit.call else None)
         self.absent_call_count += unit.call is not None
 
     def _add(self, ref: str, message: Message, call: ToolCall | None = None) -> Unit:

@@ -70,7 +70,7 @@ def _translated(call: ToolCall, tools: Mapping[str, Collection[str]]) -> ToolCal
     if (called, name) == ("read_file", "read") and isinstance(offset, int):
         arguments["offset"] = offset + 1  # Gemini CLI counts lines from 0
     if known:
-        draft = _Draft(called, arguments, real)
+        draft = _Rewrite(called, arguments, real)
         draft.drop_extras(known)
         draft.mend()
     return replace(call, name=name, arguments=arguments)
@@ -88,7 +88,7 @@ def _renamed(arguments: Arguments, real: Collection[str], others: Mapping[str, s
     return renamed
 
 
-class _Draft:
+class _Rewrite:
     """Arguments that are being reshaped, in place, for the tool that was `called`."""
 
     def __init__(self, called: str, arguments: Arguments, real: Collection[str]) -> None:
@@ -179,7 +179,7 @@ class _Draft:
 
 def _replacement(edit: Arguments) -> Arguments:
     renamed = _renamed(edit, table.EDIT_FIELDS, table.EDIT_FIELDS)
-    _Draft("edit", renamed, table.EDIT_FIELDS).drop_extras(table.TOOLS["edit"])
+    _Rewrite("edit", renamed, table.EDIT_FIELDS).drop_extras(table.TOOLS["edit"])
     return renamed
 
 

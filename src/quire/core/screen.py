@@ -10,7 +10,7 @@ Tone = Literal["plain", "quiet", "strong", "good", "warning", "bad", "accent"]
 T = TypeVar("T")
 
 
-class Words(Record, frozen=True):
+class StyledText(Record, frozen=True):
     """Text, shown as it stands."""
 
     text: str
@@ -24,7 +24,7 @@ class Table(Record, frozen=True):
     rows: Sequence[Sequence[str]]
 
 
-class Shares(Record, frozen=True):
+class StackedBar(Record, frozen=True):
     """Named parts of a whole, drawn as a bar with a legend. The rest is free."""
 
     title: str
@@ -38,10 +38,10 @@ class Patch(Record, frozen=True):
     text: str
 
 
-View = Words | Table | Shares | Patch
+View = StyledText | Table | StackedBar | Patch
 
 
-class Choice(Record, Generic[T], frozen=True):
+class PickerRow(Record, Generic[T], frozen=True):
     """A row of a picker. `note` stands beside the label, and `detail` is shown on request."""
 
     value: T
@@ -58,10 +58,10 @@ class Screen(Protocol):
     def show_running(self, label: str | None, output: str = "") -> None:
         """Show the end of the output of the user's own command, or stop showing it."""
 
-    async def pick(self, title: str, choices: Sequence[Choice[T]], query: str = "") -> T | None:
+    async def pick(self, title: str, choices: Sequence[PickerRow[T]], query: str = "") -> T | None:
         """Return the value that the user picks, or None if they pick none."""
 
-    async def answer(self, title: str, options: Sequence[Choice[str]]) -> str | None:
+    async def answer(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
         """Return an option's value or the user's own words, or None if they decline."""
 
     async def enter(self, title: str, text: str = "", *, secret: bool = False) -> str | None:

@@ -26,7 +26,7 @@ NAMED_CHECK = "named by the task: "
 """How the name begins of a check that counts only because the user called it one."""
 
 
-class Extent(Record, frozen=True):
+class ResultExtent(Record, frozen=True):
     """How much of a list a result holds, and the arguments that would get more.
 
     With `open_ended`, counting stopped early and `total` is only a lower bound. A page of a
@@ -43,7 +43,7 @@ class Extent(Record, frozen=True):
     from_end: bool = False
 
 
-class Evidence(Record, frozen=True):
+class CheckEvidence(Record, frozen=True):
     """A check ran to its end, and passed or failed. It vouches for what it `preserves`."""
 
     check: str
@@ -52,7 +52,7 @@ class Evidence(Record, frozen=True):
     exit_code: int | None = None
 
 
-class Result(Record, frozen=True):
+class ToolResult(Record, frozen=True):
     """What a tool did. The model reads `text` and `images`; `details` is for people.
 
     `hashes` gives, by resolved path, the content of each file that the model now knows.
@@ -63,11 +63,11 @@ class Result(Record, frozen=True):
     text: str
     is_error: bool = False
     images: tuple[Image, ...] = ()
-    extent: Extent | None = None
+    extent: ResultExtent | None = None
     hashes: Mapping[str, str] = {}
     details: Mapping[str, Any] = {}
     is_truncated: bool = False
-    evidence: Evidence | None = None
+    evidence: CheckEvidence | None = None
     ends_turn: bool = False
 
 
@@ -162,16 +162,16 @@ class Tool:
             meant = {k: v for k, v in fitted.items() if k in needed or (type(v), v) != (int, 0)}
             return validated(meant, self._arguments)
 
-    async def __call__(self, args: Any, context: ToolContext) -> Result:
+    async def __call__(self, args: Any, context: ToolContext) -> ToolResult:
         values = msgspec.structs.asdict(args)
         values |= {name: context for name, hint in self._hints.items() if hint is ToolContext}
         if inspect.iscoroutinefunction(self.function):
             value = await self.function(**values)
         else:
             value = await asyncio.to_thread(self.function, **values)
-        if isinstance(value, Result):
+        if isinstance(value, ToolResult):
             return value
-        return Result(value if isinstance(value, str) else to_json(value).decode())
+        return ToolResult(value if isinstance(value, str) else to_json(value).decode())
 
     def _flat(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         flat = dict(arguments)

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from quire.core.effects import Effect, Reads, Writes
 from quire.core.errors import ToolError
-from quire.core.tool import Extent, Result
+from quire.core.tool import ResultExtent, ToolResult
 
 Positive = Annotated[int, Meta(ge=1, le=10**15)]
 NotEmpty = Annotated[str, Meta(min_length=1)]
@@ -28,10 +28,10 @@ def require_folder(path: Path) -> Path:
     return path
 
 
-def listing(items: Sequence[str], unit: str, limit: int, *, counted_all: bool) -> Result:
+def listing(items: Sequence[str], unit: str, limit: int, *, counted_all: bool) -> ToolResult:
     """Show the first `limit` items, a line each."""
     cut = len(items) > limit
     total = len(items) if counted_all or not cut else limit
     more = f"limit={2 * limit}" if cut else None
-    extent = Extent(unit, min(len(items), limit), total, cut and not counted_all, more)
-    return Result("\n".join(items[:limit]) or f"No {unit}.", extent=extent)
+    extent = ResultExtent(unit, min(len(items), limit), total, cut and not counted_all, more)
+    return ToolResult("\n".join(items[:limit]) or f"No {unit}.", extent=extent)

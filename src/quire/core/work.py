@@ -27,7 +27,7 @@ LOCAL = "local"
 """The node that is the orchestrator's own machine."""
 
 
-class Stretch(Record, frozen=True):
+class TreeInterval(Record, frozen=True):
     """The project's tree when a check or a review began, at the time `since`, and at its end."""
 
     since: str
@@ -35,7 +35,7 @@ class Stretch(Record, frozen=True):
     after: str
 
 
-class Sized(Record, frozen=True):
+class TextDigest(Record, frozen=True):
     """Text of which only the size and the hash are kept."""
 
     bytes: int
@@ -76,7 +76,7 @@ class Reroute(Record, frozen=True, omit_defaults=False):
         return " ".join(said)
 
 
-class Commission(Record, frozen=True, omit_defaults=False):
+class WorkOrder(Record, frozen=True, omit_defaults=False):
     """What the orchestrator asked for. No part of it comes from the worker.
 
     `subjects` are the earlier runs that it was told of, each with the digest of its receipt.
@@ -94,7 +94,7 @@ class Commission(Record, frozen=True, omit_defaults=False):
     attempt: int
     parent_session: str | None
     parent_run: str | None
-    briefing: Sized | None
+    briefing: TextDigest | None
     subjects: dict[str, str]
     node: Placement = Placement()
     reroutes: tuple[Reroute, ...] = ()
@@ -121,7 +121,7 @@ class Attestation(Record, frozen=True, omit_defaults=False):
     sandbox: str | None = None
 
 
-class Contribution(Record, frozen=True):
+class BoardContribution(Record, frozen=True):
     """A run's part in an agent ledger. `sha256` is over its own entries."""
 
     ledger: str
@@ -130,7 +130,7 @@ class Contribution(Record, frozen=True):
     sha256: str
 
 
-class Settlement(Record, frozen=True, omit_defaults=False):
+class RunJudgement(Record, frozen=True, omit_defaults=False):
     """How the orchestrator judged a run. One with a `code` is not tried again."""
 
     outcome: WorkerOutcome
@@ -140,8 +140,8 @@ class Settlement(Record, frozen=True, omit_defaults=False):
     conformance: Literal["pass", "fail", "not-reached"] = "not-reached"
     quality: Quality = "unmeasured"
     attestation: Attestation | None = None
-    ledger_contribution: Contribution | None = None
-    reviewed: Stretch | None = None
+    ledger_contribution: BoardContribution | None = None
+    reviewed: TreeInterval | None = None
     slurm_job: str | None = None
 
 
@@ -149,14 +149,14 @@ class WorkerRun(Record, frozen=True):
     """A run as it stands. It has a `settlement` once it is over, and `context` is a share."""
 
     id: str
-    commission: Commission
+    commission: WorkOrder
     route: str
     answer: str = ""
     tools: tuple[str, ...] = ()
     usage: Usage = Usage()
     context: float = 0
     seconds: float = 0
-    settlement: Settlement | None = None
+    settlement: RunJudgement | None = None
     digest: str | None = None
     is_queued: bool = False
 

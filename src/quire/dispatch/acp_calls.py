@@ -17,7 +17,7 @@ _TOOLS = {
 }
 
 
-class ForeignCall:
+class AcpToolCall:
     """It is told in pieces, each of which replaces some fields of the protocol's."""
 
     def __init__(self, name: str) -> None:

@@ -5,19 +5,19 @@ from typing import Any
 
 from quire.core.process import Launch, Runner
 from quire.core.records import to_json
-from quire.dispatch.channel import Channel
-from quire.dispatch.protocol import Lane
-from quire.workspace.capture import Capture
+from quire.dispatch.channel import ProcessChannel
+from quire.dispatch.protocol import FrameReader
+from quire.workspace.capture import OutputCapture
 
 
 class AgentProcess:
     """A line of its output that is not JSON, such as a banner, goes with its `errors`."""
 
     def __init__(self, runner: Runner, launch: Launch) -> None:
-        self.errors, self.heard = Capture(), asyncio.Event()
-        self.channel = Channel(runner, launch)
+        self.errors, self.heard = OutputCapture(), asyncio.Event()
+        self.channel = ProcessChannel(runner, launch)
         self._received: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
-        self.channel.out = Lane(dict[str, Any], self._received.put_nowait, self.errors)
+        self.channel.out = FrameReader(dict[str, Any], self._received.put_nowait, self.errors)
         self.channel.err = self.errors
         self.channel.running.add_done_callback(lambda _: self._received.put_nowait(None))
 

@@ -21,7 +21,7 @@ LEASE_SECONDS = 30
 DRAIN_SECONDS = 3_600
 
 
-class Hold(msgspec.Struct, rename="camel"):
+class SlotClaim(msgspec.Struct, rename="camel"):
     """A plan's slots, which it waits for until it `is_granted`.
 
     The `owner` names a host and a process. `leases` has the node of each assignment at work.
@@ -54,19 +54,19 @@ class Drain(Record, frozen=True):
     expires_at: datetime
 
 
-class Book(msgspec.Struct, rename="camel"):
+class SlotTable(msgspec.Struct, rename="camel"):
     """The holds are in the order of their arrival."""
 
     version: int = FORMAT_VERSION
     draining: Drain | None = None
-    holds: dict[str, Hold] = {}
+    holds: dict[str, SlotClaim] = {}
 
     @property
-    def granted(self) -> list[Hold]:
+    def granted(self) -> list[SlotClaim]:
         return [hold for hold in self.holds.values() if hold.is_granted]
 
     @property
-    def queue(self) -> list[Hold]:
+    def queue(self) -> list[SlotClaim]:
         """What a person asked for goes before what a model did."""
         waiting = (hold for hold in self.holds.values() if not hold.is_granted)
         return sorted(waiting, key=lambda hold: hold.origin != "user")
@@ -85,13 +85,13 @@ def moment() -> datetime:
     return datetime.now(UTC)
 
 
-def read_book(paths: Paths) -> Book:
+def read_book(paths: Paths) -> SlotTable:
     """Return the book without what has lapsed."""
     remedy = "No worker starts until you delete it"
     try:
-        book = read_stored(paths.admission, Book, newest=FORMAT_VERSION, remedy=remedy)
+        book = read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
     except FileNotFoundError:
-        return Book()
+        return SlotTable()
     book.holds = {name: hold for name, hold in book.holds.items() if hold.is_live}
     if book.draining and book.draining.expires_at < moment():
         book.draining = None
@@ -99,7 +99,7 @@ def read_book(paths: Paths) -> Book:
 
 
 @contextmanager
-def amended(paths: Paths) -> Iterator[Book]:
+def amended(paths: Paths) -> Iterator[SlotTable]:
     with locked(paths.admission):
         before = to_json(book := read_book(paths))
         yield book
@@ -107,7 +107,7 @@ def amended(paths: Paths) -> Iterator[Book]:
             save(paths.admission, after, sync=False)
 
 
-def set_draining(paths: Paths, *, draining: bool) -> Book:
+def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
     lapse = moment() + timedelta(seconds=DRAIN_SECONDS)
     with amended(paths) as book:
         book.draining = Drain(os.getpid(), moment(), lapse) if draining else None

@@ -10,14 +10,14 @@ from msgspec.structs import astuple, replace
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Notice
 from quire.core.records import new_id
-from quire.core.work import Commission, Reroute, Settlement, WorkerRun
+from quire.core.work import Reroute, RunJudgement, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.attempt import Attempt
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.nodes.link import placement_of
 from quire.dispatch.nodes.roster import blames_node, node_named
-from quire.dispatch.plan import Step
+from quire.dispatch.plan import PlanStep
 from quire.dispatch.reservation import Reservation
 from quire.dispatch.scheduler import unless
 from quire.dispatch.settling import blames_target, may_be_retried, was_lost
@@ -28,7 +28,7 @@ _LONGEST_WAIT_SECONDS = 60
 
 
 class Assignment:
-    def __init__(self, step: Step, on_cancel: Callable[[], object] = bool) -> None:
+    def __init__(self, step: PlanStep, on_cancel: Callable[[], object] = bool) -> None:
         self.id, self.step, self._on_cancel = new_id(), step, on_cancel
         self._attempts: list[Attempt] = []
         self._guidance: list[str] = []
@@ -82,7 +82,7 @@ class Assignment:
         host: DispatchContext,
         slots: Reservation,
         spec: Callable[[], protocol.Spec],
-        commission: Commission,
+        commission: WorkOrder,
         board: Board | None = None,
         changed: Callable[[], object] = bool,
     ) -> None:
@@ -134,7 +134,7 @@ class Assignment:
         if hop.left:
             self._guidance.append(f"An earlier attempt at this was cut short. {hop.files}")
 
-    def _renewed(self, commission: Commission, node: Node | None) -> Commission:
+    def _renewed(self, commission: WorkOrder, node: Node | None) -> WorkOrder:
         place, hops = placement_of(node), commission.reroutes
         if self._hop:
             hops, self._hop = (*hops, replace(self._hop, to_node=place.id)), None
@@ -147,7 +147,7 @@ class Assignment:
             raise error
         host.emit(Notice("warning", f"Run {self.last.id} is not tried again. {error}"))
 
-    def _learn(self, host: DispatchContext, node: str, end: Settlement) -> None:
+    def _learn(self, host: DispatchContext, node: str, end: RunJudgement) -> None:
         """A later attempt changes only the part that was at fault."""
         host.roster.note(node, end)
         if blames_node(end):

@@ -13,12 +13,12 @@ from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Notice, WorkerChanged
 from quire.core.model import ModelInfo
 from quire.core.records import new_id, now
-from quire.core.work import LOCAL, Commission, Stretch, WorkerRun
+from quire.core.work import LOCAL, TreeInterval, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.link import Link
-from quire.dispatch.nodes.link import NodeLink
+from quire.dispatch.link import WorkerConnection
+from quire.dispatch.nodes.link import NodeConnection
 from quire.dispatch.observer import RunObserver
 from quire.dispatch.settling import closing_entry, settle
 from quire.dispatch.specs import for_a_node
@@ -30,7 +30,7 @@ from quire.settings.schema import Node
 from quire.workspace.files import shown
 from quire.workspace.snapshots.history import close_killed
 from quire.workspace.snapshots.salvage import TakenBack, take_back
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 _MOST_ARRIVING = 2_000
 _ORCHESTRATORS_OWN = (
@@ -46,7 +46,7 @@ class Attempt:
         self,
         host: DispatchContext,
         spec: protocol.Spec,
-        commission: Commission,
+        commission: WorkOrder,
         board: Board | None,
         previous: str | None,
         node: Node | None,
@@ -60,10 +60,10 @@ class Attempt:
         )
         own = self._ledger.path.with_name("own")
         self._spec = replace(spec, session=self._ledger.header.id, folder=str(own))
-        self.link = Link(self._spec, self._hear, host.prestarted.take)
+        self.link = WorkerConnection(self._spec, self._hear, host.prestarted.take)
         if node:
             sent, fleet = for_a_node(self._spec, host.paths), spec.settings.fleet
-            self.link = NodeLink(
+            self.link = NodeConnection(
                 sent, self._hear, node, fleet=fleet, paths=host.paths, runner=host.runner
             )
         route = spec.settings.orchestrator
@@ -93,7 +93,7 @@ class Attempt:
                 contract=contract.kind,
                 attestation=link.attestation,
                 slurm_job=link.slurm_job,
-                reviewed=Stretch(since, before, after) if before and after else None,
+                reviewed=TreeInterval(since, before, after) if before and after else None,
                 ledger_contribution=self._board.contribution(self.run.id) if self._board else None,
             )
             self._keep(entries.Settled(settlement))
@@ -115,9 +115,9 @@ class Attempt:
         return self._spec.session
 
     @property
-    def _store(self) -> Store:
+    def _store(self) -> SnapshotStore:
         host, spec = self._host, self._spec
-        return Store(host.paths, Path(spec.root), host.runner, spec.settings.undo)
+        return SnapshotStore(host.paths, Path(spec.root), host.runner, spec.settings.undo)
 
     async def _close_snapshots(self) -> None:
         """Or a worker that died on another machine would seem to be at work for minutes yet."""

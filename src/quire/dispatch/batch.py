@@ -7,16 +7,16 @@ from contextlib import AsyncExitStack, suppress
 from quire.core.errors import QuireError, sentence_for
 from quire.core.events import Notice
 from quire.core.records import new_id
-from quire.core.work import Commission, Origin, Sized, WorkerRun
+from quire.core.work import Origin, TextDigest, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.assignment import Assignment
 from quire.dispatch.board import Board, rendered
 from quire.dispatch.briefs import is_due, prompt_for
 from quire.dispatch.conclusions import conclude
-from quire.dispatch.contest import Contest, contest
+from quire.dispatch.contest import Competition, contest
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.plan import Plan, Step
-from quire.dispatch.records import FORMAT_VERSION, Assigned, BatchRecord, batch_path, save_batch
+from quire.dispatch.plan import Plan, PlanStep
+from quire.dispatch.records import FORMAT_VERSION, BatchRecord, StepRecord, batch_path, save_batch
 from quire.dispatch.reservation import Reservation
 from quire.dispatch.scheduler import run_steps, unless
 from quire.dispatch.specs import spec_for
@@ -40,7 +40,7 @@ class Batch:
             self._authority.settings,
         )
         self._slots = Reservation(host.paths, settings, origin, plan.width, is_slurm)
-        self._contest: Contest | None = None
+        self._contest: Competition | None = None
         self._conclusion, self._failed = "", False
         self.watched = asyncio.Event()
         """Set once what the workers change will be recorded."""
@@ -55,7 +55,7 @@ class Batch:
             topology=self.plan.topology,
             owner=this_process(),
             assignments=[
-                Assigned(each.id, name, each.step.recipe.id, each.runs, each.is_over)
+                StepRecord(each.id, name, each.step.recipe.id, each.runs, each.is_over)
                 for name, each in self.assignments.items()
             ],
             is_over=self.is_over,
@@ -121,7 +121,7 @@ class Batch:
             told = f"Batch {self.id}: {self._conclusion}"
             self._host.emit(Notice("warning" if self._failed else "info", told))
 
-    async def _perform(self, step: Step) -> None:
+    async def _perform(self, step: PlanStep) -> None:
         assignment, host = self.assignments[step.id], self._host
         before = [self.assignments[name].last for name in step.after]
         if is_due(step, before) and not self._is_cancelled:
@@ -167,10 +167,10 @@ class Batch:
         share = self.plan.ceiling_usd / sum(step.way.is_priced for step in self.plan.steps)
         return assignment.left_of(share)
 
-    def _commission(self, assignment: Assignment, before: list[WorkerRun | None]) -> Commission:
+    def _commission(self, assignment: Assignment, before: list[WorkerRun | None]) -> WorkOrder:
         step = assignment.step
         briefing = (step.worker_task.briefing or "").encode(errors="replace")
-        return Commission(
+        return WorkOrder(
             agent=step.recipe.id,
             role=step.role,
             origin=self.origin,
@@ -183,7 +183,7 @@ class Batch:
             attempt=0,
             parent_session=self._authority.session,
             parent_run=self._authority.run if self.origin == "agent" else None,
-            briefing=Sized(len(briefing), hashlib.sha256(briefing).hexdigest())
+            briefing=TextDigest(len(briefing), hashlib.sha256(briefing).hexdigest())
             if briefing
             else None,
             subjects={run.id: run.digest for run in before if run and run.digest},

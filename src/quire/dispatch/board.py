@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from quire.core.records import Record, to_json
 from quire.core.text import one_line
-from quire.core.work import Contribution
+from quire.core.work import BoardContribution
 
 MAX_ENTRIES = 200
 MAX_POSTS = 20
@@ -20,31 +20,31 @@ Short = Annotated[str, Meta(min_length=1, max_length=200)]
 Long = Annotated[str, Meta(min_length=1, max_length=400)]
 
 
-class _Body(Record, frozen=True, tag_field="kind", forbid_unknown_fields=True):
+class _Post(Record, frozen=True, tag_field="kind", forbid_unknown_fields=True):
     """What a worker posts. It has no field for who is speaking."""
 
 
-class Claim(_Body, frozen=True, tag="claim"):
+class ClaimPost(_Post, frozen=True, tag="claim"):
     scope: Annotated[list[Short], Meta(min_length=1, max_length=8)]
     intent: Short
 
 
-class Finding(_Body, frozen=True, tag="finding"):
+class FindingPost(_Post, frozen=True, tag="finding"):
     claim: Long
     path: Long | None = None
     line: Annotated[int, Meta(ge=1)] | None = None
 
 
-class Review(_Body, frozen=True, tag="review"):
+class ReviewPost(_Post, frozen=True, tag="review"):
     target: Short
     passed: bool
     evidence: Long
 
 
-Body = Claim | Finding | Review
+Body = ClaimPost | FindingPost | ReviewPost
 
 
-class Posted(Record, frozen=True):
+class BoardEntry(Record, frozen=True):
     """`paths` are those of the body, relative to its author's workspace."""
 
     sequence: int
@@ -63,11 +63,11 @@ class Board:
 
     def __init__(self, name: str, changed: Callable[[], None]) -> None:
         self.name, self.is_closed, self._changed = name, False, changed
-        self.entries: list[Posted] = []
+        self.entries: list[BoardEntry] = []
         self._refused = Counter[str]()
-        self._subscribers: list[Callable[[Sequence[Posted]], None]] = []
+        self._subscribers: list[Callable[[Sequence[BoardEntry]], None]] = []
 
-    def subscribe(self, take: Callable[[Sequence[Posted]], None]) -> Callable[[], None]:
+    def subscribe(self, take: Callable[[Sequence[BoardEntry]], None]) -> Callable[[], None]:
         take(tuple(self.entries))
         self._subscribers.append(take)
         return lambda: self._subscribers.remove(take)
@@ -77,30 +77,32 @@ class Board:
         if refusal := self._refusal(run, body):
             self._refused[run] += 1
             return refusal
-        named = body.scope if isinstance(body, Claim) else [getattr(body, "path", None)]
+        named = body.scope if isinstance(body, ClaimPost) else [getattr(body, "path", None)]
         paths = (posixpath.relpath(posixpath.join(root, path), root) for path in named if path)
-        self.entries.append(posted := Posted(len(self.entries) + 1, run, agent, body, tuple(paths)))
+        self.entries.append(
+            posted := BoardEntry(len(self.entries) + 1, run, agent, body, tuple(paths))
+        )
         for take in self._subscribers:
             take([posted])
         self._changed()
         return None
 
-    def contribution(self, run: str) -> Contribution:
+    def contribution(self, run: str) -> BoardContribution:
         own = [entry for entry in self.entries if entry.run == run]
         digest = hashlib.sha256(to_json(own)).hexdigest()
-        return Contribution(self.name, len(own), self._refused[run], digest)
+        return BoardContribution(self.name, len(own), self._refused[run], digest)
 
     def _refusal(self, run: str, body: Body) -> str | None:
         if self.is_closed or len(self.entries) >= MAX_ENTRIES:
             return f"The ledger is {'closed' if self.is_closed else 'full'}."
         if sum(entry.run == run for entry in self.entries) >= MAX_POSTS:
             return f"You have made your {MAX_POSTS} posts."
-        if isinstance(body, Review) and all(entry.id != body.target for entry in self.entries):
+        if isinstance(body, ReviewPost) and all(entry.id != body.target for entry in self.entries):
             return f"There is no entry `{body.target}`."
         return None
 
 
-def rendered(entries: Sequence[Posted], shown: Callable[[Posted], bool] = bool) -> str:
+def rendered(entries: Sequence[BoardEntry], shown: Callable[[BoardEntry], bool] = bool) -> str:
     """Give each entry a line of its own. Nothing is merged, counted or scored."""
     lines = (
         f"{e.id} {e.agent}/{e.run} {one_line(_said(e), 700)}{_marks(e, entries)}"
@@ -111,29 +113,29 @@ def rendered(entries: Sequence[Posted], shown: Callable[[Posted], bool] = bool) 
     return "\n".join([f"agent ledger ({count}, sequence {len(entries)})", *lines])
 
 
-def _said(entry: Posted) -> str:
+def _said(entry: BoardEntry) -> str:
     match body := entry.body:
-        case Claim():
+        case ClaimPost():
             return f"claim {', '.join(entry.paths)}: {body.intent}"
-        case Finding():
+        case FindingPost():
             line = f":{body.line}" if body.line else ""
             return f"finding{''.join(f' {path}{line}' for path in entry.paths)}: {body.claim}"
-        case Review():
+        case ReviewPost():
             return (
                 f"review of {body.target} {'passed' if body.passed else 'failed'}: {body.evidence}"
             )
 
 
-def _marks(entry: Posted, entries: Sequence[Posted]) -> str:
+def _marks(entry: BoardEntry, entries: Sequence[BoardEntry]) -> str:
     peers = [e for e in entries if e.run != entry.run and type(e.body) is type(entry.body)]
     marks = []
-    if isinstance(entry.body, Finding):
+    if isinstance(entry.body, FindingPost):
         is_shared = any(peer.paths == entry.paths for peer in peers)
         cited = "corroborated" if is_shared else "uncorroborated"
         marks.append(cited if entry.paths else "ungrounded lead")
     elif overlaps := [peer.id for peer in peers if _overlap(peer.paths, entry.paths)]:
         marks.append(f"overlaps {', '.join(overlaps)}")
-    reviews = ((e.id, e.body) for e in entries if isinstance(e.body, Review))
+    reviews = ((e.id, e.body) for e in entries if isinstance(e.body, ReviewPost))
     if against := [
         name for name, review in reviews if review.target == entry.id and not review.passed
     ]:

@@ -5,20 +5,22 @@ from collections.abc import Mapping, Sequence
 from quire.core.text import clip_line
 from quire.core.work import WorkerRun
 from quire.dispatch.contracts import parsed
-from quire.dispatch.plan import Step
-from quire.dispatch.recipes import Contract
-from quire.dispatch.results import Verdict
+from quire.dispatch.plan import PlanStep
+from quire.dispatch.recipes import ResultContract
+from quire.dispatch.results import VerifierReport
 
 MAX_HANDED_ON = 12_000
 REVIEW = "Review the project as it is now. Was this task done, and done right?"
 
 
-def verdict_of(review: WorkerRun | None) -> Verdict | None:
+def verdict_of(review: WorkerRun | None) -> VerifierReport | None:
     is_usable = review is not None and review.state == "succeeded"
-    return parsed(Contract("verifier-report"), review.answer) if review and is_usable else None
+    return (
+        parsed(ResultContract("verifier-report"), review.answer) if review and is_usable else None
+    )
 
 
-def is_due(step: Step, before: Sequence[WorkerRun | None]) -> bool:
+def is_due(step: PlanStep, before: Sequence[WorkerRun | None]) -> bool:
     """`before` has the last run of each step that it waited for, or None for a skipped one."""
     states = [run and run.state for run in before]
     match step.duty:
@@ -33,7 +35,7 @@ def is_due(step: Step, before: Sequence[WorkerRun | None]) -> bool:
             return True
 
 
-def prompt_for(step: Step, before: Sequence[WorkerRun | None], data: Mapping[str, str]) -> str:
+def prompt_for(step: PlanStep, before: Sequence[WorkerRun | None], data: Mapping[str, str]) -> str:
     """`data` has more for it to read, by title. All but the task is marked as data."""
     task, given = step.worker_task.task, {"The briefing": step.worker_task.briefing or ""}
     answer = before[0].answer if before and before[0] else ""

@@ -19,7 +19,7 @@ def local_launch(root: Path) -> Launch:
     return Launch((*QUIRE, "worker"), root, env={"PATH": os.environ.get("PATH")})
 
 
-class Channel:
+class ProcessChannel:
     """Until `out` and `err` are set, what the process says is dropped."""
 
     def __init__(self, runner: Runner, launch: Launch) -> None:
@@ -50,19 +50,23 @@ class PrestartedWorker:
 
     def __init__(self, runner: Runner, root: Path) -> None:
         self._runner, self._root = runner, root
-        self._channel: Channel | None = None
+        self._channel: ProcessChannel | None = None
 
     def listen(self, event: Event) -> None:
         match event:
             case MessageAdded(message=AssistantMessage(calls=calls)) if not self._channel:
                 if any(call.name == "dispatch" for call in calls):
-                    self._channel = Channel(self._runner, local_launch(self._root))
+                    self._channel = ProcessChannel(self._runner, local_launch(self._root))
             case TurnEnded() if self._channel:
                 self._channel.close_input()
                 self._channel = None
 
-    def take(self) -> Channel:
+    def take(self) -> ProcessChannel:
         """Return the waiting process, or else a new one."""
         channel, self._channel = self._channel, None
         is_ready = channel and not channel.running.done()
-        return channel if channel and is_ready else Channel(self._runner, local_launch(self._root))
+        return (
+            channel
+            if channel and is_ready
+            else ProcessChannel(self._runner, local_launch(self._root))
+        )

@@ -6,7 +6,7 @@ from quire.dispatch.briefs import verdict_of
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.contracts import parsed
 from quire.dispatch.merging import apply_edits
-from quire.dispatch.recipes import Contract
+from quire.dispatch.recipes import ResultContract
 from quire.dispatch.records import BatchRecord
 
 
@@ -32,7 +32,9 @@ async def conclude(host: DispatchContext, record: BatchRecord, applies: bool) ->
     judge = last.get("judge")
     is_usable = judge is not None and judge.state == "succeeded"
     winner = (
-        str(parsed(Contract("judge-report"), judge.answer).winner) if judge and is_usable else ""
+        str(parsed(ResultContract("judge-report"), judge.answer).winner)
+        if judge and is_usable
+        else ""
     )
     how = f'To apply one, use apply_winner={{"batch":"{record.id}","candidate":{winner or 1}}}.'
     if winner not in record.candidates or last[winner].state != "succeeded":

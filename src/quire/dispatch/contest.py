@@ -6,18 +6,23 @@ from pathlib import Path
 
 from quire.core.events import Notice
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.records import Edit
+from quire.dispatch.records import CandidateEdit
 from quire.dispatch.worktrees import Worktree, new_group, remove_group, whole_tree
 from quire.workspace.files import shown
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 
-class Contest:
+class Competition:
     def __init__(
-        self, host: DispatchContext, group: Path, project: Store, start: str, is_sandboxed: bool
+        self,
+        host: DispatchContext,
+        group: Path,
+        project: SnapshotStore,
+        start: str,
+        is_sandboxed: bool,
     ) -> None:
         self.is_sandboxed = is_sandboxed
-        self.edits: dict[str, list[Edit]] = {}
+        self.edits: dict[str, list[CandidateEdit]] = {}
         self.exhibits: dict[str, str] = {}
         """For the judge, by title: the patch of each candidate that succeeded."""
         self._host, self._group, self._project, self._start = host, group, project, start
@@ -41,12 +46,12 @@ class Contest:
 
 
 @asynccontextmanager
-async def contest(host: DispatchContext, name: str) -> AsyncIterator[Contest]:
+async def contest(host: DispatchContext, name: str) -> AsyncIterator[Competition]:
     group = new_group(host.root, name)
     try:
-        project = Store(host.paths, host.root, host.runner, host.authority().settings.undo)
+        project = SnapshotStore(host.paths, host.root, host.runner, host.authority().settings.undo)
         if not (is_sandboxed := bool(await host.has_sandbox())):
             host.emit(Notice("warning", "With no sandbox, candidates can edit but run nothing."))
-        yield Contest(host, group, project, await whole_tree(project), is_sandboxed)
+        yield Competition(host, group, project, await whole_tree(project), is_sandboxed)
     finally:
         await remove_group(host.paths, host.runner, host.root, group)

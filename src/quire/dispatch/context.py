@@ -12,9 +12,9 @@ from quire.core.events import ApprovalRequested, Listener
 from quire.core.model import ModelInfo
 from quire.core.process import Runner
 from quire.core.records import Record
-from quire.core.work import Commission
+from quire.core.work import WorkOrder
 from quire.dispatch.channel import PrestartedWorker
-from quire.dispatch.nodes.roster import Roster
+from quire.dispatch.nodes.roster import NodePool
 from quire.ledger.entries import Protected, TurnOpened, WorkerBegan, WorkerRan
 from quire.ledger.writer import Ledger
 from quire.settings.paths import Paths
@@ -30,7 +30,7 @@ class RunRecorder(Protocol):
         model: ModelInfo,
         settings: Settings,
         previous: str | None,
-        commission: Commission | None = None,
+        commission: WorkOrder | None = None,
     ) -> TurnOpened: ...
 
     async def seal(self, run: str) -> None: ...
@@ -38,7 +38,7 @@ class RunRecorder(Protocol):
     def digest(self, run: str) -> str | None: ...
 
 
-class Authority(Record, frozen=True):
+class ParentPermissions(Record, frozen=True):
     """What the parent may do now, and so the most that a worker may.
 
     `api_key` goes only to the `key_target`, if one is named.
@@ -74,10 +74,10 @@ class DispatchContext(Record, frozen=True):
     root: Path
     runner: Runner
     prestarted: PrestartedWorker
-    roster: Roster
+    roster: NodePool
     run_recorder: RunRecorder
     emit: Listener
-    authority: Callable[[], Authority]
+    authority: Callable[[], ParentPermissions]
     approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _nobody
     """Gives None if there is nobody to ask."""
     set_up: Callable[[str, Path], Awaitable[None]] = _refuse

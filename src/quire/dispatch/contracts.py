@@ -11,20 +11,20 @@ from quire.core.schema import MisfitError, checked
 from quire.core.work import Quality
 from quire.dispatch import results
 from quire.dispatch.observer import RunObserver
-from quire.dispatch.recipes import Contract
+from quire.dispatch.recipes import ResultContract
 from quire.workspace.files import resolve
 
 _PLACES_SHOWN = 12
 
 
-class Judged(Record, frozen=True):
+class Conformance(Record, frozen=True):
     """With a `fault`, the answer does not conform."""
 
     fault: str | None = None
     quality: Quality = "unmeasured"
 
 
-def duty(contract: Contract) -> str:
+def duty(contract: ResultContract) -> str:
     """Tell a worker what it owes."""
     if shape := results.SHAPES.get(contract.kind):
         return f"Your final message must be only a JSON object like this: {shape[1]}"
@@ -33,7 +33,7 @@ def duty(contract: Contract) -> str:
     return "End with a brief answer."
 
 
-def complaint(contract: Contract, answer: str, observer: RunObserver) -> str | None:
+def complaint(contract: ResultContract, answer: str, observer: RunObserver) -> str | None:
     """Return what to tell a worker whose answer must be repaired."""
     if (fault := judge(contract, answer, observer).fault) is None:
         return None
@@ -42,28 +42,28 @@ def complaint(contract: Contract, answer: str, observer: RunObserver) -> str | N
     return f"Your answer cannot be accepted: {fault} {duty(contract)}{read}"
 
 
-def parsed(contract: Contract, answer: str) -> Any:
+def parsed(contract: ResultContract, answer: str) -> Any:
     """Return an answer as its contract's type, or raise `MisfitError`."""
     kind = results.SHAPES[contract.kind][0]
     return checked(_object_in(answer), kind)
 
 
-def judge(contract: Contract, answer: str, observer: RunObserver) -> Judged:
+def judge(contract: ResultContract, answer: str, observer: RunObserver) -> Conformance:
     if contract.kind == "architect-plan":
         plan = resolve(observer.root, contract.path)
         is_saved = plan in observer.written and plan.is_file() and plan.stat().st_size > 0
-        return Judged(None if is_saved else f"this run has not written {contract.path}.")
+        return Conformance(None if is_saved else f"this run has not written {contract.path}.")
     if contract.kind not in results.SHAPES:
-        return Judged()
+        return Conformance()
     try:
         result = parsed(contract, answer)
     except MisfitError as error:
         has_leads = contract.kind == "scout-report" and re.search(r'"claim"\s*:\s*"\w', answer)
-        return Judged(None if has_leads else str(error))
+        return Conformance(None if has_leads else str(error))
     try:
-        return Judged(quality=_grounded(result, observer))
+        return Conformance(quality=_grounded(result, observer))
     except (MisfitError, ToolError) as error:
-        return Judged(str(error), "fail")
+        return Conformance(str(error), "fail")
 
 
 def _object_in(answer: str) -> Any:
@@ -80,17 +80,17 @@ def _object_in(answer: str) -> Any:
 def _grounded(result: object, observer: RunObserver) -> Quality:
     """Raise `MisfitError` for a claim that the run's own entries contradict."""
     match result:
-        case results.Mutation():
+        case results.MutationReport():
             return _mutation(result, observer)
-        case results.Verdict():
+        case results.VerifierReport():
             return _verdict(result, observer)
-        case results.Survey():
+        case results.ScoutReport():
             return _survey(result, observer)
         case _:
             return "unmeasured"
 
 
-def _mutation(report: results.Mutation, observer: RunObserver) -> Quality:
+def _mutation(report: results.MutationReport, observer: RunObserver) -> Quality:
     paths = {resolve(observer.root, name): name for name in report.mutated_paths}
     unseen = {path: name for path, name in paths.items() if path not in observer.written}
     # What a command changed is known only once the run has closed.
@@ -105,7 +105,7 @@ def _mutation(report: results.Mutation, observer: RunObserver) -> Quality:
     return "pass" if observer.checks and not unseen else "unmeasured"
 
 
-def _verdict(report: results.Verdict, observer: RunObserver) -> Quality:
+def _verdict(report: results.VerifierReport, observer: RunObserver) -> Quality:
     passes = report.verdict == "pass"
     if passes != all(check.passed for check in report.checks):
         raise MisfitError("the verdict must be `pass` exactly when every check passed.")
@@ -114,7 +114,7 @@ def _verdict(report: results.Verdict, observer: RunObserver) -> Quality:
     return "pass" if passes and observer.checks else "unmeasured" if passes else "fail"
 
 
-def _survey(report: results.Survey, observer: RunObserver) -> Quality:
+def _survey(report: results.ScoutReport, observer: RunObserver) -> Quality:
     tasks = {each.id: each.dependencies for each in report.proposed_subtasks}
     if bool(report.findings) == bool(tasks):
         raise MisfitError("give either findings or one to four subtasks.")

@@ -15,7 +15,7 @@ from quire.core.model import ThinkingLevel
 from quire.core.records import Record
 from quire.core.schema import MisfitError, fit, schema_of, validated
 from quire.core.text import KB, counted
-from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import Positive
 from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.request import (
@@ -29,7 +29,7 @@ from quire.dispatch.request import (
 )
 
 if TYPE_CHECKING:
-    from quire.dispatch.records import BatchRecord, Edit
+    from quire.dispatch.records import BatchRecord, CandidateEdit
 
 Waiting = Callable[[], AbstractAsyncContextManager[None]]
 
@@ -78,7 +78,7 @@ def dispatch_tool(dispatcher: LazyDispatcher, waiting: Waiting) -> Tool:
         setup: str = "",
         apply_winner: Winner | None = None,
         list: bool = False,  # noqa: A002
-    ) -> Result:
+    ) -> ToolResult:
         """Give self-contained tasks to workers, which see none of this conversation. `agent`:
         coder, scout (for wide exploration), tester, verifier, or auto. No task: list agents.
 
@@ -96,7 +96,7 @@ def dispatch_tool(dispatcher: LazyDispatcher, waiting: Waiting) -> Tool:
                 return await _applied(dispatcher, apply_winner)
             if list or not (task or tasks):
                 recipes = dispatcher().recipes().all
-                return Result("\n".join(f"{each.id}: {each.description}" for each in recipes))
+                return ToolResult("\n".join(f"{each.id}: {each.description}" for each in recipes))
             return await _carried_out(dispatcher, _request(call), session, waiting, done)
 
     return dispatch
@@ -118,7 +118,7 @@ def _effects(dispatcher: LazyDispatcher, call: Any) -> list[Effect]:
         return [delegation, Runs(plan.setup)] if plan.setup else [delegation]
 
 
-def _edits(dispatcher: LazyDispatcher, winner: Winner) -> "list[Edit]":
+def _edits(dispatcher: LazyDispatcher, winner: Winner) -> "list[CandidateEdit]":
     return dispatcher().collect(winner.batch)[0].candidates.get(str(winner.candidate), [])
 
 
@@ -135,7 +135,7 @@ async def _carried_out(
     session: ToolContext,
     waiting: Waiting,
     done: set[object],
-) -> Result:
+) -> ToolResult:
     """`done` has the plans that have succeeded, each with its turn."""
     plan, approved = dispatcher().plan(request), session.effects[0]
     if not (isinstance(approved, Delegates) and approved.digest == plan.digest):
@@ -152,14 +152,14 @@ async def _carried_out(
         ids = [each.id for each in batch.assignments.values()]
         told = f"Batch {batch.id} runs in the background, with assignments {', '.join(ids)}."
         details = {"batchId": batch.id, "assignmentIds": ids}
-        return Result(f"{told} You will be told when it ends.", details=details)
+        return ToolResult(f"{told} You will be told when it ends.", details=details)
     result = batch_result(dispatcher().collect(batch.id)[0], session.limit)
     if not result.is_error:
         done.add(key)
     return result
 
 
-def batch_result(record: "BatchRecord", room: int) -> Result:
+def batch_result(record: "BatchRecord", room: int) -> ToolResult:
     from quire.dispatch.board import rendered
     from quire.dispatch.reports import batch_report, failures
 
@@ -177,7 +177,7 @@ def batch_result(record: "BatchRecord", room: int) -> Result:
         **({"agentLedgerBoard": rendered(record.board)} if record.board else {}),
     }
     is_error = record.failed or bool(failures(record) and not record.conclusion)
-    return Result(batch_report(record, room), is_error, details=details)
+    return ToolResult(batch_report(record, room), is_error, details=details)
 
 
 @contextmanager
@@ -188,11 +188,11 @@ def as_tool_errors() -> Iterator[None]:
         raise ToolError(str(error)) from None
 
 
-async def _applied(dispatcher: LazyDispatcher, winner: Winner) -> Result:
+async def _applied(dispatcher: LazyDispatcher, winner: Winner) -> ToolResult:
     from quire.dispatch.conclusions import apply_candidate
 
     record, _ = dispatcher().collect(winner.batch)
-    return Result(await apply_candidate(dispatcher().host, record, str(winner.candidate)))
+    return ToolResult(await apply_candidate(dispatcher().host, record, str(winner.candidate)))
 
 
 def _request(call: Any) -> DispatchRequest:

@@ -8,12 +8,14 @@ from quire.core.errors import ToolError
 from quire.core.schema import MisfitError, validated
 from quire.core.text import KB
 from quire.core.tool import Tool, tool
-from quire.dispatch.board import Body, Posted, rendered
+from quire.dispatch.board import BoardEntry, Body, rendered
 
 Kind = Literal["claim", "finding", "review"]
 
 
-def ledger_tool(mirror: Sequence[Posted], post: Callable[[Body], Awaitable[str | None]]) -> Tool:
+def ledger_tool(
+    mirror: Sequence[BoardEntry], post: Callable[[Body], Awaitable[str | None]]
+) -> Tool:
     """`mirror` is kept up to date by the orchestrator. `post` returns its refusal, if any."""
 
     @tool(effects=lambda _: [Attends()], cap=50 * KB)
@@ -53,7 +55,7 @@ def ledger_tool(mirror: Sequence[Posted], post: Callable[[Body], Awaitable[str |
             if refusal := await post(body):
                 raise ToolError(refusal)
 
-        def is_shown(entry: Posted) -> bool:
+        def is_shown(entry: BoardEntry) -> bool:
             is_wanted = not kinds or entry.body.__struct_config__.tag in kinds
             return is_wanted and entry.sequence > since
 

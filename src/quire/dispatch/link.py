@@ -10,8 +10,8 @@ from quire.core.text import one_line
 from quire.core.version import VERSION
 from quire.core.work import Attestation, WorkerOutcome
 from quire.dispatch import protocol
-from quire.dispatch.channel import Channel
-from quire.workspace.capture import Capture
+from quire.dispatch.channel import ProcessChannel
+from quire.workspace.capture import OutputCapture
 
 STALL_SECONDS = 15
 GRACE_SECONDS = 5
@@ -19,14 +19,14 @@ GRACE_SECONDS = 5
 Hearer = Callable[[protocol.Output | protocol.Post | protocol.Placed], None]
 
 
-class Link:
+class WorkerConnection:
     """`hear` gets all that an admitted worker says. `cause` is why it was ended from outside.
 
     No clock runs while it `is_queued`. It `was_deserted` if the orchestrator was long suspended.
     """
 
     def __init__(
-        self, opening: protocol.Opening, hear: Hearer, connect: Callable[[], Channel]
+        self, opening: protocol.Opening, hear: Hearer, connect: Callable[[], ProcessChannel]
     ) -> None:
         self.attestation: Attestation | None = None
         self.cause: tuple[WorkerOutcome, str] | None = None
@@ -34,11 +34,11 @@ class Link:
         self.slurm_job: str | None = None
         self.is_queued = self.was_deserted = False
         self._noise = 0
-        self.errors = Capture()
+        self.errors = OutputCapture()
         self._opening, self._hear, self._connect = opening, hear, connect
         self._first_line = protocol.line_of(opening)
         self._unsent = [self._first_line]
-        self._channel: Channel | None = None
+        self._channel: ProcessChannel | None = None
         self._stall_seconds: float = STALL_SECONDS
         self._heard_at = time.monotonic()
         self._kill_at = float("inf")
@@ -62,8 +62,10 @@ class Link:
     async def run(self, seconds: float | None) -> int | None:
         """Return the exit status, or None if the process was killed or could not be started."""
         self._channel = channel = self._connect()
-        channel.out = protocol.Lane(protocol.Output, self._output)
-        channel.err = protocol.Lane(protocol.Control, self._control, self.errors, protocol.CONTROL)
+        channel.out = protocol.FrameReader(protocol.Output, self._output)
+        channel.err = protocol.FrameReader(
+            protocol.Control, self._control, self.errors, protocol.CONTROL
+        )
         self._heard_at, status = time.monotonic(), None
         self._flush()
         async with aclosing(channel):

@@ -9,7 +9,7 @@ from pathlib import Path
 from quire.core.errors import QuireError
 from quire.core.process import Runner, ignore
 from quire.core.text import KB, listed, one_line
-from quire.dispatch.records import Edit, Version
+from quire.dispatch.records import CandidateEdit, StoredFile
 from quire.workspace.editing import diff
 from quire.workspace.files import real, replace_content
 from quire.workspace.git import git_launch
@@ -23,15 +23,15 @@ async def apply_edits(
     runner: Runner,
     root: Path,
     blobs: Path,
-    edits: Sequence[Edit],
+    edits: Sequence[CandidateEdit],
     is_guarded: Callable[[Path], bool],
 ) -> None:
     """Merge each file three ways. If any conflicts or is guarded, raise and change nothing."""
 
-    def content(version: Version | None) -> bytes | None:
+    def content(version: StoredFile | None) -> bytes | None:
         return (blobs / version.blob).read_bytes() if version else None
 
-    merged: dict[Edit, bytes | None] = {}
+    merged: dict[CandidateEdit, bytes | None] = {}
     refused = []
     for edit in edits:
         path = root / edit.path
@@ -55,7 +55,7 @@ async def apply_edits(
         _put(root / edit.path, merged[edit], edit)
 
 
-def patch_of(blobs: Path, edits: Sequence[Edit]) -> str:
+def patch_of(blobs: Path, edits: Sequence[CandidateEdit]) -> str:
     """Return the changes for a person to read, and name the files for which there is no room."""
     patch = ""
     for at, edit in enumerate(edits):
@@ -67,7 +67,7 @@ def patch_of(blobs: Path, edits: Sequence[Edit]) -> str:
     return patch.removesuffix("\n")
 
 
-def _described(blobs: Path, edit: Edit) -> Iterator[str]:
+def _described(blobs: Path, edit: CandidateEdit) -> Iterator[str]:
     name, versions = one_line(edit.path, 200), (edit.before, edit.after)
     yield f"diff --git a/{name} b/{name}"
     if edit.after is None:
@@ -99,7 +99,7 @@ async def _merged(runner: Runner, *versions: bytes | None) -> bytes | None:
         return bytes(output) if await runner.run(launch, output.extend, ignore) == 0 else None
 
 
-def _put(path: Path, content: bytes | None, edit: Edit) -> None:
+def _put(path: Path, content: bytes | None, edit: CandidateEdit) -> None:
     mode = edit.after.mode if edit.after else ""
     if content is None or mode == _LINK or path.is_symlink():
         path.unlink(missing_ok=True)

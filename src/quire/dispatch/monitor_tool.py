@@ -9,7 +9,7 @@ from msgspec import Meta
 from quire.core.effects import Attends
 from quire.core.errors import ToolError
 from quire.core.text import KB
-from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
 from quire.dispatch.dispatch_tool import Waiting, as_tool_errors, batch_result
 from quire.dispatch.lazy import LazyDispatcher
 
@@ -32,7 +32,7 @@ def monitor_tool(
         run_id: str = "",
         batch_id: str = "",
         timeout_ms: Annotated[int, Meta(ge=1, le=600_000)] = 60_000,
-    ) -> Result:
+    ) -> ToolResult:
         """Follow workers. `id` is a batch for wait and collect, and otherwise a run.
 
         `wait` collects a batch once it ends or after `timeout_ms`, and never stops it. `collect`
@@ -43,21 +43,21 @@ def monitor_tool(
         if mode == "list" or not (name := id or run_id or batch_id):
             own = [run for record in dispatcher().records() for run in record.runs][-_LISTED:]
             lines = (f"batch {run.commission.batch} · {run_line(run)}" for run in own)
-            return Result("\n".join(lines) or "No workers.")
+            return ToolResult("\n".join(lines) or "No workers.")
         with as_tool_errors():
             if mode in ("wait", "collect"):
                 return await collected(
                     name, timeout_ms / 1000 if mode == "wait" else 0, session.limit
                 )
             if mode == "receipt":
-                return Result(receipt_of(name))
+                return ToolResult(receipt_of(name))
             run = _own(dispatcher, name).last
         if run is None:
-            return Result("It has not started.")
+            return ToolResult("It has not started.")
         views = {"status": run_line, "peek": run_report, "tools": tool_line}
-        return Result(views[mode](run) or "No calls yet.")
+        return ToolResult(views[mode](run) or "No calls yet.")
 
-    async def collected(name: str, seconds: float, room: int) -> Result:
+    async def collected(name: str, seconds: float, room: int) -> ToolResult:
         name = name.strip().lower()
         name = next((each.id for each in dispatcher().records() if each.has(name)), name)
         if dispatcher().collect(name)[0].origin != "agent":
@@ -70,7 +70,7 @@ def monitor_tool(
             return batch_result(record, room)
         pending = [e.runs[-1].id if e.runs else e.id for e in record.assignments if not e.is_over]
         details = {"complete": False, "pendingRunIds": pending}
-        return Result(
+        return ToolResult(
             f"Batch {record.id} is not complete. Pending: {', '.join(pending)}", details=details
         )
 
@@ -79,7 +79,9 @@ def monitor_tool(
 
 def steer_tool(dispatcher: LazyDispatcher) -> Tool:
     @tool(effects=lambda _: [Attends()])
-    async def steer(run_id: str, action: Literal["guide", "cancel"], message: str = "") -> Result:
+    async def steer(
+        run_id: str, action: Literal["guide", "cancel"], message: str = ""
+    ) -> ToolResult:
         """Send a running worker a message, or cancel it."""
         with as_tool_errors():
             assignment = _own(dispatcher, run_id)
@@ -87,12 +89,12 @@ def steer_tool(dispatcher: LazyDispatcher) -> Tool:
             raise ToolError("That worker has ended.")
         if action == "cancel":
             assignment.cancel()
-            return Result("It is being stopped, and will not be tried again.")
+            return ToolResult("It is being stopped, and will not be tried again.")
         if not message.strip():
             raise ToolError("Give a message.")
         with as_tool_errors():
             assignment.guide(message)
-        return Result("It will read that before its next step.")
+        return ToolResult("It will read that before its next step.")
 
     return steer
 

@@ -12,7 +12,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.core.text import dollars, listed
 from quire.core.work import Role
-from quire.dispatch.recipes import LOOKING, LOOKING_LOCALLY, Contract, Recipe, Recipes
+from quire.dispatch.recipes import LOOKING, LOOKING_LOCALLY, Recipe, Recipes, ResultContract
 from quire.dispatch.request import MAX_TASKS, DispatchRequest, ReviewerOptions, WorkerTask
 from quire.dispatch.routing import ACP, RouteRequest, WorkerRoute
 from quire.settings.schema import Role as Route
@@ -32,7 +32,7 @@ _BY_WORDING = {
 _ROLES: dict[str, Role] = {"read-only": "researcher", "verification": "verifier"}
 
 
-class Step(Record, frozen=True):
+class PlanStep(Record, frozen=True):
     id: str
     duty: Duty
     role: Role
@@ -50,7 +50,7 @@ class Plan(Record, frozen=True):
     """The steps are in an order in which they could run. `ceiling_usd` is for them all."""
 
     topology: str
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
     setup: str = ""
     ceiling_usd: float | None = None
 
@@ -84,7 +84,7 @@ def compile_plan(
     """Raise `UsageError` before anything starts if any part of the request will not do."""
     _require_sense(request)
 
-    def step(name: str, duty: Duty, worker_task: WorkerTask, *after: str) -> Step:
+    def step(name: str, duty: Duty, worker_task: WorkerTask, *after: str) -> PlanStep:
         recipe = fitted(recipes, worker_task, duty)
         route_request = RouteRequest(
             *(
@@ -107,7 +107,7 @@ def compile_plan(
             if is_foreign
             else route(recipe.id, route_request)
         )
-        return Step(name, duty, role, recipe, way, worker_task, after)
+        return PlanStep(name, duty, role, recipe, way, worker_task, after)
 
     first = request.worker_tasks[0]
     if request.mode == "compete":
@@ -179,7 +179,7 @@ def fitted(recipes: Recipes, worker_task: WorkerTask, duty: Duty) -> Recipe:
         )
     allowed = _PROFILES.get(worker_task.tool_profile or "", recipe.tools)
     if duty in ("review", "judge"):
-        contract = Contract("verifier-report" if duty == "review" else "judge-report")
+        contract = ResultContract("verifier-report" if duty == "review" else "judge-report")
         recipe, allowed = replace(recipe, result_contract=contract), LOOKING
     tools = tuple(tool for tool in recipe.tools if tool in allowed)
     return replace(recipe, tools=tools, persona=worker_task.persona or recipe.persona)

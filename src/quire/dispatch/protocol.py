@@ -16,7 +16,7 @@ from quire.core.events import ApprovalRequested
 from quire.core.records import Record, to_json
 from quire.core.text import MB
 from quire.core.work import Attestation
-from quire.dispatch.board import Body, Posted
+from quire.dispatch.board import BoardEntry, Body
 from quire.dispatch.recipes import Recipe
 from quire.ledger.entries import Known, Protected
 from quire.settings.schema import SandboxSettings, Settings
@@ -110,7 +110,7 @@ class Decision(_Frame, frozen=True):
 
 
 class LedgerDelta(_Frame, frozen=True):
-    entries: tuple[Posted, ...]
+    entries: tuple[BoardEntry, ...]
 
 
 class PostAnswered(_Frame, frozen=True):
@@ -195,7 +195,7 @@ def digest_of(line: bytes) -> str:
     return hashlib.sha256(line.strip()).hexdigest()
 
 
-class Lane(Generic[_F]):
+class FrameReader(Generic[_F]):
     """A sink that passes on each frame of a `kind`. Any other line goes to `stray`."""
 
     def __init__(

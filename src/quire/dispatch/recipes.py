@@ -60,18 +60,18 @@ class AnyOf(Section, frozen=True):
     any_of: list[str]
 
 
-class Tools(Section, frozen=True):
+class RecipeTools(Section, frozen=True):
     required: list[str | AnyOf] = []
     optional: list[str] = []
 
 
-class Budget(Section, frozen=True):
+class RecipeBudget(Section, frozen=True):
     tool_calls: Positive = 40
     read_reserve: Count | None = None
     synthesis: bool = True
 
 
-class Contract(Section, frozen=True):
+class ResultContract(Section, frozen=True):
     kind: ContractKind = "artifact-report"
     path: str = f"{PROJECT_FOLDER}/artifacts/PLAN.md"
 
@@ -81,15 +81,15 @@ class _Front(Section, frozen=True):
     version: Positive = FORMAT_VERSION
     name: str = ""
     tags: list[str] = []
-    tools: Tools | None = None
+    tools: RecipeTools | None = None
     skills: list[str] = []
     audience: Literal["custom", "base", "shadow", "internal"] = "custom"
     category: str = ""
     capability_class: Capability | None = None
     latency_class: Literal["fast", "balanced", "deep"] = "balanced"
     project_context_tier: Literal["none", "bounded"] = "bounded"
-    budget: Budget = Budget()
-    result_contract: Contract = Contract()
+    budget: RecipeBudget = RecipeBudget()
+    result_contract: ResultContract = ResultContract()
     product: Literal["orientation"] | None = None
 
 
@@ -100,8 +100,8 @@ class Recipe(Record, frozen=True, omit_defaults=False):
     audience: str
     capability_class: Capability
     tools: tuple[str, ...]
-    budget: Budget
-    result_contract: Contract
+    budget: RecipeBudget
+    result_contract: ResultContract
     persona: str
     reads_handbook: bool = True
 
@@ -176,8 +176,8 @@ def _delegating_to(agent: Delegate) -> Recipe:
         *(agent.id.lower(), "acp", f"Another agent, run by `{agent.command}`.", "custom"),
         capability_class="workspace-edit",
         tools=_POWERS["workspace-edit"],
-        budget=Budget(),
-        result_contract=Contract("external-delegation"),
+        budget=RecipeBudget(),
+        result_contract=ResultContract("external-delegation"),
         persona="",
         reads_handbook=agent.project_context == "bounded",
     )
@@ -231,7 +231,7 @@ def _completed(front: _Front, name: str, source: Source, persona: str) -> Recipe
     )
 
 
-def _listed_tools(tools: Tools) -> tuple[str, ...]:
+def _listed_tools(tools: RecipeTools) -> tuple[str, ...]:
     known = (*LOOKING, *_POWERS["workspace-edit"])
     needs = [[each] if isinstance(each, str) else each.any_of for each in tools.required]
     named = [name.strip().lower() for choices in (*needs, tools.optional) for name in choices]

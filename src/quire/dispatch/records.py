@@ -7,7 +7,7 @@ from pathlib import Path
 from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.core.work import Origin, WorkerRun
-from quire.dispatch.board import Posted
+from quire.dispatch.board import BoardEntry
 from quire.settings.paths import Paths
 from quire.storage.saving import save
 from quire.storage.stored import read_stored
@@ -16,23 +16,23 @@ FORMAT_VERSION = 1
 _MOST_LISTED = 200
 
 
-class Version(Record, frozen=True):
+class StoredFile(Record, frozen=True):
     """A file's content, as the name of a blob, and its mode as git gives it."""
 
     blob: str
     mode: str
 
 
-class Edit(Record, frozen=True):
+class CandidateEdit(Record, frozen=True):
     """A file that `is_uncopied` is there, but could not be saved."""
 
     path: str
-    before: Version | None
-    after: Version | None
+    before: StoredFile | None
+    after: StoredFile | None
     is_uncopied: bool = False
 
 
-class Assigned(Record, frozen=True):
+class StepRecord(Record, frozen=True):
     """A step, with each of its attempts. One that `is_over` with none was skipped."""
 
     id: str
@@ -50,10 +50,10 @@ class BatchRecord(Record, frozen=True):
     project: str
     topology: str
     owner: str
-    assignments: list[Assigned]
+    assignments: list[StepRecord]
     is_over: bool = False
-    board: list[Posted] = []
-    candidates: dict[str, list[Edit]] = {}
+    board: list[BoardEntry] = []
+    candidates: dict[str, list[CandidateEdit]] = {}
     conclusion: str = ""
     failed: bool = False
     origin: Origin = "agent"

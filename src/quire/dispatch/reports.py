@@ -3,9 +3,9 @@
 from collections import Counter
 
 from quire.core.text import clip_line, duration, one_line
-from quire.core.work import LOCAL, Settlement, WorkerRun
+from quire.core.work import LOCAL, RunJudgement, WorkerRun
 from quire.dispatch.board import rendered
-from quire.dispatch.records import Assigned, BatchRecord
+from quire.dispatch.records import BatchRecord, StepRecord
 
 MAX_ANSWER = 20_000
 MAX_SHOWN = 8_000
@@ -47,7 +47,7 @@ def where(run: WorkerRun) -> str:
     return about if run.node != LOCAL or bool(left) else ""
 
 
-def contract_state(end: Settlement) -> str:
+def contract_state(end: RunJudgement) -> str:
     if (end.conformance, end.quality) == ("pass", "fail"):
         return "its checks fail"
     return f"contract {end.quality if end.conformance == 'pass' else end.conformance}"
@@ -88,7 +88,7 @@ def batch_report(record: BatchRecord, room: int) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _assigned(assigned: Assigned, most: int) -> str:
+def _assigned(assigned: StepRecord, most: int) -> str:
     if not assigned.runs:
         return f"{assigned.agent} · skipped"
     *earlier, last = assigned.runs

@@ -14,7 +14,7 @@ from quire.core.records import new_id
 from quire.core.text import counted, duration
 from quire.core.work import Origin
 from quire.dispatch import admission
-from quire.dispatch.admission import Book, Hold, amended, moment
+from quire.dispatch.admission import SlotClaim, SlotTable, amended, moment
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.owners import this_process
@@ -45,7 +45,7 @@ class Reservation:
         self._paths, self._capacity = paths, capacity_of(settings)
         self._patience = settings.fleet.queue_timeout_ms / 1000
         self.width = width if is_exempt else min(width, self._capacity)
-        self._hold = Hold(
+        self._hold = SlotClaim(
             new_id(), this_process(), origin, 0 if is_exempt else self.width, moment()
         )
 
@@ -68,7 +68,7 @@ class Reservation:
     ) -> AsyncIterator[str]:
         """Yield the node that `place` picks by the load of each, and wait while it picks none."""
 
-        def take(book: Book) -> str | None:
+        def take(book: SlotTable) -> str | None:
             book.require_open()
             if node := place(book.load):
                 self._hold.leases[assignment] = node
@@ -90,11 +90,11 @@ class Reservation:
         noted = self._amend(lambda _: setattr(self._hold, "queued", sessions))
         noted.add_done_callback(asyncio.Future.exception)
 
-    def _require_room(self, book: Book) -> None:
+    def _require_room(self, book: SlotTable) -> None:
         if len(book.queue) > MAX_QUEUED:
             raise QuireError(f"{MAX_QUEUED} plans already wait for slots. Try again later.")
 
-    def _grant(self, book: Book, deadline: float) -> bool:
+    def _grant(self, book: SlotTable, deadline: float) -> bool:
         book.require_open()
         free = self._capacity - sum(hold.slots for hold in book.granted)
         is_next = book.queue[0] is self._hold and self.width <= free
@@ -107,7 +107,7 @@ class Reservation:
             )
         return self._hold.is_granted
 
-    async def _until(self, attempt: Callable[[Book], _T | None]) -> _T:
+    async def _until(self, attempt: Callable[[SlotTable], _T | None]) -> _T:
         pause = 0.01
         while not (result := await self._amend(attempt)):
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
@@ -118,11 +118,11 @@ class Reservation:
             await asyncio.sleep(admission.LEASE_SECONDS / 6)
             await self._tidy(lambda _: setattr(self._hold, "heartbeat_at", moment()))
 
-    async def _tidy(self, change: Callable[[Book], object]) -> None:
+    async def _tidy(self, change: Callable[[SlotTable], object]) -> None:
         with suppress(QuireError, OSError):  # then it is mended by the next change, or lapses
             await asyncio.shield(self._amend(change))
 
-    def _amend(self, change: Callable[[Book], _T]) -> asyncio.Future[_T]:
+    def _amend(self, change: Callable[[SlotTable], _T]) -> asyncio.Future[_T]:
         """Each change also writes the hold again, in case it had lapsed."""
 
         def amend() -> _T:

@@ -10,28 +10,28 @@ from quire.settings.schema import Positive, Section
 Brief = Annotated[str, Meta(max_length=1_000)]
 
 
-class Check(Section, frozen=True):
+class ReportedCheck(Section, frozen=True):
     name: str
     passed: bool
     evidence: str
 
 
-Checks = Annotated[list[Check], Meta(min_length=1)]
+Checks = Annotated[list[ReportedCheck], Meta(min_length=1)]
 
 
-class Mutation(Section, frozen=True):
+class MutationReport(Section, frozen=True):
     mutated_paths: list[str]
     validations: Checks
     commit_message: Brief = ""
     summary: Brief = ""
 
 
-class Verdict(Section, frozen=True):
+class VerifierReport(Section, frozen=True):
     verdict: Literal["pass", "fail"]
     checks: Checks
 
 
-class Judgement(Section, frozen=True):
+class JudgeReport(Section, frozen=True):
     winner: Positive
     checks: Checks
 
@@ -50,75 +50,75 @@ class Subtask(Section, frozen=True):
     requested_authority: str = ""
 
 
-class Survey(Section, frozen=True):
+class ScoutReport(Section, frozen=True):
     findings: list[Citation] = []
     needs_split: bool = False
     proposed_subtasks: Annotated[list[Subtask], Meta(max_length=4)] = []
 
 
-class Diagnosis(Section, frozen=True):
+class DebuggerReport(Section, frozen=True):
     diagnosis: str
     reproduction: Literal["reproduced", "not-reproduced", "unknown"]
     evidence: list[str]
 
 
-class Sourced(Section, frozen=True):
+class SourcedClaim(Section, frozen=True):
     claim: str
     evidence: str
 
 
-class Research(Section, frozen=True):
+class ResearchReport(Section, frozen=True):
     source: Literal["local", "external"]
-    findings: list[Sourced]
+    findings: list[SourcedClaim]
 
 
-class Provenance(Section, frozen=True):
+class ProvenanceReport(Section, frozen=True):
     confirmed_facts: list[str]
     missing_evidence: list[str]
     next_inspections: list[str]
 
 
-class Passage(Section, frozen=True):
+class HandbookSection(Section, frozen=True):
     title: str
     body: str
 
 
-class Handbook(Section, frozen=True):
+class HandbookReport(Section, frozen=True):
     project_name: str
     identity: str
     conventions: list[str]
     invariants: list[str]
-    sections: list[Passage]
+    sections: list[HandbookSection]
 
 
 _CHECKS = '[{"name":"…","passed":true,"evidence":"what you saw"}]'
 
 SHAPES: dict[ContractKind, tuple[type[Section], str]] = {
     "mutation-report": (
-        Mutation,
+        MutationReport,
         f'{{"mutatedPaths":["…"],"validations":{_CHECKS},"summary":"…"}}',
     ),
-    "verifier-report": (Verdict, f'{{"verdict":"pass or fail","checks":{_CHECKS}}}'),
-    "judge-report": (Judgement, f'{{"winner":1,"checks":{_CHECKS}}}'),
+    "verifier-report": (VerifierReport, f'{{"verdict":"pass or fail","checks":{_CHECKS}}}'),
+    "judge-report": (JudgeReport, f'{{"winner":1,"checks":{_CHECKS}}}'),
     "scout-report": (
-        Survey,
+        ScoutReport,
         '{"findings":[{"claim":"…","path":"…","line":1}]} or '
         '{"needsSplit":true,"proposedSubtasks":[{"id":"a","task":"…","dependencies":[]}]}',
     ),
     "debugger-report": (
-        Diagnosis,
+        DebuggerReport,
         '{"diagnosis":"…","reproduction":"reproduced, not-reproduced or unknown","evidence":["…"]}',
     ),
     "research-report": (
-        Research,
+        ResearchReport,
         '{"source":"local or external","findings":[{"claim":"…","evidence":"…"}]}',
     ),
     "provenance-report": (
-        Provenance,
+        ProvenanceReport,
         '{"confirmedFacts":["…"],"missingEvidence":["…"],"nextInspections":["…"]}',
     ),
     "context-handbook": (
-        Handbook,
+        HandbookReport,
         '{"projectName":"…","identity":"…","conventions":["…"],"invariants":["…"],'
         '"sections":[{"title":"…","body":"…"}]}',
     ),

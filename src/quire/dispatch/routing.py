@@ -10,9 +10,9 @@ from quire.core.model import ThinkingLevel
 from quire.core.records import Record
 from quire.core.text import did_you_mean
 from quire.core.work import LOCAL
-from quire.dispatch.context import Authority, DispatchContext
+from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.nodes.roster import NodeCandidates
-from quire.models.route import Choice, Route, choose_model, choose_target, route_to
+from quire.models.route import ModelChoice, Route, choose_model, choose_target, route_to
 from quire.models.runtimes import RUNTIMES, runtime_id
 from quire.models.servers import remembered
 from quire.settings.paths import Paths
@@ -69,7 +69,7 @@ def choose_way(
         try:
             if role is None:
                 raise UsageError("there is no such profile.")
-            choice = Choice(
+            choice = ModelChoice(
                 role.target or authority.route.target, route_request.model or role.model
             )
             target = choose_target(settings, choice)
@@ -99,7 +99,7 @@ def choose_way(
 
 
 def _candidates(
-    authority: Authority, agent: str, route_request: RouteRequest
+    authority: ParentPermissions, agent: str, route_request: RouteRequest
 ) -> Iterator[tuple[str, Role | None]]:
     workers = authority.settings.workers
     if route_request.target:
@@ -114,12 +114,14 @@ def _candidates(
 
 
 def _known_route(
-    paths: Paths, authority: Authority, target: Target, model: str | None
+    paths: Paths, authority: ParentPermissions, target: Target, model: str | None
 ) -> Route | None:
     """Return what is known without asking the server. The worker will find out the rest."""
     with suppress(QuireError):
         served = remembered(target, paths) or ()
-        return route_to(authority.settings, Choice(model=model, api_key=""), target, paths, served)
+        return route_to(
+            authority.settings, ModelChoice(model=model, api_key=""), target, paths, served
+        )
     return None
 
 

@@ -5,12 +5,12 @@ import re
 from msgspec.structs import replace
 
 from quire.core.events import TurnStatus
-from quire.core.work import LOCAL, Settlement, WorkerRun
+from quire.core.work import LOCAL, RunJudgement, WorkerRun
 from quire.dispatch.contracts import judge
-from quire.dispatch.link import Link
+from quire.dispatch.link import WorkerConnection
 from quire.dispatch.nodes.roster import blames_node
 from quire.dispatch.observer import RunObserver
-from quire.dispatch.recipes import Contract
+from quire.dispatch.recipes import ResultContract
 from quire.ledger.entries import TurnClosed
 from quire.workspace.jobs import ending
 
@@ -26,29 +26,35 @@ _RETRIED = ("failed", "timed_out", "stalled", "spawn_failed")
 
 
 def settle(
-    link: Link, status: int | None, observer: RunObserver, answer: str, contract: Contract
-) -> Settlement:
+    link: WorkerConnection,
+    status: int | None,
+    observer: RunObserver,
+    answer: str,
+    contract: ResultContract,
+) -> RunJudgement:
     closed = observer.closed
     if link.cause and not (closed and closed.status == "completed"):
-        return Settlement(link.cause[0], detail=link.cause[1])
+        return RunJudgement(link.cause[0], detail=link.cause[1])
     if link.refusal:
         code = "vram_capacity_fit_failure" if "will-not-fit" in link.refusal else "bad_setup"
-        return Settlement("spawn_failed", code, link.refusal)
+        return RunJudgement("spawn_failed", code, link.refusal)
     if closed is None or closed.status == "cancelled":
         how = f"the worker ended early ({ending(status or 0)}) {link.last_words}".strip()
-        return Settlement("failed" if link.attestation else "spawn_failed", detail=how)
+        return RunJudgement("failed" if link.attestation else "spawn_failed", detail=how)
     if closed.status != "completed":
         reason = closed.reason or ""
         stops = (code for code, sign in _STOPS.items() if re.search(sign, reason))
-        return Settlement("failed", next(stops) if closed.status == "stopped" else None, reason)
+        return RunJudgement("failed", next(stops) if closed.status == "stopped" else None, reason)
     judged = judge(contract, answer, observer)
     if judged.fault:
         code = "result_contract_exhausted"
-        return Settlement("failed", code, judged.fault, conformance="fail", quality=judged.quality)
-    return Settlement("succeeded", conformance="pass", quality=judged.quality)
+        return RunJudgement(
+            "failed", code, judged.fault, conformance="fail", quality=judged.quality
+        )
+    return RunJudgement("succeeded", conformance="pass", quality=judged.quality)
 
 
-def closing_entry(settlement: Settlement, own: TurnClosed | None) -> TurnClosed:
+def closing_entry(settlement: RunJudgement, own: TurnClosed | None) -> TurnClosed:
     """Return the worker's own last entry, if it gave one, with the orchestrator's verdict."""
     status: TurnStatus = _STATUSES.get(settlement.outcome, "failed")
     return replace(own or TurnClosed(status), status=status, reason=settlement.detail)
@@ -60,11 +66,11 @@ def was_lost(run: WorkerRun) -> bool:
     return bool(end and run.node != LOCAL and (blames_node(end) or end.outcome == "preempted"))
 
 
-def may_be_retried(settlement: Settlement, observer: RunObserver) -> bool:
+def may_be_retried(settlement: RunJudgement, observer: RunObserver) -> bool:
     return settlement.outcome in _RETRIED and not (settlement.code or observer.may_have_changed)
 
 
-def blames_target(settlement: Settlement | None, target: str | None) -> bool:
+def blames_target(settlement: RunJudgement | None, target: str | None) -> bool:
     """A failure is a target's if its error names it, unless it was the request that was refused."""
     sign = rf"`{re.escape(target or '')}`(?! answered (400|413|422))"
     return bool(settlement and not settlement.code and re.search(sign, settlement.detail or ""))

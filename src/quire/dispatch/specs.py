@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from quire.core.errors import QuireError
 from quire.dispatch import protocol
-from quire.dispatch.context import Authority
-from quire.dispatch.plan import Step
+from quire.dispatch.context import ParentPermissions
+from quire.dispatch.plan import PlanStep
 from quire.models.keys import required_key
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet
 
 
 def spec_for(
-    step: Step,
-    authority: Authority,
+    step: PlanStep,
+    authority: ParentPermissions,
     project: Path,
     root: Path,
     prompt: str,

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from quire.core.errors import QuireError
 from quire.core.process import Runner
-from quire.dispatch.records import Edit, Version, load_batch, save_batch
+from quire.dispatch.records import CandidateEdit, StoredFile, load_batch, save_batch
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES, Paths
 from quire.settings.schema import UndoSettings
 from quire.storage.owners import is_alive, this_process
@@ -17,8 +17,8 @@ from quire.workspace.files import real, store_blob
 from quire.workspace.git import PLAIN_DIFF, git_fields, git_launch, git_output
 from quire.workspace.own_folder import own_folder
 from quire.workspace.snapshots.restore import workshop
-from quire.workspace.snapshots.scanner import TOO_LARGE, Scanner
-from quire.workspace.snapshots.store import Snapshot, Store, decoded, encoded
+from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore, decoded, encoded
 
 _OWNER = "owner"
 _ELSEWHERE_SECONDS = 7 * 24 * 3600  # for which another machine's are left alone
@@ -28,10 +28,14 @@ class Worktree:
     """It has no branch. A submodule's files are there as plain files."""
 
     def __init__(self, paths: Paths, path: Path, runner: Runner, limits: UndoSettings) -> None:
-        self.path, self._paths, self._store = path, paths, Store(paths, path, runner, limits)
+        self.path, self._paths, self._store = (
+            path,
+            paths,
+            SnapshotStore(paths, path, runner, limits),
+        )
         self._start = self._store.folder / "start"
 
-    async def fill(self, project: Store, tree: str) -> None:
+    async def fill(self, project: SnapshotStore, tree: str) -> None:
         runner = project.runner
         self.path.mkdir()
         if (project.root / ".git").exists():  # so that git works there; one with no commit refuses
@@ -47,13 +51,13 @@ class Worktree:
 
     async def begin(self) -> None:
         """Take what is there now, after any set-up, as the start."""
-        with closing(Scanner(self._store)) as scanner:
+        with closing(TreeScanner(self._store)) as scanner:
             self._start.write_bytes(encoded(await scanner.take()))
 
-    async def changes(self) -> tuple[list[Edit], str]:
+    async def changes(self) -> tuple[list[CandidateEdit], str]:
         """Save what has changed since the start, and return it as edits and as a patch."""
         start: Snapshot = decoded(self._start.read_bytes(), Snapshot)
-        with closing(Scanner(self._store)) as scanner:
+        with closing(TreeScanner(self._store)) as scanner:
             trees = start.tree, (await scanner.take()).tree
         known = self._store.notes(start).uncopied
         too_large = {
@@ -61,26 +65,28 @@ class Worktree:
         }
         raw = await self._store.fields("diff-tree", "-r", "-z", "--no-renames", *trees)
         uncopied = too_large | (scanner.uncopied.keys() & raw[1::2])
-        edits = [Edit(path, None, None, is_uncopied=True) for path in sorted(uncopied)]
+        edits = [CandidateEdit(path, None, None, is_uncopied=True) for path in sorted(uncopied)]
         for about, path in zip(raw[::2], raw[1::2], strict=True):
             if path in uncopied:
                 continue
             old_mode, new_mode, old, new, _ = about[1:].split()
             edits.append(
-                Edit(path, await self._saved(old, old_mode), await self._saved(new, new_mode))
+                CandidateEdit(
+                    path, await self._saved(old, old_mode), await self._saved(new, new_mode)
+                )
             )
         patch = await self._store.output("diff-tree", "-r", "-p", *PLAIN_DIFF, *trees)
         return edits, patch.decode(errors="replace")
 
-    async def _saved(self, blob: str, mode: str) -> Version | None:
+    async def _saved(self, blob: str, mode: str) -> StoredFile | None:
         if not int(mode):
             return None
         content = await self._store.output("cat-file", "blob", blob)
-        return Version(store_blob(self._paths.blobs, content, ".bin").name, mode)
+        return StoredFile(store_blob(self._paths.blobs, content, ".bin").name, mode)
 
 
-async def whole_tree(store: Store) -> str:
-    with closing(Scanner(store)) as scanner:
+async def whole_tree(store: SnapshotStore) -> str:
+    with closing(TreeScanner(store)) as scanner:
         return (await scanner.take()).tree
 
 

@@ -10,7 +10,7 @@ from quire.core.errors import QuireError
 from quire.core.records import Record
 from quire.evals.components import Component
 from quire.evals.metrics import Condition, Metrics, under, worded
-from quire.evals.suite import Target
+from quire.evals.suite import SuiteTarget
 from quire.settings.paths import Paths
 from quire.storage.stored import NewerFormatError
 
@@ -35,12 +35,12 @@ class _Whole(Record, frozen=True, omit_defaults=False):
     """Every key is always present."""
 
 
-class Result(_Whole, frozen=True):
+class ItemResult(_Whole, frozen=True):
     """`artifacts` has the `patch`, the `story`, the `model`, and the item's `folder`."""
 
     task_id: str
     repeat_index: int
-    target: Target
+    target: SuiteTarget
     passed: bool = msgspec.field(name="pass")
     failure_class: FailureClass | None
     detail: str
@@ -65,7 +65,7 @@ class Result(_Whole, frozen=True):
         return self.task_id + (f" #{self.repeat_index + 1}" if self.repeat_index else "")
 
 
-class Summary(_Whole, frozen=True):
+class EvalSummary(_Whole, frozen=True):
     """There is a time, and `tokens` has counts, only if every run's were measured."""
 
     runs: int
@@ -76,7 +76,7 @@ class Summary(_Whole, frozen=True):
     tokens: dict[str, bool | int]
 
 
-class Artifact(_Whole, frozen=True):
+class EvalArtifact(_Whole, frozen=True):
     """`breaches` are the suite's thresholds that failed."""
 
     version: int
@@ -84,14 +84,14 @@ class Artifact(_Whole, frozen=True):
     suite: dict[str, str]
     quire: dict[str, str]
     environment: dict[str, str]
-    matrix: list[Target]
+    matrix: list[SuiteTarget]
     components: list[Component]
-    summary: Summary
+    summary: EvalSummary
     breaches: list[str]
-    results: list[Result]
+    results: list[ItemResult]
 
 
-def summary_of(results: list[Result]) -> Summary:
+def summary_of(results: list[ItemResult]) -> EvalSummary:
     runs, passed = len(results), sum(each.passed for each in results)
     measured = sum(each.metrics.get("tokens.measured") is True for each in results)
     tokens: dict[str, bool | int] = {
@@ -103,10 +103,10 @@ def summary_of(results: list[Result]) -> Summary:
         tokens[name] = sum(int(each.metrics[f"tokens.{name}"]) for each in results)
     times = [int(r.metrics["latency.wallMs"]) for r in results if "latency.wallMs" in r.metrics]
     wall = sum(times) if len(times) == runs else None
-    return Summary(runs, passed, runs - passed, passed / runs, wall, tokens)
+    return EvalSummary(runs, passed, runs - passed, passed / runs, wall, tokens)
 
 
-def breaches(results: list[Result], thresholds: list[Condition]) -> list[str]:
+def breaches(results: list[ItemResult], thresholds: list[Condition]) -> list[str]:
     """Say which thresholds hold, or cannot be told."""
     summary, found = summary_of(results), []
     whole = under("summary", **msgspec.to_builtins(summary))
@@ -124,7 +124,7 @@ def breaches(results: list[Result], thresholds: list[Condition]) -> list[str]:
     return found
 
 
-def read_artifact(paths: Paths, name: str) -> Artifact:
+def read_artifact(paths: Paths, name: str) -> EvalArtifact:
     """Read one by its path, by the start or the end of its id, or as `last`."""
     every = sorted(paths.evals.glob("*.json"), key=os.path.getmtime)
     stored = [path for path in every if path.name.startswith("eval-")]
@@ -141,7 +141,7 @@ def read_artifact(paths: Paths, name: str) -> Artifact:
         fields = msgspec.json.decode(found[0].read_text("utf-8-sig"), type=dict)
         if fields.get("version", 0) > FORMAT_VERSION:
             raise NewerFormatError(found[0])
-        if not (artifact := msgspec.convert(fields, Artifact)).results:
+        if not (artifact := msgspec.convert(fields, EvalArtifact)).results:
             raise ValueError("it has no results")
     except (ValueError, TypeError, RecursionError) as error:
         raise QuireError(f"{found[0]} is not the result of an eval of Quire's: {error}.") from None

@@ -6,14 +6,14 @@ from statistics import fmean
 from quire.core.errors import QuireError
 from quire.core.records import Record
 from quire.core.text import listed
-from quire.evals.artifact import Artifact, Result
-from quire.evals.components import Changes, changes_between
+from quire.evals.artifact import EvalArtifact, ItemResult
+from quire.evals.components import ComponentChanges, changes_between
 from quire.evals.statistics import Interval, bootstrap, newcombe
 
-Groups = dict[str, list[Result]]
+Groups = dict[str, list[ItemResult]]
 
 
-class Shift(Record, frozen=True, omit_defaults=False):
+class MetricChange(Record, frozen=True, omit_defaults=False):
     """The `interval` is for the difference."""
 
     baseline: float
@@ -26,15 +26,15 @@ class Comparison(Record, frozen=True, omit_defaults=False):
 
     baseline: str
     candidate: str
-    pass_rate: Shift
-    tokens: Shift | None
-    wall_ms: Shift | None
+    pass_rate: MetricChange
+    tokens: MetricChange | None
+    wall_ms: MetricChange | None
     broken: list[str]
     mended: list[str]
     missing: list[str]
     added: list[str]
     conditions: list[str]
-    components: Changes
+    components: ComponentChanges
 
     @property
     def regressions(self) -> list[str]:
@@ -48,7 +48,7 @@ class Comparison(Record, frozen=True, omit_defaults=False):
         return [fault for fault, holds in faults.items() if holds]
 
 
-def compare(baseline: Artifact, candidate: Artifact) -> Comparison:
+def compare(baseline: EvalArtifact, candidate: EvalArtifact) -> Comparison:
     """Matrices are compared target by target. Two single targets are compared with each other."""
     if baseline.eval_id == candidate.eval_id:
         raise QuireError(f"Both are {baseline.eval_id}. Name two evals.")
@@ -61,7 +61,7 @@ def compare(baseline: Artifact, candidate: Artifact) -> Comparison:
     return Comparison(
         baseline=baseline.eval_id,
         candidate=candidate.eval_id,
-        pass_rate=Shift(before[0] / before[1], after[0] / after[1], newcombe(before, after)),
+        pass_rate=MetricChange(before[0] / before[1], after[0] / after[1], newcombe(before, after)),
         tokens=_shift("tokens.total", old, new, shared),
         wall_ms=_shift("latency.wallMs", old, new, shared),
         broken=[name for name, (was, now) in counts.items() if _has_fallen(was, now)],
@@ -77,7 +77,7 @@ def compare(baseline: Artifact, candidate: Artifact) -> Comparison:
     )
 
 
-def _successes(results: list[Result]) -> tuple[int, int]:
+def _successes(results: list[ItemResult]) -> tuple[int, int]:
     return sum(each.is_success for each in results), len(results)
 
 
@@ -86,14 +86,14 @@ def _has_fallen(before: tuple[int, int], after: tuple[int, int]) -> bool:
     return (before[0], after[0]) == (before[1], 0) or newcombe(before, after)[1] < 0
 
 
-def _groups(artifact: Artifact, by_target: bool) -> Groups:
+def _groups(artifact: EvalArtifact, by_target: bool) -> Groups:
     groups: Groups = defaultdict(list)
     for each in artifact.results:
         groups[each.task_id + (f" on {each.target}" if by_target else "")].append(each)
     return dict(groups)
 
 
-def _shift(metric: str, old: Groups, new: Groups, shared: list[str]) -> Shift | None:
+def _shift(metric: str, old: Groups, new: Groups, shared: list[str]) -> MetricChange | None:
     """There is none unless every run on both sides was measured."""
     try:
         before, after = (
@@ -103,10 +103,10 @@ def _shift(metric: str, old: Groups, new: Groups, shared: list[str]) -> Shift | 
     except (KeyError, ValueError):
         return None
     differences = [b - a for a, b in zip(before, after, strict=True)]
-    return Shift(fmean(before), fmean(after), bootstrap(differences))
+    return MetricChange(fmean(before), fmean(after), bootstrap(differences))
 
 
-def _about(artifact: Artifact) -> dict[str, str]:
+def _about(artifact: EvalArtifact) -> dict[str, str]:
     return {
         "tasks": artifact.suite.get("hash", "")[:12],
         "targets": ", ".join(map(str, artifact.matrix)),

@@ -40,13 +40,13 @@ class Component(Record, frozen=True):
     content_hash: str
 
 
-class Snapshot(Record, frozen=True):
+class ComponentSnapshot(Record, frozen=True):
     version: int
     generated_at: str
     components: list[Component]
 
 
-class Changes(Record, frozen=True, omit_defaults=False):
+class ComponentChanges(Record, frozen=True, omit_defaults=False):
     added: list[str]
     removed: list[str]
     changed: list[str]
@@ -67,10 +67,10 @@ def components_of(paths: Paths, project: Path | None) -> list[Component]:
     return [each for place in places for each in _hashed(*place)]
 
 
-def changes_between(before: Sequence[Component], after: Sequence[Component]) -> Changes:
+def changes_between(before: Sequence[Component], after: Sequence[Component]) -> ComponentChanges:
     old, new = ({each.id: each.content_hash for each in side} for side in (before, after))
     changed = [name for name in old if name in new and old[name] != new[name]]
-    return Changes(sorted(new.keys() - old), sorted(old.keys() - new), changed)
+    return ComponentChanges(sorted(new.keys() - old), sorted(old.keys() - new), changed)
 
 
 def read_snapshot(path: Path) -> list[Component]:

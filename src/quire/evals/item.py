@@ -18,36 +18,36 @@ from quire.core.errors import QuireError, explain
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import MB, duration, one_line
-from quire.dispatch.protocol import Lane
+from quire.dispatch.protocol import FrameReader
 from quire.evals import workspaces
-from quire.evals.artifact import FailureClass, Result
-from quire.evals.ledgers import Ledgers
-from quire.evals.leftovers import Mark
+from quire.evals.artifact import FailureClass, ItemResult
+from quire.evals.ledgers import ItemLedgers
+from quire.evals.leftovers import ProcessTag
 from quire.evals.metrics import Metrics, under, worded
-from quire.evals.patches import Patcher
-from quire.evals.proofs import Proofs
-from quire.evals.stream import Json, Stream
-from quire.evals.suite import Target, Task
+from quire.evals.patches import PatchRecorder
+from quire.evals.proofs import ItemReceipts
+from quire.evals.stream import EventStream, Json
+from quire.evals.suite import SuiteTarget, SuiteTask
 from quire.handbook.files import handbook_in
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import user_environment
 from quire.workspace.jobs import ending
 from quire.workspace.processes import Processes
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 MAX_LOG = 64 * MB
 TIMED_OUT = 124
 
 
-class Item(Record, frozen=True):
-    task: Task
-    target: Target
+class EvalItem(Record, frozen=True):
+    task: SuiteTask
+    target: SuiteTarget
     repeat: int
 
 
-class Lab(Record, frozen=True):
+class EvalEnvironment(Record, frozen=True):
     """What all the items of an eval share. `entry` is the command that is measured."""
 
     paths: Paths
@@ -56,14 +56,14 @@ class Lab(Record, frozen=True):
     suite_folder: Path
 
 
-class Trial:
+class ItemRun:
     """Its log and its state are kept in the `folder`. The first failure gives the class."""
 
-    def __init__(self, item: Item, lab: Lab, folder: Path) -> None:
+    def __init__(self, item: EvalItem, lab: EvalEnvironment, folder: Path) -> None:
         self._item, self._task, self._lab, self._folder = item, item.task, lab, folder
         self._paths = replace(lab.paths, state=folder / "state")
-        self._stream, self._timed_out = Stream(), False
-        self._runners, self._others = Mark(), Mark()
+        self._stream, self._timed_out = EventStream(), False
+        self._runners, self._others = ProcessTag(), ProcessTag()
         """A server that the set-up has started is no orphan of the runner's."""
         self._metrics: Metrics = {}
         self._artifacts = {"folder": str(folder)}
@@ -74,7 +74,7 @@ class Trial:
         self._runner: Runner
         self._log: IO[bytes]
 
-    async def run(self) -> Result:
+    async def run(self) -> ItemResult:
         if (link := self._folder / "workspace").is_symlink():  # a killed eval has left it
             shutil.rmtree(link.readlink(), ignore_errors=True)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -108,7 +108,9 @@ class Trial:
 
     async def _work(self) -> None:
         own = replace(self._paths, state=self._folder)
-        patcher = Patcher(Store(own, self._root, self._runner, self._lab.settings.undo))
+        patcher = PatchRecorder(
+            SnapshotStore(own, self._root, self._runner, self._lab.settings.undo)
+        )
         await patcher.begin()
         started, status = time.monotonic(), 0
         for launch in self._launches():
@@ -122,7 +124,7 @@ class Trial:
         self._metrics |= found | await asyncio.to_thread(self._read_records, status)
 
     def _read_records(self, status: int) -> Metrics:
-        stream, ledgers, proofs = self._stream, Ledgers(self._paths), Proofs(self._paths)
+        stream, ledgers, proofs = self._stream, ItemLedgers(self._paths), ItemReceipts(self._paths)
         found = stream.metrics | ledgers.metrics(stream.announced)
         told = found.get("chaos.exitCode", None if self._timed_out else status)
         code = None if told is None else int(told)
@@ -212,9 +214,9 @@ class Trial:
         launch: Launch,
         runner: Runner,
         kind: FailureClass | None,
-        stream: Stream | None = None,
+        stream: EventStream | None = None,
     ) -> int:
-        said, lane = Capture(), Lane[Json](Json, stream or Stream())
+        said, lane = OutputCapture(), FrameReader[Json](Json, stream or EventStream())
         name = launch.argv[-1] if launch.argv[0] == "bash" else self._task.runner.kind
 
         def out(chunk: bytes) -> None:
@@ -254,11 +256,11 @@ class Trial:
         kind = self._failures[0][0] if self._failures else "none"
         return {"result.pass": not self._failures, "result.failureClass": kind}
 
-    def _result(self) -> Result:
+    def _result(self) -> ItemResult:
         item, kind = self._item, self._failures[0][0] if self._failures else None
         detail = "; ".join(why for _, why in self._failures)
         metrics = dict(sorted((self._metrics | self._verdict()).items()))
-        return Result(
+        return ItemResult(
             *(item.task.id, item.repeat, item.target, kind is None, kind, detail),
             *(metrics, self._artifacts, self._digest),
         )

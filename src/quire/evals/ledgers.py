@@ -19,7 +19,7 @@ from quire.settings.paths import Paths
 _FACT = re.compile(r"\b(?=[\w-]*\d)[\w-]{6,}")
 
 
-class Ledgers:
+class ItemLedgers:
     """One that cannot be read counts as empty, so that its entries count as lost."""
 
     def __init__(self, paths: Paths) -> None:

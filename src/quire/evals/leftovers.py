@@ -20,7 +20,7 @@ _VARIABLE = "QUIRE_EVAL_MARK"
 _LOCKS = getattr(psutil, "RLIMIT_LOCKS", None)
 
 
-class Mark:
+class ProcessTag:
     def __init__(self) -> None:
         self._number = 2**40 + secrets.randbits(40)
 

@@ -26,7 +26,7 @@ class Impact(Section, frozen=True):
     wall_time_delta_ms: float | None = None
 
 
-class Change(Section, frozen=True, kw_only=True):
+class ManifestChange(Section, frozen=True, kw_only=True):
     id: str
     component_ids: list[str] = []
     files_changed: list[str] = []
@@ -51,16 +51,16 @@ class Change(Section, frozen=True, kw_only=True):
     expected_budget_impact: Impact | None = None
 
 
-class Manifest(Section, frozen=True):
+class ChangeManifest(Section, frozen=True):
     version: Literal[1]
     iteration_id: str
     base_git_sha: str
     created_at: str
-    changes: Annotated[list[Change], Meta(min_length=1)]
+    changes: Annotated[list[ManifestChange], Meta(min_length=1)]
 
 
-def blank_manifest(head: str | None) -> Manifest:
-    change = Change(
+def blank_manifest(head: str | None) -> ChangeManifest:
+    change = ManifestChange(
         id="change-1",
         authority_level="prompt",
         root_cause="",
@@ -68,19 +68,19 @@ def blank_manifest(head: str | None) -> Manifest:
         validation_plan=[],
         rollback_plan="",
     )
-    return Manifest(1, EXPLORATORY, head or "", now(), [change])
+    return ChangeManifest(1, EXPLORATORY, head or "", now(), [change])
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path) -> ChangeManifest:
     values = read_mapping(path, newest=FORMAT_VERSION)
     try:
-        found = checked(values, Manifest)
+        found = checked(values, ChangeManifest)
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
     return found
 
 
-def faults_in(manifest: Manifest, paths: Paths, components: Collection[str]) -> Iterator[str]:
+def faults_in(manifest: ChangeManifest, paths: Paths, components: Collection[str]) -> Iterator[str]:
     stored = {path.stem for folder in (paths.evidence, paths.evals) for path in folder.glob("*")}
     names = [change.id for change in manifest.changes]
     for change in manifest.changes:
@@ -106,7 +106,7 @@ def faults_in(manifest: Manifest, paths: Paths, components: Collection[str]) -> 
         yield from (f"{change.id}: {fault}" for fault in faults)
 
 
-def summary_rows(manifest: Manifest) -> list[list[str]]:
+def summary_rows(manifest: ChangeManifest) -> list[list[str]]:
     rows = [
         [
             *(each.id, each.authority_level, listed([*each.component_ids, *each.files_changed], 3)),

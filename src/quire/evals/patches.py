@@ -5,15 +5,15 @@ from contextlib import closing, suppress
 
 from quire.evals.metrics import Metrics, under
 from quire.workspace.snapshots.newcomers import OVER_BUDGET
-from quire.workspace.snapshots.scanner import TOO_LARGE, Scanner
-from quire.workspace.snapshots.store import Snapshot, Store
+from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore
 
 _PATHS_AT_ONCE = 200
 _TEST = re.compile(r"(?i)(^|/)(tests?/.|test_[^/]*$|conftest\.py$)|[._-](test|spec)s?\.\w+$")
 
 
-class Patcher:
-    def __init__(self, store: Store) -> None:
+class PatchRecorder:
+    def __init__(self, store: SnapshotStore) -> None:
         self._store, self._since = store, 0.0
         self._before: Snapshot
 
@@ -44,7 +44,7 @@ class Patcher:
         return patch, under("patch", testFilesModified=tests, **sizes)
 
     async def _snapshot(self) -> Snapshot:
-        with closing(Scanner(self._store)) as scanner:
+        with closing(TreeScanner(self._store)) as scanner:
             return await scanner.take()
 
     def _touched_without_a_copy(self, snapshot: Snapshot) -> dict[str, str]:

@@ -13,26 +13,26 @@ from quire.core.process import Launch, Runner
 from quire.core.text import did_you_mean, one_line
 from quire.dispatch.channel import QUIRE
 from quire.evals import suite as files
-from quire.evals.artifact import Result
-from quire.evals.components import Component, Snapshot, components_of
-from quire.evals.item import Lab
-from quire.evals.suite import Suite, Target
+from quire.evals.artifact import ItemResult
+from quire.evals.components import Component, ComponentSnapshot, components_of
+from quire.evals.item import EvalEnvironment
+from quire.evals.suite import Suite, SuiteTarget
 from quire.evals.workspaces import digest_of
-from quire.models.route import Choice, choose_model, choose_target
+from quire.models.route import ModelChoice, choose_model, choose_target
 from quire.models.runtimes import EMBEDDED
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 
 USUAL_JOBS = 4
 
 
-def lab_for(suite: Suite, entry: Sequence[str] = ()) -> Lab:
+def lab_for(suite: Suite, entry: Sequence[str] = ()) -> EvalEnvironment:
     """Only the user's own settings count, since the items run in other folders."""
     paths = Paths.from_environment()
     settings = load_configuration(paths, paths.config).settings
-    return Lab(paths, settings, tuple(entry or QUIRE), suite.folder)
+    return EvalEnvironment(paths, settings, tuple(entry or QUIRE), suite.folder)
 
 
 def narrowed(suite: Suite, only: Collection[str], repeats: int | None) -> Suite:
@@ -46,7 +46,7 @@ def narrowed(suite: Suite, only: Collection[str], repeats: int | None) -> Suite:
 
 def aimed(suite: Suite, settings: Settings, target: str | None, model: str | None) -> Suite:
     """Apply the flags, and name in full each target that an agent will use."""
-    given = [Target(target)] if target else suite.matrix.targets or [Target()]
+    given = [SuiteTarget(target)] if target else suite.matrix.targets or [SuiteTarget()]
     targets = [replace(each, model=model or each.model) for each in given]
     if any(task.runner.is_agent for task in suite.tasks):
         targets = [_in_full(each, settings) for each in targets]
@@ -63,15 +63,15 @@ def jobs_for(suite: Suite, settings: Settings) -> int:
 def trials_of_solutions(suite: Suite) -> Suite:
     """Return a suite in which each task's checks are run untouched, and after its solution."""
 
-    def pair(task: files.Task) -> Iterator[files.Task]:
-        verify = files.Verify(commands=[*task.verify.measure, *task.verify.commands])
+    def pair(task: files.SuiteTask) -> Iterator[files.SuiteTask]:
+        verify = files.TaskVerifier(commands=[*task.verify.measure, *task.verify.commands])
         place = (
             replace(task.workspace, kind="temp-copy")
             if task.workspace.kind == "local"
             else task.workspace
         )
         for name, commands in (("before", ["true"]), ("after", task.solution)):
-            runner = files.Runner("external-command", commands=commands)
+            runner = files.TaskRunner("external-command", commands=commands)
             yield replace(
                 task, id=f"{task.id}.{name}", workspace=place, runner=runner, verify=verify
             )
@@ -82,7 +82,7 @@ def trials_of_solutions(suite: Suite) -> Suite:
     return Suite(suite.id, suite.folder, tasks, is_trial=True)
 
 
-def faults_of_solutions(results: Sequence[Result]) -> list[str]:
+def faults_of_solutions(results: Sequence[ItemResult]) -> list[str]:
     faults = []
     for before, after in zip(results[::2], results[1::2], strict=True):
         name = before.task_id.removesuffix(".before")
@@ -93,7 +93,7 @@ def faults_of_solutions(results: Sequence[Result]) -> list[str]:
     return faults
 
 
-async def readied(suite: Suite, lab: Lab, runner: Runner) -> list[Component]:
+async def readied(suite: Suite, lab: EvalEnvironment, runner: Runner) -> list[Component]:
     """Return the components of the Quire that is to be measured, and of the workspaces."""
     sandbox = await chosen_sandbox(Path.cwd(), lab.settings.sandbox, runner)
     has_agent = any(task.runner.is_agent for task in suite.tasks)
@@ -110,19 +110,19 @@ async def readied(suite: Suite, lab: Lab, runner: Runner) -> list[Component]:
     return [*await _components(lab, runner), *places]
 
 
-async def _components(lab: Lab, runner: Runner) -> list[Component]:
+async def _components(lab: EvalEnvironment, runner: Runner) -> list[Component]:
     if lab.entry == QUIRE:
         return components_of(lab.paths, None)
-    out, err = bytearray(), Capture()
+    out, err = bytearray(), OutputCapture()
     try:
         asking = Launch((*lab.entry, "components", "list", "--json"), Path("/"), 60)
         await runner.run(asking, out.extend, err)
-        return msgspec.json.decode(out, type=Snapshot).components
+        return msgspec.json.decode(out, type=ComponentSnapshot).components
     except (OSError, ValueError) as error:
         why = one_line(err.text or str(error), 200)
         raise UsageError(f"`{lab.entry[0]}` is not a Quire that runs: {why}") from None
 
 
-def _in_full(target: Target, settings: Settings) -> Target:
-    found = choose_target(settings, choice := Choice(target.id, target.model))
+def _in_full(target: SuiteTarget, settings: Settings) -> SuiteTarget:
+    found = choose_target(settings, choice := ModelChoice(target.id, target.model))
     return replace(target, id=found.id, model=choose_model(settings, choice, found))

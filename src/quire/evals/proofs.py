@@ -14,7 +14,7 @@ _OUTCOMES = {0: ("completed",), 1: ("failed", "stopped"), 137: ("interrupted",)}
 """By exit status. Any other is a signal that Quire has handled."""
 
 
-class Proofs:
+class ItemReceipts:
     def __init__(self, paths: Paths) -> None:
         checked = [verify_file(paths, path) for path in paths.receipts.glob("*.json")]
         sound = [v for v in checked if all(point.holds for point in v.points)]

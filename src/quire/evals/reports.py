@@ -7,20 +7,20 @@ from xml.etree import ElementTree
 
 from quire.core.records import to_json
 from quire.core.text import duration, listed, one_line, printable, table
-from quire.evals.artifact import Artifact, Result, summary_of
-from quire.evals.comparing import Comparison, Shift
+from quire.evals.artifact import EvalArtifact, ItemResult, summary_of
+from quire.evals.comparing import Comparison, MetricChange
 from quire.evals.statistics import wilson
 
 _HEADING = ["TASK", "TARGET", "RESULT", "TIME", "TOKENS", "WHY"]
 
 
-def outcome_of(result: Result) -> str:
+def outcome_of(result: ItemResult) -> str:
     solved = result.metrics.get("task.solved")
     more = "" if solved is None else ", solved" if solved else ", not solved"
     return (result.failure_class or "passed") + more
 
 
-def scores(artifact: Artifact) -> Iterator[str]:
+def scores(artifact: EvalArtifact) -> Iterator[str]:
     for target in artifact.matrix:
         if not (own := [each for each in artifact.results if each.target == target]):
             continue
@@ -62,7 +62,7 @@ def comparison_text(found: Comparison) -> str:
     return "\n".join([f"{found.baseline} to {found.candidate}", table(rows), "", *said])
 
 
-def _shift_row(title: str, shift: Shift | None, form: str) -> list[str]:
+def _shift_row(title: str, shift: MetricChange | None, form: str) -> list[str]:
     if shift is None:
         return [title, "", "", "unmeasured", ""]
     interval = " to ".join(f"{end:+{form}}" for end in shift.interval or ()) or "too few tasks"
@@ -70,7 +70,7 @@ def _shift_row(title: str, shift: Shift | None, form: str) -> list[str]:
     return [title, *sides, f"{shift.candidate - shift.baseline:+{form}}", interval]
 
 
-def _cells(result: Result) -> list[str]:
+def _cells(result: ItemResult) -> list[str]:
     wall, tokens = result.metrics.get("latency.wallMs"), result.metrics.get("tokens.total")
     figures = "" if wall is None else duration(float(wall) / 1000), f"{tokens:,}" if tokens else "-"
     return [
@@ -82,14 +82,14 @@ def _cells(result: Result) -> list[str]:
     ]
 
 
-def _text(artifact: Artifact) -> str:
+def _text(artifact: EvalArtifact) -> str:
     rows = table([_HEADING, *map(_cells, artifact.results)])
     return "\n".join(
         [f"{artifact.suite.get('id')} · {artifact.eval_id}", rows, "", *scores(artifact)]
     )
 
 
-def _markdown(artifact: Artifact) -> str:
+def _markdown(artifact: EvalArtifact) -> str:
     def plain(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", printable(text).replace("\n", " "))
 
@@ -100,7 +100,7 @@ def _markdown(artifact: Artifact) -> str:
     return "\n".join([f"# {title}", "", *(f"- {plain(s)}" for s in scores(artifact)), "", *lines])
 
 
-def _junit(artifact: Artifact) -> str:
+def _junit(artifact: EvalArtifact) -> str:
     """A threshold that failed is a case too."""
 
     def plain(text: str) -> str:
@@ -135,7 +135,7 @@ def _junit(artifact: Artifact) -> str:
     return str(ElementTree.tostring(top, "us-ascii", xml_declaration=True), "ascii")
 
 
-def _swe_jsonl(artifact: Artifact) -> str:
+def _swe_jsonl(artifact: EvalArtifact) -> str:
     rows = (
         {
             "instance_id": each.task_id,
@@ -149,7 +149,7 @@ def _swe_jsonl(artifact: Artifact) -> str:
     return "\n".join(json.dumps(row) for row in rows)
 
 
-FORMS: dict[str, Callable[[Artifact], str]] = {
+FORMS: dict[str, Callable[[EvalArtifact], str]] = {
     "text": _text,
     "json": lambda artifact: to_json(artifact).decode(),
     "md": _markdown,

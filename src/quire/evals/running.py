@@ -18,15 +18,15 @@ from quire.core.errors import UsageError
 from quire.core.records import new_id, to_json
 from quire.core.text import dollars
 from quire.core.version import VERSION
-from quire.evals.artifact import FORMAT_VERSION, Artifact, Result, breaches, summary_of
+from quire.evals.artifact import FORMAT_VERSION, EvalArtifact, ItemResult, breaches, summary_of
 from quire.evals.components import Component
-from quire.evals.item import Item, Lab, Trial
+from quire.evals.item import EvalEnvironment, EvalItem, ItemRun
 from quire.evals.metrics import Metrics
-from quire.evals.suite import MAX_ITEMS, Suite, Target
+from quire.evals.suite import MAX_ITEMS, Suite, SuiteTarget
 from quire.storage.saving import save
 from quire.storage.writer_lock import LockedError, WriterLock
 
-Report = Callable[[Item, Result | None], object]
+Report = Callable[[EvalItem, ItemResult | None], object]
 """It is told of each item as it starts, and again with its result."""
 
 
@@ -34,14 +34,17 @@ class Evaluation:
     """A run is resumed only with the same tasks, matrix and components."""
 
     def __init__(
-        self, suite: Suite, lab: Lab, components: list[Component], *, resume: bool
+        self, suite: Suite, lab: EvalEnvironment, components: list[Component], *, resume: bool
     ) -> None:
         self._suite, self._lab, self._components = suite, lab, components
-        self._targets, repeats = suite.matrix.targets or [Target()], range(suite.matrix.repeats)
+        self._targets, repeats = (
+            suite.matrix.targets or [SuiteTarget()],
+            range(suite.matrix.repeats),
+        )
         if len(suite.tasks) * len(self._targets) * len(repeats) > MAX_ITEMS:
             raise UsageError(f"That is over {MAX_ITEMS:,} runs. Lower `matrix.repeats`.")
         every = product(self._targets, repeats, suite.tasks)
-        self.items = [Item(task, target, repeat) for target, repeat, task in every]
+        self.items = [EvalItem(task, target, repeat) for target, repeat, task in every]
         plan = suite.hash, str(suite.folder), self._targets, len(repeats), lab.entry, components
         self._plan = hashlib.sha256(to_json(plan)).hexdigest()
         kind = "trial" if suite.is_trial else "eval"
@@ -55,7 +58,7 @@ class Evaluation:
     def path(self) -> Path:
         return self._folder.with_suffix(".json")
 
-    async def complete(self, jobs: int, report: Report) -> Artifact:
+    async def complete(self, jobs: int, report: Report) -> EvalArtifact:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         due = iter([n for n in range(len(self.items)) if n not in self.results])
 
@@ -82,7 +85,7 @@ class Evaluation:
         save(self.path, to_json(artifact := self._artifact()))
         return artifact
 
-    async def _result(self, number: int, report: Report) -> Result:
+    async def _result(self, number: int, report: Report) -> ItemResult:
         item, limit = self.items[number], self._suite.matrix.max_cost_usd
         place = (self._suite.folder / item.task.workspace.path).resolve()
         async with self._in_place[place] if item.task.workspace.kind == "local" else nullcontext():
@@ -90,11 +93,11 @@ class Evaluation:
                 why = f"{dollars(spent)} is spent, and matrix.maxCostUsd is {dollars(limit)}"
                 metrics: Metrics = {"result.pass": False, "result.failureClass": "budget_exhausted"}
                 about = item.task.id, item.repeat, item.target
-                return Result(*about, False, "budget_exhausted", why, metrics, {})
+                return ItemResult(*about, False, "budget_exhausted", why, metrics, {})
             report(item, None)
-            return await Trial(item, self._lab, self._place(number)).run()
+            return await ItemRun(item, self._lab, self._place(number)).run()
 
-    def _require_a_model(self, item: Item, result: Result) -> None:
+    def _require_a_model(self, item: EvalItem, result: ItemResult) -> None:
         """A target that has never answered is a fault of the set-up, and is given no score."""
         own = (each for each in self.results.values() if each.target == item.target)
         has_answered = any(each.metrics.get("runner.replies") for each in own)
@@ -107,10 +110,10 @@ class Evaluation:
     def _place(self, number: int) -> Path:
         return self._folder / str(number + 1)
 
-    def _saved(self, number: int) -> Result | None:
+    def _saved(self, number: int) -> ItemResult | None:
         with suppress(OSError, ValueError):  # then it is run again
             data = self._place(number).with_suffix(".json").read_bytes()
-            return msgspec.json.decode(data, type=Result)
+            return msgspec.json.decode(data, type=ItemResult)
         return None
 
     def _unfinished(self) -> str:
@@ -122,10 +125,10 @@ class Evaluation:
             "one of `quire components list` makes it another."
         )
 
-    def _artifact(self) -> Artifact:
+    def _artifact(self) -> EvalArtifact:
         results = [self.results[number] for number in range(len(self.items))]
         machine = {"platform": platform.platform(), "python": platform.python_version()}
-        return Artifact(
+        return EvalArtifact(
             version=FORMAT_VERSION,
             eval_id=self.id,
             suite={"id": self._suite.id, "hash": self._suite.hash},
@@ -139,5 +142,5 @@ class Evaluation:
         )
 
 
-def _cost(result: Result) -> float:
+def _cost(result: ItemResult) -> float:
     return max(float(result.metrics.get(name, 0)) for name in ("cost.usd", "receiptUsage.costUsd"))

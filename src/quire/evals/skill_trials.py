@@ -16,12 +16,12 @@ from quire.core.records import Record
 from quire.core.text import clip_line, did_you_mean
 from quire.dispatch.briefs import as_data
 from quire.evals import suite
-from quire.evals.artifact import Result
-from quire.evals.item import Lab
+from quire.evals.artifact import ItemResult
+from quire.evals.item import EvalEnvironment
 from quire.extensions.markdown import read_markdown
 from quire.extensions.skills import Skill
 from quire.models.connect import connect
-from quire.models.route import Choice
+from quire.models.route import ModelChoice
 
 _JUDGE = (
     "You judge a coding agent's work against numbered expectations. One is met only if the record "
@@ -74,27 +74,30 @@ def trials(
 ) -> suite.Suite:
     """Each scenario is two tasks, on copies of the `folder`: without the skill, and then with."""
 
-    def pair(each: Scenario) -> Iterator[suite.Task]:
-        place = suite.Workspace("temp-copy", ".", setup=[f"set -e\n{each.fixture}"])
+    def pair(each: Scenario) -> Iterator[suite.SuiteTask]:
+        place = suite.TaskWorkspace("temp-copy", ".", setup=[f"set -e\n{each.fixture}"])
         env = {} if network else {"QUIRE_NO_NETWORK_TOOLS": "1"}
         for side, prompt, flags in (
             ("without", each.prompt, []),
             ("with", f"/skill {skill.name} {each.prompt}", [f"--skill={skill.path.resolve()}"]),
         ):
-            runner = suite.Runner("quire-run", prompt, args=["--no-skills", *flags], env=env)
-            yield suite.Task(f"{each.id}.{side}", place, runner, max(1, round(seconds * 1000)))
+            runner = suite.TaskRunner("quire-run", prompt, args=["--no-skills", *flags], env=env)
+            yield suite.SuiteTask(f"{each.id}.{side}", place, runner, max(1, round(seconds * 1000)))
 
     tasks = [task for each in scenarios for task in pair(each)]
     return suite.Suite(f"skill {skill.name}", folder, tasks, is_trial=True)
 
 
 async def judged(
-    scenarios: Sequence[Scenario], results: Sequence[Result], lab: Lab, runner: Runner
+    scenarios: Sequence[Scenario],
+    results: Sequence[ItemResult],
+    lab: EvalEnvironment,
+    runner: Runner,
 ) -> list[Score]:
     """The judge is not told which side it sees."""
     target, scores = results[0].target, []
     async with connect(
-        lab.settings, Choice(target.id, target.model), lab.paths, runner, bool
+        lab.settings, ModelChoice(target.id, target.model), lab.paths, runner, bool
     ) as model:
         for scenario, *sides in zip(scenarios, results[::2], results[1::2], strict=True):
             verdicts = [await _verdicts(model, lab, scenario, side) for side in sides]
@@ -104,7 +107,9 @@ async def judged(
     return scores
 
 
-async def _verdicts(model: Model, lab: Lab, scenario: Scenario, run: Result) -> list[bool] | str:
+async def _verdicts(
+    model: Model, lab: EvalEnvironment, scenario: Scenario, run: ItemResult
+) -> list[bool] | str:
     """Return the verdicts, or why there are none."""
     if not run.passed:
         return f"{run.task_id} did not finish: {run.detail}"

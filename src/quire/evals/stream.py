@@ -16,7 +16,7 @@ _LEAST_SNAPSHOT = 24
 """Shorter text may well begin the next delta by chance."""
 
 
-class Stream:
+class EventStream:
     """A segment is the output of one `quire run`. `announced` counts messages by `key_of`."""
 
     def __init__(self) -> None:

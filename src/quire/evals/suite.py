@@ -31,7 +31,7 @@ _NEEDS = {
 }
 
 
-class Target(Section, frozen=True):
+class SuiteTarget(Section, frozen=True):
     """What is left out comes from the settings."""
 
     id: str | None = None
@@ -43,12 +43,12 @@ class Target(Section, frozen=True):
 
 
 class Matrix(Section, frozen=True):
-    targets: Annotated[list[Target], Meta(min_length=1)] = []
+    targets: Annotated[list[SuiteTarget], Meta(min_length=1)] = []
     repeats: Annotated[int, Meta(ge=1, le=MAX_ITEMS)] = 1
     max_cost_usd: Annotated[float, Meta(gt=0)] | None = None
 
 
-class Workspace(Section, frozen=True):
+class TaskWorkspace(Section, frozen=True):
     kind: Literal["local", "temp-copy", "git"]
     path: str = ""
     url: str = ""
@@ -58,7 +58,7 @@ class Workspace(Section, frozen=True):
     setup: list[str] = []
 
 
-class Runner(Section, frozen=True):
+class TaskRunner(Section, frozen=True):
     kind: Literal["quire-run", "clio-run", "external-command", "context-index", "context-init"]
     prompt: str = ""
     agent: str | None = None
@@ -73,7 +73,7 @@ class Runner(Section, frozen=True):
         return self.kind.endswith("-run")
 
 
-class Verify(Section, frozen=True):
+class TaskVerifier(Section, frozen=True):
     measure: list[str] = []
     commands: list[str] = []
     forbid_paths: list[str] = []
@@ -86,15 +86,15 @@ class _Collected(Section, frozen=True):
     collect: list[str] = []
 
 
-class Task(Section, frozen=True):
+class SuiteTask(Section, frozen=True):
     """The commands of the `solution` make a reference fix."""
 
     id: str
-    workspace: Workspace
-    runner: Runner
+    workspace: TaskWorkspace
+    runner: TaskRunner
     timeout_ms: Positive = 600_000
     tags: list[str] = []
-    verify: Verify = Verify()
+    verify: TaskVerifier = TaskVerifier()
     solution: list[str] = []
     metrics: _Collected = _Collected()
 
@@ -111,7 +111,7 @@ class _About(Section, frozen=True):
     provenance: Any = None
 
 
-class _File(Section, frozen=True):
+class _SuiteFile(Section, frozen=True):
     version: Literal[2]
     suite: _About
     tasks: Annotated[list[dict[str, Any]], Meta(min_length=1)]
@@ -139,7 +139,7 @@ class Suite(Record, frozen=True):
 
     id: str
     folder: Path
-    tasks: list[Task]
+    tasks: list[SuiteTask]
     matrix: Matrix = Matrix()
     thresholds: Thresholds = Thresholds()
     is_trial: bool = False
@@ -152,7 +152,7 @@ class Suite(Record, frozen=True):
 def read_suite(name: str) -> Suite:
     path = STARTER if name == "starter" and not Path(name).is_file() else Path(name).absolute()
     try:
-        file = checked(read_mapping(path, newest=FORMAT_VERSION), _File)
+        file = checked(read_mapping(path, newest=FORMAT_VERSION), _SuiteFile)
         tasks = [_task(given, number) for number, given in enumerate(file.tasks, start=1)]
         return _checked(Suite(file.suite.id, path.parent, tasks, file.matrix, file.thresholds))
     except MisfitError as error:
@@ -163,13 +163,13 @@ def read_task_file(path: Path) -> Suite:
     """Read the tasks of version 1. Each runs on a copy of its folder."""
     try:
         tasks = [
-            Task(
+            SuiteTask(
                 id=old.id,
-                workspace=Workspace("temp-copy", old.cwd, setup=old.setup),
-                runner=Runner("quire-run", old.prompt),
+                workspace=TaskWorkspace("temp-copy", old.cwd, setup=old.setup),
+                runner=TaskRunner("quire-run", old.prompt),
                 timeout_ms=old.timeout_ms,
                 tags=old.tags,
-                verify=Verify(commands=old.verifier),
+                verify=TaskVerifier(commands=old.verifier),
             )
             for old in checked(read_mapping(path, newest=None), _OldFile).tasks
         ]
@@ -192,9 +192,9 @@ def read_thresholds(path: Path) -> Thresholds:
     return found
 
 
-def _task(given: dict[str, Any], number: int) -> Task:
+def _task(given: dict[str, Any], number: int) -> SuiteTask:
     try:
-        return checked(given, Task)
+        return checked(given, SuiteTask)
     except MisfitError as error:
         raise MisfitError(f"task `{given.get('id', number)}`: {error}") from None
 
@@ -224,7 +224,7 @@ def _require_sense(conditions: list[Condition], where: str, *, within_item: bool
             raise MisfitError(f"`{where}[{at}]`: {condition.metric} is only for thresholds.")
 
 
-def _faults(task: Task, folder: Path) -> Iterator[str]:
+def _faults(task: SuiteTask, folder: Path) -> Iterator[str]:
     for key, needs in _NEEDS.items():
         part = getattr(task, key)
         wanted = needs.get(part.kind, ())

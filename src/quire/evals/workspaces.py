@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 
-from quire.evals.suite import Workspace
+from quire.evals.suite import TaskWorkspace
 from quire.workspace.files import real
 
 # Only the one commit is left in the workspace, since a later one may hold the answer.
@@ -17,7 +17,7 @@ _CHECK_OUT = """git init -q && if ! git fetch -q --depth=1 -- {url} {revision}; 
 fi && rm -rf .git/all && git checkout -q FETCH_HEAD"""
 
 
-def fill(root: Path, wanted: Workspace, folder: Path) -> list[str]:
+def fill(root: Path, wanted: TaskWorkspace, folder: Path) -> list[str]:
     """Copy what is to be copied, and return the commands that do the rest."""
     if wanted.kind == "temp-copy":
         source = real(folder / wanted.path)
@@ -31,7 +31,7 @@ def fill(root: Path, wanted: Workspace, folder: Path) -> list[str]:
     return [_CHECK_OUT.format(url=quote(url), revision=quote(revision)), *removing, *wanted.setup]
 
 
-def digest_of(wanted: Workspace, folder: Path) -> str:
+def digest_of(wanted: TaskWorkspace, folder: Path) -> str:
     """Identify the files that a copy starts with."""
     digest, source = hashlib.sha256(), real(folder / wanted.path)
     for path in _contents(source, wanted):
@@ -41,7 +41,7 @@ def digest_of(wanted: Workspace, folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _contents(source: Path, wanted: Workspace) -> Iterator[Path]:
+def _contents(source: Path, wanted: TaskWorkspace) -> Iterator[Path]:
     """A worktree's `.git` is a file, by which git would reach the original, so it is left out."""
     left = {
         source / name

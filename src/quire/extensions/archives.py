@@ -38,7 +38,7 @@ _FOLDERS: dict[Kind, str] = {"prompt": "prompts", "skill": "skills", "extension"
 _HANDBOOKS = ("AGENTS.md", "CLIO-CODER.md", "CLAUDE.md")
 
 
-class Packed(Record, frozen=True, omit_defaults=False):
+class ArchivedFile(Record, frozen=True, omit_defaults=False):
     """`relative_path` is within the folder for its type."""
 
     type: Kind
@@ -50,7 +50,7 @@ class Packed(Record, frozen=True, omit_defaults=False):
     encoding: Literal["base64"] = "base64"
 
 
-class Manifest(Record, frozen=True, omit_defaults=False):
+class ArchiveManifest(Record, frozen=True, omit_defaults=False):
     """An archive of Clio Coder's has no `quire_version`."""
 
     quire_version: str | None = None
@@ -62,14 +62,14 @@ class _Label(Record, frozen=True):
     format_version: int
 
 
-class Archive(_Label, frozen=True):
-    manifest: Manifest
-    files: list[Packed]
+class ShareArchive(_Label, frozen=True):
+    manifest: ArchiveManifest
+    files: list[ArchivedFile]
 
 
 def gathered(
     paths: Paths, root: Path, scope: Scope, kinds: Collection[Kind]
-) -> Iterator[tuple[Packed, bool]]:
+) -> Iterator[tuple[ArchivedFile, bool]]:
     """Yield each file, and whether its name alone marks it as private."""
     home = home_of(paths, root, scope)
     for kind in kinds:
@@ -90,12 +90,12 @@ def gathered(
             yield packed, may_be_secret(name) or name.name.endswith("mcp.json")
 
 
-def archive_of(files: list[Packed]) -> bytes:
-    manifest = Manifest(VERSION, now())
-    return to_json(Archive("quire-share-archive", FORMAT_VERSION, manifest, files)) + b"\n"
+def archive_of(files: list[ArchivedFile]) -> bytes:
+    manifest = ArchiveManifest(VERSION, now())
+    return to_json(ShareArchive("quire-share-archive", FORMAT_VERSION, manifest, files)) + b"\n"
 
 
-def read_archive(path: Path) -> Archive:
+def read_archive(path: Path) -> ShareArchive:
     """Raise `UsageError` unless every file is whole, and would stay within its folder."""
     if path.stat().st_size > MAX_BYTES:
         raise UsageError(f"{path} is over {size_label(MAX_BYTES)}.")
@@ -103,7 +103,7 @@ def read_archive(path: Path) -> Archive:
         text = path.read_text("utf-8-sig")
         if msgspec.json.decode(text, type=_Label).format_version > FORMAT_VERSION:
             raise NewerFormatError(path)
-        archive = msgspec.json.decode(text, type=Archive)
+        archive = msgspec.json.decode(text, type=ShareArchive)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a share archive: {error}.") from None
     for file in archive.files:
@@ -117,7 +117,7 @@ def read_archive(path: Path) -> Archive:
     return archive
 
 
-def destination(paths: Paths, root: Path, file: Packed, scope: Scope) -> Path:
+def destination(paths: Paths, root: Path, file: ArchivedFile, scope: Scope) -> Path:
     """A link in a project must not lead the file elsewhere."""
     name = "settings.yaml" if file.type == "settings" else file.relative_path
     path = _folder(paths, root, file.type, scope) / name
@@ -126,7 +126,7 @@ def destination(paths: Paths, root: Path, file: Packed, scope: Scope) -> Path:
     return path
 
 
-def preferences_in(file: Packed) -> dict[str, Any]:
+def preferences_in(file: ArchivedFile) -> dict[str, Any]:
     """Whatever else an archive's settings hold is never taken."""
     return _preferences(parse_mapping(file.data, Path(file.relative_path), newest=None))
 
@@ -141,5 +141,5 @@ def _folder(paths: Paths, root: Path, kind: Kind, scope: Scope) -> Path:
     return home_of(paths, root, scope) / _FOLDERS.get(kind, "")
 
 
-def _packed(kind: Kind, scope: Scope, name: str, data: bytes) -> Packed:
-    return Packed(kind, scope, name, hashlib.sha256(data).hexdigest(), len(data), data)
+def _packed(kind: Kind, scope: Scope, name: str, data: bytes) -> ArchivedFile:
+    return ArchivedFile(kind, scope, name, hashlib.sha256(data).hexdigest(), len(data), data)

@@ -11,7 +11,7 @@ from msgspec import Meta, field
 
 from quire.core.errors import UsageError, sentence_for
 from quire.core.schema import MisfitError, converted, fit, schema_of, validated
-from quire.extensions.places import Places
+from quire.extensions.places import ResourceFolders
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import Section
 from quire.storage.documents import MAX_BYTES, parse_document, refuse_newer
@@ -40,7 +40,7 @@ _MOMENTS = {
 }
 
 
-class Effect(Section, frozen=True):
+class HookEffect(Section, frozen=True):
     kind: Literal[
         "inject_reminder",
         "annotate_tool_result",
@@ -70,7 +70,7 @@ class Hook(Section, frozen=True):
     shown_as: Literal["annotate", "reminder"] = field(default="annotate", name="as")
     message: Message = ""
     severity: Severity = "info"
-    effect: Effect | None = None
+    effect: HookEffect | None = None
 
     @property
     def words(self) -> list[str]:
@@ -95,7 +95,7 @@ class Hook(Section, frozen=True):
         return None
 
 
-def load_hooks(places: Places) -> list[Hook]:
+def load_hooks(places: ResourceFolders) -> list[Hook]:
     """A later file's hook takes the place of an earlier one with its id."""
     found: dict[str, Hook] = {}
     for place in places.hook_files():
@@ -110,7 +110,7 @@ def load_hooks(places: Places) -> list[Hook]:
     return [hook for hook in found.values() if hook.enabled]
 
 
-def _hooks_in(path: Path, places: Places) -> Iterator[Hook]:
+def _hooks_in(path: Path, places: ResourceFolders) -> Iterator[Hook]:
     with path.open("rb") as file:
         listed = parse_document(file.read(MAX_BYTES + 1), path) or []
     if isinstance(listed, dict):
@@ -131,7 +131,7 @@ def _hook(given: Any, root: Path) -> Hook:
     if isinstance(values, dict) and "tools" in values:
         values["tools"] = [str(name).lower() for name in converted(values["tools"], "array")]
     hook: Hook = validated(values, Hook)
-    parts: tuple[Hook | Effect | None, ...] = hook, hook.effect
+    parts: tuple[Hook | HookEffect | None, ...] = hook, hook.effect
     for part in filter(None, parts):
         if (key := _NEEDS.get(part.kind)) and not getattr(part, key):
             raise MisfitError(f"`kind: {part.kind}` needs `{key.replace('_n', 'N')}`.")

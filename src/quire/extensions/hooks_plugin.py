@@ -15,14 +15,14 @@ from quire.core.messages import ToolCall, note
 from quire.core.process import Launch
 from quire.core.records import Record, to_json
 from quire.core.text import clip_line
-from quire.core.tool import Result
-from quire.extensions.places import Places
+from quire.core.tool import ToolResult
+from quire.extensions.places import ResourceFolders
 from quire.ledger.entries import Protected
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.files import resolve
 
 if TYPE_CHECKING:
-    from quire.extensions.hooks import Effect, Hook, Moment
+    from quire.extensions.hooks import Hook, HookEffect, Moment
 
 PAYLOAD_VERSION = 1
 BLOCKING_STATUS = 2
@@ -38,11 +38,11 @@ class _Said(Record, frozen=True):
     is_reminder: bool = False
 
 
-class Hooks(Plugin):
+class HooksPlugin(Plugin):
     """They are read at the start of each turn, before the model can have changed them."""
 
     def __init__(
-        self, places: Callable[[], Places], journal: Journal, tool_env: ToolEnvironment
+        self, places: Callable[[], ResourceFolders], journal: Journal, tool_env: ToolEnvironment
     ) -> None:
         self._places, self._journal, self._tool_env = places, journal, tool_env
         self._hooks: list[Hook] = []
@@ -69,7 +69,7 @@ class Hooks(Plugin):
         reason = await self._refusal("before_tool", _about(call))
         return reason or self._locked
 
-    async def after_call(self, call: ToolCall, result: Result) -> str | None:
+    async def after_call(self, call: ToolCall, result: ToolResult) -> str | None:
         told = {"text": result.text, "isError": result.is_error}
         said = await self._fire("after_tool", _about(call) | {"result": told})
         self._notes += (each.text for each in said if each.is_reminder)
@@ -130,7 +130,7 @@ class Hooks(Plugin):
 
     async def _run(self, hook: "Hook", facts: dict[str, object]) -> _Said:
         """A hook that cannot run, or is too slow, is named and blocks nothing."""
-        tool_env, out, err = self._tool_env, Capture(), Capture()
+        tool_env, out, err = self._tool_env, OutputCapture(), OutputCapture()
         argv, folder = hook.words, tool_env.root / hook.cwd
         own = {"version": PAYLOAD_VERSION, "event": hook.on, "project": str(tool_env.root)}
         payload = to_json(own | {"sessionId": self._journal.ledger.header.id} | facts) + b"\n"
@@ -156,7 +156,7 @@ class Hooks(Plugin):
         if str(path) not in self._journal.view.protected:
             self._journal.protect(Protected(str(path), reason, "user"))
 
-    def _apply(self, hook: "Hook", effect: "Effect") -> _Said:
+    def _apply(self, hook: "Hook", effect: "HookEffect") -> _Said:
         match effect.kind:
             case "protect_path":
                 path = resolve(self._tool_env.root, effect.path)

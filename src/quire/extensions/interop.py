@@ -18,7 +18,7 @@ from quire.settings.editing import editing
 from quire.settings.paths import Paths
 from quire.storage.saving import locked, save
 from quire.storage.stored import read_stored
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import own_search_path
 
 FORMAT_VERSION = 1
@@ -39,7 +39,7 @@ _KNOWN: dict[str, tuple[str, str, tuple[str, ...]]] = {
 """Each one's program, its folder in the user's home, and how it is started as an ACP server."""
 
 
-class Found(Record, frozen=True):
+class InstalledAgent(Record, frozen=True):
     """A `decision` holds only for the fingerprint that it was made on."""
 
     kind: str
@@ -68,17 +68,17 @@ class _Consent(Record, frozen=True):
     decided_at: str
 
 
-class _File(Record, frozen=True):
+class _DecisionsFile(Record, frozen=True):
     version: int
     consents: dict[str, _Consent]
 
 
-async def detect(paths: Paths, root: Path, runner: Runner) -> list[Found]:
+async def detect(paths: Paths, root: Path, runner: Runner) -> list[InstalledAgent]:
     consents = _consents(paths)
 
-    async def looked_for(kind: str) -> Found | None:
+    async def looked_for(kind: str) -> InstalledAgent | None:
         program, folder, launch = _KNOWN[kind]
-        binary, said = shutil.which(program, path=own_search_path(root)), Capture()
+        binary, said = shutil.which(program, path=own_search_path(root)), OutputCapture()
         if not (binary or (Path.home() / folder).is_dir()):
             return None
         with suppress(OSError):
@@ -90,14 +90,14 @@ async def detect(paths: Paths, root: Path, runner: Runner) -> list[Found]:
         parts = "\0".join((kind, binary or "", version, " ".join(launch)))
         fingerprint = f"sha256:{hashlib.sha256(parts.encode(errors='replace')).hexdigest()}"
         consent = consents.get(fingerprint)
-        return Found(
+        return InstalledAgent(
             kind, binary, version, launch, fingerprint, consent.decision if consent else None
         )
 
     return list(filter(None, await asyncio.gather(*map(looked_for, _KNOWN))))
 
 
-def decide(paths: Paths, agent: Found, *, accepted: bool) -> None:
+def decide(paths: Paths, agent: InstalledAgent, *, accepted: bool) -> None:
     """Only a yes adds a delegate to the settings, and one of that id is left as it is."""
     if accepted:
         with editing(paths.settings) as draft:
@@ -109,7 +109,9 @@ def decide(paths: Paths, agent: Found, *, accepted: bool) -> None:
     with locked(paths.interop):
         save(
             paths.interop,
-            to_json(_File(FORMAT_VERSION, _consents(paths) | {agent.fingerprint: consent})),
+            to_json(
+                _DecisionsFile(FORMAT_VERSION, _consents(paths) | {agent.fingerprint: consent})
+            ),
         )
 
 
@@ -117,4 +119,4 @@ def _consents(paths: Paths) -> dict[str, _Consent]:
     if not paths.interop.exists():
         return {}
     remedy = "Delete it, to be asked again"
-    return read_stored(paths.interop, _File, newest=FORMAT_VERSION, remedy=remedy).consents
+    return read_stored(paths.interop, _DecisionsFile, newest=FORMAT_VERSION, remedy=remedy).consents

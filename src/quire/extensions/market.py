@@ -18,7 +18,7 @@ from quire.extensions.copying import copy_folder, plain_files
 from quire.extensions.skills import NAME, STAMP, Skill, read_skill
 from quire.settings.paths import Paths
 from quire.storage.stored import read_stored
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 
 FORMAT_VERSION = 1
 
@@ -27,7 +27,7 @@ _GIT_URL = re.compile(r"\w[\w+]*://|[\w.-]+@[\w.-]+:")
 _TREE_PAGE = re.compile(r"(https://[^/]+/[^/]+/[^/]+)/(?:tree|blob)/([^/]+)/?(.*?)(?:/?SKILL\.md)?")
 
 
-class Listing(Record, frozen=True):
+class SkillListing(Record, frozen=True):
     name: str
     source_url: str
     description: str = ""
@@ -35,10 +35,10 @@ class Listing(Record, frozen=True):
 
 
 class _Index(Record, frozen=True):
-    skills: list[Listing]
+    skills: list[SkillListing]
 
 
-class Stamp(Record, frozen=True):
+class InstallRecord(Record, frozen=True):
     """Where an installed skill came from, and the digest of its files then.
 
     One that `is_pinned` was installed by its digest, and an update must have the same.
@@ -51,7 +51,7 @@ class Stamp(Record, frozen=True):
     is_pinned: bool = False
 
 
-def read_index(paths: Paths) -> list[Listing]:
+def read_index(paths: Paths) -> list[SkillListing]:
     """A source that is a relative path is relative to the index."""
     given = os.environ.get("QUIRE_SKILL_MARKETPLACE_INDEX")
     path = Path(given) if given else paths.config / "skill-marketplace.json"
@@ -78,10 +78,10 @@ def digest_of(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def stamp_of(folder: Path) -> Stamp | None:
+def stamp_of(folder: Path) -> InstallRecord | None:
     """A skill whose stamp cannot be read has no known source."""
     try:
-        return read_stored(folder / STAMP, Stamp, newest=FORMAT_VERSION, remedy="Delete it")
+        return read_stored(folder / STAMP, InstallRecord, newest=FORMAT_VERSION, remedy="Delete it")
     except (OSError, UsageError):
         return None
 
@@ -122,7 +122,9 @@ async def install(
         if not NAME.fullmatch(name):
             raise UsageError(f"`{name}` cannot name a folder. Give another with --name.")
         copy_folder(skill.path.parent, target := shelf / name, force=force)
-    (target / STAMP).write_bytes(to_json(Stamp(FORMAT_VERSION, source, now(), digest, is_pinned)))
+    (target / STAMP).write_bytes(
+        to_json(InstallRecord(FORMAT_VERSION, source, now(), digest, is_pinned))
+    )
     return read_skill(target)
 
 
@@ -158,7 +160,7 @@ async def _fetched(runner: Runner, source: str) -> AsyncIterator[Path]:
             launch = Launch(
                 ("git", "-c", "core.hooksPath=/dev/null", *step), folder, _CLONE_SECONDS
             )
-            if await runner.run(launch, said := Capture()):
+            if await runner.run(launch, said := OutputCapture()):
                 raise QuireError(f"Git could not fetch it: {one_line(said.text, 300)}")
         if not (wanted := (folder / inner).resolve()).is_relative_to(folder):
             raise UsageError(f"`{inner}` is not a folder within that repository.")

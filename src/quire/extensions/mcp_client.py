@@ -17,7 +17,7 @@ from quire.core.errors import ToolError
 from quire.core.proxies import proxy_for
 from quire.core.proxy_transport import transport_through
 from quire.core.text import one_line
-from quire.extensions.mcp_config import Server
+from quire.extensions.mcp_config import McpServerConfig
 
 MAX_PAGES = 100
 
@@ -28,11 +28,11 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 logging.getLogger("client").addHandler(logging.NullHandler())
 
 
-class Connection:
+class McpConnection:
     """One task holds it open, as the SDK's scopes must be left in the task that entered them."""
 
     def __init__(
-        self, name: str, server: Server, root: Path, adopting: Callable[[], dict[str, str]]
+        self, name: str, server: McpServerConfig, root: Path, adopting: Callable[[], dict[str, str]]
     ) -> None:
         self._name, self._server, self._root, self._adopting = name, server, root, adopting
         self._holding: asyncio.Task[None] | None = None
@@ -115,7 +115,7 @@ class Connection:
                 log.seek(max(0, log.seek(0, 2) - 300))
                 self._last_words = one_line(log.read(), 300)
 
-    async def _transport(self, server: Server, stack: AsyncExitStack, log: IO[str]) -> Any:
+    async def _transport(self, server: McpServerConfig, stack: AsyncExitStack, log: IO[str]) -> Any:
         if server.url:
             transport = transport_through(proxy_for(server.url))
             http = httpx2.AsyncClient(headers=server.headers, timeout=None, transport=transport)

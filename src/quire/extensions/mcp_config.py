@@ -13,7 +13,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.schema import MisfitError, validated
 from quire.core.text import size_label
-from quire.extensions.places import Places
+from quire.extensions.places import ResourceFolders
 from quire.storage.documents import MAX_BYTES
 from quire.storage.saving import locked, save
 
@@ -21,7 +21,7 @@ FILE = "mcp.json"
 NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
-class Server(Record, frozen=True):
+class McpServerConfig(Record, frozen=True):
     """It has a `command` or a `url`. Keys that only other programs know are passed over."""
 
     command: str | None = None
@@ -35,7 +35,7 @@ class Server(Record, frozen=True):
     start_timeout_ms: int = 30_000
     timeout_ms: int = 300_000
 
-    def expanded(self) -> "Server":
+    def expanded(self) -> "McpServerConfig":
         """Fill in `${NAME}` and `${NAME:-default}`, so that no secret need be in the file."""
         return replace(
             self,
@@ -48,15 +48,15 @@ class Server(Record, frozen=True):
         )
 
 
-class _Literal(Server, frozen=True):
+class _Literal(McpServerConfig, frozen=True):
     """One that a program gave, whose values are taken as they stand."""
 
-    def expanded(self) -> Server:
+    def expanded(self) -> McpServerConfig:
         return self
 
 
-def load_servers(places: Places) -> dict[str, Server]:
-    found: dict[str, Server] = {}
+def load_servers(places: ResourceFolders) -> dict[str, McpServerConfig]:
+    found: dict[str, McpServerConfig] = {}
     for place in places.files(FILE):
         try:
             if place.distrust:
@@ -73,7 +73,7 @@ def load_servers(places: Places) -> dict[str, Server]:
     return {name: server for name, server in found.items() if not server.disabled}
 
 
-def given_servers(declared: Mapping[str, Mapping[str, Any]]) -> dict[str, Server]:
+def given_servers(declared: Mapping[str, Mapping[str, Any]]) -> dict[str, McpServerConfig]:
     try:
         return {name: _server(given, _Literal) for name, given in declared.items()}
     except MisfitError as error:
@@ -87,8 +87,8 @@ def amend_servers(path: Path, change: Callable[[dict[str, Any]], object]) -> Non
         save(path, json.dumps(whole, indent=2).encode() + b"\n")
 
 
-def _server(given: object, kind: type[Server] = Server) -> Server:
-    server: Server = validated(given, kind)
+def _server(given: object, kind: type[McpServerConfig] = McpServerConfig) -> McpServerConfig:
+    server: McpServerConfig = validated(given, kind)
     if bool(server.command) == bool(server.url):
         raise MisfitError("give it either a `command` or a `url`.")
     if (server.type or "").lower() == "sse":

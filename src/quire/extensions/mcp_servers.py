@@ -10,26 +10,29 @@ from typing import TYPE_CHECKING
 
 from quire.core.errors import ToolError
 from quire.core.text import did_you_mean
-from quire.extensions.mcp_config import Server
+from quire.extensions.mcp_config import McpServerConfig
 from quire.workspace.processes import Processes
 
 if TYPE_CHECKING:
     from mcp import types
 
-    from quire.extensions.mcp_client import Connection
+    from quire.extensions.mcp_client import McpConnection
 
 REST_SECONDS = 300
 
 
-class Servers:
+class McpServers:
     def __init__(
-        self, declared: Mapping[str, Server], root: Path, adopting: Callable[[], dict[str, str]]
+        self,
+        declared: Mapping[str, McpServerConfig],
+        root: Path,
+        adopting: Callable[[], dict[str, str]],
     ) -> None:
         self.declared, self._root, self._adopting = declared, root, adopting
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[str, McpConnection] = {}
         self._faults: dict[str, tuple[str, float]] = {}
 
-    async def connection(self, name: str) -> "Connection":
+    async def connection(self, name: str) -> "McpConnection":
         if name not in self.declared:
             raise ToolError(f"There is no MCP server `{name}`. {did_you_mean(name, self.declared)}")
         # In a thread, since it takes most of a second.
@@ -58,9 +61,11 @@ class Servers:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))
 
 
-async def probed(declared: Mapping[str, Server], root: Path) -> "dict[str, list[types.Tool] | str]":
+async def probed(
+    declared: Mapping[str, McpServerConfig], root: Path
+) -> "dict[str, list[types.Tool] | str]":
     async with (
         aclosing(Processes(root)) as runner,
-        aclosing(Servers(declared, root, runner.adopting)) as servers,
+        aclosing(McpServers(declared, root, runner.adopting)) as servers,
     ):
         return await servers.catalog()

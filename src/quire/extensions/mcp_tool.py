@@ -11,16 +11,16 @@ from quire.core.errors import ToolError
 from quire.core.messages import Image
 from quire.core.records import to_json
 from quire.core.text import did_you_mean, one_line
-from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import Positive, listing
-from quire.extensions.mcp_servers import Servers
+from quire.extensions.mcp_servers import McpServers
 from quire.workspace import formats
 
 if TYPE_CHECKING:
     from mcp import types
 
 
-def mcp_tool(servers: Servers) -> Tool:
+def mcp_tool(servers: McpServers) -> Tool:
     def effects(call: Any) -> list[Effect]:
         return [Calls(call.name)] if call.name and call.arguments is not None else [Attends()]
 
@@ -32,7 +32,7 @@ def mcp_tool(servers: Servers) -> Tool:
         arguments: dict[str, Any] | None = None,
         *,
         limit: Positive = 20,
-    ) -> Result:
+    ) -> ToolResult:
         """Use the tools of the user's MCP servers. `query` finds them. `name` alone gives one's
         parameters, and with `arguments` calls it."""
         if not name:
@@ -47,12 +47,12 @@ def mcp_tool(servers: Servers) -> Tool:
         if own not in every:
             raise ToolError(f"`{server}` has no tool `{own}`. {did_you_mean(own, every)}")
         parameters = to_json(every[own].input_schema).decode()
-        return Result(f"{every[own].description or ''}\n\nParameters: {parameters}".strip())
+        return ToolResult(f"{every[own].description or ''}\n\nParameters: {parameters}".strip())
 
     return mcp
 
 
-async def _search(servers: Servers, query: str, limit: int) -> Result:
+async def _search(servers: McpServers, query: str, limit: int) -> ToolResult:
     words, scored, faults = re.findall(r"[^\W_]+", query.lower()), [], []
     for server, tools in (await servers.catalog()).items():
         if isinstance(tools, str):
@@ -67,7 +67,7 @@ async def _search(servers: Servers, query: str, limit: int) -> Result:
     return replace(found, text="\n".join([*faults, found.text]))
 
 
-def _result(given: "types.CallToolResult", session: ToolContext) -> Result:
+def _result(given: "types.CallToolResult", session: ToolContext) -> ToolResult:
     texts, images = [], list[Image]()
     for block in given.content:
         data = base64.b64decode(block.data) if block.type == "image" and session.vision else b""
@@ -80,4 +80,4 @@ def _result(given: "types.CallToolResult", session: ToolContext) -> Result:
             )
     if not texts and given.structured_content is not None:
         texts.append(to_json(given.structured_content).decode())
-    return Result("\n".join(texts) or "Done.", bool(given.is_error), tuple(images))
+    return ToolResult("\n".join(texts) or "Done.", bool(given.is_error), tuple(images))

@@ -29,7 +29,7 @@ class _Resources(Section, frozen=True):
     skills: str = "skills"
 
 
-class Manifest(Section, frozen=True):
+class ExtensionManifest(Section, frozen=True):
     id: str
     version: str | float
     description: str
@@ -40,7 +40,7 @@ class Manifest(Section, frozen=True):
 
 
 class Extension(Record, frozen=True):
-    manifest: Manifest
+    manifest: ExtensionManifest
     folder: Path
     scope: Scope
     is_enabled: bool
@@ -50,12 +50,12 @@ def home_of(paths: Paths, root: Path, scope: Scope) -> Path:
     return paths.config if scope == "user" else root / PROJECT_FOLDER
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> ExtensionManifest:
     if not (path := next(filter(Path.is_file, (folder / name for name in _MANIFESTS)), None)):
         raise UsageError(f"{folder} has no {_MANIFESTS[0]}.")
     values = read_mapping(path, newest=None)
     try:
-        manifest = checked(values, Manifest)
+        manifest = checked(values, ExtensionManifest)
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", manifest.id):

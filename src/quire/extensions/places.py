@@ -31,7 +31,7 @@ _RUN_TRUST = "The project is not trusted as it stands. Read its files, then run 
 _SET_TRUST = "It is another agent's. Read it, then set skills.trustProjectCompatRoots to true."
 
 
-class Place(Record, frozen=True):
+class ResourceFolder(Record, frozen=True):
     """With a `distrust`, which says what to do about it, nothing from there is used."""
 
     path: Path
@@ -39,7 +39,7 @@ class Place(Record, frozen=True):
     distrust: str | None = None
 
 
-class Places:
+class ResourceFolders:
     """Each list has the weakest first."""
 
     def __init__(
@@ -48,28 +48,28 @@ class Places:
         self.paths, self.root, self.warn = paths, root, warn
         self._compat = None if settings.skills.trust_project_compat_roots else _SET_TRUST
 
-    def folders(self, kind: Kind) -> list[Place]:
+    def folders(self, kind: Kind) -> list[ResourceFolder]:
         others = _OTHERS[kind]
         own = [self._in(e, getattr(e.manifest.resources, kind)) for e in self.extensions]
-        own += (Place(Path.home() / name, f"~/{name}") for name, _ in others)
-        own.append(Place(self.paths.config / kind, "user"))
+        own += (ResourceFolder(Path.home() / name, f"~/{name}") for name, _ in others)
+        own.append(ResourceFolder(self.paths.config / kind, "user"))
         own += (
-            Place(self.root / name, name, self._compat)
+            ResourceFolder(self.root / name, name, self._compat)
             for _, name in others
             if self.root != Path.home()
         )
         return [place for place in (*own, *self._own(kind)) if place.path.is_dir()]
 
-    def hook_files(self) -> list[Place]:
+    def hook_files(self) -> list[ResourceFolder]:
         found = [self._in(each, "hooks.yaml") for each in self.extensions]
         return [
             *(place for place in found if place.path.is_file()),
             *self.files("hooks.yaml", "hooks.local.yaml"),
         ]
 
-    def files(self, *names: str) -> list[Place]:
+    def files(self, *names: str) -> list[ResourceFolder]:
         """Find the user's file of the first name, and the project's of each."""
-        user = Place(self.paths.config / names[0], "user")
+        user = ResourceFolder(self.paths.config / names[0], "user")
         return [
             *([user] if user.path.is_file() else []),
             *(p for name in names for p in self._own(name)),
@@ -86,13 +86,15 @@ class Places:
         in_trust = sorted(every, key=lambda each: each.scope == "user" if self._distrust else False)
         return [e for e in {each.manifest.id: each for each in in_trust}.values() if e.is_enabled]
 
-    def _own(self, name: str) -> list[Place]:
+    def _own(self, name: str) -> list[ResourceFolder]:
         path = self.root / PROJECT_FOLDER / name
-        return [Place(path, "project", self._distrust)] if path.exists() else []
+        return [ResourceFolder(path, "project", self._distrust)] if path.exists() else []
 
-    def _in(self, extension: "Extension", name: str) -> Place:
+    def _in(self, extension: "Extension", name: str) -> ResourceFolder:
         distrust = self._distrust if extension.scope == "project" else None
-        return Place(extension.folder / name, f"extension {extension.manifest.id}", distrust)
+        return ResourceFolder(
+            extension.folder / name, f"extension {extension.manifest.id}", distrust
+        )
 
     @cached_property
     def _distrust(self) -> str | None:

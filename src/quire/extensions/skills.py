@@ -8,7 +8,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.text import did_you_mean, one_line
 from quire.extensions.markdown import read_markdown
-from quire.extensions.places import Place, Places
+from quire.extensions.places import ResourceFolder, ResourceFolders
 
 SHIPPED = Path(__file__).with_name("shipped")
 STAMP = ".quire-source.json"
@@ -86,11 +86,11 @@ def read_skill(path: Path, origin: str = "", distrust: str | None = None) -> Ski
 
 
 def find_skills(
-    places: Places, explicit: Sequence[Path] = (), *, only: bool = False
+    places: ResourceFolders, explicit: Sequence[Path] = (), *, only: bool = False
 ) -> dict[str, Skill]:
     """One that is not trusted never hides one that is. With `only`, no folder is searched."""
     found: dict[str, Skill] = {}
-    for place in () if only else (Place(SHIPPED, "built-in"), *places.folders("skills")):
+    for place in () if only else (ResourceFolder(SHIPPED, "built-in"), *places.folders("skills")):
         for path in skill_files(place.path):
             try:
                 skill = read_skill(path, place.origin, place.distrust)

@@ -14,7 +14,7 @@ from quire.core.errors import ToolError, UsageError
 from quire.core.events import Listener, warning_once
 from quire.core.messages import ToolCall
 from quire.core.text import did_you_mean, listed, one_line
-from quire.extensions.places import Places
+from quire.extensions.places import ResourceFolders
 from quire.extensions.skills import Skill, find_skills, skill_named
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
@@ -40,8 +40,8 @@ class SkillsPlugin(Plugin):
         self._warn = warning_once(emit)
 
     @property
-    def places(self) -> Places:
-        return Places(self._paths, self._root, self._settings, self._warn)
+    def places(self) -> ResourceFolders:
+        return ResourceFolders(self._paths, self._root, self._settings, self._warn)
 
     @property
     def skills(self) -> dict[str, Skill]:

@@ -8,7 +8,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.text import one_line
 from quire.extensions.markdown import read_markdown
-from quire.extensions.places import Places
+from quire.extensions.places import ResourceFolders
 
 _SLOT = re.compile(r"\$(?:([1-9])(?![.,]?\d)|@|ARGUMENTS\b)")
 
@@ -39,7 +39,7 @@ class Template(Record, frozen=True):
         return text if text != self.body else f"{text}\n\n{given}".strip()
 
 
-def find_templates(places: Places) -> dict[str, Template]:
+def find_templates(places: ResourceFolders) -> dict[str, Template]:
     found: dict[str, Template] = {}
     for place in places.folders("prompts"):
         for path in sorted(

@@ -15,9 +15,9 @@ from quire.core.records import Record, new_id
 from quire.core.text import MB, counted, well_formed
 from quire.dispatch.contracts import parsed
 from quire.dispatch.dispatcher import Dispatcher
-from quire.dispatch.recipes import Contract
+from quire.dispatch.recipes import ResultContract
 from quire.dispatch.request import WorkerTask
-from quire.dispatch.results import Handbook
+from quire.dispatch.results import HandbookReport
 from quire.handbook import facts
 from quire.handbook.files import NAMES, handbook_in, read_page
 from quire.handbook.survey import answers_to, index_of
@@ -37,7 +37,7 @@ _GLOBAL = (".claude/CLAUDE.md", ".codex/AGENTS.md", ".gemini/GEMINI.md")
 _TASK = "Draft this project's handbook. Do not repeat what the briefing says."
 
 
-class Draft(Record, frozen=True):
+class HandbookDraft(Record, frozen=True):
     """What a handbook would become. Bytes that are not UTF-8, and line ends, are as they were."""
 
     path: Path
@@ -66,7 +66,7 @@ class Draft(Record, frozen=True):
 
 async def drafted(
     dispatcher: Dispatcher, route: WorkerTask | None, adopt: Adoption, *, rewrite: bool
-) -> Draft:
+) -> HandbookDraft:
     """Unless it is to `rewrite`, it only adds to the user's text. With no `route`, no model."""
     root = dispatcher.host.root
     draft = _present(root, NAMES[:1] if adopt != "none" else NAMES)
@@ -116,7 +116,7 @@ def remove(found: list[Path]) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _present(root: Path, names: tuple[str, ...]) -> Draft:
+def _present(root: Path, names: tuple[str, ...]) -> HandbookDraft:
     """The handbook that is in use is the one to change, since a new one would hide it."""
     spellings = {path.name.lower(): path for path in root.iterdir() if path.is_file()}
     found = (
@@ -129,16 +129,16 @@ def _present(root: Path, names: tuple[str, ...]) -> Draft:
     return _draft_of(path)
 
 
-def _draft_of(path: Path) -> Draft:
+def _draft_of(path: Path) -> HandbookDraft:
     text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
     if "\0" in text:
         raise UsageError(f"{path} is not UTF-8. Save it so, and try again.")
     is_crlf = text.count("\n") == text.count("\r\n") > 0
     text = text.replace("\r\n", "\n") if is_crlf else text
-    return Draft(path, text, text, is_crlf)
+    return HandbookDraft(path, text, text, is_crlf)
 
 
-async def _asked(dispatcher: Dispatcher, route: WorkerTask, drawn: str) -> Handbook | None:
+async def _asked(dispatcher: Dispatcher, route: WorkerTask, drawn: str) -> HandbookReport | None:
     worker_task = replace(route, task=_TASK, agent="context-bootstrap", briefing=drawn[:12_000])
     try:
         (answer,) = await answers_to(dispatcher, [worker_task])
@@ -149,11 +149,11 @@ async def _asked(dispatcher: Dispatcher, route: WorkerTask, drawn: str) -> Handb
     if isinstance(answer, str):
         dispatcher.host.emit(Notice("warning", f"The draft is from the tree alone. {answer}"))
         return None
-    handbook: Handbook = parsed(Contract("context-handbook"), answer.answer)
+    handbook: HandbookReport = parsed(ResultContract("context-handbook"), answer.answer)
     return handbook
 
 
-def _sections(said: Handbook | None) -> Iterator[tuple[str, str]]:
+def _sections(said: HandbookReport | None) -> Iterator[tuple[str, str]]:
     if said:
         yield "Conventions", "\n".join(f"- {each}" for each in said.conventions)
         rules = enumerate(said.invariants, start=1)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from quire.core.text import KB, listed, one_line
 from quire.project.checks import discover
-from quire.project.index.store import Store
+from quire.project.index.store import IndexStore
 
 _BLOCK = re.compile(r"(?ms)^<!-- quire:facts (\w+) [^\n]*-->\r?\n(.*?)^<!-- quire:end -->")
 _MOST_FOLDERS = 15
@@ -32,7 +32,7 @@ def opening(root: Path) -> str:
     return f"# {root.name}"
 
 
-def facts_of(root: Path, index: Store, handbook: str) -> str:
+def facts_of(root: Path, index: IndexStore, handbook: str) -> str:
     """A subject on which the user has a section of their own is left to them."""
     own = _BLOCK.sub("", handbook)
     entries = index.rows("SELECT path FROM files WHERE role = 'entry' ORDER BY length(path), path")
@@ -79,7 +79,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256("".join(text.split()).encode(errors="replace")).hexdigest()[:8]
 
 
-def _layout(index: Store) -> Iterator[str]:
+def _layout(index: IndexStore) -> Iterator[str]:
     """A folder that holds most of the project is given by its parts."""
     files = index.rows("SELECT path, language, lines, role FROM files WHERE lines > 0")
     tops = Counter[str]()

@@ -17,7 +17,7 @@ _COMMENT = re.compile(r"(?ms)(^```.*?^```)|^<!--(?:(?!^<!--).)*?-->\n?")
 _HEADING = re.compile(r"#{1,4} .{1,80}")
 
 
-class Page(Record, frozen=True):
+class HandbookPage(Record, frozen=True):
     """Some guidance, from a file."""
 
     path: Path
@@ -28,7 +28,7 @@ class Page(Record, frozen=True):
         return ".override." in self.path.name.lower()
 
 
-def handbook_in(folder: Path, *, any_case: bool = False) -> Page | None:
+def handbook_in(folder: Path, *, any_case: bool = False) -> HandbookPage | None:
     """Only in a project's own folder can `agents.md` be told from a page about agents."""
     spellings = {}
     with suppress(OSError):
@@ -41,14 +41,14 @@ def handbook_in(folder: Path, *, any_case: bool = False) -> Page | None:
     return None
 
 
-def stack_for(config: Path, root: Path) -> list[Page]:
+def stack_for(config: Path, root: Path) -> list[HandbookPage]:
     """Return the user's own handbook, and then those from the top down to the project.
 
     An override hides all above it. Above the repository, as in a shared scratch folder, a file of
     someone else's is passed over.
     """
     top = next((each for each in (root, *root.parents) if os.path.lexists(each / ".git")), root)
-    pages: list[Page] = []
+    pages: list[HandbookPage] = []
     for folder in (*reversed(root.parents), root):
         page = handbook_in(folder, any_case=folder == root)
         if page and (folder.is_relative_to(top) or page.path.stat().st_uid in (0, os.getuid())):
@@ -56,17 +56,17 @@ def stack_for(config: Path, root: Path) -> list[Page]:
     return [page for page in (read_page(config / NAMES[0]), *pages) if page and page.text]
 
 
-def read_page(path: Path) -> Page | None:
+def read_page(path: Path) -> HandbookPage | None:
     """A link must lead to Markdown, so that a cloned project cannot have a key sent off."""
     with suppress(OSError):
         if path.is_file() and os.path.realpath(path).lower().endswith(".md"):
             with path.open(encoding="utf-8-sig", errors="replace") as file:
                 text = _COMMENT.sub(r"\1", file.read(MB))
-            return Page(path, text.replace("\0", "").strip())
+            return HandbookPage(path, text.replace("\0", "").strip())
     return None
 
 
-def blocks(pages: Sequence[Page], root: Path, room: int) -> list[str]:
+def blocks(pages: Sequence[HandbookPage], root: Path, room: int) -> list[str]:
     """Share `room` characters among the pages. A short one leaves more for the others."""
     shares = {}
     for number, page in enumerate(sorted(pages, key=lambda page: len(page.text))):
@@ -75,7 +75,7 @@ def blocks(pages: Sequence[Page], root: Path, room: int) -> list[str]:
     return [_block(page, root, shares[page.path]) for page in pages]
 
 
-def _block(page: Page, root: Path, room: int) -> str:
+def _block(page: HandbookPage, root: Path, room: int) -> str:
     name = str(page.path).removeprefix(f"{root}/")
     return f'<project-context path="{name}">\n{_fitted(page.text, room)}\n</project-context>'
 

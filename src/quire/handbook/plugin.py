@@ -14,11 +14,11 @@ from quire.agent.turn_config import TurnConfig
 from quire.context.units import Unit
 from quire.core.events import warning_once
 from quire.core.messages import AssistantMessage, UserMessage
-from quire.handbook.files import Page, blocks, handbook_in, stack_for
+from quire.handbook.files import HandbookPage, blocks, handbook_in, stack_for
 from quire.settings.paths import PROJECT_FOLDER, Paths
 
 if TYPE_CHECKING:
-    from quire.handbook.rules import Rule
+    from quire.handbook.rules import HandbookRule
 
 MAX_ROOM = 32_000
 """Characters of guidance in the system prompt. A small window gives an eighth of itself."""
@@ -34,8 +34,8 @@ class HandbookPlugin(Plugin):
     def __init__(self, paths: Paths, root: Path, journal: Journal) -> None:
         self._paths, self._root, self._journal = paths, root, journal
         self._room, self._change = 0, ""
-        self._first: tuple[list[Page], str] | None = None
-        self._handbooks: dict[Path, Page | None] = {}
+        self._first: tuple[list[HandbookPage], str] | None = None
+        self._handbooks: dict[Path, HandbookPage | None] = {}
         self._warn = warning_once(journal.emit)
 
     def configure(self, setup: TurnConfig) -> str:
@@ -72,7 +72,7 @@ class HandbookPlugin(Plugin):
             if block not in self._latest_note(block.partition("\n")[0]):
                 yield f"{opening}\n{block}"
 
-    def _general(self) -> tuple[list[Page], str]:
+    def _general(self) -> tuple[list[HandbookPage], str]:
         """Return the pages that hold everywhere, and the profile."""
         always = (rule.page for rule in self._rules if not rule.paths)
         pages = [*stack_for(self._paths.config, self._root), *always]
@@ -80,11 +80,11 @@ class HandbookPlugin(Plugin):
             self._warn(f"Some of {page.path} cannot be read. Save it as UTF-8.")
         return pages, self._profile()
 
-    def _lines(self, pages: list[Page], profile: str) -> list[str]:
+    def _lines(self, pages: list[HandbookPage], profile: str) -> list[str]:
         whole = blocks(pages, self._root, len(pages) * sum(len(page.text) for page in pages))
         return "\n".join([*whole, profile]).split("\n")
 
-    def _local(self) -> Iterator[tuple[Page, str]]:
+    def _local(self) -> Iterator[tuple[HandbookPage, str]]:
         """Yield what holds for the paths that the last step worked on."""
         units = reversed(self._journal.view.units)
         latest = takewhile(lambda unit: not isinstance(unit.message, AssistantMessage), units)
@@ -107,8 +107,8 @@ class HandbookPlugin(Plugin):
             near = (os.path.normpath(self._root / word) for word in words[:_MOST_WORDS])
             yield from map(Path, filter(os.path.exists, near))
 
-    def _handbooks_over(self, name: Path) -> list[Page]:
-        pages: list[Page] = []
+    def _handbooks_over(self, name: Path) -> list[HandbookPage]:
+        pages: list[HandbookPage] = []
         way = (self._root / each for each in (*reversed(name.parents[:-1]), name))
         for folder in filter(os.path.isdir, way):
             if folder not in self._handbooks:
@@ -123,7 +123,7 @@ class HandbookPlugin(Plugin):
         return next((text for text in notes if part in text), "")
 
     @cached_property
-    def _rules(self) -> "list[Rule]":
+    def _rules(self) -> "list[HandbookRule]":
         if not (folder := self._root / PROJECT_FOLDER / "rules").is_dir():
             return []
         from quire.handbook.rules import read_rules

@@ -11,7 +11,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.schema import MisfitError, checked, converted, fit, schema_of, validated
 from quire.core.text import one_line
-from quire.handbook.files import Page, read_page
+from quire.handbook.files import HandbookPage, read_page
 from quire.settings.schema import Positive, Section
 from quire.storage.documents import FRONT_MATTER, parse_mapping, read_mapping
 
@@ -31,7 +31,7 @@ _PREFERENCES = {
 }
 
 
-class _Scope(Section, frozen=True):
+class _RuleScope(Section, frozen=True):
     paths: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()
     enabled: bool = True
@@ -46,10 +46,10 @@ class _Profile(Section, frozen=True):
     local_only_paths: Annotated[tuple[str, ...], Meta(max_length=8)] = ()
 
 
-class Rule(Record, frozen=True):
+class HandbookRule(Record, frozen=True):
     """With no `paths` it always holds."""
 
-    page: Page
+    page: HandbookPage
     paths: tuple[str, ...]
     excludes: tuple[str, ...]
 
@@ -60,7 +60,7 @@ class Rule(Record, frozen=True):
         return glob.globmatch(path, self.paths, flags=flags, exclude=self.excludes)
 
 
-def read_rules(folder: Path, warn: Callable[[str], object]) -> Iterator[Rule]:
+def read_rules(folder: Path, warn: Callable[[str], object]) -> Iterator[HandbookRule]:
     for path in sorted(folder.rglob("*.[mM][dD]"))[:MAX_RULES]:
         try:
             if (page := read_page(path)) and (rule := _rule(page)):
@@ -69,19 +69,19 @@ def read_rules(folder: Path, warn: Callable[[str], object]) -> Iterator[Rule]:
             warn(f"Skipped a rule. {_named(path, error)}")
 
 
-def _rule(page: Page) -> Rule | None:
+def _rule(page: HandbookPage) -> HandbookRule | None:
     parts = re.fullmatch(FRONT_MATTER, page.text)
     values = parse_mapping(f"\n{parts[1]}".encode(), page.path, newest=1) if parts else {}
     for key in (key for key in values if key.lower() in ("paths", "excludes")):
         values[key] = converted(values[key], "array")
-    scope = checked(values, _Scope)
+    scope = checked(values, _RuleScope)
     text = parts[2].strip() if parts else page.text
     if not (scope.enabled and text):
         return None
     paths, excludes = _split(scope.paths), _split(scope.excludes)
     excludes += (each[1:] for each in paths if each[0] == "!")
     wanted = [each for each in paths if each[0] != "!"] or (["**"] if excludes else [])
-    return Rule(Page(page.path, text), _globs(wanted), _globs(excludes))
+    return HandbookRule(HandbookPage(page.path, text), _globs(wanted), _globs(excludes))
 
 
 def _split(given: tuple[str, ...]) -> list[str]:

@@ -7,10 +7,10 @@ from quire.core.work import WorkerRun
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.request import DispatchRequest, WorkerTask
 from quire.project.index.building import current_index
-from quire.project.index.store import Store
+from quire.project.index.store import IndexStore
 
 
-def index_of(dispatcher: Dispatcher) -> AbstractAsyncContextManager[Store]:
+def index_of(dispatcher: Dispatcher) -> AbstractAsyncContextManager[IndexStore]:
     host = dispatcher.host
     return current_index(host.paths.index_of(host.root), host.root, host.runner, host.emit)
 

@@ -27,7 +27,7 @@ _MOST_SOURCES = 30
 _LIST_MARK = "A model wrote these pages. Quire writes this list anew."
 
 
-class Written(Record, frozen=True):
+class PageDigests(Record, frozen=True):
     """The digests of a page's sources and of its text, when it was written."""
 
     sources: str
@@ -35,12 +35,12 @@ class Written(Record, frozen=True):
     summary: str
 
 
-class Meta(Record, frozen=True):
+class WikiState(Record, frozen=True):
     """`folders` is the plan. The top of the project is the empty one."""
 
     version: int
     folders: list[str]
-    pages: dict[str, Written] = {}
+    pages: dict[str, PageDigests] = {}
 
 
 def planned(lines: Mapping[str, int], depth: str) -> list[str]:
@@ -83,9 +83,9 @@ def page_lines(root: Path, query: str) -> list[str]:
 class Wiki:
     def __init__(self, root: Path) -> None:
         self._root, self._folder = root, root / FOLDER
-        self.meta = Meta(FORMAT_VERSION, [])
+        self.meta = WikiState(FORMAT_VERSION, [])
         if (path := self._folder / "meta.json").exists():
-            self.meta = read_stored(path, Meta, newest=FORMAT_VERSION, remedy="Delete it")
+            self.meta = read_stored(path, WikiState, newest=FORMAT_VERSION, remedy="Delete it")
 
     def name_of(self, folder: str) -> str:
         return f"{FOLDER}/{folder.replace('/', '--')}{'.part' if folder else 'top'}.md"
@@ -118,7 +118,7 @@ class Wiki:
         text = well_formed("\n".join(["---", *keys, "---", "", body.strip(), ""]))
         own_folder(self._root, "wiki")
         (self._root / self.name_of(folder)).write_text(text, "utf-8")
-        self.meta.pages[folder] = Written(sources, _digest(text), summary)
+        self.meta.pages[folder] = PageDigests(sources, _digest(text), summary)
 
     def save(self, folders: Sequence[str], in_use: Sequence[str]) -> None:
         """Remove the pages of parts that have gone, and write the list of the rest."""
@@ -126,7 +126,7 @@ class Wiki:
             if self.state(folder, "") == "stale":
                 (self._root / self.name_of(folder)).unlink()
             del self.meta.pages[folder]
-        self.meta = Meta(FORMAT_VERSION, list(folders), dict(sorted(self.meta.pages.items())))
+        self.meta = WikiState(FORMAT_VERSION, list(folders), dict(sorted(self.meta.pages.items())))
         rows = (
             f"- [{folder or '.'}/](<{posixpath.basename(self.name_of(folder))}>): {page.summary}"
             for folder, page in self.meta.pages.items()

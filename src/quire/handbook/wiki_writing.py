@@ -13,7 +13,7 @@ from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.request import WorkerTask
 from quire.handbook.survey import answers_to, index_of
 from quire.handbook.wiki import Wiki, planned, sources_by_folder
-from quire.project.index.store import Store
+from quire.project.index.store import IndexStore
 
 _TASK = (
     "Answer with the wiki page for {0}, in Markdown. Begin with one sentence on what that part is "
@@ -59,7 +59,7 @@ async def write_wiki(
     return [PageState(wiki.name_of(f), wiki.state(f, sources[f]), faults.get(f)) for f in parts]
 
 
-def _worker_task(route: WorkerTask, folder: str, paths: list[str], index: Store) -> WorkerTask:
+def _worker_task(route: WorkerTask, folder: str, paths: list[str], index: IndexStore) -> WorkerTask:
     asked = """SELECT name FROM symbols JOIN files ON id = file
         WHERE path = ? AND kind IN ('func', 'class', 'module', 'trait', 'iface') ORDER BY line"""
     rows = (f"{p}: {listed([n for (n,) in index.rows(asked, p)], 8)}" for p in paths[:100])

@@ -11,7 +11,7 @@ from quire.storage.json_lines import append_line, parse_lines
 FORMAT_VERSION = 1
 
 
-class Audited(Record, frozen=True, tag="tool_call", tag_field="kind"):
+class AuditRecord(Record, frozen=True, tag="tool_call", tag_field="kind"):
     """`correlation_id` is the call's id. An `ask` is followed by its answer."""
 
     version: int
@@ -30,7 +30,7 @@ class Audited(Record, frozen=True, tag="tool_call", tag_field="kind"):
     unsandboxed: bool = False
 
 
-def audited(folder: Path, session: str, start: str, end: str) -> Iterator[Audited]:
+def audited(folder: Path, session: str, start: str, end: str) -> Iterator[AuditRecord]:
     """Yield a session's decisions between two times."""
     for path in sorted(folder.glob("*.jsonl")):
         if start[:10] <= path.stem <= end[:10]:
@@ -40,12 +40,14 @@ def audited(folder: Path, session: str, start: str, end: str) -> Iterator[Audite
                     yield record
 
 
-def parse_audited(lines: Iterable[bytes]) -> Iterator[Audited]:
+def parse_audited(lines: Iterable[bytes]) -> Iterator[AuditRecord]:
     """Yield the records on these lines, passing over any that is damaged or from a newer Quire."""
-    return (record for record in parse_lines(lines, Audited) if record.version <= FORMAT_VERSION)
+    return (
+        record for record in parse_lines(lines, AuditRecord) if record.version <= FORMAT_VERSION
+    )
 
 
-def audit(folder: Path, record: Audited) -> None:
+def audit(folder: Path, record: AuditRecord) -> None:
     """Append a decision to the log of its day."""
     try:
         append_line(folder / f"{record.ts[:10]}.jsonl", to_json(record))

@@ -7,7 +7,7 @@ from quire.core.events import CallOutcome, TurnStatus, Verification
 from quire.core.messages import AssistantMessage, ToolMessage, Usage, UserMessage
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Count, Record
-from quire.core.work import Commission, Origin, Settlement, Stretch
+from quire.core.work import Origin, RunJudgement, TreeInterval, WorkOrder
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,7 @@ class Header(Record, frozen=True, tag="quireSession", tag_field="kind"):
     parent_entry: str | None = None
 
 
-class Linked(Record, frozen=True, kw_only=True, tag_field="kind"):
+class BaseEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
     """What all entries share. The ledger fills these in as it appends."""
 
     id: str = ""
@@ -53,19 +53,19 @@ class Linked(Record, frozen=True, kw_only=True, tag_field="kind"):
     at: str = ""
 
 
-class PromptSet(Linked, frozen=True, tag="prompt"):
+class PromptSet(BaseEntry, frozen=True, tag="prompt"):
     """The system text and tool schemas that are sent from here on."""
 
     prompt: Prompt
 
 
-class ModelSet(Linked, frozen=True, tag="model"):
+class ModelSet(BaseEntry, frozen=True, tag="model"):
     """The model that answers from here on."""
 
     model: ModelInfo
 
 
-class AutonomySet(Linked, frozen=True, tag="autonomy"):
+class AutonomySet(BaseEntry, frozen=True, tag="autonomy"):
     """The level that the gate enforces from here on."""
 
     level: Autonomy
@@ -90,7 +90,7 @@ class Identity(Record, frozen=True, omit_defaults=False):
     job: BatchJob | None
 
 
-class TurnOpened(Linked, frozen=True, tag="turnStart"):
+class TurnOpened(BaseEntry, frozen=True, tag="turnStart"):
     """A run begins. It repeats the conditions, so that its receipt needs no earlier entry.
 
     `head` is the commit that was checked out, and `network` whether the sandbox allows one.
@@ -104,16 +104,16 @@ class TurnOpened(Linked, frozen=True, tag="turnStart"):
     quire_version: str
     head: str | None = None
     previous_run: str | None = None
-    commission: Commission | None = None
+    commission: WorkOrder | None = None
 
 
-class Settled(Linked, frozen=True, tag="workerEnd"):
+class Settled(BaseEntry, frozen=True, tag="workerEnd"):
     """In a worker's ledger, the orchestrator's judgement of the run."""
 
-    settlement: Settlement
+    settlement: RunJudgement
 
 
-class WorkerBegan(Linked, frozen=True, tag="workerStart"):
+class WorkerBegan(BaseEntry, frozen=True, tag="workerStart"):
     """In the orchestrator's ledger, a worker has a run."""
 
     run: str
@@ -130,7 +130,7 @@ class WorkerCheck(Record, frozen=True):
     tree: str
 
 
-class WorkerRan(Linked, frozen=True, tag="workerRun"):
+class WorkerRan(BaseEntry, frozen=True, tag="workerRun"):
     """In the orchestrator's ledger, a worker has ended. What it said is in its receipt."""
 
     run: str
@@ -143,7 +143,7 @@ class WorkerRan(Linked, frozen=True, tag="workerRun"):
 TaskStatus = Literal["pending", "active", "completed", "blocked", "cancelled"]
 
 
-class Task(Record, frozen=True):
+class BoardTask(Record, frozen=True):
     """`user_task` is the id of the task in the user's inbox that it was picked from."""
 
     id: str
@@ -157,15 +157,15 @@ class Task(Record, frozen=True):
         return self.status in ("pending", "active")
 
 
-class BoardSet(Linked, frozen=True, tag="taskLedger"):
+class BoardSet(BaseEntry, frozen=True, tag="taskLedger"):
     """The whole task board from here on. `made` counts the ids that have been given out."""
 
     title: str = ""
-    tasks: tuple[Task, ...] = ()
+    tasks: tuple[BoardTask, ...] = ()
     made: int = 0
 
 
-class Remembered(Linked, frozen=True, tag="taskMemory"):
+class Remembered(BaseEntry, frozen=True, tag="taskMemory"):
     """The session's whole memory from here on, by id. `usage` is the background model's."""
 
     status: str = ""
@@ -175,7 +175,7 @@ class Remembered(Linked, frozen=True, tag="taskMemory"):
     usage: Usage | None = None
 
 
-class Snapshotted(Linked, frozen=True, tag="snapshot"):
+class Snapshotted(BaseEntry, frozen=True, tag="snapshot"):
     """The project's tree before the first call of a turn that could change it."""
 
     tree: str
@@ -188,14 +188,14 @@ class PromptCache(Record, frozen=True):
     expected_cold_reasons: tuple[ColdReason, ...] = ()
 
 
-class Said(Linked, frozen=True, tag="message"):
+class Said(BaseEntry, frozen=True, tag="message"):
     """A message to or from the model."""
 
     message: UserMessage | AssistantMessage
     prompt_cache: PromptCache | None = None
 
 
-class ToolReturned(Linked, frozen=True, tag="toolResult"):
+class ToolReturned(BaseEntry, frozen=True, tag="toolResult"):
     """The result of a call, with its effects and the content hashes that the model learned."""
 
     message: ToolMessage
@@ -218,7 +218,7 @@ class EvictedItem(Record, frozen=True):
     by: str | None = None
 
 
-class Evicted(Linked, frozen=True, tag="contextEviction"):
+class Evicted(BaseEntry, frozen=True, tag="contextEviction"):
     """Units leave the working set. Their entries are untouched."""
 
     policy_id: str
@@ -230,7 +230,7 @@ class Evicted(Linked, frozen=True, tag="contextEviction"):
     saturated: bool = False
 
 
-class Recalled(Linked, frozen=True, tag="contextRecall"):
+class Recalled(BaseEntry, frozen=True, tag="contextRecall"):
     """A body was asked for again. This counts as churn and does not undo its eviction."""
 
     ref: str
@@ -239,7 +239,7 @@ class Recalled(Linked, frozen=True, tag="contextRecall"):
     tool_call_id: str | None = None
 
 
-class Summarised(Linked, frozen=True, tag="compactionSummary"):
+class Summarised(BaseEntry, frozen=True, tag="compactionSummary"):
     """`checkpoint` is sent in place of all before `first_kept` that is not `carried`."""
 
     summary: str
@@ -254,13 +254,13 @@ class Summarised(Linked, frozen=True, tag="compactionSummary"):
     usage: Usage | None = None
 
 
-class Granted(Linked, frozen=True, tag="grant"):
+class Granted(BaseEntry, frozen=True, tag="grant"):
     """The user has approved these for the rest of the session."""
 
     grants: tuple[Grant, ...]
 
 
-class Protected(Linked, frozen=True, tag="protectedArtifact"):
+class Protected(BaseEntry, frozen=True, tag="protectedArtifact"):
     """A path may not be written or deleted from here on or, once `released`, may be again."""
 
     path: str
@@ -269,16 +269,16 @@ class Protected(Linked, frozen=True, tag="protectedArtifact"):
     released: bool = False
 
 
-class Checked(Linked, frozen=True, tag="check"):
+class Checked(BaseEntry, frozen=True, tag="check"):
     """A check ran to its end."""
 
     check: str
     passed: bool
     exit_code: int | None = None
-    tree: Stretch | None = None
+    tree: TreeInterval | None = None
 
 
-class TurnClosed(Linked, frozen=True, tag="turnEnd"):
+class TurnClosed(BaseEntry, frozen=True, tag="turnEnd"):
     """How a turn ended. A turn that was killed has no such entry."""
 
     status: TurnStatus
@@ -292,13 +292,13 @@ class TurnClosed(Linked, frozen=True, tag="turnEnd"):
     """Those that the verification rests on."""
 
 
-class Branched(Linked, frozen=True, tag="branch"):
+class Branched(BaseEntry, frozen=True, tag="branch"):
     """Makes its parent the end of the active branch. `left` was the end before."""
 
     left: str | None
 
 
-class Unrecognised(Linked, frozen=True, tag="unrecognised"):
+class Unrecognised(BaseEntry, frozen=True, tag="unrecognised"):
     """Stands in memory for a line that this version cannot interpret. The line is kept."""
 
 

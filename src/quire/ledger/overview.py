@@ -7,7 +7,7 @@ from quire.ledger.entries import ModelSet, Said, TurnClosed, usage_in
 from quire.ledger.reader import LedgerReader
 
 
-class Overview(Record, frozen=True, omit_defaults=False):
+class SessionOverview(Record, frozen=True, omit_defaults=False):
     """The active branch in a few figures. `status` is None while its last turn is unfinished."""
 
     id: str
@@ -23,7 +23,7 @@ class Overview(Record, frozen=True, omit_defaults=False):
     parent_session: str | None
 
 
-def overview(ledger: LedgerReader) -> Overview:
+def overview(ledger: LedgerReader) -> SessionOverview:
     header = ledger.header
     updated, task, turns, usage = header.at, "", 0, Usage()
     model: str | None = None
@@ -38,7 +38,7 @@ def overview(ledger: LedgerReader) -> Overview:
                 model = f"{entry.model.target}/{entry.model.name}"
             case TurnClosed():
                 status = entry.status
-    return Overview(
+    return SessionOverview(
         id=header.id,
         cwd=header.cwd,
         path=str(ledger.path),

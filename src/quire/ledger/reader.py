@@ -15,7 +15,7 @@ from quire.ledger.entries import FORMAT_VERSION, Entry, Header, Known, Unrecogni
 from quire.storage.spilling import SpillingDict
 
 
-class Place(Record, frozen=True, gc=False):
+class EntryLocation(Record, frozen=True, gc=False):
     """Where an entry stands, in the tree and in the file."""
 
     parent: str | None
@@ -49,7 +49,7 @@ class LedgerReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        places: dict[str, Place] = {}
+        places: dict[str, EntryLocation] = {}
         self.leaf: str | None = None
         self._damaged: list[int] = []
         self._misread: set[str] = set()
@@ -77,7 +77,9 @@ class LedgerReader:
             )
         return found
 
-    def _index(self, places: dict[str, Place], line: bytes, number: int, offset: int) -> None:
+    def _index(
+        self, places: dict[str, EntryLocation], line: bytes, number: int, offset: int
+    ) -> None:
         if b"\0" not in line:
             if not self._place(places, line, offset) and line.strip():
                 self._damaged.append(number)
@@ -87,7 +89,7 @@ class LedgerReader:
         for piece in re.finditer(rb"[^\0]+", line):
             self._place(places, piece[0], offset + piece.start())
 
-    def _place(self, places: dict[str, Place], line: bytes, offset: int) -> bool:
+    def _place(self, places: dict[str, EntryLocation], line: bytes, offset: int) -> bool:
         try:
             link = _decode_link(line)
         except _UNREADABLE:
@@ -95,11 +97,13 @@ class LedgerReader:
         if link.id not in places:
             # An entry whose parent was lost follows the last one that survived.
             is_linked = link.parent is None or link.parent in places
-            places[link.id] = Place(link.parent if is_linked else self.leaf, offset, len(line))
+            places[link.id] = EntryLocation(
+                link.parent if is_linked else self.leaf, offset, len(line)
+            )
             self.leaf = link.id
         return True
 
-    def places_back(self, leaf: str | None = None) -> Iterator[tuple[str, Place]]:
+    def places_back(self, leaf: str | None = None) -> Iterator[tuple[str, EntryLocation]]:
         """Yield each id and place from `leaf` to the root, by default along the active branch."""
         if leaf is not None and leaf not in self.places:
             raise UsageError(
@@ -135,13 +139,13 @@ class LedgerReader:
         """Yield the entries of all branches, in the order in which they were written."""
         return self._entries_at(place for _, place in self.places.oldest_first())
 
-    def _lines_at(self, places: Iterable[Place]) -> Iterator[bytes]:
+    def _lines_at(self, places: Iterable[EntryLocation]) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             for place in places:
                 file.seek(place.offset)
                 yield file.read(place.length).rstrip()
 
-    def _entries_at(self, places: Iterable[Place]) -> Iterator[Entry]:
+    def _entries_at(self, places: Iterable[EntryLocation]) -> Iterator[Entry]:
         for line in self._lines_at(places):
             entry = parse_entry(line)
             if isinstance(entry, Unrecognised) and _decode_link(line).kind in _KINDS:

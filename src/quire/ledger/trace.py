@@ -11,7 +11,7 @@ from quire.core.text import counted, well_formed
 from quire.ledger.entries import Said, ToolReturned
 
 
-class Trace(Record, frozen=True):
+class Trajectory(Record, frozen=True):
     """What was said and returned, without any eviction, summary or token count.
 
     Each of the `warnings` is a sentence about a part of the log that was not understood.
@@ -23,7 +23,7 @@ class Trace(Record, frozen=True):
     warnings: Sequence[str] = ()
 
 
-class TraceBuilder:
+class TrajectoryBuilder:
     """Takes a log's pieces in order. Pieces of a reply that follow one another become one."""
 
     def __init__(self) -> None:
@@ -67,13 +67,13 @@ class TraceBuilder:
     def add(self, entry: Said | ToolReturned) -> None:
         self._entries.append(replace(entry, id=f"e{len(self._entries):07}"))
 
-    def trace(self, name: str) -> Trace:
+    def trace(self, name: str) -> Trajectory:
         clauses = list(self._warnings)
         if self._stray_results:
             clauses.append(f"no call was found for {counted(self._stray_results, 'result')}")
         if unanswered := self._unanswered_calls():
             clauses.append(f"no result was found for {counted(unanswered, 'call')}")
-        return Trace(name, self.root, self._entries, [f"{name}: {each}." for each in clauses])
+        return Trajectory(name, self.root, self._entries, [f"{name}: {each}." for each in clauses])
 
     def _unanswered_calls(self) -> int:
         """Those of the last reply do not count, since a session may end before they return."""

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from quire.core.errors import QuireError, UsageError, explain
 from quire.core.records import new_id, now, to_json
-from quire.ledger.entries import Branched, Linked
-from quire.ledger.reader import LedgerReader, Place
+from quire.ledger.entries import BaseEntry, Branched
+from quire.ledger.reader import EntryLocation, LedgerReader
 from quire.storage.json_lines import write_line
 from quire.storage.writer_lock import LockedError, WriterLock
 
-_E = TypeVar("_E", bound=Linked)
+_E = TypeVar("_E", bound=BaseEntry)
 
 
 class LedgerError(QuireError):
@@ -65,7 +65,7 @@ class Ledger(LedgerReader):
             offset = write_line(self._lock.descriptor, line)
         except OSError as error:
             raise self._failure(error) from None
-        self.places[entry_id] = Place(parent, offset, len(line) + 1)
+        self.places[entry_id] = EntryLocation(parent, offset, len(line) + 1)
         self.leaf = entry_id
         return entry
 

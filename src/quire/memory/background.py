@@ -17,7 +17,7 @@ from quire.core.records import now, to_json
 from quire.core.text import MB, clip_line
 from quire.memory import reflection
 from quire.models.connect import connect
-from quire.models.route import Choice
+from quire.models.route import ModelChoice
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Settings
 from quire.storage.json_lines import append_line
@@ -73,7 +73,7 @@ async def _asked(
         paths.blobs,
     )
     own = replace(settings, orchestrator=role)
-    choice = Choice(role.target or (view.model.target if view.model else None), role.model)
+    choice = ModelChoice(role.target or (view.model.target if view.model else None), role.model)
     async with connect(own, choice, paths, runner, ignore) as model:
         return await reply_with_retries(model, request, Retry(enabled=False), lambda _: None)
 

@@ -25,7 +25,7 @@ FOLDER = "handoffs"
 _BLOCK = re.compile(r"(?ms)^```(?:quire|clio)-task-memory[ \t]*\n(.*?)^```")
 
 
-class _Entry(Record, frozen=True):
+class _Note(Record, frozen=True):
     content: str
     id: str = ""
 
@@ -34,8 +34,8 @@ class Handoff(Record, frozen=True):
     version: int
     status: str = ""
     tasks: list[str] = []
-    knowledge: list[_Entry] = []
-    procedural: list[_Entry] = []
+    knowledge: list[_Note] = []
+    procedural: list[_Note] = []
     blocked: dict[str, str] = {}
     """What some of the tasks wait for."""
 
@@ -64,7 +64,7 @@ def write_handoff(
     """
     shelves = (bank.knowledge, bank.procedural)
     knowledge, procedural = (
-        [_Entry(redact(text), name) for name, text in each.items()] for each in shelves
+        [_Note(redact(text), name) for name, text in each.items()] for each in shelves
     )
     unsettled = [redact(t.title) for t in board.tasks if t.is_open or t.status == "blocked"]
     blocked = {redact(t.title): redact(t.note) for t in board.tasks if t.status == "blocked"}

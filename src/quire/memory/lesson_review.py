@@ -10,7 +10,7 @@ from quire.core.records import new_id
 from quire.core.text import one_line
 from quire.memory.lessons import MAX_TEXT, Lesson, amended_lessons
 from quire.receipts.archive import RunArchive, receipts_of_session
-from quire.receipts.dossier import Dossier
+from quire.receipts.dossier import RunEvidence
 from quire.settings.paths import Paths
 
 _ADVICE = {
@@ -70,7 +70,7 @@ def decide(paths: Paths, name: str, *, approved: bool) -> Lesson:
     return lesson
 
 
-def _evidence(runs: RunArchive, name: str) -> tuple[str, list[Dossier]]:
+def _evidence(runs: RunArchive, name: str) -> tuple[str, list[RunEvidence]]:
     """It is named as a bundle is, or by a run's id. The bundle need not have been built."""
     kind, _, rest = name.strip().lower().rpartition("-")
     files: list[Path]
@@ -79,7 +79,7 @@ def _evidence(runs: RunArchive, name: str) -> tuple[str, list[Dossier]]:
     else:
         kind, files = "run", [runs.find(rest)]
         rest = files[0].stem
-    dossiers = [Dossier.of(runs.paths, path) for path in files]
+    dossiers = [RunEvidence.of(runs.paths, path) for path in files]
     for fault in (fault for dossier in dossiers for fault in dossier.verdict.faults):
         raise UsageError(f"That evidence does not verify. {fault}")
     return f"{kind}-{rest}", dossiers

@@ -48,7 +48,7 @@ class Lesson(Record, frozen=True, omit_defaults=False):
         return age > timedelta(days=KEPT_DAYS[self.approved])
 
 
-class _File(Record, frozen=True):
+class _LessonsFile(Record, frozen=True):
     version: int
     records: list[Lesson]
 
@@ -57,7 +57,7 @@ def read_lessons(paths: Paths) -> list[Lesson]:
     if not paths.lessons.exists():
         return []
     remedy = "Mend or delete it"
-    return read_stored(paths.lessons, _File, newest=FORMAT_VERSION, remedy=remedy).records
+    return read_stored(paths.lessons, _LessonsFile, newest=FORMAT_VERSION, remedy=remedy).records
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def amended_lessons(paths: Paths) -> Iterator[list[Lesson]]:
         yield (lessons := read_lessons(paths))
         if len(lessons) > MAX_RECORDS:
             raise UsageError(f"There are {MAX_RECORDS} lessons. Run `quire memory prune`.")
-        file = _File(FORMAT_VERSION, lessons)
+        file = _LessonsFile(FORMAT_VERSION, lessons)
         save(paths.lessons, msgspec.json.format(to_json(file)) + b"\n")
 
 

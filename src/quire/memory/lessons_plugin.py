@@ -10,7 +10,7 @@ from quire.core.events import Listener, Notice
 from quire.settings.paths import Paths
 
 
-class Lessons(Plugin):
+class LessonsPlugin(Plugin):
     """They are read once, so that one approved meanwhile does not change the prompt."""
 
     def __init__(self, paths: Paths, root: Path, emit: Listener) -> None:

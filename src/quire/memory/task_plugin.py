@@ -26,7 +26,7 @@ _VARYING = re.compile(r"\b\d+(\.\d+)? ?m?s(ec)?\b|\S*/blobs/\S+|0x[0-9a-f]+|\n\[
 _MOST_CHECKS = 5
 
 
-class TaskMemory(Plugin):
+class TaskMemoryPlugin(Plugin):
     def __init__(
         self, paths: Paths, journal: Journal, runner: Runner, keys: Callable[[], Collection[str]]
     ) -> None:

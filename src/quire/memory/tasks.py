@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from quire.core.errors import ToolError
 from quire.core.text import one_line
-from quire.ledger.entries import BoardSet, Task, TaskStatus
+from quire.ledger.entries import BoardSet, BoardTask, TaskStatus
 
 MAX_TASKS = 100
 MAX_TEXT = 300
@@ -18,7 +18,7 @@ def with_tasks(board: BoardSet, titles: Sequence[str], user_task: str | None = N
     if len(board.tasks) + len(titles) > MAX_TASKS:
         raise ToolError(f"The board holds {MAX_TASKS} tasks. Plan anew, with fewer.")
     numbered = enumerate(titles, start=board.made + 1)
-    new = (Task(f"t{number}", title, user_task=user_task) for number, title in numbered)
+    new = (BoardTask(f"t{number}", title, user_task=user_task) for number, title in numbered)
     return BoardSet(board.title, (*board.tasks, *new), board.made + len(titles))
 
 
@@ -28,7 +28,7 @@ def with_status(board: BoardSet, name: str, status: TaskStatus, note: str = "") 
     if all(task.id != wanted for task in board.tasks):
         raise ToolError(f"There is no task `{name}`.\n{board_text(board)}")
 
-    def changed(task: Task) -> Task:
+    def changed(task: BoardTask) -> BoardTask:
         if task.id == wanted:
             return replace(task, status=status, note=one_line(note, MAX_TEXT))
         return replace(task, status="pending") if task.status == status == "active" else task
@@ -36,7 +36,7 @@ def with_status(board: BoardSet, name: str, status: TaskStatus, note: str = "") 
     return BoardSet(board.title, tuple(map(changed, board.tasks)), board.made)
 
 
-def task_line(task: Task) -> str:
+def task_line(task: BoardTask) -> str:
     return f"{task.id} [{task.status}] {task.title}" + (f": {task.note}" if task.note else "")
 
 

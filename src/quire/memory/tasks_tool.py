@@ -7,7 +7,7 @@ from typing import Literal
 from quire.core.effects import Attends
 from quire.core.errors import ToolError
 from quire.core.text import one_line
-from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
 from quire.dispatch.dispatch_tool import as_tool_errors
 from quire.ledger.entries import BoardSet, TaskStatus
 from quire.memory.tasks import MAX_TEXT, board_text, with_status, with_tasks
@@ -30,7 +30,7 @@ def tasks_tool(current: Callable[[], BoardSet], record: Callable[[BoardSet], obj
         note: str = "",
         *,
         title: str = "",
-    ) -> Result:
+    ) -> ToolResult:
         """Keep a checklist for work of several steps. plan and add take `tasks`; the rest take an
         `id`, and done and block a `note`.
 
@@ -57,7 +57,7 @@ def tasks_tool(current: Callable[[], BoardSet], record: Callable[[BoardSet], obj
                     UserTasks(session.root).mark(task.user_task, "done")
         if board is not before:
             record(board)
-        return Result(board_text(board))
+        return ToolResult(board_text(board))
 
     return tasks
 

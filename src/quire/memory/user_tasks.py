@@ -31,7 +31,7 @@ class UserTask(Record, frozen=True):
         return self.status not in ("done", "dropped")
 
 
-class _File(Record, frozen=True):
+class _TasksFile(Record, frozen=True):
     version: int
     next_id: int
     tasks: list[UserTask]
@@ -46,9 +46,9 @@ class UserTasks:
         return [task for task in self._read().tasks if task.is_open]
 
     def add(self, title: str) -> UserTask:
-        def added(file: _File) -> _File:
+        def added(file: _TasksFile) -> _TasksFile:
             task = UserTask(f"u{file.next_id}", title, "open", now(), now())
-            return _File(FORMAT_VERSION, file.next_id + 1, [*file.tasks, task])
+            return _TasksFile(FORMAT_VERSION, file.next_id + 1, [*file.tasks, task])
 
         return self._amend(added).tasks[-1]
 
@@ -67,16 +67,18 @@ class UserTasks:
 
         self._amend(lambda file: replace(file, tasks=list(map(marked, file.tasks))))
 
-    def _amend(self, change: Callable[[_File], _File]) -> _File:
+    def _amend(self, change: Callable[[_TasksFile], _TasksFile]) -> _TasksFile:
         self._path.parent.mkdir(exist_ok=True)
         with locked(self._path):
             file = change(self._read())
             save(self._path, msgspec.json.format(to_json(file)) + b"\n")
         return file
 
-    def _read(self) -> _File:
+    def _read(self) -> _TasksFile:
         if self._path.is_symlink():
             raise UsageError(f"{self._path} is a link. Remove it.")
         if not self._path.exists():
-            return _File(FORMAT_VERSION, 1, [])
-        return read_stored(self._path, _File, newest=FORMAT_VERSION, remedy="Mend or delete it")
+            return _TasksFile(FORMAT_VERSION, 1, [])
+        return read_stored(
+            self._path, _TasksFile, newest=FORMAT_VERSION, remedy="Mend or delete it"
+        )

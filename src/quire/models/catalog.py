@@ -29,7 +29,7 @@ _FAMILIES = (
 )
 
 
-class Entry(Record, frozen=True):
+class CatalogEntry(Record, frozen=True):
     """None means unknown. `origin` names the sources that had something to say."""
 
     window: int | None = None
@@ -48,19 +48,19 @@ class _Override(Section, frozen=True):
     pricing: Pricing | None = None
 
 
-class _File(Section, frozen=True):
+class _CatalogFile(Section, frozen=True):
     version: Positive = VERSION
     models: list[_Override] = []
 
 
-def look_up(paths: Paths, runtime: str, model: str) -> Entry:
+def look_up(paths: Paths, runtime: str, model: str) -> CatalogEntry:
     """Take each fact from the strongest source that has it. A faulty file raises `UsageError`."""
     runtime, model = runtime_id(runtime), model.lower()
     is_cloud = runtime in RUNTIMES and RUNTIMES[runtime].is_cloud
     sources = list(_overrides(paths, runtime, model))[::-1]
     if is_cloud:
         sources += [*_published(runtime, model), *_family(model)]
-    return Entry(
+    return CatalogEntry(
         next((s.window for s in sources if s.window), None),
         next((s.max_output for s in sources if s.max_output), None),
         next((s.vision for s in sources if s.vision is not None), None),
@@ -69,7 +69,7 @@ def look_up(paths: Paths, runtime: str, model: str) -> Entry:
     )
 
 
-def _overrides(paths: Paths, runtime: str, model: str) -> Iterator[Entry]:
+def _overrides(paths: Paths, runtime: str, model: str) -> Iterator[CatalogEntry]:
     """Yield the weakest first."""
     more = filter(None, os.environ.get("QUIRE_MODEL_CATALOG_DIRS", "").split(os.pathsep))
     for folder in (paths.config / "model-catalog.d", *(Path(each).expanduser() for each in more)):
@@ -77,7 +77,7 @@ def _overrides(paths: Paths, runtime: str, model: str) -> Iterator[Entry]:
             for row in _read(file) if file.suffix.lower() in (".yaml", ".yml") else ():
                 is_named = row.name.lower() == model or fnmatchcase(model, row.name.lower())
                 if is_named and runtime_id(row.runtime or runtime) == runtime:
-                    yield Entry(
+                    yield CatalogEntry(
                         row.context_window, row.max_tokens, row.vision, row.pricing, str(file)
                     )
 
@@ -85,7 +85,7 @@ def _overrides(paths: Paths, runtime: str, model: str) -> Iterator[Entry]:
 def _read(file: Path) -> list[_Override]:
     values = read_mapping(file, newest=VERSION)
     try:
-        rows: list[_Override] = checked(values, _File).models
+        rows: list[_Override] = checked(values, _CatalogFile).models
     except MisfitError as error:
         raise UsageError(f"{file}: {error}") from None
     for row in rows:
@@ -95,7 +95,7 @@ def _read(file: Path) -> list[_Override]:
     return rows
 
 
-def _published(runtime: str, model: str) -> Iterator[Entry]:
+def _published(runtime: str, model: str) -> Iterator[CatalogEntry]:
     from genai_prices.data import providers
 
     wanted = _PROVIDERS.get(runtime, runtime)
@@ -107,7 +107,7 @@ def _published(runtime: str, model: str) -> Iterator[Entry]:
             pricing = None
             if prompt is not None and output is not None:
                 pricing = Pricing(prompt, output, read, write)
-            yield Entry(known.context_window, pricing=pricing, origin="genai-prices")
+            yield CatalogEntry(known.context_window, pricing=pricing, origin="genai-prices")
 
 
 def _rate(price: Any) -> float | None:
@@ -115,8 +115,8 @@ def _rate(price: Any) -> float | None:
     return None if price is None else float(getattr(price, "base", price))
 
 
-def _family(model: str) -> Iterator[Entry]:
+def _family(model: str) -> Iterator[CatalogEntry]:
     for patterns, max_output, vision in _FAMILIES:
         if any(fnmatchcase(model, pattern) for pattern in patterns):
-            yield Entry(max_output=max_output, vision=vision, origin="built in")
+            yield CatalogEntry(max_output=max_output, vision=vision, origin="built in")
             return

@@ -18,9 +18,16 @@ from quire.models.failures import UnreachableError
 from quire.models.keys import required_key
 from quire.models.loading import once_loaded
 from quire.models.residency import is_managed, to_unload
-from quire.models.route import SMALL_MODEL, Choice, Route, choose_model, choose_target, route_to
+from quire.models.route import (
+    SMALL_MODEL,
+    ModelChoice,
+    Route,
+    choose_model,
+    choose_target,
+    route_to,
+)
 from quire.models.runtimes import EMBEDDED, RUNTIMES
-from quire.models.servers import Served, remembered, survey, unload
+from quire.models.servers import ServedModel, remembered, survey, unload
 from quire.models.servers.cache import age
 from quire.models.wires import open_model
 from quire.settings.paths import Paths
@@ -35,7 +42,7 @@ _CLOSING_SECONDS = 0.2
 
 @asynccontextmanager
 async def connect(
-    settings: Settings, choice: Choice, paths: Paths, runner: Runner, emit: Listener
+    settings: Settings, choice: ModelChoice, paths: Paths, runner: Runner, emit: Listener
 ) -> AsyncIterator[Model]:
     """Yield a model. An embedded server is started, and stopped afterwards."""
     target = choose_target(settings, choice)
@@ -53,13 +60,13 @@ async def connect(
 
 @asynccontextmanager
 async def _remote(
-    settings: Settings, choice: Choice, target: Target, paths: Paths, emit: Listener
+    settings: Settings, choice: ModelChoice, target: Target, paths: Paths, emit: Listener
 ) -> AsyncIterator[Route]:
     key = required_key(target, paths, choice.api_key)
     is_named = choose_model(settings, choice, target) is not None
-    served: list[Served] | None
+    served: list[ServedModel] | None
 
-    async def surveyed() -> list[Served]:
+    async def surveyed() -> list[ServedModel]:
         return await once_loaded(
             partial(survey, target, paths, key), target.id, settings.retry, emit, is_new=True
         )
@@ -89,8 +96,8 @@ async def _observed(
     paths: Paths,
     key: str | None,
     is_named: bool,
-    patient_survey: Callable[[], Awaitable[list[Served]]],
-) -> AsyncIterator[list[Served] | None]:
+    patient_survey: Callable[[], Awaitable[list[ServedModel]]],
+) -> AsyncIterator[list[ServedModel] | None]:
     """Yield the last survey while the next is made, or None if the server cannot be reached.
 
     A local server's is waited for if it is the first, or if it must name the model.
@@ -104,7 +111,7 @@ async def _observed(
         yield served or []
         return
 
-    async def refresh() -> list[Served] | ModelError:
+    async def refresh() -> list[ServedModel] | ModelError:
         if runtime.is_cloud:  # loading the trust store again would hold up the first request
             await asyncio.sleep(PATIENCE_SECONDS)
         try:
@@ -114,7 +121,7 @@ async def _observed(
 
     task = asyncio.create_task(refresh())
     try:
-        answer: list[Served] | ModelError = served or []
+        answer: list[ServedModel] | ModelError = served or []
         if not (runtime.is_cloud or (is_named and served is not None)):
             await asyncio.wait([task], timeout=PATIENCE_SECONDS if is_named else None)
             answer = task.result() if task.done() else []
@@ -133,7 +140,7 @@ async def _observed(
             await asyncio.wait_for(task, grace)
 
 
-def _may_answer(route: Route, served: list[Served] | None) -> bool:
+def _may_answer(route: Route, served: list[ServedModel] | None) -> bool:
     return served == [] or any(model.answers_to(route.info.name) for model in served or ())
 
 
@@ -161,14 +168,19 @@ def _warn_of_window(route: Route, emit: Listener) -> None:
 
 @asynccontextmanager
 async def _embedded(
-    settings: Settings, choice: Choice, target: Target, paths: Paths, runner: Runner, emit: Listener
+    settings: Settings,
+    choice: ModelChoice,
+    target: Target,
+    paths: Paths,
+    runner: Runner,
+    emit: Listener,
 ) -> AsyncIterator[Route]:
     from quire.models.embedded.launch import embedded_server, model_argument
-    from quire.models.embedded.protocol import Order
+    from quire.models.embedded.protocol import ServeRequest
 
     model = model_argument(choose_model(settings, choice, target))
     window = choice.window or target.capabilities.context_window
-    order = Order(model, str(paths.models), new_id(40), window, choice.kv_cache)
+    order = ServeRequest(model, str(paths.models), new_id(40), window, choice.kv_cache)
     async with embedded_server(order, runner, emit) as ready:
         # Small models wander at llama.cpp's default temperature of 0.8.
         sampling = {
@@ -182,7 +194,7 @@ async def _embedded(
             api_key=order.key,
             sampling=sampling,
         )
-        served = [Served(ready.model, ready.window, vision=False, parameters=ready.parameters)]
+        served = [ServedModel(ready.model, ready.window, vision=False, parameters=ready.parameters)]
         route = route_to(settings, chosen, structs.replace(target, url=ready.url), paths, served)
         if route.thinking == "default" and not ready.has_gpu:
             route = replace(route, thinking="off")  # a thousand tokens of it would take minutes

@@ -14,7 +14,7 @@ from quire.settings.schema import Target
 SHORTEST_KEY = 8  # what is shorter stands in for a key, and may be an ordinary word
 
 
-class Key(Record, frozen=True):
+class ApiKey(Record, frozen=True):
     """`source` says where it was found, in words that are safe to show."""
 
     value: str
@@ -24,13 +24,13 @@ class Key(Record, frozen=True):
         return f"Key(from {self.source})"
 
 
-def find_key(target: Target, paths: Paths, given: str | None = None) -> Key | None:
+def find_key(target: Target, paths: Paths, given: str | None = None) -> ApiKey | None:
     """Look in the target's own variable, then among stored keys, then in the runtime's variables.
 
     What is kept for a runtime goes only to that runtime's own address.
     """
     if given is not None:
-        return Key(given.strip(), "--api-key")
+        return ApiKey(given.strip(), "--api-key")
     runtime, is_usual = RUNTIMES[target.runtime.lower()], _is_usual(target)
     stored, variable = stored_keys(paths), target.auth.api_key_env_var
     is_own_name = _owns_its_name(target)
@@ -44,7 +44,7 @@ def find_key(target: Target, paths: Paths, given: str | None = None) -> Key | No
         *((stored.get(name), f"stored as `{name}`") for name in names if name),
         *((os.environ.get(name), f"${name}") for name in runtime.key_variables if is_usual),
     ]
-    return next((Key(v.strip(), source) for v, source in places if v and v.strip()), None)
+    return next((ApiKey(v.strip(), source) for v, source in places if v and v.strip()), None)
 
 
 def why_keyless(target: Target) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from quire.core.errors import ModelError, UsageError
 from quire.models.route import server_of
 from quire.models.runtimes import RUNTIMES
-from quire.models.servers import Served
+from quire.models.servers import ServedModel
 from quire.models.servers.llamacpp import SWAP
 from quire.models.servers.surveys import UNLOADERS
 from quire.settings.schema import Settings, Target
@@ -27,8 +27,8 @@ def is_managed(target: Target) -> bool:
 
 
 def to_unload(
-    settings: Settings, target: Target, served: Sequence[Served], name: str
-) -> list[Served]:
+    settings: Settings, target: Target, served: Sequence[ServedModel], name: str
+) -> list[ServedModel]:
     """Return the fewest models that must go for `name` to load, or decline before any has gone."""
     wanted = next((model for model in served if model.answers_to(name)), None)
     if wanted is None or wanted.loaded:  # a slip in the name must not cost a loaded model
@@ -51,7 +51,7 @@ def to_unload(
     return [model for model in loaded if model.name not in kept][: len(loaded) + 1 - limit]
 
 
-def _why_kept(model: Served, claims: Sequence[tuple[str, str]]) -> str | None:
+def _why_kept(model: ServedModel, claims: Sequence[tuple[str, str]]) -> str | None:
     if model.pinned:
         return "pinned by the server"
     return next((why for name, why in claims if model.answers_to(name)), None)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from quire.core.errors import UsageError
 from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
 from quire.core.text import did_you_mean
-from quire.models.catalog import Entry, look_up
+from quire.models.catalog import CatalogEntry, look_up
 from quire.models.keys import required_key
 from quire.models.ports import default_address
 from quire.models.runtimes import IMPLIED, RUNTIMES, Runtime
-from quire.models.served import Served
+from quire.models.served import ServedModel
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
 
@@ -26,7 +26,7 @@ class NoTargetError(UsageError):
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class ModelChoice:
     """What one run asks for, over and above the settings. It is never saved."""
 
     target: str | None = None
@@ -65,7 +65,7 @@ class Route:
         return [value for value in values if len(value) >= 8]
 
 
-def choose_target(settings: Settings, choice: Choice) -> Target:
+def choose_target(settings: Settings, choice: ModelChoice) -> Target:
     """Return the target that was asked for, the orchestrator's, or the only one there is.
 
     A runtime that has an address of its own can be named as a target without being configured.
@@ -94,7 +94,7 @@ def choose_target(settings: Settings, choice: Choice) -> Target:
     return target
 
 
-def choose_model(settings: Settings, choice: Choice, target: Target) -> str | None:
+def choose_model(settings: Settings, choice: ModelChoice, target: Target) -> str | None:
     role = settings.orchestrator
     of_role = role.model if role.target in (None, target.id) else None
     return choice.model or of_role or target.default_model or next(iter(target.wire_models), None)
@@ -118,10 +118,10 @@ def server_of(target: Target) -> str:
 
 def route_to(
     settings: Settings,
-    choice: Choice,
+    choice: ModelChoice,
     target: Target,
     paths: Paths,
-    served: Sequence[Served] = (),
+    served: Sequence[ServedModel] = (),
 ) -> Route:
     """Return the route to a target, or say what its settings lack.
 
@@ -161,7 +161,7 @@ def route_to(
 
 
 def _window(
-    choice: Choice, target: Target, name: str, said: Served | None, listed: Entry
+    choice: ModelChoice, target: Target, name: str, said: ServedModel | None, listed: CatalogEntry
 ) -> tuple[int, WindowOrigin | None]:
     """Take the best figure there is, unless the server is known to hold less."""
     runtime, last = RUNTIMES[target.runtime.lower()], choice.last

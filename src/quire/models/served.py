@@ -4,7 +4,7 @@ from quire.core.records import Record
 from quire.settings.schema import Pricing
 
 
-class Served(Record, frozen=True):
+class ServedModel(Record, frozen=True):
     """None means that the server did not say. Sizes are in tokens.
 
     Whether it calls tools is left to the target's `capabilities.tools`. Servers judge that by a

@@ -9,13 +9,13 @@ from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import did_you_mean
 from quire.project.checks import discover
-from quire.project.validation.keeper import VALIDATION, ContractKeeper
-from quire.settings.safety_file import Declared, SafetyFile
+from quire.project.validation.keeper import VALIDATION, PinnedContract
+from quire.settings.safety_file import DeclaredCommand, SafetyFile
 
 _USUAL_VARIABLES = frozenset({"PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"})
 
 
-class Plan(Record, frozen=True):
+class CheckCommands(Record, frozen=True):
     """Shell commands to run in order until one fails. `source` says where they come from."""
 
     source: str
@@ -32,19 +32,23 @@ def plan_for(
     arguments: Sequence[str],
     folder: Path,
     files: Sequence[SafetyFile],
-    contract: ContractKeeper,
-) -> Plan:
+    contract: PinnedContract,
+) -> CheckCommands:
     declared = _declared(files)
     if name == VALIDATION:
         commands = tuple(contract.get().commands)
-        return Plan("validation.yaml", commands, contract.root, as_given=(True,) * len(commands))
+        return CheckCommands(
+            "validation.yaml", commands, contract.root, as_given=(True,) * len(commands)
+        )
     if name in declared:
         command, base = declared[name]
         kept = _USUAL_VARIABLES.union(command.env.allow)
         withheld = os.environ.keys() - kept if command.env.mode == "allowlist" else ()
         text = f"{command.command.strip()} {shlex.join(arguments)}".strip()
         env = dict.fromkeys(withheld)
-        return Plan("safety.yaml", (text,), base / command.cwd, env, command.timeout_ms, (False,))
+        return CheckCommands(
+            "safety.yaml", (text,), base / command.cwd, env, command.timeout_ms, (False,)
+        )
     found = discover(folder)
     if not (checks := [check for check in found if check.name == name]):
         choices = [
@@ -59,12 +63,12 @@ def plan_for(
     own = {argv for check in checks for argv in check.commands}
     argvs = [argv for check in checks for argv in check.with_arguments(arguments).commands]
     source = " and ".join(check.system for check in checks)
-    return Plan(
+    return CheckCommands(
         source, tuple(map(shlex.join, argvs)), folder, as_given=tuple(a in own for a in argvs)
     )
 
 
-def listing(folder: Path, files: Sequence[SafetyFile], contract: ContractKeeper) -> list[str]:
+def listing(folder: Path, files: Sequence[SafetyFile], contract: PinnedContract) -> list[str]:
     """Describe each check in a line."""
     declared = _declared(files)
     lines = [f"{name} (safety.yaml): {command.command}" for name, (command, _) in declared.items()]
@@ -81,6 +85,6 @@ def listing(folder: Path, files: Sequence[SafetyFile], contract: ContractKeeper)
     ]
 
 
-def _declared(files: Sequence[SafetyFile]) -> dict[str, tuple[Declared, Path]]:
+def _declared(files: Sequence[SafetyFile]) -> dict[str, tuple[DeclaredCommand, Path]]:
     trusted = [file for file in reversed(files) if not file.untrusted]
     return {c.id: (c, file.base) for file in trusted for c in file.rules.commands}

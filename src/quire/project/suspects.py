@@ -20,7 +20,7 @@ _TEST_FILE = r"(?i:(^|[/_.-])((conf|run|unit)?test|check|verify|spec[._/]))|Test
 _NO_TEST_FILE = r"(?i)(^|[/_.-])check(point|sum|er)"
 
 
-class Suspect(Record, frozen=True):
+class LikelyLocation(Record, frozen=True):
     """A file, or with a `limit` that many lines of it from line `offset`."""
 
     path: str
@@ -34,22 +34,22 @@ def is_test_file(path: str) -> bool:
 
 async def suspects(
     root: Path, runner: Runner, hidden: Callable[[Path], bool], clues: str, room: int
-) -> list[Suspect]:
+) -> list[LikelyLocation]:
     """Return about `room` bytes of code: the whole project if that fits.
 
     Otherwise the files that the `clues` name are taken, and then those that these refer to.
     """
     sizes = await _sources(root, runner, hidden)
     if sum(sizes.values()) <= room and len(sizes) <= _MOST_FILES:
-        return list(map(Suspect, sizes))
-    chosen: dict[str, Suspect] = {}
+        return list(map(LikelyLocation, sizes))
+    chosen: dict[str, LikelyLocation] = {}
     for _ in ("named", "referred to"):
         words = set(re.findall(r"[\w-]+", clues.lower()))
         found = (p for p in sizes if p not in chosen and PurePath(p).stem.lower() in words)
         shown = []
         for path in sorted(found, key=lambda p: (PurePath(p).name not in clues, sizes[p]))[:50]:
             lines = text_of(root / path).splitlines(keepends=True)
-            suspect = Suspect(path) if sizes[path] <= room else _excerpt(path, lines, clues)
+            suspect = LikelyLocation(path) if sizes[path] <= room else _excerpt(path, lines, clues)
             if suspect is None or len(chosen) == _MOST_FILES:
                 continue
             text = "".join(lines[suspect.offset - 1 :][: suspect.limit])
@@ -61,14 +61,14 @@ async def suspects(
     return list(chosen.values())
 
 
-def _excerpt(path: str, lines: list[str], clues: str) -> Suspect | None:
+def _excerpt(path: str, lines: list[str], clues: str) -> LikelyLocation | None:
     """Take the lines round one that the clues cite, or else the first function that they name."""
     name = re.escape(PurePath(path).name)
     if cited := re.search(rf'\b{name}(?::|", line )(\d{{1,7}})', clues):
-        return Suspect(path, max(1, int(cited[1]) - _LINES_BEFORE), _EXCERPT_LINES)
+        return LikelyLocation(path, max(1, int(cited[1]) - _LINES_BEFORE), _EXCERPT_LINES)
     defined = {defined_name(line): at for at, line in enumerate(lines, 1)}
     at = next((defined[word] for word in re.findall(r"\w+", clues) if word in defined), None)
-    return None if at is None else Suspect(path, at, _EXCERPT_LINES)
+    return None if at is None else LikelyLocation(path, at, _EXCERPT_LINES)
 
 
 async def _sources(root: Path, runner: Runner, hidden: Callable[[Path], bool]) -> dict[str, int]:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from quire.core.messages import Usage
 from quire.core.text import KB, one_line
-from quire.core.work import Commission, Settlement
+from quire.core.work import RunJudgement, WorkOrder
 from quire.ledger.entries import UNSANDBOXED, Header
 from quire.receipts import receipt
-from quire.receipts.activity import Activity, Step
+from quire.receipts.activity import RunStep, RunSteps
 from quire.receipts.redaction import Redactor
 
 MAX_TASK = 64 * KB
@@ -23,7 +23,7 @@ _List = Literal["blocked", "approved", "outside", "grant", "protection"]
 
 
 def account_of(
-    activity: Activity, header: Header, ledger: receipt.LedgerPart, redact: Redactor
+    activity: RunSteps, header: Header, ledger: receipt.LedgerPart, redact: Redactor
 ) -> receipt.RunReceipt:
     """Return the receipt of a run that has `opened`. Without an end, it was interrupted."""
     opened, closed = activity.opened, activity.closed
@@ -46,7 +46,7 @@ def account_of(
         started_at=opened.at,
         ended_at=activity.last_at,
         identity=opened.identity,
-        route=receipt.Route(model.target, model.runtime, model.name, model.window),
+        route=receipt.ReceiptRoute(model.target, model.runtime, model.name, model.window),
         lineage=receipt.Lineage(
             session_id=header.id,
             parent_session_id=asked.parent_session if asked else header.parent_session,
@@ -66,7 +66,7 @@ def account_of(
         ),
         cost_usd=spent.cost_usd if tally.is_priced else None,
         tools=tally.statistics(),
-        safety=receipt.Safety(
+        safety=receipt.SafetyFacts(
             autonomy=opened.autonomy,
             blocked=listed("blocked"),
             approved=listed("approved"),
@@ -87,7 +87,7 @@ def account_of(
             written=sorted(set(changed).difference(closed.borrowed if closed else ()))[:MAX_LISTED],
         ),
         checks=[
-            receipt.Check(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree)
+            receipt.ReceiptCheck(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree)
             for c in activity.checks[-MAX_LISTED:]
         ],
         ledger=ledger,
@@ -99,16 +99,20 @@ def account_of(
     )
 
 
-def _work(asked: Commission, settlement: Settlement | None, redact: Redactor) -> receipt.Work:
+def _work(
+    asked: WorkOrder, settlement: RunJudgement | None, redact: Redactor
+) -> receipt.WorkerFacts:
     if settlement and settlement.detail:
         settlement = replace(settlement, detail=redact(settlement.detail, MAX_OUTPUT))
-    return receipt.Work(replace(asked, task=one_line(redact(asked.task, KB), 200)), settlement)
+    return receipt.WorkerFacts(
+        replace(asked, task=one_line(redact(asked.task, KB), 200)), settlement
+    )
 
 
 class _Tally:
     """Counts steps in one pass, since a long run's come from the disk."""
 
-    def __init__(self, steps: Iterable[Step]) -> None:
+    def __init__(self, steps: Iterable[RunStep]) -> None:
         self.requests, self.spent, self.is_priced = 0, Usage(), True
         self.sandboxes = Counter[str]()
         self.lines = defaultdict[_List, list[str]](list)
@@ -135,7 +139,7 @@ class _Tally:
         self.spent = self.spent + usage if usage else self.spent
         self.is_priced &= bool(usage and usage.cost_usd is not None)
 
-    def _called(self, call: Step) -> None:
+    def _called(self, call: RunStep) -> None:
         self._ended[call.name][call.outcome] += 1
         self._spent_ms[call.name] += call.duration_ms
         if call.sandbox:

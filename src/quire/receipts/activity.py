@@ -9,7 +9,7 @@ from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMes
 from quire.core.model import ModelInfo
 from quire.core.records import Record, timestamp
 from quire.core.text import counted, one_line
-from quire.core.work import Settlement
+from quire.core.work import RunJudgement
 from quire.ledger import entries
 from quire.storage.spilling import SpillingDict
 
@@ -19,7 +19,7 @@ MOST_HELD = 500
 """A run of the usual length is signed a third sooner if its steps stay in memory."""
 
 
-class Step(Record, frozen=True):
+class RunStep(Record, frozen=True):
     """One thing that happened. `id` is its ledger entry's, and `label` describes it in a line."""
 
     id: str
@@ -37,17 +37,17 @@ class Step(Record, frozen=True):
     call_id: str | None = None
 
 
-class Activity:
+class RunSteps:
     """Yields its steps. A call that has no result when the entries end is `interrupted`."""
 
     def __init__(self, run: Iterable[entries.Entry]) -> None:
         self.opened: entries.TurnOpened | None = None
         self.closed: entries.TurnClosed | None = None
         self.model: ModelInfo | None = None
-        self.settlement: Settlement | None = None
+        self.settlement: RunJudgement | None = None
         self.tree_before: str | None = None
         self.checks: list[entries.Checked] = []
-        self._steps = SpillingDict[int, Step](spills=False)
+        self._steps = SpillingDict[int, RunStep](spills=False)
         self.task = self.output = self.last_at = ""
         self._calls: dict[str, ToolCall] = {}
         for entry in run:
@@ -55,7 +55,7 @@ class Activity:
             self.last_at = entry.at
         self._give_up_calls()
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[RunStep]:
         return (step for _, step in self._steps.oldest_first())
 
     def _advance(self, entry: entries.Entry) -> None:  # noqa: C901 (one case for each kind)
@@ -97,7 +97,7 @@ class Activity:
             case entries.Protected(released=False):
                 self._instant(entry, "protection", entry.source, entry.path)
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: RunStep) -> None:
         self._steps[number := len(self._steps)] = step
         if number == MOST_HELD:
             self._steps.spills = True
@@ -105,20 +105,20 @@ class Activity:
     def _instant(
         self, entry: entries.Entry, kind: Kind, name: str, label: str, outcome: str | None = None
     ) -> None:
-        self._add(Step(entry.id, kind, name, _label(label), entry.at, entry.at, outcome))
+        self._add(RunStep(entry.id, kind, name, _label(label), entry.at, entry.at, outcome))
 
     def _request(
         self, entry: entries.Entry, name: str, label: str, stop: str, usage: Usage | None
     ) -> None:
         times = self.last_at, entry.at
-        self._add(Step(entry.id, "model_request", name, _label(label), *times, stop, usage))
+        self._add(RunStep(entry.id, "model_request", name, _label(label), *times, stop, usage))
 
     def _returned(self, entry: entries.ToolReturned) -> None:
         name, call_id = entry.message.tool_name, entry.message.tool_call_id
         call = self._calls.pop(call_id, None)
         commands = [effect.command for effect in entry.effects if isinstance(effect, Runs)]
         started = datetime.fromisoformat(entry.at) - timedelta(milliseconds=entry.duration_ms)
-        step = Step(
+        step = RunStep(
             id=entry.id,
             kind="tool_call",
             name=name,
@@ -138,7 +138,7 @@ class Activity:
         at = self.last_at
         for call in self._calls.values():
             about = call.name, _label(call.subject), at, at, "interrupted"
-            self._add(Step(call.id, "tool_call", *about, call_id=call.id))
+            self._add(RunStep(call.id, "tool_call", *about, call_id=call.id))
         self._calls = {}
 
 

@@ -10,13 +10,13 @@ from quire.ledger.entries import TurnOpened
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
 from quire.models.keys import every_key
-from quire.receipts.activity import Activity
+from quire.receipts.activity import RunSteps
 from quire.receipts.index import RunRow, receipt_path, row_of, sealed_runs
 from quire.receipts.receipt import RunReceipt
 from quire.receipts.redaction import Redactor
 from quire.receipts.running import open_runs
 from quire.receipts.sealing import Sealer
-from quire.receipts.span import Span
+from quire.receipts.span import LedgerSpan
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
@@ -36,7 +36,7 @@ class RunArchive:
     def sealed(self) -> list[RunRow]:
         return sealed_runs(self.paths, self.faults)
 
-    def unsealed(self) -> list[tuple[RunReceipt, Activity]]:
+    def unsealed(self) -> list[tuple[RunReceipt, RunSteps]]:
         """Return what each run that has no receipt yet has done so far."""
         found = []
         for run in open_runs(self.paths, []):
@@ -89,11 +89,11 @@ def in_project(rows: list[RunRow], folder: Path) -> list[RunRow]:
     return [row for row in rows if row.project == nearest]
 
 
-def span_of(paths: Paths, receipt: RunReceipt) -> Span | None:
+def span_of(paths: Paths, receipt: RunReceipt) -> LedgerSpan | None:
     """Return a run's entries, if its session is on this machine and can be read."""
     part = receipt.ledger
     with suppress(OSError, QuireError):
-        return Span(paths.sessions / part.path, part.start, part.end)
+        return LedgerSpan(paths.sessions / part.path, part.start, part.end)
     return None
 
 

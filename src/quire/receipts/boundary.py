@@ -2,20 +2,20 @@
 
 from typing import ClassVar, Literal
 
-from quire.receipts.receipt import Fact
+from quire.receipts.receipt import ReceiptPart
 
 
-class RolledBack(Fact, frozen=True):
+class RolledBack(ReceiptPart, frozen=True):
     path: str
     action: Literal["restored", "removed"]
 
 
-class Unrecoverable(Fact, frozen=True):
+class Unrecoverable(ReceiptPart, frozen=True):
     path: str
     reason: str
 
 
-class BoundaryVerdict(Fact, frozen=True):
+class BoundaryVerdict(ReceiptPart, frozen=True):
     """The trees are snapshots: `before` the steps, and `after` them but before any rollback."""
 
     TYPE: ClassVar[str] = "urn:quire:write-boundary:v1"

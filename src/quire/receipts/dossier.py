@@ -4,24 +4,24 @@ from pathlib import Path
 from typing import Self
 
 from quire.core.records import Record
-from quire.ledger.audit import Audited, audited
+from quire.ledger.audit import AuditRecord, audited
 from quire.receipts.archive import span_of
-from quire.receipts.findings import Finding, findings_of
+from quire.receipts.findings import EvidenceFinding, findings_of
 from quire.receipts.receipt import RunReceipt
-from quire.receipts.span import Span
-from quire.receipts.verifying import Verdict, verify_file
+from quire.receipts.span import LedgerSpan
+from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.settings.paths import Paths
 
 
-class Dossier(Record, frozen=True):
+class RunEvidence(Record, frozen=True):
     """Of a receipt whose signature fails, nothing is believed, so only `findings` has anything."""
 
     path: Path
-    verdict: Verdict
+    verdict: ReceiptVerdict
     receipt: RunReceipt | None
-    span: Span | None
-    decisions: list[Audited]
-    findings: list[Finding]
+    span: LedgerSpan | None
+    decisions: list[AuditRecord]
+    findings: list[EvidenceFinding]
 
     @classmethod
     def of(cls, paths: Paths, path: Path) -> Self:

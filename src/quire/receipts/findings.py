@@ -7,8 +7,8 @@ from typing import Literal
 from quire.core.effects import Runs
 from quire.core.text import counted, listed, one_line
 from quire.ledger.entries import Entry, ToolReturned, WorkerCheck
-from quire.receipts.receipt import Check, Fact, RunReceipt, is_proxy
-from quire.receipts.verifying import Verdict
+from quire.receipts.receipt import ReceiptCheck, ReceiptPart, RunReceipt, is_proxy
+from quire.receipts.verifying import ReceiptVerdict
 
 Severity = Literal["info", "warn"]
 Noticed = tuple[Severity, str, str]
@@ -34,7 +34,7 @@ _SYMPTOMS = {
 _BUILDS = re.compile(r"build\b|npm run build\b")
 
 
-class Finding(Fact, frozen=True):
+class EvidenceFinding(ReceiptPart, frozen=True):
     id: str
     severity: Severity
     tag: str
@@ -43,8 +43,8 @@ class Finding(Fact, frozen=True):
 
 
 def findings_of(
-    run: str, verdict: Verdict, entries: Iterable[Entry] | None, audited: int
-) -> list[Finding]:
+    run: str, verdict: ReceiptVerdict, entries: Iterable[Entry] | None, audited: int
+) -> list[EvidenceFinding]:
     """`entries` are the run's, if its session is here. It has `audited` lines in the audit log."""
     noticed: list[Noticed] = [("warn", "receipt-integrity", fault) for fault in verdict.faults]
     if isinstance(receipt := verdict.receipt, RunReceipt):
@@ -54,7 +54,7 @@ def findings_of(
         noticed += _safety(receipt)
         noticed += _links(receipt, verdict, entries is not None, audited)
     return [
-        Finding(f"{run}-{number}", severity, tag, run, message)
+        EvidenceFinding(f"{run}-{number}", severity, tag, run, message)
         for number, (severity, tag, message) in enumerate(noticed, start=1)
     ]
 
@@ -69,7 +69,7 @@ def _outcome(run: RunReceipt) -> Iterator[Noticed]:
 
 
 def _checks(run: RunReceipt) -> Iterator[Noticed]:
-    checks: list[Check | WorkerCheck] = [*run.checks, *run.worker_checks]
+    checks: list[ReceiptCheck | WorkerCheck] = [*run.checks, *run.worker_checks]
     latest = {check.check: check.passed for check in checks}
     for name in dict.fromkeys(check.check for check in checks if not check.passed):
         tag, named = "build-failure" if _BUILDS.match(name) else "test-failure", one_line(name, 120)
@@ -108,7 +108,9 @@ def _safety(run: RunReceipt) -> Iterator[Noticed]:
             yield severity, tag, f"{heading}: {listed([f'`{each}`' for each in items], 5)}."
 
 
-def _links(run: RunReceipt, verdict: Verdict, has_session: bool, audited: int) -> Iterator[Noticed]:
+def _links(
+    run: RunReceipt, verdict: ReceiptVerdict, has_session: bool, audited: int
+) -> Iterator[Noticed]:
     session = run.lineage.session_id
     if not has_session:
         yield "warn", "session-missing", f"Session {session} is not on this machine."

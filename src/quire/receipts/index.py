@@ -12,7 +12,7 @@ from quire.core.events import Verification
 from quire.core.records import Record, to_json
 from quire.core.text import one_line
 from quire.receipts.envelope import MAX_BYTES, BadReceiptError, Signed, unwrap
-from quire.receipts.receipt import Fact, RunOutcome, RunReceipt
+from quire.receipts.receipt import ReceiptPart, RunOutcome, RunReceipt
 from quire.settings.paths import Paths
 from quire.storage.json_lines import append_line, read_records
 from quire.storage.saving import save
@@ -20,7 +20,7 @@ from quire.storage.saving import save
 FORMAT_VERSION = 1
 
 
-class RunRow(Fact, frozen=True):
+class RunRow(ReceiptPart, frozen=True):
     run_id: str
     session_id: str
     project: str
@@ -38,7 +38,7 @@ class RunRow(Fact, frozen=True):
     ended_at: str
 
 
-class _Line(Record, frozen=True):
+class _IndexLine(Record, frozen=True):
     version: int
     stamp: tuple[int, int]
     row: RunRow
@@ -86,7 +86,7 @@ def read_receipt(path: Path) -> tuple[RunReceipt, Signed]:
 
 
 def add_row(paths: Paths, row: RunRow) -> None:
-    line = _Line(FORMAT_VERSION, _stamp(receipt_path(paths, row.run_id).stat()), row)
+    line = _IndexLine(FORMAT_VERSION, _stamp(receipt_path(paths, row.run_id).stat()), row)
     append_line(paths.run_index, to_json(line))
 
 
@@ -99,7 +99,7 @@ def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
         try:
             stamp, line = _stamp(entry.stat(follow_symlinks=False)), known.get(run)
             if line is None or line.stamp != stamp:
-                line = _Line(FORMAT_VERSION, stamp, row_of(*read_receipt(Path(entry))))
+                line = _IndexLine(FORMAT_VERSION, stamp, row_of(*read_receipt(Path(entry))))
             lines[run] = line
         except BadReceiptError as error:
             faults.append(f"{entry.path} {error}.")
@@ -109,9 +109,9 @@ def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
     return sorted((line.row for line in lines.values()), key=lambda r: r.started_at, reverse=True)
 
 
-def _indexed(paths: Paths) -> dict[str, _Line]:
+def _indexed(paths: Paths) -> dict[str, _IndexLine]:
     try:
-        lines = read_records(paths.run_index, _Line)
+        lines = read_records(paths.run_index, _IndexLine)
         return {line.row.run_id: line for line in lines if line.version == FORMAT_VERSION}
     except OSError:
         return {}

@@ -10,25 +10,25 @@ from quire.core.events import TurnStatus, Verification
 from quire.core.messages import Usage
 from quire.core.records import Record
 from quire.core.tool import NAMED_CHECK
-from quire.core.work import Commission, Settlement, Stretch
+from quire.core.work import RunJudgement, TreeInterval, WorkOrder
 from quire.ledger.entries import Identity, WorkerCheck
 
 RunOutcome = TurnStatus | Literal["interrupted", "running"]
 """A run is `interrupted` if it was killed. One that is `running` is never signed."""
 
 
-class Fact(Record, frozen=True, omit_defaults=False):
+class ReceiptPart(Record, frozen=True, omit_defaults=False):
     """A part of a receipt."""
 
 
-class Route(Fact, frozen=True):
+class ReceiptRoute(ReceiptPart, frozen=True):
     target: str
     runtime: str | None
     model: str
     window: int
 
 
-class Lineage(Fact, frozen=True):
+class Lineage(ReceiptPart, frozen=True):
     """`previous_run_id` is the turn before, and `parent_run_id` a run that started this one."""
 
     session_id: str
@@ -40,7 +40,7 @@ class Lineage(Fact, frozen=True):
     depth: int = 0
 
 
-class Tokens(Fact, frozen=True):
+class Tokens(ReceiptPart, frozen=True):
     """`input` leaves out what came from the server's cache or went into it."""
 
     input: int
@@ -58,7 +58,7 @@ class Tokens(Fact, frozen=True):
         return self.prompt + self.output
 
 
-class ToolStat(Fact, frozen=True):
+class ToolStat(ReceiptPart, frozen=True):
     tool: str
     count: int
     ok: int
@@ -68,7 +68,7 @@ class ToolStat(Fact, frozen=True):
     total_duration_ms: int
 
 
-class Safety(Fact, frozen=True):
+class SafetyFacts(ReceiptPart, frozen=True):
     """The calls that were blocked or that the user approved, and what was granted or protected."""
 
     autonomy: Autonomy
@@ -78,7 +78,7 @@ class Safety(Fact, frozen=True):
     protected: list[str]
 
 
-class Confinement(Fact, frozen=True):
+class Confinement(ReceiptPart, frozen=True):
     """`calls` counts by the sandbox that confined them. `outside` lists those that had none."""
 
     network: bool
@@ -86,7 +86,7 @@ class Confinement(Fact, frozen=True):
     outside: list[str]
 
 
-class Trees(Fact, frozen=True):
+class Trees(ReceiptPart, frozen=True):
     """Git tree ids of the project's snapshots. A run that only read has neither.
 
     `written` leaves out the files that only git changed.
@@ -100,15 +100,15 @@ class Trees(Fact, frozen=True):
     written: list[str]
 
 
-class Check(Fact, frozen=True):
+class ReceiptCheck(ReceiptPart, frozen=True):
     check: str
     passed: bool
     exit_code: int | None
     at: str
-    tree: Stretch | None
+    tree: TreeInterval | None
 
 
-class LedgerPart(Fact, frozen=True):
+class LedgerPart(ReceiptPart, frozen=True):
     """The run's entries are the bytes from `start` to `end`. `sha256` is of all before `end`."""
 
     path: Annotated[str, Meta(pattern=r"\A\w+/\w+/\w+\.jsonl\Z")]
@@ -118,14 +118,14 @@ class LedgerPart(Fact, frozen=True):
     sha256: str
 
 
-class Work(Fact, frozen=True):
+class WorkerFacts(ReceiptPart, frozen=True):
     """A worker's part. The `settlement` is null if its orchestrator was killed."""
 
-    commission: Commission
-    settlement: Settlement | None
+    commission: WorkOrder
+    settlement: RunJudgement | None
 
 
-class RunReceipt(Fact, frozen=True):
+class RunReceipt(ReceiptPart, frozen=True):
     TYPE: ClassVar[str] = "urn:quire:run:v1"
 
     run_id: str
@@ -135,7 +135,7 @@ class RunReceipt(Fact, frozen=True):
     started_at: str
     ended_at: str
     identity: Identity
-    route: Route
+    route: ReceiptRoute
     lineage: Lineage
     outcome: RunOutcome
     reason: str | None
@@ -145,12 +145,12 @@ class RunReceipt(Fact, frozen=True):
     tokens: Tokens
     cost_usd: float | None
     tools: list[ToolStat]
-    safety: Safety
+    safety: SafetyFacts
     sandbox: Confinement
     tree: Trees
-    checks: list[Check]
+    checks: list[ReceiptCheck]
     ledger: LedgerPart
-    worker: Work | None = None
+    worker: WorkerFacts | None = None
     worker_checks: tuple[WorkerCheck, ...] = ()
 
     @property

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from quire.core.errors import QuireError, sentence_for
 from quire.receipts.account import account_of
-from quire.receipts.activity import Activity
+from quire.receipts.activity import RunSteps
 from quire.receipts.envelope import sign
 from quire.receipts.index import add_row, receipt_path, row_of
 from quire.receipts.keys import signing_key
 from quire.receipts.receipt import LedgerPart, RunReceipt
 from quire.receipts.redaction import Redactor
 from quire.receipts.running import OpenRun, open_runs
-from quire.receipts.span import Digest, Span
+from quire.receipts.span import LedgerSpan, PrefixDigest
 from quire.receipts.trace.mirror import mirror_quietly
 from quire.settings.paths import Paths
 from quire.storage.saving import locked, save
@@ -24,7 +24,7 @@ class Sealer:
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._digests: dict[Path, Digest] = {}
+        self._digests: dict[Path, PrefixDigest] = {}
 
     def seal(self, keys: Collection[str], own: OpenRun | None = None) -> list[str]:
         """Seal the caller's run and each abandoned one. Return what went wrong."""
@@ -38,15 +38,15 @@ class Sealer:
                 faults.append(f"Run {run.id} has no receipt yet: {cause}")
         return faults
 
-    def draft(self, run: OpenRun, redact: Redactor) -> tuple[RunReceipt, Activity] | None:
+    def draft(self, run: OpenRun, redact: Redactor) -> tuple[RunReceipt, RunSteps] | None:
         """Return what the ledger holds of a run so far, unless the run is no longer in it."""
         ledger = self._paths.sessions / run.ledger
         if not ledger.exists():
             return None
-        activity = Activity(span := Span(ledger, run.offset))
+        activity = RunSteps(span := LedgerSpan(ledger, run.offset))
         if activity.opened is None or activity.opened.run != run.id:
             return None
-        digest = self._digests.setdefault(ledger, Digest(ledger)).up_to(span.end)
+        digest = self._digests.setdefault(ledger, PrefixDigest(ledger)).up_to(span.end)
         part = LedgerPart(run.ledger, run.offset, span.end, digest)
         return account_of(activity, span.header, part, redact), activity
 

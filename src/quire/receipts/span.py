@@ -9,7 +9,7 @@ from quire.ledger.entries import Entry, TurnClosed, TurnOpened
 from quire.ledger.reader import parse_entry, parse_header
 
 
-class Span:
+class LedgerSpan:
     """Reads in the order of the file, from a run's first entry to its last or to `limit`."""
 
     def __init__(self, ledger: Path, start: int, limit: int | None = None) -> None:
@@ -40,7 +40,7 @@ class Span:
         return (entry for _, entry in self.lines())
 
 
-class Digest:
+class PrefixDigest:
     """The SHA-256 of a file's start. As the file grows, only what is new is read."""
 
     def __init__(self, path: Path) -> None:

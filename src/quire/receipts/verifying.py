@@ -10,14 +10,14 @@ from quire.receipts.envelope import BadReceiptError, Signed
 from quire.receipts.index import read_envelope, read_receipt
 from quire.receipts.keys import trusted_signers
 from quire.receipts.receipt import RunReceipt
-from quire.receipts.span import Digest
+from quire.receipts.span import PrefixDigest
 from quire.settings.paths import Paths
 
 Statement = RunReceipt | CommitReceipt | BoundaryVerdict
 Aspect = Literal["signature", "signer", "ledger", "receipt", "tree", "trailers"]
 
 
-class Point(Record, frozen=True, omit_defaults=False):
+class VerifiedAspect(Record, frozen=True, omit_defaults=False):
     """One thing that was looked at. `holds` is None where it could not be checked here."""
 
     aspect: Aspect
@@ -25,10 +25,10 @@ class Point(Record, frozen=True, omit_defaults=False):
     text: str
 
 
-class Verdict(Record, frozen=True):
+class ReceiptVerdict(Record, frozen=True):
     """There is a `receipt` only if its signature holds."""
 
-    points: list[Point]
+    points: list[VerifiedAspect]
     receipt: Statement | None = None
     signed: Signed | None = None
 
@@ -37,7 +37,7 @@ class Verdict(Record, frozen=True):
         return [point.text for point in self.points if point.holds is False]
 
 
-def verify_file(paths: Paths, path: Path) -> Verdict:
+def verify_file(paths: Paths, path: Path) -> ReceiptVerdict:
     receipt: Statement
     try:
         if path.parent.resolve() == paths.receipts.resolve():
@@ -47,27 +47,27 @@ def verify_file(paths: Paths, path: Path) -> Verdict:
             kinds = (kind for kind in get_args(Statement) if signed.kind == kind.TYPE)
             receipt = signed.read(next(kinds, RunReceipt))
     except BadReceiptError as error:
-        return Verdict([Point("signature", False, f"{path} {error}.")])
+        return ReceiptVerdict([VerifiedAspect("signature", False, f"{path} {error}.")])
     points = signature_points(paths, signed, f"Receipt {path.stem[:24]}")
     if isinstance(receipt, RunReceipt):
         points.append(_ledger_point(paths, receipt))
-    return Verdict(points, receipt, signed)
+    return ReceiptVerdict(points, receipt, signed)
 
 
-def signature_points(paths: Paths, signed: Signed, name: str) -> list[Point]:
+def signature_points(paths: Paths, signed: Signed, name: str) -> list[VerifiedAspect]:
     trusted, key = trusted_signers(paths), signed.signers[0]
     if known := next((each for each in signed.signers if each in trusted), None):
-        signer = Point("signer", True, f"Signed by {trusted[known]} ({known[:16]}…).")
+        signer = VerifiedAspect("signer", True, f"Signed by {trusted[known]} ({known[:16]}…).")
     else:
         advice = "If its owner confirms that key, add it with `quire receipt trust KEY`."
-        signer = Point("signer", False, f"The signer {key} is not trusted. {advice}")
-    return [Point("signature", True, f"{name} is as it was signed."), signer]
+        signer = VerifiedAspect("signer", False, f"The signer {key} is not trusted. {advice}")
+    return [VerifiedAspect("signature", True, f"{name} is as it was signed."), signer]
 
 
-def _ledger_point(paths: Paths, receipt: RunReceipt) -> Point:
+def _ledger_point(paths: Paths, receipt: RunReceipt) -> VerifiedAspect:
     ledger = paths.sessions / receipt.ledger.path
     if not ledger.is_file():
-        return Point("ledger", None, "The session is not on this machine.")
-    if Digest(ledger).up_to(receipt.ledger.end) != receipt.ledger.sha256:
-        return Point("ledger", False, f"The ledger {ledger} has been changed since.")
-    return Point("ledger", True, "The session's ledger is as it was then.")
+        return VerifiedAspect("ledger", None, "The session is not on this machine.")
+    if PrefixDigest(ledger).up_to(receipt.ledger.end) != receipt.ledger.sha256:
+        return VerifiedAspect("ledger", False, f"The ledger {ledger} has been changed since.")
+    return VerifiedAspect("ledger", True, "The session's ledger is as it was then.")

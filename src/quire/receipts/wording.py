@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from quire.core.text import counted, dollars, listed, one_line
-from quire.core.work import Commission, Settlement
+from quire.core.work import RunJudgement, WorkOrder
 from quire.ledger.entries import WorkerCheck
 from quire.receipts.boundary import BoundaryVerdict
 from quire.receipts.commits.receipt import CommitCheck, CommitReceipt
-from quire.receipts.receipt import Check, RunReceipt
-from quire.receipts.verifying import Statement, Verdict
+from quire.receipts.receipt import ReceiptCheck, RunReceipt
+from quire.receipts.verifying import ReceiptVerdict, Statement
 
 VERIFICATION = {
     "no_mutation": "no change",
@@ -19,7 +19,7 @@ VERIFICATION = {
 _MARKS = {True: "ok", False: "FAILED", None: "skipped"}
 
 
-def verdict_rows(verdict: Verdict) -> list[list[str]]:
+def verdict_rows(verdict: ReceiptVerdict) -> list[list[str]]:
     return [[point.aspect, _MARKS[point.holds], point.text] for point in verdict.points]
 
 
@@ -83,7 +83,7 @@ def _of_run(run: RunReceipt) -> Iterator[tuple[str, str | None]]:
     yield "ledger", f"sha256:{run.ledger.sha256}"
 
 
-def _whereabouts(asked: Commission, end: Settlement | None) -> Iterator[tuple[str, str]]:
+def _whereabouts(asked: WorkOrder, end: RunJudgement | None) -> Iterator[tuple[str, str]]:
     facts = [asked.node.id]
     if end and asked.node.kind != "local":
         facts += [f"host {end.attestation.host}"] if end.attestation else []
@@ -106,7 +106,7 @@ def _of_commit(receipt: CommitReceipt) -> Iterator[tuple[str, str | None]]:
     )
 
 
-def _check(check: Check | CommitCheck | WorkerCheck) -> str:
+def _check(check: ReceiptCheck | CommitCheck | WorkerCheck) -> str:
     code = None if isinstance(check, WorkerCheck) else check.exit_code
     status = "" if code is None else f" (exit {code})"
     return f"{'passed' if check.passed else 'FAILED'}{status}: {one_line(check.check, 200)}"

@@ -12,11 +12,11 @@ from quire.core.errors import QuireError
 from quire.core.records import new_id, now, to_json
 from quire.core.text import printable, well_formed
 from quire.ledger.reader import LedgerReader
-from quire.receipts.activity import Activity
+from quire.receipts.activity import RunSteps
 from quire.receipts.archive import RunArchive
-from quire.receipts.dossier import Dossier
-from quire.receipts.findings import Finding
-from quire.receipts.receipt import Fact, RunReceipt
+from quire.receipts.dossier import RunEvidence
+from quire.receipts.findings import EvidenceFinding
+from quire.receipts.receipt import ReceiptPart, RunReceipt
 from quire.receipts.redaction import Redactor
 from quire.reports.export import render_session
 from quire.settings.paths import Paths
@@ -26,14 +26,14 @@ FORMAT_VERSION = 1
 Kind = Literal["run", "session"]
 
 
-class Totals(Fact, frozen=True):
+class Totals(ReceiptPart, frozen=True):
     runs: int
     tool_calls: int
     tokens: int
     cost_usd: float | None
 
 
-class Overview(Fact, frozen=True):
+class BundleOverview(ReceiptPart, frozen=True):
     """`intact` says that every receipt verified. `statuses` gives each run's outcome."""
 
     version: int
@@ -47,14 +47,14 @@ class Overview(Fact, frozen=True):
     files: list[str]
 
 
-class _Findings(Fact, frozen=True):
+class _Findings(ReceiptPart, frozen=True):
     version: int
-    findings: list[Finding]
+    findings: list[EvidenceFinding]
 
 
 def build_bundle(runs: RunArchive, kind: Kind, name: str, receipts: Sequence[Path]) -> Path:
     """Write the bundle, in place of an earlier one, and return its folder."""
-    dossiers = [Dossier.of(runs.paths, path) for path in receipts]
+    dossiers = [RunEvidence.of(runs.paths, path) for path in receipts]
     folder = runs.paths.evidence / f"{kind}-{name}"
     files = _files(dossiers, runs.redact)
     files["transcript.md"] = runs.redact(_transcript(runs.paths, dossiers, kind))
@@ -74,16 +74,16 @@ def bundle_folders(paths: Paths) -> list[Path]:
     return [folder for kind in ("run", "session") for folder in paths.evidence.glob(f"{kind}-*")]
 
 
-def read_bundle(folder: Path) -> tuple[Overview, list[Finding]]:
+def read_bundle(folder: Path) -> tuple[BundleOverview, list[EvidenceFinding]]:
     try:
-        overview = msgspec.json.decode((folder / "overview.json").read_bytes(), type=Overview)
+        overview = msgspec.json.decode((folder / "overview.json").read_bytes(), type=BundleOverview)
         found = msgspec.json.decode((folder / "findings.json").read_bytes(), type=_Findings)
     except (OSError, ValueError, RecursionError):
         raise QuireError(f"{folder} is damaged. `quire evidence build` makes it again.") from None
     return overview, found.findings
 
 
-def _files(dossiers: Sequence[Dossier], redact: Redactor) -> dict[str, str]:
+def _files(dossiers: Sequence[RunEvidence], redact: Redactor) -> dict[str, str]:
     def clean(value: object) -> Any:
         return redact.within(msgspec.to_builtins(value))
 
@@ -94,7 +94,7 @@ def _files(dossiers: Sequence[Dossier], redact: Redactor) -> dict[str, str]:
     steps = [
         {"runId": run, **msgspec.to_builtins(step)}
         for run, span in spans.items()
-        for step in Activity(span)
+        for step in RunSteps(span)
     ]
     sound = _sound(dossiers)
     findings = [finding for each in dossiers for finding in each.findings]
@@ -115,7 +115,7 @@ def _files(dossiers: Sequence[Dossier], redact: Redactor) -> dict[str, str]:
     }
 
 
-def _transcript(paths: Paths, dossiers: Sequence[Dossier], kind: Kind) -> str:
+def _transcript(paths: Paths, dossiers: Sequence[RunEvidence], kind: Kind) -> str:
     """A run's transcript has the turns that led up to it, since the model saw those."""
     for run in _sound(dossiers)[-1:]:
         with suppress(OSError, QuireError):
@@ -129,10 +129,10 @@ def _transcript(paths: Paths, dossiers: Sequence[Dossier], kind: Kind) -> str:
     return "There is no transcript. findings.md says why.\n"
 
 
-def _overview(name: str, dossiers: Sequence[Dossier], files: list[str]) -> Overview:
+def _overview(name: str, dossiers: Sequence[RunEvidence], files: list[str]) -> BundleOverview:
     sound = _sound(dossiers)
     costs = [run.cost_usd for run in sound if run.cost_usd is not None]
-    return Overview(
+    return BundleOverview(
         version=FORMAT_VERSION,
         evidence_id=name,
         generated_at=now(),
@@ -150,7 +150,7 @@ def _overview(name: str, dossiers: Sequence[Dossier], files: list[str]) -> Overv
     )
 
 
-def _sound(dossiers: Sequence[Dossier]) -> list[RunReceipt]:
+def _sound(dossiers: Sequence[RunEvidence]) -> list[RunReceipt]:
     return [each.receipt for each in dossiers if each.receipt]
 
 

@@ -12,18 +12,18 @@ from quire.core.text import one_line
 from quire.safety.damage import broken_rules, with_subcommand
 from quire.safety.file_concerns import file_concerns, invalid_policy
 from quire.safety.grants import SUBMITTERS, starts_with, widened
-from quire.safety.invocations import Invocation, Line, located, read_line
+from quire.safety.invocations import CommandLine, Invocation, located, read_line
 from quire.safety.leaving import is_scheduler_query, leaving_concerns
 from quire.safety.routine import builds_or_tests, only_looks, only_tunes
-from quire.safety.terms import Action, Concern, Policy
+from quire.safety.terms import Action, Concern, SafetyPolicy
 from quire.safety.touches import touches
 from quire.safety.words import literal
-from quire.settings.safety_file import Declared
+from quire.settings.safety_file import DeclaredCommand
 
 _ATTACHED = re.compile(r"(?:-[CSBf]|--(?:directory|file|test-dir|manifest-path)=)(.+)")
 
 
-def command_concerns(run: Runs, policy: Policy) -> Iterator[Concern]:
+def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
     line, folder = read_line(run.command), Path(run.path)
     exact = (Grant("line", run.command),)
     for rule in broken_rules(line):
@@ -61,7 +61,7 @@ def command_concerns(run: Runs, policy: Policy) -> Iterator[Concern]:
     )
 
 
-def _on_files(invocation: Invocation, folder: Path, policy: Policy) -> Iterator[Concern]:
+def _on_files(invocation: Invocation, folder: Path, policy: SafetyPolicy) -> Iterator[Concern]:
     for operation, pattern in touches(invocation):
         if pattern is None and operation == "delete":
             reason = (
@@ -75,7 +75,7 @@ def _on_files(invocation: Invocation, folder: Path, policy: Policy) -> Iterator[
                 yield from file_concerns(path, operation, policy, by_command=True)
 
 
-def _by_safety_files(run: Runs, line: Line, policy: Policy) -> Iterator[Concern]:
+def _by_safety_files(run: Runs, line: CommandLine, policy: SafetyPolicy) -> Iterator[Concern]:
     spellings = [each.texts for each in line.invocations]
     for each in line.invocations:  # so that `git -C x push` is `git push` too
         name, *rest = with_subcommand(each).texts
@@ -97,7 +97,7 @@ def _starting(spellings: list[list[str]], starts: Iterable[str]) -> Iterator[str
     return (start for start in starts if any(starts_with(words, start) for words in spellings))
 
 
-def _declared(run: Runs, policy: Policy) -> Declared | None:
+def _declared(run: Runs, policy: SafetyPolicy) -> DeclaredCommand | None:
     same = [
         command
         for file in policy.files
@@ -109,7 +109,7 @@ def _declared(run: Runs, policy: Policy) -> Declared | None:
     return max(same, key=lambda command: command.require_confirmation, default=None)
 
 
-def _strays(run: Runs, line: Line, policy: Policy) -> bool:
+def _strays(run: Runs, line: CommandLine, policy: SafetyPolicy) -> bool:
     folder = Path(run.path)
     entered = {each.folder for each in line.invocations if each.folder}
     places = [path for pattern in entered for _, path in policy.expand(folder, pattern)]
@@ -117,7 +117,7 @@ def _strays(run: Runs, line: Line, policy: Policy) -> bool:
     return not (policy.is_project_file(folder) and all(inside))
 
 
-def _not_understood(line: Line, exact: tuple[Grant, ...]) -> Iterator[Concern]:
+def _not_understood(line: CommandLine, exact: tuple[Grant, ...]) -> Iterator[Concern]:
     if line.doubt:
         reason = f"the command is not understood: {line.doubt}. Write it more plainly"
         yield Concern("confirm", "unknown", "not-understood", reason, "ask", exact)
@@ -127,7 +127,7 @@ def _not_understood(line: Line, exact: tuple[Grant, ...]) -> Iterator[Concern]:
             yield Concern("confirm", "execute", "substitution", reason, "ask", exact)
 
 
-def _by_parts(run: Runs, line: Line, policy: Policy) -> Iterator[Concern]:
+def _by_parts(run: Runs, line: CommandLine, policy: SafetyPolicy) -> Iterator[Concern]:
     for each in line.invocations:
         if not (run.routine or only_tunes(each)):
             what = f"setting {', '.join(name for name, _ in each.part.assigns)}"
@@ -143,7 +143,7 @@ def _by_parts(run: Runs, line: Line, policy: Policy) -> Iterator[Concern]:
             )
 
 
-def _stays_inside(invocation: Invocation, folder: Path, policy: Policy) -> bool:
+def _stays_inside(invocation: Invocation, folder: Path, policy: SafetyPolicy) -> bool:
     """A build tool that is pointed at another folder is not doing this project's routine."""
     attached = (_ATTACHED.match(text) for text in invocation.texts)
     for word in (*invocation.operands, *(literal(found[1]) for found in attached if found)):

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from quire.core.records import Record
-from quire.safety.invocations import SHELLS, Invocation, Line, located
+from quire.safety.invocations import SHELLS, CommandLine, Invocation, located
 from quire.safety.words import normalised
 
 Test = Callable[[Invocation], object]
@@ -19,7 +19,7 @@ _DISKS = r"/dev/(?!null|zero|std|tty|fd/|shm/|u?random)"
 _GIT_VALUED = frozenset({"-C", "-c", "--git-dir", "--work-tree", "--namespace"})
 
 
-class Rule(Record, frozen=True):
+class Hazard(Record, frozen=True):
     """`programs` lists names, with `git` joined to its subcommand as in `git:push`."""
 
     id: str
@@ -92,54 +92,60 @@ def _kills_everything(kill: Invocation) -> object:
 _BY_NAME = "Remove files by name, with plain rm and rmdir"
 # fmt: off
 RULES = (
-    Rule("rm-recursive-or-force", "deny", "rm", _has("rRf", "--recursive", "--force"),
+    Hazard("rm-recursive-or-force", "deny", "rm", _has("rRf", "--recursive", "--force"),
          f"rm -r and rm -f can remove what undo has no copy of. {_BY_NAME}"),
-    Rule("sudo-rm", "deny", "sudo doas", _word("(.*/)?rm"), "it deletes as another user"),
-    Rule("find-delete", "deny", "find", _word("-delete"), f"it deletes unseen. {_BY_NAME}"),
-    Rule("rsync-delete", "deny", "rsync", _word("--del(ete.*)?"), "it deletes at the far end"),
-    Rule("shred", "deny", "shred wipefs blkdiscard", _always, "it destroys data for good"),
-    Rule("chmod-777", "deny", "chmod", _word(r"0?777|(a|ugo)[+=]rwx"),
+    Hazard("sudo-rm", "deny", "sudo doas", _word("(.*/)?rm"), "it deletes as another user"),
+    Hazard("find-delete", "deny", "find", _word("-delete"), f"it deletes unseen. {_BY_NAME}"),
+    Hazard("rsync-delete", "deny", "rsync", _word("--del(ete.*)?"), "it deletes at the far end"),
+    Hazard("shred", "deny", "shred wipefs blkdiscard", _always, "it destroys data for good"),
+    Hazard("chmod-777", "deny", "chmod", _word(r"0?777|(a|ugo)[+=]rwx"),
          "it lets every user change the files"),
-    Rule("dd-device", "deny", "dd", _copies_to_disk, "it overwrites a device"),
-    Rule("mkfs", "deny", "mkfs mke2fs mkswap", _always, "it erases a file system"),
-    Rule("mass-kill", "deny", "kill pkill killall killall5", _kills_everything,
+    Hazard("dd-device", "deny", "dd", _copies_to_disk, "it overwrites a device"),
+    Hazard("mkfs", "deny", "mkfs mke2fs mkswap", _always, "it erases a file system"),
+    Hazard("mass-kill", "deny", "kill pkill killall killall5", _kills_everything,
          "it kills processes wholesale. Stop a job by its id"),
-    Rule("history-wipe", "deny", "history", _has("c"), "it erases the shell's history"),
-    Rule("git-force-push", "deny", "git:push", _forced_push, "it overwrites published history"),
-    Rule("git-reset-hard", "deny", "git:reset", _has("", "--hard"), "it discards uncommitted work"),
-    Rule("git-clean", "deny", "git:clean", _forced_clean, "it deletes untracked work"),
-    Rule("git-stash-clear", "deny", "git:stash", _first("clear"), "it deletes every stash"),
-    Rule("git-reflog-expire", "deny", "git:reflog", _first("expire|delete"),
+    Hazard("history-wipe", "deny", "history", _has("c"), "it erases the shell's history"),
+    Hazard("git-force-push", "deny", "git:push", _forced_push, "it overwrites published history"),
+    Hazard(
+        "git-reset-hard",
+        "deny",
+        "git:reset",
+        _has("", "--hard"),
+        "it discards uncommitted work",
+    ),
+    Hazard("git-clean", "deny", "git:clean", _forced_clean, "it deletes untracked work"),
+    Hazard("git-stash-clear", "deny", "git:stash", _first("clear"), "it deletes every stash"),
+    Hazard("git-reflog-expire", "deny", "git:reflog", _first("expire|delete"),
          "it removes the way back to lost commits"),
-    Rule("git-prune-now", "deny", "git:gc", _word("--prune=(now|all)"),
+    Hazard("git-prune-now", "deny", "git:gc", _word("--prune=(now|all)"),
          "it removes the way back to lost commits"),
-    Rule("git-rewrite", "deny", "git:filter-branch git:filter-repo", _always,
+    Hazard("git-rewrite", "deny", "git:filter-branch git:filter-repo", _always,
          "it rewrites the whole history"),
-    Rule("cloud-delete", "deny", _CLOUDS,
+    Hazard("cloud-delete", "deny", _CLOUDS,
          _word(r"(\w+:)*(delete|destroy|terminate|remove|rm|rb)(-(?!iam-policy).*)?"),
          "it deletes cloud resources"),
-    Rule("sql-drop", "deny", _DATABASES, _sql(r"(drop|truncate)\s"), "it destroys a table"),
-    Rule("sql-delete-all", "deny", _DATABASES, _sql(r"delete\s+from\b(?!.*\bwhere\b)"),
+    Hazard("sql-drop", "deny", _DATABASES, _sql(r"(drop|truncate)\s"), "it destroys a table"),
+    Hazard("sql-delete-all", "deny", _DATABASES, _sql(r"delete\s+from\b(?!.*\bwhere\b)"),
          "it deletes every row"),
-    Rule("sql-delete", "ask", _DATABASES, _sql(r"delete\s+from\b"), "it deletes rows"),
-    Rule("git-discard-all", "ask", "git:checkout git:restore git:switch", _discards_all,
+    Hazard("sql-delete", "ask", _DATABASES, _sql(r"delete\s+from\b"), "it deletes rows"),
+    Hazard("git-discard-all", "ask", "git:checkout git:restore git:switch", _discards_all,
          "it discards every uncommitted change"),
-    Rule("git-stash-drop", "ask", "git:stash", _first("drop"), "it deletes a stash"),
-    Rule("git-branch-delete", "ask", "git:branch", _force_deletes,
+    Hazard("git-stash-drop", "ask", "git:stash", _first("drop"), "it deletes a stash"),
+    Hazard("git-branch-delete", "ask", "git:branch", _force_deletes,
          "it deletes a branch that may not be merged"),
-    Rule("git-remote-delete", "ask", "git:push", _deletes_remote, "it deletes a remote branch"),
-    Rule("truncate-to-zero", "ask", "truncate", _word("(-s|--size=)?0"), "it empties a file"),
-    Rule("cloud-iam", "ask", "gcloud", _word("(add|remove|set)-iam-policy.*"),
+    Hazard("git-remote-delete", "ask", "git:push", _deletes_remote, "it deletes a remote branch"),
+    Hazard("truncate-to-zero", "ask", "truncate", _word("(-s|--size=)?0"), "it empties a file"),
+    Hazard("cloud-iam", "ask", "gcloud", _word("(add|remove|set)-iam-policy.*"),
          "it changes who has access"),
 )
-_FORK_BOMB = Rule("fork-bomb", "deny", "", _always, "it starts processes without end")
-_DOWNLOAD = Rule("download-to-shell", "deny", "", _always,
+_FORK_BOMB = Hazard("fork-bomb", "deny", "", _always, "it starts processes without end")
+_DOWNLOAD = Hazard("download-to-shell", "deny", "", _always,
                  "it runs a download unread. Save the file and read it first")
-_DEVICE = Rule("redirect-to-device", "deny", "", _always, "it overwrites a device")
+_DEVICE = Hazard("redirect-to-device", "deny", "", _always, "it overwrites a device")
 # fmt: on
 
 
-def broken_rules(line: Line) -> Iterator[Rule]:
+def broken_rules(line: CommandLine) -> Iterator[Hazard]:
     download: Invocation | None = None
     for invocation in line.invocations:
         part, named = invocation.part, with_subcommand(invocation)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quire.core.effects import Grant
 from quire.safety.paths import PROTECTED, SECRET, Operation
-from quire.safety.terms import Action, Concern, Policy
+from quire.safety.terms import Action, Concern, SafetyPolicy
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.safety_file import SafetyFile
 
@@ -24,7 +24,7 @@ def invalid_policy(file: SafetyFile, action: Action, stopped: str) -> Concern:
 
 
 def file_concerns(
-    path: Path, operation: Operation, policy: Policy, *, by_command: bool = False
+    path: Path, operation: Operation, policy: SafetyPolicy, *, by_command: bool = False
 ) -> Iterator[Concern]:
     name = policy.named(path)
     action: Action = "read" if operation == "read" else "write"

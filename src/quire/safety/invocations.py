@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from quire.core.records import Record
 from quire.safety.options import short_options
-from quire.safety.shell import Part, parse
+from quire.safety.shell import SimpleCommand, parse
 from quire.safety.words import Word, is_device
 
 MAX_NESTING = 8
@@ -31,7 +31,7 @@ _NOT_A_PROGRAM = re.compile(r"-.*|\w+=.*|[\d.,-]+[smhd]?", re.DOTALL)
 class Invocation(Record, frozen=True):
     """A part that runs in `folder`, a glob relative to where the line starts, or None."""
 
-    part: Part
+    part: SimpleCommand
     folder: str | None
     under: tuple[str, ...] = ()
     """The wrappers and shells that start it."""
@@ -72,7 +72,7 @@ class Invocation(Record, frozen=True):
         return False
 
 
-class Line(Record, frozen=True):
+class CommandLine(Record, frozen=True):
     """A whole command line. With a `doubt`, it may do more than its invocations show."""
 
     invocations: tuple[Invocation, ...]
@@ -81,17 +81,17 @@ class Line(Record, frozen=True):
 
 
 @lru_cache(maxsize=16)
-def read_line(command: str) -> Line:
-    reader = _Reader()
+def read_line(command: str) -> CommandLine:
+    reader = _InvocationReader()
     found: list[Invocation] = []
-    for invocation in reader.script(command, Invocation(Part(), ".")):
+    for invocation in reader.script(command, Invocation(SimpleCommand(), ".")):
         if len(found) == MAX_INVOCATIONS:
-            return Line(tuple(found), f"it has over {MAX_INVOCATIONS:,} parts", False)
+            return CommandLine(tuple(found), f"it has over {MAX_INVOCATIONS:,} parts", False)
         found.append(invocation)
-    return Line(tuple(found), reader.doubt, reader.straight)
+    return CommandLine(tuple(found), reader.doubt, reader.straight)
 
 
-class _Reader:
+class _InvocationReader:
     def __init__(self) -> None:
         self.doubt: str | None = None
         self.straight = True

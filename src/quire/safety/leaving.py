@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 from quire.core.effects import Grant, Runs
 from quire.safety.grants import SUBMITTERS
-from quire.safety.invocations import Invocation, Line
+from quire.safety.invocations import CommandLine, Invocation
 from quire.safety.signing import signing_in
-from quire.safety.terms import Concern, Policy, Verdict
+from quire.safety.terms import Concern, SafetyPolicy, Verdict
 
 _QUERY = re.compile(r"(squeue|sinfo|sacct|scontrol( -[-\w]+)* show)( |$)")
 _OTHER_USER = frozenset({"sudo", "doas", "su"})
 
 
-def is_scheduler_query(line: Line, policy: Policy) -> bool:
+def is_scheduler_query(line: CommandLine, policy: SafetyPolicy) -> bool:
     """Tell whether a line is a lone Slurm query, which the sandbox would cut off."""
     if line.doubt or len(line.invocations) != 1 or not line.invocations[0].part.words:
         return False
@@ -25,7 +25,9 @@ def is_scheduler_query(line: Line, policy: Policy) -> bool:
     return plain and alone and bool(_QUERY.match(_spelled(query, policy)))
 
 
-def leaving_concerns(run: Runs, line: Line, policy: Policy, *, declared: bool) -> Iterator[Concern]:
+def leaving_concerns(
+    run: Runs, line: CommandLine, policy: SafetyPolicy, *, declared: bool
+) -> Iterator[Concern]:
     names = {each.name for each in line.invocations}
     verdict: Verdict = "ask"
     signing = signing_in(line, policy.signed)
@@ -58,7 +60,7 @@ def leaving_concerns(run: Runs, line: Line, policy: Policy, *, declared: bool) -
     yield Concern("confirm", "system_modify", rule, reason, verdict, tuple(grants), outside=True)
 
 
-def _spelled(invocation: Invocation, policy: Policy) -> str:
+def _spelled(invocation: Invocation, policy: SafetyPolicy) -> str:
     """Give a program in the project by its path, so that no rule for the real one covers it."""
     program, *arguments = (word.text for word in invocation.part.words)
     if "/" not in program and _is_planted(program, policy):
@@ -66,6 +68,6 @@ def _spelled(invocation: Invocation, policy: Policy) -> str:
     return shlex.join([program, *arguments])
 
 
-def _is_planted(name: str, policy: Policy) -> bool:
+def _is_planted(name: str, policy: SafetyPolicy) -> bool:
     found = policy.locate(name)
     return found is not None and found.is_relative_to(policy.root)

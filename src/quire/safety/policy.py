@@ -12,7 +12,7 @@ from quire.core.records import Record
 from quire.core.text import listed
 from quire.safety.file_concerns import file_concerns
 from quire.safety.grants import covers, widened
-from quire.safety.terms import Action, Concern, Policy, Stage, Verdict
+from quire.safety.terms import Action, Concern, SafetyPolicy, Stage, Verdict
 
 # Columns: read-only, suggest, auto-edit, full-auto.
 _MATRIX: dict[Action, tuple[Verdict, Verdict, Verdict, Verdict]] = {
@@ -27,7 +27,7 @@ _MATRIX: dict[Action, tuple[Verdict, Verdict, Verdict, Verdict]] = {
 }
 
 
-class Decision(Record, frozen=True):
+class PolicyDecision(Record, frozen=True):
     """What to do with a call. `reasons` are for people and models, and `rule` is the first's.
 
     Holding all of `grants` would turn this question into an allowance.
@@ -45,7 +45,7 @@ class Decision(Record, frozen=True):
         return f"{'; '.join(self.reasons)} [rule {self.rule}]"
 
 
-def decide(tool: str, effects: Sequence[Effect], policy: Policy) -> Decision:
+def decide(tool: str, effects: Sequence[Effect], policy: SafetyPolicy) -> PolicyDecision:
     """Judge a call whose paths are resolved. The first denial is final."""
     found = [concern for effect in effects for concern in _concerns(tool, effect, policy)]
     found.sort(key=lambda concern: get_args(Stage).index(concern.stage))
@@ -53,19 +53,19 @@ def decide(tool: str, effects: Sequence[Effect], policy: Policy) -> Decision:
     actions = {concern.action for concern in concerns}
     action: Action = next((each for each in reversed(_MATRIX) if each in actions), "read")
     if denial := next((c for c in concerns if c.verdict == "deny"), None):
-        return Decision("deny", action, denial.rule, _reasons([denial], policy.autonomy))
+        return PolicyDecision("deny", action, denial.rule, _reasons([denial], policy.autonomy))
     questions = [c for c in concerns if c.verdict == "ask"]
     unanswered = [c for c in questions if not _is_granted(c, policy)]
     outside = any(c.outside for c in concerns)
     if not unanswered:
-        return Decision("allow", action, "granted" if questions else "", unsandboxed=outside)
+        return PolicyDecision("allow", action, "granted" if questions else "", unsandboxed=outside)
     telling = [c for c in unanswered if c.action != "recognised"] or unanswered
     reasons = _reasons(telling, policy.autonomy)
     grants = tuple(dict.fromkeys(widened(grant) for c in unanswered for grant in c.grants))
-    return Decision("ask", action, telling[0].rule, reasons, grants, outside)
+    return PolicyDecision("ask", action, telling[0].rule, reasons, grants, outside)
 
 
-def _concerns(tool: str, effect: Effect, policy: Policy) -> Iterator[Concern]:
+def _concerns(tool: str, effect: Effect, policy: SafetyPolicy) -> Iterator[Concern]:
     by_name = (Grant("tool", tool),)
     match effect:
         case does.Reads():
@@ -114,7 +114,7 @@ def _reasons(concerns: list[Concern], autonomy: Autonomy) -> tuple[str, ...]:
     return tuple(reasons)
 
 
-def _is_granted(concern: Concern, policy: Policy) -> bool:
+def _is_granted(concern: Concern, policy: SafetyPolicy) -> bool:
     held = set(policy.grants)
     for file in policy.files:
         held |= {Grant("command", start) for start in file.rules.allow}

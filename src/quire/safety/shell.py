@@ -29,7 +29,7 @@ class Redirect(Record, frozen=True):
         return self.operator in _WRITING
 
 
-class Part(Record, frozen=True):
+class SimpleCommand(Record, frozen=True):
     """One simple command."""
 
     words: tuple[Word, ...] = ()
@@ -53,14 +53,14 @@ class Part(Record, frozen=True):
 class Script(Record, frozen=True):
     """The parts in the order written. With a `doubt`, the shell may run more than these."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[SimpleCommand, ...]
     doubt: str | None
     straight: bool
     """It has no loop, branch, negation or background job."""
 
 
 def parse(command: str) -> Script:
-    reader = _Reader()
+    reader = _ScriptReader()
     root = _parser().parse(command.encode(errors="replace")).root_node
     if root.has_error:
         reader.doubt = "it does not parse"
@@ -74,13 +74,13 @@ def _parser() -> Parser:
     return Parser(Language(tree_sitter_bash.language()))
 
 
-class _Reader:
+class _ScriptReader:
     def __init__(self) -> None:
         self.doubt: str | None = None
         self.straight = True
         self._nodes_left = _MAX_NODES
 
-    def parts(self, node: Node, depth: int) -> list[Part]:
+    def parts(self, node: Node, depth: int) -> list[SimpleCommand]:
         self._nodes_left -= 1
         if depth == 0 or self._nodes_left < 0:
             self.doubt = "it is too long or too deeply nested"
@@ -95,15 +95,15 @@ class _Reader:
             return [replace(part, within=text_of(name) if name else "$") for part in parts]
         if own := _own_part(node):
             parts.append(own)
-        following: list[Part] = []
+        following: list[SimpleCommand] = []
         for redirect in redirects:
-            parts = [*parts[:-1], _redirected(parts[-1] if parts else Part(), redirect)]
+            parts = [*parts[:-1], _redirected(parts[-1] if parts else SimpleCommand(), redirect)]
             # Substitutions are in there, and after a here-document the rest of its line too.
             following += self._sequence([c for c in redirect.children if c not in redirects], depth)
         return parts + following
 
-    def _sequence(self, nodes: list[Node], depth: int) -> list[Part]:
-        parts: list[Part] = []
+    def _sequence(self, nodes: list[Node], depth: int) -> list[SimpleCommand]:
+        parts: list[SimpleCommand] = []
         operator = ""
         for node in nodes:
             if not node.is_named:
@@ -132,14 +132,18 @@ class _Reader:
             self.doubt = "a here-document or ${…} holds a command"
 
 
-def _own_part(node: Node) -> Part | None:
+def _own_part(node: Node) -> SimpleCommand | None:
     assignments = [node] if node.type == "variable_assignment" else node.named_children
     assigns = tuple(_assigned(each) for each in assignments if each.type == "variable_assignment")
     if node.type == "command":
         words = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-        return Part(tuple(map(word_of, words)), assigns)
+        return SimpleCommand(tuple(map(word_of, words)), assigns)
     stands_alone = node.parent is not None and node.parent.type != "command"
-    return Part(assigns=assigns) if node.type == "variable_assignment" and stands_alone else None
+    return (
+        SimpleCommand(assigns=assigns)
+        if node.type == "variable_assignment" and stands_alone
+        else None
+    )
 
 
 def _assigned(assignment: Node) -> tuple[str, str]:
@@ -154,7 +158,7 @@ def _redirects(node: Node) -> Iterator[Node]:
             yield from _redirects(child)
 
 
-def _redirected(part: Part, redirect: Node) -> Part:
+def _redirected(part: SimpleCommand, redirect: Node) -> SimpleCommand:
     if redirect.type == "herestring_redirect":
         return replace(part, here=word_of(redirect.children[-1]).text)
     if redirect.type == "heredoc_redirect":

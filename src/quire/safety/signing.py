@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from quire.safety.damage import with_subcommand
-from quire.safety.invocations import Invocation, Line
+from quire.safety.invocations import CommandLine, Invocation
 
 _COMMITTING = ("commit", "merge", "rebase", "cherry-pick", "revert", "am", "pull")
 _MAKES = {"git:tag": "tag"} | {f"git:{name}": "commit" for name in _COMMITTING}
@@ -14,7 +14,7 @@ _FALSE = ("", "0", "false", "no", "off")
 Signing = Literal["signs", "declines"]
 
 
-def signing_in(line: Line, signed: frozenset[str]) -> set[Signing]:
+def signing_in(line: CommandLine, signed: frozenset[str]) -> set[Signing]:
     """`signed` has the kinds of object that git is set to sign. To decline is to go against it."""
     return {found for each in line.invocations if (found := _signing(each, signed))}
 

@@ -43,7 +43,7 @@ class Concern(Record, frozen=True):
     """What the matrix judges, as in "changing a file". It stands in for a `reason`."""
 
 
-class Policy(Record, frozen=True):
+class SafetyPolicy(Record, frozen=True):
     """All that a decision depends on."""
 
     root: Path

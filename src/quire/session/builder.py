@@ -22,8 +22,8 @@ from quire.core.tool import Tool
 from quire.dispatch.dispatch_tool import dispatch_tool
 from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.monitor_tool import THE_USERS, monitor_tool, steer_tool
-from quire.extensions.hooks_plugin import Hooks
-from quire.extensions.places import Places
+from quire.extensions.hooks_plugin import HooksPlugin
+from quire.extensions.places import ResourceFolders
 from quire.extensions.skills_plugin import SkillsPlugin
 from quire.ledger.store import SessionStore
 from quire.session.config_reloader import ConfigReloader
@@ -59,7 +59,7 @@ class SessionBuilder:
         self.skills_plugin = SkillsPlugin(
             paths, tool_env.project, events, skills, only=not finds_skills
         )
-        self.hooks = Hooks(lambda: self.skills_plugin.places, journal, tool_env)
+        self.hooks = HooksPlugin(lambda: self.skills_plugin.places, journal, tool_env)
         self._context = context_tool(self.skills_plugin.load)
         self._code_nav = code_nav_tool(paths.index_of(tool_env.root))
 
@@ -137,15 +137,18 @@ def skills_plugin_of(session: Session) -> SkillsPlugin:
 
 
 def mcp_tools(
-    places: Places, given: Mapping[str, Mapping[str, Any]], runner: Processes, stack: AsyncExitStack
+    places: ResourceFolders,
+    given: Mapping[str, Mapping[str, Any]],
+    runner: Processes,
+    stack: AsyncExitStack,
 ) -> list[Tool]:
     """There is no tool, and nothing is loaded, unless some server is declared."""
     if not (given or places.files("mcp.json")):
         return []
     from quire.extensions.mcp_config import given_servers, load_servers
-    from quire.extensions.mcp_servers import Servers
+    from quire.extensions.mcp_servers import McpServers
     from quire.extensions.mcp_tool import mcp_tool
 
-    servers = Servers(load_servers(places) | given_servers(given), places.root, runner.adopting)
+    servers = McpServers(load_servers(places) | given_servers(given), places.root, runner.adopting)
     stack.push_async_callback(servers.aclose)
     return [mcp_tool(servers)] if servers.declared else []

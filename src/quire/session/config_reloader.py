@@ -11,7 +11,7 @@ from quire.core.events import Listener, warning_once
 from quire.core.model import Model
 from quire.core.process import Runner
 from quire.models.connect import connect
-from quire.models.route import Choice, choose_model, choose_target
+from quire.models.route import ModelChoice, choose_model, choose_target
 from quire.settings.layers import Configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
@@ -33,12 +33,12 @@ class ConfigReloader:
         load: Callable[[], Configuration],
         runner: Runner,
         emit: Listener,
-        choice: Choice,
+        choice: ModelChoice,
         given: Model | None,
     ) -> None:
         self._paths, self._load, self._runner, self._emit = paths, load, runner, emit
         self._choice, self._given = choice, given
-        self._left: dict[str | None, Choice] = {}
+        self._left: dict[str | None, ModelChoice] = {}
         self._overrides: dict[str, Any] = {}
         self._connection = AsyncExitStack()
         self._connected_by: object = None
@@ -85,7 +85,7 @@ class ConfigReloader:
     async def aclose(self) -> None:
         await self._connection.aclose()
 
-    async def _connected(self, settings: Settings, choice: Choice) -> Model:
+    async def _connected(self, settings: Settings, choice: ModelChoice) -> Model:
         target = choose_target(settings, choice)
         choice = replace(choice, target=target.id, model=choose_model(settings, choice, target))
         thinking = settings.orchestrator.thinking_level

@@ -11,15 +11,15 @@ from quire.core.events import ApprovalRequested, Listener
 from quire.core.process import Launch
 from quire.core.text import one_line
 from quire.dispatch.channel import PrestartedWorker
-from quire.dispatch.context import Authority, DispatchContext
+from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.dispatcher import Dispatcher
-from quire.dispatch.nodes.roster import Roster
+from quire.dispatch.nodes.roster import NodePool
 from quire.models.keys import every_key
 from quire.session.builder import SessionBuilder
 from quire.session.config_reloader import ConfigReloader
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Role, Settings
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.jobs import ending
 from quire.workspace.processes import Processes
 
@@ -32,9 +32,9 @@ def session_dispatcher(
 ) -> Dispatcher:
     journal, tool_env = parts.journal, parts.tool_env
 
-    def authority() -> Authority:
+    def authority() -> ParentPermissions:
         settings, roots = config_source.latest.configuration.settings, tool_env.write_roots
-        return Authority(
+        return ParentPermissions(
             settings=settings,
             route=Role(*config_source.latest.route, settings.orchestrator.thinking_level),
             api_key=config_source.api_key,
@@ -51,7 +51,7 @@ def session_dispatcher(
         return await parts.inbox.approval(request) if parts.inbox.attended else None
 
     async def set_up(command: str, folder: Path) -> None:
-        output, runner = Capture(), await tool_env.confined_to(folder)
+        output, runner = OutputCapture(), await tool_env.confined_to(folder)
         if status := await runner.run(Launch(("bash", "-c", command), folder), output):
             said = one_line(tool_env.redact(output.text)[-600:], 600) or "it printed nothing."
             raise QuireError(f"the set-up failed ({ending(status)}): {said}")
@@ -70,7 +70,7 @@ def session_dispatcher(
 
     host = DispatchContext(
         *(parts.paths, tool_env.root, tool_env.runner, prestarted),
-        *(Roster(parts.paths, tool_env.root), receipt_writer, parts.events),
+        *(NodePool(parts.paths, tool_env.root), receipt_writer, parts.events),
         authority=authority,
         approval=approval,
         set_up=set_up,
@@ -90,10 +90,10 @@ async def open_dispatcher(
     paths: Paths, root: Path, settings: Settings, api_key: str | None, emit: Listener
 ) -> AsyncIterator[Dispatcher]:
     """Yield a dispatcher for single runs, with no session and nobody to ask."""
-    authority = Authority(settings, settings.orchestrator, api_key)
+    authority = ParentPermissions(settings, settings.orchestrator, api_key)
     receipt_writer = ReceiptWriter(paths, emit, lambda: every_key(settings.targets, paths, api_key))
     async with aclosing(Processes(root)) as runner:
-        prestarted, roster = PrestartedWorker(runner, root), Roster(paths, root)
+        prestarted, roster = PrestartedWorker(runner, root), NodePool(paths, root)
         host = DispatchContext(
             paths, root, runner, prestarted, roster, receipt_writer, emit, lambda: authority
         )

@@ -26,11 +26,11 @@ from quire.extensions.skills import read_skill
 from quire.handbook.plugin import HandbookPlugin
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.memory.lessons_plugin import Lessons
-from quire.memory.task_plugin import TaskMemory
+from quire.memory.lessons_plugin import LessonsPlugin
+from quire.memory.task_plugin import TaskMemoryPlugin
 from quire.memory.task_reminder import TaskReminder
 from quire.memory.tasks_tool import tasks_tool
-from quire.models.route import Choice
+from quire.models.route import ModelChoice
 from quire.session.builder import SessionBuilder, clear_after_crashes, delegation_tools, mcp_tools
 from quire.session.config_reloader import ConfigReloader
 from quire.settings.layers import load_configuration
@@ -96,7 +96,7 @@ async def open_session(
         runner = await stack.enter_async_context(aclosing(Processes(root)))
         name, given = (model, None) if isinstance(model, str | None) else (None, model)
         last = journal.view.model if journal else None
-        choice = Choice(target, name, window, sampling or {}, kv_cache, api_key, last)
+        choice = ModelChoice(target, name, window, sampling or {}, kv_cache, api_key, last)
         config_source = ConfigReloader(
             paths, partial(load_configuration, paths, root), runner, events, choice, given
         )
@@ -141,12 +141,12 @@ async def open_session(
         )
         delegating = delegation_tools(parts, dispatcher)
         tasks = tasks_tool(lambda: parts.journal.view.board, journal.record)
-        memory = TaskMemory(paths, journal, runner, lambda: tool_env.keys)
+        memory = TaskMemoryPlugin(paths, journal, runner, lambda: tool_env.keys)
         events.listeners.append(memory.listen)
         plugins = (
             dispatcher,  # first, so that its workers are stopped before anything else is closed
             HandbookPlugin(paths, root, journal),
-            Lessons(paths, root, events),
+            LessonsPlugin(paths, root, events),
             TaskReminder(journal, dispatcher),
             memory,
         )

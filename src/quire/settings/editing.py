@@ -15,7 +15,7 @@ from quire.storage.saving import locked, save
 from quire.storage.splicing import spliced
 
 
-class Draft:
+class SettingsDraft:
     """A mapping in the file. Keys are dotted paths, matched in any letter case."""
 
     def __init__(self, values: dict[Any, Any]) -> None:
@@ -27,7 +27,7 @@ class Draft:
             found = found.get(_spelling(found, name)) if isinstance(found, dict) else None
         return found
 
-    def section(self, key: str) -> "Draft":
+    def section(self, key: str) -> "SettingsDraft":
         """Return a mapping, which is made if it is missing."""
         section = self.values
         for name in filter(None, key.split(".")):
@@ -37,7 +37,7 @@ class Draft:
             if not section.get(name):
                 section[name] = {}
             section = section[name]
-        return Draft(section)
+        return SettingsDraft(section)
 
     def set(self, key: str, value: Any) -> None:
         """None takes the key out."""
@@ -51,14 +51,14 @@ class Draft:
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[Draft]:
+def editing(path: Path) -> Iterator[SettingsDraft]:
     """Lend a settings file for changing. It is saved only if the result is valid."""
     with locked(path):
         source = b""
         if path.exists():
             read_settings(path)
             source = path.read_bytes()
-        draft = Draft(parse_mapping(source, path, newest=VERSION) or {"version": VERSION})
+        draft = SettingsDraft(parse_mapping(source, path, newest=VERSION) or {"version": VERSION})
         yield draft
         save(path, _rewritten(source, draft, path), check=lambda new: read_settings(new, path))
 
@@ -68,7 +68,7 @@ def save_setting(paths: Paths, key: str, value: Any) -> None:
         draft.set(key, value)
 
 
-def _rewritten(source: bytes, draft: Draft, path: Path) -> bytes:
+def _rewritten(source: bytes, draft: SettingsDraft, path: Path) -> bytes:
     encoding = json.detect_encoding(source)
     old, new = source.decode(encoding), None
     with suppress(UsageError):  # such as an alias whose anchor has gone

@@ -16,7 +16,7 @@ _HIDDEN = "[hidden]"
 _LISTED_BY_ID = ("targets", "delegation.agents", "fleet.nodes")
 
 
-class Value(Record, frozen=True):
+class SettingValue(Record, frozen=True):
     """One setting. `used` is false for a key that is accepted and does nothing."""
 
     key: str
@@ -25,7 +25,7 @@ class Value(Record, frozen=True):
     used: bool
 
 
-def effective_values(configuration: Configuration) -> list[Value]:
+def effective_values(configuration: Configuration) -> list[SettingValue]:
     """List every key that was given or has an effect. What may be a secret is hidden."""
     origins = configuration.origins
     merged = dict(leaves(msgspec.to_builtins(configuration.settings)))
@@ -34,7 +34,7 @@ def effective_values(configuration: Configuration) -> list[Value]:
     for section in _LISTED_BY_ID:
         del merged[section]
     values = [
-        Value(key, value, origins.get(key, BUILT_IN), not is_inert(key))
+        SettingValue(key, value, origins.get(key, BUILT_IN), not is_inert(key))
         for key, value in merged.items()
         if key in origins or not is_inert(key)
     ]
@@ -42,7 +42,7 @@ def effective_values(configuration: Configuration) -> list[Value]:
         for entry in given.get(section, ()):
             for key, value in leaves(entry):
                 name, used = f"{section}.{entry['id']}.{key}", not is_inert(f"{section}.{key}")
-                values.append(Value(name, _visible(key, value), origins[section], used))
+                values.append(SettingValue(name, _visible(key, value), origins[section], used))
     return values
 
 

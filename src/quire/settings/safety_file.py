@@ -21,14 +21,14 @@ VERSION = 1
 Words = Annotated[str, Meta(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")]
 
 
-class Environment(Section, frozen=True):
+class EnvironmentRules(Section, frozen=True):
     """With `allowlist`, a command gets only the usual variables and those in `allow`."""
 
     mode: Literal["none", "allowlist"] = "none"
     allow: list[str] = []
 
 
-class Declared(Section, frozen=True):
+class DeclaredCommand(Section, frozen=True):
     """A command that counts as routine, and that `verify` can run by its id."""
 
     id: Words
@@ -36,7 +36,7 @@ class Declared(Section, frozen=True):
     action_class: Literal["read", "write", "execute", "system_modify"] = "execute"
     cwd: Words = "."
     shell_operators: Literal["deny", "allow"] = "deny"
-    env: Environment = Environment()
+    env: EnvironmentRules = EnvironmentRules()
     require_confirmation: bool = False
     timeout_ms: Positive | None = None
     max_output_bytes: Positive | None = None
@@ -45,7 +45,7 @@ class Declared(Section, frozen=True):
     comment: str = ""
 
 
-class Rules(Section, frozen=True):
+class SafetyFileRules(Section, frozen=True):
     """One file. `deny`, `ask`, `allow` and `allow_outside` list the starts of commands."""
 
     version: Positive = VERSION
@@ -58,8 +58,8 @@ class Rules(Section, frozen=True):
     ask: list[Words] = []
     allow: list[Words] = []
     allow_outside: list[Words] = []
-    commands: list[Declared] = []
-    tasks: list[Declared] = []
+    commands: list[DeclaredCommand] = []
+    tasks: list[DeclaredCommand] = []
 
     @property
     def path_lists(self) -> dict[str, list[str]]:
@@ -76,7 +76,7 @@ class SafetyFile(Record, frozen=True):
 
     path: Path
     base: Path
-    rules: Rules = Rules()
+    rules: SafetyFileRules = SafetyFileRules()
     fault: str | None = None
     untrusted: bool = False
     """What would have loosened policy was left out."""
@@ -109,7 +109,7 @@ def load_safety_files(paths: Paths, project: Path) -> list[SafetyFile]:
     return files
 
 
-def _only_tightening(rules: Rules) -> Rules:
+def _only_tightening(rules: SafetyFileRules) -> SafetyFileRules:
     confirmed = [c for c in rules.commands if c.require_confirmation]
     return replace(
         rules, disable_default_path_policy=False, allow=[], allow_outside=[], commands=confirmed
@@ -127,17 +127,17 @@ def _loaded(path: Path, base: Path, *, inside_only: bool) -> SafetyFile:
         return SafetyFile(path, base, _salvaged(values, inside_only), f"{path}: {error}")
 
 
-def _salvaged(values: dict[str, Any], inside_only: bool) -> Rules:
+def _salvaged(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
     """Keep each sound path of a faulty file, even under a misspelt key or without its list."""
     from difflib import get_close_matches
 
-    keys = {key.lower(): key for key in Rules().path_lists}
+    keys = {key.lower(): key for key in SafetyFileRules().path_lists}
     sound: dict[str, list[str]] = {key: [] for key in keys.values()}
     for key, value in values.items():
         entries = map(str, value if isinstance(value, list) else [value])
         for meant in get_close_matches(key.lower(), keys, n=1):
             sound[keys[meant]] += (entry for entry in entries if _is_sound(entry, inside_only))
-    return checked(sound, Rules)
+    return checked(sound, SafetyFileRules)
 
 
 def _is_sound(entry: str, inside_only: bool) -> bool:
@@ -148,14 +148,14 @@ def _leaves(place: str) -> bool:
     return place.strip().startswith(("/", "~")) or ".." in PurePath(place.strip()).parts
 
 
-def _rules(values: dict[str, Any], inside_only: bool) -> Rules:
-    rules = checked(values, Rules)
+def _rules(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
+    rules = checked(values, SafetyFileRules)
     rules = replace(rules, commands=rules.commands + rules.tasks, tasks=[])
     _check(rules, inside_only)
     return rules
 
 
-def _check(rules: Rules, inside_only: bool) -> None:
+def _check(rules: SafetyFileRules, inside_only: bool) -> None:
     ids = [command.id for command in rules.commands]
     if len(set(ids)) < len(ids):
         raise MisfitError(f"two commands have the id `{max(ids, key=ids.count)}`. Rename one.")

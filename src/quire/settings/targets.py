@@ -6,12 +6,12 @@ from typing import Any
 
 from quire.core.errors import UsageError
 from quire.core.text import did_you_mean
-from quire.settings.editing import Draft
+from quire.settings.editing import SettingsDraft
 
 ROLES = {"orchestrator": "orchestrator", "background": "background", "fleet": "workers.default"}
 
 
-def entry(draft: Draft, name: str) -> Draft:
+def entry(draft: SettingsDraft, name: str) -> SettingsDraft:
     """Return a target's mapping, or say which there are."""
     entries = entries_in(draft)
     if name not in entries:
@@ -20,18 +20,18 @@ def entry(draft: Draft, name: str) -> Draft:
     return entries[name]
 
 
-def require(draft: Draft, name: str, implied: Collection[str]) -> None:
+def require(draft: SettingsDraft, name: str, implied: Collection[str]) -> None:
     """Raise unless a target is in the file, or is one that needs no entry."""
     if name not in implied:
         entry(draft, name)
 
 
-def entries_in(draft: Draft) -> dict[str, Draft]:
-    listed = (Draft(each) for each in draft.get("targets") or () if isinstance(each, dict))
+def entries_in(draft: SettingsDraft) -> dict[str, SettingsDraft]:
+    listed = (SettingsDraft(each) for each in draft.get("targets") or () if isinstance(each, dict))
     return {str(each.get("id")): each for each in listed}
 
 
-def put_target(draft: Draft, name: str, values: Mapping[str, Any]) -> None:
+def put_target(draft: SettingsDraft, name: str, values: Mapping[str, Any]) -> None:
     """Add a target, or change the given keys of one. The first becomes the orchestrator's."""
     if name not in (entries := entries_in(draft)):
         if not draft.get("targets"):
@@ -45,7 +45,7 @@ def put_target(draft: Draft, name: str, values: Mapping[str, Any]) -> None:
         draft.set("orchestrator.target", next(iter(entries), name))
 
 
-def assign(draft: Draft, role: str, target: str, model: str | None) -> None:
+def assign(draft: SettingsDraft, role: str, target: str, model: str | None) -> None:
     """Without a model, a role that changes its target takes that target's default."""
     section = draft.section(ROLES[role])
     if model or section.get("target") != target:
@@ -53,7 +53,7 @@ def assign(draft: Draft, role: str, target: str, model: str | None) -> None:
         section.set("model", model)
 
 
-def rename(draft: Draft, old: str, new: str) -> None:
+def rename(draft: SettingsDraft, old: str, new: str) -> None:
     if new in entries_in(draft):
         raise UsageError(f"There is a target `{new}` already. Choose another name.")
     entry(draft, old).set("id", usable_name(new))
@@ -62,7 +62,7 @@ def rename(draft: Draft, old: str, new: str) -> None:
             role.set("target", new)
 
 
-def remove(draft: Draft, name: str) -> list[str]:
+def remove(draft: SettingsDraft, name: str) -> list[str]:
     """Return the roles that are left without a target."""
     values = entry(draft, name).values
     draft.get("targets").remove(values)
@@ -73,12 +73,12 @@ def remove(draft: Draft, name: str) -> list[str]:
     return list(orphans)
 
 
-def roles_in(draft: Draft) -> dict[str, Draft]:
+def roles_in(draft: SettingsDraft) -> dict[str, SettingsDraft]:
     roles = {role: draft.get(key) for role, key in ROLES.items()}
     roles |= {
         f"profile {name}": role for name, role in (draft.get("workers.profiles") or {}).items()
     }
-    return {name: Draft(role) for name, role in roles.items() if isinstance(role, dict)}
+    return {name: SettingsDraft(role) for name, role in roles.items() if isinstance(role, dict)}
 
 
 def usable_name(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from quire.core.effects import Effect, Writes
 from quire.core.patches import parse_patch
 from quire.core.text import KB
-from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty
 from quire.tools.changes import changed_passages, check_may_overwrite, hash_if_known
 from quire.workspace.files import digest, shown
@@ -33,7 +33,7 @@ def _preview(args: Any, root: Path) -> str:
 
 
 @tool(effects=_effects, preview=_preview)
-async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> Result:
+async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> ToolResult:
     """Add, update, move and delete files, by a patch from `*** Begin Patch` to `*** End Patch`.
 
     Paths are relative to `cwd`. Either all of the files change or none does.
@@ -60,7 +60,7 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
         "diff": files_diff(session.root, files, most=_MAX_DIFF),
         "paths": [str(file.path) for file in files],
     }
-    return Result("\n".join(report), hashes=hashes, details=details)
+    return ToolResult("\n".join(report), hashes=hashes, details=details)
 
 
 def _what_was_done(root: Path, file: "PatchedFile") -> str:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from quire.core.effects import Writes
 from quire.core.text import counted, line_count, well_formed
-from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty
 from quire.settings.paths import PROJECT_FOLDER
 from quire.tools.write import overwriting, write
@@ -30,7 +30,7 @@ async def artifact(
     *,
     title: str = "",
     path: str = "",
-) -> Result:
+) -> ToolResult:
     """Save a document that the user asked for, and end your turn.
 
     It replaces `.quire/artifacts/<KIND>.md`, unless `path` names another file. `title` becomes
@@ -46,4 +46,4 @@ async def artifact(
     target = resolve(session.root, place)
     replace_content(target, text.encode())
     hashes = {str(target): digest(text.encode())}
-    return Result(told, hashes=hashes, details={"paths": [str(target)]}, ends_turn=True)
+    return ToolResult(told, hashes=hashes, details={"paths": [str(target)]}, ends_turn=True)

@@ -8,7 +8,7 @@ from msgspec import Meta
 from quire.core.effects import Attends
 from quire.core.errors import ToolError
 from quire.core.events import Question
-from quire.core.tool import Result, Tool, tool
+from quire.core.tool import Tool, ToolResult, tool
 
 Ask = Callable[[Sequence[Question]], Awaitable[Sequence[str]]]
 
@@ -24,7 +24,7 @@ def ask_user_tool(ask: Ask) -> Tool:
         summary: str = "",
         mode: str = "",
         max_rounds: int = 0,
-    ) -> Result:
+    ) -> ToolResult:
         """Ask the user up to four questions, when the choice is theirs.
 
         `exposure` is `outward` if the answer leads to something that others will see, such as a
@@ -32,13 +32,15 @@ def ask_user_tool(ask: Ask) -> Tool:
         `max_rounds` have no effect.
         """
         if action == "complete":
-            return Result("Recorded.", details={"decisions": decisions, "summary": summary})
+            return ToolResult("Recorded.", details={"decisions": decisions, "summary": summary})
         if not questions:
             raise ToolError("Give at least one question in `questions`.")
         if not (answers := await ask(questions)):
-            return Result("The user did not answer. Choose for yourself, and say what you chose.")
+            return ToolResult(
+                "The user did not answer. Choose for yourself, and say what you chose."
+            )
         pairs = zip(questions, (*answers, *[""] * len(questions)), strict=False)
         text = "\n".join(f"{q.question}\nAnswer: {answer or '(none)'}" for q, answer in pairs)
-        return Result(text, details={"answers": list(answers)})
+        return ToolResult(text, details={"answers": list(answers)})
 
     return ask_user

@@ -7,7 +7,15 @@ from quire.core.effects import Runs
 from quire.core.errors import ToolError
 from quire.core.process import Launch
 from quire.core.text import KB, byte_length, size_label
-from quire.core.tool import NAMED_CHECK, Evidence, Extent, Result, Tool, ToolContext, tool
+from quire.core.tool import (
+    NAMED_CHECK,
+    CheckEvidence,
+    ResultExtent,
+    Tool,
+    ToolContext,
+    ToolResult,
+    tool,
+)
 from quire.core.tool_helpers import NotEmpty, Positive, require_folder
 from quire.tools.running import run_shown, stopped_after
 from quire.workspace.files import resolve, shown
@@ -31,7 +39,7 @@ def bash_tool(jobs: Jobs, named_check: Callable[[], str | None]) -> Tool:
         *,
         cwd: str = ".",
         unsandboxed: bool = False,
-    ) -> Result:
+    ) -> ToolResult:
         """Run a command in a new shell at the project root, with no input.
 
         `cwd` is another folder to start in. After `timeout_ms`, 5 minutes by default, the command
@@ -45,17 +53,19 @@ def bash_tool(jobs: Jobs, named_check: Callable[[], str | None]) -> Tool:
         if background:
             job = await jobs.start(command, launch, session.runner, judge)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
-            return Result(f"Started job {job.id}. {more}", details={"job": job.id})
+            return ToolResult(f"Started job {job.id}. {more}", details={"job": job.id})
         status, output = await run_shown(session.runner, launch, session.show)
         text = output.text.rstrip("\n")
         if status != 0:
             how = stopped_after(launch, "timeout_ms={}") if status is None else ending(status)
             text = f"{text}\n[{how}]".lstrip("\n")
         lines = text.count("\n") + 1
-        return Result(
+        return ToolResult(
             text or "(no output)",
             is_error=status != 0,
-            extent=Extent("lines", lines, lines + output.lines_not_kept, total_bytes=output.size),
+            extent=ResultExtent(
+                "lines", lines, lines + output.lines_not_kept, total_bytes=output.size
+            ),
             details={"exitCode": status},
             evidence=judge(status, text),
         )
@@ -65,7 +75,7 @@ def bash_tool(jobs: Jobs, named_check: Callable[[], str | None]) -> Tool:
 
 def _evidence(
     command: str, folder: str, named: str | None, status: int | None, output: str
-) -> Evidence | None:
+) -> CheckEvidence | None:
     """A test command that found no tests, or was mistyped, is no evidence either way."""
     from quire.project.empty_runs import ran_no_tests
     from quire.safety.routine import is_check
@@ -78,7 +88,7 @@ def _evidence(
         return None
     if status == _NOT_FOUND or ran_no_tests(output):
         return None
-    return Evidence(name, status == 0, exit_code=status)
+    return CheckEvidence(name, status == 0, exit_code=status)
 
 
 def _effect(command: str, cwd: str, unsandboxed: bool) -> Runs:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.events import Progress
-from quire.core.tool import Result, Tool, ToolContext, tool
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import listing
 
 Mode = Literal[
@@ -32,7 +32,7 @@ def code_nav_tool(index: Path) -> Tool:
         query: str = "",
         *,
         limit: Annotated[int, Meta(ge=1)] = 50,
-    ) -> Result:
+    ) -> ToolResult:
         """Navigate code for far fewer tokens than reading. `query` is a name for symbol and
         references, and a file for outline, deps and dependents.
 

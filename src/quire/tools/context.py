@@ -13,8 +13,8 @@ from quire.core.errors import ToolError
 from quire.core.messages import Image, Text
 from quire.core.process import ignore
 from quire.core.text import KB
-from quire.core.tool import Result, Tool, ToolContext, tool
-from quire.workspace.capture import Capture
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
+from quire.workspace.capture import OutputCapture
 from quire.workspace.git import STATUS, filterless_launch
 
 _SHOWN = 40
@@ -31,7 +31,7 @@ def context_tool(load_skill: Callable[[str, str], str]) -> Tool:
         *,
         name: str = "",
         limit: Annotated[int, Meta(ge=1, le=12)] = 5,
-    ) -> Result:
+    ) -> ToolResult:
         """recall: get back evicted or summarised output by `ref`, or find it by `path` or `query`.
         workspace: outline the project. docs: search Quire's manual.
 
@@ -40,20 +40,20 @@ def context_tool(load_skill: Callable[[str, str], str]) -> Tool:
         one of its files.
         """
         if scope == "skills":
-            return Result(load_skill(name or query, path))
+            return ToolResult(load_skill(name or query, path))
         if scope == "workspace":
-            return Result(await _outline(session))
+            return ToolResult(await _outline(session))
         if scope == "docs":
             from quire.tools.manual import search_manual
 
-            return Result(search_manual(query, limit))
+            return ToolResult(search_manual(query, limit))
         if ref is None or (not ref and (path or query)):
             found = await asyncio.to_thread(session.history.find, path, query, limit)
             if not found:
                 raise ToolError("Nothing that was evicted or summarised fits. Try fewer words.")
-            return Result("\n".join(["Best first. Recall one by its ref.", *found]))
+            return ToolResult("\n".join(["Best first. Recall one by its ref.", *found]))
         body = session.history.recall(ref)
-        return Result(
+        return ToolResult(
             "\n\n".join(block.text for block in body if isinstance(block, Text)),
             images=tuple(block for block in body if isinstance(block, Image)),
             is_truncated=True,
@@ -70,7 +70,7 @@ async def _outline(session: ToolContext) -> str:
         ("Git status", ("status", *STATUS)),
         ("Recent commits", ("log", "-5", "--format=%h %s")),
     ):
-        output = Capture()
+        output = OutputCapture()
         with suppress(FileNotFoundError, TimeoutError):
             launch = await filterless_launch(session.runner, session.root, *arguments)
             if await session.runner.run(launch, output, ignore) == 0:

@@ -9,7 +9,7 @@ from msgspec import Meta
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.schema import RARE
-from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, writes_path
 from quire.tools.apply_patch import apply_patch
 from quire.tools.changes import MARGIN_WHEN_UNSEEN, changed_passages, hash_if_known
@@ -59,7 +59,7 @@ async def edit(
     edits: Annotated[list[Replacement], Meta(min_length=1)],
     replace_all: bool = False,
     expected_replacements: Occurrences = 0,
-) -> Result:
+) -> ToolResult:
     """Edit a file: each oldText, which must occur once unless replace_all, becomes its newText.
 
     All passages are found in the file as it was before the call, and all or none are
@@ -88,7 +88,7 @@ async def edit(
     report = f"Edited {path} {places}at line {edited.lines[0]}."
     report += changed_passages(session, target, before, edited)
     changes = diff(before.text, edited.text)
-    return Result(
+    return ToolResult(
         report + syntax_note(target, before.text, edited.text),
         hashes=hash_if_known(session, target, before, after),
         details={"diff": changes, "firstChangedLine": edited.lines[0], "paths": [str(target)]},

@@ -7,7 +7,7 @@ from typing import Literal
 
 from quire.core.errors import ToolError
 from quire.core.text import KB
-from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, Positive, listing, reads_path, require_folder
 from quire.workspace.files import resolve, shown
 from quire.workspace.walk import SEARCH_SECONDS, walk
@@ -22,7 +22,7 @@ async def find(
     order: Literal["path", "mtime"] = "path",
     limit: Positive = 500,
     include_ignored: bool = False,
-) -> Result:
+) -> ToolResult:
     """Find files and folders by a glob, such as `*.f90` or `src/**/test_*`.
 
     `order` is by path, or newest first. What git ignores is skipped unless `include_ignored`

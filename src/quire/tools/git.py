@@ -8,9 +8,9 @@ from msgspec import Meta
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.process import ignore
-from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import require_folder
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.files import resolve
 from quire.workspace.git import PLAIN_DIFF, STATUS, TIMEOUT_SECONDS, fields, filterless_launch
 
@@ -26,7 +26,7 @@ async def git(
     name_only: bool = False,
     limit: Annotated[int, Meta(ge=1, le=200)] = 20,
     cwd: str = ".",
-) -> Result:
+) -> ToolResult:
     """Show git status, diff or log.
 
     `cached` compares what is staged. `stat` and `name_only` list the changed files in a diff
@@ -40,7 +40,7 @@ async def git(
         "log": [*plain, "--format=%h %as %an: %s", f"-{limit}"],
     }[op]
     folder = require_folder(resolve(session.root, cwd))
-    output = Capture()
+    output = OutputCapture()
     try:
         paths = [f":(literal){path}"] if path else []
         command = [op, *options]
@@ -57,7 +57,7 @@ async def git(
         raise ToolError(f"git {op} took over {TIMEOUT_SECONDS} s. Give a path.") from None
     if status != 0:
         raise ToolError(f"git {op} failed: {output.text.partition(chr(10))[0]}")
-    return Result(output.text.rstrip("\n") or "Nothing to show.")
+    return ToolResult(output.text.rstrip("\n") or "Nothing to show.")
 
 
 async def _secrets(session: ToolContext, folder: Path, cached: bool) -> list[str]:

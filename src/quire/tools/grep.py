@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from quire.core.errors import ToolError
 from quire.core.text import KB
-from quire.core.tool import Extent, Result, ToolContext, tool
+from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, Positive, listing, reads_path
 from quire.workspace.files import open_regular, resolve, shown
 from quire.workspace.formats import SNIFF_BYTES
@@ -33,7 +33,7 @@ async def grep(
     mode: Literal["content", "files", "count"] = "content",
     literal: bool = False,
     include_ignored: bool = False,
-) -> Result:
+) -> ToolResult:
     """Search files for a regular expression, with `context` lines around each match.
 
     `glob` narrows the files, as in `*.{c,h}`. `mode` shows matching lines, file names or
@@ -60,7 +60,7 @@ async def grep(
     return listing(items, "files", limit, counted_all=False)
 
 
-def _lines(rows: list[tuple[str, Hit]], limit: int) -> Result:
+def _lines(rows: list[tuple[str, Hit]], limit: int) -> ToolResult:
     found = sum(hit.matches for _, hit in rows)
     cut = found > limit
     lines = [
@@ -68,8 +68,8 @@ def _lines(rows: list[tuple[str, Hit]], limit: int) -> Result:
         for name, hit in (rows[:-1] if cut else rows)
     ]
     found = min(found, limit)
-    extent = Extent("matches", found, found, cut, f"limit={2 * limit}" if cut else None)
-    return Result("\n".join(lines) or "No matches.", extent=extent)
+    extent = ResultExtent("matches", found, found, cut, f"limit={2 * limit}" if cut else None)
+    return ToolResult("\n".join(lines) or "No matches.", extent=extent)
 
 
 async def _batches(

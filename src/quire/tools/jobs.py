@@ -3,7 +3,7 @@
 from typing import Literal
 
 from quire.core.effects import Attends
-from quire.core.tool import Result, Tool, tool
+from quire.core.tool import Tool, ToolResult, tool
 from quire.core.tool_helpers import Positive
 from quire.workspace.jobs import Jobs
 
@@ -16,20 +16,22 @@ def jobs_tool(background: Jobs) -> Tool:
         *,
         lines: Positive = 50,
         timeout_ms: Positive = 300_000,
-    ) -> Result:
+    ) -> ToolResult:
         """Follow jobs, which bash starts with background=true.
 
         `id` is by default the newest job. `lines` is how much of the end of its output to show.
         `wait` returns when the job ends or after `timeout_ms`, and never stops it.
         """
         if action == "list" or not (id or background.all):
-            return Result("\n".join(job.summary for job in background.all.values()) or "No jobs.")
+            return ToolResult(
+                "\n".join(job.summary for job in background.all.values()) or "No jobs."
+            )
         job = background.get(id or next(reversed(background.all)))
         if action == "stop" and job.state == "running":
             job.task.cancel()
         if action != "tail":
             await background.wait(job, timeout_ms / 1000)
         text = f"{job.tail(lines)}\n[job {job.summary}]".lstrip("\n")
-        return Result(text, is_error=bool(job.status), details={"exitCode": job.status})
+        return ToolResult(text, is_error=bool(job.status), details={"exitCode": job.status})
 
     return jobs

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from quire.core.text import KB
-from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import Positive, listing, reads_path, require_folder
 from quire.workspace.files import resolve, shown
 from quire.workspace.walk import walk
@@ -13,7 +13,7 @@ from quire.workspace.walk import walk
 @tool(effects=reads_path, cap=8 * KB)
 async def ls(
     session: ToolContext, path: str = ".", *, depth: Positive = 1, limit: Positive = 500
-) -> Result:
+) -> ToolResult:
     """List a folder.
 
     A `depth` over 1 lists the folders within it too, and leaves out what git ignores.

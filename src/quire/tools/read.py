@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from quire.core.errors import ToolError
 from quire.core.text import KB, counted, listed, size_label, well_formed
-from quire.core.tool import Extent, Result, ToolContext, tool
+from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, Positive, reads_path
 from quire.workspace import formats
 from quire.workspace.files import MAX_WHOLE_FILE, fingerprint, open_regular, resolve, shown
@@ -25,7 +25,7 @@ async def read(
     offset: Positive = 1,
     limit: Positive = MAX_LINES,
     tail: Positive | None = None,
-) -> Result:
+) -> ToolResult:
     """Read a file: `limit` lines from line `offset`, or the last `tail` lines.
 
     Files may be of any size. A notebook is shown as cells, an image is shown to a model
@@ -54,7 +54,7 @@ async def read(
             result = await _page(source, offset, min(limit, MAX_LINES), total, session.limit)
     assert result.extent is not None
     extent = replace(result.extent, total_bytes=size)
-    return Result(result.text or f"{path} is empty.", extent=extent, hashes=hashes)
+    return ToolResult(result.text or f"{path} is empty.", extent=extent, hashes=hashes)
 
 
 def _neighbours(session: ToolContext, missing: Path) -> str | None:
@@ -67,35 +67,39 @@ def _neighbours(session: ToolContext, missing: Path) -> str | None:
     return f"Nearby: {listed(names, 12)}." if names else None
 
 
-async def _page(file: BinaryIO, offset: int, limit: int, total: int | None, room: int) -> Result:
+async def _page(
+    file: BinaryIO, offset: int, limit: int, total: int | None, room: int
+) -> ToolResult:
     skipped = await skip_lines(file, offset - 1)
     page = await next_lines(file, limit, room)
     if offset > 1 and not page.lines:
         raise ToolError(f"The file has only {counted(skipped, 'line')}. Use a smaller offset.")
     end = skipped + len(page.lines)
     more = f"offset={end + 1}" if page.more else None
-    extent = Extent("lines", len(page.lines), total or end, total is None and page.more, more)
+    extent = ResultExtent("lines", len(page.lines), total or end, total is None and page.more, more)
     extent = replace(extent, offset=offset)
-    return Result("".join(page.lines), extent=extent)
+    return ToolResult("".join(page.lines), extent=extent)
 
 
-def _tail(file: BinaryIO, count: int, total: int | None, room: int) -> Result:
+def _tail(file: BinaryIO, count: int, total: int | None, room: int) -> ToolResult:
     page = last_lines(file, count, room)
     shown = len(page.lines)
-    extent = Extent("lines", shown, total or shown, total is None and page.more, from_end=True)
-    return Result("".join(page.lines), extent=extent)
+    extent = ResultExtent(
+        "lines", shown, total or shown, total is None and page.more, from_end=True
+    )
+    return ToolResult("".join(page.lines), extent=extent)
 
 
-def _binary(session: ToolContext, file: BinaryIO, description: str, size: int) -> Result:
+def _binary(session: ToolContext, file: BinaryIO, description: str, size: int) -> ToolResult:
     file.seek(0)
     media_type = formats.image_type(file.read(formats.SNIFF_BYTES))
     if media_type is None:
-        return Result(description)
+        return ToolResult(description)
     if not session.vision:
-        return Result(f"{description} This model cannot see images.")
+        return ToolResult(f"{description} This model cannot see images.")
     if size > formats.MAX_IMAGE_BYTES:
         most = size_label(formats.MAX_IMAGE_BYTES)
-        return Result(f"{description} Images over {most} are not shown. Make a smaller copy.")
+        return ToolResult(f"{description} Images over {most} are not shown. Make a smaller copy.")
     file.seek(0)
     image = formats.store_image(session.blobs, file.read(), media_type)
-    return Result(description, images=(image,))
+    return ToolResult(description, images=(image,))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from quire.core.process import Launch, Runner
 from quire.core.text import KB
-from quire.workspace.capture import Capture, plain
+from quire.workspace.capture import OutputCapture, plain
 
 _SHOW_EVERY_SECONDS = 0.1
 _SHOWN = 4 * KB
@@ -13,9 +13,9 @@ _SHOWN = 4 * KB
 
 async def run_shown(
     runner: Runner, launch: Launch, show: Callable[[str], object]
-) -> tuple[int | None, Capture]:
+) -> tuple[int | None, OutputCapture]:
     """Return the exit status, which is None after a timeout, and the output."""
-    output, end, has_news = Capture(), bytearray(), asyncio.Event()
+    output, end, has_news = OutputCapture(), bytearray(), asyncio.Event()
 
     def sink(chunk: bytes) -> None:
         output(chunk)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from quire.core.effects import Delegates, Effect, Reads, Runs
 from quire.core.process import Launch
 from quire.core.text import one_line
-from quire.core.tool import Evidence, Result, Tool, ToolContext, tool
+from quire.core.tool import CheckEvidence, Tool, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import Positive, require_folder
 from quire.core.work import LOCAL
-from quire.project.validation.contract import Contract
-from quire.project.validation.keeper import VALIDATION, ContractKeeper
+from quire.project.validation.contract import ValidationContract
+from quire.project.validation.keeper import VALIDATION, PinnedContract
 from quire.project.validation.threads import load_numpy
 from quire.settings.safety_file import SafetyFile
 from quire.tools.running import run_shown, stopped_after
@@ -22,7 +22,7 @@ from quire.workspace.files import resolve, store_blob
 from quire.workspace.jobs import ending
 
 if TYPE_CHECKING:
-    from quire.project.plans import Plan
+    from quire.project.plans import CheckCommands
 
 TIMEOUT_MS = 1_800_000
 
@@ -30,7 +30,7 @@ TIMEOUT_MS = 1_800_000
 def verify_tool(
     root: Path,
     files: Callable[[], Sequence[SafetyFile]],
-    contract: ContractKeeper,
+    contract: PinnedContract,
     changed: Callable[[], Awaitable[list[str]]],
     usual_node: str | None,
 ) -> Tool:
@@ -40,7 +40,7 @@ def verify_tool(
         node = (asked or usual_node or LOCAL).strip().lower()
         return None if node == LOCAL else node
 
-    def planned(check: str, arguments: Sequence[str], cwd: str) -> "Plan":
+    def planned(check: str, arguments: Sequence[str], cwd: str) -> "CheckCommands":
         from quire.project.plans import plan_for
 
         return plan_for(check, arguments, require_folder(resolve(root, cwd)), files(), contract)
@@ -64,7 +64,7 @@ def verify_tool(
         cwd: str = ".",
         timeout_ms: Positive | None = None,
         node: str | None = None,
-    ) -> Result:
+    ) -> ToolResult:
         """Run the project's `build`, `test` or `lint` and get the first errors. No check: list all.
 
         `args` go to the test runner or the build, as a filter or a target does. `cwd` is a
@@ -75,7 +75,7 @@ def verify_tool(
             from quire.project.plans import listing
 
             found = listing(require_folder(resolve(root, cwd)), files(), contract)
-            return Result("\n".join(found) or "No checks were found. Use bash.")
+            return ToolResult("\n".join(found) or "No checks were found. Use bash.")
         from quire.safety.routine import runs_nothing
 
         plan, started = planned(check, args, cwd), time.monotonic()
@@ -95,18 +95,18 @@ def verify_tool(
             verdict += f" on {node_for(node)}"
         heading = f"{name} {verdict} ({plan.source}, {time.monotonic() - started:.1f} s)"
         status = details.get("exitCode", 0 if plan.commands else None)
-        return Result(
+        return ToolResult(
             "\n".join([heading, *filter(None, report)]),
             is_error=not (passed and proves),
             details=details,
-            evidence=Evidence(name, passed, preserved, status) if proves else None,
+            evidence=CheckEvidence(name, passed, preserved, status) if proves else None,
         )
 
     return verify
 
 
 async def _run(
-    session: ToolContext, plan: "Plan", timeout_ms: int | None
+    session: ToolContext, plan: "CheckCommands", timeout_ms: int | None
 ) -> tuple[bool, list[str], dict[str, Any]]:
     """Run the commands that the gate judged, which files changed since cannot alter."""
     from quire.project.diagnosis import diagnose
@@ -134,7 +134,7 @@ async def _run(
     return True, tallies, {"empty": is_empty and not has_tested}
 
 
-def _stale(root: Path, contract: Contract, changed: list[str]) -> list[str]:
+def _stale(root: Path, contract: ValidationContract, changed: list[str]) -> list[str]:
     """Name the outputs that are too old to reflect the last change."""
     outputs = {resolve(root, each.path): each.path for each in contract.artifacts}
     sources = (root / name for name in changed if root / name not in outputs)
@@ -147,7 +147,7 @@ def _stale(root: Path, contract: Contract, changed: list[str]) -> list[str]:
     return [f"{name} is older than the last change. Produce it again." for name in older]
 
 
-async def _compared(session: ToolContext, contract: Contract) -> tuple[bool, list[str]]:
+async def _compared(session: ToolContext, contract: ValidationContract) -> tuple[bool, list[str]]:
     load_numpy()
     from quire.project.validation.outputs import compare_outputs
 

@@ -9,13 +9,13 @@ from msgspec import Meta
 from quire.core.effects import Fetches
 from quire.core.errors import ToolError
 from quire.core.text import MB, clip_line, size_label
-from quire.core.tool import Result, Tool, tool
+from quire.core.tool import Tool, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, Positive
 from quire.workspace.addresses import AddressRule
 from quire.workspace.formats import SNIFF_BYTES, binary_kind
 
 if TYPE_CHECKING:
-    from quire.workspace.web import Page
+    from quire.workspace.web import WebPage
 
 MAX_BYTES = 5 * MB
 
@@ -40,7 +40,7 @@ def web_fetch_tool(allowed: Sequence[str]) -> Tool:
         timeout_ms: Positive = 30_000,
         max_bytes: Annotated[int, Meta(ge=1, le=MAX_BYTES)] = 600_000,
         format: Format = "auto",  # noqa: A002
-    ) -> Result:
+    ) -> ToolResult:
         """Fetch a URL as text or Markdown.
 
         `timeout_ms`, 30 s by default, covers the whole fetch with its redirects. `max_bytes`,
@@ -69,12 +69,12 @@ def _sends(args: Any) -> bool:
     return args.method not in ("GET", "HEAD") or bool(args.body)
 
 
-def _result(page: "Page", form: Format) -> Result:
+def _result(page: "WebPage", form: Format) -> ToolResult:
     heading = f"{page.status} {page.reason}".strip() + f" from {clip_line(page.url, 300)}"
     details = {"url": page.url, "status": page.status, "contentType": page.media_type}
     if binary := _binary(page):
         told = f"{heading}\nThe body is not text, so it is not shown. It is {binary}."
-        return Result(told, is_error=True, details=details)
+        return ToolResult(told, is_error=True, details=details)
     try:
         text = page.data.decode(page.encoding, errors="replace").removeprefix("\ufeff")
     except (LookupError, UnicodeError):
@@ -84,13 +84,13 @@ def _result(page: "Page", form: Format) -> Result:
 
         text = to_markdown(text, page.url)
     if page.status >= 300:
-        return Result(f"{heading}\n\n{text[:_ERROR_CHARACTERS]}".strip(), True, details=details)
+        return ToolResult(f"{heading}\n\n{text[:_ERROR_CHARACTERS]}".strip(), True, details=details)
     if page.cut:
         advice = "; raise `max_bytes` for more" if len(page.data) < MAX_BYTES else ""
         heading += f" (only the first {size_label(len(page.data))} was read{advice})"
-    return Result(f"{heading}\n\n{text or '(no content)'}", details=details)
+    return ToolResult(f"{heading}\n\n{text or '(no content)'}", details=details)
 
 
-def _binary(page: "Page") -> str | None:
+def _binary(page: "WebPage") -> str | None:
     is_media = page.media_type.startswith(_MEDIA) and not page.media_type.endswith("+xml")
     return page.media_type if is_media and page.data else binary_kind(page.data[:SNIFF_BYTES])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from quire.core.errors import ToolError
 from quire.core.text import counted, line_count
-from quire.core.tool import Result, ToolContext, tool
+from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, writes_path
 from quire.tools.changes import check_may_overwrite
 from quire.workspace.files import digest, resolve
@@ -22,7 +22,7 @@ def overwriting(target: Path, content: str) -> str:
     effects=writes_path,
     preview=lambda args, root: overwriting(resolve(root, args.path), args.content),
 )
-async def write(session: ToolContext, path: NotEmpty, content: str) -> Result:
+async def write(session: ToolContext, path: NotEmpty, content: str) -> ToolResult:
     """Create a file, or overwrite one that you have read.
 
     Missing folders are created. An existing file keeps its mode, links, byte-order mark
@@ -41,7 +41,7 @@ async def write(session: ToolContext, path: NotEmpty, content: str) -> Result:
     saved = before.save(target, before.with_line_ends(content))
     lines = counted(line_count(content), "line")
     note = syntax_note(target, before.text, content)
-    return Result(
+    return ToolResult(
         f"{'Overwrote' if existed else 'Created'} {path} ({lines}).{note}",
         hashes={str(target): digest(saved.data)},
         details={"diff": diff(before.text, content), "paths": [str(target)]},

@@ -17,7 +17,7 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _OUTPUT_ROWS = 5
 
 
-class Activity:
+class LiveActivity:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.shows_output = True
         self.started: float | None = None

@@ -8,7 +8,7 @@ from quire.core.commands import Answer, Cancel, Respond
 from quire.core.effects import Runs
 from quire.core.events import MAIN_AGENT, ApprovalRequested, QuestionsAsked
 from quire.core.records import to_json
-from quire.core.screen import Choice
+from quire.core.screen import PickerRow
 from quire.tui.code import Highlighter
 from quire.tui.dialogs import Dialogs
 from quire.tui.drawings import diff_lines, marked, verbatim
@@ -42,13 +42,13 @@ def request_lines(request: ApprovalRequested, root: str, width: int) -> Iterator
 
 async def approve(dialogs: Dialogs, request: ApprovalRequested) -> Answer | Cancel:
     lasting = [
-        Choice(Answer(request.id, True, scope="session"), "Allow for this session"),
-        Choice(Answer(request.id, True, scope="always"), "Always allow in this project"),
+        PickerRow(Answer(request.id, True, scope="session"), "Allow for this session"),
+        PickerRow(Answer(request.id, True, scope="always"), "Always allow in this project"),
     ]
     choices = [
-        Choice(Answer(request.id, True), "Allow once"),
+        PickerRow(Answer(request.id, True), "Allow once"),
         *(lasting if request.grants else ()),
-        Choice(Answer(request.id, False), "Deny"),
+        PickerRow(Answer(request.id, False), "Deny"),
     ]
     is_workers = request.asked_by != MAIN_AGENT
     whose = f" by {request.asked_by}" if is_workers else ""
@@ -67,7 +67,9 @@ async def answer(dialogs: Dialogs, asked: QuestionsAsked) -> Respond:
     for number, question in enumerate(asked.questions, start=1):
         count = f"{number}/{len(asked.questions)}" if len(asked.questions) > 1 else ""
         title = " · ".join(filter(None, (count, question.header, question.question)))
-        choices = [Choice(o.label, o.label, o.description, o.description) for o in question.options]
+        choices = [
+            PickerRow(o.label, o.label, o.description, o.description) for o in question.options
+        ]
         answers.append(
             await dialogs.ask(
                 "several" if question.multi_select else "one", title, choices, unbidden=number == 1

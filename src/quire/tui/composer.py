@@ -10,7 +10,7 @@ from prompt_toolkit.keys import Keys
 
 from quire.core.records import Record
 from quire.core.text import printable
-from quire.tui.history import History
+from quire.tui.history import InputHistory
 
 
 class Suggestion(Record, frozen=True):
@@ -22,7 +22,7 @@ class Suggestion(Record, frozen=True):
 
 
 class Composer:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: InputHistory) -> None:
         self.history = history
         self.buffer = Buffer(multiline=True, tempfile_suffix=".md")
         self.suggest: Callable[[str], Sequence[Suggestion]] = lambda _: ()

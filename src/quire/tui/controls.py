@@ -19,25 +19,25 @@ from prompt_toolkit.key_binding import (
 from quire.chat.registry import commands
 from quire.chat.shell_escape import is_shell_line
 from quire.core.errors import UsageError
-from quire.core.screen import Choice
+from quire.core.screen import PickerRow
 from quire.core.text import listed
 from quire.tui.completion import Completer
 from quire.tui.composer import editing_keys
 from quire.tui.keys import Action, Keymap
-from quire.tui.unfolding import Unfolder
+from quire.tui.unfolding import Expander
 
 if TYPE_CHECKING:
-    from quire.tui.front import Front
+    from quire.tui.front import TerminalScreen
 
 _AGAIN = "Press it again to leave."
 _AGAIN_SECONDS = 2
 
 
 class Controls:
-    def __init__(self, front: "Front") -> None:
+    def __init__(self, front: "TerminalScreen") -> None:
         self._front, self._chat, self._terminal = front, front.chat, front.terminal
         self._composer = front.terminal.composer
-        self._unfolder = Unfolder(
+        self._unfolder = Expander(
             front.transcript, lambda: self._chat.session.services.journal.ledger
         )
         self.completer = Completer(front.chat, self._composer.refresh)
@@ -181,7 +181,7 @@ class Controls:
 
     async def _search(self) -> None:
         choices = [
-            Choice(line, line, detail=line) for line in reversed(self._composer.history.lines)
+            PickerRow(line, line, detail=line) for line in reversed(self._composer.history.lines)
         ]
         if not choices:
             self._front.transcript.notice("info", "You have sent nothing in this project yet.")

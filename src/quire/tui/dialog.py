@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from rich.text import Text
 
-from quire.core.screen import Choice
+from quire.core.screen import PickerRow
 from quire.core.text import one_line
 from quire.tui.drawings import verbatim
 from quire.tui.ink import MARGIN, line_of, lines_of, styled
@@ -32,18 +32,18 @@ _WIDEST = 110
 
 class Dialog:
     def __init__(
-        self, kind: Kind, title: str, choices: Sequence[Choice[Any]], typed: Callable[[], str]
+        self, kind: Kind, title: str, choices: Sequence[PickerRow[Any]], typed: Callable[[], str]
     ) -> None:
         self.kind, self.title = kind, title
         self.result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._choices, self._typed = choices, typed
         self._at = next((at for at, choice in enumerate(choices) if choice.current), 0)
         self._query = typed()
-        self._ticked: list[Choice[Any]] = []
+        self._ticked: list[PickerRow[Any]] = []
         self._shows_detail = False
 
     @property
-    def fitting(self) -> Sequence[Choice[Any]]:
+    def fitting(self) -> Sequence[PickerRow[Any]]:
         if self.kind != "picker":
             self._at = self._numbered if self._numbered is not None else self._at
             return self._choices
@@ -112,7 +112,7 @@ class Dialog:
         hint = _HINTS[self.kind if self._choices else "line"]
         return [*lines, *details, *lines_of(Text(place + hint, "quiet"), width)]
 
-    def _row(self, at: int, choice: Choice[Any], column: int, width: int) -> str:
+    def _row(self, at: int, choice: PickerRow[Any], column: int, width: int) -> str:
         is_here = at == self._at and not (
             self.kind in ("one", "menu") and self._typed() and self._numbered is None
         )

@@ -7,7 +7,7 @@ from typing import Any
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
-from quire.core.screen import Choice
+from quire.core.screen import PickerRow
 from quire.tui.composer import is_pasted
 from quire.tui.dialog import PAGE, Dialog, Kind
 from quire.tui.terminal import Terminal
@@ -24,7 +24,7 @@ class Dialogs:
         self,
         kind: Kind,
         title: str,
-        choices: Sequence[Choice[Any]] = (),
+        choices: Sequence[PickerRow[Any]] = (),
         text: str = "",
         *,
         unbidden: bool = False,

@@ -9,7 +9,7 @@ from rich.cells import chop_cells
 from rich.text import Text
 
 from quire.core.diffs import DiffRow, diff_rows
-from quire.core.screen import Patch, Shares, Table, View, Words
+from quire.core.screen import Patch, StackedBar, StyledText, Table, View
 from quire.core.text import printable
 from quire.tui.ink import MARGIN, has_colour, line_of, lines_of, styled
 
@@ -23,11 +23,11 @@ _SIGNS = {"removed": ("-", "red"), "added": ("+", "green")}
 
 def drawn(view: View, width: int) -> Iterator[str]:
     match view:
-        case Words():
+        case StyledText():
             return verbatim(view.text, width, view.tone)
         case Table():
             return _table(view, min(width, _WIDEST))
-        case Shares():
+        case StackedBar():
             return _shares(view, width)
         case Patch():
             return diff_lines(view.text, width)
@@ -91,7 +91,7 @@ def _table(view: Table, width: int) -> Iterator[str]:
     yield from lines_of(grid, width)
 
 
-def _shares(view: Shares, width: int) -> Iterator[str]:
+def _shares(view: StackedBar, width: int) -> Iterator[str]:
     used, cells = sum(size for _, size in view.parts), min(_BAR_CELLS, width - 2 * MARGIN)
     colours = _COLOURS if has_colour() else ("",)
     marks = list(islice(cycle(product(_TEXTURES, colours)), len(view.parts)))

@@ -13,16 +13,16 @@ from quire.chat.registry import Panel, registered
 from quire.chat.shell_escape import is_shell_line
 from quire.core import events
 from quire.core.commands import Cancel
-from quire.core.screen import Choice, T, View
+from quire.core.screen import PickerRow, T, View
 from quire.core.text import counted, one_line
 from quire.storage.spilling import SpillingDict
 from quire.tui import asking, panels
-from quire.tui.activity import Activity
+from quire.tui.activity import LiveActivity
 from quire.tui.controls import Controls
 from quire.tui.dialogs import Dialogs
 from quire.tui.drawings import verbatim
 from quire.tui.ink import line_of, styled
-from quire.tui.rows import Row
+from quire.tui.rows import CallRow
 from quire.tui.terminal import Terminal
 from quire.tui.transcript import Transcript
 
@@ -33,11 +33,11 @@ MOST_REPLAYED = 400
 _USER = "the user's command"
 
 
-class Front:
+class TerminalScreen:
     def __init__(self, terminal: Terminal, root: Path, options: Mapping[str, Any]) -> None:
         self.terminal, self.dialogs = terminal, Dialogs(terminal, self._interrupt)
         self.transcript = Transcript(terminal.scrollback, self._why_absent)
-        self.activity = Activity()
+        self.activity = LiveActivity()
         self.chat = ChatController(root, options, self, self._hear)
         self.controls = Controls(self)
         self.hint, self.is_ready = "", False
@@ -54,11 +54,11 @@ class Front:
         else:
             self.activity.running[_USER] = label, output
 
-    async def pick(self, title: str, choices: Sequence[Choice[T]], query: str = "") -> T | None:
+    async def pick(self, title: str, choices: Sequence[PickerRow[T]], query: str = "") -> T | None:
         chosen: T | None = await self.dialogs.ask("picker", title, choices, query)
         return chosen
 
-    async def answer(self, title: str, options: Sequence[Choice[str]]) -> str | None:
+    async def answer(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
         answered: str | None = await self.dialogs.ask("one", title, options, unbidden=True)
         return answered
 
@@ -112,10 +112,10 @@ class Front:
             await asyncio.sleep(0.1 if self.chat.is_busy else 0.5)
             self.terminal.app.invalidate()
 
-    async def _index(self, older: Iterator[events.Event], rows: SpillingDict[str, Row]) -> None:
+    async def _index(self, older: Iterator[events.Event], rows: SpillingDict[str, CallRow]) -> None:
         """List the calls that are not printed, so that they can be unfolded too."""
         earlier = await asyncio.to_thread(
-            lambda: {e.entry: Row.of(e) for e in older if isinstance(e, events.ToolEnded)}
+            lambda: {e.entry: CallRow.of(e) for e in older if isinstance(e, events.ToolEnded)}
         )
         if self.transcript.rows is rows:
             self.transcript.rows = SpillingDict(earlier | dict(rows.oldest_first()))

@@ -19,7 +19,7 @@ class _Sent(Record, frozen=True):
     text: str
 
 
-class History:
+class InputHistory:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._back = 0

@@ -12,18 +12,18 @@ from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import ConditionalKeyBindings, merge_key_bindings
 
 from quire.core.errors import QuireError
-from quire.core.screen import Words
+from quire.core.screen import StyledText
 from quire.settings.paths import Paths
 from quire.tui.composer import editing_keys
 from quire.tui.terminal import Terminal
 
 if TYPE_CHECKING:
-    from quire.tui.front import Front
+    from quire.tui.front import TerminalScreen
 
 _SIGNALS = (signal.SIGHUP, signal.SIGTERM)
 
 
-class Visit:
+class TerminalApp:
     """One run of the terminal. `first` is a line to act on once the session is open.
 
     With None for `resume`, no session is opened: the visit is only to set up a target.
@@ -35,7 +35,7 @@ class Visit:
         self._root, self._options, self._resume = root, options, resume
         self._early = [first] if first else []
         self._terminal = Terminal(Paths.from_environment().history_of(root))
-        self._front: Front | None = None
+        self._front: TerminalScreen | None = None
         self._status = 0
 
     async def run(self) -> int:
@@ -69,9 +69,9 @@ class Visit:
     async def _open(self) -> None:
         await asyncio.sleep(0.02)  # the first frame goes first
         await asyncio.to_thread(_load)
-        from quire.tui.front import Front
+        from quire.tui.front import TerminalScreen
 
-        self._front = front = Front(self._terminal, self._root, self._options)
+        self._front = front = TerminalScreen(self._terminal, self._root, self._options)
         self._terminal.app.create_background_task(front.keep_drawing())
         in_dialog = Condition(lambda: self._terminal.dialog is not None)
         self._terminal.bindings = merge_key_bindings(
@@ -90,13 +90,13 @@ class Visit:
             front.controls.submit(line, follow_up=True)
         return self._terminal.composer.refresh()
 
-    async def _open_chat(self, front: "Front", resume: str | bool) -> None:
+    async def _open_chat(self, front: "TerminalScreen", resume: str | bool) -> None:
         from quire.models.route import NoTargetError
 
         try:
             await front.chat.open(resume)
         except NoTargetError:
-            front.show(Words("Welcome to Quire. It needs a model to work with.", "strong"))
+            front.show(StyledText("Welcome to Quire. It needs a model to work with.", "strong"))
             if not await _set_up(front, self._root):
                 raise
             await front.chat.open(resume)
@@ -116,20 +116,20 @@ class Visit:
             self._terminal.app.exit(exception=error)
 
 
-async def _configure(front: "Front", root: Path) -> bool:
+async def _configure(front: "TerminalScreen", root: Path) -> bool:
     from quire.admin.wizard import offer_check
-    from quire.models.route import Choice, choose_target
+    from quire.models.route import ModelChoice, choose_target
     from quire.settings.layers import load_configuration
 
     if not (chosen := await _set_up(front, root)):
         return False
     name, model = chosen
     settings = load_configuration(Paths.from_environment(), root).settings
-    await offer_check(front, choose_target(settings, Choice(name)), model)
+    await offer_check(front, choose_target(settings, ModelChoice(name)), model)
     return True
 
 
-async def _set_up(front: "Front", root: Path) -> tuple[str, str] | None:
+async def _set_up(front: "TerminalScreen", root: Path) -> tuple[str, str] | None:
     from quire.admin.wizard import set_up_target
     from quire.settings.layers import load_configuration
 

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from quire.chat.commands.surroundings import branch_of
 from quire.chat.controller import ChatController
-from quire.chat.registry import Gauge, registered
+from quire.chat.registry import FooterItem, registered
 from quire.core.screen import Table
 from quire.core.version import VERSION
 from quire.tui.composer import Suggestion
@@ -39,7 +39,7 @@ def start_panel(chat: ChatController, width: int) -> Iterator[str]:
 
 def footer(chat: ChatController, width: int) -> list[str]:
     """Fit as many gauges as two lines hold, giving up the least needed first."""
-    readings = [(g, styled(w.text, w.tone)) for g in registered(Gauge) if (w := g.read(chat))]
+    readings = [(g, styled(w.text, w.tone)) for g in registered(FooterItem) if (w := g.read(chat))]
     readings.sort(key=lambda reading: reading[0].rank)
     while True:
         rows: list[Text] = []

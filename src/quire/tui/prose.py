@@ -20,7 +20,7 @@ _MOST_LINES = 60
 _BLOCKS = MarkdownIt("commonmark", {"html": False}).enable("table").disable(["inline", "reference"])
 
 
-class Prose:
+class MarkdownStream:
     """Feed it text, and take the lines that are settled. The rest is drawn as a preview."""
 
     def __init__(self) -> None:

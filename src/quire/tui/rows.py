@@ -25,7 +25,7 @@ _FAILURE_LINES = 4
 _NEW_FILE_LINES = 20
 
 
-class Row(Record, frozen=True):
+class CallRow(Record, frozen=True):
     """All that is kept of a call. Its body stays in the ledger, as the entry `entry`."""
 
     entry: str
@@ -36,7 +36,7 @@ class Row(Record, frozen=True):
     seconds: float
 
     @classmethod
-    def of(cls, event: ToolEnded) -> "Row":
+    def of(cls, event: ToolEnded) -> "CallRow":
         call, seconds = event.call, event.duration_ms / 1000
         return cls(event.entry, call.name, target_of(call), event.outcome, _result(event), seconds)
 

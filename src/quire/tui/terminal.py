@@ -26,7 +26,7 @@ from prompt_toolkit.utils import get_bell_environment_variable, get_term_environ
 
 from quire.tui.composer import Composer
 from quire.tui.frames import FramedOutput
-from quire.tui.history import History
+from quire.tui.history import InputHistory
 from quire.tui.scrollback import Scrollback
 from quire.tui.wrapping import WordWrap
 
@@ -64,7 +64,7 @@ class Terminal:
     """From the top: what is `above`, the composer or a dialog's entry, and what is `below`."""
 
     def __init__(self, history: Path) -> None:
-        self.composer = Composer(History(history))
+        self.composer = Composer(InputHistory(history))
         self.entry = Buffer(multiline=False)
         self.dialog: Dialog | None = None
         self.above: Lines = lambda _width, _rows: [""]

@@ -9,14 +9,14 @@ from rich.text import Text
 from quire.chat.ledger_events import own_words
 from quire.core import events
 from quire.core.messages import AssistantMessage, Image, Thinking, UserMessage
-from quire.core.screen import Shares, Table, View
+from quire.core.screen import StackedBar, Table, View
 from quire.core.text import counted
 from quire.core.work import WorkerRun
 from quire.storage.spilling import SpillingDict
 from quire.tui.drawings import drawn, marked, verbatim
 from quire.tui.ink import line_of, styled
-from quire.tui.prose import Prose
-from quire.tui.rows import BODY, Row, body, glimpse
+from quire.tui.prose import MarkdownStream
+from quire.tui.rows import BODY, CallRow, body, glimpse
 from quire.tui.scrollback import Piece, Scrollback
 
 _NOTICES = {"info": ("·", "quiet"), "warning": ("!", "warning"), "error": ("✗", "bad")}
@@ -25,13 +25,13 @@ _MOST_EVICTED_ROWS = 6
 
 class Transcript:
     def __init__(self, scrollback: Scrollback, why_absent: Callable[[str], str | None]) -> None:
-        self.rows = SpillingDict[str, Row]()
+        self.rows = SpillingDict[str, CallRow]()
         """By the entry of each call's result."""
         self.thoughts = SpillingDict[str, None]()
         """The entry of each reply that has reasoning."""
         self.why_absent = why_absent
         self.unfolds_tools = self.unfolds_thinking = False
-        self.prose: Prose | None = None
+        self.prose: MarkdownStream | None = None
         self.thinking = ""
         """The reasoning of the reply that is arriving, until its words begin."""
         self._scrollback = scrollback
@@ -50,7 +50,7 @@ class Transcript:
     def show(self, views: Iterable[View]) -> None:
         self._last_kind = ""
         for view in views:  # each with a title of its own starts a new paragraph
-            if isinstance(view, Table | Shares):
+            if isinstance(view, Table | StackedBar):
                 self._last_kind = ""
             self.add(partial(drawn, view), "view")
 
@@ -67,7 +67,7 @@ class Transcript:
             case events.MessageAdded(message=UserMessage() as message):
                 self._heard(message)
             case events.ToolEnded():
-                self.rows[event.entry] = Row.of(event)
+                self.rows[event.entry] = CallRow.of(event)
                 self.show_call(event, unfolded=self.unfolds_tools)
             case events.WorkerChanged():
                 self._show_worker(event.run)
@@ -100,7 +100,7 @@ class Transcript:
         )
 
     def show_call(self, event: events.ToolEnded, *, unfolded: bool) -> None:
-        row, reason = Row.of(event), self.why_absent(event.entry)
+        row, reason = CallRow.of(event), self.why_absent(event.entry)
         more = body if unfolded else glimpse
         self.add(lambda width: chain([row.line(width, reason)], more(event, width)), "row")
 
@@ -115,7 +115,7 @@ class Transcript:
         self._has_streamed = True
         if self.prose is None and text.strip():
             self._close_thought()
-            prose = Prose()
+            prose = MarkdownStream()
             self.add(lambda _: self._as_it_settles(prose))
             self.prose = prose
         if self.prose:
@@ -185,7 +185,7 @@ class Transcript:
         elif outcome.status != "completed":
             self.notice("error", f"{outcome.status.capitalize()}: {outcome.reason}")
 
-    def _as_it_settles(self, prose: Prose) -> Iterator[str | None]:
+    def _as_it_settles(self, prose: MarkdownStream) -> Iterator[str | None]:
         while True:
             is_last = prose.has_ended
             yield from prose.settled(self._scrollback.width)

@@ -7,16 +7,16 @@ from typing import Any
 from quire.chat.ledger_events import events_from_ledger
 from quire.core.events import ToolEnded
 from quire.core.messages import AssistantMessage, Thinking
-from quire.core.screen import Choice
+from quire.core.screen import PickerRow
 from quire.ledger.entries import Said
 from quire.ledger.reader import LedgerReader
 from quire.storage.spilling import SpillingDict
 from quire.tui.dialogs import Dialogs
-from quire.tui.rows import Row
+from quire.tui.rows import CallRow
 from quire.tui.transcript import Transcript
 
 
-class Unfolder:
+class Expander:
     """Bodies are read from the ledger. Each further press of a key goes one further back."""
 
     def __init__(self, transcript: Transcript, ledger: Callable[[], LedgerReader]) -> None:
@@ -57,9 +57,9 @@ class Unfolder:
         elif entry := await dialogs.ask("picker", "Unfold", choices):
             self._call(entry)
 
-    def _choice(self, row: Row) -> Choice[str]:
+    def _choice(self, row: CallRow) -> PickerRow[str]:
         reason = self._transcript.why_absent(row.entry)
-        return Choice(
+        return PickerRow(
             row.entry, f"{row.tool} {row.target}", f"evicted · {reason}" if reason else row.result
         )
 

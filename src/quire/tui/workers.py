@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from quire.core.text import one_line
-from quire.core.work import Settlement, WorkerRun
+from quire.core.work import RunJudgement, WorkerRun
 from quire.dispatch.reports import MAX_SHOWN, contract_state, heading, spending, tool_line
 from quire.tui.ink import line_of, lines_of, styled
 
 
-def block(run: WorkerRun, end: Settlement, width: int, *, unfolded: bool) -> Iterator[str]:
+def block(run: WorkerRun, end: RunJudgement, width: int, *, unfolded: bool) -> Iterator[str]:
     """The model's workers are folded, since their answers are in the result of its call."""
     yield line_of(styled(heading(run), "strong"), width)
     rail = [(one_line(run.commission.task, width - 8), "quiet")]

@@ -11,7 +11,7 @@ from quire.core.errors import ToolError
 from quire.core.events import CallOutcome, StepStarted, TextDelta
 from quire.core.messages import AssistantMessage, Text, ToolMessage
 from quire.core.text import KB, clip_line
-from quire.dispatch.acp_calls import ForeignCall
+from quire.dispatch.acp_calls import AcpToolCall
 from quire.ledger.entries import UNSANDBOXED, ToolReturned
 from quire.session.builder import SessionBuilder
 
@@ -24,7 +24,7 @@ class AcpWorkerClient:
 
     def __init__(self, parts: SessionBuilder, agent: str, folder: Path, governance: str) -> None:
         self._parts, self._agent, self._folder, self._governance = parts, agent, folder, governance
-        self._open: dict[str, ForeignCall] = {}
+        self._open: dict[str, AcpToolCall] = {}
         self._words = ""
         self.questions = 0
         """How many of its requests wait for an answer."""
@@ -64,7 +64,7 @@ class AcpWorkerClient:
             self._parts.journal.say(AssistantMessage((Text(answer),)))
         return answer
 
-    async def _denial(self, call: ForeignCall) -> str | None:
+    async def _denial(self, call: AcpToolCall) -> str | None:
         for name in call.tools:
             if reason := await self._parts.hooks.before_call(replace(call.call, name=name)):
                 return reason
@@ -76,18 +76,18 @@ class AcpWorkerClient:
         call.was_approved = authorization.approved
         return authorization.denial
 
-    def _learn(self, told: schema.ToolCall | schema.ToolCallUpdate) -> ForeignCall:
-        call = self._open.setdefault(told.tool_call_id, ForeignCall(told.tool_call_id))
+    def _learn(self, told: schema.ToolCall | schema.ToolCallUpdate) -> AcpToolCall:
+        call = self._open.setdefault(told.tool_call_id, AcpToolCall(told.tool_call_id))
         call.fields |= told.model_dump(exclude_none=True)
         return call
 
-    def _effects(self, call: ForeignCall) -> tuple[Effect, ...]:
+    def _effects(self, call: AcpToolCall) -> tuple[Effect, ...]:
         try:
             return call.effects(self._agent, self._folder)
         except ToolError:  # what it gave is no path
             return (Unknown(),)
 
-    def _record(self, call: ForeignCall, outcome: CallOutcome, *, with_words: bool = True) -> None:
+    def _record(self, call: AcpToolCall, outcome: CallOutcome, *, with_words: bool = True) -> None:
         """One that it says has succeeded counts as run, even if it was refused."""
         journal, redact = self._parts.journal, self._parts.tool_env.redact
         words = ""

@@ -8,22 +8,22 @@ from quire.agent.session import Session
 from quire.agent.turn_config import Toolset, TurnConfig, WorkerLimits
 from quire.core.commands import Steer
 from quire.dispatch import contracts, protocol
-from quire.dispatch.board import Body, Posted
+from quire.dispatch.board import BoardEntry, Body
 from quire.dispatch.ledger_tool import ledger_tool
 from quire.handbook.plugin import HandbookPlugin
-from quire.models.route import Choice
+from quire.models.route import ModelChoice
 from quire.session.config_reloader import ConfigReloader
 from quire.settings.layers import Configuration
-from quire.worker.assigned import Assigned
+from quire.worker.assigned import AssignedWork
 from quire.worker.service import control, output
 
 
-class AgentService(Assigned):
+class AgentService(AssignedWork):
     def __init__(self, spec: protocol.Spec, digest: str) -> None:
         super().__init__(spec, digest)
         self._session: Session | None = None
         self._guidance: list[str] = []
-        self._mirror: list[Posted] = []
+        self._mirror: list[BoardEntry] = []
         self._post_answers: asyncio.Queue[str | None] = asyncio.Queue()
 
     def obey(self, order: protocol.Order) -> None:
@@ -53,7 +53,7 @@ class AgentService(Assigned):
     async def _open(self, stack: AsyncExitStack) -> Session:
         spec, parts = self.spec, await self.assemble(stack)
         route, runner = spec.settings.orchestrator, parts.tool_env.runner
-        choice = Choice(route.target, route.model, api_key=spec.api_key)
+        choice = ModelChoice(route.target, route.model, api_key=spec.api_key)
         config_source = ConfigReloader(
             parts.paths, lambda: Configuration(spec.settings), runner, parts.events, choice, None
         )

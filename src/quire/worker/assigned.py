@@ -37,7 +37,7 @@ class _Reporting(Journal):
         return saved
 
 
-class Assigned(Service):
+class AssignedWork(Service):
     def __init__(self, spec: protocol.Spec, digest: str) -> None:
         super().__init__(digest)
         self.spec, self.observer = spec, RunObserver(Path(spec.root))

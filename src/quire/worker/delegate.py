@@ -23,7 +23,7 @@ from quire.handbook.files import blocks, stack_for
 from quire.ledger.entries import AutonomySet, ModelSet
 from quire.settings.schema import Delegate
 from quire.worker.acp_client import AcpWorkerClient
-from quire.worker.assigned import Assigned
+from quire.worker.assigned import AssignedWork
 from quire.worker.service import output
 
 _HANDBOOK_ROOM = 16_000
@@ -31,7 +31,7 @@ _HANDBOOK_ROOM = 16_000
 logging.getLogger("acp").addHandler(logging.NullHandler())
 
 
-class DelegateService(Assigned):
+class DelegateService(AssignedWork):
     """The agent needs its own network and folders, so no sandbox holds it. Snapshots do."""
 
     async def work(self) -> None:

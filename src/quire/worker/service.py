@@ -52,7 +52,7 @@ class Service(ABC):
                 case _:
                     self.obey(order)
 
-        lane = protocol.Lane(protocol.Order, take)
+        lane = protocol.FrameReader(protocol.Order, take)
         while chunk := await orders.read(1 << 16):
             lane(chunk)
         take(protocol.Stop())

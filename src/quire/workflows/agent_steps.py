@@ -12,27 +12,27 @@ from quire.dispatch.briefs import verdict_of
 from quire.dispatch.reports import MAX_ANSWER
 from quire.dispatch.specs import spec_for
 from quire.workflows.briefs import prompt_for
-from quire.workflows.context import Run
-from quire.workflows.graph import Task
-from quire.workflows.log import Attempted, Ended, State
+from quire.workflows.context import WorkflowContext
+from quire.workflows.graph import WorkflowTask
+from quire.workflows.log import State, TaskAttempted, TaskEnded
 
 
 class AgentSteps:
     """A step may spend what is left, shared equally with the agents that could start beside it."""
 
-    def __init__(self, run: Run, spent_usd: float) -> None:
+    def __init__(self, run: WorkflowContext, spent_usd: float) -> None:
         self._run, self.spent_usd = run, spent_usd
         self._promised: dict[str, float] = {}
         ceiling = run.dispatcher.host.authority().settings.budget.session_ceiling_usd
         self._budget = run.prepared.graph.contract.terms.budget_usd or ceiling
 
-    async def perform(self, task: Task) -> Ended:
+    async def perform(self, task: WorkflowTask) -> TaskEnded:
         run = self._run
         assignment = Assignment(run.prepared.agent_step(task, run.dispatcher, run.body))
         if self._budget and assignment.step.way.is_priced:
             left = self._budget - self.spent_usd - sum(self._promised.values())
             if left <= 0:
-                return Ended(task.id, "failed", reason=f"the {dollars(self._budget)} is spent")
+                return TaskEnded(task.id, "failed", reason=f"the {dollars(self._budget)} is spent")
             self._promised[task.id] = left / self._sharers(task)
         stopping = asyncio.create_task(self._cancel_on_stop(assignment))
         try:
@@ -42,10 +42,10 @@ class AgentSteps:
             self._promised.pop(task.id, None)
             self.spent_usd += assignment.spent_usd
         if assignment.last is None:
-            return Ended(task.id, "canceled")
+            return TaskEnded(task.id, "canceled")
         return _ended(task, assignment.last, run.stopping.is_set())
 
-    def _sharers(self, task: Task) -> int:
+    def _sharers(self, task: WorkflowTask) -> int:
         graph, later = self._run.prepared.graph, {task.id}
         for each in graph.tasks.values():
             if not later.isdisjoint(each.after):
@@ -60,7 +60,7 @@ class AgentSteps:
         await self._run.stopping.wait()
         assignment.cancel()
 
-    async def _carry_out(self, task: Task, assignment: Assignment) -> None:
+    async def _carry_out(self, task: WorkflowTask, assignment: Assignment) -> None:
         run, host, step = self._run, self._run.dispatcher.host, assignment.step
 
         def spec() -> protocol.Spec:
@@ -78,12 +78,12 @@ class AgentSteps:
         )
 
         def note() -> None:
-            run.record(Attempted(task.id, assignment.runs[-1].id, assignment.session))
+            run.record(TaskAttempted(task.id, assignment.runs[-1].id, assignment.session))
 
         await assignment.carry_out(host, run.slots, spec, asked, None, note)
 
 
-def _ended(task: Task, last: WorkerRun, is_stopping: bool) -> Ended:
+def _ended(task: WorkflowTask, last: WorkerRun, is_stopping: bool) -> TaskEnded:
     state: State = "succeeded"
     reason, end = "", last.settlement
     assert end
@@ -97,4 +97,4 @@ def _ended(task: Task, last: WorkerRun, is_stopping: bool) -> Ended:
     ):
         state = "rejected" if task.duty == "check" else "failed"
         reason = "; ".join(f"{c.name}: {c.evidence}" for c in said.checks if not c.passed)
-    return Ended(task.id, state, last.answer[:MAX_ANSWER], reason, last.id, last.digest)
+    return TaskEnded(task.id, state, last.answer[:MAX_ANSWER], reason, last.id, last.digest)

@@ -13,12 +13,12 @@ from quire.receipts.envelope import sign
 from quire.receipts.keys import signing_key
 from quire.storage.saving import save
 from quire.workflows.changes import being_written
-from quire.workflows.context import Run
+from quire.workflows.context import WorkflowContext
 from quire.workflows.contract import allows
-from quire.workflows.graph import Task
-from quire.workflows.log import Judged, Opened
+from quire.workflows.graph import WorkflowTask
+from quire.workflows.log import WindowJudged, WindowOpened
 from quire.workspace.git import head_commit
-from quire.workspace.snapshots.changes import Change, Changes, Version, changes_between
+from quire.workspace.snapshots.changes import Changes, FileVersion, PathChange, changes_between
 from quire.workspace.snapshots.log import read_logs
 from quire.workspace.snapshots.newcomers import OVER_BUDGET
 from quire.workspace.snapshots.report import why_uncopied
@@ -29,22 +29,24 @@ from quire.workspace.snapshots.store import Snapshot
 _WATCHED_WITHOUT_A_COPY = (TOO_LARGE, OVER_BUDGET)
 
 
-async def open_window(run: Run, name: str, tasks: Sequence[Task]) -> Opened:
+async def open_window(
+    run: WorkflowContext, name: str, tasks: Sequence[WorkflowTask]
+) -> WindowOpened:
     before, names = await run.recorder.snapshot(), tuple(task.id for task in tasks)
     assert run.recorder.log
-    return Opened(
+    return WindowOpened(
         name, names, before, now(), head_commit(run.store.root), run.recorder.log.begun.id
     )
 
 
-async def changed_since_death(run: Run, window: Opened) -> set[str]:
+async def changed_since_death(run: WorkflowContext, window: WindowOpened) -> set[str]:
     """Name what has changed since a run was killed in a window, and so is not its doing."""
     marks = [m for log in read_logs(run.store) if log.begun.id == window.turn for m in log.marks]
     then, late = (marks[-1].snapshot, marks[-1].shared) if marks else (window.before, ())
     return {*late, *await changes_between(run.store, then, await run.recorder.snapshot())}
 
 
-async def judge(run: Run, window: Opened, users: Collection[str]) -> Judged:
+async def judge(run: WorkflowContext, window: WindowOpened, users: Collection[str]) -> WindowJudged:
     """The `users` paths have changed since the run was killed, and are left alone."""
     tasks = [run.prepared.graph.tasks[name] for name in window.tasks]
     allow = [entry for task in tasks for entry in task.work.writes]
@@ -84,37 +86,39 @@ async def judge(run: Run, window: Opened, users: Collection[str]) -> Judged:
     )
     file = _saved(run, verdict)
     if not violations:
-        return Judged(window.window, False, (), None)
+        return WindowJudged(window.window, False, (), None)
     facts = [f"rolled back {listed(undone, 10)}"] if undone else []
     facts += (f"what was there is kept in {folder}" for folder in verdict.kept)
     facts += (f"could not restore {path} ({why})" for path, why in list(left.items())[:10])
     able = tuple(task.id for task in tasks if task.work.writes or task.work.kind == "code")
     detail = f"{verdict.reason}: {'; '.join(facts)}. Verdict: {file}"
-    return Judged(window.window, True, able or window.tasks, detail)
+    return WindowJudged(window.window, True, able or window.tasks, detail)
 
 
-async def _changes(run: Run, window: Opened, after: Snapshot) -> Changes:
+async def _changes(run: WorkflowContext, window: WindowOpened, after: Snapshot) -> Changes:
     """What git ignores is not looked at. What is too large to copy is judged by its times."""
     found = await changes_between(run.store, window.before, after)
     found = {path: change for path, change in found.items() if not _is_ignored(change)}
     return dict(sorted((dict(_touched(run, window, after)) | found).items()))
 
 
-def _is_ignored(change: Change) -> bool:
+def _is_ignored(change: PathChange) -> bool:
     """A file that the rules for ignoring have let go, or taken in, has not changed by that."""
     uncopied = (each for each in (change.before, change.after) if each.kind == "uncopied")
     return any(each.content not in _WATCHED_WITHOUT_A_COPY for each in uncopied)
 
 
-def _touched(run: Run, window: Opened, after: Snapshot) -> Iterator[tuple[str, Change]]:
+def _touched(
+    run: WorkflowContext, window: WindowOpened, after: Snapshot
+) -> Iterator[tuple[str, PathChange]]:
     since = datetime.fromisoformat(window.at).timestamp()
     for path, why in run.store.notes(after).uncopied.items():
         with suppress(OSError):
             if why in _WATCHED_WITHOUT_A_COPY and (run.store.root / path).lstat().st_ctime > since:
-                yield path, Change(Version("uncopied", why), Version("uncopied", why))
+                yield path, PathChange(FileVersion("uncopied", why), FileVersion("uncopied", why))
 
 
-async def _roll_back(run: Run, window: Opened, strays: Changes) -> dict[str, str]:
+async def _roll_back(run: WorkflowContext, window: WindowOpened, strays: Changes) -> dict[str, str]:
     """Return what is not as it was, and why. What has no copy is never removed."""
     uncopied = {
         path: f"it has no copy, being {why_uncopied(version.content)}"
@@ -128,7 +132,7 @@ async def _roll_back(run: Run, window: Opened, strays: Changes) -> dict[str, str
     return again | failed | uncopied
 
 
-def _saved(run: Run, verdict: BoundaryVerdict) -> str:
+def _saved(run: WorkflowContext, verdict: BoundaryVerdict) -> str:
     """A window that is opened again after a resume keeps its earlier verdict too."""
     paths = run.store.paths
     (folder := paths.write_boundaries / run.id).mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -7,10 +7,10 @@ from quire.core.schema import MisfitError
 from quire.core.text import clip_line, listed, printable
 from quire.dispatch.briefs import MAX_HANDED_ON, REVIEW, as_data
 from quire.dispatch.contracts import parsed
-from quire.dispatch.recipes import Contract
+from quire.dispatch.recipes import ResultContract
 from quire.workflows.contract import MAX_WRITES
-from quire.workflows.graph import Task
-from quire.workflows.progress import Progress
+from quire.workflows.graph import WorkflowTask
+from quire.workflows.progress import WorkflowProgress
 
 MAX_INPUTS = 16
 MAX_EXCERPT = 8_000
@@ -21,7 +21,7 @@ _OPENINGS = {
 }
 
 
-def prompt_for(task: Task, body: str, progress: Progress) -> str:
+def prompt_for(task: WorkflowTask, body: str, progress: WorkflowProgress) -> str:
     inputs = [ended for ended in progress.inputs(task) if ended.output][:MAX_INPUTS]
     room = MAX_HANDED_ON // max(1, len(inputs))
     bounds = f"Change only {listed(task.work.writes, MAX_WRITES)}. Anything else is rolled back."
@@ -37,11 +37,11 @@ def code_report(command: str, passed: bool, status: int, output: str, log: str) 
     return f"{json.dumps(facts)}\n{output[-MAX_EXCERPT:]}"
 
 
-def commit_message(task: Task, progress: Progress, fleet: str, root_id: str) -> str:
+def commit_message(task: WorkflowTask, progress: WorkflowProgress, fleet: str, root_id: str) -> str:
     reports = []
     for ended in (ended for name in task.step.commit_from for ended in progress.ran(name)):
         with suppress(MisfitError):
-            reports.append(parsed(Contract("mutation-report"), ended.output))
+            reports.append(parsed(ResultContract("mutation-report"), ended.output))
     offers = [report.commit_message.strip() for report in reports]
     offers += (f"quire({root_id}): {r.summary.strip()}" for r in reports if r.summary.strip())
     return printable(next(filter(None, offers), f"quire({root_id}): {fleet} {task.id}"))

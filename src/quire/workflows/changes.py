@@ -9,15 +9,17 @@ import psutil
 
 from quire.core.errors import UsageError
 from quire.core.text import listed
-from quire.workflows.progress import Progress
+from quire.workflows.progress import WorkflowProgress
 from quire.workspace.snapshots.changes import Changes, changes_between, net_changes
 from quire.workspace.snapshots.history import close_killed
 from quire.workspace.snapshots.log import read_logs
-from quire.workspace.snapshots.scanner import Scanner
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.scanner import TreeScanner
+from quire.workspace.snapshots.store import SnapshotStore
 
 
-async def changes_by_task(store: Store, progress: Progress) -> list[tuple[str, Changes]]:
+async def changes_by_task(
+    store: SnapshotStore, progress: WorkflowProgress
+) -> list[tuple[str, Changes]]:
     """Only what changed during a step's own calls counts, and not what did between them."""
     tasks = {attempt.session: attempt.task for attempt in progress.attempts}
     logs = (log for log in read_logs(store) if log.begun.session in tasks)
@@ -28,13 +30,13 @@ async def changes_by_task(store: Store, progress: Progress) -> list[tuple[str, C
     ]
 
 
-async def take_over(store: Store, root_id: str, progress: Progress) -> None:
+async def take_over(store: SnapshotStore, root_id: str, progress: WorkflowProgress) -> None:
     """End what a killed run left open. Raise `UsageError` if a finished step's work has gone."""
     for attempt in (each for each in progress.attempts if each.task not in progress.ended):
         await close_killed(store, attempt.session)
     if not ((last := await close_killed(store, root_id)) and last.marks):
         return
-    with closing(Scanner(store)) as scanner:
+    with closing(TreeScanner(store)) as scanner:
         since = await changes_between(store, last.marks[-1].snapshot, await scanner.take())
     for task, made in await changes_by_task(store, progress) if since else ():
         is_gone = made and all(p in since and since[p].after == c.before for p, c in made.items())

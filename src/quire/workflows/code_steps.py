@@ -20,11 +20,11 @@ from quire.core.model import ModelInfo
 from quire.core.process import Launch
 from quire.core.records import Record, now
 from quire.core.text import listed, one_line
-from quire.core.tool import Evidence, Result
-from quire.core.work import LOCAL, Settlement, WorkerOutcome
+from quire.core.tool import CheckEvidence, ToolResult
+from quire.core.work import LOCAL, RunJudgement, WorkerOutcome
 from quire.dispatch.lazy import runner_on_node
 from quire.dispatch.nodes.commands import NodeRunner
-from quire.dispatch.nodes.link import NodeLink, placement_of
+from quire.dispatch.nodes.link import NodeConnection, placement_of
 from quire.dispatch.nodes.roster import node_named
 from quire.dispatch.scheduler import unless
 from quire.dispatch.settling import closing_entry
@@ -34,12 +34,12 @@ from quire.ledger.writer import Ledger
 from quire.project.diagnosis import diagnose
 from quire.project.empty_runs import ran_no_tests
 from quire.workflows.briefs import code_report
-from quire.workflows.context import Run
-from quire.workflows.graph import Task
-from quire.workflows.log import Attempted, Ended, State
+from quire.workflows.context import WorkflowContext
+from quire.workflows.graph import WorkflowTask
+from quire.workflows.log import State, TaskAttempted, TaskEnded
 from quire.workflows.prepared import is_test
-from quire.workflows.registry import Registered
-from quire.workspace.capture import KEPT_AT_EACH_END, Capture
+from quire.workflows.registry import RegisteredCommand
+from quire.workspace.capture import KEPT_AT_EACH_END, OutputCapture
 from quire.workspace.jobs import ending
 
 TIMED_OUT, NOT_STARTED = 124, 127
@@ -79,11 +79,15 @@ class _End(Record, frozen=True):
 
 class CodeStep:
     def __init__(
-        self, run: Run, task: Task, command: Registered, report: Callable[[CodeRecord], object]
+        self,
+        run: WorkflowContext,
+        task: WorkflowTask,
+        command: RegisteredCommand,
+        report: Callable[[CodeRecord], object],
     ) -> None:
         self._run, self._task, self._command, self._report = run, task, command, report
         self._host, self._name = run.dispatcher.host, task.work.command.lower()
-        self._node, self._output = run.prepared.node_of(task, run.dispatcher), Capture()
+        self._node, self._output = run.prepared.node_of(task, run.dispatcher), OutputCapture()
         self._wording = f"{self._name}: {run.prepared.wording(self._name)}"
         self._effect = Runs(
             shlex.join(command.argv),
@@ -92,7 +96,7 @@ class CodeStep:
             node=self._node,
         )
 
-    async def perform(self) -> Ended:
+    async def perform(self) -> TaskEnded:
         host, settings = self._host, self._host.authority().settings
         asked = self._run.commission(self._task, self._name, "command", self._wording)
         asked = replace(asked, node=placement_of(node_named(settings.fleet, self._node or LOCAL)))
@@ -106,7 +110,7 @@ class CodeStep:
                 journal.ledger, ModelInfo("", "", 0, 0), settings, None, asked
             ).run
             stack.push_async_callback(host.run_recorder.seal, run_id)
-            self._run.record(Attempted(self._task.id, run_id, journal.ledger.header.id))
+            self._run.record(TaskAttempted(self._task.id, run_id, journal.ledger.header.id))
             tool_env = ToolEnvironment(
                 host.root,
                 host.paths,
@@ -124,7 +128,7 @@ class CodeStep:
             state = "canceled"
         elif state == "failed" and end.has_verdict and self._task.duty == "check":
             state = "rejected"
-        return Ended(
+        return TaskEnded(
             self._task.id, state, report, end.why or "", run_id, host.run_recorder.digest(run_id)
         )
 
@@ -140,7 +144,7 @@ class CodeStep:
         record = self._logged(run_id, end, output.encode(), *began)
         passed, details = end.outcome == "succeeded", {"exitCode": end.status, "codeStep": record}
         report = code_report(self._name, passed, end.status, output, record.artifact_paths[0])
-        result = tool_env.annotated(Result(report, details=details), place)
+        result = tool_env.annotated(ToolResult(report, details=details), place)
         journal.record(
             entries.ToolReturned(
                 ToolMessage((Text(result.text),), run_id, self._name, not passed),
@@ -152,11 +156,13 @@ class CodeStep:
         )
         if end.has_verdict and is_test(self._name, self._command) and not ran_no_tests(output):
             await finish.note(
-                Evidence(f"{self._name}: {self._effect.command}", passed, exit_code=end.status),
+                CheckEvidence(
+                    f"{self._name}: {self._effect.command}", passed, exit_code=end.status
+                ),
                 place.start,
             )
         link, review = _link_of(place), await finish.review()
-        settlement = Settlement(end.outcome, None, end.why, "code-report", "pass")
+        settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
         if link:
             settlement = replace(settlement, attestation=link.attestation, slurm_job=link.slurm_job)
         own = review.closing("completed", None, await tool_env.end_turn())
@@ -217,5 +223,5 @@ class CodeStep:
         )
 
 
-def _link_of(place: CallEnvironment) -> NodeLink | None:
+def _link_of(place: CallEnvironment) -> NodeConnection | None:
     return place.remote.link if isinstance(place.remote, NodeRunner) else None

@@ -12,15 +12,15 @@ from quire.receipts.commits.repository import Repository
 from quire.workflows.briefs import commit_message
 from quire.workflows.changes import being_written, changes_by_task
 from quire.workflows.code_steps import CodeRecord, CodeStep
-from quire.workflows.context import Run
+from quire.workflows.context import WorkflowContext
 from quire.workflows.contract import allows
-from quire.workflows.graph import Task
-from quire.workflows.log import Ended, State
-from quire.workflows.registry import MESSAGE, Registered
+from quire.workflows.graph import WorkflowTask
+from quire.workflows.log import State, TaskEnded
+from quire.workflows.registry import MESSAGE, RegisteredCommand
 from quire.workspace.git import head_commit
 
 
-async def warn_of_uncommitted(run: Run) -> None:
+async def warn_of_uncommitted(run: WorkflowContext) -> None:
     """Tell the user beforehand what their own work will mean for the run's commits."""
     host, tasks = run.dispatcher.host, run.prepared.graph.tasks.values()
     commands = {task.work.command for task in tasks if task.work.kind == "code"}
@@ -40,8 +40,11 @@ async def warn_of_uncommitted(run: Run) -> None:
 
 
 async def commit_step(
-    run: Run, task: Task, command: Registered, report: Callable[[CodeRecord], object]
-) -> Ended:
+    run: WorkflowContext,
+    task: WorkflowTask,
+    command: RegisteredCommand,
+    report: Callable[[CodeRecord], object],
+) -> TaskEnded:
     """The built-in command takes only what the run has changed, and leaves the user's own work."""
     host = run.dispatcher.host
     repository = await Repository.around(host.runner, host.root)
@@ -59,10 +62,10 @@ async def commit_step(
         argv += tuple(sorted(pending))
     if not pending and own and run.progress.is_resumed:
         reason = "the run's changes are already committed, with no trailers if that was cut short"
-        return Ended(task.id, "succeeded", reason=reason)
+        return TaskEnded(task.id, "succeeded", reason=reason)
     if not pending:
         state: State = "succeeded" if task.step.allow_empty else "failed"
-        return Ended(task.id, state, reason="there is nothing to commit")
+        return TaskEnded(task.id, state, reason="there is nothing to commit")
     before = head_commit(host.root)
     ended = await CodeStep(run, task, replace(command, argv=argv), report).perform()
     if ended.state == "failed" or head_commit(host.root) == before:

@@ -4,35 +4,35 @@ import asyncio
 from collections.abc import Callable
 
 from quire.core.records import Record, new_id
-from quire.core.work import Commission, Role
+from quire.core.work import Role, WorkOrder
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.reservation import Reservation
-from quire.workflows.graph import Task
-from quire.workflows.log import Begun, Line
-from quire.workflows.prepared import Prepared
-from quire.workflows.progress import Progress
-from quire.workspace.snapshots.recorder import Recorder
-from quire.workspace.snapshots.store import Store
+from quire.workflows.graph import WorkflowTask
+from quire.workflows.log import Line, RunBegun
+from quire.workflows.prepared import PreparedWorkflow
+from quire.workflows.progress import WorkflowProgress
+from quire.workspace.snapshots.recorder import ChangeRecorder
+from quire.workspace.snapshots.store import SnapshotStore
 
 
-class Run(Record, frozen=True):
+class WorkflowContext(Record, frozen=True):
     """`body` is the agents' task. The `recorder` watches all of it, so it is undone as one turn."""
 
     id: str
-    begun: Begun
+    begun: RunBegun
     body: str
-    prepared: Prepared
-    progress: Progress
+    prepared: PreparedWorkflow
+    progress: WorkflowProgress
     record: Callable[[Line], None]
     dispatcher: Dispatcher
     slots: Reservation
-    store: Store
-    recorder: Recorder
+    store: SnapshotStore
+    recorder: ChangeRecorder
     stopping: asyncio.Event
 
-    def commission(self, task: Task, agent: str, role: Role, text: str) -> Commission:
+    def commission(self, task: WorkflowTask, agent: str, role: Role, text: str) -> WorkOrder:
         inputs = self.progress.inputs(task)
-        return Commission(
+        return WorkOrder(
             agent=agent,
             role=role,
             origin="user",

@@ -32,7 +32,7 @@ _SINCE = {"command": 2, "maxAttempts": 3, "commitFrom": 3, "writes": 4}
 _schema = cache(schema_of)
 
 
-class Work(Section, frozen=True):
+class StepWork(Section, frozen=True):
     """What a step, or the check or the repair of a loop, does."""
 
     kind: Literal["agent", "code", "loop"] = "agent"
@@ -43,22 +43,22 @@ class Work(Section, frozen=True):
     node: str | None = None
 
 
-class Declared(Work, frozen=True, kw_only=True):
+class DeclaredStep(StepWork, frozen=True, kw_only=True):
     id: str
     dependencies: tuple[str, ...]
     commit_from: tuple[str, ...] = ()
     allow_empty: bool = False
     max_attempts: Annotated[int, Meta(ge=1, le=5)] = 1
-    check: Work = Work()
-    repair: Work = Work()
+    check: StepWork = StepWork()
+    repair: StepWork = StepWork()
 
     @property
-    def parts(self) -> dict[str, Work]:
+    def parts(self) -> dict[str, StepWork]:
         """Each piece of work in it, by what goes before the name of its keys."""
         return {"check.": self.check, "repair.": self.repair} if self.kind == "loop" else {"": self}
 
 
-class Terms(Section, frozen=True):
+class ContractHeader(Section, frozen=True):
     version: Positive
     name: str
     steps: Annotated[list[Any], Meta(min_length=1)]
@@ -68,11 +68,11 @@ class Terms(Section, frozen=True):
     budget_usd: Annotated[float, Meta(gt=0)] | None = None
 
 
-class Contract(Record, frozen=True):
+class FleetContract(Record, frozen=True):
     name: str
     path: Path
-    terms: Terms
-    steps: dict[str, Declared]
+    terms: ContractHeader
+    steps: dict[str, DeclaredStep]
     body: str
 
     @property
@@ -107,20 +107,22 @@ def contract_files(root: Path) -> dict[str, Path]:
     return {path.stem.lower(): path for path in found if path.stem.lower() != "readme"}
 
 
-def find_contract(root: Path, name: str) -> Contract:
+def find_contract(root: Path, name: str) -> FleetContract:
     files, wanted = contract_files(root), name.strip().lower().removesuffix(".md")
     if wanted not in files:
         raise UsageError(f"There is no fleet `{name}` in {FOLDER}. {did_you_mean(wanted, files)}")
     return read_contract(files[wanted])
 
 
-def read_contract(path: Path) -> Contract:
+def read_contract(path: Path) -> FleetContract:
     values, body = read_front_matter(path, "the task", newest=NEWEST_VERSION)
     try:
-        terms: Terms = validated(fit(values, _schema(Terms), convert=False), Terms)
+        terms: ContractHeader = validated(
+            fit(values, _schema(ContractHeader), convert=False), ContractHeader
+        )
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
-    steps: dict[str, Declared] = {}
+    steps: dict[str, DeclaredStep] = {}
     for number, given in enumerate(terms.steps, start=1):
         keys = {key.lower(): v for key, v in given.items()} if isinstance(given, dict) else {}
         try:
@@ -129,18 +131,18 @@ def read_contract(path: Path) -> Contract:
                 raise MisfitError("`id` is also that of an earlier step. Rename one.")
         except MisfitError as error:
             raise _fault(path, str(keys.get("id", f"number {number}")), error) from None
-    return Contract(path.stem.lower(), path, terms, steps, body)
+    return FleetContract(path.stem.lower(), path, terms, steps, body)
 
 
 def _fault(path: Path, step: str, text: object) -> UsageError:
     return UsageError(f"{path}: step `{one_line(step, 70)}`: {text}")
 
 
-def _step(given: object, version: int) -> Declared:
-    values = fit(given, _schema(Declared), convert=False)
+def _step(given: object, version: int) -> DeclaredStep:
+    values = fit(given, _schema(DeclaredStep), convert=False)
     if isinstance(values, dict) and "id" in values and "dependencies" not in values:
         raise MisfitError("`dependencies` is missing or empty. For none, write `dependencies: []`.")
-    step: Declared = validated(values, Declared)
+    step: DeclaredStep = validated(values, DeclaredStep)
     if not re.fullmatch(r"\w[\w.-]{0,63}", step.id, re.ASCII):
         raise MisfitError("`id` must be up to 64 letters, digits, dots and dashes.")
     parts = {"": (step, values)} | {
@@ -152,7 +154,7 @@ def _step(given: object, version: int) -> Declared:
     return step
 
 
-def _faults(work: Work, keys: Mapping[str, object], prefix: str, version: int) -> Iterator[str]:
+def _faults(work: StepWork, keys: Mapping[str, object], prefix: str, version: int) -> Iterator[str]:
     """Each starts with the name of a key."""
     if (prefix, work.kind) in (("check.", "loop"), ("repair.", "loop"), ("repair.", "code")):
         yield f"kind` cannot be `{work.kind}` there."

@@ -10,15 +10,15 @@ from msgspec.structs import replace
 
 from quire.core.records import Record, to_json
 from quire.core.text import did_you_mean
-from quire.workflows.contract import Contract, Declared, Work
+from quire.workflows.contract import DeclaredStep, FleetContract, StepWork
 
 
-class Task(Record, frozen=True):
+class WorkflowTask(Record, frozen=True):
     """A step, or one check or repair of a loop. Those of one `wave` can run side by side."""
 
     id: str
-    step: Declared
-    work: Work
+    step: DeclaredStep
+    work: StepWork
     duty: Literal["step", "check", "repair"] = "step"
     number: int = 0
     after: tuple[str, ...] = ()
@@ -30,13 +30,13 @@ class Task(Record, frozen=True):
         return self.duty != "repair" and self.number <= 1
 
 
-class Graph:
+class WorkflowGraph:
     """Making one raises `UsageError` if the steps do not fit together."""
 
-    def __init__(self, contract: Contract) -> None:
+    def __init__(self, contract: FleetContract) -> None:
         self.contract = contract
-        self.tasks: dict[str, Task] = {}
-        self.of_step: dict[str, list[Task]] = {}
+        self.tasks: dict[str, WorkflowTask] = {}
+        self.of_step: dict[str, list[WorkflowTask]] = {}
         self._waves_with_a_writer: set[int] = set()
         for step in _ordered(contract):
             after = tuple(self.of_step[name][-1].id for name in step.dependencies)
@@ -47,8 +47,8 @@ class Graph:
             self._check_sources(step)
 
     @property
-    def waves(self) -> dict[int, list[Task]]:
-        waves: defaultdict[int, list[Task]] = defaultdict(list)
+    def waves(self) -> dict[int, list[WorkflowTask]]:
+        waves: defaultdict[int, list[WorkflowTask]] = defaultdict(list)
         for task in sorted(self.tasks.values(), key=lambda task: task.wave):
             waves[task.wave].append(task)
         return waves
@@ -66,7 +66,7 @@ class Graph:
         shape = self.contract.terms.steps, self.contract.terms.on_failure, task
         return hashlib.sha256(to_json(shape)).hexdigest()
 
-    def ancestors(self, step: Declared) -> list[str]:
+    def ancestors(self, step: DeclaredStep) -> list[str]:
         found, pending = dict[str, None](), list(step.dependencies)
         while pending:
             if (name := pending.pop()) not in found:
@@ -74,7 +74,7 @@ class Graph:
                 pending += self.contract.steps[name].dependencies
         return list(found)
 
-    def _add(self, task: Task) -> Task:
+    def _add(self, task: WorkflowTask) -> WorkflowTask:
         """Within boundaries a wave has one writer, so that it is known whose a change is."""
         if task.id in self.tasks:
             raise self.contract.fault(task.id, "`id` is one that a loop makes. Rename it.")
@@ -85,14 +85,14 @@ class Graph:
             self._waves_with_a_writer.add(wave)
         return self.tasks.setdefault(task.id, replace(task, wave=wave))
 
-    def _check_sources(self, step: Declared) -> None:
+    def _check_sources(self, step: DeclaredStep) -> None:
         for name in step.commit_from:
             if name not in self.ancestors(step) or self.contract.steps[name].kind == "code":
                 why = f"`commitFrom` has `{name}`. Name agent steps or loops that it depends on."
                 raise self.contract.fault(step.id, why)
 
 
-def _ordered(contract: Contract) -> Iterator[Declared]:
+def _ordered(contract: FleetContract) -> Iterator[DeclaredStep]:
     steps = contract.steps
     for step in steps.values():
         for name in (name for name in step.dependencies if name not in steps):
@@ -109,11 +109,11 @@ def _ordered(contract: Contract) -> Iterator[Declared]:
         raise contract.fault(circle[0], why) from None
 
 
-def _written_out(step: Declared) -> Iterator[Task]:
+def _written_out(step: DeclaredStep) -> Iterator[WorkflowTask]:
     if step.kind != "loop":
-        yield Task(step.id, step, step)
+        yield WorkflowTask(step.id, step, step)
         return
     for number in range(1, step.max_attempts + 1):
-        yield Task(f"{step.id}.check.{number}", step, step.check, "check", number)
+        yield WorkflowTask(f"{step.id}.check.{number}", step, step.check, "check", number)
         if number < step.max_attempts:
-            yield Task(f"{step.id}.repair.{number}", step, step.repair, "repair", number)
+            yield WorkflowTask(f"{step.id}.repair.{number}", step, step.repair, "repair", number)

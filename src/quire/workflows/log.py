@@ -22,7 +22,7 @@ class _Line(Record, frozen=True, tag_field="kind"):
     """One line."""
 
 
-class Begun(_Line, frozen=True, tag="run"):
+class RunBegun(_Line, frozen=True, tag="run"):
     version: int
     fleet: str
     project: str
@@ -31,7 +31,7 @@ class Begun(_Line, frozen=True, tag="run"):
     start: Snapshot
 
 
-class Attempted(_Line, frozen=True, tag="attempt"):
+class TaskAttempted(_Line, frozen=True, tag="attempt"):
     """A task has a run. Its receipt will say what it cost, and its `session` what it changed."""
 
     task: str
@@ -39,7 +39,7 @@ class Attempted(_Line, frozen=True, tag="attempt"):
     session: str
 
 
-class Ended(_Line, frozen=True, tag="step"):
+class TaskEnded(_Line, frozen=True, tag="step"):
     """`output` goes to the steps after it. A passed check has the `tree` that it left."""
 
     task: str
@@ -52,7 +52,7 @@ class Ended(_Line, frozen=True, tag="step"):
     is_violation: bool = False
 
 
-class Opened(_Line, frozen=True, tag="window"):
+class WindowOpened(_Line, frozen=True, tag="window"):
     """These tasks begin, within their boundaries. `turn` names the log of the run's snapshots."""
 
     window: str
@@ -63,24 +63,24 @@ class Opened(_Line, frozen=True, tag="window"):
     turn: str
 
 
-class Judged(_Line, frozen=True, tag="verdict", omit_defaults=False):
+class WindowJudged(_Line, frozen=True, tag="verdict", omit_defaults=False):
     window: str
     violated: bool
     failed_step_ids: tuple[str, ...]
     detail: str | None
 
 
-class Closed(_Line, frozen=True, tag="end"):
+class RunClosed(_Line, frozen=True, tag="end"):
     """The run has come to its end, and was not interrupted."""
 
     succeeded: bool
 
 
-class Resumed(_Line, frozen=True, tag="resume"):
+class RunResumed(_Line, frozen=True, tag="resume"):
     """Another process goes on with it."""
 
 
-Line = Begun | Attempted | Ended | Opened | Judged | Closed | Resumed
+Line = RunBegun | TaskAttempted | TaskEnded | WindowOpened | WindowJudged | RunClosed | RunResumed
 
 
 class WorkflowLog:
@@ -109,10 +109,10 @@ def resumable(paths: Paths, root: Path, fleet: str) -> tuple[str, dict[str, str]
     """Return the id and the variables of a fleet's last run here, unless that succeeded."""
     for path in sorted(paths.fleet_runs.glob("*/*.jsonl"), key=os.path.getmtime, reverse=True):
         begun = next(lines := read_records(path, Line), None)
-        if isinstance(begun, Begun) and (begun.project, begun.fleet) == (str(root), fleet):
+        if isinstance(begun, RunBegun) and (begun.project, begun.fleet) == (str(root), fleet):
             if begun.version > FORMAT_VERSION:
                 raise NewerFormatError(path)
-            if Closed(succeeded=True) in lines:
+            if RunClosed(succeeded=True) in lines:
                 break
             return path.parent.name, begun.variables
     raise UsageError(f"No run of `{fleet}` is left to resume here.")

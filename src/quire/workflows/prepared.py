@@ -12,12 +12,12 @@ from quire.core.text import did_you_mean, dollars
 from quire.core.work import LOCAL, Role
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes.roster import node_named
-from quire.dispatch.plan import Step, fitted, role_of
+from quire.dispatch.plan import PlanStep, fitted, role_of
 from quire.dispatch.recipes import LOOKING, Recipes
 from quire.dispatch.request import WorkerTask
 from quire.dispatch.routing import RouteRequest, choose_way
 from quire.project.plans import plan_for
-from quire.project.validation.keeper import ContractKeeper
+from quire.project.validation.keeper import PinnedContract
 from quire.safety.routine import is_check
 from quire.settings.paths import Paths
 from quire.settings.safety_file import load_safety_files
@@ -25,13 +25,13 @@ from quire.settings.schema import Settings
 from quire.settings.trust import is_trusted
 from quire.tools.verify import TIMEOUT_MS
 from quire.workflows import registry
-from quire.workflows.contract import Contract, Declared, Work
-from quire.workflows.graph import Graph, Task
-from quire.workflows.registry import Registered
+from quire.workflows.contract import DeclaredStep, FleetContract, StepWork
+from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.registry import RegisteredCommand
 from quire.workspace.git import git_folder
 
 _ROLES: dict[str, Role] = {"check": "reviewer", "repair": "recovery"}
-_COMMIT = Registered(
+_COMMIT = RegisteredCommand(
     (
         *("sh", "-c"),
         'export GIT_LITERAL_PATHSPECS=1; git ls-files -oz -- "$@" | xargs -0 git add -N -- && '
@@ -47,14 +47,19 @@ class SetUpError(UsageError):
     """The contract is sound, and this project lacks something that it needs."""
 
 
-class Prepared:
+class PreparedWorkflow:
     """Making one raises `UsageError` for any fault, with the file, the step and the key."""
 
     def __init__(
-        self, paths: Paths, root: Path, contract: Contract, recipes: Recipes, settings: Settings
+        self,
+        paths: Paths,
+        root: Path,
+        contract: FleetContract,
+        recipes: Recipes,
+        settings: Settings,
     ) -> None:
         self._paths, self._root, self._recipes = paths, root, recipes
-        self.graph = Graph(contract)
+        self.graph = WorkflowGraph(contract)
         has_code = any(task.work.kind == "code" for task in self.graph.tasks.values())
         self._registered = registry.read_registry(root) if has_code else {}
         self._is_trusted = is_trusted(paths, root)
@@ -77,7 +82,7 @@ class Prepared:
                     with _blaming(contract, step, f"{prefix}command"):
                         self._check_code(step, work)
 
-    def command(self, name: str) -> Registered:
+    def command(self, name: str) -> RegisteredCommand:
         """What `test` is may change as the project does, so it is looked for each time."""
         name = name.lower()
         if found := self._registered.get(name):
@@ -91,11 +96,11 @@ class Prepared:
             )
         files = load_safety_files(self._paths, self._root)
         with suppress(ToolError):
-            plan = plan_for(name, (), self._root, files, ContractKeeper(self._root, self._paths))
+            plan = plan_for(name, (), self._root, files, PinnedContract(self._root, self._paths))
             script = " && ".join(f"( {command}\n)" for command in plan.commands)
             argv = "bash", "-c", script if plan.commands[1:] else plan.commands[0]
             limit, said = plan.timeout_ms or TIMEOUT_MS, " && ".join(plan.commands)
-            return Registered(argv, str(plan.folder), limit, description=said)
+            return RegisteredCommand(argv, str(plan.folder), limit, description=said)
         raise SetUpError(f"No tests were found here. Add a `test` to {registry.FILE}.")
 
     def is_built_in(self, name: str) -> bool:
@@ -106,7 +111,7 @@ class Prepared:
         command = self.command(name)
         return command.description if self.is_built_in(name) else shlex.join(command.argv)
 
-    def node_of(self, task: Task, dispatcher: Dispatcher) -> str | None:
+    def node_of(self, task: WorkflowTask, dispatcher: Dispatcher) -> str | None:
         """Return the node of a code step, or None for this machine."""
         fleet, work = dispatcher.host.authority().settings.fleet, task.work
         command = self.command(work.command)
@@ -117,7 +122,7 @@ class Prepared:
         dispatcher.host.roster.node_candidates(fleet, name, None, failover=False)
         return node.id if (node := node_named(fleet, name)) else None
 
-    def agent_step(self, task: Task, dispatcher: Dispatcher, text: str) -> Step:
+    def agent_step(self, task: WorkflowTask, dispatcher: Dispatcher, text: str) -> PlanStep:
         work, worker_task = task.work, WorkerTask(text, task.work.agent)
         recipe = fitted(self._recipes, worker_task, "review" if task.duty == "check" else "work")
         if work.scope == "readonly":
@@ -126,7 +131,7 @@ class Prepared:
             max_cost_usd=self.graph.contract.terms.budget_usd, node=work.node
         )
         role = _ROLES.get(task.duty) or role_of(recipe)
-        return Step(
+        return PlanStep(
             task.id,
             "work",
             role,
@@ -155,26 +160,26 @@ class Prepared:
                 raise contract.fault(task.step.id, error) from None
         return described
 
-    def _description(self, task: Task, dispatcher: Dispatcher) -> str:
+    def _description(self, task: WorkflowTask, dispatcher: Dispatcher) -> str:
         if task.work.kind == "agent":
             step = self.agent_step(task, dispatcher, "")
             return f"{step.recipe.id} on {step.way}"
         words, node = self.wording(task.work.command), self.node_of(task, dispatcher)
         return f"{task.work.command}: {words}" + (f" (node {node})" if node else "")
 
-    def _check_writes(self, work: Work) -> None:
+    def _check_writes(self, work: StepWork) -> None:
         for entry in work.writes:
             if entry[-1] != "/" and (self._root / entry).is_dir():
                 raise UsageError(f"`{entry}` is a folder. Write `{entry}/`.")
 
-    def _check_agent(self, work: Work) -> None:
+    def _check_agent(self, work: StepWork) -> None:
         if (kind := self._recipes.get(work.agent).capability_class) in (
             "orchestration",
             "internal",
         ):
             raise UsageError(f"An agent of the class {kind} cannot be a step.")
 
-    def _check_code(self, step: Declared, work: Work) -> None:
+    def _check_code(self, step: DeclaredStep, work: StepWork) -> None:
         commits = registry.MESSAGE in self.command(work.command).argv
         if step.commit_from and not commits:
             raise UsageError(f"`commitFrom` needs a command with {registry.MESSAGE} in its argv.")
@@ -187,13 +192,13 @@ class Prepared:
 
 
 @contextmanager
-def _blaming(contract: Contract, step: Declared, key: str) -> Iterator[None]:
+def _blaming(contract: FleetContract, step: DeclaredStep, key: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
         raise type(error)(*contract.fault(step.id, f"`{key}`: {error}").args) from None
 
 
-def is_test(name: str, command: Registered) -> bool:
+def is_test(name: str, command: RegisteredCommand) -> bool:
     """Only a test is evidence. A formatter or a linter that passes proves nothing."""
     return name.lower().startswith("test") or is_check(shlex.join(command.argv))

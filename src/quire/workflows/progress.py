@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from quire.core.records import Record
 from quire.workflows import log as journal
-from quire.workflows.graph import Graph, Task
-from quire.workflows.log import Ended, State
+from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.log import State, TaskEnded
 
 _NOT_RUN = ("skipped", "unneeded")
 
@@ -21,37 +21,37 @@ class LoopEnd(Record, frozen=True):
     reason: Literal["resolved", "loop_bound_exhausted", "loop_step_failed", "loop_not_reached"]
 
 
-class Progress:
+class WorkflowProgress:
     """On resuming, what was cut short is done again and, after a failed run, what failed."""
 
-    def __init__(self, graph: Graph, lines: Iterable[journal.Line] = ()) -> None:
+    def __init__(self, graph: WorkflowGraph, lines: Iterable[journal.Line] = ()) -> None:
         self._graph = graph
-        self.ended: dict[str, Ended] = {}
-        self.verdicts: list[journal.Judged] = []
-        self.attempts: list[journal.Attempted] = []
-        self.window: journal.Opened | None = None
+        self.ended: dict[str, TaskEnded] = {}
+        self.verdicts: list[journal.WindowJudged] = []
+        self.attempts: list[journal.TaskAttempted] = []
+        self.window: journal.WindowOpened | None = None
         self.has_failed = self.is_resumed = self._is_closed = False
         for line in lines:
             self.advance(line)
 
     def advance(self, line: journal.Line) -> None:
         match line:
-            case journal.Attempted():
+            case journal.TaskAttempted():
                 self.attempts.append(line)
-            case Ended():
+            case TaskEnded():
                 self.ended[line.task] = line
                 self.has_failed |= self._is_failure(line)
-            case journal.Opened():
+            case journal.WindowOpened():
                 self.window = line
-            case journal.Judged():
+            case journal.WindowJudged():
                 self.window = None
                 self.verdicts.append(line)
                 for name in line.failed_step_ids:
-                    ended = self.ended.get(name) or Ended(name, "failed")
+                    ended = self.ended.get(name) or TaskEnded(name, "failed")
                     self.advance(replace(ended, state="failed", is_violation=True))
-            case journal.Closed():
+            case journal.RunClosed():
                 self._is_closed = True
-            case journal.Resumed():
+            case journal.RunResumed():
                 self.ended = {name: e for name, e in self.ended.items() if self._stands(e)}
                 self.has_failed = any(map(self._is_failure, self.ended.values()))
                 self._is_closed, self.is_resumed = False, True
@@ -63,7 +63,7 @@ class Progress:
             s in ("succeeded", "rejected", "unneeded") for s in states
         )
 
-    def why_not(self, task: Task) -> Literal["skipped", "unneeded"] | None:
+    def why_not(self, task: WorkflowTask) -> Literal["skipped", "unneeded"] | None:
         """Tell, once those before it are over, whether a task is not to be run."""
         if task.is_first:
             is_due = all(map(self._lets_on, task.step.dependencies))
@@ -75,12 +75,12 @@ class Progress:
         is_halted = self.has_failed and self._graph.contract.terms.on_failure == "stop"
         return None if is_due and not is_halted else "skipped"
 
-    def ran(self, step: str) -> list[Ended]:
+    def ran(self, step: str) -> list[TaskEnded]:
         """Return what has been run of a step, the latest first."""
         every = (self.ended.get(task.id) for task in reversed(self._graph.of_step[step]))
         return [ended for ended in every if ended and ended.state not in _NOT_RUN]
 
-    def inputs(self, task: Task) -> list[Ended]:
+    def inputs(self, task: WorkflowTask) -> list[TaskEnded]:
         """A loop's own turns hear of the turn before, and all else of the step's dependencies."""
         if not task.is_first:
             return [self.ended[task.after[0]]]
@@ -113,11 +113,11 @@ class Progress:
         has_report = (kind, ended.state, ended.is_violation) == ("code", "failed", False)
         return ended.state == "succeeded" or has_report
 
-    def _is_failure(self, ended: Ended) -> bool:
+    def _is_failure(self, ended: TaskEnded) -> bool:
         task = self._graph.tasks[ended.task]
         is_last = task.number == task.step.max_attempts
         return ended.state == "failed" or (ended.state == "rejected" and is_last)
 
-    def _stands(self, ended: Ended) -> bool:
+    def _stands(self, ended: TaskEnded) -> bool:
         is_again = self._is_closed and self._is_failure(ended)
         return not (is_again or ended.state in ("canceled", *_NOT_RUN))

@@ -19,7 +19,7 @@ BUILT_IN = ("test", "commit")
 """These need no entry."""
 
 
-class Registered(Section, frozen=True):
+class RegisteredCommand(Section, frozen=True):
     argv: Annotated[tuple[str, ...], Meta(min_length=1)]
     cwd: str = "."
     timeout_ms: Annotated[int, Meta(ge=1_000, le=86_400_000)] = 600_000
@@ -28,19 +28,19 @@ class Registered(Section, frozen=True):
     description: str = ""
 
 
-class _File(Section, frozen=True):
+class _CommandsFile(Section, frozen=True):
     commands: Annotated[dict[str, Any], Meta(min_length=1)]
     version: Positive = FORMAT_VERSION
 
 
-def read_registry(root: Path) -> dict[str, Registered]:
+def read_registry(root: Path) -> dict[str, RegisteredCommand]:
     if not (path := root / FILE).exists():
         if (other := path.with_suffix(".yml")).exists():
             raise UsageError(f"{other} is not read. Rename it to {path.name}.")
         return {}
     values, commands, where = read_mapping(path, newest=FORMAT_VERSION), {}, ""
     try:
-        file = checked(values, _File)
+        file = checked(values, _CommandsFile)
         for given, entry in file.commands.items():
             name, where = given.lower(), f"command `{given}`: "
             if name in commands or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
@@ -51,11 +51,11 @@ def read_registry(root: Path) -> dict[str, Registered]:
     return commands
 
 
-def _command(entry: object) -> Registered:
-    values = fit(entry, schema_of(Registered), convert=False)
+def _command(entry: object) -> RegisteredCommand:
+    values = fit(entry, schema_of(RegisteredCommand), convert=False)
     if isinstance(values, dict) and "argv" in values:
         values["argv"] = _words(values["argv"])
-    command: Registered = validated(values, Registered)
+    command: RegisteredCommand = validated(values, RegisteredCommand)
     folder = PurePosixPath(command.cwd)
     if folder.is_absolute() or ".." in folder.parts:
         raise MisfitError("`cwd` must be a folder within the project, relative to it.")

@@ -9,9 +9,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from quire.dispatch.scheduler import run_steps
-from quire.workflows.graph import Graph, Task
-from quire.workflows.log import Ended, Judged, Line, Opened
-from quire.workflows.progress import Progress
+from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.log import Line, TaskEnded, WindowJudged, WindowOpened
+from quire.workflows.progress import WorkflowProgress
 
 MAX_REVALIDATIONS = 3
 
@@ -19,14 +19,14 @@ MAX_REVALIDATIONS = 3
 class Stage(Protocol):
     """The world that tasks act on."""
 
-    async def perform(self, task: Task) -> Ended:
+    async def perform(self, task: WorkflowTask) -> TaskEnded:
         """End soon, as `canceled`, once the run is `stopping`."""
 
     async def tree(self) -> str: ...
 
-    async def open_window(self, name: str, tasks: Sequence[Task]) -> Opened: ...
+    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> WindowOpened: ...
 
-    async def judge(self, window: Opened) -> Judged: ...
+    async def judge(self, window: WindowOpened) -> WindowJudged: ...
 
 
 class WorkflowRunner:
@@ -34,8 +34,8 @@ class WorkflowRunner:
 
     def __init__(
         self,
-        graph: Graph,
-        progress: Progress,
+        graph: WorkflowGraph,
+        progress: WorkflowProgress,
         stage: Stage,
         record: Callable[[Line], None],
         stopping: asyncio.Event,
@@ -58,21 +58,21 @@ class WorkflowRunner:
                 await run_steps(wave, width, self._take)
         return None
 
-    def _is_due(self, task: Task) -> bool:
+    def _is_due(self, task: WorkflowTask) -> bool:
         is_over = task.id in self._progress.ended or self._stopping.is_set()
         return not (is_over or self._progress.why_not(task))
 
-    async def _take_fresh(self, task: Task) -> None:
+    async def _take_fresh(self, task: WorkflowTask) -> None:
         await self._refresh(task)
         await self._take(task)
 
-    async def _take(self, task: Task) -> None:
+    async def _take(self, task: WorkflowTask) -> None:
         if self._is_due(task):
             self._record(await self._performed(task))
         elif task.id not in self._progress.ended:
-            self._record(Ended(task.id, self._progress.why_not(task) or "skipped"))
+            self._record(TaskEnded(task.id, self._progress.why_not(task) or "skipped"))
 
-    async def _performed(self, task: Task) -> Ended:
+    async def _performed(self, task: WorkflowTask) -> TaskEnded:
         try:
             ended = await self._stage.perform(task)
         except BaseException:
@@ -82,7 +82,7 @@ class WorkflowRunner:
             return replace(ended, tree=await self._stage.tree())
         return ended
 
-    async def _refresh(self, task: Task) -> None:
+    async def _refresh(self, task: WorkflowTask) -> None:
         """Run again each check that a task relies on, if the files have changed since it passed.
 
         A commit relies on every check before it, and another step on those it depends on.
@@ -97,11 +97,11 @@ class WorkflowRunner:
                 if passed and self._is_due(task) and await self._is_stale(passed):
                     await self._revalidate(self._graph.tasks[passed.task])
 
-    async def _is_stale(self, ended: Ended) -> bool:
+    async def _is_stale(self, ended: TaskEnded) -> bool:
         may_run = ended.tree is not None and self.revalidated[ended.task] < MAX_REVALIDATIONS
         return may_run and ended.tree != await self._stage.tree()
 
-    async def _revalidate(self, check: Task) -> None:
+    async def _revalidate(self, check: WorkflowTask) -> None:
         self.revalidated[check.id] += 1
         async with self._window(f"revalidate-{check.id}-{self.revalidated[check.id]}", [check]):
             ended = await self._performed(check)
@@ -112,7 +112,7 @@ class WorkflowRunner:
             self._record(ended)
 
     @asynccontextmanager
-    async def _window(self, name: str, tasks: Sequence[Task]) -> AsyncIterator[None]:
+    async def _window(self, name: str, tasks: Sequence[WorkflowTask]) -> AsyncIterator[None]:
         if not (tasks and self._graph.contract.has_boundaries):
             yield
             return

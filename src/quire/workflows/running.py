@@ -19,20 +19,20 @@ from quire.workflows.agent_steps import AgentSteps
 from quire.workflows.changes import take_over
 from quire.workflows.code_steps import CodeRecord, CodeStep
 from quire.workflows.commit_steps import commit_step, warn_of_uncommitted
-from quire.workflows.context import Run
-from quire.workflows.graph import Task
-from quire.workflows.prepared import Prepared
-from quire.workflows.progress import LoopEnd, Progress
+from quire.workflows.context import WorkflowContext
+from quire.workflows.graph import WorkflowTask
+from quire.workflows.prepared import PreparedWorkflow
+from quire.workflows.progress import LoopEnd, WorkflowProgress
 from quire.workflows.registry import MESSAGE
 from quire.workflows.runner import WorkflowRunner
-from quire.workspace.snapshots.recorder import Recorder
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.recorder import ChangeRecorder
+from quire.workspace.snapshots.store import SnapshotStore
 
-Report = Callable[[Task | CodeRecord | journal.Line], object]
+Report = Callable[[WorkflowTask | CodeRecord | journal.Line], object]
 """It is given each task as it starts, each command's record, and each line of the journal."""
 
 
-class Summary(Record, frozen=True, omit_defaults=False):
+class WorkflowSummary(Record, frozen=True, omit_defaults=False):
     """`needs_decision` has the loops that used all of their attempts."""
 
     fleet: str
@@ -55,7 +55,7 @@ class FleetRun:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        prepared: Prepared,
+        prepared: PreparedWorkflow,
         variables: Mapping[str, str],
         resumed: str | None,
     ) -> None:
@@ -69,34 +69,36 @@ class FleetRun:
         self._is_interrupted = True
         self._stopping.set()
 
-    async def complete(self, report: Report) -> Summary:
+    async def complete(self, report: Report) -> WorkflowSummary:
         host, graph = self._dispatcher.host, self._prepared.graph
         settings, name = host.authority().settings, graph.contract.name
         is_slurm = self._prepared.is_all_on_slurm(self._dispatcher)
         slots = Reservation(host.paths, settings, "user", graph.width, is_slurm)
-        store = Store(host.paths, host.root, host.runner, settings.undo)
-        recorder = Recorder(store, self.id, f"fleet {name}: {self._body}", host.emit)
+        store = SnapshotStore(host.paths, host.root, host.runner, settings.undo)
+        recorder = ChangeRecorder(store, self.id, f"fleet {name}: {self._body}", host.emit)
         async with AsyncExitStack() as stack:
             await unless(self._stopping, stack.enter_async_context(slots.held()))
             book = stack.enter_context(closing(journal.WorkflowLog(host.paths, self.id)))
-            begun = next((line for line in book.earlier if isinstance(line, journal.Begun)), None)
+            begun = next(
+                (line for line in book.earlier if isinstance(line, journal.RunBegun)), None
+            )
             if begun and begun.plan != self.plan:
                 raise UsageError(
                     f"The steps or the task have changed since {self.id} began. Start a new run."
                 )
-            await take_over(store, self.id, progress := Progress(graph, book.earlier))
+            await take_over(store, self.id, progress := WorkflowProgress(graph, book.earlier))
             await stack.enter_async_context(aclosing(recorder))
             start = await stack.enter_async_context(recorder.watching())
             own = journal.FORMAT_VERSION, name, str(host.root), self.plan, self._variables, start
-            begun = begun or journal.Begun(*own)
+            begun = begun or journal.RunBegun(*own)
 
             def record(line: journal.Line) -> None:
                 book.append(line)
                 progress.advance(line)
                 report(line)
 
-            record(journal.Resumed() if book.earlier else begun)
-            run = Run(
+            record(journal.RunResumed() if book.earlier else begun)
+            run = WorkflowContext(
                 *(self.id, begun, self._body, self._prepared, progress, record),
                 *(self._dispatcher, slots, store, recorder, self._stopping),
             )
@@ -106,18 +108,18 @@ class FleetRun:
             workflow_runner = WorkflowRunner(graph, progress, stage, record, self._stopping)
             await workflow_runner.run(slots.width)
             if not self._is_interrupted:
-                record(journal.Closed(progress.has_succeeded))
+                record(journal.RunClosed(progress.has_succeeded))
         return _summary(run, list(workflow_runner.revalidated), stage.agents.spent_usd)
 
 
 class _Stage:
-    def __init__(self, run: Run, report: Report) -> None:
+    def __init__(self, run: WorkflowContext, report: Report) -> None:
         self._run, self._report, self._left_open = run, report, run.progress.window
         earlier = {attempt.run for attempt in run.progress.attempts}
         rows = RunArchive(run.store.paths).sealed() if earlier else []
         self.agents = AgentSteps(run, sum(r.cost_usd or 0 for r in rows if r.run_id in earlier))
 
-    async def perform(self, task: Task) -> journal.Ended:
+    async def perform(self, task: WorkflowTask) -> journal.TaskEnded:
         run = self._run
         self._report(task)
         if task.work.kind == "agent":
@@ -129,19 +131,19 @@ class _Stage:
     async def tree(self) -> str:
         return (await self._run.recorder.snapshot()).tree
 
-    async def open_window(self, name: str, tasks: Sequence[Task]) -> journal.Opened:
+    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> journal.WindowOpened:
         return await boundaries.open_window(self._run, name, tasks)
 
-    async def judge(self, window: journal.Opened) -> journal.Judged:
+    async def judge(self, window: journal.WindowOpened) -> journal.WindowJudged:
         is_old = window is self._left_open
         users = await boundaries.changed_since_death(self._run, window) if is_old else ()
         return await boundaries.judge(self._run, window, users)
 
 
-def _summary(run: Run, revalidated: list[str], spent_usd: float) -> Summary:
+def _summary(run: WorkflowContext, revalidated: list[str], spent_usd: float) -> WorkflowSummary:
     progress = run.progress
     loops = [progress.loop_end(name) for name in run.prepared.graph.loops]
-    return Summary(
+    return WorkflowSummary(
         fleet=run.begun.fleet,
         root_id=run.id,
         plan_hash=run.begun.plan,

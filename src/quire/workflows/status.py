@@ -7,12 +7,12 @@ from msgspec import to_builtins
 
 from quire.core.records import now
 from quire.core.text import counted, dollars, duration
-from quire.dispatch.admission import LEASE_SECONDS, Book, moment, read_book
-from quire.dispatch.nodes.roster import Roster
+from quire.dispatch.admission import LEASE_SECONDS, SlotTable, moment, read_book
+from quire.dispatch.nodes.roster import NodePool
 from quire.dispatch.reservation import capacity_of
 from quire.receipts.archive import RunArchive
 from quire.receipts.index import read_receipt, receipt_path
-from quire.receipts.receipt import RunReceipt, Work, token_counts
+from quire.receipts.receipt import RunReceipt, WorkerFacts, token_counts
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.owners import host_of
@@ -20,13 +20,13 @@ from quire.storage.owners import host_of
 Json = dict[str, Any]
 
 
-def admission_state(book: Book) -> Json:
+def admission_state(book: SlotTable) -> Json:
     return (
         {"state": "draining", **to_builtins(book.draining)} if book.draining else {"state": "open"}
     )
 
 
-def fleet_status(paths: Paths, settings: Settings, roster: Roster) -> Json:
+def fleet_status(paths: Paths, settings: Settings, roster: NodePool) -> Json:
     book, runs = read_book(paths), RunArchive(paths)
     unsealed = (receipt for receipt, _ in runs.unsealed())
     ended = [row for row in runs.sealed() if row.agent]
@@ -80,7 +80,7 @@ def status_rows(status: Json) -> list[list[str]]:
     return [*rows, ["ended runs", " · ".join((*spent, duration(totals["runtimeSeconds"])))]]
 
 
-def _running(run: RunReceipt, work: Work, book: Book) -> Json:
+def _running(run: RunReceipt, work: WorkerFacts, book: SlotTable) -> Json:
     asked = work.commission
     hold = next((hold for hold in book.granted if asked.assignment in hold.leases), None)
     is_recent = hold and moment() - hold.heartbeat_at < timedelta(seconds=LEASE_SECONDS / 2)

@@ -10,7 +10,7 @@ KEPT_AT_EACH_END = 4 * MB
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-class Capture:
+class OutputCapture:
     """A sink that keeps the start and the end of a stream and counts the rest."""
 
     def __init__(self) -> None:

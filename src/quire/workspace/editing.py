@@ -22,7 +22,7 @@ class Edit(Record, frozen=True):
     count: int | None = 1
 
 
-class Change(Record, frozen=True):
+class SpanChange(Record, frozen=True):
     """The `text` for a span of a file, and whether it is exactly what was asked for."""
 
     start: int
@@ -42,7 +42,7 @@ class Edited(Record, frozen=True):
 def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> Edited:
     """Apply all edits, each found in the text as it is now, or raise `ToolError`."""
     text = file.text
-    changes: list[Change] = []
+    changes: list[SpanChange] = []
     for number, edit in enumerate(edits, start=1):
         old = edit.old.replace("\r\n", "\n")
         new = edit.new.replace("\r\n", "\n")
@@ -56,14 +56,14 @@ def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> Edite
         for passage in passages:
             replacement = _rewritten(file, text, passage, old, new)
             exact = passage.exact and replacement.replace("\r\n", "\n") == new
-            changes.append(Change(passage.start, passage.end, replacement, exact))
+            changes.append(SpanChange(passage.start, passage.end, replacement, exact))
     edited = spliced(text, changes)
     if edited.text == text:
         raise ToolError("The file is unchanged: it already reads as newText does.")
     return edited
 
 
-def spliced(text: str, changes: Sequence[Change]) -> Edited:
+def spliced(text: str, changes: Sequence[SpanChange]) -> Edited:
     """Make the changes, or raise `ToolError` if two overlap."""
     parts: list[str] = []
     lines: list[int] = []

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError
 from quire.core.process import Launch, Runner, ignore
 from quire.core.text import one_line
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 
 TIMEOUT_SECONDS = 30
 
@@ -31,7 +31,7 @@ PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodul
 STATUS = ("--short", "--branch", "--ignore-submodules=dirty")
 
 
-class Objects(Protocol):
+class GitObjects(Protocol):
     """A repository, or a store of snapshots."""
 
     async def output(self, *arguments: str) -> bytes: ...
@@ -74,13 +74,13 @@ async def git_output(
     runner: Runner, launch: Launch, fine: int = 0, failure: type[QuireError] = QuireError
 ) -> bytes:
     """Return what git prints. A status above `fine` raises `failure` with git's complaint."""
-    output, errors = bytearray(), Capture()
+    output, errors = bytearray(), OutputCapture()
     if not 0 <= await runner.run(launch, output.extend, errors) <= fine:
         raise failure(f"git failed: {one_line(errors.text, 300)}")
     return bytes(output)
 
 
-async def tree_entries(objects: Objects, tree: str) -> dict[str, str]:
+async def tree_entries(objects: GitObjects, tree: str) -> dict[str, str]:
     """Return the mode and the id of every file."""
     listed = fields(await objects.output("ls-tree", "-r", "-z", tree))
     rows = (row.split("\t", 1) for row in listed)

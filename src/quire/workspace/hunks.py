@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from quire.core.errors import ToolError
 from quire.core.patches import Hunk
 from quire.core.text import one_line
-from quire.workspace.editing import Change, Edited, line_end_near, spliced
+from quire.workspace.editing import Edited, SpanChange, line_end_near, spliced
 from quire.workspace.indentation import indent_of, reindented
 from quire.workspace.passages import nearest, plain_line
 from quire.workspace.textfile import TextFile
@@ -26,7 +26,7 @@ def apply_hunks(file: TextFile, hunks: Sequence[Hunk], margin: int) -> Edited:
     if lacks_last_end:
         text += line_end_near(text, len(text))
     lines = _Lines(text)
-    changes: list[Change] = []
+    changes: list[SpanChange] = []
     cursor = 0
     for number, hunk in enumerate(hunks, start=1):
         try:
@@ -116,7 +116,7 @@ class _Lines:
 
 def _changes(
     file: TextFile, lines: _Lines, hunk: Hunk, first: int, exact: bool
-) -> Iterator[Change]:
+) -> Iterator[SpanChange]:
     """Yield each run of removed and added lines, so that two hunks may share kept ones."""
     count = len(lines.bodies)
     new = iter(_indented(lines, hunk, first, min(first + len(hunk.old), count)))
@@ -129,7 +129,7 @@ def _changes(
         if not is_kept:
             file.check_can_hold("".join(added))
             end = line_end_near(lines.text, start)
-            yield Change(start, lines.offsets[at], "".join(line + end for line in added), exact)
+            yield SpanChange(start, lines.offsets[at], "".join(line + end for line in added), exact)
 
 
 def _indented(lines: _Lines, hunk: Hunk, first: int, stop: int) -> list[str]:

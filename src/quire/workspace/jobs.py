@@ -11,25 +11,25 @@ from quire.core.errors import ToolError, explain
 from quire.core.events import JobChanged, Listener
 from quire.core.process import Launch, Runner
 from quire.core.text import listed, one_line
-from quire.core.tool import Evidence
-from quire.workspace.capture import Capture
+from quire.core.tool import CheckEvidence
+from quire.workspace.capture import OutputCapture
 
 MAX_RUNNING = 16
 MAX_KEPT = 32
 """Ended jobs whose output can still be asked for."""
 
 
-class Watcher(Protocol):
+class JobWatcher(Protocol):
     """Who is to know when files may change through a job."""
 
-    def job(self) -> AbstractAsyncContextManager[Callable[[Evidence], None]]:
+    def job(self) -> AbstractAsyncContextManager[Callable[[CheckEvidence], None]]:
         """Held while a job runs. It gives a function that takes the job's result as a check."""
 
     def waiting(self) -> AbstractAsyncContextManager[None]:
         """Held while the model waits for a job."""
 
 
-Judge = Callable[[int, str], Evidence | None]
+Judge = Callable[[int, str], CheckEvidence | None]
 """Says, from its status and output, what a command proved."""
 
 _NEWS_LINES = 10
@@ -47,7 +47,7 @@ def ending(status: int) -> str:
 class Job:
     def __init__(self, name: str, command: str) -> None:
         self.id, self.command = name, command
-        self.output = Capture()
+        self.output = OutputCapture()
         self.state = "running"
         self.status: int | None = None
         self.awaited = False
@@ -70,7 +70,7 @@ class Job:
 class Jobs:
     """One session's jobs. `tell` takes news to the model."""
 
-    def __init__(self, watcher: Watcher, tell: Callable[[str], None], emit: Listener) -> None:
+    def __init__(self, watcher: JobWatcher, tell: Callable[[str], None], emit: Listener) -> None:
         self.all: dict[str, Job] = {}
         self._watcher, self._tell, self._emit = watcher, tell, emit
         self._count = 0

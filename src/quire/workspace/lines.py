@@ -14,7 +14,7 @@ _CHUNK = 1 * MB
 _LINE_BYTES = 8 * KB  # enough for MAX_LINE_LENGTH characters of any width
 
 
-class Page(Record, frozen=True):
+class LinePage(Record, frozen=True):
     """Some lines, each with its line end, and whether the file has others beyond them."""
 
     lines: list[str]
@@ -35,7 +35,7 @@ async def skip_lines(file: BinaryIO, count: int) -> int:
     return passed + unfinished
 
 
-async def next_lines(file: BinaryIO, count: int, budget: int) -> Page:
+async def next_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
     """Read up to `count` lines that fit in `budget` bytes."""
     lines: list[str] = []
     width = _width(budget)
@@ -45,12 +45,12 @@ async def next_lines(file: BinaryIO, count: int, budget: int) -> Page:
         line = _as_text(raw, width)
         budget -= byte_length(line)
         if len(lines) == count or (lines and budget < 0):
-            return Page(lines, more=True)
+            return LinePage(lines, more=True)
         lines.append(line)
-    return Page(lines, more=False)
+    return LinePage(lines, more=False)
 
 
-def last_lines(file: BinaryIO, count: int, budget: int) -> Page:
+def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
     """Read up to `count` lines from the end that fit in `budget` bytes."""
     start = file.seek(max(0, file.seek(0, os.SEEK_END) - _CHUNK))
     *whole, unfinished = file.read(_CHUNK).split(b"\n")
@@ -63,9 +63,9 @@ def last_lines(file: BinaryIO, count: int, budget: int) -> Page:
         line = _as_text(raw, width)
         budget -= byte_length(line)
         if len(lines) == count or (lines and budget < 0):
-            return Page(lines[::-1], more=True)
+            return LinePage(lines[::-1], more=True)
         lines.append(line)
-    return Page(lines[::-1], more=start > 0)
+    return LinePage(lines[::-1], more=start > 0)
 
 
 async def _long_line(file: BinaryIO, start: bytes, width: int) -> bytes:

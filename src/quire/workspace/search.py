@@ -10,7 +10,7 @@ from quire.core.errors import ToolError
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import KB, clip_line
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import own_search_path
 from quire.workspace.git import git_launch
 
@@ -65,7 +65,7 @@ async def search(
             *names,
         )
         rows = _Rows(_GIT_ROW, most, query.count)
-    errors = Capture()
+    errors = OutputCapture()
     status = await runner.run(launch, rows, errors)
     if status not in (0, 1) and not rows.hits:
         raise ToolError(

@@ -19,7 +19,7 @@ MAX_REDIRECTS = 10
 _NEXT_ADDRESS_SECONDS = 5
 
 
-class Page(Record, frozen=True):
+class WebPage(Record, frozen=True):
     """The last reply. `url` is where it came from, and `cut` says that there was more `data`."""
 
     url: str
@@ -47,7 +47,7 @@ async def fetch(
     headers: Mapping[str, str],
     body: str | None,
     max_bytes: int,
-) -> Page:
+) -> WebPage:
     """Follow redirects to the last reply, or raise `ToolError`. The caller sets the deadline."""
     try:
         request = _Request(method, httpx2.URL(url), headers, body)
@@ -81,7 +81,7 @@ def _redirected(request: _Request, status: int, url: httpx2.URL) -> _Request:
     return _Request(request.method, url, headers, request.body)
 
 
-async def _visit(request: _Request, rule: AddressRule, max_bytes: int) -> Page:
+async def _visit(request: _Request, rule: AddressRule, max_bytes: int) -> WebPage:
     url = request.url
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
         raise ToolError(f"`{url}` cannot be fetched. Give a full http:// or https:// URL.")
@@ -125,7 +125,7 @@ def _client(proxy: Proxy | None, connect_seconds: float | None) -> httpx2.AsyncC
 
 async def _exchange(
     request: _Request, host: str, proxy: Proxy | None, max_bytes: int, connect_seconds: float | None
-) -> Page:
+) -> WebPage:
     """Send one request to `host`, while `Host` and the certificate check keep the URL's name."""
     url, headers = request.url, httpx2.Headers(request.headers)
     headers["Host"] = url.netloc.decode()
@@ -141,7 +141,7 @@ async def _exchange(
     ):
         location = response.headers["Location"] if response.has_redirect_location else None
         data = await _start_of(response, max_bytes + 1) if location is None else b""
-    return Page(
+    return WebPage(
         url=str(url.copy_with(userinfo=b"")),
         status=response.status_code,
         reason=response.reason_phrase,

@@ -40,7 +40,7 @@ _REASONS = {
 }
 
 
-class Item(Record, frozen=True):
+class ImportItem(Record, frozen=True):
     """Quire has a `present` item already. For a `kept` one, it has another of that name."""
 
     fate: Fate
@@ -49,7 +49,7 @@ class Item(Record, frozen=True):
     note: str = ""
 
 
-Move = tuple[Item, Callable[[], object]]
+Move = tuple[ImportItem, Callable[[], object]]
 
 
 def planned(paths: Paths, root: Path) -> list[Move]:
@@ -76,7 +76,7 @@ def _in(folder: Path) -> list[Path]:
 
 
 def _left(path: Path, why: str = "") -> Move:
-    return Item(
+    return ImportItem(
         "left", path, None, why or _REASONS.get(path.name, "Quire has no equivalent.")
     ), ignore
 
@@ -113,17 +113,17 @@ def _file(source: Path, target: Path, note: str = "") -> Move:
         shutil.copy(source, target)
 
     if not os.path.lexists(target):
-        return Item("copy", source, target, note), copy
+        return ImportItem("copy", source, target, note), copy
     if target.is_file() and filecmp.cmp(source, target, shallow=False):
-        return Item("present", source, target), ignore
-    return Item("kept", source, target, "Quire's own differs. Merge the two by hand."), ignore
+        return ImportItem("present", source, target), ignore
+    return ImportItem("kept", source, target, "Quire's own differs. Merge the two by hand."), ignore
 
 
 def _session(paths: Paths, log: Path) -> Move:
     """Its id follows from Clio's, so a second import passes over it."""
     name = hashlib.sha256(os.fsencode(log.parent.name)).hexdigest()[:8]
     for present in paths.sessions.glob(f"*/{name}"):
-        return Item("present", log, present), ignore
+        return ImportItem("present", log, present), ignore
     try:
         root = Path(read_log(log).root).resolve()
     except QuireError as error:
@@ -131,5 +131,5 @@ def _session(paths: Paths, log: Path) -> Move:
     if not root.is_dir():
         return _left(log, f"{root} is gone. `quire session import` takes it into another folder.")
     store = SessionStore(paths.sessions)
-    item = Item("copy", log, None, f"As session {name} of {root}.")
+    item = ImportItem("copy", log, None, f"As session {name} of {root}.")
     return item, lambda: import_session(store, read_log(log), root, name)

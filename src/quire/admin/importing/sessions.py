@@ -6,11 +6,11 @@ from pathlib import Path
 from quire.core.messages import note
 from quire.ledger.entries import Said, TurnClosed
 from quire.ledger.store import SessionStore
-from quire.ledger.trace import Trace
+from quire.ledger.trace import Trajectory
 from quire.ledger.writer import Ledger
 
 
-def import_session(store: SessionStore, trace: Trace, project: Path, name: str = "") -> str:
+def import_session(store: SessionStore, trace: Trajectory, project: Path, name: str = "") -> str:
     """Return the new session's id. It gets no receipt, since Quire saw none of the work."""
     news = f"The above is from another program's session in {trace.root}. Its tools were others, "
     news += "and files may have changed since, so read a file again before you rely on it."

@@ -27,7 +27,7 @@ _BUILD_CACHES = (
 )
 
 
-class Shelf(Record, frozen=True):
+class DataLocation(Record, frozen=True):
     """A file of Quire's or, with `names`, a folder in which only such names are Quire's.
 
     `names` has a pattern for each level. A file with a `start` must also begin with it. A
@@ -44,63 +44,71 @@ class Shelf(Record, frozen=True):
     deep: bool = False
 
 
-class Found(Record, frozen=True):
+class LocationContents(Record, frozen=True):
     """What one shelf holds: Quire's own `items`, of `size` bytes, and `others` that stay."""
 
-    shelf: Shelf
+    shelf: DataLocation
     items: tuple[Path, ...]
     others: tuple[Path, ...]
     size: int
 
 
-def _shelves(paths: Paths) -> list[Shelf]:
+def _shelves(paths: Paths) -> list[DataLocation]:
     """List every place that Quire stores to or reads from."""
     models = rf"\.lock|({'|'.join(map(re.escape, CATALOG))})\.(gguf|partial)"
     days = r"\d{4}-\d\d-\d\d\.jsonl"
     extensions = paths.config / "extensions"
     return [
-        Shelf("state", "sessions", paths.sessions, (f"{_HASH}|{WORKERS}", "[a-z0-9]{8}")),
-        Shelf("state", "images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
-        Shelf("state", "audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
-        Shelf("state", "snapshots for undo", paths.state / "snapshots", (_HASH,)),
-        Shelf("state", "typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
-        Shelf("state", "receipts", paths.receipts, (_RUN,)),
-        Shelf("state", "runs without a receipt yet", paths.running, (_RUN,)),
-        Shelf("state", "receipts of commits", paths.commit_receipts, (r"[0-9a-f]{64}\.json",)),
-        Shelf("state", "batches of workers", paths.batches, (r"[a-z0-9]{8}\.json",)),
-        Shelf("state", "slots of workers", paths.admission),
-        Shelf("state", "checks of nodes", paths.preflights),
-        Shelf("state", "runs of fleets", paths.fleet_runs, (_FLEET,)),
-        Shelf("state", "logs of code steps", paths.code_steps, (_FLEET,)),
-        Shelf("state", "verdicts on write boundaries", paths.write_boundaries, (_FLEET,)),
-        Shelf("state", "files as they were before a rollback", paths.set_aside, ("[a-z0-9]{8}",)),
-        Shelf("state", "index of runs", paths.run_index),
-        Shelf("state", "trace", paths.trace),
-        Shelf("state", "git hooks", paths.git_hooks, (_HASH,)),
-        Shelf(
+        DataLocation("state", "sessions", paths.sessions, (f"{_HASH}|{WORKERS}", "[a-z0-9]{8}")),
+        DataLocation("state", "images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
+        DataLocation("state", "audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
+        DataLocation("state", "snapshots for undo", paths.state / "snapshots", (_HASH,)),
+        DataLocation("state", "typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
+        DataLocation("state", "receipts", paths.receipts, (_RUN,)),
+        DataLocation("state", "runs without a receipt yet", paths.running, (_RUN,)),
+        DataLocation(
+            "state", "receipts of commits", paths.commit_receipts, (r"[0-9a-f]{64}\.json",)
+        ),
+        DataLocation("state", "batches of workers", paths.batches, (r"[a-z0-9]{8}\.json",)),
+        DataLocation("state", "slots of workers", paths.admission),
+        DataLocation("state", "checks of nodes", paths.preflights),
+        DataLocation("state", "runs of fleets", paths.fleet_runs, (_FLEET,)),
+        DataLocation("state", "logs of code steps", paths.code_steps, (_FLEET,)),
+        DataLocation("state", "verdicts on write boundaries", paths.write_boundaries, (_FLEET,)),
+        DataLocation(
+            "state", "files as they were before a rollback", paths.set_aside, ("[a-z0-9]{8}",)
+        ),
+        DataLocation("state", "index of runs", paths.run_index),
+        DataLocation("state", "trace", paths.trace),
+        DataLocation("state", "git hooks", paths.git_hooks, (_HASH,)),
+        DataLocation(
             "state", "outcomes of memory steps", paths.memory_steps.parent, (r"steps\.jsonl(\.1)?",)
         ),
-        Shelf("state", "answers about other agents", paths.interop),
-        Shelf(
+        DataLocation("state", "answers about other agents", paths.interop),
+        DataLocation(
             "data", "results of evals", paths.evals, (r"(eval|trial)-\d{8}-\d{6}-\w{4}(\.json)?",)
         ),
-        Shelf("data", "lessons", paths.lessons.parent, (r"records\.json",)),
-        Shelf("data", "evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)),
-        Shelf("cache", "code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)),
-        Shelf("cache", "build caches", paths.build_cache, (_BUILD_CACHES,)),
-        Shelf("cache", "embedded models", paths.models, (models,)),
-        Shelf("cache", "probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
-        Shelf("auth", "keys", paths.credentials),
-        Shelf("auth", "signing key", paths.signing_key.parent, (r"signing\.json",)),
-        Shelf("config", "trusted signers", paths.signers),
-        Shelf("config", "settings", paths.settings),
-        Shelf("config", "safety rules", paths.config / safety_file.NAME),
-        Shelf("config", "recipes", paths.config / "agents", (r".+\.md",)),
-        Shelf("config", "MCP servers", paths.config / "mcp.json"),
-        Shelf("config", "hooks", paths.config / "hooks.yaml"),
-        Shelf("config", "your handbook", paths.config / "AGENTS.md"),
-        Shelf("config", "your profile", paths.config / "profile.yaml"),
-        Shelf(
+        DataLocation("data", "lessons", paths.lessons.parent, (r"records\.json",)),
+        DataLocation(
+            "data", "evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)
+        ),
+        DataLocation(
+            "cache", "code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)
+        ),
+        DataLocation("cache", "build caches", paths.build_cache, (_BUILD_CACHES,)),
+        DataLocation("cache", "embedded models", paths.models, (models,)),
+        DataLocation("cache", "probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
+        DataLocation("auth", "keys", paths.credentials),
+        DataLocation("auth", "signing key", paths.signing_key.parent, (r"signing\.json",)),
+        DataLocation("config", "trusted signers", paths.signers),
+        DataLocation("config", "settings", paths.settings),
+        DataLocation("config", "safety rules", paths.config / safety_file.NAME),
+        DataLocation("config", "recipes", paths.config / "agents", (r".+\.md",)),
+        DataLocation("config", "MCP servers", paths.config / "mcp.json"),
+        DataLocation("config", "hooks", paths.config / "hooks.yaml"),
+        DataLocation("config", "your handbook", paths.config / "AGENTS.md"),
+        DataLocation("config", "your profile", paths.config / "profile.yaml"),
+        DataLocation(
             "config",
             "skills",
             paths.config / "skills",
@@ -108,15 +116,17 @@ def _shelves(paths: Paths) -> list[Shelf]:
             marker="SKILL.md",
             deep=True,
         ),
-        Shelf("config", "index of skills", paths.config / "skill-marketplace.json"),
-        Shelf("config", "prompts", paths.config / "prompts", (r".+\.[mM][dD]",), deep=True),
-        Shelf("config", "extensions", extensions, (r"state\.json",), marker="*-extension.*"),
-        Shelf("config", "model catalog", paths.config / "model-catalog.d", (r".+\.ya?ml",)),
-        Shelf("config", "trust and approvals", paths.config / "projects", (rf"{_HASH}\.json",)),
+        DataLocation("config", "index of skills", paths.config / "skill-marketplace.json"),
+        DataLocation("config", "prompts", paths.config / "prompts", (r".+\.[mM][dD]",), deep=True),
+        DataLocation("config", "extensions", extensions, (r"state\.json",), marker="*-extension.*"),
+        DataLocation("config", "model catalog", paths.config / "model-catalog.d", (r".+\.ya?ml",)),
+        DataLocation(
+            "config", "trust and approvals", paths.config / "projects", (rf"{_HASH}\.json",)
+        ),
     ]
 
 
-def survey(paths: Paths, parts: Collection[Part]) -> list[Found]:
+def survey(paths: Paths, parts: Collection[Part]) -> list[LocationContents]:
     """Find what is stored for these parts, changing nothing and following no link."""
     found = []
     for shelf in _shelves(paths):
@@ -125,11 +135,11 @@ def survey(paths: Paths, parts: Collection[Part]) -> list[Found]:
             items = tuple(path for path, is_own in sorted_out if is_own)
             others = tuple(path for path, is_own in sorted_out if not is_own)
             if items or others or shelf.names:
-                found.append(Found(shelf, items, others, sum(map(_size, items))))
+                found.append(LocationContents(shelf, items, others, sum(map(_size, items))))
     return found
 
 
-def remove(found: Sequence[Found]) -> None:
+def remove(found: Sequence[LocationContents]) -> None:
     """Remove the items, and the folders of their shelves that are then empty."""
     for each in found:
         for item in each.items:
@@ -165,7 +175,9 @@ def require_no_open_session(paths: Paths) -> None:
             ) from None
 
 
-def _sort_out(shelf: Shelf, path: Path, names: tuple[str, ...]) -> Iterator[tuple[Path, bool]]:
+def _sort_out(
+    shelf: DataLocation, path: Path, names: tuple[str, ...]
+) -> Iterator[tuple[Path, bool]]:
     """Yield each thing at or under `path`, with whether it is Quire's."""
     if not names:
         yield path, not shelf.start or _begins(path, shelf.start)

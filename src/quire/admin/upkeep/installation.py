@@ -25,7 +25,7 @@ class _Folder(msgspec.Struct, frozen=True):
     editable: bool = False
 
 
-class Origin(msgspec.Struct, frozen=True):
+class InstallSource(msgspec.Struct, frozen=True):
     """`direct_url.json`. With neither kind of info, the URL is of a wheel or an archive."""
 
     url: str
@@ -44,7 +44,7 @@ class Installation(Record, frozen=True):
     version: str
     site: Path
     installer: str | None = None
-    origin: Origin | None = None
+    origin: InstallSource | None = None
     extras: tuple[str, ...] = ()
 
     @property
@@ -87,9 +87,9 @@ def _installer(package: metadata.Distribution) -> str:
     return (package.read_text("INSTALLER") or "").strip() or "an unknown installer"
 
 
-def _origin(package: metadata.Distribution) -> Origin | None:
+def _origin(package: metadata.Distribution) -> InstallSource | None:
     try:
-        return msgspec.json.decode(package.read_text("direct_url.json") or "", type=Origin)
+        return msgspec.json.decode(package.read_text("direct_url.json") or "", type=InstallSource)
     except msgspec.DecodeError:
         return None
 

@@ -25,7 +25,7 @@ _NOWHERE = Path("/")
 """Where installers run, so that no project's files configure them."""
 
 
-class ByHandError(QuireError):
+class ManualStepError(QuireError):
     """Quire cannot do this itself. The message says what to run."""
 
 
@@ -49,7 +49,7 @@ def install_commands(installed: Installation, requirement: str) -> list[Command]
 
 
 def removal_command(installed: Installation) -> Command:
-    """Return what removes the package, or raise `ByHandError`."""
+    """Return what removes the package, or raise `ManualStepError`."""
     command = {
         "pipx": ("pipx", "uninstall", _PREFIX.name),
         "uv tool": ("uv", "tool", "uninstall", _PREFIX.name),
@@ -59,26 +59,28 @@ def removal_command(installed: Installation) -> Command:
     }.get(installed.installer or "")
     if checkout := installed.checkout:
         first = f"run `{shlex.join(command)}`, then " if command else ""
-        raise ByHandError(
+        raise ManualStepError(
             f"Quire runs from the checkout {checkout}. To remove it, {first}delete that folder."
         )
     if command is None:
-        raise ByHandError(
+        raise ManualStepError(
             f"Quire was put in {installed.site} by {installed.installer}. Remove it with that."
         )
     if installed.installer == "conda":
-        raise ByHandError(f"conda installed Quire. To remove it, run `{shlex.join(command)}`.")
+        raise ManualStepError(f"conda installed Quire. To remove it, run `{shlex.join(command)}`.")
     require_program([command])
     return command
 
 
 def require_program(commands: Sequence[Command]) -> None:
-    """Raise `ByHandError` unless the installer that runs these commands is at hand."""
+    """Raise `ManualStepError` unless the installer that runs these commands is at hand."""
     is_pip = commands[0][: len(_PIP)] == _PIP
     program = "pip" if is_pip else commands[0][0]
     if not (find_spec(program) if is_pip else shutil.which(program)):
         line = " && ".join(map(shlex.join, commands))
-        raise ByHandError(f"{program} installed Quire but is missing. Get it, then run `{line}`.")
+        raise ManualStepError(
+            f"{program} installed Quire but is missing. Get it, then run `{line}`."
+        )
 
 
 async def output_of(command: Command, timeout: float | None = None) -> str:
@@ -107,7 +109,7 @@ def _companions(requirement: str) -> list[str]:
     options = []
     for each in receipt["tool"]["requirements"][1:]:
         if each.keys() - {"name", "extras", "specifier"}:
-            raise ByHandError(
+            raise ManualStepError(
                 f"Quire was installed with {each['name']}, in a way that it cannot repeat. "
                 f"Run `uv tool install {shlex.quote(requirement)}` with the same --with options."
             )

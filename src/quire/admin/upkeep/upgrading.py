@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 from packaging.version import InvalidVersion, Version
 
-from quire.admin.upkeep.installation import NAME, Installation, Origin
+from quire.admin.upkeep.installation import NAME, Installation, InstallSource
 from quire.admin.upkeep.installers import (
-    ByHandError,
     Command,
+    ManualStepError,
     install_commands,
     output_of,
     require_program,
@@ -33,7 +33,7 @@ class Upgrade(Record, frozen=True):
 
 
 async def plan_upgrade(installed: Installation, channel: Channel) -> Upgrade:
-    """Find what the source offers, changing nothing, or raise `ByHandError`."""
+    """Find what the source offers, changing nothing, or raise `ManualStepError`."""
     origin = _usable_origin(installed)
     if origin.dir_info:
         if channel != "latest":
@@ -60,15 +60,15 @@ async def plan_upgrade(installed: Installation, channel: Channel) -> Upgrade:
     return Upgrade(offer, tuple(commands))
 
 
-def _usable_origin(installed: Installation) -> Origin:
+def _usable_origin(installed: Installation) -> InstallSource:
     origin = installed.origin
     if checkout := installed.checkout:
-        raise ByHandError(
+        raise ManualStepError(
             f"Quire runs from the checkout {checkout}. Run `git -C {shlex.quote(str(checkout))} "
             "pull`, and install it again if its dependencies have changed."
         )
     if installed.installer not in ("pip", "pipx", "uv", "uv tool"):
-        raise ByHandError(
+        raise ManualStepError(
             f"Quire was put in {installed.site} by {installed.installer}. "
             "Upgrade it with that, from the same source."
         )
@@ -81,7 +81,9 @@ def _usable_origin(installed: Installation) -> Origin:
     else:
         why = f"Quire came from {origin.url}, where it cannot look for a newer version"
     command = install_commands(installed, f"{with_extras(NAME, installed.extras)} @ file:///PATH")
-    raise ByHandError(f"{why}. Get a newer wheel or checkout, then run `{shlex.join(command[0])}`.")
+    raise ManualStepError(
+        f"{why}. Get a newer wheel or checkout, then run `{shlex.join(command[0])}`."
+    )
 
 
 async def _head(url: str) -> str:
@@ -99,7 +101,7 @@ async def _newest_tag(url: str, channel: Channel) -> tuple[Version, str]:
             tags.append((Version(tag), tag))
     if fitting := [each for each in tags if channel == "beta" or not each[0].is_prerelease]:
         return max(fitting)
-    raise ByHandError(
+    raise ManualStepError(
         f"{url} has no release tag. Try `quire upgrade --channel={'beta' if tags else 'dev'}`."
     )
 

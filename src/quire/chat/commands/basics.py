@@ -2,7 +2,7 @@
 
 from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
-from quire.core.screen import Table, View, Words
+from quire.core.screen import StyledText, Table, View
 
 _LINES = (
     ("@path", "Attach a file. The path of an image attaches it too."),
@@ -25,7 +25,7 @@ async def help_(chat: ChatController, query: str) -> None:
         for title, rows in sections.items()
         if (fitting := [row for row in rows if all(w in " ".join(row).lower() for w in words)])
     ]
-    chat.screen.show(*tables or [Words(f"No command or key fits `{query}`.", "quiet")])
+    chat.screen.show(*tables or [StyledText(f"No command or key fits `{query}`.", "quiet")])
 
 
 @command("quit", anytime=True)

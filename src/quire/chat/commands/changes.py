@@ -6,16 +6,16 @@ from quire.chat.controller import ChatController
 from quire.chat.ledger_events import when
 from quire.chat.registry import command
 from quire.core.errors import QuireError
-from quire.core.screen import Choice, Patch, Words
+from quire.core.screen import Patch, PickerRow, StyledText
 from quire.core.text import counted, one_line
-from quire.workspace.snapshots.history import History, TurnChanges
+from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.report import change_lines, loss_lines
 from quire.workspace.snapshots.undo import ConflictError, OnConflict
 
-_ON_CONFLICT: list[Choice[OnConflict]] = [
-    Choice("stop", "Change nothing"),
-    Choice("keep", "Leave those, and restore the rest"),
-    Choice("overwrite", "Overwrite them too", "this can be taken back"),
+_ON_CONFLICT: list[PickerRow[OnConflict]] = [
+    PickerRow("stop", "Change nothing"),
+    PickerRow("keep", "Leave those, and restore the rest"),
+    PickerRow("overwrite", "Overwrite them too", "this can be taken back"),
 ]
 
 
@@ -34,7 +34,7 @@ async def redo(chat: ChatController, _: str) -> None:
 @command("diff [list]", anytime=True, words=["list"])
 async def diff(chat: ChatController, which: str) -> None:
     """Show what the last turn changed, or pick a turn."""
-    history = History(chat.session.services.gate.tool_env.store)
+    history = UndoHistory(chat.session.services.gate.tool_env.store)
     if not which:
         turn = await history.find(None)
     elif not (turns := await history.turns()):
@@ -44,8 +44,8 @@ async def diff(chat: ChatController, which: str) -> None:
     else:
         return
     patch = (await history.patch(turn)).decode(errors="replace")
-    named = Words("\n".join(change_lines(turn.changes, reverse=False)))
-    heading = Words(f"Changes of “{one_line(turn.log.begun.task, 70)}”", "strong")
+    named = StyledText("\n".join(change_lines(turn.changes, reverse=False)))
+    heading = StyledText(f"Changes of “{one_line(turn.log.begun.task, 70)}”", "strong")
     chat.screen.show(heading, Patch(patch) if patch else named, *_lost(turn, "No copy of:"))
 
 
@@ -56,22 +56,22 @@ async def _move(
         done = await move("stop")
     except ConflictError as conflict:
         chat.screen.show(
-            Words(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
+            StyledText(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
         )
         how = await chat.screen.pick("What about those?", _ON_CONFLICT)
         if how is None or how == "stop":
             return
         done = await move(how)
-    heading = Words(f"{did} “{one_line(done.log.begun.task, 70)}”", "strong")
-    lines = Words("\n".join(change_lines(done.changes, reverse=True)))
+    heading = StyledText(f"{did} “{one_line(done.log.begun.task, 70)}”", "strong")
+    lines = StyledText("\n".join(change_lines(done.changes, reverse=True)))
     chat.screen.show(heading, lines, *_lost(done, "Not restored:"))
 
 
-def _lost(turn: TurnChanges, heading: str) -> list[Words]:
-    return [Words("\n".join(loss_lines(turn.lost, heading)), "warning")] if turn.lost else []
+def _lost(turn: TurnChanges, heading: str) -> list[StyledText]:
+    return [StyledText("\n".join(loss_lines(turn.lost, heading)), "warning")] if turn.lost else []
 
 
-def _choice(turn: TurnChanges) -> Choice[TurnChanges]:
+def _choice(turn: TurnChanges) -> PickerRow[TurnChanges]:
     begun, state = turn.log.begun, " · undone" if turn.log.is_undone else ""
     note = f"{when(begun.at)} · {counted(len(turn.files), 'file')}{state}"
-    return Choice(turn, begun.task, note, "\n".join(turn.files[:20]))
+    return PickerRow(turn, begun.task, note, "\n".join(turn.files[:20]))

@@ -11,7 +11,7 @@ from quire.context.tokens import prompt_tokens, text_tokens
 from quire.context.units import Unit
 from quire.core.errors import QuireError, UsageError
 from quire.core.messages import AssistantMessage, Thinking
-from quire.core.screen import Choice, Shares, Table, Words
+from quire.core.screen import PickerRow, StackedBar, StyledText, Table
 from quire.core.text import did_you_mean
 from quire.ledger.entries import ToolReturned
 
@@ -42,17 +42,18 @@ async def context(chat: ChatController, argument: str) -> None:
         figures = await asyncio.to_thread(report, services.journal.ledger)
         rows = working_set_rows(figures, services.settings.context.working_set)
         chat.screen.show(
-            Shares("Context", _categories(services), services.window), Table("Working set", rows)
+            StackedBar("Context", _categories(services), services.window),
+            Table("Working set", rows),
         )
 
 
 @gauge(rank=1, place=50)
-def meter(chat: ChatController) -> Words:
+def meter(chat: ChatController) -> StyledText:
     services = chat.session.services
     share = min(1, _tokens(services) / services.window)
     filled = round(share * _METER_CELLS)
     is_tight = share >= 0.9 * services.settings.compaction.threshold
-    return Words(
+    return StyledText(
         f"{'━' * filled}{'┄' * (_METER_CELLS - filled)} {share:.0%}",
         "warning" if is_tight else "quiet",
     )
@@ -93,7 +94,7 @@ async def _compact(chat: ChatController, focus: str) -> None:
         raise QuireError("There is nothing to summarise yet.")
     if (await chat.session.compact(focus)).status == "completed" and view.summary is before:
         chat.screen.show(
-            Words("No summary was made. The newest steps are always kept whole.", "quiet")
+            StyledText("No summary was made. The newest steps are always kept whole.", "quiet")
         )
 
 
@@ -102,7 +103,7 @@ async def _recall(chat: ChatController, wanted: str) -> None:
     absent = journal.view.absent
     if not absent:
         raise QuireError("Nothing has left the window yet.")
-    choices = [Choice(ref, each.label, each.reason) for ref, each in absent.newest_first()]
+    choices = [PickerRow(ref, each.label, each.reason) for ref, each in absent.newest_first()]
     if ref := wanted if wanted in absent else await chat.screen.pick("Recall", choices, wanted):
         text = chat.session.recall(ref)
         about = [
@@ -116,5 +117,5 @@ async def _recall(chat: ChatController, wanted: str) -> None:
             path := entry.details.get("observation", {}).get("offloadPath")
         ):
             about.append(f"full: {path}")
-        unseen = Words("The model does not get this.", "quiet")
-        chat.screen.show(Words(" · ".join(about), "strong"), Words(text), unseen)
+        unseen = StyledText("The model does not get this.", "quiet")
+        chat.screen.show(StyledText(" · ".join(about), "strong"), StyledText(text), unseen)

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 from quire.chat.controller import ChatController
 from quire.chat.ledger_events import when
-from quire.chat.registry import Key, command
+from quire.chat.registry import KeyBinding, command
 from quire.context.working_set import decisions_in
-from quire.core.screen import Table, View, Words
+from quire.core.screen import StyledText, Table, View
 from quire.ledger import entries
 from quire.ledger.reader import LedgerReader
 
 
-@command("decisions", anytime=True, keys=[Key("decisions.open", "alt+d", "Show what you decided")])
+@command(
+    "decisions", anytime=True, keys=[KeyBinding("decisions.open", "alt+d", "Show what you decided")]
+)
 async def decisions(chat: ChatController, _: str) -> None:
     """Show your answers, your standing approvals, and what was refused."""
     services = chat.session.services
@@ -20,7 +22,7 @@ async def decisions(chat: ChatController, _: str) -> None:
     lasting = sorted(("always", str(grant)) for grant in services.gate.tool_env.safety_rules.grants)
     titled = ("Decisions", rows), ("In this project (see `quire approvals --help`)", lasting)
     tables: list[View] = [Table(title, own) for title, own in titled if own]
-    chat.screen.show(*tables or [Words("Nothing has been decided yet.", "quiet")])
+    chat.screen.show(*tables or [StyledText("Nothing has been decided yet.", "quiet")])
 
 
 def _rows(ledger: LedgerReader) -> list[tuple[str, str]]:

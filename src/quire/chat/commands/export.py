@@ -5,7 +5,7 @@ import os
 
 from quire.chat.controller import ChatController
 from quire.chat.registry import command
-from quire.core.screen import Words
+from quire.core.screen import StyledText
 from quire.ledger.reader import LedgerReader
 from quire.workspace.files import shown
 
@@ -21,4 +21,4 @@ async def export(chat: ChatController, path: str) -> None:
     saved = await asyncio.to_thread(
         lambda: export_session(LedgerReader(ledger), blobs, destination)
     )
-    chat.screen.show(Words(f"Saved {shown(chat.root, saved)}", "quiet"))
+    chat.screen.show(StyledText(f"Saved {shown(chat.root, saved)}", "quiet"))

@@ -3,10 +3,10 @@
 from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.errors import UsageError
-from quire.core.screen import Table, View, Words
+from quire.core.screen import StyledText, Table, View
 from quire.core.text import counted, did_you_mean
 from quire.memory.bank import bank_lines
-from quire.memory.task_plugin import TaskMemory
+from quire.memory.task_plugin import TaskMemoryPlugin
 from quire.memory.tasks import task_line
 from quire.settings.paths import Paths
 
@@ -20,8 +20,10 @@ async def memory(chat: ChatController, argument: str) -> None:
     if action == "seed":
         _seed(chat)
     elif action == "handoff":
-        (plugin,) = (a for a in chat.session.services.gate.plugins if isinstance(a, TaskMemory))
-        chat.screen.show(Words(f"Wrote {plugin.hand_off()}.", "quiet"))
+        (plugin,) = (
+            a for a in chat.session.services.gate.plugins if isinstance(a, TaskMemoryPlugin)
+        )
+        chat.screen.show(StyledText(f"Wrote {plugin.hand_off()}.", "quiet"))
     elif action:
         raise UsageError(f"/memory has no `{action}`. {did_you_mean(action, _ACTIONS)}")
     else:
@@ -35,7 +37,7 @@ def _show(chat: ChatController) -> None:
     lessons = in_use(read_lessons(Paths.from_environment()), chat.root)
     tables = ("This session", own), ("Lessons", [[each.id, each.lesson] for each in lessons])
     views: list[View] = [Table(title, rows) for title, rows in tables if rows]
-    chat.screen.show(*views or [Words("Nothing is remembered yet.", "quiet")])
+    chat.screen.show(*views or [StyledText("Nothing is remembered yet.", "quiet")])
 
 
 def _seed(chat: ChatController) -> None:
@@ -48,4 +50,4 @@ def _seed(chat: ChatController) -> None:
     lines = bank_lines(bank, chat.session.model.window // 4)
     lines += (task_line(task) for task in board.tasks if task.is_open or task.status == "blocked")
     chat.session.tell("\n".join(["An earlier session left these notes and tasks:", *lines]))
-    chat.screen.show(Words(f"Took {counted(len(lines), 'note')} from {path.name}.", "quiet"))
+    chat.screen.show(StyledText(f"Took {counted(len(lines), 'note')} from {path.name}.", "quiet"))

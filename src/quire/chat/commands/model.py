@@ -3,9 +3,9 @@
 from typing import get_args
 
 from quire.chat.controller import ChatController
-from quire.chat.registry import Key, command, gauge
+from quire.chat.registry import KeyBinding, command, gauge
 from quire.core.model import ThinkingLevel
-from quire.core.screen import Choice, Words
+from quire.core.screen import PickerRow, StyledText
 from quire.models.servers import remembered
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
@@ -13,9 +13,9 @@ from quire.settings.schema import Target
 _LEVELS: tuple[str, ...] = get_args(ThinkingLevel)
 _STEPS = {"next": 1, "previous": -1}
 _KEYS = (
-    Key("model.select", "alt+l", "Choose the model"),
-    Key("model.cycleForward", "alt+j", "Next model", "next"),
-    Key("model.cycleBackward", "alt+k", "Previous model", "previous"),
+    KeyBinding("model.select", "alt+l", "Choose the model"),
+    KeyBinding("model.cycleForward", "alt+j", "Next model", "next"),
+    KeyBinding("model.cycleBackward", "alt+k", "Previous model", "previous"),
 )
 
 
@@ -40,7 +40,9 @@ async def model(chat: ChatController, query: str) -> None:
     ):
         chosen = target, name
     else:
-        choices = [Choice(route, route[1], route[0], current=route == present) for route in routes]
+        choices = [
+            PickerRow(route, route[1], route[0], current=route == present) for route in routes
+        ]
         chosen = await chat.screen.pick("Model", choices, query)
     if chosen and chosen != present:
         await switch_to(chat, *chosen)
@@ -55,14 +57,16 @@ def _models_of(target: Target) -> list[str]:
 async def switch_to(chat: ChatController, target: str, name: str) -> None:
     await chat.session.configure({"orchestrator.target": target, "orchestrator.model": name})
     chat.screen.show(
-        Words(f"Now using {target}/{name}, with {chat.session.model.window:,} tokens.", "quiet")
+        StyledText(
+            f"Now using {target}/{name}, with {chat.session.model.window:,} tokens.", "quiet"
+        )
     )
 
 
 @command(
     "thinking [level]",
     words=_LEVELS,
-    keys=[Key("thinking.cycle", "shift+tab", "Think harder, or not at all", "next")],
+    keys=[KeyBinding("thinking.cycle", "shift+tab", "Think harder, or not at all", "next")],
 )
 async def thinking(chat: ChatController, level: str) -> None:
     """Set how hard the model reasons."""
@@ -71,16 +75,16 @@ async def thinking(chat: ChatController, level: str) -> None:
         return await chat.session.configure(
             {"orchestrator.thinkingLevel": _LEVELS[(_LEVELS.index(present) + 1) % len(_LEVELS)]}
         )
-    choices = [Choice(each, each, current=each == present) for each in _LEVELS]
+    choices = [PickerRow(each, each, current=each == present) for each in _LEVELS]
     if chosen := level or await chat.screen.pick("Thinking", choices):
         await chat.session.configure({"orchestrator.thinkingLevel": chosen})
-        chat.screen.show(Words(f"Thinking is {chosen.lower()}.", "quiet"))
+        chat.screen.show(StyledText(f"Thinking is {chosen.lower()}.", "quiet"))
     return None
 
 
 @gauge(rank=2, place=10)
-def route(chat: ChatController) -> Words:
+def route(chat: ChatController) -> StyledText:
     info, level = chat.session.model, chat.session.services.settings.orchestrator.thinking_level
-    return Words(
+    return StyledText(
         f"{info.target}/{info.name}" + (f" ({level})" if level != "default" else ""), "quiet"
     )

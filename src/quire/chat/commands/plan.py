@@ -1,9 +1,9 @@
 """Plan mode: the gate lets the model only read, and it answers with a plan."""
 
 from quire.chat.controller import ChatController
-from quire.chat.registry import Key, command, gauge
+from quire.chat.registry import KeyBinding, command, gauge
 from quire.core.events import Outcome
-from quire.core.screen import Choice, Words
+from quire.core.screen import PickerRow, StyledText
 
 _BEFORE = "autonomy before planning"
 _GO = "Carry out the plan."
@@ -13,7 +13,7 @@ _PLANNING = (
 )
 
 
-@command("plan [task]", keys=[Key("plan.toggle", "alt+m", "Plan mode on or off")])
+@command("plan [task]", keys=[KeyBinding("plan.toggle", "alt+m", "Plan mode on or off")])
 async def plan(chat: ChatController, task: str) -> None:
     """Turn read-only plan mode on or off."""
     if not _is_planning(chat):
@@ -30,10 +30,10 @@ async def plan(chat: ChatController, task: str) -> None:
 
 
 @gauge(rank=0, place=30)
-def autonomy(chat: ChatController) -> Words:
+def autonomy(chat: ChatController) -> StyledText:
     if _is_planning(chat):
-        return Words("plan mode", "accent")
-    return Words(chat.session.autonomy, "quiet")
+        return StyledText("plan mode", "accent")
+    return StyledText(chat.session.autonomy, "quiet")
 
 
 def follow_autonomy(chat: ChatController) -> None:
@@ -49,7 +49,7 @@ def _is_planning(chat: ChatController) -> bool:
 async def _begin(chat: ChatController) -> None:
     await chat.session.configure({"autonomy": "read-only"})
     chat.session.tell(_PLANNING)
-    chat.screen.show(Words("Plan mode: the model can only read. /plan ends it.", "accent"))
+    chat.screen.show(StyledText("Plan mode: the model can only read. /plan ends it.", "accent"))
 
 
 async def _end(chat: ChatController) -> None:
@@ -61,13 +61,13 @@ def _leave(chat: ChatController) -> None:
     del chat.memory[_BEFORE]
     chat.after_turn = chat.after_move = None
     chat.session.tell("Plan mode is off.")
-    chat.screen.show(Words(f"Plan mode is off. Autonomy is {chat.session.autonomy}.", "quiet"))
+    chat.screen.show(StyledText(f"Plan mode is off. Autonomy is {chat.session.autonomy}.", "quiet"))
 
 
 async def _offer(chat: ChatController, outcome: Outcome) -> None:
     if outcome.status != "completed" or not _is_planning(chat):
         return
-    choices = [Choice("", "Keep planning"), Choice(_GO, "Carry it out", chat.memory[_BEFORE])]
+    choices = [PickerRow("", "Keep planning"), PickerRow(_GO, "Carry it out", chat.memory[_BEFORE])]
     if words := await chat.screen.answer("The plan", choices):
         if words == _GO:
             await _end(chat)

@@ -7,7 +7,7 @@ from quire.chat.controller import ChatController
 from quire.chat.ledger_events import when
 from quire.chat.registry import command
 from quire.core.errors import QuireError
-from quire.core.screen import Choice, Table, Words
+from quire.core.screen import PickerRow, StyledText, Table
 from quire.core.text import counted, listed
 from quire.settings.paths import Paths
 
@@ -15,23 +15,23 @@ from quire.settings.paths import Paths
 @command("view [verify] [run]", anytime=True, words=["verify"])
 async def view(chat: ChatController, argument: str) -> None:
     """Show a run's receipt and findings, or verify it."""
-    from quire.receipts.dossier import Dossier
+    from quire.receipts.dossier import RunEvidence
     from quire.receipts.wording import receipt_rows, verdict_rows
 
     words = argument.lower().split()
     verifies = words[:1] == ["verify"]
     if not (path := await _receipt(chat, " ".join(words[verifies:]))):
         return
-    dossier = await asyncio.to_thread(Dossier.of, Paths.from_environment(), path)
+    dossier = await asyncio.to_thread(RunEvidence.of, Paths.from_environment(), path)
     show, faults = chat.screen.show, dossier.verdict.faults
     if verifies:
-        ending = Words("NOT verified.", "bad") if faults else Words("Verified.", "good")
+        ending = StyledText("NOT verified.", "bad") if faults else StyledText("Verified.", "good")
         show(Table(f"Receipt {path.stem}", verdict_rows(dossier.verdict)), ending)
         return
     if dossier.receipt:
         show(Table("Receipt", receipt_rows(dossier.receipt)))
     warnings = (each for each in dossier.findings if each.severity == "warn")
-    show(*(Words(f"{each.tag}: {each.message}", "warning") for each in warnings))
+    show(*(StyledText(f"{each.tag}: {each.message}", "warning") for each in warnings))
 
 
 @command("commit [message]")
@@ -61,7 +61,9 @@ async def commit(chat: ChatController, message: str) -> None:
         done = await committer.commit(text, everything=everything)
     finally:
         screen.show_running(None)
-    screen.show(Words(done.report), *(Words(warning, "warning") for warning in done.warnings))
+    screen.show(
+        StyledText(done.report), *(StyledText(warning, "warning") for warning in done.warnings)
+    )
 
 
 async def _receipt(chat: ChatController, name: str) -> Path | None:
@@ -73,11 +75,11 @@ async def _receipt(chat: ChatController, name: str) -> Path | None:
     if name:
         return runs.find(name)
     rows = [row for row in await asyncio.to_thread(runs.sealed) if row.project == str(chat.root)]
-    chat.screen.show(*(Words(fault, "warning") for fault in runs.faults))
+    chat.screen.show(*(StyledText(fault, "warning") for fault in runs.faults))
     if not rows:
         raise QuireError("No run here has a receipt yet.")
     choices = [
-        Choice(
+        PickerRow(
             receipt_path(runs.paths, row.run_id),
             row.task,
             f"{when(row.started_at)} · {row.outcome} · {VERIFICATION[row.verification]}",
@@ -88,5 +90,7 @@ async def _receipt(chat: ChatController, name: str) -> Path | None:
     return await chat.screen.pick("Runs", choices)
 
 
-def _files(everything: bool, label: str, names: set[str]) -> Choice[bool]:
-    return Choice(everything, label, f"{counted(len(names), 'file')}: {listed(sorted(names), 4)}")
+def _files(everything: bool, label: str, names: set[str]) -> PickerRow[bool]:
+    return PickerRow(
+        everything, label, f"{counted(len(names), 'file')}: {listed(sorted(names), 4)}"
+    )

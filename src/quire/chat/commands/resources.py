@@ -2,7 +2,7 @@
 
 from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
-from quire.core.screen import Choice, Table, Words
+from quire.core.screen import PickerRow, StyledText, Table
 from quire.session.builder import skills_plugin_of
 
 
@@ -18,12 +18,12 @@ async def skill(chat: ChatController, argument: str) -> None:
         return await chat.invoke(f"/skill {argument}")
     skills = skills_plugin.skills
     choices = [
-        Choice(s.name, s.name, "untrusted" if s.distrust else s.origin, s.description)
+        PickerRow(s.name, s.name, "untrusted" if s.distrust else s.origin, s.description)
         for s in skills.values()
     ]
     listed = (e for e in market.read_index(skills_plugin.places.paths) if e.name not in skills)
     choices += (
-        Choice(e.name, e.name, "install", f"{e.description} {e.source_url}") for e in listed
+        PickerRow(e.name, e.name, "install", f"{e.description} {e.source_url}") for e in listed
     )
     if (name := await chat.screen.pick("Skills", choices)) is None:
         return None
@@ -40,7 +40,7 @@ async def _install(chat: ChatController, source: str) -> None:
     made = await market.install(
         paths, runner, source, paths.config / "skills", name=None, pin=None, force=False
     )
-    chat.screen.show(Words(f"Installed {made.name} in {made.path.parent}.", "quiet"))
+    chat.screen.show(StyledText(f"Installed {made.name} in {made.path.parent}.", "quiet"))
 
 
 @command("prompts", anytime=True)
@@ -58,7 +58,9 @@ async def prompts(chat: ChatController, _: str) -> None:
         )
         for each in skills_plugin_of(chat.session).templates.values()
     ]
-    chat.screen.show(Table("Prompts", rows) if rows else Words("There are no templates.", "quiet"))
+    chat.screen.show(
+        Table("Prompts", rows) if rows else StyledText("There are no templates.", "quiet")
+    )
 
 
 @command("extensions", anytime=True)
@@ -75,7 +77,7 @@ async def extensions(chat: ChatController, _: str) -> None:
         (name, "MCP server", s.command or "by HTTP") for name, s in load_servers(places).items()
     )
     rows += ((hook.id, "hook", hook.on) for hook in load_hooks(places))
-    chat.screen.show(Table("Extensions", rows) if rows else Words("There are none.", "quiet"))
+    chat.screen.show(Table("Extensions", rows) if rows else StyledText("There are none.", "quiet"))
 
 
 @command("interop")
@@ -89,9 +91,13 @@ async def interop(chat: ChatController, _: str) -> None:
     )
     found = await detect(paths, chat.root, runner)
     rows = [(each.kind, each.state, each.version) for each in found]
-    chat.screen.show(Table("Other agents", rows) if rows else Words("None was found.", "quiet"))
+    chat.screen.show(
+        Table("Other agents", rows) if rows else StyledText("None was found.", "quiet")
+    )
     for agent in (each for each in found if each.is_on_offer):
-        answer = await chat.screen.pick(agent.question, [Choice(False, "No"), Choice(True, "Yes")])
+        answer = await chat.screen.pick(
+            agent.question, [PickerRow(False, "No"), PickerRow(True, "Yes")]
+        )
         if answer is not None:
             decide(paths, agent, accepted=answer)
             await chat.session.configure({})

@@ -5,19 +5,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from quire.chat.controller import ChatController
-from quire.chat.ledger_events import Prompted, turns_in, when
-from quire.chat.registry import Key, command
+from quire.chat.ledger_events import PastTurn, turns_in, when
+from quire.chat.registry import KeyBinding, command
 from quire.core.errors import QuireError
-from quire.core.screen import Choice, Words
+from quire.core.screen import PickerRow, StyledText
 from quire.core.text import counted
-from quire.ledger.overview import Overview, overview
+from quire.ledger.overview import SessionOverview, overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
 from quire.settings.paths import Paths
 
 MAX_LISTED = 200
 
-_FILES_STAY = Words("Files are as they were. /undo puts changes back.", "quiet")
+_FILES_STAY = StyledText("Files are as they were. /undo puts changes back.", "quiet")
 
 
 @command("new")
@@ -34,7 +34,7 @@ async def resume(chat: ChatController, query: str) -> None:
     if not found:
         raise QuireError("There is no other conversation in this project yet.")
     choices = [
-        Choice(
+        PickerRow(
             s.id,
             s.task,
             f"{when(s.updated_at)} · {counted(s.turns, 'turn')}",
@@ -46,14 +46,14 @@ async def resume(chat: ChatController, query: str) -> None:
         await chat.open(chosen)
 
 
-@command("tree [words]", keys=[Key("session.tree", "alt+t", "Go back to an earlier turn")])
+@command("tree [words]", keys=[KeyBinding("session.tree", "alt+t", "Go back to an earlier turn")])
 async def tree(chat: ChatController, query: str) -> None:
     """Go on from an earlier turn, on any branch."""
     ledger = chat.session.services.journal.ledger
     turns, active = await _turns(chat, every_branch=True), set(ledger.lineage())
     here = next((turn for turn in reversed(turns) if turn.last in active), None)
     choices = [
-        Choice(t, f"{'· ' * t.depth}{t.words}", when(t.at), t.answer, current=t is here)
+        PickerRow(t, f"{'· ' * t.depth}{t.words}", when(t.at), t.answer, current=t is here)
         for t in turns
     ]
     if (turn := await chat.screen.pick("Go on after", choices, query)) and turn is not here:
@@ -66,8 +66,10 @@ async def tree(chat: ChatController, query: str) -> None:
 async def fork(chat: ChatController, query: str) -> None:
     """Copy the conversation, to here or to before a message, and go on in the copy."""
     turns = reversed(await _turns(chat, every_branch=False))
-    choices: list[Choice[tuple[str | None, str]]] = [Choice((None, ""), "Here, with everything")]
-    choices += [Choice((t.before, t.words), t.words, when(t.at), t.answer) for t in turns]
+    choices: list[PickerRow[tuple[str | None, str]]] = [
+        PickerRow((None, ""), "Here, with everything")
+    ]
+    choices += [PickerRow((t.before, t.words), t.words, when(t.at), t.answer) for t in turns]
     if (chosen := await chat.screen.pick("Fork before", choices, query)) and await _may_leave(chat):
         entry, words = chosen
         await chat.open(chat.session.fork(entry))
@@ -75,7 +77,7 @@ async def fork(chat: ChatController, query: str) -> None:
         chat.screen.compose(words)
 
 
-async def _turns(chat: ChatController, *, every_branch: bool) -> list[Prompted]:
+async def _turns(chat: ChatController, *, every_branch: bool) -> list[PastTurn]:
     ledger = chat.session.services.journal.ledger
     if turns := await asyncio.to_thread(turns_in, ledger, every_branch=every_branch):
         return turns
@@ -85,13 +87,13 @@ async def _turns(chat: ChatController, *, every_branch: bool) -> list[Prompted]:
 async def _may_leave(chat: ChatController) -> bool:
     if not (running := chat.session.services.jobs.running):
         return True
-    choices = [Choice(False, "Stay"), Choice(True, "Go, and stop them")]
+    choices = [PickerRow(False, "Stay"), PickerRow(True, "Go, and stop them")]
     title = f"This conversation has {counted(len(running), 'running job')}"
     return bool(await chat.screen.pick(title, choices))
 
 
-def _earlier(root: Path, present: str) -> list[Overview]:
-    found: list[Overview] = []
+def _earlier(root: Path, present: str) -> list[SessionOverview]:
+    found: list[SessionOverview] = []
     for path in SessionStore(Paths.from_environment().sessions).ledgers(root):
         with suppress(QuireError, OSError):  # `quire session list` names those that are damaged
             if (each := overview(LedgerReader(path))).turns and each.id != present:

@@ -12,10 +12,10 @@ from quire.chat.registry import command
 from quire.core.errors import UsageError
 from quire.core.records import to_json
 from quire.core.schema import Schema, fit, schema_of
-from quire.core.screen import Choice, Words
+from quire.core.screen import PickerRow, StyledText
 from quire.settings.editing import save_setting
 from quire.settings.paths import Paths
-from quire.settings.report import Value, effective_values
+from quire.settings.report import SettingValue, effective_values
 from quire.settings.schema import Settings
 
 _ELSEWHERE = ("version", "targets.", "keybindings", "orchestrator.target", "orchestrator.model")
@@ -32,7 +32,7 @@ async def settings(chat: ChatController, query: str) -> None:
         for v in effective_values(configuration)
         if v.used and v.key in schemas and not v.key.startswith(_ELSEWHERE)
     ]
-    choices = [Choice(v, v.key, _spelled(v.value), f"from {v.origin}") for v in values]
+    choices = [PickerRow(v, v.key, _spelled(v.value), f"from {v.origin}") for v in values]
     if not (setting := await chat.screen.pick("Settings", choices, query)):
         return
     if (text := await _new_value(chat, setting, schemas[setting.key])) is None:
@@ -45,24 +45,24 @@ async def settings(chat: ChatController, query: str) -> None:
     except UsageError as error:
         raise UsageError(f"`{text}` will not do, and nothing was changed. {error}") from None
     lasting = [
-        Choice("session", "For this session"),
-        Choice("saved", "Save it", str(paths.settings)),
+        PickerRow("session", "For this session"),
+        PickerRow("saved", "Save it", str(paths.settings)),
     ]
     if how := await chat.screen.pick(f"{setting.key}: {_spelled(value)}", lasting):
         if how == "saved":
             save_setting(paths, setting.key, value)
         await chat.session.configure({setting.key: value})
         told = "saved" if how == "saved" else "for this session"
-        chat.screen.show(Words(f"{setting.key} is {_spelled(value)}, {told}.", "quiet"))
+        chat.screen.show(StyledText(f"{setting.key} is {_spelled(value)}, {told}.", "quiet"))
         follow_autonomy(chat)
 
 
-async def _new_value(chat: ChatController, setting: Value, schema: Schema) -> str | None:
+async def _new_value(chat: ChatController, setting: SettingValue, schema: Schema) -> str | None:
     present = _spelled(setting.value)
     if options := schema.get("enum") or (
         ["true", "false"] if schema.get("type") == "boolean" else []
     ):
-        choices = [Choice(str(each), each, current=each == present) for each in options]
+        choices = [PickerRow(str(each), each, current=each == present) for each in options]
         return await chat.screen.pick(setting.key, choices)
     hint = ", parted by commas" if schema.get("type") == "array" else ""
     return await chat.screen.enter(setting.key + hint, present)

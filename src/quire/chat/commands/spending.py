@@ -7,7 +7,7 @@ from quire.chat.controller import ChatController
 from quire.chat.registry import command, gauge
 from quire.core.errors import QuireError
 from quire.core.messages import AssistantMessage, Usage
-from quire.core.screen import Table, Words
+from quire.core.screen import StyledText, Table
 from quire.core.text import dollars
 from quire.ledger.entries import BACKGROUND, ModelSet, Remembered, Said, Summarised, WorkerRan
 from quire.ledger.reader import LedgerReader
@@ -25,15 +25,19 @@ async def cost(chat: ChatController, _: str) -> None:
 
 
 @gauge(rank=6, place=60)
-def cache(chat: ChatController) -> Words | None:
+def cache(chat: ChatController) -> StyledText | None:
     spent = chat.session.services.journal.spent
-    return Words(f"cache {spent.cache_read / spent.prompt:.0%}", "quiet") if spent.prompt else None
+    return (
+        StyledText(f"cache {spent.cache_read / spent.prompt:.0%}", "quiet")
+        if spent.prompt
+        else None
+    )
 
 
 @gauge(rank=5, place=70)
-def money(chat: ChatController) -> Words | None:
+def money(chat: ChatController) -> StyledText | None:
     spent = chat.session.services.journal.spent.cost_usd
-    return None if spent is None else Words(dollars(spent), "quiet")
+    return None if spent is None else StyledText(dollars(spent), "quiet")
 
 
 def _by_model(ledger: LedgerReader) -> list[Table]:

@@ -4,52 +4,54 @@ from contextlib import suppress
 from pathlib import Path
 
 from quire.chat.controller import ChatController
-from quire.chat.registry import Key, Panel, command, gauge
-from quire.core.screen import Words
+from quire.chat.registry import KeyBinding, Panel, command, gauge
+from quire.core.screen import StyledText
 from quire.core.text import counted
 from quire.workspace.git import git_folder
 
 _SHOWN = "jobs are shown"
 
 
-@command("jobs", anytime=True, keys=[Key("status.toggle", "alt+u", "Show or hide running jobs")])
+@command(
+    "jobs", anytime=True, keys=[KeyBinding("status.toggle", "alt+u", "Show or hide running jobs")]
+)
 async def jobs(chat: ChatController, _: str) -> None:
     """Show or hide the running jobs."""
     chat.memory[_SHOWN] = not chat.memory.get(_SHOWN)
     if not chat.session.services.jobs.running:
         chat.memory[_SHOWN] = False
-        chat.screen.show(Words("No job is running.", "quiet"))
+        chat.screen.show(StyledText("No job is running.", "quiet"))
 
 
 @Panel
-def running_jobs(chat: ChatController, _width: int) -> list[Words]:
+def running_jobs(chat: ChatController, _width: int) -> list[StyledText]:
     running = chat.session.services.jobs.running if chat.memory.get(_SHOWN) else []
-    return [Words(job.summary, "quiet") for job in running]
+    return [StyledText(job.summary, "quiet") for job in running]
 
 
 @gauge(rank=3, place=80)
-def job_count(chat: ChatController) -> Words | None:
+def job_count(chat: ChatController) -> StyledText | None:
     count = len(chat.session.services.jobs.running)
-    return Words(counted(count, "job"), "accent") if count else None
+    return StyledText(counted(count, "job"), "accent") if count else None
 
 
 @gauge(rank=4, place=40)
-def sandbox(chat: ChatController) -> Words | None:
+def sandbox(chat: ChatController) -> StyledText | None:
     box = chat.session.services.gate.tool_env.sandbox
     if not box.is_chosen:  # its settings have just changed
         return None
     if box.backend is None:
-        return Words("no sandbox", "warning")
-    return Words(
+        return StyledText("no sandbox", "warning")
+    return StyledText(
         box.backend.name + (" + network" if box.settings.network else ""),
         "warning" if box.warning else "quiet",
     )
 
 
 @gauge(rank=7, place=20)
-def branch(chat: ChatController) -> Words | None:
+def branch(chat: ChatController) -> StyledText | None:
     name = branch_of(chat.root)
-    return Words(name, "quiet") if name else None
+    return StyledText(name, "quiet") if name else None
 
 
 def branch_of(root: Path) -> str | None:

@@ -3,7 +3,7 @@
 from quire.chat.commands.model import switch_to
 from quire.chat.controller import ChatController
 from quire.chat.registry import command
-from quire.core.screen import Choice, Words
+from quire.core.screen import PickerRow, StyledText
 from quire.settings.paths import Paths
 
 _ADD = ("", "")
@@ -24,10 +24,10 @@ async def targets(chat: ChatController, query: str) -> None:
         )
     finally:
         chat.screen.show_running(None)
-    chat.screen.show(*(Words(row.fault, "warning") for row in rows if row.fault))
+    chat.screen.show(*(StyledText(row.fault, "warning") for row in rows if row.fault))
     used = chat.session.model
     choices = [
-        Choice(
+        PickerRow(
             (row.id, used.name if row.id == used.target else row.models[0].model),
             row.id,
             row.status,
@@ -37,7 +37,7 @@ async def targets(chat: ChatController, query: str) -> None:
         for row in rows
         if row.models
     ]
-    chosen = await chat.screen.pick("Targets", [*choices, Choice(_ADD, "Add a target")], query)
+    chosen = await chat.screen.pick("Targets", [*choices, PickerRow(_ADD, "Add a target")], query)
     if chosen == _ADD:
         chosen = await set_up_target(chat.screen, paths, services.settings.targets)
     if chosen:

@@ -1,9 +1,9 @@
 """/tasks: the model's board, and the user's own inbox."""
 
 from quire.chat.controller import ChatController
-from quire.chat.registry import Key, command, gauge
+from quire.chat.registry import KeyBinding, command, gauge
 from quire.core.errors import UsageError
-from quire.core.screen import Table, View, Words
+from quire.core.screen import StyledText, Table, View
 from quire.core.text import did_you_mean, one_line
 from quire.ledger.entries import TaskStatus
 from quire.memory.tasks import MAX_TEXT, with_status
@@ -16,7 +16,7 @@ _ACTIONS = ("add", "hand", "done", "drop")
     "tasks [add TEXT | hand ID | done ID | drop ID]",
     anytime=True,
     words=_ACTIONS,
-    keys=[Key("tasks.open", "alt+b", "Show the tasks")],
+    keys=[KeyBinding("tasks.open", "alt+b", "Show the tasks")],
 )
 async def tasks(chat: ChatController, argument: str) -> None:
     """Show the model's tasks and yours. The model learns of one of yours when you hand it over."""
@@ -57,11 +57,11 @@ def _views(chat: ChatController, inbox: UserTasks) -> list[View]:
     yours = [(task.id, task.status, one_line(task.title, MAX_TEXT)) for task in inbox.open]
     tables = ((board.title or "The model's tasks", its), ("Your tasks", yours))
     views: list[View] = [Table(title, rows) for title, rows in tables if rows]
-    return views or [Words("There are no tasks. /tasks add TEXT notes one of yours.", "quiet")]
+    return views or [StyledText("There are no tasks. /tasks add TEXT notes one of yours.", "quiet")]
 
 
 @gauge(rank=2, place=62)
-def progress(chat: ChatController) -> Words | None:
+def progress(chat: ChatController) -> StyledText | None:
     every = chat.session.services.journal.view.board.tasks
     left = sum(task.is_open for task in every)
-    return Words(f"tasks {len(every) - left}/{len(every)}", "accent") if left else None
+    return StyledText(f"tasks {len(every) - left}/{len(every)}", "accent") if left else None

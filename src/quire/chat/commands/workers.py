@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from quire.chat.controller import ChatController
-from quire.chat.registry import Key, Panel, command, gauge
+from quire.chat.registry import KeyBinding, Panel, command, gauge
 from quire.core.errors import UsageError
 from quire.core.schema import MisfitError, fit, schema_of, validated
-from quire.core.screen import Choice, Table, Tone, Words
+from quire.core.screen import PickerRow, StyledText, Table, Tone
 from quire.core.text import clip_line, did_you_mean
 from quire.core.work import WorkerRun
 from quire.dispatch.lazy import dispatcher_of
@@ -40,10 +40,10 @@ async def run(chat: ChatController, argument: str) -> None:
     session, batch = chat.session, chat.dispatcher.start_for_user(worker_task)
     await asyncio.wait([batch.task], timeout=1)
     if not (batch.is_over or any(each.runs for each in batch.assignments.values())):
-        chat.screen.show(Words("The worker waits for a free slot. Alt+W lists it.", "quiet"))
+        chat.screen.show(StyledText("The worker waits for a free slot. Alt+W lists it.", "quiet"))
     await asyncio.wait([batch.task])
     if batch.record.failed:
-        chat.screen.show(Words(batch.record.conclusion, "bad"))
+        chat.screen.show(StyledText(batch.record.conclusion, "bad"))
     ended = (each.last for each in batch.assignments.values())
     for each in filter(None, ended) if shares and chat.session is session else ():
         _share(chat, each)
@@ -81,7 +81,9 @@ async def share(chat: ChatController, name: str) -> None:
     _share(chat, past)
 
 
-@command("workers", anytime=True, keys=[Key("dispatchBoard.toggle", "alt+w", "Show the workers")])
+@command(
+    "workers", anytime=True, keys=[KeyBinding("dispatchBoard.toggle", "alt+w", "Show the workers")]
+)
 async def workers(chat: ChatController, _: str) -> None:
     """List this session's workers, and steer or cancel one."""
     from quire.chat.past_workers import past_run
@@ -97,15 +99,17 @@ async def workers(chat: ChatController, _: str) -> None:
     )
     runs = {run.id: run for run in earlier if run} | live
     if not (runs or queued):
-        return chat.screen.show(Words("No worker has run yet. /run starts one.", "quiet"))
-    rows = [Choice(r.id, heading(r), _progress(r), tool_line(r)) for r in reversed(runs.values())]
+        return chat.screen.show(StyledText("No worker has run yet. /run starts one.", "quiet"))
+    rows = [
+        PickerRow(r.id, heading(r), _progress(r), tool_line(r)) for r in reversed(runs.values())
+    ]
     rows += [
-        Choice(e.id, f"{e.step.recipe.id} · {e.step.worker_task.task}", "queued") for e in queued
+        PickerRow(e.id, f"{e.step.recipe.id} · {e.step.worker_task.task}", "queued") for e in queued
     ]
     if (name := await chat.screen.pick("Workers", rows)) is None:
         return None
     if name in runs and runs[name].settlement:
-        return chat.screen.show(Words(run_report(runs[name])))
+        return chat.screen.show(StyledText(run_report(runs[name])))
     return await _direct(chat, name)
 
 
@@ -113,7 +117,7 @@ async def _direct(chat: ChatController, name: str) -> None:
     from quire.dispatch.reports import run_report
 
     assignment = chat.dispatcher.find(name)
-    actions = [Choice(each.lower(), each) for each in ("Steer", "Cancel", "Show")]
+    actions = [PickerRow(each.lower(), each) for each in ("Steer", "Cancel", "Show")]
     action = await chat.screen.pick(f"Run {name}", actions)
     if action == "steer" and (text := await chat.screen.enter("Tell the worker")):
         if assignment.is_over:
@@ -122,35 +126,37 @@ async def _direct(chat: ChatController, name: str) -> None:
     elif action == "cancel":
         assignment.cancel()
     elif action == "show" and assignment.last:
-        chat.screen.show(Words(run_report(assignment.last)))
+        chat.screen.show(StyledText(run_report(assignment.last)))
 
 
 @command(
-    "background", anytime=True, keys=[Key("dispatch.background", "alt+s", "Let workers run on")]
+    "background",
+    anytime=True,
+    keys=[KeyBinding("dispatch.background", "alt+s", "Let workers run on")],
 )
 async def background(chat: ChatController, _: str) -> None:
     """Let the model go on while the workers that it waits for keep running."""
     if not chat.dispatcher.detach():
-        chat.screen.show(Words("The model is waiting for no worker.", "quiet"))
+        chat.screen.show(StyledText("The model is waiting for no worker.", "quiet"))
 
 
 @gauge(rank=2, place=65)
-def fleet(chat: ChatController) -> Words | None:
+def fleet(chat: ChatController) -> StyledText | None:
     counts = Counter(each.commission.origin for each in _running(chat))
     if len(counts) > 1:
-        return Words(f"◇{counts['user']} ◆{counts['agent']}", "accent")
-    return Words(f"fleet {counts.total()}", "accent") if counts else None
+        return StyledText(f"◇{counts['user']} ◆{counts['agent']}", "accent")
+    return StyledText(f"fleet {counts.total()}", "accent") if counts else None
 
 
-def _live_lines(chat: ChatController, width: int) -> list[Words]:
+def _live_lines(chat: ChatController, width: int) -> list[StyledText]:
     running = _running(chat)
     room = _LIVE_PROSE // max(1, len(running))
     lines = [line for run in running[:_MOST_LIVE] for line in _live_block(run, width, room)]
     more = len(running) - _MOST_LIVE
-    return lines + ([Words(f"and {more} more", "quiet")] if more > 0 else [])
+    return lines + ([StyledText(f"and {more} more", "quiet")] if more > 0 else [])
 
 
-def _live_block(run: WorkerRun, width: int, room: int) -> list[Words]:
+def _live_block(run: WorkerRun, width: int, room: int) -> list[StyledText]:
     """Draw a heading, and down a rail as many of the newest lines as there is `room` for."""
     from textwrap import wrap
 
@@ -160,7 +166,7 @@ def _live_block(run: WorkerRun, width: int, room: int) -> list[Words]:
     about = " · ".join(filter(None, (heading(run), _progress(run), tool_line(run))))
     paragraphs = run.answer[-width * _LIVE_PROSE :].splitlines()
     prose = [line for each in paragraphs for line in wrap(each, max(10, width - 6))]
-    return [Words(about, tone), *(Words(f"│ {line}") for line in prose[-max(1, room) :])]
+    return [StyledText(about, tone), *(StyledText(f"│ {line}") for line in prose[-max(1, room) :])]
 
 
 live = Panel(_live_lines)

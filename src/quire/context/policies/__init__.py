@@ -1,15 +1,15 @@
 """Policies say which units should leave. They never write, read a clock or call a model."""
 
 from quire.context.policies import adaptive, age_horizon, structural
-from quire.context.policies.base import Policy, Selection
+from quire.context.policies.base import EvictionChoice, EvictionPolicy
 
-NONE = Policy("none", lambda _: Selection())
+NONE = EvictionPolicy("none", lambda _: EvictionChoice())
 
 POLICIES = {
     policy.id: policy
     for policy in (
-        Policy("adaptive-v1", adaptive.select, adaptive.carry, adaptive.SUMMARY_TAIL),
-        Policy("structural-v1", structural.select),
-        Policy("age-horizon", age_horizon.select),
+        EvictionPolicy("adaptive-v1", adaptive.select, adaptive.carry, adaptive.SUMMARY_TAIL),
+        EvictionPolicy("structural-v1", structural.select),
+        EvictionPolicy("age-horizon", age_horizon.select),
     )
 }

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from quire.context.path_index import PathIndex
-from quire.context.policies.base import Selection, Situation, priced
+from quire.context.policies.base import EvictionChoice, EvictionInput, priced
 from quire.context.units import Unit
 from quire.core.records import Record
 from quire.ledger.entries import EvictedItem
@@ -49,7 +49,7 @@ class _Event(Record, frozen=True):
     recomputed: int
 
 
-def select(now: Situation) -> Selection:
+def select(now: EvictionInput) -> EvictionChoice:
     index = PathIndex(now.units, deep=True)
     protected = _protected(now, index)
     free = [unit for unit in now.units if now.is_evictable(unit) and unit not in protected]
@@ -70,16 +70,16 @@ def select(now: Situation) -> Selection:
             if excess + room * window <= e.freed and e.recomputed <= price * e.freed
         ]:
             best = max(worthwhile, key=lambda e: MARGINAL_PRICE * e.freed - e.recomputed)
-            return Selection(best.items, saturated=len(best.items) == len(items))
-    return Selection()
+            return EvictionChoice(best.items, saturated=len(best.items) == len(items))
+    return EvictionChoice()
 
 
-def carry(now: Situation, cut: Sequence[Unit]) -> list[Unit]:
+def carry(now: EvictionInput, cut: Sequence[Unit]) -> list[Unit]:
     heat = _heat(cut, now, PathIndex(now.units, deep=True))
     return _hottest(heat, CARRIED, IN_HAND_SHARE * now.limits.window)
 
 
-def _protected(now: Situation, index: PathIndex) -> set[Unit]:
+def _protected(now: EvictionInput, index: PathIndex) -> set[Unit]:
     protected = set()
     room = RECENT_SHARE * now.limits.window
     for unit in reversed(now.units):
@@ -97,7 +97,7 @@ def _protected(now: Situation, index: PathIndex) -> set[Unit]:
     return protected
 
 
-def _heat(units: Iterable[Unit], now: Situation, index: PathIndex) -> dict[Unit, float]:
+def _heat(units: Iterable[Unit], now: EvictionInput, index: PathIndex) -> dict[Unit, float]:
     """Rate each read of a file that nothing else in view has replaced.
 
     An edit makes a read stale, but most of it still holds, and more edits tend to follow.
@@ -133,7 +133,7 @@ def _item(unit: Unit, index: PathIndex) -> EvictedItem:
     return priced(unit, *index.first_reason(unit) or ("age_horizon", None))
 
 
-def _events(now: Situation, items: dict[Unit, EvictedItem]) -> list[_Event]:
+def _events(now: EvictionInput, items: dict[Unit, EvictedItem]) -> list[_Event]:
     """Return the event that starts at each candidate, from the newest back."""
     events: list[_Event] = []
     taken: list[EvictedItem] = []

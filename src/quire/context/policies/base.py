@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from quire.context.limits import Limits
+from quire.context.limits import WindowLimits
 from quire.context.markers import marker_for
 from quire.context.tokens import PER_MESSAGE, message_tokens, text_tokens
 from quire.context.units import Unit, without_thinking
@@ -11,14 +11,14 @@ from quire.core.records import Record
 from quire.ledger.entries import EvictedItem, Reason
 
 
-class Situation(Record, frozen=True):
+class EvictionInput(Record, frozen=True):
     """The working set as it stands. Sizes are in estimated tokens."""
 
     units: Sequence[Unit]
     tokens: int
     turn: int
     step: int
-    limits: Limits
+    limits: WindowLimits
 
     def is_past_horizon(self, unit: Unit) -> bool:
         """Tell whether a unit came before the protected user turns."""
@@ -33,22 +33,22 @@ class Situation(Record, frozen=True):
         return unit.tokens - PER_MESSAGE >= self.limits.settings.min_evictable_tokens
 
 
-class Selection(Record, frozen=True):
+class EvictionChoice(Record, frozen=True):
     """`saturated`: the policy took every unit that it was free to take."""
 
     items: Sequence[EvictedItem] = ()
     saturated: bool = False
 
 
-class Policy(Record, frozen=True):
+class EvictionPolicy(Record, frozen=True):
     """`carry` picks, from the units that a summary will cut, the results that should stay.
 
     `recent` is the part of the usual allowance for the newest steps that a summary keeps.
     """
 
     id: str
-    select: Callable[[Situation], Selection]
-    carry: Callable[[Situation, Sequence[Unit]], list[Unit]] | None = None
+    select: Callable[[EvictionInput], EvictionChoice]
+    carry: Callable[[EvictionInput, Sequence[Unit]], list[Unit]] | None = None
     recent: float = 1.0
 
 
@@ -63,12 +63,12 @@ def priced(unit: Unit, reason: Reason, by: Unit | None = None) -> EvictedItem:
     return EvictedItem(unit.ref, reason, freed, marker, by_ref)
 
 
-def until(excess: int, items: Iterable[EvictedItem]) -> Selection:
+def until(excess: int, items: Iterable[EvictedItem]) -> EvictionChoice:
     """Take items, in order, until they have freed `excess` tokens."""
     taken: list[EvictedItem] = []
     for item in items:
         if excess <= 0:
-            return Selection(taken)
+            return EvictionChoice(taken)
         taken.append(item)
         excess -= max(0, item.tokens_freed)
-    return Selection(taken, saturated=True)
+    return EvictionChoice(taken, saturated=True)

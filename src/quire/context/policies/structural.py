@@ -3,12 +3,12 @@
 from typing import get_args
 
 from quire.context.path_index import PathIndex
-from quire.context.policies.base import Selection, Situation, priced, until
+from quire.context.policies.base import EvictionChoice, EvictionInput, priced, until
 from quire.context.units import Unit
 from quire.ledger.entries import EvictedItem, Reason
 
 
-def select(now: Situation) -> Selection:
+def select(now: EvictionInput) -> EvictionChoice:
     index = PathIndex(now.units, deep=False)
     redundant: list[EvictedItem] = []
     others: list[Unit] = []
@@ -24,10 +24,10 @@ def select(now: Situation) -> Selection:
     redundant.sort(key=lambda item: get_args(Reason).index(item.reason))
     excess = now.tokens - sum(max(0, i.tokens_freed) for i in redundant) - now.limits.target
     by_age = until(excess, (priced(unit, "age_horizon") for unit in others))
-    return Selection([*redundant, *by_age.items], by_age.saturated)
+    return EvictionChoice([*redundant, *by_age.items], by_age.saturated)
 
 
-def _is_protected(unit: Unit, now: Situation, index: PathIndex) -> bool:
+def _is_protected(unit: Unit, now: EvictionInput, index: PathIndex) -> bool:
     """The horizon spans at least the turn in flight, so it guards that turn's writes too."""
     if not (now.is_evictable(unit) and now.is_past_horizon(unit)):
         return True

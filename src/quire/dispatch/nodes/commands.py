@@ -8,8 +8,8 @@ from quire.core.events import Notice
 from quire.core.process import Launch, Sink
 from quire.core.records import new_id
 from quire.dispatch import protocol
-from quire.dispatch.nodes.link import NodeLink
-from quire.dispatch.nodes.roster import Roster, node_named
+from quire.dispatch.nodes.link import NodeConnection
+from quire.dispatch.nodes.roster import NodePool, node_named
 from quire.dispatch.reservation import Reservation
 from quire.ledger.entries import UNSANDBOXED
 
@@ -24,13 +24,13 @@ class NodeRunner:
         self._settings = call.settings
         self._runner = call.runner
         self._emit = call.emit
-        self._roster = Roster(call.paths, call.project)
+        self._roster = NodePool(call.paths, call.project)
         roots = None if call.write_roots is None else tuple(map(str, call.write_roots))
         bounds = call.settings.sandbox, tuple(map(str, call.guarded)), roots
         self._command = partial(
             protocol.Command, protocol.VERSION, str(call.root), str(call.project), *bounds
         )
-        self.link: NodeLink | None = None
+        self.link: NodeConnection | None = None
 
     @property
     def facts(self) -> dict[str, str]:
@@ -68,7 +68,7 @@ class NodeRunner:
 
         given = {name: value for name, value in launch.env.items() if value is not None}
         command = self._command(tuple(launch.argv), str(launch.cwd), given)
-        self.link = link = NodeLink(
+        self.link = link = NodeConnection(
             command, hear, node, fleet=fleet, paths=self._paths, runner=self._runner
         )
         if link.is_queued:

@@ -16,8 +16,8 @@ from quire.core.process import Launch, Runner, ignore
 from quire.core.records import new_id
 from quire.core.work import Placement, WorkerOutcome
 from quire.dispatch import protocol
-from quire.dispatch.channel import Channel
-from quire.dispatch.link import Hearer, Link
+from quire.dispatch.channel import ProcessChannel
+from quire.dispatch.link import Hearer, WorkerConnection
 from quire.dispatch.nodes import slurm
 from quire.dispatch.nodes.reaching import SSH_FAILED, kill_script, launch_for, worker_script
 from quire.settings.paths import Paths
@@ -34,7 +34,7 @@ def placement_of(node: Node | None) -> Placement:
     return Placement(node.id, "slurm" if node.slurm else "ssh", node.host) if node else Placement()
 
 
-class NodeLink(Link):
+class NodeConnection(WorkerConnection):
     """Its `run` does not return while the worker or a command of its may still be writing."""
 
     def __init__(
@@ -48,11 +48,11 @@ class NodeLink(Link):
         runner: Runner,
     ) -> None:
         self._node, self._runner, self._root = node, runner, Path(opening.root)
-        self._job = node.slurm and slurm.Job(node, node.slurm, f"quire-{new_id()}", self._root)
+        self._job = node.slurm and slurm.SlurmJob(node, node.slurm, f"quire-{new_id()}", self._root)
         script = worker_script(node, paths)
         plain = launch_for(node, ("sh", "-c", script), self._root)
         launch = self._job.launch(script) if self._job else plain
-        super().__init__(opening, hear, partial(Channel, runner, launch))
+        super().__init__(opening, hear, partial(ProcessChannel, runner, launch))
         self.is_queued, self._stall_seconds = self._job is not None, fleet.silence_ms / 1000
 
     def _control(self, frame: protocol.Control) -> None:

@@ -15,7 +15,7 @@ from quire.core.text import counted, listed, size_label
 from quire.core.version import VERSION
 from quire.dispatch import protocol
 from quire.dispatch.admission import moment
-from quire.dispatch.nodes.link import NodeLink
+from quire.dispatch.nodes.link import NodeConnection
 from quire.models.runtimes import RUNTIMES
 from quire.settings.paths import Paths
 from quire.settings.schema import Node, Settings
@@ -60,7 +60,9 @@ async def preflight(
             protocol.VERSION, str(root), settings.sandbox, names, _urls(settings)
         )
         heard: list[object] = []
-        link = NodeLink(probe, heard.append, node, fleet=settings.fleet, paths=paths, runner=runner)
+        link = NodeConnection(
+            probe, heard.append, node, fleet=settings.fleet, paths=paths, runner=runner
+        )
         give_up = partial(link.stop, "timed_out", f"it gave no answer in {LIMIT_SECONDS} s", 0)
         stack.callback(asyncio.get_running_loop().call_later(LIMIT_SECONDS, give_up).cancel)
         await link.run(None)
@@ -73,7 +75,7 @@ async def preflight(
     return result
 
 
-def _judged(link: NodeLink, seen: protocol.Probed | None) -> Preflight:
+def _judged(link: NodeConnection, seen: protocol.Probed | None) -> Preflight:
     if link.is_queued and link.cause and link.cause[0] == "timed_out":
         told = "Slurm took a job, which was still queued, so nothing is known of where it runs."
         return Preflight(moment(), True, told, caveat=True)

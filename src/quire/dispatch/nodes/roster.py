@@ -8,7 +8,7 @@ from pathlib import Path
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
 from quire.core.text import did_you_mean
-from quire.core.work import LOCAL, Settlement
+from quire.core.work import LOCAL, RunJudgement
 from quire.dispatch.admission import moment
 from quire.dispatch.nodes.preflight import last_preflight
 from quire.settings.paths import Paths
@@ -36,11 +36,11 @@ def node_named(fleet: Fleet, name: str) -> Node | None:
     return every[name.strip().lower()]
 
 
-def blames_node(end: Settlement) -> bool:
+def blames_node(end: RunJudgement) -> bool:
     return end.outcome in ("stalled", "spawn_failed") and not end.code
 
 
-class Roster:
+class NodePool:
     """A node is offline for this process alone, and until `quire doctor` has passed it again."""
 
     def __init__(self, paths: Paths, root: Path) -> None:
@@ -55,7 +55,7 @@ class Roster:
             return "failed its check"
         return "offline" if len(failures) >= FAILURES_TO_OFFLINE else "online"
 
-    def note(self, node: str, end: Settlement) -> None:
+    def note(self, node: str, end: RunJudgement) -> None:
         if blames_node(end):
             self._failures.setdefault(node, []).append(moment())
         elif end.outcome != "canceled":

@@ -26,7 +26,7 @@ _ENDINGS: list[tuple[str, WorkerOutcome, str]] = [
 ]
 
 
-class Job:
+class SlurmJob:
     """Its name is its own, so that it can be cancelled before its number is known."""
 
     def __init__(self, node: Node, asked: Slurm, name: str, root: Path) -> None:

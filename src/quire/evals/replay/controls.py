@@ -4,31 +4,33 @@ import random
 from collections.abc import Callable
 
 from quire.context.policies import NONE, POLICIES
-from quire.context.policies.base import Policy, Selection, Situation, priced, until
+from quire.context.policies.base import EvictionChoice, EvictionInput, EvictionPolicy, priced, until
 from quire.context.units import Unit
-from quire.evals.replay.hindsight import Hindsight
+from quire.evals.replay.hindsight import FutureUses
 
 NAMES = ("none", "random", *reversed(POLICIES), "oracle")
 
 
-def policy_named(name: str, hindsight: Hindsight, seed: int) -> Policy:
+def policy_named(name: str, hindsight: FutureUses, seed: int) -> EvictionPolicy:
     chance = random.Random(seed)
 
-    def furthest_use_first(unit: Unit, now: Situation) -> float:
+    def furthest_use_first(unit: Unit, now: EvictionInput) -> float:
         return -(hindsight.next_use(unit.ref, now.step) or float("inf"))
 
     controls = {
         "none": NONE,
-        "random": Policy(name, _in_order(lambda *_: chance.random())),
-        "oracle": Policy(name, _in_order(furthest_use_first)),
+        "random": EvictionPolicy(name, _in_order(lambda *_: chance.random())),
+        "oracle": EvictionPolicy(name, _in_order(furthest_use_first)),
     }
     return (controls | POLICIES)[name]
 
 
-def _in_order(key: Callable[[Unit, Situation], float]) -> Callable[[Situation], Selection]:
+def _in_order(
+    key: Callable[[Unit, EvictionInput], float],
+) -> Callable[[EvictionInput], EvictionChoice]:
     """Evict results from before the newest step, in this order, down to the target."""
 
-    def select(now: Situation) -> Selection:
+    def select(now: EvictionInput) -> EvictionChoice:
         free = [u for u in now.units if u.call and u.step < now.step and now.is_evictable(u)]
         ordered = sorted(free, key=lambda unit: key(unit, now))
         return until(now.tokens - now.limits.target, (priced(u, "age_horizon") for u in ordered))

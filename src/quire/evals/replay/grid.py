@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import product
 
-from quire.context.limits import Limits
+from quire.context.limits import WindowLimits
 from quire.core.records import Record
 from quire.evals.replay.controls import policy_named
-from quire.evals.replay.hindsight import Hindsight
+from quire.evals.replay.hindsight import FutureUses
 from quire.evals.replay.simulate import Simulation
-from quire.ledger.trace import Trace
+from quire.ledger.trace import Trajectory
 from quire.settings.schema import Settings
 
 
-class Row(Record, frozen=True):
+class ReplayRow(Record, frozen=True):
     """A share is None when there was nothing to take it of."""
 
     budget: int
@@ -32,28 +32,30 @@ class Row(Record, frozen=True):
 
 
 def replay(
-    traces: Iterable[Trace],
+    traces: Iterable[Trajectory],
     budgets: Sequence[int],
     policies: Sequence[str],
     settings: Settings,
     seed: int,
-) -> list[Row]:
+) -> list[ReplayRow]:
     """Take the traces one at a time, so that only one is ever in memory."""
     totals = {cell: Counter[str]() for cell in product(budgets, policies)}
     for trace in traces:
-        hindsight = Hindsight(trace)
+        hindsight = FutureUses(trace)
         for (budget, name), total in totals.items():
-            limits = Limits(budget, settings.compaction.threshold, settings.context.working_set)
+            limits = WindowLimits(
+                budget, settings.compaction.threshold, settings.context.working_set
+            )
             policy = policy_named(name, hindsight, seed)
             total.update(Simulation(trace, hindsight, limits, policy).run(), traces=1)
     return [_row(budget, name, total) for (budget, name), total in totals.items()]
 
 
-def _row(budget: int, policy: str, total: Counter[str]) -> Row:
+def _row(budget: int, policy: str, total: Counter[str]) -> ReplayRow:
     def share(part: str, whole: str) -> float | None:
         return round(total[part] / total[whole], 4) if total[whole] else None
 
-    return Row(
+    return ReplayRow(
         budget=budget,
         policy=policy,
         traces=total["traces"],

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Message, Text, ToolCall
-from quire.ledger.trace import Trace
+from quire.ledger.trace import Trajectory
 
 # The line numbers of `cat -n`, `nl` and Claude Code, and the signs of a patch's lines.
 _GUTTER = re.compile(r"^(?:[ \t]*\d+(?:\t|→)|[+])", re.MULTILINE)
 _HUNK_START = re.compile(r"^(?:@@|\*\*\* |--- |\+\+\+ |diff ).*\n", re.MULTILINE)
 
 
-class Hindsight:
+class FutureUses:
     """Built once for a trace, from the view in which nothing is ever evicted."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trajectory) -> None:
         self.edits: defaultdict[int, list[frozenset[str]]] = defaultdict(list)
         """By step, for each passage it replaced, the earlier messages that showed the passage."""
         self.references: defaultdict[int, set[str]] = defaultdict(set)

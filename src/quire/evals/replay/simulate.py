@@ -7,22 +7,24 @@ from msgspec.structs import replace
 
 from quire.context.checkpoint import summarised
 from quire.context.compaction_plan import relieve
-from quire.context.cuts import SUMMARY_TOKENS, Cut
-from quire.context.limits import Limits
-from quire.context.policies.base import Policy
+from quire.context.cuts import SUMMARY_TOKENS, SummaryCut
+from quire.context.limits import WindowLimits
+from quire.context.policies.base import EvictionPolicy
 from quire.context.summary_request import INSTRUCTION, summary_input
 from quire.context.tokens import BYTES_PER_TOKEN, message_tokens
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Message
-from quire.evals.replay.hindsight import Hindsight
+from quire.evals.replay.hindsight import FutureUses
 from quire.ledger.entries import Evicted
-from quire.ledger.trace import Trace
+from quire.ledger.trace import Trajectory
 
 
 class Simulation:
     """A request is made before each recorded reply, to a server with one exact-prefix cache."""
 
-    def __init__(self, trace: Trace, hindsight: Hindsight, limits: Limits, policy: Policy) -> None:
+    def __init__(
+        self, trace: Trajectory, hindsight: FutureUses, limits: WindowLimits, policy: EvictionPolicy
+    ) -> None:
         self._trace, self._hindsight, self._limits, self._policy = trace, hindsight, limits, policy
         self._view = WorkingSet(trace.root)
         self._cached: Sequence[Message] = ()
@@ -49,12 +51,12 @@ class Simulation:
 
     def _make_room(self) -> None:
         for move in relieve(self._view, self._limits, self._policy):
-            if isinstance(move, Cut):
+            if isinstance(move, SummaryCut):
                 self._summarise(move)
             else:
                 self._evict(move)
 
-    def _summarise(self, cut: Cut) -> None:
+    def _summarise(self, cut: SummaryCut) -> None:
         view, limits = self._view, self._limits
         self._request([*summary_input(view, cut, limits.window - limits.reserve), INSTRUCTION])
         self._tally["summaries"] += 1

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from quire.core.messages import Text, ToolCall
-from quire.ledger.trace import Trace, TraceBuilder
+from quire.ledger.trace import Trajectory, TrajectoryBuilder
 
 TRACES_EACH = 4
 
@@ -16,7 +16,7 @@ class _Session:
 
     def __init__(self, seed: str) -> None:
         self.chance = random.Random(seed)
-        self.builder = TraceBuilder()
+        self.builder = TrajectoryBuilder()
         self.builder.root = "/project"
         self._serial = count()
         self.files = {
@@ -99,7 +99,7 @@ CORPORA: dict[str, Callable[[_Session], None]] = {
 }
 
 
-def synthetic_traces(corpus: str, seed: int) -> Iterator[Trace]:
+def synthetic_traces(corpus: str, seed: int) -> Iterator[Trajectory]:
     for number in range(TRACES_EACH):
         session = _Session(name := f"{corpus}-{seed}-{number}")
         CORPORA[corpus](session)

@@ -13,14 +13,14 @@ from quire.ledger.entries import Said, ToolReturned
 from quire.ledger.logs import claude_code, codex, mini_swe_agent, pi
 from quire.ledger.logs.files import UnreadableLogError, log_bytes, log_files
 from quire.ledger.reader import LedgerReader
-from quire.ledger.trace import Trace, TraceBuilder
+from quire.ledger.trace import Trajectory, TrajectoryBuilder
 
 __all__ = ["UnreadableLogError", "log_files", "read_log"]
 
 
-def read_log(path: Path) -> Trace:
+def read_log(path: Path) -> Trajectory:
     """Tell a log's format by its content and read it, or raise `UnreadableLogError`."""
-    builder = TraceBuilder()
+    builder = TrajectoryBuilder()
     data, is_compressed = log_bytes(path)
     try:
         records = _records(data.decode("utf-8-sig", errors="replace"), builder)
@@ -39,7 +39,7 @@ def read_log(path: Path) -> Trace:
     return trace
 
 
-def _records(text: str, builder: TraceBuilder) -> list[dict[str, Any]]:
+def _records(text: str, builder: TrajectoryBuilder) -> list[dict[str, Any]]:
     """Parse one document, or one on each line. Damaged lines are left out, with a warning."""
     whole = _parsed(text)
     values = [whole] if whole else [_parsed(line) for line in text.split("\n") if line.strip()]
@@ -60,7 +60,7 @@ def _parsed(text: str) -> Any:
         return None
 
 
-def _read(path: Path, records: list[dict[str, Any]], builder: TraceBuilder) -> None:
+def _read(path: Path, records: list[dict[str, Any]], builder: TrajectoryBuilder) -> None:
     first = records[0] if records else {}
     if _is_ledger(first):
         _read_ledger(LedgerReader(path), builder)
@@ -80,7 +80,7 @@ def _read(path: Path, records: list[dict[str, Any]], builder: TraceBuilder) -> N
         claude_code.read(records, builder)
 
 
-def _read_ledger(ledger: LedgerReader, builder: TraceBuilder) -> None:
+def _read_ledger(ledger: LedgerReader, builder: TrajectoryBuilder) -> None:
     builder.root = ledger.header.cwd
     for entry in ledger.branch():
         if isinstance(entry, Said) and isinstance(entry.message, AssistantMessage):

@@ -1,12 +1,12 @@
 """Claude Code's transcripts. One reply spans several records that share a message id."""
 
 from quire.ledger.logs.common import Json, add_reply, text_of
-from quire.ledger.trace import TraceBuilder
+from quire.ledger.trace import TrajectoryBuilder
 
 _NOT_THE_USER = ("<local-command", "<system-reminder", "[Request interrupted")
 
 
-def read(records: list[Json], builder: TraceBuilder) -> None:
+def read(records: list[Json], builder: TrajectoryBuilder) -> None:
     builder.root = next((str(record["cwd"]) for record in records if record.get("cwd")), "/")
     reply_id, had_result = None, False
     for record in records:

@@ -5,13 +5,13 @@ import re
 from quire.core.messages import Text, Thinking, ToolCall
 from quire.core.text import well_formed
 from quire.ledger.logs.common import Json, parsed_arguments, text_of, tool_call
-from quire.ledger.trace import TraceBuilder
+from quire.ledger.trace import TrajectoryBuilder
 
 _INJECTED = re.compile(r"\s*(<\w[\w -]*>|# AGENTS\.md)")
 _FAILED = re.compile(r'(exited with code|Exit code:|"exit_code": ?) ?-?[1-9]|^apply_patch verif')
 
 
-def read(records: list[Json], builder: TraceBuilder) -> None:
+def read(records: list[Json], builder: TrajectoryBuilder) -> None:
     for record in records:
         item = record.get("payload")
         match record.get("type"), item:

@@ -8,7 +8,7 @@ from typing import Any
 from quire.core.messages import Text, Thinking, ToolCall
 from quire.core.records import to_json
 from quire.core.text import well_formed
-from quire.ledger.trace import TraceBuilder
+from quire.ledger.trace import TrajectoryBuilder
 
 Json = dict[str, Any]
 
@@ -48,7 +48,7 @@ def tool_call(call_id: str, name: str, arguments: Json) -> ToolCall:
     return ToolCall(str(call_id), name, renamed)
 
 
-def add_reply(builder: TraceBuilder, content: Any, *, continues: bool = False) -> None:
+def add_reply(builder: TrajectoryBuilder, content: Any, *, continues: bool = False) -> None:
     """Add the blocks of a reply in Anthropic's or pi's shape."""
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         match block:

@@ -9,7 +9,7 @@ import re
 from quire.core.messages import Text, Thinking, ToolCall
 from quire.core.text import well_formed
 from quire.ledger.logs.common import Json, parsed_arguments, text_of, tool_call
-from quire.ledger.trace import TraceBuilder
+from quire.ledger.trace import TrajectoryBuilder
 
 _COMMAND = re.compile(
     r"```(?:bash|mswea_bash_command)\s*\n(.*?)\n```|<mswea_bash_command>(.*?)</mswea_bash_command>",
@@ -18,7 +18,7 @@ _COMMAND = re.compile(
 _FAILED = re.compile(r'\s*(?:<returncode>|\{\s*"returncode": *)-?[1-9]')
 
 
-def read(trajectory: Json, builder: TraceBuilder) -> None:
+def read(trajectory: Json, builder: TrajectoryBuilder) -> None:
     waiting: str | None = None
     has_task = False
     for number, message in enumerate(trajectory["messages"]):
@@ -38,7 +38,7 @@ def read(trajectory: Json, builder: TraceBuilder) -> None:
         builder.warn("no call was found in it, though every step of mini-swe-agent has one")
 
 
-def _add_reply(message: Json, spare_id: str, builder: TraceBuilder) -> str | None:
+def _add_reply(message: Json, spare_id: str, builder: TrajectoryBuilder) -> str | None:
     """Add a reply. If its call was in its text, return the id that the next message answers."""
     items = message.get("output") or ()
     said = [item.get("content") for item in (message, *items) if item.get("type") != "reasoning"]

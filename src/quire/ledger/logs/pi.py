@@ -1,10 +1,10 @@
 """The sessions of pi, and of Clio Coder, whose replies have the same shape."""
 
 from quire.ledger.logs.common import Json, active_path, add_reply, text_of
-from quire.ledger.trace import TraceBuilder
+from quire.ledger.trace import TrajectoryBuilder
 
 
-def read(records: list[Json], builder: TraceBuilder) -> None:
+def read(records: list[Json], builder: TrajectoryBuilder) -> None:
     builder.root = str(records[0].get("cwd", "/"))
     is_tree = any("parentId" in record for record in records)
     for record in active_path(records[1:], "id", "parentId") if is_tree else records:
@@ -19,7 +19,7 @@ def read(records: list[Json], builder: TraceBuilder) -> None:
                 _add_users_command(record["message"], builder)
 
 
-def read_clio(records: list[Json], builder: TraceBuilder, leaf: str | None) -> None:
+def read_clio(records: list[Json], builder: TrajectoryBuilder, leaf: str | None) -> None:
     """The `leaf` is where the user last went back to, if nothing has been added since."""
     builder.root = str(records[0].get("cwd", "/"))
     # Entries of other kinds hang off the chain, so only these can be its end.
@@ -39,6 +39,6 @@ def read_clio(records: list[Json], builder: TraceBuilder, leaf: str | None) -> N
                 _add_users_command(record, builder)
 
 
-def _add_users_command(run: Json, builder: TraceBuilder) -> None:
+def _add_users_command(run: Json, builder: TrajectoryBuilder) -> None:
     if not run.get("excludeFromContext"):
         builder.user(f"$ {run['command']}\n{run.get('output', '')}")

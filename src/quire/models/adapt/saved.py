@@ -22,7 +22,7 @@ _LIFETIME_SECONDS = 7 * 24 * 3600  # servers are upgraded, and learning again co
 _FOR_ONE_SESSION = ("calls_as_text", "without_images")
 
 
-class _File(Record, frozen=True):
+class _AdaptationsFile(Record, frozen=True):
     version: int
     adaptations: list[Adaptation]
 
@@ -35,7 +35,7 @@ class SavedAdaptations:
 
     def load(self) -> Adaptations:
         with suppress(OSError, ValueError):
-            kept = msgspec.json.decode(self._path.read_bytes(), type=_File)
+            kept = msgspec.json.decode(self._path.read_bytes(), type=_AdaptationsFile)
             is_fresh = time.time() - self._path.stat().st_mtime < _LIFETIME_SECONDS
             if kept.version == VERSION and is_fresh:
                 return frozenset(kept.adaptations)
@@ -43,7 +43,7 @@ class SavedAdaptations:
 
     def add(self, learned: Adaptations) -> None:
         if lasting := {each for each in learned if each.kind not in _FOR_ONE_SESSION}:
-            data = to_json(_File(VERSION, [*self.load() | lasting]))
+            data = to_json(_AdaptationsFile(VERSION, [*self.load() | lasting]))
             with suppress(OSError):  # a full or read-only disk costs the next session a refusal
                 self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 save(self._path, data, sync=False)

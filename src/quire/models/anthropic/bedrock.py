@@ -13,8 +13,8 @@ from botocore.exceptions import BotoCoreError, ClientError  # type: ignore[impor
 
 from quire.core.errors import ModelError, UsageError
 from quire.core.records import to_json
-from quire.models.anthropic.events import Event
-from quire.models.chat.link import Link
+from quire.models.anthropic.events import MessagesEvent
+from quire.models.chat.link import ReplyStream
 from quire.models.chat.wire import Json
 from quire.models.failures import refusal
 from quire.models.http.exchange import FROM_QUIRE, WITH_JSON
@@ -36,7 +36,7 @@ class Bedrock:
         root = api_root(address, route.info.target)
         url = root.at(root.path.removesuffix("/v1") or "/")
         http = httpx_client(url)
-        self.link = Link(route, url, patience)
+        self.link = ReplyStream(route, url, patience)
         self._route = route
         self._sdk = anthropic.AsyncAnthropicBedrock(
             aws_region=region,
@@ -48,7 +48,7 @@ class Bedrock:
         )
         self._sdk.api_key = route.key  # given None, the constructor looks in the environment
 
-    async def events(self, body: Json) -> AsyncGenerator[Event | None]:
+    async def events(self, body: Json) -> AsyncGenerator[MessagesEvent | None]:
         has_begun = False
         try:
             async with await self._post(body) as stream:
@@ -56,7 +56,7 @@ class Bedrock:
                 if "stream" not in stream.response.headers.get("content-type", "stream").lower():
                     raise self._unexpected(transient=False)
                 async for fields in stream:
-                    yield msgspec.convert(fields, Event, strict=False)
+                    yield msgspec.convert(fields, MessagesEvent, strict=False)
                     has_begun = True
         except anthropic.APIStatusError as error:
             self.link.reached = True

@@ -9,7 +9,7 @@ class OutputDetails(Struct, frozen=True):
     thinking_tokens: int | None = None
 
 
-class Counts(Struct, frozen=True):
+class MessagesUsage(Struct, frozen=True):
     """Running totals. `input_tokens` leaves out what was read from or written to the cache."""
 
     input_tokens: int | None = None
@@ -19,7 +19,7 @@ class Counts(Struct, frozen=True):
     output_tokens_details: OutputDetails | None = None
 
 
-class Part(Struct, frozen=True):
+class MessagesPart(Struct, frozen=True):
     """The start of a block or of the message, or a change to either."""
 
     type: str | None = None
@@ -32,13 +32,13 @@ class Part(Struct, frozen=True):
     input: Any = None
     partial_json: str | None = None
     stop_reason: str | None = None
-    usage: Counts | None = None
+    usage: MessagesUsage | None = None
 
 
-class Event(Struct, frozen=True):
+class MessagesEvent(Struct, frozen=True):
     type: str
     index: int = 0
-    message: Part | None = None
-    content_block: Part | None = None
-    delta: Part | None = None
-    usage: Counts | None = None
+    message: MessagesPart | None = None
+    content_block: MessagesPart | None = None
+    delta: MessagesPart | None = None
+    usage: MessagesUsage | None = None

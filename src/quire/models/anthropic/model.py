@@ -13,9 +13,9 @@ from quire.core.messages import AssistantMessage
 from quire.core.model import Request
 from quire.core.records import to_json
 from quire.models.adapt.tuning import Tuning
-from quire.models.anthropic.events import Event
-from quire.models.anthropic.reply import ReplyBuilder
-from quire.models.anthropic.request import RequestWriter, Written
+from quire.models.anthropic.events import MessagesEvent
+from quire.models.anthropic.reply import MessagesReplyBuilder
+from quire.models.anthropic.request import EncodedRequest, MessagesRequestWriter
 from quire.models.chat.endpoint import Endpoint
 from quire.models.chat.wire import Json
 from quire.models.failures import refusal
@@ -39,12 +39,12 @@ class MessagesClient:
 
     def __init__(self, route: Route, patience: Retry) -> None:
         self._route = route
-        self._source: Direct | Bedrock
+        self._source: DirectApi | Bedrock
         if route.runtime.id == "bedrock":
             self._source = _bedrock(route, patience)
         else:
-            self._source = Direct(route, patience)
-        self._writer = RequestWriter(route)
+            self._source = DirectApi(route, patience)
+        self._writer = MessagesRequestWriter(route)
 
     async def aclose(self) -> None:
         await self._source.aclose()
@@ -68,11 +68,13 @@ class MessagesClient:
                 raise
         return await self._follow(self._writer.write(request, tuning), emit)
 
-    async def _follow(self, written: Written, emit: Callable[[Delta], None]) -> AssistantMessage:
-        builder = ReplyBuilder(self._route, written.digest, emit)
+    async def _follow(
+        self, written: EncodedRequest, emit: Callable[[Delta], None]
+    ) -> AssistantMessage:
+        builder = MessagesReplyBuilder(self._route, written.digest, emit)
         return await self._source.link.follow(self._events(written), builder)
 
-    async def _events(self, written: Written) -> AsyncGenerator[Event | None]:
+    async def _events(self, written: EncodedRequest) -> AsyncGenerator[MessagesEvent | None]:
         async with aclosing(self._source.events(written.body)) as events:
             async for event in events:
                 self._writer.accepted(written)
@@ -81,7 +83,7 @@ class MessagesClient:
                     yield None
 
 
-class Direct:
+class DirectApi:
     """Anthropic's API, or a server that imitates it."""
 
     def __init__(self, route: Route, patience: Retry) -> None:
@@ -97,16 +99,16 @@ class Direct:
         self._endpoint = Endpoint(route, url, headers, patience, "a stream of Messages events")
         self.link = self._endpoint.link
 
-    def events(self, body: Json) -> AsyncGenerator[Event | None]:
+    def events(self, body: Json) -> AsyncGenerator[MessagesEvent | None]:
         return self._endpoint.events(to_json(body), self._event, must_stream=True)
 
     async def aclose(self) -> None:
         await self._endpoint.client.aclose()
 
-    def _event(self, name: str, fields: Any) -> Event:
+    def _event(self, name: str, fields: Any) -> MessagesEvent:
         if name == "error" or (isinstance(fields, dict) and fields.get("type") == "error"):
             raise refusal(self._route, None, fields, {})
-        return msgspec.convert(fields, Event, strict=False)
+        return msgspec.convert(fields, MessagesEvent, strict=False)
 
 
 def _bedrock(route: Route, patience: Retry) -> "Bedrock":

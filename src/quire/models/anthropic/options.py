@@ -20,7 +20,7 @@ _BUDGETS = {
 }
 
 
-class Traits(Record, frozen=True):
+class ModelTraits(Record, frozen=True):
     """The rules that one model keeps. Any model but Claude keeps none of them.
 
     `adaptive` takes an effort for a budget. `modern` also takes `xhigh`, hides its thinking
@@ -51,7 +51,7 @@ class Traits(Record, frozen=True):
         )
 
 
-def thinking_options(route: Route, traits: Traits, max_tokens: int) -> Json:
+def thinking_options(route: Route, traits: ModelTraits, max_tokens: int) -> Json:
     """Return the options that turn thinking on, which are none if it is off or has no room."""
     level = route.thinking
     if not traits.may_think or (level in ("off", "default") and not traits.always_thinks):
@@ -74,7 +74,7 @@ def thinking_options(route: Route, traits: Traits, max_tokens: int) -> Json:
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
-def sampling_options(route: Route, traits: Traits, thinks: bool) -> Json:
+def sampling_options(route: Route, traits: ModelTraits, thinks: bool) -> Json:
     """Return the sampling flags, without those that the model would refuse."""
     asked = route.sampling
     if not traits.claude:

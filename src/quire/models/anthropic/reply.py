@@ -11,7 +11,7 @@ from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Delta, TextDelta, ThinkingDelta
 from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall, Usage
 from quire.core.text import well_formed
-from quire.models.anthropic.events import Counts, Event, Part
+from quire.models.anthropic.events import MessagesEvent, MessagesPart, MessagesUsage
 from quire.models.pricing import priced
 from quire.models.replies import broke_off, parsed_arguments, usable_id
 from quire.models.route import Route
@@ -22,10 +22,10 @@ _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
 
 @dataclass
-class _Draft:
+class _PartialBlock:
     """A block whose content is still arriving."""
 
-    start: Part
+    start: MessagesPart
     pieces: list[str] = field(default_factory=list)
     signature: str = ""
 
@@ -34,7 +34,7 @@ class _Draft:
         return parsed_arguments("".join(self.pieces).strip() or json.dumps(self.start.input or {}))
 
 
-class ReplyBuilder:
+class MessagesReplyBuilder:
     """Takes events in order and gives the finished message.
 
     `after` is the digest of the request, which is kept with each signature.
@@ -42,7 +42,7 @@ class ReplyBuilder:
 
     def __init__(self, route: Route, after: bytes, emit: Callable[[Delta], None]) -> None:
         self._route, self._after, self._emit = route, after.hex(), emit
-        self._drafts: dict[int, _Draft] = {}
+        self._drafts: dict[int, _PartialBlock] = {}
         self._stop_reason: str | None = None
         self._usage: Usage | None = None
         self._has_events = False
@@ -55,20 +55,20 @@ class ReplyBuilder:
     def finished(self) -> bool:
         return self._stop_reason is not None
 
-    def add(self, event: Event) -> None:
+    def add(self, event: MessagesEvent) -> None:
         """Take an event. One of an unknown type is passed over, as the protocol asks."""
         self._has_events = True
         match event:
-            case Event(type="message_start", message=Part() as message):
+            case MessagesEvent(type="message_start", message=MessagesPart() as message):
                 self._count(message.usage)
-            case Event(type="content_block_start", content_block=Part() as start):
-                self._drafts[event.index] = _Draft(start)
+            case MessagesEvent(type="content_block_start", content_block=MessagesPart() as start):
+                self._drafts[event.index] = _PartialBlock(start)
                 self._extend(self._drafts[event.index], start)
-            case Event(type="content_block_delta", delta=Part() as delta):
+            case MessagesEvent(type="content_block_delta", delta=MessagesPart() as delta):
                 if event.index not in self._drafts:
                     raise broke_off(self._route.info.target)
                 self._extend(self._drafts[event.index], delta)
-            case Event(type="message_delta", delta=Part() as delta):
+            case MessagesEvent(type="message_delta", delta=MessagesPart() as delta):
                 self._stop_reason = delta.stop_reason or self._stop_reason
                 self._count(event.usage)
 
@@ -112,7 +112,7 @@ class ReplyBuilder:
         usage = self._usage and priced(self._usage, self._route)
         return AssistantMessage(tuple(blocks), stop, usage, NAME, self._route.info.name)
 
-    def _extend(self, draft: _Draft, part: Part) -> None:
+    def _extend(self, draft: _PartialBlock, part: MessagesPart) -> None:
         draft.pieces.append(part.text or part.thinking or part.partial_json or "")
         draft.signature += part.signature or ""
         if part.text:
@@ -120,7 +120,7 @@ class ReplyBuilder:
         if part.thinking:
             self._emit(ThinkingDelta(well_formed(part.thinking)))
 
-    def _count(self, counts: Counts | None) -> None:
+    def _count(self, counts: MessagesUsage | None) -> None:
         if counts is None:
             return
         details = counts.output_tokens_details

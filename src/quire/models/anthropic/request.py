@@ -5,14 +5,14 @@ from quire.core.model import Request, ToolSpec
 from quire.core.records import Record
 from quire.models.adapt.tuning import Tuning
 from quire.models.anthropic.breakpoints import breakpoints
-from quire.models.anthropic.options import Traits, sampling_options, thinking_options
+from quire.models.anthropic.options import ModelTraits, sampling_options, thinking_options
 from quire.models.anthropic.reply import NAME
-from quire.models.anthropic.transcript import Transcript, cached
+from quire.models.anthropic.transcript import RequestBlocks, cached
 from quire.models.chat.wire import Json
 from quire.models.route import Route
 
 
-class Written(Record, frozen=True):
+class EncodedRequest(Record, frozen=True):
     """A body, with the digests of the whole conversation and of each cached prefix."""
 
     body: Json
@@ -20,18 +20,18 @@ class Written(Record, frozen=True):
     prefixes: frozenset[bytes]
 
 
-class RequestWriter:
+class MessagesRequestWriter:
     """Encodes requests for one route, and remembers what its server has cached and refused."""
 
     def __init__(self, route: Route) -> None:
-        self._route, self._traits = route, Traits.of(route)
+        self._route, self._traits = route, ModelTraits.of(route)
         self._cached: frozenset[bytes] = frozenset()
         self._refused: set[str] = set()
 
     def options(self, request: Request, tuning: Tuning) -> Json:
         return self._options(request, tuning, self._conversation(request)[0])
 
-    def write(self, request: Request, tuning: Tuning) -> Written:
+    def write(self, request: Request, tuning: Tuning) -> EncodedRequest:
         thinking, transcript = self._conversation(request)
         marks = breakpoints(transcript.pieces, self._cached)
         body: Json = {
@@ -46,9 +46,9 @@ class RequestWriter:
         if request.prompt.tools:
             body["tools"] = list(map(self._tool, request.prompt.tools))
         prefixes = frozenset(transcript.pieces[at].digest for at in marks)
-        return Written(body, transcript.digest, prefixes)
+        return EncodedRequest(body, transcript.digest, prefixes)
 
-    def accepted(self, written: Written) -> None:
+    def accepted(self, written: EncodedRequest) -> None:
         self._cached = written.prefixes
 
     def withdraw_thinking(self, request: Request) -> bool:
@@ -70,15 +70,15 @@ class RequestWriter:
             options.setdefault("output_config", {})["format"] = form
         return tuning.allowed(options)
 
-    def _conversation(self, request: Request) -> tuple[Json, Transcript]:
+    def _conversation(self, request: Request) -> tuple[Json, RequestBlocks]:
         traits, vision = self._traits, self._route.info.vision
         thinking = thinking_options(self._route, traits, request.max_tokens)
         if thinking or not traits.claude:
-            transcript = Transcript(request, vision, self._replays)
+            transcript = RequestBlocks(request, vision, self._replays)
             # On a budget, Claude cannot start to think in the middle of a tool loop.
             if traits.adaptive or not traits.claude or not transcript.loop_lacks_thinking:
                 return thinking, transcript
-        return {}, Transcript(request, vision, lambda *_: False)
+        return {}, RequestBlocks(request, vision, lambda *_: False)
 
     def _replays(self, reply: AssistantMessage, opaque: Json, digest: bytes) -> bool:
         return (

@@ -29,7 +29,7 @@ _UNUSABLE = re.compile(r"[^a-zA-Z0-9_-]")
 _GO_ON = {"type": "text", "text": "Go on."}
 
 
-class Piece(Record, frozen=True):
+class RequestBlock(Record, frozen=True):
     """One block. `digest` stands for the whole request up to and including it."""
 
     role: str
@@ -37,11 +37,11 @@ class Piece(Record, frozen=True):
     digest: bytes
 
 
-class Transcript:
+class RequestBlocks:
     """The blocks of one request in order. None is empty, and the first and last are the user's."""
 
     def __init__(self, request: Request, vision: bool, replays: Replays) -> None:
-        self.pieces: list[Piece] = []
+        self.pieces: list[RequestBlock] = []
         self.digest = _chained(b"", request.prompt)
         self._blobs: Path | None = request.blobs if vision else None
         self._replays = replays
@@ -82,7 +82,7 @@ class Transcript:
     def _add(self, role: str, *blocks: Json) -> None:
         for block in blocks:
             self.digest = _chained(self.digest, (role, block))
-            self.pieces.append(Piece(role, block, self.digest))
+            self.pieces.append(RequestBlock(role, block, self.digest))
 
     def _add_reply(self, reply: AssistantMessage) -> None:
         blocks: list[Json] = []

@@ -20,7 +20,7 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 @dataclass
-class _Draft:
+class _PartialCall:
     """The pieces that are taken to be one call."""
 
     index: int | None
@@ -50,7 +50,7 @@ class _Draft:
         may_be_whole = "".join(self.texts[-3:]).rstrip().endswith(("}", '"'))
         return may_begin and may_be_whole and _arguments(self.texts) is not None
 
-    def is_sent_again_as(self, later: "_Draft") -> bool:
+    def is_sent_again_as(self, later: "_PartialCall") -> bool:
         """Whether two whole drafts are one call: a placeholder and the call, or a repetition."""
         if self.name != later.name:
             return False
@@ -97,22 +97,22 @@ def _labellings(pieces: Sequence[CallDelta]) -> Iterator[Sequence[object]]:
 
 def _drafts(
     pieces: Sequence[CallDelta], labels: Sequence[object], tools: Collection[str]
-) -> list[_Draft]:
+) -> list[_PartialCall]:
     """Group pieces by label. One that has none goes with the piece before it."""
-    drafts: list[_Draft] = []
-    latest: dict[object, _Draft] = {}
+    drafts: list[_PartialCall] = []
+    latest: dict[object, _PartialCall] = {}
     label = None
     for piece, given in zip(pieces, labels, strict=True):
         label = label if given is None else given
         if label not in latest or latest[label].ends_before(piece, tools):
-            latest[label] = _Draft(piece.index)
+            latest[label] = _PartialCall(piece.index)
             drafts.append(latest[label])
         latest[label].add(piece)
     return [draft for draft in drafts if draft.name or draft.texts]
 
 
-def _calls(drafts: Sequence[_Draft]) -> list[ToolCall] | None:
-    kept: list[_Draft] = []
+def _calls(drafts: Sequence[_PartialCall]) -> list[ToolCall] | None:
+    kept: list[_PartialCall] = []
     for draft in drafts:
         if not draft.name or _arguments(draft.texts) is None:
             return None

@@ -66,13 +66,13 @@ def _words(value: Any) -> str:
             return ""
 
 
-class Choice(Struct):
+class ChunkChoice(Struct):
     delta: ChoiceDelta | None = None
     message: ChoiceDelta | None = None  # from a server that does not stream
     finish_reason: str | None = None
 
 
-class Details(Struct):
+class TokenDetails(Struct):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
@@ -82,13 +82,13 @@ class Costs(Struct):
     upstream_inference_cost: float | None = None
 
 
-class Counts(Struct):
+class ChatUsage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
     prompt_cache_hit_tokens: int | None = None
-    prompt_tokens_details: Details | None = None
-    completion_tokens_details: Details | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
     cost: Any = None  # dollars at OpenRouter; other servers give the name to other things
     cost_details: Costs | None = None
     is_byok: bool | None = None
@@ -103,7 +103,7 @@ class Counts(Struct):
 
 
 class GroqExtras(Struct):
-    usage: Counts | None = None
+    usage: ChatUsage | None = None
 
 
 class Timings(Struct):
@@ -113,27 +113,27 @@ class Timings(Struct):
 
 
 class Chunk(Struct):
-    choices: list[Choice] | None = None
-    usage: Counts | None = None
+    choices: list[ChunkChoice] | None = None
+    usage: ChatUsage | None = None
     timings: Timings | None = None
     x_groq: GroqExtras | None = None
 
     @property
-    def counts(self) -> Counts | None:
+    def counts(self) -> ChatUsage | None:
         return self.usage or (self.x_groq.usage if self.x_groq else None)
 
 
-def usage_of(counts: Counts, timings: Timings) -> Usage | None:
+def usage_of(counts: ChatUsage, timings: Timings) -> Usage | None:
     """Return the usage, or None if the server measured nothing."""
     prompt, output = counts.prompt_tokens or 0, counts.completion_tokens or 0
     if not prompt and not output:
         return None
-    details = counts.prompt_tokens_details or Details()
+    details = counts.prompt_tokens_details or TokenDetails()
     cached = timings.cache_n or details.cached_tokens or counts.prompt_cache_hit_tokens or 0
     read = min(prompt, cached)
     written = min(prompt - read, details.cache_write_tokens or 0)
     # Gemini bills for thinking, but counts it only in the total.
     unlisted = max(0, (counts.total_tokens or 0) - prompt - output) if prompt else 0
-    reasoning = (counts.completion_tokens_details or Details()).reasoning_tokens or unlisted
+    reasoning = (counts.completion_tokens_details or TokenDetails()).reasoning_tokens or unlisted
     fresh = prompt - read - written
     return Usage(fresh, output + unlisted, read, written, reasoning, counts.dollars)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from quire.core.errors import ModelError
 from quire.core.text import one_line
 from quire.models.chat.framing import pieces_of
-from quire.models.chat.link import Link
+from quire.models.chat.link import ReplyStream
 from quire.models.failures import refusal
 from quire.models.http import client_for
 from quire.models.http.exchange import FROM_QUIRE, WITH_JSON, merged
@@ -27,7 +27,7 @@ class Endpoint:
         self, route: Route, url: Url, headers: Mapping[str, str], patience: Retry, expected: str
     ) -> None:
         self.client = client_for(url)
-        self.link = Link(route, url, patience)
+        self.link = ReplyStream(route, url, patience)
         self._route = route
         self._url = url
         self._headers = merged(FROM_QUIRE, WITH_JSON, headers)

@@ -4,10 +4,10 @@ import codecs
 import io
 from collections.abc import AsyncGenerator, AsyncIterable
 
-from quire.models.http.exchange import Response
+from quire.models.http.exchange import HttpResponse
 
 
-async def pieces_of(response: Response) -> AsyncGenerator[tuple[str, str]]:
+async def pieces_of(response: HttpResponse) -> AsyncGenerator[tuple[str, str]]:
     """Yield the name and text of each server-sent event, each line of JSON, or the whole."""
     kind = response.headers.get("content-type", "").lower()
     if "text/event-stream" in kind:

@@ -10,7 +10,7 @@ from quire.core.errors import ModelError
 from quire.core.messages import AssistantMessage, Stop
 from quire.models.chat.pauses import PauseTimer, may_pause_for_calls
 from quire.models.failures import BrokenCallError, unreachable
-from quire.models.http.exchange import ConnectError, TransportError
+from quire.models.http.exchange import ConnectError, HttpError
 from quire.models.http.url import Url
 from quire.models.route import Route
 from quire.settings.schema import Retry
@@ -20,7 +20,7 @@ _Piece = TypeVar("_Piece")
 _Piece_contra = TypeVar("_Piece_contra", contravariant=True)
 
 
-class Builder(Protocol[_Piece_contra]):
+class ReplyBuilder(Protocol[_Piece_contra]):
     """Takes the pieces of one reply. It has `begun` once the model has produced something."""
 
     @property
@@ -36,7 +36,7 @@ class Builder(Protocol[_Piece_contra]):
     def without_calls(self, stop: Stop) -> AssistantMessage: ...
 
 
-class Link:
+class ReplyStream:
     """The way to one target. Its owner sets `reached` when the server first answers."""
 
     def __init__(self, route: Route, url: Url, patience: Retry) -> None:
@@ -47,7 +47,7 @@ class Link:
         self.reached = False
 
     async def follow(
-        self, pieces: AsyncGenerator[_Piece | None], builder: Builder[_Piece]
+        self, pieces: AsyncGenerator[_Piece | None], builder: ReplyBuilder[_Piece]
     ) -> AssistantMessage:
         """Build the reply within the time limits. A piece that is None marks the stream's end."""
         timer = PauseTimer(self._url, self._patience, self._may_pause)
@@ -65,7 +65,7 @@ class Link:
         except TimeoutError:
             if not builder.finished:
                 raise self._timed_out(timer.is_stall) from None
-        except TransportError as error:
+        except HttpError as error:
             if not builder.finished:
                 raise self._disconnection(error) from None
         finally:
@@ -83,7 +83,7 @@ class Link:
             transient=is_stall,
         )
 
-    def _disconnection(self, error: TransportError) -> ModelError:
+    def _disconnection(self, error: HttpError) -> ModelError:
         where = f"`{self._target}` at {self._url.server}"
         cause = str(error).rstrip(".")
         if "CERTIFICATE_VERIFY_FAILED" in cause:

@@ -15,14 +15,14 @@ from quire.core.model import Request
 from quire.models.adapt.tuning import Tuning
 from quire.models.chat.chunks import Chunk
 from quire.models.chat.endpoint import Endpoint
-from quire.models.chat.reply import ReplyBuilder
-from quire.models.chat.request import RequestWriter
+from quire.models.chat.reply import ChatReplyBuilder
+from quire.models.chat.request import ChatRequestWriter
 from quire.models.chat.wire import Json, Wire
 from quire.models.failures import refusal
-from quire.models.http.exchange import FROM_QUIRE, TransportError, merged
+from quire.models.http.exchange import FROM_QUIRE, HttpError, merged
 from quire.models.http.url import api_root
 from quire.models.route import Route
-from quire.models.servers.connection import Connection
+from quire.models.servers.connection import ServerConnection
 from quire.models.servers.rendering import Renderer, renderer_of
 from quire.settings.schema import Retry, Target
 
@@ -39,7 +39,7 @@ class ChatClient:
         self._root = root
         url = root.at(wire.endpoint(root.path))
         self._endpoint = Endpoint(route, url, route.bearer_headers, patience, "a chat completion")
-        self._writer = RequestWriter(route, wire)
+        self._writer = ChatRequestWriter(route, wire)
         self._renderer: Renderer | None = None
 
     async def aclose(self) -> None:
@@ -63,24 +63,24 @@ class ChatClient:
         if runtime.is_cloud:
             return None
         headers = merged(FROM_QUIRE, self._route.bearer_headers)
-        connection = Connection(
+        connection = ServerConnection(
             Target(info.target, runtime.id), self._root, self._endpoint.client, headers
         )
-        body = json.loads(RequestWriter(self._route, self._wire).body(request, tuning))
+        body = json.loads(ChatRequestWriter(self._route, self._wire).body(request, tuning))
         try:
             async with asyncio.timeout(_RENDER_SECONDS):
                 self._renderer = self._renderer or await renderer_of(
                     connection, runtime.id, info.name
                 )
                 return await self._renderer(body) if self._renderer else None
-        except (TimeoutError, TransportError):
+        except (TimeoutError, HttpError):
             raise ModelError(f"Target `{info.target}` did not render a prompt.") from None
 
     async def _follow(
         self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
         tools = [tool.name for tool in request.prompt.tools]
-        builder = ReplyBuilder(self._route, self._wire.NAME, emit, tools)
+        builder = ChatReplyBuilder(self._route, self._wire.NAME, emit, tools)
         body = self._writer.body(request, tuning)
         return await self._endpoint.link.follow(self._endpoint.events(body, self._chunk), builder)
 

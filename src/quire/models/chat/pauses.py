@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing
 
 from quire.models.http import client_for
-from quire.models.http.exchange import CONNECT_SECONDS, FROM_QUIRE, TransportError
+from quire.models.http.exchange import CONNECT_SECONDS, FROM_QUIRE, HttpError
 from quire.models.http.url import Url
 from quire.models.route import Route
 from quire.settings.schema import Retry
@@ -77,5 +77,5 @@ async def _is_alive(url: Url) -> bool:
             client.request(url.at("/"), FROM_QUIRE, None) as response,
         ):
             return response.status not in _NOTHING_BEHIND_GATEWAY
-    except (TimeoutError, TransportError):
+    except (TimeoutError, HttpError):
         return False

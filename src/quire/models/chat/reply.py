@@ -8,7 +8,7 @@ from quire.core.events import Delta, ThinkingDelta
 from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall
 from quire.core.text import well_formed
 from quire.models.chat.calls import joined_calls
-from quire.models.chat.chunks import CallDelta, ChoiceDelta, Chunk, Counts, Timings, usage_of
+from quire.models.chat.chunks import CallDelta, ChatUsage, ChoiceDelta, Chunk, Timings, usage_of
 from quire.models.pricing import priced
 from quire.models.replies import broke_off, filtered
 from quire.models.route import Route
@@ -18,7 +18,7 @@ _CUT_OFF = ("length", "max_tokens", "model_length")
 _FAILED = ("error", "abort", "insufficient_system_resource")
 
 
-class ReplyBuilder:
+class ChatReplyBuilder:
     """Takes chunks in order and gives the finished message. `tools` names those on offer."""
 
     def __init__(
@@ -33,7 +33,7 @@ class ReplyBuilder:
         self._call_pieces: list[CallDelta] = []
         self._finish: str | None = None
         self._has_chunks = False
-        self._counts, self._timings = Counts(), Timings()
+        self._counts, self._timings = ChatUsage(), Timings()
 
     @property
     def finished(self) -> bool:

@@ -23,7 +23,7 @@ _UNREAD_CALL = "(My call could not be read.)"  # so that the note on it follows 
 _NO_REASONING = " "  # an empty field counts as missing
 
 
-class RequestWriter:
+class ChatRequestWriter:
     """Encodes requests for one route. While a conversation only grows, only its end is encoded."""
 
     def __init__(self, route: Route, wire: Wire) -> None:

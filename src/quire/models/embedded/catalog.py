@@ -3,7 +3,7 @@
 from quire.core.records import Record
 
 
-class Listed(Record, frozen=True):
+class HubModel(Record, frozen=True):
     """A model on the Hugging Face hub: one GGUF file, or the files of a checkpoint to convert."""
 
     repository: str
@@ -21,8 +21,8 @@ _SMOLLM3 = (
 )
 
 CATALOG = {
-    DEFAULT: Listed("unsloth/Qwen3.5-4B-GGUF", 32_768, ("Qwen3.5-4B-Q4_K_M.gguf",)),
-    FALLBACK: Listed("HuggingFaceTB/SmolLM3-3B", 16_384, _SMOLLM3),
-    "smollm2-1.7b": Listed("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8_192, _SMOLLM2),
-    "smollm2-135m": Listed("HuggingFaceTB/SmolLM2-135M-Instruct", 8_192, _SMOLLM2),
+    DEFAULT: HubModel("unsloth/Qwen3.5-4B-GGUF", 32_768, ("Qwen3.5-4B-Q4_K_M.gguf",)),
+    FALLBACK: HubModel("HuggingFaceTB/SmolLM3-3B", 16_384, _SMOLLM3),
+    "smollm2-1.7b": HubModel("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8_192, _SMOLLM2),
+    "smollm2-135m": HubModel("HuggingFaceTB/SmolLM2-135M-Instruct", 8_192, _SMOLLM2),
 }

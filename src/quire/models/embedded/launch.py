@@ -17,7 +17,7 @@ from quire.core.process import Launch, Runner
 from quire.core.records import to_json
 from quire.core.text import KB, did_you_mean
 from quire.models.embedded.catalog import CATALOG
-from quire.models.embedded.protocol import Failed, Order, Ready, Report
+from quire.models.embedded.protocol import Failed, Ready, Report, ServeRequest
 
 
 def model_argument(name: str | None) -> str | None:
@@ -36,7 +36,9 @@ def model_argument(name: str | None) -> str | None:
 
 
 @asynccontextmanager
-async def embedded_server(order: Order, runner: Runner, emit: Listener) -> AsyncIterator[Ready]:
+async def embedded_server(
+    order: ServeRequest, runner: Runner, emit: Listener
+) -> AsyncIterator[Ready]:
     """Run the server for the length of the block, fetching its model first if need be."""
     if not all(map(find_spec, ("xllamacpp", "huggingface_hub", "gguf"))):
         raise UsageError(

@@ -4,7 +4,7 @@ from quire.core.events import Notice, Progress
 from quire.core.records import Record
 
 
-class Order(Record, frozen=True):
+class ServeRequest(Record, frozen=True):
     """Sent on standard input, where other users cannot see the key."""
 
     model: str | None

@@ -15,13 +15,13 @@ import xllamacpp
 from quire.core.errors import QuireError, explain
 from quire.core.records import to_json
 from quire.models.embedded.catalog import CATALOG
-from quire.models.embedded.protocol import Failed, Order, Ready, Report
+from quire.models.embedded.protocol import Failed, Ready, Report, ServeRequest
 from quire.models.embedded.weights import Weights
 from quire.models.route import ASSUMED_WINDOW
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=ServeRequest)
     reports = os.dup(1)
     os.dup2(2, 1)  # whatever the libraries print goes to the log
 
@@ -44,7 +44,7 @@ def main() -> None:
             signal.pause()
 
 
-def _parameters(order: Order, path: Path, window: int) -> Any:
+def _parameters(order: ServeRequest, path: Path, window: int) -> Any:
     parameters = xllamacpp.CommonParams()
     parameters.model.path = str(path)
     parameters.hostnames = ["127.0.0.1"]

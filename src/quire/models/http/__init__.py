@@ -2,14 +2,14 @@
 
 import re
 
-from quire.models.http.exchange import Client
+from quire.models.http.exchange import HttpClient
 from quire.models.http.url import Url
 
 _SIMPLE = re.compile(r"http://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(?!.*/\.)/[\w/.~%?&=+-]*", re.ASCII)
 """A url with no password, and nothing that must be encoded or shortened."""
 
 
-def client_for(url: Url) -> Client:
+def client_for(url: Url) -> HttpClient:
     """Return the client that loads sooner, if it can do all that this url needs."""
     if url.is_plain and _SIMPLE.fullmatch(str(url)):
         from quire.models.http.plain import PlainClient

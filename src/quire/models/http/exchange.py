@@ -15,19 +15,19 @@ FORBIDDEN_HEADER = "a header holds a character that HTTP forbids"
 """In place of the libraries' words, which quote the header and so perhaps a key."""
 
 
-class TransportError(Exception):
+class HttpError(Exception):
     """An exchange failed. The message is a clause."""
 
 
-class ConnectError(TransportError):
+class ConnectError(HttpError):
     """Nothing was sent."""
 
 
-class ProtocolError(TransportError):
+class ProtocolError(HttpError):
     """What was to be sent, or what came, is not HTTP."""
 
 
-class Response(Record, frozen=True):
+class HttpResponse(Record, frozen=True):
     """The names of the `headers` are in lower case."""
 
     status: int
@@ -38,12 +38,12 @@ class Response(Record, frozen=True):
         return b"".join([data async for data in self.body]).decode("utf-8-sig", "replace")
 
 
-class Client(Protocol):
+class HttpClient(Protocol):
     """Keeps its connections to one server alive, and follows no redirect."""
 
     def request(
         self, url: Url, headers: Mapping[str, str], body: bytes | None
-    ) -> AbstractAsyncContextManager[Response]:
+    ) -> AbstractAsyncContextManager[HttpResponse]:
         """Post the `body`, or get if there is none. The caller times all but connecting."""
 
     async def aclose(self) -> None: ...

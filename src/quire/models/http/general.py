@@ -16,9 +16,9 @@ from quire.models.http.exchange import (
     CONNECT_SECONDS,
     FORBIDDEN_HEADER,
     ConnectError,
+    HttpError,
+    HttpResponse,
     ProtocolError,
-    Response,
-    TransportError,
 )
 from quire.models.http.plain import PlainClient
 from quire.models.http.url import Url
@@ -31,12 +31,12 @@ class GeneralClient:
     @asynccontextmanager
     async def request(
         self, url: Url, headers: Mapping[str, str], body: bytes | None
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[HttpResponse]:
         method = "GET" if body is None else "POST"
         sending = self._client.stream(method, str(url), content=body, headers=headers)
         try:
             async with sending as response:
-                yield Response(response.status_code, response.headers, response.aiter_bytes())
+                yield HttpResponse(response.status_code, response.headers, response.aiter_bytes())
         except httpx2.RequestError as error:
             raise transport_error(error) from None
 
@@ -82,11 +82,11 @@ async def _check_forbidden(proxy: Proxy, response: httpx2.Response) -> None:
         raise httpx2.ProxyError(f"{proxy.label} refused: 403 Forbidden")
 
 
-def transport_error(error: BaseException) -> TransportError:
+def transport_error(error: BaseException) -> HttpError:
     """Translate an error of httpx2, or whatever else Bedrock's SDK met as it sent a request."""
     cause = str(error) or type(error).__name__
     match error:
-        case TransportError():
+        case HttpError():
             return error
         case httpx2.ConnectError() | httpx2.ConnectTimeout() | httpx2.ProxyError():
             return ConnectError(cause)
@@ -94,7 +94,7 @@ def transport_error(error: BaseException) -> TransportError:
             return ProtocolError(FORBIDDEN_HEADER)
         case httpx2.ProtocolError():
             return ProtocolError(cause)
-    return TransportError(cause)
+    return HttpError(cause)
 
 
 class _Ascii(DefaultCookiePolicy):
@@ -117,13 +117,15 @@ class _PlainTransport(httpx2.AsyncBaseTransport):
         sending = self._client.request(url, given, await request.aread() or None)
         response = await stack.enter_async_context(sending)
         headers = httpx2.Headers(response.headers, encoding="latin-1")
-        return httpx2.Response(response.status, headers=headers, stream=_Body(response.body, stack))
+        return httpx2.Response(
+            response.status, headers=headers, stream=_ResponseBody(response.body, stack)
+        )
 
     async def aclose(self) -> None:
         await self._client.aclose()
 
 
-class _Body(httpx2.AsyncByteStream):
+class _ResponseBody(httpx2.AsyncByteStream):
     def __init__(self, pieces: AsyncIterable[bytes], exchange: AsyncExitStack) -> None:
         self._pieces, self._exchange = pieces, exchange
 

@@ -16,9 +16,9 @@ from quire.models.http.exchange import (
     CONNECT_SECONDS,
     FORBIDDEN_HEADER,
     ConnectError,
+    HttpError,
+    HttpResponse,
     ProtocolError,
-    Response,
-    TransportError,
     merged,
 )
 from quire.models.http.url import Url
@@ -36,7 +36,7 @@ class PlainClient:
     @asynccontextmanager
     async def request(
         self, url: Url, headers: Mapping[str, str], body: bytes | None
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[HttpResponse]:
         while self._idle and self._idle[-1].is_stale:
             self._idle.pop().close()
         connection = self._idle.pop() if self._idle else await self._connected()
@@ -44,7 +44,7 @@ class PlainClient:
         try:
             response = await connection.exchange(url, headers, body)
             if response.headers.get("content-encoding", "").lower() not in ("", "identity"):
-                raise TransportError("the answer is compressed, against the request's wish")
+                raise HttpError("the answer is compressed, against the request's wish")
             yield response
         finally:
             self._busy.remove(connection)
@@ -58,7 +58,7 @@ class PlainClient:
             connection.close()
 
     async def _connected(self) -> "_Connection":
-        loop, reader = asyncio.get_running_loop(), _Reader()
+        loop, reader = asyncio.get_running_loop(), _ResponseReader()
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 transport, _ = await loop.create_connection(
@@ -80,7 +80,7 @@ def _keep_alive(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, idle, _IDLE_SECONDS)
 
 
-class _Reader(asyncio.StreamReader):
+class _ResponseReader(asyncio.StreamReader):
     """Keeps what came before a reset, such as the refusal of a request that was too large."""
 
     unread = 0
@@ -98,12 +98,12 @@ class _Reader(asyncio.StreamReader):
         data = await self.read(_READ_BYTES)
         self.unread -= len(data)
         if self._reset and not data:
-            raise TransportError(str(self._reset))
+            raise HttpError(str(self._reset))
         return data
 
 
 class _Connection:
-    def __init__(self, reader: _Reader, transport: asyncio.Transport) -> None:
+    def __init__(self, reader: _ResponseReader, transport: asyncio.Transport) -> None:
         self._reader, self._transport = reader, transport
         self._state = h11.Connection(h11.CLIENT, max_incomplete_event_size=100 * 1024)
 
@@ -117,7 +117,9 @@ class _Connection:
         unnoticed.register(self._transport.get_extra_info("socket"), select.POLLIN)
         return bool(unnoticed.poll(0))
 
-    async def exchange(self, url: Url, headers: Mapping[str, str], body: bytes | None) -> Response:
+    async def exchange(
+        self, url: Url, headers: Mapping[str, str], body: bytes | None
+    ) -> HttpResponse:
         method = "GET" if body is None else "POST"
         length = {} if body is None else {"Content-Length": str(len(body))}
         target = f"{url.path}?{url.query}" if url.query else url.path
@@ -130,7 +132,7 @@ class _Connection:
         while not isinstance(answer := await self._next(), h11.Response):
             pass  # such as `100 Continue`
         given = {name.decode(): value.decode("latin-1") for name, value in answer.headers}
-        return Response(answer.status_code, given, self._body())
+        return HttpResponse(answer.status_code, given, self._body())
 
     def start_over(self) -> bool:
         """Get ready for another exchange, and tell whether the last ended so that one can be."""

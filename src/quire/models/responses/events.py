@@ -10,18 +10,18 @@ from quire.models.chat import chunks
 WIRE = "openai-responses"
 
 
-class Part(Struct):
+class ResponsesPart(Struct):
     text: str | None = None
     refusal: str | None = None
 
 
-class Item(Struct):
+class ResponsesItem(Struct):
     """A message, a piece of reasoning or a call."""
 
     type: str
     id: str | None = None
     status: str | None = None
-    content: list[Part] | None = None
+    content: list[ResponsesPart] | None = None
     phase: str | None = None
     summary: list[dict[str, Any]] | None = None
     encrypted_content: str | None = None
@@ -35,15 +35,15 @@ class Item(Struct):
         return summaries or "".join(part.text or part.refusal or "" for part in self.content or ())
 
 
-class Counts(Struct):
+class ResponsesUsage(Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: chunks.Details | None = None
-    output_tokens_details: chunks.Details | None = None
+    input_tokens_details: chunks.TokenDetails | None = None
+    output_tokens_details: chunks.TokenDetails | None = None
 
     @property
     def usage(self) -> Usage | None:
-        counts = chunks.Counts(
+        counts = chunks.ChatUsage(
             self.input_tokens,
             self.output_tokens,
             prompt_tokens_details=self.input_tokens_details,
@@ -56,14 +56,14 @@ class Incomplete(Struct):
     reason: str | None = None
 
 
-class Response(Struct):
-    output: list[Item] | None = None
-    usage: Counts | None = None
+class FinishedResponse(Struct):
+    output: list[ResponsesItem] | None = None
+    usage: ResponsesUsage | None = None
     incomplete_details: Incomplete | None = None
 
 
-class Event(Struct):
+class ResponsesEvent(Struct):
     type: str
     delta: Any = None
-    item: Item | None = None
-    response: Response | None = None
+    item: ResponsesItem | None = None
+    response: FinishedResponse | None = None

@@ -15,9 +15,9 @@ from quire.models.chat.endpoint import Endpoint
 from quire.models.chat.wire import Json
 from quire.models.failures import refusal
 from quire.models.http.url import api_root
-from quire.models.responses.events import Event
-from quire.models.responses.reply import ReplyBuilder
-from quire.models.responses.request import RequestWriter
+from quire.models.responses.events import ResponsesEvent
+from quire.models.responses.reply import ResponsesReplyBuilder
+from quire.models.responses.request import ResponsesRequestWriter
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
@@ -34,7 +34,7 @@ class ResponsesClient:
         self._endpoint = Endpoint(
             route, url, route.bearer_headers, patience, "a stream of responses"
         )
-        self._writer = RequestWriter(route)
+        self._writer = ResponsesRequestWriter(route)
 
     async def aclose(self) -> None:
         await self._endpoint.client.aclose()
@@ -49,7 +49,7 @@ class ResponsesClient:
         self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
         async def attempt() -> AssistantMessage:
-            builder = ReplyBuilder(self._route, emit)
+            builder = ResponsesReplyBuilder(self._route, emit)
             body = self._writer.body(request, tuning)
             return await self._endpoint.link.follow(self._events(body, builder), builder)
 
@@ -62,14 +62,16 @@ class ResponsesClient:
         self._writer.drop_reasoning(request)
         return await attempt()
 
-    async def _events(self, body: bytes, builder: ReplyBuilder) -> AsyncGenerator[Event | None]:
+    async def _events(
+        self, body: bytes, builder: ResponsesReplyBuilder
+    ) -> AsyncGenerator[ResponsesEvent | None]:
         async with aclosing(self._endpoint.events(body, self._event, must_stream=True)) as events:
             async for event in events:
                 yield event
                 if builder.finished:
                     yield None
 
-    def _event(self, _name: str, fields: object) -> Event:
+    def _event(self, _name: str, fields: object) -> ResponsesEvent:
         match fields:
             case {"error": error} if error:
                 raise self._failure(error)
@@ -77,7 +79,7 @@ class ResponsesClient:
                 raise self._failure(fields)
             case {"type": "response.failed", "response": dict(response)}:
                 raise self._failure(response.get("error") or "the response failed")
-        return msgspec.convert(fields, Event, strict=False)
+        return msgspec.convert(fields, ResponsesEvent, strict=False)
 
     def _failure(self, error: object) -> ModelError:
         """An error inside a stream has no status, so its code says whether waiting can help."""

@@ -9,13 +9,13 @@ from quire.core.records import to_json
 from quire.core.text import well_formed
 from quire.models.pricing import priced
 from quire.models.replies import broke_off, filtered, parsed_arguments, usable_id
-from quire.models.responses.events import WIRE, Event, Item, Response
+from quire.models.responses.events import WIRE, FinishedResponse, ResponsesEvent, ResponsesItem
 from quire.models.route import Route
 
 _CALL = "function_call"
 
 
-class ReplyBuilder:
+class ResponsesReplyBuilder:
     """Deltas are only shown. What is kept comes from the finished items.
 
     An item that has only been opened does not begin the reply, because the model may then
@@ -25,30 +25,34 @@ class ReplyBuilder:
     def __init__(self, route: Route, emit: Callable[[Delta], None]) -> None:
         self.begun = False
         self._route, self._emit = route, emit
-        self._items: list[Item] = []
+        self._items: list[ResponsesItem] = []
         self._calls_opened = 0
         self._has_thought = False
         self._is_complete = False
-        self._end: Response | None = None
+        self._end: FinishedResponse | None = None
 
     @property
     def finished(self) -> bool:
         return self._end is not None
 
-    def add(self, event: Event) -> None:
+    def add(self, event: ResponsesEvent) -> None:
         match event.type.removeprefix("response."), event:
-            case "output_text.delta" | "refusal.delta", Event(delta=str(text)):
+            case "output_text.delta" | "refusal.delta", ResponsesEvent(delta=str(text)):
                 self._emit(TextDelta(text))
-            case "reasoning_summary_text.delta" | "reasoning_text.delta", Event(delta=str(text)):
+            case "reasoning_summary_text.delta" | "reasoning_text.delta", ResponsesEvent(
+                delta=str(text)
+            ):
                 self._has_thought = True
                 self._emit(ThinkingDelta(text))
             case "reasoning_summary_part.added", _ if self._has_thought:
                 self._emit(ThinkingDelta("\n\n"))
-            case "output_item.added", Event(item=Item() as item):
+            case "output_item.added", ResponsesEvent(item=ResponsesItem() as item):
                 self._calls_opened += item.type == _CALL
-            case "output_item.done", Event(item=Item() as item):
+            case "output_item.done", ResponsesEvent(item=ResponsesItem() as item):
                 self._items.append(item)
-            case ("completed" | "incomplete") as how, Event(response=Response() as end):
+            case ("completed" | "incomplete") as how, ResponsesEvent(
+                response=FinishedResponse() as end
+            ):
                 self._end, self._is_complete = end, how == "completed"
                 if len(end.output or ()) > len(self._items):
                     self._items = end.output or []
@@ -90,7 +94,7 @@ class ReplyBuilder:
         return AssistantMessage(tuple(blocks), stop, usage, WIRE, self._route.info.name)
 
 
-def _blocks(item: Item) -> Iterator[Block]:
+def _blocks(item: ResponsesItem) -> Iterator[Block]:
     text = well_formed(item.text)
     if item.type == "reasoning" and item.encrypted_content:
         sealed = {"type": item.type, "id": item.id, "summary": item.summary or []}

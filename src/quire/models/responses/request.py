@@ -17,7 +17,7 @@ _LEAST_OUTPUT = 16
 _LONGEST_ID = 64
 
 
-class RequestWriter:
+class ResponsesRequestWriter:
     """Encodes requests for one route. A message is encoded once for as long as it is sent."""
 
     def __init__(self, route: Route) -> None:

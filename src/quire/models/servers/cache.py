@@ -13,7 +13,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.models.route import server_of
 from quire.models.runtimes import runtime_id
-from quire.models.served import Served
+from quire.models.served import ServedModel
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 from quire.storage.saving import save
@@ -23,10 +23,10 @@ VERSION = 1
 
 class _Survey(Record, frozen=True):
     version: int
-    models: list[Served]
+    models: list[ServedModel]
 
 
-def remembered(target: Target, paths: Paths) -> list[Served] | None:
+def remembered(target: Target, paths: Paths) -> list[ServedModel] | None:
     """Return the last survey, whatever its age, or None if there is none that can be read."""
     try:
         kept = msgspec.json.decode(_file(target, paths).read_bytes(), type=_Survey)
@@ -43,7 +43,7 @@ def age(target: Target, paths: Paths) -> float:
         return math.inf
 
 
-def remember(target: Target, paths: Paths, models: list[Served]) -> list[Served]:
+def remember(target: Target, paths: Paths, models: list[ServedModel]) -> list[ServedModel]:
     """Save a survey, in which a model that is no longer loaded keeps the window that it had."""
     had = {m.name: m.window or m.expected_window for m in remembered(target, paths) or ()}
     models = [

@@ -19,9 +19,9 @@ from quire.models.http import client_for
 from quire.models.http.exchange import (
     FROM_QUIRE,
     WITH_JSON,
-    Client,
+    HttpClient,
+    HttpError,
     ProtocolError,
-    TransportError,
     merged,
 )
 from quire.models.http.url import Url, api_root
@@ -33,10 +33,12 @@ _MOST_BYTES = 32 * MB
 _ENDINGS = ("/messages", "/v1", "/chat", "/api")
 
 
-class Connection:
+class ServerConnection:
     """A path that starts with a slash is under the server's root, and any other under its API's."""
 
-    def __init__(self, target: Target, root: Url, client: Client, headers: dict[str, str]) -> None:
+    def __init__(
+        self, target: Target, root: Url, client: HttpClient, headers: dict[str, str]
+    ) -> None:
         self.target, self._root, self._client, self._headers = target, root, client, headers
         self.where = f"`{target.id}` at {root.server}"
 
@@ -101,12 +103,12 @@ class Connection:
 @asynccontextmanager
 async def open_connection(
     target: Target, key: str | None, seconds: float
-) -> AsyncIterator[Connection]:
+) -> AsyncIterator[ServerConnection]:
     """Yield a connection on which everything must be over within `seconds`."""
     root = api_root(address_of(target), target.id)
     headers = merged(FROM_QUIRE, _headers(target, sendable(target, key)), target.auth.headers)
     async with aclosing(client_for(root)) as client:
-        connection = Connection(target, root, client, headers)
+        connection = ServerConnection(target, root, client, headers)
         try:
             async with asyncio.timeout(seconds):
                 yield connection
@@ -116,7 +118,7 @@ async def open_connection(
             ) from None
         except ProtocolError:  # its words may quote what was sent or received
             raise connection.stranger() from None
-        except TransportError as error:
+        except HttpError as error:
             cause = str(error).rstrip(".")
             raise UnreachableError(unreachable(connection.where, cause)) from None
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from quire.core.errors import ModelError
 from quire.models.runtimes import RUNTIMES
-from quire.models.served import Served
-from quire.models.servers.connection import Connection, open_connection
+from quire.models.served import ServedModel
+from quire.models.servers.connection import ServerConnection, open_connection
 from quire.models.servers.fields import at
 from quire.models.servers.openai import described, listing
 from quire.models.servers.surveys import survey
@@ -35,10 +35,10 @@ _SIGNS = (
 
 async def discover(
     paths: Paths, *, addresses: Iterable[str] = tuple(_USUAL), seconds: float = 1
-) -> list[tuple[Target, list[Served]]]:
+) -> list[tuple[Target, list[ServedModel]]]:
     """Try each `host:port` at once, with no key. A server is known by its answers, not its port."""
     found = await asyncio.gather(*(_look(address, paths, seconds) for address in addresses))
-    named: dict[str, tuple[Target, list[Served]]] = {}
+    named: dict[str, tuple[Target, list[ServedModel]]] = {}
     for target, served in filter(None, found):
         if target.id in named:  # there is a server at each of its runtime's default ports
             target = replace(target, id=_with_port(target.runtime, target.url or ""))
@@ -46,7 +46,9 @@ async def discover(
     return list(named.values())
 
 
-async def _look(address: str, paths: Paths, seconds: float) -> tuple[Target, list[Served]] | None:
+async def _look(
+    address: str, paths: Paths, seconds: float
+) -> tuple[Target, list[ServedModel]] | None:
     found = None
     with suppress(ModelError, TimeoutError):
         async with asyncio.timeout(seconds):
@@ -60,7 +62,7 @@ async def _look(address: str, paths: Paths, seconds: float) -> tuple[Target, lis
     return found
 
 
-async def _runtime(connection: Connection, listed: list[Served]) -> str:
+async def _runtime(connection: ServerConnection, listed: list[ServedModel]) -> str:
     if known := next((_OWNERS[m.owner] for m in listed if m.owner and m.owner in _OWNERS), None):
         return known
     for runtime, path, field in _SIGNS:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from quire.models.served import Served
-from quire.models.servers.connection import Connection
+from quire.models.served import ServedModel
+from quire.models.servers.connection import ServerConnection
 from quire.models.servers.fields import at, has, rows, size, words
 from quire.models.servers.openai import listing
 
@@ -13,7 +13,7 @@ _NOT_CHAT = frozenset(
 )
 
 
-async def models(connection: Connection) -> list[Served]:
+async def models(connection: ServerConnection) -> list[ServedModel]:
     listed, health = await listing(connection), await connection.ask("health")
     running = rows(at(health, "all_models_loaded"), "model_name")
     return [
@@ -23,12 +23,12 @@ async def models(connection: Connection) -> list[Served]:
     ]
 
 
-async def unload(connection: Connection, model: Served) -> None:
+async def unload(connection: ServerConnection, model: ServedModel) -> None:
     await connection.order("unload", {"model_name": model.name})
 
 
-def _described(row: dict[str, Any], process: Any, capacity: int | None) -> Served:
-    return Served(
+def _described(row: dict[str, Any], process: Any, capacity: int | None) -> ServedModel:
+    return ServedModel(
         row["id"],
         window=size(at(process, "recipe_options", "ctx_size")),
         trained_window=size(row.get("max_context_window")),

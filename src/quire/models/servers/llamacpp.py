@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from quire.models.served import Served
-from quire.models.servers.connection import Connection
+from quire.models.served import ServedModel
+from quire.models.servers.connection import ServerConnection
 from quire.models.servers.fields import at, flag, rows, size, words
 from quire.models.servers.openai import described, listing
 
@@ -20,7 +20,7 @@ SWAP = "llama-swap"
 _PINS = frozenset({"pinned:true", "role:scout"})
 
 
-async def models(connection: Connection) -> list[Served]:
+async def models(connection: ServerConnection) -> list[ServedModel]:
     listed = await listing(connection)
     if any(row.get("owned_by") == SWAP for row in listed):
         running = rows(at(await connection.ask("/running"), "running"), "model")
@@ -31,14 +31,14 @@ async def models(connection: Connection) -> list[Served]:
     return [_single(described(row), props, len(listed) == 1) for row in listed]
 
 
-async def unload(connection: Connection, model: Served) -> None:
+async def unload(connection: ServerConnection, model: ServedModel) -> None:
     if model.owner == SWAP:
         await connection.order(f"/api/models/unload/{quote(model.name)}", {})
     else:
         await connection.order("/models/unload", {"model": model.name})
 
 
-def _single(model: Served, props: Any, is_alone: bool) -> Served:
+def _single(model: ServedModel, props: Any, is_alone: bool) -> ServedModel:
     return replace(
         model,
         window=size(at(props, "default_generation_settings", "n_ctx"), model.window),
@@ -48,7 +48,7 @@ def _single(model: Served, props: Any, is_alone: bool) -> Served:
     )
 
 
-def _routed(row: dict[str, Any], capacity: int | None) -> Served:
+def _routed(row: dict[str, Any], capacity: int | None) -> ServedModel:
     return replace(
         described(row),
         loaded=at(row, "status", "value") in ("loaded", "loading", "sleeping"),
@@ -58,7 +58,7 @@ def _routed(row: dict[str, Any], capacity: int | None) -> Served:
     )
 
 
-def _swapped(row: dict[str, Any], process: dict[str, Any] | None) -> Served:
+def _swapped(row: dict[str, Any], process: dict[str, Any] | None) -> ServedModel:
     model = described(row)
     return replace(
         model,

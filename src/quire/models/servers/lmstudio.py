@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from quire.models.served import Served
-from quire.models.servers.connection import Connection
+from quire.models.served import ServedModel
+from quire.models.servers.connection import ServerConnection
 from quire.models.servers.fields import at, flag, rows, size
 from quire.models.servers.openai import listing
 
 
-async def models(connection: Connection) -> list[Served]:
+async def models(connection: ServerConnection) -> list[ServedModel]:
     listed = at(await connection.ask("/api/v1/models"), "models")
     if isinstance(listed, list):
         return [_current(row) for row in rows(listed, "key").values() if _can_chat(row)]
     return [_older(row) for row in await listing(connection, "/api/v0/models") if _can_chat(row)]
 
 
-async def unload(connection: Connection, model: Served) -> None:
+async def unload(connection: ServerConnection, model: ServedModel) -> None:
     for instance in model.instances or (model.name,):
         await connection.order("/api/v1/models/unload", {"instance_id": instance})
 
@@ -24,10 +24,10 @@ def _can_chat(row: dict[str, Any]) -> bool:
     return row.get("type") not in ("embedding", "embeddings")
 
 
-def _current(row: dict[str, Any]) -> Served:
+def _current(row: dict[str, Any]) -> ServedModel:
     copies = rows(row.get("loaded_instances"), "id")
     windows = (size(at(copy, "config", "context_length")) for copy in copies.values())
-    return Served(
+    return ServedModel(
         row["key"],
         window=min(filter(None, windows), default=None),
         trained_window=size(row.get("max_context_length")),
@@ -38,8 +38,8 @@ def _current(row: dict[str, Any]) -> Served:
     )
 
 
-def _older(row: dict[str, Any]) -> Served:
-    return Served(
+def _older(row: dict[str, Any]) -> ServedModel:
+    return ServedModel(
         row["id"],
         window=size(row.get("loaded_context_length")),
         trained_window=size(row.get("max_context_length")),

@@ -4,12 +4,12 @@ import asyncio
 from typing import Any
 
 from quire.core.errors import ModelError
-from quire.models.served import Served
-from quire.models.servers.connection import Connection
+from quire.models.served import ServedModel
+from quire.models.servers.connection import ServerConnection
 from quire.models.servers.fields import at, count, has, rows, size
 
 
-async def models(connection: Connection) -> list[Served]:
+async def models(connection: ServerConnection) -> list[ServedModel]:
     listed = at(await connection.ask("/api/tags"), "models")
     if not isinstance(listed, list):
         raise connection.stranger()
@@ -23,20 +23,20 @@ async def models(connection: Connection) -> list[Served]:
     ]
 
 
-async def unload(connection: Connection, model: Served) -> None:
+async def unload(connection: ServerConnection, model: ServedModel) -> None:
     await connection.order("/api/generate", {"model": model.name, "keep_alive": 0})
 
 
-async def _shown(connection: Connection, name: str) -> Any:
+async def _shown(connection: ServerConnection, name: str) -> Any:
     try:
         return await connection.ask("/api/show", {"model": name})
     except ModelError:  # one damaged model must not hide the rest
         return None
 
 
-def _described(name: str, details: Any, process: dict[str, Any] | None) -> Served:
+def _described(name: str, details: Any, process: dict[str, Any] | None) -> ServedModel:
     facts, can = at(details, "model_info"), at(details, "capabilities")
-    return Served(
+    return ServedModel(
         name,
         window=size(at(process, "context_length")),
         trained_window=size(at(facts, f"{at(facts, 'general.architecture')}.context_length")),

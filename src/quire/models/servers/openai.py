@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from quire.models.served import Served
-from quire.models.servers.connection import Connection
+from quire.models.served import ServedModel
+from quire.models.servers.connection import ServerConnection
 from quire.models.servers.fields import at, count, flag, has, is_name, rows, size, words
 from quire.settings.schema import Pricing
 
@@ -17,14 +17,14 @@ _WINDOWS = (
 )
 
 
-async def models(connection: Connection) -> list[Served]:
+async def models(connection: ServerConnection) -> list[ServedModel]:
     if connection.target.runtime.lower() == "openrouter":
         await connection.ask("key")  # its list is public, and would pass a wrong key
     return [described(row) for row in await listing(connection)]
 
 
 async def listing(
-    connection: Connection, path: str = "models", **query: str
+    connection: ServerConnection, path: str = "models", **query: str
 ) -> list[dict[str, Any]]:
     match await connection.ask(path, None, **query):
         case {"data": list(data)}:
@@ -35,10 +35,10 @@ async def listing(
             raise connection.stranger()
 
 
-def described(row: dict[str, Any]) -> Served:
+def described(row: dict[str, Any]) -> ServedModel:
     name, can, owner = row["id"], row.get("capabilities"), row.get("owned_by")
     short = name.removeprefix("models/") if owner == "google" else name
-    return Served(
+    return ServedModel(
         short or name,
         window=size(at(row, "meta", "n_ctx"), *map(row.get, _WINDOWS)),
         trained_window=size(at(row, "meta", "n_ctx_train")),

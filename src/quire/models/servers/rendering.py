@@ -6,14 +6,14 @@ from typing import Any
 from urllib.parse import quote
 
 from quire.core.errors import ModelError
-from quire.models.servers.connection import Connection
+from quire.models.servers.connection import ServerConnection
 from quire.models.servers.fields import at, rows
 
 Renderer = Callable[[dict[str, Any]], Awaitable[str]]
 """Gives the prompt for a request's body, which is empty if the template fails."""
 
 
-async def renderer_of(connection: Connection, runtime: str, model: str) -> Renderer | None:
+async def renderer_of(connection: ServerConnection, runtime: str, model: str) -> Renderer | None:
     """Nothing is posted until the server has shown that it is of a kind that renders."""
     if runtime in ("vllm", "sglang"):
         owners = [
@@ -32,11 +32,11 @@ async def renderer_of(connection: Connection, runtime: str, model: str) -> Rende
     return None
 
 
-async def _applied(connection: Connection, path: str, body: dict[str, Any]) -> str:
+async def _applied(connection: ServerConnection, path: str, body: dict[str, Any]) -> str:
     return str(at(await _answer(connection, path, body), "prompt") or "")
 
 
-async def _through_tokens(connection: Connection, body: dict[str, Any]) -> str:
+async def _through_tokens(connection: ServerConnection, body: dict[str, Any]) -> str:
     asked = {key: body[key] for key in ("model", "messages", "tools") if key in body}
     if not (tokens := at(await _answer(connection, "/tokenize", asked), "tokens")):
         return ""
@@ -44,7 +44,7 @@ async def _through_tokens(connection: Connection, body: dict[str, Any]) -> str:
     return str(at(answer, "prompt") or at(answer, "text") or "")
 
 
-async def _answer(connection: Connection, path: str, body: object, **query: str) -> Any:
+async def _answer(connection: ServerConnection, path: str, body: object, **query: str) -> Any:
     """Only a server that is still loading will answer otherwise later."""
     try:
         return await connection.ask(path, body, **query)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from quire.models.runtimes import RUNTIMES
-from quire.models.served import Served
+from quire.models.served import ServedModel
 from quire.models.servers import anthropic, lemonade, llamacpp, lmstudio, ollama, openai
 from quire.models.servers.cache import remember
 from quire.models.servers.connection import open_connection
@@ -30,7 +30,7 @@ _UNLOAD_SECONDS = 60
 
 async def survey(
     target: Target, paths: Paths, key: str | None, *, seconds: float = 10
-) -> list[Served]:
+) -> list[ServedModel]:
     """Return the models that a target serves and remember them, or raise `ModelError`."""
     if (kind := RUNTIMES[target.runtime.lower()].server) is None:
         return []
@@ -39,7 +39,7 @@ async def survey(
     return remember(target, paths, models)
 
 
-async def unload(target: Target, key: str | None, models: Sequence[Served]) -> None:
+async def unload(target: Target, key: str | None, models: Sequence[ServedModel]) -> None:
     """Return once the models are gone: until then the server would evict by its own rule."""
     kind, names = str(RUNTIMES[target.runtime.lower()].server), {model.name for model in models}
     async with open_connection(target, key, _UNLOAD_SECONDS) as connection:

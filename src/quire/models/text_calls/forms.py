@@ -26,7 +26,7 @@ CLOSERS = (
 VALUE_CLOSERS = rf"</(?:{_DSML})?parameter>|</arg_value>"
 
 
-class Written(Record, frozen=True):
+class WrittenCall(Record, frozen=True):
     """A call as it was written. If it `is_untyped`, each of its values is text."""
 
     name: str
@@ -34,13 +34,13 @@ class Written(Record, frozen=True):
     is_untyped: bool = False
 
 
-def marked(cursor: Cursor) -> list[Written]:
+def marked(cursor: Cursor) -> list[WrittenCall]:
     """Read the calls that one marker opens."""
     form = next(form for opening, form in _FORMS if cursor.take(opening))
     return form(cursor)
 
 
-def unmarked(cursor: Cursor) -> list[Written]:
+def unmarked(cursor: Cursor) -> list[WrittenCall]:
     """Read JSON calls, in fences or not, or `N(K=V)`. Nothing else may follow them."""
     if not cursor.sees(r"[`{\[]"):
         calls = _gemma(cursor)
@@ -53,7 +53,7 @@ def unmarked(cursor: Cursor) -> list[Written]:
     return calls if cursor.take(r"\Z") else []
 
 
-def _json_calls(cursor: Cursor, *, strictly: bool = False) -> list[Written]:
+def _json_calls(cursor: Cursor, *, strictly: bool = False) -> list[WrittenCall]:
     start, value = cursor.at, cursor.json()
     calls = [_from_json(each, strictly) for each in converted(value, "array")]
     if not calls or None in calls:
@@ -64,27 +64,27 @@ def _json_calls(cursor: Cursor, *, strictly: bool = False) -> list[Written]:
     return [call for call in calls if call]
 
 
-def _from_json(value: Any, strictly: bool) -> Written | None:
+def _from_json(value: Any, strictly: bool) -> WrittenCall | None:
     match value:
         case {"function": dict(inner)}:
             return _from_json(inner, strictly)
         case {"name": str(name), **rest}:
             keys = [key for key in rest if key not in ("id", "type")]
             if not keys and not strictly:
-                return Written(name, {})
+                return WrittenCall(name, {})
             if len(keys) == 1 and keys[0] in _ARGUMENTS:
                 arguments = converted(rest[keys[0]], "object")
-                return Written(name, arguments) if isinstance(arguments, dict) else None
+                return WrittenCall(name, arguments) if isinstance(arguments, dict) else None
     return None
 
 
-def _with_json(name: str, cursor: Cursor) -> list[Written]:
+def _with_json(name: str, cursor: Cursor) -> list[WrittenCall]:
     if not cursor.sees(r"\{"):
         raise cursor.error("a JSON object of arguments was expected")
-    return [Written(name, cursor.json())]
+    return [WrittenCall(name, cursor.json())]
 
 
-def _in_tool_call(cursor: Cursor) -> list[Written]:
+def _in_tool_call(cursor: Cursor) -> list[WrittenCall]:
     if cursor.take("<function="):
         return _qwen(cursor)
     if not cursor.sees(r"[`{\[]"):
@@ -98,7 +98,7 @@ def _in_tool_call(cursor: Cursor) -> list[Written]:
     return calls
 
 
-def _qwen(cursor: Cursor) -> list[Written]:
+def _qwen(cursor: Cursor) -> list[WrittenCall]:
     name = cursor.need(rf"""["']?{_NAME}["']?>""", "a tool's name and `>`")[1]
     if cursor.sees(r"\{"):
         return _with_json(name, cursor)
@@ -108,7 +108,7 @@ def _qwen(cursor: Cursor) -> list[Written]:
         cursor.put(arguments, key[1], _qwen_value(cursor).removeprefix("\n").removesuffix("\n"))
     if not (arguments or cursor.sees(f"</function>|{_AFTER_QWEN_CALL}")) or cursor.sees("<param"):
         raise cursor.error("`<parameter=NAME>` was expected")
-    return [Written(name, arguments, is_untyped=True)]
+    return [WrittenCall(name, arguments, is_untyped=True)]
 
 
 def _qwen_value(cursor: Cursor) -> str:
@@ -138,22 +138,22 @@ def _qwen_value(cursor: Cursor) -> str:
     return text[start:]
 
 
-def _glm(cursor: Cursor) -> list[Written]:
+def _glm(cursor: Cursor) -> list[WrittenCall]:
     name = cursor.need(_NAME, "a JSON object or a tool's name")[1]
     if cursor.sees(r"\{"):
         return _with_json(name, cursor)
     if cursor.take(r"\("):
-        return [Written(name, cursor.pairs(")"))]
+        return [WrittenCall(name, cursor.pairs(")"))]
     arguments: dict[str, Any] = {}
     while key := cursor.take(rf"<arg_key>\s*{_NAME}\s*</arg_key>"):
         cursor.need("<arg_value>", "`<arg_value>`")
         closer = r"</arg_value>(?=\s*(?:<arg_key>|</?tool_call>|\Z))"
         cursor.put(arguments, key[1], cursor.until(closer, "`</arg_value>`"))
     cursor.need(r"(?=</?tool_call>|\Z)", "`<arg_key>` or `</tool_call>`")
-    return [Written(name, arguments, is_untyped=True)]
+    return [WrittenCall(name, arguments, is_untyped=True)]
 
 
-def _mistral(cursor: Cursor) -> list[Written]:
+def _mistral(cursor: Cursor) -> list[WrittenCall]:
     if cursor.sees(r"[{\[]"):
         return _json_calls(cursor)
     name = cursor.need(_NAME, "a tool's name")[1]
@@ -164,28 +164,28 @@ def _mistral(cursor: Cursor) -> list[Written]:
     return calls
 
 
-def _harmony(cursor: Cursor) -> list[Written]:
+def _harmony(cursor: Cursor) -> list[WrittenCall]:
     name = cursor.need(_NAME, "a tool's name")[1]
     cursor.need(r"[^{\n]{0,80}?<\|message\|>", "`<|message|>`")
     key = FREE_TEXT.get(name.removeprefix("functions.").removeprefix(REPOSITORY))
     if key and not cursor.sees(r'\{\s*"'):
-        return [Written(name, {key: cursor.until(r"<\|(?:call|end)\|>|\Z", "its end")})]
+        return [WrittenCall(name, {key: cursor.until(r"<\|(?:call|end)\|>|\Z", "its end")})]
     return _with_json(name, cursor)
 
 
-def _gemma(cursor: Cursor) -> list[Written]:
+def _gemma(cursor: Cursor) -> list[WrittenCall]:
     head = cursor.need(rf"(?:call:)?{_NAME}\s*([{{(])", "`call:NAME{`")
-    return [Written(head[1], cursor.pairs("}" if head[2] == "{" else ")"))]
+    return [WrittenCall(head[1], cursor.pairs("}" if head[2] == "{" else ")"))]
 
 
-def _kimi(cursor: Cursor) -> list[Written]:
+def _kimi(cursor: Cursor) -> list[WrittenCall]:
     cursor.need(r"<\|tool_call_begin\|>", "`<|tool_call_begin|>`")
     name = cursor.need(rf"{_NAME}(?::\d+)?", "a tool's name")[1]
     cursor.need(r"<\|tool_call_argument_begin\|>", "`<|tool_call_argument_begin|>`")
     return _with_json(name, cursor)
 
 
-def _deepseek(cursor: Cursor) -> list[Written]:
+def _deepseek(cursor: Cursor) -> list[WrittenCall]:
     cursor.take(rf"<{_DSML}\w+_calls>")
     name = cursor.need(rf'<{_DSML}invoke\s+name="{_NAME}"\s*>', '`invoke name="NAME"`')[1]
     if cursor.sees(r"\{"):
@@ -194,10 +194,10 @@ def _deepseek(cursor: Cursor) -> list[Written]:
     while key := cursor.take(rf'<{_DSML}parameter\s+name="{_NAME}"(?:\s+string="\w+")?\s*>'):
         cursor.put(arguments, key[1], cursor.until(rf"</{_DSML}parameter>", "the closing tag"))
     cursor.need(rf"(?=</{_DSML}|\Z)", "a parameter or the end of `invoke`")
-    return [Written(name, arguments, is_untyped=True)]
+    return [WrittenCall(name, arguments, is_untyped=True)]
 
 
-_FORMS: tuple[tuple[str, Callable[[Cursor], list[Written]]], ...] = (
+_FORMS: tuple[tuple[str, Callable[[Cursor], list[WrittenCall]]], ...] = (
     (r"<tool_call>|<\|python_tag\|>", _in_tool_call),
     (r"<function=", _qwen),
     (r"\[TOOL_CALLS\]", _mistral),

@@ -6,7 +6,7 @@ from quire.core.events import Delta, Listener, Notice, Retracted, TextDelta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Model, ModelInfo, Request
 from quire.models.text_calls.known_tools import known_tools
-from quire.models.text_calls.scanner import Scanner
+from quire.models.text_calls.scanner import MarkdownScanner
 
 READS_CALLS = "reads calls from the text"
 
@@ -67,7 +67,7 @@ class _Stream:
             self._emit(TextDelta(rest))
 
     def _restart(self) -> None:
-        self._scanner, self.is_holding = Scanner(self._tools), False
+        self._scanner, self.is_holding = MarkdownScanner(self._tools), False
         self._pieces: list[str] = []
         self._unsure, self._shown = "", 0
 

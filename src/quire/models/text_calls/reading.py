@@ -16,7 +16,7 @@ from quire.core.text import well_formed
 from quire.models.text_calls import forms
 from quire.models.text_calls.cursor import Cursor, UnreadableError
 from quire.models.text_calls.known_tools import known_tools
-from quire.models.text_calls.scanner import MARKERS, Scanner, disowns
+from quire.models.text_calls.scanner import MARKERS, MarkdownScanner, disowns
 
 _AGAIN = "No call in your reply was run. Send it again, mended. To only show a call, use backticks."
 _UNCLEAR = "The words around your call make it read like an example."
@@ -53,7 +53,7 @@ class _Reading:
         self.fault = ""
         self._text, self._request = text, request
         self._tools = known_tools(request.prompt)
-        self._cursor, self._scanner = Cursor(text), Scanner(self._tools)
+        self._cursor, self._scanner = Cursor(text), MarkdownScanner(self._tools)
         self._prose: list[str] = []
 
     @property
@@ -112,7 +112,7 @@ class _Reading:
             self.fault = self.fault or _UNCLEAR
         return True
 
-    def _accept(self, written: forms.Written) -> None:
+    def _accept(self, written: forms.WrittenCall) -> None:
         # A short prompt leaves out tools that can still be called, which only the gate knows.
         names = {*self._tools, *TOOLS}
         name = tool_name(written.name, written.arguments, names)
@@ -127,7 +127,7 @@ class _Reading:
         # What is sent back later must equal what the ledger will hold.
         self.calls.append(ToolCall(new_id(9), written.name, json.loads(to_json(arguments))))
 
-    def _is_plausible(self, written: list[forms.Written], start: int) -> bool:
+    def _is_plausible(self, written: list[forms.WrittenCall], start: int) -> bool:
         """Without a marker, code and data that merely have the shape of a call are an answer."""
         if not written or self._text[start] in "{[":
             return bool(written)

@@ -44,7 +44,7 @@ _PERHAPS_EXAMPLE = (
 _DISOWNING = r"(?i)\b(looks? like|example|(not|never) (run|execute))|n['’]t (run|execute)"
 
 
-class Scanner:
+class MarkdownScanner:
     """Reads Markdown from left to right, in pieces of any size, and in linear time."""
 
     def __init__(self, tools: Iterable[str]) -> None:

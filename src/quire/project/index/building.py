@@ -18,9 +18,9 @@ from quire.core.process import Launch, Runner
 from quire.core.records import to_json
 from quire.core.text import one_line, well_formed
 from quire.project.index.kinds import grammar_by_name
-from quire.project.index.records import Scanned
-from quire.project.index.store import Store
-from quire.workspace.capture import Capture
+from quire.project.index.records import ScannedFile
+from quire.project.index.store import IndexStore
+from quire.workspace.capture import OutputCapture
 from quire.workspace.walk import walk
 
 MAX_FILES = 200_000
@@ -36,7 +36,7 @@ _SCANNER = (sys.executable, "-P", "-m", "quire.project.index.scanning")
 @asynccontextmanager
 async def current_index(
     place: Path, root: Path, runner: Runner, show: Callable[[Progress], object]
-) -> AsyncIterator[Store]:
+) -> AsyncIterator[IndexStore]:
     """Yield the index of the files as they are. A build that is cut short keeps what it did."""
     try:
         with closing(_opened(place)) as store:
@@ -48,27 +48,27 @@ async def current_index(
         raise ToolError(f"The index in {place} failed: {error}. Try again.") from None
 
 
-def _opened(place: Path) -> Store:
+def _opened(place: Path) -> IndexStore:
     try:
-        return Store(place)
+        return IndexStore(place)
     except sqlite3.OperationalError:  # it is busy or out of reach, and not damaged
         raise
     except sqlite3.DatabaseError:
         place.unlink(missing_ok=True)
-        return Store(place)
+        return IndexStore(place)
 
 
 async def _update(
-    store: Store, root: Path, runner: Runner, show: Callable[[Progress], object]
+    store: IndexStore, root: Path, runner: Runner, show: Callable[[Progress], object]
 ) -> None:
     stamps, known = await _stamps(root, runner), dict(store.rows("SELECT path, stamp FROM files"))
     if gone := known.keys() - stamps.keys():
         store.remove(gone)
     due = [path for path, stamp in stamps.items() if not stamp or known.get(path) != stamp]
-    found: list[tuple[str, str, Scanned]] = []
+    found: list[tuple[str, str, ScannedFile]] = []
     done = 0
 
-    def take(path: str, scanned: Scanned) -> None:
+    def take(path: str, scanned: ScannedFile) -> None:
         nonlocal done
         found.append((path, stamps[path], scanned))
         done += 1
@@ -114,10 +114,14 @@ async def _stamps(root: Path, runner: Runner) -> dict[str, str]:
 
 
 async def _scan(
-    paths: deque[str], root: Path, runner: Runner, take: Callable[[str, Scanned], None]
+    paths: deque[str], root: Path, runner: Runner, take: Callable[[str, ScannedFile], None]
 ) -> None:
     """If the scanner dies, the file that it was reading is passed over and another starts."""
-    decode, unfinished, errors = msgspec.json.Decoder(Scanned).decode, bytearray(), Capture()
+    decode, unfinished, errors = (
+        msgspec.json.Decoder(ScannedFile).decode,
+        bytearray(),
+        OutputCapture(),
+    )
 
     def hear(chunk: bytes) -> None:
         *lines, unfinished[:] = (unfinished + chunk).split(b"\n")
@@ -131,4 +135,6 @@ async def _scan(
             why = one_line(errors.text.strip().rpartition("\n")[2], 200)
             raise ToolError(f"The parser cannot start: {why}.")
         if paths and status:
-            take(paths.popleft(), Scanned(fault="more than the parser can take", is_skipped=True))
+            take(
+                paths.popleft(), ScannedFile(fault="more than the parser can take", is_skipped=True)
+            )

@@ -3,11 +3,11 @@
 from functools import cache
 from os.path import commonprefix
 
-from quire.project.index.store import Store, leaf_of
+from quire.project.index.store import IndexStore, leaf_of
 
 
-class Graph:
-    def __init__(self, store: Store) -> None:
+class ImportGraph:
+    def __init__(self, store: IndexStore) -> None:
         self._store, self._named = store, cache(self._with_leaf)
 
     def dependencies(self, path: str) -> tuple[list[str], list[str]]:

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import listed, one_line
-from quire.project.index.graph import Graph
-from quire.project.index.store import Store
+from quire.project.index.graph import ImportGraph
+from quire.project.index.store import IndexStore
 from quire.workspace.walk import matcher
 
 _MOST_CANDIDATES = 2_000
@@ -20,7 +20,7 @@ _LETTERS = {"Julia": "∇∂′\u0300-\u036f", "Java": "$", "JavaScript": "$", "
 """What a name may hold besides letters, digits and underscores."""
 
 
-class Summary(Record, frozen=True, omit_defaults=False):
+class IndexSummary(Record, frozen=True, omit_defaults=False):
     """`languages` has the lines of each. `unparsed` has the fault of each file that has one."""
 
     files: int
@@ -30,7 +30,7 @@ class Summary(Record, frozen=True, omit_defaults=False):
     unparsed: dict[str, str]
 
 
-def summary_of(store: Store) -> Summary:
+def summary_of(store: IndexStore) -> IndexSummary:
     rows = store.rows("SELECT language, lines FROM files WHERE language != '' AND NOT is_skipped")
     lines = Counter[str]()
     for language, count in rows:
@@ -39,13 +39,13 @@ def summary_of(store: Store) -> Summary:
     faults = store.rows(
         "SELECT path, fault FROM files WHERE fault != '' ORDER BY -is_skipped, path"
     )
-    return Summary(len(rows), lines.total(), symbols, dict(lines.most_common()), dict(faults))
+    return IndexSummary(len(rows), lines.total(), symbols, dict(lines.most_common()), dict(faults))
 
 
 class Lookups:
     """Nothing is said of a file that is `hidden`."""
 
-    def __init__(self, store: Store, root: Path, hidden: Callable[[Path], bool]) -> None:
+    def __init__(self, store: IndexStore, root: Path, hidden: Callable[[Path], bool]) -> None:
         self._store, self._root, self._hidden = store, root, hidden
 
     def symbol(self, query: str) -> Iterator[str]:
@@ -115,13 +115,13 @@ class Lookups:
                 yield from (f"{path}:{number}: {one_line(line, 120)}" for number, line in uses)
 
     def deps(self, query: str) -> Iterator[str]:
-        own, others = Graph(self._store).dependencies(self._read_file(query))
+        own, others = ImportGraph(self._store).dependencies(self._read_file(query))
         yield from filter(self._is_shown, own)
         if others:
             yield (f"Not in the index: {listed(others, 60)}")
 
     def dependents(self, query: str) -> Iterator[str]:
-        return filter(self._is_shown, Graph(self._store).dependents(self._file(query)))
+        return filter(self._is_shown, ImportGraph(self._store).dependents(self._file(query)))
 
     def path(self, query: str) -> Iterator[str]:
         return self._files("language != ''", query)

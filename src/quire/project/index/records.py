@@ -29,7 +29,7 @@ class Import(msgspec.Struct, frozen=True, array_like=True):
     wanted: tuple[str, ...]
 
 
-class Scanned(msgspec.Struct, frozen=True, array_like=True):
+class ScannedFile(msgspec.Struct, frozen=True, array_like=True):
     """Others import it by one of its `names`. `words` are all its identifiers, in lower case.
 
     One with no `language` and no `fault` is not source.

@@ -16,7 +16,7 @@ from quire.project.index.definitions import PARSE_SECONDS, definitions
 from quire.project.index.imports import imports_of, names_of
 from quire.project.index.kinds import LANGUAGES, grammar_of
 from quire.project.index.lexing import code_of
-from quire.project.index.records import Role, Scanned, Symbol
+from quire.project.index.records import Role, ScannedFile, Symbol
 
 MAX_BYTES = 2 * MB
 MAX_SYMBOLS = 20_000
@@ -28,11 +28,11 @@ _TEST = re.compile(
 _STARTS = re.compile(r"""(?im)^if __name__ *== *["']__main__|^[ \t]*program[ \t]+\w+[ \t]*(;|$)""")
 
 
-def scan(path: str) -> Scanned:
+def scan(path: str) -> ScannedFile:
     with Path(path).open("rb") as file:
         start = file.read(16 * KB)
         if (grammar := grammar_of(Path(path), start)) is None:
-            return Scanned()
+            return ScannedFile()
         data = start + file.read(MAX_BYTES)
     lines, language = data.count(b"\n"), LANGUAGES[grammar]
     faults = {
@@ -42,12 +42,12 @@ def scan(path: str) -> Scanned:
     }
     for fault in (fault for fault, holds in faults.items() if holds):
         names = sorted(names_of(path, grammar, ()))
-        return Scanned(language, names=names, fault=fault, is_skipped=True)
+        return ScannedFile(language, names=names, fault=fault, is_skipped=True)
     text = Path(path).read_text("utf-8-sig", "replace")
     code = code_of(Path(path), grammar, text)
     symbols, error = definitions(grammar, text, code)
     fault = f"not understood from line {error}" if error else ""
-    return Scanned(
+    return ScannedFile(
         language=language,
         lines=lines,
         role=_role(path, text, code, symbols),
@@ -75,11 +75,11 @@ def main() -> None:
         try:
             found = scan(path)
         except TimeoutError:
-            found = Scanned(fault="too slow to parse", is_skipped=True)
+            found = ScannedFile(fault="too slow to parse", is_skipped=True)
         except OSError as error:
-            found = Scanned(fault=f"unreadable: {error.strerror}", is_skipped=True)
+            found = ScannedFile(fault=f"unreadable: {error.strerror}", is_skipped=True)
         except Exception as error:  # one file must not cost the whole index
-            found = Scanned(fault=f"not understood: {type(error).__name__}", is_skipped=True)
+            found = ScannedFile(fault=f"not understood: {type(error).__name__}", is_skipped=True)
         sys.stdout.buffer.write(msgspec.json.encode(found) + b"\n")
         sys.stdout.buffer.flush()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from quire.project.index.records import Scanned
+from quire.project.index.records import ScannedFile
 
 FORMAT_VERSION = 3
 """Raised whenever a file would be read differently."""
@@ -42,7 +42,7 @@ def leaf_of(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-class Store:
+class IndexStore:
     """It has no write-ahead log, which would not work on a network file system."""
 
     def __init__(self, path: Path) -> None:
@@ -68,7 +68,7 @@ class Store:
         with self._db as db:
             db.executemany("DELETE FROM files WHERE path = ?", ((path,) for path in paths))
 
-    def put(self, files: Sequence[tuple[str, str, Scanned]]) -> None:
+    def put(self, files: Sequence[tuple[str, str, ScannedFile]]) -> None:
         """Replace files, each given by its path, its stamp and what was found in it."""
         with self._db as db:
             for path, stamp, found in files:

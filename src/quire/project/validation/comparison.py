@@ -10,26 +10,26 @@ import numpy as np
 from quire.core.records import Record
 from quire.core.text import counted, did_you_mean, one_line
 from quire.project.validation.contract import Artifact
-from quire.project.validation.files import Contents, Shape, Slab, Source, Variable
-from quire.project.validation.tables import Cell, Row, is_overflow
-from quire.project.validation.tally import Tally
+from quire.project.validation.files import DataContents, DataFile, Shape, Slab, Variable
+from quire.project.validation.tables import Cell, TableRow, is_overflow
+from quire.project.validation.tally import FaultCounter
 
 BLOCK = 2**16
 """The most elements that are held at once."""
 
 
-class Survey(Record, frozen=True):
+class OutputScan(Record, frozen=True):
     """What one pass over an output found. `skipped` names the variables that it passed over."""
 
     numbers: int
     faults: list[str]
-    contents: Contents
+    contents: DataContents
     skipped: list[str] = []
 
 
 def survey_arrays(
-    artifact: Artifact, output: Source, reference: Source | None, stack: ExitStack
-) -> Survey:
+    artifact: Artifact, output: DataFile, reference: DataFile | None, stack: ExitStack
+) -> OutputScan:
     """Compare the chosen variables, or else every one that the reference has."""
     contents = output.open(stack)
     ours = contents.variables
@@ -47,7 +47,7 @@ def survey_arrays(
         elif mismatch := _mismatch(ours[name], theirs[name]):
             faults.append(label + mismatch)
         else:
-            tally = Tally(artifact)
+            tally = FaultCounter(artifact)
             for slab in slabs(ours[name].shape):
                 with output.reading():
                     actual, expected = ours[name].read(slab), None
@@ -57,7 +57,7 @@ def survey_arrays(
                 tally.add(actual, expected, partial(_index, slab))
             numbers += tally.numbers
             faults += [label + fault for fault in tally.faults]
-    return Survey(numbers, faults, contents, skipped)
+    return OutputScan(numbers, faults, contents, skipped)
 
 
 def slabs(shape: Shape) -> Iterator[Slab]:
@@ -86,9 +86,9 @@ def _mismatch(ours: Variable, theirs: Variable) -> str | None:
     return f"values of type {odd[0]} cannot be compared as numbers." if odd else None
 
 
-def survey_table(artifact: Artifact, output: Source, reference: Source | None) -> Survey:
+def survey_table(artifact: Artifact, output: DataFile, reference: DataFile | None) -> OutputScan:
     """Compare two tables row by row: numbers within tolerance, and words exactly."""
-    tally, faults = Tally(artifact), []
+    tally, faults = FaultCounter(artifact), []
     held: list[tuple[Cell, Cell, int, int]] = []
     height = height_there = width = width_there = 0
 
@@ -113,10 +113,12 @@ def survey_table(artifact: Artifact, output: Source, reference: Source | None) -
     if (shape := (height, width)) != (shape_there := (height_there, width_there)):
         faults.append(f"shape mismatch: {shape} where the reference has {shape_there}.")
     dimensions: dict[str, Shape] = {"": shape, "rows": (height,), "columns": (width,)}
-    return Survey(tally.numbers, faults + tally.faults, Contents(dimensions=dimensions))
+    return OutputScan(tally.numbers, faults + tally.faults, DataContents(dimensions=dimensions))
 
 
-def _number_pairs(ours: Row, theirs: Row, tally: Tally) -> Iterator[tuple[Cell, Cell, int, int]]:
+def _number_pairs(
+    ours: TableRow, theirs: TableRow, tally: FaultCounter
+) -> Iterator[tuple[Cell, Cell, int, int]]:
     """Yield the numbers of two rows with their line and column, and tally whatever else differs."""
     aligned = len(ours.cells) == len(theirs.cells)
     if not aligned:

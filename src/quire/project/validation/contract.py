@@ -47,7 +47,7 @@ class Artifact(_Section, frozen=True):
     preserve: bool = False
 
 
-class Runtime(_Section, frozen=True):
+class ValidationRuntime(_Section, frozen=True):
     """Where the validators are meant to run. Only `modules` changes their commands."""
 
     kind: Literal["local", "slurm", "mpi", "other"] = "local"
@@ -57,12 +57,12 @@ class Runtime(_Section, frozen=True):
     modules: tuple[Text, ...] = ()
 
 
-class Contract(_Section, frozen=True):
+class ValidationContract(_Section, frozen=True):
     """What a project asks of a result before it is believed."""
 
     version: Positive = VERSION
     task: str = ""
-    runtime: Runtime = Runtime()
+    runtime: ValidationRuntime = ValidationRuntime()
     artifacts: tuple[Artifact, ...] = ()
     validators: tuple[Text, ...] = ()
     notes: str | tuple[str, ...] = ""
@@ -81,11 +81,11 @@ def find_contract(root: Path) -> Path | None:
     return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
 
 
-def load_contract(path: Path) -> Contract:
+def load_contract(path: Path) -> ValidationContract:
     """Read a contract, or raise `UsageError` with the key that is at fault."""
     values = read_mapping(path, newest=VERSION)
     try:
-        contract = checked(values, Contract)
+        contract = checked(values, ValidationContract)
     except MisfitError as error:
         raise UsageError(f"{path}: {error} Correct that key.") from None
     for number, artifact in enumerate(contract.artifacts):

@@ -13,7 +13,7 @@ Array = NDArray[Any]
 _WHOLE = 2.0**52  # from here up every float64 is an integer, and soon not every integer a float64
 
 
-class Measure(Record, frozen=True):
+class ErrorMeasure(Record, frozen=True):
     """One kind of error for each element, and the most that is allowed."""
 
     name: str
@@ -26,17 +26,17 @@ def widened(values: Array) -> Array:
     return values.astype(np.result_type(values, np.float64) if _inexact(values) else np.float64)
 
 
-def measures(actual: Array, expected: Array, tolerances: Tolerances) -> list[Measure]:
+def measures(actual: Array, expected: Array, tolerances: Tolerances) -> list[ErrorMeasure]:
     """Measure two flat arrays in each way that has a tolerance. The absolute error is first."""
     error = absolute_error(actual, expected)
-    found = [Measure("absolute error", error, tolerances.absolute or 0)]
+    found = [ErrorMeasure("absolute error", error, tolerances.absolute or 0)]
     if tolerances.relative is not None:
         relative = error / np.abs(widened(expected))
         # A quotient that underflows to zero must not meet a tolerance of zero.
         relative = np.where(error > 0, np.maximum(relative, np.nextafter(0, 1)), 0)
-        found.append(Measure("relative error", relative, tolerances.relative))
+        found.append(ErrorMeasure("relative error", relative, tolerances.relative))
     if tolerances.ulp is not None:
-        found.append(Measure("ULP distance", ulp_distance(actual, expected), tolerances.ulp))
+        found.append(ErrorMeasure("ULP distance", ulp_distance(actual, expected), tolerances.ulp))
     return found
 
 

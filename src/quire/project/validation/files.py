@@ -13,7 +13,7 @@ from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import MB, one_line, size_label
 from quire.project.validation.distance import Array
-from quire.project.validation.tables import Row, rows
+from quire.project.validation.tables import TableRow, rows
 
 MAX_LINE = 4 * MB
 
@@ -29,7 +29,7 @@ class Variable(Record, frozen=True):
     read: Callable[[Slab], Array]
 
 
-class Contents(Record, frozen=True):
+class DataContents(Record, frozen=True):
     """What a file holds. The name "" is the file itself, or its one unnamed array."""
 
     variables: dict[str, Variable] = {}
@@ -37,19 +37,19 @@ class Contents(Record, frozen=True):
     attributes: dict[str, Mapping[str, Any]] = {}
 
 
-class Source(Record, frozen=True):
+class DataFile(Record, frozen=True):
     """A regular file that may be read. `role` is how messages name it."""
 
     path: Path
     format: str
     role: str
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TableRow]:
         """Yield the rows of a text table."""
         with self.reading(), self.path.open(encoding="utf-8-sig", errors="replace") as file:
             yield from rows(map(_table_line, iter(partial(file.readline, MAX_LINE), "")))
 
-    def open(self, stack: ExitStack) -> Contents:
+    def open(self, stack: ExitStack) -> DataContents:
         """List a file of arrays, which stays open until the stack closes."""
         with self.reading():
             return {"npy": _npy, "hdf5": _hdf5, "netcdf": _netcdf}[self.format](self.path, stack)
@@ -72,15 +72,15 @@ def _table_line(line: str) -> str:
     return line
 
 
-def _npy(path: Path, _: ExitStack) -> Contents:
+def _npy(path: Path, _: ExitStack) -> DataContents:
     array = np.lib.format.open_memmap(path, mode="r")  # which refuses pickled objects
-    return Contents(dict(_fields("", Variable(array.shape, array.dtype, array.__getitem__))))
+    return DataContents(dict(_fields("", Variable(array.shape, array.dtype, array.__getitem__))))
 
 
-def _hdf5(path: Path, stack: ExitStack) -> Contents:
+def _hdf5(path: Path, stack: ExitStack) -> DataContents:
     h5py = _library("h5py")
     file = stack.enter_context(h5py.File(path, "r"))
-    contents = Contents(attributes={"": file.attrs})
+    contents = DataContents(attributes={"": file.attrs})
     for name, item in _hdf5_items(file).items():
         contents.attributes[name] = item.attrs
         if isinstance(item, h5py.Dataset):
@@ -106,12 +106,12 @@ def _hdf5_items(file: Any) -> dict[str, Any]:
     return items
 
 
-def _netcdf(path: Path, stack: ExitStack) -> Contents:
+def _netcdf(path: Path, stack: ExitStack) -> DataContents:
     netcdf, h5py = _library("netCDF4"), _library("h5py")
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
             _hdf5_items(file)  # the NetCDF library would follow external links
-    contents = Contents()
+    contents = DataContents()
     groups = [stack.enter_context(netcdf.Dataset(path))]
     while groups:
         group = groups.pop()

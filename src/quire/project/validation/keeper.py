@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from quire.core.errors import ToolError, UsageError
-from quire.project.validation.contract import Contract, find_contract, load_contract
+from quire.project.validation.contract import ValidationContract, find_contract, load_contract
 from quire.settings.paths import Paths
 from quire.settings.trust import is_trusted
 from quire.workspace.files import resolve
@@ -12,12 +12,12 @@ VALIDATION = "validation"
 """The name of the check that executes the contract."""
 
 
-class ContractKeeper:
+class PinnedContract:
     """Holds the contract for a turn, so that an edit cannot loosen what judges it."""
 
     def __init__(self, root: Path, paths: Paths) -> None:
         self.root, self._paths = root, paths
-        self._contract: Contract | None = None
+        self._contract: ValidationContract | None = None
         self.path: Path | None = None
         self.fault: str | None = None
         self.is_required = False
@@ -58,7 +58,7 @@ class ContractKeeper:
         else:
             self._contract, self.reference_files = contract, reference_files
 
-    def get(self) -> Contract:
+    def get(self) -> ValidationContract:
         """Return the contract. One that was missing or faulty may have been written since."""
         if self._contract is None:
             self.read()

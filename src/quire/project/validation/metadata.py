@@ -7,10 +7,10 @@ import numpy as np
 
 from quire.core.text import did_you_mean, one_line
 from quire.project.validation.contract import Artifact
-from quire.project.validation.files import Contents
+from quire.project.validation.files import DataContents
 
 
-def dimension_faults(artifact: Artifact, contents: Contents) -> Iterator[str]:
+def dimension_faults(artifact: Artifact, contents: DataContents) -> Iterator[str]:
     """A name is a dimension or a variable. A bare list is the shape of a table or lone array."""
     wanted = artifact.expected_dimensions
     if wanted is None:
@@ -32,7 +32,7 @@ def dimension_faults(artifact: Artifact, contents: Contents) -> Iterator[str]:
             yield f"{f'`{name}`' if name else 'the shape'} is {found}, and {shape} is expected."
 
 
-def attribute_faults(artifact: Artifact, contents: Contents) -> Iterator[str]:
+def attribute_faults(artifact: Artifact, contents: DataContents) -> Iterator[str]:
     """A key is an attribute of the file, or `owner:name` for one of a variable or group."""
     for key, wanted in artifact.expected_attributes.items():
         is_global = key in contents.attributes.get("", {})

@@ -9,9 +9,9 @@ from pathlib import Path
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import counted, did_you_mean, one_line
-from quire.project.validation.comparison import Survey, survey_arrays, survey_table
-from quire.project.validation.contract import Artifact, Contract, Tolerances
-from quire.project.validation.files import Source
+from quire.project.validation.comparison import OutputScan, survey_arrays, survey_table
+from quire.project.validation.contract import Artifact, Tolerances, ValidationContract
+from quire.project.validation.files import DataFile
 from quire.project.validation.metadata import attribute_faults, dimension_faults
 from quire.workspace.files import resolve
 
@@ -26,7 +26,7 @@ _FORMATS = {
 _ONE_AT_A_TIME = threading.Lock()  # the NetCDF library is not thread-safe
 
 
-class Finding(Record, frozen=True):
+class ArtifactFinding(Record, frozen=True):
     """The verdict on one artifact. `text` says what was checked, or gives a fault on each line."""
 
     path: str
@@ -35,8 +35,8 @@ class Finding(Record, frozen=True):
 
 
 def compare_outputs(
-    contract: Contract, root: Path, hidden: Callable[[Path], bool]
-) -> list[Finding]:
+    contract: ValidationContract, root: Path, hidden: Callable[[Path], bool]
+) -> list[ArtifactFinding]:
     """Check every artifact. A file whose resolved path is `hidden` is never opened."""
     findings = []
     for artifact in contract.artifacts:
@@ -44,18 +44,18 @@ def compare_outputs(
             with _ONE_AT_A_TIME:
                 findings.append(_finding(artifact, root.resolve(), hidden))
         except ToolError as error:
-            findings.append(Finding(artifact.path, False, str(error)))
+            findings.append(ArtifactFinding(artifact.path, False, str(error)))
     return findings
 
 
-def _finding(artifact: Artifact, root: Path, hidden: Callable[[Path], bool]) -> Finding:
+def _finding(artifact: Artifact, root: Path, hidden: Callable[[Path], bool]) -> ArtifactFinding:
     path = resolve(root, artifact.path)
     if not path.is_relative_to(root):
         raise ToolError("The output leads outside the project, so it was not read.")
     kind = _format(artifact)
     output = _source(path, kind, "output", hidden)
     if not kind:
-        return Finding(artifact.path, True, "It exists. Its content was not checked.")
+        return ArtifactFinding(artifact.path, True, "It exists. Its content was not checked.")
     reference = None
     if artifact.reference:
         role = f"reference {artifact.reference}"
@@ -88,7 +88,7 @@ def _format(artifact: Artifact) -> str:
     return kind
 
 
-def _source(path: Path, kind: str, role: str, hidden: Callable[[Path], bool]) -> Source:
+def _source(path: Path, kind: str, role: str, hidden: Callable[[Path], bool]) -> DataFile:
     if hidden(path):
         raise ToolError(f"The {role} is a secret file, so it was not read.")
     try:
@@ -101,10 +101,10 @@ def _source(path: Path, kind: str, role: str, hidden: Callable[[Path], bool]) ->
         raise ToolError(f"The {role} is not a regular file. Name a file.")
     if not status.st_size:
         raise ToolError(f"The {role} is empty.")
-    return Source(path, kind, role)
+    return DataFile(path, kind, role)
 
 
-def _verdict(artifact: Artifact, survey: Survey, faults: list[str]) -> Finding:
+def _verdict(artifact: Artifact, survey: OutputScan, faults: list[str]) -> ArtifactFinding:
     if not artifact.reference and artifact.numerical_tolerances != Tolerances():
         faults = ["The tolerances were not checked: add a `reference` to compare with.", *faults]
     if artifact.reference and not survey.numbers and not faults:
@@ -114,10 +114,10 @@ def _verdict(artifact: Artifact, survey: Survey, faults: list[str]) -> Finding:
         lines.append(f"And {len(faults) - MAX_FAULTS} more.")
     if artifact.reference and (names := [name for name in survey.skipped if name]):
         lines.append(one_line(f"Not numeric or not in the reference: {', '.join(names)}.", 400))
-    return Finding(artifact.path, not faults, "\n".join(lines))
+    return ArtifactFinding(artifact.path, not faults, "\n".join(lines))
 
 
-def _summary(artifact: Artifact, survey: Survey) -> str:
+def _summary(artifact: Artifact, survey: OutputScan) -> str:
     numbers = counted(survey.numbers, "finite number")
     if not artifact.reference:
         return f"It is as declared, with {numbers}. There is no reference to compare them with."

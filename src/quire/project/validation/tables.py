@@ -23,16 +23,16 @@ _NUMERIC_START = re.compile(r"[-+]?\.?\d")
 _EXPONENT_LETTERS = str.maketrans("dDqQ", "eeee")
 
 
-class Row(Record, frozen=True):
+class TableRow(Record, frozen=True):
     """The cells of one line, and its number in the file."""
 
     line: int
     cells: list[Cell]
 
 
-def rows(lines: Iterable[str]) -> Iterator[Row]:
+def rows(lines: Iterable[str]) -> Iterator[TableRow]:
     """Yield the rows of a table, without its header, comments and blank lines."""
-    every = (Row(number, cells(line)) for number, line in enumerate(lines, 1))
+    every = (TableRow(number, cells(line)) for number, line in enumerate(lines, 1))
     return dropwhile(_is_heading, (row for row in every if row.cells))
 
 
@@ -60,6 +60,6 @@ def _cell(word: str) -> Cell:
     return float(word) if _NOT_FINITE.fullmatch(word) else word
 
 
-def _is_heading(row: Row) -> bool:
+def _is_heading(row: TableRow) -> bool:
     """Numbers that ran together make a word, but not a heading."""
     return all(isinstance(cell, str) and not _NUMERIC_START.match(cell) for cell in row.cells)

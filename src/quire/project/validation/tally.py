@@ -11,7 +11,7 @@ Place = Callable[[int], str]
 """Words the position of an element of a block, given its flat index."""
 
 
-class Tally:
+class FaultCounter:
     """The faults of one variable or table. It keeps counts and examples, never the data."""
 
     def __init__(self, artifact: Artifact) -> None:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from quire.receipts.commits.repository import Repository
 from quire.receipts.receipt import RunReceipt
-from quire.workspace.git import PLAIN_DIFF, Objects
+from quire.workspace.git import PLAIN_DIFF, GitObjects
 from quire.workspace.snapshots.log import TurnLog, read_logs
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 _MOST_FILES = 50  # looked at for one run
 _SUBSTANTIAL = 20  # characters, without white space
@@ -20,7 +20,7 @@ class Authorship:
         self._repository, self._trees, self._paths = repository, (base, new), paths
         self._logs: dict[Path, list[TurnLog]] = {}
 
-    async def includes(self, run: RunReceipt, store: Store) -> bool:
+    async def includes(self, run: RunReceipt, store: SnapshotStore) -> bool:
         """Tell whether a file is as the run left it, or has lines that the run added or removed."""
         if not (run.tree.before and run.tree.after):
             return False
@@ -37,7 +37,7 @@ class Authorship:
                 return True
         return False
 
-    def _is_undone(self, run: RunReceipt, store: Store) -> bool:
+    def _is_undone(self, run: RunReceipt, store: SnapshotStore) -> bool:
         """A worker with no turn of its own is undone with those of its overseer that it spans."""
         if store.root not in self._logs:
             every = read_logs(store)
@@ -51,7 +51,7 @@ class Authorship:
         return bool(turns) and all(turn.is_undone for turn in turns)
 
 
-async def _edits(objects: Objects, old: str, new: str, path: str) -> tuple[bytes, set[bytes]]:
+async def _edits(objects: GitObjects, old: str, new: str, path: str) -> tuple[bytes, set[bytes]]:
     """Return a file's new id, and its changed lines with their signs and without white space."""
     options = ("-p", "-U0", "--full-index", *PLAIN_DIFF)
     patch = await objects.output("--literal-pathspecs", "diff-tree", *options, old, new, "--", path)

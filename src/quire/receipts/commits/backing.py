@@ -9,23 +9,23 @@ from pathlib import Path
 from quire.core.records import Record
 from quire.receipts.archive import RunArchive
 from quire.receipts.commits.authorship import Authorship
-from quire.receipts.commits.freshness import Freshness
-from quire.receipts.commits.receipt import CommitCheck, Contribution, untested_because
+from quire.receipts.commits.freshness import TreeMatcher
+from quire.receipts.commits.receipt import CommitCheck, ContributingRun, untested_because
 from quire.receipts.commits.repository import Repository
 from quire.receipts.envelope import BadReceiptError
 from quire.receipts.index import read_receipt, receipt_path
 from quire.receipts.keys import trusted_signers
-from quire.receipts.receipt import Check, RunReceipt
+from quire.receipts.receipt import ReceiptCheck, RunReceipt
 from quire.receipts.redaction import without_assignments
 from quire.settings.schema import UndoSettings
-from quire.workspace.snapshots.store import SnapshotError, Store
+from quire.workspace.snapshots.store import SnapshotError, SnapshotStore
 
 MOST_RUNS = 500
 MOST_CHECKS = 50
 
 
-class Backing(Record, frozen=True):
-    runs: list[Contribution]
+class CommitEvidence(Record, frozen=True):
+    runs: list[ContributingRun]
     checks: list[CommitCheck]
     review: CommitCheck | None
 
@@ -38,16 +38,18 @@ class Backing(Record, frozen=True):
         return untested_because(self.checks) is None
 
 
-async def backing_for(runs: RunArchive, repository: Repository, base: str, tree: str) -> Backing:
+async def backing_for(
+    runs: RunArchive, repository: Repository, base: str, tree: str
+) -> CommitEvidence:
     """Look at the newest runs in the repository. One whose snapshots are gone proves nothing."""
     changed = await repository.names("diff-tree", "-r", "-z", "--name-only", base, tree)
     authorship = Authorship(repository, base, tree, changed)
-    freshness = await Freshness.of(repository, tree, changed)
-    contributions: list[Contribution] = []
+    freshness = await TreeMatcher.of(repository, tree, changed)
+    contributions: list[ContributingRun] = []
     checks: dict[str, CommitCheck] = {}
     room, review = MOST_CHECKS, None
     for run, digest in islice(_receipts(runs, repository.top), MOST_RUNS):
-        store = Store(runs.paths, Path(run.project), repository.runner, UndoSettings())
+        store = SnapshotStore(runs.paths, Path(run.project), repository.runner, UndoSettings())
         authored = False
         with suppress(SnapshotError, OSError):
             authored = await authorship.includes(run, store)
@@ -60,16 +62,18 @@ async def backing_for(runs: RunArchive, repository: Repository, base: str, tree:
                     checks[each.check] = CommitCheck(run.run_id, name, *result)
         if authored or any(c and c.run_id == run.run_id for c in (review, *checks.values())):
             model = _public(run.route.model, repository.top)
-            contributions.append(Contribution(run.run_id, digest, model, authored))
-    return Backing(contributions, list(checks.values()), review)
+            contributions.append(ContributingRun(run.run_id, digest, model, authored))
+    return CommitEvidence(contributions, list(checks.values()), review)
 
 
-async def _review(run: RunReceipt, freshness: Freshness, store: Store) -> CommitCheck | None:
+async def _review(
+    run: RunReceipt, freshness: TreeMatcher, store: SnapshotStore
+) -> CommitCheck | None:
     """Return the verdict of a run that reviewed exactly the tree."""
     end = run.worker.settlement if run.worker else None
     if not (end and end.outcome == "succeeded"):
         return None
-    check = Check("review", end.quality != "fail", None, run.ended_at, end.reviewed)
+    check = ReceiptCheck("review", end.quality != "fail", None, run.ended_at, end.reviewed)
     is_fresh = await freshness.holds(check, store)
     return CommitCheck(run.run_id, check.check, check.passed, None, check.at) if is_fresh else None
 

@@ -9,37 +9,45 @@ from quire.receipts.commits.receipt import CommitReceipt
 from quire.receipts.commits.repository import NOTES, Commit, Repository
 from quire.receipts.commits.trailers import EVIDENCE, claims_in, split_evidence
 from quire.receipts.envelope import BadReceiptError, Signed, unwrap
-from quire.receipts.verifying import Point, Verdict, signature_points
+from quire.receipts.verifying import ReceiptVerdict, VerifiedAspect, signature_points
 from quire.settings.paths import Paths
 
 
-async def verify_commit(paths: Paths, repository: Repository, revision: str) -> Verdict:
+async def verify_commit(paths: Paths, repository: Repository, revision: str) -> ReceiptVerdict:
     commit = await repository.commit(revision)
     digests, others = split_evidence(commit.trailers)
     if len(digests) != 1 or not re.fullmatch("[0-9a-f]{64}", digests[0]):
         text = f"Commit {commit.id[:12]} does not have one sound {EVIDENCE} trailer."
-        return Verdict([Point("trailers", False, f"{text} `quire commit` adds it.")])
+        return ReceiptVerdict(
+            [VerifiedAspect("trailers", False, f"{text} `quire commit` adds it.")]
+        )
     try:
         signed = await _named(paths, repository, commit, digests[0])
         receipt = signed.read(CommitReceipt)
     except BadReceiptError as error:
-        return Verdict([Point("receipt", False, f"The receipt of {commit.id[:12]} {error}.")])
-    tree = Point("tree", True, f"The commit has the tree that was sealed, {commit.tree[:12]}.")
+        return ReceiptVerdict(
+            [VerifiedAspect("receipt", False, f"The receipt of {commit.id[:12]} {error}.")]
+        )
+    tree = VerifiedAspect(
+        "tree", True, f"The commit has the tree that was sealed, {commit.tree[:12]}."
+    )
     if receipt.tree != commit.tree:
         differs = f"it is {commit.tree[:12]}, and {receipt.tree[:12]} was sealed"
-        tree = Point("tree", False, f"The tree has been changed: {differs}.")
+        tree = VerifiedAspect("tree", False, f"The tree has been changed: {differs}.")
     stray = Counter(claims_in(commit.message)) - Counter(claims_in("\n".join(commit.trailers)))
     trailers = _trailer_point(receipt.trailers, [*others, *stray])
     points = [*signature_points(paths, signed, "The receipt"), tree, trailers]
-    return Verdict(points, receipt, signed)
+    return ReceiptVerdict(points, receipt, signed)
 
 
-def _trailer_point(sealed: list[str], found: list[str]) -> Point:
+def _trailer_point(sealed: list[str], found: list[str]) -> VerifiedAspect:
     changes = [f"`{each}` was added" for each in Counter(found) - Counter(sealed)]
     changes += [f"`{each}` was removed" for each in Counter(sealed) - Counter(found)]
     if changes:
-        return Point("trailers", False, f"The trailers have been changed: {listed(changes, 6)}.")
-    return Point("trailers", True, "The trailers are those that were sealed.")
+        return VerifiedAspect(
+            "trailers", False, f"The trailers have been changed: {listed(changes, 6)}."
+        )
+    return VerifiedAspect("trailers", True, "The trailers are those that were sealed.")
 
 
 async def _named(paths: Paths, repository: Repository, commit: Commit, digest: str) -> Signed:

@@ -12,16 +12,16 @@ from typing import Self
 
 from quire.core.records import Record
 from quire.receipts.commits.repository import Repository
-from quire.receipts.receipt import Check
+from quire.receipts.receipt import ReceiptCheck
 from quire.settings.paths import INERT_PARTS, PROJECT_FOLDER
 from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.newcomers import lineage
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 _REPORTS = {f"{PROJECT_FOLDER}/{name}" for name in INERT_PARTS}
 
 
-class Freshness(Record, frozen=True):
+class TreeMatcher(Record, frozen=True):
     """`entries` are the tree's. `deleted` is what it drops, and `unlike` what differs on disk."""
 
     repository: Repository
@@ -38,7 +38,7 @@ class Freshness(Record, frozen=True):
         unlike = await repository.names("diff", *how, tree, "--") | unwatched
         return cls(repository, entries, changed - entries.keys(), unlike)
 
-    async def holds(self, check: Check, store: Store) -> bool:
+    async def holds(self, check: ReceiptCheck, store: SnapshotStore) -> bool:
         """A file that the check saw and the tree lacks counts against it, unless git ignores it.
 
         A pass must also have left the files as they were. A failure counts whatever it wrote.

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from quire.core.text import listed, one_line
-from quire.receipts.receipt import Fact, is_proxy
+from quire.receipts.receipt import ReceiptPart, is_proxy
 
 
-class Contribution(Fact, frozen=True):
+class ContributingRun(ReceiptPart, frozen=True):
     """A run that `authored` part of the commit or checked it, and the digest of its receipt."""
 
     run_id: str
@@ -16,7 +16,7 @@ class Contribution(Fact, frozen=True):
     authored: bool
 
 
-class CommitCheck(Fact, frozen=True):
+class CommitCheck(ReceiptPart, frozen=True):
     """The latest result of a check on exactly the committed tree."""
 
     run_id: str
@@ -26,7 +26,7 @@ class CommitCheck(Fact, frozen=True):
     at: str
 
 
-class CommitReceipt(Fact, frozen=True):
+class CommitReceipt(ReceiptPart, frozen=True):
     """`trailers` are all of the commit's but the one that names this receipt."""
 
     TYPE: ClassVar[str] = "urn:quire:commit:v1"
@@ -35,7 +35,7 @@ class CommitReceipt(Fact, frozen=True):
     sealed_at: str
     tree: str
     trailers: list[str]
-    runs: list[Contribution]
+    runs: list[ContributingRun]
     checks: list[CommitCheck]
     review: CommitCheck | None = None
 

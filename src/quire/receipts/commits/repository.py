@@ -12,7 +12,7 @@ from quire.core.errors import QuireError, UsageError
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import KB, clip_line, one_line
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import own_search_path, user_environment
 from quire.workspace.git import fields, git_launch, git_output
 
@@ -66,7 +66,7 @@ class Repository(Record, frozen=True):
         path = {"PATH": user_environment(self.top).get("PATH")}
         launch, said = (
             Launch((git, *arguments), self.top, None, path, os.fsencode(stdin)),
-            Capture(),
+            OutputCapture(),
         )
         if await self.runner.run(launch, said) != 0:
             raise QuireError(

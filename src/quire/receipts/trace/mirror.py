@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from quire.core.errors import QuireError
-from quire.receipts.activity import Step
+from quire.receipts.activity import RunStep
 from quire.receipts.receipt import RunReceipt
 from quire.receipts.trace.rows import rows_of
 
@@ -40,7 +40,7 @@ def forget(database: sqlite3.Connection, run: str) -> None:
 
 
 def mirror(
-    database: sqlite3.Connection, run: RunReceipt, digest: str | None, steps: Iterable[Step]
+    database: sqlite3.Connection, run: RunReceipt, digest: str | None, steps: Iterable[RunStep]
 ) -> None:
     forget(database, run.run_id)
     for table, rows in rows_of(run, digest, steps).items():
@@ -50,7 +50,7 @@ def mirror(
             database.executemany(statement, ((run.run_id, *row.values()) for row in alike))
 
 
-def mirror_quietly(path: Path, run: RunReceipt, digest: str, steps: Iterable[Step]) -> None:
+def mirror_quietly(path: Path, run: RunReceipt, digest: str, steps: Iterable[RunStep]) -> None:
     """Add a run if that can be done at once. Otherwise the next reader adds it, or says why not."""
     with suppress(sqlite3.Error, OSError, QuireError, OverflowError), writing(path, 0) as database:
         database.execute("PRAGMA cache_size = -128")  # KB, or it would hold a long run's rows

@@ -23,7 +23,7 @@ _READING = (
 )
 
 
-class Trace(Record, frozen=True):
+class TraceDatabase(Record, frozen=True):
     path: Path
 
     def query(self, statement: str, *values: object) -> list[Row]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from quire.core.messages import Usage
 from quire.core.records import to_json
-from quire.receipts.activity import Step
+from quire.receipts.activity import RunStep
 from quire.receipts.receipt import RunReceipt
 
 Row = dict[str, Any]
@@ -14,7 +14,9 @@ Row = dict[str, Any]
 _STATUSES = {"running": "running", "completed": "success"}
 
 
-def rows_of(run: RunReceipt, digest: str | None, steps: Iterable[Step]) -> dict[str, Iterable[Row]]:
+def rows_of(
+    run: RunReceipt, digest: str | None, steps: Iterable[RunStep]
+) -> dict[str, Iterable[Row]]:
     """Return the rows for each table, without their `run_id`. `steps` is read several times."""
     route, tokens = run.route, run.tokens
     is_running = run.outcome == "running"
@@ -75,7 +77,7 @@ def rows_of(run: RunReceipt, digest: str | None, steps: Iterable[Step]) -> dict[
     }
 
 
-def _events(run: RunReceipt, steps: Iterable[Step], is_running: bool) -> Iterator[Row]:
+def _events(run: RunReceipt, steps: Iterable[RunStep], is_running: bool) -> Iterator[Row]:
     request = None
     for seq, step in enumerate(steps, start=1):
         if is_running and step.id == step.call_id:  # it has no result yet
@@ -101,7 +103,7 @@ def _events(run: RunReceipt, steps: Iterable[Step], is_running: bool) -> Iterato
         request = step.id if step.kind == "model_request" else request
 
 
-def _processes(run: RunReceipt, steps: Iterable[Step], times: Row) -> Iterator[Row]:
+def _processes(run: RunReceipt, steps: Iterable[RunStep], times: Row) -> Iterator[Row]:
     """A command's own process id is not recorded: in the sandbox it means nothing."""
     host, pid = run.process
     own = {"seq": 0, "kind": "agent", "name": _agent(run), "pid": pid}
@@ -125,7 +127,7 @@ def _agent(run: RunReceipt) -> str:
     return run.worker.commission.agent if run.worker else "main"
 
 
-def _call(step: Step) -> str:
+def _call(step: RunStep) -> str:
     return _json({"callId": step.call_id, "sandbox": step.sandbox, "approved": step.approved})
 
 

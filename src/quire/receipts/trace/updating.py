@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import suppress
 
 from quire.core.errors import explain
-from quire.receipts.activity import Activity
+from quire.receipts.activity import RunSteps
 from quire.receipts.archive import RunArchive, span_of
 from quire.receipts.envelope import BadReceiptError
 from quire.receipts.index import read_receipt, receipt_path
@@ -53,5 +53,5 @@ def _update(runs: RunArchive) -> None:
         for run in (run for run, digest in wanted.items() if held.get(run) != digest):
             with suppress(BadReceiptError):  # the next listing names it
                 receipt, signed = read_receipt(receipt_path(paths, run))
-                steps = Activity(span_of(paths, receipt) or ())
+                steps = RunSteps(span_of(paths, receipt) or ())
                 mirror(database, receipt, signed.digest, steps)

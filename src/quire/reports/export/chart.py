@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from quire.core.records import Record
-from quire.reports.export.parts import Part, Relief, Step
+from quire.reports.export.parts import CompactionPart, Part, StepPart
 
 _FEWEST_SLOTS, _MOST_BARS, _MOST_MARKS = 12, 120, 60
 _MOST_TITLE_LINES = 8
@@ -22,11 +22,11 @@ class Bar(Record, frozen=True):
     x: float
     width: float
     y: float
-    step: Step
+    step: StepPart
     title: str
 
 
-class Rule(Record, frozen=True):
+class LevelLine(Record, frozen=True):
     """A level line from `start` to `end`."""
 
     start: float
@@ -35,11 +35,11 @@ class Rule(Record, frozen=True):
     label: str
 
 
-class Mark(Record, frozen=True):
+class ChartMark(Record, frozen=True):
     """`first` is the earliest of the events that it stands for."""
 
     x: float
-    first: Relief
+    first: CompactionPart
     title: str
 
 
@@ -48,15 +48,15 @@ class Chart(Record, frozen=True):
 
     caption: str
     bars: list[Bar]
-    grid: list[Rule]
-    windows: list[Rule]
-    marks: list[Mark]
+    grid: list[LevelLine]
+    windows: list[LevelLine]
+    marks: list[ChartMark]
     ticks: dict[int, float]
 
 
 def chart_of(parts: Sequence[Part]) -> Chart | None:
     """Return None if the model has not replied yet."""
-    if not (steps := [part for part in parts if isinstance(part, Step)]):
+    if not (steps := [part for part in parts if isinstance(part, StepPart)]):
         return None
     peak = max(steps, key=lambda step: step.tokens)
     largest, window = max(1, peak.tokens), max(step.window or 0 for step in steps)
@@ -67,14 +67,14 @@ def chart_of(parts: Sequence[Part]) -> Chart | None:
     return Chart(
         caption=f"Largest at step {peak.number:,} of {len(steps):,}: {_size(peak)}.",
         bars=list(_bars(steps, slot, top)),
-        grid=[Rule(0, 100, _y(tokens, top), _brief(tokens)) for tokens in [0, *grid]],
+        grid=[LevelLine(0, 100, _y(tokens, top), _brief(tokens)) for tokens in [0, *grid]],
         windows=list(_windows(steps, slot, top)),
-        marks=list(_marks([part for part in parts if isinstance(part, Relief)], slot)),
+        marks=list(_marks([part for part in parts if isinstance(part, CompactionPart)], slot)),
         ticks={n: (n - 0.5) * slot for n in [1, *_round_numbers(len(steps))]},
     )
 
 
-def _bars(steps: list[Step], slot: float, top: float) -> Iterator[Bar]:
+def _bars(steps: list[StepPart], slot: float, top: float) -> Iterator[Bar]:
     each = -(-len(steps) // _MOST_BARS)
     for at in range(0, len(steps), each):
         group = steps[at : at + each]
@@ -85,24 +85,24 @@ def _bars(steps: list[Step], slot: float, top: float) -> Iterator[Bar]:
         yield Bar(at * slot + 0.1 * width, 0.8 * width, _y(peak.tokens, top), peak, title)
 
 
-def _windows(steps: list[Step], slot: float, top: float) -> Iterator[Rule]:
+def _windows(steps: list[StepPart], slot: float, top: float) -> Iterator[LevelLine]:
     """The window changes with the model. The last one runs on to the edge."""
     for window, group in groupby(steps, lambda step: step.window):
         numbers = [step.number for step in group]
         end = 100 if numbers[-1] == len(steps) else numbers[-1] * slot
         if window:
             label = f"window {window:,}" + (", not to scale" if window > top else "")
-            yield Rule((numbers[0] - 1) * slot, end, _y(window, top), label)
+            yield LevelLine((numbers[0] - 1) * slot, end, _y(window, top), label)
 
 
-def _marks(reliefs: list[Relief], slot: float) -> Iterator[Mark]:
+def _marks(reliefs: list[CompactionPart], slot: float) -> Iterator[ChartMark]:
     neighbours = defaultdict(list)
     for relief in reliefs:
         neighbours[relief.kind, int(relief.step * slot * _MOST_MARKS / 100)].append(relief)
     for group in neighbours.values():
         lines = [f"After step {each.step:,}. {each.text}" for each in group[:_MOST_TITLE_LINES]]
         more = [f"and {len(group) - len(lines):,} more"] if len(group) > len(lines) else []
-        yield Mark(group[0].step * slot, group[0], "\n".join(lines + more))
+        yield ChartMark(group[0].step * slot, group[0], "\n".join(lines + more))
 
 
 def _round_numbers(most: float) -> range:
@@ -116,7 +116,7 @@ def _y(tokens: int, top: float) -> float:
     return 100 - 100 * min(1, max(0, tokens / top))
 
 
-def _size(step: Step) -> str:
+def _size(step: StepPart) -> str:
     return f"{step.tokens:,} tokens" + (" (estimated)" if step.estimated else "")
 
 

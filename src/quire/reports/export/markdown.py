@@ -7,21 +7,21 @@ from typing import assert_never
 from quire.core.messages import Image
 from quire.core.text import printable
 from quire.reports.export.parts import (
-    Call,
+    CallPart,
+    CompactionPart,
+    MessagePart,
     Part,
-    Relief,
-    Remark,
-    Reply,
-    Step,
-    Story,
-    Thought,
-    Words,
+    RemarkPart,
+    ReplyPart,
+    SessionExport,
+    StepPart,
+    ThoughtPart,
 )
 from quire.reports.export.placing import SIGNATURE
 from quire.reports.export.prose import is_harmless
 
 
-def as_markdown(story: Story) -> str:
+def as_markdown(story: SessionExport) -> str:
     facts = "\n".join(f"- {label}: {_span(fact)}" for label, fact in story.facts.items())
     blocks = [block for part in story.parts for block in _blocks(part) if block]
     return "\n\n".join([SIGNATURE, f"# {_span(story.title)}", facts, *blocks]) + "\n"
@@ -29,23 +29,23 @@ def as_markdown(story: Story) -> str:
 
 def _blocks(part: Part) -> Iterator[str]:
     match part:
-        case Words():
+        case MessagePart():
             yield from (f"## {part.speaker}", _fenced(part.text), *_named(part.images))
-        case Step():
+        case StepPart():
             about = "about " if part.estimated else ""
             yield f"### Step {part.number} · {about}{part.tokens:,} tokens"
-        case Reply():
+        case ReplyPart():
             yield _quoted(part.text)
-        case Thought():
+        case ThoughtPart():
             yield from (f"**Thinking**{_tag(part.evicted)}", _fenced(part.text))
-        case Call():
+        case CallPart():
             line = filter(None, (f"**{_span(part.call.summary)}**", part.outcome, part.time))
             yield " · ".join(line) + _tag(part.evicted)
             yield from (_fenced(part.arguments), _fenced(part.output), _fenced(part.diff, "diff"))
             yield from _named(part.images)
-        case Relief():
+        case CompactionPart():
             yield from (_span(part.text), part.summary and _quoted(part.summary))
-        case Remark():
+        case RemarkPart():
             yield _span(part.text)
         case _:
             assert_never(part)

@@ -8,14 +8,14 @@ from pathlib import Path
 from quire.core.diffs import DiffRow, diff_rows
 from quire.core.messages import Image
 from quire.reports.export.chart import chart_of
-from quire.reports.export.parts import Story
+from quire.reports.export.parts import SessionExport
 from quire.reports.export.placing import SIGNATURE
 from quire.reports.export.prose import as_html
 from quire.reports.templating import templates_of
 from quire.workspace.formats import image_type
 
 
-def as_page(story: Story, blobs: Path) -> str:
+def as_page(story: SessionExport, blobs: Path) -> str:
     templates = templates_of(__package__)
     templates.filters.update(
         kind=lambda part: type(part).__name__,

@@ -8,7 +8,7 @@ from quire.core.text import one_line
 from quire.ledger.entries import ToolReturned
 
 
-class Words(Record, frozen=True):
+class MessagePart(Record, frozen=True):
     """A message from the user, or a note from Quire to the model."""
 
     speaker: str
@@ -16,7 +16,7 @@ class Words(Record, frozen=True):
     images: tuple[Image, ...]
 
 
-class Step(Record, frozen=True):
+class StepPart(Record, frozen=True):
     """The start of a reply, with the size of the request that it answers."""
 
     number: int
@@ -25,20 +25,20 @@ class Step(Record, frozen=True):
     window: int | None
 
 
-class Reply(Record, frozen=True):
+class ReplyPart(Record, frozen=True):
     """The model's words, in Markdown."""
 
     text: str
 
 
-class Thought(Record, frozen=True):
+class ThoughtPart(Record, frozen=True):
     """Reasoning. `evicted` gives the reason if it has left the working set."""
 
     text: str
     evicted: str | None
 
 
-class Call(Record, frozen=True):
+class CallPart(Record, frozen=True):
     """A call and its result, whole even if it has been `evicted`."""
 
     call: ToolCall
@@ -84,7 +84,7 @@ class Call(Record, frozen=True):
         return diff if isinstance(diff, str) else ""
 
 
-class Relief(Record, frozen=True):
+class CompactionPart(Record, frozen=True):
     """Room was made after `step`. `summary` is what the model wrote for it, in Markdown."""
 
     id: str
@@ -94,17 +94,17 @@ class Relief(Record, frozen=True):
     summary: str = ""
 
 
-class Remark(Record, frozen=True):
+class RemarkPart(Record, frozen=True):
     """Anything else that happened, in a sentence."""
 
     text: str
     tone: Literal["plain", "good", "doubtful", "bad"] = "plain"
 
 
-Part = Words | Step | Reply | Thought | Call | Relief | Remark
+Part = MessagePart | StepPart | ReplyPart | ThoughtPart | CallPart | CompactionPart | RemarkPart
 
 
-class Story(Record, frozen=True):
+class SessionExport(Record, frozen=True):
     """`facts` are the header's lines, by their labels."""
 
     title: str

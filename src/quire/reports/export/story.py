@@ -8,18 +8,18 @@ from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Image, Text, Thinking, ToolCall, UserMessage
 from quire.core.text import counted, one_line
 from quire.ledger import entries
-from quire.ledger.overview import Overview, overview
+from quire.ledger.overview import SessionOverview, overview
 from quire.ledger.reader import LedgerReader
 from quire.reports.export.parts import (
-    Call,
+    CallPart,
+    CompactionPart,
+    MessagePart,
     Part,
-    Relief,
-    Remark,
-    Reply,
-    Step,
-    Story,
-    Thought,
-    Words,
+    RemarkPart,
+    ReplyPart,
+    SessionExport,
+    StepPart,
+    ThoughtPart,
 )
 from quire.reports.export.remarks import remark_on
 
@@ -32,11 +32,11 @@ _CUT_SHORT = {
 }
 
 
-def story_of(ledger: LedgerReader) -> Story:
+def story_of(ledger: LedgerReader) -> SessionExport:
     session, branch = overview(ledger), list(ledger.branch())
     evictions = [entry for entry in branch if isinstance(entry, entries.Evicted)]
     evicted = {item.ref: item.reason for entry in evictions for item in entry.evicted}
-    parts: list[Part] = [Remark(warning, "doubtful") for warning in ledger.warnings]
+    parts: list[Part] = [RemarkPart(warning, "doubtful") for warning in ledger.warnings]
     view = WorkingSet(session.cwd)
     waiting: dict[str, tuple[int, ToolCall]] = {}
     for entry in branch:
@@ -44,17 +44,19 @@ def story_of(ledger: LedgerReader) -> Story:
             # The result takes its call's place, or stands alone if the call was on a damaged line.
             unknown = ToolCall(entry.message.tool_call_id, entry.message.tool_name, {})
             at, call = waiting.pop(unknown.id, (len(parts), unknown))
-            parts[at : at + 1] = [Call(call, entry, evicted.get(entry.id))]
+            parts[at : at + 1] = [CallPart(call, entry, evicted.get(entry.id))]
         else:
             for part in _told(entry, view, evicted.get(entry.id)):
-                if isinstance(part, Call):
+                if isinstance(part, CallPart):
                     waiting[part.call.id] = len(parts), part.call
                 parts.append(part)
         view.advance(entry)
-    return Story(one_line(session.task, 160) or f"Session {session.id}", _facts(session), parts)
+    return SessionExport(
+        one_line(session.task, 160) or f"Session {session.id}", _facts(session), parts
+    )
 
 
-def _facts(session: Overview) -> dict[str, str]:
+def _facts(session: SessionOverview) -> dict[str, str]:
     """Leave out what is not known, such as the tokens of a server that counts none."""
     usage = session.usage
     facts = {
@@ -84,17 +86,17 @@ def _told(entry: entries.Entry, before: WorkingSet, evicted: str | None) -> Iter
         case entries.Said(message=UserMessage() as said):
             images = tuple(block for block in said.content if isinstance(block, Image))
             text = said.text.removeprefix("[quire] ") if said.origin == "quire" else said.text
-            yield Words(_SPEAKERS[said.origin], text, images)
+            yield MessagePart(_SPEAKERS[said.origin], text, images)
         case entries.Said(message=AssistantMessage() as reply):
             yield from _reply(reply, before, evicted)
         case entries.Evicted(evicted=items):
             counts = Counter(item.reason for item in items)
             reasons = ", ".join(f"{count} {reason}" for reason, count in counts.items())
             text = f"Evicted {counted(len(items), 'item')} ({reasons}): {_sizes(entry)}"
-            yield Relief(entry.id, "eviction", before.step, text)
+            yield CompactionPart(entry.id, "eviction", before.step, text)
         case entries.Summarised(summary=summary):
             text = f"{'Summarised' if summary else 'Cut'} the history: {_sizes(entry)}"
-            yield Relief(entry.id, "summary", before.step, text, summary)
+            yield CompactionPart(entry.id, "summary", before.step, text, summary)
         case _ if remark := remark_on(entry, before):
             yield remark
 
@@ -102,17 +104,17 @@ def _told(entry: entries.Entry, before: WorkingSet, evicted: str | None) -> Iter
 def _reply(reply: AssistantMessage, before: WorkingSet, evicted: str | None) -> Iterator[Part]:
     count = reply.usage.prompt if reply.usage else 0
     window = before.model.window if before.model else None
-    yield Step(before.step + 1, count if count > 0 else before.tokens, count <= 0, window)
+    yield StepPart(before.step + 1, count if count > 0 else before.tokens, count <= 0, window)
     for block in reply.content:
         match block:
             case Text() if block.text.strip():
-                yield Reply(block.text)
+                yield ReplyPart(block.text)
             case Thinking() if block.text.strip():
-                yield Thought(block.text, evicted)
+                yield ThoughtPart(block.text, evicted)
             case ToolCall():
-                yield Call(block)
+                yield CallPart(block)
     if reply.stop in _CUT_SHORT:
-        yield Remark(_CUT_SHORT[reply.stop], "doubtful")
+        yield RemarkPart(_CUT_SHORT[reply.stop], "doubtful")
 
 
 def _sizes(entry: entries.Evicted | entries.Summarised) -> str:

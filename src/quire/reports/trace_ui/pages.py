@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from quire.core.text import dollars, duration, one_line, printable
-from quire.receipts.trace.reading import Trace
+from quire.receipts.trace.reading import TraceDatabase
 from quire.receipts.trace.rows import Row
 from quire.receipts.wording import VERIFICATION
 from quire.reports.templating import templates_of
@@ -19,7 +19,7 @@ _EVENTS = "SELECT * FROM events WHERE run_id = ? ORDER BY seq LIMIT ? OFFSET ?"
 _EXTENT = "SELECT count(*) AS events, max(ended_at) AS last FROM events WHERE run_id = ?"
 
 
-def runs_page(trace: Trace, number: int) -> str:
+def runs_page(trace: TraceDatabase, number: int) -> str:
     (totals,) = trace.query(_TOTALS)
     runs = trace.runs(RUNS_A_PAGE, (number - 1) * RUNS_A_PAGE)
     is_live = any(run["status"] == "running" for run in runs)
@@ -27,7 +27,7 @@ def runs_page(trace: Trace, number: int) -> str:
     return _render("runs.html", number, has_more, is_live, totals=totals, runs=runs)
 
 
-def run_page(trace: Trace, name: str, number: int) -> str:
+def run_page(trace: TraceDatabase, name: str, number: int) -> str:
     run = trace.run(name)
     (extent,) = trace.query(_EXTENT, run["run_id"])
     events = trace.query(_EVENTS, run["run_id"], EVENTS_A_PAGE, (number - 1) * EVENTS_A_PAGE)

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs
 
 from quire.core.errors import QuireError, UsageError, explain
-from quire.receipts.trace.reading import Trace
+from quire.receipts.trace.reading import TraceDatabase
 from quire.reports.trace_ui.pages import run_page, runs_page
 
 _HOST = "127.0.0.1"
@@ -23,7 +23,7 @@ _HEADERS = {
 
 
 class TraceServer(ThreadingHTTPServer):
-    def __init__(self, current: Callable[[], Trace], port: int) -> None:
+    def __init__(self, current: Callable[[], TraceDatabase], port: int) -> None:
         self.token, self._current, self._lock = secrets.token_urlsafe(24), current, threading.Lock()
         try:
             super().__init__((_HOST, port), _Handler)

@@ -9,7 +9,7 @@ from quire.receipts.receipt import token_counts
 
 if TYPE_CHECKING:
     from quire.core.messages import Usage
-    from quire.reports.usage.tally import Spending, Tally
+    from quire.reports.usage.tally import Spending, UsageTally
 
 Finding = dict[str, Any]
 
@@ -22,7 +22,7 @@ def usage_fields(usage: "Usage") -> dict[str, Any]:
     return {**token_counts(usage), "costUsd": usage.cost_usd}
 
 
-def findings(counts: "Tally") -> list[Finding]:
+def findings(counts: "UsageTally") -> list[Finding]:
     """Return the facts, then the opportunities. What is not known is None or left out, never 0."""
     span = {"schema": "experimental", "windowDays": counts.days}
     heading = span | {"from": counts.start, "to": counts.end}
@@ -32,7 +32,7 @@ def findings(counts: "Tally") -> list[Finding]:
     ]
 
 
-def _facts(counts: "Tally") -> Iterator[Finding]:
+def _facts(counts: "UsageTally") -> Iterator[Finding]:
     if counts.sessions is None:
         yield {"fact": "session-store-missing"}
     else:
@@ -67,7 +67,7 @@ def _figures(spent: "Spending") -> Finding:
     }
 
 
-def _opportunities(counts: "Tally") -> Iterator[Finding]:
+def _opportunities(counts: "UsageTally") -> Iterator[Finding]:
     working = {shape: counts.shapes[shape] for shape in counts.working}
     for shape, uses in _most_used(working, HABIT_SESSIONS):
         told = f"`{shape}` came up in {len(set(uses))} sessions."

@@ -20,7 +20,7 @@ _SUBCOMMANDS = re.compile(
 _WELL_KNOWN = re.compile(r"pytest|ctest|g?make|ninja|cmake|git|python[\d.]*")
 
 
-class Shape(Record, frozen=True):
+class CommandShape(Record, frozen=True):
     """Such as `cmake --build && ctest | tail`."""
 
     text: str
@@ -32,14 +32,14 @@ class Shape(Record, frozen=True):
         return not (self.only_looks or re.fullmatch(r"python[\d.]*|(ba)?sh|node|perl", self.text))
 
 
-def shape_of(command: str) -> Shape | None:
+def shape_of(command: str) -> CommandShape | None:
     """Return None for a line in which a program cannot be told from an argument."""
     line = read_line(command)
     shown = [each for each in line.invocations if _is_shown(each)][:_MOST_PROGRAMS]
     if line.doubt or not shown:
         return None
     text = _program(shown[0]) + "".join(_joint(each) + _program(each) for each in shown[1:])
-    return Shape(text, all(map(only_looks, shown)))
+    return CommandShape(text, all(map(only_looks, shown)))
 
 
 def _is_shown(invocation: Invocation) -> bool:

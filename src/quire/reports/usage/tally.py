@@ -11,7 +11,7 @@ from quire.core.errors import UsageError, sentence_for
 from quire.core.messages import AssistantMessage, Usage, UserMessage
 from quire.core.records import Record, timestamp
 from quire.core.text import counted
-from quire.ledger.audit import Audited, parse_audited
+from quire.ledger.audit import AuditRecord, parse_audited
 from quire.ledger.entries import (
     BACKGROUND,
     Entry,
@@ -54,7 +54,7 @@ class Spending(Record, frozen=True):
 
 
 @dataclass
-class Tally:
+class UsageTally:
     """`shapes` and `tasks` give the session of each use. A store that is not there is None.
 
     `working` has the shapes that did more than look.
@@ -76,11 +76,11 @@ class Tally:
         return self.start <= at <= self.end
 
 
-def tally(paths: Paths, days: int, repo: Path | None, warn: Warn) -> Tally:
+def tally(paths: Paths, days: int, repo: Path | None, warn: Warn) -> UsageTally:
     """Count the last `days`, in all projects or in those at or under `repo`."""
     end = datetime.now(UTC)
     start = end - timedelta(days=days)
-    counts = Tally(days, timestamp(start), timestamp(end))
+    counts = UsageTally(days, timestamp(start), timestamp(end))
     ledgers = [
         ledger
         for ledger in _ledgers(paths.sessions, start, warn)
@@ -109,7 +109,7 @@ def _ledgers(folder: Path, start: datetime, warn: Warn) -> Iterator[LedgerReader
                 yield LedgerReader(path)
 
 
-def _add_ledger(counts: Tally, ledger: LedgerReader, seen: set[tuple[str, str]]) -> bool:
+def _add_ledger(counts: UsageTally, ledger: LedgerReader, seen: set[tuple[str, str]]) -> bool:
     """Count all branches, since an abandoned one was paid for too. Tell if any was in use."""
     session, was_used, has_task = ledger.header.id, False, False
     models: dict[str | None, str] = {None: "unknown"}
@@ -130,7 +130,7 @@ def _add_ledger(counts: Tally, ledger: LedgerReader, seen: set[tuple[str, str]])
     return was_used
 
 
-def _add_entry(counts: Tally, entry: Entry, session: str, model: str) -> None:
+def _add_entry(counts: UsageTally, entry: Entry, session: str, model: str) -> None:
     match entry:
         case Said(message=UserMessage(origin="user")):
             counts.turns += 1
@@ -149,7 +149,7 @@ def _add_entry(counts: Tally, entry: Entry, session: str, model: str) -> None:
             counts.tools[message.tool_name][outcome] += 1
 
 
-def _audited(folder: Path, counts: Tally, warn: Warn) -> Iterator[Audited]:
+def _audited(folder: Path, counts: UsageTally, warn: Warn) -> Iterator[AuditRecord]:
     for path in sorted(folder.glob("????-??-??.jsonl")):
         if path.stem < counts.start[:10]:
             continue

@@ -17,9 +17,9 @@ from quire.settings.schema import SandboxSettings
 from quire.workspace.environment import secret_variables, user_environment
 from quire.workspace.files import real, resolve
 from quire.workspace.sandbox.choice import choose_backend
-from quire.workspace.sandbox.repository import Repository, controls_of, repository_of
+from quire.workspace.sandbox.repository import GitFolders, controls_of, repository_of
 from quire.workspace.sandbox.surroundings import build_caches, temporary_folders
-from quire.workspace.sandbox.walls import Backend, Walls
+from quire.workspace.sandbox.walls import SandboxBackend, SandboxRules
 
 
 class Masks(Record, frozen=True):
@@ -44,12 +44,12 @@ class Sandbox:
         emit: Listener,
     ) -> None:
         self.settings = settings
-        self.backend: Backend | None = None
+        self.backend: SandboxBackend | None = None
         self.failures: list[str] = []
         """Why the better sandboxes cannot be used."""
         self.root, self.runner, self._emit = root, runner, emit
         self._spare_cache, self._keys = spare_cache, keys
-        self._repository: Repository | None = None
+        self._repository: GitFolders | None = None
         self.is_chosen = False
 
     async def choose(self) -> None:
@@ -63,7 +63,7 @@ class Sandbox:
         """What is not enforced."""
         if self.backend is None:
             return ["commands can read, write and reach all that you can"]
-        return self.backend.gaps(Walls(network=self.settings.network))
+        return self.backend.gaps(SandboxRules(network=self.settings.network))
 
     @property
     def is_required(self) -> bool:
@@ -120,7 +120,7 @@ class Sandbox:
         write_roots: Sequence[Path] | None,
         controls: Iterable[Path],
         git_folders: Sequence[Path],
-    ) -> Walls:
+    ) -> SandboxRules:
         own = self.root / PROJECT_FOLDER
         outputs = [path for name in OUTPUT_FOLDERS if (path := own / name) == real(path)]
         open_to_it = [self.root, *outputs, *git_folders] if write_roots is None else write_roots
@@ -129,7 +129,7 @@ class Sandbox:
         closed = [p for p in programs if not (p.is_relative_to(self.root) or p in self.scratch)]
         if write_roots is not None and self.root not in write_roots:
             closed.append(self.root)
-        return Walls(
+        return SandboxRules(
             writable=_existing([*self.scratch, *open_to_it]),
             read_only=_existing([own, *controls, *closed, *masks.read_only]),
             hidden=_existing(masks.hidden),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quire.workspace.sandbox.sockets import host_sockets
 from quire.workspace.sandbox.surroundings import accelerators
-from quire.workspace.sandbox.walls import Walls
+from quire.workspace.sandbox.walls import SandboxRules
 
 
 class Bubblewrap:
@@ -15,7 +15,7 @@ class Bubblewrap:
     def __init__(self, program: str) -> None:
         self._program = program
 
-    def prefix(self, walls: Walls, cwd: Path) -> list[str]:
+    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
         words = [self._program, "--unshare-all", "--cap-drop", "ALL"]
         if walls.network:
             words.append("--share-net")
@@ -32,12 +32,12 @@ class Bubblewrap:
                 words += ["--ro-bind", os.devnull, str(path)]
         return [*words, "--chdir", str(cwd), "--"]
 
-    def gaps(self, walls: Walls) -> list[str]:
+    def gaps(self, walls: SandboxRules) -> list[str]:
         late = "a Unix socket made after a command starts, or by a relative name, can be reached"
         return [late, *(["so can abstract ones, as the network is on"] if walls.network else [])]
 
 
-def _mounts(walls: Walls) -> dict[Path, str]:
+def _mounts(walls: SandboxRules) -> dict[Path, str]:
     """A mount point cannot be renamed, so the folders above a guarded path are made into such."""
     guarded = [*walls.read_only, *filter(Path.is_dir, walls.hidden)]
     read_only = [path for path in walls.read_only if walls.is_writable(path)]

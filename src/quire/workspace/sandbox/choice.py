@@ -7,22 +7,22 @@ from pathlib import Path
 
 from quire.core.process import Launch, Runner
 from quire.core.text import one_line
-from quire.workspace.capture import Capture
+from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import own_search_path
-from quire.workspace.sandbox.walls import Backend, Walls
+from quire.workspace.sandbox.walls import SandboxBackend, SandboxRules
 
 _TRIAL_SECONDS = 20
 
 
 async def choose_backend(
     wanted: str, runner: Runner, root: Path
-) -> tuple[Backend | None, list[str]]:
+) -> tuple[SandboxBackend | None, list[str]]:
     """Return the first that works, if any, and why each before it did not."""
     failures: list[str] = []
     for backend in _candidates(wanted, root, failures):
-        output = Capture()
+        output = OutputCapture()
         try:
-            trial = Launch([*backend.prefix(Walls(), root), "true"], root, _TRIAL_SECONDS)
+            trial = Launch([*backend.prefix(SandboxRules(), root), "true"], root, _TRIAL_SECONDS)
             if await runner.run(trial, output) == 0:
                 return backend, failures
             failures.append(f"{backend.name} does not work ({one_line(output.text, 200)})")
@@ -31,7 +31,7 @@ async def choose_backend(
     return None, failures
 
 
-def _candidates(wanted: str, root: Path, failures: list[str]) -> Iterator[Backend]:
+def _candidates(wanted: str, root: Path, failures: list[str]) -> Iterator[SandboxBackend]:
     usual = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
     names = usual if wanted == "auto" else (wanted,)
     if "off" in names:

@@ -20,7 +20,7 @@ class _Listing(NamedTuple):
     found: list[str]
 
 
-class Finder:
+class PathFinder:
     """Looks breadth first, and lists a folder again only when it has changed."""
 
     def __init__(self, root: Path, wanted: Callable[[str], object]) -> None:

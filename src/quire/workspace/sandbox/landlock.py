@@ -9,7 +9,7 @@ from pathlib import Path
 from quire.workspace.sandbox import landlock_exec
 from quire.workspace.sandbox.sockets import NEEDED
 from quire.workspace.sandbox.surroundings import accelerators
-from quire.workspace.sandbox.walls import Walls
+from quire.workspace.sandbox.walls import SandboxRules
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "shm")
 _GAPS_BEFORE_ABI = {
@@ -28,7 +28,7 @@ class Landlock:
     def __init__(self, abi: int, *, own_network: bool) -> None:
         self._abi, self._own_network = abi, own_network
 
-    def prefix(self, walls: Walls, cwd: Path) -> list[str]:
+    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
         devices = [*(Path("/dev", name) for name in _DEVICES), *accelerators()]
         secrets = [path for path in walls.hidden if not walls.is_writable(path)]
         network = "on" if walls.network else "own" if self._own_network else "off"
@@ -40,7 +40,7 @@ class Landlock:
             "--",
         ]
 
-    def gaps(self, walls: Walls) -> list[str]:
+    def gaps(self, walls: SandboxRules) -> list[str]:
         gaps = [
             "files in the project and in temporary folders cannot be hidden or made read-only, "
             "so commands can read .env and change git's hooks and config, and .quire",

@@ -12,22 +12,22 @@ from quire.workspace.git import git_fields, git_launch
 _CONTROLS = ("config", "config.worktree", "commondir", "gitdir", "hooks")
 
 
-class Repository(Record, frozen=True):
+class GitFolders(Record, frozen=True):
     """`controls` decide what git runs later, outside the sandbox. Not all of them exist."""
 
     writable: tuple[Path, ...] = ()
     controls: tuple[Path, ...] = ()
 
 
-async def repository_of(root: Path, runner: Runner) -> Repository:
+async def repository_of(root: Path, runner: Runner) -> GitFolders:
     asked = ("--show-toplevel", "--git-dir", "--git-common-dir")
     output = bytearray()
     launch = git_launch(root, "rev-parse", "--path-format=absolute", *asked)
     if await runner.run(launch, output.extend, ignore) != 0:
-        return Repository()
+        return GitFolders()
     lines = os.fsdecode(bytes(output)).splitlines()
     if len(lines) != len(asked):
-        return Repository()
+        return GitFolders()
     top, own, common = map(Path, lines)
     listed = await git_fields(runner, root, "config", "-z", "--show-origin", "--list")
     entries = [(origin, *entry.partition("\n")[::2]) for origin, entry in _pairs(listed)]
@@ -47,7 +47,7 @@ async def repository_of(root: Path, runner: Runner) -> Repository:
         *(path for path in set(named) if not root.is_relative_to(real(path))),
         *([top / ".git"] if own != top / ".git" else []),
     ]
-    return Repository((common,) if is_ours else (), tuple(controls))
+    return GitFolders((common,) if is_ours else (), tuple(controls))
 
 
 def controls_of(git_folder: Path) -> Iterator[Path]:

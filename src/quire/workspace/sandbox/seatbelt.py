@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quire.workspace.sandbox.walls import Walls
+from quire.workspace.sandbox.walls import SandboxRules
 
 PROGRAM = "/usr/bin/sandbox-exec"
 
@@ -24,7 +24,7 @@ _NETWORK = """\
 class Seatbelt:
     name = "seatbelt"
 
-    def prefix(self, walls: Walls, cwd: Path) -> list[str]:
+    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
         guarded = (*walls.read_only, *walls.hidden)
         pinned = {above for path in guarded for above in path.parents if walls.is_writable(above)}
         sections = (
@@ -41,5 +41,5 @@ class Seatbelt:
                 parameters.append(f"-DP{len(parameters)}={path}")
         return [PROGRAM, "-p", "\n".join(rules), *parameters, "--"]
 
-    def gaps(self, walls: Walls) -> list[str]:
+    def gaps(self, walls: SandboxRules) -> list[str]:
         return ["Quire's Seatbelt profile is untested", "servers on loopback can be reached"]

@@ -7,7 +7,7 @@ from typing import Protocol
 from quire.core.records import Record
 
 
-class Walls(Record, frozen=True):
+class SandboxRules(Record, frozen=True):
     """Paths are real and exist. All else may be read but not written."""
 
     writable: Sequence[Path] = ()
@@ -19,13 +19,13 @@ class Walls(Record, frozen=True):
         return any(map(path.is_relative_to, self.writable))
 
 
-class Backend(Protocol):
+class SandboxBackend(Protocol):
     """One way to enforce walls."""
 
     name: str
 
-    def prefix(self, walls: Walls, cwd: Path) -> list[str]:
+    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
         """Return the words that go before a program's own."""
 
-    def gaps(self, walls: Walls) -> list[str]:
+    def gaps(self, walls: SandboxRules) -> list[str]:
         """Say what of these walls is not enforced."""

@@ -9,17 +9,17 @@ from msgspec.structs import replace
 
 from quire.core.records import Record
 from quire.workspace.git import tree_entries
-from quire.workspace.snapshots.log import Mark
+from quire.workspace.snapshots.log import SnapshotMark
 from quire.workspace.snapshots.newcomers import lineage
 from quire.workspace.snapshots.scanner import usual_mode
-from quire.workspace.snapshots.store import Notes, Snapshot, SnapshotError, Store
+from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotNotes, SnapshotStore
 
 _LINK = "120000"
 _MOMENT_SECONDS = 1
 _SPANS_AT_ONCE = 200
 
 
-class Version(Record, frozen=True):
+class FileVersion(Record, frozen=True):
     """What is at a path. `content` is an object's id, or the code for why it is `uncopied`."""
 
     kind: Literal["absent", "file", "link", "folder", "uncopied"] = "absent"
@@ -31,11 +31,11 @@ class Version(Record, frozen=True):
         return _LINK if self.kind == "link" else "100755" if self.mode & 0o100 else "100644"
 
 
-class Change(Record, frozen=True):
+class PathChange(Record, frozen=True):
     """`shared` says that the user may have had a part in it. `inode` is a hard link's, before."""
 
-    before: Version
-    after: Version
+    before: FileVersion
+    after: FileVersion
     shared: bool = False
     inode: int | None = None
 
@@ -50,12 +50,12 @@ class Change(Record, frozen=True):
         return kinds[0] != "uncopied" and kinds != ("absent", "uncopied")
 
 
-Changes = dict[str, Change]
+Changes = dict[str, PathChange]
 _Entries = tuple[dict[str, str], dict[str, str]]
 """The git mode and object of each path that differs, in the older tree and in the newer."""
 
 
-async def net_changes(store: Store, marks: Iterable[Mark]) -> Changes:
+async def net_changes(store: SnapshotStore, marks: Iterable[SnapshotMark]) -> Changes:
     """Fold what changed while the turn was at work. What changed in its pauses is not its own."""
     net: Changes = {}
     async for start, end, changes in changes_in_spans(store, marks):
@@ -72,14 +72,14 @@ async def net_changes(store: Store, marks: Iterable[Mark]) -> Changes:
     return {path: net[path] for path in sorted(net) if net[path].before != net[path].after}
 
 
-def spans_of(marks: Iterable[Mark]) -> Iterator[tuple[Mark, Mark]]:
+def spans_of(marks: Iterable[SnapshotMark]) -> Iterator[tuple[SnapshotMark, SnapshotMark]]:
     """Yield the start and end of each stretch in which a turn was at work."""
     return ((start, end) for start, end in pairwise(marks) if start.then != "idle")
 
 
 async def changes_in_spans(
-    store: Store, marks: Iterable[Mark]
-) -> AsyncIterator[tuple[Mark, Mark, Changes]]:
+    store: SnapshotStore, marks: Iterable[SnapshotMark]
+) -> AsyncIterator[tuple[SnapshotMark, SnapshotMark, Changes]]:
     """Yield each span that changed anything. A long turn has too many to start git for each."""
     spans = ((start, end) for start, end in spans_of(marks) if start.snapshot != end.snapshot)
     while batch := list(islice(spans, _SPANS_AT_ONCE)):
@@ -88,14 +88,16 @@ async def changes_in_spans(
             yield start, end, await _changes(store, start.snapshot, end.snapshot, entries)
 
 
-async def changes_between(store: Store, old: Snapshot, new: Snapshot) -> Changes:
+async def changes_between(store: SnapshotStore, old: Snapshot, new: Snapshot) -> Changes:
     if old == new:
         return {}
     (entries,) = await _compared(store, [(old, new)])
     return await _changes(store, old, new, entries)
 
 
-async def _compared(store: Store, pairs: Sequence[tuple[Snapshot, Snapshot]]) -> list[_Entries]:
+async def _compared(
+    store: SnapshotStore, pairs: Sequence[tuple[Snapshot, Snapshot]]
+) -> list[_Entries]:
     """Git repeats each line that it is given, and follows it with that pair's fields."""
     lines = "".join(f"{old.tree} {new.tree}\n" for old, new in pairs).encode()
     output = await store.output("diff-tree", "--stdin", "-r", "-z", "--no-renames", stdin=lines)
@@ -111,7 +113,9 @@ async def _compared(store: Store, pairs: Sequence[tuple[Snapshot, Snapshot]]) ->
     return found
 
 
-async def _changes(store: Store, old: Snapshot, new: Snapshot, entries: _Entries) -> Changes:
+async def _changes(
+    store: SnapshotStore, old: Snapshot, new: Snapshot, entries: _Entries
+) -> Changes:
     before = store.notes(old)
     notes = before, before if new.notes == old.notes else store.notes(new)
     if chmodded := set(_differing(notes[0].modes, notes[1].modes)) - entries[0].keys():
@@ -124,7 +128,7 @@ async def _changes(store: Store, old: Snapshot, new: Snapshot, entries: _Entries
         *_differing(*({p: r for p, r in each.uncopied.items() if r} for each in notes)),
     }
     changes = {
-        path: Change(
+        path: PathChange(
             version_at(path, entries[0], notes[0]),
             version_at(path, entries[1], notes[1]),
             inode=notes[0].inodes.get(path),
@@ -134,17 +138,17 @@ async def _changes(store: Store, old: Snapshot, new: Snapshot, entries: _Entries
     return {path: change for path, change in changes.items() if change.before != change.after}
 
 
-def version_at(path: str, entries: Mapping[str, str], notes: Notes) -> Version:
+def version_at(path: str, entries: Mapping[str, str], notes: SnapshotNotes) -> FileVersion:
     git_mode, _, content = entries.get(path, "000000").partition(" ")
     if git_mode == _LINK:
-        return Version("link", content)
+        return FileVersion("link", content)
     if git_mode != "000000":
         usual = usual_mode(git_mode.endswith("755"), notes.umask)
-        return Version("file", content, notes.modes.get(path, usual))
+        return FileVersion("file", content, notes.modes.get(path, usual))
     if path in notes.folders:
-        return Version("folder", mode=notes.folders[path])
+        return FileVersion("folder", mode=notes.folders[path])
     reason = next((notes.uncopied[p] for p in lineage(path) if p in notes.uncopied), None)
-    return Version("uncopied", reason) if reason else Version()
+    return FileVersion("uncopied", reason) if reason else FileVersion()
 
 
 def _differing(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:

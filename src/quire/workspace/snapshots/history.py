@@ -12,12 +12,12 @@ from quire.core.records import Record
 from quire.storage.owners import HEARTBEAT_SECONDS
 from quire.workspace.git import PLAIN_DIFF
 from quire.workspace.snapshots.changes import Changes, changes_between, net_changes
-from quire.workspace.snapshots.log import Ended, Mark, TurnLog, read_logs
+from quire.workspace.snapshots.log import LogEnd, SnapshotMark, TurnLog, read_logs
 from quire.workspace.snapshots.losses import losses
 from quire.workspace.snapshots.newcomers import lineage
 from quire.workspace.snapshots.restore import fill_index, workshop
-from quire.workspace.snapshots.scanner import Scanner
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.scanner import TreeScanner
+from quire.workspace.snapshots.store import SnapshotStore
 
 _DYING_SECONDS = HEARTBEAT_SECONDS + 4  # for which a killed turn's commands may go on
 
@@ -34,8 +34,8 @@ class TurnChanges(Record, frozen=True):
         return [path for path, change in self.changes.items() if not change.is_folder]
 
 
-class History:
-    def __init__(self, store: Store) -> None:
+class UndoHistory:
+    def __init__(self, store: SnapshotStore) -> None:
         self._store = store
         self.logs = [log for log in read_logs(store) if not log.begun.covered]
 
@@ -75,7 +75,7 @@ class History:
 
 
 async def turn_among(
-    store: Store, log: TurnLog, others: Iterable[TurnLog], own: Collection[str] = ()
+    store: SnapshotStore, log: TurnLog, others: Iterable[TurnLog], own: Collection[str] = ()
 ) -> TurnChanges:
     """What another session changed at the same time is shared, unless it is known to be `own`."""
     changes, ours = await net_changes(store, log.marks), log.marks
@@ -88,7 +88,7 @@ async def turn_among(
     return TurnChanges(log, restorable, losses(store, log, changes))
 
 
-async def close_killed(store: Store, session: str) -> TurnLog | None:
+async def close_killed(store: SnapshotStore, session: str) -> TurnLog | None:
     """Return the last turn of a session that is known to be dead, after ending it."""
     logs = [log for log in read_logs(store) if log.begun.session == session]
     if logs and not logs[-1].has_ended:
@@ -96,18 +96,18 @@ async def close_killed(store: Store, session: str) -> TurnLog | None:
     return logs[-1] if logs else None
 
 
-async def _close(store: Store, log: TurnLog) -> None:
+async def _close(store: SnapshotStore, log: TurnLog) -> None:
     """Take the snapshot that a killed turn owes. What came after its death may not be its."""
     if log.marks and (last := log.marks[-1]).then != "idle":
         died = log.path.stat().st_mtime + _DYING_SECONDS
-        with closing(Scanner(store)) as scanner:
+        with closing(TreeScanner(store)) as scanner:
             present = await scanner.take()
         changes = await changes_between(store, last.snapshot, present)
         newer = {path for path in changes if changed_at(store.root / path) > died}
         # The files in a folder that was moved here keep their times.
         late = tuple(path for path in changes if newer.intersection(lineage(path)))
-        log.append(Mark(present, "idle", min(died, time.time()), shared=late))
-    log.append(Ended(killed=True))
+        log.append(SnapshotMark(present, "idle", min(died, time.time()), shared=late))
+    log.append(LogEnd(killed=True))
 
 
 def changed_at(path: Path) -> float:

@@ -10,7 +10,7 @@ from quire.storage.json_lines import append_line, parse_lines
 from quire.storage.owners import is_alive, this_process
 from quire.storage.spilling import SpillingDict
 from quire.storage.stored import NewerFormatError, Versioned
-from quire.workspace.snapshots.store import Snapshot, Store, decoded, encoded
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore, decoded, encoded
 
 FORMAT_VERSION = 1
 
@@ -18,7 +18,7 @@ Activity = Literal["idle", "busy", "jobs", "shared"]
 """What may change files besides the user: nothing, a call, the turn's own jobs, or older jobs."""
 
 
-class Begun(Record, frozen=True, tag="turn", tag_field="kind"):
+class LogHeader(Record, frozen=True, tag="turn", tag_field="kind"):
     """The first line. A `covered` turn is a worker's, and is undone with its orchestrator's."""
 
     version: int
@@ -30,7 +30,7 @@ class Begun(Record, frozen=True, tag="turn", tag_field="kind"):
     covered: bool = False
 
 
-class Mark(Record, frozen=True, gc=False, tag="mark", tag_field="kind"):
+class SnapshotMark(Record, frozen=True, gc=False, tag="mark", tag_field="kind"):
     """A snapshot, and what goes on from it to the next.
 
     `outside` has written paths that are not in the project. The user may have had a part in
@@ -44,19 +44,19 @@ class Mark(Record, frozen=True, gc=False, tag="mark", tag_field="kind"):
     shared: tuple[str, ...] = ()
 
 
-class Ended(Record, frozen=True, tag="end", tag_field="kind"):
+class LogEnd(Record, frozen=True, tag="end", tag_field="kind"):
     """The turn and its jobs are over. If it was `killed`, another process says so."""
 
     killed: bool = False
 
 
-class Moving(Record, frozen=True, tag="moving", tag_field="kind"):
+class MoveStarted(Record, frozen=True, tag="moving", tag_field="kind"):
     """The present, saved before an undo or redo touches anything."""
 
     snapshot: Snapshot
 
 
-class Moved(Record, frozen=True, tag="moved", tag_field="kind"):
+class MoveFinished(Record, frozen=True, tag="moved", tag_field="kind"):
     """An undo or a redo is complete. They alternate, and each reverses the one before."""
 
     before: Snapshot
@@ -64,33 +64,35 @@ class Moved(Record, frozen=True, tag="moved", tag_field="kind"):
     at: str
 
 
-Line = Begun | Mark | Ended | Moving | Moved
+Line = LogHeader | SnapshotMark | LogEnd | MoveStarted | MoveFinished
 
 
 class RunningLog:
     """The log of a turn of this process, while it is written."""
 
-    def __init__(self, store: Store, session: str, task: str, *, covered: bool) -> None:
-        self.begun = Begun(FORMAT_VERSION, new_id(), session, task, this_process(), now(), covered)
+    def __init__(self, store: SnapshotStore, session: str, task: str, *, covered: bool) -> None:
+        self.begun = LogHeader(
+            FORMAT_VERSION, new_id(), session, task, this_process(), now(), covered
+        )
         name = f"{self.begun.at.replace(':', '')}-{self.begun.id}.jsonl"
         self.path = store.folder / "turns" / name
         _append(self.path, self.begun)
-        self.marks = SpillingDict[int, Mark]()
+        self.marks = SpillingDict[int, SnapshotMark]()
         """By the number of the span that each begins."""
 
-    def mark(self, mark: Mark) -> None:
+    def mark(self, mark: SnapshotMark) -> None:
         _append(self.path, mark)
         self.marks[len(self.marks)] = mark
 
     def end(self) -> None:
-        _append(self.path, Ended())
+        _append(self.path, LogEnd())
 
 
 class TurnLog:
     """A log as it was read back."""
 
     def __init__(self, path: Path, lines: list[Line]) -> None:
-        assert isinstance(lines[0], Begun)
+        assert isinstance(lines[0], LogHeader)
         self.path, self.lines, self.begun = path, lines, lines[0]
 
     def append(self, line: Line) -> None:
@@ -98,18 +100,18 @@ class TurnLog:
         self.lines.append(line)
 
     @property
-    def marks(self) -> list[Mark]:
-        return [line for line in self.lines if isinstance(line, Mark)]
+    def marks(self) -> list[SnapshotMark]:
+        return [line for line in self.lines if isinstance(line, SnapshotMark)]
 
     @property
-    def moves(self) -> list[Moved]:
-        return [line for line in self.lines if isinstance(line, Moved)]
+    def moves(self) -> list[MoveFinished]:
+        return [line for line in self.lines if isinstance(line, MoveFinished)]
 
     @property
     def saved_before_move(self) -> Snapshot:
         """The present as it was at the first attempt, since an undo that failed may be repeated."""
-        attempts = takewhile(lambda line: isinstance(line, Moving), reversed(self.lines))
-        return [line.snapshot for line in attempts if isinstance(line, Moving)][-1]
+        attempts = takewhile(lambda line: isinstance(line, MoveStarted), reversed(self.lines))
+        return [line.snapshot for line in attempts if isinstance(line, MoveStarted)][-1]
 
     @property
     def is_undone(self) -> bool:
@@ -117,11 +119,11 @@ class TurnLog:
 
     @property
     def has_ended(self) -> bool:
-        return any(isinstance(line, Ended) for line in self.lines)
+        return any(isinstance(line, LogEnd) for line in self.lines)
 
     @property
     def was_killed(self) -> bool:
-        return Ended(killed=True) in self.lines
+        return LogEnd(killed=True) in self.lines
 
     @property
     def is_running(self) -> bool:
@@ -130,10 +132,13 @@ class TurnLog:
     @property
     def snapshots(self) -> set[Snapshot]:
         moved = (each for move in self.moves for each in (move.before, move.after))
-        return {*moved, *(line.snapshot for line in self.lines if isinstance(line, Mark | Moving))}
+        return {
+            *moved,
+            *(line.snapshot for line in self.lines if isinstance(line, SnapshotMark | MoveStarted)),
+        }
 
 
-def read_logs(store: Store) -> list[TurnLog]:
+def read_logs(store: SnapshotStore) -> list[TurnLog]:
     """Return the project's turns, oldest first. A line that was torn is passed over."""
     logs = []
     for path in sorted(store.folder.glob("turns/*.jsonl")):
@@ -144,7 +149,7 @@ def read_logs(store: Store) -> list[TurnLog]:
         if texts and _is_newer(texts[0]):
             raise NewerFormatError(path)
         lines: list[Line] = list(parse_lines(texts, Line, decoded))
-        if lines and isinstance(lines[0], Begun):
+        if lines and isinstance(lines[0], LogHeader):
             logs.append(TurnLog(path, lines))
     return logs
 

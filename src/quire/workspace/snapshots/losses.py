@@ -11,7 +11,7 @@ from quire.workspace.snapshots.changes import Changes, changes_in_spans, spans_o
 from quire.workspace.snapshots.log import TurnLog
 from quire.workspace.snapshots.newcomers import CACHES, OWN, REPOSITORY, is_gits_own
 from quire.workspace.snapshots.report import why_uncopied
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 MAX_LOOKED_AT = 100_000
 """Entries of each folder that has no copy."""
@@ -20,7 +20,7 @@ _CLOCK_TICK_SECONDS = 0.01
 _GIT_STATE = ("HEAD", "logs/HEAD", "index", "refs/stash")
 
 
-def losses(store: Store, log: TurnLog, changes: Changes) -> dict[str, str]:
+def losses(store: SnapshotStore, log: TurnLog, changes: Changes) -> dict[str, str]:
     """Return, for each such path, what happened to it and why it has no copy.
 
     What came or went is certain. What changed is told by file times, which a later change hides.
@@ -49,7 +49,7 @@ def losses(store: Store, log: TurnLog, changes: Changes) -> dict[str, str]:
 
 
 async def sole_copies(
-    store: Store, log: TurnLog, changes: Changes, lost: dict[str, str]
+    store: SnapshotStore, log: TurnLog, changes: Changes, lost: dict[str, str]
 ) -> list[str]:
     """Name the new files that may be what became of something with no copy, moved or packed."""
     if all(map(is_gits_own, lost)):

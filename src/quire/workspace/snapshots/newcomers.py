@@ -10,7 +10,7 @@ from pathlib import Path
 from quire.core.records import Record
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES
 from quire.workspace.git import git_fields
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 # Why a path has no copy. These codes are stored, and `report.py` has their words.
 IGNORED = "ignored"
@@ -24,7 +24,7 @@ CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"
 _ALWAYS_IGNORED = "\n".join(f"{name}/" for name in sorted({*CACHES, ".venv", "node_modules"}))
 
 
-class Sorted(Record, frozen=True):
+class NewPaths(Record, frozen=True):
     """`found` has files, links and folders."""
 
     found: dict[str, os.stat_result] = {}
@@ -42,10 +42,10 @@ def is_gits_own(path: str) -> bool:
     return ".git" in path.lower().split("/")
 
 
-class Newcomers:
+class NewPathSorter:
     """Remembers its verdicts, so that a project's ignored files cost no git call each time."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: SnapshotStore) -> None:
         self._store, self._root = store, store.root
         inside = (own for own in map(Path.resolve, store.paths.roots) if store.root in own.parents)
         self._own = {str(folder.relative_to(store.root)): OWN for folder in inside}
@@ -62,9 +62,9 @@ class Newcomers:
         if not (path := self._store.folder / "info/exclude").exists() or path.read_bytes() != rules:
             path.write_bytes(rules)
 
-    async def sort(self, tops: list[str], files: int, size: int) -> Sorted:
+    async def sort(self, tops: list[str], files: int, size: int) -> NewPaths:
         """Look through these paths. Where they pass the budget, the largest of them are left."""
-        result, counts, sizes = Sorted(), Counter[str](), Counter[str]()
+        result, counts, sizes = NewPaths(), Counter[str](), Counter[str]()
         level, top_of = {top: top for top in tops}, {}
         while level:
             await self._judge([path for path in level if path not in self._verdicts])
@@ -83,7 +83,7 @@ class Newcomers:
                 del counts[top], sizes[top]
             level = {path: top for path, top in below.items() if self._verdicts[top] is None}
         kept = {p: s for p, s in result.found.items() if self._verdicts[top_of[p]] is None}
-        return Sorted(kept, result.uncopied)
+        return NewPaths(kept, result.uncopied)
 
     def _look(self, path: str, top: str, below: dict[str, str]) -> os.stat_result | None:
         try:

@@ -8,14 +8,14 @@ from pathlib import Path
 from quire.settings.schema import UndoSettings
 from quire.storage.owners import is_alive
 from quire.workspace.snapshots.log import read_logs
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 DAY = 24 * 3600
 
 _GRACE_HOURS = 1  # what is newer may belong to a snapshot that is being taken
 
 
-async def prune(store: Store) -> None:
+async def prune(store: SnapshotStore) -> None:
     """At most once a day, drop turns past the limits and the stores of abandoned projects."""
     stamp = store.folder / "pruned"
     if not store.folder.exists() or (stamp.exists() and _age(stamp) < DAY):
@@ -55,7 +55,7 @@ def _is_abandoned(folder: Path) -> bool:
     return all(_age(path) > days * DAY for path in used)
 
 
-def _is_in_use(store: Store, silence: float) -> bool:
+def _is_in_use(store: SnapshotStore, silence: float) -> bool:
     """Another Quire's index may name objects that no turn does. Those of the dead are removed."""
     in_use = False
     for index in store.folder.glob("work/*_*_*.*"):

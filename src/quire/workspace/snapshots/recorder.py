@@ -14,15 +14,15 @@ from quire.core.events import Listener, Notice
 from quire.core.text import listed, one_line
 from quire.storage.owners import keep_touching
 from quire.workspace.snapshots.changes import net_changes
-from quire.workspace.snapshots.log import Activity, Mark, RunningLog
+from quire.workspace.snapshots.log import Activity, RunningLog, SnapshotMark
 from quire.workspace.snapshots.newcomers import OVER_BUDGET
-from quire.workspace.snapshots.scanner import Scanner
-from quire.workspace.snapshots.store import Snapshot, SnapshotError, Store
+from quire.workspace.snapshots.scanner import TreeScanner
+from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotStore
 
 _QUICK_SECONDS = 0.015
 
 
-class Recorder:
+class ChangeRecorder:
     """Snapshots are taken one at a time, in tasks that a cancelled turn does not cut short.
 
     In a large project, the one after a command is taken while the model thinks. If the next
@@ -31,7 +31,7 @@ class Recorder:
 
     def __init__(
         self,
-        store: Store,
+        store: SnapshotStore,
         session: str,
         task: str,
         emit: Listener,
@@ -42,7 +42,7 @@ class Recorder:
         self._covered = covered
         self.log: RunningLog | None = None
         self._store, self._session, self._emit = store, session, emit
-        self._scanner = Scanner(store)
+        self._scanner = TreeScanner(store)
         self._task, self._in_turn = task, in_turn
         self._active = Counter[str]()
         self._has_own_jobs = False
@@ -58,7 +58,7 @@ class Recorder:
         self._end_log()
         self._task, self._in_turn, self._has_own_jobs = task, True, False
         if snapshot:
-            self._append(Mark(snapshot, "shared", time.time()))
+            self._append(SnapshotMark(snapshot, "shared", time.time()))
 
     async def end_turn(self) -> None:
         await self._settled()
@@ -152,7 +152,7 @@ class Recorder:
             if whole and not reused:
                 self._is_quick = time.monotonic() - started < _QUICK_SECONDS
                 self._warn_of_budget()
-            self._append(Mark(snapshot, then, time.time(), outside))
+            self._append(SnapshotMark(snapshot, then, time.time(), outside))
             return snapshot
 
         self._last, self._last_was_whole = asyncio.create_task(take()), whole
@@ -177,7 +177,7 @@ class Recorder:
             )
             self._emit(Notice("warning", told))
 
-    def _append(self, mark: Mark) -> None:
+    def _append(self, mark: SnapshotMark) -> None:
         if self.log is None:
             task = one_line(self._task, 200)
             self.log = RunningLog(self._store, self._session, task, covered=self._covered)

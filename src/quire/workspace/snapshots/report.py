@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from quire.workspace.snapshots.changes import Change
+from quire.workspace.snapshots.changes import PathChange
 from quire.workspace.snapshots.newcomers import IGNORED, OVER_BUDGET, OWN, REPOSITORY
 from quire.workspace.snapshots.scanner import SPECIAL, TOO_LARGE, UNREADABLE
 
@@ -23,7 +23,7 @@ def why_uncopied(code: str) -> str:
     return _WHY_UNCOPIED.get(code, code)
 
 
-def change_lines(changes: dict[str, Change], *, reverse: bool) -> list[str]:
+def change_lines(changes: dict[str, PathChange], *, reverse: bool) -> list[str]:
     """Say, a line each, what happened to each path or, with `reverse`, what undoing it did."""
     folders_with_files = {path.rpartition("/")[0] for path in changes}
     lines = [
@@ -49,7 +49,7 @@ def loss_lines(lost: dict[str, str], heading: str) -> list[str]:
     return [heading, *lines[:_MOST], *more] if lost else []
 
 
-def _verb(change: Change, reverse: bool) -> str:
+def _verb(change: PathChange, reverse: bool) -> str:
     if reverse:
         return "removed" if change.before.kind == "absent" else "restored"
     if change.before.kind == "absent":
@@ -57,7 +57,7 @@ def _verb(change: Change, reverse: bool) -> str:
     return "deleted" if change.after.kind == "absent" else "changed"
 
 
-def _mode(change: Change, reverse: bool) -> str:
+def _mode(change: PathChange, reverse: bool) -> str:
     old, new = (change.after, change.before) if reverse else (change.before, change.after)
     differs = old.kind == new.kind and old.mode != new.mode
     return f" (mode {old.mode:o} to {new.mode:o})" if differs else ""

@@ -10,25 +10,27 @@ from pathlib import Path
 
 from quire.core.records import new_id
 from quire.workspace.files import real, replace_content
-from quire.workspace.snapshots.changes import Change, Changes, Version
+from quire.workspace.snapshots.changes import Changes, FileVersion, PathChange
 from quire.workspace.snapshots.newcomers import CACHES
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.store import SnapshotStore
 
 
 @contextmanager
-def workshop(store: Store) -> Iterator[Path]:
+def workshop(store: SnapshotStore) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=store.folder / "work") as folder:
         yield Path(folder)
 
 
-async def fill_index(store: Store, index: Path, versions: Mapping[str, Version]) -> None:
+async def fill_index(
+    store: SnapshotStore, index: Path, versions: Mapping[str, FileVersion]
+) -> None:
     rows = [
         f"{v.git_mode} {v.content}\t{p}" for p, v in versions.items() if v.kind in ("file", "link")
     ]
     await store.fields("update-index", "-z", "--index-info", index=index, given=rows)
 
 
-async def set_aside(store: Store, changes: Changes) -> Path | None:
+async def set_aside(store: SnapshotStore, changes: Changes) -> Path | None:
     """Copy out what a rollback that nobody asked for will replace, and return the folder."""
     versions = {path: c.after for path, c in changes.items() if c.after.kind in ("file", "link")}
     if not versions:
@@ -40,14 +42,14 @@ async def set_aside(store: Store, changes: Changes) -> Path | None:
     return kept
 
 
-async def restore(store: Store, changes: Changes) -> dict[str, str]:
+async def restore(store: SnapshotStore, changes: Changes) -> dict[str, str]:
     """Take each path from `after` back to `before`, and return the reason for each failure.
 
     All content is fetched first, so that a damaged store changes nothing.
     """
     failures: dict[str, str] = {}
 
-    def for_each(paths: Iterable[str], step: Callable[[Path, Change], None]) -> None:
+    def for_each(paths: Iterable[str], step: Callable[[Path, PathChange], None]) -> None:
         for path in paths:
             try:
                 if path not in failures:
@@ -68,12 +70,12 @@ async def restore(store: Store, changes: Changes) -> dict[str, str]:
     return failures
 
 
-def _unlock(target: Path, change: Change) -> None:
+def _unlock(target: Path, change: PathChange) -> None:
     if change.after.kind == "folder" and not os.access(target, os.R_OK | os.W_OK | os.X_OK):
         target.chmod(change.after.mode | stat.S_IRWXU)
 
 
-def _clear(target: Path, change: Change) -> None:
+def _clear(target: Path, change: PathChange) -> None:
     """Remove what is in the way."""
     mode, wanted = target.lstat().st_mode, change.before
     if stat.S_ISDIR(mode) and wanted.kind != "folder":
@@ -86,7 +88,7 @@ def _clear(target: Path, change: Change) -> None:
         target.unlink()
 
 
-def _put(target: Path, change: Change, saved: Path) -> None:
+def _put(target: Path, change: PathChange, saved: Path) -> None:
     wanted, inode = change.before, change.inode
     if target.parent != real(target.parent):
         raise NotADirectoryError("a folder above it is a link")
@@ -106,7 +108,7 @@ def _put(target: Path, change: Change, saved: Path) -> None:
         replace_content(target, saved.read_bytes())
 
 
-def _set_mode(target: Path, change: Change) -> None:
+def _set_mode(target: Path, change: PathChange) -> None:
     wanted = change.before
     if wanted.kind != "link" and stat.S_IMODE(target.stat().st_mode) != wanted.mode:
         target.chmod(wanted.mode)

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from quire.core.records import Record
 from quire.storage.owners import HEARTBEAT_SECONDS
 from quire.workspace.snapshots.history import changed_at, close_killed, turn_among
-from quire.workspace.snapshots.log import Mark, TurnLog, read_logs
+from quire.workspace.snapshots.log import SnapshotMark, TurnLog, read_logs
 from quire.workspace.snapshots.losses import sole_copies
 from quire.workspace.snapshots.restore import set_aside
-from quire.workspace.snapshots.scanner import Scanner
-from quire.workspace.snapshots.store import Store
+from quire.workspace.snapshots.scanner import TreeScanner
+from quire.workspace.snapshots.store import SnapshotStore
 from quire.workspace.snapshots.undo import reverse
 
 _turns = WeakValueDictionary[Path, asyncio.Lock]()
@@ -30,7 +30,9 @@ class TakenBack(Record, frozen=True):
     kept: str | None = None
 
 
-async def take_back(store: Store, session: str, parent: str, own: Collection[str]) -> TakenBack:
+async def take_back(
+    store: SnapshotStore, session: str, parent: str, own: Collection[str]
+) -> TakenBack:
     """Leave what has changed since its death, and what a living session may have changed.
 
     It is known to have written the `own` paths.
@@ -48,7 +50,7 @@ async def take_back(store: Store, session: str, parent: str, own: Collection[str
     return TakenBack(tuple(done.files), tuple(done.lost), str(kept) if kept else None)
 
 
-async def _rivals(store: Store, log: TurnLog, parent: str) -> list[TurnLog]:
+async def _rivals(store: SnapshotStore, log: TurnLog, parent: str) -> list[TurnLog]:
     """Return the other turns as they stand now, without those that have died too.
 
     The `parent` was watching before the worker began, so only its later calls count.
@@ -56,8 +58,8 @@ async def _rivals(store: Store, log: TurnLog, parent: str) -> list[TurnLog]:
     unended = {each.path: each.path.stat().st_mtime for each in read_logs(store) if each.is_running}
     if any(each.path in unended and each.begun.session != parent for each in read_logs(store)):
         await asyncio.sleep(3 * HEARTBEAT_SECONDS)
-    with closing(Scanner(store)) as scanner:
-        present = Mark(await scanner.take(), "idle", time.time())
+    with closing(TreeScanner(store)) as scanner:
+        present = SnapshotMark(await scanner.take(), "idle", time.time())
     rivals = []
     for other in read_logs(store):
         is_parent, marks = other.begun.session == parent, other.marks

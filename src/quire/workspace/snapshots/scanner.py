@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from quire.core.records import new_id
 from quire.storage.owners import this_process
-from quire.workspace.snapshots.newcomers import REPOSITORY, Newcomers, is_gits_own, lineage
-from quire.workspace.snapshots.store import Notes, Snapshot, SnapshotError, Store
+from quire.workspace.snapshots.newcomers import REPOSITORY, NewPathSorter, is_gits_own, lineage
+from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotNotes, SnapshotStore
 
 # More codes for why a path has no copy.
 TOO_LARGE = "tooLarge"
@@ -25,17 +25,17 @@ _CLOCK_SLACK_NS = 2 * 10**9
 Statuses = dict[str, os.stat_result | None]
 
 
-class Scanner:
+class TreeScanner:
     """Has an index of its own, which starts as a copy of the last one that was saved."""
 
-    def __init__(self, store: Store, *, any_size: bool = False) -> None:
+    def __init__(self, store: SnapshotStore, *, any_size: bool = False) -> None:
         self._store, self._any_size = store, any_size
-        self._newcomers = Newcomers(store)
+        self._newcomers = NewPathSorter(store)
         self._index = store.folder / "work" / f"{this_process()}.{new_id()}"
         self._sizes: dict[str, int] = {}
         self._fresh: dict[str, int] = {}
         """The change time of each file that is too new for git to notice another change."""
-        self._notes = Notes(umask=_umask())
+        self._notes = SnapshotNotes(umask=_umask())
         self._tree = ""
 
     async def take(self, named: Collection[str] = (), *, whole: bool = True) -> Snapshot:
@@ -80,7 +80,7 @@ class Scanner:
         with suppress(FileNotFoundError):  # with its time, by which git judges what to trust
             shutil.copy2(self._store.folder / "index", self._index)
         names = await self._store.fields("ls-files", "-z", index=self._index)
-        self._notes, self._sizes = Notes(umask=self._notes.umask), dict.fromkeys(names, 0)
+        self._notes, self._sizes = SnapshotNotes(umask=self._notes.umask), dict.fromkeys(names, 0)
         self._tree = ""
         folders = {
             above for name in {n.rpartition("/")[0] for n in names} for above in lineage(name)

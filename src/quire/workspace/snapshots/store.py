@@ -39,7 +39,7 @@ class SnapshotError(ToolError):
     """The store could not be read or written."""
 
 
-class Notes(Record, frozen=True):
+class SnapshotNotes(Record, frozen=True):
     """What a git tree cannot say. Paths are relative to the project."""
 
     modes: dict[str, int] = {}
@@ -69,7 +69,7 @@ def decoded(data: bytes, kind: Any) -> Any:
     return msgspec.convert(json.loads(data), kind)
 
 
-class Store:
+class SnapshotStore:
     def __init__(self, paths: Paths, root: Path, runner: Runner, limits: UndoSettings) -> None:
         self.folder = paths.snapshots_of(root).resolve()
         self.paths, self.root, self.runner, self.limits = paths, root, runner, limits
@@ -114,13 +114,15 @@ class Store:
     async def write_tree(self, index: Path) -> str:
         return (await self.output("write-tree", index=index)).decode().strip()
 
-    def save_notes(self, notes: Notes) -> str:
+    def save_notes(self, notes: SnapshotNotes) -> str:
         """Return their name, which thousands of snapshots may share."""
         return sys.intern(store_blob(self.folder / "notes", encoded(notes), "").name)
 
-    def notes(self, snapshot: Snapshot) -> Notes:
+    def notes(self, snapshot: Snapshot) -> SnapshotNotes:
         try:
-            notes: Notes = decoded((self.folder / "notes" / snapshot.notes).read_bytes(), Notes)
+            notes: SnapshotNotes = decoded(
+                (self.folder / "notes" / snapshot.notes).read_bytes(), SnapshotNotes
+            )
         except (OSError, ValueError) as error:
             raise SnapshotError(f"A snapshot in {self.folder} is damaged: {error}.") from None
         return notes

@@ -10,13 +10,13 @@ from quire.core.records import now
 from quire.core.text import listed
 from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.changes import Changes, changes_between, version_at
-from quire.workspace.snapshots.history import History, TurnChanges
-from quire.workspace.snapshots.log import Moved, Moving, TurnLog, read_logs
+from quire.workspace.snapshots.history import TurnChanges, UndoHistory
+from quire.workspace.snapshots.log import MoveFinished, MoveStarted, TurnLog, read_logs
 from quire.workspace.snapshots.losses import sole_copies
 from quire.workspace.snapshots.report import why_uncopied
 from quire.workspace.snapshots.restore import restore
-from quire.workspace.snapshots.scanner import Scanner
-from quire.workspace.snapshots.store import Snapshot, Store
+from quire.workspace.snapshots.scanner import TreeScanner
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore
 
 OnConflict = Literal["stop", "keep", "overwrite"]
 
@@ -32,10 +32,10 @@ class ConflictError(QuireError):
         )
 
 
-async def undo(store: Store, name: str | None, on_conflict: OnConflict) -> TurnChanges:
+async def undo(store: SnapshotStore, name: str | None, on_conflict: OnConflict) -> TurnChanges:
     """Restore what a turn changed, and return what was done."""
     _require_quiet(store)
-    turn = await History(store).find(name)
+    turn = await UndoHistory(store).find(name)
     if turn.log.is_undone:
         raise QuireError(f"Turn {turn.log.begun.id} is undone already.")
     if turn.log.moves:
@@ -44,18 +44,18 @@ async def undo(store: Store, name: str | None, on_conflict: OnConflict) -> TurnC
     return await reverse(store, turn, precious, on_conflict)
 
 
-async def redo(store: Store, on_conflict: OnConflict) -> TurnChanges:
+async def redo(store: SnapshotStore, on_conflict: OnConflict) -> TurnChanges:
     """Take back the latest undo, and return what was done."""
     _require_quiet(store)
-    if not (undone := [log for log in History(store).logs if log.is_undone]):
+    if not (undone := [log for log in UndoHistory(store).logs if log.is_undone]):
         raise QuireError(f"Nothing has been undone in {store.root}.")
     latest = max(undone, key=lambda log: log.moves[-1].at)
     return await reverse(store, await _last_move(store, latest), [], on_conflict)
 
 
-def _require_quiet(store: Store) -> None:
+def _require_quiet(store: SnapshotStore) -> None:
     for root in (store.root, *store.root.parents):
-        logs = read_logs(Store(store.paths, root, store.runner, store.limits))
+        logs = read_logs(SnapshotStore(store.paths, root, store.runner, store.limits))
         if running := next((log for log in logs if log.is_running), None):
             raise QuireError(
                 f"Session {running.begun.session} has a turn or a job running in {root}. "
@@ -63,16 +63,16 @@ def _require_quiet(store: Store) -> None:
             )
 
 
-async def _last_move(store: Store, log: TurnLog) -> TurnChanges:
+async def _last_move(store: SnapshotStore, log: TurnLog) -> TurnChanges:
     changes = await changes_between(store, log.moves[-1].before, log.moves[-1].after)
     return TurnChanges(log, {p: c for p, c in sorted(changes.items()) if c.is_restorable}, {})
 
 
 async def reverse(
-    store: Store, turn: TurnChanges, precious: list[str], on_conflict: OnConflict
+    store: SnapshotStore, turn: TurnChanges, precious: list[str], on_conflict: OnConflict
 ) -> TurnChanges:
     log = turn.log
-    with closing(Scanner(store, any_size=True)) as scanner:
+    with closing(TreeScanner(store, any_size=True)) as scanner:
         present = await scanner.take(turn.changes, whole=False)
         due = await _still_due(store, turn.changes, present)
         left = {
@@ -87,7 +87,7 @@ async def reverse(
             )
             raise ConflictError(conflicts, ", or ".join(held))
         left |= dict.fromkeys(conflicts if on_conflict == "keep" else [], "kept as it was")
-        log.append(Moving(present))
+        log.append(MoveStarted(present))
         failed = await restore(store, {p: change for p, change in due.items() if p not in left})
         if failed and on_conflict != "keep":
             named = listed([f"{path} ({reason})" for path, reason in failed.items()], 20)
@@ -96,12 +96,12 @@ async def reverse(
                 "--keep-changed."
             )
         after = await scanner.take(turn.changes, whole=False)
-        log.append(Moved(log.saved_before_move, after, now()))
+        log.append(MoveFinished(log.saved_before_move, after, now()))
     undone = due.keys() - await _still_due(store, due, after)
     return TurnChanges(log, {p: due[p] for p in due if p in undone}, turn.lost | left | failed)
 
 
-async def _still_due(store: Store, changes: Changes, present: Snapshot) -> Changes:
+async def _still_due(store: SnapshotStore, changes: Changes, present: Snapshot) -> Changes:
     """Return the changes that are not yet reversed, with what is there now as their `after`."""
     entries, notes = await tree_entries(store, present.tree), store.notes(present)
     now_there = {p: replace(c, after=version_at(p, entries, notes)) for p, c in changes.items()}

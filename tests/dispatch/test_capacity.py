@@ -1,0 +1,157 @@
+"""Slots that several processes share."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from contextlib import AsyncExitStack, ExitStack
+from datetime import timedelta
+from itertools import accumulate
+
+import pytest
+
+from quire.core.errors import QuireError
+from quire.dispatch import reservation
+from quire.dispatch.admission import SlotClaim, amended, moment, read_book, set_draining
+from quire.dispatch.reservation import Reservation
+from quire.settings.paths import Paths
+from quire.settings.schema import Fleet, Settings
+from quire.storage import saving
+from quire.storage.owners import this_process
+
+RACER = """
+import asyncio, sys
+from quire.dispatch.reservation import Reservation
+from quire.settings.paths import Paths
+from quire.settings.schema import Settings
+
+async def race(width, rounds):
+    for _ in range(rounds):
+        async with Reservation(Paths.from_environment(), Settings(), "agent", width).held():
+            print(width, flush=True)
+            await asyncio.sleep(float(sys.argv[3]))
+            print(-width, flush=True)
+
+asyncio.run(race(int(sys.argv[1]), int(sys.argv[2])))
+"""
+
+
+@pytest.fixture
+def paths(rig):
+    return Paths.from_environment()
+
+
+def racer(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-c", RACER, *map(str, arguments)], **options)
+
+
+def reserve(paths, width, origin="agent", wait=60_000):
+    return Reservation(paths, Settings(fleet=Fleet(queue_timeout_ms=wait)), origin, width)
+
+
+def test_eight_processes_never_hold_more_than_four_slots(rig):
+    with (log := rig.root / "log").open("a") as out, ExitStack() as stack:
+        racers = [stack.enter_context(racer(1 + n % 2, 6, 0.05, stdout=out)) for n in range(8)]
+    held = list(accumulate(map(int, log.read_text().split())))
+    assert [each.returncode for each in racers] == [0] * 8
+    assert len(held) == 96
+    assert max(held) <= 4
+
+
+async def test_a_killed_owners_slots_are_free_at_once(paths):
+    with racer(4, 1, 60, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        with pytest.raises(QuireError, match="1 slot of 4 did not come free"):
+            async with reserve(paths, 1, wait=0).held():
+                pass
+        owner.kill()
+    async with reserve(paths, 4, wait=0).held():
+        assert len(read_book(paths).holds) == 1
+    assert not read_book(paths).holds
+
+
+@pytest.mark.parametrize(("silent", "kept"), [(25, True), (35, False)])
+def test_an_owner_on_another_host_lives_by_its_heartbeats(paths, silent, kept):
+    with amended(paths) as book:
+        book.holds["a"] = SlotClaim(
+            "a", "far_1_1.0", "user", 4, moment() - timedelta(seconds=silent)
+        )
+    assert bool(read_book(paths).holds) == kept
+
+
+@pytest.mark.parametrize("is_granted", [True, False])
+def test_a_suspended_process_keeps_its_slots_and_loses_its_turn(paths, is_granted):
+    with amended(paths) as book:
+        long_ago = moment() - timedelta(seconds=35)
+        book.holds["a"] = SlotClaim("a", this_process(), "user", 4, long_ago, is_granted)
+    assert bool(read_book(paths).holds) == is_granted
+
+
+async def test_a_hold_is_renewed_and_written_again_if_it_had_lapsed(paths, monkeypatch):
+    monkeypatch.setattr(reservation.admission, "LEASE_SECONDS", 0.06)
+    async with reserve(paths, 2).held():
+        (before,) = read_book(paths).granted
+        with amended(paths) as book:
+            book.holds.clear()
+        while not (granted := read_book(paths).granted):
+            await asyncio.sleep(0.01)
+        assert granted[0].heartbeat_at > before.heartbeat_at
+
+
+async def test_a_plan_waits_for_all_its_slots_and_a_person_goes_first(paths):
+    order = []
+
+    async def use(name, width, origin):
+        async with reserve(paths, width, origin).held():
+            order.append(name)
+
+    first = reserve(paths, 3)
+    async with asyncio.TaskGroup() as group, first.held():
+        for asked in (("wide", 4, "agent"), ("narrow", 1, "agent"), ("user", 2, "user")):
+            group.create_task(use(*asked))
+        while len(read_book(paths).queue) < 3:
+            await asyncio.sleep(0.01)
+        await first.narrow(2)
+        while not order:
+            await asyncio.sleep(0.01)
+    assert order == ["user", "wide", "narrow"]
+
+
+async def test_the_queue_is_bounded(paths, monkeypatch):
+    monkeypatch.setattr(reservation, "MAX_QUEUED", 1)
+    with amended(paths) as book:
+        book.holds["a"] = SlotClaim("a", "far_1_1.0", "user", 4, moment())
+    with pytest.raises(QuireError, match="already wait"):
+        await AsyncExitStack().enter_async_context(reserve(paths, 1).held())
+    assert list(read_book(paths).holds) == ["a"]
+
+
+async def test_a_drain_refuses_each_new_start_and_lapses(paths):
+    slots = reserve(paths, 2)
+    async with slots.held(), slots.lease("one", lambda _: "a"):
+        set_draining(paths, draining=True)
+        for start in (slots.lease("two", lambda _: "a"), reserve(paths, 1).held()):
+            with pytest.raises(QuireError, match="fleet resume"):
+                await AsyncExitStack().enter_async_context(start)
+        assert read_book(paths).load == {"a": 1}
+    book = json.loads(paths.admission.read_text())
+    book["draining"]["expiresAt"] = book["draining"]["requestedAt"]
+    paths.admission.write_text(json.dumps(book))
+    assert read_book(paths).draining is None
+
+
+@pytest.mark.parametrize(("text", "said"), [("{", "damaged"), ('{"version": 9}', "newer")])
+async def test_a_book_that_cannot_be_read_refuses_work(paths, text, said):
+    paths.state.mkdir()
+    paths.admission.write_text(text)
+    with pytest.raises(QuireError, match=said):
+        await AsyncExitStack().enter_async_context(reserve(paths, 1).held())
+    assert paths.admission.read_text() == text
+
+
+def test_a_lock_that_a_crash_left_is_taken_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "_ABANDONED_SECONDS", 0.05)
+    (lock := tmp_path / "file.lock").symlink_to("gone")
+    with saving.locked(tmp_path / "file"):
+        assert str(lock.readlink()) != "gone"
+    assert not list(tmp_path.glob("file*"))

@@ -1,0 +1,82 @@
+"""The catalog: overrides, published prices, and what stays unknown."""
+
+import os
+
+import pytest
+
+from quire import UsageError
+from quire.models.catalog import CatalogEntry, look_up
+from quire.models.route import ModelChoice, route_to
+from quire.models.servers import ServedModel
+from quire.settings.paths import Paths
+from quire.settings.schema import Pricing, Settings, Target
+
+
+def entry(runtime, model):
+    return look_up(Paths.from_environment(), runtime, model)
+
+
+def write(rig, text, folder="config/model-catalog.d"):
+    (rig.home / folder).mkdir()
+    (rig.home / folder / "lab.yaml").write_bytes(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("runtime", "model"),
+    [
+        ("anthropic", "claude-haiku-4-5-20251001"),
+        ("bedrock", "global.anthropic.claude-haiku-4-5-20251001-v1:0"),
+    ],
+)
+def test_a_cloud_model_has_prices_for_its_cache_too(rig, runtime, model):
+    known = entry(runtime, model)
+    assert known.pricing == Pricing(1, 5, 0.1, 1.25)
+    assert (known.window, known.max_output, known.vision) == (200_000, 32_000, True)
+
+
+@pytest.mark.parametrize(("runtime", "model"), [("vllm", "gpt-4o"), ("groq", "unheard-of")])
+def test_unknown_stays_unknown(rig, runtime, model):
+    assert entry(runtime, model) == CatalogEntry()
+
+
+def test_later_overrides_win_fact_by_fact_and_price_nothing_local(rig):
+    prices = "pricing: {input: 1, output: 2}"
+    write(rig, f"\ufeffModels:\r\n- {{name: QWEN*, contextwindow: 9, vision: true, {prices}}}\r\n")
+    write(rig, "models: [{name: '*', runtime: vllm, vision: false}]", "site")
+    os.environ["QUIRE_MODEL_CATALOG_DIRS"] = f"{rig.home}/missing{os.pathsep}{rig.home}/site"
+    local, cloud = entry("vllm", "Qwen3"), entry("groq", "Qwen3")
+    assert (local.window, local.vision, local.pricing) == (9, False, None)
+    assert (cloud.vision, cloud.pricing) == (True, Pricing(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("fields", "told"),
+    [
+        ("contextWindw: 1", "contextWindow"),
+        ("runtime: vlm", "vllm"),
+        ("pricing: {input: 1}", "output"),
+    ],
+)
+def test_a_slip_in_an_override_is_named(rig, fields, told):
+    write(rig, f"models: [{{name: m, {fields}}}]")
+    with pytest.raises(UsageError, match=f"lab.yaml.*{told}"):
+        entry("vllm", "m")
+
+
+def test_the_target_beats_the_server_which_beats_the_catalog(rig):
+    def route(model, served=(), **given):
+        choice, target = ModelChoice(model=model, api_key="k"), Target("t", "openai", **given)
+        return route_to(Settings(), choice, target, Paths.from_environment(), served)
+
+    said = [ServedModel("gpt-4o", max_output=999, pricing=Pricing(7, 7))]
+    assert route("gpt-4o").info.window_origin == "catalog"
+    assert route("gpt-4o", said).info.max_output == 999
+    assert route("gpt-4o", said).pricing == Pricing(7, 7)
+    assert route("gpt-4o", said, pricing=Pricing(1, 1)).pricing == Pricing(1, 1)
+    assert (route("unheard-of").info.max_output, route("unheard-of").pricing) == (8_192, None)
+
+
+@pytest.mark.parametrize("named", ["ollama", "ollama-native"])
+def test_an_override_holds_under_either_name_of_its_runtime(rig, named):
+    write(rig, f"models: [{{name: m, runtime: {named}, contextWindow: 9}}]")
+    assert [entry(name, "m").window for name in ("ollama", "ollama-native", "vllm")] == [9, 9, None]

@@ -1,0 +1,264 @@
+"""Quire's own client, against servers that speak HTTP badly or hang up, and beside httpx2."""
+
+import asyncio
+import base64
+import os
+import socket
+import struct
+from contextlib import ExitStack, aclosing, asynccontextmanager
+
+import httpx2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.server import says
+
+from quire.core.errors import UsageError
+from quire.models.chat.framing import pieces_of
+from quire.models.http import client_for
+from quire.models.http.exchange import ConnectError, HttpError, HttpResponse, ProtocolError
+from quire.models.http.general import GeneralClient
+from quire.models.http.plain import PlainClient
+from quire.models.http.url import api_root
+
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+either_client = pytest.mark.parametrize("kind", [PlainClient, GeneralClient])
+
+
+async def fetch(client, url, body=None, headers=()):
+    async with client.request(url, dict(headers), body) as response:
+        return response.status, await response.text()
+
+
+async def settle():
+    """Give the server, which shares this loop, many turns however busy the machine is."""
+    for _ in range(10):
+        await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def serving(*connections, kind=PlainClient, reset=False, farewell=b""):
+    """Each connection gives its answers, one for each request's head, and then ends."""
+    waiting = list(connections)
+
+    async def handle(reader, writer):
+        try:
+            for answer in waiting.pop(0):
+                await reader.readuntil(b"\r\n\r\n")
+                writer.write(answer)
+            if farewell:
+                await asyncio.sleep(0.02)
+                writer.write(farewell)
+        finally:
+            if reset:
+                no_linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                writer.get_extra_info("socket").setsockopt(*no_linger)
+            writer.close()
+
+    async with await asyncio.start_server(handle, "127.0.0.1") as server:
+        url = api_root(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "lab")
+        async with aclosing(kind(url)) as client:
+            yield client, url
+    assert not waiting
+
+
+@either_client
+async def test_a_connection_is_used_again_until_the_server_ends_it(kind):
+    async with serving([OK, OK], [OK], kind=kind) as (client, url):
+        for _ in range(3):
+            assert await fetch(client, url) == (200, "ok")
+            await settle()
+
+
+async def test_a_reply_that_was_left_unread_spoils_no_later_one():
+    endless = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n"
+    async with serving([endless, b""], [OK]) as (client, url):
+        async with client.request(url, {}, None):
+            pass
+        assert await fetch(client, url) == (200, "ok")
+
+
+@pytest.mark.parametrize("answer", [b"HTTP/1.1 100 Continue\r\n\r\n" + OK, b"HTTP/1.0 200\n\nok"])
+async def test_an_interim_answer_and_a_body_with_no_length(answer):
+    async with serving([answer]) as (client, url):
+        assert await fetch(client, url) == (200, "ok")
+
+
+@either_client
+async def test_a_refusal_is_read_although_the_server_then_resets(kind):
+    async with serving([OK.replace(b"200", b"413")], kind=kind, reset=True) as (client, url):
+        assert await fetch(client, url, bytes(100_000)) == (413, "ok")
+
+
+@either_client
+async def test_plain_http_needs_no_trust_store(kind, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "/nowhere/ca.pem")
+    async with serving([OK], kind=kind) as (client, url):
+        assert await fetch(client, url) == (200, "ok")
+
+
+@either_client
+async def test_a_header_that_is_not_ascii_is_borne(kind):
+    odd = OK.replace(b"OK", b"OK\r\nSet-Cookie: route=\xe9")
+    async with serving([odd, OK], kind=kind) as (client, url):
+        assert [await fetch(client, url) for _ in range(2)] == [(200, "ok")] * 2
+
+
+@either_client
+async def test_an_answer_that_is_compressed_unasked_is_named_as_such(kind):
+    squeezed = OK.replace(b"OK", b"OK\r\nContent-Encoding: gzip")
+    async with serving([squeezed], kind=kind) as (client, url):
+        with pytest.raises(HttpError, match="is compressed"):
+            await fetch(client, url)
+
+
+@either_client
+@pytest.mark.parametrize("reset", [False, True])
+@pytest.mark.parametrize("answer", [b"", b"SSH-2.0-OpenSSH\r\n\r\n", OK[:20], OK[:-1]])
+async def test_a_broken_answer_is_an_error(answer, reset, kind):
+    async with serving([answer], kind=kind, reset=reset) as (client, url):
+        with pytest.raises(HttpError):
+            await fetch(client, url)
+
+
+async def test_a_reset_is_not_the_end_of_a_body():
+    async with serving([b"HTTP/1.0 200\n\npart"], reset=True) as (client, url):
+        with pytest.raises(HttpError):
+            await fetch(client, url)
+
+
+async def test_a_farewell_on_an_idle_connection_answers_no_request():
+    async with serving([OK], [OK], farewell=OK.replace(b"200", b"408")) as (client, url):
+        for _ in range(2):
+            assert await fetch(client, url) == (200, "ok")
+            await settle()
+
+
+async def test_what_follows_an_answer_in_its_packet_answers_no_request():
+    async with serving([OK + OK.replace(b"200", b"408"), b""], [OK]) as (client, url):
+        for _ in range(2):
+            assert await fetch(client, url) == (200, "ok")
+
+
+@pytest.mark.parametrize("fault", ["closed with no turn of the loop", "stopped reading"])
+async def test_a_connection_is_not_used_again_after_the_server_has(fault):
+    def answer_once():
+        connection = stack.enter_context(server.accept()[0])
+        connection.recv(4096)
+        connection.sendall(OK)
+        return connection
+
+    body = bytes(20_000_000 if fault == "stopped reading" else 0)
+    with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as stack:
+        server.settimeout(30)
+        url = api_root(f"127.0.0.1:{server.getsockname()[1]}", "lab")
+        async with aclosing(PlainClient(url)) as client, asyncio.timeout(30):
+            for _ in range(2):
+                answered = asyncio.get_running_loop().run_in_executor(None, answer_once)
+                assert await fetch(client, url, body) == (200, "ok")
+                if not body:
+                    (await answered).close()
+
+
+async def test_closing_the_client_ends_a_request_in_flight():
+    async with serving([b"", b""]) as (client, url):
+        waiting = asyncio.create_task(fetch(client, url))
+        await settle()
+        await client.aclose()
+        with pytest.raises(ProtocolError):
+            await waiting
+
+
+@either_client
+async def test_a_bad_header_is_not_quoted(kind):
+    async with serving([OK], kind=kind) as (client, url):
+        with pytest.raises(ProtocolError, match=r"^a header holds a character that HTTP forbids$"):
+            await fetch(client, url, headers={"Authorization": "made-up\n"})
+        await settle()
+
+
+@either_client
+async def test_a_closed_port_is_a_failure_to_connect(kind):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = api_root(f"127.0.0.1:{deaf.getsockname()[1]}", "lab")
+        async with aclosing(kind(url)) as client:
+            with pytest.raises(ConnectError):
+                await fetch(client, url)
+
+
+@pytest.mark.parametrize(
+    ("address", "proxy", "kind"),
+    [
+        ("model.invalid:8000", "", PlainClient),
+        ("HTTP://[::1]:8000/api/v1?key=a%20b", "http_proxy", PlainClient),
+        ("model.invalid:8000", "HTTPS_PROXY", PlainClient),
+        ("model.invalid:8000", "http_proxy", GeneralClient),
+        ("model.invalid:8000", "ALL_PROXY", GeneralClient),
+        ("127.0.0.1/a/../v1", "", GeneralClient),
+        ("127.0.0.1/{x}", "", GeneralClient),
+        ("https://127.0.0.1", "", GeneralClient),
+        ("me:word@127.0.0.1", "", GeneralClient),
+        ("größe.invalid", "", GeneralClient),
+        ("127.0.0.1/my models", "", GeneralClient),
+    ],
+)
+async def test_only_what_is_plain_goes_by_the_plain_client(rig, address, proxy, kind):
+    os.environ.update({proxy: "http://proxy.invalid"} if proxy else {})
+    async with aclosing(client_for(api_root(address, "lab"))) as client:  # none is contacted
+        assert type(client) is kind
+
+
+@pytest.mark.parametrize(
+    "address", ["me:pass/word@host", "host:99999", "host:0", "[::1", "http://", "ho\nst"]
+)
+def test_an_unusable_address_is_refused_and_not_quoted(address):
+    with pytest.raises(UsageError, match="url of target `lab` cannot be used") as raised:
+        api_root(address, "lab")
+    assert "pass" not in str(raised.value)
+
+
+@pytest.mark.parametrize("user", ["", "me:[p%40ss@"])
+async def test_either_client_sends_the_same_request(rig, user):
+    server = rig.serve(says("Ok."))
+    url = f"http://{user}127.0.0.1:{server.port}/v1/?team=a%20b#top"
+    rig.serve(target={"url": url, "auth": {"headers": {"user-agent": "ours", "X-LAB": "7"}}})
+    assert (await rig.run()).text == "Ok."
+    sent = server.last
+    assert sent.path == "/v1/chat/completions?team=a%20b"
+    assert [v for name, v in sent.headers.items() if name.lower() == "user-agent"] == ["ours"]
+    assert (sent.headers["Host"], sent.headers["X-LAB"]) == (f"127.0.0.1:{server.port}", "7")
+    assert sent.headers["Accept-Encoding"] == "identity"
+    basic = f"Basic {base64.b64encode(b'me:[p@ss').decode()}"
+    assert sent.headers.get("Authorization") == (basic if user else None)
+
+
+BITS = ["data:", "data: ", "data", "event: e", ": ", "id: 1", " ", "é", "\x85", "\n", "\r", "\r\n"]
+ENDINGS = [".", ".\n", "\n\n", "\r\r"]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(BITS), max_size=30), st.sampled_from(ENDINGS), st.integers(1, 9))
+async def test_events_are_read_as_httpx2_reads_them(bits, ending, size):
+    whole, headers = "".join([*bits, ending]).encode(), {"content-type": "text/event-stream"}
+
+    async def body():
+        for start in range(0, len(whole), size):
+            yield whole[start : start + size]
+
+    request = httpx2.Request("GET", "http://model.invalid")
+    theirs = httpx2.Response(200, headers=headers, content=whole, request=request)
+    expected = [(event.event, event.data) for event in httpx2.EventSource(theirs) if event.data]
+    ours = pieces_of(HttpResponse(200, headers, body()))
+    assert [(name or "message", data) async for name, data in ours if data] == expected
+
+
+@pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])
+async def test_a_byte_order_mark_is_passed_over(kind):
+    async def body():
+        yield "\ufeffdata: 1\n\n".encode()
+
+    (piece,) = [
+        text async for _, text in pieces_of(HttpResponse(200, {"content-type": kind}, body()))
+    ]
+    assert piece == ("1" if "stream" in kind else "data: 1\n\n")
