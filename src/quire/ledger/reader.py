@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from quire.core.records import Record
 from quire.core.text import counted, listed
 from quire.ledger.entries import FORMAT_VERSION, Entry, Header, Known, Unrecognised
 from quire.storage.spilling import SpillingDict
+from quire.storage.stored import parse_json
 
 
 class EntryLocation(Record, frozen=True, gc=False):
@@ -165,8 +167,8 @@ def parse_entry(line: bytes) -> Entry:
 
 def parse_header(line: bytes, path: Path) -> Header:
     """Decode a first line, refusing a format that this version would misread."""
-    try:
-        fields = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+    with suppress(ValueError):
+        fields = parse_json(line, dict[str, Any])
         version = fields.get("version")
         if fields.get("kind") == "quireSession" and type(version) is int:
             if version > FORMAT_VERSION:
@@ -175,8 +177,6 @@ def parse_header(line: bytes, path: Path) -> Header:
                     f"{FORMAT_VERSION}. Upgrade Quire to open it. The file is unchanged."
                 )
             return msgspec.convert(fields, Header)
-    except _UNREADABLE:
-        pass
     raise UsageError(
         f"{path} does not start with a Quire session header. Restore its first line from a "
         "backup, or start a new session."

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from quire.storage.stored import parse_json
 
 
 def append_line(path: Path, line: bytes) -> None:
@@ -36,12 +36,8 @@ def write_line(descriptor: int, line: bytes) -> int:
     return end + len(separator)
 
 
-def _decode(line: bytes, kind: Any) -> Any:
-    return msgspec.json.decode(line, type=kind)
-
-
 def parse_lines(
-    lines: Iterable[bytes], kind: Any, decode: Callable[[bytes, Any], Any] = _decode
+    lines: Iterable[bytes], kind: Any, decode: Callable[[bytes, Any], Any] = parse_json
 ) -> Iterator[Any]:
     """Yield the record on each line that holds one of this type or union of types."""
     for line in lines:

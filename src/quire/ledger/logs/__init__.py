@@ -14,6 +14,7 @@ from quire.ledger.logs import claude_code, codex, mini_swe_agent, pi
 from quire.ledger.logs.files import UnreadableLogError, log_bytes, log_files
 from quire.ledger.reader import LedgerReader
 from quire.ledger.trace import Trajectory, TrajectoryBuilder
+from quire.storage.stored import decode_text, read_text
 
 __all__ = ["UnreadableLogError", "log_files", "read_log"]
 
@@ -23,7 +24,7 @@ def read_log(path: Path) -> Trajectory:
     builder = TrajectoryBuilder()
     data, is_compressed = log_bytes(path)
     try:
-        records = _records(data.decode("utf-8-sig", errors="replace"), builder)
+        records = _records(decode_text(data), builder)
         if is_compressed and records and _is_ledger(records[0]):
             raise UnreadableLogError(f"{path} is a compressed session of Quire. Unpack it first.")
         _read(path, records, builder)
@@ -68,7 +69,7 @@ def _read(path: Path, records: list[dict[str, Any]], builder: TrajectoryBuilder)
         mini_swe_agent.read(first, builder)
     elif any("turnId" in record for record in records):
         meta = path.with_name("meta.json")
-        about = _parsed(meta.read_text("utf-8-sig", "replace")) if meta.is_file() else None
+        about = _parsed(read_text(meta)) if meta.is_file() else None
         pi.read_clio(
             records, builder, about.get("pinnedLeafTurnId") if isinstance(about, dict) else None
         )
