@@ -22,6 +22,7 @@ from quire.memory.lessons import read_lessons
 from quire.models.catalog import look_up
 from quire.project.validation.contract import load_contract
 from quire.receipts.keys import signing_key, trusted_signers
+from quire.session.toolset import tool_capabilities
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.safety_file import load_safety_files
@@ -53,7 +54,12 @@ def test_the_typed_files_of_the_first_release_open(rig):
     assert look_up(paths, "groq", "qwen3-coder-30b").pricing.output == 1.2
     assert [hook.id for hook in load_hooks(places)] == ["lint", "frozen"]
     assert load_servers(places)["papers"].args == ["--stdio"]
-    assert "physical units" in read_recipe(paths.config / "agents/units.md", "user").description
+    assert (
+        "physical units"
+        in read_recipe(
+            paths.config / "agents/units.md", "user", tool_capabilities(print)
+        ).description
+    )
     assert read_contract(root / ".quire/fleets/retune.md").terms.budget_usd == 1.5
     assert read_registry(root)["test"].node == "gpu"
     assert load_contract(root / "validation.yaml").artifacts[1].path == "out/energy.dat"

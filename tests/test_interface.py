@@ -115,7 +115,7 @@ def test_the_python_api():
 async def test_tools(rig):
     rig.serve()
     async with rig.open(attended=True) as session:
-        tools = session.services.gate.tools.values()
+        tools = session.services.tools.values()
     schemas = {tool.name: json.loads(tool.manual.rpartition("Parameters: ")[2]) for tool in tools}
     assert_kept("tool", (f"{tool}({name})" for tool, schema in schemas.items() for name in schema))
 

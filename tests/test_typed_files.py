@@ -14,6 +14,7 @@ from quire.extensions.mcp_config import load_servers
 from quire.extensions.places import ResourceFolders
 from quire.extensions.skills import read_skill
 from quire.handbook.files import read_page
+from quire.session.toolset import tool_capabilities
 from quire.settings.layers import read_settings
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
@@ -31,7 +32,7 @@ def places(path):
 YAML = {
     "settings.yaml": (read_settings, "autonomy: suggest\nretry:\n  baseDelayMs: 5\n"),
     "units.md": (
-        lambda path: read_recipe(path, "user"),
+        lambda path: read_recipe(path, "user", tool_capabilities(print)),
         "---\ndescription: Checks µm.\ntools: [read]\n---\nCheck.\nReport.\n",
     ),
     "retune.md": (

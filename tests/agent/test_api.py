@@ -173,4 +173,4 @@ async def test_a_window_that_the_server_has_shown_outlasts_a_change_of_settings(
         await session.run("Read.")
         await session.run("Go.")
         await session.configure({"autonomy": "suggest"})
-        assert session.services.window == 8_000
+        assert session.services.window.size == 8_000

@@ -145,7 +145,7 @@ async def test_a_warning_that_is_heeded_has_no_further_effect(rig):
 
 def test_waiting_on_a_job_has_ten_times_the_room():
     guard, wait = LoopGuard(100), ToolCall("1", "bash", {"command": "sleep 60; squeue"})
-    assert [guard.observe(wait, "PENDING", patient=True, failed=False) for _ in range(25)] == [
+    assert [guard.observe(wait, "PENDING", may_wait=True, failed=False) for _ in range(25)] == [
         None
     ] * 25
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quire import Cancel, events
-from quire.agent.step_results import fair_share
+from quire.agent.truncation import fair_share
 from quire.testing import ScriptedModel, call
 
 WINDOW = 20_000

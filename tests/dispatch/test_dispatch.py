@@ -28,7 +28,7 @@ from support.workers import (
 from quire import events
 from quire.core.diffs import diff_rows
 from quire.dispatch.board import FindingPost
-from quire.dispatch.lazy import dispatcher_of
+from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.records import latest_batches
 from quire.dispatch.reports import failures
 from quire.dispatch.reservation import Reservation
@@ -792,7 +792,7 @@ async def test_the_ledger_closes_with_the_result_or_at_the_first_collect(rig, ar
     serve_dispatcher(rig, [calls("dispatch", **arguments), *collect], scripts)
     async with rig.open() as session:
         await session.run("Go.")
-        (batch,) = dispatcher_of(session)().batches.values()
+        (batch,) = session.services.plugin(LazyDispatcher)().batches.values()
         await batch.task
         assert batch.board.is_closed == closed
         await session.run("Collect.")
@@ -876,7 +876,7 @@ async def test_a_batch_in_the_queue_is_cancelled_or_said_to_have_failed(rig):
         )
         async with rig.open() as session:
             await session.run("Go.")
-            (batch,) = dispatcher_of(session)().batches.values()
+            (batch,) = session.services.plugin(LazyDispatcher)().batches.values()
             await batch.task
     assert "did not come free" in rig.notices
     assert failures(batch.record) == 1
@@ -888,7 +888,10 @@ async def test_the_models_wait_is_sent_to_the_background_too(rig):
         rig, [calls("dispatch", task="SLOW", detach=True), wait], {"SLOW": [stream(999)]}
     )
     async with rig.open() as session:
-        turn, dispatcher = asyncio.create_task(session.run("Go.")), dispatcher_of(session)()
+        turn, dispatcher = (
+            asyncio.create_task(session.run("Go.")),
+            session.services.plugin(LazyDispatcher)(),
+        )
         while not dispatcher.detach():
             await asyncio.sleep(0.05)
         await turn

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,6 @@ from quire import events
 from quire.agent.truncation import truncate_result
 from quire.core.tool import ToolResult
 from quire.testing import call
-from quire.tools.jobs import jobs_tool
 from quire.tools.ls import ls
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import user_environment
@@ -174,7 +174,7 @@ def test_a_capture_does_not_hold_all_that_it_is_given():
 @given(
     st.lists(st.tuples(st.sampled_from("aé😀"), st.integers(0, 3000)), min_size=1, max_size=12),
     st.integers(256, 4000),
-    st.sampled_from([jobs_tool(None), ls]),
+    st.sampled_from([replace(ls, keep="ends"), ls]),
 )
 def test_the_envelope_never_passes_its_limit_and_loses_nothing(
     tmp_path_factory, lines, limit, tool

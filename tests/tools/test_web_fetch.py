@@ -16,7 +16,7 @@ import trustme
 
 from quire.core.errors import UsageError
 from quire.testing import call
-from quire.tools.web_fetch import web_fetch_tool
+from quire.tools.web_fetch import make_web_fetch
 from quire.workspace.addresses import AddressRule, literal, private_kind
 from quire.workspace.markup import to_markdown
 
@@ -90,7 +90,7 @@ def moved(location, status=302):
 
 
 async def fetch(rig, url, allowed=("127.0.0.1",), fails=False, **options):
-    tools = [web_fetch_tool(allowed)]
+    tools = [make_web_fetch(allowed)]
     (ended,) = await rig.play(call("web_fetch", url=url, options=options), tools=tools)
     assert "traceback" not in ended.details, ended.details["traceback"]
     assert ended.message.is_error == fails, ended.message.text
@@ -137,7 +137,7 @@ def test_every_address_must_be_public_or_listed(host, addresses, refused):
 @pytest.mark.parametrize("entry", ["10.0.0.0/33", "http://wiki", "wiki:80", "*.lab"])
 def test_an_entry_that_could_never_match_is_an_error(entry):
     with pytest.raises(UsageError, match=r"web\.allowPrivate"):
-        web_fetch_tool([entry])
+        make_web_fetch([entry])
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "2130706433", "[::ffff:127.0.0.1]", "site.test"])
@@ -304,6 +304,6 @@ def test_html_that_the_parser_rejects_keeps_its_text():
 
 
 def test_the_tool_costs_little_until_it_is_used(rig):
-    assert list(web_fetch_tool([]).spec.parameters["properties"]) == ["url", "options"]
+    assert list(make_web_fetch([]).spec.parameters["properties"]) == ["url", "options"]
     code = "import sys, quire.tools.web_fetch; print({'httpx2', 'bs4'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"set()\n"

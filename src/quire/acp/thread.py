@@ -20,8 +20,8 @@ from quire.core.effects import Autonomy
 from quire.core.errors import QuireError, UsageError
 from quire.core.screen import PickerRow, StyledText
 from quire.core.text import did_you_mean, listed
+from quire.extensions.skills_plugin import SkillsPlugin
 from quire.ledger.entries import AutonomySet, BoardSet
-from quire.session.builder import skills_plugin_of
 
 _TERMINALS_OWN = frozenset(
     {"help", "quit", "new", "resume", "tree", "fork", "plan", "background", "settings", "targets"}
@@ -31,7 +31,10 @@ _TERMINALS_OWN = frozenset(
 class AcpSession:
     def __init__(self, root: Path, options: Mapping[str, Any], editor: EditorConnection) -> None:
         self.editor, self.chat = editor, ChatController(root, options, editor, self._hear)
-        self._updates, self._board = UpdateTranslator(root), BoardSet()
+        self._updates, self._board = (
+            UpdateTranslator(root, lambda: self.chat.session.services.callable_tools),
+            BoardSet(),
+        )
         self._asking: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
         self._outcome: events.Outcome | None = None
@@ -110,7 +113,9 @@ class AcpSession:
         if command and command.action is not ChatController.invoke:
             await command.action(self.chat, argument)
             return await self.chat.idle()
-        expanded = skills_plugin_of(self.chat.session).expanded(text) if command else None
+        expanded = (
+            self.chat.session.services.plugin(SkillsPlugin).expanded(text) if command else None
+        )
         await self.chat.session.run(expanded or unescaped(text), files)
         return None
 

@@ -1,6 +1,6 @@
 """A session's events, as the updates that an editor shows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,25 +13,19 @@ from quire.core.diffs import diff_rows
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, UserMessage
 from quire.core.patch_calls import file_calls
 from quire.core.text import KB, clip_line, well_formed
+from quire.core.tool import Tool
 from quire.ledger.entries import BoardSet
 
 MAX_SHOWN = 16 * KB
 
-_KINDS: dict[str, schema.ToolKind] = {
-    **dict.fromkeys(("read", "ls", "git", "context"), "read"),
-    **dict.fromkeys(("write", "edit", "apply_patch", "artifact"), "edit"),
-    **dict.fromkeys(("grep", "find", "code_nav"), "search"),
-    **dict.fromkeys(("bash", "verify", "jobs"), "execute"),
-    "web_fetch": "fetch",
-    "tasks": "think",
-}
 _STATES: dict[str, schema.PlanEntryStatus] = {"active": "in_progress", "completed": "completed"}
 
 
 class UpdateTranslator:
     """Models use a call's id again in later replies, so the editor's id names the reply too."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, tools: Callable[[], Mapping[str, Tool]] = dict) -> None:
+        self._tools = tools
         self._root, self._reply, self._has_words = root, "", False
         self._running: set[str] = set()
 
@@ -77,7 +71,7 @@ class UpdateTranslator:
         return {
             "tool_call_id": self._id(call),
             "title": well_formed(call.summary),
-            "kind": _KINDS.get(call.name, "other"),
+            "kind": tool.kind if (tool := self._tools().get(call.name)) else "other",
             "locations": [schema.ToolCallLocation(path=path) for path in self._paths(call)],
             "raw_input": call.arguments,
         }

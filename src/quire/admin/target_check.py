@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from quire.admin.server_flags import Lack, remedy_for
+from quire.agent.compactor import summary_fault
 from quire.agent.retries import reply_with_retries
 from quire.agent.session import Session
-from quire.agent.summariser import fault_in
 from quire.context.summary_request import INSTRUCTION
 from quire.core.errors import ModelError
 from quire.core.events import Event, Listener, MessageAdded, Notice, Progress
@@ -190,13 +190,13 @@ class _Trial:
     async def _summary(self, session: Session) -> tuple[State, str]:
         """Make a summary's request, since so short a session has nothing to cut."""
         services = session.services
-        view, model = services.journal.view, services.setup.model
+        view, model = services.journal.view, services.config.model
         most = min(model.info.max_output, model.info.window // 6, _MOST_OUTPUT)
         messages = [*view.messages, INSTRUCTION]
-        request = Request(view.prompt, messages, most, services.gate.blobs, may_call=False)
+        request = Request(view.prompt, messages, most, services.paths.blobs, may_call=False)
         reply = await reply_with_retries(model, request, services.settings.retry, ignore)
         self._replies.append(reply)
-        fault = fault_in(reply)
+        fault = summary_fault(reply)
         return ("fails", f"It cannot be used, because {fault}.") if fault else ("works", "")
 
     async def _image(self, session: Session) -> tuple[State, str]:

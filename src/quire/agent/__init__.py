@@ -1,1 +1,1 @@
-"""The loop, the gate and the prompt."""
+"""The session, the loop and the gate. Start with `turn.py`, and then `gate.py`."""

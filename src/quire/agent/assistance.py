@@ -5,7 +5,7 @@ better in prose with a code block than inside the JSON of a call, so that is wha
 """
 
 from quire.agent.gate import Gate
-from quire.agent.task_check import CallRunner, CheckFailure, TaskCheck
+from quire.agent.task_check import CheckFailure, TaskCheck
 from quire.core.messages import AssistantMessage, own_call
 from quire.project.named_check import is_kept_from_change
 from quire.project.suspects import LikelyLocation, is_test_file, suspects
@@ -30,9 +30,8 @@ _USE_TOOLS = "Find the code at fault with your tools, read it, and mend it with 
 class SmallModelAssistant:
     """Shows the failure and the likely code, applies the code in each reply, and checks again."""
 
-    def __init__(self, gate: Gate, run: CallRunner, check: TaskCheck, task: str) -> None:
+    def __init__(self, gate: Gate, check: TaskCheck, task: str) -> None:
         self._gate = gate
-        self._run = run
         self._check = check
         self._task = task
         self._tries = 0
@@ -52,12 +51,13 @@ class SmallModelAssistant:
         if self._is_over:
             return None
         self.is_active = False
-        lacked_code, self._lacked_code = self._lacked_code, False
+        lacked_code = self._lacked_code
+        self._lacked_code = False
         failure, self._failure = self._failure or await self._check.failure(), None
         if not failure:
             self._is_over = True
             return _PASSES if self._tries and not self._check.gave_up else None
-        new = await self._new_code(failure) if failure.output else []
+        new = await self._read_likely_code(failure) if failure.output else []
         sources = list(filter(self._may_change, self._shown))
         if not sources or self._tries == MAX_TRIES:
             return await self._give_up(failure)
@@ -85,7 +85,7 @@ class SmallModelAssistant:
                 continue
             if fault := await self._edit(path, self._shown[path], text):
                 self._is_over = True
-                self._gate.inbox.post(f"Your code could not be put into {path}. {fault}")
+                self._gate.services.inbox.post(f"Your code could not be put into {path}. {fault}")
                 return False
             self._edits.append((path, self._shown[path], text))
         self._failure = await self._check.failure()
@@ -93,7 +93,7 @@ class SmallModelAssistant:
         return self._is_over
 
     async def _give_up(self, failure: CheckFailure) -> str:
-        """Take back the tries, so that a failed repair leaves no guesses in the code."""
+        """Reverse the tries, so that a failed repair leaves no guesses in the code."""
         self._is_over = True
         for path, old, new in reversed(self._edits):
             await self._edit(path, new, old)
@@ -104,21 +104,23 @@ class SmallModelAssistant:
         return not (is_test_file(path) or is_kept_from_change(self._task, path))
 
     async def _edit(self, path: str, old: str, new: str) -> str | None:
-        """Return what went wrong, if anything did."""
+        """Make an edit, and return what went wrong, if anything did."""
         edits = [{"oldText": old, "newText": new}]
-        result = await self._run(own_call("edit", path=path, edits=edits))
+        result = await self._gate.run_own(own_call("edit", path=path, edits=edits))
         return result.text if result.is_error else None
 
-    async def _new_code(self, failure: CheckFailure) -> list[str]:
+    async def _read_likely_code(self, failure: CheckFailure) -> list[str]:
         """Read the likely code, and name the files whose present text is new to the model."""
-        gate, clues = self._gate, f"{self._task}\n{failure.output}"
-        hidden, runner = gate.tool_env.safety_rules.paths.hidden, gate.tool_env.runner
+        gate = self._gate
         if not self._suspects:
-            self._suspects = await suspects(gate.root, runner, hidden, clues, _CODE_BYTES)
+            env = gate.services.tool_env
+            hidden = env.safety_rules.paths.hidden
+            clues = f"{self._task}\n{failure.output}"
+            self._suspects = await suspects(env.root, env.runner, hidden, clues, _CODE_BYTES)
         new = []
         for each in self._suspects:
             call = own_call("read", path=each.path, offset=each.offset, limit=each.limit)
-            if not await gate.allows(call) or (result := await self._run(call)).is_error:
+            if not await gate.allows(call) or (result := await gate.run_own(call)).is_error:
                 continue
             text = result.text
             if result.details["observation"]["truncated"]:  # its last line says how to read on

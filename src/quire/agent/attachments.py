@@ -25,7 +25,9 @@ class UnsavedFile(Record, frozen=True):
 Attachment = str | Path | UnsavedFile
 
 
-def attached(given: Iterable[Attachment], root: Path, blobs: Path, model: ModelInfo) -> list[Block]:
+def attachment_blocks(
+    given: Iterable[Attachment], root: Path, blobs: Path, model: ModelInfo
+) -> list[Block]:
     """Return a block for each file, or raise `UsageError`."""
 
     def block(each: Attachment) -> Block:

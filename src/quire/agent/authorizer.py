@@ -24,7 +24,7 @@ from quire.workspace.git import signed_kinds
 
 
 class Authorization(Record, frozen=True):
-    """The last word on a call. With a `denial`, it must not run."""
+    """The final decision on a call. With a `denial`, it must not run."""
 
     denial: str | None = None
     unsandboxed: bool = False
@@ -39,15 +39,18 @@ class Authorizer(Record, frozen=True):
     tool_env: ToolEnvironment
     audit_folder: Path
 
-    async def rule(
+    async def authorize(
         self,
         call: ToolCall,
         effects: tuple[Effect, ...],
-        aliases: Sequence[Effect],
+        links: Sequence[Effect],
         preview: Callable[[], str],
     ) -> Authorization:
-        """`aliases` are judged too, since a link's own name may be what marks a secret."""
-        decision = decide(call.name, (*effects, *aliases), await self._policy(effects))
+        """Decide on a call by policy, ask the user if need be, and audit both.
+
+        The `links` that it names are judged too, since their own names may mark a secret.
+        """
+        decision = decide(call.name, (*effects, *links), await self._policy(effects))
         if decision.verdict != "ask":
             self._audit(call, decision)
             denial = f"{decision.reason}." if decision.verdict == "deny" else None
@@ -86,12 +89,12 @@ class Authorizer(Record, frozen=True):
         return SafetyPolicy(
             root=tool_env.root,
             autonomy=view.autonomy or "read-only",
-            paths=self.tool_env.safety_rules.paths.protecting(tool_env.protected_from(effects)),
+            paths=tool_env.safety_rules.paths.protecting(tool_env.protected_from(effects)),
             expand=expand,
             locate=locate,
             exists=os.path.lexists,
-            files=self.tool_env.safety_rules.files,
-            grants=frozenset(view.grants | self.tool_env.safety_rules.grants),
+            files=tool_env.safety_rules.files,
+            grants=frozenset(view.grants | tool_env.safety_rules.grants),
             scratch=tool_env.sandbox.scratch if runs else (),
             write_roots=tool_env.write_roots,
             reference_files=tool_env.contract.reference_files,

@@ -1,26 +1,76 @@
-"""Making room in a live session, by the moves that `context.relief` plans."""
+"""Making room in a live session, by the moves that `context.compaction_plan` plans."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from quire.agent.journal import Journal
-from quire.agent.summariser import ask_for_summary, fault_in
+from quire.agent.retries import reply_with_retries
 from quire.context.checkpoint import summarised
 from quire.context.compaction_plan import relieve
 from quire.context.cuts import SummaryCut
 from quire.context.limits import WindowLimits
 from quire.context.policies import NONE, POLICIES
+from quire.context.summary_request import INSTRUCTION, summary_input
+from quire.context.working_set import WorkingSet
 from quire.core.errors import ContextOverflowError, ModelError
-from quire.core.events import Notice, ResultsEvicted
-from quire.core.messages import AssistantMessage
-from quire.core.model import Model
+from quire.core.events import Event, Listener, Notice, ResultsEvicted
+from quire.core.messages import AssistantMessage, note
+from quire.core.model import Model, Request
 from quire.core.text import counted
 from quire.ledger.entries import Evicted, SummaryTrigger
 from quire.settings.schema import Retry
 
+_ATTEMPTS = 4
+
+
+async def _ask_for_summary(
+    model: Model,
+    view: WorkingSet,
+    cut: SummaryCut,
+    limits: WindowLimits,
+    retry: Retry,
+    blobs: Path,
+    emit: Listener,
+    focus: str,
+) -> AssistantMessage:
+    """Return the model's reply, trimming the request if it overflows, or raise `ModelError`."""
+
+    def notices_only(event: Event) -> None:  # the summary is not part of the answer
+        if isinstance(event, Notice):
+            emit(event)
+
+    room = int((limits.window - limits.reserve) / view.meter.scale)
+    max_tokens = min(model.info.max_output, int(0.8 * limits.reserve))
+    attempt, may_call = 0, False
+    while True:
+        attempt += 1
+        messages = [*summary_input(view, cut, room), INSTRUCTION]
+        if focus:
+            messages.append(note(f"The user asks of this summary: {focus}"))
+        request = Request(view.prompt, messages, max_tokens, blobs, may_call)
+        try:
+            return await reply_with_retries(model, request, retry, notices_only)
+        except ModelError as error:
+            overflowed = isinstance(error, ContextOverflowError)
+            if attempt == _ATTEMPTS or (may_call and not overflowed):
+                raise
+            if overflowed:
+                room = min(room, view.meter.estimate) // 2
+            else:  # some servers refuse `tool_choice`; a call in the reply is rejected instead
+                may_call = True
+
+
+def summary_fault(reply: AssistantMessage) -> str | None:
+    """Say why a reply cannot stand as a summary."""
+    if reply.calls:
+        return "the model called a tool instead"
+    if reply.stop != "stop":
+        return "it was cut off"
+    return None if reply.text.strip() else "it was empty"
+
 
 class Compactor:
-    """Records evictions, and has the model write summaries. `spend` is told of each request."""
+    """Records evictions, and has the model write summaries."""
 
     def __init__(
         self,
@@ -28,17 +78,20 @@ class Compactor:
         journal: Journal,
         retry: Retry,
         blobs: Path,
-        standing: Callable[[], list[str]],
+        pinned_notes: Callable[[], list[str]],
     ) -> None:
-        self._model, self._journal, self._retry, self._blobs = model, journal, retry, blobs
-        self._standing = standing
+        self._model = model
+        self._journal = journal
+        self._retry = retry
+        self._blobs = blobs
+        self._pinned_notes = pinned_notes
         self._no_summary_below = 0
 
     async def make_room(
         self,
         limits: WindowLimits,
         trigger: SummaryTrigger,
-        spend: Callable[[AssistantMessage], None],
+        count_usage: Callable[[AssistantMessage], None],
         focus: str,
     ) -> bool:
         """Evict and summarise as far as needed, and tell whether anything changed."""
@@ -48,7 +101,7 @@ class Compactor:
             if isinstance(move, Evicted):
                 self._evict(move)
             elif move.required or trigger == "force" or view.tokens >= self._no_summary_below:
-                reply, fault = await self._ask(move, limits, spend, focus)
+                reply, fault = await self._ask(move, limits, count_usage, focus)
                 if fault and not move.required:
                     self._no_summary_below = view.tokens + limits.window // 20
                     self._notice(f"the summary was not used, because {fault}. The history is kept.")
@@ -69,13 +122,13 @@ class Compactor:
         self,
         cut: SummaryCut,
         limits: WindowLimits,
-        spend: Callable[[AssistantMessage], None],
+        count_usage: Callable[[AssistantMessage], None],
         focus: str,
     ) -> tuple[AssistantMessage, str | None]:
         """Return the model's reply, and the reason if it cannot stand as a summary."""
         view, emit = self._journal.view, self._journal.emit
         try:
-            reply = await ask_for_summary(
+            reply = await _ask_for_summary(
                 self._model, view, cut, limits, self._retry, self._blobs, emit, focus
             )
         except ModelError as error:
@@ -83,8 +136,8 @@ class Compactor:
             if cut.required and not too_large:
                 raise  # the server is in trouble, and that is no reason to cut the history
             return AssistantMessage(()), f"its request failed ({str(error).rstrip('.')})"
-        spend(reply)
-        return reply, fault_in(reply)
+        count_usage(reply)
+        return reply, summary_fault(reply)
 
     def _cut(self, cut: SummaryCut, reply: AssistantMessage, fault: str | None) -> None:
         journal, view = self._journal, self._journal.view
@@ -92,7 +145,7 @@ class Compactor:
         if fault:
             text = view.summary.summary if view.summary else ""
             self._notice(f"the history must be cut without a new summary, because {fault}.")
-        entry = journal.record(summarised(view, cut, text, self._standing(), reply.usage))
+        entry = journal.record(summarised(view, cut, text, self._pinned_notes(), reply.usage))
         self._no_summary_below = 0
         messages = counted(len(cut.before) - len(cut.carried), "message")
         self._notice(

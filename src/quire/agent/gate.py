@@ -1,25 +1,23 @@
-"""The one path of every call: validate, decide, ask, snapshot, run, bound the output, record."""
+"""The gate, which every tool call passes: validate, authorize, run, truncate, record.
+
+The methods stand in the order in which a call meets them.
+"""
 
 import asyncio
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from quire.agent.archive import LedgerHistory
-from quire.agent.authorizer import Authorizer
+from quire.agent.authorizer import Authorization
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
-from quire.agent.inbox import Inbox
-from quire.agent.journal import Journal
-from quire.agent.plugin import Plugin
-from quire.agent.step_results import PendingResult, StepResults
-from quire.agent.tool_environment import HIDDEN_KEY, CallStart, ToolEnvironment
-from quire.agent.truncation import OutputBudget, truncate_result
-from quire.agent.verification import VerificationTracker
+from quire.agent.history import LedgerHistory
+from quire.agent.services import SessionServices
+from quire.agent.tool_environment import HIDDEN_KEY, CallStart
+from quire.agent.truncation import PendingResult, StepResults, output_budget, truncate_result
 from quire.core.aliases import no_such_tool
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, explain
@@ -37,9 +35,10 @@ from quire.workspace.files import entry_at, resolve
 MAX_PARALLEL = 8
 
 
-class _Valid(Record, frozen=True):
-    """A call to a known tool, with arguments that fit it."""
+class _ValidCall(Record, frozen=True):
+    """A call to a known tool, with arguments that fit it and the effects that it declares."""
 
+    call: ToolCall
     tool: Tool
     args: Any
     effects: Sequence[Effect]
@@ -53,54 +52,41 @@ class _Output(Record, frozen=True):
     length: int
 
 
-class _Done(Record, frozen=True):
+class _EndedCall(Record, frozen=True):
+    """The result of a call, with what the ledger keeps about how it came."""
+
     result: ToolResult
     effects: tuple[Effect, ...] = ()
-    blocked: bool = False
+    is_blocked: bool = False
+    is_approved: bool = False
     seconds: float = 0
     """Without the wait for an approval."""
-    approved: bool = False
     start: CallStart | None = None
     output: _Output | None = None
 
 
-class Gate(Record, frozen=True):
-    """Acts on the effects that tools declare. Tools know nothing of permission or limits."""
+class Gate:
+    """Runs calls by the effects that they declare. Tools know nothing of permission or limits."""
 
-    tools: Mapping[str, Tool]
-    journal: Journal
-    inbox: Inbox
-    authorizer: Authorizer
-    tool_env: ToolEnvironment
-    finish: VerificationTracker
-    blobs: Path
-    plugins: Sequence[Plugin]
+    def __init__(self, services: SessionServices) -> None:
+        self.services = services
+        self._journal = services.journal
+        self._tool_env = services.tool_env
 
-    @property
-    def root(self) -> Path:
-        return self.tool_env.root
-
-    @property
-    def callable_tools(self) -> dict[str, Tool]:
-        """The tools and their companions, by name."""
-        companions = {each.name: each for tool in self.tools.values() for each in tool.companions}
-        return {**companions, **self.tools}
-
-    async def run(
-        self, calls: Sequence[ToolCall], guard: LoopGuard, budget: OutputBudget
-    ) -> list[ToolResult]:
-        """Settle every call. Neighbouring reads run together; all else runs alone, in order."""
+    async def run(self, calls: Sequence[ToolCall], guard: LoopGuard) -> list[ToolResult]:
+        """Run one step's calls. Neighbouring reads run together; all else runs alone, in order."""
         guard.begin_step()
-        results = StepResults(budget, len(calls))
+        room = int(self.services.window.size / max(1.0, self._journal.view.meter.scale))
+        results = StepResults(output_budget(self.services.settings.guardrails, room), len(calls))
         running: set[asyncio.Task[None]] = set()
         try:
             for call in calls:
-                checked = self._validate(call)
-                alone = isinstance(checked, _Valid) and not _only_reads(checked.effects)
-                await _until_at_most(0 if alone else MAX_PARALLEL - 1, running)
-                running.add(asyncio.create_task(self._settle(call, checked, guard, results)))
-                await _until_at_most(0 if alone else MAX_PARALLEL, running)
-            await _until_at_most(0, running)
+                valid = self._validate(call)
+                is_alone = isinstance(valid, _ValidCall) and not _only_reads(valid.effects)
+                await _wait_until_at_most(0 if is_alone else MAX_PARALLEL - 1, running)
+                running.add(asyncio.create_task(self._run_call(call, valid, guard, results)))
+                await _wait_until_at_most(0 if is_alone else MAX_PARALLEL, running)
+            await _wait_until_at_most(0, running)
         finally:
             for task in running:
                 task.cancel()
@@ -110,207 +96,233 @@ class Gate(Record, frozen=True):
                 results.close()
         return results.recorded
 
-    async def allows(self, call: ToolCall) -> bool:
-        """Tell whether a call is valid and would run without an approval."""
-        checked = self._validate(call)
-        if not isinstance(checked, _Valid):
-            return False
-        return await self.authorizer.allows(
-            call, [self._resolved(each) for each in checked.effects]
-        )
-
-    def _validate(self, call: ToolCall) -> _Valid | ToolResult:
-        if (tool := self.callable_tools.get(call.name)) is None:
-            offered = [each.name for each in self.journal.view.prompt.tools]
+    def _validate(self, call: ToolCall) -> _ValidCall | ToolResult:
+        """Find the tool and parse the arguments, or return what the model gets instead."""
+        if (tool := self.services.callable_tools.get(call.name)) is None:
+            offered = [each.name for each in self._journal.view.prompt.tools]
             return ToolResult(no_such_tool(call.name, offered), is_error=True)
         if tool.wants_manual(call.arguments):
             return ToolResult(tool.manual)
         try:
             args = tool.parse(call.arguments)
-            return _Valid(tool, args, tool.effects_of(args))
+            return _ValidCall(call, tool, args, tool.effects_of(args))
         except MisfitError as error:
             return ToolResult(f"Nothing was done: {error}\n\n{tool.manual}", is_error=True)
         except Exception as error:
-            return self._failure(call, error)
+            return self._error_result(call, error)
 
-    async def _settle(
-        self, call: ToolCall, checked: _Valid | ToolResult, guard: LoopGuard, results: StepResults
+    async def _run_call(
+        self, call: ToolCall, valid: _ValidCall | ToolResult, guard: LoopGuard, results: StepResults
     ) -> None:
-        self.journal.emit(ToolStarted(call))
-        if reason := guard.admit(call.name):
-            done = _refused(reason)
-        elif isinstance(checked, ToolResult):
-            done = _Done(checked)
+        """Run a call if the loop guard admits it, and hand its result to the step's."""
+        self._journal.emit(ToolStarted(call))
+        advice = None
+        if refusal := guard.admit(call.name):
+            ended = _blocked(refusal)
         else:
-            done = await self._attended(call, checked, results.call_limit)
-        seconds, result = done.seconds, done.result
-        silent = result.extent is not None and result.extent.total_bytes == 0
-        patient = seconds >= WAIT_SECONDS or (silent and not _only_reads(done.effects))
-        failed = result.is_error and not done.blocked
-        advice = (
-            None if reason else guard.observe(call, result.text, patient=patient, failed=failed)
-        )
-        need = min(byte_length(result.text), results.call_limit)
-        shortened = partial(self._shortened, call, done)
+            if isinstance(valid, ToolResult):
+                ended = _EndedCall(valid)
+            else:
+                ended = await self._run_with_plugins(valid, results.call_limit)
+            failed = ended.result.is_error and not ended.is_blocked
+            advice = guard.observe(
+                call, ended.result.text, may_wait=_may_wait(ended), failed=failed
+            )
         results.add(
-            PendingResult(result, need, shortened, partial(self._record, call, done, advice))
+            PendingResult(
+                ended.result,
+                need=min(byte_length(ended.result.text), results.call_limit),
+                shorten=partial(self._shorten, call, ended),
+                record=partial(self._record, call, ended, advice),
+            )
         )
-        if result.evidence:
-            await self.finish.note(result.evidence, done.start)
+        if ended.result.evidence:
+            await self.services.verification.add_check(ended.result.evidence, ended.start)
 
-    def _shortened(self, call: ToolCall, done: _Done, limit: int) -> ToolResult:
-        """Cut a call's output anew, and keep what was added after it."""
-        if done.output is None:
-            return done.result
-        tool, output = self.callable_tools[call.name], done.output
-        cut = truncate_result(output.whole, tool, min(limit, output.limit), self.blobs)
-        text = cut.text + done.result.text[output.length :]
-        return replace(done.result, text=text, details={**done.result.details, **cut.details})
-
-    def _record(self, call: ToolCall, done: _Done, advice: str | None, result: ToolResult) -> None:
-        text = f"{result.text}\n[quire] {advice}" if advice else result.text
-        outcome: CallOutcome = "blocked" if done.blocked else "error" if result.is_error else "ok"
-        entry = ToolReturned(
-            message=ToolMessage((Text(text), *result.images), call.id, call.name, result.is_error),
-            outcome=outcome,
-            effects=done.effects,
-            hashes=dict(result.hashes),
-            details=dict(result.details),
-            duration_ms=round(done.seconds * 1000),
-            approved=done.approved,
-        )
-        self.journal.settle(call, entry)
-
-    async def _attended(self, call: ToolCall, valid: _Valid, limit: int) -> _Done:
-        reviews = [(plugin, part) for part in file_calls(call) for plugin in self.plugins]
+    async def _run_with_plugins(self, valid: _ValidCall, limit: int) -> _EndedCall:
+        """Let each plugin refuse the call, and then add to its result. A patch goes by file."""
+        parts = file_calls(valid.call)
+        reviews = [(plugin, part) for part in parts for plugin in self.services.plugins]
         for plugin, part in reviews:
             if reason := await plugin.before_call(part):
-                self.journal.emit(Notice("warning", f"Denied {call.summary}: {reason}", "denial"))
-                return _refused(f"Denied: {reason.removesuffix('.')}. The call did not run.")
-        done = await self._attempt(call, valid, limit)
-        said = set[str]()
-        for plugin, part in () if done.blocked else reviews:
-            if (words := await plugin.after_call(part, done.result)) and words not in said:
-                said.add(words)
-                done = replace(
-                    done, result=replace(done.result, text=f"{done.result.text}\n{words}")
-                )
-        return done
+                return self._deny(valid.call, reason, f"{reason.removesuffix('.')}.")
+        ended = await self._authorize_and_execute(valid, limit)
+        added = set[str]()
+        for plugin, part in () if ended.is_blocked else reviews:
+            if (words := await plugin.after_call(part, ended.result)) and words not in added:
+                added.add(words)
+                result = replace(ended.result, text=f"{ended.result.text}\n{words}")
+                ended = replace(ended, result=result)
+        return ended
 
-    async def _attempt(self, call: ToolCall, valid: _Valid, limit: int) -> _Done:
-        try:
-            # Resolved only now, because an earlier call of this step may have made a link.
-            effects = tuple(map(self._resolved, valid.effects))
-        except ToolError as error:
-            return _Done(self._failure(call, error))
-        if slip := self._copied_placeholder(call, effects):
-            return _Done(ToolResult(f"Nothing was done: {slip}", is_error=True), effects)
+    async def _authorize_and_execute(self, valid: _ValidCall, limit: int) -> _EndedCall:
+        call = valid.call
+        effects: tuple[Effect, ...] = ()
 
         def preview() -> str:
-            return self.tool_env.redact(valid.tool.preview(valid.args, self.root))
+            return self._tool_env.redact(valid.tool.preview(valid.args, self.services.root))
 
         try:
-            authorization = await self.authorizer.rule(
-                call, effects, self._aliases(valid.effects), preview
-            )
+            # Resolved only now, because an earlier call of this step may have made a link.
+            effects = tuple(map(self._resolve, valid.effects))
+            self._refuse_placeholders(call, effects)
+            links = self._links_named(valid.effects)
+            authorization = await self.services.authorizer.authorize(call, effects, links, preview)
         except (ToolError, OSError) as error:  # a bad path, or an edit that cannot be made
-            return _Done(self._failure(call, error), effects)
+            return _EndedCall(self._error_result(call, error), effects)
         if authorization.denial:
-            self.journal.emit(
-                Notice("warning", f"Denied {call.summary}: {authorization.denial}", "denial")
-            )
-            return _refused(f"Denied: {authorization.denial} The call did not run.", effects)
+            return self._deny(call, authorization.denial, authorization.denial, effects)
         await asyncio.sleep(0)  # a cancellation that is already on its way lands here
-        limit, started = min(limit, valid.tool.cap(valid.args)), time.monotonic()
+        return await self._execute(replace(valid, effects=effects), authorization, limit)
+
+    async def _execute(
+        self, valid: _ValidCall, authorization: Authorization, limit: int
+    ) -> _EndedCall:
+        """Call the tool in its environment, which confines it and records what it changes."""
+        tool = valid.tool
+        blobs = self.services.paths.blobs
+        limit = min(limit, tool.cap(valid.args))
+        started = time.monotonic()
         start = None
         try:
-            async with self.tool_env.place(effects, unsandboxed=authorization.unsandboxed) as place:
-                context, start = self._context(call, effects, place.runner, limit), place.start
-                whole = self._redact(await valid.tool(valid.args, context))
-            cut = truncate_result(whole, valid.tool, limit, self.blobs)
-            result = self.tool_env.annotated(cut, place)
+            opening = self._tool_env.open_call(valid.effects, unsandboxed=authorization.unsandboxed)
+            async with opening as call_env:
+                start = call_env.start
+                context = self._tool_context(valid, call_env.runner, limit)
+                whole = self._redact(await tool(valid.args, context))
+            cut = truncate_result(whole, tool, limit, blobs)
+            result = self._tool_env.annotate(cut, call_env)
         except Exception as error:
-            whole = self._failure(call, error)
-            result = cut = truncate_result(whole, valid.tool, limit, self.blobs)
-        seconds = time.monotonic() - started
-        output = _Output(whole, limit, len(cut.text))
-        return _Done(
+            whole = self._error_result(valid.call, error)
+            result = cut = truncate_result(whole, tool, limit, blobs)
+        return _EndedCall(
             result,
-            effects,
-            seconds=seconds,
-            approved=authorization.approved,
+            tuple(valid.effects),
+            is_approved=authorization.approved,
+            seconds=time.monotonic() - started,
             start=start,
-            output=output,
+            output=_Output(whole, limit, len(cut.text)),
         )
 
-    def _copied_placeholder(self, call: ToolCall, effects: Sequence[Effect]) -> str | None:
-        """Say so if a call would save what Quire showed the model in place of the real text."""
+    def _shorten(self, call: ToolCall, ended: _EndedCall, limit: int) -> ToolResult:
+        """Cut a call's output to its share of the step, and keep what was added after it."""
+        if (output := ended.output) is None:
+            return ended.result
+        tool = self.services.callable_tools[call.name]
+        limit = min(limit, output.limit)
+        cut = truncate_result(output.whole, tool, limit, self.services.paths.blobs)
+        text = cut.text + ended.result.text[output.length :]
+        return replace(ended.result, text=text, details={**ended.result.details, **cut.details})
+
+    def _record(
+        self, call: ToolCall, ended: _EndedCall, advice: str | None, result: ToolResult
+    ) -> None:
+        text = f"{result.text}\n[quire] {advice}" if advice else result.text
+        outcome: CallOutcome = "error" if result.is_error else "ok"
+        entry = ToolReturned(
+            message=ToolMessage((Text(text), *result.images), call.id, call.name, result.is_error),
+            outcome="blocked" if ended.is_blocked else outcome,
+            effects=ended.effects,
+            hashes=dict(result.hashes),
+            details=dict(result.details),
+            duration_ms=round(ended.seconds * 1000),
+            approved=ended.is_approved,
+        )
+        self._journal.add_result(call, entry)
+
+    async def run_own(self, call: ToolCall) -> ToolResult:
+        """Run a call that Quire makes by itself, which does not count against the model's."""
+        (result,) = await self.run([call], LoopGuard(1))
+        return result
+
+    async def allows(self, call: ToolCall) -> bool:
+        """Tell whether a call is valid and would run without an approval."""
+        if not isinstance(valid := self._validate(call), _ValidCall):
+            return False
+        return await self.services.authorizer.allows(call, list(map(self._resolve, valid.effects)))
+
+    def _resolve(self, effect: Effect) -> Effect:
+        if not isinstance(effect, Reads | Writes | Runs):
+            return effect
+        return replace(effect, path=str(resolve(self.services.root, str(effect.path))))
+
+    def _links_named(self, effects: Sequence[Effect]) -> list[Effect]:
+        """Return a read of each path that is itself a link."""
+        named = (str(each.path) for each in effects if isinstance(each, Reads | Writes))
+        entries = (entry_at(self.services.root, path) for path in named)
+        return [Reads(str(entry)) for entry in entries if entry.is_symlink()]
+
+    def _refuse_placeholders(self, call: ToolCall, effects: Sequence[Effect]) -> None:
+        """Raise if a call would save what Quire showed the model in place of the real text."""
         if _only_reads(effects):
-            return None
-        if ref := LedgerHistory(self.journal, call.id).copied_marker(call):
-            return (
-                "the call holds an eviction marker in place of content. "
+            return
+        if ref := LedgerHistory(self._journal, call.id).copied_marker(call):
+            raise ToolError(
+                "Nothing was done: the call holds an eviction marker in place of content. "
                 f'Get it with context(scope="recall", ref="{ref}"), or read the file again.'
             )
-        if HIDDEN_KEY.encode() in to_json(call.arguments) and self.tool_env.keys:
-            return f"`{HIDDEN_KEY}` stands for a key in the file. Edit the text around it."
-        return None
+        if HIDDEN_KEY.encode() in to_json(call.arguments) and self._tool_env.keys:
+            raise ToolError(
+                f"Nothing was done: `{HIDDEN_KEY}` stands for a key in the file. "
+                "Edit the text around it."
+            )
 
-    def _redact(self, result: ToolResult) -> ToolResult:
-        redact = self.tool_env.redact
-        details = {k: redact(v) if isinstance(v, str) else v for k, v in result.details.items()}
-        return replace(result, text=redact(result.text), details=details)
+    def _deny(
+        self, call: ToolCall, reason: str, sentence: str, effects: tuple[Effect, ...] = ()
+    ) -> _EndedCall:
+        """Give the person the `reason`, and the model the same as a `sentence`."""
+        self._journal.emit(Notice("warning", f"Denied {call.summary}: {reason}", "denial"))
+        return _blocked(f"Denied: {sentence} The call did not run.", effects)
 
-    def _context(
-        self, call: ToolCall, effects: Sequence[Effect], runner: Runner, limit: int
-    ) -> ToolContext:
-        view = self.journal.view
+    def _tool_context(self, valid: _ValidCall, runner: Runner, limit: int) -> ToolContext:
+        view = self._journal.view
+        redact = self._tool_env.redact
         return ToolContext(
-            root=self.root,
-            blobs=self.blobs,
+            root=self.services.root,
+            blobs=self.services.paths.blobs,
             runner=runner,
             limit=limit,
             vision=view.model is not None and view.model.vision,
             known=view.known,
-            history=LedgerHistory(self.journal, call.id),
-            show=lambda text: self.journal.emit(ToolOutput(call, self.tool_env.redact(text))),
-            hidden=self.tool_env.safety_rules.paths.hidden,
-            effects=effects,
+            history=LedgerHistory(self._journal, valid.call.id),
+            show=lambda text: self._journal.emit(ToolOutput(valid.call, redact(text))),
+            hidden=self._tool_env.safety_rules.paths.hidden,
+            effects=valid.effects,
         )
 
-    def _aliases(self, effects: Sequence[Effect]) -> list[Effect]:
-        named = (str(each.path) for each in effects if isinstance(each, Reads | Writes))
-        return [
-            Reads(str(entry)) for path in named if (entry := entry_at(self.root, path)).is_symlink()
-        ]
+    def _redact(self, result: ToolResult) -> ToolResult:
+        redact = self._tool_env.redact
+        details = {k: redact(v) if isinstance(v, str) else v for k, v in result.details.items()}
+        return replace(result, text=redact(result.text), details=details)
 
-    def _resolved(self, effect: Effect) -> Effect:
-        if not isinstance(effect, Reads | Writes | Runs):
-            return effect
-        return replace(effect, path=str(resolve(self.root, str(effect.path))))
-
-    def _failure(self, call: ToolCall, error: Exception) -> ToolResult:
-        text = self.tool_env.redact(explain(error))
+    def _error_result(self, call: ToolCall, error: Exception) -> ToolResult:
+        text = self._tool_env.redact(explain(error))
         if isinstance(error, ToolError):
             return ToolResult(text, is_error=True)
         if isinstance(error, OSError):
-            return ToolResult(f"{text.replace(f'{self.root}/', '')}.", is_error=True)
+            return ToolResult(f"{text.replace(f'{self.services.root}/', '')}.", is_error=True)
         # A bug in one tool should not end hours of work. The ledger keeps its traceback.
         failed = ToolResult(f"{call.name} failed: {type(error).__name__}: {text}", is_error=True)
-        self.journal.emit(Notice("error", failed.text))
-        trace = self.tool_env.redact("".join(traceback.format_exception(error)))
+        self._journal.emit(Notice("error", failed.text))
+        trace = self._tool_env.redact("".join(traceback.format_exception(error)))
         return replace(failed, details={"traceback": trace})
 
 
-def _refused(reason: str, effects: tuple[Effect, ...] = ()) -> _Done:
-    return _Done(ToolResult(reason, is_error=True), effects, blocked=True)
+def _blocked(reason: str, effects: tuple[Effect, ...] = ()) -> _EndedCall:
+    return _EndedCall(ToolResult(reason, is_error=True), effects, is_blocked=True)
 
 
 def _only_reads(effects: Sequence[Effect]) -> bool:
     return all(isinstance(e, Reads) or (isinstance(e, Fetches) and not e.sends) for e in effects)
 
 
-async def _until_at_most(count: int, running: set[asyncio.Task[None]]) -> None:
+def _may_wait(ended: _EndedCall) -> bool:
+    """Tell whether a call may be waiting for progress that its output cannot show."""
+    is_silent = ended.result.extent is not None and ended.result.extent.total_bytes == 0
+    return ended.seconds >= WAIT_SECONDS or (is_silent and not _only_reads(ended.effects))
+
+
+async def _wait_until_at_most(count: int, running: set[asyncio.Task[None]]) -> None:
     while len(running) > count:
         finished, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         for task in finished:

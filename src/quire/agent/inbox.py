@@ -1,4 +1,4 @@
-"""What reaches a session from outside while it works."""
+"""The inbox, which holds what reaches a session from outside while it works."""
 
 import asyncio
 from collections import deque
@@ -15,18 +15,23 @@ class Inbox:
 
     def __init__(self, emit: Listener, *, attended: bool) -> None:
         self.messages: deque[UserMessage] = deque()
-        self._emit, self.attended = emit, attended
+        self._emit = emit
+        self.attended = attended
         self._waiting: dict[str, asyncio.Future[Answer | Respond]] = {}
 
     def post(self, news: str) -> None:
         self.messages.append(note(news))
 
+    @property
+    def steering(self) -> list[str]:
+        """The user's words that wait for the model's next step."""
+        return [message.text for message in self.messages if message.origin == "steer"]
+
     def withdraw_steering(self) -> list[str]:
-        """Take back the user's words that the model has not had yet."""
-        steering = [message for message in self.messages if message.origin == "steer"]
-        for message in steering:
-            self.messages.remove(message)
-        return [message.text for message in steering]
+        """Remove and return the user's words that the model has not had yet."""
+        steering = self.steering
+        self.messages = deque(message for message in self.messages if message.origin != "steer")
+        return steering
 
     async def approval(self, request: ApprovalRequested) -> Answer:
         """Wait for an answer. When nobody is there to give one, refuse at once."""
@@ -42,11 +47,11 @@ class Inbox:
         reply = await self._reply_to(QuestionsAsked(new_id(), tuple(questions)))
         return reply.answers if isinstance(reply, Respond) else ()
 
-    def awaits(self, request: str) -> bool:
+    def is_waiting_for(self, request: str) -> bool:
         return request in self._waiting
 
-    def settle(self, reply: Answer | Respond) -> None:
-        """A reply that comes too late is dropped."""
+    def deliver(self, reply: Answer | Respond) -> None:
+        """Give a waiting request its reply. One that comes too late is dropped."""
         if (waiting := self._waiting.get(reply.id)) and not waiting.done():
             waiting.set_result(reply)
 

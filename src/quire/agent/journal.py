@@ -1,10 +1,12 @@
-"""The one way that anything enters a session: to the ledger, then the fold, then listeners."""
+"""The journal, by which everything enters a session: the ledger, the fold, then listeners."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from quire.context.cache import cache_verdict
 from quire.context.working_set import WorkingSet, interrupted
-from quire.core.events import Listener, MessageAdded, ToolEnded
+from quire.core.events import Event, Listener, MessageAdded, ToolEnded
 from quire.core.messages import AssistantMessage, ToolCall, Usage, UserMessage
 from quire.ledger.entries import (
     Entry,
@@ -21,13 +23,14 @@ _E = TypeVar("_E", bound=Known)
 
 
 class Journal:
-    """Keeps a ledger and the view of its active branch in step."""
+    """Appends to a ledger, and keeps `view`, the working set of its active branch, in step."""
 
     def __init__(self, ledger: Ledger, emit: Listener) -> None:
         self.ledger = ledger
         self.emit = emit
-        self.view, self.spent = WorkingSet(ledger.header.cwd), Usage()
-        """`spent` is over every branch, and includes the workers'."""
+        self.view = WorkingSet(ledger.header.cwd)
+        self.spent = Usage()
+        """The usage of every branch, the workers' included."""
         lineage = ledger.lineage()
         for entry in ledger.entries(lineage):
             self._advance(entry)
@@ -36,6 +39,7 @@ class Journal:
         self.view.stay_small()
 
     def record(self, entry: _E) -> _E:
+        """Append an entry, and return it with its id."""
         saved = self.ledger.append(entry)
         self._advance(saved)
         return saved
@@ -45,12 +49,12 @@ class Journal:
         self.record(entry)
         self.ledger.sync()
 
-    def say(self, message: UserMessage | AssistantMessage) -> None:
+    def add_message(self, message: UserMessage | AssistantMessage) -> None:
         usage = message.usage if isinstance(message, AssistantMessage) else None
         entry = self.record(Said(message, cache_verdict(self.view, usage) if usage else None))
         self.emit(MessageAdded(entry.id, message))
 
-    def settle(self, call: ToolCall, result: ToolReturned) -> None:
+    def add_result(self, call: ToolCall, result: ToolReturned) -> None:
         entry = self.record(result)
         self.emit(
             ToolEnded(
@@ -58,10 +62,10 @@ class Journal:
             )
         )
 
-    def settle_interrupted(self) -> None:
+    def close_interrupted_calls(self) -> None:
         """Record a result for each call that a cancellation or a crash left without one."""
         for call in self.view.unanswered:
-            self.settle(call, ToolReturned(interrupted(call), "interrupted"))
+            self.add_result(call, ToolReturned(interrupted(call), "interrupted"))
 
     def branch_from(self, entry_id: str) -> None:
         self.ledger.branch_from(entry_id)
@@ -75,3 +79,22 @@ class Journal:
     def _count(self, entry: Entry) -> None:
         if usage := entry.usage if isinstance(entry, WorkerRan) else usage_in(entry):
             self.spent += usage
+
+
+class Broadcast:
+    """A listener that passes each event on to others."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
+        def unsubscribe() -> None:
+            with suppress(ValueError):
+                self.listeners.remove(listener)
+
+        self.listeners.append(listener)
+        return unsubscribe
+
+    def __call__(self, event: Event) -> None:
+        for listener in tuple(self.listeners):
+            listener(event)

@@ -26,11 +26,34 @@ if TYPE_CHECKING:
 RUN_ID_LENGTH = 12
 
 
+def opening_entry(
+    root: Path,
+    model: ModelInfo,
+    settings: Settings,
+    previous: str | None,
+    order: WorkOrder | None = None,
+) -> TurnOpened:
+    """Return the first ledger entry of a new run, with its id. A worker's has an `order`."""
+    return TurnOpened(
+        run=new_id(RUN_ID_LENGTH),
+        model=model,
+        autonomy=settings.autonomy,
+        network=settings.sandbox.network,
+        identity=identity(),
+        quire_version=VERSION,
+        head=head_commit(root),
+        previous_run=previous,
+        commission=order,
+    )
+
+
 class ReceiptWriter:
-    """Serves a session's turns and its workers. No receipt may hold one of the `keys`."""
+    """Opens and seals the runs of a session and of its workers. No receipt holds any of `keys`."""
 
     def __init__(self, paths: Paths, emit: Listener, keys: Callable[[], Collection[str]]) -> None:
-        self._paths, self._emit, self._keys = paths, emit, keys
+        self._paths = paths
+        self._emit = emit
+        self._keys = keys
         self._open: dict[str, OpenRun] = {}
         self._loading: asyncio.Future[object] | None = None
         self._sealing = asyncio.Lock()
@@ -40,33 +63,16 @@ class ReceiptWriter:
         if self._loading is None and isinstance(event, TextDelta | ThinkingDelta | ToolStarted):
             self._loading = asyncio.get_running_loop().run_in_executor(None, lambda: self._sealer)
 
-    def open(
-        self,
-        ledger: Ledger,
-        model: ModelInfo,
-        settings: Settings,
-        previous: str | None,
-        commission: WorkOrder | None = None,
-    ) -> TurnOpened:
-        """Append a run's first entry, and leave word of the run in case it is killed."""
-        opened = TurnOpened(
-            run=new_id(RUN_ID_LENGTH),
-            model=model,
-            autonomy=settings.autonomy,
-            network=settings.sandbox.network,
-            identity=identity(),
-            quire_version=VERSION,
-            head=head_commit(Path(ledger.header.cwd)),
-            previous_run=previous,
-            commission=commission,
-        )
-        opened = ledger.append(opened)
+    def open(self, ledger: Ledger, opened: TurnOpened) -> None:
+        """Mark a run as running, so that it is sealed even if it is killed.
+
+        `opened` is its `opening_entry`, as the ledger has saved it.
+        """
         offset = ledger.places[opened.id].offset
         try:
             self._open[opened.run] = announce(self._paths, opened.run, ledger.path, offset)
         except OSError as error:
             raise QuireError(f"The run cannot be recorded: {explain(error)}.") from None
-        return opened
 
     async def seal(self, run: str) -> None:
         """Seal this run, and any whose owner has died. A failure is only a warning."""

@@ -19,7 +19,10 @@ from quire.workspace.files import resolve
 
 
 class SafetyRules:
-    """Reads its files at a turn's first call, which is before the model can have changed them."""
+    """The safety files, the path policy and the lasting grants of a project.
+
+    They are read at a turn's first call, which is before the model can have changed them.
+    """
 
     def __init__(
         self,
@@ -31,11 +34,14 @@ class SafetyRules:
     ) -> None:
         """If `root` is a worktree, the safety files are those of its `project`."""
         self._project = project or root
-        self._root, self._paths, self._emit = root, paths, emit
+        self._root = root
+        self._paths = paths
+        self._emit = emit
         self._readable = [resolve(root, path) for path in sandbox.readable]
         self._known: tuple[list[SafetyFile], PathPolicy] | None = None
 
     def forget(self) -> None:
+        """Have the files read again when they are next needed."""
         for name in ("grants", "_rules"):
             vars(self).pop(name, None)
 

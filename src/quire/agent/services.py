@@ -1,32 +1,79 @@
-"""A session's present state, for front ends to draw."""
+"""The services of one session, which the loop, the gate, tools and front ends all draw on."""
 
-from quire.agent.gate import Gate
-from quire.agent.journal import Journal
-from quire.agent.turn_config import TurnConfig
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from quire.agent.authorizer import Authorizer
+from quire.agent.config import TurnConfig
+from quire.agent.guards import LoopGuard
+from quire.agent.inbox import Inbox
+from quire.agent.journal import Broadcast, Journal
+from quire.agent.plugin import Plugin
+from quire.agent.receipt_writer import ReceiptWriter
+from quire.agent.tool_environment import ToolEnvironment
+from quire.agent.verification import VerificationTracker
+from quire.agent.window import ContextWindow
 from quire.core.model import Prompt
-from quire.core.records import Record
+from quire.core.tool import Tool
+from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.jobs import Jobs
 
+_P = TypeVar("_P", bound=Plugin)
 
-class SessionServices(Record, frozen=True):
-    """A session's parts and present state, for front ends.
 
-    `window` is the model's, or a smaller one that the server has shown it to be.
-    """
+class SessionServices:
+    """The parts of a session, a user's or a worker's. They are not part of the public API."""
 
-    setup: TurnConfig
-    journal: Journal
-    gate: Gate
-    jobs: Jobs
-    window: int
+    # `Session` sets these before the first turn, and again when the model or settings change.
+    config: TurnConfig
+    tools: Mapping[str, Tool]
+    """Every tool that may be called, whether or not the prompt offers it."""
     prompt: Prompt
+    window: ContextWindow
+
+    guard: LoopGuard
+    """The guard of the running turn, which each turn replaces."""
+    load_skill: Callable[[str, str], str]
+    """Given a skill's name and the path of one of its files, or none, returns the text."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        journal: Journal,
+        tool_env: ToolEnvironment,
+        events: Broadcast,
+        *,
+        attended: bool,
+    ) -> None:
+        self.paths = paths
+        self.root = tool_env.root
+        self.journal = journal
+        self.tool_env = tool_env
+        self.events = events
+        self.inbox = Inbox(events, attended=attended)
+        self.authorizer = Authorizer(journal, self.inbox, tool_env, paths.audit)
+        self.verification = VerificationTracker(tool_env, journal)
+        self.jobs = Jobs(self.verification, self.inbox.post, events)
+        self.plugins: list[Plugin] = []
+        self.receipt_writer: ReceiptWriter | None = None
+        """A worker has none, since its orchestrator signs for it."""
 
     @property
     def settings(self) -> Settings:
-        return self.setup.configuration.settings
+        return self.config.settings
 
     @property
-    def steering(self) -> list[str]:
-        """The user's words that wait for the model's next step."""
-        return [message.text for message in self.gate.inbox.messages if message.origin == "steer"]
+    def callable_tools(self) -> dict[str, Tool]:
+        """The tools and their companions, by name."""
+        companions = {each.name: each for tool in self.tools.values() for each in tool.companions}
+        return {**companions, **self.tools}
+
+    def find_plugin(self, kind: type[_P]) -> _P | None:
+        return next((plugin for plugin in self.plugins if isinstance(plugin, kind)), None)
+
+    def plugin(self, kind: type[_P]) -> _P:
+        """Return the plugin of a type that this session is known to have."""
+        plugin = self.find_plugin(kind)
+        assert plugin, kind
+        return plugin

@@ -1,4 +1,4 @@
-"""A conversation that outlives its turns: commands in, events out."""
+"""The session: a conversation that outlives its turns, with commands in and events out."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -6,18 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, assert_never
 
-from msgspec.structs import replace
-
-from quire.agent.archive import LedgerHistory
-from quire.agent.attachments import Attachment, attached
-from quire.agent.broadcast import Broadcast
-from quire.agent.gate import Gate
+from quire.agent.attachments import Attachment, attachment_blocks
+from quire.agent.config import ConfigReloader, TurnConfig
+from quire.agent.history import LedgerHistory
 from quire.agent.lifecycle import TurnLifecycle
-from quire.agent.prompt import AUTONOMY_NEWS, build_prompt
-from quire.agent.prompt_size import prompt_window
-from quire.agent.receipt_writer import ReceiptWriter
+from quire.agent.prompt import AUTONOMY_NEWS, build_prompt, prompt_window
 from quire.agent.services import SessionServices
-from quire.agent.turn_config import Toolset, TurnConfig, TurnConfigSource
+from quire.agent.toolset import Toolset
 from quire.agent.window import ContextWindow
 from quire.core.commands import Answer, Cancel, Command, Respond, Steer
 from quire.core.effects import Autonomy
@@ -29,10 +24,9 @@ from quire.core.text import one_or_more, well_formed
 from quire.ledger.entries import Protected
 from quire.ledger.store import SessionStore
 from quire.workspace.files import resolve
-from quire.workspace.jobs import Jobs
 
 if TYPE_CHECKING:
-    from quire.agent.undoing import Direction
+    from quire.agent.undo import Direction
     from quire.workspace.snapshots.history import TurnChanges
     from quire.workspace.snapshots.undo import OnConflict
 
@@ -42,26 +36,23 @@ class Session:
 
     def __init__(
         self,
-        setup: TurnConfig,
-        config_source: TurnConfigSource,
-        build_toolset: Callable[[TurnConfig], Toolset],
-        gate: Gate,
-        jobs: Jobs,
-        store: SessionStore,
-        events: Broadcast,
-        receipt_writer: ReceiptWriter | None,
+        services: SessionServices,
+        config_source: ConfigReloader,
+        build_toolset: Callable[[SessionServices], Toolset],
+        persona: str = "",
     ) -> None:
-        self._receipt_writer = receipt_writer
-        self._config_source, self._build_toolset, self._gate, self._jobs = (
-            config_source,
-            build_toolset,
-            gate,
-            jobs,
-        )
-        self._store, self._events, self._journal = store, events, gate.journal
-        self._frame: TurnLifecycle | None = None
-        self._closed = self._is_cancelled = False
-        self._adopt(setup)
+        """With a `persona`, the system text is a worker's."""
+        self.services = services
+        """For Quire's own front ends. It is not part of the public API."""
+        self._journal = services.journal
+        self._store = SessionStore(services.paths.sessions)
+        self._config_source = config_source
+        self._build_toolset = build_toolset
+        self._persona = persona
+        self._turn: TurnLifecycle | None = None
+        self._is_closed = False
+        self._is_cancelled = False
+        self._apply(config_source.latest)
 
     @property
     def id(self) -> str:
@@ -69,7 +60,7 @@ class Session:
 
     @property
     def project(self) -> Path:
-        return self._gate.root
+        return self.services.root
 
     @property
     def ledger_path(self) -> Path:
@@ -77,64 +68,56 @@ class Session:
 
     @property
     def model(self) -> ModelInfo:
-        return self._setup.model.info
+        return self.services.config.model.info
 
     @property
     def autonomy(self) -> Autonomy:
-        return self._setup.configuration.settings.autonomy
-
-    @property
-    def services(self) -> SessionServices:
-        """What Quire's own front ends show. It is not part of the public API."""
-        return SessionServices(
-            self._setup,
-            self._journal,
-            self._gate,
-            self._jobs,
-            self._window.size,
-            self._prompt,
-        )
+        return self.services.settings.autonomy
 
     async def configure(self, values: Mapping[str, Any]) -> None:
         """Change settings, given by dotted key, for this session alone."""
         self._require_idle()
-        self._change(await self._config_source.change(values))
+        self._reconfigure(await self._config_source.change(values))
 
     def tell(self, news: str) -> None:
         """Let the model know something, now or before its next step, without starting a turn."""
         self._require_open()
-        if self._frame:
-            self._gate.inbox.post(news)
+        if self._turn:
+            self.services.inbox.post(news)
         else:
-            self._journal.say(note(news))
+            self._journal.add_message(note(news))
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         """Call `listener` with each event from now on. Return a function that stops that."""
-        return self._events.subscribe(listener)
+        return self.services.events.subscribe(listener)
 
     def send(self, command: Command) -> None:
         """Steer, cancel or answer. Steering between turns waits for the next one."""
         match command:
             case Steer():
-                self._gate.inbox.messages.append(UserMessage((_words(command.text),), "steer"))
+                self.services.inbox.messages.append(
+                    UserMessage((_user_text(command.text),), "steer")
+                )
             case Answer() | Respond():
-                self._gate.inbox.settle(command)
+                self.services.inbox.deliver(command)
             case Cancel():
                 self._is_cancelled = True
-                if self._frame:
-                    self._frame.cancel()
+                if self._turn:
+                    self._turn.cancel()
             case _:
                 assert_never(command)
 
     async def run(self, text: str, attachments: Iterable[Attachment] = ()) -> Outcome:
         """Work on a prompt to the end of the turn. A failed turn is an outcome, not an error."""
-        await self._refresh()
-        files = attached(one_or_more(attachments), self.project, self._gate.blobs, self.model)
-        return await self._take_turn(UserMessage((*files, _words(text))), text)
+        await self._reload_settings()
+        files = attachment_blocks(
+            one_or_more(attachments), self.project, self.services.paths.blobs, self.model
+        )
+        return await self._take_turn(UserMessage((*files, _user_text(text))), text)
 
     async def compact(self, focus: str = "") -> Outcome:
         """Summarise the conversation now. All that is cut can still be recalled."""
-        await self._refresh()
+        await self._reload_settings()
         return await self._take_turn(None, focus)
 
     def recall(self, ref: str) -> str:
@@ -176,11 +159,11 @@ class Session:
         Where the user has changed a file since, `stop` raises `QuireError`, `keep` passes over
         the file, and `overwrite` saves it and goes on.
         """
-        return await self._move("undo", turn, on_conflict)
+        return await self._undo_or_redo("undo", turn, on_conflict)
 
     async def redo(self, on_conflict: "OnConflict" = "stop") -> "TurnChanges":
-        """Take back the last undo."""
-        return await self._move("redo", None, on_conflict)
+        """Reverse the last undo."""
+        return await self._undo_or_redo("redo", None, on_conflict)
 
     def protect(self, path: str | Path, reason: str = "the user protected it") -> None:
         """Keep a file or folder from being written or deleted for the rest of the session."""
@@ -199,98 +182,89 @@ class Session:
 
     async def aclose(self) -> None:
         """End a turn that is still running. Leaving `open_session` does this."""
-        self._closed = True
+        self._is_closed = True
         self.send(Cancel())
-        while self._frame:
+        while self._turn:
             await asyncio.sleep(0.01)
-        for job in self._jobs.running:
-            self._events(
+        for job in self.services.jobs.running:
+            self.services.events(
                 Notice("warning", f"The session has ended, so job {job.summary} is stopped.")
             )
-        for plugin in self._gate.plugins:
+        for plugin in self.services.plugins:
             await plugin.aclose()
-        await self._jobs.aclose()
-        await self._gate.tool_env.aclose()
+        await self.services.jobs.aclose()
+        await self.services.tool_env.aclose()
 
-    async def _move(
+    async def _undo_or_redo(
         self, direction: "Direction", turn: str | None, on_conflict: "OnConflict"
     ) -> "TurnChanges":
-        from quire.agent.undoing import move
+        from quire.agent.undo import undo_or_redo
 
         self._require_idle()
-        store = self._gate.tool_env.store
-        return await move(direction, store, self._store, turn, on_conflict, also_tell=self.id)
+        store = self.services.tool_env.store
+        return await undo_or_redo(
+            direction, store, self._store, turn, on_conflict, also_tell=self.id
+        )
 
-    async def _refresh(self) -> None:
+    async def _reload_settings(self) -> None:
         """Take in settings that were edited since the last turn."""
         self._require_idle()
         self._is_cancelled = False
-        if (setup := await self._config_source.current()) is not self._setup:
-            self._change(setup)
+        if (config := await self._config_source.current()) is not self.services.config:
+            self._reconfigure(config)
 
-    def _change(self, setup: TurnConfig) -> None:
-        earlier = self._window
-        self._adopt(setup)
-        self._window.learn_from(earlier)
+    def _reconfigure(self, config: TurnConfig) -> None:
+        earlier = self.services.window
+        self._apply(config)
+        self.services.window.learn_from(earlier)
 
-    def _adopt(self, setup: TurnConfig) -> None:
-        self._setup, settings = setup, setup.configuration.settings
-        self._gate.tool_env.adopt(settings)
-        toolset = self._build_toolset(setup)
-        self._gate = replace(self._gate, tools=toolset.tools)
+    def _apply(self, config: TurnConfig) -> None:
+        """Make the tools, the prompt and the window that follow from a model and settings."""
+        services = self.services
+        services.config = config
+        services.tool_env.configure(config.settings)
+        toolset = self._build_toolset(services)
+        services.tools = toolset.tools
         offered = [toolset.tools[name] for name in toolset.offered]
-        self._worker_limits, persona = (
-            toolset.worker_limits,
-            toolset.worker_limits.persona if toolset.worker_limits else "",
+        added = [plugin.configure(config) for plugin in services.plugins]
+        services.prompt = build_prompt(
+            self.project, offered, prompt_window(self.model), self._persona, added
         )
-        added = [plugin.configure(setup) for plugin in self._gate.plugins]
-        self._prompt = build_prompt(
-            self.project, offered, prompt_window(self.model), persona, added
-        )
-        self._window = ContextWindow(
-            setup.model, self._journal, settings, self._gate.blobs, self._standing
+        services.window = ContextWindow(
+            config, self._journal, services.paths.blobs, self._pinned_notes
         )
 
     async def _take_turn(self, prompt: UserMessage | None, task: str) -> Outcome:
         self._require_idle()
-        model, settings = self._setup.model, self._setup.configuration.settings
-        self._frame = TurnLifecycle(
-            model,
-            self._gate,
-            self._window,
-            settings,
-            self._prompt,
-            self._receipt_writer,
-            self._worker_limits,
-        )
+        self._turn = TurnLifecycle(self.services, prompt, task)
         if self._is_cancelled:  # while the settings were read
-            asyncio.get_running_loop().call_soon(self._frame.cancel)
+            asyncio.get_running_loop().call_soon(self._turn.cancel)
         try:
-            return await self._frame.run(prompt, task)
+            return await self._turn.run()
         finally:
-            self._frame = None
+            self._turn = None
 
-    def _standing(self) -> list[str]:
+    def _pinned_notes(self) -> list[str]:
         """Return what the model must still know after a summary."""
         protected = ", ".join(self._journal.view.protected)
         return [
             AUTONOMY_NEWS[self.autonomy],
-            *(f"Job {job.summary}" for job in self._jobs.running),
+            *(f"Job {job.summary}" for job in self.services.jobs.running),
             *([f"Protected, and not to be changed: {protected}"] if protected else []),
-            *(text for plugin in self._gate.plugins for text in plugin.pinned_notes()),
+            *(text for plugin in self.services.plugins for text in plugin.pinned_notes()),
         ]
 
     def _require_open(self) -> None:
-        if self._closed:
+        if self._is_closed:
             raise UsageError(f"This session is closed. Open it again with resume={self.id!r}.")
 
     def _require_idle(self) -> None:
         self._require_open()
-        if self._frame:
+        if self._turn:
             raise UsageError("A turn is running. Wait for it, steer it or cancel it.")
 
 
-def _words(text: str) -> Text:
+def _user_text(text: str) -> Text:
     if not text.strip():
         raise UsageError("The task is empty. Say what the agent should do.")
     return Text(well_formed(text))

@@ -1,16 +1,15 @@
 """The check that Quire runs by itself: the one that the task names, or else the project's test."""
 
-from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from quire.agent.gate import Gate
 from quire.core.errors import ToolError
 from quire.core.events import Notice
-from quire.core.messages import ToolCall, own_call
+from quire.core.messages import own_call
 from quire.core.records import Record
 from quire.core.text import one_line
-from quire.core.tool import NAMED_CHECK, ToolResult
+from quire.core.tool import NAMED_CHECK
 
 if TYPE_CHECKING:
     from quire.project.named_check import NamedCheck
@@ -18,12 +17,9 @@ if TYPE_CHECKING:
 UNASKED_MS = 300_000
 """How long each command of a check that nobody named may take."""
 
-CallRunner = Callable[[ToolCall], Awaitable[ToolResult]]
-"""Makes a call on Quire's own account."""
-
 
 class CheckFailure(Record, frozen=True):
-    """A check failed on the files as they now are. The model has already seen an empty `output`."""
+    """A check that fails on the present files. `output` is empty if the model has seen it."""
 
     check: str
     output: str
@@ -37,19 +33,19 @@ class CheckFailure(Record, frozen=True):
 class TaskCheck:
     """Runs one turn's check through the gate, and never asks for an approval."""
 
-    def __init__(self, gate: Gate, run: CallRunner, task: str) -> None:
+    def __init__(self, gate: Gate, task: str) -> None:
         self._gate = gate
-        self._run = run
+        self._services = gate.services
         self._task = task
         self.gave_up = False
-        gate.finish.named_command = lambda: self.named.command
+        gate.services.verification.named_command = lambda: self.named.command
 
     @cached_property
     def named(self) -> "NamedCheck":
-        """It is read when first needed, since that would hold up the first request."""
+        """The check that the task names. It is read late, so as not to hold up a request."""
         from quire.project.named_check import named_check
 
-        return named_check(self._task, self._gate.root)
+        return named_check(self._task, self._services.root)
 
     async def failure(self) -> CheckFailure | None:
         """Run the check unless its result on these files is known, and return it if it failed."""
@@ -58,7 +54,7 @@ class TaskCheck:
         names = [command, f"{NAMED_CHECK}{command}"] if command else ["test"]
         if command and self._is_projects_test(command):
             names.append("test")
-        known = (await self._gate.finish.review()).checks
+        known = (await self._services.verification.state()).checks
         if results := [known[name] for name in names if name in known]:
             return None if all(results) else CheckFailure(label, "")
         call = own_call("verify", check="test", timeout_ms=UNASKED_MS)
@@ -66,19 +62,19 @@ class TaskCheck:
             call = own_call("bash", command=command)
         if self.gave_up or self.named.forbidden or not await self._gate.allows(call):
             return None
-        self._gate.journal.emit(Notice("info", f"Running {label}."))
-        result = await self._run(call)
+        self._services.journal.emit(Notice("info", f"Running {label}."))
+        result = await self._gate.run_own(call)
         # It timed out, found no tests or could not start, which says nothing of the change.
         self.gave_up = not result.evidence or result.details.get("exitCode", 0) is None
         if self.gave_up or not result.is_error:
             return None
-        return CheckFailure(label, result.text.replace(f"{self._gate.root}/", ""))
+        return CheckFailure(label, result.text.replace(f"{self._services.root}/", ""))
 
     def _is_projects_test(self, command: str) -> bool:
         """Tell whether `verify` runs just this command as the project's test."""
         from quire.project.plans import plan_for
 
-        tool_env = self._gate.tool_env
+        tool_env = self._services.tool_env
         try:
             plan = plan_for(
                 "test", (), tool_env.root, tool_env.safety_rules.files, tool_env.contract

@@ -1,4 +1,4 @@
-"""Where calls do their work: in the sandbox, between snapshots.
+"""The environment in which calls run: the sandbox or a node, and the recording of changes.
 
 Its parts are loaded when a call first needs them, so a turn that only reads pays for none.
 """
@@ -7,16 +7,15 @@ from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
-from quire.agent.remote import RemoteCall, RemoteRunner
 from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Runs, Unknown, Writes
 from quire.core.errors import QuireError, explain
-from quire.core.events import warning_once
+from quire.core.events import Listener, warning_once
 from quire.core.process import Runner, WithEnvironment
 from quire.core.records import Record, now
 from quire.core.tool import ToolResult
@@ -28,10 +27,34 @@ from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
-    from quire.agent.masking import MaskBuilder
+    from quire.agent.sandboxing import MaskBuilder
     from quire.workspace.sandbox.box import Sandbox
     from quire.workspace.snapshots.recorder import ChangeRecorder
     from quire.workspace.snapshots.store import SnapshotStore
+
+
+class RemoteCall(Record, frozen=True):
+    """A call that is to run on a node, with the limits that it would have here."""
+
+    node: str
+    root: Path
+    session: str
+    project: Path
+    guarded: Sequence[Path]
+    write_roots: Sequence[Path] | None
+    paths: Paths
+    settings: Settings
+    runner: Runner
+    emit: Listener
+
+
+class RemoteRunner(Runner, Protocol):
+    """A runner for the commands of one `RemoteCall`."""
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Where the latest command ran, and what confined it there."""
+
 
 HIDDEN_KEY = "[key hidden]"
 
@@ -72,24 +95,29 @@ class ToolEnvironment:
         *,
         on_node: Callable[[RemoteCall], RemoteRunner],
     ) -> None:
-        """A `covered` session is a worker whose changes its orchestrator records too.
+        """A session is `covered` if it is a worker whose changes its orchestrator records too.
 
         If `root` is a worktree, the safety files are those of its `project`.
         """
-        self._covered, self.project = covered, project or root
+        self._covered = covered
+        self.project = project or root
         self._on_node = on_node
         self._in_turn = True
-        self.root, self.runner, self.write_roots = root, runner, write_roots
+        self.root = root
+        self.runner = runner
+        self.write_roots = write_roots
         self.contract = PinnedContract(root, paths)
         self.safety_rules = SafetyRules(root, paths, settings.sandbox, journal.emit, self.project)
-        self._paths, self._settings, self._api_key = paths, settings, api_key
+        self._paths = paths
+        self._settings = settings
+        self._api_key = api_key
         self._journal = journal
         self._masker: MaskBuilder | None = None
         self._hidden: Sequence[Path] = ()
         self._task = ""
         self._has_tree = False
         self._borrowed_spans: set[int] = set()
-        self._tell = warning_once(journal.emit)
+        self._warn_once = warning_once(journal.emit)
 
     @cached_property
     def sandbox(self) -> "Sandbox":
@@ -128,8 +156,8 @@ class ToolEnvironment:
     def has_recorded(self) -> bool:
         return "recorder" in vars(self)
 
-    def adopt(self, settings: Settings) -> None:
-        """Work by new settings from now on. Jobs that are running keep their walls."""
+    def configure(self, settings: Settings) -> None:
+        """Work by new settings from now on. Jobs that are running keep their sandbox."""
         if (settings.sandbox, settings.targets) != (self._settings.sandbox, self._settings.targets):
             vars(self).pop("sandbox", None)
             vars(self).pop("keys", None)
@@ -141,17 +169,19 @@ class ToolEnvironment:
         self._settings = settings
 
     async def begin_turn(self, task: str) -> None:
-        self._task, self._has_tree, self._in_turn = task, False, True
+        self._task = task
+        self._has_tree = False
+        self._in_turn = True
         self._borrowed_spans.clear()
         self.safety_rules.forget()
         self.contract.read()
-        self._tell(self.contract.fault)
+        self._warn_once(self.contract.fault)
         if self.has_recorded:
             self.sandbox.look_again()
             await self.recorder.begin_turn(task)
 
     async def end_turn(self) -> str | None:
-        """Return the tree that the turn leaves, if it could have changed it."""
+        """End a turn, and return the tree that it leaves if it could have changed that."""
         self._in_turn = False
         if self.has_recorded:
             await self.recorder.end_turn()
@@ -172,36 +202,36 @@ class ToolEnvironment:
         return {p.path: p.reason for p in every if not (is_check and p.source == "validation")}
 
     @asynccontextmanager
-    async def place(
+    async def open_call(
         self, effects: Sequence[Effect], *, unsandboxed: bool
     ) -> AsyncIterator[CallEnvironment]:
-        """Lend a runner to one call, and record what the call changes."""
+        """Give one call its runner, and record what changes until the block ends."""
         written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
         if any(isinstance(effect, Runs | Unknown) for effect in effects):
-            place = self._on_a_node(effects) or await self._confined(
+            call_env = self._place_on_node(effects) or await self._confine(
                 effects, unsandboxed, self.write_roots
             )
             is_plan = any(isinstance(effect, Delegates) and effect.digest for effect in effects)
-            if is_plan and place.sandbox != UNSANDBOXED:  # its set-up can write only to copies
-                yield place
+            if is_plan and call_env.sandbox != UNSANDBOXED:  # its set-up can write only to copies
+                yield call_env
                 return
-            async with self.watching(written) as start:
+            async with self.recording(written) as start:
                 await self._note_borrowing(effects)
-                yield replace(place, runner=self._attributing(place.runner), start=start)
+                yield replace(call_env, runner=self._with_trailers(call_env.runner), start=start)
         elif any(isinstance(effect, Calls) for effect in effects):
-            async with self.watching() as start:
+            async with self.recording() as start:
                 yield CallEnvironment(self.runner, UNSANDBOXED, start)
         elif written:
-            async with self.watching(written, whole=False):
+            async with self.recording(written, whole=False):
                 yield CallEnvironment(self.runner)
         else:
             yield CallEnvironment(self.runner)
 
     @asynccontextmanager
-    async def watching(
+    async def recording(
         self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
     ) -> AsyncIterator[CallStart]:
-        """Have the recorder watch, and put the turn's first tree in the ledger."""
+        """Record what changes in the block. The turn's first tree goes into the ledger."""
         async with self.recorder.watching(paths, whole=whole, job=job) as before:
             if not self._has_tree:
                 self._journal.record(Snapshotted(before.tree))
@@ -215,8 +245,8 @@ class ToolEnvironment:
         own = await self.recorder.changed(lambda span, _: span not in self._borrowed_spans)
         return tuple(sorted(set(changed).difference(own)))
 
-    async def stretch(self, start: CallStart | None) -> TreeInterval | None:
-        """Describe the files during a command that has ended."""
+    async def interval_since(self, start: CallStart | None) -> TreeInterval | None:
+        """Return the project's trees at the start of a command and now that it has ended."""
         after = start and await self.recorder.tree()
         return TreeInterval(start.at, start.tree, after) if start and after else None
 
@@ -226,13 +256,13 @@ class ToolEnvironment:
             text = text.replace(key, HIDDEN_KEY)
         return text
 
-    def annotated(self, result: ToolResult, place: CallEnvironment) -> ToolResult:
+    def annotate(self, result: ToolResult, call_env: CallEnvironment) -> ToolResult:
         """Record what confined a call, and tell the model if that may have stopped a command."""
-        if place.remote:
-            return replace(result, details={**result.details, **place.remote.facts})
-        if place.sandbox:
-            result = replace(result, details={**result.details, "sandbox": place.sandbox})
-        if "exitCode" not in result.details or place.sandbox == UNSANDBOXED:
+        if call_env.remote:
+            return replace(result, details={**result.details, **call_env.remote.facts})
+        if call_env.sandbox:
+            result = replace(result, details={**result.details, "sandbox": call_env.sandbox})
+        if "exitCode" not in result.details or call_env.sandbox == UNSANDBOXED:
             return result
         from quire.workspace.sandbox.symptoms import explanation
 
@@ -243,12 +273,12 @@ class ToolEnvironment:
 
     async def confined_to(self, folder: Path) -> Runner:
         """Return a runner that can write to no other part of the project."""
-        return (await self._confined((), False, [folder])).runner
+        return (await self._confine((), False, [folder])).runner
 
-    async def _confined(
+    async def _confine(
         self, effects: Sequence[Effect], unsandboxed: bool, write_roots: Sequence[Path] | None
     ) -> CallEnvironment:
-        from quire.agent.masking import MaskBuilder
+        from quire.agent.sandboxing import MaskBuilder
 
         if unsandboxed:
             return CallEnvironment(self.sandbox.outside(), UNSANDBOXED)
@@ -257,16 +287,16 @@ class ToolEnvironment:
         # Only what exists can be hidden, and the key may be made while a job is running.
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        masks = await self._masker.masks(self._guarded(effects))
+        masks = await self._masker.masks(self._guarded_paths(effects))
         runner = await self.sandbox.inside(masks, write_roots)
         self._hidden = masks.hidden
-        self._tell(self.sandbox.warning)
-        self._tell(self._masker.finder.warning)
+        self._warn_once(self.sandbox.warning)
+        self._warn_once(self._masker.finder.warning)
         return CallEnvironment(
             runner, self.sandbox.backend.name if self.sandbox.backend else UNSANDBOXED
         )
 
-    def _on_a_node(self, effects: Sequence[Effect]) -> CallEnvironment | None:
+    def _place_on_node(self, effects: Sequence[Effect]) -> CallEnvironment | None:
         if not (node := next((e.node for e in effects if isinstance(e, Runs) and e.node), None)):
             return None
         call = RemoteCall(
@@ -274,7 +304,7 @@ class ToolEnvironment:
             self.root,
             session=self._journal.ledger.header.id,
             project=self.project,
-            guarded=self._guarded(effects),
+            guarded=self._guarded_paths(effects),
             write_roots=self.write_roots,
             paths=self._paths,
             settings=self._settings,
@@ -284,7 +314,7 @@ class ToolEnvironment:
         remote = self._on_node(call)
         return CallEnvironment(remote, remote=remote)
 
-    def _guarded(self, effects: Sequence[Effect]) -> list[Path]:
+    def _guarded_paths(self, effects: Sequence[Effect]) -> list[Path]:
         original = [self.project] if self.project != self.root else []
         return [*map(Path, self.protected_from(effects)), *self.contract.reference_files, *original]
 
@@ -294,12 +324,13 @@ class ToolEnvironment:
         if any(isinstance(each, Runs) and brings_history(each.command) for each in effects):
             self._borrowed_spans.add(await self.recorder.position())
 
-    def _attributing(self, runner: Runner) -> Runner:
+    def _with_trailers(self, runner: Runner) -> Runner:
+        """Return a runner under which `git commit` adds Quire's trailers."""
         from quire.receipts.commits.hooks import attributing_environment
 
         try:
             added = attributing_environment(self._paths, self.root, self._settings.attribution)
         except OSError as error:
-            self._tell(f"The agent's commits get no trailers: {explain(error)}.")
+            self._warn_once(f"The agent's commits get no trailers: {explain(error)}.")
             return runner
         return WithEnvironment(runner, added)

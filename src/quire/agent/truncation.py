@@ -1,6 +1,6 @@
-"""Bounding what the model is shown of a result, and telling it how to get the rest."""
+"""Truncating results to their share of a step's output budget, and saying how to get the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,7 +50,7 @@ def truncate_result(result: ToolResult, tool: Tool, limit: int, blobs: Path) -> 
     extent = result.extent or ResultExtent("lines", lines, lines)
     shown = _Shown(whole, lines, cut=False)
     if not result.is_truncated or byte_length(whole) > limit + _CLOSING_LINES:
-        shown = _bounded(whole, lines, limit, "end" if extent.from_end else tool.keep)
+        shown = _cut(whole, lines, limit, "end" if extent.from_end else tool.keep)
     offload = None
     if shown.cut:
         extent = replace(extent, shown=extent.shown * shown.lines // lines)
@@ -86,27 +86,27 @@ def truncate_result(result: ToolResult, tool: Tool, limit: int, blobs: Path) -> 
     return replace(result, text=text, details={**result.details, "observation": observation})
 
 
-def _bounded(text: str, count: int, limit: int, keep: Literal["start", "end", "ends"]) -> _Shown:
+def _cut(text: str, count: int, limit: int, keep: Literal["start", "end", "ends"]) -> _Shown:
     if byte_length(text) <= limit and count <= MAX_LINES:
         short = keep != "ends" or max(map(len, text.split("\n"))) <= MAX_LINE_LENGTH
         if short:
             return _Shown(text, count, cut=False)
     if keep == "end":
-        kept = _fitting(text.removesuffix("\n").split("\n")[::-1][:MAX_LINES], limit)[::-1]
+        kept = _take_fitting(text.removesuffix("\n").split("\n")[::-1][:MAX_LINES], limit)[::-1]
         return _Shown("\n".join(kept), len(kept), cut=True)
     start = text.removesuffix("\n").split("\n", MAX_LINES)[:MAX_LINES]
     if keep == "start":
-        kept = _fitting(start, limit)
+        kept = _take_fitting(start, limit)
         return _Shown("\n".join(kept), len(kept), cut=True)
     # The first error and the final verdict are both worth seeing, the verdict more so.
-    first = _fitting(start[: MAX_LINES // 4], limit // 4)
+    first = _take_fitting(start[: MAX_LINES // 4], limit // 4)
     room = min(count - len(first), MAX_LINES - len(first) - 1)
-    last = _fitting(text.rsplit("\n", room)[:0:-1], limit - limit // 4 - 40)[::-1]
+    last = _take_fitting(text.rsplit("\n", room)[:0:-1], limit - limit // 4 - 40)[::-1]
     gap = ["[…]"] if len(first) + len(last) < count else []
     return _Shown("\n".join([*first, *gap, *last]), len(first) + len(last), cut=True)
 
 
-def _fitting(lines: Iterable[str], room: int) -> list[str]:
+def _take_fitting(lines: Iterable[str], room: int) -> list[str]:
     """Take lines while they fit. Each is short enough that the first always does."""
     kept: list[str] = []
     width = min(MAX_LINE_LENGTH, room - 1)
@@ -123,3 +123,70 @@ def _offload(text: str, blobs: Path) -> str | None:
         return str(store_blob(blobs, text.encode()[:MAX_OFFLOAD], ".txt"))
     except OSError:  # on a full disk, the part that is shown is still worth having
         return None
+
+
+class PendingResult(Record, frozen=True):
+    """The result of a call that has ended, before it is recorded.
+
+    `need` is how many bytes of it count against the budget. `shorten` gives it in fewer.
+    """
+
+    result: ToolResult
+    need: int
+    shorten: Callable[[int], ToolResult]
+    record: Callable[[ToolResult], None]
+
+
+class StepResults:
+    """Records each result as soon as it is sure to fit, and the rest when the step ends."""
+
+    def __init__(self, budget: OutputBudget, calls: int) -> None:
+        self.call_limit = budget.call
+        self.recorded: list[ToolResult] = []
+        self._total = budget.step
+        self._calls = calls
+        self._needs: list[int] = []
+        self._waiting: list[PendingResult] = []
+
+    def add(self, pending: PendingResult) -> None:
+        self._needs.append(pending.need)
+        self._waiting = [_without_stale_hashes(pending.result, each) for each in self._waiting]
+        self._waiting.append(pending)
+        unknown = [self.call_limit] * (self._calls - len(self._needs))
+        share = fair_share(self._total, [*self._needs, *unknown])
+        fitting = [each for each in self._waiting if each.need <= share]
+        self._waiting = [each for each in self._waiting if each.need > share]
+        for each in fitting:
+            self._record(each, each.result)
+
+    def close(self) -> None:
+        """Cut the results that are left to their share, and record them."""
+        share = fair_share(self._total, self._needs)
+        while self._waiting:
+            each = self._waiting.pop(0)
+            result = each.result if each.need <= share else each.shorten(share)
+            self._record(each, replace(result, hashes=each.result.hashes))
+
+    def _record(self, pending: PendingResult, result: ToolResult) -> None:
+        pending.record(result)
+        self.recorded.append(result)
+
+
+def fair_share(total: int, needs: Sequence[int]) -> int:
+    """Return the most that one may take, when what the small ones leave goes to the others."""
+    for served, need in enumerate(sorted(needs)):
+        share = total // (len(needs) - served)
+        if need > share:
+            return share
+        total -= need
+    return max(needs, default=0)
+
+
+def _without_stale_hashes(newer: ToolResult, older: PendingResult) -> PendingResult:
+    """Keep a result that is recorded late from bringing back an old version of a file."""
+    hashes = {
+        path: digest
+        for path, digest in older.result.hashes.items()
+        if newer.hashes.get(path, digest) == digest
+    }
+    return replace(older, result=replace(older.result, hashes=hashes))

@@ -1,4 +1,4 @@
-"""The finish contract: did a check pass after the turn's last change? Prose is no evidence."""
+"""Tracking whether a check has passed since the turn's last change. Prose is no evidence."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -21,7 +21,11 @@ TURN_START = -1
 
 
 class VerificationState(Record, frozen=True):
-    """`checks` has the latest result of each that ran after the last change, a worker's too."""
+    """What a turn has changed, and how that has been checked.
+
+    `checks` has the latest result of each that ran after the last change, a worker's too.
+    `required` is a check that must be among them. `borrowed` files came from git's history.
+    """
 
     changed: tuple[str, ...] = ()
     checks: dict[str, bool] = {}
@@ -65,6 +69,7 @@ class VerificationState(Record, frozen=True):
 
     @property
     def complaint(self) -> str:
+        """A clause that says why the changes are not verified."""
         since = "no check has passed since"
         if self.failed:
             since = f"{listed(self.failed, 3)} failed"
@@ -74,7 +79,7 @@ class VerificationState(Record, frozen=True):
             f"{counted(len(self.changed), 'file')} changed ({listed(self.changed, 5)}), and {since}"
         )
 
-    def closing(self, status: TurnStatus, reason: str | None, tree: str | None) -> TurnClosed:
+    def closing_entry(self, status: TurnStatus, reason: str | None, tree: str | None) -> TurnClosed:
         """Return the entry that ends the turn."""
         return TurnClosed(
             status, reason, self.verification, self.changed, self.borrowed, tree, self.worker_checks
@@ -85,7 +90,8 @@ class VerificationTracker:
     """Keeps each check's latest result in this turn, and where among the changes it ran."""
 
     def __init__(self, tool_env: ToolEnvironment, journal: Journal) -> None:
-        self._tool_env, self._journal = tool_env, journal
+        self._tool_env = tool_env
+        self._journal = journal
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -96,7 +102,7 @@ class VerificationTracker:
         self._waits: set[int] = set()
         self._job_starts: list[int] = []
 
-    async def note(self, evidence: CheckEvidence, start: CallStart | None) -> None:
+    async def add_check(self, evidence: CheckEvidence, start: CallStart | None) -> None:
         """Take in a check that has just ended. What a check writes puts no check out of date."""
         position = await self._position()
         self._check_spans.add(position - 1)
@@ -106,7 +112,7 @@ class VerificationTracker:
     async def job(self) -> AsyncIterator[Callable[[CheckEvidence], None]]:
         """Watch a background job. As a check, it speaks for the files as they were at its start."""
         found: list[CheckEvidence] = []
-        async with self._tool_env.watching(job=True) as start:
+        async with self._tool_env.recording(job=True) as start:
             checks, position = self._checks, await self._position()
             self._job_starts.append(position)
             yield found.append
@@ -116,12 +122,12 @@ class VerificationTracker:
     @asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:
         """Watch a wait for a job. What changes in it is the job's, as with any command."""
-        async with self._tool_env.watching():
+        async with self._tool_env.recording():
             start = await self._position()
             yield
         self._waits.update(range(start, await self._position()))
 
-    async def review(self) -> VerificationState:
+    async def state(self) -> VerificationState:
         if not ((changed := await self.changed()) or self._checks):
             return VerificationState()
         fresh: list[Checked | WorkerCheck] = [
@@ -156,13 +162,13 @@ class VerificationTracker:
         return [path for path in changed if not path.startswith(_REPORTS)]
 
     async def _worker_checks(self) -> list[WorkerCheck]:
-        """A worker's check counts only on exactly the files that it ran on."""
+        """Return the workers' checks that ran on exactly the present files."""
         checks = self._journal.view.worker_checks
         present = await self._tool_env.recorder.tree() if checks else None
         return [each for each in checks if each.tree == present]
 
     async def _record(self, evidence: CheckEvidence, start: CallStart | None) -> Checked:
-        tree = await self._tool_env.stretch(start)
+        tree = await self._tool_env.interval_since(start)
         entry = Checked(evidence.check, evidence.passed, evidence.exit_code, tree)
         saved = self._journal.record(entry)
         for path in evidence.preserves:

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.context.limits import WindowLimits
 from quire.context.overflow import OverflowDetector
@@ -12,14 +13,12 @@ from quire.context.tokens import prompt_tokens
 from quire.core.errors import ContextOverflowError, QuireError
 from quire.core.events import Notice
 from quire.core.messages import AssistantMessage
-from quire.core.model import Model
 from quire.ledger.entries import SummaryTrigger
-from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
     from quire.agent.compactor import Compactor
 
-Spend = Callable[[AssistantMessage], None]
+CountUsage = Callable[[AssistantMessage], None]
 
 _LEAST_OUTPUT = 256
 _SHRINK = 0.8
@@ -32,24 +31,27 @@ class NoRoomError(QuireError):
 
 
 class ContextWindow:
-    """Knows how large a request may be, and learns better from the server's refusals."""
+    """The size that a request may have, corrected by what the server's refusals show."""
 
     def __init__(
         self,
-        model: Model,
+        config: TurnConfig,
         journal: Journal,
-        settings: Settings,
         blobs: Path,
-        standing: Callable[[], list[str]],
+        pinned_notes: Callable[[], list[str]],
     ) -> None:
+        model = config.model
         self.size = model.info.window
         """The configured window, or a smaller one that the server has shown it to be."""
         self._max_output = model.info.max_output
         self._lowered_at = 0
         """The size of the request for which `_max_output` was last lowered."""
-        self._model, self._journal, self._settings, self._blobs = model, journal, settings, blobs
-        self._standing = standing
-        self._doubt = OverflowDetector()
+        self._model = model
+        self._journal = journal
+        self._settings = config.settings
+        self._blobs = blobs
+        self._pinned_notes = pinned_notes
+        self._detector = OverflowDetector()
         self._stated_size = self.size
         self._steps_to_retrial = 0
         self._retrial_interval = _FIRST_RETRIAL
@@ -57,26 +59,28 @@ class ContextWindow:
     def learn_from(self, earlier: "ContextWindow") -> None:
         """Keep what the server has shown, as long as the model is the same."""
         if earlier._model.info == self._model.info:
-            self.size, self._stated_size = earlier.size, earlier._stated_size
-            self._max_output, self._doubt = earlier._max_output, earlier._doubt
+            self.size = earlier.size
+            self._stated_size = earlier._stated_size
+            self._max_output = earlier._max_output
+            self._detector = earlier._detector
             self._lowered_at = earlier._lowered_at
             self._steps_to_retrial = earlier._steps_to_retrial
             self._retrial_interval = earlier._retrial_interval
 
     @property
     def max_tokens(self) -> int:
-        """Servers refuse a request whose input and output cap together pass the window."""
+        """The next request's output cap. Servers refuse one that, with the input, is too large."""
         room = self.size - self._journal.view.tokens - self.size // 20
         return min(self._output_cap, max(_LEAST_OUTPUT, room))
 
     @property
     def _output_cap(self) -> int:
-        """A cap that a refusal lowered holds only until room is made, by whatever means."""
+        """The model's cap, or one that a refusal has lowered until room is made."""
         has_room = self._journal.view.tokens < self._lowered_at
         return self._model.info.max_output if has_room else self._max_output
 
     async def make_room(
-        self, spend: Spend, trigger: SummaryTrigger = "auto", focus: str = ""
+        self, count_usage: CountUsage, trigger: SummaryTrigger = "auto", focus: str = ""
     ) -> bool:
         """Evict and summarise as far as needed, and tell whether anything changed."""
         settings, view = self._settings, self._journal.view
@@ -85,18 +89,18 @@ class ContextWindow:
         )
         if trigger == "auto" and not (settings.compaction.auto and view.tokens >= limits.trigger):
             return False
-        return await self._compactor.make_room(limits, trigger, spend, focus)
+        return await self._compactor.make_room(limits, trigger, count_usage, focus)
 
     def check(self, reply: AssistantMessage, max_tokens: int) -> None:
-        """Raise if a reply shows a silent overflow. In time, doubt a size that was only guessed."""
-        if overflow := self._doubt.overflow(self._journal.view, reply, max_tokens):
+        """Raise if a reply shows a silent overflow. In time, retry a size that was guessed."""
+        if overflow := self._detector.overflow(self._journal.view, reply, max_tokens):
             raise overflow
         self._max_output = self._output_cap
         self._steps_to_retrial -= 1
         if self._steps_to_retrial == 0:
             self.size = self._stated_size
 
-    async def recover(self, overflow: ContextOverflowError, spend: Spend) -> None:
+    async def recover(self, overflow: ContextOverflowError, count_usage: CountUsage) -> None:
         """Make the next request smaller than the one that overflowed, or say what does not fit."""
         view = self._journal.view
         if overflow.evidence == "unconfirmed":
@@ -113,10 +117,11 @@ class ContextWindow:
             self._lowered_at = view.tokens
         elif not needs_less_output and view.tokens < _SHRINK * size:
             size = int(view.tokens * 0.9)  # by our figures it fitted, so they are wrong
-        before, self.size = self.size, size
-        if not await self.make_room(spend, "overflow") and not needs_less_output:
+        before = self.size
+        self.size = size
+        if not await self.make_room(count_usage, "overflow") and not needs_less_output:
             self.size = min(size, int(view.tokens * 0.9))
-            if not await self.make_room(spend, "overflow"):
+            if not await self.make_room(count_usage, "overflow"):
                 self.size = before
                 raise NoRoomError(f"{overflow} {self._what_is_left()}")
         if overflow.evidence == "silence":  # which a passing fault can cause too
@@ -142,9 +147,9 @@ class ContextWindow:
 
     @cached_property
     def _compactor(self) -> "Compactor":
-        """The policies are loaded only when a session first needs them."""
+        """The compactor, which with its policies is loaded only when first needed."""
         from quire.agent.compactor import Compactor
 
         return Compactor(
-            self._model, self._journal, self._settings.retry, self._blobs, self._standing
+            self._model, self._journal, self._settings.retry, self._blobs, self._pinned_notes
         )

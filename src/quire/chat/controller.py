@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from quire.agent.attachments import attached
+from quire.agent.attachments import attachment_blocks
 from quire.agent.session import Session
 from quire.chat.mentions import mentioned
 from quire.chat.registry import SlashCommand, commands
@@ -19,8 +19,8 @@ from quire.core.errors import QuireError, UsageError, explain
 from quire.core.events import Listener, Outcome
 from quire.core.screen import Screen, StyledText
 from quire.core.text import did_you_mean
-from quire.dispatch.lazy import dispatcher_of
-from quire.session.builder import skills_plugin_of
+from quire.dispatch.lazy import LazyDispatcher
+from quire.extensions.skills_plugin import SkillsPlugin
 from quire.session.opening import open_session
 
 if TYPE_CHECKING:
@@ -61,11 +61,11 @@ class ChatController:
 
     @property
     def dispatcher(self) -> "Dispatcher":
-        return dispatcher_of(self.session)()
+        return self.session.services.plugin(LazyDispatcher)()
 
     @property
     def templates(self) -> "dict[str, Template]":
-        return skills_plugin_of(self.session).templates if self.is_open else {}
+        return self.session.services.plugin(SkillsPlugin).templates if self.is_open else {}
 
     async def open(self, resume: str | bool = False) -> None:
         """Go over to another session, with the same model. If it cannot be opened, stay."""
@@ -80,7 +80,7 @@ class ChatController:
         self.is_open = True
         self._options = options | {"target": self.session.model.target}
         await old.aclose()
-        await self.session.services.gate.tool_env.sandbox.choose()
+        await self.session.services.tool_env.sandbox.choose()
         await self.moved()
 
     async def moved(self) -> None:
@@ -148,7 +148,7 @@ class ChatController:
     def withdraw(self) -> list[str]:
         """Take back the lines that the model has not had yet."""
         waiting = [
-            *self.session.services.gate.inbox.withdraw_steering(),
+            *self.session.services.inbox.withdraw_steering(),
             *(each.line for each in self.queued),
         ]
         self.queued.clear()
@@ -156,7 +156,7 @@ class ChatController:
 
     async def invoke(self, line: str) -> None:
         """Take a turn with what a template or a skill makes of a line."""
-        await self.ask(skills_plugin_of(self.session).expanded(line) or line)
+        await self.ask(self.session.services.plugin(SkillsPlugin).expanded(line) or line)
 
     async def ask(self, text: str, *, attaches: bool = True) -> None:
         """Take a turn, with the files that the text names."""
@@ -168,7 +168,7 @@ class ChatController:
         finally:
             self._in_turn = False
         # Steering that came too late for this turn is the next one's prompt.
-        for late in reversed(self.session.services.gate.inbox.withdraw_steering()):
+        for late in reversed(self.session.services.inbox.withdraw_steering()):
             self.queued.appendleft(QueuedLine(late, partial(self.ask, late)))
         if self.after_turn and not self.queued:
             await self.after_turn(self, outcome)
@@ -181,7 +181,7 @@ class ChatController:
     def _carried_over(self) -> dict[str, Any]:
         """Return the options that keep the model as the user has chosen it."""
         setup, thinking = (
-            self.session.services.setup,
+            self.session.services.config,
             self.session.services.settings.orchestrator.thinking_level,
         )
         target, model = setup.route
@@ -190,7 +190,9 @@ class ChatController:
 
     def _can_attach(self, path: Path) -> bool:
         try:
-            attached([path], self.root, self.session.services.gate.blobs, self.session.model)
+            attachment_blocks(
+                [path], self.root, self.session.services.paths.blobs, self.session.model
+            )
         except UsageError as error:
             self.screen.show(StyledText(str(error), "warning"))
             return False

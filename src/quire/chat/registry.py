@@ -1,11 +1,10 @@
 """Slash commands, gauges and panels. A module in `chat/commands` has only to define them."""
 
-import pkgutil
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
 
+from quire.core.discovery import definitions
 from quire.core.records import Record
 from quire.core.screen import StyledText
 
@@ -77,8 +76,4 @@ def registered(kind: type[_T]) -> list[_T]:
 
 @cache
 def _definitions() -> list[object]:
-    package = import_module("quire.chat.commands")
-    names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__))
-    values = (value for name in names for value in vars(import_module(name)).values())
-    found = {id(v): v for v in values if isinstance(v, SlashCommand | FooterItem | Panel)}
-    return list(found.values())
+    return list(definitions("quire.chat.commands", SlashCommand, FooterItem, Panel))

@@ -7,7 +7,7 @@ from quire.core.errors import UsageError
 from quire.core.process import Launch
 from quire.core.screen import Screen, StyledText
 from quire.core.text import KB, as_last_drawn, clip_line
-from quire.tools.running import run_shown
+from quire.tools.common.running import run_with_live_output
 from quire.workspace.jobs import ending
 
 MOST_SHOWN = 256 * KB
@@ -35,7 +35,9 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
 
     try:
         show("")
-        status, output = await run_shown(services.gate.tool_env.sandbox.outside(), launch, show)
+        status, output = await run_with_live_output(
+            services.tool_env.sandbox.outside(), launch, show
+        )
     except asyncio.CancelledError:
         screen.show(
             StyledText(as_last_drawn(seen[0]).rstrip("\n")), StyledText("Cancelled.", "quiet")
@@ -47,5 +49,5 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
     shown = [StyledText(clip_line(text, MOST_SHOWN) or "(no output)", "plain" if text else "quiet")]
     screen.show(*shown, *([StyledText(how, "bad")] if status else []))
     if not is_private:
-        told = clip_line(services.gate.tool_env.redact(text), min(MOST_TOLD, services.window // 2))
+        told = clip_line(services.tool_env.redact(text), min(MOST_TOLD, services.window.size // 2))
         session.tell(f"The user ran `{command}` ({how}):\n{told}")

@@ -23,11 +23,12 @@ def agents(everything: bool, as_json: bool) -> None:
       quire agents
     """
     from quire.dispatch.recipes import Recipes
+    from quire.session.toolset import tool_capabilities
     from quire.settings.layers import load_configuration
 
     paths, root = Paths.from_environment(), Path.cwd()
     delegates = load_configuration(paths, root).settings.delegation.agents
-    recipes = Recipes(paths, root, complain, delegates)
+    recipes = Recipes(paths, root, tool_capabilities(complain), complain, delegates)
     listed = [each for each in recipes.all if everything or each.is_for_users]
     if as_json:
         return show_json({"agents": listed})

@@ -32,13 +32,16 @@ def list_(as_json: bool) -> None:
       quire fleet list
     """
     from quire.dispatch.recipes import Recipes
+    from quire.session.toolset import tool_capabilities
     from quire.settings.layers import load_configuration
     from quire.workflows.contract import FOLDER, contract_files, read_contract
     from quire.workflows.prepared import PreparedWorkflow, SetUpError
 
     paths, root, rows = Paths.from_environment(), Path.cwd(), []
     settings = load_configuration(paths, root).settings
-    recipes = Recipes(paths, root, complain, settings.delegation.agents)
+    recipes = Recipes(
+        paths, root, tool_capabilities(complain), complain, settings.delegation.agents
+    )
     for name, path in contract_files(root).items():
         try:
             steps = PreparedWorkflow(

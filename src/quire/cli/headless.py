@@ -13,7 +13,7 @@ from quire.cli.output import show
 from quire.cli.progress import ProgressReport
 from quire.cli.steer_channel import SteerChannel
 from quire.core.events import Event, Outcome, TurnEnded, TurnStarted
-from quire.session.builder import skills_plugin_of
+from quire.extensions.skills_plugin import SkillsPlugin
 from quire.session.opening import open_session
 
 if TYPE_CHECKING:
@@ -54,7 +54,9 @@ async def run_headless(
             async with open_session(on_event=report, **options) as session:
                 if channel:
                     channel.follow(session)
-                outcome = await session.run(skills_plugin_of(session).expanded(text) or text, files)
+                outcome = await session.run(
+                    session.services.plugin(SkillsPlugin).expanded(text) or text, files
+                )
     except asyncio.CancelledError:
         return stopper.status(None)
     if outcome.text and not stream:

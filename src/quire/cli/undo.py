@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from quire.agent.undoing import Direction, move
+from quire.agent.undo import Direction, undo_or_redo
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import one_line
@@ -70,7 +70,7 @@ def _on_conflict(keep_changed: bool, force: bool) -> OnConflict:
 async def _move(direction: Direction, turn: str | None, how: OnConflict, as_json: bool) -> None:
     paths = Paths.from_environment()
     async with open_store(paths, Path.cwd()) as store:
-        done = await move(direction, store, SessionStore(paths.sessions), turn, how)
+        done = await undo_or_redo(direction, store, SessionStore(paths.sessions), turn, how)
     if as_json:
         return show_json(as_data(done))
     begun = done.log.begun

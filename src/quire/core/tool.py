@@ -1,4 +1,4 @@
-"""A tool is a typed function with a docstring and a declaration of its effects."""
+"""The tool type: a typed function with a docstring and a declaration of its effects."""
 
 import asyncio
 import inspect
@@ -26,6 +26,15 @@ NAMED_CHECK = "named by the task: "
 """How the name begins of a check that counts only because the user called it one."""
 
 
+ToolCapability = Literal[
+    "read-only", "artifact-write", "verification", "workspace-edit", "orchestration"
+]
+"""The least class of worker that may have a tool. None may have one for `orchestration`."""
+
+ToolKind = Literal["read", "edit", "search", "execute", "fetch", "think", "other"]
+"""What sort of work a tool does, by which an editor draws its calls."""
+
+
 class ResultExtent(Record, frozen=True):
     """How much of a list a result holds, and the arguments that would get more.
 
@@ -44,7 +53,7 @@ class ResultExtent(Record, frozen=True):
 
 
 class CheckEvidence(Record, frozen=True):
-    """A check ran to its end, and passed or failed. It vouches for what it `preserves`."""
+    """The result of a check that ran to its end. It vouches for the files that it `preserves`."""
 
     check: str
     passed: bool
@@ -88,8 +97,9 @@ class ToolContext(Record, frozen=True):
     """What one call may use. `limit` is the number of bytes that the model will be shown.
 
     Unless the call only reads, its `runner` is confined as the gate decided for its `effects`.
-    `hidden` tells
-    whether a resolved path is a secret, whose content must not be in the result.
+    `hidden` tells whether a resolved path is a secret, whose content must not be in the result.
+    `known` has the hash of each file that the model has read, and `show` shows a person output
+    while the call runs.
     """
 
     root: Path
@@ -113,7 +123,9 @@ class Tool:
     cap: Callable[[Any], int]
     keep: Literal["start", "ends"]
     preview: Callable[[Any, Path], str]
-    companions: Sequence["Tool"] = ()
+    companions: Sequence["Tool"]
+    capability: ToolCapability
+    kind: ToolKind
 
     @property
     def name(self) -> str:
@@ -121,7 +133,7 @@ class Tool:
 
     @cached_property
     def spec(self) -> ToolSpec:
-        """The docstring's first paragraph and the common parameters."""
+        """What the prompt shows: the docstring's first paragraph and the common parameters."""
         keyword_only = inspect.Parameter.KEYWORD_ONLY
         rare = {p.name for p in self._parameters if p.kind is keyword_only and p.default != p.empty}
         defaults = {p.name: type_like(p.default) for p in self._parameters}
@@ -217,6 +229,8 @@ def tool(
     keep: Literal["start", "ends"] = "start",
     preview: Callable[[Any, Path], str] = lambda _args, _root: "",
     companions: Sequence[Tool] = (),
+    capability: ToolCapability = "workspace-edit",
+    kind: ToolKind = "other",
 ) -> Callable[[Callable[..., Any]], Tool]:
     """Turn a typed function, plain or async, into a tool.
 
@@ -227,6 +241,10 @@ def tool(
     `ToolContext` is filled in by Quire. `preview` gives, from the arguments and the project's
     folder, the diff that a person is shown when asked to approve the call. `companions`
     are tools that the prompt leaves out, and that may be called wherever this one may.
+    `capability` is the least class of worker whose recipe may list the tool, and `kind` tells an
+    editor how to draw its calls.
     """
     cap_for = cap if callable(cap) else lambda _: cap
-    return lambda function: Tool(function, effects, cap_for, keep, preview, tuple(companions))
+    return lambda function: Tool(
+        function, effects, cap_for, keep, preview, tuple(companions), capability, kind
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from quire.agent.receipt_writer import opening_entry
 from quire.core.commands import Answer
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Notice, WorkerChanged
@@ -68,7 +69,11 @@ class Attempt:
             )
         route = spec.settings.orchestrator
         model = ModelInfo(route.target or "", route.model or "", 0, 0)
-        opened = host.run_recorder.open(self._ledger, model, spec.settings, previous, commission)
+        root = Path(self._ledger.header.cwd)
+        opened = self._ledger.append(
+            opening_entry(root, model, spec.settings, previous, commission)
+        )
+        host.receipt_writer.open(self._ledger, opened)
         self.run = WorkerRun(opened.run, commission, f"{model.target}/{model.name}")
 
     async def complete(self, seconds: float | None) -> WorkerRun:
@@ -98,8 +103,8 @@ class Attempt:
             )
             self._keep(entries.Settled(settlement))
             self._keep(closing_entry(settlement, self.observer.closed))
-            await self._host.run_recorder.seal(self.run.id)
-        asked, digest = self.run.commission, self._host.run_recorder.digest(self.run.id)
+            await self._host.receipt_writer.seal(self.run.id)
+        asked, digest = self.run.commission, self._host.receipt_writer.digest(self.run.id)
         self.run = replace(self.run, settlement=settlement, digest=digest)
         usage, checks = self.observer.usage, self.observer.checks_of_trees(self.run.id)
         self._host.record(entries.WorkerRan(self.run.id, asked.agent, asked.origin, usage, checks))

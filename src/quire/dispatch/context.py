@@ -1,41 +1,22 @@
 """What workers need from whoever starts them: a session, or the command line."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
-from typing import Protocol
 
+from quire.agent.receipt_writer import ReceiptWriter
 from quire.core.commands import Answer
 from quire.core.effects import Grant
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener
-from quire.core.model import ModelInfo
 from quire.core.process import Runner
 from quire.core.records import Record
-from quire.core.work import WorkOrder
+from quire.core.tool import ToolCapability
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.nodes.roster import NodePool
-from quire.ledger.entries import Protected, TurnOpened, WorkerBegan, WorkerRan
-from quire.ledger.writer import Ledger
+from quire.ledger.entries import Protected, WorkerBegan, WorkerRan
 from quire.settings.paths import Paths
 from quire.settings.schema import Role, Settings
-
-
-class RunRecorder(Protocol):
-    """Opens and seals runs. The signing key stays with it."""
-
-    def open(
-        self,
-        ledger: Ledger,
-        model: ModelInfo,
-        settings: Settings,
-        previous: str | None,
-        commission: WorkOrder | None = None,
-    ) -> TurnOpened: ...
-
-    async def seal(self, run: str) -> None: ...
-
-    def digest(self, run: str) -> str | None: ...
 
 
 class ParentPermissions(Record, frozen=True):
@@ -75,9 +56,11 @@ class DispatchContext(Record, frozen=True):
     runner: Runner
     prestarted: PrestartedWorker
     roster: NodePool
-    run_recorder: RunRecorder
+    receipt_writer: ReceiptWriter
     emit: Listener
     authority: Callable[[], ParentPermissions]
+    tools: Mapping[str, ToolCapability]
+    """The capability of each tool that a recipe could name."""
     approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _nobody
     """Gives None if there is nobody to ask."""
     set_up: Callable[[str, Path], Awaitable[None]] = _refuse

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Attends, Delegates, Effect, Runs, Writes
 from quire.core.errors import QuireError, ToolError
 from quire.core.model import ThinkingLevel
@@ -17,7 +19,7 @@ from quire.core.schema import MisfitError, fit, schema_of, validated
 from quire.core.text import KB, counted
 from quire.core.tool import Tool, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import Positive
-from quire.dispatch.lazy import LazyDispatcher
+from quire.dispatch.lazy import LazyDispatcher, dispatcher_for_tools
 from quire.dispatch.request import (
     Briefing,
     DispatchRequest,
@@ -48,8 +50,11 @@ class Winner(Record, frozen=True):
     candidate: Positive
 
 
-def dispatch_tool(dispatcher: LazyDispatcher, waiting: Waiting) -> Tool:
-    """`waiting` is held while the model waits, so that what its workers change is its own doing."""
+@tool_factory(capability="orchestration")
+def dispatch_tool(services: SessionServices) -> Tool | None:
+    if not (dispatcher := dispatcher_for_tools(services)):
+        return None
+    waiting = services.verification.waiting  # so that what workers change is the model's doing
     done: set[object] = set()
 
     @tool(effects=partial(_effects, dispatcher), cap=50 * KB, preview=partial(_preview, dispatcher))

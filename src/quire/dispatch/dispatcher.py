@@ -35,7 +35,7 @@ class Dispatcher:
 
     def recipes(self) -> Recipes:
         delegates = self.host.authority().settings.delegation.agents
-        return Recipes(self.host.paths, self.host.root, self._warn, delegates)
+        return Recipes(self.host.paths, self.host.root, self.host.tools, self._warn, delegates)
 
     def plan(self, request: DispatchRequest) -> Plan:
         """Priced work may spend what the session has left; detached work, half of that."""

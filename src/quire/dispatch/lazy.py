@@ -1,22 +1,36 @@
 """The parts of dispatching that a session holds, each loaded only when it is first used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from quire.agent.plugin import Plugin
-from quire.agent.remote import RemoteCall, RemoteRunner
-from quire.agent.session import Session
+from quire.agent.prompt import WHOLE_PROMPT_ABOVE, prompt_window
+from quire.agent.services import SessionServices
+from quire.agent.tool_environment import RemoteCall, RemoteRunner
+from quire.core.messages import ToolCall
+from quire.core.tool import ToolResult
+from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
     from quire.dispatch.dispatcher import Dispatcher
 
 
+SCOUT_AT = 9
+"""How many looks in a turn draw the advice to send a scout."""
+
+
 class LazyDispatcher(Plugin):
     """The plugin that makes a session's dispatcher on demand, and closes it with the session."""
 
-    def __init__(self, make: Callable[[], "Dispatcher"]) -> None:
-        self._make = make
+    def __init__(self, make: Callable[[], "Dispatcher"], *, has_own_route: bool) -> None:
+        """Without its own route, the session's model is an object, which no worker can reach."""
         self.made: Dispatcher | None = None
+        self._make = make
+        self._has_own_route = has_own_route
+
+    def has_route(self, settings: Settings) -> bool:
+        """Tell whether workers would have a model."""
+        return self._has_own_route or bool(settings.workers.default.target)
 
     def __call__(self) -> "Dispatcher":
         self.made = self.made or self._make()
@@ -27,11 +41,34 @@ class LazyDispatcher(Plugin):
             await self.made.aclose()
 
 
-def dispatcher_of(session: Session) -> LazyDispatcher:
-    """Return the dispatcher of a user's session. A worker's has none."""
-    return next(
-        plugin for plugin in session.services.gate.plugins if isinstance(plugin, LazyDispatcher)
-    )
+class ScoutAdvice(Plugin):
+    """Suggests a scout, once in a turn, to a model that has looked at many files by itself."""
+
+    def __init__(self, services: SessionServices) -> None:
+        self._services = services
+        self._looks_left = -1
+
+    async def begin_turn(self, task: str) -> Iterable[str]:
+        is_offered = prompt_window(self._services.config.model.info) > WHOLE_PROMPT_ABOVE
+        self._looks_left = SCOUT_AT if is_offered and "dispatch" in self._services.tools else -1
+        return ()
+
+    async def after_call(self, call: ToolCall, result: ToolResult) -> str | None:
+        if call.name == "dispatch":
+            self._looks_left = -1
+        elif call.name in ("read", "grep", "find", "ls"):
+            self._looks_left -= 1
+            if self._looks_left == 0:
+                return (
+                    '[quire] For a wide survey, dispatch(agent="scout") keeps your context small.'
+                )
+        return None
+
+
+def dispatcher_for_tools(services: SessionServices) -> LazyDispatcher | None:
+    """Return a session's dispatcher if it can start workers. A worker's session has none."""
+    dispatcher = services.find_plugin(LazyDispatcher)
+    return dispatcher if dispatcher and dispatcher.has_route(services.settings) else None
 
 
 def runner_on_node(call: RemoteCall) -> RemoteRunner:

@@ -1,17 +1,19 @@
 """The `monitor` and `steer` tools."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Attends
 from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import Tool, ToolContext, ToolResult, tool
-from quire.dispatch.dispatch_tool import Waiting, as_tool_errors, batch_result
-from quire.dispatch.lazy import LazyDispatcher
+from quire.dispatch.dispatch_tool import as_tool_errors, batch_result
+from quire.dispatch.lazy import LazyDispatcher, dispatcher_for_tools
+from quire.settings.paths import Paths
 
 if TYPE_CHECKING:
     from quire.dispatch.assignment import Assignment
@@ -20,9 +22,11 @@ _LISTED = 20
 THE_USERS = "The user started that worker, and shares its result if they wish."
 
 
-def monitor_tool(
-    dispatcher: LazyDispatcher, waiting: Waiting, receipt_of: Callable[[str], str]
-) -> Tool:
+@tool_factory(capability="orchestration")
+def monitor_tool(services: SessionServices) -> Tool | None:
+    if not (dispatcher := dispatcher_for_tools(services)):
+        return None
+
     @tool(effects=lambda _: [Attends()], cap=50 * KB)
     async def monitor(
         session: ToolContext,
@@ -46,38 +50,46 @@ def monitor_tool(
             return ToolResult("\n".join(lines) or "No workers.")
         with as_tool_errors():
             if mode in ("wait", "collect"):
-                return await collected(
-                    name, timeout_ms / 1000 if mode == "wait" else 0, session.limit
+                return await _collect(
+                    services, name, timeout_ms / 1000 if mode == "wait" else 0, session.limit
                 )
             if mode == "receipt":
-                return ToolResult(receipt_of(name))
+                return ToolResult(_receipt_text(services.paths, name))
             run = _own(dispatcher, name).last
         if run is None:
             return ToolResult("It has not started.")
         views = {"status": run_line, "peek": run_report, "tools": tool_line}
         return ToolResult(views[mode](run) or "No calls yet.")
 
-    async def collected(name: str, seconds: float, room: int) -> ToolResult:
-        name = name.strip().lower()
-        name = next((each.id for each in dispatcher().records() if each.has(name)), name)
-        if dispatcher().collect(name)[0].origin != "agent":
-            raise ToolError(THE_USERS)
-        if seconds and (batch := dispatcher().batches.get(name)):
-            async with waiting() if batch.plan.works_in_project else nullcontext():
-                await dispatcher().wait(batch, seconds)
-        record, is_complete = dispatcher().collect(name)
-        if is_complete:
-            return batch_result(record, room)
-        pending = [e.runs[-1].id if e.runs else e.id for e in record.assignments if not e.is_over]
-        details = {"complete": False, "pendingRunIds": pending}
-        return ToolResult(
-            f"Batch {record.id} is not complete. Pending: {', '.join(pending)}", details=details
-        )
-
     return monitor
 
 
-def steer_tool(dispatcher: LazyDispatcher) -> Tool:
+async def _collect(services: SessionServices, name: str, seconds: float, room: int) -> ToolResult:
+    dispatcher = services.plugin(LazyDispatcher)
+    name = name.strip().lower()
+    name = next((each.id for each in dispatcher().records() if each.has(name)), name)
+    if dispatcher().collect(name)[0].origin != "agent":
+        raise ToolError(THE_USERS)
+    if seconds and (batch := dispatcher().batches.get(name)):
+        async with (
+            services.verification.waiting() if batch.plan.works_in_project else nullcontext()
+        ):
+            await dispatcher().wait(batch, seconds)
+    record, is_complete = dispatcher().collect(name)
+    if is_complete:
+        return batch_result(record, room)
+    pending = [e.runs[-1].id if e.runs else e.id for e in record.assignments if not e.is_over]
+    details = {"complete": False, "pendingRunIds": pending}
+    return ToolResult(
+        f"Batch {record.id} is not complete. Pending: {', '.join(pending)}", details=details
+    )
+
+
+@tool_factory(capability="orchestration")
+def steer_tool(services: SessionServices) -> Tool | None:
+    if not (dispatcher := dispatcher_for_tools(services)):
+        return None
+
     @tool(effects=lambda _: [Attends()])
     async def steer(
         run_id: str, action: Literal["guide", "cancel"], message: str = ""
@@ -104,3 +116,16 @@ def _own(dispatcher: LazyDispatcher, name: str) -> "Assignment":
     if assignment.last and assignment.last.commission.origin != "agent":
         raise ToolError(THE_USERS)
     return assignment
+
+
+def _receipt_text(paths: Paths, name: str) -> str:
+    from quire.receipts.archive import RunArchive
+    from quire.receipts.verifying import verify_file
+    from quire.receipts.wording import receipt_rows
+
+    verdict = verify_file(paths, RunArchive(paths).find(name))
+    work = getattr(verdict.receipt, "worker", None)
+    if work and work.commission.origin == "user":
+        raise ToolError(THE_USERS)
+    rows = receipt_rows(verdict.receipt) if verdict.receipt else []
+    return "\n".join([*verdict.faults, *(f"{label}: {text}" for label, text in rows)])

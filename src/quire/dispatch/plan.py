@@ -12,7 +12,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.core.text import dollars, listed
 from quire.core.work import Role
-from quire.dispatch.recipes import LOOKING, LOOKING_LOCALLY, Recipe, Recipes, ResultContract
+from quire.dispatch.recipes import LOCAL_READING_TOOLS, Recipe, Recipes, ResultContract
 from quire.dispatch.request import MAX_TASKS, DispatchRequest, ReviewerOptions, WorkerTask
 from quire.dispatch.routing import ACP, RouteRequest, WorkerRoute
 from quire.settings.schema import Role as Route
@@ -20,7 +20,10 @@ from quire.settings.schema import Role as Route
 Duty = Literal["work", "follow", "continue", "review", "revise", "compete", "judge"]
 """`follow` only waits for the step before, and `continue` is also given its answer."""
 
-_PROFILES = {"minimal-local": LOOKING_LOCALLY, "science-local": (*LOOKING_LOCALLY, "verify")}
+_PROFILES = {
+    "minimal-local": LOCAL_READING_TOOLS,
+    "science-local": (*LOCAL_READING_TOOLS, "verify"),
+}
 _BY_WORDING = {
     "tester": r"(add|write|extend)\b[^.]{0,30}\btests?",
     "documenter": r"document|(write|update|fix)\b[^.]{0,30}\b(docs?|documentation|readme)",
@@ -39,11 +42,8 @@ class PlanStep(Record, frozen=True):
     recipe: Recipe
     way: WorkerRoute
     worker_task: WorkerTask
+    only_looks: bool
     after: tuple[str, ...] = ()
-
-    @property
-    def only_looks(self) -> bool:
-        return set(self.recipe.tools) <= set(LOOKING)
 
 
 class Plan(Record, frozen=True):
@@ -107,7 +107,16 @@ def compile_plan(
             if is_foreign
             else route(recipe.id, route_request)
         )
-        return PlanStep(name, duty, role, recipe, way, worker_task, after)
+        return PlanStep(
+            name,
+            duty,
+            role,
+            recipe,
+            way,
+            worker_task,
+            recipes.reading_tools(recipe) == recipe.tools,
+            after,
+        )
 
     first = request.worker_tasks[0]
     if request.mode == "compete":
@@ -180,7 +189,7 @@ def fitted(recipes: Recipes, worker_task: WorkerTask, duty: Duty) -> Recipe:
     allowed = _PROFILES.get(worker_task.tool_profile or "", recipe.tools)
     if duty in ("review", "judge"):
         contract = ResultContract("verifier-report" if duty == "review" else "judge-report")
-        recipe, allowed = replace(recipe, result_contract=contract), LOOKING
+        recipe, allowed = replace(recipe, result_contract=contract), recipes.reading_tools(recipe)
     tools = tuple(tool for tool in recipe.tools if tool in allowed)
     return replace(recipe, tools=tools, persona=worker_task.persona or recipe.persona)
 

@@ -1,6 +1,6 @@
 """Recipes: Markdown files whose front matter bounds an agent and whose body is its persona."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,6 +12,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.schema import MisfitError, checked
 from quire.core.text import KB, did_you_mean
+from quire.core.tool import ToolCapability
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Count, Delegate, Positive, Section
 from quire.storage.documents import read_front_matter
@@ -38,15 +39,20 @@ Capability = Literal[
 ]
 Source = Literal["built-in", "user", "project", "acp"]
 
-LOOKING_LOCALLY = ("read", "grep", "find", "ls", "git", "context", "ledger", "code_nav")
-LOOKING = (*LOOKING_LOCALLY, "web_fetch", "credential_present")
-_POWERS: dict[Capability, tuple[str, ...]] = {
-    "read-only": (),
+LOCAL_READING_TOOLS = ("read", "grep", "find", "ls", "git", "context", "ledger", "code_nav")
+"""The tools of a recipe that lists none, besides those that `_DEFAULT_TOOLS` adds."""
+_DEFAULT_TOOLS: dict[Capability, tuple[str, ...]] = {
     "artifact-write": ("artifact",),
     "verification": ("verify",),
     "workspace-edit": ("write", "edit", "verify", "bash", "jobs", "artifact"),
 }
-"""The tools that each class may have besides those that only look, from least to most."""
+_ALLOWED: dict[Capability, set[ToolCapability]] = {
+    "read-only": {"read-only"},
+    "artifact-write": {"read-only", "artifact-write"},
+    "verification": {"read-only", "verification"},
+    "workspace-edit": {"read-only", "artifact-write", "verification", "workspace-edit"},
+}
+"""The capabilities of the tools that each class may have, from the least class to the most."""
 _NEEDS: dict[Capability, list[tuple[str, ...]]] = {
     "artifact-write": [("artifact",)],
     "verification": [("verify",)],
@@ -117,8 +123,14 @@ class Recipes:
     """
 
     def __init__(
-        self, paths: Paths, root: Path, warn: Callable[[str], None], others: Sequence[Delegate] = ()
+        self,
+        paths: Paths,
+        root: Path,
+        tools: Mapping[str, ToolCapability],
+        warn: Callable[[str], None],
+        others: Sequence[Delegate] = (),
     ) -> None:
+        self._tools = tools
         self._delegates = {each.id.lower(): each for each in others}
         self._files: dict[str, list[tuple[Source, Path]]] = {}
         for source, path in _files(paths, root):
@@ -137,6 +149,10 @@ class Recipes:
         )
         raise UsageError(f"There is no agent `{name}`. {advice}")
 
+    def reading_tools(self, recipe: Recipe) -> tuple[str, ...]:
+        """Return those of a recipe's tools that change nothing."""
+        return tuple(name for name in recipe.tools if self._tools[name] == "read-only")
+
     @property
     def _names(self) -> list[str]:
         return list({**self._files, **self._delegates})
@@ -153,19 +169,20 @@ class Recipes:
             try:
                 if name in RESERVED or is_fixed:
                     raise UsageError(f"{path} cannot have the name `{name}`. Rename it.")
-                found = read_recipe(path, source)
+                found = read_recipe(path, source, self._tools)
             except UsageError as error:
                 self._warn(f"Skipped a recipe. {error}")
         return found
 
 
-def read_recipe(path: Path, source: Source) -> Recipe:
+def read_recipe(path: Path, source: Source, tools: Mapping[str, ToolCapability]) -> Recipe:
+    """Read a recipe that may list these tools, or raise `UsageError`."""
     values, persona = read_front_matter(path, "a persona", newest=FORMAT_VERSION, most=MAX_BYTES)
     for key in (key for key in values if key.lower() == "tools" and isinstance(values[key], list)):
         values[key] = {"required": values[key]}
     try:
         front = checked(values, _Front)
-        return _completed(front, path.stem.lower(), source, persona)
+        return _completed(front, path.stem.lower(), source, persona, tools)
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -175,7 +192,7 @@ def _delegating_to(agent: Delegate) -> Recipe:
     return Recipe(
         *(agent.id.lower(), "acp", f"Another agent, run by `{agent.command}`.", "custom"),
         capability_class="workspace-edit",
-        tools=_POWERS["workspace-edit"],
+        tools=_DEFAULT_TOOLS["workspace-edit"],
         budget=RecipeBudget(),
         result_contract=ResultContract("external-delegation"),
         persona="",
@@ -193,17 +210,20 @@ def _files(paths: Paths, root: Path) -> Iterator[tuple[Source, Path]]:
         yield from ((source, path) for path in sorted(folder.glob("*.[mM][dD]")) if path.is_file())
 
 
-def _completed(front: _Front, name: str, source: Source, persona: str) -> Recipe:
+def _completed(
+    front: _Front, name: str, source: Source, persona: str, known: Mapping[str, ToolCapability]
+) -> Recipe:
     """Without a class, a recipe gets the least that its tools need; without tools, its class's."""
     capability = front.capability_class
     if front.tools:
-        tools = _listed_tools(front.tools)
-        powers = set(tools).difference(LOOKING)
-        capability = capability or next(c for c, own in _POWERS.items() if powers <= set(own))
+        tools = _listed_tools(front.tools, known)
+        needed = {known[name] for name in tools}
+        capability = capability or next(c for c, allowed in _ALLOWED.items() if needed <= allowed)
     else:
         capability = capability or "read-only"
-        tools = (*LOOKING_LOCALLY, *_POWERS.get(capability, ()))
-    if beyond := set(tools).difference(LOOKING, _POWERS.get(capability, tools)):
+        tools = (*LOCAL_READING_TOOLS, *_DEFAULT_TOOLS.get(capability, ()))
+    allowed = _ALLOWED.get(capability, _ALLOWED["workspace-edit"])
+    if beyond := [name for name in tools if known[name] not in allowed]:
         raise MisfitError(f"The class {capability} cannot have `{min(beyond)}`. Change one.")
     for choices in _NEEDS.get(capability, []) if front.capability_class else ():
         if set(choices).isdisjoint(tools):
@@ -231,11 +251,14 @@ def _completed(front: _Front, name: str, source: Source, persona: str) -> Recipe
     )
 
 
-def _listed_tools(tools: RecipeTools) -> tuple[str, ...]:
-    known = (*LOOKING, *_POWERS["workspace-edit"])
+def _listed_tools(
+    tools: RecipeTools, capabilities: Mapping[str, ToolCapability]
+) -> tuple[str, ...]:
+    """Return the tools that a recipe lists, in any letter case, under their own names."""
+    known = {name.lower(): name for name, each in capabilities.items() if each != "orchestration"}
     needs = [[each] if isinstance(each, str) else each.any_of for each in tools.required]
     named = [name.strip().lower() for choices in (*needs, tools.optional) for name in choices]
     lacking = [need[0] for need in needs if need and all(n.lower() in _NOT_HERE for n in need)]
     for name in (*lacking, *(name for name in named if name not in (*known, *_NOT_HERE))):
         raise MisfitError(f"A worker cannot have the tool `{name}`. {did_you_mean(name, known)}")
-    return tuple(name for name in dict.fromkeys(named) if name in known)
+    return tuple(known[name] for name in dict.fromkeys(named) if name in known)

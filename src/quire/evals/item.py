@@ -13,7 +13,7 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from quire.agent.confining import chosen_sandbox, confined
+from quire.agent.sandboxing import confined_runner, open_sandbox
 from quire.core.errors import QuireError, explain
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
@@ -150,8 +150,8 @@ class ItemRun:
         """The checks run what the agent wrote, so they are confined as it was."""
         verify, root = self._task.verify, self._root
         present = [name for name in verify.forbid_paths if os.path.lexists(root / name)]
-        sandbox = await chosen_sandbox(root, self._lab.settings.sandbox, self._runner)
-        runner = await confined(sandbox, root)
+        sandbox = await open_sandbox(root, self._lab.settings.sandbox, self._runner)
+        runner = await confined_runner(sandbox, root)
         if verify.measure:
             status = await self._commands(verify.measure, runner, None)
             self._metrics |= under("task", solved=not status, exitCode=status)

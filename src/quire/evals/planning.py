@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from quire.agent.confining import chosen_sandbox
+from quire.agent.sandboxing import open_sandbox
 from quire.core.errors import UsageError
 from quire.core.process import Launch, Runner
 from quire.core.text import did_you_mean, one_line
@@ -95,7 +95,7 @@ def faults_of_solutions(results: Sequence[ItemResult]) -> list[str]:
 
 async def readied(suite: Suite, lab: EvalEnvironment, runner: Runner) -> list[Component]:
     """Return the components of the Quire that is to be measured, and of the workspaces."""
-    sandbox = await chosen_sandbox(Path.cwd(), lab.settings.sandbox, runner)
+    sandbox = await open_sandbox(Path.cwd(), lab.settings.sandbox, runner)
     has_agent = any(task.runner.is_agent for task in suite.tasks)
     if has_agent and not sandbox.backend and sandbox.settings.backend != "off":
         raise UsageError(

@@ -75,7 +75,7 @@ class HooksPlugin(Plugin):
         self._notes += (each.text for each in said if each.is_reminder)
         return "\n".join(each.text for each in said if not each.is_reminder)
 
-    async def summarised(self) -> None:
+    async def after_summary(self) -> None:
         self._load()
         await self._fire("on_compaction", {})
 
@@ -88,7 +88,7 @@ class HooksPlugin(Plugin):
             for text in filter(
                 None, (*self.before_step(), reason)
             ):  # there is no next step to bring it
-                self._journal.say(note(text))
+                self._journal.add_message(note(text))
                 self._journal.emit(Notice("warning", text))
             return None
         self._continued += 1
@@ -137,7 +137,7 @@ class HooksPlugin(Plugin):
         launch = Launch(argv, folder, hook.timeout_ms / 1000, stdin=payload)
         try:
             effects = [Runs(shlex.join(argv), str(folder))]
-            async with tool_env.place(effects, unsandboxed=not hook.sandbox) as place:
+            async with tool_env.open_call(effects, unsandboxed=not hook.sandbox) as place:
                 status = await place.runner.run(launch, out, err)
         except (OSError, QuireError) as error:
             why = explain(error)

@@ -38,7 +38,7 @@ class McpServers:
         # In a thread, since it takes most of a second.
         module = await asyncio.to_thread(import_module, "quire.extensions.mcp_client")
         if name not in self._connections:
-            made = module.Connection(name, self.declared[name], self._root, self._adopting)
+            made = module.McpConnection(name, self.declared[name], self._root, self._adopting)
             self._connections[name] = made
         return self._connections[name]
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quire.agent.config import TurnConfig
 from quire.agent.plugin import Plugin
-from quire.agent.prompt_size import WHOLE_PROMPT_ABOVE, prompt_window
-from quire.agent.turn_config import TurnConfig
+from quire.agent.prompt import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.core.errors import ToolError, UsageError
 from quire.core.events import Listener, warning_once
 from quire.core.messages import ToolCall
@@ -53,8 +53,8 @@ class SkillsPlugin(Plugin):
 
         return find_templates(self.places)
 
-    def configure(self, setup: TurnConfig) -> str:
-        self._settings, window = setup.configuration.settings, prompt_window(setup.model.info)
+    def configure(self, config: TurnConfig) -> str:
+        self._settings, window = config.settings, prompt_window(config.model.info)
         offered = [s for s in self._first if window > WHOLE_PROMPT_ABOVE or s.origin == "--skill"]
         lines, room = [], window // 6
         for skill in offered:

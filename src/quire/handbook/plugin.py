@@ -8,9 +8,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
-from quire.agent.turn_config import TurnConfig
 from quire.context.units import Unit
 from quire.core.events import warning_once
 from quire.core.messages import AssistantMessage, UserMessage
@@ -38,9 +38,9 @@ class HandbookPlugin(Plugin):
         self._handbooks: dict[Path, HandbookPage | None] = {}
         self._warn = warning_once(journal.emit)
 
-    def configure(self, setup: TurnConfig) -> str:
-        is_on = setup.configuration.settings.context.files
-        self._room = min(MAX_ROOM, setup.model.info.window // 2) if is_on else 0
+    def configure(self, config: TurnConfig) -> str:
+        is_on = config.settings.context.files
+        self._room = min(MAX_ROOM, config.model.info.window // 2) if is_on else 0
         if not is_on:
             return ""
         pages, profile = self._first = self._first or self._general()

@@ -3,8 +3,8 @@
 from functools import cached_property
 from pathlib import Path
 
+from quire.agent.config import TurnConfig
 from quire.agent.plugin import Plugin
-from quire.agent.turn_config import TurnConfig
 from quire.core.errors import UsageError
 from quire.core.events import Listener, Notice
 from quire.settings.paths import Paths
@@ -16,7 +16,7 @@ class LessonsPlugin(Plugin):
     def __init__(self, paths: Paths, root: Path, emit: Listener) -> None:
         self._paths, self._root, self._emit = paths, root, emit
 
-    def configure(self, setup: TurnConfig) -> str:
+    def configure(self, config: TurnConfig) -> str:
         return self._text
 
     @cached_property

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
-from quire.agent.turn_config import TurnConfig
 from quire.core.errors import QuireError
 from quire.core.events import Event, StepStarted, ToolEnded, TurnEnded
 from quire.core.process import Runner
@@ -38,8 +38,8 @@ class TaskMemoryPlugin(Plugin):
         self._is_stuck = False
         self._reflecting: asyncio.Task[None] | None = None
 
-    def configure(self, setup: TurnConfig) -> str:
-        self._settings, self._room = setup.configuration.settings, setup.model.info.window // 8
+    def configure(self, config: TurnConfig) -> str:
+        self._settings, self._room = config.settings, config.model.info.window // 8
         return ""
 
     def listen(self, event: Event) -> None:

@@ -1,9 +1,10 @@
 """The `tasks` tool."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Attends
 from quire.core.errors import ToolError
 from quire.core.text import one_line
@@ -20,7 +21,9 @@ _STATUSES: dict[str, TaskStatus] = {
 }
 
 
-def tasks_tool(current: Callable[[], BoardSet], record: Callable[[BoardSet], object]) -> Tool:
+@tool_factory(capability="orchestration", kind="think")
+def tasks_tool(services: SessionServices) -> Tool:
+
     @tool(effects=lambda _: [Attends()])
     async def tasks(
         session: ToolContext,
@@ -39,7 +42,7 @@ def tasks_tool(current: Callable[[], BoardSet], record: Callable[[BoardSet], obj
         """
         from quire.memory.user_tasks import UserTasks
 
-        before = board = current()
+        before = board = services.journal.view.board
         if action in ("done", "block") and not note.strip():
             raise ToolError("Give a `note`: what shows that it is done, or what it waits for.")
         with as_tool_errors():
@@ -56,7 +59,7 @@ def tasks_tool(current: Callable[[], BoardSet], record: Callable[[BoardSet], obj
                 if task.user_task and task.status == "completed":
                     UserTasks(session.root).mark(task.user_task, "done")
         if board is not before:
-            record(board)
+            services.journal.record(board)
         return ToolResult(board_text(board))
 
     return tasks

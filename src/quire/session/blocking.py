@@ -18,9 +18,11 @@ class BlockingSession:
     """A session whose loop runs in another thread, where listeners are called too."""
 
     def __init__(self, session: Session, portal: BlockingPortal) -> None:
-        self._session, self._portal = session, portal
+        self._session = session
+        self._portal = portal
         self._loop = portal.call(asyncio.get_running_loop)
-        self.id, self.ledger_path = session.id, session.ledger_path
+        self.id = session.id
+        self.ledger_path = session.ledger_path
 
     def run(self, text: str, attachments: Iterable[str | Path] = ()) -> Outcome:
         """As `Session.run`. Ctrl+C cancels the turn."""

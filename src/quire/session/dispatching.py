@@ -4,10 +4,12 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
+from quire.agent.config import ConfigReloader
 from quire.agent.receipt_writer import ReceiptWriter
+from quire.agent.services import SessionServices
 from quire.core.commands import Answer
 from quire.core.errors import QuireError
-from quire.core.events import ApprovalRequested, Listener
+from quire.core.events import ApprovalRequested, Listener, warning_once
 from quire.core.process import Launch
 from quire.core.text import one_line
 from quire.dispatch.channel import PrestartedWorker
@@ -15,8 +17,7 @@ from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes.roster import NodePool
 from quire.models.keys import every_key
-from quire.session.builder import SessionBuilder
-from quire.session.config_reloader import ConfigReloader
+from quire.session.toolset import tool_capabilities
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Role, Settings
 from quire.workspace.capture import OutputCapture
@@ -25,15 +26,16 @@ from quire.workspace.processes import Processes
 
 
 def session_dispatcher(
-    parts: SessionBuilder,
+    services: SessionServices,
     config_source: ConfigReloader,
-    receipt_writer: ReceiptWriter,
     prestarted: PrestartedWorker,
 ) -> Dispatcher:
-    journal, tool_env = parts.journal, parts.tool_env
+    """Return a dispatcher whose workers act within a session's permissions and record."""
+    assert services.receipt_writer
+    journal, tool_env = services.journal, services.tool_env
 
     def authority() -> ParentPermissions:
-        settings, roots = config_source.latest.configuration.settings, tool_env.write_roots
+        settings, roots = config_source.latest.settings, tool_env.write_roots
         return ParentPermissions(
             settings=settings,
             route=Role(*config_source.latest.route, settings.orchestrator.thinking_level),
@@ -48,7 +50,7 @@ def session_dispatcher(
         )
 
     async def approval(request: ApprovalRequested) -> Answer | None:
-        return await parts.inbox.approval(request) if parts.inbox.attended else None
+        return await services.inbox.approval(request) if services.inbox.attended else None
 
     async def set_up(command: str, folder: Path) -> None:
         output, runner = OutputCapture(), await tool_env.confined_to(folder)
@@ -65,12 +67,18 @@ def session_dispatcher(
         policy = tool_env.safety_rules.paths.protecting(tool_env.protected_from(()))
         is_outside = roots is not None and not any(map(path.is_relative_to, roots))
         is_own = path.is_relative_to(tool_env.root / PROJECT_FOLDER)
-        is_yardstick = path in tool_env.contract.reference_files
-        return is_outside or is_own or is_yardstick or policy.refusal(path, "write") is not None
+        is_reference = path in tool_env.contract.reference_files
+        return is_outside or is_own or is_reference or policy.refusal(path, "write") is not None
 
-    host = DispatchContext(
-        *(parts.paths, tool_env.root, tool_env.runner, prestarted),
-        *(NodePool(parts.paths, tool_env.root), receipt_writer, parts.events),
+    context = DispatchContext(
+        paths=services.paths,
+        root=services.root,
+        runner=tool_env.runner,
+        prestarted=prestarted,
+        roster=NodePool(services.paths, services.root),
+        receipt_writer=services.receipt_writer,
+        emit=services.events,
+        tools=tool_capabilities(warning_once(services.events)),
         authority=authority,
         approval=approval,
         set_up=set_up,
@@ -78,11 +86,11 @@ def session_dispatcher(
         redact=tool_env.redact,
         has_sandbox=has_sandbox,
         record=journal.record,
-        tell=parts.inbox.post,
-        covering=parts.finish.job,
-        changing=tool_env.watching,
+        tell=services.inbox.post,
+        covering=services.verification.job,
+        changing=tool_env.recording,
     )
-    return Dispatcher(host)
+    return Dispatcher(context)
 
 
 @asynccontextmanager
@@ -94,8 +102,16 @@ async def open_dispatcher(
     receipt_writer = ReceiptWriter(paths, emit, lambda: every_key(settings.targets, paths, api_key))
     async with aclosing(Processes(root)) as runner:
         prestarted, roster = PrestartedWorker(runner, root), NodePool(paths, root)
-        host = DispatchContext(
-            paths, root, runner, prestarted, roster, receipt_writer, emit, lambda: authority
+        context = DispatchContext(
+            paths,
+            root,
+            runner,
+            prestarted,
+            roster,
+            receipt_writer,
+            emit,
+            lambda: authority,
+            tool_capabilities(warning_once(emit)),
         )
-        async with aclosing(Dispatcher(host)) as dispatcher:
+        async with aclosing(Dispatcher(context)) as dispatcher:
             yield dispatcher

@@ -1,18 +1,18 @@
 """`open_session`, which every front end and the Python API go through."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quire.agent.broadcast import Broadcast
-from quire.agent.journal import Journal
+from quire.agent.config import ConfigReloader
+from quire.agent.journal import Broadcast, Journal
 from quire.agent.receipt_writer import ReceiptWriter
+from quire.agent.services import SessionServices
 from quire.agent.session import Session
 from quire.agent.tool_environment import ToolEnvironment
-from quire.agent.turn_config import Toolset, TurnConfig
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.events import Listener, Notice, warning_once
@@ -20,21 +20,22 @@ from quire.core.model import Model, ThinkingLevel
 from quire.core.text import one_or_more
 from quire.core.tool import Tool
 from quire.dispatch.channel import PrestartedWorker
-from quire.dispatch.lazy import LazyDispatcher, runner_on_node
+from quire.dispatch.lazy import LazyDispatcher, ScoutAdvice, runner_on_node
 from quire.extensions.entry_points import packaged_tools
+from quire.extensions.hooks_plugin import HooksPlugin
+from quire.extensions.places import ResourceFolders
 from quire.extensions.skills import read_skill
+from quire.extensions.skills_plugin import SkillsPlugin
 from quire.handbook.plugin import HandbookPlugin
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.memory.lessons_plugin import LessonsPlugin
 from quire.memory.task_plugin import TaskMemoryPlugin
 from quire.memory.task_reminder import TaskReminder
-from quire.memory.tasks_tool import tasks_tool
 from quire.models.route import ModelChoice
-from quire.session.builder import SessionBuilder, clear_after_crashes, delegation_tools, mcp_tools
-from quire.session.config_reloader import ConfigReloader
+from quire.session.toolset import build_toolset
 from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
+from quire.settings.paths import PROJECT_FOLDER, WORKTREES, Paths
 from quire.workspace.files import resolve
 from quire.workspace.processes import Processes
 
@@ -77,7 +78,7 @@ async def open_session(
     root = Path(project).expanduser().resolve()
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder.")
-    own_tools = list(map(_usable, tools))
+    own_tools = list(map(_require_usable, tools))
     given_skills = [Path(each).resolve() for each in one_or_more(skills)]
     for path in given_skills:
         read_skill(path)
@@ -88,7 +89,7 @@ async def open_session(
         journal = None
         if resume:  # in a thread, since a long ledger would hold up a front end
             ledger = stack.enter_context(
-                closing(await asyncio.to_thread(_resumed, store, root, resume))
+                closing(await asyncio.to_thread(_open_ledger, store, root, resume))
             )
             journal = await asyncio.to_thread(Journal, ledger, events)
             for warning in ledger.warnings:
@@ -103,7 +104,7 @@ async def open_session(
         stack.push_async_callback(config_source.aclose)
         flags = {"autonomy": autonomy, "orchestrator.thinkingLevel": thinking}
         given_flags: dict[str, object] = {key: value for key, value in flags.items() if value}
-        setup = await config_source.change(
+        config = await config_source.change(
             given_flags | ({} if context_files else {"context.files": False})
         )
         # Only now, so that a model that cannot be opened leaves no empty session behind.
@@ -115,63 +116,90 @@ async def open_session(
         tool_env = ToolEnvironment(
             root,
             paths,
-            setup.configuration.settings,
+            config.settings,
             journal,
             runner,
             api_key,
             roots,
             on_node=runner_on_node,
         )
-        parts = SessionBuilder(
-            paths,
-            journal,
-            tool_env,
-            events,
-            attended=attended,
-            skills=given_skills,
-            finds_skills=find_skills,
-        )
-        added = mcp_tools(parts.skills_plugin.places, mcp_servers or {}, runner, stack)
-        own_tools = [*packaged_tools(warning_once(events)), *added, *own_tools]
-        receipt_writer = ReceiptWriter(paths, events, lambda: tool_env.keys)
-        prestarted = PrestartedWorker(tool_env.runner, tool_env.root)
-        events.listeners += receipt_writer.listen, prestarted.listen
-        dispatcher = LazyDispatcher(
-            partial(_dispatcher, parts, config_source, receipt_writer, prestarted)
-        )
-        delegating = delegation_tools(parts, dispatcher)
-        tasks = tasks_tool(lambda: parts.journal.view.board, journal.record)
-        memory = TaskMemoryPlugin(paths, journal, runner, lambda: tool_env.keys)
-        events.listeners.append(memory.listen)
-        plugins = (
-            dispatcher,  # first, so that its workers are stopped before anything else is closed
-            HandbookPlugin(paths, root, journal),
-            LessonsPlugin(paths, root, events),
-            TaskReminder(journal, dispatcher),
-            memory,
-        )
-
-        def build_toolset(setup: TurnConfig) -> Toolset:
-            has_route = given is None or setup.configuration.settings.workers.default.target
-            return parts.toolset(setup, own_tools, [tasks, *(delegating if has_route else ())])
-
-        await clear_after_crashes(paths, tool_env)
-        session = parts.session(config_source, build_toolset, receipt_writer, plugins)
+        services = SessionServices(paths, journal, tool_env, events, attended=attended)
+        _add_own_plugins(services, config_source)
+        add_extensions(services, given_skills, finds_skills=find_skills)
+        folders = services.plugin(SkillsPlugin).places
+        mcp = _mcp_tools(folders, mcp_servers or {}, runner, stack)
+        own_tools = [*packaged_tools(warning_once(events)), *mcp, *own_tools]
+        await _clear_abandoned_worktrees(services)
+        session = Session(services, config_source, partial(build_toolset, own=own_tools))
         yield await stack.enter_async_context(aclosing(session))
 
 
-def _dispatcher(
-    parts: SessionBuilder,
-    config_source: ConfigReloader,
-    receipt_writer: ReceiptWriter,
-    prestarted: PrestartedWorker,
-) -> "Dispatcher":
-    from quire.session.dispatching import session_dispatcher
+def add_extensions(
+    services: SessionServices, skills: Sequence[Path] = (), *, finds_skills: bool
+) -> None:
+    """Give a session its skills and hooks, which a worker has too. They are the last plugins."""
+    project = services.tool_env.project
+    plugin = SkillsPlugin(services.paths, project, services.events, skills, only=not finds_skills)
+    hooks = HooksPlugin(lambda: plugin.places, services.journal, services.tool_env)
+    services.plugins += [plugin, hooks]
+    services.load_skill = plugin.load
 
-    return session_dispatcher(parts, config_source, receipt_writer, prestarted)
+
+def _add_own_plugins(services: SessionServices, config_source: ConfigReloader) -> None:
+    """Give a user's session its receipts, workers, handbook and memory."""
+    paths = services.paths
+    journal = services.journal
+    tool_env = services.tool_env
+    services.receipt_writer = ReceiptWriter(paths, services.events, lambda: tool_env.keys)
+    prestarted = PrestartedWorker(tool_env.runner, services.root)
+
+    def make_dispatcher() -> "Dispatcher":
+        from quire.session.dispatching import session_dispatcher
+
+        return session_dispatcher(services, config_source, prestarted)
+
+    dispatcher = LazyDispatcher(make_dispatcher, has_own_route=not config_source.given_model)
+    memory = TaskMemoryPlugin(paths, journal, tool_env.runner, lambda: tool_env.keys)
+    services.events.listeners += [services.receipt_writer.listen, prestarted.listen, memory.listen]
+    services.plugins += [
+        dispatcher,  # first, so that its workers are stopped before anything else is closed
+        HandbookPlugin(paths, services.root, journal),
+        LessonsPlugin(paths, services.root, services.events),
+        TaskReminder(journal, dispatcher),
+        memory,
+        ScoutAdvice(services),
+    ]
 
 
-def _usable(tool: Tool) -> Tool:
+def _mcp_tools(
+    folders: ResourceFolders,
+    given: Mapping[str, Mapping[str, Any]],
+    runner: Processes,
+    stack: AsyncExitStack,
+) -> list[Tool]:
+    """Return the `mcp` tool if some server is declared. If none is, nothing is loaded."""
+    if not (given or folders.files("mcp.json")):
+        return []
+    from quire.extensions.mcp_config import given_servers, load_servers
+    from quire.extensions.mcp_servers import McpServers
+    from quire.extensions.mcp_tool import mcp_tool
+
+    servers = McpServers(
+        load_servers(folders) | given_servers(given), folders.root, runner.adopting
+    )
+    stack.push_async_callback(servers.aclose)
+    return [mcp_tool(servers)] if servers.declared else []
+
+
+async def _clear_abandoned_worktrees(services: SessionServices) -> None:
+    if any((services.root / PROJECT_FOLDER).glob(f"{WORKTREES}/*/owner")):
+        from quire.dispatch.worktrees import clear_abandoned
+
+        env = services.tool_env
+        await clear_abandoned(services.paths, env.runner, env.root, env.store.limits)
+
+
+def _require_usable(tool: Tool) -> Tool:
     if not isinstance(tool, Tool):
         raise UsageError("Each of `tools` must be a function decorated with @quire.tool().")
     try:
@@ -183,7 +211,7 @@ def _usable(tool: Tool) -> Tool:
     return tool
 
 
-def _resumed(store: SessionStore, root: Path, which: str | bool) -> Ledger:
+def _open_ledger(store: SessionStore, root: Path, which: str | bool) -> Ledger:
     ledger = Ledger(store.find(which) if isinstance(which, str) else store.newest(root))
     if not store.belongs(ledger.path, root):
         ledger.close()

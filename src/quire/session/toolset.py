@@ -1,53 +1,52 @@
-"""The tools of one session."""
+"""Collecting the tools of a session: the built-in ones, those of packages, and the caller's."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache
 
-from quire.agent.inbox import Inbox
-from quire.agent.prompt_size import offered_tools
-from quire.agent.tool_environment import ToolEnvironment
-from quire.agent.turn_config import Toolset, TurnConfig
-from quire.agent.verification import TURN_START, VerificationTracker
-from quire.core.tool import Tool
-from quire.tools.artifact import artifact
-from quire.tools.ask_user import ask_user_tool
-from quire.tools.bash import bash_tool
-from quire.tools.credential_present import credential_present
-from quire.tools.edit import edit
-from quire.tools.find import find
-from quire.tools.git import git
-from quire.tools.grep import grep
-from quire.tools.jobs import jobs_tool
-from quire.tools.ls import ls
-from quire.tools.read import read
-from quire.tools.verify import verify_tool
-from quire.tools.web_fetch import web_fetch_tool
-from quire.tools.write import write
-from quire.workspace.jobs import Jobs
+from quire.agent.prompt import offered_tools
+from quire.agent.services import SessionServices
+from quire.agent.toolset import ToolFactory, Toolset
+from quire.core.discovery import definitions
+from quire.core.tool import Tool, ToolCapability
+from quire.dispatch.dispatch_tool import dispatch_tool
+from quire.dispatch.monitor_tool import monitor_tool, steer_tool
+from quire.extensions.entry_points import packaged_tools
+from quire.memory.tasks_tool import tasks_tool
+
+_FEATURE_TOOLS = (tasks_tool, dispatch_tool, monitor_tool, steer_tool)
+"""Tools that live in the package of their feature, and not in `tools`."""
+
+_FIRST_IN_PROMPT = """
+    read write edit bash context grep find ls git jobs verify web_fetch credential_present
+    artifact code_nav tasks dispatch monitor steer ask_user
+"""
+"""The order is fixed so that servers' caches stay valid. A tool that is not named comes after."""
 
 
-def toolset_for(
-    setup: TurnConfig,
-    *,
-    tool_env: ToolEnvironment,
-    jobs: Jobs,
-    finish: VerificationTracker,
-    inbox: Inbox,
-    context: Tool,
-    own: Sequence[Tool],
-    more: Sequence[Tool],
-) -> Toolset:
-    """One of the caller's `own` tools takes the place of a built-in one of its name."""
-    settings = setup.configuration.settings
-    changed = partial(finish.changed, TURN_START)
-    bash = bash_tool(jobs, lambda: finish.named_command())
-    tools = [read, write, edit, bash, context, grep, find, ls, git, jobs_tool(jobs)]
-    files, node = (lambda: tool_env.safety_rules.files), settings.fleet.checks_node
-    tools.append(verify_tool(tool_env.root, files, tool_env.contract, changed, node))
-    if settings.web.enabled:
-        tools.append(web_fetch_tool(settings.web.allow_private))
-    tools += [credential_present, artifact, *more]
-    if inbox.attended:
-        tools.append(ask_user_tool(inbox.answers))
-    every = {tool.name: tool for tool in (*tools, *own)}
-    return Toolset(every, offered_tools(every, [tool.name for tool in own], setup.model.info))
+@cache
+def built_in_tools() -> dict[str, Tool | ToolFactory]:
+    """Return, in the prompt's order, each tool or factory that a module of `tools` defines."""
+    found = [*definitions("quire.tools", Tool, ToolFactory), *_FEATURE_TOOLS]
+    companions = [each for tool in found if isinstance(tool, Tool) for each in tool.companions]
+    by_name = {tool.name: tool for tool in found if tool not in companions}
+    return {name: by_name[name] for name in (*_FIRST_IN_PROMPT.split(), *by_name)}
+
+
+def tool_capabilities(warn: Callable[[str], object]) -> dict[str, ToolCapability]:
+    """Return the capability of each tool that a recipe could name, packaged ones included.
+
+    `ledger` is the one that only workers have.
+    """
+    tools: list[Tool | ToolFactory] = [*packaged_tools(warn), *built_in_tools().values()]
+    return {tool.name: tool.capability for tool in tools} | {"ledger": "read-only"}
+
+
+def build_toolset(services: SessionServices, own: Sequence[Tool]) -> Toolset:
+    """Make a session's tools. One of the caller's `own` replaces a built-in one of its name."""
+    made = (
+        each.build(services) if isinstance(each, ToolFactory) else each
+        for each in built_in_tools().values()
+    )
+    tools = {tool.name: tool for tool in (*made, *own) if tool}
+    offered = offered_tools(tools, [tool.name for tool in own], services.config.model.info)
+    return Toolset(tools, offered)

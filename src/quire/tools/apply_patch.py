@@ -8,7 +8,7 @@ from quire.core.patches import parse_patch
 from quire.core.text import KB
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty
-from quire.tools.changes import changed_passages, check_may_overwrite, hash_if_known
+from quire.tools.common.changes import check_may_overwrite, hash_if_known, show_change_if_unseen
 from quire.workspace.files import digest, shown
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def _preview(args: Any, root: Path) -> str:
     return files_diff(root, patched_files(root, parse_patch(args.patch, args.cwd)), most=None)
 
 
-@tool(effects=_effects, preview=_preview)
+@tool(capability="workspace-edit", kind="edit", effects=_effects, preview=_preview)
 async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> ToolResult:
     """Add, update, move and delete files, by a patch from `*** Begin Patch` to `*** End Patch`.
 
@@ -85,6 +85,6 @@ def _remarks(session: ToolContext, file: "PatchedFile") -> str:
     origin = file.source or file
     if file.lines and origin.before and not file.is_added:
         edited = Edited(after, tuple(file.lines), file.exact)
-        remarks = changed_passages(session, origin.path, origin.before, edited)
+        remarks = show_change_if_unseen(session, origin.path, origin.before, edited)
     remarks += syntax_note(file.path, before, after)
     return f"{shown(session.root, file.path)}:{remarks}" if remarks else ""

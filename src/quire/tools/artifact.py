@@ -9,18 +9,20 @@ from quire.core.text import counted, line_count, well_formed
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty
 from quire.settings.paths import PROJECT_FOLDER
-from quire.tools.write import overwriting, write
+from quire.tools.write import overwrite_diff, write
 from quire.workspace.files import digest, replace_content, resolve
 
 
-def _place(kind: str, path: str) -> str:
+def _target_path(kind: str, path: str) -> str:
     return path or f"{PROJECT_FOLDER}/artifacts/{kind.upper()}.md"
 
 
 @tool(
-    effects=lambda args: [Writes(_place(args.kind, args.path))],
-    preview=lambda args, root: overwriting(
-        resolve(root, _place(args.kind, args.path)), args.content
+    capability="artifact-write",
+    kind="edit",
+    effects=lambda args: [Writes(_target_path(args.kind, args.path))],
+    preview=lambda args, root: overwrite_diff(
+        resolve(root, _target_path(args.kind, args.path)), args.content
     ),
 )
 async def artifact(
@@ -38,7 +40,7 @@ async def artifact(
     """
     heading = f"# {title}\n\n" if title and not content.lstrip().startswith("# ") else ""
     text = well_formed(heading + content.removesuffix("\n") + "\n")
-    place = _place(kind, path)
+    place = _target_path(kind, path)
     told = f"Wrote the {kind} to {place} ({counted(line_count(text), 'line')})."
     if path:  # which may be one of the user's files, and gets the same care as with write
         written = await write(write.parse({"path": path, "content": text}), session)

@@ -1,19 +1,22 @@
 """The `ask_user` tool."""
 
-from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Attends
 from quire.core.errors import ToolError
 from quire.core.events import Question
 from quire.core.tool import Tool, ToolResult, tool
 
-Ask = Callable[[Sequence[Question]], Awaitable[Sequence[str]]]
 
+@tool_factory(capability="orchestration")
+def ask_user_tool(services: SessionServices) -> Tool | None:
+    if not services.inbox.attended:
+        return None
 
-def ask_user_tool(ask: Ask) -> Tool:
     @tool(effects=lambda args: [Attends(outward=args.exposure == "outward")])
     async def ask_user(
         questions: Annotated[tuple[Question, ...], Meta(max_length=4)] = (),
@@ -35,7 +38,7 @@ def ask_user_tool(ask: Ask) -> Tool:
             return ToolResult("Recorded.", details={"decisions": decisions, "summary": summary})
         if not questions:
             raise ToolError("Give at least one question in `questions`.")
-        if not (answers := await ask(questions)):
+        if not (answers := await services.inbox.answers(questions)):
             return ToolResult(
                 "The user did not answer. Choose for yourself, and say what you chose."
             )

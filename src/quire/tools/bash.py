@@ -1,8 +1,9 @@
 """The `bash` tool."""
 
-from collections.abc import Callable
 from functools import partial
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Runs
 from quire.core.errors import ToolError
 from quire.core.process import Launch
@@ -17,9 +18,9 @@ from quire.core.tool import (
     tool,
 )
 from quire.core.tool_helpers import NotEmpty, Positive, require_folder
-from quire.tools.running import run_shown, stopped_after
+from quire.tools.common.running import describe_timeout, run_with_live_output
 from quire.workspace.files import resolve, shown
-from quire.workspace.jobs import Jobs, ending
+from quire.workspace.jobs import ending
 
 MAX_COMMAND = 127 * KB  # Linux refuses a longer argument
 TIMEOUT_MS = 300_000
@@ -27,8 +28,8 @@ TIMEOUT_MS = 300_000
 _NOT_FOUND = 127
 
 
-def bash_tool(jobs: Jobs, named_check: Callable[[], str | None]) -> Tool:
-    """`named_check` gives the command that the task calls its check, if there is one."""
+@tool_factory(capability="workspace-edit", kind="execute")
+def bash_tool(services: SessionServices) -> Tool:
 
     @tool(effects=lambda args: [_effect(args.command, args.cwd, args.unsandboxed)], keep="ends")
     async def bash(
@@ -49,15 +50,16 @@ def bash_tool(jobs: Jobs, named_check: Callable[[], str | None]) -> Tool:
         folder = require_folder(resolve(session.root, cwd))
         limit = timeout_ms or (None if background else TIMEOUT_MS)
         launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
-        judge = partial(_evidence, command, shown(session.root, folder), named_check())
+        named = services.verification.named_command()
+        judge = partial(_evidence, command, shown(session.root, folder), named)
         if background:
-            job = await jobs.start(command, launch, session.runner, judge)
+            job = await services.jobs.start(command, launch, session.runner, judge)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
             return ToolResult(f"Started job {job.id}. {more}", details={"job": job.id})
-        status, output = await run_shown(session.runner, launch, session.show)
+        status, output = await run_with_live_output(session.runner, launch, session.show)
         text = output.text.rstrip("\n")
         if status != 0:
-            how = stopped_after(launch, "timeout_ms={}") if status is None else ending(status)
+            how = describe_timeout(launch, "timeout_ms={}") if status is None else ending(status)
             text = f"{text}\n[{how}]".lstrip("\n")
         lines = text.count("\n") + 1
         return ToolResult(
@@ -76,7 +78,7 @@ def bash_tool(jobs: Jobs, named_check: Callable[[], str | None]) -> Tool:
 def _evidence(
     command: str, folder: str, named: str | None, status: int | None, output: str
 ) -> CheckEvidence | None:
-    """A test command that found no tests, or was mistyped, is no evidence either way."""
+    """Return what a command proves. One that found no tests, or was mistyped, proves nothing."""
     from quire.project.empty_runs import ran_no_tests
     from quire.safety.routine import is_check
 

@@ -2,12 +2,13 @@
 
 import asyncio
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
 from msgspec.structs import replace
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.events import Progress
@@ -21,8 +22,9 @@ _UNITS = {"symbol": "definitions", "references": "references", "outline": "defin
 _ONLY_IMPORTS = 'This goes by imports. For other uses, give mode="references" a name from the file.'
 
 
-def code_nav_tool(index: Path) -> Tool:
-    """`index` is where this project's is kept."""
+@tool_factory(capability="read-only", kind="search")
+def code_nav_tool(services: SessionServices) -> Tool:
+    index = services.paths.index_of(services.root)
     updating = asyncio.Lock()
 
     @tool(effects=lambda _: [Reads()])

@@ -2,12 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.messages import Image, Text
@@ -20,7 +21,9 @@ from quire.workspace.git import STATUS, filterless_launch
 _SHOWN = 40
 
 
-def context_tool(load_skill: Callable[[str, str], str]) -> Tool:
+@tool_factory(capability="read-only", kind="read")
+def context_tool(services: SessionServices) -> Tool:
+
     @tool(effects=lambda _: [Reads()], cap=lambda args: (16 if args.scope == "docs" else 50) * KB)
     async def context(
         session: ToolContext,
@@ -40,11 +43,11 @@ def context_tool(load_skill: Callable[[str, str], str]) -> Tool:
         one of its files.
         """
         if scope == "skills":
-            return ToolResult(load_skill(name or query, path))
+            return ToolResult(services.load_skill(name or query, path))
         if scope == "workspace":
             return ToolResult(await _outline(session))
         if scope == "docs":
-            from quire.tools.manual import search_manual
+            from quire.tools.common.manual import search_manual
 
             return ToolResult(search_manual(query, limit))
         if ref is None or (not ref and (path or query)):

@@ -24,7 +24,7 @@ _ASSIGNMENT = re.compile(
 )
 
 
-@tool(effects=lambda _: [Reads()])
+@tool(capability="read-only", effects=lambda _: [Reads()])
 def credential_present(
     session: ToolContext,
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")],

@@ -12,7 +12,7 @@ from quire.core.schema import RARE
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, writes_path
 from quire.tools.apply_patch import apply_patch
-from quire.tools.changes import MARGIN_WHEN_UNSEEN, changed_passages, hash_if_known
+from quire.tools.common.changes import MARGIN_WHEN_UNSEEN, hash_if_known, show_change_if_unseen
 from quire.workspace.files import resolve
 from quire.workspace.textfile import TextFile
 
@@ -31,7 +31,7 @@ class Replacement(Record, frozen=True):
     expected_replacements: Occurrences = 0
 
 
-def _edited(
+def _apply_edits(
     file: TextFile, edits: Sequence[Replacement], replace_all: bool, expected: int, margin: int
 ) -> "Edited":
     from quire.workspace.editing import Edit, apply_edits
@@ -48,11 +48,19 @@ def _preview(args: Any, root: Path) -> str:
     from quire.workspace.editing import diff
 
     before = TextFile.load(resolve(root, args.path))
-    edited = _edited(before, args.edits, args.replace_all, args.expected_replacements, margin=1)
+    edited = _apply_edits(
+        before, args.edits, args.replace_all, args.expected_replacements, margin=1
+    )
     return diff(before.text, edited.text, most=None)
 
 
-@tool(effects=writes_path, preview=_preview, companions=[apply_patch])
+@tool(
+    capability="workspace-edit",
+    kind="edit",
+    effects=writes_path,
+    preview=_preview,
+    companions=[apply_patch],
+)
 async def edit(
     session: ToolContext,
     path: NotEmpty,
@@ -74,7 +82,7 @@ async def edit(
     in_view = bool(session.history.lines_in_view(str(target)))
     margin = 1 if in_view else MARGIN_WHEN_UNSEEN
     try:
-        edited = _edited(before, edits, replace_all, expected_replacements, margin)
+        edited = _apply_edits(before, edits, replace_all, expected_replacements, margin)
     except ToolError as error:
         if in_view:
             raise
@@ -86,7 +94,7 @@ async def edit(
     after = before.save(target, edited.text)
     places = f"in {len(edited.lines)} places, the first " if len(edited.lines) > len(edits) else ""
     report = f"Edited {path} {places}at line {edited.lines[0]}."
-    report += changed_passages(session, target, before, edited)
+    report += show_change_if_unseen(session, target, before, edited)
     changes = diff(before.text, edited.text)
     return ToolResult(
         report + syntax_note(target, before.text, edited.text),

@@ -13,7 +13,7 @@ from quire.workspace.files import resolve, shown
 from quire.workspace.walk import SEARCH_SECONDS, walk
 
 
-@tool(effects=reads_path, cap=8 * KB)
+@tool(capability="read-only", kind="search", effects=reads_path, cap=8 * KB)
 async def find(
     session: ToolContext,
     pattern: NotEmpty,

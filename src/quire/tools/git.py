@@ -15,7 +15,7 @@ from quire.workspace.files import resolve
 from quire.workspace.git import PLAIN_DIFF, STATUS, TIMEOUT_SECONDS, fields, filterless_launch
 
 
-@tool(effects=lambda args: [Reads(args.cwd)])
+@tool(capability="read-only", kind="read", effects=lambda args: [Reads(args.cwd)])
 async def git(
     session: ToolContext,
     op: Literal["status", "diff", "log"],

@@ -20,7 +20,12 @@ from quire.workspace.walk import SEARCH_SECONDS, walk
 _BATCH = 500  # files for one child process
 
 
-@tool(effects=reads_path, cap=lambda args: (16 if args.mode == "content" else 8) * KB)
+@tool(
+    capability="read-only",
+    kind="search",
+    effects=reads_path,
+    cap=lambda args: (16 if args.mode == "content" else 8) * KB,
+)
 async def grep(
     session: ToolContext,
     pattern: NotEmpty,

@@ -2,13 +2,17 @@
 
 from typing import Literal
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Attends
 from quire.core.tool import Tool, ToolResult, tool
 from quire.core.tool_helpers import Positive
-from quire.workspace.jobs import Jobs
 
 
-def jobs_tool(background: Jobs) -> Tool:
+@tool_factory(capability="workspace-edit", kind="execute")
+def jobs_tool(services: SessionServices) -> Tool:
+    background = services.jobs
+
     @tool(effects=lambda _: [Attends()], keep="ends")
     async def jobs(
         action: Literal["list", "tail", "wait", "stop"],

@@ -10,7 +10,7 @@ from quire.workspace.files import resolve, shown
 from quire.workspace.walk import walk
 
 
-@tool(effects=reads_path, cap=8 * KB)
+@tool(capability="read-only", kind="read", effects=reads_path, cap=8 * KB)
 async def ls(
     session: ToolContext, path: str = ".", *, depth: Positive = 1, limit: Positive = 500
 ) -> ToolResult:

@@ -18,7 +18,7 @@ from quire.workspace.files import MAX_WHOLE_FILE, fingerprint, open_regular, res
 from quire.workspace.lines import MAX_LINES, last_lines, next_lines, skip_lines
 
 
-@tool(effects=reads_path, cap=50 * KB)
+@tool(capability="read-only", kind="read", effects=reads_path, cap=50 * KB)
 async def read(
     session: ToolContext,
     path: NotEmpty,

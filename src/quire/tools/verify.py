@@ -3,10 +3,13 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
+from quire.agent.verification import TURN_START
 from quire.core.effects import Delegates, Effect, Reads, Runs
 from quire.core.process import Launch
 from quire.core.text import one_line
@@ -14,10 +17,9 @@ from quire.core.tool import CheckEvidence, Tool, ToolContext, ToolResult, tool
 from quire.core.tool_helpers import Positive, require_folder
 from quire.core.work import LOCAL
 from quire.project.validation.contract import ValidationContract
-from quire.project.validation.keeper import VALIDATION, PinnedContract
+from quire.project.validation.keeper import VALIDATION
 from quire.project.validation.threads import load_numpy
-from quire.settings.safety_file import SafetyFile
-from quire.tools.running import run_shown, stopped_after
+from quire.tools.common.running import describe_timeout, run_with_live_output
 from quire.workspace.files import resolve, store_blob
 from quire.workspace.jobs import ending
 
@@ -27,28 +29,30 @@ if TYPE_CHECKING:
 TIMEOUT_MS = 1_800_000
 
 
-def verify_tool(
-    root: Path,
-    files: Callable[[], Sequence[SafetyFile]],
-    contract: PinnedContract,
-    changed: Callable[[], Awaitable[list[str]]],
-    usual_node: str | None,
-) -> Tool:
-    """`changed` names the files that the turn has changed so far."""
+@tool_factory(capability="verification", kind="execute")
+def verify_tool(services: SessionServices) -> Tool:
+    root = services.root
+    contract = services.tool_env.contract
 
     def node_for(asked: str | None) -> str | None:
-        node = (asked or usual_node or LOCAL).strip().lower()
+        node = (asked or services.settings.fleet.checks_node or LOCAL).strip().lower()
         return None if node == LOCAL else node
 
-    def planned(check: str, arguments: Sequence[str], cwd: str) -> "CheckCommands":
+    def plan_check(check: str, arguments: Sequence[str], cwd: str) -> "CheckCommands":
         from quire.project.plans import plan_for
 
-        return plan_for(check, arguments, require_folder(resolve(root, cwd)), files(), contract)
+        return plan_for(
+            check,
+            arguments,
+            require_folder(resolve(root, cwd)),
+            services.tool_env.safety_rules.files,
+            contract,
+        )
 
     def effects(call: Any) -> list[Effect]:
         if not call.check:
             return [Reads(call.cwd)]
-        plan = planned(call.check, call.args, call.cwd)
+        plan = plan_check(call.check, call.args, call.cwd)
         pairs = zip(plan.commands, plan.as_given, strict=True)
         node, usual = node_for(call.node), node_for(None)
         runs = [Runs(command, str(plan.folder), routine=own, node=node) for command, own in pairs]
@@ -74,17 +78,21 @@ def verify_tool(
         if not check:
             from quire.project.plans import listing
 
-            found = listing(require_folder(resolve(root, cwd)), files(), contract)
+            found = listing(
+                require_folder(resolve(root, cwd)), services.tool_env.safety_rules.files, contract
+            )
             return ToolResult("\n".join(found) or "No checks were found. Use bash.")
         from quire.safety.routine import runs_nothing
 
-        plan, started = planned(check, args, cwd), time.monotonic()
+        plan, started = plan_check(check, args, cwd), time.monotonic()
         passed, report, details = await _run(session, plan, timeout_ms)
         proves = not (details.pop("empty", False) or any(map(runs_nothing, args)))
         preserved: tuple[str, ...] = ()
         if check == VALIDATION and passed:
-            stale = _stale(root, contract.get(), await changed())
-            passed, findings = await _compared(session, contract.get())
+            stale = _stale_outputs(
+                root, contract.get(), await services.verification.changed(TURN_START)
+            )
+            passed, findings = await _compare_outputs(session, contract.get())
             passed &= not stale or bool(plan.commands)  # a build tool may know better
             report += [*findings, *stale]
             kept = (each for each in contract.get().artifacts if each.preserve and passed)
@@ -116,11 +124,11 @@ async def _run(
     is_empty = has_tested = False
     for run in (effect for effect in session.effects if isinstance(effect, Runs)):
         launch = Launch(("bash", "-c", run.command), Path(run.path), seconds, plan.env)
-        status, output = await run_shown(session.runner, launch, session.show)
+        status, output = await run_with_live_output(session.runner, launch, session.show)
         diagnosis = await asyncio.to_thread(diagnose, output.text)
         if status != 0:
             how = (
-                stopped_after(launch, 'options={"timeout_ms":{}}')
+                describe_timeout(launch, 'options={"timeout_ms":{}}')
                 if status is None
                 else ending(status)
             )
@@ -134,7 +142,7 @@ async def _run(
     return True, tallies, {"empty": is_empty and not has_tested}
 
 
-def _stale(root: Path, contract: ValidationContract, changed: list[str]) -> list[str]:
+def _stale_outputs(root: Path, contract: ValidationContract, changed: list[str]) -> list[str]:
     """Name the outputs that are too old to reflect the last change."""
     outputs = {resolve(root, each.path): each.path for each in contract.artifacts}
     sources = (root / name for name in changed if root / name not in outputs)
@@ -147,7 +155,9 @@ def _stale(root: Path, contract: ValidationContract, changed: list[str]) -> list
     return [f"{name} is older than the last change. Produce it again." for name in older]
 
 
-async def _compared(session: ToolContext, contract: ValidationContract) -> tuple[bool, list[str]]:
+async def _compare_outputs(
+    session: ToolContext, contract: ValidationContract
+) -> tuple[bool, list[str]]:
     load_numpy()
     from quire.project.validation.outputs import compare_outputs
 

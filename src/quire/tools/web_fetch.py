@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
+from quire.agent.services import SessionServices
+from quire.agent.toolset import tool_factory
 from quire.core.effects import Fetches
 from quire.core.errors import ToolError
 from quire.core.text import MB, clip_line, size_label
@@ -26,7 +28,13 @@ _HTML = ("text/html", "application/xhtml+xml")
 _MEDIA = ("image/", "audio/", "video/", "font/")
 
 
-def web_fetch_tool(allowed: Sequence[str]) -> Tool:
+@tool_factory(capability="read-only", kind="fetch")
+def web_fetch_tool(services: SessionServices) -> Tool | None:
+    web = services.settings.web
+    return make_web_fetch(web.allow_private) if web.enabled else None
+
+
+def make_web_fetch(allowed: Sequence[str]) -> Tool:
     """Make the tool. `allowed` lists the private hosts, addresses and ranges that it may reach."""
     rule = AddressRule(allowed)
 

@@ -6,12 +6,12 @@ from quire.core.errors import ToolError
 from quire.core.text import counted, line_count
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.core.tool_helpers import NotEmpty, writes_path
-from quire.tools.changes import check_may_overwrite
+from quire.tools.common.changes import check_may_overwrite
 from quire.workspace.files import digest, resolve
 from quire.workspace.textfile import TextFile
 
 
-def overwriting(target: Path, content: str) -> str:
+def overwrite_diff(target: Path, content: str) -> str:
     """Return the whole diff that writing this content would make."""
     from quire.workspace.editing import diff
 
@@ -19,8 +19,10 @@ def overwriting(target: Path, content: str) -> str:
 
 
 @tool(
+    capability="workspace-edit",
+    kind="edit",
     effects=writes_path,
-    preview=lambda args, root: overwriting(resolve(root, args.path), args.content),
+    preview=lambda args, root: overwrite_diff(resolve(root, args.path), args.content),
 )
 async def write(session: ToolContext, path: NotEmpty, content: str) -> ToolResult:
     """Create a file, or overwrite one that you have read.

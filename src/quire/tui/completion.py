@@ -70,7 +70,7 @@ class Completer:
         root, paths = self._chat.root, []
         with suppress(OSError):
             async for entry in walk(
-                root, root, self._chat.session.services.gate.tool_env.runner, None, False
+                root, root, self._chat.session.services.tool_env.runner, None, False
             ):
                 paths.append(entry.path.removeprefix(f"{root}/") + ("/" if entry.is_dir() else ""))
                 if len(paths) == MAX_PATHS:

@@ -142,7 +142,7 @@ class TerminalScreen:
                 if is_long and event.outcome.status != "cancelled":
                     self.terminal.ring()
         for name in list(self._requests):
-            if not self.chat.session.services.gate.inbox.awaits(name):
+            if not self.chat.session.services.inbox.is_waiting_for(name):
                 self._requests.pop(name).cancel()
         self.terminal.app.invalidate()
 
@@ -177,7 +177,7 @@ class TerminalScreen:
     def _waiting(self, width: int) -> list[str]:
         if not self.chat.is_open:
             return []
-        said = [f"↳ steering: {text}" for text in self.chat.session.services.steering]
+        said = [f"↳ steering: {text}" for text in self.chat.session.services.inbox.steering]
         said += [f"↳ queued: {each.line}" for each in self.chat.queued]
         lines = [line_of(styled(one_line(text, width), "quiet"), width) for text in said]
         panelled = (w for panel in registered(Panel) for w in panel.read(self.chat, width))

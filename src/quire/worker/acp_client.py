@@ -6,14 +6,15 @@ from typing import Any
 from acp import schema
 from msgspec.structs import replace
 
+from quire.agent.services import SessionServices
 from quire.core.effects import Effect, Runs, Unknown
 from quire.core.errors import ToolError
 from quire.core.events import CallOutcome, StepStarted, TextDelta
 from quire.core.messages import AssistantMessage, Text, ToolMessage
 from quire.core.text import KB, clip_line
 from quire.dispatch.acp_calls import AcpToolCall
+from quire.extensions.hooks_plugin import HooksPlugin
 from quire.ledger.entries import UNSANDBOXED, ToolReturned
-from quire.session.builder import SessionBuilder
 
 _MOST_KEPT = 16 * KB
 _ENDS: dict[object, CallOutcome] = {"completed": "ok", "failed": "error"}
@@ -22,8 +23,15 @@ _ENDS: dict[object, CallOutcome] = {"completed": "ok", "failed": "error"}
 class AcpWorkerClient:
     """A call is recorded when it ends, so that its result follows it whatever else is running."""
 
-    def __init__(self, parts: SessionBuilder, agent: str, folder: Path, governance: str) -> None:
-        self._parts, self._agent, self._folder, self._governance = parts, agent, folder, governance
+    def __init__(
+        self, services: SessionServices, agent: str, folder: Path, governance: str
+    ) -> None:
+        self._services, self._agent, self._folder, self._governance = (
+            services,
+            agent,
+            folder,
+            governance,
+        )
         self._open: dict[str, AcpToolCall] = {}
         self._words = ""
         self.questions = 0
@@ -33,7 +41,7 @@ class AcpWorkerClient:
         match update:
             case schema.AgentMessageChunk(content=schema.TextContentBlock(text=text)):
                 self._words += text
-                self._parts.events(TextDelta(text))
+                self._services.events(TextDelta(text))
             case schema.ToolCallStart() | schema.ToolCallProgress():
                 call = self._learn(update)
                 if outcome := _ENDS.get(update.status):
@@ -60,17 +68,19 @@ class AcpWorkerClient:
         """Record what is left, and return the answer."""
         for call in list(self._open.values()):
             self._record(call, "interrupted", with_words=False)
-        if answer := self._parts.tool_env.redact(self._words.strip()):
-            self._parts.journal.say(AssistantMessage((Text(answer),)))
+        if answer := self._services.tool_env.redact(self._words.strip()):
+            self._services.journal.add_message(AssistantMessage((Text(answer),)))
         return answer
 
     async def _denial(self, call: AcpToolCall) -> str | None:
         for name in call.tools:
-            if reason := await self._parts.hooks.before_call(replace(call.call, name=name)):
+            if reason := await self._services.plugin(HooksPlugin).before_call(
+                replace(call.call, name=name)
+            ):
                 return reason
         if self._governance in ("agent-managed", "deny-all"):
             return "toolGovernance is deny-all." if self._governance == "deny-all" else None
-        authorization = await self._parts.authorizer.rule(
+        authorization = await self._services.authorizer.authorize(
             call.call, self._effects(call), (), lambda: ""
         )
         call.was_approved = authorization.approved
@@ -89,7 +99,7 @@ class AcpWorkerClient:
 
     def _record(self, call: AcpToolCall, outcome: CallOutcome, *, with_words: bool = True) -> None:
         """One that it says has succeeded counts as run, even if it was refused."""
-        journal, redact = self._parts.journal, self._parts.tool_env.redact
+        journal, redact = self._services.journal, self._services.tool_env.redact
         words = ""
         if with_words:
             words, self._words = redact(self._words.strip()), ""
@@ -98,11 +108,13 @@ class AcpWorkerClient:
         said = f"Denied: {call.denial}" if outcome == "blocked" else call.output
         text = clip_line(redact(said), _MOST_KEPT)
         effects = self._effects(call)
-        journal.say(AssistantMessage((*([Text(words)] if words else []), call.call), "toolUse"))
+        journal.add_message(
+            AssistantMessage((*([Text(words)] if words else []), call.call), "toolUse")
+        )
         message = ToolMessage((Text(text),), call.id, call.kind, outcome != "ok")
         details = {"sandbox": UNSANDBOXED} if any(isinstance(e, Runs) for e in effects) else {}
-        journal.settle(
+        journal.add_result(
             call.call,
             ToolReturned(message, outcome, effects, details=details, approved=call.was_approved),
         )
-        self._parts.events(StepStarted())
+        self._services.events(StepStarted())

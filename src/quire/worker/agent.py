@@ -2,19 +2,26 @@
 
 import asyncio
 from contextlib import AsyncExitStack, aclosing
-from pathlib import Path
 
+from msgspec.structs import replace
+
+from quire.agent.config import ConfigReloader
+from quire.agent.services import SessionServices
 from quire.agent.session import Session
-from quire.agent.turn_config import Toolset, TurnConfig, WorkerLimits
+from quire.agent.toolset import Toolset
 from quire.core.commands import Steer
+from quire.core.errors import QuireError
+from quire.core.process import ignore
 from quire.dispatch import contracts, protocol
 from quire.dispatch.board import BoardEntry, Body
 from quire.dispatch.ledger_tool import ledger_tool
+from quire.extensions.entry_points import packaged_tools
 from quire.handbook.plugin import HandbookPlugin
 from quire.models.route import ModelChoice
-from quire.session.config_reloader import ConfigReloader
+from quire.session.toolset import build_toolset
 from quire.settings.layers import Configuration
 from quire.worker.assigned import AssignedWork
+from quire.worker.limits import WorkerLimits
 from quire.worker.service import control, output
 
 
@@ -44,44 +51,49 @@ class AgentService(AssignedWork):
             self._session = session = await self._open(stack)
             for text in self._guidance:
                 session.send(Steer(text))
-            model, tools = session.model, tuple(session.services.gate.tools)
+            model, tools = session.model, tuple(session.services.tools)
             await self.attest(target_id=model.target, wire_model_id=model.name, tools=tools)
             self.inherit()
             outcome = await session.run(self.spec.prompt)
             output(protocol.Answered(outcome.text))
 
     async def _open(self, stack: AsyncExitStack) -> Session:
-        spec, parts = self.spec, await self.assemble(stack)
-        route, runner = spec.settings.orchestrator, parts.tool_env.runner
-        choice = ModelChoice(route.target, route.model, api_key=spec.api_key)
+        spec = self.spec
+        recipe = spec.recipe
+        services = await self.assemble(stack)
+        route = spec.settings.orchestrator
+        # A worker's changes are checked in the turn of the agent that sent it.
+        settings = replace(spec.settings, auto_check=False)
         config_source = ConfigReloader(
-            parts.paths, lambda: Configuration(spec.settings), runner, parts.events, choice, None
+            services.paths,
+            lambda: Configuration(settings),
+            services.tool_env.runner,
+            services.events,
+            ModelChoice(route.target, route.model, api_key=spec.api_key),
+            given=None,
         )
         stack.push_async_callback(config_source.aclose)
         await config_source.change({})
-        plugins = (
-            [HandbookPlugin(parts.paths, Path(spec.root), parts.journal)]
-            if spec.recipe.reads_handbook
-            else []
-        )
-        return await stack.enter_async_context(
-            aclosing(parts.session(config_source, self._toolset, plugins=plugins))
-        )
+        if recipe.reads_handbook:
+            handbook = HandbookPlugin(services.paths, services.root, services.journal)
+            services.plugins.insert(0, handbook)
+        services.plugins.append(WorkerLimits(services, recipe, self.observer))
+        duty = contracts.duty(recipe.result_contract)
+        persona = f"{recipe.persona}\n\nYou have {recipe.budget.tool_calls} calls. {duty}"
+        session = Session(services, config_source, self._toolset, persona)
+        return await stack.enter_async_context(aclosing(session))
 
-    def _toolset(self, setup: TurnConfig) -> Toolset:
-        recipe = self.spec.recipe
-        contract, budget = recipe.result_contract, recipe.budget
-        every = self.parts.toolset(setup, [ledger_tool(self._mirror, self._post)]).tools
-        tools = {name: every[name] for name in recipe.tools if name in every}
-        terms = f"You have {budget.tool_calls} calls. {contracts.duty(contract)}"
-        worker_limits = WorkerLimits(
-            persona=f"{recipe.persona}\n\n{terms}",
-            calls=budget.tool_calls,
-            reserve=budget.read_reserve or 0,
-            synthesis=budget.synthesis,
-            complaint=lambda answer: contracts.complaint(contract, answer, self.observer),
-        )
-        return Toolset(tools, list(tools), worker_limits)
+    def _toolset(self, services: SessionServices) -> Toolset:
+        """Return the tools that the recipe lists. Packages are loaded only if it needs one."""
+        wanted = self.spec.recipe.tools
+        known = dict(build_toolset(services, [ledger_tool(self._mirror, self._post)]).tools)
+        if not set(wanted) <= set(known):
+            known = {tool.name: tool for tool in packaged_tools(ignore)} | known
+        for name in (name for name in wanted if name not in known):
+            raise QuireError(
+                f"The worker's Quire lacks the tool `{name}`. Install its package there."
+            )
+        return Toolset({name: known[name] for name in wanted}, wanted)
 
     async def _post(self, body: Body) -> str | None:
         control(protocol.Post(body))

@@ -4,8 +4,8 @@ from contextlib import AsyncExitStack, aclosing, closing
 from pathlib import Path
 from typing import TypeVar
 
-from quire.agent.broadcast import Broadcast
-from quire.agent.journal import Journal
+from quire.agent.journal import Broadcast, Journal
+from quire.agent.services import SessionServices
 from quire.agent.tool_environment import ToolEnvironment
 from quire.core.commands import Answer
 from quire.core.events import ApprovalRequested, Event, Retracted, StepStarted, TextDelta
@@ -15,7 +15,7 @@ from quire.dispatch.observer import RunObserver
 from quire.ledger.entries import Granted, Known
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.session.builder import SessionBuilder
+from quire.session.opening import add_extensions
 from quire.settings.paths import Paths
 from quire.worker.service import Service, output
 from quire.workspace.processes import Processes
@@ -41,13 +41,13 @@ class AssignedWork(Service):
     def __init__(self, spec: protocol.Spec, digest: str) -> None:
         super().__init__(digest)
         self.spec, self.observer = spec, RunObserver(Path(spec.root))
-        self.parts: SessionBuilder
+        self.services: SessionServices
 
     def obey(self, order: protocol.Order) -> None:
         if isinstance(order, protocol.Decision):
-            self.parts.inbox.settle(Answer(order.request, order.allow, order.reason))
+            self.services.inbox.deliver(Answer(order.request, order.allow, order.reason))
 
-    async def assemble(self, stack: AsyncExitStack) -> SessionBuilder:
+    async def assemble(self, stack: AsyncExitStack) -> SessionServices:
         spec, paths, events = self.spec, Paths.from_environment(), Broadcast()
         root = Path(spec.root)
         events.listeners.append(_pass_on)
@@ -61,18 +61,16 @@ class AssignedWork(Service):
             project=Path(spec.project),
             on_node=runner_on_node,
         )
-        finds = "context" in spec.recipe.tools
-        self.parts = SessionBuilder(
-            paths, journal, tool_env, events, attended=True, finds_skills=finds
-        )
-        return self.parts
+        self.services = SessionServices(paths, journal, tool_env, events, attended=True)
+        add_extensions(self.services, finds_skills="context" in spec.recipe.tools)
+        return self.services
 
     def inherit(self) -> None:
         """Record the parent's grants and protections."""
         if self.spec.grants:
-            self.parts.journal.record(Granted(self.spec.grants))
+            self.services.journal.record(Granted(self.spec.grants))
         for protection in self.spec.protected:
-            self.parts.journal.record(protection)
+            self.services.journal.record(protection)
 
 
 def _pass_on(event: Event) -> None:

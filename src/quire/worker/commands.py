@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from quire.agent.confining import chosen_sandbox, confined
+from quire.agent.sandboxing import confined_runner, open_sandbox
 from quire.core.process import Launch
 from quire.dispatch import protocol
 from quire.settings.paths import Paths
@@ -29,8 +29,10 @@ class CommandService(Service):
         asked, root = self._command, Path(self._command.root)
         roots = None if asked.write_roots is None else list(map(Path, asked.write_roots))
         async with aclosing(Processes(root)) as runner:
-            sandbox = await chosen_sandbox(root, asked.sandbox, runner)
-            inside = await confined(sandbox, Path(asked.project), map(Path, asked.guarded), roots)
+            sandbox = await open_sandbox(root, asked.sandbox, runner)
+            inside = await confined_runner(
+                sandbox, Path(asked.project), map(Path, asked.guarded), roots
+            )
             await self.attest(sandbox=sandbox.backend and sandbox.backend.name)
             launch = Launch(asked.argv, Path(asked.cwd), env=asked.env)
             status = await inside.run(launch, lambda data: output(protocol.Printed(data)))
@@ -45,7 +47,7 @@ class ProbeService(Service):
     async def work(self) -> None:
         probe = self._probe
         async with aclosing(Processes(Path(probe.root))) as runner:
-            backend = (await chosen_sandbox(Path(probe.root), probe.sandbox, runner)).backend
+            backend = (await open_sandbox(Path(probe.root), probe.sandbox, runner)).backend
         await self.attest(sandbox=backend and backend.name)
         answering = await asyncio.gather(*map(_any_answers, probe.urls.values()))
         output(

@@ -19,6 +19,7 @@ from quire.core.text import one_line
 from quire.dispatch import protocol
 from quire.dispatch.acp_link import AgentProcess
 from quire.dispatch.routing import ACP
+from quire.extensions.hooks_plugin import HooksPlugin
 from quire.handbook.files import blocks, stack_for
 from quire.ledger.entries import AutonomySet, ModelSet
 from quire.settings.schema import Delegate
@@ -40,32 +41,32 @@ class DelegateService(AssignedWork):
         if not agent or spec.write_roots is not None:
             raise QuireError("Another agent cannot be held to a part of the project.")
         async with AsyncExitStack() as stack:
-            parts = await self.assemble(stack)
-            stack.push_async_callback(parts.tool_env.aclose)
+            services = await self.assemble(stack)
+            stack.push_async_callback(services.tool_env.aclose)
             await self.attest(target_id=ACP, wire_model_id=spec.recipe.id)
-            parts.journal.record(ModelSet(ModelInfo(ACP, spec.recipe.id, 0, 0)))
-            parts.journal.record(AutonomySet(spec.settings.autonomy))
+            services.journal.record(ModelSet(ModelInfo(ACP, spec.recipe.id, 0, 0)))
+            services.journal.record(AutonomySet(spec.settings.autonomy))
             self.inherit()
-            parts.journal.say(UserMessage((Text(spec.prompt),)))
+            services.journal.add_message(UserMessage((Text(spec.prompt),)))
             await self._take_turn(agent)
 
     async def _take_turn(self, agent: Delegate) -> None:
-        parts, folder = self.parts, Path(self.spec.root, agent.cwd).resolve()
-        acp_client = AcpWorkerClient(parts, agent.id, folder, agent.tool_governance or "")
+        services, folder = self.services, Path(self.spec.root, agent.cwd).resolve()
+        acp_client = AcpWorkerClient(services, agent.id, folder, agent.tool_governance or "")
         status: TurnStatus = "cancelled"
         reason = None
-        await parts.tool_env.begin_turn(self.spec.prompt)
+        await services.tool_env.begin_turn(self.spec.prompt)
         try:
-            await parts.hooks.begin_turn(self.spec.prompt)
-            async with parts.tool_env.watching():
+            await services.plugin(HooksPlugin).begin_turn(self.spec.prompt)
+            async with services.tool_env.recording():
                 reason = await self._converse(agent, folder, acp_client)
             status = "failed" if reason else "completed"
         except QuireError as error:
             status, reason = "failed", str(error)
         finally:
             output(protocol.Answered(acp_client.conclude()))
-            review, tree = await parts.finish.review(), await parts.tool_env.end_turn()
-            parts.journal.record(review.closing(status, reason, tree))
+            review, tree = await services.verification.state(), await services.tool_env.end_turn()
+            services.journal.record(review.closing_entry(status, reason, tree))
 
     async def _converse(
         self, agent: Delegate, folder: Path, acp_client: AcpWorkerClient
@@ -73,7 +74,7 @@ class DelegateService(AssignedWork):
         """Return what went wrong, if anything did."""
         env = {"PATH": os.environ.get("PATH"), **agent.env}
         launch = Launch((agent.command, *agent.args), folder, env=env)
-        process = AgentProcess(self.parts.tool_env.runner, launch)
+        process = AgentProcess(self.services.tool_env.runner, launch)
         link = acp.connect_to_agent(cast("acp.Client", acp_client), process)
         limit = "connectTimeoutMs"
         try:
@@ -98,7 +99,7 @@ class DelegateService(AssignedWork):
         acp_client: AcpWorkerClient,
         agent: Delegate,
     ) -> str:
-        root, config = Path(self.spec.root), self.parts.paths.config
+        root, config = Path(self.spec.root), self.services.paths.config
         pages = stack_for(config, root) if self.spec.recipe.reads_handbook else []
         text = "\n\n".join([*blocks(pages, root, _HANDBOOK_ROOM), self.spec.prompt])
         asking = asyncio.create_task(

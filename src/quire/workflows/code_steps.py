@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
+from quire.agent.receipt_writer import opening_entry
 from quire.agent.tool_environment import CallEnvironment, ToolEnvironment
 from quire.agent.verification import VerificationTracker
 from quire.core.effects import Runs
@@ -106,10 +107,10 @@ class CodeStep:
             )
             path = SessionStore(host.paths.sessions).create(host.root, for_worker=True)
             journal = Journal(stack.enter_context(closing(Ledger(path))), host.emit)
-            run_id = host.run_recorder.open(
-                journal.ledger, ModelInfo("", "", 0, 0), settings, None, asked
-            ).run
-            stack.push_async_callback(host.run_recorder.seal, run_id)
+            entry = opening_entry(host.root, ModelInfo("", "", 0, 0), settings, None, asked)
+            host.receipt_writer.open(journal.ledger, journal.record(entry))
+            run_id = entry.run
+            stack.push_async_callback(host.receipt_writer.seal, run_id)
             self._run.record(TaskAttempted(self._task.id, run_id, journal.ledger.header.id))
             tool_env = ToolEnvironment(
                 host.root,
@@ -129,7 +130,7 @@ class CodeStep:
         elif state == "failed" and end.has_verdict and self._task.duty == "check":
             state = "rejected"
         return TaskEnded(
-            self._task.id, state, report, end.why or "", run_id, host.run_recorder.digest(run_id)
+            self._task.id, state, report, end.why or "", run_id, host.receipt_writer.digest(run_id)
         )
 
     async def _recorded(
@@ -137,14 +138,14 @@ class CodeStep:
     ) -> tuple[_End, str]:
         """Run it, and write the rest of its ledger."""
         finish, began = VerificationTracker(tool_env, journal), (now(), time.monotonic())
-        async with tool_env.place([self._effect], unsandboxed=False) as place:
+        async with tool_env.open_call([self._effect], unsandboxed=False) as place:
             end = await self._ended(place)
         output = tool_env.redact(self._output.text)
         end = replace(end, why=end.why and tool_env.redact(end.why))
         record = self._logged(run_id, end, output.encode(), *began)
         passed, details = end.outcome == "succeeded", {"exitCode": end.status, "codeStep": record}
         report = code_report(self._name, passed, end.status, output, record.artifact_paths[0])
-        result = tool_env.annotated(ToolResult(report, details=details), place)
+        result = tool_env.annotate(ToolResult(report, details=details), place)
         journal.record(
             entries.ToolReturned(
                 ToolMessage((Text(result.text),), run_id, self._name, not passed),
@@ -155,17 +156,17 @@ class CodeStep:
             )
         )
         if end.has_verdict and is_test(self._name, self._command) and not ran_no_tests(output):
-            await finish.note(
+            await finish.add_check(
                 CheckEvidence(
                     f"{self._name}: {self._effect.command}", passed, exit_code=end.status
                 ),
                 place.start,
             )
-        link, review = _link_of(place), await finish.review()
+        link, review = _link_of(place), await finish.state()
         settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
         if link:
             settlement = replace(settlement, attestation=link.attestation, slurm_job=link.slurm_job)
-        own = review.closing("completed", None, await tool_env.end_turn())
+        own = review.closing_entry("completed", None, await tool_env.end_turn())
         journal.record(entries.Settled(settlement))
         journal.record(closing_entry(settlement, own))
         self._report(record)

@@ -13,7 +13,7 @@ from quire.core.work import LOCAL, Role
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes.roster import node_named
 from quire.dispatch.plan import PlanStep, fitted, role_of
-from quire.dispatch.recipes import LOOKING, Recipes
+from quire.dispatch.recipes import Recipes
 from quire.dispatch.request import WorkerTask
 from quire.dispatch.routing import RouteRequest, choose_way
 from quire.project.plans import plan_for
@@ -126,7 +126,7 @@ class PreparedWorkflow:
         work, worker_task = task.work, WorkerTask(text, task.work.agent)
         recipe = fitted(self._recipes, worker_task, "review" if task.duty == "check" else "work")
         if work.scope == "readonly":
-            recipe = replace(recipe, tools=tuple(t for t in recipe.tools if t in LOOKING))
+            recipe = replace(recipe, tools=self._recipes.reading_tools(recipe))
         route_request = RouteRequest(
             max_cost_usd=self.graph.contract.terms.budget_usd, node=work.node
         )
@@ -138,6 +138,7 @@ class PreparedWorkflow:
             recipe,
             choose_way(dispatcher.host, recipe.id, route_request),
             worker_task,
+            only_looks=self._recipes.reading_tools(recipe) == recipe.tools,
         )
 
     def is_all_on_slurm(self, dispatcher: Dispatcher) -> bool:

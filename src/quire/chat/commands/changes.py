@@ -34,7 +34,7 @@ async def redo(chat: ChatController, _: str) -> None:
 @command("diff [list]", anytime=True, words=["list"])
 async def diff(chat: ChatController, which: str) -> None:
     """Show what the last turn changed, or pick a turn."""
-    history = UndoHistory(chat.session.services.gate.tool_env.store)
+    history = UndoHistory(chat.session.services.tool_env.store)
     if not which:
         turn = await history.find(None)
     elif not (turns := await history.turns()):

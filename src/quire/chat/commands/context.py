@@ -42,7 +42,7 @@ async def context(chat: ChatController, argument: str) -> None:
         figures = await asyncio.to_thread(report, services.journal.ledger)
         rows = working_set_rows(figures, services.settings.context.working_set)
         chat.screen.show(
-            StackedBar("Context", _categories(services), services.window),
+            StackedBar("Context", _categories(services), services.window.size),
             Table("Working set", rows),
         )
 
@@ -50,7 +50,7 @@ async def context(chat: ChatController, argument: str) -> None:
 @gauge(rank=1, place=50)
 def meter(chat: ChatController) -> StyledText:
     services = chat.session.services
-    share = min(1, _tokens(services) / services.window)
+    share = min(1, _tokens(services) / services.window.size)
     filled = round(share * _METER_CELLS)
     is_tight = share >= 0.9 * services.settings.compaction.threshold
     return StyledText(

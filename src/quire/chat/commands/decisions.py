@@ -19,7 +19,7 @@ async def decisions(chat: ChatController, _: str) -> None:
     """Show your answers, your standing approvals, and what was refused."""
     services = chat.session.services
     rows = await asyncio.to_thread(_rows, services.journal.ledger)
-    lasting = sorted(("always", str(grant)) for grant in services.gate.tool_env.safety_rules.grants)
+    lasting = sorted(("always", str(grant)) for grant in services.tool_env.safety_rules.grants)
     titled = ("Decisions", rows), ("In this project (see `quire approvals --help`)", lasting)
     tables: list[View] = [Table(title, own) for title, own in titled if own]
     chat.screen.show(*tables or [StyledText("Nothing has been decided yet.", "quiet")])

@@ -20,9 +20,7 @@ async def memory(chat: ChatController, argument: str) -> None:
     if action == "seed":
         _seed(chat)
     elif action == "handoff":
-        (plugin,) = (
-            a for a in chat.session.services.gate.plugins if isinstance(a, TaskMemoryPlugin)
-        )
+        plugin = chat.session.services.plugin(TaskMemoryPlugin)
         chat.screen.show(StyledText(f"Wrote {plugin.hand_off()}.", "quiet"))
     elif action:
         raise UsageError(f"/memory has no `{action}`. {did_you_mean(action, _ACTIONS)}")

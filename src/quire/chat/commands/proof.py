@@ -42,7 +42,7 @@ async def commit(chat: ChatController, message: str) -> None:
 
     await chat.session.configure({})
     services, screen = chat.session.services, chat.screen
-    repository = await Repository.around(services.gate.tool_env.runner, chat.root)
+    repository = await Repository.around(services.tool_env.runner, chat.root)
     committer = Committer(Paths.from_environment(), repository, services.settings.attribution)
     staged, unstaged = await committer.staged(), await committer.unstaged()
     everything = False

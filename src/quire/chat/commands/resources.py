@@ -3,7 +3,7 @@
 from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
 from quire.core.screen import PickerRow, StyledText, Table
-from quire.session.builder import skills_plugin_of
+from quire.extensions.skills_plugin import SkillsPlugin
 
 
 @command("skill [name [task] | install SOURCE]", words=("install",))
@@ -11,7 +11,10 @@ async def skill(chat: ChatController, argument: str) -> None:
     """Use a skill for a task. With no name, browse those installed and those of the index."""
     from quire.extensions import market
 
-    skills_plugin, (first, _, rest) = skills_plugin_of(chat.session), argument.partition(" ")
+    skills_plugin, (first, _, rest) = (
+        chat.session.services.plugin(SkillsPlugin),
+        argument.partition(" "),
+    )
     if first.lower() == "install" and rest.strip():
         return await _install(chat, rest.strip())
     if argument:
@@ -34,8 +37,8 @@ async def _install(chat: ChatController, source: str) -> None:
     from quire.extensions import market
 
     paths, runner = (
-        skills_plugin_of(chat.session).places.paths,
-        chat.session.services.gate.tool_env.runner,
+        chat.session.services.plugin(SkillsPlugin).places.paths,
+        chat.session.services.tool_env.runner,
     )
     made = await market.install(
         paths, runner, source, paths.config / "skills", name=None, pin=None, force=False
@@ -56,7 +59,7 @@ async def prompts(chat: ChatController, _: str) -> None:
             else each.origin,
             each.description,
         )
-        for each in skills_plugin_of(chat.session).templates.values()
+        for each in chat.session.services.plugin(SkillsPlugin).templates.values()
     ]
     chat.screen.show(
         Table("Prompts", rows) if rows else StyledText("There are no templates.", "quiet")
@@ -69,7 +72,7 @@ async def extensions(chat: ChatController, _: str) -> None:
     from quire.extensions.hooks import load_hooks
     from quire.extensions.mcp_config import load_servers
 
-    places = skills_plugin_of(chat.session).places
+    places = chat.session.services.plugin(SkillsPlugin).places
     rows = [
         (e.manifest.id, f"{e.scope} extension", e.manifest.description) for e in places.extensions
     ]
@@ -86,8 +89,8 @@ async def interop(chat: ChatController, _: str) -> None:
     from quire.extensions.interop import decide, detect
 
     paths, runner = (
-        skills_plugin_of(chat.session).places.paths,
-        chat.session.services.gate.tool_env.runner,
+        chat.session.services.plugin(SkillsPlugin).places.paths,
+        chat.session.services.tool_env.runner,
     )
     found = await detect(paths, chat.root, runner)
     rows = [(each.kind, each.state, each.version) for each in found]

@@ -25,7 +25,7 @@ _ELSEWHERE = ("version", "targets.", "keybindings", "orchestrator.target", "orch
 async def settings(chat: ChatController, query: str) -> None:
     """Change a setting, for this session or for good."""
     await chat.session.configure({})
-    paths, configuration = Paths.from_environment(), chat.session.services.setup.configuration
+    paths, configuration = Paths.from_environment(), chat.session.services.config.configuration
     schemas = dict(_typeable(schema_of(Settings)))
     values = [
         v

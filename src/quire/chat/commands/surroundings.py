@@ -37,7 +37,7 @@ def job_count(chat: ChatController) -> StyledText | None:
 
 @gauge(rank=4, place=40)
 def sandbox(chat: ChatController) -> StyledText | None:
-    box = chat.session.services.gate.tool_env.sandbox
+    box = chat.session.services.tool_env.sandbox
     if not box.is_chosen:  # its settings have just changed
         return None
     if box.backend is None:

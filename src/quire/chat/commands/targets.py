@@ -20,7 +20,7 @@ async def targets(chat: ChatController, query: str) -> None:
     chat.screen.show_running("Asking each target for its models")
     try:
         rows = await describe(
-            services.setup.configuration, services.settings.targets, paths, probe=True
+            services.config.configuration, services.settings.targets, paths, probe=True
         )
     finally:
         chat.screen.show_running(None)

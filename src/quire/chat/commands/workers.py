@@ -13,7 +13,7 @@ from quire.core.schema import MisfitError, fit, schema_of, validated
 from quire.core.screen import PickerRow, StyledText, Table, Tone
 from quire.core.text import clip_line, did_you_mean
 from quire.core.work import WorkerRun
-from quire.dispatch.lazy import dispatcher_of
+from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.request import WorkerTask
 from quire.ledger.entries import WorkerRan
 
@@ -177,7 +177,7 @@ def _progress(run: WorkerRun) -> str:
 
 
 def _running(chat: ChatController) -> list[WorkerRun]:
-    dispatcher = dispatcher_of(chat.session)
+    dispatcher = chat.session.services.plugin(LazyDispatcher)
     return [each for each in dispatcher.made.runs if not each.settlement] if dispatcher.made else []
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from quire.agent.remote import RemoteCall
+from quire.agent.tool_environment import RemoteCall
 from quire.core.errors import QuireError, ToolError
 from quire.core.events import Notice
 from quire.core.process import Launch, Sink

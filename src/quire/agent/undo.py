@@ -1,4 +1,4 @@
-"""Undo and redo, with word of them to the model whose turn it was."""
+"""Undo and redo, with a note to the model whose turn it was."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from quire.workspace.snapshots.undo import OnConflict, redo, undo
 Direction = Literal["undo", "redo"]
 
 
-async def move(
+async def undo_or_redo(
     direction: Direction,
     store: SnapshotStore,
     sessions: SessionStore,

@@ -1,15 +1,15 @@
-"""Keeping a session's settings and model up to date."""
+"""The model and the settings that a turn runs with. They change only between turns."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
-from quire.agent.turn_config import TurnConfig
 from quire.core.errors import QuireError
 from quire.core.events import Listener, warning_once
 from quire.core.model import Model
 from quire.core.process import Runner
+from quire.core.records import Record
 from quire.models.connect import connect
 from quire.models.route import ModelChoice, choose_model, choose_target
 from quire.settings.layers import Configuration
@@ -18,12 +18,29 @@ from quire.settings.schema import Settings
 
 SESSION = "this session"
 
-_TARGET, _MODEL = "orchestrator.target", "orchestrator.model"
+_TARGET = "orchestrator.target"
+_MODEL = "orchestrator.model"
+
+
+class TurnConfig(Record, frozen=True):
+    """The model and the settings that a turn runs with.
+
+    `route` is the target and the model as they were asked for.
+    """
+
+    model: Model
+    route: tuple[str | None, str | None]
+    configuration: Configuration
+
+    @property
+    def settings(self) -> Settings:
+        return self.configuration.settings
 
 
 class ConfigReloader:
-    """A session keeps the target and model that it began with until it is told otherwise.
+    """Keeps a session's `TurnConfig` up to date with the settings files.
 
+    A session keeps the target and model that it began with until it is told otherwise.
     A model that is given as an object is kept whatever the settings say.
     """
 
@@ -36,19 +53,23 @@ class ConfigReloader:
         choice: ModelChoice,
         given: Model | None,
     ) -> None:
-        self._paths, self._load, self._runner, self._emit = paths, load, runner, emit
-        self._choice, self._given = choice, given
-        self._left: dict[str | None, ModelChoice] = {}
+        self._paths = paths
+        self._load = load
+        self._runner = runner
+        self._emit = emit
+        self._choice = choice
+        self.given_model = given
+        self._earlier_choices: dict[str | None, ModelChoice] = {}
         self._overrides: dict[str, Any] = {}
         self._connection = AsyncExitStack()
-        self._connected_by: object = None
-        self._setup: TurnConfig | None = None
+        self._connection_key: object = None
+        self._config: TurnConfig | None = None
         self._warn = warning_once(emit)
 
     @property
     def latest(self) -> TurnConfig:
-        assert self._setup
-        return self._setup
+        assert self._config
+        return self._config
 
     @property
     def api_key(self) -> str | None:
@@ -56,15 +77,17 @@ class ConfigReloader:
         return self._choice.api_key
 
     async def current(self) -> TurnConfig:
+        """Read the settings again. If they cannot be used, warn and keep the earlier ones."""
         try:
             return await self.change({})
         except QuireError as error:
-            if self._setup is None:
+            if self._config is None:
                 raise
             self._warn(f"The earlier settings stay in force. {error}")
-            return self._setup
+            return self._config
 
     async def change(self, values: Mapping[str, Any]) -> TurnConfig:
+        """Lay values, by dotted key, over the settings for this session, or raise `QuireError`."""
         overrides = self._overrides | {
             k: v for k, v in values.items() if k not in (_TARGET, _MODEL)
         }
@@ -74,32 +97,32 @@ class ConfigReloader:
             self._warn(warning)
         choice = self._choice
         if values.get(_TARGET, choice.target) != choice.target:  # these were meant for the other
-            self._left[choice.target] = choice
+            self._earlier_choices[choice.target] = choice
             fresh = replace(choice, target=values[_TARGET], api_key=None, window=None)
-            choice = replace(self._left.get(fresh.target, fresh), model=None)
+            choice = replace(self._earlier_choices.get(fresh.target, fresh), model=None)
         choice = replace(choice, model=values.get(_MODEL, choice.model))
-        model = self._given or await self._connected(configuration.settings, choice)
-        self._overrides, self._setup = overrides, self._made(model, configuration)
-        return self._setup
+        model = self.given_model or await self._connect(configuration.settings, choice)
+        config = TurnConfig(model, (self._choice.target, self._choice.model), configuration)
+        self._overrides = overrides
+        self._config = self._config if self._config and config == self._config else config
+        return self._config
 
     async def aclose(self) -> None:
         await self._connection.aclose()
 
-    async def _connected(self, settings: Settings, choice: ModelChoice) -> Model:
+    async def _connect(self, settings: Settings, choice: ModelChoice) -> Model:
         target = choose_target(settings, choice)
         choice = replace(choice, target=target.id, model=choose_model(settings, choice, target))
         thinking = settings.orchestrator.thinking_level
-        by = (choice, target, thinking, settings.defaults, settings.retry)
-        if self._setup and by == self._connected_by:
-            return self._setup.model
+        key = (choice, target, thinking, settings.defaults, settings.retry)
+        if self._config and key == self._connection_key:
+            return self._config.model
         # The old connection is given up only once the new one works.
         old, new = self._connection, AsyncExitStack()
         opening = connect(settings, choice, self._paths, self._runner, self._emit)
         model = await new.enter_async_context(opening)
-        self._connection, self._connected_by, self._choice = new, by, choice
+        self._connection = new
+        self._connection_key = key
+        self._choice = choice
         await old.aclose()
         return model
-
-    def _made(self, model: Model, configuration: Configuration) -> TurnConfig:
-        setup = TurnConfig(model, (self._choice.target, self._choice.model), configuration)
-        return self._setup if self._setup and setup == self._setup else setup

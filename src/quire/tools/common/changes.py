@@ -18,7 +18,9 @@ _MOST_SHOWN = 6 * KB
 _LINE_WIDTH = 300
 
 
-def changed_passages(session: ToolContext, path: Path, before: TextFile, edited: "Edited") -> str:
+def show_change_if_unseen(
+    session: ToolContext, path: Path, before: TextFile, edited: "Edited"
+) -> str:
     """Return the words that show the model a change, unless it knows how that came out."""
     from quire.workspace.editing import diff
 

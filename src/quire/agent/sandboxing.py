@@ -1,14 +1,17 @@
-"""Turning the path policies into the files that a sandbox must hide or guard."""
+"""Turning path rules into the masks of a sandbox, for a session or for a lone command."""
 
 import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from quire.agent.safety_rules import SafetyRules
 from quire.core.process import Runner, ignore
 from quire.safety.paths import SECRET, PathPolicy
+from quire.settings.paths import Paths
+from quire.settings.schema import SandboxSettings
 from quire.workspace.git import fields, filterless_launch, git_fields
-from quire.workspace.sandbox.box import Masks
+from quire.workspace.sandbox.box import Masks, Sandbox
 from quire.workspace.sandbox.finder import PathFinder
 
 # A build must be able to remove the repositories that it has fetched.
@@ -16,16 +19,20 @@ _FETCHED = re.compile(r"(^|/)(_deps|_?build[^/]*|cmake-build-[^/]*|subprojects|t
 
 
 class MaskBuilder:
-    """Patterns that fit at any depth are looked for in the project only."""
+    """Finds the files that a path policy wants hidden from commands, or read-only.
+
+    Patterns that fit at any depth are looked for in the project only.
+    """
 
     def __init__(self, root: Path, policy: PathPolicy, runner: Runner) -> None:
         self.policy = policy
-        self._root, self._runner = root, runner
+        self._root = root
+        self._runner = runner
         self.finder = PathFinder(root, lambda path: path.endswith("/.git") or policy.concerns(path))
         self._in_git: dict[tuple[Path, int], bool] = {}
 
     async def masks(self, guarded: Iterable[Path]) -> Masks:
-        """`guarded` paths are read-only too."""
+        """Return the masks for the files as they now are. `guarded` paths are read-only too."""
         found = self.finder.find()
         fixed = (
             r.pattern for r in self.policy.rules if r.mask != "never" and "**" not in r.pattern
@@ -56,3 +63,23 @@ class MaskBuilder:
             same = set(await git_fields(runner, root, "ls-files", "-z")) - set(fields(changed))
             self._in_git = {v: str(v[0].relative_to(root)) in same for v in versions}
         return [version[0] for version in versions if not self._in_git[version]]
+
+
+async def open_sandbox(root: Path, settings: SandboxSettings, runner: Runner) -> Sandbox:
+    """Return a sandbox, with its backend chosen, for a command that belongs to no session."""
+    cache = Paths.from_environment().build_cache
+    made = Sandbox(root, settings, runner, spare_cache=cache, keys=(), emit=ignore)
+    await made.choose()
+    return made
+
+
+async def confined_runner(
+    sandbox: Sandbox,
+    project: Path,
+    guarded: Iterable[Path] = (),
+    write_roots: Sequence[Path] | None = None,
+) -> Runner:
+    """Return a runner under the safety files of `project`, of which the root may be a copy."""
+    rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
+    masks = await MaskBuilder(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
+    return await sandbox.inside(masks, write_roots)

@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-_FOLDER = Path(__file__).parents[1] / "docs"
+_FOLDER = Path(__file__).parents[2] / "docs"
 
 
 def search_manual(query: str, most: int) -> str:

@@ -10,7 +10,7 @@ from quire.ledger.entries import Recalled
 
 
 class LedgerHistory(Record, frozen=True):
-    """Acts for one call, or with no `call_id` for the operator."""
+    """The history as one call sees it or, with no `call_id`, as the user does."""
 
     journal: Journal
     call_id: str | None = None

@@ -11,7 +11,7 @@ _SHOW_EVERY_SECONDS = 0.1
 _SHOWN = 4 * KB
 
 
-async def run_shown(
+async def run_with_live_output(
     runner: Runner, launch: Launch, show: Callable[[str], object]
 ) -> tuple[int | None, OutputCapture]:
     """Return the exit status, which is None after a timeout, and the output."""
@@ -37,8 +37,8 @@ async def run_shown(
         showing.cancel()
 
 
-def stopped_after(launch: Launch, argument: str) -> str:
-    """Word a timeout. `argument` shows how the tool takes a longer one, with `{}` for that."""
+def describe_timeout(launch: Launch, argument: str) -> str:
+    """Describe a timeout. `argument` shows how the tool takes a longer one, with `{}` for that."""
     seconds = launch.timeout or 0
     more = argument.replace("{}", str(round(4_000 * seconds)))
     return f"stopped after {seconds:g} s; to allow longer, add {more}"

@@ -1,0 +1,89 @@
+"""The finish contract: what must be checked before a turn ends, and Quire's verdict on it."""
+
+from quire.agent.gate import Gate
+from quire.agent.task_check import TaskCheck
+from quire.agent.verification import TURN_START, VerificationState
+from quire.core.messages import own_call
+from quire.core.text import listed
+from quire.project.validation.keeper import VALIDATION
+
+MAX_DEMANDS = 3
+
+
+class FinishContract:
+    """Sends the model back to work while its check fails, or at high rigor until one passes."""
+
+    def __init__(self, gate: Gate, task: str) -> None:
+        self.needs_call = False
+        """The model has twice answered a failure in words, where only a change would do."""
+        self._gate = gate
+        self._services = gate.services
+        self._task = task
+        self._check: TaskCheck | None = None
+        self._demands = 0
+
+    def begin(self) -> TaskCheck | None:
+        """Take up the task's check and return it, unless the settings turn that off."""
+        if self._services.settings.auto_check:
+            self._check = TaskCheck(self._gate, self._task)
+        return self._check
+
+    async def next_demand(self) -> str | None:
+        """Run the checks that are due, and return what the model must yet do."""
+        tracker = self._services.verification
+        state = await tracker.state()
+        found = ""
+        if state.changed and state.lacks_required:
+            found = (await self._gate.run_own(own_call("verify", check=VALIDATION))).text
+            state = await tracker.state()
+        demand = await self._demand_for_check(state)
+        if not demand and self._is_high_rigor and (state := await tracker.state()).needs_check:
+            advice = "Go on until a check passes: use verify, or run the tests as a plain command."
+            demand = f"The turn cannot end yet: {state.complaint}. {advice}\n{found}".strip()
+        if not demand or self._demands == MAX_DEMANDS:
+            return None
+        self._demands += 1
+        return demand
+
+    def verdict(self, state: VerificationState, answer: str) -> str | None:
+        """Return Quire's own warning about the turn's checks, whatever the answer says."""
+        from quire.project.claims import claims_a_pass
+
+        warning = f"Not verified: {state.complaint}." if state.needs_check else None
+        if state.failed and not state.changed and self._check and self._check.named.must_pass:
+            warning = f"Not verified: {listed(state.failed, 3)} failed."
+        if not claims_a_pass(answer):
+            return warning
+        earlier = self._services.journal.view.checks
+        if state.failed:
+            truth = f"{listed(state.failed, 3)} failed"
+        elif state.has_tested or (not state.changed_code and earlier and all(earlier.values())):
+            return warning
+        elif state.checks:
+            return warning or "Only a build or a linter passed. No test has run on these files."
+        else:
+            truth = "none has run on these files"
+        claim = f"The answer says that a check passes, but {truth}."
+        return f"{warning} {claim}" if warning else claim
+
+    @property
+    def _is_high_rigor(self) -> bool:
+        rigor = self._services.settings.rigor
+        return rigor == "high" or (
+            rigor == "auto" and self._services.tool_env.contract.raises_rigor
+        )
+
+    async def _demand_for_check(self, state: VerificationState) -> str | None:
+        if not (check := self._check):
+            return None
+        named = check.named
+        is_due = state.changed if named.command else state.changed_code and not state.has_tested
+        if not (named.must_pass or is_due) or not (failure := await check.failure()):
+            return None
+        if not named.must_pass:
+            advice = "Mend it if your change is the cause. Otherwise say so in your answer."
+            return f"Quire ran a check after your changes. {failure}\n{advice}"
+        if await self._services.verification.changed(TURN_START):
+            return f"{failure}\nThe task needs it to pass."
+        self.needs_call = not failure.output
+        return f"{failure}\nIt must pass. No file has changed: only a tool call changes one."

@@ -1,0 +1,1 @@
+"""Code that several tools share. No tool is looked for here."""
