@@ -1,3 +1,5 @@
+"""Calls in other agents' names and shapes are translated into Quire's."""
+
 import json
 
 import pytest
@@ -76,7 +78,7 @@ CASES = [
 # fmt: on
 
 
-async def use(rig, name, arguments, **options):
+async def run_call(rig, name, arguments, **options):
     rig.put({"a.txt": "alpha\nbeta\ngamma\n"})
     server = rig.serve(calls(name, **arguments), says("Done."))
     await rig.run(**options)
@@ -85,10 +87,10 @@ async def use(rig, name, arguments, **options):
     return (sent["function"]["name"], json.loads(sent["function"]["arguments"])), ended.message
 
 
-@pytest.mark.parametrize(("name", "arguments", "meant"), CASES)
-async def test_another_agents_call_is_recorded_and_run_in_our_names(rig, name, arguments, meant):
-    recorded, result = await use(rig, name, arguments)
-    assert recorded == meant
+@pytest.mark.parametrize(("name", "arguments", "expected"), CASES)
+async def test_another_agents_call_is_recorded_and_run_in_our_names(rig, name, arguments, expected):
+    recorded, result = await run_call(rig, name, arguments)
+    assert recorded == expected
     assert not result.is_error, result.text
 
 
@@ -109,7 +111,7 @@ async def test_another_agents_call_is_recorded_and_run_in_our_names(rig, name, a
     ],
 )
 async def test_what_has_no_counterpart_is_refused_and_explained(rig, name, arguments, told):
-    _, result = await use(rig, name, arguments)
+    _, result = await run_call(rig, name, arguments)
     assert result.is_error
     assert told in result.text
     assert rig.text("a.txt") == "alpha\nbeta\ngamma\n"
@@ -126,13 +128,13 @@ async def test_what_has_no_counterpart_is_refused_and_explained(rig, name, argum
     ],
 )
 async def test_gpt_oss_python_runs_as_a_command(rig, code, output):
-    (name, _), result = await use(rig, "python", {"code": code})
+    (name, _), result = await run_call(rig, "python", {"code": code})
     assert (name, result.text) == ("bash", output)
 
 
 async def test_gpt_oss_is_shown_a_tree_to_the_depth_that_it_asks_for(rig):
     rig.put({"src/deep/x.c": "", "src/y.c": "", "node_modules/z.js": ""})
-    _, result = await use(rig, "repo_browser.print_tree", {"path": "", "depth": 2})
+    _, result = await run_call(rig, "repo_browser.print_tree", {"path": "", "depth": 2})
     assert result.text.split() == ["a.txt", "src/", "src/deep/", "src/y.c"]
 
 
@@ -150,7 +152,7 @@ async def test_an_alias_never_shadows_a_real_name(rig, name):
 
     own.__name__ = name
     arguments = {"file_path": "f", "description": "d"}
-    recorded, result = await use(rig, name, arguments, tools=[tool(effects=lambda _: [])(own)])
+    recorded, result = await run_call(rig, name, arguments, tools=[tool(effects=lambda _: [])(own)])
     assert (recorded, result.text) == ((name, arguments), "f d")
 
 
@@ -171,7 +173,7 @@ async def test_a_signature_stays_on_a_renamed_call(rig):
     ],
 )
 async def test_loosely_written_values_are_fitted_to_the_schema(rig, name, arguments, told):
-    _, result = await use(rig, name, arguments)
+    _, result = await run_call(rig, name, arguments)
     assert not result.is_error, result.text
     assert told in result.text
 

@@ -1,3 +1,5 @@
+"""Parsing a unified diff into numbered rows."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -1,3 +1,5 @@
+"""The ledger: its format, its branches, its lock, and what survives a crash."""
+
 import errno
 import fcntl
 import json
@@ -96,12 +98,12 @@ def test_a_kill_during_a_call_is_recorded_as_an_interruption(rig):
 def test_kills_at_random_moments_lose_nothing_that_was_sent(rig):
     rig.put({"f": "".join(f"{n}\n" for n in range(2000))})
     server = rig.serve(*(calls("read", path="f", offset=n + 1, limit=1) for n in range(2000)))
-    chance = random.Random(7)
+    rng = random.Random(7)
     for attempt in range(5):
         sent = len(server.requests)
         with rig.start("run", *["--continue"] * bool(attempt), "Go.") as process:
             wait_for(lambda sent=sent: len(server.requests) > sent + 1)
-            time.sleep(chance.uniform(0, 0.02))
+            time.sleep(rng.uniform(0, 0.02))
             process.kill()
     server.script[:] = [says("Ok.")] * 2
     rig.quire("run", "--continue", "Finish.")
@@ -170,7 +172,7 @@ async def test_continue_passes_over_a_session_in_which_nothing_was_said(rig):
     assert len(model.requests[1].messages) == 3
 
 
-class TestTheWritersLock:
+class TestWriterLock:
     @pytest.fixture
     def path(self, tmp_path):
         return Path(shutil.copy(SAMPLE, tmp_path / "current.jsonl"))

@@ -1,3 +1,5 @@
+"""Loading settings: their layers, their faults, and the folders that hold them."""
+
 import json
 import os
 import re

@@ -42,44 +42,44 @@ for batches in range(8):
 
 @given(st.dictionaries(KEYS, VALUES), st.lists(st.tuples(KEYS, VALUES), max_size=40), KEYS)
 def test_it_is_a_dictionary_wherever_its_items_are(first, assignments, wanted):
-    made, expected = SpillingDict(dict(first)), dict(first)
+    table, expected = SpillingDict(dict(first)), dict(first)
     with mock.patch.object(spilling, "BATCH", 3):
         for key, value in assignments:
-            made[key] = expected[key] = value
-        assert list(made.oldest_first()) == list(made.items()) == list(expected.items())
-        assert list(made.newest_first()) == list(reversed(expected.items()))
-    assert len(made) == len(expected)
-    assert (wanted in made, made.get(wanted)) == (wanted in expected, expected.get(wanted))
+            table[key] = expected[key] = value
+        assert list(table.oldest_first()) == list(table.items()) == list(expected.items())
+        assert list(table.newest_first()) == list(reversed(expected.items()))
+    assert len(table) == len(expected)
+    assert (wanted in table, table.get(wanted)) == (wanted in expected, expected.get(wanted))
 
 
 @pytest.mark.parametrize("spills", [True, False])
 def test_only_the_newest_items_are_held(spills):
     values = [[n] for n in range(3 * BATCH + 5)]
-    made = SpillingDict(spills=spills)
+    table = SpillingDict(spills=spills)
     for key, value in enumerate(values):
-        made[key] = value
-    held = [value for key, value in enumerate(values) if made[key] is value]
+        table[key] = value
+    held = [value for key, value in enumerate(values) if table[key] is value]
     assert held == (values[-5:] if spills else values)
 
 
 def test_a_reading_gives_what_there_was_when_it_began():
-    made = SpillingDict({n: n for n in range(BATCH)})
-    made[BATCH] = BATCH
-    for key, value in made.oldest_first():
-        made[-1 - key] = value
-    assert len(made) == 2 * (BATCH + 1)
+    table = SpillingDict({n: n for n in range(BATCH)})
+    table[BATCH] = BATCH
+    for key, value in table.oldest_first():
+        table[-1 - key] = value
+    assert len(table) == 2 * (BATCH + 1)
 
 
 def test_threads_read_it_while_it_grows():
-    made = SpillingDict()
+    table = SpillingDict()
 
     def read(count):
-        return [made[n] for n in range(count)], list(made)[:count]
+        return [table[n] for n in range(count)], list(table)[:count]
 
     with ThreadPoolExecutor(3) as pool:
         readings = {}
         for n in range(10 * BATCH):
-            made[n] = n
+            table[n] = n
             if n % 97 == 0:
                 readings[n] = pool.submit(read, n)
     assert all(each.result() == ([*range(n)], [*range(n)]) for n, each in readings.items())
@@ -89,13 +89,13 @@ def test_a_batch_that_is_on_its_way_to_the_disk_is_counted_once():
     class Watched(dict):
         def pop(self, *arguments):
             if not counts:
-                counts.append(pool.submit(len, made))
+                counts.append(pool.submit(len, table))
                 wait(counts, timeout=0.2)  # which runs out, if the reader is kept waiting
             return super().pop(*arguments)
 
-    made, counts = SpillingDict(Watched.fromkeys(range(BATCH))), []
+    table, counts = SpillingDict(Watched.fromkeys(range(BATCH))), []
     with ThreadPoolExecutor(1) as pool:
-        made[BATCH] = None
+        table[BATCH] = None
     assert counts[0].result() == BATCH + 1
 
 
@@ -113,24 +113,24 @@ def unnamed_files():
     return {name: each for each in links if (name := os.readlink(each)).endswith("(deleted)")}
 
 
-def spilt(value):
-    """Return a dictionary that has spilt, and the name of its file."""
+def make_spilled(value):
+    """Return a dictionary that has spilled to disk, and the name of its file."""
     before = unnamed_files()
-    made = SpillingDict(dict.fromkeys(range(BATCH), value))
-    made[BATCH] = value
+    table = SpillingDict(dict.fromkeys(range(BATCH), value))
+    table[BATCH] = value
     (name,) = unnamed_files().keys() - before.keys()
-    return made, name
+    return table, name
 
 
 def test_its_file_has_no_name_and_is_closed_with_it():
-    made, name = spilt(0)
-    del made
+    table, name = make_spilled(0)
+    del table
     assert name not in unnamed_files()
 
 
 def test_what_another_wrote_into_its_file_is_not_loaded():
-    made, name = spilt("ours" * 100)
+    table, name = make_spilled("ours" * 100)
     file = unnamed_files()[name]
     file.write_bytes(file.read_bytes().replace(b"ours", b"evil"))
     with pytest.raises(QuireError, match=r"something else has changed it.*--continue"):
-        list(made.oldest_first())
+        list(table.oldest_first())

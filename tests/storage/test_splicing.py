@@ -9,7 +9,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from quire.storage.documents import parse_mapping
-from quire.storage.splicing import spliced
+from quire.storage.splicing import splice_yaml
 
 FILE = """\
 # Mine.
@@ -77,7 +77,7 @@ def test_a_command_changes_only_its_own_lines(rig, command, old, new, encoding, 
 
 
 def test_the_last_target_can_go_and_every_comment_stays():
-    text = spliced(FILE, read(FILE) | {"targets": []}, read)
+    text = splice_yaml(FILE, read(FILE) | {"targets": []}, read)
 
     assert "targets" not in read(text)
     assert text.count("#") == FILE.count("#") - 1  # the one inside an entry went with it
@@ -89,7 +89,7 @@ def test_a_change_does_not_pass_through_an_anchor():
     wanted["targets"][0]["url"] = "http://a:1"
     wanted["orchestrator"]["target"] = "b"
 
-    after = read(spliced(SHARED, wanted, read))
+    after = read(splice_yaml(SHARED, wanted, read))
 
     assert after["targets"][1] == {"id": "b", "runtime": "vllm", "defaultModel": "m"}
     assert after["background"] == {"target": "a"}
@@ -116,37 +116,37 @@ def test_a_file_that_cannot_take_the_change_is_left_alone(rig, text, command, to
     assert rig.settings_file.read_text() == text
 
 
-def some_value(rng, depth):
+def random_value(rng, depth):
     if depth == 0 or rng.random() < 0.4:
         return rng.choice([1, 2.5, True, "a b", "x: y", "#no", "http://h:1", "é😀", "l1\nl2", "-"])
-    values = [some_value(rng, depth - 1) for _ in range(rng.randint(1, 3))]
+    values = [random_value(rng, depth - 1) for _ in range(rng.randint(1, 3))]
     return values if rng.random() < 0.4 else dict(zip(rng.sample("abcde", 3), values, strict=False))
 
 
-def disturb(rng, value):
+def mutate(rng, value):
     key = rng.choice(list(value)) if isinstance(value, dict) else rng.randrange(len(value))
     if isinstance(value[key], dict | list) and rng.random() < 0.6:
-        disturb(rng, value[key])
+        mutate(rng, value[key])
     elif len(value) > 1 and rng.random() < 0.3:
         del value[key]
     elif isinstance(value, list) and rng.random() < 0.5:
-        value.append(some_value(rng, 2))
+        value.append(random_value(rng, 2))
     else:
-        value[rng.choice("abcdef") if isinstance(value, dict) else key] = some_value(rng, 2)
+        value[rng.choice("abcdef") if isinstance(value, dict) else key] = random_value(rng, 2)
 
 
 @pytest.mark.parametrize("flow", [False, None, True])
 def test_any_change_to_any_layout_reads_back_and_keeps_the_outer_comments(flow):
     for seed in range(60):
         rng, yaml, written = random.Random(seed), YAML(), io.StringIO()
-        held = {name: some_value(rng, 3) for name in "ab"}
-        wanted = copy.deepcopy(held)
+        original = {name: random_value(rng, 3) for name in "ab"}
+        wanted = copy.deepcopy(original)
         for _ in range(3):
-            disturb(rng, wanted)
+            mutate(rng, wanted)
         yaml.default_flow_style = flow
-        yaml.dump(held, written)
+        yaml.dump(original, written)
 
-        text = spliced(f"# above\n{written.getvalue()}# below\n", wanted, read)
+        text = splice_yaml(f"# above\n{written.getvalue()}# below\n", wanted, read)
 
         assert read(text) == wanted, seed
         assert text.startswith("# above\n")

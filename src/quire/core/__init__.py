@@ -1,1 +1,1 @@
-"""The types that every other package shares. Nothing here performs I/O."""
+"""The types and pure functions that every other package shares. Nothing here performs I/O."""

@@ -1,4 +1,4 @@
-"""What other agents call Quire's tools and their parameters.
+"""The names that other agents give to Quire's tools and their parameters.
 
 Names here are folded: in lower case, and without underscores.
 """
@@ -6,32 +6,33 @@ Names here are folded: in lower case, and without underscores.
 from typing import Any
 
 from quire.core.records import Record
+from quire.core.text import fold_name
 
 
 class Aliases(Record, frozen=True):
-    """The other names of one tool, and of each of its parameters, with blanks between them.
+    """The other names of one tool and of each of its parameters, separated by spaces.
 
-    `remarks` are parameters that do not change what a call does. `usual` gives, for a parameter
-    that Quire lacks, the one value that asks for what Quire does anyway.
+    `ignored` lists parameters that do not change what a call does. `defaults` gives, for a
+    parameter that Quire lacks, the one value that asks for what Quire does anyway.
     """
 
     names: str
     parameters: dict[str, str]
-    remarks: str = ""
-    usual: dict[str, Any] = {}
+    ignored: str = ""
+    defaults: dict[str, Any] = {}
 
 
 _FILE = "filepath absolutepath filename file targetfile"
 _FOLDER = "dirpath directory dir folder directorypath"
 
-REMARKS = "description explanation justification instruction securityrisk taskprogress"
-"""What any of these tools may be sent for a person to read."""
+IGNORED = "description explanation justification instruction securityrisk taskprogress"
+"""Parameters that any tool may be sent for a person to read. They are dropped."""
 
 TOOLS = {
     "read": Aliases(
         "readfile viewfile openfile",
         {"path": _FILE, "offset": "startline linestart"},
-        remarks="linenumbers",
+        ignored="linenumbers",
     ),
     "write": Aliases(
         "writefile writetofile createfile", {"path": _FILE, "content": "contents filetext text"}
@@ -46,7 +47,7 @@ TOOLS = {
             "patch": "input patchtext patchcontent diff content text command cmd",
             "cwd": f"workdir workingdirectory {_FOLDER}",
         },
-        remarks=f"path {_FILE}",
+        ignored=f"path {_FILE}",
     ),
     "bash": Aliases(
         "shell shellcommand execcommand runshellcommand executecommand executebash runcommand "
@@ -57,8 +58,13 @@ TOOLS = {
             "background": "runinbackground isbackground",
             "unsandboxed": "dangerouslydisablesandbox withescalatedpermissions",
         },
-        remarks="requiresapproval yieldtimems maxoutputtokens",
-        usual={"isinput": False, "tty": False, "login": False, "sandboxpermissions": "use_default"},
+        ignored="requiresapproval yieldtimems maxoutputtokens",
+        defaults={
+            "isinput": False,
+            "tty": False,
+            "login": False,
+            "sandboxpermissions": "use_default",
+        },
     ),
     "grep": Aliases(
         "searchfilecontent grepsearch searchfiles searchcode",
@@ -72,20 +78,20 @@ TOOLS = {
             "context": "-c",
             "limit": "headlimit maxresults",
         },
-        remarks="-n",
-        usual={"multiline": False, "casesensitive": True},
+        ignored="-n",
+        defaults={"multiline": False, "casesensitive": True},
     ),
     "find": Aliases("glob findfiles", {"pattern": "glob globpattern", "path": _FOLDER}),
     "ls": Aliases(
         "list listdir listdirectory listfiles printtree",
         {"path": _FOLDER, "depth": "maxdepth", "limit": "maxresults"},
-        usual={"recursive": False},
+        defaults={"recursive": False},
     ),
-    "web_fetch": Aliases("fetch", {}, remarks="prompt"),
+    "web_fetch": Aliases("fetch", {}, ignored="prompt"),
 }
 
-PASSAGES = {"oldText": "oldstring oldstr", "newText": "newstring newstr"}
-EDIT_FIELDS = PASSAGES | {"replaceAll": "allowmultiple", "expectedReplacements": ""}
+EDIT_TEXTS = {"oldText": "oldstring oldstr", "newText": "newstring newstr"}
+EDIT_FIELDS = EDIT_TEXTS | {"replaceAll": "allowmultiple", "expectedReplacements": ""}
 
 CHOICES = {("mode", "files_with_matches"): "files", ("format", "html"): "raw"}
 
@@ -100,12 +106,12 @@ MILLISECONDS_PER_TIMEOUT = {
     "execute_command": 1000,
     "webfetch": 1000,
 }
-"""By the tool's name as it was written, because `bash` has either unit in other agents."""
+"""The unit of `timeout`, by the tool's unfolded name, because agents differ on `bash`."""
 
 REPOSITORY = "repo_browser."
-"""How the names of gpt-oss's tools for files begin."""
+"""The prefix of gpt-oss's file tools."""
 
-CODE = "code input script source"
+PYTHON_PARAMETERS = "code input script source"
 """The names of the one argument of gpt-oss's `python`."""
 
 FREE_TEXT = {"apply_patch": "patch", "python": "code", "container.exec": "command"}
@@ -129,11 +135,9 @@ ADVICE = {
 """For a tool with no counterpart, what to say of each tool that can take its place."""
 
 
-def known_as(name: str) -> list[str]:
-    """Return the tools of Quire's that have this name, here or elsewhere."""
-    word = folded(name.removeprefix(REPOSITORY))
-    return [tool for tool, known in TOOLS.items() if word in (folded(tool), *known.names.split())]
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold().replace("_", "")
+def tools_named(name: str) -> list[str]:
+    """Return Quire's tools that have this name or alias."""
+    word = fold_name(name.removeprefix(REPOSITORY))
+    return [
+        tool for tool, aliases in TOOLS.items() if word in (fold_name(tool), *aliases.names.split())
+    ]

@@ -1,4 +1,4 @@
-"""What a front end tells a session while it works. Every command can be serialised."""
+"""The commands that a front end sends to a running session. Every command can be serialised."""
 
 from typing import Literal
 
@@ -8,17 +8,17 @@ Scope = Literal["once", "session", "always"]
 
 
 class Steer(Record, frozen=True, tag=True):
-    """Give the model more words before its next step."""
+    """A message for the model to read before its next step."""
 
     text: str
 
 
 class Cancel(Record, frozen=True, tag=True):
-    """End the running turn now."""
+    """A request to end the running turn now."""
 
 
 class Answer(Record, frozen=True, tag=True):
-    """Settle the `ApprovalRequested` with this `id`. The model reads the reason for a refusal.
+    """The reply to the `ApprovalRequested` with this `id`. The model reads a refusal's reason.
 
     With a `scope` beyond `once`, the request's `grants` hold for the session or the project.
     """
@@ -30,7 +30,7 @@ class Answer(Record, frozen=True, tag=True):
 
 
 class Respond(Record, frozen=True, tag=True):
-    """Settle the `QuestionsAsked` with this `id`: a text for each question, or none to decline."""
+    """The reply to the `QuestionsAsked` with this `id`: a text for each, or none to decline."""
 
     id: str
     answers: tuple[str, ...] = ()

@@ -12,13 +12,16 @@ from quire.core.records import Record
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _TOKEN = re.compile(r"\w+|\s+|.")
 _MAX_MARKED_LENGTH = 500
-_LEAST_LIKENESS = 0.4
+_MIN_SIMILARITY = 0.4
 
 Span = tuple[int, int]
 
 
 class DiffRow(Record, frozen=True):
-    """A `gap` stands between hunks. `number` is in the old file only for a removed line."""
+    """One row of a displayed diff. A `gap` stands between hunks.
+
+    `number` is in the old file for a removed line, and otherwise in the new.
+    """
 
     kind: Literal["file", "gap", "same", "removed", "added"]
     text: str = ""
@@ -27,30 +30,32 @@ class DiffRow(Record, frozen=True):
 
 
 def diff_rows(diff: str) -> Iterator[DiffRow]:
-    """Read bare hunks, or a patch from git, whose files each get a `file` row."""
-    for changed, group in groupby(_rows(diff), lambda row: row.kind in ("removed", "added")):
+    """Parse bare hunks, or a patch from git, whose files each get a `file` row."""
+    for changed, group in groupby(_parse_rows(diff), lambda row: row.kind in ("removed", "added")):
         rows = list(group)
-        yield from _marked(rows) if changed else rows
+        yield from _mark_changes(rows) if changed else rows
 
 
-def _rows(diff: str) -> Iterator[DiffRow]:
+def _parse_rows(diff: str) -> Iterator[DiffRow]:
     old = new = lines_left = 0
     after_hunk = False
     for line in diff.split("\n"):
-        sign, text = line[:1], line[1:].removesuffix("\r")
+        sign = line[:1]
+        text = line[1:].removesuffix("\r")
         if lines_left > 0 and sign in (" ", "-", "+"):
             yield DiffRow(
                 "removed" if sign == "-" else "added" if sign == "+" else "same",
                 text,
                 old if sign == "-" else new,
             )
-            old, new = old + (sign != "+"), new + (sign != "-")
+            old += sign != "+"
+            new += sign != "-"
             lines_left -= 2 if sign == " " else 1
         elif hunk := _HUNK.match(line):
             old, old_count, new, new_count = map(int, hunk.groups("1"))
             lines_left = old_count + new_count
             if after_hunk:
-                yield (DiffRow("gap"))
+                yield DiffRow("gap")
             after_hunk = True
         elif line.startswith("diff --git "):
             after_hunk = False
@@ -61,25 +66,27 @@ def _rows(diff: str) -> Iterator[DiffRow]:
             yield DiffRow("gap", line)
 
 
-def _marked(rows: list[DiffRow]) -> list[DiffRow]:
-    """Pair each removed line with the added line in its place."""
+def _mark_changes(rows: list[DiffRow]) -> list[DiffRow]:
+    """Mark the words that differ between each removed line and the added line in its place."""
     removed = [at for at, row in enumerate(rows) if row.kind == "removed"]
     added = [at for at, row in enumerate(rows) if row.kind == "added"]
     for old, new in zip(removed, added, strict=False):
         before, after = _changed_words(rows[old].text, rows[new].text)
-        rows[old], rows[new] = replace(rows[old], marks=before), replace(rows[new], marks=after)
+        rows[old] = replace(rows[old], marks=before)
+        rows[new] = replace(rows[new], marks=after)
     return rows
 
 
 def _changed_words(old: str, new: str) -> tuple[tuple[Span, ...], tuple[Span, ...]]:
-    """Lines that have little in common get no marks, which would only be noise."""
+    """Return the spans that differ in two lines, or none if the lines have little in common."""
     from difflib import SequenceMatcher
 
     if max(len(old), len(new)) > _MAX_MARKED_LENGTH:
         return (), ()
-    before, after = _TOKEN.findall(old), _TOKEN.findall(new)
+    before = _TOKEN.findall(old)
+    after = _TOKEN.findall(new)
     matcher = SequenceMatcher(None, before, after, autojunk=False)
-    if matcher.ratio() < _LEAST_LIKENESS:
+    if matcher.ratio() < _MIN_SIMILARITY:
         return (), ()
     changes = [ends for tag, *ends in matcher.get_opcodes() if tag != "equal"]
     return (

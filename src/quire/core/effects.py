@@ -1,4 +1,4 @@
-"""What a call would do to the world. Tools declare effects and policy judges them."""
+"""Effects: what a call would do to the world. Tools declare them and policy judges them."""
 
 from typing import Literal
 
@@ -9,23 +9,23 @@ Autonomy = Literal["read-only", "suggest", "auto-edit", "full-auto"]
 
 
 class Reads(Record, frozen=True, tag="reads"):
-    """Looks at a file or folder and changes nothing."""
+    """The effect of looking at a file or folder without changing it."""
 
     path: str = "."
 
 
 class Writes(Record, frozen=True, tag="writes"):
-    """Creates or changes one file, or `deletes` it."""
+    """The effect of creating or changing one file, or with `deletes` of removing it."""
 
     path: str
     deletes: bool = False
 
 
 class Runs(Record, frozen=True, tag="runs"):
-    """Runs a shell command in the folder `path`.
+    """The effect of running a shell command in the folder `path`.
 
-    `unsandboxed` asks to leave the sandbox. `routine` marks one of the project's own checks.
-    It runs on the `node`, if one is named.
+    `unsandboxed` asks to leave the sandbox. `routine` marks one of the project's own checks. It
+    runs on the `node`, if one is named.
     """
 
     command: str
@@ -36,20 +36,26 @@ class Runs(Record, frozen=True, tag="runs"):
 
 
 class Fetches(Record, frozen=True, tag="fetches"):
-    """Makes a web request. One that `sends` carries more than an address."""
+    """The effect of a web request. One that `sends` carries more than an address."""
 
     url: str
     sends: bool = False
 
 
 class Attends(Record, frozen=True, tag="attends"):
-    """Deals with the session's own jobs or its user. `outward` concerns the world beyond them."""
+    """The effect of dealing with the session's own jobs or its user.
+
+    `outward` marks one that concerns the world beyond them.
+    """
 
     outward: bool = False
 
 
 class Delegates(Record, frozen=True, tag="delegates"):
-    """Starts workers, as `plan` describes. A `lone` one needs no more leave than a build does."""
+    """The effect of starting workers, as `plan` describes.
+
+    A `lone` worker needs no more approval than a build does.
+    """
 
     plan: str
     digest: str
@@ -57,34 +63,34 @@ class Delegates(Record, frozen=True, tag="delegates"):
 
 
 class Calls(Record, frozen=True, tag="calls"):
-    """Uses a `tool` of another program, which no sandbox confines."""
+    """The effect of using a `tool` of another program, which no sandbox confines."""
 
     tool: str
 
 
 class Unknown(Record, frozen=True, tag="unknown"):
-    """Might do anything."""
+    """The effect of a tool that declares none, and so might do anything."""
 
 
 Effect = Reads | Writes | Runs | Fetches | Attends | Delegates | Calls | Unknown
 
 
 class Grant(Record, frozen=True):
-    """Something that the user has approved for more than one call.
+    """A standing approval, which holds for more than one call.
 
-    The `subject` of `command` and `outside` is the start of a command, to run in the sandbox
-    or out of it. That of `line` is a whole command line, of `write` a file or folder, and of
-    `tool` a tool's name.
+    The `subject` of `command` and `outside` is the start of a command, to run in the sandbox or out
+    of it. That of `line` is a whole command line, of `write` a file or folder, and of `tool` a
+    tool's name.
     """
 
     kind: Literal["command", "outside", "line", "write", "tool"]
     subject: str
 
     def __str__(self) -> str:
-        return _GRANTS[self.kind].format(self.subject)
+        return _GRANT_DESCRIPTIONS[self.kind].format(self.subject)
 
 
-_GRANTS = {
+_GRANT_DESCRIPTIONS = {
     "command": "run `{} …`",
     "outside": "run `{} …` outside the sandbox",
     "line": "run exactly `{}`",

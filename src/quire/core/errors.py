@@ -8,15 +8,15 @@ class QuireError(Exception):
 
 
 class UsageError(QuireError):
-    """What was asked for cannot be started: a bad flag, setting, target or session."""
+    """A request that cannot be started: a bad flag, setting, target or session."""
 
 
 class ToolError(QuireError):
-    """A tool could not do its work. The message becomes the result that the model reads."""
+    """A tool's failure to do its work. The message becomes the result that the model reads."""
 
 
 class ModelError(QuireError):
-    """A model request failed. A `transient` failure may pass if the request is sent again.
+    """A failed model request. A `transient` failure may pass if the request is sent again.
 
     If the server refused it, `said` is its answer in lower case, which is never shown.
     """
@@ -33,7 +33,7 @@ class ModelError(QuireError):
 
 
 class ContextOverflowError(ModelError):
-    """A request did not fit. `window` and `tokens` are the server's figures, if it gave any.
+    """A request too large for the window. `window` and `tokens` are the server's, if given.
 
     The `evidence` is the server's word, an inference from its counts, or an empty stream.
     """
@@ -49,11 +49,13 @@ class ContextOverflowError(ModelError):
     ) -> None:
         super().__init__(message, transient=evidence == "silence")
         self.evidence = evidence
-        self.window, self.tokens, self.output_too_large = window, tokens, output_too_large
+        self.window = window
+        self.tokens = tokens
+        self.output_too_large = output_too_large
 
 
 def explain(error: BaseException) -> str:
-    """Word an error. That of the operating system is given without its number."""
+    """Describe an error, leaving out the number of an `OSError`."""
     if not isinstance(error, OSError):
         return str(error)
     reason = error.strerror or str(error)
@@ -61,5 +63,5 @@ def explain(error: BaseException) -> str:
 
 
 def sentence_for(error: OSError | QuireError) -> str:
-    """Word an error with a full stop, which Quire's own already have."""
+    """Describe an error as a sentence with a full stop, which Quire's own already have."""
     return f"{explain(error)}." if isinstance(error, OSError) else str(error)

@@ -1,4 +1,4 @@
-"""What a session tells its front end. Every event can be serialised."""
+"""The events that a session sends to its front end. Every event can be serialised."""
 
 from collections.abc import Callable
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""A conversation in terms that belong to no provider."""
+"""The messages of a conversation, in a form that is independent of any provider."""
 
 from typing import Any, Literal
 
@@ -6,13 +6,13 @@ from quire.core.records import Count, Record, new_id
 from quire.core.text import one_line
 
 EVICTED = "[evicted ref="
-"""How the marker begins that stands in for an evicted result. The result's ref follows."""
+"""The prefix of the marker that replaces an evicted result. The result's ref follows."""
 OWN_CALL = "quire-"
-"""How the id begins of a call that no model made."""
+"""The prefix of the id of a call that Quire made, and no model."""
 
 
 class Text(Record, frozen=True, tag="text"):
-    """Words."""
+    """A block of plain text."""
 
     text: str
 
@@ -41,7 +41,7 @@ class ToolCall(Record, frozen=True, tag="toolCall"):
 
     @property
     def subject(self) -> str:
-        """What it acts on."""
+        """The command, path or other thing that the call acts on."""
         if self.name == "apply_patch" and "patch" in self.arguments:
             from quire.core.patches import paths_in
 
@@ -128,7 +128,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
 
 
 class ToolMessage(_Message, frozen=True, tag="toolResult"):
-    """What the model is told about one call."""
+    """The result of one call, as the model reads it."""
 
     tool_call_id: str
     tool_name: str
@@ -139,5 +139,5 @@ Message = UserMessage | AssistantMessage | ToolMessage
 
 
 def note(text: str) -> UserMessage:
-    """Return news from Quire, for the tail of the conversation."""
+    """Return a message from Quire to the model, for the tail of the conversation."""
     return UserMessage((Text(f"[quire] {text}"),), origin="quire")

@@ -1,4 +1,4 @@
-"""What the loop needs from a language model."""
+"""The `Model` protocol, with the request and the description of a model that it uses."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ WindowOrigin = Literal["configured", "discovered", "catalog", "runtime-default"]
 
 
 class ToolSpec(Record, frozen=True):
-    """A tool as the model is told of it."""
+    """A tool's name, description and JSON schema, as they are sent to the model."""
 
     name: str
     description: str
@@ -29,7 +29,7 @@ class Prompt(Record, frozen=True):
 
 
 class ModelInfo(Record, frozen=True):
-    """Which model this is and what it can take. Sizes are in tokens.
+    """A model's identity and limits. Sizes are in tokens.
 
     A `small` model has too few parameters to find its own way through a task.
     """

@@ -1,4 +1,4 @@
-"""A call of `apply_patch` as the `edit` and `write` calls that it amounts to."""
+"""Expanding a call of `apply_patch` into the equivalent `edit` and `write` calls."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,8 @@ def file_calls(call: ToolCall) -> list[ToolCall]:
 
     They are for whatever judges a call by its tool's name and its `path`, and are never run.
     """
-    text, folder = call.arguments.get("patch"), call.arguments.get("cwd") or "."
+    text = call.arguments.get("patch")
+    folder = call.arguments.get("cwd") or "."
     if call.name != "apply_patch" or not isinstance(text, str):
         return [call]
     try:

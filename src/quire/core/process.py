@@ -1,4 +1,4 @@
-"""What it takes to run a child process, for the packages that do not own processes."""
+"""The `Runner` protocol, through which packages below `workspace` run child processes."""
 
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ class Launch(Record, frozen=True):
 
 
 class Runner(Protocol):
-    """Starts child processes and sees that they end."""
+    """A service that starts child processes and sees that they end."""
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         """Run to the end and return the exit status, negative for a signal.
@@ -39,7 +39,7 @@ class Runner(Protocol):
 
 
 class WithEnvironment(Record, frozen=True):
-    """A runner that adds to the environment of all that another one runs."""
+    """A runner that adds environment variables to everything that another one runs."""
 
     runner: Runner
     env: Mapping[str, str | None]
@@ -49,4 +49,4 @@ class WithEnvironment(Record, frozen=True):
 
 
 def ignore(*_: object) -> None:
-    """Stand in for a listener where nobody listens."""
+    """Do nothing. This is the callback to pass when nobody listens."""

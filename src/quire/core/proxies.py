@@ -13,11 +13,11 @@ from quire.core.records import Record
 # Desktops write `socks://` for SOCKS 5.
 _SCHEMES = {"socks": "socks5"} | {name: name for name in ("http", "https", "socks5", "socks5h")}
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
-_EXCEPTION = re.compile(r"(?:(\w+)://)?(\[.*\]|[^:]*|.*:.*:.*?)(?::(\d{1,5}))?")
+_NO_PROXY_ENTRY = re.compile(r"(?:(\w+)://)?(\[.*\]|[^:]*|.*:.*:.*?)(?::(\d{1,5}))?")
 
 
 class Proxy(Record, frozen=True):
-    """The `url` may hold a password, so messages use the `label`."""
+    """A proxy server. The `url` may hold a password, so messages use the `label`."""
 
     url: str
     label: str
@@ -34,37 +34,37 @@ def is_loopback(host: str) -> bool:
 def proxy_for(address: str) -> Proxy | None:
     """Return the proxy for a url, or None to go direct. Raise `UsageError` if it is unusable."""
     url = urlsplit(address)
-    proxies = _variables()
+    proxies = _read_proxy_variables()
     exceptions = proxies.get("no", "").lower().replace(",", " ").split()
-    if is_loopback(url.hostname or "") or any(_excepts(entry, url) for entry in exceptions):
+    if is_loopback(url.hostname or "") or any(_is_exempt(entry, url) for entry in exceptions):
         return None
-    return _proxy_of(url.scheme, proxies)
+    return _parse_proxy(url.scheme, proxies)
 
 
 def tidy_proxy_variables() -> None:
     """Leave only usable proxies in the environment, for a library that builds all that it finds."""
-    proxies = _variables()
+    proxies = _read_proxy_variables()
     for name in list(os.environ):
         if name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
             del os.environ[name]
     for scheme in ("http", "https"):
         with suppress(UsageError):
-            if proxy := _proxy_of(scheme, proxies):
+            if proxy := _parse_proxy(scheme, proxies):
                 os.environ[f"{scheme}_proxy"] = proxy.url
 
 
-def _variables() -> dict[str, str]:
+def _read_proxy_variables() -> dict[str, str]:
     from urllib.request import getproxies  # slow to load, and most targets are plain
 
     return getproxies()
 
 
-def _proxy_of(scheme: str, proxies: dict[str, str]) -> Proxy | None:
+def _parse_proxy(scheme: str, proxies: dict[str, str]) -> Proxy | None:
     kind = scheme if proxies.get(scheme) else "all"
     if not (given := proxies.get(kind, "").strip()):
         return None
     variable = f"{kind}_proxy" if os.environ.get(f"{kind}_proxy") else f"{kind.upper()}_PROXY"
-    with suppress(ValueError, KeyError):  # their words may quote a password
+    with suppress(ValueError, KeyError):  # their messages may quote a password
         url = urlsplit(given if "://" in given else f"http://{given}")
         protocol = _SCHEMES[url.scheme]
         if url.hostname and given.isprintable():
@@ -77,9 +77,9 @@ def _proxy_of(scheme: str, proxies: dict[str, str]) -> Proxy | None:
     )
 
 
-def _excepts(entry: str, url: SplitResult) -> bool:
-    """Whether an entry of NO_PROXY names a url: as a host, a domain, a pattern or a range."""
-    if not (parts := _EXCEPTION.fullmatch(entry.rstrip("/"))):
+def _is_exempt(entry: str, url: SplitResult) -> bool:
+    """Tell whether an entry of NO_PROXY names a url: as a host, a domain, a pattern or a range."""
+    if not (parts := _NO_PROXY_ENTRY.fullmatch(entry.rstrip("/"))):
         return False
     scheme, name, port = parts.groups()
     if scheme not in (None, "all", url.scheme):

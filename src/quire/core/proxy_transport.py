@@ -17,7 +17,7 @@ def transport_through(proxy: Proxy | None) -> httpx2.AsyncHTTPTransport:
 
 
 class _ProxyTransport(httpx2.AsyncHTTPTransport):
-    """Raises `ProxyError` for whatever is the proxy's doing, and not the server's."""
+    """A transport that raises `ProxyError` for failures of the proxy, and not of the server."""
 
     def __init__(self, proxy: Proxy) -> None:
         super().__init__(proxy=proxy.url)
@@ -25,7 +25,7 @@ class _ProxyTransport(httpx2.AsyncHTTPTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         handshake = _Handshake()
-        request.extensions = {**request.extensions, "trace": handshake.note}
+        request.extensions = {**request.extensions, "trace": handshake.on_trace_event}
         try:
             async with handshake.deadline:
                 response = await super().handle_async_request(request)
@@ -46,7 +46,7 @@ class _ProxyTransport(httpx2.AsyncHTTPTransport):
 
 
 class _Handshake:
-    """Follows one connection to a proxy, by httpcore2's trace events.
+    """The state of one connection to a proxy, followed through httpcore2's trace events.
 
     httpcore2 may wait without end for a SOCKS greeting, and leaves the socket open if that fails.
     """
@@ -57,7 +57,7 @@ class _Handshake:
         self.has_failed = False
         self._stream: Any = None
 
-    async def note(self, event: str, details: dict[str, Any]) -> None:
+    async def on_trace_event(self, event: str, details: dict[str, Any]) -> None:
         if event.endswith(".connect_tcp.complete"):
             self.is_connected = True
             self._stream = details["return_value"]

@@ -13,7 +13,7 @@ _LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32 of them, without the look-al
 
 MAX_COUNT = 2**53
 Count = Annotated[int, msgspec.Meta(ge=-MAX_COUNT, le=MAX_COUNT)]
-"""A number that arithmetic with floats can take, though it was read from a file."""
+"""An integer small enough for float arithmetic, even when it was read from a file."""
 
 
 class Record(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -38,9 +38,10 @@ def new_id(length: int = 8) -> str:
 
 
 def now() -> str:
+    """Return the current time as a UTC timestamp."""
     return timestamp(datetime.now(UTC))
 
 
 def timestamp(moment: datetime) -> str:
-    """Write a time of the UTC zone in ISO 8601, to the millisecond."""
+    """Format a UTC time in ISO 8601, to the millisecond."""
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,4 +1,4 @@
-"""JSON Schema for typed values, and fitting loosely written values to such a schema."""
+"""JSON Schema: deriving it from types, simplifying it for models, and fitting values to it."""
 
 import json
 import warnings
@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from quire.core.alias_table import folded
-from quire.core.text import did_you_mean
+from quire.core.text import did_you_mean, fold_name
 
 Schema = dict[str, Any]
 
 _T = TypeVar("_T")
-_KEPT = ("type", "description", "enum", "required", "rare")
+_KEPT_KEYWORDS = ("type", "description", "enum", "required", "rare")
 _SCALARS = ("integer", "number", "boolean")
 
 RARE = msgspec.Meta(extra_json_schema={"rare": True})
@@ -23,7 +22,7 @@ RARE = msgspec.Meta(extra_json_schema={"rare": True})
 
 
 class MisfitError(ValueError):
-    """A value does not fit its type. The message names the path of the fault."""
+    """A value that does not fit its type. The message names the path of the fault."""
 
 
 def schema_of(kind: Any) -> Schema:
@@ -45,7 +44,7 @@ def schema_of(kind: Any) -> Schema:
                 return {"type": "object"}
             named = {key: value for key, value in shared[name].items() if key != "description"}
             return shorten(named, (*within, name)) | _pick(schema, "description")
-        short = _pick(schema, *_KEPT)
+        short = _pick(schema, *_KEPT_KEYWORDS)
         for key, members in (("anyOf", options), ("prefixItems", schema.get("prefixItems"))):
             short |= {key: [shorten(each, within) for each in members]} if members else {}
         if all(isinstance(choice, str) for choice in schema.get("enum", [None])):
@@ -87,7 +86,7 @@ def fit(value: Any, schema: Schema, *, convert: bool, path: str = "") -> Any:
             fit(v, next(kinds), convert=convert, path=f"{path}[{i}]") for i, v in enumerate(value)
         ]
     if isinstance(value, str) and schema.get("type") == "string" and "enum" in schema:
-        if choice := _spelling(value, schema["enum"], loosely=convert):
+        if choice := _match_choice(value, schema["enum"], loosely=convert):
             return choice
         raise MisfitError(f"`{path}` cannot be `{value}`. {did_you_mean(value, schema['enum'])}")
     return value
@@ -98,7 +97,7 @@ def _fit_keys(value: Schema, schema: Schema, convert: bool, path: str) -> Schema
     fitted: Schema = {}
     for given, item in value.items():
         where = f"{path}.{given}".lstrip(".")
-        key = given if known is None else _spelling(str(given), known, loosely=convert)
+        key = given if known is None else _match_choice(str(given), known, loosely=convert)
         if key is None:
             raise MisfitError(f"`{where}` is unknown. {did_you_mean(str(given), known or ())}")
         if key in fitted:
@@ -118,10 +117,11 @@ def _is_left_blank(item: Any, key: str, schema: Schema) -> bool:
     return is_blank and kind != "string" and key not in schema.get("required", ())
 
 
-def _spelling(word: str, choices: Any, *, loosely: bool) -> str | None:
+def _match_choice(word: str, choices: Any, *, loosely: bool) -> str | None:
+    """Return the choice that a word stands for, ignoring case and, if `loosely`, underscores."""
     if word in choices:
         return word
-    fold = folded if loosely else lambda name: name.strip().casefold()
+    fold = fold_name if loosely else lambda name: name.strip().casefold()
     return next((choice for choice in choices if fold(choice) == fold(word)), None)
 
 

@@ -1,4 +1,4 @@
-"""What a command may ask of a front end, in terms that belong to none."""
+"""The `Screen` protocol and its views: what a slash command may ask of any front end."""
 
 from collections.abc import Sequence
 from typing import Generic, Literal, Protocol, TypeVar
@@ -52,6 +52,8 @@ class PickerRow(Record, Generic[T], frozen=True):
 
 
 class Screen(Protocol):
+    """The front end, as a slash command sees it."""
+
     def show(self, *views: View) -> None:
         """Add to the transcript."""
 

@@ -21,6 +21,11 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def fold_name(name: str) -> str:
+    """Normalise a name for comparison: in lower case, and without underscores."""
+    return name.strip().casefold().replace("_", "")
+
+
 def byte_length(text: str) -> int:
     """Return the size of the text in UTF-8."""
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
@@ -52,7 +57,7 @@ def clip_line(line: str, width: int) -> str:
 
 
 def size_label(size: float) -> str:
-    """Word a number of bytes: 152B, 3.8KB, 16KB, 1.2GB."""
+    """Format a number of bytes: 152B, 3.8KB, 16KB, 1.2GB."""
     for unit in ("B", "KB", "MB", "GB"):
         if size < KB:
             return f"{size:.1f}".removesuffix(".0") + unit
@@ -61,18 +66,18 @@ def size_label(size: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Word a count with a regular noun: 1 line, 2 lines."""
+    """Format a count with a regular noun: 1 line, 2 lines."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def listed(items: Sequence[str], most: int) -> str:
-    """Word a list: a, b and 3 more."""
+    """Format a list: a, b and 3 more."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
 
 
 def one_or_more(given: Iterable[_T]) -> list[_T]:
-    """Take a lone text or path as a list of one, where Python would take a text's letters."""
+    """Return a list, treating a lone string or path as one item and not as a sequence."""
     return [cast("_T", given)] if isinstance(given, str | PurePath) else list(given)
 
 
@@ -98,13 +103,14 @@ def as_last_drawn(output: str) -> str:
 
 
 def dollars(amount: float | None) -> str:
-    """Word a cost, which may be unknown."""
+    """Format a cost, which may be unknown."""
     if amount is None:
         return "unknown"
     return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 
 def duration(seconds: float) -> str:
+    """Format a length of time: 40ms, 2.5s, 3m 05s, 1h 20m."""
     if seconds < 0.1:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 60:
@@ -114,6 +120,7 @@ def duration(seconds: float) -> str:
 
 
 def block(tag: str, lines: Sequence[str]) -> str:
+    """Wrap lines in an XML-style tag, or return "" if there are none."""
     return "\n".join([f"<{tag}>", *lines, f"</{tag}>"]) if lines else ""
 
 

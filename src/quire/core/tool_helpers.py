@@ -1,4 +1,4 @@
-"""What several tools share."""
+"""Parameter types, effect declarations and result builders that several tools share."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +29,7 @@ def require_folder(path: Path) -> Path:
 
 
 def listing(items: Sequence[str], unit: str, limit: int, *, counted_all: bool) -> ToolResult:
-    """Show the first `limit` items, a line each."""
+    """Return a result that shows the first `limit` items, a line each."""
     cut = len(items) > limit
     total = len(items) if counted_all or not cut else limit
     more = f"limit={2 * limit}" if cut else None

@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 
 class AuditRecord(Record, frozen=True, tag="tool_call", tag_field="kind"):
-    """`correlation_id` is the call's id. An `ask` is followed by its answer."""
+    """One decision on a call. `correlation_id` is the call's id; an `ask` precedes its answer."""
 
     version: int
     ts: str

@@ -10,10 +10,10 @@ from quire.core.records import Count, Record
 from quire.core.work import Origin, RunJudgement, TreeInterval, WorkOrder
 
 FORMAT_VERSION = 1
+"""Raised only when an older Quire would misread a ledger. It passes over unknown kinds."""
 
 BACKGROUND = "background model"
 """What reports call the model behind `Remembered`, whose name is not recorded."""
-"""Raised only when an older Quire would misread a ledger. It passes over unknown kinds."""
 
 UNSANDBOXED = "unsandboxed"
 """The `sandbox` in the details of a call that none confined."""
@@ -34,7 +34,7 @@ ColdReason = Literal["working_set_evict", "compaction", "model_change", "prompt_
 
 
 class Header(Record, frozen=True, tag="quireSession", tag_field="kind"):
-    """The first line. A fork names the session and the entry that it was taken from."""
+    """The first line of a ledger. A fork names the session and entry that it was taken from."""
 
     version: int
     id: str
@@ -46,7 +46,7 @@ class Header(Record, frozen=True, tag="quireSession", tag_field="kind"):
 
 
 class BaseEntry(Record, frozen=True, kw_only=True, tag_field="kind"):
-    """What all entries share. The ledger fills these in as it appends."""
+    """The fields that all entries share. The ledger fills them in as it appends."""
 
     id: str = ""
     parent: str | None = None
@@ -82,7 +82,7 @@ class BatchJob(Record, frozen=True, omit_defaults=False):
 
 
 class Identity(Record, frozen=True, omit_defaults=False):
-    """Who ran a turn, and where."""
+    """The user, machine and process that ran a turn."""
 
     host: str
     user: str
@@ -91,7 +91,7 @@ class Identity(Record, frozen=True, omit_defaults=False):
 
 
 class TurnOpened(BaseEntry, frozen=True, tag="turnStart"):
-    """A run begins. It repeats the conditions, so that its receipt needs no earlier entry.
+    """The start of a run. It repeats the conditions, so that its receipt needs no earlier entry.
 
     `head` is the commit that was checked out, and `network` whether the sandbox allows one.
     """
@@ -108,20 +108,20 @@ class TurnOpened(BaseEntry, frozen=True, tag="turnStart"):
 
 
 class Settled(BaseEntry, frozen=True, tag="workerEnd"):
-    """In a worker's ledger, the orchestrator's judgement of the run."""
+    """The orchestrator's judgement of a run, in the worker's ledger."""
 
     settlement: RunJudgement
 
 
 class WorkerBegan(BaseEntry, frozen=True, tag="workerStart"):
-    """In the orchestrator's ledger, a worker has a run."""
+    """The start of a worker's run, in the orchestrator's ledger."""
 
     run: str
     agent: str
 
 
 class WorkerCheck(Record, frozen=True):
-    """What a worker's check found of a tree. `at` is by the orchestrator's clock."""
+    """The result of a worker's check on a tree. `at` is by the orchestrator's clock."""
 
     run_id: str
     check: str
@@ -131,7 +131,7 @@ class WorkerCheck(Record, frozen=True):
 
 
 class WorkerRan(BaseEntry, frozen=True, tag="workerRun"):
-    """In the orchestrator's ledger, a worker has ended. What it said is in its receipt."""
+    """The end of a worker's run, in the orchestrator's ledger. Its answer is in its receipt."""
 
     run: str
     agent: str
@@ -144,7 +144,7 @@ TaskStatus = Literal["pending", "active", "completed", "blocked", "cancelled"]
 
 
 class BoardTask(Record, frozen=True):
-    """`user_task` is the id of the task in the user's inbox that it was picked from."""
+    """A task on the board. `user_task` is the id of the inbox task that it was picked from."""
 
     id: str
     title: str
@@ -209,7 +209,7 @@ class ToolReturned(BaseEntry, frozen=True, tag="toolResult"):
 
 
 class EvictedItem(Record, frozen=True):
-    """`marker` is sent in place of a result's body. Reasoning leaves without one."""
+    """One evicted unit. `marker` is sent in place of a result's body; reasoning has none."""
 
     ref: str
     reason: Reason
@@ -219,7 +219,7 @@ class EvictedItem(Record, frozen=True):
 
 
 class Evicted(BaseEntry, frozen=True, tag="contextEviction"):
-    """Units leave the working set. Their entries are untouched."""
+    """The removal of units from the working set. Their entries are untouched."""
 
     policy_id: str
     trigger: Literal["pressure", "operator"]
@@ -231,7 +231,7 @@ class Evicted(BaseEntry, frozen=True, tag="contextEviction"):
 
 
 class Recalled(BaseEntry, frozen=True, tag="contextRecall"):
-    """A body was asked for again. This counts as churn and does not undo its eviction."""
+    """A request for an evicted body. It counts as churn and does not undo the eviction."""
 
     ref: str
     trigger: Literal["tool", "operator"]
@@ -240,7 +240,7 @@ class Recalled(BaseEntry, frozen=True, tag="contextRecall"):
 
 
 class Summarised(BaseEntry, frozen=True, tag="compactionSummary"):
-    """`checkpoint` is sent in place of all before `first_kept` that is not `carried`."""
+    """A summary. `checkpoint` is sent in place of all before `first_kept` that is not `carried`."""
 
     summary: str
     checkpoint: str
@@ -255,13 +255,13 @@ class Summarised(BaseEntry, frozen=True, tag="compactionSummary"):
 
 
 class Granted(BaseEntry, frozen=True, tag="grant"):
-    """The user has approved these for the rest of the session."""
+    """Approvals that the user has given for the rest of the session."""
 
     grants: tuple[Grant, ...]
 
 
 class Protected(BaseEntry, frozen=True, tag="protectedArtifact"):
-    """A path may not be written or deleted from here on or, once `released`, may be again."""
+    """A path that may not be written or deleted from here on or, once `released`, may be again."""
 
     path: str
     reason: str
@@ -270,7 +270,7 @@ class Protected(BaseEntry, frozen=True, tag="protectedArtifact"):
 
 
 class Checked(BaseEntry, frozen=True, tag="check"):
-    """A check ran to its end."""
+    """The result of a check that ran to its end."""
 
     check: str
     passed: bool
@@ -293,13 +293,13 @@ class TurnClosed(BaseEntry, frozen=True, tag="turnEnd"):
 
 
 class Branched(BaseEntry, frozen=True, tag="branch"):
-    """Makes its parent the end of the active branch. `left` was the end before."""
+    """A switch that makes its parent the end of the active branch. `left` was the end before."""
 
     left: str | None
 
 
 class Unrecognised(BaseEntry, frozen=True, tag="unrecognised"):
-    """Stands in memory for a line that this version cannot interpret. The line is kept."""
+    """A placeholder for a line that this version cannot interpret. The line stays in the file."""
 
 
 Known = (

@@ -1,4 +1,4 @@
-"""News for a session from another process, which cannot write to its ledger."""
+"""Messages to a session from other processes, which cannot write to its ledger."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,14 +8,13 @@ from quire.storage.saving import save
 
 
 def post(ledger: Path, text: str) -> None:
-    save(
-        ledger.with_name(f"news-{now().replace(':', '')}-{new_id()}.txt"),
-        text.encode(errors="replace"),
-    )
+    """Leave a message beside a session's ledger."""
+    name = f"news-{now().replace(':', '')}-{new_id()}.txt"
+    save(ledger.with_name(name), text.encode(errors="replace"))
 
 
 def collect(ledger: Path) -> Iterator[str]:
-    """Yield what is waiting, oldest first. Each is removed once it has been dealt with."""
+    """Yield the waiting messages, oldest first. Each is removed once it has been dealt with."""
     for path in sorted(ledger.parent.glob("news-*.txt")):
         yield path.read_text(errors="replace")
         path.unlink()

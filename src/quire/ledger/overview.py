@@ -1,4 +1,4 @@
-"""A session at a glance."""
+"""A short summary of a session, for lists and reports."""
 
 from quire.core.events import TurnStatus
 from quire.core.messages import Usage, UserMessage
@@ -25,7 +25,10 @@ class SessionOverview(Record, frozen=True, omit_defaults=False):
 
 def overview(ledger: LedgerReader) -> SessionOverview:
     header = ledger.header
-    updated, task, turns, usage = header.at, "", 0, Usage()
+    updated = header.at
+    task = ""
+    turns = 0
+    usage = Usage()
     model: str | None = None
     status: TurnStatus | None = None
     for entry in ledger.branch():
@@ -33,7 +36,9 @@ def overview(ledger: LedgerReader) -> SessionOverview:
         usage += usage_in(entry) or Usage()
         match entry:
             case Said(message=UserMessage(origin="user") as message):
-                task, turns, status = task or message.text, turns + 1, None
+                task = task or message.text
+                turns = turns + 1
+                status = None
             case ModelSet():
                 model = f"{entry.model.target}/{entry.model.name}"
             case TurnClosed():

@@ -18,28 +18,28 @@ from quire.storage.stored import parse_json
 
 
 class EntryLocation(Record, frozen=True, gc=False):
-    """Where an entry stands, in the tree and in the file."""
+    """The position of an entry, in the tree and in the file."""
 
     parent: str | None
     offset: int
     length: int
 
 
-class _Link(msgspec.Struct):
+class _EntryLink(msgspec.Struct):
     id: str
     parent: str | None = None
     at: str = ""
     kind: Any = None
 
 
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _KINDS = tuple(each.__struct_config__.tag for each in get_args(Known))
-_decode_link = msgspec.json.Decoder(_Link).decode
+_decode_link = msgspec.json.Decoder(_EntryLink).decode
 
 
 @cache
 def _entry_decoder() -> msgspec.json.Decoder[Known]:
-    """A new session reads no entry, so this is made when first needed."""
+    """Build the decoder on first use, since a new session reads no entry."""
     return msgspec.json.Decoder(Known)
 
 
@@ -51,55 +51,57 @@ class LedgerReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        places: dict[str, EntryLocation] = {}
+        locations: dict[str, EntryLocation] = {}
         self.leaf: str | None = None
-        self._damaged: list[int] = []
-        self._misread: set[str] = set()
+        self._damaged_lines: list[int] = []
+        self._unreadable_ids: set[str] = set()
         with path.open("rb") as file:
             self.header = parse_header(file.readline(), path)
             offset = file.tell()
             for number, line in enumerate(file, start=2):
-                self._index(places, line, number, offset)
+                self._index_line(locations, line, number, offset)
                 offset += len(line)
-        self.places = SpillingDict(places)
+        self.places = SpillingDict(locations)
 
     @property
     def warnings(self) -> list[str]:
-        """What had to be passed over."""
+        """A warning for each kind of line that had to be skipped."""
         found = []
-        if self._damaged:
+        if self._damaged_lines:
             found.append(
-                f"Skipped {counted(len(self._damaged), 'damaged line')} in {self.path}, starting "
-                f"at line {self._damaged[0]}. The rest of the session was loaded."
+                f"Skipped {counted(len(self._damaged_lines), 'damaged line')} in {self.path}, "
+                f"starting at line {self._damaged_lines[0]}. The rest of the session was loaded."
             )
-        if self._misread:
+        if self._unreadable_ids:
+            ids = listed(sorted(self._unreadable_ids), 3)
             found.append(
-                f"Skipped what {self.path} has under the ids {listed(sorted(self._misread), 3)}: "
+                f"Skipped what {self.path} has under the ids {ids}: "
                 "it is damaged, or from a newer Quire."
             )
         return found
 
-    def _index(
-        self, places: dict[str, EntryLocation], line: bytes, number: int, offset: int
+    def _index_line(
+        self, locations: dict[str, EntryLocation], line: bytes, number: int, offset: int
     ) -> None:
         if b"\0" not in line:
-            if not self._place(places, line, offset) and line.strip():
-                self._damaged.append(number)
+            if not self._index_entry(locations, line, offset) and line.strip():
+                self._damaged_lines.append(number)
             return
-        # A crash can leave NULs in place of lost blocks, with a sound entry on either side.
-        self._damaged.append(number)
+        # A crash can leave NULs in place of lost blocks, with a valid entry on either side.
+        self._damaged_lines.append(number)
         for piece in re.finditer(rb"[^\0]+", line):
-            self._place(places, piece[0], offset + piece.start())
+            self._index_entry(locations, piece[0], offset + piece.start())
 
-    def _place(self, places: dict[str, EntryLocation], line: bytes, offset: int) -> bool:
+    def _index_entry(self, locations: dict[str, EntryLocation], line: bytes, offset: int) -> bool:
+        """Add a line to the index, and tell whether it could be read."""
         try:
             link = _decode_link(line)
-        except _UNREADABLE:
+        except _DECODE_ERRORS:
             return False
-        if link.id not in places:
+        if link.id not in locations:
             # An entry whose parent was lost follows the last one that survived.
-            is_linked = link.parent is None or link.parent in places
-            places[link.id] = EntryLocation(
+            is_linked = link.parent is None or link.parent in locations
+            locations[link.id] = EntryLocation(
                 link.parent if is_linked else self.leaf, offset, len(line)
             )
             self.leaf = link.id
@@ -113,10 +115,10 @@ class LedgerReader:
                 f"`quire session show {self.header.id} --all` lists its entries."
             )
         wanted = leaf or self.leaf
-        for entry_id, place in self.places.newest_first():  # a parent is older than its child
+        for entry_id, location in self.places.newest_first():  # a parent is older than its child
             if entry_id == wanted:
-                yield entry_id, place
-                wanted = place.parent
+                yield entry_id, location
+                wanted = location.parent
 
     def lineage(self, leaf: str | None = None) -> list[str]:
         """Return the ids from the root to `leaf`."""
@@ -131,27 +133,27 @@ class LedgerReader:
 
     def branch(self) -> Iterator[Entry]:
         """Yield the active branch, oldest entry first."""
-        return self._entries_at([place for _, place in self.places_back()][::-1])
+        return self._entries_at([location for _, location in self.places_back()][::-1])
 
     def branch_back(self, leaf: str | None = None) -> Iterator[Entry]:
         """Yield a branch newest entry first, which takes no memory."""
-        return self._entries_at(place for _, place in self.places_back(leaf))
+        return self._entries_at(location for _, location in self.places_back(leaf))
 
     def every_entry(self) -> Iterator[Entry]:
         """Yield the entries of all branches, in the order in which they were written."""
-        return self._entries_at(place for _, place in self.places.oldest_first())
+        return self._entries_at(location for _, location in self.places.oldest_first())
 
-    def _lines_at(self, places: Iterable[EntryLocation]) -> Iterator[bytes]:
+    def _lines_at(self, locations: Iterable[EntryLocation]) -> Iterator[bytes]:
         with self.path.open("rb") as file:
-            for place in places:
-                file.seek(place.offset)
-                yield file.read(place.length).rstrip()
+            for location in locations:
+                file.seek(location.offset)
+                yield file.read(location.length).rstrip()
 
-    def _entries_at(self, places: Iterable[EntryLocation]) -> Iterator[Entry]:
-        for line in self._lines_at(places):
+    def _entries_at(self, locations: Iterable[EntryLocation]) -> Iterator[Entry]:
+        for line in self._lines_at(locations):
             entry = parse_entry(line)
             if isinstance(entry, Unrecognised) and _decode_link(line).kind in _KINDS:
-                self._misread.add(entry.id)
+                self._unreadable_ids.add(entry.id)
             yield entry
 
 
@@ -159,7 +161,7 @@ def parse_entry(line: bytes) -> Entry:
     """Decode one line that is known to hold an id."""
     try:
         entry: Entry = _entry_decoder().decode(line)
-    except _UNREADABLE:
+    except _DECODE_ERRORS:
         link = _decode_link(line)
         return Unrecognised(id=link.id, parent=link.parent, at=link.at)
     return entry

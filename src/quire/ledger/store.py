@@ -15,18 +15,18 @@ WORKERS = "workers"
 
 
 class SessionStore(Record, frozen=True):
-    """Ledgers at `<folder>/<project hash>/<session id>/current.jsonl`."""
+    """The folder of all sessions, with ledgers at `<project hash>/<session id>/current.jsonl`."""
 
     folder: Path
 
     def create(self, project: Path, *, for_worker: bool = False, name: str = "") -> Path:
         """Start an empty session and return the path of its ledger.
 
-        Workers' are kept apart, so that no project lists or continues one.
+        Workers' sessions are kept apart, so that no project lists or continues one.
         """
         header = Header(FORMAT_VERSION, name or new_id(), now(), str(project), VERSION)
-        shelf = WORKERS if for_worker else project_key(project)
-        return self._write(self.folder / shelf, header, ())
+        group = WORKERS if for_worker else project_key(project)
+        return self._write(self.folder / group, header, ())
 
     def fork(self, source: LedgerReader, entry: str | None = None) -> Path:
         """Copy the branch that ends at `entry`, by default the active one, to a new session."""
@@ -55,8 +55,8 @@ class SessionStore(Record, frozen=True):
 
     def find(self, name: str) -> Path:
         """Return the ledger whose session id is or starts with `name`."""
-        start = name.strip().lower()
-        found = [path for path in self.ledgers() if start and path.parent.name.startswith(start)]
+        prefix = name.strip().lower()
+        found = [path for path in self.ledgers() if prefix and path.parent.name.startswith(prefix)]
         if len(found) == 1:
             return found[0]
         if found:
@@ -65,7 +65,7 @@ class SessionStore(Record, frozen=True):
         raise UsageError(f"There is no session `{name}`. `quire session list --all` lists them.")
 
     def _write(self, project_folder: Path, header: Header, lines: Iterable[bytes]) -> Path:
-        """Write under another name first, so that a ledger never exists without its header."""
+        """Write a new ledger atomically, so that it never exists without its header."""
         folder = project_folder / header.id
         folder.mkdir(mode=0o700, parents=True)
         draft = folder / "draft"

@@ -12,7 +12,7 @@ from quire.ledger.entries import Said, ToolReturned
 
 
 class Trajectory(Record, frozen=True):
-    """What was said and returned, without any eviction, summary or token count.
+    """A session's messages and results, without any eviction, summary or token count.
 
     Each of the `warnings` is a sentence about a part of the log that was not understood.
     """
@@ -24,13 +24,13 @@ class Trajectory(Record, frozen=True):
 
 
 class TrajectoryBuilder:
-    """Takes a log's pieces in order. Pieces of a reply that follow one another become one."""
+    """Builds a trajectory from a log's pieces, in order. Adjacent reply blocks are joined."""
 
     def __init__(self) -> None:
         self.root = "/"
         self._entries: list[Said | ToolReturned] = []
-        self._names: dict[str, str] = {}
-        self._reply_at: int | None = None
+        self._pending_calls: dict[str, str] = {}
+        self._reply_index: int | None = None
         self._warnings: list[str] = []
         self._stray_results = 0
         self.has_calls = False
@@ -45,20 +45,22 @@ class TrajectoryBuilder:
             self.add(Said(UserMessage((Text(well_formed(text)),), origin)))
 
     def reply(self, block: Block, *, continues: bool = False) -> None:
-        """With `continues`, the block joins the last reply even if results came in between."""
+        """Add a block of a reply. With `continues`, it joins the last reply even across results."""
         if isinstance(block, ToolCall):
-            self._names[block.id] = block.name
+            self._pending_calls[block.id] = block.name
             self.has_calls = True
-        if self._reply_at is None or not (continues or self._reply_at == len(self._entries) - 1):
+        if self._reply_index is None or not (
+            continues or self._reply_index == len(self._entries) - 1
+        ):
             self.add(Said(AssistantMessage(())))
-            self._reply_at = len(self._entries) - 1
-        said = self._entries[self._reply_at]
+            self._reply_index = len(self._entries) - 1
+        said = self._entries[self._reply_index]
         assert isinstance(said, Said)
         grown = replace(said.message, content=(*said.message.content, block))
-        self._entries[self._reply_at] = replace(said, message=grown)
+        self._entries[self._reply_index] = replace(said, message=grown)
 
     def result(self, call_id: str, text: str, *, failed: bool = False) -> None:
-        if name := self._names.pop(call_id, None):
+        if name := self._pending_calls.pop(call_id, None):
             message = ToolMessage((Text(well_formed(text)),), call_id, name, failed)
             self.add(ToolReturned(message, "error" if failed else "ok"))
         else:
@@ -71,12 +73,12 @@ class TrajectoryBuilder:
         clauses = list(self._warnings)
         if self._stray_results:
             clauses.append(f"no call was found for {counted(self._stray_results, 'result')}")
-        if unanswered := self._unanswered_calls():
+        if unanswered := self._count_unanswered():
             clauses.append(f"no result was found for {counted(unanswered, 'call')}")
         return Trajectory(name, self.root, self._entries, [f"{name}: {each}." for each in clauses])
 
-    def _unanswered_calls(self) -> int:
-        """Those of the last reply do not count, since a session may end before they return."""
-        replies = (each.message for each in self._entries[: self._reply_at or 0])
+    def _count_unanswered(self) -> int:
+        """Count calls with no result, except the last reply's, which may still have run."""
+        replies = (each.message for each in self._entries[: self._reply_index or 0])
         calls = (c for reply in replies if isinstance(reply, AssistantMessage) for c in reply.calls)
-        return sum(call.id in self._names for call in calls)
+        return sum(call.id in self._pending_calls for call in calls)

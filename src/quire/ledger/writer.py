@@ -17,7 +17,7 @@ _E = TypeVar("_E", bound=BaseEntry)
 
 
 class LedgerError(QuireError):
-    """An entry could not be saved. Those before it are intact."""
+    """A failure to save an entry. Those before it are intact."""
 
 
 class Ledger(LedgerReader):
@@ -27,7 +27,7 @@ class Ledger(LedgerReader):
         try:
             self._lock = WriterLock(path)
         except LockedError as error:
-            raise _in_use(path.parent.name, error) from None
+            raise _in_use_error(path.parent.name, error) from None
         try:
             super().__init__(path)
         except BaseException:
@@ -51,7 +51,7 @@ class Ledger(LedgerReader):
         try:
             os.fsync(self._lock.descriptor)
         except OSError as error:
-            raise self._failure(error) from None
+            raise self._write_error(error) from None
 
     def close(self) -> None:
         self._lock.close()
@@ -64,19 +64,19 @@ class Ledger(LedgerReader):
         try:
             offset = write_line(self._lock.descriptor, line)
         except OSError as error:
-            raise self._failure(error) from None
+            raise self._write_error(error) from None
         self.places[entry_id] = EntryLocation(parent, offset, len(line) + 1)
         self.leaf = entry_id
         return entry
 
-    def _failure(self, error: OSError) -> LedgerError:
+    def _write_error(self, error: OSError) -> LedgerError:
         return LedgerError(
             f"Cannot save to {self.path}: {explain(error)}. Earlier entries are intact. "
             f"Make room, then go on with `quire run --session {self.header.id}`."
         )
 
 
-def _in_use(session: str, error: LockedError) -> UsageError:
+def _in_use_error(session: str, error: LockedError) -> UsageError:
     advice = "" if error.is_certain else f" If it has ended, delete {error.link}."
     return UsageError(
         f"Session {session} is in use by another Quire (host:process {error.owner}). "

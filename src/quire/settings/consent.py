@@ -15,7 +15,10 @@ VERSION = 1
 
 
 class Consent(Record, frozen=True):
-    """`trusted` has the SHA-256 of every file that the project's folder held when trusted."""
+    """What the user has agreed to in one project.
+
+    `trusted` has the SHA-256 of every file that the project's folder held when it was trusted.
+    """
 
     version: int
     project: str
@@ -24,7 +27,7 @@ class Consent(Record, frozen=True):
 
 
 def load_consent(paths: Paths, project: Path) -> Consent:
-    path = _file(paths, project)
+    path = _consent_path(paths, project)
     if not path.exists():
         return Consent(VERSION, str(project))
     remedy = "Delete it, then trust and approve again"
@@ -32,10 +35,11 @@ def load_consent(paths: Paths, project: Path) -> Consent:
 
 
 def amend_consent(paths: Paths, project: Path, change: Callable[[Consent], Consent]) -> None:
-    path = _file(paths, project)
+    """Apply a change to the stored consent, under its lock."""
+    path = _consent_path(paths, project)
     with locked(path):
         save(path, msgspec.json.format(to_json(change(load_consent(paths, project)))) + b"\n")
 
 
-def _file(paths: Paths, project: Path) -> Path:
+def _consent_path(paths: Paths, project: Path) -> Path:
     return paths.config / "projects" / f"{project_key(project)}.json"

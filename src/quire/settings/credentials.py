@@ -1,4 +1,4 @@
-"""`credentials.yaml`: keys by the name of a target or a runtime, readable only by their owner."""
+"""The file `credentials.yaml`: API keys by target or runtime, readable only by their owner."""
 
 import io
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def stored_keys(paths: Paths) -> dict[str, str]:
     remedy = f"{path} cannot be read. Mend it, or remove it with `quire reset --auth`."
     try:
         document = read_mapping(path, newest=VERSION)
-    except UsageError as error:  # whose words may quote a key
+    except UsageError as error:  # whose message may quote a key
         raise UsageError(str(error) if "Upgrade Quire" in str(error) else remedy) from None
     keys = document.get("keys", {})
     if not isinstance(keys, dict) or document.keys() - {"version", "keys"}:
@@ -27,6 +27,7 @@ def stored_keys(paths: Paths) -> dict[str, str]:
 
 
 def amend_keys(paths: Paths, change: Callable[[dict[str, str]], object]) -> None:
+    """Let `change` edit the stored keys in place, under their lock, and save them."""
     from ruamel.yaml import YAML
 
     with locked(paths.credentials):

@@ -12,11 +12,11 @@ from quire.settings.paths import Paths
 from quire.settings.schema import VERSION
 from quire.storage.documents import parse_mapping
 from quire.storage.saving import locked, save
-from quire.storage.splicing import spliced
+from quire.storage.splicing import splice_yaml
 
 
 class SettingsDraft:
-    """A mapping in the file. Keys are dotted paths, matched in any letter case."""
+    """An editable mapping of a settings file. Keys are dotted paths, in any letter case."""
 
     def __init__(self, values: dict[Any, Any]) -> None:
         self.values = values
@@ -24,14 +24,14 @@ class SettingsDraft:
     def get(self, key: str) -> Any:
         found: Any = self.values
         for name in key.split("."):
-            found = found.get(_spelling(found, name)) if isinstance(found, dict) else None
+            found = found.get(_match_key(found, name)) if isinstance(found, dict) else None
         return found
 
     def section(self, key: str) -> "SettingsDraft":
         """Return a mapping, which is made if it is missing."""
         section = self.values
         for name in filter(None, key.split(".")):
-            name = _spelling(section, name)
+            name = _match_key(section, name)
             if isinstance(short := section.get(name), list):
                 section[name] = {"writable": short}  # the short form of `sandbox`
             if not section.get(name):
@@ -40,19 +40,19 @@ class SettingsDraft:
         return SettingsDraft(section)
 
     def set(self, key: str, value: Any) -> None:
-        """None takes the key out."""
-        above, _, last = key.rpartition(".")
+        """Set a key, or remove it if the value is None."""
+        parent, _, last = key.rpartition(".")
         if value is not None:
-            section = self.section(above).values
-            section[_spelling(section, last)] = value
+            section = self.section(parent).values
+            section[_match_key(section, last)] = value
         elif self.get(key) is not None:
-            section = self.section(above).values
-            del section[_spelling(section, last)]
+            section = self.section(parent).values
+            del section[_match_key(section, last)]
 
 
 @contextmanager
 def editing(path: Path) -> Iterator[SettingsDraft]:
-    """Lend a settings file for changing. It is saved only if the result is valid."""
+    """Yield a draft of a settings file, under its lock. It is saved only if the result is valid."""
     with locked(path):
         source = b""
         if path.exists():
@@ -60,7 +60,7 @@ def editing(path: Path) -> Iterator[SettingsDraft]:
             source = path.read_bytes()
         draft = SettingsDraft(parse_mapping(source, path, newest=VERSION) or {"version": VERSION})
         yield draft
-        save(path, _rewritten(source, draft, path), check=lambda new: read_settings(new, path))
+        save(path, _render(source, draft, path), check=lambda new: read_settings(new, path))
 
 
 def save_setting(paths: Paths, key: str, value: Any) -> None:
@@ -68,11 +68,12 @@ def save_setting(paths: Paths, key: str, value: Any) -> None:
         draft.set(key, value)
 
 
-def _rewritten(source: bytes, draft: SettingsDraft, path: Path) -> bytes:
+def _render(source: bytes, draft: SettingsDraft, path: Path) -> bytes:
     encoding = json.detect_encoding(source)
-    old, new = source.decode(encoding), None
+    old = source.decode(encoding)
+    new = None
     with suppress(UsageError):  # such as an alias whose anchor has gone
-        new = spliced(
+        new = splice_yaml(
             old.replace("\r\n", "\n"),
             draft.values,
             lambda text: parse_mapping(text.encode(), path, newest=VERSION),
@@ -85,5 +86,5 @@ def _rewritten(source: bytes, draft: SettingsDraft, path: Path) -> bytes:
     return (new.replace("\n", "\r\n") if "\r\n" in old else new).encode(encoding)
 
 
-def _spelling(section: dict[Any, Any], name: str) -> str:
+def _match_key(section: dict[Any, Any], name: str) -> str:
     return next((str(key) for key in section if str(key).casefold() == name.casefold()), name)

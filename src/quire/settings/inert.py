@@ -5,16 +5,18 @@ from typing import Any
 from quire.core.schema import Schema
 
 
-def _keys(*names: str, **nested: Schema) -> Schema:
+def _schema_with_keys(*names: str, **nested: Schema) -> Schema:
     return {"properties": {name: {} for name in names} | nested}
 
 
 SECTIONS: dict[str, Schema] = {
-    "modelSelector": _keys("favorites", "recentLimit"),
-    "routing": _keys("activeRoles", "activePostures", agentAutomation=_keys("activeAgentRoles")),
+    "modelSelector": _schema_with_keys("favorites", "recentLimit"),
+    "routing": _schema_with_keys(
+        "activeRoles", "activePostures", agentAutomation=_schema_with_keys("activeAgentRoles")
+    ),
     "runtimePlugins": {},
     "scope": {},
-    "terminal": _keys(
+    "terminal": _schema_with_keys(
         "showTerminalProgress",
         "outputVerbosity",
         "tuiMode",
@@ -37,13 +39,14 @@ KEYS = frozenset(
         "targets.auth.oauthProfile",
         "targets.gateway",
         "targets.lmstudio",
-        *(
-            f"targets.capabilities.{name}"
-            for name in (
-                *("chat", "toolCallFormat", "thinkingFormat", "structuredOutputs"),
-                *("audio", "embeddings", "rerank", "fim"),
-            )
-        ),
+        "targets.capabilities.audio",
+        "targets.capabilities.chat",
+        "targets.capabilities.embeddings",
+        "targets.capabilities.fim",
+        "targets.capabilities.rerank",
+        "targets.capabilities.structuredOutputs",
+        "targets.capabilities.thinkingFormat",
+        "targets.capabilities.toolCallFormat",
     }
 )
 """Single keys within sections that are otherwise in use."""

@@ -21,10 +21,10 @@ from quire.storage.documents import read_mapping
 
 Values = dict[str, Any]
 
-_HARMLESS = (
-    *("version.", "context.", "defaults.", "retry.", "theme.", "terminal."),
-    *("compaction.auto.", "compaction.threshold.", "orchestrator.thinkingLevel."),
-)
+_HARMLESS_PREFIXES = (
+    "version.", "context.", "defaults.", "retry.", "theme.", "terminal.",
+    "compaction.auto.", "compaction.threshold.", "orchestrator.thinkingLevel.",
+)  # fmt: skip
 _SWITCHES: dict[str, Values] = {
     "QUIRE_NO_NETWORK_TOOLS": {"web": {"enabled": False}},
     "QUIRE_TRUST_PROJECT_SKILLS": {"skills": {"trustProjectCompatRoots": True}},
@@ -40,17 +40,17 @@ class Configuration(Struct):
     warnings: list[str] = []
 
     def add(self, values: Values, origin: str) -> None:
-        """Lay checked values on top. Mappings merge; lists and scalars replace."""
+        """Apply checked values as the top layer. Mappings merge; lists and scalars replace."""
         self.given = merged(self.given, values)
         self.origins |= {key: origin for key, _ in leaves(values)}
         self.settings = validated(inert.without_inert_sections(self.given), Settings)
 
     def override(self, values: Values, origin: str) -> None:
-        """Lay values on top by their dotted keys, or raise `UsageError`."""
+        """Apply values by their dotted keys as the top layer, or raise `UsageError`."""
         for key, value in values.items():
             nested = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
             try:
-                self.add(_checked(nested), origin)
+                self.add(_validate(nested), origin)
             except MisfitError as error:
                 raise UsageError(str(error)) from None
 
@@ -105,9 +105,9 @@ def _add_project_layer(configuration: Configuration, path: Path, trusted: bool) 
         return
     refused = []
     for key, value in () if trusted else list(leaves(values)):
-        if not _needs_no_trust(key, value, configuration.settings):
+        if not _is_allowed_untrusted(key, value, configuration.settings):
             refused.append(f"`{key}`")
-            values = _without(values, key)
+            values = _drop_key(values, key)
     if refused:
         configuration.warnings.append(
             f"{path}: {', '.join(refused)} had no effect, because the project is not trusted as "
@@ -116,8 +116,8 @@ def _add_project_layer(configuration: Configuration, path: Path, trusted: bool) 
     configuration.add(values, str(path))
 
 
-def _needs_no_trust(key: str, value: Any, settings: Settings) -> bool:
-    """A cloned repository may tune and tighten. A key that is not listed here needs trust."""
+def _is_allowed_untrusted(key: str, value: Any, settings: Settings) -> bool:
+    """Tell whether an untrusted project may set a key: it may only tune and tighten."""
     if key == "autonomy":
         levels = get_args(Autonomy)
         return levels.index(value) <= levels.index(settings.autonomy)
@@ -131,29 +131,30 @@ def _needs_no_trust(key: str, value: Any, settings: Settings) -> bool:
         ("sandbox.network", False),
         ("web.enabled", False),
     )
-    return tightens or value in ({}, current) or f"{key}.".startswith(_HARMLESS)
+    return tightens or value in ({}, current) or f"{key}.".startswith(_HARMLESS_PREFIXES)
 
 
-def _without(values: Values, key: str) -> Values:
+def _drop_key(values: Values, key: str) -> Values:
     return {
-        name: _without(value, key[len(name) + 1 :]) if key.startswith(f"{name}.") else value
+        name: _drop_key(value, key[len(name) + 1 :]) if key.startswith(f"{name}.") else value
         for name, value in values.items()
         if name != key
     }
 
 
-def read_settings(path: Path, called: Path | None = None) -> Values:
-    """Return a file's checked values. An error names it as `called`."""
+def read_settings(path: Path, shown_as: Path | None = None) -> Values:
+    """Return a file's checked values. Errors name `shown_as` in place of the path, if given."""
     values = read_mapping(path, newest=VERSION)
     if isinstance(values.get("sandbox"), list):
         values["sandbox"] = {"writable": values["sandbox"]}
     try:
-        return _checked(values)
+        return _validate(values)
     except MisfitError as error:
-        raise UsageError(f"{called or path}: {error}") from None
+        raise UsageError(f"{shown_as or path}: {error}") from None
 
 
-def _checked(values: Values) -> Values:
+def _validate(values: Values) -> Values:
+    """Validate values and return them with their keys in the schema's letter case."""
     try:
         settings = validated(inert.without_inert_sections(values), Settings)
         for key in values.keys() & inert.SECTIONS.keys():
@@ -165,8 +166,8 @@ def _checked(values: Values) -> Values:
         values = fit(values, schema, convert=False)
         settings = validated(inert.without_inert_sections(values), Settings)
     ids = [target.id for target in settings.targets]
-    if twice := next((name for name in ids if ids.count(name) > 1), None):
-        raise MisfitError(f"two targets have the id `{twice}`. Rename one.")
+    if duplicate := next((name for name in ids if ids.count(name) > 1), None):
+        raise MisfitError(f"two targets have the id `{duplicate}`. Rename one.")
     _check_nodes(settings.fleet.nodes)
     return values
 
@@ -184,9 +185,10 @@ def _check_nodes(nodes: list[Node]) -> None:
         ids.append(node.id.lower())
 
 
-def merged(weak: Values, strong: Values) -> Values:
-    both = dict(weak)
-    for key, value in strong.items():
-        both_mappings = isinstance(value, dict) and isinstance(weak.get(key), dict)
-        both[key] = merged(weak[key], value) if both_mappings else value
-    return both
+def merged(base: Values, override: Values) -> Values:
+    """Merge two mappings deeply. Where they disagree, the override wins."""
+    result = dict(base)
+    for key, value in override.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_mappings else value
+    return result

@@ -12,21 +12,60 @@ WORKTREES = "worktrees"
 OUTPUT_FOLDERS = frozenset({"artifacts", "exports", WORKTREES})
 """The parts of the project's folder that hold results and configure nothing."""
 INERT_PARTS = OUTPUT_FOLDERS | {"wiki", "handoffs", "proposals", "user-tasks.json"}
-"""Those, and what only Quire itself writes there. Trust does not cover them."""
+"""The output folders, and what only Quire itself writes there. Trust does not cover them."""
+
+
+class _Location:
+    """A read-only attribute of `Paths`: a fixed path under one of its four folders."""
+
+    def __init__(self, root: str, relative: str) -> None:
+        self._folder = root
+        self._relative = relative
+
+    def __get__(self, paths: object, owner: type) -> Path:
+        return Path(getattr(paths, self._folder), self._relative)
 
 
 class Paths(Record, frozen=True):
-    """Absolute locations. No folder exists until something is written to it."""
+    """The absolute locations of what Quire stores. No folder exists until it is written to."""
 
     config: Path
     data: Path
     state: Path
     cache: Path
 
+    settings = _Location("config", "settings.yaml")
+    credentials = _Location("config", "credentials.yaml")
+    signing_key = _Location("config", "keys/signing.json")
+    signers = _Location("config", "signers.json")
+    evidence = _Location("data", "evidence")
+    evals = _Location("data", "evals")
+    lessons = _Location("data", "memory/records.json")
+    sessions = _Location("state", "sessions")
+    blobs = _Location("state", "blobs")
+    audit = _Location("state", "audit")
+    running = _Location("state", "running")
+    receipts = _Location("state", "receipts")
+    commit_receipts = _Location("state", "commits")
+    batches = _Location("state", "batches")
+    admission = _Location("state", "dispatch-admission.json")
+    preflights = _Location("state", "fleet-preflight.json")
+    fleet_runs = _Location("state", "fleet-runs")
+    code_steps = _Location("state", "code-steps")
+    write_boundaries = _Location("state", "write-boundaries")
+    set_aside = _Location("state", "set-aside")
+    run_index = _Location("state", "runs.jsonl")
+    trace = _Location("state", "trace.sqlite")
+    git_hooks = _Location("state", "git-hooks")
+    interop = _Location("state", "interop.json")
+    memory_steps = _Location("state", "memory/steps.jsonl")
+    build_cache = _Location("cache", "build")
+    models = _Location("cache", "models")
+
     @classmethod
     def from_environment(cls, program: str = "quire") -> "Paths":
-        """Honour `QUIRE_<ROOT>_DIR`, then `QUIRE_HOME`, then the platform's convention."""
-        return cls(*(_root(program, name) for name in cls.__struct_fields__))
+        """Find the folders by `QUIRE_<ROOT>_DIR`, then `QUIRE_HOME`, then the platform's custom."""
+        return cls(*(_find_root(program, name) for name in cls.__struct_fields__))
 
     @property
     def as_environment(self) -> dict[str, str]:
@@ -37,106 +76,6 @@ class Paths(Record, frozen=True):
     def roots(self) -> tuple[Path, ...]:
         return self.config, self.data, self.state, self.cache
 
-    @property
-    def settings(self) -> Path:
-        return self.config / "settings.yaml"
-
-    @property
-    def credentials(self) -> Path:
-        return self.config / "credentials.yaml"
-
-    @property
-    def sessions(self) -> Path:
-        return self.state / "sessions"
-
-    @property
-    def blobs(self) -> Path:
-        return self.state / "blobs"
-
-    @property
-    def audit(self) -> Path:
-        return self.state / "audit"
-
-    @property
-    def signing_key(self) -> Path:
-        return self.config / "keys" / "signing.json"
-
-    @property
-    def signers(self) -> Path:
-        return self.config / "signers.json"
-
-    @property
-    def running(self) -> Path:
-        return self.state / "running"
-
-    @property
-    def receipts(self) -> Path:
-        return self.state / "receipts"
-
-    @property
-    def commit_receipts(self) -> Path:
-        return self.state / "commits"
-
-    @property
-    def batches(self) -> Path:
-        return self.state / "batches"
-
-    @property
-    def admission(self) -> Path:
-        return self.state / "dispatch-admission.json"
-
-    @property
-    def preflights(self) -> Path:
-        return self.state / "fleet-preflight.json"
-
-    @property
-    def fleet_runs(self) -> Path:
-        return self.state / "fleet-runs"
-
-    @property
-    def code_steps(self) -> Path:
-        return self.state / "code-steps"
-
-    @property
-    def write_boundaries(self) -> Path:
-        return self.state / "write-boundaries"
-
-    @property
-    def set_aside(self) -> Path:
-        return self.state / "set-aside"
-
-    @property
-    def run_index(self) -> Path:
-        return self.state / "runs.jsonl"
-
-    @property
-    def trace(self) -> Path:
-        return self.state / "trace.sqlite"
-
-    @property
-    def git_hooks(self) -> Path:
-        return self.state / "git-hooks"
-
-    @property
-    def evidence(self) -> Path:
-        return self.data / "evidence"
-
-    @property
-    def evals(self) -> Path:
-        return self.data / "evals"
-
-    @property
-    def interop(self) -> Path:
-        return self.state / "interop.json"
-
-    @property
-    def lessons(self) -> Path:
-        return self.data / "memory" / "records.json"
-
-    @property
-    def memory_steps(self) -> Path:
-        return self.state / "memory" / "steps.jsonl"
-
     def snapshots_of(self, project: Path) -> Path:
         return self.state / "snapshots" / project_key(project)
 
@@ -146,21 +85,13 @@ class Paths(Record, frozen=True):
     def history_of(self, project: Path) -> Path:
         return self.state / "history" / f"{project_key(project)}.jsonl"
 
-    @property
-    def build_cache(self) -> Path:
-        return self.cache / "build"
-
-    @property
-    def models(self) -> Path:
-        return self.cache / "models"
-
 
 def project_key(project: Path) -> str:
-    """Return the name under which a project's things are stored."""
+    """Return the name under which a project's data is stored."""
     return hashlib.sha256(os.fsencode(project)).hexdigest()[:16]
 
 
-def _root(program: str, name: str) -> Path:
+def _find_root(program: str, name: str) -> Path:
     prefix = program.upper().replace("-", "_")
     if folder := os.environ.get(f"{prefix}_{name.upper()}_DIR"):
         return Path(folder).expanduser().absolute()

@@ -17,7 +17,7 @@ _LISTED_BY_ID = ("targets", "delegation.agents", "fleet.nodes")
 
 
 class SettingValue(Record, frozen=True):
-    """One setting. `used` is false for a key that is accepted and does nothing."""
+    """One effective setting. `used` is false for a key that is accepted and does nothing."""
 
     key: str
     value: Any
@@ -41,12 +41,13 @@ def effective_values(configuration: Configuration) -> list[SettingValue]:
     for section in _LISTED_BY_ID:
         for entry in given.get(section, ()):
             for key, value in leaves(entry):
-                name, used = f"{section}.{entry['id']}.{key}", not is_inert(f"{section}.{key}")
-                values.append(SettingValue(name, _visible(key, value), origins[section], used))
+                name = f"{section}.{entry['id']}.{key}"
+                used = not is_inert(f"{section}.{key}")
+                values.append(SettingValue(name, _redact(key, value), origins[section], used))
     return values
 
 
-def _visible(key: str, value: Any) -> Any:
+def _redact(key: str, value: Any) -> Any:
     if key == "url":
         return without_userinfo(re.sub(r"([?&][^=&]*=)[^&]+", rf"\1{_HIDDEN}", value))
     return _HIDDEN if key.startswith(("auth.headers.", "env.")) else value

@@ -1,4 +1,4 @@
-"""`safety.yaml`: the user's own, and those of the project and the folders above it."""
+"""Reading `safety.yaml`: the user's own, and those of the project and the folders above it."""
 
 import shlex
 from pathlib import Path, PurePath
@@ -18,11 +18,11 @@ from quire.storage.documents import read_mapping
 NAME = "safety.yaml"
 VERSION = 1
 
-Words = Annotated[str, Meta(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")]
+NonBlank = Annotated[str, Meta(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")]
 
 
 class EnvironmentRules(Section, frozen=True):
-    """With `allowlist`, a command gets only the usual variables and those in `allow`."""
+    """A command's environment. With `allowlist`, it gets only the usual variables and `allow`."""
 
     mode: Literal["none", "allowlist"] = "none"
     allow: list[str] = []
@@ -31,10 +31,10 @@ class EnvironmentRules(Section, frozen=True):
 class DeclaredCommand(Section, frozen=True):
     """A command that counts as routine, and that `verify` can run by its id."""
 
-    id: Words
-    command: Words
+    id: NonBlank
+    command: NonBlank
     action_class: Literal["read", "write", "execute", "system_modify"] = "execute"
-    cwd: Words = "."
+    cwd: NonBlank = "."
     shell_operators: Literal["deny", "allow"] = "deny"
     env: EnvironmentRules = EnvironmentRules()
     require_confirmation: bool = False
@@ -46,18 +46,18 @@ class DeclaredCommand(Section, frozen=True):
 
 
 class SafetyFileRules(Section, frozen=True):
-    """One file. `deny`, `ask`, `allow` and `allow_outside` list the starts of commands."""
+    """The keys of one file. `deny`, `ask`, `allow` and `allow_outside` list command prefixes."""
 
     version: Positive = VERSION
     disable_default_path_policy: bool = False
-    zero_access_paths: list[Words] = []
-    read_only_paths: list[Words] = []
-    no_write_paths: list[Words] = []
-    no_delete_paths: list[Words] = []
-    deny: list[Words] = []
-    ask: list[Words] = []
-    allow: list[Words] = []
-    allow_outside: list[Words] = []
+    zero_access_paths: list[NonBlank] = []
+    read_only_paths: list[NonBlank] = []
+    no_write_paths: list[NonBlank] = []
+    no_delete_paths: list[NonBlank] = []
+    deny: list[NonBlank] = []
+    ask: list[NonBlank] = []
+    allow: list[NonBlank] = []
+    allow_outside: list[NonBlank] = []
     commands: list[DeclaredCommand] = []
     tasks: list[DeclaredCommand] = []
 
@@ -72,7 +72,10 @@ class SafetyFileRules(Section, frozen=True):
 
 
 class SafetyFile(Record, frozen=True):
-    """Paths in `rules` are relative to `base`. With a `fault`, only its sound paths are used."""
+    """A loaded safety file.
+
+    Paths in `rules` are relative to `base`. With a `fault`, only its valid paths are used.
+    """
 
     path: Path
     base: Path
@@ -98,77 +101,77 @@ def load_safety_files(paths: Paths, project: Path) -> list[SafetyFile]:
     """Read every file that applies. All of them hold, so a nearer one cannot shadow another."""
     files = []
     if (own := paths.config / NAME).exists():
-        files.append(_loaded(own, project, inside_only=False))
+        files.append(_load(own, project, inside_only=False))
     for folder in (project, *project.parents):
         if (path := folder / PROJECT_FOLDER / NAME).is_file():
-            file = _loaded(path, folder, inside_only=True)
-            strict = _only_tightening(file.rules)
+            file = _load(path, folder, inside_only=True)
+            strict = _keep_tightening(file.rules)
             needs_trust = strict != file.rules or bool(strict.commands)
             limited = needs_trust and not is_trusted(paths, folder)
             files.append(replace(file, rules=strict, untrusted=True) if limited else file)
     return files
 
 
-def _only_tightening(rules: SafetyFileRules) -> SafetyFileRules:
+def _keep_tightening(rules: SafetyFileRules) -> SafetyFileRules:
     confirmed = [c for c in rules.commands if c.require_confirmation]
     return replace(
         rules, disable_default_path_policy=False, allow=[], allow_outside=[], commands=confirmed
     )
 
 
-def _loaded(path: Path, base: Path, *, inside_only: bool) -> SafetyFile:
+def _load(path: Path, base: Path, *, inside_only: bool) -> SafetyFile:
     try:
         values = read_mapping(path, newest=VERSION)
     except UsageError as error:
         return SafetyFile(path, base, fault=str(error), unreadable=True)
     try:
-        return SafetyFile(path, base, _rules(values, inside_only))
+        return SafetyFile(path, base, _parse_rules(values, inside_only))
     except MisfitError as error:
-        return SafetyFile(path, base, _salvaged(values, inside_only), f"{path}: {error}")
+        return SafetyFile(path, base, _salvage_paths(values, inside_only), f"{path}: {error}")
 
 
-def _salvaged(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
-    """Keep each sound path of a faulty file, even under a misspelt key or without its list."""
+def _salvage_paths(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
+    """Keep each valid path of a faulty file, even under a misspelt key or without its list."""
     from difflib import get_close_matches
 
     keys = {key.lower(): key for key in SafetyFileRules().path_lists}
-    sound: dict[str, list[str]] = {key: [] for key in keys.values()}
+    valid: dict[str, list[str]] = {key: [] for key in keys.values()}
     for key, value in values.items():
         entries = map(str, value if isinstance(value, list) else [value])
         for meant in get_close_matches(key.lower(), keys, n=1):
-            sound[keys[meant]] += (entry for entry in entries if _is_sound(entry, inside_only))
-    return checked(sound, SafetyFileRules)
+            valid[keys[meant]] += (entry for entry in entries if _is_valid_path(entry, inside_only))
+    return checked(valid, SafetyFileRules)
 
 
-def _is_sound(entry: str, inside_only: bool) -> bool:
-    return bool(entry.strip()) and "\0" not in entry and not (inside_only and _leaves(entry))
+def _is_valid_path(entry: str, inside_only: bool) -> bool:
+    return bool(entry.strip()) and "\0" not in entry and not (inside_only and _is_outside(entry))
 
 
-def _leaves(place: str) -> bool:
+def _is_outside(place: str) -> bool:
     return place.strip().startswith(("/", "~")) or ".." in PurePath(place.strip()).parts
 
 
-def _rules(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
+def _parse_rules(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
     rules = checked(values, SafetyFileRules)
     rules = replace(rules, commands=rules.commands + rules.tasks, tasks=[])
-    _check(rules, inside_only)
+    _check_rules(rules, inside_only)
     return rules
 
 
-def _check(rules: SafetyFileRules, inside_only: bool) -> None:
+def _check_rules(rules: SafetyFileRules, inside_only: bool) -> None:
     ids = [command.id for command in rules.commands]
     if len(set(ids)) < len(ids):
         raise MisfitError(f"two commands have the id `{max(ids, key=ids.count)}`. Rename one.")
     places = {"cwd": [command.cwd for command in rules.commands]}
     for key, listed in (places | (rules.path_lists if inside_only else {})).items():
         for place in listed:
-            if _leaves(place):
+            if _is_outside(place):
                 raise MisfitError(f"`{key}` has `{place}`. Give a path inside the project.")
-    for start in (*rules.deny, *rules.ask, *rules.allow, *rules.allow_outside):
+    for prefix in (*rules.deny, *rules.ask, *rules.allow, *rules.allow_outside):
         try:
-            shlex.split(start)
+            shlex.split(prefix)
         except ValueError:
-            raise MisfitError(f"`{start}` has an unclosed quote. Close it.") from None
+            raise MisfitError(f"`{prefix}` has an unclosed quote. Close it.") from None
     for command in rules.commands:
         if command.shell_operators == "deny" and set(command.command.strip()) & set("|&;<>`\n"):
             raise MisfitError(

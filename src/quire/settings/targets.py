@@ -12,7 +12,7 @@ ROLES = {"orchestrator": "orchestrator", "background": "background", "fleet": "w
 
 
 def entry(draft: SettingsDraft, name: str) -> SettingsDraft:
-    """Return a target's mapping, or say which there are."""
+    """Return a target's mapping, or raise a `UsageError` that names the others."""
     entries = entries_in(draft)
     if name not in entries:
         advice = did_you_mean(name, entries) if entries else "`quire configure` adds one."
@@ -46,7 +46,7 @@ def put_target(draft: SettingsDraft, name: str, values: Mapping[str, Any]) -> No
 
 
 def assign(draft: SettingsDraft, role: str, target: str, model: str | None) -> None:
-    """Without a model, a role that changes its target takes that target's default."""
+    """Give a role a target. Without a model, a changed role takes the target's default."""
     section = draft.section(ROLES[role])
     if model or section.get("target") != target:
         section.set("target", target)
@@ -63,7 +63,7 @@ def rename(draft: SettingsDraft, old: str, new: str) -> None:
 
 
 def remove(draft: SettingsDraft, name: str) -> list[str]:
-    """Return the roles that are left without a target."""
+    """Remove a target, and return the roles that are left without one."""
     values = entry(draft, name).values
     draft.get("targets").remove(values)
     orphans = {key: role for key, role in roles_in(draft).items() if role.get("target") == name}
@@ -82,6 +82,7 @@ def roles_in(draft: SettingsDraft) -> dict[str, SettingsDraft]:
 
 
 def usable_name(name: str) -> str:
+    """Return a name if it is valid for a target, or raise `UsageError`."""
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise UsageError(
             f"`{name}` cannot be a name. Use up to 64 letters, digits, `.`, `-` and `_`."

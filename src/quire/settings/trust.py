@@ -1,4 +1,7 @@
-"""Whether a project's `.quire` folder may loosen policy and run commands."""
+"""The user's consent in a project: trust in its `.quire` folder, and standing approvals.
+
+Only a trusted folder may loosen policy and run commands.
+"""
 
 import hashlib
 import os
@@ -29,7 +32,8 @@ def manifest(project: Path) -> dict[str, str]:
     entries = size = 0
     for folder, inner, names in os.walk(top, followlinks=True):
         if Path(folder) == top:
-            inner[:], names[:] = set(inner) - INERT_PARTS, set(names) - INERT_PARTS
+            inner[:] = set(inner) - INERT_PARTS
+            names[:] = set(names) - INERT_PARTS
         files = [path for name in names if (path := Path(folder, name)).is_file()]
         entries += len(inner) + len(names)
         size += sum(path.stat().st_size for path in files)

@@ -1,1 +1,1 @@
-"""Files that survive a crash: atomic saves, locks, YAML documents and tables on disk."""
+"""Files that survive a crash: atomic saves, logs, locks, YAML and JSON, and tables on disk."""

@@ -9,19 +9,19 @@ from ruamel.yaml.events import AliasEvent
 
 
 class TooLargeError(Exception):
-    pass
+    """A document that passes a limit on its size or depth."""
 
 
 def load(source: bytes, *, values: int, characters: int, depth: int) -> Any:
     """Return a copy of the data, or raise `TooLargeError` before aliases have multiplied it."""
-    return _plain(_parsed(source, values, characters, depth), depth)
+    return _copy_plain(_parse(source, values, characters, depth), depth)
 
 
 @lru_cache(maxsize=16)
-def _parsed(source: bytes, values: int, characters: int, depth: int) -> Any:
-    """Settings are read before each turn, and this parser is slow."""
+def _parse(source: bytes, values: int, characters: int, depth: int) -> Any:
+    """Parse within the limits. It is cached, since settings are read before each turn."""
 
-    class Counting(Composer):
+    class CountingComposer(Composer):
         def __init__(self, loader: Any = None) -> None:
             super().__init__(loader)
             self.warn_double_anchors = False  # YAML allows them
@@ -29,9 +29,10 @@ def _parsed(source: bytes, values: int, characters: int, depth: int) -> Any:
             self.sizes: dict[object, tuple[int, int]] = {}
 
         def compose_node(self, parent: Any, index: Any) -> Any:
-            before, is_alias = self.total, self.parser.check_event(AliasEvent)
+            before = self.total
+            is_alias = self.parser.check_event(AliasEvent)
             node = super().compose_node(parent, index)
-            if is_alias and node not in self.sizes:  # it is within what it stands for
+            if is_alias and node not in self.sizes:  # an alias inside its own anchor
                 raise TooLargeError
             own = 1, len(node.value) if isinstance(node.value, str) else 0
             more = self.sizes[node] if is_alias else own
@@ -42,19 +43,20 @@ def _parsed(source: bytes, values: int, characters: int, depth: int) -> Any:
             return node
 
     parser = YAML(typ="safe", pure=True)
-    parser.Composer, parser.max_depth = Counting, depth
+    parser.Composer = CountingComposer
+    parser.max_depth = depth
     try:
         return parser.load(source)
     except MaxDepthExceededError:
         raise TooLargeError from None
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """Copy with keys as text, and without those that have no value. Aliases add to the depth."""
+def _copy_plain(value: Any, depth: int) -> Any:
+    """Copy with keys as text, and without keys that have no value. Aliases add to the depth."""
     if depth < 0:
         raise TooLargeError
     if isinstance(value, dict):
-        return {str(k): _plain(v, depth - 1) for k, v in value.items() if v is not None}
+        return {str(k): _copy_plain(v, depth - 1) for k, v in value.items() if v is not None}
     if isinstance(value, list):
-        return [_plain(item, depth - 1) for item in value]
+        return [_copy_plain(item, depth - 1) for item in value]
     return value

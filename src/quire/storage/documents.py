@@ -15,6 +15,7 @@ FRONT_MATTER = r"(?sm)\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)"
 
 
 def read_mapping(path: Path, *, newest: int | None) -> dict[str, Any]:
+    """Read a YAML mapping, refusing one whose `version` is above `newest`."""
     try:
         with path.open("rb") as file:
             return parse_mapping(file.read(MAX_BYTES + 1), path, newest=newest)
@@ -23,6 +24,7 @@ def read_mapping(path: Path, *, newest: int | None) -> dict[str, Any]:
 
 
 def read_start(path: Path, characters: int) -> str:
+    """Read the start of a file that must be UTF-8, or raise `UsageError`."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             return file.read(characters)
@@ -35,7 +37,7 @@ def read_start(path: Path, characters: int) -> str:
 def read_front_matter(
     path: Path, body: str, *, newest: int, most: int = MAX_BYTES
 ) -> tuple[dict[str, Any], str]:
-    """Return the keys at the top of a Markdown file, and its text. An error calls that `body`."""
+    """Return a Markdown file's front matter and its text. `body` names the text in errors."""
     text = read_start(path, most + 1)
     parts = re.fullmatch(FRONT_MATTER, text)
     if not (parts and parts[2].strip()) or len(text) > most:
@@ -61,7 +63,7 @@ def parse_document(source: bytes, path: Path) -> Any:
             f"of nesting and {MAX_VALUES:,} values once aliases are expanded."
         ) from None
     except (YAMLError, ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
-        raise UsageError(f"{path} is not valid YAML: {_problem(error)}") from None
+        raise UsageError(f"{path} is not valid YAML: {_describe_yaml_error(error)}") from None
 
 
 def parse_mapping(source: bytes, path: Path, *, newest: int | None) -> dict[str, Any]:
@@ -74,6 +76,7 @@ def parse_mapping(source: bytes, path: Path, *, newest: int | None) -> dict[str,
 
 
 def refuse_newer(document: dict[str, Any], path: Path, newest: int) -> None:
+    """Raise `UsageError` if the document's `version` is above `newest`."""
     version = next((value for key, value in document.items() if key.lower() == "version"), None)
     if isinstance(version, int) and version > newest:
         raise UsageError(
@@ -81,8 +84,9 @@ def refuse_newer(document: dict[str, Any], path: Path, newest: int) -> None:
         )
 
 
-def _problem(error: Exception) -> str:
-    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+def _describe_yaml_error(error: Exception) -> str:
+    mark = getattr(error, "problem_mark", None)
+    problem = getattr(error, "problem", None)
     if mark is None:
         fault = str(error).partition("\n")[0] or "a tag does not fit its value"
         return f"{fault}. Correct it, and save the file as UTF-8."

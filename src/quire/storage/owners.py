@@ -20,7 +20,8 @@ _NAME = re.compile(r"(.*)(?::(\d+)|_(\d+)_([-.\d]+))")
 
 def this_process(*, short: bool = False) -> str:
     """Return the name of this process as an owner."""
-    host, pid = os.uname().nodename, os.getpid()
+    host = os.uname().nodename
+    pid = os.getpid()
     return f"{host}:{pid}" if short else f"{host}_{pid}_{_start_time(pid)}"
 
 

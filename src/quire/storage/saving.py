@@ -1,4 +1,4 @@
-"""Changing a file that several Quires share, on file systems where `flock` cannot be trusted."""
+"""Atomic saves and brief locks for shared files, even where `flock` cannot be trusted."""
 
 import os
 import time
@@ -10,50 +10,56 @@ from quire.core.errors import QuireError
 from quire.core.records import new_id
 
 _ABANDONED_SECONDS = 10
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep others out for a moment. A lock that a crash left is taken over.
+    """Hold a file's lock for a moment. A lock that a crash left behind is taken over.
 
     The lock is a link, which is made atomically on NFS too. Its text tells one holder from the
     next, so that no two clocks are compared.
     """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock, own = path.with_name(f"{path.name}.lock"), new_id()
-    began, first_seen = time.monotonic(), dict[str, float]()
+    lock = path.with_name(f"{path.name}.lock")
+    token = new_id()
+    started = time.monotonic()
+    first_seen = dict[str, float]()
     while True:
         with suppress(FileExistsError):
-            lock.symlink_to(own)
+            lock.symlink_to(token)
             break
-        now, holder = time.monotonic(), _holder(lock)
-        if now - began > _PATIENCE_SECONDS:
+        now = time.monotonic()
+        holder = _read_holder(lock)
+        if now - started > _TIMEOUT_SECONDS:
             raise QuireError(f"{lock} stays locked. If no Quire is running, delete {lock}*.")
         if holder and now - first_seen.setdefault(holder, now) > _ABANDONED_SECONDS:
-            _take_from(lock, holder)
+            _break_lock(lock, holder)
         time.sleep(0.005)
     try:
         yield
     finally:
-        if _holder(lock) == own:
+        if _read_holder(lock) == token:
             lock.unlink()
 
 
-def _holder(lock: Path) -> str | None:
+def _read_holder(lock: Path) -> str | None:
     with suppress(OSError):
         return str(lock.readlink())
     return None
 
 
-def _take_from(lock: Path, holder: str) -> None:
-    """Only one waiter may, or a second would remove the lock that the first has just made."""
-    turn = lock.with_name(f"{lock.name}.{holder}")
+def _break_lock(lock: Path, holder: str) -> None:
+    """Remove an abandoned lock.
+
+    Only one waiter may, or a second would remove the lock that the first has just made.
+    """
+    guard = lock.with_name(f"{lock.name}.{holder}")
     with suppress(FileExistsError):
-        turn.mkdir()
-        if _holder(lock) == holder:
+        guard.mkdir()
+        if _read_holder(lock) == holder:
             lock.unlink(missing_ok=True)
-        turn.rmdir()
+        guard.rmdir()
 
 
 def save(

@@ -20,9 +20,10 @@ _SCHEMA = (
 
 
 class ScratchTable(Generic[_K, _V]):
-    """SQLite unlinks the file as it makes it, so nothing is left behind, even by a kill.
+    """A table of pickled items in a temporary SQLite file.
 
-    In that instant a sandboxed command could open it, so only what bears our seal is unpickled.
+    SQLite unlinks the file as it makes it, so nothing is left behind, even by a kill. In that
+    instant a sandboxed command could open it, so only rows with a valid keyed hash are unpickled.
     """
 
     def __init__(self) -> None:
@@ -30,12 +31,13 @@ class ScratchTable(Generic[_K, _V]):
         weakref.finalize(self, self._database.close)
         # A larger cache keeps committed rows off the disk, and a full disk then loses them.
         self._database.execute("PRAGMA cache_size = 1")
-        self._secret, self._lock = os.urandom(32), threading.Lock()
+        self._secret = os.urandom(32)
+        self._lock = threading.Lock()
 
     def write(self, start: int, items: Mapping[_K, _V]) -> bool:
         """Put items at the positions from `start` on. If they do not fit, nothing changes."""
         rows = (
-            (position, repr(item[0]), pickled := pickle.dumps(item), self._seal(pickled))
+            (position, repr(item[0]), pickled := pickle.dumps(item), self._sign(pickled))
             for position, item in enumerate(items.items(), start)
         )
         try:
@@ -62,16 +64,16 @@ class ScratchTable(Generic[_K, _V]):
             with self._lock:
                 rows = self._database.execute(query, values).fetchall()
         except sqlite3.DatabaseError as error:
-            raise _unreadable(str(error)) from None
-        if any(seal != self._seal(pickled) for _, pickled, seal in rows):
-            raise _unreadable("something else has changed it")
+            raise _read_error(str(error)) from None
+        if any(signature != self._sign(pickled) for _, pickled, signature in rows):
+            raise _read_error("something else has changed it")
         return [(position, pickle.loads(pickled)) for position, pickled, _ in rows]
 
-    def _seal(self, pickled: bytes) -> bytes:
+    def _sign(self, pickled: bytes) -> bytes:
         return blake2b(pickled, key=self._secret, digest_size=16).digest()
 
 
-def _unreadable(cause: str) -> QuireError:
+def _read_error(cause: str) -> QuireError:
     return QuireError(
         f"A temporary file cannot be read back: {cause}. The session is intact. Set TMPDIR to "
         "a folder of your own with room, and go on with `--continue`."

@@ -12,7 +12,7 @@ LINK_NAME = "writer"
 
 
 class LockedError(UsageError):
-    """Another process has the lock. Unless it `is_certain` to live, the link may be stale."""
+    """A lock that another process holds. Unless it `is_certain` to live, the link may be stale."""
 
     def __init__(self, link: Path, *, is_certain: bool) -> None:
         self.link = link

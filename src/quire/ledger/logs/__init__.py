@@ -20,14 +20,14 @@ __all__ = ["UnreadableLogError", "log_files", "read_log"]
 
 
 def read_log(path: Path) -> Trajectory:
-    """Tell a log's format by its content and read it, or raise `UnreadableLogError`."""
+    """Detect a log's format by its content and read it, or raise `UnreadableLogError`."""
     builder = TrajectoryBuilder()
     data, is_compressed = log_bytes(path)
     try:
-        records = _records(decode_text(data), builder)
+        records = _parse_records(decode_text(data), builder)
         if is_compressed and records and _is_ledger(records[0]):
             raise UnreadableLogError(f"{path} is a compressed session of Quire. Unpack it first.")
-        _read(path, records, builder)
+        _read_by_format(path, records, builder)
     except OSError as error:
         raise UnreadableLogError(f"{explain(error)}.") from None
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
@@ -40,10 +40,12 @@ def read_log(path: Path) -> Trajectory:
     return trace
 
 
-def _records(text: str, builder: TrajectoryBuilder) -> list[dict[str, Any]]:
+def _parse_records(text: str, builder: TrajectoryBuilder) -> list[dict[str, Any]]:
     """Parse one document, or one on each line. Damaged lines are left out, with a warning."""
-    whole = _parsed(text)
-    values = [whole] if whole else [_parsed(line) for line in text.split("\n") if line.strip()]
+    whole = _parse_or_none(text)
+    values = (
+        [whole] if whole else [_parse_or_none(line) for line in text.split("\n") if line.strip()]
+    )
     records = [value for value in values if isinstance(value, dict)]
     if damaged := len(values) - len(records):
         builder.warn(f"{counted(damaged, 'damaged line')} could not be read")
@@ -54,14 +56,14 @@ def _is_ledger(first: dict[str, Any]) -> bool:
     return first.get("kind") == "quireSession"
 
 
-def _parsed(text: str) -> Any:
+def _parse_or_none(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
         return None
 
 
-def _read(path: Path, records: list[dict[str, Any]], builder: TrajectoryBuilder) -> None:
+def _read_by_format(path: Path, records: list[dict[str, Any]], builder: TrajectoryBuilder) -> None:
     first = records[0] if records else {}
     if _is_ledger(first):
         _read_ledger(LedgerReader(path), builder)
@@ -69,9 +71,11 @@ def _read(path: Path, records: list[dict[str, Any]], builder: TrajectoryBuilder)
         mini_swe_agent.read(first, builder)
     elif any("turnId" in record for record in records):
         meta = path.with_name("meta.json")
-        about = _parsed(read_text(meta)) if meta.is_file() else None
+        metadata = _parse_or_none(read_text(meta)) if meta.is_file() else None
         pi.read_clio(
-            records, builder, about.get("pinnedLeafTurnId") if isinstance(about, dict) else None
+            records,
+            builder,
+            metadata.get("pinnedLeafTurnId") if isinstance(metadata, dict) else None,
         )
     elif first.get("type") == "session":
         pi.read(records, builder)

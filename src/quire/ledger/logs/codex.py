@@ -1,10 +1,10 @@
-"""Codex's rollouts. Its patches become shell calls, as they would be in Quire."""
+"""Reading Codex's rollouts. Its patches become shell calls, as they would be in Quire."""
 
 import re
 
 from quire.core.messages import Text, Thinking, ToolCall
 from quire.core.text import well_formed
-from quire.ledger.logs.common import Json, parsed_arguments, text_of, tool_call
+from quire.ledger.logs.common import Json, parse_arguments, text_of, tool_call
 from quire.ledger.trace import TrajectoryBuilder
 
 _INJECTED = re.compile(r"\s*(<\w[\w -]*>|# AGENTS\.md)")
@@ -25,20 +25,22 @@ def read(records: list[Json], builder: TrajectoryBuilder) -> None:
             case "response_item", {"type": "reasoning", "summary": summary} if summary:
                 builder.reply(Thinking(well_formed(text_of(summary))))
             case "response_item", {"type": "function_call" | "custom_tool_call"}:
-                builder.reply(_call(record["payload"]))
+                builder.reply(_parse_call(record["payload"]))
             case "response_item", {"call_id": call_id, "output": output}:
                 text = text_of(output)
                 failed = _FAILED.search(text[:200]) or _FAILED.search(text[-80:])
                 builder.result(call_id, text, failed=bool(failed))
 
 
-def _call(item: Json) -> ToolCall:
+def _parse_call(item: Json) -> ToolCall:
     name = item["name"]
     arguments: Json
     if name == "apply_patch" and "input" in item:
-        name, arguments = "bash", {"command": f"apply_patch <<'PATCH'\n{item['input']}\nPATCH"}
+        name = "bash"
+        arguments = {"command": f"apply_patch <<'PATCH'\n{item['input']}\nPATCH"}
     else:
-        arguments = parsed_arguments(item.get("arguments", item.get("input")))
+        arguments = parse_arguments(item.get("arguments", item.get("input")))
     if name == "shell" and isinstance(words := arguments.get("command"), list):
-        name, arguments["command"] = "bash", words[-1] if "-lc" in words else " ".join(words)
+        name = "bash"
+        arguments["command"] = words[-1] if "-lc" in words else " ".join(words)
     return tool_call(item["call_id"], name, arguments)

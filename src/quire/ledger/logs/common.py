@@ -1,4 +1,4 @@
-"""What the log formats share."""
+"""Helpers that the readers of all log formats share."""
 
 import json
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def text_of(content: Any) -> str:
     return content if isinstance(content, str) else (json.dumps(content) if content else "")
 
 
-def parsed_arguments(given: Any) -> Json:
+def parse_arguments(given: Any) -> Json:
     """Return a call's arguments from their JSON text. Any other text is kept whole, as `input`."""
     with suppress(ValueError):
         if isinstance(value := json.loads(given) if isinstance(given, str) else given, dict):
@@ -38,13 +38,13 @@ def parsed_arguments(given: Any) -> Json:
 
 
 def tool_call(call_id: str, name: str, arguments: Json) -> ToolCall:
-    """Give a call the names that Quire's tools use."""
+    """Build a call with the names that Quire's tools use."""
     name = _TOOLS.get(name.lower(), name.lower())
-    renamed = _renamed(json.loads(to_json(arguments)))
+    renamed = _rename_keys(json.loads(to_json(arguments)))
     if name == "edit":
         single = {key: renamed.pop(key) for key in ("oldText", "newText") if key in renamed}
         edits = renamed.get("edits")
-        renamed["edits"] = list(map(_renamed, edits)) if isinstance(edits, list) else [single]
+        renamed["edits"] = list(map(_rename_keys, edits)) if isinstance(edits, list) else [single]
     return ToolCall(str(call_id), name, renamed)
 
 
@@ -72,5 +72,5 @@ def active_path(records: Iterable[Json], id_key: str, parent_key: str) -> list[J
     return chain[::-1]
 
 
-def _renamed(arguments: Json) -> Json:
+def _rename_keys(arguments: Json) -> Json:
     return {_ARGUMENTS.get(key, key): value for key, value in arguments.items()}

@@ -12,16 +12,16 @@ from quire.core.text import MB, size_label
 
 MAX_LOG_BYTES = 512 * MB
 
-_ENDINGS = (".json", ".jsonl")
-_PACKED = (".zst", ".gz", ".xz", ".bz2")
+_LOG_SUFFIXES = (".json", ".jsonl")
+_COMPRESSED_SUFFIXES = (".zst", ".gz", ".xz", ".bz2")
 # Files that lie beside the ledger in a session folder of Clio Coder.
 _SIDE_FILES = ("meta.json", "tree.json", "context-snapshots.jsonl", "prompt-manifest.jsonl")
-_ZSTANDARD = b"\x28\xb5\x2f\xfd"
-_OTHER_PACKINGS = (b"\x1f\x8b", b"\xfd7zXZ", b"BZh")
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_UNSUPPORTED_MAGIC = (b"\x1f\x8b", b"\xfd7zXZ", b"BZh")
 
 
 class UnreadableLogError(QuireError):
-    """A file is not a session log that can be replayed."""
+    """A file that is not a session log that can be replayed."""
 
 
 def log_files(paths: Iterable[Path]) -> list[Path]:
@@ -30,12 +30,14 @@ def log_files(paths: Iterable[Path]) -> list[Path]:
     A folder that yields nothing, or that cannot be listed, is returned itself, to be reported.
     """
     found = [each for path in paths for each in sorted(_files_under(path)) or [path]]
-    by_place = {Path(os.path.realpath(path)): path for path in found}
+    by_real_path = {Path(os.path.realpath(path)): path for path in found}
     # For a moment, Codex has a rollout both ways.
     return [
         path
-        for place, path in by_place.items()
-        if not (place.suffix in _PACKED and place.with_suffix("") in by_place)
+        for real_path, path in by_real_path.items()
+        if not (
+            real_path.suffix in _COMPRESSED_SUFFIXES and real_path.with_suffix("") in by_real_path
+        )
     ]
 
 
@@ -48,12 +50,12 @@ def log_bytes(path: Path) -> tuple[bytes, bool]:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe would block
             raise UnreadableLogError(f"{path} is not a regular file.")
         with path.open("rb") as file:
-            is_compressed = file.read(len(_ZSTANDARD)) == _ZSTANDARD
+            is_compressed = file.read(len(_ZSTD_MAGIC)) == _ZSTD_MAGIC
             file.seek(0)
-            data = _decompressed(file, path) if is_compressed else file.read(MAX_LOG_BYTES + 1)
+            data = _decompress(file, path) if is_compressed else file.read(MAX_LOG_BYTES + 1)
     except OSError as error:
         raise UnreadableLogError(f"{explain(error)}.") from None
-    if data.startswith(_OTHER_PACKINGS):
+    if data.startswith(_UNSUPPORTED_MAGIC):
         raise UnreadableLogError(f"{path} is compressed, and not with zstd. Unpack it first.")
     if len(data) > MAX_LOG_BYTES:
         raise UnreadableLogError(f"{path} is over {size_label(MAX_LOG_BYTES)}.")
@@ -66,13 +68,13 @@ def _files_under(root: Path) -> Iterator[Path]:
     errors: list[OSError] = []
     for folder, _, names in os.walk(root, onerror=errors.append):
         for path in (Path(folder, name) for name in names if name not in _SIDE_FILES):
-            unpacked = path.with_suffix("") if path.suffix.lower() in _PACKED else path
-            if unpacked.suffix.lower() in _ENDINGS:
+            unpacked = path.with_suffix("") if path.suffix.lower() in _COMPRESSED_SUFFIXES else path
+            if unpacked.suffix.lower() in _LOG_SUFFIXES:
                 yield path
     yield from (Path(error.filename) for error in errors)
 
 
-def _decompressed(file: IO[bytes], path: Path) -> bytes:
+def _decompress(file: IO[bytes], path: Path) -> bytes:
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:

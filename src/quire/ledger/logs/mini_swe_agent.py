@@ -1,4 +1,4 @@
-"""mini-swe-agent's trajectories.
+"""Reading mini-swe-agent's trajectories.
 
 A reply's calls are native, in the form of chat completions or of the Responses API, or else are the
 one marked block in its text.
@@ -8,7 +8,7 @@ import re
 
 from quire.core.messages import Text, Thinking, ToolCall
 from quire.core.text import well_formed
-from quire.ledger.logs.common import Json, parsed_arguments, text_of, tool_call
+from quire.ledger.logs.common import Json, parse_arguments, text_of, tool_call
 from quire.ledger.trace import TrajectoryBuilder
 
 _COMMAND = re.compile(
@@ -19,18 +19,18 @@ _FAILED = re.compile(r'\s*(?:<returncode>|\{\s*"returncode": *)-?[1-9]')
 
 
 def read(trajectory: Json, builder: TrajectoryBuilder) -> None:
-    waiting: str | None = None
+    pending_id: str | None = None
     has_task = False
     for number, message in enumerate(trajectory["messages"]):
         is_reply = message.get("role") == "assistant" or message.get("object") == "response"
         if is_reply:
-            waiting = _add_reply(message, f"call{number}", builder)
+            pending_id = _add_reply(message, f"call{number}", builder)
             continue
         text = text_of(message.get("content") or message.get("output"))
-        if call_id := message.get("tool_call_id") or message.get("call_id") or waiting:
+        if call_id := message.get("tool_call_id") or message.get("call_id") or pending_id:
             failed = _extra(message).get("returncode") or _FAILED.match(text)
             builder.result(call_id, text, failed=bool(failed))
-            waiting = None
+            pending_id = None
         elif message["role"] == "user":
             builder.user(text, injected=has_task)
             has_task = True
@@ -38,36 +38,38 @@ def read(trajectory: Json, builder: TrajectoryBuilder) -> None:
         builder.warn("no call was found in it, though every step of mini-swe-agent has one")
 
 
-def _add_reply(message: Json, spare_id: str, builder: TrajectoryBuilder) -> str | None:
+def _add_reply(message: Json, fallback_id: str, builder: TrajectoryBuilder) -> str | None:
     """Add a reply. If its call was in its text, return the id that the next message answers."""
     items = message.get("output") or ()
-    said = [item.get("content") for item in (message, *items) if item.get("type") != "reasoning"]
-    text = well_formed("".join(map(text_of, said)))
+    contents = [
+        item.get("content") for item in (message, *items) if item.get("type") != "reasoning"
+    ]
+    text = well_formed("".join(map(text_of, contents)))
     if thinking := message.get("reasoning_content"):
         builder.reply(Thinking(well_formed(thinking)))
-    calls = [_native(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
+    calls = [_parse_call(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
     calls += [
-        _native(item.get("call_id") or item["id"], item)
+        _parse_call(item.get("call_id") or item["id"], item)
         for item in items
         if item.get("type") == "function_call"
     ]
-    command = None if calls else _written_command(message, text)
+    command = None if calls else _command_in_text(message, text)
     if command is not None:
         text = _COMMAND.sub("", text)
-        calls = [tool_call(spare_id, "bash", {"command": command})]
+        calls = [tool_call(fallback_id, "bash", {"command": command})]
     if text or not calls:
         builder.reply(Text(text))
     for call in calls:
         builder.reply(call)
-    return None if command is None else spare_id
+    return None if command is None else fallback_id
 
 
-def _native(call_id: str, function: Json) -> ToolCall:
-    return tool_call(call_id, function["name"], parsed_arguments(function.get("arguments")))
+def _parse_call(call_id: str, function: Json) -> ToolCall:
+    return tool_call(call_id, function["name"], parse_arguments(function.get("arguments")))
 
 
-def _written_command(message: Json, text: str) -> str | None:
-    """Version 2 records what it ran, which covers blocks of any configured form."""
+def _command_in_text(message: Json, text: str) -> str | None:
+    """Return the one command in a reply's text. Version 2 records it, whatever its form."""
     commands = [action["command"] for action in _extra(message).get("actions") or ()]
     commands = commands or ["".join(groups) for groups in _COMMAND.findall(text)]
     return str(commands[0]) if len(commands) == 1 else None

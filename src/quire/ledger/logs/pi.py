@@ -1,4 +1,4 @@
-"""The sessions of pi, and of Clio Coder, whose replies have the same shape."""
+"""Reading the sessions of pi, and of Clio Coder, whose replies have the same shape."""
 
 from quire.ledger.logs.common import Json, active_path, add_reply, text_of
 from quire.ledger.trace import TrajectoryBuilder
@@ -16,29 +16,36 @@ def read(records: list[Json], builder: TrajectoryBuilder) -> None:
             case {"role": "toolResult", "toolCallId": call_id, "content": content, **rest}:
                 builder.result(call_id, text_of(content), failed=bool(rest.get("isError")))
             case {"role": "bashExecution"}:
-                _add_users_command(record["message"], builder)
+                _add_user_command(record["message"], builder)
 
 
 def read_clio(records: list[Json], builder: TrajectoryBuilder, leaf: str | None) -> None:
-    """The `leaf` is where the user last went back to, if nothing has been added since."""
+    """Read Clio Coder's session.
+
+    `leaf` is where the user last went back to, if nothing followed.
+    """
     builder.root = str(records[0].get("cwd", "/"))
     # Entries of other kinds hang off the chain, so only these can be its end.
     ends = [n for n, r in enumerate(records) if r.get("kind") in ("message", "bashExecution")]
     ends = [n for n, r in enumerate(records) if leaf and r.get("turnId") == leaf] or ends
     for record in active_path(records[: max(ends, default=0) + 1], "turnId", "parentTurnId"):
         match record.get("role") or record.get("kind"), record.get("payload"):
-            case "user", dict(said):
-                text = said.get("operatorText") or said.get("text") or text_of(said.get("content"))
-                builder.user(text, injected=bool(said.get("synthetic")))
-            case "assistant", dict(said):
-                add_reply(builder, said.get("content") or said.get("text", ""))
+            case "user", dict(payload):
+                text = (
+                    payload.get("operatorText")
+                    or payload.get("text")
+                    or text_of(payload.get("content"))
+                )
+                builder.user(text, injected=bool(payload.get("synthetic")))
+            case "assistant", dict(payload):
+                add_reply(builder, payload.get("content") or payload.get("text", ""))
             case "tool_result", {"toolCallId": call_id, "result": result, **rest}:
                 content = result.get("content") if isinstance(result, dict) else result
                 builder.result(call_id, text_of(content), failed=bool(rest.get("isError")))
             case "bashExecution", _:
-                _add_users_command(record, builder)
+                _add_user_command(record, builder)
 
 
-def _add_users_command(run: Json, builder: TrajectoryBuilder) -> None:
+def _add_user_command(run: Json, builder: TrajectoryBuilder) -> None:
     if not run.get("excludeFromContext"):
         builder.user(f"$ {run['command']}\n{run.get('output', '')}")
