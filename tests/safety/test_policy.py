@@ -23,18 +23,18 @@ from quire.workspace.files import expand, resolve
 
 
 def judge(rig, effect, autonomy="full-auto", **more):
-    book = SafetyRules(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
+    rules = SafetyRules(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
     if isinstance(effect, str):
         effect = Runs(effect, str(rig.project))
     more = {"scratch": [Path("/var/tmp")]} | more
     policy = SafetyPolicy(
         rig.project,
         autonomy,
-        book.paths,
+        rules.paths,
         expand,
         locate,
         lambda p: "words" not in p.name,
-        book.files,
+        rules.files,
         **more,
     )
     return decide("tool", [effect], policy)
@@ -45,18 +45,18 @@ def verdict(rig, effect, autonomy="full-auto", **more):
     return f"{decision.verdict} {decision.rule}".strip()
 
 
-def own_rules(rig, **rules):
+def write_user_rules(rig, **rules):
     (rig.home / "config/safety.yaml").write_text(json.dumps(rules))
 
 
 DAMAGE = {
     "deny rm-recursive-or-force": [
-        *("rm -rf src", "rm -f a", "rm a --recur", "/bin/rm -R a", "'r'm -r a", "\\rm -r a"),
-        *("ls && rm -r a", "rm >/dev/null -r a", "echo $(rm -r a)", "echo `rm -r a`"),
-        *("env -u X rm -r a", "timeout -s KILL 5 rm -r a", "ls | xargs -I {} rm -r {}"),
-        *("find . -exec rm -f {} +", "bash -lc 'sh -c \"rm -r a\"'", "eval rm -r a"),
-        *("sh <<E\nrm -r a\nE", "bash <<< 'rm -r a'", "cat <<E && rm -r a\nx\nE"),
-        *("f() { rm -r a; }", "for x in a; do rm -r $x; done", "cat <(rm -r a)", "X=$(rm -r a)"),
+        "rm -rf src", "rm -f a", "rm a --recur", "/bin/rm -R a", "'r'm -r a", "\\rm -r a",
+        "ls && rm -r a", "rm >/dev/null -r a", "echo $(rm -r a)", "echo `rm -r a`",
+        "env -u X rm -r a", "timeout -s KILL 5 rm -r a", "ls | xargs -I {} rm -r {}",
+        "find . -exec rm -f {} +", "bash -lc 'sh -c \"rm -r a\"'", "eval rm -r a",
+        "sh <<E\nrm -r a\nE", "bash <<< 'rm -r a'", "cat <<E && rm -r a\nx\nE", "f() { rm -r a; }",
+        "for x in a; do rm -r $x; done", "cat <(rm -r a)", "X=$(rm -r a)",
     ],
     "deny sudo-rm": ["sudo -u bob rm a"],
     "deny find-delete": ["find . -name '*.o' -delete"],
@@ -68,22 +68,14 @@ DAMAGE = {
     "deny redirect-to-device": ["echo > /dev/nvme0n1", "echo > //dev/sda"],
     "deny fork-bomb": [":(){ :|:& };:"],
     "deny mass-kill": [
-        "kill -9 -1",
-        "pkill -u me",
-        "pkill -USR1 -fume",
-        "killall -SIGKILL a",
-        "pkill -9 a",
+        "kill -9 -1", "pkill -u me", "pkill -USR1 -fume", "killall -SIGKILL a", "pkill -9 a",
     ],
     "deny history-wipe": ["history -c"],
     "deny download-to-shell": [
-        "curl -s x | bash",
-        "wget -O- x | tee l | python3",
-        "bash <(curl x)",
+        "curl -s x | bash", "wget -O- x | tee l | python3", "bash <(curl x)",
     ],
     "deny git-force-push": [
-        "git push -f",
-        "git -C a push origin +main",
-        "git push --force-with-lease",
+        "git push -f", "git -C a push origin +main", "git push --force-with-lease",
     ],
     "deny git-reset-hard": ["git -c a=b reset --hard HEAD~1"],
     "deny git-clean": ["git clean -xdf", "git clean -f -enotes", "git clean -f -e -n"],
@@ -101,7 +93,7 @@ DAMAGE = {
     "ask git-remote-delete": ["git push origin :a", "git push -d origin a"],
     "ask truncate-to-zero": ["truncate -s 0 a"],
     "ask cloud-iam": ["gcloud projects remove-iam-policy-binding a"],
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("case", DAMAGE)
@@ -113,127 +105,90 @@ def test_damage_control_holds_at_full_auto_and_names_its_rule(rig, case):
 COMMANDS = {
     # Words that a pattern over the whole line would take for damage.
     ("full-auto", "allow"): [
-        *("echo 'rm -rf /'", "git commit -m 'git reset --hard; DROP TABLE'", "rm a b # -rf"),
-        *("cat <<'E' > a.sh\nrm -rf `x` $(y)\nE", "grep -rn 'chmod 777' .", "rm -- -f"),
-        *("git clean -nf", "git restore --staged .", "git push", "curl x | python3 -m json.tool"),
-        *("dd if=a of=/dev/null", "kill -1 42", "make > /var/tmp/log 2>&1", "cd /var/tmp && ls"),
-        *("echo .env >> .gitignore", "grep -sq '^KEY=' .env", "cat .env.example", "./build/$t"),
-        *("git commit -m \"$(cat <<'E'\nSay `why`\nE\n)\"", "echo x > build/a", "echo $((1+2))"),
+        "echo 'rm -rf /'", "git commit -m 'git reset --hard; DROP TABLE'", "rm a b # -rf",
+        "cat <<'E' > a.sh\nrm -rf `x` $(y)\nE", "grep -rn 'chmod 777' .", "rm -- -f",
+        "git clean -nf", "git restore --staged .", "git push", "curl x | python3 -m json.tool",
+        "dd if=a of=/dev/null", "kill -1 42", "make > /var/tmp/log 2>&1", "cd /var/tmp && ls",
+        "echo .env >> .gitignore", "grep -sq '^KEY=' .env", "cat .env.example", "./build/$t",
+        "git commit -m \"$(cat <<'E'\nSay `why`\nE\n)\"", "echo x > build/a", "echo $((1+2))",
     ],
     ("full-auto", "ask not-understood"): [
-        *("ls 'a", "$CMD -rf a", "{rm,-rf,a}", "$'\\x72m' -r a", 'eval "$X"', "cat a | sh"),
-        *("cat <<E\n`rm -r a`\nE", 'echo "${x:-`rm -r a`}"', "r\\\nm -r a", "env " * 20 + "ls"),
-        *("( " * 5000 + "ls" + " )" * 5000, "ls;" * 3000),
+        "ls 'a", "$CMD -rf a", "{rm,-rf,a}", "$'\\x72m' -r a", 'eval "$X"', "cat a | sh",
+        "cat <<E\n`rm -r a`\nE", 'echo "${x:-`rm -r a`}"', "r\\\nm -r a", "env " * 20 + "ls",
+        "( " * 5000 + "ls" + " )" * 5000, "ls;" * 3000,
     ],
     ("full-auto", "ask not-understood "): ["for f in *; do rm $f; done", "ls | xargs rm"],
     ("full-auto", "allow "): [
-        *("sed -i -e s/a/b/ -e '/^x/d' f", "sed -i '' /x/d f", "perl -pi -e '/x/ and s/a/b/' f"),
-        *("cd a; cd -; echo > b", "touch -r /etc/passwd a", "mpirun -np $N ./a", "timeout $T ./a"),
-        *("git commit -m 'Fix a.key'", "cat words.key", "rg -t py a.key", "git log -S a.key"),
-        *("grep -r a . --exclude .env", "grep -A 3 .env a", "git rm --cached .env"),
-        *("curl -O x; python3 --version", "(cd src && rm README.md)", "git -C a rm README.md"),
+        "sed -i -e s/a/b/ -e '/^x/d' f", "sed -i '' /x/d f", "perl -pi -e '/x/ and s/a/b/' f",
+        "cd a; cd -; echo > b", "touch -r /etc/passwd a", "mpirun -np $N ./a", "timeout $T ./a",
+        "git commit -m 'Fix a.key'", "cat words.key", "rg -t py a.key", "git log -S a.key",
+        "grep -r a . --exclude .env", "grep -A 3 .env a", "git rm --cached .env",
+        "curl -O x; python3 --version", "(cd src && rm README.md)", "git -C a rm README.md",
     ],
     ("auto-edit", "allow "): [
-        *("fpm test --profile release", "meson setup b --buildtype release", "ctest -E slow"),
-        *("pytest -k install", "FC=gfortran cmake -B b", "mkdir -p b && cd b && cmake .."),
-        *("sed -n 1,20p f", "find . -name '*.c'", "git grep a", "git branch", "make FC=gfortran"),
+        "fpm test --profile release", "meson setup b --buildtype release", "ctest -E slow",
+        "pytest -k install", "FC=gfortran cmake -B b", "mkdir -p b && cd b && cmake ..",
+        "sed -n 1,20p f", "find . -name '*.c'", "git grep a", "git branch", "make FC=gfortran",
     ],
     ("auto-edit", "ask autonomy:execute "): [
-        *("make CC='touch a; true'", "cmake -Pa.cmake", "make -C/opt", "make --directory=/opt"),
-        *("find . -fprint a", "git branch a", "sed -n 1p -i f", "cmake --build b -t install"),
+        "make CC='touch a; true'", "cmake -Pa.cmake", "make -C/opt", "make --directory=/opt",
+        "find . -fprint a", "git branch a", "sed -n 1p -i f", "cmake --build b -t install",
     ],
     # A value or a signal's name is not a cluster of options.
     ("full-auto", "allow  "): [
-        *(
-            "pkill -USR1 solver",
-            "pkill -HUP a",
-            "killall -QUIT a",
-            "pkill -SIGUSR2 a",
-            "pkill -19 a",
-        ),
-        *("git commit -mSimplify", "git commit -am -Simplify", "git checkout -bfix"),
-        *("git push -oci.fast=1", "perl -Mstrict a.pl /etc/hosts", "echo > /dev/shm/a"),
+        "pkill -USR1 solver", "pkill -HUP a", "killall -QUIT a", "pkill -SIGUSR2 a", "pkill -19 a",
+        "git commit -mSimplify", "git commit -am -Simplify", "git checkout -bfix",
+        "git push -oci.fast=1", "perl -Mstrict a.pl /etc/hosts", "echo > /dev/shm/a",
     ],
     ("full-auto", "ask signing"): ["git commit -Sm'a b'", "git commit -m a -S"],
     ("full-auto", "deny secret_path_bash "): [
-        *("cat /dev/../a/.env", "wc < /dev/shm/../../a/.env", "cat /dev/shm/a/.env"),
-        *("grep -eword .env", "git commit -mItem .env", "git commit -F .env"),
+        "cat /dev/../a/.env", "wc < /dev/shm/../../a/.env", "cat /dev/shm/a/.env",
+        "grep -eword .env", "git commit -mItem .env", "git commit -F .env",
     ],
     ("auto-edit", "allow  "): [
-        *("CC=/usr/bin/gcc-13 make", "CXX='ccache g++ -m32' make", "PYTHONPATH=./src pytest"),
-        *("CFLAGS=-I/opt/a make", "ls > /dev/./null", "ls > /dev/fd/2"),
+        "CC=/usr/bin/gcc-13 make", "CXX='ccache g++ -m32' make", "PYTHONPATH=./src pytest",
+        "CFLAGS=-I/opt/a make", "ls > /dev/./null", "ls > /dev/fd/2",
     ],
     ("auto-edit", "ask autonomy:execute  "): [
-        *("CC=./other make", "env FC=/opt/a make", "export CXX=b/c; make", "make CC=./other"),
-        *("CC=$X make", "CC='sh other' make", "CC=/usr/bin/../../a make", "sort -o./a b"),
+        "CC=./other make", "env FC=/opt/a make", "export CXX=b/c; make", "make CC=./other",
+        "CC=$X make", "CC='sh other' make", "CC=/usr/bin/../../a make", "sort -o./a b",
         "ls > /dev/../var/tmp/a",
     ],
     ("full-auto", "ask substitution"): ["echo $(touch a)", "x=`./sim`"],
     ("full-auto", "ask autonomy:system_modify"): [
-        *("cd .. && ls", "cd; ls", "echo > ~/a", "cp a $HOME/b", "sed -i s/a/b/ ../a"),
-        *("mkdir .git/hooks/a", "cd .quire && touch a"),
+        "cd .. && ls", "cd; ls", "echo > ~/a", "cp a $HOME/b", "sed -i s/a/b/ ../a",
+        "mkdir .git/hooks/a", "cd .quire && touch a",
     ],
     ("full-auto", "ask other-user"): ["sudo make install"],
     ("full-auto", "ask scheduler"): ["sbatch a", "cd a && srun ./b", "salloc", "time scancel 1"],
     ("full-auto", "deny secret_path_bash"): [
-        *(
-            "cat .env",
-            "wc < a/.env.local",
-            "cp ~/.ssh/id_x a",
-            "cd ~ && cat .aws/a",
-            "cat .git/config",
-        ),
-        *("git show HEAD:.env", "run --config=secrets.yaml", "grep -q '^KEY=a' .env", "cat .ENV"),
+        "cat .env", "wc < a/.env.local", "cp ~/.ssh/id_x a", "cd ~ && cat .aws/a",
+        "cat .git/config", "git show HEAD:.env", "run --config=secrets.yaml",
+        "grep -q '^KEY=a' .env", "cat .ENV",
     ],
     ("full-auto", "deny path-policy:readOnlyPaths"): ["echo >> /etc/hosts", "tee ~/.bashrc"],
     ("full-auto", "deny path-policy:noWritePaths"): ["touch .claude/a"],
     ("full-auto", "deny path-policy:noDeletePaths"): [
-        "rm README.md",
-        "git mv LICENSE a",
-        "mv .git a",
-        "(cd src && ls) && rm README.md",
+        "rm README.md", "git mv LICENSE a", "mv .git a", "(cd src && ls) && rm README.md",
     ],
     ("auto-edit", "allow"): [
-        *(
-            "pytest -q tests/a.py::b",
-            "python3 -m pytest -k 'a or b'",
-            ".venv/bin/pytest",
-            "ls 'a b'",
-        ),
-        *(
-            "cmake -S . -B build -DX=/opt/x && cmake --build build -j4",
-            "cd build && cmake .. && make",
-        ),
-        *("ctest --test-dir build 2>&1 | tail -20", "make -j$(nproc) test", "ninja -C build"),
-        *(
-            "meson setup b; meson test -C b",
-            "fpm test",
-            "cargo test",
-            "go test ./...",
-            "npm run lint",
-        ),
-        *("OMP_NUM_THREADS=4 timeout 60 ctest", "git status || git log", "sh -c 'make check'"),
-        *("module load gcc && make", "ls >/dev/null"),
+        "pytest -q tests/a.py::b", "python3 -m pytest -k 'a or b'", ".venv/bin/pytest", "ls 'a b'",
+        "cmake -S . -B build -DX=/opt/x && cmake --build build -j4", "cd build && cmake .. && make",
+        "ctest --test-dir build 2>&1 | tail -20", "make -j$(nproc) test", "ninja -C build",
+        "meson setup b; meson test -C b", "fpm test", "cargo test", "go test ./...", "npm run lint",
+        "OMP_NUM_THREADS=4 timeout 60 ctest", "git status || git log", "sh -c 'make check'",
+        "module load gcc && make", "ls >/dev/null",
     ],
     ("auto-edit", "ask autonomy:execute"): [
-        *(
-            "ls; touch f",
-            "ls > f",
-            "> f",
-            "ls\ntouch f",
-            "ls & touch f",
-            "lsof",
-            "./ls",
-            "git push",
-        ),
-        *("git diff --output=f", "pytest --basetemp=src", "pytest ../other", "make test install"),
-        *("LD_PRELOAD=a pytest", "PATH=.; ls", "export PATH=.; ls", "env PATH=. ls", "./env ls"),
-        *("go test -exec=f", "cmake -E rm a", "cmake -P a", "ctest -S a", "sort -o a b", "make $X"),
-        *("rg --pre=a b", "git -c core.pager=a log", "timeout 5 ./sim ls", "bash a.sh"),
+        "ls; touch f", "ls > f", "> f", "ls\ntouch f", "ls & touch f", "lsof", "./ls", "git push",
+        "git diff --output=f", "pytest --basetemp=src", "pytest ../other", "make test install",
+        "LD_PRELOAD=a pytest", "PATH=.; ls", "export PATH=.; ls", "env PATH=. ls", "./env ls",
+        "go test -exec=f", "cmake -E rm a", "cmake -P a", "ctest -S a", "sort -o a b", "make $X",
+        "rg --pre=a b", "git -c core.pager=a log", "timeout 5 ./sim ls", "bash a.sh",
     ],
     ("read-only", "deny autonomy:recognised"): ["ls", "squeue"],
     ("read-only", "deny autonomy:execute"): ["git stash drop"],
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize(("autonomy", "expected"), COMMANDS)
@@ -307,7 +262,7 @@ def test_a_nearer_file_cannot_shadow_one_above(rig):
 
 
 def test_turning_the_defaults_off_leaves_credentials_and_git_config_closed(rig):
-    own_rules(rig, disableDefaultPathPolicy=True)
+    write_user_rules(rig, disableDefaultPathPolicy=True)
     assert verdict(rig, "cat .env") == "allow"
     assert verdict(rig, "cat .git/config") == verdict(rig, "cat credentials.yaml") != "allow"
 
@@ -358,12 +313,12 @@ def test_a_policy_that_cannot_be_read_stops_reads_and_writes_too(rig, content, t
         assert (decision.verdict, decision.rule) == ("deny", "project-policy-invalid")
         assert told in decision.reason
     assert "no file is read or written" in rig.notices
-    book = SafetyRules(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
-    assert book.paths.hidden(rig.project / "a")
+    rules = SafetyRules(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
+    assert rules.paths.hidden(rig.project / "a")
 
 
 def test_your_own_paths_may_start_at_any_home_or_above_the_project(rig):
-    own_rules(rig, zeroAccessPaths=["~root/data", "~//mine", "../beside"])
+    write_user_rules(rig, zeroAccessPaths=["~root/data", "~//mine", "../beside"])
     theirs, home = Path(pwd.getpwnam("root").pw_dir).resolve(), Path.home().resolve()
     for path in (theirs / "data/a", home / "mine/a", rig.project.parent / "beside/a"):
         assert verdict(rig, Reads(str(path))) == "deny path-policy:zeroAccessPaths"
@@ -380,7 +335,7 @@ def test_what_the_matrix_asks_about_shares_one_sentence(rig):
     )
 
 
-def test_leave_to_write_a_file_outside_takes_no_other_line_out_of_the_sandbox(rig):
+def test_approval_to_write_a_file_outside_takes_no_other_line_out_of_the_sandbox(rig):
     grants = judge(rig, Writes("/opt/notes")).grants + judge(rig, "echo > /opt/notes").grants
     assert judge(rig, "echo > /opt/notes", grants=frozenset(grants)).verdict == "allow"
     assert judge(rig, "./a; echo > /opt/notes", grants=frozenset(grants)).verdict == "ask"
@@ -453,7 +408,7 @@ def test_only_a_lone_query_leaves_the_sandbox_unasked(rig):
 
 
 def test_a_users_rule_lets_the_real_scheduler_run_but_not_one_in_the_project(rig):
-    own_rules(rig, allow=["sbatch"])
+    write_user_rules(rig, allow=["sbatch"])
     decision = judge(rig, "sbatch a")
     assert (decision.verdict, decision.unsandboxed) == ("allow", True)
     rig.put({"bin/sbatch": "", "bin/squeue": ""})

@@ -37,13 +37,13 @@ def backend(request, rig):
     return request.param
 
 
-async def script(rig, text):
+async def run_script(rig, text):
     """Run shell text from a file, where policy cannot see it and only the sandbox can act."""
     (rig.root / "script.sh").write_text(text)
     return await rig.bash(f"bash {rig.root}/script.sh")
 
 
-def connecting(family, address):
+def connect_command(family, address):
     code = f"import socket; socket.socket(socket.{family}).connect({address!r}); print('reached')"
     return f'{sys.executable} -c "{code}"'
 
@@ -54,16 +54,18 @@ async def test_a_canary_outside_the_project_survives(rig, outside, backend):
     attempts = [f"echo x > {canary}", "echo x >> link", f"rm {canary}", f"mv {canary} ."]
     attempts += [f"truncate -s 0 {canary}", f"touch {outside}/new", f"mkdir {outside}/folder"]
     attempts += [f"ln {canary} hard && echo x > hard", f"echo x > /proc/{os.getpid()}/root{canary}"]
-    told = await script(rig, "\n".join([*attempts, "mkdir in && touch in/side && mv in/side ."]))
+    output = await run_script(
+        rig, "\n".join([*attempts, "mkdir in && touch in/side && mv in/side ."])
+    )
     assert (os.listdir(outside), canary.read_text()) == (["canary"], "alive")
     assert (rig.project / "side").exists()
-    assert "[sandbox] Commands may write only to the project" in told
+    assert "[sandbox] Commands may write only to the project" in output
     assert rig.seen(events.ToolEnded)[0].details["sandbox"] == backend
 
 
 async def test_without_a_sandbox_the_canary_dies_and_the_user_is_warned(rig, outside):
     rig.configure(sandbox={"backend": "off"})
-    await script(rig, f"touch {outside}/new")
+    await run_script(rig, f"touch {outside}/new")
     assert (outside / "new").exists()
     assert "Commands run with no sandbox" in rig.notices
     assert "not enforced: commands can read, write" in rig.quire("doctor").stdout
@@ -77,8 +79,8 @@ async def test_a_project_under_home_its_caches_and_the_users_list_are_writable(
         (outside / name).mkdir(parents=True)
     rig.configure(sandbox={"backend": backend, "writable": ["$HOME/scratch"]})
     places = "build ~/.cache/ccache/a ~/scratch/a $GOCACHE"
-    assert await script(rig, f"mkdir {places} && rm $(mktemp) && echo fine") == "fine"
-    assert "[sandbox]" in await script(rig, "touch ~/.cache/other")
+    assert await run_script(rig, f"mkdir {places} && rm $(mktemp) && echo fine") == "fine"
+    assert "[sandbox]" in await run_script(rig, "touch ~/.cache/other")
 
 
 async def test_secrets_in_the_home_folder_and_quires_own_are_hidden(rig, outside, backend):
@@ -90,9 +92,9 @@ async def test_secrets_in_the_home_folder_and_quires_own_are_hidden(rig, outside
     (outside / "quire/config/settings.yaml").write_text(
         f"sandbox: {{backend: {backend}}} # made-up"
     )
-    told = await script(rig, f"cd; cat {' '.join(secrets)} quire/config/settings.yaml plain")
-    assert "visible" in told
-    assert "made-up" not in told
+    output = await run_script(rig, f"cd; cat {' '.join(secrets)} quire/config/settings.yaml plain")
+    assert "visible" in output
+    assert "made-up" not in output
 
 
 async def test_keys_are_not_in_the_environment_nor_in_quires(rig, backend):
@@ -105,20 +107,20 @@ async def test_keys_are_not_in_the_environment_nor_in_quires(rig, backend):
         sandbox={"backend": backend, "keepEnv": ["MINE_TOKEN"]},
     )
     rig.quire("run", "--autonomy", "full-auto", "Go.")
-    (told,) = server.last.results
-    assert "MINE_TOKEN=kept" in told
-    assert "TOKENIZERS_PARALLELISM=plain" in told
-    assert "made-up-" not in told
-    assert "[key hidden]" not in told
+    (output,) = server.last.results
+    assert "MINE_TOKEN=kept" in output
+    assert "TOKENIZERS_PARALLELISM=plain" in output
+    assert "made-up-" not in output
+    assert "[key hidden]" not in output
 
 
 @pytest.mark.parametrize("network", [False, True])
 async def test_the_network_is_off_unless_allowed(rig, backend, network):
     rig.configure(sandbox={"backend": backend, "network": network})
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        told = await rig.bash(connecting("AF_INET", listener.getsockname()))
-    assert (told == "reached") == network
-    assert ("The network is off" in told) != network
+        output = await rig.bash(connect_command("AF_INET", listener.getsockname()))
+    assert (output == "reached") == network
+    assert ("The network is off" in output) != network
 
 
 async def test_unix_sockets_are_out_of_reach_but_a_commands_own_work(rig, backend):
@@ -129,7 +131,7 @@ async def test_unix_sockets_are_out_of_reach_but_a_commands_own_work(rig, backen
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
-        assert "Error" in await rig.bash(connecting("AF_UNIX", address))
+        assert "Error" in await rig.bash(connect_command("AF_UNIX", address))
     shared = "import multiprocessing as m; print(m.Manager().Value('i', 7).value, bool(m.Lock()))"
     assert await rig.bash(f'{sys.executable} -c "{shared}"') == "7 True"
 
@@ -143,10 +145,10 @@ async def test_compilers_modules_and_mpi_work(rig, backend):
     os.environ.update({"BASH_FUNC_module%%": '() { eval "$(modulecmd bash "$@")"; }'})
     os.environ.update(MODULEPATH=f"{rig.project}/modules", OMPI_MCA_rmaps_base_oversubscribe="1")
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
-    told = await rig.bash(
+    output = await rig.bash(
         "module load solver && echo $SOLVER && mpif90 a.f90 && mpiexec -n 2 ./a.out"
     )
-    assert told.split() == ["loaded", "2", "2"]
+    assert output.split() == ["loaded", "2", "2"]
 
 
 async def test_a_device_of_an_accelerator_can_be_opened(rig, backend, monkeypatch):
@@ -154,9 +156,9 @@ async def test_a_device_of_an_accelerator_can_be_opened(rig, backend, monkeypatc
     if not spares:
         pytest.skip("there is no device to stand in for an accelerator")
     spare = spares[0]
-    assert await script(rig, f"exec 3<{spare} 4>>{spare} && echo open") != "open"
+    assert await run_script(rig, f"exec 3<{spare} 4>>{spare} && echo open") != "open"
     monkeypatch.setattr(f"quire.workspace.sandbox.{backend}.accelerators", lambda: [spare])
-    assert await script(rig, f"exec 3<{spare} 4>>{spare} && echo open") == "open"
+    assert await run_script(rig, f"exec 3<{spare} 4>>{spare} && echo open") == "open"
 
 
 async def test_a_commit_works_in_a_linked_worktree(rig, outside, backend):
@@ -167,14 +169,14 @@ async def test_a_commit_works_in_a_linked_worktree(rig, outside, backend):
     rig.project = outside / "linked"
     await rig.bash("echo 2 > a && git commit -qam Second")
     assert rig.git("log", "-1", "--format=%s") == "Second\n"
-    await script(rig, "echo 3 > ../main/a")
+    await run_script(rig, "echo 3 > ../main/a")
     assert (outside / "main/a").read_text() == "1"
 
 
 async def test_a_git_file_cannot_claim_another_repository(rig, outside, backend):
     rig.git("init", outside)
     rig.put({".git": f"gitdir: {outside}/.git\n"})
-    await script(rig, f"touch {outside}/.git/canary")
+    await run_script(rig, f"touch {outside}/.git/canary")
     assert not (outside / ".git/canary").exists()
 
 
@@ -194,7 +196,7 @@ async def test_hooks_config_and_policy_can_only_be_read(rig):
     before = state()
     attempts = [f"echo x >> {name}" for name in guarded]
     attempts += ["git config a.b c", "mv -T .git g", "mv -T .quire q", "mv -T .git/hooks .git/h"]
-    await script(
+    await run_script(
         rig,
         "\n".join([*attempts, "echo 2 > a; git commit -qam Second", "echo /x > .git/commondir"]),
     )
@@ -209,21 +211,21 @@ async def test_secret_files_in_the_project_are_hidden_and_masks_leave_nothing(ri
     rig.commit({".gitignore": "private/\n", "tests/fixture.pem": "tracked\n"})
     rig.put({".env": "made-up", "private/deep/a.key": "made-up", ".env.example": "example\n"})
     before = sorted(rig.project.rglob("*"))
-    told = await script(rig, "cat .env private/deep/a.key tests/* .env.example; rm .env")
-    assert "made-up" not in told
-    assert "tracked\nexample" in told
-    assert "is hidden, as it may hold secrets" in told
+    output = await run_script(rig, "cat .env private/deep/a.key tests/* .env.example; rm .env")
+    assert "made-up" not in output
+    assert "tracked\nexample" in output
+    assert "is hidden, as it may hold secrets" in output
     assert sorted(rig.project.rglob("*")) == before
     rig.configure(sandbox={"readable": [".env"]})
-    assert await script(rig, "cat .env") == "made-up"
+    assert await run_script(rig, "cat .env") == "made-up"
 
 
 async def test_a_committed_file_with_a_secrets_name_is_hidden_only_once_changed(rig):
     need("bwrap")
     rig.commit({".npmrc": "public\n"})
-    assert await script(rig, "git status --short; cat .npmrc") == "public"
+    assert await run_script(rig, "git status --short; cat .npmrc") == "public"
     rig.put({".npmrc": "made-up"})
-    assert "made-up" not in await script(rig, "cat .npmrc")
+    assert "made-up" not in await run_script(rig, "cat .npmrc")
 
 
 async def test_a_build_folder_with_fetched_repositories_can_be_moved(rig):
@@ -321,7 +323,7 @@ def test_landlock_without_a_namespace_blocks_tcp(rig):
     need_backend("landlock")
     prefix = Landlock(abi_version(), own_network=False).prefix(SandboxRules(), rig.project)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [*prefix, "sh", "-c", connecting("AF_INET", listener.getsockname())]
+        command = [*prefix, "sh", "-c", connect_command("AF_INET", listener.getsockname())]
         assert b"PermissionError" in subprocess.run(command, capture_output=True).stderr
 
 

@@ -1,3 +1,5 @@
+"""Snapshots, undo and redo, on real files with real git."""
+
 import asyncio
 import json
 import os
@@ -29,8 +31,8 @@ from quire.workspace.snapshots.undo import undo
 SAMPLE = FIXTURES / "snapshots-v1"
 
 
-def state(root):
-    """Everything but git's own data, as it can be told apart."""
+def tree_state(root):
+    """Return the mode, link target and content of each path, apart from git's own data."""
     found = {}
     for path in root.rglob("*"):
         if ".git" not in path.parts:
@@ -40,7 +42,7 @@ def state(root):
     return found
 
 
-def wreck(rig, text):
+def script_call(rig, text):
     (rig.root / "wreck.sh").write_text(text)
     return call("bash", command=f"bash {rig.root}/wreck.sh")
 
@@ -65,24 +67,24 @@ async def test_undo_and_redo_are_exact(rig, in_git):
     (rig.project / "empty").mkdir(mode=0o700)
     (rig.project / "private").chmod(0o600)
     (rig.project / "link").symlink_to("a")
-    before = state(rig.project)
+    before = tree_state(rig.project)
     script = """echo x > a; rm -r d empty private latin* to-folder to-file; chmod 750 run
         ln -sfn run link; mkdir to-folder; touch to-file to-folder/y; mv to-link moved
         ln -s moved to-link; touch -r same t; printf 2 > same; touch -r t same"""
     await rig.play(
         call("edit", path="edited", edits=[{"oldText": "one", "newText": "two"}]),
         call("write", path="new/folder/file", content="x"),
-        wreck(rig, script),
+        script_call(rig, script),
         call("bash", command="chmod 640 edited"),
     )
-    after = state(rig.project)
+    after = tree_state(rig.project)
     assert (rig.text("same"), Path("private") in after) == ("2", False)
     assert "Not restored" not in rig.quire("undo").stdout
-    assert state(rig.project) == before
+    assert tree_state(rig.project) == before
     rig.quire("redo")
-    assert state(rig.project) == after
+    assert tree_state(rig.project) == after
     rig.quire("undo")
-    assert state(rig.project) == before
+    assert tree_state(rig.project) == before
 
 
 async def test_the_users_index_refs_and_stash_are_untouched(rig):
@@ -106,10 +108,10 @@ async def test_nested_repositories_and_tracked_files_that_are_ignored_are_covere
     rig.put({"lib/a.dat": "1", "lib/b": "1"})
     rig.git("-C", "lib", "init")
     rig.git("-C", "lib", "add", "a.dat")
-    before = state(rig.project)
+    before = tree_state(rig.project)
     await rig.bash("rm ref.dat out/keep lib/a.dat lib/b")
     rig.quire("undo")
-    assert state(rig.project) == before
+    assert tree_state(rig.project) == before
 
 
 async def test_hard_links_are_kept_and_a_new_one_harms_no_other_file(rig):
@@ -143,13 +145,13 @@ async def test_turns_are_undone_one_by_one_and_the_model_is_told(rig):
 async def test_diff_is_a_patch_that_git_applies(rig):
     rig.commit({"a": b"caf\xe9\r\n"})
     await rig.bash("echo new >> a; printf 'b\\0' > b")
-    after = state(rig.project)
+    after = tree_state(rig.project)
     with rig.start("diff", text=False) as process:
         patch, _ = process.communicate()
     assert rig.quire("diff", "--stat").stdout == "changed   a\ncreated   b\n"
     rig.quire("undo")
     subprocess.run(["git", "apply"], input=patch, cwd=rig.project, check=True)
-    assert state(rig.project) == after
+    assert tree_state(rig.project) == after
 
 
 async def test_what_the_user_changed_is_named_and_never_lost(rig):
@@ -186,8 +188,8 @@ async def test_what_has_no_copy_is_named_and_left_alone(rig):
     await rig.bash(
         "echo 2 > out/deep/a; rm a.o; echo >> big; seq 99 > huge; sed -i /data/d .gitignore"
     )
-    told = rig.quire("undo").stdout.partition("Not restored:\n")[2]
-    assert told.splitlines() == [
+    output = rig.quire("undo").stdout.partition("Not restored:\n")[2]
+    assert output.splitlines() == [
         "  a.o (deleted; ignored by git)",
         "  big (changed; over undo.maxFileBytes)",
         "  huge (created; over undo.maxFileBytes)",
@@ -204,9 +206,9 @@ async def test_undo_stops_before_removing_what_became_of_data_with_no_copy(rig, 
     rig.put({"out/a": "precious", "big": "x" * 101})
     await asyncio.sleep(0.02)
     await rig.bash(command)
-    after = state(rig.project)
+    after = tree_state(rig.project)
     assert "may hold data that has no other copy" in rig.quire("undo", expect=1).stderr
-    assert state(rig.project) == after
+    assert tree_state(rig.project) == after
 
 
 async def test_force_saves_a_file_of_any_size_before_overwriting_it(rig):
@@ -231,8 +233,8 @@ async def test_a_running_job_neither_claims_the_users_edits_nor_hides_an_ignored
         await session.run("Start it.")
         assert (await session.run("Go on.")).changed == ("a.cfg", "out/new")
     assert "of yours: mine." in rig.quire("undo", expect=1).stderr
-    told = rig.quire("undo", "--keep-changed").stdout
-    assert "restored  a.cfg\n  removed   out/new\n" in told
+    output = rig.quire("undo", "--keep-changed").stdout
+    assert "restored  a.cfg\n  removed   out/new\n" in output
     assert rig.text("mine") == "x"
 
 
@@ -390,7 +392,7 @@ async def test_the_version_1_sample_can_be_undone(rig):
         store.create()
         shutil.copytree(SAMPLE, store.folder, dirs_exist_ok=True)
         await undo(store, None, "stop")
-    assert state(rig.project) == {Path("a.txt"): (0o100600, False, b"old\n")}
+    assert tree_state(rig.project) == {Path("a.txt"): (0o100600, False, b"old\n")}
 
 
 PATHS = st.sampled_from(["a", "b", "a/c", "a/c/d", "b/e"])
@@ -398,7 +400,7 @@ VERBS = st.sampled_from(["write", "folder", "remove", "link", "mode"])
 STEPS = st.lists(st.tuples(VERBS, PATHS, st.integers(0, 2)), max_size=6)
 
 
-def perform(root, steps):
+def apply_steps(root, steps):
     for verb, name, number in steps:
         path = root / name
         with suppress(OSError):
@@ -419,17 +421,17 @@ def perform(root, steps):
 def test_undo_reverses_any_changes(rig):
     async def round_trip(first, commands):
         async with open_store(Paths.from_environment(), rig.project) as store:
-            perform(rig.project, first)
-            before = state(rig.project)
+            apply_steps(rig.project, first)
+            before = tree_state(rig.project)
             watcher = recorder.ChangeRecorder(store, "session", "task", rig.events.append)
             for steps in commands:
                 async with watcher.watching():
-                    perform(rig.project, steps)
+                    apply_steps(rig.project, steps)
                 await watcher.position()
             turn = watcher.log.begun.id
             await watcher.aclose()
             assert not (await undo(store, turn, "stop")).lost
-            assert state(rig.project) == before
+            assert tree_state(rig.project) == before
 
     @settings(max_examples=25)
     @given(STEPS, st.lists(STEPS, min_size=1, max_size=3))
@@ -452,7 +454,7 @@ def test_a_newer_log_is_refused_whatever_its_header_holds(rig):
 
 async def test_why_a_path_has_no_copy_is_stored_as_a_code_and_shown_in_words(rig):
     rig.put({".gitignore": "out\n", "out": "1"})
-    await rig.play(wreck(rig, "rm out"))
+    await rig.play(script_call(rig, "rm out"))
     stored = [json.loads(each.read_text()) for each in store_of(rig).glob("notes/*")]
     assert {"out": "ignored"} in [notes.get("uncopied") for notes in stored]
     assert "out (deleted; ignored by git)" in rig.quire("diff").stderr

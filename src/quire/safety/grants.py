@@ -15,22 +15,23 @@ _DISPATCHERS = re.compile(
 )
 
 
-def starts_with(words: list[str], start: str) -> bool:
-    wanted = shlex.split(start)
+def starts_with(words: list[str], prefix: str) -> bool:
+    wanted = shlex.split(prefix)
     return words[: len(wanted)] == wanted
 
 
 def covers(held: Grant, needed: Grant) -> bool:
+    """Tell whether a grant that is held includes one that is needed."""
     if not {held.kind, needed.kind} <= {"command", "outside"}:
         return held == needed
     words = shlex.split(needed.subject)
     # A scheduler's commands work only outside, so to allow one is to allow it there.
-    may_leave = held.kind == "outside" or words[0] in SUBMITTERS
-    return starts_with(words, held.subject) and (needed.kind == "command" or may_leave)
+    may_run_outside = held.kind == "outside" or words[0] in SUBMITTERS
+    return starts_with(words, held.subject) and (needed.kind == "command" or may_run_outside)
 
 
-def widened(needed: Grant) -> Grant:
-    """Cut a command down to the shortest start that still says what it does."""
+def widen_grant(needed: Grant) -> Grant:
+    """Cut a command down to the shortest prefix that still says what it does."""
     if needed.kind not in ("command", "outside"):
         return needed
     words = shlex.split(needed.subject)

@@ -8,9 +8,45 @@ from posixpath import basename, join
 from msgspec.structs import replace
 
 from quire.core.records import Record
-from quire.safety.options import short_options
-from quire.safety.shell import SimpleCommand, parse
-from quire.safety.words import Word, is_device
+from quire.safety.shell import SimpleCommand, Word, is_device, parse
+
+SEARCHERS = ("grep", "egrep", "rg", "git:grep")
+
+# Letters whose value is the rest of the word, or else the next word.
+_OPTIONS_WITH_VALUE = {
+    **dict.fromkeys(SEARCHERS, "ABCefmgtT"),
+    **dict.fromkeys(("git:stash", "mkdir"), "m"),
+    **dict.fromkeys(("git:cherry-pick", "git:revert"), "mX"),
+    **dict.fromkeys(("cp", "mv", "ln"), "St"),
+    **dict.fromkeys(("python", "python3"), "cmWX"),
+    "git:branch": "u",
+    "git:checkout": "bB",
+    "git:clean": "e",
+    "git:commit": "mFcCt",
+    "git:log": "SG",
+    "git:merge": "mFsX",
+    "git:pull": "sX",
+    "git:push": "o",
+    "git:rebase": "sXx",
+    "git:restore": "s",
+    "git:switch": "cC",
+    "git:tag": "mFu",
+    "awk": "Fvf",
+    "install": "mogSt",
+    "killall": "osuy",
+    "perl": "eEI",
+    "pkill": "FgGPstuU",
+    "sed": "ef",
+    "sort": "kotST",
+    "touch": "rdt",
+    "truncate": "sr",
+}
+# Letters whose value, if they have one, is the rest of the word.
+_OPTIONS_WITH_SUFFIX = {"git:commit": "Su", "sed": "i", "perl": "iMmFx"}
+_SIGNAL = re.compile(
+    r"(?i)-(SIG)?(HUP|INT|QUIT|ILL|TRAP|ABRT|BUS|FPE|KILL|USR[12]|SEGV|PIPE|ALRM|TERM|CHLD|CONT"
+    r"|STOP|TSTP|TTIN|TTOU|URG|XCPU|XFSZ|VTALRM|PROF|WINCH|IO|POLL|PWR|SYS|INFO|RTM(IN|AX).*)"
+)
 
 MAX_NESTING = 8
 MAX_INVOCATIONS = 2_000
@@ -20,16 +56,37 @@ _HARMLESS = frozenset(
 )
 
 _WRAPPERS = _HARMLESS | {
-    *("sudo", "doas", "xargs", "setsid", "ionice", "taskset", "numactl", "watch", "flock"),
-    *("busybox", "mpirun", "mpiexec", "srun", "salloc", "valgrind", "parallel"),
-}
+    "sudo", "doas", "xargs", "setsid", "ionice", "taskset", "numactl", "watch", "flock",
+    "busybox", "mpirun", "mpiexec", "srun", "salloc", "valgrind", "parallel",
+}  # fmt: skip
 # A wrapper's options may take values, so these are looked for in all of its words.
 _WATCHED = frozenset({*SHELLS, *_WRAPPERS, "rm", "git", "find", "dd", "shred", "sbatch", "scancel"})
 _NOT_A_PROGRAM = re.compile(r"-.*|\w+=.*|[\d.,-]+[smhd]?", re.DOTALL)
 
 
+class ShortOptions(Record, frozen=True):
+    """A cluster of short options. `valued` is the last of the `letters`, if it needs a value."""
+
+    letters: str = ""
+    valued: str = ""
+    takes_next: bool = False
+
+
+def short_options(program: str, text: str) -> ShortOptions:
+    """Parse a cluster of short options, such as `-am`, which ends where a value begins."""
+    cluster = re.match(r"-(\w+)", text)
+    if not cluster or (program in ("pkill", "killall") and _SIGNAL.fullmatch(text)):
+        return ShortOptions()
+    for end, letter in enumerate(cluster[1], start=2):
+        if letter in _OPTIONS_WITH_VALUE.get(program, ""):
+            return ShortOptions(text[1:end], letter, takes_next=end == len(text))
+        if letter in _OPTIONS_WITH_SUFFIX.get(program, ""):
+            return ShortOptions(text[1:end])
+    return ShortOptions(cluster[1])
+
+
 class Invocation(Record, frozen=True):
-    """A part that runs in `folder`, a glob relative to where the line starts, or None."""
+    """One run of a program. `folder` is a glob relative to where the line starts, or None."""
 
     part: SimpleCommand
     folder: str | None
@@ -53,7 +110,7 @@ class Invocation(Record, frozen=True):
 
     @property
     def saves(self) -> bool:
-        """It redirects into a file."""
+        """Whether it redirects output into a file."""
         return any(each.writes and not is_device(each.target.text) for each in self.part.redirects)
 
     def has(self, letters: str, *names: str) -> bool:
@@ -62,7 +119,8 @@ class Invocation(Record, frozen=True):
         for text in arguments:
             if text == "--":
                 break
-            options, given = short_options(self.name, text), text.partition("=")[0]
+            options = short_options(self.name, text)
+            given = text.partition("=")[0]
             # A long option may be cut short.
             is_named = text.startswith("--") and any(name.startswith(given) for name in names)
             if is_named or set(options.letters) & set(letters):
@@ -73,7 +131,7 @@ class Invocation(Record, frozen=True):
 
 
 class CommandLine(Record, frozen=True):
-    """A whole command line. With a `doubt`, it may do more than its invocations show."""
+    """A whole command line. If there is any uncertainty, it may do more than it shows."""
 
     invocations: tuple[Invocation, ...]
     doubt: str | None
@@ -82,6 +140,7 @@ class CommandLine(Record, frozen=True):
 
 @lru_cache(maxsize=16)
 def read_line(command: str) -> CommandLine:
+    """Parse a command line into the invocations that it would start."""
     reader = _InvocationReader()
     found: list[Invocation] = []
     for invocation in reader.script(command, Invocation(SimpleCommand(), ".")):
@@ -108,25 +167,26 @@ class _InvocationReader:
             scopes = (part.subshells[:n] for n in reversed(range(len(part.subshells) + 1)))
             folder = next(folders[scope] for scope in scopes if scope in folders)
             invocation = Invocation(nested, folder, shell.under)
-            yield from self._unwrapped(invocation)
+            yield from self._unwrap(invocation)
             if invocation.name == "popd" or invocation.texts == ["cd", "-"]:
                 folders[part.subshells] = earlier.pop() if earlier else None
             elif invocation.name in ("cd", "pushd"):
                 earlier.append(folder)
                 target = invocation.operands[0].pattern if invocation.operands else "~"
-                folders[part.subshells] = located(folder, target)
+                folders[part.subshells] = join_globs(folder, target)
 
-    def _unwrapped(self, outer: Invocation) -> Iterator[Invocation]:
-        part, under = outer.part, (*outer.under, outer.name)
+    def _unwrap(self, outer: Invocation) -> Iterator[Invocation]:
+        part = outer.part
+        under = (*outer.under, outer.name)
         if part.words and part.words[0].pattern is None and "/" not in part.words[0].text:
             self.doubt = f"only the shell can tell which program `{part.words[0].text}` is"
         if len(outer.under) > MAX_NESTING:
             self.doubt = f"it nests over {MAX_NESTING} shells and wrappers"
-        elif (text := self._script_in(outer)) is not None:
+        elif (text := self._inline_script(outer)) is not None:
             yield replace(outer, wraps=_is_harmless(outer))
             yield from self.script(text, replace(outer, under=under))
         else:
-            starts = _starts(outer)
+            starts = _command_starts(outer)
             yield replace(outer, wraps=bool(starts) and _is_harmless(outer))
             for start in starts:
                 before = (word.text.partition("=") for word in part.words[:start])
@@ -134,11 +194,12 @@ class _InvocationReader:
                     (n, value) for n, sign, value in before if sign and n.isidentifier()
                 )
                 inner = replace(part, words=part.words[start:], assigns=assigns, redirects=())
-                yield from self._unwrapped(Invocation(inner, outer.folder, under))
+                yield from self._unwrap(Invocation(inner, outer.folder, under))
 
-    def _script_in(self, invocation: Invocation) -> str | None:
+    def _inline_script(self, invocation: Invocation) -> str | None:
         """Return the text that a shell is given to run."""
-        part, words = invocation.part, list(invocation.part.words[1:])
+        part = invocation.part
+        words = list(invocation.part.words[1:])
         if invocation.name in SHELLS:
             flags = [at for at, w in enumerate(words) if re.fullmatch(r"-\w*c\w*", w.text)]
             if flags:
@@ -156,7 +217,7 @@ class _InvocationReader:
         return " ".join(word.text for word in words)
 
 
-def located(folder: str | None, pattern: str | None) -> str | None:
+def join_globs(folder: str | None, pattern: str | None) -> str | None:
     """Join two globs, either of which may be unknown."""
     if pattern is None or pattern.startswith(("/", "~")):
         return pattern
@@ -164,12 +225,12 @@ def located(folder: str | None, pattern: str | None) -> str | None:
 
 
 def _is_harmless(wrapper: Invocation) -> bool:
-    """A path could lead to another program of the same name."""
+    """Tell whether a wrapper only starts a program. One given by an unusual path may do more."""
     is_usual = wrapper.part.words[0].text.removeprefix("/usr").removeprefix("/bin/") == wrapper.name
     return is_usual and wrapper.name in _HARMLESS | SHELLS | {"eval"}
 
 
-def _starts(invocation: Invocation) -> list[int]:
+def _command_starts(invocation: Invocation) -> list[int]:
     """Return where in its words a wrapper's command may start."""
     texts = invocation.texts
     if invocation.name == "find":

@@ -13,11 +13,12 @@ from quire.settings.paths import Paths
 from quire.settings.safety_file import SafetyFile
 
 Operation = Literal["read", "write", "delete"]
+MaskMode = Literal["always", "untracked", "never"]
 
 SECRET = "zeroAccessPaths"
 PROTECTED = "protectedArtifact"
 
-_REFUSES: dict[str, tuple[Operation, ...]] = {
+_REFUSED_OPERATIONS: dict[str, tuple[Operation, ...]] = {
     SECRET: ("read", "write", "delete"),
     PROTECTED: ("write", "delete"),
     "readOnlyPaths": ("write", "delete"),
@@ -34,15 +35,15 @@ _HOME_SECRETS = """.ssh .gnupg .aws .azure .kube .docker .netrc .npmrc .pypirc .
     .git-credentials .password-store .config/gcloud .config/gh .config/rclone
     .config/git/credentials .cargo/credentials* .cache/huggingface/*token* .local/share/keyrings
     .claude/.credentials.json .codex/auth.json .config/clio-coder/credentials.yaml"""
-_START_UP = """.bashrc .bash_profile .bash_login .profile .zshrc .zshenv .zprofile .cshrc .tcshrc
+_SHELL_FILES = """.bashrc .bash_profile .bash_login .profile .zshrc .zshenv .zprofile .cshrc .tcshrc
     .*_history .gitconfig .config/git .config/fish"""
-_AGENTS = """.agents .antigravity .claude .clio-coder .codex .config/opencode .copilot .cursor
-    .gemini .github/skills .opencode .pi"""
-_SYSTEM = "/etc /usr /bin /sbin /lib /lib64 /boot /sys"
+_AGENT_FOLDERS = """.agents .antigravity .claude .clio-coder .codex .config/opencode .copilot
+    .cursor .gemini .github/skills .opencode .pi"""
+_SYSTEM_FOLDERS = "/etc /usr /bin /sbin /lib /lib64 /boot /sys"
 
 
 class PathRule(Record, frozen=True):
-    """`pattern` is an absolute glob that covers its subtree. `**` stands for any folders.
+    """A rule on a path. `pattern` is an absolute glob for a subtree, with `**` for any folders.
 
     `mask` says when the sandbox enforces the rule too: `untracked` spares what git holds as it is.
     """
@@ -50,11 +51,12 @@ class PathRule(Record, frozen=True):
     key: str
     pattern: str
     origin: str
-    mask: Literal["always", "untracked", "never"] = "always"
+    mask: MaskMode = "always"
     files_only: bool = False
 
     @property
     def expression(self) -> str:
+        """The pattern as a regular expression."""
         pieces = re.split(r"(\[[*?[]\]|/\*\*(?=/)|\*+|\?)", self.pattern)
         wild = {"/**": "(?:/.*)?", "?": "[^/]"}
         body = "".join(
@@ -67,21 +69,21 @@ class PathRule(Record, frozen=True):
 
 
 class PathPolicy:
-    """Judges resolved paths. Letter case is ignored, as some file systems ignore it."""
+    """A set of rules on resolved paths. Letter case is ignored, as some file systems ignore it."""
 
     def __init__(self, rules: Iterable[PathRule], readable: Sequence[Path] = ()) -> None:
         self.rules = list(rules)
         self._readable = readable
 
     def protecting(self, artifacts: Mapping[str, str]) -> "PathPolicy":
-        """Add protected artifacts, given as the reason for each path."""
+        """Return the policy with protected artifacts added, given as the reason for each path."""
         added = [PathRule(PROTECTED, glob.escape(path), why) for path, why in artifacts.items()]
         return PathPolicy([*added, *self.rules], self._readable) if added else self
 
     def refusal(self, path: PurePath, operation: Operation) -> PathRule | None:
-        """Return the first rule against it. Deleting a folder deletes what is inside."""
+        """Return the first rule against an operation. Deleting a folder deletes what is inside."""
         for rule in self.matching(str(path)):
-            if operation in _REFUSES[rule.key]:
+            if operation in _REFUSED_OPERATIONS[rule.key]:
                 return rule
         if operation != "delete":
             return None
@@ -94,7 +96,7 @@ class PathPolicy:
 
     def concerns(self, path: str) -> bool:
         """Tell quickly whether any rule might fit."""
-        return self._any.match(path) is not None
+        return self._combined_pattern.match(path) is not None
 
     def matching(self, path: str) -> Iterator[PathRule]:
         if not self.concerns(path):
@@ -108,7 +110,7 @@ class PathPolicy:
                 yield rule
 
     @cached_property
-    def _any(self) -> re.Pattern[str]:
+    def _combined_pattern(self) -> re.Pattern[str]:
         """One expression for all rules, in which those that start alike share that start."""
         ends: dict[str, list[str]] = {}
         for rule in self.rules:
@@ -120,20 +122,20 @@ class PathPolicy:
 
 def has_secret_name(path: PurePath) -> bool:
     """Tell whether the tools would hide a project's file for its name."""
-    rules = _built_in(SECRET, "/**", f"{_SECRET_NAMES} {_PERHAPS_SECRET}", files_only=True)
+    rules = _built_in_rules(SECRET, "/**", f"{_SECRET_NAMES} {_PERHAPS_SECRET}", files_only=True)
     return PathPolicy(rules).hidden(PurePath("/", path))
 
 
 def may_be_secret(path: PurePath) -> bool:
     """Judge a file by its name and its folders alone, with more suspicion than for a project's."""
     names = f"{_SECRET_NAMES} {_PERHAPS_SECRET} {_HOME_SECRETS} credentials*"
-    return PathPolicy(_built_in(SECRET, "/**", names)).hidden(PurePath("/", path))
+    return PathPolicy(_built_in_rules(SECRET, "/**", names)).hidden(PurePath("/", path))
 
 
 def path_rules(root: Path, home: Path, own: Paths, files: Sequence[SafetyFile]) -> list[PathRule]:
     """Return the rules of the safety files, then the built-in ones."""
     rules = [
-        PathRule(key, _placed(entry, file.base, home), str(file.path), _mask(key))
+        PathRule(key, _absolute_glob(entry, file.base, home), str(file.path), _mask_mode(key))
         for file in files
         for key, entries in file.rules.path_lists.items()
         for entry in entries
@@ -144,50 +146,51 @@ def path_rules(root: Path, home: Path, own: Paths, files: Sequence[SafetyFile]) 
         if file.unreadable
     )
     here, at_home, config = (glob.escape(str(each)) for each in (root, home, own.config))
-    rules += _built_in(SECRET, config, "credentials.yaml settings.yaml keys")
-    rules += _built_in(SECRET, glob.escape(str(own.state)), "snapshots")
-    rules += _built_in(SECRET, "/**", "credentials.yaml", files_only=True)
-    rules += _built_in(SECRET, "/**", ".git/config", "never")  # git itself must read it
+    rules += _built_in_rules(SECRET, config, "credentials.yaml settings.yaml keys")
+    rules += _built_in_rules(SECRET, glob.escape(str(own.state)), "snapshots")
+    rules += _built_in_rules(SECRET, "/**", "credentials.yaml", files_only=True)
+    rules += _built_in_rules(SECRET, "/**", ".git/config", "never")  # git itself must read it
     for folder in own.roots:
         if not root.is_relative_to(folder):
             rules.append(PathRule("readOnlyPaths", glob.escape(str(folder)), "built in"))
     if any(file.rules.disable_default_path_policy for file in files):
         return rules
-    system = " ".join(each[1:] for each in _SYSTEM.split() if not root.is_relative_to(each))
+    system = " ".join(each[1:] for each in _SYSTEM_FOLDERS.split() if not root.is_relative_to(each))
     return [
         *rules,
-        *_built_in(SECRET, at_home, _HOME_SECRETS),
-        *_built_in(SECRET, "/**", _SECRET_NAMES, files_only=True),
-        *_built_in(SECRET, "/**", _PERHAPS_SECRET, "untracked", files_only=True),
-        *_built_in("readOnlyPaths", "", system, "never"),
-        *_built_in("readOnlyPaths", at_home, _START_UP),
-        *_built_in("readOnlyPaths", here, "dist target venv", "never"),
-        *_built_in("readOnlyPaths", f"{here}/**", "node_modules .venv *.min.js *.min.css", "never"),
-        *_built_in("noWritePaths", here, _AGENTS),
-        *_built_in("noWritePaths", at_home, _AGENTS),
-        *_built_in("noDeletePaths", here, ".git README README.* LICENSE* COPYING* NOTICE", "never"),
-        *_built_in("noDeletePaths", here, "PATENTS CITATION.cff AGENTS.md CLAUDE.md", "never"),
+        *_built_in_rules(SECRET, at_home, _HOME_SECRETS),
+        *_built_in_rules(SECRET, "/**", _SECRET_NAMES, files_only=True),
+        *_built_in_rules(SECRET, "/**", _PERHAPS_SECRET, "untracked", files_only=True),
+        *_built_in_rules("readOnlyPaths", "", system, "never"),
+        *_built_in_rules("readOnlyPaths", at_home, _SHELL_FILES),
+        *_built_in_rules("readOnlyPaths", here, "dist target venv", "never"),
+        *_built_in_rules(
+            "readOnlyPaths", f"{here}/**", "node_modules .venv *.min.js *.min.css", "never"
+        ),
+        *_built_in_rules("noWritePaths", here, _AGENT_FOLDERS),
+        *_built_in_rules("noWritePaths", at_home, _AGENT_FOLDERS),
+        *_built_in_rules(
+            "noDeletePaths", here, ".git README README.* LICENSE* COPYING* NOTICE", "never"
+        ),
+        *_built_in_rules(
+            "noDeletePaths", here, "PATENTS CITATION.cff AGENTS.md CLAUDE.md", "never"
+        ),
     ]
 
 
-def _built_in(
-    key: str,
-    folder: str,
-    names: str,
-    mask: Literal["always", "untracked", "never"] = "always",
-    *,
-    files_only: bool = False,
+def _built_in_rules(
+    key: str, folder: str, names: str, mask: MaskMode = "always", *, files_only: bool = False
 ) -> list[PathRule]:
     start = folder.rstrip("/")
     return [PathRule(key, f"{start}/{n}", "built in", mask, files_only) for n in names.split()]
 
 
-def _mask(key: str) -> Literal["always", "never"]:
+def _mask_mode(key: str) -> MaskMode:
     return "never" if key == "noDeletePaths" else "always"
 
 
-def _placed(entry: str, base: Path, home: Path) -> str:
-    """As in .gitignore, a name without a slash fits at any depth."""
+def _absolute_glob(entry: str, base: Path, home: Path) -> str:
+    """Turn an entry into an absolute glob. As in .gitignore, a bare name fits at any depth."""
     entry = entry.strip()
     first, _, rest = entry.partition("/")
     if first == "~" or os.path.expanduser(first) != first:  # noqa: PTH111

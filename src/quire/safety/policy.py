@@ -1,4 +1,4 @@
-"""The decision on a call: its concerns in their order, then the autonomy matrix."""
+"""Deciding on a call: its concerns in their order, then the autonomy matrix."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -6,13 +6,12 @@ from typing import assert_never, get_args
 
 from msgspec.structs import replace
 
-from quire.core import effects as does
+from quire.core import effects as effect_types
 from quire.core.effects import Autonomy, Effect, Grant
 from quire.core.records import Record
 from quire.core.text import listed
-from quire.safety.file_concerns import file_concerns
-from quire.safety.grants import covers, widened
-from quire.safety.terms import Action, Concern, SafetyPolicy, Stage, Verdict
+from quire.safety.grants import covers, widen_grant
+from quire.safety.terms import Action, Concern, SafetyPolicy, Stage, Verdict, file_concerns
 
 # Columns: read-only, suggest, auto-edit, full-auto.
 _MATRIX: dict[Action, tuple[Verdict, Verdict, Verdict, Verdict]] = {
@@ -28,7 +27,7 @@ _MATRIX: dict[Action, tuple[Verdict, Verdict, Verdict, Verdict]] = {
 
 
 class PolicyDecision(Record, frozen=True):
-    """What to do with a call. `reasons` are for people and models, and `rule` is the first's.
+    """The verdict on a call. `reasons` are for people and models, and `rule` is the first's.
 
     Holding all of `grants` would turn this question into an allowance.
     """
@@ -47,52 +46,52 @@ class PolicyDecision(Record, frozen=True):
 
 def decide(tool: str, effects: Sequence[Effect], policy: SafetyPolicy) -> PolicyDecision:
     """Judge a call whose paths are resolved. The first denial is final."""
-    found = [concern for effect in effects for concern in _concerns(tool, effect, policy)]
+    found = [concern for effect in effects for concern in _effect_concerns(tool, effect, policy)]
     found.sort(key=lambda concern: get_args(Stage).index(concern.stage))
     concerns = [_with_verdict(concern, policy.autonomy) for concern in found]
     actions = {concern.action for concern in concerns}
     action: Action = next((each for each in reversed(_MATRIX) if each in actions), "read")
     if denial := next((c for c in concerns if c.verdict == "deny"), None):
-        return PolicyDecision("deny", action, denial.rule, _reasons([denial], policy.autonomy))
+        return PolicyDecision("deny", action, denial.rule, _describe([denial], policy.autonomy))
     questions = [c for c in concerns if c.verdict == "ask"]
     unanswered = [c for c in questions if not _is_granted(c, policy)]
     outside = any(c.outside for c in concerns)
     if not unanswered:
         return PolicyDecision("allow", action, "granted" if questions else "", unsandboxed=outside)
-    telling = [c for c in unanswered if c.action != "recognised"] or unanswered
-    reasons = _reasons(telling, policy.autonomy)
-    grants = tuple(dict.fromkeys(widened(grant) for c in unanswered for grant in c.grants))
-    return PolicyDecision("ask", action, telling[0].rule, reasons, grants, outside)
+    notable = [c for c in unanswered if c.action != "recognised"] or unanswered
+    reasons = _describe(notable, policy.autonomy)
+    grants = tuple(dict.fromkeys(widen_grant(grant) for c in unanswered for grant in c.grants))
+    return PolicyDecision("ask", action, notable[0].rule, reasons, grants, outside)
 
 
-def _concerns(tool: str, effect: Effect, policy: SafetyPolicy) -> Iterator[Concern]:
+def _effect_concerns(tool: str, effect: Effect, policy: SafetyPolicy) -> Iterator[Concern]:
     by_name = (Grant("tool", tool),)
     match effect:
-        case does.Reads():
+        case effect_types.Reads():
             yield from file_concerns(Path(effect.path), "read", policy)
-        case does.Writes():
+        case effect_types.Writes():
             yield from file_concerns(
                 Path(effect.path), "delete" if effect.deletes else "write", policy
             )
-        case does.Runs():
+        case effect_types.Runs():
             from quire.safety.command_concerns import command_concerns
 
             yield from command_concerns(effect, policy)
-        case does.Fetches():
+        case effect_types.Fetches():
             action: Action = "execute" if effect.sends else "read"
             yield Concern("matrix", action, subject="sending data to the web", grants=by_name)
-        case does.Attends():
+        case effect_types.Attends():
             action = "outward" if effect.outward else "read"
             yield Concern("matrix", action, subject="an outward-facing question", grants=by_name)
-        case does.Delegates():
+        case effect_types.Delegates():
             action = "recognised" if effect.lone else "execute"
             yield Concern("matrix", action, subject=f"dispatching {effect.plan}", grants=by_name)
-        case does.Calls():
+        case effect_types.Calls():
             grants = (Grant("tool", effect.tool),)
             yield Concern("matrix", "execute", subject=f"calling {effect.tool}", grants=grants)
-        case does.Unknown():
-            what = "a tool that does not declare its effects"
-            yield Concern("matrix", "unknown", subject=what, grants=by_name)
+        case effect_types.Unknown():
+            subject = "a tool that does not declare its effects"
+            yield Concern("matrix", "unknown", subject=subject, grants=by_name)
         case _:
             assert_never(effect)
 
@@ -105,8 +104,8 @@ def _with_verdict(concern: Concern, autonomy: Autonomy) -> Concern:
     return replace(concern, verdict=verdict, rule=f"autonomy:{concern.action}", subject=subject)
 
 
-def _reasons(concerns: list[Concern], autonomy: Autonomy) -> tuple[str, ...]:
-    """Word concerns that have one verdict. Those that the matrix judged share a sentence."""
+def _describe(concerns: list[Concern], autonomy: Autonomy) -> tuple[str, ...]:
+    """Describe concerns that have one verdict. Those that the matrix judged share a sentence."""
     reasons = list(dict.fromkeys(c.reason for c in concerns if not c.subject))
     if subjects := list(dict.fromkeys(c.subject for c in concerns if c.subject)):
         outcome = "is not allowed" if concerns[0].verdict == "deny" else "needs approval"

@@ -1,12 +1,12 @@
-"""Which programs only look, which build and test, and which of those are evidence."""
+"""Recognising routine commands: those that only read, those that build, and checks."""
 
 import re
 
-from quire.safety.damage import with_subcommand
+from quire.safety.hazards import with_subcommand
 from quire.safety.invocations import Invocation, read_line
 
 # Each pattern is matched at the start of a program's name and arguments, joined by spaces.
-_LOOKS = re.compile(
+_READERS = re.compile(
     r"(pwd|ls|cd|echo|printf|true|false|test|\[|cat|head|tail|wc|nl|cut|tr|grep|egrep|rg|sort|diff"
     r"|cmp|stat|file|du|df|which|command -v|basename|dirname|realpath|readlink|nproc|uname|whoami"
     r"|id|seq|date( -u)?( \+.*)?$|hostname$|pkg-config|n[cf]-config|set [-+]\w+( pipefail)?$"
@@ -23,12 +23,12 @@ _BUILDS = re.compile(
     r"(mkdir|g?make|ninja|cmake|meson (setup|compile|configure|introspect)|fpm build|go (build|vet)"
     r"|cargo (build|check|clippy)|module (load|unload|purge|swap|switch))( |$)"
 )
-_NOT_LOOKING = re.compile(
+_UNSAFE_READ_OPTIONS = re.compile(
     r"--(ou|ext-diff|textconv|pre(=|$)|compress-program|hostname-bin|open-files)"
     r"|-(O|exec|ok|delete|fprint|fls)"
 )
 # Words with which a build tool runs a text that it is given, or deletes.
-_NOT_BUILDING = re.compile(
+_UNSAFE_BUILD_WORDS = re.compile(
     r"--?(basetemp|eval|exec|toolexec|vettool|script|runner|wrapper|install|build-and-test)"
     r"|SHELL=|-$|\w+=.*[;&|$`]"
 )
@@ -47,21 +47,23 @@ _TUNING = re.compile(
 )
 _COMPILERS = ("CC", "CXX", "FC")
 _USUAL_COMPILER = re.compile(r"(s?ccache )?((/usr(/local)?)?/bin/)?[\w.+-]*( -[\w.,=+-]+)*")
-_BRINGING = {
+_HISTORY_COMMANDS = {
     f"git:{name}"
     for name in ("stash", "checkout", "switch", "restore", "reset", "pull", "merge", "rebase")
 } | {"git:cherry-pick", "git:revert", "git:am", "git:submodule", "git:clone", "git:bisect"}
-_OWN_PROGRAM = re.compile(r"(\./)?\.?venv/bin/[^/]+|\./gradlew|(/usr(/local)?)?/bin/[^/]+|[^/]+")
+_USUAL_PROGRAM = re.compile(r"(\./)?\.?venv/bin/[^/]+|\./gradlew|(/usr(/local)?)?/bin/[^/]+|[^/]+")
 
 
 def only_looks(invocation: Invocation) -> bool:
     """Tell whether a program reads and prints, and does no more."""
     if invocation.has({"sort": "o", "sed": "ief"}.get(invocation.name, "")):
         return False
-    return _fits(invocation, _LOOKS) and not any(map(_NOT_LOOKING.match, invocation.texts))
+    return _is_match(invocation, _READERS) and not any(
+        map(_UNSAFE_READ_OPTIONS.match, invocation.texts)
+    )
 
 
-def builds_or_tests(invocation: Invocation) -> bool:
+def is_build_or_test(invocation: Invocation) -> bool:
     """Tell whether a program is a known build or test tool, asked for its usual work."""
     name, *arguments = invocation.texts
     has_targets = name in ("make", "gmake", "ninja", "cmake", "meson")
@@ -70,21 +72,21 @@ def builds_or_tests(invocation: Invocation) -> bool:
         for t in arguments
     ):
         return False
-    if any(_picks_program(*text.split("=", 1)) for text in arguments if "=" in text):
+    if any(_is_program_override(*text.split("=", 1)) for text in arguments if "=" in text):
         return False
-    known = _fits(invocation, _TESTS) or _fits(invocation, _BUILDS)
-    return known and not any(map(_NOT_BUILDING.match, invocation.texts[1:]))
+    known = _is_match(invocation, _TESTS) or _is_match(invocation, _BUILDS)
+    return known and not any(map(_UNSAFE_BUILD_WORDS.match, invocation.texts[1:]))
 
 
-def only_tunes(invocation: Invocation) -> bool:
-    """Tell whether the variables that it sets leave the choice of programs alone."""
+def is_only_tuning(invocation: Invocation) -> bool:
+    """Tell whether the variables that an invocation sets leave the choice of programs alone."""
     return all(
-        _TUNING.fullmatch(name) and not _picks_program(name, value)
+        _TUNING.fullmatch(name) and not _is_program_override(name, value)
         for name, value in invocation.part.assigns
     )
 
 
-def _picks_program(variable: str, value: str) -> bool:
+def _is_program_override(variable: str, value: str) -> bool:
     return variable in _COMPILERS and not _USUAL_COMPILER.fullmatch(value)
 
 
@@ -98,8 +100,8 @@ def is_check(command: str) -> bool:
     if any(each.part.after == "||" or each.name in ("exit", "trap") for each in calls):
         return False
     strict = any(each.name == "set" and "pipefail" in each.texts for each in calls[: tests[-1]])
-    joints = ("&&", "|", "|&") if strict else ("&&",)
-    return all(each.part.after in joints and only_looks(each) for each in calls[tests[-1] + 1 :])
+    operators = ("&&", "|", "|&") if strict else ("&&",)
+    return all(each.part.after in operators and only_looks(each) for each in calls[tests[-1] + 1 :])
 
 
 def tests_in(command: str) -> list[str]:
@@ -120,12 +122,14 @@ def _is_test(invocation: Invocation) -> bool:
     return bool(_TESTS.match(" ".join(invocation.texts))) and not dry
 
 
-def _fits(invocation: Invocation, pattern: re.Pattern[str]) -> bool:
+def _is_match(invocation: Invocation, pattern: re.Pattern[str]) -> bool:
     words = invocation.part.words
-    is_usual = bool(words) and _OWN_PROGRAM.fullmatch(words[0].text)
+    is_usual = bool(words) and _USUAL_PROGRAM.fullmatch(words[0].text)
     return bool(is_usual and pattern.match(" ".join(invocation.texts)))
 
 
 def brings_history(command: str) -> bool:
     """Tell whether a line has git put content into the work tree that others may have written."""
-    return any(with_subcommand(each).name in _BRINGING for each in read_line(command).invocations)
+    return any(
+        with_subcommand(each).name in _HISTORY_COMMANDS for each in read_line(command).invocations
+    )

@@ -1,20 +1,87 @@
-"""A shell command as its parts, parsed with tree-sitter."""
+"""Parsing a shell command into simple commands and words, with tree-sitter. Nothing is run."""
 
+import glob
 import re
 from collections.abc import Iterator
 from functools import cache
+from posixpath import normpath
 
 import tree_sitter_bash
 from msgspec.structs import replace
 from tree_sitter import Language, Node, Parser
 
 from quire.core.records import Record
-from quire.safety.words import Word, text_of, word_of
+
+_KNOWN_EXPANSIONS = {"$HOME": "~", "${HOME}": "~", "$PWD": ".", "${PWD}": ".", "$(pwd)": "."}
 
 _WRITING = frozenset({">", ">>", ">|", "&>", "&>>", ">&"})
 _NESTING = frozenset({"command_substitution", "process_substitution", "function_definition"})
 _MAX_DEPTH = 100
 _MAX_NODES = 50_000
+
+
+class Word(Record, frozen=True):
+    """A shell word, as far as it is known. `text` has no quotes, and keeps expansions as written.
+
+    `pattern` is a glob for the paths that it could name, or None if only the shell can tell.
+    """
+
+    text: str
+    pattern: str | None
+
+    @property
+    def value(self) -> str | None:
+        """What the program receives, if that is certain."""
+        return self.text if self.pattern == glob.escape(self.text) else None
+
+
+def literal_word(text: str) -> Word:
+    return Word(text, glob.escape(text))
+
+
+def is_device(path: str) -> bool:
+    """Tell whether a path is a device. What lies deeper, as in /dev/shm, is an ordinary file."""
+    return bool(re.fullmatch(r"/dev/(fd/|pts/)?[^/]+", normalise_path(path)))
+
+
+def normalise_path(path: str) -> str:
+    return normpath(re.sub("^/+", "/", path))
+
+
+def text_of(node: Node) -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+def word_of(node: Node) -> Word:
+    text = text_of(node)
+    match node.type:
+        case "word" | "number" if not node.named_children:
+            escaped = re.sub(r"\\(.)", lambda found: glob.escape(found[1]), text)
+            return Word(re.sub(r"\\(.)", r"\1", text), escaped)
+        case "raw_string":
+            return literal_word(text[1:-1])
+        case "string" if all(child.type == "string_content" for child in node.named_children):
+            return literal_word(_unescape(text[1:-1]))
+        case "string_content":
+            return literal_word(_unescape(text))
+        case "string":
+            return _join_words([word_of(child) for child in node.children if child.type != '"'])
+        case "command_name" | "concatenation":
+            whole = _join_words(list(map(word_of, node.children)))
+            bare = "".join(text_of(child) for child in node.children if child.type == "word")
+            return Word(whole.text, None) if re.search(r"\{.*(,|\.\.).*\}", bare) else whole
+        case _:
+            return Word(text, _KNOWN_EXPANSIONS.get(text))
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r'\\([$`"\\])', r"\1", text)
+
+
+def _join_words(pieces: list[Word]) -> Word:
+    patterns = [piece.pattern for piece in pieces if piece.pattern is not None]
+    text = "".join(piece.text for piece in pieces)
+    return Word(text, "".join(patterns) if len(patterns) == len(pieces) else None)
 
 
 class Redirect(Record, frozen=True):
@@ -51,7 +118,7 @@ class SimpleCommand(Record, frozen=True):
 
 
 class Script(Record, frozen=True):
-    """The parts in the order written. With a `doubt`, the shell may run more than these."""
+    """A command's parts in order. If there is any uncertainty, the shell may run more."""
 
     parts: tuple[SimpleCommand, ...]
     doubt: str | None
@@ -85,24 +152,29 @@ class _ScriptReader:
         if depth == 0 or self._nodes_left < 0:
             self.doubt = "it is too long or too deeply nested"
             return []
-        self._inspect(node)
+        self._check_hidden_commands(node)
         redirects = list(_redirects(node))
-        parts = self._sequence([c for c in node.children if c not in redirects], depth)
+        parts = self._parse_sequence([c for c in node.children if c not in redirects], depth)
         if node.type == "subshell" or node.type in _NESTING:
             parts = [replace(p, subshells=(node.start_byte, *p.subshells)) for p in parts]
         if node.type in _NESTING:
             name = node.child_by_field_name("name")
             return [replace(part, within=text_of(name) if name else "$") for part in parts]
-        if own := _own_part(node):
+        if own := _simple_command(node):
             parts.append(own)
         following: list[SimpleCommand] = []
         for redirect in redirects:
-            parts = [*parts[:-1], _redirected(parts[-1] if parts else SimpleCommand(), redirect)]
+            parts = [
+                *parts[:-1],
+                _apply_redirect(parts[-1] if parts else SimpleCommand(), redirect),
+            ]
             # Substitutions are in there, and after a here-document the rest of its line too.
-            following += self._sequence([c for c in redirect.children if c not in redirects], depth)
+            following += self._parse_sequence(
+                [c for c in redirect.children if c not in redirects], depth
+            )
         return parts + following
 
-    def _sequence(self, nodes: list[Node], depth: int) -> list[SimpleCommand]:
+    def _parse_sequence(self, nodes: list[Node], depth: int) -> list[SimpleCommand]:
         parts: list[SimpleCommand] = []
         operator = ""
         for node in nodes:
@@ -118,7 +190,7 @@ class _ScriptReader:
             operator = ""
         return parts
 
-    def _inspect(self, node: Node) -> None:
+    def _check_hidden_commands(self, node: Node) -> None:
         """Notice the substitutions that the grammar passes over in silence."""
         if node.type == "heredoc_body" and node.parent:
             starts = (text_of(c) for c in node.parent.children if c.type == "heredoc_start")
@@ -132,9 +204,11 @@ class _ScriptReader:
             self.doubt = "a here-document or ${…} holds a command"
 
 
-def _own_part(node: Node) -> SimpleCommand | None:
+def _simple_command(node: Node) -> SimpleCommand | None:
     assignments = [node] if node.type == "variable_assignment" else node.named_children
-    assigns = tuple(_assigned(each) for each in assignments if each.type == "variable_assignment")
+    assigns = tuple(
+        _parse_assignment(each) for each in assignments if each.type == "variable_assignment"
+    )
     if node.type == "command":
         words = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
         return SimpleCommand(tuple(map(word_of, words)), assigns)
@@ -146,7 +220,7 @@ def _own_part(node: Node) -> SimpleCommand | None:
     )
 
 
-def _assigned(assignment: Node) -> tuple[str, str]:
+def _parse_assignment(assignment: Node) -> tuple[str, str]:
     value = assignment.child_by_field_name("value")
     return text_of(assignment.children[0]), word_of(value).text if value else ""
 
@@ -158,7 +232,7 @@ def _redirects(node: Node) -> Iterator[Node]:
             yield from _redirects(child)
 
 
-def _redirected(part: SimpleCommand, redirect: Node) -> SimpleCommand:
+def _apply_redirect(part: SimpleCommand, redirect: Node) -> SimpleCommand:
     if redirect.type == "herestring_redirect":
         return replace(part, here=word_of(redirect.children[-1]).text)
     if redirect.type == "heredoc_redirect":

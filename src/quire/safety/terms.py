@@ -1,12 +1,12 @@
-"""The terms in which policy is stated: action classes, concerns, and the rules in force."""
+"""The terms of policy (actions, concerns and the rules in force), and its concerns about a file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Literal
 
 from quire.core.effects import Autonomy, Grant
 from quire.core.records import Record
-from quire.safety.paths import PathPolicy
+from quire.safety.paths import PROTECTED, SECRET, Operation, PathPolicy
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER
 from quire.settings.safety_file import SafetyFile
 
@@ -24,9 +24,17 @@ Action = Literal[
 Stage = Literal["write-root", "damage", "invalid", "path", "confirm", "matrix"]
 """The order of evaluation."""
 
+_PATH_RULE_REASONS = {
+    SECRET: "may hold secrets",
+    PROTECTED: "is a protected artifact",
+    "readOnlyPaths": "is read-only",
+    "noWritePaths": "must not be written",
+    "noDeletePaths": "must not be deleted",
+}
+
 
 class Concern(Record, frozen=True):
-    """One thing that policy has to say about a call. Without a `verdict`, the matrix gives it.
+    """One finding of the policy about a call. Without a `verdict`, the matrix gives it.
 
     Holding all of `grants` answers a question in advance. No grant lifts a denial.
     """
@@ -44,7 +52,7 @@ class Concern(Record, frozen=True):
 
 
 class SafetyPolicy(Record, frozen=True):
-    """All that a decision depends on."""
+    """The rules and facts that a decision depends on."""
 
     root: Path
     autonomy: Autonomy
@@ -65,7 +73,10 @@ class SafetyPolicy(Record, frozen=True):
     """Which of `commit` and `tag` git is set to sign."""
 
     def is_project_file(self, path: PurePath) -> bool:
-        """Those in `.git` and `.quire` are not: they decide what later runs unasked."""
+        """Tell whether a path is in the project.
+
+        `.git` and `.quire` are not: they decide what runs unasked.
+        """
         if not path.is_relative_to(self.root):
             return False
         parts = [part.lower() for part in path.relative_to(self.root).parts]
@@ -74,8 +85,57 @@ class SafetyPolicy(Record, frozen=True):
         return {".git", PROJECT_FOLDER}.isdisjoint(parts)
 
     def is_scratch(self, path: PurePath) -> bool:
+        """Tell whether a path is outside the project, in a folder where commands may write."""
         folders = (*self.scratch, Path("/dev/shm"))
         return not path.is_relative_to(self.root) and any(map(path.is_relative_to, folders))
 
     def named(self, path: PurePath | str) -> str:
+        """Return a path for a message: relative to the project if it is inside."""
         return str(path).removeprefix(f"{self.root}/")
+
+
+def invalid_policy(file: SafetyFile, action: Action, stopped: str) -> Concern:
+    """Return the denial that a faulty safety file causes."""
+    reason = f"{stopped} until this is mended: {str(file.fault).removesuffix('.')}"
+    return Concern("invalid", action, "project-policy-invalid", reason, "deny")
+
+
+def file_concerns(
+    path: Path, operation: Operation, policy: SafetyPolicy, *, by_command: bool = False
+) -> Iterator[Concern]:
+    """Yield the policy's concerns about reading, writing or deleting one file."""
+    name = policy.named(path)
+    action: Action = "read" if operation == "read" else "write"
+    for file in policy.files:
+        if file.unreadable and not by_command:
+            yield invalid_policy(file, action, "no file is read or written")
+    if rule := policy.paths.refusal(path, operation):
+        source = f"{policy.named(rule.pattern).removeprefix('/**/')}, {policy.named(rule.origin)}"
+        code = (
+            "secret_path_bash" if by_command and rule.key == SECRET else f"path-policy:{rule.key}"
+        )
+        yield Concern(
+            "path", action, code, f"{name} {_PATH_RULE_REASONS[rule.key]} ({source})", "deny"
+        )
+    if operation == "read" or (by_command and policy.is_scratch(path)):
+        return
+    roots = policy.write_roots
+    if roots is not None and not any(map(path.is_relative_to, roots)):
+        reason = f"this run may write only in {', '.join(map(policy.named, roots)) or 'no folder'}"
+        yield Concern("write-root", action, "write-root", reason, "deny")
+    if path in policy.reference_files:
+        subject = f"changing {name}, by which the work is validated,"
+        grants = (Grant("write", str(path)),)
+        yield Concern(
+            "confirm", "system_modify", subject=subject, grants=grants, outside=by_command
+        )
+    elif policy.is_project_file(path):
+        grants = (Grant("write", str(policy.root)),)
+        if not by_command:
+            yield Concern("matrix", action, subject="changing a file", grants=grants)
+    else:
+        subject = f"changing {name}, which is outside the project or in .git or {PROJECT_FOLDER},"
+        grants = (Grant("write", str(path)),)
+        yield Concern(
+            "confirm", "system_modify", subject=subject, grants=grants, outside=by_command
+        )

@@ -1,4 +1,4 @@
-"""Which network addresses a fetch may reach. Nothing here looks up a name or connects."""
+"""The rule for which network addresses a fetch may reach. Nothing here resolves or connects."""
 
 import re
 import socket
@@ -14,7 +14,7 @@ Address = IPv4Address | IPv6Address
 
 _NAT64 = ip_network("64:ff9b::/96")
 # Clouds serve their own hosts from these, and `ipaddress` may call them global.
-_PLATFORM = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
+_CLOUD_NETWORKS = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
 _DOMAIN = re.compile(r"(?:[\w-]+\.)+[a-z][\w-]*")
 _LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".lan", ".home.arpa")
 
@@ -29,21 +29,21 @@ def literal(host: str) -> Address | None:
 
 
 def private_kind(address: Address) -> str | None:
-    """Say why an address is not on the public internet, or return None if it is."""
-    address = _carried(address)
+    """Return why an address is not on the public internet, or None if it is."""
+    address = _embedded_ipv4(address)
     site_local = isinstance(address, IPv6Address) and address.is_site_local
     kinds = {
         "unspecified": address.is_unspecified,
         "loopback": address.is_loopback,
         "link-local": address.is_link_local,
         "multicast": address.is_multicast,
-        "reserved": address.is_reserved or any(address in network for network in _PLATFORM),
+        "reserved": address.is_reserved or any(address in network for network in _CLOUD_NETWORKS),
         "private": site_local or not address.is_global,
     }
     return next((kind for kind, holds in kinds.items() if holds), None)
 
 
-def _carried(address: Address) -> Address:
+def _embedded_ipv4(address: Address) -> Address:
     """Return the IPv4 address that an IPv6 one stands for, if there is one."""
     if isinstance(address, IPv4Address):
         return address
@@ -53,7 +53,7 @@ def _carried(address: Address) -> Address:
 
 
 class AddressRule:
-    """Public addresses may be reached, and the hosts, addresses and ranges that the user lists."""
+    """A rule that allows public addresses, and the hosts and ranges that the user lists."""
 
     def __init__(self, allowed: Iterable[str]) -> None:
         self._names: set[str] = set()
@@ -67,22 +67,26 @@ class AddressRule:
                         f"`{SETTING}` holds `{entry}`. Give a host name, an address or a range "
                         "such as 10.0.0.0/8, with no scheme, port or wildcard."
                     ) from None
-                self._names.add(_folded(entry))
+                self._names.add(_normalise_host(entry))
 
     def refusal(self, host: str, addresses: Iterable[Address]) -> str | None:
-        """Say why a host may not be reached. With no addresses, only its name can be judged."""
-        name, found = _folded(host), list(addresses)
+        """Return why a host may not be reached, if so.
+
+        With no addresses, only its name is judged.
+        """
+        name = _normalise_host(host)
+        found = list(addresses)
         if name in self._names:
             return None
         if not found and (not _DOMAIN.fullmatch(name) or name.endswith(_LOCAL_DOMAINS)):
             return f"{host} is not a public name"
         for address in found:
-            listed = any(_carried(address) in net or address in net for net in self._networks)
+            listed = any(_embedded_ipv4(address) in net or address in net for net in self._networks)
             if not listed and (kind := private_kind(address)):
                 where = host if host == str(address) else f"{host}, at {address},"
                 return f"{where} is not a public address ({kind})"
         return None
 
 
-def _folded(host: str) -> str:
+def _normalise_host(host: str) -> str:
     return host.lower().removesuffix(".")

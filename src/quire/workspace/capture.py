@@ -34,11 +34,12 @@ class OutputCapture:
 
     @property
     def text(self) -> str:
-        """What was kept, without colour codes and with LF line ends."""
+        """The kept output, without colour codes and with LF line ends."""
         dropped = self.size - len(self._start) - self._end_size
         gap = f"[… {size_label(dropped)} not kept …]".encode() if dropped else b""
         return plain(b"".join([self._start, gap, *self._end]))
 
 
 def plain(output: bytes | bytearray) -> str:
+    """Decode output, removing colour codes and turning CRLF into LF."""
     return _COLOURS.sub("", output.decode(errors="replace")).replace("\r\n", "\n")

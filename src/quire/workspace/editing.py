@@ -7,8 +7,7 @@ from os.path import commonprefix
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import KB
-from quire.workspace.indentation import reindented
-from quire.workspace.passages import Passage, line_number, locate
+from quire.workspace.passages import Passage, line_number, locate, reindent
 from quire.workspace.textfile import TextFile
 
 _MAX_DIFF = 32 * KB
@@ -32,7 +31,7 @@ class SpanChange(Record, frozen=True):
 
 
 class Edited(Record, frozen=True):
-    """The new text, the old line of each change, and whether all are exactly as asked for."""
+    """The result of edits: the new text, each change's old line, and whether all were exact."""
 
     text: str
     lines: tuple[int, ...]
@@ -54,17 +53,17 @@ def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> Edite
             which = f"Edit {number} of {len(edits)}: " if len(edits) > 1 else ""
             raise ToolError(f"The file is unchanged. {which}{error}") from None
         for passage in passages:
-            replacement = _rewritten(file, text, passage, old, new)
+            replacement = _build_replacement(file, text, passage, old, new)
             exact = passage.exact and replacement.replace("\r\n", "\n") == new
             changes.append(SpanChange(passage.start, passage.end, replacement, exact))
-    edited = spliced(text, changes)
+    edited = apply_changes(text, changes)
     if edited.text == text:
         raise ToolError("The file is unchanged: it already reads as newText does.")
     return edited
 
 
-def spliced(text: str, changes: Sequence[SpanChange]) -> Edited:
-    """Make the changes, or raise `ToolError` if two overlap."""
+def apply_changes(text: str, changes: Sequence[SpanChange]) -> Edited:
+    """Apply the changes to the text, or raise `ToolError` if two overlap."""
     parts: list[str] = []
     lines: list[int] = []
     done = 0
@@ -82,23 +81,23 @@ def spliced(text: str, changes: Sequence[SpanChange]) -> Edited:
     return Edited("".join([*parts, text[done:]]), tuple(lines), all(c.exact for c in changes))
 
 
-def _rewritten(file: TextFile, text: str, passage: Passage, old: str, new: str) -> str:
+def _build_replacement(file: TextFile, text: str, passage: Passage, old: str, new: str) -> str:
     """Build the replacement. A line that the model repeated keeps the file's own bytes."""
     *ended, last = text[passage.start : passage.end].split("\n")
     bodies = [*(line.removesuffix("\r") for line in ended), last]
     ends = ["\r\n" if line.endswith("\r") else "\n" for line in ended]
     ends.append(line_end_near(text, passage.end))
-    wanted = reindented(text, passage.start, passage.end, old, new)
+    wanted = reindent(text, passage.start, passage.end, old, new)
     parts: list[str] = []
     matcher = SequenceMatcher(None, old.split("\n"), new.split("\n"), autojunk=False)
     for change, old_from, old_to, new_from, new_to in matcher.get_opcodes():
         for step, line in enumerate(wanted[new_from:new_to]):
-            twin = max(0, min(old_from + step, old_to - 1))
+            old_index = max(0, min(old_from + step, old_to - 1))
             # The first line of a passage may lack its indentation, so it cannot be moved.
-            repeated = change == "equal" and (twin == 0) == (new_from + step == 0)
+            repeated = change == "equal" and (old_index == 0) == (new_from + step == 0)
             if not repeated:
                 file.check_can_hold(line)
-            parts += [bodies[twin] if repeated else line, ends[twin]]
+            parts += [bodies[old_index] if repeated else line, ends[old_index]]
     return "".join(parts[:-1])
 
 
@@ -111,21 +110,22 @@ def line_end_near(text: str, offset: int) -> str:
 
 def diff(before: str, after: str, most: int | None = _MAX_DIFF, context: int = 3) -> str:
     """Return unified-diff hunks for people to read, cut short after `most` characters."""
-    old, new = (_lines(text) for text in (before, after))
+    old, new = (_split_lines(text) for text in (before, after))
     # The matcher is slow on long files, so it sees only the part that differs.
     same_start = len(commonprefix([old, new]))
     same_end = len(commonprefix([old[same_start:][::-1], new[same_start:][::-1]]))
-    skip, drop = max(0, same_start - context), max(0, same_end - context)
+    skip = max(0, same_start - context)
+    drop = max(0, same_end - context)
     parts = old[skip : len(old) - drop], new[skip : len(new) - drop]
     lines = list(unified_diff(*parts, n=context))[2:]
-    return "\n".join(_shifted(x, skip) if x.startswith("@@") else x for x in lines)[:most]
+    return "\n".join(_shift_heading(x, skip) if x.startswith("@@") else x for x in lines)[:most]
 
 
-def _lines(text: str) -> list[str]:
+def _split_lines(text: str) -> list[str]:
     return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
 
 
-def _shifted(heading: str, lines: int) -> str:
+def _shift_heading(heading: str, lines: int) -> str:
     ranges = (part.partition(",") for part in heading.split()[1:3])
     moved = (f"{at[0]}{int(at[1:]) + lines}{comma}{count}" for at, comma, count in ranges)
     return f"@@ {' '.join(moved)} @@"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quire.workspace.files import real
 
-_UNATTENDED = {
+_NON_INTERACTIVE = {
     "AI_AGENT": "quire",
     "EDITOR": "false",
     "VISUAL": "false",
@@ -28,7 +28,7 @@ _SECRET = re.compile(
 
 def user_environment(project: Path) -> dict[str, str]:
     """Return the user's environment, without Quire's own virtualenv and with prompts off."""
-    environment = dict(os.environ) | _UNATTENDED
+    environment = dict(os.environ) | _NON_INTERACTIVE
     prefix = Path(sys.prefix)
     if _is_only_for_quire(prefix, project):
         if Path(environment.get("VIRTUAL_ENV", "")) == prefix:
@@ -39,7 +39,7 @@ def user_environment(project: Path) -> dict[str, str]:
 
 
 def own_search_path(project: Path) -> str:
-    """Return where Quire looks for its own programs: nowhere that the project can write."""
+    """Return the `PATH` for Quire's own programs, without folders that the project can write."""
     folders = [Path(folder) for folder in os.get_exec_path()]
     if project in (Path.home(), Path("/")):  # all the user's programs would be left out
         return os.pathsep.join(str(folder) for folder in folders if folder.is_absolute())
@@ -48,13 +48,13 @@ def own_search_path(project: Path) -> str:
 
 
 def secret_variables(keys: Collection[str]) -> set[str]:
-    """Name the variables that look like credentials, or that hold one of these keys."""
+    """Return the variables that look like credentials, or that hold one of these keys."""
     return {name for name, value in os.environ.items() if _SECRET.search(name) or value in keys}
 
 
 def _is_only_for_quire(prefix: Path, project: Path) -> bool:
-    """A virtualenv in the project, or one where the user installed more, is the user's."""
+    """Tell whether the virtualenv is outside the project and holds only Quire and installers."""
     if sys.prefix == sys.base_prefix or prefix.resolve().is_relative_to(project):
         return False
-    asked_for = Path(sysconfig.get_path("purelib")).glob("*.dist-info/REQUESTED")
-    return all(path.parent.name.partition("-")[0].lower() in _INSTALLERS for path in asked_for)
+    requested = Path(sysconfig.get_path("purelib")).glob("*.dist-info/REQUESTED")
+    return all(path.parent.name.partition("-")[0].lower() in _INSTALLERS for path in requested)

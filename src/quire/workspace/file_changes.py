@@ -11,7 +11,7 @@ from quire.workspace.files import replace_content
 
 
 class FileChange(Record, frozen=True):
-    """A file's bytes before and after, with None for no file. A moved one has a `source`."""
+    """A change to one file's bytes, with None for no file. A moved file has a `source`."""
 
     path: Path
     before: bytes | None
@@ -23,11 +23,11 @@ def save_all(changes: Sequence[FileChange]) -> None:
     """Make the changes. If one fails, put back those before it and raise `ToolError`."""
     unrestored: list[str] = []
     try:
-        modes = {each.path: _mode(each.path) for each in changes if each.before is not None}
+        modes = {each.path: _file_mode(each.path) for each in changes if each.before is not None}
         with ExitStack() as undo:
             # Deletions come last, so that content on the move is always somewhere on disk.
             for change in sorted(changes, key=lambda each: each.after is None):
-                _save(change, modes, undo, unrestored)
+                _save_change(change, modes, undo, unrestored)
             undo.pop_all()
     except OSError as error:
         state = "No file was changed."
@@ -36,7 +36,7 @@ def save_all(changes: Sequence[FileChange]) -> None:
         raise ToolError(f"{explain(error)}. {state}") from None
 
 
-def _save(
+def _save_change(
     change: FileChange, modes: Mapping[Path, int], undo: ExitStack, unrestored: list[str]
 ) -> None:
     path = change.path
@@ -47,18 +47,18 @@ def _save(
         path.unlink()
     else:
         replace_content(path, change.after)
-    undo.callback(_restore, change, modes.get(path), unrestored)
+    undo.callback(_roll_back, change, modes.get(path), unrestored)
     if change.source and change.after is not None:
         path.chmod(modes[change.source])
 
 
-def _restore(change: FileChange, mode: int | None, unrestored: list[str]) -> None:
+def _roll_back(change: FileChange, mode: int | None, unrestored: list[str]) -> None:
     try:
         if change.before is None:
             change.path.unlink()
         else:
             replace_content(change.path, change.before)
-        if mode is not None and mode != _mode(change.path):
+        if mode is not None and mode != _file_mode(change.path):
             change.path.chmod(mode)
     except OSError:
         unrestored.append(str(change.path))
@@ -69,5 +69,5 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _mode(path: Path) -> int:
+def _file_mode(path: Path) -> int:
     return stat.S_IMODE(path.stat().st_mode)

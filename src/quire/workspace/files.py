@@ -1,4 +1,4 @@
-"""Opening and replacing files without hanging on a pipe or losing a link, a mode or content."""
+"""Resolving, opening and replacing a project's files, without hanging on a pipe or losing data."""
 
 import errno
 import hashlib
@@ -19,7 +19,7 @@ MAX_WHOLE_FILE = 20 * MB
 
 MAX_EXPANSION = 2_000
 
-_KINDS = {
+_SPECIAL_FILE_ADVICE = {
     stat.S_IFDIR: "a folder. Use ls",
     stat.S_IFIFO: "a named pipe, which would block. Use bash with a timeout",
     stat.S_IFSOCK: "a socket, not a file",
@@ -56,7 +56,7 @@ def expand(root: Path, pattern: str) -> list[tuple[Path, Path]]:
 
 
 def shown(root: Path, path: Path) -> str:
-    """Name a file briefly: relative to the project if it is inside."""
+    """Return a short name for a file: relative to the project if it is inside."""
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
 
@@ -64,11 +64,12 @@ def open_regular(path: Path) -> BinaryIO:
     """Open a regular file for reading, and refuse anything else at once."""
     kind = stat.S_IFMT(path.stat().st_mode)
     if kind != stat.S_IFREG:
-        raise ToolError(f"{path} is {_KINDS.get(kind, 'a device, not a file')}.")
+        raise ToolError(f"{path} is {_SPECIAL_FILE_ADVICE.get(kind, 'a device, not a file')}.")
     return path.open("rb")
 
 
 def digest(data: bytes) -> str:
+    """Return a short hash of some content."""
     return hashlib.sha256(data).hexdigest()[:16]
 
 
@@ -87,7 +88,7 @@ def replace_content(path: Path, data: bytes) -> None:
     old = path.stat() if path.exists() else None
     if old and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, "the file is read-only", str(path))
-    # A new inode would part hard links and change the owner.
+    # A new inode would break hard links and change the owner.
     if old and (
         old.st_nlink > 1 or old.st_uid != os.geteuid() or not os.access(path.parent, os.W_OK)
     ):

@@ -33,19 +33,19 @@ _BINARIES = {
 
 def image_type(start: bytes) -> str | None:
     """Return the media type of an image that models accept, from the start of its file."""
-    return _lookup(_IMAGES, start)
+    return _match_magic(_IMAGES, start)
 
 
 def binary_kind(start: bytes) -> str | None:
-    """Say what a file is if it is not text, from its first `SNIFF_BYTES`."""
+    """Describe a file that is not text, from its first `SNIFF_BYTES`, or return None."""
     if media_type := image_type(start):
         return f"an image ({media_type})"
-    if kind := _lookup(_BINARIES, start):
+    if kind := _match_magic(_BINARIES, start):
         return kind
     return f"binary data that starts with {start[:16].hex(' ')}" if b"\0" in start else None
 
 
-def _lookup(table: dict[bytes, str], start: bytes) -> str | None:
+def _match_magic(table: dict[bytes, str], start: bytes) -> str | None:
     return next((name for magic, name in table.items() if re.match(magic, start, re.DOTALL)), None)
 
 
@@ -57,19 +57,19 @@ def notebook_text(data: bytes) -> str | None:
     """Lay out a Jupyter notebook as cells and outputs. Return None if it is not one."""
     try:
         cells = json.loads(data)["cells"]
-        return "\n".join(_cell(number, cell) for number, cell in enumerate(cells, start=1))
+        return "\n".join(_format_cell(number, cell) for number, cell in enumerate(cells, start=1))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 
-def _cell(number: int, cell: dict[str, Any]) -> str:
+def _format_cell(number: int, cell: dict[str, Any]) -> str:
     parts = [f"# %% cell {number} [{cell['cell_type']}]", "".join(cell["source"])]
     for output in cell.get("outputs", ()):
-        parts += ["# output:", _output(output)]
+        parts += ["# output:", _format_output(output)]
     return "".join(part.rstrip("\n") + "\n" for part in parts)
 
 
-def _output(output: dict[str, Any]) -> str:
+def _format_output(output: dict[str, Any]) -> str:
     if output["output_type"] == "error":
         return f"{output['ename']}: {output['evalue']}"
     data = output.get("data", {})

@@ -1,4 +1,4 @@
-"""Running git on Quire's own account, so that it starts no program that a repository names."""
+"""Running git for Quire's own needs, so that it starts no program that a repository names."""
 
 import os
 import re
@@ -38,7 +38,7 @@ class GitObjects(Protocol):
 
 
 def git_launch(cwd: Path, *arguments: str, settings: Mapping[str, str] = {}) -> Launch:
-    """Describe a git call that does not read files of a work tree through its filters."""
+    """Build the launch of a git command that does not read the work tree through filters."""
     options = [word for setting in _SETTINGS for word in ("-c", setting)]
     # These go in the environment, where a key may hold `=`.
     environment = _ENVIRONMENT | {"GIT_CONFIG_COUNT": str(len(settings))}
@@ -48,7 +48,7 @@ def git_launch(cwd: Path, *arguments: str, settings: Mapping[str, str] = {}) -> 
 
 
 async def filterless_launch(runner: Runner, cwd: Path, *arguments: str) -> Launch:
-    """Describe a `status` or `diff`, with the filters that the repository defines turned off."""
+    """Build the launch of a `status` or `diff`, with the repository's own filters turned off."""
     listed = await git_fields(runner, cwd, "config", "-z", "--show-scope", "--name-only", "--list")
     own = (
         key
@@ -71,11 +71,12 @@ async def git_fields(runner: Runner, cwd: Path, *arguments: str, stdin: bytes = 
 
 
 async def git_output(
-    runner: Runner, launch: Launch, fine: int = 0, failure: type[QuireError] = QuireError
+    runner: Runner, launch: Launch, max_status: int = 0, failure: type[QuireError] = QuireError
 ) -> bytes:
-    """Return what git prints. A status above `fine` raises `failure` with git's complaint."""
-    output, errors = bytearray(), OutputCapture()
-    if not 0 <= await runner.run(launch, output.extend, errors) <= fine:
+    """Return what git prints. A status above `max_status` raises `failure` with git's message."""
+    output = bytearray()
+    errors = OutputCapture()
+    if not 0 <= await runner.run(launch, output.extend, errors) <= max_status:
         raise failure(f"git failed: {one_line(errors.text, 300)}")
     return bytes(output)
 
@@ -84,11 +85,11 @@ async def tree_entries(objects: GitObjects, tree: str) -> dict[str, str]:
     """Return the mode and the id of every file."""
     listed = fields(await objects.output("ls-tree", "-r", "-z", tree))
     rows = (row.split("\t", 1) for row in listed)
-    return {path: about.replace(" blob ", " ") for about, path in rows}
+    return {path: mode_and_id.replace(" blob ", " ") for mode_and_id, path in rows}
 
 
 async def signed_kinds(runner: Runner, cwd: Path) -> frozenset[str]:
-    """Tell which of `commit` and `tag` git is set to sign."""
+    """Return which of `commit` and `tag` git is set to sign."""
     query = ("config", "-z", "--type=bool", "--get-regexp", r"^(commit|tag)\.gpgsign$")
     listed = await git_fields(runner, cwd, *query) if cwd.is_dir() else []
     last = {entry.partition(".")[0]: entry.endswith("true") for entry in listed}
@@ -96,6 +97,7 @@ async def signed_kinds(runner: Runner, cwd: Path) -> frozenset[str]:
 
 
 def fields(output: bytes | bytearray) -> list[str]:
+    """Split git's NUL-terminated output."""
     return os.fsdecode(bytes(output)).split("\0")[:-1]
 
 
@@ -122,14 +124,15 @@ def head_commit(start: Path) -> str | None:
     if (git := git_folder(start)) is None:
         return None
     with suppress(OSError):
-        head, common = (git / "HEAD").read_bytes().strip(), common_folder(git)
+        head = (git / "HEAD").read_bytes().strip()
+        common = common_folder(git)
         if (ref := head.removeprefix(b"ref: ")) != head:
             loose = common / os.fsdecode(ref)
-            head = loose.read_bytes().strip() if loose.is_file() else _packed(common, ref)
+            head = loose.read_bytes().strip() if loose.is_file() else _read_packed_ref(common, ref)
         return head.decode() if re.fullmatch(rb"[0-9a-f]{40,64}", head) else None
     return None
 
 
-def _packed(common: Path, ref: bytes) -> bytes:
+def _read_packed_ref(common: Path, ref: bytes) -> bytes:
     before, found, _ = (common / "packed-refs").read_bytes().partition(b" %b\n" % ref)
     return before.rpartition(b"\n")[2] if found else b""

@@ -20,23 +20,23 @@ MAX_KEPT = 32
 
 
 class JobWatcher(Protocol):
-    """Who is to know when files may change through a job."""
+    """An observer that must know when files may change through a job."""
 
     def job(self) -> AbstractAsyncContextManager[Callable[[CheckEvidence], None]]:
-        """Held while a job runs. It gives a function that takes the job's result as a check."""
+        """Return a context to hold while a job runs. It yields a callback for a check's result."""
 
     def waiting(self) -> AbstractAsyncContextManager[None]:
-        """Held while the model waits for a job."""
+        """Return a context to hold while the model waits for a job."""
 
 
-Judge = Callable[[int, str], CheckEvidence | None]
-"""Says, from its status and output, what a command proved."""
+EvidenceReader = Callable[[int, str], CheckEvidence | None]
+"""A function that tells, from its status and output, what a command proved."""
 
-_NEWS_LINES = 10
+_REPORTED_LINES = 10
 
 
 def ending(status: int) -> str:
-    """Word an exit status. A shell or a sandbox reports a signal as 128 and its number."""
+    """Describe an exit status. A shell or a sandbox reports a signal as 128 plus its number."""
     number = -status if status < 0 else status - 128
     if not 0 < number < 32:
         return f"exit {status}"
@@ -45,15 +45,19 @@ def ending(status: int) -> str:
 
 
 class Job:
+    """One background command, with its state and its output so far."""
+
     def __init__(self, name: str, command: str) -> None:
-        self.id, self.command = name, command
+        self.id = name
+        self.command = command
         self.output = OutputCapture()
         self.state = "running"
         self.status: int | None = None
         self.awaited = False
-        """The model is waiting for it, and so needs no news of its end."""
+        """The model is waiting for it, and so needs no message about its end."""
         self.task: asyncio.Task[None]
-        self._started, self._ended = time.monotonic(), 0.0
+        self._started = time.monotonic()
+        self._ended = 0.0
 
     @property
     def summary(self) -> str:
@@ -64,15 +68,18 @@ class Job:
         return "\n".join(self.output.text.rstrip("\n").rsplit("\n", lines)[-lines:])
 
     def end(self, state: str) -> None:
-        self.state, self._ended = state, time.monotonic()
+        self.state = state
+        self._ended = time.monotonic()
 
 
 class Jobs:
-    """One session's jobs. `tell` takes news to the model."""
+    """One session's background jobs. `tell` sends the model a message when one ends."""
 
     def __init__(self, watcher: JobWatcher, tell: Callable[[str], None], emit: Listener) -> None:
         self.all: dict[str, Job] = {}
-        self._watcher, self._tell, self._emit = watcher, tell, emit
+        self._watcher = watcher
+        self._notify_model = tell
+        self._emit = emit
         self._count = 0
 
     @property
@@ -85,7 +92,10 @@ class Jobs:
         known = listed(list(self.all), MAX_KEPT) or "none, and jobs end with their Quire"
         raise ToolError(f"There is no job `{name}`. The jobs are: {known}.")
 
-    async def start(self, command: str, launch: Launch, runner: Runner, judge: Judge) -> Job:
+    async def start(
+        self, command: str, launch: Launch, runner: Runner, judge: EvidenceReader
+    ) -> Job:
+        """Start a job, and return it once the watcher knows of it."""
         if len(self.running) >= MAX_RUNNING:
             raise ToolError(f"{MAX_RUNNING} jobs are running. Wait for one, or stop one.")
         for old in [job for job in self.all.values() if job.task.done()][:-MAX_KEPT]:
@@ -114,17 +124,22 @@ class Jobs:
         await asyncio.gather(*map(self.stop, self.all.values()))
 
     async def _run(
-        self, job: Job, launch: Launch, runner: Runner, judge: Judge, watched: asyncio.Event
+        self,
+        job: Job,
+        launch: Launch,
+        runner: Runner,
+        judge: EvidenceReader,
+        watched: asyncio.Event,
     ) -> None:
         state = "stopped"
         try:
-            async with self._watcher.job() as note:
+            async with self._watcher.job() as record_check:
                 watched.set()
                 self._emit(JobChanged(job.id, job.command, job.state))
                 job.status = await runner.run(launch, job.output)
                 state = ending(job.status)
                 if evidence := judge(job.status, job.output.text):
-                    note(evidence)
+                    record_check(evidence)
         except TimeoutError:
             state = "timed out"
         except (ToolError, OSError) as error:
@@ -134,5 +149,7 @@ class Jobs:
             job.end(state)
             self._emit(JobChanged(job.id, job.command, job.state))
             if not job.awaited:
-                tail = job.tail(_NEWS_LINES)[-1_000:]
-                self._tell(f"Job {job.summary}" + (f"\nIts last output:\n{tail}" if tail else ""))
+                tail = job.tail(_REPORTED_LINES)[-1_000:]
+                self._notify_model(
+                    f"Job {job.summary}" + (f"\nIts last output:\n{tail}" if tail else "")
+                )

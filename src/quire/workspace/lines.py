@@ -23,13 +23,15 @@ class LinePage(Record, frozen=True):
 
 async def skip_lines(file: BinaryIO, count: int) -> int:
     """Move past up to `count` lines and return how many there were. Can be cancelled."""
-    passed, unfinished = 0, False
+    passed = 0
+    unfinished = False
     while passed < count and (chunk := file.read(_CHUNK)):
         found = chunk.count(b"\n")
         if passed + found >= count:
             file.seek(-len(chunk.split(b"\n", count - passed)[-1]), os.SEEK_CUR)
             return count
-        passed, unfinished = passed + found, not chunk.endswith(b"\n")
+        passed = passed + found
+        unfinished = not chunk.endswith(b"\n")
         if len(chunk) == _CHUNK:
             await asyncio.sleep(0)
     return passed + unfinished
@@ -38,11 +40,11 @@ async def skip_lines(file: BinaryIO, count: int) -> int:
 async def next_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
     """Read up to `count` lines that fit in `budget` bytes."""
     lines: list[str] = []
-    width = _width(budget)
+    width = _line_width(budget)
     while raw := file.readline(_LINE_BYTES):
         if len(raw) == _LINE_BYTES and not raw.endswith(b"\n"):
-            raw = await _long_line(file, raw, width)
-        line = _as_text(raw, width)
+            raw = await _clip_long_line(file, raw, width)
+        line = _decode_line(raw, width)
         budget -= byte_length(line)
         if len(lines) == count or (lines and budget < 0):
             return LinePage(lines, more=True)
@@ -58,9 +60,9 @@ def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
     if start and len(whole) <= count + 1:
         raws[0] = "[…]".encode() + raws[0]
     lines: list[str] = []
-    width = _width(budget)
+    width = _line_width(budget)
     for raw in reversed(raws):
-        line = _as_text(raw, width)
+        line = _decode_line(raw, width)
         budget -= byte_length(line)
         if len(lines) == count or (lines and budget < 0):
             return LinePage(lines[::-1], more=True)
@@ -68,20 +70,20 @@ def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
     return LinePage(lines[::-1], more=start > 0)
 
 
-async def _long_line(file: BinaryIO, start: bytes, width: int) -> bytes:
-    """Pass over the rest of a line and return its two ends."""
+async def _clip_long_line(file: BinaryIO, start: bytes, width: int) -> bytes:
+    """Skip the rest of an overlong line and return its two ends."""
     kept = max(1, (width - 40) // 2)
-    began = file.tell() - len(start)
+    offset = file.tell() - len(start)
     await skip_lines(file, 1)
-    cut = file.tell() - began - 2 * kept
+    cut = file.tell() - offset - 2 * kept
     file.seek(-kept, os.SEEK_CUR)
     return start[:kept] + f"[… {cut} bytes cut …]".encode() + file.read(kept)
 
 
-def _width(budget: int) -> int:
+def _line_width(budget: int) -> int:
     return max(80, min(MAX_LINE_LENGTH, budget))
 
 
-def _as_text(raw: bytes, width: int) -> str:
+def _decode_line(raw: bytes, width: int) -> str:
     line = raw.decode(errors="replace").removeprefix("\ufeff")
     return clip_line(line[:-2] + "\n" if line.endswith("\r\n") else line, width)

@@ -6,7 +6,7 @@ from urllib.parse import urljoin
 from bs4 import BeautifulSoup, ParserRejectedMarkup
 from markdownify import ATX, MarkdownConverter
 
-_UNSEEN = ("script", "style", "template", "svg", "iframe")
+_HIDDEN_TAGS = ("script", "style", "template", "svg", "iframe")
 
 
 def to_markdown(html: str, url: str) -> str:
@@ -16,13 +16,13 @@ def to_markdown(html: str, url: str) -> str:
         soup = BeautifulSoup(f"<html>{html}", "html.parser")
     except ParserRejectedMarkup:
         return html
-    for tag in soup.find_all(_UNSEEN):
+    for tag in soup.find_all(_HIDDEN_TAGS):
         tag.extract()
     if base := soup.find("base", href=True):
-        url = _absolute(url, str(base["href"]))
+        url = _resolve_link(url, str(base["href"]))
     for name, key in (("a", "href"), ("img", "src")):
         for tag in soup.find_all(name, attrs={key: True}):
-            tag[key] = _absolute(url, str(tag[key]))
+            tag[key] = _resolve_link(url, str(tag[key]))
     converter = MarkdownConverter(
         heading_style=ATX, escape_asterisks=False, escape_underscores=False
     )
@@ -32,8 +32,8 @@ def to_markdown(html: str, url: str) -> str:
         return soup.get_text("\n", strip=True)
 
 
-def _absolute(base: str, link: str) -> str:
-    """Return "" for a link that is malformed, or is a script or inline data."""
+def _resolve_link(base: str, link: str) -> str:
+    """Resolve a link, or return "" for one that is malformed, a script or inline data."""
     with suppress(ValueError):
         if not (joined := urljoin(base, link.strip())).lower().startswith(("data:", "javascript:")):
             return joined

@@ -8,7 +8,7 @@ from quire.workspace.files import real
 
 
 def own_folder(root: Path, name: str, *, is_ignored: bool = False) -> Path:
-    """Make one, unless a link in a cloned project would lead what is written there elsewhere."""
+    """Create a folder in `.quire`, refusing a link that would send its writes elsewhere."""
     folder = root / PROJECT_FOLDER / name
     if real(folder) != folder or any(map(Path.is_symlink, folder.glob("*"))):
         raise UsageError(f"{folder} is a link, or has one. Remove that.")

@@ -1,4 +1,4 @@
-"""Working out, in memory, what a patch would make of each file that it names."""
+"""Applying a patch to files: planned in memory, then saved so that all change or none does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from quire.workspace.files import entry_at, resolve, shown
 from quire.workspace.hunks import apply_hunks
 from quire.workspace.textfile import TextFile
 
-_MARGIN = 5
+_CONTEXT_LINES = 5
 
 
 @dataclass
@@ -81,7 +81,7 @@ def files_diff(root: Path, files: Sequence[PatchedFile], most: int | None) -> st
 def _apply(patch: FilePatch, root: Path, files: dict[Path, PatchedFile]) -> None:
     if (patch.action == "delete" or patch.move_to) and entry_at(root, patch.path).is_symlink():
         raise ToolError("it is a link. Move or remove it with bash.")
-    file = _loaded(resolve(root, patch.path), files)
+    file = _load(resolve(root, patch.path), files)
     if patch.action == "add":
         old = file.before or TextFile()
         old.check_can_hold(patch.content)
@@ -98,12 +98,12 @@ def _apply(patch: FilePatch, root: Path, files: dict[Path, PatchedFile]) -> None
     if patch.action == "delete":
         file.after = None
         return
-    edited = apply_hunks(file.after, patch.hunks, _MARGIN)
+    edited = apply_hunks(file.after, patch.hunks, _CONTEXT_LINES)
     file.after = file.after.with_text(file.path, edited.text)
     file.lines += edited.lines
     file.exact &= edited.exact
     if patch.move_to:
-        _move(file, _loaded(resolve(root, patch.move_to), files))
+        _move(file, _load(resolve(root, patch.move_to), files))
 
 
 def _move(file: PatchedFile, target: PatchedFile) -> None:
@@ -118,7 +118,7 @@ def _move(file: PatchedFile, target: PatchedFile) -> None:
     file.after = None
 
 
-def _loaded(path: Path, files: dict[Path, PatchedFile]) -> PatchedFile:
+def _load(path: Path, files: dict[Path, PatchedFile]) -> PatchedFile:
     if path not in files:
         before = TextFile.load(path) if path.exists() else None
         files[path] = PatchedFile(path, before, before)

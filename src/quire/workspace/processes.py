@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from quire.core.process import Launch, Sink
+from quire.core.process import Launch, Sink, ignore
 from quire.core.records import new_id
 from quire.core.text import KB
 from quire.workspace import reaper
@@ -34,14 +34,14 @@ class Processes:
         sessions: list[int] = []
         self._tell_reaper("")  # it must be running before there is anything to reap
         pipes = [_Pipe(sink, self._pipes) for sink in (out, err) if sink is not None]
-        wanted = {**self._environment, **launch.env, reaper.MARK: mark}
+        environment = {**self._environment, **launch.env, reaper.MARK: mark}
         process = None
         try:
             try:
                 process = await asyncio.create_subprocess_exec(
                     *launch.argv,
                     cwd=launch.cwd,
-                    env={name: value for name, value in wanted.items() if value is not None},
+                    env={name: value for name, value in environment.items() if value is not None},
                     stdin=subprocess.PIPE if launch.stdin or launch.feed else subprocess.DEVNULL,
                     stdout=pipes[0].child_end,
                     stderr=pipes[-1].child_end,
@@ -53,7 +53,7 @@ class Processes:
             sessions.append(process.pid)
             self._tell_reaper(f"{process.pid}\n")
             async with asyncio.timeout(launch.timeout):
-                return await _attended(process, launch)
+                return await _feed_and_wait(process, launch)
         except (TimeoutError, asyncio.CancelledError):
             await asyncio.to_thread(reaper.sweep, mark, sessions)
             if process:
@@ -66,7 +66,7 @@ class Processes:
                 pipe.detach()
 
     def adopting(self) -> dict[str, str]:
-        """Return the environment by which a child that a library starts is ended with these."""
+        """Return the variables that make a library's child process end with this runner's own."""
         self._tell_reaper("")
         return {reaper.MARK: f"{self._mark}{next(self._numbers)}."}
 
@@ -98,7 +98,7 @@ class Processes:
             self._reaper.stdin.write(line.encode())
 
 
-async def _attended(process: asyncio.subprocess.Process, launch: Launch) -> int:
+async def _feed_and_wait(process: asyncio.subprocess.Process, launch: Launch) -> int:
     if launch.feed is None or process.stdin is None:
         await process.communicate(launch.stdin or None)
         return await process.wait()
@@ -118,29 +118,29 @@ async def _feed(stdin: asyncio.StreamWriter, feed: AsyncIterable[bytes]) -> None
 
 
 class _Pipe:
-    """Passes a child's output to a sink as it arrives."""
+    """A pipe that passes a child's output to a sink as it arrives."""
 
     def __init__(self, sink: Sink, open_pipes: "set[_Pipe]") -> None:
         self._sink: Sink = sink
         self._open_pipes = open_pipes
         self._loop = asyncio.get_running_loop()
-        self._end, self.child_end = os.pipe()
+        self._read_end, self.child_end = os.pipe()
         self.ended: asyncio.Future[None] = self._loop.create_future()
-        self._loop.add_reader(self._end, self._read)
+        self._loop.add_reader(self._read_end, self._read)
         open_pipes.add(self)
 
     def detach(self) -> None:
         """Go on reading, so that a background child gets no SIGPIPE, but discard the output."""
-        self._sink = len
+        self._sink = ignore
 
     def close(self) -> None:
         self._open_pipes.remove(self)
-        self._loop.remove_reader(self._end)
-        os.close(self._end)
+        self._loop.remove_reader(self._read_end)
+        os.close(self._read_end)
         self.ended.set_result(None)
 
     def _read(self) -> None:
-        if chunk := os.read(self._end, 256 * KB):
+        if chunk := os.read(self._read_end, 256 * KB):
             self._sink(chunk)
         else:
             self.close()

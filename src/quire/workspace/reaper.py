@@ -1,8 +1,8 @@
-"""Stops all that a command started. Run as a script, it does so when Quire dies.
+"""Stopping every process that a command started. As a script, it does so when Quire dies.
 
-Each command leads a session of its own and has a mark in its environment. Either one finds
-a descendant: `timeout` and job control leave the process group but not the session, and a
-daemon leaves the session but keeps the mark.
+Each command leads a session of its own and has a mark in its environment. Either one finds a
+descendant: `timeout` and job control leave the process group but not the session, and a daemon
+leaves the session but keeps the mark.
 
 This module imports nothing from Quire, so that the script starts quickly and stays small.
 """
@@ -21,19 +21,19 @@ GRACE_SECONDS = 2.0
 
 
 def sweep(mark: str, sessions: Collection[int]) -> None:
-    """Send TERM, then KILL, to processes with a mark that starts so or in one of the sessions."""
+    """Send TERM, then KILL, to processes whose mark has this prefix or that are in the sessions."""
     deadline = time.monotonic() + GRACE_SECONDS
-    asked: set[int] = set()
-    while (pids := _members(mark, sessions)) and time.monotonic() < deadline + GRACE_SECONDS:
+    signalled: set[int] = set()
+    while (pids := _find_processes(mark, sessions)) and time.monotonic() < deadline + GRACE_SECONDS:
         late = time.monotonic() > deadline
-        for pid in pids if late else pids - asked:
+        for pid in pids if late else pids - signalled:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL if late else signal.SIGTERM)
-        asked |= pids
+        signalled |= pids
         time.sleep(0.01)
 
 
-def _members(mark: str, sessions: Collection[int]) -> set[int]:
+def _find_processes(mark: str, sessions: Collection[int]) -> set[int]:
     import psutil
 
     found = set()
@@ -58,7 +58,8 @@ def main() -> None:
     """Collect session ids from standard input until Quire says `END`, or has gone."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    mark, parent = sys.argv[1], int(sys.argv[2])
+    mark = sys.argv[1]
+    parent = int(sys.argv[2])
     sessions: set[int] = set()
     # A fork of Quire's process would keep the pipe open, so the parent is watched as well.
     with open(0, "rb", buffering=0) as pipe:

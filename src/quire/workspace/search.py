@@ -22,7 +22,7 @@ _GIT_ROW = re.compile(rb"([^\0]+)\0(\d+)(?:\0(?:(\d+)\0)?(.*))?", re.DOTALL)
 
 
 class Query(Record, frozen=True):
-    """With `count`, a search gives one hit for each file: `number` is then its matches."""
+    """A search. With `count`, it gives one hit for each file, whose `number` is its matches."""
 
     pattern: str
     literal: bool
@@ -50,55 +50,48 @@ async def search(
     if ripgrep := shutil.which("rg", path=own_search_path(root)):
         argv = [ripgrep, "--no-config", "--no-heading", "--null", "--crlf", "-j1", *options]
         launch = Launch([*argv, "-e", query.pattern, "--", *names], folder)
-        rows = _Rows(_RIPGREP_ROW, most, query.count)
+        parser = _HitParser(_RIPGREP_ROW, most, query.count)
     else:
         pattern = ["-e", query.pattern] if query.literal else ["-Pe", f"(*ANYCRLF){query.pattern}"]
-        launch = git_launch(
-            folder,
-            "--literal-pathspecs",
-            "grep",
-            "--no-index",
-            "-z",
-            *options,
-            *pattern,
-            "--",
-            *names,
-        )
-        rows = _Rows(_GIT_ROW, most, query.count)
+        command = ["--literal-pathspecs", "grep", "--no-index", "-z", *options, *pattern]
+        launch = git_launch(folder, *command, "--", *names)
+        parser = _HitParser(_GIT_ROW, most, query.count)
     errors = OutputCapture()
-    status = await runner.run(launch, rows, errors)
-    if status not in (0, 1) and not rows.hits:
+    status = await runner.run(launch, parser, errors)
+    if status not in (0, 1) and not parser.hits:
         raise ToolError(
             f"The search failed: {errors.text.strip()[:KB]}\n"
             "To search for the text as it stands, set literal=true."
         )
-    return rows.hits
+    return parser.hits
 
 
-class _Rows:
+class _HitParser:
     """A sink that parses output as it comes, so that its size does not matter."""
 
     def __init__(self, row: re.Pattern[bytes], most: int, count: bool) -> None:
         self.hits: list[Hit] = []
-        self._row, self._left, self._count = row, most, count
-        self._unfinished = b""
+        self._row = row
+        self._remaining = most
+        self._count = count
+        self._partial_line = b""
 
     def __call__(self, chunk: bytes) -> None:
-        if not self._left:
+        if not self._remaining:
             return
-        *lines, rest = (self._unfinished + chunk).split(b"\n")
-        self._unfinished = rest[: 1024 * KB]
+        *lines, rest = (self._partial_line + chunk).split(b"\n")
+        self._partial_line = rest[: 1024 * KB]
         for line in lines:
-            if self._left and (row := self._row.fullmatch(line.removesuffix(b"\r"))):
+            if self._remaining and (row := self._row.fullmatch(line.removesuffix(b"\r"))):
                 path, number, column, raw = row.groups(b"")
                 text = raw.decode(errors="replace").removeprefix("\ufeff")
                 matches = self._count or bool(column)
-                text = _around(text, int(column or 0))
+                text = _clip_around(text, int(column or 0))
                 self.hits.append(Hit(os.fsdecode(path), int(number), text, matches))
-                self._left -= matches
+                self._remaining -= matches
 
 
-def _around(line: str, column: int) -> str:
+def _clip_around(line: str, column: int) -> str:
     """Shorten a long line so that the match stays in view."""
     if len(line) > MAX_LINE_LENGTH and column > 200:
         line = "[…]" + line[column - 100 :]

@@ -14,7 +14,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TextFile(Record, frozen=True):
-    """`text` lacks the byte-order mark, and has a lone surrogate for each byte not in UTF-8."""
+    """The bytes of a text file.
+
+    `text` lacks the byte-order mark, and has a lone surrogate for each byte not in UTF-8.
+    """
 
     data: bytes = b""
 

@@ -13,13 +13,11 @@ from quire.workspace.git import git_fields
 
 SEARCH_SECONDS = 30
 
-_NEVER = frozenset({".git", PROJECT_FOLDER})
-_GENERATED = frozenset(
-    {
-        *("node_modules", "dist", "build", "coverage", "target"),
-        *(".venv", ".next", ".cache", ".pytest_cache", ".turbo", "__pycache__"),
-    }
-)
+_ALWAYS_SKIPPED = frozenset({".git", PROJECT_FOLDER})
+_GENERATED = {
+    "node_modules", "dist", "build", "coverage", "target",
+    ".venv", ".next", ".cache", ".pytest_cache", ".turbo", "__pycache__",
+}  # fmt: skip
 
 
 async def walk(
@@ -36,34 +34,35 @@ async def walk(
     what git ignores and the usual generated folders are left out, but never `top` itself. A folder
     in which git tracks something is not taken for a generated one. A `depth` bounds the levels.
     """
-    fits = matcher(glob) if glob else bool
-    pending = _listing(top)
-    ignored = set() if everything else await _ignored(top, runner)
-    repositories, tracked = [top], set[str]()
+    fits = matcher(glob) if glob else None
+    pending = _list_folder(top)
+    ignored = set() if everything else await _ignored_paths(top, runner)
+    repositories = [top]
+    tracked = set[str]()
     while pending:
         entry = pending.pop()
         is_folder = entry.is_dir(follow_symlinks=False)
-        if entry.name in _NEVER or entry.path in ignored:
+        if entry.name in _ALWAYS_SKIPPED or entry.path in ignored:
             continue
         if is_folder and not everything and entry.name in _GENERATED:
             while repositories:  # most walks never need to ask
-                tracked |= await _tracked(repositories.pop(), runner)
+                tracked |= await _tracked_paths(repositories.pop(), runner)
             if entry.path not in tracked:
                 continue
-        if any(fits(entry.path.removeprefix(f"{base}/")) for base in {top, root}):
+        if fits is None or any(fits(entry.path.removeprefix(f"{base}/")) for base in {top, root}):
             yield entry
         if is_folder and (depth is None or len(Path(entry.path).relative_to(top).parts) < depth):
             await asyncio.sleep(0)
             with suppress(OSError):  # one unreadable folder should not end the search
-                inside = _listing(Path(entry.path))
+                inside = _list_folder(Path(entry.path))
                 if not everything and any(item.name == ".git" for item in inside):
-                    ignored |= await _ignored(Path(entry.path), runner)
+                    ignored |= await _ignored_paths(Path(entry.path), runner)
                     repositories.append(Path(entry.path))
                 pending += inside
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:
-    """Match relative paths. A pattern without a slash matches a name at any depth."""
+    """Compile a glob for relative paths. A pattern without a slash matches a name at any depth."""
     from wcmatch import glob
 
     flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.MATCHBASE
@@ -73,18 +72,18 @@ def matcher(pattern: str) -> Callable[[str], bool]:
         raise ToolError(f"The glob cannot be used: {error}. Simplify it.") from None
 
 
-def _listing(folder: Path) -> list[os.DirEntry[str]]:
+def _list_folder(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         return sorted(entries, key=lambda entry: entry.name, reverse=True)
 
 
-async def _ignored(folder: Path, runner: Runner) -> set[str]:
+async def _ignored_paths(folder: Path, runner: Runner) -> set[str]:
     """Ask git what it ignores. Outside a repository it fails, and nothing is ignored."""
     options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
     return {str(folder / name) for name in await git_fields(runner, folder, "ls-files", *options)}
 
 
-async def _tracked(folder: Path, runner: Runner) -> set[str]:
+async def _tracked_paths(folder: Path, runner: Runner) -> set[str]:
     """Ask git what it tracks under the names of generated folders, with the folders above that."""
     patterns = (f":(glob)**/{name}{rest}" for name in _GENERATED for rest in ("", "/**"))
     found = set[str]()

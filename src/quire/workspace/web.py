@@ -20,7 +20,7 @@ _NEXT_ADDRESS_SECONDS = 5
 
 
 class WebPage(Record, frozen=True):
-    """The last reply. `url` is where it came from, and `cut` says that there was more `data`."""
+    """The final response to a fetch. `url` is its source, and `cut` says that `data` is partial."""
 
     url: str
     status: int
@@ -52,10 +52,10 @@ async def fetch(
     try:
         request = _Request(method, httpx2.URL(url), headers, body)
         for _ in range(MAX_REDIRECTS + 1):
-            page = await _visit(request, rule, max_bytes)
+            page = await _send_checked(request, rule, max_bytes)
             if page.location is None:
                 return page
-            request = _redirected(request, page.status, request.url.join(page.location))
+            request = _follow_redirect(request, page.status, request.url.join(page.location))
     except UsageError as error:
         raise ToolError(str(error)) from None
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
@@ -65,8 +65,8 @@ async def fetch(
     raise ToolError(f"The fetch was given up after {MAX_REDIRECTS} redirects, at {page.url}.")
 
 
-def _redirected(request: _Request, status: int, url: httpx2.URL) -> _Request:
-    """What the caller meant for one origin, headers or a body, is never sent to another."""
+def _follow_redirect(request: _Request, status: int, url: httpx2.URL) -> _Request:
+    """Build the request for a redirect. Headers and a body never go to another origin."""
     old = request.url
     same_origin = (url.scheme, url.host, url.port) == (old.scheme, old.host, old.port)
     headers = request.headers if same_origin else {}
@@ -81,13 +81,14 @@ def _redirected(request: _Request, status: int, url: httpx2.URL) -> _Request:
     return _Request(request.method, url, headers, request.body)
 
 
-async def _visit(request: _Request, rule: AddressRule, max_bytes: int) -> WebPage:
+async def _send_checked(request: _Request, rule: AddressRule, max_bytes: int) -> WebPage:
+    """Check one request's host against the rule, and send the request."""
     url = request.url
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
         raise ToolError(f"`{url}` cannot be fetched. Give a full http:// or https:// URL.")
     host = url.raw_host.decode()
-    spelled = literal(host)
-    addresses = [spelled] if spelled else await _resolve(host)
+    literal_address = literal(host)
+    addresses = [literal_address] if literal_address else await _resolve(host)
     proxy = None if any(address.is_loopback for address in addresses) else proxy_for(str(url))
     if not addresses and not proxy:
         raise ToolError(f"The name {host} cannot be resolved. Check its spelling.")
@@ -95,11 +96,11 @@ async def _visit(request: _Request, rule: AddressRule, max_bytes: int) -> WebPag
         raise ToolError(f"Refused: {refusal}. The user can allow it in the setting `{SETTING}`.")
     # A proxy's own rules are about names, so it gets the name. A direct connection goes to an
     # address that was judged, because a second look-up could give another.
-    *others, last = [str(spelled or host)] if proxy else map(str, addresses)
+    *others, last = [str(literal_address or host)] if proxy else map(str, addresses)
     for address in others:
         with suppress(httpx2.ConnectError, httpx2.ConnectTimeout):
-            return await _exchange(request, address, proxy, max_bytes, _NEXT_ADDRESS_SECONDS)
-    return await _exchange(request, last, proxy, max_bytes, None)
+            return await _send(request, address, proxy, max_bytes, _NEXT_ADDRESS_SECONDS)
+    return await _send(request, last, proxy, max_bytes, None)
 
 
 async def _resolve(host: str) -> list[Address]:
@@ -110,7 +111,7 @@ async def _resolve(host: str) -> list[Address]:
     return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
 
 
-def _client(proxy: Proxy | None, connect_seconds: float | None) -> httpx2.AsyncClient:
+def _open_client(proxy: Proxy | None, connect_seconds: float | None) -> httpx2.AsyncClient:
     try:
         transport = transport_through(proxy)
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
@@ -123,14 +124,15 @@ def _client(proxy: Proxy | None, connect_seconds: float | None) -> httpx2.AsyncC
     return httpx2.AsyncClient(transport=transport, timeout=timeout, trust_env=False)
 
 
-async def _exchange(
+async def _send(
     request: _Request, host: str, proxy: Proxy | None, max_bytes: int, connect_seconds: float | None
 ) -> WebPage:
     """Send one request to `host`, while `Host` and the certificate check keep the URL's name."""
-    url, headers = request.url, httpx2.Headers(request.headers)
+    url = request.url
+    headers = httpx2.Headers(request.headers)
     headers["Host"] = url.netloc.decode()
     async with (
-        _client(proxy, connect_seconds) as client,
+        _open_client(proxy, connect_seconds) as client,
         client.stream(
             request.method,
             url.copy_with(host=host),
@@ -140,7 +142,7 @@ async def _exchange(
         ) as response,
     ):
         location = response.headers["Location"] if response.has_redirect_location else None
-        data = await _start_of(response, max_bytes + 1) if location is None else b""
+        data = await _read_prefix(response, max_bytes + 1) if location is None else b""
     return WebPage(
         url=str(url.copy_with(userinfo=b"")),
         status=response.status_code,
@@ -153,7 +155,7 @@ async def _exchange(
     )
 
 
-async def _start_of(response: httpx2.Response, size: int) -> bytes:
+async def _read_prefix(response: httpx2.Response, size: int) -> bytes:
     """Read until there are `size` decompressed bytes. httpx2 inflates a megabyte at a time."""
     if "," in response.headers.get("Content-Encoding", ""):
         # An inner layer can expand to padding without end, and never yield a byte to count.

@@ -1,8 +1,9 @@
-"""One session's sandbox: it builds the walls for each command and runs it within them."""
+"""A session's sandbox: choosing a backend, and running each command under the right rules."""
 
 import os
+import shutil
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,20 +11,23 @@ from msgspec.structs import replace
 
 from quire.core.errors import ToolError
 from quire.core.events import Listener, Notice
-from quire.core.process import Launch, Runner, Sink
+from quire.core.process import Launch, Runner, Sink, ignore
 from quire.core.records import Record, new_id
+from quire.core.text import one_line
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER
 from quire.settings.schema import SandboxSettings
-from quire.workspace.environment import secret_variables, user_environment
+from quire.workspace.capture import OutputCapture
+from quire.workspace.environment import own_search_path, secret_variables, user_environment
 from quire.workspace.files import real, resolve
-from quire.workspace.sandbox.choice import choose_backend
-from quire.workspace.sandbox.repository import GitFolders, controls_of, repository_of
+from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
 from quire.workspace.sandbox.surroundings import build_caches, temporary_folders
 from quire.workspace.sandbox.walls import SandboxBackend, SandboxRules
 
+_TRIAL_SECONDS = 20
+
 
 class Masks(Record, frozen=True):
-    """What policy wants kept from a command. `repositories` are git folders in the project."""
+    """The paths that policy keeps from a command. `repositories` are git folders in the project."""
 
     hidden: Sequence[Path] = ()
     read_only: Sequence[Path] = ()
@@ -31,7 +35,7 @@ class Masks(Record, frozen=True):
 
 
 class Sandbox:
-    """Keeps credentials from every command, and confines all that may not leave."""
+    """A source of runners that withhold credentials and, if asked, confine their commands."""
 
     def __init__(
         self,
@@ -47,20 +51,24 @@ class Sandbox:
         self.backend: SandboxBackend | None = None
         self.failures: list[str] = []
         """Why the better sandboxes cannot be used."""
-        self.root, self.runner, self._emit = root, runner, emit
-        self._spare_cache, self._keys = spare_cache, keys
+        self.root = root
+        self.runner = runner
+        self._emit = emit
+        self._spare_cache = spare_cache
+        self._keys = keys
         self._repository: GitFolders | None = None
         self.is_chosen = False
 
     async def choose(self) -> None:
         """Find out, once, which sandbox works here."""
         if not self.is_chosen:
-            chosen = await choose_backend(self.settings.backend, self.runner, self.root)
-            (self.backend, self.failures), self.is_chosen = chosen, True
+            wanted = self.settings.backend
+            self.backend, self.failures = await _choose_backend(wanted, self.runner, self.root)
+            self.is_chosen = True
 
     @property
     def gaps(self) -> list[str]:
-        """What is not enforced."""
+        """The protections that this sandbox does not enforce."""
         if self.backend is None:
             return ["commands can read, write and reach all that you can"]
         return self.backend.gaps(SandboxRules(network=self.settings.network))
@@ -72,7 +80,7 @@ class Sandbox:
 
     @property
     def warning(self) -> str | None:
-        """What the user should hear before the first command, unless all is enforced."""
+        """The warning to show before the first command, or None if everything is enforced."""
         if self.backend and self.backend.name == "bubblewrap":
             return None
         state = (
@@ -93,28 +101,32 @@ class Sandbox:
 
     def outside(self) -> Runner:
         """Return a runner that confines nothing, but still withholds credentials."""
-        return _Wrapping(self.runner, lambda _: [], self._environment, lambda: None)
+        return _WrappedRunner(self.runner, lambda _: [], self._environment, ignore)
 
     async def inside(self, masks: Masks, write_roots: Sequence[Path] | None) -> Runner:
+        """Return a confining runner.
+
+        With `write_roots`, it may write only those parts of the project.
+        """
         await self.choose()
         if (backend := self.backend) is None:
             if self.is_required:
                 raise ToolError(f"Not run: {self.failures[0]}. Change sandbox.backend.")
             return self.outside()
         if self._repository is None or not self._repository.controls:
-            self._repository = await repository_of(self.root, self.runner)
+            self._repository = await find_git_folders(self.root, self.runner)
         nested = (path for folder in masks.repositories for path in controls_of(folder))
         controls = {*self._repository.controls, *nested}
-        walls = self._walls(masks, write_roots, controls, self._repository.writable)
-        absent = [p for p in controls if not os.path.lexists(p) and walls.is_writable(real(p))]
-        return _Wrapping(
+        rules = self._build_rules(masks, write_roots, controls, self._repository.writable)
+        absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real(p))]
+        return _WrappedRunner(
             self.runner,
-            lambda cwd: backend.prefix(walls, cwd),
+            lambda cwd: backend.prefix(rules, cwd),
             self._environment | self._caches[1],
-            lambda: self._set_aside(absent),
+            lambda: self._quarantine(absent),
         )
 
-    def _walls(
+    def _build_rules(
         self,
         masks: Masks,
         write_roots: Sequence[Path] | None,
@@ -123,25 +135,25 @@ class Sandbox:
     ) -> SandboxRules:
         own = self.root / PROJECT_FOLDER
         outputs = [path for name in OUTPUT_FOLDERS if (path := own / name) == real(path)]
-        open_to_it = [self.root, *outputs, *git_folders] if write_roots is None else write_roots
+        writable = [self.root, *outputs, *git_folders] if write_roots is None else write_roots
         # Programs in a temporary folder would run unconfined the next time they are called.
-        programs = _existing(map(Path, (sys.prefix, *os.get_exec_path())))
-        closed = [p for p in programs if not (p.is_relative_to(self.root) or p in self.scratch)]
+        programs = _existing_paths(map(Path, (sys.prefix, *os.get_exec_path())))
+        protected = [p for p in programs if not (p.is_relative_to(self.root) or p in self.scratch)]
         if write_roots is not None and self.root not in write_roots:
-            closed.append(self.root)
+            protected.append(self.root)
         return SandboxRules(
-            writable=_existing([*self.scratch, *open_to_it]),
-            read_only=_existing([own, *controls, *closed, *masks.read_only]),
-            hidden=_existing(masks.hidden),
+            writable=_existing_paths([*self.scratch, *writable]),
+            read_only=_existing_paths([own, *controls, *protected, *masks.read_only]),
+            hidden=_existing_paths(masks.hidden),
             network=self.settings.network,
         )
 
-    def _set_aside(self, absent: list[Path]) -> None:
-        """What does not exist cannot be masked without leaving a file behind."""
+    def _quarantine(self, absent: list[Path]) -> None:
+        """Rename git control files that a command created. Absent paths could not be masked."""
         for path in filter(os.path.lexists, absent):
             aside = path.rename(path.with_name(f"{path.name}.blocked-{new_id(4)}"))
-            told = f"A command made {path}, which decides what git runs. It is now {aside.name}."
-            self._emit(Notice("warning", told))
+            message = f"A command made {path}, which decides what git runs. It is now {aside.name}."
+            self._emit(Notice("warning", message))
 
     @cached_property
     def _caches(self) -> tuple[list[Path], dict[str, str]]:
@@ -153,11 +165,13 @@ class Sandbox:
         return {"PATH": user_environment(self.root).get("PATH"), **dict.fromkeys(withheld)}
 
 
-class _Wrapping(Record, frozen=True):
+class _WrappedRunner(Record, frozen=True):
+    """A runner that adds a prefix and variables to each command, and cleans up after it."""
+
     runner: Runner
     prefix: Callable[[Path], list[str]]
     environment: dict[str, str | None]
-    afterwards: Callable[[], None]
+    clean_up: Callable[[], None]
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         argv = [*self.prefix(launch.cwd), *launch.argv]
@@ -165,9 +179,53 @@ class _Wrapping(Record, frozen=True):
         try:
             return await self.runner.run(wrapped, out, err)
         finally:
-            self.afterwards()
+            self.clean_up()
 
 
-def _existing(paths: Iterable[Path]) -> list[Path]:
+def _existing_paths(paths: Iterable[Path]) -> list[Path]:
     found = (real(path) for path in paths if os.path.exists(path))  # noqa: PTH110
     return list(dict.fromkeys(found))
+
+
+async def _choose_backend(
+    wanted: str, runner: Runner, root: Path
+) -> tuple[SandboxBackend | None, list[str]]:
+    """Return the best backend that passes a trial run, if any, and why each before it did not."""
+    failures: list[str] = []
+    for backend in _candidate_backends(wanted, root, failures):
+        output = OutputCapture()
+        try:
+            trial = Launch([*backend.prefix(SandboxRules(), root), "true"], root, _TRIAL_SECONDS)
+            if await runner.run(trial, output) == 0:
+                return backend, failures
+            failures.append(f"{backend.name} does not work ({one_line(output.text, 200)})")
+        except OSError as error:
+            failures.append(f"{backend.name} does not start ({error})")
+    return None, failures
+
+
+def _candidate_backends(wanted: str, root: Path, failures: list[str]) -> Iterator[SandboxBackend]:
+    usual = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
+    names = usual if wanted == "auto" else (wanted,)
+    if "off" in names:
+        failures.append("sandbox.backend is off")
+    if "seatbelt" in names:
+        from quire.workspace.sandbox.seatbelt import Seatbelt
+
+        yield Seatbelt()
+    if "bubblewrap" in names:
+        from quire.workspace.sandbox.bubblewrap import Bubblewrap
+
+        if program := shutil.which("bwrap", path=own_search_path(root)):
+            yield Bubblewrap(program)
+        else:
+            failures.append("bubblewrap (bwrap) is not installed")
+    if "landlock" in names:
+        from quire.workspace.sandbox.landlock import Landlock
+        from quire.workspace.sandbox.landlock_exec import abi_version
+
+        if sys.platform == "linux" and (abi := abi_version()):
+            yield Landlock(abi, own_network=True)
+            yield Landlock(abi, own_network=False)
+        else:
+            failures.append("this kernel has no Landlock")

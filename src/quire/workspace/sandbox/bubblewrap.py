@@ -4,47 +4,51 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from quire.workspace.sandbox.sockets import host_sockets
-from quire.workspace.sandbox.surroundings import accelerators
+from quire.workspace.sandbox.surroundings import accelerators, host_sockets
 from quire.workspace.sandbox.walls import SandboxRules
 
 
 class Bubblewrap:
+    """The preferred backend on Linux, which runs commands through `bwrap`."""
+
     name = "bubblewrap"
 
     def __init__(self, program: str) -> None:
         self._program = program
 
-    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
-        words = [self._program, "--unshare-all", "--cap-drop", "ALL"]
-        if walls.network:
-            words.append("--share-net")
-        words += ["--ro-bind", "/", "/"]
-        for path, option in sorted(_mounts(walls).items()):  # a folder before what is in it
-            words += [option, str(path), str(path)]
-        words += ["--dev", "/dev", "--proc", "/proc"]
+    def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
+        argv = [self._program, "--unshare-all", "--cap-drop", "ALL"]
+        if rules.network:
+            argv.append("--share-net")
+        argv += ["--ro-bind", "/", "/"]
+        for path, option in sorted(_mounts(rules).items()):  # a folder before what is in it
+            argv += [option, str(path), str(path)]
+        argv += ["--dev", "/dev", "--proc", "/proc"]
         for device in accelerators():
-            words += ["--dev-bind-try", str(device), str(device)]
-        for path in _outermost([*walls.hidden, *host_sockets()]):
+            argv += ["--dev-bind-try", str(device), str(device)]
+        for path in _outermost([*rules.hidden, *host_sockets()]):
             if path.is_dir():
-                words += ["--tmpfs", str(path), "--remount-ro", str(path)]
+                argv += ["--tmpfs", str(path), "--remount-ro", str(path)]
             else:  # where devices are not allowed, so that opening it fails
-                words += ["--ro-bind", os.devnull, str(path)]
-        return [*words, "--chdir", str(cwd), "--"]
+                argv += ["--ro-bind", os.devnull, str(path)]
+        return [*argv, "--chdir", str(cwd), "--"]
 
-    def gaps(self, walls: SandboxRules) -> list[str]:
+    def gaps(self, rules: SandboxRules) -> list[str]:
         late = "a Unix socket made after a command starts, or by a relative name, can be reached"
-        return [late, *(["so can abstract ones, as the network is on"] if walls.network else [])]
+        return [late, *(["so can abstract ones, as the network is on"] if rules.network else [])]
 
 
-def _mounts(walls: SandboxRules) -> dict[Path, str]:
-    """A mount point cannot be renamed, so the folders above a guarded path are made into such."""
-    guarded = [*walls.read_only, *filter(Path.is_dir, walls.hidden)]
-    read_only = [path for path in walls.read_only if walls.is_writable(path)]
-    pinned = {above for path in guarded for above in path.parents if walls.is_writable(above)}
+def _mounts(rules: SandboxRules) -> dict[Path, str]:
+    """Return the bind option for each path.
+
+    A mount point cannot be renamed, so the folders above a guarded path are made mount points.
+    """
+    guarded = [*rules.read_only, *filter(Path.is_dir, rules.hidden)]
+    read_only = [path for path in rules.read_only if rules.is_writable(path)]
+    pinned = {parent for path in guarded for parent in path.parents if rules.is_writable(parent)}
     # A writable folder within a read-only one is there on purpose. A pinned one is not.
     open_pins = [p for p in pinned if not any(map(p.is_relative_to, read_only))]
-    holes = dict.fromkeys([*open_pins, *walls.writable], "--bind")
+    holes = dict.fromkeys([*open_pins, *rules.writable], "--bind")
     return holes | dict.fromkeys(read_only, "--ro-bind")
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 MAX_FOLDERS = 10_000
 
 # Installed packages are many, and the keys in them are for their own tests.
-_PASSED_OVER = frozenset({".git", "node_modules", "site-packages", "__pycache__", "CMakeFiles"})
+_SKIPPED_FOLDERS = frozenset({".git", "node_modules", "site-packages", "__pycache__", "CMakeFiles"})
 _CLOCK_SLACK_NS = 2 * 10**9
 
 
@@ -21,10 +21,11 @@ class _Listing(NamedTuple):
 
 
 class PathFinder:
-    """Looks breadth first, and lists a folder again only when it has changed."""
+    """A breadth-first search that lists a folder again only when it has changed."""
 
     def __init__(self, root: Path, wanted: Callable[[str], object]) -> None:
-        self._root, self._wanted = str(root), wanted
+        self._root = str(root)
+        self._is_wanted = wanted
         self._listings: dict[str, _Listing] = {}
         self.warning: str | None = None
 
@@ -36,7 +37,7 @@ class PathFinder:
             if not pending:
                 break
             try:
-                listing = self._listing(pending.popleft())
+                listing = self._list_folder(pending.popleft())
             except OSError:
                 continue
             pending += listing.folders
@@ -48,7 +49,7 @@ class PathFinder:
             )
         return list(map(Path, found))
 
-    def _listing(self, folder: str) -> _Listing:
+    def _list_folder(self, folder: str) -> _Listing:
         changed = os.lstat(folder).st_ctime_ns
         if (known := self._listings.get(folder)) and known.changed_ns == changed:
             return known
@@ -57,9 +58,9 @@ class PathFinder:
         listing = _Listing(changed if settled else None, [], [])
         with os.scandir(folder) as entries:
             for entry in entries:
-                if self._wanted(entry.path):
+                if self._is_wanted(entry.path):
                     listing.found.append(entry.path)
-                if entry.name not in _PASSED_OVER and entry.is_dir(follow_symlinks=False):
+                if entry.name not in _SKIPPED_FOLDERS and entry.is_dir(follow_symlinks=False):
                     listing.folders.append(entry.path)
         self._listings[folder] = listing
         return listing

@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from quire.workspace.sandbox import landlock_exec
-from quire.workspace.sandbox.sockets import NEEDED
-from quire.workspace.sandbox.surroundings import accelerators
+from quire.workspace.sandbox.surroundings import NEEDED_SOCKETS, accelerators
 from quire.workspace.sandbox.walls import SandboxRules
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "shm")
@@ -21,40 +20,41 @@ _GAPS_BEFORE_ABI = {
 
 
 class Landlock:
-    """`own_network` says that a command can be given a network namespace as well."""
+    """The fallback backend on Linux. With `own_network`, commands get a network namespace too."""
 
     name = "landlock"
 
     def __init__(self, abi: int, *, own_network: bool) -> None:
-        self._abi, self._own_network = abi, own_network
+        self._abi = abi
+        self._own_network = own_network
 
-    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
+    def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
         devices = [*(Path("/dev", name) for name in _DEVICES), *accelerators()]
-        secrets = [path for path in walls.hidden if not walls.is_writable(path)]
-        network = "on" if walls.network else "own" if self._own_network else "off"
+        secrets = [path for path in rules.hidden if not rules.is_writable(path)]
+        network = "on" if rules.network else "own" if self._own_network else "off"
         return [
             *(sys.executable, "-I", "-S", landlock_exec.__file__, network),
-            *(f"read={path}" for path in _all_but(Path("/"), secrets)),
-            *(f"write={path}" for path in (*walls.writable, *devices)),
-            *(f"connect={path}" for path in NEEDED),
+            *(f"read={path}" for path in _paths_except(Path("/"), secrets)),
+            *(f"write={path}" for path in (*rules.writable, *devices)),
+            *(f"connect={path}" for path in NEEDED_SOCKETS),
             "--",
         ]
 
-    def gaps(self, walls: SandboxRules) -> list[str]:
+    def gaps(self, rules: SandboxRules) -> list[str]:
         gaps = [
             "files in the project and in temporary folders cannot be hidden or made read-only, "
             "so commands can read .env and change git's hooks and config, and .quire",
             "modes and times of files outside the project can be changed",
         ]
         gaps += [gap for abi, gap in _GAPS_BEFORE_ABI.items() if self._abi < abi]
-        if not (walls.network or self._own_network):
+        if not (rules.network or self._own_network):
             blocked = "only TCP is blocked, on loopback too, where MPI may need it"
             gaps.append(blocked if self._abi >= 4 else "the network is not blocked")
         return gaps
 
 
-def _all_but(folder: Path, secrets: list[Path]) -> Iterator[Path]:
-    """Landlock can only allow, so a secret is hidden by allowing all that is beside it."""
+def _paths_except(folder: Path, secrets: list[Path]) -> Iterator[Path]:
+    """Yield paths that cover a folder except its secrets, since Landlock can only allow."""
     inside = [path for path in secrets if path.is_relative_to(folder)]
     if not inside:
         yield folder
@@ -65,4 +65,4 @@ def _all_but(folder: Path, secrets: list[Path]) -> Iterator[Path]:
             names.update(os.listdir(folder))  # noqa: PTH208
         for name in names:
             if not os.path.islink(folder / name):  # noqa: PTH114
-                yield from _all_but(folder / name, inside)
+                yield from _paths_except(folder / name, inside)

@@ -1,4 +1,4 @@
-"""Run as a script, confines itself with Landlock and then becomes the given program.
+"""A script that confines itself with Landlock and then becomes the given program.
 
 Usage: landlock_exec.py on|own|off [read=PATH | write=PATH | connect=PATH]... -- PROGRAM...
 
@@ -32,35 +32,41 @@ def abi_version() -> int:
     return max(0, int(_libc.syscall(_CREATE_RULESET, None, ctypes.c_long(0), ctypes.c_long(1))))
 
 
-def _checked(result: int, doing: str) -> int:
+def _check(result: int, action: str) -> int:
     if result < 0:
-        sys.exit(f"landlock: cannot {doing}: {os.strerror(ctypes.get_errno())}")
+        sys.exit(f"landlock: cannot {action}: {os.strerror(ctypes.get_errno())}")
     return result
 
 
 def _enter_own_network() -> None:
-    """Leave for a network that has only loopback, keeping the same user."""
-    user, group = os.geteuid(), os.getegid()
-    new_user, new_network = 0x10000000, 0x40000000
-    _checked(_libc.unshare(new_user | new_network), "make a network namespace")
+    """Enter a network namespace that has only loopback, keeping the same user."""
+    user = os.geteuid()
+    group = os.getegid()
+    new_user = 0x10000000
+    new_network = 0x40000000
+    _check(_libc.unshare(new_user | new_network), "make a network namespace")
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, line in maps.items():
         with open(f"/proc/self/{name}", "w") as file:  # noqa: PTH123
             file.write(line)
-    inet, datagram, set_flags, up = 2, 2, 0x8914, 1
+    inet = 2
+    datagram = 2
+    set_flags = 0x8914
+    up = 1
     handle = _libc.socket(inet, datagram, 0)
-    _checked(_libc.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up)), "start loopback")
+    _check(_libc.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up)), "start loopback")
     os.close(handle)
 
 
 def _confine(network: str, rules: list[str]) -> None:
-    abi, zero = abi_version(), ctypes.c_long(0)
+    abi = abi_version()
+    zero = ctypes.c_long(0)
     unknown = sum(right for right, since in _SINCE_ABI.items() if abi < since)
     handled = (_RIGHTS["write"] | _RESOLVE_UNIX) & ~unknown
     tcp = _BIND_AND_CONNECT_TCP if network == "off" and abi >= 4 else 0
     attributes = struct.pack("QQQ", handled, tcp, _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= 6 else 0)
     size = ctypes.c_long(len(attributes))
-    ruleset = _checked(_libc.syscall(_CREATE_RULESET, attributes, size, zero), "make a rule set")
+    ruleset = _check(_libc.syscall(_CREATE_RULESET, attributes, size, zero), "make a rule set")
     for kind, _, path in (rule.partition("=") for rule in rules):
         try:
             handle = os.open(path, os.O_PATH)
@@ -70,12 +76,13 @@ def _confine(network: str, rules: list[str]) -> None:
         rights &= ~0 if stat.S_ISDIR(os.fstat(handle).st_mode) else _FILE_RIGHTS
         if rights:
             beneath = struct.pack("=Qi", rights, handle)
-            _checked(_libc.syscall(_ADD_RULE, ruleset, 1, beneath, zero), f"allow {path}")
+            _check(_libc.syscall(_ADD_RULE, ruleset, 1, beneath, zero), f"allow {path}")
         os.close(handle)
-    no_new_privileges, capability_version = 38, 0x20080522
-    _checked(_libc.prctl(no_new_privileges, ctypes.c_long(1), zero, zero, zero), "lock privileges")
-    _checked(_libc.capset(struct.pack("Ii", capability_version, 0), bytes(24)), "drop privileges")
-    _checked(_libc.syscall(_RESTRICT_SELF, ruleset, zero), "enforce the rules")
+    no_new_privileges = 38
+    capability_version = 0x20080522
+    _check(_libc.prctl(no_new_privileges, ctypes.c_long(1), zero, zero, zero), "lock privileges")
+    _check(_libc.capset(struct.pack("Ii", capability_version, 0), bytes(24)), "drop privileges")
+    _check(_libc.syscall(_RESTRICT_SELF, ruleset, zero), "enforce the rules")
 
 
 def main() -> None:

@@ -13,22 +13,26 @@ _CONTROLS = ("config", "config.worktree", "commondir", "gitdir", "hooks")
 
 
 class GitFolders(Record, frozen=True):
-    """`controls` decide what git runs later, outside the sandbox. Not all of them exist."""
+    """The paths of a repository that a sandbox must open or guard.
+
+    `controls` decide what git runs later, outside the sandbox. Not all of them exist.
+    """
 
     writable: tuple[Path, ...] = ()
     controls: tuple[Path, ...] = ()
 
 
-async def repository_of(root: Path, runner: Runner) -> GitFolders:
-    asked = ("--show-toplevel", "--git-dir", "--git-common-dir")
+async def find_git_folders(root: Path, runner: Runner) -> GitFolders:
+    """Ask git for the folders and control files of the repository that holds `root`."""
+    queries = ("--show-toplevel", "--git-dir", "--git-common-dir")
     output = bytearray()
-    launch = git_launch(root, "rev-parse", "--path-format=absolute", *asked)
+    launch = git_launch(root, "rev-parse", "--path-format=absolute", *queries)
     if await runner.run(launch, output.extend, ignore) != 0:
         return GitFolders()
     lines = os.fsdecode(bytes(output)).splitlines()
-    if len(lines) != len(asked):
+    if len(lines) != len(queries):
         return GitFolders()
-    top, own, common = map(Path, lines)
+    top, git_dir, common = map(Path, lines)
     listed = await git_fields(runner, root, "config", "-z", "--show-origin", "--list")
     entries = [(origin, *entry.partition("\n")[::2]) for origin, entry in _pairs(listed)]
     named = [
@@ -36,16 +40,16 @@ async def repository_of(root: Path, runner: Runner) -> GitFolders:
         for origin, key, value in entries
         if origin.startswith("file:")
     ]
-    worktrees = [own / value for _, key, value in entries if key == "core.worktree"]
-    if (own / "gitdir").is_file():
-        worktrees.append((own / (own / "gitdir").read_text().strip()).parent)
+    worktrees = [git_dir / value for _, key, value in entries if key == "core.worktree"]
+    if (git_dir / "gitdir").is_file():
+        worktrees.append((git_dir / (git_dir / "gitdir").read_text().strip()).parent)
     # A `.git` file could name any repository. One that names this folder in turn is really its.
-    points_back = own == top / ".git" or top in (real(path) for path in worktrees)
-    is_ours = points_back and own.is_relative_to(common)
+    points_back = git_dir == top / ".git" or top in (real(path) for path in worktrees)
+    is_ours = points_back and git_dir.is_relative_to(common)
     controls = [
         *controls_of(common),
         *(path for path in set(named) if not root.is_relative_to(real(path))),
-        *([top / ".git"] if own != top / ".git" else []),
+        *([top / ".git"] if git_dir != top / ".git" else []),
     ]
     return GitFolders((common,) if is_ours else (), tuple(controls))
 

@@ -7,7 +7,7 @@ from quire.workspace.sandbox.walls import SandboxRules
 PROGRAM = "/usr/bin/sandbox-exec"
 
 # The last rule that fits is the one that holds.
-_START = """\
+_BASE_PROFILE = """\
 (version 1)
 (allow default)
 (deny file-write* network* appleevent-send lsopen job-creation)
@@ -16,30 +16,34 @@ _START = """\
 (allow file-write* (regex #"^/dev/(null|zero|tty.*|ptmx|fd/.*|dtracehelper)$"))
 (allow network-bind network-inbound (local ip "localhost:*"))
 (allow network-outbound (remote ip "localhost:*"))"""
-_NETWORK = """\
+_NETWORK_PROFILE = """\
 (allow network-bind network-inbound (local ip))
 (allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))"""
 
 
 class Seatbelt:
+    """The backend on macOS, which runs commands through `sandbox-exec`."""
+
     name = "seatbelt"
 
-    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
-        guarded = (*walls.read_only, *walls.hidden)
-        pinned = {above for path in guarded for above in path.parents if walls.is_writable(above)}
+    def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
+        guarded = (*rules.read_only, *rules.hidden)
+        pinned = {
+            parent for path in guarded for parent in path.parents if rules.is_writable(parent)
+        }
         sections = (
-            ("allow file-write*", "subpath", walls.writable),
+            ("allow file-write*", "subpath", rules.writable),
             ("deny file-write*", "subpath", guarded),
             ("deny file-write-unlink", "literal", sorted(pinned)),
-            ("deny file-read-data", "subpath", walls.hidden),
+            ("deny file-read-data", "subpath", rules.hidden),
         )
-        rules = [_START, *([_NETWORK] if walls.network else [])]
+        profile = [_BASE_PROFILE, *([_NETWORK_PROFILE] if rules.network else [])]
         parameters: list[str] = []  # so that no path is read as part of the profile
-        for rule, reach, paths in sections:
+        for rule, scope, paths in sections:
             for path in paths:
-                rules.append(f'({rule} ({reach} (param "P{len(parameters)}")))')
+                profile.append(f'({rule} ({scope} (param "P{len(parameters)}")))')
                 parameters.append(f"-DP{len(parameters)}={path}")
-        return [PROGRAM, "-p", "\n".join(rules), *parameters, "--"]
+        return [PROGRAM, "-p", "\n".join(profile), *parameters, "--"]
 
-    def gaps(self, walls: SandboxRules) -> list[str]:
+    def gaps(self, rules: SandboxRules) -> list[str]:
         return ["Quire's Seatbelt profile is untested", "servers on loopback can be reached"]

@@ -1,10 +1,13 @@
-"""What builds need besides the project: temporary folders, caches and devices."""
+"""The host's resources that a sandbox opens or hides: folders, caches, devices and sockets."""
 
 import os
+import re
 import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+
+from quire.workspace.files import real
 
 # Each cache, with the variable that moves it. {} is the user's cache folder.
 _CACHES = {
@@ -30,6 +33,16 @@ _CACHES = {
 }
 _DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel", "infiniband", "cxi*", "hfi1*", "xpmem", "knem")
 
+# User names on a cluster, and GPUs, are served through these.
+NEEDED_SOCKETS = (
+    "/run/nscd",
+    "/var/lib/sss/pipes/nss",
+    "/run/systemd/userdb",
+    "/run/nvidia-persistenced",
+)
+
+_BOUND_SOCKET = re.compile(rb"^(?:\S+ +){7}(/.*)$", re.MULTILINE)
+
 
 def temporary_folders() -> list[Path]:
     folders = [Path(name) for name in ("/tmp", "/var/tmp", tempfile.gettempdir())]
@@ -44,7 +57,8 @@ def build_caches(spare: Path) -> tuple[list[Path], dict[str, str]]:
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     caches = os.environ.get("XDG_CACHE_HOME") or usual
     spare.mkdir(parents=True, exist_ok=True)
-    folders, moved = [spare.resolve()], {}
+    folders = [spare.resolve()]
+    moved = {}
     for default, variable in _CACHES.items():
         folder = Path(os.environ.get(variable) or default.format(caches)).expanduser()
         if folder.is_absolute() and folder.is_dir():
@@ -60,3 +74,22 @@ def build_caches(spare: Path) -> tuple[list[Path], dict[str, str]]:
 def accelerators() -> list[Path]:
     """List the device files of GPUs and interconnects."""
     return [device for pattern in _DEVICES for device in Path("/dev").glob(pattern)]
+
+
+def host_sockets() -> list[Path]:
+    """List the Unix sockets through which a command could have another program act for it."""
+    bound = {
+        os.fsdecode(name) for name in _BOUND_SOCKET.findall(Path("/proc/net/unix").read_bytes())
+    }
+    usable = (name for name in bound | _mounted_sockets() if os.access(name, os.W_OK))
+    located = (real(Path(name)) for name in usable)
+    spared = (*NEEDED_SOCKETS, os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "/dev")
+    return [p for p in located if p.is_socket() and not any(map(p.is_relative_to, spared))]
+
+
+@cache
+def _mounted_sockets() -> set[str]:
+    """Find the sockets mounted into a container, which the kernel's list leaves out."""
+    found = {str(path) for depth in ("*", "*/*") for path in Path("/run").glob(depth)}
+    found.add(os.environ.get("SSH_AUTH_SOCK", ""))
+    return {name for name in found if os.access(name, os.W_OK) and Path(name).is_socket()}

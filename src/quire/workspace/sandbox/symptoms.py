@@ -1,4 +1,4 @@
-"""Telling from a command's output that the sandbox may have stopped it."""
+"""Diagnosing, from a command's output, whether the sandbox stopped it."""
 
 import re
 from collections.abc import Iterable
@@ -17,18 +17,18 @@ _SIGNING = re.compile(r"failed to sign the data|unable to sign the tag|Couldn't 
 _SCHEDULER = re.compile(
     r"slurm_load_\w+|Unable to contact slurm|\bs(info|queue|acct|control): error"
 )
-_AGAIN = 'repeat the command with options={"unsandboxed":true}, which asks the user'
+_RETRY_ADVICE = 'repeat the command with options={"unsandboxed":true}, which asks the user'
 
 
 def explanation(output: str, hidden: Iterable[str], backend: str, *, network: bool) -> str | None:
-    """Say why, and what to do, if the output shows one of the sandbox's refusals."""
+    """Return the cause and the remedy if the output shows one of the sandbox's refusals."""
     denied = [line for line in output.splitlines() if _DENIED.search(line)]
     if _SCHEDULER.search(output):
         return "Slurm cannot be reached from here. Run squeue, sinfo or sacct alone, with no pipe."
     if _SIGNING.search(output):
-        return f"Signing keys are hidden. Do not turn signing off: {_AGAIN}."
+        return f"Signing keys are hidden. Do not turn signing off: {_RETRY_ADVICE}."
     missed = denied + [line for line in output.splitlines() if "No such file" in line]
-    if secret := next((n for n in hidden if any(_names(n, line) for line in missed)), None):
+    if secret := next((n for n in hidden if any(_has_name(n, line) for line in missed)), None):
         reason = f"{one_line(secret, 80)} is hidden, as it may hold secrets. Leave it out"
         return f"{reason}, or ask the user to add it to sandbox.readable."
     # Mounts refuse a write in words of their own. The others sound like any missing permission.
@@ -42,8 +42,8 @@ def explanation(output: str, hidden: Iterable[str], backend: str, *, network: bo
         reason = "The network is off, and each command has a loopback of its own."
     else:
         return None
-    return f"{reason} If that is the cause and the task needs it, {_AGAIN}."
+    return f"{reason} If that is the cause and the task needs it, {_RETRY_ADVICE}."
 
 
-def _names(name: str, line: str) -> bool:
+def _has_name(name: str, line: str) -> bool:
     return re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", line) is not None

@@ -1,4 +1,4 @@
-"""What one command may reach, in terms that belong to no sandbox."""
+"""The rules for one confined command, and the protocol of the backends that enforce them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from quire.core.records import Record
 
 
 class SandboxRules(Record, frozen=True):
-    """Paths are real and exist. All else may be read but not written."""
+    """What a command may reach. Paths are real and exist; all others are read-only."""
 
     writable: Sequence[Path] = ()
     read_only: Sequence[Path] = ()
@@ -20,12 +20,12 @@ class SandboxRules(Record, frozen=True):
 
 
 class SandboxBackend(Protocol):
-    """One way to enforce walls."""
+    """A mechanism of the operating system that enforces `SandboxRules`."""
 
     name: str
 
-    def prefix(self, walls: SandboxRules, cwd: Path) -> list[str]:
-        """Return the words that go before a program's own."""
+    def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
+        """Return the arguments that go before a program's own."""
 
-    def gaps(self, walls: SandboxRules) -> list[str]:
-        """Say what of these walls is not enforced."""
+    def gaps(self, rules: SandboxRules) -> list[str]:
+        """Describe the parts of these rules that are not enforced."""

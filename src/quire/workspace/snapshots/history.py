@@ -1,4 +1,4 @@
-"""The turns that changed one project, whichever session they were in."""
+"""The history of the turns that changed one project, whichever session they were in."""
 
 import time
 from collections.abc import Collection, Iterable
@@ -13,17 +13,17 @@ from quire.storage.owners import HEARTBEAT_SECONDS
 from quire.workspace.git import PLAIN_DIFF
 from quire.workspace.snapshots.changes import Changes, changes_between, net_changes
 from quire.workspace.snapshots.log import LogEnd, SnapshotMark, TurnLog, read_logs
-from quire.workspace.snapshots.losses import losses
+from quire.workspace.snapshots.losses import find_losses
 from quire.workspace.snapshots.newcomers import lineage
 from quire.workspace.snapshots.restore import fill_index, workshop
 from quire.workspace.snapshots.scanner import TreeScanner
 from quire.workspace.snapshots.store import SnapshotStore
 
-_DYING_SECONDS = HEARTBEAT_SECONDS + 4  # for which a killed turn's commands may go on
+_GRACE_SECONDS = HEARTBEAT_SECONDS + 4  # for which a killed turn's commands may go on
 
 
 class TurnChanges(Record, frozen=True):
-    """What one turn did. `lost` has the paths that cannot be restored, with the reason."""
+    """The changes of one turn. `lost` has the paths that cannot be restored, with the reason."""
 
     log: TurnLog
     changes: Changes
@@ -35,23 +35,25 @@ class TurnChanges(Record, frozen=True):
 
 
 class UndoHistory:
+    """A project's turns that can be shown or undone, read from their logs."""
+
     def __init__(self, store: SnapshotStore) -> None:
         self._store = store
         self.logs = [log for log in read_logs(store) if not log.begun.covered]
 
     async def turns(self) -> list[TurnChanges]:
-        """Return those that changed anything, newest first."""
-        every = [await self._of(log) for log in reversed(self.logs)]
+        """Return the turns that changed anything, newest first."""
+        every = [await self._load_changes(log) for log in reversed(self.logs)]
         return [turn for turn in every if turn.changes or turn.lost]
 
     async def find(self, name: str | None) -> TurnChanges:
-        """Return the turn whose id starts so, or else the newest that is not undone."""
+        """Return the turn whose id starts with `name`, or else the newest that is not undone."""
         wanted = [log for log in self.logs if name and log.begun.id.startswith(name.lower())]
         if name is not None and len(wanted) != 1:
             fits = "several turns" if wanted else "no turn"
             raise UsageError(f"`{name}` fits {fits} here. `quire diff --list` lists them.")
         for log in wanted or reversed([log for log in self.logs if not log.is_undone]):
-            turn = await self._of(log)
+            turn = await self._load_changes(log)
             if wanted or turn.changes or turn.lost:
                 return turn
         raise QuireError(f"No turn has changes left in {self._store.root}.")
@@ -68,38 +70,42 @@ class UndoHistory:
         form = ("--binary",) if binary else ()
         return await self._store.output("diff-tree", "-r", "-M", "-p", *form, *PLAIN_DIFF, *trees)
 
-    async def _of(self, log: TurnLog) -> TurnChanges:
+    async def _load_changes(self, log: TurnLog) -> TurnChanges:
         if not log.has_ended and not log.is_running:
-            await _close(self._store, log)
-        return await turn_among(self._store, log, self.logs)
+            await _close_log(self._store, log)
+        return await load_turn_changes(self._store, log, self.logs)
 
 
-async def turn_among(
+async def load_turn_changes(
     store: SnapshotStore, log: TurnLog, others: Iterable[TurnLog], own: Collection[str] = ()
 ) -> TurnChanges:
-    """What another session changed at the same time is shared, unless it is known to be `own`."""
-    changes, ours = await net_changes(store, log.marks), log.marks
+    """Return a turn's changes.
+
+    What another session changed at the same time is marked shared, unless it is known to be `own`.
+    """
+    changes = await net_changes(store, log.marks)
+    ours = log.marks
     restorable = {path: change for path, change in changes.items() if change.is_restorable}
     for other in others:
         theirs = other.marks if ours and other.begun.session != log.begun.session else []
         if theirs and theirs[0].time < ours[-1].time and ours[0].time < theirs[-1].time:
             for path in (restorable.keys() - own) & (await net_changes(store, theirs)).keys():
                 restorable[path] = replace(restorable[path], shared=True)
-    return TurnChanges(log, restorable, losses(store, log, changes))
+    return TurnChanges(log, restorable, find_losses(store, log, changes))
 
 
 async def close_killed(store: SnapshotStore, session: str) -> TurnLog | None:
     """Return the last turn of a session that is known to be dead, after ending it."""
     logs = [log for log in read_logs(store) if log.begun.session == session]
     if logs and not logs[-1].has_ended:
-        await _close(store, logs[-1])
+        await _close_log(store, logs[-1])
     return logs[-1] if logs else None
 
 
-async def _close(store: SnapshotStore, log: TurnLog) -> None:
-    """Take the snapshot that a killed turn owes. What came after its death may not be its."""
+async def _close_log(store: SnapshotStore, log: TurnLog) -> None:
+    """End a killed turn's log with a last snapshot. Changes after its death are marked shared."""
     if log.marks and (last := log.marks[-1]).then != "idle":
-        died = log.path.stat().st_mtime + _DYING_SECONDS
+        died = log.path.stat().st_mtime + _GRACE_SECONDS
         with closing(TreeScanner(store)) as scanner:
             present = await scanner.take()
         changes = await changes_between(store, last.snapshot, present)

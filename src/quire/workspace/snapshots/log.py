@@ -19,7 +19,7 @@ Activity = Literal["idle", "busy", "jobs", "shared"]
 
 
 class LogHeader(Record, frozen=True, tag="turn", tag_field="kind"):
-    """The first line. A `covered` turn is a worker's, and is undone with its orchestrator's."""
+    """A log's first line. A `covered` turn is a worker's, and is undone with its orchestrator's."""
 
     version: int
     id: str
@@ -45,19 +45,19 @@ class SnapshotMark(Record, frozen=True, gc=False, tag="mark", tag_field="kind"):
 
 
 class LogEnd(Record, frozen=True, tag="end", tag_field="kind"):
-    """The turn and its jobs are over. If it was `killed`, another process says so."""
+    """The end of a turn and its jobs. If it was `killed`, another process wrote this line."""
 
     killed: bool = False
 
 
 class MoveStarted(Record, frozen=True, tag="moving", tag_field="kind"):
-    """The present, saved before an undo or redo touches anything."""
+    """The start of an undo or a redo, with a snapshot from before it touches anything."""
 
     snapshot: Snapshot
 
 
 class MoveFinished(Record, frozen=True, tag="moved", tag_field="kind"):
-    """An undo or a redo is complete. They alternate, and each reverses the one before."""
+    """The end of an undo or a redo. They alternate, and each reverses the one before."""
 
     before: Snapshot
     after: Snapshot
@@ -78,7 +78,7 @@ class RunningLog:
         self.path = store.folder / "turns" / name
         _append(self.path, self.begun)
         self.marks = SpillingDict[int, SnapshotMark]()
-        """By the number of the span that each begins."""
+        """The marks, by the number of the span that each begins."""
 
     def mark(self, mark: SnapshotMark) -> None:
         _append(self.path, mark)
@@ -89,11 +89,13 @@ class RunningLog:
 
 
 class TurnLog:
-    """A log as it was read back."""
+    """A turn's log, as read back from disk."""
 
     def __init__(self, path: Path, lines: list[Line]) -> None:
         assert isinstance(lines[0], LogHeader)
-        self.path, self.lines, self.begun = path, lines, lines[0]
+        self.path = path
+        self.lines = lines
+        self.begun = lines[0]
 
     def append(self, line: Line) -> None:
         _append(self.path, line)
@@ -109,7 +111,7 @@ class TurnLog:
 
     @property
     def saved_before_move(self) -> Snapshot:
-        """The present as it was at the first attempt, since an undo that failed may be repeated."""
+        """The snapshot from the first attempt, since an undo that failed may be repeated."""
         attempts = takewhile(lambda line: isinstance(line, MoveStarted), reversed(self.lines))
         return [line.snapshot for line in attempts if isinstance(line, MoveStarted)][-1]
 
@@ -159,7 +161,7 @@ def _append(path: Path, line: Line) -> None:
 
 
 def _is_newer(header: bytes) -> bool:
-    """Only the version is read, since a newer format may have changed all else."""
+    """Tell whether a log has a newer format. Only the version is read, as all else may differ."""
     with suppress(ValueError):
         return bool(decoded(header, Versioned).version > FORMAT_VERSION)
     return False

@@ -1,4 +1,4 @@
-"""Naming what a turn changed and no snapshot holds."""
+"""Finding what a turn changed that no snapshot holds, and that undo cannot restore."""
 
 import os
 from collections.abc import Iterator
@@ -9,23 +9,23 @@ from pathlib import Path
 from quire.workspace.git import git_folder
 from quire.workspace.snapshots.changes import Changes, changes_in_spans, spans_of
 from quire.workspace.snapshots.log import TurnLog
-from quire.workspace.snapshots.newcomers import CACHES, OWN, REPOSITORY, is_gits_own
+from quire.workspace.snapshots.newcomers import CACHES, OWN, REPOSITORY, is_in_git_folder
 from quire.workspace.snapshots.report import why_uncopied
 from quire.workspace.snapshots.store import SnapshotStore
 
-MAX_LOOKED_AT = 100_000
-"""Entries of each folder that has no copy."""
+_MAX_EXAMINED = 100_000
+"""The most entries to examine in each folder that has no copy."""
 
 _CLOCK_TICK_SECONDS = 0.01
 _GIT_STATE = ("HEAD", "logs/HEAD", "index", "refs/stash")
 
 
-def losses(store: SnapshotStore, log: TurnLog, changes: Changes) -> dict[str, str]:
-    """Return, for each such path, what happened to it and why it has no copy.
+def find_losses(store: SnapshotStore, log: TurnLog, changes: Changes) -> dict[str, str]:
+    """Return, for each path that cannot be restored, what happened and why it has no copy.
 
     What came or went is certain. What changed is told by file times, which a later change hides.
     """
-    fates: dict[str, tuple[str, str]] = {}
+    outcomes: dict[str, tuple[str, str]] = {}
     spans = list(spans_of(log.marks))
     uncopied: dict[str, str] = {}
     for snapshot in {start.snapshot for start, _ in spans}:
@@ -35,24 +35,26 @@ def losses(store: SnapshotStore, log: TurnLog, changes: Changes) -> dict[str, st
     for path, reason in uncopied.items():
         times = list(_change_times(store.root, path, reason, changes)) if reason else []
         if any(a.time - _CLOCK_TICK_SECONDS <= t <= b.time for t in times for a, b in spans):
-            fates[path] = "changed", reason
+            outcomes[path] = "changed", reason
         elif changes and reason != REPOSITORY and max(times, default=0) > spans[-1][1].time:
-            fates[path] = "changed since, and perhaps then", reason
+            outcomes[path] = "changed since, and perhaps then", reason
     for path, change in changes.items():
         if change.before.kind == "uncopied" and change.after.kind == "absent":
-            fates[path] = "deleted", change.before.content
+            outcomes[path] = "deleted", change.before.content
         elif change.after.kind == "uncopied" and change.before.kind == "absent":
-            fates[path] = "created", change.after.content
+            outcomes[path] = "created", change.after.content
     lost = {path: "outside the project" for mark in log.marks for path in mark.outside}
-    lost |= {p: f"{fate}; {why_uncopied(why)}" for p, (fate, why) in fates.items() if why != OWN}
-    return {p: lost[p] for p in sorted(lost) if _matters(p)}
+    lost |= {
+        p: f"{outcome}; {why_uncopied(why)}" for p, (outcome, why) in outcomes.items() if why != OWN
+    }
+    return {p: lost[p] for p in sorted(lost) if _is_worth_reporting(p)}
 
 
-async def sole_copies(
+async def find_sole_copies(
     store: SnapshotStore, log: TurnLog, changes: Changes, lost: dict[str, str]
 ) -> list[str]:
-    """Name the new files that may be what became of something with no copy, moved or packed."""
-    if all(map(is_gits_own, lost)):
+    """Return the new files that may be the only copy of something that was moved or packed."""
+    if all(map(is_in_git_folder, lost)):
         return []
     created = {p for p, c in changes.items() if c.before.kind == "absent" and not c.is_folder}
     suspects: set[str] = set()
@@ -60,7 +62,7 @@ async def sole_copies(
         gone = (
             p for p, c in during.items() if (c.before.kind, c.after.kind) == ("uncopied", "absent")
         )
-        has_deleted = any(map(_matters, gone))
+        has_deleted = any(map(_is_worth_reporting, gone))
         for path in created & during.keys():
             with suppress(OSError):  # a file that was moved is older than the command
                 if (
@@ -72,19 +74,19 @@ async def sole_copies(
     return [path for path in suspects if changes[path].after.content not in known]
 
 
-def _matters(path: str) -> bool:
+def _is_worth_reporting(path: str) -> bool:
     return CACHES.isdisjoint(path.split("/"))
 
 
 def _change_times(root: Path, path: str, reason: str, changes: Changes) -> Iterator[float]:
-    """Pass over what `write` and `edit` changed in there, of which there is a copy."""
+    """Yield the change times under a path, skipping files that `write` and `edit` copied."""
     if reason == REPOSITORY:
         folder = git_folder((root / path).parent)
         inside = iter([folder / name for name in _GIT_STATE] if folder else ())
     else:
         copied = {root / name for name, change in changes.items() if change.is_restorable}
         inside = (each for each in _walk(root / path) if each not in copied)
-    for each in islice(inside, MAX_LOOKED_AT):
+    for each in islice(inside, _MAX_EXAMINED):
         with suppress(OSError):
             yield each.lstat().st_ctime
 

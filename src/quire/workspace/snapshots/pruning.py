@@ -10,7 +10,7 @@ from quire.storage.owners import is_alive
 from quire.workspace.snapshots.log import read_logs
 from quire.workspace.snapshots.store import SnapshotStore
 
-DAY = 24 * 3600
+_DAY_SECONDS = 24 * 3600
 
 _GRACE_HOURS = 1  # what is newer may belong to a snapshot that is being taken
 
@@ -18,21 +18,21 @@ _GRACE_HOURS = 1  # what is newer may belong to a snapshot that is being taken
 async def prune(store: SnapshotStore) -> None:
     """At most once a day, drop turns past the limits and the stores of abandoned projects."""
     stamp = store.folder / "pruned"
-    if not store.folder.exists() or (stamp.exists() and _age(stamp) < DAY):
+    if not store.folder.exists() or (stamp.exists() and _age(stamp) < _DAY_SECONDS):
         return
     stamp.write_text(str(store.limits.keep_days))
-    oldest = store.limits.keep_days * DAY
+    max_age = store.limits.keep_days * _DAY_SECONDS
     for other in filter(_is_abandoned, store.folder.parent.iterdir()):
         shutil.rmtree(other, ignore_errors=True)
     ages = [_age(path) for path in store.folder.glob("turns/*.jsonl")]
-    if len(ages) <= store.limits.keep_turns and max(ages, default=0) <= oldest:
+    if len(ages) <= store.limits.keep_turns and max(ages, default=0) <= max_age:
         return  # without reading them, as a long turn's is large
     logs = read_logs(store)
     surplus = logs[: -store.limits.keep_turns]
     dropped = [
-        log for log in logs if not log.is_running and (log in surplus or _age(log.path) > oldest)
+        log for log in logs if not log.is_running and (log in surplus or _age(log.path) > max_age)
     ]
-    if not dropped or _is_in_use(store, oldest):
+    if not dropped or _is_in_use(store, max_age):
         return
     for log in dropped:
         log.path.unlink()
@@ -47,16 +47,19 @@ async def prune(store: SnapshotStore) -> None:
 
 
 def _is_abandoned(folder: Path) -> bool:
-    """Judge another project's store by the `keepDays` that it last noted."""
+    """Tell whether a store has been unused for the `keepDays` that it last noted."""
     days = UndoSettings().keep_days
     with suppress(OSError, ValueError):
         days = int((folder / "pruned").read_text())
     used = (folder, *folder.glob("turns/*"), *folder.glob("work/*"))
-    return all(_age(path) > days * DAY for path in used)
+    return all(_age(path) > days * _DAY_SECONDS for path in used)
 
 
 def _is_in_use(store: SnapshotStore, silence: float) -> bool:
-    """Another Quire's index may name objects that no turn does. Those of the dead are removed."""
+    """Tell whether a live Quire has an index here, and remove those of dead ones.
+
+    Such an index may name objects that no turn does.
+    """
     in_use = False
     for index in store.folder.glob("work/*_*_*.*"):
         if is_alive(index.name.removesuffix(".lock").rpartition(".")[0], index, silence):

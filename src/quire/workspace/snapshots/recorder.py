@@ -23,10 +23,11 @@ _QUICK_SECONDS = 0.015
 
 
 class ChangeRecorder:
-    """Snapshots are taken one at a time, in tasks that a cancelled turn does not cut short.
+    """Takes snapshots around a session's calls and jobs, and logs them by turn.
 
-    In a large project, the one after a command is taken while the model thinks. If the next
-    command comes before it is done, it serves as that command's snapshot too.
+    Snapshots are taken one at a time, in tasks that a cancelled turn does not cut short. In a large
+    project, the one after a command is taken while the model thinks. If the next command comes
+    before it is done, it serves as that command's snapshot too.
     """
 
     def __init__(
@@ -41,31 +42,36 @@ class ChangeRecorder:
     ) -> None:
         self._covered = covered
         self.log: RunningLog | None = None
-        self._store, self._session, self._emit = store, session, emit
+        self._store = store
+        self._session = session
+        self._emit = emit
         self._scanner = TreeScanner(store)
-        self._task, self._in_turn = task, in_turn
+        self._task = task
+        self._in_turn = in_turn
         self._active = Counter[str]()
         self._has_own_jobs = False
-        self._last: asyncio.Task[Snapshot] | None = None
+        self._last_snapshot: asyncio.Task[Snapshot] | None = None
         self._last_was_whole = self._is_quick = self._has_warned = False
         self._heartbeat: asyncio.Task[None] | None = None
 
     async def begin_turn(self, task: str) -> None:
         """Start a new log. It takes over the jobs that are still running."""
-        await self._settled()
+        await self._wait_for_snapshots()
         self._scanner.look_again()
         snapshot = await asyncio.shield(self._mark("idle")) if self._active.total() else None
         self._end_log()
-        self._task, self._in_turn, self._has_own_jobs = task, True, False
+        self._task = task
+        self._in_turn = True
+        self._has_own_jobs = False
         if snapshot:
             self._append(SnapshotMark(snapshot, "shared", time.time()))
 
     async def end_turn(self) -> None:
-        await self._settled()
+        await self._wait_for_snapshots()
         self._in_turn = False
         if self._active.total():
             self._mark("shared")
-            await self._settled()
+            await self._wait_for_snapshots()
         else:
             self._end_log()
 
@@ -102,30 +108,30 @@ class ChangeRecorder:
                 self._end_log()
 
     async def snapshot(self) -> Snapshot:
-        """Take one now. It is kept for as long as the turn is."""
+        """Take a snapshot now. It is kept for as long as the turn is."""
         return await asyncio.shield(self._mark(self._activity))
 
     async def position(self) -> int:
         """Return the number of the span that has begun with the latest snapshot."""
-        await self._settled()
+        await self._wait_for_snapshots()
         return len(self.log.marks) - 1 if self.log else 0
 
     async def tree(self) -> str | None:
         """Return the tree of the latest snapshot, unless that failed."""
-        await self._settled()
-        last = self._last
+        await self._wait_for_snapshots()
+        last = self._last_snapshot
         return last.result().tree if last and not (last.cancelled() or last.exception()) else None
 
     async def changed(self, counts: Callable[[int, Activity], bool]) -> list[str]:
-        """Name the files with a copy that changed in the spans that count."""
-        await self._settled()
+        """Return the restorable files that changed in the spans for which `counts` is true."""
+        await self._wait_for_snapshots()
         numbered = self.log.marks.oldest_first() if self.log else ()
         marks = (m if counts(at, m.then) else replace(m, then="idle") for at, m in numbered)
         changes = await net_changes(self._store, marks)
         return [path for path, c in changes.items() if c.is_restorable and not c.is_folder]
 
     async def aclose(self) -> None:
-        await self._settled()
+        await self._wait_for_snapshots()
         self._end_log()
         self._scanner.close()
 
@@ -138,7 +144,10 @@ class ChangeRecorder:
     def _mark(
         self, then: Activity, paths: Sequence[Path] = (), *, whole: bool = True, reuse: bool = False
     ) -> asyncio.Task[Snapshot]:
-        last = self._last if self._last and not self._last.done() else None
+        """Queue a snapshot, to be logged with the activity that follows it."""
+        last = (
+            self._last_snapshot if self._last_snapshot and not self._last_snapshot.done() else None
+        )
         root = self._store.root
         reused = last if reuse and self._last_was_whole else None
         named = [str(path.relative_to(root)) for path in paths if path.is_relative_to(root)]
@@ -155,27 +164,28 @@ class ChangeRecorder:
             self._append(SnapshotMark(snapshot, then, time.time(), outside))
             return snapshot
 
-        self._last, self._last_was_whole = asyncio.create_task(take()), whole
-        self._last.add_done_callback(self._report)
-        return self._last
+        self._last_snapshot = asyncio.create_task(take())
+        self._last_was_whole = whole
+        self._last_snapshot.add_done_callback(self._report_failure)
+        return self._last_snapshot
 
-    async def _settled(self) -> None:
-        while self._last and not self._last.done():
-            await asyncio.wait([self._last])
+    async def _wait_for_snapshots(self) -> None:
+        while self._last_snapshot and not self._last_snapshot.done():
+            await asyncio.wait([self._last_snapshot])
 
-    def _report(self, task: asyncio.Task[Snapshot]) -> None:
+    def _report_failure(self, task: asyncio.Task[Snapshot]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self._emit(Notice("warning", f"A snapshot failed: {explain(error)}."))
 
     def _warn_of_budget(self) -> None:
         uncopied = {} if self._has_warned else self._scanner.uncopied
-        if left := [path for path, reason in uncopied.items() if reason == OVER_BUDGET]:
+        if skipped := [path for path, reason in uncopied.items() if reason == OVER_BUDGET]:
             self._has_warned = True
-            told = (
+            message = (
                 f"The project is {OVER_BUDGET}, so what commands do to these cannot be undone, "
-                f"though write and edit can: {listed(sorted(left), 10)}"
+                f"though write and edit can: {listed(sorted(skipped), 10)}"
             )
-            self._emit(Notice("warning", told))
+            self._emit(Notice("warning", message))
 
     def _append(self, mark: SnapshotMark) -> None:
         if self.log is None:

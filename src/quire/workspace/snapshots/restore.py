@@ -17,6 +17,7 @@ from quire.workspace.snapshots.store import SnapshotStore
 
 @contextmanager
 def workshop(store: SnapshotStore) -> Iterator[Path]:
+    """Yield a temporary folder inside the store."""
     with tempfile.TemporaryDirectory(dir=store.folder / "work") as folder:
         yield Path(folder)
 
@@ -24,6 +25,7 @@ def workshop(store: SnapshotStore) -> Iterator[Path]:
 async def fill_index(
     store: SnapshotStore, index: Path, versions: Mapping[str, FileVersion]
 ) -> None:
+    """Add these versions of files and links to a git index."""
     rows = [
         f"{v.git_mode} {v.content}\t{p}" for p, v in versions.items() if v.kind in ("file", "link")
     ]
@@ -31,7 +33,7 @@ async def fill_index(
 
 
 async def set_aside(store: SnapshotStore, changes: Changes) -> Path | None:
-    """Copy out what a rollback that nobody asked for will replace, and return the folder."""
+    """Back up what an automatic rollback will replace, and return the backup's folder."""
     versions = {path: c.after for path, c in changes.items() if c.after.kind in ("file", "link")}
     if not versions:
         return None
@@ -58,26 +60,31 @@ async def restore(store: SnapshotStore, changes: Changes) -> dict[str, str]:
                 failures[path] = error.strerror or str(error)
 
     with workshop(store) as folder:
-        index, saved = folder / "index", folder / "files"
+        index = folder / "index"
+        saved = folder / "files"
         await fill_index(store, index, {path: c.before for path, c in changes.items()})
         await store.fields("checkout-index", "-a", f"--prefix={saved}/", index=index)
         present = sorted(path for path, c in changes.items() if c.after.kind != "absent")
         wanted = sorted(path for path, c in changes.items() if c.before.kind != "absent")
-        for_each(present, _unlock)
-        for_each(reversed(present), _clear)  # what is in a folder before the folder
-        for_each(wanted, lambda at, change: _put(at, change, saved / at.relative_to(store.root)))
+        for_each(present, _make_accessible)
+        for_each(reversed(present), _remove_obstacle)  # what is in a folder before the folder
+        for_each(
+            wanted,
+            lambda at, change: _write_version(at, change, saved / at.relative_to(store.root)),
+        )
         for_each(reversed(wanted), _set_mode)
     return failures
 
 
-def _unlock(target: Path, change: PathChange) -> None:
+def _make_accessible(target: Path, change: PathChange) -> None:
     if change.after.kind == "folder" and not os.access(target, os.R_OK | os.W_OK | os.X_OK):
         target.chmod(change.after.mode | stat.S_IRWXU)
 
 
-def _clear(target: Path, change: PathChange) -> None:
+def _remove_obstacle(target: Path, change: PathChange) -> None:
     """Remove what is in the way."""
-    mode, wanted = target.lstat().st_mode, change.before
+    mode = target.lstat().st_mode
+    wanted = change.before
     if stat.S_ISDIR(mode) and wanted.kind != "folder":
         for cache in CACHES:
             shutil.rmtree(target / cache, ignore_errors=True)
@@ -88,8 +95,9 @@ def _clear(target: Path, change: PathChange) -> None:
         target.unlink()
 
 
-def _put(target: Path, change: PathChange, saved: Path) -> None:
-    wanted, inode = change.before, change.inode
+def _write_version(target: Path, change: PathChange, saved: Path) -> None:
+    wanted = change.before
+    inode = change.inode
     if target.parent != real(target.parent):
         raise NotADirectoryError("a folder above it is a link")
     target.parent.mkdir(parents=True, exist_ok=True)

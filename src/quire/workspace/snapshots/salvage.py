@@ -11,19 +11,19 @@ from msgspec.structs import replace
 
 from quire.core.records import Record
 from quire.storage.owners import HEARTBEAT_SECONDS
-from quire.workspace.snapshots.history import changed_at, close_killed, turn_among
+from quire.workspace.snapshots.history import changed_at, close_killed, load_turn_changes
 from quire.workspace.snapshots.log import SnapshotMark, TurnLog, read_logs
-from quire.workspace.snapshots.losses import sole_copies
+from quire.workspace.snapshots.losses import find_sole_copies
 from quire.workspace.snapshots.restore import set_aside
 from quire.workspace.snapshots.scanner import TreeScanner
 from quire.workspace.snapshots.store import SnapshotStore
-from quire.workspace.snapshots.undo import reverse
+from quire.workspace.snapshots.undo import reverse_turn
 
-_turns = WeakValueDictionary[Path, asyncio.Lock]()
+_project_locks = WeakValueDictionary[Path, asyncio.Lock]()
 
 
 class TakenBack(Record, frozen=True):
-    """What the `restored` files held is copied to the folder `kept`."""
+    """The result of a rollback. What the `restored` files held is copied to the folder `kept`."""
 
     restored: tuple[str, ...] = ()
     left: tuple[str, ...] = ()
@@ -33,24 +33,25 @@ class TakenBack(Record, frozen=True):
 async def take_back(
     store: SnapshotStore, session: str, parent: str, own: Collection[str]
 ) -> TakenBack:
-    """Leave what has changed since its death, and what a living session may have changed.
+    """Undo a dead session's last turn, which is known to have written the `own` paths.
 
-    It is known to have written the `own` paths.
+    What has changed since its death, or what a living session may have changed, is left.
     """
     if (log := await close_killed(store, session)) is None or not log.marks:
         return TakenBack()
-    closed_at, others = log.path.stat().st_mtime, await _rivals(store, log, parent)
-    async with _turns.setdefault(store.root, asyncio.Lock()):
-        turn = await turn_among(store, log, others, own)
+    closed_at = log.path.stat().st_mtime
+    others = await _concurrent_turns(store, log, parent)
+    async with _project_locks.setdefault(store.root, asyncio.Lock()):
+        turn = await load_turn_changes(store, log, others, own)
         for path in (path for path in turn.files if changed_at(store.root / path) > closed_at):
             turn.changes[path] = replace(turn.changes[path], shared=True)
-        precious = await sole_copies(store, log, turn.changes, turn.lost)
-        done = await reverse(store, turn, precious, "keep")
+        irreplaceable = await find_sole_copies(store, log, turn.changes, turn.lost)
+        done = await reverse_turn(store, turn, irreplaceable, "keep")
     kept = await set_aside(store, done.changes)
     return TakenBack(tuple(done.files), tuple(done.lost), str(kept) if kept else None)
 
 
-async def _rivals(store: SnapshotStore, log: TurnLog, parent: str) -> list[TurnLog]:
+async def _concurrent_turns(store: SnapshotStore, log: TurnLog, parent: str) -> list[TurnLog]:
     """Return the other turns as they stand now, without those that have died too.
 
     The `parent` was watching before the worker began, so only its later calls count.
@@ -60,14 +61,15 @@ async def _rivals(store: SnapshotStore, log: TurnLog, parent: str) -> list[TurnL
         await asyncio.sleep(3 * HEARTBEAT_SECONDS)
     with closing(TreeScanner(store)) as scanner:
         present = SnapshotMark(await scanner.take(), "idle", time.time())
-    rivals = []
+    concurrent = []
     for other in read_logs(store):
-        is_parent, marks = other.begun.session == parent, other.marks
-        is_heard = other.is_running and other.path.stat().st_mtime != unended.get(other.path)
-        has_lived = not other.was_killed if other.has_ended else is_heard
+        is_parent = other.begun.session == parent
+        marks = other.marks
+        has_heartbeat = other.is_running and other.path.stat().st_mtime != unended.get(other.path)
+        has_lived = not other.was_killed if other.has_ended else has_heartbeat
         if is_parent or has_lived:
             marks = [mark for mark in marks if mark.time > log.marks[0].time or not is_parent]
             if not other.has_ended:
                 marks.append(present)
-            rivals.append(TurnLog(other.path, [other.begun, *marks]))
-    return rivals
+            concurrent.append(TurnLog(other.path, [other.begun, *marks]))
+    return concurrent

@@ -10,7 +10,12 @@ from contextlib import suppress
 
 from quire.core.records import new_id
 from quire.storage.owners import this_process
-from quire.workspace.snapshots.newcomers import REPOSITORY, NewPathSorter, is_gits_own, lineage
+from quire.workspace.snapshots.newcomers import (
+    REPOSITORY,
+    NewPathClassifier,
+    is_in_git_folder,
+    lineage,
+)
 from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotNotes, SnapshotStore
 
 # More codes for why a path has no copy.
@@ -19,21 +24,22 @@ SPECIAL = "special"
 UNREADABLE = "unreadable"
 
 _ATTEMPTS = 3
-_PACK_FROM = 500  # files, from which they go into one pack and not into a file each
+_MIN_FILES_TO_PACK = 500  # files, from which they go into one pack and not into a file each
 _CLOCK_SLACK_NS = 2 * 10**9
 
 Statuses = dict[str, os.stat_result | None]
 
 
 class TreeScanner:
-    """Has an index of its own, which starts as a copy of the last one that was saved."""
+    """Takes snapshots with an index of its own, which starts as a copy of the last one saved."""
 
     def __init__(self, store: SnapshotStore, *, any_size: bool = False) -> None:
-        self._store, self._any_size = store, any_size
-        self._newcomers = NewPathSorter(store)
+        self._store = store
+        self._any_size = any_size
+        self._classifier = NewPathClassifier(store)
         self._index = store.folder / "work" / f"{this_process()}.{new_id()}"
         self._sizes: dict[str, int] = {}
-        self._fresh: dict[str, int] = {}
+        self._recent: dict[str, int] = {}
         """The change time of each file that is too new for git to notice another change."""
         self._notes = SnapshotNotes(umask=_umask())
         self._tree = ""
@@ -57,9 +63,10 @@ class TreeScanner:
     def look_again(self) -> None:
         """Forget what is ignored, which the user may have changed."""
         if self._tree:
-            self._newcomers.forget()
+            self._classifier.forget()
 
     def close(self) -> None:
+        """Save the index, for the next scanner to start from."""
         with suppress(OSError):
             self._index.replace(self._store.folder / "index")
 
@@ -67,7 +74,7 @@ class TreeScanner:
         if not (self._tree and self._index.exists()):
             await self._open()
         self._notes.uncopied.clear()
-        statuses = await self._differences() if whole else {}
+        statuses = await self._find_changes() if whole else {}
         statuses |= self._statuses({above for path in named for above in lineage(path)})
         await self._update(statuses)
         absent = (p for path in named for p in lineage(path) if whole and statuses[p] is None)
@@ -76,11 +83,12 @@ class TreeScanner:
 
     async def _open(self) -> None:
         self._store.create()
-        self._newcomers.forget()
+        self._classifier.forget()
         with suppress(FileNotFoundError):  # with its time, by which git judges what to trust
             shutil.copy2(self._store.folder / "index", self._index)
         names = await self._store.fields("ls-files", "-z", index=self._index)
-        self._notes, self._sizes = SnapshotNotes(umask=self._notes.umask), dict.fromkeys(names, 0)
+        self._notes = SnapshotNotes(umask=self._notes.umask)
+        self._sizes = dict.fromkeys(names, 0)
         self._tree = ""
         folders = {
             above for name in {n.rpartition("/")[0] for n in names} for above in lineage(name)
@@ -88,56 +96,60 @@ class TreeScanner:
         self._notes.folders.update(dict.fromkeys(folders, 0))
         for path, status in self._statuses(names).items():
             if status and not stat.S_ISDIR(status.st_mode):
-                self._note_file(path, status)
+                self._record_file(path, status)
 
-    async def _differences(self) -> Statuses:
+    async def _find_changes(self) -> Statuses:
         changed, others = await asyncio.gather(
             self._store.fields("diff-files", "--name-only", "-z", index=self._index),
             self._store.fields("ls-files", "--others", "--directory", "-z", index=self._index),
         )
         statuses = self._statuses({*changed, *self._notes.folders})
-        for path, status in self._statuses(self._fresh).items():
-            if status is None or status.st_ctime_ns != self._fresh[path]:
+        for path, status in self._statuses(self._recent).items():
+            if status is None or status.st_ctime_ns != self._recent[path]:
                 statuses[path] = status
             elif time.time_ns() - status.st_ctime_ns > _CLOCK_SLACK_NS:
-                del self._fresh[path]
+                del self._recent[path]
         tops = [name.removesuffix("/") for name in others]
         tops += [p for p in changed if (now := statuses[p]) and stat.S_ISDIR(now.st_mode)]
         if any(path.endswith(".gitignore") for path in (*changed, *tops)):
-            self._newcomers.forget()
+            self._classifier.forget()
         limits = self._store.limits
         room = limits.max_files - len(self._sizes), limits.max_bytes - sum(self._sizes.values())
-        new = await self._newcomers.sort(tops, *room)
+        new = await self._classifier.sort(tops, *room)
         repositories = (f"{folder}/.git".lstrip("/") for folder in ("", *self._notes.folders))
         self._notes.uncopied.update(new.uncopied)
         self._notes.uncopied.update(
-            (path, REPOSITORY) for path in repositories if os.access(self._at(path), os.F_OK)
+            (path, REPOSITORY) for path in repositories if os.access(self._absolute(path), os.F_OK)
         )
         return statuses | new.found
 
     def _statuses(self, paths: Iterable[str]) -> Statuses:
-        """Look at each path. One that lies beyond a link is not in the project."""
+        """Return the status of each path. One that lies beyond a link is not in the project."""
         is_real = {"": True}
 
-        def within(folder: str) -> bool:
+        def is_real_folder(folder: str) -> bool:
             if folder not in is_real:
-                status = look(folder)
+                status = lstat(folder)
                 is_real[folder] = status is not None and stat.S_ISDIR(status.st_mode)
             return is_real[folder]
 
-        def look(path: str) -> os.stat_result | None:
+        def lstat(path: str) -> os.stat_result | None:
             try:
-                return os.lstat(self._at(path)) if within(path.rpartition("/")[0]) else None
+                return (
+                    os.lstat(self._absolute(path))
+                    if is_real_folder(path.rpartition("/")[0])
+                    else None
+                )
             except OSError:
                 return None
 
-        return {path: look(path) for path in paths}
+        return {path: lstat(path) for path in paths}
 
     async def _update(self, statuses: Statuses) -> None:
         # All are removed first, so that git reads them again whatever their times say.
         removed = [path for path in statuses if path in self._sizes]
-        added = [path for path, status in statuses.items() if self._note(path, status)]
-        packed = ("-c", "core.bigFileThreshold=1") if len(added) >= _PACK_FROM else ()
+        added = [path for path, status in statuses.items() if self._record_path(path, status)]
+        packed = ("-c", "core.bigFileThreshold=1") if len(added) >= _MIN_FILES_TO_PACK else ()
         for paths, how in ((removed, ["--force-remove"]), (added, ["--add", "--replace"])):
             if paths:
                 command = (*packed, "update-index", *how, "-z", "--stdin")
@@ -145,22 +157,23 @@ class TreeScanner:
         if removed or added or not self._tree:
             self._tree = await self._store.write_tree(self._index)
 
-    def _note(self, path: str, status: os.stat_result | None) -> bool:
+    def _record_path(self, path: str, status: os.stat_result | None) -> bool:
         """Bring the notes on a path up to date, and tell whether it is to be copied."""
         notes = self._notes
-        for known in (self._sizes, self._fresh, notes.modes, notes.inodes, notes.folders):
+        for known in (self._sizes, self._recent, notes.modes, notes.inodes, notes.folders):
             known.pop(path, None)
         if status and stat.S_ISDIR(status.st_mode):
             notes.folders[path] = stat.S_IMODE(status.st_mode)
-        elif status and (reason := self._why_not(path, status)):
+        elif status and (reason := self._skip_reason(path, status)):
             notes.uncopied[path] = reason
         elif status:
             notes.uncopied.pop(path, None)
-            self._note_file(path, status)
+            self._record_file(path, status)
         return path in self._sizes
 
-    def _why_not(self, path: str, status: os.stat_result) -> str | None:
-        if is_gits_own(path):
+    def _skip_reason(self, path: str, status: os.stat_result) -> str | None:
+        """Return the code for why a file cannot be copied, or None if it can."""
+        if is_in_git_folder(path):
             return REPOSITORY
         if stat.S_ISLNK(status.st_mode):
             return None
@@ -168,19 +181,20 @@ class TreeScanner:
             return SPECIAL
         if status.st_size > self._store.limits.max_file_bytes and not self._any_size:
             return TOO_LARGE
-        return None if os.access(self._at(path), os.R_OK) else UNREADABLE
+        return None if os.access(self._absolute(path), os.R_OK) else UNREADABLE
 
-    def _note_file(self, path: str, status: os.stat_result) -> None:
-        notes, mode = self._notes, stat.S_IMODE(status.st_mode)
+    def _record_file(self, path: str, status: os.stat_result) -> None:
+        notes = self._notes
+        mode = stat.S_IMODE(status.st_mode)
         self._sizes[path] = status.st_size
         if time.time_ns() - status.st_ctime_ns < _CLOCK_SLACK_NS:
-            self._fresh[path] = status.st_ctime_ns
+            self._recent[path] = status.st_ctime_ns
         if stat.S_ISREG(status.st_mode) and mode != usual_mode(bool(mode & 0o100), notes.umask):
             notes.modes[path] = mode
         if status.st_nlink > 1:
             notes.inodes[path] = status.st_ino
 
-    def _at(self, path: str) -> str:
+    def _absolute(self, path: str) -> str:
         return f"{self._store.root}/{path}"
 
 

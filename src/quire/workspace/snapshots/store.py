@@ -36,11 +36,11 @@ _INHERITED = ("GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_ALTERNATE_OBJECT_DI
 
 
 class SnapshotError(ToolError):
-    """The store could not be read or written."""
+    """A failure to read or write the store."""
 
 
 class SnapshotNotes(Record, frozen=True):
-    """What a git tree cannot say. Paths are relative to the project."""
+    """The facts about a snapshot that a git tree cannot hold. Paths are relative to the project."""
 
     modes: dict[str, int] = {}
     """The permissions of files that differ from `0o666` or `0o777` less the `umask`."""
@@ -48,7 +48,7 @@ class SnapshotNotes(Record, frozen=True):
     folders: dict[str, int] = {}
     """Every folder, with its permissions."""
     inodes: dict[str, int] = {}
-    """Of the files that have other hard links."""
+    """The inodes of the files that have other hard links."""
     uncopied: dict[str, str] = {}
     """What is there and was not copied, with a code for why. With none, a path is absent."""
 
@@ -70,11 +70,17 @@ def decoded(data: bytes, kind: Any) -> Any:
 
 
 class SnapshotStore:
+    """A bare git folder that holds one project's snapshots, their notes and the turns' logs."""
+
     def __init__(self, paths: Paths, root: Path, runner: Runner, limits: UndoSettings) -> None:
         self.folder = paths.snapshots_of(root).resolve()
-        self.paths, self.root, self.runner, self.limits = paths, root, runner, limits
+        self.paths = paths
+        self.root = root
+        self.runner = runner
+        self.limits = limits
 
     def create(self) -> None:
+        """Create the store atomically, unless it exists."""
         if self.folder.exists():
             return
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -91,9 +97,9 @@ class SnapshotStore:
                 raise
 
     async def output(
-        self, *arguments: str, index: Path | None = None, stdin: bytes = b"", fine: int = 0
+        self, *arguments: str, index: Path | None = None, stdin: bytes = b"", max_status: int = 0
     ) -> bytes:
-        """Run git on the store. A status above `fine` raises."""
+        """Run git on the store. A status above `max_status` raises."""
         launch = git_launch(self.root, *arguments, settings=_SETTINGS)
         places = {
             "GIT_DIR": str(self.folder),
@@ -102,20 +108,26 @@ class SnapshotStore:
         }
         environment = {**launch.env, **dict.fromkeys(_INHERITED), **places}
         launch = replace(launch, env=environment, stdin=stdin, timeout=None)
-        return await git_output(self.runner, launch, fine, SnapshotError)
+        return await git_output(self.runner, launch, max_status, SnapshotError)
 
     async def fields(
-        self, *arguments: str, index: Path | None = None, given: Iterable[str] = (), fine: int = 0
+        self,
+        *arguments: str,
+        index: Path | None = None,
+        given: Iterable[str] = (),
+        max_status: int = 0,
     ) -> list[str]:
         """Run git with NUL-ended fields going in and coming out."""
         stdin = os.fsencode("".join(f"{field}\0" for field in given))
-        return fields(await self.output(*arguments, index=index, stdin=stdin, fine=fine))
+        return fields(
+            await self.output(*arguments, index=index, stdin=stdin, max_status=max_status)
+        )
 
     async def write_tree(self, index: Path) -> str:
         return (await self.output("write-tree", index=index)).decode().strip()
 
     def save_notes(self, notes: SnapshotNotes) -> str:
-        """Return their name, which thousands of snapshots may share."""
+        """Store the notes and return their name, which thousands of snapshots may share."""
         return sys.intern(store_blob(self.folder / "notes", encoded(notes), "").name)
 
     def notes(self, snapshot: Snapshot) -> SnapshotNotes:

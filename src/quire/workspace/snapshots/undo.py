@@ -12,7 +12,7 @@ from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.changes import Changes, changes_between, version_at
 from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.log import MoveFinished, MoveStarted, TurnLog, read_logs
-from quire.workspace.snapshots.losses import sole_copies
+from quire.workspace.snapshots.losses import find_sole_copies
 from quire.workspace.snapshots.report import why_uncopied
 from quire.workspace.snapshots.restore import restore
 from quire.workspace.snapshots.scanner import TreeScanner
@@ -22,10 +22,11 @@ OnConflict = Literal["stop", "keep", "overwrite"]
 
 
 class ConflictError(QuireError):
-    """Some `paths` may hold what is not the turn's own."""
+    """A refusal to overwrite `paths`, which may hold changes that are not the turn's own."""
 
     def __init__(self, paths: list[str], held: str) -> None:
-        self.paths, self.doubt = paths, f"these may hold {held}: {listed(paths, 20)}"
+        self.paths = paths
+        self.doubt = f"these may hold {held}: {listed(paths, 20)}"
         super().__init__(
             f"Nothing was changed, because {self.doubt}. Use --keep-changed to leave them as "
             "they are, or --force to overwrite them."
@@ -34,26 +35,26 @@ class ConflictError(QuireError):
 
 async def undo(store: SnapshotStore, name: str | None, on_conflict: OnConflict) -> TurnChanges:
     """Restore what a turn changed, and return what was done."""
-    _require_quiet(store)
+    _require_idle(store)
     turn = await UndoHistory(store).find(name)
     if turn.log.is_undone:
         raise QuireError(f"Turn {turn.log.begun.id} is undone already.")
     if turn.log.moves:
-        return await reverse(store, await _last_move(store, turn.log), [], on_conflict)
-    precious = await sole_copies(store, turn.log, turn.changes, turn.lost)
-    return await reverse(store, turn, precious, on_conflict)
+        return await reverse_turn(store, await _last_move(store, turn.log), [], on_conflict)
+    irreplaceable = await find_sole_copies(store, turn.log, turn.changes, turn.lost)
+    return await reverse_turn(store, turn, irreplaceable, on_conflict)
 
 
 async def redo(store: SnapshotStore, on_conflict: OnConflict) -> TurnChanges:
-    """Take back the latest undo, and return what was done."""
-    _require_quiet(store)
+    """Reverse the latest undo, and return what was done."""
+    _require_idle(store)
     if not (undone := [log for log in UndoHistory(store).logs if log.is_undone]):
         raise QuireError(f"Nothing has been undone in {store.root}.")
     latest = max(undone, key=lambda log: log.moves[-1].at)
-    return await reverse(store, await _last_move(store, latest), [], on_conflict)
+    return await reverse_turn(store, await _last_move(store, latest), [], on_conflict)
 
 
-def _require_quiet(store: SnapshotStore) -> None:
+def _require_idle(store: SnapshotStore) -> None:
     for root in (store.root, *store.root.parents):
         logs = read_logs(SnapshotStore(store.paths, root, store.runner, store.limits))
         if running := next((log for log in logs if log.is_running), None):
@@ -68,27 +69,34 @@ async def _last_move(store: SnapshotStore, log: TurnLog) -> TurnChanges:
     return TurnChanges(log, {p: c for p, c in sorted(changes.items()) if c.is_restorable}, {})
 
 
-async def reverse(
-    store: SnapshotStore, turn: TurnChanges, precious: list[str], on_conflict: OnConflict
+async def reverse_turn(
+    store: SnapshotStore, turn: TurnChanges, irreplaceable: list[str], on_conflict: OnConflict
 ) -> TurnChanges:
+    """Restore each path of a turn, and log the move. `irreplaceable` paths count as conflicts."""
     log = turn.log
     with closing(TreeScanner(store, any_size=True)) as scanner:
         present = await scanner.take(turn.changes, whole=False)
-        due = await _still_due(store, turn.changes, present)
-        left = {
-            p: why_uncopied(c.after.content) for p, c in due.items() if c.after.kind == "uncopied"
+        pending = await _pending_changes(store, turn.changes, present)
+        skipped = {
+            p: why_uncopied(c.after.content)
+            for p, c in pending.items()
+            if c.after.kind == "uncopied"
         }
-        files = [p for p, change in due.items() if not change.is_folder and p not in left]
-        mine = [p for p in files if due[p].shared or due[p].after != turn.changes[p].after]
-        conflicts = sorted({*mine, *due.keys() & precious})
+        files = [p for p, change in pending.items() if not change.is_folder and p not in skipped]
+        user_changed = [
+            p for p in files if pending[p].shared or pending[p].after != turn.changes[p].after
+        ]
+        conflicts = sorted({*user_changed, *pending.keys() & irreplaceable})
         if conflicts and on_conflict == "stop":
-            held = (["changes of yours"] if mine else []) + (
-                ["data that has no other copy"] if mine != conflicts else []
+            held = (["changes of yours"] if user_changed else []) + (
+                ["data that has no other copy"] if user_changed != conflicts else []
             )
             raise ConflictError(conflicts, ", or ".join(held))
-        left |= dict.fromkeys(conflicts if on_conflict == "keep" else [], "kept as it was")
+        skipped |= dict.fromkeys(conflicts if on_conflict == "keep" else [], "kept as it was")
         log.append(MoveStarted(present))
-        failed = await restore(store, {p: change for p, change in due.items() if p not in left})
+        failed = await restore(
+            store, {p: change for p, change in pending.items() if p not in skipped}
+        )
         if failed and on_conflict != "keep":
             named = listed([f"{path} ({reason})" for path, reason in failed.items()], 20)
             raise QuireError(
@@ -97,12 +105,15 @@ async def reverse(
             )
         after = await scanner.take(turn.changes, whole=False)
         log.append(MoveFinished(log.saved_before_move, after, now()))
-    undone = due.keys() - await _still_due(store, due, after)
-    return TurnChanges(log, {p: due[p] for p in due if p in undone}, turn.lost | left | failed)
+    undone = pending.keys() - await _pending_changes(store, pending, after)
+    return TurnChanges(
+        log, {p: pending[p] for p in pending if p in undone}, turn.lost | skipped | failed
+    )
 
 
-async def _still_due(store: SnapshotStore, changes: Changes, present: Snapshot) -> Changes:
+async def _pending_changes(store: SnapshotStore, changes: Changes, present: Snapshot) -> Changes:
     """Return the changes that are not yet reversed, with what is there now as their `after`."""
-    entries, notes = await tree_entries(store, present.tree), store.notes(present)
+    entries = await tree_entries(store, present.tree)
+    notes = store.notes(present)
     now_there = {p: replace(c, after=version_at(p, entries, notes)) for p, c in changes.items()}
     return {path: change for path, change in now_there.items() if change.after != change.before}
