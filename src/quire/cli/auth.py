@@ -1,11 +1,11 @@
 """`quire auth`."""
 
 import sys
-from pathlib import Path
 
 import click
 
 from quire.cli.completion import complete_target
+from quire.cli.environment import env
 from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import KB, table
@@ -13,8 +13,6 @@ from quire.models.keys import find_key, key_place, why_keyless
 from quire.models.route import ModelChoice, choose_target
 from quire.models.runtimes import RUNTIMES
 from quire.settings.credentials import amend_keys, stored_keys
-from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
 from quire.settings.schema import Target
 
 MAX_KEY = 16 * KB
@@ -43,8 +41,8 @@ def list_(as_json: bool) -> None:
     Example:
       quire auth list
     """
-    paths = Paths.from_environment()
-    targets = {t.id: t for t in load_configuration(paths, Path.cwd()).settings.targets}
+    paths = env.paths
+    targets = {t.id: t for t in env.load_settings().targets}
     targets |= {
         r.id: Target(r.id, r.id) for r in RUNTIMES.values() if r.is_cloud and r.id not in targets
     }
@@ -67,7 +65,7 @@ def status(ctx: click.Context, name: str | None) -> None:
       quire auth status openai
     """
     target = _target(name)
-    key = find_key(target, Paths.from_environment())
+    key = find_key(target, env.paths)
     show(f"{target.id}: {key.source if key else why_keyless(target)}")
     ctx.exit(0 if key else 1)
 
@@ -84,12 +82,14 @@ def login(name: str | None, api_key: str | None) -> None:
     Example:
       pass show lab-key | quire auth login lab
     """
-    paths, target = Paths.from_environment(), _target(name)
+    paths = env.paths
+    target = _target(name)
     if api_key is None and sys.stdin.isatty():
         api_key = click.prompt(f"The key for {target.id}", hide_input=True, err=True)
     elif api_key is None:
         api_key = sys.stdin.buffer.readline(MAX_KEY + 1).decode("utf-8-sig", errors="replace")
-    key, place = str(api_key).strip(), key_place(target)
+    key = str(api_key).strip()
+    place = key_place(target)
     if not (key and key.isascii() and key.isprintable() and len(key) <= MAX_KEY):
         raise UsageError(
             "That is not a key: it is empty, too long, or not plain ASCII. Copy it again."
@@ -109,7 +109,7 @@ def logout(name: str | None) -> None:
     Example:
       quire auth logout lab
     """
-    paths = Paths.from_environment()
+    paths = env.paths
     if name is None or name not in stored_keys(paths):
         name = (target := _target(name)).auth.api_key_ref or target.id
     if name not in stored_keys(paths):
@@ -119,5 +119,4 @@ def logout(name: str | None) -> None:
 
 
 def _target(name: str | None) -> Target:
-    settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
-    return choose_target(settings, ModelChoice(name))
+    return choose_target(env.load_settings(), ModelChoice(name))

@@ -1,20 +1,16 @@
 """`quire commit`."""
 
-import asyncio
-from contextlib import aclosing
-from pathlib import Path
 from typing import BinaryIO
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import complain_of, json_option, show, show_json
 from quire.core.errors import UsageError
+from quire.core.process import Runner
 from quire.core.text import MB
 from quire.receipts.commits.committer import Committed, Committer
 from quire.receipts.commits.repository import Repository
-from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
-from quire.workspace.processes import Processes
 
 
 @click.command()
@@ -42,20 +38,17 @@ def commit(
         message = file.read(MB + 1).decode("utf-8-sig", "surrogateescape")
     if len(message) > MB:
         raise UsageError("The message is over 1 MB. Check that -F names the right file.")
-    done = asyncio.run(_commit(message, everything, note))
+
+    async def make_commit(runner: Runner) -> Committed:
+        repository = await Repository.around(runner, env.root)
+        attribution = env.load_settings(show_warnings=True).attribution
+        committer = Committer(env.paths, repository, attribution)
+        return await committer.commit(message, everything=everything, note=note)
+
+    done = env.run_with_processes(make_commit)
     complain_of(done.warnings)
     if as_json:
         made = done.commit
         about = {"commit": made.id, "tree": made.tree, "trailers": made.trailers}
         return show_json(about | {"added": done.added, "receipt": done.receipt})
     return show(done.report)
-
-
-async def _commit(message: str, everything: bool, note: bool) -> Committed:
-    paths, folder = Paths.from_environment(), Path.cwd()
-    async with aclosing(Processes(folder)) as runner:
-        repository = await Repository.around(runner, folder)
-        configuration = load_configuration(paths, folder)
-        complain_of(configuration.warnings)
-        committer = Committer(paths, repository, configuration.settings.attribution)
-        return await committer.commit(message, everything=everything, note=note)

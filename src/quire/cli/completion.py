@@ -1,7 +1,6 @@
 """`quire completion`, and the values that Tab offers. Each completer loads only what it needs."""
 
 from contextlib import suppress
-from pathlib import Path
 
 import click
 
@@ -29,23 +28,20 @@ def completion(ctx: click.Context, shell: str) -> None:
 
 def complete_target(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     """Offer the configured targets, then the runtimes that can be named without settings."""
+    from quire.cli.environment import env
     from quire.models.runtimes import IMPLIED
-    from quire.settings.layers import load_configuration
-    from quire.settings.paths import Paths
 
     names = list(IMPLIED)
     with suppress(QuireError, OSError):  # a complaint would land in the line being typed
-        settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
-        names[:0] = [target.id for target in settings.targets]
+        names[:0] = [target.id for target in env.load_settings().targets]
     return [name for name in dict.fromkeys(names) if name.startswith(start)]
 
 
 def complete_session(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     """Offer this project's sessions, newest first, without opening any."""
-    from quire.ledger.store import SessionStore
-    from quire.settings.paths import Paths
+    from quire.cli.environment import env
 
     with suppress(OSError):
-        ledgers = SessionStore(Paths.from_environment().sessions).ledgers(Path.cwd())
+        ledgers = env.sessions.ledgers(env.root)
         return [path.parent.name for path in ledgers if path.parent.name.startswith(start)]
     return []

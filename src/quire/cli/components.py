@@ -5,6 +5,8 @@ from pathlib import Path
 import click
 import msgspec
 
+from quire.cli.environment import env
+from quire.cli.options import EXISTING_FILE, OUTPUT_FILE
 from quire.cli.output import complain_of, json_option, show, show_json
 from quire.core.records import now, to_json
 from quire.core.text import counted, table
@@ -16,10 +18,7 @@ from quire.evals.components import (
     components_of,
     read_snapshot,
 )
-from quire.settings.paths import Paths
 from quire.workspace.git import head_commit
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.group()
@@ -47,7 +46,7 @@ def list_(as_json: bool) -> None:
 
 
 @components.command()
-@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--out", required=True, type=OUTPUT_FILE)
 def snapshot(out: Path) -> None:
     """Save that list, to compare with later.
 
@@ -61,9 +60,9 @@ def snapshot(out: Path) -> None:
 
 @components.command()
 @click.option(
-    "--from", "before", required=True, type=_FILE, help="A snapshot, or an eval's result."
+    "--from", "before", required=True, type=EXISTING_FILE, help="A snapshot, or an eval's result."
 )
-@click.option("--to", "after", type=_FILE, help="Another; by default, things as they are.")
+@click.option("--to", "after", type=EXISTING_FILE, help="Another; by default, things as they are.")
 @json_option
 def diff(before: Path, after: Path | None, as_json: bool) -> None:
     """Say which components were added, removed or changed.
@@ -105,11 +104,11 @@ def init() -> None:
     Example:
       quire evolve manifest init > change.json
     """
-    show(msgspec.json.format(to_json(manifests.blank_manifest(head_commit(Path.cwd())))).decode())
+    show(msgspec.json.format(to_json(manifests.blank_manifest(head_commit(env.root)))).decode())
 
 
 @manifest.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=EXISTING_FILE)
 @click.pass_context
 def validate(ctx: click.Context, /, file: Path) -> None:
     """Check a manifest. The status is 1 if something is missing from it.
@@ -122,7 +121,7 @@ def validate(ctx: click.Context, /, file: Path) -> None:
 
 
 @manifest.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=EXISTING_FILE)
 @click.pass_context
 def summarize(ctx: click.Context, /, file: Path) -> None:
     """Show a valid manifest's changes, a line each.
@@ -137,14 +136,12 @@ def summarize(ctx: click.Context, /, file: Path) -> None:
 
 
 def _present() -> ComponentSnapshot:
-    return ComponentSnapshot(
-        FORMAT_VERSION, now(), components_of(Paths.from_environment(), Path.cwd())
-    )
+    return ComponentSnapshot(FORMAT_VERSION, now(), components_of(env.paths, env.root))
 
 
 def _valid(ctx: click.Context, file: Path) -> manifests.ChangeManifest:
     found, known = manifests.read_manifest(file), {each.id for each in _present().components}
-    if faults := list(manifests.faults_in(found, Paths.from_environment(), known)):
+    if faults := list(manifests.faults_in(found, env.paths, known)):
         complain_of(faults)
         ctx.exit(1)
     return found

@@ -2,20 +2,18 @@
 
 import asyncio
 import os
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from quire.cli.output import complain, show
+from quire.cli.environment import env
+from quire.cli.options import combine_options
+from quire.cli.output import complain, has_terminal, show
 from quire.core.errors import UsageError
 from quire.core.text import table
 from quire.models.runtimes import RUNTIMES
-from quire.settings.paths import Paths
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _KEYS = {
     "url": "url",
     "model": "defaultModel",
@@ -33,7 +31,7 @@ _ROLES = {
     "fleet": "set_fleet_default",
 }
 _TOKENS = click.IntRange(min=1)
-_OPTIONS = (
+target_options: Callable[[Any], Any] = combine_options(
     click.option("--id", "name", metavar="ID", help="The target's name; by default the runtime's."),
     click.option("--runtime", metavar="NAME", help="The kind of server. --list shows them."),
     click.option("--url", help="Its address, where that is not the usual one."),
@@ -61,12 +59,6 @@ _OPTIONS = (
 )
 
 
-def target_options(command: _F) -> _F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
-
-
 @click.command()
 @click.option("--list", "listing", is_flag=True, help="List the runtimes.")
 @click.option("--all", hidden=True, is_flag=True, expose_value=False)
@@ -91,7 +83,7 @@ def configure(ctx: click.Context, /, listing: bool, interop: bool, **flags: Any)
         _offer_delegates()
     elif any(value not in (None, False) for value in flags.values()):
         add_target(flags)
-    elif sys.stdin.isatty() and sys.stdout.isatty():
+    elif has_terminal():
         from quire.cli.interactive import set_up
 
         ctx.exit(set_up())
@@ -105,10 +97,9 @@ def add_target(flags: dict[str, Any]) -> None:
     """Save what the flags say, and then ask the server, to warn of a slip."""
     from quire.admin.targets import describe, runtime_named, save_target
     from quire.cli.profiles import set_profile
-    from quire.settings.layers import load_configuration
     from quire.settings.targets import usable_name
 
-    paths = Paths.from_environment()
+    paths = env.paths
     runtime = {"runtime": runtime_named(flags["runtime"]).id} if flags["runtime"] else {}
     if not (name := flags["name"] or runtime.get("runtime")):
         raise UsageError("Give --runtime for a new target, or --id for one that exists.")
@@ -127,7 +118,7 @@ def add_target(flags: dict[str, Any]) -> None:
     if flags["agent_profile"]:
         set_profile(flags["agent_profile"], name, flags["agent_profile_model"], None)
     show(f"Saved the target `{name}` in {paths.settings}.")
-    configuration = load_configuration(paths, Path.cwd())
+    configuration = env.load_configuration()
     saved = [target for target in configuration.settings.targets if target.id == name]
     for row in asyncio.run(describe(configuration, saved, paths, probe=True)):
         if row.fault:
@@ -140,14 +131,12 @@ def add_target(flags: dict[str, Any]) -> None:
 
 def _offer_delegates() -> None:
     """Without a terminal, nothing is asked or written."""
-    from quire.cli.options import with_runner
     from quire.extensions.interop import decide, detect
 
-    paths = Paths.from_environment()
-    found = with_runner(lambda runner: detect(paths, Path.cwd(), runner))
+    found = env.run_with_processes(lambda runner: detect(env.paths, env.root, runner))
     show(table([[each.kind, each.state, each.version] for each in found]) or "None was found.")
-    for agent in (a for a in found if a.is_on_offer and sys.stdin.isatty() and sys.stdout.isatty()):
-        decide(paths, agent, accepted=click.confirm(agent.question))
+    for agent in (a for a in found if a.is_on_offer and has_terminal()):
+        decide(env.paths, agent, accepted=click.confirm(agent.question))
 
 
 def _names_a_variable(word: str) -> bool:

@@ -1,10 +1,9 @@
 """`quire context`."""
 
-from pathlib import Path
-
 import click
 
 from quire.cli import knowledge
+from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.cli.replay import replay
 from quire.cli.session import open_reader
@@ -13,8 +12,6 @@ from quire.context.report import ContextReport, PathRow, report, working_set_row
 from quire.context.working_set import WorkingSet
 from quire.core.messages import UserMessage
 from quire.core.text import table
-from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
 from quire.settings.schema import WorkingSetSettings
 
 session_option = click.option(
@@ -61,7 +58,7 @@ def working_set(session: str | None, as_json: bool) -> None:
     figures = report(open_reader(session))
     if as_json:
         return show_json(figures)
-    settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
+    settings = env.load_settings()
     items = [[i.ref, f"{i.tokens:6}", i.evicted or "", i.what] for i in figures.items]
     paths = [[t.path, t.ref, t.action, _lines(t)] for t in figures.paths]
     parts = [

@@ -2,14 +2,13 @@
 
 import asyncio
 import sys
-from pathlib import Path
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import complain, json_option, local_time, show, show_json
 from quire.cli.undo import as_data
 from quire.core.text import one_line, table
-from quire.settings.paths import Paths
 from quire.workspace.history import open_store
 from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.report import change_lines, loss_lines
@@ -32,7 +31,7 @@ def diff(turn: str | None, every: bool, stat: bool, as_json: bool) -> None:
 
 
 async def _list(as_json: bool) -> None:
-    async with open_store(Paths.from_environment(), Path.cwd()) as store:
+    async with open_store(env.paths, env.root) as store:
         turns = await UndoHistory(store).turns()
     if as_json:
         show_json({"turns": list(map(as_data, turns))})
@@ -43,7 +42,7 @@ async def _list(as_json: bool) -> None:
 
 
 async def _show(name: str | None, stat: bool, as_json: bool) -> None:
-    async with open_store(Paths.from_environment(), Path.cwd()) as store:
+    async with open_store(env.paths, env.root) as store:
         turn = await UndoHistory(store).find(name)
         patch = (
             b""

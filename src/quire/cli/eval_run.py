@@ -1,12 +1,11 @@
 """Running an eval from the command line: signals and progress."""
 
 import asyncio
-import sys
 from contextlib import aclosing, suppress
-from pathlib import Path
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.headless import SignalHandler
 from quire.cli.progress import ProgressReport
 from quire.core.text import counted
@@ -23,9 +22,9 @@ def evaluate(
     suite: Suite, lab: EvalEnvironment, jobs: int | None = None, *, resume: bool = False
 ) -> EvalArtifact:
     """A signal ends the command."""
-    status, running = ProgressReport(live=sys.stderr.isatty()), list[str]()
+    running: list[str] = []
 
-    async def run() -> EvalArtifact:
+    async def run(status: ProgressReport) -> EvalArtifact:
         stopper = SignalHandler()
 
         def report(item: EvalItem, result: ItemResult | None) -> None:
@@ -40,18 +39,15 @@ def evaluate(
             status.redraw(f"{done} {' · '.join(running)}")
 
         try:
-            async with aclosing(Processes(Path.cwd())) as runner:
+            async with aclosing(Processes(env.root)) as runner:
                 whole = Evaluation(suite, lab, await readied(suite, lab, runner), resume=resume)
-            left, width = (
-                len(whole.items) - len(whole.results),
-                jobs or jobs_for(suite, lab.settings),
-            )
+            left = len(whole.items) - len(whole.results)
+            width = jobs or jobs_for(suite, lab.settings)
             status.line(f"{whole.id}: {counted(left, 'run')} to do, {width} at a time")
             return await whole.complete(width, report)
         except asyncio.CancelledError:
             status.line("quire: It was stopped. With --resume, `quire eval run` goes on from here.")
             raise click.exceptions.Exit(stopper.status(None)) from None
-        finally:
-            status.redraw("")
 
-    return asyncio.run(run())
+    with env.show_progress() as status:
+        return asyncio.run(run(status))

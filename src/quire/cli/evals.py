@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from quire.cli.completion import complete_target
+from quire.cli.environment import env
+from quire.cli.options import EXISTING_FILE
 from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import UsageError, explain
-from quire.settings.paths import Paths
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FORMS = ("text", "json", "md", "junit", "swe-jsonl")
 _suite = click.option("--suite", "name", metavar="FILE", help="By default, the starter suite.")
 _jobs = click.option(
@@ -60,7 +60,7 @@ def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int
 
 @eval_.command()
 @_suite
-@click.option("--task-file", type=_FILE, help="Tasks of version 1, in place of a suite.")
+@click.option("--task-file", type=EXISTING_FILE, help="Tasks of version 1, in place of a suite.")
 @click.option(
     "--target", metavar="ID", shell_complete=complete_target, help="In place of the matrix."
 )
@@ -112,7 +112,7 @@ def report(name: str, form: str) -> None:
     from quire.evals.artifact import read_artifact
     from quire.evals.reports import FORMS
 
-    artifact = read_artifact(Paths.from_environment(), name)
+    artifact = read_artifact(env.paths, name)
     if form == "swe-jsonl" and len({r.task_id for r in artifact.results}) < len(artifact.results):
         complain("SWE-bench keeps one row for each task. Run with one target and --repeat 1.")
     show(FORMS[form](artifact))
@@ -131,7 +131,7 @@ def compare(baseline: str, candidate: str, as_json: bool) -> None:
     """
     from quire.evals import artifact, comparing, reports
 
-    sides = (artifact.read_artifact(Paths.from_environment(), n) for n in (baseline, candidate))
+    sides = (artifact.read_artifact(env.paths, n) for n in (baseline, candidate))
     found = comparing.compare(*sides)
     return show_json(found) if as_json else show(reports.comparison_text(found))
 
@@ -139,7 +139,9 @@ def compare(baseline: str, candidate: str, as_json: bool) -> None:
 @eval_.command()
 @click.argument("candidate")
 @click.option("--baseline", required=True, metavar="EVAL")
-@click.option("--thresholds", type=_FILE, help="Conditions under `fail`, or a suite that has some.")
+@click.option(
+    "--thresholds", type=EXISTING_FILE, help="Conditions under `fail`, or a suite that has some."
+)
 @click.pass_context
 def gate(ctx: click.Context, /, candidate: str, baseline: str, thresholds: Path | None) -> None:
     """Exit with 1 if an eval is worse than its baseline, or fails a threshold.
@@ -151,7 +153,7 @@ def gate(ctx: click.Context, /, candidate: str, baseline: str, thresholds: Path 
     from quire.evals import artifact, comparing, reports, suite
 
     limits = suite.read_thresholds(thresholds).fail if thresholds else []
-    old, new = (artifact.read_artifact(Paths.from_environment(), n) for n in (baseline, candidate))
+    old, new = (artifact.read_artifact(env.paths, n) for n in (baseline, candidate))
     found = comparing.compare(old, new)
     breaches = dict.fromkeys([*new.breaches, *artifact.breaches(new.results, limits)])
     faults = [*found.regressions, *(f"Threshold failed: {each}." for each in breaches)]

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import counted, dollars, table
 from quire.receipts.archive import RunArchive, receipts_of_session
 from quire.reports.bundles import build_bundle, bundle_folders, read_bundle
-from quire.settings.paths import Paths
 
 
 @click.group()
@@ -36,11 +36,11 @@ def build(ctx: click.Context, run: str | None, session: str | None, as_json: boo
     """
     if run is not None and session is not None:
         raise UsageError("Give --run or --session, not both.")
-    runs = RunArchive(Paths.from_environment())
+    runs = RunArchive(env.paths)
     if session is not None:
         folder = build_bundle(runs, "session", *receipts_of_session(runs, session))
     else:
-        path = runs.newest(Path.cwd()) if run is None else runs.find(run)
+        path = runs.newest(env.root) if run is None else runs.find(run)
         folder = build_bundle(runs, "run", path.stem, [path])
     complain_of(runs.faults)
     ctx.exit(not _describe(folder, as_json))
@@ -56,7 +56,7 @@ def list_(as_json: bool) -> None:
       quire evidence list
     """
     found = []
-    for folder in bundle_folders(Paths.from_environment()):
+    for folder in bundle_folders(env.paths):
         try:
             found.append(read_bundle(folder)[0])
         except QuireError as error:
@@ -92,7 +92,7 @@ def inspect(name: str, as_json: bool) -> None:
     start = name.strip().lower()
     found = [
         folder
-        for folder in bundle_folders(Paths.from_environment())
+        for folder in bundle_folders(env.paths)
         if any(each.startswith(start) for each in (folder.name, folder.name.partition("-")[2]))
     ]
     if len(found) != 1:

@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.options import scope_option, trust_advice
 from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import did_you_mean, table
 from quire.extensions import packages
 from quire.extensions.packages import Extension, ExtensionManifest, Scope
-from quire.settings.paths import Paths
 from quire.settings.trust import is_trusted
 
 _folder = click.argument("path", type=click.Path(exists=True, file_okay=False, path_type=Path))
@@ -72,7 +72,7 @@ def install(path: Path, scope: Scope, force: bool, as_json: bool) -> None:
     Example:
       quire extensions install ../lab-tools --project
     """
-    home = packages.home_of(Paths.from_environment(), Path.cwd(), scope)
+    home = packages.home_of(env.paths, env.root, scope)
     _report(packages.install(path, home, force=force), "installed", scope, as_json)
 
 
@@ -98,12 +98,12 @@ _switch("remove", "Delete Quire's copy of an extension.")
 
 
 def _installed(scope: Scope | None) -> list[Extension]:
-    every = packages.installed(Paths.from_environment(), Path.cwd(), complain)
+    every = packages.installed(env.paths, env.root, complain)
     return [each for each in every if scope in (None, each.scope)]
 
 
 def _state(extension: Extension) -> str:
-    is_usable = extension.scope == "user" or is_trusted(Paths.from_environment(), Path.cwd())
+    is_usable = extension.scope == "user" or is_trusted(env.paths, env.root)
     return "disabled" if not extension.is_enabled else "enabled" if is_usable else "untrusted"
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 import click
 from msgspec import to_builtins
 
+from quire.cli.environment import env
 from quire.cli.output import agrees, json_option, show, show_json
 from quire.core.text import counted, table
-from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.paths import PROJECT_FOLDER
 
 
 @click.group("import")
@@ -35,7 +36,7 @@ def clio(yes: bool, dry_run: bool, as_json: bool) -> None:
     """
     from quire.admin.importing.clio import planned
 
-    moves = planned(Paths.from_environment(), root := Path.cwd())
+    moves = planned(env.paths, env.root)
     items, due = [item for item, _ in moves], [move for move in moves if move[0].fate == "copy"]
     if not as_json:
         show(table([[each.fate, str(each.source), each.note] for each in items]))
@@ -48,6 +49,8 @@ def clio(yes: bool, dry_run: bool, as_json: bool) -> None:
     elif not copies:
         show("Nothing was copied." + (" --yes copies without asking." if due else ""))
     else:
-        is_here = any((i.target or Path()).is_relative_to(root / PROJECT_FOLDER) for i, _ in due)
+        is_here = any(
+            (i.target or Path()).is_relative_to(env.root / PROJECT_FOLDER) for i, _ in due
+        )
         trust = f" Read the files in {PROJECT_FOLDER}, then run `quire trust`." if is_here else ""
         show(f"Copied {asking}.{trust} `quire doctor` checks the result.")

@@ -1,18 +1,19 @@
 """`quire context init|refresh|reset|index|wiki`, and bare `quire context`."""
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from quire.cli.output import agrees, complain_of, json_option, show, show_json
+from quire.cli.environment import env
+from quire.cli.options import combine_options
+from quire.cli.output import agrees, json_option, show, show_json
 from quire.core.errors import QuireError, UsageError
+from quire.core.events import Listener
 from quire.core.schema import checked
 from quire.core.text import counted, listed, table
-from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.paths import PROJECT_FOLDER
 
 if TYPE_CHECKING:
     from quire.dispatch.dispatcher import Dispatcher
@@ -21,27 +22,26 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _MOST_UNPARSED = 20
 _yes = click.option("-y", "--yes", is_flag=True, help="Ask nothing.")
-
-
-def _route_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for name, what in (("thinking", "LEVEL"), ("model", "NAME"), ("target", "ID")):
-        command = click.option(f"--{name}", metavar=what, help=f"The worker's {name}.")(command)
-    return command
+_route_options = combine_options(
+    click.option("--target", metavar="ID", help="The worker's target."),
+    click.option("--model", metavar="NAME", help="The worker's model."),
+    click.option("--thinking", metavar="LEVEL", help="The worker's thinking."),
+)
 
 
 def show_status() -> None:
     from quire.handbook.files import stack_for
     from quire.handbook.wiki import page_lines
 
-    paths, root = Paths.from_environment(), Path.cwd()
+    root = env.root
     rows = [
         ["handbook", f"{p.path} ({len(p.text):,} characters)"]
-        for p in stack_for(paths.config, root)
+        for p in stack_for(env.paths.config, root)
     ]
     rows = rows or [["handbook", "none; `quire context init` drafts one"]]
     rules = [path.name for path in (root / PROJECT_FOLDER / "rules").rglob("*.md")]
     rows.append(["rules", listed(sorted(rules), 10) or "none"])
-    place = paths.index_of(root)
+    place = env.paths.index_of(root)
     rows.append(
         ["index", str(place) if place.exists() else "none yet; it is built at its first use"]
     )
@@ -74,7 +74,7 @@ def init(**flags: Any) -> None:
     if sum(flags[name] for name in ("propose", "apply", "rewrite")) > 1:
         raise UsageError("Give only one of --propose, --apply and --rewrite.")
     adopt: Adoption = "global" if flags["also_global"] else "project" if flags["adopt"] else "none"
-    route, root = None if flags["heuristic"] else _route(flags), Path.cwd()
+    route = None if flags["heuristic"] else _route(flags)
     draft = _with_dispatcher(
         lambda dispatcher: drafted(dispatcher, route, adopt, rewrite=flags["rewrite"])
     )
@@ -84,10 +84,10 @@ def init(**flags: Any) -> None:
         did = "previewed" if flags["preview"] else "unchanged"
     elif not flags["propose"] and (is_allowed or agrees(draft.diff, "Change it so?")):
         if flags["rewrite"] and draft.before:
-            note = f" What it had is in {draft.put_aside(root, draft.before, 'replaced')}."
+            note = f" What it had is in {draft.put_aside(env.root, draft.before, 'replaced')}."
         draft.apply()
     else:
-        path, did = draft.put_aside(root, draft.after, "proposed"), "proposed"
+        path, did = draft.put_aside(env.root, draft.after, "proposed"), "proposed"
         note = (
             f" {draft.path.name} is as it was. --apply adds to it, and --rewrite --yes replaces it."
         )
@@ -126,7 +126,7 @@ def reset(everything: bool, dry_run: bool, yes: bool) -> None:
     """
     from quire.handbook.drafting import derived, remove
 
-    if not (found := derived(Paths.from_environment(), Path.cwd(), with_handbook=everything)):
+    if not (found := derived(env.paths, env.root, with_handbook=everything)):
         return show("There is nothing to remove.")
     if dry_run:
         return show("\n".join(f"Would remove {path}" for path in found))
@@ -202,33 +202,20 @@ def _route(flags: dict[str, Any]) -> "WorkerTask":
         "thinking_level": flags["thinking"],
     }
     try:
-        worker_task = checked(given, WorkerTask)
+        return checked(given, WorkerTask)
     except MisfitError as error:
         raise UsageError(str(error)) from None
-    return worker_task
 
 
 def _with_dispatcher(work: "Callable[[Dispatcher], Awaitable[_T]]") -> _T:
-    from quire.cli.progress import ProgressReport
+    """Run `work` with a dispatcher, and show its workers' progress meanwhile."""
     from quire.session.dispatching import open_dispatcher
-    from quire.settings.layers import load_configuration
 
-    paths, root, progress = (
-        Paths.from_environment(),
-        Path.cwd(),
-        ProgressReport(live=sys.stderr.isatty()),
-    )
-    configuration = load_configuration(paths, root)
-    complain_of(configuration.warnings)
-    key = click.get_current_context().find_root().params["api_key"]
+    settings = env.load_settings(show_warnings=True)
 
-    async def run() -> _T:
-        async with open_dispatcher(
-            paths, root, configuration.settings, key, progress
-        ) as dispatcher:
+    async def run(emit: Listener) -> _T:
+        async with open_dispatcher(env.paths, env.root, settings, env.api_key, emit) as dispatcher:
             return await work(dispatcher)
 
-    try:
-        return asyncio.run(run())
-    finally:
-        progress.redraw("")
+    with env.show_progress() as progress:
+        return asyncio.run(run(progress))

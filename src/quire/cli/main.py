@@ -10,7 +10,7 @@ import click
 
 from quire.cli.completion import complete_session, complete_target
 from quire.cli.loading import loading
-from quire.cli.output import complain
+from quire.cli.output import complain, has_terminal
 from quire.core.errors import QuireError, UsageError, explain
 from quire.core.version import VERSION
 
@@ -159,7 +159,7 @@ def quire(ctx: click.Context, /, **flags: Any) -> None:
             raise UsageError(
                 f"That flag does not go before `{ctx.invoked_subcommand}`. Move it after."
             )
-    elif all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)):
+    elif has_terminal():
         from quire.cli.interactive import interact
 
         ctx.exit(interact(flags))

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from quire.cli.options import places_here, scope_option, trust_advice
+from quire.cli.environment import env
+from quire.cli.options import scope_option, trust_advice
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import counted, did_you_mean, table
 from quire.extensions.mcp_config import FILE, NAME, amend_servers, load_servers
 from quire.extensions.packages import Scope, home_of
-from quire.settings.paths import Paths
 
 
 @click.group()
@@ -75,8 +75,8 @@ def list_(ctx: click.Context, /, probe: bool, as_json: bool) -> None:
 
     from quire.extensions.mcp_servers import probed
 
-    declared = load_servers(places_here())
-    found = asyncio.run(probed(declared, Path.cwd())) if probe else {}
+    declared = load_servers(env.resource_folders())
+    found = asyncio.run(probed(declared, env.root)) if probe else {}
     rows: list[dict[str, Any]] = []
     for name, server in declared.items():
         rows.append(
@@ -111,7 +111,7 @@ def remove(name: str, scope: Scope) -> None:
 
 
 def _file(scope: Scope) -> Path:
-    return home_of(Paths.from_environment(), Path.cwd(), scope) / FILE
+    return home_of(env.paths, env.root, scope) / FILE
 
 
 def _pairs(given: tuple[str, ...], sign: str) -> dict[str, str]:

@@ -1,13 +1,11 @@
 """`quire memory`."""
 
-from pathlib import Path
-
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.core.text import counted, table
 from quire.memory.lessons import amended_lessons, in_use, read_lessons
-from quire.settings.paths import Paths
 
 
 @click.group()
@@ -29,8 +27,8 @@ def list_(as_json: bool) -> None:
     Example:
       quire memory list
     """
-    lessons = read_lessons(Paths.from_environment())
-    used = [each.id for each in in_use(lessons, Path.cwd())]
+    lessons = read_lessons(env.paths)
+    used = [each.id for each in in_use(lessons, env.root)]
     if as_json:
         return show_json({"lessons": lessons, "inUse": used})
     rows = [
@@ -62,7 +60,7 @@ def propose(evidence: str, text: str | None, is_global: bool) -> None:
     """
     from quire.memory import lesson_review as lessons
 
-    made = lessons.propose(Paths.from_environment(), evidence, text, is_global=is_global)
+    made = lessons.propose(env.paths, evidence, text, is_global=is_global)
     advice = "" if made.approved else f"\nTo use it: quire memory approve {made.id}"
     show(f"{made.id} ({made.state}): {made.lesson}{advice}")
 
@@ -100,7 +98,7 @@ def prune() -> None:
     Example:
       quire memory prune
     """
-    with amended_lessons(Paths.from_environment()) as lessons:
+    with amended_lessons(env.paths) as lessons:
         count = len(lessons)
         lessons[:] = (each for each in lessons if not each.is_stale)
     show(f"Removed {counted(count - len(lessons), 'lesson')}.")
@@ -109,5 +107,5 @@ def prune() -> None:
 def _decide(name: str, *, approved: bool) -> None:
     from quire.memory.lesson_review import decide
 
-    lesson = decide(Paths.from_environment(), name, approved=approved)
+    lesson = decide(env.paths, name, approved=approved)
     show(f"{lesson.id} is {lesson.state}: {lesson.lesson}")

@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from stat import S_IFIFO, S_IFMT, S_IFSOCK
 from typing import IO
 
 import click
 
-from quire.core.text import printable, well_formed
+from quire.core.text import printable, table, well_formed
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -26,6 +26,17 @@ def show_json(value: object) -> None:
     _write(to_json(value))
 
 
+def show_table(heading: Sequence[str], rows: Iterable[Sequence[str]], *, empty: str) -> None:
+    """Print rows under a heading, or the text `empty` if there are none."""
+    body = list(map(list, rows))
+    show(table([list(heading), *body]) if body else empty)
+
+
+def has_terminal() -> bool:
+    """Tell whether both standard input and standard output are a terminal."""
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
+
+
 def is_pipe(stream: IO[str] | None) -> bool:
     """Tell whether a program, and not a person or a file, is at the other end."""
     return stream is not None and S_IFMT(os.fstat(stream.fileno()).st_mode) in (S_IFIFO, S_IFSOCK)
@@ -33,7 +44,7 @@ def is_pipe(stream: IO[str] | None) -> bool:
 
 def agrees(shown: str, question: str) -> bool:
     """Ask, if there is a terminal to ask at."""
-    if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)):
+    if not has_terminal():
         return False
     show(shown)
     return click.confirm(question)

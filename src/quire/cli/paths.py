@@ -3,9 +3,9 @@
 import click
 from msgspec.structs import asdict
 
+from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.core.text import table
-from quire.settings.paths import Paths
 
 
 @click.command()
@@ -20,7 +20,7 @@ def paths(as_json: bool) -> None:
     Example:
       QUIRE_HOME=/scratch/quire quire paths
     """
-    roots = {name: str(path) for name, path in asdict(Paths.from_environment()).items()}
+    roots = {name: str(path) for name, path in asdict(env.paths).items()}
     if as_json:
         show_json(roots)
     else:

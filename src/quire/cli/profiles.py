@@ -1,10 +1,10 @@
 """`quire targets profile` and `quire targets fleet`: the routes that workers are to take."""
 
-from pathlib import Path
 from typing import Any, get_args
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
@@ -12,8 +12,6 @@ from quire.core.text import did_you_mean, table
 from quire.models.runtimes import IMPLIED
 from quire.settings import targets
 from quire.settings.editing import SettingsDraft, editing
-from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
 
 _PROFILES, _BINDINGS = "workers.profiles", "workers.agentBindings"
 
@@ -72,7 +70,7 @@ def remove(name: str, force: bool) -> None:
     Example:
       quire targets profile remove fast
     """
-    with editing(Paths.from_environment().settings) as draft:
+    with editing(env.paths.settings) as draft:
         del _holding(draft, _PROFILES, name, "profile")[name]
         if (bound := _bound_to(draft, name)) and not force:
             raise UsageError(f"`{name}` is bound to {', '.join(bound)}. Unbind it, or add --force.")
@@ -91,7 +89,7 @@ def rename(old: str, new: str) -> None:
     Example:
       quire targets profile rename fast cheap
     """
-    with editing(Paths.from_environment().settings) as draft:
+    with editing(env.paths.settings) as draft:
         if new in (profiles := _holding(draft, _PROFILES, old, "profile")):
             raise UsageError(f"There is a profile `{new}` already. Choose another name.")
         profiles[targets.usable_name(new)] = profiles.pop(old)
@@ -110,7 +108,7 @@ def bind(agent: str, name: str) -> None:
     Example:
       quire targets profile bind scout fast
     """
-    with editing(Paths.from_environment().settings) as draft:
+    with editing(env.paths.settings) as draft:
         _holding(draft, _PROFILES, name, "profile")
         draft.section(_BINDINGS).values[targets.usable_name(agent)] = name
     show(f"`{agent}` uses `{name}`.")
@@ -125,7 +123,7 @@ def unbind(agent: str) -> None:
     Example:
       quire targets profile unbind scout
     """
-    with editing(Paths.from_environment().settings) as draft:
+    with editing(env.paths.settings) as draft:
         del _holding(draft, _BINDINGS, agent, "binding for")[agent]
     show(f"`{agent}` is unbound.")
 
@@ -161,7 +159,7 @@ def fleet(as_json: bool) -> None:
 
 def set_profile(name: str, target: str, model: str | None, thinking: str | None) -> None:
     route = {"target": target, "model": model, "thinkingLevel": thinking}
-    with editing(Paths.from_environment().settings) as draft:
+    with editing(env.paths.settings) as draft:
         targets.require(draft, target, IMPLIED)
         draft.section(_PROFILES).values[targets.usable_name(name)] = {
             k: v for k, v in route.items() if v
@@ -169,7 +167,7 @@ def set_profile(name: str, target: str, model: str | None, thinking: str | None)
 
 
 def _given(key: str) -> dict[str, Any]:
-    found = SettingsDraft(load_configuration(Paths.from_environment(), Path.cwd()).given).get(key)
+    found = SettingsDraft(env.load_configuration().given).get(key)
     return found if isinstance(found, dict) else {}
 
 

@@ -1,15 +1,24 @@
 """`quire receipt`."""
 
-import asyncio
 import os
-from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 
 import click
 import msgspec
 
-from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
+from quire.cli.environment import env
+from quire.cli.output import (
+    complain,
+    complain_of,
+    json_option,
+    local_time,
+    show,
+    show_json,
+    show_table,
+)
 from quire.core.errors import UsageError
+from quire.core.process import Runner
 from quire.core.text import KB, counted, dollars, one_line, table
 from quire.receipts import keys
 from quire.receipts.archive import RunArchive, in_project
@@ -17,7 +26,6 @@ from quire.receipts.envelope import key_id
 from quire.receipts.index import RunRow
 from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.receipts.wording import VERIFICATION, receipt_rows, verdict_rows
-from quire.settings.paths import Paths
 
 _which = click.argument("name", metavar="[RUN|FILE]", required=False)
 _commit = click.option("--commit", "revision", metavar="REV", help="The receipt of this commit.")
@@ -46,8 +54,8 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
     Example:
       quire receipt list --limit 10
     """
-    runs = RunArchive(Paths.from_environment())
-    rows = (runs.rows() if everywhere else in_project(runs.rows(), Path.cwd()))[:limit]
+    runs = RunArchive(env.paths)
+    rows = (runs.rows() if everywhere else in_project(runs.rows(), env.root))[:limit]
     trusted = keys.trusted_signers(runs.paths).keys()
     complain_of(runs.faults)
     if foreign := [row.run_id for row in rows if row.signers and not trusted & row.signers]:
@@ -56,11 +64,10 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
         )
     if as_json:
         show_json({"runs": rows})
-    elif rows:
-        heading = ["RUN", "STARTED", "OUTCOME", "CHANGES", "TOKENS", "COST", "TASK"]
-        show(table([heading, *map(_cells, rows)]))
     else:
-        show("There are no runs here yet. `quire receipt list --all` looks in every project.")
+        heading = ["RUN", "STARTED", "OUTCOME", "CHANGES", "TOKENS", "COST", "TASK"]
+        empty = "There are no runs here yet. `quire receipt list --all` looks in every project."
+        show_table(heading, map(_cells, rows), empty=empty)
 
 
 @receipt.command("show")
@@ -114,7 +121,7 @@ def key() -> None:
     Example:
       quire receipt key > lab.pub
     """
-    show(key_id(keys.signing_key(Paths.from_environment())))
+    show(key_id(keys.signing_key(env.paths)))
 
 
 @receipt.command()
@@ -128,12 +135,12 @@ def trust(given: str | None, name: str | None, remove: bool) -> None:
     Example:
       quire receipt trust lab.pub --name "The lab's cluster"
     """
-    paths = Paths.from_environment()
+    paths = env.paths
     if given is None and (name or remove):
         raise UsageError("Give the key, or a file that holds it.")
     if given is None:
         rows = [[public, whose] for public, whose in keys.trusted_signers(paths).items()]
-        return show(table([["KEY", "NAME"], *rows]) if rows else "No key is trusted yet.")
+        return show_table(["KEY", "NAME"], rows, empty="No key is trusted yet.")
     public = keys.public_key(_text_in(Path(given)) if os.path.isfile(given) else given)  # noqa: PTH113
     if not remove:
         whose = name or keys.trusted_signers(paths).get(public) or "an unnamed key"
@@ -148,26 +155,24 @@ def trust(given: str | None, name: str | None, remove: bool) -> None:
 
 
 def _verdict(name: str | None, revision: str | None) -> ReceiptVerdict:
-    paths = Paths.from_environment()
+    paths = env.paths
     if revision is not None and name is not None:
         raise UsageError("Give a run, a file or --commit, and only one of them.")
     if revision is not None:
-        return asyncio.run(_of_commit(paths, revision))
+        return env.run_with_processes(partial(_verify_commit, revision))
     if name and os.path.isfile(name):  # noqa: PTH113
         return verify_file(paths, Path(name))
     runs = RunArchive(paths)
-    path = runs.newest(Path.cwd()) if name is None else runs.find(name)
+    path = runs.newest(env.root) if name is None else runs.find(name)
     complain_of(runs.faults)
     return verify_file(paths, path)
 
 
-async def _of_commit(paths: Paths, revision: str) -> ReceiptVerdict:
+async def _verify_commit(revision: str, runner: Runner) -> ReceiptVerdict:
     from quire.receipts.commits.checking import verify_commit
     from quire.receipts.commits.repository import Repository
-    from quire.workspace.processes import Processes
 
-    async with aclosing(Processes(Path.cwd())) as runner:
-        return await verify_commit(paths, await Repository.around(runner, Path.cwd()), revision)
+    return await verify_commit(env.paths, await Repository.around(runner, env.root), revision)
 
 
 def _cells(row: RunRow) -> list[str]:

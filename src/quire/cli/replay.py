@@ -7,6 +7,8 @@ from pathlib import Path
 
 import click
 
+from quire.cli.environment import env
+from quire.cli.options import OUTPUT_FILE
 from quire.cli.output import complain, show
 from quire.core.errors import UsageError, explain
 from quire.core.records import to_json
@@ -15,8 +17,6 @@ from quire.evals.replay import controls, grid
 from quire.evals.replay.synthetic import CORPORA, synthetic_traces
 from quire.ledger.logs import UnreadableLogError, log_files, read_log
 from quire.ledger.trace import Trajectory
-from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
 
 REPORT_VERSION = 1
 
@@ -34,7 +34,6 @@ _HEADINGS = {
 }
 _REPORT_START = re.compile(rb'\{"version":\d+,"seed":|\| Budget \| Policy \|')
 _INPUT = click.Path(readable=False, path_type=Path)
-_OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
@@ -50,8 +49,8 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 @click.option("--policies", default=",".join(controls.NAMES), metavar="NAMES", show_default=True)
 @click.option("--budgets", default="32000,64000", metavar="SIZES", show_default=True)
 @click.option("--seed", default=0, help="For the corpora and the random control.")
-@click.option("--json", "json_file", type=_OUTPUT, help="Write the rows as JSON.")
-@click.option("--md", "markdown_file", type=_OUTPUT, help="Write the table as Markdown.")
+@click.option("--json", "json_file", type=OUTPUT_FILE, help="Write the rows as JSON.")
+@click.option("--md", "markdown_file", type=OUTPUT_FILE, help="Write the table as Markdown.")
 def replay(
     more: tuple[Path, ...],
     sessions: tuple[Path, ...],
@@ -77,7 +76,7 @@ def replay(
         raise UsageError("There is nothing to replay. Give --sessions PATH or --synthetic.")
     for output in filter(None, (json_file, markdown_file)):
         _require_free(output)
-    settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
+    settings = env.load_settings()
     skipped: list[str] = []
     warnings: list[str] = []
     sources: list[Path | str] = [*log_files((*sessions, *more)), *corpora]

@@ -1,7 +1,6 @@
 """`quire reset` and `quire uninstall`."""
 
 import shlex
-import sys
 from collections.abc import Collection
 from typing import get_args
 
@@ -9,10 +8,10 @@ import click
 
 from quire.admin.upkeep import belongings
 from quire.admin.upkeep.belongings import LocationContents, Part
-from quire.cli.output import show
+from quire.cli.environment import env
+from quire.cli.output import has_terminal, show
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import listed, size_label, table
-from quire.settings.paths import Paths
 
 _dry_run = click.option("--dry-run", is_flag=True, help="List it, and remove nothing.")
 _yes = click.option(
@@ -48,7 +47,7 @@ def reset(everything: bool, dry_run: bool, yes: bool, **chosen: bool) -> None:
       quire reset --cache --dry-run
     """
     parts = [part for part in get_args(Part) if everything or chosen[part]]
-    _clear(Paths.from_environment(), parts or ["state"], dry_run, yes)
+    _clear(parts or ["state"], dry_run, yes)
 
 
 @click.command()
@@ -70,7 +69,7 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
     from quire.admin.upkeep.installation import installation
     from quire.admin.upkeep.installers import ManualStepError, output_of, removal_command
 
-    paths, command, advice = Paths.from_environment(), None, None
+    command = advice = None
     if not remove_binary:
         advice = "The program stays. `quire uninstall --remove-binary` removes that too."
     else:
@@ -79,9 +78,9 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
         except ManualStepError as error:
             advice = str(error)
     also = f"The program, with: {shlex.join(command)}" if command else None
-    _clear(paths, get_args(Part), dry_run, yes, also)
+    _clear(get_args(Part), dry_run, yes, also)
     if not dry_run:
-        belongings.remove_empty_roots(paths)
+        belongings.remove_empty_roots(env.paths)
         if command:
             asyncio.run(output_of(command))
             show("Removed the program.")
@@ -91,10 +90,9 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
         show(advice)
 
 
-def _clear(
-    paths: Paths, parts: Collection[Part], dry_run: bool, yes: bool, also: str | None = None
-) -> None:
+def _clear(parts: Collection[Part], dry_run: bool, yes: bool, also: str | None = None) -> None:
     """List, ask and remove. `also` is something more for the user to agree to."""
+    paths = env.paths
     found = belongings.survey(paths, parts)
     going = [each for each in found if each.items]
     if going:
@@ -126,7 +124,7 @@ def _row(found: LocationContents) -> list[str]:
 
 
 def _confirm() -> None:
-    if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)):
+    if not has_terminal():
         raise UsageError("Nothing was removed, as there is no terminal to ask at. Add --yes.")
     if not click.confirm("Remove this for good?"):
         raise QuireError("Nothing was removed.")

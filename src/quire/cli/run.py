@@ -4,15 +4,14 @@ import asyncio
 import math
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 
 from quire.cli.completion import complete_session, complete_target
 from quire.cli.loading import loading
-from quire.cli.options import session_options
+from quire.cli.options import EXISTING_FILE, combine_options, session_options
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
@@ -21,7 +20,6 @@ from quire.dispatch.request import ToolProfile, WorkerTask
 
 MAX_PIPED_TASK = 16 * MB
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _KV_CACHE_MODES = ("f16", "f32", "none", "false", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 _SAMPLING = {
     "temperature": click.FloatRange(min=0),
@@ -32,6 +30,9 @@ _SAMPLING = {
     "frequency_penalty": click.FloatRange(-2, 2),
     "repeat_penalty": click.FloatRange(min=0),
 }
+_sampling_options = combine_options(
+    *(click.option(f"--{n.replace('_', '-')}", type=t, metavar="N") for n, t in _SAMPLING.items())
+)
 _FOR_WORKERS = ("agent_profile", "agent_runtime", "tool_profile", "require", "node")
 _NOT_FOR_WORKERS = (
     "session",
@@ -47,15 +48,6 @@ _NOT_FOR_WORKERS = (
 
 def _one_of(choices: tuple[str, ...]) -> click.Choice[str]:
     return click.Choice(choices, case_sensitive=False)
-
-
-def _more_options(command: _F) -> _F:
-    for name, kind in reversed(_SAMPLING.items()):
-        command = click.option(f"--{name.replace('_', '-')}", type=kind, metavar="N")(command)
-    command = click.option("--skill", "skills", metavar="PATH", multiple=True, help="Also use it.")(
-        command
-    )
-    return click.option("--no-skills", is_flag=True, help="Use no skill but those.")(command)
 
 
 @click.command()
@@ -77,7 +69,7 @@ def _more_options(command: _F) -> _F:
 @click.option("--json-events", type=_one_of(("full", "terminal")), help="Which; implies --json.")
 @click.option(
     "--steer-channel",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=EXISTING_FILE,
     help="A named pipe or a growing file. Each new line steers the run.",
 )
 @click.option(
@@ -97,7 +89,9 @@ def _more_options(command: _F) -> _F:
 @click.option("--agent-runtime", metavar="NAME", help="Choose a worker's route of this runtime.")
 @click.option("--tool-profile", type=_one_of(get_args(ToolProfile)), help="Narrow its tools.")
 @click.option("--require", metavar="CAPABILITY", multiple=True, help="What its route must have.")
-@_more_options
+@click.option("--no-skills", is_flag=True, help="Use no skill but those.")
+@click.option("--skill", "skills", metavar="PATH", multiple=True, help="Also use it.")
+@_sampling_options
 @click.pass_context
 def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
     """Do one task without asking anything, and print the answer.

@@ -8,16 +8,16 @@ import click
 import msgspec
 
 from quire.cli.completion import complete_session
-from quire.cli.output import complain, json_option, local_time, show, show_json
+from quire.cli.environment import env
+from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
 from quire.cli.transcript import transcript
 from quire.core.errors import UsageError
 from quire.core.text import one_line, table
 from quire.ledger.overview import SessionOverview, overview
 from quire.ledger.reader import LedgerReader
-from quire.ledger.store import LEDGER_NAME, SessionStore
+from quire.ledger.store import LEDGER_NAME
 from quire.ledger.writer import Ledger
 from quire.reports.usage.findings import usage_fields
-from quire.settings.paths import Paths
 
 
 @click.group()
@@ -43,7 +43,7 @@ def list_(everywhere: bool, as_json: bool) -> None:
       quire session list --all
     """
     sessions = []
-    for path in _store().ledgers(None if everywhere else Path.cwd()):
+    for path in env.sessions.ledgers(None if everywhere else env.root):
         try:
             sessions.append(overview(LedgerReader(path)))
         except (UsageError, OSError) as error:
@@ -98,12 +98,12 @@ def export(name: str | None, out: str | None, form: Literal["html", "md"] | None
     """
     from quire.reports.export import export_session, render_session
 
-    ledger, blobs = open_reader(name), Paths.from_environment().blobs
+    ledger = open_reader(name)
     if out == "-":
-        return show(render_session(ledger, blobs, form or "html").removesuffix("\n"))
+        return show(render_session(ledger, env.paths.blobs, form or "html").removesuffix("\n"))
     if out and out.endswith("/") and not Path(out).is_dir():
         raise UsageError(f"There is no folder {out}. Create it, or name a file.")
-    return show(str(export_session(ledger, blobs, Path(out) if out else None, form)))
+    return show(str(export_session(ledger, env.paths.blobs, Path(out) if out else None, form)))
 
 
 @session.command()
@@ -116,7 +116,7 @@ def fork(name: str | None, entry: str | None) -> None:
     Example:
       quire run --session "$(quire session fork k3v9)" "Try it with a direct solver"
     """
-    show(_store().fork(open_reader(name), entry).parent.name)
+    show(env.sessions.fork(open_reader(name), entry).parent.name)
 
 
 @session.command()
@@ -131,7 +131,7 @@ def branch(name: str, entry: str) -> None:
     Example:
       quire session branch k3v9 7hq2m4xa
     """
-    with closing(Ledger(_store().find(name))) as ledger:
+    with closing(Ledger(env.sessions.find(name))) as ledger:
         ledger.branch_from(entry)
         show(f"Session {ledger.header.id} now goes on from {entry}.")
 
@@ -157,12 +157,8 @@ def import_(path: Path, as_json: bool) -> None:
         raise UsageError(str(error)) from None
     for warning in trace.warnings:
         complain(f"Read in part: {warning}")
-    name = import_session(_store(), trace, Path.cwd())
+    name = import_session(env.sessions, trace, env.root)
     return show_json({"id": name, "entries": len(trace.entries)}) if as_json else show(name)
-
-
-def _store() -> SessionStore:
-    return SessionStore(Paths.from_environment().sessions)
 
 
 def open_reader(name: str | None) -> LedgerReader:
@@ -172,10 +168,9 @@ def open_reader(name: str | None) -> LedgerReader:
         if not path.is_file():
             raise UsageError(f"There is no ledger at {path}.")
     else:
-        path = _store().find(name) if name else _store().newest(Path.cwd())
+        path = env.sessions.find(name) if name else env.sessions.newest(env.root)
     ledger = LedgerReader(path)
-    for warning in ledger.warnings:
-        complain(warning)
+    complain_of(ledger.warnings)
     return ledger
 
 

@@ -5,14 +5,20 @@ from typing import Any
 
 import click
 
-from quire.cli.options import scope_option, trust_advice
+from quire.cli.environment import env
+from quire.cli.options import (
+    EXISTING_FILE,
+    OUTPUT_FILE,
+    combine_options,
+    scope_option,
+    trust_advice,
+)
 from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import counted, listed, size_label, table
 from quire.extensions.archives import ArchivedFile, Kind, archive_of, preferences_in, read_archive
 from quire.extensions.packages import Scope
 from quire.settings.layers import leaves
-from quire.settings.paths import Paths
 
 _KINDS: dict[str, Kind] = {
     "context": "project-context",
@@ -21,7 +27,10 @@ _KINDS: dict[str, Kind] = {
     "settings": "settings",
     "extensions": "extension",
 }
-_archive = click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+_archive = click.argument("file", type=EXISTING_FILE)
+_kind_options = combine_options(
+    *(click.option(f"--{name}", is_flag=True, help=f"Choose the {name}.") for name in _KINDS)
+)
 
 
 @click.group()
@@ -34,14 +43,8 @@ def share() -> None:
     """
 
 
-def _kind_options(command: Any) -> Any:
-    for name in reversed(_KINDS):
-        click.option(f"--{name}", is_flag=True, help=f"Choose the {name}.")(command)
-    return command
-
-
 @share.command()
-@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--out", required=True, type=OUTPUT_FILE)
 @scope_option("project")
 @click.option("--both", is_flag=True, help="Yours and the project's.")
 @_kind_options
@@ -60,7 +63,7 @@ def export(out: Path, scope: Scope, both: bool, force: bool, **chosen: bool) -> 
         raise UsageError(f"{out} is there already. --force replaces it.")
     kinds = [kind for name, kind in _KINDS.items() if chosen[name] or not any(chosen.values())]
     scopes: list[Scope] = ["user", "project"] if both else [scope]
-    files, held = shareable(Paths.from_environment(), Path.cwd(), scopes, kinds)
+    files, held = shareable(env.paths, env.root, scopes, kinds)
     for each in held:
         complain(f"Left out the {each.type} file {each.relative_path}, which may hold a key.")
     if not files:
@@ -103,7 +106,7 @@ def import_(file: Path, scope: Scope, dry_run: bool, force: bool, as_json: bool)
     """
     from quire.admin.sharing import arrivals, unpack
 
-    every = arrivals(Paths.from_environment(), Path.cwd(), read_archive(file), scope)
+    every = arrivals(env.paths, env.root, read_archive(file), scope)
     conflicts = [str(each.path) for each in every if each.state == "conflict"]
     writes = not dry_run and (force or not conflicts)
     for each in (each for each in every if writes and each.state != "same"):

@@ -2,13 +2,13 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from quire.cli.options import places_here, scope_option, skill_at, trust_advice, with_runner
+from quire.cli.environment import env
+from quire.cli.options import scope_option, trust_advice
 from quire.cli.output import complain, json_option, show, show_json
-from quire.cli.skills_eval import eval_
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import one_line, table
 from quire.extensions import market
@@ -22,6 +22,10 @@ from quire.extensions.skills import (
     skill_named,
 )
 
+if TYPE_CHECKING:
+    from quire.evals.skill_trials import Scenario, Score
+
+_UNMEASURED_STATUS = 3
 _force = click.option("--force", is_flag=True, help="Replace it, even if you have changed it.")
 
 
@@ -33,9 +37,6 @@ def skills() -> None:
     Example:
       quire skills list
     """
-
-
-skills.add_command(eval_)
 
 
 @skills.command("list")
@@ -105,7 +106,7 @@ def validate(ctx: click.Context, /, path: Path | None, as_json: bool) -> None:
     Example:
       quire skills validate .quire/skills
     """
-    folders = [path] if path else [place.path for place in places_here().folders("skills")]
+    folders = [path] if path else [place.path for place in env.resource_folders().folders("skills")]
     files = [f for each in folders for f in ([each] if skill_file(each) else skill_files(each))]
     checked = list(map(_checked, files or [*filter(None, [path])]))
     if as_json:
@@ -129,9 +130,9 @@ def install(source: str, scope: Scope, name: str | None, pin: str | None, force:
     Example:
       quire skills install https://git.example.org/lab/skills.git#v2:petsc
     """
-    places = places_here()
+    places = env.resource_folders()
     shelf = home_of(places.paths, places.root, scope) / "skills"
-    made = with_runner(
+    made = env.run_with_processes(
         lambda run: market.install(
             places.paths, run, source, shelf, name=name, pin=pin, force=force
         )
@@ -154,12 +155,14 @@ def update(ctx: click.Context, /, name: str | None, everything: bool, force: boo
     """
     if bool(name) == everything:
         raise UsageError("Give a skill's name, or --all.")
-    places, failed = places_here(), False
+    places, failed = env.resource_folders(), False
     found = find_skills(places)
     stamped = [each for each in found.values() if market.stamp_of(each.path.parent)]
     for skill in [skill_named(found, name)] if name else stamped:
         try:
-            changed = with_runner(partial(market.update, places.paths, skill.path.parent, force))
+            changed = env.run_with_processes(
+                partial(market.update, places.paths, skill.path.parent, force)
+            )
             said = f"is updated.{trust_advice(skill.origin)}" if changed else "is up to date."
             show(f"{skill.name} {said}")
         except QuireError as error:
@@ -181,7 +184,7 @@ def _row(skill: Skill) -> dict[str, Any]:
 
 
 def _rows(*, with_index: bool) -> list[dict[str, Any]]:
-    found = find_skills(places := places_here())
+    found = find_skills(places := env.resource_folders())
     listed = (
         (e for e in market.read_index(places.paths) if e.name not in found) if with_index else ()
     )
@@ -206,3 +209,78 @@ def _checked(path: Path) -> dict[str, Any]:
         return {"path": str(path), "ok": True, "notes": read_skill(path).advice}
     except UsageError as error:
         return {"path": str(path), "ok": False, "notes": [str(error)]}
+
+
+def skill_at(name: str) -> Skill:
+    """Find a skill by its path or its name."""
+    if "/" in name or name.endswith(".md") or name == ".":
+        return read_skill(Path(name))
+    return skill_named(find_skills(env.resource_folders()), name)
+
+
+@skills.command("eval")
+@click.argument("name", metavar="SKILL")
+@click.option("--scenario", "only", multiple=True, metavar="ID", help="Run just this one.")
+@click.option("--target", metavar="ID", help="For the agent and for the judge.")
+@click.option("--model", metavar="NAME", help="A model on the target.")
+@click.option(
+    "--workspace",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Work on copies of this folder.",
+)
+@click.option("--timeout", type=click.IntRange(1, 86_400), default=600, metavar="SECONDS")
+@click.option("--trust-fixtures", is_flag=True, help="Run the scenarios' shell blocks, as you.")
+@click.option("--allow-network", is_flag=True, help="Give the agent its web tool.")
+@json_option
+@click.pass_context
+def eval_(ctx: click.Context, /, name: str, as_json: bool, **flags: Any) -> None:
+    """Run the scenarios of a skill's evals.md with it and without, and have the model judge both.
+
+    The status is 0 if all is as expected with the skill, 1 if not, and 3 if that is unmeasured.
+
+    \b
+    Example:
+      quire skills eval slurm-jobs --target lab
+    """
+    from quire.evals.skill_trials import Score, scenarios_of
+
+    scenarios = scenarios_of(skill := skill_at(name), flags["only"])
+    usable = [each for each in scenarios if flags["trust_fixtures"] or not each.fixture]
+    scores = _scores(skill, usable, flags) if usable else []
+    why = "It has a fixture, which runs only with --trust-fixtures."
+    scores += (Score(each, note=why) for each in scenarios if each not in usable)
+    if as_json:
+        show_json({"skill": skill.name, "scenarios": scores})
+    else:
+        show(table([["SCENARIO", "WITHOUT", "WITH", ""], *map(_score_row, scores)]))
+    is_failed = any(not all(each.with_skill or ()) for each in scores)
+    ctx.exit(1 if is_failed else (_UNMEASURED_STATUS if any(each.note for each in scores) else 0))
+
+
+def _scores(skill: Skill, scenarios: "list[Scenario]", flags: dict[str, Any]) -> "list[Score]":
+    from tempfile import TemporaryDirectory
+
+    from quire.cli.eval_run import evaluate
+    from quire.evals import planning, skill_trials
+
+    with TemporaryDirectory() as empty:
+        folder, network = flags["workspace"] or Path(empty), flags["allow_network"]
+        suite = skill_trials.trials(skill, scenarios, folder, flags["timeout"], network=network)
+        lab = planning.lab_for(suite)
+        aimed = planning.aimed(suite, lab.settings, flags["target"], flags["model"])
+        try:
+            results = evaluate(aimed, lab).results
+            return env.run_with_processes(
+                lambda runner: skill_trials.judged(scenarios, results, lab, runner)
+            )
+        except QuireError as error:
+            return [skill_trials.Score(each, note=str(error)) for each in scenarios]
+
+
+def _score_row(score: "Score") -> list[str]:
+    sides = score.without_skill, score.with_skill
+    counts = ("unmeasured" if each is None else f"{sum(each)}/{len(each)}" for each in sides)
+    verdicts = zip(score.scenario.expected, score.with_skill or (), strict=False)
+    missed = "; ".join(text for text, is_met in verdicts if not is_met)
+    name = f"{score.scenario.id} {score.scenario.title}"
+    return [name, *counts, score.note or (f"Not met: {missed}" if missed else "")]

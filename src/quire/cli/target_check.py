@@ -1,12 +1,11 @@
 """`quire targets check`."""
 
 import asyncio
-import sys
-from pathlib import Path
 
 import click
 
 from quire.cli.completion import complete_target
+from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.core.text import table
 
@@ -26,18 +25,11 @@ def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool
       quire targets check lab
     """
     from quire.admin.target_check import check_target
-    from quire.cli.progress import ProgressReport
     from quire.models.route import ModelChoice, choose_target
-    from quire.settings.layers import load_configuration
-    from quire.settings.paths import Paths
 
-    settings = load_configuration(Paths.from_environment(), Path.cwd()).settings
-    target, key = choose_target(settings, ModelChoice(name)), ctx.find_root().params["api_key"]
-    progress = ProgressReport(live=sys.stderr.isatty())
-    try:
-        report = asyncio.run(check_target(target, model, key, progress.redraw, progress))
-    finally:
-        progress.redraw("")
+    target = choose_target(env.load_settings(), ModelChoice(name))
+    with env.show_progress() as progress:
+        report = asyncio.run(check_target(target, model, env.api_key, progress.redraw, progress))
     if as_json:
         show_json(report)
     else:

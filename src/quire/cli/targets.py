@@ -1,7 +1,6 @@
 """`quire targets` and `quire models`."""
 
 import asyncio
-from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +8,7 @@ import click
 from quire.admin.targets import ModelRow, TargetRow, describe, runtime_named, save_target
 from quire.cli.completion import complete_target
 from quire.cli.configure import add_target, target_options
+from quire.cli.environment import env
 from quire.cli.output import complain, json_option, show, show_json
 from quire.cli.profiles import fleet, profile
 from quire.cli.target_check import check
@@ -20,8 +20,6 @@ from quire.models.runtimes import IMPLIED
 from quire.settings import targets as in_file
 from quire.settings.credentials import amend_keys, stored_keys
 from quire.settings.editing import editing
-from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
 
 _only = click.option(
     "--target", "only", metavar="ID", shell_complete=complete_target, help="Only this one."
@@ -83,7 +81,7 @@ def use(name: str, model: str | None, **more: str | None) -> None:
       quire targets use lab --model qwen3-coder-30b
     """
     fleet_target = more["fleet_target"] or (name if more["fleet_model"] else None)
-    with editing(Paths.from_environment().settings) as draft:
+    with editing(env.paths.settings) as draft:
         for role, target, chosen in (
             ("orchestrator", name, model),
             ("background", more["background_model"] and name, more["background_model"]),
@@ -104,7 +102,7 @@ def remove(name: str) -> None:
     Example:
       quire targets remove laptop
     """
-    paths = Paths.from_environment()
+    paths = env.paths
     with editing(paths.settings) as draft:
         orphans = in_file.remove(draft, name)
         refs = [each.get("auth.apiKeyRef") for each in in_file.entries_in(draft).values()]
@@ -126,7 +124,7 @@ def rename(old: str, new: str) -> None:
     Example:
       quire targets rename server lab
     """
-    paths = Paths.from_environment()
+    paths = env.paths
     with editing(paths.settings) as draft:
         in_file.rename(draft, old, new)
         stored = stored_keys(paths)
@@ -153,7 +151,7 @@ def convert(name: str, runtime: str) -> None:
     Example:
       quire targets convert laptop --runtime ollama-native
     """
-    paths = Paths.from_environment()
+    paths = env.paths
     with editing(paths.settings) as draft:
         old = in_file.entry(draft, name)
         url = old.get("url") or runtime_named(old.get("runtime")).url
@@ -194,12 +192,10 @@ def models(
 
 
 def _described(only: str | None, *, probe: bool) -> list[TargetRow]:
-    paths = Paths.from_environment()
-    configuration = load_configuration(paths, Path.cwd())
+    configuration = env.load_configuration()
     settings = configuration.settings
     chosen = [choose_target(settings, ModelChoice(only))] if only else settings.targets
-    key = click.get_current_context().find_root().params["api_key"]
-    return asyncio.run(describe(configuration, chosen, paths, probe=probe, api_key=key))
+    return asyncio.run(describe(configuration, chosen, env.paths, probe=probe, api_key=env.api_key))
 
 
 def _complain(rows: list[TargetRow]) -> int:

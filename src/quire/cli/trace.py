@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
 from quire.core.errors import QuireError
 from quire.core.text import dollars, one_line, printable, table
 from quire.receipts.trace.reading import TraceDatabase
 from quire.receipts.trace.rows import Row
 from quire.receipts.trace.updating import update_trace
-from quire.settings.paths import Paths
 
 POLL_SECONDS = 0.5
 
@@ -30,14 +30,14 @@ def _with_trace(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--db", type=click.Path(path_type=Path), help="Read this file, as it is.")
     @wraps(command)
     def opening(db: Path | None, **options: Any) -> None:
-        paths, told = Paths.from_environment(), set[str]()
+        told: set[str] = set()
 
         def current() -> TraceDatabase:
             if db is None:
-                faults = [fault for fault in update_trace(paths) if fault not in told]
+                faults = [fault for fault in update_trace(env.paths) if fault not in told]
                 complain_of(faults)
                 told.update(faults)
-            return TraceDatabase(db or paths.trace)
+            return TraceDatabase(db or env.paths.trace)
 
         if current().path.exists():
             return command(current, **options)

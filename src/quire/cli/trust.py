@@ -5,11 +5,12 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import MB, counted, size_label, table
 from quire.settings.consent import amend_consent, load_consent
-from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.trust import manifest
 
 _SHOWN_BYTES = 1 * MB
@@ -27,16 +28,16 @@ def trust(only_show: bool, revoke: bool) -> None:
     Example:
       quire trust --show
     """
-    paths, project = Paths.from_environment(), Path.cwd()
+    project = env.root
     folder = project / PROJECT_FOLDER
     if revoke:
-        amend_consent(paths, project, lambda consent: replace(consent, trusted={}))
+        amend_consent(env.paths, project, lambda consent: replace(consent, trusted={}))
         return show(f"{folder} is not trusted.")
     if not (files := manifest(project)):
         above = next((p for p in project.parents if (p / PROJECT_FOLDER).is_dir()), None)
         advice = f" To trust the one above it, run this in {above}." if above else ""
         raise UsageError(f"There is nothing to trust in {folder}.{advice}")
-    before = load_consent(paths, project).trusted
+    before = load_consent(env.paths, project).trusted
     for name, digest in files.items():
         state = (
             "new" if name not in before else "unchanged" if before[name] == digest else "changed"
@@ -48,7 +49,7 @@ def trust(only_show: bool, revoke: bool) -> None:
         show(f"{PROJECT_FOLDER}/{name} (removed)")
     if only_show:
         return show(f"{folder} is {'trusted' if before == files else 'not trusted'}.")
-    amend_consent(paths, project, lambda consent: replace(consent, trusted=files))
+    amend_consent(env.paths, project, lambda consent: replace(consent, trusted=files))
     return show(f"Trusted {counted(len(files), 'file')}. `quire trust --revoke` takes that back.")
 
 
@@ -63,13 +64,15 @@ def approvals(forget: int | None, clear: bool, as_json: bool) -> None:
     Example:
       quire approvals --forget 2
     """
-    paths, project = Paths.from_environment(), Path.cwd()
-    grants = load_consent(paths, project).grants
+    project = env.root
+    grants = load_consent(env.paths, project).grants
     if forget and forget > len(grants):
         raise UsageError(f"There is no approval {forget}. `quire approvals` lists them.")
     if gone := grants if clear else grants[forget - 1 : forget] if forget else ():
         amend_consent(
-            paths, project, lambda c: replace(c, grants=tuple(g for g in c.grants if g not in gone))
+            env.paths,
+            project,
+            lambda c: replace(c, grants=tuple(g for g in c.grants if g not in gone)),
         )
     grants = tuple(grant for grant in grants if grant not in gone)
     if as_json:

@@ -1,30 +1,26 @@
 """`quire undo` and `quire redo`."""
 
 import asyncio
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from quire.agent.undo import Direction, undo_or_redo
+from quire.cli.environment import env
+from quire.cli.options import combine_options
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
 from quire.core.text import one_line
-from quire.ledger.store import SessionStore
-from quire.settings.paths import Paths
 from quire.workspace.history import open_store
 from quire.workspace.snapshots.history import TurnChanges
 from quire.workspace.snapshots.report import change_lines, loss_lines
 from quire.workspace.snapshots.undo import OnConflict
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def _options(command: _F) -> _F:
-    keep = click.option("--keep-changed", is_flag=True, help="Pass over files that you changed.")
-    force = click.option("--force", is_flag=True, help="Overwrite them, after saving them.")
-    return keep(force(json_option(command)))
+_options = combine_options(
+    click.option("--keep-changed", is_flag=True, help="Pass over files that you changed."),
+    click.option("--force", is_flag=True, help="Overwrite them, after saving them."),
+    json_option,
+)
 
 
 @click.command()
@@ -68,9 +64,8 @@ def _on_conflict(keep_changed: bool, force: bool) -> OnConflict:
 
 
 async def _move(direction: Direction, turn: str | None, how: OnConflict, as_json: bool) -> None:
-    paths = Paths.from_environment()
-    async with open_store(paths, Path.cwd()) as store:
-        done = await undo_or_redo(direction, store, SessionStore(paths.sessions), turn, how)
+    async with open_store(env.paths, env.root) as store:
+        done = await undo_or_redo(direction, store, env.sessions, turn, how)
     if as_json:
         return show_json(as_data(done))
     begun = done.log.begun

@@ -6,8 +6,8 @@ from typing import Literal
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import show
-from quire.settings.paths import Paths
 
 
 @click.command()
@@ -48,7 +48,7 @@ def upgrade(channel: Literal["latest", "beta", "dev"], dry_run: bool) -> None:
         return show("There is nothing newer on this channel.")
     if not dry_run:
         # A running Quire loads modules as it needs them, and would mix the two versions.
-        require_no_open_session(Paths.from_environment())
+        require_no_open_session(env.paths)
     for command in plan.commands:
         show(f"{'Would run' if dry_run else 'Running'}: {shlex.join(command)}")
         if not dry_run:

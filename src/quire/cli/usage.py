@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from quire.cli.environment import env
 from quire.cli.output import complain, show, show_json
 from quire.core.text import counted, dollars, table
-from quire.settings.paths import Paths
 
 _TOKENS = {
     "INPUT": "input",
@@ -51,7 +51,7 @@ def report(repo: Path | None, days: int, as_json: bool) -> None:
     from quire.reports.usage.findings import findings
     from quire.reports.usage.tally import tally
 
-    found = findings(tally(Paths.from_environment(), days, repo, complain))
+    found = findings(tally(env.paths, days, repo, complain))
     if as_json:
         for finding in found:
             show_json(finding)
