@@ -1,4 +1,7 @@
-"""What is known of a model without asking its server. Nothing here uses the network."""
+"""Facts about models: what a server reports of one, and what is known without asking.
+
+Nothing here uses the network.
+"""
 
 import os
 from collections.abc import Iterator
@@ -17,6 +20,8 @@ from quire.settings.schema import Positive, Pricing, Section
 from quire.storage.documents import read_mapping
 
 VERSION = 1
+LLAMA_SWAP = "llama-swap"
+"""The `owner` of the models that llama-swap serves."""
 
 _PROVIDERS = {"bedrock": "aws"}
 # genai-prices has no output caps and does not say which models see. The first match counts.
@@ -27,6 +32,38 @@ _FAMILIES = (
     (("gpt-4o*", "gpt-5*-chat*"), 16_384, True),
     (("gpt-4.1*", "gpt-5*", "o1", "o3", "o4-mini*", "gemini-2.5-*", "gemini-3*"), 32_768, True),
 )
+
+
+class ServedModel(Record, frozen=True):
+    """None means that the server did not say. Sizes are in tokens.
+
+    Whether it calls tools is left to the target's `capabilities.tools`. Servers judge that by a
+    label or a template, and a model that they pass over may still write calls as text.
+    """
+
+    name: str
+    window: int | None = None
+    """What one request can really use now."""
+    trained_window: int | None = None
+    loaded: bool | None = None
+    vision: bool | None = None
+    expected_window: int | None = None
+    """For a model that is not loaded: what its command line asks for, or what it last had."""
+    max_output: int | None = None
+    pricing: Pricing | None = None
+    aliases: tuple[str, ...] = ()
+    any_name: bool = False
+    """Its server answers with this model whatever name is asked for."""
+    owner: str | None = None
+    parameters: int | None = None
+    pinned: bool = False
+    capacity: int | None = None
+    """How many models its server keeps loaded at once."""
+    instances: tuple[str, ...] = ()
+    """The ids of its loaded copies, where the server unloads by those."""
+
+    def answers_to(self, name: str) -> bool:
+        return self.any_name or name == self.name or name in self.aliases
 
 
 class CatalogEntry(Record, frozen=True):

@@ -27,8 +27,7 @@ from quire.models.route import (
     route_to,
 )
 from quire.models.runtimes import EMBEDDED, RUNTIMES
-from quire.models.servers import ServedModel, remembered, survey, unload
-from quire.models.servers.cache import age
+from quire.models.servers import ServedModel, age, remembered, survey, unload
 from quire.models.wires import open_model
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings, Target

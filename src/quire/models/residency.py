@@ -4,11 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 
 from quire.core.errors import ModelError, UsageError
+from quire.models.catalog import LLAMA_SWAP
 from quire.models.route import server_of
-from quire.models.runtimes import RUNTIMES
-from quire.models.servers import ServedModel
-from quire.models.servers.llamacpp import SWAP
-from quire.models.servers.surveys import UNLOADERS
+from quire.models.servers import ServedModel, can_unload
 from quire.settings.schema import Settings, Target
 
 
@@ -22,8 +20,7 @@ def is_managed(target: Target) -> bool:
     lifecycle = (target.lifecycle or "").lower()
     implied = forced == "manage" or lifecycle in ("clio-managed", "quire-managed")
     is_asked = target.residency == "manage" if target.residency else implied
-    can_unload = RUNTIMES[target.runtime.lower()].server in UNLOADERS
-    return is_asked and can_unload and forced not in ("observe", "off")
+    return is_asked and can_unload(target) and forced not in ("observe", "off")
 
 
 def to_unload(
@@ -34,7 +31,7 @@ def to_unload(
     if wanted is None or wanted.loaded:  # a slip in the name must not cost a loaded model
         return []
     # llama-swap does not publish its groups. Without any, it holds one model.
-    allowed = target.max_loaded or (1 if wanted.owner == SWAP else None)
+    allowed = target.max_loaded or (1 if wanted.owner == LLAMA_SWAP else None)
     limit = min(filter(None, (allowed, wanted.capacity)), default=None)
     loaded = [model for model in served if model.loaded]
     if limit is None or len(loaded) < limit:

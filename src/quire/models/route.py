@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from quire.core.errors import UsageError
 from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
 from quire.core.text import did_you_mean
-from quire.models.catalog import CatalogEntry, look_up
+from quire.models.catalog import CatalogEntry, ServedModel, look_up
 from quire.models.keys import required_key
 from quire.models.ports import default_address
 from quire.models.runtimes import IMPLIED, RUNTIMES, Runtime
-from quire.models.served import ServedModel
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
 

@@ -56,9 +56,8 @@ class Runtime(Record, frozen=True):
     title: str
     url: str | None = None
     wire: Literal["openai_chat", "ollama", "anthropic", "responses"] = "openai_chat"
-    server: Literal["openai", "anthropic", "llamacpp", "ollama", "lmstudio", "lemonade"] | None = (
-        "openai"
-    )
+    server: str | None = "openai"
+    """The module in `servers` that lists its models, or None if they cannot be listed."""
     key_variables: tuple[str, ...] = ()
     is_cloud: bool = False
     template_thinking: bool = False
@@ -141,16 +140,16 @@ class _Runtimes(Mapping[str, Runtime]):
     """Finds a runtime by any of its names, and lists each only once."""
 
     def __init__(self) -> None:
-        self._by_id = {row.id: row for row in _ROWS}
+        self.by_id = {row.id: row for row in _ROWS}
 
     def __getitem__(self, name: str) -> Runtime:
-        return self._by_id[runtime_id(name)]
+        return self.by_id[runtime_id(name)]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._by_id)
+        return iter(self.by_id)
 
     def __len__(self) -> int:
-        return len(self._by_id)
+        return len(self.by_id)
 
 
 RUNTIMES = _Runtimes()

@@ -22,7 +22,7 @@ from quire.models.failures import refusal
 from quire.models.http.exchange import FROM_QUIRE, HttpError, merged
 from quire.models.http.url import api_root
 from quire.models.route import Route
-from quire.models.servers.connection import ServerConnection
+from quire.models.server_api import ServerConnection
 from quire.models.servers.rendering import Renderer, renderer_of
 from quire.settings.schema import Retry, Target
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from quire.models.served import ServedModel
-from quire.models.servers.connection import ServerConnection
-from quire.models.servers.fields import at, has, rows, size, words
+from quire.models.catalog import ServedModel
+from quire.models.server_api import ServerApi, ServerConnection, at, has, rows, size, words
 from quire.models.servers.openai import listing
 
 _NOT_CHAT = frozenset(
@@ -13,7 +12,7 @@ _NOT_CHAT = frozenset(
 )
 
 
-async def models(connection: ServerConnection) -> list[ServedModel]:
+async def list_models(connection: ServerConnection) -> list[ServedModel]:
     listed, health = await listing(connection), await connection.ask("health")
     running = rows(at(health, "all_models_loaded"), "model_name")
     return [
@@ -46,3 +45,8 @@ def _expected_window(row: dict[str, Any]) -> int | None:
     if length and (trained is None or length < trained):
         return length
     return size(at(row, "recipe_options", "ctx_size"))
+
+
+API = ServerApi(
+    list_models, unload, owners=("lemonade",), probes=(("/api/v1/health", "all_models_loaded"),)
+)

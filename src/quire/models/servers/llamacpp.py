@@ -10,19 +10,16 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from quire.models.served import ServedModel
-from quire.models.servers.connection import ServerConnection
-from quire.models.servers.fields import at, flag, rows, size, words
+from quire.models.catalog import LLAMA_SWAP, ServedModel
+from quire.models.server_api import ServerApi, ServerConnection, at, flag, rows, size, words
 from quire.models.servers.openai import described, listing
-
-SWAP = "llama-swap"
 
 _PINS = frozenset({"pinned:true", "role:scout"})
 
 
-async def models(connection: ServerConnection) -> list[ServedModel]:
+async def list_models(connection: ServerConnection) -> list[ServedModel]:
     listed = await listing(connection)
-    if any(row.get("owned_by") == SWAP for row in listed):
+    if any(row.get("owned_by") == LLAMA_SWAP for row in listed):
         running = rows(at(await connection.ask("/running"), "running"), "model")
         return [_swapped(row, running.get(row["id"])) for row in listed]
     props = await connection.ask("/props")
@@ -32,7 +29,7 @@ async def models(connection: ServerConnection) -> list[ServedModel]:
 
 
 async def unload(connection: ServerConnection, model: ServedModel) -> None:
-    if model.owner == SWAP:
+    if model.owner == LLAMA_SWAP:
         await connection.order(f"/api/models/unload/{quote(model.name)}", {})
     else:
         await connection.order("/models/unload", {"model": model.name})
@@ -80,3 +77,6 @@ def _asked_for(command: Sequence[str]) -> int | None:
     is_shared = "--kv-unified" in command or "-kvu" in command
     slots = 1 if is_shared else number("--parallel", "-np") or 1
     return size((number("--ctx-size", "-c") or 0) // slots)
+
+
+API = ServerApi(list_models, unload, owners=("llamacpp", LLAMA_SWAP))

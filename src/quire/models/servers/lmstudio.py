@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from quire.models.served import ServedModel
-from quire.models.servers.connection import ServerConnection
-from quire.models.servers.fields import at, flag, rows, size
+from quire.models.catalog import ServedModel
+from quire.models.server_api import ServerApi, ServerConnection, at, flag, rows, size
 from quire.models.servers.openai import listing
 
 
-async def models(connection: ServerConnection) -> list[ServedModel]:
+async def list_models(connection: ServerConnection) -> list[ServedModel]:
     listed = at(await connection.ask("/api/v1/models"), "models")
     if isinstance(listed, list):
         return [_current(row) for row in rows(listed, "key").values() if _can_chat(row)]
@@ -46,3 +45,8 @@ def _older(row: dict[str, Any]) -> ServedModel:
         loaded=row.get("state") == "loaded",
         vision=row.get("type") == "vlm",
     )
+
+
+API = ServerApi(
+    list_models, unload, probes=(("/api/v1/models", "models"), ("/api/v0/models", "data"))
+)

@@ -4,12 +4,11 @@ import asyncio
 from typing import Any
 
 from quire.core.errors import ModelError
-from quire.models.served import ServedModel
-from quire.models.servers.connection import ServerConnection
-from quire.models.servers.fields import at, count, has, rows, size
+from quire.models.catalog import ServedModel
+from quire.models.server_api import ServerApi, ServerConnection, at, count, has, rows, size
 
 
-async def models(connection: ServerConnection) -> list[ServedModel]:
+async def list_models(connection: ServerConnection) -> list[ServedModel]:
     listed = at(await connection.ask("/api/tags"), "models")
     if not isinstance(listed, list):
         raise connection.stranger()
@@ -45,3 +44,6 @@ def _described(name: str, details: Any, process: dict[str, Any] | None) -> Serve
         parameters=count(at(facts, "general.parameter_count")),
         aliases=(name.removesuffix(":latest"),) if name.endswith(":latest") else (),
     )
+
+
+API = ServerApi(list_models, unload, probes=(("/api/tags", "models"),))

@@ -3,9 +3,19 @@
 import math
 from typing import Any
 
-from quire.models.served import ServedModel
-from quire.models.servers.connection import ServerConnection
-from quire.models.servers.fields import at, count, flag, has, is_name, rows, size, words
+from quire.models.catalog import ServedModel
+from quire.models.server_api import (
+    ServerApi,
+    ServerConnection,
+    at,
+    count,
+    flag,
+    has,
+    is_name,
+    rows,
+    size,
+    words,
+)
 from quire.settings.schema import Pricing
 
 _WINDOWS = (
@@ -17,7 +27,7 @@ _WINDOWS = (
 )
 
 
-async def models(connection: ServerConnection) -> list[ServedModel]:
+async def list_models(connection: ServerConnection) -> list[ServedModel]:
     if connection.target.runtime.lower() == "openrouter":
         await connection.ask("key")  # its list is public, and would pass a wrong key
     return [described(row) for row in await listing(connection)]
@@ -73,3 +83,6 @@ def _per_million(text: Any) -> float | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return price if 0 <= price < math.inf else None
+
+
+API = ServerApi(list_models, owners=("vllm", "sglang"))

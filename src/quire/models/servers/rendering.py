@@ -6,8 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from quire.core.errors import ModelError
-from quire.models.servers.connection import ServerConnection
-from quire.models.servers.fields import at, rows
+from quire.models.server_api import ServerConnection, at, rows
 
 Renderer = Callable[[dict[str, Any]], Awaitable[str]]
 """Gives the prompt for a request's body, which is empty if the template fails."""

@@ -1,13 +1,20 @@
-"""A short conversation with one server, in which each failure is one sentence."""
+"""The parts from which a module in `servers` is built.
+
+They are the `ServerApi` that it declares, the connection on which it asks, and readers for JSON of
+unknown shape, to which a field of the wrong type counts as absent.
+"""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from quire.core.errors import ModelError
 from quire.core.text import MB
+from quire.models.catalog import ServedModel
 from quire.models.failures import (
     GATEWAY_REMEDY,
     UnreachableError,
@@ -26,11 +33,13 @@ from quire.models.http.exchange import (
 )
 from quire.models.http.url import Url, api_root
 from quire.models.route import address_of, sendable
-from quire.models.runtimes import RUNTIMES
+from quire.models.runtimes import RUNTIMES, Runtime
 from quire.settings.schema import Target
 
 _MOST_BYTES = 32 * MB
 _ENDINGS = ("/messages", "/v1", "/chat", "/api")
+
+_MOST = 2**31
 
 
 class ServerConnection:
@@ -100,13 +109,40 @@ class ServerConnection:
         return response.status, bytes(text)
 
 
+def bearer_auth(_runtime: Runtime, key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+@dataclass(frozen=True, slots=True)
+class ServerApi:
+    """How to talk to one kind of server. Each module in `servers` has one, named `API`."""
+
+    list_models: Callable[[ServerConnection], Awaitable[list[ServedModel]]]
+    """Lists the chat models. It must neither load a model nor cost a completion."""
+    unload: Callable[[ServerConnection, ServedModel], Awaitable[None]] | None = None
+    """Asks the server to unload a model. None means that the server cannot."""
+    owners: tuple[str, ...] = ()
+    """Discovery recognises the server if its `/v1/models` has one of these as an `owned_by`."""
+    probes: tuple[tuple[str, str], ...] = ()
+    """Failing that, by a path and a field: the JSON at the path has a list in that field."""
+    auth_headers: Callable[[Runtime, str | None], dict[str, str]] = bearer_auth
+
+
+def load_api(runtime: Runtime) -> ServerApi:
+    """Import the module in `servers` that a runtime names as its `server`, and return its API."""
+    api: ServerApi = import_module(f"quire.models.servers.{runtime.server}").API
+    return api
+
+
 @asynccontextmanager
 async def open_connection(
     target: Target, key: str | None, seconds: float
 ) -> AsyncIterator[ServerConnection]:
     """Yield a connection on which everything must be over within `seconds`."""
     root = api_root(address_of(target), target.id)
-    headers = merged(FROM_QUIRE, _headers(target, sendable(target, key)), target.auth.headers)
+    runtime = RUNTIMES[target.runtime]
+    auth = load_api(runtime).auth_headers(runtime, sendable(target, key))
+    headers = merged(FROM_QUIRE, auth, target.auth.headers)
     async with aclosing(client_for(root)) as client:
         connection = ServerConnection(target, root, client, headers)
         try:
@@ -123,11 +159,41 @@ async def open_connection(
             raise UnreachableError(unreachable(connection.where, cause)) from None
 
 
-def _headers(target: Target, key: str | None) -> dict[str, str]:
-    runtime = RUNTIMES[target.runtime.lower()]
-    headers: dict[str, str] = {}
-    if runtime.server == "anthropic":
-        headers |= {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
-    if key and runtime.id != "anthropic":
-        headers["Authorization"] = f"Bearer {key}"
-    return headers
+def at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def size(*candidates: Any) -> int | None:
+    """Return the first that is a plausible count."""
+    return next((each for each in candidates if type(each) is int and 0 < each < _MOST), None)
+
+
+def count(value: Any) -> int | None:
+    """Return a positive whole number of any size."""
+    return value if type(value) is int and value > 0 else None
+
+
+def flag(*candidates: Any) -> bool | None:
+    return next((each for each in candidates if isinstance(each, bool)), None)
+
+
+def words(value: Any) -> tuple[str, ...]:
+    return tuple(filter(is_name, value)) if isinstance(value, list) else ()
+
+
+def has(value: Any, word: str) -> bool | None:
+    """Tell whether a list holds a word, or None if there is no list."""
+    return word in value if isinstance(value, list) else None
+
+
+def rows(value: Any, key: str) -> dict[str, dict[str, Any]]:
+    """Index a list of objects by the name that each has under `key`."""
+    listed = value if isinstance(value, list) else ()
+    return {row[key]: row for row in listed if is_name(at(row, key))}
+
+
+def is_name(value: Any) -> bool:
+    """Names are shown in a terminal, so one that holds a control character is none."""
+    return isinstance(value, str) and value != "" and value.isprintable()
