@@ -30,8 +30,7 @@ from support.rig import PNG
 
 from quire import UsageError, events
 from quire.core.model import ModelInfo
-from quire.models.anthropic.events import MessagesEvent, MessagesPart
-from quire.models.anthropic.reply import MessagesReplyBuilder
+from quire.models.anthropic.reply import MessagesEvent, MessagesPart, MessagesReplyBuilder
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quire.models.chat.calls import joined_calls
-from quire.models.chat.chunks import CallDelta, Function
+from quire.models.chat.calls import CallDelta, Function, joined_calls
 
 TOOLS = ("read", "read_more", "write", "ls")
 A, B = '{"path": "a"}', '{"path": "b"}'

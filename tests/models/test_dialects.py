@@ -14,7 +14,8 @@ from quire import events
 from quire.core.messages import Usage
 from quire.core.model import ToolSpec
 from quire.core.schema import fit
-from quire.models.chat.portable import plain_tool, short_id
+from quire.models.chat.portable import plain_tool
+from quire.models.encoding import short_id
 
 COMMON = {
     "model",

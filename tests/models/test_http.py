@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from support.server import says
 
 from quire.core.errors import UsageError
-from quire.models.chat.framing import pieces_of
 from quire.models.http import client_for
 from quire.models.http.exchange import ConnectError, HttpError, HttpResponse, ProtocolError
 from quire.models.http.general import GeneralClient
 from quire.models.http.plain import PlainClient
 from quire.models.http.url import api_root
+from quire.models.streaming import pieces_of
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 either_client = pytest.mark.parametrize("kind", [PlainClient, GeneralClient])

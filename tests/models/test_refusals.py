@@ -5,8 +5,7 @@ import json
 import pytest
 from support.server import Response, delta, refuses, says
 
-from quire.models.broken_calls import complaint_about_call
-from quire.models.overflow import overflow_in
+from quire.models.overflow import complaint_about_call, overflow_in
 
 BROKEN_CALLS = [
     # Ollama

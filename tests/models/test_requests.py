@@ -17,8 +17,8 @@ from support.server import Response, delta, refuses, says, stream
 from quire import UsageError
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
 from quire.core.model import ModelInfo, Prompt, Request
-from quire.models import failures, openai_chat
-from quire.models.adapt.tuning import Tuning
+from quire.models import failures
+from quire.models.adapt.client import Tuning
 from quire.models.chat.request import ChatRequestWriter
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
@@ -262,11 +262,9 @@ MESSAGES = [
 @given(st.lists(st.lists(st.sampled_from(MESSAGES), max_size=4), max_size=6), st.integers(0, 6))
 def test_a_request_is_the_same_whatever_was_sent_before_it(additions, cut_at):
     route = Route(ModelInfo("lab", "m", 9_999, 99), RUNTIMES["mistral"], "http://127.0.0.1:1")
-    writer, tuning, messages = (
-        ChatRequestWriter(route, openai_chat),
-        Tuning((), {}, frozenset()),
-        [],
-    )
+    writer = ChatRequestWriter(route)
+    tuning = Tuning((), {}, frozenset())
+    messages = []
     for step, added in enumerate(additions):
         messages = (messages[1:] if step == cut_at else messages) + added
         body = writer.body(Request(Prompt("S", ()), messages, 99, Path()), tuning)

@@ -11,7 +11,7 @@ from support.server import Response, call_delta, calls, delta, refuses, says, st
 
 from quire import events
 from quire.core.messages import Usage
-from quire.models.think_tags import ThinkTags
+from quire.models.chat.reply import ThinkTags
 
 A, B = '{"path": "a"}', '{"path": "b"}'
 TWO_READS = {

@@ -1,7 +1,8 @@
-"""Opening the model that the settings and flags choose."""
+"""Opening the model that the settings and flags choose, and making room for it on its server."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,10 +15,9 @@ from quire.core.model import Model
 from quire.core.process import Runner
 from quire.core.records import new_id
 from quire.models.adapt.saved import SavedAdaptations
-from quire.models.failures import UnreachableError
+from quire.models.catalog import LLAMA_SWAP
+from quire.models.failures import UnreachableError, once_loaded
 from quire.models.keys import required_key
-from quire.models.loading import once_loaded
-from quire.models.residency import is_managed, to_unload
 from quire.models.route import (
     SMALL_MODEL,
     ModelChoice,
@@ -25,9 +25,10 @@ from quire.models.route import (
     choose_model,
     choose_target,
     route_to,
+    server_of,
 )
 from quire.models.runtimes import EMBEDDED, RUNTIMES
-from quire.models.servers import ServedModel, age, remembered, survey, unload
+from quire.models.servers import ServedModel, age, can_unload, remembered, survey, unload
 from quire.models.wires import open_model
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings, Target
@@ -174,8 +175,7 @@ async def _embedded(
     runner: Runner,
     emit: Listener,
 ) -> AsyncIterator[Route]:
-    from quire.models.embedded.launch import embedded_server, model_argument
-    from quire.models.embedded.protocol import ServeRequest
+    from quire.models.embedded.launch import ServeRequest, embedded_server, model_argument
 
     model = model_argument(choose_model(settings, choice, target))
     window = choice.window or target.capabilities.context_window
@@ -198,3 +198,65 @@ async def _embedded(
         if route.thinking == "default" and not ready.has_gpu:
             route = replace(route, thinking="off")  # a thousand tokens of it would take minutes
         yield route
+
+
+def is_managed(target: Target) -> bool:
+    """Tell whether Quire may unload this target's models, and has a way to."""
+    forced = os.environ.get("QUIRE_RESIDENCY", "").strip().lower()
+    if forced not in ("", "observe", "off", "manage"):
+        raise UsageError(
+            f"QUIRE_RESIDENCY is `{forced}`. Set it to manage, observe or off, or unset it."
+        )
+    lifecycle = (target.lifecycle or "").lower()
+    implied = forced == "manage" or lifecycle in ("clio-managed", "quire-managed")
+    is_asked = target.residency == "manage" if target.residency else implied
+    return is_asked and can_unload(target) and forced not in ("observe", "off")
+
+
+def to_unload(
+    settings: Settings, target: Target, served: Sequence[ServedModel], name: str
+) -> list[ServedModel]:
+    """Return the fewest models that must go for `name` to load, or decline before any has gone."""
+    wanted = next((model for model in served if model.answers_to(name)), None)
+    if wanted is None or wanted.loaded:  # a slip in the name must not cost a loaded model
+        return []
+    # llama-swap does not publish its groups. Without any, it holds one model.
+    allowed = target.max_loaded or (1 if wanted.owner == LLAMA_SWAP else None)
+    limit = min(filter(None, (allowed, wanted.capacity)), default=None)
+    loaded = [model for model in served if model.loaded]
+    if limit is None or len(loaded) < limit:
+        return []
+    claims = list(_claims(settings, target))
+    kept = {model.name: why for model in loaded if (why := _why_kept(model, claims))}
+    if len(kept) >= limit:
+        staying = ", ".join(f"`{model}` is {why}" for model, why in kept.items())
+        raise ModelError(
+            f"will-not-fit: `{name}` needs a place on `{target.id}`, which holds {limit} at a "
+            f"time, and {staying}. Nothing was unloaded. Release one or raise the limit, or "
+            f"choose a loaded model from `quire models --target {target.id}`."
+        )
+    return [model for model in loaded if model.name not in kept][: len(loaded) + 1 - limit]
+
+
+def _why_kept(model: ServedModel, claims: Sequence[tuple[str, str]]) -> str | None:
+    if model.pinned:
+        return "pinned by the server"
+    return next((why for name, why in claims if model.answers_to(name)), None)
+
+
+def _claims(settings: Settings, target: Target) -> Iterator[tuple[str, str]]:
+    """Yield each name that must stay, with the reason. Several targets may share the server."""
+    here = {t.id: t for t in (target, *settings.targets) if server_of(t) == server_of(target)}
+    yield from ((name, "pinned") for each in here.values() for name in each.pinned)
+    roles = {
+        "orchestrator": settings.orchestrator,
+        "background": settings.background,
+        "workers.default": settings.workers.default,
+        **{f"workers.profiles.{key}": role for key, role in settings.workers.profiles.items()},
+    }
+    for key, role in roles.items():
+        name = role.model if role.target is None else None
+        if role.target and (its := here.get(role.target)):
+            name = role.model or its.default_model or next(iter(its.wire_models), None)
+        if name:
+            yield name, f"named by {key}"

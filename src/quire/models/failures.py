@@ -1,14 +1,17 @@
-"""Reading a server's refusal: what it means, and whether to try again."""
+"""Interpreting a server's refusal, and waiting for a server that is still loading its model."""
 
+import asyncio
 import json
 import re
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
 from quire.core.errors import ModelError
+from quire.core.events import Listener, Progress
 from quire.core.text import one_line, well_formed
 from quire.models.route import Route
+from quire.settings.schema import Retry
 
 GATEWAY_REMEDY = (
     "A proxy or a firewall on the way refused it. Check HTTP_PROXY, HTTPS_PROXY and NO_PROXY, "
@@ -31,6 +34,10 @@ _BAD_KEY = re.compile(r"api key not valid|valid api key")
 _NO_MODEL = re.compile(
     r"(invalid|unknown|not a valid) model|model( \S+)? (does )?not (found|exist)"
 )
+
+_T = TypeVar("_T")
+_LOADING = r"\b(load|start|initiali[sz]|warm|boot|wak)\w*|not (yet )?ready"
+_POLL_SECONDS = 1
 
 
 class UnreachableError(ModelError):
@@ -65,13 +72,10 @@ def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, s
 def _interpreted(
     route: Route, status: int | None, body: Any, headers: Mapping[str, str]
 ) -> ModelError:
-    from quire.models.broken_calls import complaint_about_call
-    from quire.models.overflow import overflow_in
+    from quire.models.overflow import complaint_about_call, overflow_in
 
     error = _innermost(body)
-    said = str(error.get("message") or error if isinstance(error, dict) else error)
-    for secret in route.secrets:
-        said = said.replace(secret, "[hidden]")
+    said = route.redact(str(error.get("message") or error if isinstance(error, dict) else error))
     target = route.info.target
     report = f"Target `{target}` answered {status or 'with an error'}: {one_line(said, 400)}"
     report = report.rstrip(".: ") + "."
@@ -159,3 +163,36 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     except ValueError:
         date = parsedate_tz(value)
         return max(0.0, mktime_tz(date) - time.time()) if date else None
+
+
+async def once_loaded(
+    attempt: Callable[[], Awaitable[_T]],
+    target: str,
+    patience: Retry,
+    notify: Listener,
+    is_new: bool,
+) -> _T:
+    """Repeat an attempt until the server is ready, for as long as a first token may take.
+
+    If the server `is_new`, a 503 that gives no reason is also waited for, though not as long.
+    """
+    started = time.monotonic()
+    while True:
+        try:
+            return await attempt()
+        except ModelError as error:
+            says_so = re.search(_LOADING, error.said)
+            may_be = is_new and error.retry_after is None
+            if error.status != 503 or not patience.enabled or not (says_so or may_be):
+                raise
+            waited = time.monotonic() - started
+            key, limit = "maxDelayMs", patience.max_delay_ms
+            if says_so:
+                key, limit = "firstTokenMs", patience.first_token_ms
+            if waited >= limit / 1000:
+                raise ModelError(
+                    f"{error} It was not ready after {waited:.0f} s. "
+                    f"Look at the server's log, or raise retry.{key} to wait longer."
+                ) from None
+            notify(Progress(f"Waiting for `{target}` to load its model", int(waited), 0))
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,7 @@
-"""Recognising, in any server's words, a request that was too large for the window."""
+"""Recognising two refusals in any server's words: an overflow, and a call that would not parse.
+
+The patterns are slow to compile, so this module is imported only once a request has failed.
+"""
 
 import re
 
@@ -31,7 +34,7 @@ _OTHER_LIMITS = re.compile(
     r"|batch size|out of memory|(?:failed|unable) to (?:allocate|load)"
 )
 # A validation error repeats the request, which can hold any words.
-_ECHO = re.compile(r"""['"]input\\?['"]: ?[\[{'"\\].*|input_value=.*""", re.DOTALL)
+_REQUEST_ECHO = re.compile(r"""['"]input\\?['"]: ?[\[{'"\\].*|input_value=.*""", re.DOTALL)
 _WINDOW = re.compile(
     rf"(?:{_LIMIT}\W{{1,8}}(?:(?:is|of|only|max_total_tokens|on this server|at most)\W{{1,3}})*"
     r"|tokens > |\d+ \+ \d+ > |(?:tokens allowed|allowed length) \(|exceeds the limit of "
@@ -54,10 +57,45 @@ _OUTPUT = re.compile(
 )
 _AT_LEAST = re.compile(r"(?:at least|you passed) (\d{3,9}) input tokens")
 
+_FAULTY = (
+    "(?:invalid|malformed|incomplete|unterminated|unknown|undeclared|undefined|unexpected"
+    "|mismatched|missing|empty)"
+)
+_CALL = r"(?:tool|function)[ _-]?calls?\b"
+# These name a call or the model's output, so they count under any status that a parser gives.
+_ABOUT_A_CALL = re.compile(
+    rf"(?:{_FAULTY}|pars(?:e|ing)|extract\w*|decod\w+|expected)\b[^.:]{{0,30}}{_CALL}"
+    rf"|{_CALL}[^.:]{{0,40}}(?:{_FAULTY}|fail|error|must be|not valid|not be parsed)"
+    r"|model (?:produced|generated|output)\b.{0,40}(?:not match|invalid|malformed)"
+    r"|parse (?:the )?(?:model|reasoning|generated)\W?s? (?:output|content|text)"
+    r"|tokens remaining in message header|while expecting start token"  # the harmony format
+    r"|unknown (?:recipient|channel|browser action)"
+)
+# Any parser might say these, so they count only after the request itself was accepted.
+_FROM_A_PARSER = re.compile(
+    r"(?:failed|unable) to parse|(?:could not|cannot) (?:parse|unmarshal)|error parsing|^parse "
+    r"|(?:xml|json) (?:syntax|pars\w+|decode) error|end of json|valid json|invalid character"
+    r"|^invalid (?:format|diff|argument(?: format)?:|object entry)|^unterminated|^expected +prefix"
+    rf"|{_FAULTY} (?:\w+ )?(?:tool|function|invoke|arg_key|argument name)"
+    r"|(?:malformed|unterminated) (?:\w+ )?parameter|recipient +does not match"
+    r"|\b(?:tool|function) +(?:\S+ +)?(?:is |was |does )?not (?:found|declared|defined|exist)"
+    r"|is missing for tool|no tool calls? found|expecting (?:value|property name| *delimiter)"
+)
+# What Quire sent is at fault, or the server's own files are. The model can mend neither.
+_ABOUT_THE_REQUEST = re.compile(
+    r"\b(?:messages|assistant|roles?|ids?|request|body|tool_choice|tool_call_id|schema|grammar"
+    r"|template|jinja|parse tools|image|audio|url|load\w*|config\w*|manifest|gguf|tokenizer"
+    r"|multiple|parallel|single|separately|at once|history|conversation|previous"
+    r"|prediction|\w*signature|upstream|(?:not |un)support\w*)\b|--\w"
+)
+# Some servers repeat what the model wrote, which can be long and can hold any word.
+_MODEL_ECHO = re.compile(r"raw='.*', (?=err=)|[;,]? last read: .*|(?<=\d): (?=[<{\[]).*", re.DOTALL)
+_QUOTED = re.compile(r"""(?<!\w)'[^']*'|"(?:[^"\\]|\\.)*"|<[^<>]*>""")
+
 
 def overflow_in(status: int | None, body: str, report: str) -> ContextOverflowError | None:
     """`body` is the server's error in lower case. A rate limit is never an overflow."""
-    body = _ECHO.sub("", body)
+    body = _REQUEST_ECHO.sub("", body)
     if status in (401, 402, 429) or _OTHER_LIMITS.search(body):
         return None
     if status != 413 and not _SIGNS.search(body):
@@ -76,3 +114,19 @@ def _input_size(body: str) -> int | None:
         return int(found[1] or found[2])
     parts = {kind: int(count) for count, kind in _INPUT_PART.findall(body)}
     return sum(parts.values()) or None
+
+
+def complaint_about_call(status: int | None, said: str, body: str) -> str | None:
+    """Return what the server said of the model's call, or None if it spoke of something else.
+
+    `said` is the error's message, and `body` the whole error in lower case.
+    """
+    complaint = _MODEL_ECHO.sub("", said)
+    if "tool_use_failed" in body:  # Groq's code
+        return complaint
+    words = _QUOTED.sub("", complaint[:2000]).lower()
+    if status not in (None, 400, 422, 500) or _ABOUT_THE_REQUEST.search(words):
+        return None
+    was_accepted = status in (None, 500)
+    is_about_call = _ABOUT_A_CALL.search(words) or (was_accepted and _FROM_A_PARSER.search(words))
+    return complaint if is_about_call else None

@@ -7,7 +7,7 @@ from quire.core.errors import UsageError
 from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
 from quire.core.text import did_you_mean
 from quire.models.catalog import CatalogEntry, ServedModel, look_up
-from quire.models.keys import required_key
+from quire.models.keys import SHORTEST_KEY, required_key
 from quire.models.ports import default_address
 from quire.models.runtimes import IMPLIED, RUNTIMES, Runtime
 from quire.settings.paths import Paths
@@ -57,11 +57,12 @@ class Route:
     def bearer_headers(self) -> dict[str, str]:
         return ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | dict(self.headers)
 
-    @property
-    def secrets(self) -> list[str]:
-        """What must be struck from a server's words before they are shown."""
-        values = (each.removeprefix("Bearer ") for each in (self.key or "", *self.headers.values()))
-        return [value for value in values if len(value) >= 8]
+    def redact(self, text: str) -> str:
+        """Hide the key and the user's headers in a server's words, so that they can be shown."""
+        for value in (self.key or "", *self.headers.values()):
+            if len(secret := value.removeprefix("Bearer ")) >= SHORTEST_KEY:
+                text = text.replace(secret, "[hidden]")
+        return text
 
 
 def choose_target(settings: Settings, choice: ModelChoice) -> Target:

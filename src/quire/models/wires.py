@@ -6,11 +6,10 @@ from contextlib import aclosing, asynccontextmanager
 from quire.core.errors import UsageError
 from quire.core.events import Listener
 from quire.core.model import Model
-from quire.models import ollama, openai_chat
 from quire.models.adapt.client import ModelClient
 from quire.models.adapt.model import AdaptingModel
 from quire.models.adapt.saved import SavedAdaptations
-from quire.models.chat.model import ChatClient
+from quire.models.chat.client import ChatClient, OllamaClient
 from quire.models.route import Route
 from quire.models.text_calls import TextCalls
 from quire.settings.schema import Retry
@@ -37,14 +36,23 @@ async def open_model(
 def _client(route: Route, patience: Retry) -> ModelClient:
     match route.runtime.wire:
         case "openai_chat":
-            return ChatClient(route, openai_chat, patience)
+            return ChatClient(route, patience)
         case "ollama":
-            return ChatClient(route, ollama, patience)
+            return OllamaClient(route, patience)
+        case "anthropic" if route.runtime.id == "bedrock":
+            try:
+                from quire.models.anthropic.bedrock import BedrockClient
+            except ImportError:
+                raise UsageError(
+                    f"Target `{route.info.target}` needs the `bedrock` extra. "
+                    'In a checkout of Quire, run: pip install ".[bedrock]"'
+                ) from None
+            return BedrockClient(route, patience)
         case "anthropic":
-            from quire.models.anthropic.model import MessagesClient
+            from quire.models.anthropic.client import MessagesClient
 
             return MessagesClient(route, patience)
         case "responses":
-            from quire.models.responses.model import ResponsesClient
+            from quire.models.responses import ResponsesClient
 
             return ResponsesClient(route, patience)

@@ -1,23 +1,28 @@
 """The model that sessions talk to: a client, with what has been learned about its server."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Delta, Listener, Notice, Retracted
-from quire.core.messages import AssistantMessage
-from quire.core.model import ModelInfo, Request
+from quire.core.messages import AssistantMessage, Text, ToolCall, ToolMessage, UserMessage
+from quire.core.model import ModelInfo, Prompt, Request, ToolSpec
 from quire.core.text import listed
-from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptations, described, subjects
-from quire.models.adapt.client import ModelClient
+from quire.models.adapt.adaptations import (
+    CALLS_AS_TEXT,
+    Adaptation,
+    Adaptations,
+    described,
+    subjects,
+)
+from quire.models.adapt.client import ModelClient, Tuning, tuning_for
 from quire.models.adapt.saved import SavedAdaptations
-from quire.models.adapt.template import needs_of_template
-from quire.models.adapt.tuning import Tuning, tuning_for
-from quire.models.loading import once_loaded
+from quire.models.failures import once_loaded
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
@@ -27,6 +32,42 @@ REFUSED = "refused a request"
 _ABOUT_THE_REQUEST = (400, 413, 415, 422, 500, 501, None)
 _OF_OPTIONS = ("without_field", "without_effort", "output_cap")
 _MOST_TRIES = 60
+
+_SYSTEM = "mark-of-system"
+_PARAMETER = "mark_of_parameter"
+_CALLS = [ToolCall(f"call0000{n}", "look", {_PARAMETER: f"mark-of-call-{n}"}) for n in range(3)]
+_RESULTS = [ToolMessage((Text(f"mark-of-result-{call.id}"),), call.id, "look") for call in _CALLS]
+_TOOL = ToolSpec(
+    "look",
+    "mark-of-tool",
+    {
+        "type": "object",
+        "properties": {_PARAMETER: {"type": "string", "description": "What to look at."}},
+        "required": [_PARAMETER],
+    },
+)
+_SAMPLE = Request(
+    Prompt(_SYSTEM, (_TOOL,)),
+    [
+        UserMessage((Text("Look twice."),)),
+        AssistantMessage((Text("Looking."), *_CALLS[:2]), "toolUse"),
+        *_RESULTS[:2],
+        AssistantMessage((Text("Done."),)),
+        UserMessage((Text("Look again."),)),
+        AssistantMessage((_CALLS[2],), "toolUse"),
+        _RESULTS[2],
+    ],
+    max_tokens=1,
+    blobs=Path(),
+)
+_MARKS = (
+    _TOOL.description,
+    *(call.arguments[_PARAMETER] for call in _CALLS),
+    *(result.text for result in _RESULTS),
+)
+_ONE_CALL = Adaptation("one_call")
+_NO_TEXT = Adaptation("calls_without_text")
+_MILDEST_FIRST = ((), (_ONE_CALL,), (_NO_TEXT,), (_ONE_CALL, _NO_TEXT), (CALLS_AS_TEXT,))
 
 
 class AdaptingModel:
@@ -152,7 +193,7 @@ class AdaptingModel:
         changed, tuning = self._prepared(request, adaptations)
         if CALLS_AS_TEXT not in adaptations or not request.prompt.tools:
             return await self._client.reply(changed, emit, tuning)
-        from quire.models.adapt.constrained import constrained_reply
+        from quire.models.adapt.history import constrained_reply
 
         return await constrained_reply(self._client, changed, emit, tuning)
 
@@ -185,3 +226,19 @@ def _most_telling(refusals: list[ModelError]) -> ModelError:
 def _gist(error: ModelError) -> str:
     """Return a refusal without the ids, times and positions that differ each time."""
     return re.sub(r"[\w-]+", lambda word: "" if re.search(r"\d", word[0]) else word[0], error.said)
+
+
+async def needs_of_template(
+    render: Callable[[Request, Adaptations], Awaitable[str | None]],
+) -> Adaptations:
+    """Return the mildest changes with which the model sees its tools, calls and results."""
+    for changes in map(frozenset, _MILDEST_FIRST):
+        if (prompt := await render(_SAMPLE, changes)) is None:
+            break
+        if _SYSTEM not in prompt:
+            moved = changes | {Adaptation("no_system_role")}
+            if _SYSTEM in (other := await render(_SAMPLE, moved) or ""):
+                changes, prompt = moved, other
+        if all(mark in prompt for mark in _MARKS):
+            return changes
+    return frozenset()

@@ -12,8 +12,8 @@ from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.messages import AssistantMessage, Image, Message, UserMessage
 from quire.core.model import Request
 from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind
+from quire.models.adapt.client import Tuning
 from quire.models.adapt.history import digest_of, last_prompt
-from quire.models.adapt.tuning import Tuning
 from quire.models.runtimes import EFFORTS
 
 _MOST_SINGLES = 6

@@ -12,14 +12,12 @@ from botocore.eventstream import ParserError  # type: ignore[import-untyped]
 from botocore.exceptions import BotoCoreError, ClientError  # type: ignore[import-untyped]
 
 from quire.core.errors import ModelError, UsageError
-from quire.core.records import to_json
-from quire.models.anthropic.events import MessagesEvent
-from quire.models.chat.link import ReplyStream
-from quire.models.chat.wire import Json
+from quire.models.anthropic.client import MessagesClient
+from quire.models.anthropic.reply import MessagesEvent
+from quire.models.encoding import Json
 from quire.models.failures import refusal
 from quire.models.http.exchange import FROM_QUIRE, WITH_JSON
-from quire.models.http.general import httpx_client, transport_error
-from quire.models.http.url import api_root
+from quire.models.http.general import GeneralClient, transport_error
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
@@ -27,58 +25,57 @@ from quire.settings.schema import Retry
 _VERSION = "bedrock-2023-05-31"
 
 
-class Bedrock:
+class BedrockClient(MessagesClient):
     """A source of events. Requests carry the route's key, or are signed by AWS's credentials."""
 
     def __init__(self, route: Route, patience: Retry) -> None:
-        region = _region(route.info.target)
-        address = route.url or f"https://bedrock-runtime.{region}.amazonaws.com"
-        root = api_root(address, route.info.target)
-        url = root.at(root.path.removesuffix("/v1") or "/")
-        http = httpx_client(url)
-        self.link = ReplyStream(route, url, patience)
-        self._route = route
+        self._region = _region(route.info.target)
+        address = route.url or f"https://bedrock-runtime.{self._region}.amazonaws.com"
+        super().__init__(replace(route, url=address), patience)
+
+    def _endpoint(self, root: str) -> str:
+        return root.removesuffix("/v1") or "/"
+
+    def _open_http(self) -> GeneralClient:
+        """Return an HTTP client, and set the SDK up to send through it."""
+        http = GeneralClient(self._url)
         self._sdk = anthropic.AsyncAnthropicBedrock(
-            aws_region=region,
-            base_url=str(url),
-            http_client=http,
-            timeout=http.timeout,
+            aws_region=self._region,
+            base_url=str(self._url),
+            http_client=http.httpx,
+            timeout=http.httpx.timeout,
             max_retries=0,
             open_telemetry=False,
         )
-        self._sdk.api_key = route.key  # given None, the constructor looks in the environment
+        self._sdk.api_key = self._route.key  # given None, the constructor looks in the environment
+        return http
 
-    async def events(self, body: Json) -> AsyncGenerator[MessagesEvent | None]:
+    async def _events(self, body: bytes) -> AsyncGenerator[MessagesEvent | None]:
         has_begun = False
         try:
             async with await self._post(body) as stream:
-                self.link.reached = True
+                self._was_reached = True
                 if "stream" not in stream.response.headers.get("content-type", "stream").lower():
-                    raise self._unexpected(transient=False)
+                    raise self._protocol_error(None, transient=False)
                 async for fields in stream:
                     yield msgspec.convert(fields, MessagesEvent, strict=False)
                     has_begun = True
         except anthropic.APIStatusError as error:
-            self.link.reached = True
+            self._was_reached = True
             raise self._refusal(error) from None
         except anthropic.APIConnectionError as error:
             raise transport_error(error.__cause__ or error) from None
         except httpx2.RequestError as error:
             raise transport_error(error) from None
         except (ValueError, RecursionError, ParserError):
-            raise self._unexpected(transient=has_begun) from None
+            raise self._protocol_error(None, transient=has_begun) from None
 
-    async def aclose(self) -> None:
-        await self._sdk.close()
-
-    async def _post(self, body: Json) -> anthropic.AsyncStream[object]:
+    async def _post(self, body: bytes) -> anthropic.AsyncStream[object]:
         """`messages.create` has no sampling parameters, and prints warnings over the terminal."""
-        # The SDK's encoder fails on text that is not valid Unicode, which ours mends.
-        mended = msgspec.json.decode(to_json(body | {"anthropic_version": _VERSION}))
         try:
             return await self._sdk.post(
                 "/v1/messages",
-                body=mended,
+                body=msgspec.json.decode(body) | {"anthropic_version": _VERSION},
                 options={"headers": _headers(self._route)},
                 cast_to=object,
                 stream=True,
@@ -98,13 +95,6 @@ class Bedrock:
             route = replace(route, headers={**route.headers, "x-amz-security-token": token})
         status = None if response.is_success else response.status_code
         return refusal(route, status, error.body, response.headers)
-
-    def _unexpected(self, *, transient: bool) -> ModelError:
-        return ModelError(
-            f"Target `{self._route.info.target}` sent something other than a stream of Messages "
-            "events. Check its url and runtime.",
-            transient=transient,
-        )
 
 
 def _region(target: str) -> str:

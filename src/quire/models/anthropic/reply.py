@@ -1,24 +1,65 @@
-"""Assembling one reply from its events."""
+"""The streamed events of a Messages reply, and their assembly into a message.
+
+The event types hold only what Quire reads. Servers differ, so nearly every field is optional.
+"""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from quire.core.errors import ContextOverflowError, ModelError
+from quire.core.errors import ModelError
 from quire.core.events import Delta, TextDelta, ThinkingDelta
 from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall, Usage
 from quire.core.text import well_formed
-from quire.models.anthropic.events import MessagesEvent, MessagesPart, MessagesUsage
-from quire.models.pricing import priced
-from quire.models.replies import broke_off, parsed_arguments, usable_id
+from quire.models.encoding import ReplyBuilder, parse_calls
 from quire.models.route import Route
 
 NAME = "anthropic-messages"
 
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+
+
+class OutputDetails(Struct, frozen=True):
+    thinking_tokens: int | None = None
+
+
+class MessagesUsage(Struct, frozen=True):
+    """Running totals. `input_tokens` leaves out what was read from or written to the cache."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens_details: OutputDetails | None = None
+
+
+class MessagesPart(Struct, frozen=True):
+    """The start of a block or of the message, or a change to either."""
+
+    type: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    data: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    partial_json: str | None = None
+    stop_reason: str | None = None
+    usage: MessagesUsage | None = None
+
+
+class MessagesEvent(Struct, frozen=True):
+    type: str
+    index: int = 0
+    message: MessagesPart | None = None
+    content_block: MessagesPart | None = None
+    delta: MessagesPart | None = None
+    usage: MessagesUsage | None = None
 
 
 @dataclass
@@ -29,73 +70,67 @@ class _PartialBlock:
     pieces: list[str] = field(default_factory=list)
     signature: str = ""
 
-    def arguments(self) -> dict[str, Any] | None:
-        """Some servers give the whole input at the start, and stream none of it."""
-        return parsed_arguments("".join(self.pieces).strip() or json.dumps(self.start.input or {}))
+    @property
+    def arguments(self) -> str:
+        """The JSON of a call's input. Some servers give it whole at the start, and stream none."""
+        return "".join(self.pieces).strip() or json.dumps(self.start.input or {})
 
 
-class MessagesReplyBuilder:
+class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
     """Takes events in order and gives the finished message.
 
     `after` is the digest of the request, which is kept with each signature.
     """
 
     def __init__(self, route: Route, after: bytes, emit: Callable[[Delta], None]) -> None:
-        self._route, self._after, self._emit = route, after.hex(), emit
+        super().__init__(route, NAME, emit)
+        self._after = after.hex()
         self._drafts: dict[int, _PartialBlock] = {}
         self._stop_reason: str | None = None
         self._usage: Usage | None = None
-        self._has_events = False
 
     @property
-    def begun(self) -> bool:
-        return bool(self._drafts)
-
-    @property
-    def finished(self) -> bool:
+    def is_finished(self) -> bool:
         return self._stop_reason is not None
 
     def add(self, event: MessagesEvent) -> None:
         """Take an event. One of an unknown type is passed over, as the protocol asks."""
-        self._has_events = True
+        self.has_events = True
         match event:
             case MessagesEvent(type="message_start", message=MessagesPart() as message):
                 self._count(message.usage)
             case MessagesEvent(type="content_block_start", content_block=MessagesPart() as start):
+                self.has_begun = True
                 self._drafts[event.index] = _PartialBlock(start)
                 self._extend(self._drafts[event.index], start)
             case MessagesEvent(type="content_block_delta", delta=MessagesPart() as delta):
                 if event.index not in self._drafts:
-                    raise broke_off(self._route.info.target)
+                    raise self._unfinished_error()
                 self._extend(self._drafts[event.index], delta)
             case MessagesEvent(type="message_delta", delta=MessagesPart() as delta):
                 self._stop_reason = delta.stop_reason or self._stop_reason
                 self._count(event.usage)
+            case MessagesEvent(type="message_stop"):
+                self.has_ended = True
 
     def message(self) -> AssistantMessage:
-        """Return the reply, or raise `ModelError` if the server never finished it."""
-        target = self._route.info.target
-        if not self._has_events:
-            raise ContextOverflowError(f"The reply from `{target}` was empty.", evidence="silence")
+        if not self.has_events:
+            raise self._empty_error()
         if self._stop_reason is None:
-            raise broke_off(target)
+            raise self._unfinished_error()
         if self._stop_reason == "refusal":
-            raise ModelError(f"The model at `{target}` declined to go on. Reword the task.")
-        calls = [draft for draft in self._drafts.values() if draft.start.type == "tool_use"]
+            raise ModelError(f"The model at `{self._target}` declined to go on. Reword the task.")
+        drafts = [draft for draft in self._drafts.values() if draft.start.type == "tool_use"]
         if self._stop_reason in _CUT_OFF:
-            return self._assemble("callCut" if calls else "length")
-        if any(call.arguments() is None or not call.start.name for call in calls):
-            return self._assemble("malformed")
-        if self._stop_reason == "schema_enforcement_failed":
-            return self._assemble("malformed")
-        return self._assemble("toolUse" if calls else "stop")
+            return self.assemble("callCut" if drafts else "length")
+        calls = parse_calls((d.start.id, d.start.name, d.arguments) for d in drafts)
+        if calls is None or self._stop_reason == "schema_enforcement_failed":
+            return self.assemble("malformed")
+        return self.assemble("toolUse" if calls else "stop", calls)
 
-    def without_calls(self, stop: Stop) -> AssistantMessage:
-        return self._assemble(stop)
-
-    def _assemble(self, stop: Stop) -> AssistantMessage:
-        """Return the blocks in their order. Only a `toolUse` reply keeps its calls."""
+    def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         blocks: list[Block] = []
+        waiting = list(calls)
         for draft in self._drafts.values():
             start, text = draft.start, well_formed("".join(draft.pieces))
             signed = {"signature": draft.signature or start.data, "after": self._after}
@@ -105,12 +140,9 @@ class MessagesReplyBuilder:
                 blocks.append(Thinking(text, signed if draft.signature else None))
             elif start.type == "redacted_thinking" and start.data:
                 blocks.append(Thinking("", signed | {"redacted": True}))
-            elif start.type == "tool_use" and stop == "toolUse":
-                taken = [block.id for block in blocks if isinstance(block, ToolCall)]
-                call_id = usable_id(start.id, taken)
-                blocks.append(ToolCall(call_id, start.name or "", draft.arguments() or {}))
-        usage = self._usage and priced(self._usage, self._route)
-        return AssistantMessage(tuple(blocks), stop, usage, NAME, self._route.info.name)
+            elif start.type == "tool_use" and waiting:
+                blocks.append(waiting.pop(0))
+        return self._message(blocks, stop, self._usage)
 
     def _extend(self, draft: _PartialBlock, part: MessagesPart) -> None:
         draft.pieces.append(part.text or part.thinking or part.partial_json or "")

@@ -10,13 +10,36 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any
 
+from msgspec import Struct
+
 from quire.core.messages import ToolCall
-from quire.models.chat.chunks import CallDelta
-from quire.models.replies import parsed_arguments, usable_id
+from quire.models.encoding import parsed_arguments, usable_id
 
 Arguments = dict[str, Any]
 
 _DECODER = json.JSONDecoder(strict=False)
+
+
+class Function(Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class CallDelta(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: Function | None = None
+    extra_content: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return (self.function and self.function.name) or ""
+
+    @property
+    def text(self) -> str:
+        """This piece of the arguments. Some servers give an object in place of its text."""
+        arguments = self.function.arguments if self.function else None
+        return (arguments or "") if isinstance(arguments, str | None) else json.dumps(arguments)
 
 
 @dataclass

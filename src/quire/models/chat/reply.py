@@ -1,46 +1,232 @@
-"""Assembling one reply from its chunks."""
+"""The streamed chunks of a chat reply, and their assembly into a message.
 
-from collections.abc import Callable, Collection
-from typing import Any
+The chunk types hold only what Quire reads. Servers may omit or null any field.
+"""
 
-from quire.core.errors import ContextOverflowError
-from quire.core.events import Delta, ThinkingDelta
-from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from quire.core.events import Delta, Retracted, TextDelta, ThinkingDelta
+from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall, Usage
+from quire.core.records import MAX_COUNT
 from quire.core.text import well_formed
-from quire.models.chat.calls import joined_calls
-from quire.models.chat.chunks import CallDelta, ChatUsage, ChoiceDelta, Chunk, Timings, usage_of
-from quire.models.pricing import priced
-from quire.models.replies import broke_off, filtered
+from quire.models.chat.calls import CallDelta, joined_calls
+from quire.models.encoding import ReplyBuilder
 from quire.models.route import Route
-from quire.models.think_tags import ThinkTags
+
+_OPEN, _CLOSE = "<think>", "</think>"
 
 _CUT_OFF = ("length", "max_tokens", "model_length")
 _FAILED = ("error", "abort", "insufficient_system_resource")
 
 
-class ChatReplyBuilder:
+class ChoiceDelta(Struct):
+    content: str | list[dict[str, Any]] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    reasoning_details: list[dict[str, Any]] | None = None
+    tool_calls: list[CallDelta] | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "".join(str(part.get("text", "")) for part in self.content)
+        return self.content or ""
+
+    @property
+    def reasoning_given(self) -> tuple[str, str] | None:
+        """The field that holds reasoning, and its text. Mistral's is a part of the content."""
+        for name in ("reasoning_content", "reasoning", "thinking"):
+            if text := getattr(self, name):
+                return name, text
+        parts = self.content if isinstance(self.content, list) else ()
+        text = "".join(_words(part.get("thinking")) for part in parts)
+        return ("content", text) if text else None
+
+
+def _words(value: Any) -> str:
+    match value:
+        case str(text) | {"text": str(text)}:
+            return text
+        case list(parts):
+            return "".join(_words(part) for part in parts if not isinstance(part, list))
+        case _:
+            return ""
+
+
+class ChunkChoice(Struct):
+    delta: ChoiceDelta | None = None
+    message: ChoiceDelta | None = None  # from a server that does not stream
+    finish_reason: str | None = None
+
+
+class TokenDetails(Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Costs(Struct):
+    upstream_inference_cost: float | None = None
+
+
+class ChatUsage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
+    cost: Any = None  # dollars at OpenRouter; other servers give the name to other things
+    cost_details: Costs | None = None
+    is_byok: bool | None = None
+
+    @property
+    def dollars(self) -> float | None:
+        """With the user's own key at a provider, OpenRouter's `cost` is only its fee."""
+        if not isinstance(self.cost, int | float) or not 0 <= self.cost < MAX_COUNT:
+            return None
+        upstream = self.is_byok and (self.cost_details or Costs()).upstream_inference_cost
+        return float(self.cost + (upstream or 0))
+
+
+class GroqExtras(Struct):
+    usage: ChatUsage | None = None
+
+
+class Timings(Struct):
+    """llama.cpp's own figures. `cache_n` tokens came from its prefix cache."""
+
+    cache_n: int | None = None
+
+
+class Chunk(Struct):
+    choices: list[ChunkChoice] | None = None
+    usage: ChatUsage | None = None
+    timings: Timings | None = None
+    x_groq: GroqExtras | None = None
+
+    @property
+    def counts(self) -> ChatUsage | None:
+        return self.usage or (self.x_groq.usage if self.x_groq else None)
+
+
+def usage_of(counts: ChatUsage, timings: Timings) -> Usage | None:
+    """Return the usage, or None if the server measured nothing."""
+    prompt, output = counts.prompt_tokens or 0, counts.completion_tokens or 0
+    if not prompt and not output:
+        return None
+    details = counts.prompt_tokens_details or TokenDetails()
+    cached = timings.cache_n or details.cached_tokens or counts.prompt_cache_hit_tokens or 0
+    read = min(prompt, cached)
+    written = min(prompt - read, details.cache_write_tokens or 0)
+    # Gemini bills for thinking, but counts it only in the total.
+    unlisted = max(0, (counts.total_tokens or 0) - prompt - output) if prompt else 0
+    reasoning = (counts.completion_tokens_details or TokenDetails()).reasoning_tokens or unlisted
+    fresh = prompt - read - written
+    return Usage(fresh, output + unlisted, read, written, reasoning, counts.dollars)
+
+
+class ThinkTags:
+    """Splits streamed content at think tags, however the chunks divide them.
+
+    Some templates open the tag in the prompt, so a reply has only the closing one. What came
+    before it was streamed as the answer, and is then retracted and sent again as reasoning.
+    """
+
+    def __init__(self, emit: Callable[[Delta], None]) -> None:
+        self._emit = emit
+        self._state: Literal["start", "thinking", "unsure", "closed", "answer"] = "start"
+        self._held = ""
+        self._thinking: list[str] = []
+        self._answer: list[str] = []
+
+    @property
+    def thinking(self) -> str:
+        return "".join(self._thinking)
+
+    @property
+    def answer(self) -> str:
+        return "".join(self._answer)
+
+    def expect_no_tags(self) -> None:
+        """Note that the server sends reasoning apart, so a tag in the content is only text."""
+        if self._state == "start":
+            self._state = "closed"
+
+    def feed(self, text: str) -> None:
+        self._held += text
+        if self._state == "start":
+            opening = self._held.lstrip()
+            if opening.startswith(_OPEN):
+                self._state, self._held = "thinking", opening.removeprefix(_OPEN)
+            elif _OPEN.startswith(opening):
+                return
+            else:
+                self._state = "unsure"
+        if self._state in ("thinking", "unsure"):
+            self._look_for_close()
+        if self._state == "closed" and self._held.strip():
+            self._state, self._held = "answer", self._held.lstrip("\r\n")
+        if self._state == "answer":
+            self._release(len(self._held))
+
+    def finish(self) -> None:
+        if self._state != "closed":
+            self._release(len(self._held))
+
+    def _look_for_close(self) -> None:
+        at = self._held.find(_CLOSE)
+        if at < 0:
+            tail = self._held.rfind("<")
+            could_be_tag = tail >= 0 and _CLOSE.startswith(self._held[tail:])
+            self._release(tail if could_be_tag else len(self._held))
+            return
+        self._release(at)
+        if self._state == "unsure":
+            before = self.answer
+            if _OPEN in before or before.count("`") % 2 or before.endswith(("'", '"', " ")):
+                self._state = "answer"  # the tag is being quoted
+                return
+            self._emit(Retracted())
+            self._emit(ThinkingDelta(before))
+            self._thinking, self._answer = [before], []
+        self._state, self._held = "closed", self._held.removeprefix(_CLOSE)
+
+    def _release(self, length: int) -> None:
+        text, self._held = self._held[:length], self._held[length:]
+        if text and self._state == "thinking":
+            self._thinking.append(text)
+            self._emit(ThinkingDelta(text))
+        elif text:
+            self._answer.append(text)
+            self._emit(TextDelta(text))
+
+
+class ChatReplyBuilder(ReplyBuilder[Chunk]):
     """Takes chunks in order and gives the finished message. `tools` names those on offer."""
 
     def __init__(
         self, route: Route, wire: str, emit: Callable[[Delta], None], tools: Collection[str] = ()
     ) -> None:
-        self.begun = False
-        self._route, self._wire, self._emit = route, wire, emit
+        super().__init__(route, wire, emit)
         self._content = ThinkTags(emit)
         self._reasoning: list[str] = []
         self._opaque: dict[str, Any] = {}
         self._tools = tools
         self._call_pieces: list[CallDelta] = []
         self._finish: str | None = None
-        self._has_chunks = False
         self._counts, self._timings = ChatUsage(), Timings()
 
     @property
-    def finished(self) -> bool:
+    def is_finished(self) -> bool:
         return self._finish is not None
 
     def add(self, chunk: Chunk) -> None:
-        self._has_chunks = True
+        self.has_events = True
         self._counts, self._timings = chunk.counts or self._counts, chunk.timings or self._timings
         for choice in (chunk.choices or ())[:1]:
             self._finish = choice.finish_reason or self._finish
@@ -48,28 +234,21 @@ class ChatReplyBuilder:
                 self._add_delta(delta)
 
     def message(self) -> AssistantMessage:
-        """Return the reply, or raise `ModelError` if the server never finished it."""
-        target = self._route.info.target
-        if self._finish is None and not self._has_chunks:
-            # This is how LM Studio can answer a request that does not fit.
-            raise ContextOverflowError(f"The reply from `{target}` was empty.", evidence="silence")
+        if self._finish is None and not self.has_events:
+            raise self._empty_error()
         if self._finish is None or self._finish in _FAILED:
-            raise broke_off(target)
+            raise self._unfinished_error()
         if self._finish.startswith("content_filter"):  # Gemini adds its reason
-            raise filtered(target)
+            raise self._filtered_error()
         if "malformed_function_call" in self._finish.lower():
-            return self.without_calls("malformed")
+            return self.assemble("malformed")
         if self._finish in _CUT_OFF:
-            return self.without_calls("callCut" if self._call_pieces else "length")
+            return self.assemble("callCut" if self._call_pieces else "length")
         if (calls := joined_calls(self._call_pieces, self._tools)) is None:
-            return self.without_calls("malformed")
-        return self._assemble(calls, "toolUse" if calls else "stop")
+            return self.assemble("malformed")
+        return self.assemble("toolUse" if calls else "stop", calls)
 
-    def without_calls(self, stop: Stop) -> AssistantMessage:
-        """Return what was said. If one call is incomplete, none of them may run."""
-        return self._assemble([], stop)
-
-    def _assemble(self, calls: list[ToolCall], stop: Stop) -> AssistantMessage:
+    def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         self._content.finish()
         blocks: list[Block] = []
         thinking = well_formed("".join(self._reasoning) + self._content.thinking)
@@ -77,8 +256,7 @@ class ChatReplyBuilder:
             blocks.append(Thinking(thinking, self._opaque or None))
         if self._content.answer.strip():
             blocks.append(Text(well_formed(self._content.answer)))
-        usage = (counted := usage_of(self._counts, self._timings)) and priced(counted, self._route)
-        return AssistantMessage((*blocks, *calls), stop, usage, self._wire, self._route.info.name)
+        return self._message([*blocks, *calls], stop, usage_of(self._counts, self._timings))
 
     def _add_delta(self, delta: ChoiceDelta) -> None:
         if given := delta.reasoning_given:
@@ -91,7 +269,7 @@ class ChatReplyBuilder:
         if delta.text:
             self._content.feed(delta.text)
         self._call_pieces += delta.tool_calls or ()
-        self.begun |= bool(given or delta.content or delta.tool_calls)
+        self.has_begun |= bool(given or delta.content or delta.tool_calls)
 
 
 def _add_detail(details: list[dict[str, Any]], piece: dict[str, Any]) -> None:

@@ -14,9 +14,9 @@ from quire.core.messages import (
 )
 from quire.core.model import Request
 from quire.core.records import to_json
-from quire.models.adapt.tuning import Tuning
-from quire.models.chat.portable import pictured, plain_tool
-from quire.models.chat.wire import Json, Wire
+from quire.models.adapt.client import Tuning
+from quire.models.chat.portable import plain_tool
+from quire.models.encoding import Json, pictured
 from quire.models.route import Route
 
 _UNREAD_CALL = "(My call could not be read.)"  # so that the note on it follows a reply
@@ -26,8 +26,10 @@ _NO_REASONING = " "  # an empty field counts as missing
 class ChatRequestWriter:
     """Encodes requests for one route. While a conversation only grows, only its end is encoded."""
 
-    def __init__(self, route: Route, wire: Wire) -> None:
-        self._route, self._wire, self._dialect = route, wire, route.runtime.dialect
+    wire = "openai-chat"
+
+    def __init__(self, route: Route) -> None:
+        self._route, self._dialect = route, route.runtime.dialect
         self._settled: list[Message] = []
         """The messages last sent, up to and with the reply that began their last step."""
         self._encoded = bytearray()
@@ -41,7 +43,7 @@ class ChatRequestWriter:
         if (step := _last_step(messages)) > done:
             self._encoded += self._encode_all(messages[done:step], request.blobs)
             self._settled, done = messages[: step + 1], step
-        opening = to_json(self._options(request, tuning))[:-1] + b',"messages":['
+        opening = to_json(self._head(request, tuning))[:-1] + b',"messages":['
         system = request.prompt.system
         end = self._encode_all(messages[done:], request.blobs)
         if not system:  # each message is encoded with the comma before it
@@ -49,25 +51,69 @@ class ChatRequestWriter:
         start = to_json({"role": "system", "content": system})
         return b"".join((opening, start, self._encoded, end, b"]}"))
 
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        cap = "max_completion_tokens" if "max_tokens" in tuning.refused else "max_tokens"
+        chosen: Json = {cap: request.max_tokens, **tuning.sampling, **self._thinking(tuning)}
+        chosen["stream_options"] = {"include_usage": True}
+        if self._route.info.name.startswith(self._route.runtime.dialect.caches_on_request):
+            chosen["cache_control"] = {"type": "ephemeral"}
+        if request.prompt.tools and (request.must_call or not request.may_call):
+            chosen["tool_choice"] = "required" if request.may_call else "none"
+        if request.schema:
+            form = {"name": "reply", "schema": request.schema}
+            chosen["response_format"] = {"type": "json_schema", "json_schema": form}
+        return tuning.allowed(chosen)
+
+    def _thinking(self, tuning: Tuning) -> Json:
+        if self._route.thinking == "default":
+            return {}
+        dialect, thinks = self._route.runtime.dialect, self._route.thinking != "off"
+        chosen: Json = {}
+        if effort := tuning.effort:
+            is_nested = dialect.effort_in == "reasoning"
+            chosen[dialect.effort_in] = {"effort": effort} if is_nested else effort
+        if dialect.thinking_switch:
+            chosen["thinking"] = {"type": "enabled" if thinks else "disabled"}
+        if dialect.thinking_flag and not thinks:
+            chosen["enable_thinking"] = False
+        if self._route.runtime.template_thinking:
+            chosen["chat_template_kwargs"] = {"enable_thinking": thinks}
+        return chosen
+
+    def _user(self, text: str, pictures: Sequence[tuple[str, str]]) -> Json:
+        urls = (f"data:{media_type};base64,{data}" for media_type, data in pictures)
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return {
+            "role": "user",
+            "content": [{"type": "text", "text": text}, *images] if images else text,
+        }
+
+    def _call(self, call: ToolCall) -> Json:
+        function = {"name": call.name, "arguments": to_json(call.arguments).decode()}
+        return {"id": call.id, "type": "function", "function": function}
+
+    def _result(self, message: ToolMessage) -> Json:
+        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": message.text}
+
     def _encode_all(self, messages: Sequence[Message], blobs: Path) -> bytes:
         return b"".join(self._encode(role, run, blobs) for role, run in _turns(messages))
 
-    def _options(self, request: Request, tuning: Tuning) -> Json:
+    def _head(self, request: Request, tuning: Tuning) -> Json:
         options: Json = {"model": self._route.info.name, "stream": True}
         for tool in request.prompt.tools:
             function = plain_tool(tool) if self._dialect.plain_schemas else tool
             options.setdefault("tools", []).append({"type": "function", "function": function})
-        return options | self._wire.options(self._route, request, tuning)
+        return options | self.options(request, tuning)
 
     def _encode(self, role: type[Message], run: Sequence[Message], blobs: Path) -> bytes:
         results = [message for message in run if isinstance(message, ToolMessage)]
         text = "\n\n".join(filter(None, (_words(message) for message in run)))
         if role is UserMessage:
-            written = [self._wire.user(*pictured(text, run, blobs, self._route.info.vision))]
+            written = [self._user(*pictured(text, run, blobs, self._route.info.vision))]
         elif role is AssistantMessage:
             written = [self._assistant(text, [m for m in run if isinstance(m, AssistantMessage)])]
         else:
-            written = list(map(self._wire.result, results))
+            written = list(map(self._result, results))
         return b"".join(b"," + to_json(message) for message in written)
 
     def _assistant(self, text: str, run: Sequence[AssistantMessage]) -> Json:
@@ -77,11 +123,11 @@ class ChatRequestWriter:
         calls: list[Json] = []
         for message in run:
             # Reasoning and signatures go back intact, but only to the model that made them.
-            own = (message.wire, message.model) == (self._wire.NAME, self._route.info.name)
+            own = (message.wire, message.model) == (self.wire, self._route.info.name)
             for block in message.content:
                 if isinstance(block, ToolCall):
                     extra = self._taken(block.opaque) if own and block.opaque else {}
-                    calls.append(self._wire.call(block) | extra)
+                    calls.append(self._call(block) | extra)
                 elif isinstance(block, Thinking) and own and block.opaque:
                     written |= self._taken(_reasoning(block.text, block.opaque, text))
         if calls and (signature := self._dialect.stand_in_signature):
@@ -95,6 +141,33 @@ class ChatRequestWriter:
         if taken is None:
             return {name: value for name, value in fields.items() if name != "content"}
         return {name: value for name, value in fields.items() if name in taken}
+
+
+class OllamaRequestWriter(ChatRequestWriter):
+    """Encoder of requests in Ollama's own protocol."""
+
+    wire = "ollama"
+
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        """It has no `tool_choice`. Dropping the tools would empty the cache, so calls are rejected."""
+        sizes = {"num_ctx": self._route.info.window, "num_predict": request.max_tokens}
+        chosen: Json = {"truncate": False, "shift": False}
+        if tuning.effort or self._route.thinking == "off":
+            chosen["think"] = tuning.effort or False
+        if request.schema:
+            chosen["format"] = request.schema
+        return {"options": sizes | tuning.sampling, **tuning.allowed(chosen)}
+
+    def _user(self, text: str, pictures: Sequence[tuple[str, str]]) -> Json:
+        images = {"images": [data for _, data in pictures]} if pictures else {}
+        return {"role": "user", "content": text, **images}
+
+    def _call(self, call: ToolCall) -> Json:
+        return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+
+    def _result(self, message: ToolMessage) -> Json:
+        names = {"tool_call_id": message.tool_call_id, "tool_name": message.tool_name}
+        return {"role": "tool", **names, "content": message.text}
 
 
 def _last_step(messages: Sequence[Message]) -> int:

@@ -1,4 +1,7 @@
-"""Starting the model server and stopping it again."""
+"""Starting and stopping the model server, and the messages that Quire exchanges with it.
+
+A `ServeRequest` goes in, and each `Report` comes out as a line of JSON.
+"""
 
 import asyncio
 import os
@@ -12,12 +15,38 @@ from typing import Any
 import msgspec
 
 from quire.core.errors import QuireError, UsageError
-from quire.core.events import Listener
+from quire.core.events import Listener, Notice, Progress
 from quire.core.process import Launch, Runner
-from quire.core.records import to_json
+from quire.core.records import Record, to_json
 from quire.core.text import KB, did_you_mean
 from quire.models.embedded.catalog import CATALOG
-from quire.models.embedded.protocol import Failed, Ready, Report, ServeRequest
+
+
+class ServeRequest(Record, frozen=True):
+    """Sent on standard input, where other users cannot see the key."""
+
+    model: str | None
+    folder: str
+    key: str
+    window: int | None
+    kv_cache: str | None
+
+
+class Ready(Record, frozen=True, tag=True):
+    """The server is listening, with this model loaded."""
+
+    url: str
+    model: str
+    window: int
+    parameters: int
+    has_gpu: bool
+
+
+class Failed(Record, frozen=True, tag=True):
+    reason: str
+
+
+Report = Notice | Progress | Ready | Failed
 
 
 def model_argument(name: str | None) -> str | None:

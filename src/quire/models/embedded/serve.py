@@ -15,7 +15,7 @@ import xllamacpp
 from quire.core.errors import QuireError, explain
 from quire.core.records import to_json
 from quire.models.embedded.catalog import CATALOG
-from quire.models.embedded.protocol import Failed, Ready, Report, ServeRequest
+from quire.models.embedded.launch import Failed, Ready, Report, ServeRequest
 from quire.models.embedded.weights import Weights
 from quire.models.route import ASSUMED_WINDOW
 

@@ -26,14 +26,14 @@ from quire.models.http.url import Url
 
 class GeneralClient:
     def __init__(self, url: Url) -> None:
-        self._client = httpx_client(url)
+        self.httpx = httpx_client(url)
 
     @asynccontextmanager
     async def request(
         self, url: Url, headers: Mapping[str, str], body: bytes | None
     ) -> AsyncIterator[HttpResponse]:
         method = "GET" if body is None else "POST"
-        sending = self._client.stream(method, str(url), content=body, headers=headers)
+        sending = self.httpx.stream(method, str(url), content=body, headers=headers)
         try:
             async with sending as response:
                 yield HttpResponse(response.status_code, response.headers, response.aiter_bytes())
@@ -41,7 +41,7 @@ class GeneralClient:
             raise transport_error(error) from None
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        await self.httpx.aclose()
 
 
 def httpx_client(url: Url) -> httpx2.AsyncClient:

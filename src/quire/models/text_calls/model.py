@@ -5,8 +5,7 @@ from collections.abc import Callable
 from quire.core.events import Delta, Listener, Notice, Retracted, TextDelta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Model, ModelInfo, Request
-from quire.models.text_calls.known_tools import known_tools
-from quire.models.text_calls.scanner import MarkdownScanner
+from quire.models.text_calls.scanner import MarkdownScanner, known_tools
 
 READS_CALLS = "reads calls from the text"
 

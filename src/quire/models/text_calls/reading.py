@@ -14,9 +14,8 @@ from quire.core.records import new_id, to_json
 from quire.core.schema import converted
 from quire.core.text import well_formed
 from quire.models.text_calls import forms
-from quire.models.text_calls.cursor import Cursor, UnreadableError
-from quire.models.text_calls.known_tools import known_tools
-from quire.models.text_calls.scanner import MARKERS, MarkdownScanner, disowns
+from quire.models.text_calls.forms import Cursor, UnreadableError
+from quire.models.text_calls.scanner import MARKERS, MarkdownScanner, disowns, known_tools
 
 _AGAIN = "No call in your reply was run. Send it again, mended. To only show a call, use backticks."
 _UNCLEAR = "The words around your call make it read like an example."

@@ -1,8 +1,13 @@
-"""Finding where a call may begin, by what comes before it: text that quotes one is passed over."""
+"""Finding where a call may begin in a reply. Text that only quotes a call is passed over."""
 
 import re
 from collections.abc import Iterable
 from typing import Literal
+
+from quire.core.model import Prompt
+from quire.core.schema import Schema
+
+_PATCH: Schema = {"properties": {"patch": {}, "input": {}, "patchText": {}}}
 
 MARKERS = (
     "<tool_call>",
@@ -42,6 +47,12 @@ _PERHAPS_EXAMPLE = (
     r"|never|avoid|do not|don['’]t)\b"
 )
 _DISOWNING = r"(?i)\b(looks? like|example|(not|never) (run|execute))|n['’]t (run|execute)"
+
+
+def known_tools(prompt: Prompt) -> dict[str, Schema]:
+    """Return the parameters of each offered tool, and of `apply_patch`, which goes with `edit`."""
+    offered = {tool.name: tool.parameters for tool in prompt.tools}
+    return {"apply_patch": _PATCH} | offered if "edit" in offered else offered
 
 
 class MarkdownScanner:

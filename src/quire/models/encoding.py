@@ -1,0 +1,138 @@
+"""What every wire uses to encode messages for a server and to decode its reply."""
+
+import base64
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from msgspec.structs import replace
+
+from quire.core.errors import ContextOverflowError, ModelError
+from quire.core.events import Delta
+from quire.core.messages import AssistantMessage, Block, Image, Message, Stop, ToolCall, Usage
+from quire.core.records import MAX_COUNT, new_id, to_json
+from quire.models.route import Route
+
+Json = dict[str, Any]
+Event = TypeVar("Event")
+
+
+class ReplyBuilder(ABC, Generic[Event]):
+    """Base of the classes that assemble one reply from the events of its stream."""
+
+    def __init__(self, route: Route, wire: str, emit: Callable[[Delta], None]) -> None:
+        self.has_events = False
+        self.has_begun = False
+        """The model has produced something, so a silence is now a stall."""
+        self.has_ended = False
+        """The protocol's last event has come, and only the end of the body is left to read."""
+        self._route = route
+        self._target = route.info.target
+        self._wire = wire
+        self._emit = emit
+
+    @property
+    @abstractmethod
+    def is_finished(self) -> bool:
+        """Whether the server has said why the reply stopped."""
+
+    @abstractmethod
+    def add(self, event: Event, /) -> None:
+        """Take the next event, and emit the text that it adds."""
+
+    @abstractmethod
+    def message(self) -> AssistantMessage:
+        """Return the reply, or raise `ModelError` if the server never finished it."""
+
+    @abstractmethod
+    def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
+        """Return what was said, with these calls. If one call is incomplete, pass none."""
+
+    def _message(
+        self, blocks: Iterable[Block], stop: Stop, usage: Usage | None
+    ) -> AssistantMessage:
+        usage = usage and _with_cost(usage, self._route)
+        return AssistantMessage(tuple(blocks), stop, usage, self._wire, self._route.info.name)
+
+    def _empty_error(self) -> ModelError:
+        """Return the error for a reply with no events, which is LM Studio's sign of an overflow."""
+        message = f"The reply from `{self._target}` was empty."
+        return ContextOverflowError(message, evidence="silence")
+
+    def _unfinished_error(self) -> ModelError:
+        return ModelError(f"The reply from `{self._target}` broke off unfinished.", transient=True)
+
+    def _filtered_error(self) -> ModelError:
+        return ModelError(
+            f"The content filter of `{self._target}` stopped the reply. Reword the task."
+        )
+
+
+def _with_cost(usage: Usage, route: Route) -> Usage:
+    """Fill in the cost, unless the server gave it. It stays unknown for a model with no prices.
+
+    Absurd counts are dropped, as if the server had measured nothing.
+    """
+    counts = usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning
+    if max(map(abs, counts)) > MAX_COUNT:
+        return Usage()
+    if (prices := route.pricing) is None or usage.cost_usd is not None:
+        return usage
+    read = prices.input if prices.cache_read is None else prices.cache_read
+    write = prices.input if prices.cache_write is None else prices.cache_write
+    cached = usage.cache_read * read + usage.cache_write * write
+    total = usage.input * prices.input + cached + usage.output * prices.output
+    return replace(usage, cost_usd=total / 1e6)
+
+
+def parse_calls(written: Iterable[tuple[str | None, str | None, str]]) -> list[ToolCall] | None:
+    """Make a call of each id, name and JSON text, or return None if any of them is incomplete."""
+    calls: list[ToolCall] = []
+    for call_id, name, text in written:
+        if not name or (arguments := parsed_arguments(text)) is None:
+            return None
+        calls.append(ToolCall(usable_id(call_id, [call.id for call in calls]), name, arguments))
+    return calls
+
+
+def parsed_arguments(text: str) -> dict[str, Any] | None:
+    """Return a call's arguments, or None unless they are one whole JSON object."""
+    try:
+        value = json.loads(text.strip() or "{}", strict=False)
+        if isinstance(value, str):  # encoded twice
+            value = json.loads(value, strict=False)
+        # What is sent back later must equal what the ledger will hold.
+        return json.loads(to_json(value)) if isinstance(value, dict) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def usable_id(given: str | None, taken: Collection[str]) -> str:
+    """Return an id that no other call of the reply has. A new one suits every server."""
+    return given if given and given not in taken else new_id(9)
+
+
+def pictured(
+    text: str, messages: Iterable[Message], blobs: Path, vision: bool
+) -> tuple[str, list[tuple[str, str]]]:
+    """Return the text, and each image as media type and base64. The text tells of any left out."""
+    images = [block for m in messages for block in m.content if isinstance(block, Image)]
+    files = [(image, blobs / image.blob) for image in images if vision]
+    pictures = [
+        (image.media_type, base64.b64encode(path.read_bytes()).decode())
+        for image, path in files
+        if path.exists()
+    ]
+    return text + "\n\n[An image is left out here.]" * (len(images) - len(pictures)), pictures
+
+
+def short_id(given: str) -> str:
+    """Return nine letters or digits, always the same for one id, so that its result matches."""
+    if re.fullmatch("[A-Za-z0-9]{9}", given):
+        return given
+    digest = hashlib.sha256(given.encode(errors="replace")).digest()
+    return base64.b32encode(digest).decode()[:9]

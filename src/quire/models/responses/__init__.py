@@ -1,1 +1,0 @@
-"""OpenAI's Responses protocol. Nothing is stored with the server, so each request is whole."""

@@ -1,0 +1,290 @@
+"""The streaming client that all wires share, with its timing of pauses and its event framing."""
+
+import asyncio
+import codecs
+import io
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from contextlib import aclosing
+from typing import Any, ClassVar, Generic
+
+from msgspec.structs import replace
+
+from quire.core.errors import ModelError
+from quire.core.events import Delta
+from quire.core.messages import AssistantMessage
+from quire.core.model import Request
+from quire.core.text import one_line
+from quire.models.adapt.client import Tuning
+from quire.models.encoding import Event, Json, ReplyBuilder
+from quire.models.failures import BrokenCallError, refusal, unreachable
+from quire.models.http import client_for
+from quire.models.http.exchange import (
+    CONNECT_SECONDS,
+    FROM_QUIRE,
+    WITH_JSON,
+    ConnectError,
+    HttpClient,
+    HttpError,
+    HttpResponse,
+    merged,
+)
+from quire.models.http.url import Url, api_root
+from quire.models.route import Route
+from quire.settings.schema import Retry
+
+_DONE = "[DONE]"
+_CLOSING_SECONDS = 0.2
+
+_NOTHING_BEHIND_GATEWAY = (502, 503, 504)
+
+
+class StreamingClient(ABC, Generic[Event]):
+    """Base of the clients of all wires: posts a request, and reads its stream within time limits.
+
+    A wire gives its endpoint, writes the request, parses each event and builds the reply.
+    """
+
+    expected: ClassVar[str]
+    """What the server should send, in words for an error."""
+    must_stream: ClassVar[bool] = True
+
+    def __init__(self, route: Route, patience: Retry) -> None:
+        self._route = route
+        self._patience = patience
+        self._root = api_root(route.url, route.info.target)
+        self._url = self._root.at(self._endpoint(self._root.path))
+        self._http = self._open_http()
+        self._was_reached = False
+
+    @abstractmethod
+    def options(self, request: Request, tuning: Tuning) -> Json: ...
+
+    async def reply(
+        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
+    ) -> AssistantMessage:
+        try:
+            return await self._send(request, emit, tuning)
+        except ModelError as error:
+            if not self._recover(request, error):
+                raise
+        return await self._send(request, emit, tuning)
+
+    async def rendered(self, request: Request, tuning: Tuning) -> str | None:
+        return None
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    @abstractmethod
+    def _endpoint(self, root: str) -> str:
+        """Return the path to post to, given the path of the target's url."""
+
+    @abstractmethod
+    async def _send(
+        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
+    ) -> AssistantMessage:
+        """Write the request, and pass it to `_stream` with a new builder."""
+
+    @abstractmethod
+    def _parse(self, name: str, fields: Any) -> Event:
+        """Convert an event's name and JSON. Raise `ValueError` if it is of another protocol."""
+
+    def _recover(self, request: Request, error: ModelError) -> bool:
+        """Mend the cause of a refusal if the wire can, and return whether to send once more."""
+        return False
+
+    def _headers(self) -> dict[str, str]:
+        return self._route.bearer_headers
+
+    def _open_http(self) -> HttpClient:
+        return client_for(self._url)
+
+    async def _stream(self, body: bytes, builder: ReplyBuilder[Event]) -> AssistantMessage:
+        """Post a body, and feed the events of its reply to the builder within the time limits."""
+        timer = PauseTimer(
+            self._url, self._patience, may_pause_for_calls(self._route, self._patience)
+        )
+        try:
+            async with timer.deadline, aclosing(self._events(body)) as events:
+                async for event in events:
+                    if event is not None:
+                        builder.add(event)
+                        if builder.has_begun:
+                            timer.begin_again(builder.is_finished)
+                    if event is None or builder.has_ended:
+                        timer.end_in(_CLOSING_SECONDS)  # reading on keeps the connection usable
+        except BrokenCallError as error:
+            return replace(builder.assemble("malformed"), fault=error.fault)
+        except TimeoutError:
+            if not builder.is_finished:
+                raise self._timeout_error(timer.is_stall) from None
+        except HttpError as error:
+            if not builder.is_finished:
+                raise self._connection_error(error) from None
+        finally:
+            timer.stop_watching()
+        return builder.message()
+
+    async def _events(self, body: bytes) -> AsyncGenerator[Event | None]:
+        """Post a body and yield the events of its reply, with None for the `[DONE]` marker."""
+        headers = merged(FROM_QUIRE, WITH_JSON, self._headers())
+        async with self._http.request(self._url, headers, body) as response:
+            self._was_reached = True
+            if not 200 <= response.status < 300:
+                raise refusal(self._route, response.status, await response.text(), response.headers)
+            is_stream = "stream" in response.headers.get("content-type", "").lower()
+            if self.must_stream and not is_stream:
+                raise self._protocol_error(await response.text(), transient=False)
+            has_begun = False
+            async with aclosing(pieces_of(response)) as pieces:
+                async for name, piece in pieces:
+                    if payload := piece.strip():
+                        yield None if payload == _DONE else self._decode(name, payload, has_begun)
+                        has_begun = True
+
+    def _decode(self, name: str, payload: str, has_begun: bool) -> Event:
+        try:
+            # Unlike msgspec, the standard parser accepts half of a surrogate pair.
+            fields = json.loads(payload, strict=False)
+        except (ValueError, RecursionError):
+            fields = payload
+        try:
+            return self._parse(name, fields)
+        except (ValueError, RecursionError):
+            raise self._protocol_error(payload, transient=has_begun) from None
+
+    def _protocol_error(self, text: str | None, *, transient: bool) -> ModelError:
+        quoted = "" if text is None else f": {one_line(self._route.redact(text), 200)!r}"
+        return ModelError(
+            f"Target `{self._route.info.target}` sent something other than {self.expected}"
+            f"{quoted}. Check its url and runtime.",
+            transient=transient,
+        )
+
+    def _timeout_error(self, is_stall: bool) -> ModelError:
+        key = "streamStallMs" if is_stall else "firstTokenMs"
+        limit = self._patience.stream_stall_ms if is_stall else self._patience.first_token_ms
+        return ModelError(
+            f"Target `{self._route.info.target}` was silent for {limit / 1000:g} s. "
+            f"If it is only slow, raise retry.{key}.",
+            transient=is_stall,
+        )
+
+    def _connection_error(self, error: HttpError) -> ModelError:
+        where = f"`{self._route.info.target}` at {self._url.server}"
+        cause = str(error).rstrip(".")
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            return ModelError(
+                f"The certificate of {where} is not trusted: {cause}. "
+                "Set SSL_CERT_FILE to your organisation's CA bundle."
+            )
+        if isinstance(error, ConnectError):
+            # A server that has answered before may be restarting. Otherwise, waiting is no use.
+            return ModelError(unreachable(where, cause), transient=self._was_reached)
+        return ModelError(f"The connection to {where} broke: {cause}.", transient=True)
+
+
+def may_pause_for_calls(route: Route, patience: Retry) -> bool:
+    """Whether a reply may pause for longer than `streamStallMs` while its server is alive.
+
+    Ollama holds back every call until it is whole. Other servers do so for some models, and there
+    a limit that the user has set holds. llama.cpp streams its calls, and clouds are fast.
+    """
+    runtime = route.runtime
+    if runtime.wire == "ollama":
+        return True
+    is_prompt = runtime.is_cloud or runtime.server in ("llamacpp", None)
+    return not is_prompt and patience.stream_stall_ms == Retry().stream_stall_ms
+
+
+class PauseTimer:
+    """Times the pauses in one reply, and ends it through the `deadline` if one is too long."""
+
+    def __init__(self, url: Url, patience: Retry, may_pause: bool) -> None:
+        self.deadline = asyncio.timeout(patience.first_token_ms / 1000)
+        self.is_stall = False
+        """Whether the limit in force is `streamStallMs`, and not `firstTokenMs`."""
+        self._url = url
+        self._stall = patience.stream_stall_ms / 1000
+        self._longest = patience.first_token_ms / 1000
+        self._may_pause = may_pause and self._longest > self._stall
+        self._clock = asyncio.get_running_loop().time
+        self._heard_at = 0.0
+        self._watching: asyncio.Task[None] | None = None
+
+    def begin_again(self, is_finished: bool) -> None:
+        """Note that the model has produced something."""
+        self._heard_at = self._clock()
+        self.is_stall = is_finished or not self._may_pause
+        self.end_in(self._stall if self.is_stall else self._longest)
+        if not self.is_stall and not self._watching:
+            self._watching = asyncio.create_task(self._watch())
+
+    def end_in(self, seconds: float) -> None:
+        if not self.deadline.expired():
+            self.deadline.reschedule(self._clock() + seconds)
+
+    def stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+
+    async def _watch(self) -> None:
+        """Ask after the server whenever a pause has lasted for another `streamStallMs`."""
+        while True:
+            since = self._heard_at
+            left = since + self._stall - self._clock()
+            await asyncio.sleep(left if left > 0 else self._stall)
+            is_dead = since == self._heard_at and not await _is_alive(self._url)
+            if is_dead and since == self._heard_at:
+                self.is_stall = True
+                self.end_in(0)
+
+
+async def _is_alive(url: Url) -> bool:
+    """Ask for the server's front page on a new connection, with no key. A 404 is an answer too."""
+    try:
+        async with (
+            asyncio.timeout(CONNECT_SECONDS),
+            aclosing(client_for(url)) as client,
+            client.request(url.at("/"), FROM_QUIRE, None) as response,
+        ):
+            return response.status not in _NOTHING_BEHIND_GATEWAY
+    except (TimeoutError, HttpError):
+        return False
+
+
+async def pieces_of(response: HttpResponse) -> AsyncGenerator[tuple[str, str]]:
+    """Yield the name and text of each server-sent event, each line of JSON, or the whole."""
+    kind = response.headers.get("content-type", "").lower()
+    if "text/event-stream" in kind:
+        name, data = "", list[str]()
+        async for line in _lines(response.body):
+            field, _, value = line.partition(":")
+            if field == "event":
+                name = value.removeprefix(" ")
+            elif field == "data":
+                data.append(value.removeprefix(" "))
+            elif not line:
+                yield name, "\n".join(data)
+                name, data = "", []
+    elif "ndjson" in kind:
+        async for line in _lines(response.body):
+            yield "", line
+    else:
+        yield "", await response.text()
+
+
+async def _lines(body: AsyncIterable[bytes]) -> AsyncGenerator[str]:
+    """Only CR and LF end a line. `str.splitlines` would also divide at U+0085 and its like."""
+    utf8 = codecs.getincrementaldecoder("utf-8-sig")("replace")
+    decoder, line = io.IncrementalNewlineDecoder(utf8, translate=True), ""
+    async for data in body:
+        rest, *later = decoder.decode(data).split("\n")
+        line += rest
+        for start in later:
+            yield line
+            line = start
+    if line := line + decoder.decode(b"", final=True):
+        yield line.removesuffix("\n")
