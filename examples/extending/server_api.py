@@ -6,22 +6,23 @@ Save it as `src/quire/models/servers/acme.py`, and add a row to `src/quire/model
 """
 
 from quire.models.catalog import ServedModel
-from quire.models.server_api import ServerApi, ServerConnection, at, flag, rows, size
+from quire.models.json_fields import dig, first_size, index_rows
+from quire.models.server_api import ServerApi, ServerConnection
 
 
 async def list_models(connection: ServerConnection) -> list[ServedModel]:
     """Read `{"engines": [{"name": "coder", "context": 24000, "running": true}]}`."""
-    engines = at(await connection.ask("/acme/engines"), "engines")
+    engines = dig(await connection.request_json("/acme/engines"), "engines")
     if not isinstance(engines, list):
-        raise connection.stranger()
+        raise connection.wrong_server_error()
     return [
-        ServedModel(name, window=size(row.get("context")), loaded=flag(row.get("running")))
-        for name, row in rows(engines, "name").items()
+        ServedModel(name, window=first_size(row.get("context")), loaded=row.get("running") is True)
+        for name, row in index_rows(engines, "name").items()
     ]
 
 
 async def unload(connection: ServerConnection, model: ServedModel) -> None:
-    await connection.order("/acme/stop", {"name": model.name})
+    await connection.post_command("/acme/stop", {"name": model.name})
 
 
 # Only `list_models` is required. With `probes`, `quire configure` recognises a running server.

@@ -24,7 +24,7 @@ from quire.core.messages import (
 )
 from quire.core.model import Prompt, Request
 from quire.models.adapt.adaptations import Adaptation
-from quire.models.adapt.history import rewritten
+from quire.models.adapt.history import rewrite_request
 
 SEES = {"capabilities": {"vision": True}}
 LOADING = refuses(503, "Loading model")
@@ -335,7 +335,7 @@ def test_a_rewritten_history_keeps_its_pairs_and_only_grows(steps, kinds):
         messages += step(number, count, has_image)
         messages += [UserMessage((Text("More."),))] * (user_follows or not count)
         request = Request(Prompt("S", ()), messages, 1, Path())
-        after = list(rewritten(request, frozenset(map(Adaptation, kinds))).messages)
+        after = list(rewrite_request(request, frozenset(map(Adaptation, kinds))).messages)
         assert_paired(after)
         assert after[: len(before)] == before
         before = after

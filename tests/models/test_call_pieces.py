@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quire.models.chat.calls import CallDelta, Function, joined_calls
+from quire.models.chat.calls import CallDelta, Function, join_calls
 
 TOOLS = ("read", "read_more", "write", "ls")
 A, B = '{"path": "a"}', '{"path": "b"}'
@@ -53,7 +53,7 @@ def piece(name=None, text=None, **labels):
 
 
 def joined(pieces):
-    calls = joined_calls(pieces, TOOLS)
+    calls = join_calls(pieces, TOOLS)
     return calls and [(call.name, call.arguments) for call in calls]
 
 

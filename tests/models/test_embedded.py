@@ -67,7 +67,7 @@ def refusing_hub(weights):
         hub.shutdown()
 
 
-def server_of(parent):
+def server_name(parent):
     servers = (p for p in processes() if "quire.models.embedded.serve" in p.info["cmdline"])
     return next((server for server in servers if server in psutil.Process(parent).children()), None)
 
@@ -92,7 +92,7 @@ async def test_the_second_request_reuses_the_prefix_cache(rig, weights, refusing
 
 async def test_the_server_is_on_loopback_needs_its_key_and_stops(rig, weights):
     async with rig.open(str(weights), target="embedded", window=1024, kv_cache="q8_0") as session:
-        server = server_of(os.getpid())
+        server = server_name(os.getpid())
         ((host, port),) = listening(server)
         body = json.dumps({"messages": [{"role": "user", "content": "Hi"}]}).encode()
         with pytest.raises(urllib.error.HTTPError, match="401") as refusal:
@@ -104,7 +104,7 @@ async def test_the_server_is_on_loopback_needs_its_key_and_stops(rig, weights):
 
 def test_the_server_does_not_outlive_a_killed_quire(rig, weights):
     with rig.start("run", "--target", "embedded", "--model", weights, "Count to 1000.") as process:
-        server = wait_for(lambda: server_of(process.pid))
+        server = wait_for(lambda: server_name(process.pid))
         wait_for(lambda: listening(server))
         process.kill()
     wait_for(lambda: not is_running(server.pid))

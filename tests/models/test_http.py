@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from support.server import says
 
 from quire.core.errors import UsageError
-from quire.models.http import client_for
+from quire.models.http import create_client
 from quire.models.http.exchange import ConnectError, HttpError, HttpResponse, ProtocolError
 from quire.models.http.general import GeneralClient
 from quire.models.http.plain import PlainClient
 from quire.models.http.url import api_root
-from quire.models.streaming import pieces_of
+from quire.models.streaming import split_events
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 either_client = pytest.mark.parametrize("kind", [PlainClient, GeneralClient])
@@ -205,7 +205,7 @@ async def test_a_closed_port_is_a_failure_to_connect(kind):
 )
 async def test_only_what_is_plain_goes_by_the_plain_client(rig, address, proxy, kind):
     os.environ.update({proxy: "http://proxy.invalid"} if proxy else {})
-    async with aclosing(client_for(api_root(address, "lab"))) as client:  # none is contacted
+    async with aclosing(create_client(api_root(address, "lab"))) as client:  # none is contacted
         assert type(client) is kind
 
 
@@ -249,7 +249,7 @@ async def test_events_are_read_as_httpx2_reads_them(bits, ending, size):
     request = httpx2.Request("GET", "http://model.invalid")
     theirs = httpx2.Response(200, headers=headers, content=whole, request=request)
     expected = [(event.event, event.data) for event in httpx2.EventSource(theirs) if event.data]
-    ours = pieces_of(HttpResponse(200, headers, body()))
+    ours = split_events(HttpResponse(200, headers, body()))
     assert [(name or "message", data) async for name, data in ours if data] == expected
 
 
@@ -259,6 +259,6 @@ async def test_a_byte_order_mark_is_passed_over(kind):
         yield "\ufeffdata: 1\n\n".encode()
 
     (piece,) = [
-        text async for _, text in pieces_of(HttpResponse(200, {"content-type": kind}, body()))
+        text async for _, text in split_events(HttpResponse(200, {"content-type": kind}, body()))
     ]
     assert piece == ("1" if "stream" in kind else "data: 1\n\n")

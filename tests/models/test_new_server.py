@@ -44,8 +44,8 @@ def acme(rig, tmp_path, monkeypatch):
 
 
 async def test_a_session_uses_the_window_that_the_module_reports(rig, acme):
-    served = {"engines": [{"name": "coder", "context": 24_000}]}
-    acme.pages["GET /acme/engines"] = served
+    # The target names no model, so the start waits for the server's list of one.
+    acme.pages["GET /acme/engines"] = {"engines": [{"name": "coder", "context": 24_000}]}
     rig.configure(targets=[{"id": "lab", "runtime": "acme", "url": acme.address}])
     async with rig.open() as session:
         model = session.model

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.server import Response, delta, refuses, says
 
-from quire.models.overflow import complaint_about_call, overflow_in
+from quire.models.overflow import find_call_error, overflow_in
 
 BROKEN_CALLS = [
     # Ollama
@@ -115,25 +115,25 @@ OVERFLOWS = {
 @pytest.mark.parametrize("status", [None, 500])
 @pytest.mark.parametrize("said", BROKEN_CALLS)
 def test_a_parsers_error_is_about_the_call(status, said):
-    assert complaint_about_call(status, said, said.lower())
+    assert find_call_error(status, said, said.lower())
 
 
 @pytest.mark.parametrize("status", [None, 400, 500])
 @pytest.mark.parametrize("said", OTHERS)
 def test_other_refusals_raise_no_alarm(status, said):
-    assert complaint_about_call(status, said, said.lower()) is None
+    assert find_call_error(status, said, said.lower()) is None
     assert overflow_in(status, json.dumps({"error": said}).lower(), "") is None
 
 
 def test_a_request_that_cannot_be_parsed_is_not_the_models_fault():
-    assert complaint_about_call(400, "unexpected end of JSON input", "") is None
+    assert find_call_error(400, "unexpected end of JSON input", "") is None
 
 
 @pytest.mark.parametrize("said", OVERFLOWS)
 def test_an_overflow_and_its_figures(said):
     error = overflow_in(400, json.dumps({"error": said}).lower(), "")
     assert (error.window, error.tokens, error.output_too_large) == OVERFLOWS[said]
-    assert complaint_about_call(500, said, said.lower()) is None
+    assert find_call_error(500, said, said.lower()) is None
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from quire import UsageError
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
 from quire.core.model import ModelInfo, Prompt, Request
 from quire.models import failures
-from quire.models.adapt.client import Tuning
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.request import ChatRequestWriter
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
@@ -102,7 +102,7 @@ def gemini_limit(period, words="", delay=None):
 )
 def test_a_passing_limit_gives_its_wait(said, headers, wait):
     route = Route(ModelInfo("lab", "m", 9000, 900), RUNTIMES["google"], "")
-    error = failures.refusal(route, 429, said, headers)
+    error = failures.parse_refusal(route, 429, said, headers)
     assert (error.transient, error.retry_after) == (True, wait)
 
 

@@ -15,7 +15,7 @@ from quire.core.records import to_json
 from quire.models.route import ModelChoice, choose_target
 from quire.models.runtimes import RUNTIMES
 from quire.models.servers import ServedModel, discover, remembered, survey
-from quire.models.servers.openai import described
+from quire.models.servers.openai import parse_model
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
 
@@ -69,7 +69,7 @@ async def test_anthropic_gets_its_own_headers_and_no_key_is_kept(rig):
 )
 def test_a_listed_price_is_per_token_and_may_be_unknown(prompt, pricing):
     row = {"id": "m", "pricing": {"prompt": prompt, "completion": "0.000015"}}
-    assert described(row).pricing == pricing
+    assert parse_model(row).pricing == pricing
 
 
 FIELDS = st.sampled_from(
@@ -83,7 +83,7 @@ JSON = st.recursive(
 
 @given(st.dictionaries(FIELDS, JSON))
 def test_fields_of_any_shape_give_a_window_or_none(row):
-    model = described(row | {"id": "m"})
+    model = parse_model(row | {"id": "m"})
     assert model.window is None or (type(model.window) is int and model.window > 0)
     assert to_json(model).startswith(b'{"name":"m"')
 

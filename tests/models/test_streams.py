@@ -11,7 +11,7 @@ from support.server import Response, call_delta, calls, delta, refuses, says, st
 
 from quire import events
 from quire.core.messages import Usage
-from quire.models.chat.reply import ThinkTags
+from quire.models.chat.reply import ThinkTagSplitter
 
 A, B = '{"path": "a"}', '{"path": "b"}'
 TWO_READS = {
@@ -197,7 +197,7 @@ async def test_reasoning_is_kept_apart_from_the_answer(rig, parts):
 def test_think_tags_are_found_wherever_the_chunks_divide(case, cuts):
     content, thinking, answer = case
     shown = []
-    tags = ThinkTags(lambda d: shown.clear() if d == events.Retracted() else shown.append(d))
+    tags = ThinkTagSplitter(lambda d: shown.clear() if d == events.Retracted() else shown.append(d))
     for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
         tags.feed(content[start:end])
     tags.finish()

@@ -1,1 +1,1 @@
-"""Where models are served, and a module for each wire protocol."""
+"""Model access: targets, a client for each wire protocol, server APIs and the embedded model."""

@@ -35,7 +35,7 @@ _FAMILIES = (
 
 
 class ServedModel(Record, frozen=True):
-    """None means that the server did not say. Sizes are in tokens.
+    """What a server reports of one model. None means that it did not say; sizes are in tokens.
 
     Whether it calls tools is left to the target's `capabilities.tools`. Servers judge that by a
     label or a template, and a model that they pass over may still write calls as text.
@@ -67,7 +67,7 @@ class ServedModel(Record, frozen=True):
 
 
 class CatalogEntry(Record, frozen=True):
-    """None means unknown. `origin` names the sources that had something to say."""
+    """What is known of a model offline. None means unknown, and `origin` names the sources."""
 
     window: int | None = None
     max_output: int | None = None
@@ -91,12 +91,16 @@ class _CatalogFile(Section, frozen=True):
 
 
 def look_up(paths: Paths, runtime: str, model: str) -> CatalogEntry:
-    """Take each fact from the strongest source that has it. A faulty file raises `UsageError`."""
-    runtime, model = runtime_id(runtime), model.lower()
+    """Return a model's entry, each fact from the strongest source that has it.
+
+    A faulty override file raises `UsageError`.
+    """
+    runtime = runtime_id(runtime)
+    model = model.lower()
     is_cloud = runtime in RUNTIMES and RUNTIMES[runtime].is_cloud
-    sources = list(_overrides(paths, runtime, model))[::-1]
+    sources = list(_override_entries(paths, runtime, model))[::-1]
     if is_cloud:
-        sources += [*_published(runtime, model), *_family(model)]
+        sources += [*_published_entries(runtime, model), *_family_entries(model)]
     return CatalogEntry(
         next((s.window for s in sources if s.window), None),
         next((s.max_output for s in sources if s.max_output), None),
@@ -106,12 +110,12 @@ def look_up(paths: Paths, runtime: str, model: str) -> CatalogEntry:
     )
 
 
-def _overrides(paths: Paths, runtime: str, model: str) -> Iterator[CatalogEntry]:
-    """Yield the weakest first."""
-    more = filter(None, os.environ.get("QUIRE_MODEL_CATALOG_DIRS", "").split(os.pathsep))
-    for folder in (paths.config / "model-catalog.d", *(Path(each).expanduser() for each in more)):
+def _override_entries(paths: Paths, runtime: str, model: str) -> Iterator[CatalogEntry]:
+    """Yield the matching entries of the user's catalog files, the weakest first."""
+    extra = filter(None, os.environ.get("QUIRE_MODEL_CATALOG_DIRS", "").split(os.pathsep))
+    for folder in (paths.config / "model-catalog.d", *(Path(each).expanduser() for each in extra)):
         for file in sorted(folder.glob("[!.]*")):
-            for row in _read(file) if file.suffix.lower() in (".yaml", ".yml") else ():
+            for row in _read_overrides(file) if file.suffix.lower() in (".yaml", ".yml") else ():
                 is_named = row.name.lower() == model or fnmatchcase(model, row.name.lower())
                 if is_named and runtime_id(row.runtime or runtime) == runtime:
                     yield CatalogEntry(
@@ -119,7 +123,7 @@ def _overrides(paths: Paths, runtime: str, model: str) -> Iterator[CatalogEntry]
                     )
 
 
-def _read(file: Path) -> list[_Override]:
+def _read_overrides(file: Path) -> list[_Override]:
     values = read_mapping(file, newest=VERSION)
     try:
         rows: list[_Override] = checked(values, _CatalogFile).models
@@ -132,7 +136,7 @@ def _read(file: Path) -> list[_Override]:
     return rows
 
 
-def _published(runtime: str, model: str) -> Iterator[CatalogEntry]:
+def _published_entries(runtime: str, model: str) -> Iterator[CatalogEntry]:
     from genai_prices.data import providers
 
     wanted = _PROVIDERS.get(runtime, runtime)
@@ -140,19 +144,20 @@ def _published(runtime: str, model: str) -> Iterator[CatalogEntry]:
         if known := provider.find_model(model, all_providers=providers):
             prices = known.get_prices(datetime.now(UTC))
             kinds = ("input", "output", "cache_read", "cache_write")
-            prompt, output, read, write = (_rate(getattr(prices, f"{k}_mtok", None)) for k in kinds)
+            rates = (_base_price(getattr(prices, f"{k}_mtok", None)) for k in kinds)
+            prompt, output, read, write = rates
             pricing = None
             if prompt is not None and output is not None:
                 pricing = Pricing(prompt, output, read, write)
             yield CatalogEntry(known.context_window, pricing=pricing, origin="genai-prices")
 
 
-def _rate(price: Any) -> float | None:
-    """Of a price that rises with the length of the prompt, take the first tier."""
+def _base_price(price: Any) -> float | None:
+    """Return a price as a number: the first tier, if it rises with the prompt's length."""
     return None if price is None else float(getattr(price, "base", price))
 
 
-def _family(model: str) -> Iterator[CatalogEntry]:
+def _family_entries(model: str) -> Iterator[CatalogEntry]:
     for patterns, max_output, vision in _FAMILIES:
         if any(fnmatchcase(model, pattern) for pattern in patterns):
             yield CatalogEntry(max_output=max_output, vision=vision, origin="built in")

@@ -16,7 +16,7 @@ from quire.core.process import Runner
 from quire.core.records import new_id
 from quire.models.adapt.saved import SavedAdaptations
 from quire.models.catalog import LLAMA_SWAP
-from quire.models.failures import UnreachableError, once_loaded
+from quire.models.failures import UnreachableError, wait_until_loaded
 from quire.models.keys import required_key
 from quire.models.route import (
     SMALL_MODEL,
@@ -24,17 +24,18 @@ from quire.models.route import (
     Route,
     choose_model,
     choose_target,
+    default_model,
     route_to,
-    server_of,
+    server_name,
 )
 from quire.models.runtimes import EMBEDDED, RUNTIMES
-from quire.models.servers import ServedModel, age, can_unload, remembered, survey, unload
+from quire.models.servers import ServedModel, cache_age, can_unload, remembered, survey, unload
 from quire.models.wires import open_model
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings, Target
 
-SMALL_WINDOW = 8_192
-PATIENCE_SECONDS = 1
+_SMALL_WINDOW = 8_192
+_WAIT_SECONDS = 1
 
 _CLOUD_FRESH_SECONDS = 24 * 3600
 _CLOSING_SECONDS = 0.2
@@ -44,13 +45,13 @@ _CLOSING_SECONDS = 0.2
 async def connect(
     settings: Settings, choice: ModelChoice, paths: Paths, runner: Runner, emit: Listener
 ) -> AsyncIterator[Model]:
-    """Yield a model. An embedded server is started, and stopped afterwards."""
+    """Open the chosen model for a block. An embedded server is started, and stopped afterwards."""
     target = choose_target(settings, choice)
     async with AsyncExitStack() as stack:
         if target.runtime.lower() == EMBEDDED:
-            serving = _embedded(settings, choice, target, paths, runner, emit)
+            serving = _embedded_route(settings, choice, target, paths, runner, emit)
         else:
-            serving = _remote(settings, choice, target, paths, emit)
+            serving = _remote_route(settings, choice, target, paths, emit)
             if choice.kv_cache:
                 emit(Notice("warning", "--kv-cache-mode applies only to the embedded model."))
         route = await stack.enter_async_context(serving)
@@ -59,52 +60,55 @@ async def connect(
 
 
 @asynccontextmanager
-async def _remote(
+async def _remote_route(
     settings: Settings, choice: ModelChoice, target: Target, paths: Paths, emit: Listener
 ) -> AsyncIterator[Route]:
+    """Yield the route to a server that is already running, unloading other models if need be."""
     key = required_key(target, paths, choice.api_key)
     is_named = choose_model(settings, choice, target) is not None
+    is_managed = _is_managed(target)
     served: list[ServedModel] | None
 
-    async def surveyed() -> list[ServedModel]:
-        return await once_loaded(
+    async def fetch_when_loaded() -> list[ServedModel]:
+        return await wait_until_loaded(
             partial(survey, target, paths, key), target.id, settings.retry, emit, is_new=True
         )
 
     async with AsyncExitStack() as stack:
-        if is_managed(target):  # what is unloaded is never decided from a cache
-            served = await surveyed()
+        if is_managed:  # what is unloaded is never decided from a cache
+            served = await fetch_when_loaded()
         else:
             served = await stack.enter_async_context(
-                _observed(target, paths, key, is_named, surveyed)
+                _served_models(target, paths, key, is_named, fetch_when_loaded)
             )
         route = route_to(settings, choice, target, paths, served or [])
         name = route.info.name
-        if served and is_managed(target) and (going := to_unload(settings, target, served, name)):
-            await unload(target, key, going)
-            names = ", ".join(f"`{model.name}`" for model in going)
+        if served and is_managed and (evicted := _models_to_unload(settings, target, served, name)):
+            await unload(target, key, evicted)
+            names = ", ".join(f"`{model.name}`" for model in evicted)
             emit(Notice("info", f"Unloaded {names} from `{target.id}` to make room."))
-        if _may_answer(route, served):  # otherwise the failure that follows says what to do
+        if _may_serve_model(route, served):  # otherwise the failure that follows says what to do
             _warn_of_window(route, emit)
-        _warn_of_gaps(route, settings, emit)
+        _warn_of_unsupported(route, settings, emit)
         yield route
 
 
 @asynccontextmanager
-async def _observed(
+async def _served_models(
     target: Target,
     paths: Paths,
     key: str | None,
     is_named: bool,
-    patient_survey: Callable[[], Awaitable[list[ServedModel]]],
+    fetch_when_loaded: Callable[[], Awaitable[list[ServedModel]]],
 ) -> AsyncIterator[list[ServedModel] | None]:
-    """Yield the last survey while the next is made, or None if the server cannot be reached.
+    """Yield a server's cached models while fetching them anew, or None if it cannot be reached.
 
-    A local server's is waited for if it is the first, or if it must name the model.
+    A local server's answer is waited for if nothing is cached, or if it must name the model.
     """
-    runtime, served = RUNTIMES[target.runtime.lower()], remembered(target, paths)
+    runtime = RUNTIMES[target.runtime]
+    served = remembered(target, paths)
     if runtime.is_cloud:
-        is_due = served is None or age(target, paths) > _CLOUD_FRESH_SECONDS
+        is_due = served is None or cache_age(target, paths) > _CLOUD_FRESH_SECONDS
     else:  # a server of no known kind may have no list, so it is not asked without cause
         is_due = runtime.url is not None or served is not None or not is_named
     if not is_due:
@@ -113,7 +117,7 @@ async def _observed(
 
     async def refresh() -> list[ServedModel] | ModelError:
         if runtime.is_cloud:  # loading the trust store again would hold up the first request
-            await asyncio.sleep(PATIENCE_SECONDS)
+            await asyncio.sleep(_WAIT_SECONDS)
         try:
             return await survey(target, paths, key)
         except ModelError as error:
@@ -123,10 +127,10 @@ async def _observed(
     try:
         answer: list[ServedModel] | ModelError = served or []
         if not (runtime.is_cloud or (is_named and served is not None)):
-            await asyncio.wait([task], timeout=PATIENCE_SECONDS if is_named else None)
+            await asyncio.wait([task], timeout=_WAIT_SECONDS if is_named else None)
             answer = task.result() if task.done() else []
         if isinstance(answer, ModelError) and answer.status == 503:
-            answer = await patient_survey()
+            answer = await fetch_when_loaded()
         if isinstance(answer, list):
             yield answer
         elif served or is_named:
@@ -140,34 +144,36 @@ async def _observed(
             await asyncio.wait_for(task, grace)
 
 
-def _may_answer(route: Route, served: list[ServedModel] | None) -> bool:
+def _may_serve_model(route: Route, served: list[ServedModel] | None) -> bool:
     return served == [] or any(model.answers_to(route.info.name) for model in served or ())
 
 
-def _warn_of_gaps(route: Route, settings: Settings, emit: Listener) -> None:
+def _warn_of_unsupported(route: Route, settings: Settings, emit: Listener) -> None:
+    """Warn of sampling flags that the runtime lacks, and of a ceiling that has no prices."""
     runtime = route.runtime
-    for flag in (name for name in route.sampling if runtime.dialect.field_for(name) is None):
-        emit(
-            Notice("warning", f"{runtime.id} has no --{flag.replace('_', '-')}, so it is left out.")
-        )
+    for flag in route.sampling:
+        if runtime.dialect.sampling_field(flag) is None:
+            option = flag.replace("_", "-")
+            emit(Notice("warning", f"{runtime.id} has no --{option}, so it is left out."))
     if runtime.is_cloud and route.pricing is None and settings.budget.session_ceiling_usd:
-        told = f"The price of {route.info.name} is unknown, so the ceiling may not hold."
-        emit(Notice("warning", f"{told} Give the target its `pricing`."))
+        message = f"The price of {route.info.name} is unknown, so the ceiling may not hold."
+        emit(Notice("warning", f"{message} Give the target its `pricing`."))
 
 
 def _warn_of_window(route: Route, emit: Listener) -> None:
-    info, runtime = route.info, route.runtime
-    should_say = runtime.url and not runtime.is_cloud and runtime.wire != "ollama"
-    if should_say and info.window_origin == "runtime-default":
-        told = f"`{info.target}` did not give its window, so {info.window:,} tokens is assumed."
-        emit(Notice("warning", f"{told} Set capabilities.contextWindow to be sure."))
-    if info.window < SMALL_WINDOW:
-        told = f"`{info.target}` has a window of only {info.window:,} tokens."
-        emit(Notice("warning", f"{told} Coding work wants 32,768 or more."))
+    info = route.info
+    runtime = route.runtime
+    should_report = runtime.url and not runtime.is_cloud and runtime.wire != "ollama"
+    if should_report and info.window_origin == "runtime-default":
+        message = f"`{info.target}` did not give its window, so {info.window:,} tokens is assumed."
+        emit(Notice("warning", f"{message} Set capabilities.contextWindow to be sure."))
+    if info.window < _SMALL_WINDOW:
+        message = f"`{info.target}` has a window of only {info.window:,} tokens."
+        emit(Notice("warning", f"{message} Coding work wants 32,768 or more."))
 
 
 @asynccontextmanager
-async def _embedded(
+async def _embedded_route(
     settings: Settings,
     choice: ModelChoice,
     target: Target,
@@ -179,19 +185,16 @@ async def _embedded(
 
     model = model_argument(choose_model(settings, choice, target))
     window = choice.window or target.capabilities.context_window
-    order = ServeRequest(model, str(paths.models), new_id(40), window, choice.kv_cache)
-    async with embedded_server(order, runner, emit) as ready:
+    request = ServeRequest(model, str(paths.models), new_id(40), window, choice.kv_cache)
+    async with embedded_server(request, runner, emit) as ready:
         # Small models wander at llama.cpp's default temperature of 0.8.
-        sampling = {
-            "temperature": 0.2 if ready.parameters < SMALL_MODEL else 0.7,
-            **choice.sampling,
-        }
+        sampling = {"temperature": 0.2 if ready.parameters < SMALL_MODEL else 0.7}
         chosen = replace(
             choice,
             model=ready.model,
             window=window and ready.window,
-            api_key=order.key,
-            sampling=sampling,
+            api_key=request.key,
+            sampling={**sampling, **choice.sampling},
         )
         served = [ServedModel(ready.model, ready.window, vision=False, parameters=ready.parameters)]
         route = route_to(settings, chosen, structs.replace(target, url=ready.url), paths, served)
@@ -200,8 +203,8 @@ async def _embedded(
         yield route
 
 
-def is_managed(target: Target) -> bool:
-    """Tell whether Quire may unload this target's models, and has a way to."""
+def _is_managed(target: Target) -> bool:
+    """Return whether the settings let Quire unload this target's models, and its server can."""
     forced = os.environ.get("QUIRE_RESIDENCY", "").strip().lower()
     if forced not in ("", "observe", "off", "manage"):
         raise UsageError(
@@ -213,7 +216,7 @@ def is_managed(target: Target) -> bool:
     return is_asked and can_unload(target) and forced not in ("observe", "off")
 
 
-def to_unload(
+def _models_to_unload(
     settings: Settings, target: Target, served: Sequence[ServedModel], name: str
 ) -> list[ServedModel]:
     """Return the fewest models that must go for `name` to load, or decline before any has gone."""
@@ -226,8 +229,8 @@ def to_unload(
     loaded = [model for model in served if model.loaded]
     if limit is None or len(loaded) < limit:
         return []
-    claims = list(_claims(settings, target))
-    kept = {model.name: why for model in loaded if (why := _why_kept(model, claims))}
+    protected = list(_protected_models(settings, target))
+    kept = {model.name: why for model in loaded if (why := _reason_to_keep(model, protected))}
     if len(kept) >= limit:
         staying = ", ".join(f"`{model}` is {why}" for model, why in kept.items())
         raise ModelError(
@@ -238,16 +241,17 @@ def to_unload(
     return [model for model in loaded if model.name not in kept][: len(loaded) + 1 - limit]
 
 
-def _why_kept(model: ServedModel, claims: Sequence[tuple[str, str]]) -> str | None:
+def _reason_to_keep(model: ServedModel, protected: Sequence[tuple[str, str]]) -> str | None:
     if model.pinned:
         return "pinned by the server"
-    return next((why for name, why in claims if model.answers_to(name)), None)
+    return next((why for name, why in protected if model.answers_to(name)), None)
 
 
-def _claims(settings: Settings, target: Target) -> Iterator[tuple[str, str]]:
-    """Yield each name that must stay, with the reason. Several targets may share the server."""
-    here = {t.id: t for t in (target, *settings.targets) if server_of(t) == server_of(target)}
-    yield from ((name, "pinned") for each in here.values() for name in each.pinned)
+def _protected_models(settings: Settings, target: Target) -> Iterator[tuple[str, str]]:
+    """Yield each model that must stay loaded, and why. Several targets may share the server."""
+    server = server_name(target)
+    on_server = {t.id: t for t in (target, *settings.targets) if server_name(t) == server}
+    yield from ((name, "pinned") for each in on_server.values() for name in each.pinned)
     roles = {
         "orchestrator": settings.orchestrator,
         "background": settings.background,
@@ -256,7 +260,7 @@ def _claims(settings: Settings, target: Target) -> Iterator[tuple[str, str]]:
     }
     for key, role in roles.items():
         name = role.model if role.target is None else None
-        if role.target and (its := here.get(role.target)):
-            name = role.model or its.default_model or next(iter(its.wire_models), None)
+        if role.target and (role_target := on_server.get(role.target)):
+            name = role.model or default_model(role_target)
         if name:
             yield name, f"named by {key}"

@@ -17,11 +17,13 @@ from quire.core.messages import AssistantMessage, Block, Image, Message, Stop, T
 from quire.core.records import MAX_COUNT, new_id, to_json
 from quire.models.route import Route
 
+IMAGE_OMITTED = "[An image is left out here.]"
+
 Json = dict[str, Any]
-Event = TypeVar("Event")
+WireEvent = TypeVar("WireEvent")
 
 
-class ReplyBuilder(ABC, Generic[Event]):
+class ReplyBuilder(ABC, Generic[WireEvent]):
     """Base of the classes that assemble one reply from the events of its stream."""
 
     def __init__(self, route: Route, wire: str, emit: Callable[[Delta], None]) -> None:
@@ -41,7 +43,7 @@ class ReplyBuilder(ABC, Generic[Event]):
         """Whether the server has said why the reply stopped."""
 
     @abstractmethod
-    def add(self, event: Event, /) -> None:
+    def add(self, event: WireEvent, /) -> None:
         """Take the next event, and emit the text that it adds."""
 
     @abstractmethod
@@ -93,13 +95,14 @@ def parse_calls(written: Iterable[tuple[str | None, str | None, str]]) -> list[T
     """Make a call of each id, name and JSON text, or return None if any of them is incomplete."""
     calls: list[ToolCall] = []
     for call_id, name, text in written:
-        if not name or (arguments := parsed_arguments(text)) is None:
+        if not name or (arguments := parse_arguments(text)) is None:
             return None
-        calls.append(ToolCall(usable_id(call_id, [call.id for call in calls]), name, arguments))
+        taken = [call.id for call in calls]
+        calls.append(ToolCall(unique_call_id(call_id, taken), name, arguments))
     return calls
 
 
-def parsed_arguments(text: str) -> dict[str, Any] | None:
+def parse_arguments(text: str) -> dict[str, Any] | None:
     """Return a call's arguments, or None unless they are one whole JSON object."""
     try:
         value = json.loads(text.strip() or "{}", strict=False)
@@ -111,23 +114,25 @@ def parsed_arguments(text: str) -> dict[str, Any] | None:
         return None
 
 
-def usable_id(given: str | None, taken: Collection[str]) -> str:
+def unique_call_id(given: str | None, taken: Collection[str]) -> str:
     """Return an id that no other call of the reply has. A new one suits every server."""
     return given if given and given not in taken else new_id(9)
 
 
-def pictured(
+def encode_images(
     text: str, messages: Iterable[Message], blobs: Path, vision: bool
 ) -> tuple[str, list[tuple[str, str]]]:
     """Return the text, and each image as media type and base64. The text tells of any left out."""
     images = [block for m in messages for block in m.content if isinstance(block, Image)]
-    files = [(image, blobs / image.blob) for image in images if vision]
-    pictures = [
-        (image.media_type, base64.b64encode(path.read_bytes()).decode())
-        for image, path in files
-        if path.exists()
-    ]
-    return text + "\n\n[An image is left out here.]" * (len(images) - len(pictures)), pictures
+    read = ((image.media_type, read_image(image, blobs)) for image in images if vision)
+    pictures = [(media_type, data) for media_type, data in read if data is not None]
+    return text + f"\n\n{IMAGE_OMITTED}" * (len(images) - len(pictures)), pictures
+
+
+def read_image(image: Image, blobs: Path) -> str | None:
+    """Return an image as base64, or None if its blob is gone."""
+    path = blobs / image.blob
+    return base64.b64encode(path.read_bytes()).decode() if path.exists() else None
 
 
 def short_id(given: str) -> str:

@@ -18,17 +18,17 @@ GATEWAY_REMEDY = (
     "and that this machine may reach the target."
 )
 
-_SPENT = (
+_QUOTA_SPENT = (
     "insufficient_quota",
     "exceeded your current quota",
     "credit balance",
     "insufficient balance",
 )
 # Gemini words every limit as a spent quota, and names a short wait even where none would help.
-_LASTING = re.compile(r"limit: 0\b|quotaid\W+\w*perday")
-_PASSING = re.compile(r"quotaid\W+\w*perminute")
+_LASTING_LIMIT = re.compile(r"limit: 0\b|quotaid\W+\w*perday")
+_PASSING_LIMIT = re.compile(r"quotaid\W+\w*perminute")
 _WAIT = re.compile(r"(?:retrydelay\W+|(?:retry|try again) in )((?:\d+(?:\.\d+)?(?:ms|[hms]))+)\b")
-_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _GATEWAY = re.compile(r"<(?:!doctype|html|body|h1)|\bproxy\b")
 _BAD_KEY = re.compile(r"api key not valid|valid api key")
 _NO_MODEL = re.compile(
@@ -41,7 +41,7 @@ _POLL_SECONDS = 1
 
 
 class UnreachableError(ModelError):
-    """A survey found nothing at the target's address."""
+    """Nothing answered at the target's address when its models were asked for."""
 
 
 class BrokenCallError(ModelError):
@@ -57,45 +57,47 @@ class BrokenCallError(ModelError):
         )
 
 
-def refusal(route: Route, status: int | None, body: Any, headers: Mapping[str, str]) -> ModelError:
-    """Interpret an error body. `status` is None for an error inside a stream."""
-    inner = _innermost(body)
+def parse_refusal(
+    route: Route, status: int | None, body: Any, headers: Mapping[str, str]
+) -> ModelError:
+    """Turn an error body into a `ModelError`. `status` is None for an error inside a stream."""
+    inner = _unwrap_error(body)
     code = inner.get("code") if isinstance(inner, dict) else None
     status = status or (code if isinstance(code, int) else None)
-    error = _interpreted(route, status, body, headers)
+    error = _classify_refusal(route, status, body, headers)
     error.status = status
     # A model's name can hold the name of an effort or of a field.
     error.said = re.sub(rf"\b{re.escape(route.info.name)}\b", "", str(body)).lower()
     return error
 
 
-def _interpreted(
+def _classify_refusal(
     route: Route, status: int | None, body: Any, headers: Mapping[str, str]
 ) -> ModelError:
-    from quire.models.overflow import complaint_about_call, overflow_in
+    from quire.models.overflow import find_call_error, overflow_in
 
-    error = _innermost(body)
-    said = route.redact(str(error.get("message") or error if isinstance(error, dict) else error))
+    error = _unwrap_error(body)
+    message = route.redact(str(error.get("message") or error if isinstance(error, dict) else error))
     target = route.info.target
-    report = f"Target `{target}` answered {status or 'with an error'}: {one_line(said, 400)}"
+    report = f"Target `{target}` answered {status or 'with an error'}: {one_line(message, 400)}"
     report = report.rstrip(".: ") + "."
-    whole = str(body).lower()
-    if complaint := complaint_about_call(status, said, whole):
+    lowered = str(body).lower()
+    if complaint := find_call_error(status, message, lowered):
         return BrokenCallError(report, complaint)
-    if overflow := overflow_in(status, whole, report):
+    if overflow := overflow_in(status, lowered, report):
         return overflow
-    wait = _retry_after(headers)
+    wait = _parse_retry_after(headers)
     if wait is None:
-        wait = _wait_in(whole)
-    if status in (402, 429) and _is_spent(whole, wait):
+        wait = _parse_wait(lowered)
+    if status in (402, 429) and _is_quota_spent(lowered, wait):
         return ModelError(f"{report} Its quota is spent: add credit, or use another target.")
-    if is_from_gateway(status, whole):
+    if is_from_gateway(status, lowered):
         return ModelError(f"{report} {GATEWAY_REMEDY}")
-    if status in (401, 403) or (status == 400 and _BAD_KEY.search(whole)):
+    if status in (401, 403) or (status == 400 and _BAD_KEY.search(lowered)):
         return ModelError(f"{report} {key_remedy(target)}")
-    if "does not support tools" in whole:
+    if "does not support tools" in lowered:
         return ModelError(f"{report} Choose a model that can call tools.")
-    if status == 404 or (status == 400 and _NO_MODEL.search(whole)):
+    if status == 404 or (status == 400 and _NO_MODEL.search(lowered)):
         return ModelError(
             f"{report} Check the target's url and the model `{route.info.name}`: "
             f"`quire models --target {target}` lists what it serves."
@@ -105,7 +107,7 @@ def _interpreted(
 
 
 def is_from_gateway(status: int | None, body: str) -> bool:
-    """Whether a refusal came from something before the server. `body` is in lower case."""
+    """Return whether a proxy or a firewall refused, and not the server. `body` is lower case."""
     is_about_key = re.search(r"\bkey\b|api.?key|token", body)
     return status == 407 or (status == 403 and bool(_GATEWAY.search(body)) and not is_about_key)
 
@@ -117,8 +119,8 @@ def key_remedy(target: str) -> str:
     )
 
 
-def unreachable(where: str, cause: str) -> str:
-    """Word a failure to connect. `where` names the target and its host."""
+def unreachable_message(where: str, cause: str) -> str:
+    """Describe a failure to connect and its remedy. `where` names the target and its host."""
     remedy = "Start the server or correct the target's url"
     if "CERTIFICATE_VERIFY_FAILED" in cause:
         remedy = "Set SSL_CERT_FILE to your organisation's CA bundle"
@@ -127,7 +129,7 @@ def unreachable(where: str, cause: str) -> str:
     return f"Cannot reach {where}: {cause}. {remedy}, then run `quire targets --probe`."
 
 
-def _innermost(body: Any) -> Any:
+def _unwrap_error(body: Any) -> Any:
     if isinstance(body, str):
         try:
             body = json.loads(body)
@@ -138,22 +140,22 @@ def _innermost(body: Any) -> Any:
     return body.get("error") or body if isinstance(body, dict) else body
 
 
-def _is_spent(body: str, wait: float | None) -> bool:
-    if not any(sign in body for sign in _SPENT):
+def _is_quota_spent(body: str, wait: float | None) -> bool:
+    if not any(sign in body for sign in _QUOTA_SPENT):
         return False
-    return bool(_LASTING.search(body)) or (wait is None and not _PASSING.search(body))
+    return bool(_LASTING_LIMIT.search(body)) or (wait is None and not _PASSING_LIMIT.search(body))
 
 
-def _wait_in(body: str) -> float | None:
+def _parse_wait(body: str) -> float | None:
     """Read a wait such as `1m5.5s`. Of two the longer counts, as Gemini rounds one down."""
     waits = (
-        sum(float(n) * _SECONDS[unit] for n, unit in re.findall(r"([\d.]+)(ms|[hms])", duration))
-        for duration in _WAIT.findall(body)
+        sum(float(n) * _SECONDS_IN[unit] for n, unit in re.findall(r"([\d.]+)(ms|[hms])", wait))
+        for wait in _WAIT.findall(body)
     )
     return max(waits, default=None)
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def _parse_retry_after(headers: Mapping[str, str]) -> float | None:
     """Read `Retry-After`, which is a number of seconds or a date."""
     from email.utils import mktime_tz, parsedate_tz
 
@@ -165,12 +167,8 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         return max(0.0, mktime_tz(date) - time.time()) if date else None
 
 
-async def once_loaded(
-    attempt: Callable[[], Awaitable[_T]],
-    target: str,
-    patience: Retry,
-    notify: Listener,
-    is_new: bool,
+async def wait_until_loaded(
+    attempt: Callable[[], Awaitable[_T]], target: str, retry: Retry, notify: Listener, is_new: bool
 ) -> _T:
     """Repeat an attempt until the server is ready, for as long as a first token may take.
 
@@ -181,14 +179,13 @@ async def once_loaded(
         try:
             return await attempt()
         except ModelError as error:
-            says_so = re.search(_LOADING, error.said)
-            may_be = is_new and error.retry_after is None
-            if error.status != 503 or not patience.enabled or not (says_so or may_be):
+            says_loading = re.search(_LOADING, error.said)
+            may_be_loading = is_new and error.retry_after is None
+            if error.status != 503 or not retry.enabled or not (says_loading or may_be_loading):
                 raise
             waited = time.monotonic() - started
-            key, limit = "maxDelayMs", patience.max_delay_ms
-            if says_so:
-                key, limit = "firstTokenMs", patience.first_token_ms
+            key = "firstTokenMs" if says_loading else "maxDelayMs"
+            limit = retry.first_token_ms if says_loading else retry.max_delay_ms
             if waited >= limit / 1000:
                 raise ModelError(
                     f"{error} It was not ready after {waited:.0f} s. "

@@ -1,4 +1,4 @@
-"""Finding a target's key."""
+"""Finding the API key of a target."""
 
 import os
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ SHORTEST_KEY = 8  # what is shorter stands in for a key, and may be an ordinary 
 
 
 class ApiKey(Record, frozen=True):
-    """`source` says where it was found, in words that are safe to show."""
+    """An API key. `source` says where it was found, in words that are safe to show."""
 
     value: str
     source: str
@@ -25,31 +25,33 @@ class ApiKey(Record, frozen=True):
 
 
 def find_key(target: Target, paths: Paths, given: str | None = None) -> ApiKey | None:
-    """Look in the target's own variable, then among stored keys, then in the runtime's variables.
+    """Return a target's key: from its own variable, the stored keys or the runtime's variables.
 
-    What is kept for a runtime goes only to that runtime's own address.
+    A key that is kept for a runtime goes only to that runtime's own address.
     """
     if given is not None:
         return ApiKey(given.strip(), "--api-key")
-    runtime, is_usual = RUNTIMES[target.runtime.lower()], _is_usual(target)
-    stored, variable = stored_keys(paths), target.auth.api_key_env_var
-    is_own_name = _owns_its_name(target)
+    runtime = RUNTIMES[target.runtime]
+    is_default_url = _is_at_default_cloud_url(target)
+    stored = stored_keys(paths)
+    variable = target.auth.api_key_env_var
+    is_own_name = _has_own_key_name(target)
     names = [
         target.auth.api_key_ref,
         *([target.id] if is_own_name else []),
-        *([runtime.id] if is_usual else []),
+        *([runtime.id] if is_default_url else []),
     ]
-    places = [
+    candidates = [
         *([(os.environ.get(variable), f"${variable}")] if variable else ()),
         *((stored.get(name), f"stored as `{name}`") for name in names if name),
-        *((os.environ.get(name), f"${name}") for name in runtime.key_variables if is_usual),
+        *((os.environ.get(name), f"${name}") for name in runtime.key_variables if is_default_url),
     ]
-    return next((ApiKey(v.strip(), source) for v, source in places if v and v.strip()), None)
+    return next((ApiKey(v.strip(), source) for v, source in candidates if v and v.strip()), None)
 
 
 def why_keyless(target: Target) -> str:
     """Say that a target has no key, and name a variable that is set but withheld from it."""
-    runtime = RUNTIMES[target.runtime.lower()]
+    runtime = RUNTIMES[target.runtime]
     if withheld := next(filter(os.environ.get, runtime.key_variables), None):
         return (
             f"no key. ${withheld} goes only to {runtime.id}'s own address. To send it here, run "
@@ -59,13 +61,16 @@ def why_keyless(target: Target) -> str:
 
 
 def names_a_cloud(name: str) -> bool:
-    """A key stored under such a name is the runtime's, whatever target has the name."""
+    """Return whether a name is a cloud runtime's.
+
+    A key stored under such a name belongs to the runtime, whatever target has the name.
+    """
     return name in RUNTIMES and RUNTIMES[name].is_cloud
 
 
 def key_place(target: Target) -> str:
     """Return the name to store a target's key under."""
-    if not (target.auth.api_key_ref or _owns_its_name(target)):
+    if not (target.auth.api_key_ref or _has_own_key_name(target)):
         raise UsageError(
             f"A key stored as `{target.id}` goes to that provider, and this target is elsewhere. "
             "Name its key's variable with `quire configure --api-key-env`, or give the target "
@@ -74,22 +79,23 @@ def key_place(target: Target) -> str:
     return target.auth.api_key_ref or target.id
 
 
-def _is_usual(target: Target) -> bool:
-    runtime = RUNTIMES.get(target.runtime.lower())
+def _is_at_default_cloud_url(target: Target) -> bool:
+    runtime = RUNTIMES.get(target.runtime)
     if runtime is None or not runtime.is_cloud:
         return False
     address = (target.url or "").rstrip("/").removesuffix("/v1")
     return address in ("", (runtime.url or "").removesuffix("/v1"))
 
 
-def _owns_its_name(target: Target) -> bool:
-    is_that_cloud = _is_usual(target) and target.id == target.runtime.lower()
+def _has_own_key_name(target: Target) -> bool:
+    """Return whether a key stored under the target's id is meant for this target."""
+    is_that_cloud = _is_at_default_cloud_url(target) and target.id == target.runtime.lower()
     return is_that_cloud or not names_a_cloud(target.id)
 
 
 def required_key(target: Target, paths: Paths, given: str | None = None) -> str | None:
-    """Return the key to send, or say how to provide one that is missing."""
-    runtime = RUNTIMES[target.runtime.lower()]
+    """Return the key to send, or raise `UsageError` if one is needed and missing."""
+    runtime = RUNTIMES[target.runtime]
     found = find_key(target, paths, given)
     variable = target.auth.api_key_env_var
     if found is None and variable:
@@ -111,5 +117,5 @@ def every_key(targets: Iterable[Target], paths: Paths, given: str | None = None)
     stored: Iterable[str] = ()
     with suppress(QuireError):  # then no target is using them
         stored = stored_keys(paths).values()
-    every = (given, *stored, *map(os.environ.get, variables))
-    return {key.strip() for key in every if key and len(key.strip()) >= SHORTEST_KEY}
+    keys = (given, *stored, *map(os.environ.get, variables))
+    return {key.strip() for key in keys if key and len(key.strip()) >= SHORTEST_KEY}

@@ -17,7 +17,7 @@ _OVER = (
 )
 _PROMPT = r"\b(?:prompt|inputs?|conversation|context|(?:the|your) messages)"
 _NEAR = r"(?:[^.\"]|\.\d){0,70}"  # in the same sentence
-_SIGNS = re.compile(
+_OVERFLOW = re.compile(
     rf"{_OVER}{_NEAR}{_LIMIT}|{_LIMIT}{_NEAR}(?:{_OVER}|reached|is full)"
     rf"|(?:maximum context length|{_LIMIT}) is (?:only )?\d+"
     rf"|{_PROMPT} (?:is |are |was )?too long|too many (?:input |prompt |total )?tokens"
@@ -94,34 +94,38 @@ _QUOTED = re.compile(r"""(?<!\w)'[^']*'|"(?:[^"\\]|\\.)*"|<[^<>]*>""")
 
 
 def overflow_in(status: int | None, body: str, report: str) -> ContextOverflowError | None:
-    """`body` is the server's error in lower case. A rate limit is never an overflow."""
+    """Return the overflow that an error reports, if any. A rate limit is never one.
+
+    `body` is the server's error in lower case.
+    """
     body = _REQUEST_ECHO.sub("", body)
     if status in (401, 402, 429) or _OTHER_LIMITS.search(body):
         return None
-    if status != 413 and not _SIGNS.search(body):
+    if status != 413 and not _OVERFLOW.search(body):
         return None
-    found_window, tokens = _WINDOW.search(body), _input_size(body)
+    found_window = _WINDOW.search(body)
+    tokens = _parse_input_tokens(body)
     window = int(found_window[1]) if found_window else None
-    least = int(found[1]) if (found := _AT_LEAST.search(body)) else tokens
-    input_fits = not (window and least and least >= window)
+    min_tokens = int(found[1]) if (found := _AT_LEAST.search(body)) else tokens
+    input_fits = not (window and min_tokens and min_tokens >= window)
     return ContextOverflowError(
         report, window, tokens, output_too_large=input_fits and bool(_OUTPUT.search(body))
     )
 
 
-def _input_size(body: str) -> int | None:
+def _parse_input_tokens(body: str) -> int | None:
     if found := _INPUT.search(body):
         return int(found[1] or found[2])
     parts = {kind: int(count) for count, kind in _INPUT_PART.findall(body)}
     return sum(parts.values()) or None
 
 
-def complaint_about_call(status: int | None, said: str, body: str) -> str | None:
+def find_call_error(status: int | None, message: str, body: str) -> str | None:
     """Return what the server said of the model's call, or None if it spoke of something else.
 
-    `said` is the error's message, and `body` the whole error in lower case.
+    `message` is the error's message, and `body` the whole error in lower case.
     """
-    complaint = _MODEL_ECHO.sub("", said)
+    complaint = _MODEL_ECHO.sub("", message)
     if "tool_use_failed" in body:  # Groq's code
         return complaint
     words = _QUOTED.sub("", complaint[:2000]).lower()

@@ -5,8 +5,8 @@ import socket
 
 from quire.models.runtimes import Runtime
 
-_SECONDS = 1
-_MOST_BYTES = 1_000_000
+_PROBE_SECONDS = 1
+_MAX_BYTES = 1_000_000
 
 
 def default_address(runtime: Runtime) -> str | None:
@@ -15,27 +15,27 @@ def default_address(runtime: Runtime) -> str | None:
     If both listen, the former is kept, unless the program there is not a model server.
     """
     former = runtime.former_url
-    if not (runtime.url and former and _listens(former)):
+    if not (runtime.url and former and _is_listening(former)):
         return runtime.url
-    return former if not _listens(runtime.url) or _serves_models(former) else runtime.url
+    return former if not _is_listening(runtime.url) or _is_model_server(former) else runtime.url
 
 
-def _listens(address: str) -> bool:
+def _is_listening(address: str) -> bool:
     host, _, port = address.partition(":")
     with socket.socket() as probe:
-        probe.settimeout(_SECONDS)
+        probe.settimeout(_PROBE_SECONDS)
         return probe.connect_ex((host, int(port))) == 0
 
 
-def _serves_models(address: str) -> bool:
-    """A server that is loading, or that wants a key, gives an error in place of its list."""
+def _is_model_server(address: str) -> bool:
+    """Return whether a model server is there. One that is loading or wants a key counts too."""
     from http.client import HTTPConnection, HTTPException
 
-    connection = HTTPConnection(address, timeout=_SECONDS)
+    connection = HTTPConnection(address, timeout=_PROBE_SECONDS)
     try:
         connection.request("GET", "/v1/models")
         with connection.getresponse() as response:
-            answer = response.status, json.loads(response.read(_MOST_BYTES))
+            answer = response.status, json.loads(response.read(_MAX_BYTES))
     except (OSError, HTTPException, ValueError, RecursionError):
         return False
     finally:

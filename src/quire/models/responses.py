@@ -26,10 +26,10 @@ from quire.core.messages import (
 from quire.core.model import Request
 from quire.core.records import to_json
 from quire.core.text import well_formed
-from quire.models.adapt.client import Tuning
-from quire.models.chat.reply import ChatUsage, Timings, TokenDetails, usage_of
-from quire.models.encoding import Json, ReplyBuilder, parse_calls, pictured, short_id
-from quire.models.failures import refusal
+from quire.models.adapt.tuning import Tuning
+from quire.models.chat.reply import ChatUsage, Timings, TokenDetails, convert_usage
+from quire.models.encoding import Json, ReplyBuilder, encode_images, parse_calls, short_id
+from quire.models.failures import parse_refusal
 from quire.models.route import Route
 from quire.models.streaming import StreamingClient
 from quire.settings.schema import Retry
@@ -38,13 +38,15 @@ WIRE = "openai-responses"
 
 _STATUSES = {429: "rate_limit|insufficient_quota", 400: "invalid|image|policy|mismatch"}
 
-_LEAST_OUTPUT = 16
-_LONGEST_ID = 64
+_MIN_OUTPUT = 16
+_MAX_ID_LENGTH = 64
 
 _CALL = "function_call"
 
 
 class ResponsesPart(Struct):
+    """One part of a message's content."""
+
     text: str | None = None
     refusal: str | None = None
 
@@ -70,6 +72,8 @@ class ResponsesItem(Struct):
 
 
 class ResponsesUsage(Struct):
+    """The token counts of a response."""
+
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: TokenDetails | None = None
@@ -83,88 +87,51 @@ class ResponsesUsage(Struct):
             prompt_tokens_details=self.input_tokens_details,
             completion_tokens_details=self.output_tokens_details,
         )
-        return usage_of(counts, Timings())
+        return convert_usage(counts, Timings())
 
 
 class Incomplete(Struct):
+    """The reason why a response stopped early."""
+
     reason: str | None = None
 
 
 class FinishedResponse(Struct):
+    """The whole response, as its last event gives it."""
+
     output: list[ResponsesItem] | None = None
     usage: ResponsesUsage | None = None
     incomplete_details: Incomplete | None = None
 
 
 class ResponsesEvent(Struct):
+    """One streamed event, with only the fields that Quire reads."""
+
     type: str
     delta: Any = None
     item: ResponsesItem | None = None
     response: FinishedResponse | None = None
 
 
-class ResponsesClient(StreamingClient[ResponsesEvent]):
-    """The client of the Responses protocol."""
-
-    expected = "a stream of responses"
-
-    def __init__(self, route: Route, patience: Retry) -> None:
-        super().__init__(route, patience)
-        self._writer = ResponsesRequestWriter(route)
-
-    def options(self, request: Request, tuning: Tuning) -> Json:
-        return self._writer.options(request, tuning)
-
-    def _endpoint(self, root: str) -> str:
-        return root.removesuffix("/responses") + "/responses"
-
-    async def _send(
-        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
-    ) -> AssistantMessage:
-        builder = ResponsesReplyBuilder(self._route, emit)
-        return await self._stream(self._writer.body(request, tuning), builder)
-
-    def _recover(self, request: Request, error: ModelError) -> bool:
-        """Drop reasoning that was encrypted for another organisation's key."""
-        if is_unreadable := "invalid_encrypted_content" in error.said:
-            self._writer.drop_reasoning(request)
-        return is_unreadable
-
-    def _parse(self, name: str, fields: object) -> ResponsesEvent:
-        match fields:
-            case {"error": error} if error:
-                raise self._failure(error)
-            case {"type": "error"}:
-                raise self._failure(fields)
-            case {"type": "response.failed", "response": dict(response)}:
-                raise self._failure(response.get("error") or "the response failed")
-        return msgspec.convert(fields, ResponsesEvent, strict=False)
-
-    def _failure(self, error: object) -> ModelError:
-        """An error inside a stream has no status, so its code says whether waiting can help."""
-        code = str(error.get("code")) if isinstance(error, dict) else ""
-        status = next((n for n, signs in _STATUSES.items() if re.search(signs, code)), None)
-        return refusal(self._route, status, error, {})
-
-
 class ResponsesRequestWriter:
-    """Encodes requests for one route. A message is encoded once for as long as it is sent."""
+    """Encoder of requests for one route. A message is encoded once for as long as it is sent."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
         # Keyed by identity, so each value holds its message to keep its id from reuse.
         self._encoded: dict[int, tuple[Message, list[bytes]]] = {}
-        self._unreadable: set[str] = set()
+        self._refused_reasoning: set[str] = set()
 
     def body(self, request: Request, tuning: Tuning) -> bytes:
-        earlier, self._encoded = self._encoded, {}
+        earlier = self._encoded
+        self._encoded = {}
         items: list[bytes] = []
         for message in request.messages:
             known = earlier.get(id(message)) or (message, self._encode(message, request.blobs))
             self._encoded[id(message)] = known
             items += known[1]
         return b'%s,"input":[%s]}' % (
-            to_json(self._head(request) | self.options(request, tuning))[:-1],
+            to_json(self._base_fields(request) | self.options(request, tuning))[:-1],
             b",".join(items),
         )
 
@@ -174,12 +141,12 @@ class ResponsesRequestWriter:
         for message in request.messages:
             for block in message.content:
                 match block:
-                    case Thinking(opaque={"item": {"encrypted_content": str(sealed)}}):
-                        self._unreadable.add(sealed)
+                    case Thinking(opaque={"item": {"encrypted_content": str(encrypted)}}):
+                        self._refused_reasoning.add(encrypted)
 
     def options(self, request: Request, tuning: Tuning) -> Json:
         options: Json = {
-            "max_output_tokens": max(_LEAST_OUTPUT, request.max_tokens),
+            "max_output_tokens": max(_MIN_OUTPUT, request.max_tokens),
             # Requests that start alike share a key, so it outlasts a summary and a resume.
             "prompt_cache_key": hashlib.sha256(to_json(request.prompt)).hexdigest()[:32],
             "include": ["reasoning.encrypted_content"],
@@ -190,9 +157,9 @@ class ResponsesRequestWriter:
             options["reasoning"] = {"effort": effort, **summary}
         if request.prompt.tools and not request.may_call:
             options["tool_choice"] = "none"
-        return tuning.allowed(options)
+        return tuning.drop_refused(options)
 
-    def _head(self, request: Request) -> Json:
+    def _base_fields(self, request: Request) -> Json:
         head: Json = {
             "model": self._route.info.name,
             "stream": True,
@@ -208,56 +175,58 @@ class ResponsesRequestWriter:
 
     def _encode(self, message: Message, blobs: Path) -> list[bytes]:
         if isinstance(message, AssistantMessage):
-            return list(map(to_json, self._said(message)))
-        content = _content(*pictured(message.text, [message], blobs, self._route.info.vision))
+            return list(map(to_json, self._encode_reply(message)))
+        text, images = encode_images(message.text, [message], blobs, self._route.info.vision)
+        content = _encode_content(text, images)
         if isinstance(message, ToolMessage):
-            call_id = _call_id(message.tool_call_id)
+            call_id = _fit_call_id(message.tool_call_id)
             return [
                 to_json({"type": "function_call_output", "call_id": call_id, "output": content})
             ]
         return [to_json({"role": "user", "content": content})]
 
-    def _said(self, message: AssistantMessage) -> Iterator[Json]:
-        """Reasoning goes only to the model that wrote it, and only with what it led to."""
-        own = (message.wire, message.model) == (WIRE, self._route.info.name)
+    def _encode_reply(self, message: AssistantMessage) -> Iterator[Json]:
+        """Yield a reply's items. Reasoning goes only to its own model, with what it led to."""
+        is_own = (message.wire, message.model) == (WIRE, self._route.info.name)
         reasoning: list[Json] = []
         phase: Json = {}
         for block in message.content:
             match block:
-                case Thinking(opaque={"item": dict(item)}) if own:
-                    if item["encrypted_content"] not in self._unreadable:
+                case Thinking(opaque={"item": dict(item)}) if is_own:
+                    if item["encrypted_content"] not in self._refused_reasoning:
                         reasoning.append(item)
-                case Thinking(opaque={"phase": label}) if own:
+                case Thinking(opaque={"phase": label}) if is_own:
                     phase = {"phase": label}
                 case Text() | ToolCall():
                     yield from reasoning
-                    yield _item(block, phase)
-                    reasoning, phase = [], {}
+                    yield _encode_block(block, phase)
+                    reasoning = []
+                    phase = {}
 
 
-def _item(block: Text | ToolCall, phase: Json) -> Json:
-    """Neither has the id of its item, which would tie it to reasoning that may be evicted."""
+def _encode_block(block: Text | ToolCall, phase: Json) -> Json:
+    """Encode text or a call. An item id would tie it to reasoning that may be evicted."""
     if isinstance(block, Text):
         return {"role": "assistant", "content": block.text, **phase}
     function = {"name": block.name, "arguments": to_json(block.arguments).decode()}
-    return {"type": "function_call", "call_id": _call_id(block.id), **function}
+    return {"type": "function_call", "call_id": _fit_call_id(block.id), **function}
 
 
-def _content(text: str, pictures: list[tuple[str, str]]) -> str | list[Json]:
+def _encode_content(text: str, pictures: list[tuple[str, str]]) -> str | list[Json]:
     urls = (f"data:{media_type};base64,{data}" for media_type, data in pictures)
     images = [{"type": "input_image", "image_url": url, "detail": "auto"} for url in urls]
     return [{"type": "input_text", "text": text}, *images] if images else text
 
 
-def _call_id(given: str) -> str:
-    return given if len(given) <= _LONGEST_ID else short_id(given)
+def _fit_call_id(given: str) -> str:
+    return given if len(given) <= _MAX_ID_LENGTH else short_id(given)
 
 
 class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
-    """Deltas are only shown. What is kept comes from the finished items.
+    """Builder of a reply from its finished items. Deltas are only shown.
 
-    An item that has only been opened does not begin the reply, because the model may then
-    reason in silence for longer than a stall is allowed to last.
+    An item that has only been opened does not begin the reply, because the model may then reason in
+    silence for longer than a stall is allowed to last.
     """
 
     def __init__(self, route: Route, emit: Callable[[Delta], None]) -> None:
@@ -302,11 +271,11 @@ class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
             raise self._unfinished_error()
         if (why := self._end.incomplete_details) and why.reason == "content_filter":
             raise self._filtered_error()
-        drafts = [item for item in self._items if item.type == _CALL]
+        call_items = [item for item in self._items if item.type == _CALL]
         if not self._is_complete:
-            return self.assemble("callCut" if drafts or self._calls_opened else "length")
-        calls = parse_calls((d.call_id, d.name, d.arguments or "") for d in drafts)
-        has_unfinished = any(draft.status not in (None, "completed") for draft in drafts)
+            return self.assemble("callCut" if call_items or self._calls_opened else "length")
+        calls = parse_calls((d.call_id, d.name, d.arguments or "") for d in call_items)
+        has_unfinished = any(item.status not in (None, "completed") for item in call_items)
         if calls is None or has_unfinished or len(calls) < self._calls_opened:
             return self.assemble("malformed")
         return self.assemble("toolUse" if calls else "stop", calls)
@@ -317,20 +286,64 @@ class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
         for item in self._items:
             if item.type == _CALL and waiting:
                 blocks.append(waiting.pop(0))
-            blocks += _blocks(item)
+            blocks += _item_blocks(item)
         usage = self._end.usage.usage if self._end and self._end.usage else None
         return self._message(blocks, stop, usage)
 
 
-def _blocks(item: ResponsesItem) -> Iterator[Block]:
+def _item_blocks(item: ResponsesItem) -> Iterator[Block]:
     text = well_formed(item.text)
     if item.type == "reasoning" and item.encrypted_content:
-        sealed = {"type": item.type, "id": item.id, "summary": item.summary or []}
-        sealed["encrypted_content"] = item.encrypted_content
-        yield Thinking(text, {"item": json.loads(to_json(sealed))})
+        encrypted = {"type": item.type, "id": item.id, "summary": item.summary or []}
+        encrypted["encrypted_content"] = item.encrypted_content
+        yield Thinking(text, {"item": json.loads(to_json(encrypted))})
     elif item.type == "reasoning" and text.strip():
         yield Thinking(text)
     elif item.type == "message" and text.strip():
         if item.phase:  # it must go back with the text, which has no room for it
             yield Thinking("", {"phase": item.phase})
         yield Text(text)
+
+
+class ResponsesClient(StreamingClient[ResponsesEvent]):
+    """The client of the Responses protocol."""
+
+    expected = "a stream of responses"
+
+    def __init__(self, route: Route, retry: Retry) -> None:
+        super().__init__(route, retry)
+        self._writer = ResponsesRequestWriter(route)
+
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        return self._writer.options(request, tuning)
+
+    def _endpoint(self, root: str) -> str:
+        return root.removesuffix("/responses") + "/responses"
+
+    async def _send(
+        self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
+    ) -> AssistantMessage:
+        builder = ResponsesReplyBuilder(self._route, emit)
+        return await self._stream(self._writer.body(request, tuning), builder)
+
+    def _recover(self, request: Request, error: ModelError) -> bool:
+        """Drop reasoning that was encrypted for another organisation's key."""
+        if is_unreadable := "invalid_encrypted_content" in error.said:
+            self._writer.drop_reasoning(request)
+        return is_unreadable
+
+    def _parse(self, name: str, fields: object) -> ResponsesEvent:
+        match fields:
+            case {"error": error} if error:
+                raise self._stream_error(error)
+            case {"type": "error"}:
+                raise self._stream_error(fields)
+            case {"type": "response.failed", "response": dict(response)}:
+                raise self._stream_error(response.get("error") or "the response failed")
+        return msgspec.convert(fields, ResponsesEvent, strict=False)
+
+    def _stream_error(self, error: object) -> ModelError:
+        """Interpret an error in a stream. It has no status, so its code stands in for one."""
+        code = str(error.get("code")) if isinstance(error, dict) else ""
+        status = next((n for n, signs in _STATUSES.items() if re.search(signs, code)), None)
+        return parse_refusal(self._route, status, error, {})

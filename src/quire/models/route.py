@@ -1,4 +1,4 @@
-"""From settings and flags to the one model that will answer."""
+"""Resolving settings and flags to a `Route`: the one model that will answer, and its address."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ CLOUD_OUTPUT = 8_192
 
 
 class NoTargetError(UsageError):
-    """Nothing is configured yet."""
+    """No target is configured yet."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class ModelChoice:
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """All that a wire needs in order to reach one model."""
+    """The address, key and settings that a wire needs to reach one model."""
 
     info: ModelInfo
     runtime: Runtime
@@ -95,22 +95,27 @@ def choose_target(settings: Settings, choice: ModelChoice) -> Target:
 
 
 def choose_model(settings: Settings, choice: ModelChoice, target: Target) -> str | None:
+    """Return the model that the flags, the orchestrator's settings or the target name, if any."""
     role = settings.orchestrator
-    of_role = role.model if role.target in (None, target.id) else None
-    return choice.model or of_role or target.default_model or next(iter(target.wire_models), None)
+    role_model = role.model if role.target in (None, target.id) else None
+    return choice.model or role_model or default_model(target)
 
 
-def address_of(target: Target) -> str:
+def default_model(target: Target) -> str | None:
+    return target.default_model or next(iter(target.wire_models), None)
+
+
+def target_address(target: Target) -> str:
     """Return the target's url or its runtime's. Only a cloud runtime may have none."""
-    runtime = RUNTIMES[target.runtime.lower()]
+    runtime = RUNTIMES[target.runtime]
     if not (target.url or runtime.url or runtime.is_cloud):
         raise UsageError(f"Target `{target.id}` has no url. Add one to its settings.")
     return (target.url or default_address(runtime) or "").strip()
 
 
-def server_of(target: Target) -> str:
+def server_name(target: Target) -> str:
     """Return a name that is the same for the usual ways to write one server's address."""
-    runtime = RUNTIMES.get(target.runtime.lower())
+    runtime = RUNTIMES.get(target.runtime)
     url = (target.url or (runtime and default_address(runtime)) or "").strip().rstrip("/")
     url = url.removeprefix("http://").removesuffix("/v1").removesuffix("/api")
     return url.replace("localhost:", "127.0.0.1:")
@@ -123,71 +128,79 @@ def route_to(
     paths: Paths,
     served: Sequence[ServedModel] = (),
 ) -> Route:
-    """Return the route to a target, or say what its settings lack.
+    """Return the route to a target, or raise `UsageError` for what its settings lack.
 
     Each fact is the target's, else what the server said in `served`, else the catalog's.
     """
-    runtime, url = RUNTIMES[target.runtime.lower()], address_of(target)
-    only = served[0].name if len(served) == 1 and not runtime.is_cloud else None
-    if not (name := choose_model(settings, choice, target) or only):
+    runtime = RUNTIMES[target.runtime]
+    url = target_address(target)
+    only_model = served[0].name if len(served) == 1 and not runtime.is_cloud else None
+    if not (name := choose_model(settings, choice, target) or only_model):
         raise UsageError(
             f"Target `{target.id}` names no model. Pass --model or set defaultModel: "
             f"`quire models --target {target.id}` lists what it serves."
         )
     key = sendable(target, required_key(target, paths, choice.api_key))
-    said = next((model for model in served if model.answers_to(name)), None)
-    can, listed = target.capabilities, look_up(paths, runtime.id, name)
-    window, origin = _window(choice, target, name, said, listed)
-    cap = can.max_tokens or (said and said.max_output) or listed.max_output
+    reported = next((model for model in served if model.answers_to(name)), None)
+    capabilities = target.capabilities
+    listed = look_up(paths, runtime.id, name)
+    window, origin = _choose_window(choice, target, name, reported, listed)
+    cap = capabilities.max_tokens or (reported and reported.max_output) or listed.max_output
     cap = cap or (CLOUD_OUTPUT if runtime.is_cloud else window)
     max_output = min(cap, settings.defaults.max_tokens or cap, window)
-    sights = (can.vision, said.vision if said else None, listed.vision)
-    vision = next((each for each in sights if each is not None), False)
-    quoted = said.pricing if said and runtime.is_cloud else None
+    vision_claims = (capabilities.vision, reported.vision if reported else None, listed.vision)
+    vision = next((each for each in vision_claims if each is not None), False)
+    reported_pricing = reported.pricing if reported and runtime.is_cloud else None
     is_small = (
-        0 < ((said and said.parameters) or 0) < SMALL_MODEL if can.small is None else can.small
+        0 < ((reported and reported.parameters) or 0) < SMALL_MODEL
+        if capabilities.small is None
+        else capabilities.small
     )
     return Route(
         info=ModelInfo(target.id, name, window, max_output, vision, origin, runtime.id, is_small),
         runtime=runtime,
         url=url,
-        native_tools=can.tools,
-        thinking="off" if can.reasoning is False else settings.orchestrator.thinking_level,
+        native_tools=capabilities.tools,
+        thinking="off" if capabilities.reasoning is False else settings.orchestrator.thinking_level,
         sampling=choice.sampling,
-        pricing=target.pricing or quoted or listed.pricing,
+        pricing=target.pricing or reported_pricing or listed.pricing,
         headers=target.auth.headers,
         key=key,
     )
 
 
-def _window(
-    choice: ModelChoice, target: Target, name: str, said: ServedModel | None, listed: CatalogEntry
+def _choose_window(
+    choice: ModelChoice,
+    target: Target,
+    name: str,
+    reported: ServedModel | None,
+    listed: CatalogEntry,
 ) -> tuple[int, WindowOrigin | None]:
-    """Take the best figure there is, unless the server is known to hold less."""
-    runtime, last = RUNTIMES[target.runtime.lower()], choice.last
-    real = (said.window or said.expected_window) if said else None
-    trained = said.trained_window if said else None
-    most = real or trained
+    """Return the best known window and its origin, capped by what the server is known to hold."""
+    runtime = RUNTIMES[target.runtime]
+    last = choice.last
+    usable = (reported.window or reported.expected_window) if reported else None
+    trained = reported.trained_window if reported else None
+    limit = usable or trained
     if runtime.wire == "ollama":
         # Each request sets the window. A large one that is loaded is kept, to spare a reload.
-        loaded = (said and said.window) or 0
-        most, real = trained, loaded if loaded > ASSUMED_WINDOW else None
-    origin: WindowOrigin | None
-    if configured := choice.window or target.capabilities.context_window:
-        window, origin = configured, "configured"
-    elif real:
-        window, origin = real, "discovered"
-    elif listed.window:
-        window, origin = listed.window, "catalog"
-    elif last and (last.target, last.name) == (target.id, name):
-        window, origin = last.window, last.window_origin
-    else:
-        window, origin = CLOUD_WINDOW if runtime.is_cloud else ASSUMED_WINDOW, "runtime-default"
-    return (most, "discovered") if most and most < window else (window, origin)
+        loaded = (reported and reported.window) or 0
+        limit = trained
+        usable = loaded if loaded > ASSUMED_WINDOW else None
+    candidates: list[tuple[int | None, WindowOrigin | None]] = [
+        (choice.window or target.capabilities.context_window, "configured"),
+        (usable, "discovered"),
+        (listed.window, "catalog"),
+    ]
+    if last and (last.target, last.name) == (target.id, name):
+        candidates.append((last.window, last.window_origin))
+    candidates.append((CLOUD_WINDOW if runtime.is_cloud else ASSUMED_WINDOW, "runtime-default"))
+    window, origin = next((size, source) for size, source in candidates if size)
+    return (limit, "discovered") if limit and limit < window else (window, origin)
 
 
 def sendable(target: Target, key: str | None) -> str | None:
-    """Return the key, once it and the target's headers are known to be fit for HTTP."""
+    """Return the key, after checking that it and the target's headers are valid in HTTP."""
     for name, value in {"Authorization": key or "", **target.auth.headers}.items():
         if not ((name + value).isascii() and (name + value).isprintable()):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Every kind of server that Quire knows, as a row of data."""
+"""The table of runtimes: every kind of server that Quire knows, a row each."""
 
 from collections.abc import Iterator, Mapping
 from typing import Literal
@@ -9,47 +9,48 @@ from quire.models.adapt.adaptations import Adaptation, Adaptations
 EMBEDDED = "embedded"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
+# Sets of sampling fields.
 _BASIC = ("temperature", "top_p")
 _PENALTIES = ("presence_penalty", "frequency_penalty")
-_OPEN = (*_BASIC, *_PENALTIES, "top_k", "min_p")
+_EXTENDED = (*_BASIC, *_PENALTIES, "top_k", "min_p")
 
 
 class Dialect(Record, frozen=True):
     """How a server departs from its protocol. The defaults suit one that ignores unknown fields."""
 
-    sampling: tuple[str, ...] = (*_OPEN, "repeat_penalty")
+    sampling: tuple[str, ...] = (*_EXTENDED, "repeat_penalty")
     """The sampling fields that it has."""
     efforts: tuple[str, ...] = EFFORTS[1:]
-    """The efforts that some model of its takes. Without `none`, the level `off` sends no effort."""
+    """The reasoning efforts that its models take. Without `none`, the level `off` sends none."""
     effort_in: Literal["reasoning_effort", "reasoning"] = "reasoning_effort"
     thinking_switch: bool = False
     """It has `thinking.type`, and while that is on wants reasoning in every earlier reply."""
     thinking_flag: bool = False
     """It stops thinking at a top-level `enable_thinking: false`."""
-    takes_back: tuple[str, ...] | None = None
+    reasoning_fields: tuple[str, ...] | None = None
     """The only fields in which it takes reasoning back. `content` means a part of the text."""
-    stand_in_signature: str | None = None
+    placeholder_signature: str | None = None
     """What it accepts as the thought signature of a call that has none."""
     plain_schemas: bool = False
     """A tool's schema may have only OpenAPI's keywords, and no object without properties."""
     adaptations: Adaptations = frozenset()
-    """What it is known to need, and so need not refuse first."""
+    """The adaptations that it is known to need, which are applied before any refusal."""
     none_hides_tools: bool = False
     """`tool_choice: none` takes the tools out of its prompt, which then misses the cache."""
     caches_on_request: tuple[str, ...] = ()
     """Models whose names start with these cache a prompt only if asked."""
 
-    def field_for(self, flag: str) -> str | None:
+    def sampling_field(self, flag: str) -> str | None:
         """Return its name for a sampling flag, or None if it has no such thing."""
         names = (flag, flag.replace("repeat_", "repetition_"))
         return next((name for name in names if name in self.sampling), None)
 
 
 class Runtime(Record, frozen=True):
-    """`wire` names the module that speaks to it, and `server` how it is asked about its models.
+    """One kind of server. `wire` is its protocol, and `url` its default address.
 
-    A key in one of `key_variables` is sent only to the usual `url`. `template_thinking` says
-    that its chat template has a switch for reasoning.
+    A key in one of `key_variables` is sent only to that `url`. `template_thinking` says that its
+    chat template has a switch for reasoning.
     """
 
     id: str
@@ -66,23 +67,25 @@ class Runtime(Record, frozen=True):
     """Where its earlier releases listen by default."""
 
 
-_VLLM = Dialect((*_OPEN, "repetition_penalty"))
+_VLLM = Dialect((*_EXTENDED, "repetition_penalty"))
 _SGLANG = Dialect(_VLLM.sampling, none_hides_tools=True)
 _OLLAMA = Dialect(efforts=("low", "medium", "high", "max"))
 _OPENAI = Dialect(_BASIC, EFFORTS)
 _GOOGLE = Dialect(
     _BASIC,
     ("none", "minimal", "low", "medium", "high"),
-    takes_back=("extra_content",),
-    stand_in_signature="skip_thought_signature_validator",
+    reasoning_fields=("extra_content",),
+    placeholder_signature="skip_thought_signature_validator",
     plain_schemas=True,
 )
-_DEEPSEEK = Dialect((*_BASIC, *_PENALTIES), thinking_switch=True, takes_back=("reasoning_content",))
-_GROQ = Dialect(_BASIC, ("none", "low", "medium", "high"), takes_back=("reasoning",))
+_DEEPSEEK = Dialect(
+    (*_BASIC, *_PENALTIES), thinking_switch=True, reasoning_fields=("reasoning_content",)
+)
+_GROQ = Dialect(_BASIC, ("none", "low", "medium", "high"), reasoning_fields=("reasoning",))
 _MISTRAL = Dialect(
     (*_BASIC, *_PENALTIES),
     ("low", "medium", "high"),
-    takes_back=("content",),
+    reasoning_fields=("content",),
     adaptations=frozenset(
         {
             Adaptation("without_field", "stream_options"),
@@ -137,7 +140,7 @@ def runtime_id(name: str) -> str:
 
 
 class _Runtimes(Mapping[str, Runtime]):
-    """Finds a runtime by any of its names, and lists each only once."""
+    """The runtimes by id. It also finds one by an alias or in any letter case."""
 
     def __init__(self) -> None:
         self.by_id = {row.id: row for row in _ROWS}

@@ -16,19 +16,19 @@ from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
 from quire.core.text import one_line
-from quire.models.adapt.client import Tuning
-from quire.models.encoding import Event, Json, ReplyBuilder
-from quire.models.failures import BrokenCallError, refusal, unreachable
-from quire.models.http import client_for
+from quire.models.adapt.tuning import Tuning
+from quire.models.encoding import Json, ReplyBuilder, WireEvent
+from quire.models.failures import BrokenCallError, parse_refusal, unreachable_message
+from quire.models.http import create_client
 from quire.models.http.exchange import (
     CONNECT_SECONDS,
-    FROM_QUIRE,
-    WITH_JSON,
+    JSON_CONTENT,
+    USER_AGENT,
     ConnectError,
     HttpClient,
     HttpError,
     HttpResponse,
-    merged,
+    merge_headers,
 )
 from quire.models.http.url import Url, api_root
 from quire.models.route import Route
@@ -40,7 +40,7 @@ _CLOSING_SECONDS = 0.2
 _NOTHING_BEHIND_GATEWAY = (502, 503, 504)
 
 
-class StreamingClient(ABC, Generic[Event]):
+class StreamingClient(ABC, Generic[WireEvent]):
     """Base of the clients of all wires: posts a request, and reads its stream within time limits.
 
     A wire gives its endpoint, writes the request, parses each event and builds the reply.
@@ -50,20 +50,22 @@ class StreamingClient(ABC, Generic[Event]):
     """What the server should send, in words for an error."""
     must_stream: ClassVar[bool] = True
 
-    def __init__(self, route: Route, patience: Retry) -> None:
+    def __init__(self, route: Route, retry: Retry) -> None:
         self._route = route
-        self._patience = patience
+        self._retry = retry
         self._root = api_root(route.url, route.info.target)
         self._url = self._root.at(self._endpoint(self._root.path))
         self._http = self._open_http()
         self._was_reached = False
 
     @abstractmethod
-    def options(self, request: Request, tuning: Tuning) -> Json: ...
+    def options(self, request: Request, tuning: Tuning) -> Json:
+        """Return the fields that it would send, and that a request can do without."""
 
     async def reply(
         self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
+        """Stream one reply through `emit` and return it whole, or raise `ModelError`."""
         try:
             return await self._send(request, emit, tuning)
         except ModelError as error:
@@ -71,7 +73,11 @@ class StreamingClient(ABC, Generic[Event]):
                 raise
         return await self._send(request, emit, tuning)
 
-    async def rendered(self, request: Request, tuning: Tuning) -> str | None:
+    async def render_prompt(self, request: Request, tuning: Tuning) -> str | None:
+        """Return the prompt that the server makes of a request, or None if it does not tell.
+
+        The prompt is empty if its template fails. A server that is not ready raises `ModelError`.
+        """
         return None
 
     async def aclose(self) -> None:
@@ -88,7 +94,7 @@ class StreamingClient(ABC, Generic[Event]):
         """Write the request, and pass it to `_stream` with a new builder."""
 
     @abstractmethod
-    def _parse(self, name: str, fields: Any) -> Event:
+    def _parse(self, name: str, fields: Any) -> WireEvent:
         """Convert an event's name and JSON. Raise `ValueError` if it is of another protocol."""
 
     def _recover(self, request: Request, error: ModelError) -> bool:
@@ -99,20 +105,18 @@ class StreamingClient(ABC, Generic[Event]):
         return self._route.bearer_headers
 
     def _open_http(self) -> HttpClient:
-        return client_for(self._url)
+        return create_client(self._url)
 
-    async def _stream(self, body: bytes, builder: ReplyBuilder[Event]) -> AssistantMessage:
+    async def _stream(self, body: bytes, builder: ReplyBuilder[WireEvent]) -> AssistantMessage:
         """Post a body, and feed the events of its reply to the builder within the time limits."""
-        timer = PauseTimer(
-            self._url, self._patience, may_pause_for_calls(self._route, self._patience)
-        )
+        timer = PauseTimer(self._url, self._retry, self._route)
         try:
             async with timer.deadline, aclosing(self._events(body)) as events:
                 async for event in events:
                     if event is not None:
                         builder.add(event)
                         if builder.has_begun:
-                            timer.begin_again(builder.is_finished)
+                            timer.restart(builder.is_finished)
                     if event is None or builder.has_ended:
                         timer.end_in(_CLOSING_SECONDS)  # reading on keeps the connection usable
         except BrokenCallError as error:
@@ -124,27 +128,28 @@ class StreamingClient(ABC, Generic[Event]):
             if not builder.is_finished:
                 raise self._connection_error(error) from None
         finally:
-            timer.stop_watching()
+            timer.stop()
         return builder.message()
 
-    async def _events(self, body: bytes) -> AsyncGenerator[Event | None]:
+    async def _events(self, body: bytes) -> AsyncGenerator[WireEvent | None]:
         """Post a body and yield the events of its reply, with None for the `[DONE]` marker."""
-        headers = merged(FROM_QUIRE, WITH_JSON, self._headers())
+        headers = merge_headers(USER_AGENT, JSON_CONTENT, self._headers())
         async with self._http.request(self._url, headers, body) as response:
             self._was_reached = True
             if not 200 <= response.status < 300:
-                raise refusal(self._route, response.status, await response.text(), response.headers)
+                text = await response.text()
+                raise parse_refusal(self._route, response.status, text, response.headers)
             is_stream = "stream" in response.headers.get("content-type", "").lower()
             if self.must_stream and not is_stream:
                 raise self._protocol_error(await response.text(), transient=False)
             has_begun = False
-            async with aclosing(pieces_of(response)) as pieces:
+            async with aclosing(split_events(response)) as pieces:
                 async for name, piece in pieces:
                     if payload := piece.strip():
                         yield None if payload == _DONE else self._decode(name, payload, has_begun)
                         has_begun = True
 
-    def _decode(self, name: str, payload: str, has_begun: bool) -> Event:
+    def _decode(self, name: str, payload: str, has_begun: bool) -> WireEvent:
         try:
             # Unlike msgspec, the standard parser accepts half of a surrogate pair.
             fields = json.loads(payload, strict=False)
@@ -165,7 +170,7 @@ class StreamingClient(ABC, Generic[Event]):
 
     def _timeout_error(self, is_stall: bool) -> ModelError:
         key = "streamStallMs" if is_stall else "firstTokenMs"
-        limit = self._patience.stream_stall_ms if is_stall else self._patience.first_token_ms
+        limit = self._retry.stream_stall_ms if is_stall else self._retry.first_token_ms
         return ModelError(
             f"Target `{self._route.info.target}` was silent for {limit / 1000:g} s. "
             f"If it is only slow, raise retry.{key}.",
@@ -182,62 +187,66 @@ class StreamingClient(ABC, Generic[Event]):
             )
         if isinstance(error, ConnectError):
             # A server that has answered before may be restarting. Otherwise, waiting is no use.
-            return ModelError(unreachable(where, cause), transient=self._was_reached)
+            return ModelError(unreachable_message(where, cause), transient=self._was_reached)
         return ModelError(f"The connection to {where} broke: {cause}.", transient=True)
 
 
-def may_pause_for_calls(route: Route, patience: Retry) -> bool:
-    """Whether a reply may pause for longer than `streamStallMs` while its server is alive.
+def _may_pause_for_calls(route: Route, retry: Retry) -> bool:
+    """Return whether a reply may pause for longer than `streamStallMs` while its server lives.
 
-    Ollama holds back every call until it is whole. Other servers do so for some models, and there
-    a limit that the user has set holds. llama.cpp streams its calls, and clouds are fast.
+    Ollama holds back every call until it is whole. Other servers do so for some models, and there a
+    limit that the user has set holds. llama.cpp streams its calls, and clouds are fast.
     """
     runtime = route.runtime
     if runtime.wire == "ollama":
         return True
-    is_prompt = runtime.is_cloud or runtime.server in ("llamacpp", None)
-    return not is_prompt and patience.stream_stall_ms == Retry().stream_stall_ms
+    is_steady = runtime.is_cloud or runtime.server in ("llamacpp", None)
+    return not is_steady and retry.stream_stall_ms == Retry().stream_stall_ms
 
 
 class PauseTimer:
-    """Times the pauses in one reply, and ends it through the `deadline` if one is too long."""
+    """Timer of the pauses in one reply, whose `deadline` expires if one is too long.
 
-    def __init__(self, url: Url, patience: Retry, may_pause: bool) -> None:
-        self.deadline = asyncio.timeout(patience.first_token_ms / 1000)
+    A server that is silent may be writing a call, or may be dead.
+    """
+
+    def __init__(self, url: Url, retry: Retry, route: Route) -> None:
+        self.deadline = asyncio.timeout(retry.first_token_ms / 1000)
         self.is_stall = False
         """Whether the limit in force is `streamStallMs`, and not `firstTokenMs`."""
         self._url = url
-        self._stall = patience.stream_stall_ms / 1000
-        self._longest = patience.first_token_ms / 1000
-        self._may_pause = may_pause and self._longest > self._stall
+        self._stall_seconds = retry.stream_stall_ms / 1000
+        self._max_seconds = retry.first_token_ms / 1000
+        has_slack = self._max_seconds > self._stall_seconds
+        self._may_pause = has_slack and _may_pause_for_calls(route, retry)
         self._clock = asyncio.get_running_loop().time
-        self._heard_at = 0.0
-        self._watching: asyncio.Task[None] | None = None
+        self._last_output_at = 0.0
+        self._watchdog: asyncio.Task[None] | None = None
 
-    def begin_again(self, is_finished: bool) -> None:
+    def restart(self, is_finished: bool) -> None:
         """Note that the model has produced something."""
-        self._heard_at = self._clock()
+        self._last_output_at = self._clock()
         self.is_stall = is_finished or not self._may_pause
-        self.end_in(self._stall if self.is_stall else self._longest)
-        if not self.is_stall and not self._watching:
-            self._watching = asyncio.create_task(self._watch())
+        self.end_in(self._stall_seconds if self.is_stall else self._max_seconds)
+        if not self.is_stall and not self._watchdog:
+            self._watchdog = asyncio.create_task(self._watch())
 
     def end_in(self, seconds: float) -> None:
         if not self.deadline.expired():
             self.deadline.reschedule(self._clock() + seconds)
 
-    def stop_watching(self) -> None:
-        if self._watching:
-            self._watching.cancel()
+    def stop(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
 
     async def _watch(self) -> None:
-        """Ask after the server whenever a pause has lasted for another `streamStallMs`."""
+        """Check that the server is alive whenever a pause has lasted another `streamStallMs`."""
         while True:
-            since = self._heard_at
-            left = since + self._stall - self._clock()
-            await asyncio.sleep(left if left > 0 else self._stall)
-            is_dead = since == self._heard_at and not await _is_alive(self._url)
-            if is_dead and since == self._heard_at:
+            since = self._last_output_at
+            left = since + self._stall_seconds - self._clock()
+            await asyncio.sleep(left if left > 0 else self._stall_seconds)
+            is_dead = since == self._last_output_at and not await _is_alive(self._url)
+            if is_dead and since == self._last_output_at:
                 self.is_stall = True
                 self.end_in(0)
 
@@ -247,20 +256,21 @@ async def _is_alive(url: Url) -> bool:
     try:
         async with (
             asyncio.timeout(CONNECT_SECONDS),
-            aclosing(client_for(url)) as client,
-            client.request(url.at("/"), FROM_QUIRE, None) as response,
+            aclosing(create_client(url)) as client,
+            client.request(url.at("/"), USER_AGENT, None) as response,
         ):
             return response.status not in _NOTHING_BEHIND_GATEWAY
     except (TimeoutError, HttpError):
         return False
 
 
-async def pieces_of(response: HttpResponse) -> AsyncGenerator[tuple[str, str]]:
+async def split_events(response: HttpResponse) -> AsyncGenerator[tuple[str, str]]:
     """Yield the name and text of each server-sent event, each line of JSON, or the whole."""
     kind = response.headers.get("content-type", "").lower()
     if "text/event-stream" in kind:
-        name, data = "", list[str]()
-        async for line in _lines(response.body):
+        name = ""
+        data = list[str]()
+        async for line in _split_lines(response.body):
             field, _, value = line.partition(":")
             if field == "event":
                 name = value.removeprefix(" ")
@@ -268,18 +278,20 @@ async def pieces_of(response: HttpResponse) -> AsyncGenerator[tuple[str, str]]:
                 data.append(value.removeprefix(" "))
             elif not line:
                 yield name, "\n".join(data)
-                name, data = "", []
+                name = ""
+                data = []
     elif "ndjson" in kind:
-        async for line in _lines(response.body):
+        async for line in _split_lines(response.body):
             yield "", line
     else:
         yield "", await response.text()
 
 
-async def _lines(body: AsyncIterable[bytes]) -> AsyncGenerator[str]:
-    """Only CR and LF end a line. `str.splitlines` would also divide at U+0085 and its like."""
+async def _split_lines(body: AsyncIterable[bytes]) -> AsyncGenerator[str]:
+    """Yield the lines, which only CR and LF end. `str.splitlines` also splits at U+0085."""
     utf8 = codecs.getincrementaldecoder("utf-8-sig")("replace")
-    decoder, line = io.IncrementalNewlineDecoder(utf8, translate=True), ""
+    decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
+    line = ""
     async for data in body:
         rest, *later = decoder.decode(data).split("\n")
         line += rest

@@ -1,1 +1,1 @@
-"""Fitting requests to a server, by what it refuses and by the prompt that it renders."""
+"""Adapting requests to a server, from what it refuses and from the prompt that it renders."""

@@ -22,7 +22,7 @@ Kind = Literal[
 
 
 class Adaptation(Record, frozen=True):
-    """One change. The `subject` is a field, an effort, a number or the digest of a message."""
+    """One change to requests. The `subject` is a field, an effort, a number or a digest."""
 
     kind: Kind
     subject: str = ""
@@ -59,10 +59,10 @@ _DESCRIPTIONS: dict[Kind, str] = {
 }
 
 
-def subjects(adaptations: Adaptations, kind: Kind) -> frozenset[str]:
+def subjects_of(adaptations: Adaptations, kind: Kind) -> frozenset[str]:
     return frozenset(each.subject for each in adaptations if each.kind == kind)
 
 
-def described(adaptations: Iterable[Adaptation]) -> list[str]:
+def describe(adaptations: Iterable[Adaptation]) -> list[str]:
     """Return a clause for each change, with Quire as its subject."""
     return sorted(set(map(str, adaptations)))

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -29,9 +30,10 @@ from quire.core.records import new_id, to_json
 from quire.core.schema import Schema
 from quire.core.text import well_formed
 from quire.core.tool import OPTIONS
-from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind, subjects
-from quire.models.adapt.client import ModelClient, Tuning
+from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind, subjects_of
+from quire.models.adapt.tuning import Tuning
 from quire.models.encoding import short_id
+from quire.models.streaming import StreamingClient
 
 _AFTER_RESULTS = AssistantMessage((Text("I have the results."),))
 _NO_IMAGE = "[The server refused an image here, so it is left out. It may be damaged or too large.]"
@@ -47,11 +49,11 @@ Tools:"""
 _TEXT: Schema = {"type": "string"}
 
 
-def rewritten(request: Request, adaptations: Adaptations) -> Request:
+def rewrite_request(request: Request, adaptations: Adaptations) -> Request:
     """Return the request with its messages and prompt as the adaptations want them."""
-    request = replace(request, messages=list(_with_notes(request.messages, adaptations)))
+    request = replace(request, messages=list(_replace_refused(request.messages, adaptations)))
     if CALLS_AS_TEXT in adaptations:
-        request = constrained(request)
+        request = _constrain(request)
     for kind, rewrite in _REWRITES.items():
         if Adaptation(kind) in adaptations:
             request = replace(request, messages=list(rewrite(request.messages)))
@@ -61,28 +63,28 @@ def rewritten(request: Request, adaptations: Adaptations) -> Request:
     return request
 
 
-def digest_of(message: Message) -> str:
+def digest_message(message: Message) -> str:
     return hashlib.blake2b(to_json(message), digest_size=8).hexdigest()
 
 
-def last_prompt(messages: Sequence[Message]) -> int:
+def last_user_index(messages: Sequence[Message]) -> int:
     """Return the index of the user's latest message, or -1."""
     is_users = (isinstance(m, UserMessage) and m.origin != "quire" for m in messages)
     return max((at for at, holds in enumerate(is_users) if holds), default=-1)
 
 
-def _with_notes(messages: Sequence[Message], adaptations: Adaptations) -> Iterator[Message]:
+def _replace_refused(messages: Sequence[Message], adaptations: Adaptations) -> Iterator[Message]:
     """Put notes in place of what was refused. The user's latest words always go."""
-    images = subjects(adaptations, "without_images")
-    texts = subjects(adaptations, "without_text")
+    images = subjects_of(adaptations, "without_images")
+    texts = subjects_of(adaptations, "without_text")
     if not (images or texts):
         yield from messages
         return
-    prompt = last_prompt(messages)
+    prompt = last_user_index(messages)
     for at, message in enumerate(messages):
-        digest = digest_of(message)
+        digest = digest_message(message)
         if digest in texts and at != prompt:
-            calls = (_emptied(block) for block in message.content if isinstance(block, ToolCall))
+            calls = (_strip_call(block) for block in message.content if isinstance(block, ToolCall))
             yield replace(message, content=(_NO_TEXT, *calls))
         elif digest in images:
             yield replace(message, content=(Text(f"{message.text}\n\n{_NO_IMAGE}"),))
@@ -90,30 +92,30 @@ def _with_notes(messages: Sequence[Message], adaptations: Adaptations) -> Iterat
             yield message
 
 
-def _emptied(call: ToolCall) -> ToolCall:
+def _strip_call(call: ToolCall) -> ToolCall:
     """Keep only what pairs a call with its result, under a name that every API takes."""
     return ToolCall(call.id, re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64], {})
 
 
-def _keeping(wanted: Callable[[Block, AssistantMessage], bool], message: Message) -> Message:
+def _filter_blocks(wanted: Callable[[Block, AssistantMessage], bool], message: Message) -> Message:
     if not isinstance(message, AssistantMessage):
         return message
     return replace(message, content=tuple(b for b in message.content if wanted(b, message)))
 
 
-def _no_reasoning(messages: Sequence[Message]) -> Iterable[Message]:
-    return (_keeping(lambda block, _: not isinstance(block, Thinking), m) for m in messages)
+def _drop_reasoning(messages: Sequence[Message]) -> Iterable[Message]:
+    return (_filter_blocks(lambda block, _: not isinstance(block, Thinking), m) for m in messages)
 
 
-def _calls_without_text(messages: Sequence[Message]) -> Iterable[Message]:
+def _drop_text_beside_calls(messages: Sequence[Message]) -> Iterable[Message]:
     def wanted(block: Block, reply: AssistantMessage) -> bool:
         return not (isinstance(block, Text) and reply.calls)
 
-    return (_keeping(wanted, message) for message in messages)
+    return (_filter_blocks(wanted, message) for message in messages)
 
 
-def _one_call(messages: Sequence[Message]) -> Iterator[Message]:
-    """Make a step of each call. Results follow their reply in the order of its calls."""
+def _split_calls(messages: Sequence[Message]) -> Iterator[Message]:
+    """Give each call a reply of its own. Results follow their reply in the order of its calls."""
     later: list[AssistantMessage] = []
     for message in messages:
         if isinstance(message, AssistantMessage) and len(calls := message.calls) > 1:
@@ -126,9 +128,9 @@ def _one_call(messages: Sequence[Message]) -> Iterator[Message]:
             yield later.pop(0)
 
 
-def _reply_after_results(messages: Sequence[Message]) -> Iterator[Message]:
-    """A result's images travel as a user turn, so they too come after the reply."""
-    runs = [list(run) for _, run in groupby(filter(_says_something, messages), key=type)]
+def _insert_reply_after_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """Put a reply between results and a user turn. A result's images are a user turn too."""
+    runs = [list(run) for _, run in groupby(filter(_has_content, messages), key=type)]
     for run, following in zip(runs, [*runs[1:], []], strict=False):
         images: list[Message] = []
         for message in run:
@@ -142,12 +144,12 @@ def _reply_after_results(messages: Sequence[Message]) -> Iterator[Message]:
             yield from (_AFTER_RESULTS, *images)
 
 
-def _says_something(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     is_faulty = isinstance(message, AssistantMessage) and message.fault
     return bool(is_faulty) or any(not isinstance(block, Thinking) for block in message.content)
 
 
-def _short_ids(messages: Sequence[Message]) -> Iterator[Message]:
+def _shorten_ids(messages: Sequence[Message]) -> Iterator[Message]:
     for message in messages:
         if isinstance(message, ToolMessage):
             yield replace(message, tool_call_id=short_id(message.tool_call_id))
@@ -160,43 +162,44 @@ def _short_ids(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 _REWRITES: dict[Kind, Callable[[Sequence[Message]], Iterable[Message]]] = {
-    "no_reasoning": _no_reasoning,
-    "calls_without_text": _calls_without_text,
-    "one_call": _one_call,
-    "reply_after_results": _reply_after_results,
-    "short_ids": _short_ids,
+    "no_reasoning": _drop_reasoning,
+    "calls_without_text": _drop_text_beside_calls,
+    "one_call": _split_calls,
+    "reply_after_results": _insert_reply_after_results,
+    "short_ids": _shorten_ids,
 }
 
 
-def constrained(request: Request) -> Request:
-    """Return a request that describes the tools in its system text, and has no calls."""
-    messages = list(map(_as_text, request.messages))
+def _constrain(request: Request) -> Request:
+    """Return a request with its tools and calls as text, and a schema that the reply must fit."""
+    messages = list(map(_message_as_text, request.messages))
     if not (tools := request.prompt.tools):
         return replace(request, messages=messages)
-    system = "\n".join([request.prompt.system, "", _INSTRUCTIONS, *map(_described, tools)])
-    forms = [] if request.may_call and request.must_call else [_form(answer=_TEXT)]
+    system = "\n".join([request.prompt.system, "", _INSTRUCTIONS, *map(_describe_tool, tools)])
+    forms = [] if request.may_call and request.must_call else [_object_schema(answer=_TEXT)]
     if request.may_call:
         forms += [
-            _form(thought=_TEXT, tool={"enum": [t.name]}, arguments=_closed(t)) for t in tools
+            _object_schema(thought=_TEXT, tool={"enum": [t.name]}, arguments=_closed_schema(t))
+            for t in tools
         ]
     schema = None if request.in_prose else {"anyOf": forms}
     return replace(request, prompt=Prompt(system, ()), messages=messages, schema=schema)
 
 
-async def constrained_reply(
-    client: ModelClient, request: Request, emit: Callable[[Delta], None], tuning: Tuning
+async def request_constrained_reply(
+    client: StreamingClient[Any], request: Request, emit: Callable[[Delta], None], tuning: Tuning
 ) -> AssistantMessage:
-    """Send a `constrained` request, and turn the JSON of its reply into words and calls."""
+    """Send a constrained request, and turn the JSON of its reply into text and calls."""
     reply = await client.reply(
         request, lambda delta: None if isinstance(delta, TextDelta) else emit(delta), tuning
     )
-    reply = _interpreted(reply)
+    reply = _parse_constrained(reply)
     if reply.text:
         emit(TextDelta(reply.text))
     return reply
 
 
-def _form(**properties: Schema) -> Schema:
+def _object_schema(**properties: Schema) -> Schema:
     return {
         "type": "object",
         "properties": properties,
@@ -205,14 +208,14 @@ def _form(**properties: Schema) -> Schema:
     }
 
 
-def _closed(tool: ToolSpec) -> Schema:
-    """Leave out the free-form property, which such a model would fill with noise."""
+def _closed_schema(tool: ToolSpec) -> Schema:
+    """Return a tool's schema without the free-form property, which a model fills with noise."""
     properties = {k: s for k, s in tool.parameters["properties"].items() if k != OPTIONS}
     return tool.parameters | {"properties": properties, "additionalProperties": False}
 
 
-def _described(tool: ToolSpec) -> str:
-    return f"- {tool.name} {_outline(_closed(tool))}: {tool.description}"
+def _describe_tool(tool: ToolSpec) -> str:
+    return f"- {tool.name} {_outline(_closed_schema(tool))}: {tool.description}"
 
 
 def _outline(schema: Schema) -> str:
@@ -229,25 +232,28 @@ def _outline(schema: Schema) -> str:
     return "|".join(map(json.dumps, schema.get("enum", ()))) or str(schema.get("type", "any"))
 
 
-def _as_text(message: Message) -> Message:
+def _message_as_text(message: Message) -> Message:
     if isinstance(message, ToolMessage):
         images = (block for block in message.content if isinstance(block, Image))
         return UserMessage((Text(f"Result of {message.tool_name}:\n{message.text}"), *images))
     if isinstance(message, AssistantMessage) and message.calls:
-        forms = (json.dumps(form, ensure_ascii=False) for form in _forms_of(message))
+        forms = (json.dumps(form, ensure_ascii=False) for form in _calls_as_json(message))
         return AssistantMessage(tuple(map(Text, forms)))
     return message
 
 
-def _forms_of(reply: AssistantMessage) -> Iterator[dict[str, object]]:
+def _calls_as_json(reply: AssistantMessage) -> Iterator[dict[str, object]]:
     thought = reply.text
     for call in reply.calls:
         yield {"thought": thought, "tool": call.name, "arguments": call.arguments}
         thought = ""
 
 
-def _interpreted(reply: AssistantMessage) -> AssistantMessage:
-    """A server that ignores the schema may send native calls, prose, or JSON in a fence."""
+def _parse_constrained(reply: AssistantMessage) -> AssistantMessage:
+    """Turn a reply's JSON into text and a call.
+
+    A server that ignores the schema may send native calls, prose, or JSON in a fence.
+    """
     text = reply.text.strip().removeprefix("```json").removesuffix("```").strip()
     if reply.calls or not text.startswith("{"):
         return reply

@@ -1,4 +1,4 @@
-"""The model that sessions talk to: a client, with what has been learned about its server."""
+"""The model that sessions talk to: a client, with what is learned and saved about its server."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -17,22 +17,24 @@ from quire.models.adapt.adaptations import (
     CALLS_AS_TEXT,
     Adaptation,
     Adaptations,
-    described,
-    subjects,
+    describe,
+    subjects_of,
 )
-from quire.models.adapt.client import ModelClient, Tuning, tuning_for
 from quire.models.adapt.saved import SavedAdaptations
-from quire.models.failures import once_loaded
+from quire.models.adapt.tuning import Tuning, build_tuning
+from quire.models.failures import wait_until_loaded
 from quire.models.route import Route
+from quire.models.streaming import StreamingClient
 from quire.settings.schema import Retry
 
 REFUSED = "refused a request"
 
 # llama.cpp gives a template's objection as 500, and None is an error inside a stream.
-_ABOUT_THE_REQUEST = (400, 413, 415, 422, 500, 501, None)
-_OF_OPTIONS = ("without_field", "without_effort", "output_cap")
-_MOST_TRIES = 60
+_REQUEST_FAULT_STATUSES = (400, 413, 415, 422, 500, 501, None)
+_OPTION_KINDS = ("without_field", "without_effort", "output_cap")
+_MAX_TRIES = 60
 
+# A sample conversation, each part of which has a mark to look for in the rendered prompt.
 _SYSTEM = "mark-of-system"
 _PARAMETER = "mark_of_parameter"
 _CALLS = [ToolCall(f"call0000{n}", "look", {_PARAMETER: f"mark-of-call-{n}"}) for n in range(3)]
@@ -60,7 +62,7 @@ _SAMPLE = Request(
     max_tokens=1,
     blobs=Path(),
 )
-_MARKS = (
+_SAMPLE_MARKS = (
     _TOOL.description,
     *(call.arguments[_PARAMETER] for call in _CALLS),
     *(result.text for result in _RESULTS),
@@ -78,16 +80,16 @@ class AdaptingModel:
 
     def __init__(
         self,
-        client: ModelClient,
+        client: StreamingClient[Any],
         route: Route,
         saved: SavedAdaptations,
-        patience: Retry,
+        retry: Retry,
         notify: Listener,
     ) -> None:
         self._client = client
         self._route = route
         self._saved = saved
-        self._patience = patience
+        self._retry = retry
         self._notify = notify
         self.adaptations = route.runtime.dialect.adaptations | saved.load()
         if not route.native_tools:
@@ -105,15 +107,16 @@ class AdaptingModel:
     async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
         async def attempt() -> AssistantMessage:
             if request.prompt.tools and not self._knows_template:
-                await self._read_template()
-            return await self._adapted_reply(request, emit)
+                await self._inspect_template()
+            return await self._search_for_reply(request, emit)
 
         try:
             if self._route.runtime.is_cloud:
                 reply = await attempt()
             else:
-                target, is_new = self.info.target, not self._has_answered
-                reply = await once_loaded(attempt, target, self._patience, self._notify, is_new)
+                target = self.info.target
+                is_new = not self._has_answered
+                reply = await wait_until_loaded(attempt, target, self._retry, self._notify, is_new)
         except ModelError:
             self._failures += 1
             raise
@@ -121,32 +124,36 @@ class AdaptingModel:
         self._has_answered = True
         return reply
 
-    async def _read_template(self) -> None:
+    async def _inspect_template(self) -> None:
         async def render(sample: Request, changes: Adaptations) -> str | None:
-            return await self._client.rendered(*self._prepared(sample, self.adaptations | changes))
+            prepared, tuning = self._prepare(sample, self.adaptations | changes)
+            return await self._client.render_prompt(prepared, tuning)
 
         try:
-            needs = await needs_of_template(render)
+            needs = await _find_template_needs(render)
         except ModelError:  # the request that follows meets the same fault, and reports it
             return
         self._knows_template = True
         self._adopt(needs, "has a chat template that cannot show all calls and results")
 
-    async def _adapted_reply(
+    async def _search_for_reply(
         self, request: Request, emit: Callable[[Delta], None]
     ) -> AssistantMessage:
-        """Search depth first: a new refusal may be the next fault, or caused by the change."""
+        """Send the request with one set of changes after another, until it is accepted.
+
+        The search is depth first: a new refusal may be the next fault, or caused by the change.
+        """
         trial = self.adaptations
         refusals: dict[str, ModelError] = {}
         untried: Iterator[Adaptations] = iter(())
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             try:
                 reply = await self._send(request, trial, emit)
             except ModelError as error:
-                if error.status not in _ABOUT_THE_REQUEST or not (error.status or error.said):
+                if error.status not in _REQUEST_FAULT_STATUSES or not (error.status or error.said):
                     raise
-                if (gist := _gist(error)) not in refusals:
-                    refusals[gist] = error
+                if (wording := _normalize_refusal(error)) not in refusals:
+                    refusals[wording] = error
                     untried = chain(self._alternatives(request, trial, error), untried)
                 if not (trial := next(untried, frozenset())):
                     break
@@ -154,10 +161,13 @@ class AdaptingModel:
             else:
                 self._learn(trial - self.adaptations, refusals.values())
                 return reply
-        raise _most_telling([*refusals.values()])
+        raise _choose_error([*refusals.values()])
 
     def _learn(self, changes: Adaptations, refusals: Iterable[ModelError]) -> None:
-        """A fault that could have passed by itself teaches only when it is mended a second time."""
+        """Keep the changes that got a reply.
+
+        If the fault may have passed by itself, they must first work a second time.
+        """
         may_have_passed = any(each.transient and "jinja" not in each.said for each in refusals)
         if may_have_passed and changes != self._unconfirmed:
             self._unconfirmed = changes
@@ -170,17 +180,17 @@ class AdaptingModel:
         self, request: Request, kept: Adaptations, error: ModelError
     ) -> Iterator[Adaptations]:
         """Yield each set of changes that would send something that has not been sent yet."""
-        from quire.models.adapt.remedies import remedies
+        from quire.models.adapt.remedies import suggest_remedies
 
         def sent_with(adaptations: Adaptations) -> tuple[Request, dict[str, Any]]:
-            changed, tuning = self._prepared(request, adaptations)
+            changed, tuning = self._prepare(request, adaptations)
             return changed, self._client.options(changed, tuning)
 
         sent = [sent_with(kept)]
-        retries = self._patience.max_retries if self._patience.enabled else 0
+        retries = self._retry.max_retries if self._retry.enabled else 0
         is_final = not error.transient or self._failures >= retries or bool(self._unconfirmed)
-        tuning = tuning_for(self._route, kept)
-        for remedy in remedies(error, request, sent[0][1], tuning, is_final=is_final):
+        tuning = build_tuning(self._route, kept)
+        for remedy in suggest_remedies(error, request, sent[0][1], tuning, is_final=is_final):
             if CALLS_AS_TEXT in remedy and self._route.runtime.wire == "responses":
                 continue
             if (body := sent_with(kept | remedy)) not in sent:
@@ -190,30 +200,30 @@ class AdaptingModel:
     async def _send(
         self, request: Request, adaptations: Adaptations, emit: Callable[[Delta], None]
     ) -> AssistantMessage:
-        changed, tuning = self._prepared(request, adaptations)
+        changed, tuning = self._prepare(request, adaptations)
         if CALLS_AS_TEXT not in adaptations or not request.prompt.tools:
             return await self._client.reply(changed, emit, tuning)
-        from quire.models.adapt.history import constrained_reply
+        from quire.models.adapt.history import request_constrained_reply
 
-        return await constrained_reply(self._client, changed, emit, tuning)
+        return await request_constrained_reply(self._client, changed, emit, tuning)
 
-    def _prepared(self, request: Request, adaptations: Adaptations) -> tuple[Request, Tuning]:
-        if caps := subjects(adaptations, "output_cap"):
+    def _prepare(self, request: Request, adaptations: Adaptations) -> tuple[Request, Tuning]:
+        if caps := subjects_of(adaptations, "output_cap"):
             request = replace(request, max_tokens=min(request.max_tokens, *map(int, caps)))
-        if any(each.kind not in _OF_OPTIONS for each in adaptations):
-            from quire.models.adapt.history import rewritten
+        if any(each.kind not in _OPTION_KINDS for each in adaptations):
+            from quire.models.adapt.history import rewrite_request
 
-            request = rewritten(request, adaptations)
-        return request, tuning_for(self._route, adaptations)
+            request = rewrite_request(request, adaptations)
+        return request, build_tuning(self._route, adaptations)
 
     def _adopt(self, adaptations: Adaptations, cause: str) -> None:
         if new := adaptations - self.adaptations:
             self.adaptations |= new
-            told = f"`{self.info.target}` {cause}, so Quire {listed(described(new), 9)}."
-            self._notify(Notice("info", told, "adaptation"))
+            message = f"`{self.info.target}` {cause}, so Quire {listed(describe(new), 9)}."
+            self._notify(Notice("info", message, "adaptation"))
 
 
-def _most_telling(refusals: list[ModelError]) -> ModelError:
+def _choose_error(refusals: list[ModelError]) -> ModelError:
     """Return an overflow, which the caller can mend, or else the first refusal with the second."""
     first, *later = refusals
     if overflow := next((e for e in refusals if isinstance(e, ContextOverflowError)), None):
@@ -223,22 +233,27 @@ def _most_telling(refusals: list[ModelError]) -> ModelError:
     return first
 
 
-def _gist(error: ModelError) -> str:
+def _normalize_refusal(error: ModelError) -> str:
     """Return a refusal without the ids, times and positions that differ each time."""
     return re.sub(r"[\w-]+", lambda word: "" if re.search(r"\d", word[0]) else word[0], error.said)
 
 
-async def needs_of_template(
+async def _find_template_needs(
     render: Callable[[Request, Adaptations], Awaitable[str | None]],
 ) -> Adaptations:
-    """Return the mildest changes with which the model sees its tools, calls and results."""
+    """Return the mildest changes with which the chat template shows tools, calls and results.
+
+    A template that drops them fails silently: the request is accepted, and the model never sees its
+    own calls.
+    """
     for changes in map(frozenset, _MILDEST_FIRST):
         if (prompt := await render(_SAMPLE, changes)) is None:
             break
         if _SYSTEM not in prompt:
             moved = changes | {Adaptation("no_system_role")}
             if _SYSTEM in (other := await render(_SAMPLE, moved) or ""):
-                changes, prompt = moved, other
-        if all(mark in prompt for mark in _MARKS):
+                changes = moved
+                prompt = other
+        if all(mark in prompt for mark in _SAMPLE_MARKS):
             return changes
     return frozenset()

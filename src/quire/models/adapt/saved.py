@@ -9,7 +9,7 @@ import msgspec
 
 from quire.core.records import Record, to_json
 from quire.models.adapt.adaptations import Adaptation, Adaptations
-from quire.models.route import server_of
+from quire.models.route import server_name
 from quire.models.runtimes import runtime_id
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
@@ -28,17 +28,20 @@ class _AdaptationsFile(Record, frozen=True):
 
 
 class SavedAdaptations:
-    """The file of one model on one server. It is derived, so a faulty one counts as empty."""
+    """The adaptations learned for one model on one server, in a file for later sessions.
+
+    The file is only a cache, so a faulty one counts as empty.
+    """
 
     def __init__(self, paths: Paths, target: Target, model: str) -> None:
-        self._path = _folder(paths, target) / f"{_digest(model)}.json"
+        self._path = _adaptations_folder(paths, target) / f"{_digest(model)}.json"
 
     def load(self) -> Adaptations:
         with suppress(OSError, ValueError):
-            kept = msgspec.json.decode(self._path.read_bytes(), type=_AdaptationsFile)
+            stored = msgspec.json.decode(self._path.read_bytes(), type=_AdaptationsFile)
             is_fresh = time.time() - self._path.stat().st_mtime < _LIFETIME_SECONDS
-            if kept.version == VERSION and is_fresh:
-                return frozenset(kept.adaptations)
+            if stored.version == VERSION and is_fresh:
+                return frozenset(stored.adaptations)
         return frozenset()
 
     def add(self, learned: Adaptations) -> None:
@@ -50,16 +53,16 @@ class SavedAdaptations:
 
 
 def forget_adaptations(paths: Paths, target: Target) -> None:
-    """Have every model of a target's server learned anew."""
-    for file in _folder(paths, target).glob("*.json"):
+    """Delete the saved adaptations of every model on a target's server."""
+    for file in _adaptations_folder(paths, target).glob("*.json"):
         with suppress(OSError):
             file.unlink()
 
 
-def _folder(paths: Paths, target: Target) -> Path:
-    return paths.cache / "adapted" / _digest(f"{runtime_id(target.runtime)} {server_of(target)}")
+def _adaptations_folder(paths: Paths, target: Target) -> Path:
+    return paths.cache / "adapted" / _digest(f"{runtime_id(target.runtime)} {server_name(target)}")
 
 
 def _digest(name: str) -> str:
-    """An address can hold a password, and a model's name a slash."""
+    """Return a file name for text: an address can hold a password, and a model's name a slash."""
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]

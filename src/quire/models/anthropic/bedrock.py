@@ -15,8 +15,8 @@ from quire.core.errors import ModelError, UsageError
 from quire.models.anthropic.client import MessagesClient
 from quire.models.anthropic.reply import MessagesEvent
 from quire.models.encoding import Json
-from quire.models.failures import refusal
-from quire.models.http.exchange import FROM_QUIRE, WITH_JSON
+from quire.models.failures import parse_refusal
+from quire.models.http.exchange import JSON_CONTENT, USER_AGENT
 from quire.models.http.general import GeneralClient, transport_error
 from quire.models.route import Route
 from quire.settings.schema import Retry
@@ -26,12 +26,12 @@ _VERSION = "bedrock-2023-05-31"
 
 
 class BedrockClient(MessagesClient):
-    """A source of events. Requests carry the route's key, or are signed by AWS's credentials."""
+    """The Messages client for Bedrock. It sends the route's key, or signs with AWS credentials."""
 
-    def __init__(self, route: Route, patience: Retry) -> None:
-        self._region = _region(route.info.target)
+    def __init__(self, route: Route, retry: Retry) -> None:
+        self._region = _find_region(route.info.target)
         address = route.url or f"https://bedrock-runtime.{self._region}.amazonaws.com"
-        super().__init__(replace(route, url=address), patience)
+        super().__init__(replace(route, url=address), retry)
 
     def _endpoint(self, root: str) -> str:
         return root.removesuffix("/v1") or "/"
@@ -62,7 +62,7 @@ class BedrockClient(MessagesClient):
                     has_begun = True
         except anthropic.APIStatusError as error:
             self._was_reached = True
-            raise self._refusal(error) from None
+            raise self._status_error(error) from None
         except anthropic.APIConnectionError as error:
             raise transport_error(error.__cause__ or error) from None
         except httpx2.RequestError as error:
@@ -71,12 +71,12 @@ class BedrockClient(MessagesClient):
             raise self._protocol_error(None, transient=has_begun) from None
 
     async def _post(self, body: bytes) -> anthropic.AsyncStream[object]:
-        """`messages.create` has no sampling parameters, and prints warnings over the terminal."""
+        """Post a body. `messages.create` has no sampling parameters, and prints warnings."""
         try:
             return await self._sdk.post(
                 "/v1/messages",
                 body=msgspec.json.decode(body) | {"anthropic_version": _VERSION},
-                options={"headers": _headers(self._route)},
+                options={"headers": _sdk_headers(self._route)},
                 cast_to=object,
                 stream=True,
                 stream_cls=anthropic.AsyncStream[object],
@@ -88,16 +88,17 @@ class BedrockClient(MessagesClient):
                 f"Run `aws configure` or `aws sso login`, or `quire auth login {target}`."
             ) from None
 
-    def _refusal(self, error: anthropic.APIStatusError) -> ModelError:
-        response, route = error.response, self._route
+    def _status_error(self, error: anthropic.APIStatusError) -> ModelError:
+        response = error.response
+        route = self._route
         if token := error.request.headers.get("x-amz-security-token"):
             # AWS quotes the request when it rejects a signature.
             route = replace(route, headers={**route.headers, "x-amz-security-token": token})
         status = None if response.is_success else response.status_code
-        return refusal(route, status, error.body, response.headers)
+        return parse_refusal(route, status, error.body, response.headers)
 
 
-def _region(target: str) -> str:
+def _find_region(target: str) -> str:
     try:
         region = os.environ.get("AWS_REGION") or boto3.Session().region_name
     except BotoCoreError as error:
@@ -107,9 +108,9 @@ def _region(target: str) -> str:
     return str(region)
 
 
-def _headers(route: Route) -> Json:
-    """Strike out the headers that the SDK takes from the environment, since they may hold keys."""
+def _sdk_headers(route: Route) -> Json:
+    """Return the headers, without those from the SDK's environment, which may hold keys."""
     lines = os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n")
-    unasked = {line.partition(":")[0].strip(): anthropic.omit for line in lines if ":" in line}
-    layers: list[Json] = [unasked, FROM_QUIRE, WITH_JSON, dict(route.headers)]
+    omitted = {line.partition(":")[0].strip(): anthropic.omit for line in lines if ":" in line}
+    layers: list[Json] = [omitted, USER_AGENT, JSON_CONTENT, dict(route.headers)]
     return {name.lower(): value for layer in layers for name, value in layer.items()}

@@ -11,12 +11,12 @@ from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
 from quire.core.records import to_json
-from quire.models.adapt.client import Tuning
+from quire.models.adapt.tuning import Tuning
 from quire.models.anthropic.reply import MessagesEvent, MessagesReplyBuilder
 from quire.models.anthropic.request import MessagesRequestWriter
 from quire.models.encoding import Json
-from quire.models.failures import refusal
-from quire.models.http.exchange import merged
+from quire.models.failures import parse_refusal
+from quire.models.http.exchange import merge_headers
 from quire.models.route import Route
 from quire.models.streaming import StreamingClient
 from quire.settings.schema import Retry
@@ -32,8 +32,8 @@ class MessagesClient(StreamingClient[MessagesEvent]):
 
     expected = "a stream of Messages events"
 
-    def __init__(self, route: Route, patience: Retry) -> None:
-        super().__init__(route, patience)
+    def __init__(self, route: Route, retry: Retry) -> None:
+        super().__init__(route, retry)
         self._writer = MessagesRequestWriter(route)
 
     def options(self, request: Request, tuning: Tuning) -> Json:
@@ -49,7 +49,7 @@ class MessagesClient(StreamingClient[MessagesEvent]):
             headers["X-Api-Key"] = route.key
         if route.key and not route.runtime.is_cloud:  # some servers read only this one
             headers["Authorization"] = f"Bearer {route.key}"
-        return merged(headers, route.headers)
+        return merge_headers(headers, route.headers)
 
     async def _send(
         self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
@@ -60,7 +60,7 @@ class MessagesClient(StreamingClient[MessagesEvent]):
             return await self._stream(to_json(encoded.body), builder)
         finally:
             if builder.has_events:  # the server took the request, so it has cached its prefixes
-                self._writer.accepted(encoded)
+                self._writer.record_accepted(encoded)
 
     def _recover(self, request: Request, error: ModelError) -> bool:
         """Withdraw refused thinking, whose signature can be tied to another account."""
@@ -69,5 +69,5 @@ class MessagesClient(StreamingClient[MessagesEvent]):
 
     def _parse(self, name: str, fields: Any) -> MessagesEvent:
         if name == "error" or (isinstance(fields, dict) and fields.get("type") == "error"):
-            raise refusal(self._route, None, fields, {})
+            raise parse_refusal(self._route, None, fields, {})
         return msgspec.convert(fields, MessagesEvent, strict=False)

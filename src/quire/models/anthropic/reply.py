@@ -18,17 +18,19 @@ from quire.core.text import well_formed
 from quire.models.encoding import ReplyBuilder, parse_calls
 from quire.models.route import Route
 
-NAME = "anthropic-messages"
+WIRE = "anthropic-messages"
 
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
 
 class OutputDetails(Struct, frozen=True):
+    """The breakdown of a reply's output tokens."""
+
     thinking_tokens: int | None = None
 
 
 class MessagesUsage(Struct, frozen=True):
-    """Running totals. `input_tokens` leaves out what was read from or written to the cache."""
+    """Running totals of tokens. `input_tokens` leaves out what the cache read or wrote."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -54,6 +56,8 @@ class MessagesPart(Struct, frozen=True):
 
 
 class MessagesEvent(Struct, frozen=True):
+    """One streamed event."""
+
     type: str
     index: int = 0
     message: MessagesPart | None = None
@@ -77,15 +81,15 @@ class _PartialBlock:
 
 
 class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
-    """Takes events in order and gives the finished message.
+    """Builder of a reply from Messages events.
 
     `after` is the digest of the request, which is kept with each signature.
     """
 
     def __init__(self, route: Route, after: bytes, emit: Callable[[Delta], None]) -> None:
-        super().__init__(route, NAME, emit)
+        super().__init__(route, WIRE, emit)
         self._after = after.hex()
-        self._drafts: dict[int, _PartialBlock] = {}
+        self._blocks: dict[int, _PartialBlock] = {}
         self._stop_reason: str | None = None
         self._usage: Usage | None = None
 
@@ -98,18 +102,18 @@ class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
         self.has_events = True
         match event:
             case MessagesEvent(type="message_start", message=MessagesPart() as message):
-                self._count(message.usage)
+                self._update_usage(message.usage)
             case MessagesEvent(type="content_block_start", content_block=MessagesPart() as start):
                 self.has_begun = True
-                self._drafts[event.index] = _PartialBlock(start)
-                self._extend(self._drafts[event.index], start)
+                self._blocks[event.index] = _PartialBlock(start)
+                self._extend(self._blocks[event.index], start)
             case MessagesEvent(type="content_block_delta", delta=MessagesPart() as delta):
-                if event.index not in self._drafts:
+                if event.index not in self._blocks:
                     raise self._unfinished_error()
-                self._extend(self._drafts[event.index], delta)
+                self._extend(self._blocks[event.index], delta)
             case MessagesEvent(type="message_delta", delta=MessagesPart() as delta):
                 self._stop_reason = delta.stop_reason or self._stop_reason
-                self._count(event.usage)
+                self._update_usage(event.usage)
             case MessagesEvent(type="message_stop"):
                 self.has_ended = True
 
@@ -120,10 +124,10 @@ class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
             raise self._unfinished_error()
         if self._stop_reason == "refusal":
             raise ModelError(f"The model at `{self._target}` declined to go on. Reword the task.")
-        drafts = [draft for draft in self._drafts.values() if draft.start.type == "tool_use"]
+        uses = [block for block in self._blocks.values() if block.start.type == "tool_use"]
         if self._stop_reason in _CUT_OFF:
-            return self.assemble("callCut" if drafts else "length")
-        calls = parse_calls((d.start.id, d.start.name, d.arguments) for d in drafts)
+            return self.assemble("callCut" if uses else "length")
+        calls = parse_calls((use.start.id, use.start.name, use.arguments) for use in uses)
         if calls is None or self._stop_reason == "schema_enforcement_failed":
             return self.assemble("malformed")
         return self.assemble("toolUse" if calls else "stop", calls)
@@ -131,28 +135,29 @@ class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
     def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         blocks: list[Block] = []
         waiting = list(calls)
-        for draft in self._drafts.values():
-            start, text = draft.start, well_formed("".join(draft.pieces))
-            signed = {"signature": draft.signature or start.data, "after": self._after}
+        for block in self._blocks.values():
+            start = block.start
+            text = well_formed("".join(block.pieces))
+            signed = {"signature": block.signature or start.data, "after": self._after}
             if start.type == "text" and text.strip():
                 blocks.append(Text(text))
-            elif start.type == "thinking" and (draft.signature or text.strip()):
-                blocks.append(Thinking(text, signed if draft.signature else None))
+            elif start.type == "thinking" and (block.signature or text.strip()):
+                blocks.append(Thinking(text, signed if block.signature else None))
             elif start.type == "redacted_thinking" and start.data:
                 blocks.append(Thinking("", signed | {"redacted": True}))
             elif start.type == "tool_use" and waiting:
                 blocks.append(waiting.pop(0))
         return self._message(blocks, stop, self._usage)
 
-    def _extend(self, draft: _PartialBlock, part: MessagesPart) -> None:
-        draft.pieces.append(part.text or part.thinking or part.partial_json or "")
-        draft.signature += part.signature or ""
+    def _extend(self, block: _PartialBlock, part: MessagesPart) -> None:
+        block.pieces.append(part.text or part.thinking or part.partial_json or "")
+        block.signature += part.signature or ""
         if part.text:
             self._emit(TextDelta(well_formed(part.text)))
         if part.thinking:
             self._emit(ThinkingDelta(well_formed(part.thinking)))
 
-    def _count(self, counts: MessagesUsage | None) -> None:
+    def _update_usage(self, counts: MessagesUsage | None) -> None:
         if counts is None:
             return
         details = counts.output_tokens_details

@@ -1,1 +1,1 @@
-"""What the chat protocols share: turns going out, and a streamed reply coming in."""
+"""The chat protocols: OpenAI's Chat Completions, and Ollama's variant of it."""

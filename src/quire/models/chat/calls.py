@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from quire.core.messages import ToolCall
-from quire.models.encoding import parsed_arguments, usable_id
+from quire.models.encoding import parse_arguments, unique_call_id
 
 Arguments = dict[str, Any]
 
@@ -21,11 +21,15 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 class Function(Struct):
+    """The name and arguments in a piece of a call."""
+
     name: str | None = None
     arguments: Any = None
 
 
 class CallDelta(Struct):
+    """One streamed piece of a tool call."""
+
     index: int | None = None
     id: str | None = None
     function: Function | None = None
@@ -64,17 +68,17 @@ class _PartialCall:
         self.extra = piece.extra_content or self.extra
 
     def ends_before(self, piece: CallDelta, tools: Collection[str]) -> bool:
-        """Whether a piece begins another call. Only one with a name can."""
+        """Return whether a piece begins another call. Only one with a name can."""
         if not (piece.name and self.name):
             return False
         if piece.name != self.name:
             return not self._has_part_of_name(piece, tools)
         may_begin = piece.text.lstrip()[:1] in ("", "{", '"')
         may_be_whole = "".join(self.texts[-3:]).rstrip().endswith(("}", '"'))
-        return may_begin and may_be_whole and _arguments(self.texts) is not None
+        return may_begin and may_be_whole and _join_arguments(self.texts) is not None
 
-    def is_sent_again_as(self, later: "_PartialCall") -> bool:
-        """Whether two whole drafts are one call: a placeholder and the call, or a repetition."""
+    def is_repeated_by(self, later: "_PartialCall") -> bool:
+        """Return whether two whole calls are one: a placeholder and the call, or a repetition."""
         if self.name != later.name:
             return False
         if len(self.ids) == 1:  # a call with several ids shows that they mean nothing
@@ -84,7 +88,7 @@ class _PartialCall:
             is_labelled_alike = self.index == later.index and is_streamed
         if not is_labelled_alike:
             return False
-        return not later.texts or _arguments(self.texts) in ({}, _arguments(later.texts))
+        return not later.texts or _join_arguments(self.texts) in ({}, _join_arguments(later.texts))
 
     def _has_part_of_name(self, piece: CallDelta, tools: Collection[str]) -> bool:
         if any(tool.startswith(self.name + piece.name) for tool in tools):
@@ -94,21 +98,21 @@ class _PartialCall:
         return not self.texts and (piece.name.startswith(self.name) or piece.name not in tools)
 
 
-def joined_calls(pieces: Sequence[CallDelta], tools: Collection[str]) -> list[ToolCall] | None:
+def join_calls(pieces: Sequence[CallDelta], tools: Collection[str]) -> list[ToolCall] | None:
     """Return the calls of a finished reply, or None if one of them is not whole.
 
     The names of the `tools` tell the rest of a name from the name of the next call.
     """
     readable = None
-    for labels in _labellings(pieces):
-        calls = _calls(_drafts(pieces, labels, tools))
+    for labels in _groupings(pieces):
+        calls = _finish_calls(_group_pieces(pieces, labels, tools))
         if calls is not None and all(not tools or call.name in tools for call in calls):
             return calls
         readable = readable or calls
     return readable
 
 
-def _labellings(pieces: Sequence[CallDelta]) -> Iterator[Sequence[object]]:
+def _groupings(pieces: Sequence[CallDelta]) -> Iterator[Sequence[object]]:
     """Yield a label for each piece, in each of the ways to group them, the likeliest first."""
     indexes = [piece.index for piece in pieces]
     ids = [piece.id or None for piece in pieces]
@@ -118,53 +122,53 @@ def _labellings(pieces: Sequence[CallDelta]) -> Iterator[Sequence[object]]:
     yield [None] * len(pieces)
 
 
-def _drafts(
+def _group_pieces(
     pieces: Sequence[CallDelta], labels: Sequence[object], tools: Collection[str]
 ) -> list[_PartialCall]:
     """Group pieces by label. One that has none goes with the piece before it."""
-    drafts: list[_PartialCall] = []
+    partials: list[_PartialCall] = []
     latest: dict[object, _PartialCall] = {}
     label = None
     for piece, given in zip(pieces, labels, strict=True):
         label = label if given is None else given
         if label not in latest or latest[label].ends_before(piece, tools):
             latest[label] = _PartialCall(piece.index)
-            drafts.append(latest[label])
+            partials.append(latest[label])
         latest[label].add(piece)
-    return [draft for draft in drafts if draft.name or draft.texts]
+    return [partial for partial in partials if partial.name or partial.texts]
 
 
-def _calls(drafts: Sequence[_PartialCall]) -> list[ToolCall] | None:
+def _finish_calls(partials: Sequence[_PartialCall]) -> list[ToolCall] | None:
     kept: list[_PartialCall] = []
-    for draft in drafts:
-        if not draft.name or _arguments(draft.texts) is None:
+    for partial in partials:
+        if not partial.name or _join_arguments(partial.texts) is None:
             return None
-        earlier = [each for each in kept if each.is_sent_again_as(draft)]
-        if earlier := [each for each in earlier if each.index == draft.index] or earlier:
+        earlier = [each for each in kept if each.is_repeated_by(partial)]
+        if earlier := [each for each in earlier if each.index == partial.index] or earlier:
             first = earlier[-1]
-            first.texts = draft.texts or first.texts
-            first.extra = draft.extra or first.extra
+            first.texts = partial.texts or first.texts
+            first.extra = partial.extra or first.extra
         else:
-            kept.append(draft)
+            kept.append(partial)
     calls: list[ToolCall] = []
-    for draft in kept:
-        call_id = usable_id(next(iter(draft.ids), None), [call.id for call in calls])
-        opaque = {"extra_content": draft.extra} if draft.extra else None
-        calls.append(ToolCall(call_id, draft.name, _arguments(draft.texts) or {}, opaque))
+    for partial in kept:
+        call_id = unique_call_id(next(iter(partial.ids), None), [call.id for call in calls])
+        opaque = {"extra_content": partial.extra} if partial.extra else None
+        calls.append(ToolCall(call_id, partial.name, _join_arguments(partial.texts) or {}, opaque))
     return calls
 
 
-def _arguments(texts: Sequence[str]) -> Arguments | None:
+def _join_arguments(texts: Sequence[str]) -> Arguments | None:
     """Read arguments whose pieces each add to the text so far, or else may each repeat it."""
-    if (arguments := _last_version("".join(texts))) is not None:
+    if (arguments := _parse_last_version("".join(texts))) is not None:
         return arguments
     so_far = ""
     for text in texts:
         so_far = text if so_far == "{}" or text.startswith(so_far) else so_far + text
-    return _last_version(so_far)
+    return _parse_last_version(so_far)
 
 
-def _last_version(text: str) -> Arguments | None:
+def _parse_last_version(text: str) -> Arguments | None:
     """Read JSON objects in a row, each of which holds all of the one before or is empty."""
     versions: list[Arguments] = []
     while text := text.lstrip():
@@ -172,7 +176,7 @@ def _last_version(text: str) -> Arguments | None:
             _, end = _DECODER.raw_decode(text)
         except (ValueError, RecursionError):
             return None
-        if (version := parsed_arguments(text[:end])) is None:
+        if (version := parse_arguments(text[:end])) is None:
             return None
         if version:
             versions.append(version)

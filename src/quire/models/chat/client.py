@@ -14,21 +14,22 @@ from quire.core.errors import ModelError
 from quire.core.events import Delta, Retracted
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
-from quire.models.adapt.client import Tuning
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.reply import ChatReplyBuilder, Chunk
 from quire.models.chat.request import ChatRequestWriter, OllamaRequestWriter
 from quire.models.encoding import Json
-from quire.models.failures import refusal
-from quire.models.http.exchange import FROM_QUIRE, HttpError, merged
+from quire.models.failures import parse_refusal
+from quire.models.http.exchange import USER_AGENT, HttpError, merge_headers
+from quire.models.json_fields import dig, index_rows
 from quire.models.route import Route
-from quire.models.server_api import ServerConnection, at, rows
+from quire.models.server_api import ServerConnection
 from quire.models.streaming import StreamingClient
 from quire.settings.schema import Retry, Target
 
 _RENDER_SECONDS = 300  # a router loads the model first
 
 Renderer = Callable[[dict[str, Any]], Awaitable[str]]
-"""Gives the prompt for a request's body, which is empty if the template fails."""
+"""A function that returns the prompt for a request's body, empty if the template fails."""
 
 
 class ChatClient(StreamingClient[Chunk]):
@@ -38,8 +39,8 @@ class ChatClient(StreamingClient[Chunk]):
     must_stream = False
     writer_type = ChatRequestWriter
 
-    def __init__(self, route: Route, patience: Retry) -> None:
-        super().__init__(route, patience)
+    def __init__(self, route: Route, retry: Retry) -> None:
+        super().__init__(route, retry)
         self._writer = self.writer_type(route)
         self._renderer: Renderer | None = None
 
@@ -49,6 +50,7 @@ class ChatClient(StreamingClient[Chunk]):
     async def reply(
         self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
+        """Stream one reply. If forbidding calls would miss the cache, first try allowing them."""
         if self._route.runtime.dialect.none_hides_tools and not request.may_call:
             reply = await super().reply(replace(request, may_call=True), emit, tuning)
             if not reply.calls:
@@ -56,18 +58,19 @@ class ChatClient(StreamingClient[Chunk]):
             emit(Retracted())
         return await super().reply(request, emit, tuning)
 
-    async def rendered(self, request: Request, tuning: Tuning) -> str | None:
-        info, runtime = self._route.info, self._route.runtime
+    async def render_prompt(self, request: Request, tuning: Tuning) -> str | None:
+        info = self._route.info
+        runtime = self._route.runtime
         if runtime.is_cloud:
             return None
-        headers = merged(FROM_QUIRE, self._route.bearer_headers)
+        headers = merge_headers(USER_AGENT, self._route.bearer_headers)
         connection = ServerConnection(
             Target(info.target, runtime.id), self._root, self._http, headers
         )
         body = json.loads(self.writer_type(self._route).body(request, tuning))
         try:
             async with asyncio.timeout(_RENDER_SECONDS):
-                self._renderer = self._renderer or await renderer_of(
+                self._renderer = self._renderer or await _find_renderer(
                     connection, runtime.id, info.name
                 )
                 return await self._renderer(body) if self._renderer else None
@@ -89,7 +92,7 @@ class ChatClient(StreamingClient[Chunk]):
             fields.get("error") or fields.get("object") == "error"
         )
         if has_error or name == "error":
-            raise refusal(self._route, None, fields, {})
+            raise parse_refusal(self._route, None, fields, {})
         return msgspec.convert(self._as_chunk(fields), Chunk, strict=False)
 
     def _as_chunk(self, fields: Any) -> Any:
@@ -120,41 +123,43 @@ class OllamaClient(ChatClient):
                 raise ValueError("not a chat chunk")
 
 
-async def renderer_of(connection: ServerConnection, runtime: str, model: str) -> Renderer | None:
-    """Nothing is posted until the server has shown that it is of a kind that renders."""
+async def _find_renderer(connection: ServerConnection, runtime: str, model: str) -> Renderer | None:
+    """Return the way to have this server render a prompt, if it has one.
+
+    Nothing is posted until the server has shown that it is of a kind that renders.
+    """
     if runtime in ("vllm", "sglang"):
-        owners = [
-            row.get("owned_by")
-            for row in rows(at(await connection.ask("models"), "data"), "id").values()
-        ]
-        return partial(_through_tokens, connection) if runtime in owners else None
+        rows = index_rows(dig(await connection.request_json("models"), "data"), "id")
+        owners = [row.get("owned_by") for row in rows.values()]
+        return partial(_render_by_tokens, connection) if runtime in owners else None
     roots = {
         "llamacpp": ("", f"/upstream/{quote(model)}"),  # the second is llama-swap's
         "embedded": ("",),
         "openai-compat": ("",),
     }
     for root in roots.get(runtime, ()):
-        if at(await _answer(connection, f"{root}/props", None, model=model), "chat_template"):
-            return partial(_applied, connection, f"{root}/apply-template")
+        if dig(await _try_request(connection, f"{root}/props", None, model=model), "chat_template"):
+            return partial(_render_by_template, connection, f"{root}/apply-template")
     return None
 
 
-async def _applied(connection: ServerConnection, path: str, body: dict[str, Any]) -> str:
-    return str(at(await _answer(connection, path, body), "prompt") or "")
+async def _render_by_template(connection: ServerConnection, path: str, body: dict[str, Any]) -> str:
+    return str(dig(await _try_request(connection, path, body), "prompt") or "")
 
 
-async def _through_tokens(connection: ServerConnection, body: dict[str, Any]) -> str:
-    asked = {key: body[key] for key in ("model", "messages", "tools") if key in body}
-    if not (tokens := at(await _answer(connection, "/tokenize", asked), "tokens")):
+async def _render_by_tokens(connection: ServerConnection, body: dict[str, Any]) -> str:
+    fields = {key: body[key] for key in ("model", "messages", "tools") if key in body}
+    if not (tokens := dig(await _try_request(connection, "/tokenize", fields), "tokens")):
         return ""
-    answer = await _answer(connection, "/detokenize", {"model": body["model"], "tokens": tokens})
-    return str(at(answer, "prompt") or at(answer, "text") or "")
+    encoded = {"model": body["model"], "tokens": tokens}
+    answer = await _try_request(connection, "/detokenize", encoded)
+    return str(dig(answer, "prompt") or dig(answer, "text") or "")
 
 
-async def _answer(connection: ServerConnection, path: str, body: object, **query: str) -> Any:
-    """Only a server that is still loading will answer otherwise later."""
+async def _try_request(connection: ServerConnection, path: str, body: object, **query: str) -> Any:
+    """Return the JSON, or None on an error. A server that is still loading raises its 503."""
     try:
-        return await connection.ask(path, body, **query)
+        return await connection.request_json(path, body, **query)
     except ModelError as error:
         if error.status == 503:
             raise

@@ -12,17 +12,20 @@ from quire.core.events import Delta, Retracted, TextDelta, ThinkingDelta
 from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall, Usage
 from quire.core.records import MAX_COUNT
 from quire.core.text import well_formed
-from quire.models.chat.calls import CallDelta, joined_calls
+from quire.models.chat.calls import CallDelta, join_calls
 from quire.models.encoding import ReplyBuilder
 from quire.models.route import Route
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN = "<think>"
+_CLOSE = "</think>"
 
 _CUT_OFF = ("length", "max_tokens", "model_length")
 _FAILED = ("error", "abort", "insufficient_system_resource")
 
 
 class ChoiceDelta(Struct):
+    """What one chunk adds to the reply."""
+
     content: str | list[dict[str, Any]] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -37,43 +40,51 @@ class ChoiceDelta(Struct):
         return self.content or ""
 
     @property
-    def reasoning_given(self) -> tuple[str, str] | None:
+    def reasoning_field(self) -> tuple[str, str] | None:
         """The field that holds reasoning, and its text. Mistral's is a part of the content."""
         for name in ("reasoning_content", "reasoning", "thinking"):
             if text := getattr(self, name):
                 return name, text
         parts = self.content if isinstance(self.content, list) else ()
-        text = "".join(_words(part.get("thinking")) for part in parts)
+        text = "".join(_nested_text(part.get("thinking")) for part in parts)
         return ("content", text) if text else None
 
 
-def _words(value: Any) -> str:
+def _nested_text(value: Any) -> str:
     match value:
         case str(text) | {"text": str(text)}:
             return text
         case list(parts):
-            return "".join(_words(part) for part in parts if not isinstance(part, list))
+            return "".join(_nested_text(part) for part in parts if not isinstance(part, list))
         case _:
             return ""
 
 
 class ChunkChoice(Struct):
+    """One of a chunk's choices. Quire asks for only one."""
+
     delta: ChoiceDelta | None = None
     message: ChoiceDelta | None = None  # from a server that does not stream
     finish_reason: str | None = None
 
 
 class TokenDetails(Struct):
+    """The breakdown of a prompt's or a completion's tokens."""
+
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
 class Costs(Struct):
+    """OpenRouter's breakdown of a cost."""
+
     upstream_inference_cost: float | None = None
 
 
 class ChatUsage(Struct):
+    """The token counts and the cost, in every form that servers give them."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
@@ -86,7 +97,7 @@ class ChatUsage(Struct):
 
     @property
     def dollars(self) -> float | None:
-        """With the user's own key at a provider, OpenRouter's `cost` is only its fee."""
+        """The cost. With the user's own key at a provider, OpenRouter's `cost` is only its fee."""
         if not isinstance(self.cost, int | float) or not 0 <= self.cost < MAX_COUNT:
             return None
         upstream = self.is_byok and (self.cost_details or Costs()).upstream_inference_cost
@@ -94,6 +105,8 @@ class ChatUsage(Struct):
 
 
 class GroqExtras(Struct):
+    """Groq's own field, which holds its usage."""
+
     usage: ChatUsage | None = None
 
 
@@ -104,6 +117,8 @@ class Timings(Struct):
 
 
 class Chunk(Struct):
+    """One streamed event."""
+
     choices: list[ChunkChoice] | None = None
     usage: ChatUsage | None = None
     timings: Timings | None = None
@@ -114,9 +129,10 @@ class Chunk(Struct):
         return self.usage or (self.x_groq.usage if self.x_groq else None)
 
 
-def usage_of(counts: ChatUsage, timings: Timings) -> Usage | None:
+def convert_usage(counts: ChatUsage, timings: Timings) -> Usage | None:
     """Return the usage, or None if the server measured nothing."""
-    prompt, output = counts.prompt_tokens or 0, counts.completion_tokens or 0
+    prompt = counts.prompt_tokens or 0
+    output = counts.completion_tokens or 0
     if not prompt and not output:
         return None
     details = counts.prompt_tokens_details or TokenDetails()
@@ -130,17 +146,17 @@ def usage_of(counts: ChatUsage, timings: Timings) -> Usage | None:
     return Usage(fresh, output + unlisted, read, written, reasoning, counts.dollars)
 
 
-class ThinkTags:
-    """Splits streamed content at think tags, however the chunks divide them.
+class ThinkTagSplitter:
+    """Splitter of streamed content at think tags, however the chunks divide them.
 
-    Some templates open the tag in the prompt, so a reply has only the closing one. What came
-    before it was streamed as the answer, and is then retracted and sent again as reasoning.
+    Some templates open the tag in the prompt, so a reply has only the closing one. What came before
+    it was streamed as the answer, and is then retracted and sent again as reasoning.
     """
 
     def __init__(self, emit: Callable[[Delta], None]) -> None:
         self._emit = emit
         self._state: Literal["start", "thinking", "unsure", "closed", "answer"] = "start"
-        self._held = ""
+        self._pending = ""
         self._thinking: list[str] = []
         self._answer: list[str] = []
 
@@ -158,34 +174,36 @@ class ThinkTags:
             self._state = "closed"
 
     def feed(self, text: str) -> None:
-        self._held += text
+        self._pending += text
         if self._state == "start":
-            opening = self._held.lstrip()
+            opening = self._pending.lstrip()
             if opening.startswith(_OPEN):
-                self._state, self._held = "thinking", opening.removeprefix(_OPEN)
+                self._state = "thinking"
+                self._pending = opening.removeprefix(_OPEN)
             elif _OPEN.startswith(opening):
                 return
             else:
                 self._state = "unsure"
         if self._state in ("thinking", "unsure"):
             self._look_for_close()
-        if self._state == "closed" and self._held.strip():
-            self._state, self._held = "answer", self._held.lstrip("\r\n")
+        if self._state == "closed" and self._pending.strip():
+            self._state = "answer"
+            self._pending = self._pending.lstrip("\r\n")
         if self._state == "answer":
-            self._release(len(self._held))
+            self._flush(len(self._pending))
 
     def finish(self) -> None:
         if self._state != "closed":
-            self._release(len(self._held))
+            self._flush(len(self._pending))
 
     def _look_for_close(self) -> None:
-        at = self._held.find(_CLOSE)
+        at = self._pending.find(_CLOSE)
         if at < 0:
-            tail = self._held.rfind("<")
-            could_be_tag = tail >= 0 and _CLOSE.startswith(self._held[tail:])
-            self._release(tail if could_be_tag else len(self._held))
+            tail = self._pending.rfind("<")
+            could_be_tag = tail >= 0 and _CLOSE.startswith(self._pending[tail:])
+            self._flush(tail if could_be_tag else len(self._pending))
             return
-        self._release(at)
+        self._flush(at)
         if self._state == "unsure":
             before = self.answer
             if _OPEN in before or before.count("`") % 2 or before.endswith(("'", '"', " ")):
@@ -193,11 +211,14 @@ class ThinkTags:
                 return
             self._emit(Retracted())
             self._emit(ThinkingDelta(before))
-            self._thinking, self._answer = [before], []
-        self._state, self._held = "closed", self._held.removeprefix(_CLOSE)
+            self._thinking = [before]
+            self._answer = []
+        self._state = "closed"
+        self._pending = self._pending.removeprefix(_CLOSE)
 
-    def _release(self, length: int) -> None:
-        text, self._held = self._held[:length], self._held[length:]
+    def _flush(self, length: int) -> None:
+        text = self._pending[:length]
+        self._pending = self._pending[length:]
         if text and self._state == "thinking":
             self._thinking.append(text)
             self._emit(ThinkingDelta(text))
@@ -207,19 +228,20 @@ class ThinkTags:
 
 
 class ChatReplyBuilder(ReplyBuilder[Chunk]):
-    """Takes chunks in order and gives the finished message. `tools` names those on offer."""
+    """Builder of a reply from chat chunks. `tools` names those on offer."""
 
     def __init__(
         self, route: Route, wire: str, emit: Callable[[Delta], None], tools: Collection[str] = ()
     ) -> None:
         super().__init__(route, wire, emit)
-        self._content = ThinkTags(emit)
+        self._content = ThinkTagSplitter(emit)
         self._reasoning: list[str] = []
         self._opaque: dict[str, Any] = {}
         self._tools = tools
         self._call_pieces: list[CallDelta] = []
         self._finish: str | None = None
-        self._counts, self._timings = ChatUsage(), Timings()
+        self._counts = ChatUsage()
+        self._timings = Timings()
 
     @property
     def is_finished(self) -> bool:
@@ -227,7 +249,8 @@ class ChatReplyBuilder(ReplyBuilder[Chunk]):
 
     def add(self, chunk: Chunk) -> None:
         self.has_events = True
-        self._counts, self._timings = chunk.counts or self._counts, chunk.timings or self._timings
+        self._counts = chunk.counts or self._counts
+        self._timings = chunk.timings or self._timings
         for choice in (chunk.choices or ())[:1]:
             self._finish = choice.finish_reason or self._finish
             if delta := choice.delta or choice.message:
@@ -244,7 +267,7 @@ class ChatReplyBuilder(ReplyBuilder[Chunk]):
             return self.assemble("malformed")
         if self._finish in _CUT_OFF:
             return self.assemble("callCut" if self._call_pieces else "length")
-        if (calls := joined_calls(self._call_pieces, self._tools)) is None:
+        if (calls := join_calls(self._call_pieces, self._tools)) is None:
             return self.assemble("malformed")
         return self.assemble("toolUse" if calls else "stop", calls)
 
@@ -256,10 +279,10 @@ class ChatReplyBuilder(ReplyBuilder[Chunk]):
             blocks.append(Thinking(thinking, self._opaque or None))
         if self._content.answer.strip():
             blocks.append(Text(well_formed(self._content.answer)))
-        return self._message([*blocks, *calls], stop, usage_of(self._counts, self._timings))
+        return self._message([*blocks, *calls], stop, convert_usage(self._counts, self._timings))
 
     def _add_delta(self, delta: ChoiceDelta) -> None:
-        if given := delta.reasoning_given:
+        if given := delta.reasoning_field:
             self._opaque["field"], reasoning = given
             self._reasoning.append(reasoning)
             self._content.expect_no_tags()

@@ -1,4 +1,4 @@
-"""Writing the body of a request."""
+"""Encoding a request of the chat protocols."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -14,9 +14,9 @@ from quire.core.messages import (
 )
 from quire.core.model import Request
 from quire.core.records import to_json
-from quire.models.adapt.client import Tuning
+from quire.models.adapt.tuning import Tuning
 from quire.models.chat.portable import plain_tool
-from quire.models.encoding import Json, pictured
+from quire.models.encoding import Json, encode_images
 from quire.models.route import Route
 
 _UNREAD_CALL = "(My call could not be read.)"  # so that the note on it follows a reply
@@ -24,26 +24,32 @@ _NO_REASONING = " "  # an empty field counts as missing
 
 
 class ChatRequestWriter:
-    """Encodes requests for one route. While a conversation only grows, only its end is encoded."""
+    """Encoder of Chat Completions requests for one route.
+
+    While a conversation only grows, only its end is encoded again.
+    """
 
     wire = "openai-chat"
 
     def __init__(self, route: Route) -> None:
-        self._route, self._dialect = route, route.runtime.dialect
-        self._settled: list[Message] = []
+        self._route = route
+        self._dialect = route.runtime.dialect
+        self._last_sent: list[Message] = []
         """The messages last sent, up to and with the reply that began their last step."""
         self._encoded = bytearray()
-        """Those before that reply."""
+        """The encoding of the messages before that reply."""
 
     def body(self, request: Request, tuning: Tuning) -> bytes:
         messages = list(request.messages)
-        if messages[: len(self._settled)] != self._settled:
-            self._settled, self._encoded = [], bytearray()
-        done = max(0, len(self._settled) - 1)
+        if messages[: len(self._last_sent)] != self._last_sent:
+            self._last_sent = []
+            self._encoded = bytearray()
+        done = max(0, len(self._last_sent) - 1)
         if (step := _last_step(messages)) > done:
             self._encoded += self._encode_all(messages[done:step], request.blobs)
-            self._settled, done = messages[: step + 1], step
-        opening = to_json(self._head(request, tuning))[:-1] + b',"messages":['
+            self._last_sent = messages[: step + 1]
+            done = step
+        opening = to_json(self._base_fields(request, tuning))[:-1] + b',"messages":['
         system = request.prompt.system
         end = self._encode_all(messages[done:], request.blobs)
         if not system:  # each message is encoded with the comma before it
@@ -52,35 +58,38 @@ class ChatRequestWriter:
         return b"".join((opening, start, self._encoded, end, b"]}"))
 
     def options(self, request: Request, tuning: Tuning) -> Json:
+        """Return all of a request but its model, messages and tools."""
         cap = "max_completion_tokens" if "max_tokens" in tuning.refused else "max_tokens"
-        chosen: Json = {cap: request.max_tokens, **tuning.sampling, **self._thinking(tuning)}
-        chosen["stream_options"] = {"include_usage": True}
+        fields: Json = {cap: request.max_tokens, **tuning.sampling}
+        fields |= self._thinking_options(tuning)
+        fields["stream_options"] = {"include_usage": True}
         if self._route.info.name.startswith(self._route.runtime.dialect.caches_on_request):
-            chosen["cache_control"] = {"type": "ephemeral"}
+            fields["cache_control"] = {"type": "ephemeral"}
         if request.prompt.tools and (request.must_call or not request.may_call):
-            chosen["tool_choice"] = "required" if request.may_call else "none"
+            fields["tool_choice"] = "required" if request.may_call else "none"
         if request.schema:
             form = {"name": "reply", "schema": request.schema}
-            chosen["response_format"] = {"type": "json_schema", "json_schema": form}
-        return tuning.allowed(chosen)
+            fields["response_format"] = {"type": "json_schema", "json_schema": form}
+        return tuning.drop_refused(fields)
 
-    def _thinking(self, tuning: Tuning) -> Json:
+    def _thinking_options(self, tuning: Tuning) -> Json:
         if self._route.thinking == "default":
             return {}
-        dialect, thinks = self._route.runtime.dialect, self._route.thinking != "off"
-        chosen: Json = {}
+        dialect = self._route.runtime.dialect
+        thinks = self._route.thinking != "off"
+        fields: Json = {}
         if effort := tuning.effort:
             is_nested = dialect.effort_in == "reasoning"
-            chosen[dialect.effort_in] = {"effort": effort} if is_nested else effort
+            fields[dialect.effort_in] = {"effort": effort} if is_nested else effort
         if dialect.thinking_switch:
-            chosen["thinking"] = {"type": "enabled" if thinks else "disabled"}
+            fields["thinking"] = {"type": "enabled" if thinks else "disabled"}
         if dialect.thinking_flag and not thinks:
-            chosen["enable_thinking"] = False
+            fields["enable_thinking"] = False
         if self._route.runtime.template_thinking:
-            chosen["chat_template_kwargs"] = {"enable_thinking": thinks}
-        return chosen
+            fields["chat_template_kwargs"] = {"enable_thinking": thinks}
+        return fields
 
-    def _user(self, text: str, pictures: Sequence[tuple[str, str]]) -> Json:
+    def _encode_user(self, text: str, pictures: Sequence[tuple[str, str]]) -> Json:
         urls = (f"data:{media_type};base64,{data}" for media_type, data in pictures)
         images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         return {
@@ -88,17 +97,17 @@ class ChatRequestWriter:
             "content": [{"type": "text", "text": text}, *images] if images else text,
         }
 
-    def _call(self, call: ToolCall) -> Json:
+    def _encode_call(self, call: ToolCall) -> Json:
         function = {"name": call.name, "arguments": to_json(call.arguments).decode()}
         return {"id": call.id, "type": "function", "function": function}
 
-    def _result(self, message: ToolMessage) -> Json:
+    def _encode_result(self, message: ToolMessage) -> Json:
         return {"role": "tool", "tool_call_id": message.tool_call_id, "content": message.text}
 
     def _encode_all(self, messages: Sequence[Message], blobs: Path) -> bytes:
-        return b"".join(self._encode(role, run, blobs) for role, run in _turns(messages))
+        return b"".join(self._encode(role, run, blobs) for role, run in _group_turns(messages))
 
-    def _head(self, request: Request, tuning: Tuning) -> Json:
+    def _base_fields(self, request: Request, tuning: Tuning) -> Json:
         options: Json = {"model": self._route.info.name, "stream": True}
         for tool in request.prompt.tools:
             function = plain_tool(tool) if self._dialect.plain_schemas else tool
@@ -107,40 +116,42 @@ class ChatRequestWriter:
 
     def _encode(self, role: type[Message], run: Sequence[Message], blobs: Path) -> bytes:
         results = [message for message in run if isinstance(message, ToolMessage)]
-        text = "\n\n".join(filter(None, (_words(message) for message in run)))
+        text = "\n\n".join(filter(None, (_message_text(message) for message in run)))
         if role is UserMessage:
-            written = [self._user(*pictured(text, run, blobs, self._route.info.vision))]
+            written = [self._encode_user(*encode_images(text, run, blobs, self._route.info.vision))]
         elif role is AssistantMessage:
-            written = [self._assistant(text, [m for m in run if isinstance(m, AssistantMessage)])]
+            replies = [m for m in run if isinstance(m, AssistantMessage)]
+            written = [self._encode_reply(text, replies)]
         else:
-            written = list(map(self._result, results))
+            written = list(map(self._encode_result, results))
         return b"".join(b"," + to_json(message) for message in written)
 
-    def _assistant(self, text: str, run: Sequence[AssistantMessage]) -> Json:
+    def _encode_reply(self, text: str, run: Sequence[AssistantMessage]) -> Json:
         written: Json = {"role": "assistant", "content": text}
         if self._dialect.thinking_switch and self._route.thinking != "off":
             written["reasoning_content"] = _NO_REASONING
         calls: list[Json] = []
         for message in run:
             # Reasoning and signatures go back intact, but only to the model that made them.
-            own = (message.wire, message.model) == (self.wire, self._route.info.name)
+            is_own = (message.wire, message.model) == (self.wire, self._route.info.name)
             for block in message.content:
                 if isinstance(block, ToolCall):
-                    extra = self._taken(block.opaque) if own and block.opaque else {}
-                    calls.append(self._call(block) | extra)
-                elif isinstance(block, Thinking) and own and block.opaque:
-                    written |= self._taken(_reasoning(block.text, block.opaque, text))
-        if calls and (signature := self._dialect.stand_in_signature):
+                    extra = self._accepted_fields(block.opaque) if is_own and block.opaque else {}
+                    calls.append(self._encode_call(block) | extra)
+                elif isinstance(block, Thinking) and is_own and block.opaque:
+                    reasoning = _reasoning_fields(block.text, block.opaque, text)
+                    written |= self._accepted_fields(reasoning)
+        if calls and (signature := self._dialect.placeholder_signature):
             # Of parallel calls, only the first is signed.
             calls[0].setdefault("extra_content", {"google": {"thought_signature": signature}})
         return written | ({"tool_calls": calls} if calls else {})
 
-    def _taken(self, fields: Json) -> Json:
-        """Two runtimes can serve a model under one name, and want its reasoning differently."""
-        taken = self._dialect.takes_back
-        if taken is None:
+    def _accepted_fields(self, fields: Json) -> Json:
+        """Keep the reasoning fields that this runtime takes. Another may serve the same model."""
+        accepted = self._dialect.reasoning_fields
+        if accepted is None:
             return {name: value for name, value in fields.items() if name != "content"}
-        return {name: value for name, value in fields.items() if name in taken}
+        return {name: value for name, value in fields.items() if name in accepted}
 
 
 class OllamaRequestWriter(ChatRequestWriter):
@@ -149,23 +160,26 @@ class OllamaRequestWriter(ChatRequestWriter):
     wire = "ollama"
 
     def options(self, request: Request, tuning: Tuning) -> Json:
-        """It has no `tool_choice`. Dropping the tools would empty the cache, so calls are rejected."""
-        sizes = {"num_ctx": self._route.info.window, "num_predict": request.max_tokens}
-        chosen: Json = {"truncate": False, "shift": False}
-        if tuning.effort or self._route.thinking == "off":
-            chosen["think"] = tuning.effort or False
-        if request.schema:
-            chosen["format"] = request.schema
-        return {"options": sizes | tuning.sampling, **tuning.allowed(chosen)}
+        """Return the options. There is no `tool_choice`, so an unwanted call is rejected later.
 
-    def _user(self, text: str, pictures: Sequence[tuple[str, str]]) -> Json:
+        Dropping the tools instead would empty the cache.
+        """
+        sizes = {"num_ctx": self._route.info.window, "num_predict": request.max_tokens}
+        fields: Json = {"truncate": False, "shift": False}
+        if tuning.effort or self._route.thinking == "off":
+            fields["think"] = tuning.effort or False
+        if request.schema:
+            fields["format"] = request.schema
+        return {"options": sizes | tuning.sampling, **tuning.drop_refused(fields)}
+
+    def _encode_user(self, text: str, pictures: Sequence[tuple[str, str]]) -> Json:
         images = {"images": [data for _, data in pictures]} if pictures else {}
         return {"role": "user", "content": text, **images}
 
-    def _call(self, call: ToolCall) -> Json:
+    def _encode_call(self, call: ToolCall) -> Json:
         return {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
 
-    def _result(self, message: ToolMessage) -> Json:
+    def _encode_result(self, message: ToolMessage) -> Json:
         names = {"tool_call_id": message.tool_call_id, "tool_name": message.tool_name}
         return {"role": "tool", **names, "content": message.text}
 
@@ -173,30 +187,31 @@ class OllamaRequestWriter(ChatRequestWriter):
 def _last_step(messages: Sequence[Message]) -> int:
     """Find the last reply that opens a turn, so that nothing after it alters what is before."""
     for at in range(len(messages) - 1, 0, -1):
-        message, before = messages[at], messages[at - 1]
-        is_reply = isinstance(message, AssistantMessage) and _has_substance(message)
+        message = messages[at]
+        before = messages[at - 1]
+        is_reply = isinstance(message, AssistantMessage) and _is_sendable(message)
         if is_reply and not isinstance(before, AssistantMessage):
             return at
     return 0
 
 
-def _turns(messages: Sequence[Message]) -> Iterator[tuple[type[Message], list[Message]]]:
+def _group_turns(messages: Sequence[Message]) -> Iterator[tuple[type[Message], list[Message]]]:
     """Group neighbours in one role, because chat templates reject two such turns running.
 
     A tool message can hold only text, so a result with images also opens a user turn.
     """
-    shown: list[Message] = []
-    for role, neighbours in groupby(filter(_has_substance, messages), key=type):
+    with_images: list[Message] = []
+    for role, neighbours in groupby(filter(_is_sendable, messages), key=type):
         run = list(neighbours)
-        if shown and role is not UserMessage:
-            yield UserMessage, shown
-        yield role, shown + run if role is UserMessage else run
-        shown = [m for m in run if len(m.content) > 1] if role is ToolMessage else []
-    if shown:
-        yield UserMessage, shown
+        if with_images and role is not UserMessage:
+            yield UserMessage, with_images
+        yield role, with_images + run if role is UserMessage else run
+        with_images = [m for m in run if len(m.content) > 1] if role is ToolMessage else []
+    if with_images:
+        yield UserMessage, with_images
 
 
-def _words(message: Message) -> str:
+def _message_text(message: Message) -> str:
     if isinstance(message, AssistantMessage) and message.fault:
         return message.text or _UNREAD_CALL
     return (
@@ -204,14 +219,14 @@ def _words(message: Message) -> str:
     )
 
 
-def _has_substance(message: Message) -> bool:
-    """A reply that was cut off while thinking has nothing that a server would accept."""
+def _is_sendable(message: Message) -> bool:
+    """Return whether a server would accept a message. One cut off while thinking is empty."""
     if not isinstance(message, AssistantMessage):
         return True
     return bool(message.fault) or any(not isinstance(block, Thinking) for block in message.content)
 
 
-def _reasoning(thought: str, opaque: Json, answer: str) -> Json:
+def _reasoning_fields(thought: str, opaque: Json, answer: str) -> Json:
     """Put reasoning where it came from. The `thought` is empty once it is evicted."""
     if details := opaque.get("details"):
         return {"reasoning_details": details}

@@ -16,8 +16,11 @@ FALLBACK = "smollm3-3b"
 
 _SMOLLM2 = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _SMOLLM3 = (
-    *("config.json", "tokenizer.json", "chat_template.jinja"),
-    *("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"),
+    "config.json",
+    "tokenizer.json",
+    "chat_template.jinja",
+    "model-00001-of-00002.safetensors",
+    "model-00002-of-00002.safetensors",
 )
 
 CATALOG = {

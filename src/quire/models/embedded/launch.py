@@ -23,7 +23,7 @@ from quire.models.embedded.catalog import CATALOG
 
 
 class ServeRequest(Record, frozen=True):
-    """Sent on standard input, where other users cannot see the key."""
+    """What to serve. It goes on standard input, where other users cannot see the key."""
 
     model: str | None
     folder: str
@@ -43,6 +43,8 @@ class Ready(Record, frozen=True, tag=True):
 
 
 class Failed(Record, frozen=True, tag=True):
+    """The server could not start."""
+
     reason: str
 
 
@@ -66,7 +68,7 @@ def model_argument(name: str | None) -> str | None:
 
 @asynccontextmanager
 async def embedded_server(
-    order: ServeRequest, runner: Runner, emit: Listener
+    request: ServeRequest, runner: Runner, emit: Listener
 ) -> AsyncIterator[Ready]:
     """Run the server for the length of the block, fetching its model first if need be."""
     if not all(map(find_spec, ("xllamacpp", "huggingface_hub", "gguf"))):
@@ -75,7 +77,8 @@ async def embedded_server(
             'In a checkout of Quire, run: pip install ".[local]"'
         )
     outcome: asyncio.Future[Ready | Failed] = asyncio.get_running_loop().create_future()
-    unread, log = bytearray(), bytearray()
+    unread = bytearray()
+    log = bytearray()
 
     def on_reports(chunk: bytes) -> None:
         *lines, unread[:] = (unread + chunk).split(b"\n")
@@ -90,7 +93,7 @@ async def embedded_server(
         log[:] = (log + chunk)[-KB:]
 
     argv = (sys.executable, "-P", "-m", "quire.models.embedded.serve")
-    launch = Launch(argv, Path.cwd(), stdin=to_json(order))
+    launch = Launch(argv, Path.cwd(), stdin=to_json(request))
     server = asyncio.create_task(runner.run(launch, on_reports, on_log))
     try:
         either: list[asyncio.Future[Any]] = [outcome, server]
@@ -99,9 +102,9 @@ async def embedded_server(
             outcome.result() if outcome.done() else Failed(f"It exited with {server.result()}.")
         )
         if isinstance(report, Failed):
-            last_words = log.decode(errors="replace").strip()
+            log_tail = log.decode(errors="replace").strip()
             raise QuireError(
-                f"The embedded model did not start. {report.reason}\n{last_words}".strip()
+                f"The embedded model did not start. {report.reason}\n{log_tail}".strip()
             )
         yield report
     finally:

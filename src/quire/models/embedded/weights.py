@@ -33,12 +33,12 @@ _FAMILIES = {
 
 
 class HubError(QuireError):
-    """A file could not be fetched. `refused`: the hub answered, and said no."""
+    """A failure to download a file. `was_refused` means that the hub answered, and said no."""
 
     def __init__(self, repository: str, error: Exception) -> None:
         cause = error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", None)
-        self.refused = status in (401, 403, 404, 451)
+        self.was_refused = status in (401, 403, 404, 451)
         self.cause = f"HTTP {status}" if status else one_line(str(cause), 200).rstrip(".")
         super().__init__(
             f"Cannot download {repository} from Hugging Face ({self.cause}). "
@@ -46,36 +46,36 @@ class HubError(QuireError):
         )
 
 
-class Weights:
+class ModelStore:
     """The folder of downloaded models. One that is there is used without any network."""
 
     def __init__(self, folder: Path, report: Callable[[Report], None]) -> None:
-        self._folder, self._report = folder, report
+        self._folder = folder
+        self._report = report
 
     def obtain(self, model: str | None) -> tuple[str, Path]:
         """Return the name and file of a listed model, a user's file, or the default."""
+        if model in CATALOG:
+            return model, self._fetch(model)
         if model is not None:
-            return (
-                (model, self._listed(model))
-                if model in CATALOG
-                else (Path(model).stem, Path(model))
-            )
+            return Path(model).stem, Path(model)
         why = f"{DEFAULT} is not downloaded (--model {DEFAULT} tries again)"
         if self._path(DEFAULT).exists() or not self._path(FALLBACK).exists():
             try:
-                return DEFAULT, self._listed(DEFAULT)
+                return DEFAULT, self._fetch(DEFAULT)
             except HubError as error:
-                if not error.refused:
+                if not error.was_refused:
                     raise
                 why = f"Hugging Face refused {CATALOG[DEFAULT].repository} ({error.cause})"
         self._report(Notice("warning", f"{why}. Using {FALLBACK}, which is weaker."))
-        return FALLBACK, self._listed(FALLBACK)
+        return FALLBACK, self._fetch(FALLBACK)
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.gguf"
 
-    def _listed(self, name: str) -> Path:
-        path, listed = self._path(name), CATALOG[name]
+    def _fetch(self, name: str) -> Path:
+        path = self._path(name)
+        listed = CATALOG[name]
         if path.exists():
             return path
         staging = self._folder / f"{name}.partial"
@@ -91,7 +91,7 @@ class Weights:
             if made.suffix != ".gguf":
                 made = staging / "converted.gguf"
                 label = f"Converting {name}"
-                to_gguf(staging, made, lambda *at: self._report(Progress(label, *at)))
+                _convert_to_gguf(staging, made, lambda *at: self._report(Progress(label, *at)))
             made.replace(path)
             shutil.rmtree(staging)
         return path
@@ -99,7 +99,7 @@ class Weights:
     def _download(self, repository: str, file: str, staging: Path) -> None:
         report = self._report
 
-        class Reporting(tqdm):  # type: ignore[misc]
+        class ProgressBar(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **options: Any) -> None:
                 options.pop("name", None)
                 super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
@@ -111,24 +111,24 @@ class Weights:
         proxy_for(constants.ENDPOINT)  # which raises if the one that applies is unusable
         tidy_proxy_variables()
         try:
-            hf_hub_download(repository, file, local_dir=staging, tqdm_class=Reporting)
+            hf_hub_download(repository, file, local_dir=staging, tqdm_class=ProgressBar)
         except (EntryNotFoundError, httpx2.HTTPError) as error:
             raise HubError(repository, error) from None
 
 
-def to_gguf(source: Path, target: Path, progress: Callable[[int, int], None]) -> None:
-    """Convert the checkpoint in a folder, a tensor at a time."""
+def _convert_to_gguf(source: Path, target: Path, progress: Callable[[int, int], None]) -> None:
+    """Convert a SmolLM checkpoint from safetensors to 8-bit GGUF, a tensor at a time."""
     config = json.loads((source / "config.json").read_bytes())
     architecture, pre_tokenizer = _FAMILIES[config["model_type"]]
     writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
-    _describe(writer, config)
+    _add_metadata(writer, config)
     _add_vocabulary(writer, config, json.loads((source / "tokenizer.json").read_bytes()))
     writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_chat_template(_chat_template(source))
 
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    shards = map(_tensors, sorted(source.glob("*.safetensors")))
+    shards = map(_map_tensors, sorted(source.glob("*.safetensors")))
     tensors = {name: raw for shard in shards for name, raw in shard.items()}
     for done, (name, raw) in enumerate(tensors.items(), start=1):
         values = (raw.astype(np.uint32) << 16).view(np.float32)  # bfloat16 is the upper half
@@ -155,7 +155,7 @@ def _chat_template(source: Path) -> str:
     return str(json.loads((source / "tokenizer_config.json").read_bytes())["chat_template"])
 
 
-def _tensors(path: Path) -> dict[str, NDArray[np.uint16]]:
+def _map_tensors(path: Path) -> dict[str, NDArray[np.uint16]]:
     """Map a safetensors file: an 8-byte length, that much JSON, then the data."""
     data = np.memmap(path, mode="r")
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
@@ -170,7 +170,7 @@ def _tensors(path: Path) -> dict[str, NDArray[np.uint16]]:
     }
 
 
-def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+def _add_metadata(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])

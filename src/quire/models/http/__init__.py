@@ -9,7 +9,7 @@ _SIMPLE = re.compile(r"http://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(?!.*/\.)/[\w/.~%
 """A url with no password, and nothing that must be encoded or shortened."""
 
 
-def client_for(url: Url) -> HttpClient:
+def create_client(url: Url) -> HttpClient:
     """Return the client that loads sooner, if it can do all that this url needs."""
     if url.is_plain and _SIMPLE.fullmatch(str(url)):
         from quire.models.http.plain import PlainClient

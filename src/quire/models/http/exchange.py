@@ -1,4 +1,4 @@
-"""A request and its response, whichever client carries them."""
+"""The HTTP client interface, with its urls, responses and errors."""
 
 from collections.abc import AsyncIterable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -9,26 +9,26 @@ from quire.core.version import VERSION
 from quire.models.http.url import Url
 
 CONNECT_SECONDS = 15
-FROM_QUIRE = {"User-Agent": f"quire/{VERSION}"}
-WITH_JSON = {"Content-Type": "application/json"}
+USER_AGENT = {"User-Agent": f"quire/{VERSION}"}
+JSON_CONTENT = {"Content-Type": "application/json"}
 FORBIDDEN_HEADER = "a header holds a character that HTTP forbids"
-"""In place of the libraries' words, which quote the header and so perhaps a key."""
+"""The message for a bad header. The libraries' own quote it, and so perhaps a key."""
 
 
 class HttpError(Exception):
-    """An exchange failed. The message is a clause."""
+    """A failed HTTP exchange. The message is a clause, to be quoted in a sentence."""
 
 
 class ConnectError(HttpError):
-    """Nothing was sent."""
+    """A failure to connect, so that nothing was sent."""
 
 
 class ProtocolError(HttpError):
-    """What was to be sent, or what came, is not HTTP."""
+    """A request or a response that is not valid HTTP."""
 
 
 class HttpResponse(Record, frozen=True):
-    """The names of the `headers` are in lower case."""
+    """A response whose body is still to be read. The `headers` have lower-case names."""
 
     status: int
     headers: Mapping[str, str]
@@ -39,7 +39,7 @@ class HttpResponse(Record, frozen=True):
 
 
 class HttpClient(Protocol):
-    """Keeps its connections to one server alive, and follows no redirect."""
+    """A client that keeps its connections to one server alive, and follows no redirect."""
 
     def request(
         self, url: Url, headers: Mapping[str, str], body: bytes | None
@@ -49,6 +49,6 @@ class HttpClient(Protocol):
     async def aclose(self) -> None: ...
 
 
-def merged(*layers: Mapping[str, str]) -> dict[str, str]:
+def merge_headers(*layers: Mapping[str, str]) -> dict[str, str]:
     """Combine headers. One replaces an earlier one of its name in any letter case."""
     return dict({item[0].lower(): item for layer in layers for item in layer.items()}.values())

@@ -25,6 +25,8 @@ from quire.models.http.url import Url
 
 
 class GeneralClient:
+    """The `HttpClient` on httpx2."""
+
     def __init__(self, url: Url) -> None:
         self.httpx = httpx_client(url)
 
@@ -45,7 +47,7 @@ class GeneralClient:
 
 
 def httpx_client(url: Url) -> httpx2.AsyncClient:
-    """Loopback goes direct. Other hosts follow the proxy variables, `NO_PROXY` included."""
+    """Return an httpx2 client. Loopback goes direct, and other hosts follow the proxy variables."""
     try:
         root = httpx2.URL(str(url))
     except httpx2.InvalidURL:
@@ -65,7 +67,7 @@ def httpx_client(url: Url) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(
         timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
         transport=transport,  # naming one keeps httpx2 from building every proxy that is set
-        cookies=CookieJar(_Ascii()),
+        cookies=CookieJar(_AsciiCookiePolicy()),
         event_hooks={
             "response": [partial(_check_forbidden, proxy)] if proxy and is_forwarded else []
         },
@@ -73,7 +75,7 @@ def httpx_client(url: Url) -> httpx2.AsyncClient:
 
 
 async def _check_forbidden(proxy: Proxy, response: httpx2.Response) -> None:
-    """Without a tunnel, a 403 may be the proxy's. A model server words its own as JSON."""
+    """Raise if a 403 is the proxy's, as it may be without a tunnel. A model server's is JSON."""
     if response.status_code != httpx2.codes.FORBIDDEN:
         return
     headers = response.headers
@@ -97,22 +99,27 @@ def transport_error(error: BaseException) -> HttpError:
     return HttpError(cause)
 
 
-class _Ascii(DefaultCookiePolicy):
-    """httpx2 fails on every later request once it holds any other cookie."""
+class _AsciiCookiePolicy(DefaultCookiePolicy):
+    """Policy that takes only ASCII cookies. Any other makes httpx2 fail every later request."""
 
     def set_ok(self, cookie: Cookie, request: Request) -> bool:
         return f"{cookie.name}{cookie.value}".isascii() and super().set_ok(cookie, request)
 
 
 class _PlainTransport(httpx2.AsyncBaseTransport):
-    """httpx2's own would need a trust store, and would lose a refusal that a reset follows."""
+    """An httpx2 transport on `PlainClient`.
+
+    httpx2's own would need a trust store, and would lose a refusal that a reset follows.
+    """
 
     def __init__(self, root: httpx2.URL) -> None:
-        self._origin, self._client = root.origin, PlainClient(Url(*urlsplit(str(root))))
+        self._origin = root.origin
+        self._client = PlainClient(Url(*urlsplit(str(root))))
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         assert request.url.origin == self._origin, "no redirect is followed"
-        url, stack = Url(*urlsplit(str(request.url))), AsyncExitStack()
+        url = Url(*urlsplit(str(request.url)))
+        stack = AsyncExitStack()
         given = {name.decode(): value.decode() for name, value in request.headers.raw}
         sending = self._client.request(url, given, await request.aread() or None)
         response = await stack.enter_async_context(sending)
@@ -127,7 +134,8 @@ class _PlainTransport(httpx2.AsyncBaseTransport):
 
 class _ResponseBody(httpx2.AsyncByteStream):
     def __init__(self, pieces: AsyncIterable[bytes], exchange: AsyncExitStack) -> None:
-        self._pieces, self._exchange = pieces, exchange
+        self._pieces = pieces
+        self._exchange = exchange
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for piece in self._pieces:

@@ -19,7 +19,7 @@ from quire.models.http.exchange import (
     HttpError,
     HttpResponse,
     ProtocolError,
-    merged,
+    merge_headers,
 )
 from quire.models.http.url import Url
 
@@ -28,6 +28,8 @@ _IDLE_SECONDS = 60
 
 
 class PlainClient:
+    """The `HttpClient` on h11, with a pool of connections."""
+
     def __init__(self, url: Url) -> None:
         self._address = url.hostname or "", url.port or 80
         self._idle: list[_Connection] = []
@@ -39,7 +41,7 @@ class PlainClient:
     ) -> AsyncIterator[HttpResponse]:
         while self._idle and self._idle[-1].is_stale:
             self._idle.pop().close()
-        connection = self._idle.pop() if self._idle else await self._connected()
+        connection = self._idle.pop() if self._idle else await self._connect()
         self._busy.add(connection)
         try:
             response = await connection.exchange(url, headers, body)
@@ -48,7 +50,7 @@ class PlainClient:
             yield response
         finally:
             self._busy.remove(connection)
-            if connection.start_over():
+            if connection.prepare_reuse():
                 self._idle.append(connection)
             else:
                 connection.close()
@@ -57,8 +59,9 @@ class PlainClient:
         for connection in (*self._idle, *self._busy):
             connection.close()
 
-    async def _connected(self) -> "_Connection":
-        loop, reader = asyncio.get_running_loop(), _ResponseReader()
+    async def _connect(self) -> "_Connection":
+        loop = asyncio.get_running_loop()
+        reader = _ResponseReader()
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 transport, _ = await loop.create_connection(
@@ -81,7 +84,7 @@ def _keep_alive(connection: socket.socket) -> None:
 
 
 class _ResponseReader(asyncio.StreamReader):
-    """Keeps what came before a reset, such as the refusal of a request that was too large."""
+    """A reader that keeps what came before a reset, such as the refusal of a large request."""
 
     unread = 0
     _reset: BaseException | None = None
@@ -94,7 +97,7 @@ class _ResponseReader(asyncio.StreamReader):
         self._reset = exc
         self.feed_eof()
 
-    async def take(self) -> bytes:
+    async def read_chunk(self) -> bytes:
         data = await self.read(_READ_BYTES)
         self.unread -= len(data)
         if self._reset and not data:
@@ -104,18 +107,19 @@ class _ResponseReader(asyncio.StreamReader):
 
 class _Connection:
     def __init__(self, reader: _ResponseReader, transport: asyncio.Transport) -> None:
-        self._reader, self._transport = reader, transport
+        self._reader = reader
+        self._transport = transport
         self._state = h11.Connection(h11.CLIENT, max_incomplete_event_size=100 * 1024)
 
     @property
     def is_stale(self) -> bool:
-        """Whether the server has hung up, or has spoken unasked, as it may before it does."""
-        has_spoken = self._reader.unread or self._state.trailing_data[0]
-        if has_spoken or self._reader.at_eof() or self._transport.is_closing():
+        """Whether the server has hung up, or has sent data unasked, as it may before it does."""
+        has_unread = self._reader.unread or self._state.trailing_data[0]
+        if has_unread or self._reader.at_eof() or self._transport.is_closing():
             return True
-        unnoticed = select.poll()  # the loop may have been too busy to look
-        unnoticed.register(self._transport.get_extra_info("socket"), select.POLLIN)
-        return bool(unnoticed.poll(0))
+        poller = select.poll()  # the loop may have been too busy to look
+        poller.register(self._transport.get_extra_info("socket"), select.POLLIN)
+        return bool(poller.poll(0))
 
     async def exchange(
         self, url: Url, headers: Mapping[str, str], body: bytes | None
@@ -123,35 +127,36 @@ class _Connection:
         method = "GET" if body is None else "POST"
         length = {} if body is None else {"Content-Length": str(len(body))}
         target = f"{url.path}?{url.query}" if url.query else url.path
-        usual, needed = {"Host": url.server, "Accept": "*/*"}, {"Accept-Encoding": "identity"}
-        fields = list(merged(usual, headers, needed, length).items())
+        defaults = {"Host": url.server, "Accept": "*/*"}
+        needed = {"Accept-Encoding": "identity"}
+        fields = list(merge_headers(defaults, headers, needed, length).items())
         with _translating_errors():
             head = h11.Request(method=method, target=target, headers=fields)
             for event in (head, h11.Data(body or b""), h11.EndOfMessage()):
                 self._transport.write(self._state.send(event))
-        while not isinstance(answer := await self._next(), h11.Response):
+        while not isinstance(answer := await self._next_event(), h11.Response):
             pass  # such as `100 Continue`
         given = {name.decode(): value.decode("latin-1") for name, value in answer.headers}
         return HttpResponse(answer.status_code, given, self._body())
 
-    def start_over(self) -> bool:
-        """Get ready for another exchange, and tell whether the last ended so that one can be."""
+    def prepare_reuse(self) -> bool:
+        """Get ready for another exchange, and return whether the last ended cleanly enough."""
         is_sent = not self._transport.get_write_buffer_size()
-        if is_over := is_sent and self._state.our_state is self._state.their_state is h11.DONE:
+        if is_reusable := is_sent and self._state.our_state is self._state.their_state is h11.DONE:
             self._state.start_next_cycle()
-        return is_over
+        return is_reusable
 
     def close(self) -> None:
         self._transport.abort()
 
     async def _body(self) -> AsyncIterator[bytes]:
-        while isinstance(event := await self._next(), h11.Data):
+        while isinstance(event := await self._next_event(), h11.Data):
             yield bytes(event.data)
 
-    async def _next(self) -> object:
+    async def _next_event(self) -> object:
         with _translating_errors():
             while (event := self._state.next_event()) is h11.NEED_DATA:
-                data = await self._reader.take()
+                data = await self._reader.read_chunk()
                 if not data and self._state.their_state is h11.SEND_RESPONSE:
                     raise ProtocolError("the server closed it without an answer")
                 self._state.receive_data(data)

@@ -12,6 +12,8 @@ _USER = re.compile(r"(?<=://)[^/?#]*(?=@)")
 
 
 class Url(SplitResult):
+    """A parsed url."""
+
     def __str__(self) -> str:
         return self.geturl()
 
@@ -26,7 +28,7 @@ class Url(SplitResult):
 
     @property
     def is_plain(self) -> bool:
-        """Whether neither TLS nor any proxy variable bears on it."""
+        """Whether neither TLS nor any proxy variable applies to it."""
         has_proxy = any(v for name, v in os.environ.items() if name.lower() in _PROXY_VARIABLES)
         return self.scheme == "http" and (self.is_loopback or not has_proxy)
 
@@ -41,10 +43,10 @@ def api_root(address: str, target: str) -> Url:
     whole = address if "://" in address else f"http://{address}"
     try:  # a bracket in a password would be taken for that of an IPv6 address
         url = Url(*urlsplit(_USER.sub(lambda user: quote(user[0], safe=":%"), whole)))
-        is_sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
     except ValueError:  # its words may quote a password
-        is_sound = False
-    if not (is_sound and address.isprintable()):
+        is_valid = False
+    if not (is_valid and address.isprintable()):
         raise UsageError(
             f"The url of target `{target}` cannot be used: it needs http or https, a host and a "
             "valid port, as in http://127.0.0.1:8080."

@@ -1,4 +1,4 @@
-"""Listing, unloading and discovering the models of servers, with a cache of the last survey.
+"""Surveying servers for their models, unloading models, and discovering local servers.
 
 Each module in this package is one server API: it defines `API`, a `server_api.ServerApi`. A row of
 `runtimes` names the module as its `server`, and it is imported when first needed. Nothing here
@@ -19,14 +19,15 @@ from msgspec.structs import replace
 from quire.core.errors import ModelError, UsageError
 from quire.core.records import Record, to_json
 from quire.models.catalog import ServedModel
-from quire.models.route import server_of
+from quire.models.json_fields import dig
+from quire.models.route import server_name
 from quire.models.runtimes import RUNTIMES, Runtime, runtime_id
-from quire.models.server_api import ServerConnection, at, load_api, open_connection
+from quire.models.server_api import ServerConnection, load_api, open_connection
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 from quire.storage.saving import save
 
-__all__ = ["ServedModel", "age", "can_unload", "discover", "remembered", "survey", "unload"]
+__all__ = ["ServedModel", "cache_age", "can_unload", "discover", "remembered", "survey", "unload"]
 
 _UNLOAD_SECONDS = 60
 _GENERIC_RUNTIME = "openai-compat"
@@ -43,7 +44,7 @@ async def survey(
         return []
     async with open_connection(target, key, seconds) as connection:
         models = await load_api(runtime).list_models(connection)
-    return remember(target, paths, models)
+    return _save_models(target, paths, models)
 
 
 def can_unload(target: Target) -> bool:
@@ -63,45 +64,45 @@ async def unload(target: Target, key: str | None, models: Sequence[ServedModel])
             await asyncio.sleep(0.1)
 
 
-class _Survey(Record, frozen=True):
+class _CachedModels(Record, frozen=True):
     version: int
     models: list[ServedModel]
 
 
 def remembered(target: Target, paths: Paths) -> list[ServedModel] | None:
-    """Return the last survey, whatever its age, or None if there is none that can be read."""
+    """Return the last survey of a server, however old, or None if none can be read."""
     try:
-        kept = msgspec.json.decode(_file(target, paths).read_bytes(), type=_Survey)
+        cached = msgspec.json.decode(_cache_file(target, paths).read_bytes(), type=_CachedModels)
     except (OSError, ValueError, msgspec.DecodeError, UsageError):
         return None
-    return kept.models if kept.version == VERSION else None
+    return cached.models if cached.version == VERSION else None
 
 
-def age(target: Target, paths: Paths) -> float:
-    """Return the seconds since the last survey."""
+def cache_age(target: Target, paths: Paths) -> float:
+    """Return the seconds since a server's models were cached."""
     try:
-        return time.time() - _file(target, paths).stat().st_mtime
+        return time.time() - _cache_file(target, paths).stat().st_mtime
     except OSError:
         return math.inf
 
 
-def remember(target: Target, paths: Paths, models: list[ServedModel]) -> list[ServedModel]:
-    """Save a survey, in which a model that is no longer loaded keeps the window that it had."""
-    had = {m.name: m.window or m.expected_window for m in remembered(target, paths) or ()}
+def _save_models(target: Target, paths: Paths, models: list[ServedModel]) -> list[ServedModel]:
+    """Cache a server's models. One that is no longer loaded keeps the window that it had."""
+    windows = {m.name: m.window or m.expected_window for m in remembered(target, paths) or ()}
     models = [
-        replace(m, expected_window=m.expected_window or had.get(m.name)) if not m.window else m
+        replace(m, expected_window=m.expected_window or windows.get(m.name)) if not m.window else m
         for m in models
     ]
-    file = _file(target, paths)
+    file = _cache_file(target, paths)
     with suppress(OSError):  # a full or read-only disk costs only the next start some time
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        save(file, to_json(_Survey(VERSION, models)), sync=False)
+        save(file, to_json(_CachedModels(VERSION, models)), sync=False)
     return models
 
 
-def _file(target: Target, paths: Paths) -> Path:
-    """Named by a digest, since an address can hold a password."""
-    server = f"{runtime_id(target.runtime)} {server_of(target)}"
+def _cache_file(target: Target, paths: Paths) -> Path:
+    """Return a server's cache file. It is named by a digest, since a url can hold a password."""
+    server = f"{runtime_id(target.runtime)} {server_name(target)}"
     return paths.cache / "servers" / f"{hashlib.sha256(server.encode()).hexdigest()[:16]}.json"
 
 
@@ -147,7 +148,7 @@ async def _identify(connection: ServerConnection, listed: list[ServedModel]) -> 
     for runtime in reversed(runtimes):  # a server may imitate an earlier row, as Lemonade does
         for path, field in load_api(runtime).probes:
             with suppress(ModelError):
-                if isinstance(at(await connection.ask(path), field), list):
+                if isinstance(dig(await connection.request_json(path), field), list):
                     return runtime
     return RUNTIMES[_GENERIC_RUNTIME]
 

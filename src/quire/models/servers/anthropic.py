@@ -1,13 +1,13 @@
-"""Anthropic's list of models."""
+"""The API of Anthropic and of servers that imitate it."""
 
 from quire.models.catalog import ServedModel
 from quire.models.runtimes import Runtime
 from quire.models.server_api import ServerApi, ServerConnection, bearer_auth
-from quire.models.servers.openai import described, listing
+from quire.models.servers.openai import fetch_rows, parse_model
 
 
 async def list_models(connection: ServerConnection) -> list[ServedModel]:
-    return [described(row) for row in await listing(connection, "/v1/models", limit="1000")]
+    return [parse_model(row) for row in await fetch_rows(connection, "/v1/models", limit="1000")]
 
 
 def _auth_headers(runtime: Runtime, key: str | None) -> dict[str, str]:

@@ -1,10 +1,11 @@
-"""Lemonade: /models lists what is downloaded, and /health what is loaded."""
+"""Lemonade's API: /models lists what is downloaded, and /health what is loaded."""
 
 from typing import Any
 
 from quire.models.catalog import ServedModel
-from quire.models.server_api import ServerApi, ServerConnection, at, has, rows, size, words
-from quire.models.servers.openai import listing
+from quire.models.json_fields import dig, first_size, has_item, index_rows, names_in
+from quire.models.server_api import ServerApi, ServerConnection
+from quire.models.servers.openai import fetch_rows
 
 _NOT_CHAT = frozenset(
     {"embedding", "embeddings", "reranking", "classification", "classifier"}
@@ -13,38 +14,43 @@ _NOT_CHAT = frozenset(
 
 
 async def list_models(connection: ServerConnection) -> list[ServedModel]:
-    listed, health = await listing(connection), await connection.ask("health")
-    running = rows(at(health, "all_models_loaded"), "model_name")
+    listed = await fetch_rows(connection)
+    health = await connection.request_json("health")
+    running = index_rows(dig(health, "all_models_loaded"), "model_name")
     return [
-        _described(row, running.get(row["id"]), size(at(health, "max_models", "llm")))
+        _parse_model(row, running.get(row["id"]), first_size(dig(health, "max_models", "llm")))
         for row in listed
-        if _NOT_CHAT.isdisjoint(words(row.get("labels")))
+        if _NOT_CHAT.isdisjoint(names_in(row.get("labels")))
     ]
 
 
 async def unload(connection: ServerConnection, model: ServedModel) -> None:
-    await connection.order("unload", {"model_name": model.name})
+    await connection.post_command("unload", {"model_name": model.name})
 
 
-def _described(row: dict[str, Any], process: Any, capacity: int | None) -> ServedModel:
+def _parse_model(row: dict[str, Any], process: Any, capacity: int | None) -> ServedModel:
     return ServedModel(
         row["id"],
-        window=size(at(process, "recipe_options", "ctx_size")),
-        trained_window=size(row.get("max_context_window")),
+        window=first_size(dig(process, "recipe_options", "ctx_size")),
+        trained_window=first_size(row.get("max_context_window")),
         loaded=process is not None,
-        vision=has(row.get("labels"), "vision"),
+        vision=has_item(row.get("labels"), "vision"),
         expected_window=_expected_window(row),
-        pinned=at(process, "pinned") is True,
+        pinned=dig(process, "pinned") is True,
         capacity=capacity,
     )
 
 
 def _expected_window(row: dict[str, Any]) -> int | None:
-    """A `context_length` as large as the trained window may only mean that none is set."""
-    length, trained = size(row.get("context_length")), size(row.get("max_context_window"))
+    """Return the window that a model will load with.
+
+    A `context_length` as large as the trained window may only mean that none is set.
+    """
+    length = first_size(row.get("context_length"))
+    trained = first_size(row.get("max_context_window"))
     if length and (trained is None or length < trained):
         return length
-    return size(at(row, "recipe_options", "ctx_size"))
+    return first_size(dig(row, "recipe_options", "ctx_size"))
 
 
 API = ServerApi(

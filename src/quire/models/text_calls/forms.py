@@ -35,26 +35,27 @@ VALUE_CLOSERS = rf"</(?:{_DSML})?parameter>|</arg_value>"
 
 
 class UnreadableError(ValueError):
-    """A call will not parse. The message says what is wrong, and where."""
+    """A call that will not parse. The message says what is wrong, and where."""
 
 
 class Cursor:
-    """Every method that reads passes over white space first."""
+    """A position in a text, from which values are read. Each read skips white space first."""
 
     def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
+        self.text = text
+        self.at = 0
         self._last: dict[str, int] = {}
 
-    def take(self, pattern: str) -> re.Match[str] | None:
+    def accept(self, pattern: str) -> re.Match[str] | None:
         found = re.compile(rf"\s*(?:{pattern})").match(self.text, self.at)
         self.at = found.end() if found else self.at
         return found
 
-    def sees(self, pattern: str) -> bool:
+    def is_at(self, pattern: str) -> bool:
         return re.compile(rf"\s*(?:{pattern})").match(self.text, self.at) is not None
 
-    def need(self, pattern: str, what: str) -> re.Match[str]:
-        if found := self.take(pattern):
+    def expect(self, pattern: str, what: str) -> re.Match[str]:
+        if found := self.accept(pattern):
             return found
         raise self.error(f"{what} was expected")
 
@@ -63,15 +64,16 @@ class Cursor:
             self._last[word] = self.text.rfind(word)
         return self._last[word] >= self.at
 
-    def until(self, pattern: str, what: str) -> str:
+    def read_until(self, pattern: str, what: str) -> str:
         """Return the exact text before a closer, and pass both."""
         if not (found := re.compile(pattern).search(self.text, self.at)):
             raise self.error(f"{what} is missing from the value that begins")
-        value, self.at = self.text[self.at : found.start()], found.end()
+        value = self.text[self.at : found.start()]
+        self.at = found.end()
         return value
 
     def json(self) -> Any:
-        self.take("")
+        self.accept("")
         try:
             value, self.at = json.JSONDecoder(strict=False).raw_decode(self.text, self.at)
         except json.JSONDecodeError as error:
@@ -81,14 +83,14 @@ class Cursor:
             raise self.error("a number is too long in the JSON") from None
         return value
 
-    def pairs(self, closer: str) -> dict[str, Any]:
+    def read_pairs(self, closer: str) -> dict[str, Any]:
         """Read `K:V` or `K=V` pairs, as Gemma and Python write them, up to a bracket."""
         pairs: dict[str, Any] = {}
-        while not self.take(re.escape(closer)):
+        while not self.accept(re.escape(closer)):
             quote = r"""(?:<\|"\|>|["'])?"""
-            key = self.need(rf"{quote}([\w.-]+){quote}\s*[:=]", "a parameter's name")[1]
-            self.put(pairs, key, self._value())
-            self.need(rf",|(?={re.escape(closer)})", f"`,` or `{closer}`")
+            key = self.expect(rf"{quote}([\w.-]+){quote}\s*[:=]", "a parameter's name")[1]
+            self.put(pairs, key, self._read_value())
+            self.expect(rf",|(?={re.escape(closer)})", f"`,` or `{closer}`")
         return pairs
 
     def put(self, arguments: dict[str, Any], key: str, value: Any) -> None:
@@ -101,19 +103,20 @@ class Cursor:
             return UnreadableError(f"{fault} at `{rest}`")
         return UnreadableError(f"{fault} at the end, after `{self.text[: self.at][-_EXCERPT:]}`")
 
-    def _value(self) -> Any:
-        if self.take(re.escape(_GEMMA_QUOTE)):
-            return self.until(re.escape(_GEMMA_QUOTE), f"the closing {_GEMMA_QUOTE}")
-        if self.take(r"\{"):
-            return self.pairs("}")
-        if self.take(r"\["):
+    def _read_value(self) -> Any:
+        if self.accept(re.escape(_GEMMA_QUOTE)):
+            return self.read_until(re.escape(_GEMMA_QUOTE), f"the closing {_GEMMA_QUOTE}")
+        if self.accept(r"\{"):
+            return self.read_pairs("}")
+        if self.accept(r"\["):
             items = []
-            while not self.take(r"\]"):
-                items.append(self._value())
-                self.need(r",|(?=\])", "`,` or `]`")
+            while not self.accept(r"\]"):
+                items.append(self._read_value())
+                self.expect(r",|(?=\])", "`,` or `]`")
             return items
-        quoted = self.take(_QUOTED)
-        word = (quoted or self.need(r"""[^\s,(){}\[\]<"'][^,(){}\[\]<\n]*""", "a value"))[0].strip()
+        quoted = self.accept(_QUOTED)
+        found = quoted or self.expect(r"""[^\s,(){}\[\]<"'][^,(){}\[\]<\n]*""", "a value")
+        word = found[0].strip()
         try:
             return _WORDS[word] if word in _WORDS else literal(word)
         except ValueError:
@@ -130,32 +133,33 @@ class WrittenCall(Record, frozen=True):
     is_untyped: bool = False
 
 
-def marked(cursor: Cursor) -> list[WrittenCall]:
+def read_marked(cursor: Cursor) -> list[WrittenCall]:
     """Read the calls that one marker opens."""
-    form = next(form for opening, form in _FORMS if cursor.take(opening))
+    form = next(form for opening, form in _FORMS if cursor.accept(opening))
     return form(cursor)
 
 
-def unmarked(cursor: Cursor) -> list[WrittenCall]:
+def read_unmarked(cursor: Cursor) -> list[WrittenCall]:
     """Read JSON calls, in fences or not, or `N(K=V)`. Nothing else may follow them."""
-    if not cursor.sees(r"[`{\[]"):
-        calls = _gemma(cursor)
+    if not cursor.is_at(r"[`{\[]"):
+        calls = _read_gemma(cursor)
     else:
         calls = []
-        while cursor.take(r"(?:```\w*\s*)?(?=[{\[])"):
-            calls += _json_calls(cursor, strictly=True)
-            cursor.take(r"[;,]|```(?!\w)")
-    cursor.take(CLOSERS)
-    return calls if cursor.take(r"\Z") else []
+        while cursor.accept(r"(?:```\w*\s*)?(?=[{\[])"):
+            calls += _read_json_calls(cursor, strictly=True)
+            cursor.accept(r"[;,]|```(?!\w)")
+    cursor.accept(CLOSERS)
+    return calls if cursor.accept(r"\Z") else []
 
 
-def _json_calls(cursor: Cursor, *, strictly: bool = False) -> list[WrittenCall]:
-    start, value = cursor.at, cursor.json()
+def _read_json_calls(cursor: Cursor, *, strictly: bool = False) -> list[WrittenCall]:
+    start = cursor.at
+    value = cursor.json()
     calls = [_from_json(each, strictly) for each in converted(value, "array")]
     if not calls or None in calls:
         cursor.at = start
         raise cursor.error('only a "name" and an object of "arguments" were expected')
-    if cursor.sees(r'[\]}]|,\s*"'):
+    if cursor.is_at(r'[\]}]|,\s*"'):
         raise cursor.error("the JSON has ended, but more of it follows")
     return [call for call in calls if call]
 
@@ -174,42 +178,45 @@ def _from_json(value: Any, strictly: bool) -> WrittenCall | None:
     return None
 
 
-def _with_json(name: str, cursor: Cursor) -> list[WrittenCall]:
-    if not cursor.sees(r"\{"):
+def _read_json_arguments(name: str, cursor: Cursor) -> list[WrittenCall]:
+    if not cursor.is_at(r"\{"):
         raise cursor.error("a JSON object of arguments was expected")
     return [WrittenCall(name, cursor.json())]
 
 
-def _in_tool_call(cursor: Cursor) -> list[WrittenCall]:
-    if cursor.take("<function="):
-        return _qwen(cursor)
-    if not cursor.sees(r"[`{\[]"):
-        return _glm(cursor)
-    is_fenced = cursor.take(r"```\w*")
-    calls = _json_calls(cursor)
-    while cursor.sees(r'\{\s*"name"'):
-        calls += _json_calls(cursor)
+def _read_tool_call(cursor: Cursor) -> list[WrittenCall]:
+    if cursor.accept("<function="):
+        return _read_qwen(cursor)
+    if not cursor.is_at(r"[`{\[]"):
+        return _read_glm(cursor)
+    is_fenced = cursor.accept(r"```\w*")
+    calls = _read_json_calls(cursor)
+    while cursor.is_at(r'\{\s*"name"'):
+        calls += _read_json_calls(cursor)
     if is_fenced:
-        cursor.take("```")
+        cursor.accept("```")
     return calls
 
 
-def _qwen(cursor: Cursor) -> list[WrittenCall]:
-    name = cursor.need(rf"""["']?{_NAME}["']?>""", "a tool's name and `>`")[1]
-    if cursor.sees(r"\{"):
-        return _with_json(name, cursor)
+def _read_qwen(cursor: Cursor) -> list[WrittenCall]:
+    name = cursor.expect(rf"""["']?{_NAME}["']?>""", "a tool's name and `>`")[1]
+    if cursor.is_at(r"\{"):
+        return _read_json_arguments(name, cursor)
     arguments: dict[str, Any] = {}
-    while key := cursor.take(rf"""<parameter=["']?{_NAME}["']?>"""):
+    while key := cursor.accept(rf"""<parameter=["']?{_NAME}["']?>"""):
         # The template puts each value on lines of its own.
-        cursor.put(arguments, key[1], _qwen_value(cursor).removeprefix("\n").removesuffix("\n"))
-    if not (arguments or cursor.sees(f"</function>|{_AFTER_QWEN_CALL}")) or cursor.sees("<param"):
+        value = _read_qwen_value(cursor).removeprefix("\n").removesuffix("\n")
+        cursor.put(arguments, key[1], value)
+    if not (arguments or cursor.is_at(f"</function>|{_AFTER_QWEN_CALL}")) or cursor.is_at("<param"):
         raise cursor.error("`<parameter=NAME>` was expected")
     return [WrittenCall(name, arguments, is_untyped=True)]
 
 
-def _qwen_value(cursor: Cursor) -> str:
+def _read_qwen_value(cursor: Cursor) -> str:
     """Read a value whose closer may be absent, and which may itself hold these tags."""
-    text, start, depth = cursor.text, cursor.at, 0
+    text = cursor.text
+    start = cursor.at
+    depth = 0
     is_closed = cursor.has_ahead("</parameter>")
     may_nest = is_closed or cursor.has_ahead("</function>")
     for tag in re.compile(_QWEN_TAGS).finditer(text, start):
@@ -218,12 +225,12 @@ def _qwen_value(cursor: Cursor) -> str:
             depth += bool(tag["call"]) - bool(tag["end"])
         elif tag["closer"]:
             is_last = not cursor.has_ahead("</parameter>")
-            if is_last or cursor.sees(f"<parameter=|</function>|{_AFTER_QWEN_CALL}"):
+            if is_last or cursor.is_at(f"<parameter=|</function>|{_AFTER_QWEN_CALL}"):
                 return text[start : tag.start()]
         elif (
             not is_closed
             or (tag["key"] and text[tag.start() - 1] == "\n")
-            or (tag["end"] and cursor.sees(_AFTER_QWEN_CALL))
+            or (tag["end"] and cursor.is_at(_AFTER_QWEN_CALL))
         ):
             cursor.at = tag.start()
             return text[start : tag.start()]
@@ -234,71 +241,71 @@ def _qwen_value(cursor: Cursor) -> str:
     return text[start:]
 
 
-def _glm(cursor: Cursor) -> list[WrittenCall]:
-    name = cursor.need(_NAME, "a JSON object or a tool's name")[1]
-    if cursor.sees(r"\{"):
-        return _with_json(name, cursor)
-    if cursor.take(r"\("):
-        return [WrittenCall(name, cursor.pairs(")"))]
+def _read_glm(cursor: Cursor) -> list[WrittenCall]:
+    name = cursor.expect(_NAME, "a JSON object or a tool's name")[1]
+    if cursor.is_at(r"\{"):
+        return _read_json_arguments(name, cursor)
+    if cursor.accept(r"\("):
+        return [WrittenCall(name, cursor.read_pairs(")"))]
     arguments: dict[str, Any] = {}
-    while key := cursor.take(rf"<arg_key>\s*{_NAME}\s*</arg_key>"):
-        cursor.need("<arg_value>", "`<arg_value>`")
+    while key := cursor.accept(rf"<arg_key>\s*{_NAME}\s*</arg_key>"):
+        cursor.expect("<arg_value>", "`<arg_value>`")
         closer = r"</arg_value>(?=\s*(?:<arg_key>|</?tool_call>|\Z))"
-        cursor.put(arguments, key[1], cursor.until(closer, "`</arg_value>`"))
-    cursor.need(r"(?=</?tool_call>|\Z)", "`<arg_key>` or `</tool_call>`")
+        cursor.put(arguments, key[1], cursor.read_until(closer, "`</arg_value>`"))
+    cursor.expect(r"(?=</?tool_call>|\Z)", "`<arg_key>` or `</tool_call>`")
     return [WrittenCall(name, arguments, is_untyped=True)]
 
 
-def _mistral(cursor: Cursor) -> list[WrittenCall]:
-    if cursor.sees(r"[{\[]"):
-        return _json_calls(cursor)
-    name = cursor.need(_NAME, "a tool's name")[1]
-    cursor.take(r"\[CALL_ID\][\w-]*")
-    cursor.take(r"\[ARGS\]")
-    calls = _with_json(name, cursor)
-    cursor.take(r"\[CALL_ID\][\w-]*")
+def _read_mistral(cursor: Cursor) -> list[WrittenCall]:
+    if cursor.is_at(r"[{\[]"):
+        return _read_json_calls(cursor)
+    name = cursor.expect(_NAME, "a tool's name")[1]
+    cursor.accept(r"\[CALL_ID\][\w-]*")
+    cursor.accept(r"\[ARGS\]")
+    calls = _read_json_arguments(name, cursor)
+    cursor.accept(r"\[CALL_ID\][\w-]*")
     return calls
 
 
-def _harmony(cursor: Cursor) -> list[WrittenCall]:
-    name = cursor.need(_NAME, "a tool's name")[1]
-    cursor.need(r"[^{\n]{0,80}?<\|message\|>", "`<|message|>`")
+def _read_harmony(cursor: Cursor) -> list[WrittenCall]:
+    name = cursor.expect(_NAME, "a tool's name")[1]
+    cursor.expect(r"[^{\n]{0,80}?<\|message\|>", "`<|message|>`")
     key = FREE_TEXT.get(name.removeprefix("functions.").removeprefix(REPOSITORY))
-    if key and not cursor.sees(r'\{\s*"'):
-        return [WrittenCall(name, {key: cursor.until(r"<\|(?:call|end)\|>|\Z", "its end")})]
-    return _with_json(name, cursor)
+    if key and not cursor.is_at(r'\{\s*"'):
+        return [WrittenCall(name, {key: cursor.read_until(r"<\|(?:call|end)\|>|\Z", "its end")})]
+    return _read_json_arguments(name, cursor)
 
 
-def _gemma(cursor: Cursor) -> list[WrittenCall]:
-    head = cursor.need(rf"(?:call:)?{_NAME}\s*([{{(])", "`call:NAME{`")
-    return [WrittenCall(head[1], cursor.pairs("}" if head[2] == "{" else ")"))]
+def _read_gemma(cursor: Cursor) -> list[WrittenCall]:
+    head = cursor.expect(rf"(?:call:)?{_NAME}\s*([{{(])", "`call:NAME{`")
+    return [WrittenCall(head[1], cursor.read_pairs("}" if head[2] == "{" else ")"))]
 
 
-def _kimi(cursor: Cursor) -> list[WrittenCall]:
-    cursor.need(r"<\|tool_call_begin\|>", "`<|tool_call_begin|>`")
-    name = cursor.need(rf"{_NAME}(?::\d+)?", "a tool's name")[1]
-    cursor.need(r"<\|tool_call_argument_begin\|>", "`<|tool_call_argument_begin|>`")
-    return _with_json(name, cursor)
+def _read_kimi(cursor: Cursor) -> list[WrittenCall]:
+    cursor.expect(r"<\|tool_call_begin\|>", "`<|tool_call_begin|>`")
+    name = cursor.expect(rf"{_NAME}(?::\d+)?", "a tool's name")[1]
+    cursor.expect(r"<\|tool_call_argument_begin\|>", "`<|tool_call_argument_begin|>`")
+    return _read_json_arguments(name, cursor)
 
 
-def _deepseek(cursor: Cursor) -> list[WrittenCall]:
-    cursor.take(rf"<{_DSML}\w+_calls>")
-    name = cursor.need(rf'<{_DSML}invoke\s+name="{_NAME}"\s*>', '`invoke name="NAME"`')[1]
-    if cursor.sees(r"\{"):
-        return _with_json(name, cursor)
+def _read_deepseek(cursor: Cursor) -> list[WrittenCall]:
+    cursor.accept(rf"<{_DSML}\w+_calls>")
+    name = cursor.expect(rf'<{_DSML}invoke\s+name="{_NAME}"\s*>', '`invoke name="NAME"`')[1]
+    if cursor.is_at(r"\{"):
+        return _read_json_arguments(name, cursor)
     arguments: dict[str, Any] = {}
-    while key := cursor.take(rf'<{_DSML}parameter\s+name="{_NAME}"(?:\s+string="\w+")?\s*>'):
-        cursor.put(arguments, key[1], cursor.until(rf"</{_DSML}parameter>", "the closing tag"))
-    cursor.need(rf"(?=</{_DSML}|\Z)", "a parameter or the end of `invoke`")
+    while key := cursor.accept(rf'<{_DSML}parameter\s+name="{_NAME}"(?:\s+string="\w+")?\s*>'):
+        cursor.put(arguments, key[1], cursor.read_until(rf"</{_DSML}parameter>", "the closing tag"))
+    cursor.expect(rf"(?=</{_DSML}|\Z)", "a parameter or the end of `invoke`")
     return [WrittenCall(name, arguments, is_untyped=True)]
 
 
 _FORMS: tuple[tuple[str, Callable[[Cursor], list[WrittenCall]]], ...] = (
-    (r"<tool_call>|<\|python_tag\|>", _in_tool_call),
-    (r"<function=", _qwen),
-    (r"\[TOOL_CALLS\]", _mistral),
-    (r"<\|tool_call>", _gemma),
-    (r"<\|tool_calls_section_begin\|>|(?=<\|tool_call_begin)", _kimi),
-    (rf"(?=<{_DSML})", _deepseek),
-    (r"<\|[\w<|>]+ to=", _harmony),
+    (r"<tool_call>|<\|python_tag\|>", _read_tool_call),
+    (r"<function=", _read_qwen),
+    (r"\[TOOL_CALLS\]", _read_mistral),
+    (r"<\|tool_call>", _read_gemma),
+    (r"<\|tool_calls_section_begin\|>|(?=<\|tool_call_begin)", _read_kimi),
+    (rf"(?=<{_DSML})", _read_deepseek),
+    (r"<\|[\w<|>]+ to=", _read_harmony),
 )

@@ -11,12 +11,12 @@ READS_CALLS = "reads calls from the text"
 
 
 class TextCalls:
-    """Gives the replies of any model, with the calls that it wrote as text made real."""
+    """A `Model` wrapper that turns the calls that a model wrote as text into real calls."""
 
     def __init__(self, inner: Model, notify: Listener) -> None:
         self._inner = inner
         self._notify = notify
-        self._has_told = False
+        self._has_notified = False
 
     @property
     def info(self) -> ModelInfo:
@@ -25,32 +25,33 @@ class TextCalls:
     async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
         if not (request.may_call and request.prompt.tools):
             return await self._inner.reply(request, emit)
-        stream = _Stream(list(known_tools(request.prompt)), emit)
+        stream = _TextFilter(list(known_tools(request.prompt)), emit)
         reply = await self._inner.reply(request, stream.relay)
         text = stream.finish()
         if reply.stop in ("stop", "length") and (stream.is_holding or not reply.text):
-            from quire.models.text_calls.reading import interpreted
+            from quire.models.text_calls.reading import extract_calls
 
-            reply, text = interpreted(reply, text, request)
-            if reply.calls and not self._has_told:
-                self._has_told = True
-                told = f"`{self.info.target}` sent a call as text, so Quire {READS_CALLS}."
-                self._notify(Notice("info", told, "adaptation"))
+            reply, text = extract_calls(reply, text, request)
+            if reply.calls and not self._has_notified:
+                self._has_notified = True
+                message = f"`{self.info.target}` sent a call as text, so Quire {READS_CALLS}."
+                self._notify(Notice("info", message, "adaptation"))
         stream.show_rest_of(text)
         return reply
 
 
-class _Stream:
-    """Passes text on up to where a call may begin. The result is the same for any chunking."""
+class _TextFilter:
+    """Filter that forwards text up to where a call may begin, the same for any chunking."""
 
     def __init__(self, tools: list[str], emit: Callable[[Delta], None]) -> None:
-        self._tools, self._emit = tools, emit
+        self._tools = tools
+        self._emit = emit
         self._restart()
 
     def relay(self, delta: Delta) -> None:
         if isinstance(delta, TextDelta):
             self._pieces.append(delta.text)
-            self._pass_on(delta.text, is_last=False)
+            self._forward(delta.text, is_last=False)
             return
         if isinstance(delta, Retracted):
             self._restart()
@@ -58,7 +59,7 @@ class _Stream:
 
     def finish(self) -> str:
         """Return all the text that came."""
-        self._pass_on("", is_last=True)
+        self._forward("", is_last=True)
         return "".join(self._pieces)
 
     def show_rest_of(self, text: str) -> None:
@@ -66,16 +67,18 @@ class _Stream:
             self._emit(TextDelta(rest))
 
     def _restart(self) -> None:
-        self._scanner, self.is_holding = MarkdownScanner(self._tools), False
+        self._scanner = MarkdownScanner(self._tools)
+        self.is_holding = False
         self._pieces: list[str] = []
-        self._unsure, self._shown = "", 0
+        self._pending = ""
+        self._shown = 0
 
-    def _pass_on(self, piece: str, *, is_last: bool) -> None:
+    def _forward(self, piece: str, *, is_last: bool) -> None:
         if self.is_holding:
             return
-        text = self._unsure + piece
+        text = self._pending + piece
         end, self.is_holding = self._scanner.scan(text, 0, is_whole=is_last)
-        self._unsure = text[end:]
+        self._pending = text[end:]
         if end:
             self._shown += end
             self._emit(TextDelta(text[:end]))
