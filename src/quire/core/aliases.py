@@ -177,9 +177,8 @@ class _ArgumentRewriter:
             if isinstance(amount, int | float) and 0 < amount < 1e12:
                 likely = 1000 if amount <= _MAX_SECONDS else 1
                 unit = table.MILLISECONDS_PER_TIMEOUT.get(self._called, likely)
-                self._arguments["timeout_ms"] = round(
-                    amount * (unit if word == "timeout" else 1000)
-                )
+                scale = unit if word == "timeout" else 1000
+                self._arguments["timeout_ms"] = round(amount * scale)
                 self._drop(word)
                 return
 
@@ -245,9 +244,8 @@ def _translate_built_in(name: str, arguments: Arguments) -> Call | None:
     if name == "browser.open":
         address = str(arguments.get("id") or arguments.get("url"))
         if re.match("https?://", address):
-            return "web_fetch", {"url": address} | (
-                {"format": "raw"} if arguments.get("view_source") else {}
-            )
+            options = {"format": "raw"} if arguments.get("view_source") else {}
+            return "web_fetch", {"url": address} | options
     if not name.startswith(table.REPOSITORY):
         return None
     action = name.removeprefix(table.REPOSITORY)
@@ -272,9 +270,8 @@ def _is_regex(query: str) -> bool:
 
 def _translate_python(arguments: Arguments) -> Call | None:
     """Translate a notebook cell into a shell command."""
-    key = next(
-        (key for key in arguments if fold_name(key) in table.PYTHON_PARAMETERS.split()), None
-    )
+    names = table.PYTHON_PARAMETERS.split()
+    key = next((key for key in arguments if fold_name(key) in names), None)
     if key is None or not isinstance(code := arguments[key], str):
         return None
     if cell := re.match(r"\s*(?:%%bash[ \t]*\n|!(?=.*\s*\Z))", code):
@@ -298,11 +295,8 @@ def _print_last_value(code: str) -> str:
     ):
         for last in ast.parse(code).body[-1:]:
             source = ast.get_source_segment(code, last) or ""
-            if (
-                isinstance(last, ast.Expr)
-                and last.col_offset == 0
-                and not source.startswith("print(")
-            ):
+            is_expression = isinstance(last, ast.Expr) and last.col_offset == 0
+            if is_expression and not source.startswith("print("):
                 above = re.findall(r"[^\r\n]*(?:\r\n?|\n)", code)[: last.lineno - 1]
                 return f"{''.join(above)}import sys; sys.displayhook(({source}))"
     return code

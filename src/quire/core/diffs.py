@@ -11,6 +11,8 @@ from quire.core.records import Record
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _TOKEN = re.compile(r"\w+|\s+|.")
+_KINDS: dict[str, Literal["same", "removed", "added"]] = {" ": "same", "-": "removed", "+": "added"}
+_FILE_NOTES = ("Binary files", "rename from", "new mode", "deleted file", "Not shown")
 _MAX_MARKED_LENGTH = 500
 _MIN_SIMILARITY = 0.4
 
@@ -42,12 +44,8 @@ def _parse_rows(diff: str) -> Iterator[DiffRow]:
     for line in diff.split("\n"):
         sign = line[:1]
         text = line[1:].removesuffix("\r")
-        if lines_left > 0 and sign in (" ", "-", "+"):
-            yield DiffRow(
-                "removed" if sign == "-" else "added" if sign == "+" else "same",
-                text,
-                old if sign == "-" else new,
-            )
+        if lines_left > 0 and sign in _KINDS:
+            yield DiffRow(_KINDS[sign], text, old if sign == "-" else new)
             old += sign != "+"
             new += sign != "-"
             lines_left -= 2 if sign == " " else 1
@@ -60,9 +58,7 @@ def _parse_rows(diff: str) -> Iterator[DiffRow]:
         elif line.startswith("diff --git "):
             after_hunk = False
             yield DiffRow("file", re.split(r' "?b/', line)[-1].removesuffix('"'))
-        elif line.startswith(
-            ("Binary files", "rename from", "new mode", "deleted file", "Not shown")
-        ):
+        elif line.startswith(_FILE_NOTES):
             yield DiffRow("gap", line)
 
 

@@ -43,19 +43,13 @@ class Fetches(Record, frozen=True, tag="fetches"):
 
 
 class Attends(Record, frozen=True, tag="attends"):
-    """The effect of dealing with the session's own jobs or its user.
-
-    `outward` marks one that concerns the world beyond them.
-    """
+    """The effect of dealing with the session's jobs or user, or if `outward` with the world."""
 
     outward: bool = False
 
 
 class Delegates(Record, frozen=True, tag="delegates"):
-    """The effect of starting workers, as `plan` describes.
-
-    A `lone` worker needs no more approval than a build does.
-    """
+    """The effect of starting workers by a `plan`. A `lone` one is approved as a build is."""
 
     plan: str
     digest: str

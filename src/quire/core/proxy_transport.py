@@ -34,9 +34,8 @@ class _ProxyTransport(httpx2.AsyncHTTPTransport):
         except Exception as error:
             if handshake.has_failed:
                 raise httpx2.ProxyError(f"{self._label} does not answer as SOCKS 5") from None
-            if not handshake.is_connected and isinstance(
-                error, httpx2.ConnectError | httpx2.ConnectTimeout
-            ):
+            is_refused = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
+            if is_refused and not handshake.is_connected:
                 raise httpx2.ProxyError(f"{self._label} cannot be reached") from None
             raise
         if response.status_code == httpx2.codes.PROXY_AUTHENTICATION_REQUIRED:

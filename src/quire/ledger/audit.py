@@ -42,9 +42,8 @@ def audited(folder: Path, session: str, start: str, end: str) -> Iterator[AuditR
 
 def parse_audited(lines: Iterable[bytes]) -> Iterator[AuditRecord]:
     """Yield the records on these lines, passing over any that is damaged or from a newer Quire."""
-    return (
-        record for record in parse_lines(lines, AuditRecord) if record.version <= FORMAT_VERSION
-    )
+    records = parse_lines(lines, AuditRecord)
+    return (record for record in records if record.version <= FORMAT_VERSION)
 
 
 def audit(folder: Path, record: AuditRecord) -> None:

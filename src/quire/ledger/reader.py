@@ -101,9 +101,8 @@ class LedgerReader:
         if link.id not in locations:
             # An entry whose parent was lost follows the last one that survived.
             is_linked = link.parent is None or link.parent in locations
-            locations[link.id] = EntryLocation(
-                link.parent if is_linked else self.leaf, offset, len(line)
-            )
+            parent = link.parent if is_linked else self.leaf
+            locations[link.id] = EntryLocation(parent, offset, len(line))
             self.leaf = link.id
         return True
 

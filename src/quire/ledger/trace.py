@@ -49,9 +49,8 @@ class TrajectoryBuilder:
         if isinstance(block, ToolCall):
             self._pending_calls[block.id] = block.name
             self.has_calls = True
-        if self._reply_index is None or not (
-            continues or self._reply_index == len(self._entries) - 1
-        ):
+        is_adjacent = self._reply_index == len(self._entries) - 1
+        if self._reply_index is None or not (continues or is_adjacent):
             self.add(Said(AssistantMessage(())))
             self._reply_index = len(self._entries) - 1
         said = self._entries[self._reply_index]

@@ -35,9 +35,8 @@ def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
     for invocation in line.invocations:
         # Approval to write one file must not take any other line out of the sandbox.
         found = _file_access_concerns(invocation, folder, policy)
-        yield from (
-            replace(each, grants=exact) if each.verdict != "deny" else each for each in found
-        )
+        for concern in found:
+            yield concern if concern.verdict == "deny" else replace(concern, grants=exact)
     if _is_outside_project(run, line, policy):
         subject = "running a command outside the project"
         yield Concern("confirm", "system_modify", subject=subject, grants=exact)
@@ -52,13 +51,8 @@ def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
     if not is_query:
         yield from escalation_concerns(run, line, policy, declared=declared is not None)
     grants = tuple(_grant_for(each) for each in line.invocations if _is_acting(each))
-    yield Concern(
-        "matrix",
-        "recognised",
-        subject="running a command",
-        grants=grants or exact,
-        outside=is_query,
-    )
+    subject = "running a command"
+    yield Concern("matrix", "recognised", subject=subject, grants=grants or exact, outside=is_query)
 
 
 def _file_access_concerns(
@@ -66,9 +60,8 @@ def _file_access_concerns(
 ) -> Iterator[Concern]:
     for operation, pattern in file_accesses(invocation):
         if pattern is None and operation == "delete":
-            reason = (
-                f"only the shell can tell what `{invocation.name}` would delete. Name the files"
-            )
+            name = invocation.name
+            reason = f"only the shell can tell what `{name}` would delete. Name the files"
             yield Concern("confirm", "unknown", "not-understood", reason, "ask")
         for entry, target in policy.expand(folder, pattern) if pattern else ():
             if operation != "read" or policy.exists(entry):  # else it is only a word
@@ -90,9 +83,8 @@ def _safety_file_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) ->
             yield Concern("damage", "execute", f"deny:{prefix}", f"{where} forbids it", "deny")
         for prefix in _matching_prefixes(spellings, file.rules.ask):
             exact = (Grant("line", run.command),)
-            yield Concern(
-                "confirm", "execute", f"ask:{prefix}", f"{where} asks for it", "ask", exact
-            )
+            reason = f"{where} asks for it"
+            yield Concern("confirm", "execute", f"ask:{prefix}", reason, "ask", exact)
 
 
 def _matching_prefixes(spellings: list[list[str]], prefixes: Iterable[str]) -> Iterator[str]:
@@ -135,20 +127,14 @@ def _invocation_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) -> 
     for each in line.invocations:
         if not (run.routine or is_only_tuning(each)):
             subject = f"setting {', '.join(name for name, _ in each.part.assigns)}"
-            yield Concern(
-                "matrix", "execute", subject=subject, grants=(Grant("line", run.command),)
-            )
+            exact = Grant("line", run.command)
+            yield Concern("matrix", "execute", subject=subject, grants=(exact,))
         builds = is_build_or_test(each) and _is_inside_project(each, Path(run.path), policy)
-        if not run.routine and (
-            each.saves or (_is_acting(each) and not (builds or only_looks(each)))
-        ):
+        is_routine = builds or only_looks(each) or not _is_acting(each)
+        if not run.routine and (each.saves or not is_routine):
             grant = _grant_for(each) if each.part.words else Grant("line", run.command)
-            yield Concern(
-                "matrix",
-                "execute",
-                subject=f"running `{one_line(widen_grant(grant).subject, 60)}`",
-                grants=(grant,),
-            )
+            subject = f"running `{one_line(widen_grant(grant).subject, 60)}`"
+            yield Concern("matrix", "execute", subject=subject, grants=(grant,))
 
 
 def _is_inside_project(invocation: Invocation, folder: Path, policy: SafetyPolicy) -> bool:

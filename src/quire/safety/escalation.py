@@ -45,9 +45,8 @@ def escalation_concerns(
     signing = _find_signing(line, policy.signed)
     if "declines" in signing:
         reason = "git is set to sign, and this turns that off"
-        yield Concern(
-            "confirm", "execute", "unsigned", reason, "ask", (Grant("line", run.command),)
-        )
+        exact = (Grant("line", run.command),)
+        yield Concern("confirm", "execute", "unsigned", reason, "ask", exact)
     if submitters := names & SUBMITTERS:
         rule = "scheduler"
         reason = f"`{min(submitters)}` acts on the cluster, outside the sandbox"
@@ -67,11 +66,8 @@ def escalation_concerns(
     own = [each for each in line.invocations if SUBMITTERS.isdisjoint(each.under)]
     needed = [e for e in own if e.part.words and e.part.words[0].text != "cd"]
     grants = [Grant("outside", _command_text(each, policy)) for each in needed]
-    if (
-        line.doubt
-        or not grants
-        or any(each.part.assigns or each.part.within or each.saves for each in own)
-    ):
+    is_complex = any(each.part.assigns or each.part.within or each.saves for each in own)
+    if line.doubt or is_complex or not grants:
         grants.append(Grant("line", run.command))
     yield Concern("confirm", "system_modify", rule, reason, verdict, tuple(grants), outside=True)
 
@@ -111,6 +107,5 @@ def _classify_signing(invocation: Invocation, signed: frozenset[str]) -> Signing
 def _is_without_object(command: Invocation) -> bool:
     if command.name == "git:tag":
         return not command.operands or command.has("dlv", "--delete", "--list", "--verify")
-    return not {"--abort", "--quit", "--dry-run", "--ff-only", "--no-commit"}.isdisjoint(
-        command.texts
-    )
+    options = {"--abort", "--quit", "--dry-run", "--ff-only", "--no-commit"}
+    return not options.isdisjoint(command.texts)

@@ -21,13 +21,8 @@ _FILE_OPTIONS = {
     "sort": "oT",
 }
 _LONG_OPTIONS_WITH_VALUE = (
-    "--exclude",
-    "--exclude-dir",
-    "--include",
-    "--glob",
-    "--message",
-    "--expression",
-)
+    "--exclude", "--exclude-dir", "--include", "--glob", "--message", "--expression"
+)  # fmt: skip
 
 
 def file_accesses(invocation: Invocation) -> Iterator[tuple[Operation, str | None]]:
@@ -38,10 +33,8 @@ def file_accesses(invocation: Invocation) -> Iterator[tuple[Operation, str | Non
     named = with_subcommand(invocation)
     for each in invocation.part.redirects:
         if not is_device(each.target.text):
-            yield (
-                "write" if each.writes else "read",
-                join_globs(invocation.folder, each.target.pattern),
-            )
+            pattern = join_globs(invocation.folder, each.target.pattern)
+            yield "write" if each.writes else "read", pattern
     for operation, word in () if invocation.wraps else _accessed_words(named):
         if word.text and not is_device(word.text):
             yield operation, join_globs(named.folder, word.pattern)

@@ -62,9 +62,8 @@ def _is_disk_copy(dd: Invocation) -> bool:
 
 
 def _is_forced_push(push: Invocation) -> object:
-    return push.has("f", "--force", "--force-with-lease", "--mirror") or _with_argument(r"\+.+")(
-        push
-    )
+    has_force = push.has("f", "--force", "--force-with-lease", "--mirror")
+    return has_force or _with_argument(r"\+.+")(push)
 
 
 def _is_forced_clean(clean: Invocation) -> bool:
@@ -74,9 +73,8 @@ def _is_forced_clean(clean: Invocation) -> bool:
 def _is_full_discard(command: Invocation) -> object:
     if command.name == "git:restore" and command.has("S", "--staged"):
         return command.has("W", "--worktree")
-    return _with_argument(r"\./?|:/|\*")(command) or command.has(
-        "f", "--force", "--discard-changes"
-    )
+    has_force = command.has("f", "--force", "--discard-changes")
+    return has_force or _with_argument(r"\./?|:/|\*")(command)
 
 
 def _is_remote_delete(push: Invocation) -> object:
@@ -90,11 +88,8 @@ def _is_forced_delete(branch: Invocation) -> bool:
 def _is_mass_kill(kill: Invocation) -> object:
     if kill.name == "kill":
         return "-1" in kill.texts[2:]
-    return (
-        kill.has("uU", "--user")
-        or _with_argument("(?i)-(9|(SIG)?KILL)")(kill)
-        or kill.name == "killall5"
-    )
+    has_sigkill = _with_argument("(?i)-(9|(SIG)?KILL)")(kill)
+    return has_sigkill or kill.has("uU", "--user") or kill.name == "killall5"
 
 
 _BY_NAME = "Remove files by name, with plain rm and rmdir"
@@ -182,9 +177,8 @@ def with_subcommand(invocation: Invocation) -> Invocation:
         return invocation
     while at < len(words) and words[at].text.startswith("-"):
         if words[at].text == "-C" and words[at + 1 :]:
-            invocation = replace(
-                invocation, folder=join_globs(invocation.folder, words[at + 1].pattern)
-            )
+            folder = join_globs(invocation.folder, words[at + 1].pattern)
+            invocation = replace(invocation, folder=folder)
         at += 2 if words[at].text in _GIT_OPTIONS_WITH_VALUE else 1
     if at >= len(words):
         return invocation

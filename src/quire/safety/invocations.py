@@ -190,9 +190,7 @@ class _InvocationReader:
             yield replace(outer, wraps=bool(starts) and _is_harmless(outer))
             for start in starts:
                 before = (word.text.partition("=") for word in part.words[:start])
-                assigns = tuple(
-                    (n, value) for n, sign, value in before if sign and n.isidentifier()
-                )
+                assigns = tuple((n, v) for n, sign, v in before if sign and n.isidentifier())
                 inner = replace(part, words=part.words[start:], assigns=assigns, redirects=())
                 yield from self._unwrap(Invocation(inner, outer.folder, under))
 
@@ -240,11 +238,8 @@ def _command_starts(invocation: Invocation) -> list[int]:
     plain = [at for at, text in enumerate(texts) if at and not _NOT_A_PROGRAM.fullmatch(text)]
     words = invocation.part.words
     takes_value = invocation.name == "timeout"
-    if (
-        plain[1:]
-        and words[plain[0]].pattern is None
-        and (takes_value or texts[plain[0] - 1].startswith("-"))
-    ):
+    has_value = plain[1:] and (takes_value or texts[plain[0] - 1].startswith("-"))
+    if has_value and words[plain[0]].pattern is None:
         del plain[0]  # as in `mpirun -np $N ./solver`
     watched = [at for at in plain if basename(texts[at]) in _WATCHED]
     follows_option = bool(plain) and texts[plain[0] - 1].startswith("-")

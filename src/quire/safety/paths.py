@@ -104,9 +104,8 @@ class PathPolicy:
         readable = any(PurePath(path).is_relative_to(each) for each in self._readable)
         for rule in self.rules:
             spared = readable or (rule.files_only and _NOT_SECRET.match(path))
-            if re.match(rule.expression, path, re.IGNORECASE | re.DOTALL) and not (
-                spared and rule.key == SECRET
-            ):
+            is_match = re.match(rule.expression, path, re.IGNORECASE | re.DOTALL)
+            if is_match and not (spared and rule.key == SECRET):
                 yield rule
 
     @cached_property

@@ -70,9 +70,8 @@ def _effect_concerns(tool: str, effect: Effect, policy: SafetyPolicy) -> Iterato
         case effect_types.Reads():
             yield from file_concerns(Path(effect.path), "read", policy)
         case effect_types.Writes():
-            yield from file_concerns(
-                Path(effect.path), "delete" if effect.deletes else "write", policy
-            )
+            path = Path(effect.path)
+            yield from file_concerns(path, "delete" if effect.deletes else "write", policy)
         case effect_types.Runs():
             from quire.safety.command_concerns import command_concerns
 
@@ -118,6 +117,5 @@ def _is_granted(concern: Concern, policy: SafetyPolicy) -> bool:
     for file in policy.files:
         held |= {Grant("command", start) for start in file.rules.allow}
         held |= {Grant("outside", start) for start in file.rules.allow_outside}
-    return bool(concern.grants) and all(
-        any(covers(each, needed) for each in held) for needed in concern.grants
-    )
+    covered = (any(covers(each, needed) for each in held) for needed in concern.grants)
+    return bool(concern.grants) and all(covered)

@@ -58,19 +58,16 @@ def only_looks(invocation: Invocation) -> bool:
     """Tell whether a program reads and prints, and does no more."""
     if invocation.has({"sort": "o", "sed": "ief"}.get(invocation.name, "")):
         return False
-    return _is_match(invocation, _READERS) and not any(
-        map(_UNSAFE_READ_OPTIONS.match, invocation.texts)
-    )
+    is_unsafe = any(map(_UNSAFE_READ_OPTIONS.match, invocation.texts))
+    return _is_match(invocation, _READERS) and not is_unsafe
 
 
 def is_build_or_test(invocation: Invocation) -> bool:
     """Tell whether a program is a known build or test tool, asked for its usual work."""
     name, *arguments = invocation.texts
     has_targets = name in ("make", "gmake", "ninja", "cmake", "meson")
-    if any(
-        t.startswith(_SCRIPTING.get(name, ())) or (has_targets and _NOT_A_BUILD_TARGET.match(t))
-        for t in arguments
-    ):
+    is_scripted = any(text.startswith(_SCRIPTING.get(name, ())) for text in arguments)
+    if is_scripted or (has_targets and any(map(_NOT_A_BUILD_TARGET.match, arguments))):
         return False
     if any(_is_program_override(*text.split("=", 1)) for text in arguments if "=" in text):
         return False
@@ -80,10 +77,8 @@ def is_build_or_test(invocation: Invocation) -> bool:
 
 def is_only_tuning(invocation: Invocation) -> bool:
     """Tell whether the variables that an invocation sets leave the choice of programs alone."""
-    return all(
-        _TUNING.fullmatch(name) and not _is_program_override(name, value)
-        for name, value in invocation.part.assigns
-    )
+    assigns = invocation.part.assigns
+    return all(_TUNING.fullmatch(n) and not _is_program_override(n, value) for n, value in assigns)
 
 
 def _is_program_override(variable: str, value: str) -> bool:
@@ -116,9 +111,8 @@ def runs_nothing(argument: str) -> bool:
 
 def _is_test(invocation: Invocation) -> bool:
     letters = _DRY_LETTERS.get(invocation.name, "")
-    dry = any(
-        _RUNS_NOTHING.fullmatch(t) or t in [f"-{x}" for x in letters] for t in invocation.texts
-    )
+    flags = [f"-{letter}" for letter in letters]
+    dry = any(_RUNS_NOTHING.fullmatch(text) or text in flags for text in invocation.texts)
     return bool(_TESTS.match(" ".join(invocation.texts))) and not dry
 
 
@@ -130,6 +124,5 @@ def _is_match(invocation: Invocation, pattern: re.Pattern[str]) -> bool:
 
 def brings_history(command: str) -> bool:
     """Tell whether a line has git put content into the work tree that others may have written."""
-    return any(
-        with_subcommand(each).name in _HISTORY_COMMANDS for each in read_line(command).invocations
-    )
+    invocations = read_line(command).invocations
+    return any(with_subcommand(each).name in _HISTORY_COMMANDS for each in invocations)

@@ -164,14 +164,11 @@ class _ScriptReader:
             parts.append(own)
         following: list[SimpleCommand] = []
         for redirect in redirects:
-            parts = [
-                *parts[:-1],
-                _apply_redirect(parts[-1] if parts else SimpleCommand(), redirect),
-            ]
+            last = parts.pop() if parts else SimpleCommand()
+            parts.append(_apply_redirect(last, redirect))
             # Substitutions are in there, and after a here-document the rest of its line too.
-            following += self._parse_sequence(
-                [c for c in redirect.children if c not in redirects], depth
-            )
+            inner = [child for child in redirect.children if child not in redirects]
+            following += self._parse_sequence(inner, depth)
         return parts + following
 
     def _parse_sequence(self, nodes: list[Node], depth: int) -> list[SimpleCommand]:
@@ -206,18 +203,13 @@ class _ScriptReader:
 
 def _simple_command(node: Node) -> SimpleCommand | None:
     assignments = [node] if node.type == "variable_assignment" else node.named_children
-    assigns = tuple(
-        _parse_assignment(each) for each in assignments if each.type == "variable_assignment"
-    )
+    assigns = tuple(_parse_assignment(n) for n in assignments if n.type == "variable_assignment")
     if node.type == "command":
         words = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
         return SimpleCommand(tuple(map(word_of, words)), assigns)
     stands_alone = node.parent is not None and node.parent.type != "command"
-    return (
-        SimpleCommand(assigns=assigns)
-        if node.type == "variable_assignment" and stands_alone
-        else None
-    )
+    is_assignment = node.type == "variable_assignment" and stands_alone
+    return SimpleCommand(assigns=assigns) if is_assignment else None
 
 
 def _parse_assignment(assignment: Node) -> tuple[str, str]:
@@ -247,8 +239,5 @@ def _apply_redirect(part: SimpleCommand, redirect: Node) -> SimpleCommand:
     descriptor = redirect.child_by_field_name("descriptor")
     is_copy = operator.endswith("&") and words[0].text.isdigit()
     opened = Redirect(operator, words[0], text_of(descriptor) if descriptor else "")
-    return replace(
-        part,
-        words=part.words + words[1:],
-        redirects=part.redirects + (() if is_copy else (opened,)),
-    )
+    redirects = part.redirects if is_copy else (*part.redirects, opened)
+    return replace(part, words=part.words + words[1:], redirects=redirects)

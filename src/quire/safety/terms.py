@@ -1,4 +1,4 @@
-"""The terms of policy (actions, concerns and the rules in force), and its concerns about a file."""
+"""The terms of policy (actions, concerns, the rules in force), and its concerns about files."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePath
@@ -12,15 +12,9 @@ from quire.settings.safety_file import SafetyFile
 
 Verdict = Literal["allow", "ask", "deny"]
 Action = Literal[
-    "read",
-    "outward",
-    "write",
-    "recognised",
-    "execute",
-    "system_modify",
-    "unknown",
-    "git_destructive",
-]
+    "read", "outward", "write", "recognised", "execute",
+    "system_modify", "unknown", "git_destructive",
+]  # fmt: skip
 Stage = Literal["write-root", "damage", "invalid", "path", "confirm", "matrix"]
 """The order of evaluation."""
 
@@ -73,10 +67,7 @@ class SafetyPolicy(Record, frozen=True):
     """Which of `commit` and `tag` git is set to sign."""
 
     def is_project_file(self, path: PurePath) -> bool:
-        """Tell whether a path is in the project.
-
-        `.git` and `.quire` are not: they decide what runs unasked.
-        """
+        """Tell whether a path is in the project, but not `.git` or `.quire`, which run code."""
         if not path.is_relative_to(self.root):
             return False
         parts = [part.lower() for part in path.relative_to(self.root).parts]
@@ -111,12 +102,10 @@ def file_concerns(
             yield invalid_policy(file, action, "no file is read or written")
     if rule := policy.paths.refusal(path, operation):
         source = f"{policy.named(rule.pattern).removeprefix('/**/')}, {policy.named(rule.origin)}"
-        code = (
-            "secret_path_bash" if by_command and rule.key == SECRET else f"path-policy:{rule.key}"
-        )
-        yield Concern(
-            "path", action, code, f"{name} {_PATH_RULE_REASONS[rule.key]} ({source})", "deny"
-        )
+        is_secret = by_command and rule.key == SECRET
+        code = "secret_path_bash" if is_secret else f"path-policy:{rule.key}"
+        reason = f"{name} {_PATH_RULE_REASONS[rule.key]} ({source})"
+        yield Concern("path", action, code, reason, "deny")
     if operation == "read" or (by_command and policy.is_scratch(path)):
         return
     roots = policy.write_roots
@@ -125,17 +114,12 @@ def file_concerns(
         yield Concern("write-root", action, "write-root", reason, "deny")
     if path in policy.reference_files:
         subject = f"changing {name}, by which the work is validated,"
-        grants = (Grant("write", str(path)),)
-        yield Concern(
-            "confirm", "system_modify", subject=subject, grants=grants, outside=by_command
-        )
     elif policy.is_project_file(path):
         grants = (Grant("write", str(policy.root)),)
         if not by_command:
             yield Concern("matrix", action, subject="changing a file", grants=grants)
+        return
     else:
         subject = f"changing {name}, which is outside the project or in .git or {PROJECT_FOLDER},"
-        grants = (Grant("write", str(path)),)
-        yield Concern(
-            "confirm", "system_modify", subject=subject, grants=grants, outside=by_command
-        )
+    grants = (Grant("write", str(path)),)
+    yield Concern("confirm", "system_modify", subject=subject, grants=grants, outside=by_command)

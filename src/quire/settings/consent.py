@@ -15,10 +15,7 @@ VERSION = 1
 
 
 class Consent(Record, frozen=True):
-    """What the user has agreed to in one project.
-
-    `trusted` has the SHA-256 of every file that the project's folder held when it was trusted.
-    """
+    """What the user agreed to in a project. `trusted` has each `.quire` file's SHA-256 then."""
 
     version: int
     project: str

@@ -27,6 +27,7 @@ SECTIONS: dict[str, Schema] = {
 }
 """Whole sections. Their key names are checked, so that a typing slip is still caught."""
 
+_CAPABILITIES = "chat toolCallFormat thinkingFormat structuredOutputs audio embeddings rerank fim"
 KEYS = frozenset(
     {
         "compaction.excludeLastTurns",
@@ -39,14 +40,7 @@ KEYS = frozenset(
         "targets.auth.oauthProfile",
         "targets.gateway",
         "targets.lmstudio",
-        "targets.capabilities.audio",
-        "targets.capabilities.chat",
-        "targets.capabilities.embeddings",
-        "targets.capabilities.fim",
-        "targets.capabilities.rerank",
-        "targets.capabilities.structuredOutputs",
-        "targets.capabilities.thinkingFormat",
-        "targets.capabilities.toolCallFormat",
+        *(f"targets.capabilities.{name}" for name in _CAPABILITIES.split()),
     }
 )
 """Single keys within sections that are otherwise in use."""

@@ -126,11 +126,8 @@ def _is_allowed_untrusted(key: str, value: Any, settings: Settings) -> bool:
         return bool(value <= current)
     if key == "budget.sessionCeilingUsd":
         return bool(0 < value <= (current or value))
-    tightens = (key, value) in (
-        ("rigor", "high"),
-        ("sandbox.network", False),
-        ("web.enabled", False),
-    )
+    strictest = (("rigor", "high"), ("sandbox.network", False), ("web.enabled", False))
+    tightens = (key, value) in strictest
     return tightens or value in ({}, current) or f"{key}.".startswith(_HARMLESS_PREFIXES)
 
 

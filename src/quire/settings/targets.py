@@ -75,9 +75,8 @@ def remove(draft: SettingsDraft, name: str) -> list[str]:
 
 def roles_in(draft: SettingsDraft) -> dict[str, SettingsDraft]:
     roles = {role: draft.get(key) for role, key in ROLES.items()}
-    roles |= {
-        f"profile {name}": role for name, role in (draft.get("workers.profiles") or {}).items()
-    }
+    profiles = draft.get("workers.profiles") or {}
+    roles |= {f"profile {name}": role for name, role in profiles.items()}
     return {name: SettingsDraft(role) for name, role in roles.items() if isinstance(role, dict)}
 
 

@@ -50,10 +50,7 @@ def _read_holder(lock: Path) -> str | None:
 
 
 def _break_lock(lock: Path, holder: str) -> None:
-    """Remove an abandoned lock.
-
-    Only one waiter may, or a second would remove the lock that the first has just made.
-    """
+    """Remove an abandoned lock, one waiter at a time, so that none removes another's new lock."""
     guard = lock.with_name(f"{lock.name}.{holder}")
     with suppress(FileExistsError):
         guard.mkdir()

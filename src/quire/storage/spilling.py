@@ -51,10 +51,7 @@ class SpillingDict(Mapping[_K, _V]):
                 self._spill(self._spilled_count, dict(islice(self._in_memory.items(), BATCH)))
 
     def oldest_first(self) -> Iterator[tuple[_K, _V]]:
-        """Yield the items in order, without any added meanwhile.
-
-        It is much quicker than `items`.
-        """
+        """Yield the items that exist now, in order. It is much quicker than `items`."""
         table, spilled_count, in_memory = self._snapshot()
         if table:
             for start in range(0, spilled_count, BATCH):

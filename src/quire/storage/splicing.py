@@ -38,9 +38,8 @@ def splice_yaml(text: str, wanted: dict[str, Any], read: Callable[[str], Any]) -
     for _ in range(_MAX_EDITS):
         if _is_same(current := read(text), wanted):
             return text
-        text = _Editor(text if text.endswith("\n") or not text else text + "\n").edit(
-            current, wanted
-        )
+        editor = _Editor(text if text.endswith("\n") or not text else text + "\n")
+        text = editor.edit(current, wanted)
     return None
 
 
@@ -104,11 +103,8 @@ class _Editor:
 
     def _replace(self, node: _Node, entry: _Entry, value: Any) -> str:
         old = entry.value
-        if (
-            value
-            and isinstance(value, dict | list)
-            and not (node.is_flow or old.anchor or old.entries)
-        ):
+        is_collection = value and isinstance(value, dict | list)
+        if is_collection and not (node.is_flow or old.anchor or old.entries):
             start = len(self._text[: old.start].rstrip())
             end = self._next_line(old.end)
             below = _dump_block(value, self._column(entry.start) + 2)

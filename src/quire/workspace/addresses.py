@@ -70,10 +70,7 @@ class AddressRule:
                 self._names.add(_normalise_host(entry))
 
     def refusal(self, host: str, addresses: Iterable[Address]) -> str | None:
-        """Return why a host may not be reached, if so.
-
-        With no addresses, only its name is judged.
-        """
+        """Return why a host is refused, if it is. With no addresses, only its name is judged."""
         name = _normalise_host(host)
         found = list(addresses)
         if name in self._names:

@@ -89,9 +89,8 @@ def replace_content(path: Path, data: bytes) -> None:
     if old and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, "the file is read-only", str(path))
     # A new inode would break hard links and change the owner.
-    if old and (
-        old.st_nlink > 1 or old.st_uid != os.geteuid() or not os.access(path.parent, os.W_OK)
-    ):
+    is_shared = old and (old.st_nlink > 1 or old.st_uid != os.geteuid())
+    if old and (is_shared or not os.access(path.parent, os.W_OK)):
         return _overwrite(path, data, old.st_size)
     draft = path.with_name(f".quire-{new_id()}")
     try:

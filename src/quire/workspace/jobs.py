@@ -150,6 +150,5 @@ class Jobs:
             self._emit(JobChanged(job.id, job.command, job.state))
             if not job.awaited:
                 tail = job.tail(_REPORTED_LINES)[-1_000:]
-                self._notify_model(
-                    f"Job {job.summary}" + (f"\nIts last output:\n{tail}" if tail else "")
-                )
+                output = f"\nIts last output:\n{tail}" if tail else ""
+                self._notify_model(f"Job {job.summary}{output}")

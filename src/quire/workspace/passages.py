@@ -90,9 +90,8 @@ def _patterns(wanted: str) -> Iterator[str]:
     yield r"\r?\n".join(map(re.escape, lines))
     if not wanted.strip():
         return
-    bodies = [
-        "".join(map(_loose_pattern, _PIECES.findall(line.strip(" \t\xa0")))) for line in lines
-    ]
+    pieces = (_PIECES.findall(line.strip(" \t\xa0")) for line in lines)
+    bodies = ["".join(map(_loose_pattern, each)) for each in pieces]
     line_end = rf"{_BLANK}*+\r?\n"
     indents = [re.escape(indent_of(line)) if line.strip() else "" for line in lines]
     # A loose match may not begin or end inside a word or a number.
@@ -153,9 +152,8 @@ def describe_nearest(text: str, wanted: str, margin: int) -> str:
         return SequenceMatcher(None, passage[:2000], wanted[:2000]).ratio()
 
     first = max(0, max(candidates, key=similarity) - margin)
-    passage = [
-        clip_line(line, 500) for line in lines[first:][: min(height, _MAX_SHOWN_LINES) + 2 * margin]
-    ]
+    end = first + min(height, _MAX_SHOWN_LINES) + 2 * margin
+    passage = [clip_line(line, 500) for line in lines[first:end]]
     heading = f"The nearest passage is at lines {first + 1}-{first + len(passage)}:"
     return "\n".join([heading, *passage])
 
@@ -196,20 +194,16 @@ def reindent(text: str, start: int, end: int, old: str, new: str) -> list[str]:
     ours = _indent_step(old.split("\n")[bool(lead) :]) or _indent_step(whole)
     ours = ours or min([*indents, *filter(None, pairs), "    "], key=_indent_width)
     theirs = _indent_step(text[:_SAMPLE_LENGTH].split("\n")) or ours
-    translated = (
-        _translate_indent(x, pairs or {"": ""}, ours, theirs) if x.strip() else x for x in whole
-    )
+    pairs = pairs or {"": ""}
+    translated = (_translate_indent(x, pairs, ours, theirs) if x.strip() else x for x in whole)
     return [*lines[: bool(lead)], *translated]
 
 
 def _translate_indent(line: str, pairs: dict[str, str], ours: str, theirs: str) -> str:
     indent = indent_of(line)
     width = _indent_width(indent)
-    anchor = max(
-        (k for k in pairs if _indent_width(k) <= width),
-        key=_indent_width,
-        default=min(pairs, key=len),
-    )
+    shallower = (known for known in pairs if _indent_width(known) <= width)
+    anchor = max(shallower, key=_indent_width, default=min(pairs, key=len))
     levels, alignment = divmod(width - _indent_width(anchor), _indent_width(ours))
     base = pairs[anchor]
     base = base + theirs * levels if levels >= 0 else base[: len(theirs) * levels]

@@ -91,9 +91,8 @@ def _apply(patch: FilePatch, root: Path, files: dict[Path, PatchedFile]) -> None
         file.source = None
         return
     if file.after is None:
-        advice = (
-            "To make it, use `*** Add File`." if patch.action == "update" else "Check the path."
-        )
+        is_update = patch.action == "update"
+        advice = "To make it, use `*** Add File`." if is_update else "Check the path."
         raise ToolError(f"there is no such file. {advice}")
     if patch.action == "delete":
         file.after = None

@@ -14,10 +14,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TextFile(Record, frozen=True):
-    """The bytes of a text file.
-
-    `text` lacks the byte-order mark, and has a lone surrogate for each byte not in UTF-8.
-    """
+    """The bytes of a text file."""
 
     data: bytes = b""
 
@@ -33,6 +30,7 @@ class TextFile(Record, frozen=True):
 
     @property
     def text(self) -> str:
+        """The text without a byte-order mark, and with a lone surrogate for each invalid byte."""
         return self.data.decode(errors="surrogateescape").removeprefix(_BOM)
 
     def with_line_ends(self, text: str) -> str:
@@ -67,11 +65,8 @@ class TextFile(Record, frozen=True):
     def with_text(self, path: Path, text: str) -> "TextFile":
         """Return a new version of the file at `path`, without saving it."""
         data = self.encode(text)
-        if (
-            path.suffix.lower() == ".ipynb"
-            and notebook_text(self.data)
-            and notebook_text(data) is None
-        ):
+        is_notebook = path.suffix.lower() == ".ipynb" and notebook_text(self.data)
+        if is_notebook and notebook_text(data) is None:
             raise ToolError(
                 "That would break the notebook. The file is unchanged. It is JSON, which read only "
                 "shows as cells: keep a change within one line, or make it with a script."

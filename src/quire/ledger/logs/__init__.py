@@ -43,9 +43,8 @@ def read_log(path: Path) -> Trajectory:
 def _parse_records(text: str, builder: TrajectoryBuilder) -> list[dict[str, Any]]:
     """Parse one document, or one on each line. Damaged lines are left out, with a warning."""
     whole = _parse_or_none(text)
-    values = (
-        [whole] if whole else [_parse_or_none(line) for line in text.split("\n") if line.strip()]
-    )
+    lines = (line for line in text.split("\n") if line.strip())
+    values = [whole] if whole else list(map(_parse_or_none, lines))
     records = [value for value in values if isinstance(value, dict)]
     if damaged := len(values) - len(records):
         builder.warn(f"{counted(damaged, 'damaged line')} could not be read")
@@ -72,11 +71,8 @@ def _read_by_format(path: Path, records: list[dict[str, Any]], builder: Trajecto
     elif any("turnId" in record for record in records):
         meta = path.with_name("meta.json")
         metadata = _parse_or_none(read_text(meta)) if meta.is_file() else None
-        pi.read_clio(
-            records,
-            builder,
-            metadata.get("pinnedLeafTurnId") if isinstance(metadata, dict) else None,
-        )
+        leaf = metadata.get("pinnedLeafTurnId") if isinstance(metadata, dict) else None
+        pi.read_clio(records, builder, leaf)
     elif first.get("type") == "session":
         pi.read(records, builder)
     elif "payload" in first:

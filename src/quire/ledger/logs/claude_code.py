@@ -27,6 +27,5 @@ def read(records: list[Json], builder: TrajectoryBuilder) -> None:
                     had_result = True
                     builder.result(block["tool_use_id"], text, failed=bool(block.get("is_error")))
             words = text_of(content)
-            builder.user(
-                words, injected=record.get("isMeta") or words.startswith(_INJECTED_PREFIXES)
-            )
+            is_injected = record.get("isMeta") or words.startswith(_INJECTED_PREFIXES)
+            builder.user(words, injected=is_injected)

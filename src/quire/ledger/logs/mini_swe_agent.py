@@ -41,18 +41,13 @@ def read(trajectory: Json, builder: TrajectoryBuilder) -> None:
 def _add_reply(message: Json, fallback_id: str, builder: TrajectoryBuilder) -> str | None:
     """Add a reply. If its call was in its text, return the id that the next message answers."""
     items = message.get("output") or ()
-    contents = [
-        item.get("content") for item in (message, *items) if item.get("type") != "reasoning"
-    ]
-    text = well_formed("".join(map(text_of, contents)))
+    parts = [part for part in (message, *items) if part.get("type") != "reasoning"]
+    text = well_formed("".join(text_of(part.get("content")) for part in parts))
     if thinking := message.get("reasoning_content"):
         builder.reply(Thinking(well_formed(thinking)))
     calls = [_parse_call(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
-    calls += [
-        _parse_call(item.get("call_id") or item["id"], item)
-        for item in items
-        if item.get("type") == "function_call"
-    ]
+    functions = (item for item in items if item.get("type") == "function_call")
+    calls += [_parse_call(item.get("call_id") or item["id"], item) for item in functions]
     command = None if calls else _command_in_text(message, text)
     if command is not None:
         text = _COMMAND.sub("", text)

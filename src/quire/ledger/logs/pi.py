@@ -20,10 +20,7 @@ def read(records: list[Json], builder: TrajectoryBuilder) -> None:
 
 
 def read_clio(records: list[Json], builder: TrajectoryBuilder, leaf: str | None) -> None:
-    """Read Clio Coder's session.
-
-    `leaf` is where the user last went back to, if nothing followed.
-    """
+    """Read Clio Coder's session. `leaf` is the user's last rewind point, if nothing followed."""
     builder.root = str(records[0].get("cwd", "/"))
     # Entries of other kinds hang off the chain, so only these can be its end.
     ends = [n for n, r in enumerate(records) if r.get("kind") in ("message", "bashExecution")]
@@ -31,11 +28,8 @@ def read_clio(records: list[Json], builder: TrajectoryBuilder, leaf: str | None)
     for record in active_path(records[: max(ends, default=0) + 1], "turnId", "parentTurnId"):
         match record.get("role") or record.get("kind"), record.get("payload"):
             case "user", dict(payload):
-                text = (
-                    payload.get("operatorText")
-                    or payload.get("text")
-                    or text_of(payload.get("content"))
-                )
+                text = payload.get("operatorText") or payload.get("text")
+                text = text or text_of(payload.get("content"))
                 builder.user(text, injected=bool(payload.get("synthetic")))
             case "assistant", dict(payload):
                 add_reply(builder, payload.get("content") or payload.get("text", ""))

@@ -83,9 +83,8 @@ class Sandbox:
         """The warning to show before the first command, or None if everything is enforced."""
         if self.backend and self.backend.name == "bubblewrap":
             return None
-        state = (
-            f"under {self.backend.name}, a weaker sandbox" if self.backend else "with no sandbox"
-        )
+        backend = self.backend
+        state = f"under {backend.name}, a weaker sandbox" if backend else "with no sandbox"
         because = f", because {' and '.join(self.failures)}" if self.failures else ""
         return f"Commands run {state}{because}. `quire doctor` says what is not enforced."
 
@@ -104,10 +103,7 @@ class Sandbox:
         return _WrappedRunner(self.runner, lambda _: [], self._environment, ignore)
 
     async def inside(self, masks: Masks, write_roots: Sequence[Path] | None) -> Runner:
-        """Return a confining runner.
-
-        With `write_roots`, it may write only those parts of the project.
-        """
+        """Return a confining runner. Any `write_roots` limit where in the project it writes."""
         await self.choose()
         if (backend := self.backend) is None:
             if self.is_required:

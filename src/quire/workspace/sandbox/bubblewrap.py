@@ -39,10 +39,7 @@ class Bubblewrap:
 
 
 def _mounts(rules: SandboxRules) -> dict[Path, str]:
-    """Return the bind option for each path.
-
-    A mount point cannot be renamed, so the folders above a guarded path are made mount points.
-    """
+    """Return each path's bind option. A guarded path's parents are mounted, to stop renames."""
     guarded = [*rules.read_only, *filter(Path.is_dir, rules.hidden)]
     read_only = [path for path in rules.read_only if rules.is_writable(path)]
     pinned = {parent for path in guarded for parent in path.parents if rules.is_writable(parent)}

@@ -28,9 +28,8 @@ class Seatbelt:
 
     def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
         guarded = (*rules.read_only, *rules.hidden)
-        pinned = {
-            parent for path in guarded for parent in path.parents if rules.is_writable(parent)
-        }
+        pinned = {folder for path in guarded for folder in path.parents}
+        pinned = set(filter(rules.is_writable, pinned))
         sections = (
             ("allow file-write*", "subpath", rules.writable),
             ("deny file-write*", "subpath", guarded),

@@ -35,11 +35,8 @@ _DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel", "infiniband", "cxi*", "hfi1
 
 # User names on a cluster, and GPUs, are served through these.
 NEEDED_SOCKETS = (
-    "/run/nscd",
-    "/var/lib/sss/pipes/nss",
-    "/run/systemd/userdb",
-    "/run/nvidia-persistenced",
-)
+    "/run/nscd", "/var/lib/sss/pipes/nss", "/run/systemd/userdb", "/run/nvidia-persistenced"
+)  # fmt: skip
 
 _BOUND_SOCKET = re.compile(rb"^(?:\S+ +){7}(/.*)$", re.MULTILINE)
 
@@ -78,9 +75,8 @@ def accelerators() -> list[Path]:
 
 def host_sockets() -> list[Path]:
     """List the Unix sockets through which a command could have another program act for it."""
-    bound = {
-        os.fsdecode(name) for name in _BOUND_SOCKET.findall(Path("/proc/net/unix").read_bytes())
-    }
+    listing = Path("/proc/net/unix").read_bytes()
+    bound = {os.fsdecode(name) for name in _BOUND_SOCKET.findall(listing)}
     usable = (name for name in bound | _mounted_sockets() if os.access(name, os.W_OK))
     located = (real(Path(name)) for name in usable)
     spared = (*NEEDED_SOCKETS, os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "/dev")

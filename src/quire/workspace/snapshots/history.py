@@ -79,10 +79,7 @@ class UndoHistory:
 async def load_turn_changes(
     store: SnapshotStore, log: TurnLog, others: Iterable[TurnLog], own: Collection[str] = ()
 ) -> TurnChanges:
-    """Return a turn's changes.
-
-    What another session changed at the same time is marked shared, unless it is known to be `own`.
-    """
+    """Return a turn's changes. What another session also changed is shared, unless it is `own`."""
     changes = await net_changes(store, log.marks)
     ours = log.marks
     restorable = {path: change for path, change in changes.items() if change.is_restorable}

@@ -134,10 +134,8 @@ class TurnLog:
     @property
     def snapshots(self) -> set[Snapshot]:
         moved = (each for move in self.moves for each in (move.before, move.after))
-        return {
-            *moved,
-            *(line.snapshot for line in self.lines if isinstance(line, SnapshotMark | MoveStarted)),
-        }
+        marked = (line for line in self.lines if isinstance(line, SnapshotMark | MoveStarted))
+        return {*moved, *(line.snapshot for line in marked)}
 
 
 def read_logs(store: SnapshotStore) -> list[TurnLog]:

@@ -1,4 +1,4 @@
-"""Finding what a turn changed that no snapshot holds, and that undo cannot restore."""
+"""Finding what a turn changed that undo cannot restore, because no snapshot holds it."""
 
 import os
 from collections.abc import Iterator
@@ -44,9 +44,7 @@ def find_losses(store: SnapshotStore, log: TurnLog, changes: Changes) -> dict[st
         elif change.after.kind == "uncopied" and change.before.kind == "absent":
             outcomes[path] = "created", change.after.content
     lost = {path: "outside the project" for mark in log.marks for path in mark.outside}
-    lost |= {
-        p: f"{outcome}; {why_uncopied(why)}" for p, (outcome, why) in outcomes.items() if why != OWN
-    }
+    lost |= {p: f"{what}; {why_uncopied(why)}" for p, (what, why) in outcomes.items() if why != OWN}
     return {p: lost[p] for p in sorted(lost) if _is_worth_reporting(p)}
 
 
@@ -59,9 +57,8 @@ async def find_sole_copies(
     created = {p for p, c in changes.items() if c.before.kind == "absent" and not c.is_folder}
     suspects: set[str] = set()
     async for start, _, during in changes_in_spans(store, log.marks):
-        gone = (
-            p for p, c in during.items() if (c.before.kind, c.after.kind) == ("uncopied", "absent")
-        )
+        absent = {p: c.before for p, c in during.items() if c.after.kind == "absent"}
+        gone = (path for path, before in absent.items() if before.kind == "uncopied")
         has_deleted = any(map(_is_worth_reporting, gone))
         for path in created & during.keys():
             with suppress(OSError):  # a file that was moved is older than the command

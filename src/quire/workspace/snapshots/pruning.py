@@ -29,9 +29,8 @@ async def prune(store: SnapshotStore) -> None:
         return  # without reading them, as a long turn's is large
     logs = read_logs(store)
     surplus = logs[: -store.limits.keep_turns]
-    dropped = [
-        log for log in logs if not log.is_running and (log in surplus or _age(log.path) > max_age)
-    ]
+    ended = (log for log in logs if not log.is_running)
+    dropped = [log for log in ended if log in surplus or _age(log.path) > max_age]
     if not dropped or _is_in_use(store, max_age):
         return
     for log in dropped:
@@ -56,10 +55,7 @@ def _is_abandoned(folder: Path) -> bool:
 
 
 def _is_in_use(store: SnapshotStore, silence: float) -> bool:
-    """Tell whether a live Quire has an index here, and remove those of dead ones.
-
-    Such an index may name objects that no turn does.
-    """
+    """Remove dead Quires' indexes, and tell whether a live one's may need unlogged objects."""
     in_use = False
     for index in store.folder.glob("work/*_*_*.*"):
         if is_alive(index.name.removesuffix(".lock").rpartition(".")[0], index, silence):

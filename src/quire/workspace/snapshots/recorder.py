@@ -145,9 +145,8 @@ class ChangeRecorder:
         self, then: Activity, paths: Sequence[Path] = (), *, whole: bool = True, reuse: bool = False
     ) -> asyncio.Task[Snapshot]:
         """Queue a snapshot, to be logged with the activity that follows it."""
-        last = (
-            self._last_snapshot if self._last_snapshot and not self._last_snapshot.done() else None
-        )
+        last = self._last_snapshot
+        last = None if last and last.done() else last
         root = self._store.root
         reused = last if reuse and self._last_was_whole else None
         named = [str(path.relative_to(root)) for path in paths if path.is_relative_to(root)]

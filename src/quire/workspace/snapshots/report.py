@@ -32,9 +32,7 @@ def change_lines(changes: dict[str, PathChange], *, reverse: bool) -> list[str]:
         for path, change in changes.items()
         if not (change.is_folder and path in folders_with_files)
     ]
-    return lines[:_MAX_LINES] + (
-        [f"and {len(lines) - _MAX_LINES:,} more"] if len(lines) > _MAX_LINES else []
-    )
+    return _truncate(lines)
 
 
 def loss_lines(lost: dict[str, str], heading: str) -> list[str]:
@@ -43,12 +41,16 @@ def loss_lines(lost: dict[str, str], heading: str) -> list[str]:
     for path, reason in lost.items():
         groups[path.partition("/")[0], reason].append(path)
     lines = [
-        f"  {name} ({reason})"
+        f"{name} ({reason})"
         for (top, reason), paths in groups.items()
         for name in (paths if len(paths) <= _MAX_UNGROUPED else [f"{len(paths)} paths in {top}/"])
     ]
-    more = [f"  and {len(lines) - _MAX_LINES:,} more"] if len(lines) > _MAX_LINES else []
-    return [heading, *lines[:_MAX_LINES], *more] if lost else []
+    return [heading, *(f"  {line}" for line in _truncate(lines))] if lost else []
+
+
+def _truncate(lines: list[str]) -> list[str]:
+    excess = len(lines) - _MAX_LINES
+    return [*lines[:_MAX_LINES], f"and {excess:,} more"] if excess > 0 else lines
 
 
 def _describe_action(change: PathChange, reverse: bool) -> str:

@@ -26,9 +26,8 @@ async def fill_index(
     store: SnapshotStore, index: Path, versions: Mapping[str, FileVersion]
 ) -> None:
     """Add these versions of files and links to a git index."""
-    rows = [
-        f"{v.git_mode} {v.content}\t{p}" for p, v in versions.items() if v.kind in ("file", "link")
-    ]
+    stored = {path: v for path, v in versions.items() if v.kind in ("file", "link")}
+    rows = [f"{v.git_mode} {v.content}\t{path}" for path, v in stored.items()]
     await store.fields("update-index", "-z", "--index-info", index=index, given=rows)
 
 
@@ -68,10 +67,7 @@ async def restore(store: SnapshotStore, changes: Changes) -> dict[str, str]:
         wanted = sorted(path for path, c in changes.items() if c.before.kind != "absent")
         for_each(present, _make_accessible)
         for_each(reversed(present), _remove_obstacle)  # what is in a folder before the folder
-        for_each(
-            wanted,
-            lambda at, change: _write_version(at, change, saved / at.relative_to(store.root)),
-        )
+        for_each(wanted, lambda at, c: _write_version(at, c, saved / at.relative_to(store.root)))
         for_each(reversed(wanted), _set_mode)
     return failures
 

@@ -90,9 +90,8 @@ class TreeScanner:
         self._notes = SnapshotNotes(umask=self._notes.umask)
         self._sizes = dict.fromkeys(names, 0)
         self._tree = ""
-        folders = {
-            above for name in {n.rpartition("/")[0] for n in names} for above in lineage(name)
-        }
+        parents = {name.rpartition("/")[0] for name in names}
+        folders = {above for parent in parents for above in lineage(parent)}
         self._notes.folders.update(dict.fromkeys(folders, 0))
         for path, status in self._statuses(names).items():
             if status and not stat.S_ISDIR(status.st_mode):
@@ -118,9 +117,8 @@ class TreeScanner:
         new = await self._classifier.sort(tops, *room)
         repositories = (f"{folder}/.git".lstrip("/") for folder in ("", *self._notes.folders))
         self._notes.uncopied.update(new.uncopied)
-        self._notes.uncopied.update(
-            (path, REPOSITORY) for path in repositories if os.access(self._absolute(path), os.F_OK)
-        )
+        present = (path for path in repositories if os.access(self._absolute(path), os.F_OK))
+        self._notes.uncopied.update(dict.fromkeys(present, REPOSITORY))
         return statuses | new.found
 
     def _statuses(self, paths: Iterable[str]) -> Statuses:
@@ -135,11 +133,8 @@ class TreeScanner:
 
         def lstat(path: str) -> os.stat_result | None:
             try:
-                return (
-                    os.lstat(self._absolute(path))
-                    if is_real_folder(path.rpartition("/")[0])
-                    else None
-                )
+                is_inside = is_real_folder(path.rpartition("/")[0])
+                return os.lstat(self._absolute(path)) if is_inside else None
             except OSError:
                 return None
 

@@ -119,9 +119,8 @@ class SnapshotStore:
     ) -> list[str]:
         """Run git with NUL-ended fields going in and coming out."""
         stdin = os.fsencode("".join(f"{field}\0" for field in given))
-        return fields(
-            await self.output(*arguments, index=index, stdin=stdin, max_status=max_status)
-        )
+        output = await self.output(*arguments, index=index, stdin=stdin, max_status=max_status)
+        return fields(output)
 
     async def write_tree(self, index: Path) -> str:
         return (await self.output("write-tree", index=index)).decode().strip()

@@ -77,26 +77,20 @@ async def reverse_turn(
     with closing(TreeScanner(store, any_size=True)) as scanner:
         present = await scanner.take(turn.changes, whole=False)
         pending = await _pending_changes(store, turn.changes, present)
-        skipped = {
-            p: why_uncopied(c.after.content)
-            for p, c in pending.items()
-            if c.after.kind == "uncopied"
-        }
+        uncopied = {p: c.after.content for p, c in pending.items() if c.after.kind == "uncopied"}
+        skipped = {path: why_uncopied(code) for path, code in uncopied.items()}
         files = [p for p, change in pending.items() if not change.is_folder and p not in skipped]
         user_changed = [
             p for p in files if pending[p].shared or pending[p].after != turn.changes[p].after
         ]
         conflicts = sorted({*user_changed, *pending.keys() & irreplaceable})
         if conflicts and on_conflict == "stop":
-            held = (["changes of yours"] if user_changed else []) + (
-                ["data that has no other copy"] if user_changed != conflicts else []
-            )
+            held = ["changes of yours"] if user_changed else []
+            held += ["data that has no other copy"] if user_changed != conflicts else []
             raise ConflictError(conflicts, ", or ".join(held))
         skipped |= dict.fromkeys(conflicts if on_conflict == "keep" else [], "kept as it was")
         log.append(MoveStarted(present))
-        failed = await restore(
-            store, {p: change for p, change in pending.items() if p not in skipped}
-        )
+        failed = await restore(store, {p: c for p, c in pending.items() if p not in skipped})
         if failed and on_conflict != "keep":
             named = listed([f"{path} ({reason})" for path, reason in failed.items()], 20)
             raise QuireError(
@@ -106,9 +100,8 @@ async def reverse_turn(
         after = await scanner.take(turn.changes, whole=False)
         log.append(MoveFinished(log.saved_before_move, after, now()))
     undone = pending.keys() - await _pending_changes(store, pending, after)
-    return TurnChanges(
-        log, {p: pending[p] for p in pending if p in undone}, turn.lost | skipped | failed
-    )
+    done = {path: change for path, change in pending.items() if path in undone}
+    return TurnChanges(log, done, turn.lost | skipped | failed)
 
 
 async def _pending_changes(store: SnapshotStore, changes: Changes, present: Snapshot) -> Changes:
