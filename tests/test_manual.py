@@ -7,6 +7,8 @@ from support import references
 from support.folders import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+ABOUT_THE_CODE = ("AGENTS.md", "CONTRIBUTING.md", "architecture.md", "extending.md")
+USER_PAGES = [page for page in PAGES if page.name not in ABOUT_THE_CODE]
 
 
 def anchors(page):
@@ -40,3 +42,10 @@ def test_every_setting_is_explained_somewhere():
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
     assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+@pytest.mark.parametrize("page", USER_PAGES, ids=lambda p: p.name)
+def test_a_page_for_users_names_no_source_file(page):
+    """Source files move, so only the pages about the code name them."""
+    packages = "|".join(each.name for each in (ROOT / "src/quire").iterdir() if each.is_dir())
+    assert not re.findall(rf"src/quire\S*|`(?:quire/)?(?:{packages})/\S+\.py`", page.read_text())

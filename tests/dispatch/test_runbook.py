@@ -1,4 +1,4 @@
-"""The walkthrough of docs/cluster-walkthrough.md, over SSH and on Slurm."""
+"""The walkthrough in docs/nodes.md, over SSH and on Slurm."""
 
 import json
 
