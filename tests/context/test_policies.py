@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.history import History
 
-from quire.context.access import END
+from quire.context.access import LAST_LINE
 from quire.context.markers import marker_for
 from quire.context.path_index import PathIndex
 from quire.context.shell_access import shell_access
@@ -197,7 +197,7 @@ class TestFingerprints:
         assert self.reason(h, ref) is None
 
 
-WHOLE = (1, END)
+WHOLE = (1, LAST_LINE)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ WHOLE = (1, END)
     [
         ("cat a 'b c'", {"a": WHOLE, "b c": WHOLE}, []),
         ("sed -n '5,20p' a", {"a": (5, 20)}, []),
-        ("sed -n -e '5,$p' a 2>/dev/null", {"a": (5, END)}, []),
+        ("sed -n -e '5,$p' a 2>/dev/null", {"a": (5, LAST_LINE)}, []),
         (
             "head -n 30 a; head -7 b; head c; head -c 9 d",
             {"a": (1, 30), "b": (1, 7), "c": (1, 10), "d": None},

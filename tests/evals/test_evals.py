@@ -15,8 +15,10 @@ from support.folders import FIXTURES
 from support.rig import json_lines, need, processes, wait_for
 from support.server import calls, delta, refuses, says, stream
 
-from quire.evals.statistics import bootstrap, newcombe, wilson
-from quire.evals.stream import EventStream
+import quire
+from quire.evals.comparing import bootstrap, newcombe, wilson
+from quire.evals.components import BUILT_IN_PATTERNS
+from quire.evals.measuring import EventStream
 
 AGENT = {"kind": "clio-run", "prompt": "Make it."}
 
@@ -472,6 +474,12 @@ def test_no_json_of_another_programs_breaks_the_fold(lines):
     for line in lines:
         fold(line)
     assert fold.metrics["tokens.measured"] == ("tokens.total" in fold.metrics)
+
+
+@pytest.mark.parametrize("pattern", [p for each in BUILT_IN_PATTERNS.values() for p in each])
+def test_each_built_in_component_pattern_matches_a_file(pattern):
+    """A file that has moved would otherwise drop out of comparisons unnoticed."""
+    assert any(path.is_file() for path in Path(quire.__file__).parent.glob(pattern))
 
 
 def test_components_are_listed_saved_and_compared(rig):

@@ -10,12 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quire.project.index import building
-from quire.project.index.definitions import definitions
-from quire.project.index.fortran import fortran_declarations
+from quire.project.index.definitions import find_definitions
 from quire.project.index.imports import imports_of
-from quire.project.index.kinds import LANGUAGES, grammar_by_name
-from quire.project.index.lexing import code_of
-from quire.project.index.preprocessing import declarations_of
+from quire.project.index.preprocessing import c_declarations, fortran_declarations, strip_comments
+from quire.project.languages import LANGUAGES, index_grammar_for
 from quire.testing import call
 
 FIXED = """\
@@ -136,8 +134,8 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_what_each_language_defines(name):
-    (text, expected), grammar = SAMPLES[name], grammar_by_name(path := PurePath(name))
-    symbols, error = definitions(grammar, text, code_of(path, grammar, text))
+    (text, expected), grammar = SAMPLES[name], index_grammar_for(path := PurePath(name))
+    symbols, error = find_definitions(grammar, text, strip_comments(path, grammar, text))
     found = [f"{s.kind} {'.'.join(filter(None, (s.within, s.name)))} {s.line}" for s in symbols]
     assert (", ".join(found), error) == (expected, None)
 
@@ -149,10 +147,12 @@ def test_what_each_language_defines(name):
 )
 def test_any_text_keeps_its_lines_and_can_be_read(grammar, name, words):
     text = " ".join(words)
-    code = code_of(PurePath(name if grammar == "fortran" else "a.x"), grammar, text)
-    for made in (code, declarations_of(code), fortran_declarations(code)):
+    code = strip_comments(PurePath(name if grammar == "fortran" else "a.x"), grammar, text)
+    for made in (code, c_declarations(code), fortran_declarations(code)):
         assert made.count("\n") == text.count("\n")
-    assert all(1 <= s.line <= text.count("\n") + 1 for s in definitions(grammar, text, code)[0])
+    assert all(
+        1 <= s.line <= text.count("\n") + 1 for s in find_definitions(grammar, text, code)[0]
+    )
     assert all(each.text or each.wanted for each in imports_of("src/a", grammar, code))
 
 
@@ -300,7 +300,7 @@ async def test_a_name_is_taken_whole(rig):
     ],
 )
 def test_code_is_not_taken_for_a_comment(grammar, text):
-    code = code_of(PurePath("a"), grammar, text)
+    code = strip_comments(PurePath("a"), grammar, text)
     assert ("kept" in code, "gone" in code) == (True, False)
 
 

@@ -15,9 +15,9 @@ from quire.core.errors import UsageError
 from quire.core.records import to_json
 from quire.project.validation import comparison
 from quire.project.validation.contract import Tolerances, find_contract, load_contract
-from quire.project.validation.distance import ulp_distance
+from quire.project.validation.files import parse_cells, parse_rows
 from quire.project.validation.outputs import compare_outputs
-from quire.project.validation.tables import cells, rows
+from quire.project.validation.tolerances import ulp_distance
 
 NAN, INF = math.nan, math.inf
 
@@ -171,7 +171,7 @@ def test_ulp_distance_counts_the_steps_between_two_floats(data, width, steps, di
 
 @pytest.mark.parametrize("block", [1, 4, 7, 1000])
 def test_the_worst_element_is_named_whatever_the_block_size(rig, monkeypatch, block):
-    monkeypatch.setattr(comparison, "BLOCK", block)
+    monkeypatch.setattr(comparison, "BLOCK_SIZE", block)
     expected = np.ones((2, 3, 5))
     expected[0, 0, 1] = 100
     actual = np.asfortranarray(expected)
@@ -252,7 +252,7 @@ def test_without_a_reference_the_report_says_what_was_not_checked(rig):
     ],
 )
 def test_cells_are_read_as_programs_print_them(line, expected):
-    assert cells(line) == expected
+    assert parse_cells(line) == expected
 
 
 def fortran(value):
@@ -267,12 +267,12 @@ def fortran(value):
 )
 def test_a_printed_table_reads_back_exactly(table, printed, separator):
     lines = ["time energy\n", "\n", *(separator.join(map(printed, row)) + "\r\n" for row in table)]
-    assert [(row.line, row.cells) for row in rows(lines)] == list(enumerate(table, 3))
+    assert [(row.line, row.cells) for row in parse_rows(lines)] == list(enumerate(table, 3))
 
 
 @given(st.text("0123456789+-.eEdDxp*naif, "))
 def test_no_line_is_refused_and_no_cell_holds_a_separator(line):
-    assert not any(set(str(cell)) & set(", ") for cell in cells(line))
+    assert not any(set(str(cell)) & set(", ") for cell in parse_cells(line))
 
 
 def test_tables_in_different_dialects_agree(rig):
@@ -299,7 +299,7 @@ def test_tables_in_different_dialects_agree(rig):
     ],
 )
 def test_a_fault_in_a_table_is_located(rig, monkeypatch, actual, expected, told):
-    monkeypatch.setattr(comparison, "BLOCK", 2)
+    monkeypatch.setattr(comparison, "BLOCK_SIZE", 2)
     assert told in failure(tables(rig, actual, expected))
 
 

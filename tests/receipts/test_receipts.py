@@ -20,7 +20,7 @@ from support.rig import answering, forge, json_lines, need, predicate_in, wait_f
 from support.server import calls, refuses, says, stream
 
 from quire.receipts.archive import RunArchive
-from quire.receipts.envelope import BadReceiptError, unwrap
+from quire.receipts.envelope import BadReceiptError, open_envelope
 from quire.receipts.redaction import Redactor
 from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
@@ -153,11 +153,11 @@ def test_a_changed_ledger_and_a_swapped_receipt_are_found(rig):
 
 def test_no_damage_to_an_envelope_goes_unnoticed():
     data = next((FIXTURES / "receipts-v1/state/receipts").iterdir()).read_bytes()
-    sound, rng = unwrap(data), random.Random(1)
+    sound, rng = open_envelope(data), random.Random(1)
     for _ in range(500):
         at = rng.randrange(len(data))
         try:
-            found = unwrap(data[:at] + rng.randbytes(rng.randint(0, 2)) + data[at + 1 :])
+            found = open_envelope(data[:at] + rng.randbytes(rng.randint(0, 2)) + data[at + 1 :])
         except BadReceiptError:
             continue
         assert found.statement == sound.statement
@@ -384,7 +384,7 @@ def test_what_version_1_stored_is_read(rig):
     assert "Tested-by" in rig.quire("receipt", "show", commit).stdout
     assert run.stem in rig.quire("receipt", "list", "--all").stdout
     assert "audit-linked" in rig.quire("evidence", "inspect", run.stem).stdout
-    assert rig.quire("receipt", "key").stdout.strip() == unwrap(run.read_bytes()).signers[0]
+    assert rig.quire("receipt", "key").stdout.strip() == open_envelope(run.read_bytes()).signers[0]
     run.unlink()
     word = rig.home / "state/running" / run.name
     rig.put({word: (FIXTURES / "receipts-v1/state/running" / run.name).read_bytes()})

@@ -14,8 +14,8 @@ from selenium.webdriver.common.by import By
 from support.rig import need, wait_for
 from support.server import calls, delta, says, stream, usage
 
-from quire.receipts.activity import MOST_HELD
-from quire.receipts.trace.mirror import TABLES
+from quire.receipts.activity import MAX_STEPS_IN_MEMORY
+from quire.receipts.trace.rows import TABLES
 from quire.testing import call
 
 HOSTILE = '<script>document.title="owned"</script>\x1b[2J'
@@ -57,12 +57,16 @@ def test_a_run_is_mirrored_and_a_rebuilt_trace_is_the_same(rig, run):
 
 
 async def test_every_step_of_a_long_run_is_counted_and_traced_in_order(rig):
-    names = [f"m{n}" for n in range(MOST_HELD + 1)]
+    names = [f"m{n}" for n in range(MAX_STEPS_IN_MEMORY + 1)]
     rig.put(dict.fromkeys(names[1:], "x"))
     await rig.play(*(call("read", path=name) for name in names))
     (receipt,) = rig.receipts
     (stat,) = receipt["tools"]
-    assert (receipt["requests"], stat["ok"], stat["errors"]) == (MOST_HELD + 2, MOST_HELD, 1)
+    assert (receipt["requests"], stat["ok"], stat["errors"]) == (
+        MAX_STEPS_IN_MEMORY + 2,
+        MAX_STEPS_IN_MEMORY,
+        1,
+    )
     query = "select label from events where type = 'tool_call' order by seq"
     assert [row["label"] for row in sql(rig, query)] == names
 

@@ -1,1 +1,1 @@
-"""What the model sees, as folds over the ledger."""
+"""The model's context: the working set, and its eviction, summaries and recall."""

@@ -1,4 +1,4 @@
-"""Which files a call looked at or changed, worked out from the call alone."""
+"""The files that a tool call read or changed, worked out from the call alone."""
 
 import posixpath
 import sys
@@ -9,31 +9,31 @@ from quire.core.messages import ToolCall
 from quire.core.patch_calls import file_calls
 from quire.core.records import Record
 
-END = sys.maxsize
+LAST_LINE = sys.maxsize
 """Stands for the last line of a file."""
 
 Lines = tuple[int, int]
-WHOLE: Lines = (1, END)
+ALL_LINES: Lines = (1, LAST_LINE)
 
 LISTING_TOOLS = frozenset({"grep", "find", "ls"})
 
 
 class FileView(Record, frozen=True):
-    """A look at a path. `lines` is None when it is not known which were shown."""
+    """One read or listing of a path. `lines` is None if the lines shown are unknown."""
 
     path: str
     lines: Lines | None = None
 
     def covers(self, other: "FileView") -> bool:
-        """A full read covers any other. A range covers one within it; an unknown one, none."""
+        """Tell whether this view shows all that `other` does. An unknown range covers nothing."""
         if self.path != other.path or self.lines is None:
             return False
-        first, last = other.lines or WHOLE
+        first, last = other.lines or ALL_LINES
         return self.lines[0] <= first and last <= self.lines[1]
 
 
 class PathAccess(Record, frozen=True):
-    """Paths are absolute and normalised. `mixed`: the output also holds something else."""
+    """The absolute paths that a call touched. It is `mixed` if its output holds other text too."""
 
     views: tuple[FileView, ...] = ()
     writes: tuple[str, ...] = ()
@@ -44,11 +44,11 @@ class PathAccess(Record, frozen=True):
         return list(dict.fromkeys([*(view.path for view in self.views), *self.writes]))
 
 
-def located(folder: str, path: str) -> str:
+def absolute_path(folder: str, path: str) -> str:
     return posixpath.normpath(posixpath.join(folder, path))
 
 
-def relative(root: str, path: str) -> str:
+def relative_path(root: str, path: str) -> str:
     return "." if path == root else path.removeprefix(root.rstrip("/") + "/")
 
 
@@ -57,12 +57,12 @@ def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> Pa
     if call.name == "apply_patch":
         paths = (each.arguments.get("path") for each in file_calls(call))
         return PathAccess(
-            writes=tuple(dict.fromkeys(located(root, path) for path in paths if path))
+            writes=tuple(dict.fromkeys(absolute_path(root, path) for path in paths if path))
         )
     path = call.arguments.get("path", "." if call.name in LISTING_TOOLS else None)
     if not isinstance(path, str):
         return PathAccess()
-    path = located(root, path)
+    path = absolute_path(root, path)
     if call.name in ("write", "edit"):
         return PathAccess(writes=(path,))
     if call.name == "read":
@@ -72,10 +72,10 @@ def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> Pa
 
 def _lines_read(arguments: Mapping[str, Any], observation: Mapping[str, Any]) -> Lines | None:
     if observation.get("truncated") is False:
-        return WHOLE
+        return ALL_LINES
     first = str(arguments.get("offset") or 1)
-    count = str(observation.get("shownCount") or arguments.get("limit") or END)
+    count = str(observation.get("shownCount") or arguments.get("limit") or LAST_LINE)
     if arguments.get("tail") or not (first.isdecimal() and count.isdecimal()):
         return None
     last = int(first) + int(count) - 1
-    return int(first), min(END, last)
+    return int(first), min(LAST_LINE, last)

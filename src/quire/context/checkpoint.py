@@ -1,9 +1,9 @@
-"""The text that takes the place of what a summary cuts: the summary, and facts as data."""
+"""The checkpoint that replaces summarised messages: the summary, refs and lists of files."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from quire.context.access import relative
+from quire.context.access import relative_path
 from quire.context.cuts import SummaryCut
 from quire.context.markers import ref_rows
 from quire.context.tokens import PER_MESSAGE, text_tokens
@@ -24,23 +24,23 @@ def summarised(
     view: WorkingSet,
     cut: SummaryCut,
     summary: str,
-    standing: Sequence[str] = (),
+    pinned_notes: Sequence[str] = (),
     usage: Usage | None = None,
 ) -> Summarised:
-    """Build the entry for a cut. `standing` is what still holds, to be repeated word for word."""
+    """Build the ledger entry for a cut. `pinned_notes` are repeated word for word."""
     earlier = view.summary
-    done = [unit for unit in cut.before if unit.outcome == "ok"]
-    written = (path for unit in done for path in unit.access.writes)
-    modified = _latest(view, earlier.modified_files if earlier else (), written)
-    viewed = (each.path for unit in done for each in unit.access.views if each.lines)
-    read = _latest(view, earlier.read_files if earlier else (), viewed)
-    unfit = [f"{u.ref}: {clip_line(u.message.text, 400)}" for u in cut.lost_words][-3:]
+    succeeded = [unit for unit in cut.before if unit.outcome == "ok"]
+    written = (path for unit in succeeded for path in unit.access.writes)
+    modified = _latest_paths(view, earlier.modified_files if earlier else (), written)
+    viewed = (each.path for unit in succeeded for each in unit.access.views if each.lines)
+    read = _latest_paths(view, earlier.read_files if earlier else (), viewed)
+    dropped = [f"{u.ref}: {clip_line(u.message.text, 400)}" for u in cut.lost_words][-3:]
     sections = [
         _OPENING,
         summary,
-        *standing,
-        block("user-messages-left-out", unfit),
-        block("recallable-refs", _recallable(view, cut)),
+        *pinned_notes,
+        block("user-messages-left-out", dropped),
+        block("recallable-refs", _recallable_rows(view, cut)),
         block("read-files", [path for path in read if path not in modified]),
         block("modified-files", modified),
     ]
@@ -60,8 +60,8 @@ def summarised(
     )
 
 
-def _recallable(view: WorkingSet, cut: SummaryCut) -> list[str]:
-    """List the results that will have left, but for those whose markers stay in view."""
+def _recallable_rows(view: WorkingSet, cut: SummaryCut) -> list[str]:
+    """List the results that will be absent, except those whose markers stay in view."""
     leaving = [
         (unit.ref, unit.call.summary)
         for unit in reversed(cut.before)
@@ -72,6 +72,8 @@ def _recallable(view: WorkingSet, cut: SummaryCut) -> list[str]:
     return ref_rows(chain(leaving, earlier), len(leaving) + view.absent_call_count - len(marked))
 
 
-def _latest(view: WorkingSet, earlier: Iterable[str], paths: Iterable[str]) -> tuple[str, ...]:
-    in_order = [*earlier, *(relative(view.root, path) for path in paths)]
+def _latest_paths(
+    view: WorkingSet, earlier: Iterable[str], paths: Iterable[str]
+) -> tuple[str, ...]:
+    in_order = [*earlier, *(relative_path(view.root, path) for path in paths)]
     return tuple(dict.fromkeys(reversed(in_order)))[:_MAX_FILES][::-1]

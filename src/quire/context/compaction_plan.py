@@ -1,10 +1,16 @@
-"""What to do when the working set is too large. Live sessions and replays share this."""
+"""The plan for shrinking a working set that is too large, shared by sessions and replays."""
 
 from collections.abc import Iterator
 
 from quire.context.cuts import SummaryCut, latest_task, plan_cut
 from quire.context.limits import WindowLimits
-from quire.context.policies.base import EvictionChoice, EvictionInput, EvictionPolicy, priced, until
+from quire.context.policies.base import (
+    EvictionChoice,
+    EvictionInput,
+    EvictionPolicy,
+    eviction_item,
+    take_until_freed,
+)
 from quire.context.tokens import prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.ledger.entries import Evicted, SummaryTrigger
@@ -13,7 +19,7 @@ from quire.ledger.entries import Evicted, SummaryTrigger
 def relieve(
     view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy, trigger: SummaryTrigger = "auto"
 ) -> Iterator[Evicted | SummaryCut]:
-    """Yield the moves to make, mildest first. The caller applies each before taking the next.
+    """Yield evictions and cuts, mildest first. The caller applies each before taking the next.
 
     A caller whose summary fails may leave a cut unapplied, unless it is `required`.
     """
@@ -22,28 +28,30 @@ def relieve(
         return  # no move could help, so none should cost the history
     forced = trigger == "force"
     if view.tokens >= limits.trigger and not forced:
-        yield from _eviction(view, limits, policy)
+        yield from _plan_eviction(view, limits, policy)
     if (view.tokens >= limits.trigger or forced) and (
-        cut := plan_cut(_situation(view, limits), policy, trigger, required=False)
+        cut := plan_cut(_eviction_input(view, limits), policy, trigger, required=False)
     ):
         yield cut
     if view.tokens > limits.ceiling:
-        yield from _eviction(view, limits, _LAST_RESORT)
+        yield from _plan_eviction(view, limits, _LAST_RESORT)
     if view.tokens > limits.ceiling and (
-        cut := plan_cut(_situation(view, limits), policy, trigger, required=True)
+        cut := plan_cut(_eviction_input(view, limits), policy, trigger, required=True)
     ):
         yield cut
 
 
-def _situation(view: WorkingSet, limits: WindowLimits) -> EvictionInput:
+def _eviction_input(view: WorkingSet, limits: WindowLimits) -> EvictionInput:
     scale = view.meter.scale
     return EvictionInput(
         view.units, round(view.tokens / scale), view.turn, view.step, limits.scaled(scale)
     )
 
 
-def _eviction(view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy) -> Iterator[Evicted]:
-    selection = policy.select(_situation(view, limits))
+def _plan_eviction(
+    view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy
+) -> Iterator[Evicted]:
+    selection = policy.select(_eviction_input(view, limits))
     if items := tuple(item for item in selection.items if item.tokens_freed > 0):
         left = view.meter.estimate - sum(item.tokens_freed for item in items)
         yield Evicted(
@@ -57,20 +65,20 @@ def _eviction(view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy) ->
         )
 
 
-def _anything(now: EvictionInput) -> EvictionChoice:
-    """The request would be refused, so any result may leave: failures late, the newest last."""
-    results = [unit for unit in now.units if unit.call and unit.ref and not unit.evicted]
-    results.sort(key=lambda unit: unit.outcome != "ok" or not now.is_evictable(unit))
-    older = (priced(unit, "age_horizon") for unit in results if unit.step < now.step)
-    first = until(now.tokens - now.limits.target, older).items
-    excess = now.tokens - sum(max(0, item.tokens_freed) for item in first) - now.limits.ceiling
-    newest = sorted((u for u in results if u.step == now.step), key=lambda unit: -unit.tokens)
+def _select_last_resort(state: EvictionInput) -> EvictionChoice:
+    """Choose among all results, as the request would be refused: failures late, the newest last."""
+    results = [unit for unit in state.units if unit.call and unit.ref and not unit.evicted]
+    results.sort(key=lambda unit: unit.outcome != "ok" or not state.is_evictable(unit))
+    older = (eviction_item(unit, "age_horizon") for unit in results if unit.step < state.step)
+    first = take_until_freed(state.tokens - state.limits.target, older).items
+    excess = state.tokens - sum(max(0, item.tokens_freed) for item in first) - state.limits.ceiling
+    newest = sorted((u for u in results if u.step == state.step), key=lambda unit: -unit.tokens)
     # If even they would not be enough, a cut is needed anyway, and it may make room for them.
-    floor = now.tokens - sum(unit.tokens for unit in results)
-    if sum(unit.tokens for unit in newest) < now.limits.target < floor:
+    floor = state.tokens - sum(unit.tokens for unit in results)
+    if sum(unit.tokens for unit in newest) < state.limits.target < floor:
         return EvictionChoice(first, saturated=True)
-    second = until(excess, (priced(unit, "age_horizon") for unit in newest))
+    second = take_until_freed(excess, (eviction_item(unit, "age_horizon") for unit in newest))
     return EvictionChoice([*first, *second.items], second.saturated)
 
 
-_LAST_RESORT = EvictionPolicy("last-resort", _anything)
+_LAST_RESORT = EvictionPolicy("last-resort", _select_last_resort)

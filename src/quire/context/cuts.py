@@ -1,4 +1,4 @@
-"""Where a summary cuts the conversation, and what is carried across the cut."""
+"""Summary cuts: where to cut, what to carry across, and the checkpoint left in their place."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,15 @@ from quire.ledger.entries import SummaryTrigger
 SUMMARY_TOKENS = 1_500
 """What a summary is expected to take, in windows large enough for it."""
 
-_WORDS_SHARE = 0.2
-_LEAST_GAIN = 0.05
+_USER_MESSAGES_SHARE = 0.2
+_MIN_GAIN = 0.05
 
 
 class SummaryCut(Record, frozen=True):
-    """`before` leaves, except for what is `carried`. If `required`, nothing else would fit."""
+    """A planned summary, which replaces the units `before` it except those `carried`.
+
+    It is `required` if the request cannot fit in any other way.
+    """
 
     before: Sequence[Unit]
     carried: Sequence[Unit]
@@ -31,33 +34,33 @@ class SummaryCut(Record, frozen=True):
 
     @property
     def freed(self) -> int:
-        return _size(self.before) - sum(unit.with_call for unit in self.carried)
+        return _total_tokens(self.before) - sum(unit.tokens_with_call for unit in self.carried)
 
 
 def plan_cut(
-    now: EvictionInput, policy: EvictionPolicy, trigger: SummaryTrigger, *, required: bool
+    state: EvictionInput, policy: EvictionPolicy, trigger: SummaryTrigger, *, required: bool
 ) -> SummaryCut | None:
     """Return the cut, or None if a summary would free too little to be worth its request."""
-    limits = now.limits
+    limits = state.limits
     summary = min(SUMMARY_TOKENS, limits.reserve)
-    start = _tail_start(now.units, 0 if required else int(policy.recent * limits.recent))
-    for at in (start, len(now.units)) if required else (start,):
-        before, tail = now.units[:at], now.units[at:]
-        rest = now.tokens - _size(before) + summary
-        carried = _users_words(before, now, limits.target - rest)
+    start = _tail_start(state.units, 0 if required else int(policy.recent * limits.recent))
+    for at in (start, len(state.units)) if required else (start,):
+        before, tail = state.units[:at], state.units[at:]
+        rest = state.tokens - _total_tokens(before) + summary
+        carried = _carried_user_messages(before, state, limits.target - rest)
         cut = SummaryCut(before, carried, tail, trigger, required)
-        if now.tokens - cut.freed + summary <= limits.ceiling:
+        if state.tokens - cut.freed + summary <= limits.ceiling:
             break
-    room = limits.target - (now.tokens - cut.freed + summary)
-    for unit in policy.carry(now, before) if policy.carry else ():
-        if unit.with_call <= room:
+    room = limits.target - (state.tokens - cut.freed + summary)
+    for unit in policy.carry(state, before) if policy.carry else ():
+        if unit.tokens_with_call <= room:
             carried.append(unit)
-            room -= unit.with_call
-    least = summary + _LEAST_GAIN * limits.window if trigger == "auto" and not required else 0
-    is_news = any(
+            room -= unit.tokens_with_call
+    min_freed = summary + _MIN_GAIN * limits.window if trigger == "auto" and not required else 0
+    has_new_content = any(
         u not in carried and (u.from_user or not isinstance(u.message, UserMessage)) for u in before
     )
-    return cut if cut.freed > least and is_news else None
+    return cut if cut.freed > min_freed and has_new_content else None
 
 
 def latest_task(units: Sequence[Unit]) -> Unit | None:
@@ -71,7 +74,7 @@ def latest_task(units: Sequence[Unit]) -> Unit | None:
 
 
 def _tail_start(units: Sequence[Unit], room: int) -> int:
-    """The tail is whole steps: the newest, however large, and those before it that fit."""
+    """Return where the kept tail starts: at the newest step, or at earlier ones that fit."""
     start = None
     for at in reversed(range(len(units))):
         room -= units[at].tokens
@@ -83,23 +86,25 @@ def _tail_start(units: Sequence[Unit], room: int) -> int:
     return start or 0
 
 
-def _users_words(before: Sequence[Unit], now: EvictionInput, room: int) -> list[Unit]:
+def _carried_user_messages(before: Sequence[Unit], state: EvictionInput, room: int) -> list[Unit]:
     """Choose the user's messages that stay: the latest task always, the rest while they fit.
 
     The first comes before the others, and those newest first. A long one, which is likely to
     be a specification, may use all of `room`. The short ones share a part of the window.
     """
-    words = [unit for unit in before if unit.from_user]
-    task = latest_task(now.units)
-    kept = [unit for unit in words if unit is task]
-    share = for_short = _WORDS_SHARE * now.limits.window
-    for unit in (*words[:1], *reversed(words[1:])):
+    user_units = [unit for unit in before if unit.from_user]
+    task = latest_task(state.units)
+    kept = [unit for unit in user_units if unit is task]
+    share = short_room = _USER_MESSAGES_SHARE * state.limits.window
+    for unit in (*user_units[:1], *reversed(user_units[1:])):
         is_long = unit.tokens > share
-        if unit not in kept and unit.tokens <= (room - _size(kept) if is_long else for_short):
+        if unit not in kept and unit.tokens <= (
+            room - _total_tokens(kept) if is_long else short_room
+        ):
             kept.append(unit)
-            for_short -= 0 if is_long else unit.tokens
+            short_room -= 0 if is_long else unit.tokens
     return kept
 
 
-def _size(units: Sequence[Unit]) -> int:
+def _total_tokens(units: Sequence[Unit]) -> int:
     return sum(unit.tokens for unit in units)

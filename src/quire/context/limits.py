@@ -1,11 +1,11 @@
-"""How a window is shared out. Every reserve scales with it."""
+"""The sizes at which a context window is compacted."""
 
 from quire.core.records import Record
 from quire.settings.schema import WorkingSetSettings
 
 
 class WindowLimits(Record, frozen=True):
-    """All sizes are in tokens."""
+    """The thresholds and reserves of one context window, in tokens. Each scales with it."""
 
     window: int
     threshold: float
@@ -13,17 +13,17 @@ class WindowLimits(Record, frozen=True):
 
     @property
     def trigger(self) -> int:
-        """At this size the working set is narrowed."""
+        """The size at which compaction starts."""
         return min(int(self.window * self.threshold), self.ceiling)
 
     @property
     def target(self) -> int:
-        """An eviction aims for this size, which must lie below the trigger."""
+        """The size that an eviction aims for, which lies below the trigger."""
         return int(min(self.window * self.settings.target, self.trigger * 0.9))
 
     @property
     def ceiling(self) -> int:
-        """A larger request would leave no room for a reply."""
+        """The largest request that leaves room for a reply."""
         return self.window - min(4_096, self.window // 12)
 
     @property

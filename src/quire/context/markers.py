@@ -1,4 +1,4 @@
-"""The one line that stands in for an evicted result. It holds no time and no counter."""
+"""Markers: the lines that replace evicted results. A marker holds no time and no counter."""
 
 import re
 from collections.abc import Iterable
@@ -15,6 +15,10 @@ _MAX_REFS = 8
 
 
 def marker_for(unit: Unit, reason: str, by: str | None) -> str:
+    """Return a result's marker, which holds no time and no counter.
+
+    `by` is the ref of the result that made it redundant.
+    """
     assert unit.call is not None
     body = unit.message.text
     lines = line_count(body)
@@ -29,9 +33,9 @@ def marker_for(unit: Unit, reason: str, by: str | None) -> str:
         "recall": f'context(scope="recall", ref="{unit.ref}")',
     }
     if not offload and reason == "failure_resolved":
-        fields["first_line"] = _quoted(body.lstrip().partition("\n")[0])
+        fields["first_line"] = _quoted_preview(body.lstrip().partition("\n")[0])
     elif not offload:
-        fields["preview"] = _quoted(body)
+        fields["preview"] = _quoted_preview(body)
     written = (f"{key}={one_line(value, 400)}" for key, value in fields.items() if value)
     return f"{EVICTED}{unit.ref} {' '.join(written)}]"
 
@@ -43,6 +47,6 @@ def ref_rows(newest_first: Iterable[tuple[str, str]], count: int) -> list[str]:
     return rows + ([f"and {more} more"] if more else [])
 
 
-def _quoted(text: str) -> str:
+def _quoted_preview(text: str) -> str:
     start = " ".join(text.split(maxsplit=_PREVIEW)[:_PREVIEW])[:_PREVIEW]
     return '"' + start.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -1,10 +1,10 @@
-"""Getting back what has left the working set: by ref, by path or by its words."""
+"""Recall of messages that have left the working set: by ref, by path or by their words."""
 
 import heapq
 from collections.abc import Iterator
 from typing import Literal
 
-from quire.context.access import WHOLE, Lines, located
+from quire.context.access import ALL_LINES, Lines, absolute_path
 from quire.context.markers import ref_rows
 from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
@@ -16,13 +16,13 @@ from quire.core.text import one_line
 from quire.ledger.entries import Entry, Said, Summarised, ToolReturned
 from quire.ledger.reader import LedgerReader
 
-Failure = Literal["invalid_ref", "not_on_active_path", "not_evicted"]
+RecallFailure = Literal["invalid_ref", "not_on_active_path", "not_evicted"]
 
 
 class RecallError(ToolError):
-    """A ref cannot be recalled. The message starts with `failure`."""
+    """The error for a ref that cannot be recalled. Its message starts with `failure`."""
 
-    def __init__(self, failure: Failure, message: str) -> None:
+    def __init__(self, failure: RecallFailure, message: str) -> None:
         super().__init__(f"{failure}: {message}")
 
 
@@ -40,14 +40,14 @@ def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...
     raise RecallError("not_evicted", f"{ref} {state}.{_advice(view, ref)}")
 
 
-def find(view: WorkingSet, ledger: LedgerReader, path: str, query: str, most: int) -> list[str]:
-    """List what has left that touched `path` and holds every word of `query`, the best first."""
+def find(view: WorkingSet, ledger: LedgerReader, path: str, query: str, limit: int) -> list[str]:
+    """List the evicted messages that touched `path` and hold all words of `query`, best first."""
     best: list[tuple[int, int, str]] = []
     count = 0
     for match in _matches(view, ledger, path, query.casefold()):
         count += 1
-        (heapq.heappush if len(best) < most else heapq.heappushpop)(best, match)
-    more = [f"and {count - most} more"] if count > most else []
+        (heapq.heappush if len(best) < limit else heapq.heappushpop)(best, match)
+    more = [f"and {count - limit} more"] if count > limit else []
     return [row for *_, row in sorted(best, reverse=True)] + more
 
 
@@ -63,7 +63,7 @@ def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
             ranges = []  # they were of another version
         version = seen
         if path in unit.hashes and _writes_whole(unit.call, view.root, path):
-            ranges.append(WHOLE)
+            ranges.append(ALL_LINES)
         elif not unit.evicted and (path in unit.hashes or path in unit.access.paths):
             views = unit.access.views  # a read through a link names another path
             ranges += (v.lines for v in views if v.lines and (v.path == path or unit.hashes))
@@ -72,35 +72,36 @@ def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
 
 def _writes_whole(call: ToolCall, root: str, path: str) -> bool:
     added = (each.arguments["path"] for each in file_calls(call) if each.name == "write")
-    return call.name == "write" or any(located(root, each) == path for each in added)
+    return call.name == "write" or any(absolute_path(root, each) == path for each in added)
 
 
 def _matches(
     view: WorkingSet, ledger: LedgerReader, path: str, query: str
 ) -> Iterator[tuple[int, int, str]]:
-    """Yield how well each fits, how new it is, and its row."""
-    wanted, words = located(view.root, path) + "/", query.split()
+    """Yield the score, the recency and the row of each evicted message that matches."""
+    wanted = absolute_path(view.root, path) + "/"
+    words = query.split()
 
-    def fit(line: str) -> int:
+    def score(line: str) -> int:
         folded = line.casefold()
         return sum(word in folded for word in words) + (query in folded)
 
-    for age, (entry, call) in enumerate(_with_calls(ledger)):
+    for age, (entry, call) in enumerate(_entries_with_calls(ledger)):
         if path:
             paths = Unit(entry.id, UserMessage(()), 0, 0, view.root, call).access.paths
             if not any(f"{p}/".startswith(wanted) or p.endswith(f"/{path}") for p in paths):
                 continue
         text = UserMessage(_body(entry)).text
-        fits = fit(f"{call.summary}\n{text}" if call else text) >= len(words)
+        is_match = score(f"{call.summary}\n{text}" if call else text) >= len(words)
         # Whether it has left is asked last, since the answer may be on disk.
-        if fits and (absent := view.absent.get(entry.id)):
-            best = max(text.split("\n"), key=fit)
+        if is_match and (absent := view.absent.get(entry.id)):
+            best = max(text.split("\n"), key=score)
             at = max(0, best.casefold().find(words[0]) - 60) if words else 0
             row = f"{entry.id} ({absent.label}; {absent.reason}): {one_line(best[at:], 160)}"
-            yield fit(best), -age, row
+            yield score(best), -age, row
 
 
-def _with_calls(ledger: LedgerReader) -> Iterator[tuple[Entry, ToolCall | None]]:
+def _entries_with_calls(ledger: LedgerReader) -> Iterator[tuple[Entry, ToolCall | None]]:
     """Yield each entry that can leave, newest first, with the call that it answers."""
     results: list[ToolReturned] = []
     for entry in ledger.branch_back():

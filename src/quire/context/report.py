@@ -1,8 +1,8 @@
-"""A session's working set, for people."""
+"""The report on a session's working set, for `/context` and `quire context working-set`."""
 
 from collections import Counter
 
-from quire.context.access import END, relative
+from quire.context.access import LAST_LINE, relative_path
 from quire.context.path_index import PathIndex
 from quire.context.tokens import prompt_tokens
 from quire.context.units import Unit
@@ -14,7 +14,7 @@ from quire.ledger import entries
 from quire.ledger.reader import LedgerReader
 from quire.settings.schema import WorkingSetSettings
 
-_COLD: dict[entries.ColdReason, str] = {
+_COLD_REASONS: dict[entries.ColdReason, str] = {
     "working_set_evict": "working-set eviction",
     "compaction": "a summary",
     "model_change": "another model",
@@ -42,7 +42,7 @@ class PathRow(Record, frozen=True):
 
 
 class ContextReport(Record, frozen=True):
-    """Counts are over the active branch. `churn` is recalls for each evicted item."""
+    """Figures on the active branch of a session. `churn` is recalls for each evicted item."""
 
     session_id: str
     window: int | None
@@ -59,7 +59,7 @@ class ContextReport(Record, frozen=True):
     cache_verdicts: dict[str, int]
     last_cache: entries.PromptCache | None
     last_cold: entries.PromptCache | None
-    """Of the latest request after the first that the server's cache mostly missed."""
+    """The verdict on the latest request, other than the first, that mostly missed the cache."""
     last_change: tuple[int, int] | None
     """The tokens before and after the latest eviction or summary."""
     items: list[MessageRow]
@@ -68,7 +68,8 @@ class ContextReport(Record, frozen=True):
 
 def report(ledger: LedgerReader) -> ContextReport:
     view = WorkingSet(ledger.header.cwd)
-    counts, verdicts = Counter[str](), Counter[str]()
+    counts = Counter[str]()
+    verdicts = Counter[str]()
     policy: str | None = None
     cache: entries.PromptCache | None = None
     cold: entries.PromptCache | None = None
@@ -85,9 +86,10 @@ def report(ledger: LedgerReader) -> ContextReport:
                 counts["summaries"] += 1
             case entries.Recalled():
                 counts["recalls"] += 1
-            case entries.Said(prompt_cache=entries.PromptCache() as judged):
-                missed = judged.backend_verdict == "cold" or judged.expected_cold_reasons
-                cache, cold = judged, judged if cache and missed else cold
+            case entries.Said(prompt_cache=entries.PromptCache() as current):
+                missed = current.backend_verdict == "cold" or current.expected_cold_reasons
+                cold = current if cache and missed else cold
+                cache = current
                 verdicts[cache.backend_verdict] += 1
     return ContextReport(
         session_id=ledger.header.id,
@@ -106,13 +108,13 @@ def report(ledger: LedgerReader) -> ContextReport:
         last_cache=cache,
         last_cold=cold,
         last_change=change,
-        items=[_item(unit, view) for unit in view.units],
-        paths=_touches(view),
+        items=[_message_row(unit, view) for unit in view.units],
+        paths=_path_rows(view),
     )
 
 
 def working_set_rows(figures: ContextReport, settings: WorkingSetSettings) -> list[list[str]]:
-    """Word the policy's state and what it has done."""
+    """Return rows of a label and its text on the policy and what it has done."""
     policy: str = settings.policy if settings.enabled else "disabled"
     if figures.last_event_policy is None:
         policy += " · no events yet"
@@ -133,13 +135,13 @@ def working_set_rows(figures: ContextReport, settings: WorkingSetSettings) -> li
     if figures.last_change:
         rows.append(["last compaction", "{:,} to {:,} tokens".format(*figures.last_change)])
     if cold := figures.last_cold:
-        why = ", ".join(map(_COLD.__getitem__, cold.expected_cold_reasons))
+        why = ", ".join(map(_COLD_REASONS.__getitem__, cold.expected_cold_reasons))
         unexplained = "the prompt had only grown, so the server dropped its cache or reports none"
         rows.append(["last cold turn", f"{why} (expected)" if why else unexplained])
     return rows
 
 
-def _item(unit: Unit, view: WorkingSet) -> MessageRow:
+def _message_row(unit: Unit, view: WorkingSet) -> MessageRow:
     if unit.call:
         reason = view.absent[unit.ref].reason if unit.evicted else None
         return MessageRow(unit.ref, unit.call.summary, unit.tokens, reason)
@@ -152,13 +154,13 @@ def _item(unit: Unit, view: WorkingSet) -> MessageRow:
     return MessageRow(unit.ref, what, unit.tokens, None)
 
 
-def _touches(view: WorkingSet) -> list[PathRow]:
-    touches = []
+def _path_rows(view: WorkingSet) -> list[PathRow]:
+    rows = []
     for path, units in sorted(PathIndex(view.units, deep=True).by_path.items()):
         for unit in units:
             lines = next((each.lines for each in unit.access.views if each.path == path), None)
             action = "write" if path in unit.access.writes else "read" if lines else "search"
-            shown = lines and (lines[0], None if lines[1] == END else lines[1])
+            shown = lines and (lines[0], None if lines[1] == LAST_LINE else lines[1])
             failed = " (failed)" if unit.outcome != "ok" else ""
-            touches.append(PathRow(relative(view.root, path), unit.ref, action + failed, shown))
-    return touches
+            rows.append(PathRow(relative_path(view.root, path), unit.ref, action + failed, shown))
+    return rows

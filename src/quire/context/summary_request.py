@@ -1,4 +1,4 @@
-"""Asking for a summary in a way that extends the prefix which the server has cached."""
+"""The request for a summary, built to extend the prefix that the server has cached."""
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ errors. Be brief, and use these headings:
 ## Critical Context"""
 )
 
-_CLIPPED = 300
+_CLIP_WIDTH = 300
 
 
 def summary_input(view: WorkingSet, cut: SummaryCut, room: int) -> list[Message]:
@@ -38,14 +38,15 @@ def summary_input(view: WorkingSet, cut: SummaryCut, room: int) -> list[Message]
     """
     excess = prompt_tokens(view.prompt) + sum(unit.tokens for unit in view.units) - room
     units = list(view.units)
-    parted = False  # a result has gone, and its call has not
-    while len(units) > len(cut.before) and (excess > 0 or parted or units[-1].step == view.step):
+    orphaned = False  # a result has gone, and its call has not
+    while len(units) > len(cut.before) and (excess > 0 or orphaned or units[-1].step == view.step):
         last = units.pop()
-        excess, parted = excess - last.tokens, last.call is not None
+        excess = excess - last.tokens
+        orphaned = last.call is not None
     messages = [unit.message for unit in units]
     for at, message in enumerate(messages):
         if excess > 0 and isinstance(message, ToolMessage):
-            messages[at] = _clipped(message, _CLIPPED)
+            messages[at] = _clipped(message, _CLIP_WIDTH)
             excess -= units[at].tokens - message_tokens(messages[at])
     kept: list[Message] = []
     dropping = False
@@ -57,7 +58,7 @@ def summary_input(view: WorkingSet, cut: SummaryCut, room: int) -> list[Message]
         else:
             kept.append(message)
     if excess > 0:
-        each = max(_CLIPPED, BYTES_PER_TOKEN * (room - prompt_tokens(view.prompt)) // len(kept))
+        each = max(_CLIP_WIDTH, BYTES_PER_TOKEN * (room - prompt_tokens(view.prompt)) // len(kept))
         return [_clipped(m, each) if isinstance(m, UserMessage) else m for m in kept]
     return kept
 

@@ -1,6 +1,11 @@
-"""Estimating tokens without a tokenizer, which would have to be downloaded."""
+"""Token accounting: estimates, the meter, and the limits of a window.
+
+Sizes are estimated, since a tokenizer would have to be downloaded.
+"""
 
 from typing import assert_never
+
+from msgspec import Struct
 
 from quire.core.messages import Block, Image, Message, Text, Thinking, ToolCall
 from quire.core.model import Prompt
@@ -35,3 +40,43 @@ def block_tokens(block: Block) -> int:
             return _PER_IMAGE
         case _:
             assert_never(block)
+
+
+_PLAUSIBLE_SCALE = (0.4, 5.0)
+
+
+class TokenMeter(Struct):
+    """The size of the next request: the server's last count, plus an estimate of the rest.
+
+    `scale` is the server's tokens for each estimated one. Tables of numbers can double it.
+    """
+
+    estimate: int = 0
+    scale: float = 1.0
+    anchor: int | None = None
+    """The server's count of the last request, while that is still a prefix of the next."""
+    _counted: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return round(self._counted * self.scale + self.uncounted * max(1.0, self.scale))
+
+    @property
+    def uncounted(self) -> int:
+        """The estimate of what has been added since the count."""
+        return self.estimate - self._counted
+
+    def count(self, tokens: int) -> None:
+        """Record the server's count of the current request, unless it is implausible."""
+        if (
+            _PLAUSIBLE_SCALE[0] * self.estimate <= tokens <= _PLAUSIBLE_SCALE[1] * self.estimate
+            and tokens
+        ):
+            self.anchor = tokens
+            self.scale = tokens / self.estimate
+            self._counted = self.estimate
+
+    def invalidate(self) -> None:
+        """Forget the server's count, since earlier bytes have changed. The scale is kept."""
+        self.anchor = None
+        self._counted = self.estimate

@@ -1,4 +1,4 @@
-"""One message of the working set, with the facts that policies judge it by."""
+"""Units, which are the messages of the working set, and the markers of evicted ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from quire.context.access import PathAccess, located, tool_access
+from quire.context.access import PathAccess, absolute_path, tool_access
 from quire.context.tokens import message_tokens
 from quire.core.events import CallOutcome
 from quire.core.messages import AssistantMessage, Message, Thinking, ToolCall, UserMessage
@@ -15,9 +15,10 @@ from quire.core.messages import AssistantMessage, Message, Thinking, ToolCall, U
 
 @dataclass(eq=False)
 class Unit:
-    """`ref` is the id of its entry. `turn` counts the user's messages, `step` the replies.
+    """One message of the working set. `ref` is the id of its ledger entry.
 
-    A result has the `call` that it answers. Once evicted, its message holds the marker.
+    `turn` counts the user's messages, and `step` the replies. A result has the `call` that it
+    answers. Once evicted, its message holds the marker.
     """
 
     ref: str
@@ -53,7 +54,7 @@ class Unit:
         return message_tokens(AssistantMessage((self.call,))) if self.call else 0
 
     @property
-    def with_call(self) -> int:
+    def tokens_with_call(self) -> int:
         """The tokens of this unit and of the call that it cannot be sent without."""
         return self.tokens + self._call_tokens
 
@@ -78,7 +79,9 @@ class Unit:
         arguments = self.call.arguments
         options = arguments.get("options")
         folder = (options if isinstance(options, dict) else {}).get("cwd", arguments.get("cwd"))
-        return shell_access(str(arguments.get("command")), located(self.root, str(folder or ".")))
+        return shell_access(
+            str(arguments.get("command")), absolute_path(self.root, str(folder or "."))
+        )
 
 
 def without_thinking(message: AssistantMessage) -> AssistantMessage:

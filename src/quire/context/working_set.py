@@ -5,8 +5,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from quire.context.meter import TokenMeter
-from quire.context.tokens import message_tokens, prompt_tokens
+from quire.context.tokens import TokenMeter, message_tokens, prompt_tokens
 from quire.context.units import Unit, without_thinking
 from quire.core.effects import Autonomy, Grant
 from quire.core.messages import (
@@ -46,7 +45,7 @@ def decisions_in(entry: entries.ToolReturned) -> list[str]:
 
 
 class EvictedMessage(Record, frozen=True, gc=False):
-    """What is remembered of a message that has left. Its body is only in the ledger."""
+    """The record of a message that has left the working set. Its body is only in the ledger."""
 
     reason: str
     call: str | None
@@ -58,10 +57,12 @@ class EvictedMessage(Record, frozen=True, gc=False):
 
 
 class WorkingSet:
-    """A fold over one branch of a ledger. A live turn, a resumed one and a replay agree.
+    """The model's view of a session, as a fold over one branch of its ledger.
 
-    Each call is followed by exactly one result, in the order of the calls, whatever the
-    ledger lacks: a slot is made with the call and filled when its result comes.
+    A live turn, a resumed one and a replay agree.
+
+    Each call is followed by exactly one result, in the order of the calls, whatever the ledger
+    lacks: a slot is made with the call and filled when its result comes.
     """
 
     def __init__(self, root: str, branch: Iterable[entries.Entry] = ()) -> None:
@@ -71,10 +72,11 @@ class WorkingSet:
         self.autonomy: Autonomy | None = None
         self.grants: set[Grant] = set()
         self.protected: dict[str, entries.Protected] = {}
-        self.board, self.bank = entries.BoardSet(), entries.Remembered()
+        self.board = entries.BoardSet()
+        self.bank = entries.Remembered()
         self.decisions: list[str] = []
         self.checks: dict[str, bool] = {}
-        """The latest result of each."""
+        """Whether each check passed when it last ran."""
         self.worker_checks: list[entries.WorkerCheck] = []
         self.last_turn: entries.TurnClosed | None = None
         self.last_run: str | None = None
@@ -90,7 +92,7 @@ class WorkingSet:
         """Why the next request will miss the server's cache."""
         self.meter = TokenMeter()
         self.turn = self.step = 0
-        self._open: dict[str, Unit] = {}
+        self._awaiting_result: dict[str, Unit] = {}
         for entry in branch:
             self.advance(entry)
 
@@ -101,7 +103,7 @@ class WorkingSet:
     @property
     def unanswered(self) -> list[ToolCall]:
         """The calls of the last reply that have no recorded result."""
-        return [unit.call for unit in self._open.values() if unit.call]
+        return [unit.call for unit in self._awaiting_result.values() if unit.call]
 
     @property
     def tokens(self) -> int:
@@ -112,34 +114,28 @@ class WorkingSet:
         return ((ref, each.call) for ref, each in self.absent.newest_first() if each.call)
 
     def stay_small(self) -> None:
-        """Keep on disk, from now on, what grows with each step. Catching up is quicker without."""
+        """Keep on disk, from now on, what grows with each step. A resume is quicker without it."""
         self.absent.spills = self.known.spills = True
 
     def advance(self, entry: entries.Entry) -> None:  # noqa: C901 (one case for each kind)
         match entry:
             case entries.Said():
-                self._said(entry)
+                self._apply_message(entry)
             case entries.ToolReturned():
-                self._returned(entry)
+                self._apply_result(entry)
             case entries.Evicted():
-                self._evicted(entry)
+                self._apply_eviction(entry)
             case entries.Summarised():
-                self._summarised(entry)
+                self._apply_summary(entry)
             case entries.PromptSet():
                 self.prompt = entry.prompt
-                self._rewritten("prompt_change")
+                self._invalidate_cache("prompt_change")
             case entries.ModelSet():
-                before, self.model = self.model, entry.model
-                if not before or (before.target, before.name) != (
-                    self.model.target,
-                    self.model.name,
-                ):
-                    self.meter.scale = 1.0
-                    self._rewritten("model_change")
+                self._apply_model(entry.model)
             case entries.AutonomySet():
                 self.autonomy = entry.level
             case entries.Branched():
-                self._rewritten("branch")
+                self._invalidate_cache("branch")
             case entries.Granted():
                 self.grants.update(entry.grants)
             case entries.Protected(released=True):
@@ -155,7 +151,7 @@ class WorkingSet:
             case entries.Remembered():
                 self.bank = entry
             case entries.Checked():
-                self._checked(entry)
+                self._apply_check(entry)
             case entries.TurnOpened():
                 self.last_run = entry.run
             case (
@@ -169,9 +165,15 @@ class WorkingSet:
             case _:
                 assert_never(entry)
 
-    def _said(self, entry: entries.Said) -> None:
+    def _apply_model(self, model: ModelInfo) -> None:
+        if not self.model or (self.model.target, self.model.name) != (model.target, model.name):
+            self.meter.scale = 1.0
+            self._invalidate_cache("model_change")
+        self.model = model
+
+    def _apply_message(self, entry: entries.Said) -> None:
         message = entry.message
-        self._open = {}
+        self._awaiting_result = {}
         if not isinstance(message, AssistantMessage):
             self.turn += message.origin != "quire"
             self._add(entry.id, message)
@@ -182,38 +184,40 @@ class WorkingSet:
             self.meter.count(message.usage.prompt)
         self._add(entry.id, message)
         for call in message.calls:
-            self._open[call.id] = self._add("", interrupted(call), call)
+            self._awaiting_result[call.id] = self._add("", interrupted(call), call)
 
-    def _returned(self, entry: entries.ToolReturned) -> None:
+    def _apply_result(self, entry: entries.ToolReturned) -> None:
         self.decisions += decisions_in(entry)
-        if unit := self._open.pop(entry.message.tool_call_id, None):
-            unit.ref, unit.outcome, unit.hashes = entry.id, entry.outcome, entry.hashes
+        if unit := self._awaiting_result.pop(entry.message.tool_call_id, None):
+            unit.ref = entry.id
+            unit.outcome = entry.outcome
+            unit.hashes = entry.hashes
             unit.observation = entry.details.get("observation", {})
-            self._change(unit, entry.message)
+            self._replace_message(unit, entry.message)
             for path, digest in entry.hashes.items():
                 self.known[path] = digest
 
-    def _checked(self, entry: entries.Checked) -> None:
-        """It takes the place of what workers found of the same check and files."""
+    def _apply_check(self, entry: entries.Checked) -> None:
+        """Record a check's result, replacing what workers found for the same check and files."""
         self.checks.pop(entry.check, None)
         self.checks[entry.check] = entry.passed
         same = entry.check, entry.tree and entry.tree.after
         self.worker_checks = [c for c in self.worker_checks if (c.check, c.tree) != same]
 
-    def _evicted(self, entry: entries.Evicted) -> None:
+    def _apply_eviction(self, entry: entries.Evicted) -> None:
         items = {item.ref: item for item in entry.evicted}
         for unit in self.units:
             if (item := items.get(unit.ref)) is None or unit.evicted:
                 continue
             unit.evicted = True
             if isinstance(unit.message, AssistantMessage):
-                self._change(unit, without_thinking(unit.message))
+                self._replace_message(unit, without_thinking(unit.message))
             else:  # providers reject a call with no result, so the slot stays
                 self._note_absent(unit, item.reason)
-                self._change(unit, replace(unit.message, content=(Text(item.marker),)))
-        self._rewritten("working_set_evict")
+                self._replace_message(unit, replace(unit.message, content=(Text(item.marker),)))
+        self._invalidate_cache("working_set_evict")
 
-    def _summarised(self, entry: entries.Summarised) -> None:
+    def _apply_summary(self, entry: entries.Summarised) -> None:
         refs = [unit.ref for unit in self.units]
         at = refs.index(entry.first_kept) if entry.first_kept in refs else len(refs)
         cut, tail = self.units[:at], self.units[at:]
@@ -223,10 +227,10 @@ class WorkingSet:
                 self._note_absent(unit, "summarised")
         step = cut[-1].step if cut else 0
         checkpoint = Unit(entry.id, note(entry.checkpoint), self.turn, step, self.root)
-        words = [unit for unit in carried if unit.call is None]
-        self.units = [*words, checkpoint, *_with_their_calls(carried, cut), *tail]
+        user_units = [unit for unit in carried if unit.call is None]
+        self.units = [*user_units, checkpoint, *_with_their_calls(carried, cut), *tail]
         self.summary = entry
-        self._rewritten("compaction")
+        self._invalidate_cache("compaction")
 
     def _note_absent(self, unit: Unit, reason: str) -> None:
         self.absent[unit.ref] = EvictedMessage(reason, unit.call.summary if unit.call else None)
@@ -237,11 +241,13 @@ class WorkingSet:
         self.meter.estimate += unit.tokens
         return unit
 
-    def _change(self, unit: Unit, message: Message) -> None:
-        before, unit.message, unit.tokens = unit.tokens, message, message_tokens(message)
-        self.meter.estimate += unit.tokens - before
+    def _replace_message(self, unit: Unit, message: Message) -> None:
+        tokens = message_tokens(message)
+        self.meter.estimate += tokens - unit.tokens
+        unit.message = message
+        unit.tokens = tokens
 
-    def _rewritten(self, reason: entries.ColdReason) -> None:
+    def _invalidate_cache(self, reason: entries.ColdReason) -> None:
         self.meter.estimate = prompt_tokens(self.prompt) + sum(unit.tokens for unit in self.units)
         self.meter.invalidate()
         if self.step and reason not in self.cold_reasons:

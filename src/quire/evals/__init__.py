@@ -1,1 +1,1 @@
-"""Measuring an agent: suites of tasks, their results, and what changed between two runs."""
+"""Evals: suites of tasks that measure an agent, their results, and comparisons of two runs."""

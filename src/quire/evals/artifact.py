@@ -9,7 +9,7 @@ import msgspec
 from quire.core.errors import QuireError
 from quire.core.records import Record
 from quire.evals.components import Component
-from quire.evals.metrics import Condition, Metrics, under, worded
+from quire.evals.metrics import Condition, Metrics, format_value, metric_group
 from quire.evals.suite import SuiteTarget
 from quire.settings.paths import Paths
 from quire.storage.stored import NewerFormatError
@@ -28,15 +28,15 @@ FailureClass = Literal[
 ]
 
 _TOKENS = ("input", "output", "total", "cacheRead", "cacheWrite")
-_OF_THE_WHOLE = ("result.pass", "latency.wallMs", "tokens.total", "summary.")
+_SUITE_METRICS = ("result.pass", "latency.wallMs", "tokens.total", "summary.")
 
 
-class _Whole(Record, frozen=True, omit_defaults=False):
-    """Every key is always present."""
+class _FullRecord(Record, frozen=True, omit_defaults=False):
+    """Base of the records in a result, which are written with all their keys."""
 
 
-class ItemResult(_Whole, frozen=True):
-    """`artifacts` has the `patch`, the `story`, the `model`, and the item's `folder`."""
+class ItemResult(_FullRecord, frozen=True):
+    """The result of one item. `artifacts` has its `patch`, `story`, `model` and `folder`."""
 
     task_id: str
     repeat_index: int
@@ -50,12 +50,12 @@ class ItemResult(_Whole, frozen=True):
 
     @property
     def is_success(self) -> bool:
-        """A run that only measures can pass and yet not solve its task."""
+        """Whether it passed and was not measured as unsolved."""
         return self.passed and self.metrics.get("task.solved") is not False
 
     @property
     def is_unanswered(self) -> bool:
-        """It failed before the model had said anything, and not for want of time."""
+        """Whether the runner failed before any reply, other than by a timeout."""
         metrics = self.metrics
         is_silent = not (metrics.get("runner.replies") or metrics.get("runner.timedOut"))
         return self.failure_class == "runner_failed" and is_silent
@@ -65,8 +65,8 @@ class ItemResult(_Whole, frozen=True):
         return self.task_id + (f" #{self.repeat_index + 1}" if self.repeat_index else "")
 
 
-class EvalSummary(_Whole, frozen=True):
-    """There is a time, and `tokens` has counts, only if every run's were measured."""
+class EvalSummary(_FullRecord, frozen=True):
+    """Totals over all items. Time and token counts are given only if every run's were measured."""
 
     runs: int
     passed: int
@@ -76,8 +76,8 @@ class EvalSummary(_Whole, frozen=True):
     tokens: dict[str, bool | int]
 
 
-class EvalArtifact(_Whole, frozen=True):
-    """`breaches` are the suite's thresholds that failed."""
+class EvalArtifact(_FullRecord, frozen=True):
+    """The stored result of an eval. `breaches` are the suite's thresholds that failed."""
 
     version: int
     eval_id: str
@@ -91,8 +91,9 @@ class EvalArtifact(_Whole, frozen=True):
     results: list[ItemResult]
 
 
-def summary_of(results: list[ItemResult]) -> EvalSummary:
-    runs, passed = len(results), sum(each.passed for each in results)
+def summarize_results(results: list[ItemResult]) -> EvalSummary:
+    runs = len(results)
+    passed = sum(each.passed for each in results)
     measured = sum(each.metrics.get("tokens.measured") is True for each in results)
     tokens: dict[str, bool | int] = {
         "measured": measured == runs,
@@ -107,29 +108,32 @@ def summary_of(results: list[ItemResult]) -> EvalSummary:
 
 
 def breaches(results: list[ItemResult], thresholds: list[Condition]) -> list[str]:
-    """Say which thresholds hold, or cannot be told."""
-    summary, found = summary_of(results), []
-    whole = under("summary", **msgspec.to_builtins(summary))
-    whole |= under("tokens", total=summary.tokens.get("total"))
-    whole |= under("latency", wallMs=summary.wall_time_ms) | {"result.pass": not summary.failed}
+    """Describe each failure threshold that holds, or whose metric was not measured."""
+    summary = summarize_results(results)
+    found = []
+    suite_metrics = metric_group("summary", **msgspec.to_builtins(summary))
+    suite_metrics |= metric_group("tokens", total=summary.tokens.get("total"))
+    suite_metrics |= metric_group("latency", wallMs=summary.wall_time_ms) | {
+        "result.pass": not summary.failed
+    }
     for condition in thresholds:
         subjects = [(f"{each.name} on {each.target}", each.metrics) for each in results]
-        if condition.metric.startswith(_OF_THE_WHOLE):
-            subjects = [("the suite", whole)]
+        if condition.metric.startswith(_SUITE_METRICS):
+            subjects = [("the suite", suite_metrics)]
         found += [
-            f"{condition}: it is {worded(metrics.get(condition.metric))} for {name}"
+            f"{condition}: it is {format_value(metrics.get(condition.metric))} for {name}"
             for name, metrics in subjects
-            if condition.holds(metrics) is not False
+            if condition.evaluate(metrics) is not False
         ]
     return found
 
 
 def read_artifact(paths: Paths, name: str) -> EvalArtifact:
-    """Read one by its path, by the start or the end of its id, or as `last`."""
+    """Read an eval's result by its path, by the start or the end of its id, or as `last`."""
     every = sorted(paths.evals.glob("*.json"), key=os.path.getmtime)
     stored = [path for path in every if path.name.startswith("eval-")]
-    fitting = [p for p in every if name and (p.stem.startswith(name) or p.stem.endswith(name))]
-    found = [Path(name)] if Path(name).is_file() else stored[-1:] if name == "last" else fitting
+    matching = [p for p in every if name and (p.stem.startswith(name) or p.stem.endswith(name))]
+    found = [Path(name)] if Path(name).is_file() else stored[-1:] if name == "last" else matching
     for folder in paths.evals.glob("eval-*/") if name == "last" and found else ():
         is_open = not folder.with_suffix(".json").exists()
         if is_open and folder.stat().st_mtime > found[0].stat().st_mtime:

@@ -1,20 +1,54 @@
-"""Comparing two evals, on the tasks that both have."""
+"""Comparison of two evals on the tasks that both have, with 95% confidence intervals."""
 
+import random
 from collections import defaultdict
-from statistics import fmean
+from collections.abc import Sequence
+from math import hypot, sqrt
+from statistics import fmean, quantiles
 
 from quire.core.errors import QuireError
 from quire.core.records import Record
 from quire.core.text import listed
 from quire.evals.artifact import EvalArtifact, ItemResult
 from quire.evals.components import ComponentChanges, changes_between
-from quire.evals.statistics import Interval, bootstrap, newcombe
+
+Interval = tuple[float, float]
+
+_Z = 1.959964
+_RESAMPLES = 2_000
+_MIN_PAIRS = 5
+
+
+def wilson(passed: int, runs: int) -> Interval:
+    """Return Wilson's score interval for a rate, which is valid for few runs and at 0 and 1."""
+    middle = (passed + _Z**2 / 2) / (runs + _Z**2)
+    half = _Z * sqrt(passed * (runs - passed) / runs + _Z**2 / 4) / (runs + _Z**2)
+    return max(0.0, middle - half), min(1.0, middle + half)
+
+
+def newcombe(before: tuple[int, int], after: tuple[int, int]) -> Interval:
+    """Return Newcombe's interval for the rise of a rate, given each side's passes and runs."""
+    old, new = before[0] / before[1], after[0] / after[1]
+    (old_low, old_high), (new_low, new_high) = wilson(*before), wilson(*after)
+    rise = new - old
+    return rise - hypot(new - new_low, old_high - old), rise + hypot(new_high - new, old - old_low)
+
+
+def bootstrap(differences: Sequence[float]) -> Interval | None:
+    """Return a seeded percentile interval for the mean, or None if there are too few values."""
+    if len(differences) < _MIN_PAIRS:
+        return None
+    draw = random.Random(0).choices
+    means = [fmean(draw(differences, k=len(differences))) for _ in range(_RESAMPLES)]
+    cuts = quantiles(means, n=40)
+    return cuts[0], cuts[-1]
+
 
 Groups = dict[str, list[ItemResult]]
 
 
 class MetricChange(Record, frozen=True, omit_defaults=False):
-    """The `interval` is for the difference."""
+    """A metric in both evals, with a confidence `interval` for the difference."""
 
     baseline: float
     candidate: float
@@ -22,7 +56,10 @@ class MetricChange(Record, frozen=True, omit_defaults=False):
 
 
 class Comparison(Record, frozen=True, omit_defaults=False):
-    """The pass rate leaves out a run that passed unsolved. Tokens and time are for a run."""
+    """The differences between two evals. Tokens and time are means for a run.
+
+    The pass rate leaves out a run that passed but did not solve its task.
+    """
 
     baseline: str
     candidate: str
@@ -39,9 +76,9 @@ class Comparison(Record, frozen=True, omit_defaults=False):
     @property
     def regressions(self) -> list[str]:
         assert self.pass_rate.interval
+        has_fallen = self.pass_rate.interval[1] < 0
         faults = {
-            "The pass rate has fallen by more than chance explains.": self.pass_rate.interval[1]
-            < 0,
+            "The pass rate has fallen by more than chance explains.": has_fallen,
             f"These have got worse: {listed(self.broken, 20)}.": self.broken,
             f"These were not run: {listed(self.missing, 20)}.": self.missing,
         }
@@ -49,7 +86,7 @@ class Comparison(Record, frozen=True, omit_defaults=False):
 
 
 def compare(baseline: EvalArtifact, candidate: EvalArtifact) -> Comparison:
-    """Matrices are compared target by target. Two single targets are compared with each other."""
+    """Compare two evals: target by target for matrices, and directly for two single targets."""
     if baseline.eval_id == candidate.eval_id:
         raise QuireError(f"Both are {baseline.eval_id}. Name two evals.")
     by_target = len(baseline.matrix) > 1 or len(candidate.matrix) > 1
@@ -62,16 +99,16 @@ def compare(baseline: EvalArtifact, candidate: EvalArtifact) -> Comparison:
         baseline=baseline.eval_id,
         candidate=candidate.eval_id,
         pass_rate=MetricChange(before[0] / before[1], after[0] / after[1], newcombe(before, after)),
-        tokens=_shift("tokens.total", old, new, shared),
-        wall_ms=_shift("latency.wallMs", old, new, shared),
+        tokens=_metric_change("tokens.total", old, new, shared),
+        wall_ms=_metric_change("latency.wallMs", old, new, shared),
         broken=[name for name, (was, now) in counts.items() if _has_fallen(was, now)],
         mended=[name for name, (was, now) in counts.items() if _has_fallen(now, was)],
         missing=[name for name in old if name not in new],
         added=[name for name in new if name not in old],
         conditions=[
             f"{key}: {was} to {now}"
-            for key, was in _about(baseline).items()
-            if was != (now := _about(candidate)[key])
+            for key, was in _conditions(baseline).items()
+            if was != (now := _conditions(candidate)[key])
         ],
         components=changes_between(baseline.components, candidate.components),
     )
@@ -82,7 +119,7 @@ def _successes(results: list[ItemResult]) -> tuple[int, int]:
 
 
 def _has_fallen(before: tuple[int, int], after: tuple[int, int]) -> bool:
-    """From always to never counts even with one run on each side."""
+    """Tell whether a pass rate fell. From always to never counts even with one run a side."""
     return (before[0], after[0]) == (before[1], 0) or newcombe(before, after)[1] < 0
 
 
@@ -93,8 +130,8 @@ def _groups(artifact: EvalArtifact, by_target: bool) -> Groups:
     return dict(groups)
 
 
-def _shift(metric: str, old: Groups, new: Groups, shared: list[str]) -> MetricChange | None:
-    """There is none unless every run on both sides was measured."""
+def _metric_change(metric: str, old: Groups, new: Groups, shared: list[str]) -> MetricChange | None:
+    """Return how a metric's mean changed, or None unless every run was measured."""
     try:
         before, after = (
             [fmean(float(each.metrics[metric]) for each in side[name]) for name in shared]
@@ -106,7 +143,7 @@ def _shift(metric: str, old: Groups, new: Groups, shared: list[str]) -> MetricCh
     return MetricChange(fmean(before), fmean(after), bootstrap(differences))
 
 
-def _about(artifact: EvalArtifact) -> dict[str, str]:
+def _conditions(artifact: EvalArtifact) -> dict[str, str]:
     return {
         "tasks": artifact.suite.get("hash", "")[:12],
         "targets": ", ".join(map(str, artifact.matrix)),

@@ -13,14 +13,14 @@ from quire.storage.stored import NewerFormatError
 
 FORMAT_VERSION = 1
 
-_OWN = {
+BUILT_IN_PATTERNS = {
     "prompt-fragment": ("agent/prompt.py", "context/summary_request.py", "dispatch/briefs.py"),
     "agent-recipe": ("dispatch/agents/*.md",),
     "tool-implementation": ("tools/[!_]*.py", "*/*_tool.py"),
     "safety-rule-pack": ("safety/[!_]*.py",),
     "skill": ("extensions/shipped/*/SKILL.md",),
 }
-_CONFIGURED = {
+_CONFIG_PATTERNS = {
     "agent-recipe": ("agents/*.md",),
     "safety-rule-pack": ("safety.yaml",),
     "skill": ("skills/*/SKILL.md", "extensions/*/skills/*/SKILL.md"),
@@ -28,12 +28,14 @@ _CONFIGURED = {
     "context-file": ("AGENTS.md", "profile.yaml", "rules/**/*.md"),
     "settings": ("settings*.yaml", "mcp.json"),
 }
-_HANDBOOKS: dict[str, tuple[str, ...]] = {
+_HANDBOOK_PATTERNS: dict[str, tuple[str, ...]] = {
     "context-file": ("AGENTS*.md", "CLIO-CODER*.md", "CLAUDE.md")
 }
 
 
 class Component(Record, frozen=True):
+    """One file that affects the agent's behaviour, and the hash of its content."""
+
     id: str
     kind: str
     path: str
@@ -41,12 +43,16 @@ class Component(Record, frozen=True):
 
 
 class ComponentSnapshot(Record, frozen=True):
+    """The components at one time, as `quire components snapshot` stores them."""
+
     version: int
     generated_at: str
     components: list[Component]
 
 
 class ComponentChanges(Record, frozen=True, omit_defaults=False):
+    """The ids of the components that differ between two snapshots."""
+
     added: list[str]
     removed: list[str]
     changed: list[str]
@@ -57,14 +63,17 @@ class ComponentChanges(Record, frozen=True, omit_defaults=False):
 
 
 def components_of(paths: Paths, project: Path | None) -> list[Component]:
-    """List Quire's own, the user's and the project's, by paths that hold on any machine."""
-    places = [("quire", Path(__file__).parent.parent, _OWN), ("user", paths.config, _CONFIGURED)]
+    """List built-in, user and project components, by paths that are the same on any machine."""
+    places = [
+        ("quire", Path(__file__).parent.parent, BUILT_IN_PATTERNS),
+        ("user", paths.config, _CONFIG_PATTERNS),
+    ]
     if project:
         places += (
-            (PROJECT_FOLDER, project / PROJECT_FOLDER, _CONFIGURED),
-            (".", project, _HANDBOOKS),
+            (PROJECT_FOLDER, project / PROJECT_FOLDER, _CONFIG_PATTERNS),
+            (".", project, _HANDBOOK_PATTERNS),
         )
-    return [each for place in places for each in _hashed(*place)]
+    return [each for place in places for each in _hash_files(*place)]
 
 
 def changes_between(before: Sequence[Component], after: Sequence[Component]) -> ComponentChanges:
@@ -74,7 +83,7 @@ def changes_between(before: Sequence[Component], after: Sequence[Component]) -> 
 
 
 def read_snapshot(path: Path) -> list[Component]:
-    """The result of an eval will do too."""
+    """Read the components from a snapshot or from the result of an eval."""
     try:
         fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
         if "evalId" not in fields and fields["version"] > FORMAT_VERSION:
@@ -84,12 +93,10 @@ def read_snapshot(path: Path) -> list[Component]:
         raise UsageError(f"{path} is not from `quire components snapshot`.") from None
 
 
-def _hashed(label: str, folder: Path, kinds: dict[str, tuple[str, ...]]) -> Iterator[Component]:
+def _hash_files(label: str, folder: Path, kinds: dict[str, tuple[str, ...]]) -> Iterator[Component]:
     for kind, patterns in kinds.items():
-        for file in (
-            p for pattern in patterns for p in sorted(folder.glob(pattern)) if p.is_file()
-        ):
+        files = (file for pattern in patterns for file in sorted(folder.glob(pattern)))
+        for file in filter(Path.is_file, files):
             path = str(label / file.relative_to(folder))
-            yield Component(
-                f"{kind}:{path}", kind, path, hashlib.sha256(file.read_bytes()).hexdigest()
-            )
+            digest = hashlib.sha256(file.read_bytes()).hexdigest()
+            yield Component(f"{kind}:{path}", kind, path, digest)

@@ -1,16 +1,18 @@
-"""One task, once, on one target, in a workspace and a state folder of its own."""
+"""The run of one item: a task, once, on one target, with its own workspace and state."""
 
 import asyncio
 import os
+import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
 
+import psutil
 from msgspec.structs import replace
 
 from quire.agent.sandboxing import confined_runner, open_sandbox
@@ -21,13 +23,10 @@ from quire.core.text import MB, duration, one_line
 from quire.dispatch.protocol import FrameReader
 from quire.evals import workspaces
 from quire.evals.artifact import FailureClass, ItemResult
-from quire.evals.ledgers import ItemLedgers
-from quire.evals.leftovers import ProcessTag
-from quire.evals.metrics import Metrics, under, worded
-from quire.evals.patches import PatchRecorder
-from quire.evals.proofs import ItemReceipts
-from quire.evals.stream import EventStream, Json
+from quire.evals.measuring import EventStream, ItemLedgers, ItemReceipts, Json
+from quire.evals.metrics import Metrics, format_value, metric_group
 from quire.evals.suite import SuiteTarget, SuiteTask
+from quire.evals.workspaces import PatchRecorder
 from quire.handbook.files import handbook_in
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
@@ -35,13 +34,60 @@ from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import user_environment
 from quire.workspace.jobs import ending
 from quire.workspace.processes import Processes
+from quire.workspace.reaper import GRACE_SECONDS
 from quire.workspace.snapshots.store import SnapshotStore
+
+_TAG_VARIABLE = "QUIRE_EVAL_MARK"
+_RLIMIT_LOCKS = getattr(psutil, "RLIMIT_LOCKS", None)
+
+
+class ProcessTag:
+    """A mark on commands, by which the processes that they leave running are found.
+
+    It is a variable and, on Linux, a limit on file locks. That limit has no effect, and outlasts a
+    new session and an emptied environment.
+    """
+
+    def __init__(self) -> None:
+        self._number = 2**40 + secrets.randbits(40)
+
+    def apply(self, launch: Launch) -> Launch:
+        marking = f'ulimit -S -x {self._number} 2>/dev/null; exec "$@"'
+        argv = "bash", "-c", marking, "quire", *launch.argv
+        return replace(launch, argv=argv, env={**launch.env, _TAG_VARIABLE: str(self._number)})
+
+    def kill_all(self, *, wait: bool = False) -> int:
+        """Kill and count the tagged processes. `wait` first gives Quire's watchdog its time."""
+        deadline = time.monotonic() + (2 * GRACE_SECONDS + 2 if wait else 0)
+        while (left := list(self._tagged_processes())) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        count = len(left)
+        for _ in range(20):  # one of them may be starting others
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
+            left = left and list(self._tagged_processes())
+        return count
+
+    def _tagged_processes(self) -> Iterator[psutil.Process]:
+        for pid in set(psutil.pids()) - {os.getpid()}:
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                is_limited = (
+                    _RLIMIT_LOCKS is not None and process.rlimit(_RLIMIT_LOCKS)[0] == self._number
+                )
+                is_marked = is_limited or process.environ().get(_TAG_VARIABLE) == str(self._number)
+                if is_marked and process.status() != psutil.STATUS_ZOMBIE:
+                    yield process
+
 
 MAX_LOG = 64 * MB
 TIMED_OUT = 124
 
 
 class EvalItem(Record, frozen=True):
+    """One repeat of one task on one target."""
+
     task: SuiteTask
     target: SuiteTarget
     repeat: int
@@ -57,19 +103,27 @@ class EvalEnvironment(Record, frozen=True):
 
 
 class ItemRun:
-    """Its log and its state are kept in the `folder`. The first failure gives the class."""
+    """The run of one item, which keeps its log and state in `folder`.
 
-    def __init__(self, item: EvalItem, lab: EvalEnvironment, folder: Path) -> None:
-        self._item, self._task, self._lab, self._folder = item, item.task, lab, folder
-        self._paths = replace(lab.paths, state=folder / "state")
-        self._stream, self._timed_out = EventStream(), False
-        self._runners, self._others = ProcessTag(), ProcessTag()
-        """A server that the set-up has started is no orphan of the runner's."""
+    The first failure gives the result its failure class.
+    """
+
+    def __init__(self, item: EvalItem, environment: EvalEnvironment, folder: Path) -> None:
+        self._item = item
+        self._task = item.task
+        self._env = environment
+        self._folder = folder
+        self._paths = replace(environment.paths, state=folder / "state")
+        self._stream = EventStream()
+        self._timed_out = False
+        self._runner_tag = ProcessTag()
+        self._command_tag = ProcessTag()
+        """A tag of its own keeps a server that the set-up starts from counting as an orphan."""
         self._metrics: Metrics = {}
         self._artifacts = {"folder": str(folder)}
         self._failures: list[tuple[FailureClass, str]] = []
         self._digest: str | None = None
-        self._source = (lab.suite_folder / item.task.workspace.path).resolve()
+        self._source = (environment.suite_folder / item.task.workspace.path).resolve()
         self._root: Path
         self._runner: Runner
         self._log: IO[bytes]
@@ -89,107 +143,119 @@ class ItemRun:
                 stack.callback(link.unlink)
             stack.callback(shutil.rmtree, self._paths.state / "snapshots", ignore_errors=True)
             stack.callback(shutil.rmtree, self._folder / "snapshots", ignore_errors=True)
-            for mark in (self._runners, self._others):
-                stack.callback(mark.sweep)
+            for tag in (self._runner_tag, self._command_tag):
+                stack.callback(tag.kill_all)
             self._runner = await stack.enter_async_context(aclosing(Processes(self._root)))
             try:
                 if await self._set_up():
-                    await self._work()
+                    await self._run_task()
                     await self._verify()
             except (QuireError, OSError) as error:
-                why = explain(error)
-                self._fail("command_error", why)
+                self._fail("command_error", explain(error))
         return self._result()
 
     async def _set_up(self) -> bool:
-        place, folder = self._task.workspace, self._lab.suite_folder
-        commands = await asyncio.to_thread(workspaces.fill, self._root, place, folder)
-        return not await self._commands(commands, self._runner, "setup_failed")
+        workspace = self._task.workspace
+        folder = self._env.suite_folder
+        commands = await asyncio.to_thread(workspaces.populate, self._root, workspace, folder)
+        return not await self._run_commands(commands, self._runner, "setup_failed")
 
-    async def _work(self) -> None:
+    async def _run_task(self) -> None:
         own = replace(self._paths, state=self._folder)
-        patcher = PatchRecorder(
-            SnapshotStore(own, self._root, self._runner, self._lab.settings.undo)
+        recorder = PatchRecorder(
+            SnapshotStore(own, self._root, self._runner, self._env.settings.undo)
         )
-        await patcher.begin()
-        started, status = time.monotonic(), 0
+        await recorder.begin()
+        started = time.monotonic()
+        status = 0
         for launch in self._launches():
             if status := await self._execute(launch, self._runner, "runner_failed", self._stream):
                 break
-        found = under("latency", wallMs=round((time.monotonic() - started) * 1000))
-        orphans = await asyncio.to_thread(self._runners.sweep, patient=True)
-        self._artifacts["patch"], sizes = await patcher.patch()
-        found |= under("runner", exitCode=status, timedOut=self._timed_out)
-        found |= under("process", orphanedChildren=orphans) | sizes | self._context()
+        found = metric_group("latency", wallMs=round((time.monotonic() - started) * 1000))
+        orphans = await asyncio.to_thread(self._runner_tag.kill_all, wait=True)
+        self._artifacts["patch"], sizes = await recorder.patch()
+        found |= metric_group("runner", exitCode=status, timedOut=self._timed_out)
+        found |= metric_group("process", orphanedChildren=orphans) | sizes | self._context_metrics()
         self._metrics |= found | await asyncio.to_thread(self._read_records, status)
 
     def _read_records(self, status: int) -> Metrics:
-        stream, ledgers, proofs = self._stream, ItemLedgers(self._paths), ItemReceipts(self._paths)
+        stream = self._stream
+        ledgers = ItemLedgers(self._paths)
+        receipts = ItemReceipts(self._paths)
         found = stream.metrics | ledgers.metrics(stream.announced)
-        told = found.get("chaos.exitCode", None if self._timed_out else status)
-        code = None if told is None else int(told)
-        found |= proofs.metrics(ledgers.runs, code, of_first=bool(stream.chaos))
+        reported = found.get("chaos.exitCode", None if self._timed_out else status)
+        code = None if reported is None else int(reported)
+        found |= receipts.metrics(ledgers.runs, code, of_first=bool(stream.chaos))
         with suppress(LookupError, TypeError):  # it only looked like a fleet's summary
-            found |= proofs.loops(stream.fleet)
-        self._artifacts["story"], self._digest = ledgers.story, proofs.digest
-        if proofs.last and proofs.last.requests:
-            self._artifacts["model"] = proofs.last.route.model
+            found |= receipts.loop_metrics(stream.fleet)
+        self._artifacts["story"] = ledgers.story
+        self._digest = receipts.digest
+        if receipts.last and receipts.last.requests:
+            self._artifacts["model"] = receipts.last.route.model
         return found
 
-    def _context(self) -> Metrics:
-        kind, index = self._task.runner.kind, self._stream.index
+    def _context_metrics(self) -> Metrics:
+        kind = self._task.runner.kind
+        index = self._stream.index
         if kind == "context-init" and (page := handbook_in(self._root)):
             size = page.path.stat().st_size
-            return under("context", handbookBytes=size, clioMdBytes=size)
+            return metric_group("context", handbookBytes=size, clioMdBytes=size)
         if kind == "context-index" and index:
             share = 1 - len(index["unparsed"]) / index["files"] if index["files"] else None
-            return under("context", indexedFiles=index["files"], coverage=share)
+            return metric_group("context", indexedFiles=index["files"], coverage=share)
         return {}
 
     async def _verify(self) -> None:
-        """The checks run what the agent wrote, so they are confined as it was."""
-        verify, root = self._task.verify, self._root
+        """Run the task's checks. They run what the agent wrote, so they are confined as it was."""
+        verify = self._task.verify
+        root = self._root
         present = [name for name in verify.forbid_paths if os.path.lexists(root / name)]
-        sandbox = await open_sandbox(root, self._lab.settings.sandbox, self._runner)
+        sandbox = await open_sandbox(root, self._env.settings.sandbox, self._runner)
         runner = await confined_runner(sandbox, root)
         if verify.measure:
-            status = await self._commands(verify.measure, runner, None)
-            self._metrics |= under("task", solved=not status, exitCode=status)
+            status = await self._run_commands(verify.measure, runner, None)
+            self._metrics |= metric_group("task", solved=not status, exitCode=status)
         if verify.commands:
-            status = await self._commands(verify.commands, runner, "verifier_failed")
-            self._metrics |= under("verifier", exitCode=status)
+            status = await self._run_commands(verify.commands, runner, "verifier_failed")
+            self._metrics |= metric_group("verifier", exitCode=status)
         for name in present:
             self._fail("forbidden_path", f"{name} exists")
         for each in verify.assertions:
             metrics = self._metrics | self._verdict()
-            if not (holds := each.holds(metrics)):
+            if not (holds := each.evaluate(metrics)):
                 kind: FailureClass = "assertion_unresolved" if holds is None else "assertion_failed"
-                self._fail(kind, f"{each} does not hold: it is {worded(metrics.get(each.metric))}")
+                self._fail(
+                    kind, f"{each} does not hold: it is {format_value(metrics.get(each.metric))}"
+                )
 
     def _launches(self) -> list[Launch]:
-        asked, target, entry = self._task.runner, self._item.target, self._lab.entry
+        spec = self._task.runner
+        target = self._item.target
+        entry = self._env.entry
         chosen = {"--target": target.id, "--model": target.model, "--thinking": target.thinking}
         flags = [f"{flag}={value}" for flag, value in chosen.items() if value]
-        lines = filter(None, (asked.command, *asked.commands))
+        lines = filter(None, (spec.command, *spec.commands))
         commands: list[Sequence[str]] = [("bash", "-c", line) for line in lines]
-        if asked.is_agent:
-            if asked.agent:
-                flags.append(f"--agent={asked.agent}")
-            commands = [(*entry, "run", "--json", "--autonomy=full-auto", *flags, *asked.args)]
-        elif asked.kind != "external-command":
-            verb = ["index"] if asked.kind == "context-index" else ["init", *flags]
-            commands = [(*entry, "context", *verb, "--json", *asked.args)]
-        env = self._environment(with_suite=not asked.is_agent) | asked.env
-        seconds, stdin = (asked.timeout_ms or self._task.timeout_ms) / 1000, asked.prompt.encode()
+        if spec.is_agent:
+            if spec.agent:
+                flags.append(f"--agent={spec.agent}")
+            commands = [(*entry, "run", "--json", "--autonomy=full-auto", *flags, *spec.args)]
+        elif spec.kind != "external-command":
+            verb = ["index"] if spec.kind == "context-index" else ["init", *flags]
+            commands = [(*entry, "context", *verb, "--json", *spec.args)]
+        env = self._environment(with_suite=not spec.is_agent) | spec.env
+        seconds = (spec.timeout_ms or self._task.timeout_ms) / 1000
+        stdin = spec.prompt.encode()
         return [Launch(argv, self._root, seconds, env, stdin) for argv in commands]
 
     def _environment(self, *, with_suite: bool) -> dict[str, str | None]:
-        """The agent is not told where the suite is, since the answers may be there."""
-        target, entry = self._item.target, shlex.join(self._lab.entry)
+        """Return a command's environment. The agent's omits the suite, which may hold answers."""
+        target = self._item.target
+        entry = shlex.join(self._env.entry)
         return {
             **self._paths.as_environment,
             **dict.fromkeys(("QUIRE_ENTRY", "CLIO_CODER_ENTRY"), entry),
-            "QUIRE_SUITE_DIR": str(self._lab.suite_folder) if with_suite else None,
+            "QUIRE_SUITE_DIR": str(self._env.suite_folder) if with_suite else None,
             "QUIRE_EVAL_SOURCE": str(self._source) if with_suite else None,
             "QUIRE_EVAL_REPEAT": str(self._item.repeat),
             "QUIRE_EVAL_TARGET": target.id,
@@ -198,11 +264,12 @@ class ItemRun:
             "GIT_CEILING_DIRECTORIES": None if self._is_local else str(self._root.parent),
         }
 
-    async def _commands(
+    async def _run_commands(
         self, lines: Sequence[str], runner: Runner, kind: FailureClass | None
     ) -> int:
-        """Run them until one fails, and return its status."""
-        seconds, env = self._task.timeout_ms / 1000, self._environment(with_suite=True)
+        """Run shell commands until one fails, and return its exit status."""
+        seconds = self._task.timeout_ms / 1000
+        env = self._environment(with_suite=True)
         for line in lines:
             launch = Launch(("bash", "-c", line), self._root, seconds, env)
             if status := await self._execute(launch, runner, kind):
@@ -216,32 +283,34 @@ class ItemRun:
         kind: FailureClass | None,
         stream: EventStream | None = None,
     ) -> int:
-        said, lane = OutputCapture(), FrameReader[Json](Json, stream or EventStream())
+        captured = OutputCapture()
+        frames = FrameReader[Json](Json, stream or EventStream())
         name = launch.argv[-1] if launch.argv[0] == "bash" else self._task.runner.kind
 
         def out(chunk: bytes) -> None:
-            lane(chunk) if stream else said(chunk)
-            self._note(chunk)
+            frames(chunk) if stream else captured(chunk)
+            self._write_log(chunk)
 
         def err(chunk: bytes) -> None:
-            said(chunk)
-            self._note(chunk)
+            captured(chunk)
+            self._write_log(chunk)
 
-        self._note(f"$ {shlex.join(launch.argv)}\n".encode(errors="replace"))
-        mark = self._runners if stream else self._others
+        self._write_log(f"$ {shlex.join(launch.argv)}\n".encode(errors="replace"))
+        tag = self._runner_tag if stream else self._command_tag
         try:
-            how = ending(status := await runner.run(mark.on(launch), out, err))
+            how = ending(status := await runner.run(tag.apply(launch), out, err))
         except TimeoutError:
-            status, how = TIMED_OUT, f"stopped after {duration(launch.timeout or 0)}"
+            status = TIMED_OUT
+            how = f"stopped after {duration(launch.timeout or 0)}"
             self._timed_out = True
-            await asyncio.to_thread(mark.sweep)
+            await asyncio.to_thread(tag.kill_all)
         if status and kind:
-            tail = " ".join(said.text.strip().splitlines()[-3:])
-            last_words = one_line((stream and stream.failure) or tail, 300)
-            self._fail(kind, f"`{one_line(name, 80)}` ({how}) {last_words}".strip())
+            tail = " ".join(captured.text.strip().splitlines()[-3:])
+            cause = one_line((stream and stream.failure) or tail, 300)
+            self._fail(kind, f"`{one_line(name, 80)}` ({how}) {cause}".strip())
         return 128 - status if status < 0 else status
 
-    def _note(self, chunk: bytes) -> None:
+    def _write_log(self, chunk: bytes) -> None:
         if not self._log.closed and self._log.tell() < MAX_LOG:
             self._log.write(chunk)
 
@@ -257,10 +326,16 @@ class ItemRun:
         return {"result.pass": not self._failures, "result.failureClass": kind}
 
     def _result(self) -> ItemResult:
-        item, kind = self._item, self._failures[0][0] if self._failures else None
-        detail = "; ".join(why for _, why in self._failures)
-        metrics = dict(sorted((self._metrics | self._verdict()).items()))
+        item = self._item
+        kind = self._failures[0][0] if self._failures else None
         return ItemResult(
-            *(item.task.id, item.repeat, item.target, kind is None, kind, detail),
-            *(metrics, self._artifacts, self._digest),
+            task_id=item.task.id,
+            repeat_index=item.repeat,
+            target=item.target,
+            passed=kind is None,
+            failure_class=kind,
+            detail="; ".join(why for _, why in self._failures),
+            metrics=dict(sorted((self._metrics | self._verdict()).items())),
+            artifacts=self._artifacts,
+            terminal_receipt_digest=self._digest,
         )

@@ -17,16 +17,20 @@ from quire.storage.documents import read_mapping
 FORMAT_VERSION = 1
 EXPLORATORY = "exploratory-1"
 
-_LOW = ("prompt", "tool-description", "memory")
+_LOW_RISK_LEVELS = ("prompt", "tool-description", "memory")
 
 
 class Impact(Section, frozen=True):
+    """The expected effect of a change on risk, tokens and time."""
+
     risk: Literal["lower", "same", "higher"]
     token_delta: float | None = None
     wall_time_delta_ms: float | None = None
 
 
 class ManifestChange(Section, frozen=True, kw_only=True):
+    """One change to the agent, with its cause, its evidence and its predicted effects."""
+
     id: str
     component_ids: list[str] = []
     files_changed: list[str] = []
@@ -52,6 +56,8 @@ class ManifestChange(Section, frozen=True, kw_only=True):
 
 
 class ChangeManifest(Section, frozen=True):
+    """The changes of one iteration."""
+
     version: Literal[1]
     iteration_id: str
     base_git_sha: str
@@ -74,30 +80,29 @@ def blank_manifest(head: str | None) -> ChangeManifest:
 def read_manifest(path: Path) -> ChangeManifest:
     values = read_mapping(path, newest=FORMAT_VERSION)
     try:
-        found = checked(values, ChangeManifest)
+        return checked(values, ChangeManifest)
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
-    return found
 
 
 def faults_in(manifest: ChangeManifest, paths: Paths, components: Collection[str]) -> Iterator[str]:
     stored = {path.stem for folder in (paths.evidence, paths.evals) for path in folder.glob("*")}
     names = [change.id for change in manifest.changes]
     for change in manifest.changes:
-        words = {
+        required = {
             "rootCause": change.root_cause,
             "targetedFix": change.targeted_fix,
             "validationPlan": "".join(change.validation_plan),
             "rollbackPlan": change.rollback_plan,
         }
-        faults = [f"`{key}` is empty." for key, text in words.items() if not text.strip()]
+        faults = [f"`{key}` is empty." for key, text in required.items() if not text.strip()]
         if names.count(change.id) > 1:
             faults.append("Another change has its `id`.")
         if not (change.component_ids or change.files_changed):
             faults.append("Name one of `componentIds` or `filesChanged`.")
         for name in (name for name in change.component_ids if name not in components):
             faults.append(f"There is no component `{name}`. See `quire components list`.")
-        if not (change.predicted_regressions or change.authority_level in _LOW):
+        if not (change.predicted_regressions or change.authority_level in _LOW_RISK_LEVELS):
             faults.append(f"At the level {change.authority_level}, give `predictedRegressions`.")
         if not (change.evidence_refs or manifest.iteration_id == EXPLORATORY):
             faults.append(f"Only the iteration {EXPLORATORY} may have no `evidenceRefs`.")
@@ -107,11 +112,9 @@ def faults_in(manifest: ChangeManifest, paths: Paths, components: Collection[str
 
 
 def summary_rows(manifest: ChangeManifest) -> list[list[str]]:
-    rows = [
-        [
-            *(each.id, each.authority_level, listed([*each.component_ids, *each.files_changed], 3)),
-            *(listed(each.predicted_fixes, 3), listed(each.predicted_regressions, 3)),
-        ]
-        for each in manifest.changes
-    ]
-    return [["CHANGE", "LEVEL", "TOUCHES", "SHOULD FIX", "MAY BREAK"], *rows]
+    rows = [["CHANGE", "LEVEL", "TOUCHES", "SHOULD FIX", "MAY BREAK"]]
+    for each in manifest.changes:
+        touched = [*each.component_ids, *each.files_changed]
+        lists = touched, each.predicted_fixes, each.predicted_regressions
+        rows.append([each.id, each.authority_level, *(listed(names, 3) for names in lists)])
+    return rows

@@ -1,4 +1,4 @@
-"""The metrics that there are, and conditions on them. One that is not measured is absent."""
+"""The names and types of metrics, and conditions on them. An unmeasured metric is absent."""
 
 import operator
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ from quire.core.schema import MisfitError
 from quire.core.text import did_you_mean
 from quire.settings.schema import Section
 
-Value = bool | int | float | str
-Metrics = dict[str, Value]
+MetricValue = bool | int | float | str
+Metrics = dict[str, MetricValue]
 
 _NUMBERS = {
     "task": "exitCode",
@@ -48,11 +48,11 @@ _FLAGS = {
     "boundary": "verdictSealed",
     "loop": "resolved reasonDeclared reasonExhausted receiptsMatchRepairs",
 }
-_WORDS = {"result": "failureClass", "evidence": "verification", "chaos": "fault"}
+_TEXTS = {"result": "failureClass", "evidence": "verification", "chaos": "fault"}
 
-KINDS = {
+METRIC_KINDS = {
     f"{group}.{name}": kind
-    for kind, table in (("a number", _NUMBERS), ("true or false", _FLAGS), ("text", _WORDS))
+    for kind, table in (("a number", _NUMBERS), ("true or false", _FLAGS), ("text", _TEXTS))
     for group, names in table.items()
     for name in names.split()
 }
@@ -61,23 +61,25 @@ _OPERATORS = {"lte": "le", "gte": "ge", "neq": "ne"}
 
 
 class Condition(Section, frozen=True):
+    """A comparison of one metric with a value."""
+
     metric: str
     op: Literal["lt", "lte", "gt", "gte", "eq", "neq"]
-    value: Value
+    value: MetricValue
 
     def __str__(self) -> str:
-        return f"{self.metric} {self.op} {worded(self.value)}"
+        return f"{self.metric} {self.op} {format_value(self.value)}"
 
-    def holds(self, metrics: Mapping[str, Value]) -> bool | None:
-        """Give None if the metric was not measured."""
+    def evaluate(self, metrics: Mapping[str, MetricValue]) -> bool | None:
+        """Tell whether the condition holds, or return None if the metric was not measured."""
         if self.metric not in metrics:
             return None
         compare = getattr(operator, _OPERATORS.get(self.op, self.op))
         return bool(compare(metrics[self.metric], self.value))
 
-    def require_sense(self, where: str) -> None:
-        if (kind := KINDS.get(self.metric)) is None:
-            advice = did_you_mean(self.metric, KINDS)
+    def validate(self, where: str) -> None:
+        if (kind := METRIC_KINDS.get(self.metric)) is None:
+            advice = did_you_mean(self.metric, METRIC_KINDS)
             raise MisfitError(f"`{where}.metric` cannot be `{self.metric}`. {advice}")
         if kind != kind_of(self.value) or self.value != self.value:
             raise MisfitError(f"`{where}.value` must be {kind}, as {self.metric} is.")
@@ -90,19 +92,17 @@ def kind_of(value: object) -> str | None:
     return next((name for kind, name in kinds if isinstance(value, kind)), None)
 
 
-def under(group: str, /, **values: object) -> Metrics:
-    """Name values as metrics. What is None, or not of its metric's kind, was not measured."""
+def metric_group(group: str, /, **values: object) -> Metrics:
+    """Return values as the metrics of a group, leaving out any that is None or of a wrong type."""
     named = ((f"{group}.{name}", value) for name, value in values.items())
-    return {n: v for n, v in named if isinstance(v, Value) and KINDS.get(n) == kind_of(v)}
+    return {
+        n: v for n, v in named if isinstance(v, MetricValue) and METRIC_KINDS.get(n) == kind_of(v)
+    }
 
 
-def worded(value: Value | None) -> str:
+def format_value(value: MetricValue | None) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return (
-        "unmeasured"
-        if value is None
-        else f"{value:.6g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if value is None:
+        return "unmeasured"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,4 +1,4 @@
-"""Making sure that a suite can run here, before any of it does."""
+"""Preparation of a suite: applying flags, and checking that it can run here."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -17,7 +17,7 @@ from quire.evals.artifact import ItemResult
 from quire.evals.components import Component, ComponentSnapshot, components_of
 from quire.evals.item import EvalEnvironment
 from quire.evals.suite import Suite, SuiteTarget
-from quire.evals.workspaces import digest_of
+from quire.evals.workspaces import workspace_digest
 from quire.models.route import ModelChoice, choose_model, choose_target
 from quire.models.runtimes import EMBEDDED
 from quire.settings.layers import load_configuration
@@ -25,11 +25,11 @@ from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.capture import OutputCapture
 
-USUAL_JOBS = 4
+MAX_DEFAULT_JOBS = 4
 
 
 def lab_for(suite: Suite, entry: Sequence[str] = ()) -> EvalEnvironment:
-    """Only the user's own settings count, since the items run in other folders."""
+    """Return a suite's environment. Only user settings count, as items run in other folders."""
     paths = Paths.from_environment()
     settings = load_configuration(paths, paths.config).settings
     return EvalEnvironment(paths, settings, tuple(entry or QUIRE), suite.folder)
@@ -49,15 +49,15 @@ def aimed(suite: Suite, settings: Settings, target: str | None, model: str | Non
     given = [SuiteTarget(target)] if target else suite.matrix.targets or [SuiteTarget()]
     targets = [replace(each, model=model or each.model) for each in given]
     if any(task.runner.is_agent for task in suite.tasks):
-        targets = [_in_full(each, settings) for each in targets]
+        targets = [_resolve_target(each, settings) for each in targets]
     return replace(suite, matrix=replace(suite.matrix, targets=list(dict.fromkeys(targets))))
 
 
 def jobs_for(suite: Suite, settings: Settings) -> int:
-    """Each run on the embedded model loads a copy of it, and uses every core."""
+    """Return how many items run at once: one on the embedded model, which uses every core."""
     own = {each.id for each in settings.targets if each.runtime.lower() == EMBEDDED} | {EMBEDDED}
     is_embedded = any(each.id in own for each in suite.matrix.targets)
-    return 1 if is_embedded else min(USUAL_JOBS, max(2, os.cpu_count() or 1))
+    return 1 if is_embedded else min(MAX_DEFAULT_JOBS, max(2, os.cpu_count() or 1))
 
 
 def trials_of_solutions(suite: Suite) -> Suite:
@@ -65,15 +65,13 @@ def trials_of_solutions(suite: Suite) -> Suite:
 
     def pair(task: files.SuiteTask) -> Iterator[files.SuiteTask]:
         verify = files.TaskVerifier(commands=[*task.verify.measure, *task.verify.commands])
-        place = (
-            replace(task.workspace, kind="temp-copy")
-            if task.workspace.kind == "local"
-            else task.workspace
-        )
+        workspace = task.workspace
+        if workspace.kind == "local":
+            workspace = replace(workspace, kind="temp-copy")
         for name, commands in (("before", ["true"]), ("after", task.solution)):
             runner = files.TaskRunner("external-command", commands=commands)
             yield replace(
-                task, id=f"{task.id}.{name}", workspace=place, runner=runner, verify=verify
+                task, id=f"{task.id}.{name}", workspace=workspace, runner=runner, verify=verify
             )
 
     tasks = [each for task in suite.tasks if task.solution for each in pair(task)]
@@ -93,9 +91,9 @@ def faults_of_solutions(results: Sequence[ItemResult]) -> list[str]:
     return faults
 
 
-async def readied(suite: Suite, lab: EvalEnvironment, runner: Runner) -> list[Component]:
-    """Return the components of the Quire that is to be measured, and of the workspaces."""
-    sandbox = await open_sandbox(Path.cwd(), lab.settings.sandbox, runner)
+async def readied(suite: Suite, environment: EvalEnvironment, runner: Runner) -> list[Component]:
+    """Check that a suite can run here, and return the components of Quire and the workspaces."""
+    sandbox = await open_sandbox(Path.cwd(), environment.settings.sandbox, runner)
     has_agent = any(task.runner.is_agent for task in suite.tasks)
     if has_agent and not sandbox.backend and sandbox.settings.backend != "off":
         raise UsageError(
@@ -104,25 +102,26 @@ async def readied(suite: Suite, lab: EvalEnvironment, runner: Runner) -> list[Co
         )
     copied = {t.workspace.path: t.workspace for t in suite.tasks if t.workspace.kind == "temp-copy"}
     places = [
-        Component(f"workspace:{path}", "workspace", path, digest_of(each, suite.folder))
+        Component(f"workspace:{path}", "workspace", path, workspace_digest(each, suite.folder))
         for path, each in copied.items()
     ]
-    return [*await _components(lab, runner), *places]
+    return [*await _components(environment, runner), *places]
 
 
-async def _components(lab: EvalEnvironment, runner: Runner) -> list[Component]:
-    if lab.entry == QUIRE:
-        return components_of(lab.paths, None)
-    out, err = bytearray(), OutputCapture()
+async def _components(environment: EvalEnvironment, runner: Runner) -> list[Component]:
+    if environment.entry == QUIRE:
+        return components_of(environment.paths, None)
+    out = bytearray()
+    err = OutputCapture()
     try:
-        asking = Launch((*lab.entry, "components", "list", "--json"), Path("/"), 60)
-        await runner.run(asking, out.extend, err)
+        launch = Launch((*environment.entry, "components", "list", "--json"), Path("/"), 60)
+        await runner.run(launch, out.extend, err)
         return msgspec.json.decode(out, type=ComponentSnapshot).components
     except (OSError, ValueError) as error:
         why = one_line(err.text or str(error), 200)
-        raise UsageError(f"`{lab.entry[0]}` is not a Quire that runs: {why}") from None
+        raise UsageError(f"`{environment.entry[0]}` is not a Quire that runs: {why}") from None
 
 
-def _in_full(target: SuiteTarget, settings: Settings) -> SuiteTarget:
+def _resolve_target(target: SuiteTarget, settings: Settings) -> SuiteTarget:
     found = choose_target(settings, choice := ModelChoice(target.id, target.model))
     return replace(target, id=found.id, model=choose_model(settings, choice, found))

@@ -1,4 +1,4 @@
-"""An eval, or a comparison, in each form that is asked for."""
+"""Reports of an eval or a comparison, as text, JSON, Markdown, JUnit or SWE-bench lines."""
 
 import json
 import re
@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 from quire.core.records import to_json
 from quire.core.text import duration, listed, one_line, printable, table
-from quire.evals.artifact import EvalArtifact, ItemResult, summary_of
-from quire.evals.comparing import Comparison, MetricChange
-from quire.evals.statistics import wilson
+from quire.evals.artifact import EvalArtifact, ItemResult, summarize_results
+from quire.evals.comparing import Comparison, MetricChange, wilson
+from quire.evals.metrics import MetricValue
 
 _HEADING = ["TASK", "TARGET", "RESULT", "TIME", "TOKENS", "WHY"]
 
@@ -20,11 +20,11 @@ def outcome_of(result: ItemResult) -> str:
     return (result.failure_class or "passed") + more
 
 
-def scores(artifact: EvalArtifact) -> Iterator[str]:
+def score_lines(artifact: EvalArtifact) -> Iterator[str]:
     for target in artifact.matrix:
         if not (own := [each for each in artifact.results if each.target == target]):
             continue
-        summary = summary_of(own)
+        summary = summarize_results(own)
         low, high = wilson(summary.passed, summary.runs)
         tokens = summary.tokens.get("total")
         facts = [
@@ -46,9 +46,9 @@ def scores(artifact: EvalArtifact) -> Iterator[str]:
 def comparison_text(found: Comparison) -> str:
     rows = [
         ["", "BASELINE", "CANDIDATE", "CHANGE", "95% INTERVAL"],
-        _shift_row("pass rate", found.pass_rate, ".0%"),
-        _shift_row("tokens a run", found.tokens, ",.0f"),
-        _shift_row("ms a run", found.wall_ms, ",.0f"),
+        _change_row("pass rate", found.pass_rate, ".0%"),
+        _change_row("tokens a run", found.tokens, ",.0f"),
+        _change_row("ms a run", found.wall_ms, ",.0f"),
     ]
     lists = {
         "Broken": found.broken,
@@ -58,79 +58,72 @@ def comparison_text(found: Comparison) -> str:
         "Conditions": found.conditions,
         "Components": found.components.lines or ["the same"],
     }
-    said = (f"{title}: {listed(names, 30)}." for title, names in lists.items() if names)
-    return "\n".join([f"{found.baseline} to {found.candidate}", table(rows), "", *said])
+    sections = (f"{title}: {listed(names, 30)}." for title, names in lists.items() if names)
+    return "\n".join([f"{found.baseline} to {found.candidate}", table(rows), "", *sections])
 
 
-def _shift_row(title: str, shift: MetricChange | None, form: str) -> list[str]:
-    if shift is None:
+def _change_row(title: str, change: MetricChange | None, form: str) -> list[str]:
+    if change is None:
         return [title, "", "", "unmeasured", ""]
-    interval = " to ".join(f"{end:+{form}}" for end in shift.interval or ()) or "too few tasks"
-    sides = f"{shift.baseline:{form}}", f"{shift.candidate:{form}}"
-    return [title, *sides, f"{shift.candidate - shift.baseline:+{form}}", interval]
+    interval = " to ".join(f"{end:+{form}}" for end in change.interval or ()) or "too few tasks"
+    sides = f"{change.baseline:{form}}", f"{change.candidate:{form}}"
+    return [title, *sides, f"{change.candidate - change.baseline:+{form}}", interval]
 
 
 def _cells(result: ItemResult) -> list[str]:
-    wall, tokens = result.metrics.get("latency.wallMs"), result.metrics.get("tokens.total")
-    figures = "" if wall is None else duration(float(wall) / 1000), f"{tokens:,}" if tokens else "-"
-    return [
-        result.name,
-        str(result.target),
-        outcome_of(result),
-        *figures,
-        one_line(result.detail, 160),
-    ]
+    wall = result.metrics.get("latency.wallMs")
+    tokens = result.metrics.get("tokens.total")
+    time = "" if wall is None else duration(float(wall) / 1000)
+    spent = f"{tokens:,}" if tokens else "-"
+    why = one_line(result.detail, 160)
+    return [result.name, str(result.target), outcome_of(result), time, spent, why]
 
 
 def _text(artifact: EvalArtifact) -> str:
     rows = table([_HEADING, *map(_cells, artifact.results)])
     return "\n".join(
-        [f"{artifact.suite.get('id')} · {artifact.eval_id}", rows, "", *scores(artifact)]
+        [f"{artifact.suite.get('id')} · {artifact.eval_id}", rows, "", *score_lines(artifact)]
     )
 
 
 def _markdown(artifact: EvalArtifact) -> str:
-    def plain(text: str) -> str:
+    def escape(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", printable(text).replace("\n", " "))
 
     rows = [[each.capitalize() for each in _HEADING], *map(_cells, artifact.results)]
-    lines = [f"| {' | '.join(map(plain, row))} |" for row in rows]
+    lines = [f"| {' | '.join(map(escape, row))} |" for row in rows]
     lines.insert(1, "|---" * len(_HEADING) + "|")
-    title = plain(f"{artifact.suite.get('id')} · {artifact.eval_id}")
-    return "\n".join([f"# {title}", "", *(f"- {plain(s)}" for s in scores(artifact)), "", *lines])
+    title = escape(f"{artifact.suite.get('id')} · {artifact.eval_id}")
+    return "\n".join(
+        [f"# {title}", "", *(f"- {escape(s)}" for s in score_lines(artifact)), "", *lines]
+    )
 
 
 def _junit(artifact: EvalArtifact) -> str:
-    """A threshold that failed is a case too."""
+    """Return JUnit XML, with a case for each item and for each threshold that failed."""
 
-    def plain(text: str) -> str:
+    def escape(text: str) -> str:
         return re.sub("[\ufffe\uffff]", "", printable(text))
 
-    cases = [
-        (
-            f"{each.name} [{each.target}]",
-            each.metrics.get("latency.wallMs", 0),
-            each.failure_class,
-            each.detail,
-        )
-        for each in artifact.results
-    ]
-    every = [
-        *cases,
-        *((f"threshold {n + 1}", 0, "threshold", why) for n, why in enumerate(artifact.breaches)),
-    ]
-    name, top = plain(artifact.suite.get("id", "")), ElementTree.Element("testsuites")
-    counts = {"tests": len(every), "failures": sum(bool(case[2]) for case in every), "errors": 0}
+    cases: list[tuple[str, MetricValue, str | None, str]] = []
+    for each in artifact.results:
+        wall = each.metrics.get("latency.wallMs", 0)
+        cases.append((f"{each.name} [{each.target}]", wall, each.failure_class, each.detail))
+    for number, why in enumerate(artifact.breaches, start=1):
+        cases.append((f"threshold {number}", 0, "threshold", why))
+    name = escape(artifact.suite.get("id", ""))
+    top = ElementTree.Element("testsuites")
+    counts = {"tests": len(cases), "failures": sum(bool(case[2]) for case in cases), "errors": 0}
     suite = ElementTree.SubElement(
         top, "testsuite", {k: str(n) for k, n in counts.items()}, name=name
     )
-    for title, ms, kind, why in every:
+    for title, ms, kind, why in cases:
         seconds = f"{float(ms) / 1000:.3f}"
         case = ElementTree.SubElement(
-            suite, "testcase", classname=name, name=plain(title), time=seconds
+            suite, "testcase", classname=name, name=escape(title), time=seconds
         )
         if kind:
-            ElementTree.SubElement(case, "failure", type=kind, message=plain(why))
+            ElementTree.SubElement(case, "failure", type=kind, message=escape(why))
     ElementTree.indent(top)
     return str(ElementTree.tostring(top, "us-ascii", xml_declaration=True), "ascii")
 

@@ -1,4 +1,4 @@
-"""Running a suite's items, several at a time. Each result is saved as it comes, for a resume."""
+"""The runner of a suite's items, several at a time. Each result is saved for a resume."""
 
 import asyncio
 import hashlib
@@ -18,7 +18,13 @@ from quire.core.errors import UsageError
 from quire.core.records import new_id, to_json
 from quire.core.text import dollars
 from quire.core.version import VERSION
-from quire.evals.artifact import FORMAT_VERSION, EvalArtifact, ItemResult, breaches, summary_of
+from quire.evals.artifact import (
+    FORMAT_VERSION,
+    EvalArtifact,
+    ItemResult,
+    breaches,
+    summarize_results,
+)
 from quire.evals.components import Component
 from quire.evals.item import EvalEnvironment, EvalItem, ItemRun
 from quire.evals.metrics import Metrics
@@ -26,52 +32,65 @@ from quire.evals.suite import MAX_ITEMS, Suite, SuiteTarget
 from quire.storage.saving import save
 from quire.storage.writer_lock import LockedError, WriterLock
 
-Report = Callable[[EvalItem, ItemResult | None], object]
-"""It is told of each item as it starts, and again with its result."""
+ProgressCallback = Callable[[EvalItem, ItemResult | None], object]
+"""Called with each item as it starts, and again with its result."""
 
 
 class Evaluation:
-    """A run is resumed only with the same tasks, matrix and components."""
+    """One run of a suite. It can be resumed only with the same tasks, matrix and components."""
 
     def __init__(
-        self, suite: Suite, lab: EvalEnvironment, components: list[Component], *, resume: bool
+        self,
+        suite: Suite,
+        environment: EvalEnvironment,
+        components: list[Component],
+        *,
+        resume: bool,
     ) -> None:
-        self._suite, self._lab, self._components = suite, lab, components
-        self._targets, repeats = (
-            suite.matrix.targets or [SuiteTarget()],
-            range(suite.matrix.repeats),
-        )
+        self._suite = suite
+        self._env = environment
+        self._components = components
+        self._targets = suite.matrix.targets or [SuiteTarget()]
+        repeats = range(suite.matrix.repeats)
         if len(suite.tasks) * len(self._targets) * len(repeats) > MAX_ITEMS:
             raise UsageError(f"That is over {MAX_ITEMS:,} runs. Lower `matrix.repeats`.")
         every = product(self._targets, repeats, suite.tasks)
         self.items = [EvalItem(task, target, repeat) for target, repeat, task in every]
-        plan = suite.hash, str(suite.folder), self._targets, len(repeats), lab.entry, components
-        self._plan = hashlib.sha256(to_json(plan)).hexdigest()
+        plan = (
+            suite.hash,
+            str(suite.folder),
+            self._targets,
+            len(repeats),
+            environment.entry,
+            components,
+        )
+        self._plan_hash = hashlib.sha256(to_json(plan)).hexdigest()
         kind = "trial" if suite.is_trial else "eval"
         fresh = f"{kind}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{new_id(4)}"
-        self.id = self._unfinished() if resume else fresh
-        self._folder = lab.paths.evals / self.id
-        self.results = {n: saved for n in range(len(self.items)) if (saved := self._saved(n))}
-        self._in_place = defaultdict[Path, asyncio.Lock](asyncio.Lock)
+        self.id = self._unfinished_id() if resume else fresh
+        self._folder = environment.paths.evals / self.id
+        self.results = {n: saved for n in range(len(self.items)) if (saved := self._load_result(n))}
+        self._folder_locks = defaultdict[Path, asyncio.Lock](asyncio.Lock)
 
     @property
     def path(self) -> Path:
         return self._folder.with_suffix(".json")
 
-    async def complete(self, jobs: int, report: Report) -> EvalArtifact:
+    async def complete(self, jobs: int, report: ProgressCallback) -> EvalArtifact:
+        """Run the items that have no result yet, `jobs` at a time, and save the artifact."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        due = iter([n for n in range(len(self.items)) if n not in self.results])
+        pending = iter([n for n in range(len(self.items)) if n not in self.results])
 
         async def work() -> None:
-            for number in due:
-                result = await self._result(number, report)
-                self._require_a_model(self.items[number], result)
+            for number in pending:
+                result = await self._run_item(number, report)
+                self._require_reply(self.items[number], result)
                 self.results[number] = result
-                save(self._place(number).with_suffix(".json"), to_json(result))
+                save(self._item_folder(number).with_suffix(".json"), to_json(result))
                 report(self.items[number], result)
 
         try:
-            lock = WriterLock(self._folder / self._plan, create=True)
+            lock = WriterLock(self._folder / self._plan_hash, create=True)
         except LockedError:
             raise UsageError(f"{self.id} is still running.") from None
         with closing(lock):
@@ -85,20 +104,31 @@ class Evaluation:
         save(self.path, to_json(artifact := self._artifact()))
         return artifact
 
-    async def _result(self, number: int, report: Report) -> ItemResult:
-        item, limit = self.items[number], self._suite.matrix.max_cost_usd
+    async def _run_item(self, number: int, report: ProgressCallback) -> ItemResult:
+        item = self.items[number]
+        limit = self._suite.matrix.max_cost_usd
         place = (self._suite.folder / item.task.workspace.path).resolve()
-        async with self._in_place[place] if item.task.workspace.kind == "local" else nullcontext():
+        async with (
+            self._folder_locks[place] if item.task.workspace.kind == "local" else nullcontext()
+        ):
             if limit and (spent := sum(map(_cost, self.results.values()))) >= limit:
                 why = f"{dollars(spent)} is spent, and matrix.maxCostUsd is {dollars(limit)}"
                 metrics: Metrics = {"result.pass": False, "result.failureClass": "budget_exhausted"}
-                about = item.task.id, item.repeat, item.target
-                return ItemResult(*about, False, "budget_exhausted", why, metrics, {})
+                return ItemResult(
+                    item.task.id,
+                    item.repeat,
+                    item.target,
+                    False,
+                    "budget_exhausted",
+                    why,
+                    metrics,
+                    {},
+                )
             report(item, None)
-            return await ItemRun(item, self._lab, self._place(number)).run()
+            return await ItemRun(item, self._env, self._item_folder(number)).run()
 
-    def _require_a_model(self, item: EvalItem, result: ItemResult) -> None:
-        """A target that has never answered is a fault of the set-up, and is given no score."""
+    def _require_reply(self, item: EvalItem, result: ItemResult) -> None:
+        """Raise if a target has never answered, which is a set-up fault and gets no score."""
         own = (each for each in self.results.values() if each.target == item.target)
         has_answered = any(each.metrics.get("runner.replies") for each in own)
         if item.task.runner.is_agent and result.is_unanswered and not has_answered:
@@ -107,17 +137,17 @@ class Evaluation:
                 f"{result.detail}"
             )
 
-    def _place(self, number: int) -> Path:
+    def _item_folder(self, number: int) -> Path:
         return self._folder / str(number + 1)
 
-    def _saved(self, number: int) -> ItemResult | None:
+    def _load_result(self, number: int) -> ItemResult | None:
         with suppress(OSError, ValueError):  # then it is run again
-            data = self._place(number).with_suffix(".json").read_bytes()
+            data = self._item_folder(number).with_suffix(".json").read_bytes()
             return msgspec.json.decode(data, type=ItemResult)
         return None
 
-    def _unfinished(self) -> str:
-        for mark in sorted(self._lab.paths.evals.glob(f"*/{self._plan}"), reverse=True):
+    def _unfinished_id(self) -> str:
+        for mark in sorted(self._env.paths.evals.glob(f"*/{self._plan_hash}"), reverse=True):
             if not mark.parent.with_suffix(".json").exists():
                 return mark.parent.name
         raise UsageError(
@@ -132,11 +162,11 @@ class Evaluation:
             version=FORMAT_VERSION,
             eval_id=self.id,
             suite={"id": self._suite.id, "hash": self._suite.hash},
-            quire={"version": VERSION, "entry": shlex.join(self._lab.entry)},
+            quire={"version": VERSION, "entry": shlex.join(self._env.entry)},
             environment=machine | {"cpus": str(os.cpu_count())},
             matrix=self._targets,
             components=self._components,
-            summary=summary_of(results),
+            summary=summarize_results(results),
             breaches=breaches(results, self._suite.thresholds.fail),
             results=results,
         )

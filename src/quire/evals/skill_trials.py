@@ -1,4 +1,4 @@
-"""Whether a skill helps: its scenarios are run with it and without, and a model judges both."""
+"""Skill trials: each scenario is run with the skill and without, and a model judges both."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -23,14 +23,16 @@ from quire.extensions.skills import Skill
 from quire.models.connect import connect
 from quire.models.route import ModelChoice
 
-_JUDGE = (
+_JUDGE_PROMPT = (
     "You judge a coding agent's work against numbered expectations. One is met only if the record "
     "shows it. Reply with only a JSON list that has true or false for each, in order."
 )
-_PART = re.compile(r"(?im)^[ \t]*\**(setup|fixture|expected)\**:\**")
+_SECTION_LABEL = re.compile(r"(?im)^[ \t]*\**(setup|fixture|expected)\**:\**")
 
 
 class Scenario(Record, frozen=True):
+    """One scenario of a skill's `evals.md`: a prompt, its fixture and what is expected."""
+
     id: str
     title: str
     prompt: str
@@ -39,7 +41,7 @@ class Scenario(Record, frozen=True):
 
 
 class Score(Record, frozen=True, omit_defaults=False):
-    """Each side has a verdict for each expectation, or none, with a `note` that says why."""
+    """A scenario's verdicts, one for each expectation. If a side has none, `note` says why."""
 
     scenario: Scenario
     without_skill: list[bool] | None = None
@@ -52,7 +54,7 @@ def scenarios_of(skill: Skill, only: Collection[str]) -> list[Scenario]:
     pieces = re.split(r"(?im)^## +(S\d+)\b[ \t:–—-]*(.*)$", read_markdown(path)[1])[1:]
     found = {}
     for name, title, body in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
-        labelled = _PART.split(body)[1:]
+        labelled = _SECTION_LABEL.split(body)[1:]
         parts = dict(zip(map(str.lower, labelled[::2]), labelled[1::2], strict=True))
         bullets = re.split(r"(?m)^[-*+] +|^\d+\. +", "\n" + parts.get("expected", "").strip())[1:]
         fixture = re.sub(r"(?m)^[ \t]*```.*$", "", parts.get("fixture", "")).strip()
@@ -72,17 +74,19 @@ def scenarios_of(skill: Skill, only: Collection[str]) -> list[Scenario]:
 def trials(
     skill: Skill, scenarios: Sequence[Scenario], folder: Path, seconds: float, *, network: bool
 ) -> suite.Suite:
-    """Each scenario is two tasks, on copies of the `folder`: without the skill, and then with."""
+    """Return a suite that runs each scenario on a copy of `folder`, without the skill and with."""
 
     def pair(each: Scenario) -> Iterator[suite.SuiteTask]:
-        place = suite.TaskWorkspace("temp-copy", ".", setup=[f"set -e\n{each.fixture}"])
+        workspace = suite.TaskWorkspace("temp-copy", ".", setup=[f"set -e\n{each.fixture}"])
         env = {} if network else {"QUIRE_NO_NETWORK_TOOLS": "1"}
         for side, prompt, flags in (
             ("without", each.prompt, []),
             ("with", f"/skill {skill.name} {each.prompt}", [f"--skill={skill.path.resolve()}"]),
         ):
             runner = suite.TaskRunner("quire-run", prompt, args=["--no-skills", *flags], env=env)
-            yield suite.SuiteTask(f"{each.id}.{side}", place, runner, max(1, round(seconds * 1000)))
+            yield suite.SuiteTask(
+                f"{each.id}.{side}", workspace, runner, max(1, round(seconds * 1000))
+            )
 
     tasks = [task for each in scenarios for task in pair(each)]
     return suite.Suite(f"skill {skill.name}", folder, tasks, is_trial=True)
@@ -91,16 +95,16 @@ def trials(
 async def judged(
     scenarios: Sequence[Scenario],
     results: Sequence[ItemResult],
-    lab: EvalEnvironment,
+    eval_env: EvalEnvironment,
     runner: Runner,
 ) -> list[Score]:
-    """The judge is not told which side it sees."""
-    target, scores = results[0].target, []
-    async with connect(
-        lab.settings, ModelChoice(target.id, target.model), lab.paths, runner, bool
-    ) as model:
+    """Have the model score each scenario. It is not told which side it sees."""
+    target = results[0].target
+    scores = []
+    choice = ModelChoice(target.id, target.model)
+    async with connect(eval_env.settings, choice, eval_env.paths, runner, lambda _: None) as model:
         for scenario, *sides in zip(scenarios, results[::2], results[1::2], strict=True):
-            verdicts = [await _verdicts(model, lab, scenario, side) for side in sides]
+            verdicts = [await _verdicts(model, eval_env, scenario, side) for side in sides]
             without, with_it = (each if isinstance(each, list) else None for each in verdicts)
             note = next((each for each in verdicts if isinstance(each, str)), "")
             scores.append(Score(scenario, without, with_it, note))
@@ -108,7 +112,7 @@ async def judged(
 
 
 async def _verdicts(
-    model: Model, lab: EvalEnvironment, scenario: Scenario, run: ItemResult
+    model: Model, eval_env: EvalEnvironment, scenario: Scenario, run: ItemResult
 ) -> list[bool] | str:
     """Return the verdicts, or why there are none."""
     if not run.passed:
@@ -120,12 +124,15 @@ async def _verdicts(
         as_data("Its patch", clip_line(run.artifacts["patch"] or "None.", room)),
         "\n".join(f"{number}. {text}" for number, text in enumerate(scenario.expected, start=1)),
     ]
-    asking = [UserMessage((Text("\n\n".join(parts)),))]
+    messages = [UserMessage((Text("\n\n".join(parts)),))]
     request = Request(
-        Prompt(_JUDGE, ()), asking, min(room // 4, model.info.max_output), lab.paths.blobs
+        Prompt(_JUDGE_PROMPT, ()),
+        messages,
+        min(room // 4, model.info.max_output),
+        eval_env.paths.blobs,
     )
     try:
-        reply = await reply_with_retries(model, request, lab.settings.retry, lambda _: None)
+        reply = await reply_with_retries(model, request, eval_env.settings.retry, lambda _: None)
     except QuireError as error:
         return f"The judge failed: {error}"
     for listed in re.findall(r"\[[^\[\]]*\]", reply.text.lower())[-1:]:

@@ -1,4 +1,4 @@
-"""Suite files. All that can be found wrong with one is found before anything runs."""
+"""Suite files: their schema, and the validation that is done before anything runs."""
 
 import hashlib
 import re
@@ -21,7 +21,7 @@ STARTER = Path(__file__).with_name("starter") / "suite.yaml"
 MAX_ITEMS = 100_000
 
 _ID = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
-_NEEDS = {
+_REQUIRED_KEYS = {
     "workspace": {"local": ["path"], "temp-copy": ["path"], "git": ["url"]},
     "runner": {
         "quire-run": ["prompt"],
@@ -32,7 +32,7 @@ _NEEDS = {
 
 
 class SuiteTarget(Section, frozen=True):
-    """What is left out comes from the settings."""
+    """A target and model to evaluate. What is left out comes from the settings."""
 
     id: str | None = None
     model: str | None = None
@@ -43,12 +43,16 @@ class SuiteTarget(Section, frozen=True):
 
 
 class Matrix(Section, frozen=True):
+    """The targets that every task runs on, how often, and at what cost at most."""
+
     targets: Annotated[list[SuiteTarget], Meta(min_length=1)] = []
     repeats: Annotated[int, Meta(ge=1, le=MAX_ITEMS)] = 1
     max_cost_usd: Annotated[float, Meta(gt=0)] | None = None
 
 
 class TaskWorkspace(Section, frozen=True):
+    """The source of the files that a task starts with."""
+
     kind: Literal["local", "temp-copy", "git"]
     path: str = ""
     url: str = ""
@@ -59,6 +63,8 @@ class TaskWorkspace(Section, frozen=True):
 
 
 class TaskRunner(Section, frozen=True):
+    """The agent run or the command that performs a task."""
+
     kind: Literal["quire-run", "clio-run", "external-command", "context-index", "context-init"]
     prompt: str = ""
     agent: str | None = None
@@ -74,20 +80,22 @@ class TaskRunner(Section, frozen=True):
 
 
 class TaskVerifier(Section, frozen=True):
+    """The checks of a task. A failure of `measure` marks it unsolved but does not fail it."""
+
     measure: list[str] = []
     commands: list[str] = []
     forbid_paths: list[str] = []
     assertions: list[Condition] = []
 
 
-class _Collected(Section, frozen=True):
-    """It has no effect: every metric is collected."""
+class _MetricsSection(Section, frozen=True):
+    """A task's `metrics` key. It has no effect, since every metric is collected."""
 
     collect: list[str] = []
 
 
 class SuiteTask(Section, frozen=True):
-    """The commands of the `solution` make a reference fix."""
+    """One task of a suite. The commands of its `solution` make a reference fix."""
 
     id: str
     workspace: TaskWorkspace
@@ -96,14 +104,16 @@ class SuiteTask(Section, frozen=True):
     tags: list[str] = []
     verify: TaskVerifier = TaskVerifier()
     solution: list[str] = []
-    metrics: _Collected = _Collected()
+    metrics: _MetricsSection = _MetricsSection()
 
 
 class Thresholds(Section, frozen=True):
+    """The conditions under which a whole eval fails."""
+
     fail: list[Condition] = []
 
 
-class _About(Section, frozen=True):
+class _SuiteInfo(Section, frozen=True):
     id: str
     title: str = ""
     visibility: str = ""
@@ -113,13 +123,13 @@ class _About(Section, frozen=True):
 
 class _SuiteFile(Section, frozen=True):
     version: Literal[2]
-    suite: _About
+    suite: _SuiteInfo
     tasks: Annotated[list[dict[str, Any]], Meta(min_length=1)]
     matrix: Matrix = Matrix()
     thresholds: Thresholds = Thresholds()
 
 
-class _OldTask(Section, frozen=True):
+class _V1Task(Section, frozen=True):
     id: str
     prompt: str
     cwd: str = "."
@@ -129,13 +139,13 @@ class _OldTask(Section, frozen=True):
     tags: list[str] = []
 
 
-class _OldFile(Section, frozen=True):
-    tasks: Annotated[list[_OldTask], Meta(min_length=1)]
+class _V1File(Section, frozen=True):
+    tasks: Annotated[list[_V1Task], Meta(min_length=1)]
     version: Literal[1] = 1
 
 
 class Suite(Record, frozen=True):
-    """Paths are relative to the `folder`. One that `is_trial` is Quire's own, and never `last`."""
+    """A set of tasks, with paths relative to `folder`. A trial is Quire's own, and never `last`."""
 
     id: str
     folder: Path
@@ -153,8 +163,10 @@ def read_suite(name: str) -> Suite:
     path = STARTER if name == "starter" and not Path(name).is_file() else Path(name).absolute()
     try:
         file = checked(read_mapping(path, newest=FORMAT_VERSION), _SuiteFile)
-        tasks = [_task(given, number) for number, given in enumerate(file.tasks, start=1)]
-        return _checked(Suite(file.suite.id, path.parent, tasks, file.matrix, file.thresholds))
+        tasks = [_parse_task(given, number) for number, given in enumerate(file.tasks, start=1)]
+        return _validate_suite(
+            Suite(file.suite.id, path.parent, tasks, file.matrix, file.thresholds)
+        )
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -171,20 +183,20 @@ def read_task_file(path: Path) -> Suite:
                 tags=old.tags,
                 verify=TaskVerifier(commands=old.verifier),
             )
-            for old in checked(read_mapping(path, newest=None), _OldFile).tasks
+            for old in checked(read_mapping(path, newest=None), _V1File).tasks
         ]
-        return _checked(Suite(path.stem, path.absolute().parent, tasks))
+        return _validate_suite(Suite(path.stem, path.absolute().parent, tasks))
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
 def read_thresholds(path: Path) -> Thresholds:
-    """They may stand alone, or be those of a suite."""
+    """Read thresholds from a file of their own or from a suite."""
     values = read_mapping(path, newest=None)
     try:
         inner = (value for key, value in values.items() if key.lower() == "thresholds")
         found = checked(next(inner, values), Thresholds)
-        _require_sense(found.fail, "fail")
+        _validate_conditions(found.fail, "fail")
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
     if not found.fail:
@@ -192,58 +204,61 @@ def read_thresholds(path: Path) -> Thresholds:
     return found
 
 
-def _task(given: dict[str, Any], number: int) -> SuiteTask:
+def _parse_task(given: dict[str, Any], number: int) -> SuiteTask:
     try:
         return checked(given, SuiteTask)
     except MisfitError as error:
         raise MisfitError(f"task `{given.get('id', number)}`: {error}") from None
 
 
-def _checked(suite: Suite) -> Suite:
+def _validate_suite(suite: Suite) -> Suite:
     seen: set[str] = set()
     for task in suite.tasks:
         try:
             if not _ID.fullmatch(task.id) or task.id.lower() in seen:
                 raise MisfitError("`id` must be unique, and of letters, digits and `._-`.")
             seen.add(task.id.lower())
-            _require_sense(task.verify.assertions, "verify.assertions", within_item=True)
-            for fault in _faults(task, suite.folder):
+            _validate_conditions(task.verify.assertions, "verify.assertions", within_item=True)
+            for fault in _task_faults(task, suite.folder):
                 raise MisfitError(fault)
         except MisfitError as error:
             raise MisfitError(f"task `{task.id}`: {error}") from None
-    _require_sense(suite.thresholds.fail, "thresholds.fail")
+    _validate_conditions(suite.thresholds.fail, "thresholds.fail")
     if len(set(suite.matrix.targets)) < len(suite.matrix.targets):
         raise MisfitError("`matrix.targets` has one twice. `repeats` runs it again.")
     return suite
 
 
-def _require_sense(conditions: list[Condition], where: str, *, within_item: bool = False) -> None:
+def _validate_conditions(
+    conditions: list[Condition], where: str, *, within_item: bool = False
+) -> None:
     for at, condition in enumerate(conditions):
-        condition.require_sense(f"{where}[{at}]")
+        condition.validate(f"{where}[{at}]")
         if within_item and condition.metric.startswith("summary."):
             raise MisfitError(f"`{where}[{at}]`: {condition.metric} is only for thresholds.")
 
 
-def _faults(task: SuiteTask, folder: Path) -> Iterator[str]:
-    for key, needs in _NEEDS.items():
+def _task_faults(task: SuiteTask, folder: Path) -> Iterator[str]:
+    for key, needs in _REQUIRED_KEYS.items():
         part = getattr(task, key)
         wanted = needs.get(part.kind, ())
         if wanted and not any("".join(getattr(part, name)).strip() for name in wanted):
             yield f"`{key}.{wanted[0]}` is needed with the kind {part.kind}."
-    place, runner = task.workspace, task.runner
-    idle = (
-        {"command": runner.command or runner.commands}
-        if runner.kind != "external-command"
-        else {"args": runner.args}
-    )
-    idle |= {} if runner.is_agent else {"prompt": runner.prompt, "agent": runner.agent or ""}
-    for key in (key for key, value in idle.items() if value):
+    workspace = task.workspace
+    runner = task.runner
+    commands = {"command": runner.command or runner.commands}
+    unused = {"args": runner.args} if runner.kind == "external-command" else commands
+    unused |= {} if runner.is_agent else {"prompt": runner.prompt, "agent": runner.agent or ""}
+    for key in (key for key, value in unused.items() if value):
         yield f"`runner.{key}` does not go with the kind {runner.kind}."
-    if place.kind != "git" and not (folder / place.path).is_dir():
-        yield f"`workspace.path`: {folder / place.path} is not a folder."
-    if place.commit and place.checkout:
+    if workspace.kind != "git" and not (folder / workspace.path).is_dir():
+        yield f"`workspace.path`: {folder / workspace.path} is not a folder."
+    if workspace.commit and workspace.checkout:
         yield "`workspace.commit` and `workspace.checkout` do not go together."
-    literal = {"workspace.excludes": place.excludes, "verify.forbidPaths": task.verify.forbid_paths}
+    literal = {
+        "workspace.excludes": workspace.excludes,
+        "verify.forbidPaths": task.verify.forbid_paths,
+    }
     for key, names in literal.items():
         for path in map(PurePosixPath, names):
             if path.is_absolute() or ".." in path.parts or "*" in str(path) or not path.parts:

@@ -1,14 +1,20 @@
-"""Making an item's workspace."""
+"""An item's workspace: making it, and recording the patch that a runner leaves in it."""
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from shlex import quote
 
+from quire.evals.metrics import Metrics, metric_group
 from quire.evals.suite import TaskWorkspace
 from quire.workspace.files import real
+from quire.workspace.snapshots.newcomers import OVER_BUDGET
+from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore
 
 # Only the one commit is left in the workspace, since a later one may hold the answer.
 _CHECK_OUT = """git init -q && if ! git fetch -q --depth=1 -- {url} {revision}; then
@@ -17,51 +23,120 @@ _CHECK_OUT = """git init -q && if ! git fetch -q --depth=1 -- {url} {revision}; 
 fi && rm -rf .git/all && git checkout -q FETCH_HEAD"""
 
 
-def fill(root: Path, wanted: TaskWorkspace, folder: Path) -> list[str]:
-    """Copy what is to be copied, and return the commands that do the rest."""
-    if wanted.kind == "temp-copy":
-        source = real(folder / wanted.path)
-        for path in (path for path in _contents(source, wanted) if not path.is_relative_to(root)):
+def populate(root: Path, workspace: TaskWorkspace, folder: Path) -> list[str]:
+    """Copy a workspace's files to `root`, and return the commands that finish setting it up."""
+    if workspace.kind == "temp-copy":
+        source = real(folder / workspace.path)
+        for path in (
+            path for path in _contents(source, workspace) if not path.is_relative_to(root)
+        ):
             _copy(path, source, root)
-    if wanted.kind != "git":
-        return wanted.setup
-    url = str(folder / wanted.url) if os.path.exists(folder / wanted.url) else wanted.url  # noqa: PTH110
-    revision = wanted.commit or wanted.checkout or "HEAD"
-    removing = (f"rm -rf -- {quote(name)}" for name in wanted.excludes)
-    return [_CHECK_OUT.format(url=quote(url), revision=quote(revision)), *removing, *wanted.setup]
+    if workspace.kind != "git":
+        return workspace.setup
+    url = str(folder / workspace.url) if os.path.exists(folder / workspace.url) else workspace.url  # noqa: PTH110
+    revision = workspace.commit or workspace.checkout or "HEAD"
+    removing = (f"rm -rf -- {quote(name)}" for name in workspace.excludes)
+    return [
+        _CHECK_OUT.format(url=quote(url), revision=quote(revision)),
+        *removing,
+        *workspace.setup,
+    ]
 
 
-def digest_of(wanted: TaskWorkspace, folder: Path) -> str:
-    """Identify the files that a copy starts with."""
-    digest, source = hashlib.sha256(), real(folder / wanted.path)
-    for path in _contents(source, wanted):
+def workspace_digest(workspace: TaskWorkspace, folder: Path) -> str:
+    """Return a hash of the files that a copied workspace starts with."""
+    digest = hashlib.sha256()
+    source = real(folder / workspace.path)
+    for path in _contents(source, workspace):
         if ".git" not in (name := path.relative_to(source)).parts and path.is_file():
             with path.open("rb") as file:
                 digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
-def _contents(source: Path, wanted: TaskWorkspace) -> Iterator[Path]:
-    """A worktree's `.git` is a file, by which git would reach the original, so it is left out."""
-    left = {
-        source / name
-        for name in (*wanted.excludes, *([".git"] if (source / ".git").is_file() else []))
-    }
-    for above, folders, files in os.walk(source):
-        folders[:] = sorted(name for name in folders if Path(above, name) not in left)
-        yield from (
-            p for name in (*folders, *sorted(files)) if (p := Path(above, name)) not in left
-        )
+def _contents(source: Path, workspace: TaskWorkspace) -> Iterator[Path]:
+    """Yield the paths to copy. A worktree's `.git` file leads to the original, so is left out."""
+    excluded = {source / name for name in workspace.excludes}
+    if (source / ".git").is_file():
+        excluded.add(source / ".git")
+    for parent, folders, files in os.walk(source):
+        folders[:] = sorted(name for name in folders if Path(parent, name) not in excluded)
+        paths = (Path(parent, name) for name in (*folders, *sorted(files)))
+        yield from (path for path in paths if path not in excluded)
 
 
 def _copy(path: Path, source: Path, root: Path) -> None:
-    """A link leads to the copy of what it led to, or to the original if that has none."""
+    """Copy one path. A link points to its target's copy, or to the original if there is none."""
     copy = root / path.relative_to(source)
     if path.is_symlink():
-        goal = Path(os.path.normpath(path.parent / path.readlink()))
-        goal = goal if goal.is_relative_to(source) else real(goal)
-        copy.symlink_to(os.path.relpath(goal, path.parent) if goal.is_relative_to(source) else goal)
+        target = Path(os.path.normpath(path.parent / path.readlink()))
+        target = target if target.is_relative_to(source) else real(target)
+        copy.symlink_to(
+            os.path.relpath(target, path.parent) if target.is_relative_to(source) else target
+        )
     elif path.is_dir():
         copy.mkdir()
     elif path.is_file():
         shutil.copy2(path, copy)
+
+
+_PATHS_AT_ONCE = 200
+_TEST_PATH = re.compile(r"(?i)(^|/)(tests?/.|test_[^/]*$|conftest\.py$)|[._-](test|spec)s?\.\w+$")
+
+
+class PatchRecorder:
+    """Recorder of what a runner changed, whether it staged that, committed it or left it new."""
+
+    def __init__(self, store: SnapshotStore) -> None:
+        self._store = store
+        self._since = 0.0
+        self._before: Snapshot
+
+    async def begin(self) -> None:
+        """Take the first snapshot. Its time is a file's, since the clock can be a little ahead."""
+        self._before = await self._snapshot()
+        (mark := self._store.folder / "began").touch()
+        self._since = mark.stat().st_ctime
+
+    async def patch(self) -> tuple[str, Metrics]:
+        """Return the patch for `git apply`, and its metrics unless a change was too large."""
+        after = await self._snapshot()
+        diff_command = "diff-tree", "-r", "--no-renames", self._before.tree, after.tree
+        fields = await self._store.fields(*diff_command, "-z", "--name-status")
+        paths = fields[1::2]
+        patch = ""
+        for start in range(0, len(paths), _PATHS_AT_ONCE):
+            patch += await self._diff_text(diff_command, paths[start : start + _PATHS_AT_ONCE])
+        if {TOO_LARGE, OVER_BUDGET} & set(self._touched_without_a_copy(after).values()):
+            return patch, {}
+        # A new conftest.py can overrule every test.
+        old = (
+            p for p, how in zip(paths, fields[::2], strict=True) if how != "A" or "conftest" in p
+        )
+        tests = sum(
+            bool(_TEST_PATH.search(p)) for p in (*old, *self._touched_without_a_copy(self._before))
+        )
+        sizes = {"bytes": len(patch.encode()), "filesChanged": len(paths)}
+        return patch, metric_group("patch", testFilesModified=tests, **sizes)
+
+    async def _snapshot(self) -> Snapshot:
+        with closing(TreeScanner(self._store)) as scanner:
+            return await scanner.take()
+
+    def _touched_without_a_copy(self, snapshot: Snapshot) -> dict[str, str]:
+        touched = {}
+        for name, why in self._store.notes(snapshot).uncopied.items():
+            with suppress(OSError):
+                path = self._store.root / name
+                if path.is_file() and path.stat().st_ctime > self._since:
+                    touched[name] = why
+        return touched
+
+    async def _diff_text(self, diff_command: tuple[str, ...], paths: list[str]) -> str:
+        command = "--literal-pathspecs", *diff_command, "-p", "--binary", "--", *paths
+        try:
+            return (await self._store.output(*command)).decode()
+        except UnicodeError:  # JSON cannot carry it as text
+            if paths[1:]:
+                return "".join([await self._diff_text(diff_command, [path]) for path in paths])
+            return (await self._store.output("-c", "diff.default.binary=true", *command)).decode()

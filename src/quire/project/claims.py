@@ -1,8 +1,8 @@
-"""Whether an answer says that a check passed. It is read as English."""
+"""Heuristics on whether checks really passed: a claim in an answer, and an empty test run."""
 
 import re
 
-_MOST = 20_000  # characters at the end of an answer
+_MAX_CHARS = 20_000  # characters at the end of an answer
 
 _CHECK = r"\b(?:\w*tests?(?:_[\w.]+|\.\w+)?|checks?|suite|build|everything)\b"
 _PASSED = (
@@ -13,18 +13,18 @@ _CLAIM = (
     rf"{_CHECK}\W+(?:(?!to |that )[\w/]+,? ){{0,3}}?{_PASSED}"
     rf"|\bpass(?:es|ed|ing) (?:\w+ ){{0,2}}?{_CHECK}|\b\d+ passed\b"
 )
-_DOUBT = (
+_HEDGE = (
     r"\b(?:not?|never|should|would|will|may|might|if|whether|until|unless|to confirm)\b|n['’]t\b"
 )
 _SOME_FAILED = r"\b(?:[1-9]\d*|one|two|some) (?:\w+ )?fail"
 
 
 def claims_a_pass(answer: str) -> bool:
-    """Tell whether some clause says so, with no word of doubt up to the end of the claim."""
-    for clause in re.split(r"[.!?;]\s|\n|\bbut\b", answer[-_MOST:].lower().replace("`", "")):
+    """Tell whether an answer, read as English, says without hedging that a check passed."""
+    for clause in re.split(r"[.!?;]\s|\n|\bbut\b", answer[-_MAX_CHARS:].lower().replace("`", "")):
         claim = re.search(_CLAIM, clause[:1_000])
         if claim and not (
-            re.search(_DOUBT, clause[: claim.end()]) or re.search(_SOME_FAILED, clause)
+            re.search(_HEDGE, clause[: claim.end()]) or re.search(_SOME_FAILED, clause)
         ):
             return True
     return False

@@ -1,8 +1,9 @@
-"""Which tree-sitter grammar reads which file. A grammar is loaded when first used."""
+"""Source languages, and the tree-sitter grammar for each. A grammar is loaded when first used."""
 
+import re
 from functools import cache
 from importlib import import_module
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from time import thread_time
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,7 @@ def grammar_for(path: PurePath) -> str | None:
 
 
 @cache
-def language(grammar: str) -> "Language":
+def load_language(grammar: str) -> "Language":
     from tree_sitter import Language
 
     if grammar in ("typescript", "tsx"):
@@ -52,7 +53,7 @@ def parse(grammar: str, source: bytes, seconds: float = 1.0) -> "Tree":
     """
     from tree_sitter import Parser
 
-    parser = Parser(language(grammar))
+    parser = Parser(load_language(grammar))
     deadline = thread_time() + seconds
 
     def read(offset: int, _: object) -> bytes:
@@ -62,3 +63,53 @@ def parse(grammar: str, source: bytes, seconds: float = 1.0) -> "Tree":
     if thread_time() >= deadline:
         raise TimeoutError(f"The {grammar} grammar needed more than {seconds} s.")
     return tree
+
+
+FIXED_SUFFIXES = (".f", ".for", ".f77", ".ftn")
+INCLUDED_SUFFIXES = (".inc", ".fi", ".fh")
+LANGUAGES = {
+    "bash": "Shell",
+    "c": "C",
+    "cpp": "C++",
+    "cuda": "CUDA",
+    "fortran": "Fortran",
+    "go": "Go",
+    "java": "Java",
+    "javascript": "JavaScript",
+    "julia": "Julia",
+    "python": "Python",
+    "rust": "Rust",
+    "tsx": "TypeScript",
+    "typescript": "TypeScript",
+}
+_INDEX_ONLY_GRAMMARS = {
+    **dict.fromkeys((*FIXED_SUFFIXES, *INCLUDED_SUFFIXES, ".fpp"), "fortran"),
+    **dict.fromkeys((".inl", ".ipp", ".tpp", ".tcc"), "cpp"),
+    ".hip": "cuda",
+}
+_INC_PATTERNS = {
+    "fortran": rb"""(?imx) ^[ \t]* (?:
+        (?: integer | real | double[ ]precision | complex | logical | character | type | dimension
+          | external | use | call | subroutine ) (?: [ ]*[*(,:] | [ ]+\w+[ ]*(?:[(,!]|\r?$) )
+        | (?:common|namelist)[ ]*/ | parameter[ ]*\( | implicit[ ]none | end[ ]?(?:do|if[ ]*!) )
+        (?! .*[;{]\r?$ )""",
+    "cpp": rb"(?m)^[ \t]*#[ \t]*(?:define|if|ifn?def|include)\b|\);\r?$",
+}
+"""What tells the language of a `.inc` file, which may also be for Make, an assembler or prose."""
+
+
+def index_grammar_for(path: PurePath) -> str | None:
+    """Return the grammar that indexes a file. The index reads more suffixes than syntax checks."""
+    return grammar_for(path) or _INDEX_ONLY_GRAMMARS.get(path.suffix.lower())
+
+
+def detect_grammar(path: Path, start: bytes) -> str | None:
+    """Return the grammar that indexes a file, using its `start` for scripts and `.inc` files."""
+    if path.suffix.lower() == ".inc":
+        return next(
+            (grammar for grammar, pattern in _INC_PATTERNS.items() if re.search(pattern, start)),
+            None,
+        )
+    if found := re.match(rb"#![^\n]*\b(python[\d.]*|(?:ba|da|k)?sh)\b", start):
+        return index_grammar_for(path) or ("python" if b"python" in found[1] else "bash")
+    return index_grammar_for(path)

@@ -1,4 +1,4 @@
-"""What a task says about checking. It is read as English, and when in doubt it names no check."""
+"""The check that a task names. The task is read as English, and an unclear one names none."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from quire.core.records import Record
 
-_MOST = 20_000  # characters at each end of a task; its middle is likely to be a pasted log
-_NEAR = 80  # characters before a subject that can bear on it
+_MAX_CHARS = 20_000  # read at each end of a task; its middle is likely to be a pasted log
+_NEARBY = 80  # characters before a subject that can bear on it
 
 # What a sentence can be about: a quoted command, a usual one without quotes, or the tests.
 _SUBJECT = (
@@ -22,7 +22,7 @@ _BUILD = r"(?:make|ninja)(?: all| -j ?\d*)*|cmake --build \S+|(?:cargo|fpm|go) b
 _SIDE_EFFECTS = (
     r"\b(?:(?:un)?install|deploy|publish|upload|release|push|git|ssh|curl|sudo|sbatch|scancel)\b"
 )
-_TIDYING = r"\b(?:\w*clean|rm)\b"
+_CLEANUP = r"\b(?:\w*clean|rm)\b"
 
 # The words before a subject.
 _MODAL = (
@@ -33,7 +33,7 @@ _TO_RUN = (
     r"(?:^\W*|\b(?:then|and|please|afterwards),? )"
     r"(?:run|(?:check|verify|test|confirm)(?: \w+){0,3} (?:with|using|by running|via))\W*$"
 )
-_TO_MEND_IT = r"\b(?:fix|mend|repair)(?: \w+){0,2} (?:failing|broken)(?: \w+)?\W*$"
+_FIX_FAILING = r"\b(?:fix|mend|repair)(?: \w+){0,2} (?:failing|broken)(?: \w+)?\W*$"
 _REPORTED = (
     r"(?<!so )(?<!such )(?<!ensure )(?<!sure )\bthat\W*$|\b(?:i|we)(?:['’]ll| will| can)\b(?!['’]t)"
 )
@@ -58,13 +58,13 @@ _NO_RUNNING = (
 )
 _CHANGING = r"(?:edit|chang|modif|touch|writ|alter|fix)\w*"
 _NO_CHANGING = rf"{_PROHIBITION} {_CHANGING} (?:any\w*|it|files|the code)\b(?! else| other)"
-_TO_MEND = r"(?:^|[.!?:,;]\s+|\band |\byou )(?:please )?(?:fix|mend|repair)\b"
+_FIX_REQUEST = r"(?:^|[.!?:,;]\s+|\band |\byou )(?:please )?(?:fix|mend|repair)\b"
 _QUESTION = r"^\W*(?!(?:can|could|would|will) you\b).*\?\s*$"
-_FOR_WORDS = r"^\W*(?:tell me|explain|describe)\b"
+_EXPLANATION_REQUEST = r"^\W*(?:tell me|explain|describe)\b"
 
 
 class NamedCheck(Record, frozen=True):
-    """With no `command`, the project's own test is meant. One that is `forbidden` is not run."""
+    """The check that a task asks for, or `forbidden`. No `command` means the project's own test."""
 
     command: str | None = None
     must_pass: bool = False
@@ -75,12 +75,12 @@ def named_check(task: str, root: Path) -> NamedCheck:
     """Find the check that a task names. A command that it only mentions is none."""
     sentences = _sentences(task)
     text = "\n".join(sentences).lower()
-    mends = bool(re.search(_TO_MEND, text, re.MULTILINE))
+    wants_fix = bool(re.search(_FIX_REQUEST, text, re.MULTILINE))
     bans = [each for each in sentences if re.search(_NO_RUNNING, each.lower())]
-    named = [check for each in sentences for check in _checks_in(each, root, mends=mends)]
+    named = [check for each in sentences for check in _checks_in(each, root, wants_fix=wants_fix)]
     commands = [
         check
-        for check in sorted(named, key=lambda check: (not check.must_pass, not _tests(check)))
+        for check in sorted(named, key=lambda check: (not check.must_pass, not _runs_tests(check)))
         if check.command and not any(check.command in ban for ban in bans)
     ]
     if bans and not commands:
@@ -92,46 +92,49 @@ def named_check(task: str, root: Path) -> NamedCheck:
 def is_kept_from_change(task: str, path: str) -> bool:
     """Tell whether a task says to leave a file alone."""
     name = re.escape(Path(path).name.lower())
-    pattern = rf"{_PROHIBITION} {_CHANGING}[^.;\n]{{0,{_NEAR}}}{name}|leave \W?\S*{name}"
+    pattern = rf"{_PROHIBITION} {_CHANGING}[^.;\n]{{0,{_NEARBY}}}{name}|leave \W?\S*{name}"
     return bool(re.search(pattern, "\n".join(_sentences(task)).lower()))
 
 
 def _sentences(task: str) -> list[str]:
-    """Fenced text is left out, unless it is one line that a colon introduces."""
-    text = task if len(task) <= 2 * _MOST else f"{task[:_MOST]}\n{task[-_MOST:]}"
+    """Split a task into sentences. Fenced text is dropped, unless it is one line after "pass:"."""
+    text = task if len(task) <= 2 * _MAX_CHARS else f"{task[:_MAX_CHARS]}\n{task[-_MAX_CHARS:]}"
     text = re.sub(r"(?<=pass:)\s*```\w*\r?\n([^`\r\n]+)\r?\n```", r" `\1`", text)
     lines = re.sub(r"(?s)```.*?```", "", text).splitlines()
     pattern = r"(?:`[^`]*`|[^.!?]|[.!?](?=\S))+[.!?]?"  # a full stop in backticks ends nothing
     return [sentence[:1_000] for line in lines for sentence in re.findall(pattern, line)]
 
 
-def _checks_in(sentence: str, root: Path, *, mends: bool) -> list[NamedCheck]:
-    """With `mends`, the task asks for a repair, so a test that it says fails must pass."""
+def _checks_in(sentence: str, root: Path, *, wants_fix: bool) -> list[NamedCheck]:
+    """Return the checks that a sentence names.
+
+    If the task `wants_fix`, a failing test must pass.
+    """
     lower = sentence.lower()
-    wants_words = re.search(_QUESTION, lower) or re.search(_FOR_WORDS, lower)
+    wants_explanation = re.search(_QUESTION, lower) or re.search(_EXPLANATION_REQUEST, lower)
     checks = []
     for found in re.finditer(_SUBJECT, sentence, re.IGNORECASE):
-        before, after = lower[: found.start()][-_NEAR:], lower[found.end() :]
+        before, after = lower[: found.start()][-_NEARBY:], lower[found.end() :]
         given = (found["quoted"] or found["bare"] or "").strip()
         is_test = not given or bool(re.search(_TESTLIKE, re.sub(r"\s-\S+", "", given)))
         has_side_effects = re.search(_SIDE_EFFECTS, given) or (
-            re.search(_TIDYING, given) and not is_test
+            re.search(_CLEANUP, given) and not is_test
         )
         if has_side_effects or re.search(_REPORTED, before) or re.search(_NEGATED, before):
             continue
-        is_failing = is_test and bool(re.match(_FAILS, after) or re.search(_TO_MEND_IT, before))
+        is_failing = is_test and bool(re.match(_FAILS, after) or re.search(_FIX_FAILING, before))
         outcome = f"{_PASS}|{_WORK}" if is_test or re.fullmatch(_BUILD, given) else _PASS
-        is_demanded = not wants_words and _is_demanded(before, after, f"(?:{outcome})")
-        must_pass = is_demanded or (mends and is_failing)
+        is_demanded = not wants_explanation and _is_demanded(before, after, f"(?:{outcome})")
+        must_pass = is_demanded or (wants_fix and is_failing)
         is_whole = found["quoted"] or is_demanded or is_failing or re.match(_CLAUSE_END, after)
         command = given if is_whole and _is_command(given, root) else None
-        is_asked_for = is_test and not wants_words and re.search(_TO_RUN, before)
+        is_asked_for = is_test and not wants_explanation and re.search(_TO_RUN, before)
         if (must_pass and (is_test or command)) or (is_asked_for and command):
             checks.append(NamedCheck(command, must_pass))
     return checks
 
 
-def _tests(check: NamedCheck) -> bool:
+def _runs_tests(check: NamedCheck) -> bool:
     return bool(re.search(_TESTLIKE, check.command or ""))
 
 

@@ -1,4 +1,4 @@
-"""Every check that can be asked for by name: declared, in the contract, or discovered."""
+"""The commands of each check that has a name: declared, in the contract, or discovered."""
 
 import os
 import shlex
@@ -34,7 +34,8 @@ def plan_for(
     files: Sequence[SafetyFile],
     contract: PinnedContract,
 ) -> CheckCommands:
-    declared = _declared(files)
+    """Return the commands of the check `name`, or raise `ToolError` with the choices."""
+    declared = _declared_commands(files)
     if name == VALIDATION:
         commands = tuple(contract.get().commands)
         return CheckCommands(
@@ -51,11 +52,8 @@ def plan_for(
         )
     found = discover(folder)
     if not (checks := [check for check in found if check.name == name]):
-        choices = [
-            *declared,
-            *([VALIDATION] if contract.is_runnable else []),
-            *(c.name for c in found),
-        ]
+        validation = [VALIDATION] if contract.is_runnable else []
+        choices = [*declared, *validation, *(check.name for check in found)]
         advice = did_you_mean(name, choices) if choices else "Run what checks the work with bash."
         raise ToolError(f"There is no check `{name}` in {folder}. {advice}")
     if any("=" not in word for word in arguments):  # which make would take for its own
@@ -70,13 +68,12 @@ def plan_for(
 
 def listing(folder: Path, files: Sequence[SafetyFile], contract: PinnedContract) -> list[str]:
     """Describe each check in a line."""
-    declared = _declared(files)
+    declared = _declared_commands(files)
     lines = [f"{name} (safety.yaml): {command.command}" for name, (command, _) in declared.items()]
     if contract.is_runnable:
-        steps = [
-            *contract.get().validators,
-            *(["compare outputs"] if contract.get().artifacts else []),
-        ]
+        steps = list(contract.get().validators)
+        if contract.get().artifacts:
+            steps.append("compare outputs")
         lines.append(f"{VALIDATION} (validation.yaml): {'; '.join(steps)}")
     return lines + [
         f"{check.name} ({check.system}): {' && '.join(map(shlex.join, check.commands))}"
@@ -85,6 +82,6 @@ def listing(folder: Path, files: Sequence[SafetyFile], contract: PinnedContract)
     ]
 
 
-def _declared(files: Sequence[SafetyFile]) -> dict[str, tuple[DeclaredCommand, Path]]:
+def _declared_commands(files: Sequence[SafetyFile]) -> dict[str, tuple[DeclaredCommand, Path]]:
     trusted = [file for file in reversed(files) if not file.untrusted]
     return {c.id: (c, file.base) for file in trusted for c in file.rules.commands}

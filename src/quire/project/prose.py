@@ -10,4 +10,5 @@ _PROSE = (
 
 
 def is_prose(path: str) -> bool:
+    """Tell whether a file is only for people to read, so that no test can check a change to it."""
     return bool(re.fullmatch(_PROSE, path))

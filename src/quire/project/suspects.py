@@ -1,4 +1,4 @@
-"""Choosing the source files, or the parts of them, in which a failure is likely to be caused."""
+"""The source files, or the parts of them, where the cause of a failure is likely to be."""
 
 import re
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from pathlib import Path, PurePath
 
 from quire.core.process import Runner
 from quire.core.records import Record
-from quire.project.checks.reading import text_of
+from quire.project.checks import read_start
 from quire.project.languages import grammar_for
 from quire.workspace.code_blocks import defined_name
 from quire.workspace.walk import walk
 
-_MOST_LOOKED_AT = 5_000
-_MOST_FILES = 6
+_MAX_SOURCES = 5_000
+_MAX_FILES = 6
 _FIXED_FORM = (".f", ".for")
 _LINES_BEFORE = 25
 _EXCERPT_LINES = 60
@@ -39,8 +39,8 @@ async def suspects(
 
     Otherwise the files that the `clues` name are taken, and then those that these refer to.
     """
-    sizes = await _sources(root, runner, hidden)
-    if sum(sizes.values()) <= room and len(sizes) <= _MOST_FILES:
+    sizes = await _source_sizes(root, runner, hidden)
+    if sum(sizes.values()) <= room and len(sizes) <= _MAX_FILES:
         return list(map(LikelyLocation, sizes))
     chosen: dict[str, LikelyLocation] = {}
     for _ in ("named", "referred to"):
@@ -48,13 +48,13 @@ async def suspects(
         found = (p for p in sizes if p not in chosen and PurePath(p).stem.lower() in words)
         shown = []
         for path in sorted(found, key=lambda p: (PurePath(p).name not in clues, sizes[p]))[:50]:
-            lines = text_of(root / path).splitlines(keepends=True)
-            suspect = LikelyLocation(path) if sizes[path] <= room else _excerpt(path, lines, clues)
-            if suspect is None or len(chosen) == _MOST_FILES:
+            lines = read_start(root / path).splitlines(keepends=True)
+            location = LikelyLocation(path) if sizes[path] <= room else _excerpt(path, lines, clues)
+            if location is None or len(chosen) == _MAX_FILES:
                 continue
-            text = "".join(lines[suspect.offset - 1 :][: suspect.limit])
+            text = "".join(lines[location.offset - 1 :][: location.limit])
             if len(text) <= room:
-                chosen[path] = suspect
+                chosen[path] = location
                 shown.append(text)
                 room -= len(text)
         clues = "\n".join([clues, *shown])
@@ -71,13 +71,15 @@ def _excerpt(path: str, lines: list[str], clues: str) -> LikelyLocation | None:
     return None if at is None else LikelyLocation(path, at, _EXCERPT_LINES)
 
 
-async def _sources(root: Path, runner: Runner, hidden: Callable[[Path], bool]) -> dict[str, int]:
+async def _source_sizes(
+    root: Path, runner: Runner, hidden: Callable[[Path], bool]
+) -> dict[str, int]:
     sizes: dict[str, int] = {}
     async for entry in walk(root, root, runner, None, everything=False):
         path = Path(entry.path)
         is_source = grammar_for(path) or path.suffix.lower() in _FIXED_FORM
         if is_source and entry.is_file(follow_symlinks=False) and not hidden(path):
             sizes[str(path.relative_to(root))] = entry.stat().st_size
-        if len(sizes) == _MOST_LOOKED_AT:
+        if len(sizes) == _MAX_SOURCES:
             break
     return {path: size for path, size in sizes.items() if size}

@@ -1,17 +1,86 @@
-"""The syntax errors that a change to a file brought in. In doubt, there are none."""
+"""The syntax errors that a change brought into a file. An uncertain error is not reported."""
 
 import json
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quire.core.text import KB, byte_length, one_line, printable
-from quire.project.languages import grammar_for
-from quire.project.probable_errors import MACRO, probable_errors
+from quire.project.languages import grammar_for, parse
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+_MACRO_FAULT = "a macro"
+"""The description of a fault that a macro nearby may explain."""
+
+_PREPROCESSED = frozenset({"c", "cpp", "cuda", "fortran"})
+_DIRECTIVE = re.compile(r"[ \t]*#[ \t]*(\w*)[ \t]*(0\b)?")
+_MACRO_NAME = re.compile(r"\b(?!NULL\b)(?:[A-Z][A-Z0-9]{2,}\b|[A-Z][A-Za-z0-9]*_\w|_[_A-Z]|va_arg)")
+_DEFINED = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+
+
+def _probable_errors(grammar: str, text: str) -> list[tuple[int, str]]:
+    """Return the line and a description of each place that tree-sitter cannot parse."""
+    lines = text.split("\n")
+    if grammar in _PREPROCESSED:
+        lines = list(_first_branches(lines))
+    source = ("\n".join(lines) + "\n").encode(errors="replace")
+    defined = set(_DEFINED.findall(text))
+    errors: dict[int, str] = {}
+    for node in _error_nodes(parse(grammar, source).root_node):
+        first, last = (min(row, len(lines) - 1) for row, _ in (node.start_point, node.end_point))
+        if first + 1 in errors:
+            continue
+        nearby = "\n".join(lines[max(first - 1, 0) : last + 1])
+        if grammar in _PREPROCESSED and (
+            _MACRO_NAME.search(nearby) or not defined.isdisjoint(re.findall(r"\w+", nearby))
+        ):
+            errors[first + 1] = _MACRO_FAULT
+        elif node.is_missing:
+            errors[first + 1] = f"probably a missing `{node.type}`"
+        else:
+            errors[first + 1] = f"probably an error at or after `{one_line(lines[first], 60)}`"
+    return list(errors.items())
+
+
+def _error_nodes(root: "Node") -> Iterator["Node"]:
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        if inner := [child for child in node.children if child.has_error]:
+            waiting += reversed(inner)
+        elif node.has_error:
+            yield node
+
+
+def _first_branches(lines: list[str]) -> Iterator[str]:
+    """Blank out directives and all but one branch of each #if, as branches may share a brace."""
+    branches: list[str] = []
+    continued = False
+    for line in lines:
+        directive = None if continued else _DIRECTIVE.match(line)
+        word = directive[1] if directive else ""
+        if directive and word.startswith("if"):
+            branches.append("waiting" if directive[2] else "taken")
+        elif branches and word.startswith("el"):
+            branches[-1] = "taken" if branches[-1] == "waiting" else "done"
+        elif branches and word == "endif":
+            branches.pop()
+        hidden = bool(directive) or continued
+        continued = hidden and line.endswith("\\")
+        # A comment that opens in a directive goes on after it.
+        if hidden and not continued and line.rfind("/*") > line.rfind("*/"):
+            line = "/*"
+            hidden = False
+        yield "" if hidden or any(branch != "taken" for branch in branches) else line
+
 
 MAX_SIZE = 256 * KB
-_MOST = 3
+_MAX_ERRORS = 3
 
 _NEWER_PYTHON = re.compile(
     r"""\s*(?:type \w+.*=|(?:async )?(?:def|class) \w+\[|except\*? [\w.]+,|lazy (?:import|from) )"""
@@ -35,18 +104,19 @@ def new_syntax_errors(path: Path, before: str, after: str) -> list[str]:
         old = _errors(path, before) if errors else []
     except (ValueError, RecursionError, MemoryError, TimeoutError):
         return []  # Another encoding, or too much for the parser: nothing is known.
-    if _macros(errors) > _macros(old):
-        return []  # The parser has lost its way, so its other findings are worth little.
+    if _count_macro_faults(errors) > _count_macro_faults(old):
+        return []  # A new macro has confused the parser, so its other findings are unreliable.
     if old:
         # One error hides or displaces others, so only a changed line can be blamed for more.
         old_lines = {line.strip() for line in before.split("\n")}
-        known = {_unnumbered(message) for _, message in old}
+        known = {_without_line_numbers(message) for _, message in old}
         errors = [
             (number, message)
             for number, message in errors
-            if _line(after, number).strip() not in old_lines and _unnumbered(message) not in known
+            if _line(after, number).strip() not in old_lines
+            and _without_line_numbers(message) not in known
         ]
-    return [printable(f"Line {n}: {one_line(message, 160)}") for n, message in errors[:_MOST]]
+    return [printable(f"Line {n}: {one_line(message, 160)}") for n, message in errors[:_MAX_ERRORS]]
 
 
 def syntax_note(path: Path, before: str, after: str) -> str:
@@ -56,13 +126,13 @@ def syntax_note(path: Path, before: str, after: str) -> str:
 
 
 def _errors(path: Path, text: str) -> list[tuple[int, str]]:
-    if exact := _EXACT.get(path.suffix):
+    if exact := _EXACT_PARSERS.get(path.suffix):
         return [] if _JSON_WITH_COMMENTS.search(str(path)) else exact(text)
     grammar = grammar_for(path)
-    return probable_errors(grammar, text) if grammar else []
+    return _probable_errors(grammar, text) if grammar else []
 
 
-def _python(text: str) -> list[tuple[int, str]]:
+def _python_errors(text: str) -> list[tuple[int, str]]:
     try:
         with warnings.catch_warnings(action="ignore"):
             # Given the name of a real file, the compiler would quote that file and not the text.
@@ -79,7 +149,7 @@ def _python(text: str) -> list[tuple[int, str]]:
     return []
 
 
-def _json(text: str) -> list[tuple[int, str]]:
+def _json_errors(text: str) -> list[tuple[int, str]]:
     try:
         json.loads(text.rstrip() or "null")
     except json.JSONDecodeError as error:
@@ -90,7 +160,7 @@ def _json(text: str) -> list[tuple[int, str]]:
     return []
 
 
-def _toml(text: str) -> list[tuple[int, str]]:
+def _toml_errors(text: str) -> list[tuple[int, str]]:
     import tomllib
 
     try:
@@ -102,16 +172,21 @@ def _toml(text: str) -> list[tuple[int, str]]:
     return []
 
 
-_EXACT = {".py": _python, ".pyi": _python, ".json": _json, ".toml": _toml}
+_EXACT_PARSERS = {
+    ".py": _python_errors,
+    ".pyi": _python_errors,
+    ".json": _json_errors,
+    ".toml": _toml_errors,
+}
 
 
-def _macros(errors: list[tuple[int, str]]) -> int:
-    return sum(message == MACRO for _, message in errors)
+def _count_macro_faults(errors: list[tuple[int, str]]) -> int:
+    return sum(message == _MACRO_FAULT for _, message in errors)
 
 
 def _line(text: str, number: int) -> str:
     return "".join(text.split("\n", number)[number - 1 : number])
 
 
-def _unnumbered(message: str) -> str:
+def _without_line_numbers(message: str) -> str:
     return re.sub(r"line \d+", "line", message)

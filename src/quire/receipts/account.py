@@ -1,4 +1,4 @@
-"""Drawing up a run's receipt from its activity."""
+"""The building of a run's receipt from its steps."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -17,26 +17,28 @@ from quire.receipts.redaction import Redactor
 MAX_TASK = 64 * KB
 MAX_OUTPUT = 8 * KB
 MAX_LISTED = 1_000
-"""Of changed files, of checks, and of the calls in any list."""
+"""The most changed files, checks or calls that one list of a receipt holds."""
 
-_List = Literal["blocked", "approved", "outside", "grant", "protection"]
+_ListName = Literal["blocked", "approved", "outside", "grant", "protection"]
 
 
-def account_of(
-    activity: RunSteps, header: Header, ledger: receipt.LedgerPart, redact: Redactor
+def build_receipt(
+    steps: RunSteps, header: Header, ledger: receipt.LedgerPart, redact: Redactor
 ) -> receipt.RunReceipt:
-    """Return the receipt of a run that has `opened`. Without an end, it was interrupted."""
-    opened, closed = activity.opened, activity.closed
+    """Return the receipt of a run that has `opened`. A run with no end was interrupted."""
+    opened = steps.opened
+    closed = steps.closed
     assert opened
-    tally = _Tally(activity)
-    spent = tally.spent
-    model, changed = activity.model or opened.model, closed.changed if closed else ()
-    asked = opened.commission
-    task = asked.task if asked else activity.task or "Summarise the conversation."
-    parent = asked.parent_run if asked else None
+    totals = _StepTotals(steps)
+    spent = totals.spent
+    model = steps.model or opened.model
+    changed = closed.changed if closed else ()
+    order = opened.commission
+    task = order.task if order else steps.task or "Summarise the conversation."
+    parent = order.parent_run if order else None
 
-    def listed(name: _List) -> list[str]:
-        return list(map(redact, tally.lines[name]))
+    def listed(name: _ListName) -> list[str]:
+        return list(map(redact, totals.lines[name]))
 
     return receipt.RunReceipt(
         run_id=opened.run,
@@ -44,28 +46,28 @@ def account_of(
         project=header.cwd,
         task=redact(task, MAX_TASK),
         started_at=opened.at,
-        ended_at=activity.last_at,
+        ended_at=steps.last_at,
         identity=opened.identity,
         route=receipt.ReceiptRoute(model.target, model.runtime, model.name, model.window),
         lineage=receipt.Lineage(
             session_id=header.id,
-            parent_session_id=asked.parent_session if asked else header.parent_session,
+            parent_session_id=order.parent_session if order else header.parent_session,
             previous_run_id=opened.previous_run,
             root_run_id=parent or opened.run,
             parent_run_id=parent,
-            attempt=asked.attempt if asked else 0,
+            attempt=order.attempt if order else 0,
             depth=int(parent is not None),
         ),
         outcome=closed.status if closed else "interrupted",
         reason=redact(closed.reason, MAX_OUTPUT) if closed and closed.reason else None,
-        output=redact(activity.output, MAX_OUTPUT),
+        output=redact(steps.output, MAX_OUTPUT),
         verification=closed.verification if closed else None,
-        requests=tally.requests,
+        requests=totals.requests,
         tokens=receipt.Tokens(
             spent.input, spent.output, spent.cache_read, spent.cache_write, spent.reasoning
         ),
-        cost_usd=spent.cost_usd if tally.is_priced else None,
-        tools=tally.statistics(),
+        cost_usd=spent.cost_usd if totals.is_priced else None,
+        tools=totals.statistics(),
         safety=receipt.SafetyFacts(
             autonomy=opened.autonomy,
             blocked=listed("blocked"),
@@ -75,12 +77,12 @@ def account_of(
         ),
         sandbox=receipt.Confinement(
             network=opened.network,
-            calls=dict(tally.sandboxes),
+            calls=dict(totals.sandboxes),
             outside=listed("outside"),
         ),
         tree=receipt.Trees(
             head=opened.head,
-            before=activity.tree_before,
+            before=steps.tree_before,
             after=closed.tree if closed else None,
             changed=list(changed[:MAX_LISTED]),
             changed_count=len(changed),
@@ -88,10 +90,10 @@ def account_of(
         ),
         checks=[
             receipt.ReceiptCheck(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree)
-            for c in activity.checks[-MAX_LISTED:]
+            for c in steps.checks[-MAX_LISTED:]
         ],
         ledger=ledger,
-        worker=_work(asked, activity.settlement, redact) if asked else None,
+        worker=_worker_facts(order, steps.settlement, redact) if order else None,
         worker_checks=tuple(
             replace(each, check=redact(each.check, KB))
             for each in (closed.worker_checks[-MAX_LISTED:] if closed else ())
@@ -99,59 +101,62 @@ def account_of(
     )
 
 
-def _work(
-    asked: WorkOrder, settlement: RunJudgement | None, redact: Redactor
+def _worker_facts(
+    order: WorkOrder, settlement: RunJudgement | None, redact: Redactor
 ) -> receipt.WorkerFacts:
     if settlement and settlement.detail:
         settlement = replace(settlement, detail=redact(settlement.detail, MAX_OUTPUT))
     return receipt.WorkerFacts(
-        replace(asked, task=one_line(redact(asked.task, KB), 200)), settlement
+        replace(order, task=one_line(redact(order.task, KB), 200)), settlement
     )
 
 
-class _Tally:
-    """Counts steps in one pass, since a long run's come from the disk."""
+class _StepTotals:
+    """Totals of a run's steps, counted in one pass since a long run's are read from disk."""
 
     def __init__(self, steps: Iterable[RunStep]) -> None:
-        self.requests, self.spent, self.is_priced = 0, Usage(), True
+        self.requests = 0
+        self.spent = Usage()
+        self.is_priced = True
         self.sandboxes = Counter[str]()
-        self.lines = defaultdict[_List, list[str]](list)
-        self._ended = defaultdict[str, Counter[str | None]](Counter)
-        self._spent_ms = Counter[str]()
+        self.lines = defaultdict[_ListName, list[str]](list)
+        self._outcomes = defaultdict[str, Counter[str | None]](Counter)
+        self._ms = Counter[str]()
         for step in steps:
             match step.kind:
                 case "model_request":
-                    self._requested(step.usage)
+                    self._count_request(step.usage)
                 case "tool_call":
-                    self._called(step)
+                    self._count_call(step)
                 case "grant" | "protection":
-                    self._list(step.kind, step.label)
+                    self._append(step.kind, step.label)
 
     def statistics(self) -> list[receipt.ToolStat]:
-        statistics = []
-        for tool, own in sorted(self._ended.items()):
-            counts = own["ok"], own["error"], own["blocked"], own["interrupted"]
-            statistics.append(receipt.ToolStat(tool, own.total(), *counts, self._spent_ms[tool]))
-        return statistics
+        return [
+            receipt.ToolStat(
+                tool, n.total(), n["ok"], n["error"], n["blocked"], n["interrupted"], self._ms[tool]
+            )
+            for tool, n in sorted(self._outcomes.items())
+        ]
 
-    def _requested(self, usage: Usage | None) -> None:
+    def _count_request(self, usage: Usage | None) -> None:
         self.requests += 1
         self.spent = self.spent + usage if usage else self.spent
         self.is_priced &= bool(usage and usage.cost_usd is not None)
 
-    def _called(self, call: RunStep) -> None:
-        self._ended[call.name][call.outcome] += 1
-        self._spent_ms[call.name] += call.duration_ms
+    def _count_call(self, call: RunStep) -> None:
+        self._outcomes[call.name][call.outcome] += 1
+        self._ms[call.name] += call.duration_ms
         if call.sandbox:
             self.sandboxes[call.sandbox] += 1
         line = f"{call.name} {call.label}"
         if call.outcome == "blocked":
-            self._list("blocked", line)
+            self._append("blocked", line)
         if call.approved:
-            self._list("approved", line)
+            self._append("approved", line)
         if call.sandbox == UNSANDBOXED:
-            self._list("outside", line)
+            self._append("outside", line)
 
-    def _list(self, name: _List, line: str) -> None:
+    def _append(self, name: _ListName, line: str) -> None:
         if len(self.lines[name]) < MAX_LISTED:
             self.lines[name].append(line.strip())

@@ -1,29 +1,35 @@
-"""What a run did, step by step: a fold over its entries that keeps none of their bodies."""
+"""A run's part of the ledger, folded into steps without their bodies and then into a receipt."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Literal
 
 from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from quire.core.model import ModelInfo
 from quire.core.records import Record, timestamp
-from quire.core.text import counted, one_line
+from quire.core.text import KB, counted, one_line
 from quire.core.work import RunJudgement
 from quire.ledger import entries
+from quire.ledger.entries import Entry, TurnClosed, TurnOpened
+from quire.ledger.reader import parse_entry, parse_header
 from quire.storage.spilling import SpillingDict
 
-Kind = Literal["message", "model_request", "tool_call", "check", "eviction", "grant", "protection"]
+StepKind = Literal[
+    "message", "model_request", "tool_call", "check", "eviction", "grant", "protection"
+]
 
-MOST_HELD = 500
+MAX_STEPS_IN_MEMORY = 500
 """A run of the usual length is signed a third sooner if its steps stay in memory."""
 
 
 class RunStep(Record, frozen=True):
-    """One thing that happened. `id` is its ledger entry's, and `label` describes it in a line."""
+    """One event of a run. `id` is its ledger entry's, and `label` describes it in a line."""
 
     id: str
-    kind: Kind
+    kind: StepKind
     name: str
     label: str
     started_at: str
@@ -38,7 +44,7 @@ class RunStep(Record, frozen=True):
 
 
 class RunSteps:
-    """Yields its steps. A call that has no result when the entries end is `interrupted`."""
+    """The steps of a run, in order. A call that has no result at the end is `interrupted`."""
 
     def __init__(self, run: Iterable[entries.Entry]) -> None:
         self.opened: entries.TurnOpened | None = None
@@ -53,7 +59,7 @@ class RunSteps:
         for entry in run:
             self._advance(entry)
             self.last_at = entry.at
-        self._give_up_calls()
+        self._interrupt_open_calls()
 
     def __iter__(self) -> Iterator[RunStep]:
         return (step for _, step in self._steps.oldest_first())
@@ -71,50 +77,60 @@ class RunSteps:
             case entries.Snapshotted():
                 self.tree_before = entry.tree
             case entries.Said(message=AssistantMessage() as reply):
-                self._give_up_calls()
-                self._calls, self.output = {call.id: call for call in reply.calls}, reply.text
+                self._interrupt_open_calls()
+                self._calls = {call.id: call for call in reply.calls}
+                self.output = reply.text
                 label = reply.text or ", ".join(call.name for call in reply.calls)
-                self._request(entry, "reply", label, reply.stop, reply.usage)
+                self._add_request(entry, "reply", label, reply.stop, reply.usage)
             case entries.Said(message=UserMessage() as said):
                 words = [block.text for block in said.content if isinstance(block, Text)] or [""]
                 if said.origin == "user":
                     self.task = words[-1]  # attached files come before it
-                self._instant(entry, "message", said.origin, words[-1])
+                self._add_event(entry, "message", said.origin, words[-1])
             case entries.Summarised():
-                self._request(entry, "summary", entry.summary, "stop", entry.usage)
+                self._add_request(entry, "summary", entry.summary, "stop", entry.usage)
             case entries.ToolReturned():
-                self._returned(entry)
+                self._add_result(entry)
             case entries.Checked():
                 self.checks.append(entry)
-                self._instant(
+                self._add_event(
                     entry, "check", "check", entry.check, "ok" if entry.passed else "error"
                 )
             case entries.Evicted():
                 label = f"{counted(len(entry.evicted), 'item')}, to {entry.tokens_after:,} tokens"
-                self._instant(entry, "eviction", entry.policy_id, label)
+                self._add_event(entry, "eviction", entry.policy_id, label)
             case entries.Granted():
-                self._instant(entry, "grant", "session", "; ".join(map(str, entry.grants)))
+                self._add_event(entry, "grant", "session", "; ".join(map(str, entry.grants)))
             case entries.Protected(released=False):
-                self._instant(entry, "protection", entry.source, entry.path)
+                self._add_event(entry, "protection", entry.source, entry.path)
 
     def _add(self, step: RunStep) -> None:
         self._steps[number := len(self._steps)] = step
-        if number == MOST_HELD:
+        if number == MAX_STEPS_IN_MEMORY:
             self._steps.spills = True
 
-    def _instant(
-        self, entry: entries.Entry, kind: Kind, name: str, label: str, outcome: str | None = None
+    def _add_event(
+        self,
+        entry: entries.Entry,
+        kind: StepKind,
+        name: str,
+        label: str,
+        outcome: str | None = None,
     ) -> None:
         self._add(RunStep(entry.id, kind, name, _label(label), entry.at, entry.at, outcome))
 
-    def _request(
+    def _add_request(
         self, entry: entries.Entry, name: str, label: str, stop: str, usage: Usage | None
     ) -> None:
-        times = self.last_at, entry.at
-        self._add(RunStep(entry.id, "model_request", name, _label(label), *times, stop, usage))
+        self._add(
+            RunStep(
+                entry.id, "model_request", name, _label(label), self.last_at, entry.at, stop, usage
+            )
+        )
 
-    def _returned(self, entry: entries.ToolReturned) -> None:
-        name, call_id = entry.message.tool_name, entry.message.tool_call_id
+    def _add_result(self, entry: entries.ToolReturned) -> None:
+        name = entry.message.tool_name
+        call_id = entry.message.tool_call_id
         call = self._calls.pop(call_id, None)
         commands = [effect.command for effect in entry.effects if isinstance(effect, Runs)]
         started = datetime.fromisoformat(entry.at) - timedelta(milliseconds=entry.duration_ms)
@@ -134,11 +150,15 @@ class RunSteps:
         )
         self._add(step)
 
-    def _give_up_calls(self) -> None:
+    def _interrupt_open_calls(self) -> None:
         at = self.last_at
         for call in self._calls.values():
-            about = call.name, _label(call.subject), at, at, "interrupted"
-            self._add(RunStep(call.id, "tool_call", *about, call_id=call.id))
+            label = _label(call.subject)
+            self._add(
+                RunStep(
+                    call.id, "tool_call", call.name, label, at, at, "interrupted", call_id=call.id
+                )
+            )
         self._calls = {}
 
 
@@ -146,3 +166,56 @@ def _label(text: str) -> str:
     """Shorten at a space, so that no part of a secret is left where it cannot be recognised."""
     line = one_line(text, 200)
     return f"{line.rpartition(' ')[0]} …".lstrip() if line.endswith("…") else line
+
+
+class LedgerSpan:
+    """One run's entries, in file order, from byte `start` to the run's end or to `limit`."""
+
+    def __init__(self, ledger: Path, start: int, limit: int | None = None) -> None:
+        self._ledger = ledger
+        self._start = start
+        self._limit = limit
+        self.end = start
+        """Where the entries that have been read end."""
+        with ledger.open("rb") as file:
+            self.header = parse_header(file.readline(), ledger)
+
+    def lines(self) -> Iterator[tuple[bytes, Entry]]:
+        with self._ledger.open("rb") as file:
+            at = self.end = file.seek(self._start)
+            for line in file:
+                at += len(line)
+                try:
+                    entry = parse_entry(line)
+                except (ValueError, RecursionError):  # a crash tore it
+                    continue
+                is_next_run = isinstance(entry, TurnOpened) and self.end > self._start
+                if is_next_run or (self._limit is not None and at > self._limit):
+                    return
+                self.end = at
+                yield line, entry
+                if isinstance(entry, TurnClosed):
+                    return
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for _, entry in self.lines())
+
+
+class PrefixDigest:
+    """The SHA-256 of a file's start. As the file grows, only what is new is read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._hash = hashlib.sha256()
+        self._size = 0
+
+    def up_to(self, end: int) -> str:
+        if end < self._size:
+            self._hash = hashlib.sha256()
+            self._size = 0
+        with self._path.open("rb") as file:
+            file.seek(self._size)
+            while piece := file.read(min(64 * KB, end - self._size)):
+                self._hash.update(piece)
+                self._size += len(piece)
+        return self._hash.hexdigest()

@@ -1,4 +1,4 @@
-"""Every run of this installation, for those who read about runs rather than make one."""
+"""Read access to every run of this installation, sealed or not."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,27 +10,28 @@ from quire.ledger.entries import TurnOpened
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
 from quire.models.keys import every_key
-from quire.receipts.activity import RunSteps
+from quire.receipts.activity import LedgerSpan, RunSteps
 from quire.receipts.index import RunRow, receipt_path, row_of, sealed_runs
 from quire.receipts.receipt import RunReceipt
 from quire.receipts.redaction import Redactor
 from quire.receipts.running import open_runs
 from quire.receipts.sealing import Sealer
-from quire.receipts.span import LedgerSpan
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 
 
 class RunArchive:
-    """Making one seals what killed runs have left. `faults` names what had to be passed over."""
+    """All runs on this machine. Opening it seals killed runs, and `faults` lists what it skips."""
 
     def __init__(self, paths: Paths) -> None:
         targets: list[Target] = []
-        with suppress(QuireError):  # a slip in the settings must hide no receipt
+        with suppress(QuireError):  # an error in the settings must not hide receipts
             targets = load_configuration(paths, paths.config).settings.targets
         keys = every_key(targets, paths)
-        self.paths, self.redact, self._sealer = paths, Redactor(keys), Sealer(paths)
+        self.paths = paths
+        self.redact = Redactor(keys)
+        self._sealer = Sealer(paths)
         self.faults = self._sealer.seal(keys)
 
     def sealed(self) -> list[RunRow]:
@@ -42,13 +43,13 @@ class RunArchive:
         for run in open_runs(self.paths, []):
             with suppress(QuireError, OSError):  # sealing it will say why
                 if drafted := self._sealer.draft(run, self.redact):
-                    receipt, activity = drafted
-                    outcome = receipt.outcome if activity.closed else "running"
-                    found.append((replace(receipt, outcome=outcome), activity))
+                    receipt, steps = drafted
+                    outcome = receipt.outcome if steps.closed else "running"
+                    found.append((replace(receipt, outcome=outcome), steps))
         return found
 
     def rows(self) -> list[RunRow]:
-        """List them all, newest first."""
+        """List all runs, newest first."""
         unsealed = {receipt.run_id: row_of(receipt, None) for receipt, _ in self.unsealed()}
         every = unsealed | {row.run_id: row for row in self.sealed()}
         return sorted(every.values(), key=lambda row: row.started_at, reverse=True)
@@ -75,8 +76,8 @@ class RunArchive:
         present = list(self.paths.receipts.glob("*.json"))  # first, as others may be sealing
         rows = self.sealed()
         own = [receipt_path(self.paths, row.run_id) for row in in_project(rows, folder)[:1]]
-        sound = {row.run_id for row in rows}
-        damaged = [path for path in present if path.stem not in sound]
+        valid = {row.run_id for row in rows}
+        damaged = [path for path in present if path.stem not in valid]
         if not (own or damaged):
             raise UsageError("No run here has a receipt. `quire receipt list --all` lists others.")
         return max(own + damaged, key=lambda path: path.lstat().st_mtime_ns)

@@ -6,17 +6,24 @@ from quire.receipts.receipt import ReceiptPart
 
 
 class RolledBack(ReceiptPart, frozen=True):
+    """A path whose forbidden change was undone."""
+
     path: str
     action: Literal["restored", "removed"]
 
 
 class Unrecoverable(ReceiptPart, frozen=True):
+    """A path whose forbidden change could not be undone."""
+
     path: str
     reason: str
 
 
 class BoundaryVerdict(ReceiptPart, frozen=True):
-    """The trees are snapshots: `before` the steps, and `after` them but before any rollback."""
+    """A verdict on whether some steps of a fleet wrote only the paths that they may.
+
+    The trees are snapshots: `before` the steps, and `after` them but before any rollback.
+    """
 
     TYPE: ClassVar[str] = "urn:quire:write-boundary:v1"
 

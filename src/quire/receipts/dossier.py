@@ -5,16 +5,16 @@ from typing import Self
 
 from quire.core.records import Record
 from quire.ledger.audit import AuditRecord, audited
+from quire.receipts.activity import LedgerSpan
 from quire.receipts.archive import span_of
 from quire.receipts.findings import EvidenceFinding, findings_of
 from quire.receipts.receipt import RunReceipt
-from quire.receipts.span import LedgerSpan
 from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.settings.paths import Paths
 
 
 class RunEvidence(Record, frozen=True):
-    """Of a receipt whose signature fails, nothing is believed, so only `findings` has anything."""
+    """All that is known of one sealed run. If its signature fails, only `findings` is filled."""
 
     path: Path
     verdict: ReceiptVerdict
@@ -25,9 +25,12 @@ class RunEvidence(Record, frozen=True):
 
     @classmethod
     def of(cls, paths: Paths, path: Path) -> Self:
-        verdict, span, decisions = verify_file(paths, path), None, []
+        verdict = verify_file(paths, path)
+        span = None
+        decisions = []
         if run := verdict.receipt if isinstance(verdict.receipt, RunReceipt) else None:
-            span, session = span_of(paths, run), run.lineage.session_id
+            span = span_of(paths, run)
+            session = run.lineage.session_id
             decisions = list(audited(paths.audit, session, run.started_at, run.ended_at))
         findings = findings_of(path.stem, verdict, span, len(decisions))
         return cls(path, verdict, run, span, decisions, findings)

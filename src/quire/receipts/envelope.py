@@ -25,11 +25,13 @@ _UNREADABLE = (ValueError, RecursionError)
 
 
 class Predicate(Protocol):
+    """The content of a statement, such as a run's receipt. `TYPE` names its kind."""
+
     TYPE: ClassVar[str]
 
     @property
     def subjects(self) -> Mapping[str, Mapping[str, str]]:
-        """The digests of each thing that it speaks of."""
+        """The digests of each thing that the statement is about."""
 
 
 _P = TypeVar("_P", bound=Predicate)
@@ -37,7 +39,7 @@ _T = TypeVar("_T")
 
 
 class BadReceiptError(QuireError):
-    """The message goes on from the receipt's name: "… is damaged"."""
+    """A receipt that cannot be used. The message continues its name, as in "… is damaged"."""
 
 
 class _Signature(Record, frozen=True):
@@ -57,8 +59,8 @@ class _Statement(Record, frozen=True):
     predicate: msgspec.Raw
 
 
-class Signed(Record, frozen=True):
-    """A statement, with the keys whose signatures of it hold."""
+class SignedStatement(Record, frozen=True):
+    """A statement, with the keys whose signatures of it are valid."""
 
     statement: bytes
     signers: tuple[str, ...]
@@ -69,7 +71,7 @@ class Signed(Record, frozen=True):
 
     @property
     def kind(self) -> str:
-        statement = _decoded(self.statement, _Statement)
+        statement = _decode(self.statement, _Statement)
         return statement.predicate_type if statement.type == STATEMENT_TYPE else statement.type
 
     def read(self, kind: type[_P]) -> _P:
@@ -79,14 +81,14 @@ class Signed(Record, frozen=True):
                 f"is of the kind `{one_line(self.kind, 80)}`, not `{kind.TYPE}`. "
                 "If a newer Quire wrote it, upgrade"
             )
-        return _decoded(_decoded(self.statement, _Statement).predicate, kind)
+        return _decode(_decode(self.statement, _Statement).predicate, kind)
 
 
 def key_id(key: Ed25519PrivateKey) -> str:
     return key.public_key().public_bytes_raw().hex()
 
 
-def sign(predicate: Predicate, key: Ed25519PrivateKey) -> tuple[bytes, Signed]:
+def sign(predicate: Predicate, key: Ed25519PrivateKey) -> tuple[bytes, SignedStatement]:
     """Return the envelope, as one line, and what it holds."""
     statement: dict[str, Any] = {
         "_type": STATEMENT_TYPE,
@@ -95,12 +97,12 @@ def sign(predicate: Predicate, key: Ed25519PrivateKey) -> tuple[bytes, Signed]:
         "predicate": predicate,
     }
     payload = to_json(statement)
-    signature = _Signature(base64.b64encode(key.sign(_to_sign(payload))).decode(), key_id(key))
+    signature = _Signature(base64.b64encode(key.sign(_signed_bytes(payload))).decode(), key_id(key))
     envelope = _Envelope(PAYLOAD_TYPE, base64.b64encode(payload).decode(), [signature])
-    return to_json(envelope) + b"\n", Signed(payload, (signature.keyid,))
+    return to_json(envelope) + b"\n", SignedStatement(payload, (signature.keyid,))
 
 
-def unwrap(data: bytes) -> Signed:
+def open_envelope(data: bytes) -> SignedStatement:
     """Check an envelope's signatures, or raise `BadReceiptError`."""
     if len(data) > MAX_BYTES:
         raise BadReceiptError(f"is over {size_label(MAX_BYTES)}, so it is not a receipt")
@@ -109,31 +111,31 @@ def unwrap(data: bytes) -> Signed:
         payload = _from_base64(envelope.payload)
     except _UNREADABLE as error:
         raise BadReceiptError(f"is damaged, or is not a DSSE envelope ({error})") from None
-    signers = tuple(each.keyid for each in envelope.signatures[:16] if _holds(each, payload))
+    signers = tuple(each.keyid for each in envelope.signatures[:16] if _is_valid(each, payload))
     if envelope.payload_type != PAYLOAD_TYPE or not signers:
         raise BadReceiptError("has been changed: no signature in it fits its content")
-    return Signed(payload, signers)
+    return SignedStatement(payload, signers)
 
 
-def _holds(signature: _Signature, payload: bytes) -> bool:
+def _is_valid(signature: _Signature, payload: bytes) -> bool:
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(signature.keyid))
-        key.verify(_from_base64(signature.sig), _to_sign(payload))
+        key.verify(_from_base64(signature.sig), _signed_bytes(payload))
     except (InvalidSignature, ValueError):
         return False
     return True
 
 
-def _to_sign(payload: bytes) -> bytes:
+def _signed_bytes(payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
 
 
 def _from_base64(text: str) -> bytes:
-    """DSSE allows either alphabet."""
+    """Decode either base64 alphabet, since DSSE allows both."""
     return base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
 
 
-def _decoded(data: bytes | msgspec.Raw, kind: type[_T]) -> _T:
+def _decode(data: bytes | msgspec.Raw, kind: type[_T]) -> _T:
     try:
         return msgspec.json.decode(data, type=kind)
     except _UNREADABLE as error:

@@ -1,4 +1,4 @@
-"""What a reviewer of a run should notice, each under a tag that can be counted."""
+"""The evidence on a run, and findings: tagged facts that a reviewer should notice."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from quire.receipts.receipt import ReceiptCheck, ReceiptPart, RunReceipt, is_pro
 from quire.receipts.verifying import ReceiptVerdict
 
 Severity = Literal["info", "warn"]
-Noticed = tuple[Severity, str, str]
+_Notice = tuple[Severity, str, str]
 
 _CAUSES = {
     "tool-loop": r"kept repeating|has used its \d+ calls",
@@ -21,7 +21,7 @@ _CAUSES = {
     "wrong-runtime": r"Check (its|the target's) url|does not support tools",
     "provider-transient": r"answered (408|429|5\d\d)|Cannot reach|connection to .* broke",
 }
-"""By the reason why a run did not complete. The first that fits is given."""
+"""Tags, by a pattern for why a run did not complete. The first that matches is given."""
 _SYMPTOMS = {
     "missing-dependency": r"command not found|No module named|Could NOT find|cannot find -l"
     r"|\.h(pp)?: No such file|Cannot open module file",
@@ -30,11 +30,13 @@ _SYMPTOMS = {
     "protected-artifact": r"\[rule [^]]*protectedArtifact",
     "destructive-cleanup": r"\[rule damage-control:",
 }
-"""By the text of a command that failed, or of a call that was blocked."""
+"""Tags, by a pattern for the text of a command that failed, or of a call that was blocked."""
 _BUILDS = re.compile(r"build\b|npm run build\b")
 
 
 class EvidenceFinding(ReceiptPart, frozen=True):
+    """One fact about a run, under a tag that can be counted."""
+
     id: str
     severity: Severity
     tag: str
@@ -45,34 +47,37 @@ class EvidenceFinding(ReceiptPart, frozen=True):
 def findings_of(
     run: str, verdict: ReceiptVerdict, entries: Iterable[Entry] | None, audited: int
 ) -> list[EvidenceFinding]:
-    """`entries` are the run's, if its session is here. It has `audited` lines in the audit log."""
-    noticed: list[Noticed] = [("warn", "receipt-integrity", fault) for fault in verdict.faults]
+    """List a run's findings. `entries` is None without its session; `audited` counts decisions."""
+    notices: list[_Notice] = [("warn", "receipt-integrity", fault) for fault in verdict.faults]
     if isinstance(receipt := verdict.receipt, RunReceipt):
-        noticed += _outcome(receipt)
-        noticed += _checks(receipt)
-        noticed += _symptoms(entries or ())
-        noticed += _safety(receipt)
-        noticed += _links(receipt, verdict, entries is not None, audited)
+        notices += _outcome_notices(receipt)
+        notices += _check_notices(receipt)
+        notices += _symptom_notices(entries or ())
+        notices += _safety_notices(receipt)
+        notices += _link_notices(receipt, verdict, entries is not None, audited)
     return [
         EvidenceFinding(f"{run}-{number}", severity, tag, run, message)
-        for number, (severity, tag, message) in enumerate(noticed, start=1)
+        for number, (severity, tag, message) in enumerate(notices, start=1)
     ]
 
 
-def _outcome(run: RunReceipt) -> Iterator[Noticed]:
+def _outcome_notices(run: RunReceipt) -> Iterator[_Notice]:
     if run.outcome != "completed":
         reason = run.reason or ""
-        tag = next((tag for tag, sign in _CAUSES.items() if re.search(sign, reason)), "unknown")
+        tag = next(
+            (tag for tag, pattern in _CAUSES.items() if re.search(pattern, reason)), "unknown"
+        )
         if run.worker and (end := run.worker.settlement) and end.outcome == "timed_out":
             tag = "timeout"
         yield "warn", tag, f"The run's outcome is `{run.outcome}`. {one_line(reason, 400)}".strip()
 
 
-def _checks(run: RunReceipt) -> Iterator[Noticed]:
+def _check_notices(run: RunReceipt) -> Iterator[_Notice]:
     checks: list[ReceiptCheck | WorkerCheck] = [*run.checks, *run.worker_checks]
     latest = {check.check: check.passed for check in checks}
     for name in dict.fromkeys(check.check for check in checks if not check.passed):
-        tag, named = "build-failure" if _BUILDS.match(name) else "test-failure", one_line(name, 120)
+        tag = "build-failure" if _BUILDS.match(name) else "test-failure"
+        named = one_line(name, 120)
         if latest[name] or run.verification == "validation_evidence":
             yield "info", tag, f"`{named}` failed, and a later check passed."
         else:
@@ -84,19 +89,19 @@ def _checks(run: RunReceipt) -> Iterator[Noticed]:
         yield "warn", "proxy-validation", f"{files} changed, and only a build or a linter ran."
 
 
-def _symptoms(entries: Iterable[Entry]) -> Iterator[Noticed]:
+def _symptom_notices(entries: Iterable[Entry]) -> Iterator[_Notice]:
     first: dict[str, str] = {}
     for entry in entries:
         if not isinstance(entry, ToolReturned) or entry.outcome == "ok":
             continue
         if entry.outcome == "blocked" or any(isinstance(each, Runs) for each in entry.effects):
             for line in entry.message.text.splitlines():
-                for tag in (tag for tag, sign in _SYMPTOMS.items() if re.search(sign, line)):
+                for tag in (tag for tag, pattern in _SYMPTOMS.items() if re.search(pattern, line)):
                     first.setdefault(tag, f"{entry.message.tool_name}: {one_line(line, 300)}")
     return (("warn", tag, message) for tag, message in first.items())
 
 
-def _safety(run: RunReceipt) -> Iterator[Noticed]:
+def _safety_notices(run: RunReceipt) -> Iterator[_Notice]:
     lists: list[tuple[Severity, str, str, Sequence[str]]] = [
         ("warn", "blocked-tool", "Blocked", run.safety.blocked),
         ("warn", "escalation", "Ran with no sandbox", run.sandbox.outside),
@@ -108,9 +113,9 @@ def _safety(run: RunReceipt) -> Iterator[Noticed]:
             yield severity, tag, f"{heading}: {listed([f'`{each}`' for each in items], 5)}."
 
 
-def _links(
+def _link_notices(
     run: RunReceipt, verdict: ReceiptVerdict, has_session: bool, audited: int
-) -> Iterator[Noticed]:
+) -> Iterator[_Notice]:
     session = run.lineage.session_id
     if not has_session:
         yield "warn", "session-missing", f"Session {session} is not on this machine."

@@ -11,7 +11,7 @@ from quire.core.errors import explain
 from quire.core.events import Verification
 from quire.core.records import Record, to_json
 from quire.core.text import one_line
-from quire.receipts.envelope import MAX_BYTES, BadReceiptError, Signed, unwrap
+from quire.receipts.envelope import MAX_BYTES, BadReceiptError, SignedStatement, open_envelope
 from quire.receipts.receipt import ReceiptPart, RunOutcome, RunReceipt
 from quire.settings.paths import Paths
 from quire.storage.json_lines import append_line, read_records
@@ -21,6 +21,8 @@ FORMAT_VERSION = 1
 
 
 class RunRow(ReceiptPart, frozen=True):
+    """One run as a listing shows it. A run that is not sealed has no `digest`."""
+
     run_id: str
     session_id: str
     project: str
@@ -44,7 +46,7 @@ class _IndexLine(Record, frozen=True):
     row: RunRow
 
 
-def row_of(receipt: RunReceipt, signed: Signed | None) -> RunRow:
+def row_of(receipt: RunReceipt, signed: SignedStatement | None) -> RunRow:
     return RunRow(
         run_id=receipt.run_id,
         session_id=receipt.lineage.session_id,
@@ -68,15 +70,15 @@ def receipt_path(paths: Paths, run: str) -> Path:
     return paths.receipts / f"{run}.json"
 
 
-def read_envelope(path: Path) -> Signed:
+def read_envelope(path: Path) -> SignedStatement:
     try:
         with path.open("rb") as file:
-            return unwrap(file.read(MAX_BYTES + 1))
+            return open_envelope(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise BadReceiptError(f"cannot be read ({explain(error)})") from None
 
 
-def read_receipt(path: Path) -> tuple[RunReceipt, Signed]:
+def read_receipt(path: Path) -> tuple[RunReceipt, SignedStatement]:
     """Read a receipt that is stored under its run's id, or raise `BadReceiptError`."""
     signed = read_envelope(path)
     receipt = signed.read(RunReceipt)
@@ -91,13 +93,15 @@ def add_row(paths: Paths, row: RunRow) -> None:
 
 
 def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
-    """List every sound receipt, newest first, and mend the index. Others are named in `faults`."""
-    known, lines = _indexed(paths), {}
+    """List valid receipts, newest first, and repair the index. Others are named in `faults`."""
+    known = _read_index(paths)
+    lines = {}
     for entry in os.scandir(paths.receipts) if paths.receipts.is_dir() else ():
         if (run := entry.name.removesuffix(".json")) == entry.name:
             continue
         try:
-            stamp, line = _stamp(entry.stat(follow_symlinks=False)), known.get(run)
+            stamp = _stamp(entry.stat(follow_symlinks=False))
+            line = known.get(run)
             if line is None or line.stamp != stamp:
                 line = _IndexLine(FORMAT_VERSION, stamp, row_of(*read_receipt(Path(entry))))
             lines[run] = line
@@ -109,7 +113,7 @@ def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
     return sorted((line.row for line in lines.values()), key=lambda r: r.started_at, reverse=True)
 
 
-def _indexed(paths: Paths) -> dict[str, _IndexLine]:
+def _read_index(paths: Paths) -> dict[str, _IndexLine]:
     try:
         lines = read_records(paths.run_index, _IndexLine)
         return {line.row.run_id: line for line in lines if line.version == FORMAT_VERSION}

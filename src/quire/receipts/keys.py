@@ -16,29 +16,34 @@ from quire.storage.saving import locked, save
 from quire.storage.stored import read_stored
 
 FORMAT_VERSION = 1
-OWN = "this installation"
+OWN_SIGNER_NAME = "this installation"
 
 
-class _Private(Record, frozen=True):
+class _PrivateKeyFile(Record, frozen=True):
     version: int
     ed25519: bytes
 
 
-class _Signers(Record, frozen=True):
+class _SignersFile(Record, frozen=True):
     version: int
     signers: dict[str, str]
 
 
 def signing_key(paths: Paths) -> Ed25519PrivateKey:
-    """Return the key, which is made at its first use and from then on is trusted."""
+    """Return the signing key, which is created and trusted at its first use."""
     if not paths.signing_key.exists():
         with locked(paths.signing_key):
             if not paths.signing_key.exists():  # else another Quire was quicker
                 key = Ed25519PrivateKey.generate()
-                amend_signers(paths, lambda names: names.update({key_id(key): OWN}))
-                save(paths.signing_key, to_json(_Private(FORMAT_VERSION, key.private_bytes_raw())))
+                amend_signers(paths, lambda names: names.update({key_id(key): OWN_SIGNER_NAME}))
+                save(
+                    paths.signing_key,
+                    to_json(_PrivateKeyFile(FORMAT_VERSION, key.private_bytes_raw())),
+                )
     remedy = "Restore it, or delete it to get a new key"
-    seed = read_stored(paths.signing_key, _Private, newest=FORMAT_VERSION, remedy=remedy).ed25519
+    seed = read_stored(
+        paths.signing_key, _PrivateKeyFile, newest=FORMAT_VERSION, remedy=remedy
+    ).ed25519
     try:
         return Ed25519PrivateKey.from_private_bytes(seed)
     except ValueError:
@@ -49,14 +54,16 @@ def trusted_signers(paths: Paths) -> dict[str, str]:
     """Return the name of each trusted key."""
     own = {}
     with suppress(OSError, QuireError):  # as in the sandbox, which hides the key
-        own = {key_id(signing_key(paths)): OWN} if paths.signing_key.exists() else {}
-    return _listed(paths) | own
+        own = {key_id(signing_key(paths)): OWN_SIGNER_NAME} if paths.signing_key.exists() else {}
+    return _read_signers(paths) | own
 
 
 def amend_signers(paths: Paths, change: Callable[[dict[str, str]], object]) -> None:
     with locked(paths.signers):
-        change(names := _listed(paths))
-        save(paths.signers, msgspec.json.format(to_json(_Signers(FORMAT_VERSION, names))) + b"\n")
+        change(names := _read_signers(paths))
+        save(
+            paths.signers, msgspec.json.format(to_json(_SignersFile(FORMAT_VERSION, names))) + b"\n"
+        )
 
 
 def public_key(text: str) -> str:
@@ -69,8 +76,8 @@ def public_key(text: str) -> str:
     return key
 
 
-def _listed(paths: Paths) -> dict[str, str]:
+def _read_signers(paths: Paths) -> dict[str, str]:
     if not paths.signers.exists():
         return {}
     remedy = "Mend it, or delete it and trust the keys again"
-    return read_stored(paths.signers, _Signers, newest=FORMAT_VERSION, remedy=remedy).signers
+    return read_stored(paths.signers, _SignersFile, newest=FORMAT_VERSION, remedy=remedy).signers

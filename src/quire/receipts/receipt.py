@@ -1,6 +1,10 @@
-"""What a run's receipt says. Every key is always present, and null means unknown or none."""
+"""The contents of receipts, for a run, a commit and a fleet's write boundary.
+
+Every key is always present, and null means unknown or none.
+"""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -9,6 +13,7 @@ from quire.core.effects import Autonomy
 from quire.core.events import TurnStatus, Verification
 from quire.core.messages import Usage
 from quire.core.records import Record
+from quire.core.text import listed, one_line
 from quire.core.tool import NAMED_CHECK
 from quire.core.work import RunJudgement, TreeInterval, WorkOrder
 from quire.ledger.entries import Identity, WorkerCheck
@@ -18,10 +23,12 @@ RunOutcome = TurnStatus | Literal["interrupted", "running"]
 
 
 class ReceiptPart(Record, frozen=True, omit_defaults=False):
-    """A part of a receipt."""
+    """Base of the records in a receipt, which are written with all their keys."""
 
 
 class ReceiptRoute(ReceiptPart, frozen=True):
+    """The target and the model that a run used."""
+
     target: str
     runtime: str | None
     model: str
@@ -29,7 +36,7 @@ class ReceiptRoute(ReceiptPart, frozen=True):
 
 
 class Lineage(ReceiptPart, frozen=True):
-    """`previous_run_id` is the turn before, and `parent_run_id` a run that started this one."""
+    """A run's ancestry: the turn before it, and the parent run that started it."""
 
     session_id: str
     parent_session_id: str | None
@@ -41,7 +48,7 @@ class Lineage(ReceiptPart, frozen=True):
 
 
 class Tokens(ReceiptPart, frozen=True):
-    """`input` leaves out what came from the server's cache or went into it."""
+    """A run's token usage. `input` leaves out what came from the server's cache or went into it."""
 
     input: int
     output: int
@@ -59,6 +66,8 @@ class Tokens(ReceiptPart, frozen=True):
 
 
 class ToolStat(ReceiptPart, frozen=True):
+    """The calls of one tool, counted by outcome."""
+
     tool: str
     count: int
     ok: int
@@ -79,7 +88,7 @@ class SafetyFacts(ReceiptPart, frozen=True):
 
 
 class Confinement(ReceiptPart, frozen=True):
-    """`calls` counts by the sandbox that confined them. `outside` lists those that had none."""
+    """A run's sandboxing. `calls` counts by sandbox, and `outside` lists the calls with none."""
 
     network: bool
     calls: dict[str, int]
@@ -101,6 +110,8 @@ class Trees(ReceiptPart, frozen=True):
 
 
 class ReceiptCheck(ReceiptPart, frozen=True):
+    """The result of one check, and the snapshots between which it ran."""
+
     check: str
     passed: bool
     exit_code: int | None
@@ -109,7 +120,7 @@ class ReceiptCheck(ReceiptPart, frozen=True):
 
 
 class LedgerPart(ReceiptPart, frozen=True):
-    """The run's entries are the bytes from `start` to `end`. `sha256` is of all before `end`."""
+    """The bytes of a ledger that hold a run. `sha256` covers all of the file before `end`."""
 
     path: Annotated[str, Meta(pattern=r"\A\w+/\w+/\w+\.jsonl\Z")]
     """Within the folder of sessions."""
@@ -119,13 +130,15 @@ class LedgerPart(ReceiptPart, frozen=True):
 
 
 class WorkerFacts(ReceiptPart, frozen=True):
-    """A worker's part. The `settlement` is null if its orchestrator was killed."""
+    """A worker's order and its judgement. `settlement` is null if its orchestrator was killed."""
 
     commission: WorkOrder
     settlement: RunJudgement | None
 
 
 class RunReceipt(ReceiptPart, frozen=True):
+    """The receipt of one run: what was asked, what was done and how it ended."""
+
     TYPE: ClassVar[str] = "urn:quire:run:v1"
 
     run_id: str
@@ -155,9 +168,13 @@ class RunReceipt(ReceiptPart, frozen=True):
 
     @property
     def process(self) -> tuple[str, int]:
-        """The host and the process that did the work, which for a worker did not sign for it."""
-        said = self.worker and self.worker.settlement and self.worker.settlement.attestation
-        return (said.host, said.pid) if said else (self.identity.host, self.identity.pid)
+        """The host and pid that did the work. For a worker, that is not the signing process."""
+        attestation = self.worker and self.worker.settlement and self.worker.settlement.attestation
+        return (
+            (attestation.host, attestation.pid)
+            if attestation
+            else (self.identity.host, self.identity.pid)
+        )
 
     @property
     def subjects(self) -> dict[str, dict[str, str]]:
@@ -188,3 +205,56 @@ def token_counts(*spent: Usage | Tokens, total: str = "totalTokens") -> dict[str
         "reasoning": sum(each.reasoning for each in spent),
         total: sum(each.prompt + each.output for each in spent),
     }
+
+
+class ContributingRun(ReceiptPart, frozen=True):
+    """A run that `authored` part of the commit or checked it, and the digest of its receipt."""
+
+    run_id: str
+    receipt_sha256: str
+    model: str
+    authored: bool
+
+
+class CommitCheck(ReceiptPart, frozen=True):
+    """The latest result of a check on exactly the committed tree."""
+
+    run_id: str
+    check: str
+    passed: bool
+    exit_code: int | None
+    at: str
+
+
+class CommitReceipt(ReceiptPart, frozen=True):
+    """The receipt of a commit. It is shared, so it holds no task, output, host or project path.
+
+    `trailers` are all of the commit's but the one that names this receipt.
+    """
+
+    TYPE: ClassVar[str] = "urn:quire:commit:v1"
+
+    quire_version: str
+    sealed_at: str
+    tree: str
+    trailers: list[str]
+    runs: list[ContributingRun]
+    checks: list[CommitCheck]
+    review: CommitCheck | None = None
+
+    @property
+    def subjects(self) -> dict[str, dict[str, str]]:
+        return {"tree": {"gitTree": self.tree}}
+
+
+def untested_reason(checks: Sequence[CommitCheck]) -> str | None:
+    """Return why the checks on a tree do not earn `Tested-by`, or None if they do."""
+    if failed := [f"`{one_line(check.check, 60)}`" for check in checks if not check.passed]:
+        return f"{listed(failed, 3)} failed on this tree"
+    if not checks:
+        return "no check has run on exactly this tree"
+    if all(is_proxy(check.check) for check in checks):
+        return (
+            "only a build, a linter or a command that is no known test runner has run on this tree"
+        )
+    return None

@@ -1,4 +1,4 @@
-"""Striking credentials from text that may leave the machine."""
+"""Redaction of credentials from text that may leave the machine."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _LITERALS = (
 
 
 class Redactor:
-    """Hides the `keys`, the values of secret variables, and what has the shape of a credential."""
+    """A filter that hides `keys`, secret variables' values, and text shaped like a credential."""
 
     def __init__(self, keys: Collection[str]) -> None:
         values = {*keys, *(os.environ[name] for name in secret_variables(keys))}
@@ -39,7 +39,7 @@ class Redactor:
         self._known = sorted(known, key=len, reverse=True)
 
     def __call__(self, text: str, most: int | None = None) -> str:
-        """Past `most` characters, the text is cut and says so."""
+        """Redact a text. Past `most` characters it is cut, with a note that says so."""
         kept = text if most is None else text[: most + 4 * KB]  # no key is cut in two
         for value in self._known:
             kept = kept.replace(value, HIDDEN)
@@ -49,7 +49,7 @@ class Redactor:
         return f"{kept[:most]} [cut from {len(text):,} characters]"
 
     def finds_a_key(self, text: str) -> bool:
-        """Code that only handles a credential, as in `token=read()`, does not count."""
+        """Tell whether a text holds a credential. Code such as `token=read()` does not count."""
         return any(key in text for key in self._known) or bool(re.search(_LITERALS, text))
 
     def within(self, value: Any) -> Any:
@@ -61,7 +61,7 @@ class Redactor:
         return self(value) if isinstance(value, str) else value
 
 
-def without_assignments(command: str) -> str:
+def redact_assignments(command: str) -> str:
     """Hide what each variable is set to, unless that is a small number."""
     return re.sub(
         rf"(?<![\w-])([A-Za-z_]\w*=)(?!\d{{1,3}}(?:\s|$)){_VALUE}", rf"\1{HIDDEN}", command

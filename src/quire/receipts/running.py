@@ -1,4 +1,4 @@
-"""The runs that have begun and have no receipt yet. This is all that a run loads at its start."""
+"""Records of runs that have no receipt yet. A run loads only this module at its start."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 class OpenRun(Record, frozen=True):
-    """The run's first entry is at `offset` in the `ledger`, which is relative to the sessions."""
+    """A run with no receipt yet. It starts at `offset` in `ledger`, within the sessions folder."""
 
     version: int
     id: str
@@ -26,12 +26,12 @@ class OpenRun(Record, frozen=True):
     writer: str
 
     def is_abandoned(self, paths: Paths) -> bool:
-        """Tell whether its owner has provably let go of the session."""
+        """Tell whether it is certain that the run's process no longer writes the session."""
         return not may_be_writing(paths.sessions / self.ledger, self.writer)
 
 
 def announce(paths: Paths, run: str, ledger: Path, offset: int) -> OpenRun:
-    """Leave word of a run, by which another Quire can seal it if this one is killed."""
+    """Record that a run has begun, so that another Quire can seal it if this one is killed."""
     place = str(ledger.relative_to(paths.sessions))
     opened = OpenRun(FORMAT_VERSION, run, place, offset, this_process(short=True))
     paths.running.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -56,12 +56,12 @@ def identity() -> Identity:
 
 
 def _batch_job() -> BatchJob | None:
-    given = os.environ.get
-    if job := given("SLURM_JOB_ID"):
-        about = ("SLURM_CLUSTER_NAME", "SLURM_JOB_PARTITION", "SLURM_JOB_NODELIST")
-        return BatchJob("slurm", job, *map(given, about))
-    if job := given("PBS_JOBID"):
-        return BatchJob("pbs", job, partition=given("PBS_QUEUE"))
-    if job := given("LSB_JOBID"):
-        return BatchJob("lsf", job, partition=given("LSB_QUEUE"))
+    env = os.environ.get
+    if job := env("SLURM_JOB_ID"):
+        variables = ("SLURM_CLUSTER_NAME", "SLURM_JOB_PARTITION", "SLURM_JOB_NODELIST")
+        return BatchJob("slurm", job, *map(env, variables))
+    if job := env("PBS_JOBID"):
+        return BatchJob("pbs", job, partition=env("PBS_QUEUE"))
+    if job := env("LSB_JOBID"):
+        return BatchJob("lsf", job, partition=env("LSB_QUEUE"))
     return None

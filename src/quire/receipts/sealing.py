@@ -1,26 +1,28 @@
-"""Signing the receipt of a run that has ended, or whose owner has died."""
+"""Sealing: signing the receipt of a run that has ended, or whose owner has died."""
 
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from quire.core.errors import QuireError, sentence_for
-from quire.receipts.account import account_of
-from quire.receipts.activity import RunSteps
+from quire.receipts.account import build_receipt
+from quire.receipts.activity import LedgerSpan, PrefixDigest, RunSteps
 from quire.receipts.envelope import sign
 from quire.receipts.index import add_row, receipt_path, row_of
 from quire.receipts.keys import signing_key
 from quire.receipts.receipt import LedgerPart, RunReceipt
 from quire.receipts.redaction import Redactor
 from quire.receipts.running import OpenRun, open_runs
-from quire.receipts.span import LedgerSpan, PrefixDigest
-from quire.receipts.trace.mirror import mirror_quietly
+from quire.receipts.trace.rows import try_write_run
 from quire.settings.paths import Paths
 from quire.storage.saving import locked, save
 
 
 class Sealer:
-    """A run that cannot be sealed stays open, and is tried again once its owner has gone."""
+    """Signer of run receipts.
+
+    A run that cannot be sealed is tried again once its owner has gone.
+    """
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
@@ -39,27 +41,28 @@ class Sealer:
         return faults
 
     def draft(self, run: OpenRun, redact: Redactor) -> tuple[RunReceipt, RunSteps] | None:
-        """Return what the ledger holds of a run so far, unless the run is no longer in it."""
+        """Return a run's unsigned receipt and its steps so far, or None if the ledger lacks it."""
         ledger = self._paths.sessions / run.ledger
         if not ledger.exists():
             return None
-        activity = RunSteps(span := LedgerSpan(ledger, run.offset))
-        if activity.opened is None or activity.opened.run != run.id:
+        steps = RunSteps(span := LedgerSpan(ledger, run.offset))
+        if steps.opened is None or steps.opened.run != run.id:
             return None
         digest = self._digests.setdefault(ledger, PrefixDigest(ledger)).up_to(span.end)
         part = LedgerPart(run.ledger, run.offset, span.end, digest)
-        return account_of(activity, span.header, part, redact), activity
+        return build_receipt(steps, span.header, part, redact), steps
 
     def _seal(self, run: OpenRun, redact: Redactor) -> None:
         paths = self._paths
-        word, path = paths.running / f"{run.id}.json", receipt_path(paths, run.id)
-        with locked(word):
+        marker = paths.running / f"{run.id}.json"
+        path = receipt_path(paths, run.id)
+        with locked(marker):
             if not path.exists() and (drafted := self.draft(run, redact)):
-                receipt, activity = drafted
+                receipt, steps = drafted
                 envelope, signed = sign(receipt, signing_key(paths))
                 path.parent.mkdir(mode=0o700, exist_ok=True)
                 save(path, envelope)
                 with suppress(OSError):  # the index is rebuilt when it is next read
                     add_row(paths, row_of(receipt, signed))
-                mirror_quietly(paths.trace, receipt, signed.digest, activity)
-            word.unlink(missing_ok=True)
+                try_write_run(paths.trace, receipt, signed.digest, steps)
+            marker.unlink(missing_ok=True)

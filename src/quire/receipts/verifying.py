@@ -1,16 +1,15 @@
-"""Judging a receipt: is it as it was signed, by someone trusted, over the ledger that is here?"""
+"""Verification of a receipt: its signature, its signer, and the ledger that it covers."""
 
 from pathlib import Path
 from typing import Literal, get_args
 
 from quire.core.records import Record
+from quire.receipts.activity import PrefixDigest
 from quire.receipts.boundary import BoundaryVerdict
-from quire.receipts.commits.receipt import CommitReceipt
-from quire.receipts.envelope import BadReceiptError, Signed
+from quire.receipts.envelope import BadReceiptError, SignedStatement
 from quire.receipts.index import read_envelope, read_receipt
 from quire.receipts.keys import trusted_signers
-from quire.receipts.receipt import RunReceipt
-from quire.receipts.span import PrefixDigest
+from quire.receipts.receipt import CommitReceipt, RunReceipt
 from quire.settings.paths import Paths
 
 Statement = RunReceipt | CommitReceipt | BoundaryVerdict
@@ -18,7 +17,7 @@ Aspect = Literal["signature", "signer", "ledger", "receipt", "tree", "trailers"]
 
 
 class VerifiedAspect(Record, frozen=True, omit_defaults=False):
-    """One thing that was looked at. `holds` is None where it could not be checked here."""
+    """The result of one part of a verification. `holds` is None if it cannot be checked here."""
 
     aspect: Aspect
     holds: bool | None
@@ -26,11 +25,11 @@ class VerifiedAspect(Record, frozen=True, omit_defaults=False):
 
 
 class ReceiptVerdict(Record, frozen=True):
-    """There is a `receipt` only if its signature holds."""
+    """The result of verifying a receipt. It has the `receipt` only if the signature is valid."""
 
     points: list[VerifiedAspect]
     receipt: Statement | None = None
-    signed: Signed | None = None
+    signed: SignedStatement | None = None
 
     @property
     def faults(self) -> list[str]:
@@ -48,14 +47,15 @@ def verify_file(paths: Paths, path: Path) -> ReceiptVerdict:
             receipt = signed.read(next(kinds, RunReceipt))
     except BadReceiptError as error:
         return ReceiptVerdict([VerifiedAspect("signature", False, f"{path} {error}.")])
-    points = signature_points(paths, signed, f"Receipt {path.stem[:24]}")
+    points = verify_signature(paths, signed, f"Receipt {path.stem[:24]}")
     if isinstance(receipt, RunReceipt):
-        points.append(_ledger_point(paths, receipt))
+        points.append(_verify_ledger(paths, receipt))
     return ReceiptVerdict(points, receipt, signed)
 
 
-def signature_points(paths: Paths, signed: Signed, name: str) -> list[VerifiedAspect]:
-    trusted, key = trusted_signers(paths), signed.signers[0]
+def verify_signature(paths: Paths, signed: SignedStatement, name: str) -> list[VerifiedAspect]:
+    trusted = trusted_signers(paths)
+    key = signed.signers[0]
     if known := next((each for each in signed.signers if each in trusted), None):
         signer = VerifiedAspect("signer", True, f"Signed by {trusted[known]} ({known[:16]}…).")
     else:
@@ -64,7 +64,7 @@ def signature_points(paths: Paths, signed: Signed, name: str) -> list[VerifiedAs
     return [VerifiedAspect("signature", True, f"{name} is as it was signed."), signer]
 
 
-def _ledger_point(paths: Paths, receipt: RunReceipt) -> VerifiedAspect:
+def _verify_ledger(paths: Paths, receipt: RunReceipt) -> VerifiedAspect:
     ledger = paths.sessions / receipt.ledger.path
     if not ledger.is_file():
         return VerifiedAspect("ledger", None, "The session is not on this machine.")

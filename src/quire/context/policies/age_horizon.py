@@ -1,12 +1,12 @@
 """`age-horizon`: everything older than the protected turns leaves, with no target."""
 
-from quire.context.policies.base import EvictionChoice, EvictionInput, priced
+from quire.context.policies.base import EvictionChoice, EvictionInput, eviction_item
 
 
-def select(now: EvictionInput) -> EvictionChoice:
+def select(state: EvictionInput) -> EvictionChoice:
     items = [
-        priced(unit, "age_horizon" if unit.call else "thinking_turn_closed")
-        for unit in reversed(now.units)
-        if now.is_past_horizon(unit) and now.is_evictable(unit)
+        eviction_item(unit, "age_horizon" if unit.call else "thinking_turn_closed")
+        for unit in reversed(state.units)
+        if state.is_past_horizon(unit) and state.is_evictable(unit)
     ]
     return EvictionChoice(items, saturated=True)

@@ -1,4 +1,4 @@
-"""What a policy is given, what it returns, and the protections that policies share."""
+"""The input and output of an eviction policy, and the helpers that policies share."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,7 +12,7 @@ from quire.ledger.entries import EvictedItem, Reason
 
 
 class EvictionInput(Record, frozen=True):
-    """The working set as it stands. Sizes are in estimated tokens."""
+    """The state of the working set that a policy chooses from. Sizes are in estimated tokens."""
 
     units: Sequence[Unit]
     tokens: int
@@ -25,7 +25,7 @@ class EvictionInput(Record, frozen=True):
         return 0 < unit.turn <= self.turn - self.limits.settings.protect_last_turns
 
     def is_evictable(self, unit: Unit) -> bool:
-        """Only reasoning, and a result that is worth a marker and still has its body, can leave."""
+        """Tell whether a unit has reasoning, or is a whole result large enough for a marker."""
         if unit.evicted or not unit.ref:
             return False
         if unit.call is None:
@@ -34,16 +34,17 @@ class EvictionInput(Record, frozen=True):
 
 
 class EvictionChoice(Record, frozen=True):
-    """`saturated`: the policy took every unit that it was free to take."""
+    """The items that a policy evicts. It is `saturated` if it took all that it could."""
 
     items: Sequence[EvictedItem] = ()
     saturated: bool = False
 
 
 class EvictionPolicy(Record, frozen=True):
-    """`carry` picks, from the units that a summary will cut, the results that should stay.
+    """A named rule for choosing what leaves the working set.
 
-    `recent` is the part of the usual allowance for the newest steps that a summary keeps.
+    `carry` picks, from the units that a summary will cut, the results that should stay. `recent` is
+    the part of the usual allowance for the newest steps that a summary keeps.
     """
 
     id: str
@@ -52,7 +53,7 @@ class EvictionPolicy(Record, frozen=True):
     recent: float = 1.0
 
 
-def priced(unit: Unit, reason: Reason, by: Unit | None = None) -> EvictedItem:
+def eviction_item(unit: Unit, reason: Reason, by: Unit | None = None) -> EvictedItem:
     """Render a unit's marker and measure what its eviction would free."""
     if isinstance(unit.message, AssistantMessage):
         freed = unit.tokens - message_tokens(without_thinking(unit.message))
@@ -63,7 +64,7 @@ def priced(unit: Unit, reason: Reason, by: Unit | None = None) -> EvictedItem:
     return EvictedItem(unit.ref, reason, freed, marker, by_ref)
 
 
-def until(excess: int, items: Iterable[EvictedItem]) -> EvictionChoice:
+def take_until_freed(excess: int, items: Iterable[EvictedItem]) -> EvictionChoice:
     """Take items, in order, until they have freed `excess` tokens."""
     taken: list[EvictedItem] = []
     for item in items:

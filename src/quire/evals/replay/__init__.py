@@ -1,1 +1,1 @@
-"""Running the live fold, planner and summary cut over recorded or synthetic sessions."""
+"""Replay: the live fold, planner and summary cut, run over recorded or synthetic sessions."""

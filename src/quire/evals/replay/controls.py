@@ -4,7 +4,13 @@ import random
 from collections.abc import Callable
 
 from quire.context.policies import NONE, POLICIES
-from quire.context.policies.base import EvictionChoice, EvictionInput, EvictionPolicy, priced, until
+from quire.context.policies.base import (
+    EvictionChoice,
+    EvictionInput,
+    EvictionPolicy,
+    eviction_item,
+    take_until_freed,
+)
 from quire.context.units import Unit
 from quire.evals.replay.hindsight import FutureUses
 
@@ -33,6 +39,8 @@ def _in_order(
     def select(now: EvictionInput) -> EvictionChoice:
         free = [u for u in now.units if u.call and u.step < now.step and now.is_evictable(u)]
         ordered = sorted(free, key=lambda unit: key(unit, now))
-        return until(now.tokens - now.limits.target, (priced(u, "age_horizon") for u in ordered))
+        return take_until_freed(
+            now.tokens - now.limits.target, (eviction_item(u, "age_horizon") for u in ordered)
+        )
 
     return select

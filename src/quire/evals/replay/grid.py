@@ -1,20 +1,109 @@
-"""Every trace under every budget and policy, summed into one row for each pair."""
+"""The replay of traces under each budget and policy, counting what each would have cost."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import product
 
+from msgspec.structs import replace
+
+from quire.context.checkpoint import summarised
+from quire.context.compaction_plan import relieve
+from quire.context.cuts import SUMMARY_TOKENS, SummaryCut
 from quire.context.limits import WindowLimits
+from quire.context.policies.base import EvictionPolicy
+from quire.context.summary_request import INSTRUCTION, summary_input
+from quire.context.tokens import BYTES_PER_TOKEN, message_tokens
+from quire.context.working_set import WorkingSet
+from quire.core.messages import AssistantMessage, Message
 from quire.core.records import Record
 from quire.evals.replay.controls import policy_named
 from quire.evals.replay.hindsight import FutureUses
-from quire.evals.replay.simulate import Simulation
+from quire.ledger.entries import Evicted
 from quire.ledger.trace import Trajectory
 from quire.settings.schema import Settings
 
 
+class Simulation:
+    """The replay of one trace under one policy, against a server with one exact-prefix cache.
+
+    A request is made before each recorded reply.
+    """
+
+    def __init__(
+        self, trace: Trajectory, future: FutureUses, limits: WindowLimits, policy: EvictionPolicy
+    ) -> None:
+        self._trace = trace
+        self._future = future
+        self._limits = limits
+        self._policy = policy
+        self._view = WorkingSet(trace.root)
+        self._cached: Sequence[Message] = ()
+        self._tally: Counter[str] = Counter()
+
+    def run(self) -> Counter[str]:
+        view = self._view
+        tally = self._tally
+        settled = 0
+        for entry in self._trace.entries:
+            if isinstance(entry.message, AssistantMessage):
+                new = view.messages[settled:]
+                self._compact()
+                settled = len(view.units)
+                self._request(view.messages)
+                # What left before it was ever sent is charged too, so that 1.0 is the limit.
+                sent = set(map(id, self._cached)) if view.cold_reasons else set(map(id, new))
+                tally["produced"] += sum(map(message_tokens, new))
+                tally["prefilled"] += sum(message_tokens(m) for m in new if id(m) not in sent)
+                self._score(view.step + 1)
+                tally["requests"] += 1
+                tally["over_budget"] += view.tokens > self._limits.window
+            view.advance(entry)
+        return tally
+
+    def _compact(self) -> None:
+        for move in relieve(self._view, self._limits, self._policy):
+            if isinstance(move, SummaryCut):
+                self._summarise(move)
+            else:
+                self._evict(move)
+
+    def _summarise(self, cut: SummaryCut) -> None:
+        view = self._view
+        limits = self._limits
+        self._request([*summary_input(view, cut, limits.window - limits.reserve), INSTRUCTION])
+        self._tally["summaries"] += 1
+        text = "x" * BYTES_PER_TOKEN * min(SUMMARY_TOKENS, limits.reserve)
+        view.advance(replace(summarised(view, cut, text), id=f"s{self._tally['summaries']:07}"))
+
+    def _evict(self, event: Evicted) -> None:
+        results = [item.ref for item in event.evicted if item.marker]
+        unused = sum(self._future.next_use(ref, self._view.step) is None for ref in results)
+        self._tally.update(events=1, saturated=event.saturated, evicted=len(results), unused=unused)
+        self._view.advance(event)
+
+    def _request(self, messages: Sequence[Message]) -> None:
+        pairs = enumerate(zip(messages, self._cached, strict=False))
+        shared = next(
+            (n for n, (a, b) in pairs if a is not b), min(len(messages), len(self._cached))
+        )
+        self._tally["prefilled"] += sum(map(message_tokens, messages[shared:]))
+        self._cached = messages
+
+    def _score(self, step: int) -> None:
+        edits = self._future.edits[step]
+        references = self._future.references[step]
+        if edits or references:
+            visible = {unit.ref for unit in self._view.units if not (unit.evicted and unit.call)}
+            self._tally.update(
+                edits=len(edits),
+                grounded=sum(not visible.isdisjoint(shown) for shown in edits),
+                references=len(references),
+                retained=len(references & visible),
+            )
+
+
 class ReplayRow(Record, frozen=True):
-    """A share is None when there was nothing to take it of."""
+    """The totals for one budget and policy. A share is None if its denominator is zero."""
 
     budget: int
     policy: str
@@ -38,16 +127,16 @@ def replay(
     settings: Settings,
     seed: int,
 ) -> list[ReplayRow]:
-    """Take the traces one at a time, so that only one is ever in memory."""
+    """Return a row for each budget and policy. Only one trace is in memory at a time."""
     totals = {cell: Counter[str]() for cell in product(budgets, policies)}
     for trace in traces:
-        hindsight = FutureUses(trace)
+        future = FutureUses(trace)
         for (budget, name), total in totals.items():
             limits = WindowLimits(
                 budget, settings.compaction.threshold, settings.context.working_set
             )
-            policy = policy_named(name, hindsight, seed)
-            total.update(Simulation(trace, hindsight, limits, policy).run(), traces=1)
+            policy = policy_named(name, future, seed)
+            total.update(Simulation(trace, future, limits, policy).run(), traces=1)
     return [_row(budget, name, total) for (budget, name), total in totals.items()]
 
 

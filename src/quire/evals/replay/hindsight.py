@@ -1,4 +1,4 @@
-"""What a trace's future shows: which results were needed again. Only scoring may look at it."""
+"""The later uses of each result in a trace. Only scoring and the oracle may look at them."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ _HUNK_START = re.compile(r"^(?:@@|\*\*\* |--- |\+\+\+ |diff ).*\n", re.MULTILINE
 
 
 class FutureUses:
-    """Built once for a trace, from the view in which nothing is ever evicted."""
+    """The steps that need each result again, found in a view where nothing is evicted."""
 
     def __init__(self, trace: Trajectory) -> None:
         self.edits: defaultdict[int, list[frozenset[str]]] = defaultdict(list)
@@ -27,10 +27,10 @@ class FutureUses:
         texts: dict[str, str] = {}
         readers: defaultdict[str, list[Unit]] = defaultdict(list)
         for unit in WorkingSet(trace.root, trace.entries).units:
-            for passage in filter(None, map(_comparable, _replaced(unit.message))):
+            for passage in filter(None, map(_normalize, _replaced_passages(unit.message))):
                 if shown := frozenset(ref for ref, text in texts.items() if passage in text):
                     self.edits[unit.step].append(shown)
-            texts[unit.ref] = _comparable("\n".join(_shown(unit.message)))
+            texts[unit.ref] = _normalize("\n".join(_shown_texts(unit.message)))
             for path in unit.access.paths:
                 self.references[unit.step] |= {u.ref for u in readers[path] if u.step < unit.step}
             for view in unit.access.views if unit.outcome == "ok" else ():
@@ -44,12 +44,12 @@ class FutureUses:
         return next((later for later in self.uses.get(ref, ()) if later > step), None)
 
 
-def _comparable(text: str) -> str:
+def _normalize(text: str) -> str:
     """Remove what differs between a file and a view of it: gutters and white space."""
     return "".join(_GUTTER.sub("", text).split())
 
 
-def _shown(message: Message) -> Iterator[str]:
+def _shown_texts(message: Message) -> Iterator[str]:
     for block in message.content:
         if isinstance(block, Text):
             yield block.text
@@ -65,7 +65,7 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _replaced(message: Message) -> Iterator[str]:
+def _replaced_passages(message: Message) -> Iterator[str]:
     """Yield the old text of each edit and of each hunk of a patch."""
     for call in message.calls if isinstance(message, AssistantMessage) else ():
         match call.name, call.arguments:

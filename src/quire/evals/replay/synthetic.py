@@ -1,4 +1,4 @@
-"""Seeded, made-up sessions, each with one habit of real work."""
+"""Seeded synthetic sessions, each of which imitates one pattern of real work."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -8,36 +8,37 @@ from typing import Any
 from quire.core.messages import Text, ToolCall
 from quire.ledger.trace import Trajectory, TrajectoryBuilder
 
-TRACES_EACH = 4
+TRACES_PER_CORPUS = 4
 
 
-class _Session:
+class _SyntheticSession:
     """A made-up project, and an agent that works on it."""
 
     def __init__(self, seed: str) -> None:
-        self.chance = random.Random(seed)
+        self.rng = random.Random(seed)
         self.builder = TrajectoryBuilder()
         self.builder.root = "/project"
         self._serial = count()
         self.files = {
-            f"src/part{n}.f90": [self._line() for _ in range(self.chance.randint(40, 260))]
+            f"src/part{n}.f90": [self._line() for _ in range(self.rng.randint(40, 260))]
             for n in range(120)
         }
 
     def some_files(self, how_many: int) -> list[str]:
-        return self.chance.sample(sorted(self.files), how_many)
+        return self.rng.sample(sorted(self.files), how_many)
 
     def read(self, path: str) -> None:
         self._call("read", "\n".join(self.files[path]), path=path)
 
     def page(self, path: str) -> None:
-        first = self.chance.randint(1, len(self.files[path]) - 30)
+        first = self.rng.randint(1, len(self.files[path]) - 30)
         text = "\n".join(self.files[path][first - 1 : first + 79])
         self._call("bash", text, command=f"sed -n '{first},{first + 79}p' {path}")
 
     def edit(self, path: str) -> None:
         lines = self.files[path]
-        at, new = self.chance.randrange(len(lines)), self._line()
+        at = self.rng.randrange(len(lines))
+        new = self._line()
         self._call(
             "edit", f"Edited {path}.", path=path, edits=[{"oldText": lines[at], "newText": new}]
         )
@@ -46,53 +47,53 @@ class _Session:
     def build(self, *, fails: bool) -> None:
         log = (
             f"[{next(self._serial)}] Building {p}.o"
-            for p in self.some_files(self.chance.randint(20, 120))
+            for p in self.some_files(self.rng.randint(20, 120))
         )
         self._call(
             "bash", "\n".join([*log, "FAILED" if fails else "Passed"]), fails, command="make test"
         )
 
     def _line(self) -> str:
-        return f"  u{next(self._serial)} = flux(u, {self.chance.random():.6f}) * dt"
+        return f"  u{next(self._serial)} = flux(u, {self.rng.random():.6f}) * dt"
 
     def _call(self, name: str, output: str, failed: bool = False, **arguments: Any) -> None:
         call_id = f"call{next(self._serial)}"
-        self.builder.reply(Text("Next, the following step. " * self.chance.randint(1, 8)))
+        self.builder.reply(Text("Next, the following step. " * self.rng.randint(1, 8)))
         self.builder.reply(ToolCall(call_id, name, arguments))
         self.builder.result(call_id, output, failed=failed)
 
 
-def _survey(session: _Session) -> None:
-    """One turn that reads a whole project."""
+def _survey(session: _SyntheticSession) -> None:
+    """Play one turn that reads a whole project."""
     session.builder.user("Survey the solver.")
     for path in session.some_files(120):
         session.read(path)
 
 
-def _refactor(session: _Session) -> None:
-    """Many short turns, each of which changes a few files."""
+def _refactor(session: _SyntheticSession) -> None:
+    """Play many short turns, each of which changes a few files."""
     for turn in range(20):
         session.builder.user(f"Tidy module {turn}.")
         for path in (paths := session.some_files(2)):
             session.read(path)
         for _ in range(4):
-            session.edit(session.chance.choice(paths))
+            session.edit(session.rng.choice(paths))
         session.build(fails=False)
 
 
-def _debug(session: _Session) -> None:
-    """One long turn that keeps returning to a few files, among long logs and shell reads."""
+def _debug(session: _SyntheticSession) -> None:
+    """Play one long turn that keeps returning to a few files, among long logs and shell reads."""
     session.builder.user("Find out why the run diverges.")
     for _ in range(4):
         for path in (suspects := session.some_files(2)):
             session.read(path)
         for attempt in range(10):
             session.page(*session.some_files(1))
-            session.edit(session.chance.choice(suspects))
+            session.edit(session.rng.choice(suspects))
             session.build(fails=attempt < 9)
 
 
-CORPORA: dict[str, Callable[[_Session], None]] = {
+CORPORA: dict[str, Callable[[_SyntheticSession], None]] = {
     "survey": _survey,
     "refactor": _refactor,
     "debug": _debug,
@@ -100,8 +101,8 @@ CORPORA: dict[str, Callable[[_Session], None]] = {
 
 
 def synthetic_traces(corpus: str, seed: int) -> Iterator[Trajectory]:
-    for number in range(TRACES_EACH):
-        session = _Session(name := f"{corpus}-{seed}-{number}")
+    for number in range(TRACES_PER_CORPUS):
+        session = _SyntheticSession(name := f"{corpus}-{seed}-{number}")
         CORPORA[corpus](session)
         session.builder.reply(Text("Done."))
         yield session.builder.trace(name)

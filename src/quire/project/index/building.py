@@ -1,4 +1,4 @@
-"""Bringing the index up to date with the files, whoever has changed them."""
+"""Incremental updates of the code index, whoever has changed the files."""
 
 import asyncio
 import os
@@ -17,16 +17,16 @@ from quire.core.events import Progress
 from quire.core.process import Launch, Runner
 from quire.core.records import to_json
 from quire.core.text import one_line, well_formed
-from quire.project.index.kinds import grammar_by_name
 from quire.project.index.records import ScannedFile
 from quire.project.index.store import IndexStore
+from quire.project.languages import index_grammar_for
 from quire.workspace.capture import OutputCapture
 from quire.workspace.walk import walk
 
 MAX_FILES = 200_000
 MAX_PROCESSES = 4  # a login node may allow few
 
-_FILES_A_PROCESS = 150
+_FILES_PER_PROCESS = 150
 _BATCH = 100
 _TOO_NEW_SECONDS = 0.05
 """A file this new could change again, unseen, within one tick of the file system's clock."""
@@ -35,58 +35,61 @@ _SCANNER = (sys.executable, "-P", "-m", "quire.project.index.scanning")
 
 @asynccontextmanager
 async def current_index(
-    place: Path, root: Path, runner: Runner, show: Callable[[Progress], object]
+    database: Path, root: Path, runner: Runner, show: Callable[[Progress], object]
 ) -> AsyncIterator[IndexStore]:
     """Yield the index of the files as they are. A build that is cut short keeps what it did."""
     try:
-        with closing(_opened(place)) as store:
+        with closing(_open_store(database)) as store:
             await _update(store, root, runner, show)
             yield store
     except sqlite3.Error as error:
         if not isinstance(error, sqlite3.OperationalError):
-            place.unlink(missing_ok=True)
-        raise ToolError(f"The index in {place} failed: {error}. Try again.") from None
+            database.unlink(missing_ok=True)
+        raise ToolError(f"The index in {database} failed: {error}. Try again.") from None
 
 
-def _opened(place: Path) -> IndexStore:
+def _open_store(database: Path) -> IndexStore:
     try:
-        return IndexStore(place)
+        return IndexStore(database)
     except sqlite3.OperationalError:  # it is busy or out of reach, and not damaged
         raise
     except sqlite3.DatabaseError:
-        place.unlink(missing_ok=True)
-        return IndexStore(place)
+        database.unlink(missing_ok=True)
+        return IndexStore(database)
 
 
 async def _update(
     store: IndexStore, root: Path, runner: Runner, show: Callable[[Progress], object]
 ) -> None:
-    stamps, known = await _stamps(root, runner), dict(store.rows("SELECT path, stamp FROM files"))
+    stamps = await _file_stamps(root, runner)
+    known = dict(store.rows("SELECT path, stamp FROM files"))
     if gone := known.keys() - stamps.keys():
         store.remove(gone)
-    due = [path for path, stamp in stamps.items() if not stamp or known.get(path) != stamp]
+    stale = [path for path, stamp in stamps.items() if not stamp or known.get(path) != stamp]
     found: list[tuple[str, str, ScannedFile]] = []
     done = 0
 
-    def take(path: str, scanned: ScannedFile) -> None:
+    def on_scanned(path: str, scanned: ScannedFile) -> None:
         nonlocal done
         found.append((path, stamps[path], scanned))
         done += 1
 
-    def keep() -> None:
-        batch, found[:] = found[:], []
+    def flush() -> None:
+        batch = found[:]
+        found[:] = []
         store.put(batch)
-        if len(due) > _BATCH:
-            show(Progress("indexing the code", done, len(due)))
+        if len(stale) > _BATCH:
+            show(Progress("indexing the code", done, len(stale)))
 
-    count = min(MAX_PROCESSES, os.cpu_count() or 1, -(-len(due) // _FILES_A_PROCESS))
+    count = min(MAX_PROCESSES, os.cpu_count() or 1, -(-len(stale) // _FILES_PER_PROCESS))
     scans = [
-        asyncio.create_task(_scan(deque(due[n::count]), root, runner, take)) for n in range(count)
+        asyncio.create_task(_run_scanner(deque(stale[n::count]), root, runner, on_scanned))
+        for n in range(count)
     ]
     try:
         while scans and not all(scan.done() for scan in scans):
             await asyncio.wait(scans, timeout=0.1)
-            keep()
+            flush()
         await asyncio.gather(*scans)
     finally:
         for scan in scans:
@@ -94,11 +97,13 @@ async def _update(
         await asyncio.gather(*scans, return_exceptions=True)
 
 
-async def _stamps(root: Path, runner: Runner) -> dict[str, str]:
-    stamps, recent = {}, time.time() - _TOO_NEW_SECONDS
+async def _file_stamps(root: Path, runner: Runner) -> dict[str, str]:
+    stamps = {}
+    recent = time.time() - _TOO_NEW_SECONDS
     async for entry in walk(root, root, runner, None, everything=False):
-        path, has_suffix = entry.path[len(str(root).rstrip("/")) + 1 :], "." in entry.name
-        is_source = grammar_by_name(PurePath(entry.name)) if has_suffix else True
+        path = entry.path[len(str(root).rstrip("/")) + 1 :]
+        has_suffix = "." in entry.name
+        is_source = index_grammar_for(PurePath(entry.name)) if has_suffix else True
         if is_source and entry.is_file(follow_symlinks=False) and well_formed(path) == path:
             with suppress(OSError):
                 status = entry.stat()
@@ -113,28 +118,27 @@ async def _stamps(root: Path, runner: Runner) -> dict[str, str]:
     return stamps
 
 
-async def _scan(
-    paths: deque[str], root: Path, runner: Runner, take: Callable[[str, ScannedFile], None]
+async def _run_scanner(
+    paths: deque[str], root: Path, runner: Runner, on_scanned: Callable[[str, ScannedFile], None]
 ) -> None:
-    """If the scanner dies, the file that it was reading is passed over and another starts."""
-    decode, unfinished, errors = (
-        msgspec.json.Decoder(ScannedFile).decode,
-        bytearray(),
-        OutputCapture(),
-    )
+    """Scan files in a child process. If it dies, skip the file it was reading and start another."""
+    decode = msgspec.json.Decoder(ScannedFile).decode
+    unfinished = bytearray()
+    errors = OutputCapture()
 
-    def hear(chunk: bytes) -> None:
+    def on_output(chunk: bytes) -> None:
         *lines, unfinished[:] = (unfinished + chunk).split(b"\n")
         for line in lines:
-            take(paths.popleft(), decode(line))
+            on_scanned(paths.popleft(), decode(line))
 
     while paths:
         unfinished.clear()
-        status = await runner.run(Launch(_SCANNER, root, stdin=to_json(list(paths))), hear, errors)
+        status = await runner.run(
+            Launch(_SCANNER, root, stdin=to_json(list(paths))), on_output, errors
+        )
         if status > 0:
             why = one_line(errors.text.strip().rpartition("\n")[2], 200)
             raise ToolError(f"The parser cannot start: {why}.")
         if paths and status:
-            take(
-                paths.popleft(), ScannedFile(fault="more than the parser can take", is_skipped=True)
-            )
+            skipped = ScannedFile(fault="more than the parser can take", is_skipped=True)
+            on_scanned(paths.popleft(), skipped)

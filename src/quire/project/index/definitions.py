@@ -1,4 +1,4 @@
-"""What a file defines. A grammar's query finds each definition, and nesting does the rest.
+"""The definitions in a file. A grammar's query finds each, and nesting gives their owners.
 
 A query captures the `@name`, and the whole as its kind. Where two patterns take one name, the
 earlier wins. `@body` and `@prototypes` have no name, and only say what lies within them.
@@ -12,24 +12,30 @@ from pathlib import Path
 from tree_sitter import Node, Query, QueryCursor
 
 from quire.core.records import Record
-from quire.project.index.fortran import fortran_declarations
-from quire.project.index.preprocessing import declarations_of, macros_of, without_directives
+from quire.project.index.preprocessing import (
+    c_declarations,
+    fortran_declarations,
+    macros_of,
+    without_directives,
+)
 from quire.project.index.records import Symbol
-from quire.project.languages import language, parse
+from quire.project.languages import load_language, parse
 
 PARSE_SECONDS = 3
 _C_FAMILY = ("c", "cpp", "cuda")
 _BODIES = ("func", "method", "macro", "body", "decl")
 _OWNERS = ("class", "impl", "trait", "enum", "iface")
 _VALUES = ("var", "const", "field")
-_LONGEST_SIGNATURE = 160
+_MAX_SIGNATURE = 160
 _INNER_FIELDS = ("declarator", "name", "left", "type")
 _WHOLE_NAMES = re.compile(
     r".*(identifier|_name|operator|operator_cast|name|word)|member_expression"
 )
 
 
-class _Found(Record, frozen=True):
+class _Capture(Record, frozen=True):
+    """One match of a query: the `whole` definition, its name and any explicit owner."""
+
     start: int
     end: int
     pattern: int
@@ -40,81 +46,86 @@ class _Found(Record, frozen=True):
 
 
 class _Scope(Record, frozen=True):
+    """A definition that encloses those before byte `end`."""
+
     end: int
     kind: str
     name: str
 
 
-def definitions(grammar: str, text: str, code: str) -> tuple[list[Symbol], int | None]:
-    """Return them in order, and the first line that the grammar could not read, if any.
+def find_definitions(grammar: str, text: str, code: str) -> tuple[list[Symbol], int | None]:
+    """Return a file's symbols in order, and the first line that could not be parsed, if any.
 
     `code` is the `text` without comments. Raises `TimeoutError`.
     """
     if grammar in _C_FAMILY:
-        text = declarations_of(code)
+        text = c_declarations(code)
     elif grammar == "fortran":
         text = fortran_declarations(without_directives(code))
         if text.strip() and not re.search(r"(?i)\bend", text):
             text += "\nend"  # bare declarations, which another file includes
     source = f"{text}\n".encode()
-    root, lines = parse(grammar, source, PARSE_SECONDS).root_node, code.split("\n")
-    symbols = list(_nested(sorted(_found(grammar, root), key=_order), source, lines))
+    root = parse(grammar, source, PARSE_SECONDS).root_node
+    lines = code.split("\n")
+    symbols = list(_symbols(sorted(_captures(grammar, root), key=_source_order), source, lines))
     if grammar in (*_C_FAMILY, "fortran"):
         line = at = 0
         for name, offset in macros_of(code):
-            line, at = line + code.count("\n", at, offset), offset
+            line = line + code.count("\n", at, offset)
+            at = offset
             symbols.append(Symbol(name, "macro", line + 1, line + 1, "", _signature(lines, line)))
     return sorted(symbols, key=lambda symbol: symbol.line), _first_error(root)
 
 
-def _order(found: _Found) -> tuple[int, int, int]:
+def _source_order(found: _Capture) -> tuple[int, int, int]:
     return found.start, -found.end, found.pattern
 
 
-def _found(grammar: str, root: Node) -> Iterator[_Found]:
+def _captures(grammar: str, root: Node) -> Iterator[_Capture]:
     for pattern, captures in QueryCursor(_query(grammar)).matches(root):
-        names, owners = captures.pop("name", [None]), captures.pop("owner", [None])
+        names = captures.pop("name", [None])
+        owners = captures.pop("owner", [None])
         ((kind, (whole, *_)),) = ((k, v) for k, v in captures.items() if k[0] != "_")
         for name in names:
-            yield _Found(whole.start_byte, whole.end_byte, pattern, kind, whole, name, owners[0])
+            yield _Capture(whole.start_byte, whole.end_byte, pattern, kind, whole, name, owners[0])
 
 
-def _nested(every: list[_Found], source: bytes, lines: list[str]) -> Iterator[Symbol]:
-    around: list[_Scope] = []
+def _symbols(captures: list[_Capture], source: bytes, lines: list[str]) -> Iterator[Symbol]:
+    enclosing: list[_Scope] = []
     seen: set[tuple[int, str]] = set()
-    for found in every:
-        while around and around[-1].end <= found.start:
-            around.pop()
-        kinds = [scope.kind for scope in around]
+    for found in captures:
+        while enclosing and enclosing[-1].end <= found.start:
+            enclosing.pop()
+        kinds = [scope.kind for scope in enclosing]
         if found.name is None:
-            around.append(_Scope(found.end, found.kind, ""))
+            enclosing.append(_Scope(found.end, found.kind, ""))
         elif found.kind not in _VALUES or set(kinds).isdisjoint(_BODIES):
-            node, is_callable = _innermost(found.name)
-            *owners, name = _parts(node, source)
+            node, is_callable = _name_node(found.name)
+            *owners, name = _name_parts(node, source)
             (row, _), (last, column) = node.start_point, found.whole.end_point
             kind = _kind(found.kind, kinds, is_callable=is_callable, is_qualified=bool(owners))
             if not name or kind == "field" or (row, name) in seen:
                 continue
             seen.add((row, name))
-            owners = _parts(_innermost(found.owner)[0], source) if found.owner else owners
-            within = ".".join(filter(None, (*(scope.name for scope in around), *owners)))
+            owners = _name_parts(_name_node(found.owner)[0], source) if found.owner else owners
+            within = ".".join(filter(None, (*(scope.name for scope in enclosing), *owners)))
             if kind != "impl":
                 yield Symbol(
                     name, kind, row + 1, last + bool(column), within, _signature(lines, row)
                 )
             if found.kind not in _VALUES:
-                around.append(_Scope(found.end, kind, name))
+                enclosing.append(_Scope(found.end, kind, name))
 
 
-def _kind(kind: str, around: list[str], *, is_callable: bool, is_qualified: bool) -> str:
-    if (kind in _VALUES and is_callable) or (kind == "func" and "prototypes" in around):
+def _kind(kind: str, enclosing: list[str], *, is_callable: bool, is_qualified: bool) -> str:
+    if (kind in _VALUES and is_callable) or (kind == "func" and "prototypes" in enclosing):
         return "decl"
-    is_member = bool(around) and around[-1] in _OWNERS
+    is_member = bool(enclosing) and enclosing[-1] in _OWNERS
     return "method" if kind == "func" and (is_member or is_qualified) else kind
 
 
-def _innermost(node: Node) -> tuple[Node, bool]:
-    """Go in from a declarator, a call or a type to its name. Tell whether that is a function's."""
+def _name_node(node: Node) -> tuple[Node, bool]:
+    """Return the name within a declarator, a call or a type, and whether it is a function's."""
     is_callable = False
     while node.named_child_count and not _WHOLE_NAMES.fullmatch(node.type):
         if node.type == "field_expression":
@@ -127,14 +138,16 @@ def _innermost(node: Node) -> tuple[Node, bool]:
     return node, is_callable
 
 
-def _parts(node: Node, source: bytes) -> list[str]:
+def _name_parts(node: Node, source: bytes) -> list[str]:
     """Split a qualified name, without its template arguments."""
     text = " ".join(source[node.start_byte : node.end_byte].decode(errors="replace").split())
     if text.isidentifier():
         return [text]
     scope, is_operator, rest = text.partition("operator")
     if not is_operator or re.search(r"\w\Z", scope) or re.match(r"\w", rest):
-        scope, is_operator, rest = text, "", ""
+        scope = text
+        is_operator = ""
+        rest = ""
     while (shorter := re.sub(r"(?<=\w) ?<[^<>]*>", "", scope)) != scope:
         scope = shorter
     *scopes, name = (part.strip() for part in re.split(r"::|(?<=\w)\.:?", scope))
@@ -145,10 +158,10 @@ def _parts(node: Node, source: bytes) -> list[str]:
 def _signature(lines: list[str], row: int) -> str:
     text = ""
     for line in lines[row : row + 8]:
-        text += " " + line[: 2 * _LONGEST_SIGNATURE].rstrip().rstrip("&\\")
+        text += " " + line[: 2 * _MAX_SIGNATURE].rstrip().rstrip("&\\")
         if text.count("(") <= text.count(")"):
             break
-    return " ".join(text.split()).removesuffix("{").rstrip()[:_LONGEST_SIGNATURE]
+    return " ".join(text.split()).removesuffix("{").rstrip()[:_MAX_SIGNATURE]
 
 
 def _first_error(node: Node) -> int | None:
@@ -162,7 +175,7 @@ def _first_error(node: Node) -> int | None:
 
 @cache
 def _query(grammar: str) -> Query:
-    return Query(language(grammar), _query_text(grammar))
+    return Query(load_language(grammar), _query_text(grammar))
 
 
 def _query_text(grammar: str) -> str:

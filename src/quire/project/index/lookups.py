@@ -1,19 +1,74 @@
-"""Questions to the index. Each answer is a line for a model to read."""
+"""Queries on the code index. Each answer is a line for a model to read."""
 
 import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
+from os.path import commonprefix
 from pathlib import Path, PurePosixPath
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import listed, one_line
-from quire.project.index.graph import ImportGraph
-from quire.project.index.store import IndexStore
+from quire.project.index.store import IndexStore, leaf_of
 from quire.workspace.walk import matcher
 
-_MOST_CANDIDATES = 2_000
+
+class ImportGraph:
+    """The imports between files, resolved by name alone since no build is consulted."""
+
+    def __init__(self, store: IndexStore) -> None:
+        self._store = store
+        self._files_named = cache(self._with_leaf)
+
+    def dependencies(self, path: str) -> tuple[list[str], list[str]]:
+        """Return the project's files that one imports, and the names of the rest."""
+        query = "SELECT DISTINCT text, wanted FROM imports JOIN files ON id = file WHERE path = ?"
+        own = dict[str, None]()
+        others = dict[str, None]()
+        for text, wanted in self._store.rows(query, path):
+            found = self._resolve(path, wanted)
+            own |= dict.fromkeys(found)
+            if text and not found:
+                others[text] = None
+        return sorted(own.keys() - {path}), sorted(others)
+
+    def dependents(self, path: str) -> list[str]:
+        query = """SELECT DISTINCT path, wanted FROM imports JOIN files ON id = file WHERE leaf IN
+            (SELECT leaf FROM names JOIN files ON id = file WHERE path = ?)"""
+        rows = self._store.rows(query, path)
+        return sorted({who for who, wanted in rows if path in self._resolve(who, wanted)} - {path})
+
+    def _resolve(self, importer: str, wanted: str) -> list[str]:
+        """Return the files that an import means: the nearest of its name, or a whole Go package."""
+        for name in filter(None, wanted.split("\n")):
+            matches = [
+                p
+                for full, p in self._files_named(leaf_of(name))
+                if self._is_match(name, full, importer)
+            ]
+            if len(matches) > 1 and not importer.endswith(".go"):
+                matches.sort(key=lambda p: (-commonprefix([p, importer]).count("/"), len(p)))
+                return matches[:1]
+            if matches:
+                return matches
+        return []
+
+    def _is_match(self, name: str, full: str, importer: str) -> bool:
+        if name[0] == "/" or not full.endswith(f"/{name}"):
+            return name == full
+        # In Python, `import json` cannot mean a json.py within a package.
+        package = f"{full.removesuffix(name)}__init__"
+        return not (importer.endswith(".py") and package in dict(self._files_named("__init__")))
+
+    def _with_leaf(self, leaf: str) -> list[tuple[str, str]]:
+        return self._store.rows(
+            "SELECT name, path FROM names JOIN files ON id = file WHERE leaf = ?", leaf
+        )
+
+
+_MAX_CANDIDATES = 2_000
 _SYMBOLS = "SELECT path, line, last_line, kind, within, name, signature, role FROM symbols"
 _VALUES = ("var", "const", "macro")
 _LETTERS = {"Julia": "∇∂′\u0300-\u036f", "Java": "$", "JavaScript": "$", "TypeScript": "$"}
@@ -21,7 +76,7 @@ _LETTERS = {"Julia": "∇∂′\u0300-\u036f", "Java": "$", "JavaScript": "$", "
 
 
 class IndexSummary(Record, frozen=True, omit_defaults=False):
-    """`languages` has the lines of each. `unparsed` has the fault of each file that has one."""
+    """The size of an index, with the lines of each language and the fault of each unparsed file."""
 
     files: int
     lines: int
@@ -43,24 +98,26 @@ def summary_of(store: IndexStore) -> IndexSummary:
 
 
 class Lookups:
-    """Nothing is said of a file that is `hidden`."""
+    """The modes of `code_nav`, a method each. They say nothing of a file that is `hidden`."""
 
     def __init__(self, store: IndexStore, root: Path, hidden: Callable[[Path], bool]) -> None:
-        self._store, self._root, self._hidden = store, root, hidden
+        self._store = store
+        self._root = root
+        self._hidden = hidden
 
     def symbol(self, query: str) -> Iterator[str]:
-        """Definitions come before declarations, and the exact spelling before any other.
+        """Find a name: definitions before declarations, and the exact spelling before others.
 
-        Only if no name is the one asked for are those given that hold it.
+        Names that only contain the query are given if none equals it.
         """
-        within, written = _qualified(query)
+        within, written = _split_qualified(query)
         name = written.removeprefix("@") or written
-        asked = f"{_SYMBOLS} JOIN files ON id = file WHERE"
-        rows = self._store.rows(f"{asked} name = ?", name)
+        sql = f"{_SYMBOLS} JOIN files ON id = file WHERE"
+        rows = self._store.rows(f"{sql} name = ?", name)
         if not rows:
             like = "%" + re.sub(r"[%_\\]", r"\\\g<0>", name).replace("*", "%") + "%"
             names = r"SELECT rowid FROM symbols WHERE name LIKE ? ESCAPE '\' LIMIT ?"
-            rows = self._store.rows(f"{asked} symbols.rowid IN ({names})", like, _MOST_CANDIDATES)
+            rows = self._store.rows(f"{sql} symbols.rowid IN ({names})", like, _MAX_CANDIDATES)
         rows = [r for r in rows if r[3] == "macro" and name != written] or rows
         if within:
             rows = [r for r in rows if self._is_shown(r[0])]
@@ -74,54 +131,58 @@ class Lookups:
         for path, line, last, kind, owner, _, signature, _ in rows:
             if self._is_shown(path):
                 what = f"{kind} in {owner}" if owner else kind
-                yield f"{path}:{_span(line, last)} {what}: {signature}"
+                yield f"{path}:{_line_range(line, last)} {what}: {signature}"
 
     def outline(self, query: str) -> Iterator[str]:
-        """A run of variables, constants or macros shares a line."""
-        path, names = self._read_file(query), list[str]()
+        """List a file's definitions. A run of variables, constants or macros shares a line."""
+        path = self._resolve_parsed_path(query)
+        names = list[str]()
         for (fault,) in self._store.rows(
             "SELECT fault FROM files WHERE path = ? AND fault != ''", path
         ):
             yield f"This may be incomplete, as the file is {fault}."
-        asked = f"{_SYMBOLS} JOIN files ON id = file WHERE path = ? ORDER BY line"
+        sql = f"{_SYMBOLS} JOIN files ON id = file WHERE path = ? ORDER BY line"
         ends: list[int] = []
-        for _, line, last, kind, _, name, signature, _ in self._store.rows(asked, path):
+        for _, line, last, kind, _, name, signature, _ in self._store.rows(sql, path):
             ends = [end for end in ends if end >= line]
             if kind in _VALUES:
                 names += [f"{'  ' * len(ends)}{line} {name}" if not names else name]
                 continue
             if names:
                 yield (listed(names, 30))
-            yield f"{'  ' * len(ends)}{_span(line, last)} {one_line(signature, 110)}"
-            names, ends = [], [*ends, last]
+            yield f"{'  ' * len(ends)}{_line_range(line, last)} {one_line(signature, 110)}"
+            names = []
+            ends = [*ends, last]
         if names:
             yield (listed(names, 30))
 
     def references(self, query: str) -> Iterator[str]:
         """Find a name in code, and not in comments. In Fortran, its letter case is free."""
-        within, name = _qualified(query)
+        within, name = _split_qualified(query)
         if within:
             yield (f"Every `{name}` counts, whether or not it is in `{within}`.")
         word = max(re.findall(r"[^\W\d]\w*", name.lower()), key=len, default="")
         # The GLOB only saves time: it skips to the word's first letter, where `instr` would crawl.
-        asked = """SELECT id, path, language FROM words JOIN files ON id = file
+        sql = """SELECT id, path, language FROM words JOIN files ON id = file
             WHERE text GLOB ? AND instr(text, ?) AND language != '' AND NOT is_skipped
             ORDER BY role = 'test', path"""
         whole = f" {word} " if word else " "
-        for file, path, language in self._store.rows(asked, f"*{word[:200]}*", whole):
+        for file, path, language in self._store.rows(sql, f"*{word[:200]}*", whole):
             if self._is_shown(path):
                 ((data,),) = self._store.rows("SELECT data FROM code WHERE file = ?", file)
-                uses = _uses(zlib.decompress(data).decode(), name, language)
+                uses = _find_uses(zlib.decompress(data).decode(), name, language)
                 yield from (f"{path}:{number}: {one_line(line, 120)}" for number, line in uses)
 
     def deps(self, query: str) -> Iterator[str]:
-        own, others = ImportGraph(self._store).dependencies(self._read_file(query))
+        own, others = ImportGraph(self._store).dependencies(self._resolve_parsed_path(query))
         yield from filter(self._is_shown, own)
         if others:
             yield (f"Not in the index: {listed(others, 60)}")
 
     def dependents(self, query: str) -> Iterator[str]:
-        return filter(self._is_shown, ImportGraph(self._store).dependents(self._file(query)))
+        return filter(
+            self._is_shown, ImportGraph(self._store).dependents(self._resolve_path(query))
+        )
 
     def path(self, query: str) -> Iterator[str]:
         return self._files("language != ''", query)
@@ -134,36 +195,37 @@ class Lookups:
 
     @property
     def caveat(self) -> str:
-        """Say that an answer may lack something, if it may."""
+        """A warning that answers may be incomplete, or "" if every file is indexed."""
         ((skipped, faulty),) = self._store.rows(
             "SELECT total(is_skipped), count(*) FROM files WHERE fault != ''"
         )
-        told = f"{skipped:.0f} files are not indexed, and {faulty - skipped:.0f} only in part"
-        return f'{told}; mode="unparsed" lists them.' if faulty else ""
+        warning = f"{skipped:.0f} files are not indexed, and {faulty - skipped:.0f} only in part"
+        return f'{warning}; mode="unparsed" lists them.' if faulty else ""
 
     def _files(self, condition: str, part: str) -> Iterator[str]:
-        """`part` is some of a path, or a glob that fits its end."""
+        """List the files that meet a condition, where `part` is in the path or globs its end."""
         part = self._relative(part).lower()
         fits = matcher(f"**/{part}")
-        asked = f"""SELECT path, language, lines, fault FROM files
+        sql = f"""SELECT path, language, lines, fault FROM files
             WHERE {condition} ORDER BY -is_skipped, path"""
-        for path, language, lines, fault in self._store.rows(asked):
+        for path, language, lines, fault in self._store.rows(sql):
             if (part in path.lower() or fits(path.lower())) and self._is_shown(path):
                 facts = filter(None, (language, lines and f"{lines} lines", fault))
                 yield f"{path} ({', '.join(facts)})"
 
-    def _read_file(self, query: str) -> str:
-        path, asked = self._file(query), "SELECT fault FROM files WHERE path = ? AND is_skipped"
-        for (fault,) in self._store.rows(asked, path):
+    def _resolve_parsed_path(self, query: str) -> str:
+        path = self._resolve_path(query)
+        sql = "SELECT fault FROM files WHERE path = ? AND is_skipped"
+        for (fault,) in self._store.rows(sql, path):
             raise ToolError(f"`{path}` is not indexed, as it is {fault}. Use grep or read.")
         return path
 
-    def _file(self, query: str) -> str:
-        """The end of a path is enough, if it fits one file."""
+    def _resolve_path(self, query: str) -> str:
+        """Return the indexed file that a query names. The end of a path will do if it is unique."""
         wanted = self._relative(query)
-        asked = """SELECT path FROM files WHERE substr('/' || path, -length(?1)) = ?1
+        sql = """SELECT path FROM files WHERE substr('/' || path, -length(?1)) = ?1
             AND (language != '' OR is_skipped) ORDER BY path"""
-        found = [p for (p,) in self._store.rows(asked, f"/{wanted}") if self._is_shown(p)]
+        found = [p for (p,) in self._store.rows(sql, f"/{wanted}") if self._is_shown(p)]
         if wanted in found or len(found) == 1:
             return wanted if wanted in found else found[0]
         if found:
@@ -177,11 +239,11 @@ class Lookups:
         return not self._hidden(self._root / path)
 
 
-def _span(line: int, last: int) -> str:
+def _line_range(line: int, last: int) -> str:
     return f"{line}-{last}" if last > line else str(line)
 
 
-def _qualified(query: str) -> tuple[str, str]:
+def _split_qualified(query: str) -> tuple[str, str]:
     """Return the dotted owner, if there is one, and the name."""
     parts = re.split(r"::|\.:?(?=[^.])|[%#](?=\w)", query.strip().removesuffix("()"))
     *owners, name = list(filter(None, parts)) or [query]
@@ -189,18 +251,20 @@ def _qualified(query: str) -> tuple[str, str]:
 
 
 def _is_within(wanted: str, path: str, owner: str) -> bool:
-    """A file or its folder may be the module that holds the owner."""
+    """Tell whether `wanted` names a symbol's owner, which its file or folder may qualify."""
     file = PurePosixPath(path)
     names = (".".join(("", *module.parts, owner)) for module in (file.with_suffix(""), file.parent))
     return any(name.rstrip(".").lower().endswith(f".{wanted.lower()}") for name in names)
 
 
-def _uses(code: str, name: str, language: str) -> Iterator[tuple[int, str]]:
+def _find_uses(code: str, name: str, language: str) -> Iterator[tuple[int, str]]:
     """Find the name where it is not part of a longer one, as `sort` is of Julia's `sort!`."""
-    word, letter = re.escape(name), rf"[\w{_LETTERS.get(language, '')}]"
+    word = re.escape(name)
+    letter = rf"[\w{_LETTERS.get(language, '')}]"
     more = letter + ("|!(?!=)" if language == "Julia" else "")
     whole = rf"{word}(?<!{letter}(?={letter}){word})(?!(?<={letter})(?:{more}))"
-    number, start = 1, 0
+    number = 1
+    start = 0
     flags = re.IGNORECASE if language == "Fortran" else re.NOFLAG
     for found in re.finditer(f"{whole}.*", code, flags):
         number += code.count("\n", start, found.start())

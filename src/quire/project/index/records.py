@@ -1,4 +1,4 @@
-"""What the index keeps of a file."""
+"""The records that the code index keeps for a file."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ Role = Literal["module", "entry", "test"]
 
 
 class Symbol(msgspec.Struct, frozen=True, array_like=True):
-    """`within` is the dotted name of what holds it. A `decl` is a function without its body."""
+    """One definition, `within` a dotted owner. The kind `decl` is a function without its body."""
 
     name: str
     kind: str
@@ -19,7 +19,7 @@ class Symbol(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Import(msgspec.Struct, frozen=True, array_like=True):
-    """`wanted` has the names that it may mean, best first.
+    """One import, with the names that it may mean in `wanted`, best first.
 
     A name is the end of a path, or all of one if it starts with a slash. One that starts with `/@`
     is of a Fortran module or routine. An import with no `text` is a guess, which may well fail.
@@ -30,9 +30,9 @@ class Import(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ScannedFile(msgspec.Struct, frozen=True, array_like=True):
-    """Others import it by one of its `names`. `words` are all its identifiers, in lower case.
+    """What the scanner found in a file. One with no `language` and no `fault` is not source.
 
-    One with no `language` and no `fault` is not source.
+    Others import it by one of its `names`. `words` are all its identifiers, in lower case.
     """
 
     language: str = ""

@@ -1,4 +1,4 @@
-"""Reading source files in a process of its own, which a hostile file can only kill.
+"""The scanner: a child process that parses source files, so a hostile file kills only it.
 
 Its input is a JSON list of paths. Its output has a line for each, in order.
 """
@@ -12,40 +12,43 @@ from pathlib import Path
 import msgspec
 
 from quire.core.text import KB, MB, size_label
-from quire.project.index.definitions import PARSE_SECONDS, definitions
-from quire.project.index.imports import imports_of, names_of
-from quire.project.index.kinds import LANGUAGES, grammar_of
-from quire.project.index.lexing import code_of
+from quire.project.index.definitions import PARSE_SECONDS, find_definitions
+from quire.project.index.imports import importable_names, imports_of
+from quire.project.index.preprocessing import strip_comments
 from quire.project.index.records import Role, ScannedFile, Symbol
+from quire.project.languages import LANGUAGES, detect_grammar
 
 MAX_BYTES = 2 * MB
 MAX_SYMBOLS = 20_000
 
 _MINIFIED_FROM = 400  # characters in the average line
-_TEST = re.compile(
+_TEST_PATH = re.compile(
     r"(?i:(^|/)(tests?|testing|__tests__|testdata)/|(^|/)test_)|[._](test|spec)s?\.\w+$"
 )
-_STARTS = re.compile(r"""(?im)^if __name__ *== *["']__main__|^[ \t]*program[ \t]+\w+[ \t]*(;|$)""")
+_ENTRY_POINT = re.compile(
+    r"""(?im)^if __name__ *== *["']__main__|^[ \t]*program[ \t]+\w+[ \t]*(;|$)"""
+)
 
 
 def scan(path: str) -> ScannedFile:
     with Path(path).open("rb") as file:
         start = file.read(16 * KB)
-        if (grammar := grammar_of(Path(path), start)) is None:
+        if (grammar := detect_grammar(Path(path), start)) is None:
             return ScannedFile()
         data = start + file.read(MAX_BYTES)
-    lines, language = data.count(b"\n"), LANGUAGES[grammar]
+    lines = data.count(b"\n")
+    language = LANGUAGES[grammar]
     faults = {
         f"over {size_label(MAX_BYTES)}": len(data) > MAX_BYTES,
         "not UTF-8 text": b"\0" in data,
         "minified": len(data) > _MINIFIED_FROM * (lines + 10) or ".min." in Path(path).name,
     }
     for fault in (fault for fault, holds in faults.items() if holds):
-        names = sorted(names_of(path, grammar, ()))
+        names = sorted(importable_names(path, grammar, ()))
         return ScannedFile(language, names=names, fault=fault, is_skipped=True)
     text = Path(path).read_text("utf-8-sig", "replace")
-    code = code_of(Path(path), grammar, text)
-    symbols, error = definitions(grammar, text, code)
+    code = strip_comments(Path(path), grammar, text)
+    symbols, error = find_definitions(grammar, text, code)
     fault = f"not understood from line {error}" if error else ""
     return ScannedFile(
         language=language,
@@ -53,7 +56,7 @@ def scan(path: str) -> ScannedFile:
         role=_role(path, text, code, symbols),
         symbols=symbols[:MAX_SYMBOLS],
         imports=imports_of(path, grammar, code),
-        names=sorted(names_of(path, grammar, symbols)),
+        names=sorted(importable_names(path, grammar, symbols)),
         words=" ".join(set(re.findall(r"[^\W\d]\w*", code.lower()))),
         code=zlib.compress(code.encode(), 1),
         fault=f"over {MAX_SYMBOLS:,} definitions" if symbols[MAX_SYMBOLS:] else fault,
@@ -61,11 +64,11 @@ def scan(path: str) -> ScannedFile:
 
 
 def _role(path: str, text: str, code: str, symbols: list[Symbol]) -> Role:
-    if _TEST.search(path):
+    if _TEST_PATH.search(path):
         return "test"
     has_main = any(each.name == "main" and each.kind in ("func", "method") for each in symbols)
     is_program = has_main and not path.endswith((".py", ".js", ".ts", ".jl"))
-    starts = text.startswith("#!") or path.endswith("__main__.py") or _STARTS.search(code)
+    starts = text.startswith("#!") or path.endswith("__main__.py") or _ENTRY_POINT.search(code)
     return "entry" if is_program or starts else "module"
 
 

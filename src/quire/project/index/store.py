@@ -27,14 +27,11 @@ CREATE TABLE IF NOT EXISTS names (
 CREATE TABLE IF NOT EXISTS imports (
     file INT REFERENCES files ON DELETE CASCADE, text TEXT, wanted TEXT, leaf TEXT);
 """
-_INDEXES = (
-    "symbols name",
-    "symbols file",
-    "names leaf",
-    "names file",
-    "imports leaf",
-    "imports file",
-)
+_INDEXED_COLUMNS = {
+    "symbols": ("name", "file"),
+    "names": ("leaf", "file"),
+    "imports": ("leaf", "file"),
+}
 _WAIT_SECONDS = 30
 
 
@@ -43,7 +40,7 @@ def leaf_of(name: str) -> str:
 
 
 class IndexStore:
-    """It has no write-ahead log, which would not work on a network file system."""
+    """The SQLite tables of the index. It has no WAL, which fails on a network file system."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -51,7 +48,7 @@ class IndexStore:
         try:
             db.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF")
             if (version := db.execute("PRAGMA user_version").fetchone()[0]) == 0:
-                indexes = (each.split() for each in _INDEXES)
+                indexes = ((t, c) for t, columns in _INDEXED_COLUMNS.items() for c in columns)
                 made = (f"CREATE INDEX IF NOT EXISTS {t}_{c} ON {t} ({c});" for t, c in indexes)
                 versioned = f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
                 db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} {''.join(made)} {versioned}")

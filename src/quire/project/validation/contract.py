@@ -1,4 +1,4 @@
-"""Finding and reading `validation.yaml`. Nothing here needs NumPy."""
+"""The validation contract: its schema, and its loading for a turn. Importing it loads no NumPy."""
 
 import os
 import shlex
@@ -26,7 +26,7 @@ class _Section(Record, frozen=True, rename=None):
 
 
 class Tolerances(_Section, frozen=True):
-    """A value passes if it equals its reference or is within any one of these."""
+    """The allowed errors. A value passes if it equals its reference or is within any one."""
 
     relative: Bound | None = None
     absolute: Bound | None = None
@@ -77,7 +77,8 @@ class ValidationContract(_Section, frozen=True):
 
 def find_contract(root: Path) -> Path | None:
     """Return the contract at the project's root, or else the one in its Quire folder."""
-    folders, names = (root, root / PROJECT_FOLDER), ("validation.yaml", "validation.yml")
+    folders = (root, root / PROJECT_FOLDER)
+    names = ("validation.yaml", "validation.yml")
     return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
 
 

@@ -1,9 +1,14 @@
-"""Opening outputs and references. Whatever is wrong with a file raises `ToolError`."""
+"""Readers of outputs and references: text tables, NumPy, HDF5 and NetCDF.
 
-from collections.abc import Callable, Iterator, Mapping
+Whatever is wrong with a file raises `ToolError`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +17,68 @@ import numpy as np
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import MB, one_line, size_label
-from quire.project.validation.distance import Array
-from quire.project.validation.tables import TableRow, rows
+from quire.project.validation.tolerances import Array
+
+Cell = int | float | str
+
+# Neither `Converged! 1.5` nor `step #3 1.5` may lose its numbers.
+_COMMENT = re.compile(r"^\s*+(?:[#!%]|//).*|\s[#!](?!\d).*")
+_FIELD_END = re.compile(r"[,;]")
+# A full fixed-width field leaves only its sign between itself and the one before.
+_GAP = re.compile(r"""[\s=:|()\[\]"']+|(?<=[\d.])(?=[-+]\d*\.)""")
+_INTEGER = re.compile(r"[-+]?\d{1,300}")
+_DECIMAL = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[edq][-+]?\d++)?)", re.IGNORECASE)
+_BARE_EXPONENT = re.compile(r"([-+]?(?:\d++\.\d*+|\.\d++))([-+]\d{3})")
+_HEXADECIMAL = re.compile(r"[-+]?0x[01](?:\.[\da-f]*)?p[-+]?\d{1,4}", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_OVERFLOW = re.compile(r"(?:[-+.\d][-+.\dED]*+)?\*\*[-+.\dED*]*+")
+_NUMERIC_START = re.compile(r"[-+]?\.?\d")
+_EXPONENT_LETTERS = str.maketrans("dDqQ", "eeee")
+
+
+class TableRow(Record, frozen=True):
+    """The cells of one line, and its number in the file."""
+
+    line: int
+    cells: list[Cell]
+
+
+def parse_rows(lines: Iterable[str]) -> Iterator[TableRow]:
+    """Yield the rows of a table as Fortran or C prints it, without header, comments and blanks."""
+    every = (TableRow(number, parse_cells(line)) for number, line in enumerate(lines, 1))
+    return dropwhile(_is_heading, (row for row in every if row.cells))
+
+
+def parse_cells(line: str) -> list[Cell]:
+    """Split a line into numbers and words. A gap between two commas is an empty word."""
+    text = _COMMENT.sub("", line).strip().rstrip(",;")
+    fields = _FIELD_END.split(text) if text else []
+    return [
+        _parse_cell(word) for field in fields for word in [*filter(None, _GAP.split(field))] or [""]
+    ]
+
+
+def is_overflow(cell: Cell) -> bool:
+    """Tell whether a cell is the asterisks that Fortran prints for a number that is too wide."""
+    return isinstance(cell, str) and _OVERFLOW.fullmatch(cell) is not None
+
+
+def _parse_cell(word: str) -> Cell:
+    if _INTEGER.fullmatch(word):
+        return int(word)
+    if _DECIMAL.fullmatch(word):
+        return float(word.translate(_EXPONENT_LETTERS))
+    if parts := _BARE_EXPONENT.fullmatch(word):
+        return float(f"{parts[1]}e{parts[2]}")
+    if _HEXADECIMAL.fullmatch(word):
+        return float.fromhex(word)
+    return float(word) if _NOT_FINITE.fullmatch(word) else word
+
+
+def _is_heading(row: TableRow) -> bool:
+    """Numbers that ran together make a word, but not a heading."""
+    return all(isinstance(cell, str) and not _NUMERIC_START.match(cell) for cell in row.cells)
+
 
 MAX_LINE = 4 * MB
 
@@ -47,12 +112,14 @@ class DataFile(Record, frozen=True):
     def rows(self) -> Iterator[TableRow]:
         """Yield the rows of a text table."""
         with self.reading(), self.path.open(encoding="utf-8-sig", errors="replace") as file:
-            yield from rows(map(_table_line, iter(partial(file.readline, MAX_LINE), "")))
+            yield from parse_rows(map(_check_line, iter(partial(file.readline, MAX_LINE), "")))
 
     def open(self, stack: ExitStack) -> DataContents:
         """List a file of arrays, which stays open until the stack closes."""
         with self.reading():
-            return {"npy": _npy, "hdf5": _hdf5, "netcdf": _netcdf}[self.format](self.path, stack)
+            return {"npy": _open_npy, "hdf5": _open_hdf5, "netcdf": _open_netcdf}[self.format](
+                self.path, stack
+            )
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -64,7 +131,7 @@ class DataFile(Record, frozen=True):
             raise ToolError(f"The {self.role} cannot be read as {self.format}: {reason}.") from None
 
 
-def _table_line(line: str) -> str:
+def _check_line(line: str) -> str:
     if "\0" in line:
         raise ValueError("it is binary. Give the artifact's `format`")
     if len(line) == MAX_LINE:
@@ -72,13 +139,13 @@ def _table_line(line: str) -> str:
     return line
 
 
-def _npy(path: Path, _: ExitStack) -> DataContents:
+def _open_npy(path: Path, _: ExitStack) -> DataContents:
     array = np.lib.format.open_memmap(path, mode="r")  # which refuses pickled objects
     return DataContents(dict(_fields("", Variable(array.shape, array.dtype, array.__getitem__))))
 
 
-def _hdf5(path: Path, stack: ExitStack) -> DataContents:
-    h5py = _library("h5py")
+def _open_hdf5(path: Path, stack: ExitStack) -> DataContents:
+    h5py = _import_library("h5py")
     file = stack.enter_context(h5py.File(path, "r"))
     contents = DataContents(attributes={"": file.attrs})
     for name, item in _hdf5_items(file).items():
@@ -91,7 +158,7 @@ def _hdf5(path: Path, stack: ExitStack) -> DataContents:
 
 def _hdf5_items(file: Any) -> dict[str, Any]:
     """Return everything in a file by name, once it is known that nothing leads out of it."""
-    h5py = _library("h5py")
+    h5py = _import_library("h5py")
     links: dict[str, Any] = {}
     file.visititems_links(links.__setitem__)
     outside = [name for name, link in links.items() if isinstance(link, h5py.ExternalLink)]
@@ -106,8 +173,9 @@ def _hdf5_items(file: Any) -> dict[str, Any]:
     return items
 
 
-def _netcdf(path: Path, stack: ExitStack) -> DataContents:
-    netcdf, h5py = _library("netCDF4"), _library("h5py")
+def _open_netcdf(path: Path, stack: ExitStack) -> DataContents:
+    netcdf = _import_library("netCDF4")
+    h5py = _import_library("h5py")
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
             _hdf5_items(file)  # the NetCDF library would follow external links
@@ -149,7 +217,7 @@ def _fields(name: str, whole: Variable) -> Iterator[tuple[str, Variable]]:
         yield name, whole
 
 
-def _library(name: str) -> Any:
+def _import_library(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:

@@ -13,10 +13,11 @@ VALIDATION = "validation"
 
 
 class PinnedContract:
-    """Holds the contract for a turn, so that an edit cannot loosen what judges it."""
+    """A project's contract as the turn found it, so that an edit cannot loosen what judges it."""
 
     def __init__(self, root: Path, paths: Paths) -> None:
-        self.root, self._paths = root, paths
+        self.root = root
+        self._paths = paths
         self._contract: ValidationContract | None = None
         self.path: Path | None = None
         self.fault: str | None = None
@@ -34,8 +35,11 @@ class PinnedContract:
         return self._contract is not None
 
     def read(self) -> None:
+        """Load the contract again. If it cannot be run, `fault` says why."""
         self.is_required = False
-        self._contract, self.fault, self.reference_files = None, None, frozenset()
+        self._contract = None
+        self.fault = None
+        self.reference_files = frozenset()
         self.path = find_contract(self.root)
         if self.path is None:
             return
@@ -56,7 +60,8 @@ class PinnedContract:
         ):
             self.fault = f"{self.path} cannot run its validators until you run `quire trust`."
         else:
-            self._contract, self.reference_files = contract, reference_files
+            self._contract = contract
+            self.reference_files = reference_files
 
     def get(self) -> ValidationContract:
         """Return the contract. One that was missing or faulty may have been written since."""

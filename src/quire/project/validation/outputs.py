@@ -1,4 +1,4 @@
-"""Checking the files that a contract declares, with one finding for each."""
+"""Checks of the files that a contract declares, with one finding for each."""
 
 import stat
 import threading
@@ -9,10 +9,15 @@ from pathlib import Path
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import counted, did_you_mean, one_line
-from quire.project.validation.comparison import OutputScan, survey_arrays, survey_table
+from quire.project.validation.comparison import (
+    OutputScan,
+    attribute_faults,
+    dimension_faults,
+    scan_arrays,
+    scan_table,
+)
 from quire.project.validation.contract import Artifact, Tolerances, ValidationContract
 from quire.project.validation.files import DataFile
-from quire.project.validation.metadata import attribute_faults, dimension_faults
 from quire.workspace.files import resolve
 
 MAX_FAULTS = 12
@@ -23,7 +28,7 @@ _FORMATS = {
     **dict.fromkeys(("hdf5", "h5"), "hdf5"),
     **dict.fromkeys(("netcdf", "netcdf4", "nc", "nc4"), "netcdf"),
 }
-_ONE_AT_A_TIME = threading.Lock()  # the NetCDF library is not thread-safe
+_READ_LOCK = threading.Lock()  # the NetCDF library is not thread-safe
 
 
 class ArtifactFinding(Record, frozen=True):
@@ -41,39 +46,41 @@ def compare_outputs(
     findings = []
     for artifact in contract.artifacts:
         try:
-            with _ONE_AT_A_TIME:
-                findings.append(_finding(artifact, root.resolve(), hidden))
+            with _READ_LOCK:
+                findings.append(_check_artifact(artifact, root.resolve(), hidden))
         except ToolError as error:
             findings.append(ArtifactFinding(artifact.path, False, str(error)))
     return findings
 
 
-def _finding(artifact: Artifact, root: Path, hidden: Callable[[Path], bool]) -> ArtifactFinding:
+def _check_artifact(
+    artifact: Artifact, root: Path, hidden: Callable[[Path], bool]
+) -> ArtifactFinding:
     path = resolve(root, artifact.path)
     if not path.is_relative_to(root):
         raise ToolError("The output leads outside the project, so it was not read.")
-    kind = _format(artifact)
-    output = _source(path, kind, "output", hidden)
+    kind = _reader_name(artifact)
+    output = _data_file(path, kind, "output", hidden)
     if not kind:
         return ArtifactFinding(artifact.path, True, "It exists. Its content was not checked.")
     reference = None
     if artifact.reference:
         role = f"reference {artifact.reference}"
-        reference = _source(resolve(root, artifact.reference), kind, role, hidden)
+        reference = _data_file(resolve(root, artifact.reference), kind, role, hidden)
         if reference.path.samefile(path):
             raise ToolError(f"The {role} is the output itself. Keep a separate copy.")
     with ExitStack() as stack:
         if kind == "text":
-            survey = survey_table(artifact, output, reference)
+            scan = scan_table(artifact, output, reference)
         else:
-            survey = survey_arrays(artifact, output, reference, stack)
+            scan = scan_arrays(artifact, output, reference, stack)
         with output.reading():
-            faults = list(attribute_faults(artifact, survey.contents))
-    faults += [*dimension_faults(artifact, survey.contents), *survey.faults]
-    return _verdict(artifact, survey, faults)
+            faults = list(attribute_faults(artifact, scan.contents))
+    faults += [*dimension_faults(artifact, scan.contents), *scan.faults]
+    return _verdict(artifact, scan, faults)
 
 
-def _format(artifact: Artifact) -> str:
+def _reader_name(artifact: Artifact) -> str:
     """Name the reader, or return "" for a file that has none and need only exist."""
     name = artifact.format or Path(artifact.path).suffix.lstrip(".")
     kind = _FORMATS.get(name.lower(), "")
@@ -88,7 +95,7 @@ def _format(artifact: Artifact) -> str:
     return kind
 
 
-def _source(path: Path, kind: str, role: str, hidden: Callable[[Path], bool]) -> DataFile:
+def _data_file(path: Path, kind: str, role: str, hidden: Callable[[Path], bool]) -> DataFile:
     if hidden(path):
         raise ToolError(f"The {role} is a secret file, so it was not read.")
     try:
@@ -104,21 +111,21 @@ def _source(path: Path, kind: str, role: str, hidden: Callable[[Path], bool]) ->
     return DataFile(path, kind, role)
 
 
-def _verdict(artifact: Artifact, survey: OutputScan, faults: list[str]) -> ArtifactFinding:
+def _verdict(artifact: Artifact, scan: OutputScan, faults: list[str]) -> ArtifactFinding:
     if not artifact.reference and artifact.numerical_tolerances != Tolerances():
         faults = ["The tolerances were not checked: add a `reference` to compare with.", *faults]
-    if artifact.reference and not survey.numbers and not faults:
+    if artifact.reference and not scan.numbers and not faults:
         faults = ["Nothing was compared: the files hold no finite numbers."]
-    lines = [one_line(fault, 400) for fault in faults[:MAX_FAULTS]] or [_summary(artifact, survey)]
+    lines = [one_line(fault, 400) for fault in faults[:MAX_FAULTS]] or [_summary(artifact, scan)]
     if len(faults) > MAX_FAULTS:
         lines.append(f"And {len(faults) - MAX_FAULTS} more.")
-    if artifact.reference and (names := [name for name in survey.skipped if name]):
+    if artifact.reference and (names := [name for name in scan.skipped if name]):
         lines.append(one_line(f"Not numeric or not in the reference: {', '.join(names)}.", 400))
     return ArtifactFinding(artifact.path, not faults, "\n".join(lines))
 
 
-def _summary(artifact: Artifact, survey: OutputScan) -> str:
-    numbers = counted(survey.numbers, "finite number")
+def _summary(artifact: Artifact, scan: OutputScan) -> str:
+    numbers = counted(scan.numbers, "finite number")
     if not artifact.reference:
         return f"It is as declared, with {numbers}. There is no reference to compare them with."
     how = "equal to" if artifact.numerical_tolerances == Tolerances() else "within tolerance of"

@@ -1,15 +1,15 @@
-"""Verifying a commit against the receipt that its trailer names."""
+"""Verification of a commit against the receipt that its trailer names."""
 
 import re
 from collections import Counter
 from contextlib import suppress
 
 from quire.core.text import listed
-from quire.receipts.commits.receipt import CommitReceipt
-from quire.receipts.commits.repository import NOTES, Commit, Repository
+from quire.receipts.commits.repository import NOTES_REF, Commit, Repository
 from quire.receipts.commits.trailers import EVIDENCE, claims_in, split_evidence
-from quire.receipts.envelope import BadReceiptError, Signed, unwrap
-from quire.receipts.verifying import ReceiptVerdict, VerifiedAspect, signature_points
+from quire.receipts.envelope import BadReceiptError, SignedStatement, open_envelope
+from quire.receipts.receipt import CommitReceipt
+from quire.receipts.verifying import ReceiptVerdict, VerifiedAspect, verify_signature
 from quire.settings.paths import Paths
 
 
@@ -22,53 +22,56 @@ async def verify_commit(paths: Paths, repository: Repository, revision: str) -> 
             [VerifiedAspect("trailers", False, f"{text} `quire commit` adds it.")]
         )
     try:
-        signed = await _named(paths, repository, commit, digests[0])
+        signed = await _find_receipt(paths, repository, commit, digests[0])
         receipt = signed.read(CommitReceipt)
     except BadReceiptError as error:
         return ReceiptVerdict(
             [VerifiedAspect("receipt", False, f"The receipt of {commit.id[:12]} {error}.")]
         )
-    tree = VerifiedAspect(
-        "tree", True, f"The commit has the tree that was sealed, {commit.tree[:12]}."
-    )
-    if receipt.tree != commit.tree:
-        differs = f"it is {commit.tree[:12]}, and {receipt.tree[:12]} was sealed"
-        tree = VerifiedAspect("tree", False, f"The tree has been changed: {differs}.")
+    tree = _verify_tree(receipt.tree, commit.tree)
     stray = Counter(claims_in(commit.message)) - Counter(claims_in("\n".join(commit.trailers)))
-    trailers = _trailer_point(receipt.trailers, [*others, *stray])
-    points = [*signature_points(paths, signed, "The receipt"), tree, trailers]
+    trailers = _verify_trailers(receipt.trailers, [*others, *stray])
+    points = [*verify_signature(paths, signed, "The receipt"), tree, trailers]
     return ReceiptVerdict(points, receipt, signed)
 
 
-def _trailer_point(sealed: list[str], found: list[str]) -> VerifiedAspect:
+def _verify_tree(sealed: str, found: str) -> VerifiedAspect:
+    text = f"The commit has the tree that was sealed, {found[:12]}."
+    if sealed != found:
+        text = f"The tree has been changed: it is {found[:12]}, and {sealed[:12]} was sealed."
+    return VerifiedAspect("tree", sealed == found, text)
+
+
+def _verify_trailers(sealed: list[str], found: list[str]) -> VerifiedAspect:
     changes = [f"`{each}` was added" for each in Counter(found) - Counter(sealed)]
     changes += [f"`{each}` was removed" for each in Counter(sealed) - Counter(found)]
+    text = "The trailers are those that were sealed."
     if changes:
-        return VerifiedAspect(
-            "trailers", False, f"The trailers have been changed: {listed(changes, 6)}."
-        )
-    return VerifiedAspect("trailers", True, "The trailers are those that were sealed.")
+        text = f"The trailers have been changed: {listed(changes, 6)}."
+    return VerifiedAspect("trailers", not changes, text)
 
 
-async def _named(paths: Paths, repository: Repository, commit: Commit, digest: str) -> Signed:
-    """A commit that was rewritten has no note of its own, so every note is looked at."""
-    if own := await repository.output("notes", f"--ref={NOTES}", "show", commit.id, fine=1):
-        if (signed := unwrap(own)).digest != digest:
+async def _find_receipt(
+    paths: Paths, repository: Repository, commit: Commit, digest: str
+) -> SignedStatement:
+    """Return the receipt with a digest. A rewritten commit has no note, so all are searched."""
+    if own := await repository.output("notes", f"--ref={NOTES_REF}", "show", commit.id, fine=1):
+        if (signed := open_envelope(own)).digest != digest:
             raise BadReceiptError("is not the one that the trailer names, so one was changed")
         return signed
-    for envelope in await _elsewhere(paths, repository, digest):
+    for envelope in await _candidate_envelopes(paths, repository, digest):
         with suppress(BadReceiptError):
-            if (signed := unwrap(envelope)).digest == digest:
+            if (signed := open_envelope(envelope)).digest == digest:
                 return signed
     raise BadReceiptError(
-        f"is not here. Get the notes with `git fetch origin +{NOTES}:{NOTES}-origin`. "
+        f"is not here. Get the notes with `git fetch origin +{NOTES_REF}:{NOTES_REF}-origin`. "
         "If they lack it, they were not pushed, or the trailer was changed"
     )
 
 
-async def _elsewhere(paths: Paths, repository: Repository, digest: str) -> list[bytes]:
+async def _candidate_envelopes(paths: Paths, repository: Repository, digest: str) -> list[bytes]:
     with suppress(OSError):
         return [(paths.commit_receipts / f"{digest}.json").read_bytes()]
-    refs = (await repository.line("for-each-ref", "--format=%(refname)", f"{NOTES}*")).split()
+    refs = (await repository.line("for-each-ref", "--format=%(refname)", f"{NOTES_REF}*")).split()
     every = ("grep", "-h", "--no-line-number", "--no-column", "-F", '"payloadType"', *refs, "--")
     return (await repository.output(*every, fine=1)).splitlines() if refs else []

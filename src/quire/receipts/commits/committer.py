@@ -1,4 +1,4 @@
-"""Making a commit whose trailers follow from receipts, and sealing a receipt for it."""
+"""Commits whose trailers follow from evidence, each with a signed receipt."""
 
 import os
 from pathlib import Path
@@ -11,11 +11,11 @@ from quire.core.text import listed, one_line
 from quire.core.version import VERSION
 from quire.receipts.archive import RunArchive
 from quire.receipts.commits import trailers
-from quire.receipts.commits.backing import backing_for
-from quire.receipts.commits.receipt import CommitReceipt, untested_because
-from quire.receipts.commits.repository import NOTES, Commit, Repository
+from quire.receipts.commits.evidence import collect_evidence
+from quire.receipts.commits.repository import NOTES_REF, Commit, Repository
 from quire.receipts.envelope import sign
 from quire.receipts.keys import signing_key
+from quire.receipts.receipt import CommitReceipt, untested_reason
 from quire.safety.paths import has_secret_name
 from quire.settings.paths import Paths
 from quire.settings.schema import Attribution
@@ -26,7 +26,7 @@ _AMEND = (*_COMMIT, "--amend", "--only", "--allow-empty")
 
 
 class Committed(Record, frozen=True):
-    """There is no `receipt` while attribution is off. `added` is what git did not know before."""
+    """A commit that was made, and the new files `added`. With attribution off it has no receipt."""
 
     commit: Commit
     receipt: CommitReceipt | None = None
@@ -42,31 +42,37 @@ class Committed(Record, frozen=True):
             lines.append(f"New files: {listed([one_line(path, 200) for path in self.added], 20)}")
         if self.receipt is None:
             lines.append("Nothing was added or sealed, as attribution.gitCommits is off.")
-        elif reason := untested_because(self.receipt.checks):
+        elif reason := untested_reason(self.receipt.checks):
             lines.append(f"No Tested-by: {reason}.")
         return "\n".join(lines)
 
 
-class _Sealed(Record, frozen=True):
+class _SealedMessage(Record, frozen=True):
+    """A commit message with its trailers, and the signed receipt that it names."""
+
     message: str
     receipt: CommitReceipt
     envelope: bytes
     digest: str
 
-    def fits(self, made: Commit) -> bool:
+    def matches(self, made: Commit) -> bool:
         expected = self.receipt.tree, ([self.digest], self.receipt.trailers)
         return (made.tree, trailers.split_evidence(made.trailers)) == expected
 
 
 class Committer:
+    """Maker of commits that carry Quire's trailers and a signed receipt."""
+
     def __init__(self, paths: Paths, repository: Repository, attribution: Attribution) -> None:
-        self._paths, self._repository, self._attribution = paths, repository, attribution
+        self._paths = paths
+        self._repository = repository
+        self._attribution = attribution
 
     async def staged(self) -> set[str]:
         return await self._repository.names("diff", "--cached", "--name-only", "-z", "--no-renames")
 
     async def unstaged(self) -> set[str]:
-        """Name what differs from the index, new files included."""
+        """Return the paths that differ from the index, new files included."""
         listing = ("ls-files", "--modified", "--others", "--exclude-standard", "-z")
         return await self._repository.names(*listing)
 
@@ -79,7 +85,7 @@ class Committer:
         self, message: str, *, everything: bool = False, note: bool = True
     ) -> Committed:
         """Commit what is staged or, with `everything`, all changes. The user is the author."""
-        if not trailers.without_unfounded(message, ()).strip() or "\0" in message:
+        if not trailers.remove_claims(message, ()).strip() or "\0" in message:
             raise UsageError("The commit message is empty, or is not text. Say what has changed.")
         added = await self._stage_all() if everything else []
         if not (await self.staged() or await self.is_merging()):
@@ -88,7 +94,7 @@ class Committer:
         return replace(await self._commit_staged(message, note), added=added)
 
     async def _stage_all(self) -> list[str]:
-        """Return the new files. Whether one that looks like a secret goes in is for the user."""
+        """Stage all changes and return the new files. Refuse if one looks like a secret."""
         listing = ("ls-files", "--others", "--exclude-standard", "-z")
         new = sorted(await self._repository.names(*listing))
         if secrets := [path for path in new if has_secret_name(Path(path))]:
@@ -117,15 +123,16 @@ class Committer:
         newest = await repository.line("rev-list", "--first-parent", "HEAD", *since, "--")
         *by_hooks, own = newest.split() or ["HEAD"]
         made = await repository.commit(own)
-        if not sealed.fits(made):  # a hook has changed the files or the trailers
+        if not sealed.matches(made):  # a hook has changed the files or the trailers
             if by_hooks:
-                raise _unsealed(made, "It is no longer the newest commit.")
-            made, sealed = await self._amended(runs, made, parent)
-        return await self._kept(runs, made, sealed, note)
+                raise _amend_error(made, "It is no longer the newest commit.")
+            made, sealed = await self._amend(runs, made, parent)
+        return await self._store_receipt(runs, made, sealed, note)
 
     async def adopt(self) -> Committed:
         """Give the commit that a command has just made its trailers, signature and receipt."""
-        repository, runs = self._repository, RunArchive(self._paths)
+        repository = self._repository
+        runs = RunArchive(self._paths)
         made = await repository.commit("HEAD")
         if await repository.line("branch", "--remotes", "--contains", "HEAD"):
             raise QuireError(f"Commit {made.id[:12]} is already pushed, so it is left as it is.")
@@ -133,57 +140,62 @@ class Committer:
             await repository.output(*_AMEND, stdin=os.fsencode(made.message))
             return Committed(await repository.commit("HEAD"))
         parent = await repository.line("rev-parse", "-q", "--verify", "HEAD^", fine=1)
-        return await self._kept(runs, *await self._amended(runs, made, parent), note=True)
+        return await self._store_receipt(runs, *await self._amend(runs, made, parent), note=True)
 
-    async def _amended(self, runs: RunArchive, made: Commit, parent: str) -> tuple[Commit, _Sealed]:
+    async def _amend(
+        self, runs: RunArchive, made: Commit, parent: str
+    ) -> tuple[Commit, _SealedMessage]:
         sealed = await self._seal(runs, made.message, parent, made.tree)
         try:
             await self._repository.output(*_AMEND, stdin=os.fsencode(sealed.message))
         except QuireError as error:
-            raise _unsealed(made, str(error)) from None
-        if not sealed.fits(made := await self._repository.commit("HEAD")):
-            raise _unsealed(made, "It has changed again.")
+            raise _amend_error(made, str(error)) from None
+        if not sealed.matches(made := await self._repository.commit("HEAD")):
+            raise _amend_error(made, "It has changed again.")
         return made, sealed
 
-    async def _kept(self, runs: RunArchive, made: Commit, sealed: _Sealed, note: bool) -> Committed:
-        folder, warnings = self._paths.commit_receipts, list(dict.fromkeys(runs.faults))
+    async def _store_receipt(
+        self, runs: RunArchive, made: Commit, sealed: _SealedMessage, note: bool
+    ) -> Committed:
+        folder = self._paths.commit_receipts
+        warnings = list(dict.fromkeys(runs.faults))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         save(folder / f"{sealed.digest}.json", sealed.envelope)
         try:
             if note:
-                adding = ("notes", f"--ref={NOTES}", "add", "--force", "--file=-", made.id)
+                adding = ("notes", f"--ref={NOTES_REF}", "add", "--force", "--file=-", made.id)
                 await self._repository.output(*adding, stdin=sealed.envelope)
         except QuireError as error:
             warnings.append(f"The receipt is only on this machine, as no note was made: {error}")
         return Committed(made, sealed.receipt, warnings)
 
-    async def _seal(self, runs: RunArchive, message: str, parent: str, tree: str) -> _Sealed:
+    async def _seal(self, runs: RunArchive, message: str, parent: str, tree: str) -> _SealedMessage:
         repository = self._repository
         base = parent or await repository.line("hash-object", "-t", "tree", os.devnull)
-        backing = await backing_for(runs, repository, base, tree)
+        evidence = await collect_evidence(runs, repository, base, tree)
         roles = trailers.roles_for(
             self._attribution,
-            authored=backing.authored,
-            tested=backing.tested,
-            reviewed=bool(backing.review and backing.review.passed),
+            authored=evidence.is_authored,
+            tested=evidence.is_tested,
+            reviewed=bool(evidence.review and evidence.review.passed),
         )
-        # A role that is founded stays as the user spelled it, if it is among the trailers.
+        # A role that has evidence stays as the user spelled it, if it is among the trailers.
         present = trailers.claims_in("\n".join(await repository.trailers(message)))
         is_in_place = present == trailers.claims_in(message)
-        message = trailers.without_unfounded(message, roles if is_in_place else ())
+        message = trailers.remove_claims(message, roles if is_in_place else ())
         message = await repository.with_trailers(message, trailers.role_trailers(roles))
         final = await repository.trailers(message)
         receipt = CommitReceipt(
-            VERSION, now(), tree, final, backing.runs, backing.checks, backing.review
+            VERSION, now(), tree, final, evidence.runs, evidence.checks, evidence.review
         )
         envelope, signed = sign(receipt, signing_key(self._paths))
         message = await repository.with_trailers(
             message, [trailers.evidence_trailer(signed.digest)]
         )
-        return _Sealed(message, receipt, envelope, signed.digest)
+        return _SealedMessage(message, receipt, envelope, signed.digest)
 
 
-def _unsealed(made: Commit, why: str) -> QuireError:
+def _amend_error(made: Commit, why: str) -> QuireError:
     return QuireError(
         f"Commit {made.id[:12]} will not verify, and its trailers may be untrue. Take them out by "
         f"hand, as Quire could not amend it. {why}"

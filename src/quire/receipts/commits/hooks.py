@@ -1,7 +1,7 @@
-"""Hooks that attribute the agent's own commits, given to git through the environment alone.
+"""Git hooks that attribute the agent's own commits, installed through the environment alone.
 
-They apply only to the project's repositories, so a test suite's scratch ones are left alone.
-If their folder goes missing, so does the setting that names it, and git runs its usual hooks.
+They apply only to the project's repositories, so a test suite's scratch ones are left alone. If
+their folder goes missing, so does the setting that names it, and git runs its usual hooks.
 """
 
 import errno
@@ -19,7 +19,7 @@ from quire.workspace.git import common_folder, git_folder
 
 # Left out are push-to-checkout and proc-receive, whose mere presence changes what git does. They
 # run on the receiving side of a push, which git gives an environment without these settings.
-_NAMES = """applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit
+_HOOK_NAMES = """applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit
     prepare-commit-msg commit-msg post-commit pre-rebase post-checkout post-merge pre-push
     pre-receive update post-receive post-update reference-transaction pre-auto-gc post-rewrite
     sendemail-validate p4-changelist p4-prepare-changelist p4-post-changelist p4-pre-submit
@@ -31,7 +31,7 @@ def attributing_environment(paths: Paths, root: Path, attribution: Attribution) 
     """Return what to add to a command's environment, or raise `OSError`."""
     if not attribution.git_commits:
         return {}
-    config = _installed(paths.git_hooks) / _CONFIG
+    config = _install_hooks(paths.git_hooks) / _CONFIG
     folders = [f"{root}/"]
     if git := git_folder(root):
         common = real(common_folder(git))
@@ -50,8 +50,8 @@ def attributing_environment(paths: Paths, root: Path, attribution: Attribution) 
     return environment
 
 
-def _installed(parent: Path) -> Path:
-    """Write what is missing or changed, as when a command has installed a hook of its own there.
+def _install_hooks(parent: Path) -> Path:
+    """Write the hooks that are missing or were overwritten, and return their folder.
 
     The folder is named after the script, so that several versions of Quire can be at work.
     """
@@ -59,8 +59,10 @@ def _installed(parent: Path) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     quoted = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("\n", r"\n")
     config = os.fsencode(f'[core]\nhooksPath = "{quoted}"\n')
-    for name, content in (dict.fromkeys(_NAMES.split(), _script()) | {_CONFIG: config}).items():
-        if not _holds(path := folder / name, content):
+    for name, content in (
+        dict.fromkeys(_HOOK_NAMES.split(), _script()) | {_CONFIG: config}
+    ).items():
+        if not _has_content(path := folder / name, content):
             if path.is_symlink():  # to the user's own file, which must not be written
                 path.unlink(missing_ok=True)
             save(path, content, lambda draft: draft.chmod(0o500), sync=False)
@@ -69,7 +71,7 @@ def _installed(parent: Path) -> Path:
     return folder
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     try:
         return path.read_bytes() == content
     except OSError:

@@ -1,4 +1,4 @@
-"""The user's repository."""
+"""Git commands on the user's repository."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import own_search_path, user_environment
 from quire.workspace.git import fields, git_launch, git_output
 
-NOTES = "refs/notes/quire"
+NOTES_REF = "refs/notes/quire"
 
 # A replacement would show one commit or tree under the name of another.
 _AS_STORED = {"GIT_NO_REPLACE_OBJECTS": "1"}
@@ -29,6 +29,8 @@ _NO_SETTINGS = {
 
 
 class Commit(Record, frozen=True):
+    """A commit as git stores it, with its trailers parsed."""
+
     id: str
     tree: str
     message: str
@@ -36,6 +38,8 @@ class Commit(Record, frozen=True):
 
 
 class Repository(Record, frozen=True):
+    """A git repository whose work tree starts at `top`."""
+
     runner: Runner
     top: Path
 
@@ -48,7 +52,7 @@ class Repository(Record, frozen=True):
         return cls(runner, (folder / upwards).resolve())
 
     async def output(self, *arguments: str, stdin: bytes = b"", fine: int = 0) -> bytes:
-        """Run git without the repository's hooks."""
+        """Run git without the repository's hooks. Exit status `fine` is accepted as well as 0."""
         launch = git_launch(self.top, "--literal-pathspecs", *arguments)
         launch = replace(launch, env={**launch.env, **_AS_STORED}, stdin=stdin, timeout=None)
         return await git_output(self.runner, launch, fine)
@@ -64,13 +68,11 @@ class Repository(Record, frozen=True):
         """Run git as the user would, with hooks, filters and signing."""
         git = shutil.which("git", path=own_search_path(self.top)) or "git"
         path = {"PATH": user_environment(self.top).get("PATH")}
-        launch, said = (
-            Launch((git, *arguments), self.top, None, path, os.fsencode(stdin)),
-            OutputCapture(),
-        )
-        if await self.runner.run(launch, said) != 0:
+        launch = Launch((git, *arguments), self.top, None, path, os.fsencode(stdin))
+        captured = OutputCapture()
+        if await self.runner.run(launch, captured) != 0:
             raise QuireError(
-                f"Git refused, and made no commit.\n{clip_line(said.text, 8 * KB)}".strip()
+                f"Git refused, and made no commit.\n{clip_line(captured.text, 8 * KB)}".strip()
             )
 
     async def commit(self, revision: str) -> Commit:
@@ -81,14 +83,16 @@ class Repository(Record, frozen=True):
         return Commit(name, heading.split()[1], message, await self.trailers(message))
 
     async def trailers(self, message: str) -> list[str]:
-        parsed = await self._interpret(message, "--parse")
+        parsed = await self._interpret_trailers(message, "--parse")
         return os.fsencode(parsed).decode(errors="backslashreplace").split("\n")[:-1]
 
     async def with_trailers(self, message: str, trailers: Sequence[str]) -> str:
-        how = ("--where=end", "--if-missing=add", "--if-exists=addIfDifferent")
-        return await self._interpret(message, *how, *(f"--trailer={each}" for each in trailers))
+        options = ("--where=end", "--if-missing=add", "--if-exists=addIfDifferent")
+        return await self._interpret_trailers(
+            message, *options, *(f"--trailer={each}" for each in trailers)
+        )
 
-    async def _interpret(self, message: str, *options: str) -> str:
+    async def _interpret_trailers(self, message: str, *options: str) -> str:
         command = ("interpret-trailers", "--no-divider", *options)
         launch = git_launch(self.top, *command, settings={"core.commentChar": "\a"})  # no comments
         text = os.fsencode(f"{message.rstrip()}\n")

@@ -1,4 +1,4 @@
-"""The lines that Quire adds to a commit message."""
+"""Trailers: the lines that Quire adds to a commit message."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -13,19 +13,19 @@ Role = Literal["Assisted-by", "Tested-by", "Reviewed-by", "Co-authored-by"]
 
 _SCHEME = "receipt-v1/sha256:"
 _ROLE = rf"({'|'.join(get_args(Role))})[ \t]*:[ \t]*{re.escape(IDENTITY)}"
-_OWN = rf"(?im)^[ \t]*(?:{_ROLE}|{EVIDENCE}[ \t]*:).*(?:\n|\Z)"
+_QUIRE_TRAILER = rf"(?im)^[ \t]*(?:{_ROLE}|{EVIDENCE}[ \t]*:).*(?:\n|\Z)"
 
 
 def roles_for(
     attribution: Attribution, *, authored: bool, tested: bool = False, reviewed: bool = False
 ) -> list[Role]:
-    held: dict[Role, bool] = {
+    earned: dict[Role, bool] = {
         "Assisted-by": authored,
         "Tested-by": tested,
         "Reviewed-by": reviewed,
         "Co-authored-by": authored and attribution.co_author,
     }
-    return [role for role, holds in held.items() if holds]
+    return [role for role, is_earned in earned.items() if is_earned]
 
 
 def role_trailers(roles: Iterable[Role]) -> list[str]:
@@ -44,15 +44,18 @@ def split_evidence(trailers: Iterable[str]) -> tuple[list[str], list[str]]:
     return digests, [each for each in every if not each.startswith(start)]
 
 
-def without_unfounded(message: str, roles: Collection[Role]) -> str:
-    """Remove the trailers that speak for Quire, but for these roles in any letter case."""
+def remove_claims(message: str, roles: Collection[Role]) -> str:
+    """Remove Quire's trailers from a message, except these roles in any letter case."""
     kept = {role.lower() for role in roles}
     text = message.replace("\r\n", "\n")
-    return re.sub(_OWN, lambda line: line[0] if (line[1] or "").lower() in kept else "", text)
+    return re.sub(
+        _QUIRE_TRAILER, lambda line: line[0] if (line[1] or "").lower() in kept else "", text
+    )
 
 
 def claims_in(text: str) -> list[str]:
-    """Return each line that speaks for Quire, even where git would not take it for a trailer."""
+    """Return each line that looks like a trailer of Quire's, even if git would not parse it."""
     return [
-        f"{line[1]}: {IDENTITY}" if line[1] else line[0].strip() for line in re.finditer(_OWN, text)
+        f"{line[1]}: {IDENTITY}" if line[1] else line[0].strip()
+        for line in re.finditer(_QUIRE_TRAILER, text)
     ]

@@ -1,4 +1,4 @@
-"""Asking the trace. SQLite itself sees to it that nothing is written."""
+"""The reading of the trace: bringing it up to date, and queries that SQLite keeps read-only."""
 
 import sqlite3
 import time
@@ -9,13 +9,12 @@ from pathlib import Path
 
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
-from quire.receipts.trace.mirror import require_known_version
-from quire.receipts.trace.rows import Row
+from quire.receipts.trace.rows import Row, require_known_version
 
 MAX_ROWS = 1_000_000
 MAX_SECONDS = 60
 
-_READING = (
+_READ_ACTIONS = (
     sqlite3.SQLITE_SELECT,
     sqlite3.SQLITE_READ,
     sqlite3.SQLITE_FUNCTION,
@@ -24,13 +23,15 @@ _READING = (
 
 
 class TraceDatabase(Record, frozen=True):
+    """A read-only view of a trace file."""
+
     path: Path
 
     def query(self, statement: str, *values: object) -> list[Row]:
-        """Run one SELECT. A fault of the statement is a `UsageError`, and one of the file not."""
+        """Run one SELECT. A bad statement raises `UsageError`, and a bad file `QuireError`."""
         try:
             with closing(self._connect()) as database:
-                return _answer(database, statement, values)
+                return _execute(database, statement, values)
         except sqlite3.Error as error:
             raise QuireError(
                 f"{self.path} cannot be read as a trace ({error}). "
@@ -68,12 +69,12 @@ class TraceDatabase(Record, frozen=True):
 
 
 def _authorise(action: int, subject: str | None, *_: object) -> int:
-    """`json_each` asks to update the schema as it declares itself, and writes nothing."""
+    """Allow only reads, and the schema update that `json_each` asks for but does not make."""
     declares = (action, subject) == (sqlite3.SQLITE_UPDATE, "sqlite_master")
-    return sqlite3.SQLITE_OK if action in _READING or declares else sqlite3.SQLITE_DENY
+    return sqlite3.SQLITE_OK if action in _READ_ACTIONS or declares else sqlite3.SQLITE_DENY
 
 
-def _answer(database: sqlite3.Connection, statement: str, values: Sequence[object]) -> list[Row]:
+def _execute(database: sqlite3.Connection, statement: str, values: Sequence[object]) -> list[Row]:
     deadline = time.monotonic() + MAX_SECONDS
     database.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
     try:
@@ -89,13 +90,14 @@ def _answer(database: sqlite3.Connection, statement: str, values: Sequence[objec
         raise UsageError("The query is empty. Give one SELECT or WITH.")
     if len(rows) > MAX_ROWS:
         raise UsageError(f"The query gives over {MAX_ROWS:,} rows. Add a LIMIT.")
-    names = _distinct([column[0] for column in cursor.description])
+    names = _unique_names([column[0] for column in cursor.description])
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _unique_names(names: list[str]) -> list[str]:
     """Number a name that a join repeats, as SQLite does in a subquery."""
-    seen, distinct = Counter[str](), []
+    seen = Counter[str]()
+    distinct = []
     for name in names:
         distinct.append(f"{name}:{seen[name]}" if seen[name] else name)
         seen[name] += 1

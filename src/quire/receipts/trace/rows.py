@@ -1,9 +1,14 @@
-"""One run as rows of the trace's tables."""
+"""The writing of runs to the trace, as rows of its tables."""
 
 import hashlib
+import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+from quire.core.errors import QuireError
 from quire.core.messages import Usage
 from quire.core.records import to_json
 from quire.receipts.activity import RunStep
@@ -18,7 +23,8 @@ def rows_of(
     run: RunReceipt, digest: str | None, steps: Iterable[RunStep]
 ) -> dict[str, Iterable[Row]]:
     """Return the rows for each table, without their `run_id`. `steps` is read several times."""
-    route, tokens = run.route, run.tokens
+    route = run.route
+    tokens = run.tokens
     is_running = run.outcome == "running"
     times = {"started_at": run.started_at, "ended_at": None if is_running else run.ended_at}
     common = times | {
@@ -27,9 +33,9 @@ def rows_of(
         "cache_read_tokens": tokens.cache_read,
         "total_cost_usd": run.cost_usd,
     }
-    about = {"agent": _agent(run), "runtime": route.runtime, "model": route.model}
-    about["session_id"] = run.lineage.session_id
-    whole = {
+    agent_columns = {"agent": _agent_name(run), "runtime": route.runtime, "model": route.model}
+    agent_columns["session_id"] = run.lineage.session_id
+    run_row = {
         "assignment_id": run.worker.commission.assignment if run.worker else "session",
         "project": run.project,
         "request": run.task,
@@ -45,7 +51,7 @@ def rows_of(
         "seq": 1,
         "name": "turn",
         "kind": "agent",
-        "owner": _agent(run),
+        "owner": _agent_name(run),
         "attempt": run.lineage.attempt,
         "error": run.reason,
         "input_tokens": tokens.input,
@@ -57,27 +63,29 @@ def rows_of(
     for step in steps:
         context = step.usage.prompt if step.usage else context
     output = {
-        "agent": _agent(run),
+        "agent": _agent_name(run),
         "output_type": "text",
         "payload_json": _json(run.output),
         "valid": run.outcome == "completed",
         "attempt": run.lineage.attempt,
     }
     return {
-        "runs": [common | about | whole],
+        "runs": [common | agent_columns | run_row],
         "phases": [common | phase],
-        "events": _events(run, steps, is_running),
+        "events": _event_rows(run, steps, is_running),
         "envelopes": [] if is_running else [output],
         "gate_results": [
             {"gate": c.check, "attempt": at, "passed": c.passed, "checks_json": _json([c])}
             for at, c in enumerate(run.checks)
         ],
-        "agent_sessions": [about | {"context_tokens": context, "context_window": route.window}],
-        "processes": _processes(run, steps, times),
+        "agent_sessions": [
+            agent_columns | {"context_tokens": context, "context_window": route.window}
+        ],
+        "processes": _process_rows(run, steps, times),
     }
 
 
-def _events(run: RunReceipt, steps: Iterable[RunStep], is_running: bool) -> Iterator[Row]:
+def _event_rows(run: RunReceipt, steps: Iterable[RunStep], is_running: bool) -> Iterator[Row]:
     request = None
     for seq, step in enumerate(steps, start=1):
         if is_running and step.id == step.call_id:  # it has no result yet
@@ -92,7 +100,7 @@ def _events(run: RunReceipt, steps: Iterable[RunStep], is_running: bool) -> Iter
             "name": step.name,
             "label": step.label,
             "outcome": step.outcome,
-            "payload_json": _call(step) if step.call_id else None,
+            "payload_json": _call_payload(step) if step.call_id else None,
             "tokens": step.usage and usage.prompt + usage.output,
             "prompt_tokens": step.usage and usage.prompt,
             "cache_read_tokens": step.usage and usage.cache_read,
@@ -103,10 +111,13 @@ def _events(run: RunReceipt, steps: Iterable[RunStep], is_running: bool) -> Iter
         request = step.id if step.kind == "model_request" else request
 
 
-def _processes(run: RunReceipt, steps: Iterable[RunStep], times: Row) -> Iterator[Row]:
-    """A command's own process id is not recorded: in the sandbox it means nothing."""
+def _process_rows(run: RunReceipt, steps: Iterable[RunStep], times: Row) -> Iterator[Row]:
+    """Yield the agent's process and each command.
+
+    A pid in the sandbox means nothing, so is null.
+    """
     host, pid = run.process
-    own = {"seq": 0, "kind": "agent", "name": _agent(run), "pid": pid}
+    own = {"seq": 0, "kind": "agent", "name": _agent_name(run), "pid": pid}
     yield own | times | {"host": host, "command": None, "command_digest": None}
     for seq, step in enumerate(steps, start=1):
         if step.command and step.outcome != "blocked":
@@ -123,13 +134,66 @@ def _processes(run: RunReceipt, steps: Iterable[RunStep], times: Row) -> Iterato
             }
 
 
-def _agent(run: RunReceipt) -> str:
+def _agent_name(run: RunReceipt) -> str:
     return run.worker.commission.agent if run.worker else "main"
 
 
-def _call(step: RunStep) -> str:
+def _call_payload(step: RunStep) -> str:
     return _json({"callId": step.call_id, "sandbox": step.sandbox, "approved": step.approved})
 
 
 def _json(value: object) -> str:
     return to_json(value).decode()
+
+
+SCHEMA_VERSION = 1
+TABLES = ("runs", "phases", "events", "envelopes", "gate_results", "agent_sessions", "processes")
+
+
+@contextmanager
+def transaction(path: Path, timeout: float) -> Iterator[sqlite3.Connection]:
+    """Yield a connection for one transaction, waiting up to `timeout` seconds for other users.
+
+    The database has a rollback journal, since WAL is unsafe on network mounts.
+    """
+    path.touch(mode=0o600)
+    with closing(sqlite3.connect(path, timeout=timeout)) as database:
+        database.execute("PRAGMA synchronous = OFF")  # what a power cut spoils is rebuilt
+        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+            database.executescript(Path(__file__).with_name("schema.sql").read_text())
+        require_known_version(database, path)
+        with database:
+            yield database
+
+
+def require_known_version(database: sqlite3.Connection, path: Path) -> None:
+    found = database.execute("SELECT value FROM meta WHERE key = 'schema_version'").fetchone()
+    if not found or str(found[0]) != str(SCHEMA_VERSION):
+        raise QuireError(f"{path} is the trace of another version of Quire. Upgrade, or delete it.")
+
+
+def delete_run(database: sqlite3.Connection, run: str) -> None:
+    for table in TABLES:
+        database.execute(f"DELETE FROM {table} WHERE run_id = ?", (run,))
+
+
+def write_run(
+    database: sqlite3.Connection, run: RunReceipt, digest: str | None, steps: Iterable[RunStep]
+) -> None:
+    delete_run(database, run.run_id)
+    for table, rows in rows_of(run, digest, steps).items():
+        for columns, group in groupby(rows, key=tuple):
+            names = ", ".join(columns)
+            values = ", ?" * len(columns)
+            statement = f"INSERT INTO {table} (run_id, {names}) VALUES (?{values})"
+            database.executemany(statement, ((run.run_id, *row.values()) for row in group))
+
+
+def try_write_run(path: Path, run: RunReceipt, digest: str, steps: Iterable[RunStep]) -> None:
+    """Add a run if that can be done at once. Otherwise the next reader adds it, or says why not."""
+    with (
+        suppress(sqlite3.Error, OSError, QuireError, OverflowError),
+        transaction(path, 0) as database,
+    ):
+        database.execute("PRAGMA cache_size = -128")  # KB, or it would hold a long run's rows
+        write_run(database, run, digest, steps)

@@ -8,20 +8,20 @@ from quire.receipts.activity import RunSteps
 from quire.receipts.archive import RunArchive, span_of
 from quire.receipts.envelope import BadReceiptError
 from quire.receipts.index import read_receipt, receipt_path
-from quire.receipts.trace.mirror import forget, mirror, writing
+from quire.receipts.trace.rows import delete_run, transaction, write_run
 from quire.settings.paths import Paths
 
-_PATIENCE_SECONDS = 10
+_LOCK_TIMEOUT_SECONDS = 10
 
 
 def update_trace(paths: Paths) -> list[str]:
-    """Add what it lacks and drop what has no sound receipt. Return what the user should know."""
+    """Add missing runs to the trace and drop those with no valid receipt. Return any warnings."""
     runs = RunArchive(paths)
     try:
         try:
             _update(runs)
         except sqlite3.DatabaseError as error:
-            if not is_damage(error):
+            if not _is_corruption(error):
                 raise
             paths.trace.unlink()
             runs.faults.append(f"{paths.trace} was damaged ({error}), and has been rebuilt.")
@@ -32,26 +32,27 @@ def update_trace(paths: Paths) -> list[str]:
     return list(dict.fromkeys(runs.faults))
 
 
-def is_damage(error: sqlite3.Error) -> bool:
-    """A statement of Quire's own fails with a plain error only if a table or column is gone."""
+def _is_corruption(error: sqlite3.Error) -> bool:
+    """Tell whether the file is damaged. A plain error means that a table or column is gone."""
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 def _update(runs: RunArchive) -> None:
-    paths, unsealed = runs.paths, runs.unsealed()
+    paths = runs.paths
+    unsealed = runs.unsealed()
     wanted = {row.run_id: row.digest for row in runs.sealed()}
     if not (wanted or unsealed or paths.trace.exists()):
         return
-    with writing(paths.trace, _PATIENCE_SECONDS) as database:
-        held = dict(database.execute("SELECT run_id, receipt_digest FROM runs"))
-        for run in held.keys() - wanted.keys():
-            forget(database, run)
-        for receipt, activity in unsealed:
+    with transaction(paths.trace, _LOCK_TIMEOUT_SECONDS) as database:
+        stored = dict(database.execute("SELECT run_id, receipt_digest FROM runs"))
+        for run in stored.keys() - wanted.keys():
+            delete_run(database, run)
+        for receipt, steps in unsealed:
             if receipt.run_id not in wanted:
-                mirror(database, receipt, None, activity)
-        for run in (run for run, digest in wanted.items() if held.get(run) != digest):
+                write_run(database, receipt, None, steps)
+        for run in (run for run, digest in wanted.items() if stored.get(run) != digest):
             with suppress(BadReceiptError):  # the next listing names it
                 receipt, signed = read_receipt(receipt_path(paths, run))
                 steps = RunSteps(span_of(paths, receipt) or ())
-                mirror(database, receipt, signed.digest, steps)
+                write_run(database, receipt, signed.digest, steps)

@@ -1,0 +1,362 @@
+"""Discovery of how a project is built, tested and linted, from its files alone."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, count, takewhile
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from quire.core.errors import ToolError
+from quire.core.records import Record
+from quire.core.text import MB
+from quire.workspace.files import open_regular
+
+CheckName = Literal["build", "test", "lint"]
+Command = tuple[str, ...]
+
+
+class Check(Record, frozen=True):
+    """Commands to run in order in the project's folder, stopping at the first that fails."""
+
+    name: CheckName
+    system: str
+    commands: tuple[Command, ...]
+
+    def with_arguments(self, args: Sequence[str]) -> "Check":
+        """Pass arguments to the last command. Plain words at the start select targets or tests."""
+        if not args:
+            return self
+        *earlier, last = self.commands
+        return Check(self.name, self.system, (*earlier, self._extend_command(last, args)))
+
+    def _extend_command(self, command: Command, args: Sequence[str]) -> Command:
+        words = list(takewhile(lambda arg: not arg.startswith("-"), args))
+        options = args[len(words) :]
+        match self.system, self.name:
+            case "CMake", "build" if words:
+                return (*command, "--target", *args)
+            case "CMake", "test" if words:
+                # CTest would ignore a plain word and run everything.
+                return (*command, "-R", "|".join(words), *options)
+            case "Make", "build" if any("=" not in word for word in words):
+                return (command[0], *args)
+            case "Go", _ if any(arg.startswith("./") for arg in args):
+                return (*command[:-1], *args)
+            case "Go", "test" if words:
+                return (*command[:-1], "-run", "|".join(words), *options, command[-1])
+            case "Go", _:
+                return (*command[:-1], *args, command[-1])
+            case "npm", _ if args[0] != "--":
+                return (*command, "--", *args)
+        return (*command, *args)
+
+
+_MAX_READ_BYTES = 2 * MB
+
+
+def read_start(path: Path) -> str:
+    """Return the start of a file without BOM or carriage returns, or "" if it is unreadable."""
+    try:
+        with open_regular(path) as file:
+            start = file.read(_MAX_READ_BYTES)
+    except (OSError, ToolError):
+        return ""
+    return start.decode("utf-8-sig", "surrogateescape").replace("\r", "")
+
+
+def _has_line(path: Path, pattern: str) -> bool:
+    """Tell whether a line of the file starts, after any indentation, with the pattern."""
+    return bool(
+        re.search(rf"^[ \t]*+(?:{pattern})", read_start(path), re.MULTILINE | re.IGNORECASE)
+    )
+
+
+def _json_string(path: Path, *keys: str) -> str:
+    """Return the string that the keys lead to in a JSON file, or "" if there is none."""
+    try:
+        value: Any = json.loads(read_start(path))
+        for key in keys:
+            value = value[key]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
+    return value if isinstance(value, str) else ""
+
+
+def _glob(folder: Path, *patterns: str) -> list[Path]:
+    """List what the globs match, in their order. A folder that may not be entered is empty."""
+    found: list[Path] = []
+    for pattern in patterns:
+        try:
+            found += sorted(folder.glob(pattern))
+        except OSError:
+            continue
+    return found
+
+
+# Login nodes have many cores, and allow each user few processes.
+_JOBS = str(min(4, os.cpu_count() or 1))
+_BUILD_FOLDERS = "build build?* _build* out cmake-build-* build/* out/* out/build/*"
+_FAILED_CONFIGURE_FILES = frozenset(
+    {".gitignore", ".hgignore", "CMakeFiles", "meson-info", "meson-logs", "meson-private"}
+)
+_ENABLES_TESTS = r"enable_testing *\(|include *\( *CTest\b"
+
+
+def _compiled_checks(folder: Path) -> list[Check]:
+    """Return the checks of CMake, Meson or fpm, preferring one that has been configured here.
+
+    Only one is used, since a project with several builds the same code with each.
+    """
+    if _glob(folder, "CMakeLists.txt"):
+        build = _build_folder(folder, _cmake_source)
+        if build or not (_glob(folder, "meson.build") and _build_folder(folder, _meson_source)):
+            return _cmake_checks(folder, build)
+    if _glob(folder, "meson.build"):
+        return _meson_checks(folder, _build_folder(folder, _meson_source))
+    if _glob(folder, "fpm.toml"):
+        return [Check(name, "fpm", (("fpm", name),)) for name in ("build", "test")]
+    return []
+
+
+def _cmake_checks(folder: Path, existing: str | None) -> list[Check]:
+    build = existing or _free_build_name(folder)
+    steps: list[Command] = []
+    if not existing:
+        # Meson and fpm hide their build folders from git in this way. CMake does not.
+        steps.append(("sh", "-c", f'mkdir -p {build} && echo "*" > {build}/.gitignore'))
+    if not (existing and _is_generated(folder / build)):
+        steps.append(("cmake", "-S", ".", "-B", build))
+    make: Command = ("cmake", "--build", build, "--parallel", _JOBS)
+    test: Command = ("ctest", "--test-dir", build, "--output-on-failure", "--no-tests=error")
+    if re.search("Multi-Config|Xcode", _cmake_variable(folder / build, "CMAKE_GENERATOR")):
+        kind = (
+            _cmake_variable(folder / build, "CMAKE_CONFIGURATION_TYPES").partition(";")[0]
+            or "Debug"
+        )
+        make = (*make, "--config", kind)
+        test = (*test, "-C", kind)
+    checks = [Check("build", "CMake", (*steps, make))]
+    scripts = _glob(folder, "CMakeLists.txt", "cmake/*.cmake", "test*/CMakeLists.txt")
+    if _glob(folder / build, "CTestTestfile.cmake") or any(
+        _has_line(script, _ENABLES_TESTS) for script in scripts
+    ):
+        checks.append(Check("test", "CMake", (*steps, make, test)))
+    return checks
+
+
+def _meson_checks(folder: Path, existing: str | None) -> list[Check]:
+    build = existing or _free_build_name(folder)
+    setup = () if _is_generated(folder / build) else (("meson", "setup", build),)
+    make = ("meson", "compile", "-C", build, "-j", _JOBS)
+    test = ("meson", "test", "-C", build, "--print-errorlogs", "--num-processes", _JOBS)
+    return [Check("build", "Meson", (*setup, make)), Check("test", "Meson", (*setup, make, test))]
+
+
+def _build_folder(folder: Path, source_of: Callable[[Path], str]) -> str | None:
+    """Find a build folder that belongs to this source folder, preferring one that is ready."""
+    ours = [
+        build
+        for build in (*_glob(folder, *_BUILD_FOLDERS.split()), folder)
+        if _is_same_folder(source_of(build), folder)
+    ]
+    ours.sort(key=lambda build: not _is_generated(build))
+    return str(ours[0].relative_to(folder)) if ours else None
+
+
+def _is_same_folder(named: str, folder: Path) -> bool:
+    try:
+        return bool(named) and folder.samefile(named)
+    except (OSError, ValueError):
+        return False
+
+
+def _is_generated(build: Path) -> bool:
+    """Tell whether the build can be left to repeat a configure step that is stale or failed."""
+    if _glob(build, "build.ninja", "*.xcodeproj"):
+        return True
+    # CMake writes Makefiles even when generation fails, and stamps the cache after a success only.
+    try:
+        stamp = build / "CMakeFiles/cmake.check_cache"
+        makefile = build / "CMakeFiles/Makefile.cmake"
+        return stamp.stat().st_mtime_ns > makefile.stat().st_mtime_ns
+    except OSError:
+        return False
+
+
+def _free_build_name(folder: Path) -> str:
+    """Name a build folder that holds nothing of anyone else's."""
+    names = chain(["build"], (f"build-{number}" for number in count(2)))
+    return next(name for name in names if _is_free(folder / name))
+
+
+def _is_free(build: Path) -> bool:
+    try:
+        inside = {path.name for path in build.iterdir()}
+    except OSError:
+        return not os.path.lexists(build)
+    # A lone .gitignore with other rules is how a project keeps an empty folder in git.
+    ignored = set(re.findall(r"^[^#\n].*", read_start(build / ".gitignore"), re.MULTILINE))
+    return inside <= _FAILED_CONFIGURE_FILES and ignored <= {"*"}
+
+
+def _cmake_variable(build: Path, variable: str) -> str:
+    found = re.search(rf"^{variable}:\w+=(.*)", read_start(build / "CMakeCache.txt"), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _cmake_source(build: Path) -> str:
+    return _cmake_variable(build, "CMAKE_HOME_DIRECTORY")
+
+
+def _meson_source(build: Path) -> str:
+    return _json_string(build / "meson-info/meson-info.json", "directories", "source")
+
+
+_MAKE_TARGETS: dict[CheckName, tuple[str, ...]] = {
+    "build": ("all", "build"),
+    "test": ("test", "tests", "check"),
+    "lint": ("lint",),
+}
+_MAKE_RULE = re.compile(
+    r"^(?P<targets>[^\s:=#][^:=#\n]*+)::?+(?P<needs>[^=;#\n]*+)(?!=)"
+    r"(?P<recipe>.*(?:\n(?:[\t#].*|(?:ifn?eq|ifn?def|else|endif)\b.*|$))*+)",
+    re.MULTILINE,
+)
+_RECIPE_LINE = re.compile(r"^[\t;][ \t@+-]*+([^#\n].*)", re.MULTILINE)
+_HOUSEKEEPING = re.compile(r"(?:echo|mkdir|rm|touch)\b[^;&|]*$")
+_SYSTEM_PROGRAMS = {"CMake": r"cmake|ctest|make\W* -C \W*build\w*", "Meson": "meson|ninja"}
+
+
+def _make_checks(folder: Path, others: list[Check]) -> list[Check]:
+    """Return a check for each usual target that does more than call one of the `others`."""
+    files = _glob(folder, "GNUmakefile", "makefile", "Makefile")
+    text = read_start(files[0]) if files else ""
+    if text.startswith("# CMAKE generated file"):
+        return []
+    rules = _MakeRules(text)
+    checks = []
+    for name, usual in _MAKE_TARGETS.items():
+        targets = [target for target in usual if target in rules.needs]
+        if name == "build":
+            targets += rules.first_product()
+        if targets and not _is_wrapper(rules.commands_for(targets[0]), name, others):
+            # A default target may be spelt with a variable, which only make can expand.
+            goal = targets[:1] if targets[0] in usual else []
+            # No -j: many Makefiles, Fortran's above all, rely on the order of their lists.
+            checks.append(Check(name, "Make", (("make", *goal),)))
+    return checks
+
+
+def _is_wrapper(commands: list[str], name: CheckName, others: list[Check]) -> bool:
+    if all(other.name != name for other in others):
+        return False
+    programs = "|".join(_SYSTEM_PROGRAMS.get(other.system, other.system) for other in others)
+    call = re.compile(rf"(?<![\w.-])(?:{programs})(?![\w./-])", re.IGNORECASE)
+    work = [command for command in commands if not _HOUSEKEEPING.match(command)]
+    return bool(work) and all(call.search(command) for command in work)
+
+
+class _MakeRules:
+    """A Makefile's rules as written: variables are not expanded, nor included files read."""
+
+    def __init__(self, text: str) -> None:
+        self.needs: dict[str, list[str]] = defaultdict(list)
+        self._commands: dict[str, list[str]] = defaultdict(list)
+        for rule in _MAKE_RULE.finditer(text.replace("\\\n", " ")):
+            needs = rule["needs"].split()
+            commands = _RECIPE_LINE.findall(rule["recipe"])
+            for target in rule["targets"].split():
+                self.needs[target] += needs
+                self._commands[target] += commands
+
+    def first_product(self) -> list[str]:
+        """Return the default target if it is a file, and not an action that could do anything."""
+        actions = {"help", "run", "clean", "install", *self.needs.get(".PHONY", ())}
+        actions.update(*_MAKE_TARGETS.values())
+        first = [target for target in self.needs if target[0] != "." and "%" not in target][:1]
+        return [target for target in first if target not in actions]
+
+    def commands_for(self, goal: str) -> list[str]:
+        """Return the commands of a target and of all that it needs."""
+        reached = set()
+        waiting = [goal]
+        while waiting:
+            if (target := waiting.pop()) not in reached:
+                reached.add(target)
+                waiting += self.needs.get(target, ())
+        return [command for target in reached for command in self._commands.get(target, ())]
+
+
+_PYTEST_FILES = """pytest.ini .pytest.ini pytest.toml conftest.py test_*.py *_test.py
+    test*/test_*.py test*/*_test.py test*/*/test_*.py */tests/test_*.py src/*/tests/test_*.py"""
+
+
+def _python_checks(folder: Path) -> Iterator[Check]:
+    """Yield pytest, and the linters that the project has settings for."""
+    if _glob(folder, *_PYTEST_FILES.split()) or _has_section(folder, "pytest"):
+        pytest = (_program(folder, "python3"), "-m", "pytest", "--tb=short")
+        yield Check("test", "pytest", (pytest,))
+    if _glob(folder, "ruff.toml", ".ruff.toml") or _has_section(folder, "ruff"):
+        yield Check("lint", "ruff", ((_program(folder, "ruff"), "check", "--no-fix"),))
+    if _glob(folder, ".flake8") or _has_section(folder, "flake8"):
+        yield Check("lint", "flake8", ((_program(folder, "flake8"),),))
+
+
+def _has_section(folder: Path, tool: str) -> bool:
+    heading = rf"\[(?:tool[.:])?{tool}[].]"
+    return any(
+        _has_line(folder / name, heading) for name in ("pyproject.toml", "setup.cfg", "tox.ini")
+    )
+
+
+def _program(folder: Path, name: str) -> str:
+    """Return a program's path in the project's virtualenv, or else its bare name."""
+    own = _glob(folder, f".venv/bin/{name}", f"venv/bin/{name}")
+    return str(own[0].relative_to(folder)) if own else name
+
+
+def _cargo_checks(folder: Path) -> Iterator[Check]:
+    if not _glob(folder, "Cargo.toml"):
+        return
+    yield Check("build", "Cargo", (("cargo", "build"),))
+    yield Check("test", "Cargo", (("cargo", "test"),))
+    # Clippy is installed apart from Cargo, so only a project that asks for it gets it.
+    if _glob(folder, "clippy.toml", ".clippy.toml") or _has_line(
+        folder / "Cargo.toml", r"\[(?:workspace\.)?lints\.clippy"
+    ):
+        yield Check("lint", "Cargo", (("cargo", "clippy"),))
+
+
+def _go_checks(folder: Path) -> Iterator[Check]:
+    if _glob(folder, "go.mod"):
+        # Without -o, a module of one program would leave that program among the sources.
+        yield Check("build", "Go", (("go", "build", "-o", "/dev/null", "./..."),))
+        yield Check("test", "Go", (("go", "test", "./..."),))
+        yield Check("lint", "Go", (("go", "vet", "./..."),))
+
+
+def _npm_checks(folder: Path) -> Iterator[Check]:
+    for name in get_args(CheckName):
+        script = _json_string(folder / "package.json", "scripts", name)
+        if script.strip() and "no test specified" not in script:
+            yield Check(name, "npm", (("npm", "run", name),))
+
+
+def discover(folder: Path) -> list[Check]:
+    """Return a folder's builds, then its tests, then its linters. Nothing is run or written.
+
+    Within a name, compiled code comes first, since scripts may load what it builds.
+    """
+    generated = _compiled_checks(folder)
+    native = [*generated, *_cargo_checks(folder), *_go_checks(folder)]
+    scripted = [*_python_checks(folder), *_npm_checks(folder)]
+    # Beside CMake, Meson or fpm, a Makefile is another way to build and test the same code.
+    covered = {check.name for check in generated}
+    made = (
+        each for each in _make_checks(folder, others=native + scripted) if each.name not in covered
+    )
+    found = [*native, *made, *scripted]
+    return sorted(found, key=lambda check: get_args(CheckName).index(check.name))
