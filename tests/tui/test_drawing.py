@@ -16,6 +16,7 @@ from quire import events
 from quire.chat import commands as package
 from quire.chat import registry
 from quire.chat.mentions import mentioned
+from quire.core import discovery
 from quire.core.screen import Patch, StackedBar, StyledText, Table
 from quire.settings.editing import save_setting
 from quire.settings.paths import Paths
@@ -142,8 +143,10 @@ def test_a_turn_that_is_silent_for_three_minutes_is_flagged():
 
 def test_a_new_module_brings_its_command_and_panel(tmp_path, monkeypatch):
     source = "from quire.chat.registry import *\n@command('greet')\nasync def greet(chat, _): ...\n"
-    (tmp_path / "greeting.py").write_text(source + "board = Panel(list)\n")
-    monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
+    (folder := tmp_path / "quire/chat/commands").mkdir(parents=True)
+    (folder / "greeting.py").write_text(source + "board = Panel(list)\n")
+    monkeypatch.setattr(discovery, "_SOURCE", tmp_path)
+    monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
     monkeypatch.setattr(registry, "_definitions", registry._definitions.__wrapped__)
     assert "greet" in registry.commands()
     assert registry.Panel(list) in registry.registered(registry.Panel)

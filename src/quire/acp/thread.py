@@ -11,16 +11,16 @@ from quire.acp.editor import EditorConnection, Options
 from quire.acp.prompts import prompt_in
 from quire.acp.updates import UpdateTranslator, plan_of, shown
 from quire.agent.prompt import AUTONOMY_NEWS
-from quire.chat.controller import ChatController, unescaped
+from quire.chat.controller import ChatController
 from quire.chat.ledger_events import events_from_ledger
-from quire.chat.registry import SlashCommand, commands
+from quire.chat.registry import commands
+from quire.chat.shell_escape import unescaped
 from quire.core import events
 from quire.core.commands import Answer, Respond
 from quire.core.effects import Autonomy
 from quire.core.errors import QuireError, UsageError
 from quire.core.screen import PickerRow, StyledText
 from quire.core.text import did_you_mean, listed
-from quire.extensions.skills_plugin import SkillsPlugin
 from quire.ledger.entries import AutonomySet, BoardSet
 
 _TERMINALS_OWN = frozenset(
@@ -30,9 +30,12 @@ _TERMINALS_OWN = frozenset(
 
 class AcpSession:
     def __init__(self, root: Path, options: Mapping[str, Any], editor: EditorConnection) -> None:
-        self.editor, self.chat = editor, ChatController(root, options, editor, self._hear)
+        self.editor, self.chat = (
+            editor,
+            ChatController(root, options, commands(), editor, self._hear),
+        )
         self._updates, self._board = (
-            UpdateTranslator(root, lambda: self.chat.session.services.callable_tools),
+            UpdateTranslator(root, lambda: self.chat.services.callable_tools),
             BoardSet(),
         )
         self._asking: set[asyncio.Task[None]] = set()
@@ -63,7 +66,7 @@ class AcpSession:
         self.editor.update(schema.AvailableCommandsUpdate(available_commands=offered))
 
     def recount(self) -> None:
-        stored = events_from_ledger(self.chat.session.services.journal.ledger.branch())
+        stored = events_from_ledger(self.chat.journal.ledger.branch())
         self.editor.update(*(update for event in stored for update in self._updates.stored(event)))
         self._show_plan()
 
@@ -74,7 +77,7 @@ class AcpSession:
         if not self._working:
             return await self.chat.session.configure({"autonomy": level})
         self._next_mode = level
-        self.chat.session.services.journal.record(AutonomySet(level))
+        self.chat.journal.record(AutonomySet(level))
         return self.chat.session.tell(AUTONOMY_NEWS[level])
 
     async def prompt(self, blocks: Sequence[Any]) -> schema.StopReason:
@@ -109,21 +112,15 @@ class AcpSession:
 
     async def _work(self, blocks: Sequence[Any]) -> None:
         text, files = prompt_in(blocks, self.chat.root)
-        command, argument = self._command_in(text)
-        if command and command.action is not ChatController.invoke:
-            await command.action(self.chat, argument)
-            return await self.chat.idle()
-        expanded = (
-            self.chat.session.services.plugin(SkillsPlugin).expanded(text) if command else None
-        )
-        await self.chat.session.run(expanded or unescaped(text), files)
-        return None
-
-    def _command_in(self, text: str) -> tuple[SlashCommand | None, str]:
         command, argument = self.chat.parsed(text)
         if command and command.name in _TERMINALS_OWN:
             raise UsageError(f"/{command.name} works only in the terminal.")
-        return command, argument
+        if command and command.action is not ChatController.invoke:
+            await command.action(self.chat, argument)
+            return await self.chat.idle()
+        expanded = self.chat.skills.expanded(text) if command else None
+        await self.chat.session.run(expanded or unescaped(text), files)
+        return None
 
     def _stop_reason(self) -> schema.StopReason:
         if not (outcome := self._outcome) or outcome.status == "completed":
@@ -148,14 +145,14 @@ class AcpSession:
 
                 self.editor.show(StyledText(run_report(run)))
             case events.TurnEnded(outcome=outcome):
-                self._outcome, services = outcome, self.chat.session.services
-                used, size = services.journal.view.tokens, self.chat.session.model.window
+                self._outcome = outcome
+                used, size = self.chat.journal.view.tokens, self.chat.session.model.window
                 self.editor.update(schema.UsageUpdate(used=used, size=size))
                 if outcome.status == "stopped":
                     self.editor.show(StyledText(f"Stopped: {outcome.reason}."))
 
     def _show_plan(self) -> None:
-        if (board := self.chat.session.services.journal.view.board) != self._board:
+        if (board := self.chat.journal.view.board) != self._board:
             self._board = board
             self.editor.update(plan_of(board))
 

@@ -10,18 +10,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from quire.agent.attachments import attachment_blocks
+from quire.agent.journal import Journal
+from quire.agent.services import SessionServices
 from quire.agent.session import Session
 from quire.chat.mentions import mentioned
-from quire.chat.registry import SlashCommand, commands
-from quire.chat.shell_escape import is_shell_line, run_for_user
+from quire.chat.shell_escape import is_shell_line, run_for_user, unescaped
 from quire.core.commands import Cancel, Steer
-from quire.core.errors import QuireError, UsageError, explain
+from quire.core.errors import QuireError, UsageError, sentence_for
 from quire.core.events import Listener, Outcome
-from quire.core.screen import Screen, StyledText
+from quire.core.records import Record
+from quire.core.screen import PickerRow, Screen, StyledText, Table, Tone, View
 from quire.core.text import did_you_mean
 from quire.dispatch.lazy import LazyDispatcher
 from quire.extensions.skills_plugin import SkillsPlugin
 from quire.session.opening import open_session
+from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
     from quire.dispatch.dispatcher import Dispatcher
@@ -30,27 +33,45 @@ if TYPE_CHECKING:
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 
 
+class ChatCommand(Record, frozen=True):
+    """A command as the controller runs it. Unless it is `anytime`, it waits for the turn's end."""
+
+    name: str
+    action: Callable[["ChatController", str], Awaitable[None]]
+    anytime: bool
+
+
 class QueuedLine(NamedTuple):
+    """A line of input that waits to be run, and the work that it stands for."""
+
     line: str
     work: Callable[[], Awaitable[object]]
 
 
 class ChatController:
-    """Lines are worked on one at a time, in order. `options` are those of `open_session`."""
+    """The open session of a front end, and the queue of lines to run in it, one at a time."""
 
     def __init__(
-        self, root: Path, options: Mapping[str, Any], screen: Screen, on_event: Listener
+        self,
+        root: Path,
+        session_options: Mapping[str, Any],
+        commands: Mapping[str, ChatCommand],
+        screen: Screen,
+        on_event: Listener,
     ) -> None:
-        self.root, self.screen = root, screen
+        self.root = root
+        self.screen = screen
         self.session: Session
         self.is_open = False
         self.queued: deque[QueuedLine] = deque()
-        self.memory: dict[str, Any] = {}
-        """What commands keep between uses."""
+        self.state: dict[str, Any] = {}
+        """Values that commands keep between uses."""
         self.after_turn: Callable[[ChatController, Outcome], Awaitable[None]] | None = None
-        self.after_move: Callable[[ChatController], Awaitable[None]] | None = None
-        self._options, self._on_event = dict(options), on_event
-        self._open = AsyncExitStack()
+        self.after_switch: Callable[[ChatController], Awaitable[None]] | None = None
+        self._options = dict(session_options)
+        self._commands = commands
+        self._on_event = on_event
+        self._exit_stack = AsyncExitStack()
         self._tasks: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
         self._in_turn = False
@@ -60,41 +81,69 @@ class ChatController:
         return self._working is not None
 
     @property
+    def services(self) -> SessionServices:
+        return self.session.services
+
+    @property
+    def journal(self) -> Journal:
+        return self.services.journal
+
+    @property
+    def settings(self) -> Settings:
+        return self.services.settings
+
+    @property
+    def skills(self) -> SkillsPlugin:
+        return self.services.plugin(SkillsPlugin)
+
+    @property
     def dispatcher(self) -> "Dispatcher":
-        return self.session.services.plugin(LazyDispatcher)()
+        return self.services.plugin(LazyDispatcher)()
 
     @property
     def templates(self) -> "dict[str, Template]":
-        return self.session.services.plugin(SkillsPlugin).templates if self.is_open else {}
+        return self.skills.templates if self.is_open else {}
+
+    def notify(self, text: str, tone: Tone = "quiet") -> None:
+        self.screen.show(StyledText(text, tone))
+
+    def show_tables(self, *tables: Table, empty: str) -> None:
+        """Show the tables that have rows, or the text `empty` if none has."""
+        filled: list[View] = [table for table in tables if table.rows]
+        self.screen.show(*filled or [StyledText(empty, "quiet")])
+
+    async def confirm(self, question: str) -> bool | None:
+        """Ask for a yes or a no. Return None if the user gives neither."""
+        return await self.screen.pick(question, [PickerRow(False, "No"), PickerRow(True, "Yes")])
 
     async def open(self, resume: str | bool = False) -> None:
         """Go over to another session, with the same model. If it cannot be opened, stay."""
-        options = self._options
-        if self.is_open:
-            options = options | self._carried_over()
-        old, new = self._open, AsyncExitStack()
+        options = self._options | (self._carried_over() if self.is_open else {})
+        old = self._exit_stack
+        new = AsyncExitStack()
         opening = open_session(
             self.root, resume=resume, attended=True, on_event=self._on_event, **options
         )
-        self.session, self._open = await new.enter_async_context(opening), new
+        self.session = await new.enter_async_context(opening)
+        self._exit_stack = new
         self.is_open = True
         self._options = options | {"target": self.session.model.target}
         await old.aclose()
-        await self.session.services.tool_env.sandbox.choose()
+        await self.services.tool_env.sandbox.choose()
         await self.moved()
 
     async def moved(self) -> None:
         """Take note that another session or branch is open."""
         self.screen.rewound()
-        if self.after_move:
-            await self.after_move(self)
+        if self.after_switch:
+            await self.after_switch(self)
 
     async def aclose(self) -> None:
         self.queued.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._open.aclose()
+        await self._exit_stack.aclose()
 
     def submit(self, line: str, *, follow_up: bool = False) -> None:
         """Act on a line now, or steer the turn with it, or queue it until the turn has ended."""
@@ -123,15 +172,16 @@ class ChatController:
         self.queued.append(QueuedLine(line, work))
         self._advance()
 
-    def parsed(self, line: str) -> tuple[SlashCommand | None, str]:
+    def parsed(self, line: str) -> tuple[ChatCommand | None, str]:
         """Return the command that a line is, if any. An unknown one never reaches the model."""
         if not (found := _COMMAND.fullmatch(line)):
             return None, ""
-        if command := commands().get(found[1].lower()):
+        if command := self._commands.get(found[1].lower()):
             return command, found[2] or ""
         if found[1].lower() in (templates := self.templates):
-            return SlashCommand(found[1], "", "", ChatController.invoke, False, (), ()), line
-        advice = did_you_mean(found[1], [*commands(), *templates]).replace("mean `", "mean `/")
+            return ChatCommand(found[1], ChatController.invoke, anytime=False), line
+        advice = did_you_mean(found[1], [*self._commands, *templates])
+        advice = advice.replace("mean `", "mean `/")
         raise UsageError(
             f"There is no command /{found[1]}. {advice} To send it as text, put \\ first."
         )
@@ -147,16 +197,13 @@ class ChatController:
 
     def withdraw(self) -> list[str]:
         """Take back the lines that the model has not had yet."""
-        waiting = [
-            *self.session.services.inbox.withdraw_steering(),
-            *(each.line for each in self.queued),
-        ]
+        waiting = [*self.services.inbox.withdraw_steering(), *(each.line for each in self.queued)]
         self.queued.clear()
         return waiting
 
     async def invoke(self, line: str) -> None:
         """Take a turn with what a template or a skill makes of a line."""
-        await self.ask(self.session.services.plugin(SkillsPlugin).expanded(line) or line)
+        await self.ask(self.skills.expanded(line) or line)
 
     async def ask(self, text: str, *, attaches: bool = True) -> None:
         """Take a turn, with the files that the text names."""
@@ -168,7 +215,7 @@ class ChatController:
         finally:
             self._in_turn = False
         # Steering that came too late for this turn is the next one's prompt.
-        for late in reversed(self.session.services.inbox.withdraw_steering()):
+        for late in reversed(self.services.inbox.withdraw_steering()):
             self.queued.appendleft(QueuedLine(late, partial(self.ask, late)))
         if self.after_turn and not self.queued:
             await self.after_turn(self, outcome)
@@ -180,21 +227,16 @@ class ChatController:
 
     def _carried_over(self) -> dict[str, Any]:
         """Return the options that keep the model as the user has chosen it."""
-        setup, thinking = (
-            self.session.services.config,
-            self.session.services.settings.orchestrator.thinking_level,
-        )
-        target, model = setup.route
+        target, model = self.services.config.route
+        thinking = self.settings.orchestrator.thinking_level
         moved = {} if target == self._options.get("target", target) else {"api_key": None}
         return {"target": target, "model": model, "thinking": thinking, **moved}
 
     def _can_attach(self, path: Path) -> bool:
         try:
-            attachment_blocks(
-                [path], self.root, self.session.services.paths.blobs, self.session.model
-            )
+            attachment_blocks([path], self.root, self.services.paths.blobs, self.session.model)
         except UsageError as error:
-            self.screen.show(StyledText(str(error), "warning"))
+            self.notify(str(error), "warning")
             return False
         return True
 
@@ -211,10 +253,8 @@ class ChatController:
         async def reported() -> None:
             try:
                 await work()
-            except QuireError as error:
-                self.screen.show(StyledText(str(error), "bad"))
-            except OSError as error:
-                self.screen.show(StyledText(f"{explain(error)}.", "bad"))
+            except (QuireError, OSError) as error:
+                self.notify(sentence_for(error), "bad")
 
         task = asyncio.create_task(reported())
         self._tasks.add(task)
@@ -225,7 +265,3 @@ class ChatController:
         self._tasks.discard(task)
         if not task.cancelled():
             task.result()  # a bug goes to the loop's handler
-
-
-def unescaped(line: str) -> str:
-    return line[1:] if line.startswith(("\\/", "\\!")) else line

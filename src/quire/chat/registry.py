@@ -2,17 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from quire.chat.controller import ChatCommand, ChatController
 from quire.core.discovery import definitions
+from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.screen import StyledText
-
-if TYPE_CHECKING:
-    from quire.chat.controller import ChatController
+from quire.core.text import did_you_mean
 
 _T = TypeVar("_T")
-Action = Callable[["ChatController", str], Awaitable[None]]
+Action = Callable[[ChatController, str], Awaitable[None]]
 
 
 class KeyBinding(Record, frozen=True):
@@ -24,14 +24,11 @@ class KeyBinding(Record, frozen=True):
     argument: str = ""
 
 
-class SlashCommand(Record, frozen=True):
+class SlashCommand(ChatCommand, frozen=True):
     """`words` are offered after its name. One that is not `anytime` waits for the turn's end."""
 
-    name: str
     usage: str
     summary: str
-    action: Action
-    anytime: bool
     words: Sequence[str]
     keys: Sequence[KeyBinding]
 
@@ -39,7 +36,7 @@ class SlashCommand(Record, frozen=True):
 class FooterItem(Record, frozen=True):
     """A short reading for the footer. Where room is scarce, the lowest `rank` is kept."""
 
-    read: Callable[["ChatController"], StyledText | None]
+    read: Callable[[ChatController], StyledText | None]
     rank: int
     place: int
 
@@ -47,7 +44,7 @@ class FooterItem(Record, frozen=True):
 class Panel(Record, frozen=True):
     """Lines that stay above the composer for as long as there are any, drawn to a width."""
 
-    read: Callable[["ChatController", int], Sequence[StyledText]]
+    read: Callable[[ChatController, int], Sequence[StyledText]]
 
 
 def command(
@@ -56,13 +53,13 @@ def command(
     """Make a command of a function. `usage` starts with its name; the docstring is its help."""
     name = usage.split()[0]
     return lambda action: SlashCommand(
-        name, usage, action.__doc__ or "", action, anytime, words, keys
+        name, action, anytime, usage, action.__doc__ or "", words, keys
     )
 
 
 def gauge(
     *, rank: int, place: int
-) -> Callable[[Callable[["ChatController"], StyledText | None]], FooterItem]:
+) -> Callable[[Callable[[ChatController], StyledText | None]], FooterItem]:
     return lambda read: FooterItem(read, rank, place)
 
 
@@ -77,3 +74,11 @@ def registered(kind: type[_T]) -> list[_T]:
 @cache
 def _definitions() -> list[object]:
     return list(definitions("quire.chat.commands", SlashCommand, FooterItem, Panel))
+
+
+def split_action(argument: str, name: str, actions: Sequence[str]) -> tuple[str, str]:
+    """Split the argument of the command `name` into one of its `actions`, if any, and the rest."""
+    action, _, rest = argument.partition(" ")
+    if action and action.lower() not in actions:
+        raise UsageError(f"/{name} has no `{action}`. {did_you_mean(action, actions)}")
+    return action.lower(), rest.strip()

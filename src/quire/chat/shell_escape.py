@@ -51,3 +51,8 @@ async def run_for_user(session: Session, screen: Screen, line: str) -> None:
     if not is_private:
         told = clip_line(services.tool_env.redact(text), min(MOST_TOLD, services.window.size // 2))
         session.tell(f"The user ran `{command}` ({how}):\n{told}")
+
+
+def unescaped(line: str) -> str:
+    """Drop the backslash that keeps a line from being taken for a command."""
+    return line[1:] if line.startswith(("\\/", "\\!")) else line

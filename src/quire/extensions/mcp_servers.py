@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,10 +34,9 @@ class McpServers:
     async def connection(self, name: str) -> "McpConnection":
         if name not in self.declared:
             raise ToolError(f"There is no MCP server `{name}`. {did_you_mean(name, self.declared)}")
-        # In a thread, since it takes most of a second.
-        module = await asyncio.to_thread(import_module, "quire.extensions.mcp_client")
+        connection_type = await asyncio.to_thread(_import_client)
         if name not in self._connections:
-            made = module.McpConnection(name, self.declared[name], self._root, self._adopting)
+            made = connection_type(name, self.declared[name], self._root, self._adopting)
             self._connections[name] = made
         return self._connections[name]
 
@@ -69,3 +67,10 @@ async def probed(
         aclosing(McpServers(declared, root, runner.adopting)) as servers,
     ):
         return await servers.catalog()
+
+
+def _import_client() -> "type[McpConnection]":
+    """Import the client and its SDK. That takes most of a second, so call this in a thread."""
+    from quire.extensions.mcp_client import McpConnection
+
+    return McpConnection

@@ -6,11 +6,10 @@ from typing import Literal
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Attends
-from quire.core.errors import ToolError
+from quire.core.errors import QuireError, ToolError
 from quire.core.text import one_line
 from quire.core.tool import Tool, ToolContext, ToolResult, tool
-from quire.dispatch.dispatch_tool import as_tool_errors
-from quire.ledger.entries import BoardSet, TaskStatus
+from quire.ledger.entries import BoardSet, BoardTask, TaskStatus
 from quire.memory.tasks import MAX_TEXT, board_text, with_status, with_tasks
 
 _STATUSES: dict[str, TaskStatus] = {
@@ -40,12 +39,10 @@ def tasks_tool(services: SessionServices) -> Tool:
         `plan` replaces the board, under a `title`. `pick` takes up a task that the user has handed
         over, such as `u1`.
         """
-        from quire.memory.user_tasks import UserTasks
-
         before = board = services.journal.view.board
         if action in ("done", "block") and not note.strip():
             raise ToolError("Give a `note`: what shows that it is done, or what it waits for.")
-        with as_tool_errors():
+        try:
             if action == "plan":
                 handed = tuple(task for task in board.tasks if task.user_task and task.is_open)
                 board = with_tasks(BoardSet(one_line(title, MAX_TEXT), handed, board.made), tasks)
@@ -55,9 +52,9 @@ def tasks_tool(services: SessionServices) -> Tool:
                 board = _picked(board, session.root, id)
             elif action != "list":
                 board = with_status(board, id, _STATUSES[action], note)
-            for task in set(board.tasks).difference(before.tasks):
-                if task.user_task and task.status == "completed":
-                    UserTasks(session.root).mark(task.user_task, "done")
+            _mark_done_in_inbox(set(board.tasks).difference(before.tasks), session.root)
+        except QuireError as error:
+            raise ToolError(str(error)) from None
         if board is not before:
             services.journal.record(board)
         return ToolResult(board_text(board))
@@ -75,3 +72,11 @@ def _picked(board: BoardSet, root: Path, name: str) -> BoardSet:
         return board
     inbox.mark(task.id, "picked")
     return with_tasks(board, [task.title], task.id)
+
+
+def _mark_done_in_inbox(changed: set[BoardTask], root: Path) -> None:
+    from quire.memory.user_tasks import UserTasks
+
+    for task in changed:
+        if task.user_task and task.status == "completed":
+            UserTasks(root).mark(task.user_task, "done")

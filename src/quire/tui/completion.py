@@ -69,9 +69,7 @@ class Completer:
     async def _list(self) -> None:
         root, paths = self._chat.root, []
         with suppress(OSError):
-            async for entry in walk(
-                root, root, self._chat.session.services.tool_env.runner, None, False
-            ):
+            async for entry in walk(root, root, self._chat.services.tool_env.runner, None, False):
                 paths.append(entry.path.removeprefix(f"{root}/") + ("/" if entry.is_dir() else ""))
                 if len(paths) == MAX_PATHS:
                     break

@@ -4,7 +4,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding import (
+    ConditionalKeyBindings,
+    KeyBindings,
+    KeyBindingsBase,
+    KeyPressEvent,
+    merge_key_bindings,
+)
 from prompt_toolkit.keys import Keys
 
 from quire.core.screen import PickerRow
@@ -16,8 +22,9 @@ from quire.tui.terminal import Terminal
 class Dialogs:
     """Puts up one dialog at a time, in the order in which they were asked for."""
 
-    def __init__(self, terminal: Terminal, interrupt: Callable[[], None]) -> None:
-        self._terminal, self._interrupt = terminal, interrupt
+    def __init__(self, terminal: Terminal) -> None:
+        self.current: Dialog | None = None
+        self._terminal = terminal
         self._turn = asyncio.Lock()
 
     async def ask(
@@ -39,19 +46,22 @@ class Dialogs:
                 await asyncio.sleep(0.02)
             terminal.entry.reset()
             terminal.entry.insert_text(text)
-            terminal.put_up(dialog := Dialog(kind, title, choices, lambda: terminal.entry.text))
+            self.current = Dialog(kind, title, choices, lambda: terminal.entry.text)
+            terminal.set_mode("secret" if kind == "secret" else "dialog")
             try:
-                return await dialog.result
+                return await self.current.result
             finally:
                 terminal.entry.reset()
-                terminal.put_up(None)
+                self.current = None
+                terminal.set_mode("composer")
 
-    def bindings(self) -> KeyBindings:
+    def bindings(self, usual: KeyBindingsBase, interrupt: Callable[[], None]) -> KeyBindingsBase:
+        """Return key bindings that drive the open dialog, and are the `usual` ones otherwise."""
         bindings, terminal = KeyBindings(), self._terminal
 
         def bind(keys: str, act: Callable[[Dialog], None]) -> None:
             for key in keys.split():
-                bindings.add(key)(lambda _: act(terminal.dialog) if terminal.dialog else None)
+                bindings.add(key)(lambda _: act(self.current) if self.current else None)
 
         bind("up c-p", lambda dialog: dialog.move(-1))
         bind("down c-n", lambda dialog: dialog.move(1))
@@ -65,17 +75,22 @@ class Dialogs:
         def _(event: KeyPressEvent) -> None:
             if is_pasted(event):
                 terminal.entry.insert_text(" ")
-            elif terminal.dialog:
-                terminal.dialog.accept()
+            elif self.current:
+                self.current.accept()
 
         @bindings.add("c-c")
         def _(_: KeyPressEvent) -> None:
-            if terminal.dialog:
-                terminal.dialog.close()
-            self._interrupt()
+            if self.current:
+                self.current.close()
+            interrupt()
 
         @bindings.add(Keys.BracketedPaste)
         def _(event: KeyPressEvent) -> None:
             terminal.entry.insert_text(" ".join(event.data.split()))
 
-        return bindings
+        return merge_key_bindings(
+            [
+                ConditionalKeyBindings(usual, ~terminal.in_dialog),
+                ConditionalKeyBindings(bindings, terminal.in_dialog),
+            ]
+        )

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from quire.chat.controller import ChatController
 from quire.chat.ledger_events import events_from_ledger
-from quire.chat.registry import Panel, registered
+from quire.chat.registry import Panel, commands, registered
 from quire.chat.shell_escape import is_shell_line
 from quire.core import events
 from quire.core.commands import Cancel
@@ -19,6 +19,7 @@ from quire.storage.spilling import SpillingDict
 from quire.tui import asking, panels
 from quire.tui.activity import LiveActivity
 from quire.tui.controls import Controls
+from quire.tui.dialog import Kind
 from quire.tui.dialogs import Dialogs
 from quire.tui.drawings import verbatim
 from quire.tui.ink import line_of, styled
@@ -35,12 +36,12 @@ _USER = "the user's command"
 
 class TerminalScreen:
     def __init__(self, terminal: Terminal, root: Path, options: Mapping[str, Any]) -> None:
-        self.terminal, self.dialogs = terminal, Dialogs(terminal, self._interrupt)
+        self.terminal, self.dialogs = terminal, Dialogs(terminal)
         self.transcript = Transcript(terminal.scrollback, self._why_absent)
         self.activity = LiveActivity()
-        self.chat = ChatController(root, options, self, self._hear)
-        self.controls = Controls(self)
-        self.hint, self.is_ready = "", False
+        self.chat = ChatController(root, options, commands(), self, self._hear)
+        self.controls = Controls(self.chat, terminal, self.transcript, self.activity, self.dialogs)
+        self.is_ready = False
         self._requests: dict[str, asyncio.Task[None]] = {}
         self._asking = asyncio.Lock()
         terminal.above, terminal.below = self._above, self._below
@@ -63,9 +64,8 @@ class TerminalScreen:
         return answered
 
     async def enter(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
-        entered: str | None = await self.dialogs.ask(
-            "secret" if secret else "line", title, (), text
-        )
+        kind: Kind = "secret" if secret else "line"
+        entered: str | None = await self.dialogs.ask(kind, title, (), text)
         return entered
 
     def compose(self, text: str) -> None:
@@ -76,11 +76,10 @@ class TerminalScreen:
         return [(keymap.label(name), f"{a.does} ({name})") for name, a in keymap.actions.items()]
 
     def leave(self) -> None:
-        if not self.terminal.app.is_done:
-            self.terminal.app.exit()
+        self.terminal.close()
 
     def rewound(self) -> None:
-        journal, transcript = self.chat.session.services.journal, self.transcript
+        journal, transcript = self.chat.journal, self.transcript
         transcript.rows, transcript.thoughts = SpillingDict(), SpillingDict()
         transcript.add(partial(panels.start_panel, self.chat))
         ids = journal.ledger.lineage()
@@ -88,9 +87,8 @@ class TerminalScreen:
         if older:
             more = f"{counted(len(older), 'earlier record')} not shown. /export has them all."
             transcript.add(lambda width: verbatim(more, width, "quiet"))
-            self.spawn(
-                self._index(events_from_ledger(journal.ledger.entries(older)), transcript.rows)
-            )
+            unprinted = events_from_ledger(journal.ledger.entries(older))
+            self.terminal.spawn(self._index(unprinted, transcript.rows))
         for event in events_from_ledger(journal.ledger.entries(newer)):
             transcript(event)
         self.controls.rebind()
@@ -99,12 +97,9 @@ class TerminalScreen:
     async def aclose(self) -> None:
         await self.controls.completer.aclose()
         await self.chat.aclose()
-        if self.chat.is_open and self.chat.session.services.journal.view.turn:
+        if self.chat.is_open and self.chat.journal.view.turn:
             again = f"To go on with it: quire --resume {self.chat.session.id}"
             self.transcript.add(lambda width: verbatim(again, width, "quiet"))
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        return self.terminal.app.create_background_task(work)
 
     async def keep_drawing(self) -> None:
         """Move the spinner and the clocks, and notice a change of branch."""
@@ -121,7 +116,7 @@ class TerminalScreen:
             self.transcript.rows = SpillingDict(earlier | dict(rows.oldest_first()))
 
     def _why_absent(self, entry: str) -> str | None:
-        absent = self.chat.session.services.journal.view.absent.get(entry)
+        absent = self.chat.journal.view.absent.get(entry)
         return absent.reason if absent else None
 
     def _hear(self, event: events.Event) -> None:
@@ -130,19 +125,18 @@ class TerminalScreen:
         self.transcript(event)
         match event:
             case events.ApprovalRequested() | events.QuestionsAsked():
-                self._requests[event.id] = self.spawn(self._put_to_user(event))
+                self._requests[event.id] = self.terminal.spawn(self._put_to_user(event))
             case events.TurnStarted():
                 self.controls.rebind()
             case events.JobChanged() if event.state not in ("running", "stopped"):
-                self.transcript.notice(
-                    "info", f"Job {event.id} ended, {event.state}: {one_line(event.command, 60)}"
-                )
+                command = one_line(event.command, 60)
+                self.transcript.notice("info", f"Job {event.id} ended, {event.state}: {command}")
             case events.TurnEnded():
                 is_long = started is not None and time.monotonic() - started >= LONG_TURN_SECONDS
                 if is_long and event.outcome.status != "cancelled":
                     self.terminal.ring()
         for name in list(self._requests):
-            if not self.chat.session.services.inbox.is_waiting_for(name):
+            if not self.chat.services.inbox.is_waiting_for(name):
                 self._requests.pop(name).cancel()
         self.terminal.app.invalidate()
 
@@ -155,18 +149,14 @@ class TerminalScreen:
                 self.transcript.add(partial(asking.request_lines, request, str(self.chat.root)))
                 answer = await asking.approve(self.dialogs, request)
                 if isinstance(answer, Cancel):
-                    return self._interrupt()
+                    return self.controls.cancel_work()
                 session.send(answer)
             else:
                 session.send(await asking.answer(self.dialogs, request))
         return self.activity.touch()
 
-    def _interrupt(self) -> None:
-        if self.chat.is_busy:
-            self.controls.give_back(self.chat.cancel())
-
     def _above(self, width: int, rows: int) -> list[str]:
-        if dialog := self.terminal.dialog:
+        if dialog := self.dialogs.current:
             return ["", *dialog.heading(width, rows)]
         status = self.activity.status(width, self.controls.keymap.label("cancel"))
         fixed = [*status, *self._waiting(width)][:rows]
@@ -177,7 +167,7 @@ class TerminalScreen:
     def _waiting(self, width: int) -> list[str]:
         if not self.chat.is_open:
             return []
-        said = [f"↳ steering: {text}" for text in self.chat.session.services.inbox.steering]
+        said = [f"↳ steering: {text}" for text in self.chat.services.inbox.steering]
         said += [f"↳ queued: {each.line}" for each in self.chat.queued]
         lines = [line_of(styled(one_line(text, width), "quiet"), width) for text in said]
         panelled = (w for panel in registered(Panel) for w in panel.read(self.chat, width))
@@ -185,15 +175,13 @@ class TerminalScreen:
 
     def _below(self, width: int, rows: int) -> list[str]:
         composer = self.terminal.composer
-        if self.terminal.dialog:
-            return self.terminal.dialog.lines(width, rows)
+        if self.dialogs.current:
+            return self.dialogs.current.lines(width, rows)
         if not self.is_ready:
             return ["", line_of(styled("starting…", "quiet"), width)]
         if composer.suggestions:
             return panels.suggestion_lines(composer.suggestions, composer.chosen, width, rows)
-        hint = self.hint or (
-            "This runs in your shell, outside the sandbox."
-            if (is_shell_line(composer.message))
-            else ""
-        )
+        hint = self.controls.hint
+        if not hint and is_shell_line(composer.message):
+            hint = "This runs in your shell, outside the sandbox."
         return [line_of(styled(hint, "warning"), width), *panels.footer(self.chat, width)]

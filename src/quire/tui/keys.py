@@ -11,8 +11,6 @@ from prompt_toolkit.keys import Keys
 from quire.core.records import Record
 from quire.core.text import did_you_mean
 
-Handler = Callable[[KeyPressEvent], None]
-
 _NAMES = {"esc": "escape", "return": "enter", "space": " "}
 
 # Terminals that tell Shift+Enter from Enter do so in one of two ways.
@@ -25,8 +23,11 @@ class Action(Record, frozen=True):
     id: str
     keys: str
     does: str
-    handler: Handler
+    run: Callable[[], object]
     when: FilterOrBool = True
+
+    def handle(self, _: KeyPressEvent) -> None:
+        self.run()
 
 
 class Keymap:
@@ -47,10 +48,10 @@ class Keymap:
         bindings = KeyBindings()
         for name, action in self.actions.items():
             for keys in map(sequence, self.keys[name]):
-                bindings.add(*keys, filter=action.when)(action.handler)
+                bindings.add(*keys, filter=action.when)(action.handle)
         for name, action in self.actions.items():
             for keys in (each for each in map(sequence, self.keys[name]) if len(each) == 2):
-                bindings.add(keys[1], filter=after_leader)(action.handler)
+                bindings.add(keys[1], filter=after_leader)(action.handle)
         return bindings
 
     def label(self, name: str) -> str:

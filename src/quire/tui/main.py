@@ -4,12 +4,8 @@ import asyncio
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from prompt_toolkit.filters import Condition
-from prompt_toolkit.key_binding import ConditionalKeyBindings, merge_key_bindings
 
 from quire.core.errors import QuireError
 from quire.core.screen import StyledText
@@ -49,11 +45,12 @@ class TerminalApp:
             loop.add_signal_handler(number, self._leave, 128 + number)
         loop.set_exception_handler(lambda _, about: self._fail(about.get("exception")))
         terminal.leave_top_row()
+
+        def start() -> None:
+            terminal.spawn(self._open())
+
         try:
-            await terminal.app.run_async(
-                pre_run=self._start,
-                set_exception_handler=False,
-            )
+            await terminal.app.run_async(pre_run=start, set_exception_handler=False)
         except EOFError:  # the terminal has gone
             self._status = 128 + signal.SIGHUP
         finally:
@@ -63,23 +60,13 @@ class TerminalApp:
                 terminal.scrollback.finish()
         return self._status
 
-    def _start(self) -> None:
-        self._terminal.app.create_background_task(self._open())
-
     async def _open(self) -> None:
         await asyncio.sleep(0.02)  # the first frame goes first
-        await asyncio.to_thread(_load)
-        from quire.tui.front import TerminalScreen
-
-        self._front = front = TerminalScreen(self._terminal, self._root, self._options)
-        self._terminal.app.create_background_task(front.keep_drawing())
-        in_dialog = Condition(lambda: self._terminal.dialog is not None)
-        self._terminal.bindings = merge_key_bindings(
-            [
-                ConditionalKeyBindings(self._terminal.bindings, ~in_dialog),
-                ConditionalKeyBindings(front.dialogs.bindings(), in_dialog),
-            ]
-        )
+        screen_type = await asyncio.to_thread(_load)
+        self._front = front = screen_type(self._terminal, self._root, self._options)
+        self._terminal.spawn(front.keep_drawing())
+        early_keys = self._terminal.bindings
+        self._terminal.bindings = front.dialogs.bindings(early_keys, front.controls.cancel_work)
         try:
             if self._resume is None:
                 return self._leave(0 if await _configure(front, self._root) else 1)
@@ -108,12 +95,11 @@ class TerminalApp:
 
     def _leave(self, status: int = 0) -> None:
         self._status = status
-        if self._terminal.app.is_running and not self._terminal.app.is_done:
-            self._terminal.app.exit()
+        self._terminal.close()
 
     def _fail(self, error: BaseException | None) -> None:
-        if error and self._terminal.app.is_running and not self._terminal.app.is_done:
-            self._terminal.app.exit(exception=error)
+        if error:
+            self._terminal.close(error)
 
 
 async def _configure(front: "TerminalScreen", root: Path) -> bool:
@@ -137,7 +123,10 @@ async def _set_up(front: "TerminalScreen", root: Path) -> tuple[str, str] | None
     return await set_up_target(front, paths, load_configuration(paths, root).settings.targets)
 
 
-def _load() -> None:
+def _load() -> "type[TerminalScreen]":
     """Import all that a session and its commands need, while the keys are already answered."""
-    import_module("quire.tui.front")
-    import_module("quire.chat.registry").commands()
+    from quire.chat.registry import commands
+    from quire.tui.front import TerminalScreen
+
+    commands()
+    return TerminalScreen

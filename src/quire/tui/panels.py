@@ -20,7 +20,7 @@ _BETWEEN = " · "
 
 
 def start_panel(chat: ChatController, width: int) -> Iterator[str]:
-    session, box = chat.session, chat.session.services.tool_env.sandbox
+    session, box = chat.session, chat.services.tool_env.sandbox
     home, branch = Path.home(), branch_of(chat.root)
     place = f"~/{chat.root.relative_to(home)}" if home in chat.root.parents else str(chat.root)
     confined = (

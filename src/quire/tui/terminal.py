@@ -1,10 +1,11 @@
 """The live part of the screen. It loads quickly, so that one can type while the rest loads."""
 
+import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, Literal
 
 from prompt_toolkit.application import Application
 from prompt_toolkit.buffer import Buffer
@@ -30,9 +31,8 @@ from quire.tui.history import InputHistory
 from quire.tui.scrollback import Scrollback
 from quire.tui.wrapping import WordWrap
 
-if TYPE_CHECKING:
-    from quire.tui.dialog import Dialog
-
+InputMode = Literal["composer", "dialog", "secret"]
+"""Where typing goes: to the composer, or to a dialog's entry, in the open or as stars."""
 Lines = Callable[[int, int], list[str]]
 """Draws lines for a width and a number of rows."""
 
@@ -66,7 +66,8 @@ class Terminal:
     def __init__(self, history: Path) -> None:
         self.composer = Composer(InputHistory(history))
         self.entry = Buffer(multiline=False)
-        self.dialog: Dialog | None = None
+        self._mode: InputMode = "composer"
+        self.in_dialog = Condition(lambda: self._mode != "composer")
         self.above: Lines = lambda _width, _rows: [""]
         self.below: Lines = lambda _width, _rows: ["", "  \x1b[2mstarting…\x1b[0m"]
         self.bindings: KeyBindingsBase = KeyBindings()
@@ -75,8 +76,8 @@ class Terminal:
         self._entering = self._field(self.entry, "  > ", 3)
         parts = [
             self._lines(lambda: self.above(*self._room)),
-            ConditionalContainer(self._typing, Condition(lambda: self.dialog is None)),
-            ConditionalContainer(self._entering, Condition(lambda: self.dialog is not None)),
+            ConditionalContainer(self._typing, ~self.in_dialog),
+            ConditionalContainer(self._entering, self.in_dialog),
             self._lines(lambda: self.below(*self._room)),
         ]
         term, has_bell = get_term_environment_variable(), get_bell_environment_variable()
@@ -103,10 +104,19 @@ class Terminal:
     def _note_typing(self, _: object) -> None:
         self._typed_at = time.monotonic()
 
-    def put_up(self, dialog: "Dialog | None") -> None:
-        self.dialog = dialog
-        self.app.layout.focus(self._entering if dialog else self._typing)
+    def set_mode(self, mode: InputMode) -> None:
+        self._mode = mode
+        self.app.layout.focus(self._typing if mode == "composer" else self._entering)
         self.app.invalidate()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that is cancelled when the terminal closes."""
+        return self.app.create_background_task(work)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the application, if it is running, and have it raise `error`."""
+        if self.app.is_running and not self.app.is_done:
+            self.app.exit(exception=error) if error else self.app.exit()
 
     def clear(self) -> None:
         self.app.renderer.clear()
@@ -123,7 +133,9 @@ class Terminal:
     @property
     def _room(self) -> tuple[int, int]:
         """What is above and what is below may each have half of the rows that are free."""
-        typed = 1 if self.dialog else min(_COMPOSER_ROWS, self.composer.buffer.document.line_count)
+        typed = min(
+            _COMPOSER_ROWS, 1 if self.in_dialog() else self.composer.buffer.document.line_count
+        )
         return self.scrollback.width, max(3, (self.app.output.get_size().rows - typed - 1) // 2)
 
     def _lines(self, draw: Callable[[], list[str]]) -> Window:
@@ -135,7 +147,7 @@ class Terminal:
         def prefix(line: int, wrapped: int) -> StyleAndTextTuples:
             return [("", " " * len(prompt))] if line or wrapped else [("ansicyan", prompt)]
 
-        is_secret = Condition(lambda: self.dialog is not None and self.dialog.kind == "secret")
+        is_secret = Condition(lambda: self._mode == "secret")
         stars = ConditionalProcessor(PasswordProcessor(), is_secret)
         control = BufferControl(buffer, [stars, TabsProcessor(4, " ", " "), WordWrap(len(prompt))])
         height = Dimension(min=1, max=rows)

@@ -19,7 +19,10 @@ from quire.tui.transcript import Transcript
 class Expander:
     """Bodies are read from the ledger. Each further press of a key goes one further back."""
 
-    def __init__(self, transcript: Transcript, ledger: Callable[[], LedgerReader]) -> None:
+    def __init__(
+        self, transcript: Transcript, dialogs: Dialogs, ledger: Callable[[], LedgerReader]
+    ) -> None:
+        self._dialogs = dialogs
         self._transcript, self._ledger = transcript, ledger
         self._shown: set[str] = set()
 
@@ -35,41 +38,35 @@ class Expander:
             self._transcript.show_thought(text, unfolded=True)
 
     def every_call(self) -> None:
-        transcript = self._transcript
-        transcript.unfolds_tools = not transcript.unfolds_tools
-        transcript.notice(
-            "info",
-            f"Tool calls are {'unfolded' if transcript.unfolds_tools else 'folded'} from here on.",
-        )
+        self._transcript.unfolds_tools = not self._transcript.unfolds_tools
+        self._announce("Tool calls are", self._transcript.unfolds_tools)
 
     def every_thought(self) -> None:
-        transcript = self._transcript
-        transcript.unfolds_thinking = not transcript.unfolds_thinking
-        transcript.notice(
-            "info",
-            f"Reasoning is {'unfolded' if transcript.unfolds_thinking else 'folded'} from here on.",
-        )
+        self._transcript.unfolds_thinking = not self._transcript.unfolds_thinking
+        self._announce("Reasoning is", self._transcript.unfolds_thinking)
 
-    async def pick_call(self, dialogs: Dialogs) -> None:
+    async def pick_call(self) -> None:
         choices = [self._choice(row) for _, row in self._transcript.rows.newest_first()]
         if not choices:
             self._transcript.notice("info", "There is no tool call yet.")
-        elif entry := await dialogs.ask("picker", "Unfold", choices):
+        elif entry := await self._dialogs.ask("picker", "Unfold", choices):
             self._call(entry)
+
+    def _announce(self, subject: str, is_expanded: bool) -> None:
+        state = "unfolded" if is_expanded else "folded"
+        self._transcript.notice("info", f"{subject} {state} from here on.")
 
     def _choice(self, row: CallRow) -> PickerRow[str]:
         reason = self._transcript.why_absent(row.entry)
-        return PickerRow(
-            row.entry, f"{row.tool} {row.target}", f"evicted · {reason}" if reason else row.result
-        )
+        note = f"evicted · {reason}" if reason else row.result
+        return PickerRow(row.entry, f"{row.tool} {row.target}", note)
 
     def _next(self, entries: SpillingDict[str, Any], what: str) -> str | None:
         entry = next((each for each, _ in entries.newest_first() if each not in self._shown), None)
         if entry is None:
             self._shown.difference_update(entries)
-            self._transcript.notice(
-                "info", f"There is no {'earlier ' if entries else ''}{what} to unfold."
-            )
+            earlier = "earlier " if entries else ""
+            self._transcript.notice("info", f"There is no {earlier}{what} to unfold.")
         else:
             self._shown.add(entry)
         return entry

@@ -2,7 +2,7 @@
 
 from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
-from quire.core.screen import StyledText, Table, View
+from quire.core.screen import Table
 
 _LINES = (
     ("@path", "Attach a file. The path of an image attaches it too."),
@@ -20,12 +20,11 @@ async def help_(chat: ChatController, query: str) -> None:
         "Keys": chat.screen.keys(),
     }
     words = query.lower().split()
-    tables: list[View] = [
-        Table(title, fitting)
+    tables = (
+        Table(title, [row for row in rows if all(w in " ".join(row).lower() for w in words)])
         for title, rows in sections.items()
-        if (fitting := [row for row in rows if all(w in " ".join(row).lower() for w in words)])
-    ]
-    chat.screen.show(*tables or [StyledText(f"No command or key fits `{query}`.", "quiet")])
+    )
+    chat.show_tables(*tables, empty=f"No command or key fits `{query}`.")
 
 
 @command("quit", anytime=True)

@@ -34,7 +34,7 @@ async def redo(chat: ChatController, _: str) -> None:
 @command("diff [list]", anytime=True, words=["list"])
 async def diff(chat: ChatController, which: str) -> None:
     """Show what the last turn changed, or pick a turn."""
-    history = UndoHistory(chat.session.services.tool_env.store)
+    history = UndoHistory(chat.services.tool_env.store)
     if not which:
         turn = await history.find(None)
     elif not (turns := await history.turns()):
@@ -55,9 +55,7 @@ async def _move(
     try:
         done = await move("stop")
     except ConflictError as conflict:
-        chat.screen.show(
-            StyledText(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
-        )
+        chat.notify(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
         how = await chat.screen.pick("What about those?", _ON_CONFLICT)
         if how is None or how == "stop":
             return

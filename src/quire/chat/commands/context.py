@@ -5,14 +5,14 @@ from collections import Counter
 
 from quire.agent.services import SessionServices
 from quire.chat.controller import ChatController
-from quire.chat.registry import command, gauge
+from quire.chat.registry import command, gauge, split_action
 from quire.context.report import report, working_set_rows
 from quire.context.tokens import prompt_tokens, text_tokens
 from quire.context.units import Unit
-from quire.core.errors import QuireError, UsageError
+from quire.core.errors import QuireError
 from quire.core.messages import AssistantMessage, Thinking
-from quire.core.screen import PickerRow, StackedBar, StyledText, Table
-from quire.core.text import did_you_mean
+from quire.core.screen import Patch, PickerRow, StackedBar, StyledText, Table
+from quire.dispatch.request import WorkerTask
 from quire.ledger.entries import ToolReturned
 
 _ACTIONS = ("compact", "recall", "init", "refresh", "reset")
@@ -26,19 +26,16 @@ _METER_CELLS = 8
 )
 async def context(chat: ChatController, argument: str) -> None:
     """Show what fills the window; summarise it; see what has left it; or keep the handbook."""
-    action, _, rest = argument.partition(" ")
-    if action.lower() == "compact":
-        chat.later(f"/context {argument}", lambda: _compact(chat, rest.strip()))
-    elif action.lower() == "recall":
-        await _recall(chat, rest.strip())
-    elif action.lower() in _ACTIONS:
-        from quire.chat.dialogue import ACTIONS
-
-        chat.later(f"/context {action}", lambda: ACTIONS[action.lower()](chat))
+    action, rest = split_action(argument, "context", _ACTIONS)
+    if action == "compact":
+        chat.later(f"/context {argument}", lambda: _compact(chat, rest))
+    elif action == "recall":
+        await _recall(chat, rest)
     elif action:
-        raise UsageError(f"/context has no `{action}`. {did_you_mean(action, _ACTIONS)}")
+        work = {"init": _init, "refresh": _refresh, "reset": _reset}[action]
+        chat.later(f"/context {action}", lambda: work(chat))
     else:
-        services = chat.session.services
+        services = chat.services
         figures = await asyncio.to_thread(report, services.journal.ledger)
         rows = working_set_rows(figures, services.settings.context.working_set)
         chat.screen.show(
@@ -49,14 +46,12 @@ async def context(chat: ChatController, argument: str) -> None:
 
 @gauge(rank=1, place=50)
 def meter(chat: ChatController) -> StyledText:
-    services = chat.session.services
+    services = chat.services
     share = min(1, _tokens(services) / services.window.size)
     filled = round(share * _METER_CELLS)
     is_tight = share >= 0.9 * services.settings.compaction.threshold
-    return StyledText(
-        f"{'━' * filled}{'┄' * (_METER_CELLS - filled)} {share:.0%}",
-        "warning" if is_tight else "quiet",
-    )
+    bar = "━" * filled + "┄" * (_METER_CELLS - filled)
+    return StyledText(f"{bar} {share:.0%}", "warning" if is_tight else "quiet")
 
 
 def _tokens(services: SessionServices) -> int:
@@ -88,30 +83,24 @@ def _category(unit: Unit) -> str:
 
 
 async def _compact(chat: ChatController, focus: str) -> None:
-    view = chat.session.services.journal.view
+    view = chat.journal.view
     before = view.summary
     if not view.step:
         raise QuireError("There is nothing to summarise yet.")
     if (await chat.session.compact(focus)).status == "completed" and view.summary is before:
-        chat.screen.show(
-            StyledText("No summary was made. The newest steps are always kept whole.", "quiet")
-        )
+        chat.notify("No summary was made. The newest steps are always kept whole.")
 
 
 async def _recall(chat: ChatController, wanted: str) -> None:
-    journal = chat.session.services.journal
+    journal = chat.journal
     absent = journal.view.absent
     if not absent:
         raise QuireError("Nothing has left the window yet.")
     choices = [PickerRow(ref, each.label, each.reason) for ref, each in absent.newest_first()]
     if ref := wanted if wanted in absent else await chat.screen.pick("Recall", choices, wanted):
         text = chat.session.recall(ref)
-        about = [
-            absent[ref].label,
-            f"ref {ref}",
-            absent[ref].reason,
-            f"{text_tokens(text):,} tokens",
-        ]
+        evicted = absent[ref]
+        about = [evicted.label, f"ref {ref}", evicted.reason, f"{text_tokens(text):,} tokens"]
         (entry,) = journal.ledger.entries([ref])
         if isinstance(entry, ToolReturned) and (
             path := entry.details.get("observation", {}).get("offloadPath")
@@ -119,3 +108,32 @@ async def _recall(chat: ChatController, wanted: str) -> None:
             about.append(f"full: {path}")
         unseen = StyledText("The model does not get this.", "quiet")
         chat.screen.show(StyledText(" · ".join(about), "strong"), StyledText(text), unseen)
+
+
+async def _init(chat: ChatController) -> None:
+    from quire.handbook import drafting
+
+    draft = await drafting.drafted(chat.dispatcher, WorkerTask(), "none", rewrite=False)
+    if draft.after == draft.before:
+        return chat.notify(f"There is nothing to add to {draft.path.name}.")
+    chat.screen.show(Patch(draft.diff))
+    if not await chat.confirm(f"Write this to {draft.path.name}?"):
+        return chat.notify("Nothing was written.")
+    draft.apply()
+    return chat.notify(f"Wrote {draft.path.name}.")
+
+
+async def _refresh(chat: ChatController) -> None:
+    from quire.handbook import drafting
+
+    chat.notify(await drafting.refreshed(chat.dispatcher))
+
+
+async def _reset(chat: ChatController) -> None:
+    from quire.handbook import drafting
+
+    found = drafting.derived(chat.services.paths, chat.root, with_handbook=False)
+    chat.notify("\n".join(map(str, found)) or "There is nothing to remove.")
+    if found and await chat.confirm("Remove these for good?"):
+        drafting.remove(found)
+        chat.notify("They are removed.")

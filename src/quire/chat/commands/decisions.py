@@ -7,7 +7,7 @@ from quire.chat.controller import ChatController
 from quire.chat.ledger_events import when
 from quire.chat.registry import KeyBinding, command
 from quire.context.working_set import decisions_in
-from quire.core.screen import StyledText, Table, View
+from quire.core.screen import Table
 from quire.ledger import entries
 from quire.ledger.reader import LedgerReader
 
@@ -17,12 +17,10 @@ from quire.ledger.reader import LedgerReader
 )
 async def decisions(chat: ChatController, _: str) -> None:
     """Show your answers, your standing approvals, and what was refused."""
-    services = chat.session.services
-    rows = await asyncio.to_thread(_rows, services.journal.ledger)
-    lasting = sorted(("always", str(grant)) for grant in services.tool_env.safety_rules.grants)
-    titled = ("Decisions", rows), ("In this project (see `quire approvals --help`)", lasting)
-    tables: list[View] = [Table(title, own) for title, own in titled if own]
-    chat.screen.show(*tables or [StyledText("Nothing has been decided yet.", "quiet")])
+    rows = await asyncio.to_thread(_rows, chat.journal.ledger)
+    lasting = sorted(("always", str(grant)) for grant in chat.services.tool_env.safety_rules.grants)
+    in_project = Table("In this project (see `quire approvals --help`)", lasting)
+    chat.show_tables(Table("Decisions", rows), in_project, empty="Nothing has been decided yet.")
 
 
 def _rows(ledger: LedgerReader) -> list[tuple[str, str]]:

@@ -5,7 +5,6 @@ import os
 
 from quire.chat.controller import ChatController
 from quire.chat.registry import command
-from quire.core.screen import StyledText
 from quire.ledger.reader import LedgerReader
 from quire.workspace.files import shown
 
@@ -16,9 +15,9 @@ async def export(chat: ChatController, path: str) -> None:
     from quire.reports.export import export_session
 
     name = os.path.expanduser(path.strip("'\""))  # noqa: PTH111
-    ledger, blobs = chat.session.ledger_path, chat.session.services.paths.blobs
+    ledger, blobs = chat.session.ledger_path, chat.services.paths.blobs
     destination = chat.root / name if name else None
     saved = await asyncio.to_thread(
         lambda: export_session(LedgerReader(ledger), blobs, destination)
     )
-    chat.screen.show(StyledText(f"Saved {shown(chat.root, saved)}", "quiet"))
+    chat.notify(f"Saved {shown(chat.root, saved)}")

@@ -22,22 +22,20 @@ _KEYS = (
 @command("model [words]", keys=_KEYS)
 async def model(chat: ChatController, query: str) -> None:
     """Choose the model for this session. `target/name` takes one that is not listed."""
-    targets, info = chat.session.services.settings.targets, chat.session.model
-    present = (info.target, info.name)
-    listed = [(target.id, name) for target in targets for name in _models_of(target)]
+    targets = chat.settings.targets
+    paths = chat.services.paths
+    present = (chat.session.model.target, chat.session.model.name)
+    listed = [(target.id, name) for target in targets for name in _models_of(target, paths)]
     routes = list(dict.fromkeys([*listed, present]))
     fitting = [route for route in routes if query.lower() in "/".join(route).lower()]
     target, _, name = query.partition("/")
+    is_route = name and target in {each.id for each in targets}
     chosen: tuple[str, str] | None
     if query in _STEPS:
         chosen = routes[(routes.index(present) + _STEPS[query]) % len(routes)]
     elif query and len(fitting) == 1:
         chosen = fitting[0]
-    elif (
-        name
-        and target in {each.id for each in targets}
-        and ((target, name) in routes or not fitting)
-    ):
+    elif is_route and ((target, name) in routes or not fitting):
         chosen = target, name
     else:
         choices = [
@@ -48,19 +46,15 @@ async def model(chat: ChatController, query: str) -> None:
         await switch_to(chat, *chosen)
 
 
-def _models_of(target: Target) -> list[str]:
+def _models_of(target: Target, paths: Paths) -> list[str]:
     """List those in the settings, and those that the server had when it was last asked."""
-    served = remembered(target, Paths.from_environment()) or ()
+    served = remembered(target, paths) or ()
     return [*filter(None, [target.default_model]), *target.wire_models, *(s.name for s in served)]
 
 
 async def switch_to(chat: ChatController, target: str, name: str) -> None:
     await chat.session.configure({"orchestrator.target": target, "orchestrator.model": name})
-    chat.screen.show(
-        StyledText(
-            f"Now using {target}/{name}, with {chat.session.model.window:,} tokens.", "quiet"
-        )
-    )
+    chat.notify(f"Now using {target}/{name}, with {chat.session.model.window:,} tokens.")
 
 
 @command(
@@ -70,21 +64,19 @@ async def switch_to(chat: ChatController, target: str, name: str) -> None:
 )
 async def thinking(chat: ChatController, level: str) -> None:
     """Set how hard the model reasons."""
-    present = chat.session.services.settings.orchestrator.thinking_level
+    present = chat.settings.orchestrator.thinking_level
     if level == "next":  # the footer shows it
-        return await chat.session.configure(
-            {"orchestrator.thinkingLevel": _LEVELS[(_LEVELS.index(present) + 1) % len(_LEVELS)]}
-        )
+        level = _LEVELS[(_LEVELS.index(present) + 1) % len(_LEVELS)]
+        return await chat.session.configure({"orchestrator.thinkingLevel": level})
     choices = [PickerRow(each, each, current=each == present) for each in _LEVELS]
     if chosen := level or await chat.screen.pick("Thinking", choices):
         await chat.session.configure({"orchestrator.thinkingLevel": chosen})
-        chat.screen.show(StyledText(f"Thinking is {chosen.lower()}.", "quiet"))
+        chat.notify(f"Thinking is {chosen.lower()}.")
     return None
 
 
 @gauge(rank=2, place=10)
 def route(chat: ChatController) -> StyledText:
-    info, level = chat.session.model, chat.session.services.settings.orchestrator.thinking_level
-    return StyledText(
-        f"{info.target}/{info.name}" + (f" ({level})" if level != "default" else ""), "quiet"
-    )
+    name = f"{chat.session.model.target}/{chat.session.model.name}"
+    level = chat.settings.orchestrator.thinking_level
+    return StyledText(name if level == "default" else f"{name} ({level})", "quiet")

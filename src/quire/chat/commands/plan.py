@@ -17,7 +17,7 @@ _PLANNING = (
 async def plan(chat: ChatController, task: str) -> None:
     """Turn read-only plan mode on or off."""
     if not _is_planning(chat):
-        chat.memory[_BEFORE], chat.after_turn, chat.after_move = (
+        chat.state[_BEFORE], chat.after_turn, chat.after_switch = (
             chat.session.autonomy,
             _offer,
             _begin,
@@ -38,36 +38,36 @@ def autonomy(chat: ChatController) -> StyledText:
 
 def follow_autonomy(chat: ChatController) -> None:
     """End plan mode if the session may write again."""
-    if _BEFORE in chat.memory and not _is_planning(chat):
+    if _BEFORE in chat.state and not _is_planning(chat):
         _leave(chat)
 
 
 def _is_planning(chat: ChatController) -> bool:
-    return _BEFORE in chat.memory and chat.session.autonomy == "read-only"
+    return _BEFORE in chat.state and chat.session.autonomy == "read-only"
 
 
 async def _begin(chat: ChatController) -> None:
     await chat.session.configure({"autonomy": "read-only"})
     chat.session.tell(_PLANNING)
-    chat.screen.show(StyledText("Plan mode: the model can only read. /plan ends it.", "accent"))
+    chat.notify("Plan mode: the model can only read. /plan ends it.", "accent")
 
 
 async def _end(chat: ChatController) -> None:
-    await chat.session.configure({"autonomy": chat.memory[_BEFORE]})
+    await chat.session.configure({"autonomy": chat.state[_BEFORE]})
     _leave(chat)
 
 
 def _leave(chat: ChatController) -> None:
-    del chat.memory[_BEFORE]
-    chat.after_turn = chat.after_move = None
+    del chat.state[_BEFORE]
+    chat.after_turn = chat.after_switch = None
     chat.session.tell("Plan mode is off.")
-    chat.screen.show(StyledText(f"Plan mode is off. Autonomy is {chat.session.autonomy}.", "quiet"))
+    chat.notify(f"Plan mode is off. Autonomy is {chat.session.autonomy}.")
 
 
 async def _offer(chat: ChatController, outcome: Outcome) -> None:
     if outcome.status != "completed" or not _is_planning(chat):
         return
-    choices = [PickerRow("", "Keep planning"), PickerRow(_GO, "Carry it out", chat.memory[_BEFORE])]
+    choices = [PickerRow("", "Keep planning"), PickerRow(_GO, "Carry it out", chat.state[_BEFORE])]
     if words := await chat.screen.answer("The plan", choices):
         if words == _GO:
             await _end(chat)

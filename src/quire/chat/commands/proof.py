@@ -9,7 +9,6 @@ from quire.chat.registry import command
 from quire.core.errors import QuireError
 from quire.core.screen import PickerRow, StyledText, Table
 from quire.core.text import counted, listed
-from quire.settings.paths import Paths
 
 
 @command("view [verify] [run]", anytime=True, words=["verify"])
@@ -22,8 +21,9 @@ async def view(chat: ChatController, argument: str) -> None:
     verifies = words[:1] == ["verify"]
     if not (path := await _receipt(chat, " ".join(words[verifies:]))):
         return
-    dossier = await asyncio.to_thread(RunEvidence.of, Paths.from_environment(), path)
-    show, faults = chat.screen.show, dossier.verdict.faults
+    dossier = await asyncio.to_thread(RunEvidence.of, chat.services.paths, path)
+    show = chat.screen.show
+    faults = dossier.verdict.faults
     if verifies:
         ending = StyledText("NOT verified.", "bad") if faults else StyledText("Verified.", "good")
         show(Table(f"Receipt {path.stem}", verdict_rows(dossier.verdict)), ending)
@@ -41,9 +41,9 @@ async def commit(chat: ChatController, message: str) -> None:
     from quire.receipts.commits.repository import Repository
 
     await chat.session.configure({})
-    services, screen = chat.session.services, chat.screen
-    repository = await Repository.around(services.tool_env.runner, chat.root)
-    committer = Committer(Paths.from_environment(), repository, services.settings.attribution)
+    screen = chat.screen
+    repository = await Repository.around(chat.services.tool_env.runner, chat.root)
+    committer = Committer(chat.services.paths, repository, chat.settings.attribution)
     staged, unstaged = await committer.staged(), await committer.unstaged()
     everything = False
     if unstaged:
@@ -71,7 +71,7 @@ async def _receipt(chat: ChatController, name: str) -> Path | None:
     from quire.receipts.index import receipt_path
     from quire.receipts.wording import VERIFICATION
 
-    runs = await asyncio.to_thread(RunArchive, Paths.from_environment())
+    runs = await asyncio.to_thread(RunArchive, chat.services.paths)
     if name:
         return runs.find(name)
     rows = [row for row in await asyncio.to_thread(runs.sealed) if row.project == str(chat.root)]

@@ -2,8 +2,7 @@
 
 from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
-from quire.core.screen import PickerRow, StyledText, Table
-from quire.extensions.skills_plugin import SkillsPlugin
+from quire.core.screen import PickerRow, Table
 
 
 @command("skill [name [task] | install SOURCE]", words=("install",))
@@ -11,20 +10,17 @@ async def skill(chat: ChatController, argument: str) -> None:
     """Use a skill for a task. With no name, browse those installed and those of the index."""
     from quire.extensions import market
 
-    skills_plugin, (first, _, rest) = (
-        chat.session.services.plugin(SkillsPlugin),
-        argument.partition(" "),
-    )
+    first, _, rest = argument.partition(" ")
     if first.lower() == "install" and rest.strip():
         return await _install(chat, rest.strip())
     if argument:
         return await chat.invoke(f"/skill {argument}")
-    skills = skills_plugin.skills
+    skills = chat.skills.skills
     choices = [
         PickerRow(s.name, s.name, "untrusted" if s.distrust else s.origin, s.description)
         for s in skills.values()
     ]
-    listed = (e for e in market.read_index(skills_plugin.places.paths) if e.name not in skills)
+    listed = (e for e in market.read_index(chat.services.paths) if e.name not in skills)
     choices += (
         PickerRow(e.name, e.name, "install", f"{e.description} {e.source_url}") for e in listed
     )
@@ -36,34 +32,23 @@ async def skill(chat: ChatController, argument: str) -> None:
 async def _install(chat: ChatController, source: str) -> None:
     from quire.extensions import market
 
-    paths, runner = (
-        chat.session.services.plugin(SkillsPlugin).places.paths,
-        chat.session.services.tool_env.runner,
-    )
+    paths = chat.services.paths
+    runner = chat.services.tool_env.runner
     made = await market.install(
         paths, runner, source, paths.config / "skills", name=None, pin=None, force=False
     )
-    chat.screen.show(StyledText(f"Installed {made.name} in {made.path.parent}.", "quiet"))
+    chat.notify(f"Installed {made.name} in {made.path.parent}.")
 
 
 @command("prompts", anytime=True)
 async def prompts(chat: ChatController, _: str) -> None:
     """List the prompt templates. Each is a command."""
-    rows = [
-        (
-            f"/{each.name} {each.hint}".strip(),
-            "hidden by a command"
-            if each.name in commands()
-            else "untrusted"
-            if each.distrust
-            else each.origin,
-            each.description,
-        )
-        for each in chat.session.services.plugin(SkillsPlugin).templates.values()
-    ]
-    chat.screen.show(
-        Table("Prompts", rows) if rows else StyledText("There are no templates.", "quiet")
-    )
+    rows = []
+    for each in chat.templates.values():
+        origin = "untrusted" if each.distrust else each.origin
+        state = "hidden by a command" if each.name in commands() else origin
+        rows.append((f"/{each.name} {each.hint}".strip(), state, each.description))
+    chat.show_tables(Table("Prompts", rows), empty="There are no templates.")
 
 
 @command("extensions", anytime=True)
@@ -72,7 +57,7 @@ async def extensions(chat: ChatController, _: str) -> None:
     from quire.extensions.hooks import load_hooks
     from quire.extensions.mcp_config import load_servers
 
-    places = chat.session.services.plugin(SkillsPlugin).places
+    places = chat.skills.places
     rows = [
         (e.manifest.id, f"{e.scope} extension", e.manifest.description) for e in places.extensions
     ]
@@ -80,7 +65,7 @@ async def extensions(chat: ChatController, _: str) -> None:
         (name, "MCP server", s.command or "by HTTP") for name, s in load_servers(places).items()
     )
     rows += ((hook.id, "hook", hook.on) for hook in load_hooks(places))
-    chat.screen.show(Table("Extensions", rows) if rows else StyledText("There are none.", "quiet"))
+    chat.show_tables(Table("Extensions", rows), empty="There are none.")
 
 
 @command("interop")
@@ -88,19 +73,10 @@ async def interop(chat: ChatController, _: str) -> None:
     """Look for other coding agents, and choose which may be delegates."""
     from quire.extensions.interop import decide, detect
 
-    paths, runner = (
-        chat.session.services.plugin(SkillsPlugin).places.paths,
-        chat.session.services.tool_env.runner,
-    )
-    found = await detect(paths, chat.root, runner)
+    found = await detect(chat.services.paths, chat.root, chat.services.tool_env.runner)
     rows = [(each.kind, each.state, each.version) for each in found]
-    chat.screen.show(
-        Table("Other agents", rows) if rows else StyledText("None was found.", "quiet")
-    )
-    for agent in (each for each in found if each.is_on_offer):
-        answer = await chat.screen.pick(
-            agent.question, [PickerRow(False, "No"), PickerRow(True, "Yes")]
-        )
-        if answer is not None:
-            decide(paths, agent, accepted=answer)
+    chat.show_tables(Table("Other agents", rows), empty="None was found.")
+    for agent in found:
+        if agent.is_on_offer and (answer := await chat.confirm(agent.question)) is not None:
+            decide(chat.services.paths, agent, accepted=answer)
             await chat.session.configure({})

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from pathlib import Path
 
 from quire.chat.controller import ChatController
 from quire.chat.ledger_events import PastTurn, turns_in, when
@@ -13,7 +12,6 @@ from quire.core.text import counted
 from quire.ledger.overview import SessionOverview, overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
-from quire.settings.paths import Paths
 
 MAX_LISTED = 200
 
@@ -30,7 +28,7 @@ async def new(chat: ChatController, _: str) -> None:
 @command("resume [words]")
 async def resume(chat: ChatController, query: str) -> None:
     """Go on with an earlier conversation in this project."""
-    found = await asyncio.to_thread(_earlier, chat.root, chat.session.id)
+    found = await asyncio.to_thread(_earlier, chat)
     if not found:
         raise QuireError("There is no other conversation in this project yet.")
     choices = [
@@ -49,7 +47,7 @@ async def resume(chat: ChatController, query: str) -> None:
 @command("tree [words]", keys=[KeyBinding("session.tree", "alt+t", "Go back to an earlier turn")])
 async def tree(chat: ChatController, query: str) -> None:
     """Go on from an earlier turn, on any branch."""
-    ledger = chat.session.services.journal.ledger
+    ledger = chat.journal.ledger
     turns, active = await _turns(chat, every_branch=True), set(ledger.lineage())
     here = next((turn for turn in reversed(turns) if turn.last in active), None)
     choices = [
@@ -78,25 +76,25 @@ async def fork(chat: ChatController, query: str) -> None:
 
 
 async def _turns(chat: ChatController, *, every_branch: bool) -> list[PastTurn]:
-    ledger = chat.session.services.journal.ledger
+    ledger = chat.journal.ledger
     if turns := await asyncio.to_thread(turns_in, ledger, every_branch=every_branch):
         return turns
     raise QuireError("This conversation has no turns yet.")
 
 
 async def _may_leave(chat: ChatController) -> bool:
-    if not (running := chat.session.services.jobs.running):
+    if not (running := chat.services.jobs.running):
         return True
     choices = [PickerRow(False, "Stay"), PickerRow(True, "Go, and stop them")]
     title = f"This conversation has {counted(len(running), 'running job')}"
     return bool(await chat.screen.pick(title, choices))
 
 
-def _earlier(root: Path, present: str) -> list[SessionOverview]:
+def _earlier(chat: ChatController) -> list[SessionOverview]:
     found: list[SessionOverview] = []
-    for path in SessionStore(Paths.from_environment().sessions).ledgers(root):
+    for path in SessionStore(chat.services.paths.sessions).ledgers(chat.root):
         with suppress(QuireError, OSError):  # `quire session list` names those that are damaged
-            if (each := overview(LedgerReader(path))).turns and each.id != present:
+            if (each := overview(LedgerReader(path))).turns and each.id != chat.session.id:
                 found.append(each)
         if len(found) == MAX_LISTED:
             break

@@ -12,9 +12,8 @@ from quire.chat.registry import command
 from quire.core.errors import UsageError
 from quire.core.records import to_json
 from quire.core.schema import Schema, fit, schema_of
-from quire.core.screen import PickerRow, StyledText
+from quire.core.screen import PickerRow
 from quire.settings.editing import save_setting
-from quire.settings.paths import Paths
 from quire.settings.report import SettingValue, effective_values
 from quire.settings.schema import Settings
 
@@ -25,7 +24,7 @@ _ELSEWHERE = ("version", "targets.", "keybindings", "orchestrator.target", "orch
 async def settings(chat: ChatController, query: str) -> None:
     """Change a setting, for this session or for good."""
     await chat.session.configure({})
-    paths, configuration = Paths.from_environment(), chat.session.services.config.configuration
+    paths, configuration = chat.services.paths, chat.services.config.configuration
     schemas = dict(_typeable(schema_of(Settings)))
     values = [
         v
@@ -44,24 +43,21 @@ async def settings(chat: ChatController, query: str) -> None:
         trial.override({setting.key: value}, "a trial")
     except UsageError as error:
         raise UsageError(f"`{text}` will not do, and nothing was changed. {error}") from None
-    lasting = [
-        PickerRow("session", "For this session"),
-        PickerRow("saved", "Save it", str(paths.settings)),
-    ]
+    save = PickerRow("saved", "Save it", str(paths.settings))
+    lasting = [PickerRow("session", "For this session"), save]
     if how := await chat.screen.pick(f"{setting.key}: {_spelled(value)}", lasting):
         if how == "saved":
             save_setting(paths, setting.key, value)
         await chat.session.configure({setting.key: value})
         told = "saved" if how == "saved" else "for this session"
-        chat.screen.show(StyledText(f"{setting.key} is {_spelled(value)}, {told}.", "quiet"))
+        chat.notify(f"{setting.key} is {_spelled(value)}, {told}.")
         follow_autonomy(chat)
 
 
 async def _new_value(chat: ChatController, setting: SettingValue, schema: Schema) -> str | None:
     present = _spelled(setting.value)
-    if options := schema.get("enum") or (
-        ["true", "false"] if schema.get("type") == "boolean" else []
-    ):
+    booleans = ["true", "false"] if schema.get("type") == "boolean" else []
+    if options := schema.get("enum") or booleans:
         choices = [PickerRow(str(each), each, current=each == present) for each in options]
         return await chat.screen.pick(setting.key, choices)
     hint = ", parted by commas" if schema.get("type") == "array" else ""

@@ -18,7 +18,7 @@ _WORKERS = "workers"
 @command("cost", anytime=True)
 async def cost(chat: ChatController, _: str) -> None:
     """Show the tokens and money spent in this session, on every branch."""
-    tables = await asyncio.to_thread(_by_model, chat.session.services.journal.ledger)
+    tables = await asyncio.to_thread(_by_model, chat.journal.ledger)
     if not tables:
         raise QuireError("Nothing has been spent yet.")
     chat.screen.show(*tables)
@@ -26,17 +26,15 @@ async def cost(chat: ChatController, _: str) -> None:
 
 @gauge(rank=6, place=60)
 def cache(chat: ChatController) -> StyledText | None:
-    spent = chat.session.services.journal.spent
-    return (
-        StyledText(f"cache {spent.cache_read / spent.prompt:.0%}", "quiet")
-        if spent.prompt
-        else None
-    )
+    spent = chat.journal.spent
+    if not spent.prompt:
+        return None
+    return StyledText(f"cache {spent.cache_read / spent.prompt:.0%}", "quiet")
 
 
 @gauge(rank=5, place=70)
 def money(chat: ChatController) -> StyledText | None:
-    spent = chat.session.services.journal.spent.cost_usd
+    spent = chat.journal.spent.cost_usd
     return None if spent is None else StyledText(dollars(spent), "quiet")
 
 

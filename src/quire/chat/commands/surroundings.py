@@ -17,35 +17,33 @@ _SHOWN = "jobs are shown"
 )
 async def jobs(chat: ChatController, _: str) -> None:
     """Show or hide the running jobs."""
-    chat.memory[_SHOWN] = not chat.memory.get(_SHOWN)
-    if not chat.session.services.jobs.running:
-        chat.memory[_SHOWN] = False
-        chat.screen.show(StyledText("No job is running.", "quiet"))
+    running = chat.services.jobs.running
+    chat.state[_SHOWN] = bool(running) and not chat.state.get(_SHOWN)
+    if not running:
+        chat.notify("No job is running.")
 
 
 @Panel
 def running_jobs(chat: ChatController, _width: int) -> list[StyledText]:
-    running = chat.session.services.jobs.running if chat.memory.get(_SHOWN) else []
+    running = chat.services.jobs.running if chat.state.get(_SHOWN) else []
     return [StyledText(job.summary, "quiet") for job in running]
 
 
 @gauge(rank=3, place=80)
 def job_count(chat: ChatController) -> StyledText | None:
-    count = len(chat.session.services.jobs.running)
+    count = len(chat.services.jobs.running)
     return StyledText(counted(count, "job"), "accent") if count else None
 
 
 @gauge(rank=4, place=40)
 def sandbox(chat: ChatController) -> StyledText | None:
-    box = chat.session.services.tool_env.sandbox
+    box = chat.services.tool_env.sandbox
     if not box.is_chosen:  # its settings have just changed
         return None
     if box.backend is None:
         return StyledText("no sandbox", "warning")
-    return StyledText(
-        box.backend.name + (" + network" if box.settings.network else ""),
-        "warning" if box.warning else "quiet",
-    )
+    label = box.backend.name + (" + network" if box.settings.network else "")
+    return StyledText(label, "warning" if box.warning else "quiet")
 
 
 @gauge(rank=7, place=20)

@@ -4,7 +4,6 @@ from quire.chat.commands.model import switch_to
 from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.screen import PickerRow, StyledText
-from quire.settings.paths import Paths
 
 _ADD = ("", "")
 
@@ -16,12 +15,11 @@ async def targets(chat: ChatController, query: str) -> None:
     from quire.admin.wizard import set_up_target
 
     await chat.session.configure({})
-    paths, services = Paths.from_environment(), chat.session.services
+    paths = chat.services.paths
+    configured = chat.settings.targets
     chat.screen.show_running("Asking each target for its models")
     try:
-        rows = await describe(
-            services.config.configuration, services.settings.targets, paths, probe=True
-        )
+        rows = await describe(chat.services.config.configuration, configured, paths, probe=True)
     finally:
         chat.screen.show_running(None)
     chat.screen.show(*(StyledText(row.fault, "warning") for row in rows if row.fault))
@@ -39,6 +37,6 @@ async def targets(chat: ChatController, query: str) -> None:
     ]
     chosen = await chat.screen.pick("Targets", [*choices, PickerRow(_ADD, "Add a target")], query)
     if chosen == _ADD:
-        chosen = await set_up_target(chat.screen, paths, services.settings.targets)
+        chosen = await set_up_target(chat.screen, paths, configured)
     if chosen:
         await switch_to(chat, *chosen)

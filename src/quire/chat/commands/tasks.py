@@ -1,10 +1,10 @@
 """/tasks: the model's board, and the user's own inbox."""
 
 from quire.chat.controller import ChatController
-from quire.chat.registry import KeyBinding, command, gauge
+from quire.chat.registry import KeyBinding, command, gauge, split_action
 from quire.core.errors import UsageError
-from quire.core.screen import StyledText, Table, View
-from quire.core.text import did_you_mean, one_line
+from quire.core.screen import StyledText, Table
+from quire.core.text import one_line
 from quire.ledger.entries import TaskStatus
 from quire.memory.tasks import MAX_TEXT, with_status
 from quire.memory.user_tasks import UserTasks
@@ -20,10 +20,8 @@ _ACTIONS = ("add", "hand", "done", "drop")
 )
 async def tasks(chat: ChatController, argument: str) -> None:
     """Show the model's tasks and yours. The model learns of one of yours when you hand it over."""
-    action, _, rest = argument.strip().partition(" ")
-    action, rest, inbox = action.lower(), rest.strip(), UserTasks(chat.root)
-    if action and action not in _ACTIONS:
-        raise UsageError(f"/tasks has no `{action}`. {did_you_mean(action, _ACTIONS)}")
+    action, rest = split_action(argument.strip(), "tasks", _ACTIONS)
+    inbox = UserTasks(chat.root)
     if action and not rest:
         raise UsageError(f"Give {'its text' if action == 'add' else 'an id'}: /tasks {action} …")
     if action == "add":
@@ -35,12 +33,12 @@ async def tasks(chat: ChatController, argument: str) -> None:
         return chat.submit(asking, follow_up=True)
     elif action:
         _settle(chat, inbox, rest.lower(), is_done=action == "done")
-    return chat.screen.show(*_views(chat, inbox))
+    return _show_tasks(chat, inbox)
 
 
 def _settle(chat: ChatController, inbox: UserTasks, name: str, *, is_done: bool) -> None:
     """A task of the inbox and the one that was picked from it are settled together."""
-    journal = chat.session.services.journal
+    journal = chat.journal
     status: TaskStatus = "completed" if is_done else "cancelled"
     own = [task for task in journal.view.board.tasks if name in (task.id, task.user_task)]
     for user_task in {task.user_task for task in own} if own else [inbox.find(name).id]:
@@ -51,17 +49,16 @@ def _settle(chat: ChatController, inbox: UserTasks, name: str, *, is_done: bool)
         chat.session.tell(f"The user has marked task {task.id} as {status}.")
 
 
-def _views(chat: ChatController, inbox: UserTasks) -> list[View]:
-    board = chat.session.services.journal.view.board
+def _show_tasks(chat: ChatController, inbox: UserTasks) -> None:
+    board = chat.journal.view.board
     its = [(t.id, t.status, ": ".join(filter(None, (t.title, t.note)))) for t in board.tasks]
     yours = [(task.id, task.status, one_line(task.title, MAX_TEXT)) for task in inbox.open]
-    tables = ((board.title or "The model's tasks", its), ("Your tasks", yours))
-    views: list[View] = [Table(title, rows) for title, rows in tables if rows]
-    return views or [StyledText("There are no tasks. /tasks add TEXT notes one of yours.", "quiet")]
+    tables = Table(board.title or "The model's tasks", its), Table("Your tasks", yours)
+    chat.show_tables(*tables, empty="There are no tasks. /tasks add TEXT notes one of yours.")
 
 
 @gauge(rank=2, place=62)
 def progress(chat: ChatController) -> StyledText | None:
-    every = chat.session.services.journal.view.board.tasks
+    every = chat.journal.view.board.tasks
     left = sum(task.is_open for task in every)
     return StyledText(f"tasks {len(every) - left}/{len(every)}", "accent") if left else None
