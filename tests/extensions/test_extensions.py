@@ -10,7 +10,7 @@ import pytest
 from support.folders import FIXTURES
 from support.server import calls, says
 
-from quire.extensions.interop import _consents
+from quire.extensions.interop import _read_consents
 from quire.extensions.market import has_drifted, stamp_of
 from quire.settings.paths import Paths
 
@@ -168,7 +168,7 @@ def test_version_1_of_each_format_opens(rig):
     shutil.copytree(SAMPLES, rig.home, dirs_exist_ok=True)
     folder = rig.home / "config/skills/mesh"
     assert (stamp_of(folder).source, has_drifted(folder)) == ("/src/mesh", False)
-    assert [c.decision for c in _consents(Paths.from_environment()).values()] == ["declined"]
+    assert [c.decision for c in _read_consents(Paths.from_environment()).values()] == ["declined"]
     assert "disabled" in rig.quire("extensions", "list").stdout
     rig.quire("share", "import", rig.home / "archive.json")
     assert rig.text(".quire/prompts/audit.md") == "Audit $1.\n"

@@ -19,7 +19,7 @@ from quire.handbook.wiki import Wiki
 from quire.ledger.entries import BoardSet, Remembered
 from quire.memory import lessons
 from quire.memory.handoffs import newest_handoff, write_handoff
-from quire.memory.reflection import digested
+from quire.memory.reflection import apply_reply
 from quire.memory.tasks import with_status, with_tasks
 from quire.memory.user_tasks import UserTasks
 from quire.settings.paths import Paths
@@ -120,7 +120,7 @@ async def test_a_new_plan_keeps_a_handed_task_and_an_open_one_is_pointed_out_onc
 def test_a_handoff_keeps_what_a_task_waits_for(rig):
     board = with_status(with_tasks(BoardSet(), ["Do", "Wait"]), "t2", "blocked", "a licence")
     write_handoff(rig.project, "s", board, Remembered(), str)
-    assert newest_handoff(rig.project)[1].board_after(BoardSet()) == board
+    assert newest_handoff(rig.project)[1].add_to_board(BoardSet()) == board
 
 
 def test_a_session_with_nothing_to_hand_off_hides_no_earlier_handoff(rig):
@@ -186,7 +186,7 @@ def test_the_memory_keeps_to_its_bounds(operations):
     bank = Remembered()
     for op, content, number in operations * 3:
         asked = json.dumps([{"op": op, "content": content * 500, "id": f"tm-k-{number}"}])
-        bank, _ = digested(bank, f"<operations>{asked}</operations>")
+        bank, _ = apply_reply(bank, f"<operations>{asked}</operations>")
     assert len(set(bank.knowledge.values())) == len(bank.knowledge) <= 20
     assert all(0 < len(text) <= 1_200 for text in bank.knowledge.values())
 
@@ -208,7 +208,7 @@ def test_the_users_tasks_and_a_handoff_in_the_terminal(rig):
     terminal.send("/tasks hand 1")
     terminal.expect("Paused.", 2)
     terminal.expect("tasks 1/3")
-    assert [task.title for task in UserTasks(rig.project).open] == ["Private"]
+    assert [task.title for task in UserTasks(rig.project).open_tasks] == ["Private"]
     terminal.send("/tasks drop t3")
     terminal.expect("tasks 2/3")
     terminal.send("/memory handoff")
@@ -278,7 +278,7 @@ def test_the_files_of_version_1_open(rig):
     shutil.copytree(SAMPLES / "memory", rig.home / "data/memory")
     assert lessons.read_lessons(Paths.from_environment())[0].lesson == "Load hdf5 first."
     assert UserTasks(rig.project).find("u1").status == "handed"
-    assert newest_handoff(rig.project)[1].added_to(Remembered()).knowledge == {
+    assert newest_handoff(rig.project)[1].add_to_memory(Remembered()).knowledge == {
         "tm-k-1": "dt: hours"
     }
     assert Wiki(rig.project).meta.pages["src"].summary == "The solver."

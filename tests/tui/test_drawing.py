@@ -15,13 +15,13 @@ from support.folders import FIXTURES
 from quire import events
 from quire.chat import commands as package
 from quire.chat import registry
-from quire.chat.mentions import mentioned
+from quire.chat.mentions import find_mentions
 from quire.core import discovery
 from quire.core.screen import Patch, StackedBar, StyledText, Table
 from quire.settings.editing import save_setting
 from quire.settings.paths import Paths
 from quire.tui.activity import LiveActivity
-from quire.tui.drawings import drawn
+from quire.tui.drawings import render_view
 from quire.tui.frames import FramedOutput
 from quire.tui.history import InputHistory
 from quire.tui.prose import MarkdownStream
@@ -125,7 +125,8 @@ def test_every_view_fits_its_width(text, width):
         patch,
     ):
         assert all(
-            line.isprintable() and cell_len(line) <= width for line in plain(drawn(view, width))
+            line.isprintable() and cell_len(line) <= width
+            for line in plain(render_view(view, width))
         )
 
 
@@ -134,11 +135,11 @@ def test_a_turn_that_is_silent_for_three_minutes_is_flagged():
     activity = LiveActivity(lambda: now)
     activity(events.TurnStarted())
     now = 179
-    assert "Working · 2m 59s" in plain(activity.status(80, "Esc"))[0]
+    assert "Working · 2m 59s" in plain(activity.status_lines(80, "Esc"))[0]
     now = 180
-    assert "Silent for 3m 00s" in plain(activity.status(80, "Esc"))[0]
+    assert "Silent for 3m 00s" in plain(activity.status_lines(80, "Esc"))[0]
     activity(events.TextDelta("a"))
-    assert "Writing" in plain(activity.status(80, "Esc"))[0]
+    assert "Writing" in plain(activity.status_lines(80, "Esc"))[0]
 
 
 def test_a_new_module_brings_its_command_and_panel(tmp_path, monkeypatch):
@@ -172,7 +173,7 @@ def test_a_frame_is_sent_once_it_ends_even_in_an_error():
 def test_mentions(rig):
     rig.put({"a.c": "", "b c.PNG": "", "d.txt": ""})
     text = "See @a.c, me@d.txt, d.txt, @gone and b\\ c.PNG"
-    assert mentioned(text, rig.project) == [rig.project / "a.c", rig.project / "b c.PNG"]
+    assert find_mentions(text, rig.project) == [rig.project / "a.c", rig.project / "b c.PNG"]
 
 
 def test_the_version_1_sample_of_history_opens_whole(tmp_path):

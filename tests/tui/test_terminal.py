@@ -14,7 +14,7 @@ from support.server import call_delta, calls, delta, refuses, says, stream, usag
 from support.tmux import Tmux
 
 from quire.storage.spilling import BATCH
-from quire.tui.front import MOST_REPLAYED
+from quire.tui.front import MAX_REPLAYED
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x1b[31mred\x9b1m\u202e"
 GATE = "echo begun; until [ -e go ]; do sleep 0.02; done"
@@ -346,7 +346,7 @@ def test_continue_and_resume_from_the_command_line(rig):
 
 
 def test_the_first_call_of_a_long_session_unfolds_live_and_resumed(rig):
-    count = max(BATCH, MOST_REPLAYED // 2) + 10
+    count = max(BATCH, MAX_REPLAYED // 2) + 10
     rig.put({f"f{n}x": f"body of {n}." for n in range(count)})
     rig.serve(*(calls("read", path=f"f{n}x") for n in range(count)), says("All read."))
 

@@ -1,4 +1,4 @@
-"""The editor, as one session sees it: a screen, and someone to ask."""
+"""The connection to the editor, as the `Screen` of one session."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import acp
 from acp import schema
 
-from quire.acp.updates import as_written, aside, said
+from quire.acp.updates import fence_text, message_chunk, notice_chunk
 from quire.core.errors import UsageError
 from quire.core.records import new_id
 from quire.core.screen import Patch, PickerRow, StackedBar, StyledText, T, Table, View
@@ -16,65 +16,72 @@ from quire.core.text import one_line, well_formed
 
 MAX_CHOICES = 12
 
-Options = Mapping[str, tuple[str, schema.PermissionOptionKind]]
-"""The name and the kind of each, by its id."""
+PermissionOptions = Mapping[str, tuple[str, schema.PermissionOptionKind]]
+"""The name and the kind of each option, by its id."""
 
 
 class EditorConnection:
-    """Updates go out in order, and wait until the session has an id that the editor knows."""
+    """One session's channel to the editor. Updates are queued in order until `begin`."""
 
-    def __init__(self, client: acp.Client, patience: float | None) -> None:
-        self._client, self._patience, self._session = client, patience, ""
+    def __init__(self, client: acp.Client, timeout: float | None) -> None:
+        self._client = client
+        self._timeout = timeout
+        self._session_id = ""
         self._unsent: asyncio.Queue[Any] = asyncio.Queue()
-        self._sending: asyncio.Task[None] | None = None
+        self._sender: asyncio.Task[None] | None = None
 
-    def begin(self, session: str) -> None:
-        self._session, self._sending = session, self._sending or asyncio.create_task(self._send())
+    def begin(self, session_id: str) -> None:
+        """Start sending updates, now that the editor knows the session's id."""
+        self._session_id = session_id
+        self._sender = self._sender or asyncio.create_task(self._send())
 
     def update(self, *updates: Any) -> None:
         for update in updates:
             self._unsent.put_nowait(update)
 
-    async def caught_up(self) -> None:
+    async def flush(self) -> None:
+        """Wait until every queued update has been sent."""
         await self._unsent.join()
 
-    async def permission(self, call: Mapping[str, Any], options: Options) -> str | None:
-        """Return the id of the option chosen. An editor that fails to answer has chosen none."""
-        await self.caught_up()
+    async def ask_permission(
+        self, call: Mapping[str, Any], options: PermissionOptions
+    ) -> str | None:
+        """Ask for permission, and return the chosen option's id, or None if no answer comes."""
+        await self.flush()
         offered = [
             schema.PermissionOption(option_id=key, name=well_formed(name), kind=kind)
             for key, (name, kind) in options.items()
         ]
         with suppress(acp.RequestError, OSError, ValueError):
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 asked = schema.ToolCallUpdate(**call)
-                reply = await self._client.request_permission(self._session, asked, offered)
+                reply = await self._client.request_permission(self._session_id, asked, offered)
             chosen = getattr(reply.outcome, "option_id", None)
             return chosen if chosen in options else None
         return None
 
     def close(self) -> None:
-        if self._sending:
-            self._sending.cancel()
+        if self._sender:
+            self._sender.cancel()
 
     def show(self, *views: View) -> None:
-        self.update(*map(_drawn, views))
+        self.update(*map(_view_chunk, views))
 
     def show_running(self, label: str | None, output: str = "") -> None:
-        """Only the end of a command is shown."""
+        """Do nothing: an editor is shown a command's output only when it ends."""
 
     async def pick(self, title: str, choices: Sequence[PickerRow[T]], query: str = "") -> T | None:
-        """The protocol's only menu is that of a permission, so a long list is just shown."""
-        fitting = [each for each in choices if query.lower() in each.label.lower()]
-        if len(fitting) > MAX_CHOICES:
-            self.show(Table(title, [(each.label, each.note) for each in fitting]))
+        """Offer the choices as a permission, the protocol's only menu. Only show a long list."""
+        matches = [each for each in choices if query.lower() in each.label.lower()]
+        if len(matches) > MAX_CHOICES:
+            self.show(Table(title, [(each.label, each.note) for each in matches]))
             return None
-        options: Options = {
-            **{str(n): (one_line(c.label, 100), "allow_once") for n, c in enumerate(fitting)},
+        options: PermissionOptions = {
+            **{str(n): (one_line(c.label, 100), "allow_once") for n, c in enumerate(matches)},
             "none": ("None of these", "reject_once"),
         }
-        chosen = await self.permission({"tool_call_id": new_id(), "title": title}, options)
-        return fitting[int(chosen)].value if chosen and chosen != "none" else None
+        chosen = await self.ask_permission({"tool_call_id": new_id(), "title": title}, options)
+        return matches[int(chosen)].value if chosen and chosen != "none" else None
 
     async def answer(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
         return await self.pick(title, options) if options else None
@@ -86,31 +93,35 @@ class EditorConnection:
         self.show(StyledText(f"Now send: {text}…"))
 
     def rewound(self) -> None:
-        """No command that an editor is offered moves to another session."""
+        """Do nothing: no command that an editor is offered moves to another session."""
 
     def keys(self) -> Sequence[tuple[str, str]]:
         return ()
 
     def leave(self) -> None:
-        """It is the editor that ends the program."""
+        """Do nothing: it is the editor that ends the program."""
 
     async def _send(self) -> None:
         while True:
             update = await self._unsent.get()
             try:
                 with suppress(OSError, ValueError):  # the editor has gone, or it is not JSON
-                    await self._client.session_update(self._session, update)
+                    await self._client.session_update(self._session_id, update)
             finally:
                 self._unsent.task_done()
 
 
-def _drawn(view: View) -> schema.AgentMessageChunk:
+def _view_chunk(view: View) -> schema.AgentMessageChunk:
     match view:
         case StyledText():
-            return aside(view.text)
+            return notice_chunk(view.text)
         case Patch():
-            return said(f"\n{as_written(view.text, 'diff')}\n")
+            return message_chunk(f"\n{fence_text(view.text, 'diff')}\n")
         case Table():
-            return aside("\n".join([view.title, *(" · ".join(filter(None, r)) for r in view.rows)]))
+            return notice_chunk(
+                "\n".join([view.title, *(" · ".join(filter(None, r)) for r in view.rows)])
+            )
         case StackedBar():
-            return aside("\n".join([view.title, *(f"{name} · {n:,}" for name, n in view.parts)]))
+            return notice_chunk(
+                "\n".join([view.title, *(f"{name} · {n:,}" for name, n in view.parts)])
+            )

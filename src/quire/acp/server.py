@@ -1,4 +1,4 @@
-"""The methods of the protocol. A process serves any number of sessions, in any folders."""
+"""The server of the protocol's methods. A process serves any number of sessions, in any folders."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
@@ -11,7 +11,7 @@ import acp
 from acp import schema
 
 from quire.acp.editor import EditorConnection
-from quire.acp.prompts import servers_in
+from quire.acp.prompts import parse_servers
 from quire.acp.thread import AcpSession
 from quire.core.errors import QuireError, UsageError, sentence_for
 from quire.core.text import one_line, well_formed
@@ -21,43 +21,44 @@ from quire.ledger.reader import LedgerReader
 from quire.ledger.store import WORKERS, SessionStore
 from quire.settings.paths import Paths
 
-PAGE = 50
+PAGE_SIZE = 50
 
-_INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603
+_INVALID_PARAMS = -32602
+_INTERNAL_ERROR = -32603
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def _method(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, Coroutine[Any, Any, _T]]:
-    """Have an expected failure reach the editor with its message."""
+def _report_errors(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, Coroutine[Any, Any, _T]]:
+    """Wrap a method so that an expected failure reaches the editor with its message."""
 
     @wraps(function)
-    async def answering(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    async def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
             return await function(*args, **kwargs)
         except (QuireError, OSError) as error:
             code = _INVALID_PARAMS if isinstance(error, UsageError) else _INTERNAL_ERROR
-            said = sentence_for(error)
-            raise acp.RequestError(code, well_formed(said)) from None
+            raise acp.RequestError(code, well_formed(sentence_for(error))) from None
 
-    return answering
+    return wrapper
 
 
 class AcpServer:
-    """`options` are those of `open_session`. A question is refused after `patience` seconds."""
+    """The ACP agent. `options` go to `open_session`, and `timeout` limits a question's wait."""
 
-    def __init__(self, options: Mapping[str, Any], patience: float | None) -> None:
-        self._options, self._patience = options, patience
+    def __init__(self, options: Mapping[str, Any], timeout: float | None) -> None:
+        self._options = options
+        self._timeout = timeout
         self._client: acp.Client
-        self._threads: dict[str, AcpSession] = {}
+        self._sessions: dict[str, AcpSession] = {}
 
     async def serve(self) -> None:
         """Answer on the standard streams until the input closes."""
         try:
             await acp.run_agent(cast("acp.Agent", self))
         finally:
-            await asyncio.gather(*(thread.aclose() for thread in self._threads.values()))
+            await asyncio.gather(*(session.aclose() for session in self._sessions.values()))
 
     def on_connect(self, conn: acp.Client) -> None:
         self._client = conn
@@ -76,79 +77,82 @@ class AcpServer:
             }
         )
 
-    @_method
+    @_report_errors
     async def new_session(
         self, cwd: str, mcp_servers: list[Any] | None = None, **_: Any
     ) -> schema.NewSessionResponse:
-        thread = await self._open(cwd, mcp_servers, False)
-        name = thread.chat.session.id
+        session = await self._open(cwd, mcp_servers, False)
+        name = session.chat.session.id
         # An editor would drop updates that came before the id.
-        asyncio.get_running_loop().call_later(0.05, thread.editor.begin, name)
-        return schema.NewSessionResponse(session_id=name, modes=thread.modes)
+        asyncio.get_running_loop().call_later(0.05, session.editor.begin, name)
+        return schema.NewSessionResponse(session_id=name, modes=session.modes)
 
-    @_method
+    @_report_errors
     async def load_session(
         self, cwd: str, session_id: str, mcp_servers: list[Any] | None = None, **_: Any
     ) -> schema.LoadSessionResponse:
         await self.close_session(session_id)
-        thread = await self._open(cwd, mcp_servers, session_id or "?")
-        thread.recount()
-        thread.editor.begin(session_id)
-        await thread.editor.caught_up()
-        return schema.LoadSessionResponse(modes=thread.modes)
+        session = await self._open(cwd, mcp_servers, session_id or "?")
+        session.replay()
+        session.editor.begin(session_id)
+        await session.editor.flush()
+        return schema.LoadSessionResponse(modes=session.modes)
 
-    @_method
+    @_report_errors
     async def list_sessions(
         self, cwd: str | None = None, cursor: str | None = None, **_: Any
     ) -> schema.ListSessionsResponse:
         if cursor and not cursor.isdecimal():
             raise UsageError("That cursor is not one of Quire's.")
-        store, start = SessionStore(Paths.from_environment().sessions), int(cursor or 0)
-        every = store.ledgers(_folder(cwd) if cwd else None)
+        store = SessionStore(Paths.from_environment().sessions)
+        start = int(cursor or 0)
+        every = store.ledgers(_parse_cwd(cwd) if cwd else None)
         ledgers = [path for path in every if path.parent.parent.name != WORKERS]
-        found = await asyncio.to_thread(_listed, ledgers[start : start + PAGE])
-        more = str(start + PAGE) if ledgers[start + PAGE :] else None
+        found = await asyncio.to_thread(_read_session_infos, ledgers[start : start + PAGE_SIZE])
+        more = str(start + PAGE_SIZE) if ledgers[start + PAGE_SIZE :] else None
         return schema.ListSessionsResponse(sessions=found, next_cursor=more)
 
-    @_method
+    @_report_errors
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
-        await self._thread(session_id).set_mode(mode_id)
+        await self._find_session(session_id).set_mode(mode_id)
 
-    @_method
+    @_report_errors
     async def prompt(self, session_id: str, prompt: list[Any], **_: Any) -> schema.PromptResponse:
-        thread = self._thread(session_id)
-        thread.editor.begin(session_id)
-        return schema.PromptResponse(stop_reason=await thread.prompt(prompt))
+        session = self._find_session(session_id)
+        session.editor.begin(session_id)
+        return schema.PromptResponse(stop_reason=await session.prompt(prompt))
 
     async def cancel(self, session_id: str, **_: Any) -> None:
-        if thread := self._threads.get(session_id):
-            await thread.cancel()
+        if session := self._sessions.get(session_id):
+            await session.cancel()
 
     async def close_session(self, session_id: str, **_: Any) -> None:
-        if thread := self._threads.pop(session_id, None):
-            await thread.aclose()
+        if session := self._sessions.pop(session_id, None):
+            await session.aclose()
 
     async def _open(self, cwd: str, servers: list[Any] | None, resume: str | bool) -> AcpSession:
-        options = {**self._options, "mcp_servers": servers_in(servers)}
-        thread = AcpSession(_folder(cwd), options, EditorConnection(self._client, self._patience))
-        await thread.chat.open(resume)
-        self._threads[resume if isinstance(resume, str) else thread.chat.session.id] = thread
-        thread.offer_commands()
-        return thread
+        options = {**self._options, "mcp_servers": parse_servers(servers)}
+        session = AcpSession(
+            _parse_cwd(cwd), options, EditorConnection(self._client, self._timeout)
+        )
+        await session.chat.open(resume)
+        self._sessions[resume if isinstance(resume, str) else session.chat.session.id] = session
+        session.offer_commands()
+        return session
 
-    def _thread(self, name: str) -> AcpSession:
-        if name not in self._threads:
+    def _find_session(self, name: str) -> AcpSession:
+        if name not in self._sessions:
             raise UsageError(f"The session `{one_line(name, 40)}` is not open. Load it first.")
-        return self._threads[name]
+        return self._sessions[name]
 
 
-def _folder(cwd: str) -> Path:
+def _parse_cwd(cwd: str) -> Path:
     if not Path(cwd).is_absolute() or "\0" in cwd:
         raise UsageError("`cwd` must be an absolute path.")
     return Path(cwd).resolve()
 
 
-def _listed(ledgers: list[Path]) -> list[schema.SessionInfo]:
+def _read_session_infos(ledgers: list[Path]) -> list[schema.SessionInfo]:
     found = []
     for path in ledgers:
         with suppress(UsageError, OSError):  # `quire session list` says what is wrong with it

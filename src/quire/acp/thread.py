@@ -1,4 +1,4 @@
-"""One of an editor's conversations."""
+"""A session that an editor has open."""
 
 import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
@@ -7,14 +7,14 @@ from typing import Any, get_args
 
 from acp import schema
 
-from quire.acp.editor import EditorConnection, Options
-from quire.acp.prompts import prompt_in
-from quire.acp.updates import UpdateTranslator, plan_of, shown
+from quire.acp.editor import EditorConnection, PermissionOptions
+from quire.acp.prompts import parse_prompt
+from quire.acp.updates import UpdateTranslator, call_content, plan_update
 from quire.agent.prompt import AUTONOMY_NEWS
 from quire.chat.controller import ChatController
 from quire.chat.ledger_events import events_from_ledger
 from quire.chat.registry import commands
-from quire.chat.shell_escape import unescaped
+from quire.chat.shell_escape import unescape
 from quire.core import events
 from quire.core.commands import Answer, Respond
 from quire.core.effects import Autonomy
@@ -23,22 +23,20 @@ from quire.core.screen import PickerRow, StyledText
 from quire.core.text import did_you_mean, listed
 from quire.ledger.entries import AutonomySet, BoardSet
 
-_TERMINALS_OWN = frozenset(
+_TERMINAL_ONLY = frozenset(
     {"help", "quit", "new", "resume", "tree", "fork", "plan", "background", "settings", "targets"}
 )
 
 
 class AcpSession:
+    """One conversation: it runs the editor's prompts, and sends updates and questions back."""
+
     def __init__(self, root: Path, options: Mapping[str, Any], editor: EditorConnection) -> None:
-        self.editor, self.chat = (
-            editor,
-            ChatController(root, options, commands(), editor, self._hear),
-        )
-        self._updates, self._board = (
-            UpdateTranslator(root, lambda: self.chat.services.callable_tools),
-            BoardSet(),
-        )
-        self._asking: set[asyncio.Task[None]] = set()
+        self.editor = editor
+        self.chat = ChatController(root, options, commands(), editor, self._on_event)
+        self._translator = UpdateTranslator(root, lambda: self.chat.services.callable_tools)
+        self._board = BoardSet()
+        self._requests: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
         self._outcome: events.Outcome | None = None
         self._next_mode: str | None = None
@@ -61,17 +59,20 @@ class AcpSession:
                 {"name": name, "description": about, "input": {"hint": hint} if hint else None}
             )
             for name, (about, hint) in every.items()
-            if name not in _TERMINALS_OWN
+            if name not in _TERMINAL_ONLY
         ]
         self.editor.update(schema.AvailableCommandsUpdate(available_commands=offered))
 
-    def recount(self) -> None:
+    def replay(self) -> None:
+        """Send the stored conversation to the editor."""
         stored = events_from_ledger(self.chat.journal.ledger.branch())
-        self.editor.update(*(update for event in stored for update in self._updates.stored(event)))
+        self.editor.update(
+            *(update for event in stored for update in self._translator.translate_stored(event))
+        )
         self._show_plan()
 
     async def set_mode(self, level: Any) -> None:
-        """In a turn, the gate goes by it at once, and the rest of the session afterwards."""
+        """Set the autonomy. During a turn the gate follows at once, and the rest at its end."""
         if level not in get_args(Autonomy):
             raise UsageError(f"There is no mode `{level}`. {did_you_mean(level, AUTONOMY_NEWS)}")
         if not self._working:
@@ -83,7 +84,8 @@ class AcpSession:
     async def prompt(self, blocks: Sequence[Any]) -> schema.StopReason:
         if self._working:
             raise UsageError("A prompt is running. Wait for it, or cancel it.")
-        self._outcome, self._working = None, asyncio.create_task(self._work(blocks))
+        self._outcome = None
+        self._working = asyncio.create_task(self._run_prompt(blocks))
         working = self._working
         try:
             await asyncio.wait([working])
@@ -93,14 +95,14 @@ class AcpSession:
         if level := self._next_mode:
             self._next_mode = None
             await self.set_mode(level)
-        await self.editor.caught_up()
+        await self.editor.flush()
         if working.cancelled():
             return "cancelled"
         working.result()
         return self._stop_reason()
 
     async def cancel(self) -> None:
-        if running := [*self._asking, *filter(None, [self._working])]:
+        if running := [*self._requests, *filter(None, [self._working])]:
             for task in (task for task in running if not task.cancelling()):
                 task.cancel()
             await asyncio.wait(running)
@@ -110,16 +112,16 @@ class AcpSession:
         await self.chat.aclose()
         self.editor.close()
 
-    async def _work(self, blocks: Sequence[Any]) -> None:
-        text, files = prompt_in(blocks, self.chat.root)
-        command, argument = self.chat.parsed(text)
-        if command and command.name in _TERMINALS_OWN:
+    async def _run_prompt(self, blocks: Sequence[Any]) -> None:
+        text, files = parse_prompt(blocks, self.chat.root)
+        command, argument = self.chat.parse(text)
+        if command and command.name in _TERMINAL_ONLY:
             raise UsageError(f"/{command.name} works only in the terminal.")
-        if command and command.action is not ChatController.invoke:
+        if command and command.action is not ChatController.run_template:
             await command.action(self.chat, argument)
-            return await self.chat.idle()
+            return await self.chat.wait_until_idle()
         expanded = self.chat.skills.expanded(text) if command else None
-        await self.chat.session.run(expanded or unescaped(text), files)
+        await self.chat.session.run(expanded or unescape(text), files)
         return None
 
     def _stop_reason(self) -> schema.StopReason:
@@ -129,13 +131,13 @@ class AcpSession:
             raise QuireError(outcome.reason)
         return "cancelled" if outcome.status == "cancelled" else "max_turn_requests"
 
-    def _hear(self, event: events.Event) -> None:
-        self.editor.update(*self._updates.live(event))
+    def _on_event(self, event: events.Event) -> None:
+        self.editor.update(*self._translator.translate(event))
         match event:
             case events.ApprovalRequested():
-                self._start(self._approve(event))
+                self._start_request(self._approve(event))
             case events.QuestionsAsked():
-                self._start(self._respond(event))
+                self._start_request(self._respond(event))
             case events.ToolEnded():
                 self._show_plan()
             case events.WorkerChanged(run=run) if (
@@ -146,7 +148,8 @@ class AcpSession:
                 self.editor.show(StyledText(run_report(run)))
             case events.TurnEnded(outcome=outcome):
                 self._outcome = outcome
-                used, size = self.chat.journal.view.tokens, self.chat.session.model.window
+                used = self.chat.journal.view.tokens
+                size = self.chat.session.model.window
                 self.editor.update(schema.UsageUpdate(used=used, size=size))
                 if outcome.status == "stopped":
                     self.editor.show(StyledText(f"Stopped: {outcome.reason}."))
@@ -154,25 +157,27 @@ class AcpSession:
     def _show_plan(self) -> None:
         if (board := self.chat.journal.view.board) != self._board:
             self._board = board
-            self.editor.update(plan_of(board))
+            self.editor.update(plan_update(board))
 
-    def _start(self, asking: Coroutine[None, None, None]) -> None:
-        self._asking.add(task := asyncio.create_task(asking))
-        task.add_done_callback(self._asking.discard)
+    def _start_request(self, request: Coroutine[None, None, None]) -> None:
+        self._requests.add(task := asyncio.create_task(request))
+        task.add_done_callback(self._requests.discard)
 
     async def _approve(self, request: events.ApprovalRequested) -> None:
         lasting = f"For this session, {listed(list(map(str, request.grants)), 3)}"
-        options: Options = {
+        options: PermissionOptions = {
             "allow-once": ("Allow", "allow_once"),
             **({"allow-session": (lasting, "allow_always")} if request.grants else {}),
             "reject-once": ("Refuse", "reject_once"),
         }
-        why = shown(f"Asked by {request.asked_by}: {request.reason}")
-        changes = self._updates.changes(request.call, request.diff)
-        if request.diff and not changes:  # it is of several files
-            changes = [shown(request.diff)]
+        why = call_content(f"Asked by {request.asked_by}: {request.reason}")
+        changes = self._translator.changes(request.call, request.diff)
+        if request.diff and not changes:  # the diff covers several files
+            changes = [call_content(request.diff)]
         content = {"content": [*changes, why]}
-        chosen = await self.editor.permission(self._updates.about(request.call) | content, options)
+        chosen = await self.editor.ask_permission(
+            self._translator.describe_call(request.call) | content, options
+        )
         answer = Answer(request.id, chosen in ("allow-once", "allow-session"))
         if chosen == "allow-session":
             answer = Answer(request.id, True, scope="session")

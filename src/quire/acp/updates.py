@@ -1,4 +1,4 @@
-"""A session's events, as the updates that an editor shows."""
+"""Translation of a session's events into the updates that an editor shows."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
@@ -7,7 +7,7 @@ from typing import Any
 
 from acp import schema
 
-from quire.chat.ledger_events import own_words
+from quire.chat.ledger_events import typed_text
 from quire.core import events
 from quire.core.diffs import diff_rows
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, UserMessage
@@ -16,58 +16,63 @@ from quire.core.text import KB, clip_line, well_formed
 from quire.core.tool import Tool
 from quire.ledger.entries import BoardSet
 
-MAX_SHOWN = 16 * KB
+MAX_CONTENT = 16 * KB
 
 _STATES: dict[str, schema.PlanEntryStatus] = {"active": "in_progress", "completed": "completed"}
 
 
 class UpdateTranslator:
-    """Models use a call's id again in later replies, so the editor's id names the reply too."""
+    """The translator of one session's events. It tracks the reply and its running calls."""
 
     def __init__(self, root: Path, tools: Callable[[], Mapping[str, Tool]] = dict) -> None:
         self._tools = tools
-        self._root, self._reply, self._has_words = root, "", False
+        self._root = root
+        self._reply = ""
+        self._has_text = False
         self._running: set[str] = set()
 
-    def live(self, event: events.Event) -> Iterator[Any]:
+    def translate(self, event: events.Event) -> Iterator[Any]:
+        """Translate an event as it happens."""
         match event:
             case events.TextDelta():
-                self._has_words = True
-                yield said(event.text)
+                self._has_text = True
+                yield message_chunk(event.text)
             case events.ThinkingDelta():
-                yield schema.AgentThoughtChunk(content=_words(event.text))
-            case events.Retracted() if self._has_words:
-                yield aside("The reply starts again.")
+                yield schema.AgentThoughtChunk(content=_text_block(event.text))
+            case events.Retracted() if self._has_text:
+                yield notice_chunk("The reply starts again.")
             case events.MessageAdded(message=AssistantMessage()):
-                self._reply, self._has_words = event.entry, False
+                self._reply = event.entry
+                self._has_text = False
             case events.ToolStarted(call=call):
                 self._running.add(self._id(call))
-                yield schema.ToolCallStart(**self.about(call), status="in_progress")
+                yield schema.ToolCallStart(**self.describe_call(call), status="in_progress")
             case events.ToolOutput(call=call):
                 yield schema.ToolCallProgress(
-                    tool_call_id=self._id(call), content=[shown(event.text)]
+                    tool_call_id=self._id(call), content=[call_content(event.text)]
                 )
             case events.ToolEnded(call=call):
                 if self._id(call) not in self._running:  # it began in an earlier process
-                    yield from self.live(events.ToolStarted(call))
+                    yield from self.translate(events.ToolStarted(call))
                 self._running.remove(self._id(call))
-                yield self._ended(event)
+                yield self._final_update(event)
             case events.Notice(level="warning" | "error") if event.topic != "denial":
-                yield aside(event.text)
+                yield notice_chunk(event.text)
 
-    def stored(self, event: events.Event) -> Iterator[Any]:
-        """What was streamed the first time comes whole."""
+    def translate_stored(self, event: events.Event) -> Iterator[Any]:
+        """Translate an event from the ledger, with whole messages in place of their streams."""
         match event:
             case events.MessageAdded(message=UserMessage(origin="user" | "steer") as message):
-                yield schema.UserMessageChunk(content=_words(own_words(message)))
+                yield schema.UserMessageChunk(content=_text_block(typed_text(message)))
             case events.MessageAdded(message=AssistantMessage() as reply):
                 for block in reply.content:
                     if isinstance(block, Text | Thinking):
                         kind = events.TextDelta if isinstance(block, Text) else events.ThinkingDelta
-                        yield from self.live(kind(block.text))
-        yield from self.live(event)
+                        yield from self.translate(kind(block.text))
+        yield from self.translate(event)
 
-    def about(self, call: ToolCall) -> dict[str, Any]:
+    def describe_call(self, call: ToolCall) -> dict[str, Any]:
+        """Return the fields that describe a call to the editor."""
         return {
             "tool_call_id": self._id(call),
             "title": well_formed(call.summary),
@@ -77,7 +82,7 @@ class UpdateTranslator:
         }
 
     def changes(self, call: ToolCall, diff: str) -> list[Any]:
-        """Give each hunk as its text before and after."""
+        """Return each hunk of a diff as its text before and after."""
         hunks = groupby(diff_rows(well_formed(diff)), lambda row: row.kind in ("gap", "file"))
         found = []
         paths = self._paths(call)
@@ -97,17 +102,18 @@ class UpdateTranslator:
             ]
         return found
 
-    def _ended(self, ended: events.ToolEnded) -> schema.ToolCallProgress:
+    def _final_update(self, ended: events.ToolEnded) -> schema.ToolCallProgress:
         return schema.ToolCallProgress(
             tool_call_id=self._id(ended.call),
             status="completed" if ended.outcome == "ok" else "failed",
             content=[
                 *self.changes(ended.call, ended.details.get("diff", "")),
-                shown(ended.message.text),
+                call_content(ended.message.text),
             ],
         )
 
     def _id(self, call: ToolCall) -> str:
+        """Return the editor's id for a call. It names the reply too, since models reuse ids."""
         return f"{self._reply}-{call.id}"
 
     def _paths(self, call: ToolCall) -> list[str]:
@@ -115,16 +121,16 @@ class UpdateTranslator:
         return [well_formed(str(self._root / path)) for path in paths if isinstance(path, str)]
 
 
-def said(markdown: str) -> schema.AgentMessageChunk:
-    return schema.AgentMessageChunk(content=_words(markdown))
+def message_chunk(markdown: str) -> schema.AgentMessageChunk:
+    return schema.AgentMessageChunk(content=_text_block(markdown))
 
 
-def aside(text: str) -> schema.AgentMessageChunk:
-    """Return words of Quire's own, set off from the model's."""
-    return said(f"\n\n{as_written(text)}\n\n")
+def notice_chunk(text: str) -> schema.AgentMessageChunk:
+    """Return a message of Quire's own, set off from the model's text."""
+    return message_chunk(f"\n\n{fence_text(text)}\n\n")
 
 
-def as_written(text: str, language: str = "") -> str:
+def fence_text(text: str, language: str = "") -> str:
     """Fence text, so that an editor reads no Markdown in it."""
     fence = "```"
     while fence in text:
@@ -132,7 +138,7 @@ def as_written(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def plan_of(board: BoardSet) -> schema.AgentPlanUpdate:
+def plan_update(board: BoardSet) -> schema.AgentPlanUpdate:
     wanted = (task for task in board.tasks if task.status != "cancelled")
     entries = [
         schema.PlanEntry(
@@ -143,9 +149,11 @@ def plan_of(board: BoardSet) -> schema.AgentPlanUpdate:
     return schema.AgentPlanUpdate(entries=entries)
 
 
-def shown(text: str) -> schema.ContentToolCallContent:
-    return schema.ContentToolCallContent(content=_words(as_written(clip_line(text, MAX_SHOWN))))
+def call_content(text: str) -> schema.ContentToolCallContent:
+    return schema.ContentToolCallContent(
+        content=_text_block(fence_text(clip_line(text, MAX_CONTENT)))
+    )
 
 
-def _words(text: str) -> schema.TextContentBlock:
+def _text_block(text: str) -> schema.TextContentBlock:
     return schema.TextContentBlock(text=well_formed(text))

@@ -1,4 +1,4 @@
-"""Routing each line of input to a slash command, the shell or the agent."""
+"""The chat controller, which routes each line of input to a command, the shell or the agent."""
 
 import asyncio
 import re
@@ -13,8 +13,8 @@ from quire.agent.attachments import attachment_blocks
 from quire.agent.journal import Journal
 from quire.agent.services import SessionServices
 from quire.agent.session import Session
-from quire.chat.mentions import mentioned
-from quire.chat.shell_escape import is_shell_line, run_for_user, unescaped
+from quire.chat.mentions import find_mentions
+from quire.chat.shell_escape import is_shell_line, run_shell_line, unescape
 from quire.core.commands import Cancel, Steer
 from quire.core.errors import QuireError, UsageError, sentence_for
 from quire.core.events import Listener, Outcome
@@ -117,8 +117,8 @@ class ChatController:
         return await self.screen.pick(question, [PickerRow(False, "No"), PickerRow(True, "Yes")])
 
     async def open(self, resume: str | bool = False) -> None:
-        """Go over to another session, with the same model. If it cannot be opened, stay."""
-        options = self._options | (self._carried_over() if self.is_open else {})
+        """Switch to a new or resumed session, with the same model. If that fails, stay in this."""
+        options = self._options | (self._model_options() if self.is_open else {})
         old = self._exit_stack
         new = AsyncExitStack()
         opening = open_session(
@@ -130,10 +130,10 @@ class ChatController:
         self._options = options | {"target": self.session.model.target}
         await old.aclose()
         await self.services.tool_env.sandbox.choose()
-        await self.moved()
+        await self.announce_switch()
 
-    async def moved(self) -> None:
-        """Take note that another session or branch is open."""
+    async def announce_switch(self) -> None:
+        """Tell the screen and the commands that another session or branch is open."""
         self.screen.rewound()
         if self.after_switch:
             await self.after_switch(self)
@@ -147,19 +147,19 @@ class ChatController:
 
     def submit(self, line: str, *, follow_up: bool = False) -> None:
         """Act on a line now, or steer the turn with it, or queue it until the turn has ended."""
-        command, argument = self.parsed(line)
+        command, argument = self.parse(line)
         if command and command.anytime:
             self._start(partial(command.action, self, argument))
         elif command:
             self.later(line, partial(command.action, self, argument))
         elif is_shell_line(line):
-            self.later(line, lambda: run_for_user(self.session, self.screen, line))
+            self.later(line, lambda: run_shell_line(self.session, self.screen, line))
         elif not follow_up and self._can_steer(line):
-            self.session.send(Steer(unescaped(line)))
+            self.session.send(Steer(unescape(line)))
         else:
-            self.later(line, partial(self.ask, unescaped(line)))
+            self.later(line, partial(self.ask, unescape(line)))
 
-    async def idle(self) -> None:
+    async def wait_until_idle(self) -> None:
         """Wait until every line that was sent has been worked on."""
         try:
             while self._working:
@@ -168,18 +168,18 @@ class ChatController:
             self.cancel()
 
     def later(self, line: str, work: Callable[[], Awaitable[object]]) -> None:
-        """Do something once all that came before it is done."""
+        """Queue work, to be done after all that came before it."""
         self.queued.append(QueuedLine(line, work))
-        self._advance()
+        self._start_next()
 
-    def parsed(self, line: str) -> tuple[ChatCommand | None, str]:
-        """Return the command that a line is, if any. An unknown one never reaches the model."""
+    def parse(self, line: str) -> tuple[ChatCommand | None, str]:
+        """Return a line's command, if any, and its argument. An unknown command is an error."""
         if not (found := _COMMAND.fullmatch(line)):
             return None, ""
         if command := self._commands.get(found[1].lower()):
             return command, found[2] or ""
         if found[1].lower() in (templates := self.templates):
-            return ChatCommand(found[1], ChatController.invoke, anytime=False), line
+            return ChatCommand(found[1], ChatController.run_template, anytime=False), line
         advice = did_you_mean(found[1], [*self._commands, *templates])
         advice = advice.replace("mean `", "mean `/")
         raise UsageError(
@@ -196,18 +196,18 @@ class ChatController:
         return waiting
 
     def withdraw(self) -> list[str]:
-        """Take back the lines that the model has not had yet."""
+        """Remove and return the lines that the model has not had yet."""
         waiting = [*self.services.inbox.withdraw_steering(), *(each.line for each in self.queued)]
         self.queued.clear()
         return waiting
 
-    async def invoke(self, line: str) -> None:
-        """Take a turn with what a template or a skill makes of a line."""
+    async def run_template(self, line: str) -> None:
+        """Run a turn with the prompt that a template or a skill makes of a line."""
         await self.ask(self.skills.expanded(line) or line)
 
     async def ask(self, text: str, *, attaches: bool = True) -> None:
-        """Take a turn, with the files that the text names."""
-        named = mentioned(text, self.root) if attaches else []
+        """Run a turn, and attach the files that the text mentions."""
+        named = find_mentions(text, self.root) if attaches else []
         files = [path for path in named if self._can_attach(path)]
         self._in_turn = True
         try:
@@ -221,16 +221,16 @@ class ChatController:
             await self.after_turn(self, outcome)
 
     def _can_steer(self, line: str) -> bool:
-        """Words that follow a waiting command, such as /new, are meant for after it."""
+        """Tell whether a line may steer the turn. One sent after a queued command waits for it."""
         follows_command = any(each.line.startswith("/") for each in self.queued)
-        return self._in_turn and not follows_command and not mentioned(line, self.root)
+        return self._in_turn and not follows_command and not find_mentions(line, self.root)
 
-    def _carried_over(self) -> dict[str, Any]:
+    def _model_options(self) -> dict[str, Any]:
         """Return the options that keep the model as the user has chosen it."""
         target, model = self.services.config.route
         thinking = self.settings.orchestrator.thinking_level
-        moved = {} if target == self._options.get("target", target) else {"api_key": None}
-        return {"target": target, "model": model, "thinking": thinking, **moved}
+        key = {} if target == self._options.get("target", target) else {"api_key": None}
+        return {"target": target, "model": model, "thinking": thinking, **key}
 
     def _can_attach(self, path: Path) -> bool:
         try:
@@ -240,23 +240,25 @@ class ChatController:
             return False
         return True
 
-    def _advance(self) -> None:
+    def _start_next(self) -> None:
         if self.queued and not self._working:
             self._working = self._start(self.queued.popleft().work)
-            self._working.add_done_callback(self._done)
+            self._working.add_done_callback(self._on_work_done)
 
-    def _done(self, _: asyncio.Task[None]) -> None:
+    def _on_work_done(self, _: asyncio.Task[None]) -> None:
         self._working = None
-        self._advance()
+        self._start_next()
 
     def _start(self, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-        async def reported() -> None:
+        """Start work as a task whose expected failures are shown."""
+
+        async def run_and_report() -> None:
             try:
                 await work()
             except (QuireError, OSError) as error:
                 self.notify(sentence_for(error), "bad")
 
-        task = asyncio.create_task(reported())
+        task = asyncio.create_task(run_and_report())
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task

@@ -1,4 +1,4 @@
-"""Slash commands, gauges and panels. A module in `chat/commands` has only to define them."""
+"""The registry of slash commands, footer items and panels, which `chat/commands` defines."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
@@ -20,12 +20,12 @@ class KeyBinding(Record, frozen=True):
 
     id: str
     default: str
-    does: str
+    description: str
     argument: str = ""
 
 
 class SlashCommand(ChatCommand, frozen=True):
-    """`words` are offered after its name. One that is not `anytime` waits for the turn's end."""
+    """A command with its help and its keys. `words` are suggested after its name."""
 
     usage: str
     summary: str
@@ -34,7 +34,7 @@ class SlashCommand(ChatCommand, frozen=True):
 
 
 class FooterItem(Record, frozen=True):
-    """A short reading for the footer. Where room is scarce, the lowest `rank` is kept."""
+    """A short text for the footer, ordered by `place`. If room is scarce, low `rank`s stay."""
 
     read: Callable[[ChatController], StyledText | None]
     rank: int
@@ -42,7 +42,7 @@ class FooterItem(Record, frozen=True):
 
 
 class Panel(Record, frozen=True):
-    """Lines that stay above the composer for as long as there are any, drawn to a width."""
+    """Lines that stay above the composer for as long as `read` gives any, for a given width."""
 
     read: Callable[[ChatController, int], Sequence[StyledText]]
 
@@ -60,14 +60,17 @@ def command(
 def gauge(
     *, rank: int, place: int
 ) -> Callable[[Callable[[ChatController], StyledText | None]], FooterItem]:
+    """Make a `FooterItem` of a function."""
     return lambda read: FooterItem(read, rank, place)
 
 
 def commands() -> dict[str, SlashCommand]:
+    """Return every slash command, by name and in order."""
     return {each.name: each for each in sorted(registered(SlashCommand), key=lambda c: c.name)}
 
 
 def registered(kind: type[_T]) -> list[_T]:
+    """Return all that the command modules define of one type."""
     return [each for each in _definitions() if isinstance(each, kind)]
 
 

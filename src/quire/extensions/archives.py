@@ -13,7 +13,7 @@ from quire.core.text import MB, one_line, size_label
 from quire.core.version import VERSION
 from quire.extensions.copying import plain_files
 from quire.extensions.packages import Scope, home_of
-from quire.extensions.skills import STAMP
+from quire.extensions.skills import INSTALL_RECORD
 from quire.safety.paths import may_be_secret
 from quire.settings.paths import Paths
 from quire.storage.documents import parse_mapping, read_mapping
@@ -39,7 +39,7 @@ _HANDBOOKS = ("AGENTS.md", "CLIO-CODER.md", "CLAUDE.md")
 
 
 class ArchivedFile(Record, frozen=True, omit_defaults=False):
-    """`relative_path` is within the folder for its type."""
+    """A file in an archive. `relative_path` is relative to the folder for its type."""
 
     type: Kind
     scope: Scope
@@ -51,18 +51,20 @@ class ArchivedFile(Record, frozen=True, omit_defaults=False):
 
 
 class ArchiveManifest(Record, frozen=True, omit_defaults=False):
-    """An archive of Clio Coder's has no `quire_version`."""
+    """The origin of an archive. One written by Clio Coder has no `quire_version`."""
 
     quire_version: str | None = None
     created_at: str | None = None
 
 
-class _Label(Record, frozen=True):
+class _ArchiveHeader(Record, frozen=True):
     kind: Literal["quire-share-archive", "clio-share-archive"]
     format_version: int
 
 
-class ShareArchive(_Label, frozen=True):
+class ShareArchive(_ArchiveHeader, frozen=True):
+    """A whole archive, as it is stored."""
+
     manifest: ArchiveManifest
     files: list[ArchivedFile]
 
@@ -70,23 +72,22 @@ class ShareArchive(_Label, frozen=True):
 def gathered(
     paths: Paths, root: Path, scope: Scope, kinds: Collection[Kind]
 ) -> Iterator[tuple[ArchivedFile, bool]]:
-    """Yield each file, and whether its name alone marks it as private."""
+    """Yield each file to export, and whether its name alone marks it as private."""
     home = home_of(paths, root, scope)
     for kind in kinds:
         if kind == "settings" and (home / "settings.yaml").is_file():
-            given = _preferences(read_mapping(home / "settings.yaml", newest=None))
+            given = _filter_preferences(read_mapping(home / "settings.yaml", newest=None))
             if given:
-                yield _packed(kind, scope, "settings.yaml", to_json(given)), False
-        folder = _folder(paths, root, kind, scope)
+                yield _pack(kind, scope, "settings.yaml", to_json(given)), False
+        folder = _folder_for(paths, root, kind, scope)
         names = plain_files(folder) if kind in _FOLDERS else []
         if kind == "project-context":
-            names = [
-                Path(n)
-                for n in _HANDBOOKS
-                if (folder / n).is_file() and not (folder / n).is_symlink()
-            ]
-        for name in (name for name in names if name.name != STAMP and str(name) != "state.json"):
-            packed = _packed(kind, scope, str(name), (folder / name).read_bytes())
+            handbooks = (folder / name for name in _HANDBOOKS)
+            names = [Path(p.name) for p in handbooks if p.is_file() and not p.is_symlink()]
+        for name in (
+            name for name in names if name.name != INSTALL_RECORD and str(name) != "state.json"
+        ):
+            packed = _pack(kind, scope, str(name), (folder / name).read_bytes())
             yield packed, may_be_secret(name) or name.name.endswith("mcp.json")
 
 
@@ -96,18 +97,19 @@ def archive_of(files: list[ArchivedFile]) -> bytes:
 
 
 def read_archive(path: Path) -> ShareArchive:
-    """Raise `UsageError` unless every file is whole, and would stay within its folder."""
+    """Read an archive. It is refused unless every file is intact and stays within its folder."""
     if path.stat().st_size > MAX_BYTES:
         raise UsageError(f"{path} is over {size_label(MAX_BYTES)}.")
     try:
         text = path.read_text("utf-8-sig")
-        if msgspec.json.decode(text, type=_Label).format_version > FORMAT_VERSION:
+        if msgspec.json.decode(text, type=_ArchiveHeader).format_version > FORMAT_VERSION:
             raise NewerFormatError(path)
         archive = msgspec.json.decode(text, type=ShareArchive)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a share archive: {error}.") from None
     for file in archive.files:
-        name, shown = PurePosixPath(file.relative_path), one_line(file.relative_path, 100)
+        name = PurePosixPath(file.relative_path)
+        shown = one_line(file.relative_path, 100)
         is_inside = name.parts and not (name.is_absolute() or {"..", ".git"} & set(name.parts))
         is_known = file.type != "project-context" or file.relative_path in _HANDBOOKS
         if not (is_inside and is_known and file.relative_path.isprintable()):
@@ -118,28 +120,28 @@ def read_archive(path: Path) -> ShareArchive:
 
 
 def destination(paths: Paths, root: Path, file: ArchivedFile, scope: Scope) -> Path:
-    """A link in a project must not lead the file elsewhere."""
+    """Return where a file is to be written. It is refused if a link leads it elsewhere."""
     name = "settings.yaml" if file.type == "settings" else file.relative_path
-    path = _folder(paths, root, file.type, scope) / name
+    path = _folder_for(paths, root, file.type, scope) / name
     if not path.resolve().is_relative_to(root if scope == "project" else paths.config.resolve()):
         raise UsageError(f"{path} leads outside its folder, through a link. Nothing was written.")
     return path
 
 
 def preferences_in(file: ArchivedFile) -> dict[str, Any]:
-    """Whatever else an archive's settings hold is never taken."""
-    return _preferences(parse_mapping(file.data, Path(file.relative_path), newest=None))
+    """Return the preferences in an archive's settings. Any other setting is never imported."""
+    return _filter_preferences(parse_mapping(file.data, Path(file.relative_path), newest=None))
 
 
-def _preferences(values: dict[str, Any]) -> dict[str, Any]:
+def _filter_preferences(values: dict[str, Any]) -> dict[str, Any]:
     return {key.lower(): value for key, value in values.items() if key.lower() in PREFERENCES}
 
 
-def _folder(paths: Paths, root: Path, kind: Kind, scope: Scope) -> Path:
+def _folder_for(paths: Paths, root: Path, kind: Kind, scope: Scope) -> Path:
     if (kind, scope) == ("project-context", "project"):
         return root
     return home_of(paths, root, scope) / _FOLDERS.get(kind, "")
 
 
-def _packed(kind: Kind, scope: Scope, name: str, data: bytes) -> ArchivedFile:
+def _pack(kind: Kind, scope: Scope, name: str, data: bytes) -> ArchivedFile:
     return ArchivedFile(kind, scope, name, hashlib.sha256(data).hexdigest(), len(data), data)

@@ -14,10 +14,11 @@ MAX_BYTES = 50 * MB
 
 def plain_files(folder: Path) -> list[Path]:
     """List a folder's files, relative to it, without `.git` or links, which lead anywhere."""
-    found, size = [], 0
-    for above, inner, names in os.walk(folder):
-        inner[:] = sorted(set(inner) - {".git", "__pycache__"})
-        for path in (Path(above, name) for name in sorted(names)):
+    found = []
+    size = 0
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = sorted(set(subfolders) - {".git", "__pycache__"})
+        for path in (Path(parent, name) for name in sorted(names)):
             if path.is_file() and not path.is_symlink():
                 found.append(path.relative_to(folder))
                 size += path.stat().st_size
@@ -27,7 +28,7 @@ def plain_files(folder: Path) -> list[Path]:
 
 
 def copy_folder(source: Path, target: Path, *, force: bool) -> None:
-    """What was there is replaced only once the copy is whole."""
+    """Install a copy of a folder. What was there is replaced only once the copy is whole."""
     if not target.is_symlink() and source.resolve().is_relative_to(target.resolve()):
         raise UsageError(f"{source} is installed already, where it stands.")
     if os.path.lexists(target) and not force:

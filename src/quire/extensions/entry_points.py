@@ -12,7 +12,7 @@ GROUP = "quire.tools"
 
 
 def packaged_tools(warn: Callable[[str], object]) -> Iterator[Tool]:
-    """An entry point names a tool, or a list of them."""
+    """Yield the tools of installed packages. An entry point names a tool, or a list of them."""
     if not _is_any_declared():
         return
     from importlib.metadata import entry_points
@@ -27,7 +27,7 @@ def packaged_tools(warn: Callable[[str], object]) -> Iterator[Tool]:
 
 
 def _is_any_declared() -> bool:
-    """This takes a tenth of the time that asking `importlib.metadata` does."""
+    """Tell whether any package has tools, in a tenth of the time of `importlib.metadata`."""
     for folder in filter(None, sys.path):
         with suppress(OSError):
             for name in (n for n in os.listdir(folder) if n.endswith("-info")):  # noqa: PTH208

@@ -1,4 +1,4 @@
-"""Hooks, as they are declared."""
+"""The declarations of hooks, and loading them from `hooks.yaml` files."""
 
 import os
 import re
@@ -19,12 +19,12 @@ from quire.workspace.files import real
 
 FORMAT_VERSION = 1
 
-Moment = Literal["before_tool", "after_tool", "turn_start", "turn_end", "on_compaction"]
+HookEvent = Literal["before_tool", "after_tool", "turn_start", "turn_end", "on_compaction"]
 Severity = Literal["info", "advisory", "warn", "hard-block"]
 Message = Annotated[str, Meta(max_length=2_000)]
 
 _INTERPRETER = re.compile(r"(ba|da|z|k|t?c)?sh|python[\d.]*|node|perl|ruby|julia|Rscript")
-_NEEDS = {
+_REQUIRED_KEY = {
     "command": "argv",
     "prompt": "message",
     "effect": "effect",
@@ -33,7 +33,7 @@ _NEEDS = {
     "protect_path": "path",
     "require_tool": "tool_name",
 }
-_MOMENTS = {
+_REQUIRED_EVENT = {
     "annotate_tool_result": "after_tool",
     "request_continuation": "turn_end",
     "block_tool": "before_tool",
@@ -41,6 +41,8 @@ _MOMENTS = {
 
 
 class HookEffect(Section, frozen=True):
+    """A built-in action, which a hook of the kind `effect` has in place of a command."""
+
     kind: Literal[
         "inject_reminder",
         "annotate_tool_result",
@@ -58,8 +60,10 @@ class HookEffect(Section, frozen=True):
 
 
 class Hook(Section, frozen=True):
+    """One hook: when it fires, for which tools, and the command, message or effect that it has."""
+
     id: str
-    on: Moment
+    on: HookEvent
     kind: Literal["command", "prompt", "effect"]
     enabled: bool = True
     tools: tuple[str, ...] = ()
@@ -73,44 +77,43 @@ class Hook(Section, frozen=True):
     effect: HookEffect | None = None
 
     @property
-    def words(self) -> list[str]:
+    def command(self) -> list[str]:
+        """The command's arguments as text, with a leading `~/` expanded."""
         return [re.sub(r"\A~(?=/)", lambda _: str(Path.home()), str(word)) for word in self.argv]
 
-    def script(self, root: Path) -> Path | None:
+    def find_script(self, root: Path) -> Path | None:
         """Return the file of the project's that it runs, by itself or through an interpreter."""
-        program, *rest = self.words or [""]
-        given = [word for word in rest if not word.startswith("-")][:1]
-        named = (
-            given
-            if _INTERPRETER.fullmatch(Path(program).name)
-            else ([program] if "/" in program else [])
-        )
+        program, *rest = self.command or [""]
+        if _INTERPRETER.fullmatch(Path(program).name):
+            named = [word for word in rest if not word.startswith("-")][:1]
+        else:
+            named = [program] if "/" in program else []
         found = (real(root / self.cwd / name) for name in named)
         return next((p for p in found if p.is_relative_to(root) and os.path.isfile(p)), None)  # noqa: PTH113
 
-    def slip_in_tools(self, known: Collection[str]) -> str | None:
+    def check_tool_names(self, known: Collection[str]) -> str | None:
+        """Return a warning if one of the hook's tools looks like a misspelling of a known one."""
         for name in (name for name in self.tools if name not in known):
             for near in get_close_matches(name, known, n=1, cutoff=0.75):
                 return f"The hook `{self.id}` names the tool `{name}`. Did you mean `{near}`?"
         return None
 
 
-def load_hooks(places: ResourceFolders) -> list[Hook]:
-    """A later file's hook takes the place of an earlier one with its id."""
+def load_hooks(folders: ResourceFolders) -> list[Hook]:
+    """Load the enabled hooks. A later file's hook replaces an earlier one with the same id."""
     found: dict[str, Hook] = {}
-    for place in places.hook_files():
-        if place.distrust:
-            places.warn(f"{place.path} is not used. {place.distrust}")
+    for source in folders.hook_files():
+        if source.distrust:
+            folders.warn(f"{source.path} is not used. {source.distrust}")
             continue
         try:
-            found |= {hook.id: hook for hook in _hooks_in(place.path, places)}
+            found |= {hook.id: hook for hook in _read_hook_file(source.path, folders)}
         except (UsageError, OSError) as error:
-            why = sentence_for(error)
-            places.warn(f"Skipped some hooks. {why}")
+            folders.warn(f"Skipped some hooks. {sentence_for(error)}")
     return [hook for hook in found.values() if hook.enabled]
 
 
-def _hooks_in(path: Path, places: ResourceFolders) -> Iterator[Hook]:
+def _read_hook_file(path: Path, folders: ResourceFolders) -> Iterator[Hook]:
     with path.open("rb") as file:
         listed = parse_document(file.read(MAX_BYTES + 1), path) or []
     if isinstance(listed, dict):
@@ -120,26 +123,26 @@ def _hooks_in(path: Path, places: ResourceFolders) -> Iterator[Hook]:
         raise UsageError(f"{path} must be a list of hooks, each starting with `- id:`.")
     for number, given in enumerate(listed, start=1):
         try:
-            yield _hook(given, places.root)
+            yield _parse_hook(given, folders.root)
         except MisfitError as error:
             name = given.get("id", number) if isinstance(given, dict) else number
-            places.warn(f"Skipped the hook `{name}` of {path}: {error}")
+            folders.warn(f"Skipped the hook `{name}` of {path}: {error}")
 
 
-def _hook(given: Any, root: Path) -> Hook:
+def _parse_hook(given: Any, root: Path) -> Hook:
     values = fit(given, schema_of(Hook), convert=False)
     if isinstance(values, dict) and "tools" in values:
         values["tools"] = [str(name).lower() for name in converted(values["tools"], "array")]
     hook: Hook = validated(values, Hook)
     parts: tuple[Hook | HookEffect | None, ...] = hook, hook.effect
     for part in filter(None, parts):
-        if (key := _NEEDS.get(part.kind)) and not getattr(part, key):
+        if (key := _REQUIRED_KEY.get(part.kind)) and not getattr(part, key):
             raise MisfitError(f"`kind: {part.kind}` needs `{key.replace('_n', 'N')}`.")
-        if _MOMENTS.get(part.kind, hook.on) != hook.on:
-            raise MisfitError(f"`{part.kind}` goes only with `on: {_MOMENTS[part.kind]}`.")
+        if _REQUIRED_EVENT.get(part.kind, hook.on) != hook.on:
+            raise MisfitError(f"`{part.kind}` goes only with `on: {_REQUIRED_EVENT[part.kind]}`.")
     if (folder := PurePosixPath(hook.cwd)).is_absolute() or ".." in folder.parts:
         raise MisfitError("`cwd` must be a folder within the project, relative to it.")
-    script = None if hook.sandbox else hook.script(root)
+    script = None if hook.sandbox else hook.find_script(root)
     if script and not script.is_relative_to(root / PROJECT_FOLDER):
         raise MisfitError(
             f"With no sandbox, {script.name} must be in {PROJECT_FOLDER}, under trust."

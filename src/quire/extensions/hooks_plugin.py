@@ -1,4 +1,4 @@
-"""Running the user's hooks. They can add words, refuse or protect, and never allow."""
+"""The plugin that runs the user's hooks. They can add text, refuse or protect, but never allow."""
 
 import shlex
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ from quire.workspace.capture import OutputCapture
 from quire.workspace.files import resolve
 
 if TYPE_CHECKING:
-    from quire.extensions.hooks import Hook, HookEffect, Moment
+    from quire.extensions.hooks import Hook, HookEffect, HookEvent
 
 PAYLOAD_VERSION = 1
 BLOCKING_STATUS = 2
@@ -30,8 +30,8 @@ MAX_OUTPUT = 4_000
 MAX_CONTINUATIONS = 3
 
 
-class _Said(Record, frozen=True):
-    """Words that are no reminder go with the call's result, where there is one."""
+class _HookOutput(Record, frozen=True):
+    """A hook's output. Text that is no reminder goes with the call's result, where there is one."""
 
     text: str = ""
     blocks: bool = False
@@ -39,12 +39,17 @@ class _Said(Record, frozen=True):
 
 
 class HooksPlugin(Plugin):
-    """They are read at the start of each turn, before the model can have changed them."""
+    """Plugin that fires hooks. It reads them as a turn starts, before the model can edit them."""
 
     def __init__(
-        self, places: Callable[[], ResourceFolders], journal: Journal, tool_env: ToolEnvironment
+        self,
+        get_folders: Callable[[], ResourceFolders],
+        journal: Journal,
+        tool_env: ToolEnvironment,
     ) -> None:
-        self._places, self._journal, self._tool_env = places, journal, tool_env
+        self._get_folders = get_folders
+        self._journal = journal
+        self._tool_env = tool_env
         self._hooks: list[Hook] = []
         self._notes: list[str] = []
         self._warn = warning_once(journal.emit)
@@ -54,26 +59,27 @@ class HooksPlugin(Plugin):
         self._load()
         self._reset()
         for hook in self._hooks:
-            if script := hook.script(self._tool_env.root):
+            if script := hook.find_script(self._tool_env.root):
                 self._protect(script, f"the hook {hook.id} runs it")
-        if reason := await self._refusal("turn_start", {"prompt": task}):
+        if reason := await self._check("turn_start", {"prompt": task}):
             raise QuireError(reason)
         return ()
 
     def before_step(self) -> list[str]:
-        notes, self._notes = self._notes, []
+        notes = self._notes
+        self._notes = []
         return notes
 
     async def before_call(self, call: ToolCall) -> str | None:
-        self._required.discard(call.name)
-        reason = await self._refusal("before_tool", _about(call))
-        return reason or self._locked
+        self._required_tools.discard(call.name)
+        reason = await self._check("before_tool", _call_fields(call))
+        return reason or self._lock_reason
 
     async def after_call(self, call: ToolCall, result: ToolResult) -> str | None:
-        told = {"text": result.text, "isError": result.is_error}
-        said = await self._fire("after_tool", _about(call) | {"result": told})
-        self._notes += (each.text for each in said if each.is_reminder)
-        return "\n".join(each.text for each in said if not each.is_reminder)
+        outcome = {"text": result.text, "isError": result.is_error}
+        outputs = await self._fire("after_tool", _call_fields(call) | {"result": outcome})
+        self._notes += (each.text for each in outputs if each.is_reminder)
+        return "\n".join(each.text for each in outputs if not each.is_reminder)
 
     async def after_summary(self) -> None:
         self._load()
@@ -81,104 +87,118 @@ class HooksPlugin(Plugin):
 
     async def before_finish(self) -> str | None:
         answer = self._journal.view.units[-1].message.text
-        reason = await self._refusal("turn_end", {"answer": answer, "continued": self._continued})
-        if self._required and not reason:
-            reason = f"A hook requires that you use `{self._required.pop()}` before you finish."
-        if not reason or self._continued == MAX_CONTINUATIONS:
-            for text in filter(
-                None, (*self.before_step(), reason)
-            ):  # there is no next step to bring it
+        reason = await self._check("turn_end", {"answer": answer, "continued": self._continuations})
+        if self._required_tools and not reason:
+            reason = (
+                f"A hook requires that you use `{self._required_tools.pop()}` before you finish."
+            )
+        if not reason or self._continuations == MAX_CONTINUATIONS:
+            # No step follows that could deliver the notes, so they are added here.
+            for text in filter(None, (*self.before_step(), reason)):
                 self._journal.add_message(note(text))
                 self._journal.emit(Notice("warning", text))
             return None
-        self._continued += 1
+        self._continuations += 1
         return reason
 
     def _reset(self) -> None:
-        self._required: set[str] = set()
-        self._locked: str | None = None
-        self._continued = 0
+        self._required_tools: set[str] = set()
+        self._lock_reason: str | None = None
+        self._continuations = 0
 
     def _load(self) -> None:
-        places, self._hooks = self._places(), []
-        if places.hook_files():
+        folders = self._get_folders()
+        self._hooks = []
+        if folders.hook_files():
             from quire.extensions.hooks import load_hooks
 
-            self._hooks = load_hooks(places)
+            self._hooks = load_hooks(folders)
         for hook in self._hooks:
-            self._warn(hook.slip_in_tools([tool.name for tool in self._journal.view.prompt.tools]))
+            self._warn(
+                hook.check_tool_names([tool.name for tool in self._journal.view.prompt.tools])
+            )
 
-    async def _refusal(self, moment: "Moment", facts: dict[str, object]) -> str:
-        said = await self._fire(moment, facts)
-        self._notes += (each.text for each in said if not each.blocks)
-        return "\n".join(each.text for each in said if each.blocks)
+    async def _check(self, event: "HookEvent", fields: dict[str, object]) -> str:
+        """Fire an event's hooks and return their reasons to block. Their other text is a note."""
+        outputs = await self._fire(event, fields)
+        self._notes += (each.text for each in outputs if not each.blocks)
+        return "\n".join(each.text for each in outputs if each.blocks)
 
-    async def _fire(self, moment: "Moment", facts: dict[str, object]) -> list[_Said]:
-        every = []
-        for hook in (hook for hook in self._hooks if hook.on == moment):
-            if hook.tools and "tool" in facts and _names(facts).isdisjoint(hook.tools):
+    async def _fire(self, event: "HookEvent", fields: dict[str, object]) -> list[_HookOutput]:
+        outputs = []
+        for hook in (hook for hook in self._hooks if hook.on == event):
+            if hook.tools and "tool" in fields and _tool_names(fields).isdisjoint(hook.tools):
                 continue
             if hook.kind == "command":
-                said = await self._run(hook, facts)
+                output = await self._run(hook, fields)
             elif hook.kind == "effect" and hook.effect:
-                said = self._apply(hook, hook.effect)
+                output = self._apply(hook, hook.effect)
             else:
-                said = _Said(hook.message, (moment, hook.severity) == ("before_tool", "hard-block"))
-            if said.text:
-                every.append(_Said(f"[hook {hook.id}] {said.text}", said.blocks, said.is_reminder))
-        return every
+                output = _HookOutput(
+                    hook.message, (event, hook.severity) == ("before_tool", "hard-block")
+                )
+            if output.text:
+                outputs.append(
+                    _HookOutput(
+                        f"[hook {hook.id}] {output.text}", output.blocks, output.is_reminder
+                    )
+                )
+        return outputs
 
-    async def _run(self, hook: "Hook", facts: dict[str, object]) -> _Said:
-        """A hook that cannot run, or is too slow, is named and blocks nothing."""
-        tool_env, out, err = self._tool_env, OutputCapture(), OutputCapture()
-        argv, folder = hook.words, tool_env.root / hook.cwd
-        own = {"version": PAYLOAD_VERSION, "event": hook.on, "project": str(tool_env.root)}
-        payload = to_json(own | {"sessionId": self._journal.ledger.header.id} | facts) + b"\n"
+    async def _run(self, hook: "Hook", fields: dict[str, object]) -> _HookOutput:
+        """Run a command hook. One that cannot run or is too slow is reported and blocks nothing."""
+        tool_env = self._tool_env
+        out = OutputCapture()
+        err = OutputCapture()
+        argv = hook.command
+        folder = tool_env.root / hook.cwd
+        common = {"version": PAYLOAD_VERSION, "event": hook.on, "project": str(tool_env.root)}
+        payload = to_json(common | {"sessionId": self._journal.ledger.header.id} | fields) + b"\n"
         launch = Launch(argv, folder, hook.timeout_ms / 1000, stdin=payload)
         try:
             effects = [Runs(shlex.join(argv), str(folder))]
-            async with tool_env.open_call(effects, unsandboxed=not hook.sandbox) as place:
-                status = await place.runner.run(launch, out, err)
+            async with tool_env.open_call(effects, unsandboxed=not hook.sandbox) as call_env:
+                status = await call_env.runner.run(launch, out, err)
         except (OSError, QuireError) as error:
             why = explain(error)
             slow = f"it took over {hook.timeout_ms} ms" if isinstance(error, TimeoutError) else ""
             self._warn(f"The hook `{hook.id}` was passed over: {slow or why}.")
-            return _Said()
+            return _HookOutput()
         if err.text.startswith("bwrap: "):
             self._warn(f"The hook `{hook.id}` was passed over: {err.text.strip()}")
-            return _Said()
+            return _HookOutput()
         blocks = status == BLOCKING_STATUS
         text = out.text.strip() or err.text.strip() or ("It refused." if blocks else "")
         text = clip_line(tool_env.redact(text), MAX_OUTPUT)
-        return _Said(text, blocks, hook.shown_as == "reminder")
+        return _HookOutput(text, blocks, hook.shown_as == "reminder")
 
     def _protect(self, path: Path, reason: str) -> None:
         if str(path) not in self._journal.view.protected:
             self._journal.protect(Protected(str(path), reason, "user"))
 
-    def _apply(self, hook: "Hook", effect: "HookEffect") -> _Said:
+    def _apply(self, hook: "Hook", effect: "HookEffect") -> _HookOutput:
         match effect.kind:
             case "protect_path":
                 path = resolve(self._tool_env.root, effect.path)
                 self._protect(path, effect.reason or f"hook {hook.id}")
-            case "require_tool" if not self._continued:
-                self._required.add(effect.tool_name.lower())
+            case "require_tool" if not self._continuations:
+                self._required_tools.add(effect.tool_name.lower())
             case "lock_tools":
-                self._locked = f"the hook `{hook.id}` has locked the tools for this turn."
+                self._lock_reason = f"the hook `{hook.id}` has locked the tools for this turn."
             case "block_tool":
-                return _Said(effect.reason, blocks=True)
+                return _HookOutput(effect.reason, blocks=True)
             case "request_continuation":
-                return _Said("" if self._continued else effect.message, blocks=True)
-        return _Said(effect.message, is_reminder=effect.kind == "inject_reminder")
+                return _HookOutput("" if self._continuations else effect.message, blocks=True)
+        return _HookOutput(effect.message, is_reminder=effect.kind == "inject_reminder")
 
 
-def _about(call: ToolCall) -> dict[str, object]:
+def _call_fields(call: ToolCall) -> dict[str, object]:
     return {"tool": call.name, "arguments": call.arguments}
 
 
-def _names(facts: dict[str, Any]) -> set[str]:
-    """A tool of an MCP server goes by its own name too, and a patch by `apply_patch`."""
-    if facts["tool"] in ("edit", "write") and "patch" in facts["arguments"]:
-        return {facts["tool"], "apply_patch"}
-    inner = facts["arguments"].get("name") if facts["tool"] == "mcp" else facts["tool"]
-    return {facts["tool"], str(inner).lower()}
+def _tool_names(fields: dict[str, Any]) -> set[str]:
+    """Return the names by which a hook can match a call, with an MCP tool's and `apply_patch`."""
+    if fields["tool"] in ("edit", "write") and "patch" in fields["arguments"]:
+        return {fields["tool"], "apply_patch"}
+    inner = fields["arguments"].get("name") if fields["tool"] == "mcp" else fields["tool"]
+    return {fields["tool"], str(inner).lower()}

@@ -1,7 +1,7 @@
-"""Finding other coding agents, and keeping the user's answers about them.
+"""Detection of other coding agents, and the user's decisions about delegating to them.
 
-Only the PATH is looked at. Nothing under another agent's folder is written, and none of its
-sessions is read.
+Only the PATH is searched. Nothing under another agent's folder is written, and none of its sessions
+is read.
 """
 
 import asyncio
@@ -36,11 +36,11 @@ _KNOWN: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "antigravity": ("agy", ".antigravity", ()),
     "agents": ("", ".agents", ()),
 }
-"""Each one's program, its folder in the user's home, and how it is started as an ACP server."""
+"""Each agent's program, its folder in the user's home, and its command as an ACP server."""
 
 
 class InstalledAgent(Record, frozen=True):
-    """A `decision` holds only for the fingerprint that it was made on."""
+    """Another agent on this machine. A `decision` holds only for the same `fingerprint`."""
 
     kind: str
     binary: str | None
@@ -74,31 +74,30 @@ class _DecisionsFile(Record, frozen=True):
 
 
 async def detect(paths: Paths, root: Path, runner: Runner) -> list[InstalledAgent]:
-    consents = _consents(paths)
+    """Find the known agents that are installed, with their versions."""
+    consents = _read_consents(paths)
 
-    async def looked_for(kind: str) -> InstalledAgent | None:
+    async def probe(kind: str) -> InstalledAgent | None:
         program, folder, launch = _KNOWN[kind]
-        binary, said = shutil.which(program, path=own_search_path(root)), OutputCapture()
+        binary = shutil.which(program, path=own_search_path(root))
+        output = OutputCapture()
         if not (binary or (Path.home() / folder).is_dir()):
             return None
-        with suppress(OSError):
-            if binary:
-                await runner.run(
-                    Launch((binary, "--version"), Path("/"), _VERSION_SECONDS), said, ignore
-                )
-        version = one_line(said.text, 80)
+        if binary:
+            launch_version = Launch((binary, "--version"), Path("/"), _VERSION_SECONDS)
+            with suppress(OSError):
+                await runner.run(launch_version, output, ignore)
+        version = one_line(output.text, 80)
         parts = "\0".join((kind, binary or "", version, " ".join(launch)))
         fingerprint = f"sha256:{hashlib.sha256(parts.encode(errors='replace')).hexdigest()}"
-        consent = consents.get(fingerprint)
-        return InstalledAgent(
-            kind, binary, version, launch, fingerprint, consent.decision if consent else None
-        )
+        decision = consents[fingerprint].decision if fingerprint in consents else None
+        return InstalledAgent(kind, binary, version, launch, fingerprint, decision)
 
-    return list(filter(None, await asyncio.gather(*map(looked_for, _KNOWN))))
+    return list(filter(None, await asyncio.gather(*map(probe, _KNOWN))))
 
 
 def decide(paths: Paths, agent: InstalledAgent, *, accepted: bool) -> None:
-    """Only a yes adds a delegate to the settings, and one of that id is left as it is."""
+    """Store the user's decision. A yes adds a delegate to the settings, unless its id is there."""
     if accepted:
         with editing(paths.settings) as draft:
             listed = draft.get("delegation.agents") or []
@@ -107,15 +106,11 @@ def decide(paths: Paths, agent: InstalledAgent, *, accepted: bool) -> None:
                 draft.set("delegation.agents", [*listed, new | {"toolGovernance": "quire-policy"}])
     consent = _Consent(agent.kind, "accepted" if accepted else "declined", now())
     with locked(paths.interop):
-        save(
-            paths.interop,
-            to_json(
-                _DecisionsFile(FORMAT_VERSION, _consents(paths) | {agent.fingerprint: consent})
-            ),
-        )
+        consents = _read_consents(paths) | {agent.fingerprint: consent}
+        save(paths.interop, to_json(_DecisionsFile(FORMAT_VERSION, consents)))
 
 
-def _consents(paths: Paths) -> dict[str, _Consent]:
+def _read_consents(paths: Paths) -> dict[str, _Consent]:
     if not paths.interop.exists():
         return {}
     remedy = "Delete it, to be asked again"

@@ -11,14 +11,15 @@ from quire.storage.documents import FRONT_MATTER, parse_mapping, read_start
 MAX_BYTES = 256 * KB
 
 _PLAIN_KEY = re.compile(r"""(?m)^([\w-]+):[ \t]+([^\s|>"'].*)$(?!\n+[ \t]+\S)""")
-_PROSE = ("description", "argument-hint")
-"""In any other value, a `#` starts a comment."""
+_PROSE_KEYS = ("description", "argument-hint")
+"""The keys whose values may hold a `#`. In any other value, that starts a comment."""
 
 
 def read_markdown(path: Path) -> tuple[dict[str, Any], str]:
-    """Return the keys, in lower case, and the body.
+    """Return a file's front matter, with keys in lower case, and its body.
 
-    Keys that are plain lines are taken as they stand, since a colon or a bracket in them is common.
+    Other agents' front matter is not always valid YAML, so a key on a plain line is taken as it
+    stands: a colon or a bracket in it is common.
     """
     text = read_start(path, MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
@@ -26,7 +27,9 @@ def read_markdown(path: Path) -> tuple[dict[str, Any], str]:
     if not (parts := re.fullmatch(FRONT_MATTER, text)):
         return {}, text.strip()
     values: dict[str, Any] = {
-        key: value.strip() if key.lower() in _PROSE else re.split(r"(?:^|\s)#", value)[0].strip()
+        key: value.strip()
+        if key.lower() in _PROSE_KEYS
+        else re.split(r"(?:^|\s)#", value)[0].strip()
         for key, value in _PLAIN_KEY.findall(parts[1])
     }
     if _PLAIN_KEY.sub("", parts[1]).strip():  # else there is no need to load a parser

@@ -15,7 +15,7 @@ from quire.core.process import Launch, Runner
 from quire.core.records import Record, now, to_json
 from quire.core.text import one_line
 from quire.extensions.copying import copy_folder, plain_files
-from quire.extensions.skills import NAME, STAMP, Skill, read_skill
+from quire.extensions.skills import INSTALL_RECORD, NAME, Skill, read_skill
 from quire.settings.paths import Paths
 from quire.storage.stored import read_stored
 from quire.workspace.capture import OutputCapture
@@ -28,6 +28,8 @@ _TREE_PAGE = re.compile(r"(https://[^/]+/[^/]+/[^/]+)/(?:tree|blob)/([^/]+)/?(.*
 
 
 class SkillListing(Record, frozen=True):
+    """A skill in the index."""
+
     name: str
     source_url: str
     description: str = ""
@@ -39,7 +41,7 @@ class _Index(Record, frozen=True):
 
 
 class InstallRecord(Record, frozen=True):
-    """Where an installed skill came from, and the digest of its files then.
+    """The source of an installed skill, and the digest that its files had then.
 
     One that `is_pinned` was installed by its digest, and an update must have the same.
     """
@@ -52,7 +54,7 @@ class InstallRecord(Record, frozen=True):
 
 
 def read_index(paths: Paths) -> list[SkillListing]:
-    """A source that is a relative path is relative to the index."""
+    """Read the index of skills, if there is one. A relative source is relative to the index."""
     given = os.environ.get("QUIRE_SKILL_MARKETPLACE_INDEX")
     path = Path(given) if given else paths.config / "skill-marketplace.json"
     if not (given or path.exists()):
@@ -71,36 +73,38 @@ def read_index(paths: Paths) -> list[SkillListing]:
 
 def digest_of(folder: Path) -> str:
     digest = hashlib.sha256()
-    for name in (name for name in plain_files(folder) if name.name != STAMP):
-        digest.update(
-            os.fsencode(name) + b"\0" + hashlib.sha256((folder / name).read_bytes()).digest()
-        )
+    for name in (name for name in plain_files(folder) if name.name != INSTALL_RECORD):
+        content = hashlib.sha256((folder / name).read_bytes()).digest()
+        digest.update(os.fsencode(name) + b"\0" + content)
     return digest.hexdigest()
 
 
 def stamp_of(folder: Path) -> InstallRecord | None:
-    """A skill whose stamp cannot be read has no known source."""
+    """Return a skill's install record, or None if it has none that can be read."""
     try:
-        return read_stored(folder / STAMP, InstallRecord, newest=FORMAT_VERSION, remedy="Delete it")
+        return read_stored(
+            folder / INSTALL_RECORD, InstallRecord, newest=FORMAT_VERSION, remedy="Delete it"
+        )
     except (OSError, UsageError):
         return None
 
 
 def has_drifted(folder: Path) -> bool:
-    return (stamp := stamp_of(folder)) is not None and stamp.sha256 != digest_of(folder)
+    """Tell whether a skill's files have changed since it was installed."""
+    return (record := stamp_of(folder)) is not None and record.sha256 != digest_of(folder)
 
 
 async def install(
     paths: Paths,
     runner: Runner,
     source: str,
-    shelf: Path,
+    skills_folder: Path,
     *,
     name: str | None,
     pin: str | None,
     force: bool,
 ) -> Skill:
-    """Nothing is installed unless its digest is the `pin`, or that which the index gives.
+    """Install a skill, unless its digest differs from the `pin` or from that in the index.
 
     A name in the index means that skill, even beside a folder of the same name.
     """
@@ -108,8 +112,9 @@ async def install(
     if not (listing := next(listed, None)) and not _GIT_URL.match(source):
         path = Path(source).expanduser()
         source = str(path.resolve()) if path.exists() else source
-    is_pinned, pin = bool(pin), pin or (listing.sha256 if listing else None)
-    async with _fetched(runner, listing.source_url if listing else source) as folder:
+    is_pinned = bool(pin)
+    pin = pin or (listing.sha256 if listing else None)
+    async with _fetch(runner, listing.source_url if listing else source) as folder:
         skill = read_skill(folder)
         if skill.path.name.lower() != "skill.md":
             raise UsageError(f"Move {skill.path} into a folder of its own, as SKILL.md.")
@@ -121,10 +126,9 @@ async def install(
             )
         if not NAME.fullmatch(name):
             raise UsageError(f"`{name}` cannot name a folder. Give another with --name.")
-        copy_folder(skill.path.parent, target := shelf / name, force=force)
-    (target / STAMP).write_bytes(
-        to_json(InstallRecord(FORMAT_VERSION, source, now(), digest, is_pinned))
-    )
+        copy_folder(skill.path.parent, target := skills_folder / name, force=force)
+    record = InstallRecord(FORMAT_VERSION, source, now(), digest, is_pinned)
+    (target / INSTALL_RECORD).write_bytes(to_json(record))
     return read_skill(target)
 
 
@@ -142,8 +146,8 @@ async def update(paths: Paths, folder: Path, force: bool, runner: Runner) -> boo
 
 
 @asynccontextmanager
-async def _fetched(runner: Runner, source: str) -> AsyncIterator[Path]:
-    """A URL is `REPOSITORY[#REF[:FOLDER]]`, or that of a folder's page on GitHub."""
+async def _fetch(runner: Runner, source: str) -> AsyncIterator[Path]:
+    """Yield a source's folder. A URL is `REPOSITORY[#REF[:FOLDER]]`, or a folder's GitHub page."""
     if not _GIT_URL.match(source):
         if not Path(source).exists():
             raise UsageError(f"`{source}` is not a path, a git URL or a name in the index.")
@@ -157,11 +161,9 @@ async def _fetched(runner: Runner, source: str) -> AsyncIterator[Path]:
         folder.mkdir()
         steps = ("init", "-q"), ("fetch", "-q", "--depth=1", "--", url, ref or "HEAD")
         for step in (*steps, ("-c", "core.autocrlf=false", "checkout", "-q", "FETCH_HEAD")):
-            launch = Launch(
-                ("git", "-c", "core.hooksPath=/dev/null", *step), folder, _CLONE_SECONDS
-            )
-            if await runner.run(launch, said := OutputCapture()):
-                raise QuireError(f"Git could not fetch it: {one_line(said.text, 300)}")
+            argv = ("git", "-c", "core.hooksPath=/dev/null", *step)
+            if await runner.run(Launch(argv, folder, _CLONE_SECONDS), output := OutputCapture()):
+                raise QuireError(f"Git could not fetch it: {one_line(output.text, 300)}")
         if not (wanted := (folder / inner).resolve()).is_relative_to(folder):
             raise UsageError(f"`{inner}` is not a folder within that repository.")
         yield wanted

@@ -23,25 +23,36 @@ MAX_PAGES = 100
 
 _T = TypeVar("_T")
 
-# Or the SDK would print over the terminal. Whatever matters is also raised.
+# Without a handler, the SDK's logs would print over the terminal. What matters is also raised.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 logging.getLogger("client").addHandler(logging.NullHandler())
 
 
 class McpConnection:
-    """One task holds it open, as the SDK's scopes must be left in the task that entered them."""
+    """A connection to one server.
+
+    One task holds it open, since the SDK's scopes must be left in the task that entered them.
+    """
 
     def __init__(
-        self, name: str, server: McpServerConfig, root: Path, adopting: Callable[[], dict[str, str]]
+        self,
+        name: str,
+        server: McpServerConfig,
+        root: Path,
+        extra_env: Callable[[], dict[str, str]],
     ) -> None:
-        self._name, self._server, self._root, self._adopting = name, server, root, adopting
-        self._holding: asyncio.Task[None] | None = None
+        self._name = name
+        self._server = server
+        self._root = root
+        self._extra_env = extra_env
+        self._holder: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[Client] = asyncio.Future()
-        self._last_words = self._refusal = ""
+        self._stderr_tail = self._http_error = ""
 
     async def tools(self) -> list[types.Tool]:
-        async def listed(client: Client) -> list[types.Tool]:
-            found, cursor = list[types.Tool](), None
+        async def list_pages(client: Client) -> list[types.Tool]:
+            found = list[types.Tool]()
+            cursor = None
             for _ in range(MAX_PAGES):
                 page = await client.list_tools(cursor=cursor)
                 found += page.tools
@@ -49,73 +60,80 @@ class McpConnection:
                     break
             return found
 
-        return await self._ask(listed, self._server.start_timeout_ms)
+        return await self._request(list_pages, self._server.start_timeout_ms)
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        return await self._ask(
+        return await self._request(
             lambda client: client.call_tool(tool, arguments), self._server.timeout_ms
         )
 
     async def aclose(self) -> None:
-        if holding := self._holding:
-            self._holding = None
-            holding.cancel()
-            await asyncio.gather(holding, return_exceptions=True)
+        if holder := self._holder:
+            self._holder = None
+            holder.cancel()
+            await asyncio.gather(holder, return_exceptions=True)
 
-    async def _ask(self, asking: Callable[[Client], Awaitable[_T]], limit_ms: int) -> _T:
-        """Raise `ToolError` whatever goes wrong. A server that answers with an error is kept."""
-        client, waited = None, self._server.start_timeout_ms
+    async def _request(self, send: Callable[[Client], Awaitable[_T]], limit_ms: int) -> _T:
+        """Make a request, and raise `ToolError` if it fails. An error reply does not disconnect."""
+        client = None
+        timeout_ms = self._server.start_timeout_ms
         try:
-            async with asyncio.timeout(waited / 1000):
-                client = await self._client()
-            async with asyncio.timeout((waited := limit_ms) / 1000):
-                return await asking(client)
+            async with asyncio.timeout(timeout_ms / 1000):
+                client = await self._connect()
+            async with asyncio.timeout((timeout_ms := limit_ms) / 1000):
+                return await send(client)
         except Exception as error:  # the SDK's, the transport's and the server's share no base
             is_answer = isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED
-            if client and is_answer and not self._refusal:
-                raise ToolError(f"`{self._name}` refused: {_cause(error)}.") from None
-            is_late = isinstance(error, TimeoutError)
-            why = f"no answer in {waited / 1000:g} s" if is_late else self._refusal or _cause(error)
+            if client and is_answer and not self._http_error:
+                raise ToolError(f"`{self._name}` refused: {_describe_cause(error)}.") from None
+            is_timeout = isinstance(error, TimeoutError)
+            why = (
+                f"no answer in {timeout_ms / 1000:g} s"
+                if is_timeout
+                else self._http_error or _describe_cause(error)
+            )
             await self.aclose()
-            said = f" It last said: {self._last_words}" if self._last_words else ""
-            raise ToolError(f"The MCP server `{self._name}` failed: {why}.{said}") from None
+            tail = f" It last said: {self._stderr_tail}" if self._stderr_tail else ""
+            raise ToolError(f"The MCP server `{self._name}` failed: {why}.{tail}") from None
 
     async def _note_status(self, response: httpx2.Response) -> None:
-        """The SDK does not say which HTTP error it was."""
+        """Remember an HTTP error's status, which the SDK does not report."""
         if response.request.method == "POST":
-            is_refusal = response.status_code > httpx2.codes.BAD_REQUEST
-            self._refusal = (
-                f"HTTP {response.status_code} {response.reason_phrase}" if is_refusal else ""
+            is_error = response.status_code > httpx2.codes.BAD_REQUEST
+            self._http_error = (
+                f"HTTP {response.status_code} {response.reason_phrase}" if is_error else ""
             )
 
-    async def _client(self) -> Client:
-        if not self._holding or self._holding.done():
+    async def _connect(self) -> Client:
+        """Return the client, and connect first if need be."""
+        if not self._holder or self._holder.done():
             self._ready = asyncio.Future()
-            self._holding = asyncio.create_task(self._hold())
-        holding, ready = self._holding, self._ready
-        either: list[asyncio.Future[Any]] = [holding, ready]
+            self._holder = asyncio.create_task(self._hold_open())
+        holder = self._holder
+        ready = self._ready
+        either: list[asyncio.Future[Any]] = [holder, ready]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if not ready.done():
-            raise (
-                ConnectionError("it was closed")
-                if holding.cancelled()
-                else cast("Exception", holding.exception())
-            )
-        return ready.result()
+        if ready.done():
+            return ready.result()
+        if holder.cancelled():
+            raise ConnectionError("it was closed")
+        raise cast("Exception", holder.exception())
 
-    async def _hold(self) -> None:
-        server = self._server.expanded()
+    async def _hold_open(self) -> None:
+        server = self._server.expand()
         with TemporaryFile("w+", errors="replace") as log:
             try:
                 async with AsyncExitStack() as stack:
-                    transport = await self._transport(server, stack, log)
+                    transport = await self._open_transport(server, stack, log)
                     self._ready.set_result(await stack.enter_async_context(Client(transport)))
                     await asyncio.Event().wait()
             finally:
                 log.seek(max(0, log.seek(0, 2) - 300))
-                self._last_words = one_line(log.read(), 300)
+                self._stderr_tail = one_line(log.read(), 300)
 
-    async def _transport(self, server: McpServerConfig, stack: AsyncExitStack, log: IO[str]) -> Any:
+    async def _open_transport(
+        self, server: McpServerConfig, stack: AsyncExitStack, log: IO[str]
+    ) -> Any:
         if server.url:
             transport = transport_through(proxy_for(server.url))
             http = httpx2.AsyncClient(headers=server.headers, timeout=None, transport=transport)
@@ -123,16 +141,16 @@ class McpConnection:
             return streamable_http_client(
                 server.url, http_client=await stack.enter_async_context(http)
             )
-        asked = StdioServerParameters(
+        parameters = StdioServerParameters(
             command=server.command or "",
             args=server.args,
-            env=server.env | self._adopting(),
+            env=server.env | self._extra_env(),
             cwd=self._root / (server.cwd or "."),
         )
-        return stdio_client(asked, cast("Any", log))
+        return stdio_client(parameters, cast("Any", log))
 
 
-def _cause(error: BaseException) -> str:
+def _describe_cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return one_line(str(error) or type(error).__name__, 300).rstrip(".")

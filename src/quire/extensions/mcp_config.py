@@ -1,4 +1,4 @@
-"""MCP servers, as the usual `mcpServers` JSON declares them."""
+"""The configuration of MCP servers, in the usual `mcpServers` JSON."""
 
 import json
 import os
@@ -22,7 +22,7 @@ NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
 class McpServerConfig(Record, frozen=True):
-    """It has a `command` or a `url`. Keys that only other programs know are passed over."""
+    """One server, with a `command` or a `url`. Keys that only other programs know are ignored."""
 
     command: str | None = None
     args: list[str] = []
@@ -35,59 +35,64 @@ class McpServerConfig(Record, frozen=True):
     start_timeout_ms: int = 30_000
     timeout_ms: int = 300_000
 
-    def expanded(self) -> "McpServerConfig":
+    def expand(self) -> "McpServerConfig":
         """Fill in `${NAME}` and `${NAME:-default}`, so that no secret need be in the file."""
         return replace(
             self,
-            cwd=self.cwd and _filled(self.cwd),
-            command=self.command and _filled(self.command),
-            url=self.url and _filled(self.url),
-            args=list(map(_filled, self.args)),
-            env={name: _filled(value) for name, value in self.env.items()},
-            headers={name: _filled(value) for name, value in self.headers.items()},
+            cwd=self.cwd and _expand_variables(self.cwd),
+            command=self.command and _expand_variables(self.command),
+            url=self.url and _expand_variables(self.url),
+            args=list(map(_expand_variables, self.args)),
+            env={name: _expand_variables(value) for name, value in self.env.items()},
+            headers={name: _expand_variables(value) for name, value in self.headers.items()},
         )
 
 
-class _Literal(McpServerConfig, frozen=True):
-    """One that a program gave, whose values are taken as they stand."""
+class _LiteralServerConfig(McpServerConfig, frozen=True):
+    """A server that a program passed in, whose values are taken as they stand."""
 
-    def expanded(self) -> McpServerConfig:
+    def expand(self) -> McpServerConfig:
         return self
 
 
-def load_servers(places: ResourceFolders) -> dict[str, McpServerConfig]:
+def load_servers(folders: ResourceFolders) -> dict[str, McpServerConfig]:
+    """Load the enabled servers of the user and the project, and warn of any that is unusable."""
     found: dict[str, McpServerConfig] = {}
-    for place in places.files(FILE):
+    for source in folders.files(FILE):
         try:
-            if place.distrust:
-                raise UsageError(f"{place.path} is not used. {place.distrust}")
-            declared = _read(place.path)["mcpServers"]
+            if source.distrust:
+                raise UsageError(f"{source.path} is not used. {source.distrust}")
+            declared = _read(source.path)["mcpServers"]
         except UsageError as error:
-            places.warn(str(error))
+            folders.warn(str(error))
             continue
         for name, given in declared.items():
             try:
-                found[name] = _server(given)
+                found[name] = _parse_server(given)
             except MisfitError as error:
-                places.warn(f"Skipped the MCP server `{name}` of {place.path}: {error}")
+                folders.warn(f"Skipped the MCP server `{name}` of {source.path}: {error}")
     return {name: server for name, server in found.items() if not server.disabled}
 
 
 def given_servers(declared: Mapping[str, Mapping[str, Any]]) -> dict[str, McpServerConfig]:
+    """Validate the servers that a program passed in."""
     try:
-        return {name: _server(given, _Literal) for name, given in declared.items()}
+        return {
+            name: _parse_server(given, _LiteralServerConfig) for name, given in declared.items()
+        }
     except MisfitError as error:
         raise UsageError(f"An MCP server will not do: {error}") from None
 
 
 def amend_servers(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
+    """Change the `mcpServers` of a file in place, under a lock."""
     with locked(path):
-        whole = _read(path)
-        change(whole["mcpServers"])
-        save(path, json.dumps(whole, indent=2).encode() + b"\n")
+        document = _read(path)
+        change(document["mcpServers"])
+        save(path, json.dumps(document, indent=2).encode() + b"\n")
 
 
-def _server(given: object, kind: type[McpServerConfig] = McpServerConfig) -> McpServerConfig:
+def _parse_server(given: object, kind: type[McpServerConfig] = McpServerConfig) -> McpServerConfig:
     server: McpServerConfig = validated(given, kind)
     if bool(server.command) == bool(server.url):
         raise MisfitError("give it either a `command` or a `url`.")
@@ -103,15 +108,15 @@ def _read(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is over {size_label(MAX_BYTES)}. Take out what is not a server.")
     try:
         text = path.read_text("utf-8-sig") if path.exists() else ""
-        whole = json.loads(text) if text.strip() else {"mcpServers": {}}
+        document = json.loads(text) if text.strip() else {"mcpServers": {}}
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}. Correct it.") from None
-    if not (isinstance(whole, dict) and isinstance(whole.get("mcpServers"), dict)):
+    if not (isinstance(document, dict) and isinstance(document.get("mcpServers"), dict)):
         raise UsageError(f'{path} must be of the form {{"mcpServers": {{"NAME": {{…}}}}}}.')
-    return whole
+    return document
 
 
-def _filled(text: str) -> str:
+def _expand_variables(text: str) -> str:
     def value(found: re.Match[str]) -> str:
         if (given := os.environ.get(found[1]) or found[2]) is None:
             raise UsageError(f"it needs ${found[1]}, which is not set")

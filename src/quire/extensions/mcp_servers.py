@@ -1,4 +1,4 @@
-"""A session's MCP servers. Nothing is loaded or started until the model asks for a tool."""
+"""A session's MCP servers, and the one `mcp` tool through which the model uses all their tools."""
 
 import asyncio
 import time
@@ -17,43 +17,49 @@ if TYPE_CHECKING:
 
     from quire.extensions.mcp_client import McpConnection
 
-REST_SECONDS = 300
+RETRY_SECONDS = 300
 
 
 class McpServers:
+    """The servers of one session. Nothing is loaded or started until the model asks for a tool."""
+
     def __init__(
         self,
         declared: Mapping[str, McpServerConfig],
         root: Path,
-        adopting: Callable[[], dict[str, str]],
+        extra_env: Callable[[], dict[str, str]],
     ) -> None:
-        self.declared, self._root, self._adopting = declared, root, adopting
+        self.declared = declared
+        self._root = root
+        self._extra_env = extra_env
         self._connections: dict[str, McpConnection] = {}
-        self._faults: dict[str, tuple[str, float]] = {}
+        self._failures: dict[str, tuple[str, float]] = {}
 
     async def connection(self, name: str) -> "McpConnection":
         if name not in self.declared:
             raise ToolError(f"There is no MCP server `{name}`. {did_you_mean(name, self.declared)}")
         connection_type = await asyncio.to_thread(_import_client)
         if name not in self._connections:
-            made = connection_type(name, self.declared[name], self._root, self._adopting)
-            self._connections[name] = made
+            connection = connection_type(name, self.declared[name], self._root, self._extra_env)
+            self._connections[name] = connection
         return self._connections[name]
 
     async def catalog(self) -> "dict[str, list[types.Tool] | str]":
-        """Return each server's tools, or why it has none. One that has failed is left to rest."""
+        """Return each server's tools, or why it has none. A failure is cached for a while."""
 
-        async def of(name: str) -> "list[types.Tool] | str":
-            fault, until = self._faults.get(name, ("", 0.0))
+        async def list_tools(name: str) -> "list[types.Tool] | str":
+            fault, until = self._failures.get(name, ("", 0.0))
             if time.monotonic() < until:
                 return fault
             try:
                 return await (await self.connection(name)).tools()
             except ToolError as error:
-                self._faults[name] = str(error), time.monotonic() + REST_SECONDS
+                self._failures[name] = str(error), time.monotonic() + RETRY_SECONDS
                 return str(error)
 
-        return dict(zip(self.declared, await asyncio.gather(*map(of, self.declared)), strict=True))
+        return dict(
+            zip(self.declared, await asyncio.gather(*map(list_tools, self.declared)), strict=True)
+        )
 
     async def aclose(self) -> None:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))
@@ -62,6 +68,7 @@ class McpServers:
 async def probed(
     declared: Mapping[str, McpServerConfig], root: Path
 ) -> "dict[str, list[types.Tool] | str]":
+    """Start the servers, return their catalog, and stop them again."""
     async with (
         aclosing(Processes(root)) as runner,
         aclosing(McpServers(declared, root, runner.adopting)) as servers,

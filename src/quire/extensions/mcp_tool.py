@@ -37,29 +37,36 @@ def mcp_tool(servers: McpServers) -> Tool:
         parameters, and with `arguments` calls it."""
         if not name:
             return await _search(servers, query, limit)
-        fitting = (each for each in servers.declared if name.startswith(f"{each}/"))
-        server = max(fitting, key=len, default=name.partition("/")[0])
-        own = name[len(server) + 1 :]
+        candidates = (each for each in servers.declared if name.startswith(f"{each}/"))
+        server = max(candidates, key=len, default=name.partition("/")[0])
+        tool_name = name[len(server) + 1 :]
         connection = await servers.connection(server)
         if arguments is not None:
-            return _result(await connection.call(own, arguments), session)
-        every = {each.name: each for each in await connection.tools()}
-        if own not in every:
-            raise ToolError(f"`{server}` has no tool `{own}`. {did_you_mean(own, every)}")
-        parameters = to_json(every[own].input_schema).decode()
-        return ToolResult(f"{every[own].description or ''}\n\nParameters: {parameters}".strip())
+            return _to_result(await connection.call(tool_name, arguments), session)
+        by_name = {each.name: each for each in await connection.tools()}
+        if tool_name not in by_name:
+            raise ToolError(
+                f"`{server}` has no tool `{tool_name}`. {did_you_mean(tool_name, by_name)}"
+            )
+        parameters = to_json(by_name[tool_name].input_schema).decode()
+        return ToolResult(
+            f"{by_name[tool_name].description or ''}\n\nParameters: {parameters}".strip()
+        )
 
     return mcp
 
 
 async def _search(servers: McpServers, query: str, limit: int) -> ToolResult:
-    words, scored, faults = re.findall(r"[^\W_]+", query.lower()), [], []
+    words = re.findall(r"[^\W_]+", query.lower())
+    scored = []
+    faults = []
     for server, tools in (await servers.catalog()).items():
         if isinstance(tools, str):
             faults.append(tools)
             continue
         for each in tools:
-            name, about = f"{server}/{each.name}", each.description or ""
+            name = f"{server}/{each.name}"
+            about = each.description or ""
             score = sum(2 * (word in name.lower()) + (word in about.lower()) for word in words)
             if score or not words:
                 scored.append((-score, f"{name}: {one_line(about, 140)}"))
@@ -67,8 +74,9 @@ async def _search(servers: McpServers, query: str, limit: int) -> ToolResult:
     return replace(found, text="\n".join([*faults, found.text]))
 
 
-def _result(given: "types.CallToolResult", session: ToolContext) -> ToolResult:
-    texts, images = [], list[Image]()
+def _to_result(given: "types.CallToolResult", session: ToolContext) -> ToolResult:
+    texts = []
+    images = list[Image]()
     for block in given.content:
         data = base64.b64decode(block.data) if block.type == "image" and session.vision else b""
         if (kind := formats.image_type(data)) and len(data) <= formats.MAX_IMAGE_BYTES:

@@ -1,4 +1,4 @@
-"""Extensions: folders of skills, prompts and hooks, with a manifest."""
+"""Extensions, which are folders of skills, prompts and hooks, and the copying that installs one."""
 
 import re
 import shutil
@@ -30,6 +30,8 @@ class _Resources(Section, frozen=True):
 
 
 class ExtensionManifest(Section, frozen=True):
+    """The contents of an extension's `quire-extension.yaml`."""
+
     id: str
     version: str | float
     description: str
@@ -40,6 +42,8 @@ class ExtensionManifest(Section, frozen=True):
 
 
 class Extension(Record, frozen=True):
+    """An installed extension."""
+
     manifest: ExtensionManifest
     folder: Path
     scope: Scope
@@ -47,6 +51,7 @@ class Extension(Record, frozen=True):
 
 
 def home_of(paths: Paths, root: Path, scope: Scope) -> Path:
+    """Return the folder that holds the user's or the project's resources."""
     return paths.config if scope == "user" else root / PROJECT_FOLDER
 
 
@@ -73,14 +78,14 @@ def extensions_under(folder: Path) -> list[Path]:
 
 
 def installed(paths: Paths, root: Path, warn: Callable[[str], object]) -> Iterator[Extension]:
-    """The project's come last."""
+    """Yield the installed extensions, the user's and then the project's."""
     scope: Scope
     for scope in ("user", "project"):
-        shelf = home_of(paths, root, scope) / "extensions"
-        for folder in sorted(filter(Path.is_dir, shelf.glob("[!.]*"))) if shelf.is_dir() else ():
+        parent = home_of(paths, root, scope) / "extensions"
+        for folder in sorted(filter(Path.is_dir, parent.glob("[!.]*"))) if parent.is_dir() else ():
             try:
                 manifest = read_manifest(folder)
-                yield Extension(manifest, folder, scope, manifest.id not in _disabled(shelf))
+                yield Extension(manifest, folder, scope, manifest.id not in _read_disabled(parent))
             except UsageError as error:
                 warn(f"Skipped an extension. {error}")
 
@@ -92,9 +97,10 @@ def install(source: Path, home: Path, *, force: bool) -> Path:
 
 
 def set_enabled(extension: Extension, *, enabled: bool) -> None:
-    shelf, name = extension.folder.parent, extension.manifest.id
-    with locked(path := shelf / "state.json"):
-        disabled = _disabled(shelf) - {name} | (set() if enabled else {name})
+    parent = extension.folder.parent
+    name = extension.manifest.id
+    with locked(path := parent / "state.json"):
+        disabled = _read_disabled(parent) - {name} | (set() if enabled else {name})
         save(path, to_json({"version": FORMAT_VERSION, "disabled": sorted(disabled)}))
 
 
@@ -104,12 +110,11 @@ def remove(extension: Extension) -> None:
     folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
 
 
-def _disabled(shelf: Path) -> set[str]:
-    if not (path := shelf / "state.json").exists():
+def _read_disabled(parent: Path) -> set[str]:
+    if not (path := parent / "state.json").exists():
         return set()
     try:
-        return set(
-            validated(read_mapping(path, newest=FORMAT_VERSION).get("disabled", []), list[str])
-        )
+        state = read_mapping(path, newest=FORMAT_VERSION)
+        return set(validated(state.get("disabled", []), list[str]))
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None

@@ -1,4 +1,4 @@
-"""Where skills, templates and hooks are looked for, and whether what is there is trusted."""
+"""Finding and reading skills, templates and hooks, and deciding whether they are trusted."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -32,7 +32,7 @@ _SET_TRUST = "It is another agent's. Read it, then set skills.trustProjectCompat
 
 
 class ResourceFolder(Record, frozen=True):
-    """With a `distrust`, which says what to do about it, nothing from there is used."""
+    """A folder or a file of resources. If it is untrusted, the reason says what to do."""
 
     path: Path
     origin: str
@@ -40,62 +40,67 @@ class ResourceFolder(Record, frozen=True):
 
 
 class ResourceFolders:
-    """Each list has the weakest first."""
+    """The search paths for one project. In each list, a later entry takes precedence."""
 
     def __init__(
         self, paths: Paths, root: Path, settings: Settings, warn: Callable[[str], object]
     ) -> None:
-        self.paths, self.root, self.warn = paths, root, warn
-        self._compat = None if settings.skills.trust_project_compat_roots else _SET_TRUST
+        self.paths = paths
+        self.root = root
+        self.warn = warn
+        self._compat_untrusted_reason = (
+            None if settings.skills.trust_project_compat_roots else _SET_TRUST
+        )
 
-    def folders(self, kind: Kind) -> list[ResourceFolder]:
+    def find_folders(self, kind: Kind) -> list[ResourceFolder]:
+        """Find the folders of skills or of prompts, with those of extensions and other agents."""
         others = _OTHERS[kind]
-        own = [self._in(e, getattr(e.manifest.resources, kind)) for e in self.extensions]
-        own += (ResourceFolder(Path.home() / name, f"~/{name}") for name, _ in others)
-        own.append(ResourceFolder(self.paths.config / kind, "user"))
-        own += (
-            ResourceFolder(self.root / name, name, self._compat)
+        found = [
+            self._in_extension(e, getattr(e.manifest.resources, kind)) for e in self.extensions
+        ]
+        found += (ResourceFolder(Path.home() / name, f"~/{name}") for name, _ in others)
+        found.append(ResourceFolder(self.paths.config / kind, "user"))
+        found += (
+            ResourceFolder(self.root / name, name, self._compat_untrusted_reason)
             for _, name in others
             if self.root != Path.home()
         )
-        return [place for place in (*own, *self._own(kind)) if place.path.is_dir()]
+        return [each for each in (*found, *self._in_project(kind)) if each.path.is_dir()]
 
     def hook_files(self) -> list[ResourceFolder]:
-        found = [self._in(each, "hooks.yaml") for each in self.extensions]
-        return [
-            *(place for place in found if place.path.is_file()),
-            *self.files("hooks.yaml", "hooks.local.yaml"),
-        ]
+        found = [self._in_extension(each, "hooks.yaml") for each in self.extensions]
+        existing = [each for each in found if each.path.is_file()]
+        return existing + self.files("hooks.yaml", "hooks.local.yaml")
 
     def files(self, *names: str) -> list[ResourceFolder]:
         """Find the user's file of the first name, and the project's of each."""
         user = ResourceFolder(self.paths.config / names[0], "user")
-        return [
-            *([user] if user.path.is_file() else []),
-            *(p for name in names for p in self._own(name)),
-        ]
+        in_project = [each for name in names for each in self._in_project(name)]
+        return [user, *in_project] if user.path.is_file() else in_project
 
     @cached_property
     def extensions(self) -> "list[Extension]":
+        """The enabled extensions. Of two with one id, the project's wins only if it is trusted."""
         homes = self.paths.config, self.root / PROJECT_FOLDER
         if not any((home / "extensions").is_dir() for home in homes):
             return []
         from quire.extensions.packages import installed
 
         every = installed(self.paths, self.root, self.warn)
-        in_trust = sorted(every, key=lambda each: each.scope == "user" if self._distrust else False)
-        return [e for e in {each.manifest.id: each for each in in_trust}.values() if e.is_enabled]
-
-    def _own(self, name: str) -> list[ResourceFolder]:
-        path = self.root / PROJECT_FOLDER / name
-        return [ResourceFolder(path, "project", self._distrust)] if path.exists() else []
-
-    def _in(self, extension: "Extension", name: str) -> ResourceFolder:
-        distrust = self._distrust if extension.scope == "project" else None
-        return ResourceFolder(
-            extension.folder / name, f"extension {extension.manifest.id}", distrust
+        ordered = sorted(
+            every, key=lambda each: each.scope == "user" if self._untrusted_reason else False
         )
+        return [e for e in {each.manifest.id: each for each in ordered}.values() if e.is_enabled]
+
+    def _in_project(self, name: str) -> list[ResourceFolder]:
+        path = self.root / PROJECT_FOLDER / name
+        return [ResourceFolder(path, "project", self._untrusted_reason)] if path.exists() else []
+
+    def _in_extension(self, extension: "Extension", name: str) -> ResourceFolder:
+        distrust = self._untrusted_reason if extension.scope == "project" else None
+        origin = f"extension {extension.manifest.id}"
+        return ResourceFolder(extension.folder / name, origin, distrust)
 
     @cached_property
-    def _distrust(self) -> str | None:
+    def _untrusted_reason(self) -> str | None:
         return None if is_trusted(self.paths, self.root) else _RUN_TRUST

@@ -11,13 +11,13 @@ from quire.extensions.markdown import read_markdown
 from quire.extensions.places import ResourceFolder, ResourceFolders
 
 SHIPPED = Path(__file__).with_name("shipped")
-STAMP = ".quire-source.json"
-"""Marks a skill that Quire installed, which goes by the name of its folder."""
+INSTALL_RECORD = ".quire-source.json"
+"""The file that marks a skill that Quire installed. Such a skill is named after its folder."""
 MAX_DESCRIPTION = 1_024
 NAME = re.compile(r"(?!.{65})[a-z0-9]+(-[a-z0-9]+)*")
 
-_ALWAYS_OPEN = ("context", "ask_user")
-_OTHERS_TOOLS = {
+_ALWAYS_ALLOWED = ("context", "ask_user")
+_TOOL_ALIASES = {
     "glob": "find",
     "multiedit": "edit",
     "apply_patch": "edit",
@@ -27,7 +27,7 @@ _OTHERS_TOOLS = {
 
 
 class Skill(Record, frozen=True):
-    """Only the user can invoke one that `is_manual`. With `allowed` tools, no other may be used."""
+    """One skill. Only the user can invoke one that `is_manual`. `allowed` excludes other tools."""
 
     name: str
     description: str
@@ -41,19 +41,17 @@ class Skill(Record, frozen=True):
 
     def permits(self, tool: str) -> bool:
         is_listed = tool in self.allowed or not self.allowed
-        return tool in _ALWAYS_OPEN or (is_listed and tool not in self.denied)
+        return tool in _ALWAYS_ALLOWED or (is_listed and tool not in self.denied)
 
     @property
     def advice(self) -> list[str]:
-        """Say where it departs from the format, though it can be used."""
+        """The ways in which it departs from the format, though it can be used."""
+        is_too_long = len(self.description) > MAX_DESCRIPTION
+        is_misnamed = not NAME.fullmatch(self.name)
         faults = {
-            "its name should be up to 64 small letters, digits and hyphens": not NAME.fullmatch(
-                self.name
-            ),
+            "its name should be up to 64 small letters, digits and hyphens": is_misnamed,
             "its name should be that of its folder": self.name != self.path.parent.name,
-            f"its description is over {MAX_DESCRIPTION} characters": self.description[
-                MAX_DESCRIPTION:
-            ],
+            f"its description is over {MAX_DESCRIPTION} characters": is_too_long,
             "it has no instructions": not self.body,
         }
         return [fault for fault, holds in faults.items() if holds]
@@ -66,7 +64,7 @@ def skill_file(path: Path) -> Path | None:
 
 
 def skill_files(folder: Path) -> Iterator[Path]:
-    """They may be grouped in one more level of folders."""
+    """Yield the skills' files in a folder, where they may be grouped one level deeper."""
     for each in sorted(filter(Path.is_dir, folder.glob("[!.]*"))):
         inner = [each] if skill_file(each) else sorted(filter(Path.is_dir, each.glob("[!.]*")))
         yield from filter(None, map(skill_file, inner))
@@ -78,24 +76,30 @@ def read_skill(path: Path, origin: str = "", distrust: str | None = None) -> Ski
     keys, body = read_markdown(file)
     if not (description := " ".join(str(keys.get("description", "")).split())):
         raise UsageError(f"{file} needs a `description`, between two `---` lines at its top.")
-    own = None if file.with_name(STAMP).exists() else keys.get("name")
-    name = one_line(str(own or file.resolve().parent.name), 80).lower()
+    declared = None if file.with_name(INSTALL_RECORD).exists() else keys.get("name")
+    name = one_line(str(declared or file.resolve().parent.name), 80).lower()
     is_manual = str(keys.get("disable-model-invocation")).lower() == "true"
-    limits = (_tools(keys.get(key, "")) for key in ("allowed-tools", "disallowed-tools"))
-    return Skill(name, description, file, origin, body, distrust, is_manual, *limits)
+    allowed = _parse_tools(keys.get("allowed-tools", ""))
+    denied = _parse_tools(keys.get("disallowed-tools", ""))
+    return Skill(name, description, file, origin, body, distrust, is_manual, allowed, denied)
 
 
 def find_skills(
-    places: ResourceFolders, explicit: Sequence[Path] = (), *, only: bool = False
+    folders: ResourceFolders, explicit: Sequence[Path] = (), *, only: bool = False
 ) -> dict[str, Skill]:
-    """One that is not trusted never hides one that is. With `only`, no folder is searched."""
+    """Find the skills by name: with `only`, just the `explicit` ones.
+
+    An untrusted skill never hides a trusted one.
+    """
     found: dict[str, Skill] = {}
-    for place in () if only else (ResourceFolder(SHIPPED, "built-in"), *places.folders("skills")):
-        for path in skill_files(place.path):
+    for source in (
+        () if only else (ResourceFolder(SHIPPED, "built-in"), *folders.find_folders("skills"))
+    ):
+        for path in skill_files(source.path):
             try:
-                skill = read_skill(path, place.origin, place.distrust)
+                skill = read_skill(path, source.origin, source.distrust)
             except UsageError as error:
-                places.warn(f"Skipped a skill. {error}")
+                folders.warn(f"Skipped a skill. {error}")
                 continue
             if not (skill.distrust and skill.name in found):
                 found[skill.name] = skill
@@ -109,7 +113,7 @@ def skill_named(skills: dict[str, Skill], name: str) -> Skill:
     return skill
 
 
-def _tools(listed: object) -> tuple[str, ...]:
-    """`Bash(git:*)` stands for all of `bash`. It limits, and never approves."""
+def _parse_tools(listed: object) -> tuple[str, ...]:
+    """Parse a list of tools, which limits and never approves. `Bash(git:*)` means all of `bash`."""
     names = re.findall(r"\w+", re.sub(r"\([^)]*\)", " ", str(listed).lower()))
-    return tuple("mcp" if n.startswith("mcp_") else _OTHERS_TOOLS.get(n, n) for n in names)
+    return tuple("mcp" if n.startswith("mcp_") else _TOOL_ALIASES.get(n, n) for n in names)

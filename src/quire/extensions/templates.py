@@ -14,6 +14,8 @@ _SLOT = re.compile(r"\$(?:([1-9])(?![.,]?\d)|@|ARGUMENTS\b)")
 
 
 class Template(Record, frozen=True):
+    """A prompt with slots for arguments. `hint` says which ones it takes."""
+
     name: str
     description: str
     hint: str
@@ -22,8 +24,8 @@ class Template(Record, frozen=True):
     origin: str
     distrust: str | None
 
-    def filled(self, given: str) -> str:
-        """Words are split as a shell would. If the body has no place for them, they follow it."""
+    def fill(self, given: str) -> str:
+        """Fill in the arguments, split as a shell would. If there is no slot, they are appended."""
         if self.distrust:
             raise UsageError(f"{self.path} is not used. {self.distrust}")
         try:
@@ -32,31 +34,34 @@ class Template(Record, frozen=True):
             words = given.split()
 
         def value(slot: re.Match[str]) -> str:
-            """One that has no word may be a price, or part of an `awk` program."""
+            """Return a slot's text. One with no word stays: it may be a price, or part of `awk`."""
             return [*words[int(slot[1]) - 1 :], slot[0]][0] if slot[1] else given.strip()
 
         text = _SLOT.sub(value, self.body)
         return text if text != self.body else f"{text}\n\n{given}".strip()
 
 
-def find_templates(places: ResourceFolders) -> dict[str, Template]:
+def find_templates(folders: ResourceFolders) -> dict[str, Template]:
+    """Find the templates by name. An untrusted one never hides a trusted one."""
     found: dict[str, Template] = {}
-    for place in places.folders("prompts"):
-        for path in sorted(
-            filter(Path.is_file, place.path.rglob("*.[mM][dD]")), key=_deepest_first
-        ):
+    for source in folders.find_folders("prompts"):
+        files = filter(Path.is_file, source.path.rglob("*.[mM][dD]"))
+        for path in sorted(files, key=_deepest_first):
             try:
                 keys, body = read_markdown(path)
             except UsageError as error:
-                places.warn(f"Skipped a template. {error}")
+                folders.warn(f"Skipped a template. {error}")
                 continue
-            name, about = path.stem.lower(), one_line(str(keys.get("description") or body), 100)
-            if body and not (place.distrust and name in found):
+            name = path.stem.lower()
+            about = one_line(str(keys.get("description") or body), 100)
+            if body and not (source.distrust and name in found):
                 hint = str(keys.get("argument-hint", ""))
-                found[name] = Template(name, about, hint, body, path, place.origin, place.distrust)
+                found[name] = Template(
+                    name, about, hint, body, path, source.origin, source.distrust
+                )
     return found
 
 
 def _deepest_first(path: Path) -> tuple[int, Path]:
-    """Folders only group templates, and of two with one name the outer wins."""
+    """Sort deeper files first, so that of two templates with one name the outer wins."""
     return -len(path.parts), path

@@ -1,4 +1,4 @@
-"""The part of a handbook that is drawn from the tree, and can be drawn again."""
+"""The facts in a handbook: the marked part that is generated from the tree, and can be renewed."""
 
 import hashlib
 import re
@@ -13,15 +13,15 @@ from quire.project.checks import discover
 from quire.project.index.store import IndexStore
 
 _BLOCK = re.compile(r"(?ms)^<!-- quire:facts (\w+) [^\n]*-->\r?\n(.*?)^<!-- quire:end -->")
-_MOST_FOLDERS = 15
+_MAX_FOLDERS = 15
 _STYLE_FILES = (
-    *(".clang-format", ".clang-tidy", ".editorconfig", ".pre-commit-config.yaml", "ruff.toml"),
-    *(".ruff.toml", ".flake8", ".fprettify.rc", ".JuliaFormatter.toml", "rustfmt.toml"),
-    *(".prettierrc", "CONTRIBUTING.md", "CONTRIBUTING.rst"),
-)
+    ".clang-format", ".clang-tidy", ".editorconfig", ".pre-commit-config.yaml", "ruff.toml",
+    ".ruff.toml", ".flake8", ".fprettify.rc", ".JuliaFormatter.toml", "rustfmt.toml",
+    ".prettierrc", "CONTRIBUTING.md", "CONTRIBUTING.rst",
+)  # fmt: skip
 
 
-def opening(root: Path) -> str:
+def draft_opening(root: Path) -> str:
     """Return a title, and the first paragraph of prose in the README."""
     for readme in sorted(root.glob("[Rr][Ee][Aa][Dd][Mm][Ee]*")):
         with suppress(OSError), readme.open(encoding="utf-8-sig", errors="replace") as file:
@@ -32,9 +32,9 @@ def opening(root: Path) -> str:
     return f"# {root.name}"
 
 
-def facts_of(root: Path, index: IndexStore, handbook: str) -> str:
-    """A subject on which the user has a section of their own is left to them."""
-    own = _BLOCK.sub("", handbook)
+def generate_facts(root: Path, index: IndexStore, handbook: str) -> str:
+    """Generate the facts, without any subject on which the user has a section of their own."""
+    user_text = _BLOCK.sub("", handbook)
     entries = index.rows("SELECT path FROM files WHERE role = 'entry' ORDER BY length(path), path")
     styles = [f"`{name}`" for name in _STYLE_FILES if (root / name).is_file()]
     sections = {
@@ -42,11 +42,11 @@ def facts_of(root: Path, index: IndexStore, handbook: str) -> str:
             f"- {check.name}: `{' && '.join(map(shlex.join, check.commands))}`"
             for check in discover(root)
         ],
-        "Layout": list(_layout(index)),
+        "Layout": list(_describe_layout(index)),
         "Programs": [listed([f"`{path}`" for (path,) in entries], 8)] if entries else [],
         "Style": [f"Follow {', '.join(styles)}."] if styles else [],
     }
-    due = {title: rows for title, rows in sections.items() if not has_section(own, title)}
+    due = {title: rows for title, rows in sections.items() if not has_section(user_text, title)}
     return "\n".join("\n".join([f"## {title}\n", *rows, ""]) for title, rows in due.items() if rows)
 
 
@@ -54,33 +54,34 @@ def has_section(handbook: str, title: str) -> bool:
     return bool(re.search(rf"(?im)^#+ +{re.escape(title)}\s*$", handbook))
 
 
-def extended(handbook: str, part: str) -> str:
+def append_section(handbook: str, part: str) -> str:
     """Add a part after a blank line, and take nothing away."""
     gap = "" if handbook.endswith("\n\n") else "\n" if handbook.endswith("\n") else "\n\n"
     return f"{handbook}{gap}{part}\n"
 
 
 def with_facts(handbook: str, facts: str) -> str:
-    """Put in or renew the marked part. Once the user has edited that, it is theirs."""
+    """Return the handbook with the facts added or renewed, unless the user has edited them."""
     mark = f"<!-- quire:facts {_digest(facts)} (`quire context refresh` renews this part) -->"
     block = f"{mark}\n{facts}<!-- quire:end -->"
     if (found := _BLOCK.search(handbook)) is None:
-        return extended(handbook, block)
-    is_ours = facts_state(handbook) == "drawn"
-    return handbook[: found.start()] + block + handbook[found.end() :] if is_ours else handbook
+        return append_section(handbook, block)
+    is_unedited = facts_state(handbook) == "generated"
+    return handbook[: found.start()] + block + handbook[found.end() :] if is_unedited else handbook
 
 
 def facts_state(handbook: str) -> str | None:
+    """Return `generated` or `edited` for a handbook's facts, or None if it has none."""
     found = _BLOCK.search(handbook)
-    return found and ("drawn" if found[1] == _digest(found[2]) else "edited")
+    return found and ("generated" if found[1] == _digest(found[2]) else "edited")
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256("".join(text.split()).encode(errors="replace")).hexdigest()[:8]
 
 
-def _layout(index: IndexStore) -> Iterator[str]:
-    """A folder that holds most of the project is given by its parts."""
+def _describe_layout(index: IndexStore) -> Iterator[str]:
+    """Describe the largest folders. One that holds most of the project is split into its parts."""
     files = index.rows("SELECT path, language, lines, role FROM files WHERE lines > 0")
     tops = Counter[str]()
     for path, _, lines, _ in files:
@@ -93,7 +94,7 @@ def _layout(index: IndexStore) -> Iterator[str]:
         folders[folder := "/".join(parts[:depth]) or "."][language] += lines
         if role != "test":
             with_code.add(folder)
-    largest = sorted(folders, key=lambda folder: -folders[folder].total())[:_MOST_FOLDERS]
+    largest = sorted(folders, key=lambda folder: -folders[folder].total())[:_MAX_FOLDERS]
     for folder in sorted(largest):
         languages = ", ".join(name for name, _ in folders[folder].most_common(3))
         about = f"about {float(f'{folders[folder].total():.1g}'):,.0f} lines of {languages}"

@@ -13,12 +13,12 @@ NAMES = ("AGENTS.md", "CLIO-CODER.md", "CLAUDE.md")
 OVERRIDES = ("AGENTS.override.md", "CLIO-CODER.override.md")
 
 _COMMENT = re.compile(r"(?ms)(^```.*?^```)|^<!--(?:(?!^<!--).)*?-->\n?")
-"""Or else a block of code, in which a comment is part of the example."""
+"""Matches an HTML comment, or captures a code block, in which a comment is part of the example."""
 _HEADING = re.compile(r"#{1,4} .{1,80}")
 
 
 class HandbookPage(Record, frozen=True):
-    """Some guidance, from a file."""
+    """The text of a handbook or a rule, and the file that it came from."""
 
     path: Path
     text: str
@@ -29,7 +29,11 @@ class HandbookPage(Record, frozen=True):
 
 
 def handbook_in(folder: Path, *, any_case: bool = False) -> HandbookPage | None:
-    """Only in a project's own folder can `agents.md` be told from a page about agents."""
+    """Return a folder's handbook, if it has one.
+
+    `any_case` is for the project's own folder: only there can `agents.md` be told from a page about
+    agents.
+    """
     spellings = {}
     with suppress(OSError):
         spellings = {path.name.lower(): path for path in folder.iterdir()} if any_case else {}
@@ -57,7 +61,7 @@ def stack_for(config: Path, root: Path) -> list[HandbookPage]:
 
 
 def read_page(path: Path) -> HandbookPage | None:
-    """A link must lead to Markdown, so that a cloned project cannot have a key sent off."""
+    """Read a page. A link must lead to Markdown, so that a cloned project cannot leak a key."""
     with suppress(OSError):
         if path.is_file() and os.path.realpath(path).lower().endswith(".md"):
             with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -67,21 +71,21 @@ def read_page(path: Path) -> HandbookPage | None:
 
 
 def blocks(pages: Sequence[HandbookPage], root: Path, room: int) -> list[str]:
-    """Share `room` characters among the pages. A short one leaves more for the others."""
+    """Format pages for the prompt within `room` characters. A short one leaves others more."""
     shares = {}
     for number, page in enumerate(sorted(pages, key=lambda page: len(page.text))):
         shares[page.path] = share = min(len(page.text), room // (len(pages) - number))
         room -= share
-    return [_block(page, root, shares[page.path]) for page in pages]
+    return [_format_page(page, root, shares[page.path]) for page in pages]
 
 
-def _block(page: HandbookPage, root: Path, room: int) -> str:
+def _format_page(page: HandbookPage, root: Path, room: int) -> str:
     name = str(page.path).removeprefix(f"{root}/")
-    return f'<project-context path="{name}">\n{_fitted(page.text, room)}\n</project-context>'
+    return f'<project-context path="{name}">\n{_truncate(page.text, room)}\n</project-context>'
 
 
-def _fitted(text: str, room: int) -> str:
-    """What does not fit is given by its headings."""
+def _truncate(text: str, room: int) -> str:
+    """Cut text to fit, and list the headings of what is left out."""
     if len(text) <= room:
         return text
     start = text[: room * 3 // 4].rpartition("\n")[0] or text[: room * 3 // 4]

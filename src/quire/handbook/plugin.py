@@ -1,4 +1,4 @@
-"""Giving the model the project's guidance: at the start, and later at the tail."""
+"""The plugin that gives the model the project's guidance."""
 
 import os
 import re
@@ -25,16 +25,22 @@ MAX_ROOM = 32_000
 
 _OPENING = "Keep to these instructions of the project's. Where they differ, a later one wins."
 _CHANGED = "The project's instructions"
-_MOST_WORDS = 40
+_MAX_WORDS = 40
 
 
 class HandbookPlugin(Plugin):
-    """What is due is whatever the model cannot see, so a summary or a branch needs no care."""
+    """Plugin that puts guidance in the system prompt, and later adds what changes or applies.
+
+    It adds whatever the model cannot see just now, so a summary or a branch needs no special care.
+    """
 
     def __init__(self, paths: Paths, root: Path, journal: Journal) -> None:
-        self._paths, self._root, self._journal = paths, root, journal
-        self._room, self._change = 0, ""
-        self._first: tuple[list[HandbookPage], str] | None = None
+        self._paths = paths
+        self._root = root
+        self._journal = journal
+        self._room = 0
+        self._change_note = ""
+        self._initial: tuple[list[HandbookPage], str] | None = None
         self._handbooks: dict[Path, HandbookPage | None] = {}
         self._warn = warning_once(journal.emit)
 
@@ -43,7 +49,7 @@ class HandbookPlugin(Plugin):
         self._room = min(MAX_ROOM, config.model.info.window // 2) if is_on else 0
         if not is_on:
             return ""
-        pages, profile = self._first = self._first or self._general()
+        pages, profile = self._initial = self._initial or self._read_general()
         given = blocks(pages, self._root, self._room)
         return "\n\n".join(filter(None, (_OPENING if given else "", *given, profile)))
 
@@ -51,66 +57,70 @@ class HandbookPlugin(Plugin):
         """Work out how the files now differ from the system prompt."""
         self._handbooks.clear()
         vars(self).pop("_rules", None)
-        self._change = ""
-        if self._room and self._first and (now := self._general()) != self._first:
+        self._change_note = ""
+        if self._room and self._initial and (now := self._read_general()) != self._initial:
             from difflib import unified_diff
 
-            lines = list(unified_diff(self._lines(*self._first), self._lines(*now), n=1))[2:]
+            lines = list(unified_diff(self._to_lines(*self._initial), self._to_lines(*now), n=1))[
+                2:
+            ]
             diff = "\n".join(line for line in lines if not line.startswith("@@"))
             rest = "\n[There is more. Read the files.]" if len(diff) > self._room // 2 else ""
             legend = "have changed. Lines with - no longer hold, and those with + do:"
-            self._change = f"{_CHANGED} {legend}\n{diff[: self._room // 2]}{rest}"
+            self._change_note = f"{_CHANGED} {legend}\n{diff[: self._room // 2]}{rest}"
         elif self._latest_note(_CHANGED):
-            self._change = f"{_CHANGED} are again those of the system prompt."
+            self._change_note = f"{_CHANGED} are again those of the system prompt."
         return ()
 
     def before_step(self) -> Iterator[str]:
-        if self._change and self._change not in self._latest_note(_CHANGED):
-            yield self._change
-        for page, opening in dict(self._local() if self._room else ()).items():
+        if self._change_note and self._change_note not in self._latest_note(_CHANGED):
+            yield self._change_note
+        for page, opening in dict(self._local_guidance() if self._room else ()).items():
             (block,) = blocks([page], self._root, self._room // 2)
             if block not in self._latest_note(block.partition("\n")[0]):
                 yield f"{opening}\n{block}"
 
-    def _general(self) -> tuple[list[HandbookPage], str]:
+    def _read_general(self) -> tuple[list[HandbookPage], str]:
         """Return the pages that hold everywhere, and the profile."""
         always = (rule.page for rule in self._rules if not rule.paths)
         pages = [*stack_for(self._paths.config, self._root), *always]
         for page in (page for page in pages if "\ufffd" in page.text):
             self._warn(f"Some of {page.path} cannot be read. Save it as UTF-8.")
-        return pages, self._profile()
+        return pages, self._read_profile()
 
-    def _lines(self, pages: list[HandbookPage], profile: str) -> list[str]:
+    def _to_lines(self, pages: list[HandbookPage], profile: str) -> list[str]:
         whole = blocks(pages, self._root, len(pages) * sum(len(page.text) for page in pages))
         return "\n".join([*whole, profile]).split("\n")
 
-    def _local(self) -> Iterator[tuple[HandbookPage, str]]:
-        """Yield what holds for the paths that the last step worked on."""
+    def _local_guidance(self) -> Iterator[tuple[HandbookPage, str]]:
+        """Yield the guidance for the paths that the last step worked on, with an introduction."""
         units = reversed(self._journal.view.units)
         latest = takewhile(lambda unit: not isinstance(unit.message, AssistantMessage), units)
-        paths = {path for unit in latest if unit.outcome != "blocked" for path in self._named(unit)}
+        paths = {
+            path for unit in latest if unit.outcome != "blocked" for path in self._paths_in(unit)
+        }
         for path in sorted(path for path in paths if self._root in path.parents):
             name = path.relative_to(self._root)
-            for page in self._handbooks_over(name):
+            for page in self._handbooks_above(name):
                 how = "in place of any other" if page.is_override else "too"
-                yield (
-                    page,
-                    f"Under {page.path.parent.relative_to(self._root)}/, keep to this {how}:",
-                )
+                folder = page.path.parent.relative_to(self._root)
+                yield page, f"Under {folder}/, keep to this {how}:"
             for rule in (rule for rule in self._rules if rule.paths and rule.covers(str(name))):
                 yield rule.page, f"For {name} and its like, keep to this:"
 
-    def _named(self, unit: Unit) -> Iterator[Path]:
+    def _paths_in(self, unit: Unit) -> Iterator[Path]:
+        """Yield the paths that a call touched or that its arguments name."""
         yield from map(Path, unit.access.paths)
         for key in ("path", "query", "cwd", "command") if unit.call else ():
             words = re.findall(r"[\w./-]+", str(unit.call and unit.call.arguments.get(key, "")))
-            near = (os.path.normpath(self._root / word) for word in words[:_MOST_WORDS])
+            near = (os.path.normpath(self._root / word) for word in words[:_MAX_WORDS])
             yield from map(Path, filter(os.path.exists, near))
 
-    def _handbooks_over(self, name: Path) -> list[HandbookPage]:
+    def _handbooks_above(self, name: Path) -> list[HandbookPage]:
+        """Return the handbooks of the folders between the project's own and a path."""
         pages: list[HandbookPage] = []
-        way = (self._root / each for each in (*reversed(name.parents[:-1]), name))
-        for folder in filter(os.path.isdir, way):
+        folders = (self._root / each for each in (*reversed(name.parents[:-1]), name))
+        for folder in filter(os.path.isdir, folders):
             if folder not in self._handbooks:
                 self._handbooks[folder] = handbook_in(folder)
             if page := self._handbooks[folder]:
@@ -118,6 +128,7 @@ class HandbookPlugin(Plugin):
         return pages
 
     def _latest_note(self, part: str) -> str:
+        """Return the newest visible note of Quire's that contains `part`."""
         messages = reversed(self._journal.view.messages)
         notes = (m.text for m in messages if isinstance(m, UserMessage) and m.origin == "quire")
         return next((text for text in notes if part in text), "")
@@ -130,7 +141,7 @@ class HandbookPlugin(Plugin):
 
         return list(read_rules(folder, self._warn))
 
-    def _profile(self) -> str:
+    def _read_profile(self) -> str:
         folders = self._paths.config, self._root / PROJECT_FOLDER
         if not (files := [path for each in folders if (path := each / "profile.yaml").is_file()]):
             return ""

@@ -47,7 +47,7 @@ class _Profile(Section, frozen=True):
 
 
 class HandbookRule(Record, frozen=True):
-    """With no `paths` it always holds."""
+    """Guidance for the files that match some globs, or for all if it has no `paths`."""
 
     page: HandbookPage
     paths: tuple[str, ...]
@@ -63,13 +63,13 @@ class HandbookRule(Record, frozen=True):
 def read_rules(folder: Path, warn: Callable[[str], object]) -> Iterator[HandbookRule]:
     for path in sorted(folder.rglob("*.[mM][dD]"))[:MAX_RULES]:
         try:
-            if (page := read_page(path)) and (rule := _rule(page)):
+            if (page := read_page(path)) and (rule := _parse_rule(page)):
                 yield rule
         except (UsageError, MisfitError) as error:
-            warn(f"Skipped a rule. {_named(path, error)}")
+            warn(f"Skipped a rule. {_describe_error(path, error)}")
 
 
-def _rule(page: HandbookPage) -> HandbookRule | None:
+def _parse_rule(page: HandbookPage) -> HandbookRule | None:
     parts = re.fullmatch(FRONT_MATTER, page.text)
     values = parse_mapping(f"\n{parts[1]}".encode(), page.path, newest=1) if parts else {}
     for key in (key for key in values if key.lower() in ("paths", "excludes")):
@@ -78,20 +78,23 @@ def _rule(page: HandbookPage) -> HandbookRule | None:
     text = parts[2].strip() if parts else page.text
     if not (scope.enabled and text):
         return None
-    paths, excludes = _split(scope.paths), _split(scope.excludes)
+    paths = _split_globs(scope.paths)
+    excludes = _split_globs(scope.excludes)
     excludes += (each[1:] for each in paths if each[0] == "!")
     wanted = [each for each in paths if each[0] != "!"] or (["**"] if excludes else [])
-    return HandbookRule(HandbookPage(page.path, text), _globs(wanted), _globs(excludes))
+    return HandbookRule(
+        HandbookPage(page.path, text), _expand_globs(wanted), _expand_globs(excludes)
+    )
 
 
-def _split(given: tuple[str, ...]) -> list[str]:
-    """A comma outside braces parts two globs."""
+def _split_globs(given: tuple[str, ...]) -> list[str]:
+    """Split lists of globs at the commas outside braces."""
     parts = (part for each in given for part in re.findall(r"(?:\{[^{}]*\}|[^,])+", each))
     return list(filter(None, map(str.strip, parts)))
 
 
-def _globs(given: list[str]) -> tuple[str, ...]:
-    """As in `.gitignore`: a folder stands for all in it, and a bare name fits at any depth."""
+def _expand_globs(given: list[str]) -> tuple[str, ...]:
+    """Expand globs as `.gitignore` does: a folder covers all in it, a bare name any depth."""
     bare = (each.rstrip("/") for each in given)
     plain = (re.sub(r"\A\.?/", "", each) if "/" in each else f"**/{each}" for each in bare)
     globs = tuple(form for each in plain for form in (each, f"{each}/**"))
@@ -101,7 +104,7 @@ def _globs(given: list[str]) -> tuple[str, ...]:
 
 
 def profile_text(files: list[Path], warn: Callable[[str], object]) -> str:
-    """A later file's keys win."""
+    """Describe the user's preferences for the prompt. A later file's keys win."""
     merged: dict[str, object] = {}
     for path in files:
         try:
@@ -109,14 +112,16 @@ def profile_text(files: list[Path], warn: Callable[[str], object]) -> str:
             validated(values, _Profile)
             merged |= values
         except (UsageError, MisfitError) as error:
-            warn(f"Skipped a profile. {_named(path, error)}")
-    own: _Profile = validated(merged, _Profile)
-    chosen = own.response_posture, own.validation_preference, own.commit_message_style
-    said = [_PREFERENCES[each] for each in chosen if each]
-    if own.local_only_paths:
-        said.append(f"Never commit or send off: {', '.join(own.local_only_paths)}.")
-    return one_line(f"The user's preferences: {' '.join(said)}", MAX_PROFILE) if said else ""
+            warn(f"Skipped a profile. {_describe_error(path, error)}")
+    profile: _Profile = validated(merged, _Profile)
+    chosen = profile.response_posture, profile.validation_preference, profile.commit_message_style
+    sentences = [_PREFERENCES[each] for each in chosen if each]
+    if profile.local_only_paths:
+        sentences.append(f"Never commit or send off: {', '.join(profile.local_only_paths)}.")
+    return (
+        one_line(f"The user's preferences: {' '.join(sentences)}", MAX_PROFILE) if sentences else ""
+    )
 
 
-def _named(path: Path, error: Exception) -> str:
+def _describe_error(path: Path, error: Exception) -> str:
     return f"{path}: {error}" if isinstance(error, MisfitError) else str(error)

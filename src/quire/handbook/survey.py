@@ -11,14 +11,15 @@ from quire.project.index.store import IndexStore
 
 
 def index_of(dispatcher: Dispatcher) -> AbstractAsyncContextManager[IndexStore]:
+    """Open the code index of a dispatcher's project, brought up to date."""
     host = dispatcher.host
     return current_index(host.paths.index_of(host.root), host.root, host.runner, host.emit)
 
 
-async def answers_to(
+async def run_workers(
     dispatcher: Dispatcher, worker_tasks: Sequence[WorkerTask]
 ) -> list[WorkerRun | str]:
-    """Return, for each task, its run if that succeeded and otherwise the reason."""
+    """Run workers, and return for each task its run if that succeeded, or else the reason."""
     batch = dispatcher.start(dispatcher.plan(DispatchRequest(tuple(worker_tasks))), "user")
     await dispatcher.see_through(batch)
 

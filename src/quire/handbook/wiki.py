@@ -23,7 +23,7 @@ FOLDER = f"{PROJECT_FOLDER}/wiki"
 PAGES = {"simple": 4, "medium": 10, "detailed": 24}
 
 _SMALLEST_PART = 50  # lines
-_MOST_SOURCES = 30
+_MAX_SOURCES = 30
 _LIST_MARK = "A model wrote these pages. Quire writes this list anew."
 
 
@@ -36,18 +36,19 @@ class PageDigests(Record, frozen=True):
 
 
 class WikiState(Record, frozen=True):
-    """`folders` is the plan. The top of the project is the empty one."""
+    """The wiki's `meta.json`. `folders` are those that get a page, and the empty one is the top."""
 
     version: int
     folders: list[str]
     pages: dict[str, PageDigests] = {}
 
 
-def planned(lines: Mapping[str, int], depth: str) -> list[str]:
+def plan_folders(lines: Mapping[str, int], depth: str) -> list[str]:
     """Choose folders for pages, by splitting whichever page would cover the most lines."""
-    total, folders = sum(lines.values()), [""]
-    most = PAGES.get(depth) or (4 if total < 20_000 else 10 if total < 200_000 else 24)
-    while len(parts := sources_by_folder(list(lines), folders)) < most:
+    total = sum(lines.values())
+    folders = [""]
+    max_pages = PAGES.get(depth) or (4 if total < 20_000 else 10 if total < 200_000 else 24)
+    while len(parts := sources_by_folder(list(lines), folders)) < max_pages:
         sizes = Counter[str]()
         for folder, paths in parts.items():
             for path in paths:
@@ -61,7 +62,7 @@ def planned(lines: Mapping[str, int], depth: str) -> list[str]:
 
 
 def sources_by_folder(paths: Sequence[str], folders: Sequence[str]) -> dict[str, list[str]]:
-    """A file belongs to the deepest folder above it."""
+    """Group files under the deepest of the folders that holds them."""
     parts: dict[str, list[str]] = {}
     deepest_first = sorted(folders, key=len, reverse=True)
     for path in paths:
@@ -72,7 +73,8 @@ def sources_by_folder(paths: Sequence[str], folders: Sequence[str]) -> dict[str,
 
 def page_lines(root: Path, query: str) -> list[str]:
     """Describe the pages that hold all of these words."""
-    words, lines = query.lower().split(), []
+    words = query.lower().split()
+    lines = []
     for page in filter(None, map(read_page, sorted((root / FOLDER).glob("*.md")))):
         summary = re.search(r"(?m)^summary: (.*)", page.text)
         if all(word in page.text.lower() for word in words):
@@ -81,25 +83,29 @@ def page_lines(root: Path, query: str) -> list[str]:
 
 
 class Wiki:
+    """The wiki's folder: its pages, their list, and the record of what each was written from."""
+
     def __init__(self, root: Path) -> None:
-        self._root, self._folder = root, root / FOLDER
+        self._root = root
+        self._folder = root / FOLDER
         self.meta = WikiState(FORMAT_VERSION, [])
         if (path := self._folder / "meta.json").exists():
             self.meta = read_stored(path, WikiState, newest=FORMAT_VERSION, remedy="Delete it")
 
-    def name_of(self, folder: str) -> str:
+    def page_path(self, folder: str) -> str:
         return f"{FOLDER}/{folder.replace('/', '--')}{'.part' if folder else 'top'}.md"
 
     def state(self, folder: str, sources: str) -> str:
-        """A page that is not as Quire wrote it is `edited`, and stays the user's."""
-        written, path = self.meta.pages.get(folder), self._root / self.name_of(folder)
+        """Return `missing`, `stale`, `current` or `edited`. An edited page stays the user's."""
+        written = self.meta.pages.get(folder)
+        path = self._root / self.page_path(folder)
         if not path.exists():
             return "missing"
         if not written or written.text != _digest(path.read_text("utf-8-sig", "replace")):
             return "edited"
         return "current" if written.sources == sources else "stale"
 
-    def digest_of(self, paths: Sequence[str]) -> str:
+    def hash_sources(self, paths: Sequence[str]) -> str:
         digest = hashlib.sha256()
         for path in sorted(paths):
             with suppress(OSError):
@@ -107,35 +113,33 @@ class Wiki:
         return digest.hexdigest()[:16]
 
     def write(self, folder: str, paths: Sequence[str], sources: str, body: str) -> None:
+        """Write a folder's page. `sources` is the digest of the `paths` that it describes."""
         prose = (line for line in body.splitlines() if line.strip() and line[0] not in "#`")
         summary = one_line(re.split(r"(?<=\.) ", next(prose, ""))[0], 200)
-        front = {
-            "title": folder or self._root.name,
-            "summary": summary,
-            "sources": paths[:_MOST_SOURCES],
-        }
+        title = folder or self._root.name
+        front = {"title": title, "summary": summary, "sources": paths[:_MAX_SOURCES]}
         keys = (f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in front.items())
         text = well_formed("\n".join(["---", *keys, "---", "", body.strip(), ""]))
         own_folder(self._root, "wiki")
-        (self._root / self.name_of(folder)).write_text(text, "utf-8")
+        (self._root / self.page_path(folder)).write_text(text, "utf-8")
         self.meta.pages[folder] = PageDigests(sources, _digest(text), summary)
 
     def save(self, folders: Sequence[str], in_use: Sequence[str]) -> None:
         """Remove the pages of parts that have gone, and write the list of the rest."""
         for folder in self.meta.pages.keys() - set(in_use):
             if self.state(folder, "") == "stale":
-                (self._root / self.name_of(folder)).unlink()
+                (self._root / self.page_path(folder)).unlink()
             del self.meta.pages[folder]
         self.meta = WikiState(FORMAT_VERSION, list(folders), dict(sorted(self.meta.pages.items())))
         rows = (
-            f"- [{folder or '.'}/](<{posixpath.basename(self.name_of(folder))}>): {page.summary}"
+            f"- [{folder or '.'}/](<{posixpath.basename(self.page_path(folder))}>): {page.summary}"
             for folder, page in self.meta.pages.items()
         )
-        own = own_folder(self._root, "wiki")
-        if not (present := read_page(own / "index.md")) or _LIST_MARK in present.text:
+        wiki_folder = own_folder(self._root, "wiki")
+        if not (present := read_page(wiki_folder / "index.md")) or _LIST_MARK in present.text:
             text = "\n".join([f"# {self._root.name}\n\n{_LIST_MARK}\n", *rows, ""])
-            (own / "index.md").write_text(well_formed(text), "utf-8")
-        (own / "meta.json").write_bytes(msgspec.json.format(to_json(self.meta)) + b"\n")
+            (wiki_folder / "index.md").write_text(well_formed(text), "utf-8")
+        (wiki_folder / "meta.json").write_bytes(msgspec.json.format(to_json(self.meta)) + b"\n")
 
 
 def _digest(text: str) -> str:

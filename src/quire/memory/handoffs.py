@@ -13,7 +13,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, now
 from quire.core.text import MB, one_line, well_formed
 from quire.ledger.entries import BoardSet, Remembered
-from quire.memory.bank import MAX_TEXT, saved
+from quire.memory.bank import MAX_TEXT, with_note
 from quire.memory.tasks import task_line, with_status, with_tasks
 from quire.settings.paths import PROJECT_FOLDER
 from quire.storage.stored import parse_stored
@@ -31,6 +31,8 @@ class _Note(Record, frozen=True):
 
 
 class Handoff(Record, frozen=True):
+    """The tasks and notes that a session leaves, as stored in the JSON block of its file."""
+
     version: int
     status: str = ""
     tasks: list[str] = []
@@ -39,7 +41,8 @@ class Handoff(Record, frozen=True):
     blocked: dict[str, str] = {}
     """What some of the tasks wait for."""
 
-    def board_after(self, board: BoardSet) -> BoardSet:
+    def add_to_board(self, board: BoardSet) -> BoardSet:
+        """Return the board with the handoff's tasks that it lacks."""
         known = {task.title for task in board.tasks}
         for title in (title for title in self.tasks if title not in known):
             board = with_tasks(board, [title])
@@ -47,29 +50,30 @@ class Handoff(Record, frozen=True):
                 board = with_status(board, board.tasks[-1].id, "blocked", self.blocked[title])
         return board
 
-    def added_to(self, bank: Remembered) -> Remembered:
+    def add_to_memory(self, memory: Remembered) -> Remembered:
+        """Return the memory with the handoff's notes."""
         for entry in self.knowledge:
-            bank = saved(bank, "knowledge", entry.content)
+            memory = with_note(memory, "knowledge", entry.content)
         for entry in self.procedural:
-            bank = saved(bank, "procedural", entry.content)
-        return replace(bank, status=bank.status or one_line(self.status, MAX_TEXT), usage=None)
+            memory = with_note(memory, "procedural", entry.content)
+        return replace(memory, status=memory.status or one_line(self.status, MAX_TEXT), usage=None)
 
 
 def write_handoff(
-    root: Path, session: str, board: BoardSet, bank: Remembered, redact: Callable[[str], str]
+    root: Path, session: str, board: BoardSet, memory: Remembered, redact: Callable[[str], str]
 ) -> Path:
-    """A session's later handoff takes the place of its earlier one.
+    """Write a session's handoff file, in place of its earlier one.
 
-    Otherwise an empty one is refused, as it would hide another session's from `newest_handoff`.
+    An empty first one is refused, since it would hide another session's from `newest_handoff`.
     """
-    shelves = (bank.knowledge, bank.procedural)
+    kinds = (memory.knowledge, memory.procedural)
     knowledge, procedural = (
-        [_Note(redact(text), name) for name, text in each.items()] for each in shelves
+        [_Note(redact(text), name) for name, text in each.items()] for each in kinds
     )
-    unsettled = [redact(t.title) for t in board.tasks if t.is_open or t.status == "blocked"]
+    unfinished = [redact(t.title) for t in board.tasks if t.is_open or t.status == "blocked"]
     blocked = {redact(t.title): redact(t.note) for t in board.tasks if t.status == "blocked"}
     handoff = Handoff(
-        FORMAT_VERSION, redact(bank.status), unsettled, knowledge, procedural, blocked
+        FORMAT_VERSION, redact(memory.status), unfinished, knowledge, procedural, blocked
     )
     path = own_folder(root, FOLDER, is_ignored=True) / f"{session}.md"
     if handoff == Handoff(FORMAT_VERSION) and not path.exists():
@@ -92,6 +96,7 @@ def newest_handoff(root: Path) -> tuple[Path, Handoff]:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             found = _BLOCK.search(file.read(MB))
         if found:
-            block, remedy = found[1].encode(), "Mend or delete it"
+            block = found[1].encode()
+            remedy = "Mend or delete it"
             return path, parse_stored(block, path, Handoff, newest=FORMAT_VERSION, remedy=remedy)
     raise UsageError(f"There is no handoff in {folder}. /memory handoff writes one.")

@@ -25,23 +25,26 @@ _ADVICE = {
     "destructive-cleanup": "Do not clean up in that way.",
     "tool-loop": "When a call gives the same result again, try something else.",
 }
-"""For the findings that the model could have avoided, the most telling first."""
+"""Advice for each finding that the model could have avoided, the most telling first."""
 
 
 def propose(paths: Paths, evidence: str, text: str | None, *, is_global: bool) -> Lesson:
-    """Without `text`, the lesson is drawn from a finding. One that exists gains the evidence."""
+    """Store a lesson for approval, or add the evidence to the same one if it exists.
+
+    Without `text`, the lesson is made from a finding of the evidence.
+    """
     runs = RunArchive(paths)
-    ref, dossiers = _evidence(runs, evidence)
-    every = (each for dossier in dossiers for each in dossier.findings)
+    ref, records = _load_evidence(runs, evidence)
+    every = (each for record in records for each in record.findings)
     found = {each.tag: each.message for each in every if each.severity != "info"}
-    drawn = (
+    from_findings = (
         f"An earlier run: {found[tag]} {advice}" for tag, advice in _ADVICE.items() if tag in found
     )
-    if not (text := one_line(runs.redact(text or next(drawn, "")), MAX_TEXT + 1)):
+    if not (text := one_line(runs.redact(text or next(from_findings, "")), MAX_TEXT + 1)):
         raise UsageError(f"Nothing went wrong in {ref}. Say what it teaches with --lesson.")
     if len(text) > MAX_TEXT:
         raise UsageError(f"A lesson has at most {MAX_TEXT} characters. Shorten it.")
-    project = next(dossier.receipt.project for dossier in dossiers if dossier.receipt)
+    project = next(record.receipt.project for record in records if record.receipt)
     new = Lesson(
         new_id(), "global" if is_global else "repo", project, text, [ref], datetime.now(UTC)
     )
@@ -55,31 +58,36 @@ def propose(paths: Paths, evidence: str, text: str | None, *, is_global: bool) -
 
 
 def decide(paths: Paths, name: str, *, approved: bool) -> Lesson:
-    """Approval needs the evidence to verify still, and starts the lesson's days anew."""
-    start, moment = name.strip().lower(), datetime.now(UTC)
+    """Approve or reject a lesson. Approval verifies the evidence again, and resets the age."""
+    prefix = name.strip().lower()
+    decided_at = datetime.now(UTC)
     with amended_lessons(paths) as lessons:
-        found = [at for at, each in enumerate(lessons) if start and each.id.startswith(start)]
+        found = [at for at, each in enumerate(lessons) if prefix and each.id.startswith(prefix)]
         if len(found) != 1:
             raise UsageError(f"`{name}` does not name one lesson. `quire memory list` shows them.")
-        lesson = replace(lessons[found[0]], approved=False, rejected_at=moment)
+        lesson = replace(lessons[found[0]], approved=False, rejected_at=decided_at)
         if approved:
             for ref in lesson.evidence_refs[-1:]:
-                _evidence(RunArchive(paths), ref)
-            lesson = replace(lesson, approved=True, rejected_at=None, last_verified_at=moment)
+                _load_evidence(RunArchive(paths), ref)
+            lesson = replace(lesson, approved=True, rejected_at=None, last_verified_at=decided_at)
         lessons[found[0]] = lesson
     return lesson
 
 
-def _evidence(runs: RunArchive, name: str) -> tuple[str, list[RunEvidence]]:
-    """It is named as a bundle is, or by a run's id. The bundle need not have been built."""
+def _load_evidence(runs: RunArchive, name: str) -> tuple[str, list[RunEvidence]]:
+    """Load and verify the evidence that a run's id or a bundle's name stands for.
+
+    The bundle need not have been built.
+    """
     kind, _, rest = name.strip().lower().rpartition("-")
     files: list[Path]
     if kind == "session":
         rest, files = receipts_of_session(runs, rest)
     else:
-        kind, files = "run", [runs.find(rest)]
+        kind = "run"
+        files = [runs.find(rest)]
         rest = files[0].stem
-    dossiers = [RunEvidence.of(runs.paths, path) for path in files]
-    for fault in (fault for dossier in dossiers for fault in dossier.verdict.faults):
+    records = [RunEvidence.of(runs.paths, path) for path in files]
+    for fault in (fault for record in records for fault in record.verdict.faults):
         raise UsageError(f"That evidence does not verify. {fault}")
-    return f"{kind}-{rest}", dossiers
+    return f"{kind}-{rest}", records

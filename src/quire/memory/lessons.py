@@ -1,4 +1,4 @@
-"""Lessons that outlast sessions. Each rests on evidence, and is used only once it is approved."""
+"""Lessons, which outlast sessions. Each rests on evidence, and is used only once it is approved."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,16 +17,16 @@ from quire.storage.stored import read_stored
 FORMAT_VERSION = 1
 MAX_RECORDS = 500
 MAX_TEXT = 500
-MOST_USED, MOST_CHARACTERS = 5, 1_600
-"""In a prompt. That is about 400 tokens."""
+MAX_IN_PROMPT = 5
+MAX_PROMPT_CHARACTERS = 1_600  # about 400 tokens
 KEPT_DAYS = {False: 30, True: 180}
-"""By whether it is approved."""
+"""The days until a lesson is stale, by whether it is approved."""
 
 _OPENING = "Lessons that the user has approved from earlier work:"
 
 
 class Lesson(Record, frozen=True, omit_defaults=False):
-    """One of the scope `repo` holds only in its `project`."""
+    """A stored lesson. One of the scope `repo` holds only in its `project`."""
 
     id: str
     scope: Literal["global", "repo"]
@@ -62,6 +62,7 @@ def read_lessons(paths: Paths) -> list[Lesson]:
 
 @contextmanager
 def amended_lessons(paths: Paths) -> Iterator[list[Lesson]]:
+    """Yield the lessons to be changed in place, and then save them, under a lock."""
     with locked(paths.lessons):
         yield (lessons := read_lessons(paths))
         if len(lessons) > MAX_RECORDS:
@@ -71,17 +72,20 @@ def amended_lessons(paths: Paths) -> Iterator[list[Lesson]]:
 
 
 def in_use(lessons: list[Lesson], root: Path) -> list[Lesson]:
-    """The project's own come first, and then the most recently approved."""
-    fitting = [
+    """Choose the lessons for the prompt: the project's first, then the latest approved."""
+    eligible = [
         each
         for each in lessons
         if each.approved and each.evidence_refs and not each.is_stale
         if each.scope == "global" or each.project == str(root)
     ]
-    fitting.sort(key=lambda each: (each.scope == "repo", str(each.last_verified_at)), reverse=True)
+    eligible.sort(key=lambda each: (each.scope == "repo", str(each.last_verified_at)), reverse=True)
     chosen: list[Lesson] = []
-    for each in fitting:
-        if len(chosen) < MOST_USED and len(lessons_text([*chosen, each])) <= MOST_CHARACTERS:
+    for each in eligible:
+        if (
+            len(chosen) < MAX_IN_PROMPT
+            and len(lessons_text([*chosen, each])) <= MAX_PROMPT_CHARACTERS
+        ):
             chosen.append(each)
     return chosen
 

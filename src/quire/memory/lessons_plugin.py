@@ -11,10 +11,12 @@ from quire.settings.paths import Paths
 
 
 class LessonsPlugin(Plugin):
-    """They are read once, so that one approved meanwhile does not change the prompt."""
+    """Plugin that puts approved lessons in the prompt. It reads them once, so that stays fixed."""
 
     def __init__(self, paths: Paths, root: Path, emit: Listener) -> None:
-        self._paths, self._root, self._emit = paths, root, emit
+        self._paths = paths
+        self._root = root
+        self._emit = emit
 
     def configure(self, config: TurnConfig) -> str:
         return self._text

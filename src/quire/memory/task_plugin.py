@@ -1,4 +1,4 @@
-"""Memory within a session: rules that need no model, and an optional model in the background."""
+"""The plugins that keep the session's memory, its open tasks and lessons before the model."""
 
 import asyncio
 import re
@@ -17,29 +17,36 @@ from quire.core.events import Event, StepStarted, ToolEnded, TurnEnded
 from quire.core.process import Runner
 from quire.core.records import to_json
 from quire.core.text import block, one_line
-from quire.memory.bank import bank_lines, forgotten, saved
+from quire.memory.bank import memory_lines, with_note, without_note
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
 _VARYING = re.compile(r"\b\d+(\.\d+)? ?m?s(ec)?\b|\S*/blobs/\S+|0x[0-9a-f]+|\n\[quire\] .*")
 """Parts of a result that differ although the failure is the same."""
-_MOST_CHECKS = 5
+_MAX_CHECKS = 5
 
 
 class TaskMemoryPlugin(Plugin):
+    """Plugin that notes repeated failures, and runs the optional background model."""
+
     def __init__(
-        self, paths: Paths, journal: Journal, runner: Runner, keys: Callable[[], Collection[str]]
+        self, paths: Paths, journal: Journal, runner: Runner, secrets: Callable[[], Collection[str]]
     ) -> None:
-        self._paths, self._journal, self._runner, self._keys = paths, journal, runner, keys
-        self._settings, self._room = Settings(), 0
+        self._paths = paths
+        self._journal = journal
+        self._runner = runner
+        self._secrets = secrets
+        self._settings = Settings()
+        self._max_characters = 0
         self._failures = defaultdict[str, Counter[int]](Counter)
         self._notes: list[str] = []
-        self._calls = self._errors_running = 0
+        self._calls = self._consecutive_errors = 0
         self._is_stuck = False
         self._reflecting: asyncio.Task[None] | None = None
 
     def configure(self, config: TurnConfig) -> str:
-        self._settings, self._room = config.settings, config.model.info.window // 8
+        self._settings = config.settings
+        self._max_characters = config.model.info.window // 8
         return ""
 
     def listen(self, event: Event) -> None:
@@ -49,31 +56,35 @@ class TaskMemoryPlugin(Plugin):
             self._observe(event)
         elif isinstance(event, StepStarted | TurnEnded) and self._is_time_to_reflect:
             self._reflecting = asyncio.create_task(self._reflect(self._is_stuck))
-            self._calls, self._is_stuck = 0, False
+            self._calls = 0
+            self._is_stuck = False
 
     def before_step(self) -> list[str]:
-        notes, self._notes = self._notes, []
+        notes = self._notes
+        self._notes = []
         return [f"Memory: {text}" for text in notes]
 
     def pinned_notes(self) -> Iterator[str]:
         view = self._journal.view
-        checks = list(view.checks.items())[-_MOST_CHECKS:]
+        checks = list(view.checks.items())[-_MAX_CHECKS:]
         results = [
             f"{one_line(name, 80)} last {'passed' if ok else 'failed'}" for name, ok in checks
         ]
-        yield block("memory", [*results, *bank_lines(view.bank, self._room)])
+        yield block("memory", [*results, *memory_lines(view.bank, self._max_characters)])
 
     def hand_off(self) -> Path:
+        """Write the session's handoff file, and return its path."""
         from quire.memory.handoffs import write_handoff
         from quire.receipts.redaction import Redactor
 
-        view, session = self._journal.view, self._journal.ledger.header.id
+        view = self._journal.view
+        session = self._journal.ledger.header.id
         return write_handoff(
-            Path(view.root), session, view.board, view.bank, Redactor(self._keys())
+            Path(view.root), session, view.board, view.bank, Redactor(self._secrets())
         )
 
     async def aclose(self) -> None:
-        """What a background model has learnt is left for the next session."""
+        """Stop the background model, and leave what it has learnt for the next session."""
         if self._reflecting:
             self._reflecting.cancel()
             await asyncio.wait([self._reflecting])
@@ -82,32 +93,34 @@ class TaskMemoryPlugin(Plugin):
                     self.hand_off()
 
     def _observe(self, ended: ToolEnded) -> None:
-        """A failure is remembered from its second time until the same call succeeds."""
+        """Count a call. A failure is remembered from its second time until the call succeeds."""
         self._calls += 1
-        self._errors_running = self._errors_running + 1 if ended.outcome == "error" else 0
-        self._is_stuck |= self._errors_running == 2
-        what = f"`{one_line(ended.call.summary, 200)}` has failed twice in the same way"
-        bank = self._journal.view.bank
-        earlier = next((n for n, text in bank.procedural.items() if text.startswith(what)), None)
+        self._consecutive_errors = self._consecutive_errors + 1 if ended.outcome == "error" else 0
+        self._is_stuck |= self._consecutive_errors == 2
+        summary = f"`{one_line(ended.call.summary, 200)}` has failed twice in the same way"
+        memory = self._journal.view.bank
+        earlier = next(
+            (n for n, text in memory.procedural.items() if text.startswith(summary)), None
+        )
         if ended.outcome == "ok":
-            self._failures.pop(what, None)
+            self._failures.pop(summary, None)
             if earlier:
-                self._journal.record(replace(forgotten(bank, earlier), usage=None))
+                self._journal.record(replace(without_note(memory, earlier), usage=None))
         elif ended.outcome == "error":
-            said = _VARYING.sub("", ended.message.text).strip()
-            self._failures[what][failure := hash((to_json(ended.call.arguments), said))] += 1
-            if self._failures[what][failure] == 2:
-                self._notes.append(f"{what}. Find the cause before you try it again.")
-                bank = saved(bank, "procedural", f"{what}: {one_line(said, 200)}", earlier)
-                self._journal.record(replace(bank, usage=None))
+            error = _VARYING.sub("", ended.message.text).strip()
+            self._failures[summary][failure := hash((to_json(ended.call.arguments), error))] += 1
+            if self._failures[summary][failure] == 2:
+                self._notes.append(f"{summary}. Find the cause before you try it again.")
+                memory = with_note(
+                    memory, "procedural", f"{summary}: {one_line(error, 200)}", earlier
+                )
+                self._journal.record(replace(memory, usage=None))
                 self._is_stuck = True
 
     @property
     def _is_time_to_reflect(self) -> bool:
-        background, every = (
-            self._settings.background,
-            self._settings.memory.intervention.every_n_tools,
-        )
+        background = self._settings.background
+        every = self._settings.memory.intervention.every_n_tools
         is_free = not self._reflecting or self._reflecting.done()
         is_due = self._is_stuck or self._calls >= every
         return bool(background.target or background.model) and is_free and is_due

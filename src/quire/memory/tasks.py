@@ -1,4 +1,4 @@
-"""The task board: each change makes a whole new one."""
+"""The task board, of which each change makes a new copy, and the `tasks` tool that edits it."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,7 @@ MAX_TEXT = 300
 
 
 def with_tasks(board: BoardSet, titles: Sequence[str], user_task: str | None = None) -> BoardSet:
+    """Return the board with new tasks at its end."""
     if not (titles := [one_line(title, MAX_TEXT) for title in titles if title.strip()]):
         raise ToolError("Give `tasks`, a list of short titles.")
     if len(board.tasks) + len(titles) > MAX_TASKS:
@@ -23,17 +24,17 @@ def with_tasks(board: BoardSet, titles: Sequence[str], user_task: str | None = N
 
 
 def with_status(board: BoardSet, name: str, status: TaskStatus, note: str = "") -> BoardSet:
-    """Only one task is active, so starting another puts it back."""
+    """Return the board with a task's status set. Starting one puts the active one back."""
     wanted = f"t{name.strip().lower().removeprefix('t')}"
     if all(task.id != wanted for task in board.tasks):
         raise ToolError(f"There is no task `{name}`.\n{board_text(board)}")
 
-    def changed(task: BoardTask) -> BoardTask:
+    def update(task: BoardTask) -> BoardTask:
         if task.id == wanted:
             return replace(task, status=status, note=one_line(note, MAX_TEXT))
         return replace(task, status="pending") if task.status == status == "active" else task
 
-    return BoardSet(board.title, tuple(map(changed, board.tasks)), board.made)
+    return BoardSet(board.title, tuple(map(update, board.tasks)), board.made)
 
 
 def task_line(task: BoardTask) -> str:

@@ -49,7 +49,7 @@ def tasks_tool(services: SessionServices) -> Tool:
             elif action == "add":
                 board = with_tasks(board, tasks or [title])
             elif action == "pick":
-                board = _picked(board, session.root, id)
+                board = _pick_user_task(board, session.root, id)
             elif action != "list":
                 board = with_status(board, id, _STATUSES[action], note)
             _mark_done_in_inbox(set(board.tasks).difference(before.tasks), session.root)
@@ -62,7 +62,8 @@ def tasks_tool(services: SessionServices) -> Tool:
     return tasks
 
 
-def _picked(board: BoardSet, root: Path, name: str) -> BoardSet:
+def _pick_user_task(board: BoardSet, root: Path, name: str) -> BoardSet:
+    """Return the board with a task that the user has handed over, and mark that as picked."""
     from quire.memory.user_tasks import UserTasks
 
     task = (inbox := UserTasks(root)).find(name)

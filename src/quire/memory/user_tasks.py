@@ -1,6 +1,7 @@
 """The user's inbox of tasks, which outlasts sessions and is theirs to hand to the model."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +20,8 @@ Status = Literal["open", "handed", "picked", "done", "dropped"]
 
 
 class UserTask(Record, frozen=True):
+    """A task in the user's inbox."""
+
     id: str
     title: str
     status: Status
@@ -31,48 +34,49 @@ class UserTask(Record, frozen=True):
         return self.status not in ("done", "dropped")
 
 
-class _TasksFile(Record, frozen=True):
+class _TasksFile(Record, frozen=False):
     version: int
     next_id: int
     tasks: list[UserTask]
 
 
 class UserTasks:
+    """The inbox of one project, stored in `user-tasks.json`."""
+
     def __init__(self, root: Path) -> None:
         self._path = root / PROJECT_FOLDER / "user-tasks.json"
 
     @property
-    def open(self) -> list[UserTask]:
+    def open_tasks(self) -> list[UserTask]:
         return [task for task in self._read().tasks if task.is_open]
 
     def add(self, title: str) -> UserTask:
-        def added(file: _TasksFile) -> _TasksFile:
+        with self._editing() as file:
             task = UserTask(f"u{file.next_id}", title, "open", now(), now())
-            return _TasksFile(FORMAT_VERSION, file.next_id + 1, [*file.tasks, task])
-
-        return self._amend(added).tasks[-1]
+            file.tasks.append(task)
+            file.next_id += 1
+        return task
 
     def find(self, name: str) -> UserTask:
         wanted = f"u{name.strip().lower().removeprefix('u')}"
-        for task in (task for task in self.open if task.id == wanted):
-            return task
+        for task in self.open_tasks:
+            if task.id == wanted:
+                return task
         raise UsageError(f"There is no open task `{name}` in the inbox.")
 
     def mark(self, name: str, status: Status) -> None:
-        """One that is settled stays so."""
+        """Set a task's status. One that is done or dropped stays so."""
+        with self._editing() as file:
+            for index, task in enumerate(file.tasks):
+                if task.id == name and task.is_open:
+                    file.tasks[index] = replace(task, status=status, updated_at=now())
 
-        def marked(task: UserTask) -> UserTask:
-            is_due = task.id == name and task.is_open
-            return replace(task, status=status, updated_at=now()) if is_due else task
-
-        self._amend(lambda file: replace(file, tasks=list(map(marked, file.tasks))))
-
-    def _amend(self, change: Callable[[_TasksFile], _TasksFile]) -> _TasksFile:
+    @contextmanager
+    def _editing(self) -> Iterator[_TasksFile]:
         self._path.parent.mkdir(exist_ok=True)
         with locked(self._path):
-            file = change(self._read())
+            yield (file := self._read())
             save(self._path, msgspec.json.format(to_json(file)) + b"\n")
-        return file
 
     def _read(self) -> _TasksFile:
         if self._path.is_symlink():

@@ -31,7 +31,10 @@ _STYLES: dict[Any, str] = {
 
 
 class Highlighter:
-    """Keeps the lines since the last blank one outside a string, which a lexer needs as context."""
+    """A syntax highlighter for code that arrives a few lines at a time.
+
+    It keeps the lines since the last blank one outside a string, which a lexer needs as context.
+    """
 
     def __init__(self, language: str) -> None:
         self._lexer = _lexer(language.lower())
@@ -42,15 +45,18 @@ class Highlighter:
         if self._lexer is None or max(map(len, safe), default=0) > _MAX_LINE_LENGTH:
             yield from map(Text, safe)
             return
-        every, known = [*self._context, *safe], len(self._context)
-        whole, start, number = Text(), 0, 0
-        for kind, value in self._lexer.get_tokens("\n".join(every) + "\n"):
+        all_lines = [*self._context, *safe]
+        context_length = len(self._context)
+        whole = Text()
+        start = 0
+        number = 0
+        for kind, value in self._lexer.get_tokens("\n".join(all_lines) + "\n"):
             style = next((style for each, style in _STYLES.items() if kind in each), "")
             whole.append(value, style)
-            for ended in range(number, min(len(every), number := number + value.count("\n"))):
-                start = ended if not style and not every[ended].strip() else start
-        self._context = every[start:][-_MAX_CONTEXT:]
-        coloured = whole.split("\n", allow_blank=True)[known : len(every)]
+            for ended in range(number, min(len(all_lines), number := number + value.count("\n"))):
+                start = ended if not style and not all_lines[ended].strip() else start
+        self._context = all_lines[start:][-_MAX_CONTEXT:]
+        coloured = whole.split("\n", allow_blank=True)[context_length : len(all_lines)]
         # A lexer may drop or add text, and the code matters more than its colours.
         yield from coloured if [line.plain for line in coloured] == safe else map(Text, safe)
 

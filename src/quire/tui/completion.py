@@ -16,30 +16,32 @@ from quire.workspace.walk import walk
 
 MAX_PATHS = 50_000
 
-_MOST = 30
+_MAX_SUGGESTIONS = 30
 _FRESH_SECONDS = 10
 
 
 class Completer:
-    """`changed` is called when the project's files have been listed anew."""
+    """The source of the composer's suggestions. It calls `on_listed` with each new file list."""
 
-    def __init__(self, chat: ChatController, changed: Callable[[], None]) -> None:
-        self._chat, self._changed = chat, changed
+    def __init__(self, chat: ChatController, on_listed: Callable[[], None]) -> None:
+        self._chat = chat
+        self._on_listed = on_listed
         self._paths: list[str] = []
         self._listed_at = -float("inf")
         self._listing: asyncio.Task[None] | None = None
 
     def __call__(self, before: str) -> list[Suggestion]:
+        """Return the suggestions for the text before the cursor."""
         if found := re.fullmatch(r"/([\w-]*)", before):
             known = {name: each.summary for name, each in commands().items()}
             known |= {n: t.description for n, t in self._chat.templates.items() if n not in known}
-            fitting = (name for name in known if name.startswith(found[1].lower()))
-            return [Suggestion(f"/{name}", before, known[name]) for name in fitting]
+            matches = (name for name in known if name.startswith(found[1].lower()))
+            return [Suggestion(f"/{name}", before, known[name]) for name in matches]
         if (found := re.fullmatch(r"/([\w-]+) +(\w+)", before)) and found[1] in commands():
             words = commands()[found[1]].words
             return [Suggestion(w, found[2]) for w in words if w.startswith(found[2])]
         if found := re.search(r"(?<!\S)@((?:\\ |\S)*)\Z", before[-500:]):
-            paths = self._fitting(found[1].replace("\\ ", " "))
+            paths = self._matching_paths(found[1].replace("\\ ", " "))
             return [Suggestion("@" + path.replace(" ", "\\ "), found[0]) for path in paths]
         return []
 
@@ -48,44 +50,41 @@ class Completer:
             self._listing.cancel()
             await asyncio.wait([self._listing])
 
-    def _fitting(self, typed: str) -> list[str]:
+    def _matching_paths(self, typed: str) -> list[str]:
         if not typed or typed.startswith(("/", "~", "../")) or typed.endswith("/"):
-            return _in_folder(self._chat.root, typed)
+            return _folder_entries(self._chat.root, typed)
         if time.monotonic() - self._listed_at > _FRESH_SECONDS:
             self._listed_at = time.monotonic()
-            self._listing = asyncio.create_task(self._list())
+            self._listing = asyncio.create_task(self._list_files())
         wanted = typed.lower()
-        fitting = [path for path in self._paths if wanted in path.lower()]
+        matches = [path for path in self._paths if wanted in path.lower()]
 
         def rank(path: str) -> tuple[bool, int]:
             return wanted not in path.rstrip("/").rpartition("/")[2].lower(), len(path)
 
-        return list(
-            dict.fromkeys(
-                [*_in_folder(self._chat.root, typed), *heapq.nsmallest(_MOST, fitting, rank)]
-            )
-        )
+        best = heapq.nsmallest(_MAX_SUGGESTIONS, matches, rank)
+        return list(dict.fromkeys([*_folder_entries(self._chat.root, typed), *best]))
 
-    async def _list(self) -> None:
-        root, paths = self._chat.root, []
+    async def _list_files(self) -> None:
+        root = self._chat.root
+        paths = []
         with suppress(OSError):
             async for entry in walk(root, root, self._chat.services.tool_env.runner, None, False):
                 paths.append(entry.path.removeprefix(f"{root}/") + ("/" if entry.is_dir() else ""))
                 if len(paths) == MAX_PATHS:
                     break
         self._paths = paths
-        self._changed()
+        self._on_listed()
 
 
-def _in_folder(root: Path, typed: str) -> list[str]:
+def _folder_entries(root: Path, typed: str) -> list[str]:
     folder, slash, start = typed.rpartition("/")
     try:
         with os.scandir(root / os.path.expanduser(folder + slash)) as entries:  # noqa: PTH111
-            fitting = (
-                e for e in entries if e.name.startswith(start) and (start or e.name[0] != ".")
-            )
-            return sorted(folder + slash + e.name + ("/" if e.is_dir() else "") for e in fitting)[
-                :_MOST
-            ]
+            return sorted(
+                folder + slash + entry.name + ("/" if entry.is_dir() else "")
+                for entry in entries
+                if entry.name.startswith(start) and (start or entry.name[0] != ".")
+            )[:_MAX_SUGGESTIONS]
     except (OSError, ValueError):
         return []

@@ -1,4 +1,4 @@
-"""Where the user types: an editor of several lines, with history and suggestions."""
+"""The composer: the multi-line editor where the user types, with history and suggestions."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from quire.tui.history import InputHistory
 
 
 class Suggestion(Record, frozen=True):
-    """`text` takes the place of the `typed` characters before the cursor."""
+    """A completion. `text` replaces the `typed` characters before the cursor."""
 
     text: str
     typed: str
@@ -22,12 +22,14 @@ class Suggestion(Record, frozen=True):
 
 
 class Composer:
+    """The text being typed, its suggestions, and the history of what was sent."""
+
     def __init__(self, history: InputHistory) -> None:
         self.history = history
         self.buffer = Buffer(multiline=True, tempfile_suffix=".md")
         self.suggest: Callable[[str], Sequence[Suggestion]] = lambda _: ()
         self.suggestions: Sequence[Suggestion] = ()
-        self.chosen = 0
+        self.selected = 0
         self.buffer.on_text_changed += lambda _: self.refresh()
         self.buffer.on_cursor_position_changed += lambda _: self.refresh()
 
@@ -38,15 +40,16 @@ class Composer:
         return text if "\n" in text else text.strip()
 
     def refresh(self) -> None:
-        self.suggestions, self.chosen = self.suggest(self.buffer.document.text_before_cursor), 0
+        self.suggestions = self.suggest(self.buffer.document.text_before_cursor)
+        self.selected = 0
 
-    def put(self, text: str) -> None:
+    def set_text(self, text: str) -> None:
         """Replace the text. It was not typed, so nothing is suggested for it."""
         self.buffer.document = Document(text)
         self.suggestions = ()
 
-    def put_before(self, lines: Sequence[str]) -> None:
-        self.put("\n".join(filter(None, (*lines, self.buffer.text))))
+    def prepend(self, lines: Sequence[str]) -> None:
+        self.set_text("\n".join(filter(None, (*lines, self.buffer.text))))
 
     def paste(self, text: str) -> None:
         self.buffer.insert_text(printable(text.replace("\r\n", "\n").replace("\r", "\n")))
@@ -63,7 +66,7 @@ class Composer:
         """Move among suggestions, or lines, or at the first or last line through the history."""
         document = self.buffer.document
         if self.suggestions:
-            self.chosen = (self.chosen + (-1 if up else 1)) % len(self.suggestions)
+            self.selected = (self.selected + (-1 if up else 1)) % len(self.suggestions)
         elif document.on_first_line if up else document.on_last_line:
             self.browse(up)
         elif up:
@@ -72,17 +75,18 @@ class Composer:
             self.buffer.cursor_down()
 
     def browse(self, older: bool) -> None:
-        self.put(self.history.step(1 if older else -1, self.buffer.text))
+        self.set_text(self.history.step(1 if older else -1, self.buffer.text))
 
     def complete(self) -> None:
-        suggestion = self.suggestions[self.chosen]
+        """Accept the selected suggestion."""
+        suggestion = self.suggestions[self.selected]
         self.buffer.delete_before_cursor(len(suggestion.typed))
         self.buffer.insert_text(suggestion.text + ("" if suggestion.text.endswith("/") else " "))
 
-    def is_ready(self) -> bool:
-        """Act on Enter, and tell whether the text is to be sent."""
+    def handle_enter(self) -> bool:
+        """Handle Enter, and return whether to send. It may instead complete or continue a line."""
         before = self.buffer.document.text_before_cursor
-        if self.suggestions and self.suggestions[self.chosen].text != self.suggestions[0].typed:
+        if self.suggestions and self.suggestions[self.selected].text != self.suggestions[0].typed:
             self.complete()
             return False
         if before.endswith("\\") and not before.endswith("\\\\"):
@@ -93,7 +97,7 @@ class Composer:
 
 
 def is_pasted(event: KeyPressEvent) -> bool:
-    """More keys in the same instant are a paste that the terminal did not announce."""
+    """Tell whether a key is part of an unannounced paste: more keys came in the same instant."""
     following = next(iter(event.key_processor.input_queue), None)
     return bool(following and re.fullmatch(r"[^\x00-\x08\x0e-\x1f\x7f]", following.data))
 

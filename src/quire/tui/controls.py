@@ -1,4 +1,4 @@
-"""What each key does."""
+"""The actions that keys run in the terminal."""
 
 import asyncio
 import os
@@ -27,8 +27,8 @@ from quire.tui.terminal import Terminal
 from quire.tui.transcript import Transcript
 from quire.tui.unfolding import Expander
 
-_AGAIN = "Press it again to leave."
-_AGAIN_SECONDS = 2
+_EXIT_HINT = "Press it again to leave."
+_EXIT_HINT_SECONDS = 2
 
 
 class Controls:
@@ -73,9 +73,10 @@ class Controls:
     def cancel_work(self) -> None:
         """Cancel whatever is running, and return the waiting messages to the composer."""
         if self._chat.is_busy:
-            self.give_back(self._chat.cancel())
+            self._restore(self._chat.cancel())
 
     def submit(self, line: str, *, follow_up: bool = False) -> bool:
+        """Send a line to the controller. If it is refused, show why and return False."""
         try:
             self._chat.submit(line, follow_up=follow_up)
         except UsageError as error:
@@ -83,12 +84,12 @@ class Controls:
             return False
         return True
 
-    def give_back(self, lines: list[str]) -> None:
-        """Return waiting messages to the composer. Joined with them, a command would run them."""
-        others = [line for line in lines if is_shell_line(line) or line.startswith("/")]
-        self._composer.put_before([line for line in lines if line not in others])
-        if others:
-            self._transcript.notice("info", f"Not run: {listed(others, 5)}")
+    def _restore(self, lines: list[str]) -> None:
+        """Return waiting messages to the composer. A command is dropped, as it would run them."""
+        commands_left = [line for line in lines if is_shell_line(line) or line.startswith("/")]
+        self._composer.prepend([line for line in lines if line not in commands_left])
+        if commands_left:
+            self._transcript.notice("info", f"Not run: {listed(commands_left, 5)}")
 
     def _actions(self) -> Iterator[Action]:
         composer = self._composer
@@ -101,25 +102,25 @@ class Controls:
             ("message.interrupt", "alt+i", "Cancel the turn, and send", self._interrupt),
             ("message.dequeue", "alt+up", "Take back what is waiting", self._dequeue),
             ("cancel", "esc", "Cancel the turn", self._escape),
-            ("clear", "ctrl+c", "Cancel, clear, or leave", self._clear),
+            ("clear", "ctrl+c", "Cancel, clear, or leave", self._cancel_clear_or_exit),
             ("editor.newline", "ctrl+j", "New line; so do Shift+Enter and \\ Enter", newline),
-            ("editor.external", "alt+g", "Write in $EDITOR", self._edit),
+            ("editor.external", "alt+g", "Write in $EDITOR", self._open_editor),
             ("history.previous", "ctrl+p", "Earlier message", lambda: composer.browse(True)),
             ("history.next", "ctrl+n", "Later message", lambda: composer.browse(False)),
             ("history.search", "ctrl+r", "Search your messages", self._in_task(self._search)),
-            ("tool.expand", "alt+o", "Unfold the last tool call", expander.last_call),
-            ("tool.expandAll", "ctrl+alt+o", "Unfold calls from here on", expander.every_call),
+            ("tool.expand", "alt+o", "Unfold the last tool call", expander.expand_last_call),
+            ("tool.expandAll", "ctrl+alt+o", "Unfold calls from here on", expander.toggle_calls),
             ("tool.pick", "ctrl+o", "Pick any call to unfold", self._in_task(expander.pick_call)),
             ("tool.liveOutput", "alt+p", "Show or hide live output", self._toggle_output),
-            ("thinking.expand", "alt+r", "Unfold the last reasoning", expander.last_thought),
+            ("thinking.expand", "alt+r", "Unfold the last reasoning", expander.expand_last_thought),
             (
                 "thinking.expandAll",
                 "ctrl+alt+r",
                 "Unfold reasoning from here on",
-                expander.every_thought,
+                expander.toggle_thoughts,
             ),
             ("screen.clear", "ctrl+l", "Clear the screen", terminal.clear),
-            ("leader", "ctrl+g", "Stands in for Alt before the next key", self._lead),
+            ("leader", "ctrl+g", "Stands in for Alt before the next key", self._press_leader),
             ("suspend", "ctrl+z", "Suspend Quire", terminal.app.suspend_to_background),
         ]
         yield from starmap(Action, table)
@@ -128,26 +129,28 @@ class Controls:
         for command in commands().values():
             for key in command.keys:
                 line = f"/{command.name} {key.argument}".strip()
-                yield Action(key.id, key.default, key.does, partial(self.submit, line))
+                yield Action(key.id, key.default, key.description, partial(self.submit, line))
 
     def _in_task(self, work: Callable[[], Coroutine[None, None, None]]) -> Callable[[], object]:
         return lambda: self._terminal.spawn(work())
 
     def _dequeue(self) -> None:
-        self.give_back(self._chat.withdraw())
+        self._restore(self._chat.withdraw())
 
     def _send(self, *, follow_up: bool = False) -> None:
-        if self._composer.is_ready() and self.submit(self._composer.message, follow_up=follow_up):
+        if self._composer.handle_enter() and self.submit(
+            self._composer.message, follow_up=follow_up
+        ):
             self._composer.clear()
 
     def _interrupt(self) -> None:
-        """A command is not something to put in place of the turn's work, so it only waits."""
+        """Cancel the turn and send the message. A command replaces no work, so it only waits."""
         message = self._composer.message
         if message and not (message.startswith("/") or is_shell_line(message)):
-            self.give_back(self._chat.cancel())
+            self._restore(self._chat.cancel())
         self._send(follow_up=True)
 
-    def _edit(self) -> None:
+    def _open_editor(self) -> None:
         editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
         with suppress(ValueError, IndexError):
             if shutil.which(shlex.split(editor)[0]):
@@ -161,16 +164,16 @@ class Controls:
         else:
             self.cancel_work()
 
-    def _clear(self) -> None:
+    def _cancel_clear_or_exit(self) -> None:
         if self._chat.is_busy:
             self.cancel_work()
         elif self._composer.buffer.text:
             self._composer.clear()
-        elif self.hint == _AGAIN:
+        elif self.hint == _EXIT_HINT:
             self._terminal.close()
         else:
-            self.hint = _AGAIN
-            asyncio.get_running_loop().call_later(_AGAIN_SECONDS, setattr, self, "hint", "")
+            self.hint = _EXIT_HINT
+            asyncio.get_running_loop().call_later(_EXIT_HINT_SECONDS, setattr, self, "hint", "")
 
     async def _search(self) -> None:
         rows = [PickerRow(line, line, detail=line) for line in self._composer.history.lines[::-1]]
@@ -178,12 +181,12 @@ class Controls:
         if not rows:
             self._transcript.notice("info", "You have sent nothing in this project yet.")
         elif line := await self._dialogs.ask("picker", "Your messages", rows, query):
-            self._composer.put(line)
+            self._composer.set_text(line)
 
     def _toggle_output(self) -> None:
         self._activity.shows_output = not self._activity.shows_output
 
-    def _lead(self) -> None:
+    def _press_leader(self) -> None:
         self._keys_since_leader = 0
 
     def _count_key(self) -> None:

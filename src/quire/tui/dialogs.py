@@ -1,4 +1,4 @@
-"""Putting dialogs up, and their keys."""
+"""Dialogs, which take the composer's place: a picker, a menu, a question, or a line of text."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,34 +15,35 @@ from prompt_toolkit.keys import Keys
 
 from quire.core.screen import PickerRow
 from quire.tui.composer import is_pasted
-from quire.tui.dialog import PAGE, Dialog, Kind
+from quire.tui.dialog import PAGE_ROWS, Dialog, DialogKind
 from quire.tui.terminal import Terminal
 
 
 class Dialogs:
-    """Puts up one dialog at a time, in the order in which they were asked for."""
+    """The queue of dialogs. It shows one at a time, in the order in which they were asked for."""
 
     def __init__(self, terminal: Terminal) -> None:
         self.current: Dialog | None = None
         self._terminal = terminal
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def ask(
         self,
-        kind: Kind,
+        kind: DialogKind,
         title: str,
         choices: Sequence[PickerRow[Any]] = (),
         text: str = "",
         *,
-        unbidden: bool = False,
+        unprompted: bool = False,
     ) -> Any:
-        """Return the answer, or None if the dialog is closed without one.
+        """Show a dialog and return the answer, or None if it is closed without one.
 
-        One that comes `unbidden` waits for a pause in the keys, which were not meant for it.
+        An `unprompted` dialog waits for a pause in the typing, since those keys were not meant for
+        it.
         """
         terminal = self._terminal
-        async with self._turn:
-            while terminal.scrollback.is_behind or (unbidden and terminal.is_being_typed_in):
+        async with self._lock:
+            while terminal.scrollback.is_behind or (unprompted and terminal.is_typing):
                 await asyncio.sleep(0.02)
             terminal.entry.reset()
             terminal.entry.insert_text(text)
@@ -57,7 +58,8 @@ class Dialogs:
 
     def bindings(self, usual: KeyBindingsBase, interrupt: Callable[[], None]) -> KeyBindingsBase:
         """Return key bindings that drive the open dialog, and are the `usual` ones otherwise."""
-        bindings, terminal = KeyBindings(), self._terminal
+        bindings = KeyBindings()
+        terminal = self._terminal
 
         def bind(keys: str, act: Callable[[Dialog], None]) -> None:
             for key in keys.split():
@@ -65,8 +67,8 @@ class Dialogs:
 
         bind("up c-p", lambda dialog: dialog.move(-1))
         bind("down c-n", lambda dialog: dialog.move(1))
-        bind("pageup", lambda dialog: dialog.move(-PAGE))
-        bind("pagedown", lambda dialog: dialog.move(PAGE))
+        bind("pageup", lambda dialog: dialog.move(-PAGE_ROWS))
+        bind("pagedown", lambda dialog: dialog.move(PAGE_ROWS))
         bind("tab", Dialog.tab)
         bind("escape", Dialog.close)
 

@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from prompt_toolkit.output.vt100 import Vt100_Output
 
 # A terminal with synchronised output shows nothing in between; any other at least no cursor.
-_BEGIN, _END = "\x1b[?2026h\x1b[?25l", "\x1b[?25h\x1b[?2026l"
+_BEGIN = "\x1b[?2026h\x1b[?25l"
+_END = "\x1b[?25h\x1b[?2026l"
 
 
 class FramedOutput(Vt100_Output):
-    """Sent in parts, a frame flickers, and a paste that comes between them is not announced."""
+    """Terminal output that sends each frame in one write.
+
+    Sent in parts, a frame flickers, and a paste that arrives between the parts is not announced.
+    """
 
     _open_frames = 0
 

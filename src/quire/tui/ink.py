@@ -13,6 +13,7 @@ from rich.theme import Theme
 from quire.core.text import printable
 
 MARGIN = 2
+INDENT = 2 * MARGIN
 
 # Only the terminal's own palette, and no backgrounds, so that it suits light and dark alike.
 _STYLES = {
@@ -40,33 +41,34 @@ def has_colour() -> bool:
 
 
 def styled(text: str, style: str = "") -> Text:
-    """Make text safe before it is measured, since a control character is spelled out."""
+    """Make a `Text` with control characters spelled out, which must precede measuring it."""
     return Text(printable(text).expandtabs(4), style)
 
 
-def lines_of(drawing: RenderableType, width: int, indent: int = MARGIN) -> Iterator[str]:
-    """Yield lines with their colour codes. None ends in blanks, which a resize would wrap."""
+def render_lines(renderable: RenderableType, width: int, indent: int = MARGIN) -> Iterator[str]:
+    """Render to lines with colour codes. None ends in blanks, which a resize would wrap."""
     options = _CONSOLE.options.update(width=max(8, width - indent), highlight=False)
-    for line in Segment.split_lines(_CONSOLE.render(drawing, options)):
-        text = _encoded(_trimmed(line))
+    for line in Segment.split_lines(_CONSOLE.render(renderable, options)):
+        text = _to_ansi(_strip_end(line))
         yield " " * indent + text if text else ""
 
 
-def line_of(text: Text, width: int, indent: int = MARGIN) -> str:
-    """Return one line, cut to fit."""
+def render_line(text: Text, width: int, indent: int = MARGIN) -> str:
+    """Render text as one line, cut to fit."""
     single = text.copy()
     single.plain = single.plain.replace("\n", " ")
-    single.no_wrap, single.overflow = True, "ellipsis"
-    return next(lines_of(single, width, indent), "")
+    single.no_wrap = True
+    single.overflow = "ellipsis"
+    return next(render_lines(single, width, indent), "")
 
 
-def _trimmed(line: list[Segment]) -> list[Segment]:
+def _strip_end(line: list[Segment]) -> list[Segment]:
     while line and not line[-1].text.strip(" "):
         line.pop()
     return [*line[:-1], Segment(line[-1].text.rstrip(" "), line[-1].style)] if line else []
 
 
-def _encoded(segments: Iterable[Segment]) -> str:
+def _to_ansi(segments: Iterable[Segment]) -> str:
     if not has_colour():
         segments = Segment.remove_color(segments)
     return "".join(

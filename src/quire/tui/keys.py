@@ -18,11 +18,11 @@ ANSI_SEQUENCES["\x1b[13;2u"] = ANSI_SEQUENCES["\x1b[27;2;13~"] = Keys.ControlJ
 
 
 class Action(Record, frozen=True):
-    """`keys` are the default ones, parted by blanks."""
+    """Something that a key can do. `keys` are the default ones, separated by blanks."""
 
     id: str
     keys: str
-    does: str
+    description: str
     run: Callable[[], object]
     when: FilterOrBool = True
 
@@ -31,40 +31,43 @@ class Action(Record, frozen=True):
 
 
 class Keymap:
-    """A key that the user gives to one action is taken from any other that had it by default."""
+    """The keys of each action. A key that the user assigns is taken from its default action."""
 
-    def __init__(self, actions: Iterable[Action], wishes: Mapping[str, str | list[str]]) -> None:
+    def __init__(self, actions: Iterable[Action], overrides: Mapping[str, str | list[str]]) -> None:
         self.actions = {action.id: action for action in actions}
         self.warnings: list[str] = []
-        own = self._wished(wishes)
-        taken = {sequence(key) for keys in own.values() for key in keys}
+        assigned = self._validate(overrides)
+        taken = {_parse_key(key) for keys in assigned.values() for key in keys}
         self.keys = {
-            name: own.get(name, [key for key in action.keys.split() if sequence(key) not in taken])
+            name: assigned.get(
+                name, [key for key in action.keys.split() if _parse_key(key) not in taken]
+            )
             for name, action in self.actions.items()
         }
 
     def bindings(self, after_leader: FilterOrBool) -> KeyBindings:
-        """After the leader key, a key alone does what it does with Alt."""
+        """Build the bindings. After the leader key, a key alone does what it does with Alt."""
         bindings = KeyBindings()
         for name, action in self.actions.items():
-            for keys in map(sequence, self.keys[name]):
+            for keys in map(_parse_key, self.keys[name]):
                 bindings.add(*keys, filter=action.when)(action.handle)
         for name, action in self.actions.items():
-            for keys in (each for each in map(sequence, self.keys[name]) if len(each) == 2):
+            for keys in (each for each in map(_parse_key, self.keys[name]) if len(each) == 2):
                 bindings.add(keys[1], filter=after_leader)(action.handle)
         return bindings
 
     def label(self, name: str) -> str:
         return " or ".join(key.title() for key in self.keys[name]) or "unbound"
 
-    def _wished(self, wishes: Mapping[str, str | list[str]]) -> dict[str, list[str]]:
-        by_fold = {name.casefold(): name for name in self.actions}
-        wished = {}
-        for given, value in wishes.items():
+    def _validate(self, overrides: Mapping[str, str | list[str]]) -> dict[str, list[str]]:
+        """Return the user's valid overrides by action, and note a warning for each other one."""
+        by_folded_name = {name.casefold(): name for name in self.actions}
+        valid = {}
+        for given, value in overrides.items():
             short = re.sub(r"^(clio|quire)\.", "", given.casefold())
             keys = [value] if isinstance(value, str) else value
             unusable = [key for key in keys if not _is_usable(key)]
-            if short not in by_fold:
+            if short not in by_folded_name:
                 self.warnings.append(
                     f"keybindings: there is no `{given}`. {did_you_mean(short, self.actions)}"
                 )
@@ -73,11 +76,11 @@ class Keymap:
                     f"keybindings: `{unusable[0]}` is no key like ctrl+t, alt+up or f2."
                 )
             else:
-                wished[by_fold[short]] = keys
-        return wished
+                valid[by_folded_name[short]] = keys
+        return valid
 
 
-def sequence(key: str) -> tuple[str, ...]:
+def _parse_key(key: str) -> tuple[str, ...]:
     """Turn `ctrl+alt+o` into the keys that prompt_toolkit sees."""
     *held, name = (part.strip() for part in key.lower().split("+"))
     name = _NAMES.get(name, name)
@@ -90,10 +93,10 @@ def sequence(key: str) -> tuple[str, ...]:
 
 
 def _is_usable(key: str) -> bool:
-    keys = sequence(key)
+    keys = _parse_key(key)
     try:
         KeyBindings().add(*keys)
     except ValueError:
         return False
-    # Neither a letter nor a key of the composer's own can be spared.
+    # Typing needs the letters and the composer's own keys, so those cannot be rebound.
     return len("".join(keys)) > 1 and keys not in [("enter",), ("tab",), ("up",), ("down",)]

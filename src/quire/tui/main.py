@@ -1,4 +1,4 @@
-"""Starting the terminal, and leaving it as it was found."""
+"""The terminal's entry point: it draws the composer, loads the rest, and cleans up at the end."""
 
 import asyncio
 import signal
@@ -20,80 +20,85 @@ _SIGNALS = (signal.SIGHUP, signal.SIGTERM)
 
 
 class TerminalApp:
-    """One run of the terminal. `first` is a line to act on once the session is open.
+    """One run of the terminal. `first_line` is submitted once the session is open.
 
-    With None for `resume`, no session is opened: the visit is only to set up a target.
+    If `resume` is None, no session is opened, and the run only sets up a target.
     """
 
     def __init__(
-        self, root: Path, options: Mapping[str, Any], resume: str | bool | None, first: str
+        self, root: Path, options: Mapping[str, Any], resume: str | bool | None, first_line: str
     ) -> None:
-        self._root, self._options, self._resume = root, options, resume
-        self._early = [first] if first else []
+        self._root = root
+        self._options = options
+        self._resume = resume
+        self._early_lines = [first_line] if first_line else []
         self._terminal = Terminal(Paths.from_environment().history_of(root))
-        self._front: TerminalScreen | None = None
+        self._screen: TerminalScreen | None = None
         self._status = 0
 
     async def run(self) -> int:
-        """Return the exit status. An error is raised only after the terminal is restored."""
-        terminal, loop = self._terminal, asyncio.get_running_loop()
-        terminal.bindings = bindings = editing_keys(terminal.composer, self._hold)
-        bindings.add("c-j")(lambda _: self._hold())  # Enter, typed before the terminal was ours
+        """Run until the user leaves, and return the exit status. Errors wait for the clean-up."""
+        terminal = self._terminal
+        loop = asyncio.get_running_loop()
+        terminal.bindings = bindings = editing_keys(terminal.composer, self._hold_line)
+        bindings.add("c-j")(
+            lambda _: self._hold_line()
+        )  # Enter, typed before the terminal was ours
         for key in ("c-c", "c-d"):
-            bindings.add(key)(lambda _: self._leave())
+            bindings.add(key)(lambda _: self._exit())
         for number in _SIGNALS:
-            loop.add_signal_handler(number, self._leave, 128 + number)
+            loop.add_signal_handler(number, self._exit, 128 + number)
         loop.set_exception_handler(lambda _, about: self._fail(about.get("exception")))
         terminal.leave_top_row()
-
-        def start() -> None:
-            terminal.spawn(self._open())
-
         try:
-            await terminal.app.run_async(pre_run=start, set_exception_handler=False)
+            await terminal.app.run_async(pre_run=self._start, set_exception_handler=False)
         except EOFError:  # the terminal has gone
             self._status = 128 + signal.SIGHUP
         finally:
-            if self._front:
-                await self._front.aclose()
+            if self._screen:
+                await self._screen.aclose()
             with suppress(OSError):
                 terminal.scrollback.finish()
         return self._status
 
+    def _start(self) -> None:
+        self._terminal.spawn(self._open())
+
     async def _open(self) -> None:
         await asyncio.sleep(0.02)  # the first frame goes first
         screen_type = await asyncio.to_thread(_load)
-        self._front = front = screen_type(self._terminal, self._root, self._options)
-        self._terminal.spawn(front.keep_drawing())
+        self._screen = screen = screen_type(self._terminal, self._root, self._options)
+        self._terminal.spawn(screen.keep_drawing())
         early_keys = self._terminal.bindings
-        self._terminal.bindings = front.dialogs.bindings(early_keys, front.controls.cancel_work)
+        self._terminal.bindings = screen.dialogs.bindings(early_keys, screen.controls.cancel_work)
         try:
             if self._resume is None:
-                return self._leave(0 if await _configure(front, self._root) else 1)
-            await self._open_chat(front, self._resume)
+                return self._exit(0 if await _configure(screen, self._root) else 1)
+            await self._open_chat(screen, self._resume)
         except (QuireError, OSError) as error:
             return self._fail(error)
-        for line in self._early:
-            front.controls.submit(line, follow_up=True)
+        for line in self._early_lines:
+            screen.controls.submit(line, follow_up=True)
         return self._terminal.composer.refresh()
 
-    async def _open_chat(self, front: "TerminalScreen", resume: str | bool) -> None:
+    async def _open_chat(self, screen: "TerminalScreen", resume: str | bool) -> None:
         from quire.models.route import NoTargetError
 
         try:
-            await front.chat.open(resume)
+            await screen.chat.open(resume)
         except NoTargetError:
-            front.show(StyledText("Welcome to Quire. It needs a model to work with.", "strong"))
-            if not await _set_up(front, self._root):
+            screen.show(StyledText("Welcome to Quire. It needs a model to work with.", "strong"))
+            if not await _run_wizard(screen, self._root):
                 raise
-            await front.chat.open(resume)
+            await screen.chat.open(resume)
 
-    def _hold(self) -> None:
+    def _hold_line(self) -> None:
+        """Keep a line that was sent before the session is open."""
         if line := self._terminal.composer.message:
-            self._early.append(line)
+            self._early_lines.append(line)
             self._terminal.composer.clear()
 
-    def _leave(self, status: int = 0) -> None:
+    def _exit(self, status: int = 0) -> None:
         self._status = status
         self._terminal.close()
 
@@ -102,29 +107,30 @@ class TerminalApp:
             self._terminal.close(error)
 
 
-async def _configure(front: "TerminalScreen", root: Path) -> bool:
+async def _configure(screen: "TerminalScreen", root: Path) -> bool:
+    """Set up a target and offer to check it. Return whether one was set up."""
     from quire.admin.wizard import offer_check
     from quire.models.route import ModelChoice, choose_target
     from quire.settings.layers import load_configuration
 
-    if not (chosen := await _set_up(front, root)):
+    if not (chosen := await _run_wizard(screen, root)):
         return False
     name, model = chosen
     settings = load_configuration(Paths.from_environment(), root).settings
-    await offer_check(front, choose_target(settings, ModelChoice(name)), model)
+    await offer_check(screen, choose_target(settings, ModelChoice(name)), model)
     return True
 
 
-async def _set_up(front: "TerminalScreen", root: Path) -> tuple[str, str] | None:
+async def _run_wizard(screen: "TerminalScreen", root: Path) -> tuple[str, str] | None:
     from quire.admin.wizard import set_up_target
     from quire.settings.layers import load_configuration
 
     paths = Paths.from_environment()
-    return await set_up_target(front, paths, load_configuration(paths, root).settings.targets)
+    return await set_up_target(screen, paths, load_configuration(paths, root).settings.targets)
 
 
 def _load() -> "type[TerminalScreen]":
-    """Import all that a session and its commands need, while the keys are already answered."""
+    """Import all that a session and its commands need. It runs in a thread, so keys still work."""
     from quire.chat.registry import commands
     from quire.tui.front import TerminalScreen
 

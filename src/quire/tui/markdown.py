@@ -1,4 +1,4 @@
-"""Drawing whole blocks of Markdown, plainly."""
+"""Rendering of Markdown and code, in whole blocks or while they stream in."""
 
 from typing import ClassVar
 
@@ -11,20 +11,21 @@ from rich.text import Text
 
 from quire.core.text import printable
 from quire.tui.code import Highlighter
-from quire.tui.ink import MARGIN, lines_of
+from quire.tui.ink import MARGIN, render_lines
 
-_MOST_PARSED = 20_000  # characters
+_MAX_PARSED = 20_000  # characters
 
 # What is turned off stays as it was written: `vector<int>`, an image, a link's definition.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 _PARSER.disable(["image", "reference"])
 
 
-def markdown_lines(block: list[str], width: int) -> list[str]:
+def render_markdown(block: list[str], width: int) -> list[str]:
+    """Render whole blocks of Markdown. A very long one is left as plain text."""
     source = printable("\n".join(block))
-    drawing = Text(source) if len(source) > _MOST_PARSED else _Markdown(source)
-    drawn = "\n".join(lines_of(drawing, width)).strip("\n")
-    return drawn.split("\n") if drawn else []
+    renderable = Text(source) if len(source) > _MAX_PARSED else _Markdown(source)
+    text = "\n".join(render_lines(renderable, width)).strip("\n")
+    return text.split("\n") if text else []
 
 
 class _Heading(Heading):

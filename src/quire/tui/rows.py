@@ -1,4 +1,4 @@
-"""The line that stands for a tool call, and the body that it unfolds to."""
+"""The transcript's row for a tool call, and the preview or the full body under it."""
 
 import re
 from collections.abc import Iterator
@@ -10,10 +10,8 @@ from quire.core.events import CallOutcome, ToolEnded
 from quire.core.messages import ToolCall
 from quire.core.records import Record, to_json
 from quire.core.text import counted, duration, one_line
-from quire.tui.drawings import diff_lines, verbatim
-from quire.tui.ink import MARGIN, line_of, styled
-
-BODY = 2 * MARGIN
+from quire.tui.drawings import render_diff, render_text
+from quire.tui.ink import INDENT, MARGIN, render_line, styled
 
 _MARKS = {
     "ok": ("✓", "good"),
@@ -26,7 +24,7 @@ _NEW_FILE_LINES = 20
 
 
 class CallRow(Record, frozen=True):
-    """All that is kept of a call. Its body stays in the ledger, as the entry `entry`."""
+    """The summary of a finished call. Its body stays in the ledger, in the entry `entry`."""
 
     entry: str
     tool: str
@@ -37,70 +35,76 @@ class CallRow(Record, frozen=True):
 
     @classmethod
     def of(cls, event: ToolEnded) -> "CallRow":
-        call, seconds = event.call, event.duration_ms / 1000
-        return cls(event.entry, call.name, target_of(call), event.outcome, _result(event), seconds)
+        call = event.call
+        seconds = event.duration_ms / 1000
+        return cls(
+            event.entry,
+            call.name,
+            call_target(call),
+            event.outcome,
+            _summarise_result(event),
+            seconds,
+        )
 
     def line(self, width: int, evicted: str | None = None) -> str:
-        """The target gives way first, so that the result and the time are always seen."""
+        """Render the row. The target is cut first, so that the result and the time always show."""
         result = f" · {self.result}" if self.result else ""
         tail = styled(f"{result} · {duration(self.seconds)}", "quiet")
         if evicted:
-            tail = (
-                styled(f"  evicted · {evicted}", "quiet")
-                if width < 80
-                else tail + styled(f"  evicted · {evicted}", "quiet")
-            )
-        head = Text.assemble(
-            _MARKS[self.outcome],
-            " ",
-            styled(self.tool, "strong"),
-            styled(f" {self.target}".rstrip()),
-        )
+            tag = styled(f"  evicted · {evicted}", "quiet")
+            tail = tag if width < 80 else tail + tag
+        target = styled(f" {self.target}".rstrip())
+        head = Text.assemble(_MARKS[self.outcome], " ", styled(self.tool, "strong"), target)
         head.truncate(max(16, width - MARGIN - tail.cell_len), overflow="ellipsis")
-        return line_of(head + tail, width)
+        return render_line(head + tail, width)
 
 
-def target_of(call: ToolCall) -> str:
+def call_target(call: ToolCall) -> str:
+    """Return what a call acts on: its summary without the tool's name."""
     return call.summary.removeprefix(call.name).strip()
 
 
-def glimpse(event: ToolEnded, width: int) -> Iterator[str]:
-    """Draw what is worth seeing unasked: a change, a warning about it, or why a call failed."""
+def render_preview(event: ToolEnded, width: int) -> Iterator[str]:
+    """Render what shows under a folded row: a change, a warning about it, or why a call failed."""
     text = event.message.text
     if diff := event.details.get("diff"):
-        lines = diff_lines(diff, width, BODY)
+        lines = render_diff(diff, width, INDENT)
         yield from islice(lines, _NEW_FILE_LINES if diff.startswith("@@ -0,0 ") else None)
         if next(lines, None) is not None:
-            yield line_of(Text("…", "quiet"), width, BODY)
-        yield from verbatim(
-            "\n".join(re.findall(r"(?m)^Line \d+: .*", text)), width, "warning", BODY
-        )
+            yield render_line(Text("…", "quiet"), width, INDENT)
+        for warning in re.findall(r"(?m)^Line \d+: .*", text):
+            yield from render_text(warning, width, "warning", INDENT)
     elif event.outcome == "blocked":
         # Where the user was asked, the rule has just been printed, and only their answer is news.
         rule, _, answer = text.removesuffix(" The call did not run.").partition("]. ")
-        yield from verbatim(answer or rule, width, "quiet", BODY)
+        yield from render_text(answer or rule, width, "quiet", INDENT)
     elif event.outcome == "error":
-        said = [line for line in text.split("\n") if line.strip() and not line.startswith("[exit ")]
-        said = said[2:] if "failedTests" in event.details else said  # which the row has told
+        output = [
+            line for line in text.split("\n") if line.strip() and not line.startswith("[exit ")
+        ]
+        if "failedTests" in event.details:  # the row already sums these two lines up
+            output = output[2:]
         is_command = event.call.name in ("bash", "jobs")
-        for line in said[-_FAILURE_LINES:] if is_command else said[:_FAILURE_LINES]:
-            yield line_of(styled(line, "quiet"), width, BODY)
+        for line in output[-_FAILURE_LINES:] if is_command else output[:_FAILURE_LINES]:
+            yield render_line(styled(line, "quiet"), width, INDENT)
 
 
-def body(event: ToolEnded, width: int) -> Iterator[str]:
-    """Draw a call's arguments where its row cut them short, and all that the model was told."""
+def render_body(event: ToolEnded, width: int) -> Iterator[str]:
+    """Render the arguments that a call's row cut short, and all that the model was told."""
     if command := event.call.arguments.get("command"):
-        whole = "" if command == target_of(event.call) else f"$ {command}"
-        yield from verbatim(whole, width, "", BODY)
+        whole = "" if command == call_target(event.call) else f"$ {command}"
+        yield from render_text(whole, width, "", INDENT)
     if diff := event.details.get("diff"):
-        yield from diff_lines(diff, width, BODY)
+        yield from render_diff(diff, width, INDENT)
     elif not command and len(event.call.arguments) > 1:
-        yield from verbatim(to_json(event.call.arguments).decode(), width, "", BODY)
-    yield from verbatim(event.message.text.rstrip("\n"), width, "quiet", BODY)
+        yield from render_text(to_json(event.call.arguments).decode(), width, "", INDENT)
+    yield from render_text(event.message.text.rstrip("\n"), width, "quiet", INDENT)
 
 
-def _result(event: ToolEnded) -> str:
-    details, text = event.details, event.message.text
+def _summarise_result(event: ToolEnded) -> str:
+    """Sum up a call's result in a few words."""
+    details = event.details
+    text = event.message.text
     if event.outcome in ("blocked", "interrupted"):
         return "denied" if event.outcome == "blocked" else "interrupted"
     if diff := details.get("diff"):
@@ -113,12 +117,14 @@ def _result(event: ToolEnded) -> str:
         return "failed"
     if job := details.get("job"):
         return f"job {job}"
-    seen = details.get("observation", {})
+    observation = details.get("observation", {})
     if event.call.name == "verify" and " passed (" in text:
         return "passed"
-    if seen.get("totalBytes") == 0 or not seen.get("totalCount"):
+    if observation.get("totalBytes") == 0 or not observation.get("totalCount"):
         return one_line(text.strip("()."), 24).lower()
-    unit, shown, total = seen["unit"], seen["shownCount"], seen["totalCount"]
+    unit = observation["unit"]
+    shown = observation["shownCount"]
+    total = observation["totalCount"]
     singular = {"matches": "match", "entries": "entry"}.get(unit, unit.removesuffix("s"))
     count = counted(1, singular) if total == 1 else f"{total:,} {unit}"
     return f"{shown:,} of {count}" if shown < total else count

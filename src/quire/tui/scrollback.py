@@ -1,4 +1,4 @@
-"""Printing above the live part of the screen, into the terminal's own scrollback."""
+"""Printing above the live area of the screen, into the terminal's own scrollback."""
 
 import time
 from collections import deque
@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from prompt_toolkit.application import Application
 
 Piece = Callable[[int], Iterable[str | None]]
-"""Draws lines for a width. It yields None while it waits for more to draw."""
+"""A function that renders lines for a width. It yields None while it waits for more text."""
 
 _FRAME_SECONDS = 0.008
 
 
 class Scrollback:
-    """Pieces are drawn only as they are printed, a little for each frame, so keys stay quick."""
+    """A queue of pieces to print. A little is rendered for each frame, so keys stay quick."""
 
     def __init__(self, app: Application[None]) -> None:
         self._app = app
@@ -25,7 +25,7 @@ class Scrollback:
 
     @property
     def width(self) -> int:
-        """One column is left free, since a full line wraps differently in each terminal."""
+        """The usable width. It leaves a column free, since terminals wrap full lines differently."""
         return self._app.output.get_size().columns - 1
 
     def add(self, piece: Piece) -> None:
@@ -40,18 +40,20 @@ class Scrollback:
 
     def finish(self) -> None:
         """Print all that is left, once the live part has gone."""
-        self._app.output.write_raw(self._take(float("inf")))
+        self._app.output.write_raw(self._render_queued(float("inf")))
         self._app.output.flush()
 
     def _print(self, seconds: float) -> None:
-        if text := self._take(seconds):
+        if text := self._render_queued(seconds):
             self._app.renderer.erase(leave_alternate_screen=False)
             self._app.output.write_raw(text)
         if self.is_behind:
             self._app.invalidate()
 
-    def _take(self, seconds: float) -> str:
-        deadline, lines = time.monotonic() + seconds, list[str]()
+    def _render_queued(self, seconds: float) -> str:
+        """Render queued lines for up to `seconds`, and return them as one text."""
+        deadline = time.monotonic() + seconds
+        lines = list[str]()
         while self._interjections:
             lines += [f"{line}\r\n" for line in self._interjections.popleft()(self.width)]
         while (self._current or self._pieces) and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""The live part of the screen. It loads quickly, so that one can type while the rest loads."""
+"""The live area of the screen. It loads quickly, so that the user can type while the rest loads."""
 
 import asyncio
 import sys
@@ -33,8 +33,8 @@ from quire.tui.wrapping import WordWrap
 
 InputMode = Literal["composer", "dialog", "secret"]
 """Where typing goes: to the composer, or to a dialog's entry, in the open or as stars."""
-Lines = Callable[[int, int], list[str]]
-"""Draws lines for a width and a number of rows."""
+LineRenderer = Callable[[int, int], list[str]]
+"""A function that renders lines for a width and a number of rows."""
 
 _COMPOSER_ROWS = 12
 _PAUSE_SECONDS = 1.0
@@ -48,10 +48,11 @@ class _Application(Application[None]):
             super()._redraw(render_as_done)
 
     def _on_resize(self) -> None:
-        """A narrower terminal wraps what is drawn, which puts its top further above the cursor."""
-        if self._running_in_terminal:  # the screen is an editor's
+        """Redraw from the top of the live area, which a narrower terminal's wrapping moves up."""
+        if self._running_in_terminal:  # an external editor has the screen
             return
-        screen, cursor = self.renderer.last_rendered_screen, self.renderer._cursor_pos
+        screen = self.renderer.last_rendered_screen
+        cursor = self.renderer._cursor_pos
         width = max(1, self.output.get_size().columns)
         rows = [screen.data_buffer[y] for y in range(cursor.y)] if screen else []
         ends = (max((x for x, cell in row.items() if cell.char != " "), default=0) for row in rows)
@@ -61,30 +62,31 @@ class _Application(Application[None]):
 
 
 class Terminal:
-    """From the top: what is `above`, the composer or a dialog's entry, and what is `below`."""
+    """The layout, from the top: the lines `above`, the composer or a dialog's entry, `below`."""
 
     def __init__(self, history: Path) -> None:
         self.composer = Composer(InputHistory(history))
         self.entry = Buffer(multiline=False)
         self._mode: InputMode = "composer"
         self.in_dialog = Condition(lambda: self._mode != "composer")
-        self.above: Lines = lambda _width, _rows: [""]
-        self.below: Lines = lambda _width, _rows: ["", "  \x1b[2mstarting…\x1b[0m"]
+        self.above: LineRenderer = lambda _width, _rows: [""]
+        self.below: LineRenderer = lambda _width, _rows: ["", "  \x1b[2mstarting…\x1b[0m"]
         self.bindings: KeyBindingsBase = KeyBindings()
         self._typed_at = 0.0
-        self._typing = self._field(self.composer.buffer, "❯ ", _COMPOSER_ROWS)
-        self._entering = self._field(self.entry, "  > ", 3)
-        parts = [
-            self._lines(lambda: self.above(*self._room)),
-            ConditionalContainer(self._typing, ~self.in_dialog),
-            ConditionalContainer(self._entering, self.in_dialog),
-            self._lines(lambda: self.below(*self._room)),
+        self._composer_window = self._input_window(self.composer.buffer, "❯ ", _COMPOSER_ROWS)
+        self._entry_window = self._input_window(self.entry, "  > ", 3)
+        windows = [
+            self._text_window(lambda: self.above(*self._free_size)),
+            ConditionalContainer(self._composer_window, ~self.in_dialog),
+            ConditionalContainer(self._entry_window, self.in_dialog),
+            self._text_window(lambda: self.below(*self._free_size)),
         ]
-        term, has_bell = get_term_environment_variable(), get_bell_environment_variable()
+        term = get_term_environment_variable()
+        has_bell = get_bell_environment_variable()
         output = FramedOutput.from_pty(sys.stdout, term, ColorDepth.from_env(), has_bell)
         output.enable_cpr = False  # else the live part would fill the screen down to its end
         self.app: Application[None] = _Application(
-            Layout(HSplit(parts, window_too_small=Window()), self._typing),
+            Layout(HSplit(windows, window_too_small=Window()), self._composer_window),
             key_bindings=DynamicKeyBindings(lambda: self.bindings),
             erase_when_done=True,
             min_redraw_interval=0.012,
@@ -97,7 +99,7 @@ class Terminal:
         self.scrollback = Scrollback(self.app)
 
     @property
-    def is_being_typed_in(self) -> bool:
+    def is_typing(self) -> bool:
         pause = _PAUSE_SECONDS if self.composer.buffer.text else _PAUSE_SECONDS / 3
         return time.monotonic() < self._typed_at + pause
 
@@ -106,7 +108,7 @@ class Terminal:
 
     def set_mode(self, mode: InputMode) -> None:
         self._mode = mode
-        self.app.layout.focus(self._typing if mode == "composer" else self._entering)
+        self.app.layout.focus(self._composer_window if mode == "composer" else self._entry_window)
         self.app.invalidate()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -123,7 +125,7 @@ class Terminal:
         self.leave_top_row()
 
     def leave_top_row(self) -> None:
-        """tmux takes an erasure from the top corner for a page that is worth keeping."""
+        """Move down a row, since tmux saves the page when it is erased from the top corner."""
         self.app.output.write_raw("\r\n")
         self.app.output.flush()
 
@@ -131,19 +133,19 @@ class Terminal:
         self.app.output.bell()
 
     @property
-    def _room(self) -> tuple[int, int]:
-        """What is above and what is below may each have half of the rows that are free."""
+    def _free_size(self) -> tuple[int, int]:
+        """The width, and the rows for each of `above` and `below`: half of those that are free."""
         typed = min(
             _COMPOSER_ROWS, 1 if self.in_dialog() else self.composer.buffer.document.line_count
         )
         return self.scrollback.width, max(3, (self.app.output.get_size().rows - typed - 1) // 2)
 
-    def _lines(self, draw: Callable[[], list[str]]) -> Window:
+    def _text_window(self, draw: Callable[[], list[str]]) -> Window:
         return Window(
             FormattedTextControl(lambda: ANSI("\n".join(draw()))), dont_extend_height=True
         )
 
-    def _field(self, buffer: Buffer, prompt: str, rows: int) -> Window:
+    def _input_window(self, buffer: Buffer, prompt: str, rows: int) -> Window:
         def prefix(line: int, wrapped: int) -> StyleAndTextTuples:
             return [("", " " * len(prompt))] if line or wrapped else [("ansicyan", prompt)]
 

@@ -1,4 +1,4 @@
-"""Showing again, in full, what the transcript printed folded."""
+"""Printing in full a tool call or reasoning that the transcript showed folded."""
 
 from collections.abc import Callable
 from itertools import takewhile
@@ -17,51 +17,53 @@ from quire.tui.transcript import Transcript
 
 
 class Expander:
-    """Bodies are read from the ledger. Each further press of a key goes one further back."""
+    """The actions that unfold from the ledger. Each further press goes one item further back."""
 
     def __init__(
         self, transcript: Transcript, dialogs: Dialogs, ledger: Callable[[], LedgerReader]
     ) -> None:
         self._dialogs = dialogs
-        self._transcript, self._ledger = transcript, ledger
+        self._transcript = transcript
+        self._ledger = ledger
         self._shown: set[str] = set()
 
-    def last_call(self) -> None:
-        if entry := self._next(self._transcript.rows, "tool call"):
-            self._call(entry)
+    def expand_last_call(self) -> None:
+        if entry := self._next_entry(self._transcript.rows, "tool call"):
+            self._expand_call(entry)
 
-    def last_thought(self) -> None:
-        if entry := self._next(self._transcript.thoughts, "reasoning"):
-            (said,) = self._ledger().entries([entry])
-            blocks = said.message.content if isinstance(said, Said) else ()
+    def expand_last_thought(self) -> None:
+        if entry := self._next_entry(self._transcript.thoughts, "reasoning"):
+            (reply,) = self._ledger().entries([entry])
+            blocks = reply.message.content if isinstance(reply, Said) else ()
             text = "".join(block.text for block in blocks if isinstance(block, Thinking))
             self._transcript.show_thought(text, unfolded=True)
 
-    def every_call(self) -> None:
+    def toggle_calls(self) -> None:
         self._transcript.unfolds_tools = not self._transcript.unfolds_tools
         self._announce("Tool calls are", self._transcript.unfolds_tools)
 
-    def every_thought(self) -> None:
+    def toggle_thoughts(self) -> None:
         self._transcript.unfolds_thinking = not self._transcript.unfolds_thinking
         self._announce("Reasoning is", self._transcript.unfolds_thinking)
 
     async def pick_call(self) -> None:
-        choices = [self._choice(row) for _, row in self._transcript.rows.newest_first()]
+        choices = [self._picker_row(row) for _, row in self._transcript.rows.newest_first()]
         if not choices:
             self._transcript.notice("info", "There is no tool call yet.")
         elif entry := await self._dialogs.ask("picker", "Unfold", choices):
-            self._call(entry)
+            self._expand_call(entry)
 
     def _announce(self, subject: str, is_expanded: bool) -> None:
         state = "unfolded" if is_expanded else "folded"
         self._transcript.notice("info", f"{subject} {state} from here on.")
 
-    def _choice(self, row: CallRow) -> PickerRow[str]:
-        reason = self._transcript.why_absent(row.entry)
+    def _picker_row(self, row: CallRow) -> PickerRow[str]:
+        reason = self._transcript.eviction_reason(row.entry)
         note = f"evicted · {reason}" if reason else row.result
         return PickerRow(row.entry, f"{row.tool} {row.target}", note)
 
-    def _next(self, entries: SpillingDict[str, Any], what: str) -> str | None:
+    def _next_entry(self, entries: SpillingDict[str, Any], what: str) -> str | None:
+        """Return the newest entry not yet unfolded. If there is none, say so and start over."""
         entry = next((each for each, _ in entries.newest_first() if each not in self._shown), None)
         if entry is None:
             self._shown.difference_update(entries)
@@ -71,7 +73,7 @@ class Expander:
             self._shown.add(entry)
         return entry
 
-    def _call(self, entry: str) -> None:
+    def _expand_call(self, entry: str) -> None:
         ledger = self._ledger()
         # The call's arguments are in the reply before its result.
         earlier = ledger.branch_back(entry)

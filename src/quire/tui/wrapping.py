@@ -11,7 +11,10 @@ _MAX_LENGTH = 5_000
 
 
 class WordWrap(Processor):
-    """Pads each row to its end, so that the next word starts a new one."""
+    """A processor that wraps between words, where prompt_toolkit wraps between characters.
+
+    It pads each row to its end, so that the next word starts a new one.
+    """
 
     def __init__(self, margin: int) -> None:
         self._margin = margin
@@ -21,17 +24,21 @@ class WordWrap(Processor):
         width = transformation_input.width - self._margin
         if len(text) > _MAX_LENGTH or width < 2:
             return Transformation(transformation_input.fragments)
-        shown, places, column = "", [], 0
+        shown = ""
+        offsets = []
+        column = 0
         for word in re.findall(r" |[^ ]+", text):
             sizes = [Char(letter).width for letter in word]
             if column + sum(sizes) > width >= sum(sizes):
-                shown, column = shown + " " * (width - column), 0
+                shown = shown + " " * (width - column)
+                column = 0
             for letter, size in zip(word, sizes, strict=True):
-                places.append(len(shown))
-                shown, column = shown + letter, size if column + size > width else column + size
-        places.append(len(shown))
+                offsets.append(len(shown))
+                shown = shown + letter
+                column = size if column + size > width else column + size
+        offsets.append(len(shown))
         return Transformation(
             [("", shown)],
-            source_to_display=lambda at: places[min(at, len(text))],
-            display_to_source=lambda at: max(0, bisect_right(places, at) - 1),
+            source_to_display=lambda at: offsets[min(at, len(text))],
+            display_to_source=lambda at: max(0, bisect_right(offsets, at) - 1),
         )

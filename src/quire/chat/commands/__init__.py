@@ -1,1 +1,1 @@
-"""Slash commands, footer gauges and live panels. Every module here is found by `app.registry`."""
+"""Slash commands, footer items and live panels. `chat.registry` finds every module here."""

@@ -4,7 +4,7 @@ from quire.chat.controller import ChatController
 from quire.chat.registry import command, commands
 from quire.core.screen import Table
 
-_LINES = (
+_MESSAGE_FORMS = (
     ("@path", "Attach a file. The path of an image attaches it too."),
     ("!command", "Run it yourself, and let the model see the output."),
     ("!!command", "Run it yourself, unseen by the model."),
@@ -16,7 +16,7 @@ async def help_(chat: ChatController, query: str) -> None:
     """List the commands and keys."""
     sections = {
         "Commands": [(f"/{each.usage}", each.summary) for each in commands().values()],
-        "Messages": _LINES,
+        "Messages": _MESSAGE_FORMS,
         "Keys": chat.screen.keys(),
     }
     words = query.lower().split()

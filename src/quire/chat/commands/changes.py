@@ -1,9 +1,9 @@
-"""Seeing and taking back what the agent changed."""
+"""/undo, /redo and /diff."""
 
 from collections.abc import Awaitable, Callable
 
 from quire.chat.controller import ChatController
-from quire.chat.ledger_events import when
+from quire.chat.ledger_events import format_time
 from quire.chat.registry import command
 from quire.core.errors import QuireError
 from quire.core.screen import Patch, PickerRow, StyledText
@@ -22,13 +22,13 @@ _ON_CONFLICT: list[PickerRow[OnConflict]] = [
 @command("undo")
 async def undo(chat: ChatController, _: str) -> None:
     """Put back the files that the last turn changed."""
-    await _move(chat, "Undid", lambda how: chat.session.undo(on_conflict=how))
+    await _restore(chat, "Undid", lambda how: chat.session.undo(on_conflict=how))
 
 
 @command("redo")
 async def redo(chat: ChatController, _: str) -> None:
     """Take back the last undo."""
-    await _move(chat, "Redid", chat.session.redo)
+    await _restore(chat, "Redid", chat.session.redo)
 
 
 @command("diff [list]", anytime=True, words=["list"])
@@ -39,37 +39,39 @@ async def diff(chat: ChatController, which: str) -> None:
         turn = await history.find(None)
     elif not (turns := await history.turns()):
         raise QuireError("No turn has changed files here.")
-    elif picked := await chat.screen.pick("Changes of", list(map(_choice, turns))):
+    elif picked := await chat.screen.pick("Changes of", list(map(_turn_row, turns))):
         turn = picked
     else:
         return
     patch = (await history.patch(turn)).decode(errors="replace")
     named = StyledText("\n".join(change_lines(turn.changes, reverse=False)))
     heading = StyledText(f"Changes of “{one_line(turn.log.begun.task, 70)}”", "strong")
-    chat.screen.show(heading, Patch(patch) if patch else named, *_lost(turn, "No copy of:"))
+    chat.screen.show(heading, Patch(patch) if patch else named, *_loss_warning(turn, "No copy of:"))
 
 
-async def _move(
-    chat: ChatController, did: str, move: Callable[[OnConflict], Awaitable[TurnChanges]]
+async def _restore(
+    chat: ChatController, verb: str, restore: Callable[[OnConflict], Awaitable[TurnChanges]]
 ) -> None:
+    """Undo or redo, and ask what to do if that meets a conflict."""
     try:
-        done = await move("stop")
+        done = await restore("stop")
     except ConflictError as conflict:
         chat.notify(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
         how = await chat.screen.pick("What about those?", _ON_CONFLICT)
         if how is None or how == "stop":
             return
-        done = await move(how)
-    heading = StyledText(f"{did} “{one_line(done.log.begun.task, 70)}”", "strong")
+        done = await restore(how)
+    heading = StyledText(f"{verb} “{one_line(done.log.begun.task, 70)}”", "strong")
     lines = StyledText("\n".join(change_lines(done.changes, reverse=True)))
-    chat.screen.show(heading, lines, *_lost(done, "Not restored:"))
+    chat.screen.show(heading, lines, *_loss_warning(done, "Not restored:"))
 
 
-def _lost(turn: TurnChanges, heading: str) -> list[StyledText]:
+def _loss_warning(turn: TurnChanges, heading: str) -> list[StyledText]:
     return [StyledText("\n".join(loss_lines(turn.lost, heading)), "warning")] if turn.lost else []
 
 
-def _choice(turn: TurnChanges) -> PickerRow[TurnChanges]:
-    begun, state = turn.log.begun, " · undone" if turn.log.is_undone else ""
-    note = f"{when(begun.at)} · {counted(len(turn.files), 'file')}{state}"
-    return PickerRow(turn, begun.task, note, "\n".join(turn.files[:20]))
+def _turn_row(turn: TurnChanges) -> PickerRow[TurnChanges]:
+    header = turn.log.begun
+    state = " · undone" if turn.log.is_undone else ""
+    note = f"{format_time(header.at)} · {counted(len(turn.files), 'file')}{state}"
+    return PickerRow(turn, header.task, note, "\n".join(turn.files[:20]))

@@ -1,4 +1,4 @@
-"""/context: what fills the window, and what has left it."""
+"""/context: what fills the window, what has left it, and the upkeep of the handbook."""
 
 import asyncio
 from collections import Counter
@@ -39,7 +39,7 @@ async def context(chat: ChatController, argument: str) -> None:
         figures = await asyncio.to_thread(report, services.journal.ledger)
         rows = working_set_rows(figures, services.settings.context.working_set)
         chat.screen.show(
-            StackedBar("Context", _categories(services), services.window.size),
+            StackedBar("Context", _tokens_by_category(services), services.window.size),
             Table("Working set", rows),
         )
 
@@ -47,21 +47,22 @@ async def context(chat: ChatController, argument: str) -> None:
 @gauge(rank=1, place=50)
 def meter(chat: ChatController) -> StyledText:
     services = chat.services
-    share = min(1, _tokens(services) / services.window.size)
+    share = min(1, _count_tokens(services) / services.window.size)
     filled = round(share * _METER_CELLS)
     is_tight = share >= 0.9 * services.settings.compaction.threshold
     bar = "━" * filled + "┄" * (_METER_CELLS - filled)
     return StyledText(f"{bar} {share:.0%}", "warning" if is_tight else "quiet")
 
 
-def _tokens(services: SessionServices) -> int:
+def _count_tokens(services: SessionServices) -> int:
     view = services.journal.view
     return view.tokens if view.prompt.system else view.tokens + prompt_tokens(services.prompt)
 
 
-def _categories(services: SessionServices) -> list[tuple[str, int]]:
-    """Share out the window's count by the estimate for each part."""
-    view, system = services.journal.view, text_tokens(services.prompt.system)
+def _tokens_by_category(services: SessionServices) -> list[tuple[str, int]]:
+    """Divide the window's token count among categories, in proportion to their estimates."""
+    view = services.journal.view
+    system = text_tokens(services.prompt.system)
     sizes = Counter({"system text": system, "tools": prompt_tokens(services.prompt) - system})
     for unit in view.units:
         reasoning = sum(
@@ -70,7 +71,7 @@ def _categories(services: SessionServices) -> list[tuple[str, int]]:
         is_summary = view.summary is not None and unit.ref == view.summary.id
         sizes["summary" if is_summary else _category(unit)] += unit.tokens - reasoning
         sizes["thinking"] += reasoning
-    scale = _tokens(services) / sizes.total()
+    scale = _count_tokens(services) / sizes.total()
     return [(name, round(size * scale)) for name, size in sizes.items() if size]
 
 

@@ -15,7 +15,8 @@ async def export(chat: ChatController, path: str) -> None:
     from quire.reports.export import export_session
 
     name = os.path.expanduser(path.strip("'\""))  # noqa: PTH111
-    ledger, blobs = chat.session.ledger_path, chat.services.paths.blobs
+    ledger = chat.session.ledger_path
+    blobs = chat.services.paths.blobs
     destination = chat.root / name if name else None
     saved = await asyncio.to_thread(
         lambda: export_session(LedgerReader(ledger), blobs, destination)

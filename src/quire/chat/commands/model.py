@@ -1,4 +1,4 @@
-"""Choosing the model and how hard it thinks."""
+"""/model, /targets and /thinking, and the footer's name of the model."""
 
 from typing import get_args
 
@@ -24,35 +24,35 @@ async def model(chat: ChatController, query: str) -> None:
     """Choose the model for this session. `target/name` takes one that is not listed."""
     targets = chat.settings.targets
     paths = chat.services.paths
-    present = (chat.session.model.target, chat.session.model.name)
-    listed = [(target.id, name) for target in targets for name in _models_of(target, paths)]
-    routes = list(dict.fromkeys([*listed, present]))
-    fitting = [route for route in routes if query.lower() in "/".join(route).lower()]
+    current = (chat.session.model.target, chat.session.model.name)
+    listed = [(target.id, name) for target in targets for name in _list_models(target, paths)]
+    routes = list(dict.fromkeys([*listed, current]))
+    matches = [route for route in routes if query.lower() in "/".join(route).lower()]
     target, _, name = query.partition("/")
     is_route = name and target in {each.id for each in targets}
     chosen: tuple[str, str] | None
     if query in _STEPS:
-        chosen = routes[(routes.index(present) + _STEPS[query]) % len(routes)]
-    elif query and len(fitting) == 1:
-        chosen = fitting[0]
-    elif is_route and ((target, name) in routes or not fitting):
+        chosen = routes[(routes.index(current) + _STEPS[query]) % len(routes)]
+    elif query and len(matches) == 1:
+        chosen = matches[0]
+    elif is_route and ((target, name) in routes or not matches):
         chosen = target, name
     else:
         choices = [
-            PickerRow(route, route[1], route[0], current=route == present) for route in routes
+            PickerRow(route, route[1], route[0], current=route == current) for route in routes
         ]
         chosen = await chat.screen.pick("Model", choices, query)
-    if chosen and chosen != present:
-        await switch_to(chat, *chosen)
+    if chosen and chosen != current:
+        await _switch_model(chat, *chosen)
 
 
-def _models_of(target: Target, paths: Paths) -> list[str]:
-    """List those in the settings, and those that the server had when it was last asked."""
+def _list_models(target: Target, paths: Paths) -> list[str]:
+    """List a target's models: those in the settings, and those that its server last reported."""
     served = remembered(target, paths) or ()
     return [*filter(None, [target.default_model]), *target.wire_models, *(s.name for s in served)]
 
 
-async def switch_to(chat: ChatController, target: str, name: str) -> None:
+async def _switch_model(chat: ChatController, target: str, name: str) -> None:
     await chat.session.configure({"orchestrator.target": target, "orchestrator.model": name})
     chat.notify(f"Now using {target}/{name}, with {chat.session.model.window:,} tokens.")
 
@@ -64,11 +64,11 @@ async def switch_to(chat: ChatController, target: str, name: str) -> None:
 )
 async def thinking(chat: ChatController, level: str) -> None:
     """Set how hard the model reasons."""
-    present = chat.settings.orchestrator.thinking_level
+    current = chat.settings.orchestrator.thinking_level
     if level == "next":  # the footer shows it
-        level = _LEVELS[(_LEVELS.index(present) + 1) % len(_LEVELS)]
+        level = _LEVELS[(_LEVELS.index(current) + 1) % len(_LEVELS)]
         return await chat.session.configure({"orchestrator.thinkingLevel": level})
-    choices = [PickerRow(each, each, current=each == present) for each in _LEVELS]
+    choices = [PickerRow(each, each, current=each == current) for each in _LEVELS]
     if chosen := level or await chat.screen.pick("Thinking", choices):
         await chat.session.configure({"orchestrator.thinkingLevel": chosen})
         chat.notify(f"Thinking is {chosen.lower()}.")

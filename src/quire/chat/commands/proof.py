@@ -1,10 +1,10 @@
-"""/view and /commit."""
+"""/view and /commit, the commands for receipts."""
 
 import asyncio
 from pathlib import Path
 
 from quire.chat.controller import ChatController
-from quire.chat.ledger_events import when
+from quire.chat.ledger_events import format_time
 from quire.chat.registry import command
 from quire.core.errors import QuireError
 from quire.core.screen import PickerRow, StyledText, Table
@@ -19,18 +19,18 @@ async def view(chat: ChatController, argument: str) -> None:
 
     words = argument.lower().split()
     verifies = words[:1] == ["verify"]
-    if not (path := await _receipt(chat, " ".join(words[verifies:]))):
+    if not (path := await _choose_receipt(chat, " ".join(words[verifies:]))):
         return
-    dossier = await asyncio.to_thread(RunEvidence.of, chat.services.paths, path)
+    evidence = await asyncio.to_thread(RunEvidence.of, chat.services.paths, path)
     show = chat.screen.show
-    faults = dossier.verdict.faults
+    faults = evidence.verdict.faults
     if verifies:
         ending = StyledText("NOT verified.", "bad") if faults else StyledText("Verified.", "good")
-        show(Table(f"Receipt {path.stem}", verdict_rows(dossier.verdict)), ending)
+        show(Table(f"Receipt {path.stem}", verdict_rows(evidence.verdict)), ending)
         return
-    if dossier.receipt:
-        show(Table("Receipt", receipt_rows(dossier.receipt)))
-    warnings = (each for each in dossier.findings if each.severity == "warn")
+    if evidence.receipt:
+        show(Table("Receipt", receipt_rows(evidence.receipt)))
+    warnings = (each for each in evidence.findings if each.severity == "warn")
     show(*(StyledText(f"{each.tag}: {each.message}", "warning") for each in warnings))
 
 
@@ -47,8 +47,8 @@ async def commit(chat: ChatController, message: str) -> None:
     staged, unstaged = await committer.staged(), await committer.unstaged()
     everything = False
     if unstaged:
-        choices = [_files(False, "What is staged", staged)] if staged else []
-        choices.append(_files(True, "All changes", staged | unstaged))
+        choices = [_files_row(False, "What is staged", staged)] if staged else []
+        choices.append(_files_row(True, "All changes", staged | unstaged))
         if (picked := await screen.pick("Commit", choices)) is None:
             return
         everything = picked
@@ -66,7 +66,8 @@ async def commit(chat: ChatController, message: str) -> None:
     )
 
 
-async def _receipt(chat: ChatController, name: str) -> Path | None:
+async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
+    """Return the path of the named run's receipt, or of the one that the user picks."""
     from quire.receipts.archive import RunArchive
     from quire.receipts.index import receipt_path
     from quire.receipts.wording import VERIFICATION
@@ -82,7 +83,7 @@ async def _receipt(chat: ChatController, name: str) -> Path | None:
         PickerRow(
             receipt_path(runs.paths, row.run_id),
             row.task,
-            f"{when(row.started_at)} · {row.outcome} · {VERIFICATION[row.verification]}",
+            f"{format_time(row.started_at)} · {row.outcome} · {VERIFICATION[row.verification]}",
             f"{row.run_id} · {row.model}",
         )
         for row in rows
@@ -90,7 +91,7 @@ async def _receipt(chat: ChatController, name: str) -> Path | None:
     return await chat.screen.pick("Runs", choices)
 
 
-def _files(everything: bool, label: str, names: set[str]) -> PickerRow[bool]:
+def _files_row(everything: bool, label: str, names: set[str]) -> PickerRow[bool]:
     return PickerRow(
         everything, label, f"{counted(len(names), 'file')}: {listed(sorted(names), 4)}"
     )

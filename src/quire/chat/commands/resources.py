@@ -14,7 +14,7 @@ async def skill(chat: ChatController, argument: str) -> None:
     if first.lower() == "install" and rest.strip():
         return await _install(chat, rest.strip())
     if argument:
-        return await chat.invoke(f"/skill {argument}")
+        return await chat.run_template(f"/skill {argument}")
     skills = chat.skills.skills
     choices = [
         PickerRow(s.name, s.name, "untrusted" if s.distrust else s.origin, s.description)
@@ -57,14 +57,14 @@ async def extensions(chat: ChatController, _: str) -> None:
     from quire.extensions.hooks import load_hooks
     from quire.extensions.mcp_config import load_servers
 
-    places = chat.skills.places
+    folders = chat.skills.places
     rows = [
-        (e.manifest.id, f"{e.scope} extension", e.manifest.description) for e in places.extensions
+        (e.manifest.id, f"{e.scope} extension", e.manifest.description) for e in folders.extensions
     ]
     rows += (
-        (name, "MCP server", s.command or "by HTTP") for name, s in load_servers(places).items()
+        (name, "MCP server", s.command or "by HTTP") for name, s in load_servers(folders).items()
     )
-    rows += ((hook.id, "hook", hook.on) for hook in load_hooks(places))
+    rows += ((hook.id, "hook", hook.on) for hook in load_hooks(folders))
     chat.show_tables(Table("Extensions", rows), empty="There are none.")
 
 

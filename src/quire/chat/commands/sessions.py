@@ -1,10 +1,10 @@
-"""Moving between conversations and within one."""
+"""/new, /resume, /tree, /fork, /export and /decisions: the commands for conversations."""
 
 import asyncio
 from contextlib import suppress
 
 from quire.chat.controller import ChatController
-from quire.chat.ledger_events import PastTurn, turns_in, when
+from quire.chat.ledger_events import PastTurn, format_time, list_turns
 from quire.chat.registry import KeyBinding, command
 from quire.core.errors import QuireError
 from quire.core.screen import PickerRow, StyledText
@@ -21,26 +21,28 @@ _FILES_STAY = StyledText("Files are as they were. /undo puts changes back.", "qu
 @command("new")
 async def new(chat: ChatController, _: str) -> None:
     """Start a new conversation."""
-    if await _may_leave(chat):
+    if await _confirm_leaving(chat):
         await chat.open()
 
 
 @command("resume [words]")
 async def resume(chat: ChatController, query: str) -> None:
     """Go on with an earlier conversation in this project."""
-    found = await asyncio.to_thread(_earlier, chat)
+    found = await asyncio.to_thread(_list_other_sessions, chat)
     if not found:
         raise QuireError("There is no other conversation in this project yet.")
     choices = [
         PickerRow(
             s.id,
             s.task,
-            f"{when(s.updated_at)} · {counted(s.turns, 'turn')}",
+            f"{format_time(s.updated_at)} · {counted(s.turns, 'turn')}",
             f"{s.model}\n{s.task}",
         )
         for s in found
     ]
-    if (chosen := await chat.screen.pick("Resume", choices, query)) and await _may_leave(chat):
+    if (chosen := await chat.screen.pick("Resume", choices, query)) and await _confirm_leaving(
+        chat
+    ):
         await chat.open(chosen)
 
 
@@ -48,41 +50,46 @@ async def resume(chat: ChatController, query: str) -> None:
 async def tree(chat: ChatController, query: str) -> None:
     """Go on from an earlier turn, on any branch."""
     ledger = chat.journal.ledger
-    turns, active = await _turns(chat, every_branch=True), set(ledger.lineage())
-    here = next((turn for turn in reversed(turns) if turn.last in active), None)
+    turns, active = await _read_turns(chat, every_branch=True), set(ledger.lineage())
+    current_turn = next((turn for turn in reversed(turns) if turn.last in active), None)
     choices = [
-        PickerRow(t, f"{'· ' * t.depth}{t.words}", when(t.at), t.answer, current=t is here)
+        PickerRow(
+            t, f"{'· ' * t.depth}{t.words}", format_time(t.at), t.answer, current=t is current_turn
+        )
         for t in turns
     ]
-    if (turn := await chat.screen.pick("Go on after", choices, query)) and turn is not here:
+    if (turn := await chat.screen.pick("Go on after", choices, query)) and turn is not current_turn:
         chat.session.branch(turn.last)
-        await chat.moved()
+        await chat.announce_switch()
         chat.screen.show(_FILES_STAY)
 
 
 @command("fork [words]")
 async def fork(chat: ChatController, query: str) -> None:
     """Copy the conversation, to here or to before a message, and go on in the copy."""
-    turns = reversed(await _turns(chat, every_branch=False))
+    turns = reversed(await _read_turns(chat, every_branch=False))
     choices: list[PickerRow[tuple[str | None, str]]] = [
         PickerRow((None, ""), "Here, with everything")
     ]
-    choices += [PickerRow((t.before, t.words), t.words, when(t.at), t.answer) for t in turns]
-    if (chosen := await chat.screen.pick("Fork before", choices, query)) and await _may_leave(chat):
+    choices += [PickerRow((t.before, t.words), t.words, format_time(t.at), t.answer) for t in turns]
+    if (chosen := await chat.screen.pick("Fork before", choices, query)) and await _confirm_leaving(
+        chat
+    ):
         entry, words = chosen
         await chat.open(chat.session.fork(entry))
         chat.screen.show(_FILES_STAY)
         chat.screen.compose(words)
 
 
-async def _turns(chat: ChatController, *, every_branch: bool) -> list[PastTurn]:
+async def _read_turns(chat: ChatController, *, every_branch: bool) -> list[PastTurn]:
     ledger = chat.journal.ledger
-    if turns := await asyncio.to_thread(turns_in, ledger, every_branch=every_branch):
+    if turns := await asyncio.to_thread(list_turns, ledger, every_branch=every_branch):
         return turns
     raise QuireError("This conversation has no turns yet.")
 
 
-async def _may_leave(chat: ChatController) -> bool:
+async def _confirm_leaving(chat: ChatController) -> bool:
+    """Return whether to leave the session. If jobs are running, the user is asked."""
     if not (running := chat.services.jobs.running):
         return True
     choices = [PickerRow(False, "Stay"), PickerRow(True, "Go, and stop them")]
@@ -90,7 +97,7 @@ async def _may_leave(chat: ChatController) -> bool:
     return bool(await chat.screen.pick(title, choices))
 
 
-def _earlier(chat: ChatController) -> list[SessionOverview]:
+def _list_other_sessions(chat: ChatController) -> list[SessionOverview]:
     found: list[SessionOverview] = []
     for path in SessionStore(chat.services.paths.sessions).ledgers(chat.root):
         with suppress(QuireError, OSError):  # `quire session list` names those that are damaged

@@ -18,7 +18,7 @@ _WORKERS = "workers"
 @command("cost", anytime=True)
 async def cost(chat: ChatController, _: str) -> None:
     """Show the tokens and money spent in this session, on every branch."""
-    tables = await asyncio.to_thread(_by_model, chat.journal.ledger)
+    tables = await asyncio.to_thread(_usage_tables, chat.journal.ledger)
     if not tables:
         raise QuireError("Nothing has been spent yet.")
     chat.screen.show(*tables)
@@ -38,8 +38,10 @@ def money(chat: ChatController) -> StyledText | None:
     return None if spent is None else StyledText(dollars(spent), "quiet")
 
 
-def _by_model(ledger: LedgerReader) -> list[Table]:
-    spent, requests, model = defaultdict[str, Usage](Usage), Counter[str](), ""
+def _usage_tables(ledger: LedgerReader) -> list[Table]:
+    spent = defaultdict[str, Usage](Usage)
+    requests = Counter[str]()
+    model = ""
     for entry in ledger.every_entry():
         match entry:
             case ModelSet():
@@ -55,13 +57,14 @@ def _by_model(ledger: LedgerReader) -> list[Table]:
                 requests[_WORKERS] += 1
     return [
         Table(
-            name, [("runs" if name == _WORKERS else "requests", f"{count:,}"), *_rows(spent[name])]
+            name,
+            [("runs" if name == _WORKERS else "requests", f"{count:,}"), *_usage_rows(spent[name])],
         )
         for name, count in requests.items()
     ]
 
 
-def _rows(usage: Usage) -> list[tuple[str, str]]:
+def _usage_rows(usage: Usage) -> list[tuple[str, str]]:
     if not usage.prompt:
         return [("tokens", "not reported by the server")]
     cached = f"{usage.cache_read:,} cached ({usage.cache_read / usage.prompt:.0%})"

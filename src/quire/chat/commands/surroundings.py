@@ -1,4 +1,4 @@
-"""Where the work goes on: the branch, the sandbox and the running jobs."""
+"""/cost and /jobs, and the footer's items for spending, jobs, the sandbox and the git branch."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +9,7 @@ from quire.core.screen import StyledText
 from quire.core.text import counted
 from quire.workspace.git import git_folder
 
-_SHOWN = "jobs are shown"
+_SHOWS_JOBS = "jobs are shown"
 
 
 @command(
@@ -18,14 +18,14 @@ _SHOWN = "jobs are shown"
 async def jobs(chat: ChatController, _: str) -> None:
     """Show or hide the running jobs."""
     running = chat.services.jobs.running
-    chat.state[_SHOWN] = bool(running) and not chat.state.get(_SHOWN)
+    chat.state[_SHOWS_JOBS] = bool(running) and not chat.state.get(_SHOWS_JOBS)
     if not running:
         chat.notify("No job is running.")
 
 
 @Panel
 def running_jobs(chat: ChatController, _width: int) -> list[StyledText]:
-    running = chat.services.jobs.running if chat.state.get(_SHOWN) else []
+    running = chat.services.jobs.running if chat.state.get(_SHOWS_JOBS) else []
     return [StyledText(job.summary, "quiet") for job in running]
 
 
@@ -37,23 +37,23 @@ def job_count(chat: ChatController) -> StyledText | None:
 
 @gauge(rank=4, place=40)
 def sandbox(chat: ChatController) -> StyledText | None:
-    box = chat.services.tool_env.sandbox
-    if not box.is_chosen:  # its settings have just changed
+    confinement = chat.services.tool_env.sandbox
+    if not confinement.is_chosen:  # its settings have just changed
         return None
-    if box.backend is None:
+    if confinement.backend is None:
         return StyledText("no sandbox", "warning")
-    label = box.backend.name + (" + network" if box.settings.network else "")
-    return StyledText(label, "warning" if box.warning else "quiet")
+    label = confinement.backend.name + (" + network" if confinement.settings.network else "")
+    return StyledText(label, "warning" if confinement.warning else "quiet")
 
 
 @gauge(rank=7, place=20)
 def branch(chat: ChatController) -> StyledText | None:
-    name = branch_of(chat.root)
+    name = read_git_branch(chat.root)
     return StyledText(name, "quiet") if name else None
 
 
-def branch_of(root: Path) -> str | None:
-    """Read the name from git's files, which is quick enough to do for every frame."""
+def read_git_branch(root: Path) -> str | None:
+    """Read the git branch from git's own files, which is quick enough to do for every frame."""
     with suppress(OSError):
         if git := git_folder(root):
             head = (git / "HEAD").read_text(errors="replace").strip()

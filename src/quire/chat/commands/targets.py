@@ -1,6 +1,6 @@
 """/targets."""
 
-from quire.chat.commands.model import switch_to
+from quire.chat.commands.model import _switch_model
 from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.screen import PickerRow, StyledText
@@ -39,4 +39,4 @@ async def targets(chat: ChatController, query: str) -> None:
     if chosen == _ADD:
         chosen = await set_up_target(chat.screen, paths, configured)
     if chosen:
-        await switch_to(chat, *chosen)
+        await _switch_model(chat, *chosen)

@@ -1,4 +1,4 @@
-"""/tasks: the model's board, and the user's own inbox."""
+"""/tasks and /memory: the model's board, the user's inbox, and the session's notes."""
 
 from quire.chat.controller import ChatController
 from quire.chat.registry import KeyBinding, command, gauge, split_action
@@ -9,18 +9,18 @@ from quire.ledger.entries import TaskStatus
 from quire.memory.tasks import MAX_TEXT, with_status
 from quire.memory.user_tasks import UserTasks
 
-_ACTIONS = ("add", "hand", "done", "drop")
+_TASK_ACTIONS = ("add", "hand", "done", "drop")
 
 
 @command(
     "tasks [add TEXT | hand ID | done ID | drop ID]",
     anytime=True,
-    words=_ACTIONS,
+    words=_TASK_ACTIONS,
     keys=[KeyBinding("tasks.open", "alt+b", "Show the tasks")],
 )
 async def tasks(chat: ChatController, argument: str) -> None:
     """Show the model's tasks and yours. The model learns of one of yours when you hand it over."""
-    action, rest = split_action(argument.strip(), "tasks", _ACTIONS)
+    action, rest = split_action(argument.strip(), "tasks", _TASK_ACTIONS)
     inbox = UserTasks(chat.root)
     if action and not rest:
         raise UsageError(f"Give {'its text' if action == 'add' else 'an id'}: /tasks {action} …")
@@ -29,31 +29,31 @@ async def tasks(chat: ChatController, argument: str) -> None:
     elif action == "hand":
         task = inbox.find(rest)
         inbox.mark(task.id, "handed")
-        asking = f'Pick up my task {task.id} with tasks(action="pick"), and do it: {task.title}'
-        return chat.submit(asking, follow_up=True)
+        prompt = f'Pick up my task {task.id} with tasks(action="pick"), and do it: {task.title}'
+        return chat.submit(prompt, follow_up=True)
     elif action:
-        _settle(chat, inbox, rest.lower(), is_done=action == "done")
+        _close_task(chat, inbox, rest.lower(), is_done=action == "done")
     return _show_tasks(chat, inbox)
 
 
-def _settle(chat: ChatController, inbox: UserTasks, name: str, *, is_done: bool) -> None:
-    """A task of the inbox and the one that was picked from it are settled together."""
+def _close_task(chat: ChatController, inbox: UserTasks, name: str, *, is_done: bool) -> None:
+    """Mark a task as done or dropped, both in the inbox and on the board."""
     journal = chat.journal
     status: TaskStatus = "completed" if is_done else "cancelled"
-    own = [task for task in journal.view.board.tasks if name in (task.id, task.user_task)]
-    for user_task in {task.user_task for task in own} if own else [inbox.find(name).id]:
+    on_board = [task for task in journal.view.board.tasks if name in (task.id, task.user_task)]
+    for user_task in {task.user_task for task in on_board} if on_board else [inbox.find(name).id]:
         if user_task:
             inbox.mark(user_task, "done" if is_done else "dropped")
-    for task in own:
+    for task in on_board:
         journal.record(with_status(journal.view.board, task.id, status, "by the user"))
         chat.session.tell(f"The user has marked task {task.id} as {status}.")
 
 
 def _show_tasks(chat: ChatController, inbox: UserTasks) -> None:
     board = chat.journal.view.board
-    its = [(t.id, t.status, ": ".join(filter(None, (t.title, t.note)))) for t in board.tasks]
-    yours = [(task.id, task.status, one_line(task.title, MAX_TEXT)) for task in inbox.open]
-    tables = Table(board.title or "The model's tasks", its), Table("Your tasks", yours)
+    on_board = [(t.id, t.status, ": ".join(filter(None, (t.title, t.note)))) for t in board.tasks]
+    in_inbox = [(task.id, task.status, one_line(task.title, MAX_TEXT)) for task in inbox.open_tasks]
+    tables = Table(board.title or "The model's tasks", on_board), Table("Your tasks", in_inbox)
     chat.show_tables(*tables, empty="There are no tasks. /tasks add TEXT notes one of yours.")
 
 
