@@ -15,16 +15,16 @@ from support.folders import FIXTURES
 from quire import events
 from quire.chat import commands as package
 from quire.chat import registry
-from quire.chat.mentions import find_mentions
+from quire.chat.input_syntax import find_mentions
 from quire.core import discovery
 from quire.core.screen import Patch, StackedBar, StyledText, Table
 from quire.settings.editing import save_setting
 from quire.settings.paths import Paths
-from quire.tui.activity import LiveActivity
-from quire.tui.drawings import render_view
-from quire.tui.frames import FramedOutput
 from quire.tui.history import InputHistory
-from quire.tui.prose import MarkdownStream
+from quire.tui.markdown import MarkdownStream
+from quire.tui.panels import LiveActivity
+from quire.tui.rendering import render_view
+from quire.tui.terminal import FramedOutput
 
 PIECES = [
     "\n",

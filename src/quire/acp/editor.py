@@ -118,10 +118,8 @@ def _view_chunk(view: View) -> schema.AgentMessageChunk:
         case Patch():
             return message_chunk(f"\n{fence_text(view.text, 'diff')}\n")
         case Table():
-            return notice_chunk(
-                "\n".join([view.title, *(" · ".join(filter(None, r)) for r in view.rows)])
-            )
+            rows = [" · ".join(filter(None, row)) for row in view.rows]
+            return notice_chunk("\n".join([view.title, *rows]))
         case StackedBar():
-            return notice_chunk(
-                "\n".join([view.title, *(f"{name} · {n:,}" for name, n in view.parts)])
-            )
+            rows = [f"{name} · {size:,}" for name, size in view.parts]
+            return notice_chunk("\n".join([view.title, *rows]))

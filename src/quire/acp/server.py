@@ -11,8 +11,8 @@ import acp
 from acp import schema
 
 from quire.acp.editor import EditorConnection
-from quire.acp.prompts import parse_servers
-from quire.acp.thread import AcpSession
+from quire.acp.session import AcpSession
+from quire.acp.updates import parse_servers
 from quire.core.errors import QuireError, UsageError, sentence_for
 from quire.core.text import one_line, well_formed
 from quire.core.version import VERSION
@@ -132,9 +132,8 @@ class AcpServer:
 
     async def _open(self, cwd: str, servers: list[Any] | None, resume: str | bool) -> AcpSession:
         options = {**self._options, "mcp_servers": parse_servers(servers)}
-        session = AcpSession(
-            _parse_cwd(cwd), options, EditorConnection(self._client, self._timeout)
-        )
+        editor = EditorConnection(self._client, self._timeout)
+        session = AcpSession(_parse_cwd(cwd), options, editor)
         await session.chat.open(resume)
         self._sessions[resume if isinstance(resume, str) else session.chat.session.id] = session
         session.offer_commands()

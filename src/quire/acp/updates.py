@@ -1,20 +1,25 @@
-"""Translation of a session's events into the updates that an editor shows."""
+"""Translation between the protocol and a session: prompts come in, and events go out as updates."""
 
-from collections.abc import Callable, Iterator, Mapping
+import base64
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
+from quire.agent.attachments import UnsavedFile
 from quire.chat.ledger_events import typed_text
 from quire.core import events
 from quire.core.diffs import diff_rows
+from quire.core.errors import UsageError
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, UserMessage
 from quire.core.patch_calls import file_calls
 from quire.core.text import KB, clip_line, well_formed
 from quire.core.tool import Tool
 from quire.ledger.entries import BoardSet
+from quire.workspace.files import shown
 
 MAX_CONTENT = 16 * KB
 
@@ -48,9 +53,8 @@ class UpdateTranslator:
                 self._running.add(self._id(call))
                 yield schema.ToolCallStart(**self.describe_call(call), status="in_progress")
             case events.ToolOutput(call=call):
-                yield schema.ToolCallProgress(
-                    tool_call_id=self._id(call), content=[call_content(event.text)]
-                )
+                content: list[Any] = [call_content(event.text)]
+                yield schema.ToolCallProgress(tool_call_id=self._id(call), content=content)
             case events.ToolEnded(call=call):
                 if self._id(call) not in self._running:  # it began in an earlier process
                     yield from self.translate(events.ToolStarted(call))
@@ -140,20 +144,70 @@ def fence_text(text: str, language: str = "") -> str:
 
 def plan_update(board: BoardSet) -> schema.AgentPlanUpdate:
     wanted = (task for task in board.tasks if task.status != "cancelled")
-    entries = [
-        schema.PlanEntry(
-            content=t.title, priority="medium", status=_STATES.get(t.status, "pending")
-        )
-        for t in wanted
-    ]
+    entries = []
+    for task in wanted:
+        status = _STATES.get(task.status, "pending")
+        entries.append(schema.PlanEntry(content=task.title, priority="medium", status=status))
     return schema.AgentPlanUpdate(entries=entries)
 
 
 def call_content(text: str) -> schema.ContentToolCallContent:
-    return schema.ContentToolCallContent(
-        content=_text_block(fence_text(clip_line(text, MAX_CONTENT)))
-    )
+    fenced = fence_text(clip_line(text, MAX_CONTENT))
+    return schema.ContentToolCallContent(content=_text_block(fenced))
 
 
 def _text_block(text: str) -> schema.TextContentBlock:
     return schema.TextContentBlock(text=well_formed(text))
+
+
+def parse_prompt(blocks: Sequence[Any], root: Path) -> tuple[str, list[UnsavedFile]]:
+    """Return a prompt's text and files. A link is only named, so that policy governs reading it."""
+    words = []
+    files = []
+    for block in blocks:
+        match block:
+            case schema.TextContentBlock():
+                words.append(block.text)
+            case schema.ResourceContentBlock():
+                words.append(_display_name(block.uri, root))
+            case schema.ImageContentBlock():
+                files.append(UnsavedFile("the image", _decode_base64(block.data)))
+            case schema.EmbeddedResourceContentBlock(resource=inner):
+                is_text = isinstance(inner, schema.TextResourceContents)
+                data = (
+                    inner.text.encode(errors="replace") if is_text else _decode_base64(inner.blob)
+                )
+                words.append(name := _display_name(inner.uri, root))
+                files.append(UnsavedFile(name, data))
+            case _:
+                raise UsageError("Quire takes text, images and files, but not sound.")
+    text = ""
+    for piece in words:
+        text += piece if text[-1:].isspace() or piece[:1].isspace() else f" {piece}"
+    return text.strip() or ("Look at this." if files else ""), files
+
+
+def parse_servers(given: Sequence[Any] | None) -> dict[str, dict[str, Any]]:
+    """Return the editor's MCP servers as `mcpServers` would have them."""
+
+    def to_config(server: Any) -> dict[str, Any]:
+        values: dict[str, Any] = server.model_dump(include={"command", "args", "url", "type"})
+        for key in ("env", "headers"):
+            values[key] = {pair.name: pair.value for pair in getattr(server, key, ())}
+        return values
+
+    return {server.name: to_config(server) for server in given or ()}
+
+
+def _display_name(uri: str, root: Path) -> str:
+    if not uri.startswith("file://"):
+        return uri
+    parts = urlsplit(uri)
+    return shown(root, Path(unquote(parts.path))) + (f"#{parts.fragment}" if parts.fragment else "")
+
+
+def _decode_base64(data: str) -> bytes:
+    try:
+        return base64.b64decode(data)
+    except ValueError:
+        raise UsageError("An attachment is not valid base64.") from None

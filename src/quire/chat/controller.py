@@ -13,8 +13,7 @@ from quire.agent.attachments import attachment_blocks
 from quire.agent.journal import Journal
 from quire.agent.services import SessionServices
 from quire.agent.session import Session
-from quire.chat.mentions import find_mentions
-from quire.chat.shell_escape import is_shell_line, run_shell_line, unescape
+from quire.chat.input_syntax import find_mentions, is_shell_line, run_shell_line, unescape
 from quire.core.commands import Cancel, Steer
 from quire.core.errors import QuireError, UsageError, sentence_for
 from quire.core.events import Listener, Outcome

@@ -86,9 +86,8 @@ def list_turns(ledger: LedgerReader, *, every_branch: bool) -> list[PastTurn]:
         head = prompts[turn]
         after = following.get(turn, [])
         words = typed_text(head.message)
-        found.append(
-            PastTurn(words, head.at, head.parent, last_entries[turn], depth, answers.get(turn, ""))
-        )
+        answer = answers.get(turn, "")
+        found.append(PastTurn(words, head.at, head.parent, last_entries[turn], depth, answer))
         pending += [(each, depth + (len(after) > 1)) for each in reversed(after)]
     return found
 

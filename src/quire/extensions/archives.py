@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-import msgspec
-
 from quire.core.errors import UsageError
 from quire.core.records import Record, now, to_json
 from quire.core.text import MB, one_line, size_label
@@ -17,7 +15,7 @@ from quire.extensions.skills import INSTALL_RECORD
 from quire.safety.paths import may_be_secret
 from quire.settings.paths import Paths
 from quire.storage.documents import parse_mapping, read_mapping
-from quire.storage.stored import NewerFormatError
+from quire.storage.stored import NewerFormatError, parse_json
 
 FORMAT_VERSION = 1
 MAX_BYTES = 100 * MB
@@ -101,11 +99,11 @@ def read_archive(path: Path) -> ShareArchive:
     if path.stat().st_size > MAX_BYTES:
         raise UsageError(f"{path} is over {size_label(MAX_BYTES)}.")
     try:
-        text = path.read_text("utf-8-sig")
-        if msgspec.json.decode(text, type=_ArchiveHeader).format_version > FORMAT_VERSION:
+        data = path.read_bytes()
+        if parse_json(data, _ArchiveHeader).format_version > FORMAT_VERSION:
             raise NewerFormatError(path)
-        archive = msgspec.json.decode(text, type=ShareArchive)
-    except (ValueError, RecursionError) as error:
+        archive: ShareArchive = parse_json(data, ShareArchive)
+    except ValueError as error:
         raise UsageError(f"{path} is not a share archive: {error}.") from None
     for file in archive.files:
         name = PurePosixPath(file.relative_path)

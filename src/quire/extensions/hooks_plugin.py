@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
 from quire.agent.tool_environment import ToolEnvironment
@@ -89,9 +91,8 @@ class HooksPlugin(Plugin):
         answer = self._journal.view.units[-1].message.text
         reason = await self._check("turn_end", {"answer": answer, "continued": self._continuations})
         if self._required_tools and not reason:
-            reason = (
-                f"A hook requires that you use `{self._required_tools.pop()}` before you finish."
-            )
+            required = self._required_tools.pop()
+            reason = f"A hook requires that you use `{required}` before you finish."
         if not reason or self._continuations == MAX_CONTINUATIONS:
             # No step follows that could deliver the notes, so they are added here.
             for text in filter(None, (*self.before_step(), reason)):
@@ -114,9 +115,8 @@ class HooksPlugin(Plugin):
 
             self._hooks = load_hooks(folders)
         for hook in self._hooks:
-            self._warn(
-                hook.check_tool_names([tool.name for tool in self._journal.view.prompt.tools])
-            )
+            known = [tool.name for tool in self._journal.view.prompt.tools]
+            self._warn(hook.check_tool_names(known))
 
     async def _check(self, event: "HookEvent", fields: dict[str, object]) -> str:
         """Fire an event's hooks and return their reasons to block. Their other text is a note."""
@@ -134,15 +134,10 @@ class HooksPlugin(Plugin):
             elif hook.kind == "effect" and hook.effect:
                 output = self._apply(hook, hook.effect)
             else:
-                output = _HookOutput(
-                    hook.message, (event, hook.severity) == ("before_tool", "hard-block")
-                )
+                blocks = event == "before_tool" and hook.severity == "hard-block"
+                output = _HookOutput(hook.message, blocks)
             if output.text:
-                outputs.append(
-                    _HookOutput(
-                        f"[hook {hook.id}] {output.text}", output.blocks, output.is_reminder
-                    )
-                )
+                outputs.append(replace(output, text=f"[hook {hook.id}] {output.text}"))
         return outputs
 
     async def _run(self, hook: "Hook", fields: dict[str, object]) -> _HookOutput:

@@ -26,12 +26,10 @@ def read_markdown(path: Path) -> tuple[dict[str, Any], str]:
         raise UsageError(f"{path} is over {size_label(MAX_BYTES)}.")
     if not (parts := re.fullmatch(FRONT_MATTER, text)):
         return {}, text.strip()
-    values: dict[str, Any] = {
-        key: value.strip()
-        if key.lower() in _PROSE_KEYS
-        else re.split(r"(?:^|\s)#", value)[0].strip()
-        for key, value in _PLAIN_KEY.findall(parts[1])
-    }
+    values: dict[str, Any] = {}
+    for key, value in _PLAIN_KEY.findall(parts[1]):
+        is_prose = key.lower() in _PROSE_KEYS
+        values[key] = (value if is_prose else re.split(r"(?:^|\s)#", value)[0]).strip()
     if _PLAIN_KEY.sub("", parts[1]).strip():  # else there is no need to load a parser
         values |= parse_mapping(_PLAIN_KEY.sub("", f"\n{parts[1]}").encode(), path, newest=None)
     return {key.lower(): value for key, value in values.items()}, parts[2].strip()

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from quire.core.errors import QuireError, UsageError
 from quire.core.process import Launch, Runner
@@ -17,7 +17,7 @@ from quire.core.text import one_line
 from quire.extensions.copying import copy_folder, plain_files
 from quire.extensions.skills import INSTALL_RECORD, NAME, Skill, read_skill
 from quire.settings.paths import Paths
-from quire.storage.stored import read_stored
+from quire.storage.stored import parse_json, read_stored
 from quire.workspace.capture import OutputCapture
 
 FORMAT_VERSION = 1
@@ -60,15 +60,13 @@ def read_index(paths: Paths) -> list[SkillListing]:
     if not (given or path.exists()):
         return []
     try:
-        listed = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Index).skills
-    except (ValueError, RecursionError) as error:
+        listed: list[SkillListing] = parse_json(path.read_bytes(), _Index).skills
+    except ValueError as error:
         raise UsageError(f"{path} is not an index of skills: {error}.") from None
-    return [
-        each
-        if _GIT_URL.match(each.source_url)
-        else msgspec.structs.replace(each, source_url=str(path.parent / each.source_url))
-        for each in listed
-    ]
+    for index, each in enumerate(listed):
+        if not _GIT_URL.match(each.source_url):
+            listed[index] = replace(each, source_url=str(path.parent / each.source_url))
+    return listed
 
 
 def digest_of(folder: Path) -> str:
@@ -82,9 +80,8 @@ def digest_of(folder: Path) -> str:
 def stamp_of(folder: Path) -> InstallRecord | None:
     """Return a skill's install record, or None if it has none that can be read."""
     try:
-        return read_stored(
-            folder / INSTALL_RECORD, InstallRecord, newest=FORMAT_VERSION, remedy="Delete it"
-        )
+        path = folder / INSTALL_RECORD
+        return read_stored(path, InstallRecord, newest=FORMAT_VERSION, remedy="Delete it")
     except (OSError, UsageError):
         return None
 

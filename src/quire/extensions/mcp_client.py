@@ -87,11 +87,8 @@ class McpConnection:
             if client and is_answer and not self._http_error:
                 raise ToolError(f"`{self._name}` refused: {_describe_cause(error)}.") from None
             is_timeout = isinstance(error, TimeoutError)
-            why = (
-                f"no answer in {timeout_ms / 1000:g} s"
-                if is_timeout
-                else self._http_error or _describe_cause(error)
-            )
+            cause = self._http_error or _describe_cause(error)
+            why = f"no answer in {timeout_ms / 1000:g} s" if is_timeout else cause
             await self.aclose()
             tail = f" It last said: {self._stderr_tail}" if self._stderr_tail else ""
             raise ToolError(f"The MCP server `{self._name}` failed: {why}.{tail}") from None
@@ -100,9 +97,8 @@ class McpConnection:
         """Remember an HTTP error's status, which the SDK does not report."""
         if response.request.method == "POST":
             is_error = response.status_code > httpx2.codes.BAD_REQUEST
-            self._http_error = (
-                f"HTTP {response.status_code} {response.reason_phrase}" if is_error else ""
-            )
+            status = f"HTTP {response.status_code} {response.reason_phrase}"
+            self._http_error = status if is_error else ""
 
     async def _connect(self) -> Client:
         """Return the client, and connect first if need be."""
@@ -138,9 +134,8 @@ class McpConnection:
             transport = transport_through(proxy_for(server.url))
             http = httpx2.AsyncClient(headers=server.headers, timeout=None, transport=transport)
             http.event_hooks["response"].append(self._note_status)
-            return streamable_http_client(
-                server.url, http_client=await stack.enter_async_context(http)
-            )
+            await stack.enter_async_context(http)
+            return streamable_http_client(server.url, http_client=http)
         parameters = StdioServerParameters(
             command=server.command or "",
             args=server.args,

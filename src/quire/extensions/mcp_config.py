@@ -77,9 +77,7 @@ def load_servers(folders: ResourceFolders) -> dict[str, McpServerConfig]:
 def given_servers(declared: Mapping[str, Mapping[str, Any]]) -> dict[str, McpServerConfig]:
     """Validate the servers that a program passed in."""
     try:
-        return {
-            name: _parse_server(given, _LiteralServerConfig) for name, given in declared.items()
-        }
+        return {name: _parse_server(each, _LiteralServerConfig) for name, each in declared.items()}
     except MisfitError as error:
         raise UsageError(f"An MCP server will not do: {error}") from None
 

@@ -57,9 +57,8 @@ class McpServers:
                 self._failures[name] = str(error), time.monotonic() + RETRY_SECONDS
                 return str(error)
 
-        return dict(
-            zip(self.declared, await asyncio.gather(*map(list_tools, self.declared)), strict=True)
-        )
+        results = await asyncio.gather(*map(list_tools, self.declared))
+        return dict(zip(self.declared, results, strict=True))
 
     async def aclose(self) -> None:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))

@@ -45,13 +45,11 @@ def mcp_tool(servers: McpServers) -> Tool:
             return _to_result(await connection.call(tool_name, arguments), session)
         by_name = {each.name: each for each in await connection.tools()}
         if tool_name not in by_name:
-            raise ToolError(
-                f"`{server}` has no tool `{tool_name}`. {did_you_mean(tool_name, by_name)}"
-            )
+            advice = did_you_mean(tool_name, by_name)
+            raise ToolError(f"`{server}` has no tool `{tool_name}`. {advice}")
         parameters = to_json(by_name[tool_name].input_schema).decode()
-        return ToolResult(
-            f"{by_name[tool_name].description or ''}\n\nParameters: {parameters}".strip()
-        )
+        description = by_name[tool_name].description or ""
+        return ToolResult(f"{description}\n\nParameters: {parameters}".strip())
 
     return mcp
 
@@ -83,9 +81,8 @@ def _to_result(given: "types.CallToolResult", session: ToolContext) -> ToolResul
             images.append(formats.store_image(session.blobs, data, kind))
         else:
             inner = getattr(block, "resource", block)
-            texts.append(
-                getattr(inner, "text", f"[{block.type} {getattr(inner, 'uri', 'not shown')}]")
-            )
+            placeholder = f"[{block.type} {getattr(inner, 'uri', 'not shown')}]"
+            texts.append(getattr(inner, "text", placeholder))
     if not texts and given.structured_content is not None:
         texts.append(to_json(given.structured_content).decode())
     return ToolResult("\n".join(texts) or "Done.", bool(given.is_error), tuple(images))

@@ -48,11 +48,9 @@ class ResourceFolders:
         self.paths = paths
         self.root = root
         self.warn = warn
-        self._compat_untrusted_reason = (
-            None if settings.skills.trust_project_compat_roots else _SET_TRUST
-        )
+        self._compat_reason = None if settings.skills.trust_project_compat_roots else _SET_TRUST
 
-    def find_folders(self, kind: Kind) -> list[ResourceFolder]:
+    def folders(self, kind: Kind) -> list[ResourceFolder]:
         """Find the folders of skills or of prompts, with those of extensions and other agents."""
         others = _OTHERS[kind]
         found = [
@@ -60,11 +58,8 @@ class ResourceFolders:
         ]
         found += (ResourceFolder(Path.home() / name, f"~/{name}") for name, _ in others)
         found.append(ResourceFolder(self.paths.config / kind, "user"))
-        found += (
-            ResourceFolder(self.root / name, name, self._compat_untrusted_reason)
-            for _, name in others
-            if self.root != Path.home()
-        )
+        if self.root != Path.home():
+            found += (ResourceFolder(self.root / n, n, self._compat_reason) for _, n in others)
         return [each for each in (*found, *self._in_project(kind)) if each.path.is_dir()]
 
     def hook_files(self) -> list[ResourceFolder]:
@@ -87,9 +82,7 @@ class ResourceFolders:
         from quire.extensions.packages import installed
 
         every = installed(self.paths, self.root, self.warn)
-        ordered = sorted(
-            every, key=lambda each: each.scope == "user" if self._untrusted_reason else False
-        )
+        ordered = sorted(every, key=lambda e: bool(self._untrusted_reason) and e.scope == "user")
         return [e for e in {each.manifest.id: each for each in ordered}.values() if e.is_enabled]
 
     def _in_project(self, name: str) -> list[ResourceFolder]:

@@ -92,9 +92,7 @@ def find_skills(
     An untrusted skill never hides a trusted one.
     """
     found: dict[str, Skill] = {}
-    for source in (
-        () if only else (ResourceFolder(SHIPPED, "built-in"), *folders.find_folders("skills"))
-    ):
+    for source in () if only else (ResourceFolder(SHIPPED, "built-in"), *folders.folders("skills")):
         for path in skill_files(source.path):
             try:
                 skill = read_skill(path, source.origin, source.distrust)

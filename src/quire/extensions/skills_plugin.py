@@ -18,6 +18,7 @@ from quire.extensions.places import ResourceFolders
 from quire.extensions.skills import Skill, find_skills, skill_named
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
+from quire.storage.stored import read_text
 from quire.workspace.files import real
 
 if TYPE_CHECKING:
@@ -59,9 +60,8 @@ class SkillsPlugin(Plugin):
     def configure(self, config: TurnConfig) -> str:
         self._settings = config.settings
         window = prompt_window(config.model.info)
-        offered = [
-            s for s in self._initial_skills if window > WHOLE_PROMPT_ABOVE or s.origin == "--skill"
-        ]
+        has_room = window > WHOLE_PROMPT_ABOVE
+        offered = [skill for skill in self._initial_skills if has_room or skill.origin == "--skill"]
         lines = []
         room = window // 6
         for skill in offered:
@@ -97,10 +97,8 @@ class SkillsPlugin(Plugin):
         A skill that was installed after the start can be loaded too.
         """
         if not name:
-            return (
-                "\n".join(f"{s.name}: {s.description}" for s in self._list_offered())
-                or "No skills."
-            )
+            lines = (f"{skill.name}: {skill.description}" for skill in self._list_offered())
+            return "\n".join(lines) or "No skills."
         try:
             skill = self._find_trusted(name)
         except UsageError as error:
@@ -112,8 +110,7 @@ class SkillsPlugin(Plugin):
         folder = real(skill.path.parent)
         if not ((path := real(folder / file)).is_relative_to(folder) and path.is_file()):
             raise ToolError(f"`{skill.name}` has no file `{file}`.")
-        with path.open(encoding="utf-8-sig", errors="replace") as opened:
-            return opened.read(_MAX_FILE_CHARACTERS)
+        return read_text(path, _MAX_FILE_CHARACTERS)
 
     async def begin_turn(self, task: str) -> Iterable[str]:
         invoked = self._invoked
@@ -155,9 +152,8 @@ class SkillsPlugin(Plugin):
         except UsageError as error:
             self._warn(str(error))
         nearby = (path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in folder.glob(pattern))
-        files = sorted(
-            str(p.relative_to(folder)) for p in nearby if p.is_file() and p != skill.path
-        )
+        others = (path for path in nearby if path.is_file() and path != skill.path)
+        files = sorted(str(path.relative_to(folder)) for path in others)
         more = f"\nIts files in {folder}, which `path` reads: {listed(files, 30)}" if files else ""
         body = skill.body.replace("${CLAUDE_SKILL_DIR}", str(folder))
         return f'<skill name="{skill.name}">\n{body}\n</skill>{more}'

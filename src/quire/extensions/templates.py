@@ -44,7 +44,7 @@ class Template(Record, frozen=True):
 def find_templates(folders: ResourceFolders) -> dict[str, Template]:
     """Find the templates by name. An untrusted one never hides a trusted one."""
     found: dict[str, Template] = {}
-    for source in folders.find_folders("prompts"):
+    for source in folders.folders("prompts"):
         files = filter(Path.is_file, source.path.rglob("*.[mM][dD]"))
         for path in sorted(files, key=_deepest_first):
             try:

@@ -1,8 +1,15 @@
-"""Drafting and refreshing handbooks, from the index and by workers, and removing derived files."""
+"""Drafting and refreshing handbooks, from the index and by workers, and removing derived files.
 
+A handbook's facts are the marked part that is generated from the tree, and can be renewed.
+"""
+
+import hashlib
 import re
+import shlex
 import shutil
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from difflib import unified_diff
 from pathlib import Path
 from typing import Literal
@@ -12,19 +19,29 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Notice
 from quire.core.records import Record, new_id
-from quire.core.text import MB, counted, well_formed
+from quire.core.text import KB, MB, counted, listed, one_line, well_formed
 from quire.dispatch.contracts import parsed
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.recipes import ResultContract
 from quire.dispatch.request import WorkerTask
 from quire.dispatch.results import HandbookReport
-from quire.handbook import facts
 from quire.handbook.files import NAMES, handbook_in, read_page
 from quire.handbook.survey import index_of, run_workers
+from quire.project.checks import discover
 from quire.project.index.lookups import summary_of
+from quire.project.index.store import IndexStore
 from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.storage.stored import read_text
 from quire.workspace.files import real, replace_content
 from quire.workspace.own_folder import own_folder
+
+_BLOCK = re.compile(r"(?ms)^<!-- quire:facts (\w+) [^\n]*-->\r?\n(.*?)^<!-- quire:end -->")
+_MAX_FOLDERS = 15
+_STYLE_FILES = (
+    ".clang-format", ".clang-tidy", ".editorconfig", ".pre-commit-config.yaml", "ruff.toml",
+    ".ruff.toml", ".flake8", ".fprettify.rc", ".JuliaFormatter.toml", "rustfmt.toml",
+    ".prettierrc", "CONTRIBUTING.md", "CONTRIBUTING.rst",
+)  # fmt: skip
 
 Adoption = Literal["none", "project", "global"]
 
@@ -34,6 +51,86 @@ _OTHER_AGENTS_FILES = (
 )  # fmt: skip
 _GLOBAL_FILES = (".claude/CLAUDE.md", ".codex/AGENTS.md", ".gemini/GEMINI.md")
 _TASK = "Draft this project's handbook. Do not repeat what the briefing says."
+
+
+def draft_opening(root: Path) -> str:
+    """Return a title, and the first paragraph of prose in the README."""
+    for readme in sorted(root.glob("[Rr][Ee][Aa][Dd][Mm][Ee]*")):
+        with suppress(OSError):
+            paragraphs = (each.strip() for each in re.split(r"\n\s*\n", read_text(readme, 16 * KB)))
+            prose = (each for each in paragraphs if re.match(r"\**\w[^\n]{30}", each))
+            if not readme.is_symlink() and (first := next(prose, None)):
+                return f"# {root.name}\n\n{one_line(first, 400)}"
+    return f"# {root.name}"
+
+
+def generate_facts(root: Path, index: IndexStore, handbook: str) -> str:
+    """Generate the facts, without any subject on which the user has a section of their own."""
+    user_text = _BLOCK.sub("", handbook)
+    entries = index.rows("SELECT path FROM files WHERE role = 'entry' ORDER BY length(path), path")
+    styles = [f"`{name}`" for name in _STYLE_FILES if (root / name).is_file()]
+    sections = {
+        "Checks": [
+            f"- {check.name}: `{' && '.join(map(shlex.join, check.commands))}`"
+            for check in discover(root)
+        ],
+        "Layout": list(_describe_layout(index)),
+        "Programs": [listed([f"`{path}`" for (path,) in entries], 8)] if entries else [],
+        "Style": [f"Follow {', '.join(styles)}."] if styles else [],
+    }
+    due = {title: rows for title, rows in sections.items() if not has_section(user_text, title)}
+    return "\n".join("\n".join([f"## {title}\n", *rows, ""]) for title, rows in due.items() if rows)
+
+
+def has_section(handbook: str, title: str) -> bool:
+    return bool(re.search(rf"(?im)^#+ +{re.escape(title)}\s*$", handbook))
+
+
+def append_section(handbook: str, part: str) -> str:
+    """Add a part after a blank line, and take nothing away."""
+    gap = "" if handbook.endswith("\n\n") else "\n" if handbook.endswith("\n") else "\n\n"
+    return f"{handbook}{gap}{part}\n"
+
+
+def with_facts(handbook: str, facts: str) -> str:
+    """Return the handbook with the facts added or renewed, unless the user has edited them."""
+    mark = f"<!-- quire:facts {_digest(facts)} (`quire context refresh` renews this part) -->"
+    block = f"{mark}\n{facts}<!-- quire:end -->"
+    if (found := _BLOCK.search(handbook)) is None:
+        return append_section(handbook, block)
+    is_unedited = facts_state(handbook) == "generated"
+    return handbook[: found.start()] + block + handbook[found.end() :] if is_unedited else handbook
+
+
+def facts_state(handbook: str) -> str | None:
+    """Return `generated` or `edited` for a handbook's facts, or None if it has none."""
+    found = _BLOCK.search(handbook)
+    return found and ("generated" if found[1] == _digest(found[2]) else "edited")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256("".join(text.split()).encode(errors="replace")).hexdigest()[:8]
+
+
+def _describe_layout(index: IndexStore) -> Iterator[str]:
+    """Describe the largest folders. One that holds most of the project is split into its parts."""
+    files = index.rows("SELECT path, language, lines, role FROM files WHERE lines > 0")
+    tops = Counter[str]()
+    for path, _, lines, _ in files:
+        tops[path.partition("/")[0]] += lines
+    folders: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    with_code: set[str] = set()
+    for path, language, lines, role in files:
+        parts = path.split("/")[:-1]
+        depth = 2 if parts and tops[parts[0]] > tops.total() / 2 else 1
+        folders[folder := "/".join(parts[:depth]) or "."][language] += lines
+        if role != "test":
+            with_code.add(folder)
+    largest = sorted(folders, key=lambda folder: -folders[folder].total())[:_MAX_FOLDERS]
+    for folder in sorted(largest):
+        languages = ", ".join(name for name, _ in folders[folder].most_common(3))
+        about = f"about {float(f'{folders[folder].total():.1g}'):,.0f} lines of {languages}"
+        yield f"- `{folder}/`: {'' if folder in with_code else 'tests, '}{about}"
 
 
 class HandbookDraft(Record, frozen=True):
@@ -47,9 +144,8 @@ class HandbookDraft(Record, frozen=True):
     @property
     def diff(self) -> str:
         sides = self.before.splitlines(), self.after.splitlines()
-        return well_formed(
-            "\n".join(unified_diff(*sides, self.path.name, self.path.name, lineterm=""))
-        )
+        lines = unified_diff(*sides, self.path.name, self.path.name, lineterm="")
+        return well_formed("\n".join(lines))
 
     def apply(self) -> None:
         """Write the new text, unless the file has changed since it was read."""
@@ -75,17 +171,15 @@ async def drafted(
         dispatcher.host.emit(Notice("warning", f"{used.path.name} hides {draft.path.name}."))
     text = "" if rewrite else draft.before
     async with index_of(dispatcher) as index:
-        generated = facts.generate_facts(root, index, text)
+        generated = generate_facts(root, index, text)
     report = await _ask_worker(dispatcher, route, generated) if route else None
     if not text.strip():
-        text = (
-            f"# {report.project_name}\n\n{report.identity}" if report else facts.draft_opening(root)
-        )
-    missing = (each for each in _sections(report) if not facts.has_section(text, each[0]))
+        text = f"# {report.project_name}\n\n{report.identity}" if report else draft_opening(root)
+    missing = (each for each in _sections(report) if not has_section(text, each[0]))
     for title, body in (*missing, *_imported_sections(root, adopt, text)):
         if body.strip():
-            text = facts.append_section(text, well_formed(f"## {title}\n\n{body.strip()}"))
-    return replace(draft, after=facts.with_facts(text, generated))
+            text = append_section(text, well_formed(f"## {title}\n\n{body.strip()}"))
+    return replace(draft, after=with_facts(text, generated))
 
 
 async def refreshed(dispatcher: Dispatcher) -> str:
@@ -93,14 +187,14 @@ async def refreshed(dispatcher: Dispatcher) -> str:
     draft = _open_handbook(root := dispatcher.host.root, NAMES)
     async with index_of(dispatcher) as index:
         summary = f"The index has {counted(summary_of(index).files, 'file')}."
-        generated = facts.generate_facts(root, index, draft.before)
+        generated = generate_facts(root, index, draft.before)
     name = draft.path.name
-    state = facts.facts_state(draft.before)
+    state = facts_state(draft.before)
     if state is None:
         return f"{summary} No handbook has facts of Quire's. `quire context init` adds them."
     if state == "edited":
         return f"{summary} You have edited the facts in {name}, so they are left as they are."
-    if (after := facts.with_facts(draft.before, generated)) == draft.before:
+    if (after := with_facts(draft.before, generated)) == draft.before:
         return f"{summary} {name} is up to date."
     replace(draft, after=after).apply()
     return f"{summary} The facts in {name} are renewed."
@@ -111,11 +205,8 @@ def derived(paths: Paths, root: Path, *, with_handbook: bool) -> list[Path]:
     folder = root / PROJECT_FOLDER
     own = [folder / "handoffs", *sorted(folder.glob("proposals/proposed-*"))]
     own = [path for path in own if real(path) == path]
-    every = (
-        paths.index_of(root),
-        *own,
-        *([_open_handbook(root, NAMES).path] if with_handbook else ()),
-    )
+    handbook = [_open_handbook(root, NAMES).path] if with_handbook else []
+    every = (paths.index_of(root), *own, *handbook)
     return list(filter(Path.exists, every))
 
 
@@ -178,9 +269,8 @@ def _imported_sections(root: Path, adopt: Adoption, handbook: str) -> Iterator[t
     found = [(str(p.relative_to(root)), p) for p in own if real(p) == p and adopt != "none"]
     found += [(f"~/{name}", Path.home() / name) for name in _GLOBAL_FILES if adopt == "global"]
     for name, path in ((name, path) for name, path in found if path.is_file()):
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = re.sub(r"(?s)<!-- quire:facts.*?quire:end -->", "", file.read(MB)).strip()
-        if facts.has_section(handbook, title := f"Imported from {name}"):
+        text = re.sub(r"(?s)<!-- quire:facts.*?quire:end -->", "", read_text(path, MB)).strip()
+        if has_section(handbook, title := f"Imported from {name}"):
             text = "\n".join(line for line in text.split("\n") if line not in handbook)
         if text not in handbook:
             yield title, text

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quire.core.records import Record
 from quire.core.text import MB
+from quire.storage.stored import read_text
 
 NAMES = ("AGENTS.md", "CLIO-CODER.md", "CLAUDE.md")
 OVERRIDES = ("AGENTS.override.md", "CLIO-CODER.override.md")
@@ -64,8 +65,7 @@ def read_page(path: Path) -> HandbookPage | None:
     """Read a page. A link must lead to Markdown, so that a cloned project cannot leak a key."""
     with suppress(OSError):
         if path.is_file() and os.path.realpath(path).lower().endswith(".md"):
-            with path.open(encoding="utf-8-sig", errors="replace") as file:
-                text = _COMMENT.sub(r"\1", file.read(MB))
+            text = _COMMENT.sub(r"\1", read_text(path, MB))
             return HandbookPage(path, text.replace("\0", "").strip())
     return None
 

@@ -61,9 +61,8 @@ class HandbookPlugin(Plugin):
         if self._room and self._initial and (now := self._read_general()) != self._initial:
             from difflib import unified_diff
 
-            lines = list(unified_diff(self._to_lines(*self._initial), self._to_lines(*now), n=1))[
-                2:
-            ]
+            before = self._to_lines(*self._initial)
+            lines = list(unified_diff(before, self._to_lines(*now), n=1))[2:]
             diff = "\n".join(line for line in lines if not line.startswith("@@"))
             rest = "\n[There is more. Read the files.]" if len(diff) > self._room // 2 else ""
             legend = "have changed. Lines with - no longer hold, and those with + do:"
@@ -96,9 +95,8 @@ class HandbookPlugin(Plugin):
         """Yield the guidance for the paths that the last step worked on, with an introduction."""
         units = reversed(self._journal.view.units)
         latest = takewhile(lambda unit: not isinstance(unit.message, AssistantMessage), units)
-        paths = {
-            path for unit in latest if unit.outcome != "blocked" for path in self._paths_in(unit)
-        }
+        unblocked = (unit for unit in latest if unit.outcome != "blocked")
+        paths = {path for unit in unblocked for path in self._paths_in(unit)}
         for path in sorted(path for path in paths if self._root in path.parents):
             name = path.relative_to(self._root)
             for page in self._handbooks_above(name):

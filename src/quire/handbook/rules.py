@@ -82,9 +82,8 @@ def _parse_rule(page: HandbookPage) -> HandbookRule | None:
     excludes = _split_globs(scope.excludes)
     excludes += (each[1:] for each in paths if each[0] == "!")
     wanted = [each for each in paths if each[0] != "!"] or (["**"] if excludes else [])
-    return HandbookRule(
-        HandbookPage(page.path, text), _expand_globs(wanted), _expand_globs(excludes)
-    )
+    body = HandbookPage(page.path, text)
+    return HandbookRule(body, _expand_globs(wanted), _expand_globs(excludes))
 
 
 def _split_globs(given: tuple[str, ...]) -> list[str]:
@@ -118,9 +117,8 @@ def profile_text(files: list[Path], warn: Callable[[str], object]) -> str:
     sentences = [_PREFERENCES[each] for each in chosen if each]
     if profile.local_only_paths:
         sentences.append(f"Never commit or send off: {', '.join(profile.local_only_paths)}.")
-    return (
-        one_line(f"The user's preferences: {' '.join(sentences)}", MAX_PROFILE) if sentences else ""
-    )
+    text = f"The user's preferences: {' '.join(sentences)}"
+    return one_line(text, MAX_PROFILE) if sentences else ""
 
 
 def _describe_error(path: Path, error: Exception) -> str:

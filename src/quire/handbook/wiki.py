@@ -15,7 +15,7 @@ from quire.core.records import Record, to_json
 from quire.core.text import one_line, well_formed
 from quire.handbook.files import read_page
 from quire.settings.paths import PROJECT_FOLDER
-from quire.storage.stored import read_stored
+from quire.storage.stored import read_stored, read_text
 from quire.workspace.own_folder import own_folder
 
 FORMAT_VERSION = 1
@@ -101,7 +101,7 @@ class Wiki:
         path = self._root / self.page_path(folder)
         if not path.exists():
             return "missing"
-        if not written or written.text != _digest(path.read_text("utf-8-sig", "replace")):
+        if not written or written.text != _digest(read_text(path)):
             return "edited"
         return "current" if written.sources == sources else "stale"
 

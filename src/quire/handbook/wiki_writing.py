@@ -41,9 +41,8 @@ async def write_wiki(
     async with index_of(dispatcher) as index:
         query = "SELECT path, lines FROM files WHERE lines > 0 AND role != 'test' ORDER BY -lines"
         lines = {p: count for p, count in index.rows(query) if not is_hidden(Path(context.root, p))}
-        folders = (wiki.meta.folders if depth is None else []) or plan_folders(
-            lines, depth or "auto"
-        )
+        saved_plan = wiki.meta.folders if depth is None else []
+        folders = saved_plan or plan_folders(lines, depth or "auto")
         if not (parts := sources_by_folder(list(lines), folders)):
             raise UsageError(f"{context.root} has no source files to write of.")
         sources = {folder: wiki.hash_sources(paths) for folder, paths in parts.items()}

@@ -13,10 +13,10 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, now
 from quire.core.text import MB, one_line, well_formed
 from quire.ledger.entries import BoardSet, Remembered
-from quire.memory.bank import MAX_TEXT, with_note
+from quire.memory.notes import MAX_TEXT, with_note
 from quire.memory.tasks import task_line, with_status, with_tasks
 from quire.settings.paths import PROJECT_FOLDER
-from quire.storage.stored import parse_stored
+from quire.storage.stored import parse_stored, read_text
 from quire.workspace.own_folder import own_folder
 
 FORMAT_VERSION = 1
@@ -66,15 +66,12 @@ def write_handoff(
 
     An empty first one is refused, since it would hide another session's from `newest_handoff`.
     """
-    kinds = (memory.knowledge, memory.procedural)
-    knowledge, procedural = (
-        [_Note(redact(text), name) for name, text in each.items()] for each in kinds
-    )
+    knowledge = [_Note(redact(text), name) for name, text in memory.knowledge.items()]
+    procedural = [_Note(redact(text), name) for name, text in memory.procedural.items()]
     unfinished = [redact(t.title) for t in board.tasks if t.is_open or t.status == "blocked"]
     blocked = {redact(t.title): redact(t.note) for t in board.tasks if t.status == "blocked"}
-    handoff = Handoff(
-        FORMAT_VERSION, redact(memory.status), unfinished, knowledge, procedural, blocked
-    )
+    status = redact(memory.status)
+    handoff = Handoff(FORMAT_VERSION, status, unfinished, knowledge, procedural, blocked)
     path = own_folder(root, FOLDER, is_ignored=True) / f"{session}.md"
     if handoff == Handoff(FORMAT_VERSION) and not path.exists():
         raise UsageError(
@@ -93,9 +90,7 @@ def write_handoff(
 def newest_handoff(root: Path) -> tuple[Path, Handoff]:
     folder = root / PROJECT_FOLDER / FOLDER
     for path in sorted(filter(Path.is_file, folder.glob("*.md")), key=os.path.getmtime)[::-1]:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            found = _BLOCK.search(file.read(MB))
-        if found:
+        if found := _BLOCK.search(read_text(path, MB)):
             block = found[1].encode()
             remedy = "Mend or delete it"
             return path, parse_stored(block, path, Handoff, newest=FORMAT_VERSION, remedy=remedy)

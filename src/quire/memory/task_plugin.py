@@ -17,7 +17,7 @@ from quire.core.events import Event, StepStarted, ToolEnded, TurnEnded
 from quire.core.process import Runner
 from quire.core.records import to_json
 from quire.core.text import block, one_line
-from quire.memory.bank import memory_lines, with_note, without_note
+from quire.memory.notes import memory_lines, with_note, without_note
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
@@ -79,9 +79,8 @@ class TaskMemoryPlugin(Plugin):
 
         view = self._journal.view
         session = self._journal.ledger.header.id
-        return write_handoff(
-            Path(view.root), session, view.board, view.bank, Redactor(self._secrets())
-        )
+        redact = Redactor(self._secrets())
+        return write_handoff(Path(view.root), session, view.board, view.bank, redact)
 
     async def aclose(self) -> None:
         """Stop the background model, and leave what it has learnt for the next session."""
@@ -99,9 +98,8 @@ class TaskMemoryPlugin(Plugin):
         self._is_stuck |= self._consecutive_errors == 2
         summary = f"`{one_line(ended.call.summary, 200)}` has failed twice in the same way"
         memory = self._journal.view.bank
-        earlier = next(
-            (n for n, text in memory.procedural.items() if text.startswith(summary)), None
-        )
+        notes = memory.procedural.items()
+        earlier = next((name for name, text in notes if text.startswith(summary)), None)
         if ended.outcome == "ok":
             self._failures.pop(summary, None)
             if earlier:
@@ -111,9 +109,8 @@ class TaskMemoryPlugin(Plugin):
             self._failures[summary][failure := hash((to_json(ended.call.arguments), error))] += 1
             if self._failures[summary][failure] == 2:
                 self._notes.append(f"{summary}. Find the cause before you try it again.")
-                memory = with_note(
-                    memory, "procedural", f"{summary}: {one_line(error, 200)}", earlier
-                )
+                note = f"{summary}: {one_line(error, 200)}"
+                memory = with_note(memory, "procedural", note, earlier)
                 self._journal.record(replace(memory, usage=None))
                 self._is_stuck = True
 
@@ -126,7 +123,7 @@ class TaskMemoryPlugin(Plugin):
         return bool(background.target or background.model) and is_free and is_due
 
     async def _reflect(self, is_stuck: bool) -> None:
-        from quire.memory.background import reflect
+        from quire.memory.reflection import reflect
 
         if reminder := await reflect(
             self._paths, self._settings, self._journal, self._runner, is_stuck

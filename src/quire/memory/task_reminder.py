@@ -25,9 +25,7 @@ class TaskReminder(Plugin):
         """Send on a turn that did some work and leaves tasks open, once for each task."""
         view = self._journal.view
         open_tasks = {task.id: task_line(task) for task in view.board.tasks if task.is_open}
-        is_due = (
-            not self._reminded_tasks.issuperset(open_tasks) and self._reminded_turn != view.turn
-        )
+        is_due = open_tasks.keys() - self._reminded_tasks and self._reminded_turn != view.turn
         this_turn = takewhile(lambda unit: unit.turn == view.turn, reversed(view.units))
         if not (is_due and any(unit.call for unit in this_turn)):
             return None

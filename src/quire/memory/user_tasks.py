@@ -34,7 +34,7 @@ class UserTask(Record, frozen=True):
         return self.status not in ("done", "dropped")
 
 
-class _TasksFile(Record, frozen=False):
+class _TasksFile(msgspec.Struct, rename="camel"):
     version: int
     next_id: int
     tasks: list[UserTask]
@@ -83,6 +83,5 @@ class UserTasks:
             raise UsageError(f"{self._path} is a link. Remove it.")
         if not self._path.exists():
             return _TasksFile(FORMAT_VERSION, 1, [])
-        return read_stored(
-            self._path, _TasksFile, newest=FORMAT_VERSION, remedy="Mend or delete it"
-        )
+        remedy = "Mend or delete it"
+        return read_stored(self._path, _TasksFile, newest=FORMAT_VERSION, remedy=remedy)

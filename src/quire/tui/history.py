@@ -32,9 +32,8 @@ class InputHistory:
         """The lines, oldest first. A repeated one stands only at its latest place."""
         texts = []
         with suppress(OSError):
-            texts = [
-                sent.text for sent in read_records(self._path, _HistoryEntry, last_bytes=MAX_READ)
-            ]
+            entries = read_records(self._path, _HistoryEntry, last_bytes=MAX_READ)
+            texts = [entry.text for entry in entries]
         return list(dict.fromkeys(reversed(texts)))[::-1]
 
     def add(self, text: str) -> None:

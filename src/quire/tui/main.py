@@ -14,7 +14,7 @@ from quire.tui.composer import editing_keys
 from quire.tui.terminal import Terminal
 
 if TYPE_CHECKING:
-    from quire.tui.front import TerminalScreen
+    from quire.tui.screen import TerminalScreen
 
 _SIGNALS = (signal.SIGHUP, signal.SIGTERM)
 
@@ -41,9 +41,8 @@ class TerminalApp:
         terminal = self._terminal
         loop = asyncio.get_running_loop()
         terminal.bindings = bindings = editing_keys(terminal.composer, self._hold_line)
-        bindings.add("c-j")(
-            lambda _: self._hold_line()
-        )  # Enter, typed before the terminal was ours
+        # Enter arrives as this key if it was typed before the terminal was in raw mode.
+        bindings.add("c-j")(lambda _: self._hold_line())
         for key in ("c-c", "c-d"):
             bindings.add(key)(lambda _: self._exit())
         for number in _SIGNALS:
@@ -132,7 +131,7 @@ async def _run_wizard(screen: "TerminalScreen", root: Path) -> tuple[str, str] |
 def _load() -> "type[TerminalScreen]":
     """Import all that a session and its commands need. It runs in a thread, so keys still work."""
     from quire.chat.registry import commands
-    from quire.tui.front import TerminalScreen
+    from quire.tui.screen import TerminalScreen
 
     commands()
     return TerminalScreen

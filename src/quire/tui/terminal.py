@@ -1,9 +1,14 @@
-"""The live area of the screen. It loads quickly, so that the user can type while the rest loads."""
+"""The terminal's live area, and printing above it into the terminal's own scrollback.
+
+This module loads quickly, so that the user can type while the rest loads.
+"""
 
 import asyncio
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,13 +28,20 @@ from prompt_toolkit.layout import (
 )
 from prompt_toolkit.layout.processors import ConditionalProcessor, PasswordProcessor, TabsProcessor
 from prompt_toolkit.output import ColorDepth
+from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.utils import get_bell_environment_variable, get_term_environment_variable
 
-from quire.tui.composer import Composer
-from quire.tui.frames import FramedOutput
+from quire.tui.composer import Composer, WordWrap
 from quire.tui.history import InputHistory
-from quire.tui.scrollback import Scrollback
-from quire.tui.wrapping import WordWrap
+
+Piece = Callable[[int], Iterable[str | None]]
+"""A function that renders lines for a width. It yields None while it waits for more text."""
+
+_FRAME_SECONDS = 0.008
+
+# Between these, a terminal with synchronised output draws nothing, and any other hides its cursor.
+_BEGIN = "\x1b[?2026h\x1b[?25l"
+_END = "\x1b[?25h\x1b[?2026l"
 
 InputMode = Literal["composer", "dialog", "secret"]
 """Where typing goes: to the composer, or to a dialog's entry, in the open or as stars."""
@@ -38,6 +50,97 @@ LineRenderer = Callable[[int, int], list[str]]
 
 _COMPOSER_ROWS = 12
 _PAUSE_SECONDS = 1.0
+
+
+class Scrollback:
+    """A queue of pieces to print. A little is rendered for each frame, so keys stay quick."""
+
+    def __init__(self, app: Application[None]) -> None:
+        self._app = app
+        self._pieces: deque[Piece] = deque()
+        self._interjections: deque[Piece] = deque()
+        self._current: Iterator[str | None] | None = None
+        self.is_behind = False
+        app.before_render += lambda _: self._print(_FRAME_SECONDS)
+
+    @property
+    def width(self) -> int:
+        """The usable width. It leaves a column free, as terminals wrap full lines differently."""
+        return self._app.output.get_size().columns - 1
+
+    def add(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self.is_behind = True
+        self._app.invalidate()
+
+    def interject(self, piece: Piece) -> None:
+        """Print a piece even though the one before it is still waiting for more."""
+        self._interjections.append(piece)
+        self._app.invalidate()
+
+    def finish(self) -> None:
+        """Print all that is left, once the live part has gone."""
+        self._app.output.write_raw(self._render_queued(float("inf")))
+        self._app.output.flush()
+
+    def _print(self, seconds: float) -> None:
+        if text := self._render_queued(seconds):
+            self._app.renderer.erase(leave_alternate_screen=False)
+            self._app.output.write_raw(text)
+        if self.is_behind:
+            self._app.invalidate()
+
+    def _render_queued(self, seconds: float) -> str:
+        """Render queued lines for up to `seconds`, and return them as one text."""
+        deadline = time.monotonic() + seconds
+        lines = list[str]()
+        while self._interjections:
+            lines += [f"{line}\r\n" for line in self._interjections.popleft()(self.width)]
+        while (self._current or self._pieces) and time.monotonic() < deadline:
+            self._current = self._current or iter(self._pieces.popleft()(self.width))
+            try:
+                line = next(self._current)
+            except StopIteration:
+                self._current = None
+                continue
+            if line is None:
+                self.is_behind = False
+                break
+            lines.append(f"{line}\r\n")
+        else:
+            self.is_behind = bool(self._current or self._pieces)
+        return "".join(lines)
+
+
+class FramedOutput(Vt100_Output):
+    """Terminal output that sends each frame in one write.
+
+    Sent in parts, a frame flickers, and a paste that arrives between the parts is not announced.
+    """
+
+    _open_frames = 0
+
+    @contextmanager
+    def frame(self) -> Iterator[None]:
+        """Hold back what is written until the outermost frame ends."""
+        self._open_frames += 1
+        try:
+            yield
+        finally:
+            self._open_frames -= 1
+            if self._buffer and not self._open_frames:
+                self._buffer = [_BEGIN, *self._buffer, _END]
+                self.flush()
+
+    def flush(self) -> None:
+        if not self._open_frames:
+            super().flush()
+
+    def hide_cursor(self) -> None:
+        """Do nothing: the beginning of each frame hides it."""
+
+    def show_cursor(self) -> None:
+        """Do nothing: the end of each frame shows it."""
 
 
 class _Application(Application[None]):
@@ -135,15 +238,13 @@ class Terminal:
     @property
     def _free_size(self) -> tuple[int, int]:
         """The width, and the rows for each of `above` and `below`: half of those that are free."""
-        typed = min(
-            _COMPOSER_ROWS, 1 if self.in_dialog() else self.composer.buffer.document.line_count
-        )
+        line_count = 1 if self.in_dialog() else self.composer.buffer.document.line_count
+        typed = min(_COMPOSER_ROWS, line_count)
         return self.scrollback.width, max(3, (self.app.output.get_size().rows - typed - 1) // 2)
 
     def _text_window(self, draw: Callable[[], list[str]]) -> Window:
-        return Window(
-            FormattedTextControl(lambda: ANSI("\n".join(draw()))), dont_extend_height=True
-        )
+        control = FormattedTextControl(lambda: ANSI("\n".join(draw())))
+        return Window(control, dont_extend_height=True)
 
     def _input_window(self, buffer: Buffer, prompt: str, rows: int) -> Window:
         def prefix(line: int, wrapped: int) -> StyleAndTextTuples:

@@ -1,24 +1,55 @@
-"""The printed conversation: events go in, and pieces for the scrollback come out."""
+"""The printed conversation, made from events, and unfolding what it showed folded."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
+from typing import Any
 
 from rich.text import Text
 
-from quire.chat.ledger_events import typed_text
+from quire.chat.ledger_events import events_from_ledger, typed_text
 from quire.core import events
+from quire.core.events import ToolEnded
 from quire.core.messages import AssistantMessage, Image, Thinking, UserMessage
-from quire.core.screen import StackedBar, Table, View
-from quire.core.text import counted
-from quire.core.work import WorkerRun
+from quire.core.screen import PickerRow, StackedBar, Table, View
+from quire.core.text import counted, one_line
+from quire.core.work import RunJudgement, WorkerRun
+from quire.ledger.entries import Said
+from quire.ledger.reader import LedgerReader
 from quire.storage.spilling import SpillingDict
-from quire.tui.drawings import render_marked, render_text, render_view
-from quire.tui.ink import INDENT, render_line, styled
-from quire.tui.prose import MarkdownStream
-from quire.tui.rows import CallRow, render_body, render_preview
-from quire.tui.scrollback import Piece, Scrollback
-from quire.tui.workers import _render_worker
+from quire.tui.call_rows import CallRow, render_body, render_preview
+from quire.tui.dialogs import Dialogs
+from quire.tui.markdown import MarkdownStream
+from quire.tui.rendering import (
+    INDENT,
+    render_line,
+    render_lines,
+    render_marked,
+    render_text,
+    render_view,
+    styled,
+)
+from quire.tui.terminal import Piece, Scrollback
+
+
+def _render_worker(
+    run: WorkerRun, end: RunJudgement, width: int, *, unfolded: bool
+) -> Iterator[str]:
+    """Render a finished worker. The model's own are folded, since its call's result has them."""
+    from quire.dispatch.reports import MAX_SHOWN, contract_state, heading, spending, tool_line
+
+    yield render_line(styled(heading(run), "strong"), width)
+    rail = [(one_line(run.commission.task, width - 8), "quiet")]
+    if unfolded:
+        rail += [(run.answer[:MAX_SHOWN].strip(), "plain"), (tool_line(run), "quiet")]
+    for text, tone in [*rail, (end.detail or "", "bad")]:
+        for paragraph in text.splitlines():
+            lines = list(render_lines(styled(paragraph, tone), width - 4, 0)) or [""]
+            yield from (render_line(styled("│", "quiet"), width) + f" {line}" for line in lines)
+    is_ok = end.outcome == "succeeded"
+    facts = ["✓ ok" if is_ok else f"✗ {end.outcome}", spending(run), contract_state(end)]
+    yield render_line(styled(f"└ {' · '.join(facts)}", "quiet" if is_ok else "bad"), width)
+
 
 _NOTICES = {"info": ("·", "quiet"), "warning": ("!", "warning"), "error": ("✗", "bad")}
 _MAX_EVICTED_ROWS = 6
@@ -108,10 +139,8 @@ class Transcript:
     def show_thought(self, text: str, *, unfolded: bool) -> None:
         heading = styled(f"∴ thought · {counted(len(text.split()), 'word')}", "quiet")
         shown = text.strip() if unfolded else ""
-        self.add(
-            lambda w: chain([render_line(heading, w)], render_text(shown, w, "dim italic", INDENT)),
-            "row",
-        )
+        body = partial(render_text, shown, style="dim italic", indent=INDENT)
+        self.add(lambda width: chain([render_line(heading, width)], body(width)), "row")
 
     def _write(self, text: str) -> None:
         self._has_streamed = True
@@ -143,11 +172,7 @@ class Transcript:
             self.notice("info", "The text above is withdrawn, and the reply starts again.")
 
     def _show_reply(self, entry: str, reply: AssistantMessage) -> None:
-        reasoning = "".join(
-            _render_worker.text
-            for _render_worker in reply.content
-            if isinstance(_render_worker, Thinking)
-        )
+        reasoning = "".join(block.text for block in reply.content if isinstance(block, Thinking))
         if reasoning.strip():
             self.thoughts[entry] = None
         if not self._has_streamed:
@@ -158,19 +183,14 @@ class Transcript:
     def _show_user_message(self, message: UserMessage) -> None:
         if message.origin == "quire":
             return
-        self.add(
-            lambda width: render_marked(
-                Text("❯", "accent"), typed_text(message), "strong", width, 0
-            )
-        )
+        text = typed_text(message)
+        self.add(partial(render_marked, Text("❯", "accent"), text, "strong", indent=0))
         files = [
             "an image" if isinstance(b, Image) else UserMessage((b,)).text.split('"')[1]
             for b in message.content[:-1]
         ]
         if files:
-            self._scrollback.add(
-                lambda width: render_text(f"with {', '.join(files)}", width, "quiet")
-            )
+            self._scrollback.add(partial(render_text, f"with {', '.join(files)}", style="quiet"))
 
     def _show_worker(self, run: WorkerRun) -> None:
         if run.settlement:
@@ -205,3 +225,75 @@ class Transcript:
             if is_last:
                 return
             yield None
+
+
+class Expander:
+    """The actions that unfold from the ledger. Each further press goes one item further back."""
+
+    def __init__(
+        self, transcript: Transcript, dialogs: Dialogs, ledger: Callable[[], LedgerReader]
+    ) -> None:
+        self._dialogs = dialogs
+        self._transcript = transcript
+        self._ledger = ledger
+        self._shown: set[str] = set()
+
+    def expand_last_call(self) -> None:
+        if entry := self._next_entry(self._transcript.rows, "tool call"):
+            self._expand_call(entry)
+
+    def expand_last_thought(self) -> None:
+        if entry := self._next_entry(self._transcript.thoughts, "reasoning"):
+            (reply,) = self._ledger().entries([entry])
+            blocks = reply.message.content if isinstance(reply, Said) else ()
+            text = "".join(block.text for block in blocks if isinstance(block, Thinking))
+            self._transcript.show_thought(text, unfolded=True)
+
+    def toggle_calls(self) -> None:
+        self._transcript.unfolds_tools = not self._transcript.unfolds_tools
+        self._announce("Tool calls are", self._transcript.unfolds_tools)
+
+    def toggle_thoughts(self) -> None:
+        self._transcript.unfolds_thinking = not self._transcript.unfolds_thinking
+        self._announce("Reasoning is", self._transcript.unfolds_thinking)
+
+    async def pick_call(self) -> None:
+        choices = [self._picker_row(row) for _, row in self._transcript.rows.newest_first()]
+        if not choices:
+            self._transcript.notice("info", "There is no tool call yet.")
+        elif entry := await self._dialogs.ask("picker", "Unfold", choices):
+            self._expand_call(entry)
+
+    def _announce(self, subject: str, is_expanded: bool) -> None:
+        state = "unfolded" if is_expanded else "folded"
+        self._transcript.notice("info", f"{subject} {state} from here on.")
+
+    def _picker_row(self, row: CallRow) -> PickerRow[str]:
+        reason = self._transcript.eviction_reason(row.entry)
+        note = f"evicted · {reason}" if reason else row.result
+        return PickerRow(row.entry, f"{row.tool} {row.target}", note)
+
+    def _next_entry(self, entries: SpillingDict[str, Any], what: str) -> str | None:
+        """Return the newest entry not yet unfolded. If there is none, say so and start over."""
+        entry = next((each for each, _ in entries.newest_first() if each not in self._shown), None)
+        if entry is None:
+            self._shown.difference_update(entries)
+            earlier = "earlier " if entries else ""
+            self._transcript.notice("info", f"There is no {earlier}{what} to unfold.")
+        else:
+            self._shown.add(entry)
+        return entry
+
+    def _expand_call(self, entry: str) -> None:
+        ledger = self._ledger()
+        # The call's arguments are in the reply before its result.
+        earlier = ledger.branch_back(entry)
+        since = [each.id for each in takewhile(lambda each: not _is_reply(each), earlier)]
+        reply = ledger.places[since[-1]].parent
+        *_, event = events_from_ledger(ledger.entries([*filter(None, [reply]), entry]))
+        assert isinstance(event, ToolEnded)
+        self._transcript.show_call(event, unfolded=True)
+
+
+def _is_reply(entry: object) -> bool:
+    return isinstance(entry, Said) and isinstance(entry.message, AssistantMessage)

@@ -38,10 +38,8 @@ async def context(chat: ChatController, argument: str) -> None:
         services = chat.services
         figures = await asyncio.to_thread(report, services.journal.ledger)
         rows = working_set_rows(figures, services.settings.context.working_set)
-        chat.screen.show(
-            StackedBar("Context", _tokens_by_category(services), services.window.size),
-            Table("Working set", rows),
-        )
+        bar = StackedBar("Context", _tokens_by_category(services), services.window.size)
+        chat.screen.show(bar, Table("Working set", rows))
 
 
 @gauge(rank=1, place=50)
@@ -65,9 +63,8 @@ def _tokens_by_category(services: SessionServices) -> list[tuple[str, int]]:
     system = text_tokens(services.prompt.system)
     sizes = Counter({"system text": system, "tools": prompt_tokens(services.prompt) - system})
     for unit in view.units:
-        reasoning = sum(
-            text_tokens(b.text) for b in unit.message.content if isinstance(b, Thinking)
-        )
+        thoughts = (block for block in unit.message.content if isinstance(block, Thinking))
+        reasoning = sum(text_tokens(block.text) for block in thoughts)
         is_summary = view.summary is not None and unit.ref == view.summary.id
         sizes["summary" if is_summary else _category(unit)] += unit.tokens - reasoning
         sizes["thinking"] += reasoning

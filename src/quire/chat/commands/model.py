@@ -18,6 +18,8 @@ _KEYS = (
     KeyBinding("model.cycleBackward", "alt+k", "Previous model", "previous"),
 )
 
+_ADD = ("", "")
+
 
 @command("model [words]", keys=_KEYS)
 async def model(chat: ChatController, query: str) -> None:
@@ -38,9 +40,7 @@ async def model(chat: ChatController, query: str) -> None:
     elif is_route and ((target, name) in routes or not matches):
         chosen = target, name
     else:
-        choices = [
-            PickerRow(route, route[1], route[0], current=route == current) for route in routes
-        ]
+        choices = [PickerRow(each, each[1], each[0], current=each == current) for each in routes]
         chosen = await chat.screen.pick("Model", choices, query)
     if chosen and chosen != current:
         await _switch_model(chat, *chosen)
@@ -80,3 +80,32 @@ def route(chat: ChatController) -> StyledText:
     name = f"{chat.session.model.target}/{chat.session.model.name}"
     level = chat.settings.orchestrator.thinking_level
     return StyledText(name if level == "default" else f"{name} ({level})", "quiet")
+
+
+@command("targets [words]")
+async def targets(chat: ChatController, query: str) -> None:
+    """Probe your targets and switch to one, or add one."""
+    from quire.admin.targets import describe
+    from quire.admin.wizard import set_up_target
+
+    await chat.session.configure({})
+    paths = chat.services.paths
+    configured = chat.settings.targets
+    chat.screen.show_running("Asking each target for its models")
+    try:
+        rows = await describe(chat.services.config.configuration, configured, paths, probe=True)
+    finally:
+        chat.screen.show_running(None)
+    chat.screen.show(*(StyledText(row.fault, "warning") for row in rows if row.fault))
+    used = chat.session.model
+    choices = []
+    for row in rows:
+        if row.models:
+            is_current = row.id == used.target
+            name = used.name if is_current else row.models[0].model
+            choices.append(PickerRow((row.id, name), row.id, row.status, row.url or "", is_current))
+    chosen = await chat.screen.pick("Targets", [*choices, PickerRow(_ADD, "Add a target")], query)
+    if chosen == _ADD:
+        chosen = await set_up_target(chat.screen, paths, configured)
+    if chosen:
+        await _switch_model(chat, *chosen)

@@ -66,10 +66,8 @@ async def _offer_to_proceed(chat: ChatController, outcome: Outcome) -> None:
     """Offer to carry out the plan that a turn has ended with."""
     if outcome.status != "completed" or not _is_planning(chat):
         return
-    choices = [
-        PickerRow("", "Keep planning"),
-        PickerRow(_PROCEED, "Carry it out", chat.state[_SAVED_AUTONOMY]),
-    ]
+    proceed = PickerRow(_PROCEED, "Carry it out", chat.state[_SAVED_AUTONOMY])
+    choices = [PickerRow("", "Keep planning"), proceed]
     if words := await chat.screen.answer("The plan", choices):
         if words == _PROCEED:
             await _end(chat)

@@ -21,9 +21,9 @@ async def skill(chat: ChatController, argument: str) -> None:
         for s in skills.values()
     ]
     listed = (e for e in market.read_index(chat.services.paths) if e.name not in skills)
-    choices += (
-        PickerRow(e.name, e.name, "install", f"{e.description} {e.source_url}") for e in listed
-    )
+    for entry in listed:
+        detail = f"{entry.description} {entry.source_url}"
+        choices.append(PickerRow(entry.name, entry.name, "install", detail))
     if (name := await chat.screen.pick("Skills", choices)) is None:
         return None
     return chat.screen.compose(f"/skill {name} ") if name in skills else await _install(chat, name)
@@ -34,9 +34,8 @@ async def _install(chat: ChatController, source: str) -> None:
 
     paths = chat.services.paths
     runner = chat.services.tool_env.runner
-    made = await market.install(
-        paths, runner, source, paths.config / "skills", name=None, pin=None, force=False
-    )
+    folder = paths.config / "skills"
+    made = await market.install(paths, runner, source, folder, name=None, pin=None, force=False)
     chat.notify(f"Installed {made.name} in {made.path.parent}.")
 
 
@@ -61,9 +60,8 @@ async def extensions(chat: ChatController, _: str) -> None:
     rows = [
         (e.manifest.id, f"{e.scope} extension", e.manifest.description) for e in folders.extensions
     ]
-    rows += (
-        (name, "MCP server", s.command or "by HTTP") for name, s in load_servers(folders).items()
-    )
+    servers = load_servers(folders)
+    rows += ((name, "MCP server", each.command or "by HTTP") for name, each in servers.items())
     rows += ((hook.id, "hook", hook.on) for hook in load_hooks(folders))
     chat.show_tables(Table("Extensions", rows), empty="There are none.")
 

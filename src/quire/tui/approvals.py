@@ -9,12 +9,10 @@ from quire.core.effects import Runs
 from quire.core.events import MAIN_AGENT, ApprovalRequested, QuestionsAsked
 from quire.core.records import to_json
 from quire.core.screen import PickerRow
-from quire.tui.code import Highlighter
-from quire.tui.dialog import DialogKind
-from quire.tui.dialogs import Dialogs
-from quire.tui.drawings import render_diff, render_marked, render_text
-from quire.tui.ink import INDENT, render_lines
-from quire.tui.rows import call_target
+from quire.tui.call_rows import call_target
+from quire.tui.dialogs import DialogKind, Dialogs
+from quire.tui.markdown import Highlighter
+from quire.tui.rendering import INDENT, render_diff, render_lines, render_marked, render_text
 
 
 def render_request(request: ApprovalRequested, root: str, width: int) -> Iterator[str]:

@@ -8,13 +8,12 @@ from typing import Any, get_args
 from acp import schema
 
 from quire.acp.editor import EditorConnection, PermissionOptions
-from quire.acp.prompts import parse_prompt
-from quire.acp.updates import UpdateTranslator, call_content, plan_update
+from quire.acp.updates import UpdateTranslator, call_content, parse_prompt, plan_update
 from quire.agent.prompt import AUTONOMY_NEWS
 from quire.chat.controller import ChatController
+from quire.chat.input_syntax import unescape
 from quire.chat.ledger_events import events_from_ledger
 from quire.chat.registry import commands
-from quire.chat.shell_escape import unescape
 from quire.core import events
 from quire.core.commands import Answer, Respond
 from quire.core.effects import Autonomy
@@ -66,9 +65,8 @@ class AcpSession:
     def replay(self) -> None:
         """Send the stored conversation to the editor."""
         stored = events_from_ledger(self.chat.journal.ledger.branch())
-        self.editor.update(
-            *(update for event in stored for update in self._translator.translate_stored(event))
-        )
+        for event in stored:
+            self.editor.update(*self._translator.translate_stored(event))
         self._show_plan()
 
     async def set_mode(self, level: Any) -> None:
@@ -175,9 +173,8 @@ class AcpSession:
         if request.diff and not changes:  # the diff covers several files
             changes = [call_content(request.diff)]
         content = {"content": [*changes, why]}
-        chosen = await self.editor.ask_permission(
-            self._translator.describe_call(request.call) | content, options
-        )
+        call = self._translator.describe_call(request.call) | content
+        chosen = await self.editor.ask_permission(call, options)
         answer = Answer(request.id, chosen in ("allow-once", "allow-session"))
         if chosen == "allow-session":
             answer = Answer(request.id, True, scope="session")

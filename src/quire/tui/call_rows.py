@@ -10,8 +10,7 @@ from quire.core.events import CallOutcome, ToolEnded
 from quire.core.messages import ToolCall
 from quire.core.records import Record, to_json
 from quire.core.text import counted, duration, one_line
-from quire.tui.drawings import render_diff, render_text
-from quire.tui.ink import INDENT, MARGIN, render_line, styled
+from quire.tui.rendering import INDENT, MARGIN, render_diff, render_line, render_text, styled
 
 _MARKS = {
     "ok": ("✓", "good"),
@@ -37,14 +36,8 @@ class CallRow(Record, frozen=True):
     def of(cls, event: ToolEnded) -> "CallRow":
         call = event.call
         seconds = event.duration_ms / 1000
-        return cls(
-            event.entry,
-            call.name,
-            call_target(call),
-            event.outcome,
-            _summarise_result(event),
-            seconds,
-        )
+        result = _summarise_result(event)
+        return cls(event.entry, call.name, call_target(call), event.outcome, result, seconds)
 
     def line(self, width: int, evicted: str | None = None) -> str:
         """Render the row. The target is cut first, so that the result and the time always show."""
@@ -79,9 +72,7 @@ def render_preview(event: ToolEnded, width: int) -> Iterator[str]:
         rule, _, answer = text.removesuffix(" The call did not run.").partition("]. ")
         yield from render_text(answer or rule, width, "quiet", INDENT)
     elif event.outcome == "error":
-        output = [
-            line for line in text.split("\n") if line.strip() and not line.startswith("[exit ")
-        ]
+        output = [row for row in text.split("\n") if row.strip() and not row.startswith("[exit ")]
         if "failedTests" in event.details:  # the row already sums these two lines up
             output = output[2:]
         is_command = event.call.name in ("bash", "jobs")

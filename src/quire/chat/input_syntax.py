@@ -1,6 +1,10 @@
 """The special forms of input: `@path`, `!command`, `!!command`, and a leading backslash."""
 
 import asyncio
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
 
 from quire.agent.session import Session
 from quire.core.errors import UsageError
@@ -12,6 +16,9 @@ from quire.workspace.jobs import ending
 
 MAX_SHOWN = 256 * KB
 MAX_FOR_MODEL = 16 * KB
+
+_WORD = re.compile(r"""(?<!\S)(@?)(?:"([^"\n]+)"|'([^'\n]+)'|((?:\\ |\S)+))""")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 
 
 def is_shell_line(line: str) -> bool:
@@ -40,9 +47,8 @@ async def run_shell_line(session: Session, screen: Screen, line: str) -> None:
 
     try:
         show("")
-        status, output = await run_with_live_output(
-            services.tool_env.sandbox.outside(), launch, show
-        )
+        runner = services.tool_env.sandbox.outside()
+        status, output = await run_with_live_output(runner, launch, show)
     except asyncio.CancelledError:
         screen.show(StyledText(as_last_drawn(tail).rstrip("\n")), StyledText("Cancelled.", "quiet"))
         raise
@@ -53,12 +59,29 @@ async def run_shell_line(session: Session, screen: Screen, line: str) -> None:
     shown = [StyledText(clip_line(text, MAX_SHOWN) or "(no output)", "plain" if text else "quiet")]
     screen.show(*shown, *([StyledText(exit_text, "bad")] if status else []))
     if not is_private:
-        excerpt = clip_line(
-            services.tool_env.redact(text), min(MAX_FOR_MODEL, services.window.size // 2)
-        )
+        limit = min(MAX_FOR_MODEL, services.window.size // 2)
+        excerpt = clip_line(services.tool_env.redact(text), limit)
         session.tell(f"The user ran `{command}` ({exit_text}):\n{excerpt}")
 
 
 def unescape(line: str) -> str:
     """Drop the backslash that keeps a line from being taken for a command."""
     return line[1:] if line.startswith(("\\/", "\\!")) else line
+
+
+def find_mentions(text: str, root: Path) -> list[Path]:
+    """Return the existing files that a text names: with `@`, or as the path of an image.
+
+    A path may be quoted or escaped, as it is when a file is dropped on the terminal.
+    """
+    return list(dict.fromkeys(_find_files(text, root)))
+
+
+def _find_files(text: str, root: Path) -> Iterator[Path]:
+    for at_sign, double, single, bare in _WORD.findall(text):
+        name = double or single or bare.replace("\\ ", " ")
+        for spelling in (name, name.rstrip(".,;:!?)")):
+            path = root / os.path.expanduser(spelling)  # noqa: PTH111
+            if (at_sign or spelling.lower().endswith(_IMAGE_SUFFIXES)) and os.path.isfile(path):  # noqa: PTH113
+                yield path
+                break

@@ -61,9 +61,7 @@ async def commit(chat: ChatController, message: str) -> None:
         done = await committer.commit(text, everything=everything)
     finally:
         screen.show_running(None)
-    screen.show(
-        StyledText(done.report), *(StyledText(warning, "warning") for warning in done.warnings)
-    )
+    screen.show(StyledText(done.report), *(StyledText(each, "warning") for each in done.warnings))
 
 
 async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
@@ -92,6 +90,5 @@ async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
 
 
 def _files_row(everything: bool, label: str, names: set[str]) -> PickerRow[bool]:
-    return PickerRow(
-        everything, label, f"{counted(len(names), 'file')}: {listed(sorted(names), 4)}"
-    )
+    note = f"{counted(len(names), 'file')}: {listed(sorted(names), 4)}"
+    return PickerRow(everything, label, note)

@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from quire.chat.controller import ChatController
+from quire.chat.input_syntax import is_shell_line
 from quire.chat.ledger_events import events_from_ledger
 from quire.chat.registry import Panel, commands, registered
-from quire.chat.shell_escape import is_shell_line
 from quire.core import events
 from quire.core.commands import Cancel
 from quire.core.screen import PickerRow, T, View
 from quire.core.text import counted, one_line
 from quire.storage.spilling import SpillingDict
-from quire.tui import asking, panels
-from quire.tui.activity import LiveActivity
+from quire.tui import approvals, panels
+from quire.tui.call_rows import CallRow
 from quire.tui.controls import Controls
-from quire.tui.dialog import DialogKind
-from quire.tui.dialogs import Dialogs
-from quire.tui.drawings import render_text
-from quire.tui.ink import render_line, styled
-from quire.tui.rows import CallRow
+from quire.tui.dialogs import DialogKind, Dialogs
+from quire.tui.panels import LiveActivity
+from quire.tui.rendering import render_line, render_text, styled
 from quire.tui.terminal import Terminal
 from quire.tui.transcript import Transcript
 
@@ -77,9 +75,7 @@ class TerminalScreen:
 
     def keys(self) -> Sequence[tuple[str, str]]:
         keymap = self.controls.keymap
-        return [
-            (keymap.label(name), f"{a.description} ({name})") for name, a in keymap.actions.items()
-        ]
+        return [(keymap.label(a.id), f"{a.description} ({a.id})") for a in keymap.actions.values()]
 
     def leave(self) -> None:
         self.terminal.close()
@@ -120,9 +116,8 @@ class TerminalScreen:
         self, older: Iterator[events.Event], rows: SpillingDict[str, CallRow]
     ) -> None:
         """List the calls that are not printed, so that they can be unfolded too."""
-        earlier = await asyncio.to_thread(
-            lambda: {e.entry: CallRow.of(e) for e in older if isinstance(e, events.ToolEnded)}
-        )
+        calls = (event for event in older if isinstance(event, events.ToolEnded))
+        earlier = await asyncio.to_thread(lambda: {call.entry: CallRow.of(call) for call in calls})
         if self.transcript.rows is rows:
             self.transcript.rows = SpillingDict(earlier | dict(rows.oldest_first()))
 
@@ -157,13 +152,13 @@ class TerminalScreen:
             self.terminal.ring()
             session = self.chat.session
             if isinstance(request, events.ApprovalRequested):
-                self.transcript.add(partial(asking.render_request, request, str(self.chat.root)))
-                answer = await asking.ask_approval(self.dialogs, request)
+                self.transcript.add(partial(approvals.render_request, request, str(self.chat.root)))
+                answer = await approvals.ask_approval(self.dialogs, request)
                 if isinstance(answer, Cancel):
                     return self.controls.cancel_work()
                 session.send(answer)
             else:
-                session.send(await asking.ask_questions(self.dialogs, request))
+                session.send(await approvals.ask_questions(self.dialogs, request))
         return self.activity.touch()
 
     def _render_above(self, width: int, rows: int) -> list[str]:
@@ -196,7 +191,5 @@ class TerminalScreen:
         hint = self.controls.hint
         if not hint and is_shell_line(composer.message):
             hint = "This runs in your shell, outside the sandbox."
-        return [
-            render_line(styled(hint, "warning"), width),
-            *panels.render_footer(self.chat, width),
-        ]
+        footer = panels.render_footer(self.chat, width)
+        return [render_line(styled(hint, "warning"), width), *footer]

@@ -1,17 +1,45 @@
 """Rendering of text and of the commands' views as terminal lines. All text passes through here."""
 
-from collections.abc import Iterator
+import io
+import os
+from collections.abc import Iterable, Iterator
 from itertools import cycle, islice, product
 from typing import assert_never
 
 from rich import table
 from rich.cells import chop_cells
+from rich.color import ColorSystem
+from rich.console import Console, RenderableType
+from rich.segment import Segment
 from rich.text import Text
+from rich.theme import Theme
 
 from quire.core.diffs import DiffRow, diff_rows
 from quire.core.screen import Patch, StackedBar, StyledText, Table, View
 from quire.core.text import printable
-from quire.tui.ink import INDENT, MARGIN, has_colour, render_line, render_lines, styled
+
+MARGIN = 2
+INDENT = 2 * MARGIN
+
+# Only the terminal's own palette, and no backgrounds, so that it suits light and dark alike.
+_STYLES = {
+    "plain": "none",
+    "quiet": "dim",
+    "strong": "bold",
+    "good": "green",
+    "warning": "yellow",
+    "bad": "red",
+    "accent": "cyan",
+    **dict.fromkeys(("markdown.h1", "markdown.h2", "markdown.h3", "markdown.h4"), "bold"),
+    **dict.fromkeys(("markdown.item.bullet", "markdown.item.number", "markdown.list"), "none"),
+    **dict.fromkeys(("markdown.table.border", "markdown.block_quote", "markdown.link_url"), "dim"),
+    "markdown.table.header": "bold",
+    "markdown.code": "cyan",
+    "markdown.link": "underline",
+}
+_CONSOLE = Console(
+    file=io.StringIO(), theme=Theme(_STYLES), markup=False, emoji=False, highlight=False
+)
 
 _NARROW = 60
 _MAX_WIDTH = 110
@@ -19,6 +47,50 @@ _BAR_CELLS = 60
 _COLOURS = ("blue", "cyan", "green", "magenta", "yellow", "red")
 _TEXTURES = "█▒▓"  # for where colours are off, or have run out
 _SIGNS = {"removed": ("-", "red"), "added": ("+", "green")}
+
+
+def has_colour() -> bool:
+    return not os.environ.get("NO_COLOR")
+
+
+def styled(text: str, style: str = "") -> Text:
+    """Make a `Text` with control characters spelled out, which must precede measuring it."""
+    return Text(printable(text).expandtabs(4), style)
+
+
+def render_lines(renderable: RenderableType, width: int, indent: int = MARGIN) -> Iterator[str]:
+    """Render to lines with colour codes. None ends in blanks, which a resize would wrap."""
+    options = _CONSOLE.options.update(width=max(8, width - indent), highlight=False)
+    for line in Segment.split_lines(_CONSOLE.render(renderable, options)):
+        text = _to_ansi(_strip_end(line))
+        yield " " * indent + text if text else ""
+
+
+def render_line(text: Text, width: int, indent: int = MARGIN) -> str:
+    """Render text as one line, cut to fit."""
+    single = text.copy()
+    single.plain = single.plain.replace("\n", " ")
+    single.no_wrap = True
+    single.overflow = "ellipsis"
+    return next(render_lines(single, width, indent), "")
+
+
+def _strip_end(line: list[Segment]) -> list[Segment]:
+    while line and not line[-1].text.strip(" "):
+        line.pop()
+    return [*line[:-1], Segment(line[-1].text.rstrip(" "), line[-1].style)] if line else []
+
+
+def _to_ansi(segments: Iterable[Segment]) -> str:
+    if not has_colour():
+        segments = Segment.remove_color(segments)
+    return "".join(
+        style.render(printable(text), color_system=ColorSystem.STANDARD)
+        if style
+        else printable(text)
+        for text, style, control in Segment.simplify(segments)
+        if not control
+    )
 
 
 def render_view(view: View, width: int) -> Iterator[str]:
@@ -104,16 +176,13 @@ def _render_bar(view: StackedBar, width: int) -> Iterator[str]:
     for (_, size), (texture, colour) in zip(view.parts, marks, strict=True):
         bar.append(texture * max(1, round(cells * size / max(used, view.whole))), colour)
     bar.append("·" * max(0, cells - len(bar)), "quiet")
-    yield render_line(
-        Text.assemble((view.title, "strong"), (f"  {used:,} of {view.whole:,} tokens", "quiet")),
-        width,
-    )
+    total = f"  {used:,} of {view.whole:,} tokens"
+    yield render_line(Text.assemble((view.title, "strong"), (total, "quiet")), width)
     yield render_line(bar[:cells], width)
     rows = [*view.parts, ("free", max(0, view.whole - used))]
     longest = max(len(name) for name, _ in rows)
     digits = len(f"{view.whole:,}")
     for (name, size), mark in zip(rows, [*marks, ("·", "quiet")], strict=True):
         figures = f" {name:<{longest}} {size:>{digits},}"
-        yield render_line(
-            Text.assemble(mark, figures, (f" {size / view.whole:4.0%}", "quiet")), width
-        )
+        share = f" {size / view.whole:4.0%}"
+        yield render_line(Text.assemble(mark, figures, (share, "quiet")), width)

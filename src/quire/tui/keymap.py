@@ -12,6 +12,7 @@ from quire.core.records import Record
 from quire.core.text import did_you_mean
 
 _NAMES = {"esc": "escape", "return": "enter", "space": " "}
+_MODIFIERS = {"ctrl": "c-", "shift": "s-"}
 
 # Terminals that tell Shift+Enter from Enter do so in one of two ways.
 ANSI_SEQUENCES["\x1b[13;2u"] = ANSI_SEQUENCES["\x1b[27;2;13~"] = Keys.ControlJ
@@ -38,12 +39,10 @@ class Keymap:
         self.warnings: list[str] = []
         assigned = self._validate(overrides)
         taken = {_parse_key(key) for keys in assigned.values() for key in keys}
-        self.keys = {
-            name: assigned.get(
-                name, [key for key in action.keys.split() if _parse_key(key) not in taken]
-            )
-            for name, action in self.actions.items()
-        }
+        self.keys: dict[str, list[str]] = {}
+        for name, action in self.actions.items():
+            defaults = [key for key in action.keys.split() if _parse_key(key) not in taken]
+            self.keys[name] = assigned.get(name, defaults)
 
     def bindings(self, after_leader: FilterOrBool) -> KeyBindings:
         """Build the bindings. After the leader key, a key alone does what it does with Alt."""
@@ -68,13 +67,11 @@ class Keymap:
             keys = [value] if isinstance(value, str) else value
             unusable = [key for key in keys if not _is_usable(key)]
             if short not in by_folded_name:
-                self.warnings.append(
-                    f"keybindings: there is no `{given}`. {did_you_mean(short, self.actions)}"
-                )
+                advice = did_you_mean(short, self.actions)
+                self.warnings.append(f"keybindings: there is no `{given}`. {advice}")
             elif unusable:
-                self.warnings.append(
-                    f"keybindings: `{unusable[0]}` is no key like ctrl+t, alt+up or f2."
-                )
+                fault = f"`{unusable[0]}` is no key like ctrl+t, alt+up or f2"
+                self.warnings.append(f"keybindings: {fault}.")
             else:
                 valid[by_folded_name[short]] = keys
         return valid
@@ -86,9 +83,7 @@ def _parse_key(key: str) -> tuple[str, ...]:
     name = _NAMES.get(name, name)
     if name == "enter" and held == ["shift"]:
         return ("c-j",)
-    others = "".join(
-        {"ctrl": "c-", "shift": "s-"}.get(each, "?") for each in sorted(set(held) - {"alt"})
-    )
+    others = "".join(_MODIFIERS.get(each, "?") for each in sorted(set(held) - {"alt"}))
     return (("escape",) if "alt" in held else ()) + (others + name,)
 
 
