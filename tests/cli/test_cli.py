@@ -1,3 +1,5 @@
+"""`quire run` and `quire session`, from the command line."""
+
 import json
 import os
 import re

@@ -1,3 +1,5 @@
+"""`quire usage report`, and the shapes of commands."""
+
 import re
 from contextlib import closing
 from datetime import UTC, datetime, timedelta

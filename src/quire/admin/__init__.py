@@ -1,1 +1,1 @@
-"""Setting up and looking after an installation: targets, the doctor, upgrades, import, sharing."""
+"""Set-up and maintenance: targets, the doctor, upgrades, import and sharing."""

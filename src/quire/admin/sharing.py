@@ -1,4 +1,4 @@
-"""Making a share archive that has no secret in it, and taking one in."""
+"""Export and import of share archives. An exported archive holds no secret."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -20,65 +20,72 @@ from quire.workspace.files import replace_content
 
 
 class IncomingFile(Record, frozen=True):
-    """A `conflict` would replace something that is different."""
+    """A file of an archive, with its destination. A `conflict` would replace different content."""
 
     file: ArchivedFile
     path: Path
     state: Literal["new", "same", "conflict"]
 
 
-def shareable(
+def collect_shareable(
     paths: Paths, root: Path, scopes: Sequence[Scope], kinds: Collection[Kind]
 ) -> tuple[list[ArchivedFile], list[ArchivedFile]]:
     """Return the files to share, and those held back for their name or for a key in them."""
     redactor = Redactor(every_key(load_configuration(paths, root).settings.targets, paths, None))
-    safe, held = list[ArchivedFile](), list[ArchivedFile]()
-    for file, is_private in (
-        f for each in scopes for f in archives.gathered(paths, root, each, kinds)
-    ):
-        has_key = redactor.finds_a_key(file.data.decode(errors="replace"))
-        (held if is_private or has_key else safe).append(file)
+    safe: list[ArchivedFile] = []
+    held: list[ArchivedFile] = []
+    for scope in scopes:
+        for file, is_private in archives.gathered(paths, root, scope, kinds):
+            has_key = redactor.finds_a_key(file.data.decode(errors="replace"))
+            (held if is_private or has_key else safe).append(file)
     return safe, held
 
 
-def arrivals(paths: Paths, root: Path, archive: ShareArchive, scope: Scope) -> list[IncomingFile]:
-    """Raise `UsageError` if any file will not do. Of two for one place, the project's is taken."""
+def plan_archive_import(
+    paths: Paths, root: Path, archive: ShareArchive, scope: Scope
+) -> list[IncomingFile]:
+    """Find where each file of an archive goes, or raise `UsageError` if one cannot be written.
+
+    Of two files with one destination, the project's is taken.
+    """
     found: dict[Path, IncomingFile] = {}
     for file in sorted(archive.files, key=lambda file: file.scope == "project"):
         path = archives.destination(paths, root, file, scope)
         if path.is_dir() or any(each.is_file() for each in path.parents):
             raise UsageError(f"Something is in the way of {path}. Nothing was written.")
-        found[path] = IncomingFile(file, path, _state(file, path))
+        found[path] = IncomingFile(file, path, _compare_with_disk(file, path))
     for path in (path for path in found if not found.keys().isdisjoint(path.parents)):
         raise UsageError(f"A file would be in the way of {path}. Nothing was written.")
     return list(found.values())
 
 
-def unpack(arrival: IncomingFile) -> None:
-    """Preferences are merged, so that targets and comments stay."""
-    arrival.path.parent.mkdir(parents=True, exist_ok=True)
-    if arrival.file.type != "settings":
-        replace_content(arrival.path, arrival.file.data)
-        if arrival.file.data.startswith(b"#!"):
-            arrival.path.chmod(0o755)
+def write_incoming(incoming: IncomingFile) -> None:
+    """Write one file of an archive. Settings are merged, so that targets and comments stay."""
+    incoming.path.parent.mkdir(parents=True, exist_ok=True)
+    if incoming.file.type != "settings":
+        replace_content(incoming.path, incoming.file.data)
+        if incoming.file.data.startswith(b"#!"):
+            incoming.path.chmod(0o755)
         return
-    with editing(arrival.path) as draft:
-        draft.values |= merged(draft.values, _preferences(arrival.file))
+    with editing(incoming.path) as draft:
+        draft.values |= merged(draft.values, _checked_preferences(incoming.file))
 
 
-def _preferences(file: ArchivedFile) -> dict[str, Any]:
+def _checked_preferences(file: ArchivedFile) -> dict[str, Any]:
     values = archives.preferences_in(file)
     for key, value in values.items():
         Configuration().override({key: value}, "the archive")
     return values
 
 
-def _state(file: ArchivedFile, path: Path) -> Literal["new", "same", "conflict"]:
+def _compare_with_disk(file: ArchivedFile, path: Path) -> Literal["new", "same", "conflict"]:
     if file.type != "settings":
         return (
             "new" if not path.exists() else "same" if path.read_bytes() == file.data else "conflict"
         )
-    present = {"autonomy": Settings().autonomy}  # a change from that is never made unasked
+    present = {"autonomy": Settings().autonomy}  # so that changing the default is a conflict
     present |= leaves(read_mapping(path, newest=None)) if path.exists() else ()
-    changes = {key for key, value in leaves(_preferences(file)) if present.get(key) != value}
+    changes = {
+        key for key, value in leaves(_checked_preferences(file)) if present.get(key) != value
+    }
     return "conflict" if changes & present.keys() else "new" if changes else "same"

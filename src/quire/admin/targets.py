@@ -1,4 +1,4 @@
-"""Looking at targets, and saving one."""
+"""Listing, probing and editing of targets and worker profiles."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -13,22 +13,28 @@ from quire.core.text import counted, did_you_mean, without_userinfo
 from quire.models.adapt.saved import SavedAdaptations
 from quire.models.embedded.catalog import CATALOG
 from quire.models.http.url import api_root
-from quire.models.keys import find_key, key_place, required_key
+from quire.models.keys import find_key, key_place, names_a_cloud, required_key
 from quire.models.ports import default_address
 from quire.models.route import ModelChoice, choose_model, route_to, sendable
-from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
+from quire.models.runtimes import EMBEDDED, IMPLIED, RUNTIMES, Runtime
 from quire.models.servers import ServedModel, remembered, survey
 from quire.models.wires import open_model
 from quire.settings import targets
-from quire.settings.credentials import amend_keys
+from quire.settings.credentials import amend_keys, stored_keys
 from quire.settings.editing import SettingsDraft, editing
 from quire.settings.layers import Configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Auth, Settings, Target
 
+PROFILES = "workers.profiles"
+BINDINGS = "workers.agentBindings"
+
 
 class ModelRow(Record, frozen=True, omit_defaults=False):
-    """Prices are in US dollars for a million tokens."""
+    """One model of a target, as `quire models` lists it.
+
+    Prices are in US dollars for a million tokens.
+    """
 
     target: str
     model: str
@@ -40,7 +46,10 @@ class ModelRow(Record, frozen=True, omit_defaults=False):
 
 
 class TargetRow(Record, frozen=True, omit_defaults=False):
-    """`reachable` is None for a target that was not probed. `key` says only where it is."""
+    """One target, as `quire targets` lists it.
+
+    `reachable` is None if it was not probed. `key` says where the key is, and never holds it.
+    """
 
     id: str
     runtime: str
@@ -59,7 +68,7 @@ class TargetRow(Record, frozen=True, omit_defaults=False):
         return f"answers, {counted(len(self.models), 'model')}" if self.reachable else "not probed"
 
 
-def runtime_named(name: str) -> Runtime:
+def find_runtime(name: str) -> Runtime:
     if runtime := RUNTIMES.get(name.strip().lower()):
         return runtime
     raise UsageError(f"There is no runtime `{name}`. {did_you_mean(name, RUNTIMES)}")
@@ -73,46 +82,53 @@ async def describe(
     probe: bool,
     api_key: str | None = None,
 ) -> list[TargetRow]:
-    """Without `probe`, no server is asked, and what they last said is used."""
+    """Return a row for each chosen target.
+
+    Without `probe`, no server is asked, and their cached answers are used.
+    """
     if api_key is not None and chosen[1:]:
         raise UsageError("--api-key is for one target. Name it with --target.")
     roles = targets.roles_in(SettingsDraft(configuration.given))
 
-    async def row(target: Target) -> TargetRow:
-        target = _as_used(configuration.settings, target)
-        own = [name for name, role in roles.items() if role.get("target") == target.id]
-        rows, source, url, reachable, fault = list[ModelRow](), None, target.url, None, None
+    async def describe_one(target: Target) -> TargetRow:
+        target = _with_effective_model(configuration.settings, target)
+        own_roles = [name for name, role in roles.items() if role.get("target") == target.id]
+        rows: list[ModelRow] = []
+        url = target.url
+        source = reachable = fault = None
         try:
-            runtime, key = runtime_named(target.runtime), find_key(target, paths, api_key)
-            source, url = key.source if key else None, url or default_address(runtime)
+            runtime = find_runtime(target.runtime)
+            key = find_key(target, paths, api_key)
+            source = key.source if key else None
+            url = url or default_address(runtime)
             rows = model_rows(target, remembered(target, paths) or [], paths)
             if probe and runtime.server:
                 reachable = False
                 served = await survey(target, paths, required_key(target, paths, api_key))
                 reachable = True
-                rows, fault = model_rows(target, served, paths), missing_model(target, served)
-            elif probe and runtime.is_cloud:  # it lists no models, but its client may lack a part
+                rows = model_rows(target, served, paths)
+                fault = _check_default_model(target, served)
+            elif probe and runtime.is_cloud:  # it lists no models, but its client can be tested
                 await _try_opening(configuration.settings, target, paths, api_key)
         except QuireError as error:
             fault = str(error)
-        address = url and without_userinfo(url)
         return TargetRow(
-            target.id,
-            target.runtime,
-            address,
-            target.default_model,
-            own,
-            source,
-            reachable,
-            fault,
-            rows,
+            id=target.id,
+            runtime=target.runtime,
+            url=url and without_userinfo(url),
+            default_model=target.default_model,
+            roles=own_roles,
+            key=source,
+            reachable=reachable,
+            fault=fault,
+            models=rows,
         )
 
-    return list(await asyncio.gather(*map(row, chosen)))
+    return list(await asyncio.gather(*map(describe_one, chosen)))
 
 
-def _as_used(settings: Settings, target: Target) -> Target:
-    """Make the model that a run would use the target's default."""
+def _with_effective_model(settings: Settings, target: Target) -> Target:
+    """Return the target with the model that a run would use as its default."""
     others = [*filter(None, [target.default_model]), *target.wire_models]
     return replace(
         target, default_model=choose_model(settings, ModelChoice(), target), wire_models=others
@@ -126,7 +142,8 @@ async def _try_opening(settings: Settings, target: Target, paths: Paths, key: st
         pass
 
 
-def missing_model(target: Target, served: Sequence[ServedModel]) -> str | None:
+def _check_default_model(target: Target, served: Sequence[ServedModel]) -> str | None:
+    """Return a message if the server does not list the target's default model."""
     wanted = target.default_model
     if not (wanted and served) or any(each.answers_to(wanted) for each in served):
         return None
@@ -135,7 +152,7 @@ def missing_model(target: Target, served: Sequence[ServedModel]) -> str | None:
 
 
 def model_rows(target: Target, served: Sequence[ServedModel], paths: Paths) -> list[ModelRow]:
-    """Give each model the figures that a session with it would have."""
+    """List a target's models, with the window and prices that a session would have."""
     if target.runtime.lower() == EMBEDDED:
         return [
             ModelRow(target.id, n, m.window, "catalog", None, None, None)
@@ -145,15 +162,15 @@ def model_rows(target: Target, served: Sequence[ServedModel], paths: Paths) -> l
     rows = []
     for name in dict.fromkeys(filter(None, (target.default_model, *target.wire_models, *loaded))):
         route = route_to(Settings(), ModelChoice(model=name, api_key=""), target, paths, served)
-        prices = (route.pricing.input, route.pricing.output) if route.pricing else (None, None)
         rows.append(
             ModelRow(
-                target.id,
-                name,
-                route.info.window,
-                route.info.window_origin,
-                loaded.get(name),
-                *prices,
+                target=target.id,
+                model=name,
+                window=route.info.window,
+                window_origin=route.info.window_origin,
+                loaded=loaded.get(name),
+                input_price=route.pricing.input if route.pricing else None,
+                output_price=route.pricing.output if route.pricing else None,
             )
         )
     return rows
@@ -181,7 +198,7 @@ def save_target(
         saved = targets.entry(draft, name)
         if not saved.get("runtime"):
             raise UsageError("Give --runtime. `quire configure --list` shows the choices.")
-        runtime = runtime_named(saved.get("runtime"))
+        runtime = find_runtime(saved.get("runtime"))
         if url := saved.get("url"):
             api_root(url, name)
         elif runtime.id.endswith("-compat"):
@@ -194,3 +211,102 @@ def save_target(
             place = key_place(target)
             sendable(target, key.strip())
             amend_keys(paths, lambda keys: keys.update({place: key.strip()}))
+
+
+def assign_roles(paths: Paths, routes: Mapping[str, tuple[str, str | None]]) -> None:
+    """Give each of these roles its target and, optionally, its model."""
+    with editing(paths.settings) as draft:
+        for role, (target, model) in routes.items():
+            targets.require(draft, target, IMPLIED)
+            targets.assign(draft, role, target, model)
+
+
+def remove_target(paths: Paths, name: str) -> list[str]:
+    """Remove a target, and return the roles and profiles that are left without one.
+
+    Its stored key goes too, unless another target shares it or it is a cloud runtime's.
+    """
+    with editing(paths.settings) as draft:
+        orphans = targets.remove(draft, name)
+        refs = [each.get("auth.apiKeyRef") for each in targets.entries_in(draft).values()]
+    if name in stored_keys(paths) and name not in refs and not names_a_cloud(name):
+        amend_keys(paths, lambda keys: keys.pop(name))
+    return orphans
+
+
+def rename_target(paths: Paths, old: str, new: str) -> None:
+    """Rename a target in the settings and in the stored keys."""
+    with editing(paths.settings) as draft:
+        targets.rename(draft, old, new)
+        stored = stored_keys(paths)
+        moves_key = old in stored and not names_a_cloud(old)
+        if moves_key and names_a_cloud(new):
+            raise UsageError(f"Its key would become the runtime `{new}`'s. Choose another name.")
+        if moves_key and new in stored:
+            raise UsageError(f"A key is stored as `{new}`. Run `quire auth logout {new}` first.")
+        for other in targets.entries_in(draft).values():
+            if moves_key and other.get("auth.apiKeyRef") == old:
+                other.set("auth.apiKeyRef", new)
+    if moves_key:
+        amend_keys(paths, lambda keys: keys.update({new: keys.pop(old)}))
+
+
+def convert_target(paths: Paths, name: str, runtime: str) -> None:
+    """Change a target's runtime, and keep its address."""
+    with editing(paths.settings) as draft:
+        old = targets.entry(draft, name)
+        url = old.get("url") or find_runtime(old.get("runtime")).url
+    save_target(paths, name, {"runtime": find_runtime(runtime).id, "url": url}, {}, force=True)
+
+
+def set_profile(
+    paths: Paths, name: str, target: str, model: str | None, thinking: str | None = None
+) -> None:
+    """Add or replace a worker profile."""
+    route = {"target": target, "model": model, "thinkingLevel": thinking}
+    with editing(paths.settings) as draft:
+        targets.require(draft, target, IMPLIED)
+        given = {key: value for key, value in route.items() if value}
+        draft.section(PROFILES).values[targets.usable_name(name)] = given
+
+
+def remove_profile(paths: Paths, name: str, *, force: bool) -> None:
+    """Remove a profile. If agents are bound to it, `force` is needed, and unbinds them."""
+    with editing(paths.settings) as draft:
+        del _require_entry(draft, PROFILES, name, "profile")[name]
+        if (bound := _agents_bound_to(draft, name)) and not force:
+            raise UsageError(f"`{name}` is bound to {', '.join(bound)}. Unbind it, or add --force.")
+        for agent in bound:
+            del draft.get(BINDINGS)[agent]
+
+
+def rename_profile(paths: Paths, old: str, new: str) -> None:
+    with editing(paths.settings) as draft:
+        if new in (profiles := _require_entry(draft, PROFILES, old, "profile")):
+            raise UsageError(f"There is a profile `{new}` already. Choose another name.")
+        profiles[targets.usable_name(new)] = profiles.pop(old)
+        for agent in _agents_bound_to(draft, old):
+            draft.get(BINDINGS)[agent] = new
+
+
+def bind_agent(paths: Paths, agent: str, profile: str) -> None:
+    with editing(paths.settings) as draft:
+        _require_entry(draft, PROFILES, profile, "profile")
+        draft.section(BINDINGS).values[targets.usable_name(agent)] = profile
+
+
+def unbind_agent(paths: Paths, agent: str) -> None:
+    with editing(paths.settings) as draft:
+        del _require_entry(draft, BINDINGS, agent, "binding for")[agent]
+
+
+def _require_entry(draft: SettingsDraft, key: str, name: str, what: str) -> dict[str, Any]:
+    """Return the mapping at `key`, or raise `UsageError` if `name` is not in it."""
+    mapping: dict[str, Any] = draft.get(key) or {}
+    if name not in mapping:
+        raise UsageError(f"There is no {what} `{name}`. {did_you_mean(name, mapping)}")
+    return mapping
+
+
+def _agents_bound_to(draft: SettingsDraft, name: str) -> list[str]:
+    return [agent for agent, bound in (draft.get(BINDINGS) or {}).items() if bound == name]

@@ -1,4 +1,4 @@
-"""Setting up a target by questions, starting from what is found on this machine."""
+"""The interactive set-up of a target, which starts from what is found on this machine."""
 
 import os
 from contextlib import suppress
@@ -22,26 +22,32 @@ from quire.settings.schema import Target
 _OTHER = "\0other"
 
 
-class _GaveUpError(Exception):
+class _DismissedError(Exception):
     """The user closed a question."""
 
 
 async def set_up_target(
-    screen: Screen, paths: Paths, taken: list[Target]
+    screen: Screen, paths: Paths, existing: list[Target]
 ) -> tuple[str, str] | None:
-    """Save a target as the orchestrator's, and return it with its model. Esc starts again."""
-    choices = await _offers(paths)
+    """Ask for a target, save it as the orchestrator's, and return its id and model.
+
+    Esc on a later question goes back to the first.
+    """
+    choices = await _target_choices(paths)
     while target := await screen.pick("Where is your model?", choices):
-        with suppress(_GaveUpError):
+        with suppress(_DismissedError):
             try:
-                return await _complete(screen, paths, target, taken)
+                return await _configure_target(screen, paths, target, existing)
             except QuireError as error:
                 screen.show(StyledText(str(error), "bad"))
     return None
 
 
-async def _offers(paths: Paths) -> list[PickerRow[Target]]:
-    """What is ready to use comes first. Only this machine is asked, and no key is sent."""
+async def _target_choices(paths: Paths) -> list[PickerRow[Target]]:
+    """List the possible targets, with those that are ready to use first.
+
+    Only this machine is asked, and no key is sent.
+    """
     ready: list[PickerRow[Target]] = []
     for target, served in await discover(paths):
         runtime = RUNTIMES[target.runtime]
@@ -56,40 +62,36 @@ async def _offers(paths: Paths) -> list[PickerRow[Target]]:
         elif runtime.id == EMBEDDED:
             rest.insert(0, PickerRow(target, runtime.title, "a download of about 3 GB"))
         else:
+            url = None if runtime.is_cloud else ""  # an empty one is asked for
             rest.append(
-                PickerRow(
-                    replace(target, url="" if not runtime.is_cloud else None),
-                    runtime.title,
-                    _needs(runtime),
-                )
+                PickerRow(replace(target, url=url), runtime.title, _describe_requirement(runtime))
             )
     return ready + rest
 
 
-def _needs(runtime: Runtime) -> str:
+def _describe_requirement(runtime: Runtime) -> str:
     if not runtime.is_cloud:
         return "by its address"
     return "needs a key" if runtime.url else "uses your AWS credentials"
 
 
-async def _complete(
-    screen: Screen, paths: Paths, target: Target, taken: list[Target]
+async def _configure_target(
+    screen: Screen, paths: Paths, target: Target, existing: list[Target]
 ) -> tuple[str, str]:
-    runtime, key = RUNTIMES[target.runtime], None
+    runtime = RUNTIMES[target.runtime]
+    key = None
     if runtime.id == EMBEDDED and not find_spec("xllamacpp"):
         raise QuireError(
             'The embedded model needs an extra. Install Quire with: pip install ".[local]"'
         )
     if target.url == "":
-        target = replace(
-            target,
-            url=await _required(screen, f"The address of {runtime.title}", runtime.url or ""),
-        )
-    target = _among(taken, target)
+        url = await _ask_required(screen, f"The address of {runtime.title}", runtime.url or "")
+        target = replace(target, url=url)
+    target = _reuse_or_name(existing, target)
     found = find_key(target, paths)
     if not found and runtime.is_cloud and runtime.url:
-        key = await _required(screen, f"Your key for {runtime.title}", secret=True)
-    served, key = await _served(screen, paths, target, found.value if found else key, key)
+        key = await _ask_required(screen, f"Your key for {runtime.title}", secret=True)
+    served, key = await _ask_for_models(screen, paths, target, found.value if found else key, key)
     rows = model_rows(target, served, paths)
     choices = [
         PickerRow(
@@ -102,8 +104,8 @@ async def _complete(
     if rows:
         model = await screen.pick("Which model?", choices)
     if model is None:
-        raise _GaveUpError
-    model = await _required(screen, "The model's name") if model == _OTHER else model
+        raise _DismissedError
+    model = await _ask_required(screen, "The model's name") if model == _OTHER else model
     values = {"runtime": runtime.id, "url": target.url, "defaultModel": model}
     save_target(paths, target.id, values, {"orchestrator": None}, key)
     kept = f", and its key in {paths.credentials}" if key else ""
@@ -112,23 +114,23 @@ async def _complete(
 
 
 async def offer_check(screen: Screen, target: Target, model: str) -> None:
-    """Ask whether to play a short session against a target, and show what it finds."""
-    ways = [
+    """Offer to run a short session against a target, and show what it finds."""
+    choices = [
         PickerRow(False, "Not now", f"`quire targets check {target.id}` does it later"),
         PickerRow(True, "Check it", "about eight requests"),
     ]
-    if not await screen.pick("Try it with a short real session?", ways):
+    if not await screen.pick("Try it with a short real session?", choices):
         return
     from quire.admin.target_check import check_target
 
-    def tell(event: Event) -> None:
+    def show_event(event: Event) -> None:
         if isinstance(event, Notice):
             screen.show(StyledText(event.text, "warning"))
         elif isinstance(event, Progress):
             screen.show_running(event.label)
 
     try:
-        report = await check_target(target, model, None, screen.show_running, tell)
+        report = await check_target(target, model, None, screen.show_running, show_event)
     except QuireError as error:
         screen.show(StyledText(str(error), "bad"))
     else:
@@ -137,7 +139,7 @@ async def offer_check(screen: Screen, target: Target, model: str) -> None:
         screen.show_running(None)
 
 
-async def _served(
+async def _ask_for_models(
     screen: Screen, paths: Paths, target: Target, key: str | None, typed: str | None
 ) -> tuple[list[ServedModel], str | None]:
     """Return the server's models, and the key if the user had to type one."""
@@ -148,31 +150,31 @@ async def _served(
         screen.show(StyledText(str(error), "warning"))
     finally:
         screen.show_running(None)
-    ways = [
+    choices = [
         PickerRow("again", "Try again"),
         PickerRow("key", "Give it a key"),
         PickerRow("save", "Go on regardless"),
     ]
-    match await screen.pick("It did not list its models", ways):
+    match await screen.pick("It did not list its models", choices):
         case "save":
             return [], typed
         case "key":
-            key = typed = await _required(screen, "The key", secret=True)
+            key = typed = await _ask_required(screen, "The key", secret=True)
         case None:
-            raise _GaveUpError
-    return await _served(screen, paths, target, key, typed)
+            raise _DismissedError
+    return await _ask_for_models(screen, paths, target, key, typed)
 
 
-async def _required(screen: Screen, title: str, text: str = "", *, secret: bool = False) -> str:
+async def _ask_required(screen: Screen, title: str, text: str = "", *, secret: bool = False) -> str:
     if answer := await screen.enter(title, text, secret=secret):
         return answer
-    raise _GaveUpError
+    raise _DismissedError
 
 
-def _among(taken: list[Target], target: Target) -> Target:
+def _reuse_or_name(existing: list[Target], target: Target) -> Target:
     """Return the same server if it is set up already, or else this one under a free name."""
-    same = (t for t in taken if (t.runtime, t.url) == (target.runtime, target.url))
+    same = (t for t in existing if (t.runtime, t.url) == (target.runtime, target.url))
     stem = target.runtime.removesuffix("-native").replace("openai-compat", "server")
     names = (stem if n == 1 else f"{stem}{n}" for n in count(1))
-    free = next(name for name in names if name not in {t.id for t in taken})
+    free = next(name for name in names if name not in {t.id for t in existing})
     return next(same, replace(target, id=free))

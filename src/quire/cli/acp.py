@@ -24,7 +24,7 @@ from quire.core.errors import UsageError
 )
 @click.pass_context
 def acp(
-    ctx: click.Context, /, cwd: Path | None, permission_timeout: int | None, **own: Any
+    ctx: click.Context, /, cwd: Path | None, permission_timeout: int | None, **overrides: Any
 ) -> None:
     """Serve an editor over the Agent Client Protocol. The editor starts this.
 
@@ -40,11 +40,12 @@ def acp(
     from quire.cli.headless import SignalHandler
 
     async def serve() -> int:
-        stopper, options = SignalHandler(), session_options(ctx.find_root().params) | own
+        signals = SignalHandler()
+        options = session_options(ctx.find_root().params) | overrides
         try:
             await AcpServer(options, permission_timeout and permission_timeout / 1000).serve()
         except asyncio.CancelledError:
-            return stopper.status(None)
+            return signals.status(None)
         return 0
 
     os.chdir(cwd or ".")

@@ -15,9 +15,11 @@ from quire.models.runtimes import RUNTIMES
 from quire.settings.credentials import amend_keys, stored_keys
 from quire.settings.schema import Target
 
-MAX_KEY = 16 * KB
+_MAX_KEY_LENGTH = 16 * KB
 
-_name = click.argument("name", metavar="[TARGET]", required=False, shell_complete=complete_target)
+_target_argument = click.argument(
+    "name", metavar="[TARGET]", required=False, shell_complete=complete_target
+)
 
 
 @click.group()
@@ -55,7 +57,7 @@ def list_(as_json: bool) -> None:
 
 
 @auth.command()
-@_name
+@_target_argument
 @click.pass_context
 def status(ctx: click.Context, name: str | None) -> None:
     """Say where a target's key comes from. The exit status is 1 if it has none.
@@ -64,14 +66,14 @@ def status(ctx: click.Context, name: str | None) -> None:
     Example:
       quire auth status openai
     """
-    target = _target(name)
+    target = _choose_target(name)
     key = find_key(target, env.paths)
     show(f"{target.id}: {key.source if key else why_keyless(target)}")
     ctx.exit(0 if key else 1)
 
 
 @auth.command()
-@_name
+@_target_argument
 @click.option(
     "--api-key", metavar="KEY", help="Other users can see this. Prefer to type or pipe it."
 )
@@ -83,14 +85,16 @@ def login(name: str | None, api_key: str | None) -> None:
       pass show lab-key | quire auth login lab
     """
     paths = env.paths
-    target = _target(name)
+    target = _choose_target(name)
     if api_key is None and sys.stdin.isatty():
         api_key = click.prompt(f"The key for {target.id}", hide_input=True, err=True)
     elif api_key is None:
-        api_key = sys.stdin.buffer.readline(MAX_KEY + 1).decode("utf-8-sig", errors="replace")
+        api_key = sys.stdin.buffer.readline(_MAX_KEY_LENGTH + 1).decode(
+            "utf-8-sig", errors="replace"
+        )
     key = str(api_key).strip()
     place = key_place(target)
-    if not (key and key.isascii() and key.isprintable() and len(key) <= MAX_KEY):
+    if not (key and key.isascii() and key.isprintable() and len(key) <= _MAX_KEY_LENGTH):
         raise UsageError(
             "That is not a key: it is empty, too long, or not plain ASCII. Copy it again."
         )
@@ -101,7 +105,7 @@ def login(name: str | None, api_key: str | None) -> None:
 
 
 @auth.command()
-@_name
+@_target_argument
 def logout(name: str | None) -> None:
     """Remove a stored key.
 
@@ -111,12 +115,12 @@ def logout(name: str | None) -> None:
     """
     paths = env.paths
     if name is None or name not in stored_keys(paths):
-        name = (target := _target(name)).auth.api_key_ref or target.id
+        name = (target := _choose_target(name)).auth.api_key_ref or target.id
     if name not in stored_keys(paths):
         return show(f"No key is stored for `{name}`.")
     amend_keys(paths, lambda keys: keys.pop(name, None))
     return show(f"Removed the key for `{name}`.")
 
 
-def _target(name: str | None) -> Target:
+def _choose_target(name: str | None) -> Target:
     return choose_target(env.load_settings(), ModelChoice(name))

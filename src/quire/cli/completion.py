@@ -32,7 +32,7 @@ def complete_target(_: click.Context, __: click.Parameter, start: str) -> list[s
     from quire.models.runtimes import IMPLIED
 
     names = list(IMPLIED)
-    with suppress(QuireError, OSError):  # a complaint would land in the line being typed
+    with suppress(QuireError, OSError):  # an error would land in the line being typed
         names[:0] = [target.id for target in env.load_settings().targets]
     return [name for name in dict.fromkeys(names) if name.startswith(start)]
 

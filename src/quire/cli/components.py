@@ -40,7 +40,7 @@ def list_(as_json: bool) -> None:
     Example:
       quire components list --json
     """
-    found = _present()
+    found = _take_snapshot()
     rows = [[each.content_hash[:12], each.id] for each in found.components]
     return show_json(found) if as_json else show(table(rows))
 
@@ -54,7 +54,8 @@ def snapshot(out: Path) -> None:
     Example:
       quire components snapshot --out before.json
     """
-    out.write_bytes(to_json(found := _present()) + b"\n")
+    found = _take_snapshot()
+    out.write_bytes(to_json(found) + b"\n")
     show(f"Wrote {counted(len(found.components), 'component')} to {out}.")
 
 
@@ -71,7 +72,7 @@ def diff(before: Path, after: Path | None, as_json: bool) -> None:
     Example:
       quire components diff --from before.json
     """
-    newer = read_snapshot(after) if after else _present().components
+    newer = read_snapshot(after) if after else _take_snapshot().components
     changes = changes_between(read_snapshot(before), newer)
     return show_json(changes) if as_json else show("\n".join(changes.lines) or "Nothing changed.")
 
@@ -117,7 +118,7 @@ def validate(ctx: click.Context, /, file: Path) -> None:
     Example:
       quire evolve manifest validate change.json
     """
-    show(f"valid manifest: {_valid(ctx, file).iteration_id}")
+    show(f"valid manifest: {_read_valid_manifest(ctx, file).iteration_id}")
 
 
 @manifest.command()
@@ -130,17 +131,19 @@ def summarize(ctx: click.Context, /, file: Path) -> None:
     Example:
       quire evolve manifest summarize change.json
     """
-    found = _valid(ctx, file)
+    found = _read_valid_manifest(ctx, file)
     show(f"{found.iteration_id} on {found.base_git_sha[:12] or 'no commit'}")
     show(table(manifests.summary_rows(found)))
 
 
-def _present() -> ComponentSnapshot:
+def _take_snapshot() -> ComponentSnapshot:
     return ComponentSnapshot(FORMAT_VERSION, now(), components_of(env.paths, env.root))
 
 
-def _valid(ctx: click.Context, file: Path) -> manifests.ChangeManifest:
-    found, known = manifests.read_manifest(file), {each.id for each in _present().components}
+def _read_valid_manifest(ctx: click.Context, file: Path) -> manifests.ChangeManifest:
+    """Read a manifest. If it has faults, print them and exit with 1."""
+    found = manifests.read_manifest(file)
+    known = {each.id for each in _take_snapshot().components}
     if faults := list(manifests.faults_in(found, env.paths, known)):
         complain_of(faults)
         ctx.exit(1)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -14,7 +13,7 @@ from quire.core.errors import UsageError
 from quire.core.text import table
 from quire.models.runtimes import RUNTIMES
 
-_KEYS = {
+_SETTING_OF_FLAG = {
     "url": "url",
     "model": "defaultModel",
     "api_key_env": "auth.apiKeyEnvVar",
@@ -25,13 +24,13 @@ _KEYS = {
     "lifecycle": "lifecycle",
     "gateway": "gateway",
 }
-_ROLES = {
+_FLAG_OF_ROLE = {
     "orchestrator": "set_orchestrator",
     "background": "set_background",
     "fleet": "set_fleet_default",
 }
 _TOKENS = click.IntRange(min=1)
-target_options: Callable[[Any], Any] = combine_options(
+target_options = combine_options(
     click.option("--id", "name", metavar="ID", help="The target's name; by default the runtime's."),
     click.option("--runtime", metavar="NAME", help="The kind of server. --list shows them."),
     click.option("--url", help="Its address, where that is not the usual one."),
@@ -51,7 +50,7 @@ target_options: Callable[[Any], Any] = combine_options(
     click.option("--set-fleet-default", is_flag=True, help="Use it for workers."),
     *(
         click.option(f"--{role}-model", metavar="NAME", help="The same, with this model.")
-        for role in _ROLES
+        for role in _FLAG_OF_ROLE
     ),
     click.option("--agent-profile", metavar="NAME", help="Also make a worker profile on it."),
     click.option("--agent-profile-model", metavar="NAME", help="That profile's model."),
@@ -84,9 +83,9 @@ def configure(ctx: click.Context, /, listing: bool, interop: bool, **flags: Any)
     elif any(value not in (None, False) for value in flags.values()):
         add_target(flags)
     elif has_terminal():
-        from quire.cli.interactive import set_up
+        from quire.cli.interactive import run_setup
 
-        ctx.exit(set_up())
+        ctx.exit(run_setup())
     else:
         raise UsageError(
             "The questions need a terminal. Give flags instead: see `quire configure --help`."
@@ -94,29 +93,32 @@ def configure(ctx: click.Context, /, listing: bool, interop: bool, **flags: Any)
 
 
 def add_target(flags: dict[str, Any]) -> None:
-    """Save what the flags say, and then ask the server, to warn of a slip."""
-    from quire.admin.targets import describe, runtime_named, save_target
-    from quire.cli.profiles import set_profile
+    """Save the target that the flags describe, and then probe it to warn of a mistake."""
+    from quire.admin.targets import describe, find_runtime, save_target, set_profile
     from quire.settings.targets import usable_name
 
     paths = env.paths
-    runtime = {"runtime": runtime_named(flags["runtime"]).id} if flags["runtime"] else {}
+    runtime = {"runtime": find_runtime(flags["runtime"]).id} if flags["runtime"] else {}
     if not (name := flags["name"] or runtime.get("runtime")):
         raise UsageError("Give --runtime for a new target, or --id for one that exists.")
-    if (variable := flags["api_key_env"]) and not _names_a_variable(variable):
+    if (variable := flags["api_key_env"]) and not _is_variable_name(variable):
         raise UsageError(
             "--api-key-env takes the name of a variable, not its value. Leave out the `$`, and "
             "if the name is not in capitals, set the variable first."
         )
     if flags["agent_profile"]:
         usable_name(flags["agent_profile"])
-    values = runtime | {key: flags[flag] for flag, key in _KEYS.items() if flags[flag] is not None}
+    values = runtime | {
+        key: flags[flag] for flag, key in _SETTING_OF_FLAG.items() if flags[flag] is not None
+    }
     roles = {
-        r: flags[f"{r}_model"] for r, flag in _ROLES.items() if flags[flag] or flags[f"{r}_model"]
+        r: flags[f"{r}_model"]
+        for r, flag in _FLAG_OF_ROLE.items()
+        if flags[flag] or flags[f"{r}_model"]
     }
     save_target(paths, name, values, roles, flags["api_key"], force=flags["force"])
     if flags["agent_profile"]:
-        set_profile(flags["agent_profile"], name, flags["agent_profile_model"], None)
+        set_profile(paths, flags["agent_profile"], name, flags["agent_profile_model"])
     show(f"Saved the target `{name}` in {paths.settings}.")
     configuration = env.load_configuration()
     saved = [target for target in configuration.settings.targets if target.id == name]
@@ -130,15 +132,19 @@ def add_target(flags: dict[str, Any]) -> None:
 
 
 def _offer_delegates() -> None:
-    """Without a terminal, nothing is asked or written."""
+    """List the other agents on this machine, and offer each as a delegate.
+
+    Without a terminal, nothing is asked or written.
+    """
     from quire.extensions.interop import decide, detect
 
     found = env.run_with_processes(lambda runner: detect(env.paths, env.root, runner))
     show(table([[each.kind, each.state, each.version] for each in found]) or "None was found.")
-    for agent in (a for a in found if a.is_on_offer and has_terminal()):
-        decide(env.paths, agent, accepted=click.confirm(agent.question))
+    for agent in found:
+        if agent.is_on_offer and has_terminal():
+            decide(env.paths, agent, accepted=click.confirm(agent.question))
 
 
-def _names_a_variable(word: str) -> bool:
-    """Some providers' keys would pass as names, but none is in capitals."""
+def _is_variable_name(word: str) -> bool:
+    """Tell a variable's name from a key. Some keys would pass as names, but none is in capitals."""
     return word in os.environ or (word.isidentifier() and word.isupper())

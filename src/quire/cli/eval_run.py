@@ -1,4 +1,4 @@
-"""Running an eval from the command line: signals and progress."""
+"""Running an eval from the command line, with progress and signal handling."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -18,36 +18,39 @@ from quire.evals.suite import Suite
 from quire.workspace.processes import Processes
 
 
-def evaluate(
-    suite: Suite, lab: EvalEnvironment, jobs: int | None = None, *, resume: bool = False
+def run_suite(
+    suite: Suite, environment: EvalEnvironment, jobs: int | None = None, *, resume: bool = False
 ) -> EvalArtifact:
-    """A signal ends the command."""
+    """Run a suite and return its result. A signal ends the command."""
     running: list[str] = []
 
     async def run(status: ProgressReport) -> EvalArtifact:
-        stopper = SignalHandler()
+        signals = SignalHandler()
 
         def report(item: EvalItem, result: ItemResult | None) -> None:
-            done = f"[{len(whole.results)}/{len(whole.items)}]"
+            done = f"[{len(evaluation.results)}/{len(evaluation.items)}]"
             if result is None:
                 running.append(item.task.id)
             else:
                 with suppress(ValueError):  # one that the budget kept from starting
                     running.remove(item.task.id)
-                mark = "·" if suite.is_trial else "✓" if result.passed else "✗"  # half must fail
+                # Half of a trial's runs are meant to fail, so they get a neutral mark.
+                mark = "·" if suite.is_trial else "✓" if result.passed else "✗"
                 status.line(f"{done} {mark} {result.name} on {result.target}: {outcome_of(result)}")
             status.redraw(f"{done} {' · '.join(running)}")
 
         try:
             async with aclosing(Processes(env.root)) as runner:
-                whole = Evaluation(suite, lab, await readied(suite, lab, runner), resume=resume)
-            left = len(whole.items) - len(whole.results)
-            width = jobs or jobs_for(suite, lab.settings)
-            status.line(f"{whole.id}: {counted(left, 'run')} to do, {width} at a time")
-            return await whole.complete(width, report)
+                evaluation = Evaluation(
+                    suite, environment, await readied(suite, environment, runner), resume=resume
+                )
+            left = len(evaluation.items) - len(evaluation.results)
+            width = jobs or jobs_for(suite, environment.settings)
+            status.line(f"{evaluation.id}: {counted(left, 'run')} to do, {width} at a time")
+            return await evaluation.complete(width, report)
         except asyncio.CancelledError:
             status.line("quire: It was stopped. With --resume, `quire eval run` goes on from here.")
-            raise click.exceptions.Exit(stopper.status(None)) from None
+            raise click.exceptions.Exit(signals.status(None)) from None
 
     with env.show_progress() as status:
         return asyncio.run(run(status))

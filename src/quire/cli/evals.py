@@ -13,9 +13,11 @@ from quire.cli.options import EXISTING_FILE
 from quire.cli.output import complain, json_option, show, show_json
 from quire.core.errors import UsageError, explain
 
-_FORMS = ("text", "json", "md", "junit", "swe-jsonl")
-_suite = click.option("--suite", "name", metavar="FILE", help="By default, the starter suite.")
-_jobs = click.option(
+_FORMATS = ("text", "json", "md", "junit", "swe-jsonl")
+_suite_option = click.option(
+    "--suite", "name", metavar="FILE", help="By default, the starter suite."
+)
+_jobs_option = click.option(
     "--jobs", "-j", type=click.IntRange(1, 256), metavar="N", help="Runs at a time."
 )
 
@@ -33,9 +35,9 @@ def eval_() -> None:
 
 
 @eval_.command()
-@_suite
+@_suite_option
 @click.option("--solutions", is_flag=True, help="See each check fail, and pass after `solution`.")
-@_jobs
+@_jobs_option
 @click.pass_context
 def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int | None) -> None:
     """Check a suite's file. Nothing is run without --solutions, and no model with it.
@@ -48,10 +50,10 @@ def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int
 
     suite = read_suite(name or "starter")
     if solutions:
-        from quire.cli.eval_run import evaluate
+        from quire.cli.eval_run import run_suite
         from quire.evals.planning import faults_of_solutions, lab_for, trials_of_solutions
 
-        results = evaluate(trials_of_solutions(suite), lab_for(suite), jobs).results
+        results = run_suite(trials_of_solutions(suite), lab_for(suite), jobs).results
         if faults := faults_of_solutions(results):
             show("\n".join(faults))
             ctx.exit(1)
@@ -59,7 +61,7 @@ def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int
 
 
 @eval_.command()
-@_suite
+@_suite_option
 @click.option("--task-file", type=EXISTING_FILE, help="Tasks of version 1, in place of a suite.")
 @click.option(
     "--target", metavar="ID", shell_complete=complete_target, help="In place of the matrix."
@@ -67,7 +69,7 @@ def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int
 @click.option("--model", metavar="NAME", help="In place of each target's.")
 @click.option("--repeat", type=click.IntRange(min=1), metavar="N", help="In place of the suite's.")
 @click.option("--only", multiple=True, metavar="ID|TAG", help="Run just these tasks.")
-@_jobs
+@_jobs_option
 @click.option("--resume", is_flag=True, help="Go on with the run that was interrupted.")
 @click.option("--out", metavar="PATH", help="A .json file or a folder, for a copy of the result.")
 @click.option("--entry", "--clio-coder-entry", "entry", metavar="COMMAND", help="Another Quire.")
@@ -80,19 +82,21 @@ def run(ctx: click.Context, /, name: str | None, task_file: Path | None, **flags
       quire eval run --target lab
       quire eval run --suite mesh.yaml --repeat 5 --out results/
     """
-    from quire.cli.eval_run import evaluate
+    from quire.cli.eval_run import run_suite
     from quire.core.records import to_json
     from quire.evals import planning, suite
     from quire.evals.reports import FORMS
 
     if name and task_file:
         raise UsageError("Give --suite or --task-file, not both.")
-    whole = suite.read_task_file(task_file) if task_file else suite.read_suite(name or "starter")
-    lab = planning.lab_for(whole, _words(flags["entry"] or ""))
-    chosen = planning.narrowed(whole, flags["only"], flags["repeat"])
-    chosen = planning.aimed(chosen, lab.settings, flags["target"], flags["model"])
-    out = flags["out"] and _prepared(Path(flags["out"]))
-    artifact = evaluate(chosen, lab, flags["jobs"], resume=flags["resume"])
+    full_suite = (
+        suite.read_task_file(task_file) if task_file else suite.read_suite(name or "starter")
+    )
+    environment = planning.lab_for(full_suite, _parse_entry(flags["entry"] or ""))
+    chosen = planning.narrowed(full_suite, flags["only"], flags["repeat"])
+    chosen = planning.aimed(chosen, environment.settings, flags["target"], flags["model"])
+    out = flags["out"] and _require_writable(Path(flags["out"]))
+    artifact = run_suite(chosen, environment, flags["jobs"], resume=flags["resume"])
     show(FORMS["text"](artifact))
     if out:
         (out / f"{artifact.eval_id}.json" if out.is_dir() else out).write_bytes(to_json(artifact))
@@ -101,7 +105,7 @@ def run(ctx: click.Context, /, name: str | None, task_file: Path | None, **flags
 
 @eval_.command()
 @click.argument("name", metavar="[EVAL]", default="last")
-@click.option("--format", "form", type=click.Choice(_FORMS, case_sensitive=False), default="text")
+@click.option("--format", "form", type=click.Choice(_FORMATS, case_sensitive=False), default="text")
 def report(name: str, form: str) -> None:
     """Print the result of an eval, by default the last.
 
@@ -157,16 +161,16 @@ def gate(ctx: click.Context, /, candidate: str, baseline: str, thresholds: Path 
     found = comparing.compare(old, new)
     breaches = dict.fromkeys([*new.breaches, *artifact.breaches(new.results, limits)])
     faults = [*found.regressions, *(f"Threshold failed: {each}." for each in breaches)]
-    show(
-        "\n".join(
-            [reports.comparison_text(found), *faults, f"gate: {'fail' if faults else 'pass'}"]
-        )
-    )
+    verdict = f"gate: {'fail' if faults else 'pass'}"
+    show("\n".join([reports.comparison_text(found), *faults, verdict]))
     ctx.exit(bool(faults))
 
 
-def _words(command: str) -> list[str]:
-    """The runs are in other folders, so a relative path must be made whole."""
+def _parse_entry(command: str) -> list[str]:
+    """Split the `--entry` command into words.
+
+    Relative paths are made absolute, since the runs are in other folders.
+    """
     try:
         words = [command] if Path(command).is_file() else shlex.split(command)
     except ValueError as error:
@@ -174,8 +178,8 @@ def _words(command: str) -> list[str]:
     return [str(Path(w).absolute()) if "/" in w and Path(w).exists() else w for w in words]
 
 
-def _prepared(out: Path) -> Path:
-    """A place that cannot be written is found now, and not after hours of work."""
+def _require_writable(out: Path) -> Path:
+    """Return `out` once it is known to be writable, so that hours of work are not lost."""
     folder = out.parent if out.suffix.lower() == ".json" else out
     try:
         folder.mkdir(parents=True, exist_ok=True)

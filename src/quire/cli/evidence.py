@@ -5,11 +5,19 @@ from pathlib import Path
 import click
 
 from quire.cli.environment import env
-from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
+from quire.cli.output import (
+    complain,
+    complain_of,
+    json_option,
+    local_time,
+    show,
+    show_json,
+    show_table,
+)
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import counted, dollars, table
 from quire.receipts.archive import RunArchive, receipts_of_session
-from quire.reports.bundles import build_bundle, bundle_folders, read_bundle
+from quire.reports.bundles import build_bundle, bundle_folders, find_bundle, read_bundle
 
 
 @click.group()
@@ -43,7 +51,7 @@ def build(ctx: click.Context, run: str | None, session: str | None, as_json: boo
         path = runs.newest(env.root) if run is None else runs.find(run)
         folder = build_bundle(runs, "run", path.stem, [path])
     complain_of(runs.faults)
-    ctx.exit(not _describe(folder, as_json))
+    ctx.exit(not _show_bundle(folder, as_json))
 
 
 @evidence.command("list")
@@ -62,21 +70,14 @@ def list_(as_json: bool) -> None:
         except QuireError as error:
             complain(str(error))
     found.sort(key=lambda each: each.generated_at, reverse=True)
-    rows = [
-        [
-            each.evidence_id,
-            local_time(each.generated_at),
-            str(each.totals.runs),
-            " ".join(each.tags),
-        ]
-        for each in found
-    ]
     if as_json:
-        show_json({"bundles": found})
-    elif rows:
-        show(table([["ID", "BUILT", "RUNS", "TAGS"], *rows]))
-    else:
-        show("There are no bundles yet. `quire evidence build` makes one.")
+        return show_json({"bundles": found})
+    rows = [
+        [b.evidence_id, local_time(b.generated_at), str(b.totals.runs), " ".join(b.tags)]
+        for b in found
+    ]
+    empty = "There are no bundles yet. `quire evidence build` makes one."
+    return show_table(["ID", "BUILT", "RUNS", "TAGS"], rows, empty=empty)
 
 
 @evidence.command()
@@ -89,19 +90,10 @@ def inspect(name: str, as_json: bool) -> None:
     Example:
       quire evidence inspect run-7hq2
     """
-    start = name.strip().lower()
-    found = [
-        folder
-        for folder in bundle_folders(env.paths)
-        if any(each.startswith(start) for each in (folder.name, folder.name.partition("-")[2]))
-    ]
-    if len(found) != 1:
-        fits = "fits several bundles" if found else "names no bundle"
-        raise UsageError(f"`{name}` {fits}. `quire evidence list` lists them.")
-    _describe(found[0], as_json)
+    _show_bundle(find_bundle(env.paths, name), as_json)
 
 
-def _describe(folder: Path, as_json: bool) -> bool:
+def _show_bundle(folder: Path, as_json: bool) -> bool:
     """Print a bundle, and tell whether its receipts verified when it was built."""
     overview, findings = read_bundle(folder)
     totals = overview.totals

@@ -14,7 +14,9 @@ from quire.extensions import packages
 from quire.extensions.packages import Extension, ExtensionManifest, Scope
 from quire.settings.trust import is_trusted
 
-_folder = click.argument("path", type=click.Path(exists=True, file_okay=False, path_type=Path))
+_folder_argument = click.argument(
+    "path", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
 
 
 @click.group()
@@ -28,7 +30,7 @@ def extensions() -> None:
 
 
 @extensions.command()
-@_folder
+@_folder_argument
 @json_option
 def discover(path: Path, as_json: bool) -> None:
     """List the extensions in or under a folder, without installing any.
@@ -40,10 +42,10 @@ def discover(path: Path, as_json: bool) -> None:
     rows = []
     for folder in packages.extensions_under(path):
         try:
-            rows.append(_row(packages.read_manifest(folder), folder, "valid"))
+            rows.append(_extension_row(packages.read_manifest(folder), folder, "valid"))
         except UsageError as error:
             complain(str(error))
-    _print(rows, as_json)
+    _show_extensions(rows, as_json)
 
 
 @extensions.command("list")
@@ -57,11 +59,17 @@ def list_(scope: Scope | None, as_json: bool) -> None:
     Example:
       quire extensions list
     """
-    _print([_row(each.manifest, each.folder, _state(each)) for each in _installed(scope)], as_json)
+    _show_extensions(
+        [
+            _extension_row(each.manifest, each.folder, _state_label(each))
+            for each in _list_installed(scope)
+        ],
+        as_json,
+    )
 
 
 @extensions.command()
-@_folder
+@_folder_argument
 @scope_option("user")
 @click.option("--force", is_flag=True, help="Replace one of that id.")
 @json_option
@@ -73,52 +81,54 @@ def install(path: Path, scope: Scope, force: bool, as_json: bool) -> None:
       quire extensions install ../lab-tools --project
     """
     home = packages.home_of(env.paths, env.root, scope)
-    _report(packages.install(path, home, force=force), "installed", scope, as_json)
+    _show_change(packages.install(path, home, force=force), "installed", scope, as_json)
 
 
-def _switch(name: str, about: str) -> None:
+def _add_state_command(name: str, about: str) -> None:
+    """Add `enable`, `disable` or `remove` to the group."""
+
     @extensions.command(name, help=f"{about}\n\n\b\nExample:\n  quire extensions {name} lab-tools")
     @click.argument("wanted", metavar="ID")
     @scope_option(None)
     @json_option
     def command(wanted: str, scope: Scope | None, as_json: bool) -> None:
-        every = {each.manifest.id: each for each in _installed(scope)}
+        every = {each.manifest.id: each for each in _list_installed(scope)}
         if not (found := every.get(wanted.lower())):
             raise UsageError(f"There is no extension `{wanted}`. {did_you_mean(wanted, every)}")
         if name == "remove":
             packages.remove(found)
         else:
             packages.set_enabled(found, enabled=name == "enable")
-        _report(found.folder, f"{name}d", found.scope, as_json)
+        _show_change(found.folder, f"{name}d", found.scope, as_json)
 
 
-_switch("enable", "Use an extension again.")
-_switch("disable", "Keep an extension, but use nothing of it.")
-_switch("remove", "Delete Quire's copy of an extension.")
+_add_state_command("enable", "Use an extension again.")
+_add_state_command("disable", "Keep an extension, but use nothing of it.")
+_add_state_command("remove", "Delete Quire's copy of an extension.")
 
 
-def _installed(scope: Scope | None) -> list[Extension]:
+def _list_installed(scope: Scope | None) -> list[Extension]:
     every = packages.installed(env.paths, env.root, complain)
     return [each for each in every if scope in (None, each.scope)]
 
 
-def _state(extension: Extension) -> str:
+def _state_label(extension: Extension) -> str:
     is_usable = extension.scope == "user" or is_trusted(env.paths, env.root)
     return "disabled" if not extension.is_enabled else "enabled" if is_usable else "untrusted"
 
 
-def _row(manifest: ExtensionManifest, folder: Path, state: str) -> dict[str, Any]:
+def _extension_row(manifest: ExtensionManifest, folder: Path, state: str) -> dict[str, Any]:
     own = {"id": manifest.id, "version": str(manifest.version), "state": state}
     return own | {"path": str(folder), "description": manifest.description}
 
 
-def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
+def _show_extensions(rows: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         return show_json({"extensions": rows})
     return show(table([list(row.values()) for row in rows]) if rows else "There are none.")
 
 
-def _report(folder: Path, state: str, scope: Scope, as_json: bool) -> None:
+def _show_change(folder: Path, state: str, scope: Scope, as_json: bool) -> None:
     if as_json:
         return show_json({"path": str(folder), "state": state})
     return show(f"{folder} is {state}.{trust_advice(scope)}")

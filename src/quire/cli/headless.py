@@ -1,24 +1,27 @@
-"""One turn with nobody to ask: signals, steering, reporting and the exit status."""
+"""A headless run: one turn with nobody to ask, with its signals, steering and exit status."""
 
 import asyncio
 import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from quire.agent.session import Session
 from quire.cli.output import show
 from quire.cli.progress import ProgressReport
-from quire.cli.steer_channel import SteerChannel
+from quire.core.commands import Steer
 from quire.core.events import Event, Outcome, TurnEnded, TurnStarted
+from quire.core.text import MB
 from quire.extensions.skills_plugin import SkillsPlugin
 from quire.session.opening import open_session
 
 if TYPE_CHECKING:
     from quire.cli.json_events import JsonEvents
 
+_POLL_SECONDS = 0.05
 _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
@@ -30,23 +33,23 @@ async def run_headless(
     steer_channel: Path | None,
 ) -> int:
     """Run the task and return the exit status."""
-    stopper = SignalHandler()
+    signals = SignalHandler()
     progress = ProgressReport(live=sys.stderr.isatty(), holds_verdict=True)
-    stream = _json_stream(json_events) if json_events else None
+    stream = _open_json_stream(json_events) if json_events else None
 
     def report(event: Event) -> None:
         try:
-            if isinstance(event, TurnStarted):  # by now the command is known to be sound
-                progress.opened(session)
+            if isinstance(event, TurnStarted):  # by now the command is known to be valid
+                progress.show_header(session)
                 if stream:
-                    stream.opened(session)
+                    stream.start(session)
             progress(event)
             if stream:
                 stream(event)
             if stream and isinstance(event, TurnEnded):
-                stream.close(event.outcome, stopper.status(event.outcome))
+                stream.close(event.outcome, signals.status(event.outcome))
         except OSError:  # the reader or the terminal has gone
-            stopper.lose_output()
+            signals.lose_output()
 
     try:
         with ExitStack() as stack:
@@ -54,25 +57,24 @@ async def run_headless(
             async with open_session(on_event=report, **options) as session:
                 if channel:
                     channel.follow(session)
-                outcome = await session.run(
-                    session.services.plugin(SkillsPlugin).expanded(text) or text, files
-                )
+                task = session.services.plugin(SkillsPlugin).expanded(text) or text
+                outcome = await session.run(task, files)
     except asyncio.CancelledError:
-        return stopper.status(None)
+        return signals.status(None)
     if outcome.text and not stream:
         show(outcome.text.strip())
-    progress.give_verdict()
-    return stopper.status(outcome)
+    progress.show_verdict()
+    return signals.status(outcome)
 
 
-def _json_stream(which: str) -> "JsonEvents":
+def _open_json_stream(which: str) -> "JsonEvents":
     from quire.cli.json_events import JsonEvents
 
     return JsonEvents(terminal=which == "terminal")
 
 
 class SignalHandler:
-    """Cancels the run on a signal, and remembers which."""
+    """Cancels the current task on a signal, and remembers which signal it was."""
 
     def __init__(self) -> None:
         self._task = asyncio.current_task()
@@ -82,9 +84,10 @@ class SignalHandler:
                 asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
 
     def lose_output(self) -> None:
-        with Path(os.devnull).open("w") as nowhere:
+        """Stop as for SIGPIPE, and discard whatever is still printed."""
+        with Path(os.devnull).open("w") as devnull:
             for stream in (sys.stdout, sys.stderr):
-                os.dup2(nowhere.fileno(), stream.fileno())
+                os.dup2(devnull.fileno(), stream.fileno())
         self._stop(signal.SIGPIPE)
 
     @property
@@ -93,9 +96,40 @@ class SignalHandler:
         return self._signal and 128 + self._signal
 
     def status(self, outcome: Outcome | None) -> int:
+        """Return the exit status: a signal's, or else 0 only if the turn completed."""
         return self.signalled or int(not (outcome and outcome.status == "completed"))
 
     def _stop(self, number: int) -> None:
         if self._signal is None and self._task:
             self._signal = number
             self._task.cancel()
+
+
+class SteerChannel:
+    """Steers a headless run with the lines that another process writes.
+
+    It reads a named pipe, or a file from its present end, without blocking.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._partial_line = b""
+        self._timer: asyncio.TimerHandle | None = None
+        if path.is_file():
+            os.lseek(self._descriptor, 0, os.SEEK_END)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        os.close(self._descriptor)
+
+    def follow(self, session: Session) -> None:
+        """Send each new line to the session, and keep polling until `close`."""
+        with suppress(BlockingIOError):
+            self._partial_line += os.read(self._descriptor, MB)
+        *lines, self._partial_line = self._partial_line.split(b"\n")
+        for line in lines:
+            if text := line.decode("utf-8-sig", errors="replace").strip():
+                session.send(Steer(text))
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_POLL_SECONDS, self.follow, session)

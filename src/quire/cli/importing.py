@@ -6,7 +6,7 @@ import click
 from msgspec import to_builtins
 
 from quire.cli.environment import env
-from quire.cli.output import agrees, json_option, show, show_json
+from quire.cli.output import confirm, json_option, show, show_json
 from quire.core.text import counted, table
 from quire.settings.paths import PROJECT_FOLDER
 
@@ -34,23 +34,28 @@ def clio(yes: bool, dry_run: bool, as_json: bool) -> None:
     Example:
       quire import clio --yes
     """
-    from quire.admin.importing.clio import planned
+    from quire.admin.importing.clio import plan_clio_import
 
-    moves = planned(env.paths, env.root)
-    items, due = [item for item, _ in moves], [move for move in moves if move[0].fate == "copy"]
+    plan = plan_clio_import(env.paths, env.root)
+    items = [item for item, _ in plan]
+    to_copy = [(item, copy) for item, copy in plan if item.fate == "copy"]
     if not as_json:
         show(table([[each.fate, str(each.source), each.note] for each in items]))
-    asking = counted(len(due), "item")
-    copies = bool(due) and not dry_run and (yes or (not as_json and agrees("", f"Copy {asking}?")))
-    for _, copy in due if copies else ():
+    count = counted(len(to_copy), "item")
+    will_copy = (
+        bool(to_copy) and not dry_run and (yes or (not as_json and confirm("", f"Copy {count}?")))
+    )
+    for _, copy in to_copy if will_copy else ():
         copy()
     if as_json:
-        show_json({"copied": copies, "items": to_builtins(items, enc_hook=str)})
-    elif not copies:
-        show("Nothing was copied." + (" --yes copies without asking." if due else ""))
+        show_json({"copied": will_copy, "items": to_builtins(items, enc_hook=str)})
+    elif not will_copy:
+        show("Nothing was copied." + (" --yes copies without asking." if to_copy else ""))
     else:
-        is_here = any(
-            (i.target or Path()).is_relative_to(env.root / PROJECT_FOLDER) for i, _ in due
+        is_in_project = any(
+            (i.target or Path()).is_relative_to(env.root / PROJECT_FOLDER) for i, _ in to_copy
         )
-        trust = f" Read the files in {PROJECT_FOLDER}, then run `quire trust`." if is_here else ""
-        show(f"Copied {asking}.{trust} `quire doctor` checks the result.")
+        trust = (
+            f" Read the files in {PROJECT_FOLDER}, then run `quire trust`." if is_in_project else ""
+        )
+        show(f"Copied {count}.{trust} `quire doctor` checks the result.")

@@ -1,4 +1,4 @@
-"""Bare `quire`."""
+"""The start of the interactive terminal, for `quire` with no command and for `quire configure`."""
 
 import asyncio
 import os
@@ -11,28 +11,28 @@ from quire.cli.options import session_options
 from quire.core.errors import UsageError
 
 
-def interact(flags: Mapping[str, Any]) -> int:
+def run_interactive(flags: Mapping[str, Any]) -> int:
     """Open the terminal, and return the exit status."""
     if flags["resume"] is not None and flags["newest"]:
         raise UsageError("Give --resume or --continue, not both.")
     options = {name: flags[name] for name in ("target", "model", "thinking", "autonomy")}
     options |= session_options(flags)
     first_command = "/resume" if flags["resume"] == "" else ""
-    return _visit(options, flags["resume"] or flags["newest"], first_command)
+    return _run_terminal(options, flags["resume"] or flags["newest"], first_command)
 
 
-def set_up() -> int:
+def run_setup() -> int:
     """Ask the questions that set up a target, and return the exit status."""
-    return _visit({}, None, "")
+    return _run_terminal({}, None, "")
 
 
-def _visit(options: Mapping[str, Any], resume: str | bool | None, first: str) -> int:
+def _run_terminal(options: Mapping[str, Any], resume: str | bool | None, first_command: str) -> int:
     if os.environ.get("TERM", "dumb") in ("dumb", "unknown"):
         raise UsageError("This terminal cannot move its cursor. Set TERM, or see `quire --help`.")
     with loading():
         from quire.tui.main import TerminalApp
 
-    async def visit() -> int:
-        return await TerminalApp(Path.cwd(), options, resume, first).run()
+    async def run() -> int:
+        return await TerminalApp(Path.cwd(), options, resume, first_command).run()
 
-    return asyncio.run(visit())
+    return asyncio.run(run())

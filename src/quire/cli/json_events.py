@@ -19,21 +19,27 @@ _TERMINAL_TYPES = frozenset({"session", "notice", "agent_end"})
 
 
 class JsonEvents:
-    """In this stream a `turn` is one model step, and `agent` is what Quire calls a turn."""
+    """A listener that prints events as JSON lines.
+
+    In this stream a `turn` is one model step, and `agent` is what Quire calls a turn. With
+    `terminal`, only the opening lines, notices and closing lines are printed.
+    """
 
     def __init__(self, *, terminal: bool) -> None:
         self._terminal = terminal
-        self._early: list[Json] | None = []  # held back so that `session` is the first line
+        self._held_lines: list[Json] | None = []  # held back so that `session` is the first line
         self._started_at = now()
-        self._messages = 0
+        self._message_count = 0
         self._in_step = False
         self._streaming = False
         self._blocks: list[str] = []
         self._reply: Json | None = None
 
-    def opened(self, session: Session) -> None:
-        early, self._early = self._early or [], None
-        self._put(
+    def start(self, session: Session) -> None:
+        """Print the `session` line, and then the lines that were held back for it."""
+        held_lines = self._held_lines or []
+        self._held_lines = None
+        self._emit(
             "session",
             version=FORMAT_VERSION,
             id=session.id,
@@ -43,7 +49,7 @@ class JsonEvents:
             model=session.model.name,
             quireVersion=VERSION,
         )
-        for line in early:
+        for line in held_lines:
             show_json(line)
         if self._terminal:
             show_json({"type": "turn_start", "startedAt": self._started_at})
@@ -54,9 +60,9 @@ class JsonEvents:
         usage = usage_fields(outcome.usage)
         usage |= {"apiCalls": outcome.requests, "measured": usage["totalTokens"] > 0}
         error = {} if exit_code == 0 else {"error": outcome.reason or outcome.status}
-        self._put(
+        self._emit(
             "agent_end",
-            messageCount=self._messages,
+            messageCount=self._message_count,
             usage=usage,
             runId=outcome.run_id,
             status=outcome.status,
@@ -71,34 +77,38 @@ class JsonEvents:
     def __call__(self, event: events.Event) -> None:  # noqa: C901 (one case for each event)
         match event:
             case events.TurnStarted():
-                self._put("agent_start")
+                self._emit("agent_start")
                 self._start_step()
             case events.StepStarted():
                 self._start_step()
             case events.TextDelta():
-                self._delta("text_delta", event.text)
+                self._emit_delta("text_delta", event.text)
             case events.ThinkingDelta():
-                self._delta("thinking_delta", event.text)
+                self._emit_delta("thinking_delta", event.text)
             case events.Retracted():
                 self._end_reply("retracted")
             case events.MessageAdded(message=AssistantMessage() as reply):
-                self._replied(reply)
+                self._on_reply(reply)
             case events.MessageAdded():
                 self._start_step()
-                self._whole(event.message.content, role="user")
+                self._emit_message(event.message.content, role="user")
             case events.ToolStarted():
-                self._put("tool_execution_start", **_names(event.call), args=event.call.arguments)
+                self._emit(
+                    "tool_execution_start", **_call_fields(event.call), args=event.call.arguments
+                )
             case events.ToolOutput():
                 partial = {"content": [Text(event.text)]}
-                self._put("tool_execution_update", **_names(event.call), partialResult=partial)
+                self._emit(
+                    "tool_execution_update", **_call_fields(event.call), partialResult=partial
+                )
             case events.ToolEnded():
-                self._tool_ended(event)
+                self._on_tool_ended(event)
             case events.Notice():
-                self._put("notice", **notice_fields(event))
+                self._emit("notice", **notice_fields(event))
             case events.JobChanged():
-                self._put("job", id=event.id, command=event.command, state=event.state)
+                self._emit("job", id=event.id, command=event.command, state=event.state)
             case events.WorkerChanged():
-                self._put("worker", **worker_fields(event.run))
+                self._emit("worker", **worker_fields(event.run))
             case (
                 events.ApprovalRequested()
                 | events.QuestionsAsked()
@@ -115,54 +125,59 @@ class JsonEvents:
             self._end_step()
         if not self._in_step:
             self._in_step = True
-            self._put("turn_start")
+            self._emit("turn_start")
 
     def _end_step(self) -> None:
         if self._in_step:
-            self._put("turn_end", message=self._reply or _assistant([], "aborted"))
-        self._in_step, self._reply = False, None
+            self._emit("turn_end", message=self._reply or _assistant_message([], "aborted"))
+        self._in_step = False
+        self._reply = None
 
     def _start_reply(self) -> None:
         if not self._streaming:
-            self._streaming, self._blocks = True, []
-            self._put("message_start", message=_assistant([], "pending"))
+            self._streaming = True
+            self._blocks = []
+            self._emit("message_start", message=_assistant_message([], "pending"))
 
     def _end_reply(self, stop: str) -> None:
         """Close a reply that was begun and will not be kept."""
         if self._streaming:
             self._streaming = False
-            self._put("message_end", message=_assistant([], stop))
+            self._emit("message_end", message=_assistant_message([], stop))
 
-    def _delta(self, kind: str, text: str) -> None:
+    def _emit_delta(self, kind: str, text: str) -> None:
         self._start_reply()
         if kind not in self._blocks:
             self._blocks.append(kind)
-        self._put(kind, contentIndex=self._blocks.index(kind), delta=text)
+        self._emit(kind, contentIndex=self._blocks.index(kind), delta=text)
 
-    def _replied(self, reply: AssistantMessage) -> None:
+    def _on_reply(self, reply: AssistantMessage) -> None:
         self._start_reply()
-        self._reply = _assistant(list(map(_shrunk, reply.content)), reply.stop)
+        self._reply = _assistant_message(
+            list(map(_without_streamed_text, reply.content)), reply.stop
+        )
         self._reply |= {"model": reply.model, "usage": usage_fields(reply.usage or Usage())}
-        self._streaming, self._messages = False, self._messages + 1
-        self._put("message_end", message=self._reply)
+        self._streaming = False
+        self._message_count += 1
+        self._emit("message_end", message=self._reply)
 
-    def _tool_ended(self, event: events.ToolEnded) -> None:
-        content, about = event.message.content, _names(event.call)
-        about["isError"] = event.message.is_error
+    def _on_tool_ended(self, event: events.ToolEnded) -> None:
+        content = event.message.content
+        about = _call_fields(event.call) | {"isError": event.message.is_error}
         result = {"content": content, "details": event.details}
         ending = {"outcome": event.outcome, "durationMs": event.duration_ms}
-        self._put("tool_execution_end", **about, result=result, **ending)
-        self._whole(content, role="toolResult", **about)
+        self._emit("tool_execution_end", **about, result=result, **ending)
+        self._emit_message(content, role="toolResult", **about)
 
-    def _whole(self, content: tuple[Block, ...], **fields: Any) -> None:
-        self._messages += 1
+    def _emit_message(self, content: tuple[Block, ...], **fields: Any) -> None:
+        self._message_count += 1
         message = {**fields, "content": content, "timestamp": _epoch_ms()}
-        self._put("message_start", message=message)
-        self._put("message_end", message=message)
+        self._emit("message_start", message=message)
+        self._emit("message_end", message=message)
 
-    def _put(self, kind: str, **fields: Any) -> None:
-        if self._early is not None:
-            self._early.append({"type": kind, **fields})
+    def _emit(self, kind: str, **fields: Any) -> None:
+        if self._held_lines is not None:
+            self._held_lines.append({"type": kind, **fields})
         elif not self._terminal or kind in _TERMINAL_TYPES:
             show_json({"type": kind, **fields})
 
@@ -172,19 +187,19 @@ def notice_fields(notice: events.Notice) -> Json:
 
 
 def worker_fields(run: WorkerRun) -> Json:
-    asked = run.commission
-    about = {"runId": run.id, "agent": asked.agent, "assignmentId": asked.assignment}
+    request = run.commission
+    about = {"runId": run.id, "agent": request.agent, "assignmentId": request.assignment}
     about |= {"route": run.route, "state": run.state, "node": run.node}
     ending = {"answer": run.answer, "settlement": run.settlement} if run.settlement else {}
-    return {**about, "attempt": asked.attempt, "usage": usage_fields(run.usage), **ending}
+    return {**about, "attempt": request.attempt, "usage": usage_fields(run.usage), **ending}
 
 
-def _assistant(content: list[Any], stop: str) -> Json:
+def _assistant_message(content: list[Any], stop: str) -> Json:
     return {"role": "assistant", "content": content, "stopReason": stop, "timestamp": _epoch_ms()}
 
 
-def _shrunk(block: Block) -> Any:
-    """Text and reasoning have gone out as deltas, so only their length is repeated."""
+def _without_streamed_text(block: Block) -> Any:
+    """Replace text or reasoning by its length, since it has already gone out as deltas."""
     match block:
         case Text():
             return {"type": "text", "streamed": True, "textLength": len(block.text)}
@@ -194,7 +209,7 @@ def _shrunk(block: Block) -> Any:
             return block
 
 
-def _names(call: ToolCall) -> Json:
+def _call_fields(call: ToolCall) -> Json:
     return {"toolCallId": call.id, "toolName": call.name}
 
 

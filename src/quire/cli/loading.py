@@ -1,4 +1,4 @@
-"""Importing many modules at once."""
+"""A pause of the garbage collector, which makes large imports faster."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Spare the collector. What modules define is never garbage, and need not be searched."""
+    """Pause garbage collection during imports, and exempt what they define from later ones."""
     gc.disable()
     try:
         yield

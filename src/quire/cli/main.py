@@ -22,7 +22,7 @@ _COMMANDS = {
     "agents": "agents",
     "worker": "agents",
     "fleet": "fleet",
-    "diff": "diff",
+    "diff": "undo",
     "undo": "undo",
     "redo": "undo",
     "commit": "commit",
@@ -50,26 +50,28 @@ _COMMANDS = {
     "doctor": "doctor",
     "config": "config",
     "paths": "paths",
-    "version": "version",
+    "version": "main",
     "usage": "usage",
-    "reset": "reset",
-    "uninstall": "reset",
-    "upgrade": "upgrade",
+    "reset": "maintenance",
+    "uninstall": "maintenance",
+    "upgrade": "maintenance",
     "completion": "completion",
 }
-"""The module of each."""
-_IN_SESSIONS = ("run", "acp")
-_WITH_WORKERS = ("fleet run", "context init", "context refresh", "context wiki")
-_SHARED = {
-    "api_key": (*_IN_SESSIONS, *_WITH_WORKERS, "targets", "models"),
-    "no_context_files": _IN_SESSIONS,
-    "no_skills": _IN_SESSIONS,
-    "skills": _IN_SESSIONS,
+"""The module in `quire.cli` that defines each command."""
+_SESSION_COMMANDS = ("run", "acp")
+_WORKER_COMMANDS = ("fleet run", "context init", "context refresh", "context wiki")
+_GLOBAL_FLAGS = {
+    "api_key": (*_SESSION_COMMANDS, *_WORKER_COMMANDS, "targets", "models"),
+    "no_context_files": _SESSION_COMMANDS,
+    "no_skills": _SESSION_COMMANDS,
+    "skills": _SESSION_COMMANDS,
 }
-"""The flags that may go before a command, each with the commands that heed it."""
+"""The flags that may go before a command, each with the commands that use it."""
 
 
 class _LazyGroup(click.Group):
+    """A group that imports a command's module only when the command is used."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -84,11 +86,11 @@ class _LazyGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        """Refuse a flag that the command would ignore."""
+        """Find the command, and refuse a flag before it that it would ignore."""
         name, command, rest = super().resolve_command(ctx, args)
         if not ctx.resilient_parsing and set(ctx.help_option_names).isdisjoint(rest):
             is_nested = isinstance(command, click.Group) and rest and rest[0] in command.commands
-            _require_heeded(ctx, f"{name} {rest[0]}" if is_nested else str(name))
+            _refuse_unused_flags(ctx, f"{name} {rest[0]}" if is_nested else str(name))
         return name, command, rest
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
@@ -99,13 +101,13 @@ class _LazyGroup(click.Group):
         return names + click.Command.shell_complete(self, ctx, incomplete)
 
 
-def _require_heeded(ctx: click.Context, command: str) -> None:
+def _refuse_unused_flags(ctx: click.Context, command: str) -> None:
     for option in ctx.command.params:
-        takers = _SHARED.get(name := option.name or "")
-        if takers and command not in takers and ctx.params[name] not in (None, False, ()):
+        users = _GLOBAL_FLAGS.get(name := option.name or "")
+        if users and command not in users and ctx.params[name] not in (None, False, ()):
             raise UsageError(
                 f"{option.opts[-1]} has no effect before `{command}`. "
-                f"It can go before: {', '.join(takers)}."
+                f"It can go before: {', '.join(users)}."
             )
 
 
@@ -153,20 +155,33 @@ def quire(ctx: click.Context, /, **flags: Any) -> None:
       quire --continue
       quire run --target embedded "Create hello.py, which prints hello"
     """
-    given = any(value not in (None, False) for name, value in flags.items() if name not in _SHARED)
+    has_own_flags = any(
+        value not in (None, False) for name, value in flags.items() if name not in _GLOBAL_FLAGS
+    )
     if ctx.invoked_subcommand:
-        if given:
+        if has_own_flags:
             raise UsageError(
                 f"That flag does not go before `{ctx.invoked_subcommand}`. Move it after."
             )
     elif has_terminal():
-        from quire.cli.interactive import interact
+        from quire.cli.interactive import run_interactive
 
-        ctx.exit(interact(flags))
-    elif given:
+        ctx.exit(run_interactive(flags))
+    elif has_own_flags:
         raise UsageError('A conversation needs a terminal. In a script, use: quire run "task"')
     else:
         click.echo(ctx.get_help())
+
+
+@click.command()
+def version() -> None:
+    """Print the version.
+
+    \b
+    Example:
+      quire version
+    """
+    click.echo(f"quire {VERSION}")
 
 
 def main() -> None:

@@ -46,17 +46,18 @@ def add(name: str, words: tuple[str, ...], scope: Scope, force: bool, **pairs: A
     if pairs["env" if is_url else "header"] or (is_url and words[1:]):
         raise UsageError("A URL takes only --header, and a command only --env and its arguments.")
     server = (
-        {"type": "http", "url": words[0], "headers": _pairs(pairs["header"], ":")}
+        {"type": "http", "url": words[0], "headers": _parse_pairs(pairs["header"], ":")}
         if is_url
-        else {"command": words[0], "args": words[1:], "env": _pairs(pairs["env"], "=")}
+        else {"command": words[0], "args": words[1:], "env": _parse_pairs(pairs["env"], "=")}
     )
 
-    def added(servers: dict[str, Any]) -> None:
+    def add_server(servers: dict[str, Any]) -> None:
         if name in servers and not force:
             raise UsageError(f"There is a server `{name}` already. --force replaces it.")
         servers[name] = {key: value for key, value in server.items() if value}
 
-    amend_servers(path := _file(scope), added)
+    path = _servers_file(scope)
+    amend_servers(path, add_server)
     show(f"Added {name} to {path}.{trust_advice(scope)} `quire mcp list --probe` tries it.")
 
 
@@ -82,12 +83,20 @@ def list_(ctx: click.Context, /, probe: bool, as_json: bool) -> None:
         rows.append(
             {"name": name, "runs": server.url or " ".join([server.command or "", *server.args])}
         )
-        if (had := found.get(name)) is not None:
-            rows[-1] |= {"error": had} if isinstance(had, str) else {"tools": [t.name for t in had]}
+        if (result := found.get(name)) is not None:
+            rows[-1] |= (
+                {"error": result}
+                if isinstance(result, str)
+                else {"tools": [t.name for t in result]}
+            )
     if as_json:
         show_json({"servers": rows})
     else:
-        show(table(list(map(_cells, rows))) if rows else "There are none. See `quire mcp add -h`.")
+        show(
+            table(list(map(_server_row, rows)))
+            if rows
+            else "There are none. See `quire mcp add -h`."
+        )
     ctx.exit(any("error" in row for row in rows))
 
 
@@ -102,24 +111,27 @@ def remove(name: str, scope: Scope) -> None:
       quire mcp remove papers
     """
 
-    def removed(servers: dict[str, Any]) -> None:
+    def remove_server(servers: dict[str, Any]) -> None:
         if servers.pop(name, None) is None:
             raise UsageError(f"{path} has no server `{name}`. {did_you_mean(name, servers)}")
 
-    amend_servers(path := _file(scope), removed)
+    path = _servers_file(scope)
+    amend_servers(path, remove_server)
     show(f"Removed {name} from {path}.{trust_advice(scope)}")
 
 
-def _file(scope: Scope) -> Path:
+def _servers_file(scope: Scope) -> Path:
     return home_of(env.paths, env.root, scope) / FILE
 
 
-def _pairs(given: tuple[str, ...], sign: str) -> dict[str, str]:
-    if not all(sign in each[1:] for each in given):
-        raise UsageError(f"Give each as NAME{sign}VALUE.")
-    return {key.strip(): value.strip() for key, value in (each.split(sign, 1) for each in given)}
+def _parse_pairs(given: tuple[str, ...], separator: str) -> dict[str, str]:
+    if not all(separator in each[1:] for each in given):
+        raise UsageError(f"Give each as NAME{separator}VALUE.")
+    return {
+        key.strip(): value.strip() for key, value in (each.split(separator, 1) for each in given)
+    }
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
+def _server_row(row: dict[str, Any]) -> list[str]:
     state = counted(len(row["tools"]), "tool") if "tools" in row else row.get("error", "")
     return [row["name"], row["runs"], state]

@@ -3,8 +3,8 @@
 import click
 
 from quire.cli.environment import env
-from quire.cli.output import json_option, show, show_json
-from quire.core.text import counted, table
+from quire.cli.output import json_option, show, show_json, show_table
+from quire.core.text import counted
 from quire.memory.lessons import amended_lessons, in_use, read_lessons
 
 
@@ -42,7 +42,7 @@ def list_(as_json: bool) -> None:
         for each in lessons
     ]
     heading = ["ID", "STATE", "SCOPE", "EVIDENCE", "LESSON"]
-    return show(table([heading, *rows]) if rows else "There are no lessons. See `quire memory -h`.")
+    return show_table(heading, rows, empty="There are no lessons. See `quire memory -h`.")
 
 
 @memory.command()

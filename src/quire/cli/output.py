@@ -1,4 +1,4 @@
-"""Printing, so that text from users, models and tools cannot command the terminal."""
+"""Terminal input and output. Text from users, models and tools cannot command the terminal."""
 
 import os
 import sys
@@ -17,13 +17,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def show(text: str) -> None:
     """Print a result. A pipe or a file gets its control characters unchanged."""
     safe = printable(text) if sys.stdout.isatty() else well_formed(text)
-    _write(safe.encode(sys.stdout.encoding, "replace"))
+    _write_line(safe.encode(sys.stdout.encoding, "replace"))
 
 
 def show_json(value: object) -> None:
     from quire.core.records import to_json
 
-    _write(to_json(value))
+    _write_line(to_json(value))
 
 
 def show_table(heading: Sequence[str], rows: Iterable[Sequence[str]], *, empty: str) -> None:
@@ -42,8 +42,8 @@ def is_pipe(stream: IO[str] | None) -> bool:
     return stream is not None and S_IFMT(os.fstat(stream.fileno()).st_mode) in (S_IFIFO, S_IFSOCK)
 
 
-def agrees(shown: str, question: str) -> bool:
-    """Ask, if there is a terminal to ask at."""
+def confirm(shown: str, question: str) -> bool:
+    """Print `shown` and ask for confirmation. Without a terminal, the answer is no."""
     if not has_terminal():
         return False
     show(shown)
@@ -51,7 +51,7 @@ def agrees(shown: str, question: str) -> bool:
 
 
 def complain(text: str) -> None:
-    """Print a diagnostic."""
+    """Print a warning or an error on standard error."""
     click.echo(f"quire: {printable(text)}", err=True)
 
 
@@ -61,9 +61,10 @@ def complain_of(faults: Sequence[str]) -> None:
 
 
 def local_time(at: str) -> str:
+    """Format an ISO timestamp in the local time zone, to the minute."""
     return f"{datetime.fromisoformat(at).astimezone():%Y-%m-%d %H:%M}"
 
 
-def _write(line: bytes) -> None:
+def _write_line(line: bytes) -> None:
     sys.stdout.buffer.write(line + b"\n")
     sys.stdout.buffer.flush()

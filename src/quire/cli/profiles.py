@@ -4,25 +4,23 @@ from typing import Any, get_args
 
 import click
 
+from quire.admin import targets
 from quire.cli.environment import env
-from quire.cli.output import json_option, show, show_json
-from quire.core.errors import UsageError
+from quire.cli.output import json_option, show, show_json, show_table
 from quire.core.model import ThinkingLevel
-from quire.core.text import did_you_mean, table
-from quire.models.runtimes import IMPLIED
-from quire.settings import targets
-from quire.settings.editing import SettingsDraft, editing
-
-_PROFILES, _BINDINGS = "workers.profiles", "workers.agentBindings"
+from quire.core.text import table
+from quire.settings.editing import SettingsDraft
 
 
-class _SetByDefault(click.Group):
+class _DefaultToSetGroup(click.Group):
+    """A group that reads `profile NAME TARGET` as `profile set NAME TARGET`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         is_name = args[1:] and args[0] not in self.commands and not args[0].startswith("-")
         return super().parse_args(ctx, ["set", *args] if is_name else args)
 
 
-@click.group(cls=_SetByDefault)
+@click.group(cls=_DefaultToSetGroup)
 def profile() -> None:
     """Name routes for workers, and bind agents to them.
 
@@ -41,7 +39,7 @@ def list_(as_json: bool) -> None:
     Example:
       quire targets profile list
     """
-    _show_routes("profiles", _given(_PROFILES), as_json)
+    _show_routes("profiles", _read_mapping(targets.PROFILES), as_json)
 
 
 @profile.command("set")
@@ -56,7 +54,7 @@ def set_(name: str, target: str, model: str | None, thinking: str | None) -> Non
     Example:
       quire targets profile set careful anthropic --thinking high
     """
-    set_profile(name, target, model, thinking)
+    targets.set_profile(env.paths, name, target, model, thinking)
     show(f"Saved the profile `{name}`.")
 
 
@@ -70,12 +68,7 @@ def remove(name: str, force: bool) -> None:
     Example:
       quire targets profile remove fast
     """
-    with editing(env.paths.settings) as draft:
-        del _holding(draft, _PROFILES, name, "profile")[name]
-        if (bound := _bound_to(draft, name)) and not force:
-            raise UsageError(f"`{name}` is bound to {', '.join(bound)}. Unbind it, or add --force.")
-        for agent in bound:
-            del draft.get(_BINDINGS)[agent]
+    targets.remove_profile(env.paths, name, force=force)
     show(f"Removed the profile `{name}`.")
 
 
@@ -89,12 +82,7 @@ def rename(old: str, new: str) -> None:
     Example:
       quire targets profile rename fast cheap
     """
-    with editing(env.paths.settings) as draft:
-        if new in (profiles := _holding(draft, _PROFILES, old, "profile")):
-            raise UsageError(f"There is a profile `{new}` already. Choose another name.")
-        profiles[targets.usable_name(new)] = profiles.pop(old)
-        for agent in _bound_to(draft, old):
-            draft.get(_BINDINGS)[agent] = new
+    targets.rename_profile(env.paths, old, new)
     show(f"The profile `{old}` is now `{new}`.")
 
 
@@ -108,9 +96,7 @@ def bind(agent: str, name: str) -> None:
     Example:
       quire targets profile bind scout fast
     """
-    with editing(env.paths.settings) as draft:
-        _holding(draft, _PROFILES, name, "profile")
-        draft.section(_BINDINGS).values[targets.usable_name(agent)] = name
+    targets.bind_agent(env.paths, agent, name)
     show(f"`{agent}` uses `{name}`.")
 
 
@@ -123,8 +109,7 @@ def unbind(agent: str) -> None:
     Example:
       quire targets profile unbind scout
     """
-    with editing(env.paths.settings) as draft:
-        del _holding(draft, _BINDINGS, agent, "binding for")[agent]
+    targets.unbind_agent(env.paths, agent)
     show(f"`{agent}` is unbound.")
 
 
@@ -137,7 +122,7 @@ def bindings(as_json: bool) -> None:
     Example:
       quire targets profile bindings
     """
-    bound = _given(_BINDINGS)
+    bound = _read_mapping(targets.BINDINGS)
     if as_json:
         return show_json({"bindings": bound})
     return show(
@@ -154,32 +139,16 @@ def fleet(as_json: bool) -> None:
     Example:
       quire targets fleet
     """
-    _show_routes("routes", {"(default)": _given("workers.default"), **_given(_PROFILES)}, as_json)
+    _show_routes(
+        "routes",
+        {"(default)": _read_mapping("workers.default"), **_read_mapping(targets.PROFILES)},
+        as_json,
+    )
 
 
-def set_profile(name: str, target: str, model: str | None, thinking: str | None) -> None:
-    route = {"target": target, "model": model, "thinkingLevel": thinking}
-    with editing(env.paths.settings) as draft:
-        targets.require(draft, target, IMPLIED)
-        draft.section(_PROFILES).values[targets.usable_name(name)] = {
-            k: v for k, v in route.items() if v
-        }
-
-
-def _given(key: str) -> dict[str, Any]:
+def _read_mapping(key: str) -> dict[str, Any]:
     found = SettingsDraft(env.load_configuration().given).get(key)
     return found if isinstance(found, dict) else {}
-
-
-def _holding(draft: SettingsDraft, key: str, name: str, what: str) -> dict[str, Any]:
-    mapping: dict[str, Any] = draft.get(key) or {}
-    if name not in mapping:
-        raise UsageError(f"There is no {what} `{name}`. {did_you_mean(name, mapping)}")
-    return mapping
-
-
-def _bound_to(draft: SettingsDraft, name: str) -> list[str]:
-    return [agent for agent, bound in (draft.get(_BINDINGS) or {}).items() if bound == name]
 
 
 def _show_routes(label: str, routes: dict[str, Any], as_json: bool) -> None:
@@ -191,6 +160,4 @@ def _show_routes(label: str, routes: dict[str, Any], as_json: bool) -> None:
     if as_json:
         return show_json({label: rows})
     cells = [[str(value or "") for value in row.values()] for row in rows]
-    return show(
-        table([["NAME", "TARGET", "MODEL", "THINKING"], *cells]) if rows else "There are none."
-    )
+    return show_table(["NAME", "TARGET", "MODEL", "THINKING"], cells, empty="There are none.")

@@ -1,4 +1,4 @@
-"""What a headless run says on standard error."""
+"""The progress of a headless run, on standard error."""
 
 import os
 import shutil
@@ -16,7 +16,10 @@ _MARKS = {"ok": "✓", "error": "✗", "blocked": "⊘", "interrupted": "!"}
 
 
 class ProgressReport:
-    """Always gives notices and failures. When `live`, also each call and a status line."""
+    """A listener that prints notices and failures and, when `live`, each call and a status line.
+
+    With `holds_verdict`, the turn's verdict waits for `show_verdict`.
+    """
 
     def __init__(self, *, live: bool, holds_verdict: bool = False) -> None:
         self._holds_verdict = holds_verdict
@@ -25,13 +28,15 @@ class ProgressReport:
         self._can_redraw = live and os.environ.get("TERM", "dumb") != "dumb"
         self._dim = self._can_redraw and not os.environ.get("NO_COLOR")
         self._status = ""
-        self._job = ""
-        self._received = 0
+        self._progress_label = ""
+        self._characters_received = 0
         self._started = time.monotonic()
 
-    def opened(self, session: Session) -> None:
+    def show_header(self, session: Session) -> None:
         self.line(f"quire run: session {session.id}")
-        self._detail(f"{session.model.target}/{session.model.name}, autonomy {session.autonomy}")
+        self._show_detail(
+            f"{session.model.target}/{session.model.name}, autonomy {session.autonomy}"
+        )
 
     def __call__(self, event: events.Event) -> None:
         match event:
@@ -40,29 +45,29 @@ class ProgressReport:
             case events.Notice():
                 self.line(f"quire: {event.text}")
             case events.Progress():
-                self._progress(event)
+                self._show_progress(event)
             case events.TurnEnded():
-                self._ended(event.outcome)
+                self._show_ending(event.outcome)
             case _ if self._live:
-                self._follow(event)
+                self._show_live(event)
 
-    def give_verdict(self) -> None:
-        """Say what was held back so that it follows the answer."""
+    def show_verdict(self) -> None:
+        """Print the verdict, which was held back so that it follows the answer."""
         if self._verdict:
             self.line(f"quire: {self._verdict}")
 
-    def _follow(self, event: events.Event) -> None:
+    def _show_live(self, event: events.Event) -> None:  # noqa: C901 (one case for each event)
         match event:
             case events.StepStarted():
-                self._received = 0
+                self._characters_received = 0
                 self.redraw("waiting for the model")
             case events.TextDelta() | events.ThinkingDelta():
-                self._received += len(event.text)
-                doing = "writing" if isinstance(event, events.TextDelta) else "thinking"
-                self.redraw(f"{doing} ({self._received:,} characters)")
+                self._characters_received += len(event.text)
+                activity = "writing" if isinstance(event, events.TextDelta) else "thinking"
+                self.redraw(f"{activity} ({self._characters_received:,} characters)")
             case events.MessageAdded(message=AssistantMessage() as reply):
                 if reply.calls and reply.text:
-                    self._detail(reply.text.strip())
+                    self._show_detail(reply.text.strip())
             case events.ToolStarted():
                 self.redraw(f"… {event.call.summary}")
             case events.ToolOutput():
@@ -72,15 +77,18 @@ class ProgressReport:
                 line = f"◆ {run.commission.agent} · run {run.id} · {run.state}"
                 if run.node != LOCAL:
                     line += f" on {run.node}"
-                self.line(line) if run.settlement else self.redraw(line)
+                if run.settlement:
+                    self.line(line)
+                else:
+                    self.redraw(line)
             case events.ToolEnded():
                 seconds = event.duration_ms / 1000
                 self.line(f"{_MARKS[event.outcome]} {event.call.summary} ({seconds:.1f} s)")
 
-    def _progress(self, event: events.Progress) -> None:
-        if event.label != self._job and not self._can_redraw:
+    def _show_progress(self, event: events.Progress) -> None:
+        if event.label != self._progress_label and not self._can_redraw:
             self.line(f"quire: {event.label}")
-        self._job = event.label
+        self._progress_label = event.label
         if not event.total:
             self.redraw(f"{event.label} ({event.done} s)")
             return
@@ -88,9 +96,10 @@ class ProgressReport:
         bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
         self.redraw(f"[{bar}] {share:4.0%} {event.label}")
 
-    def _ended(self, outcome: events.Outcome) -> None:
-        usage, seconds = outcome.usage, time.monotonic() - self._started
-        self._detail(
+    def _show_ending(self, outcome: events.Outcome) -> None:
+        usage = outcome.usage
+        seconds = time.monotonic() - self._started
+        self._show_detail(
             f"{counted(outcome.requests, 'request')}, {usage.prompt:,} tokens in "
             f"({usage.cache_read:,} cached), {usage.output:,} out, {seconds:.1f} s"
             + (f", receipt {outcome.run_id}" if outcome.run_id else "")
@@ -98,16 +107,18 @@ class ProgressReport:
         if outcome.status != "completed":
             self.line(": ".join(filter(None, ("quire", outcome.status, outcome.reason))))
 
-    def _detail(self, text: str) -> None:
+    def _show_detail(self, text: str) -> None:
         if self._live:
             self.line(text, dim=self._dim)
 
     def line(self, text: str, *, dim: bool = False) -> None:
+        """Print a line that stays, in place of the status line."""
         self.redraw("")
         sys.stderr.write(f"\x1b[2m{printable(text)}\x1b[0m\n" if dim else f"{printable(text)}\n")
         sys.stderr.flush()
 
     def redraw(self, status: str) -> None:
+        """Replace the status line. An empty one erases it."""
         if self._can_redraw and status != self._status:
             self._status = status
             line = one_line(printable(status), shutil.get_terminal_size().columns - 1)

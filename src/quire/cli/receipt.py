@@ -27,8 +27,10 @@ from quire.receipts.index import RunRow
 from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.receipts.wording import VERIFICATION, receipt_rows, verdict_rows
 
-_which = click.argument("name", metavar="[RUN|FILE]", required=False)
-_commit = click.option("--commit", "revision", metavar="REV", help="The receipt of this commit.")
+_receipt_argument = click.argument("name", metavar="[RUN|FILE]", required=False)
+_commit_option = click.option(
+    "--commit", "revision", metavar="REV", help="The receipt of this commit."
+)
 
 
 @click.group()
@@ -58,21 +60,21 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
     rows = (runs.rows() if everywhere else in_project(runs.rows(), env.root))[:limit]
     trusted = keys.trusted_signers(runs.paths).keys()
     complain_of(runs.faults)
-    if foreign := [row.run_id for row in rows if row.signers and not trusted & row.signers]:
+    if untrusted := [row.run_id for row in rows if row.signers and not trusted & row.signers]:
         complain(
-            f"{counted(len(foreign), 'receipt')}, such as {foreign[0]}, has no trusted signer."
+            f"{counted(len(untrusted), 'receipt')}, such as {untrusted[0]}, has no trusted signer."
         )
     if as_json:
         show_json({"runs": rows})
     else:
         heading = ["RUN", "STARTED", "OUTCOME", "CHANGES", "TOKENS", "COST", "TASK"]
         empty = "There are no runs here yet. `quire receipt list --all` looks in every project."
-        show_table(heading, map(_cells, rows), empty=empty)
+        show_table(heading, map(_run_row, rows), empty=empty)
 
 
 @receipt.command("show")
-@_which
-@_commit
+@_receipt_argument
+@_commit_option
 @json_option
 @click.pass_context
 def show_(ctx: click.Context, name: str | None, revision: str | None, as_json: bool) -> None:
@@ -82,7 +84,7 @@ def show_(ctx: click.Context, name: str | None, revision: str | None, as_json: b
     Example:
       quire receipt show k3v9 --json
     """
-    verdict = _verdict(name, revision)
+    verdict = _find_and_verify(name, revision)
     if verdict.signed and as_json:
         show_json(msgspec.json.decode(verdict.signed.statement))
     elif verdict.receipt:
@@ -92,8 +94,8 @@ def show_(ctx: click.Context, name: str | None, revision: str | None, as_json: b
 
 
 @receipt.command()
-@_which
-@_commit
+@_receipt_argument
+@_commit_option
 @json_option
 @click.pass_context
 def verify(ctx: click.Context, name: str | None, revision: str | None, as_json: bool) -> None:
@@ -104,7 +106,7 @@ def verify(ctx: click.Context, name: str | None, revision: str | None, as_json: 
       quire receipt verify k3v9
       quire receipt verify --commit HEAD
     """
-    verdict = _verdict(name, revision)
+    verdict = _find_and_verify(name, revision)
     if as_json:
         digest = verdict.signed and verdict.signed.digest
         show_json({"verified": not verdict.faults, "digest": digest, "points": verdict.points})
@@ -139,13 +141,13 @@ def trust(given: str | None, name: str | None, remove: bool) -> None:
     if given is None and (name or remove):
         raise UsageError("Give the key, or a file that holds it.")
     if given is None:
-        rows = [[public, whose] for public, whose in keys.trusted_signers(paths).items()]
+        rows = [[public, owner] for public, owner in keys.trusted_signers(paths).items()]
         return show_table(["KEY", "NAME"], rows, empty="No key is trusted yet.")
-    public = keys.public_key(_text_in(Path(given)) if os.path.isfile(given) else given)  # noqa: PTH113
+    public = keys.public_key(_read_key_file(Path(given)) if os.path.isfile(given) else given)  # noqa: PTH113
     if not remove:
-        whose = name or keys.trusted_signers(paths).get(public) or "an unnamed key"
-        keys.amend_signers(paths, lambda names: names.update({public: whose}))
-        return show(f"Receipts signed by {whose} ({public[:16]}…) are now trusted.")
+        owner = name or keys.trusted_signers(paths).get(public) or "an unnamed key"
+        keys.amend_signers(paths, lambda names: names.update({public: owner}))
+        return show(f"Receipts signed by {owner} ({public[:16]}…) are now trusted.")
     if public not in keys.trusted_signers(paths):
         raise UsageError("That key is not trusted. `quire receipt trust` lists those that are.")
     keys.amend_signers(paths, lambda names: names.pop(public, None))
@@ -154,7 +156,7 @@ def trust(given: str | None, name: str | None, remove: bool) -> None:
     return show(f"{public[:16]}… is no longer trusted.")
 
 
-def _verdict(name: str | None, revision: str | None) -> ReceiptVerdict:
+def _find_and_verify(name: str | None, revision: str | None) -> ReceiptVerdict:
     paths = env.paths
     if revision is not None and name is not None:
         raise UsageError("Give a run, a file or --commit, and only one of them.")
@@ -175,12 +177,12 @@ async def _verify_commit(revision: str, runner: Runner) -> ReceiptVerdict:
     return await verify_commit(env.paths, await Repository.around(runner, env.root), revision)
 
 
-def _cells(row: RunRow) -> list[str]:
+def _run_row(row: RunRow) -> list[str]:
     state = row.outcome, VERIFICATION[row.verification]
     spent = f"{row.tokens:,}", dollars(row.cost_usd)
     return [row.run_id, local_time(row.started_at), *state, *spent, one_line(row.task, 50)]
 
 
-def _text_in(path: Path) -> str:
+def _read_key_file(path: Path) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(KB)

@@ -20,7 +20,7 @@ from quire.ledger.trace import Trajectory
 
 REPORT_VERSION = 1
 
-_LEAST_BUDGET = 2_000
+_MIN_BUDGET = 2_000
 _HEADINGS = {
     "budget": "Budget",
     "policy": "Policy",
@@ -70,18 +70,21 @@ def replay(
       quire context replay --synthetic
       quire context replay --sessions ~/.claude/projects --budgets 32k,128k --md table.md
     """
-    corpora = _names(synthetic, CORPORA, "--synthetic") if synthetic is not None else []
-    names, sizes = _names(policies, controls.NAMES, "--policies"), _sizes(budgets)
+    corpora = _parse_names(synthetic, CORPORA, "--synthetic") if synthetic is not None else []
+    names = _parse_names(policies, controls.NAMES, "--policies")
+    sizes = _parse_budgets(budgets)
     if not (sessions or more or corpora):
         raise UsageError("There is nothing to replay. Give --sessions PATH or --synthetic.")
     for output in filter(None, (json_file, markdown_file)):
-        _require_free(output)
+        _require_replaceable(output)
     settings = env.load_settings()
     skipped: list[str] = []
     warnings: list[str] = []
     sources: list[Path | str] = [*log_files((*sessions, *more)), *corpora]
     with click.progressbar(sources, label="Replaying", file=sys.stderr, show_pos=True) as bar:
-        traces = (trace for source in bar for trace in _traces(source, seed, skipped, warnings))
+        traces = (
+            trace for source in bar for trace in _load_traces(source, seed, skipped, warnings)
+        )
         rows = grid.replay(traces, sizes, names, settings, seed)
     for reason in skipped:
         complain(f"Skipped: {reason}")
@@ -91,7 +94,7 @@ def replay(
         raise UsageError(
             "No session could be read. Name .jsonl, .jsonl.zst or .json logs, or their folder."
         )
-    cells = [list(_HEADINGS.values()), *map(_cells, rows)]
+    cells = [list(_HEADINGS.values()), *map(_format_row, rows)]
     show(f"{counted(rows[0].traces, 'trace')}, {rows[0].requests:,} requests\n\n{table(cells)}")
     report = {
         "version": REPORT_VERSION,
@@ -101,10 +104,10 @@ def replay(
         "rows": rows,
     }
     _save(json_file, to_json(report).decode())
-    _save(markdown_file, _markdown(cells))
+    _save(markdown_file, _markdown_table(cells))
 
 
-def _traces(
+def _load_traces(
     source: Path | str, seed: int, skipped: list[str], warnings: list[str]
 ) -> Iterator[Trajectory]:
     if isinstance(source, str):
@@ -119,42 +122,46 @@ def _traces(
         yield trace
 
 
-def _words(text: str) -> list[str]:
+def _split_list(text: str) -> list[str]:
     return list(dict.fromkeys(text.lower().replace(",", " ").split())) or [""]
 
 
-def _names(text: str, known: Collection[str], flag: str) -> list[str]:
-    for name in (names := _words(text)):
+def _parse_names(text: str, known: Collection[str], flag: str) -> list[str]:
+    names = _split_list(text)
+    for name in names:
         if name not in known:
             raise UsageError(f"{flag} does not know `{name}`. {did_you_mean(name, known)}")
     return names
 
 
-def _sizes(text: str) -> list[int]:
+def _parse_budgets(text: str) -> list[int]:
     sizes = []
-    for word in _words(text):
+    for word in _split_list(text):
         size = int(word.replace("k", "000")) if re.fullmatch(r"[0-9]{1,9}k?", word) else 0
-        if size < _LEAST_BUDGET:
+        if size < _MIN_BUDGET:
             raise UsageError(
-                f"--budgets cannot use `{word}`. Give windows of at least {_LEAST_BUDGET} tokens, "
+                f"--budgets cannot use `{word}`. Give windows of at least {_MIN_BUDGET} tokens, "
                 "as in 32000,64k."
             )
         sizes.append(size)
     return list(dict.fromkeys(sizes))
 
 
-def _cells(row: grid.ReplayRow) -> list[str]:
+def _format_row(row: grid.ReplayRow) -> list[str]:
     values = (getattr(row, name) for name in _HEADINGS)
     return ["-" if v is None else f"{v:.3f}" if isinstance(v, float) else str(v) for v in values]
 
 
-def _markdown(cells: Sequence[list[str]]) -> str:
+def _markdown_table(cells: Sequence[list[str]]) -> str:
     rows = [cells[0], ["---"] * len(cells[0]), *cells[1:]]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _require_free(output: Path) -> None:
-    """A log that follows --json or --md by mistake must not be taken for the place to write."""
+def _require_replaceable(output: Path) -> None:
+    """Refuse to overwrite anything but an earlier report.
+
+    A log that follows --json or --md by mistake would otherwise be destroyed.
+    """
     if not output.parent.is_dir():
         raise UsageError(f"Cannot write {output}: its folder does not exist.")
     if output.is_file() and output.stat().st_size:

@@ -33,8 +33,8 @@ _SAMPLING = {
 _sampling_options = combine_options(
     *(click.option(f"--{n.replace('_', '-')}", type=t, metavar="N") for n, t in _SAMPLING.items())
 )
-_FOR_WORKERS = ("agent_profile", "agent_runtime", "tool_profile", "require", "node")
-_NOT_FOR_WORKERS = (
+_WORKER_ONLY_FLAGS = ("agent_profile", "agent_runtime", "tool_profile", "require", "node")
+_SESSION_ONLY_FLAGS = (
     "session",
     "newest",
     "steer_channel",
@@ -115,11 +115,12 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
     sampling = {name: flags[name] for name in _SAMPLING if flags[name] is not None}
     if not all(map(math.isfinite, sampling.values())):
         raise UsageError("A sampling flag needs a finite number.")
-    (text, files), before = _task(words), ctx.find_root().params
-    flags["skills"] = (*before["skills"], *flags["skills"])
+    text, files = _parse_task(words)
+    global_flags = ctx.find_root().params
+    flags["skills"] = (*global_flags["skills"], *flags["skills"])
     for name in ("api_key", "no_context_files", "no_skills"):
         if flags[name] in (None, False):
-            flags[name] = before[name]
+            flags[name] = global_flags[name]
     options = {
         **{name: flags[name] for name in ("target", "model", "thinking", "autonomy")},
         "resume": flags["session"] or flags["newest"],
@@ -129,7 +130,7 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
         **session_options(flags),
     }
     json_events = flags["json_events"] or ("full" if flags["as_json"] else None)
-    _require_fitting(ctx, flags, files)
+    _check_agent_flags(ctx, flags, files)
     if flags["agent"] is not None:
         from quire.cli.delegated import run_delegated
 
@@ -137,12 +138,13 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
     ctx.exit(asyncio.run(run_headless(text, files, options, json_events, flags["steer_channel"])))
 
 
-def _require_fitting(ctx: click.Context, flags: dict[str, Any], files: list[Path]) -> None:
+def _check_agent_flags(ctx: click.Context, flags: dict[str, Any], files: list[Path]) -> None:
+    """Refuse the flags that need --agent without it, and those that do not go with it."""
     has_agent = flags["agent"] is not None
     for option in ctx.command.params:
         value = flags.get(option.name or "")
         is_given = not (value is None or value is False or value == ())
-        if is_given and option.name in (_NOT_FOR_WORKERS if has_agent else _FOR_WORKERS):
+        if is_given and option.name in (_SESSION_ONLY_FLAGS if has_agent else _WORKER_ONLY_FLAGS):
             how = "does not go with" if has_agent else "needs"
             raise UsageError(f"{option.opts[0]} {how} --agent.")
     if has_agent and files:
@@ -164,9 +166,10 @@ def _worker_task(text: str, flags: dict[str, Any]) -> WorkerTask:
     )
 
 
-def _task(words: tuple[str, ...]) -> tuple[str, list[Path]]:
-    """Part the words into the task and its attachments. A task may itself start with `@`."""
-    files, text = [], []
+def _parse_task(words: tuple[str, ...]) -> tuple[str, list[Path]]:
+    """Split the words into the task and its attachments. A task may itself start with `@`."""
+    files: list[Path] = []
+    text: list[str] = []
     for word in words:
         path = Path(word[1:]).expanduser() if word.startswith("@~/") else Path(word[1:])
         if not word.startswith("@") or (len(word.split()) > 1 and not _exists(path)):
@@ -175,7 +178,7 @@ def _task(words: tuple[str, ...]) -> tuple[str, list[Path]]:
             files.append(path)
         else:
             raise UsageError(f"Cannot attach {path}: there is no such file.")
-    task = " ".join(text) if text else _piped()
+    task = " ".join(text) if text else _read_piped_task()
     if not task.strip():
         raise UsageError('The task is empty. Give one, as in: quire run "Explain this project"')
     return task.strip(), files
@@ -185,7 +188,7 @@ def _exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a name that is too long)
 
 
-def _piped() -> str:
+def _read_piped_task() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     data = sys.stdin.buffer.read(MAX_PIPED_TASK + 1)

@@ -9,15 +9,27 @@ import msgspec
 
 from quire.cli.completion import complete_session
 from quire.cli.environment import env
-from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
-from quire.cli.transcript import transcript
+from quire.cli.output import (
+    complain,
+    complain_of,
+    json_option,
+    local_time,
+    show,
+    show_json,
+    show_table,
+)
 from quire.core.errors import UsageError
-from quire.core.text import one_line, table
+from quire.core.text import one_line
 from quire.ledger.overview import SessionOverview, overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import LEDGER_NAME
 from quire.ledger.writer import Ledger
+from quire.reports.transcript import render_transcript
 from quire.reports.usage.findings import usage_fields
+
+_session_argument = click.argument(
+    "name", metavar="[SESSION]", required=False, shell_complete=complete_session
+)
 
 
 @click.group()
@@ -50,16 +62,17 @@ def list_(everywhere: bool, as_json: bool) -> None:
             complain(str(error))
     sessions = [each for each in sessions if each.turns]
     if as_json:
-        show_json({"sessions": list(map(_as_data, sessions))})
-    elif sessions:
-        heading = ["ID", "UPDATED", "TURNS", "STATUS", *(["PROJECT"] if everywhere else []), "TASK"]
-        show(table([heading, *(_row(each, everywhere) for each in sessions)]))
+        show_json({"sessions": list(map(_session_json, sessions))})
     else:
-        show("There are no sessions here yet. Start one with `quire run`.")
+        heading = ["ID", "UPDATED", "TURNS", "STATUS", *(["PROJECT"] if everywhere else []), "TASK"]
+        rows = (_session_row(each, everywhere) for each in sessions)
+        show_table(
+            heading, rows, empty="There are no sessions here yet. Start one with `quire run`."
+        )
 
 
 @session.command("show")
-@click.argument("name", metavar="[SESSION]", required=False, shell_complete=complete_session)
+@_session_argument
 @click.option("--all", "every_branch", is_flag=True, help="Include abandoned branches.")
 @click.option("--full", is_flag=True, help="Print reasoning and tool results in full.")
 @json_option
@@ -70,16 +83,16 @@ def show_(name: str | None, every_branch: bool, full: bool, as_json: bool) -> No
     Example:
       quire session show k3v9 --full
     """
-    ledger = open_reader(name)
+    ledger = open_ledger(name)
     ids = list(ledger.places) if every_branch else ledger.lineage()
     if as_json:
         entries = [msgspec.Raw(line) for line in ledger.lines(ids)]
-        return show_json({"session": _as_data(overview(ledger)), "entries": entries})
-    return show("\n".join(transcript(overview(ledger), ledger.entries(ids), full=full)))
+        return show_json({"session": _session_json(overview(ledger)), "entries": entries})
+    return show("\n".join(render_transcript(overview(ledger), ledger.entries(ids), full=full)))
 
 
 @session.command()
-@click.argument("name", metavar="[SESSION]", required=False, shell_complete=complete_session)
+@_session_argument
 @click.option("--out", metavar="PATH", help="A file, a folder, or - to print it.")
 @click.option(
     "--format",
@@ -98,7 +111,7 @@ def export(name: str | None, out: str | None, form: Literal["html", "md"] | None
     """
     from quire.reports.export import export_session, render_session
 
-    ledger = open_reader(name)
+    ledger = open_ledger(name)
     if out == "-":
         return show(render_session(ledger, env.paths.blobs, form or "html").removesuffix("\n"))
     if out and out.endswith("/") and not Path(out).is_dir():
@@ -107,7 +120,7 @@ def export(name: str | None, out: str | None, form: Literal["html", "md"] | None
 
 
 @session.command()
-@click.argument("name", metavar="[SESSION]", required=False, shell_complete=complete_session)
+@_session_argument
 @click.option("--at", "entry", metavar="ENTRY", help="Copy only up to this entry.")
 def fork(name: str | None, entry: str | None) -> None:
     """Copy a session to a new one, and print its id.
@@ -116,7 +129,7 @@ def fork(name: str | None, entry: str | None) -> None:
     Example:
       quire run --session "$(quire session fork k3v9)" "Try it with a direct solver"
     """
-    show(env.sessions.fork(open_reader(name), entry).parent.name)
+    show(env.sessions.fork(open_ledger(name), entry).parent.name)
 
 
 @session.command()
@@ -161,7 +174,7 @@ def import_(path: Path, as_json: bool) -> None:
     return show_json({"id": name, "entries": len(trace.entries)}) if as_json else show(name)
 
 
-def open_reader(name: str | None) -> LedgerReader:
+def open_ledger(name: str | None) -> LedgerReader:
     """Open a session by its id or the path of its ledger or folder, by default the newest."""
     if name and ("/" in name or name.endswith(".jsonl")):
         path = Path(name, LEDGER_NAME) if Path(name).is_dir() else Path(name)
@@ -174,11 +187,11 @@ def open_reader(name: str | None) -> LedgerReader:
     return ledger
 
 
-def _as_data(each: SessionOverview) -> dict[str, Any]:
+def _session_json(each: SessionOverview) -> dict[str, Any]:
     return {**msgspec.to_builtins(each), "usage": usage_fields(each.usage)}
 
 
-def _row(each: SessionOverview, with_project: bool) -> list[str]:
+def _session_row(each: SessionOverview, with_project: bool) -> list[str]:
     updated = local_time(each.updated_at)
     status = each.status or "unfinished"
     project = [each.cwd] if with_project else []

@@ -27,7 +27,7 @@ _KINDS: dict[str, Kind] = {
     "settings": "settings",
     "extensions": "extension",
 }
-_archive = click.argument("file", type=EXISTING_FILE)
+_archive_argument = click.argument("file", type=EXISTING_FILE)
 _kind_options = combine_options(
     *(click.option(f"--{name}", is_flag=True, help=f"Choose the {name}.") for name in _KINDS)
 )
@@ -57,13 +57,13 @@ def export(out: Path, scope: Scope, both: bool, force: bool, **chosen: bool) -> 
     Example:
       quire share export --user --skills --out skills.json
     """
-    from quire.admin.sharing import shareable
+    from quire.admin.sharing import collect_shareable
 
     if out.exists() and not force:
         raise UsageError(f"{out} is there already. --force replaces it.")
     kinds = [kind for name, kind in _KINDS.items() if chosen[name] or not any(chosen.values())]
     scopes: list[Scope] = ["user", "project"] if both else [scope]
-    files, held = shareable(env.paths, env.root, scopes, kinds)
+    files, held = collect_shareable(env.paths, env.root, scopes, kinds)
     for each in held:
         complain(f"Left out the {each.type} file {each.relative_path}, which may hold a key.")
     if not files:
@@ -73,7 +73,7 @@ def export(out: Path, scope: Scope, both: bool, force: bool, **chosen: bool) -> 
 
 
 @share.command()
-@_archive
+@_archive_argument
 @json_option
 def inspect(file: Path, as_json: bool) -> None:
     """Check an archive, and list what it holds.
@@ -84,13 +84,15 @@ def inspect(file: Path, as_json: bool) -> None:
     """
     archive = read_archive(file)
     if as_json:
-        return show_json({"manifest": archive.manifest, "files": list(map(_about, archive.files))})
-    rows = [[f.type, f.scope, f.relative_path, _content(f)] for f in archive.files]
+        return show_json(
+            {"manifest": archive.manifest, "files": list(map(_file_json, archive.files))}
+        )
+    rows = [[f.type, f.scope, f.relative_path, _describe_content(f)] for f in archive.files]
     return show(table(rows) or "It is empty.")
 
 
 @share.command("import")
-@_archive
+@_archive_argument
 @scope_option("project")
 @click.option("--dry-run", is_flag=True, help="Only show what would be written.")
 @click.option("--force", is_flag=True, help="Replace what differs.")
@@ -104,36 +106,35 @@ def import_(file: Path, scope: Scope, dry_run: bool, force: bool, as_json: bool)
     Example:
       quire share import lab.json --dry-run
     """
-    from quire.admin.sharing import arrivals, unpack
+    from quire.admin.sharing import plan_archive_import, write_incoming
 
-    every = arrivals(env.paths, env.root, read_archive(file), scope)
-    conflicts = [str(each.path) for each in every if each.state == "conflict"]
-    writes = not dry_run and (force or not conflicts)
-    for each in (each for each in every if writes and each.state != "same"):
-        unpack(each)
+    incoming = plan_archive_import(env.paths, env.root, read_archive(file), scope)
+    conflicts = [str(each.path) for each in incoming if each.state == "conflict"]
+    will_write = not dry_run and (force or not conflicts)
+    for each in incoming:
+        if will_write and each.state != "same":
+            write_incoming(each)
     if as_json:
         files = [
-            _about(each.file) | {"path": str(each.path), "state": each.state} for each in every
+            _file_json(each.file) | {"path": str(each.path), "state": each.state}
+            for each in incoming
         ]
-        show_json({"written": writes, "files": files})
+        show_json({"written": will_write, "files": files})
     else:
-        last = f"It is imported.{trust_advice(scope)}" if writes else "Nothing was written."
-        show(
-            "\n".join(
-                [table([[e.state, str(e.path), _content(e.file)] for e in every]), last]
-            ).strip()
-        )
-    if not (writes or dry_run):
+        last = f"It is imported.{trust_advice(scope)}" if will_write else "Nothing was written."
+        rows = [[each.state, str(each.path), _describe_content(each.file)] for each in incoming]
+        show(f"{table(rows)}\n{last}".strip())
+    if not (will_write or dry_run):
         raise QuireError(f"It would replace {listed(conflicts, 3)}. --force does that.")
 
 
-def _content(file: ArchivedFile) -> str:
-    """Settings are few, and are given in full."""
+def _describe_content(file: ArchivedFile) -> str:
+    """Return a file's size or, since settings are few, all of its settings."""
     if file.type != "settings":
         return size_label(len(file.data))
     return ", ".join(f"{key}: {value}" for key, value in leaves(preferences_in(file)))
 
 
-def _about(file: ArchivedFile) -> dict[str, Any]:
+def _file_json(file: ArchivedFile) -> dict[str, Any]:
     own = {"type": file.type, "scope": file.scope, "relativePath": file.relative_path}
     return own | {"sha256": file.sha256, "size": len(file.data)}

@@ -8,7 +8,7 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.options import scope_option, trust_advice
-from quire.cli.output import complain, json_option, show, show_json
+from quire.cli.output import complain, json_option, show, show_json, show_table
 from quire.core.errors import QuireError, UsageError
 from quire.core.text import one_line, table
 from quire.extensions import market
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from quire.evals.skill_trials import Scenario, Score
 
 _UNMEASURED_STATUS = 3
-_force = click.option("--force", is_flag=True, help="Replace it, even if you have changed it.")
+_force_option = click.option(
+    "--force", is_flag=True, help="Replace it, even if you have changed it."
+)
 
 
 @click.group()
@@ -49,7 +51,7 @@ def list_(everything: bool, as_json: bool) -> None:
     Example:
       quire skills list --json
     """
-    _print(_rows(with_index=everything), as_json)
+    _show_skills(_skill_rows(with_index=everything), as_json)
 
 
 @skills.command()
@@ -67,7 +69,7 @@ def search(words: tuple[str, ...], as_json: bool) -> None:
     def fits(row: dict[str, Any]) -> bool:
         return all(word in f"{row['name']} {row['description']}".lower() for word in wanted)
 
-    _print(list(filter(fits, _rows(with_index=True))), as_json)
+    _show_skills(list(filter(fits, _skill_rows(with_index=True))), as_json)
 
 
 @skills.command()
@@ -80,9 +82,10 @@ def inspect(name: str, as_json: bool) -> None:
     Example:
       quire skills inspect slurm-jobs
     """
-    skill = skill_at(name)
-    stamp, digest = market.stamp_of(skill.path.parent), market.digest_of(skill.path.parent)
-    facts = _row(skill) | {
+    skill = _find_skill(name)
+    stamp = market.stamp_of(skill.path.parent)
+    digest = market.digest_of(skill.path.parent)
+    facts = _skill_row(skill) | {
         "allowedTools": list(skill.allowed),
         "disallowedTools": list(skill.denied),
         "source": stamp and stamp.source,
@@ -108,7 +111,7 @@ def validate(ctx: click.Context, /, path: Path | None, as_json: bool) -> None:
     """
     folders = [path] if path else [place.path for place in env.resource_folders().folders("skills")]
     files = [f for each in folders for f in ([each] if skill_file(each) else skill_files(each))]
-    checked = list(map(_checked, files or [*filter(None, [path])]))
+    checked = list(map(_check_skill, files or [*filter(None, [path])]))
     if as_json:
         show_json({"skills": checked})
     else:
@@ -122,7 +125,7 @@ def validate(ctx: click.Context, /, path: Path | None, as_json: bool) -> None:
 @scope_option("user")
 @click.option("--name", help="Install it under this name.")
 @click.option("--sha256", "pin", metavar="DIGEST", help="Install it only if it has this digest.")
-@_force
+@_force_option
 def install(source: str, scope: Scope, name: str | None, pin: str | None, force: bool) -> None:
     """Install a skill from a path, a git URL or the index.
 
@@ -131,20 +134,20 @@ def install(source: str, scope: Scope, name: str | None, pin: str | None, force:
       quire skills install https://git.example.org/lab/skills.git#v2:petsc
     """
     places = env.resource_folders()
-    shelf = home_of(places.paths, places.root, scope) / "skills"
-    made = env.run_with_processes(
+    destination = home_of(places.paths, places.root, scope) / "skills"
+    skill = env.run_with_processes(
         lambda run: market.install(
-            places.paths, run, source, shelf, name=name, pin=pin, force=force
+            places.paths, run, source, destination, name=name, pin=pin, force=force
         )
     )
-    digest = market.digest_of(made.path.parent)
-    show(f"Installed {made.name} in {made.path.parent}, sha256 {digest}.{trust_advice(scope)}")
+    digest = market.digest_of(skill.path.parent)
+    show(f"Installed {skill.name} in {skill.path.parent}, sha256 {digest}.{trust_advice(scope)}")
 
 
 @skills.command()
 @click.argument("name", required=False)
 @click.option("--all", "everything", is_flag=True, help="Each that Quire installed.")
-@_force
+@_force_option
 @click.pass_context
 def update(ctx: click.Context, /, name: str | None, everything: bool, force: bool) -> None:
     """Install a skill again from where it came from.
@@ -155,7 +158,8 @@ def update(ctx: click.Context, /, name: str | None, everything: bool, force: boo
     """
     if bool(name) == everything:
         raise UsageError("Give a skill's name, or --all.")
-    places, failed = env.resource_folders(), False
+    places = env.resource_folders()
+    failed = False
     found = find_skills(places)
     stamped = [each for each in found.values() if market.stamp_of(each.path.parent)]
     for skill in [skill_named(found, name)] if name else stamped:
@@ -163,59 +167,14 @@ def update(ctx: click.Context, /, name: str | None, everything: bool, force: boo
             changed = env.run_with_processes(
                 partial(market.update, places.paths, skill.path.parent, force)
             )
-            said = f"is updated.{trust_advice(skill.origin)}" if changed else "is up to date."
-            show(f"{skill.name} {said}")
+            outcome = f"is updated.{trust_advice(skill.origin)}" if changed else "is up to date."
+            show(f"{skill.name} {outcome}")
         except QuireError as error:
             complain(str(error))
             failed = True
     if everything and not stamped:
         show("Quire has installed no skill.")
     ctx.exit(failed)
-
-
-def _row(skill: Skill) -> dict[str, Any]:
-    return {
-        "name": skill.name,
-        "origin": skill.origin,
-        "state": "untrusted" if skill.distrust else "manual" if skill.is_manual else "ready",
-        "description": skill.description,
-        "path": str(skill.path),
-    }
-
-
-def _rows(*, with_index: bool) -> list[dict[str, Any]]:
-    found = find_skills(places := env.resource_folders())
-    listed = (
-        (e for e in market.read_index(places.paths) if e.name not in found) if with_index else ()
-    )
-    absent = {"origin": "index", "state": "available", "path": None}
-    return [
-        *map(_row, found.values()),
-        *({"name": each.name, "description": each.description} | absent for each in listed),
-    ]
-
-
-def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        return show_json({"skills": rows})
-    cells = [[r["name"], r["origin"], r["state"], one_line(r["description"], 80)] for r in rows]
-    return show(
-        table([["SKILL", "FROM", "STATE", "DESCRIPTION"], *cells]) if rows else "None fits."
-    )
-
-
-def _checked(path: Path) -> dict[str, Any]:
-    try:
-        return {"path": str(path), "ok": True, "notes": read_skill(path).advice}
-    except UsageError as error:
-        return {"path": str(path), "ok": False, "notes": [str(error)]}
-
-
-def skill_at(name: str) -> Skill:
-    """Find a skill by its path or its name."""
-    if "/" in name or name.endswith(".md") or name == ".":
-        return read_skill(Path(name))
-    return skill_named(find_skills(env.resource_folders()), name)
 
 
 @skills.command("eval")
@@ -244,9 +203,10 @@ def eval_(ctx: click.Context, /, name: str, as_json: bool, **flags: Any) -> None
     """
     from quire.evals.skill_trials import Score, scenarios_of
 
-    scenarios = scenarios_of(skill := skill_at(name), flags["only"])
+    skill = _find_skill(name)
+    scenarios = scenarios_of(skill, flags["only"])
     usable = [each for each in scenarios if flags["trust_fixtures"] or not each.fixture]
-    scores = _scores(skill, usable, flags) if usable else []
+    scores = _run_scenarios(skill, usable, flags) if usable else []
     why = "It has a fixture, which runs only with --trust-fixtures."
     scores += (Score(each, note=why) for each in scenarios if each not in usable)
     if as_json:
@@ -257,21 +217,68 @@ def eval_(ctx: click.Context, /, name: str, as_json: bool, **flags: Any) -> None
     ctx.exit(1 if is_failed else (_UNMEASURED_STATUS if any(each.note for each in scores) else 0))
 
 
-def _scores(skill: Skill, scenarios: "list[Scenario]", flags: dict[str, Any]) -> "list[Score]":
+def _skill_row(skill: Skill) -> dict[str, Any]:
+    return {
+        "name": skill.name,
+        "origin": skill.origin,
+        "state": "untrusted" if skill.distrust else "manual" if skill.is_manual else "ready",
+        "description": skill.description,
+        "path": str(skill.path),
+    }
+
+
+def _skill_rows(*, with_index: bool) -> list[dict[str, Any]]:
+    places = env.resource_folders()
+    found = find_skills(places)
+    listed = (
+        (e for e in market.read_index(places.paths) if e.name not in found) if with_index else ()
+    )
+    absent = {"origin": "index", "state": "available", "path": None}
+    return [
+        *map(_skill_row, found.values()),
+        *({"name": each.name, "description": each.description} | absent for each in listed),
+    ]
+
+
+def _show_skills(rows: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        return show_json({"skills": rows})
+    cells = [[r["name"], r["origin"], r["state"], one_line(r["description"], 80)] for r in rows]
+    return show_table(["SKILL", "FROM", "STATE", "DESCRIPTION"], cells, empty="None fits.")
+
+
+def _check_skill(path: Path) -> dict[str, Any]:
+    try:
+        return {"path": str(path), "ok": True, "notes": read_skill(path).advice}
+    except UsageError as error:
+        return {"path": str(path), "ok": False, "notes": [str(error)]}
+
+
+def _find_skill(name: str) -> Skill:
+    """Find a skill by its path or its name."""
+    if "/" in name or name.endswith(".md") or name == ".":
+        return read_skill(Path(name))
+    return skill_named(find_skills(env.resource_folders()), name)
+
+
+def _run_scenarios(
+    skill: Skill, scenarios: "list[Scenario]", flags: dict[str, Any]
+) -> "list[Score]":
     from tempfile import TemporaryDirectory
 
-    from quire.cli.eval_run import evaluate
+    from quire.cli.eval_run import run_suite
     from quire.evals import planning, skill_trials
 
     with TemporaryDirectory() as empty:
-        folder, network = flags["workspace"] or Path(empty), flags["allow_network"]
+        folder = flags["workspace"] or Path(empty)
+        network = flags["allow_network"]
         suite = skill_trials.trials(skill, scenarios, folder, flags["timeout"], network=network)
-        lab = planning.lab_for(suite)
-        aimed = planning.aimed(suite, lab.settings, flags["target"], flags["model"])
+        environment = planning.lab_for(suite)
+        aimed = planning.aimed(suite, environment.settings, flags["target"], flags["model"])
         try:
-            results = evaluate(aimed, lab).results
+            results = run_suite(aimed, environment).results
             return env.run_with_processes(
-                lambda runner: skill_trials.judged(scenarios, results, lab, runner)
+                lambda runner: skill_trials.judged(scenarios, results, environment, runner)
             )
         except QuireError as error:
             return [skill_trials.Score(each, note=str(error)) for each in scenarios]

@@ -5,30 +5,33 @@ from typing import Any
 
 import click
 
-from quire.admin.targets import ModelRow, TargetRow, describe, runtime_named, save_target
+from quire.admin.targets import (
+    ModelRow,
+    TargetRow,
+    assign_roles,
+    convert_target,
+    describe,
+    find_runtime,
+    remove_target,
+    rename_target,
+)
 from quire.cli.completion import complete_target
 from quire.cli.configure import add_target, target_options
 from quire.cli.environment import env
-from quire.cli.output import complain, json_option, show, show_json
+from quire.cli.output import complain_of, json_option, show, show_json, show_table
 from quire.cli.profiles import fleet, profile
-from quire.cli.target_check import check
-from quire.core.errors import UsageError
 from quire.core.text import table
-from quire.models.keys import names_a_cloud
 from quire.models.route import ModelChoice, choose_target
-from quire.models.runtimes import IMPLIED
-from quire.settings import targets as in_file
-from quire.settings.credentials import amend_keys, stored_keys
-from quire.settings.editing import editing
 
-_only = click.option(
+_NO_TARGETS = "There are no targets yet. `quire configure` sets one up."
+_target_option = click.option(
     "--target", "only", metavar="ID", shell_complete=complete_target, help="Only this one."
 )
 
 
-@click.group(invoke_without_command=True, commands=[check, fleet, profile])
+@click.group(invoke_without_command=True, commands=[fleet, profile])
 @click.option("--probe", is_flag=True, help="Ask each server. The exit status is 1 on a fault.")
-@_only
+@_target_option
 @json_option
 @click.pass_context
 def targets(ctx: click.Context, probe: bool, only: str | None, as_json: bool) -> None:
@@ -41,18 +44,16 @@ def targets(ctx: click.Context, probe: bool, only: str | None, as_json: bool) ->
     """
     if ctx.invoked_subcommand:
         return
-    rows = _described(only, probe=probe)
+    rows = _describe_chosen(only, probe=probe)
     if as_json:
         show_json({"targets": rows})
-    elif rows:
+    else:
         cells = [
             [r.id, r.runtime, r.url or "", r.default_model or "", ", ".join(r.roles), r.status]
             for r in rows
         ]
-        show(table([["ID", "RUNTIME", "URL", "MODEL", "ROLES", "STATE"], *cells]))
-    else:
-        show("There are no targets yet. `quire configure` sets one up.")
-    ctx.exit(_complain(rows) if probe else 0)
+        show_table(["ID", "RUNTIME", "URL", "MODEL", "ROLES", "STATE"], cells, empty=_NO_TARGETS)
+    ctx.exit(_show_faults(rows) if probe else 0)
 
 
 @targets.command()
@@ -81,15 +82,12 @@ def use(name: str, model: str | None, **more: str | None) -> None:
       quire targets use lab --model qwen3-coder-30b
     """
     fleet_target = more["fleet_target"] or (name if more["fleet_model"] else None)
-    with editing(env.paths.settings) as draft:
-        for role, target, chosen in (
-            ("orchestrator", name, model),
-            ("background", more["background_model"] and name, more["background_model"]),
-            ("fleet", fleet_target, more["fleet_model"]),
-        ):
-            if target:
-                in_file.require(draft, target, IMPLIED)
-                in_file.assign(draft, role, target, chosen)
+    routes = {"orchestrator": (name, model)}
+    if more["background_model"]:
+        routes["background"] = name, more["background_model"]
+    if fleet_target:
+        routes["fleet"] = fleet_target, more["fleet_model"]
+    assign_roles(env.paths, routes)
     show(f"Now using `{name}`.")
 
 
@@ -102,16 +100,9 @@ def remove(name: str) -> None:
     Example:
       quire targets remove laptop
     """
-    paths = env.paths
-    with editing(paths.settings) as draft:
-        orphans = in_file.remove(draft, name)
-        refs = [each.get("auth.apiKeyRef") for each in in_file.entries_in(draft).values()]
-    if name in stored_keys(paths) and name not in refs and not names_a_cloud(name):
-        amend_keys(paths, lambda keys: keys.pop(name))
-    show(
-        f"Removed `{name}`."
-        + (f" These now have no target: {', '.join(orphans)}." if orphans else "")
-    )
+    orphans = remove_target(env.paths, name)
+    note = f" These now have no target: {', '.join(orphans)}." if orphans else ""
+    show(f"Removed `{name}`.{note}")
 
 
 @targets.command()
@@ -124,20 +115,7 @@ def rename(old: str, new: str) -> None:
     Example:
       quire targets rename server lab
     """
-    paths = env.paths
-    with editing(paths.settings) as draft:
-        in_file.rename(draft, old, new)
-        stored = stored_keys(paths)
-        moves = old in stored and not names_a_cloud(old)
-        if moves and names_a_cloud(new):
-            raise UsageError(f"Its key would become the runtime `{new}`'s. Choose another name.")
-        if moves and new in stored:
-            raise UsageError(f"A key is stored as `{new}`. Run `quire auth logout {new}` first.")
-        for other in in_file.entries_in(draft).values():
-            if moves and other.get("auth.apiKeyRef") == old:
-                other.set("auth.apiKeyRef", new)
-    if moves:
-        amend_keys(paths, lambda keys: keys.update({new: keys.pop(old)}))
+    rename_target(env.paths, old, new)
     show(f"`{old}` is now `{new}`.")
 
 
@@ -151,17 +129,40 @@ def convert(name: str, runtime: str) -> None:
     Example:
       quire targets convert laptop --runtime ollama-native
     """
-    paths = env.paths
-    with editing(paths.settings) as draft:
-        old = in_file.entry(draft, name)
-        url = old.get("url") or runtime_named(old.get("runtime")).url
-    save_target(paths, name, {"runtime": runtime_named(runtime).id, "url": url}, {}, force=True)
-    show(f"`{name}` is now {runtime_named(runtime).id}.")
+    convert_target(env.paths, name, runtime)
+    show(f"`{name}` is now {find_runtime(runtime).id}.")
+
+
+@targets.command()
+@click.argument("name", metavar="[ID]", required=False, shell_complete=complete_target)
+@click.option("--model", metavar="NAME", help="With this model.")
+@json_option
+@click.pass_context
+def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool) -> None:
+    """Play a short real session against a target, and say what works.
+
+    It takes about eight requests. The exit status is 1 if a step fails.
+
+    \b
+    Example:
+      quire targets check lab
+    """
+    from quire.admin.target_check import check_target
+
+    target = choose_target(env.load_settings(), ModelChoice(name))
+    with env.show_progress() as progress:
+        report = asyncio.run(check_target(target, model, env.api_key, progress.redraw, progress))
+    if as_json:
+        show_json(report)
+    else:
+        show(f"{report.target}/{report.model}, with {report.window:,} tokens\n")
+        show("\n".join([table(report.rows), "", *report.notes]))
+    ctx.exit(not report.passed)
 
 
 @click.command()
 @click.argument("search", nargs=-1)
-@_only
+@_target_option
 @click.option("--offline", is_flag=True, help="Ask no server, and use what they last said.")
 @json_option
 @click.pass_context
@@ -174,38 +175,35 @@ def models(
     Example:
       quire models coder --target lab
     """
-    described = _described(only, probe=not offline)
+    described = _describe_chosen(only, probe=not offline)
     every = (row for target in described for row in target.models)
     rows = [r for r in every if all(w.lower() in f"{r.target}/{r.model}".lower() for w in search)]
     if as_json:
         show_json({"models": rows})
-    elif rows:
-        show(table([["TARGET", "MODEL", "WINDOW", "FROM", "$ IN/OUT", ""], *map(_cells, rows)]))
     else:
-        show(
-            "No model fits."
-            if described
-            else "There are no targets yet. `quire configure` sets one up."
+        heading = ["TARGET", "MODEL", "WINDOW", "FROM", "$ IN/OUT", ""]
+        show_table(
+            heading, map(_model_row, rows), empty="No model fits." if described else _NO_TARGETS
         )
-    _complain(described)
+    _show_faults(described)
     ctx.exit(any(target.reachable is False for target in described))
 
 
-def _described(only: str | None, *, probe: bool) -> list[TargetRow]:
+def _describe_chosen(only: str | None, *, probe: bool) -> list[TargetRow]:
     configuration = env.load_configuration()
     settings = configuration.settings
     chosen = [choose_target(settings, ModelChoice(only))] if only else settings.targets
     return asyncio.run(describe(configuration, chosen, env.paths, probe=probe, api_key=env.api_key))
 
 
-def _complain(rows: list[TargetRow]) -> int:
+def _show_faults(rows: list[TargetRow]) -> bool:
+    """Print the targets' faults, and tell whether there were any."""
     faults = [row.fault for row in rows if row.fault]
-    for fault in faults:
-        complain(fault)
-    return int(bool(faults))
+    complain_of(faults)
+    return bool(faults)
 
 
-def _cells(row: ModelRow) -> list[str]:
+def _model_row(row: ModelRow) -> list[str]:
     window = [f"{row.window:,}", row.window_origin or ""]
     price = "unknown" if row.input_price is None else f"{row.input_price:g}/{row.output_price:g}"
     return [row.target, row.model, *window, price, "loaded" if row.loaded else ""]

@@ -18,35 +18,40 @@ from quire.receipts.trace.reading import TraceDatabase
 from quire.receipts.trace.rows import Row
 from quire.receipts.trace.updating import update_trace
 
-POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
-Opener = Callable[[], TraceDatabase]
+TraceOpener = Callable[[], TraceDatabase]
 """Returns the trace, which is first brought up to date unless the user has named another."""
 
-_run = click.argument("name", metavar="RUN")
+_run_argument = click.argument("name", metavar="RUN")
 
 
 def _with_trace(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--db` to a command, and pass it a `TraceOpener` as its first argument.
+
+    If there is no trace, the command is not run.
+    """
+
     @click.option("--db", type=click.Path(path_type=Path), help="Read this file, as it is.")
     @wraps(command)
-    def opening(db: Path | None, **options: Any) -> None:
-        told: set[str] = set()
+    def run_command(db: Path | None, **options: Any) -> None:
+        reported: set[str] = set()
 
-        def current() -> TraceDatabase:
+        def open_trace() -> TraceDatabase:
             if db is None:
-                faults = [fault for fault in update_trace(env.paths) if fault not in told]
+                faults = [fault for fault in update_trace(env.paths) if fault not in reported]
                 complain_of(faults)
-                told.update(faults)
+                reported.update(faults)
             return TraceDatabase(db or env.paths.trace)
 
-        if current().path.exists():
-            return command(current, **options)
+        if open_trace().path.exists():
+            return command(open_trace, **options)
         if db:
             raise QuireError(f"There is no file {db}. Leave out --db for Quire's own trace.")
         complain("There is no trace yet, as there has been no run.")
         return show_json([]) if options.get("as_json", "query" in options) else None
 
-    return opening
+    return run_command
 
 
 @click.group()
@@ -63,7 +68,7 @@ def trace() -> None:
 @click.option("--limit", type=click.IntRange(1, 500), default=50, show_default=True)
 @json_option
 @_with_trace
-def runs(current: Opener, limit: int, as_json: bool) -> None:
+def runs(open_trace: TraceOpener, limit: int, as_json: bool) -> None:
     """List the runs of every project, newest first.
 
     \b
@@ -71,30 +76,32 @@ def runs(current: Opener, limit: int, as_json: bool) -> None:
       quire trace runs --limit 5
     """
     columns = {"RUN": "run_id", "STARTED": "started_at", "STATUS": "status", "MODEL": "model"}
-    _print(current().runs(limit), columns | _SPENT | {"REQUEST": "request"}, as_json)
+    _show_rows(
+        open_trace().runs(limit), columns | _SPENDING_COLUMNS | {"REQUEST": "request"}, as_json
+    )
 
 
 @trace.command()
-@_run
+@_run_argument
 @json_option
 @_with_trace
-def phases(current: Opener, name: str, as_json: bool) -> None:
+def phases(open_trace: TraceOpener, name: str, as_json: bool) -> None:
     """List a run's phases.
 
     \b
     Example:
       quire trace phases 7hq2
     """
-    rows = current().parts("phases", name)
+    rows = open_trace().parts("phases", name)
     columns = {"PHASE": "name", "OWNER": "owner", "STARTED": "started_at", "STATUS": "status"}
-    _print(rows, columns | _SPENT | {"ERROR": "error"}, as_json)
+    _show_rows(rows, columns | _SPENDING_COLUMNS | {"ERROR": "error"}, as_json)
 
 
 @trace.command()
-@_run
+@_run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run has ended.")
 @_with_trace
-def tail(current: Opener, name: str, follow: bool) -> None:
+def tail(open_trace: TraceOpener, name: str, follow: bool) -> None:
     """Print a run's events.
 
     \b
@@ -103,63 +110,64 @@ def tail(current: Opener, name: str, follow: bool) -> None:
     """
     seen = 0
     while True:
-        run = (opened := current()).run(name)
+        run = (opened := open_trace()).run(name)
         for event in opened.parts("events", run["run_id"], seen):
-            seen, at = event["seq"], datetime.fromisoformat(event["ended_at"]).astimezone()
+            seen = event["seq"]
+            at = datetime.fromisoformat(event["ended_at"]).astimezone()
             what = " ".join(filter(None, (event["name"], event["outcome"])))
             show(printable(f"{at:%H:%M:%S}  {event['type']:<13}  {what}: {event['label']}"))
         if not follow or run["status"] != "running":
             return
-        time.sleep(POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 @trace.command()
-@_run
+@_run_argument
 @json_option
 @_with_trace
-def procs(current: Opener, name: str, as_json: bool) -> None:
+def procs(open_trace: TraceOpener, name: str, as_json: bool) -> None:
     """List a run's own process and the commands that it ran.
 
     \b
     Example:
       quire trace procs 7hq2
     """
-    rows = current().parts("processes", name)
+    rows = open_trace().parts("processes", name)
     columns = {"KIND": "kind", "NAME": "name", "PID": "pid", "HOST": "host"}
-    _print(rows, columns | {"STARTED": "started_at", "COMMAND": "command"}, as_json)
+    _show_rows(rows, columns | {"STARTED": "started_at", "COMMAND": "command"}, as_json)
 
 
 @trace.command()
 @click.argument("query")
 @_with_trace
-def sql(current: Opener, query: str) -> None:
+def sql(open_trace: TraceOpener, query: str) -> None:
     """Run one SELECT or WITH, and print its rows as a JSON array.
 
     \b
     Example:
       quire trace sql "select model, sum(total_tokens) as tokens from runs group by model"
     """
-    show_json(current().query(query))
+    show_json(open_trace().query(query))
 
 
 @trace.command()
 @click.option("--port", type=click.IntRange(0, 65_535), default=0, help="By default a free one.")
 @_with_trace
-def ui(current: Opener, port: int) -> None:
+def ui(open_trace: TraceOpener, port: int) -> None:
     """Serve read-only pages on this machine's loopback, until Ctrl+C.
 
     \b
     Example:
       quire trace ui --port 8765
     """
-    from quire.reports.trace_ui.server import TraceServer
+    from quire.reports.trace_ui import TraceServer
 
-    with TraceServer(current, port) as server, suppress(KeyboardInterrupt):
+    with TraceServer(open_trace, port) as server, suppress(KeyboardInterrupt):
         show(server.url)
         server.serve_forever()
 
 
-_SPENT = {"TOKENS": "total_tokens", "COST": "total_cost_usd"}
+_SPENDING_COLUMNS = {"TOKENS": "total_tokens", "COST": "total_cost_usd"}
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "started_at": local_time,
     "total_tokens": "{:,}".format,
@@ -167,12 +175,12 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 }
 
 
-def _print(rows: Sequence[Row], columns: Mapping[str, str], as_json: bool) -> None:
+def _show_rows(rows: Sequence[Row], columns: Mapping[str, str], as_json: bool) -> None:
     if as_json:
         return show_json(rows)
-    cells = [[_FORMATS.get(c, _plain)(row[c]) for c in columns.values()] for row in rows]
+    cells = [[_FORMATS.get(c, _format_plain)(row[c]) for c in columns.values()] for row in rows]
     return show(table([list(columns), *cells]))
 
 
-def _plain(value: object) -> str:
+def _format_plain(value: object) -> str:
     return "" if value is None else one_line(str(value), 80)

@@ -44,7 +44,7 @@ def trust(only_show: bool, revoke: bool) -> None:
         )
         show(f"{PROJECT_FOLDER}/{name} ({state}, sha256 {digest[:12]})")
         if state != "unchanged" or only_show:
-            show(_indented(folder / name))
+            show(_preview_file(folder / name))
     for name in before.keys() - files.keys():
         show(f"{PROJECT_FOLDER}/{name} (removed)")
     if only_show:
@@ -68,22 +68,22 @@ def approvals(forget: int | None, clear: bool, as_json: bool) -> None:
     grants = load_consent(env.paths, project).grants
     if forget and forget > len(grants):
         raise UsageError(f"There is no approval {forget}. `quire approvals` lists them.")
-    if gone := grants if clear else grants[forget - 1 : forget] if forget else ():
+    if withdrawn := grants if clear else grants[forget - 1 : forget] if forget else ():
         amend_consent(
             env.paths,
             project,
-            lambda c: replace(c, grants=tuple(g for g in c.grants if g not in gone)),
+            lambda c: replace(c, grants=tuple(g for g in c.grants if g not in withdrawn)),
         )
-    grants = tuple(grant for grant in grants if grant not in gone)
+    grants = tuple(grant for grant in grants if grant not in withdrawn)
     if as_json:
         return show_json({"approvals": grants})
-    for grant in gone:
+    for grant in withdrawn:
         show(f"Withdrawn: {grant}")
     rows = [[str(number), str(grant)] for number, grant in enumerate(grants, start=1)]
     return show(table(rows) if rows else "Nothing is approved for always here.")
 
 
-def _indented(path: Path) -> str:
+def _preview_file(path: Path) -> str:
     data = path.read_bytes()
     if b"\0" in data or len(data) > _SHOWN_BYTES:
         return f"    ({size_label(len(data))}, not shown: read it yourself)"

@@ -1,6 +1,7 @@
-"""`quire undo` and `quire redo`."""
+"""`quire undo`, `quire redo` and `quire diff`."""
 
 import asyncio
+import sys
 from typing import Any
 
 import click
@@ -8,15 +9,15 @@ import click
 from quire.agent.undo import Direction, undo_or_redo
 from quire.cli.environment import env
 from quire.cli.options import combine_options
-from quire.cli.output import json_option, show, show_json
+from quire.cli.output import complain, json_option, local_time, show, show_json, show_table
 from quire.core.errors import UsageError
 from quire.core.text import one_line
 from quire.workspace.history import open_store
-from quire.workspace.snapshots.history import TurnChanges
+from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.report import change_lines, loss_lines
 from quire.workspace.snapshots.undo import OnConflict
 
-_options = combine_options(
+_conflict_options = combine_options(
     click.option("--keep-changed", is_flag=True, help="Pass over files that you changed."),
     click.option("--force", is_flag=True, help="Overwrite them, after saving them."),
     json_option,
@@ -25,7 +26,7 @@ _options = combine_options(
 
 @click.command()
 @click.argument("turn", required=False)
-@_options
+@_conflict_options
 def undo(turn: str | None, keep_changed: bool, force: bool, as_json: bool) -> None:
     """Put back the files that the last turn changed, or those of TURN.
 
@@ -36,11 +37,11 @@ def undo(turn: str | None, keep_changed: bool, force: bool, as_json: bool) -> No
     Example:
       quire undo
     """
-    asyncio.run(_move("undo", turn, _on_conflict(keep_changed, force), as_json))
+    asyncio.run(_restore("undo", turn, _conflict_policy(keep_changed, force), as_json))
 
 
 @click.command()
-@_options
+@_conflict_options
 def redo(keep_changed: bool, force: bool, as_json: bool) -> None:
     """Take back the last undo.
 
@@ -48,29 +49,83 @@ def redo(keep_changed: bool, force: bool, as_json: bool) -> None:
     Example:
       quire redo
     """
-    asyncio.run(_move("redo", None, _on_conflict(keep_changed, force), as_json))
+    asyncio.run(_restore("redo", None, _conflict_policy(keep_changed, force), as_json))
 
 
-def as_data(turn: TurnChanges) -> dict[str, Any]:
+def _turn_json(turn: TurnChanges) -> dict[str, Any]:
     begun = turn.log.begun
     about = {"turn": begun.id, "sessionId": begun.session, "at": begun.at, "task": begun.task}
     return about | {"undone": turn.log.is_undone, "files": turn.files, "notRestorable": turn.lost}
 
 
-def _on_conflict(keep_changed: bool, force: bool) -> OnConflict:
+def _conflict_policy(keep_changed: bool, force: bool) -> OnConflict:
     if keep_changed and force:
         raise UsageError("Give --keep-changed or --force, not both.")
     return "keep" if keep_changed else "overwrite" if force else "stop"
 
 
-async def _move(direction: Direction, turn: str | None, how: OnConflict, as_json: bool) -> None:
+async def _restore(
+    direction: Direction, turn: str | None, on_conflict: OnConflict, as_json: bool
+) -> None:
     async with open_store(env.paths, env.root) as store:
-        done = await undo_or_redo(direction, store, env.sessions, turn, how)
+        done = await undo_or_redo(direction, store, env.sessions, turn, on_conflict)
     if as_json:
-        return show_json(as_data(done))
+        return show_json(_turn_json(done))
     begun = done.log.begun
     heading = (
         f"{'Undid' if direction == 'undo' else 'Redid'} turn {begun.id}: {one_line(begun.task, 70)}"
     )
     lines = [f"  {line}" for line in change_lines(done.changes, reverse=True)]
     return show("\n".join([heading, *lines, *loss_lines(done.lost, "Not restored:")]))
+
+
+@click.command()
+@click.argument("turn", required=False)
+@click.option("--list", "every", is_flag=True, help="List the turns that changed files.")
+@click.option("--stat", is_flag=True, help="Name the files, without their content.")
+@json_option
+def diff(turn: str | None, every: bool, stat: bool, as_json: bool) -> None:
+    """Show what the last turn changed, or what TURN did.
+
+    \b
+    Examples:
+      quire diff
+      quire diff --list
+    """
+    asyncio.run(_list_turns(as_json) if every else _show_diff(turn, stat, as_json))
+
+
+async def _list_turns(as_json: bool) -> None:
+    async with open_store(env.paths, env.root) as store:
+        turns = await UndoHistory(store).turns()
+    if as_json:
+        show_json({"turns": list(map(_turn_json, turns))})
+    else:
+        heading = ["TURN", "STARTED", "FILES", "STATE", "TASK"]
+        show_table(heading, map(_turn_row, turns), empty="No turn has changed files here.")
+
+
+async def _show_diff(name: str | None, stat: bool, as_json: bool) -> None:
+    async with open_store(env.paths, env.root) as store:
+        history = UndoHistory(store)
+        turn = await history.find(name)
+        is_binary = not (as_json or sys.stdout.isatty())
+        patch = b"" if stat else await history.patch(turn, binary=is_binary)
+    if as_json:
+        return show_json(_turn_json(turn) | {"patch": patch.decode(errors="replace")})
+    if not patch:  # a change of mode or of an empty folder has no patch
+        show("\n".join(change_lines(turn.changes, reverse=False)) or "No copied file changed.")
+    elif sys.stdout.isatty():
+        show(patch.decode(errors="replace").removesuffix("\n"))
+    else:  # byte for byte, so that `git apply` takes it
+        sys.stdout.buffer.write(patch)
+    if turn.lost:
+        complain("\n".join(loss_lines(turn.lost, "these have no copy, and are not shown:")))
+    return None
+
+
+def _turn_row(turn: TurnChanges) -> list[str]:
+    log = turn.log
+    started = local_time(log.begun.at)
+    state = "undone" if log.is_undone else "running" if log.is_running else "applied"
+    return [log.begun.id, started, str(len(turn.files)), state, one_line(log.begun.task, 60)]

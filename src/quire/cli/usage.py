@@ -10,7 +10,7 @@ from quire.cli.environment import env
 from quire.cli.output import complain, show, show_json
 from quire.core.text import counted, dollars, table
 
-_TOKENS = {
+_TOKEN_COLUMNS = {
     "INPUT": "input",
     "CACHE READ": "cacheRead",
     "CACHE WRITE": "cacheWrite",
@@ -48,10 +48,10 @@ def report(repo: Path | None, days: int, as_json: bool) -> None:
     Example:
       quire usage report --repo . --days 7
     """
-    from quire.reports.usage.findings import findings
-    from quire.reports.usage.tally import tally
+    from quire.reports.usage.findings import list_findings
+    from quire.reports.usage.tally import count_usage
 
-    found = findings(tally(env.paths, days, repo, complain))
+    found = list_findings(count_usage(env.paths, days, repo, complain))
     if as_json:
         for finding in found:
             show_json(finding)
@@ -60,17 +60,18 @@ def report(repo: Path | None, days: int, as_json: bool) -> None:
     for finding in found:
         facts[finding.get("fact", "opportunity")].append(finding)
     sections = [
-        f"The last {counted(days, 'day')}, in {repo or 'all projects'}\n{_overview(facts)}",
-        _spending([*facts["model-usage"], *facts["tokens"]]),
-        _columns(facts["top-tool"], "tool", "count", "errors", "blocked"),
-        _columns(facts["bash-shape"], "shape", "count", "sessions"),
+        f"The last {counted(days, 'day')}, in {repo or 'all projects'}\n{_overview_table(facts)}",
+        _spending_table([*facts["model-usage"], *facts["tokens"]]),
+        _fact_table(facts["top-tool"], "tool", "count", "errors", "blocked"),
+        _fact_table(facts["bash-shape"], "shape", "count", "sessions"),
         "\n".join(each["suggestion"] for each in facts["opportunity"]),
     ]
     show("\n\n".join(filter(None, sections)))
 
 
-def _overview(facts: dict[str, list[dict[str, Any]]]) -> str:
-    sessions, calls = "unknown: no session is stored", "unknown: there is no audit log"
+def _overview_table(facts: dict[str, list[dict[str, Any]]]) -> str:
+    sessions = "unknown: no session is stored"
+    calls = "unknown: there is no audit log"
     for fact in facts["sessions"]:
         sessions = f"{fact['value']:,}, with {counted(fact['turns'], 'turn')}"
     for fact in facts["audit-tool-calls"]:
@@ -79,27 +80,27 @@ def _overview(facts: dict[str, list[dict[str, Any]]]) -> str:
     return table([["sessions", sessions], ["audited calls", calls]])
 
 
-def _spending(facts: list[dict[str, Any]]) -> str:
+def _spending_table(facts: list[dict[str, Any]]) -> str:
     if not facts:
         return ""
-    rows = [["MODEL", "REQUESTS", *_TOKENS, "COST"]]
+    rows = [["MODEL", "REQUESTS", *_TOKEN_COLUMNS, "COST"]]
     for fact in facts:
-        counts = (fact[key] for key in ("apiCalls", *_TOKENS.values()))
+        counts = (fact[key] for key in ("apiCalls", *_TOKEN_COLUMNS.values()))
         labels = ("unknown" if count is None else f"{count:,}" for count in counts)
-        rows.append([fact.get("model", "total"), *labels, _cost(fact)])
-    silent = facts[-1]["unmeasuredCalls"]
+        rows.append([fact.get("model", "total"), *labels, _cost_label(fact)])
+    unmeasured = facts[-1]["unmeasuredCalls"]
     return table(rows) + (
-        f"\nNo token counts came with {counted(silent, 'request')}." if silent else ""
+        f"\nNo token counts came with {counted(unmeasured, 'request')}." if unmeasured else ""
     )
 
 
-def _cost(fact: dict[str, Any]) -> str:
+def _cost_label(fact: dict[str, Any]) -> str:
     label = dollars(fact["costUsd"])
     if fact["costPartial"] and fact["costUsd"] is not None:
         return f"at least {label} ({counted(fact['unpricedCalls'], 'request')} unpriced)"
     return label
 
 
-def _columns(facts: list[dict[str, Any]], *keys: str) -> str:
+def _fact_table(facts: list[dict[str, Any]], *keys: str) -> str:
     rows = [[str(fact[key]) for key in keys] for fact in facts]
     return table([[key.upper() for key in keys], *rows]) if rows else ""

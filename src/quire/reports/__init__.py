@@ -1,1 +1,1 @@
-"""What people read about past work: exports, bundles, usage and the trace's pages."""
+"""Reports on past work: transcripts, exports, evidence bundles, usage and the trace's pages."""

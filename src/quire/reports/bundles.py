@@ -1,4 +1,4 @@
-"""Evidence bundles: a folder that has all about a run or a session, with secrets struck out."""
+"""Evidence bundles: a folder with everything about a run or a session, with secrets redacted."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from quire.core.errors import QuireError
+from quire.core.errors import QuireError, UsageError
 from quire.core.records import new_id, now, to_json
 from quire.core.text import printable, well_formed
 from quire.ledger.reader import LedgerReader
@@ -23,10 +23,12 @@ from quire.settings.paths import Paths
 
 FORMAT_VERSION = 1
 
-Kind = Literal["run", "session"]
+BundleKind = Literal["run", "session"]
 
 
 class Totals(ReceiptPart, frozen=True):
+    """Sums over a bundle's runs. The cost is None unless every run has one."""
+
     runs: int
     tool_calls: int
     tokens: int
@@ -34,7 +36,10 @@ class Totals(ReceiptPart, frozen=True):
 
 
 class BundleOverview(ReceiptPart, frozen=True):
-    """`intact` says that every receipt verified. `statuses` gives each run's outcome."""
+    """A bundle's `overview.json`.
+
+    `intact` says that every receipt verified. `statuses` gives each run's outcome.
+    """
 
     version: int
     evidence_id: str
@@ -52,13 +57,15 @@ class _Findings(ReceiptPart, frozen=True):
     findings: list[EvidenceFinding]
 
 
-def build_bundle(runs: RunArchive, kind: Kind, name: str, receipts: Sequence[Path]) -> Path:
+def build_bundle(runs: RunArchive, kind: BundleKind, name: str, receipts: Sequence[Path]) -> Path:
     """Write the bundle, in place of an earlier one, and return its folder."""
-    dossiers = [RunEvidence.of(runs.paths, path) for path in receipts]
+    evidence = [RunEvidence.of(runs.paths, path) for path in receipts]
     folder = runs.paths.evidence / f"{kind}-{name}"
-    files = _files(dossiers, runs.redact)
-    files["transcript.md"] = runs.redact(_transcript(runs.paths, dossiers, kind))
-    files["overview.json"] = _pretty(_overview(folder.name, dossiers, [*files, "overview.json"]))
+    files = _render_files(evidence, runs.redact)
+    files["transcript.md"] = runs.redact(_render_transcript(runs.paths, evidence, kind))
+    files["overview.json"] = _pretty_json(
+        _build_overview(folder.name, evidence, [*files, "overview.json"])
+    )
     draft = folder.with_name(f".{new_id()}")
     draft.mkdir(mode=0o700, parents=True)
     try:
@@ -74,6 +81,20 @@ def bundle_folders(paths: Paths) -> list[Path]:
     return [folder for kind in ("run", "session") for folder in paths.evidence.glob(f"{kind}-*")]
 
 
+def find_bundle(paths: Paths, name: str) -> Path:
+    """Find a bundle by the start of its id, or of its run's or session's."""
+    start = name.strip().lower()
+    found = [
+        folder
+        for folder in bundle_folders(paths)
+        if any(each.startswith(start) for each in (folder.name, folder.name.partition("-")[2]))
+    ]
+    if len(found) != 1:
+        fits = "fits several bundles" if found else "names no bundle"
+        raise UsageError(f"`{name}` {fits}. `quire evidence list` lists them.")
+    return found[0]
+
+
 def read_bundle(folder: Path) -> tuple[BundleOverview, list[EvidenceFinding]]:
     try:
         overview = msgspec.json.decode((folder / "overview.json").read_bytes(), type=BundleOverview)
@@ -83,41 +104,46 @@ def read_bundle(folder: Path) -> tuple[BundleOverview, list[EvidenceFinding]]:
     return overview, found.findings
 
 
-def _files(dossiers: Sequence[RunEvidence], redact: Redactor) -> dict[str, str]:
-    def clean(value: object) -> Any:
+def _render_files(evidence: Sequence[RunEvidence], redact: Redactor) -> dict[str, str]:
+    def redact_value(value: object) -> Any:
         return redact.within(msgspec.to_builtins(value))
 
     def lines(values: Iterable[object]) -> str:
-        return "".join(f"{to_json(clean(value)).decode()}\n" for value in values)
+        return "".join(f"{to_json(redact_value(value)).decode()}\n" for value in values)
 
-    spans = {each.path.stem: each.span for each in dossiers if each.span}
+    spans = {each.path.stem: each.span for each in evidence if each.span}
     steps = [
         {"runId": run, **msgspec.to_builtins(step)}
         for run, span in spans.items()
         for step in RunSteps(span)
     ]
-    sound = _sound(dossiers)
-    findings = [finding for each in dossiers for finding in each.findings]
+    receipts = _readable_receipts(evidence)
+    findings = [finding for each in evidence for finding in each.findings]
     listed = (f"- **{f.tag}** ({f.severity}, run {f.run_id}): {f.message}\n" for f in findings)
     raw = (msgspec.json.decode(line) for span in spans.values() for line, _ in span.lines())
-    checks = [{"runId": run.run_id, "checks": run.checks} for run in sound if run.checks]
-    protected = [{"runId": run.run_id, "path": p} for run in sound for p in run.safety.protected]
+    checks = [{"runId": run.run_id, "checks": run.checks} for run in receipts if run.checks]
+    protected = [{"runId": run.run_id, "path": p} for run in receipts for p in run.safety.protected]
     return {
         "trace.raw.jsonl": lines(raw),
         "trace.cleaned.jsonl": lines(steps),
         "tool-events.jsonl": lines(step for step in steps if step["kind"] == "tool_call"),
-        "audit-linked.jsonl": lines(decision for each in dossiers for decision in each.decisions),
-        "receipt.json": _versioned(receipts=[_envelope(d.path) for d in dossiers if d.receipt]),
-        "gate-decisions.json": _versioned(decisions=checks),
-        "protected-artifacts.json": _versioned(artifacts=protected),
-        "findings.json": _versioned(findings=clean(findings)),
+        "audit-linked.jsonl": lines(decision for each in evidence for decision in each.decisions),
+        "receipt.json": _versioned_json(
+            receipts=[_read_envelope(d.path) for d in evidence if d.receipt]
+        ),
+        "gate-decisions.json": _versioned_json(decisions=checks),
+        "protected-artifacts.json": _versioned_json(artifacts=protected),
+        "findings.json": _versioned_json(findings=redact_value(findings)),
         "findings.md": printable(redact(f"# Findings\n\n{''.join(listed)}")),
     }
 
 
-def _transcript(paths: Paths, dossiers: Sequence[RunEvidence], kind: Kind) -> str:
-    """A run's transcript has the turns that led up to it, since the model saw those."""
-    for run in _sound(dossiers)[-1:]:
+def _render_transcript(paths: Paths, evidence: Sequence[RunEvidence], kind: BundleKind) -> str:
+    """Render the session as Markdown.
+
+    For a run, it includes the earlier turns, since the model saw those.
+    """
+    for run in _readable_receipts(evidence)[-1:]:
         with suppress(OSError, QuireError):
             ledger = LedgerReader(paths.sessions / run.ledger.path)
             if kind == "run":
@@ -129,38 +155,38 @@ def _transcript(paths: Paths, dossiers: Sequence[RunEvidence], kind: Kind) -> st
     return "There is no transcript. findings.md says why.\n"
 
 
-def _overview(name: str, dossiers: Sequence[RunEvidence], files: list[str]) -> BundleOverview:
-    sound = _sound(dossiers)
-    costs = [run.cost_usd for run in sound if run.cost_usd is not None]
+def _build_overview(name: str, evidence: Sequence[RunEvidence], files: list[str]) -> BundleOverview:
+    receipts = _readable_receipts(evidence)
+    costs = [run.cost_usd for run in receipts if run.cost_usd is not None]
     return BundleOverview(
         version=FORMAT_VERSION,
         evidence_id=name,
         generated_at=now(),
-        intact=not any(each.verdict.faults for each in dossiers),
-        session_ids=sorted({run.lineage.session_id for run in sound}),
-        statuses={d.path.stem: d.receipt.outcome if d.receipt else "unknown" for d in dossiers},
+        intact=not any(each.verdict.faults for each in evidence),
+        session_ids=sorted({run.lineage.session_id for run in receipts}),
+        statuses={d.path.stem: d.receipt.outcome if d.receipt else "unknown" for d in evidence},
         totals=Totals(
-            runs=len(dossiers),
-            tool_calls=sum(tool.count for run in sound for tool in run.tools),
-            tokens=sum(run.tokens.total for run in sound),
-            cost_usd=sum(costs) if len(costs) == len(dossiers) else None,
+            runs=len(evidence),
+            tool_calls=sum(tool.count for run in receipts for tool in run.tools),
+            tokens=sum(run.tokens.total for run in receipts),
+            cost_usd=sum(costs) if len(costs) == len(evidence) else None,
         ),
-        tags=sorted({finding.tag for each in dossiers for finding in each.findings}),
+        tags=sorted({finding.tag for each in evidence for finding in each.findings}),
         files=sorted(files),
     )
 
 
-def _sound(dossiers: Sequence[RunEvidence]) -> list[RunReceipt]:
-    return [each.receipt for each in dossiers if each.receipt]
+def _readable_receipts(evidence: Sequence[RunEvidence]) -> list[RunReceipt]:
+    return [each.receipt for each in evidence if each.receipt]
 
 
-def _envelope(path: Path) -> Any:
+def _read_envelope(path: Path) -> Any:
     return msgspec.json.decode(path.read_text("utf-8-sig"))
 
 
-def _versioned(**content: object) -> str:
-    return _pretty({"version": FORMAT_VERSION, **content})
+def _versioned_json(**content: object) -> str:
+    return _pretty_json({"version": FORMAT_VERSION, **content})
 
 
-def _pretty(value: object) -> str:
+def _pretty_json(value: object) -> str:
     return f"{msgspec.json.format(to_json(value)).decode()}\n"

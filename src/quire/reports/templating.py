@@ -1,10 +1,10 @@
-"""The templates of Quire's pages. All that they are given is escaped."""
+"""The Jinja environment of Quire's pages. Every value is escaped."""
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 
-def templates_of(package: str) -> Environment:
-    """Load from a package's `templates`, and from those that all pages share."""
+def load_templates(package: str) -> Environment:
+    """Return an environment with a package's `templates` and those that all pages share."""
     return Environment(
         loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
         autoescape=True,

@@ -1,1 +1,1 @@
-"""Taking in what other agents have stored."""
+"""Import of the files and sessions that other agents have stored."""

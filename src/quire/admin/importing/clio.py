@@ -1,4 +1,7 @@
-"""Moving in from Clio Coder. Its files are only read, and none of Quire's is replaced."""
+"""Import of Clio Coder's files and of other agents' sessions.
+
+The originals are only read, and none of Quire's files is replaced.
+"""
 
 import filecmp
 import hashlib
@@ -22,16 +25,22 @@ from quire.settings.report import effective_values
 
 CLIO = "clio-coder"
 
-Fate = Literal["copy", "present", "kept", "left"]
+ImportAction = Literal["copy", "present", "kept", "left"]
 
-_SHARED = ("settings.yaml", "safety.yaml", "hooks.yaml", "profile.yaml")
-_SHARED_FOLDERS = ("agents", "skills", "prompts", "extensions")
-_USERS = {*_SHARED, *_SHARED_FOLDERS, "model-catalog.d", "skill-marketplace.json"}
-_PROJECTS = {
-    *(*_SHARED, *_SHARED_FOLDERS, "fleets", "rules", "handoffs", "user-tasks.json"),
-    *("settings.local.yaml", "hooks.local.yaml", "validation.yaml", "validation.yml"),
+_COMMON_FILES = ("settings.yaml", "safety.yaml", "hooks.yaml", "profile.yaml")
+_COMMON_FOLDERS = ("agents", "skills", "prompts", "extensions")
+_USER_NAMES = {*_COMMON_FILES, *_COMMON_FOLDERS, "model-catalog.d", "skill-marketplace.json"}
+_LOCAL_FILES = ("settings.local.yaml", "hooks.local.yaml", "validation.yaml", "validation.yml")
+_PROJECT_NAMES = {
+    *_COMMON_FILES,
+    *_COMMON_FOLDERS,
+    *_LOCAL_FILES,
+    "fleets",
+    "rules",
+    "handoffs",
+    "user-tasks.json",
 }
-_REASONS = {
+_SKIP_REASONS = {
     "credentials.yaml": "Keys are not copied. Give each with `quire auth login`.",
     "receipts": "They have no signature that Quire could verify.",
     "memory": "A lesson must rest on a receipt of Quire's. See `quire memory propose`.",
@@ -41,73 +50,84 @@ _REASONS = {
 
 
 class ImportItem(Record, frozen=True):
-    """Quire has a `present` item already. For a `kept` one, it has another of that name."""
+    """One of Clio's files or sessions, and what the import does with it.
 
-    fate: Fate
+    The `fate` is `copy`; `present`, if Quire has it already; `kept`, if Quire has a different file
+    of that name; or `left`, if it cannot be imported.
+    """
+
+    fate: ImportAction
     source: Path
     target: Path | None = None
     note: str = ""
 
 
-Move = tuple[ImportItem, Callable[[], object]]
+PlannedImport = tuple[ImportItem, Callable[[], object]]
+"""An item, and the function that copies it."""
 
 
-def planned(paths: Paths, root: Path) -> list[Move]:
+def plan_clio_import(paths: Paths, root: Path) -> list[PlannedImport]:
     """List all that Clio has for this user and this project, each with what would copy it."""
-    clio, own = Paths.from_environment(CLIO), root / f".{CLIO}"
-    moves = [
-        *_folder(clio.config, paths.config, _USERS),
-        *_folder(own, root / PROJECT_FOLDER, _PROJECTS),
-        *(_session(paths, log) for log in sorted(clio.sessions.glob(f"*/*/{LEDGER_NAME}"))),
+    clio = Paths.from_environment(CLIO)
+    project_folder = root / f".{CLIO}"
+    plan = [
+        *_plan_folder(clio.config, paths.config, _USER_NAMES),
+        *_plan_folder(project_folder, root / PROJECT_FOLDER, _PROJECT_NAMES),
+        *(_plan_session(paths, log) for log in sorted(clio.sessions.glob(f"*/*/{LEDGER_NAME}"))),
         *(
-            _left(path)
+            _skip(path)
             for top in (clio.data, clio.state)
-            for path in _in(top)
+            for path in _children(top)
             if path != clio.sessions
         ),
     ]
-    if not moves:
-        raise UsageError(f"Neither {clio.config} nor {own} has files. Set CLIO_CODER_HOME.")
-    return moves
+    if not plan:
+        raise UsageError(
+            f"Neither {clio.config} nor {project_folder} has files. Set CLIO_CODER_HOME."
+        )
+    return plan
 
 
-def _in(folder: Path) -> list[Path]:
+def _children(folder: Path) -> list[Path]:
     return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
-def _left(path: Path, why: str = "") -> Move:
-    return ImportItem(
-        "left", path, None, why or _REASONS.get(path.name, "Quire has no equivalent.")
-    ), ignore
+def _skip(path: Path, why: str = "") -> PlannedImport:
+    note = why or _SKIP_REASONS.get(path.name, "Quire has no equivalent.")
+    return ImportItem("left", path, None, note), ignore
 
 
-def _folder(source: Path, target: Path, known: set[str]) -> Iterator[Move]:
-    for path in _in(source):
+def _plan_folder(source: Path, target: Path, known: set[str]) -> Iterator[PlannedImport]:
+    for path in _children(source):
         try:
             if path.name not in known:
-                yield _left(path)
+                yield _skip(path)
             elif path.is_symlink() and source.name == f".{CLIO}":
-                yield _left(path, "It is a link, which a cloned project could aim anywhere.")
+                yield _skip(path, "It is a link, which a cloned project could aim anywhere.")
             elif path.is_dir():
-                yield from (_file(path / n, target / path.name / n) for n in plain_files(path))
+                yield from (_plan_file(path / n, target / path.name / n) for n in plain_files(path))
                 links = (each for each in path.rglob("*") if each.is_symlink())
-                yield from (_left(each, "It is a link. Make it again by hand.") for each in links)
+                yield from (_skip(each, "It is a link. Make it again by hand.") for each in links)
             else:
-                yield _file(path, target / path.name, _inert_in(path))
+                yield _plan_file(path, target / path.name, _check_settings(path))
         except (QuireError, OSError) as error:
-            yield _left(path, sentence_for(error))
+            yield _skip(path, sentence_for(error))
 
 
-def _inert_in(path: Path) -> str:
-    """Raise if it is a settings file that would stop Quire from starting."""
+def _check_settings(path: Path) -> str:
+    """Return a note that names a settings file's unused keys, if it has any.
+
+    Raise if the file would stop Quire from starting.
+    """
     if not path.name.startswith("settings."):
         return ""
-    (given := Configuration()).add(read_settings(path), path.name)
-    idle = [each.key for each in effective_values(given) if not each.used]
-    return f"These keys have no effect: {listed(idle, 40)}." if idle else ""
+    given = Configuration()
+    given.add(read_settings(path), path.name)
+    unused = [each.key for each in effective_values(given) if not each.used]
+    return f"These keys have no effect: {listed(unused, 40)}." if unused else ""
 
 
-def _file(source: Path, target: Path, note: str = "") -> Move:
+def _plan_file(source: Path, target: Path, note: str = "") -> PlannedImport:
     def copy() -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, target)
@@ -119,17 +139,17 @@ def _file(source: Path, target: Path, note: str = "") -> Move:
     return ImportItem("kept", source, target, "Quire's own differs. Merge the two by hand."), ignore
 
 
-def _session(paths: Paths, log: Path) -> Move:
-    """Its id follows from Clio's, so a second import passes over it."""
+def _plan_session(paths: Paths, log: Path) -> PlannedImport:
+    """Plan the import of a session. Its id is derived from Clio's, so a second import skips it."""
     name = hashlib.sha256(os.fsencode(log.parent.name)).hexdigest()[:8]
     for present in paths.sessions.glob(f"*/{name}"):
         return ImportItem("present", log, present), ignore
     try:
         root = Path(read_log(log).root).resolve()
     except QuireError as error:
-        return _left(log, str(error))
+        return _skip(log, str(error))
     if not root.is_dir():
-        return _left(log, f"{root} is gone. `quire session import` takes it into another folder.")
+        return _skip(log, f"{root} is gone. `quire session import` takes it into another folder.")
     store = SessionStore(paths.sessions)
     item = ImportItem("copy", log, None, f"As session {name} of {root}.")
     return item, lambda: import_session(store, read_log(log), root, name)

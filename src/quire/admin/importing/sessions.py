@@ -1,4 +1,4 @@
-"""Making a session of Quire's from another agent's log."""
+"""Import of another agent's log as a Quire session."""
 
 from contextlib import closing
 from pathlib import Path
@@ -10,12 +10,19 @@ from quire.ledger.trace import Trajectory
 from quire.ledger.writer import Ledger
 
 
-def import_session(store: SessionStore, trace: Trajectory, project: Path, name: str = "") -> str:
-    """Return the new session's id. It gets no receipt, since Quire saw none of the work."""
-    news = f"The above is from another program's session in {trace.root}. Its tools were others, "
-    news += "and files may have changed since, so read a file again before you rely on it."
+def import_session(
+    store: SessionStore, trajectory: Trajectory, project: Path, name: str = ""
+) -> str:
+    """Store a trajectory as a new session and return its id.
+
+    It gets no receipt, since Quire saw none of the work.
+    """
+    notice = (
+        f"The above is from another program's session in {trajectory.root}. Its tools were others, "
+    )
+    notice += "and files may have changed since, so read a file again before you rely on it."
     with closing(Ledger(store.create(project, name=name))) as ledger:
-        for entry in (*trace.entries, Said(note(news)), TurnClosed("completed")):
+        for entry in (*trajectory.entries, Said(note(notice)), TurnClosed("completed")):
             ledger.append(entry)
         ledger.sync()
         return ledger.header.id

@@ -1,36 +1,95 @@
-"""A session's active branch as a document: one HTML page that needs nothing else, or Markdown."""
+"""Export of a session's active branch as Markdown, or as one self-contained HTML page."""
 
+import re
+import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from quire.core.errors import UsageError
 from quire.core.text import printable
+from quire.ledger.entries import Header
 from quire.ledger.reader import LedgerReader
-from quire.reports.export.markdown import as_markdown
-from quire.reports.export.page import as_page
-from quire.reports.export.placing import place_for, write_export
-from quire.reports.export.story import story_of
-
-__all__ = ["Format", "export_session", "render_session"]
+from quire.reports.export.document import SIGNATURE, build_document
+from quire.reports.export.markdown import render_markdown
+from quire.reports.export.page import render_page
+from quire.settings.paths import PROJECT_FOLDER
+from quire.storage.saving import save
+from quire.workspace.files import entry_at, real
 
 Format = Literal["html", "md"]
+
+_EXPORTS = Path(PROJECT_FOLDER, "exports")
 
 
 def export_session(
     ledger: LedgerReader, blobs: Path, destination: Path | None = None, form: Format | None = None
 ) -> Path:
-    """Write a private file and return its path, or raise `UsageError`.
+    """Write the export to a private file and return its path, or raise `UsageError`.
 
     It is Markdown if its name ends in `.md` and HTML otherwise, unless `form` says which. In a
     folder, by default the project's `.quire/exports`, it is named after the session. Only an
     earlier export is ever overwritten.
     """
-    path = place_for(ledger.header, destination, form or "html")
+    path = _export_path(ledger.header, destination, form or "html")
     form = form or ("md" if path.suffix.lower() == ".md" else "html")
-    write_export(path, render_session(ledger, blobs, form), Path(ledger.header.cwd))
+    _write_export(path, render_session(ledger, blobs, form), Path(ledger.header.cwd))
     return path
 
 
 def render_session(ledger: LedgerReader, blobs: Path, form: Format) -> str:
     """Return the document, with every control character spelled out."""
-    story = story_of(ledger)
-    return printable(as_markdown(story) if form == "md" else as_page(story, blobs))
+    document = build_document(ledger)
+    return printable(render_markdown(document) if form == "md" else render_page(document, blobs))
+
+
+def _export_path(header: Header, destination: Path | None, suffix: str) -> Path:
+    """Return the absolute path to export to."""
+    name = re.sub(r"[^\w-]", "_", header.id) + f".{suffix}"  # the ledger may be someone else's
+    if destination is not None:
+        path = entry_at(Path.cwd(), str(destination))
+        with suppress(OSError):  # which writing the file will report
+            if path.is_dir():
+                return path / name
+        return path
+    if not Path(header.cwd).is_dir():
+        raise UsageError(
+            f"The session's project, {header.cwd}, is not here. Name another place for the export."
+        )
+    return header.cwd / _EXPORTS / name
+
+
+def _write_export(path: Path, text: str, project: Path) -> None:
+    """Save a file that only its owner can read.
+
+    The project's exports folder gets a `.gitignore`.
+    """
+    try:
+        if not _is_replaceable(path):
+            raise UsageError(
+                f"{path} exists and is not an earlier export, so it is unchanged. "
+                "Choose another name, or remove it."
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if real(path.parent) == real(project) / _EXPORTS:
+            with suppress(FileExistsError), path.with_name(".gitignore").open("x") as rules:
+                rules.write("*\n")
+        save(path, text.encode())
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Name another place for the export."
+        ) from None
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Tell whether the path is free or holds an earlier export.
+
+    A link is never replaced: the agent may write to the exports folder, and could aim one anywhere.
+    """
+    try:
+        if not stat.S_ISREG(path.lstat().st_mode):
+            return False
+    except FileNotFoundError:
+        return True
+    with path.open("rb") as file:
+        return file.read(len(SIGNATURE)) == SIGNATURE.encode()

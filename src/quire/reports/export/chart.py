@@ -1,23 +1,26 @@
-"""The shapes of the context chart, in percent of its width and height so that it fits any screen.
+"""The geometry of the context chart, in percent of its size so that it fits any screen.
 
 A long session has several steps to a bar, and several events to a mark.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from quire.core.records import Record
-from quire.reports.export.parts import CompactionPart, Part, StepPart
+from quire.reports.export.document import CompactionPart, Part, StepPart
 
-_FEWEST_SLOTS, _MOST_BARS, _MOST_MARKS = 12, 120, 60
-_MOST_TITLE_LINES = 8
-_MOST_HEADROOM = 5
+_MIN_SLOTS = 12
+_MAX_BARS = 120
+_MAX_MARKS = 60
+_MAX_TITLE_LINES = 8
+_MAX_HEADROOM = 5
 """A window over this many times the largest request would flatten the bars if drawn to scale."""
 
 
 class Bar(Record, frozen=True):
-    """`step` is the largest of those that it stands for."""
+    """The bar of one or more steps. `step` is the largest of them."""
 
     x: float
     width: float
@@ -27,7 +30,7 @@ class Bar(Record, frozen=True):
 
 
 class LevelLine(Record, frozen=True):
-    """A level line from `start` to `end`."""
+    """A horizontal line from `start` to `end`."""
 
     start: float
     end: float
@@ -36,7 +39,7 @@ class LevelLine(Record, frozen=True):
 
 
 class ChartMark(Record, frozen=True):
-    """`first` is the earliest of the events that it stands for."""
+    """The mark of one or more evictions or summaries. `first` is the earliest of them."""
 
     x: float
     first: CompactionPart
@@ -44,7 +47,7 @@ class ChartMark(Record, frozen=True):
 
 
 class Chart(Record, frozen=True):
-    """`ticks` has the place of each step that the axis names."""
+    """The whole chart. `ticks` has the position of each step that the axis names."""
 
     caption: str
     bars: list[Bar]
@@ -54,39 +57,40 @@ class Chart(Record, frozen=True):
     ticks: dict[int, float]
 
 
-def chart_of(parts: Sequence[Part]) -> Chart | None:
-    """Return None if the model has not replied yet."""
+def build_chart(parts: Sequence[Part]) -> Chart | None:
+    """Lay out the chart, or return None if the model has not replied yet."""
     if not (steps := [part for part in parts if isinstance(part, StepPart)]):
         return None
     peak = max(steps, key=lambda step: step.tokens)
-    largest, window = max(1, peak.tokens), max(step.window or 0 for step in steps)
-    to_scale = window <= _MOST_HEADROOM * largest
+    largest = max(1, peak.tokens)
+    window = max(step.window or 0 for step in steps)
+    to_scale = window <= _MAX_HEADROOM * largest
     top = max(largest, window) if to_scale else largest * 1.25
-    slot = 100 / max(len(steps), _FEWEST_SLOTS)
+    slot = 100 / max(len(steps), _MIN_SLOTS)
     grid = _round_numbers(top if to_scale else largest)
     return Chart(
-        caption=f"Largest at step {peak.number:,} of {len(steps):,}: {_size(peak)}.",
+        caption=f"Largest at step {peak.number:,} of {len(steps):,}: {_size_label(peak)}.",
         bars=list(_bars(steps, slot, top)),
-        grid=[LevelLine(0, 100, _y(tokens, top), _brief(tokens)) for tokens in [0, *grid]],
-        windows=list(_windows(steps, slot, top)),
+        grid=[LevelLine(0, 100, _y(tokens, top), _axis_label(tokens)) for tokens in [0, *grid]],
+        windows=list(_window_lines(steps, slot, top)),
         marks=list(_marks([part for part in parts if isinstance(part, CompactionPart)], slot)),
         ticks={n: (n - 0.5) * slot for n in [1, *_round_numbers(len(steps))]},
     )
 
 
 def _bars(steps: list[StepPart], slot: float, top: float) -> Iterator[Bar]:
-    each = -(-len(steps) // _MOST_BARS)
-    for at in range(0, len(steps), each):
-        group = steps[at : at + each]
+    per_bar = math.ceil(len(steps) / _MAX_BARS)
+    for at in range(0, len(steps), per_bar):
+        group = steps[at : at + per_bar]
         peak = max(group, key=lambda step: step.tokens)
         span = f"Steps {at + 1:,} to {at + len(group):,}: up to"
-        title = f"{span if len(group) > 1 else f'Step {at + 1:,}:'} {_size(peak)}"
+        title = f"{span if len(group) > 1 else f'Step {at + 1:,}:'} {_size_label(peak)}"
         width = len(group) * slot
         yield Bar(at * slot + 0.1 * width, 0.8 * width, _y(peak.tokens, top), peak, title)
 
 
-def _windows(steps: list[StepPart], slot: float, top: float) -> Iterator[LevelLine]:
-    """The window changes with the model. The last one runs on to the edge."""
+def _window_lines(steps: list[StepPart], slot: float, top: float) -> Iterator[LevelLine]:
+    """Yield a line for each window, which changes with the model. The last runs to the edge."""
     for window, group in groupby(steps, lambda step: step.window):
         numbers = [step.number for step in group]
         end = 100 if numbers[-1] == len(steps) else numbers[-1] * slot
@@ -95,30 +99,32 @@ def _windows(steps: list[StepPart], slot: float, top: float) -> Iterator[LevelLi
             yield LevelLine((numbers[0] - 1) * slot, end, _y(window, top), label)
 
 
-def _marks(reliefs: list[CompactionPart], slot: float) -> Iterator[ChartMark]:
+def _marks(compactions: list[CompactionPart], slot: float) -> Iterator[ChartMark]:
     neighbours = defaultdict(list)
-    for relief in reliefs:
-        neighbours[relief.kind, int(relief.step * slot * _MOST_MARKS / 100)].append(relief)
+    for compaction in compactions:
+        neighbours[compaction.kind, int(compaction.step * slot * _MAX_MARKS / 100)].append(
+            compaction
+        )
     for group in neighbours.values():
-        lines = [f"After step {each.step:,}. {each.text}" for each in group[:_MOST_TITLE_LINES]]
+        lines = [f"After step {each.step:,}. {each.text}" for each in group[:_MAX_TITLE_LINES]]
         more = [f"and {len(group) - len(lines):,} more"] if len(group) > len(lines) else []
         yield ChartMark(group[0].step * slot, group[0], "\n".join(lines + more))
 
 
-def _round_numbers(most: float) -> range:
-    """Return up to five evenly spaced ones, none above `most`."""
-    unit = 10 ** (len(str(max(1, int(most / 6)))) - 1)
-    gap = next(unit * times for times in (1, 2, 5, 10) if most < 6 * unit * times)
-    return range(gap, int(most) + 1, gap)
+def _round_numbers(limit: float) -> range:
+    """Return up to five evenly spaced round numbers, none above `limit`."""
+    unit = 10 ** (len(str(max(1, int(limit / 6)))) - 1)
+    gap = next(unit * times for times in (1, 2, 5, 10) if limit < 6 * unit * times)
+    return range(gap, int(limit) + 1, gap)
 
 
 def _y(tokens: int, top: float) -> float:
     return 100 - 100 * min(1, max(0, tokens / top))
 
 
-def _size(step: StepPart) -> str:
+def _size_label(step: StepPart) -> str:
     return f"{step.tokens:,} tokens" + (" (estimated)" if step.estimated else "")
 
 
-def _brief(tokens: int) -> str:
+def _axis_label(tokens: int) -> str:
     return f"{tokens / 1000:,g}k" if tokens >= 1000 else str(tokens)

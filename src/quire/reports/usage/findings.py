@@ -1,4 +1,4 @@
-"""A tally as facts and opportunities, in the form that `--json` prints."""
+"""The findings of a usage report, facts and opportunities, in the form that `--json` prints."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -13,16 +13,17 @@ if TYPE_CHECKING:
 
 Finding = dict[str, Any]
 
-MOST = 10
+_MAX_REPORTED = 10
 """How many tools, shapes and opportunities of each kind are reported."""
-HABIT_SESSIONS = 3
+_HABIT_SESSIONS = 3
 
 
 def usage_fields(usage: "Usage") -> dict[str, Any]:
+    """Return token counts and cost under the keys that all JSON output uses."""
     return {**token_counts(usage), "costUsd": usage.cost_usd}
 
 
-def findings(counts: "UsageTally") -> list[Finding]:
+def list_findings(counts: "UsageTally") -> list[Finding]:
     """Return the facts, then the opportunities. What is not known is None or left out, never 0."""
     span = {"schema": "experimental", "windowDays": counts.days}
     heading = span | {"from": counts.start, "to": counts.end}
@@ -45,18 +46,25 @@ def _facts(counts: "UsageTally") -> Iterator[Finding]:
         figures = {"allowed": allowed, "denied": denied, "asked": asked}
         yield {"fact": "audit-tool-calls", "value": allowed + denied, **figures}
     if counts.models:
-        yield {"fact": "tokens", **_figures(reduce(add, counts.models.values()))}
+        yield {"fact": "tokens", **_spending_fields(reduce(add, counts.models.values()))}
     for model, spent in sorted(counts.models.items()):
-        yield {"fact": "model-usage", "model": model, **_figures(spent)}
-    for tool, ends in sorted(counts.tools.items(), key=lambda t: (-t[1].total(), t[0]))[:MOST]:
-        figures = {"count": ends.total(), "errors": ends["error"], "blocked": ends["blocked"]}
+        yield {"fact": "model-usage", "model": model, **_spending_fields(spent)}
+    for tool, outcomes in sorted(counts.tools.items(), key=lambda t: (-t[1].total(), t[0]))[
+        :_MAX_REPORTED
+    ]:
+        figures = {
+            "count": outcomes.total(),
+            "errors": outcomes["error"],
+            "blocked": outcomes["blocked"],
+        }
         yield {"fact": "top-tool", "tool": tool, **figures}
     for shape, uses in _most_used(counts.shapes, 1):
         yield {"fact": "bash-shape", "shape": shape, "count": len(uses), "sessions": len(set(uses))}
 
 
-def _figures(spent: "Spending") -> Finding:
-    usage, tokens = spent.usage, token_counts(spent.usage)
+def _spending_fields(spent: "Spending") -> Finding:
+    usage = spent.usage
+    tokens = token_counts(usage)
     return {
         "apiCalls": spent.requests,
         **(dict.fromkeys(tokens) if spent.unmeasured == spent.requests else tokens),
@@ -69,18 +77,18 @@ def _figures(spent: "Spending") -> Finding:
 
 def _opportunities(counts: "UsageTally") -> Iterator[Finding]:
     working = {shape: counts.shapes[shape] for shape in counts.working}
-    for shape, uses in _most_used(working, HABIT_SESSIONS):
-        told = f"`{shape}` came up in {len(set(uses))} sessions."
+    for shape, uses in _most_used(working, _HABIT_SESSIONS):
+        seen = f"`{shape}` came up in {len(set(uses))} sessions."
         yield {
             "opportunity": "workflow-distiller",
-            "suggestion": f"{told} A script or a make target would save working it out again.",
+            "suggestion": f"{seen} A script or a make target would save working it out again.",
             "evidence": {"shape": shape, "sessions": sorted(set(uses))},
         }
     for prefix, uses in _most_used(counts.tasks, 2):
-        told = f'{len(uses)} sessions began with "{prefix}".'
+        seen = f'{len(uses)} sessions began with "{prefix}".'
         yield {
             "opportunity": "recipe",
-            "suggestion": f"{told} Keep that task in a file, and use `quire run < FILE`.",
+            "suggestion": f"{seen} Keep that task in a file, and use `quire run < FILE`.",
             "evidence": {"taskPrefix": prefix, "sessions": sorted(uses)},
         }
 
@@ -88,4 +96,4 @@ def _opportunities(counts: "UsageTally") -> Iterator[Finding]:
 def _most_used(uses: dict[str, list[str]], sessions: int) -> list[tuple[str, list[str]]]:
     """Rank what was used in at least this many sessions."""
     enough = [(name, each) for name, each in uses.items() if len(set(each)) >= sessions]
-    return sorted(enough, key=lambda pair: (-len(pair[1]), pair[0]))[:MOST]
+    return sorted(enough, key=lambda pair: (-len(pair[1]), pair[0]))[:_MAX_REPORTED]

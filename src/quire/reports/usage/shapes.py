@@ -1,4 +1,4 @@
-"""A command line reduced to its programs and subcommands, which can be shown to anyone."""
+"""Command lines reduced to their programs and subcommands, which are safe to show to anyone."""
 
 import re
 
@@ -6,7 +6,7 @@ from quire.core.records import Record
 from quire.safety.invocations import Invocation, read_line
 from quire.safety.routine import only_looks
 
-_MOST_PROGRAMS = 6
+_MAX_PROGRAMS = 6
 # Only a closed list can tell a subcommand from an argument, such as a private make target.
 _SUBCOMMANDS = re.compile(
     r"git (add|bisect|blame|branch|checkout|clone|commit|diff|fetch|grep|log|ls-files|merge|pull"
@@ -21,7 +21,7 @@ _WELL_KNOWN = re.compile(r"pytest|ctest|g?make|ninja|cmake|git|python[\d.]*")
 
 
 class CommandShape(Record, frozen=True):
-    """Such as `cmake --build && ctest | tail`."""
+    """A command line without its arguments, such as `cmake --build && ctest | tail`."""
 
     text: str
     only_looks: bool
@@ -33,12 +33,14 @@ class CommandShape(Record, frozen=True):
 
 
 def shape_of(command: str) -> CommandShape | None:
-    """Return None for a line in which a program cannot be told from an argument."""
+    """Return a command's shape, or None if its programs cannot be told from their arguments."""
     line = read_line(command)
-    shown = [each for each in line.invocations if _is_shown(each)][:_MOST_PROGRAMS]
+    shown = [each for each in line.invocations if _is_shown(each)][:_MAX_PROGRAMS]
     if line.doubt or not shown:
         return None
-    text = _program(shown[0]) + "".join(_joint(each) + _program(each) for each in shown[1:])
+    text = _program_name(shown[0]) + "".join(
+        _separator_before(each) + _program_name(each) for each in shown[1:]
+    )
     return CommandShape(text, all(map(only_looks, shown)))
 
 
@@ -46,17 +48,17 @@ def _is_shown(invocation: Invocation) -> bool:
     if invocation.part.within or invocation.name == "cd":
         return False
     if invocation.under:  # what follows a wrapper's option may be its value, as in `srun -p gpu`
-        program = _program(invocation)
+        program = _program_name(invocation)
         return bool(_WELL_KNOWN.fullmatch(program) or _SUBCOMMANDS.fullmatch(program))
     return bool(re.fullmatch(r"[\w.+-]+", invocation.name))
 
 
-def _joint(invocation: Invocation) -> str:
+def _separator_before(invocation: Invocation) -> str:
     if invocation.under:
         return " "
     return f" {invocation.part.after} " if invocation.part.after else "; "
 
 
-def _program(invocation: Invocation) -> str:
+def _program_name(invocation: Invocation) -> str:
     starts = (" ".join(invocation.texts[:count]) for count in (3, 2))
     return next(filter(_SUBCOMMANDS.fullmatch, starts), invocation.name)

@@ -1,4 +1,4 @@
-"""Counting what the ledgers and the audit log hold for a span of time. Nothing is written."""
+"""Counts of what the ledgers and the audit log hold for a span of time. Nothing is written."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -26,12 +26,15 @@ from quire.ledger.store import SessionStore
 from quire.reports.usage.shapes import shape_of
 from quire.settings.paths import Paths
 
-TASK_PREFIX = 64
+_TASK_PREFIX_LENGTH = 64
 Warn = Callable[[str], None]
 
 
 class Spending(Record, frozen=True):
-    """Of the `requests`, the `unmeasured` gave no token counts and the `unpriced` no cost."""
+    """The tokens and cost of some requests.
+
+    Of the `requests`, the `unmeasured` gave no token counts and the `unpriced` no cost.
+    """
 
     usage: Usage = Usage()
     requests: int = 0
@@ -55,9 +58,10 @@ class Spending(Record, frozen=True):
 
 @dataclass
 class UsageTally:
-    """`shapes` and `tasks` give the session of each use. A store that is not there is None.
+    """All the counts for one span of time.
 
-    `working` has the shapes that did more than look.
+    `shapes` and `tasks` give the session of each use. `working` has the shapes that did more than
+    read. `sessions` and `decisions` are None if their store does not exist.
     """
 
     days: int
@@ -76,42 +80,47 @@ class UsageTally:
         return self.start <= at <= self.end
 
 
-def tally(paths: Paths, days: int, repo: Path | None, warn: Warn) -> UsageTally:
+def count_usage(paths: Paths, days: int, repo: Path | None, warn: Warn) -> UsageTally:
     """Count the last `days`, in all projects or in those at or under `repo`."""
     end = datetime.now(UTC)
     start = end - timedelta(days=days)
     counts = UsageTally(days, timestamp(start), timestamp(end))
     ledgers = [
         ledger
-        for ledger in _ledgers(paths.sessions, start, warn)
+        for ledger in _recent_ledgers(paths.sessions, start, warn)
         if repo is None or Path(ledger.header.cwd).is_relative_to(repo)
     ]
     if paths.sessions.is_dir():
-        counts.sessions, seen = set(), set[tuple[str, str]]()
+        counts.sessions = set()
+        seen: set[tuple[str, str]] = set()
         # The oldest goes first, so that what a fork copied is counted for the original.
         for ledger in sorted(ledgers, key=lambda each: each.header.at):
-            with _skipping(warn):
+            with _skip_unreadable(warn):
                 if _add_ledger(counts, ledger, seen):
                     counts.sessions.add(ledger.header.id)
             for warning in ledger.warnings:
                 warn(warning)
     if paths.audit.is_dir():
         ids = {ledger.header.id for ledger in ledgers}
-        records = _audited(paths.audit, counts, warn)
+        records = _read_audit(paths.audit, counts, warn)
         counts.decisions = Counter(r.decision for r in records if not repo or r.session_id in ids)
     return counts
 
 
-def _ledgers(folder: Path, start: datetime, warn: Warn) -> Iterator[LedgerReader]:
+def _recent_ledgers(folder: Path, start: datetime, warn: Warn) -> Iterator[LedgerReader]:
     for path in SessionStore(folder).ledgers():
-        with _skipping(warn):
+        with _skip_unreadable(warn):
             if path.stat().st_mtime >= start.timestamp():
                 yield LedgerReader(path)
 
 
 def _add_ledger(counts: UsageTally, ledger: LedgerReader, seen: set[tuple[str, str]]) -> bool:
-    """Count all branches, since an abandoned one was paid for too. Tell if any was in use."""
-    session, was_used, has_task = ledger.header.id, False, False
+    """Count a ledger's entries, and tell whether the session was used in the span.
+
+    All branches count, since an abandoned one was paid for too.
+    """
+    session = ledger.header.id
+    was_used = has_task = False
     models: dict[str | None, str] = {None: "unknown"}
     for entry in ledger.every_entry():
         models[entry.id] = models[ledger.places[entry.id].parent]
@@ -121,7 +130,9 @@ def _add_ledger(counts: UsageTally, ledger: LedgerReader, seen: set[tuple[str, s
                 models[entry.id] = f"{model.target}/{model.name}"
             case Said(message=UserMessage(origin="user") as message):
                 if is_new and not has_task:
-                    counts.tasks[" ".join(message.text.split())[:TASK_PREFIX]].append(session)
+                    counts.tasks[" ".join(message.text.split())[:_TASK_PREFIX_LENGTH]].append(
+                        session
+                    )
                 has_task = True
         if is_new:
             seen.add((entry.id, entry.at))
@@ -149,12 +160,12 @@ def _add_entry(counts: UsageTally, entry: Entry, session: str, model: str) -> No
             counts.tools[message.tool_name][outcome] += 1
 
 
-def _audited(folder: Path, counts: UsageTally, warn: Warn) -> Iterator[AuditRecord]:
+def _read_audit(folder: Path, counts: UsageTally, warn: Warn) -> Iterator[AuditRecord]:
     for path in sorted(folder.glob("????-??-??.jsonl")):
         if path.stem < counts.start[:10]:
             continue
         damaged = 0
-        with _skipping(warn), path.open("rb") as file:
+        with _skip_unreadable(warn), path.open("rb") as file:
             for line in file:
                 if (record := next(parse_audited([line]), None)) is None:
                     damaged += 1
@@ -165,7 +176,7 @@ def _audited(folder: Path, counts: UsageTally, warn: Warn) -> Iterator[AuditReco
 
 
 @contextmanager
-def _skipping(warn: Warn) -> Iterator[None]:
+def _skip_unreadable(warn: Warn) -> Iterator[None]:
     try:
         yield
     except (UsageError, OSError) as error:

@@ -1,4 +1,4 @@
-"""A model's Markdown, made safe to show: it runs nothing, loads nothing and hides nothing."""
+"""Safe rendering of a model's Markdown: it runs nothing, loads nothing and hides nothing."""
 
 import re
 from collections.abc import Sequence
@@ -21,12 +21,15 @@ _MAX_NESTING = 20
 _FORMATTER = HtmlFormatter(nowrap=True)
 
 
-def as_html(text: str) -> Markup:
-    """Raw HTML and other links stay text, and an image becomes a link to it."""
-    tokens = _WRITER.parse(printable(text))
+def render_safe_html(text: str) -> Markup:
+    """Render Markdown as HTML.
+
+    Raw HTML and unsafe links stay text, and an image becomes a link to it.
+    """
+    tokens = _RENDERER.parse(printable(text))
     if any(map(_is_too_deep, tokens)):
         return Markup("<pre>{}</pre>").format(text)
-    return Markup(_WRITER.renderer.render(tokens, _WRITER.options, {}))
+    return Markup(_RENDERER.renderer.render(tokens, _RENDERER.options, {}))
 
 
 def is_harmless(text: str) -> bool:
@@ -50,35 +53,40 @@ def _is_plain(tokens: Sequence[Token]) -> bool:
 
 
 def _is_too_deep(token: Token) -> bool:
-    """The parser drops what lies below this."""
+    """Tell whether a token is at the depth below which the parser drops content."""
     return token.level >= _MAX_NESTING - 1
 
 
-def _highlighted(code: str, language: str, _attributes: str) -> str:
-    """Return nothing to have the parser escape the code itself."""
-    lexer = _lexer(language.lower()) if len(code) <= _MAX_HIGHLIGHTED else None
+def _highlight_code(code: str, language: str, _attributes: str) -> str:
+    """Return the code as highlighted HTML, or "" to have the parser escape it."""
+    lexer = _find_lexer(language.lower()) if len(code) <= _MAX_HIGHLIGHTED else None
     return highlight(code, lexer, _FORMATTER) if lexer else ""
 
 
 @cache
-def _lexer(language: str) -> Lexer | None:
+def _find_lexer(language: str) -> Lexer | None:
     try:
         return get_lexer_by_name(language, stripnl=False)
     except ClassNotFound:
         return None
 
 
-class _Strict(MarkdownIt):
+class _SafeLinkParser(MarkdownIt):
     def validateLink(self, url: str) -> bool:  # noqa: N802
         return bool(_SAFE_LINK.match(url))
 
 
-class _Lax(MarkdownIt):
+class _AnyLinkParser(MarkdownIt):
     def validateLink(self, url: str) -> bool:  # noqa: N802
         return True
 
 
 _OPTIONS = {"maxNesting": _MAX_NESTING}
-_WRITER = _Strict("js-default", {**_OPTIONS, "highlight": _highlighted}).disable("image")
+_RENDERER = _SafeLinkParser("js-default", {**_OPTIONS, "highlight": _highlight_code}).disable(
+    "image"
+)
 # A table's bars can split what would otherwise be code, so both readings must be harmless.
-_VIEWERS = _Lax("commonmark", _OPTIONS), _Lax("commonmark", _OPTIONS).enable("table")
+_VIEWERS = (
+    _AnyLinkParser("commonmark", _OPTIONS),
+    _AnyLinkParser("commonmark", _OPTIONS).enable("table"),
+)

@@ -1,3 +1,5 @@
+"""`quire reset`, `quire uninstall` and `quire upgrade`."""
+
 import json
 import os
 import pty
@@ -180,7 +182,7 @@ build.targets.wheel.force-include = {"libraries.pth" = "libraries.pth"}
 """
 
 
-class Copy:
+class InstallableCopy:
     """Quire's code in a git repository, to install offline. It borrows the tests' libraries."""
 
     def __init__(self, rig):
@@ -239,7 +241,7 @@ class Copy:
 
 @pytest.fixture
 def copy(rig):
-    return Copy(rig)
+    return InstallableCopy(rig)
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv pip", "uv tool", "pipx"])

@@ -1,4 +1,4 @@
-"""What Quire has stored, told apart from whatever else shares its folders."""
+"""Finding and removing what Quire has stored, apart from other files that share its folders."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from quire.settings import safety_file
 from quire.settings.paths import Paths
 from quire.storage.writer_lock import LINK_NAME, LockedError, WriterLock
 
-Part = Literal["state", "data", "cache", "auth", "config"]
+Category = Literal["state", "data", "cache", "auth", "config"]
 
 _HASH = "[0-9a-f]{16}"
 _RUN = r"[a-z0-9]{12}\.json"
@@ -28,32 +28,32 @@ _BUILD_CACHES = (
 
 
 class DataLocation(Record, frozen=True):
-    """A file of Quire's or, with `names`, a folder in which only such names are Quire's.
+    """A file of Quire's or, with `patterns`, a folder in which only matching names are Quire's.
 
-    `names` has a pattern for each level. A file with a `start` must also begin with it. A
+    `patterns` has one for each level. A file must also begin with `prefix`, if that is set. A
     folder that holds a file which fits the glob `marker` is Quire's, whatever its name. If the
-    shelf is `deep`, other folders are searched for the same.
+    location is `recursive`, other folders are searched in the same way.
     """
 
-    part: Part
-    holds: str
+    category: Category
+    description: str
     path: Path
-    names: tuple[str, ...] = ()
-    start: bytes = b""
+    patterns: tuple[str, ...] = ()
+    prefix: bytes = b""
     marker: str = ""
-    deep: bool = False
+    recursive: bool = False
 
 
 class LocationContents(Record, frozen=True):
-    """What one shelf holds: Quire's own `items`, of `size` bytes, and `others` that stay."""
+    """What one location holds: Quire's own `items`, of `size` bytes, and `others` that stay."""
 
-    shelf: DataLocation
+    location: DataLocation
     items: tuple[Path, ...]
     others: tuple[Path, ...]
     size: int
 
 
-def _shelves(paths: Paths) -> list[DataLocation]:
+def _data_locations(paths: Paths) -> list[DataLocation]:
     """List every place that Quire stores to or reads from."""
     models = rf"\.lock|({'|'.join(map(re.escape, CATALOG))})\.(gguf|partial)"
     days = r"\d{4}-\d\d-\d\d\.jsonl"
@@ -114,10 +114,12 @@ def _shelves(paths: Paths) -> list[DataLocation]:
             paths.config / "skills",
             (r"SKILL\.md",),
             marker="SKILL.md",
-            deep=True,
+            recursive=True,
         ),
         DataLocation("config", "index of skills", paths.config / "skill-marketplace.json"),
-        DataLocation("config", "prompts", paths.config / "prompts", (r".+\.[mM][dD]",), deep=True),
+        DataLocation(
+            "config", "prompts", paths.config / "prompts", (r".+\.[mM][dD]",), recursive=True
+        ),
         DataLocation("config", "extensions", extensions, (r"state\.json",), marker="*-extension.*"),
         DataLocation("config", "model catalog", paths.config / "model-catalog.d", (r".+\.ya?ml",)),
         DataLocation(
@@ -126,37 +128,39 @@ def _shelves(paths: Paths) -> list[DataLocation]:
     ]
 
 
-def survey(paths: Paths, parts: Collection[Part]) -> list[LocationContents]:
-    """Find what is stored for these parts, changing nothing and following no link."""
+def find_stored_data(paths: Paths, categories: Collection[Category]) -> list[LocationContents]:
+    """Find what is stored in these categories. Nothing is changed, and no link is followed."""
     found = []
-    for shelf in _shelves(paths):
-        if shelf.part in parts and os.path.lexists(shelf.path):
-            sorted_out = list(_sort_out(shelf, shelf.path, shelf.names))
-            items = tuple(path for path, is_own in sorted_out if is_own)
-            others = tuple(path for path, is_own in sorted_out if not is_own)
-            if items or others or shelf.names:
-                found.append(LocationContents(shelf, items, others, sum(map(_size, items))))
+    for location in _data_locations(paths):
+        if location.category in categories and os.path.lexists(location.path):
+            entries = list(_classify(location, location.path, location.patterns))
+            items = tuple(path for path, is_own in entries if is_own)
+            others = tuple(path for path, is_own in entries if not is_own)
+            if items or others or location.patterns:
+                found.append(
+                    LocationContents(location, items, others, sum(map(_total_size, items)))
+                )
     return found
 
 
-def remove(found: Sequence[LocationContents]) -> None:
-    """Remove the items, and the folders of their shelves that are then empty."""
+def remove_stored_data(found: Sequence[LocationContents]) -> None:
+    """Remove the items, and then the folders of their locations that are empty."""
     for each in found:
         for item in each.items:
-            _remove(item)
-            for folder in item.parents[: len(item.relative_to(each.shelf.path).parts)]:
+            _remove_tree(item)
+            for folder in item.parents[: len(item.relative_to(each.location.path).parts)]:
                 with suppress(OSError):
                     folder.rmdir()
-        if not each.items and each.shelf.names:
+        if not each.items and each.location.patterns:
             with suppress(OSError):
-                each.shelf.path.rmdir()
+                each.location.path.rmdir()
 
 
 def remove_empty_roots(paths: Paths) -> None:
     """Remove the four folders where they are empty and have the names that Quire gave them."""
     for root, name in zip(paths.roots, paths.__struct_fields__, strict=True):
-        for folder, names in ((root, ("quire", name)), (root.parent, ("quire",))):
-            if folder.name in names:
+        for folder, expected in ((root, ("quire", name)), (root.parent, ("quire",))):
+            if folder.name in expected:
                 with suppress(OSError):
                     folder.rmdir()
 
@@ -175,45 +179,45 @@ def require_no_open_session(paths: Paths) -> None:
             ) from None
 
 
-def _sort_out(
-    shelf: DataLocation, path: Path, names: tuple[str, ...]
+def _classify(
+    location: DataLocation, path: Path, patterns: tuple[str, ...]
 ) -> Iterator[tuple[Path, bool]]:
-    """Yield each thing at or under `path`, with whether it is Quire's."""
-    if not names:
-        yield path, not shelf.start or _begins(path, shelf.start)
+    """Yield each file or folder at or under `path`, with whether it is Quire's."""
+    if not patterns:
+        yield path, not location.prefix or _starts_with(path, location.prefix)
     elif not _is_folder(path):
         yield path, False
     else:
         for child in sorted(path.iterdir()):
-            if re.fullmatch(names[0], child.name):
-                yield from _sort_out(shelf, child, names[1:])
-            elif shelf.marker and any(child.glob(shelf.marker)):
+            if re.fullmatch(patterns[0], child.name):
+                yield from _classify(location, child, patterns[1:])
+            elif location.marker and any(child.glob(location.marker)):
                 yield child, True
-            elif shelf.deep:
-                yield from _sort_out(shelf, child, names)
+            elif location.recursive:
+                yield from _classify(location, child, patterns)
             else:
                 yield child, False
 
 
-def _begins(path: Path, start: bytes) -> bool:
+def _starts_with(path: Path, prefix: bytes) -> bool:
     if not stat.S_ISREG(path.lstat().st_mode):
         return False
     with path.open("rb") as file:
-        return file.read(len(start)) == start
+        return file.read(len(prefix)) == prefix
 
 
 def _is_folder(path: Path) -> bool:
     return stat.S_ISDIR(path.lstat().st_mode)
 
 
-def _size(path: Path) -> int:
+def _total_size(path: Path) -> int:
     try:
-        return sum(map(_size, path.iterdir())) if _is_folder(path) else path.lstat().st_size
+        return sum(map(_total_size, path.iterdir())) if _is_folder(path) else path.lstat().st_size
     except OSError:  # an open session may remove a file at any time
         return 0
 
 
-def _remove(path: Path) -> None:
+def _remove_tree(path: Path) -> None:
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return

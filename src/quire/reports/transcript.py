@@ -1,4 +1,4 @@
-"""A ledger as plain text."""
+"""Ledger entries as plain text, for `quire session show` and for the sentences of an export."""
 
 from collections.abc import Iterable, Iterator
 from typing import assert_never
@@ -13,9 +13,10 @@ _INDENT = " " * 21
 _PREVIEW_LINES = 3
 
 
-def transcript(
+def render_transcript(
     session: SessionOverview, shown: Iterable[entries.Entry], *, full: bool
 ) -> Iterator[str]:
+    """Yield a heading for the session, and then each entry with its id."""
     usage = session.usage
     yield f"Session {session.id} in {session.cwd}"
     if session.parent_session:
@@ -25,15 +26,16 @@ def transcript(
         f"{usage.cache_read:,} of them cached; {usage.output:,} out\n"
     )
     for entry in shown:
-        label, text = _described(entry, full)
+        label, text = describe_entry(entry, full=full)
         yield f"{entry.id}  {label:<9}  " + text.strip().replace("\n", "\n" + _INDENT)
 
 
-def _described(entry: entries.Entry, full: bool) -> tuple[str, str]:  # noqa: C901
+def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, str]:  # noqa: C901
+    """Return an entry's one-word label and its details. Without `full`, long text is shortened."""
     match entry:
         case entries.Said(message=message):
             label = message.origin if isinstance(message, UserMessage) else "assistant"
-            return label, "\n".join(_block(block, full) for block in message.content)
+            return label, "\n".join(_describe_block(block, full) for block in message.content)
         case entries.ToolReturned(message=result):
             text = result.text if full else _preview(result.text)
             return "result", f"{result.tool_name}: {entry.outcome}\n{text}"
@@ -45,12 +47,12 @@ def _described(entry: entries.Entry, full: bool) -> tuple[str, str]:  # noqa: C9
             return "autonomy", entry.level
         case entries.Evicted(evicted=items):
             listed = [f"{item.ref} {item.reason}" for item in items] if full else []
-            heading = f"{counted(len(items), 'item')} by {entry.policy_id}; {_sizes(entry)}"
+            heading = f"{counted(len(items), 'item')} by {entry.policy_id}; {token_change(entry)}"
             return "evicted", "\n".join([heading, *listed])
         case entries.Recalled():
             return "recalled", f"{entry.ref}, by the {entry.trigger}"
         case entries.Summarised(checkpoint=text):
-            return "summary", f"{_sizes(entry)}\n{text if full else _preview(entry.summary)}"
+            return "summary", f"{token_change(entry)}\n{text if full else _preview(entry.summary)}"
         case entries.Granted():
             return "approved", "; ".join(map(str, entry.grants))
         case entries.Protected():
@@ -81,11 +83,11 @@ def _described(entry: entries.Entry, full: bool) -> tuple[str, str]:  # noqa: C9
             assert_never(entry)
 
 
-def _sizes(entry: entries.Evicted | entries.Summarised) -> str:
-    return f"{entry.tokens_before:,} to {entry.tokens_after:,} tokens"
+def token_change(entry: entries.Evicted | entries.Summarised, arrow: str = "to") -> str:
+    return f"{entry.tokens_before:,} {arrow} {entry.tokens_after:,} tokens"
 
 
-def _block(block: Block, full: bool) -> str:
+def _describe_block(block: Block, full: bool) -> str:
     match block:
         case Text():
             return block.text

@@ -1,4 +1,7 @@
-"""Upgrading from where Quire came from. Its name on a package index may be a stranger's."""
+"""Planning of an upgrade from the git repository or folder that Quire was installed from.
+
+A package index is never used, since the name there may belong to someone else.
+"""
 
 import re
 import shlex
@@ -8,13 +11,15 @@ from urllib.parse import quote
 
 from packaging.version import InvalidVersion, Version
 
-from quire.admin.upkeep.installation import NAME, Installation, InstallSource
-from quire.admin.upkeep.installers import (
+from quire.admin.installation import (
+    NAME,
     Command,
+    Installation,
+    InstallSource,
     ManualStepError,
     install_commands,
-    output_of,
     require_program,
+    run_command,
     with_extras,
 )
 from quire.core.errors import QuireError, UsageError
@@ -26,7 +31,10 @@ _LISTING_SECONDS = 60
 
 
 class Upgrade(Record, frozen=True):
-    """What is on `offer`, in a sentence. There are no `commands` if that is nothing newer."""
+    """A planned upgrade.
+
+    `offer` says in a sentence what is available. There are no `commands` if that is not newer.
+    """
 
     offer: str
     commands: tuple[Command, ...] = ()
@@ -34,16 +42,17 @@ class Upgrade(Record, frozen=True):
 
 async def plan_upgrade(installed: Installation, channel: Channel) -> Upgrade:
     """Find what the source offers, changing nothing, or raise `ManualStepError`."""
-    origin = _usable_origin(installed)
+    origin = _require_upgradable_source(installed)
     if origin.dir_info:
         if channel != "latest":
             raise UsageError(
                 f"Quire came from the folder {origin.path}, which has no channels. "
                 "Check out what you want there, then run `quire upgrade`."
             )
-        url, offer = origin.url, f"The source is the folder {origin.path}, as it stands."
+        url = origin.url
+        offer = f"The source is the folder {origin.path}, as it stands."
     elif channel == "dev":
-        commit = await _head(origin.url)
+        commit = await _head_commit(origin.url)
         url = f"git+{origin.url}"
         offer = f"The default branch of {origin.url} is at {commit[:8]}."
         if commit == installed.commit:
@@ -54,13 +63,15 @@ async def plan_upgrade(installed: Installation, channel: Channel) -> Upgrade:
         offer = f"The newest {'tag' if channel == 'beta' else 'release'} at {origin.url} is {tag}."
         if version <= Version(installed.version):
             return Upgrade(offer)
-    within = f"#subdirectory={origin.subdirectory}" if origin.subdirectory else ""
-    commands = install_commands(installed, f"{with_extras(NAME, installed.extras)} @ {url}{within}")
+    fragment = f"#subdirectory={origin.subdirectory}" if origin.subdirectory else ""
+    commands = install_commands(
+        installed, f"{with_extras(NAME, installed.extras)} @ {url}{fragment}"
+    )
     require_program(commands)
     return Upgrade(offer, tuple(commands))
 
 
-def _usable_origin(installed: Installation) -> InstallSource:
+def _require_upgradable_source(installed: Installation) -> InstallSource:
     origin = installed.origin
     if checkout := installed.checkout:
         raise ManualStepError(
@@ -86,26 +97,26 @@ def _usable_origin(installed: Installation) -> InstallSource:
     )
 
 
-async def _head(url: str) -> str:
-    if commit := (await _references(url, "HEAD")).get("HEAD"):
+async def _head_commit(url: str) -> str:
+    if commit := (await _list_references(url, "HEAD")).get("HEAD"):
         return commit
     raise QuireError(f"{url} has no default branch. Try `quire upgrade --channel=latest`.")
 
 
 async def _newest_tag(url: str, channel: Channel) -> tuple[Version, str]:
-    """Order the tags that are version numbers, as PEP 440 does."""
+    """Return the channel's highest version, as PEP 440 orders them, and its tag."""
     tags = []
-    for reference in await _references(url, "refs/tags/*"):
+    for reference in await _list_references(url, "refs/tags/*"):
         with suppress(InvalidVersion):
             tag = reference.removeprefix("refs/tags/")
             tags.append((Version(tag), tag))
-    if fitting := [each for each in tags if channel == "beta" or not each[0].is_prerelease]:
-        return max(fitting)
+    if eligible := [each for each in tags if channel == "beta" or not each[0].is_prerelease]:
+        return max(eligible)
     raise ManualStepError(
         f"{url} has no release tag. Try `quire upgrade --channel={'beta' if tags else 'dev'}`."
     )
 
 
-async def _references(url: str, pattern: str) -> dict[str, str]:
-    listing = await output_of(("git", "ls-remote", "--", url, pattern), _LISTING_SECONDS)
+async def _list_references(url: str, pattern: str) -> dict[str, str]:
+    listing = await run_command(("git", "ls-remote", "--", url, pattern), _LISTING_SECONDS)
     return {name: commit for commit, name in re.findall(r"(?m)^([0-9a-f]+)\t(\S+)$", listing)}

@@ -1,1 +1,0 @@
-"""Removing what Quire stores, and upgrading or removing Quire itself."""
