@@ -58,3 +58,9 @@ def test_a_server_that_is_down_fails_the_first_step_and_an_unknown_target_is_a_u
     told = rig.quire("targets", "check", expect=1).stdout
     assert ("Cannot reach" in told, told.count("skipped")) == (True, 4)
     assert "`lab`" in rig.quire("targets", "check", "labb", expect=2).stderr
+
+
+def test_a_key_given_before_the_command_reaches_the_server(rig):
+    server = rig.serve(refuses(401, "No."))
+    rig.quire("--api-key", "made-up", "targets", "check", expect=1)
+    assert server.last.headers["Authorization"] == "Bearer made-up"

@@ -61,7 +61,7 @@ _COMMANDS = {
 _SESSION_COMMANDS = ("run", "acp")
 _WORKER_COMMANDS = ("fleet run", "context init", "context refresh", "context wiki")
 _GLOBAL_FLAGS = {
-    "api_key": (*_SESSION_COMMANDS, *_WORKER_COMMANDS, "targets", "models"),
+    "api_key": (*_SESSION_COMMANDS, *_WORKER_COMMANDS, "targets", "targets check", "models"),
     "no_context_files": _SESSION_COMMANDS,
     "no_skills": _SESSION_COMMANDS,
     "skills": _SESSION_COMMANDS,
