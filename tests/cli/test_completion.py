@@ -1,6 +1,9 @@
+"""Tab completion, in a real shell."""
+
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from support.rig import need
@@ -71,7 +74,9 @@ def test_completing_loads_nothing_heavy(rig, line):
     lines = rig.quire(env=os.environ | asking).stderr.splitlines()
     loaded = {each.split("|")[-1].strip() for each in lines}
     assert "click.shell_completion" in loaded
-    assert not loaded & {"quire.agent", "quire.app", "httpx2", "rich", "tree_sitter"}
+    heavy = {"quire.agent", "quire.chat", "quire.session", "httpx2", "rich", "tree_sitter"}
+    assert [name for name in heavy if not find_spec(name)] == []
+    assert not loaded & heavy
 
 
 @pytest.mark.parametrize("name", ["zsh", "fish"])
