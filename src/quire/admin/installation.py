@@ -1,8 +1,4 @@
-"""How this Quire was installed, and the commands that replace or remove it.
-
-The facts come from the package's metadata (PEP 376 and PEP 610). The commands are for pip, uv and
-pipx.
-"""
+"""How Quire was installed (PEP 376 and 610), and how pip, uv or pipx replaces or removes it."""
 
 import json
 import shlex
@@ -47,10 +43,7 @@ class _DirInfo(msgspec.Struct, frozen=True):
 
 
 class InstallSource(msgspec.Struct, frozen=True):
-    """The package's `direct_url.json`.
-
-    With neither kind of info, the URL is of a wheel or an archive.
-    """
+    """A `direct_url.json`. With neither kind of info, the URL is of a wheel or an archive."""
 
     url: str
     vcs_info: _VcsInfo | None = None
@@ -63,10 +56,7 @@ class InstallSource(msgspec.Struct, frozen=True):
 
 
 class Installation(Record, frozen=True):
-    """An installed copy of Quire.
-
-    `installer` is None if the running code is not that of an installed package.
-    """
+    """A copy of Quire. `installer` is None if its code is not that of an installed package."""
 
     version: str
     site: Path
@@ -93,10 +83,7 @@ class Installation(Record, frozen=True):
 
 
 def find_installation() -> Installation:
-    """Describe the running copy, and never another on the path.
-
-    The metadata is read anew each time.
-    """
+    """Describe the running copy, never another on the path, from freshly read metadata."""
     for package in metadata.distributions(name=NAME):
         site = Path(str(package.locate_file(""))).resolve()
         found = Installation(package.version, site, _find_installer(package), _read_source(package))
@@ -109,10 +96,7 @@ def find_installation() -> Installation:
 
 
 def _find_installer(package: metadata.Distribution) -> str:
-    """Name the installer.
-
-    pipx and `uv tool` work through pip or uv, so they are known by their files in the virtualenv.
-    """
+    """Name the installer. pipx and `uv tool` use pip or uv, but leave a file in the virtualenv."""
     if Path(sys.prefix, "pipx_metadata.json").exists():
         return "pipx"
     if Path(sys.prefix, "uv-receipt.toml").exists():

@@ -6,8 +6,9 @@ import shutil
 import stat
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
@@ -57,74 +58,52 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
     """List every place that Quire stores to or reads from."""
     models = rf"\.lock|({'|'.join(map(re.escape, CATALOG))})\.(gguf|partial)"
     days = r"\d{4}-\d\d-\d\d\.jsonl"
-    extensions = paths.config / "extensions"
+    folder = paths.config
+    state, data, cache, auth, config = (partial(DataLocation, each) for each in get_args(Category))
     return [
-        DataLocation("state", "sessions", paths.sessions, (f"{_HASH}|{WORKERS}", "[a-z0-9]{8}")),
-        DataLocation("state", "images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
-        DataLocation("state", "audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
-        DataLocation("state", "snapshots for undo", paths.state / "snapshots", (_HASH,)),
-        DataLocation("state", "typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
-        DataLocation("state", "receipts", paths.receipts, (_RUN,)),
-        DataLocation("state", "runs without a receipt yet", paths.running, (_RUN,)),
-        DataLocation(
-            "state", "receipts of commits", paths.commit_receipts, (r"[0-9a-f]{64}\.json",)
-        ),
-        DataLocation("state", "batches of workers", paths.batches, (r"[a-z0-9]{8}\.json",)),
-        DataLocation("state", "slots of workers", paths.admission),
-        DataLocation("state", "checks of nodes", paths.preflights),
-        DataLocation("state", "runs of fleets", paths.fleet_runs, (_FLEET,)),
-        DataLocation("state", "logs of code steps", paths.code_steps, (_FLEET,)),
-        DataLocation("state", "verdicts on write boundaries", paths.write_boundaries, (_FLEET,)),
-        DataLocation(
-            "state", "files as they were before a rollback", paths.set_aside, ("[a-z0-9]{8}",)
-        ),
-        DataLocation("state", "index of runs", paths.run_index),
-        DataLocation("state", "trace", paths.trace),
-        DataLocation("state", "git hooks", paths.git_hooks, (_HASH,)),
-        DataLocation(
-            "state", "outcomes of memory steps", paths.memory_steps.parent, (r"steps\.jsonl(\.1)?",)
-        ),
-        DataLocation("state", "answers about other agents", paths.interop),
-        DataLocation(
-            "data", "results of evals", paths.evals, (r"(eval|trial)-\d{8}-\d{6}-\w{4}(\.json)?",)
-        ),
-        DataLocation("data", "lessons", paths.lessons.parent, (r"records\.json",)),
-        DataLocation(
-            "data", "evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)
-        ),
-        DataLocation(
-            "cache", "code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)
-        ),
-        DataLocation("cache", "build caches", paths.build_cache, (_BUILD_CACHES,)),
-        DataLocation("cache", "embedded models", paths.models, (models,)),
-        DataLocation("cache", "probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
-        DataLocation("auth", "keys", paths.credentials),
-        DataLocation("auth", "signing key", paths.signing_key.parent, (r"signing\.json",)),
-        DataLocation("config", "trusted signers", paths.signers),
-        DataLocation("config", "settings", paths.settings),
-        DataLocation("config", "safety rules", paths.config / safety_file.NAME),
-        DataLocation("config", "recipes", paths.config / "agents", (r".+\.md",)),
-        DataLocation("config", "MCP servers", paths.config / "mcp.json"),
-        DataLocation("config", "hooks", paths.config / "hooks.yaml"),
-        DataLocation("config", "your handbook", paths.config / "AGENTS.md"),
-        DataLocation("config", "your profile", paths.config / "profile.yaml"),
-        DataLocation(
-            "config",
-            "skills",
-            paths.config / "skills",
-            (r"SKILL\.md",),
-            marker="SKILL.md",
-            recursive=True,
-        ),
-        DataLocation("config", "index of skills", paths.config / "skill-marketplace.json"),
-        DataLocation(
-            "config", "prompts", paths.config / "prompts", (r".+\.[mM][dD]",), recursive=True
-        ),
-        DataLocation("config", "extensions", extensions, (r"state\.json",), marker="*-extension.*"),
-        DataLocation("config", "model catalog", paths.config / "model-catalog.d", (r".+\.ya?ml",)),
-        DataLocation(
-            "config", "trust and approvals", paths.config / "projects", (rf"{_HASH}\.json",)
-        ),
+        state("sessions", paths.sessions, (f"{_HASH}|{WORKERS}", "[a-z0-9]{8}")),
+        state("images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
+        state("audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
+        state("snapshots for undo", paths.state / "snapshots", (_HASH,)),
+        state("typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
+        state("receipts", paths.receipts, (_RUN,)),
+        state("runs without a receipt yet", paths.running, (_RUN,)),
+        state("receipts of commits", paths.commit_receipts, (r"[0-9a-f]{64}\.json",)),
+        state("batches of workers", paths.batches, (r"[a-z0-9]{8}\.json",)),
+        state("slots of workers", paths.admission),
+        state("checks of nodes", paths.preflights),
+        state("runs of fleets", paths.fleet_runs, (_FLEET,)),
+        state("logs of code steps", paths.code_steps, (_FLEET,)),
+        state("verdicts on write boundaries", paths.write_boundaries, (_FLEET,)),
+        state("files as they were before a rollback", paths.set_aside, ("[a-z0-9]{8}",)),
+        state("index of runs", paths.run_index),
+        state("trace", paths.trace),
+        state("git hooks", paths.git_hooks, (_HASH,)),
+        state("outcomes of memory steps", paths.memory_steps.parent, (r"steps\.jsonl(\.1)?",)),
+        state("answers about other agents", paths.interop),
+        data("results of evals", paths.evals, (r"(eval|trial)-\d{8}-\d{6}-\w{4}(\.json)?",)),
+        data("lessons", paths.lessons.parent, (r"records\.json",)),
+        data("evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)),
+        cache("code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)),
+        cache("build caches", paths.build_cache, (_BUILD_CACHES,)),
+        cache("embedded models", paths.models, (models,)),
+        cache("probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
+        auth("keys", paths.credentials),
+        auth("signing key", paths.signing_key.parent, (r"signing\.json",)),
+        config("trusted signers", paths.signers),
+        config("settings", paths.settings),
+        config("safety rules", folder / safety_file.NAME),
+        config("recipes", folder / "agents", (r".+\.md",)),
+        config("MCP servers", folder / "mcp.json"),
+        config("hooks", folder / "hooks.yaml"),
+        config("your handbook", folder / "AGENTS.md"),
+        config("your profile", folder / "profile.yaml"),
+        config("skills", folder / "skills", (r"SKILL\.md",), marker="SKILL.md", recursive=True),
+        config("index of skills", folder / "skill-marketplace.json"),
+        config("prompts", folder / "prompts", (r".+\.[mM][dD]",), recursive=True),
+        config("extensions", folder / "extensions", (r"state\.json",), marker="*-extension.*"),
+        config("model catalog", folder / "model-catalog.d", (r".+\.ya?ml",)),
+        config("trust and approvals", folder / "projects", (rf"{_HASH}\.json",)),
     ]
 
 

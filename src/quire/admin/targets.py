@@ -31,10 +31,7 @@ BINDINGS = "workers.agentBindings"
 
 
 class ModelRow(Record, frozen=True, omit_defaults=False):
-    """One model of a target, as `quire models` lists it.
-
-    Prices are in US dollars for a million tokens.
-    """
+    """A row of `quire models`. Prices are in US dollars for a million tokens."""
 
     target: str
     model: str
@@ -82,10 +79,7 @@ async def describe(
     probe: bool,
     api_key: str | None = None,
 ) -> list[TargetRow]:
-    """Return a row for each chosen target.
-
-    Without `probe`, no server is asked, and their cached answers are used.
-    """
+    """Return a row for each target. Without `probe`, the servers' cached answers are used."""
     if api_key is not None and chosen[1:]:
         raise UsageError("--api-key is for one target. Name it with --target.")
     roles = targets.roles_in(SettingsDraft(configuration.given))

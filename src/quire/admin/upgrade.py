@@ -31,10 +31,7 @@ _LISTING_SECONDS = 60
 
 
 class Upgrade(Record, frozen=True):
-    """A planned upgrade.
-
-    `offer` says in a sentence what is available. There are no `commands` if that is not newer.
-    """
+    """What is on `offer`, in a sentence, and the `commands` that install it if it is newer."""
 
     offer: str
     commands: tuple[Command, ...] = ()

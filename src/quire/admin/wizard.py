@@ -44,10 +44,7 @@ async def set_up_target(
 
 
 async def _target_choices(paths: Paths) -> list[PickerRow[Target]]:
-    """List the possible targets, with those that are ready to use first.
-
-    Only this machine is asked, and no key is sent.
-    """
+    """List targets, those ready to use first. Only this machine is asked, and no key is sent."""
     ready: list[PickerRow[Target]] = []
     for target, served in await discover(paths):
         runtime = RUNTIMES[target.runtime]

@@ -58,8 +58,7 @@ def list_(as_json: bool) -> None:
 
 @auth.command()
 @_target_argument
-@click.pass_context
-def status(ctx: click.Context, name: str | None) -> None:
+def status(name: str | None) -> None:
     """Say where a target's key comes from. The exit status is 1 if it has none.
 
     \b
@@ -69,7 +68,7 @@ def status(ctx: click.Context, name: str | None) -> None:
     target = _choose_target(name)
     key = find_key(target, env.paths)
     show(f"{target.id}: {key.source if key else why_keyless(target)}")
-    ctx.exit(0 if key else 1)
+    env.exit(0 if key else 1)
 
 
 @auth.command()

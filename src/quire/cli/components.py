@@ -110,28 +110,26 @@ def init() -> None:
 
 @manifest.command()
 @click.argument("file", type=EXISTING_FILE)
-@click.pass_context
-def validate(ctx: click.Context, /, file: Path) -> None:
+def validate(file: Path) -> None:
     """Check a manifest. The status is 1 if something is missing from it.
 
     \b
     Example:
       quire evolve manifest validate change.json
     """
-    show(f"valid manifest: {_read_valid_manifest(ctx, file).iteration_id}")
+    show(f"valid manifest: {_read_valid_manifest(file).iteration_id}")
 
 
 @manifest.command()
 @click.argument("file", type=EXISTING_FILE)
-@click.pass_context
-def summarize(ctx: click.Context, /, file: Path) -> None:
+def summarize(file: Path) -> None:
     """Show a valid manifest's changes, a line each.
 
     \b
     Example:
       quire evolve manifest summarize change.json
     """
-    found = _read_valid_manifest(ctx, file)
+    found = _read_valid_manifest(file)
     show(f"{found.iteration_id} on {found.base_git_sha[:12] or 'no commit'}")
     show(table(manifests.summary_rows(found)))
 
@@ -140,11 +138,11 @@ def _take_snapshot() -> ComponentSnapshot:
     return ComponentSnapshot(FORMAT_VERSION, now(), components_of(env.paths, env.root))
 
 
-def _read_valid_manifest(ctx: click.Context, file: Path) -> manifests.ChangeManifest:
+def _read_valid_manifest(file: Path) -> manifests.ChangeManifest:
     """Read a manifest. If it has faults, print them and exit with 1."""
     found = manifests.read_manifest(file)
     known = {each.id for each in _take_snapshot().components}
     if faults := list(manifests.faults_in(found, env.paths, known)):
         complain_of(faults)
-        ctx.exit(1)
+        env.exit(1)
     return found

@@ -63,8 +63,7 @@ target_options = combine_options(
 @click.option("--all", hidden=True, is_flag=True, expose_value=False)
 @click.option("--interop", is_flag=True, help="Look for other agents to delegate to.")
 @target_options
-@click.pass_context
-def configure(ctx: click.Context, /, listing: bool, interop: bool, **flags: Any) -> None:
+def configure(listing: bool, interop: bool, **flags: Any) -> None:
     """Set up a target: by questions, or all by flags.
 
     With no flags, it offers the local servers and key variables that it finds, and the embedded
@@ -85,7 +84,7 @@ def configure(ctx: click.Context, /, listing: bool, interop: bool, **flags: Any)
     elif has_terminal():
         from quire.cli.interactive import run_setup
 
-        ctx.exit(run_setup())
+        env.exit(run_setup())
     else:
         raise UsageError(
             "The questions need a terminal. Give flags instead: see `quire configure --help`."
@@ -132,10 +131,7 @@ def add_target(flags: dict[str, Any]) -> None:
 
 
 def _offer_delegates() -> None:
-    """List the other agents on this machine, and offer each as a delegate.
-
-    Without a terminal, nothing is asked or written.
-    """
+    """List this machine's other agents and, only at a terminal, offer each as a delegate."""
     from quire.extensions.interop import decide, detect
 
     found = env.run_with_processes(lambda runner: detect(env.paths, env.root, runner))

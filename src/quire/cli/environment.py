@@ -4,7 +4,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import click
 
@@ -78,6 +78,10 @@ class CommandEnvironment:
                 return await work(runner)
 
         return asyncio.run(run())
+
+    def exit(self, status: int) -> NoReturn:
+        """End the command with this exit status."""
+        raise click.exceptions.Exit(status)
 
     @contextmanager
     def show_progress(self) -> "Iterator[ProgressReport]":

@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import aclosing, suppress
 
-import click
-
 from quire.cli.environment import env
 from quire.cli.headless import SignalHandler
 from quire.cli.progress import ProgressReport
@@ -50,7 +48,7 @@ def run_suite(
             return await evaluation.complete(width, report)
         except asyncio.CancelledError:
             status.line("quire: It was stopped. With --resume, `quire eval run` goes on from here.")
-            raise click.exceptions.Exit(signals.status(None)) from None
+            env.exit(signals.status(None))
 
     with env.show_progress() as status:
         return asyncio.run(run(status))

@@ -38,8 +38,7 @@ def eval_() -> None:
 @_suite_option
 @click.option("--solutions", is_flag=True, help="See each check fail, and pass after `solution`.")
 @_jobs_option
-@click.pass_context
-def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int | None) -> None:
+def validate(name: str | None, solutions: bool, jobs: int | None) -> None:
     """Check a suite's file. Nothing is run without --solutions, and no model with it.
 
     \b
@@ -56,7 +55,7 @@ def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int
         results = run_suite(trials_of_solutions(suite), lab_for(suite), jobs).results
         if faults := faults_of_solutions(results):
             show("\n".join(faults))
-            ctx.exit(1)
+            env.exit(1)
     show(f"valid suite: {suite.id}")
 
 
@@ -73,8 +72,7 @@ def validate(ctx: click.Context, /, name: str | None, solutions: bool, jobs: int
 @click.option("--resume", is_flag=True, help="Go on with the run that was interrupted.")
 @click.option("--out", metavar="PATH", help="A .json file or a folder, for a copy of the result.")
 @click.option("--entry", "--clio-coder-entry", "entry", metavar="COMMAND", help="Another Quire.")
-@click.pass_context
-def run(ctx: click.Context, /, name: str | None, task_file: Path | None, **flags: Any) -> None:
+def run(name: str | None, task_file: Path | None, **flags: Any) -> None:
     """Run a suite. The status is 1 if a run or a threshold failed, and 2 if nothing could run.
 
     \b
@@ -100,7 +98,7 @@ def run(ctx: click.Context, /, name: str | None, task_file: Path | None, **flags
     show(FORMS["text"](artifact))
     if out:
         (out / f"{artifact.eval_id}.json" if out.is_dir() else out).write_bytes(to_json(artifact))
-    ctx.exit(bool(artifact.summary.failed or artifact.breaches))
+    env.exit(bool(artifact.summary.failed or artifact.breaches))
 
 
 @eval_.command()
@@ -146,8 +144,7 @@ def compare(baseline: str, candidate: str, as_json: bool) -> None:
 @click.option(
     "--thresholds", type=EXISTING_FILE, help="Conditions under `fail`, or a suite that has some."
 )
-@click.pass_context
-def gate(ctx: click.Context, /, candidate: str, baseline: str, thresholds: Path | None) -> None:
+def gate(candidate: str, baseline: str, thresholds: Path | None) -> None:
     """Exit with 1 if an eval is worse than its baseline, or fails a threshold.
 
     \b
@@ -163,14 +160,11 @@ def gate(ctx: click.Context, /, candidate: str, baseline: str, thresholds: Path 
     faults = [*found.regressions, *(f"Threshold failed: {each}." for each in breaches)]
     verdict = f"gate: {'fail' if faults else 'pass'}"
     show("\n".join([reports.comparison_text(found), *faults, verdict]))
-    ctx.exit(bool(faults))
+    env.exit(bool(faults))
 
 
 def _parse_entry(command: str) -> list[str]:
-    """Split the `--entry` command into words.
-
-    Relative paths are made absolute, since the runs are in other folders.
-    """
+    """Split `--entry` into words, with absolute paths since the runs are in other folders."""
     try:
         words = [command] if Path(command).is_file() else shlex.split(command)
     except ValueError as error:

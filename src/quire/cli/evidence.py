@@ -34,8 +34,7 @@ def evidence() -> None:
 @click.option("--run", metavar="ID", help="One run; by default this project's newest.")
 @click.option("--session", metavar="ID", help="Every run of a session.")
 @json_option
-@click.pass_context
-def build(ctx: click.Context, run: str | None, session: str | None, as_json: bool) -> None:
+def build(run: str | None, session: str | None, as_json: bool) -> None:
     """Build a bundle. If a receipt does not verify, it is still built, and the status is 1.
 
     \b
@@ -51,7 +50,7 @@ def build(ctx: click.Context, run: str | None, session: str | None, as_json: boo
         path = runs.newest(env.root) if run is None else runs.find(run)
         folder = build_bundle(runs, "run", path.stem, [path])
     complain_of(runs.faults)
-    ctx.exit(not _show_bundle(folder, as_json))
+    env.exit(not _show_bundle(folder, as_json))
 
 
 @evidence.command("list")

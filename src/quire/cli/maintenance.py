@@ -104,10 +104,7 @@ def uninstall(remove_binary: bool, dry_run: bool, yes: bool) -> None:
 def _confirm_and_remove(
     categories: Collection[Category], dry_run: bool, yes: bool, extra_step: str | None = None
 ) -> None:
-    """List what is stored, ask, and remove it.
-
-    `extra_step` is something more for the user to agree to.
-    """
+    """List what is stored, ask, and remove it. The question also covers `extra_step`."""
     paths = env.paths
     found = find_stored_data(paths, categories)
     to_remove = [each for each in found if each.items]

@@ -64,8 +64,7 @@ def add(name: str, words: tuple[str, ...], scope: Scope, force: bool, **pairs: A
 @mcp.command("list")
 @click.option("--probe", is_flag=True, help="Start each, and count its tools.")
 @json_option
-@click.pass_context
-def list_(ctx: click.Context, /, probe: bool, as_json: bool) -> None:
+def list_(probe: bool, as_json: bool) -> None:
     """List the servers that a session here would have. No value of a variable is shown.
 
     \b
@@ -97,7 +96,7 @@ def list_(ctx: click.Context, /, probe: bool, as_json: bool) -> None:
             if rows
             else "There are none. See `quire mcp add -h`."
         )
-    ctx.exit(any("error" in row for row in rows))
+    env.exit(any("error" in row for row in rows))
 
 
 @mcp.command()

@@ -76,8 +76,7 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
 @_receipt_argument
 @_commit_option
 @json_option
-@click.pass_context
-def show_(ctx: click.Context, name: str | None, revision: str | None, as_json: bool) -> None:
+def show_(name: str | None, revision: str | None, as_json: bool) -> None:
     """Print a receipt, by default this project's newest. Exit 1 if it does not verify.
 
     \b
@@ -90,15 +89,14 @@ def show_(ctx: click.Context, name: str | None, revision: str | None, as_json: b
     elif verdict.receipt:
         show(table(receipt_rows(verdict.receipt)))
     complain_of(verdict.faults)
-    ctx.exit(bool(verdict.faults))
+    env.exit(bool(verdict.faults))
 
 
 @receipt.command()
 @_receipt_argument
 @_commit_option
 @json_option
-@click.pass_context
-def verify(ctx: click.Context, name: str | None, revision: str | None, as_json: bool) -> None:
+def verify(name: str | None, revision: str | None, as_json: bool) -> None:
     """Check a receipt. Exit 1 if anything was changed or its signer is not trusted.
 
     \b
@@ -112,7 +110,7 @@ def verify(ctx: click.Context, name: str | None, revision: str | None, as_json: 
         show_json({"verified": not verdict.faults, "digest": digest, "points": verdict.points})
     else:
         show(f"{table(verdict_rows(verdict))}\n{'NOT verified' if verdict.faults else 'Verified'}.")
-    ctx.exit(bool(verdict.faults))
+    env.exit(bool(verdict.faults))
 
 
 @receipt.command()

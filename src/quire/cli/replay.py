@@ -158,10 +158,7 @@ def _markdown_table(cells: Sequence[list[str]]) -> str:
 
 
 def _require_replaceable(output: Path) -> None:
-    """Refuse to overwrite anything but an earlier report.
-
-    A log that follows --json or --md by mistake would otherwise be destroyed.
-    """
+    """Refuse to overwrite anything but a report, such as a log put after --json by mistake."""
     if not output.parent.is_dir():
         raise UsageError(f"Cannot write {output}: its folder does not exist.")
     if output.is_file() and output.stat().st_size:

@@ -101,8 +101,7 @@ def inspect(name: str, as_json: bool) -> None:
 @skills.command()
 @click.argument("path", required=False, type=click.Path(exists=True, path_type=Path))
 @json_option
-@click.pass_context
-def validate(ctx: click.Context, /, path: Path | None, as_json: bool) -> None:
+def validate(path: Path | None, as_json: bool) -> None:
     """Check a skill, a folder of them, or all. The status is 1 if one cannot be used.
 
     \b
@@ -117,7 +116,7 @@ def validate(ctx: click.Context, /, path: Path | None, as_json: bool) -> None:
     else:
         rows = [["ok" if c["ok"] else "invalid", c["path"], "; ".join(c["notes"])] for c in checked]
         show(table(rows) if rows else "There are no skills of yours to check.")
-    ctx.exit(not all(each["ok"] for each in checked))
+    env.exit(not all(each["ok"] for each in checked))
 
 
 @skills.command()
@@ -148,8 +147,7 @@ def install(source: str, scope: Scope, name: str | None, pin: str | None, force:
 @click.argument("name", required=False)
 @click.option("--all", "everything", is_flag=True, help="Each that Quire installed.")
 @_force_option
-@click.pass_context
-def update(ctx: click.Context, /, name: str | None, everything: bool, force: bool) -> None:
+def update(name: str | None, everything: bool, force: bool) -> None:
     """Install a skill again from where it came from.
 
     \b
@@ -174,7 +172,7 @@ def update(ctx: click.Context, /, name: str | None, everything: bool, force: boo
             failed = True
     if everything and not stamped:
         show("Quire has installed no skill.")
-    ctx.exit(failed)
+    env.exit(failed)
 
 
 @skills.command("eval")
@@ -191,8 +189,7 @@ def update(ctx: click.Context, /, name: str | None, everything: bool, force: boo
 @click.option("--trust-fixtures", is_flag=True, help="Run the scenarios' shell blocks, as you.")
 @click.option("--allow-network", is_flag=True, help="Give the agent its web tool.")
 @json_option
-@click.pass_context
-def eval_(ctx: click.Context, /, name: str, as_json: bool, **flags: Any) -> None:
+def eval_(name: str, as_json: bool, **flags: Any) -> None:
     """Run the scenarios of a skill's evals.md with it and without, and have the model judge both.
 
     The status is 0 if all is as expected with the skill, 1 if not, and 3 if that is unmeasured.
@@ -214,7 +211,7 @@ def eval_(ctx: click.Context, /, name: str, as_json: bool, **flags: Any) -> None
     else:
         show(table([["SCENARIO", "WITHOUT", "WITH", ""], *map(_score_row, scores)]))
     is_failed = any(not all(each.with_skill or ()) for each in scores)
-    ctx.exit(1 if is_failed else (_UNMEASURED_STATUS if any(each.note for each in scores) else 0))
+    env.exit(1 if is_failed else (_UNMEASURED_STATUS if any(each.note for each in scores) else 0))
 
 
 def _skill_row(skill: Skill) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def targets(ctx: click.Context, probe: bool, only: str | None, as_json: bool) ->
             for r in rows
         ]
         show_table(["ID", "RUNTIME", "URL", "MODEL", "ROLES", "STATE"], cells, empty=_NO_TARGETS)
-    ctx.exit(_show_faults(rows) if probe else 0)
+    env.exit(_show_faults(rows) if probe else 0)
 
 
 @targets.command()
@@ -137,8 +137,7 @@ def convert(name: str, runtime: str) -> None:
 @click.argument("name", metavar="[ID]", required=False, shell_complete=complete_target)
 @click.option("--model", metavar="NAME", help="With this model.")
 @json_option
-@click.pass_context
-def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool) -> None:
+def check(name: str | None, model: str | None, as_json: bool) -> None:
     """Play a short real session against a target, and say what works.
 
     It takes about eight requests. The exit status is 1 if a step fails.
@@ -157,7 +156,7 @@ def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool
     else:
         show(f"{report.target}/{report.model}, with {report.window:,} tokens\n")
         show("\n".join([table(report.rows), "", *report.notes]))
-    ctx.exit(not report.passed)
+    env.exit(not report.passed)
 
 
 @click.command()
@@ -165,10 +164,7 @@ def check(ctx: click.Context, name: str | None, model: str | None, as_json: bool
 @_target_option
 @click.option("--offline", is_flag=True, help="Ask no server, and use what they last said.")
 @json_option
-@click.pass_context
-def models(
-    ctx: click.Context, search: tuple[str, ...], only: str | None, offline: bool, as_json: bool
-) -> None:
+def models(search: tuple[str, ...], only: str | None, offline: bool, as_json: bool) -> None:
     """List the models of your targets, with their windows and prices.
 
     \b
@@ -186,7 +182,7 @@ def models(
             heading, map(_model_row, rows), empty="No model fits." if described else _NO_TARGETS
         )
     _show_faults(described)
-    ctx.exit(any(target.reachable is False for target in described))
+    env.exit(any(target.reachable is False for target in described))
 
 
 def _describe_chosen(only: str | None, *, probe: bool) -> list[TargetRow]:

@@ -27,10 +27,7 @@ _run_argument = click.argument("name", metavar="RUN")
 
 
 def _with_trace(command: Callable[..., None]) -> Callable[..., None]:
-    """Add `--db` to a command, and pass it a `TraceOpener` as its first argument.
-
-    If there is no trace, the command is not run.
-    """
+    """Add `--db` to a command, and run it with a `TraceOpener` if there is a trace."""
 
     @click.option("--db", type=click.Path(path_type=Path), help="Read this file, as it is.")
     @wraps(command)

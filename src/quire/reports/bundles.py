@@ -139,10 +139,7 @@ def _render_files(evidence: Sequence[RunEvidence], redact: Redactor) -> dict[str
 
 
 def _render_transcript(paths: Paths, evidence: Sequence[RunEvidence], kind: BundleKind) -> str:
-    """Render the session as Markdown.
-
-    For a run, it includes the earlier turns, since the model saw those.
-    """
+    """Render the session as Markdown. A run's has the earlier turns, since the model saw those."""
     for run in _readable_receipts(evidence)[-1:]:
         with suppress(OSError, QuireError):
             ledger = LedgerReader(paths.sessions / run.ledger.path)

@@ -115,10 +115,7 @@ def _plan_folder(source: Path, target: Path, known: set[str]) -> Iterator[Planne
 
 
 def _check_settings(path: Path) -> str:
-    """Return a note that names a settings file's unused keys, if it has any.
-
-    Raise if the file would stop Quire from starting.
-    """
+    """Return a note on a settings file's unused keys. Raise if Quire could not start with it."""
     if not path.name.startswith("settings."):
         return ""
     given = Configuration()

@@ -13,10 +13,7 @@ from quire.ledger.writer import Ledger
 def import_session(
     store: SessionStore, trajectory: Trajectory, project: Path, name: str = ""
 ) -> str:
-    """Store a trajectory as a new session and return its id.
-
-    It gets no receipt, since Quire saw none of the work.
-    """
+    """Store a trajectory as a session and return its id. Imported work has no receipt."""
     notice = (
         f"The above is from another program's session in {trajectory.root}. Its tools were others, "
     )

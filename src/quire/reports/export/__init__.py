@@ -60,10 +60,7 @@ def _export_path(header: Header, destination: Path | None, suffix: str) -> Path:
 
 
 def _write_export(path: Path, text: str, project: Path) -> None:
-    """Save a file that only its owner can read.
-
-    The project's exports folder gets a `.gitignore`.
-    """
+    """Save a file that only its owner can read, and have git ignore the exports folder."""
     try:
         if not _is_replaceable(path):
             raise UsageError(

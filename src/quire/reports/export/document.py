@@ -1,7 +1,4 @@
-"""The content of an export, independent of its format, and how it is built from a ledger.
-
-All the text in it is untrusted.
-"""
+"""The format-independent content of an export, built from a ledger. All its text is untrusted."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -75,10 +72,7 @@ class CallPart(Record, frozen=True):
 
     @property
     def arguments(self) -> str:
-        """The arguments, one to a line.
-
-        Strings are not quoted, so that a script can be read and copied.
-        """
+        """The arguments, one to a line. Strings are unquoted, so that a script can be copied."""
         lines = []
         for name, value in self.call.arguments.items():
             text = value if isinstance(value, str) else to_json(value).decode()
@@ -163,10 +157,7 @@ def build_document(ledger: LedgerReader) -> SessionExport:
 
 
 def _header_facts(session: SessionOverview) -> dict[str, str]:
-    """Return the header's lines.
-
-    What is unknown is left out, such as the tokens of a server that counts none.
-    """
+    """Return the header's lines, without what is unknown, such as tokens that nobody counted."""
     usage = session.usage
     facts = {
         "Project": session.cwd,

@@ -22,10 +22,7 @@ _FORMATTER = HtmlFormatter(nowrap=True)
 
 
 def render_safe_html(text: str) -> Markup:
-    """Render Markdown as HTML.
-
-    Raw HTML and unsafe links stay text, and an image becomes a link to it.
-    """
+    """Render Markdown. Raw HTML and unsafe links stay text, and an image becomes a link to it."""
     tokens = _RENDERER.parse(printable(text))
     if any(map(_is_too_deep, tokens)):
         return Markup("<pre>{}</pre>").format(text)
