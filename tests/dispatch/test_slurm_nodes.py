@@ -13,7 +13,8 @@ from support.rig import need, wait_for
 from support.server import calls
 from support.workers import makes, report, settlements, worker_receipts
 
-from quire.dispatch.nodes import slurm
+from quire.dispatch.transports.slurm import SlurmTransport
+from quire.settings.schema import Node, Slurm
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -173,7 +174,8 @@ def test_a_check_runs_as_a_job_and_is_stopped_at_its_timeout(rig, lab):
     ],
 )
 def test_messages_of_other_configurations(said, outcome):
-    assert (slurm.ending(said) or [None])[0] == outcome
+    transport = SlurmTransport(Node("hpc", slurm=Slurm()), None, None)
+    assert (transport.explain_exit(said) or [None])[0] == outcome
 
 
 def test_what_waits_in_slurm_is_shown_as_queued_and_holds_no_slot(rig, lab):

@@ -22,8 +22,8 @@ from support.workers import (
 )
 
 from quire.core.errors import QuireError
-from quire.dispatch.nodes.reaching import kill_script
-from quire.dispatch.nodes.roster import NodeCandidates, NodePool
+from quire.dispatch.nodes import NodeCandidates, NodePool
+from quire.dispatch.transports.local import kill_script
 from quire.settings.schema import Fleet, Node
 
 pytestmark = pytest.mark.xdist_group("ssh")

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Literal
 
 from quire.admin.targets import describe
-from quire.core.errors import QuireError
+from quire.core.errors import QuireError, UsageError
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import listed
-from quire.dispatch.nodes.preflight import preflight
-from quire.dispatch.nodes.roster import node_named
+from quire.dispatch.nodes import node_named, preflight
 from quire.extensions.hooks import load_hooks
 from quire.extensions.places import ResourceFolders
 from quire.models.route import ModelChoice, NoTargetError, choose_target
@@ -214,7 +213,10 @@ async def _sandbox(
 async def _node(
     paths: Paths, project: Path, settings: Settings, node: Node, runner: Runner
 ) -> DoctorFinding:
-    checked = await preflight(paths, project, settings, node, runner)
+    try:
+        checked = await preflight(paths, project, settings, node, runner)
+    except UsageError as error:
+        return DoctorFinding("node", "error", f"{node.id} gets no work: {error}")
     text = (
         f"{node.id}: {checked.text}"
         if checked.passed

@@ -97,7 +97,7 @@ def status(as_json: bool) -> None:
     Example:
       quire fleet status --json
     """
-    from quire.dispatch.nodes.roster import NodePool
+    from quire.dispatch.nodes import NodePool
     from quire.settings.layers import load_configuration
     from quire.workflows.status import fleet_status, status_rows
 

@@ -46,7 +46,8 @@ class Placement(Record, frozen=True, omit_defaults=False):
     """The node that a worker ran on, which says nothing of where its model is served."""
 
     id: str = LOCAL
-    kind: Literal["local", "ssh", "slurm"] = "local"
+    kind: str = "local"
+    """The name of its transport."""
     host: str | None = None
 
 

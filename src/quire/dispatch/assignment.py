@@ -15,8 +15,7 @@ from quire.dispatch import protocol
 from quire.dispatch.attempt import Attempt
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.nodes.link import placement_of
-from quire.dispatch.nodes.roster import blames_node, node_named
+from quire.dispatch.nodes import blames_node, node_named, placement_of
 from quire.dispatch.plan import PlanStep
 from quire.dispatch.reservation import Reservation
 from quire.dispatch.scheduler import unless

@@ -18,8 +18,7 @@ from quire.core.work import LOCAL, TreeInterval, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.link import WorkerConnection
-from quire.dispatch.nodes.link import NodeConnection
+from quire.dispatch.link import NodeConnection, WorkerConnection
 from quire.dispatch.observer import RunObserver
 from quire.dispatch.settling import closing_entry, settle
 from quire.dispatch.specs import for_a_node
@@ -97,7 +96,7 @@ class Attempt:
                 settle(link, status, self.observer, self._answer, contract),
                 contract=contract.kind,
                 attestation=link.attestation,
-                slurm_job=link.slurm_job,
+                slurm_job=link.job,
                 reviewed=TreeInterval(since, before, after) if before and after else None,
                 ledger_contribution=self._board.contribution(self.run.id) if self._board else None,
             )

@@ -35,11 +35,11 @@ class Batch:
         self.is_detached = self.is_awaited = self.is_over = self.is_collected = False
         self._cancelled = asyncio.Event()
         self._host, self._authority, self._digest = host, host.authority(), plan.digest
-        is_slurm, settings = (
-            all(s.way.node_candidates.is_slurm for s in plan.steps),
+        is_queued, settings = (
+            all(s.way.node_candidates.is_queued for s in plan.steps),
             self._authority.settings,
         )
-        self._slots = Reservation(host.paths, settings, origin, plan.width, is_slurm)
+        self._slots = Reservation(host.paths, settings, origin, plan.width, is_queued)
         self._contest: Competition | None = None
         self._conclusion, self._failed = "", False
         self.watched = asyncio.Event()

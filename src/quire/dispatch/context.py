@@ -13,7 +13,7 @@ from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.tool import ToolCapability
 from quire.dispatch.channel import PrestartedWorker
-from quire.dispatch.nodes.roster import NodePool
+from quire.dispatch.nodes import NodePool
 from quire.ledger.entries import Protected, WorkerBegan, WorkerRan
 from quire.settings.paths import Paths
 from quire.settings.schema import Role, Settings

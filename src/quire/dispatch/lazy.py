@@ -72,6 +72,6 @@ def dispatcher_for_tools(services: SessionServices) -> LazyDispatcher | None:
 
 
 def runner_on_node(call: RemoteCall) -> RemoteRunner:
-    from quire.dispatch.nodes.commands import NodeRunner
+    from quire.dispatch.nodes import NodeRunner
 
     return NodeRunner(call)

@@ -5,6 +5,7 @@ Its standard error is the control lane, where a long entry cannot hold up a hear
 """
 
 import hashlib
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -189,6 +190,12 @@ _F = TypeVar("_F")
 
 def line_of(frame: _Frame) -> bytes:
     return to_json(frame) + b"\n"
+
+
+def echo_command(frame: Control) -> str:
+    """Return the shell commands that write a control frame, on a line of its own."""
+    line = (CONTROL + line_of(frame)).decode().strip()
+    return f"echo >&2; echo {shlex.quote(line)} >&2"
 
 
 def digest_of(line: bytes) -> str:

@@ -11,7 +11,7 @@ from quire.core.records import Record
 from quire.core.text import did_you_mean
 from quire.core.work import LOCAL
 from quire.dispatch.context import DispatchContext, ParentPermissions
-from quire.dispatch.nodes.roster import NodeCandidates
+from quire.dispatch.nodes import NodeCandidates
 from quire.models.route import ModelChoice, Route, choose_model, choose_target, route_to
 from quire.models.runtimes import RUNTIMES, runtime_id
 from quire.models.servers import remembered

@@ -8,7 +8,7 @@ from quire.core.events import TurnStatus
 from quire.core.work import LOCAL, RunJudgement, WorkerRun
 from quire.dispatch.contracts import judge
 from quire.dispatch.link import WorkerConnection
-from quire.dispatch.nodes.roster import blames_node
+from quire.dispatch.nodes import blames_node
 from quire.dispatch.observer import RunObserver
 from quire.dispatch.recipes import ResultContract
 from quire.ledger.entries import TurnClosed

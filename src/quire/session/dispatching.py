@@ -15,7 +15,7 @@ from quire.core.text import one_line
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.dispatcher import Dispatcher
-from quire.dispatch.nodes.roster import NodePool
+from quire.dispatch.nodes import NodePool
 from quire.models.keys import every_key
 from quire.session.toolset import tool_capabilities
 from quire.settings.paths import PROJECT_FOLDER, Paths

@@ -177,8 +177,6 @@ def _check_nodes(nodes: list[Node]) -> None:
                 f"`fleet.nodes[{at}].id` cannot be `{node.id}`. Choose a word that no other node "
                 f"has, and not `{LOCAL}`."
             )
-        if not (node.host or node.slurm):
-            raise MisfitError(f"The node `{node.id}` needs a `host`, or `slurm: {{}}`.")
         ids.append(node.id.lower())
 
 

@@ -115,7 +115,12 @@ class Slurm(Section, frozen=True):
 
 
 class Node(Section, frozen=True):
-    """A place where workers run. With `slurm`, any `host` is the one that `srun` is run on."""
+    """A place where workers run.
+
+    `transport` names a module of `dispatch/transports`, which checks the `options`. Without it,
+    `slurm` chooses Slurm, with any `host` as the one that `srun` is run on, and `host` alone
+    chooses SSH.
+    """
 
     id: str
     host: str | None = None
@@ -128,6 +133,22 @@ class Node(Section, frozen=True):
     entry: str | None = None
     clio_coder_entry: str | None = None
     slurm: Slurm | None = None
+    transport: str | None = None
+    options: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if not (self.host or self.slurm or self.transport):
+            raise ValueError(f"The node `{self.id}` needs a `host`, `slurm: {{}}` or a `transport`")
+
+    @property
+    def transport_name(self) -> str:
+        return (self.transport or ("slurm" if self.slurm else "ssh")).strip().lower()
+
+    @property
+    def connection(self) -> tuple[object, ...]:
+        """The settings that decide how the node is reached. Stored checks hold a hash of them."""
+        named = (self.transport_name, self.options) if self.transport or self.options else ()
+        return self.host, self.user, self.port, self.entry, self.slurm is None, *named
 
 
 class Fleet(Section, frozen=True):

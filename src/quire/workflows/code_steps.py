@@ -24,9 +24,8 @@ from quire.core.text import listed, one_line
 from quire.core.tool import CheckEvidence, ToolResult
 from quire.core.work import LOCAL, RunJudgement, WorkerOutcome
 from quire.dispatch.lazy import runner_on_node
-from quire.dispatch.nodes.commands import NodeRunner
-from quire.dispatch.nodes.link import NodeConnection, placement_of
-from quire.dispatch.nodes.roster import node_named
+from quire.dispatch.link import NodeConnection
+from quire.dispatch.nodes import NodeRunner, node_named, placement_of
 from quire.dispatch.scheduler import unless
 from quire.dispatch.settling import closing_entry
 from quire.ledger import entries
@@ -165,7 +164,7 @@ class CodeStep:
         link, review = _link_of(place), await finish.state()
         settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
         if link:
-            settlement = replace(settlement, attestation=link.attestation, slurm_job=link.slurm_job)
+            settlement = replace(settlement, attestation=link.attestation, slurm_job=link.job)
         own = review.closing_entry("completed", None, await tool_env.end_turn())
         journal.record(entries.Settled(settlement))
         journal.record(closing_entry(settlement, own))

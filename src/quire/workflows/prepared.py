@@ -11,7 +11,7 @@ from quire.core.errors import QuireError, ToolError, UsageError
 from quire.core.text import did_you_mean, dollars
 from quire.core.work import LOCAL, Role
 from quire.dispatch.dispatcher import Dispatcher
-from quire.dispatch.nodes.roster import node_named
+from quire.dispatch.nodes import node_named
 from quire.dispatch.plan import PlanStep, fitted, role_of
 from quire.dispatch.recipes import Recipes
 from quire.dispatch.request import WorkerTask
@@ -119,8 +119,8 @@ class PreparedWorkflow:
             fleet.checks_node if task.duty == "check" or is_test(work.command, command) else None
         )
         name = work.node or command.node or usual or LOCAL
-        dispatcher.host.roster.node_candidates(fleet, name, None, failover=False)
-        return node.id if (node := node_named(fleet, name)) else None
+        node = dispatcher.host.roster.require_online(fleet, name)
+        return node.id if node else None
 
     def agent_step(self, task: WorkflowTask, dispatcher: Dispatcher, text: str) -> PlanStep:
         work, worker_task = task.work, WorkerTask(text, task.work.agent)
@@ -141,12 +141,12 @@ class PreparedWorkflow:
             only_looks=self._recipes.reading_tools(recipe) == recipe.tools,
         )
 
-    def is_all_on_slurm(self, dispatcher: Dispatcher) -> bool:
+    def is_all_queued(self, dispatcher: Dispatcher) -> bool:
         agents = (task for task in self.graph.tasks.values() if task.work.kind == "agent")
-        on_slurm = {
-            self.agent_step(task, dispatcher, "").way.node_candidates.is_slurm for task in agents
+        queued = {
+            self.agent_step(task, dispatcher, "").way.node_candidates.is_queued for task in agents
         }
-        return on_slurm == {True}
+        return queued == {True}
 
     def describe(self, dispatcher: Dispatcher) -> dict[str, str]:
         """Say what each task would run, and where. This tries the routes and nodes too."""

@@ -72,8 +72,8 @@ class FleetRun:
     async def complete(self, report: Report) -> WorkflowSummary:
         host, graph = self._dispatcher.host, self._prepared.graph
         settings, name = host.authority().settings, graph.contract.name
-        is_slurm = self._prepared.is_all_on_slurm(self._dispatcher)
-        slots = Reservation(host.paths, settings, "user", graph.width, is_slurm)
+        is_queued = self._prepared.is_all_queued(self._dispatcher)
+        slots = Reservation(host.paths, settings, "user", graph.width, is_queued)
         store = SnapshotStore(host.paths, host.root, host.runner, settings.undo)
         recorder = ChangeRecorder(store, self.id, f"fleet {name}: {self._body}", host.emit)
         async with AsyncExitStack() as stack:

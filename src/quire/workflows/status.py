@@ -1,15 +1,18 @@
 """How the fleet stands, over every Quire that shares this state folder."""
 
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
 from msgspec import to_builtins
 
+from quire.core.errors import UsageError
 from quire.core.records import now
 from quire.core.text import counted, dollars, duration
 from quire.dispatch.admission import LEASE_SECONDS, SlotTable, moment, read_book
-from quire.dispatch.nodes.roster import NodePool
+from quire.dispatch.nodes import NodePool
 from quire.dispatch.reservation import capacity_of
+from quire.dispatch.transports import find_transport
 from quire.receipts.archive import RunArchive
 from quire.receipts.index import read_receipt, receipt_path
 from quire.receipts.receipt import RunReceipt, WorkerFacts, token_counts
@@ -34,7 +37,7 @@ def fleet_status(paths: Paths, settings: Settings, roster: NodePool) -> Json:
     nodes = [
         {
             "id": node.id,
-            "kind": "slurm" if node.slurm else "ssh",
+            "kind": node.transport_name,
             "host": node.host,
             "state": roster.state(node),
             "workers": book.load[node.id],
@@ -84,10 +87,12 @@ def _running(run: RunReceipt, work: WorkerFacts, book: SlotTable) -> Json:
     asked = work.commission
     hold = next((hold for hold in book.granted if asked.assignment in hold.leases), None)
     is_recent = hold and moment() - hold.heartbeat_at < timedelta(seconds=LEASE_SECONDS / 2)
+    is_queued = False
     if asked.role == "command":
         is_queued = any(run.lineage.session_id in each.queued for each in book.granted)
-    else:  # a worker's first entry gives its model's window
-        is_queued = asked.node.kind == "slurm" and not run.route.window
+    elif not run.route.window:  # which a worker's first entry gives
+        with suppress(UsageError):  # another installation may have more transports
+            is_queued = find_transport(asked.node.kind).scheduler is not None
     return {
         "runId": run.run_id,
         "agentId": asked.agent,

@@ -1,0 +1,302 @@
+"""Nodes: checking them, choosing one for a worker, and running a single command on one."""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from quire.agent.tool_environment import RemoteCall
+from quire.core.errors import QuireError, ToolError, UsageError
+from quire.core.events import Notice
+from quire.core.process import Launch, Runner, Sink
+from quire.core.records import Record, new_id, to_json
+from quire.core.text import counted, did_you_mean, listed, size_label
+from quire.core.version import VERSION
+from quire.core.work import LOCAL, Placement, RunJudgement
+from quire.dispatch import protocol
+from quire.dispatch.admission import moment
+from quire.dispatch.link import NodeConnection
+from quire.dispatch.reservation import Reservation
+from quire.dispatch.transports import find_transport
+from quire.ledger.entries import UNSANDBOXED
+from quire.models.runtimes import RUNTIMES
+from quire.settings.paths import Paths
+from quire.settings.schema import Fleet, Node, Settings
+from quire.storage.saving import locked, save
+from quire.storage.stored import read_stored
+
+FORMAT_VERSION = 1
+PREFLIGHT_SECONDS = 20
+FAILURES_TO_OFFLINE = 2
+
+
+def node_named(fleet: Fleet, name: str) -> Node | None:
+    """Return None for this machine."""
+    every = {LOCAL: None} | {node.id.lower(): node for node in fleet.nodes}
+    if name.strip().lower() not in every:
+        raise UsageError(f"There is no node `{name}` in fleet.nodes. {did_you_mean(name, every)}")
+    return every[name.strip().lower()]
+
+
+def placement_of(node: Node | None) -> Placement:
+    return Placement(node.id, node.transport_name, node.host) if node else Placement()
+
+
+def has_queue(node: Node) -> bool:
+    """Tell whether work on a node waits in a scheduler's queue."""
+    return find_transport(node.transport_name).scheduler is not None
+
+
+def blames_node(end: RunJudgement) -> bool:
+    return end.outcome in ("stalled", "spawn_failed") and not end.code
+
+
+class Preflight(Record, frozen=True):
+    """A node that has `passed` may still have a `caveat`. `unseen` has targets that it lacks."""
+
+    checked_at: datetime
+    passed: bool
+    text: str
+    caveat: bool = False
+    unseen: tuple[str, ...] = ()
+
+
+class _Kept(Record, frozen=True):
+    version: int
+    checks: dict[str, Preflight]
+
+
+def last_preflight(paths: Paths, root: Path, node: Node) -> Preflight | None:
+    return _kept(paths).get(_key(root, node))
+
+
+async def preflight(
+    paths: Paths, root: Path, settings: Settings, node: Node, runner: Runner
+) -> Preflight:
+    """A file made a moment ago tells a shared folder from a copy of it."""
+    with ExitStack() as stack:
+        files = []
+        for folder in (root, paths.state, paths.config):
+            with suppress(OSError):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                files.append(stack.enter_context(NamedTemporaryFile(dir=folder, prefix=".quire-")))
+        names = tuple(file.name for file in files)
+        probe = protocol.Probe(
+            protocol.VERSION, str(root), settings.sandbox, names, _urls(settings)
+        )
+        heard: list[object] = []
+        link = NodeConnection(
+            probe, heard.append, node, fleet=settings.fleet, paths=paths, runner=runner
+        )
+        give_up = partial(link.stop, "timed_out", f"it gave no answer in {PREFLIGHT_SECONDS} s", 0)
+        stack.callback(asyncio.get_running_loop().call_later(PREFLIGHT_SECONDS, give_up).cancel)
+        await link.run(None)
+    result = _judged(
+        link, next((each for each in heard if isinstance(each, protocol.Probed)), None)
+    )
+    with locked(paths.preflights):
+        checks = _kept(paths) | {_key(root, node): result}
+        save(paths.preflights, to_json(_Kept(FORMAT_VERSION, checks)))
+    return result
+
+
+def _judged(link: NodeConnection, seen: protocol.Probed | None) -> Preflight:
+    if link.is_queued and link.cause and link.cause[0] == "timed_out":
+        told = (
+            f"{link.transport.scheduler} took a job, which was still queued, so nothing is known "
+            "of where it runs."
+        )
+        return Preflight(moment(), True, told, caveat=True)
+    if not (seen and link.attestation):
+        why = link.refusal or (link.cause and link.cause[1]) or "it is not a Quire worker"
+        return Preflight(moment(), False, f"{why.rstrip('.')}.")
+    if folders := [str(Path(file).parent) for file in seen.unseen_files]:
+        remedy = "Put the project and QUIRE_HOME on a file system that it mounts."
+        return Preflight(moment(), False, f"it does not share {listed(folders, 3)}. {remedy}")
+    if not seen.is_writable:
+        return Preflight(moment(), False, "it cannot write to Quire's state folder.")
+    said, unseen = link.attestation, seen.unseen_targets
+    facts = [said.host, counted(said.cpus or 0, "CPU"), size_label(seen.memory)]
+    facts.append(f"sandbox {said.sandbox}" if said.sandbox else "no sandbox")
+    if unseen:
+        facts.append(f"cannot reach the target {listed(unseen, 5)}")
+    return Preflight(moment(), True, ", ".join(facts), bool(unseen or not said.sandbox), unseen)
+
+
+def _urls(settings: Settings) -> dict[str, str]:
+    """A cloud may be behind a proxy, so only the user's own servers are tried."""
+    known = ((t, RUNTIMES.get(t.runtime.lower())) for t in settings.targets)
+    urls = {
+        target.id: target.url or " ".join(filter(None, (runtime.url, runtime.former_url)))
+        for target, runtime in known
+        if runtime and not runtime.is_cloud
+    }
+    return {name: url for name, url in urls.items() if url}
+
+
+def _key(root: Path, node: Node) -> str:
+    """A check is void once the project, Quire's version or the way to the node is another."""
+    digest = hashlib.sha256(to_json([str(root), VERSION, node.connection])).hexdigest()
+    return f"{node.id}:{digest[:16]}"
+
+
+def _kept(paths: Paths) -> dict[str, Preflight]:
+    with suppress(OSError, UsageError):  # then every node counts as unchecked
+        return read_stored(paths.preflights, _Kept, newest=FORMAT_VERSION, remedy="").checks
+    return {}
+
+
+class NodeCandidates(Record, frozen=True):
+    """The nodes that a step may run on. If `is_pinned`, the first is left only once it fails."""
+
+    nodes: tuple[str, ...] = (LOCAL,)
+    is_pinned: bool = False
+    is_queued: bool = False
+
+    def __str__(self) -> str:
+        return (", or else " if self.is_pinned else " or ").join(self.nodes)
+
+
+class NodePool:
+    """A node is offline for this process alone, and until `quire doctor` has passed it again."""
+
+    def __init__(self, paths: Paths, root: Path) -> None:
+        self._paths, self._root = paths, root
+        self._failures: dict[str, list[datetime]] = {}
+
+    def state(self, node: Node) -> str:
+        if (checked := last_preflight(self._paths, self._root, node)) is None:
+            return "unchecked"
+        failures = [at for at in self._failures.get(node.id, ()) if at > checked.checked_at]
+        if not checked.passed:
+            return "failed its check"
+        return "offline" if len(failures) >= FAILURES_TO_OFFLINE else "online"
+
+    def note(self, node: str, end: RunJudgement) -> None:
+        if blames_node(end):
+            self._failures.setdefault(node, []).append(moment())
+        elif end.outcome != "canceled":
+            self._failures.pop(node, None)
+
+    def require_online(self, fleet: Fleet, name: str) -> Node | None:
+        """Return a node, or None for this machine. Raise `UsageError` if it cannot take work."""
+        if node := node_named(fleet, name):
+            find_transport(node.transport_name)
+            if (state := self.state(node)) != "online":
+                raise UsageError(
+                    f"The node `{node.id}` cannot be used: {state}. Run `quire doctor`."
+                )
+        return node
+
+    def node_candidates(
+        self, fleet: Fleet, pin: str | None, target: str | None, failover: bool
+    ) -> NodeCandidates:
+        """Raise `UsageError` for a pin that cannot be kept.
+
+        A job is charged for, so work goes to Slurm only if it is pinned there, and then stays.
+        """
+        node = self.require_online(fleet, pin or LOCAL)
+        is_queued = node is not None and has_queue(node)
+        online = (each for each in fleet.nodes if self.state(each) == "online")
+        usable = [n.id for n in online if has_queue(n) == is_queued and self._sees(n, target)]
+        if not is_queued:
+            usable.append(LOCAL)
+        if pin is None:
+            return NodeCandidates(tuple(usable))
+        nodes = (node.id, *(usable if failover else [])) if node else (LOCAL,)
+        return NodeCandidates(tuple(dict.fromkeys(nodes)), is_pinned=True, is_queued=is_queued)
+
+    def place(
+        self,
+        fleet: Fleet,
+        node_candidates: NodeCandidates,
+        failed: Collection[str],
+        load: Counter[str],
+    ) -> str | None:
+        """Return the node with the fewest workers, or None to wait for one that is full."""
+        nodes = {node.id: node for node in fleet.nodes if node.id in node_candidates.nodes}
+        online = [LOCAL, *(name for name, node in nodes.items() if self.state(node) == "online")]
+        if not (usable := [name for name in node_candidates.nodes if name in online]):
+            raise QuireError(
+                f"The node `{node_candidates.nodes[0]}` is offline. Run `quire doctor`."
+            )
+        usable = [name for name in usable if name not in failed] or usable
+        if node_candidates.is_pinned and usable[0] == node_candidates.nodes[0]:
+            del usable[1:]
+        free = [name for name in usable if name != LOCAL and load[name] < nodes[name].max_workers]
+        return min(free, key=load.__getitem__, default=LOCAL if LOCAL in usable else None)
+
+    def _sees(self, node: Node, target: str | None) -> bool:
+        checked = last_preflight(self._paths, self._root, node)
+        return checked is not None and target not in checked.unseen
+
+
+class NodeRunner:
+    """A command adds to its node's load, but waits for no slot. `link` is the latest's."""
+
+    def __init__(self, call: RemoteCall) -> None:
+        self._call = call
+        self.link: NodeConnection | None = None
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Where the latest command ran, and what confined it there."""
+        said = self.link and self.link.attestation
+        known = {"node": self._call.node, "slurmJob": self.link and self.link.job}
+        known |= {"host": said.host, "sandbox": said.sandbox or UNSANDBOXED} if said else {}
+        return {name: value for name, value in known.items() if value}
+
+    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        """Both streams go to `out`. Raise `ToolError` if the command had no end of its own."""
+        call = self._call
+        slots = Reservation(call.paths, call.settings, "agent", 1, is_exempt=True)
+        try:
+            node = NodePool(call.paths, call.project).require_online(call.settings.fleet, call.node)
+            assert node
+            async with slots.held(), slots.lease(new_id(), lambda _: node.id):
+                return await self._run(node, launch, out, slots)
+        except QuireError as error:
+            raise ToolError(str(error)) from None
+
+    async def _run(self, node: Node, launch: Launch, out: Sink, slots: Reservation) -> int:
+        call = self._call
+        statuses: list[int] = []
+
+        def hear(frame: object) -> None:
+            if isinstance(frame, protocol.Printed):
+                out(frame.data)
+            elif isinstance(frame, protocol.Exited):
+                statuses.append(frame.status)
+            elif isinstance(frame, protocol.Placed):
+                slots.note_queued()
+                call.emit(Notice("info", f"Job {link.job} is running on {node.id}."))
+
+        command = protocol.Command(
+            version=protocol.VERSION,
+            root=str(call.root),
+            project=str(call.project),
+            sandbox=call.settings.sandbox,
+            guarded=tuple(map(str, call.guarded)),
+            write_roots=None if call.write_roots is None else tuple(map(str, call.write_roots)),
+            argv=tuple(launch.argv),
+            cwd=str(launch.cwd),
+            env={name: value for name, value in launch.env.items() if value is not None},
+        )
+        self.link = link = NodeConnection(
+            command, hear, node, fleet=call.settings.fleet, paths=call.paths, runner=call.runner
+        )
+        if link.is_queued:
+            slots.note_queued(call.session)
+            call.emit(Notice("info", f"The command is queued on {node.id}."))
+        await link.run(launch.timeout)
+        if link.cause and link.cause[0] == "timed_out":
+            raise TimeoutError
+        if not statuses:
+            why = link.refusal or (link.cause and link.cause[1]) or link.last_words
+            raise QuireError(f"The command did not finish on {node.id}: {why.rstrip('.')}.")
+        return statuses[0]

@@ -1,1 +1,0 @@
-"""Other machines for workers and commands, reached through OpenSSH or Slurm."""

@@ -1,0 +1,137 @@
+"""The transport that runs a worker as a Slurm job, or as a step of an allocation."""
+
+import os
+import re
+from pathlib import Path
+from shlex import join, quote
+
+from msgspec.structs import replace
+
+from quire.core.process import Launch, Runner
+from quire.core.records import new_id
+from quire.core.work import WorkerOutcome
+from quire.dispatch import protocol
+from quire.dispatch.transports import Transport, WorkerExit
+from quire.dispatch.transports.local import LocalTransport
+from quire.dispatch.transports.ssh import SshTransport
+from quire.settings.schema import Node, Slurm
+from quire.workspace.environment import user_environment
+
+_EXPORTED = "HOME,USER,LOGNAME,LANG,PATH,QUIRE_PATH,SLURM_CONF"
+_EXIT_MESSAGES: list[tuple[str, WorkerOutcome, str]] = [
+    (r"DUE TO TIME LIMIT", "time_limit", "reached its time limit. Raise slurm.time"),
+    (r"DUE TO PREEMPTION", "preempted", "was preempted"),
+    (
+        r"(?i)oom[-_]kill|out of memory|exceeded (job |step |virtual )*memory limit",
+        "out_of_memory",
+        "ran out of memory. Raise slurm.memory",
+    ),
+    (r"(?i)node failure", "stalled", "lost its node"),
+    (r"CANCELLED AT|has been (cancelled|revoked)", "canceled", "was cancelled in Slurm"),
+]
+
+
+class SlurmTransport(Transport):
+    """Runs `srun` through another transport: SSH to the node's login `host`, or the local one.
+
+    The job has a unique name, so that it can be cancelled before its number is known.
+    """
+
+    scheduler = "Slurm"
+
+    def __init__(self, node: Node, root: Path, runner: Runner) -> None:
+        super().__init__(node, root, runner)
+        self._login = (SshTransport if node.host else LocalTransport)(node, root, runner)
+        self._request = node.slurm or Slurm()
+        self._name = f"quire-{new_id()}"
+        self._cancel_by_name = f'scancel --name={quote(self._name)} --user="$(id -un)"'
+        self._allocation = self._request.job_id or self._enclosing_allocation()
+
+    def launch(self, script: str) -> Launch:
+        srun = [
+            "srun",
+            *self._flags(),
+            *self._request.args,
+            "bash",
+            "-lc",
+            self._job_script(script),
+        ]
+        if not self._login.is_remote:
+            return replace(self._login.launch(f"exec {join(srun)}"), env=self._environment())
+        # A job that still waits would not notice that the connection has closed.
+        watchdog = f"< <(exec 2>/dev/null; cat; {self._cancel_by_name} >&2; kill $$)"
+        return self._login.launch(f"exec bash -c {quote(f'exec {join(srun)} {watchdog}')}")
+
+    def find_job(self, placed: protocol.Placed | None, stderr: str) -> str | None:
+        """Return the job's number or, in an allocation, the step's, which is cancelled alone."""
+        if placed:
+            return f"{placed.job}.{placed.step}" if self._allocation else placed.job
+        queued = re.search(r"srun: job (\d+) queued", stderr)
+        return queued[1] if queued else None
+
+    def explain_exit(self, stderr: str) -> tuple[WorkerOutcome, str] | None:
+        messages = "\n".join(re.findall(r"(?m)^.*(?:srun: |slurmstepd|\berror: ).*", stderr))
+        for pattern, outcome, reason in _EXIT_MESSAGES:
+            if re.search(pattern, messages):
+                return outcome, f"its job {reason}"
+        return None
+
+    def is_disconnect(self, status: int) -> bool:
+        return self._login.is_disconnect(status)
+
+    async def cancel(self, end: WorkerExit) -> bool:
+        """Cancel the job. It is known to be dead only if Slurm ended it on a node in reach."""
+        command = join(["scancel", end.job]) if end.job else self._cancel_by_name
+        await self._login.run_script(command)
+        cause = self.explain_exit(end.stderr)
+        return cause is not None and cause[0] != "stalled"
+
+    def _enclosing_allocation(self) -> str | None:
+        """Return the allocation that Quire runs in, unless the node is of another partition."""
+        fits = self._request.partition in (None, os.environ.get("SLURM_JOB_PARTITION"))
+        return os.environ.get("SLURM_JOB_ID") if fits and not self._login.is_remote else None
+
+    def _environment(self) -> dict[str, str | None]:
+        """Pass on the user's `PATH`, and hide Quire's own job from a job that is to be separate."""
+        env = {"QUIRE_PATH": user_environment(self.root).get("PATH")}
+        if "SLURM_JOB_ID" in os.environ and not self._allocation:
+            env |= dict.fromkeys(name for name in os.environ if re.match("SLURM_(?!CONF)", name))
+        return env
+
+    def _flags(self) -> list[str]:
+        request = self._request
+        values = {
+            "job-name": self._name,
+            "nodes": 1,
+            "ntasks": 1,
+            "export": _EXPORTED,
+            "partition": request.partition,
+            "account": request.account,
+            "time": request.time,
+            "cpus-per-task": request.cpus,
+            "mem": request.memory,
+            "gres": request.gres,
+            "jobid": self._allocation,
+            "chdir": self.root,
+        }
+        options = [f"--{name}={value}" for name, value in values.items() if value]
+        # If Quire is itself a step, that step may hold every CPU of the allocation.
+        sharing = "--overlap" if "SLURM_STEP_ID" in os.environ else "--exact"
+        return options + ([sharing] if self._allocation else [])
+
+    def _job_script(self, worker: str) -> str:
+        """Return the line that reports the job's start, runs the set-up and becomes the worker."""
+        placed = protocol.echo_command(protocol.Placed("$SLURM_JOB_ID", "$SLURM_STEP_ID"))
+        placed = re.sub(r"\$\w+", r"'\g<0>'", placed)  # out of the quotes, to be expanded
+        # A login shell's profile may have set the PATH anew.
+        lines = [
+            placed,
+            "PATH=${QUIRE_PATH:+$QUIRE_PATH:}$PATH",
+            "unset QUIRE_PATH SLURM_EXPORT_ENV",
+        ]
+        for line in (line for each in self._request.setup for line in each.splitlines()):
+            failed = protocol.echo_command(
+                protocol.CannotStart(f"the set-up line `{line}` failed:")
+            )
+            lines.append(f"eval {quote(line)} </dev/null >&2 || {{ {failed}; exit 2; }}")
+        return "; ".join([*lines, worker])
