@@ -933,3 +933,21 @@ def test_a_failure_is_shared_with_its_reason_and_a_killed_run_is_named_on_resume
     wait_for(lambda: asked_by_workers(server, "SLOW"))
     worker_processes(rig)[0].parent().kill()
     Tmux(rig, "--continue", columns=120).expect("had not ended")
+
+
+@pytest.mark.parametrize("backend", ["off", "auto"])
+def test_a_packaged_tool_that_runs_programs_needs_a_sandbox_in_a_candidate(rig, backend):
+    if backend == "auto":
+        need("bwrap")
+    code = "import quire\n@quire.tool(kind='execute')\ndef solve(): 'Run the solver.'"
+    info = "../site/labtools-1.dist-info"
+    recipe = "---\ndescription: Solves.\ntools: [read, write, solve]\n---\nYou solve."
+    rig.put({"../site/labtools.py": code, "../home/config/agents/solver.md": recipe})
+    rig.put({f"{info}/entry_points.txt": "[quire.tools]\nsolve = labtools:solve\n"})
+    rig.put({f"{info}/METADATA": "Name: labtools\nVersion: 1\n"})
+    main = [calls("dispatch", task="MAKE", agent="solver", mode="compete")]
+    scripts = {CHOOSE: wins(1), "MAKE": [says("Made.")]}
+    server = serve_dispatcher(rig, main, scripts, sandbox={"backend": backend})
+    rig.quire("run", "Go.", env=os.environ | {"PYTHONPATH": str(rig.root / "site")})
+    tools = tools_of(asked_by_workers(server, "MAKE")[0])
+    assert tools == ["read", "write", *(["solve"] if backend == "auto" else [])]

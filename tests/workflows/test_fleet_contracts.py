@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -11,20 +12,22 @@ from hypothesis import strategies as st
 from support.fleets import agent, code, contract, declare, loop
 
 from quire.core.errors import UsageError
-from quire.workflows import log as journal
+from quire.dispatch.context import ParentPermissions
+from quire.dispatch.runner import PlanRunner
+from quire.settings.schema import Settings
+from quire.workflows import log
 from quire.workflows.contract import read_contract
-from quire.workflows.graph import WorkflowGraph
+from quire.workflows.driver import ContractDriver
 from quire.workflows.progress import WorkflowProgress
 from quire.workflows.registry import read_registry
-from quire.workflows.runner import WorkflowRunner
 
 AGENT_CHECK = {"agent": "verifier", "scope": "readonly"}
 WRITES = {"writes": ["src/"]}
 
 
-def graph_of(folder, text):
+def contract_from(folder, text):
     (path := Path(folder, "job.md")).write_text(text)
-    return WorkflowGraph(read_contract(path))
+    return read_contract(path)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,7 @@ def graph_of(folder, text):
 )
 def test_a_fault_is_named_by_file_step_and_key(tmp_path, text, said):
     with pytest.raises(UsageError) as caught:
-        graph_of(tmp_path, text)
+        contract_from(tmp_path, text)
     assert str(caught.value).startswith(str(tmp_path / "job.md"))
     assert said in str(caught.value)
 
@@ -89,11 +92,13 @@ def test_a_fault_in_a_command(rig, entry, said):
 
 
 def test_a_contract_as_people_save_it(tmp_path):
-    clean = graph_of(tmp_path, text := contract(agent("a"), loop("g", "a"), body="Do\n{{ x }}."))
+    clean = contract_from(
+        tmp_path, text := contract(agent("a"), loop("g", "a"), body="Do\n{{ x }}.")
+    )
     typed = text.replace("maxAttempts", "MAXATTEMPTS").replace("readonly", "ReadOnly")
     (tmp_path / "job.md").write_bytes(f"\ufeff\n{typed}\n\n".replace("\n", "\r\n").encode())
     found = read_contract(tmp_path / "job.md")
-    assert (found.steps, found.task({"x": "{{x}}\\1"})) == (clean.contract.steps, "Do\n{{x}}\\1.")
+    assert (found.steps, found.task({"x": "{{x}}\\1"})) == (clean.steps, "Do\n{{x}}\\1.")
 
 
 @pytest.mark.parametrize(
@@ -172,12 +177,15 @@ def plans(draw):
 
 
 class Play:
-    """Runs a graph with given results, and is interrupted after `most` tasks."""
+    """Runs a contract with given results, and is interrupted after `most` tasks."""
 
-    def __init__(self, graph, failing, lines=(), most=99):
+    def __init__(self, job, failing, lines=(), most=99):
         self.lines, self.performed, self._failing, self._most = list(lines), [], failing, most
-        self.progress, self._stopping = WorkflowProgress(graph, lines), asyncio.Event()
-        asyncio.run(WorkflowRunner(graph, self.progress, self, self._record, self._stopping).run(1))
+        self.progress = WorkflowProgress(job, lines)
+        permissions = ParentPermissions(Settings(), Settings().orchestrator)
+        context = SimpleNamespace(paths=None, authority=lambda: permissions)
+        self._runner = PlanRunner(context, job.compile(""), "user", "run")
+        asyncio.run(ContractDriver(self._runner, self.progress, self, self._record).run())
 
     def _record(self, line):
         self.lines.append(line)
@@ -186,24 +194,24 @@ class Play:
     async def perform(self, task):
         assert all(name in self.progress.ended for name in task.after)
         if len(self.performed) == self._most:
-            self._stopping.set()
-            return journal.TaskEnded(task.id, "canceled")
+            self._runner.cancel()
+            return log.TaskEnded(task.id, "canceled")
         self.performed.append(task.id)
-        bad = "rejected" if task.duty == "check" else "failed"
-        return journal.TaskEnded(task.id, bad if task.id in self._failing else "succeeded")
+        bad = "rejected" if task.part == "check" else "failed"
+        return log.TaskEnded(task.id, bad if task.id in self._failing else "succeeded")
 
 
 @given(text=plans(), data=st.data())
 def test_a_resumed_run_ends_as_a_whole_one_and_repeats_nothing(tmp_path_factory, text, data):
-    graph = graph_of(tmp_path_factory.mktemp("job"), text)
-    failing = data.draw(st.sets(st.sampled_from(list(graph.tasks))))
-    whole = Play(graph, failing)
-    cut = Play(graph, failing, most=data.draw(st.integers(0, len(whole.performed))))
-    rest = Play(graph, failing, [*cut.lines, journal.RunResumed()])
+    job = contract_from(tmp_path_factory.mktemp("job"), text)
+    failing = data.draw(st.sets(st.sampled_from(list(job.tasks))))
+    whole = Play(job, failing)
+    cut = Play(job, failing, most=data.draw(st.integers(0, len(whole.performed))))
+    rest = Play(job, failing, [*cut.lines, log.RunResumed()])
     assert max(Counter(cut.performed + rest.performed).values()) == 1
     assert rest.progress.has_succeeded == whole.progress.has_succeeded
-    assert whole.progress.ended.keys() == graph.tasks.keys()
-    if graph.contract.terms.on_failure == "continue" or whole.progress.has_succeeded:
+    assert whole.progress.ended.keys() == job.tasks.keys()
+    if job.terms.on_failure == "continue" or whole.progress.has_succeeded:
         assert rest.progress.ended == whole.progress.ended
     if not failing:
         assert whole.progress.has_succeeded

@@ -44,10 +44,10 @@ def list_(as_json: bool) -> None:
     )
     for name, path in contract_files(root).items():
         try:
-            steps = PreparedWorkflow(
-                paths, root, read_contract(path), recipes, settings
-            ).graph.contract.steps
-            state, detail = "valid", ", ".join(steps)
+            contract = read_contract(path)
+            PreparedWorkflow(paths, root, contract, recipes, settings)
+            state = "valid"
+            detail = ", ".join(contract.steps)
         except UsageError as error:
             state = "setup" if isinstance(error, SetUpError) else "invalid"
             detail = str(error).removeprefix(f"{path}: ")

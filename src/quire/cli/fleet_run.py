@@ -20,10 +20,9 @@ from quire.receipts.receipt import RunReceipt
 from quire.session.dispatching import open_dispatcher
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
-from quire.workflows import log as journal
+from quire.workflows import log
 from quire.workflows.code_steps import CodeRecord
-from quire.workflows.contract import find_contract
-from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.contract import FleetContract, WorkflowTask, find_contract
 from quire.workflows.prepared import PreparedWorkflow
 from quire.workflows.running import FleetRun, WorkflowSummary
 
@@ -45,21 +44,20 @@ async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[st
     if unknown := variables.keys() - contract.variables:
         complain(f"{contract.path} has no use for --var {min(unknown)}.")
     resumed, earlier = (
-        journal.resumable(paths, root, contract.name) if options["resume"] else (None, {})
+        log.resumable(paths, root, contract.name) if options["resume"] else (None, {})
     )
     settings, key = configuration.settings, options["api_key"]
     async with open_dispatcher(paths, root, settings, key, watcher.hear) as dispatcher:
         prepared = PreparedWorkflow(paths, root, contract, dispatcher.recipes(), settings)
-        run, graph = (
-            FleetRun(dispatcher, prepared, {**earlier, **variables}, resumed),
-            prepared.graph,
-        )
-        watcher.described = prepared.describe(dispatcher)
+        run = FleetRun(dispatcher.host, prepared, {**earlier, **variables}, resumed)
         if options["dry_run"]:
-            _show_plan(graph, run.plan, watcher.described, options["as_json"])
+            _show_plan(contract, run, options["as_json"])
             return 0
-        sizes = f"steps={len(graph.tasks)} loops={len(graph.loops)}"
-        watcher.status.line(f"fleet {contract.name}: root={run.id} plan={run.plan[:12]} {sizes}")
+        watcher.described = run.descriptions
+        plan = (
+            f"plan={run.plan.digest[:12]} steps={len(run.plan.steps)} loops={len(contract.loops)}"
+        )
+        watcher.status.line(f"fleet {contract.name}: root={run.id} {plan}")
         summary = await _completed(run, watcher)
     if summary:
         watcher.put({"type": "summary", **to_builtins(summary)}, _summary_text(summary))
@@ -111,7 +109,7 @@ class _Watcher:
             self._doing[step] = " ".join((step, *run.tools[-1:], f"({run.state})"))
             self._redraw()
 
-    def report(self, news: WorkflowTask | CodeRecord | journal.Line) -> None:
+    def report(self, news: WorkflowTask | CodeRecord | log.Line) -> None:
         self.has_begun = True
         match news:
             case WorkflowTask():
@@ -119,12 +117,12 @@ class _Watcher:
                 self.status.line(f"… {news.id}: {one_line(self.described[news.id], 200)}")
             case CodeRecord():
                 self.put({"type": "code_step", "codeStep": news}, None)
-            case journal.TaskEnded():
+            case log.TaskEnded():
                 self._doing.pop(news.task, None)
                 facts = f"{_MARKS.get(news.state, '·')} {news.task} {news.state}"
                 run = f", run {news.run}" if news.run else ""
                 self.put(None, ": ".join(filter(None, (facts + run, news.reason[:2_000]))))
-            case journal.WindowJudged(violated=True):
+            case log.WindowJudged(violated=True):
                 self.put(None, f"✗ {', '.join(news.failed_step_ids)} failed: {news.detail}")
         self._redraw()
 
@@ -149,22 +147,22 @@ def _refusals(run: RunReceipt) -> str:
     return f"refused {calls}; {changed} changed, at autonomy {run.safety.autonomy}"
 
 
-def _show_plan(
-    graph: WorkflowGraph, digest: str, described: Mapping[str, str], as_json: bool
-) -> None:
-    terms, tasks = graph.contract.terms, [task for wave in graph.waves.values() for task in wave]
+def _show_plan(contract: FleetContract, run: FleetRun, as_json: bool) -> None:
+    terms = contract.terms
+    described = run.descriptions
+    tasks = [task for wave in run.plan.waves.values() for task in wave]
     if as_json:
         steps = [
             {"id": t.id, "wave": t.wave, "kind": t.work.kind, "runs": described[t.id]}
             | {"scope": t.work.scope, "writes": t.work.writes, "after": t.after}
             for t in tasks
         ]
-        about = {"type": "plan", "fleet": graph.contract.name, "planHash": digest}
+        about = {"type": "plan", "fleet": contract.name, "planHash": run.plan.digest}
         return show_json({**about, "steps": steps})
     rows = [
         [str(t.wave), t.id, " ".join(t.work.writes) or t.work.scope, described[t.id]] for t in tasks
     ]
-    facts = [f"{counted(graph.width, 'step')} at a time", f"on a failure {terms.on_failure}"]
+    facts = [f"{counted(run.plan.width, 'step')} at a time", f"on a failure {terms.on_failure}"]
     if terms.budget_usd:
         facts.append(f"at most {dollars(terms.budget_usd)}")
     return show(f"{table([['WAVE', 'STEP', 'WRITES', 'RUNS'], *rows])}\n{', '.join(facts)}")

@@ -1,6 +1,7 @@
 """One run of a worker. The orchestrator keeps its ledger, judges it and has it sealed."""
 
 import asyncio
+import re
 import shutil
 import time
 from contextlib import ExitStack, closing, suppress
@@ -11,32 +12,48 @@ from msgspec.structs import replace
 from quire.agent.receipt_writer import opening_entry
 from quire.core.commands import Answer
 from quire.core.errors import QuireError
-from quire.core.events import ApprovalRequested, Notice, WorkerChanged
+from quire.core.events import ApprovalRequested, Notice, TurnStatus, WorkerChanged
 from quire.core.model import ModelInfo
 from quire.core.records import new_id, now
-from quire.core.work import LOCAL, TreeInterval, WorkerRun, WorkOrder
+from quire.core.work import LOCAL, RunJudgement, TreeInterval, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
+from quire.dispatch.contracts import judge
 from quire.dispatch.link import NodeConnection, WorkerConnection
+from quire.dispatch.nodes import blames_node
 from quire.dispatch.observer import RunObserver
-from quire.dispatch.settling import closing_entry, settle
-from quire.dispatch.specs import for_a_node
+from quire.dispatch.recipes import ResultContract
 from quire.dispatch.worktrees import whole_tree
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.settings.schema import Node
+from quire.models.keys import required_key
+from quire.settings.paths import Paths
+from quire.settings.schema import Fleet, Node
 from quire.workspace.files import shown
+from quire.workspace.jobs import ending
 from quire.workspace.snapshots.history import close_killed
 from quire.workspace.snapshots.salvage import TakenBack, take_back
 from quire.workspace.snapshots.store import SnapshotStore
 
-_MOST_ARRIVING = 2_000
-_ORCHESTRATORS_OWN = (
-    *(entries.TurnOpened, entries.Settled, entries.Branched),
-    *(entries.WorkerBegan, entries.WorkerRan),
+_MAX_STREAMED = 2_000
+_ORCHESTRATOR_ENTRIES = (
+    entries.TurnOpened,
+    entries.Settled,
+    entries.Branched,
+    entries.WorkerBegan,
+    entries.WorkerRan,
 )
+_STOP_CODES = {
+    "worker_tool_call_cap_exhausted": r"has used its \d+ calls|tools are closed",
+    "loop_guard_tools_disabled_exhausted": r"kept repeating",
+    "budget_exhausted": r"its ceiling is",
+    "worker_final_output_missing": "",
+}
+"""By the reason that the worker's loop gave for stopping."""
+_STATUSES: dict[str, TurnStatus] = {"succeeded": "completed", "canceled": "cancelled"}
+_RETRIED_OUTCOMES = ("failed", "timed_out", "stalled", "spawn_failed")
 
 
 class Attempt:
@@ -44,36 +61,36 @@ class Attempt:
 
     def __init__(
         self,
-        host: DispatchContext,
+        context: DispatchContext,
         spec: protocol.Spec,
-        commission: WorkOrder,
+        order: WorkOrder,
         board: Board | None,
         previous: str | None,
         node: Node | None,
     ) -> None:
-        self._host, self._board, self._answer = host, board, ""
-        self._arriving = ""
-        self._asking: set[asyncio.Task[None]] = set()
+        self._context, self._board, self._answer = context, board, ""
+        self._streamed = ""
+        self.link: WorkerConnection
+        self._approvals: set[asyncio.Task[None]] = set()
         self._started, self.observer = time.monotonic(), RunObserver(Path(spec.root))
         self._ledger = Ledger(
-            SessionStore(host.paths.sessions).create(Path(spec.root), for_worker=True)
+            SessionStore(context.paths.sessions).create(Path(spec.root), for_worker=True)
         )
         own = self._ledger.path.with_name("own")
         self._spec = replace(spec, session=self._ledger.header.id, folder=str(own))
-        self.link = WorkerConnection(self._spec, self._hear, host.prestarted.take)
         if node:
-            sent, fleet = for_a_node(self._spec, host.paths), spec.settings.fleet
+            sent, fleet = _spec_for_node(self._spec, context.paths), spec.settings.fleet
             self.link = NodeConnection(
-                sent, self._hear, node, fleet=fleet, paths=host.paths, runner=host.runner
+                sent, self._on_frame, node, fleet=fleet, paths=context.paths, runner=context.runner
             )
+        else:
+            self.link = WorkerConnection(self._spec, self._on_frame, context.prestarted.take)
         route = spec.settings.orchestrator
         model = ModelInfo(route.target or "", route.model or "", 0, 0)
         root = Path(self._ledger.header.cwd)
-        opened = self._ledger.append(
-            opening_entry(root, model, spec.settings, previous, commission)
-        )
-        host.receipt_writer.open(self._ledger, opened)
-        self.run = WorkerRun(opened.run, commission, f"{model.target}/{model.name}")
+        opened = self._ledger.append(opening_entry(root, model, spec.settings, previous, order))
+        context.receipt_writer.open(self._ledger, opened)
+        self.run = WorkerRun(opened.run, order, f"{model.target}/{model.name}")
 
     async def complete(self, seconds: float | None) -> WorkerRun:
         link, contract = self.link, self._spec.recipe.result_contract
@@ -84,33 +101,35 @@ class Attempt:
                 stack.callback(
                     self._board.subscribe(lambda new: link.send(protocol.LedgerDelta(tuple(new))))
                 )
-            self._host.record(entries.WorkerBegan(self.run.id, self.run.commission.agent))
-            self._show()
-            since, before = now(), await self._tree_in_review()
+            self._context.record(entries.WorkerBegan(self.run.id, self.run.commission.agent))
+            self._publish()
+            since, before = now(), await self._reviewed_tree()
             status = await link.run(seconds)
             await self._close_snapshots()
-            after = await self._tree_in_review()
-            for task in self._asking:
+            after = await self._reviewed_tree()
+            for task in self._approvals:
                 task.cancel()
             settlement = replace(
-                settle(link, status, self.observer, self._answer, contract),
+                judge_run(link, status, self.observer, self._answer, contract),
                 contract=contract.kind,
                 attestation=link.attestation,
                 slurm_job=link.job,
                 reviewed=TreeInterval(since, before, after) if before and after else None,
                 ledger_contribution=self._board.contribution(self.run.id) if self._board else None,
             )
-            self._keep(entries.Settled(settlement))
-            self._keep(closing_entry(settlement, self.observer.closed))
-            await self._host.receipt_writer.seal(self.run.id)
-        asked, digest = self.run.commission, self._host.receipt_writer.digest(self.run.id)
+            self._append(entries.Settled(settlement))
+            self._append(closing_entry(settlement, self.observer.closed))
+            await self._context.receipt_writer.seal(self.run.id)
+        order, digest = self.run.commission, self._context.receipt_writer.digest(self.run.id)
         self.run = replace(self.run, settlement=settlement, digest=digest)
         usage, checks = self.observer.usage, self.observer.checks_of_trees(self.run.id)
-        self._host.record(entries.WorkerRan(self.run.id, asked.agent, asked.origin, usage, checks))
-        self._show()
+        self._context.record(
+            entries.WorkerRan(self.run.id, order.agent, order.origin, usage, checks)
+        )
+        self._publish()
         return self.run
 
-    async def take_back(self) -> TakenBack:
+    async def roll_back(self) -> TakenBack:
         own = {shown(self.observer.root, path) for path in self.observer.written}
         return await take_back(self._store, self.session, self.run.commission.acp_client, own)
 
@@ -120,8 +139,8 @@ class Attempt:
 
     @property
     def _store(self) -> SnapshotStore:
-        host, spec = self._host, self._spec
-        return SnapshotStore(host.paths, Path(spec.root), host.runner, spec.settings.undo)
+        context, spec = self._context, self._spec
+        return SnapshotStore(context.paths, Path(spec.root), context.runner, spec.settings.undo)
 
     async def _close_snapshots(self) -> None:
         """Or a worker that died on another machine would seem to be at work for minutes yet."""
@@ -129,62 +148,64 @@ class Attempt:
             if self.run.node != LOCAL and not self.observer.closed:
                 await close_killed(self._store, self._spec.session)
 
-    async def _tree_in_review(self) -> str | None:
+    async def _reviewed_tree(self) -> str | None:
         """A reviewer takes no snapshot itself, yet its verdict holds only for the files it saw."""
         with suppress(QuireError, OSError):
             if self.run.commission.role == "reviewer":
                 return await whole_tree(self._store)
         return None
 
-    def _hear(self, frame: protocol.Output | protocol.Post | protocol.Placed) -> None:
+    def _on_frame(self, frame: protocol.Output | protocol.Post | protocol.Placed) -> None:
         match frame:
-            case protocol.Recorded(entry=entry) if not isinstance(entry, _ORCHESTRATORS_OWN):
+            case protocol.Recorded(entry=entry) if not isinstance(entry, _ORCHESTRATOR_ENTRIES):
                 self.observer.advance(entry)
                 if not isinstance(entry, entries.TurnClosed):
-                    self._keep(entry)
+                    self._append(entry)
                 if isinstance(entry, entries.ModelSet):
                     self.run = replace(self.run, route=f"{entry.model.target}/{entry.model.name}")
                 elif entries.usage_in(entry) or isinstance(entry, entries.ToolReturned):
-                    self._show()
+                    self._publish()
             case protocol.Placed():
-                self._show()
+                self._publish()
             case protocol.Wrote():
-                self._arriving = frame.text and (self._arriving + frame.text)[-_MOST_ARRIVING:]
-                self.run = replace(self.run, answer=self._arriving or self.observer.words)
+                self._streamed = frame.text and (self._streamed + frame.text)[-_MAX_STREAMED:]
+                self.run = replace(self.run, answer=self._streamed or self.observer.words)
             case protocol.Answered():
                 self._answer = frame.text
             case protocol.Escalated():
-                self._asking.add(asyncio.create_task(self._decide(frame.request)))
+                self._approvals.add(asyncio.create_task(self._decide_approval(frame.request)))
             case protocol.Post() if self._board:
-                author = self.run.id, self.run.commission.agent, self._spec.root
-                self.link.send(protocol.PostAnswered(self._board.post(*author, frame.body)))
+                refusal = self._board.post(
+                    self.run.id, self.run.commission.agent, self._spec.root, frame.body
+                )
+                self.link.send(protocol.PostAnswered(refusal))
 
-    def _keep(self, entry: entries.Known) -> None:
+    def _append(self, entry: entries.Known) -> None:
         try:
             self._ledger.copy(entry)
         except QuireError as error:
             self.link.stop("failed", str(error), grace=0)
 
-    def _show(self) -> None:
-        seen = self.observer
+    def _publish(self) -> None:
+        observer = self.observer
         self.run = replace(
             self.run,
-            answer=self._answer or seen.words,
-            tools=tuple(seen.tools),
-            usage=seen.usage,
-            context=seen.context,
+            answer=self._answer or observer.words,
+            tools=tuple(observer.tools),
+            usage=observer.usage,
+            context=observer.context,
             seconds=time.monotonic() - self._started,
             is_queued=self.link.is_queued,
         )
-        self._host.emit(WorkerChanged(self.run))
+        self._context.emit(WorkerChanged(self.run))
 
-    async def _decide(self, request: ApprovalRequested) -> None:
+    async def _decide_approval(self, request: ApprovalRequested) -> None:
         """Deny a call that needs approval, fail the run, or ask the user, as the settings say."""
         workers = self._spec.settings.workers
         answer, fallback = None, workers.on_permission
         if workers.on_permission == "escalate" or self._spec.recipe.source == "acp":
             who = f"the worker {self.run.commission.agent} (run {self.run.id})"
-            answer = await self._asked(replace(request, id=new_id(), asked_by=who, grants=()))
+            answer = await self._ask_user(replace(request, id=new_id(), asked_by=who, grants=()))
             fallback = workers.escalation.fallback
         if answer is None and fallback == "fail":
             why = f"`{request.call.summary}` needs approval: {request.reason}"
@@ -192,13 +213,75 @@ class Attempt:
         answer = answer or Answer(request.id, False, "Nobody is here to approve it.")
         return self.link.send(protocol.Decision(request.id, answer.allow, answer.reason))
 
-    async def _asked(self, request: ApprovalRequested) -> Answer | None:
+    async def _ask_user(self, request: ApprovalRequested) -> Answer | None:
         settings, recipe = self._spec.settings, self._spec.recipe
         agent = settings.delegation.named(recipe.id) if recipe.source == "acp" else None
         limit = (agent and agent.permission_timeout_ms) or settings.workers.escalation.timeout_ms
         try:
             async with asyncio.timeout(limit / 1000):
-                return await self._host.approval(request)
+                return await self._context.ask_approval(request)
         except TimeoutError:
-            self._host.emit(Notice("warning", f"Nobody answered {request.asked_by} in time."))
+            self._context.emit(Notice("warning", f"Nobody answered {request.asked_by} in time."))
             return None
+
+
+def _spec_for_node(spec: protocol.Spec, paths: Paths) -> protocol.Spec:
+    """A node has none of this environment, so it is sent its key. It places no work further."""
+    settings, key = spec.settings, spec.api_key
+    for target in (each for each in settings.targets if each.id == settings.orchestrator.target):
+        with suppress(QuireError):  # the worker will say what is wrong
+            key = required_key(target, paths, key)
+    return replace(spec, api_key=key, settings=replace(settings, fleet=Fleet()))
+
+
+def judge_run(
+    link: WorkerConnection,
+    status: int | None,
+    observer: RunObserver,
+    answer: str,
+    contract: ResultContract,
+) -> RunJudgement:
+    closed = observer.closed
+    if link.cause and not (closed and closed.status == "completed"):
+        return RunJudgement(link.cause[0], detail=link.cause[1])
+    if link.refusal:
+        code = "vram_capacity_fit_failure" if "will-not-fit" in link.refusal else "bad_setup"
+        return RunJudgement("spawn_failed", code, link.refusal)
+    if closed is None or closed.status == "cancelled":
+        how = f"the worker ended early ({ending(status or 0)}) {link.last_words}".strip()
+        return RunJudgement("failed" if link.attestation else "spawn_failed", detail=how)
+    if closed.status != "completed":
+        reason = closed.reason or ""
+        stops = (code for code, pattern in _STOP_CODES.items() if re.search(pattern, reason))
+        return RunJudgement("failed", next(stops) if closed.status == "stopped" else None, reason)
+    judged = judge(contract, answer, observer)
+    if judged.fault:
+        code = "result_contract_exhausted"
+        return RunJudgement(
+            "failed", code, judged.fault, conformance="fail", quality=judged.quality
+        )
+    return RunJudgement("succeeded", conformance="pass", quality=judged.quality)
+
+
+def closing_entry(settlement: RunJudgement, own: entries.TurnClosed | None) -> entries.TurnClosed:
+    """Return the worker's own last entry, if it gave one, with the orchestrator's verdict."""
+    status: TurnStatus = _STATUSES.get(settlement.outcome, "failed")
+    return replace(own or entries.TurnClosed(status), status=status, reason=settlement.detail)
+
+
+def was_lost(run: WorkerRun) -> bool:
+    """Tell whether a run ended through its node, so that it may begin again from its start."""
+    end = run.settlement
+    return bool(end and run.node != LOCAL and (blames_node(end) or end.outcome == "preempted"))
+
+
+def may_be_retried(settlement: RunJudgement, observer: RunObserver) -> bool:
+    return settlement.outcome in _RETRIED_OUTCOMES and not (
+        settlement.code or observer.may_have_changed
+    )
+
+
+def blames_target(settlement: RunJudgement | None, target: str | None) -> bool:
+    """A failure is a target's if its error names it, unless it was the request that was refused."""
+    pattern = rf"`{re.escape(target or '')}`(?! answered (400|413|422))"
+    return bool(settlement and not settlement.code and re.search(pattern, settlement.detail or ""))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from quire.core.text import clip_line
 from quire.core.work import WorkerRun
 from quire.dispatch.contracts import parsed
-from quire.dispatch.plan import PlanStep
+from quire.dispatch.plan import AgentStep
 from quire.dispatch.recipes import ResultContract
 from quire.dispatch.results import VerifierReport
 
@@ -20,10 +20,10 @@ def verdict_of(review: WorkerRun | None) -> VerifierReport | None:
     )
 
 
-def is_due(step: PlanStep, before: Sequence[WorkerRun | None]) -> bool:
+def is_due(step: AgentStep, before: Sequence[WorkerRun | None]) -> bool:
     """`before` has the last run of each step that it waited for, or None for a skipped one."""
     states = [run and run.state for run in before]
-    match step.duty:
+    match step.kind:
         case "follow":
             return states[0] not in (None, "timed_out", "canceled")
         case "continue" | "review" | "judge":
@@ -35,20 +35,20 @@ def is_due(step: PlanStep, before: Sequence[WorkerRun | None]) -> bool:
             return True
 
 
-def prompt_for(step: PlanStep, before: Sequence[WorkerRun | None], data: Mapping[str, str]) -> str:
+def prompt_for(step: AgentStep, before: Sequence[WorkerRun | None], data: Mapping[str, str]) -> str:
     """`data` has more for it to read, by title. All but the task is marked as data."""
     task, given = step.worker_task.task, {"The briefing": step.worker_task.briefing or ""}
     answer = before[0].answer if before and before[0] else ""
-    if step.duty == "continue":
+    if step.kind == "continue":
         given["The answer of the step before"] = answer
-    elif step.duty == "review":
+    elif step.kind == "review":
         task = f"{REVIEW}\n\n{task}"
         given["The builder's own report"] = answer
-    elif step.duty == "revise" and (verdict := verdict_of(before[0])):
+    elif step.kind == "revise" and (verdict := verdict_of(before[0])):
         task += "\n\nThis was attempted, and a reviewer failed it. Mend what the review names."
         failed = (f"- {c.name}: {c.evidence}" for c in verdict.checks if not c.passed)
         given["The review"] = "\n".join(failed)
-    elif step.duty == "judge":
+    elif step.kind == "judge":
         task = f"Choose the candidate that does this task best.\n\n{task}"
     blocks = (as_data(title, text) for title, text in (given | dict(data)).items() if text)
     return "\n\n".join([task, *blocks])

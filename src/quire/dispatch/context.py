@@ -55,15 +55,17 @@ class DispatchContext(Record, frozen=True):
     root: Path
     runner: Runner
     prestarted: PrestartedWorker
-    roster: NodePool
+    pool: NodePool
     receipt_writer: ReceiptWriter
     emit: Listener
     authority: Callable[[], ParentPermissions]
     tools: Mapping[str, ToolCapability]
     """The capability of each tool that a recipe could name."""
-    approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _nobody
+    command_tools: frozenset[str]
+    """The tools that run programs, which a candidate with no sandbox may not have."""
+    ask_approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _nobody
     """Gives None if there is nobody to ask."""
-    set_up: Callable[[str, Path], Awaitable[None]] = _refuse
+    run_setup: Callable[[str, Path], Awaitable[None]] = _refuse
     """Runs a command that can write only to a folder, or raises `QuireError`."""
     is_guarded: Callable[[Path], bool] = bool
     """Tells whether the parent may not write to a path."""
@@ -71,7 +73,7 @@ class DispatchContext(Record, frozen=True):
     """Takes keys out of a text."""
     has_sandbox: Callable[[], Awaitable[object]] = _nobody
     record: Callable[[WorkerBegan | WorkerRan], object] = bool
-    tell: Callable[[str], object] = bool
-    covering: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
-    changing: Callable[[list[Path]], AbstractAsyncContextManager[object]] = nullcontext
+    notify_model: Callable[[str], object] = bool
+    track_changes: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    record_changes: Callable[[list[Path]], AbstractAsyncContextManager[object]] = nullcontext
     """Held while Quire itself changes these files for the model."""

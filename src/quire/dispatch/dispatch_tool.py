@@ -117,9 +117,9 @@ def _effects(dispatcher: LazyDispatcher, call: Any) -> list[Effect]:
         if call.list or not (call.task or call.tasks):
             return [Attends()]
         plan = dispatcher().plan(_request(call))
-        is_far = plan.steps[0].way.may_be_remote or plan.steps[0].recipe.source == "acp"
+        is_far = plan.steps[0].route.may_be_remote or plan.steps[0].recipe.source == "acp"
         is_lone = plan.topology == "single" and not is_far
-        delegation = Delegates(str(plan), plan.digest, lone=is_lone)
+        delegation = Delegates(plan.describe(), plan.digest, lone=is_lone)
         return [delegation, Runs(plan.setup)] if plan.setup else [delegation]
 
 
@@ -128,7 +128,7 @@ def _edits(dispatcher: LazyDispatcher, winner: Winner) -> "list[CandidateEdit]":
 
 
 def _preview(dispatcher: LazyDispatcher, call: Any, _root: Path) -> str:
-    from quire.dispatch.merging import patch_of
+    from quire.dispatch.compete import patch_of
 
     winner = call.apply_winner
     return patch_of(dispatcher().host.paths.blobs, _edits(dispatcher, winner)) if winner else ""
@@ -194,7 +194,7 @@ def as_tool_errors() -> Iterator[None]:
 
 
 async def _applied(dispatcher: LazyDispatcher, winner: Winner) -> ToolResult:
-    from quire.dispatch.conclusions import apply_candidate
+    from quire.dispatch.compete import apply_candidate
 
     record, _ = dispatcher().collect(winner.batch)
     return ToolResult(await apply_candidate(dispatcher().host, record, str(winner.candidate)))

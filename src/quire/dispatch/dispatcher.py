@@ -12,17 +12,17 @@ from quire.core.work import Origin, WorkerRun
 from quire.dispatch.assignment import Assignment
 from quire.dispatch.batch import Batch
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.plan import Plan, compile_plan
+from quire.dispatch.plan import AgentStep, Plan, compile_dispatch
 from quire.dispatch.recipes import Recipes
 from quire.dispatch.records import BatchRecord, batch_path, latest_batches, load_batch
 from quire.dispatch.request import DispatchRequest, WorkerTask
-from quire.dispatch.routing import choose_way
+from quire.dispatch.routing import choose_route
 from quire.storage.owners import is_alive
 
 
 class Dispatcher:
-    def __init__(self, host: DispatchContext) -> None:
-        self.host = host
+    def __init__(self, context: DispatchContext) -> None:
+        self.host = context
         self.batches: dict[str, Batch] = {}
         self._resting_until: dict[str, float] = {}
         self._told: set[str] = set()
@@ -37,26 +37,32 @@ class Dispatcher:
         delegates = self.host.authority().settings.delegation.agents
         return Recipes(self.host.paths, self.host.root, self.host.tools, self._warn, delegates)
 
-    def plan(self, request: DispatchRequest) -> Plan:
+    def plan(self, request: DispatchRequest) -> Plan[AgentStep]:
         """Priced work may spend what the session has left; detached work, half of that."""
-        authority = self.host.authority()
+        permissions = self.host.authority()
         resting = [name for name, until in self._resting_until.items() if until > time.monotonic()]
-        route = partial(choose_way, self.host, resting=resting)
-        plan = compile_plan(request, self.recipes(), route)
+        route = partial(
+            choose_route,
+            self.host,
+            max_cost_usd=request.max_cost_usd,
+            failover=request.failover,
+            resting=resting,
+        )
+        plan = compile_dispatch(request, self.recipes(), route)
         limits = [request.max_cost_usd] if request.max_cost_usd is not None else []
-        if ceiling := authority.settings.budget.session_ceiling_usd:
-            left = ceiling - authority.spent_usd - self._reserved_usd
+        if ceiling := permissions.settings.budget.session_ceiling_usd:
+            left = ceiling - permissions.spent_usd - self._reserved_usd
             limits.append(left / 2 if request.detach else left)
-        if not (limits and any(step.way.is_priced for step in plan.steps)):
+        if not (limits and any(step.route.is_priced for step in plan.steps)):
             return plan
         if (most := min(limit or 0 for limit in limits)) <= 0:
             raise UsageError("The budget is spent or reserved. Raise budget.sessionCeilingUsd.")
         return replace(plan, ceiling_usd=most)
 
-    def start(self, plan: Plan, origin: Origin, *, detached: bool = False) -> Batch:
+    def start(self, plan: Plan[AgentStep], origin: Origin, *, detached: bool = False) -> Batch:
         for step in plan.steps:
             self._warn(
-                *(f"{why} `{step.recipe.id}` uses {step.way}." for why in step.way.passed_over)
+                *(f"{why} `{step.recipe.id}` uses {step.route}." for why in step.route.skipped)
             )
         batch = Batch(self.host, plan, origin)
         self.batches[batch.id], batch.is_detached = batch, detached
@@ -159,9 +165,7 @@ class Dispatcher:
         seconds = self.host.authority().settings.workers.resilience_cooldown_ms / 1000
         for each in batch.assignments.values():
             recovered = (
-                {each.step.way.route.target}
-                if each.last and each.last.state == "succeeded"
-                else set()
+                {each.step.route.target} if each.last and each.last.state == "succeeded" else set()
             )
             for target in each.failed_targets - recovered:
                 self._resting_until[target] = time.monotonic() + seconds

@@ -7,17 +7,20 @@ from pathlib import Path
 from quire.agent.config import ConfigReloader
 from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.services import SessionServices
+from quire.agent.toolset import ToolFactory
 from quire.core.commands import Answer
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener, warning_once
-from quire.core.process import Launch
+from quire.core.process import Launch, ignore
 from quire.core.text import one_line
+from quire.core.tool import Tool
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes import NodePool
+from quire.extensions.entry_points import packaged_tools
 from quire.models.keys import every_key
-from quire.session.toolset import tool_capabilities
+from quire.session.toolset import built_in_tools, tool_capabilities
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Role, Settings
 from quire.workspace.capture import OutputCapture
@@ -34,7 +37,7 @@ def session_dispatcher(
     assert services.receipt_writer
     journal, tool_env = services.journal, services.tool_env
 
-    def authority() -> ParentPermissions:
+    def permissions() -> ParentPermissions:
         settings, roots = config_source.latest.settings, tool_env.write_roots
         return ParentPermissions(
             settings=settings,
@@ -49,10 +52,10 @@ def session_dispatcher(
             run=journal.view.last_run,
         )
 
-    async def approval(request: ApprovalRequested) -> Answer | None:
+    async def ask_approval(request: ApprovalRequested) -> Answer | None:
         return await services.inbox.approval(request) if services.inbox.attended else None
 
-    async def set_up(command: str, folder: Path) -> None:
+    async def run_setup(command: str, folder: Path) -> None:
         output, runner = OutputCapture(), await tool_env.confined_to(folder)
         if status := await runner.run(Launch(("bash", "-c", command), folder), output):
             said = one_line(tool_env.redact(output.text)[-600:], 600) or "it printed nothing."
@@ -75,20 +78,21 @@ def session_dispatcher(
         root=services.root,
         runner=tool_env.runner,
         prestarted=prestarted,
-        roster=NodePool(services.paths, services.root),
+        pool=NodePool(services.paths, services.root),
         receipt_writer=services.receipt_writer,
         emit=services.events,
         tools=tool_capabilities(warning_once(services.events)),
-        authority=authority,
-        approval=approval,
-        set_up=set_up,
+        command_tools=_command_tools(),
+        authority=permissions,
+        ask_approval=ask_approval,
+        run_setup=run_setup,
         is_guarded=is_guarded,
         redact=tool_env.redact,
         has_sandbox=has_sandbox,
         record=journal.record,
-        tell=services.inbox.post,
-        covering=services.verification.job,
-        changing=tool_env.recording,
+        notify_model=services.inbox.post,
+        track_changes=services.verification.job,
+        record_changes=tool_env.recording,
     )
     return Dispatcher(context)
 
@@ -98,20 +102,25 @@ async def open_dispatcher(
     paths: Paths, root: Path, settings: Settings, api_key: str | None, emit: Listener
 ) -> AsyncIterator[Dispatcher]:
     """Yield a dispatcher for single runs, with no session and nobody to ask."""
-    authority = ParentPermissions(settings, settings.orchestrator, api_key)
+    permissions = ParentPermissions(settings, settings.orchestrator, api_key)
     receipt_writer = ReceiptWriter(paths, emit, lambda: every_key(settings.targets, paths, api_key))
     async with aclosing(Processes(root)) as runner:
-        prestarted, roster = PrestartedWorker(runner, root), NodePool(paths, root)
         context = DispatchContext(
-            paths,
-            root,
-            runner,
-            prestarted,
-            roster,
-            receipt_writer,
-            emit,
-            lambda: authority,
-            tool_capabilities(warning_once(emit)),
+            paths=paths,
+            root=root,
+            runner=runner,
+            prestarted=PrestartedWorker(runner, root),
+            pool=NodePool(paths, root),
+            receipt_writer=receipt_writer,
+            emit=emit,
+            authority=lambda: permissions,
+            tools=tool_capabilities(warning_once(emit)),
+            command_tools=_command_tools(),
         )
         async with aclosing(Dispatcher(context)) as dispatcher:
             yield dispatcher
+
+
+def _command_tools() -> frozenset[str]:
+    tools: list[Tool | ToolFactory] = [*packaged_tools(ignore), *built_in_tools().values()]
+    return frozenset(tool.name for tool in tools if tool.kind == "execute")

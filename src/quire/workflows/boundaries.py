@@ -14,8 +14,7 @@ from quire.receipts.keys import signing_key
 from quire.storage.saving import save
 from quire.workflows.changes import being_written
 from quire.workflows.context import WorkflowContext
-from quire.workflows.contract import allows
-from quire.workflows.graph import WorkflowTask
+from quire.workflows.contract import WorkflowTask, allows
 from quire.workflows.log import WindowJudged, WindowOpened
 from quire.workspace.git import head_commit
 from quire.workspace.snapshots.changes import Changes, FileVersion, PathChange, changes_between
@@ -48,7 +47,7 @@ async def changed_since_death(run: WorkflowContext, window: WindowOpened) -> set
 
 async def judge(run: WorkflowContext, window: WindowOpened, users: Collection[str]) -> WindowJudged:
     """The `users` paths have changed since the run was killed, and are left alone."""
-    tasks = [run.prepared.graph.tasks[name] for name in window.tasks]
+    tasks = [run.prepared.contract.tasks[name] for name in window.tasks]
     allow = [entry for task in tasks for entry in task.work.writes]
     after = present = await run.recorder.snapshot()
     changes: Changes = {}
@@ -70,7 +69,13 @@ async def judge(run: WorkflowContext, window: WindowOpened, users: Collection[st
         left[".git"] = "a commit was made, which may hold the change"
     undone = [path for path in violations if path not in left]
     verdict = BoundaryVerdict(
-        *(run.id, window.window, list(window.tasks), allow, window.head, window.at, now()),
+        run.runner.id,
+        window.window,
+        list(window.tasks),
+        allow,
+        window.head,
+        window.at,
+        now(),
         before=window.before.tree,
         after=after.tree,
         changed_paths=[path for path, c in changes.items() if not c.is_folder][:MAX_LISTED],
@@ -135,7 +140,9 @@ async def _roll_back(run: WorkflowContext, window: WindowOpened, strays: Changes
 def _saved(run: WorkflowContext, verdict: BoundaryVerdict) -> str:
     """A window that is opened again after a resume keeps its earlier verdict too."""
     paths = run.store.paths
-    (folder := paths.write_boundaries / run.id).mkdir(mode=0o700, parents=True, exist_ok=True)
+    (folder := paths.write_boundaries / run.runner.id).mkdir(
+        mode=0o700, parents=True, exist_ok=True
+    )
     files = (folder / f"{verdict.window}{f'.{n}' if n > 1 else ''}.json" for n in count(1))
     save(file := next(f for f in files if not f.exists()), sign(verdict, signing_key(paths))[0])
     return str(file)

@@ -1,6 +1,7 @@
 """The steps of a contract that are a command. Each is sandboxed, and is a run with a receipt."""
 
 import hashlib
+import json
 import os
 import shlex
 import time
@@ -23,26 +24,27 @@ from quire.core.records import Record, now
 from quire.core.text import listed, one_line
 from quire.core.tool import CheckEvidence, ToolResult
 from quire.core.work import LOCAL, RunJudgement, WorkerOutcome
+from quire.dispatch.assignment import unless_cancelled
+from quire.dispatch.attempt import closing_entry
 from quire.dispatch.lazy import runner_on_node
 from quire.dispatch.link import NodeConnection
 from quire.dispatch.nodes import NodeRunner, node_named, placement_of
-from quire.dispatch.scheduler import unless
-from quire.dispatch.settling import closing_entry
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.project.diagnosis import diagnose
 from quire.project.empty_runs import ran_no_tests
-from quire.workflows.briefs import code_report
 from quire.workflows.context import WorkflowContext
-from quire.workflows.graph import WorkflowTask
+from quire.workflows.contract import WorkflowTask
 from quire.workflows.log import State, TaskAttempted, TaskEnded
 from quire.workflows.prepared import is_test
 from quire.workflows.registry import RegisteredCommand
 from quire.workspace.capture import KEPT_AT_EACH_END, OutputCapture
 from quire.workspace.jobs import ending
 
-TIMED_OUT, NOT_STARTED = 124, 127
+TIMED_OUT = 124
+NOT_STARTED = 127
+MAX_EXCERPT = 8_000
 
 _PASSED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "AI_AGENT")
 
@@ -86,37 +88,43 @@ class CodeStep:
         report: Callable[[CodeRecord], object],
     ) -> None:
         self._run, self._task, self._command, self._report = run, task, command, report
-        self._host, self._name = run.dispatcher.host, task.work.command.lower()
-        self._node, self._output = run.prepared.node_of(task, run.dispatcher), OutputCapture()
+        self._context, self._name = run.runner.context, task.work.command.lower()
+        self._node, self._output = run.prepared.node_of(task, run.runner.context), OutputCapture()
         self._wording = f"{self._name}: {run.prepared.wording(self._name)}"
         self._effect = Runs(
             shlex.join(command.argv),
-            str(self._host.root / command.cwd),
+            str(self._context.root / command.cwd),
             routine=True,
             node=self._node,
         )
 
     async def perform(self) -> TaskEnded:
-        host, settings = self._host, self._host.authority().settings
-        asked = self._run.commission(self._task, self._name, "command", self._wording)
+        context, settings = self._context, self._context.authority().settings
+        asked = self._run.runner.work_order(
+            self._task.id,
+            self._name,
+            "command",
+            self._wording,
+            self._run.progress.subjects(self._task),
+        )
         asked = replace(asked, node=placement_of(node_named(settings.fleet, self._node or LOCAL)))
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(
-                self._run.slots.lease(asked.assignment, lambda _: LOCAL)
+                self._run.runner.slots.lease(asked.assignment, lambda _: LOCAL)
             )
-            path = SessionStore(host.paths.sessions).create(host.root, for_worker=True)
-            journal = Journal(stack.enter_context(closing(Ledger(path))), host.emit)
-            entry = opening_entry(host.root, ModelInfo("", "", 0, 0), settings, None, asked)
-            host.receipt_writer.open(journal.ledger, journal.record(entry))
+            path = SessionStore(context.paths.sessions).create(context.root, for_worker=True)
+            journal = Journal(stack.enter_context(closing(Ledger(path))), context.emit)
+            entry = opening_entry(context.root, ModelInfo("", "", 0, 0), settings, None, asked)
+            context.receipt_writer.open(journal.ledger, journal.record(entry))
             run_id = entry.run
-            stack.push_async_callback(host.receipt_writer.seal, run_id)
+            stack.push_async_callback(context.receipt_writer.seal, run_id)
             self._run.record(TaskAttempted(self._task.id, run_id, journal.ledger.header.id))
             tool_env = ToolEnvironment(
-                host.root,
-                host.paths,
+                context.root,
+                context.paths,
                 settings,
                 journal,
-                host.runner,
+                context.runner,
                 covered=True,
                 on_node=runner_on_node,
             )
@@ -124,26 +132,33 @@ class CodeStep:
             await tool_env.begin_turn(self._wording)
             end, report = await self._recorded(run_id, tool_env, journal)
         state: State = "succeeded" if end.outcome == "succeeded" else "failed"
-        if state == "failed" and self._run.stopping.is_set():
+        if state == "failed" and self._run.runner.cancelled.is_set():
             state = "canceled"
-        elif state == "failed" and end.has_verdict and self._task.duty == "check":
+        elif state == "failed" and end.has_verdict and self._task.part == "check":
             state = "rejected"
         return TaskEnded(
-            self._task.id, state, report, end.why or "", run_id, host.receipt_writer.digest(run_id)
+            self._task.id,
+            state,
+            report,
+            end.why or "",
+            run_id,
+            context.receipt_writer.digest(run_id),
         )
 
     async def _recorded(
         self, run_id: str, tool_env: ToolEnvironment, journal: Journal
     ) -> tuple[_End, str]:
         """Run it, and write the rest of its ledger."""
-        finish, began = VerificationTracker(tool_env, journal), (now(), time.monotonic())
+        verification = VerificationTracker(tool_env, journal)
+        started_at = now()
+        started = time.monotonic()
         async with tool_env.open_call([self._effect], unsandboxed=False) as place:
             end = await self._ended(place)
         output = tool_env.redact(self._output.text)
         end = replace(end, why=end.why and tool_env.redact(end.why))
-        record = self._logged(run_id, end, output.encode(), *began)
+        record = self._logged(run_id, end, output.encode(), started_at, started)
         passed, details = end.outcome == "succeeded", {"exitCode": end.status, "codeStep": record}
-        report = code_report(self._name, passed, end.status, output, record.artifact_paths[0])
+        report = _code_report(self._name, passed, end.status, output, record.artifact_paths[0])
         result = tool_env.annotate(ToolResult(report, details=details), place)
         journal.record(
             entries.ToolReturned(
@@ -155,13 +170,13 @@ class CodeStep:
             )
         )
         if end.has_verdict and is_test(self._name, self._command) and not ran_no_tests(output):
-            await finish.add_check(
+            await verification.add_check(
                 CheckEvidence(
                     f"{self._name}: {self._effect.command}", passed, exit_code=end.status
                 ),
                 place.start,
             )
-        link, review = _link_of(place), await finish.state()
+        link, review = _link_of(place), await verification.state()
         settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
         if link:
             settlement = replace(settlement, attestation=link.attestation, slurm_job=link.job)
@@ -175,14 +190,22 @@ class CodeStep:
         command = self._command
         launch = Launch(command.argv, Path(self._effect.path), command.timeout_ms / 1000, self._env)
         try:
-            status = await unless(self._run.stopping, place.runner.run(launch, self._output))
+            status = await unless_cancelled(
+                self._run.runner.cancelled, place.runner.run(launch, self._output)
+            )
         except TimeoutError:
             return _End(TIMED_OUT, "timed_out", f"stopped after {launch.timeout:g} s", True)
         except OSError as error:
             return _End(NOT_STARTED, "spawn_failed", explain(error))
         except QuireError as error:
             cause = link.cause if (link := _link_of(place)) else None
-            outcome = "canceled" if self._run.stopping.is_set() else cause[0] if cause else "failed"
+            outcome = (
+                "canceled"
+                if self._run.runner.cancelled.is_set()
+                else cause[0]
+                if cause
+                else "failed"
+            )
             return _End(NOT_STARTED, outcome, str(error))
         last = one_line(self._output.text.strip().rpartition("\n")[2], 200)
         if status and last.startswith(("bwrap: execvp", "bwrap: Can't chdir")):
@@ -204,11 +227,17 @@ class CodeStep:
 
     def _logged(self, run_id: str, end: _End, text: bytes, at: str, since: float) -> CodeRecord:
         command = self._command
-        log = self._host.paths.code_steps / self._run.id / f"{self._task.id}.{run_id}.log"
+        log = self._context.paths.code_steps / self._run.runner.id / f"{self._task.id}.{run_id}.log"
         log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         log.write_bytes(text)
         return CodeRecord(
-            *(1, run_id, self._task.id, self._name, command.argv, self._effect.path, command.env),
+            version=1,
+            run_id=run_id,
+            step_id=self._task.id,
+            command_id=self._name,
+            argv=command.argv,
+            cwd=self._effect.path,
+            env_names=command.env,
             timeout_ms=command.timeout_ms,
             node=self._node or LOCAL,
             started_at=at,
@@ -225,3 +254,10 @@ class CodeStep:
 
 def _link_of(place: CallEnvironment) -> NodeConnection | None:
     return place.remote.link if isinstance(place.remote, NodeRunner) else None
+
+
+def _code_report(command: str, passed: bool, status: int, output: str, log: str) -> str:
+    """The end of the output comes last, as it is, for a model to read."""
+    checks = [{"name": command, "passed": passed, "evidence": f"exit {status}"}]
+    facts = {"passed": passed, "exitCode": status, "checks": checks, "artifactPaths": [log]}
+    return f"{json.dumps(facts)}\n{output[-MAX_EXCERPT:]}"

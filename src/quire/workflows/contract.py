@@ -1,17 +1,23 @@
 """A fleet contract: a Markdown file whose front matter has steps and whose body is their task."""
 
+import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
+from graphlib import CycleError, TopologicalSorter
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from quire.core.errors import UsageError
-from quire.core.records import Record
-from quire.core.schema import MisfitError, fit, schema_of, validated
+from quire.core.records import Record, to_json
+from quire.core.schema import MisfitError, checked, fit, schema_of, validated
 from quire.core.text import did_you_mean, listed, one_line
+from quire.dispatch.plan import Plan, PlanStep
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import Positive, Section
 from quire.storage.documents import read_front_matter
@@ -68,12 +74,34 @@ class ContractHeader(Section, frozen=True):
     budget_usd: Annotated[float, Meta(gt=0)] | None = None
 
 
+class WorkflowTask(PlanStep, frozen=True, kw_only=True):
+    """A step of a contract's plan: a declared step, or one check or repair of a loop."""
+
+    step: DeclaredStep
+    work: StepWork
+    part: Literal["step", "check", "repair"] = "step"
+    number: int = 0
+    """The round of the loop, from 1."""
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it waits for the step's dependencies, and not for the loop's last round."""
+        return self.part != "repair" and self.number <= 1
+
+
 class FleetContract(Record, frozen=True):
+    """A valid contract. `tasks` has its steps in order, with each loop unrolled."""
+
     name: str
     path: Path
     terms: ContractHeader
     steps: dict[str, DeclaredStep]
+    tasks: dict[str, WorkflowTask]
     body: str
+
+    @property
+    def loops(self) -> list[str]:
+        return [name for name, step in self.steps.items() if step.kind == "loop"]
 
     @property
     def has_boundaries(self) -> bool:
@@ -92,8 +120,31 @@ class FleetContract(Record, frozen=True):
     def variables(self) -> list[str]:
         return _VARIABLE.findall(self.body)
 
+    def compile(self, body: str) -> Plan[WorkflowTask]:
+        """Return the plan for a body whose variables are filled in."""
+        terms = self.terms
+        widest = max(Counter(task.wave for task in self.tasks.values()).values())
+        return Plan(
+            topology="fleet",
+            steps=tuple(self.tasks.values()),
+            # Logs of runs store this hash, so what goes into it must not change.
+            digest=hashlib.sha256(to_json((terms.steps, terms.on_failure, body))).hexdigest(),
+            width=min(terms.max_workers, widest),
+        )
+
     def fault(self, step: str, text: object) -> UsageError:
         return _fault(self.path, step, text)
+
+
+def ancestors(steps: Mapping[str, DeclaredStep], step: DeclaredStep) -> list[str]:
+    """Return the ids of all the steps that one depends on, directly or not."""
+    found: dict[str, None] = {}
+    pending = list(step.dependencies)
+    while pending:
+        if (name := pending.pop()) not in found:
+            found[name] = None
+            pending += steps[name].dependencies
+    return list(found)
 
 
 def allows(writes: Sequence[str], path: str) -> bool:
@@ -117,9 +168,7 @@ def find_contract(root: Path, name: str) -> FleetContract:
 def read_contract(path: Path) -> FleetContract:
     values, body = read_front_matter(path, "the task", newest=NEWEST_VERSION)
     try:
-        terms: ContractHeader = validated(
-            fit(values, _schema(ContractHeader), convert=False), ContractHeader
-        )
+        terms = checked(values, ContractHeader)
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
     steps: dict[str, DeclaredStep] = {}
@@ -131,7 +180,7 @@ def read_contract(path: Path) -> FleetContract:
                 raise MisfitError("`id` is also that of an earlier step. Rename one.")
         except MisfitError as error:
             raise _fault(path, str(keys.get("id", f"number {number}")), error) from None
-    return FleetContract(path.stem.lower(), path, terms, steps, body)
+    return FleetContract(path.stem.lower(), path, terms, steps, _expand(path, steps), body)
 
 
 def _fault(path: Path, step: str, text: object) -> UsageError:
@@ -172,3 +221,57 @@ def _faults(work: StepWork, keys: Mapping[str, object], prefix: str, version: in
     for entry in work.writes:
         if re.search(r"[][*?\\]", entry) or {"", ".", ".."} & {*entry.removesuffix("/").split("/")}:
             yield f"writes` cannot have `{entry}`. Name a file or a `folder/` within the project."
+
+
+def _expand(path: Path, steps: Mapping[str, DeclaredStep]) -> dict[str, WorkflowTask]:
+    """Order the steps, unroll the loops and give each task its wave.
+
+    A wave has at most one task with `writes`, so that it is known which task made a change.
+    """
+    tasks: dict[str, WorkflowTask] = {}
+    last_task: dict[str, str] = {}
+    waves_with_a_writer: set[int] = set()
+    for step in _in_order(path, steps):
+        after = tuple(last_task[name] for name in step.dependencies)
+        for task in _unroll(step):
+            if task.id in tasks:
+                raise _fault(path, task.id, "`id` is one that a loop makes. Rename it.")
+            wave = max((tasks[name].wave + 1 for name in after), default=0)
+            if task.work.writes:
+                wave = next(n for n in count(wave) if n not in waves_with_a_writer)
+                waves_with_a_writer.add(wave)
+            tasks[task.id] = replace(task, after=after, wave=wave)
+            last_task[step.id] = task.id
+            after = (task.id,)
+        for name in step.commit_from:
+            if name not in ancestors(steps, step) or steps[name].kind == "code":
+                why = f"`commitFrom` has `{name}`. Name agent steps or loops that it depends on."
+                raise _fault(path, step.id, why)
+    return tasks
+
+
+def _in_order(path: Path, steps: Mapping[str, DeclaredStep]) -> Iterator[DeclaredStep]:
+    for step in steps.values():
+        for name in (name for name in step.dependencies if name not in steps):
+            why = f"`dependencies` has `{name}`, which is no step. {did_you_mean(name, steps)}"
+            raise _fault(path, step.id, why)
+    sorter = TopologicalSorter(dict.fromkeys(steps, ()))
+    for step in steps.values():
+        sorter.add(step.id, *step.dependencies)
+    try:
+        yield from map(steps.__getitem__, sorter.static_order())
+    except CycleError as error:
+        circle = error.args[1]
+        why = f"`dependencies` go in a circle: {' → '.join(circle)}. Remove one."
+        raise _fault(path, circle[0], why) from None
+
+
+def _unroll(step: DeclaredStep) -> Iterator[WorkflowTask]:
+    if step.kind != "loop":
+        yield WorkflowTask(id=step.id, step=step, work=step)
+        return
+    for number in range(1, step.max_attempts + 1):
+        task = partial(WorkflowTask, step=step, number=number)
+        yield task(id=f"{step.id}.check.{number}", work=step.check, part="check")
+        if number < step.max_attempts:
+            yield task(id=f"{step.id}.repair.{number}", work=step.repair, part="repair")

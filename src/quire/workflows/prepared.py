@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError, ToolError, UsageError
 from quire.core.text import did_you_mean, dollars
 from quire.core.work import LOCAL, Role
-from quire.dispatch.dispatcher import Dispatcher
+from quire.dispatch.context import DispatchContext
 from quire.dispatch.nodes import node_named
-from quire.dispatch.plan import PlanStep, fitted, role_of
+from quire.dispatch.plan import AgentStep, Plan, narrow_recipe, role_of
 from quire.dispatch.recipes import Recipes
 from quire.dispatch.request import WorkerTask
-from quire.dispatch.routing import RouteRequest, choose_way
+from quire.dispatch.routing import choose_route
 from quire.project.plans import plan_for
 from quire.project.validation.keeper import PinnedContract
 from quire.safety.routine import is_check
@@ -25,8 +25,7 @@ from quire.settings.schema import Settings
 from quire.settings.trust import is_trusted
 from quire.tools.verify import TIMEOUT_MS
 from quire.workflows import registry
-from quire.workflows.contract import DeclaredStep, FleetContract, StepWork
-from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.contract import DeclaredStep, FleetContract, StepWork, WorkflowTask
 from quire.workflows.registry import RegisteredCommand
 from quire.workspace.git import git_folder
 
@@ -59,8 +58,8 @@ class PreparedWorkflow:
         settings: Settings,
     ) -> None:
         self._paths, self._root, self._recipes = paths, root, recipes
-        self.graph = WorkflowGraph(contract)
-        has_code = any(task.work.kind == "code" for task in self.graph.tasks.values())
+        self.contract = contract
+        has_code = any(task.work.kind == "code" for task in self.contract.tasks.values())
         self._registered = registry.read_registry(root) if has_code else {}
         self._is_trusted = is_trusted(paths, root)
         budget, ceiling = contract.terms.budget_usd, settings.budget.session_ceiling_usd
@@ -111,61 +110,67 @@ class PreparedWorkflow:
         command = self.command(name)
         return command.description if self.is_built_in(name) else shlex.join(command.argv)
 
-    def node_of(self, task: WorkflowTask, dispatcher: Dispatcher) -> str | None:
+    def node_of(self, task: WorkflowTask, context: DispatchContext) -> str | None:
         """Return the node of a code step, or None for this machine."""
-        fleet, work = dispatcher.host.authority().settings.fleet, task.work
+        fleet, work = context.authority().settings.fleet, task.work
         command = self.command(work.command)
         usual = (
-            fleet.checks_node if task.duty == "check" or is_test(work.command, command) else None
+            fleet.checks_node if task.part == "check" or is_test(work.command, command) else None
         )
         name = work.node or command.node or usual or LOCAL
-        node = dispatcher.host.roster.require_online(fleet, name)
+        node = context.pool.require_online(fleet, name)
         return node.id if node else None
 
-    def agent_step(self, task: WorkflowTask, dispatcher: Dispatcher, text: str) -> PlanStep:
-        work, worker_task = task.work, WorkerTask(text, task.work.agent)
-        recipe = fitted(self._recipes, worker_task, "review" if task.duty == "check" else "work")
-        if work.scope == "readonly":
-            recipe = replace(recipe, tools=self._recipes.reading_tools(recipe))
-        route_request = RouteRequest(
-            max_cost_usd=self.graph.contract.terms.budget_usd, node=work.node
+    def agent_step(self, task: WorkflowTask, context: DispatchContext, body: str) -> AgentStep:
+        """Choose the recipe and the route of an agent's task, by how the nodes stand now."""
+        worker_task = WorkerTask(body, task.work.agent)
+        recipe = narrow_recipe(
+            self._recipes, worker_task, "review" if task.part == "check" else "work"
         )
-        role = _ROLES.get(task.duty) or role_of(recipe)
-        return PlanStep(
-            task.id,
-            "work",
-            role,
-            recipe,
-            choose_way(dispatcher.host, recipe.id, route_request),
-            worker_task,
-            only_looks=self._recipes.reading_tools(recipe) == recipe.tools,
+        reading_tools = self._recipes.reading_tools(recipe)
+        if task.work.scope == "readonly":
+            recipe = replace(recipe, tools=reading_tools)
+        worker_task = replace(worker_task, node=task.work.node)
+        budget = self.contract.terms.budget_usd
+        return AgentStep(
+            id=task.id,
+            kind="work",
+            role=_ROLES.get(task.part) or role_of(recipe),
+            recipe=recipe,
+            route=choose_route(context, recipe.id, worker_task, max_cost_usd=budget),
+            worker_task=worker_task,
+            is_read_only=reading_tools == recipe.tools,
         )
 
-    def is_all_queued(self, dispatcher: Dispatcher) -> bool:
-        agents = (task for task in self.graph.tasks.values() if task.work.kind == "agent")
-        queued = {
-            self.agent_step(task, dispatcher, "").way.node_candidates.is_queued for task in agents
-        }
-        return queued == {True}
+    def plan(self, context: DispatchContext, body: str) -> Plan[WorkflowTask]:
+        """Return the contract's plan, with what this project's settings add to it."""
+        agents = (task for task in self.contract.tasks.values() if task.work.kind == "agent")
+        routes = [self.agent_step(task, context, body).route for task in agents]
+        session_ceiling = context.authority().settings.budget.session_ceiling_usd
+        return replace(
+            self.contract.compile(body),
+            is_queued=bool(routes) and all(route.node_candidates.is_queued for route in routes),
+            ceiling_usd=self.contract.terms.budget_usd or session_ceiling or None,
+        )
 
-    def describe(self, dispatcher: Dispatcher) -> dict[str, str]:
+    def describe(self, context: DispatchContext) -> dict[str, str]:
         """Say what each task would run, and where. This tries the routes and nodes too."""
-        contract, settings = self.graph.contract, dispatcher.host.authority().settings
+        contract, settings = self.contract, context.authority().settings
         described = {}
-        for task in self.graph.tasks.values():
+        for task in self.contract.tasks.values():
             try:
                 if task.work.scope == "workspace" and settings.autonomy == "read-only":
                     raise UsageError("`scope` is workspace, and autonomy is read-only.")
-                described[task.id] = self._description(task, dispatcher)
+                described[task.id] = self._description(task, context)
             except QuireError as error:
                 raise contract.fault(task.step.id, error) from None
         return described
 
-    def _description(self, task: WorkflowTask, dispatcher: Dispatcher) -> str:
+    def _description(self, task: WorkflowTask, context: DispatchContext) -> str:
         if task.work.kind == "agent":
-            step = self.agent_step(task, dispatcher, "")
-            return f"{step.recipe.id} on {step.way}"
-        words, node = self.wording(task.work.command), self.node_of(task, dispatcher)
+            step = self.agent_step(task, context, "")
+            return f"{step.recipe.id} on {step.route}"
+        words, node = self.wording(task.work.command), self.node_of(task, context)
         return f"{task.work.command}: {words}" + (f" (node {node})" if node else "")
 
     def _check_writes(self, work: StepWork) -> None:

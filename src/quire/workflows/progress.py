@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from quire.core.records import Record
-from quire.workflows import log as journal
-from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows import log
+from quire.workflows.contract import FleetContract, WorkflowTask
 from quire.workflows.log import State, TaskEnded
 
 _NOT_RUN = ("skipped", "unneeded")
@@ -24,41 +24,44 @@ class LoopEnd(Record, frozen=True):
 class WorkflowProgress:
     """On resuming, what was cut short is done again and, after a failed run, what failed."""
 
-    def __init__(self, graph: WorkflowGraph, lines: Iterable[journal.Line] = ()) -> None:
-        self._graph = graph
+    def __init__(self, contract: FleetContract, lines: Iterable[log.Line] = ()) -> None:
+        self.contract = contract
+        self._tasks_of: dict[str, list[str]] = {}
+        for task in contract.tasks.values():
+            self._tasks_of.setdefault(task.step.id, []).append(task.id)
         self.ended: dict[str, TaskEnded] = {}
-        self.verdicts: list[journal.WindowJudged] = []
-        self.attempts: list[journal.TaskAttempted] = []
-        self.window: journal.WindowOpened | None = None
+        self.verdicts: list[log.WindowJudged] = []
+        self.attempts: list[log.TaskAttempted] = []
+        self.window: log.WindowOpened | None = None
         self.has_failed = self.is_resumed = self._is_closed = False
         for line in lines:
             self.advance(line)
 
-    def advance(self, line: journal.Line) -> None:
+    def advance(self, line: log.Line) -> None:
         match line:
-            case journal.TaskAttempted():
+            case log.TaskAttempted():
                 self.attempts.append(line)
             case TaskEnded():
                 self.ended[line.task] = line
                 self.has_failed |= self._is_failure(line)
-            case journal.WindowOpened():
+            case log.WindowOpened():
                 self.window = line
-            case journal.WindowJudged():
+            case log.WindowJudged():
                 self.window = None
                 self.verdicts.append(line)
                 for name in line.failed_step_ids:
                     ended = self.ended.get(name) or TaskEnded(name, "failed")
                     self.advance(replace(ended, state="failed", is_violation=True))
-            case journal.RunClosed():
+            case log.RunClosed():
                 self._is_closed = True
-            case journal.RunResumed():
+            case log.RunResumed():
                 self.ended = {name: e for name, e in self.ended.items() if self._stands(e)}
                 self.has_failed = any(map(self._is_failure, self.ended.values()))
                 self._is_closed, self.is_resumed = False, True
 
     @property
     def has_succeeded(self) -> bool:
-        states = map(self._state, self._graph.tasks)
+        states = map(self._state, self.contract.tasks)
         return not self.has_failed and all(
             s in ("succeeded", "rejected", "unneeded") for s in states
         )
@@ -69,15 +72,15 @@ class WorkflowProgress:
             is_due = all(map(self._lets_on, task.step.dependencies))
         else:
             before = self._state(task.after[0])
-            if before == "unneeded" or (task.duty, before) == ("repair", "succeeded"):
+            if before == "unneeded" or (task.part, before) == ("repair", "succeeded"):
                 return "unneeded"
-            is_due = before == ("rejected" if task.duty == "repair" else "succeeded")
-        is_halted = self.has_failed and self._graph.contract.terms.on_failure == "stop"
+            is_due = before == ("rejected" if task.part == "repair" else "succeeded")
+        is_halted = self.has_failed and self.contract.terms.on_failure == "stop"
         return None if is_due and not is_halted else "skipped"
 
     def ran(self, step: str) -> list[TaskEnded]:
         """Return what has been run of a step, the latest first."""
-        every = (self.ended.get(task.id) for task in reversed(self._graph.of_step[step]))
+        every = map(self.ended.get, reversed(self._tasks_of[step]))
         return [ended for ended in every if ended and ended.state not in _NOT_RUN]
 
     def inputs(self, task: WorkflowTask) -> list[TaskEnded]:
@@ -86,13 +89,17 @@ class WorkflowProgress:
             return [self.ended[task.after[0]]]
         return [ended for name in task.step.dependencies for ended in self.ran(name)[:1]]
 
+    def subjects(self, task: WorkflowTask) -> dict[str, str]:
+        """Return the runs that a task is told of, each with the digest of its receipt."""
+        return {each.run: each.digest for each in self.inputs(task) if each.run and each.digest}
+
     def loop_end(self, loop: str) -> LoopEnd:
         ran = self.ran(loop)
-        checks = sum(self._graph.tasks[ended.task].duty == "check" for ended in ran)
+        checks = sum(self.contract.tasks[ended.task].part == "check" for ended in ran)
         counts, last = (checks, len(ran) - checks), ran[0] if ran else None
         if last is None:
             return LoopEnd(loop, False, *counts, "loop_not_reached")
-        if last.state == "succeeded" and self._graph.tasks[last.task].duty == "check":
+        if last.state == "succeeded" and self.contract.tasks[last.task].part == "check":
             return LoopEnd(loop, True, *counts, "resolved")
         is_spent = last.state == "rejected" and self._is_failure(last)
         return LoopEnd(
@@ -100,21 +107,21 @@ class WorkflowProgress:
         )
 
     def in_state(self, state: State) -> list[str]:
-        return [name for name in self._graph.tasks if self._state(name) == state]
+        return [name for name in self.contract.tasks if self._state(name) == state]
 
     def _state(self, task: str) -> State | None:
         return self.ended[task].state if task in self.ended else None
 
     def _lets_on(self, step: str) -> bool:
         """A command that failed has still made a report, which the steps after it can use."""
-        if (kind := self._graph.contract.steps[step].kind) == "loop":
+        if (kind := self.contract.steps[step].kind) == "loop":
             return self.loop_end(step).resolved
         ended = self.ended[step]
         has_report = (kind, ended.state, ended.is_violation) == ("code", "failed", False)
         return ended.state == "succeeded" or has_report
 
     def _is_failure(self, ended: TaskEnded) -> bool:
-        task = self._graph.tasks[ended.task]
+        task = self.contract.tasks[ended.task]
         is_last = task.number == task.step.max_attempts
         return ended.state == "failed" or (ended.state == "rejected" and is_last)
 

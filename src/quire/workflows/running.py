@@ -1,34 +1,30 @@
 """One run of a contract, new or resumed, from its slots to its summary."""
 
-import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing, closing
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, closing
 
 from msgspec import to_builtins
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.dispatch.dispatcher import Dispatcher
-from quire.dispatch.reservation import Reservation
-from quire.dispatch.scheduler import unless
-from quire.receipts.archive import RunArchive
-from quire.workflows import boundaries
-from quire.workflows import log as journal
+from quire.dispatch.context import DispatchContext
+from quire.dispatch.runner import PlanRunner
+from quire.workflows import boundaries, log
 from quire.workflows.agent_steps import AgentSteps
 from quire.workflows.changes import take_over
 from quire.workflows.code_steps import CodeRecord, CodeStep
 from quire.workflows.commit_steps import commit_step, warn_of_uncommitted
 from quire.workflows.context import WorkflowContext
-from quire.workflows.graph import WorkflowTask
+from quire.workflows.contract import WorkflowTask
+from quire.workflows.driver import ContractDriver
 from quire.workflows.prepared import PreparedWorkflow
 from quire.workflows.progress import LoopEnd, WorkflowProgress
 from quire.workflows.registry import MESSAGE
-from quire.workflows.runner import WorkflowRunner
 from quire.workspace.snapshots.recorder import ChangeRecorder
-from quire.workspace.snapshots.store import SnapshotStore
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore
 
-Report = Callable[[WorkflowTask | CodeRecord | journal.Line], object]
+Report = Callable[[WorkflowTask | CodeRecord | log.Line], object]
 """It is given each task as it starts, each command's record, and each line of the journal."""
 
 
@@ -54,72 +50,87 @@ class FleetRun:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        context: DispatchContext,
         prepared: PreparedWorkflow,
         variables: Mapping[str, str],
         resumed: str | None,
     ) -> None:
-        self._dispatcher, self._prepared, self._variables = dispatcher, prepared, dict(variables)
-        self._body = prepared.graph.contract.task(variables)
+        """Raise `UsageError` if a variable is missing, or a task has no route or no node."""
+        self._context = context
+        self._prepared = prepared
+        self._variables = dict(variables)
+        self._body = prepared.contract.task(variables)
+        self.descriptions = prepared.describe(context)
         self.id = resumed or f"fleet-{os.urandom(6).hex()}"
-        self.plan = prepared.graph.digest(self._body)
-        self._stopping, self._is_interrupted = asyncio.Event(), False
+        self.plan = prepared.plan(context, self._body)
+        self._runner = PlanRunner(context, self.plan, "user", self.id)
+        self._is_interrupted = False
 
     def interrupt(self) -> None:
         self._is_interrupted = True
-        self._stopping.set()
+        self._runner.cancel()
 
     async def complete(self, report: Report) -> WorkflowSummary:
-        host, graph = self._dispatcher.host, self._prepared.graph
-        settings, name = host.authority().settings, graph.contract.name
-        is_queued = self._prepared.is_all_queued(self._dispatcher)
-        slots = Reservation(host.paths, settings, "user", graph.width, is_queued)
-        store = SnapshotStore(host.paths, host.root, host.runner, settings.undo)
-        recorder = ChangeRecorder(store, self.id, f"fleet {name}: {self._body}", host.emit)
-        async with AsyncExitStack() as stack:
-            await unless(self._stopping, stack.enter_async_context(slots.held()))
-            book = stack.enter_context(closing(journal.WorkflowLog(host.paths, self.id)))
-            begun = next(
-                (line for line in book.earlier if isinstance(line, journal.RunBegun)), None
-            )
-            if begun and begun.plan != self.plan:
+        async with self._runner.hold_slots(), self._open(report) as run:
+            if not run.progress.is_resumed:
+                await warn_of_uncommitted(run)
+            executor = _ProjectExecutor(run, report)
+            driver = ContractDriver(self._runner, run.progress, executor, run.record)
+            await driver.run()
+            if not self._is_interrupted:
+                run.record(log.RunClosed(run.progress.has_succeeded))
+        return _summary(run, list(driver.revalidated), executor.agents.spent_usd)
+
+    @asynccontextmanager
+    async def _open(self, report: Report) -> AsyncIterator[WorkflowContext]:
+        """Open the run's log, take over from any earlier process, and watch the project."""
+        context = self._context
+        contract = self._prepared.contract
+        limits = context.authority().settings.undo
+        store = SnapshotStore(context.paths, context.root, context.runner, limits)
+        label = f"fleet {contract.name}: {self._body}"
+        with closing(log.WorkflowLog(context.paths, self.id)) as run_log:
+            header = next((e for e in run_log.earlier if isinstance(e, log.RunBegun)), None)
+            if header and header.plan != self.plan.digest:
                 raise UsageError(
                     f"The steps or the task have changed since {self.id} began. Start a new run."
                 )
-            await take_over(store, self.id, progress := WorkflowProgress(graph, book.earlier))
-            await stack.enter_async_context(aclosing(recorder))
-            start = await stack.enter_async_context(recorder.watching())
-            own = journal.FORMAT_VERSION, name, str(host.root), self.plan, self._variables, start
-            begun = begun or journal.RunBegun(*own)
+            progress = WorkflowProgress(contract, run_log.earlier)
+            await take_over(store, self.id, progress)
 
-            def record(line: journal.Line) -> None:
-                book.append(line)
+            def record(line: log.Line) -> None:
+                run_log.append(line)
                 progress.advance(line)
                 report(line)
 
-            record(journal.RunResumed() if book.earlier else begun)
-            run = WorkflowContext(
-                *(self.id, begun, self._body, self._prepared, progress, record),
-                *(self._dispatcher, slots, store, recorder, self._stopping),
-            )
-            if not progress.is_resumed:
-                await warn_of_uncommitted(run)
-            stage = _Stage(run, report)
-            workflow_runner = WorkflowRunner(graph, progress, stage, record, self._stopping)
-            await workflow_runner.run(slots.width)
-            if not self._is_interrupted:
-                record(journal.RunClosed(progress.has_succeeded))
-        return _summary(run, list(workflow_runner.revalidated), stage.agents.spent_usd)
+            recorder = ChangeRecorder(store, self.id, label, context.emit)
+            async with aclosing(recorder), recorder.watching() as start:
+                record(log.RunResumed() if run_log.earlier else self._header(start))
+                yield WorkflowContext(
+                    self._runner, self._prepared, self._body, progress, record, store, recorder
+                )
+
+    def _header(self, start: Snapshot) -> log.RunBegun:
+        return log.RunBegun(
+            version=log.FORMAT_VERSION,
+            fleet=self._prepared.contract.name,
+            project=str(self._context.root),
+            plan=self.plan.digest,
+            variables=self._variables,
+            start=start,
+        )
 
 
-class _Stage:
+class _ProjectExecutor:
+    """The `TaskExecutor` that runs real workers and commands, and takes real snapshots."""
+
     def __init__(self, run: WorkflowContext, report: Report) -> None:
-        self._run, self._report, self._left_open = run, report, run.progress.window
-        earlier = {attempt.run for attempt in run.progress.attempts}
-        rows = RunArchive(run.store.paths).sealed() if earlier else []
-        self.agents = AgentSteps(run, sum(r.cost_usd or 0 for r in rows if r.run_id in earlier))
+        self._run = run
+        self._report = report
+        self._left_open = run.progress.window
+        self.agents = AgentSteps(run)
 
-    async def perform(self, task: WorkflowTask) -> journal.TaskEnded:
+    async def perform(self, task: WorkflowTask) -> log.TaskEnded:
         run = self._run
         self._report(task)
         if task.work.kind == "agent":
@@ -131,10 +142,10 @@ class _Stage:
     async def tree(self) -> str:
         return (await self._run.recorder.snapshot()).tree
 
-    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> journal.WindowOpened:
+    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> log.WindowOpened:
         return await boundaries.open_window(self._run, name, tasks)
 
-    async def judge(self, window: journal.WindowOpened) -> journal.WindowJudged:
+    async def judge(self, window: log.WindowOpened) -> log.WindowJudged:
         is_old = window is self._left_open
         users = await boundaries.changed_since_death(self._run, window) if is_old else ()
         return await boundaries.judge(self._run, window, users)
@@ -142,11 +153,11 @@ class _Stage:
 
 def _summary(run: WorkflowContext, revalidated: list[str], spent_usd: float) -> WorkflowSummary:
     progress = run.progress
-    loops = [progress.loop_end(name) for name in run.prepared.graph.loops]
+    loops = [progress.loop_end(name) for name in run.prepared.contract.loops]
     return WorkflowSummary(
-        fleet=run.begun.fleet,
-        root_id=run.id,
-        plan_hash=run.begun.plan,
+        fleet=run.prepared.contract.name,
+        root_id=run.runner.id,
+        plan_hash=run.runner.plan.digest,
         succeeded=progress.has_succeeded,
         cost_usd=spent_usd,
         loops=loops,

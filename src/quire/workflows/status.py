@@ -29,7 +29,7 @@ def admission_state(book: SlotTable) -> Json:
     )
 
 
-def fleet_status(paths: Paths, settings: Settings, roster: NodePool) -> Json:
+def fleet_status(paths: Paths, settings: Settings, pool: NodePool) -> Json:
     book, runs = read_book(paths), RunArchive(paths)
     unsealed = (receipt for receipt, _ in runs.unsealed())
     ended = [row for row in runs.sealed() if row.agent]
@@ -39,7 +39,7 @@ def fleet_status(paths: Paths, settings: Settings, roster: NodePool) -> Json:
             "id": node.id,
             "kind": node.transport_name,
             "host": node.host,
-            "state": roster.state(node),
+            "state": pool.state(node),
             "workers": book.load[node.id],
             "maxWorkers": node.max_workers,
             "labels": node.labels,

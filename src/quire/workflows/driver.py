@@ -8,19 +8,19 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from quire.dispatch.scheduler import run_steps
-from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.dispatch.runner import PlanRunner
+from quire.workflows.contract import WorkflowTask, ancestors
 from quire.workflows.log import Line, TaskEnded, WindowJudged, WindowOpened
 from quire.workflows.progress import WorkflowProgress
 
 MAX_REVALIDATIONS = 3
 
 
-class Stage(Protocol):
-    """The world that tasks act on."""
+class TaskExecutor(Protocol):
+    """What the driver needs done to the project."""
 
     async def perform(self, task: WorkflowTask) -> TaskEnded:
-        """End soon, as `canceled`, once the run is `stopping`."""
+        """Run a task. Once the run is cancelled, end soon, as `canceled`."""
 
     async def tree(self) -> str: ...
 
@@ -29,57 +29,65 @@ class Stage(Protocol):
     async def judge(self, window: WindowOpened) -> WindowJudged: ...
 
 
-class WorkflowRunner:
-    """With boundaries it goes wave by wave. Without, a task starts as soon as it can."""
+class ContractDriver:
+    """Decides, for each task that the runner schedules, whether to run it and what to run first.
+
+    A contract with write boundaries is run wave by wave, and each wave's changes are judged.
+    """
 
     def __init__(
         self,
-        graph: WorkflowGraph,
+        runner: PlanRunner[WorkflowTask],
         progress: WorkflowProgress,
-        stage: Stage,
+        executor: TaskExecutor,
         record: Callable[[Line], None],
-        stopping: asyncio.Event,
     ) -> None:
-        """What is given to `record` must reach the `progress`."""
-        self._graph, self._progress, self._stage = graph, progress, stage
-        self._keep, self._stopping = record, stopping
+        """`record` must apply each line to `progress`."""
+        self._runner = runner
+        self._contract = progress.contract
+        self._progress = progress
+        self._executor = executor
+        self._append = record
         self._refreshing = asyncio.Lock()
         self.revalidated = Counter[str]()
 
-    async def run(self, width: int) -> None:
-        if window := self._progress.window:
-            self._record(await self._stage.judge(window))
-        if not self._graph.contract.has_boundaries:
-            return await run_steps(list(self._graph.tasks.values()), width, self._take_fresh)
-        for number, wave in self._graph.waves.items():
-            for task in wave:
-                await self._refresh(task)
-            async with self._window(f"wave-{number}", list(filter(self._is_due, wave))):
-                await run_steps(wave, width, self._take)
-        return None
+    async def run(self) -> None:
+        if window := self._progress.window:  # which a killed run left open
+            self._record(await self._executor.judge(window))
+        if self._contract.has_boundaries:
+            await self._runner.run(self._run_or_skip, self._around_wave)
+        else:
+            await self._runner.run(self._refresh_and_run)
+
+    @asynccontextmanager
+    async def _around_wave(self, wave: Sequence[WorkflowTask]) -> AsyncIterator[None]:
+        for task in wave:
+            await self._refresh(task)
+        async with self._window(f"wave-{wave[0].wave}", list(filter(self._is_due, wave))):
+            yield
 
     def _is_due(self, task: WorkflowTask) -> bool:
-        is_over = task.id in self._progress.ended or self._stopping.is_set()
+        is_over = task.id in self._progress.ended or self._runner.cancelled.is_set()
         return not (is_over or self._progress.why_not(task))
 
-    async def _take_fresh(self, task: WorkflowTask) -> None:
+    async def _refresh_and_run(self, task: WorkflowTask) -> None:
         await self._refresh(task)
-        await self._take(task)
+        await self._run_or_skip(task)
 
-    async def _take(self, task: WorkflowTask) -> None:
+    async def _run_or_skip(self, task: WorkflowTask) -> None:
         if self._is_due(task):
-            self._record(await self._performed(task))
+            self._record(await self._perform(task))
         elif task.id not in self._progress.ended:
             self._record(TaskEnded(task.id, self._progress.why_not(task) or "skipped"))
 
-    async def _performed(self, task: WorkflowTask) -> TaskEnded:
+    async def _perform(self, task: WorkflowTask) -> TaskEnded:
         try:
-            ended = await self._stage.perform(task)
+            ended = await self._executor.perform(task)
         except BaseException:
-            self._stopping.set()
+            self._runner.cancel()
             raise
-        if (task.duty, task.work.kind, ended.state) == ("check", "code", "succeeded"):
-            return replace(ended, tree=await self._stage.tree())
+        if (task.part, task.work.kind, ended.state) == ("check", "code", "succeeded"):
+            return replace(ended, tree=await self._executor.tree())
         return ended
 
     async def _refresh(self, task: WorkflowTask) -> None:
@@ -90,21 +98,21 @@ class WorkflowRunner:
         if not (task.is_first and self._is_due(task)):
             return
         step = task.step
-        relied_on = self._graph.ancestors(step) if step.commit_from else step.dependencies
+        relied_on = ancestors(self._contract.steps, step) if step.commit_from else step.dependencies
         async with self._refreshing:
             for loop in relied_on:
                 passed = next(iter(self._progress.ran(loop)), None)
                 if passed and self._is_due(task) and await self._is_stale(passed):
-                    await self._revalidate(self._graph.tasks[passed.task])
+                    await self._revalidate(self._contract.tasks[passed.task])
 
     async def _is_stale(self, ended: TaskEnded) -> bool:
         may_run = ended.tree is not None and self.revalidated[ended.task] < MAX_REVALIDATIONS
-        return may_run and ended.tree != await self._stage.tree()
+        return may_run and ended.tree != await self._executor.tree()
 
     async def _revalidate(self, check: WorkflowTask) -> None:
         self.revalidated[check.id] += 1
         async with self._window(f"revalidate-{check.id}-{self.revalidated[check.id]}", [check]):
-            ended = await self._performed(check)
+            ended = await self._perform(check)
             if ended.state == "rejected":
                 ended = replace(
                     ended, state="failed", reason=f"{ended.reason}, after later changes"
@@ -113,16 +121,16 @@ class WorkflowRunner:
 
     @asynccontextmanager
     async def _window(self, name: str, tasks: Sequence[WorkflowTask]) -> AsyncIterator[None]:
-        if not (tasks and self._graph.contract.has_boundaries):
+        if not (tasks and self._contract.has_boundaries):
             yield
             return
-        self._record(window := await self._stage.open_window(name, tasks))
+        self._record(window := await self._executor.open_window(name, tasks))
         try:
             yield
         finally:
-            self._record(await self._stage.judge(window))
+            self._record(await self._executor.judge(window))
 
     def _record(self, line: Line) -> None:
-        self._keep(line)
-        if self._progress.has_failed and self._graph.contract.terms.on_failure == "stop":
-            self._stopping.set()
+        self._append(line)
+        if self._progress.has_failed and self._contract.terms.on_failure == "stop":
+            self._runner.cancel()
