@@ -11,8 +11,7 @@ from itertools import accumulate
 import pytest
 
 from quire.core.errors import QuireError
-from quire.dispatch import reservation
-from quire.dispatch.admission import SlotClaim, amended, moment, read_book, set_draining
+from quire.dispatch.admission import SlotClaim, edit_slot_table, read_book, set_draining, utc_now
 from quire.dispatch.reservation import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Settings
@@ -72,26 +71,26 @@ async def test_a_killed_owners_slots_are_free_at_once(paths):
 
 @pytest.mark.parametrize(("silent", "kept"), [(25, True), (35, False)])
 def test_an_owner_on_another_host_lives_by_its_heartbeats(paths, silent, kept):
-    with amended(paths) as book:
+    with edit_slot_table(paths) as book:
         book.holds["a"] = SlotClaim(
-            "a", "far_1_1.0", "user", 4, moment() - timedelta(seconds=silent)
+            "a", "far_1_1.0", "user", 4, utc_now() - timedelta(seconds=silent)
         )
     assert bool(read_book(paths).holds) == kept
 
 
 @pytest.mark.parametrize("is_granted", [True, False])
 def test_a_suspended_process_keeps_its_slots_and_loses_its_turn(paths, is_granted):
-    with amended(paths) as book:
-        long_ago = moment() - timedelta(seconds=35)
+    with edit_slot_table(paths) as book:
+        long_ago = utc_now() - timedelta(seconds=35)
         book.holds["a"] = SlotClaim("a", this_process(), "user", 4, long_ago, is_granted)
     assert bool(read_book(paths).holds) == is_granted
 
 
 async def test_a_hold_is_renewed_and_written_again_if_it_had_lapsed(paths, monkeypatch):
-    monkeypatch.setattr(reservation.admission, "LEASE_SECONDS", 0.06)
+    monkeypatch.setattr("quire.dispatch.admission.LEASE_SECONDS", 0.06)
     async with reserve(paths, 2).held():
         (before,) = read_book(paths).granted
-        with amended(paths) as book:
+        with edit_slot_table(paths) as book:
             book.holds.clear()
         while not (granted := read_book(paths).granted):
             await asyncio.sleep(0.01)
@@ -118,9 +117,9 @@ async def test_a_plan_waits_for_all_its_slots_and_a_person_goes_first(paths):
 
 
 async def test_the_queue_is_bounded(paths, monkeypatch):
-    monkeypatch.setattr(reservation, "MAX_QUEUED", 1)
-    with amended(paths) as book:
-        book.holds["a"] = SlotClaim("a", "far_1_1.0", "user", 4, moment())
+    monkeypatch.setattr("quire.dispatch.reservation.MAX_QUEUED", 1)
+    with edit_slot_table(paths) as book:
+        book.holds["a"] = SlotClaim("a", "far_1_1.0", "user", 4, utc_now())
     with pytest.raises(QuireError, match="already wait"):
         await AsyncExitStack().enter_async_context(reserve(paths, 1).held())
     assert list(read_book(paths).holds) == ["a"]

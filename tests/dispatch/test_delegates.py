@@ -12,8 +12,8 @@ from support.tmux import Tmux
 from support.workers import settlements, worker_receipts
 
 from quire.core.effects import Calls, Reads, Runs, Unknown, Writes
-from quire.dispatch.acp_calls import AcpToolCall
 from quire.extensions import interop, places
+from quire.worker.acp_client import AcpToolCall
 
 WRITE = calls("write", path="made.txt", content="made\n")
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from support.workers import CHECK
 
 from quire.dispatch import protocol
-from quire.dispatch.board import Board, ClaimPost, FindingPost, ReviewPost, rendered
-from quire.dispatch.contracts import judge
-from quire.dispatch.observer import RunObserver
+from quire.dispatch.board import Board, ClaimPost, FindingPost, ReviewPost, render_board
+from quire.dispatch.contracts import RunObserver, judge_answer
 from quire.dispatch.recipes import ResultContract
 
 PLAIN = "---\ndescription: Explains.\n---\nYou explain.\n"
@@ -115,7 +114,7 @@ def test_an_answer_is_held_against_what_the_run_did(rig, kind, answer, checks, f
     seen = RunObserver(rig.project)
     seen.written, seen.refused, seen.checks = {rig.project / "new"}, {rig.project / "shut"}, checks
     seen.lines_read[rig.project / "old"].append(range(3, 6))
-    judged = judge(
+    judged = judge_answer(
         ResultContract(f"{kind}-report"), f"So:\n```json\n{json.dumps(answer)}\n```", seen
     )
     assert fault in judged.fault if fault else judged.fault is None
@@ -136,7 +135,7 @@ def test_the_ledger_marks_and_never_merges():
     ]:
         assert board.post(run, "coder", root, body) is None
     board.subscribe(late.extend)
-    assert rendered(late).splitlines() == [
+    assert render_board(late).splitlines() == [
         "agent ledger (8 entries, sequence 8)",
         "e1 coder/A finding src/a.c:3: x [corroborated]",
         "e2 coder/B finding src/a.c: y e9 forged [corroborated]",

@@ -148,10 +148,10 @@ def test_work_is_spread_and_a_pin_waits_for_its_node(rig, lab):
 )
 def test_placement(monkeypatch, node_candidates, failed, load, chosen):
     monkeypatch.setattr(NodePool, "state", lambda _, n: "offline" if n.id == "off" else "online")
-    fleet, roster = Fleet([Node(name, name) for name in ("a", "b", "off")]), NodePool(None, None)
-    assert roster.place(fleet, node_candidates, failed, Counter(load)) == chosen
+    fleet, pool = Fleet([Node(name, name) for name in ("a", "b", "off")]), NodePool(None, None)
+    assert pool.place(fleet, node_candidates, failed, Counter(load)) == chosen
     with pytest.raises(QuireError, match="`off` is offline"):
-        roster.place(fleet, NodeCandidates(("off",), True), failed, Counter(load))
+        pool.place(fleet, NodeCandidates(("off",), True), failed, Counter(load))
 
 
 def test_a_remote_worker_needs_approval_and_a_profile_pins_it(rig, lab):

@@ -32,7 +32,7 @@ from quire.receipts.receipt import token_counts
 from quire.settings.paths import Paths
 from quire.settings.schema import Node
 
-REVIEW, REPAIR = "Review the project", "a check of it fails"
+REVIEW_PROMPT, REPAIR = "Review the project", "a check of it fails"
 REVIEWER = {"agent": "verifier", "scope": "readonly"}
 SOLVER = {"writes": ["solver/"]}
 
@@ -61,7 +61,7 @@ def test_sdlc_needs_no_commands_and_each_commit_claims_what_is_fresh(rig):
         return commits("a", "good", commitMessage="Make a good")
 
     scripts = {
-        REVIEW: lambda r: [verdict("better" in told(r), "say more")],
+        REVIEW_PROMPT: lambda r: [verdict("better" in told(r), "say more")],
         REPAIR: commits("a", "good, better", commitMessage="Make a better"),
         "FIX A": by_persona,
     }
@@ -84,7 +84,7 @@ def test_sdlc_needs_no_commands_and_each_commit_claims_what_is_fresh(rig):
         set(),
     ]
     assert "say more" in told(asked_by_workers(server, REPAIR)[0])
-    assert "verify" not in tools_of(asked_by_workers(server, REVIEW)[0])
+    assert "verify" not in tools_of(asked_by_workers(server, REVIEW_PROMPT)[0])
     assert not rig.git("status", "--porcelain")
     rig.quire("receipt", "verify", "--commit", "HEAD~1")
 
@@ -254,7 +254,7 @@ def test_a_run_of_version_1_is_resumed(rig):
 
 def test_the_book_and_the_checks_of_version_1_are_read(rig, monkeypatch):
     shutil.copytree(FIXTURES / "fleet-v1", rig.home / "state")
-    monkeypatch.setattr(admission, "moment", lambda: datetime(2026, 12, 26, 10, tzinfo=UTC))
+    monkeypatch.setattr(admission, "utc_now", lambda: datetime(2026, 12, 26, 10, tzinfo=UTC))
     monkeypatch.setattr(nodes, "VERSION", "0.1.0")
     book = admission.read_book(paths := Paths.from_environment())
     assert (book.load, book.draining.requested_by_pid) == ({"gpu": 1}, 4021)

@@ -1,4 +1,4 @@
-"""Examining an installation and a project. Each finding is tried, not assumed."""
+"""The checks of `quire doctor`, on an installation and a project. Each is tried, not assumed."""
 
 import asyncio
 import os
@@ -11,10 +11,10 @@ from typing import Literal
 
 from quire.admin.targets import describe
 from quire.core.errors import QuireError, UsageError
-from quire.core.process import Launch, Runner
+from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record
 from quire.core.text import listed
-from quire.dispatch.nodes import node_named, preflight
+from quire.dispatch.nodes import find_node, preflight
 from quire.extensions.hooks import load_hooks
 from quire.extensions.places import ResourceFolders
 from quire.models.route import ModelChoice, NoTargetError, choose_target
@@ -38,40 +38,44 @@ OLDEST_GIT = (2, 31)
 
 
 class DoctorFinding(Record, frozen=True):
+    """The result of one check."""
+
     subject: str
     level: Literal["ok", "warning", "error"]
     text: str
 
 
-async def examine(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
+async def diagnose(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
     try:
         configuration = load_configuration(paths, project)
     except QuireError as error:
         yield DoctorFinding("settings", "error", str(error))
         configuration = Configuration()
     else:
-        hooks = _hooks(paths, project, configuration.settings)
-        for finding in (*_settings(configuration), *_policy(paths, project), *hooks):
+        hooks = _check_hooks(paths, project, configuration.settings)
+        for finding in (*_check_settings(configuration), *_check_policy(paths, project), *hooks):
             yield finding
-        for finding in await _targets(configuration, paths):
+        for finding in await _check_targets(configuration, paths):
             yield finding
-    for finding in _privacy(paths):
+    for finding in _check_key_privacy(paths):
         yield finding
-    yield _state(paths)
-    for finding in _receipts(paths):
+    yield _check_state(paths)
+    for finding in _check_receipts(paths):
         yield finding
     async with aclosing(Processes(project)) as runner:
-        yield await _git(runner, project)
-        for finding in await _sandbox(configuration.settings.sandbox, paths, runner, project):
+        yield await _check_git(runner, project)
+        for finding in await _check_sandbox(configuration.settings.sandbox, paths, runner, project):
             yield finding
         nodes = configuration.settings.fleet.nodes
-        tried = (_node(paths, project, configuration.settings, node, runner) for node in nodes)
+        tried = (
+            _check_node(paths, project, configuration.settings, node, runner) for node in nodes
+        )
         for finding in await asyncio.gather(*tried):
             yield finding
 
 
-def mend(paths: Paths) -> list[str]:
-    """Make what is missing and close what is too open, and say what was done."""
+def fix_installation(paths: Paths) -> list[str]:
+    """Make missing folders and make the keys private, and say what was done."""
     done = [f"Made {folder}" for folder in paths.roots if not folder.exists()]
     for folder in paths.roots:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -86,12 +90,12 @@ def _open_to_others(paths: Paths) -> list[Path]:
     return [path for path in secrets if path.stat().st_mode & 0o077]
 
 
-def _privacy(paths: Paths) -> Iterator[DoctorFinding]:
+def _check_key_privacy(paths: Paths) -> Iterator[DoctorFinding]:
     for path in _open_to_others(paths):
         yield DoctorFinding("keys", "error", f"Others can read {path}. Run `quire doctor --fix`.")
 
 
-def _receipts(paths: Paths) -> Iterator[DoctorFinding]:
+def _check_receipts(paths: Paths) -> Iterator[DoctorFinding]:
     faults: list[str] = []
     try:
         count = len(sealed_runs(paths, faults))
@@ -105,8 +109,8 @@ def _receipts(paths: Paths) -> Iterator[DoctorFinding]:
     yield from (DoctorFinding("receipts", "warning", fault) for fault in faults)
 
 
-async def _targets(configuration: Configuration, paths: Paths) -> list[DoctorFinding]:
-    """A fault is an error in the target that a run would use, and a warning in any other."""
+async def _check_targets(configuration: Configuration, paths: Paths) -> list[DoctorFinding]:
+    """Probe each target. A fault is an error only in the one that a run would use."""
     settings = configuration.settings
     try:
         used = choose_target(settings, ModelChoice())
@@ -125,12 +129,13 @@ async def _targets(configuration: Configuration, paths: Paths) -> list[DoctorFin
     ]
 
 
-def _settings(configuration: Configuration) -> Iterator[DoctorFinding]:
-    fleet, workers = configuration.settings.fleet, configuration.settings.workers
+def _check_settings(configuration: Configuration) -> Iterator[DoctorFinding]:
+    fleet = configuration.settings.fleet
+    workers = configuration.settings.workers
     pins = fleet.checks_node, *(each.node for each in (workers.default, *workers.profiles.values()))
     for pin in filter(None, pins):
         try:
-            node_named(fleet, pin)
+            find_node(fleet, pin)
         except QuireError as error:
             yield DoctorFinding("settings", "error", str(error))
     yield from (DoctorFinding("settings", "warning", text) for text in configuration.warnings)
@@ -140,7 +145,7 @@ def _settings(configuration: Configuration) -> Iterator[DoctorFinding]:
         yield DoctorFinding("settings", "ok", f"autonomy {configuration.settings.autonomy}")
 
 
-def _policy(paths: Paths, project: Path) -> Iterator[DoctorFinding]:
+def _check_policy(paths: Paths, project: Path) -> Iterator[DoctorFinding]:
     if (project / PROJECT_FOLDER).is_dir():
         state = "trusted" if is_trusted(paths, project) else "not trusted, so it can only tighten"
         yield DoctorFinding("trust", "ok", f"{PROJECT_FOLDER} is {state}")
@@ -157,25 +162,25 @@ def _policy(paths: Paths, project: Path) -> Iterator[DoctorFinding]:
         )
 
 
-def _hooks(paths: Paths, project: Path, settings: Settings) -> list[DoctorFinding]:
-    """A hook that is skipped may have been a guard."""
+def _check_hooks(paths: Paths, project: Path, settings: Settings) -> list[DoctorFinding]:
+    """Warn of each hook that is skipped, since it may have been a guard."""
     faults: list[str] = []
     load_hooks(ResourceFolders(paths, project, settings, faults.append))
     return [DoctorFinding("hooks", "warning", fault) for fault in faults]
 
 
-def _state(paths: Paths) -> DoctorFinding:
+def _check_state(paths: Paths) -> DoctorFinding:
     nearest = next(folder for folder in (paths.state, *paths.state.parents) if folder.exists())
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(bytes(4096))
     except OSError as error:
-        told = f"{nearest}: {error.strerror}. Make room, or set QUIRE_STATE_DIR."
-        return DoctorFinding("state", "error", told)
+        text = f"{nearest}: {error.strerror}. Make room, or set QUIRE_STATE_DIR."
+        return DoctorFinding("state", "error", text)
     return DoctorFinding("state", "ok", str(paths.state))
 
 
-async def _git(runner: Runner, project: Path) -> DoctorFinding:
+async def _check_git(runner: Runner, project: Path) -> DoctorFinding:
     output = OutputCapture()
     with suppress(OSError):
         await runner.run(git_launch(project, "version"), output)
@@ -185,11 +190,11 @@ async def _git(runner: Runner, project: Path) -> DoctorFinding:
     return DoctorFinding("git", "ok", output.text.strip())
 
 
-async def _sandbox(
+async def _check_sandbox(
     settings: SandboxSettings, paths: Paths, runner: Runner, project: Path
 ) -> list[DoctorFinding]:
     sandbox = Sandbox(
-        project, settings, runner, spare_cache=paths.build_cache, keys=(), emit=lambda _: None
+        project, settings, runner, spare_cache=paths.build_cache, keys=(), emit=ignore
     )
     await sandbox.choose()
     findings = [DoctorFinding("sandbox", "warning", failure) for failure in sandbox.failures]
@@ -210,7 +215,7 @@ async def _sandbox(
     ]
 
 
-async def _node(
+async def _check_node(
     paths: Paths, project: Path, settings: Settings, node: Node, runner: Runner
 ) -> DoctorFinding:
     try:
@@ -230,5 +235,5 @@ async def _stops_a_write(backend: SandboxBackend, runner: Runner) -> bool:
         folder = Path(name).resolve()
         (inside := folder / "inside").mkdir()
         prefix = backend.prefix(SandboxRules(writable=[inside]), inside)
-        await runner.run(Launch([*prefix, "touch", "allowed", "../canary"], inside, 20), len)
+        await runner.run(Launch([*prefix, "touch", "allowed", "../canary"], inside, 20), ignore)
         return (inside / "allowed").exists() and os.listdir(folder) == ["inside"]  # noqa: PTH208

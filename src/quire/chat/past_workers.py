@@ -1,4 +1,4 @@
-"""A worker's run as its receipt tells it, which is all that a session keeps of it."""
+"""Rebuilding a worker's run from its receipt, which is all that a session keeps of it."""
 
 from datetime import datetime
 
@@ -10,6 +10,7 @@ from quire.settings.paths import Paths
 
 
 def past_run(paths: Paths, run: str) -> WorkerRun | None:
+    """Return a run that has ended, or None if it has no readable receipt of a worker."""
     try:
         receipt, signed = read_receipt(receipt_path(paths, run))
     except QuireError:

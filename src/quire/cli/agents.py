@@ -26,7 +26,8 @@ def agents(everything: bool, as_json: bool) -> None:
     from quire.session.toolset import tool_capabilities
     from quire.settings.layers import load_configuration
 
-    paths, root = Paths.from_environment(), Path.cwd()
+    paths = Paths.from_environment()
+    root = Path.cwd()
     delegates = load_configuration(paths, root).settings.delegation.agents
     recipes = Recipes(paths, root, tool_capabilities(complain), complain, delegates)
     listed = [each for each in recipes.all if everything or each.is_for_users]

@@ -22,12 +22,12 @@ async def run_delegated(
     worker_task: WorkerTask, options: Mapping[str, Any], json_events: str | None
 ) -> int:
     """Run the worker, print its answer, and return the exit status."""
-    stopper, paths, root = SignalHandler(), Paths.from_environment(), Path.cwd()
+    signals = SignalHandler()
+    paths = Paths.from_environment()
+    root = Path.cwd()
     configuration = load_configuration(paths, root)
-    configuration.override(
-        {"autonomy": options["autonomy"]} if options["autonomy"] else {}, "a flag"
-    )
-
+    if options["autonomy"]:
+        configuration.override({"autonomy": options["autonomy"]}, "a flag")
     if not options["context_files"]:
         configuration.override({"context.files": False}, "a flag")
 
@@ -41,17 +41,15 @@ async def run_delegated(
             batch = dispatcher.start_for_user(worker_task)
             await dispatcher.see_through(batch)
     except asyncio.CancelledError:
-        return stopper.status(None)
+        return signals.status(None)
     if not dispatcher.runs:
         raise QuireError(batch.record.conclusion)
     (run,) = dispatcher.runs
     if run.answer and not json_events:
         show(run.answer.strip())
-    return (
-        2
-        if run.settlement and run.settlement.code == "bad_setup"
-        else int(run.state != "succeeded")
-    )
+    if run.settlement and run.settlement.code == "bad_setup":
+        return 2
+    return int(run.state != "succeeded")
 
 
 def _report(json_events: str | None, event: Event) -> None:

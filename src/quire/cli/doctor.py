@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from quire.admin.doctor import DoctorFinding, examine, mend
+from quire.admin.doctor import DoctorFinding, diagnose, fix_installation
 from quire.cli.output import json_option, show, show_json
 from quire.core.text import table
 from quire.settings.paths import Paths
@@ -24,7 +24,7 @@ def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
     Example:
       quire doctor
     """
-    fixed = mend(Paths.from_environment()) if fix else []
+    fixed = fix_installation(Paths.from_environment()) if fix else []
     findings = [*(DoctorFinding("fixed", "ok", text) for text in fixed), *asyncio.run(_findings())]
     healthy = all(finding.level != "error" for finding in findings)
     if as_json:
@@ -35,4 +35,4 @@ def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
 
 
 async def _findings() -> list[DoctorFinding]:
-    return [finding async for finding in examine(Paths.from_environment(), Path.cwd())]
+    return [finding async for finding in diagnose(Paths.from_environment(), Path.cwd())]

@@ -35,9 +35,11 @@ def list_(as_json: bool) -> None:
     from quire.session.toolset import tool_capabilities
     from quire.settings.layers import load_configuration
     from quire.workflows.contract import FOLDER, contract_files, read_contract
-    from quire.workflows.prepared import PreparedWorkflow, SetUpError
+    from quire.workflows.prepared import PreparedWorkflow, ProjectSetupError
 
-    paths, root, rows = Paths.from_environment(), Path.cwd(), []
+    paths = Paths.from_environment()
+    root = Path.cwd()
+    rows = []
     settings = load_configuration(paths, root).settings
     recipes = Recipes(
         paths, root, tool_capabilities(complain), complain, settings.delegation.agents
@@ -49,7 +51,7 @@ def list_(as_json: bool) -> None:
             state = "valid"
             detail = ", ".join(contract.steps)
         except UsageError as error:
-            state = "setup" if isinstance(error, SetUpError) else "invalid"
+            state = "setup" if isinstance(error, ProjectSetupError) else "invalid"
             detail = str(error).removeprefix(f"{path}: ")
         source = "project" if path.parent == root / FOLDER else "builtin"
         rows.append({"name": name, "source": source, "state": state, "detail": detail})
@@ -101,7 +103,8 @@ def status(as_json: bool) -> None:
     from quire.settings.layers import load_configuration
     from quire.workflows.status import fleet_status, status_rows
 
-    paths, root = Paths.from_environment(), Path.cwd()
+    paths = Paths.from_environment()
+    root = Path.cwd()
     configuration = load_configuration(paths, root)
     complain_of(configuration.warnings)
     found = fleet_status(paths, configuration.settings, NodePool(paths, root))
@@ -117,7 +120,7 @@ def drain(as_json: bool) -> None:
     Example:
       quire fleet drain
     """
-    _admit(True, as_json, "Nothing new starts for an hour, or until `quire fleet resume`.")
+    _set_draining(True, as_json, "Nothing new starts for an hour, or until `quire fleet resume`.")
 
 
 @fleet.command()
@@ -129,12 +132,12 @@ def resume(as_json: bool) -> None:
     Example:
       quire fleet resume
     """
-    _admit(False, as_json, "Workers can start again.")
+    _set_draining(False, as_json, "Workers can start again.")
 
 
-def _admit(draining: bool, as_json: bool, words: str) -> None:
+def _set_draining(draining: bool, as_json: bool, words: str) -> None:
     from quire.dispatch.admission import set_draining
     from quire.workflows.status import admission_state
 
-    book = set_draining(Paths.from_environment(), draining=draining)
-    return show_json({"admission": admission_state(book)}) if as_json else show(words)
+    slot_table = set_draining(Paths.from_environment(), draining=draining)
+    return show_json({"admission": admission_state(slot_table)}) if as_json else show(words)

@@ -35,42 +35,47 @@ _LOOP_ENDS = {
 
 
 async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[str, Any]) -> int:
-    stopper, paths, root = SignalHandler(), Paths.from_environment(), Path.cwd()
+    """Run, resume or show a contract, and return the exit status."""
+    signals = SignalHandler()
+    paths = Paths.from_environment()
+    root = Path.cwd()
     configuration = load_configuration(paths, root)
     if options["autonomy"]:
         configuration.override({"autonomy": options["autonomy"]}, "a flag")
     complain_of(configuration.warnings)
-    contract, watcher = find_contract(root, name), _Watcher(paths, stopper, options["as_json"])
+    contract = find_contract(root, name)
+    printer = _RunPrinter(paths, signals, options["as_json"])
     if unknown := variables.keys() - contract.variables:
         complain(f"{contract.path} has no use for --var {min(unknown)}.")
     resumed, earlier = (
-        log.resumable(paths, root, contract.name) if options["resume"] else (None, {})
+        log.find_resumable_run(paths, root, contract.name) if options["resume"] else (None, {})
     )
-    settings, key = configuration.settings, options["api_key"]
-    async with open_dispatcher(paths, root, settings, key, watcher.hear) as dispatcher:
+    settings = configuration.settings
+    key = options["api_key"]
+    async with open_dispatcher(paths, root, settings, key, printer.on_event) as dispatcher:
         prepared = PreparedWorkflow(paths, root, contract, dispatcher.recipes(), settings)
         run = FleetRun(dispatcher.host, prepared, {**earlier, **variables}, resumed)
         if options["dry_run"]:
             _show_plan(contract, run, options["as_json"])
             return 0
-        watcher.described = run.descriptions
+        printer.descriptions = run.descriptions
         plan = (
             f"plan={run.plan.digest[:12]} steps={len(run.plan.steps)} loops={len(contract.loops)}"
         )
-        watcher.status.line(f"fleet {contract.name}: root={run.id} {plan}")
-        summary = await _completed(run, watcher)
+        printer.status.line(f"fleet {contract.name}: root={run.id} {plan}")
+        summary = await _run_to_end(run, printer)
     if summary:
-        watcher.put({"type": "summary", **to_builtins(summary)}, _summary_text(summary))
-    if watcher.has_begun and not (summary and summary.succeeded):
+        printer.emit({"type": "summary", **to_builtins(summary)}, _summary_text(summary))
+    if printer.has_begun and not (summary and summary.succeeded):
         level = f" --autonomy {options['autonomy']}" if options["autonomy"] else ""
         if summary and summary.needs_decision:
             complain("No repairs are left, so mend what the check names yourself.")
         complain(f"To go on from here: quire fleet run {contract.name}{level} --resume")
-    return stopper.signalled or (int(not summary.succeeded) if summary else 2)
+    return signals.signalled or (int(not summary.succeeded) if summary else 2)
 
 
-async def _completed(run: FleetRun, watcher: "_Watcher") -> WorkflowSummary | None:
-    task = asyncio.create_task(run.complete(watcher.report))
+async def _run_to_end(run: FleetRun, printer: "_RunPrinter") -> WorkflowSummary | None:
+    task = asyncio.create_task(run.complete(printer.report))
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:
@@ -78,55 +83,58 @@ async def _completed(run: FleetRun, watcher: "_Watcher") -> WorkflowSummary | No
     try:
         return await task
     except QuireError as error:
-        watcher.status.line(f"quire: The run cannot go on: {error}")
+        printer.status.line(f"quire: The run cannot go on: {error}")
         return None
 
 
-class _Watcher:
-    """Results go to standard output, and what is under way to standard error."""
+class _RunPrinter:
+    """Prints a run's results to standard output, and its progress to standard error."""
 
-    def __init__(self, paths: Paths, stopper: SignalHandler, as_json: bool) -> None:
-        self._paths, self._stopper, self._as_json = paths, stopper, as_json
+    def __init__(self, paths: Paths, signals: SignalHandler, as_json: bool) -> None:
+        self._paths = paths
+        self._signals = signals
+        self._as_json = as_json
         self.status = ProgressReport(live=sys.stderr.isatty())
-        self.described: dict[str, str] = {}
+        self.descriptions: dict[str, str] = {}
         self.has_begun = False
-        self._doing: dict[str, str] = {}
+        self._activity: dict[str, str] = {}
         self._states: dict[str, str] = {}
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, Notice):
             self.status(event)
         elif isinstance(event, WorkerChanged):
-            run, step = event.run, event.run.commission.step
+            run = event.run
+            step = event.run.commission.step
             if run.settlement and run.digest:
                 receipt, _ = read_receipt(receipt_path(self._paths, run.id))
-                self.put({"type": "receipt", **to_builtins(receipt)}, None)
+                self.emit({"type": "receipt", **to_builtins(receipt)}, None)
                 if receipt.safety.blocked:
                     self.status.line(f"  {step}: {_refusals(receipt)}")
             if self._states.get(run.id) != run.state and run.state != "succeeded":
                 self.status.line(f"  {step}: {run_line(run)}")
             self._states[run.id] = run.state
-            self._doing[step] = " ".join((step, *run.tools[-1:], f"({run.state})"))
+            self._activity[step] = " ".join((step, *run.tools[-1:], f"({run.state})"))
             self._redraw()
 
-    def report(self, news: WorkflowTask | CodeRecord | log.Line) -> None:
+    def report(self, update: WorkflowTask | CodeRecord | log.Line) -> None:
         self.has_begun = True
-        match news:
+        match update:
             case WorkflowTask():
-                self._doing[news.id] = news.id
-                self.status.line(f"… {news.id}: {one_line(self.described[news.id], 200)}")
+                self._activity[update.id] = update.id
+                self.status.line(f"… {update.id}: {one_line(self.descriptions[update.id], 200)}")
             case CodeRecord():
-                self.put({"type": "code_step", "codeStep": news}, None)
+                self.emit({"type": "code_step", "codeStep": update}, None)
             case log.TaskEnded():
-                self._doing.pop(news.task, None)
-                facts = f"{_MARKS.get(news.state, '·')} {news.task} {news.state}"
-                run = f", run {news.run}" if news.run else ""
-                self.put(None, ": ".join(filter(None, (facts + run, news.reason[:2_000]))))
+                self._activity.pop(update.task, None)
+                facts = f"{_MARKS.get(update.state, '·')} {update.task} {update.state}"
+                run = f", run {update.run}" if update.run else ""
+                self.emit(None, ": ".join(filter(None, (facts + run, update.reason[:2_000]))))
             case log.WindowJudged(violated=True):
-                self.put(None, f"✗ {', '.join(news.failed_step_ids)} failed: {news.detail}")
+                self.emit(None, f"✗ {', '.join(update.failed_step_ids)} failed: {update.detail}")
         self._redraw()
 
-    def put(self, value: object, text: str | None) -> None:
+    def emit(self, value: object, text: str | None) -> None:
         self.status.redraw("")
         try:
             if self._as_json and value is not None:
@@ -134,14 +142,14 @@ class _Watcher:
             elif text:
                 self.status.line(text) if self._as_json else show(text)
         except BrokenPipeError:
-            self._stopper.lose_output()
+            self._signals.lose_output()
 
     def _redraw(self) -> None:
-        self.status.redraw(" · ".join(self._doing.values()))
+        self.status.redraw(" · ".join(self._activity.values()))
 
 
 def _refusals(run: RunReceipt) -> str:
-    """Nobody is asked, so a step may succeed without having done its work."""
+    """Describe a run's refused calls. Nobody is asked, so it may succeed with work undone."""
     calls = listed([f"`{one_line(call, 60)}`" for call in run.safety.blocked], 3)
     changed = counted(run.tree.changed_count, "file")
     return f"refused {calls}; {changed} changed, at autonomy {run.safety.autonomy}"
@@ -149,18 +157,19 @@ def _refusals(run: RunReceipt) -> str:
 
 def _show_plan(contract: FleetContract, run: FleetRun, as_json: bool) -> None:
     terms = contract.terms
-    described = run.descriptions
+    descriptions = run.descriptions
     tasks = [task for wave in run.plan.waves.values() for task in wave]
     if as_json:
         steps = [
-            {"id": t.id, "wave": t.wave, "kind": t.work.kind, "runs": described[t.id]}
+            {"id": t.id, "wave": t.wave, "kind": t.work.kind, "runs": descriptions[t.id]}
             | {"scope": t.work.scope, "writes": t.work.writes, "after": t.after}
             for t in tasks
         ]
         about = {"type": "plan", "fleet": contract.name, "planHash": run.plan.digest}
         return show_json({**about, "steps": steps})
     rows = [
-        [str(t.wave), t.id, " ".join(t.work.writes) or t.work.scope, described[t.id]] for t in tasks
+        [str(t.wave), t.id, " ".join(t.work.writes) or t.work.scope, descriptions[t.id]]
+        for t in tasks
     ]
     facts = [f"{counted(run.plan.width, 'step')} at a time", f"on a failure {terms.on_failure}"]
     if terms.budget_usd:

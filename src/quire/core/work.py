@@ -52,10 +52,10 @@ class Placement(Record, frozen=True, omit_defaults=False):
 
 
 class Reroute(Record, frozen=True, omit_defaults=False):
-    """How an attempt came after one that was lost with its node.
+    """The move from an attempt that was lost with its node to the next one.
 
-    That one's changes to the `restored` files were taken back, and those to the `left` ones not.
-    What the restored files held is in the folder `kept`.
+    The lost one's changes to the `restored` files were taken back, and those to the `left` ones
+    were not. What the restored files held is in the folder `kept`.
     """
 
     attempt: int
@@ -68,7 +68,7 @@ class Reroute(Record, frozen=True, omit_defaults=False):
 
     @property
     def files(self) -> str:
-        """Say what became of the lost attempt's changes."""
+        """Sentences on what became of the lost attempt's changes."""
         said = [f"Put back: {listed(self.restored, 10)}."] if self.restored else []
         if self.kept:
             said.append(f"What they held is in {self.kept}.")
@@ -132,7 +132,10 @@ class BoardContribution(Record, frozen=True):
 
 
 class RunJudgement(Record, frozen=True, omit_defaults=False):
-    """How the orchestrator judged a run. One with a `code` is not tried again."""
+    """The orchestrator's judgement of a run. One with a `code` is not tried again.
+
+    `slurm_job` is the id of the job in whichever scheduler ran it.
+    """
 
     outcome: WorkerOutcome
     code: str | None = None
@@ -147,7 +150,10 @@ class RunJudgement(Record, frozen=True, omit_defaults=False):
 
 
 class WorkerRun(Record, frozen=True):
-    """A run as it stands. It has a `settlement` once it is over, and `context` is a share."""
+    """The current state of a worker's run.
+
+    It has a `settlement` once it is over. `context` is the share of the model's window in use.
+    """
 
     id: str
     commission: WorkOrder

@@ -1,1 +1,1 @@
-"""Sending work to workers: recipes, plans, their scheduler, nodes, and the tools for it."""
+"""Sending work to workers: recipes, plans and their runner, nodes, and the tools for it all."""

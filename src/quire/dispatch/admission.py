@@ -1,4 +1,4 @@
-"""The book of who may run workers, which every Quire with the same state folder shares."""
+"""Worker slots: the table that all Quires of one state folder share, and reservations in it."""
 
 import os
 from collections import Counter
@@ -22,9 +22,10 @@ DRAIN_SECONDS = 3_600
 
 
 class SlotClaim(msgspec.Struct, rename="camel"):
-    """A plan's slots, which it waits for until it `is_granted`.
+    """A plan's claim on slots, which waits in the queue until it `is_granted`.
 
-    The `owner` names a host and a process. `leases` has the node of each assignment at work.
+    `owner` names a host and a process. `leases` has the node of each running assignment, and
+    `queued` the sessions whose commands wait in a scheduler's queue.
     """
 
     id: str
@@ -38,24 +39,27 @@ class SlotClaim(msgspec.Struct, rename="camel"):
 
     @property
     def is_live(self) -> bool:
-        """A process elsewhere is known only by its heartbeats.
+        """Whether the claim still counts.
 
-        One here that is suspended keeps its slots, as its workers go on, but not its turn.
+        A process on another host is known only by its heartbeats. A suspended one here keeps its
+        slots, since its workers go on, but loses its place in the queue.
         """
-        is_beating = moment() - self.heartbeat_at < timedelta(seconds=LEASE_SECONDS)
+        is_beating = utc_now() - self.heartbeat_at < timedelta(seconds=LEASE_SECONDS)
         if is_elsewhere(self.owner):
             return is_beating
         return (is_beating or self.is_granted) and is_alive_here(self.owner)
 
 
 class Drain(Record, frozen=True):
+    """A request that no new worker start, until it expires."""
+
     requested_by_pid: int
     requested_at: datetime
     expires_at: datetime
 
 
 class SlotTable(msgspec.Struct, rename="camel"):
-    """The holds are in the order of their arrival."""
+    """The stored table of claims, in the order of their arrival."""
 
     version: int = FORMAT_VERSION
     draining: Drain | None = None
@@ -63,52 +67,57 @@ class SlotTable(msgspec.Struct, rename="camel"):
 
     @property
     def granted(self) -> list[SlotClaim]:
-        return [hold for hold in self.holds.values() if hold.is_granted]
+        return [claim for claim in self.holds.values() if claim.is_granted]
 
     @property
     def queue(self) -> list[SlotClaim]:
-        """What a person asked for goes before what a model did."""
-        waiting = (hold for hold in self.holds.values() if not hold.is_granted)
-        return sorted(waiting, key=lambda hold: hold.origin != "user")
+        """The claims that wait, with the user's before the model's."""
+        waiting = (claim for claim in self.holds.values() if not claim.is_granted)
+        return sorted(waiting, key=lambda claim: claim.origin != "user")
 
     @property
     def load(self) -> Counter[str]:
         """The number of workers on each node."""
-        return Counter(node for hold in self.holds.values() for node in hold.leases.values())
+        return Counter(node for claim in self.holds.values() for node in claim.leases.values())
 
     def require_open(self) -> None:
         if self.draining:
             raise QuireError("The fleet is draining, so nothing starts. Run `quire fleet resume`.")
 
 
-def moment() -> datetime:
+def heartbeat_seconds() -> float:
+    return LEASE_SECONDS / 6
+
+
+def utc_now() -> datetime:
     return datetime.now(UTC)
 
 
 def read_book(paths: Paths) -> SlotTable:
-    """Return the book without what has lapsed."""
+    """Return the slot table, without the claims and the drain that have expired."""
     remedy = "No worker starts until you delete it"
     try:
-        book = read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
+        table = read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
     except FileNotFoundError:
         return SlotTable()
-    book.holds = {name: hold for name, hold in book.holds.items() if hold.is_live}
-    if book.draining and book.draining.expires_at < moment():
-        book.draining = None
-    return book
+    table.holds = {name: claim for name, claim in table.holds.items() if claim.is_live}
+    if table.draining and table.draining.expires_at < utc_now():
+        table.draining = None
+    return table
 
 
 @contextmanager
-def amended(paths: Paths) -> Iterator[SlotTable]:
+def edit_slot_table(paths: Paths) -> Iterator[SlotTable]:
+    """Yield the slot table under its lock, and save it if it was changed."""
     with locked(paths.admission):
-        before = to_json(book := read_book(paths))
-        yield book
-        if (after := to_json(book)) != before:
+        before = to_json(table := read_book(paths))
+        yield table
+        if (after := to_json(table)) != before:
             save(paths.admission, after, sync=False)
 
 
 def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
-    lapse = moment() + timedelta(seconds=DRAIN_SECONDS)
-    with amended(paths) as book:
-        book.draining = Drain(os.getpid(), moment(), lapse) if draining else None
-    return book
+    expiry = utc_now() + timedelta(seconds=DRAIN_SECONDS)
+    with edit_slot_table(paths) as table:
+        table.draining = Drain(os.getpid(), utc_now(), expiry) if draining else None
+    return table

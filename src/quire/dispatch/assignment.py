@@ -1,4 +1,4 @@
-"""One step's work, through as many attempts as it is allowed."""
+"""One agent step's work, through as many attempts as it is allowed."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -6,17 +6,17 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Notice
 from quire.core.records import new_id
 from quire.core.work import Reroute, RunJudgement, WorkerRun, WorkOrder
 from quire.dispatch import protocol
-from quire.dispatch.attempt import Attempt, blames_target, may_be_retried, was_lost
+from quire.dispatch.attempt import Attempt, is_target_failure, may_be_retried, was_lost
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.nodes import blames_node, node_named, placement_of
+from quire.dispatch.nodes import find_node, is_node_failure, placement_of
 from quire.dispatch.plan import AgentStep
 from quire.dispatch.reservation import Reservation
 from quire.settings.schema import Node
@@ -28,8 +28,12 @@ _T = TypeVar("_T")
 
 
 class Assignment:
+    """Places, runs and retries the worker of one step, and lets it be steered or cancelled."""
+
     def __init__(self, step: AgentStep, on_cancel: Callable[[], object]) -> None:
-        self.id, self.step, self._on_cancel = new_id(), step, on_cancel
+        self.id = new_id()
+        self.step = step
+        self._on_cancel = on_cancel
         self._attempts: list[Attempt] = []
         self._guidance: list[str] = []
         self._cancelled = asyncio.Event()
@@ -48,7 +52,7 @@ class Assignment:
 
     @property
     def session(self) -> str:
-        """That of its latest attempt."""
+        """The session of the latest attempt."""
         return self._attempts[-1].session
 
     @property
@@ -56,11 +60,14 @@ class Assignment:
         return sum(run.usage.cost_usd or 0 for run in self.runs)
 
     def remaining(self, share: float | None) -> float | None:
-        """Return the ceiling of its next attempt. It is never nothing, which would mean none."""
+        """Return what is left of a share for the next attempt.
+
+        The result is never zero, since a ceiling of zero means no ceiling.
+        """
         return None if share is None else max(share - self.spent_usd, 1e-9)
 
     def guide(self, text: str) -> None:
-        """Give the worker words before its next step. Any later attempt gets them too."""
+        """Send the worker a message before its next step. Any later attempt gets it too."""
         if self.step.recipe.source == "acp":
             raise UsageError("Another agent cannot be steered. It can be cancelled.")
         self._guidance.append(text)
@@ -86,7 +93,7 @@ class Assignment:
         board: Board | None,
         on_attempt: Callable[[], object],
     ) -> None:
-        """Raise `QuireError` only if not even a first attempt can be made."""
+        """Make attempts until one is final. Raise `QuireError` only if none can be made."""
         limit = self.step.worker_task.timeout_ms
         while not self._cancelled.is_set():
             async with AsyncExitStack() as stack:
@@ -125,13 +132,20 @@ class Assignment:
             context.pool.place, fleet, self.step.route.node_candidates, self._failed_nodes
         )
         leasing = stack.enter_async_context(slots.lease(self.id, place))
-        return node_named(fleet, await unless_cancelled(self._cancelled, leasing))
+        return find_node(fleet, await unless_cancelled(self._cancelled, leasing))
 
     async def _roll_back(self, context: DispatchContext, lost: Attempt) -> None:
-        run, rollback = lost.run, await lost.roll_back()
-        why = run.settlement and run.settlement.detail
+        """Take back a lost attempt's changes, and prepare to tell the next attempt of them."""
+        run = lost.run
+        rollback = await lost.roll_back()
         self._reroute = reroute = Reroute(
-            len(self._attempts), run.node, "", why or "", *astuple(rollback)
+            attempt=len(self._attempts),
+            from_node=run.node,
+            to_node="",
+            reason=(run.settlement and run.settlement.detail) or "",
+            restored=rollback.restored,
+            left=rollback.left,
+            kept=rollback.kept,
         )
         if reroute.files:
             context.emit(Notice("warning", f"Run {run.id} was lost on {run.node}. {reroute.files}"))
@@ -139,9 +153,11 @@ class Assignment:
             self._guidance.append(f"An earlier attempt at this was cut short. {reroute.files}")
 
     def _next_order(self, order: WorkOrder, node: Node | None) -> WorkOrder:
-        place, reroutes = placement_of(node), order.reroutes
+        place = placement_of(node)
+        reroutes = order.reroutes
         if self._reroute:
-            reroutes, self._reroute = (*reroutes, replace(self._reroute, to_node=place.id)), None
+            reroutes = (*reroutes, replace(self._reroute, to_node=place.id))
+            self._reroute = None
         return replace(order, attempt=len(self._attempts), node=place, reroutes=reroutes)
 
     def _give_up(self, context: DispatchContext, error: QuireError) -> None:
@@ -152,11 +168,11 @@ class Assignment:
         context.emit(Notice("warning", f"Run {self.last.id} is not tried again. {error}"))
 
     def _note_outcome(self, context: DispatchContext, node: str, end: RunJudgement) -> None:
-        """A later attempt changes only the part that was at fault."""
-        context.pool.note(node, end)
-        if blames_node(end):
+        """Note whether the node or the target failed, so that a retry changes only that."""
+        context.pool.record_outcome(node, end)
+        if is_node_failure(end):
             self._failed_nodes.add(node)
-        elif blames_target(end, (route := self.step.route).target):
+        elif is_target_failure(end, (route := self.step.route).target):
             self.failed_targets.add(route.target or "")
             if spares := route.models[1:]:
                 self.step = replace(self.step, route=replace(route, models=spares))
@@ -165,7 +181,7 @@ class Assignment:
 async def unless_cancelled(
     cancelled: asyncio.Event, work: Coroutine[Any, Any, _T], seconds: float | None = None
 ) -> _T:
-    """Wait for something that is not a worker, and so has no other way to be stopped."""
+    """Await work that is not a worker. Raise `QuireError` on cancellation or a timeout."""
     task = asyncio.create_task(work)
     stop = asyncio.create_task(cancelled.wait())
     await asyncio.wait([task, stop], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""One run of a worker. The orchestrator keeps its ledger, judges it and has it sealed."""
+"""One run of a worker, whose ledger the orchestrator keeps, judges and seals."""
 
 import asyncio
 import re
@@ -19,12 +19,11 @@ from quire.core.work import LOCAL, RunJudgement, TreeInterval, WorkerRun, WorkOr
 from quire.dispatch import protocol
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.contracts import judge
+from quire.dispatch.contracts import RunObserver, judge_answer
 from quire.dispatch.link import NodeConnection, WorkerConnection
-from quire.dispatch.nodes import blames_node
-from quire.dispatch.observer import RunObserver
+from quire.dispatch.nodes import is_node_failure
 from quire.dispatch.recipes import ResultContract
-from quire.dispatch.worktrees import whole_tree
+from quire.dispatch.worktrees import snapshot_tree
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
@@ -51,13 +50,16 @@ _STOP_CODES = {
     "budget_exhausted": r"its ceiling is",
     "worker_final_output_missing": "",
 }
-"""By the reason that the worker's loop gave for stopping."""
+"""The code of a run that its loop stopped, with a pattern for the reason that the loop gave."""
 _STATUSES: dict[str, TurnStatus] = {"succeeded": "completed", "canceled": "cancelled"}
 _RETRIED_OUTCOMES = ("failed", "timed_out", "stalled", "spawn_failed")
 
 
 class Attempt:
-    """Making one opens its run, so that from then on it gets a receipt whatever happens."""
+    """One run of a worker process.
+
+    Making one opens its run, so from then on it gets a receipt whatever happens.
+    """
 
     def __init__(
         self,
@@ -68,19 +70,22 @@ class Attempt:
         previous: str | None,
         node: Node | None,
     ) -> None:
-        self._context, self._board, self._answer = context, board, ""
+        self._context = context
+        self._board = board
+        self._answer = ""
         self._streamed = ""
-        self.link: WorkerConnection
         self._approvals: set[asyncio.Task[None]] = set()
-        self._started, self.observer = time.monotonic(), RunObserver(Path(spec.root))
+        self._started = time.monotonic()
+        self.observer = RunObserver(Path(spec.root))
         self._ledger = Ledger(
             SessionStore(context.paths.sessions).create(Path(spec.root), for_worker=True)
         )
         own = self._ledger.path.with_name("own")
         self._spec = replace(spec, session=self._ledger.header.id, folder=str(own))
         if node:
-            sent, fleet = _spec_for_node(self._spec, context.paths), spec.settings.fleet
-            self.link = NodeConnection(
+            sent = _spec_for_node(self._spec, context.paths)
+            fleet = spec.settings.fleet
+            self.link: WorkerConnection = NodeConnection(
                 sent, self._on_frame, node, fleet=fleet, paths=context.paths, runner=context.runner
             )
         else:
@@ -93,7 +98,11 @@ class Attempt:
         self.run = WorkerRun(opened.run, order, f"{model.target}/{model.name}")
 
     async def complete(self, seconds: float | None) -> WorkerRun:
-        link, contract = self.link, self._spec.recipe.result_contract
+        """Run the worker for at most `seconds`, judge it, and seal its receipt."""
+        link = self.link
+        run_id = self.run.id
+        order = self.run.commission
+        contract = self._spec.recipe.result_contract
         with ExitStack() as stack:
             stack.enter_context(closing(self._ledger))
             stack.callback(shutil.rmtree, self._spec.folder, ignore_errors=True)
@@ -101,9 +110,10 @@ class Attempt:
                 stack.callback(
                     self._board.subscribe(lambda new: link.send(protocol.LedgerDelta(tuple(new))))
                 )
-            self._context.record(entries.WorkerBegan(self.run.id, self.run.commission.agent))
+            self._context.record(entries.WorkerBegan(run_id, order.agent))
             self._publish()
-            since, before = now(), await self._reviewed_tree()
+            since = now()
+            before = await self._reviewed_tree()
             status = await link.run(seconds)
             await self._close_snapshots()
             after = await self._reviewed_tree()
@@ -115,21 +125,21 @@ class Attempt:
                 attestation=link.attestation,
                 slurm_job=link.job,
                 reviewed=TreeInterval(since, before, after) if before and after else None,
-                ledger_contribution=self._board.contribution(self.run.id) if self._board else None,
+                ledger_contribution=self._board.contribution(run_id) if self._board else None,
             )
             self._append(entries.Settled(settlement))
             self._append(closing_entry(settlement, self.observer.closed))
-            await self._context.receipt_writer.seal(self.run.id)
-        order, digest = self.run.commission, self._context.receipt_writer.digest(self.run.id)
+            await self._context.receipt_writer.seal(run_id)
+        digest = self._context.receipt_writer.digest(run_id)
         self.run = replace(self.run, settlement=settlement, digest=digest)
-        usage, checks = self.observer.usage, self.observer.checks_of_trees(self.run.id)
-        self._context.record(
-            entries.WorkerRan(self.run.id, order.agent, order.origin, usage, checks)
-        )
+        usage = self.observer.usage
+        checks = self.observer.worker_checks(run_id)
+        self._context.record(entries.WorkerRan(run_id, order.agent, order.origin, usage, checks))
         self._publish()
         return self.run
 
     async def roll_back(self) -> TakenBack:
+        """Take back the changes of a worker that was lost with its node."""
         own = {shown(self.observer.root, path) for path in self.observer.written}
         return await take_back(self._store, self.session, self.run.commission.acp_client, own)
 
@@ -139,20 +149,20 @@ class Attempt:
 
     @property
     def _store(self) -> SnapshotStore:
-        context, spec = self._context, self._spec
-        return SnapshotStore(context.paths, Path(spec.root), context.runner, spec.settings.undo)
+        limits = self._spec.settings.undo
+        return SnapshotStore(self._context.paths, self.observer.root, self._context.runner, limits)
 
     async def _close_snapshots(self) -> None:
-        """Or a worker that died on another machine would seem to be at work for minutes yet."""
+        """Close a dead remote worker's snapshots, or it would seem alive for minutes yet."""
         with suppress(QuireError, OSError):
             if self.run.node != LOCAL and not self.observer.closed:
                 await close_killed(self._store, self._spec.session)
 
     async def _reviewed_tree(self) -> str | None:
-        """A reviewer takes no snapshot itself, yet its verdict holds only for the files it saw."""
+        """Return the project's tree if this is a review, whose verdict holds only for that."""
         with suppress(QuireError, OSError):
             if self.run.commission.role == "reviewer":
-                return await whole_tree(self._store)
+                return await snapshot_tree(self._store)
         return None
 
     def _on_frame(self, frame: protocol.Output | protocol.Post | protocol.Placed) -> None:
@@ -169,7 +179,7 @@ class Attempt:
                 self._publish()
             case protocol.Wrote():
                 self._streamed = frame.text and (self._streamed + frame.text)[-_MAX_STREAMED:]
-                self.run = replace(self.run, answer=self._streamed or self.observer.words)
+                self.run = replace(self.run, answer=self._streamed or self.observer.last_text)
             case protocol.Answered():
                 self._answer = frame.text
             case protocol.Escalated():
@@ -190,7 +200,7 @@ class Attempt:
         observer = self.observer
         self.run = replace(
             self.run,
-            answer=self._answer or observer.words,
+            answer=self._answer or observer.last_text,
             tools=tuple(observer.tools),
             usage=observer.usage,
             context=observer.context,
@@ -202,7 +212,8 @@ class Attempt:
     async def _decide_approval(self, request: ApprovalRequested) -> None:
         """Deny a call that needs approval, fail the run, or ask the user, as the settings say."""
         workers = self._spec.settings.workers
-        answer, fallback = None, workers.on_permission
+        answer = None
+        fallback = workers.on_permission
         if workers.on_permission == "escalate" or self._spec.recipe.source == "acp":
             who = f"the worker {self.run.commission.agent} (run {self.run.id})"
             answer = await self._ask_user(replace(request, id=new_id(), asked_by=who, grants=()))
@@ -214,7 +225,8 @@ class Attempt:
         return self.link.send(protocol.Decision(request.id, answer.allow, answer.reason))
 
     async def _ask_user(self, request: ApprovalRequested) -> Answer | None:
-        settings, recipe = self._spec.settings, self._spec.recipe
+        settings = self._spec.settings
+        recipe = self._spec.recipe
         agent = settings.delegation.named(recipe.id) if recipe.source == "acp" else None
         limit = (agent and agent.permission_timeout_ms) or settings.workers.escalation.timeout_ms
         try:
@@ -226,8 +238,12 @@ class Attempt:
 
 
 def _spec_for_node(spec: protocol.Spec, paths: Paths) -> protocol.Spec:
-    """A node has none of this environment, so it is sent its key. It places no work further."""
-    settings, key = spec.settings, spec.api_key
+    """Add the key, since a node lacks this environment, and remove the fleet.
+
+    A worker on a node places no work on other nodes.
+    """
+    settings = spec.settings
+    key = spec.api_key
     for target in (each for each in settings.targets if each.id == settings.orchestrator.target):
         with suppress(QuireError):  # the worker will say what is wrong
             key = required_key(target, paths, key)
@@ -241,6 +257,7 @@ def judge_run(
     answer: str,
     contract: ResultContract,
 ) -> RunJudgement:
+    """Decide how a run ended, from what the orchestrator saw and not what the worker says."""
     closed = observer.closed
     if link.cause and not (closed and closed.status == "completed"):
         return RunJudgement(link.cause[0], detail=link.cause[1])
@@ -254,12 +271,10 @@ def judge_run(
         reason = closed.reason or ""
         stops = (code for code, pattern in _STOP_CODES.items() if re.search(pattern, reason))
         return RunJudgement("failed", next(stops) if closed.status == "stopped" else None, reason)
-    judged = judge(contract, answer, observer)
+    judged = judge_answer(contract, answer, observer)
     if judged.fault:
-        code = "result_contract_exhausted"
-        return RunJudgement(
-            "failed", code, judged.fault, conformance="fail", quality=judged.quality
-        )
+        failed = RunJudgement("failed", "result_contract_exhausted", judged.fault)
+        return replace(failed, conformance="fail", quality=judged.quality)
     return RunJudgement("succeeded", conformance="pass", quality=judged.quality)
 
 
@@ -272,16 +287,16 @@ def closing_entry(settlement: RunJudgement, own: entries.TurnClosed | None) -> e
 def was_lost(run: WorkerRun) -> bool:
     """Tell whether a run ended through its node, so that it may begin again from its start."""
     end = run.settlement
-    return bool(end and run.node != LOCAL and (blames_node(end) or end.outcome == "preempted"))
+    return bool(end and run.node != LOCAL and (is_node_failure(end) or end.outcome == "preempted"))
 
 
 def may_be_retried(settlement: RunJudgement, observer: RunObserver) -> bool:
-    return settlement.outcome in _RETRIED_OUTCOMES and not (
-        settlement.code or observer.may_have_changed
-    )
+    """Tell whether a run failed in a way that a retry may cure, and changed no file."""
+    is_final = settlement.code or observer.may_have_changed
+    return settlement.outcome in _RETRIED_OUTCOMES and not is_final
 
 
-def blames_target(settlement: RunJudgement | None, target: str | None) -> bool:
-    """A failure is a target's if its error names it, unless it was the request that was refused."""
+def is_target_failure(settlement: RunJudgement | None, target: str | None) -> bool:
+    """Tell whether a run's error names the target, other than for a bad request."""
     pattern = rf"`{re.escape(target or '')}`(?! answered (400|413|422))"
     return bool(settlement and not settlement.code and re.search(pattern, settlement.detail or ""))

@@ -8,7 +8,7 @@ from quire.core.events import Notice
 from quire.core.records import new_id
 from quire.core.work import Origin, WorkerRun
 from quire.dispatch.assignment import unless_cancelled
-from quire.dispatch.board import Board, rendered
+from quire.dispatch.board import Board, render_board
 from quire.dispatch.briefs import is_due, prompt_for, verdict_of
 from quire.dispatch.compete import Competition, conclude_competition, open_competition
 from quire.dispatch.context import DispatchContext
@@ -130,7 +130,7 @@ class Batch:
         def prompt() -> str:
             data = dict(competition.patches) if competition and step.kind == "judge" else {}
             if self.board and self.board.entries:
-                data["What other workers have posted"] = rendered(self.board.entries)
+                data["What other workers have posted"] = render_board(self.board.entries)
             return prompt_for(step, before, data)
 
         await self._runner.run_agent(

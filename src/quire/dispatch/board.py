@@ -1,4 +1,7 @@
-"""The agent ledger: a bounded board that workers share. Only the orchestrator writes to it."""
+"""The agent ledger, a bounded board that workers share, and the `ledger` tool.
+
+Only the orchestrator writes to the board.
+"""
 
 import hashlib
 import posixpath
@@ -14,7 +17,7 @@ from quire.core.work import BoardContribution
 
 MAX_ENTRIES = 200
 MAX_POSTS = 20
-"""By one run."""
+"""The most posts by one run."""
 
 Short = Annotated[str, Meta(min_length=1, max_length=200)]
 Long = Annotated[str, Meta(min_length=1, max_length=400)]
@@ -25,17 +28,23 @@ class _Post(Record, frozen=True, tag_field="kind", forbid_unknown_fields=True):
 
 
 class ClaimPost(_Post, frozen=True, tag="claim"):
+    """A worker's notice of the paths that it is about to change."""
+
     scope: Annotated[list[Short], Meta(min_length=1, max_length=8)]
     intent: Short
 
 
 class FindingPost(_Post, frozen=True, tag="finding"):
+    """Something that a worker found out, and where."""
+
     claim: Long
     path: Long | None = None
     line: Annotated[int, Meta(ge=1)] | None = None
 
 
 class ReviewPost(_Post, frozen=True, tag="review"):
+    """A worker's verdict on the entry named by `target`."""
+
     target: Short
     passed: bool
     evidence: Long
@@ -45,7 +54,7 @@ Body = ClaimPost | FindingPost | ReviewPost
 
 
 class BoardEntry(Record, frozen=True):
-    """`paths` are those of the body, relative to its author's workspace."""
+    """A post with its author. `paths` are the body's, relative to the author's workspace."""
 
     sequence: int
     run: str
@@ -59,21 +68,24 @@ class BoardEntry(Record, frozen=True):
 
 
 class Board:
-    """A subscriber first gets all that is there, and then each new entry."""
+    """The posts of one batch's workers."""
 
-    def __init__(self, name: str, changed: Callable[[], None]) -> None:
-        self.name, self.is_closed, self._changed = name, False, changed
+    def __init__(self, name: str, on_change: Callable[[], None]) -> None:
+        self.name = name
+        self.is_closed = False
+        self._on_change = on_change
         self.entries: list[BoardEntry] = []
         self._refused = Counter[str]()
         self._subscribers: list[Callable[[Sequence[BoardEntry]], None]] = []
 
-    def subscribe(self, take: Callable[[Sequence[BoardEntry]], None]) -> Callable[[], None]:
-        take(tuple(self.entries))
-        self._subscribers.append(take)
-        return lambda: self._subscribers.remove(take)
+    def subscribe(self, listener: Callable[[Sequence[BoardEntry]], None]) -> Callable[[], None]:
+        """Send a listener every entry so far and each new one. Return what unsubscribes it."""
+        listener(tuple(self.entries))
+        self._subscribers.append(listener)
+        return lambda: self._subscribers.remove(listener)
 
     def post(self, run: str, agent: str, root: str, body: Body) -> str | None:
-        """Admit a post under the orchestrator's own attribution, or return why not."""
+        """Add a post under the author that the orchestrator names, or return why not."""
         if refusal := self._refusal(run, body):
             self._refused[run] += 1
             return refusal
@@ -82,9 +94,9 @@ class Board:
         self.entries.append(
             posted := BoardEntry(len(self.entries) + 1, run, agent, body, tuple(paths))
         )
-        for take in self._subscribers:
-            take([posted])
-        self._changed()
+        for listener in self._subscribers:
+            listener([posted])
+        self._on_change()
         return None
 
     def contribution(self, run: str) -> BoardContribution:
@@ -102,18 +114,20 @@ class Board:
         return None
 
 
-def rendered(entries: Sequence[BoardEntry], shown: Callable[[BoardEntry], bool] = bool) -> str:
-    """Give each entry a line of its own. Nothing is merged, counted or scored."""
+def render_board(
+    entries: Sequence[BoardEntry], is_shown: Callable[[BoardEntry], bool] = lambda _: True
+) -> str:
+    """Return the entries as text, a line each. Nothing is merged, counted or scored."""
     lines = (
-        f"{e.id} {e.agent}/{e.run} {one_line(_said(e), 700)}{_marks(e, entries)}"
+        f"{e.id} {e.agent}/{e.run} {one_line(_describe(e), 700)}{_marks(e, entries)}"
         for e in entries
-        if shown(e)
+        if is_shown(e)
     )
     count = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}"
     return "\n".join([f"agent ledger ({count}, sequence {len(entries)})", *lines])
 
 
-def _said(entry: BoardEntry) -> str:
+def _describe(entry: BoardEntry) -> str:
     match body := entry.body:
         case ClaimPost():
             return f"claim {', '.join(entry.paths)}: {body.intent}"

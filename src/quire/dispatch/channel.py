@@ -1,4 +1,4 @@
-"""A worker process's three streams. The process can be started before its task is known."""
+"""A worker process's three streams, which can be opened before its task is known."""
 
 import asyncio
 import os
@@ -10,21 +10,21 @@ from msgspec.structs import replace
 
 from quire.core.events import Event, MessageAdded, TurnEnded
 from quire.core.messages import AssistantMessage
-from quire.core.process import Launch, Runner, Sink
+from quire.core.process import Launch, Runner, Sink, ignore
 
 QUIRE = (sys.executable, "-P", "-m", "quire")
 
 
-def local_launch(root: Path) -> Launch:
+def _worker_launch(root: Path) -> Launch:
     return Launch((*QUIRE, "worker"), root, env={"PATH": os.environ.get("PATH")})
 
 
 class ProcessChannel:
-    """Until `out` and `err` are set, what the process says is dropped."""
+    """A running process and its input. Output is dropped until `out` and `err` are set."""
 
     def __init__(self, runner: Runner, launch: Launch) -> None:
-        self.out: Sink = len
-        self.err: Sink = len
+        self.out: Sink = ignore
+        self.err: Sink = ignore
         self._lines: asyncio.Queue[bytes] = asyncio.Queue()
         sinks = (lambda chunk: self.out(chunk)), (lambda chunk: self.err(chunk))
         self.running = asyncio.create_task(runner.run(replace(launch, feed=self._feed()), *sinks))
@@ -46,27 +46,26 @@ class ProcessChannel:
 
 
 class PrestartedWorker:
-    """Starts a worker when the model calls for one, so that it loads while the plan is made."""
+    """A worker started as the model calls `dispatch`, to load while the plan is made."""
 
     def __init__(self, runner: Runner, root: Path) -> None:
-        self._runner, self._root = runner, root
+        self._runner = runner
+        self._root = root
         self._channel: ProcessChannel | None = None
 
     def listen(self, event: Event) -> None:
         match event:
             case MessageAdded(message=AssistantMessage(calls=calls)) if not self._channel:
                 if any(call.name == "dispatch" for call in calls):
-                    self._channel = ProcessChannel(self._runner, local_launch(self._root))
+                    self._channel = ProcessChannel(self._runner, _worker_launch(self._root))
             case TurnEnded() if self._channel:
                 self._channel.close_input()
                 self._channel = None
 
     def take(self) -> ProcessChannel:
         """Return the waiting process, or else a new one."""
-        channel, self._channel = self._channel, None
-        is_ready = channel and not channel.running.done()
-        return (
-            channel
-            if channel and is_ready
-            else ProcessChannel(self._runner, local_launch(self._root))
-        )
+        channel = self._channel
+        self._channel = None
+        if channel and not channel.running.done():
+            return channel
+        return ProcessChannel(self._runner, _worker_launch(self._root))

@@ -15,7 +15,7 @@ from quire.dispatch.context import DispatchContext
 from quire.dispatch.contracts import parsed
 from quire.dispatch.recipes import ResultContract
 from quire.dispatch.records import BatchRecord, CandidateEdit, StoredFile
-from quire.dispatch.worktrees import Worktree, new_group, remove_group, whole_tree
+from quire.dispatch.worktrees import Worktree, new_group, remove_group, snapshot_tree
 from quire.workspace.editing import diff
 from quire.workspace.files import real, replace_content, shown
 from quire.workspace.git import git_launch
@@ -27,6 +27,8 @@ _MAX_PATCH = 64 * KB
 
 
 class Competition:
+    """The candidates of one batch: a worktree for each, and what each has changed."""
+
     def __init__(
         self,
         context: DispatchContext,
@@ -38,10 +40,14 @@ class Competition:
         self.is_sandboxed = is_sandboxed
         self.edits: dict[str, list[CandidateEdit]] = {}
         self.patches: dict[str, str] = {}
-        """For the judge, by title: the patch of each candidate that succeeded."""
-        self._context, self._group, self._project, self._start = context, group, project, start
+        """The patch of each candidate that succeeded, by the title that the judge sees."""
+        self._context = context
+        self._group = group
+        self._project = project
+        self._start = start
 
     async def add_candidate(self, candidate: str, setup: str) -> Worktree:
+        """Make a candidate's worktree, and run the set-up command in it."""
         context = self._context
         worktree = Worktree(
             context.paths, self._group / candidate, context.runner, self._project.limits
@@ -53,14 +59,17 @@ class Competition:
         return worktree
 
     async def collect(self, candidate: str, worktree: Worktree, *, succeeded: bool) -> None:
+        """Save a candidate's changes and, if it succeeded, its patch for the judge."""
         self.edits[candidate], patch = await worktree.changes()
         if succeeded:
-            title = f"Candidate {candidate}, whose files are in {shown(self._context.root, worktree.path)}"
+            folder = shown(self._context.root, worktree.path)
+            title = f"Candidate {candidate}, whose files are in {folder}"
             self.patches[title] = self._context.redact(patch) or "It changed nothing."
 
 
 @asynccontextmanager
 async def open_competition(context: DispatchContext, name: str) -> AsyncIterator[Competition]:
+    """Yield a competition that starts from the project as it is, and then remove it."""
     group = new_group(context.root, name)
     try:
         project = SnapshotStore(
@@ -68,7 +77,7 @@ async def open_competition(context: DispatchContext, name: str) -> AsyncIterator
         )
         if not (is_sandboxed := bool(await context.has_sandbox())):
             context.emit(Notice("warning", "With no sandbox, candidates can edit but run nothing."))
-        yield Competition(context, group, project, await whole_tree(project), is_sandboxed)
+        yield Competition(context, group, project, await snapshot_tree(project), is_sandboxed)
     finally:
         await remove_group(context.paths, context.runner, context.root, group)
 
@@ -93,6 +102,7 @@ async def conclude_competition(
 
 
 async def apply_candidate(context: DispatchContext, record: BatchRecord, candidate: str) -> str:
+    """Merge a candidate's changes into the project, and say what was applied."""
     if (edits := record.candidates.get(candidate)) is None:
         raise UsageError(f"Batch {record.id} has no candidate {candidate}.")
     async with context.record_changes([context.root / edit.path for edit in edits]):
@@ -110,7 +120,8 @@ async def _apply_edits(context: DispatchContext, edits: Sequence[CandidateEdit])
     refused = []
     for edit in edits:
         path = context.root / edit.path
-        base, theirs = content(edit.before), content(edit.after)
+        base = content(edit.before)
+        theirs = content(edit.after)
         is_closed = real(path.parent) != path.parent or context.is_guarded(path)
         if edit.is_uncopied:
             refused.append(f"{edit.path} (too large to keep, or not a plain file)")
@@ -130,7 +141,7 @@ async def _apply_edits(context: DispatchContext, edits: Sequence[CandidateEdit])
         _write(context.root / edit.path, merged[edit], edit)
 
 
-def patch_of(blobs: Path, edits: Sequence[CandidateEdit]) -> str:
+def render_edits(blobs: Path, edits: Sequence[CandidateEdit]) -> str:
     """Return the changes for a person to read, and name the files for which there is no room."""
     patch = ""
     for at, edit in enumerate(edits):
@@ -143,7 +154,8 @@ def patch_of(blobs: Path, edits: Sequence[CandidateEdit]) -> str:
 
 
 def _patch_lines(blobs: Path, edit: CandidateEdit) -> Iterator[str]:
-    name, versions = one_line(edit.path, 200), (edit.before, edit.after)
+    name = one_line(edit.path, 200)
+    versions = (edit.before, edit.after)
     yield f"diff --git a/{name} b/{name}"
     if edit.after is None:
         yield "Not shown: it has no copy" if edit.is_uncopied else "deleted file"
@@ -170,7 +182,8 @@ async def _merge_three_ways(runner: Runner, *versions: bytes | None) -> bytes | 
             if content is None:
                 return None
             Path(folder, str(name)).write_bytes(content)
-        output, launch = bytearray(), git_launch(Path(folder), "merge-file", "-p", "0", "1", "2")
+        output = bytearray()
+        launch = git_launch(Path(folder), "merge-file", "-p", "0", "1", "2")
         return bytes(output) if await runner.run(launch, output.extend, ignore) == 0 else None
 
 

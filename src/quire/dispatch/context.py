@@ -9,7 +9,7 @@ from quire.core.commands import Answer
 from quire.core.effects import Grant
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener
-from quire.core.process import Runner
+from quire.core.process import Runner, ignore
 from quire.core.records import Record
 from quire.core.tool import ToolCapability
 from quire.dispatch.channel import PrestartedWorker
@@ -37,19 +37,16 @@ class ParentPermissions(Record, frozen=True):
     run: str | None = None
 
 
-async def _nobody(*_: object) -> None:
+async def _return_none(*_: object) -> None:
     return None
 
 
-async def _refuse(command: str, _: Path) -> None:
+async def _refuse_setup(command: str, _: Path) -> None:
     raise QuireError(f"`{command}` can be run only from a session.")
 
 
 class DispatchContext(Record, frozen=True):
-    """The services that dispatching needs from its parent session.
-
-    `covering` is held while the model's workers run, so that their changes are its turn's.
-    """
+    """The services that dispatching needs from its parent session."""
 
     paths: Paths
     root: Path
@@ -63,17 +60,18 @@ class DispatchContext(Record, frozen=True):
     """The capability of each tool that a recipe could name."""
     command_tools: frozenset[str]
     """The tools that run programs, which a candidate with no sandbox may not have."""
-    ask_approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _nobody
-    """Gives None if there is nobody to ask."""
-    run_setup: Callable[[str, Path], Awaitable[None]] = _refuse
+    ask_approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _return_none
+    """Asks the user about a call, or returns None if there is nobody to ask."""
+    run_setup: Callable[[str, Path], Awaitable[None]] = _refuse_setup
     """Runs a command that can write only to a folder, or raises `QuireError`."""
-    is_guarded: Callable[[Path], bool] = bool
+    is_guarded: Callable[[Path], bool] = lambda _: True
     """Tells whether the parent may not write to a path."""
     redact: Callable[[str], str] = str
     """Takes keys out of a text."""
-    has_sandbox: Callable[[], Awaitable[object]] = _nobody
-    record: Callable[[WorkerBegan | WorkerRan], object] = bool
-    notify_model: Callable[[str], object] = bool
+    has_sandbox: Callable[[], Awaitable[object]] = _return_none
+    record: Callable[[WorkerBegan | WorkerRan], object] = ignore
+    notify_model: Callable[[str], object] = ignore
     track_changes: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    """Held while the model's workers run, so that their changes belong to its turn."""
     record_changes: Callable[[list[Path]], AbstractAsyncContextManager[object]] = nullcontext
     """Held while Quire itself changes these files for the model."""

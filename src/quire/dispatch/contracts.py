@@ -1,59 +1,151 @@
-"""Judging an answer: has it the shape that was asked for, and did the run do what it says?"""
+"""Result contracts: the shape of each kind of answer, and checking an answer against its run."""
 
 import json
 import re
+from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 from typing import Any
 
+from quire.core.effects import Reads, Writes
 from quire.core.errors import ToolError
-from quire.core.records import Record
+from quire.core.messages import AssistantMessage, ToolCall, Usage
+from quire.core.records import Record, now
 from quire.core.schema import MisfitError, checked
 from quire.core.work import Quality
-from quire.dispatch import results
-from quire.dispatch.observer import RunObserver
 from quire.dispatch.recipes import ResultContract
-from quire.workspace.files import resolve
+from quire.dispatch.results import ANSWER_TYPES, MutationReport, ScoutReport, VerifierReport
+from quire.ledger import entries
+from quire.workspace.files import resolve, shown
+
+
+class RunObserver:
+    """A fold over the entries of a worker's run. Its paths are resolved.
+
+    `checks` has the latest result of each check since the last write. A run that ends unverified
+    keeps only its failures, since a command may have undone a pass.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.lines_read: defaultdict[Path, list[range]] = defaultdict(list)
+        self.written: set[Path] = set()
+        self.refused: set[Path] = set()
+        self.checks: dict[str, bool] = {}
+        self.tools: list[str] = []
+        self.usage = Usage()
+        self.last_text = ""
+        self.context = 0.0
+        self.may_have_changed = False
+        self.closed: entries.TurnClosed | None = None
+        self._calls: dict[str, ToolCall] = {}
+        self._checks_by_tree: dict[tuple[str, str], tuple[bool, str]] = {}
+        """The latest result of each, with the time here, since a node's clock may differ."""
+        self._window = 0
+
+    def advance(self, entry: entries.Entry) -> None:
+        self.usage += entries.usage_in(entry) or Usage()
+        match entry:
+            case entries.ModelSet():
+                self._window = entry.model.window
+            case entries.Said(message=AssistantMessage() as reply):
+                self._calls = {c.id: c for c in reply.calls}
+                self.last_text = reply.text or self.last_text
+                self.tools += (call.name for call in reply.calls)
+                if reply.usage and self._window:
+                    self.context = reply.usage.prompt / self._window
+            case entries.ToolReturned():
+                self._note_result(entry)
+            case entries.Snapshotted():
+                self.may_have_changed = True
+            case entries.Checked():
+                self.checks[entry.check] = entry.passed
+                if (tree := entry.tree) and (tree.before == tree.after or not entry.passed):
+                    self._checks_by_tree[entry.check, tree.after] = entry.passed, now()
+            case entries.TurnClosed():
+                self.closed = entry
+                self.written.update(self.root / path for path in entry.changed)
+                if entry.verification == "unvalidated_mutation":
+                    self.checks = {name: False for name, ok in self.checks.items() if not ok}
+                    self._checks_by_tree = {
+                        on: got for on, got in self._checks_by_tree.items() if not got[0]
+                    }
+
+    def worker_checks(self, run_id: str) -> tuple[entries.WorkerCheck, ...]:
+        """Return the checks by tree. A pass counts only if the tree stayed the same meanwhile."""
+        return tuple(
+            entries.WorkerCheck(run_id, check, passed, at, tree)
+            for (check, tree), (passed, at) in self._checks_by_tree.items()
+        )
+
+    def places_read(self, most: int) -> list[str]:
+        """Return the latest ranges that were read, each as `path:first-last`."""
+        spans = ((path, lines) for path, every in self.lines_read.items() for lines in every)
+        return [f"{shown(self.root, p)}:{r.start}-{r.stop - 1}" for p, r in spans][-most:]
+
+    def _note_result(self, entry: entries.ToolReturned) -> None:
+        paths = [Path(each.path) for each in entry.effects if isinstance(each, Writes)]
+        if entry.outcome != "ok":
+            self.refused.update(paths)
+        elif paths:
+            self.written.update(paths)
+            self.checks.clear()
+        elif (call := self._calls.get(entry.message.tool_call_id)) and call.name == "read":
+            for each in (each for each in entry.effects if isinstance(each, Reads)):
+                self.lines_read[Path(each.path)].append(_lines_shown(call, entry))
+
+
+def _lines_shown(call: ToolCall, entry: entries.ToolReturned) -> range:
+    seen = entry.details.get("observation", {})
+    count = seen.get("shownCount", 0)
+    offset = str(call.arguments.get("offset") or 1)
+    first = int(offset) if offset.isdecimal() else 1
+    if call.arguments.get("tail"):
+        first = seen.get("totalCount", count) - count + 1
+    return range(first, first + count)
+
 
 _PLACES_SHOWN = 12
 
 
 class Conformance(Record, frozen=True):
-    """With a `fault`, the answer does not conform."""
+    """The judgement of an answer. With a `fault`, it does not conform."""
 
     fault: str | None = None
     quality: Quality = "unmeasured"
 
 
-def duty(contract: ResultContract) -> str:
-    """Tell a worker what it owes."""
-    if shape := results.SHAPES.get(contract.kind):
+def instructions(contract: ResultContract) -> str:
+    """Return the sentence that tells a worker what form its answer must have."""
+    if shape := ANSWER_TYPES.get(contract.kind):
         return f"Your final message must be only a JSON object like this: {shape[1]}"
     if contract.kind == "architect-plan":
         return f"Save your plan as {contract.path}."
     return "End with a brief answer."
 
 
-def complaint(contract: ResultContract, answer: str, observer: RunObserver) -> str | None:
+def repair_request(contract: ResultContract, answer: str, observer: RunObserver) -> str | None:
     """Return what to tell a worker whose answer must be repaired."""
-    if (fault := judge(contract, answer, observer).fault) is None:
+    if (fault := judge_answer(contract, answer, observer).fault) is None:
         return None
     places = observer.places_read(_PLACES_SHOWN) if contract.kind == "scout-report" else []
     read = f" You have read: {', '.join(places)}." if places else ""
-    return f"Your answer cannot be accepted: {fault} {duty(contract)}{read}"
+    return f"Your answer cannot be accepted: {fault} {instructions(contract)}{read}"
 
 
 def parsed(contract: ResultContract, answer: str) -> Any:
     """Return an answer as its contract's type, or raise `MisfitError`."""
-    kind = results.SHAPES[contract.kind][0]
-    return checked(_object_in(answer), kind)
+    kind = ANSWER_TYPES[contract.kind][0]
+    return checked(_json_object(answer), kind)
 
 
-def judge(contract: ResultContract, answer: str, observer: RunObserver) -> Conformance:
+def judge_answer(contract: ResultContract, answer: str, observer: RunObserver) -> Conformance:
+    """Check that an answer has its contract's shape, and that the run did what it says."""
     if contract.kind == "architect-plan":
         plan = resolve(observer.root, contract.path)
         is_saved = plan in observer.written and plan.is_file() and plan.stat().st_size > 0
         return Conformance(None if is_saved else f"this run has not written {contract.path}.")
-    if contract.kind not in results.SHAPES:
+    if contract.kind not in ANSWER_TYPES:
         return Conformance()
     try:
         result = parsed(contract, answer)
@@ -61,12 +153,12 @@ def judge(contract: ResultContract, answer: str, observer: RunObserver) -> Confo
         has_leads = contract.kind == "scout-report" and re.search(r'"claim"\s*:\s*"\w', answer)
         return Conformance(None if has_leads else str(error))
     try:
-        return Conformance(quality=_grounded(result, observer))
+        return Conformance(quality=_check_claims(result, observer))
     except (MisfitError, ToolError) as error:
         return Conformance(str(error), "fail")
 
 
-def _object_in(answer: str) -> Any:
+def _json_object(answer: str) -> Any:
     fenced = re.findall(r"^```\w*\s*\n(.*?)^```", answer, re.DOTALL | re.MULTILINE)
     try:
         found = json.loads(fenced[-1] if fenced and answer.lstrip()[:1] != "{" else answer)
@@ -77,20 +169,20 @@ def _object_in(answer: str) -> Any:
     return found
 
 
-def _grounded(result: object, observer: RunObserver) -> Quality:
-    """Raise `MisfitError` for a claim that the run's own entries contradict."""
+def _check_claims(result: object, observer: RunObserver) -> Quality:
+    """Return a result's quality. Raise `MisfitError` if the run's entries contradict it."""
     match result:
-        case results.MutationReport():
-            return _mutation(result, observer)
-        case results.VerifierReport():
-            return _verdict(result, observer)
-        case results.ScoutReport():
-            return _survey(result, observer)
+        case MutationReport():
+            return _check_mutation(result, observer)
+        case VerifierReport():
+            return _check_verdict(result, observer)
+        case ScoutReport():
+            return _check_survey(result, observer)
         case _:
             return "unmeasured"
 
 
-def _mutation(report: results.MutationReport, observer: RunObserver) -> Quality:
+def _check_mutation(report: MutationReport, observer: RunObserver) -> Quality:
     paths = {resolve(observer.root, name): name for name in report.mutated_paths}
     unseen = {path: name for path, name in paths.items() if path not in observer.written}
     # What a command changed is known only once the run has closed.
@@ -105,7 +197,7 @@ def _mutation(report: results.MutationReport, observer: RunObserver) -> Quality:
     return "pass" if observer.checks and not unseen else "unmeasured"
 
 
-def _verdict(report: results.VerifierReport, observer: RunObserver) -> Quality:
+def _check_verdict(report: VerifierReport, observer: RunObserver) -> Quality:
     passes = report.verdict == "pass"
     if passes != all(check.passed for check in report.checks):
         raise MisfitError("the verdict must be `pass` exactly when every check passed.")
@@ -114,7 +206,7 @@ def _verdict(report: results.VerifierReport, observer: RunObserver) -> Quality:
     return "pass" if passes and observer.checks else "unmeasured" if passes else "fail"
 
 
-def _survey(report: results.ScoutReport, observer: RunObserver) -> Quality:
+def _check_survey(report: ScoutReport, observer: RunObserver) -> Quality:
     tasks = {each.id: each.dependencies for each in report.proposed_subtasks}
     if bool(report.findings) == bool(tasks):
         raise MisfitError("give either findings or one to four subtasks.")

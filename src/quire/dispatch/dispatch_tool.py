@@ -1,4 +1,4 @@
-"""The `dispatch` tool."""
+"""The tools by which a model works with workers: `dispatch`, `monitor` and `steer`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
@@ -46,6 +46,8 @@ Task = Annotated[Any, Meta(extra_json_schema={"anyOf": [_TEXT, _WITH_AGENT]})]
 
 
 class Winner(Record, frozen=True):
+    """The candidate of a batch that is to be applied."""
+
     batch: str
     candidate: Positive
 
@@ -55,7 +57,7 @@ def dispatch_tool(services: SessionServices) -> Tool | None:
     if not (dispatcher := dispatcher_for_tools(services)):
         return None
     waiting = services.verification.waiting  # so that what workers change is the model's doing
-    done: set[object] = set()
+    succeeded: set[object] = set()
 
     @tool(effects=partial(_effects, dispatcher), cap=50 * KB, preview=partial(_preview, dispatcher))
     async def dispatch(
@@ -98,11 +100,11 @@ def dispatch_tool(services: SessionServices) -> Tool | None:
         call = SimpleNamespace(**locals())
         with as_tool_errors():
             if apply_winner:
-                return await _applied(dispatcher, apply_winner)
+                return await _apply_winner(dispatcher, apply_winner)
             if list or not (task or tasks):
                 recipes = dispatcher().recipes().all
                 return ToolResult("\n".join(f"{each.id}: {each.description}" for each in recipes))
-            return await _carried_out(dispatcher, _request(call), session, waiting, done)
+            return await _run_request(dispatcher, _request(call), session, waiting, succeeded)
 
     return dispatch
 
@@ -117,8 +119,8 @@ def _effects(dispatcher: LazyDispatcher, call: Any) -> list[Effect]:
         if call.list or not (call.task or call.tasks):
             return [Attends()]
         plan = dispatcher().plan(_request(call))
-        is_far = plan.steps[0].route.may_be_remote or plan.steps[0].recipe.source == "acp"
-        is_lone = plan.topology == "single" and not is_far
+        is_elsewhere = plan.steps[0].route.may_be_remote or plan.steps[0].recipe.source == "acp"
+        is_lone = plan.topology == "single" and not is_elsewhere
         delegation = Delegates(plan.describe(), plan.digest, lone=is_lone)
         return [delegation, Runs(plan.setup)] if plan.setup else [delegation]
 
@@ -128,44 +130,46 @@ def _edits(dispatcher: LazyDispatcher, winner: Winner) -> "list[CandidateEdit]":
 
 
 def _preview(dispatcher: LazyDispatcher, call: Any, _root: Path) -> str:
-    from quire.dispatch.compete import patch_of
+    from quire.dispatch.compete import render_edits
 
     winner = call.apply_winner
-    return patch_of(dispatcher().host.paths.blobs, _edits(dispatcher, winner)) if winner else ""
+    return render_edits(dispatcher().host.paths.blobs, _edits(dispatcher, winner)) if winner else ""
 
 
-async def _carried_out(
+async def _run_request(
     dispatcher: LazyDispatcher,
     request: DispatchRequest,
     session: ToolContext,
     waiting: Waiting,
-    done: set[object],
+    succeeded: set[object],
 ) -> ToolResult:
-    """`done` has the plans that have succeeded, each with its turn."""
-    plan, approved = dispatcher().plan(request), session.effects[0]
+    """Run an approved request. `succeeded` has the turn and digest of each plan that did."""
+    plan = dispatcher().plan(request)
+    approved = session.effects[0]
     if not (isinstance(approved, Delegates) and approved.digest == plan.digest):
         raise ToolError("A recipe or a route changed after the plan was made. Ask again.")
-    if (key := (dispatcher().host.authority().run, plan.digest)) in done:
+    if (key := (dispatcher().host.authority().run, plan.digest)) in succeeded:
         raise ToolError("This dispatch has already succeeded in this turn. Use its result.")
     batch = dispatcher().start(plan, "agent", detached=request.detach)
     if request.detach:
         await batch.watched.wait()
     else:
         async with waiting() if plan.works_in_project else nullcontext():
-            await dispatcher().attend(batch)
+            await dispatcher().wait_or_detach(batch)
     if batch.is_detached:
         ids = [each.id for each in batch.assignments.values()]
-        told = f"Batch {batch.id} runs in the background, with assignments {', '.join(ids)}."
+        text = f"Batch {batch.id} runs in the background, with assignments {', '.join(ids)}."
         details = {"batchId": batch.id, "assignmentIds": ids}
-        return ToolResult(f"{told} You will be told when it ends.", details=details)
+        return ToolResult(f"{text} You will be told when it ends.", details=details)
     result = batch_result(dispatcher().collect(batch.id)[0], session.limit)
     if not result.is_error:
-        done.add(key)
+        succeeded.add(key)
     return result
 
 
 def batch_result(record: "BatchRecord", room: int) -> ToolResult:
-    from quire.dispatch.board import rendered
+    """Return a batch's report for the model, in about `room` characters."""
+    from quire.dispatch.board import render_board
     from quire.dispatch.reports import batch_report, failures
 
     runs = record.runs
@@ -179,7 +183,7 @@ def batch_result(record: "BatchRecord", room: int) -> ToolResult:
             {"runId": r.id, "agent": r.commission.agent, "outcome": r.state, "node": r.node}
             for r in runs
         ],
-        **({"agentLedgerBoard": rendered(record.board)} if record.board else {}),
+        **({"agentLedgerBoard": render_board(record.board)} if record.board else {}),
     }
     is_error = record.failed or bool(failures(record) and not record.conclusion)
     return ToolResult(batch_report(record, room), is_error, details=details)
@@ -187,13 +191,14 @@ def batch_result(record: "BatchRecord", room: int) -> ToolResult:
 
 @contextmanager
 def as_tool_errors() -> Iterator[None]:
+    """Turn Quire's own errors into ones that the model is told of."""
     try:
         yield
     except (QuireError, MisfitError) as error:
         raise ToolError(str(error)) from None
 
 
-async def _applied(dispatcher: LazyDispatcher, winner: Winner) -> ToolResult:
+async def _apply_winner(dispatcher: LazyDispatcher, winner: Winner) -> ToolResult:
     from quire.dispatch.compete import apply_candidate
 
     record, _ = dispatcher().collect(winner.batch)
@@ -210,17 +215,10 @@ def _request(call: Any) -> DispatchRequest:
             else {"task": each}
         )
         worker_tasks.append(validated(shared | {"task": ""} | own, WorkerTask))
-    review = (
-        call.review
-        if isinstance(call.review, ReviewerOptions)
-        else ReviewerOptions()
-        if call.review
-        else None
-    )
     return DispatchRequest(
         worker_tasks=tuple(worker_tasks),
         mode=call.mode,
-        review=review,
+        review=ReviewerOptions() if call.review is True else call.review or None,
         judge=call.judge or ReviewerOptions(),
         candidates=call.candidates,
         setup=call.setup,

@@ -21,11 +21,13 @@ from quire.storage.owners import is_alive
 
 
 class Dispatcher:
+    """Plans and starts a session's batches, and finds them again."""
+
     def __init__(self, context: DispatchContext) -> None:
         self.host = context
         self.batches: dict[str, Batch] = {}
         self._resting_until: dict[str, float] = {}
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._detaching = asyncio.Event()
 
     @property
@@ -38,7 +40,10 @@ class Dispatcher:
         return Recipes(self.host.paths, self.host.root, self.host.tools, self._warn, delegates)
 
     def plan(self, request: DispatchRequest) -> Plan[AgentStep]:
-        """Priced work may spend what the session has left; detached work, half of that."""
+        """Compile a request, with a ceiling on what it may spend.
+
+        Priced work may spend what the session has left, and detached work half of that.
+        """
         permissions = self.host.authority()
         resting = [name for name, until in self._resting_until.items() if until > time.monotonic()]
         route = partial(
@@ -65,11 +70,13 @@ class Dispatcher:
                 *(f"{why} `{step.recipe.id}` uses {step.route}." for why in step.route.skipped)
             )
         batch = Batch(self.host, plan, origin)
-        self.batches[batch.id], batch.is_detached = batch, detached
+        self.batches[batch.id] = batch
+        batch.is_detached = detached
         batch.task.add_done_callback(lambda _: self._rest_failed_targets(batch))
         return batch
 
     def start_for_user(self, worker_task: WorkerTask) -> Batch:
+        """Start one worker that the user asked for."""
         plan = self.plan(DispatchRequest((worker_task,)))
         if not (plan.steps[0].recipe.is_for_users or worker_task.agent == "auto"):
             raise UsageError(
@@ -77,7 +84,7 @@ class Dispatcher:
             )
         return self.start(plan, "user")
 
-    async def attend(self, batch: Batch) -> None:
+    async def wait_or_detach(self, batch: Batch) -> None:
         """Wait for a batch, unless it is sent to the background. Cancelling the wait cancels it."""
         try:
             await self.wait(batch)
@@ -97,9 +104,10 @@ class Dispatcher:
                 await asyncio.wait([batch.task])
 
     async def wait(self, batch: Batch, seconds: float | None = None) -> None:
-        """Wait for the model, which then needs no news of the end."""
+        """Wait for a batch on the model's behalf, so that it is not also told of the end."""
         self._detaching.clear()
-        batch.is_awaited, ends = True, [batch.task, asyncio.create_task(self._detaching.wait())]
+        batch.is_awaited = True
+        ends = [batch.task, asyncio.create_task(self._detaching.wait())]
         try:
             await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -161,7 +169,7 @@ class Dispatcher:
         return sum(max(0, (batch.plan.ceiling_usd or 0) - batch.spent_usd) for batch in running)
 
     def _rest_failed_targets(self, batch: Batch) -> None:
-        """A target that came good on a retry does not rest."""
+        """Put the targets that failed on cooldown, unless a retry on one succeeded."""
         seconds = self.host.authority().settings.workers.resilience_cooldown_ms / 1000
         for each in batch.assignments.values():
             recovered = (
@@ -171,6 +179,7 @@ class Dispatcher:
                 self._resting_until[target] = time.monotonic() + seconds
 
     def _warn(self, *warnings: str) -> None:
-        for warning in (warning for warning in warnings if warning not in self._told):
-            self._told.add(warning)
+        """Show each of these warnings, unless it was shown before."""
+        for warning in (warning for warning in warnings if warning not in self._warned):
+            self._warned.add(warning)
             self.host.emit(Notice("warning", warning))

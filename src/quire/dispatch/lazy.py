@@ -16,14 +16,17 @@ if TYPE_CHECKING:
 
 
 SCOUT_AT = 9
-"""How many looks in a turn draw the advice to send a scout."""
+"""The number of reads and searches in a turn after which a scout is suggested."""
 
 
 class LazyDispatcher(Plugin):
     """The plugin that makes a session's dispatcher on demand, and closes it with the session."""
 
     def __init__(self, make: Callable[[], "Dispatcher"], *, has_own_route: bool) -> None:
-        """Without its own route, the session's model is an object, which no worker can reach."""
+        """Take the function that makes the dispatcher.
+
+        Without `has_own_route`, the session's model is an object, which no worker can reach.
+        """
         self.made: Dispatcher | None = None
         self._make = make
         self._has_own_route = has_own_route
@@ -42,7 +45,7 @@ class LazyDispatcher(Plugin):
 
 
 class ScoutAdvice(Plugin):
-    """Suggests a scout, once in a turn, to a model that has looked at many files by itself."""
+    """The plugin that suggests a scout, once a turn, to a model that reads many files."""
 
     def __init__(self, services: SessionServices) -> None:
         self._services = services
@@ -72,6 +75,7 @@ def dispatcher_for_tools(services: SessionServices) -> LazyDispatcher | None:
 
 
 def runner_on_node(call: RemoteCall) -> RemoteRunner:
+    """Return a runner for one call's commands on a node."""
     from quire.dispatch.nodes import NodeRunner
 
     return NodeRunner(call)

@@ -8,7 +8,7 @@ from quire.core.errors import ToolError
 from quire.core.schema import MisfitError, validated
 from quire.core.text import KB
 from quire.core.tool import Tool, tool
-from quire.dispatch.board import BoardEntry, Body, rendered
+from quire.dispatch.board import BoardEntry, Body, render_board
 
 Kind = Literal["claim", "finding", "review"]
 
@@ -16,7 +16,10 @@ Kind = Literal["claim", "finding", "review"]
 def ledger_tool(
     mirror: Sequence[BoardEntry], post: Callable[[Body], Awaitable[str | None]]
 ) -> Tool:
-    """`mirror` is kept up to date by the orchestrator. `post` returns its refusal, if any."""
+    """Make a worker's `ledger` tool.
+
+    The orchestrator keeps `mirror` up to date. `post` returns its refusal, if there is one.
+    """
 
     @tool(effects=lambda _: [Attends()], cap=50 * KB)
     async def ledger(
@@ -41,13 +44,9 @@ def ledger_tool(
         `kinds` and `since`, a sequence number, narrow what is shown.
         """
         if action == "post":
-            given = {"kind": kind, "scope": scope, "intent": intent, "claim": claim, "path": path}
-            fields = given | {
-                "line": line,
-                "target": target,
-                "passed": passed,
-                "evidence": evidence,
-            }
+            fields: dict[str, object] = {"kind": kind, "scope": scope, "intent": intent}
+            fields |= {"claim": claim, "path": path, "line": line}
+            fields |= {"target": target, "passed": passed, "evidence": evidence}
             try:
                 body = validated({k: v for k, v in fields.items() if v not in (None, "")}, Body)
             except MisfitError as error:
@@ -59,6 +58,6 @@ def ledger_tool(
             is_wanted = not kinds or entry.body.__struct_config__.tag in kinds
             return is_wanted and entry.sequence > since
 
-        return rendered(mirror, is_shown)
+        return render_board(mirror, is_shown)
 
     return ledger

@@ -63,7 +63,7 @@ class WorkerConnection:
 
     @property
     def last_words(self) -> str:
-        """What came before the attestation, such as a login banner, is left out."""
+        """The end of standard error, without any login banner from before the attestation."""
         lines = self.errors.text[self._banner_length :].splitlines()
         return one_line(" ".join(list(filter(str.strip, lines))[-2:]), 400)
 
@@ -78,13 +78,17 @@ class WorkerConnection:
         self.send(protocol.Stop())
 
     async def run(self, seconds: float | None) -> int | None:
-        """Return the exit status, or None if the process was killed or could not be started."""
+        """Run the worker for at most `seconds`, and return its exit status.
+
+        The status is None if the process was killed or could not be started.
+        """
         self._channel = channel = self._connect()
         channel.out = protocol.FrameReader(protocol.Output, self._output)
         channel.err = protocol.FrameReader(
             protocol.Control, self._control, self.errors, protocol.CONTROL
         )
-        self._heard_at, status = time.monotonic(), None
+        self._heard_at = time.monotonic()
+        status = None
         self._flush()
         async with aclosing(channel):
             try:
@@ -98,7 +102,7 @@ class WorkerConnection:
         return status
 
     async def _clean_up(self, status: int | None) -> None:
-        """See to what closing the channel will not end. On this machine, there is nothing."""
+        """End whatever closing the channel will not. On this machine there is nothing."""
 
     @property
     def _silence_limit(self) -> float:
@@ -142,6 +146,7 @@ class WorkerConnection:
             self._on_frame(frame)
 
     def _admit(self, attestation: Attestation) -> None:
+        """Let the worker begin if its attestation matches what was asked, and else stop it."""
         opening = self._opening
         version = attestation.quire_version
         matches = {
@@ -160,7 +165,8 @@ class WorkerConnection:
         if wrong := [name for name, holds in matches.items() if not holds]:
             self.stop("spawn_failed", f"the worker attested another {wrong[0]}", grace=0)
         else:
-            self.attestation, self._banner_length = attestation, len(self.errors.text)
+            self.attestation = attestation
+            self._banner_length = len(self.errors.text)
             self.send(protocol.Admit())
 
 

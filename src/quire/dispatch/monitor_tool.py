@@ -18,8 +18,8 @@ from quire.settings.paths import Paths
 if TYPE_CHECKING:
     from quire.dispatch.assignment import Assignment
 
-_LISTED = 20
-THE_USERS = "The user started that worker, and shares its result if they wish."
+_MAX_LISTED = 20
+STARTED_BY_USER = "The user started that worker, and shares its result if they wish."
 
 
 @tool_factory(capability="orchestration")
@@ -45,7 +45,7 @@ def monitor_tool(services: SessionServices) -> Tool | None:
         from quire.dispatch.reports import run_line, run_report, tool_line
 
         if mode == "list" or not (name := id or run_id or batch_id):
-            own = [run for record in dispatcher().records() for run in record.runs][-_LISTED:]
+            own = [run for record in dispatcher().records() for run in record.runs][-_MAX_LISTED:]
             lines = (f"batch {run.commission.batch} · {run_line(run)}" for run in own)
             return ToolResult("\n".join(lines) or "No workers.")
         with as_tool_errors():
@@ -55,7 +55,7 @@ def monitor_tool(services: SessionServices) -> Tool | None:
                 )
             if mode == "receipt":
                 return ToolResult(_receipt_text(services.paths, name))
-            run = _own(dispatcher, name).last
+            run = _find_own(dispatcher, name).last
         if run is None:
             return ToolResult("It has not started.")
         views = {"status": run_line, "peek": run_report, "tools": tool_line}
@@ -69,7 +69,7 @@ async def _collect(services: SessionServices, name: str, seconds: float, room: i
     name = name.strip().lower()
     name = next((each.id for each in dispatcher().records() if each.has(name)), name)
     if dispatcher().collect(name)[0].origin != "agent":
-        raise ToolError(THE_USERS)
+        raise ToolError(STARTED_BY_USER)
     if seconds and (batch := dispatcher().batches.get(name)):
         async with (
             services.verification.waiting() if batch.plan.works_in_project else nullcontext()
@@ -96,7 +96,7 @@ def steer_tool(services: SessionServices) -> Tool | None:
     ) -> ToolResult:
         """Send a running worker a message, or cancel it."""
         with as_tool_errors():
-            assignment = _own(dispatcher, run_id)
+            assignment = _find_own(dispatcher, run_id)
         if assignment.is_over:
             raise ToolError("That worker has ended.")
         if action == "cancel":
@@ -111,10 +111,10 @@ def steer_tool(services: SessionServices) -> Tool | None:
     return steer
 
 
-def _own(dispatcher: LazyDispatcher, name: str) -> "Assignment":
+def _find_own(dispatcher: LazyDispatcher, name: str) -> "Assignment":
     assignment = dispatcher().find(name)
     if assignment.last and assignment.last.commission.origin != "agent":
-        raise ToolError(THE_USERS)
+        raise ToolError(STARTED_BY_USER)
     return assignment
 
 
@@ -126,6 +126,6 @@ def _receipt_text(paths: Paths, name: str) -> str:
     verdict = verify_file(paths, RunArchive(paths).find(name))
     work = getattr(verdict.receipt, "worker", None)
     if work and work.commission.origin == "user":
-        raise ToolError(THE_USERS)
+        raise ToolError(STARTED_BY_USER)
     rows = receipt_rows(verdict.receipt) if verdict.receipt else []
     return "\n".join([*verdict.faults, *(f"{label}: {text}" for label, text in rows)])

@@ -19,7 +19,7 @@ from quire.core.text import counted, did_you_mean, listed, size_label
 from quire.core.version import VERSION
 from quire.core.work import LOCAL, Placement, RunJudgement
 from quire.dispatch import protocol
-from quire.dispatch.admission import moment
+from quire.dispatch.admission import utc_now
 from quire.dispatch.link import NodeConnection
 from quire.dispatch.reservation import Reservation
 from quire.dispatch.transports import find_transport
@@ -35,8 +35,8 @@ PREFLIGHT_SECONDS = 20
 FAILURES_TO_OFFLINE = 2
 
 
-def node_named(fleet: Fleet, name: str) -> Node | None:
-    """Return None for this machine."""
+def find_node(fleet: Fleet, name: str) -> Node | None:
+    """Return a declared node, or None for this machine. Raise `UsageError` if unknown."""
     every = {LOCAL: None} | {node.id.lower(): node for node in fleet.nodes}
     if name.strip().lower() not in every:
         raise UsageError(f"There is no node `{name}` in fleet.nodes. {did_you_mean(name, every)}")
@@ -52,12 +52,15 @@ def has_queue(node: Node) -> bool:
     return find_transport(node.transport_name).scheduler is not None
 
 
-def blames_node(end: RunJudgement) -> bool:
+def is_node_failure(end: RunJudgement) -> bool:
     return end.outcome in ("stalled", "spawn_failed") and not end.code
 
 
 class Preflight(Record, frozen=True):
-    """A node that has `passed` may still have a `caveat`. `unseen` has targets that it lacks."""
+    """The result of checking a node.
+
+    One that has `passed` may still have a `caveat`. `unseen` has the targets that it cannot reach.
+    """
 
     checked_at: datetime
     passed: bool
@@ -66,19 +69,23 @@ class Preflight(Record, frozen=True):
     unseen: tuple[str, ...] = ()
 
 
-class _Kept(Record, frozen=True):
+class _StoredPreflights(Record, frozen=True):
     version: int
     checks: dict[str, Preflight]
 
 
 def last_preflight(paths: Paths, root: Path, node: Node) -> Preflight | None:
-    return _kept(paths).get(_key(root, node))
+    return _read_preflights(paths).get(_preflight_key(root, node))
 
 
 async def preflight(
     paths: Paths, root: Path, settings: Settings, node: Node, runner: Runner
 ) -> Preflight:
-    """A file made a moment ago tells a shared folder from a copy of it."""
+    """Start a probe on a node, and store and return the result.
+
+    The probe looks for files made a moment ago, which tell a shared folder from a copy of it. Raise
+    `UsageError` if the node has no usable transport.
+    """
     with ExitStack() as stack:
         files = []
         for folder in (root, paths.state, paths.config):
@@ -87,49 +94,50 @@ async def preflight(
                 files.append(stack.enter_context(NamedTemporaryFile(dir=folder, prefix=".quire-")))
         names = tuple(file.name for file in files)
         probe = protocol.Probe(
-            protocol.VERSION, str(root), settings.sandbox, names, _urls(settings)
+            protocol.VERSION, str(root), settings.sandbox, names, _own_server_urls(settings)
         )
-        heard: list[object] = []
+        frames: list[object] = []
         link = NodeConnection(
-            probe, heard.append, node, fleet=settings.fleet, paths=paths, runner=runner
+            probe, frames.append, node, fleet=settings.fleet, paths=paths, runner=runner
         )
         give_up = partial(link.stop, "timed_out", f"it gave no answer in {PREFLIGHT_SECONDS} s", 0)
         stack.callback(asyncio.get_running_loop().call_later(PREFLIGHT_SECONDS, give_up).cancel)
         await link.run(None)
-    result = _judged(
-        link, next((each for each in heard if isinstance(each, protocol.Probed)), None)
-    )
+    probed = next((each for each in frames if isinstance(each, protocol.Probed)), None)
+    result = _judge_probe(link, probed)
     with locked(paths.preflights):
-        checks = _kept(paths) | {_key(root, node): result}
-        save(paths.preflights, to_json(_Kept(FORMAT_VERSION, checks)))
+        checks = _read_preflights(paths) | {_preflight_key(root, node): result}
+        save(paths.preflights, to_json(_StoredPreflights(FORMAT_VERSION, checks)))
     return result
 
 
-def _judged(link: NodeConnection, seen: protocol.Probed | None) -> Preflight:
+def _judge_probe(link: NodeConnection, probed: protocol.Probed | None) -> Preflight:
     if link.is_queued and link.cause and link.cause[0] == "timed_out":
-        told = (
+        text = (
             f"{link.transport.scheduler} took a job, which was still queued, so nothing is known "
             "of where it runs."
         )
-        return Preflight(moment(), True, told, caveat=True)
-    if not (seen and link.attestation):
+        return Preflight(utc_now(), True, text, caveat=True)
+    if not (probed and link.attestation):
         why = link.refusal or (link.cause and link.cause[1]) or "it is not a Quire worker"
-        return Preflight(moment(), False, f"{why.rstrip('.')}.")
-    if folders := [str(Path(file).parent) for file in seen.unseen_files]:
+        return Preflight(utc_now(), False, f"{why.rstrip('.')}.")
+    if folders := [str(Path(file).parent) for file in probed.unseen_files]:
         remedy = "Put the project and QUIRE_HOME on a file system that it mounts."
-        return Preflight(moment(), False, f"it does not share {listed(folders, 3)}. {remedy}")
-    if not seen.is_writable:
-        return Preflight(moment(), False, "it cannot write to Quire's state folder.")
-    said, unseen = link.attestation, seen.unseen_targets
-    facts = [said.host, counted(said.cpus or 0, "CPU"), size_label(seen.memory)]
-    facts.append(f"sandbox {said.sandbox}" if said.sandbox else "no sandbox")
+        return Preflight(utc_now(), False, f"it does not share {listed(folders, 3)}. {remedy}")
+    if not probed.is_writable:
+        return Preflight(utc_now(), False, "it cannot write to Quire's state folder.")
+    attestation = link.attestation
+    unseen = probed.unseen_targets
+    facts = [attestation.host, counted(attestation.cpus or 0, "CPU"), size_label(probed.memory)]
+    facts.append(f"sandbox {attestation.sandbox}" if attestation.sandbox else "no sandbox")
     if unseen:
         facts.append(f"cannot reach the target {listed(unseen, 5)}")
-    return Preflight(moment(), True, ", ".join(facts), bool(unseen or not said.sandbox), unseen)
+    caveat = bool(unseen or not attestation.sandbox)
+    return Preflight(utc_now(), True, ", ".join(facts), caveat, unseen)
 
 
-def _urls(settings: Settings) -> dict[str, str]:
-    """A cloud may be behind a proxy, so only the user's own servers are tried."""
+def _own_server_urls(settings: Settings) -> dict[str, str]:
+    """Return the urls of the user's own servers. A cloud may be behind a proxy."""
     known = ((t, RUNTIMES.get(t.runtime.lower())) for t in settings.targets)
     urls = {
         target.id: target.url or " ".join(filter(None, (runtime.url, runtime.former_url)))
@@ -139,20 +147,25 @@ def _urls(settings: Settings) -> dict[str, str]:
     return {name: url for name, url in urls.items() if url}
 
 
-def _key(root: Path, node: Node) -> str:
-    """A check is void once the project, Quire's version or the way to the node is another."""
+def _preflight_key(root: Path, node: Node) -> str:
+    """Return a key that changes with the project, Quire's version and the connection."""
     digest = hashlib.sha256(to_json([str(root), VERSION, node.connection])).hexdigest()
     return f"{node.id}:{digest[:16]}"
 
 
-def _kept(paths: Paths) -> dict[str, Preflight]:
+def _read_preflights(paths: Paths) -> dict[str, Preflight]:
     with suppress(OSError, UsageError):  # then every node counts as unchecked
-        return read_stored(paths.preflights, _Kept, newest=FORMAT_VERSION, remedy="").checks
+        return read_stored(
+            paths.preflights, _StoredPreflights, newest=FORMAT_VERSION, remedy=""
+        ).checks
     return {}
 
 
 class NodeCandidates(Record, frozen=True):
-    """The nodes that a step may run on. If `is_pinned`, the first is left only once it fails."""
+    """The nodes that a step may run on.
+
+    If `is_pinned`, the first is left only once it fails. If `is_queued`, all have a scheduler.
+    """
 
     nodes: tuple[str, ...] = (LOCAL,)
     is_pinned: bool = False
@@ -163,10 +176,15 @@ class NodeCandidates(Record, frozen=True):
 
 
 class NodePool:
-    """A node is offline for this process alone, and until `quire doctor` has passed it again."""
+    """The state of each node, and the choice among them.
+
+    A node that keeps failing is offline for this process alone, until `quire doctor` passes it
+    again.
+    """
 
     def __init__(self, paths: Paths, root: Path) -> None:
-        self._paths, self._root = paths, root
+        self._paths = paths
+        self._root = root
         self._failures: dict[str, list[datetime]] = {}
 
     def state(self, node: Node) -> str:
@@ -177,16 +195,16 @@ class NodePool:
             return "failed its check"
         return "offline" if len(failures) >= FAILURES_TO_OFFLINE else "online"
 
-    def note(self, node: str, end: RunJudgement) -> None:
-        if blames_node(end):
-            self._failures.setdefault(node, []).append(moment())
+    def record_outcome(self, node: str, end: RunJudgement) -> None:
+        if is_node_failure(end):
+            self._failures.setdefault(node, []).append(utc_now())
         elif end.outcome != "canceled":
             self._failures.pop(node, None)
 
     def require_online(self, fleet: Fleet, name: str) -> Node | None:
         """Return a node, or None for this machine. Raise `UsageError` if it cannot take work."""
-        if node := node_named(fleet, name):
-            find_transport(node.transport_name)
+        if node := find_node(fleet, name):
+            find_transport(node.transport_name)  # a wrong name is the more useful error
             if (state := self.state(node)) != "online":
                 raise UsageError(
                     f"The node `{node.id}` cannot be used: {state}. Run `quire doctor`."
@@ -196,14 +214,15 @@ class NodePool:
     def node_candidates(
         self, fleet: Fleet, pin: str | None, target: str | None, failover: bool
     ) -> NodeCandidates:
-        """Raise `UsageError` for a pin that cannot be kept.
+        """Return the nodes that a step may use. Raise `UsageError` for an unusable pin.
 
-        A job is charged for, so work goes to Slurm only if it is pinned there, and then stays.
+        A scheduler's job is charged for, so work goes to a node with a queue only if it is pinned
+        there, and then fails over only to another such node.
         """
         node = self.require_online(fleet, pin or LOCAL)
         is_queued = node is not None and has_queue(node)
         online = (each for each in fleet.nodes if self.state(each) == "online")
-        usable = [n.id for n in online if has_queue(n) == is_queued and self._sees(n, target)]
+        usable = [n.id for n in online if has_queue(n) == is_queued and self._reaches(n, target)]
         if not is_queued:
             usable.append(LOCAL)
         if pin is None:
@@ -212,32 +231,29 @@ class NodePool:
         return NodeCandidates(tuple(dict.fromkeys(nodes)), is_pinned=True, is_queued=is_queued)
 
     def place(
-        self,
-        fleet: Fleet,
-        node_candidates: NodeCandidates,
-        failed: Collection[str],
-        load: Counter[str],
+        self, fleet: Fleet, candidates: NodeCandidates, failed: Collection[str], load: Counter[str]
     ) -> str | None:
         """Return the node with the fewest workers, or None to wait for one that is full."""
-        nodes = {node.id: node for node in fleet.nodes if node.id in node_candidates.nodes}
+        nodes = {node.id: node for node in fleet.nodes if node.id in candidates.nodes}
         online = [LOCAL, *(name for name, node in nodes.items() if self.state(node) == "online")]
-        if not (usable := [name for name in node_candidates.nodes if name in online]):
-            raise QuireError(
-                f"The node `{node_candidates.nodes[0]}` is offline. Run `quire doctor`."
-            )
+        if not (usable := [name for name in candidates.nodes if name in online]):
+            raise QuireError(f"The node `{candidates.nodes[0]}` is offline. Run `quire doctor`.")
         usable = [name for name in usable if name not in failed] or usable
-        if node_candidates.is_pinned and usable[0] == node_candidates.nodes[0]:
+        if candidates.is_pinned and usable[0] == candidates.nodes[0]:
             del usable[1:]
         free = [name for name in usable if name != LOCAL and load[name] < nodes[name].max_workers]
         return min(free, key=load.__getitem__, default=LOCAL if LOCAL in usable else None)
 
-    def _sees(self, node: Node, target: str | None) -> bool:
+    def _reaches(self, node: Node, target: str | None) -> bool:
         checked = last_preflight(self._paths, self._root, node)
         return checked is not None and target not in checked.unseen
 
 
 class NodeRunner:
-    """A command adds to its node's load, but waits for no slot. `link` is the latest's."""
+    """Runs commands on a node, in that node's sandbox.
+
+    A command adds to its node's load, but waits for no slot. `link` is the latest one's connection.
+    """
 
     def __init__(self, call: RemoteCall) -> None:
         self._call = call
@@ -246,13 +262,13 @@ class NodeRunner:
     @property
     def facts(self) -> dict[str, str]:
         """Where the latest command ran, and what confined it there."""
-        said = self.link and self.link.attestation
         known = {"node": self._call.node, "slurmJob": self.link and self.link.job}
-        known |= {"host": said.host, "sandbox": said.sandbox or UNSANDBOXED} if said else {}
+        if attestation := self.link and self.link.attestation:
+            known |= {"host": attestation.host, "sandbox": attestation.sandbox or UNSANDBOXED}
         return {name: value for name, value in known.items() if value}
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
-        """Both streams go to `out`. Raise `ToolError` if the command had no end of its own."""
+        """Run a command, with both streams to `out`. Raise `ToolError` if it did not finish."""
         call = self._call
         slots = Reservation(call.paths, call.settings, "agent", 1, is_exempt=True)
         try:
@@ -267,7 +283,7 @@ class NodeRunner:
         call = self._call
         statuses: list[int] = []
 
-        def hear(frame: object) -> None:
+        def on_frame(frame: object) -> None:
             if isinstance(frame, protocol.Printed):
                 out(frame.data)
             elif isinstance(frame, protocol.Exited):
@@ -288,7 +304,7 @@ class NodeRunner:
             env={name: value for name, value in launch.env.items() if value is not None},
         )
         self.link = link = NodeConnection(
-            command, hear, node, fleet=call.settings.fleet, paths=call.paths, runner=call.runner
+            command, on_frame, node, fleet=call.settings.fleet, paths=call.paths, runner=call.runner
         )
         if link.is_queued:
             slots.note_queued(call.session)

@@ -1,4 +1,4 @@
-"""Every topology as one kind of plan: steps, and the steps that each must wait for."""
+"""Plans, which are steps and the steps that each waits for, and compiling a dispatch to one."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ from quire.dispatch.routing import ACP, WorkerRoute
 from quire.settings.schema import Role as ModelRole
 
 StepKind = Literal["work", "follow", "continue", "review", "revise", "compete", "judge"]
-"""`follow` only waits for the step before, and `continue` is also given its answer."""
+"""A step's part in its topology. `follow` waits for a step, and `continue` also gets its answer."""
 
 _PROFILES = {
     "minimal-local": LOCAL_READING_TOOLS,
@@ -188,7 +188,7 @@ def _reviewer_task(options: ReviewerOptions, work: WorkerTask) -> WorkerTask:
 
 
 def narrow_recipe(recipes: Recipes, task: WorkerTask, kind: StepKind) -> Recipe:
-    """Narrow a recipe to its task. A reviewer or a judge can only look."""
+    """Return a task's recipe with the tools that it may use. A reviewer or judge only reads."""
     name = task.agent or "coder"
     recipe = recipes.get(_agent_for(task.task) if name.lower() == "auto" else name)
     if task.persona and not recipe.is_for_users:
@@ -208,7 +208,8 @@ def narrow_recipe(recipes: Recipes, task: WorkerTask, kind: StepKind) -> Recipe:
     allowed = _PROFILES.get(task.tool_profile or "", recipe.tools)
     if kind in ("review", "judge"):
         contract = ResultContract("verifier-report" if kind == "review" else "judge-report")
-        recipe, allowed = replace(recipe, result_contract=contract), recipes.reading_tools(recipe)
+        recipe = replace(recipe, result_contract=contract)
+        allowed = recipes.reading_tools(recipe)
     tools = tuple(tool for tool in recipe.tools if tool in allowed)
     return replace(recipe, tools=tools, persona=task.persona or recipe.persona)
 

@@ -14,6 +14,7 @@ import msgspec
 
 from quire.core.effects import Grant
 from quire.core.events import ApprovalRequested
+from quire.core.process import ignore
 from quire.core.records import Record, to_json
 from quire.core.text import MB
 from quire.core.work import Attestation
@@ -29,12 +30,13 @@ HEARTBEAT_SECONDS = 1
 START_SECONDS = 120
 NODE_VARIABLE = "QUIRE_NODE"
 
-DONE, CRASHED, BAD_START = range(3)
-"""A worker's exit status."""
+DONE = 0
+BAD_START = 2
+"""The exit statuses of a worker that did not crash."""
 
 
 class _Frame(Record, frozen=True, tag=True):
-    """One line."""
+    """One line of the protocol. The name of a frame's class is its tag on the wire."""
 
 
 class Spec(_Frame, frozen=True):
@@ -60,7 +62,7 @@ class Spec(_Frame, frozen=True):
 
 
 class Command(_Frame, frozen=True):
-    """In place of a spec: one program to run in the sandbox. `guarded` paths are read-only."""
+    """An opening that runs one program in the sandbox. `guarded` paths are read-only."""
 
     version: int
     root: str
@@ -74,7 +76,7 @@ class Command(_Frame, frozen=True):
 
 
 class Probe(_Frame, frozen=True):
-    """In place of a spec: say which of these files and of these servers cannot be seen."""
+    """An opening that asks which of these files and servers the node cannot see."""
 
     version: int
     root: str
@@ -87,34 +89,42 @@ Opening = Spec | Command | Probe
 
 
 class Renew(_Frame, frozen=True):
-    """The worker may live until its own monotonic clock reads `until`."""
+    """A lease: the worker may live until its own monotonic clock reads `until`."""
 
     until: float
 
 
 class Admit(_Frame, frozen=True):
-    """The attestation is accepted, so the work may begin."""
+    """The acceptance of the attestation, after which the work may begin."""
 
 
 class Guide(_Frame, frozen=True):
+    """A message for the worker's model, to be read before its next step."""
+
     text: str
 
 
 class Stop(_Frame, frozen=True):
-    """End the run now."""
+    """An order to end the run now."""
 
 
 class Decision(_Frame, frozen=True):
+    """The answer to an `Escalated` request."""
+
     request: str
     allow: bool
     reason: str = ""
 
 
 class LedgerDelta(_Frame, frozen=True):
+    """New entries on the batch's board."""
+
     entries: tuple[BoardEntry, ...]
 
 
 class PostAnswered(_Frame, frozen=True):
+    """The answer to a `Post`."""
+
     refusal: str | None = None
 
 
@@ -122,14 +132,20 @@ Order = Renew | Admit | Guide | Stop | Decision | LedgerDelta | PostAnswered
 
 
 class Recorded(_Frame, frozen=True):
+    """An entry that the worker added to its ledger."""
+
     entry: Known
 
 
 class Escalated(_Frame, frozen=True):
+    """A call that needs approval."""
+
     request: ApprovalRequested
 
 
 class Answered(_Frame, frozen=True):
+    """The worker's final answer."""
+
     text: str
 
 
@@ -140,14 +156,20 @@ class Wrote(_Frame, frozen=True):
 
 
 class Printed(_Frame, frozen=True):
+    """Output of a `Command`."""
+
     data: bytes
 
 
 class Exited(_Frame, frozen=True):
+    """The end of a `Command`."""
+
     status: int
 
 
 class Probed(_Frame, frozen=True):
+    """The answer to a `Probe`."""
+
     unseen_files: tuple[str, ...]
     unseen_targets: tuple[str, ...]
     is_writable: bool
@@ -158,28 +180,34 @@ Output = Recorded | Escalated | Answered | Wrote | Printed | Exited | Probed
 
 
 class Placed(_Frame, frozen=True):
-    """Slurm has started the job. The job's shell says this, before there is a worker."""
+    """The start of a queued job, which the job's shell reports before there is a worker."""
 
     job: str
     step: str
 
 
 class Announce(_Frame, frozen=True):
+    """The worker's attestation, made `at` a time of its monotonic clock."""
+
     attestation: Attestation
     at: float
 
 
 class Heartbeat(_Frame, frozen=True):
-    """The worker's loop is turning, `at` a time of its monotonic clock."""
+    """A sign that the worker's loop was running, `at` a time of its monotonic clock."""
 
     at: float
 
 
 class CannotStart(_Frame, frozen=True):
+    """The reason why the worker cannot do its work."""
+
     reason: str
 
 
 class Post(_Frame, frozen=True):
+    """A post for the batch's board."""
+
     body: Body
 
 
@@ -203,23 +231,26 @@ def digest_of(line: bytes) -> str:
 
 
 class FrameReader(Generic[_F]):
-    """A sink that passes on each frame of a `kind`. Any other line goes to `stray`."""
+    """A sink that decodes lines: frames of `kind` go to `on_frame`, the rest to `on_other`."""
 
     def __init__(
         self,
         kind: Any,
-        take: Callable[[_F], None],
-        stray: Callable[[bytes], object] = len,
+        on_frame: Callable[[_F], None],
+        on_other: Callable[[bytes], object] = ignore,
         prefix: bytes = b"",
     ) -> None:
         self._decode = msgspec.json.Decoder(kind).decode
-        self._take, self._stray, self._prefix = take, stray, prefix
+        self._on_frame = on_frame
+        self._on_other = on_other
+        self._prefix = prefix
         self._unfinished = bytearray()
 
     def __call__(self, chunk: bytes) -> None:
         *ends, rest = chunk.split(b"\n")
         for end in ends:
-            line, self._unfinished = bytes(self._unfinished + end), bytearray()
+            line = bytes(self._unfinished + end)
+            self._unfinished = bytearray()
             self._read(line)
         if len(self._unfinished) < MAX_LINE:  # a longer one is cut, and so will not parse
             self._unfinished += rest
@@ -230,6 +261,6 @@ class FrameReader(Generic[_F]):
             if line.startswith(self._prefix):
                 frame = self._decode(line.removeprefix(self._prefix))
         if frame is None:
-            self._stray(line + b"\n")
+            self._on_other(line + b"\n")
         else:
-            self._take(frame)
+            self._on_frame(frame)

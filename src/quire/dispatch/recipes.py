@@ -53,36 +53,44 @@ _ALLOWED: dict[Capability, set[ToolCapability]] = {
     "workspace-edit": {"read-only", "artifact-write", "verification", "workspace-edit"},
 }
 """The capabilities of the tools that each class may have, from the least class to the most."""
-_NEEDS: dict[Capability, list[tuple[str, ...]]] = {
+_REQUIRED_TOOLS: dict[Capability, list[tuple[str, ...]]] = {
     "artifact-write": [("artifact",)],
     "verification": [("verify",)],
     "workspace-edit": [("read",), ("write", "edit")],
 }
-_NOT_HERE = ("dispatch", "monitor", "steer", "tasks")
+_UNSUPPORTED_TOOLS = ("dispatch", "monitor", "steer", "tasks")
 """Tools of Clio Coder's workers that Quire's lack. A recipe may have them as optional."""
 
 
 class AnyOf(Section, frozen=True):
+    """Tools of which a recipe needs at least one."""
+
     any_of: list[str]
 
 
 class RecipeTools(Section, frozen=True):
+    """The `tools` of a recipe's front matter."""
+
     required: list[str | AnyOf] = []
     optional: list[str] = []
 
 
 class RecipeBudget(Section, frozen=True):
+    """A worker's calls. With `synthesis`, it may still answer once they are used."""
+
     tool_calls: Positive = 40
     read_reserve: Count | None = None
     synthesis: bool = True
 
 
 class ResultContract(Section, frozen=True):
+    """The form that a worker's answer must have. `path` is for an `architect-plan`."""
+
     kind: ContractKind = "artifact-report"
     path: str = f"{PROJECT_FOLDER}/artifacts/PLAN.md"
 
 
-class _Front(Section, frozen=True):
+class _FrontMatter(Section, frozen=True):
     description: Annotated[str, Meta(pattern=r"\S")]
     version: Positive = FORMAT_VERSION
     name: str = ""
@@ -100,6 +108,8 @@ class _Front(Section, frozen=True):
 
 
 class Recipe(Record, frozen=True, omit_defaults=False):
+    """An agent that a worker can be, with every default filled in."""
+
     id: str
     source: Source
     description: str
@@ -117,9 +127,10 @@ class Recipe(Record, frozen=True, omit_defaults=False):
 
 
 class Recipes:
-    """A user's file may replace a base built-in, and a project's may replace none.
+    """The agents of a project: built-in, the user's, the project's and delegates.
 
-    A file is read only when its agent is asked for. `warn` is told of each that is skipped.
+    A user's file may replace a base built-in, and a project's may replace none. A file is read only
+    when its agent is asked for, and `warn` is told of each that is skipped.
     """
 
     def __init__(
@@ -128,14 +139,15 @@ class Recipes:
         root: Path,
         tools: Mapping[str, ToolCapability],
         warn: Callable[[str], None],
-        others: Sequence[Delegate] = (),
+        delegates: Sequence[Delegate] = (),
     ) -> None:
         self._tools = tools
-        self._delegates = {each.id.lower(): each for each in others}
+        self._delegates = {each.id.lower(): each for each in delegates}
         self._files: dict[str, list[tuple[Source, Path]]] = {}
         for source, path in _files(paths, root):
             self._files.setdefault(path.stem.lower(), []).append((source, path))
-        self._warn, self._find = warn, cache(self._read)
+        self._warn = warn
+        self._find = cache(self._read)
 
     @property
     def all(self) -> list[Recipe]:
@@ -160,7 +172,7 @@ class Recipes:
     def _read(self, name: str) -> Recipe | None:
         found = None
         if (delegate := self._delegates.get(name)) and name not in (*self._files, *RESERVED):
-            return _delegating_to(delegate)
+            return _delegate_recipe(delegate)
         if delegate:
             self._warn(f"The delegate `{name}` is hidden by an agent of that name. Rename it.")
         for source, path in self._files.get(name, ()):
@@ -181,16 +193,19 @@ def read_recipe(path: Path, source: Source, tools: Mapping[str, ToolCapability])
     for key in (key for key in values if key.lower() == "tools" and isinstance(values[key], list)):
         values[key] = {"required": values[key]}
     try:
-        front = checked(values, _Front)
-        return _completed(front, path.stem.lower(), source, persona, tools)
+        front = checked(values, _FrontMatter)
+        return _build_recipe(front, path.stem.lower(), source, persona, tools)
     except MisfitError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _delegating_to(agent: Delegate) -> Recipe:
-    """Its tools are its own, so it is taken to have those of a coder."""
+def _delegate_recipe(agent: Delegate) -> Recipe:
+    """Return a delegate's recipe. Its tools are its own, so it counts as a coder."""
     return Recipe(
-        *(agent.id.lower(), "acp", f"Another agent, run by `{agent.command}`.", "custom"),
+        id=agent.id.lower(),
+        source="acp",
+        description=f"Another agent, run by `{agent.command}`.",
+        audience="custom",
         capability_class="workspace-edit",
         tools=_DEFAULT_TOOLS["workspace-edit"],
         budget=RecipeBudget(),
@@ -210,10 +225,17 @@ def _files(paths: Paths, root: Path) -> Iterator[tuple[Source, Path]]:
         yield from ((source, path) for path in sorted(folder.glob("*.[mM][dD]")) if path.is_file())
 
 
-def _completed(
-    front: _Front, name: str, source: Source, persona: str, known: Mapping[str, ToolCapability]
+def _build_recipe(
+    front: _FrontMatter,
+    name: str,
+    source: Source,
+    persona: str,
+    known: Mapping[str, ToolCapability],
 ) -> Recipe:
-    """Without a class, a recipe gets the least that its tools need; without tools, its class's."""
+    """Fill in a recipe's defaults, or raise `MisfitError`.
+
+    Without a class, it gets the least that its tools need. Without tools, it gets its class's.
+    """
     capability = front.capability_class
     if front.tools:
         tools = _listed_tools(front.tools, known)
@@ -225,7 +247,7 @@ def _completed(
     allowed = _ALLOWED.get(capability, _ALLOWED["workspace-edit"])
     if beyond := [name for name in tools if known[name] not in allowed]:
         raise MisfitError(f"The class {capability} cannot have `{min(beyond)}`. Change one.")
-    for choices in _NEEDS.get(capability, []) if front.capability_class else ():
+    for choices in _REQUIRED_TOOLS.get(capability, []) if front.capability_class else ():
         if set(choices).isdisjoint(tools):
             raise MisfitError(f"The class {capability} needs `{choices[0]}`. Add it to `tools`.")
     budget = front.budget
@@ -235,19 +257,17 @@ def _completed(
         raise MisfitError("`budget.readReserve` must be below `budget.toolCalls`.")
     if front.skills and "context" in tools:
         persona += f"\n\nFirst load these skills, with `context`: {', '.join(front.skills)}."
-    audience = front.audience if source == "built-in" else "custom"
-    description = " ".join(front.description.split())
     return Recipe(
-        name,
-        source,
-        description,
-        audience,
-        capability,
-        tools,
-        budget,
-        front.result_contract,
-        persona,
-        front.project_context_tier != "none",
+        id=name,
+        source=source,
+        description=" ".join(front.description.split()),
+        audience=front.audience if source == "built-in" else "custom",
+        capability_class=capability,
+        tools=tools,
+        budget=budget,
+        result_contract=front.result_contract,
+        persona=persona,
+        reads_handbook=front.project_context_tier != "none",
     )
 
 
@@ -258,7 +278,9 @@ def _listed_tools(
     known = {name.lower(): name for name, each in capabilities.items() if each != "orchestration"}
     needs = [[each] if isinstance(each, str) else each.any_of for each in tools.required]
     named = [name.strip().lower() for choices in (*needs, tools.optional) for name in choices]
-    lacking = [need[0] for need in needs if need and all(n.lower() in _NOT_HERE for n in need)]
-    for name in (*lacking, *(name for name in named if name not in (*known, *_NOT_HERE))):
+    lacking = [
+        need[0] for need in needs if need and all(n.lower() in _UNSUPPORTED_TOOLS for n in need)
+    ]
+    for name in (*lacking, *(name for name in named if name not in (*known, *_UNSUPPORTED_TOOLS))):
         raise MisfitError(f"A worker cannot have the tool `{name}`. {did_you_mean(name, known)}")
     return tuple(known[name] for name in dict.fromkeys(named) if name in known)

@@ -24,7 +24,7 @@ class StoredFile(Record, frozen=True):
 
 
 class CandidateEdit(Record, frozen=True):
-    """A file that `is_uncopied` is there, but could not be saved."""
+    """A candidate's change to one file. One that `is_uncopied` could not be saved."""
 
     path: str
     before: StoredFile | None
@@ -43,7 +43,10 @@ class StepRecord(Record, frozen=True):
 
 
 class BatchRecord(Record, frozen=True):
-    """`candidates` has each competitor's changes. `owner` names the process that runs the batch."""
+    """The stored state of a batch.
+
+    `candidates` has each competitor's changes. `owner` names the process that runs the batch.
+    """
 
     version: int
     id: str

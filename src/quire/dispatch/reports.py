@@ -1,21 +1,22 @@
-"""Batches and runs in words."""
+"""Batches and runs as text, for models and people."""
 
 from collections import Counter
 
 from quire.core.text import clip_line, duration, one_line
 from quire.core.work import LOCAL, RunJudgement, WorkerRun
-from quire.dispatch.board import rendered
+from quire.dispatch.board import render_board
 from quire.dispatch.records import BatchRecord, StepRecord
 
 MAX_ANSWER = 20_000
 MAX_SHOWN = 8_000
-"""Of an answer in the terminal or in a shared note. A receipt holds that much."""
-GLYPHS = {"user": "◇", "agent": "◆"}
+"""The most of an answer that the terminal or a shared note shows. A receipt holds that much."""
+ORIGIN_MARKS = {"user": "◇", "agent": "◆"}
 
 
 def run_line(run: WorkerRun) -> str:
+    """Return one line on a run: its agent, state, route, node and spending."""
     facts = [run.commission.agent, f"run {run.id}", run.state, run.route]
-    facts += filter(None, [where(run), spending(run)])
+    facts += filter(None, [_location(run), spending(run)])
     if end := run.settlement:
         facts += filter(None, [contract_state(end), end.code])
     return " · ".join(filter(None, (*facts, _attempt(run))))
@@ -26,18 +27,21 @@ def _attempt(run: WorkerRun) -> str:
 
 
 def heading(run: WorkerRun) -> str:
-    asked = run.commission
-    names = " ".join(dict.fromkeys((asked.role, asked.step)))
-    gate = f" · gate {names}" if asked.role in ("reviewer", "judge") else ""
-    if asked.topology == "compete" and not gate:
-        gate = f" · candidate {asked.step}"
-    facts = filter(None, (asked.agent, run.route, f"run {run.id}{gate}", where(run), _attempt(run)))
-    return f"{GLYPHS[asked.origin]} {' · '.join(facts)}"
+    """Return the line that introduces a run in the terminal."""
+    order = run.commission
+    names = " ".join(dict.fromkeys((order.role, order.step)))
+    gate = f" · gate {names}" if order.role in ("reviewer", "judge") else ""
+    if order.topology == "compete" and not gate:
+        gate = f" · candidate {order.step}"
+    facts = filter(
+        None, (order.agent, run.route, f"run {run.id}{gate}", _location(run), _attempt(run))
+    )
+    return f"{ORIGIN_MARKS[order.origin]} {' · '.join(facts)}"
 
 
-def where(run: WorkerRun) -> str:
-    """Say nothing of a run that has only ever been on this machine."""
-    left = [hop.from_node for hop in run.commission.reroutes]
+def _location(run: WorkerRun) -> str:
+    """Name a run's node and job, unless it has only ever been on this machine."""
+    left = [reroute.from_node for reroute in run.commission.reroutes]
     job = run.settlement and run.settlement.slurm_job
     about = (
         f"node {run.node}"
@@ -64,35 +68,41 @@ def tool_line(run: WorkerRun) -> str:
 
 
 def run_report(run: WorkerRun, most: int = MAX_ANSWER) -> str:
+    """Return a run's line, why it ended, and at most `most` characters of its answer."""
     why = one_line(run.settlement.detail or "", 600) if run.settlement else ""
-    hops = (hop.files for hop in run.commission.reroutes)
-    return "\n".join(filter(None, (run_line(run), *hops, why, clip_line(run.answer.strip(), most))))
+    reroutes = (reroute.files for reroute in run.commission.reroutes)
+    return "\n".join(
+        filter(None, (run_line(run), *reroutes, why, clip_line(run.answer.strip(), most)))
+    )
 
 
 def failures(record: BatchRecord) -> int:
-    """If a batch failed before it began, so did all its steps."""
+    """Count the steps that failed. If a batch failed before it began, all of them did."""
     states = [each.runs[-1].state for each in record.assignments if each.runs]
-    unborn = len(record.assignments) if record.failed and not states else 0
-    return unborn + sum(state != "succeeded" for state in states)
+    unstarted = len(record.assignments) if record.failed and not states else 0
+    return unstarted + sum(state != "succeeded" for state in states)
 
 
 def batch_report(record: BatchRecord, room: int) -> str:
-    """Share `room` characters among the answers. A batch that is not over has lost its owner."""
+    """Return a batch's report, whose answers share `room` characters.
+
+    A run with no settlement is reported as interrupted, since its batch has lost its owner.
+    """
     ran = [each for each in record.assignments if each.runs or record.topology != "review"]
     most = min(MAX_ANSWER, max(200, room // max(1, len(ran)) - 300))
     totals = f"dispatch ({record.topology}) total={len(ran)} failed={failures(record)}"
     parts = [f"{totals} batch={record.id}", record.conclusion]
-    parts += (f"[{each.step}] {_assigned(each, most)}" for each in ran)
+    parts += (f"[{each.step}] {_step_report(each, most)}" for each in ran)
     if record.board:
-        parts.append(rendered(record.board))
+        parts.append(render_board(record.board))
     return "\n".join(filter(None, parts))
 
 
-def _assigned(assigned: StepRecord, most: int) -> str:
-    if not assigned.runs:
-        return f"{assigned.agent} · skipped"
-    *earlier, last = assigned.runs
+def _step_report(step: StepRecord, most: int) -> str:
+    if not step.runs:
+        return f"{step.agent} · skipped"
+    *earlier, last = step.runs
     if last.settlement is None:
-        return f"{assigned.agent} · run {last.id} · interrupted, as its orchestrator was killed"
+        return f"{step.agent} · run {last.id} · interrupted, as its orchestrator was killed"
     tried = f"\nEarlier attempts: {', '.join(run.id for run in earlier)}" if earlier else ""
     return run_report(last, most) + tried

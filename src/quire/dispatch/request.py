@@ -17,7 +17,7 @@ Persona = Annotated[str, Meta(max_length=8_000)]
 
 
 class WorkerTask(Record, frozen=True, rename=None):
-    """One task. What it leaves out is taken from the request's shared one."""
+    """One task, with the agent, model and node that it asks for."""
 
     task: str = ""
     agent: str | None = None
@@ -35,7 +35,7 @@ class WorkerTask(Record, frozen=True, rename=None):
 
 
 class ReviewerOptions(Record, frozen=True, rename=None):
-    """Who reviews or judges. `reviewer` is another name for `agent`."""
+    """The agent and route that review or judge. `reviewer` is another name for `agent`."""
 
     agent: str | None = None
     reviewer: str | None = None
@@ -46,6 +46,8 @@ class ReviewerOptions(Record, frozen=True, rename=None):
 
 
 class DispatchRequest(Record, frozen=True):
+    """The tasks of one dispatch, and how they are to be run together."""
+
     worker_tasks: tuple[WorkerTask, ...]
     mode: Mode = "parallel"
     review: ReviewerOptions | None = None

@@ -13,8 +13,13 @@ from quire.core.process import ignore
 from quire.core.records import new_id
 from quire.core.text import counted, duration
 from quire.core.work import Origin
-from quire.dispatch import admission
-from quire.dispatch.admission import SlotClaim, SlotTable, amended, moment
+from quire.dispatch.admission import (
+    SlotClaim,
+    SlotTable,
+    edit_slot_table,
+    heartbeat_seconds,
+    utc_now,
+)
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.owners import this_process
@@ -24,8 +29,8 @@ MAX_QUEUED = 256
 
 _T = TypeVar("_T")
 _LONGEST_PAUSE_SECONDS = 0.25
-_CLERK = ThreadPoolExecutor(1)
-"""One thread, so that a release always comes after the change whose wait was cancelled."""
+_TABLE_THREAD = ThreadPoolExecutor(1)
+"""The one thread that changes the table, so a release follows a change that was cancelled."""
 
 
 def capacity_of(settings: Settings) -> int:
@@ -34,33 +39,38 @@ def capacity_of(settings: Settings) -> int:
 
 
 class Reservation:
-    """It takes all of its slots at once, so a plan that has begun never waits behind another.
+    """A plan's slots, which it queues for, holds with heartbeats and lends to its workers.
 
-    Work that `is_exempt` takes none: a command, or what may wait for hours in Slurm's queue.
+    It takes them all at once, so a plan that has begun never waits behind another. Work that
+    `is_exempt` takes none: a command, or what may wait for hours in a scheduler's queue.
     """
 
     def __init__(
         self, paths: Paths, settings: Settings, origin: Origin, width: int, is_exempt: bool = False
     ) -> None:
-        self._paths, self._capacity = paths, capacity_of(settings)
-        self._patience = settings.fleet.queue_timeout_ms / 1000
+        self._paths = paths
+        self._capacity = capacity_of(settings)
+        self._queue_timeout = settings.fleet.queue_timeout_ms / 1000
         self.width = width if is_exempt else min(width, self._capacity)
-        self._hold = SlotClaim(
-            new_id(), this_process(), origin, 0 if is_exempt else self.width, moment()
+        self._claim = SlotClaim(
+            new_id(), this_process(), origin, 0 if is_exempt else self.width, utc_now()
         )
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        """Raise `QuireError` if the fleet drains, or the queue is full or too slow."""
-        beating = asyncio.create_task(self._beat())
+        """Wait for the slots and hold them.
+
+        Raise `QuireError` if the fleet is draining, or the queue is full or too slow.
+        """
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
-            await self._amend(self._require_room)
-            deadline = time.monotonic() + self._patience
-            await self._until(lambda book: self._grant(book, deadline))
+            await self._update(self._require_room)
+            deadline = time.monotonic() + self._queue_timeout
+            await self._poll(lambda table: self._grant(table, deadline))
             yield
         finally:
-            beating.cancel()
-            await self._tidy(lambda book: book.holds.pop(self._hold.id))
+            heartbeats.cancel()
+            await self._update_quietly(lambda table: table.holds.pop(self._claim.id))
 
     @asynccontextmanager
     async def lease(
@@ -68,66 +78,67 @@ class Reservation:
     ) -> AsyncIterator[str]:
         """Yield the node that `place` picks by the load of each, and wait while it picks none."""
 
-        def take(book: SlotTable) -> str | None:
-            book.require_open()
-            if node := place(book.load):
-                self._hold.leases[assignment] = node
+        def take(table: SlotTable) -> str | None:
+            table.require_open()
+            if node := place(table.load):
+                self._claim.leases[assignment] = node
             return node
 
         try:
-            yield await self._until(take)
+            yield await self._poll(take)
         finally:
-            await self._tidy(lambda _: self._hold.leases.pop(assignment, None))
+            await self._update_quietly(lambda _: self._claim.leases.pop(assignment, None))
 
     async def narrow(self, steps_left: int) -> None:
         """Give back the slots that the plan can no longer use."""
-        if steps_left < self._hold.slots:
-            self._hold.slots = steps_left
-            await self._tidy(ignore)
+        if steps_left < self._claim.slots:
+            self._claim.slots = steps_left
+            await self._update_quietly(ignore)
 
     def note_queued(self, *sessions: str) -> None:
-        """Tell other Quires whose commands wait in Slurm's queue."""
-        noted = self._amend(lambda _: setattr(self._hold, "queued", sessions))
+        """Tell other Quires which sessions have a command in a scheduler's queue."""
+        noted = self._update(lambda _: setattr(self._claim, "queued", sessions))
         noted.add_done_callback(asyncio.Future.exception)
 
-    def _require_room(self, book: SlotTable) -> None:
-        if len(book.queue) > MAX_QUEUED:
+    def _require_room(self, table: SlotTable) -> None:
+        if len(table.queue) > MAX_QUEUED:
             raise QuireError(f"{MAX_QUEUED} plans already wait for slots. Try again later.")
 
-    def _grant(self, book: SlotTable, deadline: float) -> bool:
-        book.require_open()
-        free = self._capacity - sum(hold.slots for hold in book.granted)
-        is_next = book.queue[0] is self._hold and self.width <= free
-        self._hold.is_granted = is_next or not self._hold.slots
-        if not self._hold.is_granted and time.monotonic() > deadline:
+    def _grant(self, table: SlotTable, deadline: float) -> bool:
+        table.require_open()
+        free = self._capacity - sum(claim.slots for claim in table.granted)
+        is_next = table.queue[0] is self._claim and self.width <= free
+        self._claim.is_granted = is_next or not self._claim.slots
+        if not self._claim.is_granted and time.monotonic() > deadline:
             raise QuireError(
                 f"{counted(self.width, 'slot')} of {self._capacity} did not come free in "
-                f"{duration(self._patience)}. `quire fleet status` shows what runs. Try later, "
-                "or raise budget.concurrency or fleet.queueTimeoutMs."
+                f"{duration(self._queue_timeout)}. `quire fleet status` shows what runs. "
+                "Try later, or raise budget.concurrency or fleet.queueTimeoutMs."
             )
-        return self._hold.is_granted
+        return self._claim.is_granted
 
-    async def _until(self, attempt: Callable[[SlotTable], _T | None]) -> _T:
+    async def _poll(self, attempt: Callable[[SlotTable], _T | None]) -> _T:
         pause = 0.01
-        while not (result := await self._amend(attempt)):
-            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        while not (result := await self._update(attempt)):
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause)
         return result
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(admission.LEASE_SECONDS / 6)
-            await self._tidy(lambda _: setattr(self._hold, "heartbeat_at", moment()))
+            await asyncio.sleep(heartbeat_seconds())
+            await self._update_quietly(lambda _: setattr(self._claim, "heartbeat_at", utc_now()))
 
-    async def _tidy(self, change: Callable[[SlotTable], object]) -> None:
-        with suppress(QuireError, OSError):  # then it is mended by the next change, or lapses
-            await asyncio.shield(self._amend(change))
+    async def _update_quietly(self, change: Callable[[SlotTable], object]) -> None:
+        with suppress(QuireError, OSError):  # the next change repairs it, or it expires
+            await asyncio.shield(self._update(change))
 
-    def _amend(self, change: Callable[[SlotTable], _T]) -> asyncio.Future[_T]:
-        """Each change also writes the hold again, in case it had lapsed."""
+    def _update(self, change: Callable[[SlotTable], _T]) -> asyncio.Future[_T]:
+        """Change the table in its thread, and write this claim again in case it had expired."""
 
-        def amend() -> _T:
-            with amended(self._paths) as book:
-                book.holds[self._hold.id] = self._hold
-                return change(book)
+        def update() -> _T:
+            with edit_slot_table(self._paths) as table:
+                table.holds[self._claim.id] = self._claim
+                return change(table)
 
-        return asyncio.get_running_loop().run_in_executor(_CLERK, amend)
+        return asyncio.get_running_loop().run_in_executor(_TABLE_THREAD, update)

@@ -20,7 +20,7 @@ from quire.settings.schema import Profile, Role, Target
 
 CAPABILITIES = ("tools", "vision", "reasoning", "local")
 ACP = "acp"
-"""Stands for the target of a delegate, whose model is its own affair."""
+"""The target that is recorded for a delegate, which chooses its own model."""
 
 
 class WorkerRoute(Record, frozen=True):
@@ -102,6 +102,7 @@ def choose_route(
 def _candidates(
     permissions: ParentPermissions, agent: str, task: WorkerTask
 ) -> Iterator[tuple[str, Role | None]]:
+    """Yield the models to try, best first, each with a label. A missing profile is None."""
     workers = permissions.settings.workers
     if task.target:
         yield f"Target {task.target}", Role(task.target)

@@ -25,17 +25,16 @@ _ELSEWHERE_SECONDS = 7 * 24 * 3600  # for which another machine's are left alone
 
 
 class Worktree:
-    """It has no branch. A submodule's files are there as plain files."""
+    """A candidate's copy of the project. It has no branch, and submodules are plain files."""
 
     def __init__(self, paths: Paths, path: Path, runner: Runner, limits: UndoSettings) -> None:
-        self.path, self._paths, self._store = (
-            path,
-            paths,
-            SnapshotStore(paths, path, runner, limits),
-        )
+        self.path = path
+        self._paths = paths
+        self._store = SnapshotStore(paths, path, runner, limits)
         self._start = self._store.folder / "start"
 
     async def fill(self, project: SnapshotStore, tree: str) -> None:
+        """Make the worktree, with the files of one of the project's snapshots."""
         runner = project.runner
         self.path.mkdir()
         if (project.root / ".git").exists():  # so that git works there; one with no commit refuses
@@ -72,25 +71,28 @@ class Worktree:
             old_mode, new_mode, old, new, _ = about[1:].split()
             edits.append(
                 CandidateEdit(
-                    path, await self._saved(old, old_mode), await self._saved(new, new_mode)
+                    path,
+                    await self._store_blob(old, old_mode),
+                    await self._store_blob(new, new_mode),
                 )
             )
         patch = await self._store.output("diff-tree", "-r", "-p", *PLAIN_DIFF, *trees)
         return edits, patch.decode(errors="replace")
 
-    async def _saved(self, blob: str, mode: str) -> StoredFile | None:
+    async def _store_blob(self, blob: str, mode: str) -> StoredFile | None:
         if not int(mode):
             return None
         content = await self._store.output("cat-file", "blob", blob)
         return StoredFile(store_blob(self._paths.blobs, content, ".bin").name, mode)
 
 
-async def whole_tree(store: SnapshotStore) -> str:
+async def snapshot_tree(store: SnapshotStore) -> str:
     with closing(TreeScanner(store)) as scanner:
         return (await scanner.take()).tree
 
 
 def new_group(root: Path, name: str) -> Path:
+    """Make the folder for one batch's worktrees, marked as this process's."""
     group = own_folder(root, WORKTREES, is_ignored=True) / name
     group.mkdir()
     (group / _OWNER).write_text(this_process())

@@ -1,4 +1,4 @@
-"""Giving a dispatcher what it needs, from a session or from the command line."""
+"""Wiring a dispatcher to a session, or to the command line."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -35,10 +35,12 @@ def session_dispatcher(
 ) -> Dispatcher:
     """Return a dispatcher whose workers act within a session's permissions and record."""
     assert services.receipt_writer
-    journal, tool_env = services.journal, services.tool_env
+    journal = services.journal
+    tool_env = services.tool_env
 
     def permissions() -> ParentPermissions:
-        settings, roots = config_source.latest.settings, tool_env.write_roots
+        settings = config_source.latest.settings
+        roots = tool_env.write_roots
         return ParentPermissions(
             settings=settings,
             route=Role(*config_source.latest.route, settings.orchestrator.thinking_level),
@@ -56,10 +58,11 @@ def session_dispatcher(
         return await services.inbox.approval(request) if services.inbox.attended else None
 
     async def run_setup(command: str, folder: Path) -> None:
-        output, runner = OutputCapture(), await tool_env.confined_to(folder)
+        output = OutputCapture()
+        runner = await tool_env.confined_to(folder)
         if status := await runner.run(Launch(("bash", "-c", command), folder), output):
-            said = one_line(tool_env.redact(output.text)[-600:], 600) or "it printed nothing."
-            raise QuireError(f"the set-up failed ({ending(status)}): {said}")
+            tail = one_line(tool_env.redact(output.text)[-600:], 600) or "it printed nothing."
+            raise QuireError(f"the set-up failed ({ending(status)}): {tail}")
 
     async def has_sandbox() -> bool:
         await tool_env.sandbox.choose()

@@ -22,6 +22,8 @@ class Section(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
 
 
 class Auth(Section, frozen=True):
+    """How a target's requests are authenticated."""
+
     api_key_env_var: str | None = None
     headers: dict[str, str] = {}
     api_key_ref: str | None = None
@@ -29,7 +31,7 @@ class Auth(Section, frozen=True):
 
 
 class Pricing(Section, frozen=True):
-    """US dollars for a million tokens."""
+    """A model's prices, in US dollars for a million tokens."""
 
     input: Dollars
     output: Dollars
@@ -38,6 +40,8 @@ class Pricing(Section, frozen=True):
 
 
 class Capabilities(Section, frozen=True):
+    """What a target's model can do, where its server does not say."""
+
     context_window: Positive | None = None
     max_tokens: Positive | None = None
     tools: bool = True
@@ -74,7 +78,7 @@ class Target(Section, frozen=True):
 
 
 class Role(Section, frozen=True):
-    """Which model does a kind of work."""
+    """The model that does one kind of work."""
 
     target: str | None = None
     model: str | None = None
@@ -82,15 +86,21 @@ class Role(Section, frozen=True):
 
 
 class Profile(Role, frozen=True):
+    """A model for workers, and the node that they run on."""
+
     node: str | None = None
 
 
 class Escalation(Section, frozen=True):
+    """How long a worker waits for the user's approval, and what happens then."""
+
     timeout_ms: Count = 120_000
     fallback: Literal["deny", "fail"] = "deny"
 
 
 class Workers(Section, frozen=True):
+    """The models of workers, their retries, and what happens when one needs approval."""
+
     default: Profile = Profile()
     profiles: dict[str, Profile] = {}
     agent_bindings: dict[str, str] = {}
@@ -152,6 +162,8 @@ class Node(Section, frozen=True):
 
 
 class Fleet(Section, frozen=True):
+    """The nodes, and the time limits for slots and for silent workers."""
+
     nodes: list[Node] = []
     checks_node: str | None = None
     queue_timeout_ms: Count = 60_000
@@ -159,10 +171,14 @@ class Fleet(Section, frozen=True):
 
 
 class Defaults(Section, frozen=True):
+    """Defaults for requests to a model."""
+
     max_tokens: Count = 32_768
 
 
 class Compaction(Section, frozen=True):
+    """When and how the conversation is summarised."""
+
     auto: bool = True
     threshold: Fraction = 0.8
     exclude_last_turns: Count = 6
@@ -171,6 +187,8 @@ class Compaction(Section, frozen=True):
 
 
 class WorkingSetSettings(Section, frozen=True):
+    """When and how old results leave the model's view."""
+
     enabled: bool = True
     policy: Literal["adaptive-v1", "structural-v1", "age-horizon"] = "adaptive-v1"
     target: Fraction = 0.6
@@ -179,11 +197,15 @@ class WorkingSetSettings(Section, frozen=True):
 
 
 class Context(Section, frozen=True):
+    """What the model is shown."""
+
     working_set: WorkingSetSettings = WorkingSetSettings()
     files: bool = True
 
 
 class Intervention(Section, frozen=True):
+    """How often a background model looks at the session, and its limits."""
+
     enabled: bool = True
     every_n_tools: Positive = 10
     window_steps: Positive = 8
@@ -192,10 +214,14 @@ class Intervention(Section, frozen=True):
 
 
 class Memory(Section, frozen=True):
+    """The settings of memory."""
+
     intervention: Intervention = Intervention()
 
 
 class Retry(Section, frozen=True):
+    """How failed requests are retried, and how long a reply is waited for."""
+
     enabled: bool = True
     max_retries: Count = 3
     base_delay_ms: Count = 2_000
@@ -205,6 +231,8 @@ class Retry(Section, frozen=True):
 
 
 class Guardrails(Section, frozen=True):
+    """Limits on calls, reads and workers."""
+
     turn_tool_call_budget: Positive = 5_000
     read_max_bytes: Positive = 51_200
     observation_turn_budget_bytes: Positive = 196_608
@@ -214,6 +242,8 @@ class Guardrails(Section, frozen=True):
 
 
 class SandboxSettings(Section, frozen=True):
+    """The sandbox for commands, and what it lets through."""
+
     backend: Literal["auto", "bubblewrap", "landlock", "seatbelt", "off"] = "auto"
     network: bool = False
     writable: list[str] = []
@@ -222,6 +252,8 @@ class SandboxSettings(Section, frozen=True):
 
 
 class UndoSettings(Section, frozen=True):
+    """What snapshots copy, and how long they are kept."""
+
     max_file_bytes: Count = 32 * MB
     max_files: Count = 100_000
     max_bytes: Count = 1024 * MB
@@ -230,26 +262,34 @@ class UndoSettings(Section, frozen=True):
 
 
 class Budget(Section, frozen=True):
+    """The most that a session may spend, and the most workers at a time."""
+
     session_ceiling_usd: Dollars = 5
     concurrency: Positive | Literal["auto"] = "auto"
 
 
 class Web(Section, frozen=True):
+    """Whether the web may be fetched, and which private hosts."""
+
     enabled: bool = True
     allow_private: list[str] = []
 
 
 class Attribution(Section, frozen=True):
+    """How Quire credits itself in commits."""
+
     git_commits: bool = True
     co_author: bool = True
 
 
 class Skills(Section, frozen=True):
+    """Which skills are loaded."""
+
     trust_project_compat_roots: bool = False
 
 
 class DelegateLimits(Section, frozen=True):
-    """`clio-policy` is another name for `quire-policy`."""
+    """A delegate's limits. `clio-policy` is another name for `quire-policy`."""
 
     connect_timeout_ms: Positive | None = None
     turn_timeout_ms: Positive | None = None
@@ -273,6 +313,8 @@ class Delegate(DelegateLimits, frozen=True, kw_only=True):
 
 
 class Delegation(Section, frozen=True):
+    """The other agents that work can be given to."""
+
     agents: list[Delegate] = []
     defaults: DelegateLimits = DelegateLimits()
 
@@ -286,6 +328,8 @@ class Delegation(Section, frozen=True):
 
 
 class Settings(Section, frozen=True):
+    """All the settings."""
+
     version: Positive = VERSION
     autonomy: Autonomy = "auto-edit"
     targets: list[Target] = []

@@ -14,26 +14,62 @@ from quire.core.errors import QuireError, explain
 from quire.core.events import TurnStatus
 from quire.core.messages import Text, UserMessage
 from quire.core.model import ModelInfo
-from quire.core.process import Launch
+from quire.core.process import Launch, Runner
+from quire.core.records import to_json
 from quire.core.text import one_line
 from quire.dispatch import protocol
-from quire.dispatch.acp_link import AgentProcess
+from quire.dispatch.channel import ProcessChannel
+from quire.dispatch.protocol import FrameReader
 from quire.dispatch.routing import ACP
 from quire.extensions.hooks_plugin import HooksPlugin
 from quire.handbook.files import blocks, stack_for
 from quire.ledger.entries import AutonomySet, ModelSet
 from quire.settings.schema import Delegate
 from quire.worker.acp_client import AcpWorkerClient
-from quire.worker.assigned import AssignedWork
-from quire.worker.service import output
+from quire.worker.service import SessionService, send_output
+from quire.workspace.capture import OutputCapture
+
+
+class AgentProcess:
+    """Another agent's process, as a transport for the ACP SDK.
+
+    A line of its output that is not JSON, such as a banner, is added to `errors`.
+    """
+
+    def __init__(self, runner: Runner, launch: Launch) -> None:
+        self.errors = OutputCapture()
+        self.activity = asyncio.Event()
+        self.channel = ProcessChannel(runner, launch)
+        self._received: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        self.channel.out = FrameReader(dict[str, Any], self._received.put_nowait, self.errors)
+        self.channel.err = self.errors
+        self.channel.running.add_done_callback(lambda _: self._received.put_nowait(None))
+
+    async def send(self, message: dict[str, Any]) -> None:
+        self.channel.write(to_json(message) + b"\n")
+
+    async def receive(self) -> dict[str, Any] | None:
+        message = await self._received.get()
+        self.activity.set()
+        return message
+
+    async def close(self) -> None:
+        """Close the agent's input, give it a moment to save its session, and kill it."""
+        self.channel.close_input()
+        await asyncio.wait([self.channel.running], timeout=2)
+        await self.channel.aclose()
+
 
 _HANDBOOK_ROOM = 16_000
 
 logging.getLogger("acp").addHandler(logging.NullHandler())
 
 
-class DelegateService(AssignedWork):
-    """The agent needs its own network and folders, so no sandbox holds it. Snapshots do."""
+class DelegateService(SessionService):
+    """Runs one turn of another agent, and records it.
+
+    The agent needs its own network and folders, so it has no sandbox. Snapshots still cover it.
+    """
 
     async def work(self) -> None:
         spec = self.spec
@@ -41,17 +77,18 @@ class DelegateService(AssignedWork):
         if not agent or spec.write_roots is not None:
             raise QuireError("Another agent cannot be held to a part of the project.")
         async with AsyncExitStack() as stack:
-            services = await self.assemble(stack)
+            services = await self.open_services(stack)
             stack.push_async_callback(services.tool_env.aclose)
             await self.attest(target_id=ACP, wire_model_id=spec.recipe.id)
             services.journal.record(ModelSet(ModelInfo(ACP, spec.recipe.id, 0, 0)))
             services.journal.record(AutonomySet(spec.settings.autonomy))
-            self.inherit()
+            self.record_inherited()
             services.journal.add_message(UserMessage((Text(spec.prompt),)))
             await self._take_turn(agent)
 
     async def _take_turn(self, agent: Delegate) -> None:
-        services, folder = self.services, Path(self.spec.root, agent.cwd).resolve()
+        services = self.services
+        folder = Path(self.spec.root, agent.cwd).resolve()
         acp_client = AcpWorkerClient(services, agent.id, folder, agent.tool_governance or "")
         status: TurnStatus = "cancelled"
         reason = None
@@ -59,19 +96,21 @@ class DelegateService(AssignedWork):
         try:
             await services.plugin(HooksPlugin).begin_turn(self.spec.prompt)
             async with services.tool_env.recording():
-                reason = await self._converse(agent, folder, acp_client)
+                reason = await self._run_conversation(agent, folder, acp_client)
             status = "failed" if reason else "completed"
         except QuireError as error:
-            status, reason = "failed", str(error)
+            status = "failed"
+            reason = str(error)
         finally:
-            output(protocol.Answered(acp_client.conclude()))
-            review, tree = await services.verification.state(), await services.tool_env.end_turn()
-            services.journal.record(review.closing_entry(status, reason, tree))
+            send_output(protocol.Answered(acp_client.finish()))
+            state = await services.verification.state()
+            tree = await services.tool_env.end_turn()
+            services.journal.record(state.closing_entry(status, reason, tree))
 
-    async def _converse(
+    async def _run_conversation(
         self, agent: Delegate, folder: Path, acp_client: AcpWorkerClient
     ) -> str | None:
-        """Return what went wrong, if anything did."""
+        """Start the agent and give it the task. Return what went wrong, if anything did."""
         env = {"PATH": os.environ.get("PATH"), **agent.env}
         launch = Launch((agent.command, *agent.args), folder, env=env)
         process = AgentProcess(self.services.tool_env.runner, launch)
@@ -79,19 +118,19 @@ class DelegateService(AssignedWork):
         limit = "connectTimeoutMs"
         try:
             async with asyncio.timeout((agent.connect_timeout_ms or 0) / 1000):
-                session = await _opened(link, agent, folder)
+                session = await _open_session(link, agent, folder)
             limit = "turnTimeoutMs"
             async with asyncio.timeout((agent.turn_timeout_ms or 0) / 1000):
-                stop = await self._prompted(link, session, process, acp_client, agent)
+                stop = await self._prompt(link, session, process, acp_client, agent)
             return None if stop == "end_turn" else f"{agent.id} stopped: {stop}"
         except TimeoutError:
             return f"{agent.id} took longer than its {limit}"
         except (acp.RequestError, OSError, ValueError) as error:
-            return f"{agent.id} failed: {_cause(error, process)}"
+            return f"{agent.id} failed: {_explain_failure(error, process)}"
         finally:
             await link.close()
 
-    async def _prompted(
+    async def _prompt(
         self,
         link: Any,
         session: str,
@@ -99,19 +138,21 @@ class DelegateService(AssignedWork):
         acp_client: AcpWorkerClient,
         agent: Delegate,
     ) -> str:
-        root, config = Path(self.spec.root), self.services.paths.config
+        """Send the task, and return the agent's reason for stopping."""
+        root = Path(self.spec.root)
+        config = self.services.paths.config
         pages = stack_for(config, root) if self.spec.recipe.reads_handbook else []
         text = "\n\n".join([*blocks(pages, root, _HANDBOOK_ROOM), self.spec.prompt])
         asking = asyncio.create_task(
             link.prompt(session_id=session, prompt=[TextContentBlock(text=text)])
         )
-        asking.add_done_callback(lambda _: process.heard.set())
+        asking.add_done_callback(lambda _: process.activity.set())
         try:
             while not asking.done():
-                process.heard.clear()
+                process.activity.clear()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(process.heard.wait(), agent.stall_timeout_ms / 1000)
-                if not (process.heard.is_set() or acp_client.questions):
+                    await asyncio.wait_for(process.activity.wait(), agent.stall_timeout_ms / 1000)
+                if not (process.activity.is_set() or acp_client.pending_requests):
                     return "it was silent for longer than its stallTimeoutMs"
             return str(asking.result().stop_reason)
         finally:
@@ -120,8 +161,8 @@ class DelegateService(AssignedWork):
                     await link.cancel(session_id=session)
 
 
-async def _opened(link: Any, agent: Delegate, folder: Path) -> str:
-    """An agent with a mode in which it asks about everything is put into it."""
+async def _open_session(link: Any, agent: Delegate, folder: Path) -> str:
+    """Open a session, in the mode that asks about everything if the agent has one."""
     await link.initialize(protocol_version=1)
     opened = await link.new_session(cwd=str(folder), mcp_servers=[])
     modes = [mode.id for mode in opened.modes.available_modes] if opened.modes else []
@@ -130,7 +171,7 @@ async def _opened(link: Any, agent: Delegate, folder: Path) -> str:
     return str(opened.session_id)
 
 
-def _cause(error: Exception, process: AgentProcess) -> str:
+def _explain_failure(error: Exception, process: AgentProcess) -> str:
     running = process.channel.running
     if running.done() and isinstance(fault := running.exception(), OSError):
         return f"it could not be started ({explain(fault)})"

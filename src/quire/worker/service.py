@@ -1,4 +1,4 @@
-"""The base of every worker process: its handshake, heartbeat and commands from the parent."""
+"""The bases of worker processes: the handshake, the heartbeat and orders from the parent."""
 
 import asyncio
 import os
@@ -6,79 +6,184 @@ import signal
 import sys
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
-from typing import Any, BinaryIO
+from contextlib import AsyncExitStack, aclosing, closing, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
+from quire.agent.journal import Broadcast, Journal
+from quire.agent.services import SessionServices
+from quire.agent.tool_environment import ToolEnvironment
+from quire.core.commands import Answer
+from quire.core.events import ApprovalRequested, Event, Retracted, StepStarted, TextDelta
 from quire.core.version import VERSION
 from quire.core.work import Attestation
 from quire.dispatch import protocol
+from quire.dispatch.contracts import RunObserver
+from quire.dispatch.lazy import runner_on_node
+from quire.ledger.entries import Granted, Known
+from quire.ledger.store import SessionStore
+from quire.ledger.writer import Ledger
+from quire.session.opening import add_extensions
+from quire.settings.paths import Paths
+from quire.workspace.processes import Processes
 
 
 class Service(ABC):
+    """A worker process, which does its `work` while it sends heartbeats and takes orders."""
+
     def __init__(self, digest: str) -> None:
-        self._digest, self._admitted = digest, asyncio.Event()
+        self._digest = digest
+        self._admitted = asyncio.Event()
 
     @abstractmethod
     async def work(self) -> None: ...
 
-    def obey(self, order: protocol.Order) -> None:  # noqa: B027
-        """Take an order that only this kind of worker knows."""
+    def handle_order(self, order: protocol.Order) -> None:  # noqa: B027
+        """Handle an order that only this kind of worker knows."""
 
     async def run(self, orders: asyncio.StreamReader) -> None:
         working = asyncio.create_task(self.work())
-        helpers = [asyncio.create_task(each) for each in (self._listen(orders, working), _beat())]
+        reading = asyncio.create_task(self._read_orders(orders, working))
+        heartbeats = asyncio.create_task(_send_heartbeats())
         await asyncio.wait([working])
-        for task in helpers:
-            task.cancel()
+        reading.cancel()
+        heartbeats.cancel()
         if not working.cancelled():
             working.result()
 
     async def attest(self, **more: Any) -> None:
-        """Return once the orchestrator has accepted what this worker says of itself."""
-        own = protocol.VERSION, os.getpid(), os.getpgrp(), os.uname().nodename, self._digest
-        said = Attestation(*own, cpus=os.cpu_count(), quire_version=VERSION, **more)
-        control(protocol.Announce(said, time.monotonic()))
+        """Send this worker's attestation, and wait until the orchestrator accepts it."""
+        attestation = Attestation(
+            protocol_version=protocol.VERSION,
+            pid=os.getpid(),
+            process_group_id=os.getpgrp(),
+            host=os.uname().nodename,
+            spec_digest=self._digest,
+            cpus=os.cpu_count(),
+            quire_version=VERSION,
+            **more,
+        )
+        send_control(protocol.Announce(attestation, time.monotonic()))
         await self._admitted.wait()
 
-    async def _listen(self, orders: asyncio.StreamReader, working: asyncio.Task[None]) -> None:
-        def take(order: protocol.Order) -> None:
+    async def _read_orders(self, orders: asyncio.StreamReader, working: asyncio.Task[None]) -> None:
+        def on_order(order: protocol.Order) -> None:
             match order:
                 case protocol.Renew():
-                    die_in(order.until - time.monotonic())
+                    set_lease_timer(order.until - time.monotonic())
                 case protocol.Admit():
                     self._admitted.set()
                 case protocol.Stop() if not working.cancelling():
                     working.cancel()
                 case _:
-                    self.obey(order)
+                    self.handle_order(order)
 
-        lane = protocol.FrameReader(protocol.Order, take)
+        reader = protocol.FrameReader(protocol.Order, on_order)
         while chunk := await orders.read(1 << 16):
-            lane(chunk)
-        take(protocol.Stop())
+            reader(chunk)
+        on_order(protocol.Stop())
 
 
-def die_in(seconds: float) -> None:
-    """The kernel does it, so a worker that hangs dies too. Its reaper then ends its commands."""
+def set_lease_timer(seconds: float) -> None:
+    """Have the kernel kill this process after `seconds`, so that even a hung one dies.
+
+    Its reaper then ends its commands.
+    """
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-3))
 
 
-def output(frame: protocol.Output) -> None:
+def send_output(frame: protocol.Output) -> None:
     write(sys.stdout.buffer, protocol.line_of(frame))
 
 
-def control(frame: protocol.Control) -> None:
+def send_control(frame: protocol.Control) -> None:
     write(sys.stderr.buffer, protocol.CONTROL + protocol.line_of(frame))
 
 
-def write(lane: BinaryIO, line: bytes) -> None:
+def write(stream: BinaryIO, line: bytes) -> None:
     with suppress(OSError):  # the orchestrator has gone, and the input is about to close
-        lane.write(line)
-        lane.flush()
+        stream.write(line)
+        stream.flush()
 
 
-async def _beat() -> None:
+async def _send_heartbeats() -> None:
     while True:
         await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
-        control(protocol.Heartbeat(time.monotonic()))
+        send_control(protocol.Heartbeat(time.monotonic()))
+
+
+_E = TypeVar("_E", bound=Known)
+
+
+class _ReportingJournal(Journal):
+    """A journal that sends each entry to the orchestrator, whose copy is signed."""
+
+    def __init__(self, ledger: Ledger, emit: Broadcast, observer: RunObserver) -> None:
+        super().__init__(ledger, emit)
+        self._observer = observer
+
+    def record(self, entry: _E) -> _E:
+        saved = super().record(entry)
+        self._observer.advance(saved)
+        send_output(protocol.Recorded(saved))
+        return saved
+
+
+class SessionService(Service):
+    """The base of workers with a task, whether the agent is Quire or another program."""
+
+    def __init__(self, spec: protocol.Spec, digest: str) -> None:
+        super().__init__(digest)
+        self.spec = spec
+        self.observer = RunObserver(Path(spec.root))
+        self.services: SessionServices
+
+    def handle_order(self, order: protocol.Order) -> None:
+        if isinstance(order, protocol.Decision):
+            self.services.inbox.deliver(Answer(order.request, order.allow, order.reason))
+
+    async def open_services(self, stack: AsyncExitStack) -> SessionServices:
+        spec = self.spec
+        paths = Paths.from_environment()
+        events = Broadcast()
+        root = Path(spec.root)
+        events.listeners.append(_forward_event)
+        runner = await stack.enter_async_context(aclosing(Processes(root)))
+        own = SessionStore(Path(spec.folder)).create(root, name=spec.session)
+        journal = _ReportingJournal(
+            stack.enter_context(closing(Ledger(own))), events, self.observer
+        )
+        roots = None if spec.write_roots is None else list(map(Path, spec.write_roots))
+        tool_env = ToolEnvironment(
+            root,
+            paths,
+            spec.settings,
+            journal,
+            runner,
+            api_key=spec.api_key,
+            write_roots=roots,
+            covered=spec.covered,
+            project=Path(spec.project),
+            on_node=runner_on_node,
+        )
+        self.services = SessionServices(paths, journal, tool_env, events, attended=True)
+        add_extensions(self.services, finds_skills="context" in spec.recipe.tools)
+        return self.services
+
+    def record_inherited(self) -> None:
+        """Record the parent's grants and protections."""
+        if self.spec.grants:
+            self.services.journal.record(Granted(self.spec.grants))
+        for protection in self.spec.protected:
+            self.services.journal.record(protection)
+
+
+def _forward_event(event: Event) -> None:
+    match event:
+        case ApprovalRequested():
+            send_output(protocol.Escalated(event))
+        case TextDelta() if event.text:
+            send_output(protocol.Wrote(event.text))
+        case Retracted() | StepStarted():
+            send_output(protocol.Wrote())

@@ -1,4 +1,4 @@
-"""A worker's start: its first line says what kind it is to be."""
+"""The entry point of a worker, whose first line of input says what kind it is to be."""
 
 import asyncio
 import os
@@ -9,15 +9,15 @@ import msgspec
 from quire.core.errors import QuireError, explain
 from quire.dispatch import protocol
 from quire.worker.agent import AgentService
-from quire.worker.service import Service, control, die_in, write
+from quire.worker.service import Service, send_control, set_lease_timer, write
 
 
 async def serve() -> int:
     """Work until the task is done or the input closes, and return the exit status."""
     if os.environ.pop(protocol.NODE_VARIABLE, None):
-        die_in(protocol.START_SECONDS)
-        for lane in (sys.stdout.buffer, sys.stderr.buffer):
-            write(lane, b"\n")  # a login script may have left a line unfinished
+        set_lease_timer(protocol.START_SECONDS)
+        for stream in (sys.stdout.buffer, sys.stderr.buffer):
+            write(stream, b"\n")  # a login script may have left a line unfinished
     orders = asyncio.StreamReader(protocol.MAX_LINE)
     await asyncio.get_running_loop().connect_read_pipe(
         lambda: asyncio.StreamReaderProtocol(orders), sys.stdin
@@ -28,14 +28,14 @@ async def serve() -> int:
         if opening.version != protocol.VERSION:
             raise QuireError("The worker is of another version of Quire than its orchestrator.")
         os.chdir(opening.root)
-        await _service(opening, protocol.digest_of(line)).run(orders)
+        await _make_service(opening, protocol.digest_of(line)).run(orders)
     except (QuireError, OSError, ValueError) as error:
-        control(protocol.CannotStart(explain(error)))
+        send_control(protocol.CannotStart(explain(error)))
         return protocol.BAD_START
     return protocol.DONE
 
 
-def _service(opening: protocol.Opening, digest: str) -> Service:
+def _make_service(opening: protocol.Opening, digest: str) -> Service:
     if isinstance(opening, protocol.Spec) and opening.recipe.source == "acp":
         from quire.worker.delegate import DelegateService
 

@@ -1,4 +1,4 @@
-"""The steps of a contract that are a command. Each is sandboxed, and is a run with a receipt."""
+"""The steps of a contract that run a command, in the sandbox and with a receipt, or commit."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing, closing
+from contextlib import AsyncExitStack, aclosing, closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,39 +17,49 @@ from quire.agent.tool_environment import CallEnvironment, ToolEnvironment
 from quire.agent.verification import VerificationTracker
 from quire.core.effects import Runs
 from quire.core.errors import QuireError, explain
+from quire.core.events import Notice
 from quire.core.messages import Text, ToolMessage
 from quire.core.model import ModelInfo
 from quire.core.process import Launch
 from quire.core.records import Record, now
-from quire.core.text import listed, one_line
+from quire.core.schema import MisfitError
+from quire.core.text import listed, one_line, printable
 from quire.core.tool import CheckEvidence, ToolResult
 from quire.core.work import LOCAL, RunJudgement, WorkerOutcome
 from quire.dispatch.assignment import unless_cancelled
 from quire.dispatch.attempt import closing_entry
+from quire.dispatch.contracts import parsed
 from quire.dispatch.lazy import runner_on_node
 from quire.dispatch.link import NodeConnection
-from quire.dispatch.nodes import NodeRunner, node_named, placement_of
+from quire.dispatch.nodes import NodeRunner, find_node, placement_of
+from quire.dispatch.recipes import ResultContract
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.project.diagnosis import diagnose
 from quire.project.empty_runs import ran_no_tests
+from quire.receipts.commits.committer import Committer
+from quire.receipts.commits.repository import Repository
+from quire.workflows.boundaries import changes_by_task, open_for_writing
 from quire.workflows.context import WorkflowContext
-from quire.workflows.contract import WorkflowTask
+from quire.workflows.contract import WorkflowTask, is_within_writes
 from quire.workflows.log import State, TaskAttempted, TaskEnded
 from quire.workflows.prepared import is_test
-from quire.workflows.registry import RegisteredCommand
+from quire.workflows.registry import MESSAGE, RegisteredCommand
 from quire.workspace.capture import KEPT_AT_EACH_END, OutputCapture
+from quire.workspace.git import head_commit
 from quire.workspace.jobs import ending
 
 TIMED_OUT = 124
 NOT_STARTED = 127
 MAX_EXCERPT = 8_000
 
-_PASSED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "AI_AGENT")
+_PASSED_VARIABLES = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "AI_AGENT")
 
 
 class CodeRecord(Record, frozen=True, omit_defaults=False):
+    """The facts of one command's run, as its ledger and `--json` give them."""
+
     version: int
     run_id: str
     step_id: str
@@ -70,8 +80,8 @@ class CodeRecord(Record, frozen=True, omit_defaults=False):
     artifact_paths: tuple[str, ...]
 
 
-class _End(Record, frozen=True):
-    """Only a command that `has_verdict` says anything of the project."""
+class _CommandEnd(Record, frozen=True):
+    """How a command ended. Only one that `has_verdict` says anything of the project."""
 
     status: int
     outcome: WorkerOutcome
@@ -80,6 +90,8 @@ class _End(Record, frozen=True):
 
 
 class CodeStep:
+    """One run of a registered command, with a ledger and a receipt of its own."""
+
     def __init__(
         self,
         run: WorkflowContext,
@@ -87,10 +99,16 @@ class CodeStep:
         command: RegisteredCommand,
         report: Callable[[CodeRecord], object],
     ) -> None:
-        self._run, self._task, self._command, self._report = run, task, command, report
-        self._context, self._name = run.runner.context, task.work.command.lower()
-        self._node, self._output = run.prepared.node_of(task, run.runner.context), OutputCapture()
-        self._wording = f"{self._name}: {run.prepared.wording(self._name)}"
+        self._run = run
+        self._runner = run.runner
+        self._task = task
+        self._command = command
+        self._report = report
+        self._context = run.runner.context
+        self._name = task.work.command.lower()
+        self._node = run.prepared.node_of(task, run.runner.context)
+        self._output = OutputCapture()
+        self._label = f"{self._name}: {run.prepared.command_text(self._name)}"
         self._effect = Runs(
             shlex.join(command.argv),
             str(self._context.root / command.cwd),
@@ -99,22 +117,18 @@ class CodeStep:
         )
 
     async def perform(self) -> TaskEnded:
-        context, settings = self._context, self._context.authority().settings
-        asked = self._run.runner.work_order(
-            self._task.id,
-            self._name,
-            "command",
-            self._wording,
-            self._run.progress.subjects(self._task),
-        )
-        asked = replace(asked, node=placement_of(node_named(settings.fleet, self._node or LOCAL)))
+        context = self._context
+        settings = self._context.authority().settings
+        subjects = self._run.progress.subjects(self._task)
+        order = self._runner.work_order(self._task.id, self._name, "command", self._label, subjects)
+        order = replace(order, node=placement_of(find_node(settings.fleet, self._node or LOCAL)))
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(
-                self._run.runner.slots.lease(asked.assignment, lambda _: LOCAL)
+                self._runner.slots.lease(order.assignment, lambda _: LOCAL)
             )
             path = SessionStore(context.paths.sessions).create(context.root, for_worker=True)
             journal = Journal(stack.enter_context(closing(Ledger(path))), context.emit)
-            entry = opening_entry(context.root, ModelInfo("", "", 0, 0), settings, None, asked)
+            entry = opening_entry(context.root, ModelInfo("", "", 0, 0), settings, None, order)
             context.receipt_writer.open(journal.ledger, journal.record(entry))
             run_id = entry.run
             stack.push_async_callback(context.receipt_writer.seal, run_id)
@@ -129,37 +143,32 @@ class CodeStep:
                 on_node=runner_on_node,
             )
             await stack.enter_async_context(aclosing(tool_env))
-            await tool_env.begin_turn(self._wording)
-            end, report = await self._recorded(run_id, tool_env, journal)
+            await tool_env.begin_turn(self._label)
+            end, report = await self._run_and_record(run_id, tool_env, journal)
         state: State = "succeeded" if end.outcome == "succeeded" else "failed"
-        if state == "failed" and self._run.runner.cancelled.is_set():
+        if state == "failed" and self._runner.cancelled.is_set():
             state = "canceled"
         elif state == "failed" and end.has_verdict and self._task.part == "check":
             state = "rejected"
-        return TaskEnded(
-            self._task.id,
-            state,
-            report,
-            end.why or "",
-            run_id,
-            context.receipt_writer.digest(run_id),
-        )
+        digest = context.receipt_writer.digest(run_id)
+        return TaskEnded(self._task.id, state, report, end.why or "", run_id, digest)
 
-    async def _recorded(
+    async def _run_and_record(
         self, run_id: str, tool_env: ToolEnvironment, journal: Journal
-    ) -> tuple[_End, str]:
-        """Run it, and write the rest of its ledger."""
+    ) -> tuple[_CommandEnd, str]:
+        """Run the command, write the rest of its ledger, and return its end and report."""
         verification = VerificationTracker(tool_env, journal)
         started_at = now()
         started = time.monotonic()
-        async with tool_env.open_call([self._effect], unsandboxed=False) as place:
-            end = await self._ended(place)
+        async with tool_env.open_call([self._effect], unsandboxed=False) as call_env:
+            end = await self._execute(call_env)
         output = tool_env.redact(self._output.text)
         end = replace(end, why=end.why and tool_env.redact(end.why))
-        record = self._logged(run_id, end, output.encode(), started_at, started)
-        passed, details = end.outcome == "succeeded", {"exitCode": end.status, "codeStep": record}
+        record = self._save_output(run_id, end, output.encode(), started_at, started)
+        passed = end.outcome == "succeeded"
+        details = {"exitCode": end.status, "codeStep": record}
         report = _code_report(self._name, passed, end.status, output, record.artifact_paths[0])
-        result = tool_env.annotate(ToolResult(report, details=details), place)
+        result = tool_env.annotate(ToolResult(report, details=details), call_env)
         journal.record(
             entries.ToolReturned(
                 ToolMessage((Text(result.text),), run_id, self._name, not passed),
@@ -170,64 +179,60 @@ class CodeStep:
             )
         )
         if end.has_verdict and is_test(self._name, self._command) and not ran_no_tests(output):
-            await verification.add_check(
-                CheckEvidence(
-                    f"{self._name}: {self._effect.command}", passed, exit_code=end.status
-                ),
-                place.start,
-            )
-        link, review = _link_of(place), await verification.state()
+            name = f"{self._name}: {self._effect.command}"
+            evidence = CheckEvidence(name, passed, exit_code=end.status)
+            await verification.add_check(evidence, call_env.start)
+        state = await verification.state()
         settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
-        if link:
+        if link := _link_of(call_env):
             settlement = replace(settlement, attestation=link.attestation, slurm_job=link.job)
-        own = review.closing_entry("completed", None, await tool_env.end_turn())
+        own = state.closing_entry("completed", None, await tool_env.end_turn())
         journal.record(entries.Settled(settlement))
         journal.record(closing_entry(settlement, own))
         self._report(record)
         return end, result.text
 
-    async def _ended(self, place: CallEnvironment) -> _End:
+    async def _execute(self, call_env: CallEnvironment) -> _CommandEnd:
         command = self._command
         launch = Launch(command.argv, Path(self._effect.path), command.timeout_ms / 1000, self._env)
         try:
             status = await unless_cancelled(
-                self._run.runner.cancelled, place.runner.run(launch, self._output)
+                self._runner.cancelled, call_env.runner.run(launch, self._output)
             )
         except TimeoutError:
-            return _End(TIMED_OUT, "timed_out", f"stopped after {launch.timeout:g} s", True)
+            return _CommandEnd(TIMED_OUT, "timed_out", f"stopped after {launch.timeout:g} s", True)
         except OSError as error:
-            return _End(NOT_STARTED, "spawn_failed", explain(error))
+            return _CommandEnd(NOT_STARTED, "spawn_failed", explain(error))
         except QuireError as error:
-            cause = link.cause if (link := _link_of(place)) else None
-            outcome = (
-                "canceled"
-                if self._run.runner.cancelled.is_set()
-                else cause[0]
-                if cause
-                else "failed"
-            )
-            return _End(NOT_STARTED, outcome, str(error))
+            outcome: WorkerOutcome = "failed"
+            if self._runner.cancelled.is_set():
+                outcome = "canceled"
+            elif (link := _link_of(call_env)) and link.cause:
+                outcome = link.cause[0]
+            return _CommandEnd(NOT_STARTED, outcome, str(error))
         last = one_line(self._output.text.strip().rpartition("\n")[2], 200)
         if status and last.startswith(("bwrap: execvp", "bwrap: Can't chdir")):
-            return _End(NOT_STARTED, "spawn_failed", last.split(maxsplit=2)[2])
+            return _CommandEnd(NOT_STARTED, "spawn_failed", last.split(maxsplit=2)[2])
         if not status and is_test(self._name, command) and ran_no_tests(self._output.text):
-            return _End(status, "failed", "it ran no test", True)
+            return _CommandEnd(status, "failed", "it ran no test", True)
         if status and (failed := diagnose(self._output.text).failed_tests):
             last = one_line(f"{listed(failed, 5)} failed", 400)
         why = ": ".join(filter(None, (ending(status), last))) if status else None
-        return _End(status, "failed" if status else "succeeded", why, status != NOT_STARTED)
+        return _CommandEnd(status, "failed" if status else "succeeded", why, status != NOT_STARTED)
 
     @property
     def _env(self) -> dict[str, str | None]:
-        """What `verify` would find keeps the environment that it would have there."""
+        """The changes to the environment. A built-in command keeps what `verify` would give it."""
         if self._run.prepared.is_built_in(self._name):
             return {}
-        withheld = dict.fromkeys(os.environ.keys() - _PASSED)
+        withheld = dict.fromkeys(os.environ.keys() - _PASSED_VARIABLES)
         return withheld | {name: os.environ.get(name) for name in self._command.env}
 
-    def _logged(self, run_id: str, end: _End, text: bytes, at: str, since: float) -> CodeRecord:
+    def _save_output(
+        self, run_id: str, end: _CommandEnd, text: bytes, at: str, since: float
+    ) -> CodeRecord:
         command = self._command
-        log = self._context.paths.code_steps / self._run.runner.id / f"{self._task.id}.{run_id}.log"
+        log = self._context.paths.code_steps / self._runner.id / f"{self._task.id}.{run_id}.log"
         log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         log.write_bytes(text)
         return CodeRecord(
@@ -252,12 +257,90 @@ class CodeStep:
         )
 
 
-def _link_of(place: CallEnvironment) -> NodeConnection | None:
-    return place.remote.link if isinstance(place.remote, NodeRunner) else None
+def _link_of(call_env: CallEnvironment) -> NodeConnection | None:
+    return call_env.remote.link if isinstance(call_env.remote, NodeRunner) else None
 
 
 def _code_report(command: str, passed: bool, status: int, output: str, log: str) -> str:
-    """The end of the output comes last, as it is, for a model to read."""
+    """Return a command's result for later steps: JSON, then the end of its raw output."""
     checks = [{"name": command, "passed": passed, "evidence": f"exit {status}"}]
     facts = {"passed": passed, "exitCode": status, "checks": checks, "artifactPaths": [log]}
     return f"{json.dumps(facts)}\n{output[-MAX_EXCERPT:]}"
+
+
+async def warn_of_uncommitted(run: WorkflowContext) -> None:
+    """Tell the user beforehand what their own work will mean for the run's commits."""
+    context = run.runner.context
+    tasks = run.prepared.contract.tasks.values()
+    commands = {task.work.command for task in tasks if task.work.kind == "code"}
+    if not (committing := [c for c in commands if MESSAGE in run.prepared.command(c).argv]):
+        return
+    repository = await Repository.around(context.runner, context.root)
+    committer = Committer(context.paths, repository, context.authority().settings.attribution)
+    if pending := sorted(await committer.staged() | await committer.unstaged()):
+        risk = "The project's own commit command may take it"
+        if all(map(run.prepared.is_built_in, committing)):
+            risk = "A file that a step changes is committed whole"
+        text = (
+            f"You have uncommitted work in {listed(pending, 5)}. {risk}, and a commit that leaves "
+            "some out gets no Tested-by or Reviewed-by."
+        )
+        context.emit(Notice("warning", text))
+
+
+async def commit_step(
+    run: WorkflowContext,
+    task: WorkflowTask,
+    command: RegisteredCommand,
+    report: Callable[[CodeRecord], object],
+) -> TaskEnded:
+    """Run a command that commits, and then let receipts decide the commit's trailers.
+
+    The built-in command takes only what the run has changed, and leaves the user's own work.
+    """
+    context = run.runner.context
+    repository = await Repository.around(context.runner, context.root)
+    committer = Committer(context.paths, repository, context.authority().settings.attribution)
+    message = _commit_message(run, task)
+    argv = tuple(message if word == MESSAGE else word for word in command.argv)
+    pending = await committer.staged() | await committer.unstaged()
+    own = {path for _, made in await changes_by_task(run.store, run.progress) for path in made}
+    if run.prepared.is_built_in(task.work.command):
+        within = context.root.relative_to(repository.top)
+        pending = {path for path in own if str(within / path) in pending}
+        if writes := task.work.writes:
+            pending = {path for path in pending if is_within_writes(writes, path)}
+        pending -= open_for_writing(context.root, pending)
+        argv += tuple(sorted(pending))
+    if not pending and own and run.progress.is_resumed:
+        reason = "the run's changes are already committed, with no trailers if that was cut short"
+        return TaskEnded(task.id, "succeeded", reason=reason)
+    if not pending:
+        state: State = "succeeded" if task.step.allow_empty else "failed"
+        return TaskEnded(task.id, state, reason="there is nothing to commit")
+    before = head_commit(context.root)
+    ended = await CodeStep(run, task, replace(command, argv=argv), report).perform()
+    if ended.state == "failed" or head_commit(context.root) == before:
+        return ended
+    ended = replace(ended, state="succeeded")  # even if it was stopped in a hook afterwards
+    try:
+        done = await committer.adopt()
+    except QuireError as error:
+        context.emit(Notice("warning", str(error)))
+        return ended
+    for warning in done.warnings:
+        context.emit(Notice("warning", warning))
+    return replace(ended, output=done.report, reason=done.report)
+
+
+def _commit_message(run: WorkflowContext, task: WorkflowTask) -> str:
+    """Return the first message that the agents offered, or else a summary or a default."""
+    reports = []
+    for ended in (ended for name in task.step.commit_from for ended in run.progress.ran(name)):
+        with suppress(MisfitError):
+            reports.append(parsed(ResultContract("mutation-report"), ended.output))
+    messages = [report.commit_message.strip() for report in reports]
+    prefix = f"quire({run.runner.id}):"
+    messages += (f"{prefix} {r.summary.strip()}" for r in reports if r.summary.strip())
+    default = f"{prefix} {run.prepared.contract.name} {task.id}"
+    return printable(next(filter(None, messages), default))

@@ -1,4 +1,4 @@
-"""A fleet contract: a Markdown file whose front matter has steps and whose body is their task."""
+"""Fleet contracts: Markdown files whose front matter has steps and whose body is their task."""
 
 import hashlib
 import re
@@ -33,7 +33,7 @@ _KEYS = {
     "loop": (("maxAttempts", "check", "repair"), ()),
 }
 """What each kind needs, and what else it may have."""
-_SINCE = {"command": 2, "maxAttempts": 3, "commitFrom": 3, "writes": 4}
+_FIRST_VERSION = {"command": 2, "maxAttempts": 3, "commitFrom": 3, "writes": 4}
 """The version that brought each key."""
 _schema = cache(schema_of)
 
@@ -50,6 +50,8 @@ class StepWork(Section, frozen=True):
 
 
 class DeclaredStep(StepWork, frozen=True, kw_only=True):
+    """A step as the contract's file declares it."""
+
     id: str
     dependencies: tuple[str, ...]
     commit_from: tuple[str, ...] = ()
@@ -59,12 +61,14 @@ class DeclaredStep(StepWork, frozen=True, kw_only=True):
     repair: StepWork = StepWork()
 
     @property
-    def parts(self) -> dict[str, StepWork]:
-        """Each piece of work in it, by what goes before the name of its keys."""
+    def work_by_prefix(self) -> dict[str, StepWork]:
+        """Each piece of work in the step, by the prefix of its keys."""
         return {"check.": self.check, "repair.": self.repair} if self.kind == "loop" else {"": self}
 
 
 class ContractHeader(Section, frozen=True):
+    """A contract's front matter, with its steps as they were written."""
+
     version: Positive
     name: str
     steps: Annotated[list[Any], Meta(min_length=1)]
@@ -105,7 +109,7 @@ class FleetContract(Record, frozen=True):
 
     @property
     def has_boundaries(self) -> bool:
-        return self.terms.version >= _SINCE["writes"]
+        return self.terms.version >= _FIRST_VERSION["writes"]
 
     def task(self, values: Mapping[str, str]) -> str:
         """Return the body with its variables filled in. A value is never looked into."""
@@ -147,25 +151,28 @@ def ancestors(steps: Mapping[str, DeclaredStep], step: DeclaredStep) -> list[str
     return list(found)
 
 
-def allows(writes: Sequence[str], path: str) -> bool:
+def is_within_writes(writes: Sequence[str], path: str) -> bool:
+    """Tell whether a path is one of these files, or is in one of these folders."""
     return any(f"{path}/".startswith(each) if each[-1] == "/" else path == each for each in writes)
 
 
 def contract_files(root: Path) -> dict[str, Path]:
-    """A project's contract takes the place of a shipped one of its name."""
+    """Return the contracts by name. A project's replaces a shipped one of its name."""
     folders = Path(__file__).with_name("shipped"), root / FOLDER
     found = (path for folder in folders for path in sorted(folder.glob("*.[mM][dD]")))
     return {path.stem.lower(): path for path in found if path.stem.lower() != "readme"}
 
 
 def find_contract(root: Path, name: str) -> FleetContract:
-    files, wanted = contract_files(root), name.strip().lower().removesuffix(".md")
+    files = contract_files(root)
+    wanted = name.strip().lower().removesuffix(".md")
     if wanted not in files:
         raise UsageError(f"There is no fleet `{name}` in {FOLDER}. {did_you_mean(wanted, files)}")
     return read_contract(files[wanted])
 
 
 def read_contract(path: Path) -> FleetContract:
+    """Read a contract, or raise `UsageError` with the file, the step and the key."""
     values, body = read_front_matter(path, "the task", newest=NEWEST_VERSION)
     try:
         terms = checked(values, ContractHeader)
@@ -204,17 +211,17 @@ def _step(given: object, version: int) -> DeclaredStep:
 
 
 def _faults(work: StepWork, keys: Mapping[str, object], prefix: str, version: int) -> Iterator[str]:
-    """Each starts with the name of a key."""
+    """Yield what is wrong with a piece of work. Each fault starts with the name of a key."""
     if (prefix, work.kind) in (("check.", "loop"), ("repair.", "loop"), ("repair.", "code")):
         yield f"kind` cannot be `{work.kind}` there."
     needed, optional = _KEYS[work.kind]
     for key in keys:
         if key not in (*needed, *optional, "kind", "id", "dependencies"):
             yield f"{key}` does not go with `kind: {work.kind}`. Remove it, or set the kind."
-        if version < _SINCE.get(key, 1):
-            yield f"{key}` needs `version: {_SINCE[key]}` or later."
+        if version < _FIRST_VERSION.get(key, 1):
+            yield f"{key}` needs `version: {_FIRST_VERSION[key]}` or later."
     yield from (f"{key}` is missing. Add it." for key in needed if key not in keys)
-    if version >= _SINCE["writes"] and bool(work.writes) != (work.scope == "workspace"):
+    if version >= _FIRST_VERSION["writes"] and bool(work.writes) != (work.scope == "workspace"):
         yield "writes` must list paths for `scope: workspace`, and be left out for `readonly`."
     if len(work.writes) > MAX_WRITES:
         yield f"writes` has over {MAX_WRITES} entries. Name their folders instead."

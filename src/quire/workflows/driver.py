@@ -1,4 +1,4 @@
-"""Taking a contract's tasks in order: what is due, what is stale, and when to stop."""
+"""The rules of a contract's run: which task is due, which check is stale, and when to stop."""
 
 import asyncio
 from collections import Counter
@@ -68,7 +68,7 @@ class ContractDriver:
 
     def _is_due(self, task: WorkflowTask) -> bool:
         is_over = task.id in self._progress.ended or self._runner.cancelled.is_set()
-        return not (is_over or self._progress.why_not(task))
+        return not (is_over or self._progress.skip_reason(task))
 
     async def _refresh_and_run(self, task: WorkflowTask) -> None:
         await self._refresh(task)
@@ -78,7 +78,7 @@ class ContractDriver:
         if self._is_due(task):
             self._record(await self._perform(task))
         elif task.id not in self._progress.ended:
-            self._record(TaskEnded(task.id, self._progress.why_not(task) or "skipped"))
+            self._record(TaskEnded(task.id, self._progress.skip_reason(task) or "skipped"))
 
     async def _perform(self, task: WorkflowTask) -> TaskEnded:
         try:
@@ -114,9 +114,8 @@ class ContractDriver:
         async with self._window(f"revalidate-{check.id}-{self.revalidated[check.id]}", [check]):
             ended = await self._perform(check)
             if ended.state == "rejected":
-                ended = replace(
-                    ended, state="failed", reason=f"{ended.reason}, after later changes"
-                )
+                reason = f"{ended.reason}, after later changes"
+                ended = replace(ended, state="failed", reason=reason)
             self._record(ended)
 
     @asynccontextmanager

@@ -1,4 +1,4 @@
-"""What a run of a contract has done, in a file that only grows, so that it can be resumed."""
+"""The log of a contract's run, from which the run can be resumed."""
 
 import os
 from pathlib import Path
@@ -15,14 +15,16 @@ from quire.workspace.snapshots.store import Snapshot
 FORMAT_VERSION = 1
 
 State = Literal["succeeded", "rejected", "failed", "canceled", "skipped", "unneeded"]
-"""A check that ran to its end and did not pass is `rejected`, and only that is repaired."""
+"""How a task ended. Only `rejected`, a check that finished and did not pass, is repaired."""
 
 
 class _Line(Record, frozen=True, tag_field="kind"):
-    """One line."""
+    """One line of the log."""
 
 
 class RunBegun(_Line, frozen=True, tag="run"):
+    """The first line: what is run, and the snapshot that it starts from."""
+
     version: int
     fleet: str
     project: str
@@ -32,7 +34,7 @@ class RunBegun(_Line, frozen=True, tag="run"):
 
 
 class TaskAttempted(_Line, frozen=True, tag="attempt"):
-    """A task has a run. Its receipt will say what it cost, and its `session` what it changed."""
+    """The start of a task's run. Its receipt has the cost, and its `session` the changes."""
 
     task: str
     run: str
@@ -40,7 +42,7 @@ class TaskAttempted(_Line, frozen=True, tag="attempt"):
 
 
 class TaskEnded(_Line, frozen=True, tag="step"):
-    """`output` goes to the steps after it. A passed check has the `tree` that it left."""
+    """The end of a task. `output` goes to later steps, and a passed check has its `tree`."""
 
     task: str
     state: State
@@ -53,7 +55,7 @@ class TaskEnded(_Line, frozen=True, tag="step"):
 
 
 class WindowOpened(_Line, frozen=True, tag="window"):
-    """These tasks begin, within their boundaries. `turn` names the log of the run's snapshots."""
+    """The start of tasks with write boundaries. `turn` names the run's snapshot log."""
 
     window: str
     tasks: tuple[str, ...]
@@ -64,6 +66,8 @@ class WindowOpened(_Line, frozen=True, tag="window"):
 
 
 class WindowJudged(_Line, frozen=True, tag="verdict", omit_defaults=False):
+    """The verdict on whether a window's tasks kept within their boundaries."""
+
     window: str
     violated: bool
     failed_step_ids: tuple[str, ...]
@@ -71,13 +75,13 @@ class WindowJudged(_Line, frozen=True, tag="verdict", omit_defaults=False):
 
 
 class RunClosed(_Line, frozen=True, tag="end"):
-    """The run has come to its end, and was not interrupted."""
+    """The end of a run that was not interrupted."""
 
     succeeded: bool
 
 
 class RunResumed(_Line, frozen=True, tag="resume"):
-    """Another process goes on with it."""
+    """The point from which another process goes on with the run."""
 
 
 Line = RunBegun | TaskAttempted | TaskEnded | WindowOpened | WindowJudged | RunClosed | RunResumed
@@ -105,7 +109,7 @@ class WorkflowLog:
         self._lock.close()
 
 
-def resumable(paths: Paths, root: Path, fleet: str) -> tuple[str, dict[str, str]]:
+def find_resumable_run(paths: Paths, root: Path, fleet: str) -> tuple[str, dict[str, str]]:
     """Return the id and the variables of a fleet's last run here, unless that succeeded."""
     for path in sorted(paths.fleet_runs.glob("*/*.jsonl"), key=os.path.getmtime, reverse=True):
         begun = next(lines := read_records(path, Line), None)

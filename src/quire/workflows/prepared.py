@@ -1,4 +1,4 @@
-"""A contract with every agent, route, command and node of it found, before anything starts."""
+"""Checking a contract against a project, and finding its agents, routes, commands and nodes."""
 
 import shlex
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from quire.core.errors import QuireError, ToolError, UsageError
 from quire.core.text import did_you_mean, dollars
 from quire.core.work import LOCAL, Role
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.nodes import node_named
-from quire.dispatch.plan import AgentStep, Plan, narrow_recipe, role_of
+from quire.dispatch.nodes import find_node
+from quire.dispatch.plan import AgentStep, Plan, StepKind, narrow_recipe, role_of
 from quire.dispatch.recipes import Recipes
 from quire.dispatch.request import WorkerTask
 from quire.dispatch.routing import choose_route
@@ -32,22 +32,26 @@ from quire.workspace.git import git_folder
 _ROLES: dict[str, Role] = {"check": "reviewer", "repair": "recovery"}
 _COMMIT = RegisteredCommand(
     (
-        *("sh", "-c"),
+        "sh",
+        "-c",
         'export GIT_LITERAL_PATHSPECS=1; git ls-files -oz -- "$@" | xargs -0 git add -N -- && '
         'git commit --quiet --no-gpg-sign -m "$0" -- "$@"',
         registry.MESSAGE,
     ),
     description="the files that the run has changed",
 )
-"""The files go after the message. It is signed when it is amended, outside the sandbox."""
+"""The built-in commit. Files follow the message, and it is signed later, outside the sandbox."""
 
 
-class SetUpError(UsageError):
-    """The contract is sound, and this project lacks something that it needs."""
+class ProjectSetupError(UsageError):
+    """An error for a valid contract that needs something which this project lacks."""
 
 
 class PreparedWorkflow:
-    """Making one raises `UsageError` for any fault, with the file, the step and the key."""
+    """A contract whose agents, commands and nodes all exist in this project.
+
+    Making one raises `UsageError` for any fault, with the file, the step and the key.
+    """
 
     def __init__(
         self,
@@ -57,32 +61,35 @@ class PreparedWorkflow:
         recipes: Recipes,
         settings: Settings,
     ) -> None:
-        self._paths, self._root, self._recipes = paths, root, recipes
+        self._paths = paths
+        self._root = root
+        self._recipes = recipes
         self.contract = contract
         has_code = any(task.work.kind == "code" for task in self.contract.tasks.values())
         self._registered = registry.read_registry(root) if has_code else {}
         self._is_trusted = is_trusted(paths, root)
-        budget, ceiling = contract.terms.budget_usd, settings.budget.session_ceiling_usd
+        budget = contract.terms.budget_usd
+        ceiling = settings.budget.session_ceiling_usd
         if budget and budget > (ceiling or budget):
-            raise SetUpError(
+            raise ProjectSetupError(
                 f"{contract.path}: `budgetUsd` is over budget.sessionCeilingUsd, which is "
                 f"{dollars(ceiling)}. Change one."
             )
         for step in contract.steps.values():
-            for prefix, work in step.parts.items():
-                with _blaming(contract, step, f"{prefix}writes"):
+            for prefix, work in step.work_by_prefix.items():
+                with _naming_key(contract, step, f"{prefix}writes"):
                     self._check_writes(work)
-                with _blaming(contract, step, f"{prefix}node"):
-                    node_named(settings.fleet, work.node or LOCAL)
+                with _naming_key(contract, step, f"{prefix}node"):
+                    find_node(settings.fleet, work.node or LOCAL)
                 if work.kind == "agent":
-                    with _blaming(contract, step, f"{prefix}agent"):
+                    with _naming_key(contract, step, f"{prefix}agent"):
                         self._check_agent(work)
                 else:
-                    with _blaming(contract, step, f"{prefix}command"):
+                    with _naming_key(contract, step, f"{prefix}command"):
                         self._check_code(step, work)
 
     def command(self, name: str) -> RegisteredCommand:
-        """What `test` is may change as the project does, so it is looked for each time."""
+        """Return a command by name. The built-in `test` is looked for afresh each time."""
         name = name.lower()
         if found := self._registered.get(name):
             return found
@@ -90,7 +97,7 @@ class PreparedWorkflow:
             return _COMMIT
         if name != "test":
             known = [*self._registered, *registry.BUILT_IN]
-            raise (UsageError if self._registered else SetUpError)(
+            raise (UsageError if self._registered else ProjectSetupError)(
                 f"`{name}` is not in {registry.FILE}. {did_you_mean(name, known)}"
             )
         files = load_safety_files(self._paths, self._root)
@@ -98,35 +105,34 @@ class PreparedWorkflow:
             plan = plan_for(name, (), self._root, files, PinnedContract(self._root, self._paths))
             script = " && ".join(f"( {command}\n)" for command in plan.commands)
             argv = "bash", "-c", script if plan.commands[1:] else plan.commands[0]
-            limit, said = plan.timeout_ms or TIMEOUT_MS, " && ".join(plan.commands)
-            return RegisteredCommand(argv, str(plan.folder), limit, description=said)
-        raise SetUpError(f"No tests were found here. Add a `test` to {registry.FILE}.")
+            limit = plan.timeout_ms or TIMEOUT_MS
+            description = " && ".join(plan.commands)
+            return RegisteredCommand(argv, str(plan.folder), limit, description=description)
+        raise ProjectSetupError(f"No tests were found here. Add a `test` to {registry.FILE}.")
 
     def is_built_in(self, name: str) -> bool:
         return name.lower() not in self._registered
 
-    def wording(self, name: str) -> str:
-        """The project's own command is shown as it is, whatever its description says."""
+    def command_text(self, name: str) -> str:
+        """Return a command for people. The project's own is shown as it is, not described."""
         command = self.command(name)
         return command.description if self.is_built_in(name) else shlex.join(command.argv)
 
     def node_of(self, task: WorkflowTask, context: DispatchContext) -> str | None:
         """Return the node of a code step, or None for this machine."""
-        fleet, work = context.authority().settings.fleet, task.work
+        fleet = context.authority().settings.fleet
+        work = task.work
         command = self.command(work.command)
-        usual = (
-            fleet.checks_node if task.part == "check" or is_test(work.command, command) else None
-        )
-        name = work.node or command.node or usual or LOCAL
-        node = context.pool.require_online(fleet, name)
+        is_a_check = task.part == "check" or is_test(work.command, command)
+        default = fleet.checks_node if is_a_check else None
+        node = context.pool.require_online(fleet, work.node or command.node or default or LOCAL)
         return node.id if node else None
 
     def agent_step(self, task: WorkflowTask, context: DispatchContext, body: str) -> AgentStep:
         """Choose the recipe and the route of an agent's task, by how the nodes stand now."""
         worker_task = WorkerTask(body, task.work.agent)
-        recipe = narrow_recipe(
-            self._recipes, worker_task, "review" if task.part == "check" else "work"
-        )
+        kind: StepKind = "review" if task.part == "check" else "work"
+        recipe = narrow_recipe(self._recipes, worker_task, kind)
         reading_tools = self._recipes.reading_tools(recipe)
         if task.work.scope == "readonly":
             recipe = replace(recipe, tools=reading_tools)
@@ -134,7 +140,7 @@ class PreparedWorkflow:
         budget = self.contract.terms.budget_usd
         return AgentStep(
             id=task.id,
-            kind="work",
+            kind=kind,
             role=_ROLES.get(task.part) or role_of(recipe),
             recipe=recipe,
             route=choose_route(context, recipe.id, worker_task, max_cost_usd=budget),
@@ -155,7 +161,7 @@ class PreparedWorkflow:
 
     def describe(self, context: DispatchContext) -> dict[str, str]:
         """Say what each task would run, and where. This tries the routes and nodes too."""
-        contract, settings = self.contract, context.authority().settings
+        settings = context.authority().settings
         described = {}
         for task in self.contract.tasks.values():
             try:
@@ -163,14 +169,15 @@ class PreparedWorkflow:
                     raise UsageError("`scope` is workspace, and autonomy is read-only.")
                 described[task.id] = self._description(task, context)
             except QuireError as error:
-                raise contract.fault(task.step.id, error) from None
+                raise self.contract.fault(task.step.id, error) from None
         return described
 
     def _description(self, task: WorkflowTask, context: DispatchContext) -> str:
         if task.work.kind == "agent":
             step = self.agent_step(task, context, "")
             return f"{step.recipe.id} on {step.route}"
-        words, node = self.wording(task.work.command), self.node_of(task, context)
+        words = self.command_text(task.work.command)
+        node = self.node_of(task, context)
         return f"{task.work.command}: {words}" + (f" (node {node})" if node else "")
 
     def _check_writes(self, work: StepWork) -> None:
@@ -179,10 +186,8 @@ class PreparedWorkflow:
                 raise UsageError(f"`{entry}` is a folder. Write `{entry}/`.")
 
     def _check_agent(self, work: StepWork) -> None:
-        if (kind := self._recipes.get(work.agent).capability_class) in (
-            "orchestration",
-            "internal",
-        ):
+        kind = self._recipes.get(work.agent).capability_class
+        if kind in ("orchestration", "internal"):
             raise UsageError(f"An agent of the class {kind} cannot be a step.")
 
     def _check_code(self, step: DeclaredStep, work: StepWork) -> None:
@@ -190,15 +195,15 @@ class PreparedWorkflow:
         if step.commit_from and not commits:
             raise UsageError(f"`commitFrom` needs a command with {registry.MESSAGE} in its argv.")
         if commits and not git_folder(self._root):
-            raise SetUpError("There is no git repository to commit to. Run `git init`.")
+            raise ProjectSetupError("There is no git repository to commit to. Run `git init`.")
         if not (self.is_built_in(work.command) or self._is_trusted):
-            raise SetUpError(
+            raise ProjectSetupError(
                 f"{registry.FILE} is not trusted as it stands. Read it, then run `quire trust`."
             )
 
 
 @contextmanager
-def _blaming(contract: FleetContract, step: DeclaredStep, key: str) -> Iterator[None]:
+def _naming_key(contract: FleetContract, step: DeclaredStep, key: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
@@ -206,5 +211,5 @@ def _blaming(contract: FleetContract, step: DeclaredStep, key: str) -> Iterator[
 
 
 def is_test(name: str, command: RegisteredCommand) -> bool:
-    """Only a test is evidence. A formatter or a linter that passes proves nothing."""
+    """Tell whether a command is a test. A passing formatter or linter is not evidence."""
     return name.lower().startswith("test") or is_check(shlex.join(command.argv))

@@ -1,4 +1,4 @@
-"""Where a run of a contract stands: a fold over its journal."""
+"""Where a run of a contract stands."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -14,6 +14,8 @@ _NOT_RUN = ("skipped", "unneeded")
 
 
 class LoopEnd(Record, frozen=True):
+    """How a loop ended, for the run's summary."""
+
     loop_id: str
     resolved: bool
     attempts: int
@@ -22,7 +24,10 @@ class LoopEnd(Record, frozen=True):
 
 
 class WorkflowProgress:
-    """On resuming, what was cut short is done again and, after a failed run, what failed."""
+    """A fold over the log of a run.
+
+    On resuming, it forgets what was cut short and, after a failed run, what failed.
+    """
 
     def __init__(self, contract: FleetContract, lines: Iterable[log.Line] = ()) -> None:
         self.contract = contract
@@ -55,9 +60,10 @@ class WorkflowProgress:
             case log.RunClosed():
                 self._is_closed = True
             case log.RunResumed():
-                self.ended = {name: e for name, e in self.ended.items() if self._stands(e)}
+                self.ended = {name: e for name, e in self.ended.items() if self._survives_resume(e)}
                 self.has_failed = any(map(self._is_failure, self.ended.values()))
-                self._is_closed, self.is_resumed = False, True
+                self._is_closed = False
+                self.is_resumed = True
 
     @property
     def has_succeeded(self) -> bool:
@@ -66,10 +72,10 @@ class WorkflowProgress:
             s in ("succeeded", "rejected", "unneeded") for s in states
         )
 
-    def why_not(self, task: WorkflowTask) -> Literal["skipped", "unneeded"] | None:
-        """Tell, once those before it are over, whether a task is not to be run."""
+    def skip_reason(self, task: WorkflowTask) -> Literal["skipped", "unneeded"] | None:
+        """Return why a task is not to be run, if it is not, once those before it are over."""
         if task.is_first:
-            is_due = all(map(self._lets_on, task.step.dependencies))
+            is_due = all(map(self._unblocks_dependents, task.step.dependencies))
         else:
             before = self._state(task.after[0])
             if before == "unneeded" or (task.part, before) == ("repair", "succeeded"):
@@ -84,7 +90,7 @@ class WorkflowProgress:
         return [ended for ended in every if ended and ended.state not in _NOT_RUN]
 
     def inputs(self, task: WorkflowTask) -> list[TaskEnded]:
-        """A loop's own turns hear of the turn before, and all else of the step's dependencies."""
+        """Return the results that a task is given: its loop's last, or else its dependencies'."""
         if not task.is_first:
             return [self.ended[task.after[0]]]
         return [ended for name in task.step.dependencies for ended in self.ran(name)[:1]]
@@ -96,7 +102,8 @@ class WorkflowProgress:
     def loop_end(self, loop: str) -> LoopEnd:
         ran = self.ran(loop)
         checks = sum(self.contract.tasks[ended.task].part == "check" for ended in ran)
-        counts, last = (checks, len(ran) - checks), ran[0] if ran else None
+        counts = (checks, len(ran) - checks)
+        last = ran[0] if ran else None
         if last is None:
             return LoopEnd(loop, False, *counts, "loop_not_reached")
         if last.state == "succeeded" and self.contract.tasks[last.task].part == "check":
@@ -112,8 +119,11 @@ class WorkflowProgress:
     def _state(self, task: str) -> State | None:
         return self.ended[task].state if task in self.ended else None
 
-    def _lets_on(self, step: str) -> bool:
-        """A command that failed has still made a report, which the steps after it can use."""
+    def _unblocks_dependents(self, step: str) -> bool:
+        """Tell whether the steps after this one may run.
+
+        A command that failed has still made a report, which they can use.
+        """
         if (kind := self.contract.steps[step].kind) == "loop":
             return self.loop_end(step).resolved
         ended = self.ended[step]
@@ -125,6 +135,6 @@ class WorkflowProgress:
         is_last = task.number == task.step.max_attempts
         return ended.state == "failed" or (ended.state == "rejected" and is_last)
 
-    def _stands(self, ended: TaskEnded) -> bool:
+    def _survives_resume(self, ended: TaskEnded) -> bool:
         is_again = self._is_closed and self._is_failure(ended)
         return not (is_again or ended.state in ("canceled", *_NOT_RUN))

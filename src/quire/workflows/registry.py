@@ -16,10 +16,12 @@ FORMAT_VERSION = 1
 FILE = f"{FOLDER}/commands.yaml"
 MESSAGE = "{{commitMessage}}"
 BUILT_IN = ("test", "commit")
-"""These need no entry."""
+"""The commands that need no entry in the file."""
 
 
 class RegisteredCommand(Section, frozen=True):
+    """An entry of `commands.yaml`. `env` names the variables that are passed on."""
+
     argv: Annotated[tuple[str, ...], Meta(min_length=1)]
     cwd: str = "."
     timeout_ms: Annotated[int, Meta(ge=1_000, le=86_400_000)] = 600_000
@@ -34,15 +36,19 @@ class _CommandsFile(Section, frozen=True):
 
 
 def read_registry(root: Path) -> dict[str, RegisteredCommand]:
+    """Return a project's commands by their lower-case names, or raise `UsageError`."""
     if not (path := root / FILE).exists():
         if (other := path.with_suffix(".yml")).exists():
             raise UsageError(f"{other} is not read. Rename it to {path.name}.")
         return {}
-    values, commands, where = read_mapping(path, newest=FORMAT_VERSION), {}, ""
+    values = read_mapping(path, newest=FORMAT_VERSION)
+    commands = {}
+    where = ""
     try:
         file = checked(values, _CommandsFile)
         for given, entry in file.commands.items():
-            name, where = given.lower(), f"command `{given}`: "
+            name = given.lower()
+            where = f"command `{given}`: "
             if name in commands or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
                 raise MisfitError("give it an id of its own, of letters, digits, dots and dashes.")
             commands[name] = _command(entry)
@@ -67,7 +73,7 @@ def _command(entry: object) -> RegisteredCommand:
 
 
 def _words(argv: object) -> list[str]:
-    """A whole number stands for itself. What YAML makes of `1.10` or `True` would not."""
+    """Return `argv` as text. Whole numbers pass, but YAML would distort `1.10` or `True`."""
     if not (isinstance(argv, list) and all(type(word) in (str, int) for word in argv)):
         raise MisfitError(
             '`argv` must be a list of words, as in [make, test]. Quote any such as "true", '

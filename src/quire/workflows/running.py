@@ -8,28 +8,121 @@ from msgspec import to_builtins
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
+from quire.core.text import clip_line, dollars, listed
+from quire.core.work import WorkerRun
+from quire.dispatch.briefs import MAX_QUOTED, REVIEW_PROMPT, as_data, verdict_of
 from quire.dispatch.context import DispatchContext
+from quire.dispatch.reports import MAX_ANSWER
 from quire.dispatch.runner import PlanRunner
+from quire.receipts.archive import RunArchive
 from quire.workflows import boundaries, log
-from quire.workflows.agent_steps import AgentSteps
-from quire.workflows.changes import take_over
-from quire.workflows.code_steps import CodeRecord, CodeStep
-from quire.workflows.commit_steps import commit_step, warn_of_uncommitted
+from quire.workflows.boundaries import recover_run
+from quire.workflows.code_steps import CodeRecord, CodeStep, commit_step, warn_of_uncommitted
 from quire.workflows.context import WorkflowContext
-from quire.workflows.contract import WorkflowTask
+from quire.workflows.contract import MAX_WRITES, WorkflowTask
 from quire.workflows.driver import ContractDriver
+from quire.workflows.log import State, TaskAttempted, TaskEnded
 from quire.workflows.prepared import PreparedWorkflow
 from quire.workflows.progress import LoopEnd, WorkflowProgress
 from quire.workflows.registry import MESSAGE
 from quire.workspace.snapshots.recorder import ChangeRecorder
 from quire.workspace.snapshots.store import Snapshot, SnapshotStore
 
+MAX_INPUTS = 16
+
+_OPENINGS = {
+    "check": REVIEW_PROMPT,
+    "repair": "This task was attempted, and a check of it fails. Mend what the check names.",
+}
+
+
+class AgentSteps:
+    """Runs the tasks that a worker does, within the run's budget.
+
+    A task may spend what is left, shared equally with the agents that could start beside it.
+    """
+
+    def __init__(self, run: WorkflowContext) -> None:
+        self._run = run
+        self._shares: dict[str, float] = {}
+        earlier = {attempt.run for attempt in run.progress.attempts}
+        sealed = RunArchive(run.store.paths).sealed() if earlier else []
+        self.spent_usd = sum(row.cost_usd or 0 for row in sealed if row.run_id in earlier)
+
+    async def perform(self, task: WorkflowTask) -> TaskEnded:
+        run = self._run
+        step = run.prepared.agent_step(task, run.runner.context, run.body)
+        if (budget := run.runner.plan.ceiling_usd) and step.route.is_priced:
+            left = budget - self.spent_usd - sum(self._shares.values())
+            if left <= 0:
+                return TaskEnded(task.id, "failed", reason=f"the {dollars(budget)} is spent")
+            self._shares[task.id] = left / self._sharers(task)
+        assignment = run.runner.assign(step)
+
+        def record_attempt() -> None:
+            run.record(TaskAttempted(task.id, assignment.runs[-1].id, assignment.session))
+
+        try:
+            await run.runner.run_agent(
+                assignment,
+                prompt=lambda: _prompt(task, run.body, run.progress),
+                subjects=run.progress.subjects(task),
+                share_usd=self._shares.get(task.id),
+                covered=True,
+                on_attempt=record_attempt,
+            )
+        finally:
+            self._shares.pop(task.id, None)
+            self.spent_usd += assignment.spent_usd
+        if assignment.last is None:
+            return TaskEnded(task.id, "canceled")
+        return _task_end(task, assignment.last, run.runner.cancelled.is_set())
+
+    def _sharers(self, task: WorkflowTask) -> int:
+        """Count the agents that could start beside a task, itself included."""
+        tasks = self._run.prepared.contract.tasks
+        downstream = {task.id}
+        for each in tasks.values():
+            if not downstream.isdisjoint(each.after):
+                downstream.add(each.id)
+        waiting = tasks.keys() - downstream - self._shares.keys() - self._run.progress.ended.keys()
+        beside = {tasks[name].step.id for name in waiting if tasks[name].work.agent}
+        return min(self._run.runner.slots.width - len(self._shares), 1 + len(beside))
+
+
+def _prompt(task: WorkflowTask, body: str, progress: WorkflowProgress) -> str:
+    """Return the prompt of a task: the body, its write boundary, and its inputs as data."""
+    inputs = [ended for ended in progress.inputs(task) if ended.output][:MAX_INPUTS]
+    room = MAX_QUOTED // max(1, len(inputs))
+    bounds = f"Change only {listed(task.work.writes, MAX_WRITES)}. Anything else is rolled back."
+    parts = [_OPENINGS.get(task.part), body, bounds if task.work.writes else ""]
+    parts += (as_data(f"The result of {e.task}", clip_line(e.output, room)) for e in inputs)
+    return "\n\n".join(filter(None, parts))
+
+
+def _task_end(task: WorkflowTask, last: WorkerRun, is_cancelled: bool) -> TaskEnded:
+    state: State = "succeeded"
+    reason = ""
+    end = last.settlement
+    assert end
+    verdict = verdict_of(last) if end.contract == "verifier-report" else None
+    if end.outcome != "succeeded":
+        state = "canceled" if is_cancelled else "failed"
+        reason = f"{end.outcome}: {end.detail}".removeprefix(f"{state}: ")
+        if end.code == "budget_exhausted":
+            reason = "it has spent its share of the run's budget. Raise `budgetUsd`"
+    elif verdict and verdict.verdict == "fail":
+        state = "rejected" if task.part == "check" else "failed"
+        reason = "; ".join(f"{c.name}: {c.evidence}" for c in verdict.checks if not c.passed)
+    return TaskEnded(task.id, state, last.answer[:MAX_ANSWER], reason, last.id, last.digest)
+
+
 Report = Callable[[WorkflowTask | CodeRecord | log.Line], object]
-"""It is given each task as it starts, each command's record, and each line of the journal."""
+"""A listener for each task as it starts, each command's record, and each line of the log."""
 
 
 class WorkflowSummary(Record, frozen=True, omit_defaults=False):
-    """`needs_decision` has the loops that used all of their attempts."""
+    """The result of a run. `needs_decision` has the loops that used all their attempts."""
 
     fleet: str
     root_id: str
@@ -46,7 +139,7 @@ class WorkflowSummary(Record, frozen=True, omit_defaults=False):
 
 
 class FleetRun:
-    """Its task is never cancelled: after `interrupt`, each step still gets its receipt."""
+    """One run of a contract. Stop it with `interrupt`, so that each step gets its receipt."""
 
     def __init__(
         self,
@@ -96,7 +189,7 @@ class FleetRun:
                     f"The steps or the task have changed since {self.id} began. Start a new run."
                 )
             progress = WorkflowProgress(contract, run_log.earlier)
-            await take_over(store, self.id, progress)
+            await recover_run(store, self.id, progress)
 
             def record(line: log.Line) -> None:
                 run_log.append(line)
@@ -147,8 +240,8 @@ class _ProjectExecutor:
 
     async def judge(self, window: log.WindowOpened) -> log.WindowJudged:
         is_old = window is self._left_open
-        users = await boundaries.changed_since_death(self._run, window) if is_old else ()
-        return await boundaries.judge(self._run, window, users)
+        user_paths = await boundaries.changed_since_kill(self._run, window) if is_old else ()
+        return await boundaries.judge(self._run, window, user_paths)
 
 
 def _summary(run: WorkflowContext, revalidated: list[str], spent_usd: float) -> WorkflowSummary:

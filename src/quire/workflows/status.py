@@ -9,7 +9,7 @@ from msgspec import to_builtins
 from quire.core.errors import UsageError
 from quire.core.records import now
 from quire.core.text import counted, dollars, duration
-from quire.dispatch.admission import LEASE_SECONDS, SlotTable, moment, read_book
+from quire.dispatch.admission import LEASE_SECONDS, SlotTable, read_book, utc_now
 from quire.dispatch.nodes import NodePool
 from quire.dispatch.reservation import capacity_of
 from quire.dispatch.transports import find_transport
@@ -23,14 +23,18 @@ from quire.storage.owners import host_of
 Json = dict[str, Any]
 
 
-def admission_state(book: SlotTable) -> Json:
+def admission_state(slot_table: SlotTable) -> Json:
     return (
-        {"state": "draining", **to_builtins(book.draining)} if book.draining else {"state": "open"}
+        {"state": "draining", **to_builtins(slot_table.draining)}
+        if slot_table.draining
+        else {"state": "open"}
     )
 
 
 def fleet_status(paths: Paths, settings: Settings, pool: NodePool) -> Json:
-    book, runs = read_book(paths), RunArchive(paths)
+    """Return the slots, nodes, running workers and totals, as `--json` prints them."""
+    slot_table = read_book(paths)
+    runs = RunArchive(paths)
     unsealed = (receipt for receipt, _ in runs.unsealed())
     ended = [row for row in runs.sealed() if row.agent]
     spent = (read_receipt(receipt_path(paths, row.run_id))[0].tokens for row in ended)
@@ -40,7 +44,7 @@ def fleet_status(paths: Paths, settings: Settings, pool: NodePool) -> Json:
             "kind": node.transport_name,
             "host": node.host,
             "state": pool.state(node),
-            "workers": book.load[node.id],
+            "workers": slot_table.load[node.id],
             "maxWorkers": node.max_workers,
             "labels": node.labels,
         }
@@ -48,24 +52,29 @@ def fleet_status(paths: Paths, settings: Settings, pool: NodePool) -> Json:
     ]
     return {
         "generatedAt": now(),
-        "admission": admission_state(book),
-        "slots": {"held": sum(h.slots for h in book.granted), "total": capacity_of(settings)},
-        "queue": [{"host": host_of(h.owner), "slots": h.slots} for h in book.queue],
+        "admission": admission_state(slot_table),
+        "slots": {"held": sum(h.slots for h in slot_table.granted), "total": capacity_of(settings)},
+        "queue": [{"host": host_of(h.owner), "slots": h.slots} for h in slot_table.queue],
         "nodes": nodes,
-        "running": [_running(each, each.worker, book) for each in unsealed if each.worker],
+        "running": [_run_status(each, each.worker, slot_table) for each in unsealed if each.worker],
         "retrying": [],
         "totals": {
             **{f"{name}Tokens": n for name, n in token_counts(*spent, total="total").items()},
             "costUsd": sum(row.cost_usd or 0 for row in ended),
-            "runtimeSeconds": round(sum(_between(r.started_at, r.ended_at) for r in ended), 3),
+            "runtimeSeconds": round(
+                sum(_seconds_between(r.started_at, r.ended_at) for r in ended), 3
+            ),
         },
     }
 
 
 def status_rows(status: Json) -> list[list[str]]:
-    admission, slots, totals = status["admission"], status["slots"], status["totals"]
-    lapse = admission.get("expiresAt") and datetime.fromisoformat(admission["expiresAt"])
-    rows = [["admission", f"draining until {lapse.astimezone():%H:%M}" if lapse else "open"]]
+    """Return the result of `fleet_status` as the rows of a table."""
+    admission = status["admission"]
+    slots = status["slots"]
+    totals = status["totals"]
+    expiry = admission.get("expiresAt") and datetime.fromisoformat(admission["expiresAt"])
+    rows = [["admission", f"draining until {expiry.astimezone():%H:%M}" if expiry else "open"]]
     waiting = f", {counted(len(status['queue']), 'plan')} waiting" if status["queue"] else ""
     rows.append(["slots", f"{slots['held']} of {slots['total']} held{waiting}"])
     for node in status["nodes"]:
@@ -83,30 +92,30 @@ def status_rows(status: Json) -> list[list[str]]:
     return [*rows, ["ended runs", " · ".join((*spent, duration(totals["runtimeSeconds"])))]]
 
 
-def _running(run: RunReceipt, work: WorkerFacts, book: SlotTable) -> Json:
-    asked = work.commission
-    hold = next((hold for hold in book.granted if asked.assignment in hold.leases), None)
-    is_recent = hold and moment() - hold.heartbeat_at < timedelta(seconds=LEASE_SECONDS / 2)
+def _run_status(run: RunReceipt, work: WorkerFacts, slot_table: SlotTable) -> Json:
+    order = work.commission
+    claim = next((claim for claim in slot_table.granted if order.assignment in claim.leases), None)
+    is_recent = claim and utc_now() - claim.heartbeat_at < timedelta(seconds=LEASE_SECONDS / 2)
     is_queued = False
-    if asked.role == "command":
-        is_queued = any(run.lineage.session_id in each.queued for each in book.granted)
+    if order.role == "command":
+        is_queued = any(run.lineage.session_id in each.queued for each in slot_table.granted)
     elif not run.route.window:  # which a worker's first entry gives
         with suppress(UsageError):  # another installation may have more transports
-            is_queued = find_transport(asked.node.kind).scheduler is not None
+            is_queued = find_transport(order.node.kind).scheduler is not None
     return {
         "runId": run.run_id,
-        "agentId": asked.agent,
+        "agentId": order.agent,
         "runtimeKind": run.route.runtime,
         "outcomePhase": "queued" if is_queued else "running",
-        "heartbeat": "alive" if is_recent else "stale" if hold else "dead",
+        "heartbeat": "alive" if is_recent else "stale" if claim else "dead",
         "lineage": run.lineage,
         "startedAt": run.started_at,
-        "elapsedMs": round(1000 * _between(run.started_at, now())),
+        "elapsedMs": round(1000 * _seconds_between(run.started_at, now())),
         "tokens": token_counts(run.tokens, total="total"),
         "costUsd": run.cost_usd,
-        "node": asked.node.id,
+        "node": order.node.id,
     }
 
 
-def _between(start: str, end: str) -> float:
+def _seconds_between(start: str, end: str) -> float:
     return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds()

@@ -28,16 +28,17 @@ _FLAGS = {
     "--require": "requires",
     "--share": "",
 }
-_MOST_LIVE = 5
-_MOST_PAST = 50
+_MAX_LIVE = 5
+_MAX_PAST = 50
 _LIVE_PROSE = 6
 
 
 @command("run [flags] agent task", anytime=True)
 async def run(chat: ChatController, argument: str) -> None:
     """Start a worker. The model learns of its result only with --share or /share."""
-    worker_task, shares = _parsed(argument)
-    session, batch = chat.session, chat.dispatcher.start_for_user(worker_task)
+    worker_task, shares = _parse_run(argument)
+    session = chat.session
+    batch = chat.dispatcher.start_for_user(worker_task)
     await asyncio.wait([batch.task], timeout=1)
     if not (batch.is_over or any(each.runs for each in batch.assignments.values())):
         chat.screen.show(StyledText("The worker waits for a free slot. Alt+W lists it.", "quiet"))
@@ -72,7 +73,8 @@ async def share(chat: ChatController, name: str) -> None:
     """Give the model a worker's result, by default that of the last one that you started."""
     from quire.chat.past_workers import past_run
 
-    start, ran = name.strip().lower(), _ended(chat)
+    start = name.strip().lower()
+    ran = _ended_workers(chat)
     found = [e.run for e in ran if (e.run.startswith(start) if start else e.origin == "user")]
     if not found or (start and found[1:]):
         raise UsageError("Name one worker that has ended in this conversation. Alt+W lists them.")
@@ -94,7 +96,7 @@ async def workers(chat: ChatController, _: str) -> None:
     live = {run.id: run for run in dispatcher.runs}
     earlier = (
         past_run(dispatcher.host.paths, e.run)
-        for e in _ended(chat)[-_MOST_PAST:]
+        for e in _ended_workers(chat)[-_MAX_PAST:]
         if e.run not in live
     )
     runs = {run.id: run for run in earlier if run} | live
@@ -110,10 +112,10 @@ async def workers(chat: ChatController, _: str) -> None:
         return None
     if name in runs and runs[name].settlement:
         return chat.screen.show(StyledText(run_report(runs[name])))
-    return await _direct(chat, name)
+    return await _control_worker(chat, name)
 
 
-async def _direct(chat: ChatController, name: str) -> None:
+async def _control_worker(chat: ChatController, name: str) -> None:
     from quire.dispatch.reports import run_report
 
     assignment = chat.dispatcher.find(name)
@@ -142,17 +144,17 @@ async def background(chat: ChatController, _: str) -> None:
 
 @gauge(rank=2, place=65)
 def fleet(chat: ChatController) -> StyledText | None:
-    counts = Counter(each.commission.origin for each in _running(chat))
+    counts = Counter(each.commission.origin for each in _running_workers(chat))
     if len(counts) > 1:
         return StyledText(f"◇{counts['user']} ◆{counts['agent']}", "accent")
     return StyledText(f"fleet {counts.total()}", "accent") if counts else None
 
 
 def _live_lines(chat: ChatController, width: int) -> list[StyledText]:
-    running = _running(chat)
+    running = _running_workers(chat)
     room = _LIVE_PROSE // max(1, len(running))
-    lines = [line for run in running[:_MOST_LIVE] for line in _live_block(run, width, room)]
-    more = len(running) - _MOST_LIVE
+    lines = [line for run in running[:_MAX_LIVE] for line in _live_block(run, width, room)]
+    more = len(running) - _MAX_LIVE
     return lines + ([StyledText(f"and {more} more", "quiet")] if more > 0 else [])
 
 
@@ -176,12 +178,12 @@ def _progress(run: WorkerRun) -> str:
     return run.state if run.state != "running" else f"running, context {run.context:.0%}"
 
 
-def _running(chat: ChatController) -> list[WorkerRun]:
+def _running_workers(chat: ChatController) -> list[WorkerRun]:
     dispatcher = chat.session.services.plugin(LazyDispatcher)
     return [each for each in dispatcher.made.runs if not each.settlement] if dispatcher.made else []
 
 
-def _ended(chat: ChatController) -> list[WorkerRan]:
+def _ended_workers(chat: ChatController) -> list[WorkerRan]:
     branch = chat.session.services.journal.ledger.branch()
     return [entry for entry in branch if isinstance(entry, WorkerRan)]
 
@@ -195,11 +197,13 @@ def _share(chat: ChatController, run: WorkerRun) -> None:
     chat.later(f"/share {run.id}", partial(chat.ask, note, attaches=False))
 
 
-def _parsed(argument: str) -> tuple[WorkerTask, bool]:
+def _parse_run(argument: str) -> tuple[WorkerTask, bool]:
     values: dict[str, Any] = {"requires": []}
-    shares, rest = False, argument.strip()
+    shares = False
+    rest = argument.strip()
     while found := re.match(r"(--share)\s+|(--[\w-]+)[=\s]\s*(\S+)\s*", rest):
-        flag, rest = found[1] or found[2], rest[found.end() :]
+        flag = found[1] or found[2]
+        rest = rest[found.end() :]
         if flag not in _FLAGS:
             raise UsageError(f"/run has no flag {flag}. {did_you_mean(flag, _FLAGS)}")
         shares |= flag == "--share"
