@@ -4,9 +4,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from quire.context.eviction import EvictionInput
 from quire.context.limits import WindowLimits
-from quire.context.policies import POLICIES
-from quire.context.policies.base import EvictionInput
+from quire.context.policies import load_policy
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
 from quire.ledger.entries import Said, ToolReturned
@@ -52,5 +52,5 @@ class History:
 
     def select(self, policy, window=1_000_000, **settings):
         """Return what a policy would evict, in its order, as ref: (reason, by)."""
-        items = POLICIES[policy].select(self.situation(window, **settings)).items
+        items = load_policy(policy).select(self.situation(window, **settings)).items
         return {item.ref: (item.reason, item.by) for item in items}

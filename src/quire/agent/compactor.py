@@ -9,7 +9,7 @@ from quire.context.checkpoint import summarised
 from quire.context.compaction_plan import relieve
 from quire.context.cuts import SummaryCut
 from quire.context.limits import WindowLimits
-from quire.context.policies import NONE, POLICIES
+from quire.context.policies import NONE, load_policy
 from quire.context.summary_request import INSTRUCTION, summary_input
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ContextOverflowError, ModelError
@@ -96,7 +96,7 @@ class Compactor:
     ) -> bool:
         """Evict and summarise as far as needed, and tell whether anything changed."""
         view, before = self._journal.view, self._journal.ledger.leaf
-        policy = POLICIES[limits.settings.policy] if limits.settings.enabled else NONE
+        policy = load_policy(limits.settings.policy) if limits.settings.enabled else NONE
         for move in relieve(view, limits, policy, trigger):
             if isinstance(move, Evicted):
                 self._evict(move)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from quire.context.cuts import SummaryCut, latest_task, plan_cut
-from quire.context.limits import WindowLimits
-from quire.context.policies.base import (
+from quire.context.eviction import (
     EvictionChoice,
     EvictionInput,
     EvictionPolicy,
     eviction_item,
     take_until_freed,
 )
+from quire.context.limits import WindowLimits
 from quire.context.tokens import prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.ledger.entries import Evicted, SummaryTrigger

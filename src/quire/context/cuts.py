@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quire.context.policies.base import EvictionInput, EvictionPolicy
+from quire.context.eviction import EvictionInput, EvictionPolicy
 from quire.context.units import Unit
 from quire.core.messages import UserMessage
 from quire.core.records import Record

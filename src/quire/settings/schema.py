@@ -1,10 +1,11 @@
 """Every settings key, with its type and default."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from quire.core.discovery import module_names
 from quire.core.effects import Autonomy
 from quire.core.model import ThinkingLevel
 from quire.core.text import MB
@@ -15,6 +16,16 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Dollars = Annotated[float, Meta(ge=0, le=1e6)]
 Fraction = Annotated[float, Meta(gt=0, lt=1)]
+
+
+DEFAULT_POLICY = "adaptive-v1"
+POLICY_NAMES = tuple(name.replace("_", "-") for name in module_names("quire.context.policies"))
+"""Read from the names of files, so that a new eviction policy needs no entry here."""
+
+if TYPE_CHECKING:
+    PolicyName = str
+else:
+    PolicyName = Literal[POLICY_NAMES]
 
 
 class Section(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
@@ -190,7 +201,7 @@ class WorkingSetSettings(Section, frozen=True):
     """When and how old results leave the model's view."""
 
     enabled: bool = True
-    policy: Literal["adaptive-v1", "structural-v1", "age-horizon"] = "adaptive-v1"
+    policy: PolicyName = DEFAULT_POLICY
     target: Fraction = 0.6
     protect_last_turns: Positive = 6
     min_evictable_tokens: Count = 200

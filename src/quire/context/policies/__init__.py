@@ -1,15 +1,18 @@
-"""Policies say which units should leave. They never write, read a clock or call a model."""
+"""Eviction policies, a module each: `age_horizon.py` is the policy `age-horizon`.
 
-from quire.context.policies import adaptive, age_horizon, structural
-from quire.context.policies.base import EvictionChoice, EvictionPolicy
+A module defines `select`, and may define `carry` and `SUMMARY_TAIL`; see `EvictionPolicy`.
+A policy never writes, reads a clock or calls a model.
+"""
+
+from importlib import import_module
+
+from quire.context.eviction import EvictionChoice, EvictionPolicy
 
 NONE = EvictionPolicy("none", lambda _: EvictionChoice())
 
-POLICIES = {
-    policy.id: policy
-    for policy in (
-        EvictionPolicy("adaptive-v1", adaptive.select, adaptive.carry, adaptive.SUMMARY_TAIL),
-        EvictionPolicy("structural-v1", structural.select),
-        EvictionPolicy("age-horizon", age_horizon.select),
-    )
-}
+
+def load_policy(name: str) -> EvictionPolicy:
+    """Return the policy with one of the names in `settings.schema.POLICY_NAMES`."""
+    module = import_module(f"{__name__}.{name.replace('-', '_')}")
+    carry = getattr(module, "carry", None)
+    return EvictionPolicy(name, module.select, carry, getattr(module, "SUMMARY_TAIL", 1.0))

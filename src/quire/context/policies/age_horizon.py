@@ -1,6 +1,6 @@
 """`age-horizon`: everything older than the protected turns leaves, with no target."""
 
-from quire.context.policies.base import EvictionChoice, EvictionInput, eviction_item
+from quire.context.eviction import EvictionChoice, EvictionInput, eviction_item
 
 
 def select(state: EvictionInput) -> EvictionChoice:

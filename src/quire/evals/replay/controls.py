@@ -3,18 +3,19 @@
 import random
 from collections.abc import Callable
 
-from quire.context.policies import NONE, POLICIES
-from quire.context.policies.base import (
+from quire.context.eviction import (
     EvictionChoice,
     EvictionInput,
     EvictionPolicy,
     eviction_item,
     take_until_freed,
 )
+from quire.context.policies import NONE, load_policy
 from quire.context.units import Unit
 from quire.evals.replay.hindsight import FutureUses
+from quire.settings.schema import DEFAULT_POLICY, POLICY_NAMES
 
-NAMES = ("none", "random", *reversed(POLICIES), "oracle")
+NAMES = ("none", "random", *sorted(POLICY_NAMES, key=lambda name: name == DEFAULT_POLICY), "oracle")
 
 
 def policy_named(name: str, hindsight: FutureUses, seed: int) -> EvictionPolicy:
@@ -28,7 +29,7 @@ def policy_named(name: str, hindsight: FutureUses, seed: int) -> EvictionPolicy:
         "random": EvictionPolicy(name, _in_order(lambda *_: chance.random())),
         "oracle": EvictionPolicy(name, _in_order(furthest_use_first)),
     }
-    return (controls | POLICIES)[name]
+    return controls.get(name) or load_policy(name)
 
 
 def _in_order(

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from quire.context.checkpoint import summarised
 from quire.context.compaction_plan import relieve
 from quire.context.cuts import SUMMARY_TOKENS, SummaryCut
+from quire.context.eviction import EvictionPolicy
 from quire.context.limits import WindowLimits
-from quire.context.policies.base import EvictionPolicy
 from quire.context.summary_request import INSTRUCTION, summary_input
 from quire.context.tokens import BYTES_PER_TOKEN, message_tokens
 from quire.context.working_set import WorkingSet

@@ -2,13 +2,13 @@
 
 from typing import get_args
 
-from quire.context.path_index import PathIndex
-from quire.context.policies.base import (
+from quire.context.eviction import (
     EvictionChoice,
     EvictionInput,
     eviction_item,
     take_until_freed,
 )
+from quire.context.path_index import PathIndex
 from quire.context.units import Unit
 from quire.ledger.entries import EvictedItem, Reason
 

@@ -8,8 +8,8 @@ much as it can afford to. When no event is worth its price, it leaves it to a su
 import math
 from collections.abc import Iterable, Sequence
 
+from quire.context.eviction import EvictionChoice, EvictionInput, eviction_item
 from quire.context.path_index import PathIndex
-from quire.context.policies.base import EvictionChoice, EvictionInput, eviction_item
 from quire.context.units import Unit
 from quire.core.records import Record
 from quire.ledger.entries import EvictedItem
