@@ -10,18 +10,20 @@ from collections.abc import Callable
 from contextlib import closing
 from multiprocessing.sharedctypes import SynchronizedArray
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from run import QUIRE, home_for
 
-from quire.dispatch.reservation import Reservation
+from quire.dispatch.context import ParentPermissions
+from quire.dispatch.runner import PlanRunner
+from quire.dispatch.slots import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
-from quire.workflows.contract import read_contract
-from quire.workflows.graph import WorkflowGraph, WorkflowTask
+from quire.workflows.contract import WorkflowTask, read_contract
+from quire.workflows.driver import ContractDriver
 from quire.workflows.log import Line, TaskEnded, WorkflowLog
 from quire.workflows.progress import WorkflowProgress
-from quire.workflows.runner import WorkflowRunner
 
 STEPS = 1_000
 COMMANDS = 50
@@ -46,22 +48,24 @@ async def scheduling(folder: Path, after: Callable[[int], range]) -> float:
     """Return the seconds to read, order, lease and record steps that do nothing."""
     (file := folder / "job.md").write_text(contract(STEPS, after))
     paths, started = Paths(folder, folder, folder, folder), time.perf_counter()
-    progress = WorkflowProgress(graph := WorkflowGraph(read_contract(file)))
-    slots = Reservation(paths, Settings(), "user", graph.width)
+    progress = WorkflowProgress(job := read_contract(file))
+    permissions = ParentPermissions(Settings(), Settings().orchestrator)
+    context: Any = SimpleNamespace(paths=paths, permissions=lambda: permissions)
+    runner = PlanRunner(context, job.compile(""), "user", "run")
 
     class Idle:
         async def perform(self, task: WorkflowTask) -> TaskEnded:
-            async with slots.lease(task.id, lambda _: "local"):
+            async with runner.slots.lease(task.id, lambda _: "local"):
                 return TaskEnded(task.id, "succeeded")
 
     def record(line: Line) -> None:
         journal.append(line)
         progress.advance(line)
 
-    stage: Any = Idle()
+    executor: Any = Idle()
     with closing(WorkflowLog(paths, "run")) as journal:
-        async with slots.held():
-            await WorkflowRunner(graph, progress, stage, record, asyncio.Event()).run(slots.width)
+        async with runner.hold_slots():
+            await ContractDriver(runner, progress, executor, record).run()
     if not progress.has_succeeded:
         raise SystemExit("A step did not finish, so nothing was measured.")
     return time.perf_counter() - started

@@ -22,7 +22,7 @@ import psutil
 from run import QUIRE, home_for
 
 from quire.project.index.building import current_index
-from quire.project.index.lookups import Lookups, summary_of
+from quire.project.index.lookups import IndexQueries, summarize_index
 from quire.project.index.store import IndexStore
 from quire.workspace.processes import Processes
 
@@ -68,7 +68,7 @@ async def recheck(place: Path, root: Path) -> float:
 
 
 def lookups(store: IndexStore, root: Path) -> Iterator[str]:
-    chosen, asked = random.Random(1), Lookups(store, root, lambda _: False)
+    chosen, asked = random.Random(1), IndexQueries(store, root, lambda _: False)
     names = [n for (n,) in store.rows("SELECT name FROM symbols WHERE kind = 'func'")]
     paths = [p for (p,) in store.rows("SELECT path FROM files WHERE lines > 0")]
     for mode in ("symbol", "references", "outline", "deps", "dependents"):
@@ -137,7 +137,7 @@ def main() -> None:
             seconds, megabytes = build(root, environment)
             (place,) = Path(environment["QUIRE_HOME"], "cache/index").iterdir()
             with closing(IndexStore(place)) as store:
-                found, again = summary_of(store), asyncio.run(recheck(place, root))
+                found, again = summarize_index(store), asyncio.run(recheck(place, root))
                 print(f"{root.name}: {found.files:,} files, {found.lines:,} lines")
                 print(f"  {len(found.unparsed):,} not read or read in part")
                 print(f"  {seconds:.1f} s, {megabytes:.0f} MB; unchanged {again:.2f} s")

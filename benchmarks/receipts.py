@@ -64,7 +64,7 @@ def fill(home: str) -> None:
         receipt = replace(sample, run_id=new_id(12))
         data, signed = envelope.sign(receipt, key)
         index.receipt_path(paths, receipt.run_id).write_bytes(data)
-        index.add_row(paths, index.row_of(receipt, signed))
+        index.append_to_index(paths, index.row_of(receipt, signed))
 
 
 def command_ms(*words: str) -> float:

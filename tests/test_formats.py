@@ -7,19 +7,19 @@ import pytest
 from support.folders import FIXTURES
 
 from quire.core.errors import UsageError
-from quire.dispatch.admission import read_book
 from quire.dispatch.recipes import read_recipe
 from quire.dispatch.records import load_batch
+from quire.dispatch.slots import read_slot_table
 from quire.evals.manifests import read_manifest
 from quire.evals.suite import read_suite
 from quire.extensions.hooks import load_hooks
 from quire.extensions.mcp_config import load_servers
-from quire.extensions.places import ResourceFolders
+from quire.extensions.resources import ResourceFolders
 from quire.handbook.rules import profile_text
 from quire.handbook.wiki import FOLDER, Wiki
-from quire.ledger.audit import parse_audited
+from quire.ledger.audit import parse_audit_records
 from quire.memory.lessons import read_lessons
-from quire.models.catalog import look_up
+from quire.models.catalog import look_up_model
 from quire.project.validation.contract import load_contract
 from quire.receipts.keys import signing_key, trusted_signers
 from quire.session.toolset import tool_capabilities
@@ -34,7 +34,7 @@ NEWER = '{"version": 99, "shape": "unknown"}'
 STORED = {
     "key": (lambda paths, _: paths.signing_key, lambda paths, _: signing_key(paths)),
     "signers": (lambda paths, _: paths.signers, lambda paths, _: trusted_signers(paths)),
-    "slots": (lambda paths, _: paths.admission, lambda paths, _: read_book(paths)),
+    "slots": (lambda paths, _: paths.admission, lambda paths, _: read_slot_table(paths)),
     "lessons": (lambda paths, _: paths.lessons, lambda paths, _: read_lessons(paths)),
     "wiki": (lambda _, root: root / FOLDER / "meta.json", lambda _, root: Wiki(root)),
     "batch": (lambda paths, _: paths.batches / "b.json", lambda *at: load_batch(*at, "b")),
@@ -51,7 +51,7 @@ def test_the_typed_files_of_the_first_release_open(rig):
     assert settings.fleet.nodes[0].slurm.partition == "gpu"
     assert load_safety_files(paths, root)[0].rules.commands[0].command == "ctest --test-dir out"
     assert "answers short" in profile_text([paths.config / "profile.yaml"], pytest.fail)
-    assert look_up(paths, "groq", "qwen3-coder-30b").pricing.output == 1.2
+    assert look_up_model(paths, "groq", "qwen3-coder-30b").pricing.output == 1.2
     assert [hook.id for hook in load_hooks(places)] == ["lint", "frozen"]
     assert load_servers(places)["papers"].args == ["--stdio"]
     assert (
@@ -60,7 +60,7 @@ def test_the_typed_files_of_the_first_release_open(rig):
             paths.config / "agents/units.md", "user", tool_capabilities(print)
         ).description
     )
-    assert read_contract(root / ".quire/fleets/retune.md").terms.budget_usd == 1.5
+    assert read_contract(root / ".quire/fleets/retune.md").header.budget_usd == 1.5
     assert read_registry(root)["test"].node == "gpu"
     assert load_contract(root / "validation.yaml").artifacts[1].path == "out/energy.dat"
     assert read_suite(str(root / "suite.yaml")).tasks[0].id == "off-by-one"
@@ -90,7 +90,7 @@ async def test_newer_hooks_are_skipped(rig):
 def test_a_newer_line_of_the_audit_log_is_passed_over():
     line = (FIXTURES / "audit-v1.jsonl").read_bytes()
     newer = json.dumps(json.loads(line) | {"version": 2}).encode()
-    assert [record.version for record in parse_audited([newer, line])] == [1]
+    assert [record.version for record in parse_audit_records([newer, line])] == [1]
 
 
 async def test_an_entry_that_cannot_be_read_is_named_and_one_of_a_new_kind_is_not(rig):

@@ -15,7 +15,7 @@ from support.routes import opened
 from support.server import call_delta, delta, usage
 from support.text_calls import BITS, FORMS, through
 
-from quire.admin.importing.sessions import import_session
+from quire.admin.imports import import_session
 from quire.agent.journal import Journal
 from quire.core.errors import QuireError
 from quire.core.messages import Text, UserMessage
@@ -25,11 +25,11 @@ from quire.core.version import VERSION
 from quire.core.work import Attestation
 from quire.dispatch import protocol
 from quire.dispatch.board import FindingPost
-from quire.dispatch.link import WorkerConnection
-from quire.evals.replay.grid import replay
-from quire.ledger.entries import Said, Unrecognised
+from quire.dispatch.connection import WorkerConnection
+from quire.evals.replay.simulation import replay
+from quire.ledger.entries import MessageEntry, Unrecognised
 from quire.ledger.logs import read_log
-from quire.ledger.overview import overview
+from quire.ledger.overview import build_overview
 from quire.ledger.reader import LedgerReader, parse_entry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
@@ -101,7 +101,7 @@ def seeds():
 
 
 def assert_storable(message):
-    assert not isinstance(parse_entry(to_json(Said(message, id="a"))), Unrecognised)
+    assert not isinstance(parse_entry(to_json(MessageEntry(message, id="a"))), Unrecognised)
 
 
 def block(index, start, change):
@@ -233,7 +233,7 @@ def use_ledger(path):
     with closing(Ledger(path)) as ledger:
         Journal(ledger, to_json).settle_interrupted()
     reader = LedgerReader(path)
-    to_json(overview(reader))
+    to_json(build_overview(reader))
     for form in ("md", "html"):
         render_session(reader, path.parent, form)
 
@@ -251,26 +251,26 @@ def test_a_damaged_ledger(tmp_path):
 
 def try_worker(dice):
     opening = protocol.Probe(protocol.VERSION, "/p", SandboxSettings(), ("a",), {"lab": "u"})
-    digest = protocol.digest_of(protocol.line_of(opening))
+    digest = protocol.digest_of(protocol.encode_frame(opening))
     frames = [
         protocol.Announce(Attestation(1, 2, 2, "host", digest, quire_version=VERSION), 1.0),
         *(protocol.Heartbeat(2.0), protocol.Post(FindingPost("x")), protocol.CannotStart("No.")),
         *(protocol.Wrote("é"), protocol.Printed(b"x"), protocol.Exited(0), opening),
         *(protocol.Renew(3.0), protocol.Decision("a", allow=True)),
     ]
-    records = [json.loads(protocol.line_of(frame)) for frame in frames]
+    records = [json.loads(protocol.encode_frame(frame)) for frame in frames]
     records += ({"type": "Recorded", "entry": entry} for entry in dice.sample(RECORDS[1:], 4))
     whole = b"\n".join(damaged(records, dice)) + b"\n"
     link = WorkerConnection(opening, to_json, None)
     lanes = [
-        protocol.FrameReader(protocol.Control, link._control, link.errors),
-        protocol.FrameReader(protocol.Output, link._output),
+        protocol.FrameReader(protocol.Control, link._on_control, link.stderr),
+        protocol.FrameReader(protocol.Output, link._on_output),
         protocol.FrameReader(protocol.Opening | protocol.Order, to_json),
     ]
     for piece in pieces_of(whole, dice):
         for lane in lanes:
             lane(piece)
-    assert len(link.last_words) < 500
+    assert len(link.stderr_tail) < 500
 
 
 def test_damaged_frames_of_a_worker():

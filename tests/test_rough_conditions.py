@@ -22,8 +22,8 @@ from support.server import Response, calls, delta, refuses, says, stream, usage
 from support.workers import asked_by_workers, serve_dispatcher
 
 from quire import Cancel, events
-from quire.models.http.general import httpx_client
-from quire.models.http.url import api_root
+from quire.models.http.exchange import api_root
+from quire.models.http.general import create_httpx_client
 from quire.models.servers import survey
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Target
@@ -100,7 +100,7 @@ class TestServers:
     async def test_only_a_long_and_settable_wait_limits_a_prefill(self, rig):
         assert Retry().first_token_ms >= 30 * 60_000
         for address in ("127.0.0.1", "model.invalid"):  # neither is contacted
-            async with httpx_client(api_root(address, "lab")) as client:
+            async with create_httpx_client(api_root(address, "lab")) as client:
                 assert client.timeout.read is None
 
     def test_a_company_certificate_is_trusted_through_the_systems_store(self, rig):
@@ -428,7 +428,7 @@ async def test_a_diff_names_what_changed_and_leaves_the_index_alone(rig):
 
 def test_comparing_arrays_starts_no_thread_for_each_core():
     program = (
-        "import os, psutil, quire.project.validation.threads as threads; threads.load_numpy();"
+        "import os, psutil, quire.project.validation.contract as threads; threads.load_numpy();"
         "print(psutil.Process().num_threads(), 'OPENBLAS_NUM_THREADS' in os.environ)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 False\n"

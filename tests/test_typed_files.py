@@ -11,7 +11,7 @@ from quire.evals.suite import read_suite
 from quire.extensions.archives import MAX_BYTES, read_archive
 from quire.extensions.hooks import load_hooks
 from quire.extensions.mcp_config import load_servers
-from quire.extensions.places import ResourceFolders
+from quire.extensions.resources import ResourceFolders
 from quire.extensions.skills import read_skill
 from quire.handbook.files import read_page
 from quire.session.toolset import tool_capabilities

@@ -1,10 +1,10 @@
 """Where `quire` and `python -m quire` begin."""
 
-from quire.cli.loading import loading
+from quire.cli.gc_pause import pause_gc
 
 
 def main() -> None:
-    with loading():
+    with pause_gc():
         from quire.cli import main as command
     command.main()
 

@@ -14,12 +14,12 @@ from support.rig import PNG, need
 from support.server import calls, says
 
 import quire
-from quire.models.embedded.catalog import DEFAULT
-from quire.settings.credentials import amend_keys
+from quire.models.embedded.catalog import DEFAULT_MODEL
+from quire.settings.credentials import update_keys
 from quire.settings.paths import Paths
 from quire.testing import ScriptedModel
-from quire.tui.history import InputHistory
-from quire.workspace.sandbox.surroundings import build_caches
+from quire.tui.composer import InputHistory
+from quire.workspace.sandbox.host_resources import build_caches
 
 
 def files(folder):
@@ -39,9 +39,9 @@ def fill(rig):
     rig.serve(*script, target={"capabilities": {"vision": True}}, autonomy="full-auto")
     rig.quire("run", "@p.png", "Go.")
     rig.quire("trust")
-    amend_keys(paths, lambda keys: keys.update(lab="secret"))
+    update_keys(paths, lambda keys: keys.update(lab="secret"))
     InputHistory(paths.history_of(rig.project)).add("Go.")
-    write(paths.models / f"{DEFAULT}.gguf", "x" * 2048)
+    write(paths.models / f"{DEFAULT_MODEL}.gguf", "x" * 2048)
     for folder in build_caches(paths.build_cache)[1].values():
         write(Path(folder, "locked/object"), "")
         Path(folder, "locked").chmod(0o555)

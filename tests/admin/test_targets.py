@@ -13,7 +13,7 @@ from support.server import calls, delta, refuses, says, stream, usage
 from support.tmux import Tmux
 
 from quire.models.keys import find_key
-from quire.settings.credentials import stored_keys
+from quire.settings.credentials import load_keys
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
@@ -131,13 +131,13 @@ def test_roles_profiles_and_keys_follow_their_target(rig):
     assert rig.quire("auth", "status", "c").stdout == "c: stored as `c`\n"
     assert "bound to scout" in rig.quire("targets", "profile", "remove", "q", expect=2).stderr
     assert "no target: fleet, profile q" in rig.quire("targets", "remove", "c").stdout
-    assert not stored_keys(Paths.from_environment())
+    assert not load_keys(Paths.from_environment())
 
 
 def test_auth_stores_and_names_keys_but_never_shows_them(rig):
     os.environ["GROQ_API_KEY"] = KEY
     rig.quire("auth", "login", "openai", piped=f"\ufeff{KEY}\r\n")
-    assert stored_keys(Paths.from_environment()) == {"openai": KEY}
+    assert load_keys(Paths.from_environment()) == {"openai": KEY}
     listed = " ".join(rig.quire("auth", "list").stdout.split())
     assert "openai stored as `openai`" in listed
     assert "groq $GROQ_API_KEY" in listed
@@ -236,7 +236,7 @@ def test_the_questions_take_an_address_and_a_key_without_showing_it(rig):
     assert given(rig)["targets"] == [
         {"id": "server", "runtime": "openai-compat", "url": "127.0.0.1:1", "defaultModel": "mine"}
     ]
-    assert stored_keys(Paths.from_environment()) == {"server": KEY}
+    assert load_keys(Paths.from_environment()) == {"server": KEY}
 
 
 def test_the_model_of_a_role_gives_way_only_to_another_model(rig):
@@ -316,4 +316,4 @@ def test_removing_a_target_keeps_a_key_that_another_names(rig):
     rig.configure(targets=[{"id": "a", **place}, {"id": "b", **place, "auth": {"apiKeyRef": "a"}}])
     rig.quire("auth", "login", "a", "--api-key", KEY)
     rig.quire("targets", "remove", "a")
-    assert stored_keys(Paths.from_environment()) == {"a": KEY}
+    assert load_keys(Paths.from_environment()) == {"a": KEY}

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 from support.server import Response, calls, delta, refuses, says, stream, usage
 
-from quire.models.overflow import overflow_in
+from quire.models.refusal_patterns import find_overflow
 
 REAL = 8_192
 JSON = {"Content-Type": "application/json"}
@@ -141,7 +141,7 @@ async def test_a_task_that_cannot_fit_is_named_and_not_sent_for_ever(rig):
     ],
 )
 def test_what_is_not_an_overflow(status, said):
-    assert overflow_in(status, said, "") is None
+    assert find_overflow(status, said, "") is None
 
 
 async def test_a_servers_own_output_cap_is_not_the_end_of_the_window(rig):
@@ -231,7 +231,7 @@ async def test_a_tiny_prompt_count_is_no_sign_of_a_cut(rig):
     ],
 )
 def test_the_figures_in_other_wordings(said, figures):
-    overflow = overflow_in(400, said, "")
+    overflow = find_overflow(400, said, "")
     assert (overflow.window, overflow.tokens, overflow.output_too_large) == figures
 
 
@@ -271,7 +271,7 @@ OPENROUTER = (
 def test_the_window_the_input_and_whether_less_output_would_help(said, read):
     # An error inside a stream is already parsed, and its repr may escape an apostrophe.
     for whole in (json.dumps({"message": said}), str({"message": f'"{said}"', "detail": said})):
-        error = overflow_in(400, whole.lower(), "")
+        error = find_overflow(400, whole.lower(), "")
         assert (error.window, error.tokens, error.output_too_large) == read
 
 

@@ -9,12 +9,12 @@ from support.rig import need
 from support.server import calls, says
 
 from quire import events
-from quire.project.claims import claims_a_pass
-from quire.project.named_check import NamedCheck, named_check
+from quire.project.fault_locations import is_test_file
+from quire.project.heuristics import has_pass_claim
+from quire.project.named_check import NamedCheck, find_named_check
 from quire.project.prose import is_prose
-from quire.project.suspects import is_test_file
 from quire.testing import ScriptedModel, call, say
-from quire.workspace.code_blocks import fitted, rewrites
+from quire.workspace.code_blocks import apply_block, find_rewrites
 
 MAKEFILE = """\
 all:
@@ -100,7 +100,7 @@ def runs(rig):
 )
 def test_the_check_that_a_task_names(rig, task, command, must_pass):
     need("make", "gcc")
-    assert named_check(task, rig.project) == NamedCheck(command, must_pass)
+    assert find_named_check(task, rig.project) == NamedCheck(command, must_pass)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_the_check_that_a_task_names(rig, task, command, must_pass):
     ],
 )
 def test_a_task_can_forbid_the_check(rig, task):
-    assert named_check(task, rig.project) == NamedCheck(forbidden=True)
+    assert find_named_check(task, rig.project) == NamedCheck(forbidden=True)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_a_task_can_forbid_the_check(rig, task):
     ],
 )
 def test_what_counts_as_a_claim(answer, claims):
-    assert claims_a_pass(answer) == claims
+    assert has_pass_claim(answer) == claims
 
 
 def test_what_counts_as_prose():
@@ -340,12 +340,12 @@ MENDED = SOURCE.replace("pi * self.r", "pi * self.r**2")
     ids=["whole", "dedented", "one line", "the start", "one skipped", "one elided"],
 )
 def test_a_block_replaces_only_what_it_stands_for(block):
-    assert rewrites(f"The bug:\n```python\n{block}```\n", {"a.py": SOURCE}) == {"a.py": MENDED}
+    assert find_rewrites(f"The bug:\n```python\n{block}```\n", {"a.py": SOURCE}) == {"a.py": MENDED}
 
 
 @pytest.mark.parametrize("reply", ["```sh\nmake test\n```", f"```\n{SOURCE}```", "```\nimport ma"])
 def test_a_block_that_is_foreign_unchanged_or_cut_off_changes_nothing(reply):
-    assert rewrites(reply, {"a.py": SOURCE}) == {}
+    assert find_rewrites(reply, {"a.py": SOURCE}) == {}
 
 
 TWO = "import math\n\ndef a(x):\n    return x + 1\n\ndef b(x):\n    y = x\n    return y - 1\n"
@@ -354,14 +354,16 @@ TWO = "import math\n\ndef a(x):\n    return x + 1\n\ndef b(x):\n    y = x\n    r
 @pytest.mark.parametrize("start", ["", "import math\n\n"])
 def test_a_function_that_is_shortened_to_look_like_another_replaces_only_itself(start):
     block = f"{start}def b(x):\n    return x + 1\n"
-    assert fitted(block, TWO) == TWO.replace("y = x\n    return y - 1", "return x + 1")
+    assert apply_block(block, TWO) == TWO.replace("y = x\n    return y - 1", "return x + 1")
 
 
 def test_lines_round_a_function_are_neither_lost_nor_doubled():
     main = "\nif __name__ == '__main__':\n    main()\n"
     text = f"TOL = 1e-3\ndef a(x):\n    return x - 1\n\ndef main():\n    pass\n{main}"
     block = f"import math\ndef a(x):\n    return x + 1\n{main}"
-    assert fitted(block, text) == text.replace("def a", "import math\ndef a").replace("- 1", "+ 1")
+    assert apply_block(block, text) == text.replace("def a", "import math\ndef a").replace(
+        "- 1", "+ 1"
+    )
 
 
 @given(st.integers(0, 11), st.integers(1, 4), st.integers(1, 4))
@@ -369,4 +371,4 @@ def test_any_part_of_a_file_with_one_line_changed_gives_that_file(at, before, af
     lines = [f"value_{n} = f({n})\n" for n in range(12)]
     changed = [*lines[:at], f"value_{at} = f(-{at})\n", *lines[at + 1 :]]
     block = "".join(changed[max(0, at - before) : at + after + 1])
-    assert fitted(block, "".join(lines)) == "".join(changed)
+    assert apply_block(block, "".join(lines)) == "".join(changed)

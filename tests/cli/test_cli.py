@@ -244,7 +244,7 @@ def test_a_run_contacts_only_its_target_and_loads_nothing_heavy_first(rig):
         "anyio",
         "httpx2",
         "quire.cli.json_events",
-        "quire.models.overflow",
+        "quire.models.refusal_patterns",
         "cryptography",
         "sqlite3",
         "quire.receipts.receipt",

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from support.history import History
 
 from quire.context.access import LAST_LINE
-from quire.context.markers import marker_for
 from quire.context.path_index import PathIndex
 from quire.context.shell_access import shell_access
+from quire.context.units import marker_for
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from quire import ToolError, events
 from quire.context.tokens import message_tokens, prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall
-from quire.ledger.entries import Evicted, Recalled, Said, Summarised
+from quire.ledger.entries import Evicted, MessageEntry, Recalled, Summarised
 from quire.ledger.reader import LedgerReader
 from quire.ledger.writer import Ledger
 from quire.storage import spilling
@@ -104,7 +104,7 @@ async def test_the_first_steps_of_a_long_turn_are_remembered_at_its_end(rig, mon
             gone = [f"{r} ({a.call})" for r, a in view.absent.items() if a.call and r not in shown]
             *rows, more = entry.checkpoint.split("recallable-refs>")[1].splitlines()[1:-1]
             assert (rows, more) == (gone[-len(rows) :], f"and {len(gone) - len(rows)} more")
-    assert (live.absent, live.known) == (view.absent, view.known)
+    assert (live.absent, live.file_hashes) == (view.absent, view.file_hashes)
 
 
 async def test_what_has_left_goes_to_disk_in_a_new_a_resumed_and_a_rewound_session(
@@ -113,7 +113,7 @@ async def test_what_has_left_goes_to_disk_in_a_new_a_resumed_and_a_rewound_sessi
     def oldest_are_on_disk(session):
         """What is read from the disk is a new copy each time."""
         journal = session.services.journal
-        kept = journal.view.absent, journal.view.known, journal.ledger.places
+        kept = journal.view.absent, journal.view.file_hashes, journal.ledger.locations
         return [each[key := next(iter(each))] is not each[key] for each in kept]
 
     monkeypatch.setattr(spilling, "BATCH", 3)
@@ -334,8 +334,8 @@ def test_the_projection_is_what_was_sent_on_every_branch(steps, policy):
         ledger = LedgerReader(rig.ledger)
         replies = [
             entry
-            for entry in ledger.entries(ledger.places)
-            if isinstance(entry, Said) and isinstance(entry.message, AssistantMessage)
+            for entry in ledger.entries(ledger.locations)
+            if isinstance(entry, MessageEntry) and isinstance(entry.message, AssistantMessage)
         ]
         for reply, request in zip(replies, sent, strict=True):
             branch = list(ledger.entries(ledger.lineage(reply.parent)))

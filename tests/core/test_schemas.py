@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from quire import tool
-from quire.dispatch.ledger_tool import ledger_tool
-from quire.extensions.mcp_tool import mcp_tool
-from quire.models.chat.portable import plain_tool
+from quire.dispatch.board import ledger_tool
+from quire.extensions.mcp_servers import mcp_tool
+from quire.models.chat.request import simplify_tool_schema
 from quire.testing import ScriptedModel, call, say
 
 KEYWORDS = {
@@ -72,7 +72,7 @@ async def test_every_offered_schema_is_plain(offered):
     assert offered.keys() >= {"dispatch", "monitor", "ask_user", "mcp", "ledger", "awkward"}
     for spec in offered.values():
         assert_plain(spec.parameters)
-        assert_plain(plain_tool(spec)["parameters"])
+        assert_plain(simplify_tool_schema(spec)["parameters"])
 
 
 async def test_what_is_needed_daily_is_offered(offered):

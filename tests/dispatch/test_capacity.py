@@ -11,8 +11,14 @@ from itertools import accumulate
 import pytest
 
 from quire.core.errors import QuireError
-from quire.dispatch.admission import SlotClaim, edit_slot_table, read_book, set_draining, utc_now
-from quire.dispatch.reservation import Reservation
+from quire.dispatch.slots import (
+    Reservation,
+    SlotClaim,
+    edit_slot_table,
+    read_slot_table,
+    set_draining,
+    utc_now,
+)
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Settings
 from quire.storage import saving
@@ -20,7 +26,7 @@ from quire.storage.owners import this_process
 
 RACER = """
 import asyncio, sys
-from quire.dispatch.reservation import Reservation
+from quire.dispatch.slots import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
@@ -65,8 +71,8 @@ async def test_a_killed_owners_slots_are_free_at_once(paths):
                 pass
         owner.kill()
     async with reserve(paths, 4, wait=0).held():
-        assert len(read_book(paths).holds) == 1
-    assert not read_book(paths).holds
+        assert len(read_slot_table(paths).holds) == 1
+    assert not read_slot_table(paths).holds
 
 
 @pytest.mark.parametrize(("silent", "kept"), [(25, True), (35, False)])
@@ -75,7 +81,7 @@ def test_an_owner_on_another_host_lives_by_its_heartbeats(paths, silent, kept):
         book.holds["a"] = SlotClaim(
             "a", "far_1_1.0", "user", 4, utc_now() - timedelta(seconds=silent)
         )
-    assert bool(read_book(paths).holds) == kept
+    assert bool(read_slot_table(paths).holds) == kept
 
 
 @pytest.mark.parametrize("is_granted", [True, False])
@@ -83,16 +89,16 @@ def test_a_suspended_process_keeps_its_slots_and_loses_its_turn(paths, is_grante
     with edit_slot_table(paths) as book:
         long_ago = utc_now() - timedelta(seconds=35)
         book.holds["a"] = SlotClaim("a", this_process(), "user", 4, long_ago, is_granted)
-    assert bool(read_book(paths).holds) == is_granted
+    assert bool(read_slot_table(paths).holds) == is_granted
 
 
 async def test_a_hold_is_renewed_and_written_again_if_it_had_lapsed(paths, monkeypatch):
-    monkeypatch.setattr("quire.dispatch.admission.LEASE_SECONDS", 0.06)
+    monkeypatch.setattr("quire.dispatch.slots.LEASE_SECONDS", 0.06)
     async with reserve(paths, 2).held():
-        (before,) = read_book(paths).granted
+        (before,) = read_slot_table(paths).granted
         with edit_slot_table(paths) as book:
             book.holds.clear()
-        while not (granted := read_book(paths).granted):
+        while not (granted := read_slot_table(paths).granted):
             await asyncio.sleep(0.01)
         assert granted[0].heartbeat_at > before.heartbeat_at
 
@@ -108,7 +114,7 @@ async def test_a_plan_waits_for_all_its_slots_and_a_person_goes_first(paths):
     async with asyncio.TaskGroup() as group, first.held():
         for asked in (("wide", 4, "agent"), ("narrow", 1, "agent"), ("user", 2, "user")):
             group.create_task(use(*asked))
-        while len(read_book(paths).queue) < 3:
+        while len(read_slot_table(paths).queue) < 3:
             await asyncio.sleep(0.01)
         await first.narrow(2)
         while not order:
@@ -117,12 +123,12 @@ async def test_a_plan_waits_for_all_its_slots_and_a_person_goes_first(paths):
 
 
 async def test_the_queue_is_bounded(paths, monkeypatch):
-    monkeypatch.setattr("quire.dispatch.reservation.MAX_QUEUED", 1)
+    monkeypatch.setattr("quire.dispatch.slots.MAX_QUEUED", 1)
     with edit_slot_table(paths) as book:
         book.holds["a"] = SlotClaim("a", "far_1_1.0", "user", 4, utc_now())
     with pytest.raises(QuireError, match="already wait"):
         await AsyncExitStack().enter_async_context(reserve(paths, 1).held())
-    assert list(read_book(paths).holds) == ["a"]
+    assert list(read_slot_table(paths).holds) == ["a"]
 
 
 async def test_a_drain_refuses_each_new_start_and_lapses(paths):
@@ -132,11 +138,11 @@ async def test_a_drain_refuses_each_new_start_and_lapses(paths):
         for start in (slots.lease("two", lambda _: "a"), reserve(paths, 1).held()):
             with pytest.raises(QuireError, match="fleet resume"):
                 await AsyncExitStack().enter_async_context(start)
-        assert read_book(paths).load == {"a": 1}
+        assert read_slot_table(paths).load == {"a": 1}
     book = json.loads(paths.admission.read_text())
     book["draining"]["expiresAt"] = book["draining"]["requestedAt"]
     paths.admission.write_text(json.dumps(book))
-    assert read_book(paths).draining is None
+    assert read_slot_table(paths).draining is None
 
 
 @pytest.mark.parametrize(("text", "said"), [("{", "damaged"), ('{"version": 9}', "newer")])
@@ -151,6 +157,6 @@ async def test_a_book_that_cannot_be_read_refuses_work(paths, text, said):
 def test_a_lock_that_a_crash_left_is_taken_over(tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "_ABANDONED_SECONDS", 0.05)
     (lock := tmp_path / "file.lock").symlink_to("gone")
-    with saving.locked(tmp_path / "file"):
+    with saving.file_lock(tmp_path / "file"):
         assert str(lock.readlink()) != "gone"
     assert not list(tmp_path.glob("file*"))

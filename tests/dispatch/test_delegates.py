@@ -12,7 +12,7 @@ from support.tmux import Tmux
 from support.workers import settlements, worker_receipts
 
 from quire.core.effects import Calls, Reads, Runs, Unknown, Writes
-from quire.extensions import interop, places
+from quire.extensions import interop, resources
 from quire.worker.acp_client import AcpToolCall
 
 WRITE = calls("write", path="made.txt", content="made\n")
@@ -204,8 +204,8 @@ def test_an_answer_holds_until_the_agent_changes(rig, opencode):
 
 
 async def test_nothing_is_written_under_any_folder_of_another_agent(rig):
-    pairs = [pair for kind in places._OTHERS.values() for pair in kind]
-    homes = [*(home for home, _ in pairs), *(known[1] for known in interop._KNOWN.values())]
+    pairs = [pair for kind in resources._OTHER_AGENTS_FOLDERS.values() for pair in kind]
+    homes = [*(home for home, _ in pairs), *(known[1] for known in interop._KNOWN_AGENTS.values())]
     folders = {*(f"~/{name}" for name in homes), *(name for _, name in pairs)}
     for folder in folders:
         assert "noWritePaths" in await rig.use("write", path=f"{folder}/x", content="x"), folder

@@ -30,8 +30,8 @@ from quire.core.diffs import diff_rows
 from quire.dispatch.board import FindingPost
 from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.records import latest_batches
-from quire.dispatch.reports import failures
-from quire.dispatch.reservation import Reservation
+from quire.dispatch.reports import count_failures
+from quire.dispatch.slots import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
@@ -879,7 +879,7 @@ async def test_a_batch_in_the_queue_is_cancelled_or_said_to_have_failed(rig):
             (batch,) = session.services.plugin(LazyDispatcher)().batches.values()
             await batch.task
     assert "did not come free" in rig.notices
-    assert failures(batch.record) == 1
+    assert count_failures(batch.record) == 1
 
 
 async def test_the_models_wait_is_sent_to_the_background_too(rig):

@@ -161,7 +161,7 @@ def test_the_ledger_refuses_and_counts():
 @given(st.lists(st.text()), st.binary(), st.integers(1, 50))
 def test_frames_survive_any_chunking_and_bad_lines(texts, junk, size):
     frames, heard = [protocol.Guide(text) for text in texts], []
-    data = (b"!" + junk + b"\n").join(map(protocol.line_of, frames))
+    data = (b"!" + junk + b"\n").join(map(protocol.encode_frame, frames))
     lane = protocol.FrameReader(protocol.Order, heard.append)
     for at in range(0, len(data), size):
         lane(data[at : at + size])

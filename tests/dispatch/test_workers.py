@@ -19,7 +19,7 @@ from support.workers import (
 )
 
 from quire import events
-from quire.dispatch import channel, link, protocol
+from quire.dispatch import channel, connection, protocol
 
 SLEEP = calls("bash", command="sleep 600")
 
@@ -217,7 +217,7 @@ async def test_a_silent_worker_is_killed_and_a_slow_one_times_out(rig, monkeypat
         worker_processes(rig)[0].suspend()
         return stream(999)
 
-    monkeypatch.setattr(link, "STALL_SECONDS", 3)
+    monkeypatch.setattr(connection, "STALL_SECONDS", 3)
     main = [calls("dispatch", task="FREEZE"), calls("dispatch", task="SLOW", timeout_ms=300)]
     serve_dispatcher(
         rig, main, {"FREEZE": [freeze], "SLOW": [stream(999)]}, workers={"maxRetries": 0}

@@ -14,11 +14,11 @@ from quire.context.tokens import prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text
 from quire.core.model import Prompt
-from quire.evals.replay.grid import replay
+from quire.evals.replay.simulation import replay
 from quire.evals.replay.synthetic import CORPORA, synthetic_traces
-from quire.ledger.entries import Said
+from quire.ledger.entries import MessageEntry
 from quire.ledger.logs import UnreadableLogError, files, log_files, read_log
-from quire.ledger.trace import Trajectory
+from quire.ledger.trajectory import Trajectory
 from quire.settings.schema import Settings
 from quire.testing import call
 
@@ -103,7 +103,7 @@ def test_a_log_with_any_value_replaced_is_replayed_or_named(tmp_path_factory, ag
 
 
 def rows(history, budget, *policies):
-    history.add(Said(AssistantMessage((Text("Done."),))))
+    history.add(MessageEntry(AssistantMessage((Text("Done."),))))
     return replay([Trajectory("t", "/p", history.entries)], [budget], policies, Settings(), 0)
 
 

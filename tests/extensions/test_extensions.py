@@ -11,7 +11,7 @@ from support.folders import FIXTURES
 from support.server import calls, says
 
 from quire.extensions.interop import _read_consents
-from quire.extensions.market import has_drifted, stamp_of
+from quire.extensions.skill_installer import has_drifted, read_install_record
 from quire.settings.paths import Paths
 
 SAMPLES = FIXTURES / "ecosystem-v1"
@@ -167,7 +167,7 @@ def test_an_archive_changes_autonomy_only_in_the_open(rig):
 def test_version_1_of_each_format_opens(rig):
     shutil.copytree(SAMPLES, rig.home, dirs_exist_ok=True)
     folder = rig.home / "config/skills/mesh"
-    assert (stamp_of(folder).source, has_drifted(folder)) == ("/src/mesh", False)
+    assert (read_install_record(folder).source, has_drifted(folder)) == ("/src/mesh", False)
     assert [c.decision for c in _read_consents(Paths.from_environment()).values()] == ["declined"]
     assert "disabled" in rig.quire("extensions", "list").stdout
     rig.quire("share", "import", rig.home / "archive.json")

@@ -30,7 +30,7 @@ def listed(rig, *arguments):
 
 @pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
 def test_the_shipped_skills_keep_to_the_format(folder):
-    assert read_skill(folder).advice == []
+    assert read_skill(folder).format_warnings == []
 
 
 async def test_the_prompt_lists_skills_and_a_body_comes_on_demand(rig):

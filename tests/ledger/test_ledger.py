@@ -22,7 +22,7 @@ from quire import UsageError, events
 from quire.context.recall import recall
 from quire.context.working_set import WorkingSet
 from quire.core.messages import UserMessage
-from quire.ledger.entries import Known, Unrecognised
+from quire.ledger.entries import KnownEntry, Unrecognised
 from quire.ledger.reader import LedgerReader
 from quire.ledger.writer import Ledger
 from quire.testing import ScriptedModel, call, say
@@ -32,10 +32,10 @@ SAMPLE = FIXTURES / "ledger-v1.jsonl"
 
 def test_the_version_1_sample_opens_whole():
     ledger = LedgerReader(SAMPLE)
-    entries = list(ledger.entries(list(ledger.places)))
+    entries = list(ledger.entries(list(ledger.locations)))
     assert len(entries) == SAMPLE.read_text().count("\n") - 1
     assert not any(isinstance(entry, Unrecognised) for entry in entries)
-    assert {type(entry) for entry in entries} == set(get_args(Known))
+    assert {type(entry) for entry in entries} == set(get_args(KnownEntry))
     view = WorkingSet("/home/user/demo", ledger.branch())
     *words, checkpoint, question, answer = (message.text for message in view.messages)
     assert words == ["Tighten it.", "Make it 6.", "Read big.txt.", "Only digits?", "Explain."]
@@ -69,7 +69,7 @@ def test_damage_anywhere_costs_only_the_lines_it_touches(tmp_path_factory, data)
     path.write_bytes(damaged)
     ledger = LedgerReader(path)
     intact = [line for line in content.splitlines()[1:] if line in damaged]
-    assert list(ledger.places) == [json.loads(line)["id"] for line in intact]
+    assert list(ledger.locations) == [json.loads(line)["id"] for line in intact]
     assert_paired(WorkingSet("/", ledger.branch()).messages)
 
 

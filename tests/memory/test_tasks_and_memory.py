@@ -16,7 +16,7 @@ from support.workers import serve_dispatcher, told
 
 from quire.core.errors import ToolError, UsageError
 from quire.handbook.wiki import Wiki
-from quire.ledger.entries import BoardSet, Remembered
+from quire.ledger.entries import BoardSet, MemorySet
 from quire.memory import lessons
 from quire.memory.handoffs import newest_handoff, write_handoff
 from quire.memory.reflection import apply_reply
@@ -119,18 +119,18 @@ async def test_a_new_plan_keeps_a_handed_task_and_an_open_one_is_pointed_out_onc
 
 def test_a_handoff_keeps_what_a_task_waits_for(rig):
     board = with_status(with_tasks(BoardSet(), ["Do", "Wait"]), "t2", "blocked", "a licence")
-    write_handoff(rig.project, "s", board, Remembered(), str)
+    write_handoff(rig.project, "s", board, MemorySet(), str)
     assert newest_handoff(rig.project)[1].add_to_board(BoardSet()) == board
 
 
 def test_a_session_with_nothing_to_hand_off_hides_no_earlier_handoff(rig):
-    earlier = write_handoff(rig.project, "a", BoardSet(), Remembered(status="Half way."), str)
+    earlier = write_handoff(rig.project, "a", BoardSet(), MemorySet(status="Half way."), str)
     finished = with_status(with_tasks(BoardSet(), ["Mesh"]), "t1", "completed", "did")
     for board in (BoardSet(), finished):
         with pytest.raises(UsageError, match="no open task or memory"):
-            write_handoff(rig.project, "b", board, Remembered(), str)
+            write_handoff(rig.project, "b", board, MemorySet(), str)
     assert newest_handoff(rig.project)[0] == earlier
-    write_handoff(rig.project, "a", finished, Remembered(), str)
+    write_handoff(rig.project, "a", finished, MemorySet(), str)
     assert newest_handoff(rig.project)[1].status == ""
 
 
@@ -183,7 +183,7 @@ async def test_a_background_model_that_hangs_holds_up_no_turn(rig):
     )
 )
 def test_the_memory_keeps_to_its_bounds(operations):
-    bank = Remembered()
+    bank = MemorySet()
     for op, content, number in operations * 3:
         asked = json.dumps([{"op": op, "content": content * 500, "id": f"tm-k-{number}"}])
         bank, _ = apply_reply(bank, f"<operations>{asked}</operations>")
@@ -264,11 +264,11 @@ def test_lessons_are_capped_and_pruned(rig):
         then = datetime.now(UTC) - timedelta(days=days)
         return lessons.Lesson(f"d{days}", "global", "/", text, ["run-a"], then, approved, then)
 
-    assert len(lessons.in_use([lesson(1, True)] * 9, rig.project)) == 5
-    assert len(lessons.in_use([lesson(1, True, "x" * 500)] * 9, rig.project)) == 3
-    with lessons.amended_lessons(paths := Paths.from_environment()) as kept:
+    assert len(lessons.select_lessons([lesson(1, True)] * 9, rig.project)) == 5
+    assert len(lessons.select_lessons([lesson(1, True, "x" * 500)] * 9, rig.project)) == 3
+    with lessons.edit_lessons(paths := Paths.from_environment()) as kept:
         kept += lesson(29, False), lesson(31, False), lesson(179, True), lesson(181, True)
-    assert [each.id for each in lessons.in_use(kept, rig.project)] == ["d179"]
+    assert [each.id for each in lessons.select_lessons(kept, rig.project)] == ["d179"]
     assert rig.quire("memory", "prune", "--stale").stdout == "Removed 2 lessons.\n"
     assert [each.id for each in lessons.read_lessons(paths)] == ["d29", "d179"]
 
@@ -278,7 +278,7 @@ def test_the_files_of_version_1_open(rig):
     shutil.copytree(SAMPLES / "memory", rig.home / "data/memory")
     assert lessons.read_lessons(Paths.from_environment())[0].lesson == "Load hdf5 first."
     assert UserTasks(rig.project).find("u1").status == "handed"
-    assert newest_handoff(rig.project)[1].add_to_memory(Remembered()).knowledge == {
+    assert newest_handoff(rig.project)[1].add_to_memory(MemorySet()).knowledge == {
         "tm-k-1": "dt: hours"
     }
     assert Wiki(rig.project).meta.pages["src"].summary == "The solver."

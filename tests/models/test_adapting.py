@@ -23,8 +23,8 @@ from quire.core.messages import (
     UserMessage,
 )
 from quire.core.model import Prompt, Request
-from quire.models.adapt.adaptations import Adaptation
 from quire.models.adapt.history import rewrite_request
+from quire.models.adaptations import Adaptation
 
 SEES = {"capabilities": {"vision": True}}
 LOADING = refuses(503, "Loading model")

@@ -5,15 +5,15 @@ import os
 import pytest
 
 from quire import UsageError
-from quire.models.catalog import CatalogEntry, look_up
-from quire.models.route import ModelChoice, route_to
+from quire.models.catalog import CatalogEntry, look_up_model
+from quire.models.route import ModelChoice, resolve_route
 from quire.models.servers import ServedModel
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
 
 
 def entry(runtime, model):
-    return look_up(Paths.from_environment(), runtime, model)
+    return look_up_model(Paths.from_environment(), runtime, model)
 
 
 def write(rig, text, folder="config/model-catalog.d"):
@@ -66,7 +66,7 @@ def test_a_slip_in_an_override_is_named(rig, fields, told):
 def test_the_target_beats_the_server_which_beats_the_catalog(rig):
     def route(model, served=(), **given):
         choice, target = ModelChoice(model=model, api_key="k"), Target("t", "openai", **given)
-        return route_to(Settings(), choice, target, Paths.from_environment(), served)
+        return resolve_route(Settings(), choice, target, Paths.from_environment(), served)
 
     said = [ServedModel("gpt-4o", max_output=999, pricing=Pricing(7, 7))]
     assert route("gpt-4o").info.window_origin == "catalog"

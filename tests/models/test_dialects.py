@@ -13,8 +13,8 @@ from support.server import Response, Server, call_delta, calls, delta, refuses, 
 from quire import events
 from quire.core.messages import Usage
 from quire.core.model import ToolSpec
-from quire.core.schema import fit
-from quire.models.chat.portable import plain_tool
+from quire.core.schema import fit_to_schema
+from quire.models.chat.request import simplify_tool_schema
 from quire.models.encoding import short_id
 
 COMMON = {
@@ -294,10 +294,12 @@ async def test_openrouter_is_asked_to_cache_for_claude(rig, model, asks):
 def test_an_open_object_is_asked_for_as_text_that_fits_the_real_schema():
     table = {"type": "object", "additionalProperties": {"type": "integer"}}
     schema = {"type": "object", "properties": {"rows": {"type": "array", "items": table}}}
-    plain = plain_tool(ToolSpec("put", "Put.", schema))["parameters"]
+    plain = simplify_tool_schema(ToolSpec("put", "Put.", schema))["parameters"]
     assert plain["properties"]["rows"]["items"]["type"] == "string"
-    assert fit({"rows": ['{"a": 1}']}, schema, convert=True) == {"rows": [{"a": 1}]}
-    assert "parameters" not in plain_tool(ToolSpec("now", "Tell the time.", {"type": "object"}))
+    assert fit_to_schema({"rows": ['{"a": 1}']}, schema, convert=True) == {"rows": [{"a": 1}]}
+    assert "parameters" not in simplify_tool_schema(
+        ToolSpec("now", "Tell the time.", {"type": "object"})
+    )
 
 
 @given(st.text())

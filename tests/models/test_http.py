@@ -15,14 +15,19 @@ from support.server import says
 
 from quire.core.errors import UsageError
 from quire.models.http import create_client
-from quire.models.http.exchange import ConnectError, HttpError, HttpResponse, ProtocolError
-from quire.models.http.general import GeneralClient
+from quire.models.http.exchange import (
+    ConnectError,
+    HttpError,
+    HttpResponse,
+    ProtocolError,
+    api_root,
+)
+from quire.models.http.general import HttpxClient
 from quire.models.http.plain import PlainClient
-from quire.models.http.url import api_root
 from quire.models.streaming import split_events
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
-either_client = pytest.mark.parametrize("kind", [PlainClient, GeneralClient])
+either_client = pytest.mark.parametrize("kind", [PlainClient, HttpxClient])
 
 
 async def fetch(client, url, body=None, headers=()):
@@ -193,14 +198,14 @@ async def test_a_closed_port_is_a_failure_to_connect(kind):
         ("model.invalid:8000", "", PlainClient),
         ("HTTP://[::1]:8000/api/v1?key=a%20b", "http_proxy", PlainClient),
         ("model.invalid:8000", "HTTPS_PROXY", PlainClient),
-        ("model.invalid:8000", "http_proxy", GeneralClient),
-        ("model.invalid:8000", "ALL_PROXY", GeneralClient),
-        ("127.0.0.1/a/../v1", "", GeneralClient),
-        ("127.0.0.1/{x}", "", GeneralClient),
-        ("https://127.0.0.1", "", GeneralClient),
-        ("me:word@127.0.0.1", "", GeneralClient),
-        ("größe.invalid", "", GeneralClient),
-        ("127.0.0.1/my models", "", GeneralClient),
+        ("model.invalid:8000", "http_proxy", HttpxClient),
+        ("model.invalid:8000", "ALL_PROXY", HttpxClient),
+        ("127.0.0.1/a/../v1", "", HttpxClient),
+        ("127.0.0.1/{x}", "", HttpxClient),
+        ("https://127.0.0.1", "", HttpxClient),
+        ("me:word@127.0.0.1", "", HttpxClient),
+        ("größe.invalid", "", HttpxClient),
+        ("127.0.0.1/my models", "", HttpxClient),
     ],
 )
 async def test_only_what_is_plain_goes_by_the_plain_client(rig, address, proxy, kind):

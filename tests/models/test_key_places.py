@@ -5,7 +5,7 @@ import json
 import pytest
 from support.server import says
 
-from quire.settings.credentials import stored_keys
+from quire.settings.credentials import load_keys
 from quire.settings.paths import Paths
 
 ELSEWHERE = "http://127.0.0.1:9"
@@ -22,7 +22,7 @@ def stored(rig):
     )
     rig.quire("auth", "login", "anthropic", "--api-key", "cloud-key")
     rig.quire("auth", "login", "gw", "--api-key", "gateway-key")
-    return lambda: dict(stored_keys(Paths.from_environment()))
+    return lambda: dict(load_keys(Paths.from_environment()))
 
 
 def test_a_proxy_does_not_take_the_key_of_the_cloud_it_is_named_after(rig, stored):

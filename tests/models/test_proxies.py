@@ -10,7 +10,7 @@ import pytest
 from support.server import Response, refuses, says
 
 from quire.core.errors import UsageError
-from quire.core.proxies import proxy_for, tidy_proxy_variables
+from quire.settings.proxies import normalise_proxy_variables, proxy_for
 
 FAR = {"url": "http://model.invalid"}
 
@@ -143,7 +143,7 @@ async def test_a_firewalls_page_is_not_about_the_key(rig):
 
 def test_a_library_that_builds_every_proxy_gets_only_usable_ones(rig):
     os.environ |= {"ALL_PROXY": "socks://all.invalid", "HTTPS_PROXY": "safe.invalid:3128"}
-    tidy_proxy_variables()
+    normalise_proxy_variables()
     assert proxy_for("http://a.test").url == "socks5://all.invalid:1080"
     assert proxy_for("https://a.test").url == "http://safe.invalid:3128"
     httpx2.Client().close()

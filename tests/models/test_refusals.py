@@ -5,7 +5,7 @@ import json
 import pytest
 from support.server import Response, delta, refuses, says
 
-from quire.models.overflow import find_call_error, overflow_in
+from quire.models.refusal_patterns import find_call_error, find_overflow
 
 BROKEN_CALLS = [
     # Ollama
@@ -122,7 +122,7 @@ def test_a_parsers_error_is_about_the_call(status, said):
 @pytest.mark.parametrize("said", OTHERS)
 def test_other_refusals_raise_no_alarm(status, said):
     assert find_call_error(status, said, said.lower()) is None
-    assert overflow_in(status, json.dumps({"error": said}).lower(), "") is None
+    assert find_overflow(status, json.dumps({"error": said}).lower(), "") is None
 
 
 def test_a_request_that_cannot_be_parsed_is_not_the_models_fault():
@@ -131,7 +131,7 @@ def test_a_request_that_cannot_be_parsed_is_not_the_models_fault():
 
 @pytest.mark.parametrize("said", OVERFLOWS)
 def test_an_overflow_and_its_figures(said):
-    error = overflow_in(400, json.dumps({"error": said}).lower(), "")
+    error = find_overflow(400, json.dumps({"error": said}).lower(), "")
     assert (error.window, error.tokens, error.output_too_large) == OVERFLOWS[said]
     assert find_call_error(500, said, said.lower()) is None
 

@@ -18,10 +18,10 @@ from quire import UsageError
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
 from quire.core.model import ModelInfo, Prompt, Request
 from quire.models import failures
-from quire.models.adapt.tuning import Tuning
 from quire.models.chat.request import ChatRequestWriter
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
+from quire.models.tuning import Tuning
 
 
 @pytest.mark.parametrize(

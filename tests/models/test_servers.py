@@ -14,7 +14,7 @@ from quire.core.errors import ModelError
 from quire.core.records import to_json
 from quire.models.route import ModelChoice, choose_target
 from quire.models.runtimes import RUNTIMES
-from quire.models.servers import ServedModel, discover, remembered, survey
+from quire.models.servers import ServedModel, discover, last_survey, survey
 from quire.models.servers.openai import parse_model
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
@@ -40,7 +40,7 @@ async def test_each_server_says_what_is_loaded_and_is_known_on_any_port(rig, run
     assert told == [("a", True, 16_384), ("b", False, None), ("c", False, None)]
     paths, other = Paths.from_environment(), Host(rig, {})
     ((target, found),) = await discover(paths, addresses=[other.address, host.address], seconds=60)
-    assert (target.runtime, found, remembered(target, paths)) == (runtime, served, served)
+    assert (target.runtime, found, last_survey(target, paths)) == (runtime, served, served)
 
 
 async def test_llama_swap_is_asked_nothing_that_could_load_a_model(rig):
@@ -111,7 +111,7 @@ async def test_a_damaged_or_newer_cache_counts_as_none(rig, text):
     await ask(host, "llamacpp")
     (file,) = rig.home.glob("cache/servers/*")
     file.write_text(text)
-    assert remembered(Target("lab", "llamacpp", host.address), Paths.from_environment()) is None
+    assert last_survey(Target("lab", "llamacpp", host.address), Paths.from_environment()) is None
 
 
 async def test_a_start_uses_the_last_survey_while_the_next_is_made(rig):
@@ -126,7 +126,7 @@ async def test_a_start_uses_the_last_survey_while_the_next_is_made(rig):
     async with rig.open() as session, asyncio.timeout(PATIENCE):
         assert (session.model.name, session.model.window) == ("m", 50_000)
         started.set()
-        while remembered(target, paths)[0].window != 70_000:
+        while last_survey(target, paths)[0].window != 70_000:
             await asyncio.sleep(0.01)
 
 
@@ -165,7 +165,7 @@ async def test_the_origin_is_recorded(rig):
 async def test_ollama_is_one_runtime_with_two_names(rig):
     host = Host(rig, ollama([], trained=8_192))
     served = await ask(host, "ollama-native")
-    assert remembered(Target("lab", "Ollama", host.address), Paths.from_environment()) == served
+    assert last_survey(Target("lab", "Ollama", host.address), Paths.from_environment()) == served
     info = await opened(rig, host, "ollama", defaultModel="a")
     assert (info.runtime, info.window) == ("ollama-native", 8_192)
     assert RUNTIMES[choose_target(Settings(), ModelChoice("ollama")).runtime].wire == "ollama"
@@ -199,4 +199,4 @@ async def test_a_survey_saved_with_a_field_that_is_gone_is_still_read(rig):
     (file,) = rig.home.glob("cache/servers/*")
     file.write_text('{"version": 1, "models": [{"name": "m", "tools": false}]}')
     target = Target("lab", "llamacpp", host.address)
-    assert remembered(target, Paths.from_environment()) == [ServedModel("m")]
+    assert last_survey(target, Paths.from_environment()) == [ServedModel("m")]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.rig import need
 
-from quire.project.checks import discover
+from quire.project.checks import discover_checks
 from quire.project.diagnosis import diagnose
 
 # The rig replaces HOME, under which rustup would look for its toolchains.
@@ -21,7 +21,7 @@ GO_TEST = 'package p\nimport "testing"\nfunc TestDrift(t *testing.T) { t.Log("dr
 
 def run(rig, name, *args):
     """Run the only check of that name, and return whether it passed and its diagnosis."""
-    (check,) = (check for check in discover(rig.project) if check.name == name)
+    (check,) = (check for check in discover_checks(rig.project) if check.name == name)
     environment = os.environ | {"RUSTUP_HOME": RUSTUP_HOME, "npm_config_update_notifier": "false"}
     log = ""
     for command in check.with_arguments(args).commands:
@@ -52,7 +52,7 @@ def change(rig, name, old, new):
 
 
 def listed(rig):
-    return [f"{check.name} {check.system}" for check in discover(rig.project)]
+    return [f"{check.name} {check.system}" for check in discover_checks(rig.project)]
 
 
 def test_cmake(rig):
@@ -92,10 +92,10 @@ def test_cmake_reuses_the_folder_that_was_configured_for_this_source(rig, genera
     need("cmake", "ninja")
     rig.put({"CMakeLists.txt": CMAKE + "add_test(NAME calm COMMAND true)\n"})
     rig.put({"build/CMakeCache.txt": "CMAKE_HOME_DIRECTORY:INTERNAL=/elsewhere\n"})
-    assert ("cmake", "-S", ".", "-B", "build-2") in discover(rig.project)[0].commands
+    assert ("cmake", "-S", ".", "-B", "build-2") in discover_checks(rig.project)[0].commands
     configure = ["cmake", "-G", generator, "-B", "out/build/debug"]
     subprocess.run(configure, cwd=rig.project, check=True, capture_output=True)
-    (command,) = discover(rig.project)[0].commands
+    (command,) = discover_checks(rig.project)[0].commands
     assert command[:3] == ("cmake", "--build", "out/build/debug")
     passes(rig, "test")
 
@@ -240,4 +240,6 @@ def test_a_pipe_in_place_of_a_file_is_not_waited_for(rig):
 )
 def test_arguments_reach_a_build(rig, file, args, ending):
     rig.put({file: "all:\n"})
-    assert discover(rig.project)[0].with_arguments(args).commands[-1][-len(ending) :] == ending
+    assert (
+        discover_checks(rig.project)[0].with_arguments(args).commands[-1][-len(ending) :] == ending
+    )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.rig import need
 
-from quire.core.text import KB, MB, printable
+from quire.core.text import KB, MB, escape_controls
 from quire.project.diagnosis import diagnose
 
 ERRORS = [
@@ -105,6 +105,6 @@ def test_an_error_is_found_after_a_flood(filler):
 def test_any_log_gives_a_short_printable_text_without_repeats(parts):
     found = diagnose("\n".join(parts))
     assert len(found.text.encode()) < 5.5 * KB
-    assert printable(found.text) == found.text
+    assert escape_controls(found.text) == found.text
     assert len(set(found.errors)) == len(found.errors)
     assert found.errors or not set(parts) & set(ERRORS)

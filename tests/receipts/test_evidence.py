@@ -9,7 +9,7 @@ import pytest
 from support.rig import forge, json_lines, need
 from support.server import calls, refuses, says
 
-from quire.receipts.receipt import is_proxy
+from quire.receipts.receipt import is_proxy_check
 from quire.testing import ScriptedModel, call, say
 
 MAKEFILE = "all:\n\ttest -e ok\ntest:\n\tfalse\n"
@@ -134,4 +134,4 @@ async def test_a_forks_bundle_has_the_runs_that_it_copied(rig):
     ],
 )
 def test_a_check_is_judged_by_all_that_it_runs(check, only_builds):
-    assert is_proxy(check) == only_builds
+    assert is_proxy_check(check) == only_builds

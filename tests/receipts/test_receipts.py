@@ -179,8 +179,8 @@ def test_a_corrupt_receipt_is_named_and_hides_no_other(rig, content):
 
 def test_a_receipt_that_another_quire_seals_meanwhile_is_not_taken_for_a_damaged_one(rig):
     class Overtaken(RunArchive):
-        def sealed(self):
-            rows = super().sealed()
+        def sealed_rows(self):
+            rows = super().sealed_rows()
             one_run(rig, cwd=rig.root)
             return rows
 

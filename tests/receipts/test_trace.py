@@ -15,7 +15,7 @@ from support.rig import need, wait_for
 from support.server import calls, delta, says, stream, usage
 
 from quire.receipts.activity import MAX_STEPS_IN_MEMORY
-from quire.receipts.trace.rows import TABLES
+from quire.receipts.trace import TABLES
 from quire.testing import call
 
 HOSTILE = '<script>document.title="owned"</script>\x1b[2J'

@@ -21,7 +21,7 @@ from support.server import call_delta, calls, delta, refuses, says, stream, usag
 from quire.core.errors import UsageError
 from quire.core.messages import AssistantMessage, Text, Usage
 from quire.core.model import ModelInfo
-from quire.ledger.entries import Evicted, ModelSet, Said
+from quire.ledger.entries import Evicted, MessageEntry, ModelSet
 from quire.ledger.reader import LedgerReader
 from quire.ledger.writer import Ledger
 from quire.reports.export import export_session, render_session
@@ -383,7 +383,7 @@ async def test_the_chart_fits_a_phone_in_light_and_dark(rig, browser, steps):
     with closing(Ledger(rig.ledger)) as ledger:
         for step in range(1, steps):
             size = 90_000 if step == 2_345 else 4_000 + 500 * (step % 10)
-            ledger.append(Said(AssistantMessage((Text("On."),), usage=Usage(size))))
+            ledger.append(MessageEntry(AssistantMessage((Text("On."),), usage=Usage(size))))
             if step % 10 == 9:
                 ledger.append(Evicted("adaptive-v1", "pressure", (), size, 4_000, 0.8))
             if step == 4_000:

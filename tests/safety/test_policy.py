@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from quire import Reads, Runs, Writes
 from quire.agent.safety_rules import SafetyRules, locate
 from quire.core.effects import Fetches, Grant
-from quire.safety.invocations import read_line
+from quire.safety.concerns import SafetyPolicy
+from quire.safety.invocations import parse_command_line
 from quire.safety.policy import decide
 from quire.safety.routine import is_check
-from quire.safety.terms import SafetyPolicy
 from quire.settings.paths import Paths
 from quire.settings.schema import SandboxSettings
-from quire.workspace.files import expand, resolve
+from quire.workspace.files import expand_glob, resolve
 
 
 def judge(rig, effect, autonomy="full-auto", **more):
@@ -31,7 +31,7 @@ def judge(rig, effect, autonomy="full-auto", **more):
         rig.project,
         autonomy,
         rules.paths,
-        expand,
+        expand_glob,
         locate,
         lambda p: "words" not in p.name,
         rules.files,
@@ -314,7 +314,7 @@ def test_a_policy_that_cannot_be_read_stops_reads_and_writes_too(rig, content, t
         assert told in decision.reason
     assert "no file is read or written" in rig.notices
     rules = SafetyRules(rig.project, Paths.from_environment(), SandboxSettings(), rig.events.append)
-    assert rules.paths.hidden(rig.project / "a")
+    assert rules.paths.is_hidden(rig.project / "a")
 
 
 def test_your_own_paths_may_start_at_any_home_or_above_the_project(rig):
@@ -442,7 +442,7 @@ def test_evidence_is_a_test_whose_status_is_the_commands():
 
 @given(st.lists(st.text(st.characters(min_codepoint=9, codec="utf-8"), max_size=8), max_size=5))
 def test_quoted_words_come_back_as_they_were(words):
-    (invocation,) = read_line(shlex.join(["echo", *words])).invocations
+    (invocation,) = parse_command_line(shlex.join(["echo", *words])).invocations
     assert [word.value for word in invocation.part.words] == ["echo", *words]
 
 

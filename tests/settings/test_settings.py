@@ -10,7 +10,7 @@ from quire import UsageError
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.report import effective_values
-from quire.storage.saving import save
+from quire.storage.saving import save_atomically
 
 CLEAN = "autonomy: suggest\norchestrator:\n  thinkingLevel: off\nretry:\n  maxRetries: 7\n"
 BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
@@ -130,8 +130,8 @@ def test_a_key_without_effect_has_no_variable(rig):
 def test_a_file_is_on_the_disk_before_it_replaces_the_old_one(tmp_path, monkeypatch):
     path, seen = tmp_path / "a", []
     monkeypatch.setattr(os, "fsync", lambda f: seen.append((os.fstat(f).st_size, path.read_text())))
-    save(path, b"old", sync=False)
-    save(path, b"newer")
+    save_atomically(path, b"old", sync=False)
+    save_atomically(path, b"newer")
     assert (seen, path.read_text()) == ([(5, "old")], "newer")
 
 

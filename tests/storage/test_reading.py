@@ -2,7 +2,7 @@
 
 import pytest
 
-from quire.storage.stored import decode_text, parse_json, read_text
+from quire.storage.reading import decode_text, parse_json, read_text
 
 
 def test_text_loses_its_byte_order_mark_and_survives_bad_bytes(tmp_path):

@@ -5,11 +5,11 @@ from itertools import count
 from msgspec.structs import replace
 
 from quire.context.eviction import EvictionInput
-from quire.context.limits import WindowLimits
 from quire.context.policies import load_policy
+from quire.context.tokens import WindowLimits
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
-from quire.ledger.entries import Said, ToolReturned
+from quire.ledger.entries import MessageEntry, ToolReturned
 from quire.settings.schema import WorkingSetSettings
 
 
@@ -23,17 +23,17 @@ class History:
         return entry.id
 
     def user(self, text="Go on.", times=1):
-        return [self.add(Said(UserMessage((Text(text),)))) for _ in range(times)][-1]
+        return [self.add(MessageEntry(UserMessage((Text(text),)))) for _ in range(times)][-1]
 
     def think(self, text="Hm. " * 20):
-        return self.add(Said(AssistantMessage((Thinking(text), Text("So.")))))
+        return self.add(MessageEntry(AssistantMessage((Thinking(text), Text("So.")))))
 
     def call(
         self, tool, body=None, *, tokens=500, outcome="ok", hashes=None, seen=None, **arguments
     ):
         """Add a step with one call, and return the ref of its result."""
         call_id = f"c{next(self._ids)}"
-        self.add(Said(AssistantMessage((ToolCall(call_id, tool, arguments),), "toolUse")))
+        self.add(MessageEntry(AssistantMessage((ToolCall(call_id, tool, arguments),), "toolUse")))
         body = f"{call_id}\n".ljust(4 * tokens, "x") if body is None else body
         message = ToolMessage((Text(body),), call_id, tool, outcome != "ok")
         return self.add(

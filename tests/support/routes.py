@@ -1,8 +1,8 @@
 """Opening a model by its route, with no settings."""
 
 from quire.core.process import ignore
-from quire.models.adapt.saved import SavedAdaptations
-from quire.models.wires import open_model
+from quire.models.adapt.model import SavedAdaptations
+from quire.models.connect import open_model
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Target
 

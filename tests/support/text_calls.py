@@ -7,7 +7,7 @@ import pytest
 from quire import events
 from quire.core.messages import AssistantMessage, Text
 from quire.core.model import ModelInfo, Prompt, Request
-from quire.models.text_calls import TextCalls
+from quire.models.text_calls import TextCallModel
 from quire.tools.read import read
 from quire.tools.write import write
 
@@ -75,7 +75,7 @@ def through(pieces, *, may_call=True, early=False):
     inner = Streaming(pieces, seen)
     request = Request(Prompt("", (read.spec, write.spec)), [], 100, Path(), may_call)
     with pytest.raises(StopIteration) as done:
-        TextCalls(inner, lambda _: None).reply(request, lambda each: seen.append(each.text)).send(
-            None
-        )
+        TextCallModel(inner, lambda _: None).reply(
+            request, lambda each: seen.append(each.text)
+        ).send(None)
     return done.value.value, inner.seen_before_the_end if early else "".join(seen)

@@ -12,14 +12,14 @@ from support.server import calls, says
 from support.workers import asked_by_workers, report, serve_dispatcher
 
 from quire import events
-from quire.acp.updates import UpdateTranslator
+from quire.acp.translation import UpdateTranslator
 from quire.context.access import tool_access
 from quire.core.diffs import diff_rows
 from quire.core.errors import ToolError
 from quire.core.messages import ToolCall
 from quire.core.patches import parse_patch
 from quire.testing import ScriptedModel, call, say
-from quire.workspace import file_changes
+from quire.workspace import patching
 from quire.workspace.hunks import apply_hunks
 from quire.workspace.textfile import TextFile
 
@@ -220,9 +220,9 @@ def test_a_deletion_that_fails_puts_back_the_ones_before_it(tmp_path):
     (tmp_path / "a").write_text("a")
     (tmp_path / "a").chmod(0o700)
     (tmp_path / "folder").mkdir()
-    changes = [file_changes.FileChange(tmp_path / name, b"a", None) for name in ("a", "folder")]
+    changes = [patching.FileChange(tmp_path / name, b"a", None) for name in ("a", "folder")]
     with pytest.raises(ToolError, match="No file was changed"):
-        file_changes.save_all(changes)
+        patching.save_all(changes)
     assert (tmp_path / "a").read_text() == "a"
     assert (tmp_path / "a").stat().st_mode & 0o777 == 0o700
 
@@ -285,7 +285,7 @@ async def test_a_hook_sees_each_file_as_an_edit_or_a_write(rig, tool, path):
 def test_an_editor_is_told_which_file_each_hunk_is_in():
     made = ToolCall("id", "apply_patch", {"patch": LARGE})
     hunks = "diff --git a/a b/a\n@@ -1 +1 @@\n-one\n+two\ndiff --git a/c b/e\n@@ -1 +1 @@\n-x\n+y"
-    changes = UpdateTranslator(Path("/p")).changes(made, hunks)
+    changes = UpdateTranslator(Path("/p")).diff_contents(made, hunks)
     assert [(each.path, each.new_text) for each in changes] == [("/p/a", "two\n"), ("/p/e", "y\n")]
 
 

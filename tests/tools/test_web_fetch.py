@@ -17,7 +17,7 @@ import trustme
 from quire.core.errors import UsageError
 from quire.testing import call
 from quire.tools.web_fetch import make_web_fetch
-from quire.workspace.addresses import AddressRule, literal, private_kind
+from quire.workspace.addresses import AddressRule, parse_address, private_kind
 from quire.workspace.markup import to_markdown
 
 HTML = {"Content-Type": "text/html"}
@@ -111,7 +111,7 @@ async def fetch(rig, url, allowed=("127.0.0.1",), fails=False, **options):
     ],
 )
 def test_addresses_are_judged_however_they_are_spelled(kind, hosts):
-    assert {host: private_kind(literal(host)) for host in hosts.split()} == dict.fromkeys(
+    assert {host: private_kind(parse_address(host)) for host in hosts.split()} == dict.fromkeys(
         hosts.split(), kind
     )
 

@@ -20,7 +20,7 @@ from quire.core import discovery
 from quire.core.screen import Patch, StackedBar, StyledText, Table
 from quire.settings.editing import save_setting
 from quire.settings.paths import Paths
-from quire.tui.history import InputHistory
+from quire.tui.composer import InputHistory
 from quire.tui.markdown import MarkdownStream
 from quire.tui.panels import LiveActivity
 from quire.tui.rendering import render_view

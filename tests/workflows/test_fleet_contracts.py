@@ -183,7 +183,7 @@ class Play:
         self.lines, self.performed, self._failing, self._most = list(lines), [], failing, most
         self.progress = WorkflowProgress(job, lines)
         permissions = ParentPermissions(Settings(), Settings().orchestrator)
-        context = SimpleNamespace(paths=None, authority=lambda: permissions)
+        context = SimpleNamespace(paths=None, permissions=lambda: permissions)
         self._runner = PlanRunner(context, job.compile(""), "user", "run")
         asyncio.run(ContractDriver(self._runner, self.progress, self, self._record).run())
 
@@ -211,7 +211,7 @@ def test_a_resumed_run_ends_as_a_whole_one_and_repeats_nothing(tmp_path_factory,
     assert max(Counter(cut.performed + rest.performed).values()) == 1
     assert rest.progress.has_succeeded == whole.progress.has_succeeded
     assert whole.progress.ended.keys() == job.tasks.keys()
-    if job.terms.on_failure == "continue" or whole.progress.has_succeeded:
+    if job.header.on_failure == "continue" or whole.progress.has_succeeded:
         assert rest.progress.ended == whole.progress.ended
     if not failing:
         assert whole.progress.has_succeeded

@@ -27,7 +27,7 @@ from support.workers import (
 )
 
 from quire.core.messages import Usage
-from quire.dispatch import admission, nodes
+from quire.dispatch import nodes, slots
 from quire.receipts.receipt import token_counts
 from quire.settings.paths import Paths
 from quire.settings.schema import Node
@@ -254,9 +254,9 @@ def test_a_run_of_version_1_is_resumed(rig):
 
 def test_the_book_and_the_checks_of_version_1_are_read(rig, monkeypatch):
     shutil.copytree(FIXTURES / "fleet-v1", rig.home / "state")
-    monkeypatch.setattr(admission, "utc_now", lambda: datetime(2026, 12, 26, 10, tzinfo=UTC))
+    monkeypatch.setattr(slots, "utc_now", lambda: datetime(2026, 12, 26, 10, tzinfo=UTC))
     monkeypatch.setattr(nodes, "VERSION", "0.1.0")
-    book = admission.read_book(paths := Paths.from_environment())
+    book = slots.read_slot_table(paths := Paths.from_environment())
     assert (book.load, book.draining.requested_by_pid) == ({"gpu": 1}, 4021)
     checked = nodes.last_preflight(paths, Path("/home/user/demo"), Node("gpu", "gpu"))
     assert (checked.passed, checked.unseen) == (True, ("laptop",))

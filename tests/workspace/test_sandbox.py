@@ -17,8 +17,8 @@ from quire import events
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.sandbox.landlock import Landlock
 from quire.workspace.sandbox.landlock_exec import abi_version
+from quire.workspace.sandbox.rules import SandboxRules
 from quire.workspace.sandbox.seatbelt import Seatbelt
-from quire.workspace.sandbox.walls import SandboxRules
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's sandboxes")
 

@@ -21,11 +21,10 @@ from quire import Cancel, QuireError, events
 from quire.settings.paths import Paths
 from quire.settings.schema import UndoSettings
 from quire.testing import ScriptedModel, call, say
-from quire.workspace.history import open_store
 from quire.workspace.snapshots import changes, recorder
 from quire.workspace.snapshots.log import read_logs
 from quire.workspace.snapshots.report import loss_lines
-from quire.workspace.snapshots.store import SnapshotStore
+from quire.workspace.snapshots.store import SnapshotStore, open_store
 from quire.workspace.snapshots.undo import undo
 
 SAMPLE = FIXTURES / "snapshots-v1"
@@ -425,10 +424,10 @@ def test_undo_reverses_any_changes(rig):
             before = tree_state(rig.project)
             watcher = recorder.ChangeRecorder(store, "session", "task", rig.events.append)
             for steps in commands:
-                async with watcher.watching():
+                async with watcher.watch():
                     apply_steps(rig.project, steps)
                 await watcher.position()
-            turn = watcher.log.begun.id
+            turn = watcher.log.header.id
             await watcher.aclose()
             assert not (await undo(store, turn, "stop")).lost
             assert tree_state(rig.project) == before

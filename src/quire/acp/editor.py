@@ -8,11 +8,11 @@ from typing import Any
 import acp
 from acp import schema
 
-from quire.acp.updates import fence_text, message_chunk, notice_chunk
+from quire.acp.translation import fence_text, message_chunk, notice_chunk
 from quire.core.errors import UsageError
 from quire.core.records import new_id
 from quire.core.screen import Patch, PickerRow, StackedBar, StyledText, T, Table, View
-from quire.core.text import one_line, well_formed
+from quire.core.text import one_line, repair_unicode
 
 MAX_CHOICES = 12
 
@@ -49,7 +49,7 @@ class EditorConnection:
         """Ask for permission, and return the chosen option's id, or None if no answer comes."""
         await self.flush()
         offered = [
-            schema.PermissionOption(option_id=key, name=well_formed(name), kind=kind)
+            schema.PermissionOption(option_id=key, name=repair_unicode(name), kind=kind)
             for key, (name, kind) in options.items()
         ]
         with suppress(acp.RequestError, OSError, ValueError):
@@ -83,22 +83,22 @@ class EditorConnection:
         chosen = await self.ask_permission({"tool_call_id": new_id(), "title": title}, options)
         return matches[int(chosen)].value if chosen and chosen != "none" else None
 
-    async def answer(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
+    async def ask_choice(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
         return await self.pick(title, options) if options else None
 
-    async def enter(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
+    async def ask_text(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
         raise UsageError(f"An editor cannot ask for that ({title}). Use Quire in a terminal.")
 
-    def compose(self, text: str) -> None:
+    def set_input(self, text: str) -> None:
         self.show(StyledText(f"Now send: {text}…"))
 
-    def rewound(self) -> None:
+    def redraw_conversation(self) -> None:
         """Do nothing: no command that an editor is offered moves to another session."""
 
     def keys(self) -> Sequence[tuple[str, str]]:
         return ()
 
-    def leave(self) -> None:
+    def quit(self) -> None:
         """Do nothing: it is the editor that ends the program."""
 
     async def _send(self) -> None:

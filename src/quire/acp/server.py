@@ -12,13 +12,13 @@ from acp import schema
 
 from quire.acp.editor import EditorConnection
 from quire.acp.session import AcpSession
-from quire.acp.updates import parse_servers
-from quire.core.errors import QuireError, UsageError, sentence_for
-from quire.core.text import one_line, well_formed
+from quire.acp.translation import parse_servers
+from quire.core.errors import QuireError, UsageError, error_sentence
+from quire.core.text import one_line, repair_unicode
 from quire.core.version import VERSION
-from quire.ledger.overview import overview
+from quire.ledger.overview import build_overview
 from quire.ledger.reader import LedgerReader
-from quire.ledger.store import WORKERS, SessionStore
+from quire.ledger.store import WORKERS_FOLDER, SessionStore
 from quire.settings.paths import Paths
 
 PAGE_SIZE = 50
@@ -39,7 +39,7 @@ def _report_errors(function: Callable[_P, Awaitable[_T]]) -> Callable[_P, Corout
             return await function(*args, **kwargs)
         except (QuireError, OSError) as error:
             code = _INVALID_PARAMS if isinstance(error, UsageError) else _INTERNAL_ERROR
-            raise acp.RequestError(code, well_formed(sentence_for(error))) from None
+            raise acp.RequestError(code, repair_unicode(error_sentence(error))) from None
 
     return wrapper
 
@@ -107,7 +107,7 @@ class AcpServer:
         store = SessionStore(Paths.from_environment().sessions)
         start = int(cursor or 0)
         every = store.ledgers(_parse_cwd(cwd) if cwd else None)
-        ledgers = [path for path in every if path.parent.parent.name != WORKERS]
+        ledgers = [path for path in every if path.parent.parent.name != WORKERS_FOLDER]
         found = await asyncio.to_thread(_read_session_infos, ledgers[start : start + PAGE_SIZE])
         more = str(start + PAGE_SIZE) if ledgers[start + PAGE_SIZE :] else None
         return schema.ListSessionsResponse(sessions=found, next_cursor=more)
@@ -155,7 +155,7 @@ def _read_session_infos(ledgers: list[Path]) -> list[schema.SessionInfo]:
     found = []
     for path in ledgers:
         with suppress(UsageError, OSError):  # `quire session list` says what is wrong with it
-            if (each := overview(LedgerReader(path))).turns:
+            if (each := build_overview(LedgerReader(path))).turns:
                 about = {"title": one_line(each.task, 100), "updatedAt": each.updated_at}
                 found.append(about | {"sessionId": each.id, "cwd": each.cwd})
     return list(map(schema.SessionInfo.model_validate, found))

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from acp import schema
 
 from quire.acp.editor import EditorConnection, PermissionOptions
-from quire.acp.updates import UpdateTranslator, call_content, parse_prompt, plan_update
+from quire.acp.translation import UpdateTranslator, call_content, parse_prompt, plan_update
 from quire.agent.prompt import AUTONOMY_NEWS
 from quire.chat.controller import ChatController
 from quire.chat.input_syntax import unescape
@@ -19,7 +19,7 @@ from quire.core.commands import Answer, Respond
 from quire.core.effects import Autonomy
 from quire.core.errors import QuireError, UsageError
 from quire.core.screen import PickerRow, StyledText
-from quire.core.text import did_you_mean, listed
+from quire.core.text import did_you_mean, format_list
 from quire.ledger.entries import AutonomySet, BoardSet
 
 _TERMINAL_ONLY = frozenset(
@@ -118,7 +118,7 @@ class AcpSession:
         if command and command.action is not ChatController.run_template:
             await command.action(self.chat, argument)
             return await self.chat.wait_until_idle()
-        expanded = self.chat.skills.expanded(text) if command else None
+        expanded = self.chat.skills.expand(text) if command else None
         await self.chat.session.run(expanded or unescape(text), files)
         return None
 
@@ -162,14 +162,14 @@ class AcpSession:
         task.add_done_callback(self._requests.discard)
 
     async def _approve(self, request: events.ApprovalRequested) -> None:
-        lasting = f"For this session, {listed(list(map(str, request.grants)), 3)}"
+        lasting = f"For this session, {format_list(list(map(str, request.grants)), 3)}"
         options: PermissionOptions = {
             "allow-once": ("Allow", "allow_once"),
             **({"allow-session": (lasting, "allow_always")} if request.grants else {}),
             "reject-once": ("Refuse", "reject_once"),
         }
         why = call_content(f"Asked by {request.asked_by}: {request.reason}")
-        changes = self._translator.changes(request.call, request.diff)
+        changes = self._translator.diff_contents(request.call, request.diff)
         if request.diff and not changes:  # the diff covers several files
             changes = [call_content(request.diff)]
         content = {"content": [*changes, why]}
@@ -184,7 +184,7 @@ class AcpSession:
         answers = []
         for each in asked.questions:
             choices = [PickerRow(option.label, option.label) for option in each.options]
-            if (answer := await self.editor.answer(each.question, choices)) is None:
+            if (answer := await self.editor.ask_choice(each.question, choices)) is None:
                 return self.chat.session.send(Respond(asked.id))
             answers.append(answer)
         return self.chat.session.send(Respond(asked.id, tuple(answers)))

@@ -9,16 +9,16 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Literal
 
-from quire.admin.targets import describe
+from quire.admin.targets import describe_targets
 from quire.core.errors import QuireError, UsageError
 from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record
-from quire.core.text import listed
+from quire.core.text import format_list
 from quire.dispatch.nodes import find_node, preflight
 from quire.extensions.hooks import load_hooks
-from quire.extensions.places import ResourceFolders
+from quire.extensions.resources import ResourceFolders
 from quire.models.route import ModelChoice, NoTargetError, choose_target
-from quire.project.validation.keeper import PinnedContract
+from quire.project.validation.contract import PinnedContract
 from quire.receipts.envelope import key_id
 from quire.receipts.index import sealed_runs
 from quire.receipts.keys import signing_key, trusted_signers
@@ -31,8 +31,8 @@ from quire.settings.trust import is_trusted
 from quire.workspace.capture import OutputCapture
 from quire.workspace.git import git_launch
 from quire.workspace.processes import Processes
-from quire.workspace.sandbox.box import Sandbox
-from quire.workspace.sandbox.walls import SandboxBackend, SandboxRules
+from quire.workspace.sandbox.confinement import Sandbox
+from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
 
 OLDEST_GIT = (2, 31)
 
@@ -125,7 +125,7 @@ async def _check_targets(configuration: Configuration, paths: Paths) -> list[Doc
         DoctorFinding("targets", "ok", f"{row.id}: {row.status}")
         if row.fault is None
         else DoctorFinding("targets", "error" if row.id == used.id else "warning", row.fault)
-        for row in await describe(configuration, [used, *others], paths, probe=True)
+        for row in await describe_targets(configuration, [used, *others], paths, probe=True)
     ]
 
 
@@ -140,7 +140,9 @@ def _check_settings(configuration: Configuration) -> Iterator[DoctorFinding]:
             yield DoctorFinding("settings", "error", str(error))
     yield from (DoctorFinding("settings", "warning", text) for text in configuration.warnings)
     if inert := [value.key for value in effective_values(configuration) if not value.used]:
-        yield DoctorFinding("settings", "warning", f"These have no effect: {listed(inert, 100)}.")
+        yield DoctorFinding(
+            "settings", "warning", f"These have no effect: {format_list(inert, 100)}."
+        )
     elif not configuration.warnings:
         yield DoctorFinding("settings", "ok", f"autonomy {configuration.settings.autonomy}")
 
@@ -155,7 +157,7 @@ def _check_policy(paths: Paths, project: Path) -> Iterator[DoctorFinding]:
             "policy", "error" if file.fault else level, file.warning or str(file.path)
         )
     contract = PinnedContract(project, paths)
-    contract.read()
+    contract.reload()
     if contract.path:
         yield DoctorFinding(
             "validation", "error" if contract.fault else "ok", contract.fault or str(contract.path)
@@ -196,7 +198,7 @@ async def _check_sandbox(
     sandbox = Sandbox(
         project, settings, runner, spare_cache=paths.build_cache, keys=(), emit=ignore
     )
-    await sandbox.choose()
+    await sandbox.choose_backend()
     findings = [DoctorFinding("sandbox", "warning", failure) for failure in sandbox.failures]
     if (backend := sandbox.backend) is None:
         level: Literal["warning", "error"] = "error" if sandbox.is_required else "warning"

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.extensions import archives
-from quire.extensions.archives import ArchivedFile, Kind, ShareArchive
+from quire.extensions.archives import ArchivedFile, ArchiveKind, ShareArchive
 from quire.extensions.packages import Scope
-from quire.models.keys import every_key
+from quire.models.keys import known_keys
 from quire.receipts.redaction import Redactor
-from quire.settings.editing import editing
-from quire.settings.layers import Configuration, leaves, load_configuration, merged
+from quire.settings.editing import edit_settings
+from quire.settings.layers import Configuration, deep_merge, flatten, load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.documents import read_mapping
@@ -28,15 +28,15 @@ class IncomingFile(Record, frozen=True):
 
 
 def collect_shareable(
-    paths: Paths, root: Path, scopes: Sequence[Scope], kinds: Collection[Kind]
+    paths: Paths, root: Path, scopes: Sequence[Scope], kinds: Collection[ArchiveKind]
 ) -> tuple[list[ArchivedFile], list[ArchivedFile]]:
     """Return the files to share, and those held back for their name or for a key in them."""
-    redactor = Redactor(every_key(load_configuration(paths, root).settings.targets, paths, None))
+    redactor = Redactor(known_keys(load_configuration(paths, root).settings.targets, paths, None))
     safe: list[ArchivedFile] = []
     held: list[ArchivedFile] = []
     for scope in scopes:
-        for file, is_private in archives.gathered(paths, root, scope, kinds):
-            has_key = redactor.finds_a_key(file.data.decode(errors="replace"))
+        for file, is_private in archives.gather_files(paths, root, scope, kinds):
+            has_key = redactor.has_credential(file.data.decode(errors="replace"))
             (held if is_private or has_key else safe).append(file)
     return safe, held
 
@@ -50,7 +50,7 @@ def plan_archive_import(
     """
     found: dict[Path, IncomingFile] = {}
     for file in sorted(archive.files, key=lambda file: file.scope == "project"):
-        path = archives.destination(paths, root, file, scope)
+        path = archives.destination_path(paths, root, file, scope)
         if path.is_dir() or any(each.is_file() for each in path.parents):
             raise UsageError(f"Something is in the way of {path}. Nothing was written.")
         found[path] = IncomingFile(file, path, _compare_with_disk(file, path))
@@ -67,12 +67,12 @@ def write_incoming(incoming: IncomingFile) -> None:
         if incoming.file.data.startswith(b"#!"):
             incoming.path.chmod(0o755)
         return
-    with editing(incoming.path) as draft:
-        draft.values |= merged(draft.values, _checked_preferences(incoming.file))
+    with edit_settings(incoming.path) as draft:
+        draft.values |= deep_merge(draft.values, _checked_preferences(incoming.file))
 
 
 def _checked_preferences(file: ArchivedFile) -> dict[str, Any]:
-    values = archives.preferences_in(file)
+    values = archives.read_preferences(file)
     for key, value in values.items():
         Configuration().override({key: value}, "the archive")
     return values
@@ -84,8 +84,8 @@ def _compare_with_disk(file: ArchivedFile, path: Path) -> Literal["new", "same",
             "new" if not path.exists() else "same" if path.read_bytes() == file.data else "conflict"
         )
     present = {"autonomy": Settings().autonomy}  # so that changing the default is a conflict
-    present |= leaves(read_mapping(path, newest=None)) if path.exists() else ()
+    present |= flatten(read_mapping(path, newest=None)) if path.exists() else ()
     changes = {
-        key for key, value in leaves(_checked_preferences(file)) if present.get(key) != value
+        key for key, value in flatten(_checked_preferences(file)) if present.get(key) != value
     }
     return "conflict" if changes & present.keys() else "new" if changes else "same"

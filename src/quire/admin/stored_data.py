@@ -12,8 +12,8 @@ from typing import Literal, get_args
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.ledger.store import LEDGER_NAME, WORKERS
-from quire.models.embedded.catalog import CATALOG
+from quire.ledger.store import LEDGER_NAME, WORKERS_FOLDER
+from quire.models.embedded.catalog import EMBEDDED_MODELS
 from quire.settings import safety_file
 from quire.settings.paths import Paths
 from quire.storage.writer_lock import LINK_NAME, LockedError, WriterLock
@@ -56,12 +56,12 @@ class LocationContents(Record, frozen=True):
 
 def _data_locations(paths: Paths) -> list[DataLocation]:
     """List every place that Quire stores to or reads from."""
-    models = rf"\.lock|({'|'.join(map(re.escape, CATALOG))})\.(gguf|partial)"
+    models = rf"\.lock|({'|'.join(map(re.escape, EMBEDDED_MODELS))})\.(gguf|partial)"
     days = r"\d{4}-\d\d-\d\d\.jsonl"
     folder = paths.config
     state, data, cache, auth, config = (partial(DataLocation, each) for each in get_args(Category))
     return [
-        state("sessions", paths.sessions, (f"{_HASH}|{WORKERS}", "[a-z0-9]{8}")),
+        state("sessions", paths.sessions, (f"{_HASH}|{WORKERS_FOLDER}", "[a-z0-9]{8}")),
         state("images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
         state("audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
         state("snapshots for undo", paths.state / "snapshots", (_HASH,)),

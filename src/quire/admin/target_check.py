@@ -18,11 +18,10 @@ from quire.core.model import Request
 from quire.core.process import ignore
 from quire.core.records import Record
 from quire.core.text import one_line
-from quire.models.adapt.adaptations import CALLS_AS_TEXT
-from quire.models.adapt.model import REFUSED
-from quire.models.adapt.saved import forget_adaptations
+from quire.models.adapt.model import REFUSED_NOTICE, forget_adaptations
+from quire.models.adaptations import CALLS_AS_TEXT
 from quire.models.route import ASSUMED_WINDOW
-from quire.models.text_calls.model import READS_CALLS
+from quire.models.text_calls.model import READS_CALLS_NOTICE
 from quire.session.opening import open_session
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
@@ -195,8 +194,10 @@ class _TargetChecker:
         as_text = next((each for each in self._adaptations if str(CALLS_AS_TEXT) in each), "")
         never_calls = has_answered and steps[0].state == "fails"
         missing: dict[_Feature, bool] = {
-            "tool_parser": READS_CALLS in adapted or REFUSED in as_text or never_calls,
-            "template": bool(as_text) and REFUSED not in as_text,
+            "tool_parser": READS_CALLS_NOTICE in adapted
+            or REFUSED_NOTICE in as_text
+            or never_calls,
+            "template": bool(as_text) and REFUSED_NOTICE not in as_text,
             "cache": has_answered and later.cache_read < _MIN_CACHED_SHARE * max(1, later.prompt),
             "vision": steps[-1].state == "fails",
             "window": info.window < ASSUMED_WINDOW,

@@ -9,19 +9,24 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError, UsageError
 from quire.core.process import ignore
 from quire.core.records import Record
-from quire.core.text import counted, did_you_mean, without_userinfo
-from quire.models.adapt.saved import SavedAdaptations
-from quire.models.embedded.catalog import CATALOG
-from quire.models.http.url import api_root
-from quire.models.keys import find_key, key_place, names_a_cloud, required_key
-from quire.models.ports import default_address
-from quire.models.route import ModelChoice, choose_model, route_to, sendable
-from quire.models.runtimes import EMBEDDED, IMPLIED, RUNTIMES, Runtime
-from quire.models.servers import ServedModel, remembered, survey
-from quire.models.wires import open_model
+from quire.core.text import did_you_mean, format_count, redact_userinfo
+from quire.models.adapt.model import SavedAdaptations
+from quire.models.connect import open_model
+from quire.models.embedded.catalog import EMBEDDED_MODELS
+from quire.models.http.exchange import api_root
+from quire.models.keys import find_key, is_cloud_runtime, key_storage_name, require_key
+from quire.models.route import (
+    ModelChoice,
+    check_headers,
+    choose_model,
+    default_address,
+    resolve_route,
+)
+from quire.models.runtimes import EMBEDDED, IMPLICIT_TARGETS, RUNTIMES, Runtime
+from quire.models.servers import ServedModel, last_survey, survey
 from quire.settings import targets
-from quire.settings.credentials import amend_keys, stored_keys
-from quire.settings.editing import SettingsDraft, editing
+from quire.settings.credentials import load_keys, update_keys
+from quire.settings.editing import SettingsDraft, edit_settings
 from quire.settings.layers import Configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Auth, Settings, Target
@@ -62,7 +67,11 @@ class TargetRow(Record, frozen=True, omit_defaults=False):
     def status(self) -> str:
         if self.fault:
             return "cannot be used" if self.reachable is not True else "lacks its model"
-        return f"answers, {counted(len(self.models), 'model')}" if self.reachable else "not probed"
+        return (
+            f"answers, {format_count(len(self.models), 'model')}"
+            if self.reachable
+            else "not probed"
+        )
 
 
 def find_runtime(name: str) -> Runtime:
@@ -71,7 +80,7 @@ def find_runtime(name: str) -> Runtime:
     raise UsageError(f"There is no runtime `{name}`. {did_you_mean(name, RUNTIMES)}")
 
 
-async def describe(
+async def describe_targets(
     configuration: Configuration,
     chosen: Sequence[Target],
     paths: Paths,
@@ -95,10 +104,10 @@ async def describe(
             key = find_key(target, paths, api_key)
             source = key.source if key else None
             url = url or default_address(runtime)
-            rows = model_rows(target, remembered(target, paths) or [], paths)
+            rows = model_rows(target, last_survey(target, paths) or [], paths)
             if probe and runtime.server:
                 reachable = False
-                served = await survey(target, paths, required_key(target, paths, api_key))
+                served = await survey(target, paths, require_key(target, paths, api_key))
                 reachable = True
                 rows = model_rows(target, served, paths)
                 fault = _check_default_model(target, served)
@@ -109,7 +118,7 @@ async def describe(
         return TargetRow(
             id=target.id,
             runtime=target.runtime,
-            url=url and without_userinfo(url),
+            url=url and redact_userinfo(url),
             default_model=target.default_model,
             roles=own_roles,
             key=source,
@@ -130,7 +139,7 @@ def _with_effective_model(settings: Settings, target: Target) -> Target:
 
 
 async def _try_opening(settings: Settings, target: Target, paths: Paths, key: str | None) -> None:
-    route = route_to(settings, ModelChoice(api_key=key), target, paths)
+    route = resolve_route(settings, ModelChoice(api_key=key), target, paths)
     saved = SavedAdaptations(paths, target, route.info.name)
     async with open_model(route, saved, settings.retry, ignore):
         pass
@@ -139,7 +148,7 @@ async def _try_opening(settings: Settings, target: Target, paths: Paths, key: st
 def _check_default_model(target: Target, served: Sequence[ServedModel]) -> str | None:
     """Return a message if the server does not list the target's default model."""
     wanted = target.default_model
-    if not (wanted and served) or any(each.answers_to(wanted) for each in served):
+    if not (wanted and served) or any(each.matches_name(wanted) for each in served):
         return None
     advice = f"Try `quire models --target {target.id}`."
     return f"Target `{target.id}` does not list the model `{wanted}`. {advice}"
@@ -150,12 +159,14 @@ def model_rows(target: Target, served: Sequence[ServedModel], paths: Paths) -> l
     if target.runtime.lower() == EMBEDDED:
         return [
             ModelRow(target.id, n, m.window, "catalog", None, None, None)
-            for n, m in CATALOG.items()
+            for n, m in EMBEDDED_MODELS.items()
         ]
     loaded = {each.name: each.loaded for each in served}
     rows = []
     for name in dict.fromkeys(filter(None, (target.default_model, *target.wire_models, *loaded))):
-        route = route_to(Settings(), ModelChoice(model=name, api_key=""), target, paths, served)
+        route = resolve_route(
+            Settings(), ModelChoice(model=name, api_key=""), target, paths, served
+        )
         rows.append(
             ModelRow(
                 target=target.id,
@@ -180,7 +191,7 @@ def save_target(
     force: bool = False,
 ) -> None:
     """Add or change a target. `roles` gives the model, if any, of each role that is to use it."""
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         old = targets.entries_in(draft).get(name)
         moved = old and any(old.get(k) != values.get(k, old.get(k)) for k in ("url", "runtime"))
         if moved and not force:
@@ -189,7 +200,7 @@ def save_target(
                 "new one. Choose another --id, or add --force."
             )
         targets.put_target(draft, name, values)
-        saved = targets.entry(draft, name)
+        saved = targets.find_target(draft, name)
         if not saved.get("runtime"):
             raise UsageError("Give --runtime. `quire configure --list` shows the choices.")
         runtime = find_runtime(saved.get("runtime"))
@@ -198,21 +209,21 @@ def save_target(
         elif runtime.id.endswith("-compat"):
             raise UsageError(f"The runtime {runtime.id} has no usual address. Give --url.")
         for role, model in roles.items():
-            targets.assign(draft, role, name, model)
+            targets.assign_role(draft, role, name, model)
         if key:
             auth = Auth(api_key_ref=saved.get("auth.apiKeyRef"))
             target = Target(name, runtime.id, url, auth=auth)
-            place = key_place(target)
-            sendable(target, key.strip())
-            amend_keys(paths, lambda keys: keys.update({place: key.strip()}))
+            place = key_storage_name(target)
+            check_headers(target, key.strip())
+            update_keys(paths, lambda keys: keys.update({place: key.strip()}))
 
 
 def assign_roles(paths: Paths, routes: Mapping[str, tuple[str, str | None]]) -> None:
     """Give each of these roles its target and, optionally, its model."""
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         for role, (target, model) in routes.items():
-            targets.require(draft, target, IMPLIED)
-            targets.assign(draft, role, target, model)
+            targets.require_target(draft, target, IMPLICIT_TARGETS)
+            targets.assign_role(draft, role, target, model)
 
 
 def remove_target(paths: Paths, name: str) -> list[str]:
@@ -220,21 +231,21 @@ def remove_target(paths: Paths, name: str) -> list[str]:
 
     Its stored key goes too, unless another target shares it or it is a cloud runtime's.
     """
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         orphans = targets.remove(draft, name)
         refs = [each.get("auth.apiKeyRef") for each in targets.entries_in(draft).values()]
-    if name in stored_keys(paths) and name not in refs and not names_a_cloud(name):
-        amend_keys(paths, lambda keys: keys.pop(name))
+    if name in load_keys(paths) and name not in refs and not is_cloud_runtime(name):
+        update_keys(paths, lambda keys: keys.pop(name))
     return orphans
 
 
 def rename_target(paths: Paths, old: str, new: str) -> None:
     """Rename a target in the settings and in the stored keys."""
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         targets.rename(draft, old, new)
-        stored = stored_keys(paths)
-        moves_key = old in stored and not names_a_cloud(old)
-        if moves_key and names_a_cloud(new):
+        stored = load_keys(paths)
+        moves_key = old in stored and not is_cloud_runtime(old)
+        if moves_key and is_cloud_runtime(new):
             raise UsageError(f"Its key would become the runtime `{new}`'s. Choose another name.")
         if moves_key and new in stored:
             raise UsageError(f"A key is stored as `{new}`. Run `quire auth logout {new}` first.")
@@ -242,13 +253,13 @@ def rename_target(paths: Paths, old: str, new: str) -> None:
             if moves_key and other.get("auth.apiKeyRef") == old:
                 other.set("auth.apiKeyRef", new)
     if moves_key:
-        amend_keys(paths, lambda keys: keys.update({new: keys.pop(old)}))
+        update_keys(paths, lambda keys: keys.update({new: keys.pop(old)}))
 
 
 def convert_target(paths: Paths, name: str, runtime: str) -> None:
     """Change a target's runtime, and keep its address."""
-    with editing(paths.settings) as draft:
-        old = targets.entry(draft, name)
+    with edit_settings(paths.settings) as draft:
+        old = targets.find_target(draft, name)
         url = old.get("url") or find_runtime(old.get("runtime")).url
     save_target(paths, name, {"runtime": find_runtime(runtime).id, "url": url}, {}, force=True)
 
@@ -258,15 +269,15 @@ def set_profile(
 ) -> None:
     """Add or replace a worker profile."""
     route = {"target": target, "model": model, "thinkingLevel": thinking}
-    with editing(paths.settings) as draft:
-        targets.require(draft, target, IMPLIED)
+    with edit_settings(paths.settings) as draft:
+        targets.require_target(draft, target, IMPLICIT_TARGETS)
         given = {key: value for key, value in route.items() if value}
-        draft.section(PROFILES).values[targets.usable_name(name)] = given
+        draft.section(PROFILES).values[targets.validate_name(name)] = given
 
 
 def remove_profile(paths: Paths, name: str, *, force: bool) -> None:
     """Remove a profile. If agents are bound to it, `force` is needed, and unbinds them."""
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         del _require_entry(draft, PROFILES, name, "profile")[name]
         if (bound := _agents_bound_to(draft, name)) and not force:
             raise UsageError(f"`{name}` is bound to {', '.join(bound)}. Unbind it, or add --force.")
@@ -275,22 +286,22 @@ def remove_profile(paths: Paths, name: str, *, force: bool) -> None:
 
 
 def rename_profile(paths: Paths, old: str, new: str) -> None:
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         if new in (profiles := _require_entry(draft, PROFILES, old, "profile")):
             raise UsageError(f"There is a profile `{new}` already. Choose another name.")
-        profiles[targets.usable_name(new)] = profiles.pop(old)
+        profiles[targets.validate_name(new)] = profiles.pop(old)
         for agent in _agents_bound_to(draft, old):
             draft.get(BINDINGS)[agent] = new
 
 
 def bind_agent(paths: Paths, agent: str, profile: str) -> None:
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         _require_entry(draft, PROFILES, profile, "profile")
-        draft.section(BINDINGS).values[targets.usable_name(agent)] = profile
+        draft.section(BINDINGS).values[targets.validate_name(agent)] = profile
 
 
 def unbind_agent(paths: Paths, agent: str) -> None:
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         del _require_entry(draft, BINDINGS, agent, "binding for")[agent]
 
 

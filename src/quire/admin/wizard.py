@@ -12,7 +12,7 @@ from quire.admin.targets import model_rows, save_target
 from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, Progress
 from quire.core.screen import PickerRow, Screen, StyledText, Table
-from quire.core.text import counted
+from quire.core.text import format_count
 from quire.models.keys import find_key
 from quire.models.runtimes import EMBEDDED, RUNTIMES, Runtime
 from quire.models.servers import ServedModel, discover, survey
@@ -49,7 +49,7 @@ async def _target_choices(paths: Paths) -> list[PickerRow[Target]]:
     for target, served in await discover(paths):
         runtime = RUNTIMES[target.runtime]
         port = urlsplit(target.url or runtime.url or "").port
-        about = f"running here, {counted(len(served), 'model')}, on port {port}"
+        about = f"running here, {format_count(len(served), 'model')}, on port {port}"
         ready.append(PickerRow(target, runtime.title, about))
     rest: list[PickerRow[Target]] = []
     for runtime in RUNTIMES.values():
@@ -163,7 +163,7 @@ async def _ask_for_models(
 
 
 async def _ask_required(screen: Screen, title: str, text: str = "", *, secret: bool = False) -> str:
-    if answer := await screen.enter(title, text, secret=secret):
+    if answer := await screen.ask_text(title, text, secret=secret):
         return answer
     raise _DismissedError
 

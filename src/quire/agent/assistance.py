@@ -6,10 +6,10 @@ better in prose with a code block than inside the JSON of a call, so that is wha
 
 from quire.agent.gate import Gate
 from quire.agent.task_check import CheckFailure, TaskCheck
-from quire.core.messages import AssistantMessage, own_call
-from quire.project.named_check import is_kept_from_change
-from quire.project.suspects import LikelyLocation, is_test_file, suspects
-from quire.workspace.code_blocks import rewrites
+from quire.core.messages import AssistantMessage, internal_call
+from quire.project.fault_locations import LikelyLocation, is_test_file, likely_locations
+from quire.project.named_check import is_change_forbidden
+from quire.workspace.code_blocks import find_rewrites
 
 MAX_TRIES = 6
 
@@ -80,7 +80,7 @@ class SmallModelAssistant:
         """Make the edits that a reply's code blocks amount to, and tell if the check passes."""
         self.is_active = False
         self._lacked_code = reply.text.count("```") < 2
-        for path, text in rewrites(reply.text, self._shown).items():
+        for path, text in find_rewrites(reply.text, self._shown).items():
             if not self._may_change(path):
                 continue
             if fault := await self._edit(path, self._shown[path], text):
@@ -101,12 +101,12 @@ class SmallModelAssistant:
         return f"{told}\n{_USE_TOOLS}"
 
     def _may_change(self, path: str) -> bool:
-        return not (is_test_file(path) or is_kept_from_change(self._task, path))
+        return not (is_test_file(path) or is_change_forbidden(self._task, path))
 
     async def _edit(self, path: str, old: str, new: str) -> str | None:
         """Make an edit, and return what went wrong, if anything did."""
         edits = [{"oldText": old, "newText": new}]
-        result = await self._gate.run_own(own_call("edit", path=path, edits=edits))
+        result = await self._gate.run_own(internal_call("edit", path=path, edits=edits))
         return result.text if result.is_error else None
 
     async def _read_likely_code(self, failure: CheckFailure) -> list[str]:
@@ -114,12 +114,14 @@ class SmallModelAssistant:
         gate = self._gate
         if not self._suspects:
             env = gate.services.tool_env
-            hidden = env.safety_rules.paths.hidden
+            hidden = env.safety_rules.paths.is_hidden
             clues = f"{self._task}\n{failure.output}"
-            self._suspects = await suspects(env.root, env.runner, hidden, clues, _CODE_BYTES)
+            self._suspects = await likely_locations(
+                env.root, env.runner, hidden, clues, _CODE_BYTES
+            )
         new = []
         for each in self._suspects:
-            call = own_call("read", path=each.path, offset=each.offset, limit=each.limit)
+            call = internal_call("read", path=each.path, offset=each.offset, limit=each.limit)
             if not await gate.allows(call) or (result := await gate.run_own(call)).is_error:
                 continue
             text = result.text

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import IO
 
 from quire.context.tokens import BYTES_PER_TOKEN
-from quire.core.errors import ToolError, UsageError, explain
+from quire.core.errors import ToolError, UsageError, describe_error
 from quire.core.messages import Block, Text
 from quire.core.model import ModelInfo
 from quire.core.records import Record
-from quire.core.text import size_label
+from quire.core.text import format_size
 from quire.workspace import formats
-from quire.workspace.files import open_regular, resolve, shown
+from quire.workspace.files import display_path, open_regular, resolve
 
 
 class UnsavedFile(Record, frozen=True):
@@ -34,12 +34,12 @@ def attachment_blocks(
         if isinstance(each, UnsavedFile):
             return _block(each.name, BytesIO(each.data), blobs, model)
         with open_regular(path := resolve(root, str(each))) as file:
-            return _block(shown(root, path), file, blobs, model)
+            return _block(display_path(root, path), file, blobs, model)
 
     try:
         return list(map(block, given))
     except OSError as error:
-        raise UsageError(f"Cannot attach {explain(error)}.") from None
+        raise UsageError(f"Cannot attach {describe_error(error)}.") from None
     except ToolError:
         raise UsageError("Only regular files can be attached. Name others in the task.") from None
 
@@ -58,7 +58,7 @@ def _block(name: str, file: IO[bytes], blobs: Path, model: ModelInfo) -> Block:
         raise UsageError(f"Cannot attach {name}: it is {kind}.")
     if len(data) > most:
         raise UsageError(
-            f"Cannot attach {name}: it is over {size_label(most)}, the most for this model. "
+            f"Cannot attach {name}: it is over {format_size(most)}, the most for this model. "
             "Name it in the task instead, and the agent reads what it needs."
         )
     if media_type:

@@ -15,11 +15,11 @@ from quire.core.effects import Effect, Runs
 from quire.core.events import ApprovalRequested
 from quire.core.messages import ToolCall
 from quire.core.records import Record, new_id, now
-from quire.ledger.audit import FORMAT_VERSION, AuditRecord, audit
+from quire.ledger.audit import FORMAT_VERSION, AuditRecord, append_audit_record
 from quire.ledger.entries import Granted
+from quire.safety.concerns import SafetyPolicy
 from quire.safety.policy import PolicyDecision, decide
-from quire.safety.terms import SafetyPolicy
-from quire.workspace.files import expand
+from quire.workspace.files import expand_glob
 from quire.workspace.git import signed_kinds
 
 
@@ -89,8 +89,8 @@ class Authorizer(Record, frozen=True):
         return SafetyPolicy(
             root=tool_env.root,
             autonomy=view.autonomy or "read-only",
-            paths=tool_env.safety_rules.paths.protecting(tool_env.protected_from(effects)),
-            expand=expand,
+            paths=tool_env.safety_rules.paths.with_protected(tool_env.protected_from(effects)),
+            expand=expand_glob,
             locate=locate,
             exists=os.path.lexists,
             files=tool_env.safety_rules.files,
@@ -124,4 +124,4 @@ class Authorizer(Record, frozen=True):
             scope=scope,
             unsandboxed=decision.unsandboxed,
         )
-        audit(self.audit_folder, record)
+        append_audit_record(self.audit_folder, record)

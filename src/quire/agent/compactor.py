@@ -5,18 +5,17 @@ from pathlib import Path
 
 from quire.agent.journal import Journal
 from quire.agent.retries import reply_with_retries
-from quire.context.checkpoint import summarised
-from quire.context.compaction_plan import relieve
-from quire.context.cuts import SummaryCut
-from quire.context.limits import WindowLimits
+from quire.context.compaction_plan import plan_compaction
+from quire.context.cuts import SummaryCut, summary_entry
 from quire.context.policies import NONE, load_policy
 from quire.context.summary_request import INSTRUCTION, summary_input
+from quire.context.tokens import WindowLimits
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Event, Listener, Notice, ResultsEvicted
 from quire.core.messages import AssistantMessage, note
 from quire.core.model import Model, Request
-from quire.core.text import counted
+from quire.core.text import format_count
 from quire.ledger.entries import Evicted, SummaryTrigger
 from quire.settings.schema import Retry
 
@@ -97,7 +96,7 @@ class Compactor:
         """Evict and summarise as far as needed, and tell whether anything changed."""
         view, before = self._journal.view, self._journal.ledger.leaf
         policy = load_policy(limits.settings.policy) if limits.settings.enabled else NONE
-        for move in relieve(view, limits, policy, trigger):
+        for move in plan_compaction(view, limits, policy, trigger):
             if isinstance(move, Evicted):
                 self._evict(move)
             elif move.required or trigger == "force" or view.tokens >= self._no_summary_below:
@@ -112,7 +111,8 @@ class Compactor:
     def _evict(self, event: Evicted) -> None:
         self._journal.record(event)
         self._notice(
-            f"working set: {counted(len(event.evicted), 'item')} evicted by {event.policy_id}; "
+            f"working set: {format_count(len(event.evicted), 'item')} "
+            f"evicted by {event.policy_id}; "
             f"~{event.tokens_before} -> ~{event.tokens_after} tokens, "
             'recall by ref with context(scope="recall")'
         )
@@ -145,14 +145,14 @@ class Compactor:
         if fault:
             text = view.summary.summary if view.summary else ""
             self._notice(f"the history must be cut without a new summary, because {fault}.")
-        entry = journal.record(summarised(view, cut, text, self._pinned_notes(), reply.usage))
+        entry = journal.record(summary_entry(view, cut, text, self._pinned_notes(), reply.usage))
         self._no_summary_below = 0
-        messages = counted(len(cut.before) - len(cut.carried), "message")
+        messages = format_count(len(cut.before) - len(cut.carried), "message")
         self._notice(
             f"{'cut' if fault else 'summarised'} {messages}; "
             f"~{entry.tokens_before} -> ~{entry.tokens_after} tokens, all can still be recalled"
         )
-        if lost := len(cut.lost_words):
+        if lost := len(cut.dropped_user_messages):
             told = f"{lost} of your earlier messages no longer fit. The model can recall them."
             journal.emit(Notice("warning", told))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from quire.core.errors import QuireError
-from quire.core.events import Listener, warning_once
+from quire.core.events import Listener, warn_once
 from quire.core.model import Model
 from quire.core.process import Runner
 from quire.core.records import Record
@@ -64,7 +64,7 @@ class ConfigReloader:
         self._connection = AsyncExitStack()
         self._connection_key: object = None
         self._config: TurnConfig | None = None
-        self._warn = warning_once(emit)
+        self._warn = warn_once(emit)
 
     @property
     def latest(self) -> TurnConfig:

@@ -3,9 +3,9 @@
 from quire.agent.gate import Gate
 from quire.agent.task_check import TaskCheck
 from quire.agent.verification import TURN_START, VerificationState
-from quire.core.messages import own_call
-from quire.core.text import listed
-from quire.project.validation.keeper import VALIDATION
+from quire.core.messages import internal_call
+from quire.core.text import format_list
+from quire.project.validation.contract import VALIDATION_CHECK
 
 MAX_DEMANDS = 3
 
@@ -34,7 +34,7 @@ class FinishContract:
         state = await tracker.state()
         found = ""
         if state.changed and state.lacks_required:
-            found = (await self._gate.run_own(own_call("verify", check=VALIDATION))).text
+            found = (await self._gate.run_own(internal_call("verify", check=VALIDATION_CHECK))).text
             state = await tracker.state()
         demand = await self._demand_for_check(state)
         if not demand and self._is_high_rigor and (state := await tracker.state()).needs_check:
@@ -47,16 +47,16 @@ class FinishContract:
 
     def verdict(self, state: VerificationState, answer: str) -> str | None:
         """Return Quire's own warning about the turn's checks, whatever the answer says."""
-        from quire.project.claims import claims_a_pass
+        from quire.project.heuristics import has_pass_claim
 
         warning = f"Not verified: {state.complaint}." if state.needs_check else None
         if state.failed and not state.changed and self._check and self._check.named.must_pass:
-            warning = f"Not verified: {listed(state.failed, 3)} failed."
-        if not claims_a_pass(answer):
+            warning = f"Not verified: {format_list(state.failed, 3)} failed."
+        if not has_pass_claim(answer):
             return warning
         earlier = self._services.journal.view.checks
         if state.failed:
-            truth = f"{listed(state.failed, 3)} failed"
+            truth = f"{format_list(state.failed, 3)} failed"
         elif state.has_tested or (not state.changed_code and earlier and all(earlier.values())):
             return warning
         elif state.checks:

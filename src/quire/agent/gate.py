@@ -18,19 +18,19 @@ from quire.agent.history import LedgerHistory
 from quire.agent.services import SessionServices
 from quire.agent.tool_environment import HIDDEN_KEY, CallStart
 from quire.agent.truncation import PendingResult, StepResults, output_budget, truncate_result
-from quire.core.aliases import no_such_tool
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
-from quire.core.errors import ToolError, explain
+from quire.core.errors import ToolError, describe_error
 from quire.core.events import CallOutcome, Notice, ToolOutput, ToolStarted
 from quire.core.messages import Text, ToolCall, ToolMessage
-from quire.core.patch_calls import file_calls
+from quire.core.patch_calls import expand_patch_call
 from quire.core.process import Runner
 from quire.core.records import Record, to_json
-from quire.core.schema import MisfitError
+from quire.core.schema import SchemaError
 from quire.core.text import byte_length
 from quire.core.tool import Tool, ToolContext, ToolResult
 from quire.ledger.entries import ToolReturned
-from quire.workspace.files import entry_at, resolve
+from quire.models.aliases import unknown_tool_message
+from quire.workspace.files import resolve, resolve_entry
 
 MAX_PARALLEL = 8
 
@@ -100,13 +100,13 @@ class Gate:
         """Find the tool and parse the arguments, or return what the model gets instead."""
         if (tool := self.services.callable_tools.get(call.name)) is None:
             offered = [each.name for each in self._journal.view.prompt.tools]
-            return ToolResult(no_such_tool(call.name, offered), is_error=True)
+            return ToolResult(unknown_tool_message(call.name, offered), is_error=True)
         if tool.wants_manual(call.arguments):
             return ToolResult(tool.manual)
         try:
             args = tool.parse(call.arguments)
             return _ValidCall(call, tool, args, tool.effects_of(args))
-        except MisfitError as error:
+        except SchemaError as error:
             return ToolResult(f"Nothing was done: {error}\n\n{tool.manual}", is_error=True)
         except Exception as error:
             return self._error_result(call, error)
@@ -141,7 +141,7 @@ class Gate:
 
     async def _run_with_plugins(self, valid: _ValidCall, limit: int) -> _EndedCall:
         """Let each plugin refuse the call, and then add to its result. A patch goes by file."""
-        parts = file_calls(valid.call)
+        parts = expand_patch_call(valid.call)
         reviews = [(plugin, part) for part in parts for plugin in self.services.plugins]
         for plugin, part in reviews:
             if reason := await plugin.before_call(part):
@@ -249,7 +249,7 @@ class Gate:
     def _links_named(self, effects: Sequence[Effect]) -> list[Effect]:
         """Return a read of each path that is itself a link."""
         named = (str(each.path) for each in effects if isinstance(each, Reads | Writes))
-        entries = (entry_at(self.services.root, path) for path in named)
+        entries = (resolve_entry(self.services.root, path) for path in named)
         return [Reads(str(entry)) for entry in entries if entry.is_symlink()]
 
     def _refuse_placeholders(self, call: ToolCall, effects: Sequence[Effect]) -> None:
@@ -283,10 +283,10 @@ class Gate:
             runner=runner,
             limit=limit,
             vision=view.model is not None and view.model.vision,
-            known=view.known,
+            known=view.file_hashes,
             history=LedgerHistory(self._journal, valid.call.id),
             show=lambda text: self._journal.emit(ToolOutput(valid.call, redact(text))),
-            hidden=self._tool_env.safety_rules.paths.hidden,
+            hidden=self._tool_env.safety_rules.paths.is_hidden,
             effects=valid.effects,
         )
 
@@ -296,7 +296,7 @@ class Gate:
         return replace(result, text=redact(result.text), details=details)
 
     def _error_result(self, call: ToolCall, error: Exception) -> ToolResult:
-        text = self._tool_env.redact(explain(error))
+        text = self._tool_env.redact(describe_error(error))
         if isinstance(error, ToolError):
             return ToolResult(text, is_error=True)
         if isinstance(error, OSError):

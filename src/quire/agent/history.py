@@ -2,8 +2,8 @@
 
 from quire.agent.journal import Journal
 from quire.context import recall
-from quire.context.markers import MARKER_REF
 from quire.context.tokens import message_tokens
+from quire.context.units import MARKER_REF
 from quire.core.messages import Block, ToolCall, UserMessage
 from quire.core.records import Record, to_json
 from quire.ledger.entries import Recalled
@@ -24,7 +24,7 @@ class LedgerHistory(Record, frozen=True):
         return body
 
     def find(self, path: str, query: str, most: int) -> list[str]:
-        return recall.find(self.journal.view, self.journal.ledger, path, query, most)
+        return recall.find_evicted(self.journal.view, self.journal.ledger, path, query, most)
 
     def lines_in_view(self, path: str) -> list[tuple[int, int]]:
         return recall.lines_in_view(self.journal.view, path)

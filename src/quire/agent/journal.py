@@ -4,22 +4,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from quire.context.cache import cache_verdict
-from quire.context.working_set import WorkingSet, interrupted
+from quire.context.working_set import WorkingSet, cache_verdict, interrupted_result
 from quire.core.events import Event, Listener, MessageAdded, ToolEnded
 from quire.core.messages import AssistantMessage, ToolCall, Usage, UserMessage
 from quire.ledger.entries import (
     Entry,
-    Known,
+    KnownEntry,
+    MessageEntry,
     Protected,
-    Said,
     ToolReturned,
-    WorkerRan,
+    WorkerRunEnded,
     usage_in,
 )
 from quire.ledger.writer import Ledger
 
-_E = TypeVar("_E", bound=Known)
+_E = TypeVar("_E", bound=KnownEntry)
 
 
 class Journal:
@@ -34,9 +33,9 @@ class Journal:
         lineage = ledger.lineage()
         for entry in ledger.entries(lineage):
             self._advance(entry)
-        for entry in ledger.entries(set(ledger.places).difference(lineage)):
+        for entry in ledger.entries(set(ledger.locations).difference(lineage)):
             self._count(entry)
-        self.view.stay_small()
+        self.view.enable_spilling()
 
     def record(self, entry: _E) -> _E:
         """Append an entry, and return it with its id."""
@@ -51,7 +50,9 @@ class Journal:
 
     def add_message(self, message: UserMessage | AssistantMessage) -> None:
         usage = message.usage if isinstance(message, AssistantMessage) else None
-        entry = self.record(Said(message, cache_verdict(self.view, usage) if usage else None))
+        entry = self.record(
+            MessageEntry(message, cache_verdict(self.view, usage) if usage else None)
+        )
         self.emit(MessageAdded(entry.id, message))
 
     def add_result(self, call: ToolCall, result: ToolReturned) -> None:
@@ -65,19 +66,19 @@ class Journal:
     def close_interrupted_calls(self) -> None:
         """Record a result for each call that a cancellation or a crash left without one."""
         for call in self.view.unanswered:
-            self.add_result(call, ToolReturned(interrupted(call), "interrupted"))
+            self.add_result(call, ToolReturned(interrupted_result(call), "interrupted"))
 
     def branch_from(self, entry_id: str) -> None:
         self.ledger.branch_from(entry_id)
         self.view = WorkingSet(self.view.root, self.ledger.branch())
-        self.view.stay_small()
+        self.view.enable_spilling()
 
     def _advance(self, entry: Entry) -> None:
         self.view.advance(entry)
         self._count(entry)
 
     def _count(self, entry: Entry) -> None:
-        if usage := entry.usage if isinstance(entry, WorkerRan) else usage_in(entry):
+        if usage := entry.usage if isinstance(entry, WorkerRunEnded) else usage_in(entry):
             self.spent += usage
 
 

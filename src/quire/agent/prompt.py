@@ -7,7 +7,7 @@ from pathlib import Path
 from quire.context.tokens import prompt_tokens
 from quire.core.effects import Autonomy
 from quire.core.model import ModelInfo, Prompt
-from quire.core.text import well_formed
+from quire.core.text import repair_unicode
 from quire.core.tool import OPTIONS, Tool
 
 WHOLE_PROMPT_ABOVE = 16_384
@@ -16,25 +16,6 @@ SHORT_TEXT_UP_TO = 8_192
 _SHARE_FOR_TOOLS = 1 / 16
 _ALWAYS = ("read", "write", "edit", "bash", "verify", "context")
 _WHILE_THEY_FIT = ("grep", "find", "jobs", "ls", "ask_user", "git", "code_nav")
-
-
-def prompt_window(model: ModelInfo) -> int:
-    """Return the window that the prompt is sized for. A small model is lost in a long one."""
-    return min(model.window, SHORT_TEXT_UP_TO) if model.small else model.window
-
-
-def offered_tools(tools: Mapping[str, Tool], own: Collection[str], model: ModelInfo) -> list[str]:
-    """Name the tools to offer. The caller's `own` always are, and the rest can still be called."""
-    if (window := prompt_window(model)) > WHOLE_PROMPT_ABOVE:
-        return list(tools)
-    chosen = list(_ALWAYS)
-    for name in (name for name in _WHILE_THEY_FIT if name in tools):
-        specs = tuple(tools[each].spec for each in (*chosen, name))
-        if prompt_tokens(Prompt("", specs)) > window * _SHARE_FOR_TOOLS:
-            break
-        chosen.append(name)
-    return list(dict.fromkeys((*chosen, *own)))
-
 
 _FULL = """\
 You are Quire, a coding agent for scientific and systems software. You work in the project at \
@@ -81,10 +62,28 @@ AUTONOMY_NEWS: dict[Autonomy, str] = {
 }
 
 
+def prompt_window(model: ModelInfo) -> int:
+    """Return the window that the prompt is sized for. A small model is lost in a long one."""
+    return min(model.window, SHORT_TEXT_UP_TO) if model.small else model.window
+
+
+def offered_tools(tools: Mapping[str, Tool], own: Collection[str], model: ModelInfo) -> list[str]:
+    """Name the tools to offer. The caller's `own` always are, and the rest can still be called."""
+    if (window := prompt_window(model)) > WHOLE_PROMPT_ABOVE:
+        return list(tools)
+    chosen = list(_ALWAYS)
+    for name in (name for name in _WHILE_THEY_FIT if name in tools):
+        specs = tuple(tools[each].spec for each in (*chosen, name))
+        if prompt_tokens(Prompt("", specs)) > window * _SHARE_FOR_TOOLS:
+            break
+        chosen.append(name)
+    return list(dict.fromkeys((*chosen, *own)))
+
+
 def build_prompt(
     root: Path, tools: Sequence[Tool], window: int, persona: str = "", added: Sequence[str] = ()
 ) -> Prompt:
     facts = {"root": root, "system": "macOS" if sys.platform == "darwin" else "Linux"}
     template = _WORKER if persona else _SHORT if window <= SHORT_TEXT_UP_TO else _FULL
     text = "\n\n".join(filter(None, (template.format(**facts, options=OPTIONS) + persona, *added)))
-    return Prompt(well_formed(text), tuple(tool.spec for tool in tools))
+    return Prompt(repair_unicode(text), tuple(tool.spec for tool in tools))

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quire.core.errors import QuireError, explain
+from quire.core.errors import QuireError, describe_error
 from quire.core.events import Event, Listener, Notice, TextDelta, ThinkingDelta, ToolStarted
 from quire.core.model import ModelInfo
 from quire.core.records import new_id
@@ -15,7 +15,7 @@ from quire.core.version import VERSION
 from quire.core.work import WorkOrder
 from quire.ledger.entries import TurnOpened
 from quire.ledger.writer import Ledger
-from quire.receipts.running import OpenRun, announce, identity
+from quire.receipts.open_runs import OpenRun, current_identity, register_run
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.git import head_commit
@@ -39,7 +39,7 @@ def opening_entry(
         model=model,
         autonomy=settings.autonomy,
         network=settings.sandbox.network,
-        identity=identity(),
+        identity=current_identity(),
         quire_version=VERSION,
         head=head_commit(root),
         previous_run=previous,
@@ -68,11 +68,11 @@ class ReceiptWriter:
 
         `opened` is its `opening_entry`, as the ledger has saved it.
         """
-        offset = ledger.places[opened.id].offset
+        offset = ledger.locations[opened.id].offset
         try:
-            self._open[opened.run] = announce(self._paths, opened.run, ledger.path, offset)
+            self._open[opened.run] = register_run(self._paths, opened.run, ledger.path, offset)
         except OSError as error:
-            raise QuireError(f"The run cannot be recorded: {explain(error)}.") from None
+            raise QuireError(f"The run cannot be recorded: {describe_error(error)}.") from None
 
     async def seal(self, run: str) -> None:
         """Seal this run, and any whose owner has died. A failure is only a warning."""

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from quire.core.effects import Grant
 from quire.core.events import Listener, Notice
 from quire.safety.paths import SECRET, PathPolicy, PathRule, path_rules
-from quire.settings.consent import amend_consent, load_consent
 from quire.settings.paths import Paths
 from quire.settings.safety_file import SafetyFile, load_safety_files
 from quire.settings.schema import SandboxSettings
+from quire.settings.trust import load_consent, update_consent
 from quire.workspace.files import resolve
 
 
@@ -78,7 +78,7 @@ class SafetyRules:
 
     def remember(self, grants: tuple[Grant, ...]) -> None:
         self.grants.update(grants)
-        amend_consent(
+        update_consent(
             self._paths,
             self._root,
             lambda consent: replace(consent, grants=tuple(dict.fromkeys(consent.grants + grants))),

@@ -10,8 +10,8 @@ from quire.core.process import Runner, ignore
 from quire.safety.paths import SECRET, PathPolicy
 from quire.settings.paths import Paths
 from quire.settings.schema import SandboxSettings
-from quire.workspace.git import fields, filterless_launch, git_fields
-from quire.workspace.sandbox.box import Masks, Sandbox
+from quire.workspace.git import filterless_launch, git_fields, split_fields
+from quire.workspace.sandbox.confinement import Masks, Sandbox
 from quire.workspace.sandbox.finder import PathFinder
 
 # A build must be able to remove the repositories that it has fetched.
@@ -28,7 +28,9 @@ class MaskBuilder:
         self.policy = policy
         self._root = root
         self._runner = runner
-        self.finder = PathFinder(root, lambda path: path.endswith("/.git") or policy.concerns(path))
+        self.finder = PathFinder(
+            root, lambda path: path.endswith("/.git") or policy.has_possible_match(path)
+        )
         self._in_git: dict[tuple[Path, int], bool] = {}
 
     async def masks(self, guarded: Iterable[Path]) -> Masks:
@@ -60,7 +62,9 @@ class MaskBuilder:
             runner, root, changed = self._runner, self._root, bytearray()
             launch = await filterless_launch(runner, root, "ls-files", "--modified", "-z")
             await runner.run(launch, changed.extend, ignore)
-            same = set(await git_fields(runner, root, "ls-files", "-z")) - set(fields(changed))
+            same = set(await git_fields(runner, root, "ls-files", "-z")) - set(
+                split_fields(changed)
+            )
             self._in_git = {v: str(v[0].relative_to(root)) in same for v in versions}
         return [version[0] for version in versions if not self._in_git[version]]
 
@@ -69,7 +73,7 @@ async def open_sandbox(root: Path, settings: SandboxSettings, runner: Runner) ->
     """Return a sandbox, with its backend chosen, for a command that belongs to no session."""
     cache = Paths.from_environment().build_cache
     made = Sandbox(root, settings, runner, spare_cache=cache, keys=(), emit=ignore)
-    await made.choose()
+    await made.choose_backend()
     return made
 
 
@@ -82,4 +86,4 @@ async def confined_runner(
     """Return a runner under the safety files of `project`, of which the root may be a copy."""
     rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
     masks = await MaskBuilder(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
-    return await sandbox.inside(masks, write_roots)
+    return await sandbox.confined_runner(masks, write_roots)

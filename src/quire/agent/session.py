@@ -20,7 +20,7 @@ from quire.core.errors import UsageError
 from quire.core.events import Event, Listener, Notice, Outcome
 from quire.core.messages import Text, UserMessage, note
 from quire.core.model import ModelInfo
-from quire.core.text import one_or_more, well_formed
+from quire.core.text import as_list, repair_unicode
 from quire.ledger.entries import Protected
 from quire.ledger.store import SessionStore
 from quire.workspace.files import resolve
@@ -111,7 +111,7 @@ class Session:
         """Work on a prompt to the end of the turn. A failed turn is an outcome, not an error."""
         await self._reload_settings()
         files = attachment_blocks(
-            one_or_more(attachments), self.project, self.services.paths.blobs, self.model
+            as_list(attachments), self.project, self.services.paths.blobs, self.model
         )
         return await self._take_turn(UserMessage((*files, _user_text(text))), text)
 
@@ -267,4 +267,4 @@ class Session:
 def _user_text(text: str) -> Text:
     if not text.strip():
         raise UsageError("The task is empty. Say what the agent should do.")
-    return Text(well_formed(text))
+    return Text(repair_unicode(text))

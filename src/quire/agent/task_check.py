@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from quire.agent.gate import Gate
 from quire.core.errors import ToolError
 from quire.core.events import Notice
-from quire.core.messages import own_call
+from quire.core.messages import internal_call
 from quire.core.records import Record
 from quire.core.text import one_line
 from quire.core.tool import NAMED_CHECK
@@ -43,9 +43,9 @@ class TaskCheck:
     @cached_property
     def named(self) -> "NamedCheck":
         """The check that the task names. It is read late, so as not to hold up a request."""
-        from quire.project.named_check import named_check
+        from quire.project.named_check import find_named_check
 
-        return named_check(self._task, self._services.root)
+        return find_named_check(self._task, self._services.root)
 
     async def failure(self) -> CheckFailure | None:
         """Run the check unless its result on these files is known, and return it if it failed."""
@@ -57,9 +57,9 @@ class TaskCheck:
         known = (await self._services.verification.state()).checks
         if results := [known[name] for name in names if name in known]:
             return None if all(results) else CheckFailure(label, "")
-        call = own_call("verify", check="test", timeout_ms=UNASKED_MS)
+        call = internal_call("verify", check="test", timeout_ms=UNASKED_MS)
         if command:
-            call = own_call("bash", command=command)
+            call = internal_call("bash", command=command)
         if self.gave_up or self.named.forbidden or not await self._gate.allows(call):
             return None
         self._services.journal.emit(Notice("info", f"Running {label}."))
@@ -72,11 +72,11 @@ class TaskCheck:
 
     def _is_projects_test(self, command: str) -> bool:
         """Tell whether `verify` runs just this command as the project's test."""
-        from quire.project.plans import plan_for
+        from quire.project.check_commands import commands_for_check
 
         tool_env = self._services.tool_env
         try:
-            plan = plan_for(
+            plan = commands_for_check(
                 "test", (), tool_env.root, tool_env.safety_rules.files, tool_env.contract
             )
         except ToolError:

@@ -14,23 +14,25 @@ from msgspec.structs import replace
 from quire.agent.journal import Journal
 from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Runs, Unknown, Writes
-from quire.core.errors import QuireError, explain
-from quire.core.events import Listener, warning_once
+from quire.core.errors import QuireError, describe_error
+from quire.core.events import Listener, warn_once
 from quire.core.process import Runner, WithEnvironment
 from quire.core.records import Record, now
 from quire.core.tool import ToolResult
 from quire.core.work import TreeInterval
 from quire.ledger.entries import UNSANDBOXED, Snapshotted
-from quire.models.keys import every_key
-from quire.project.validation.keeper import PinnedContract
+from quire.models.keys import known_keys
+from quire.project.validation.contract import PinnedContract
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
     from quire.agent.sandboxing import MaskBuilder
-    from quire.workspace.sandbox.box import Sandbox
+    from quire.workspace.sandbox.confinement import Sandbox
     from quire.workspace.snapshots.recorder import ChangeRecorder
     from quire.workspace.snapshots.store import SnapshotStore
+
+HIDDEN_KEY = "[key hidden]"
 
 
 class RemoteCall(Record, frozen=True):
@@ -54,9 +56,6 @@ class RemoteRunner(Runner, Protocol):
     @property
     def facts(self) -> dict[str, str]:
         """Where the latest command ran, and what confined it there."""
-
-
-HIDDEN_KEY = "[key hidden]"
 
 
 class CallStart(Record, frozen=True):
@@ -117,11 +116,11 @@ class ToolEnvironment:
         self._task = ""
         self._has_tree = False
         self._borrowed_spans: set[int] = set()
-        self._warn_once = warning_once(journal.emit)
+        self._warn_once = warn_once(journal.emit)
 
     @cached_property
     def sandbox(self) -> "Sandbox":
-        from quire.workspace.sandbox.box import Sandbox
+        from quire.workspace.sandbox.confinement import Sandbox
 
         return Sandbox(
             self.root,
@@ -134,7 +133,7 @@ class ToolEnvironment:
 
     @cached_property
     def keys(self) -> set[str]:
-        return every_key(self._settings.targets, self._paths, self._api_key)
+        return known_keys(self._settings.targets, self._paths, self._api_key)
 
     @cached_property
     def store(self) -> "SnapshotStore":
@@ -174,10 +173,10 @@ class ToolEnvironment:
         self._in_turn = True
         self._borrowed_spans.clear()
         self.safety_rules.forget()
-        self.contract.read()
+        self.contract.reload()
         self._warn_once(self.contract.fault)
         if self.has_recorded:
-            self.sandbox.look_again()
+            self.sandbox.forget_repository()
             await self.recorder.begin_turn(task)
 
     async def end_turn(self) -> str | None:
@@ -232,7 +231,7 @@ class ToolEnvironment:
         self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
     ) -> AsyncIterator[CallStart]:
         """Record what changes in the block. The turn's first tree goes into the ledger."""
-        async with self.recorder.watching(paths, whole=whole, job=job) as before:
+        async with self.recorder.watch(paths, whole=whole, job=job) as before:
             if not self._has_tree:
                 self._journal.record(Snapshotted(before.tree))
                 self._has_tree = True
@@ -264,11 +263,11 @@ class ToolEnvironment:
             result = replace(result, details={**result.details, "sandbox": call_env.sandbox})
         if "exitCode" not in result.details or call_env.sandbox == UNSANDBOXED:
             return result
-        from quire.workspace.sandbox.symptoms import explanation
+        from quire.workspace.sandbox.diagnosis import diagnose
 
         backend, network = self.sandbox.backend, self._settings.sandbox.network
         names = [path.name for path in self._hidden if path.is_file() or path.name[:1] == "."]
-        why = backend and explanation(result.text, names, backend.name, network=network)
+        why = backend and diagnose(result.text, names, backend.name, network=network)
         return replace(result, text=f"{result.text}\n[sandbox] {why}") if why else result
 
     async def confined_to(self, folder: Path) -> Runner:
@@ -281,14 +280,14 @@ class ToolEnvironment:
         from quire.agent.sandboxing import MaskBuilder
 
         if unsandboxed:
-            return CallEnvironment(self.sandbox.outside(), UNSANDBOXED)
+            return CallEnvironment(self.sandbox.unconfined_runner(), UNSANDBOXED)
         if self._masker is None or self._masker.policy is not self.safety_rules.paths:
             self._masker = MaskBuilder(self.root, self.safety_rules.paths, self.runner)
         # Only what exists can be hidden, and the key may be made while a job is running.
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         masks = await self._masker.masks(self._guarded_paths(effects))
-        runner = await self.sandbox.inside(masks, write_roots)
+        runner = await self.sandbox.confined_runner(masks, write_roots)
         self._hidden = masks.hidden
         self._warn_once(self.sandbox.warning)
         self._warn_once(self._masker.finder.warning)
@@ -319,9 +318,9 @@ class ToolEnvironment:
         return [*map(Path, self.protected_from(effects)), *self.contract.reference_files, *original]
 
     async def _note_borrowing(self, effects: Sequence[Effect]) -> None:
-        from quire.safety.routine import brings_history
+        from quire.safety.routine import is_history_checkout
 
-        if any(isinstance(each, Runs) and brings_history(each.command) for each in effects):
+        if any(isinstance(each, Runs) and is_history_checkout(each.command) for each in effects):
             self._borrowed_spans.add(await self.recorder.position())
 
     def _with_trailers(self, runner: Runner) -> Runner:
@@ -331,6 +330,6 @@ class ToolEnvironment:
         try:
             added = attributing_environment(self._paths, self.root, self._settings.attribution)
         except OSError as error:
-            self._warn_once(f"The agent's commits get no trailers: {explain(error)}.")
+            self._warn_once(f"The agent's commits get no trailers: {describe_error(error)}.")
             return runner
         return WithEnvironment(runner, added)

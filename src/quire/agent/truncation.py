@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from quire.context.tokens import BYTES_PER_TOKEN
 from quire.core.records import Record
-from quire.core.text import MB, byte_length, clip_line, line_count, size_label, well_formed
+from quire.core.text import MB, byte_length, clip_line, format_size, line_count, repair_unicode
 from quire.core.tool import ResultExtent, Tool, ToolResult
 from quire.settings.schema import Guardrails
 from quire.workspace.files import store_blob
@@ -45,7 +45,7 @@ class _Shown(Record, frozen=True):
 def truncate_result(result: ToolResult, tool: Tool, limit: int, blobs: Path) -> ToolResult:
     """Cut a result to `limit` bytes, save the whole of it, and end it with a line that says so."""
     limit = max(limit, _LEAST)
-    whole = well_formed(result.text)
+    whole = repair_unicode(result.text)
     lines = line_count(whole)
     extent = result.extent or ResultExtent("lines", lines, lines)
     shown = _Shown(whole, lines, cut=False)
@@ -76,7 +76,7 @@ def truncate_result(result: ToolResult, tool: Tool, limit: int, blobs: Path) -> 
         count = (
             f"{extent.shown}/{extent.total}{'+' if extent.open_ended else ''} {extent.unit} shown"
         )
-        sizes = f" ({size_label(size)} of {size_label(total)})" if size < total else ""
+        sizes = f" ({format_size(size)} of {format_size(total)})" if size < total else ""
         parts = [
             count + sizes,
             offload and f"full: {offload}",

@@ -10,12 +10,12 @@ from quire.agent.guards import LoopGuard
 from quire.agent.retries import reply_with_retries
 from quire.agent.services import SessionServices
 from quire.agent.window import NoRoomError
-from quire.core.aliases import in_own_names
 from quire.core.errors import ContextOverflowError, QuireError
 from quire.core.events import Delta, Notice, Retracted, StepStarted, TextDelta
-from quire.core.messages import AssistantMessage, Stop, Text, Usage, note
+from quire.core.messages import AssistantMessage, StopReason, Text, Usage, note
 from quire.core.model import Request
 from quire.core.text import one_line
+from quire.models.aliases import translate_calls
 
 if TYPE_CHECKING:
     from quire.agent.assistance import SmallModelAssistant
@@ -24,7 +24,7 @@ MAX_UNUSABLE_REPLIES = 3
 
 _MAX_OVERFLOWS = 24
 _SMALLER = "No call in it was run. Send less at a time: write a long file in several pieces."
-_UNUSABLE: dict[Stop, str] = {
+_UNUSABLE: dict[StopReason, str] = {
     "length": "Your reply was cut off at the output limit. Go on from there, briefly.",
     "callCut": f"Your reply was cut off at the output limit. {_SMALLER}",
     "malformed": f"A call in your reply was cut off or was not valid JSON. {_SMALLER}",
@@ -88,7 +88,7 @@ class Turn:
     async def _begin(self) -> None:
         services = self._services
         ledger = self._journal.ledger
-        self._before_prompt = ledger.places[ledger.leaf or ""].parent or ""
+        self._before_prompt = ledger.locations[ledger.leaf or ""].parent or ""
         try:
             notes = [n for plugin in services.plugins for n in await plugin.begin_turn(self._task)]
         except QuireError:  # then no later turn may send the prompt either
@@ -163,7 +163,7 @@ class Turn:
         if not reply.calls:
             return reply
         tools = services.callable_tools.values()
-        return in_own_names(reply, {tool.name: tool.parameter_names for tool in tools})
+        return translate_calls(reply, {tool.name: tool.parameter_names for tool in tools})
 
     async def _act_on(self, reply: AssistantMessage) -> bool:
         """Carry out what a reply asks for, and tell whether it is meant to end the turn."""

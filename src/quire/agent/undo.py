@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from quire.core.text import listed, one_line
+from quire.core.text import format_list, one_line
 from quire.ledger import mailbox
 from quire.ledger.store import SessionStore
 from quire.workspace.snapshots.history import TurnChanges
@@ -24,13 +24,13 @@ async def undo_or_redo(
     done = await (
         undo(store, turn, on_conflict) if direction == "undo" else redo(store, on_conflict)
     )
-    task = one_line(done.log.begun.task, 80)
+    task = one_line(done.log.header.task, 80)
     did, state = ("undid", "before") if direction == "undo" else ("restored", "after")
     news = f'The user {did} the changes of the turn "{task}". '
-    news += f"As they were {state} it: {listed(done.files, 30) or 'no files'}."
+    news += f"As they were {state} it: {format_list(done.files, 30) or 'no files'}."
     if done.lost:
-        news += f" Not restored: {listed(list(done.lost), 10)}."
+        news += f" Not restored: {format_list(list(done.lost), 10)}."
     for ledger in sessions.ledgers(store.root):
-        if ledger.parent.name in (done.log.begun.session, also_tell):
+        if ledger.parent.name in (done.log.header.session, also_tell):
             mailbox.post(ledger, news)
     return done

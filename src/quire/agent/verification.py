@@ -7,11 +7,11 @@ from quire.agent.journal import Journal
 from quire.agent.tool_environment import CallStart, ToolEnvironment
 from quire.core.events import TurnStatus, Verification
 from quire.core.records import Record
-from quire.core.text import counted, listed, one_line
+from quire.core.text import format_count, format_list, one_line
 from quire.core.tool import NAMED_CHECK, CheckEvidence
 from quire.ledger.entries import Checked, Protected, TurnClosed, WorkerCheck
 from quire.project.prose import is_prose
-from quire.project.validation.keeper import VALIDATION
+from quire.project.validation.contract import VALIDATION_CHECK
 from quire.settings.paths import PROJECT_FOLDER
 
 _REPORTS = f"{PROJECT_FOLDER}/artifacts/"
@@ -54,9 +54,9 @@ class VerificationState(Record, frozen=True):
     @property
     def has_tested(self) -> bool:
         """Whether more than a build or a linter has run."""
-        from quire.receipts.receipt import is_proxy
+        from quire.receipts.receipt import is_proxy_check
 
-        return any(name.startswith(NAMED_CHECK) or not is_proxy(name) for name in self.checks)
+        return any(name.startswith(NAMED_CHECK) or not is_proxy_check(name) for name in self.checks)
 
     @property
     def failed(self) -> list[str]:
@@ -72,11 +72,12 @@ class VerificationState(Record, frozen=True):
         """A clause that says why the changes are not verified."""
         since = "no check has passed since"
         if self.failed:
-            since = f"{listed(self.failed, 3)} failed"
+            since = f"{format_list(self.failed, 3)} failed"
         elif self.checks:
             since = f"`{self.required}` has not run since"
         return (
-            f"{counted(len(self.changed), 'file')} changed ({listed(self.changed, 5)}), and {since}"
+            f"{format_count(len(self.changed), 'file')} changed "
+            f"({format_list(self.changed, 5)}), and {since}"
         )
 
     def closing_entry(self, status: TurnStatus, reason: str | None, tree: str | None) -> TurnClosed:
@@ -138,7 +139,7 @@ class VerificationTracker:
         return VerificationState(
             changed=tuple(changed),
             checks={name: each.passed for name, each in latest.items()},
-            required=VALIDATION if self._tool_env.contract.is_required else None,
+            required=VALIDATION_CHECK if self._tool_env.contract.is_required else None,
             borrowed=await self._tool_env.borrowed(changed),
             worker_checks=tuple(each for each in latest.values() if isinstance(each, WorkerCheck)),
         )

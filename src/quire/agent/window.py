@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
-from quire.context.limits import WindowLimits
 from quire.context.overflow import OverflowDetector
-from quire.context.tokens import prompt_tokens
+from quire.context.tokens import WindowLimits, prompt_tokens
 from quire.core.errors import ContextOverflowError, QuireError
 from quire.core.events import Notice
 from quire.core.messages import AssistantMessage
@@ -93,7 +92,7 @@ class ContextWindow:
 
     def check(self, reply: AssistantMessage, max_tokens: int) -> None:
         """Raise if a reply shows a silent overflow. In time, retry a size that was guessed."""
-        if overflow := self._detector.overflow(self._journal.view, reply, max_tokens):
+        if overflow := self._detector.detect(self._journal.view, reply, max_tokens):
             raise overflow
         self._max_output = self._output_cap
         self._steps_to_retrial -= 1
@@ -109,7 +108,7 @@ class ContextWindow:
             raise overflow
         sent = self.max_tokens
         if overflow.tokens:
-            view.meter.count(overflow.tokens)
+            view.meter.calibrate(overflow.tokens)
         size = min(self.size, overflow.window or self.size)
         needs_less_output = overflow.output_too_large and sent > _LEAST_OUTPUT
         if needs_less_output and size == self.size:
@@ -138,7 +137,7 @@ class ContextWindow:
 
     def _what_is_left(self) -> str:
         view = self._journal.view
-        words = sum(unit.tokens for unit in view.units if unit.from_user)
+        words = sum(unit.tokens for unit in view.units if unit.is_from_user)
         return (
             f"Nothing more can be removed: the system text and tools take about "
             f"{prompt_tokens(view.prompt):,} tokens, and your messages {words:,}. "

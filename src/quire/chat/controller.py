@@ -15,7 +15,7 @@ from quire.agent.services import SessionServices
 from quire.agent.session import Session
 from quire.chat.input_syntax import find_mentions, is_shell_line, run_shell_line, unescape
 from quire.core.commands import Cancel, Steer
-from quire.core.errors import QuireError, UsageError, sentence_for
+from quire.core.errors import QuireError, UsageError, error_sentence
 from quire.core.events import Listener, Outcome
 from quire.core.records import Record
 from quire.core.screen import PickerRow, Screen, StyledText, Table, Tone, View
@@ -128,12 +128,12 @@ class ChatController:
         self.is_open = True
         self._options = options | {"target": self.session.model.target}
         await old.aclose()
-        await self.services.tool_env.sandbox.choose()
+        await self.services.tool_env.sandbox.choose_backend()
         await self.announce_switch()
 
     async def announce_switch(self) -> None:
         """Tell the screen and the commands that another session or branch is open."""
-        self.screen.rewound()
+        self.screen.redraw_conversation()
         if self.after_switch:
             await self.after_switch(self)
 
@@ -150,13 +150,13 @@ class ChatController:
         if command and command.anytime:
             self._start(partial(command.action, self, argument))
         elif command:
-            self.later(line, partial(command.action, self, argument))
+            self.enqueue(line, partial(command.action, self, argument))
         elif is_shell_line(line):
-            self.later(line, lambda: run_shell_line(self.session, self.screen, line))
+            self.enqueue(line, lambda: run_shell_line(self.session, self.screen, line))
         elif not follow_up and self._can_steer(line):
             self.session.send(Steer(unescape(line)))
         else:
-            self.later(line, partial(self.ask, unescape(line)))
+            self.enqueue(line, partial(self.run_turn, unescape(line)))
 
     async def wait_until_idle(self) -> None:
         """Wait until every line that was sent has been worked on."""
@@ -166,7 +166,7 @@ class ChatController:
         finally:
             self.cancel()
 
-    def later(self, line: str, work: Callable[[], Awaitable[object]]) -> None:
+    def enqueue(self, line: str, work: Callable[[], Awaitable[object]]) -> None:
         """Queue work, to be done after all that came before it."""
         self.queued.append(QueuedLine(line, work))
         self._start_next()
@@ -202,9 +202,9 @@ class ChatController:
 
     async def run_template(self, line: str) -> None:
         """Run a turn with the prompt that a template or a skill makes of a line."""
-        await self.ask(self.skills.expanded(line) or line)
+        await self.run_turn(self.skills.expand(line) or line)
 
-    async def ask(self, text: str, *, attaches: bool = True) -> None:
+    async def run_turn(self, text: str, *, attaches: bool = True) -> None:
         """Run a turn, and attach the files that the text mentions."""
         named = find_mentions(text, self.root) if attaches else []
         files = [path for path in named if self._can_attach(path)]
@@ -215,7 +215,7 @@ class ChatController:
             self._in_turn = False
         # Steering that came too late for this turn is the next one's prompt.
         for late in reversed(self.services.inbox.withdraw_steering()):
-            self.queued.appendleft(QueuedLine(late, partial(self.ask, late)))
+            self.queued.appendleft(QueuedLine(late, partial(self.run_turn, late)))
         if self.after_turn and not self.queued:
             await self.after_turn(self, outcome)
 
@@ -255,7 +255,7 @@ class ChatController:
             try:
                 await work()
             except (QuireError, OSError) as error:
-                self.notify(sentence_for(error), "bad")
+                self.notify(error_sentence(error), "bad")
 
         task = asyncio.create_task(run_and_report())
         self._tasks.add(task)

@@ -10,9 +10,9 @@ from quire.agent.session import Session
 from quire.core.errors import UsageError
 from quire.core.process import Launch
 from quire.core.screen import Screen, StyledText
-from quire.core.text import KB, as_last_drawn, clip_line
+from quire.core.text import KB, clip_line, collapse_redraws
 from quire.tools.common.running import run_with_live_output
-from quire.workspace.jobs import ending
+from quire.workspace.jobs import describe_exit
 
 MAX_SHOWN = 256 * KB
 MAX_FOR_MODEL = 16 * KB
@@ -47,15 +47,17 @@ async def run_shell_line(session: Session, screen: Screen, line: str) -> None:
 
     try:
         show("")
-        runner = services.tool_env.sandbox.outside()
+        runner = services.tool_env.sandbox.unconfined_runner()
         status, output = await run_with_live_output(runner, launch, show)
     except asyncio.CancelledError:
-        screen.show(StyledText(as_last_drawn(tail).rstrip("\n")), StyledText("Cancelled.", "quiet"))
+        screen.show(
+            StyledText(collapse_redraws(tail).rstrip("\n")), StyledText("Cancelled.", "quiet")
+        )
         raise
     finally:
         screen.show_running(None)
-    text = as_last_drawn(output.text).rstrip("\n")
-    exit_text = ending(status or 0)
+    text = collapse_redraws(output.text).rstrip("\n")
+    exit_text = describe_exit(status or 0)
     shown = [StyledText(clip_line(text, MAX_SHOWN) or "(no output)", "plain" if text else "quiet")]
     screen.show(*shown, *([StyledText(exit_text, "bad")] if status else []))
     if not is_private:

@@ -29,7 +29,7 @@ def events_from_ledger(stored: Iterable[entries.Entry]) -> Iterator[events.Event
     unfinished: dict[str, str] = {}
     for entry in stored:
         match entry:
-            case entries.Said(message=message):
+            case entries.MessageEntry(message=message):
                 calls = {call.id: call for call in message.content if isinstance(call, ToolCall)}
                 yield events.MessageAdded(entry.id, message)
             case entries.ToolReturned(message=result):
@@ -37,9 +37,9 @@ def events_from_ledger(stored: Iterable[entries.Entry]) -> Iterator[events.Event
                 yield events.ToolEnded(
                     entry.id, call, result, entry.outcome, entry.duration_ms, entry.details
                 )
-            case entries.WorkerBegan():
+            case entries.WorkerRunStarted():
                 unfinished[entry.run] = entry.agent
-            case entries.WorkerRan():
+            case entries.WorkerRunEnded():
                 unfinished.pop(entry.run, None)
                 yield _worker_event(entry)
             case entries.Summarised():
@@ -52,17 +52,17 @@ def events_from_ledger(stored: Iterable[entries.Entry]) -> Iterator[events.Event
         yield events.Notice("warning", text)
 
 
-def _worker_event(entry: entries.WorkerRan) -> events.Event:
-    from quire.chat.past_workers import past_run
+def _worker_event(entry: entries.WorkerRunEnded) -> events.Event:
+    from quire.chat.past_workers import load_past_run
 
-    if run := past_run(Paths.from_environment(), entry.run):
+    if run := load_past_run(Paths.from_environment(), entry.run):
         return events.WorkerChanged(run)
     return events.Notice("warning", f"{entry.agent} · run {entry.run} · receipt unavailable")
 
 
 def list_turns(ledger: LedgerReader, *, every_branch: bool) -> list[PastTurn]:
     """List turns, each after the one that it follows, with each branch kept together."""
-    prompts: dict[str, entries.Said] = {}
+    prompts: dict[str, entries.MessageEntry] = {}
     turn_of: dict[str | None, str | None] = {None: None}
     last_entries: dict[str, str] = {}
     answers: dict[str, str] = {}
@@ -70,10 +70,10 @@ def list_turns(ledger: LedgerReader, *, every_branch: bool) -> list[PastTurn]:
     for entry in ledger.every_entry() if every_branch else ledger.branch():
         turn = turn_of.get(entry.parent)
         match entry:
-            case entries.Said(message=UserMessage(origin="user")):
+            case entries.MessageEntry(message=UserMessage(origin="user")):
                 following.setdefault(turn, []).append(entry.id)
                 prompts[turn := entry.id] = entry
-            case entries.Said(message=AssistantMessage(text=answer)) if turn and answer:
+            case entries.MessageEntry(message=AssistantMessage(text=answer)) if turn and answer:
                 answers[turn] = answer
         turn_of[entry.id] = turn
         can_end_turn = isinstance(entry, entries.TurnClosed | entries.ToolReturned)

@@ -9,7 +9,7 @@ from quire.receipts.index import read_receipt, receipt_path
 from quire.settings.paths import Paths
 
 
-def past_run(paths: Paths, run: str) -> WorkerRun | None:
+def load_past_run(paths: Paths, run: str) -> WorkerRun | None:
     """Return a run that has ended, or None if it has no readable receipt of a worker."""
     try:
         receipt, signed = read_receipt(receipt_path(paths, run))

@@ -45,7 +45,7 @@ def acp(
         try:
             await AcpServer(options, permission_timeout and permission_timeout / 1000).serve()
         except asyncio.CancelledError:
-            return signals.status(None)
+            return signals.exit_status(None)
         return 0
 
     os.chdir(cwd or ".")

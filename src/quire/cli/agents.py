@@ -1,15 +1,14 @@
 """`quire agents`, and the hidden `quire worker`."""
 
 import sys
-from pathlib import Path
 
 import click
 
-from quire.cli.loading import loading
-from quire.cli.output import complain, is_pipe, json_option, show, show_json
+from quire.cli.environment import env
+from quire.cli.gc_pause import pause_gc
+from quire.cli.output import is_pipe, json_option, show, show_error, show_json
 from quire.core.errors import UsageError
-from quire.core.text import table
-from quire.settings.paths import Paths
+from quire.core.text import format_table
 
 
 @click.command()
@@ -26,15 +25,15 @@ def agents(everything: bool, as_json: bool) -> None:
     from quire.session.toolset import tool_capabilities
     from quire.settings.layers import load_configuration
 
-    paths = Paths.from_environment()
-    root = Path.cwd()
+    paths = env.paths
+    root = env.root
     delegates = load_configuration(paths, root).settings.delegation.agents
-    recipes = Recipes(paths, root, tool_capabilities(complain), complain, delegates)
+    recipes = Recipes(paths, root, tool_capabilities(show_error), show_error, delegates)
     listed = [each for each in recipes.all if everything or each.is_for_users]
     if as_json:
         return show_json({"agents": listed})
     rows = [[each.id, each.source, each.capability_class, each.description] for each in listed]
-    return show(table([["AGENT", "FROM", "CLASS", "DESCRIPTION"], *rows]))
+    return show(format_table([["AGENT", "FROM", "CLASS", "DESCRIPTION"], *rows]))
 
 
 @click.command(hidden=True)
@@ -46,10 +45,10 @@ def worker(ctx: click.Context) -> None:
     Example:
       quire run --agent coder "Fix the build"
     """
-    with loading():
+    with pause_gc():
         import asyncio
 
-        from quire.worker.serving import serve
+        from quire.worker.main import serve
 
     if not is_pipe(sys.stdin):
         raise UsageError('Quire starts this itself. Use: quire run --agent coder "task"')

@@ -6,13 +6,13 @@ import click
 
 from quire.cli.completion import complete_target
 from quire.cli.environment import env
-from quire.cli.output import complain, json_option, show, show_json
+from quire.cli.output import json_option, show, show_error, show_json
 from quire.core.errors import UsageError
-from quire.core.text import KB, table
-from quire.models.keys import find_key, key_place, why_keyless
+from quire.core.text import KB, format_table
+from quire.models.keys import explain_missing_key, find_key, key_storage_name
 from quire.models.route import ModelChoice, choose_target
 from quire.models.runtimes import RUNTIMES
-from quire.settings.credentials import amend_keys, stored_keys
+from quire.settings.credentials import load_keys, update_keys
 from quire.settings.schema import Target
 
 _MAX_KEY_LENGTH = 16 * KB
@@ -50,10 +50,12 @@ def list_(as_json: bool) -> None:
     }
     known = (target for target in targets.values() if target.runtime.lower() in RUNTIMES)
     sources = {target.id: (key := find_key(target, paths)) and key.source for target in known}
-    sources |= {name: "stored, for no target" for name in stored_keys(paths) if name not in sources}
+    sources |= {name: "stored, for no target" for name in load_keys(paths) if name not in sources}
     if as_json:
         return show_json({"keys": [{"target": name, "source": s} for name, s in sources.items()]})
-    return show(table([["TARGET", "KEY"], *([name, s or "none"] for name, s in sources.items())]))
+    return show(
+        format_table([["TARGET", "KEY"], *([name, s or "none"] for name, s in sources.items())])
+    )
 
 
 @auth.command()
@@ -67,7 +69,7 @@ def status(name: str | None) -> None:
     """
     target = _choose_target(name)
     key = find_key(target, env.paths)
-    show(f"{target.id}: {key.source if key else why_keyless(target)}")
+    show(f"{target.id}: {key.source if key else explain_missing_key(target)}")
     env.exit(0 if key else 1)
 
 
@@ -92,15 +94,15 @@ def login(name: str | None, api_key: str | None) -> None:
             "utf-8-sig", errors="replace"
         )
     key = str(api_key).strip()
-    place = key_place(target)
+    place = key_storage_name(target)
     if not (key and key.isascii() and key.isprintable() and len(key) <= _MAX_KEY_LENGTH):
         raise UsageError(
             "That is not a key: it is empty, too long, or not plain ASCII. Copy it again."
         )
-    amend_keys(paths, lambda keys: keys.update({place: key}))
+    update_keys(paths, lambda keys: keys.update({place: key}))
     show(f"Stored the key for `{target.id}` in {paths.credentials}.")
     if (used := find_key(target, paths)) and used.value != key:
-        complain(f"{used.source} is set too, and comes first.")
+        show_error(f"{used.source} is set too, and comes first.")
 
 
 @auth.command()
@@ -113,11 +115,11 @@ def logout(name: str | None) -> None:
       quire auth logout lab
     """
     paths = env.paths
-    if name is None or name not in stored_keys(paths):
+    if name is None or name not in load_keys(paths):
         name = (target := _choose_target(name)).auth.api_key_ref or target.id
-    if name not in stored_keys(paths):
+    if name not in load_keys(paths):
         return show(f"No key is stored for `{name}`.")
-    amend_keys(paths, lambda keys: keys.pop(name, None))
+    update_keys(paths, lambda keys: keys.pop(name, None))
     return show(f"Removed the key for `{name}`.")
 
 

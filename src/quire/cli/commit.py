@@ -5,11 +5,11 @@ from typing import BinaryIO
 import click
 
 from quire.cli.environment import env
-from quire.cli.output import complain_of, json_option, show, show_json
+from quire.cli.output import json_option, show, show_errors, show_json
 from quire.core.errors import UsageError
 from quire.core.process import Runner
 from quire.core.text import MB
-from quire.receipts.commits.committer import Committed, Committer
+from quire.receipts.commits.committer import CommitResult, Committer
 from quire.receipts.commits.repository import Repository
 
 
@@ -39,14 +39,14 @@ def commit(
     if len(message) > MB:
         raise UsageError("The message is over 1 MB. Check that -F names the right file.")
 
-    async def make_commit(runner: Runner) -> Committed:
-        repository = await Repository.around(runner, env.root)
+    async def make_commit(runner: Runner) -> CommitResult:
+        repository = await Repository.containing(runner, env.root)
         attribution = env.load_settings(show_warnings=True).attribution
         committer = Committer(env.paths, repository, attribution)
         return await committer.commit(message, everything=everything, note=note)
 
     done = env.run_with_processes(make_commit)
-    complain_of(done.warnings)
+    show_errors(done.warnings)
     if as_json:
         made = done.commit
         about = {"commit": made.id, "tree": made.tree, "trailers": made.trailers}

@@ -29,9 +29,9 @@ def completion(ctx: click.Context, shell: str) -> None:
 def complete_target(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     """Offer the configured targets, then the runtimes that can be named without settings."""
     from quire.cli.environment import env
-    from quire.models.runtimes import IMPLIED
+    from quire.models.runtimes import IMPLICIT_TARGETS
 
-    names = list(IMPLIED)
+    names = list(IMPLICIT_TARGETS)
     with suppress(QuireError, OSError):  # an error would land in the line being typed
         names[:0] = [target.id for target in env.load_settings().targets]
     return [name for name in dict.fromkeys(names) if name.startswith(start)]

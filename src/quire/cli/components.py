@@ -7,15 +7,15 @@ import msgspec
 
 from quire.cli.environment import env
 from quire.cli.options import EXISTING_FILE, OUTPUT_FILE
-from quire.cli.output import complain_of, json_option, show, show_json
+from quire.cli.output import json_option, show, show_errors, show_json
 from quire.core.records import now, to_json
-from quire.core.text import counted, table
+from quire.core.text import format_count, format_table
 from quire.evals import manifests
 from quire.evals.components import (
     FORMAT_VERSION,
     ComponentSnapshot,
     changes_between,
-    components_of,
+    list_components,
     read_snapshot,
 )
 from quire.workspace.git import head_commit
@@ -42,7 +42,7 @@ def list_(as_json: bool) -> None:
     """
     found = _take_snapshot()
     rows = [[each.content_hash[:12], each.id] for each in found.components]
-    return show_json(found) if as_json else show(table(rows))
+    return show_json(found) if as_json else show(format_table(rows))
 
 
 @components.command()
@@ -56,7 +56,7 @@ def snapshot(out: Path) -> None:
     """
     found = _take_snapshot()
     out.write_bytes(to_json(found) + b"\n")
-    show(f"Wrote {counted(len(found.components), 'component')} to {out}.")
+    show(f"Wrote {format_count(len(found.components), 'component')} to {out}.")
 
 
 @components.command()
@@ -131,18 +131,18 @@ def summarize(file: Path) -> None:
     """
     found = _read_valid_manifest(file)
     show(f"{found.iteration_id} on {found.base_git_sha[:12] or 'no commit'}")
-    show(table(manifests.summary_rows(found)))
+    show(format_table(manifests.summary_rows(found)))
 
 
 def _take_snapshot() -> ComponentSnapshot:
-    return ComponentSnapshot(FORMAT_VERSION, now(), components_of(env.paths, env.root))
+    return ComponentSnapshot(FORMAT_VERSION, now(), list_components(env.paths, env.root))
 
 
 def _read_valid_manifest(file: Path) -> manifests.ChangeManifest:
     """Read a manifest. If it has faults, print them and exit with 1."""
     found = manifests.read_manifest(file)
     known = {each.id for each in _take_snapshot().components}
-    if faults := list(manifests.faults_in(found, env.paths, known)):
-        complain_of(faults)
+    if faults := list(manifests.manifest_faults(found, env.paths, known)):
+        show_errors(faults)
         env.exit(1)
     return found

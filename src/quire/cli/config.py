@@ -5,7 +5,7 @@ import click
 from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.core.records import to_json
-from quire.core.text import table
+from quire.core.text import format_table
 from quire.settings.report import effective_values
 
 
@@ -27,4 +27,4 @@ def config(as_json: bool) -> None:
         [v.key, to_json(v.value).decode(), v.origin + ("" if v.used else " (no effect)")]
         for v in values
     ]
-    return show(table(rows))
+    return show(format_table(rows))

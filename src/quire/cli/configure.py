@@ -8,9 +8,9 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.options import combine_options
-from quire.cli.output import complain, has_terminal, show
+from quire.cli.output import has_terminal, show, show_error
 from quire.core.errors import UsageError
-from quire.core.text import table
+from quire.core.text import format_table
 from quire.models.runtimes import RUNTIMES
 
 _SETTING_OF_FLAG = {
@@ -76,7 +76,7 @@ def configure(listing: bool, interop: bool, **flags: Any) -> None:
     """
     if listing:
         rows = [[r.id, r.title, r.url or "", ", ".join(r.key_variables)] for r in RUNTIMES.values()]
-        show(table([["RUNTIME", "SERVER", "USUAL ADDRESS", "KEY"], *rows]))
+        show(format_table([["RUNTIME", "SERVER", "USUAL ADDRESS", "KEY"], *rows]))
     elif interop:
         _offer_delegates()
     elif any(value not in (None, False) for value in flags.values()):
@@ -93,8 +93,8 @@ def configure(listing: bool, interop: bool, **flags: Any) -> None:
 
 def add_target(flags: dict[str, Any]) -> None:
     """Save the target that the flags describe, and then probe it to warn of a mistake."""
-    from quire.admin.targets import describe, find_runtime, save_target, set_profile
-    from quire.settings.targets import usable_name
+    from quire.admin.targets import describe_targets, find_runtime, save_target, set_profile
+    from quire.settings.targets import validate_name
 
     paths = env.paths
     runtime = {"runtime": find_runtime(flags["runtime"]).id} if flags["runtime"] else {}
@@ -106,7 +106,7 @@ def add_target(flags: dict[str, Any]) -> None:
             "if the name is not in capitals, set the variable first."
         )
     if flags["agent_profile"]:
-        usable_name(flags["agent_profile"])
+        validate_name(flags["agent_profile"])
     values = runtime | {
         key: flags[flag] for flag, key in _SETTING_OF_FLAG.items() if flags[flag] is not None
     }
@@ -121,24 +121,26 @@ def add_target(flags: dict[str, Any]) -> None:
     show(f"Saved the target `{name}` in {paths.settings}.")
     configuration = env.load_configuration()
     saved = [target for target in configuration.settings.targets if target.id == name]
-    for row in asyncio.run(describe(configuration, saved, paths, probe=True)):
+    for row in asyncio.run(describe_targets(configuration, saved, paths, probe=True)):
         if row.fault:
-            complain(row.fault)
+            show_error(row.fault)
         elif not row.default_model and len(row.models) != 1:
-            complain(f"Choose its model with --model. `quire models --target {name}` lists them.")
+            show_error(f"Choose its model with --model. `quire models --target {name}` lists them.")
         else:
             show(f"`quire targets check {name}` tries it with a short real session.")
 
 
 def _offer_delegates() -> None:
     """List this machine's other agents and, only at a terminal, offer each as a delegate."""
-    from quire.extensions.interop import decide, detect
+    from quire.extensions.interop import detect_agents, record_decision
 
-    found = env.run_with_processes(lambda runner: detect(env.paths, env.root, runner))
-    show(table([[each.kind, each.state, each.version] for each in found]) or "None was found.")
+    found = env.run_with_processes(lambda runner: detect_agents(env.paths, env.root, runner))
+    show(
+        format_table([[each.kind, each.state, each.version] for each in found]) or "None was found."
+    )
     for agent in found:
-        if agent.is_on_offer and has_terminal():
-            decide(env.paths, agent, accepted=click.confirm(agent.question))
+        if agent.is_undecided and has_terminal():
+            record_decision(env.paths, agent, accepted=click.confirm(agent.question))
 
 
 def _is_variable_name(word: str) -> bool:

@@ -12,13 +12,13 @@ from quire.cli.output import confirm, json_option, show, show_json
 from quire.cli.replay import replay
 from quire.cli.session import open_ledger
 from quire.context.recall import recall as recalled
-from quire.context.report import ContextReport, PathRow, report, working_set_rows
+from quire.context.report import ContextReport, PathRow, context_report, working_set_rows
 from quire.context.working_set import WorkingSet
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Listener
 from quire.core.messages import UserMessage
-from quire.core.schema import MisfitError, checked
-from quire.core.text import counted, listed, table
+from quire.core.schema import SchemaError, convert_user_input
+from quire.core.text import format_count, format_list, format_table
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import WorkingSetSettings
 
@@ -65,16 +65,16 @@ def working_set(session: str | None, as_json: bool) -> None:
     Example:
       quire context working-set --session k3v9
     """
-    figures = report(open_ledger(session))
+    figures = context_report(open_ledger(session))
     if as_json:
         return show_json(figures)
     settings = env.load_settings()
     items = [[i.ref, f"{i.tokens:6}", i.evicted or "", i.what] for i in figures.items]
     paths = [[t.path, t.ref, t.action, _line_range(t)] for t in figures.paths]
     sections = [
-        table(_overview_rows(figures, settings.context.working_set)),
-        table([["REF", "TOKENS", "EVICTED", "MESSAGE"], *items]),
-        table([["PATH", "REF", "ACTION", "LINES"], *paths]) if paths else "",
+        format_table(_overview_rows(figures, settings.context.working_set)),
+        format_table([["REF", "TOKENS", "EVICTED", "MESSAGE"], *items]),
+        format_table([["PATH", "REF", "ACTION", "LINES"], *paths]) if paths else "",
     ]
     return show("\n\n".join(filter(None, sections)))
 
@@ -114,14 +114,14 @@ def init(**flags: Any) -> None:
     Example:
       quire context init --heuristic --adopt
     """
-    from quire.handbook.drafting import Adoption, drafted
+    from quire.handbook.drafting import Adoption, draft_handbook
 
     if sum(flags[name] for name in ("propose", "apply", "rewrite")) > 1:
         raise UsageError("Give only one of --propose, --apply and --rewrite.")
     adopt: Adoption = "global" if flags["also_global"] else "project" if flags["adopt"] else "none"
     route = None if flags["heuristic"] else _worker_route(flags)
     draft = _with_dispatcher(
-        lambda dispatcher: drafted(dispatcher, route, adopt, rewrite=flags["rewrite"])
+        lambda dispatcher: draft_handbook(dispatcher, route, adopt, rewrite=flags["rewrite"])
     )
     path = draft.path
     outcome = "written"
@@ -131,10 +131,10 @@ def init(**flags: Any) -> None:
         outcome = "previewed" if flags["preview"] else "unchanged"
     elif not flags["propose"] and (is_allowed or confirm(draft.diff, "Change it so?")):
         if flags["rewrite"] and draft.before:
-            note = f" What it had is in {draft.put_aside(env.root, draft.before, 'replaced')}."
+            note = f" What it had is in {draft.save_proposal(env.root, draft.before, 'replaced')}."
         draft.apply()
     else:
-        path = draft.put_aside(env.root, draft.after, "proposed")
+        path = draft.save_proposal(env.root, draft.after, "proposed")
         outcome = "proposed"
         note = (
             f" {draft.path.name} is as it was. --apply adds to it, and --rewrite --yes replaces it."
@@ -154,9 +154,9 @@ def refresh(ctx: click.Context, with_wiki: bool) -> None:
     Example:
       quire context refresh
     """
-    from quire.handbook.drafting import refreshed
+    from quire.handbook.drafting import refresh_handbook
 
-    show(_with_dispatcher(refreshed))
+    show(_with_dispatcher(refresh_handbook))
     if with_wiki:
         ctx.invoke(wiki, update=True)
 
@@ -172,15 +172,15 @@ def reset(everything: bool, dry_run: bool, yes: bool) -> None:
     Example:
       quire context reset --yes
     """
-    from quire.handbook.drafting import derived, remove
+    from quire.handbook.drafting import list_derived_files, remove_files
 
-    if not (found := derived(env.paths, env.root, with_handbook=everything)):
+    if not (found := list_derived_files(env.paths, env.root, with_handbook=everything)):
         return show("There is nothing to remove.")
     if dry_run:
         return show("\n".join(f"Would remove {path}" for path in found))
     if not (yes or confirm("\n".join(map(str, found)), "Remove these for good?")):
         raise UsageError("Nothing was removed. --yes removes without asking.")
-    remove(found)
+    remove_files(found)
     return show("\n".join(f"Removed {path}" for path in found))
 
 
@@ -193,12 +193,12 @@ def index(as_json: bool) -> None:
     Example:
       quire context index --json
     """
-    from quire.handbook.survey import index_of
-    from quire.project.index.lookups import IndexSummary, summary_of
+    from quire.handbook.drafting import open_index
+    from quire.project.index.lookups import IndexSummary, summarize_index
 
     async def summarise(dispatcher: "Dispatcher") -> IndexSummary:
-        async with index_of(dispatcher) as store:
-            return summary_of(store)
+        async with open_index(dispatcher) as store:
+            return summarize_index(store)
 
     found = _with_dispatcher(summarise)
     if as_json:
@@ -207,9 +207,12 @@ def index(as_json: bool) -> None:
     faults = [[path, why] for path, why in found.unparsed.items()]
     sections = [f"{found.files:,} files, {found.lines:,} lines, {found.symbols:,} definitions"]
     if rows:
-        sections.append(table(rows))
+        sections.append(format_table(rows))
     if faults:
-        sections += f"\nNot read, or read in part: {len(faults):,}", table(faults[:_MAX_UNPARSED])
+        sections += (
+            f"\nNot read, or read in part: {len(faults):,}",
+            format_table(faults[:_MAX_UNPARSED]),
+        )
         if len(faults) > _MAX_UNPARSED:
             sections.append("--json lists them all.")
     return show("\n".join(sections))
@@ -237,29 +240,31 @@ def wiki(update: bool, status: bool, depth: str | None, **flags: Any) -> None:
     pages = _with_dispatcher(
         lambda dispatcher: write_wiki(dispatcher, _worker_route(flags), depth, due)
     )
-    show(table([[page.state, page.page, page.fault or ""] for page in pages]))
+    show(format_table([[page.state, page.page, page.fault or ""] for page in pages]))
     if failed := sum(page.fault is not None for page in pages):
-        raise QuireError(f"{counted(failed, 'page')} could not be written. --update tries again.")
+        raise QuireError(
+            f"{format_count(failed, 'page')} could not be written. --update tries again."
+        )
 
 
 def _show_status() -> None:
-    from quire.handbook.files import stack_for
-    from quire.handbook.wiki import page_lines
+    from quire.handbook.files import load_handbooks
+    from quire.handbook.wiki import search_pages
 
     root = env.root
     rows = [
         ["handbook", f"{p.path} ({len(p.text):,} characters)"]
-        for p in stack_for(env.paths.config, root)
+        for p in load_handbooks(env.paths.config, root)
     ]
     rows = rows or [["handbook", "none; `quire context init` drafts one"]]
     rules = [path.name for path in (root / PROJECT_FOLDER / "rules").rglob("*.md")]
-    rows.append(["rules", listed(sorted(rules), 10) or "none"])
+    rows.append(["rules", format_list(sorted(rules), 10) or "none"])
     place = env.paths.index_of(root)
     rows.append(
         ["index", str(place) if place.exists() else "none yet; it is built at its first use"]
     )
-    rows.append(["wiki", counted(len(page_lines(root, "")), "page")])
-    show(table(rows))
+    rows.append(["wiki", format_count(len(search_pages(root, "")), "page")])
+    show(format_table(rows))
 
 
 def _overview_rows(figures: ContextReport, settings: WorkingSetSettings) -> list[list[str]]:
@@ -287,8 +292,8 @@ def _worker_route(flags: dict[str, Any]) -> "WorkerTask":
         "thinking_level": flags["thinking"],
     }
     try:
-        return checked(given, WorkerTask)
-    except MisfitError as error:
+        return convert_user_input(given, WorkerTask)
+    except SchemaError as error:
         raise UsageError(str(error)) from None
 
 

@@ -3,19 +3,18 @@
 import asyncio
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from quire.cli.environment import env
 from quire.cli.headless import SignalHandler
 from quire.cli.json_events import notice_fields, worker_fields
-from quire.cli.output import complain, show, show_json
+from quire.cli.output import show, show_error, show_json
 from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, WorkerChanged
 from quire.dispatch.reports import run_line
 from quire.dispatch.request import WorkerTask
 from quire.session.dispatching import open_dispatcher
 from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
 
 
 async def run_delegated(
@@ -23,8 +22,8 @@ async def run_delegated(
 ) -> int:
     """Run the worker, print its answer, and return the exit status."""
     signals = SignalHandler()
-    paths = Paths.from_environment()
-    root = Path.cwd()
+    paths = env.paths
+    root = env.root
     configuration = load_configuration(paths, root)
     if options["autonomy"]:
         configuration.override({"autonomy": options["autonomy"]}, "a flag")
@@ -39,9 +38,9 @@ async def run_delegated(
             paths, root, configuration.settings, options["api_key"], report
         ) as dispatcher:
             batch = dispatcher.start_for_user(worker_task)
-            await dispatcher.see_through(batch)
+            await dispatcher.wait_for_end(batch)
     except asyncio.CancelledError:
-        return signals.status(None)
+        return signals.exit_status(None)
     if not dispatcher.runs:
         raise QuireError(batch.record.conclusion)
     (run,) = dispatcher.runs
@@ -54,7 +53,7 @@ async def run_delegated(
 
 def _report(json_events: str | None, event: Event) -> None:
     if isinstance(event, Notice):
-        complain(event.text)
+        show_error(event.text)
         if json_events:
             show_json({"type": "notice", **notice_fields(event)})
     elif isinstance(event, WorkerChanged):
@@ -62,4 +61,4 @@ def _report(json_events: str | None, event: Event) -> None:
         if json_events == "full" or (json_events and end):
             show_json({"type": "worker", **worker_fields(event.run)})
         elif end:
-            complain("\n".join(filter(None, (run_line(event.run), end.detail))))
+            show_error("\n".join(filter(None, (run_line(event.run), end.detail))))

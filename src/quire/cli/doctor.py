@@ -1,14 +1,13 @@
 """`quire doctor`."""
 
 import asyncio
-from pathlib import Path
 
 import click
 
 from quire.admin.doctor import DoctorFinding, diagnose, fix_installation
+from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
-from quire.core.text import table
-from quire.settings.paths import Paths
+from quire.core.text import format_table
 
 
 @click.command()
@@ -24,15 +23,15 @@ def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
     Example:
       quire doctor
     """
-    fixed = fix_installation(Paths.from_environment()) if fix else []
+    fixed = fix_installation(env.paths) if fix else []
     findings = [*(DoctorFinding("fixed", "ok", text) for text in fixed), *asyncio.run(_findings())]
     healthy = all(finding.level != "error" for finding in findings)
     if as_json:
         show_json({"ok": healthy, "findings": findings})
     else:
-        show(table([[each.level, each.subject, each.text] for each in findings]))
+        show(format_table([[each.level, each.subject, each.text] for each in findings]))
     ctx.exit(0 if healthy else 1)
 
 
 async def _findings() -> list[DoctorFinding]:
-    return [finding async for finding in diagnose(Paths.from_environment(), Path.cwd())]
+    return [finding async for finding in diagnose(env.paths, env.root)]

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import click
 
-from quire.cli.output import complain, complain_of
+from quire.cli.output import show_error, show_errors
 from quire.settings.paths import Paths
 
 if TYPE_CHECKING:
     from quire.cli.progress import ProgressReport
     from quire.core.process import Runner
-    from quire.extensions.places import ResourceFolders
+    from quire.extensions.resources import ResourceFolders
     from quire.ledger.store import SessionStore
     from quire.settings.layers import Configuration
     from quire.settings.schema import Settings
@@ -55,7 +55,7 @@ class CommandEnvironment:
 
         configuration = load_configuration(self.paths, self.root)
         if show_warnings:
-            complain_of(configuration.warnings)
+            show_errors(configuration.warnings)
         return configuration
 
     def load_settings(self, *, show_warnings: bool = False) -> "Settings":
@@ -63,9 +63,9 @@ class CommandEnvironment:
 
     def resource_folders(self) -> "ResourceFolders":
         """Return the folders in which a session here would look for skills and MCP servers."""
-        from quire.extensions.places import ResourceFolders
+        from quire.extensions.resources import ResourceFolders
 
-        return ResourceFolders(self.paths, self.root, self.load_settings(), complain)
+        return ResourceFolders(self.paths, self.root, self.load_settings(), show_error)
 
     def run_with_processes(self, work: "Callable[[Runner], Awaitable[_T]]") -> _T:
         """Run `work` in a new event loop, with a runner of child processes that ends with it."""
@@ -92,7 +92,7 @@ class CommandEnvironment:
         try:
             yield progress
         finally:
-            progress.redraw("")
+            progress.set_status("")
 
 
 env = CommandEnvironment()

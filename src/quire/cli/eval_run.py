@@ -6,11 +6,11 @@ from contextlib import aclosing, suppress
 from quire.cli.environment import env
 from quire.cli.headless import SignalHandler
 from quire.cli.progress import ProgressReport
-from quire.core.text import counted
+from quire.core.text import format_count
 from quire.evals.artifact import EvalArtifact, ItemResult
 from quire.evals.item import EvalEnvironment, EvalItem
-from quire.evals.planning import jobs_for, readied
-from quire.evals.reports import outcome_of
+from quire.evals.planning import default_jobs, preflight
+from quire.evals.reports import outcome_label
 from quire.evals.running import Evaluation
 from quire.evals.suite import Suite
 from quire.workspace.processes import Processes
@@ -34,21 +34,27 @@ def run_suite(
                     running.remove(item.task.id)
                 # Half of a trial's runs are meant to fail, so they get a neutral mark.
                 mark = "·" if suite.is_trial else "✓" if result.passed else "✗"
-                status.line(f"{done} {mark} {result.name} on {result.target}: {outcome_of(result)}")
-            status.redraw(f"{done} {' · '.join(running)}")
+                status.print_line(
+                    f"{done} {mark} {result.name} on {result.target}: {outcome_label(result)}"
+                )
+            status.set_status(f"{done} {' · '.join(running)}")
 
         try:
             async with aclosing(Processes(env.root)) as runner:
                 evaluation = Evaluation(
-                    suite, environment, await readied(suite, environment, runner), resume=resume
+                    suite, environment, await preflight(suite, environment, runner), resume=resume
                 )
             left = len(evaluation.items) - len(evaluation.results)
-            width = jobs or jobs_for(suite, environment.settings)
-            status.line(f"{evaluation.id}: {counted(left, 'run')} to do, {width} at a time")
-            return await evaluation.complete(width, report)
+            width = jobs or default_jobs(suite, environment.settings)
+            status.print_line(
+                f"{evaluation.id}: {format_count(left, 'run')} to do, {width} at a time"
+            )
+            return await evaluation.run(width, report)
         except asyncio.CancelledError:
-            status.line("quire: It was stopped. With --resume, `quire eval run` goes on from here.")
-            env.exit(signals.status(None))
+            status.print_line(
+                "quire: It was stopped. With --resume, `quire eval run` goes on from here."
+            )
+            env.exit(signals.exit_status(None))
 
     with env.show_progress() as status:
         return asyncio.run(run(status))

@@ -10,8 +10,8 @@ import click
 from quire.cli.completion import complete_target
 from quire.cli.environment import env
 from quire.cli.options import EXISTING_FILE
-from quire.cli.output import complain, json_option, show, show_json
-from quire.core.errors import UsageError, explain
+from quire.cli.output import json_option, show, show_error, show_json
+from quire.core.errors import UsageError, describe_error
 
 _FORMATS = ("text", "json", "md", "junit", "swe-jsonl")
 _suite_option = click.option(
@@ -50,10 +50,10 @@ def validate(name: str | None, solutions: bool, jobs: int | None) -> None:
     suite = read_suite(name or "starter")
     if solutions:
         from quire.cli.eval_run import run_suite
-        from quire.evals.planning import faults_of_solutions, lab_for, trials_of_solutions
+        from quire.evals.planning import eval_environment, solution_faults, solution_trials
 
-        results = run_suite(trials_of_solutions(suite), lab_for(suite), jobs).results
-        if faults := faults_of_solutions(results):
+        results = run_suite(solution_trials(suite), eval_environment(suite), jobs).results
+        if faults := solution_faults(results):
             show("\n".join(faults))
             env.exit(1)
     show(f"valid suite: {suite.id}")
@@ -83,19 +83,19 @@ def run(name: str | None, task_file: Path | None, **flags: Any) -> None:
     from quire.cli.eval_run import run_suite
     from quire.core.records import to_json
     from quire.evals import planning, suite
-    from quire.evals.reports import FORMS
+    from quire.evals.reports import REPORT_FORMATS
 
     if name and task_file:
         raise UsageError("Give --suite or --task-file, not both.")
     full_suite = (
         suite.read_task_file(task_file) if task_file else suite.read_suite(name or "starter")
     )
-    environment = planning.lab_for(full_suite, _parse_entry(flags["entry"] or ""))
-    chosen = planning.narrowed(full_suite, flags["only"], flags["repeat"])
-    chosen = planning.aimed(chosen, environment.settings, flags["target"], flags["model"])
+    environment = planning.eval_environment(full_suite, _parse_entry(flags["entry"] or ""))
+    chosen = planning.select_tasks(full_suite, flags["only"], flags["repeat"])
+    chosen = planning.resolve_targets(chosen, environment.settings, flags["target"], flags["model"])
     out = flags["out"] and _require_writable(Path(flags["out"]))
     artifact = run_suite(chosen, environment, flags["jobs"], resume=flags["resume"])
-    show(FORMS["text"](artifact))
+    show(REPORT_FORMATS["text"](artifact))
     if out:
         (out / f"{artifact.eval_id}.json" if out.is_dir() else out).write_bytes(to_json(artifact))
     env.exit(bool(artifact.summary.failed or artifact.breaches))
@@ -112,12 +112,12 @@ def report(name: str, form: str) -> None:
       quire eval report --format junit > results.xml
     """
     from quire.evals.artifact import read_artifact
-    from quire.evals.reports import FORMS
+    from quire.evals.reports import REPORT_FORMATS
 
     artifact = read_artifact(env.paths, name)
     if form == "swe-jsonl" and len({r.task_id for r in artifact.results}) < len(artifact.results):
-        complain("SWE-bench keeps one row for each task. Run with one target and --repeat 1.")
-    show(FORMS[form](artifact))
+        show_error("SWE-bench keeps one row for each task. Run with one target and --repeat 1.")
+    show(REPORT_FORMATS[form](artifact))
 
 
 @eval_.command()
@@ -156,7 +156,7 @@ def gate(candidate: str, baseline: str, thresholds: Path | None) -> None:
     limits = suite.read_thresholds(thresholds).fail if thresholds else []
     old, new = (artifact.read_artifact(env.paths, n) for n in (baseline, candidate))
     found = comparing.compare(old, new)
-    breaches = dict.fromkeys([*new.breaches, *artifact.breaches(new.results, limits)])
+    breaches = dict.fromkeys([*new.breaches, *artifact.threshold_breaches(new.results, limits)])
     faults = [*found.regressions, *(f"Threshold failed: {each}." for each in breaches)]
     verdict = f"gate: {'fail' if faults else 'pass'}"
     show("\n".join([reports.comparison_text(found), *faults, verdict]))
@@ -179,5 +179,5 @@ def _require_writable(out: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UsageError(f"--out cannot be written: {explain(error)}.") from None
+        raise UsageError(f"--out cannot be written: {describe_error(error)}.") from None
     return out

@@ -6,16 +6,16 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.output import (
-    complain,
-    complain_of,
     json_option,
     local_time,
     show,
+    show_error,
+    show_errors,
     show_json,
     show_table,
 )
 from quire.core.errors import QuireError, UsageError
-from quire.core.text import counted, dollars, table
+from quire.core.text import format_count, format_dollars, format_table
 from quire.receipts.archive import RunArchive, receipts_of_session
 from quire.reports.bundles import build_bundle, bundle_folders, find_bundle, read_bundle
 
@@ -49,7 +49,7 @@ def build(run: str | None, session: str | None, as_json: bool) -> None:
     else:
         path = runs.newest(env.root) if run is None else runs.find(run)
         folder = build_bundle(runs, "run", path.stem, [path])
-    complain_of(runs.faults)
+    show_errors(runs.faults)
     env.exit(not _show_bundle(folder, as_json))
 
 
@@ -67,7 +67,7 @@ def list_(as_json: bool) -> None:
         try:
             found.append(read_bundle(folder)[0])
         except QuireError as error:
-            complain(str(error))
+            show_error(str(error))
     found.sort(key=lambda each: each.generated_at, reverse=True)
     if as_json:
         return show_json({"bundles": found})
@@ -99,7 +99,7 @@ def _show_bundle(folder: Path, as_json: bool) -> bool:
     if as_json:
         show_json({"folder": str(folder), "overview": overview, "findings": findings})
     else:
-        work = f"{counted(totals.runs, 'run')}, {counted(totals.tool_calls, 'call')}"
-        show(f"{folder}\n{work}, {totals.tokens:,} tokens, cost {dollars(totals.cost_usd)}")
-        show(table([[f.severity, f.tag, f.run_id, f.message] for f in findings]))
+        work = f"{format_count(totals.runs, 'run')}, {format_count(totals.tool_calls, 'call')}"
+        show(f"{folder}\n{work}, {totals.tokens:,} tokens, cost {format_dollars(totals.cost_usd)}")
+        show(format_table([[f.severity, f.tag, f.run_id, f.message] for f in findings]))
     return overview.intact

@@ -7,9 +7,9 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.options import scope_option, trust_advice
-from quire.cli.output import complain, json_option, show, show_json
+from quire.cli.output import json_option, show, show_error, show_json
 from quire.core.errors import UsageError
-from quire.core.text import did_you_mean, table
+from quire.core.text import did_you_mean, format_table
 from quire.extensions import packages
 from quire.extensions.packages import Extension, ExtensionManifest, Scope
 from quire.settings.trust import is_trusted
@@ -40,11 +40,11 @@ def discover(path: Path, as_json: bool) -> None:
       quire extensions discover ~/src
     """
     rows = []
-    for folder in packages.extensions_under(path):
+    for folder in packages.find_extensions(path):
         try:
             rows.append(_extension_row(packages.read_manifest(folder), folder, "valid"))
         except UsageError as error:
-            complain(str(error))
+            show_error(str(error))
     _show_extensions(rows, as_json)
 
 
@@ -80,7 +80,7 @@ def install(path: Path, scope: Scope, force: bool, as_json: bool) -> None:
     Example:
       quire extensions install ../lab-tools --project
     """
-    home = packages.home_of(env.paths, env.root, scope)
+    home = packages.scope_folder(env.paths, env.root, scope)
     _show_change(packages.install(path, home, force=force), "installed", scope, as_json)
 
 
@@ -108,7 +108,7 @@ _add_state_command("remove", "Delete Quire's copy of an extension.")
 
 
 def _list_installed(scope: Scope | None) -> list[Extension]:
-    every = packages.installed(env.paths, env.root, complain)
+    every = packages.list_installed(env.paths, env.root, show_error)
     return [each for each in every if scope in (None, each.scope)]
 
 
@@ -125,7 +125,7 @@ def _extension_row(manifest: ExtensionManifest, folder: Path, state: str) -> dic
 def _show_extensions(rows: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         return show_json({"extensions": rows})
-    return show(table([list(row.values()) for row in rows]) if rows else "There are none.")
+    return show(format_table([list(row.values()) for row in rows]) if rows else "There are none.")
 
 
 def _show_change(folder: Path, state: str, scope: Scope, as_json: bool) -> None:

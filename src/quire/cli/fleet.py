@@ -1,15 +1,14 @@
 """`quire fleet`."""
 
 import asyncio
-from pathlib import Path
 from typing import Any
 
 import click
 
-from quire.cli.output import complain, complain_of, json_option, show, show_json
+from quire.cli.environment import env
+from quire.cli.output import json_option, show, show_error, show_errors, show_json
 from quire.core.errors import UsageError
-from quire.core.text import table
-from quire.settings.paths import Paths
+from quire.core.text import format_table
 
 
 @click.group()
@@ -37,12 +36,12 @@ def list_(as_json: bool) -> None:
     from quire.workflows.contract import FOLDER, contract_files, read_contract
     from quire.workflows.prepared import PreparedWorkflow, ProjectSetupError
 
-    paths = Paths.from_environment()
-    root = Path.cwd()
+    paths = env.paths
+    root = env.root
     rows = []
     settings = load_configuration(paths, root).settings
     recipes = Recipes(
-        paths, root, tool_capabilities(complain), complain, settings.delegation.agents
+        paths, root, tool_capabilities(show_error), show_error, settings.delegation.agents
     )
     for name, path in contract_files(root).items():
         try:
@@ -57,7 +56,9 @@ def list_(as_json: bool) -> None:
         rows.append({"name": name, "source": source, "state": state, "detail": detail})
     if as_json:
         return show_json({"fleets": rows})
-    return show(table([["FLEET", "FROM", "STATE", "STEPS"], *([*row.values()] for row in rows)]))
+    return show(
+        format_table([["FLEET", "FROM", "STATE", "STEPS"], *([*row.values()] for row in rows)])
+    )
 
 
 @fleet.command()
@@ -103,12 +104,12 @@ def status(as_json: bool) -> None:
     from quire.settings.layers import load_configuration
     from quire.workflows.status import fleet_status, status_rows
 
-    paths = Paths.from_environment()
-    root = Path.cwd()
+    paths = env.paths
+    root = env.root
     configuration = load_configuration(paths, root)
-    complain_of(configuration.warnings)
+    show_errors(configuration.warnings)
     found = fleet_status(paths, configuration.settings, NodePool(paths, root))
-    return show_json(found) if as_json else show(table(status_rows(found)))
+    return show_json(found) if as_json else show(format_table(status_rows(found)))
 
 
 @fleet.command()
@@ -136,8 +137,8 @@ def resume(as_json: bool) -> None:
 
 
 def _set_draining(draining: bool, as_json: bool, words: str) -> None:
-    from quire.dispatch.admission import set_draining
+    from quire.dispatch.slots import set_draining
     from quire.workflows.status import admission_state
 
-    slot_table = set_draining(Paths.from_environment(), draining=draining)
+    slot_table = set_draining(env.paths, draining=draining)
     return show_json({"admission": admission_state(slot_table)}) if as_json else show(words)

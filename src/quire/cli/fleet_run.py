@@ -3,17 +3,17 @@
 import asyncio
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec import to_builtins
 
+from quire.cli.environment import env
 from quire.cli.headless import SignalHandler
-from quire.cli.output import complain, complain_of, show, show_json
+from quire.cli.output import show, show_error, show_errors, show_json
 from quire.cli.progress import ProgressReport
 from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, WorkerChanged
-from quire.core.text import counted, dollars, listed, one_line, table
+from quire.core.text import format_count, format_dollars, format_list, format_table, one_line
 from quire.dispatch.reports import run_line
 from quire.receipts.index import read_receipt, receipt_path
 from quire.receipts.receipt import RunReceipt
@@ -37,16 +37,16 @@ _LOOP_ENDS = {
 async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[str, Any]) -> int:
     """Run, resume or show a contract, and return the exit status."""
     signals = SignalHandler()
-    paths = Paths.from_environment()
-    root = Path.cwd()
+    paths = env.paths
+    root = env.root
     configuration = load_configuration(paths, root)
     if options["autonomy"]:
         configuration.override({"autonomy": options["autonomy"]}, "a flag")
-    complain_of(configuration.warnings)
+    show_errors(configuration.warnings)
     contract = find_contract(root, name)
     printer = _RunPrinter(paths, signals, options["as_json"])
     if unknown := variables.keys() - contract.variables:
-        complain(f"{contract.path} has no use for --var {min(unknown)}.")
+        show_error(f"{contract.path} has no use for --var {min(unknown)}.")
     resumed, earlier = (
         log.find_resumable_run(paths, root, contract.name) if options["resume"] else (None, {})
     )
@@ -54,7 +54,7 @@ async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[st
     key = options["api_key"]
     async with open_dispatcher(paths, root, settings, key, printer.on_event) as dispatcher:
         prepared = PreparedWorkflow(paths, root, contract, dispatcher.recipes(), settings)
-        run = FleetRun(dispatcher.host, prepared, {**earlier, **variables}, resumed)
+        run = FleetRun(dispatcher.context, prepared, {**earlier, **variables}, resumed)
         if options["dry_run"]:
             _show_plan(contract, run, options["as_json"])
             return 0
@@ -62,16 +62,16 @@ async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[st
         plan = (
             f"plan={run.plan.digest[:12]} steps={len(run.plan.steps)} loops={len(contract.loops)}"
         )
-        printer.status.line(f"fleet {contract.name}: root={run.id} {plan}")
+        printer.status.print_line(f"fleet {contract.name}: root={run.id} {plan}")
         summary = await _run_to_end(run, printer)
     if summary:
         printer.emit({"type": "summary", **to_builtins(summary)}, _summary_text(summary))
     if printer.has_begun and not (summary and summary.succeeded):
         level = f" --autonomy {options['autonomy']}" if options["autonomy"] else ""
         if summary and summary.needs_decision:
-            complain("No repairs are left, so mend what the check names yourself.")
-        complain(f"To go on from here: quire fleet run {contract.name}{level} --resume")
-    return signals.signalled or (int(not summary.succeeded) if summary else 2)
+            show_error("No repairs are left, so mend what the check names yourself.")
+        show_error(f"To go on from here: quire fleet run {contract.name}{level} --resume")
+    return signals.signal_status or (int(not summary.succeeded) if summary else 2)
 
 
 async def _run_to_end(run: FleetRun, printer: "_RunPrinter") -> WorkflowSummary | None:
@@ -83,7 +83,7 @@ async def _run_to_end(run: FleetRun, printer: "_RunPrinter") -> WorkflowSummary 
     try:
         return await task
     except QuireError as error:
-        printer.status.line(f"quire: The run cannot go on: {error}")
+        printer.status.print_line(f"quire: The run cannot go on: {error}")
         return None
 
 
@@ -110,9 +110,9 @@ class _RunPrinter:
                 receipt, _ = read_receipt(receipt_path(self._paths, run.id))
                 self.emit({"type": "receipt", **to_builtins(receipt)}, None)
                 if receipt.safety.blocked:
-                    self.status.line(f"  {step}: {_refusals(receipt)}")
+                    self.status.print_line(f"  {step}: {_refusals(receipt)}")
             if self._states.get(run.id) != run.state and run.state != "succeeded":
-                self.status.line(f"  {step}: {run_line(run)}")
+                self.status.print_line(f"  {step}: {run_line(run)}")
             self._states[run.id] = run.state
             self._activity[step] = " ".join((step, *run.tools[-1:], f"({run.state})"))
             self._redraw()
@@ -122,7 +122,9 @@ class _RunPrinter:
         match update:
             case WorkflowTask():
                 self._activity[update.id] = update.id
-                self.status.line(f"… {update.id}: {one_line(self.descriptions[update.id], 200)}")
+                self.status.print_line(
+                    f"… {update.id}: {one_line(self.descriptions[update.id], 200)}"
+                )
             case CodeRecord():
                 self.emit({"type": "code_step", "codeStep": update}, None)
             case log.TaskEnded():
@@ -135,28 +137,28 @@ class _RunPrinter:
         self._redraw()
 
     def emit(self, value: object, text: str | None) -> None:
-        self.status.redraw("")
+        self.status.set_status("")
         try:
             if self._as_json and value is not None:
                 show_json(value)
             elif text:
-                self.status.line(text) if self._as_json else show(text)
+                self.status.print_line(text) if self._as_json else show(text)
         except BrokenPipeError:
-            self._signals.lose_output()
+            self._signals.stop_on_closed_output()
 
     def _redraw(self) -> None:
-        self.status.redraw(" · ".join(self._activity.values()))
+        self.status.set_status(" · ".join(self._activity.values()))
 
 
 def _refusals(run: RunReceipt) -> str:
     """Describe a run's refused calls. Nobody is asked, so it may succeed with work undone."""
-    calls = listed([f"`{one_line(call, 60)}`" for call in run.safety.blocked], 3)
-    changed = counted(run.tree.changed_count, "file")
+    calls = format_list([f"`{one_line(call, 60)}`" for call in run.safety.blocked], 3)
+    changed = format_count(run.tree.changed_count, "file")
     return f"refused {calls}; {changed} changed, at autonomy {run.safety.autonomy}"
 
 
 def _show_plan(contract: FleetContract, run: FleetRun, as_json: bool) -> None:
-    terms = contract.terms
+    terms = contract.header
     descriptions = run.descriptions
     tasks = [task for wave in run.plan.waves.values() for task in wave]
     if as_json:
@@ -171,18 +173,22 @@ def _show_plan(contract: FleetContract, run: FleetRun, as_json: bool) -> None:
         [str(t.wave), t.id, " ".join(t.work.writes) or t.work.scope, descriptions[t.id]]
         for t in tasks
     ]
-    facts = [f"{counted(run.plan.width, 'step')} at a time", f"on a failure {terms.on_failure}"]
+    facts = [
+        f"{format_count(run.plan.width, 'step')} at a time",
+        f"on a failure {terms.on_failure}",
+    ]
     if terms.budget_usd:
-        facts.append(f"at most {dollars(terms.budget_usd)}")
-    return show(f"{table([['WAVE', 'STEP', 'WRITES', 'RUNS'], *rows])}\n{', '.join(facts)}")
+        facts.append(f"at most {format_dollars(terms.budget_usd)}")
+    return show(f"{format_table([['WAVE', 'STEP', 'WRITES', 'RUNS'], *rows])}\n{', '.join(facts)}")
 
 
 def _summary_text(summary: WorkflowSummary) -> str:
     lines = [
-        f"loop {each.loop_id}: {_LOOP_ENDS[each.reason]} after {counted(each.attempts, 'check')}"
+        f"loop {each.loop_id}: {_LOOP_ENDS[each.reason]} after "
+        f"{format_count(each.attempts, 'check')}"
         for each in summary.loops
         if each.reason != "loop_not_reached"
     ]
-    cost = f", for {dollars(summary.cost_usd)}" if summary.cost_usd else ""
+    cost = f", for {format_dollars(summary.cost_usd)}" if summary.cost_usd else ""
     ending = "succeeded" if summary.succeeded else "did not succeed"
     return "\n".join([*lines, f"fleet {summary.fleet} {ending}{cost}"])

@@ -47,9 +47,9 @@ async def run_headless(
             if stream:
                 stream(event)
             if stream and isinstance(event, TurnEnded):
-                stream.close(event.outcome, signals.status(event.outcome))
+                stream.close(event.outcome, signals.exit_status(event.outcome))
         except OSError:  # the reader or the terminal has gone
-            signals.lose_output()
+            signals.stop_on_closed_output()
 
     try:
         with ExitStack() as stack:
@@ -57,14 +57,14 @@ async def run_headless(
             async with open_session(on_event=report, **options) as session:
                 if channel:
                     channel.follow(session)
-                task = session.services.plugin(SkillsPlugin).expanded(text) or text
+                task = session.services.plugin(SkillsPlugin).expand(text) or text
                 outcome = await session.run(task, files)
     except asyncio.CancelledError:
-        return signals.status(None)
+        return signals.exit_status(None)
     if outcome.text and not stream:
         show(outcome.text.strip())
     progress.show_verdict()
-    return signals.status(outcome)
+    return signals.exit_status(outcome)
 
 
 def _open_json_stream(which: str) -> "JsonEvents":
@@ -83,7 +83,7 @@ class SignalHandler:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
 
-    def lose_output(self) -> None:
+    def stop_on_closed_output(self) -> None:
         """Stop as for SIGPIPE, and discard whatever is still printed."""
         with Path(os.devnull).open("w") as devnull:
             for stream in (sys.stdout, sys.stderr):
@@ -91,13 +91,13 @@ class SignalHandler:
         self._stop(signal.SIGPIPE)
 
     @property
-    def signalled(self) -> int | None:
+    def signal_status(self) -> int | None:
         """The exit status for the signal, if one came."""
         return self._signal and 128 + self._signal
 
-    def status(self, outcome: Outcome | None) -> int:
+    def exit_status(self, outcome: Outcome | None) -> int:
         """Return the exit status: a signal's, or else 0 only if the turn completed."""
-        return self.signalled or int(not (outcome and outcome.status == "completed"))
+        return self.signal_status or int(not (outcome and outcome.status == "completed"))
 
     def _stop(self, number: int) -> None:
         if self._signal is None and self._task:

@@ -7,7 +7,7 @@ from msgspec import to_builtins
 
 from quire.cli.environment import env
 from quire.cli.output import confirm, json_option, show, show_json
-from quire.core.text import counted, table
+from quire.core.text import format_count, format_table
 from quire.settings.paths import PROJECT_FOLDER
 
 
@@ -34,14 +34,14 @@ def clio(yes: bool, dry_run: bool, as_json: bool) -> None:
     Example:
       quire import clio --yes
     """
-    from quire.admin.importing.clio import plan_clio_import
+    from quire.admin.imports import plan_clio_import
 
     plan = plan_clio_import(env.paths, env.root)
     items = [item for item, _ in plan]
     to_copy = [(item, copy) for item, copy in plan if item.fate == "copy"]
     if not as_json:
-        show(table([[each.fate, str(each.source), each.note] for each in items]))
-    count = counted(len(to_copy), "item")
+        show(format_table([[each.fate, str(each.source), each.note] for each in items]))
+    count = format_count(len(to_copy), "item")
     will_copy = (
         bool(to_copy) and not dry_run and (yes or (not as_json and confirm("", f"Copy {count}?")))
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quire.cli.loading import loading
+from quire.cli.gc_pause import pause_gc
 from quire.cli.options import session_options
 from quire.core.errors import UsageError
 
@@ -29,7 +29,7 @@ def run_setup() -> int:
 def _run_terminal(options: Mapping[str, Any], resume: str | bool | None, first_command: str) -> int:
     if os.environ.get("TERM", "dumb") in ("dumb", "unknown"):
         raise UsageError("This terminal cannot move its cursor. Set TERM, or see `quire --help`.")
-    with loading():
+    with pause_gc():
         from quire.tui.main import TerminalApp
 
     async def run() -> int:

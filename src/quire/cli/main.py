@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from quire.cli.completion import complete_session, complete_target
-from quire.cli.loading import loading
-from quire.cli.output import complain, has_terminal
-from quire.core.errors import QuireError, UsageError, explain
+from quire.cli.gc_pause import pause_gc
+from quire.cli.output import has_terminal, show_error
+from quire.core.errors import QuireError, UsageError, describe_error
 from quire.core.version import VERSION
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        with loading():
+        with pause_gc():
             module = import_module(f"quire.cli.{_COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_", None) or getattr(module, cmd_name)
         return command
@@ -196,17 +196,19 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort as abort:
         if isinstance(cause := abort.__cause__, EOFError):  # which click takes for a Ctrl-D
-            complain(
+            show_error(
                 f"A file ends too early ({cause}), as bytecode does that met a full disk. "
                 "Reinstall Quire, and empty PYTHONPYCACHEPREFIX if you have set it."
             )
             sys.exit(1)
         sys.exit(128 + signal.SIGINT)
     except QuireError as error:
-        complain(str(error))
+        show_error(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
-        complain(f"{explain(error)}. `quire paths` shows the folders that Quire must write to.")
+        show_error(
+            f"{describe_error(error)}. `quire paths` shows the folders that Quire must write to."
+        )
         sys.exit(1)
     finally:
         gc.freeze()  # or Python would search every object for cycles as it exits

@@ -18,7 +18,7 @@ from quire.admin.stored_data import (
 from quire.cli.environment import env
 from quire.cli.output import has_terminal, show
 from quire.core.errors import QuireError, UsageError
-from quire.core.text import listed, size_label, table
+from quire.core.text import format_list, format_size, format_table
 
 _dry_run_option = click.option("--dry-run", is_flag=True, help="List it, and remove nothing.")
 _yes_option = click.option(
@@ -109,13 +109,13 @@ def _confirm_and_remove(
     found = find_stored_data(paths, categories)
     to_remove = [each for each in found if each.items]
     if to_remove:
-        show(table([["PART", "SIZE", "WHAT", "WHERE"], *map(_location_row, to_remove)]))
+        show(format_table([["PART", "SIZE", "WHAT", "WHERE"], *map(_location_row, to_remove)]))
     else:
         show(f"Quire has stored nothing for: {', '.join(categories)}.")
     if extra_step:
         show(extra_step)
     if others := [str(path) for each in found for path in each.others]:
-        show(f"Left alone, as links or not Quire's: {listed(others, 5)}")
+        show(f"Left alone, as links or not Quire's: {format_list(others, 5)}")
     if "config" in categories and "auth" not in categories and paths.credentials.exists():
         show("The keys stay. Add --auth to remove them too.")
     if dry_run:
@@ -128,14 +128,14 @@ def _confirm_and_remove(
         require_no_open_session(paths)  # one may have opened while the question stood
     remove_stored_data(found)
     return (
-        show(f"Removed {size_label(sum(each.size for each in to_remove))}.") if to_remove else None
+        show(f"Removed {format_size(sum(each.size for each in to_remove))}.") if to_remove else None
     )
 
 
 def _location_row(found: LocationContents) -> list[str]:
     location = found.location
     what = location.description + (" (only the link)" if location.path.is_symlink() else "")
-    return [location.category, size_label(found.size), what, str(location.path)]
+    return [location.category, format_size(found.size), what, str(location.path)]
 
 
 def _require_confirmation() -> None:

@@ -10,9 +10,9 @@ from quire.cli.environment import env
 from quire.cli.options import scope_option, trust_advice
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
-from quire.core.text import counted, did_you_mean, table
-from quire.extensions.mcp_config import FILE, NAME, amend_servers, load_servers
-from quire.extensions.packages import Scope, home_of
+from quire.core.text import did_you_mean, format_count, format_table
+from quire.extensions.mcp_config import FILE, NAME, edit_servers, load_servers
+from quire.extensions.packages import Scope, scope_folder
 
 
 @click.group()
@@ -57,7 +57,7 @@ def add(name: str, words: tuple[str, ...], scope: Scope, force: bool, **pairs: A
         servers[name] = {key: value for key, value in server.items() if value}
 
     path = _servers_file(scope)
-    amend_servers(path, add_server)
+    edit_servers(path, add_server)
     show(f"Added {name} to {path}.{trust_advice(scope)} `quire mcp list --probe` tries it.")
 
 
@@ -73,10 +73,10 @@ def list_(probe: bool, as_json: bool) -> None:
     """
     import asyncio
 
-    from quire.extensions.mcp_servers import probed
+    from quire.extensions.mcp_servers import probe_servers
 
     declared = load_servers(env.resource_folders())
-    found = asyncio.run(probed(declared, env.root)) if probe else {}
+    found = asyncio.run(probe_servers(declared, env.root)) if probe else {}
     rows: list[dict[str, Any]] = []
     for name, server in declared.items():
         rows.append(
@@ -92,7 +92,7 @@ def list_(probe: bool, as_json: bool) -> None:
         show_json({"servers": rows})
     else:
         show(
-            table(list(map(_server_row, rows)))
+            format_table(list(map(_server_row, rows)))
             if rows
             else "There are none. See `quire mcp add -h`."
         )
@@ -115,12 +115,12 @@ def remove(name: str, scope: Scope) -> None:
             raise UsageError(f"{path} has no server `{name}`. {did_you_mean(name, servers)}")
 
     path = _servers_file(scope)
-    amend_servers(path, remove_server)
+    edit_servers(path, remove_server)
     show(f"Removed {name} from {path}.{trust_advice(scope)}")
 
 
 def _servers_file(scope: Scope) -> Path:
-    return home_of(env.paths, env.root, scope) / FILE
+    return scope_folder(env.paths, env.root, scope) / FILE
 
 
 def _parse_pairs(given: tuple[str, ...], separator: str) -> dict[str, str]:
@@ -132,5 +132,5 @@ def _parse_pairs(given: tuple[str, ...], separator: str) -> dict[str, str]:
 
 
 def _server_row(row: dict[str, Any]) -> list[str]:
-    state = counted(len(row["tools"]), "tool") if "tools" in row else row.get("error", "")
+    state = format_count(len(row["tools"]), "tool") if "tools" in row else row.get("error", "")
     return [row["name"], row["runs"], state]

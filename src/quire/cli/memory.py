@@ -4,8 +4,8 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json, show_table
-from quire.core.text import counted
-from quire.memory.lessons import amended_lessons, in_use, read_lessons
+from quire.core.text import format_count
+from quire.memory.lessons import edit_lessons, read_lessons, select_lessons
 
 
 @click.group()
@@ -28,7 +28,7 @@ def list_(as_json: bool) -> None:
       quire memory list
     """
     lessons = read_lessons(env.paths)
-    used = [each.id for each in in_use(lessons, env.root)]
+    used = [each.id for each in select_lessons(lessons, env.root)]
     if as_json:
         return show_json({"lessons": lessons, "inUse": used})
     rows = [
@@ -60,7 +60,7 @@ def propose(evidence: str, text: str | None, is_global: bool) -> None:
     """
     from quire.memory import lesson_review as lessons
 
-    made = lessons.propose(env.paths, evidence, text, is_global=is_global)
+    made = lessons.propose_lesson(env.paths, evidence, text, is_global=is_global)
     advice = "" if made.approved else f"\nTo use it: quire memory approve {made.id}"
     show(f"{made.id} ({made.state}): {made.lesson}{advice}")
 
@@ -98,14 +98,14 @@ def prune() -> None:
     Example:
       quire memory prune
     """
-    with amended_lessons(env.paths) as lessons:
+    with edit_lessons(env.paths) as lessons:
         count = len(lessons)
         lessons[:] = (each for each in lessons if not each.is_stale)
-    show(f"Removed {counted(count - len(lessons), 'lesson')}.")
+    show(f"Removed {format_count(count - len(lessons), 'lesson')}.")
 
 
 def _decide(name: str, *, approved: bool) -> None:
-    from quire.memory.lesson_review import decide
+    from quire.memory.lesson_review import review_lesson
 
-    lesson = decide(env.paths, name, approved=approved)
+    lesson = review_lesson(env.paths, name, approved=approved)
     show(f"{lesson.id} is {lesson.state}: {lesson.lesson}")

@@ -9,14 +9,14 @@ from typing import IO
 
 import click
 
-from quire.core.text import printable, table, well_formed
+from quire.core.text import escape_controls, format_table, repair_unicode
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def show(text: str) -> None:
     """Print a result. A pipe or a file gets its control characters unchanged."""
-    safe = printable(text) if sys.stdout.isatty() else well_formed(text)
+    safe = escape_controls(text) if sys.stdout.isatty() else repair_unicode(text)
     _write_line(safe.encode(sys.stdout.encoding, "replace"))
 
 
@@ -29,7 +29,7 @@ def show_json(value: object) -> None:
 def show_table(heading: Sequence[str], rows: Iterable[Sequence[str]], *, empty: str) -> None:
     """Print rows under a heading, or the text `empty` if there are none."""
     body = list(map(list, rows))
-    show(table([list(heading), *body]) if body else empty)
+    show(format_table([list(heading), *body]) if body else empty)
 
 
 def has_terminal() -> bool:
@@ -50,14 +50,14 @@ def confirm(shown: str, question: str) -> bool:
     return click.confirm(question)
 
 
-def complain(text: str) -> None:
+def show_error(text: str) -> None:
     """Print a warning or an error on standard error."""
-    click.echo(f"quire: {printable(text)}", err=True)
+    click.echo(f"quire: {escape_controls(text)}", err=True)
 
 
-def complain_of(faults: Sequence[str]) -> None:
+def show_errors(faults: Sequence[str]) -> None:
     for fault in faults:
-        complain(fault)
+        show_error(fault)
 
 
 def local_time(at: str) -> str:

@@ -5,7 +5,7 @@ from msgspec.structs import asdict
 
 from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
-from quire.core.text import table
+from quire.core.text import format_table
 
 
 @click.command()
@@ -24,4 +24,4 @@ def paths(as_json: bool) -> None:
     if as_json:
         show_json(roots)
     else:
-        show(table([[name, path] for name, path in roots.items()]))
+        show(format_table([[name, path] for name, path in roots.items()]))

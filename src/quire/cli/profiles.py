@@ -8,7 +8,7 @@ from quire.admin import targets
 from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json, show_table
 from quire.core.model import ThinkingLevel
-from quire.core.text import table
+from quire.core.text import format_table
 from quire.settings.editing import SettingsDraft
 
 
@@ -126,7 +126,7 @@ def bindings(as_json: bool) -> None:
     if as_json:
         return show_json({"bindings": bound})
     return show(
-        table([[agent, str(name)] for agent, name in bound.items()]) or "No agent is bound."
+        format_table([[agent, str(name)] for agent, name in bound.items()]) or "No agent is bound."
     )
 
 

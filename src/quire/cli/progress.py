@@ -8,7 +8,7 @@ import time
 from quire.agent.session import Session
 from quire.core import events
 from quire.core.messages import AssistantMessage
-from quire.core.text import counted, one_line, printable
+from quire.core.text import escape_controls, format_count, one_line
 from quire.core.work import LOCAL
 
 _BAR_WIDTH = 24
@@ -33,7 +33,7 @@ class ProgressReport:
         self._started = time.monotonic()
 
     def show_header(self, session: Session) -> None:
-        self.line(f"quire run: session {session.id}")
+        self.print_line(f"quire run: session {session.id}")
         self._show_detail(
             f"{session.model.target}/{session.model.name}, autonomy {session.autonomy}"
         )
@@ -43,7 +43,7 @@ class ProgressReport:
             case events.Notice(topic="verdict") if self._holds_verdict:
                 self._verdict = event.text
             case events.Notice():
-                self.line(f"quire: {event.text}")
+                self.print_line(f"quire: {event.text}")
             case events.Progress():
                 self._show_progress(event)
             case events.TurnEnded():
@@ -54,74 +54,76 @@ class ProgressReport:
     def show_verdict(self) -> None:
         """Print the verdict, which was held back so that it follows the answer."""
         if self._verdict:
-            self.line(f"quire: {self._verdict}")
+            self.print_line(f"quire: {self._verdict}")
 
     def _show_live(self, event: events.Event) -> None:  # noqa: C901 (one case for each event)
         match event:
             case events.StepStarted():
                 self._characters_received = 0
-                self.redraw("waiting for the model")
+                self.set_status("waiting for the model")
             case events.TextDelta() | events.ThinkingDelta():
                 self._characters_received += len(event.text)
                 activity = "writing" if isinstance(event, events.TextDelta) else "thinking"
-                self.redraw(f"{activity} ({self._characters_received:,} characters)")
+                self.set_status(f"{activity} ({self._characters_received:,} characters)")
             case events.MessageAdded(message=AssistantMessage() as reply):
                 if reply.calls and reply.text:
                     self._show_detail(reply.text.strip())
             case events.ToolStarted():
-                self.redraw(f"… {event.call.summary}")
+                self.set_status(f"… {event.call.summary}")
             case events.ToolOutput():
                 newest = event.text.strip().replace("\r", "\n").rpartition("\n")[2]
-                self.redraw(f"… {one_line(event.call.summary, 40)}: {newest}")
+                self.set_status(f"… {one_line(event.call.summary, 40)}: {newest}")
             case events.WorkerChanged(run=run):
                 line = f"◆ {run.commission.agent} · run {run.id} · {run.state}"
                 if run.node != LOCAL:
                     line += f" on {run.node}"
                 if run.settlement:
-                    self.line(line)
+                    self.print_line(line)
                 else:
-                    self.redraw(line)
+                    self.set_status(line)
             case events.ToolEnded():
                 seconds = event.duration_ms / 1000
-                self.line(f"{_MARKS[event.outcome]} {event.call.summary} ({seconds:.1f} s)")
+                self.print_line(f"{_MARKS[event.outcome]} {event.call.summary} ({seconds:.1f} s)")
 
     def _show_progress(self, event: events.Progress) -> None:
         if event.label != self._progress_label and not self._can_redraw:
-            self.line(f"quire: {event.label}")
+            self.print_line(f"quire: {event.label}")
         self._progress_label = event.label
         if not event.total:
-            self.redraw(f"{event.label} ({event.done} s)")
+            self.set_status(f"{event.label} ({event.done} s)")
             return
         share = event.done / event.total
         bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
-        self.redraw(f"[{bar}] {share:4.0%} {event.label}")
+        self.set_status(f"[{bar}] {share:4.0%} {event.label}")
 
     def _show_ending(self, outcome: events.Outcome) -> None:
         usage = outcome.usage
         seconds = time.monotonic() - self._started
         self._show_detail(
-            f"{counted(outcome.requests, 'request')}, {usage.prompt:,} tokens in "
+            f"{format_count(outcome.requests, 'request')}, {usage.prompt:,} tokens in "
             f"({usage.cache_read:,} cached), {usage.output:,} out, {seconds:.1f} s"
             + (f", receipt {outcome.run_id}" if outcome.run_id else "")
         )
         if outcome.status != "completed":
-            self.line(": ".join(filter(None, ("quire", outcome.status, outcome.reason))))
+            self.print_line(": ".join(filter(None, ("quire", outcome.status, outcome.reason))))
 
     def _show_detail(self, text: str) -> None:
         if self._live:
-            self.line(text, dim=self._dim)
+            self.print_line(text, dim=self._dim)
 
-    def line(self, text: str, *, dim: bool = False) -> None:
+    def print_line(self, text: str, *, dim: bool = False) -> None:
         """Print a line that stays, in place of the status line."""
-        self.redraw("")
-        sys.stderr.write(f"\x1b[2m{printable(text)}\x1b[0m\n" if dim else f"{printable(text)}\n")
+        self.set_status("")
+        sys.stderr.write(
+            f"\x1b[2m{escape_controls(text)}\x1b[0m\n" if dim else f"{escape_controls(text)}\n"
+        )
         sys.stderr.flush()
 
-    def redraw(self, status: str) -> None:
+    def set_status(self, status: str) -> None:
         """Replace the status line. An empty one erases it."""
         if self._can_redraw and status != self._status:
             self._status = status
-            line = one_line(printable(status), shutil.get_terminal_size().columns - 1)
+            line = one_line(escape_controls(status), shutil.get_terminal_size().columns - 1)
             # Wrapping is off while it is drawn, because wide characters could still overflow.
             sys.stderr.write(f"\r\x1b[K\x1b[?7l{line}\x1b[?7h")
             sys.stderr.flush()

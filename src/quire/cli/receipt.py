@@ -9,23 +9,23 @@ import msgspec
 
 from quire.cli.environment import env
 from quire.cli.output import (
-    complain,
-    complain_of,
     json_option,
     local_time,
     show,
+    show_error,
+    show_errors,
     show_json,
     show_table,
 )
 from quire.core.errors import UsageError
 from quire.core.process import Runner
-from quire.core.text import KB, counted, dollars, one_line, table
+from quire.core.text import KB, format_count, format_dollars, format_table, one_line
 from quire.receipts import keys
-from quire.receipts.archive import RunArchive, in_project
+from quire.receipts.archive import RunArchive, runs_in_project
+from quire.receipts.display import VERIFICATION_LABELS, receipt_rows, verdict_rows
 from quire.receipts.envelope import key_id
 from quire.receipts.index import RunRow
 from quire.receipts.verifying import ReceiptVerdict, verify_file
-from quire.receipts.wording import VERIFICATION, receipt_rows, verdict_rows
 
 _receipt_argument = click.argument("name", metavar="[RUN|FILE]", required=False)
 _commit_option = click.option(
@@ -57,12 +57,13 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
       quire receipt list --limit 10
     """
     runs = RunArchive(env.paths)
-    rows = (runs.rows() if everywhere else in_project(runs.rows(), env.root))[:limit]
+    rows = (runs.rows() if everywhere else runs_in_project(runs.rows(), env.root))[:limit]
     trusted = keys.trusted_signers(runs.paths).keys()
-    complain_of(runs.faults)
+    show_errors(runs.faults)
     if untrusted := [row.run_id for row in rows if row.signers and not trusted & row.signers]:
-        complain(
-            f"{counted(len(untrusted), 'receipt')}, such as {untrusted[0]}, has no trusted signer."
+        show_error(
+            f"{format_count(len(untrusted), 'receipt')}, such as "
+            f"{untrusted[0]}, has no trusted signer."
         )
     if as_json:
         show_json({"runs": rows})
@@ -87,8 +88,8 @@ def show_(name: str | None, revision: str | None, as_json: bool) -> None:
     if verdict.signed and as_json:
         show_json(msgspec.json.decode(verdict.signed.statement))
     elif verdict.receipt:
-        show(table(receipt_rows(verdict.receipt)))
-    complain_of(verdict.faults)
+        show(format_table(receipt_rows(verdict.receipt)))
+    show_errors(verdict.faults)
     env.exit(bool(verdict.faults))
 
 
@@ -107,9 +108,12 @@ def verify(name: str | None, revision: str | None, as_json: bool) -> None:
     verdict = _find_and_verify(name, revision)
     if as_json:
         digest = verdict.signed and verdict.signed.digest
-        show_json({"verified": not verdict.faults, "digest": digest, "points": verdict.points})
+        show_json({"verified": not verdict.faults, "digest": digest, "points": verdict.aspects})
     else:
-        show(f"{table(verdict_rows(verdict))}\n{'NOT verified' if verdict.faults else 'Verified'}.")
+        show(
+            f"{format_table(verdict_rows(verdict))}\n"
+            f"{'NOT verified' if verdict.faults else 'Verified'}."
+        )
     env.exit(bool(verdict.faults))
 
 
@@ -141,14 +145,14 @@ def trust(given: str | None, name: str | None, remove: bool) -> None:
     if given is None:
         rows = [[public, owner] for public, owner in keys.trusted_signers(paths).items()]
         return show_table(["KEY", "NAME"], rows, empty="No key is trusted yet.")
-    public = keys.public_key(_read_key_file(Path(given)) if os.path.isfile(given) else given)  # noqa: PTH113
+    public = keys.parse_public_key(_read_key_file(Path(given)) if os.path.isfile(given) else given)  # noqa: PTH113
     if not remove:
         owner = name or keys.trusted_signers(paths).get(public) or "an unnamed key"
-        keys.amend_signers(paths, lambda names: names.update({public: owner}))
+        keys.update_signers(paths, lambda names: names.update({public: owner}))
         return show(f"Receipts signed by {owner} ({public[:16]}…) are now trusted.")
     if public not in keys.trusted_signers(paths):
         raise UsageError("That key is not trusted. `quire receipt trust` lists those that are.")
-    keys.amend_signers(paths, lambda names: names.pop(public, None))
+    keys.update_signers(paths, lambda names: names.pop(public, None))
     if public in keys.trusted_signers(paths):
         raise UsageError(f"That key is in use. Delete {paths.signing_key} to retire it.")
     return show(f"{public[:16]}… is no longer trusted.")
@@ -164,20 +168,20 @@ def _find_and_verify(name: str | None, revision: str | None) -> ReceiptVerdict:
         return verify_file(paths, Path(name))
     runs = RunArchive(paths)
     path = runs.newest(env.root) if name is None else runs.find(name)
-    complain_of(runs.faults)
+    show_errors(runs.faults)
     return verify_file(paths, path)
 
 
 async def _verify_commit(revision: str, runner: Runner) -> ReceiptVerdict:
-    from quire.receipts.commits.checking import verify_commit
     from quire.receipts.commits.repository import Repository
+    from quire.receipts.commits.verifying import verify_commit
 
-    return await verify_commit(env.paths, await Repository.around(runner, env.root), revision)
+    return await verify_commit(env.paths, await Repository.containing(runner, env.root), revision)
 
 
 def _run_row(row: RunRow) -> list[str]:
-    state = row.outcome, VERIFICATION[row.verification]
-    spent = f"{row.tokens:,}", dollars(row.cost_usd)
+    state = row.outcome, VERIFICATION_LABELS[row.verification]
+    spent = f"{row.tokens:,}", format_dollars(row.cost_usd)
     return [row.run_id, local_time(row.started_at), *state, *spent, one_line(row.task, 50)]
 
 

@@ -9,14 +9,14 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.options import OUTPUT_FILE
-from quire.cli.output import complain, show
-from quire.core.errors import UsageError, explain
+from quire.cli.output import show, show_error
+from quire.core.errors import UsageError, describe_error
 from quire.core.records import to_json
-from quire.core.text import counted, did_you_mean, table
-from quire.evals.replay import controls, grid
+from quire.core.text import did_you_mean, format_count, format_table
+from quire.evals.replay import simulation
 from quire.evals.replay.synthetic import CORPORA, synthetic_traces
 from quire.ledger.logs import UnreadableLogError, log_files, read_log
-from quire.ledger.trace import Trajectory
+from quire.ledger.trajectory import Trajectory
 
 REPORT_VERSION = 1
 
@@ -46,7 +46,9 @@ _INPUT = click.Path(readable=False, path_type=Path)
     flag_value=",".join(CORPORA),
     help=f"Made-up corpora: {', '.join(CORPORA)}. By default, all.",
 )
-@click.option("--policies", default=",".join(controls.NAMES), metavar="NAMES", show_default=True)
+@click.option(
+    "--policies", default=",".join(simulation.REPLAY_POLICIES), metavar="NAMES", show_default=True
+)
 @click.option("--budgets", default="32000,64000", metavar="SIZES", show_default=True)
 @click.option("--seed", default=0, help="For the corpora and the random control.")
 @click.option("--json", "json_file", type=OUTPUT_FILE, help="Write the rows as JSON.")
@@ -71,7 +73,7 @@ def replay(
       quire context replay --sessions ~/.claude/projects --budgets 32k,128k --md table.md
     """
     corpora = _parse_names(synthetic, CORPORA, "--synthetic") if synthetic is not None else []
-    names = _parse_names(policies, controls.NAMES, "--policies")
+    names = _parse_names(policies, simulation.REPLAY_POLICIES, "--policies")
     sizes = _parse_budgets(budgets)
     if not (sessions or more or corpora):
         raise UsageError("There is nothing to replay. Give --sessions PATH or --synthetic.")
@@ -85,17 +87,20 @@ def replay(
         traces = (
             trace for source in bar for trace in _load_traces(source, seed, skipped, warnings)
         )
-        rows = grid.replay(traces, sizes, names, settings, seed)
+        rows = simulation.replay(traces, sizes, names, settings, seed)
     for reason in skipped:
-        complain(f"Skipped: {reason}")
+        show_error(f"Skipped: {reason}")
     for warning in warnings:
-        complain(f"Read in part: {warning}")
+        show_error(f"Read in part: {warning}")
     if not rows[0].traces:
         raise UsageError(
             "No session could be read. Name .jsonl, .jsonl.zst or .json logs, or their folder."
         )
     cells = [list(_HEADINGS.values()), *map(_format_row, rows)]
-    show(f"{counted(rows[0].traces, 'trace')}, {rows[0].requests:,} requests\n\n{table(cells)}")
+    show(
+        f"{format_count(rows[0].traces, 'trace')}, {rows[0].requests:,} "
+        f"requests\n\n{format_table(cells)}"
+    )
     report = {
         "version": REPORT_VERSION,
         "seed": seed,
@@ -147,7 +152,7 @@ def _parse_budgets(text: str) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
-def _format_row(row: grid.ReplayRow) -> list[str]:
+def _format_row(row: simulation.ReplayRow) -> list[str]:
     values = (getattr(row, name) for name in _HEADINGS)
     return ["-" if v is None else f"{v:.3f}" if isinstance(v, float) else str(v) for v in values]
 
@@ -175,4 +180,4 @@ def _save(path: Path | None, text: str) -> None:
         if path:
             path.write_text(text + "\n", encoding="utf-8")
     except OSError as error:
-        raise UsageError(f"Cannot write {explain(error)}.") from None
+        raise UsageError(f"Cannot write {describe_error(error)}.") from None

@@ -10,12 +10,12 @@ from typing import Any, get_args
 import click
 
 from quire.cli.completion import complete_session, complete_target
-from quire.cli.loading import loading
+from quire.cli.gc_pause import pause_gc
 from quire.cli.options import EXISTING_FILE, combine_options, session_options
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
-from quire.core.text import MB, size_label
+from quire.core.text import MB, format_size
 from quire.dispatch.request import ToolProfile, WorkerTask
 
 MAX_PIPED_TASK = 16 * MB
@@ -105,7 +105,7 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
       quire run --autonomy full-auto "Make test_poisson pass"
       quire run --continue @build.log "Now fix this error"
     """
-    with loading():
+    with pause_gc():
         from quire.cli.headless import run_headless
 
     if flags["session"] is not None and flags["newest"]:
@@ -194,6 +194,6 @@ def _read_piped_task() -> str:
     data = sys.stdin.buffer.read(MAX_PIPED_TASK + 1)
     if len(data) > MAX_PIPED_TASK:
         raise UsageError(
-            f"The piped task is over {size_label(MAX_PIPED_TASK)}. Name a file instead."
+            f"The piped task is over {format_size(MAX_PIPED_TASK)}. Name a file instead."
         )
     return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")

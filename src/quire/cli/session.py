@@ -10,17 +10,17 @@ import msgspec
 from quire.cli.completion import complete_session
 from quire.cli.environment import env
 from quire.cli.output import (
-    complain,
-    complain_of,
     json_option,
     local_time,
     show,
+    show_error,
+    show_errors,
     show_json,
     show_table,
 )
 from quire.core.errors import UsageError
 from quire.core.text import one_line
-from quire.ledger.overview import SessionOverview, overview
+from quire.ledger.overview import SessionOverview, build_overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import LEDGER_NAME
 from quire.ledger.writer import Ledger
@@ -57,9 +57,9 @@ def list_(everywhere: bool, as_json: bool) -> None:
     sessions = []
     for path in env.sessions.ledgers(None if everywhere else env.root):
         try:
-            sessions.append(overview(LedgerReader(path)))
+            sessions.append(build_overview(LedgerReader(path)))
         except (UsageError, OSError) as error:
-            complain(str(error))
+            show_error(str(error))
     sessions = [each for each in sessions if each.turns]
     if as_json:
         show_json({"sessions": list(map(_session_json, sessions))})
@@ -84,11 +84,13 @@ def show_(name: str | None, every_branch: bool, full: bool, as_json: bool) -> No
       quire session show k3v9 --full
     """
     ledger = open_ledger(name)
-    ids = list(ledger.places) if every_branch else ledger.lineage()
+    ids = list(ledger.locations) if every_branch else ledger.lineage()
     if as_json:
         entries = [msgspec.Raw(line) for line in ledger.lines(ids)]
-        return show_json({"session": _session_json(overview(ledger)), "entries": entries})
-    return show("\n".join(render_transcript(overview(ledger), ledger.entries(ids), full=full)))
+        return show_json({"session": _session_json(build_overview(ledger)), "entries": entries})
+    return show(
+        "\n".join(render_transcript(build_overview(ledger), ledger.entries(ids), full=full))
+    )
 
 
 @session.command()
@@ -161,7 +163,7 @@ def import_(path: Path, as_json: bool) -> None:
     Example:
       quire --resume "$(quire session import old/current.jsonl)"
     """
-    from quire.admin.importing.sessions import import_session
+    from quire.admin.imports import import_session
     from quire.ledger.logs import UnreadableLogError, read_log
 
     try:
@@ -169,7 +171,7 @@ def import_(path: Path, as_json: bool) -> None:
     except UnreadableLogError as error:
         raise UsageError(str(error)) from None
     for warning in trace.warnings:
-        complain(f"Read in part: {warning}")
+        show_error(f"Read in part: {warning}")
     name = import_session(env.sessions, trace, env.root)
     return show_json({"id": name, "entries": len(trace.entries)}) if as_json else show(name)
 
@@ -183,7 +185,7 @@ def open_ledger(name: str | None) -> LedgerReader:
     else:
         path = env.sessions.find(name) if name else env.sessions.newest(env.root)
     ledger = LedgerReader(path)
-    complain_of(ledger.warnings)
+    show_errors(ledger.warnings)
     return ledger
 
 

@@ -13,14 +13,20 @@ from quire.cli.options import (
     scope_option,
     trust_advice,
 )
-from quire.cli.output import complain, json_option, show, show_json
+from quire.cli.output import json_option, show, show_error, show_json
 from quire.core.errors import QuireError, UsageError
-from quire.core.text import counted, listed, size_label, table
-from quire.extensions.archives import ArchivedFile, Kind, archive_of, preferences_in, read_archive
+from quire.core.text import format_count, format_list, format_size, format_table
+from quire.extensions.archives import (
+    ArchivedFile,
+    ArchiveKind,
+    encode_archive,
+    read_archive,
+    read_preferences,
+)
 from quire.extensions.packages import Scope
-from quire.settings.layers import leaves
+from quire.settings.layers import flatten
 
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, ArchiveKind] = {
     "context": "project-context",
     "prompts": "prompt",
     "skills": "skill",
@@ -65,11 +71,11 @@ def export(out: Path, scope: Scope, both: bool, force: bool, **chosen: bool) -> 
     scopes: list[Scope] = ["user", "project"] if both else [scope]
     files, held = collect_shareable(env.paths, env.root, scopes, kinds)
     for each in held:
-        complain(f"Left out the {each.type} file {each.relative_path}, which may hold a key.")
+        show_error(f"Left out the {each.type} file {each.relative_path}, which may hold a key.")
     if not files:
         raise UsageError("There is nothing to share. --user takes your own files.")
-    out.write_bytes(archive_of(files))
-    show(f"Wrote {counted(len(files), 'file')} to {out}.")
+    out.write_bytes(encode_archive(files))
+    show(f"Wrote {format_count(len(files), 'file')} to {out}.")
 
 
 @share.command()
@@ -88,7 +94,7 @@ def inspect(file: Path, as_json: bool) -> None:
             {"manifest": archive.manifest, "files": list(map(_file_json, archive.files))}
         )
     rows = [[f.type, f.scope, f.relative_path, _describe_content(f)] for f in archive.files]
-    return show(table(rows) or "It is empty.")
+    return show(format_table(rows) or "It is empty.")
 
 
 @share.command("import")
@@ -123,16 +129,16 @@ def import_(file: Path, scope: Scope, dry_run: bool, force: bool, as_json: bool)
     else:
         last = f"It is imported.{trust_advice(scope)}" if will_write else "Nothing was written."
         rows = [[each.state, str(each.path), _describe_content(each.file)] for each in incoming]
-        show(f"{table(rows)}\n{last}".strip())
+        show(f"{format_table(rows)}\n{last}".strip())
     if not (will_write or dry_run):
-        raise QuireError(f"It would replace {listed(conflicts, 3)}. --force does that.")
+        raise QuireError(f"It would replace {format_list(conflicts, 3)}. --force does that.")
 
 
 def _describe_content(file: ArchivedFile) -> str:
     """Return a file's size or, since settings are few, all of its settings."""
     if file.type != "settings":
-        return size_label(len(file.data))
-    return ", ".join(f"{key}: {value}" for key, value in leaves(preferences_in(file)))
+        return format_size(len(file.data))
+    return ", ".join(f"{key}: {value}" for key, value in flatten(read_preferences(file)))
 
 
 def _file_json(file: ArchivedFile) -> dict[str, Any]:

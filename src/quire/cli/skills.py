@@ -8,18 +8,18 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.options import scope_option, trust_advice
-from quire.cli.output import complain, json_option, show, show_json, show_table
+from quire.cli.output import json_option, show, show_error, show_json, show_table
 from quire.core.errors import QuireError, UsageError
-from quire.core.text import one_line, table
-from quire.extensions import market
-from quire.extensions.packages import Scope, home_of
+from quire.core.text import format_table, one_line
+from quire.extensions import skill_installer
+from quire.extensions.packages import Scope, scope_folder
 from quire.extensions.skills import (
     Skill,
     find_skills,
+    get_skill,
     read_skill,
     skill_file,
     skill_files,
-    skill_named,
 )
 
 if TYPE_CHECKING:
@@ -83,8 +83,8 @@ def inspect(name: str, as_json: bool) -> None:
       quire skills inspect slurm-jobs
     """
     skill = _find_skill(name)
-    stamp = market.stamp_of(skill.path.parent)
-    digest = market.digest_of(skill.path.parent)
+    stamp = skill_installer.read_install_record(skill.path.parent)
+    digest = skill_installer.hash_skill(skill.path.parent)
     facts = _skill_row(skill) | {
         "allowedTools": list(skill.allowed),
         "disallowedTools": list(skill.denied),
@@ -95,7 +95,7 @@ def inspect(name: str, as_json: bool) -> None:
     if as_json:
         return show_json(facts | {"body": skill.body})
     rows = [[key, " ".join(v) if isinstance(v, list) else str(v)] for key, v in facts.items() if v]
-    return show(f"{table(rows)}\n\n{skill.body}")
+    return show(f"{format_table(rows)}\n\n{skill.body}")
 
 
 @skills.command()
@@ -108,14 +108,16 @@ def validate(path: Path | None, as_json: bool) -> None:
     Example:
       quire skills validate .quire/skills
     """
-    folders = [path] if path else [place.path for place in env.resource_folders().folders("skills")]
+    folders = (
+        [path] if path else [place.path for place in env.resource_folders().find_folders("skills")]
+    )
     files = [f for each in folders for f in ([each] if skill_file(each) else skill_files(each))]
     checked = list(map(_check_skill, files or [*filter(None, [path])]))
     if as_json:
         show_json({"skills": checked})
     else:
         rows = [["ok" if c["ok"] else "invalid", c["path"], "; ".join(c["notes"])] for c in checked]
-        show(table(rows) if rows else "There are no skills of yours to check.")
+        show(format_table(rows) if rows else "There are no skills of yours to check.")
     env.exit(not all(each["ok"] for each in checked))
 
 
@@ -133,13 +135,13 @@ def install(source: str, scope: Scope, name: str | None, pin: str | None, force:
       quire skills install https://git.example.org/lab/skills.git#v2:petsc
     """
     places = env.resource_folders()
-    destination = home_of(places.paths, places.root, scope) / "skills"
+    destination = scope_folder(places.paths, places.root, scope) / "skills"
     skill = env.run_with_processes(
-        lambda run: market.install(
+        lambda run: skill_installer.install(
             places.paths, run, source, destination, name=name, pin=pin, force=force
         )
     )
-    digest = market.digest_of(skill.path.parent)
+    digest = skill_installer.hash_skill(skill.path.parent)
     show(f"Installed {skill.name} in {skill.path.parent}, sha256 {digest}.{trust_advice(scope)}")
 
 
@@ -159,16 +161,18 @@ def update(name: str | None, everything: bool, force: bool) -> None:
     places = env.resource_folders()
     failed = False
     found = find_skills(places)
-    stamped = [each for each in found.values() if market.stamp_of(each.path.parent)]
-    for skill in [skill_named(found, name)] if name else stamped:
+    stamped = [
+        each for each in found.values() if skill_installer.read_install_record(each.path.parent)
+    ]
+    for skill in [get_skill(found, name)] if name else stamped:
         try:
             changed = env.run_with_processes(
-                partial(market.update, places.paths, skill.path.parent, force)
+                partial(skill_installer.update, places.paths, skill.path.parent, force)
             )
             outcome = f"is updated.{trust_advice(skill.origin)}" if changed else "is up to date."
             show(f"{skill.name} {outcome}")
         except QuireError as error:
-            complain(str(error))
+            show_error(str(error))
             failed = True
     if everything and not stamped:
         show("Quire has installed no skill.")
@@ -198,10 +202,10 @@ def eval_(name: str, as_json: bool, **flags: Any) -> None:
     Example:
       quire skills eval slurm-jobs --target lab
     """
-    from quire.evals.skill_trials import Score, scenarios_of
+    from quire.evals.skill_trials import Score, read_scenarios
 
     skill = _find_skill(name)
-    scenarios = scenarios_of(skill, flags["only"])
+    scenarios = read_scenarios(skill, flags["only"])
     usable = [each for each in scenarios if flags["trust_fixtures"] or not each.fixture]
     scores = _run_scenarios(skill, usable, flags) if usable else []
     why = "It has a fixture, which runs only with --trust-fixtures."
@@ -209,7 +213,7 @@ def eval_(name: str, as_json: bool, **flags: Any) -> None:
     if as_json:
         show_json({"skill": skill.name, "scenarios": scores})
     else:
-        show(table([["SCENARIO", "WITHOUT", "WITH", ""], *map(_score_row, scores)]))
+        show(format_table([["SCENARIO", "WITHOUT", "WITH", ""], *map(_score_row, scores)]))
     is_failed = any(not all(each.with_skill or ()) for each in scores)
     env.exit(1 if is_failed else (_UNMEASURED_STATUS if any(each.note for each in scores) else 0))
 
@@ -218,7 +222,11 @@ def _skill_row(skill: Skill) -> dict[str, Any]:
     return {
         "name": skill.name,
         "origin": skill.origin,
-        "state": "untrusted" if skill.distrust else "manual" if skill.is_manual else "ready",
+        "state": "untrusted"
+        if skill.untrusted_reason
+        else "manual"
+        if skill.is_manual
+        else "ready",
         "description": skill.description,
         "path": str(skill.path),
     }
@@ -228,7 +236,9 @@ def _skill_rows(*, with_index: bool) -> list[dict[str, Any]]:
     places = env.resource_folders()
     found = find_skills(places)
     listed = (
-        (e for e in market.read_index(places.paths) if e.name not in found) if with_index else ()
+        (e for e in skill_installer.read_index(places.paths) if e.name not in found)
+        if with_index
+        else ()
     )
     absent = {"origin": "index", "state": "available", "path": None}
     return [
@@ -246,7 +256,7 @@ def _show_skills(rows: list[dict[str, Any]], as_json: bool) -> None:
 
 def _check_skill(path: Path) -> dict[str, Any]:
     try:
-        return {"path": str(path), "ok": True, "notes": read_skill(path).advice}
+        return {"path": str(path), "ok": True, "notes": read_skill(path).format_warnings}
     except UsageError as error:
         return {"path": str(path), "ok": False, "notes": [str(error)]}
 
@@ -255,7 +265,7 @@ def _find_skill(name: str) -> Skill:
     """Find a skill by its path or its name."""
     if "/" in name or name.endswith(".md") or name == ".":
         return read_skill(Path(name))
-    return skill_named(find_skills(env.resource_folders()), name)
+    return get_skill(find_skills(env.resource_folders()), name)
 
 
 def _run_scenarios(
@@ -269,13 +279,17 @@ def _run_scenarios(
     with TemporaryDirectory() as empty:
         folder = flags["workspace"] or Path(empty)
         network = flags["allow_network"]
-        suite = skill_trials.trials(skill, scenarios, folder, flags["timeout"], network=network)
-        environment = planning.lab_for(suite)
-        aimed = planning.aimed(suite, environment.settings, flags["target"], flags["model"])
+        suite = skill_trials.trial_suite(
+            skill, scenarios, folder, flags["timeout"], network=network
+        )
+        environment = planning.eval_environment(suite)
+        aimed = planning.resolve_targets(
+            suite, environment.settings, flags["target"], flags["model"]
+        )
         try:
             results = run_suite(aimed, environment).results
             return env.run_with_processes(
-                lambda runner: skill_trials.judged(scenarios, results, environment, runner)
+                lambda runner: skill_trials.judge_trials(scenarios, results, environment, runner)
             )
         except QuireError as error:
             return [skill_trials.Score(each, note=str(error)) for each in scenarios]

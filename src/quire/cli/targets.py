@@ -10,7 +10,7 @@ from quire.admin.targets import (
     TargetRow,
     assign_roles,
     convert_target,
-    describe,
+    describe_targets,
     find_runtime,
     remove_target,
     rename_target,
@@ -18,9 +18,9 @@ from quire.admin.targets import (
 from quire.cli.completion import complete_target
 from quire.cli.configure import add_target, target_options
 from quire.cli.environment import env
-from quire.cli.output import complain_of, json_option, show, show_json, show_table
+from quire.cli.output import json_option, show, show_errors, show_json, show_table
 from quire.cli.profiles import fleet, profile
-from quire.core.text import table
+from quire.core.text import format_table
 from quire.models.route import ModelChoice, choose_target
 
 _NO_TARGETS = "There are no targets yet. `quire configure` sets one up."
@@ -150,12 +150,14 @@ def check(name: str | None, model: str | None, as_json: bool) -> None:
 
     target = choose_target(env.load_settings(), ModelChoice(name))
     with env.show_progress() as progress:
-        report = asyncio.run(check_target(target, model, env.api_key, progress.redraw, progress))
+        report = asyncio.run(
+            check_target(target, model, env.api_key, progress.set_status, progress)
+        )
     if as_json:
         show_json(report)
     else:
         show(f"{report.target}/{report.model}, with {report.window:,} tokens\n")
-        show("\n".join([table(report.rows), "", *report.notes]))
+        show("\n".join([format_table(report.rows), "", *report.notes]))
     env.exit(not report.passed)
 
 
@@ -189,13 +191,15 @@ def _describe_chosen(only: str | None, *, probe: bool) -> list[TargetRow]:
     configuration = env.load_configuration()
     settings = configuration.settings
     chosen = [choose_target(settings, ModelChoice(only))] if only else settings.targets
-    return asyncio.run(describe(configuration, chosen, env.paths, probe=probe, api_key=env.api_key))
+    return asyncio.run(
+        describe_targets(configuration, chosen, env.paths, probe=probe, api_key=env.api_key)
+    )
 
 
 def _show_faults(rows: list[TargetRow]) -> bool:
     """Print the targets' faults, and tell whether there were any."""
     faults = [row.fault for row in rows if row.fault]
-    complain_of(faults)
+    show_errors(faults)
     return bool(faults)
 
 

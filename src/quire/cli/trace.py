@@ -11,12 +11,11 @@ from typing import Any
 import click
 
 from quire.cli.environment import env
-from quire.cli.output import complain, complain_of, json_option, local_time, show, show_json
+from quire.cli.output import json_option, local_time, show, show_error, show_errors, show_json
 from quire.core.errors import QuireError
-from quire.core.text import dollars, one_line, printable, table
-from quire.receipts.trace.reading import TraceDatabase
-from quire.receipts.trace.rows import Row
-from quire.receipts.trace.updating import update_trace
+from quire.core.text import escape_controls, format_dollars, format_table, one_line
+from quire.receipts.trace import TraceRow
+from quire.reports.trace import TraceDatabase, update_trace
 
 _POLL_SECONDS = 0.5
 
@@ -37,7 +36,7 @@ def _with_trace(command: Callable[..., None]) -> Callable[..., None]:
         def open_trace() -> TraceDatabase:
             if db is None:
                 faults = [fault for fault in update_trace(env.paths) if fault not in reported]
-                complain_of(faults)
+                show_errors(faults)
                 reported.update(faults)
             return TraceDatabase(db or env.paths.trace)
 
@@ -45,7 +44,7 @@ def _with_trace(command: Callable[..., None]) -> Callable[..., None]:
             return command(open_trace, **options)
         if db:
             raise QuireError(f"There is no file {db}. Leave out --db for Quire's own trace.")
-        complain("There is no trace yet, as there has been no run.")
+        show_error("There is no trace yet, as there has been no run.")
         return show_json([]) if options.get("as_json", "query" in options) else None
 
     return run_command
@@ -89,7 +88,7 @@ def phases(open_trace: TraceOpener, name: str, as_json: bool) -> None:
     Example:
       quire trace phases 7hq2
     """
-    rows = open_trace().parts("phases", name)
+    rows = open_trace().rows_of_run("phases", name)
     columns = {"PHASE": "name", "OWNER": "owner", "STARTED": "started_at", "STATUS": "status"}
     _show_rows(rows, columns | _SPENDING_COLUMNS | {"ERROR": "error"}, as_json)
 
@@ -108,11 +107,11 @@ def tail(open_trace: TraceOpener, name: str, follow: bool) -> None:
     seen = 0
     while True:
         run = (opened := open_trace()).run(name)
-        for event in opened.parts("events", run["run_id"], seen):
+        for event in opened.rows_of_run("events", run["run_id"], seen):
             seen = event["seq"]
             at = datetime.fromisoformat(event["ended_at"]).astimezone()
             what = " ".join(filter(None, (event["name"], event["outcome"])))
-            show(printable(f"{at:%H:%M:%S}  {event['type']:<13}  {what}: {event['label']}"))
+            show(escape_controls(f"{at:%H:%M:%S}  {event['type']:<13}  {what}: {event['label']}"))
         if not follow or run["status"] != "running":
             return
         time.sleep(_POLL_SECONDS)
@@ -129,7 +128,7 @@ def procs(open_trace: TraceOpener, name: str, as_json: bool) -> None:
     Example:
       quire trace procs 7hq2
     """
-    rows = open_trace().parts("processes", name)
+    rows = open_trace().rows_of_run("processes", name)
     columns = {"KIND": "kind", "NAME": "name", "PID": "pid", "HOST": "host"}
     _show_rows(rows, columns | {"STARTED": "started_at", "COMMAND": "command"}, as_json)
 
@@ -168,15 +167,15 @@ _SPENDING_COLUMNS = {"TOKENS": "total_tokens", "COST": "total_cost_usd"}
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "started_at": local_time,
     "total_tokens": "{:,}".format,
-    "total_cost_usd": dollars,
+    "total_cost_usd": format_dollars,
 }
 
 
-def _show_rows(rows: Sequence[Row], columns: Mapping[str, str], as_json: bool) -> None:
+def _show_rows(rows: Sequence[TraceRow], columns: Mapping[str, str], as_json: bool) -> None:
     if as_json:
         return show_json(rows)
     cells = [[_FORMATS.get(c, _format_plain)(row[c]) for c in columns.values()] for row in rows]
-    return show(table([list(columns), *cells]))
+    return show(format_table([list(columns), *cells]))
 
 
 def _format_plain(value: object) -> str:

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_json
 from quire.core.errors import UsageError
-from quire.core.text import MB, counted, size_label, table
-from quire.settings.consent import amend_consent, load_consent
+from quire.core.text import MB, format_count, format_size, format_table
 from quire.settings.paths import PROJECT_FOLDER
-from quire.settings.trust import manifest
+from quire.settings.trust import hash_project_folder, load_consent, update_consent
 
 _SHOWN_BYTES = 1 * MB
 
@@ -31,9 +30,9 @@ def trust(only_show: bool, revoke: bool) -> None:
     project = env.root
     folder = project / PROJECT_FOLDER
     if revoke:
-        amend_consent(env.paths, project, lambda consent: replace(consent, trusted={}))
+        update_consent(env.paths, project, lambda consent: replace(consent, trusted={}))
         return show(f"{folder} is not trusted.")
-    if not (files := manifest(project)):
+    if not (files := hash_project_folder(project)):
         above = next((p for p in project.parents if (p / PROJECT_FOLDER).is_dir()), None)
         advice = f" To trust the one above it, run this in {above}." if above else ""
         raise UsageError(f"There is nothing to trust in {folder}.{advice}")
@@ -49,8 +48,10 @@ def trust(only_show: bool, revoke: bool) -> None:
         show(f"{PROJECT_FOLDER}/{name} (removed)")
     if only_show:
         return show(f"{folder} is {'trusted' if before == files else 'not trusted'}.")
-    amend_consent(env.paths, project, lambda consent: replace(consent, trusted=files))
-    return show(f"Trusted {counted(len(files), 'file')}. `quire trust --revoke` takes that back.")
+    update_consent(env.paths, project, lambda consent: replace(consent, trusted=files))
+    return show(
+        f"Trusted {format_count(len(files), 'file')}. `quire trust --revoke` takes that back."
+    )
 
 
 @click.command()
@@ -69,7 +70,7 @@ def approvals(forget: int | None, clear: bool, as_json: bool) -> None:
     if forget and forget > len(grants):
         raise UsageError(f"There is no approval {forget}. `quire approvals` lists them.")
     if withdrawn := grants if clear else grants[forget - 1 : forget] if forget else ():
-        amend_consent(
+        update_consent(
             env.paths,
             project,
             lambda c: replace(c, grants=tuple(g for g in c.grants if g not in withdrawn)),
@@ -80,12 +81,12 @@ def approvals(forget: int | None, clear: bool, as_json: bool) -> None:
     for grant in withdrawn:
         show(f"Withdrawn: {grant}")
     rows = [[str(number), str(grant)] for number, grant in enumerate(grants, start=1)]
-    return show(table(rows) if rows else "Nothing is approved for always here.")
+    return show(format_table(rows) if rows else "Nothing is approved for always here.")
 
 
 def _preview_file(path: Path) -> str:
     data = path.read_bytes()
     if b"\0" in data or len(data) > _SHOWN_BYTES:
-        return f"    ({size_label(len(data))}, not shown: read it yourself)"
+        return f"    ({format_size(len(data))}, not shown: read it yourself)"
     lines = data.decode("utf-8-sig", errors="replace").splitlines()
     return "\n".join(f"    {line}" for line in lines)

@@ -9,12 +9,12 @@ import click
 from quire.agent.undo import Direction, undo_or_redo
 from quire.cli.environment import env
 from quire.cli.options import combine_options
-from quire.cli.output import complain, json_option, local_time, show, show_json, show_table
+from quire.cli.output import json_option, local_time, show, show_error, show_json, show_table
 from quire.core.errors import UsageError
 from quire.core.text import one_line
-from quire.workspace.history import open_store
 from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.report import change_lines, loss_lines
+from quire.workspace.snapshots.store import open_store
 from quire.workspace.snapshots.undo import OnConflict
 
 _conflict_options = combine_options(
@@ -53,7 +53,7 @@ def redo(keep_changed: bool, force: bool, as_json: bool) -> None:
 
 
 def _turn_json(turn: TurnChanges) -> dict[str, Any]:
-    begun = turn.log.begun
+    begun = turn.log.header
     about = {"turn": begun.id, "sessionId": begun.session, "at": begun.at, "task": begun.task}
     return about | {"undone": turn.log.is_undone, "files": turn.files, "notRestorable": turn.lost}
 
@@ -71,7 +71,7 @@ async def _restore(
         done = await undo_or_redo(direction, store, env.sessions, turn, on_conflict)
     if as_json:
         return show_json(_turn_json(done))
-    begun = done.log.begun
+    begun = done.log.header
     heading = (
         f"{'Undid' if direction == 'undo' else 'Redid'} turn {begun.id}: {one_line(begun.task, 70)}"
     )
@@ -120,12 +120,12 @@ async def _show_diff(name: str | None, stat: bool, as_json: bool) -> None:
     else:  # byte for byte, so that `git apply` takes it
         sys.stdout.buffer.write(patch)
     if turn.lost:
-        complain("\n".join(loss_lines(turn.lost, "these have no copy, and are not shown:")))
+        show_error("\n".join(loss_lines(turn.lost, "these have no copy, and are not shown:")))
     return None
 
 
 def _turn_row(turn: TurnChanges) -> list[str]:
     log = turn.log
-    started = local_time(log.begun.at)
+    started = local_time(log.header.at)
     state = "undone" if log.is_undone else "running" if log.is_running else "applied"
-    return [log.begun.id, started, str(len(turn.files)), state, one_line(log.begun.task, 60)]
+    return [log.header.id, started, str(len(turn.files)), state, one_line(log.header.task, 60)]

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from quire.cli.environment import env
-from quire.cli.output import complain, show, show_json
-from quire.core.text import counted, dollars, table
+from quire.cli.output import show, show_error, show_json
+from quire.core.text import format_count, format_dollars, format_table
 
 _TOKEN_COLUMNS = {
     "INPUT": "input",
@@ -51,7 +51,7 @@ def report(repo: Path | None, days: int, as_json: bool) -> None:
     from quire.reports.usage.findings import list_findings
     from quire.reports.usage.tally import count_usage
 
-    found = list_findings(count_usage(env.paths, days, repo, complain))
+    found = list_findings(count_usage(env.paths, days, repo, show_error))
     if as_json:
         for finding in found:
             show_json(finding)
@@ -60,7 +60,8 @@ def report(repo: Path | None, days: int, as_json: bool) -> None:
     for finding in found:
         facts[finding.get("fact", "opportunity")].append(finding)
     sections = [
-        f"The last {counted(days, 'day')}, in {repo or 'all projects'}\n{_overview_table(facts)}",
+        f"The last {format_count(days, 'day')}, in {repo or 'all projects'}\n"
+        f"{_overview_table(facts)}",
         _spending_table([*facts["model-usage"], *facts["tokens"]]),
         _fact_table(facts["top-tool"], "tool", "count", "errors", "blocked"),
         _fact_table(facts["bash-shape"], "shape", "count", "sessions"),
@@ -73,11 +74,11 @@ def _overview_table(facts: dict[str, list[dict[str, Any]]]) -> str:
     sessions = "unknown: no session is stored"
     calls = "unknown: there is no audit log"
     for fact in facts["sessions"]:
-        sessions = f"{fact['value']:,}, with {counted(fact['turns'], 'turn')}"
+        sessions = f"{fact['value']:,}, with {format_count(fact['turns'], 'turn')}"
     for fact in facts["audit-tool-calls"]:
         calls = "{value:,}: {allowed:,} allowed, {denied:,} denied; {asked:,} needed approval"
         calls = calls.format_map(fact)
-    return table([["sessions", sessions], ["audited calls", calls]])
+    return format_table([["sessions", sessions], ["audited calls", calls]])
 
 
 def _spending_table(facts: list[dict[str, Any]]) -> str:
@@ -89,18 +90,18 @@ def _spending_table(facts: list[dict[str, Any]]) -> str:
         labels = ("unknown" if count is None else f"{count:,}" for count in counts)
         rows.append([fact.get("model", "total"), *labels, _cost_label(fact)])
     unmeasured = facts[-1]["unmeasuredCalls"]
-    return table(rows) + (
-        f"\nNo token counts came with {counted(unmeasured, 'request')}." if unmeasured else ""
+    return format_table(rows) + (
+        f"\nNo token counts came with {format_count(unmeasured, 'request')}." if unmeasured else ""
     )
 
 
 def _cost_label(fact: dict[str, Any]) -> str:
-    label = dollars(fact["costUsd"])
+    label = format_dollars(fact["costUsd"])
     if fact["costPartial"] and fact["costUsd"] is not None:
-        return f"at least {label} ({counted(fact['unpricedCalls'], 'request')} unpriced)"
+        return f"at least {label} ({format_count(fact['unpricedCalls'], 'request')} unpriced)"
     return label
 
 
 def _fact_table(facts: list[dict[str, Any]], *keys: str) -> str:
     rows = [[str(fact[key]) for key in keys] for fact in facts]
-    return table([[key.upper() for key in keys], *rows]) if rows else ""
+    return format_table([[key.upper() for key in keys], *rows]) if rows else ""

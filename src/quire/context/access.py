@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quire.core.messages import ToolCall
-from quire.core.patch_calls import file_calls
+from quire.core.patch_calls import expand_patch_call
 from quire.core.records import Record
 
 LAST_LINE = sys.maxsize
@@ -55,7 +55,7 @@ def relative_path(root: str, path: str) -> str:
 def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> PathAccess:
     """Return what one of the file tools touched. Any other tool touches nothing."""
     if call.name == "apply_patch":
-        paths = (each.arguments.get("path") for each in file_calls(call))
+        paths = (each.arguments.get("path") for each in expand_patch_call(call))
         return PathAccess(
             writes=tuple(dict.fromkeys(absolute_path(root, path) for path in paths if path))
         )

@@ -10,13 +10,12 @@ from quire.context.eviction import (
     eviction_item,
     take_until_freed,
 )
-from quire.context.limits import WindowLimits
-from quire.context.tokens import prompt_tokens
+from quire.context.tokens import WindowLimits, prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.ledger.entries import Evicted, SummaryTrigger
 
 
-def relieve(
+def plan_compaction(
     view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy, trigger: SummaryTrigger = "auto"
 ) -> Iterator[Evicted | SummaryCut]:
     """Yield evictions and cuts, mildest first. The caller applies each before taking the next.

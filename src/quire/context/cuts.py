@@ -1,18 +1,30 @@
 """Summary cuts: where to cut, what to carry across, and the checkpoint left in their place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
+from quire.context.access import relative_path
 from quire.context.eviction import EvictionInput, EvictionPolicy
-from quire.context.units import Unit
-from quire.core.messages import UserMessage
+from quire.context.tokens import PER_MESSAGE, text_tokens
+from quire.context.units import Unit, ref_rows
+from quire.context.working_set import WorkingSet
+from quire.core.messages import Usage, UserMessage
 from quire.core.records import Record
-from quire.ledger.entries import SummaryTrigger
+from quire.core.text import clip_line, wrap_in_tag
+from quire.ledger.entries import Summarised, SummaryTrigger
 
 SUMMARY_TOKENS = 1_500
 """What a summary is expected to take, in windows large enough for it."""
 
 _USER_MESSAGES_SHARE = 0.2
 _MIN_GAIN = 0.05
+
+_MAX_FILES = 20
+_OPENING = (
+    "The earlier part of this conversation is summarised below. The user's own messages from it "
+    "are above, as far as they fit. "
+    'Nothing is lost: context(scope="recall") takes a ref, a path or a query.'
+)
 
 
 class SummaryCut(Record, frozen=True):
@@ -28,9 +40,9 @@ class SummaryCut(Record, frozen=True):
     required: bool
 
     @property
-    def lost_words(self) -> list[Unit]:
+    def dropped_user_messages(self) -> list[Unit]:
         """The user's messages that do not fit."""
-        return [unit for unit in self.before if unit.from_user and unit not in self.carried]
+        return [unit for unit in self.before if unit.is_from_user and unit not in self.carried]
 
     @property
     def freed(self) -> int:
@@ -58,7 +70,8 @@ def plan_cut(
             room -= unit.tokens_with_call
     min_freed = summary + _MIN_GAIN * limits.window if trigger == "auto" and not required else 0
     has_new_content = any(
-        u not in carried and (u.from_user or not isinstance(u.message, UserMessage)) for u in before
+        u not in carried and (u.is_from_user or not isinstance(u.message, UserMessage))
+        for u in before
     )
     return cut if cut.freed > min_freed and has_new_content else None
 
@@ -80,7 +93,7 @@ def _tail_start(units: Sequence[Unit], room: int) -> int:
         room -= units[at].tokens
         if start is not None and room < 0:
             break
-        is_note = isinstance(units[at].message, UserMessage) and not units[at].from_user
+        is_note = isinstance(units[at].message, UserMessage) and not units[at].is_from_user
         if units[at].call is None and not is_note:
             start = at
     return start or 0
@@ -92,7 +105,7 @@ def _carried_user_messages(before: Sequence[Unit], state: EvictionInput, room: i
     The first comes before the others, and those newest first. A long one, which is likely to
     be a specification, may use all of `room`. The short ones share a part of the window.
     """
-    user_units = [unit for unit in before if unit.from_user]
+    user_units = [unit for unit in before if unit.is_from_user]
     task = latest_task(state.units)
     kept = [unit for unit in user_units if unit is task]
     share = short_room = _USER_MESSAGES_SHARE * state.limits.window
@@ -108,3 +121,62 @@ def _carried_user_messages(before: Sequence[Unit], state: EvictionInput, room: i
 
 def _total_tokens(units: Sequence[Unit]) -> int:
     return sum(unit.tokens for unit in units)
+
+
+def summary_entry(
+    view: WorkingSet,
+    cut: SummaryCut,
+    summary: str,
+    pinned_notes: Sequence[str] = (),
+    usage: Usage | None = None,
+) -> Summarised:
+    """Build the ledger entry for a cut. `pinned_notes` are repeated word for word."""
+    earlier = view.summary
+    succeeded = [unit for unit in cut.before if unit.outcome == "ok"]
+    written = (path for unit in succeeded for path in unit.access.writes)
+    modified = _latest_paths(view, earlier.modified_files if earlier else (), written)
+    viewed = (each.path for unit in succeeded for each in unit.access.views if each.lines)
+    read = _latest_paths(view, earlier.read_files if earlier else (), viewed)
+    dropped = [f"{u.ref}: {clip_line(u.message.text, 400)}" for u in cut.dropped_user_messages][-3:]
+    sections = [
+        _OPENING,
+        summary,
+        *pinned_notes,
+        wrap_in_tag("user-messages-left-out", dropped),
+        wrap_in_tag("recallable-refs", _recallable_rows(view, cut)),
+        wrap_in_tag("read-files", [path for path in read if path not in modified]),
+        wrap_in_tag("modified-files", modified),
+    ]
+    checkpoint = "\n\n".join(filter(None, sections))
+    change = text_tokens(checkpoint) + PER_MESSAGE - cut.freed
+    return Summarised(
+        summary=summary,
+        checkpoint=checkpoint,
+        first_kept=next((unit.ref for unit in cut.tail if unit.ref), None),
+        trigger=cut.trigger,
+        tokens_before=view.tokens,
+        tokens_after=round((view.meter.estimate + change) * view.meter.scale),
+        carried=tuple(unit.ref for unit in cut.carried),
+        read_files=read,
+        modified_files=modified,
+        usage=usage,
+    )
+
+
+def _recallable_rows(view: WorkingSet, cut: SummaryCut) -> list[str]:
+    """List the results that will be absent, except those whose markers stay in view."""
+    leaving = [
+        (unit.ref, unit.call.summary)
+        for unit in reversed(cut.before)
+        if unit.ref and unit.call and not unit.is_absent and unit not in cut.carried
+    ]
+    marked = {unit.ref for unit in cut.tail if unit.call and unit.is_absent}
+    earlier = ((ref, call) for ref, call in view.absent_calls() if ref not in marked)
+    return ref_rows(chain(leaving, earlier), len(leaving) + view.absent_call_count - len(marked))
+
+
+def _latest_paths(
+    view: WorkingSet, earlier: Iterable[str], paths: Iterable[str]
+) -> tuple[str, ...]:
+    in_order = [*earlier, *(relative_path(view.root, path) for path in paths)]
+    return tuple(dict.fromkeys(reversed(in_order)))[:_MAX_FILES][::-1]

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from quire.context.limits import WindowLimits
-from quire.context.markers import marker_for
-from quire.context.tokens import PER_MESSAGE, message_tokens, text_tokens
-from quire.context.units import Unit, without_thinking
+from quire.context.tokens import PER_MESSAGE, WindowLimits, message_tokens, text_tokens
+from quire.context.units import Unit, marker_for, without_thinking
 from quire.core.messages import AssistantMessage
 from quire.core.records import Record
-from quire.ledger.entries import EvictedItem, Reason
+from quire.ledger.entries import EvictedItem, EvictionReason
 
 
 class EvictionInput(Record, frozen=True):
@@ -53,7 +51,7 @@ class EvictionPolicy(Record, frozen=True):
     recent: float = 1.0
 
 
-def eviction_item(unit: Unit, reason: Reason, by: Unit | None = None) -> EvictedItem:
+def eviction_item(unit: Unit, reason: EvictionReason, by: Unit | None = None) -> EvictedItem:
     """Render a unit's marker and measure what its eviction would free."""
     if isinstance(unit.message, AssistantMessage):
         freed = unit.tokens - message_tokens(without_thinking(unit.message))

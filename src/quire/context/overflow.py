@@ -20,7 +20,7 @@ class OverflowDetector:
         self._low_count: int | None = None
         self._server_cuts: bool | None = None
 
-    def overflow(
+    def detect(
         self, view: WorkingSet, reply: AssistantMessage, max_tokens: int
     ) -> ContextOverflowError | None:
         """Return an error if the request that `view` has just made seems to have overflowed."""

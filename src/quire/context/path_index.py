@@ -8,7 +8,7 @@ from functools import cached_property
 from quire.context.access import LISTING_TOOLS, FileView, PathAccess, absolute_path
 from quire.context.units import Unit
 from quire.core.records import to_json
-from quire.ledger.entries import Reason
+from quire.ledger.entries import EvictionReason
 
 _GREP_PATH = re.compile(r"(.+?)(?::\d+:|-\d+- |: \d+$|$)")
 _NOT_A_PATH = re.compile(r"\[|Found \d|No \w+")
@@ -32,7 +32,7 @@ class PathIndex:
     def access(self, unit: Unit) -> PathAccess:
         return unit.access if self._deep else unit.tool_access
 
-    def first_reason(self, unit: Unit) -> tuple[Reason, Unit | None] | None:
+    def first_reason(self, unit: Unit) -> tuple[EvictionReason, Unit | None] | None:
         """Return the first reason why a result is redundant, and the result that made it so."""
         if by := self.mutated_by(unit):
             return "stale_after_mutation", by

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from typing import Literal
 
 from quire.context.access import ALL_LINES, Lines, absolute_path
-from quire.context.markers import ref_rows
-from quire.context.units import Unit
+from quire.context.units import Unit, ref_rows
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, Block, Image, Text, ToolCall, UserMessage
-from quire.core.patch_calls import file_calls
+from quire.core.patch_calls import expand_patch_call
 from quire.core.records import to_json
 from quire.core.text import one_line
-from quire.ledger.entries import Entry, Said, Summarised, ToolReturned
+from quire.ledger.entries import Entry, MessageEntry, Summarised, ToolReturned
 from quire.ledger.reader import LedgerReader
 
 RecallFailure = Literal["invalid_ref", "not_on_active_path", "not_evicted"]
@@ -33,14 +32,16 @@ def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...
         return _body(entry)
     if not ref or any(char.isspace() for char in ref):
         raise RecallError("invalid_ref", f"a ref is one word, from a marker.{_advice(view, ref)}")
-    if ref not in ledger.places or all(ref != each for each, _ in ledger.places_back()):
+    if ref not in ledger.locations or all(ref != each for each, _ in ledger.locations_back()):
         raise RecallError("not_on_active_path", f"{ref} is not on this branch.{_advice(view, ref)}")
     is_thought = any(u.ref == ref and u.call is None and u.evicted for u in view.units)
     state = "is reasoning, which cannot be recalled" if is_thought else "has not been evicted"
     raise RecallError("not_evicted", f"{ref} {state}.{_advice(view, ref)}")
 
 
-def find(view: WorkingSet, ledger: LedgerReader, path: str, query: str, limit: int) -> list[str]:
+def find_evicted(
+    view: WorkingSet, ledger: LedgerReader, path: str, query: str, limit: int
+) -> list[str]:
     """List the evicted messages that touched `path` and hold all words of `query`, best first."""
     best: list[tuple[int, int, str]] = []
     count = 0
@@ -71,7 +72,7 @@ def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
 
 
 def _writes_whole(call: ToolCall, root: str, path: str) -> bool:
-    added = (each.arguments["path"] for each in file_calls(call) if each.name == "write")
+    added = (each.arguments["path"] for each in expand_patch_call(call) if each.name == "write")
     return call.name == "write" or any(absolute_path(root, each) == path for each in added)
 
 
@@ -108,19 +109,19 @@ def _entries_with_calls(ledger: LedgerReader) -> Iterator[tuple[Entry, ToolCall 
         match entry:
             case ToolReturned():
                 results.append(entry)
-            case Said(message=AssistantMessage() as reply):
+            case MessageEntry(message=AssistantMessage() as reply):
                 calls = {each.id: each for each in reply.calls}
                 yield from ((each, calls.get(each.message.tool_call_id)) for each in results)
                 results = []
                 yield entry, None
-            case Said() | Summarised():
+            case MessageEntry() | Summarised():
                 yield entry, None
 
 
 def _body(entry: Entry) -> tuple[Block, ...]:
     if isinstance(entry, Summarised):
         return (Text(entry.checkpoint),)
-    assert isinstance(entry, Said | ToolReturned)
+    assert isinstance(entry, MessageEntry | ToolReturned)
     return tuple(
         Text(f"{block.name} {to_json(block.arguments).decode()}")
         if isinstance(block, ToolCall)

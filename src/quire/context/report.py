@@ -9,7 +9,7 @@ from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage
 from quire.core.records import Record
-from quire.core.text import counted
+from quire.core.text import format_count
 from quire.ledger import entries
 from quire.ledger.reader import LedgerReader
 from quire.settings.schema import WorkingSetSettings
@@ -66,7 +66,7 @@ class ContextReport(Record, frozen=True):
     paths: list[PathRow]
 
 
-def report(ledger: LedgerReader) -> ContextReport:
+def context_report(ledger: LedgerReader) -> ContextReport:
     view = WorkingSet(ledger.header.cwd)
     counts = Counter[str]()
     verdicts = Counter[str]()
@@ -86,7 +86,7 @@ def report(ledger: LedgerReader) -> ContextReport:
                 counts["summaries"] += 1
             case entries.Recalled():
                 counts["recalls"] += 1
-            case entries.Said(prompt_cache=entries.PromptCache() as current):
+            case entries.MessageEntry(prompt_cache=entries.PromptCache() as current):
                 missed = current.backend_verdict == "cold" or current.expected_cold_reasons
                 cold = current if cache and missed else cold
                 cache = current
@@ -120,11 +120,11 @@ def working_set_rows(figures: ContextReport, settings: WorkingSetSettings) -> li
         policy += " · no events yet"
     elif figures.last_event_policy != policy:
         policy += f" (last event by {figures.last_event_policy})"
-    evicted = f"{counted(figures.evicted_items, 'item')}, {figures.evicted_tokens:,} tokens"
+    evicted = f"{format_count(figures.evicted_items, 'item')}, {figures.evicted_tokens:,} tokens"
     cache = ", ".join(f"{count} {verdict}" for verdict, count in figures.cache_verdicts.items())
     rows = [
         ["policy", policy],
-        ["evicted", f"{evicted}, in {counted(figures.events, 'event')}"],
+        ["evicted", f"{evicted}, in {format_count(figures.events, 'event')}"],
         ["summaries", str(figures.summaries)],
         [
             "recalls",
@@ -150,7 +150,7 @@ def _message_row(unit: Unit, view: WorkingSet) -> MessageRow:
             unit.ref, "reply", unit.tokens, "thinking_turn_closed" if unit.evicted else None
         )
     is_summary = view.summary is not None and unit.ref == view.summary.id
-    what = "summary" if is_summary else "user" if unit.from_user else "note"
+    what = "summary" if is_summary else "user" if unit.is_from_user else "note"
     return MessageRow(unit.ref, what, unit.tokens, None)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from posixpath import basename
 
 from quire.context.access import ALL_LINES, LAST_LINE, FileView, Lines, PathAccess, absolute_path
-from quire.safety.shell import SimpleCommand, parse
+from quire.safety.shell import SimpleCommand, parse_script
 
 _PRINTERS = frozenset({"cat", "nl", "bat", "less", "more"})
 _SEARCHERS = frozenset({"grep", "egrep", "rg", "awk"})
@@ -31,7 +31,7 @@ _HEAD_COUNT = re.compile(r"(?:^| )(?:-n ?|--lines=|-)(\d{1,15})(?: |$)")
 
 def shell_access(command: str, folder: str) -> PathAccess:
     """Return what a command line that starts in `folder` printed and wrote."""
-    parts = [part for part in parse(command).parts if not part.within]
+    parts = [part for part in parse_script(command).parts if not part.within]
     shown: list[FileView] = []
     in_pipe: list[FileView] = []  # what the last part printed, which the next may filter
     writes: list[str] = []

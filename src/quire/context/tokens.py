@@ -9,13 +9,16 @@ from msgspec import Struct
 
 from quire.core.messages import Block, Image, Message, Text, Thinking, ToolCall
 from quire.core.model import Prompt
-from quire.core.records import to_json
+from quire.core.records import Record, to_json
 from quire.core.text import byte_length
+from quire.settings.schema import WorkingSetSettings
 
 BYTES_PER_TOKEN = 4
 PER_MESSAGE = 16
 _PER_IMAGE = 1_200
 _PER_TOOL = 8  # the wrapping that a wire puts round a schema
+
+_PLAUSIBLE_SCALE = (0.4, 5.0)
 
 
 def text_tokens(text: str) -> int:
@@ -42,9 +45,6 @@ def block_tokens(block: Block) -> int:
             assert_never(block)
 
 
-_PLAUSIBLE_SCALE = (0.4, 5.0)
-
-
 class TokenMeter(Struct):
     """The size of the next request: the server's last count, plus an estimate of the rest.
 
@@ -66,7 +66,7 @@ class TokenMeter(Struct):
         """The estimate of what has been added since the count."""
         return self.estimate - self._counted
 
-    def count(self, tokens: int) -> None:
+    def calibrate(self, tokens: int) -> None:
         """Record the server's count of the current request, unless it is implausible."""
         if (
             _PLAUSIBLE_SCALE[0] * self.estimate <= tokens <= _PLAUSIBLE_SCALE[1] * self.estimate
@@ -80,3 +80,40 @@ class TokenMeter(Struct):
         """Forget the server's count, since earlier bytes have changed. The scale is kept."""
         self.anchor = None
         self._counted = self.estimate
+
+
+class WindowLimits(Record, frozen=True):
+    """The thresholds and reserves of one context window, in tokens. Each scales with it."""
+
+    window: int
+    threshold: float
+    settings: WorkingSetSettings
+
+    @property
+    def trigger(self) -> int:
+        """The size at which compaction starts."""
+        return min(int(self.window * self.threshold), self.ceiling)
+
+    @property
+    def target(self) -> int:
+        """The size that an eviction aims for, which lies below the trigger."""
+        return int(min(self.window * self.settings.target, self.trigger * 0.9))
+
+    @property
+    def ceiling(self) -> int:
+        """The largest request that leaves room for a reply."""
+        return self.window - min(4_096, self.window // 12)
+
+    @property
+    def reserve(self) -> int:
+        """Room for asking for a summary and for writing it."""
+        return min(16_384, self.window // 6)
+
+    @property
+    def recent(self) -> int:
+        """How much of the end of the conversation a summary leaves as it is."""
+        return min(20_000, self.window // 6)
+
+    def scaled(self, scale: float) -> "WindowLimits":
+        """Return these limits in estimated tokens, given the server's tokens for each."""
+        return WindowLimits(int(self.window / scale), self.threshold, self.settings)

@@ -1,8 +1,10 @@
 """Units, which are the messages of the working set, and the markers of evicted ones."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +12,20 @@ from msgspec.structs import replace
 from quire.context.access import PathAccess, absolute_path, tool_access
 from quire.context.tokens import message_tokens
 from quire.core.events import CallOutcome
-from quire.core.messages import AssistantMessage, Message, Thinking, ToolCall, UserMessage
+from quire.core.messages import (
+    EVICTED_PREFIX,
+    AssistantMessage,
+    Message,
+    Thinking,
+    ToolCall,
+    UserMessage,
+)
+from quire.core.text import byte_length, format_size, line_count, one_line
+
+MARKER_REF = re.compile(re.escape(EVICTED_PREFIX) + r"(\w+) reason=")
+
+_PREVIEW = 120
+_MAX_REFS = 8
 
 
 @dataclass(eq=False)
@@ -37,7 +52,7 @@ class Unit:
         self.tokens = message_tokens(self.message)
 
     @property
-    def from_user(self) -> bool:
+    def is_from_user(self) -> bool:
         return isinstance(self.message, UserMessage) and self.message.origin != "quire"
 
     @property
@@ -94,3 +109,41 @@ def without_thinking(message: AssistantMessage) -> AssistantMessage:
         if not isinstance(block, Thinking) or (message.calls and "field" in (block.opaque or ()))
     ]
     return replace(message, content=tuple(blocks))
+
+
+def marker_for(unit: Unit, reason: str, by: str | None) -> str:
+    """Return a result's marker, which holds no time and no counter.
+
+    `by` is the ref of the result that made it redundant.
+    """
+    assert unit.call is not None
+    body = unit.message.text
+    lines = line_count(body)
+    offload = unit.observation.get("offloadPath")
+    fields = {
+        "reason": reason,
+        "by": by,
+        "tool": unit.call.name,
+        "path": unit.named_path,
+        "size": f"{lines} lines/{format_size(byte_length(body))}",
+        "offload": offload,
+        "recall": f'context(scope="recall", ref="{unit.ref}")',
+    }
+    if not offload and reason == "failure_resolved":
+        fields["first_line"] = _quoted_preview(body.lstrip().partition("\n")[0])
+    elif not offload:
+        fields["preview"] = _quoted_preview(body)
+    written = (f"{key}={one_line(value, 400)}" for key, value in fields.items() if value)
+    return f"{EVICTED_PREFIX}{unit.ref} {' '.join(written)}]"
+
+
+def ref_rows(newest_first: Iterable[tuple[str, str]], count: int) -> list[str]:
+    """List the newest of `count` refs with their labels, and count the rest."""
+    rows = [f"{ref} ({label})" for ref, label in islice(newest_first, _MAX_REFS)][::-1]
+    more = count - len(rows)
+    return rows + ([f"and {more} more"] if more else [])
+
+
+def _quoted_preview(text: str) -> str:
+    start = " ".join(text.split(maxsplit=_PREVIEW)[:_PREVIEW])[:_PREVIEW]
+    return '"' + start.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -15,15 +15,19 @@ from quire.core.messages import (
     Thinking,
     ToolCall,
     ToolMessage,
+    Usage,
     note,
 )
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Record, to_json
 from quire.ledger import entries
+from quire.ledger.entries import PromptCache
 from quire.storage.spilling import SpillingDict
 
+_LARGE_MISS = 2_000  # uncached tokens
 
-def interrupted(call: ToolCall) -> ToolMessage:
+
+def interrupted_result(call: ToolCall) -> ToolMessage:
     """Return the result of a call that never gave one."""
     text = (
         "This call was interrupted before it returned. It may have run in whole, in part or "
@@ -73,7 +77,7 @@ class WorkingSet:
         self.grants: set[Grant] = set()
         self.protected: dict[str, entries.Protected] = {}
         self.board = entries.BoardSet()
-        self.bank = entries.Remembered()
+        self.memory_bank = entries.MemorySet()
         self.decisions: list[str] = []
         self.checks: dict[str, bool] = {}
         """Whether each check passed when it last ran."""
@@ -85,7 +89,7 @@ class WorkingSet:
         """What can be recalled, by ref, in the order in which it left."""
         self.absent_call_count = 0
         """How many of those answered a call."""
-        self.known = SpillingDict[str, str](spills=False)
+        self.file_hashes = SpillingDict[str, str](spills=False)
         """The hash of each file as the model last knew it."""
         self.summary: entries.Summarised | None = None
         self.cold_reasons: list[entries.ColdReason] = []
@@ -113,13 +117,13 @@ class WorkingSet:
         """Yield the ref and the call of each result that has left, the last to leave first."""
         return ((ref, each.call) for ref, each in self.absent.newest_first() if each.call)
 
-    def stay_small(self) -> None:
+    def enable_spilling(self) -> None:
         """Keep on disk, from now on, what grows with each step. A resume is quicker without it."""
-        self.absent.spills = self.known.spills = True
+        self.absent.spills = self.file_hashes.spills = True
 
     def advance(self, entry: entries.Entry) -> None:  # noqa: C901 (one case for each kind)
         match entry:
-            case entries.Said():
+            case entries.MessageEntry():
                 self._apply_message(entry)
             case entries.ToolReturned():
                 self._apply_result(entry)
@@ -144,12 +148,12 @@ class WorkingSet:
                 self.protected[entry.path] = entry
             case entries.TurnClosed():
                 self.last_turn = entry
-            case entries.WorkerRan():
+            case entries.WorkerRunEnded():
                 self.worker_checks += entry.checks
             case entries.BoardSet():
                 self.board = entry
-            case entries.Remembered():
-                self.bank = entry
+            case entries.MemorySet():
+                self.memory_bank = entry
             case entries.Checked():
                 self._apply_check(entry)
             case entries.TurnOpened():
@@ -157,8 +161,8 @@ class WorkingSet:
             case (
                 entries.Recalled()
                 | entries.Snapshotted()
-                | entries.Settled()
-                | entries.WorkerBegan()
+                | entries.RunJudged()
+                | entries.WorkerRunStarted()
                 | entries.Unrecognised()
             ):
                 pass
@@ -171,7 +175,7 @@ class WorkingSet:
             self._invalidate_cache("model_change")
         self.model = model
 
-    def _apply_message(self, entry: entries.Said) -> None:
+    def _apply_message(self, entry: entries.MessageEntry) -> None:
         message = entry.message
         self._awaiting_result = {}
         if not isinstance(message, AssistantMessage):
@@ -181,10 +185,10 @@ class WorkingSet:
         self.step += 1
         self.cold_reasons = []
         if message.usage:
-            self.meter.count(message.usage.prompt)
+            self.meter.calibrate(message.usage.prompt)
         self._add(entry.id, message)
         for call in message.calls:
-            self._awaiting_result[call.id] = self._add("", interrupted(call), call)
+            self._awaiting_result[call.id] = self._add("", interrupted_result(call), call)
 
     def _apply_result(self, entry: entries.ToolReturned) -> None:
         self.decisions += decisions_in(entry)
@@ -195,7 +199,7 @@ class WorkingSet:
             unit.observation = entry.details.get("observation", {})
             self._replace_message(unit, entry.message)
             for path, digest in entry.hashes.items():
-                self.known[path] = digest
+                self.file_hashes[path] = digest
 
     def _apply_check(self, entry: entries.Checked) -> None:
         """Record a check's result, replacing what workers found for the same check and files."""
@@ -266,3 +270,11 @@ def _with_their_calls(carried: list[Unit], cut: list[Unit]) -> list[Unit]:
             message = replace(reply.message, content=kept)
             units += [Unit("", message, reply.turn, reply.step, reply.root), *results]
     return units
+
+
+def cache_verdict(view: WorkingSet, usage: Usage) -> PromptCache:
+    """Classify the cache use of the request that `view` has just made."""
+    reasons = tuple(view.cold_reasons)
+    if usage.cache_read:
+        return PromptCache("partial" if usage.input >= _LARGE_MISS else "hot", reasons)
+    return PromptCache("cold" if usage.input >= _LARGE_MISS else "small", reasons)

@@ -18,11 +18,11 @@ class ToolError(QuireError):
 class ModelError(QuireError):
     """A failed model request. A `transient` failure may pass if the request is sent again.
 
-    If the server refused it, `said` is its answer in lower case, which is never shown.
+    If the server refused it, `response_text` is its answer in lower case, which is never shown.
     """
 
     status: int | None = None
-    said = ""
+    response_text = ""
 
     def __init__(
         self, message: str, *, transient: bool = False, retry_after: float | None = None
@@ -54,7 +54,7 @@ class ContextOverflowError(ModelError):
         self.output_too_large = output_too_large
 
 
-def explain(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Describe an error, leaving out the number of an `OSError`."""
     if not isinstance(error, OSError):
         return str(error)
@@ -62,6 +62,6 @@ def explain(error: BaseException) -> str:
     return f"{error.filename}: {reason}" if error.filename else reason
 
 
-def sentence_for(error: OSError | QuireError) -> str:
+def error_sentence(error: OSError | QuireError) -> str:
     """Describe an error as a sentence with a full stop, which Quire's own already have."""
-    return f"{explain(error)}." if isinstance(error, OSError) else str(error)
+    return f"{describe_error(error)}." if isinstance(error, OSError) else str(error)

@@ -195,7 +195,7 @@ Event = (
 Listener = Callable[[Event], object]
 
 
-def warning_once(emit: Listener) -> Callable[[str | None], None]:
+def warn_once(emit: Listener) -> Callable[[str | None], None]:
     """Return a function that gives each warning only the first time."""
     given: set[str] = set()
 

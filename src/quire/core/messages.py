@@ -5,9 +5,9 @@ from typing import Any, Literal
 from quire.core.records import Count, Record, new_id
 from quire.core.text import one_line
 
-EVICTED = "[evicted ref="
+EVICTED_PREFIX = "[evicted ref="
 """The prefix of the marker that replaces an evicted result. The result's ref follows."""
-OWN_CALL = "quire-"
+INTERNAL_CALL_PREFIX = "quire-"
 """The prefix of the id of a call that Quire made, and no model."""
 
 
@@ -56,9 +56,9 @@ class ToolCall(Record, frozen=True, tag="toolCall"):
         return one_line(f"{self.name} {self.subject}", 120)
 
 
-def own_call(tool: str, /, **arguments: Any) -> ToolCall:
+def internal_call(tool: str, /, **arguments: Any) -> ToolCall:
     """Return a call that Quire makes itself. Its result is in the ledger, and no reply holds it."""
-    return ToolCall(OWN_CALL + new_id(), tool, arguments)
+    return ToolCall(INTERNAL_CALL_PREFIX + new_id(), tool, arguments)
 
 
 class Usage(Record, frozen=True):
@@ -89,7 +89,7 @@ class Usage(Record, frozen=True):
 
 Block = Text | Image | Thinking | ToolCall
 
-Stop = Literal["stop", "toolUse", "length", "callCut", "malformed", "aborted"]
+StopReason = Literal["stop", "toolUse", "length", "callCut", "malformed", "aborted"]
 """Why a reply ended. `length` and `callCut` ran out of tokens, in its words or in a call.
 
 Only a `toolUse` reply holds calls: an incomplete call is never kept.
@@ -116,7 +116,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
     `fault` tells the model what was wrong with a `malformed` reply.
     """
 
-    stop: Stop = "stop"
+    stop: StopReason = "stop"
     usage: Usage | None = None
     wire: str = ""
     model: str = ""

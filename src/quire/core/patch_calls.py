@@ -7,7 +7,7 @@ from quire.core.messages import ToolCall
 from quire.core.patches import FilePatch, parse_patch
 
 
-def file_calls(call: ToolCall) -> list[ToolCall]:
+def expand_patch_call(call: ToolCall) -> list[ToolCall]:
     """Return the `edit` and `write` calls that a patch amounts to, or any other call as it is.
 
     They are for whatever judges a call by its tool's name and its `path`, and are never run.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from quire.core.text import well_formed
+from quire.core.text import repair_unicode
 
 _LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32 of them, without the look-alikes i, l, o and 1
 
@@ -29,7 +29,7 @@ def to_json(value: object) -> bytes:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
         text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))
-        return well_formed(text).encode()
+        return repair_unicode(text).encode()
 
 
 def new_id(length: int = 8) -> str:

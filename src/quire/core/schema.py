@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from pathlib import PurePath
@@ -20,8 +21,12 @@ _SCALARS = ("integer", "number", "boolean")
 RARE = msgspec.Meta(extra_json_schema={"rare": True})
 """Marks an optional value that is accepted, but that the prompt does not mention."""
 
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+# Of a union's members, the one that can say the most is offered.
+_PREFERRED_TYPES = ("array", "object", "string", "number", "integer", "boolean")
 
-class MisfitError(ValueError):
+
+class SchemaError(ValueError):
     """A value that does not fit its type. The message names the path of the fault."""
 
 
@@ -69,26 +74,27 @@ def _pick(schema: Schema, *keys: str) -> Schema:
     return {key: schema[key] for key in keys if schema.get(key)}
 
 
-def fit(value: Any, schema: Schema, *, convert: bool, path: str = "") -> Any:
+def fit_to_schema(value: Any, schema: Schema, *, convert: bool, path: str = "") -> Any:
     """Return `value` with the letter case of its keys and choices as the schema has them.
 
     With `convert`, also mend the wrong types that models send: JSON as text, text as JSON,
     one item for a list, `snake_case` for `camelCase`. An unknown key or choice raises
-    `MisfitError`.
+    `SchemaError`.
     """
     if convert:
-        value = converted(value, schema.get("type"))
+        value = coerce(value, schema.get("type"))
     if isinstance(value, dict):
         return _fit_keys(value, schema, convert, path)
     if isinstance(value, list):
         kinds = chain(schema.get("prefixItems", ()), repeat(schema.get("items", {})))
         return [
-            fit(v, next(kinds), convert=convert, path=f"{path}[{i}]") for i, v in enumerate(value)
+            fit_to_schema(v, next(kinds), convert=convert, path=f"{path}[{i}]")
+            for i, v in enumerate(value)
         ]
     if isinstance(value, str) and schema.get("type") == "string" and "enum" in schema:
         if choice := _match_choice(value, schema["enum"], loosely=convert):
             return choice
-        raise MisfitError(f"`{path}` cannot be `{value}`. {did_you_mean(value, schema['enum'])}")
+        raise SchemaError(f"`{path}` cannot be `{value}`. {did_you_mean(value, schema['enum'])}")
     return value
 
 
@@ -99,14 +105,14 @@ def _fit_keys(value: Schema, schema: Schema, convert: bool, path: str) -> Schema
         where = f"{path}.{given}".lstrip(".")
         key = given if known is None else _match_choice(str(given), known, loosely=convert)
         if key is None:
-            raise MisfitError(f"`{where}` is unknown. {did_you_mean(str(given), known or ())}")
+            raise SchemaError(f"`{where}` is unknown. {did_you_mean(str(given), known or ())}")
         if key in fitted:
-            raise MisfitError(f"`{where}` is given twice, in different letter case. Keep one.")
+            raise SchemaError(f"`{where}` is given twice, in different letter case. Keep one.")
         if known is None:
             each = schema.get("additionalProperties", {})
-            fitted[key] = fit(item, each, convert=convert, path=where)
+            fitted[key] = fit_to_schema(item, each, convert=convert, path=where)
         elif item is not None and not (convert and _is_left_blank(item, key, schema)):
-            fitted[key] = fit(item, known[key], convert=convert, path=where)
+            fitted[key] = fit_to_schema(item, known[key], convert=convert, path=where)
     return fitted
 
 
@@ -125,7 +131,7 @@ def _match_choice(word: str, choices: Any, *, loosely: bool) -> str | None:
     return next((choice for choice in choices if fold(choice) == fold(word)), None)
 
 
-def converted(value: Any, kind: str | None) -> Any:
+def coerce(value: Any, kind: str | None) -> Any:
     """Return the value as this JSON type where that loses nothing, and else as it is."""
     if kind == "string" and isinstance(value, dict | list):
         return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
@@ -133,7 +139,7 @@ def converted(value: Any, kind: str | None) -> Any:
         return json.dumps(value)
     if isinstance(value, str) and kind in ("array", "object", *_SCALARS):
         with suppress(ValueError):  # left as text, which validation reports
-            value = literal(value.lower() if kind in _SCALARS else value)
+            value = parse_literal(value.lower() if kind in _SCALARS else value)
     if kind == "boolean" and isinstance(value, int) and value in (0, 1):
         return bool(value)
     if kind == "integer" and isinstance(value, float) and value.is_integer():
@@ -141,7 +147,7 @@ def converted(value: Any, kind: str | None) -> Any:
     return [value] if kind == "array" and not isinstance(value, list) else value
 
 
-def literal(text: str) -> Any:
+def parse_literal(text: str) -> Any:
     """Read a JSON value, or the same as Python would write it, or raise `ValueError`."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
@@ -157,17 +163,82 @@ def literal(text: str) -> Any:
         raise ValueError("it is not a literal") from None
 
 
-def checked(value: Any, kind: type[_T]) -> _T:
-    """Convert what a person wrote, in any letter case, to `kind`, or raise `MisfitError`."""
-    result: _T = validated(fit(value, schema_of(kind), convert=False), kind)
+def convert_user_input(value: Any, kind: type[_T]) -> _T:
+    """Convert what a person wrote, in any letter case, to `kind`, or raise `SchemaError`."""
+    result: _T = convert_strictly(fit_to_schema(value, schema_of(kind), convert=False), kind)
     return result
 
 
-def validated(value: Any, kind: Any) -> Any:
-    """Convert to `kind`, or raise `MisfitError`."""
+def convert_strictly(value: Any, kind: Any) -> Any:
+    """Convert to `kind`, or raise `SchemaError`."""
     try:
         return msgspec.convert(value, kind, dec_hook=lambda path_type, text: path_type(text))
     except msgspec.ValidationError as error:
         fault, _, where = str(error).partition(" - at `$")
         where = where.strip("`.")
-        raise MisfitError(f"`{where}`: {fault}." if where else f"{fault}.") from None
+        raise SchemaError(f"`{where}`: {fault}." if where else f"{fault}.") from None
+
+
+def plain_schema(schema: Schema) -> Schema:
+    """Return a schema in which each value has one `type`, and each array has typed `items`.
+
+    It has no unions, no tuples, no rare properties and no choices but of text. It is only what a
+    model is shown: a call is validated by its parameters' own types.
+    """
+    plain = _merge_union(schema["anyOf"]) if "anyOf" in schema else _simplify_type(schema)
+    if description := " ".join(filter(None, (schema.get("description"), plain.get("description")))):
+        plain["description"] = description
+    return plain
+
+
+def _simplify_type(schema: Schema) -> Schema:
+    choices = [choice for choice in schema.get("enum", ()) if choice is not None]
+    if choices and all(isinstance(choice, str) for choice in choices):
+        return {"type": "string", "enum": choices}
+    if choices:
+        kinds = [{"type": _JSON_TYPES[type(choice)]} for choice in choices]
+        return _merge_union(kinds) | {"description": f"One of {json.dumps(choices)}."}
+    if schema.get("type") == "array":
+        items = schema.get("items") or {"anyOf": schema.get("prefixItems", ())}
+        return {"type": "array", "items": plain_schema(items)}
+    if schema.get("type") == "object":
+        return _simplify_object(schema)
+    return {"type": schema["type"] if schema.get("type") in _PREFERRED_TYPES else "string"}
+
+
+def _simplify_object(schema: Schema) -> Schema:
+    plain: Schema = {"type": "object"}
+    if "properties" in schema:
+        common = {name: each for name, each in schema["properties"].items() if "rare" not in each}
+        plain["properties"] = {name: plain_schema(each) for name, each in common.items()}
+    if schema.get("required"):
+        plain["required"] = schema["required"]
+    if schema.get("additionalProperties"):
+        plain["additionalProperties"] = plain_schema(schema["additionalProperties"])
+    return plain
+
+
+def _merge_union(options: Sequence[Schema]) -> Schema:
+    """Describe a union by its members of one type."""
+    members = [plain_schema(option) for option in options] or [{"type": "string"}]
+    kind = min((member["type"] for member in members), key=_PREFERRED_TYPES.index)
+    alike = [member for member in members if member["type"] == kind]
+    merged: Schema = {"type": kind}
+    if all("enum" in member for member in alike):
+        merged["enum"] = list(dict.fromkeys(c for member in alike for c in member["enum"]))
+    if kind == "array":
+        merged["items"] = _merge_union([member["items"] for member in alike])
+    if all("properties" in member for member in alike):
+        every = [member["properties"] for member in alike]
+        names = dict.fromkeys(name for each in every for name in each)
+        merged["properties"] = {
+            n: _merge_union([each[n] for each in every if n in each]) for n in names
+        }
+        if required := [n for n in names if all(n in each.get("required", ()) for each in alike)]:
+            merged["required"] = required
+    return alike[0] if len(alike) == 1 else merged
+
+
+def schema_of_value(value: object) -> Schema:
+    """Return the type of a scalar, for a parameter of which only the default is known."""
+    return {"type": _JSON_TYPES[type(value)]} if type(value) in _JSON_TYPES else {}

@@ -63,20 +63,20 @@ class Screen(Protocol):
     async def pick(self, title: str, choices: Sequence[PickerRow[T]], query: str = "") -> T | None:
         """Return the value that the user picks, or None if they pick none."""
 
-    async def answer(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
+    async def ask_choice(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
         """Return an option's value or the user's own words, or None if they decline."""
 
-    async def enter(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
+    async def ask_text(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
         """Return a line that the user types, or None if they decline."""
 
-    def compose(self, text: str) -> None:
+    def set_input(self, text: str) -> None:
         """Put text where the user types, for them to change and send."""
 
-    def rewound(self) -> None:
+    def redraw_conversation(self) -> None:
         """Show the conversation anew, because another session or branch is now open."""
 
     def keys(self) -> Sequence[tuple[str, str]]:
         """List the keys as they are bound, with what each does."""
 
-    def leave(self) -> None:
+    def quit(self) -> None:
         """End the program."""

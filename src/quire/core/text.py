@@ -14,7 +14,7 @@ MB = 1024 * KB
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def well_formed(text: str) -> str:
+def repair_unicode(text: str) -> str:
     """Join split surrogate pairs and replace lone ones, so that the text can be encoded."""
     if text.isascii():
         return text
@@ -36,9 +36,9 @@ def line_count(text: str) -> int:
     return text.count("\n") + (text[-1:] not in ("", "\n"))
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out control characters, so that the text cannot command a terminal."""
-    lines = well_formed(text).replace("\r\n", "\n")
+    lines = repair_unicode(text).replace("\r\n", "\n")
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], lines)
 
 
@@ -56,7 +56,7 @@ def clip_line(line: str, width: int) -> str:
     return f"{line[:kept]}[… {len(line) - 2 * kept} characters cut …]{line[-kept:]}"
 
 
-def size_label(size: float) -> str:
+def format_size(size: float) -> str:
     """Format a number of bytes: 152B, 3.8KB, 16KB, 1.2GB."""
     for unit in ("B", "KB", "MB", "GB"):
         if size < KB:
@@ -65,18 +65,18 @@ def size_label(size: float) -> str:
     return f"{size:.1f}TB"
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     """Format a count with a regular noun: 1 line, 2 lines."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def listed(items: Sequence[str], most: int) -> str:
+def format_list(items: Sequence[str], most: int) -> str:
     """Format a list: a, b and 3 more."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
 
 
-def one_or_more(given: Iterable[_T]) -> list[_T]:
+def as_list(given: Iterable[_T]) -> list[_T]:
     """Return a list, treating a lone string or path as one item and not as a sequence."""
     return [cast("_T", given)] if isinstance(given, str | PurePath) else list(given)
 
@@ -92,24 +92,24 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"The choices are: {', '.join(by_fold.values()) or 'none'}."
 
 
-def without_userinfo(url: str) -> str:
+def redact_userinfo(url: str) -> str:
     """Hide the name and password in an address."""
     return re.sub(r"^(\w+://)?[^/]*@", r"\1[hidden]@", url)
 
 
-def as_last_drawn(output: str) -> str:
+def collapse_redraws(output: str) -> str:
     """Keep only the last state of each progress bar, which redraws after a carriage return."""
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in output.split("\n"))
 
 
-def dollars(amount: float | None) -> str:
+def format_dollars(amount: float | None) -> str:
     """Format a cost, which may be unknown."""
     if amount is None:
         return "unknown"
     return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a length of time: 40ms, 2.5s, 3m 05s, 1h 20m."""
     if seconds < 0.1:
         return f"{seconds * 1000:.0f}ms"
@@ -119,13 +119,13 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
-def block(tag: str, lines: Sequence[str]) -> str:
+def wrap_in_tag(tag: str, lines: Sequence[str]) -> str:
     """Wrap lines in an XML-style tag, or return "" if there are none."""
     return "\n".join([f"<{tag}>", *lines, f"</{tag}>"]) if lines else ""
 
 
-def table(rows: list[list[str]]) -> str:
+def format_table(rows: list[list[str]]) -> str:
     """Lay out rows in columns."""
-    rows = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    rows = [[escape_controls(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -13,10 +13,17 @@ import msgspec
 from quire.core.effects import Effect, Unknown
 from quire.core.messages import Block, Image
 from quire.core.model import ToolSpec
-from quire.core.plain_schema import plain_schema, type_like
 from quire.core.process import Runner
 from quire.core.records import Record, to_json
-from quire.core.schema import MisfitError, Schema, fit, schema_of, validated
+from quire.core.schema import (
+    Schema,
+    SchemaError,
+    convert_strictly,
+    fit_to_schema,
+    plain_schema,
+    schema_of,
+    schema_of_value,
+)
 from quire.core.text import KB
 
 OPTIONS = "options"
@@ -136,7 +143,7 @@ class Tool:
         """What the prompt shows: the docstring's first paragraph and the common parameters."""
         keyword_only = inspect.Parameter.KEYWORD_ONLY
         rare = {p.name for p in self._parameters if p.kind is keyword_only and p.default != p.empty}
-        defaults = {p.name: type_like(p.default) for p in self._parameters}
+        defaults = {p.name: schema_of_value(p.default) for p in self._parameters}
         every = self._schema["properties"]
         shown = {name: each or defaults[name] for name, each in every.items() if name not in rare}
         if rare:
@@ -165,14 +172,14 @@ class Tool:
         return effects
 
     def parse(self, arguments: Mapping[str, Any]) -> Any:
-        """Return validated arguments, or raise `MisfitError`."""
-        fitted = fit(self._flat(arguments), self._schema, convert=True)
+        """Return validated arguments, or raise `SchemaError`."""
+        fitted = fit_to_schema(self._flat(arguments), self._schema, convert=True)
         try:
-            return validated(fitted, self._arguments)
-        except MisfitError:  # models write 0 for a count that they mean to leave out
+            return convert_strictly(fitted, self._arguments)
+        except SchemaError:  # models write 0 for a count that they mean to leave out
             needed = self._schema.get("required", ())
             meant = {k: v for k, v in fitted.items() if k in needed or (type(v), v) != (int, 0)}
-            return validated(meant, self._arguments)
+            return convert_strictly(meant, self._arguments)
 
     async def __call__(self, args: Any, context: ToolContext) -> ToolResult:
         values = msgspec.structs.asdict(args)
@@ -188,7 +195,7 @@ class Tool:
     def _flat(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         flat = dict(arguments)
         if OPTIONS in flat and OPTIONS not in self._schema["properties"]:
-            options = fit(flat.pop(OPTIONS) or {}, {"type": "object"}, convert=True)
+            options = fit_to_schema(flat.pop(OPTIONS) or {}, {"type": "object"}, convert=True)
             flat |= options if isinstance(options, dict) else {"help": True}
         return flat
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from quire.core.messages import Usage
 from quire.core.records import Record
-from quire.core.text import listed
+from quire.core.text import format_list
 
 Origin = Literal["user", "agent"]
 """Who asked: the operator, or the model through a tool."""
@@ -67,13 +67,13 @@ class Reroute(Record, frozen=True, omit_defaults=False):
     kept: str | None
 
     @property
-    def files(self) -> str:
+    def file_summary(self) -> str:
         """Sentences on what became of the lost attempt's changes."""
-        said = [f"Put back: {listed(self.restored, 10)}."] if self.restored else []
+        said = [f"Put back: {format_list(self.restored, 10)}."] if self.restored else []
         if self.kept:
             said.append(f"What they held is in {self.kept}.")
         if self.left:
-            said.append(f"Left as they are, and perhaps half done: {listed(self.left, 10)}.")
+            said.append(f"Left as they are, and perhaps half done: {format_list(self.left, 10)}.")
         return " ".join(said)
 
 
@@ -101,7 +101,7 @@ class WorkOrder(Record, frozen=True, omit_defaults=False):
     reroutes: tuple[Reroute, ...] = ()
 
     @property
-    def acp_client(self) -> str:
+    def snapshot_owner(self) -> str:
         """The session, or the run of a contract, whose snapshots cover the worker's changes."""
         return self.parent_session or self.batch
 

@@ -18,7 +18,7 @@ from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.nodes import find_node, is_node_failure, placement_of
 from quire.dispatch.plan import AgentStep
-from quire.dispatch.reservation import Reservation
+from quire.dispatch.slots import Reservation
 from quire.settings.schema import Node
 
 _FIRST_WAIT_SECONDS = 0.5
@@ -127,7 +127,7 @@ class Assignment:
     async def _lease_node(
         self, context: DispatchContext, slots: Reservation, stack: AsyncExitStack
     ) -> Node | None:
-        fleet = context.authority().settings.fleet
+        fleet = context.permissions().settings.fleet
         place = partial(
             context.pool.place, fleet, self.step.route.node_candidates, self._failed_nodes
         )
@@ -147,10 +147,14 @@ class Assignment:
             left=rollback.left,
             kept=rollback.kept,
         )
-        if reroute.files:
-            context.emit(Notice("warning", f"Run {run.id} was lost on {run.node}. {reroute.files}"))
+        if reroute.file_summary:
+            context.emit(
+                Notice("warning", f"Run {run.id} was lost on {run.node}. {reroute.file_summary}")
+            )
         if reroute.left:
-            self._guidance.append(f"An earlier attempt at this was cut short. {reroute.files}")
+            self._guidance.append(
+                f"An earlier attempt at this was cut short. {reroute.file_summary}"
+            )
 
     def _next_order(self, order: WorkOrder, node: Node | None) -> WorkOrder:
         place = placement_of(node)

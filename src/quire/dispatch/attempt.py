@@ -18,31 +18,31 @@ from quire.core.records import new_id, now
 from quire.core.work import LOCAL, RunJudgement, TreeInterval, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.board import Board
+from quire.dispatch.connection import NodeConnection, WorkerConnection
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.contracts import RunObserver, judge_answer
-from quire.dispatch.link import NodeConnection, WorkerConnection
 from quire.dispatch.nodes import is_node_failure
 from quire.dispatch.recipes import ResultContract
 from quire.dispatch.worktrees import snapshot_tree
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.models.keys import required_key
+from quire.models.keys import require_key
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Node
-from quire.workspace.files import shown
-from quire.workspace.jobs import ending
-from quire.workspace.snapshots.history import close_killed
-from quire.workspace.snapshots.salvage import TakenBack, take_back
+from quire.workspace.files import display_path
+from quire.workspace.jobs import describe_exit
+from quire.workspace.snapshots.history import close_killed_turn
+from quire.workspace.snapshots.rollback import RollbackResult, roll_back_session
 from quire.workspace.snapshots.store import SnapshotStore
 
 _MAX_STREAMED = 2_000
 _ORCHESTRATOR_ENTRIES = (
     entries.TurnOpened,
-    entries.Settled,
+    entries.RunJudged,
     entries.Branched,
-    entries.WorkerBegan,
-    entries.WorkerRan,
+    entries.WorkerRunStarted,
+    entries.WorkerRunEnded,
 )
 _STOP_CODES = {
     "worker_tool_call_cap_exhausted": r"has used its \d+ calls|tools are closed",
@@ -110,7 +110,7 @@ class Attempt:
                 stack.callback(
                     self._board.subscribe(lambda new: link.send(protocol.LedgerDelta(tuple(new))))
                 )
-            self._context.record(entries.WorkerBegan(run_id, order.agent))
+            self._context.record(entries.WorkerRunStarted(run_id, order.agent))
             self._publish()
             since = now()
             before = await self._reviewed_tree()
@@ -127,21 +127,25 @@ class Attempt:
                 reviewed=TreeInterval(since, before, after) if before and after else None,
                 ledger_contribution=self._board.contribution(run_id) if self._board else None,
             )
-            self._append(entries.Settled(settlement))
+            self._append(entries.RunJudged(settlement))
             self._append(closing_entry(settlement, self.observer.closed))
             await self._context.receipt_writer.seal(run_id)
         digest = self._context.receipt_writer.digest(run_id)
         self.run = replace(self.run, settlement=settlement, digest=digest)
         usage = self.observer.usage
         checks = self.observer.worker_checks(run_id)
-        self._context.record(entries.WorkerRan(run_id, order.agent, order.origin, usage, checks))
+        self._context.record(
+            entries.WorkerRunEnded(run_id, order.agent, order.origin, usage, checks)
+        )
         self._publish()
         return self.run
 
-    async def roll_back(self) -> TakenBack:
+    async def roll_back(self) -> RollbackResult:
         """Take back the changes of a worker that was lost with its node."""
-        own = {shown(self.observer.root, path) for path in self.observer.written}
-        return await take_back(self._store, self.session, self.run.commission.acp_client, own)
+        own = {display_path(self.observer.root, path) for path in self.observer.written}
+        return await roll_back_session(
+            self._store, self.session, self.run.commission.snapshot_owner, own
+        )
 
     @property
     def session(self) -> str:
@@ -156,7 +160,7 @@ class Attempt:
         """Close a dead remote worker's snapshots, or it would seem alive for minutes yet."""
         with suppress(QuireError, OSError):
             if self.run.node != LOCAL and not self.observer.closed:
-                await close_killed(self._store, self._spec.session)
+                await close_killed_turn(self._store, self._spec.session)
 
     async def _reviewed_tree(self) -> str | None:
         """Return the project's tree if this is a review, whose verdict holds only for that."""
@@ -190,7 +194,7 @@ class Attempt:
                 )
                 self.link.send(protocol.PostAnswered(refusal))
 
-    def _append(self, entry: entries.Known) -> None:
+    def _append(self, entry: entries.KnownEntry) -> None:
         try:
             self._ledger.copy(entry)
         except QuireError as error:
@@ -246,7 +250,7 @@ def _spec_for_node(spec: protocol.Spec, paths: Paths) -> protocol.Spec:
     key = spec.api_key
     for target in (each for each in settings.targets if each.id == settings.orchestrator.target):
         with suppress(QuireError):  # the worker will say what is wrong
-            key = required_key(target, paths, key)
+            key = require_key(target, paths, key)
     return replace(spec, api_key=key, settings=replace(settings, fleet=Fleet()))
 
 
@@ -265,7 +269,7 @@ def judge_run(
         code = "vram_capacity_fit_failure" if "will-not-fit" in link.refusal else "bad_setup"
         return RunJudgement("spawn_failed", code, link.refusal)
     if closed is None or closed.status == "cancelled":
-        how = f"the worker ended early ({ending(status or 0)}) {link.last_words}".strip()
+        how = f"the worker ended early ({describe_exit(status or 0)}) {link.stderr_tail}".strip()
         return RunJudgement("failed" if link.attestation else "spawn_failed", detail=how)
     if closed.status != "completed":
         reason = closed.reason or ""

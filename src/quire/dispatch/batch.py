@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
-from quire.core.errors import QuireError, sentence_for
+from quire.core.errors import QuireError, error_sentence
 from quire.core.events import Notice
 from quire.core.records import new_id
 from quire.core.work import Origin, WorkerRun
@@ -74,7 +74,7 @@ class Batch:
             await self._run_steps()
             self._conclusion, self._failed = await self._conclude()
         except (QuireError, OSError) as error:
-            self._conclusion = f"The dispatch broke off: {sentence_for(error)}"
+            self._conclusion = f"The dispatch broke off: {error_sentence(error)}"
             self._failed = True
             if candidates := self.record.candidates:
                 self._conclusion += f" apply_winner can still take {', '.join(candidates)}."
@@ -159,7 +159,7 @@ class Batch:
         if self.plan.topology == "review":
             return _conclude_review([each.last for each in self.assignments.values() if each.last])
         if self.plan.topology == "compete":
-            is_full_auto = self._context.authority().settings.autonomy == "full-auto"
+            is_full_auto = self._context.permissions().settings.autonomy == "full-auto"
             apply = is_full_auto and not self._runner.cancelled.is_set()
             return await conclude_competition(self._context, self.record, apply=apply)
         return "", False

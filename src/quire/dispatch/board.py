@@ -6,13 +6,17 @@ Only the orchestrator writes to the board.
 import hashlib
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from quire.core.effects import Attends
+from quire.core.errors import ToolError
 from quire.core.records import Record, to_json
-from quire.core.text import one_line
+from quire.core.schema import SchemaError, convert_strictly
+from quire.core.text import KB, one_line
+from quire.core.tool import Tool, tool
 from quire.core.work import BoardContribution
 
 MAX_ENTRIES = 200
@@ -21,6 +25,8 @@ MAX_POSTS = 20
 
 Short = Annotated[str, Meta(min_length=1, max_length=200)]
 Long = Annotated[str, Meta(min_length=1, max_length=400)]
+
+Kind = Literal["claim", "finding", "review"]
 
 
 class _Post(Record, frozen=True, tag_field="kind", forbid_unknown_fields=True):
@@ -160,3 +166,55 @@ def _marks(entry: BoardEntry, entries: Sequence[BoardEntry]) -> str:
 def _overlap(ours: Sequence[str], theirs: Sequence[str]) -> bool:
     pairs = (sorted((f"{a}/", f"{b}/"), key=len) for a in ours for b in theirs)
     return any("./" in (short, long) or long.startswith(short) for short, long in pairs)
+
+
+def ledger_tool(
+    mirror: Sequence[BoardEntry], post: Callable[[Body], Awaitable[str | None]]
+) -> Tool:
+    """Make a worker's `ledger` tool.
+
+    The orchestrator keeps `mirror` up to date. `post` returns its refusal, if there is one.
+    """
+
+    @tool(effects=lambda _: [Attends()], cap=50 * KB)
+    async def ledger(
+        action: Literal["post", "read"],
+        kind: Kind | None = None,
+        scope: tuple[str, ...] | None = None,
+        intent: str | None = None,
+        claim: str | None = None,
+        path: str | None = None,
+        line: int | None = None,
+        target: str | None = None,
+        passed: bool | None = None,
+        evidence: str | None = None,
+        *,
+        kinds: tuple[Kind, ...] = (),
+        since: int = 0,
+    ) -> str:
+        """Read or post to the board that you share with the workers beside you. Post a claim (scope
+        of paths, intent) before you edit, a finding (claim, path, line), or a review (target entry,
+        passed, evidence).
+
+        `kinds` and `since`, a sequence number, narrow what is shown.
+        """
+        if action == "post":
+            fields: dict[str, object] = {"kind": kind, "scope": scope, "intent": intent}
+            fields |= {"claim": claim, "path": path, "line": line}
+            fields |= {"target": target, "passed": passed, "evidence": evidence}
+            try:
+                body = convert_strictly(
+                    {k: v for k, v in fields.items() if v not in (None, "")}, Body
+                )
+            except SchemaError as error:
+                raise ToolError(f"Nothing was posted: {error}") from None
+            if refusal := await post(body):
+                raise ToolError(refusal)
+
+        def is_shown(entry: BoardEntry) -> bool:
+            is_wanted = not kinds or entry.body.__struct_config__.tag in kinds
+            return is_wanted and entry.sequence > since
+
+        return render_board(mirror, is_shown)
+
+    return ledger

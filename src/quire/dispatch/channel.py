@@ -12,11 +12,11 @@ from quire.core.events import Event, MessageAdded, TurnEnded
 from quire.core.messages import AssistantMessage
 from quire.core.process import Launch, Runner, Sink, ignore
 
-QUIRE = (sys.executable, "-P", "-m", "quire")
+QUIRE_ARGV = (sys.executable, "-P", "-m", "quire")
 
 
 def _worker_launch(root: Path) -> Launch:
-    return Launch((*QUIRE, "worker"), root, env={"PATH": os.environ.get("PATH")})
+    return Launch((*QUIRE_ARGV, "worker"), root, env={"PATH": os.environ.get("PATH")})
 
 
 class ProcessChannel:
@@ -53,7 +53,7 @@ class PrestartedWorker:
         self._root = root
         self._channel: ProcessChannel | None = None
 
-    def listen(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         match event:
             case MessageAdded(message=AssistantMessage(calls=calls)) if not self._channel:
                 if any(call.name == "dispatch" for call in calls):

@@ -10,14 +10,14 @@ from pathlib import Path
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Notice
 from quire.core.process import Runner, ignore
-from quire.core.text import KB, counted, listed, one_line
+from quire.core.text import KB, format_count, format_list, one_line
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.contracts import parsed
+from quire.dispatch.contracts import parse_answer
 from quire.dispatch.recipes import ResultContract
 from quire.dispatch.records import BatchRecord, CandidateEdit, StoredFile
 from quire.dispatch.worktrees import Worktree, new_group, remove_group, snapshot_tree
 from quire.workspace.editing import diff
-from quire.workspace.files import real, replace_content, shown
+from quire.workspace.files import display_path, real_path, replace_content
 from quire.workspace.git import git_launch
 from quire.workspace.snapshots.store import SnapshotStore
 from quire.workspace.textfile import TextFile
@@ -62,7 +62,7 @@ class Competition:
         """Save a candidate's changes and, if it succeeded, its patch for the judge."""
         self.edits[candidate], patch = await worktree.changes()
         if succeeded:
-            folder = shown(self._context.root, worktree.path)
+            folder = display_path(self._context.root, worktree.path)
             title = f"Candidate {candidate}, whose files are in {folder}"
             self.patches[title] = self._context.redact(patch) or "It changed nothing."
 
@@ -73,7 +73,7 @@ async def open_competition(context: DispatchContext, name: str) -> AsyncIterator
     group = new_group(context.root, name)
     try:
         project = SnapshotStore(
-            context.paths, context.root, context.runner, context.authority().settings.undo
+            context.paths, context.root, context.runner, context.permissions().settings.undo
         )
         if not (is_sandboxed := bool(await context.has_sandbox())):
             context.emit(Notice("warning", "With no sandbox, candidates can edit but run nothing."))
@@ -89,7 +89,7 @@ async def conclude_competition(
     last = {each.step: each.runs[-1] for each in record.assignments if each.runs}
     winner = ""
     if (judge := last.get("judge")) and judge.state == "succeeded":
-        winner = str(parsed(ResultContract("judge-report"), judge.answer).winner)
+        winner = str(parse_answer(ResultContract("judge-report"), judge.answer).winner)
     how = f'To apply one, use apply_winner={{"batch":"{record.id}","candidate":{winner or 1}}}.'
     if winner not in record.candidates or last[winner].state != "succeeded":
         return f"There is no winner. {how}", True
@@ -107,7 +107,10 @@ async def apply_candidate(context: DispatchContext, record: BatchRecord, candida
         raise UsageError(f"Batch {record.id} has no candidate {candidate}.")
     async with context.record_changes([context.root / edit.path for edit in edits]):
         await _apply_edits(context, edits)
-    return f"Applied {counted(len(edits), 'file')}: {listed([edit.path for edit in edits], 10)}."
+    return (
+        f"Applied {format_count(len(edits), 'file')}: "
+        f"{format_list([edit.path for edit in edits], 10)}."
+    )
 
 
 async def _apply_edits(context: DispatchContext, edits: Sequence[CandidateEdit]) -> None:
@@ -122,7 +125,7 @@ async def _apply_edits(context: DispatchContext, edits: Sequence[CandidateEdit])
         path = context.root / edit.path
         base = content(edit.before)
         theirs = content(edit.after)
-        is_closed = real(path.parent) != path.parent or context.is_guarded(path)
+        is_closed = real_path(path.parent) != path.parent or context.is_guarded(path)
         if edit.is_uncopied:
             refused.append(f"{edit.path} (too large to keep, or not a plain file)")
         elif is_closed or (path.is_dir() and not path.is_symlink()):
@@ -136,7 +139,7 @@ async def _apply_edits(context: DispatchContext, edits: Sequence[CandidateEdit])
         else:
             refused.append(f"{edit.path} (changed here too; set that aside first)")
     if refused:
-        raise QuireError(f"Nothing was applied, because of {listed(refused, 8)}.")
+        raise QuireError(f"Nothing was applied, because of {format_list(refused, 8)}.")
     for edit in sorted(merged, key=lambda edit: edit.after is not None):  # removals make room
         _write(context.root / edit.path, merged[edit], edit)
 
@@ -147,7 +150,7 @@ def render_edits(blobs: Path, edits: Sequence[CandidateEdit]) -> str:
     for at, edit in enumerate(edits):
         patch += "".join(f"{line}\n" for line in _patch_lines(blobs, edit) if line)
         if len(patch) > _MAX_PATCH:
-            rest = listed([one_line(each.path, 200) for each in edits[at:]], 100)
+            rest = format_list([one_line(each.path, 200) for each in edits[at:]], 100)
             shown = patch[:_MAX_PATCH].rpartition("\n")[0]
             return f"{shown}\nNot shown: the rest of {rest}"
     return patch.removesuffix("\n")

@@ -14,9 +14,9 @@ from quire.core.records import Record
 from quire.core.tool import ToolCapability
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.nodes import NodePool
-from quire.ledger.entries import Protected, WorkerBegan, WorkerRan
+from quire.ledger.entries import Protected, WorkerRunEnded, WorkerRunStarted
 from quire.settings.paths import Paths
-from quire.settings.schema import Role, Settings
+from quire.settings.schema import ModelRole, Settings
 
 
 class ParentPermissions(Record, frozen=True):
@@ -26,7 +26,7 @@ class ParentPermissions(Record, frozen=True):
     """
 
     settings: Settings
-    route: Role
+    route: ModelRole
     api_key: str | None = None
     key_target: str | None = None
     grants: tuple[Grant, ...] = ()
@@ -55,7 +55,7 @@ class DispatchContext(Record, frozen=True):
     pool: NodePool
     receipt_writer: ReceiptWriter
     emit: Listener
-    authority: Callable[[], ParentPermissions]
+    permissions: Callable[[], ParentPermissions]
     tools: Mapping[str, ToolCapability]
     """The capability of each tool that a recipe could name."""
     command_tools: frozenset[str]
@@ -69,7 +69,7 @@ class DispatchContext(Record, frozen=True):
     redact: Callable[[str], str] = str
     """Takes keys out of a text."""
     has_sandbox: Callable[[], Awaitable[object]] = _return_none
-    record: Callable[[WorkerBegan | WorkerRan], object] = ignore
+    record: Callable[[WorkerRunStarted | WorkerRunEnded], object] = ignore
     notify_model: Callable[[str], object] = ignore
     track_changes: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
     """Held while the model's workers run, so that their changes belong to its turn."""

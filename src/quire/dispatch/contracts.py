@@ -5,18 +5,166 @@ import re
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from quire.core.effects import Reads, Writes
 from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, ToolCall, Usage
 from quire.core.records import Record, now
-from quire.core.schema import MisfitError, checked
+from quire.core.schema import SchemaError, convert_user_input
 from quire.core.work import Quality
-from quire.dispatch.recipes import ResultContract
-from quire.dispatch.results import ANSWER_TYPES, MutationReport, ScoutReport, VerifierReport
+from quire.dispatch.recipes import ContractKind, ResultContract
 from quire.ledger import entries
-from quire.workspace.files import resolve, shown
+from quire.settings.schema import Positive, Section
+from quire.workspace.files import display_path, resolve
+
+Brief = Annotated[str, Meta(max_length=1_000)]
+
+_CHECKS = '[{"name":"…","passed":true,"evidence":"what you saw"}]'
+
+_PLACES_SHOWN = 12
+
+
+class ReportedCheck(Section, frozen=True):
+    """A check that a worker says it made."""
+
+    name: str
+    passed: bool
+    evidence: str
+
+
+Checks = Annotated[list[ReportedCheck], Meta(min_length=1)]
+
+
+class MutationReport(Section, frozen=True):
+    """The answer of a worker that changes files."""
+
+    mutated_paths: list[str]
+    validations: Checks
+    commit_message: Brief = ""
+    summary: Brief = ""
+
+
+class VerifierReport(Section, frozen=True):
+    """The answer of a verifier or a reviewer."""
+
+    verdict: Literal["pass", "fail"]
+    checks: Checks
+
+
+class JudgeReport(Section, frozen=True):
+    """The answer of a competition's judge."""
+
+    winner: Positive
+    checks: Checks
+
+
+class Citation(Section, frozen=True):
+    """A scout's claim, with the line that supports it."""
+
+    claim: str
+    path: str
+    line: Positive
+
+
+class Subtask(Section, frozen=True):
+    """A part into which a scout proposes to split its task."""
+
+    id: str
+    task: str
+    dependencies: list[str] = []
+    expected_result_contract: str = ""
+    requested_authority: str = ""
+
+
+class ScoutReport(Section, frozen=True):
+    """The answer of a scout: findings, or else subtasks."""
+
+    findings: list[Citation] = []
+    needs_split: bool = False
+    proposed_subtasks: Annotated[list[Subtask], Meta(max_length=4)] = []
+
+
+class DebuggerReport(Section, frozen=True):
+    """The answer of a debugger."""
+
+    diagnosis: str
+    reproduction: Literal["reproduced", "not-reproduced", "unknown"]
+    evidence: list[str]
+
+
+class SourcedClaim(Section, frozen=True):
+    """A researcher's claim, with its evidence."""
+
+    claim: str
+    evidence: str
+
+
+class ResearchReport(Section, frozen=True):
+    """The answer of a researcher."""
+
+    source: Literal["local", "external"]
+    findings: list[SourcedClaim]
+
+
+class ProvenanceReport(Section, frozen=True):
+    """The answer of the provenance agent."""
+
+    confirmed_facts: list[str]
+    missing_evidence: list[str]
+    next_inspections: list[str]
+
+
+class HandbookSection(Section, frozen=True):
+    """A section of a drafted handbook."""
+
+    title: str
+    body: str
+
+
+class HandbookReport(Section, frozen=True):
+    """The answer of the agent that drafts a handbook."""
+
+    project_name: str
+    identity: str
+    conventions: list[str]
+    invariants: list[str]
+    sections: list[HandbookSection]
+
+
+ANSWER_TYPES: dict[ContractKind, tuple[type[Section], str]] = {
+    "mutation-report": (
+        MutationReport,
+        f'{{"mutatedPaths":["…"],"validations":{_CHECKS},"summary":"…"}}',
+    ),
+    "verifier-report": (VerifierReport, f'{{"verdict":"pass or fail","checks":{_CHECKS}}}'),
+    "judge-report": (JudgeReport, f'{{"winner":1,"checks":{_CHECKS}}}'),
+    "scout-report": (
+        ScoutReport,
+        '{"findings":[{"claim":"…","path":"…","line":1}]} or '
+        '{"needsSplit":true,"proposedSubtasks":[{"id":"a","task":"…","dependencies":[]}]}',
+    ),
+    "debugger-report": (
+        DebuggerReport,
+        '{"diagnosis":"…","reproduction":"reproduced, not-reproduced or unknown","evidence":["…"]}',
+    ),
+    "research-report": (
+        ResearchReport,
+        '{"source":"local or external","findings":[{"claim":"…","evidence":"…"}]}',
+    ),
+    "provenance-report": (
+        ProvenanceReport,
+        '{"confirmedFacts":["…"],"missingEvidence":["…"],"nextInspections":["…"]}',
+    ),
+    "context-handbook": (
+        HandbookReport,
+        '{"projectName":"…","identity":"…","conventions":["…"],"invariants":["…"],'
+        '"sections":[{"title":"…","body":"…"}]}',
+    ),
+}
+"""The type of each kind of answer, with an example for the model. Other kinds take any text."""
 
 
 class RunObserver:
@@ -48,7 +196,7 @@ class RunObserver:
         match entry:
             case entries.ModelSet():
                 self._window = entry.model.window
-            case entries.Said(message=AssistantMessage() as reply):
+            case entries.MessageEntry(message=AssistantMessage() as reply):
                 self._calls = {c.id: c for c in reply.calls}
                 self.last_text = reply.text or self.last_text
                 self.tools += (call.name for call in reply.calls)
@@ -81,7 +229,7 @@ class RunObserver:
     def places_read(self, most: int) -> list[str]:
         """Return the latest ranges that were read, each as `path:first-last`."""
         spans = ((path, lines) for path, every in self.lines_read.items() for lines in every)
-        return [f"{shown(self.root, p)}:{r.start}-{r.stop - 1}" for p, r in spans][-most:]
+        return [f"{display_path(self.root, p)}:{r.start}-{r.stop - 1}" for p, r in spans][-most:]
 
     def _note_result(self, entry: entries.ToolReturned) -> None:
         paths = [Path(each.path) for each in entry.effects if isinstance(each, Writes)]
@@ -103,9 +251,6 @@ def _lines_shown(call: ToolCall, entry: entries.ToolReturned) -> range:
     if call.arguments.get("tail"):
         first = seen.get("totalCount", count) - count + 1
     return range(first, first + count)
-
-
-_PLACES_SHOWN = 12
 
 
 class Conformance(Record, frozen=True):
@@ -133,10 +278,10 @@ def repair_request(contract: ResultContract, answer: str, observer: RunObserver)
     return f"Your answer cannot be accepted: {fault} {instructions(contract)}{read}"
 
 
-def parsed(contract: ResultContract, answer: str) -> Any:
-    """Return an answer as its contract's type, or raise `MisfitError`."""
+def parse_answer(contract: ResultContract, answer: str) -> Any:
+    """Return an answer as its contract's type, or raise `SchemaError`."""
     kind = ANSWER_TYPES[contract.kind][0]
-    return checked(_json_object(answer), kind)
+    return convert_user_input(_json_object(answer), kind)
 
 
 def judge_answer(contract: ResultContract, answer: str, observer: RunObserver) -> Conformance:
@@ -148,13 +293,13 @@ def judge_answer(contract: ResultContract, answer: str, observer: RunObserver) -
     if contract.kind not in ANSWER_TYPES:
         return Conformance()
     try:
-        result = parsed(contract, answer)
-    except MisfitError as error:
+        result = parse_answer(contract, answer)
+    except SchemaError as error:
         has_leads = contract.kind == "scout-report" and re.search(r'"claim"\s*:\s*"\w', answer)
         return Conformance(None if has_leads else str(error))
     try:
         return Conformance(quality=_check_claims(result, observer))
-    except (MisfitError, ToolError) as error:
+    except (SchemaError, ToolError) as error:
         return Conformance(str(error), "fail")
 
 
@@ -165,12 +310,12 @@ def _json_object(answer: str) -> Any:
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict):
-        raise MisfitError("the answer is not a JSON object.")
+        raise SchemaError("the answer is not a JSON object.")
     return found
 
 
 def _check_claims(result: object, observer: RunObserver) -> Quality:
-    """Return a result's quality. Raise `MisfitError` if the run's entries contradict it."""
+    """Return a result's quality. Raise `SchemaError` if the run's entries contradict it."""
     match result:
         case MutationReport():
             return _check_mutation(result, observer)
@@ -189,9 +334,9 @@ def _check_mutation(report: MutationReport, observer: RunObserver) -> Quality:
     is_known = observer.closed is not None or "bash" not in observer.tools
     for path, name in unseen.items() if is_known else ():
         if path in observer.refused:
-            raise MisfitError(f"the write to {name} was refused, so it was not changed.")
+            raise SchemaError(f"the write to {name} was refused, so it was not changed.")
         if not path.exists():
-            raise MisfitError(f"{name} was never written, and does not exist.")
+            raise SchemaError(f"{name} was never written, and does not exist.")
     if not all(observer.checks.values()):
         return "fail"
     return "pass" if observer.checks and not unseen else "unmeasured"
@@ -200,27 +345,27 @@ def _check_mutation(report: MutationReport, observer: RunObserver) -> Quality:
 def _check_verdict(report: VerifierReport, observer: RunObserver) -> Quality:
     passes = report.verdict == "pass"
     if passes != all(check.passed for check in report.checks):
-        raise MisfitError("the verdict must be `pass` exactly when every check passed.")
+        raise SchemaError("the verdict must be `pass` exactly when every check passed.")
     if passes and (failed := [name for name, passed in observer.checks.items() if not passed]):
-        raise MisfitError(f"`{failed[0]}` failed in this run, so the verdict cannot be `pass`.")
+        raise SchemaError(f"`{failed[0]}` failed in this run, so the verdict cannot be `pass`.")
     return "pass" if passes and observer.checks else "unmeasured" if passes else "fail"
 
 
 def _check_survey(report: ScoutReport, observer: RunObserver) -> Quality:
     tasks = {each.id: each.dependencies for each in report.proposed_subtasks}
     if bool(report.findings) == bool(tasks):
-        raise MisfitError("give either findings or one to four subtasks.")
+        raise SchemaError("give either findings or one to four subtasks.")
     try:
         ordered = list(TopologicalSorter(tasks).static_order())
     except CycleError:
         ordered = []
     if sorted(ordered) != sorted(each.id for each in report.proposed_subtasks):
-        raise MisfitError(
+        raise SchemaError(
             "subtasks need distinct ids, and may depend only on each other, in no circle."
         )
     for finding in report.findings:
         path = resolve(observer.root, finding.path)
         was_read = any(finding.line in lines for lines in observer.lines_read.get(path, ()))
         if not (was_read and path.is_relative_to(observer.root)):
-            raise MisfitError(f"you did not read {finding.path}:{finding.line} in the project.")
+            raise SchemaError(f"you did not read {finding.path}:{finding.line} in the project.")
     return "pass" if report.findings else "unmeasured"

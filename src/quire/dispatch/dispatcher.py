@@ -24,7 +24,7 @@ class Dispatcher:
     """Plans and starts a session's batches, and finds them again."""
 
     def __init__(self, context: DispatchContext) -> None:
-        self.host = context
+        self.context = context
         self.batches: dict[str, Batch] = {}
         self._resting_until: dict[str, float] = {}
         self._warned: set[str] = set()
@@ -36,19 +36,21 @@ class Dispatcher:
         return [each.last for each in self.assignments if each.last]
 
     def recipes(self) -> Recipes:
-        delegates = self.host.authority().settings.delegation.agents
-        return Recipes(self.host.paths, self.host.root, self.host.tools, self._warn, delegates)
+        delegates = self.context.permissions().settings.delegation.agents
+        return Recipes(
+            self.context.paths, self.context.root, self.context.tools, self._warn, delegates
+        )
 
     def plan(self, request: DispatchRequest) -> Plan[AgentStep]:
         """Compile a request, with a ceiling on what it may spend.
 
         Priced work may spend what the session has left, and detached work half of that.
         """
-        permissions = self.host.authority()
+        permissions = self.context.permissions()
         resting = [name for name, until in self._resting_until.items() if until > time.monotonic()]
         route = partial(
             choose_route,
-            self.host,
+            self.context,
             max_cost_usd=request.max_cost_usd,
             failover=request.failover,
             resting=resting,
@@ -69,7 +71,7 @@ class Dispatcher:
             self._warn(
                 *(f"{why} `{step.recipe.id}` uses {step.route}." for why in step.route.skipped)
             )
-        batch = Batch(self.host, plan, origin)
+        batch = Batch(self.context, plan, origin)
         self.batches[batch.id] = batch
         batch.is_detached = detached
         batch.task.add_done_callback(lambda _: self._rest_failed_targets(batch))
@@ -94,7 +96,7 @@ class Dispatcher:
             raise
         batch.is_detached = not batch.task.done()
 
-    async def see_through(self, batch: Batch) -> None:
+    async def wait_for_end(self, batch: Batch) -> None:
         """Wait for a batch that is not the model's. Cancelling the wait cancels it."""
         try:
             await asyncio.wait([batch.task])
@@ -121,7 +123,9 @@ class Dispatcher:
 
     def records(self) -> list[BatchRecord]:
         """Return the model's latest batches in this project, from any session, oldest first."""
-        stored = {record.id: record for record in latest_batches(self.host.paths, self.host.root)}
+        stored = {
+            record.id: record for record in latest_batches(self.context.paths, self.context.root)
+        }
         every = stored | {name: batch.record for name, batch in self.batches.items()}
         return [record for record in every.values() if record.origin == "agent"]
 
@@ -132,8 +136,8 @@ class Dispatcher:
             if batch.board and batch.is_over:
                 batch.board.is_closed = True
             return batch.record, batch.is_over
-        record = load_batch(self.host.paths, self.host.root, name)
-        is_running = is_alive(record.owner, batch_path(self.host.paths, record.id))
+        record = load_batch(self.context.paths, self.context.root, name)
+        is_running = is_alive(record.owner, batch_path(self.context.paths, record.id))
         return record, record.is_over or not is_running
 
     def find(self, name: str) -> Assignment:
@@ -170,7 +174,7 @@ class Dispatcher:
 
     def _rest_failed_targets(self, batch: Batch) -> None:
         """Put the targets that failed on cooldown, unless a retry on one succeeded."""
-        seconds = self.host.authority().settings.workers.resilience_cooldown_ms / 1000
+        seconds = self.context.permissions().settings.workers.resilience_cooldown_ms / 1000
         for each in batch.assignments.values():
             recovered = (
                 {each.step.route.target} if each.last and each.last.state == "succeeded" else set()
@@ -182,4 +186,4 @@ class Dispatcher:
         """Show each of these warnings, unless it was shown before."""
         for warning in (warning for warning in warnings if warning not in self._warned):
             self._warned.add(warning)
-            self.host.emit(Notice("warning", warning))
+            self.context.emit(Notice("warning", warning))

@@ -27,7 +27,7 @@ class LazyDispatcher(Plugin):
 
         Without `has_own_route`, the session's model is an object, which no worker can reach.
         """
-        self.made: Dispatcher | None = None
+        self.instance: Dispatcher | None = None
         self._make = make
         self._has_own_route = has_own_route
 
@@ -36,12 +36,12 @@ class LazyDispatcher(Plugin):
         return self._has_own_route or bool(settings.workers.default.target)
 
     def __call__(self) -> "Dispatcher":
-        self.made = self.made or self._make()
-        return self.made
+        self.instance = self.instance or self._make()
+        return self.instance
 
     async def aclose(self) -> None:
-        if self.made:
-            await self.made.aclose()
+        if self.instance:
+            await self.instance.aclose()
 
 
 class ScoutAdvice(Plugin):

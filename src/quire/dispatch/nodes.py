@@ -15,20 +15,19 @@ from quire.core.errors import QuireError, ToolError, UsageError
 from quire.core.events import Notice
 from quire.core.process import Launch, Runner, Sink
 from quire.core.records import Record, new_id, to_json
-from quire.core.text import counted, did_you_mean, listed, size_label
+from quire.core.text import did_you_mean, format_count, format_list, format_size
 from quire.core.version import VERSION
 from quire.core.work import LOCAL, Placement, RunJudgement
 from quire.dispatch import protocol
-from quire.dispatch.admission import utc_now
-from quire.dispatch.link import NodeConnection
-from quire.dispatch.reservation import Reservation
+from quire.dispatch.connection import NodeConnection
+from quire.dispatch.slots import Reservation, utc_now
 from quire.dispatch.transports import find_transport
 from quire.ledger.entries import UNSANDBOXED
 from quire.models.runtimes import RUNTIMES
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Node, Settings
-from quire.storage.saving import locked, save
-from quire.storage.stored import read_stored
+from quire.storage.reading import read_stored
+from quire.storage.saving import file_lock, save_atomically
 
 FORMAT_VERSION = 1
 PREFLIGHT_SECONDS = 20
@@ -105,9 +104,9 @@ async def preflight(
         await link.run(None)
     probed = next((each for each in frames if isinstance(each, protocol.Probed)), None)
     result = _judge_probe(link, probed)
-    with locked(paths.preflights):
+    with file_lock(paths.preflights):
         checks = _read_preflights(paths) | {_preflight_key(root, node): result}
-        save(paths.preflights, to_json(_StoredPreflights(FORMAT_VERSION, checks)))
+        save_atomically(paths.preflights, to_json(_StoredPreflights(FORMAT_VERSION, checks)))
     return result
 
 
@@ -123,15 +122,19 @@ def _judge_probe(link: NodeConnection, probed: protocol.Probed | None) -> Prefli
         return Preflight(utc_now(), False, f"{why.rstrip('.')}.")
     if folders := [str(Path(file).parent) for file in probed.unseen_files]:
         remedy = "Put the project and QUIRE_HOME on a file system that it mounts."
-        return Preflight(utc_now(), False, f"it does not share {listed(folders, 3)}. {remedy}")
+        return Preflight(utc_now(), False, f"it does not share {format_list(folders, 3)}. {remedy}")
     if not probed.is_writable:
         return Preflight(utc_now(), False, "it cannot write to Quire's state folder.")
     attestation = link.attestation
     unseen = probed.unseen_targets
-    facts = [attestation.host, counted(attestation.cpus or 0, "CPU"), size_label(probed.memory)]
+    facts = [
+        attestation.host,
+        format_count(attestation.cpus or 0, "CPU"),
+        format_size(probed.memory),
+    ]
     facts.append(f"sandbox {attestation.sandbox}" if attestation.sandbox else "no sandbox")
     if unseen:
-        facts.append(f"cannot reach the target {listed(unseen, 5)}")
+        facts.append(f"cannot reach the target {format_list(unseen, 5)}")
     caveat = bool(unseen or not attestation.sandbox)
     return Preflight(utc_now(), True, ", ".join(facts), caveat, unseen)
 
@@ -313,6 +316,6 @@ class NodeRunner:
         if link.cause and link.cause[0] == "timed_out":
             raise TimeoutError
         if not statuses:
-            why = link.refusal or (link.cause and link.cause[1]) or link.last_words
+            why = link.refusal or (link.cause and link.cause[1]) or link.stderr_tail
             raise QuireError(f"The command did not finish on {node.id}: {why.rstrip('.')}.")
         return statuses[0]

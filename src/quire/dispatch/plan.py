@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
-from quire.core.text import dollars, listed
+from quire.core.text import format_dollars, format_list
 from quire.core.work import Role
 from quire.dispatch.recipes import LOCAL_READING_TOOLS, Recipe, Recipes, ResultContract
 from quire.dispatch.request import MAX_TASKS, DispatchRequest, ReviewerOptions, WorkerTask
 from quire.dispatch.routing import ACP, WorkerRoute
-from quire.settings.schema import Role as ModelRole
+from quire.settings.schema import ModelRole
 
 StepKind = Literal["work", "follow", "continue", "review", "revise", "compete", "judge"]
 """A step's part in its topology. `follow` waits for a step, and `continue` also gets its answer."""
@@ -92,9 +92,11 @@ class Plan(Record, Generic[StepT], frozen=True):
     def describe(self: "Plan[AgentStep]") -> str:
         """Return the line by which a person approves a dispatch."""
         counts = Counter(f"{step.recipe.id} on {step.route}" for step in self.steps)
-        steps = listed([f"{who} ×{n}" if n > 1 else who for who, n in counts.items()], 12)
+        steps = format_list([f"{who} ×{n}" if n > 1 else who for who, n in counts.items()], 12)
         setup = f", after `{self.setup}`" if self.setup else ""
-        ceiling = "" if self.ceiling_usd is None else f", for at most {dollars(self.ceiling_usd)}"
+        ceiling = (
+            "" if self.ceiling_usd is None else f", for at most {format_dollars(self.ceiling_usd)}"
+        )
         return f"{self.topology}: {steps}{setup}{ceiling}"
 
 

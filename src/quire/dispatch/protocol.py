@@ -20,7 +20,7 @@ from quire.core.text import MB
 from quire.core.work import Attestation
 from quire.dispatch.board import BoardEntry, Body
 from quire.dispatch.recipes import Recipe
-from quire.ledger.entries import Known, Protected
+from quire.ledger.entries import KnownEntry, Protected
 from quire.settings.schema import SandboxSettings, Settings
 
 VERSION = 1
@@ -134,7 +134,7 @@ Order = Renew | Admit | Guide | Stop | Decision | LedgerDelta | PostAnswered
 class Recorded(_Frame, frozen=True):
     """An entry that the worker added to its ledger."""
 
-    entry: Known
+    entry: KnownEntry
 
 
 class Escalated(_Frame, frozen=True):
@@ -216,13 +216,13 @@ Control = Placed | Announce | Heartbeat | CannotStart | Post
 _F = TypeVar("_F")
 
 
-def line_of(frame: _Frame) -> bytes:
+def encode_frame(frame: _Frame) -> bytes:
     return to_json(frame) + b"\n"
 
 
 def echo_command(frame: Control) -> str:
     """Return the shell commands that write a control frame, on a line of its own."""
-    line = (CONTROL + line_of(frame)).decode().strip()
+    line = (CONTROL + encode_frame(frame)).decode().strip()
     return f"echo >&2; echo {shlex.quote(line)} >&2"
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.schema import MisfitError, checked
+from quire.core.schema import SchemaError, convert_user_input
 from quire.core.text import KB, did_you_mean
 from quire.core.tool import ToolCapability
 from quire.settings.paths import PROJECT_FOLDER, Paths
@@ -193,9 +193,9 @@ def read_recipe(path: Path, source: Source, tools: Mapping[str, ToolCapability])
     for key in (key for key in values if key.lower() == "tools" and isinstance(values[key], list)):
         values[key] = {"required": values[key]}
     try:
-        front = checked(values, _FrontMatter)
+        front = convert_user_input(values, _FrontMatter)
         return _build_recipe(front, path.stem.lower(), source, persona, tools)
-    except MisfitError as error:
+    except SchemaError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
@@ -232,7 +232,7 @@ def _build_recipe(
     persona: str,
     known: Mapping[str, ToolCapability],
 ) -> Recipe:
-    """Fill in a recipe's defaults, or raise `MisfitError`.
+    """Fill in a recipe's defaults, or raise `SchemaError`.
 
     Without a class, it gets the least that its tools need. Without tools, it gets its class's.
     """
@@ -246,15 +246,15 @@ def _build_recipe(
         tools = (*LOCAL_READING_TOOLS, *_DEFAULT_TOOLS.get(capability, ()))
     allowed = _ALLOWED.get(capability, _ALLOWED["workspace-edit"])
     if beyond := [name for name in tools if known[name] not in allowed]:
-        raise MisfitError(f"The class {capability} cannot have `{min(beyond)}`. Change one.")
+        raise SchemaError(f"The class {capability} cannot have `{min(beyond)}`. Change one.")
     for choices in _REQUIRED_TOOLS.get(capability, []) if front.capability_class else ():
         if set(choices).isdisjoint(tools):
-            raise MisfitError(f"The class {capability} needs `{choices[0]}`. Add it to `tools`.")
+            raise SchemaError(f"The class {capability} needs `{choices[0]}`. Add it to `tools`.")
     budget = front.budget
     if budget.read_reserve is None:
         budget = replace(budget, read_reserve=budget.tool_calls // 8)
     elif budget.read_reserve >= budget.tool_calls:
-        raise MisfitError("`budget.readReserve` must be below `budget.toolCalls`.")
+        raise SchemaError("`budget.readReserve` must be below `budget.toolCalls`.")
     if front.skills and "context" in tools:
         persona += f"\n\nFirst load these skills, with `context`: {', '.join(front.skills)}."
     return Recipe(
@@ -282,5 +282,5 @@ def _listed_tools(
         need[0] for need in needs if need and all(n.lower() in _UNSUPPORTED_TOOLS for n in need)
     ]
     for name in (*lacking, *(name for name in named if name not in (*known, *_UNSUPPORTED_TOOLS))):
-        raise MisfitError(f"A worker cannot have the tool `{name}`. {did_you_mean(name, known)}")
+        raise SchemaError(f"A worker cannot have the tool `{name}`. {did_you_mean(name, known)}")
     return tuple(known[name] for name in dict.fromkeys(named) if name in known)

@@ -9,8 +9,8 @@ from quire.core.records import Record, to_json
 from quire.core.work import Origin, WorkerRun
 from quire.dispatch.board import BoardEntry
 from quire.settings.paths import Paths
-from quire.storage.saving import save
-from quire.storage.stored import read_stored
+from quire.storage.reading import read_stored
+from quire.storage.saving import save_atomically
 
 FORMAT_VERSION = 1
 _MOST_LISTED = 200
@@ -76,7 +76,7 @@ def batch_path(paths: Paths, batch: str) -> Path:
 
 def save_batch(paths: Paths, record: BatchRecord) -> None:
     paths.batches.mkdir(mode=0o700, parents=True, exist_ok=True)
-    save(batch_path(paths, record.id), to_json(record), sync=record.is_over)
+    save_atomically(batch_path(paths, record.id), to_json(record), sync=record.is_over)
 
 
 def latest_batches(paths: Paths, root: Path) -> list[BatchRecord]:

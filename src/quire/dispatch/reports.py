@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from quire.core.text import clip_line, duration, one_line
+from quire.core.text import clip_line, format_duration, one_line
 from quire.core.work import LOCAL, RunJudgement, WorkerRun
 from quire.dispatch.board import render_board
 from quire.dispatch.records import BatchRecord, StepRecord
@@ -16,7 +16,7 @@ ORIGIN_MARKS = {"user": "◇", "agent": "◆"}
 def run_line(run: WorkerRun) -> str:
     """Return one line on a run: its agent, state, route, node and spending."""
     facts = [run.commission.agent, f"run {run.id}", run.state, run.route]
-    facts += filter(None, [_location(run), spending(run)])
+    facts += filter(None, [_location(run), describe_spending(run)])
     if end := run.settlement:
         facts += filter(None, [contract_state(end), end.code])
     return " · ".join(filter(None, (*facts, _attempt(run))))
@@ -26,7 +26,7 @@ def _attempt(run: WorkerRun) -> str:
     return f"attempt {run.commission.attempt + 1}" if run.commission.attempt else ""
 
 
-def heading(run: WorkerRun) -> str:
+def run_heading(run: WorkerRun) -> str:
     """Return the line that introduces a run in the terminal."""
     order = run.commission
     names = " ".join(dict.fromkeys((order.role, order.step)))
@@ -57,9 +57,12 @@ def contract_state(end: RunJudgement) -> str:
     return f"contract {end.quality if end.conformance == 'pass' else end.conformance}"
 
 
-def spending(run: WorkerRun) -> str:
+def describe_spending(run: WorkerRun) -> str:
     tokens = run.usage.prompt + run.usage.output
-    return f"{f'{tokens / 1000:.1f}k' if tokens >= 1000 else tokens} tok · {duration(run.seconds)}"
+    return (
+        f"{f'{tokens / 1000:.1f}k' if tokens >= 1000 else tokens} "
+        f"tok · {format_duration(run.seconds)}"
+    )
 
 
 def tool_line(run: WorkerRun) -> str:
@@ -70,13 +73,13 @@ def tool_line(run: WorkerRun) -> str:
 def run_report(run: WorkerRun, most: int = MAX_ANSWER) -> str:
     """Return a run's line, why it ended, and at most `most` characters of its answer."""
     why = one_line(run.settlement.detail or "", 600) if run.settlement else ""
-    reroutes = (reroute.files for reroute in run.commission.reroutes)
+    reroutes = (reroute.file_summary for reroute in run.commission.reroutes)
     return "\n".join(
         filter(None, (run_line(run), *reroutes, why, clip_line(run.answer.strip(), most)))
     )
 
 
-def failures(record: BatchRecord) -> int:
+def count_failures(record: BatchRecord) -> int:
     """Count the steps that failed. If a batch failed before it began, all of them did."""
     states = [each.runs[-1].state for each in record.assignments if each.runs]
     unstarted = len(record.assignments) if record.failed and not states else 0
@@ -90,7 +93,7 @@ def batch_report(record: BatchRecord, room: int) -> str:
     """
     ran = [each for each in record.assignments if each.runs or record.topology != "review"]
     most = min(MAX_ANSWER, max(200, room // max(1, len(ran)) - 300))
-    totals = f"dispatch ({record.topology}) total={len(ran)} failed={failures(record)}"
+    totals = f"dispatch ({record.topology}) total={len(ran)} failed={count_failures(record)}"
     parts = [f"{totals} batch={record.id}", record.conclusion]
     parts += (f"[{each.step}] {_step_report(each, most)}" for each in ran)
     if record.board:

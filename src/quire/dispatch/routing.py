@@ -12,11 +12,11 @@ from quire.core.work import LOCAL
 from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.nodes import NodeCandidates
 from quire.dispatch.request import WorkerTask
-from quire.models.route import ModelChoice, Route, choose_model, choose_target, route_to
+from quire.models.route import ModelChoice, Route, choose_model, choose_target, resolve_route
 from quire.models.runtimes import RUNTIMES, runtime_id
-from quire.models.servers import remembered
+from quire.models.servers import last_survey
 from quire.settings.paths import Paths
-from quire.settings.schema import Profile, Role, Target
+from quire.settings.schema import ModelRole, Profile, Target
 
 CAPABILITIES = ("tools", "vision", "reasoning", "local")
 ACP = "acp"
@@ -26,7 +26,7 @@ ACP = "acp"
 class WorkerRoute(Record, frozen=True):
     """The model that a worker uses and the nodes that it may run on."""
 
-    models: tuple[Role, ...]
+    models: tuple[ModelRole, ...]
     """The first is used. With failover, the next stands in if its target fails."""
     is_priced: bool = False
     skipped: tuple[str, ...] = ()
@@ -61,7 +61,7 @@ def choose_route(
     The task's `target` is a pin, which never falls back. A cost limit rules out unknown prices.
     The `resting` targets have just failed, and are skipped.
     """
-    permissions = context.authority()
+    permissions = context.permissions()
     settings = permissions.settings
     for name in set(task.requires or ()).difference(CAPABILITIES):
         raise UsageError(f"There is no capability `{name}`. {did_you_mean(name, CAPABILITIES)}")
@@ -82,7 +82,7 @@ def choose_route(
             continue
         if isinstance(role, Profile) and not by_target:
             pin = pin or role.node
-        chosen = Role(target.id, model, task.thinking_level or role.thinking_level)
+        chosen = ModelRole(target.id, model, task.thinking_level or role.thinking_level)
         is_priced = bool(known and known.pricing)
         by_target.setdefault(target.id, WorkerRoute((chosen,), is_priced, tuple(skipped)))
         if not failover:
@@ -101,11 +101,11 @@ def choose_route(
 
 def _candidates(
     permissions: ParentPermissions, agent: str, task: WorkerTask
-) -> Iterator[tuple[str, Role | None]]:
+) -> Iterator[tuple[str, ModelRole | None]]:
     """Yield the models to try, best first, each with a label. A missing profile is None."""
     workers = permissions.settings.workers
     if task.target:
-        yield f"Target {task.target}", Role(task.target)
+        yield f"Target {task.target}", ModelRole(task.target)
         return
     for name in filter(None, (task.profile, workers.agent_bindings.get(agent))):
         yield f"Profile {name}", workers.profiles.get(name)
@@ -120,8 +120,8 @@ def _known_route(
 ) -> Route | None:
     """Return what is known without asking the server. The worker will find out the rest."""
     with suppress(QuireError):
-        served = remembered(target, paths) or ()
-        return route_to(
+        served = last_survey(target, paths) or ()
+        return resolve_route(
             permissions.settings, ModelChoice(model=model, api_key=""), target, paths, served
         )
     return None

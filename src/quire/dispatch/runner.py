@@ -16,7 +16,7 @@ from quire.dispatch.assignment import Assignment, unless_cancelled
 from quire.dispatch.board import Board
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.plan import AgentStep, Plan, StepT
-from quire.dispatch.reservation import Reservation
+from quire.dispatch.slots import Reservation
 
 
 class PlanRunner(Generic[StepT]):
@@ -36,7 +36,7 @@ class PlanRunner(Generic[StepT]):
         """By the id of their step."""
         self.cancelled = asyncio.Event()
         self._origin = origin
-        self._parent = context.authority()
+        self._parent = context.permissions()
         self.slots = Reservation(
             context.paths, self._parent.settings, origin, plan.width, is_exempt=plan.is_queued
         )
@@ -176,7 +176,7 @@ def _build_spec(
 
     `root` is the project, or a worktree to which the parent's limits on the project carry over.
     """
-    parent = context.authority()
+    parent = context.permissions()
     project = context.root
     settings = parent.settings
     recipe = step.recipe

@@ -13,12 +13,11 @@ from quire.dispatch.records import CandidateEdit, StoredFile, load_batch, save_b
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES, Paths
 from quire.settings.schema import UndoSettings
 from quire.storage.owners import is_alive, this_process
-from quire.workspace.files import real, store_blob
+from quire.workspace.files import create_quire_folder, real_path, store_blob
 from quire.workspace.git import PLAIN_DIFF, git_fields, git_launch, git_output
-from quire.workspace.own_folder import own_folder
-from quire.workspace.snapshots.restore import workshop
+from quire.workspace.snapshots.restore import scratch_folder
 from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
-from quire.workspace.snapshots.store import Snapshot, SnapshotStore, decoded, encoded
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore, decode_record, encode_record
 
 _OWNER = "owner"
 _ELSEWHERE_SECONDS = 7 * 24 * 3600  # for which another machine's are left alone
@@ -42,7 +41,7 @@ class Worktree:
             await git_fields(runner, project.root, *adding)
         if (self.path / ".git").exists():
             await git_output(runner, git_launch(self.path, "read-tree", "HEAD"))
-        with workshop(project) as folder:
+        with scratch_folder(project) as folder:
             await project.output("read-tree", tree, index=folder / "index")
             await project.output(
                 "checkout-index", "-a", f"--prefix={self.path}/", index=folder / "index"
@@ -51,11 +50,11 @@ class Worktree:
     async def begin(self) -> None:
         """Take what is there now, after any set-up, as the start."""
         with closing(TreeScanner(self._store)) as scanner:
-            self._start.write_bytes(encoded(await scanner.take()))
+            self._start.write_bytes(encode_record(await scanner.take()))
 
     async def changes(self) -> tuple[list[CandidateEdit], str]:
         """Save what has changed since the start, and return it as edits and as a patch."""
-        start: Snapshot = decoded(self._start.read_bytes(), Snapshot)
+        start: Snapshot = decode_record(self._start.read_bytes(), Snapshot)
         with closing(TreeScanner(self._store)) as scanner:
             trees = start.tree, (await scanner.take()).tree
         known = self._store.notes(start).uncopied
@@ -93,7 +92,7 @@ async def snapshot_tree(store: SnapshotStore) -> str:
 
 def new_group(root: Path, name: str) -> Path:
     """Make the folder for one batch's worktrees, marked as this process's."""
-    group = own_folder(root, WORKTREES, is_ignored=True) / name
+    group = create_quire_folder(root, WORKTREES, is_ignored=True) / name
     group.mkdir()
     (group / _OWNER).write_text(this_process())
     return group
@@ -109,7 +108,9 @@ async def remove_group(paths: Paths, runner: Runner, root: Path, group: Path) ->
     shutil.rmtree(group, ignore_errors=True)
 
 
-async def clear_abandoned(paths: Paths, runner: Runner, root: Path, limits: UndoSettings) -> None:
+async def clear_abandoned_worktrees(
+    paths: Paths, runner: Runner, root: Path, limits: UndoSettings
+) -> None:
     """Remove what killed orchestrators left, after adding the candidates' work to their batches."""
     for group in _abandoned_groups(root):
         for path in filter(Path.is_dir, group.iterdir()):
@@ -126,6 +127,6 @@ def _abandoned_groups(root: Path) -> list[Path]:
     found = []
     for mark in (root / PROJECT_FOLDER / WORKTREES).glob(f"*/{_OWNER}"):
         with suppress(OSError, ValueError):
-            if real(mark) == mark and not is_alive(mark.read_text(), mark, _ELSEWHERE_SECONDS):
+            if real_path(mark) == mark and not is_alive(mark.read_text(), mark, _ELSEWHERE_SECONDS):
                 found.append(mark.parent)
     return found

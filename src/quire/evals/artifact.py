@@ -12,7 +12,7 @@ from quire.evals.components import Component
 from quire.evals.metrics import Condition, Metrics, format_value, metric_group
 from quire.evals.suite import SuiteTarget
 from quire.settings.paths import Paths
-from quire.storage.stored import NewerFormatError
+from quire.storage.reading import NewerFormatError
 
 FORMAT_VERSION = 4
 
@@ -107,7 +107,7 @@ def summarize_results(results: list[ItemResult]) -> EvalSummary:
     return EvalSummary(runs, passed, runs - passed, passed / runs, wall, tokens)
 
 
-def breaches(results: list[ItemResult], thresholds: list[Condition]) -> list[str]:
+def threshold_breaches(results: list[ItemResult], thresholds: list[Condition]) -> list[str]:
     """Describe each failure threshold that holds, or whose metric was not measured."""
     summary = summarize_results(results)
     found = []

@@ -8,7 +8,7 @@ from statistics import fmean, quantiles
 
 from quire.core.errors import QuireError
 from quire.core.records import Record
-from quire.core.text import listed
+from quire.core.text import format_list
 from quire.evals.artifact import EvalArtifact, ItemResult
 from quire.evals.components import ComponentChanges, changes_between
 
@@ -79,8 +79,8 @@ class Comparison(Record, frozen=True, omit_defaults=False):
         has_fallen = self.pass_rate.interval[1] < 0
         faults = {
             "The pass rate has fallen by more than chance explains.": has_fallen,
-            f"These have got worse: {listed(self.broken, 20)}.": self.broken,
-            f"These were not run: {listed(self.missing, 20)}.": self.missing,
+            f"These have got worse: {format_list(self.broken, 20)}.": self.broken,
+            f"These were not run: {format_list(self.missing, 20)}.": self.missing,
         }
         return [fault for fault, holds in faults.items() if holds]
 

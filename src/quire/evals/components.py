@@ -9,14 +9,20 @@ import msgspec
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.settings.paths import PROJECT_FOLDER, Paths
-from quire.storage.stored import NewerFormatError
+from quire.storage.reading import NewerFormatError
 
 FORMAT_VERSION = 1
 
 BUILT_IN_PATTERNS = {
     "prompt-fragment": ("agent/prompt.py", "context/summary_request.py", "dispatch/briefs.py"),
     "agent-recipe": ("dispatch/agents/*.md",),
-    "tool-implementation": ("tools/[!_]*.py", "*/*_tool.py"),
+    "tool-implementation": (
+        "tools/**/[!_]*.py",
+        "dispatch/tools.py",
+        "dispatch/board.py",
+        "extensions/mcp_servers.py",
+        "memory/tasks.py",
+    ),
     "safety-rule-pack": ("safety/[!_]*.py",),
     "skill": ("extensions/shipped/*/SKILL.md",),
 }
@@ -62,7 +68,7 @@ class ComponentChanges(Record, frozen=True, omit_defaults=False):
         return [f"{how} {name}" for how in self.__struct_fields__ for name in getattr(self, how)]
 
 
-def components_of(paths: Paths, project: Path | None) -> list[Component]:
+def list_components(paths: Paths, project: Path | None) -> list[Component]:
     """List built-in, user and project components, by paths that are the same on any machine."""
     places = [
         ("quire", Path(__file__).parent.parent, BUILT_IN_PATTERNS),

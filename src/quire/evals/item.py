@@ -16,10 +16,10 @@ import psutil
 from msgspec.structs import replace
 
 from quire.agent.sandboxing import confined_runner, open_sandbox
-from quire.core.errors import QuireError, explain
+from quire.core.errors import QuireError, describe_error
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
-from quire.core.text import MB, duration, one_line
+from quire.core.text import MB, format_duration, one_line
 from quire.dispatch.protocol import FrameReader
 from quire.evals import workspaces
 from quire.evals.artifact import FailureClass, ItemResult
@@ -27,12 +27,12 @@ from quire.evals.measuring import EventStream, ItemLedgers, ItemReceipts, Json
 from quire.evals.metrics import Metrics, format_value, metric_group
 from quire.evals.suite import SuiteTarget, SuiteTask
 from quire.evals.workspaces import PatchRecorder
-from quire.handbook.files import handbook_in
+from quire.handbook.files import find_handbook
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import user_environment
-from quire.workspace.jobs import ending
+from quire.workspace.jobs import describe_exit
 from quire.workspace.processes import Processes
 from quire.workspace.reaper import GRACE_SECONDS
 from quire.workspace.snapshots.store import SnapshotStore
@@ -151,7 +151,7 @@ class ItemRun:
                     await self._run_task()
                     await self._verify()
             except (QuireError, OSError) as error:
-                self._fail("command_error", explain(error))
+                self._fail("command_error", describe_error(error))
         return self._result()
 
     async def _set_up(self) -> bool:
@@ -197,7 +197,7 @@ class ItemRun:
     def _context_metrics(self) -> Metrics:
         kind = self._task.runner.kind
         index = self._stream.index
-        if kind == "context-init" and (page := handbook_in(self._root)):
+        if kind == "context-init" and (page := find_handbook(self._root)):
             size = page.path.stat().st_size
             return metric_group("context", handbookBytes=size, clioMdBytes=size)
         if kind == "context-index" and index:
@@ -298,10 +298,10 @@ class ItemRun:
         self._write_log(f"$ {shlex.join(launch.argv)}\n".encode(errors="replace"))
         tag = self._runner_tag if stream else self._command_tag
         try:
-            how = ending(status := await runner.run(tag.apply(launch), out, err))
+            how = describe_exit(status := await runner.run(tag.apply(launch), out, err))
         except TimeoutError:
             status = TIMED_OUT
-            how = f"stopped after {duration(launch.timeout or 0)}"
+            how = f"stopped after {format_duration(launch.timeout or 0)}"
             self._timed_out = True
             await asyncio.to_thread(tag.kill_all)
         if status and kind:

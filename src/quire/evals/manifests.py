@@ -8,8 +8,8 @@ from msgspec import Meta
 
 from quire.core.errors import UsageError
 from quire.core.records import now
-from quire.core.schema import MisfitError, checked
-from quire.core.text import listed
+from quire.core.schema import SchemaError, convert_user_input
+from quire.core.text import format_list
 from quire.settings.paths import Paths
 from quire.settings.schema import Section
 from quire.storage.documents import read_mapping
@@ -80,12 +80,14 @@ def blank_manifest(head: str | None) -> ChangeManifest:
 def read_manifest(path: Path) -> ChangeManifest:
     values = read_mapping(path, newest=FORMAT_VERSION)
     try:
-        return checked(values, ChangeManifest)
-    except MisfitError as error:
+        return convert_user_input(values, ChangeManifest)
+    except SchemaError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def faults_in(manifest: ChangeManifest, paths: Paths, components: Collection[str]) -> Iterator[str]:
+def manifest_faults(
+    manifest: ChangeManifest, paths: Paths, components: Collection[str]
+) -> Iterator[str]:
     stored = {path.stem for folder in (paths.evidence, paths.evals) for path in folder.glob("*")}
     names = [change.id for change in manifest.changes]
     for change in manifest.changes:
@@ -116,5 +118,5 @@ def summary_rows(manifest: ChangeManifest) -> list[list[str]]:
     for each in manifest.changes:
         touched = [*each.component_ids, *each.files_changed]
         lists = touched, each.predicted_fixes, each.predicted_regressions
-        rows.append([each.id, each.authority_level, *(listed(names, 3) for names in lists)])
+        rows.append([each.id, each.authority_level, *(format_list(names, 3) for names in lists)])
     return rows

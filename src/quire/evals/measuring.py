@@ -10,15 +10,21 @@ from typing import Any, get_args, get_type_hints
 from msgspec import convert
 
 from quire.core.errors import UsageError
-from quire.core.messages import OWN_CALL, AssistantMessage, Message, ToolMessage, Usage
+from quire.core.messages import INTERNAL_CALL_PREFIX, AssistantMessage, Message, ToolMessage, Usage
 from quire.core.text import clip_line
 from quire.evals.metrics import Metrics, metric_group
-from quire.ledger.entries import Entry, Said, Summarised, ToolReturned, TurnClosed, TurnOpened
+from quire.ledger.entries import (
+    Entry,
+    MessageEntry,
+    Summarised,
+    ToolReturned,
+    TurnClosed,
+    TurnOpened,
+)
 from quire.ledger.reader import LedgerReader
-from quire.ledger.store import WORKERS, SessionStore
+from quire.ledger.store import WORKERS_FOLDER, SessionStore
 from quire.receipts.activity import RunStep, RunSteps
-from quire.receipts.boundary import BoundaryVerdict
-from quire.receipts.receipt import RunReceipt
+from quire.receipts.receipt import BoundaryVerdict, RunReceipt
 from quire.receipts.verifying import verify_file
 from quire.settings.paths import Paths
 from quire.workflows.progress import LoopEnd
@@ -151,7 +157,7 @@ class ItemLedgers:
                 continue
             self._versions.add(reader.header.version)
             self._branches.append(branch := list(reader.branch()))
-            if path.parent.parent.name != WORKERS:
+            if path.parent.parent.name != WORKERS_FOLDER:
                 self._sessions.append(branch)
 
     @property
@@ -168,7 +174,7 @@ class ItemLedgers:
         return clip_line("\n".join([*(f"> {call}" for call in calls), answer]), 12_000)
 
     def metrics(self, announced: Counter[str]) -> Metrics:
-        said = (e for b in self._branches for e in b if isinstance(e, Said | ToolReturned))
+        said = (e for b in self._branches for e in b if isinstance(e, MessageEntry | ToolReturned))
         lost = (announced - Counter(message_key(entry.message) for entry in said)).total()
         found = metric_group("ledger", lostEntries=lost if announced else None)
         if not self._branches:
@@ -195,7 +201,7 @@ class ItemLedgers:
 
 
 def _replies(entries: Sequence[Entry]) -> list[AssistantMessage]:
-    messages = (entry.message for entry in entries if isinstance(entry, Said))
+    messages = (entry.message for entry in entries if isinstance(entry, MessageEntry))
     return [message for message in messages if isinstance(message, AssistantMessage)]
 
 
@@ -209,13 +215,13 @@ def _pair_calls(branch: Sequence[Entry]) -> Counter[str]:
     tally = Counter[str]()
     pending: list[str] = []
     for entry in branch:
-        if isinstance(entry, Said) and isinstance(reply := entry.message, AssistantMessage):
+        if isinstance(entry, MessageEntry) and isinstance(reply := entry.message, AssistantMessage):
             tally.update(between=bool(pending), calls=len(reply.calls))
             pending += (call.id for call in reply.calls)
         elif isinstance(entry, ToolReturned):
             if entry.message.tool_call_id in pending:
                 pending.remove(entry.message.tool_call_id)
-            elif not entry.message.tool_call_id.startswith(OWN_CALL):
+            elif not entry.message.tool_call_id.startswith(INTERNAL_CALL_PREFIX):
                 tally["unmatched"] += 1
     tally["unmatched"] += len(pending)
     return tally
@@ -243,7 +249,9 @@ def _continuity_metrics(branch: Sequence[Entry]) -> Metrics:
 
 def _facts(entries: Sequence[Entry]) -> set[str]:
     """Return the facts that the model was given: long words with a digit in them."""
-    messages = (entry.message for entry in entries if isinstance(entry, Said | ToolReturned))
+    messages = (
+        entry.message for entry in entries if isinstance(entry, MessageEntry | ToolReturned)
+    )
     given = (message for message in messages if not isinstance(message, AssistantMessage))
     return {fact for message in given for fact in _FACT.findall(message.text)}
 
@@ -257,7 +265,7 @@ class ItemReceipts:
 
     def __init__(self, paths: Paths) -> None:
         checked = [verify_file(paths, path) for path in paths.receipts.glob("*.json")]
-        valid = [v for v in checked if all(point.holds for point in v.points)]
+        valid = [v for v in checked if all(point.holds for point in v.aspects)]
         self._count = len(checked)
         self._are_valid = len(valid) == len(checked)
         self._digests = {getattr(v.receipt, "run_id", ""): v.signed for v in valid}

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Literal
 
-from quire.core.schema import MisfitError
+from quire.core.schema import SchemaError
 from quire.core.text import did_you_mean
 from quire.settings.schema import Section
 
@@ -80,11 +80,11 @@ class Condition(Section, frozen=True):
     def validate(self, where: str) -> None:
         if (kind := METRIC_KINDS.get(self.metric)) is None:
             advice = did_you_mean(self.metric, METRIC_KINDS)
-            raise MisfitError(f"`{where}.metric` cannot be `{self.metric}`. {advice}")
+            raise SchemaError(f"`{where}.metric` cannot be `{self.metric}`. {advice}")
         if kind != kind_of(self.value) or self.value != self.value:
-            raise MisfitError(f"`{where}.value` must be {kind}, as {self.metric} is.")
+            raise SchemaError(f"`{where}.value` must be {kind}, as {self.metric} is.")
         if kind != "a number" and self.op not in ("eq", "neq"):
-            raise MisfitError(f"`{where}.op` must be eq or neq, since {self.metric} is {kind}.")
+            raise SchemaError(f"`{where}.op` must be eq or neq, since {self.metric} is {kind}.")
 
 
 def kind_of(value: object) -> str | None:

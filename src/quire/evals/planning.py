@@ -11,10 +11,10 @@ from quire.agent.sandboxing import open_sandbox
 from quire.core.errors import UsageError
 from quire.core.process import Launch, Runner
 from quire.core.text import did_you_mean, one_line
-from quire.dispatch.channel import QUIRE
+from quire.dispatch.channel import QUIRE_ARGV
 from quire.evals import suite as files
 from quire.evals.artifact import ItemResult
-from quire.evals.components import Component, ComponentSnapshot, components_of
+from quire.evals.components import Component, ComponentSnapshot, list_components
 from quire.evals.item import EvalEnvironment
 from quire.evals.suite import Suite, SuiteTarget
 from quire.evals.workspaces import workspace_digest
@@ -28,14 +28,14 @@ from quire.workspace.capture import OutputCapture
 MAX_DEFAULT_JOBS = 4
 
 
-def lab_for(suite: Suite, entry: Sequence[str] = ()) -> EvalEnvironment:
+def eval_environment(suite: Suite, entry: Sequence[str] = ()) -> EvalEnvironment:
     """Return a suite's environment. Only user settings count, as items run in other folders."""
     paths = Paths.from_environment()
     settings = load_configuration(paths, paths.config).settings
-    return EvalEnvironment(paths, settings, tuple(entry or QUIRE), suite.folder)
+    return EvalEnvironment(paths, settings, tuple(entry or QUIRE_ARGV), suite.folder)
 
 
-def narrowed(suite: Suite, only: Collection[str], repeats: int | None) -> Suite:
+def select_tasks(suite: Suite, only: Collection[str], repeats: int | None) -> Suite:
     known = {name for task in suite.tasks for name in (task.id, *task.tags)}
     for name in (name for name in only if name not in known):
         raise UsageError(f"No task has the id or tag `{name}`. {did_you_mean(name, sorted(known))}")
@@ -44,7 +44,9 @@ def narrowed(suite: Suite, only: Collection[str], repeats: int | None) -> Suite:
     return replace(suite, tasks=tasks, matrix=matrix)
 
 
-def aimed(suite: Suite, settings: Settings, target: str | None, model: str | None) -> Suite:
+def resolve_targets(
+    suite: Suite, settings: Settings, target: str | None, model: str | None
+) -> Suite:
     """Apply the flags, and name in full each target that an agent will use."""
     given = [SuiteTarget(target)] if target else suite.matrix.targets or [SuiteTarget()]
     targets = [replace(each, model=model or each.model) for each in given]
@@ -53,14 +55,14 @@ def aimed(suite: Suite, settings: Settings, target: str | None, model: str | Non
     return replace(suite, matrix=replace(suite.matrix, targets=list(dict.fromkeys(targets))))
 
 
-def jobs_for(suite: Suite, settings: Settings) -> int:
+def default_jobs(suite: Suite, settings: Settings) -> int:
     """Return how many items run at once: one on the embedded model, which uses every core."""
     own = {each.id for each in settings.targets if each.runtime.lower() == EMBEDDED} | {EMBEDDED}
     is_embedded = any(each.id in own for each in suite.matrix.targets)
     return 1 if is_embedded else min(MAX_DEFAULT_JOBS, max(2, os.cpu_count() or 1))
 
 
-def trials_of_solutions(suite: Suite) -> Suite:
+def solution_trials(suite: Suite) -> Suite:
     """Return a suite in which each task's checks are run untouched, and after its solution."""
 
     def pair(task: files.SuiteTask) -> Iterator[files.SuiteTask]:
@@ -80,7 +82,7 @@ def trials_of_solutions(suite: Suite) -> Suite:
     return Suite(suite.id, suite.folder, tasks, is_trial=True)
 
 
-def faults_of_solutions(results: Sequence[ItemResult]) -> list[str]:
+def solution_faults(results: Sequence[ItemResult]) -> list[str]:
     faults = []
     for before, after in zip(results[::2], results[1::2], strict=True):
         name = before.task_id.removesuffix(".before")
@@ -91,7 +93,7 @@ def faults_of_solutions(results: Sequence[ItemResult]) -> list[str]:
     return faults
 
 
-async def readied(suite: Suite, environment: EvalEnvironment, runner: Runner) -> list[Component]:
+async def preflight(suite: Suite, environment: EvalEnvironment, runner: Runner) -> list[Component]:
     """Check that a suite can run here, and return the components of Quire and the workspaces."""
     sandbox = await open_sandbox(Path.cwd(), environment.settings.sandbox, runner)
     has_agent = any(task.runner.is_agent for task in suite.tasks)
@@ -109,8 +111,8 @@ async def readied(suite: Suite, environment: EvalEnvironment, runner: Runner) ->
 
 
 async def _components(environment: EvalEnvironment, runner: Runner) -> list[Component]:
-    if environment.entry == QUIRE:
-        return components_of(environment.paths, None)
+    if environment.entry == QUIRE_ARGV:
+        return list_components(environment.paths, None)
     out = bytearray()
     err = OutputCapture()
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from xml.etree import ElementTree
 
 from quire.core.records import to_json
-from quire.core.text import duration, listed, one_line, printable, table
+from quire.core.text import escape_controls, format_duration, format_list, format_table, one_line
 from quire.evals.artifact import EvalArtifact, ItemResult, summarize_results
 from quire.evals.comparing import Comparison, MetricChange, wilson
 from quire.evals.metrics import MetricValue
@@ -14,7 +14,7 @@ from quire.evals.metrics import MetricValue
 _HEADING = ["TASK", "TARGET", "RESULT", "TIME", "TOKENS", "WHY"]
 
 
-def outcome_of(result: ItemResult) -> str:
+def outcome_label(result: ItemResult) -> str:
     solved = result.metrics.get("task.solved")
     more = "" if solved is None else ", solved" if solved else ", not solved"
     return (result.failure_class or "passed") + more
@@ -33,7 +33,7 @@ def score_lines(artifact: EvalArtifact) -> Iterator[str]:
         if solved := [each.metrics["task.solved"] for each in own if "task.solved" in each.metrics]:
             facts.append(f"{sum(map(bool, solved))} of {len(solved)} solved")
         wall = summary.wall_time_ms
-        facts.append("time unmeasured" if wall is None else duration(wall / 1000))
+        facts.append("time unmeasured" if wall is None else format_duration(wall / 1000))
         facts.append(f"{tokens:,} tokens" if tokens else "tokens unmeasured")
         yield f"{target}: {', '.join(facts)}."
     if unready := sum(each.failure_class == "setup_failed" for each in artifact.results):
@@ -58,8 +58,8 @@ def comparison_text(found: Comparison) -> str:
         "Conditions": found.conditions,
         "Components": found.components.lines or ["the same"],
     }
-    sections = (f"{title}: {listed(names, 30)}." for title, names in lists.items() if names)
-    return "\n".join([f"{found.baseline} to {found.candidate}", table(rows), "", *sections])
+    sections = (f"{title}: {format_list(names, 30)}." for title, names in lists.items() if names)
+    return "\n".join([f"{found.baseline} to {found.candidate}", format_table(rows), "", *sections])
 
 
 def _change_row(title: str, change: MetricChange | None, form: str) -> list[str]:
@@ -73,14 +73,14 @@ def _change_row(title: str, change: MetricChange | None, form: str) -> list[str]
 def _cells(result: ItemResult) -> list[str]:
     wall = result.metrics.get("latency.wallMs")
     tokens = result.metrics.get("tokens.total")
-    time = "" if wall is None else duration(float(wall) / 1000)
+    time = "" if wall is None else format_duration(float(wall) / 1000)
     spent = f"{tokens:,}" if tokens else "-"
     why = one_line(result.detail, 160)
-    return [result.name, str(result.target), outcome_of(result), time, spent, why]
+    return [result.name, str(result.target), outcome_label(result), time, spent, why]
 
 
 def _text(artifact: EvalArtifact) -> str:
-    rows = table([_HEADING, *map(_cells, artifact.results)])
+    rows = format_table([_HEADING, *map(_cells, artifact.results)])
     return "\n".join(
         [f"{artifact.suite.get('id')} · {artifact.eval_id}", rows, "", *score_lines(artifact)]
     )
@@ -88,7 +88,7 @@ def _text(artifact: EvalArtifact) -> str:
 
 def _markdown(artifact: EvalArtifact) -> str:
     def escape(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", printable(text).replace("\n", " "))
+        return re.sub(r"[\\`*_\[\]<>|&~#$]", r"\\\g<0>", escape_controls(text).replace("\n", " "))
 
     rows = [[each.capitalize() for each in _HEADING], *map(_cells, artifact.results)]
     lines = [f"| {' | '.join(map(escape, row))} |" for row in rows]
@@ -103,7 +103,7 @@ def _junit(artifact: EvalArtifact) -> str:
     """Return JUnit XML, with a case for each item and for each threshold that failed."""
 
     def escape(text: str) -> str:
-        return re.sub("[\ufffe\uffff]", "", printable(text))
+        return re.sub("[\ufffe\uffff]", "", escape_controls(text))
 
     cases: list[tuple[str, MetricValue, str | None, str]] = []
     for each in artifact.results:
@@ -142,7 +142,7 @@ def _swe_jsonl(artifact: EvalArtifact) -> str:
     return "\n".join(json.dumps(row) for row in rows)
 
 
-FORMS: dict[str, Callable[[EvalArtifact], str]] = {
+REPORT_FORMATS: dict[str, Callable[[EvalArtifact], str]] = {
     "text": _text,
     "json": lambda artifact: to_json(artifact).decode(),
     "md": _markdown,

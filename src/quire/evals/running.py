@@ -16,20 +16,20 @@ import msgspec
 
 from quire.core.errors import UsageError
 from quire.core.records import new_id, to_json
-from quire.core.text import dollars
+from quire.core.text import format_dollars
 from quire.core.version import VERSION
 from quire.evals.artifact import (
     FORMAT_VERSION,
     EvalArtifact,
     ItemResult,
-    breaches,
     summarize_results,
+    threshold_breaches,
 )
 from quire.evals.components import Component
 from quire.evals.item import EvalEnvironment, EvalItem, ItemRun
 from quire.evals.metrics import Metrics
 from quire.evals.suite import MAX_ITEMS, Suite, SuiteTarget
-from quire.storage.saving import save
+from quire.storage.saving import save_atomically
 from quire.storage.writer_lock import LockedError, WriterLock
 
 ProgressCallback = Callable[[EvalItem, ItemResult | None], object]
@@ -76,7 +76,7 @@ class Evaluation:
     def path(self) -> Path:
         return self._folder.with_suffix(".json")
 
-    async def complete(self, jobs: int, report: ProgressCallback) -> EvalArtifact:
+    async def run(self, jobs: int, report: ProgressCallback) -> EvalArtifact:
         """Run the items that have no result yet, `jobs` at a time, and save the artifact."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         pending = iter([n for n in range(len(self.items)) if n not in self.results])
@@ -86,7 +86,7 @@ class Evaluation:
                 result = await self._run_item(number, report)
                 self._require_reply(self.items[number], result)
                 self.results[number] = result
-                save(self._item_folder(number).with_suffix(".json"), to_json(result))
+                save_atomically(self._item_folder(number).with_suffix(".json"), to_json(result))
                 report(self.items[number], result)
 
         try:
@@ -101,7 +101,7 @@ class Evaluation:
                 for task in (task for task in workers if not task.cancelling()):
                     task.cancel()
                 await asyncio.wait(workers)
-        save(self.path, to_json(artifact := self._artifact()))
+        save_atomically(self.path, to_json(artifact := self._artifact()))
         return artifact
 
     async def _run_item(self, number: int, report: ProgressCallback) -> ItemResult:
@@ -112,7 +112,10 @@ class Evaluation:
             self._folder_locks[place] if item.task.workspace.kind == "local" else nullcontext()
         ):
             if limit and (spent := sum(map(_cost, self.results.values()))) >= limit:
-                why = f"{dollars(spent)} is spent, and matrix.maxCostUsd is {dollars(limit)}"
+                why = (
+                    f"{format_dollars(spent)} is spent, and matrix.maxCostUsd "
+                    f"is {format_dollars(limit)}"
+                )
                 metrics: Metrics = {"result.pass": False, "result.failureClass": "budget_exhausted"}
                 return ItemResult(
                     item.task.id,
@@ -167,7 +170,7 @@ class Evaluation:
             matrix=self._targets,
             components=self._components,
             summary=summarize_results(results),
-            breaches=breaches(results, self._suite.thresholds.fail),
+            breaches=threshold_breaches(results, self._suite.thresholds.fail),
             results=results,
         )
 

@@ -14,11 +14,11 @@ from quire.core.model import Model, Prompt, Request
 from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.text import clip_line, did_you_mean
-from quire.dispatch.briefs import as_data
+from quire.dispatch.briefs import quote_as_data
 from quire.evals import suite
 from quire.evals.artifact import ItemResult
 from quire.evals.item import EvalEnvironment
-from quire.extensions.markdown import read_markdown
+from quire.extensions.resources import read_markdown
 from quire.extensions.skills import Skill
 from quire.models.connect import connect
 from quire.models.route import ModelChoice
@@ -49,7 +49,7 @@ class Score(Record, frozen=True, omit_defaults=False):
     note: str = ""
 
 
-def scenarios_of(skill: Skill, only: Collection[str]) -> list[Scenario]:
+def read_scenarios(skill: Skill, only: Collection[str]) -> list[Scenario]:
     path = skill.path.with_name("evals.md")
     pieces = re.split(r"(?im)^## +(S\d+)\b[ \t:–—-]*(.*)$", read_markdown(path)[1])[1:]
     found = {}
@@ -71,7 +71,7 @@ def scenarios_of(skill: Skill, only: Collection[str]) -> list[Scenario]:
     return [found[name] for name in dict.fromkeys(map(str.upper, only or found))]
 
 
-def trials(
+def trial_suite(
     skill: Skill, scenarios: Sequence[Scenario], folder: Path, seconds: float, *, network: bool
 ) -> suite.Suite:
     """Return a suite that runs each scenario on a copy of `folder`, without the skill and with."""
@@ -92,7 +92,7 @@ def trials(
     return suite.Suite(f"skill {skill.name}", folder, tasks, is_trial=True)
 
 
-async def judged(
+async def judge_trials(
     scenarios: Sequence[Scenario],
     results: Sequence[ItemResult],
     eval_env: EvalEnvironment,
@@ -119,9 +119,9 @@ async def _verdicts(
         return f"{run.task_id} did not finish: {run.detail}"
     room = model.info.window
     parts = [
-        as_data("The task", clip_line(scenario.prompt, room // 2)),
-        as_data("The agent's calls and its answer", clip_line(run.artifacts["story"], room)),
-        as_data("Its patch", clip_line(run.artifacts["patch"] or "None.", room)),
+        quote_as_data("The task", clip_line(scenario.prompt, room // 2)),
+        quote_as_data("The agent's calls and its answer", clip_line(run.artifacts["story"], room)),
+        quote_as_data("Its patch", clip_line(run.artifacts["patch"] or "None.", room)),
         "\n".join(f"{number}. {text}" for number, text in enumerate(scenario.expected, start=1)),
     ]
     messages = [UserMessage((Text("\n\n".join(parts)),))]

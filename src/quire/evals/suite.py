@@ -11,7 +11,7 @@ from msgspec import Meta
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
 from quire.core.records import Record, to_json
-from quire.core.schema import MisfitError, checked
+from quire.core.schema import SchemaError, convert_user_input
 from quire.evals.metrics import Condition
 from quire.settings.schema import Positive, Section
 from quire.storage.documents import read_mapping
@@ -162,12 +162,12 @@ class Suite(Record, frozen=True):
 def read_suite(name: str) -> Suite:
     path = STARTER if name == "starter" and not Path(name).is_file() else Path(name).absolute()
     try:
-        file = checked(read_mapping(path, newest=FORMAT_VERSION), _SuiteFile)
+        file = convert_user_input(read_mapping(path, newest=FORMAT_VERSION), _SuiteFile)
         tasks = [_parse_task(given, number) for number, given in enumerate(file.tasks, start=1)]
         return _validate_suite(
             Suite(file.suite.id, path.parent, tasks, file.matrix, file.thresholds)
         )
-    except MisfitError as error:
+    except SchemaError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
@@ -183,10 +183,10 @@ def read_task_file(path: Path) -> Suite:
                 tags=old.tags,
                 verify=TaskVerifier(commands=old.verifier),
             )
-            for old in checked(read_mapping(path, newest=None), _V1File).tasks
+            for old in convert_user_input(read_mapping(path, newest=None), _V1File).tasks
         ]
         return _validate_suite(Suite(path.stem, path.absolute().parent, tasks))
-    except MisfitError as error:
+    except SchemaError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
@@ -195,9 +195,9 @@ def read_thresholds(path: Path) -> Thresholds:
     values = read_mapping(path, newest=None)
     try:
         inner = (value for key, value in values.items() if key.lower() == "thresholds")
-        found = checked(next(inner, values), Thresholds)
+        found = convert_user_input(next(inner, values), Thresholds)
         _validate_conditions(found.fail, "fail")
-    except MisfitError as error:
+    except SchemaError as error:
         raise UsageError(f"{path}: {error}") from None
     if not found.fail:
         raise UsageError(f"{path} has no condition under `fail`.")
@@ -206,9 +206,9 @@ def read_thresholds(path: Path) -> Thresholds:
 
 def _parse_task(given: dict[str, Any], number: int) -> SuiteTask:
     try:
-        return checked(given, SuiteTask)
-    except MisfitError as error:
-        raise MisfitError(f"task `{given.get('id', number)}`: {error}") from None
+        return convert_user_input(given, SuiteTask)
+    except SchemaError as error:
+        raise SchemaError(f"task `{given.get('id', number)}`: {error}") from None
 
 
 def _validate_suite(suite: Suite) -> Suite:
@@ -216,16 +216,16 @@ def _validate_suite(suite: Suite) -> Suite:
     for task in suite.tasks:
         try:
             if not _ID.fullmatch(task.id) or task.id.lower() in seen:
-                raise MisfitError("`id` must be unique, and of letters, digits and `._-`.")
+                raise SchemaError("`id` must be unique, and of letters, digits and `._-`.")
             seen.add(task.id.lower())
             _validate_conditions(task.verify.assertions, "verify.assertions", within_item=True)
             for fault in _task_faults(task, suite.folder):
-                raise MisfitError(fault)
-        except MisfitError as error:
-            raise MisfitError(f"task `{task.id}`: {error}") from None
+                raise SchemaError(fault)
+        except SchemaError as error:
+            raise SchemaError(f"task `{task.id}`: {error}") from None
     _validate_conditions(suite.thresholds.fail, "thresholds.fail")
     if len(set(suite.matrix.targets)) < len(suite.matrix.targets):
-        raise MisfitError("`matrix.targets` has one twice. `repeats` runs it again.")
+        raise SchemaError("`matrix.targets` has one twice. `repeats` runs it again.")
     return suite
 
 
@@ -235,7 +235,7 @@ def _validate_conditions(
     for at, condition in enumerate(conditions):
         condition.validate(f"{where}[{at}]")
         if within_item and condition.metric.startswith("summary."):
-            raise MisfitError(f"`{where}[{at}]`: {condition.metric} is only for thresholds.")
+            raise SchemaError(f"`{where}[{at}]`: {condition.metric} is only for thresholds.")
 
 
 def _task_faults(task: SuiteTask, folder: Path) -> Iterator[str]:

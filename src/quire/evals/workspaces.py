@@ -11,8 +11,8 @@ from shlex import quote
 
 from quire.evals.metrics import Metrics, metric_group
 from quire.evals.suite import TaskWorkspace
-from quire.workspace.files import real
-from quire.workspace.snapshots.newcomers import OVER_BUDGET
+from quire.workspace.files import real_path
+from quire.workspace.snapshots.new_paths import OVER_BUDGET
 from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
 from quire.workspace.snapshots.store import Snapshot, SnapshotStore
 
@@ -26,7 +26,7 @@ fi && rm -rf .git/all && git checkout -q FETCH_HEAD"""
 def populate(root: Path, workspace: TaskWorkspace, folder: Path) -> list[str]:
     """Copy a workspace's files to `root`, and return the commands that finish setting it up."""
     if workspace.kind == "temp-copy":
-        source = real(folder / workspace.path)
+        source = real_path(folder / workspace.path)
         for path in (
             path for path in _contents(source, workspace) if not path.is_relative_to(root)
         ):
@@ -46,7 +46,7 @@ def populate(root: Path, workspace: TaskWorkspace, folder: Path) -> list[str]:
 def workspace_digest(workspace: TaskWorkspace, folder: Path) -> str:
     """Return a hash of the files that a copied workspace starts with."""
     digest = hashlib.sha256()
-    source = real(folder / workspace.path)
+    source = real_path(folder / workspace.path)
     for path in _contents(source, workspace):
         if ".git" not in (name := path.relative_to(source)).parts and path.is_file():
             with path.open("rb") as file:
@@ -70,7 +70,7 @@ def _copy(path: Path, source: Path, root: Path) -> None:
     copy = root / path.relative_to(source)
     if path.is_symlink():
         target = Path(os.path.normpath(path.parent / path.readlink()))
-        target = target if target.is_relative_to(source) else real(target)
+        target = target if target.is_relative_to(source) else real_path(target)
         copy.symlink_to(
             os.path.relpath(target, path.parent) if target.is_relative_to(source) else target
         )

@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 from quire.core.errors import UsageError
 from quire.core.records import Record, now, to_json
-from quire.core.text import MB, one_line, size_label
+from quire.core.text import MB, format_size, one_line
 from quire.core.version import VERSION
-from quire.extensions.copying import plain_files
-from quire.extensions.packages import Scope, home_of
+from quire.extensions.packages import Scope, list_plain_files, scope_folder
 from quire.extensions.skills import INSTALL_RECORD
 from quire.safety.paths import may_be_secret
 from quire.settings.paths import Paths
 from quire.storage.documents import parse_mapping, read_mapping
-from quire.storage.stored import NewerFormatError, parse_json
+from quire.storage.reading import NewerFormatError, parse_json
 
 FORMAT_VERSION = 1
 MAX_BYTES = 100 * MB
@@ -30,16 +29,20 @@ PREFERENCES = (
     "retry",
 )
 
-Kind = Literal["project-context", "prompt", "skill", "settings", "extension"]
+ArchiveKind = Literal["project-context", "prompt", "skill", "settings", "extension"]
 
-_FOLDERS: dict[Kind, str] = {"prompt": "prompts", "skill": "skills", "extension": "extensions"}
+_FOLDERS: dict[ArchiveKind, str] = {
+    "prompt": "prompts",
+    "skill": "skills",
+    "extension": "extensions",
+}
 _HANDBOOKS = ("AGENTS.md", "CLIO-CODER.md", "CLAUDE.md")
 
 
 class ArchivedFile(Record, frozen=True, omit_defaults=False):
     """A file in an archive. `relative_path` is relative to the folder for its type."""
 
-    type: Kind
+    type: ArchiveKind
     scope: Scope
     relative_path: str
     sha256: str
@@ -67,18 +70,18 @@ class ShareArchive(_ArchiveHeader, frozen=True):
     files: list[ArchivedFile]
 
 
-def gathered(
-    paths: Paths, root: Path, scope: Scope, kinds: Collection[Kind]
+def gather_files(
+    paths: Paths, root: Path, scope: Scope, kinds: Collection[ArchiveKind]
 ) -> Iterator[tuple[ArchivedFile, bool]]:
     """Yield each file to export, and whether its name alone marks it as private."""
-    home = home_of(paths, root, scope)
+    home = scope_folder(paths, root, scope)
     for kind in kinds:
         if kind == "settings" and (home / "settings.yaml").is_file():
             given = _filter_preferences(read_mapping(home / "settings.yaml", newest=None))
             if given:
                 yield _pack(kind, scope, "settings.yaml", to_json(given)), False
         folder = _folder_for(paths, root, kind, scope)
-        names = plain_files(folder) if kind in _FOLDERS else []
+        names = list_plain_files(folder) if kind in _FOLDERS else []
         if kind == "project-context":
             handbooks = (folder / name for name in _HANDBOOKS)
             names = [Path(p.name) for p in handbooks if p.is_file() and not p.is_symlink()]
@@ -89,7 +92,7 @@ def gathered(
             yield packed, may_be_secret(name) or name.name.endswith("mcp.json")
 
 
-def archive_of(files: list[ArchivedFile]) -> bytes:
+def encode_archive(files: list[ArchivedFile]) -> bytes:
     manifest = ArchiveManifest(VERSION, now())
     return to_json(ShareArchive("quire-share-archive", FORMAT_VERSION, manifest, files)) + b"\n"
 
@@ -97,7 +100,7 @@ def archive_of(files: list[ArchivedFile]) -> bytes:
 def read_archive(path: Path) -> ShareArchive:
     """Read an archive. It is refused unless every file is intact and stays within its folder."""
     if path.stat().st_size > MAX_BYTES:
-        raise UsageError(f"{path} is over {size_label(MAX_BYTES)}.")
+        raise UsageError(f"{path} is over {format_size(MAX_BYTES)}.")
     try:
         data = path.read_bytes()
         if parse_json(data, _ArchiveHeader).format_version > FORMAT_VERSION:
@@ -117,7 +120,7 @@ def read_archive(path: Path) -> ShareArchive:
     return archive
 
 
-def destination(paths: Paths, root: Path, file: ArchivedFile, scope: Scope) -> Path:
+def destination_path(paths: Paths, root: Path, file: ArchivedFile, scope: Scope) -> Path:
     """Return where a file is to be written. It is refused if a link leads it elsewhere."""
     name = "settings.yaml" if file.type == "settings" else file.relative_path
     path = _folder_for(paths, root, file.type, scope) / name
@@ -126,7 +129,7 @@ def destination(paths: Paths, root: Path, file: ArchivedFile, scope: Scope) -> P
     return path
 
 
-def preferences_in(file: ArchivedFile) -> dict[str, Any]:
+def read_preferences(file: ArchivedFile) -> dict[str, Any]:
     """Return the preferences in an archive's settings. Any other setting is never imported."""
     return _filter_preferences(parse_mapping(file.data, Path(file.relative_path), newest=None))
 
@@ -135,11 +138,11 @@ def _filter_preferences(values: dict[str, Any]) -> dict[str, Any]:
     return {key.lower(): value for key, value in values.items() if key.lower() in PREFERENCES}
 
 
-def _folder_for(paths: Paths, root: Path, kind: Kind, scope: Scope) -> Path:
+def _folder_for(paths: Paths, root: Path, kind: ArchiveKind, scope: Scope) -> Path:
     if (kind, scope) == ("project-context", "project"):
         return root
-    return home_of(paths, root, scope) / _FOLDERS.get(kind, "")
+    return scope_folder(paths, root, scope) / _FOLDERS.get(kind, "")
 
 
-def _pack(kind: Kind, scope: Scope, name: str, data: bytes) -> ArchivedFile:
+def _pack(kind: ArchiveKind, scope: Scope, name: str, data: bytes) -> ArchivedFile:
     return ArchivedFile(kind, scope, name, hashlib.sha256(data).hexdigest(), len(data), data)

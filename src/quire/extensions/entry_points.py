@@ -11,7 +11,7 @@ from quire.core.tool import Tool
 GROUP = "quire.tools"
 
 
-def packaged_tools(warn: Callable[[str], object]) -> Iterator[Tool]:
+def load_packaged_tools(warn: Callable[[str], object]) -> Iterator[Tool]:
     """Yield the tools of installed packages. An entry point names a tool, or a list of them."""
     if not _is_any_declared():
         return

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from quire.core.errors import UsageError, sentence_for
-from quire.core.schema import MisfitError, converted, fit, schema_of, validated
-from quire.extensions.places import ResourceFolders
+from quire.core.errors import UsageError, error_sentence
+from quire.core.schema import SchemaError, coerce, convert_strictly, fit_to_schema, schema_of
+from quire.extensions.resources import ResourceFolders
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import Section
-from quire.storage.documents import MAX_BYTES, parse_document, refuse_newer
-from quire.workspace.files import real
+from quire.storage.documents import MAX_BYTES, check_version, parse_document
+from quire.workspace.files import real_path
 
 FORMAT_VERSION = 1
 
@@ -88,7 +88,7 @@ class Hook(Section, frozen=True):
             named = [word for word in rest if not word.startswith("-")][:1]
         else:
             named = [program] if "/" in program else []
-        found = (real(root / self.cwd / name) for name in named)
+        found = (real_path(root / self.cwd / name) for name in named)
         return next((p for p in found if p.is_relative_to(root) and os.path.isfile(p)), None)  # noqa: PTH113
 
     def check_tool_names(self, known: Collection[str]) -> str | None:
@@ -103,13 +103,13 @@ def load_hooks(folders: ResourceFolders) -> list[Hook]:
     """Load the enabled hooks. A later file's hook replaces an earlier one with the same id."""
     found: dict[str, Hook] = {}
     for source in folders.hook_files():
-        if source.distrust:
-            folders.warn(f"{source.path} is not used. {source.distrust}")
+        if source.untrusted_reason:
+            folders.warn(f"{source.path} is not used. {source.untrusted_reason}")
             continue
         try:
             found |= {hook.id: hook for hook in _read_hook_file(source.path, folders)}
         except (UsageError, OSError) as error:
-            folders.warn(f"Skipped some hooks. {sentence_for(error)}")
+            folders.warn(f"Skipped some hooks. {error_sentence(error)}")
     return [hook for hook in found.values() if hook.enabled]
 
 
@@ -117,34 +117,34 @@ def _read_hook_file(path: Path, folders: ResourceFolders) -> Iterator[Hook]:
     with path.open("rb") as file:
         listed = parse_document(file.read(MAX_BYTES + 1), path) or []
     if isinstance(listed, dict):
-        refuse_newer(listed, path, FORMAT_VERSION)
+        check_version(listed, path, FORMAT_VERSION)
         listed = next((value for key, value in listed.items() if key.lower() == "hooks"), listed)
     if not isinstance(listed, list):
         raise UsageError(f"{path} must be a list of hooks, each starting with `- id:`.")
     for number, given in enumerate(listed, start=1):
         try:
             yield _parse_hook(given, folders.root)
-        except MisfitError as error:
+        except SchemaError as error:
             name = given.get("id", number) if isinstance(given, dict) else number
             folders.warn(f"Skipped the hook `{name}` of {path}: {error}")
 
 
 def _parse_hook(given: Any, root: Path) -> Hook:
-    values = fit(given, schema_of(Hook), convert=False)
+    values = fit_to_schema(given, schema_of(Hook), convert=False)
     if isinstance(values, dict) and "tools" in values:
-        values["tools"] = [str(name).lower() for name in converted(values["tools"], "array")]
-    hook: Hook = validated(values, Hook)
+        values["tools"] = [str(name).lower() for name in coerce(values["tools"], "array")]
+    hook: Hook = convert_strictly(values, Hook)
     parts: tuple[Hook | HookEffect | None, ...] = hook, hook.effect
     for part in filter(None, parts):
         if (key := _REQUIRED_KEY.get(part.kind)) and not getattr(part, key):
-            raise MisfitError(f"`kind: {part.kind}` needs `{key.replace('_n', 'N')}`.")
+            raise SchemaError(f"`kind: {part.kind}` needs `{key.replace('_n', 'N')}`.")
         if _REQUIRED_EVENT.get(part.kind, hook.on) != hook.on:
-            raise MisfitError(f"`{part.kind}` goes only with `on: {_REQUIRED_EVENT[part.kind]}`.")
+            raise SchemaError(f"`{part.kind}` goes only with `on: {_REQUIRED_EVENT[part.kind]}`.")
     if (folder := PurePosixPath(hook.cwd)).is_absolute() or ".." in folder.parts:
-        raise MisfitError("`cwd` must be a folder within the project, relative to it.")
+        raise SchemaError("`cwd` must be a folder within the project, relative to it.")
     script = None if hook.sandbox else hook.find_script(root)
     if script and not script.is_relative_to(root / PROJECT_FOLDER):
-        raise MisfitError(
+        raise SchemaError(
             f"With no sandbox, {script.name} must be in {PROJECT_FOLDER}, under trust."
         )
     return hook

@@ -11,14 +11,14 @@ from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
 from quire.agent.tool_environment import ToolEnvironment
 from quire.core.effects import Runs
-from quire.core.errors import QuireError, explain
-from quire.core.events import Notice, warning_once
+from quire.core.errors import QuireError, describe_error
+from quire.core.events import Notice, warn_once
 from quire.core.messages import ToolCall, note
 from quire.core.process import Launch
 from quire.core.records import Record, to_json
 from quire.core.text import clip_line
 from quire.core.tool import ToolResult
-from quire.extensions.places import ResourceFolders
+from quire.extensions.resources import ResourceFolders
 from quire.ledger.entries import Protected
 from quire.workspace.capture import OutputCapture
 from quire.workspace.files import resolve
@@ -54,7 +54,7 @@ class HooksPlugin(Plugin):
         self._tool_env = tool_env
         self._hooks: list[Hook] = []
         self._notes: list[str] = []
-        self._warn = warning_once(journal.emit)
+        self._warn = warn_once(journal.emit)
         self._reset()
 
     async def begin_turn(self, task: str) -> Iterable[str]:
@@ -155,7 +155,7 @@ class HooksPlugin(Plugin):
             async with tool_env.open_call(effects, unsandboxed=not hook.sandbox) as call_env:
                 status = await call_env.runner.run(launch, out, err)
         except (OSError, QuireError) as error:
-            why = explain(error)
+            why = describe_error(error)
             slow = f"it took over {hook.timeout_ms} ms" if isinstance(error, TimeoutError) else ""
             self._warn(f"The hook `{hook.id}` was passed over: {slow or why}.")
             return _HookOutput()

@@ -14,19 +14,19 @@ from typing import Literal
 from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record, now, to_json
 from quire.core.text import one_line
-from quire.settings.editing import editing
+from quire.settings.editing import edit_settings
 from quire.settings.paths import Paths
-from quire.storage.saving import locked, save
-from quire.storage.stored import read_stored
+from quire.storage.reading import read_stored
+from quire.storage.saving import file_lock, save_atomically
 from quire.workspace.capture import OutputCapture
-from quire.workspace.environment import own_search_path
+from quire.workspace.environment import trusted_search_path
 
 FORMAT_VERSION = 1
 
 Decision = Literal["accepted", "declined"]
 
 _VERSION_SECONDS = 2
-_KNOWN: dict[str, tuple[str, str, tuple[str, ...]]] = {
+_KNOWN_AGENTS: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "claude-code": ("claude", ".claude", ("npx", "-y", "@zed-industries/claude-code-acp")),
     "codex": ("codex", ".codex", ("npx", "-y", "@agentclientprotocol/codex-acp")),
     "opencode": ("opencode", ".config/opencode", ("opencode", "acp", "--cwd", ".")),
@@ -50,7 +50,7 @@ class InstalledAgent(Record, frozen=True):
     decision: Decision | None
 
     @property
-    def is_on_offer(self) -> bool:
+    def is_undecided(self) -> bool:
         return bool(self.binary and self.launch and not self.decision)
 
     @property
@@ -59,7 +59,7 @@ class InstalledAgent(Record, frozen=True):
 
     @property
     def state(self) -> str:
-        return self.decision or ("can be a delegate" if self.is_on_offer else "found")
+        return self.decision or ("can be a delegate" if self.is_undecided else "found")
 
 
 class _Consent(Record, frozen=True):
@@ -73,13 +73,13 @@ class _DecisionsFile(Record, frozen=True):
     consents: dict[str, _Consent]
 
 
-async def detect(paths: Paths, root: Path, runner: Runner) -> list[InstalledAgent]:
+async def detect_agents(paths: Paths, root: Path, runner: Runner) -> list[InstalledAgent]:
     """Find the known agents that are installed, with their versions."""
     consents = _read_consents(paths)
 
     async def probe(kind: str) -> InstalledAgent | None:
-        program, folder, launch = _KNOWN[kind]
-        binary = shutil.which(program, path=own_search_path(root))
+        program, folder, launch = _KNOWN_AGENTS[kind]
+        binary = shutil.which(program, path=trusted_search_path(root))
         output = OutputCapture()
         if not (binary or (Path.home() / folder).is_dir()):
             return None
@@ -93,21 +93,21 @@ async def detect(paths: Paths, root: Path, runner: Runner) -> list[InstalledAgen
         decision = consents[fingerprint].decision if fingerprint in consents else None
         return InstalledAgent(kind, binary, version, launch, fingerprint, decision)
 
-    return list(filter(None, await asyncio.gather(*map(probe, _KNOWN))))
+    return list(filter(None, await asyncio.gather(*map(probe, _KNOWN_AGENTS))))
 
 
-def decide(paths: Paths, agent: InstalledAgent, *, accepted: bool) -> None:
+def record_decision(paths: Paths, agent: InstalledAgent, *, accepted: bool) -> None:
     """Store the user's decision. A yes adds a delegate to the settings, unless its id is there."""
     if accepted:
-        with editing(paths.settings) as draft:
+        with edit_settings(paths.settings) as draft:
             listed = draft.get("delegation.agents") or []
             if all(each.get("id") != agent.kind for each in listed):
                 new = {"id": agent.kind, "command": agent.launch[0], "args": [*agent.launch[1:]]}
                 draft.set("delegation.agents", [*listed, new | {"toolGovernance": "quire-policy"}])
     consent = _Consent(agent.kind, "accepted" if accepted else "declined", now())
-    with locked(paths.interop):
+    with file_lock(paths.interop):
         consents = _read_consents(paths) | {agent.fingerprint: consent}
-        save(paths.interop, to_json(_DecisionsFile(FORMAT_VERSION, consents)))
+        save_atomically(paths.interop, to_json(_DecisionsFile(FORMAT_VERSION, consents)))
 
 
 def _read_consents(paths: Paths) -> dict[str, _Consent]:

@@ -14,10 +14,10 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from quire.core.errors import ToolError
-from quire.core.proxies import proxy_for
-from quire.core.proxy_transport import transport_through
 from quire.core.text import one_line
 from quire.extensions.mcp_config import McpServerConfig
+from quire.settings.proxies import proxy_for
+from quire.settings.proxy_transport import create_transport
 
 MAX_PAGES = 100
 
@@ -131,7 +131,7 @@ class McpConnection:
         self, server: McpServerConfig, stack: AsyncExitStack, log: IO[str]
     ) -> Any:
         if server.url:
-            transport = transport_through(proxy_for(server.url))
+            transport = create_transport(proxy_for(server.url))
             http = httpx2.AsyncClient(headers=server.headers, timeout=None, transport=transport)
             http.event_hooks["response"].append(self._note_status)
             await stack.enter_async_context(http)

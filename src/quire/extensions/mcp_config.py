@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.schema import MisfitError, validated
-from quire.core.text import size_label
-from quire.extensions.places import ResourceFolders
+from quire.core.schema import SchemaError, convert_strictly
+from quire.core.text import format_size
+from quire.extensions.resources import ResourceFolders
 from quire.storage.documents import MAX_BYTES
-from quire.storage.saving import locked, save
+from quire.storage.saving import file_lock, save_atomically
 
 FILE = "mcp.json"
 NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -58,10 +58,10 @@ class _LiteralServerConfig(McpServerConfig, frozen=True):
 def load_servers(folders: ResourceFolders) -> dict[str, McpServerConfig]:
     """Load the enabled servers of the user and the project, and warn of any that is unusable."""
     found: dict[str, McpServerConfig] = {}
-    for source in folders.files(FILE):
+    for source in folders.find_files(FILE):
         try:
-            if source.distrust:
-                raise UsageError(f"{source.path} is not used. {source.distrust}")
+            if source.untrusted_reason:
+                raise UsageError(f"{source.path} is not used. {source.untrusted_reason}")
             declared = _read(source.path)["mcpServers"]
         except UsageError as error:
             folders.warn(str(error))
@@ -69,33 +69,33 @@ def load_servers(folders: ResourceFolders) -> dict[str, McpServerConfig]:
         for name, given in declared.items():
             try:
                 found[name] = _parse_server(given)
-            except MisfitError as error:
+            except SchemaError as error:
                 folders.warn(f"Skipped the MCP server `{name}` of {source.path}: {error}")
     return {name: server for name, server in found.items() if not server.disabled}
 
 
-def given_servers(declared: Mapping[str, Mapping[str, Any]]) -> dict[str, McpServerConfig]:
+def parse_servers(declared: Mapping[str, Mapping[str, Any]]) -> dict[str, McpServerConfig]:
     """Validate the servers that a program passed in."""
     try:
         return {name: _parse_server(each, _LiteralServerConfig) for name, each in declared.items()}
-    except MisfitError as error:
+    except SchemaError as error:
         raise UsageError(f"An MCP server will not do: {error}") from None
 
 
-def amend_servers(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
+def edit_servers(path: Path, change: Callable[[dict[str, Any]], object]) -> None:
     """Change the `mcpServers` of a file in place, under a lock."""
-    with locked(path):
+    with file_lock(path):
         document = _read(path)
         change(document["mcpServers"])
-        save(path, json.dumps(document, indent=2).encode() + b"\n")
+        save_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
 
 
 def _parse_server(given: object, kind: type[McpServerConfig] = McpServerConfig) -> McpServerConfig:
-    server: McpServerConfig = validated(given, kind)
+    server: McpServerConfig = convert_strictly(given, kind)
     if bool(server.command) == bool(server.url):
-        raise MisfitError("give it either a `command` or a `url`.")
+        raise SchemaError("give it either a `command` or a `url`.")
     if (server.type or "").lower() == "sse":
-        raise MisfitError(
+        raise SchemaError(
             "the old SSE transport is not supported. Use its streamable HTTP address."
         )
     return server
@@ -103,7 +103,7 @@ def _parse_server(given: object, kind: type[McpServerConfig] = McpServerConfig) 
 
 def _read(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise UsageError(f"{path} is over {size_label(MAX_BYTES)}. Take out what is not a server.")
+        raise UsageError(f"{path} is over {format_size(MAX_BYTES)}. Take out what is not a server.")
     try:
         text = path.read_text("utf-8-sig") if path.exists() else ""
         document = json.loads(text) if text.strip() else {"mcpServers": {}}

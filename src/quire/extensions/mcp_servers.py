@@ -1,5 +1,23 @@
 """A session's MCP servers, and the one `mcp` tool through which the model uses all their tools."""
 
+import base64
+import re
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from quire.core.effects import Attends, Calls, Effect
+from quire.core.errors import ToolError
+from quire.core.messages import Image
+from quire.core.records import to_json
+from quire.core.text import did_you_mean, one_line
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
+from quire.workspace import formats
+from quire.workspace.tool_helpers import Positive, list_result
+
+if TYPE_CHECKING:
+    from mcp import types
+
 import asyncio
 import time
 from collections.abc import Callable, Mapping
@@ -7,8 +25,6 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quire.core.errors import ToolError
-from quire.core.text import did_you_mean
 from quire.extensions.mcp_config import McpServerConfig
 from quire.workspace.processes import Processes
 
@@ -64,13 +80,13 @@ class McpServers:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))
 
 
-async def probed(
+async def probe_servers(
     declared: Mapping[str, McpServerConfig], root: Path
 ) -> "dict[str, list[types.Tool] | str]":
     """Start the servers, return their catalog, and stop them again."""
     async with (
         aclosing(Processes(root)) as runner,
-        aclosing(McpServers(declared, root, runner.adopting)) as servers,
+        aclosing(McpServers(declared, root, runner.adoption_environment)) as servers,
     ):
         return await servers.catalog()
 
@@ -80,3 +96,71 @@ def _import_client() -> "type[McpConnection]":
     from quire.extensions.mcp_client import McpConnection
 
     return McpConnection
+
+
+def mcp_tool(servers: McpServers) -> Tool:
+    def effects(call: Any) -> list[Effect]:
+        return [Calls(call.name)] if call.name and call.arguments is not None else [Attends()]
+
+    @tool(effects=effects)
+    async def mcp(
+        session: ToolContext,
+        query: str = "",
+        name: str = "",
+        arguments: dict[str, Any] | None = None,
+        *,
+        limit: Positive = 20,
+    ) -> ToolResult:
+        """Use the tools of the user's MCP servers. `query` finds them. `name` alone gives one's
+        parameters, and with `arguments` calls it."""
+        if not name:
+            return await _search(servers, query, limit)
+        candidates = (each for each in servers.declared if name.startswith(f"{each}/"))
+        server = max(candidates, key=len, default=name.partition("/")[0])
+        tool_name = name[len(server) + 1 :]
+        connection = await servers.connection(server)
+        if arguments is not None:
+            return _to_result(await connection.call(tool_name, arguments), session)
+        by_name = {each.name: each for each in await connection.tools()}
+        if tool_name not in by_name:
+            advice = did_you_mean(tool_name, by_name)
+            raise ToolError(f"`{server}` has no tool `{tool_name}`. {advice}")
+        parameters = to_json(by_name[tool_name].input_schema).decode()
+        description = by_name[tool_name].description or ""
+        return ToolResult(f"{description}\n\nParameters: {parameters}".strip())
+
+    return mcp
+
+
+async def _search(servers: McpServers, query: str, limit: int) -> ToolResult:
+    words = re.findall(r"[^\W_]+", query.lower())
+    scored = []
+    faults = []
+    for server, tools in (await servers.catalog()).items():
+        if isinstance(tools, str):
+            faults.append(tools)
+            continue
+        for each in tools:
+            name = f"{server}/{each.name}"
+            about = each.description or ""
+            score = sum(2 * (word in name.lower()) + (word in about.lower()) for word in words)
+            if score or not words:
+                scored.append((-score, f"{name}: {one_line(about, 140)}"))
+    found = list_result([line for _, line in sorted(scored)], "tools", limit, counted_all=True)
+    return replace(found, text="\n".join([*faults, found.text]))
+
+
+def _to_result(given: "types.CallToolResult", session: ToolContext) -> ToolResult:
+    texts = []
+    images = list[Image]()
+    for block in given.content:
+        data = base64.b64decode(block.data) if block.type == "image" and session.vision else b""
+        if (kind := formats.image_type(data)) and len(data) <= formats.MAX_IMAGE_BYTES:
+            images.append(formats.store_image(session.blobs, data, kind))
+        else:
+            inner = getattr(block, "resource", block)
+            placeholder = f"[{block.type} {getattr(inner, 'uri', 'not shown')}]"
+            texts.append(getattr(inner, "text", placeholder))
+    if not texts and given.structured_content is not None:
+        texts.append(to_json(given.structured_content).decode())
+    return ToolResult("\n".join(texts) or "Done.", bool(given.is_error), tuple(images))

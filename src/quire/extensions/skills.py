@@ -7,8 +7,7 @@ from pathlib import Path
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.text import did_you_mean, one_line
-from quire.extensions.markdown import read_markdown
-from quire.extensions.places import ResourceFolder, ResourceFolders
+from quire.extensions.resources import ResourceFolder, ResourceFolders, read_markdown
 
 SHIPPED = Path(__file__).with_name("shipped")
 INSTALL_RECORD = ".quire-source.json"
@@ -34,7 +33,7 @@ class Skill(Record, frozen=True):
     path: Path
     origin: str
     body: str
-    distrust: str | None = None
+    untrusted_reason: str | None = None
     is_manual: bool = False
     allowed: tuple[str, ...] = ()
     denied: tuple[str, ...] = ()
@@ -44,7 +43,7 @@ class Skill(Record, frozen=True):
         return tool in _ALWAYS_ALLOWED or (is_listed and tool not in self.denied)
 
     @property
-    def advice(self) -> list[str]:
+    def format_warnings(self) -> list[str]:
         """The ways in which it departs from the format, though it can be used."""
         is_too_long = len(self.description) > MAX_DESCRIPTION
         is_misnamed = not NAME.fullmatch(self.name)
@@ -92,20 +91,22 @@ def find_skills(
     An untrusted skill never hides a trusted one.
     """
     found: dict[str, Skill] = {}
-    for source in () if only else (ResourceFolder(SHIPPED, "built-in"), *folders.folders("skills")):
+    for source in (
+        () if only else (ResourceFolder(SHIPPED, "built-in"), *folders.find_folders("skills"))
+    ):
         for path in skill_files(source.path):
             try:
-                skill = read_skill(path, source.origin, source.distrust)
+                skill = read_skill(path, source.origin, source.untrusted_reason)
             except UsageError as error:
                 folders.warn(f"Skipped a skill. {error}")
                 continue
-            if not (skill.distrust and skill.name in found):
+            if not (skill.untrusted_reason and skill.name in found):
                 found[skill.name] = skill
     given = (read_skill(path, "--skill") for path in explicit)
     return found | {skill.name: skill for skill in given}
 
 
-def skill_named(skills: dict[str, Skill], name: str) -> Skill:
+def get_skill(skills: dict[str, Skill], name: str) -> Skill:
     if (skill := skills.get(name.strip().lower())) is None:
         raise UsageError(f"There is no skill `{name}`. {did_you_mean(name, skills)}")
     return skill

@@ -11,15 +11,15 @@ from quire.agent.config import TurnConfig
 from quire.agent.plugin import Plugin
 from quire.agent.prompt import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.core.errors import ToolError, UsageError
-from quire.core.events import Listener, warning_once
+from quire.core.events import Listener, warn_once
 from quire.core.messages import ToolCall
-from quire.core.text import did_you_mean, listed, one_line
-from quire.extensions.places import ResourceFolders
-from quire.extensions.skills import Skill, find_skills, skill_named
+from quire.core.text import did_you_mean, format_list, one_line
+from quire.extensions.resources import ResourceFolders
+from quire.extensions.skills import Skill, find_skills, get_skill
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
-from quire.storage.stored import read_text
-from quire.workspace.files import real
+from quire.storage.reading import read_text
+from quire.workspace.files import real_path
 
 if TYPE_CHECKING:
     from quire.extensions.templates import Template
@@ -41,21 +41,21 @@ class SkillsPlugin(Plugin):
         self._settings = Settings()
         self._invoked: Skill | None = None
         self._active: list[Skill] = []
-        self._warn = warning_once(emit)
+        self._warn = warn_once(emit)
 
     @property
-    def places(self) -> ResourceFolders:
+    def folders(self) -> ResourceFolders:
         return ResourceFolders(self._paths, self._root, self._settings, self._warn)
 
     @property
     def skills(self) -> dict[str, Skill]:
-        return find_skills(self.places, self._explicit, only=self._only)
+        return find_skills(self.folders, self._explicit, only=self._only)
 
     @property
     def templates(self) -> "dict[str, Template]":
         from quire.extensions.templates import find_templates
 
-        return find_templates(self.places)
+        return find_templates(self.folders)
 
     def configure(self, config: TurnConfig) -> str:
         self._settings = config.settings
@@ -72,7 +72,7 @@ class SkillsPlugin(Plugin):
             lines.append(f"- and {len(offered) - len(lines)} more; give no query to list all")
         return "\n".join([_OPENING, *lines]) if offered else ""
 
-    def expanded(self, line: str) -> str | None:
+    def expand(self, line: str) -> str | None:
         """Return the prompt that `/skill NAME task` or a template stands for, if it is one."""
         if not (found := re.fullmatch(r"(?s)/([\w.-]+)(?:\s+(.*))?", line.strip())):
             return None
@@ -107,8 +107,8 @@ class SkillsPlugin(Plugin):
             raise ToolError(f"Only the user can invoke `{skill.name}`.")
         if not file:
             return self._activate(skill)
-        folder = real(skill.path.parent)
-        if not ((path := real(folder / file)).is_relative_to(folder) and path.is_file()):
+        folder = real_path(skill.path.parent)
+        if not ((path := real_path(folder / file)).is_relative_to(folder) and path.is_file()):
             raise ToolError(f"`{skill.name}` has no file `{file}`.")
         return read_text(path, _MAX_FILE_CHARACTERS)
 
@@ -132,16 +132,18 @@ class SkillsPlugin(Plugin):
 
     def _list_offered(self) -> list[Skill]:
         """List the skills that the model may load, in order of precedence."""
-        return [s for s in reversed(self.skills.values()) if not (s.distrust or s.is_manual)]
+        return [
+            s for s in reversed(self.skills.values()) if not (s.untrusted_reason or s.is_manual)
+        ]
 
     def _find_trusted(self, name: str) -> Skill:
-        if (skill := skill_named(self.skills, name)).distrust:
-            raise UsageError(f"{skill.path} is not used. {skill.distrust}")
+        if (skill := get_skill(self.skills, name)).untrusted_reason:
+            raise UsageError(f"{skill.path} is not used. {skill.untrusted_reason}")
         return skill
 
     def _activate(self, skill: Skill) -> str:
         """Put a skill in force for this turn, and return its instructions."""
-        from quire.extensions.market import has_drifted
+        from quire.extensions.skill_installer import has_drifted
 
         folder = skill.path.parent
         if skill not in self._active:
@@ -154,6 +156,10 @@ class SkillsPlugin(Plugin):
         nearby = (path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in folder.glob(pattern))
         others = (path for path in nearby if path.is_file() and path != skill.path)
         files = sorted(str(path.relative_to(folder)) for path in others)
-        more = f"\nIts files in {folder}, which `path` reads: {listed(files, 30)}" if files else ""
+        more = (
+            f"\nIts files in {folder}, which `path` reads: {format_list(files, 30)}"
+            if files
+            else ""
+        )
         body = skill.body.replace("${CLAUDE_SKILL_DIR}", str(folder))
         return f'<skill name="{skill.name}">\n{body}\n</skill>{more}'

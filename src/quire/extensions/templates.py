@@ -7,8 +7,7 @@ from pathlib import Path
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.text import one_line
-from quire.extensions.markdown import read_markdown
-from quire.extensions.places import ResourceFolders
+from quire.extensions.resources import ResourceFolders, read_markdown
 
 _SLOT = re.compile(r"\$(?:([1-9])(?![.,]?\d)|@|ARGUMENTS\b)")
 
@@ -22,12 +21,12 @@ class Template(Record, frozen=True):
     body: str
     path: Path
     origin: str
-    distrust: str | None
+    untrusted_reason: str | None
 
     def fill(self, given: str) -> str:
         """Fill in the arguments, split as a shell would. If there is no slot, they are appended."""
-        if self.distrust:
-            raise UsageError(f"{self.path} is not used. {self.distrust}")
+        if self.untrusted_reason:
+            raise UsageError(f"{self.path} is not used. {self.untrusted_reason}")
         try:
             words = shlex.split(given)
         except ValueError:  # an apostrophe in ordinary prose
@@ -44,7 +43,7 @@ class Template(Record, frozen=True):
 def find_templates(folders: ResourceFolders) -> dict[str, Template]:
     """Find the templates by name. An untrusted one never hides a trusted one."""
     found: dict[str, Template] = {}
-    for source in folders.folders("prompts"):
+    for source in folders.find_folders("prompts"):
         files = filter(Path.is_file, source.path.rglob("*.[mM][dD]"))
         for path in sorted(files, key=_deepest_first):
             try:
@@ -54,10 +53,10 @@ def find_templates(folders: ResourceFolders) -> dict[str, Template]:
                 continue
             name = path.stem.lower()
             about = one_line(str(keys.get("description") or body), 100)
-            if body and not (source.distrust and name in found):
+            if body and not (source.untrusted_reason and name in found):
                 hint = str(keys.get("argument-hint", ""))
                 found[name] = Template(
-                    name, about, hint, body, path, source.origin, source.distrust
+                    name, about, hint, body, path, source.origin, source.untrusted_reason
                 )
     return found
 

@@ -8,8 +8,8 @@ import re
 import shlex
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from difflib import unified_diff
 from pathlib import Path
 from typing import Literal
@@ -19,21 +19,20 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Notice
 from quire.core.records import Record, new_id
-from quire.core.text import KB, MB, counted, listed, one_line, well_formed
-from quire.dispatch.contracts import parsed
+from quire.core.text import KB, MB, format_count, format_list, one_line, repair_unicode
+from quire.core.work import WorkerRun
+from quire.dispatch.contracts import HandbookReport, parse_answer
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.recipes import ResultContract
-from quire.dispatch.request import WorkerTask
-from quire.dispatch.results import HandbookReport
-from quire.handbook.files import NAMES, handbook_in, read_page
-from quire.handbook.survey import index_of, run_workers
-from quire.project.checks import discover
-from quire.project.index.lookups import summary_of
+from quire.dispatch.request import DispatchRequest, WorkerTask
+from quire.handbook.files import NAMES, find_handbook, read_page
+from quire.project.checks import discover_checks
+from quire.project.index.building import current_index
+from quire.project.index.lookups import summarize_index
 from quire.project.index.store import IndexStore
 from quire.settings.paths import PROJECT_FOLDER, Paths
-from quire.storage.stored import read_text
-from quire.workspace.files import real, replace_content
-from quire.workspace.own_folder import own_folder
+from quire.storage.reading import read_text
+from quire.workspace.files import create_quire_folder, real_path, replace_content
 
 _BLOCK = re.compile(r"(?ms)^<!-- quire:facts (\w+) [^\n]*-->\r?\n(.*?)^<!-- quire:end -->")
 _MAX_FOLDERS = 15
@@ -51,6 +50,27 @@ _OTHER_AGENTS_FILES = (
 )  # fmt: skip
 _GLOBAL_FILES = (".claude/CLAUDE.md", ".codex/AGENTS.md", ".gemini/GEMINI.md")
 _TASK = "Draft this project's handbook. Do not repeat what the briefing says."
+
+
+def open_index(dispatcher: Dispatcher) -> AbstractAsyncContextManager[IndexStore]:
+    """Open the code index of a dispatcher's project, brought up to date."""
+    host = dispatcher.context
+    return current_index(host.paths.index_of(host.root), host.root, host.runner, host.emit)
+
+
+async def run_workers(
+    dispatcher: Dispatcher, worker_tasks: Sequence[WorkerTask]
+) -> list[WorkerRun | str]:
+    """Run workers, and return for each task its run if that succeeded, or else the reason."""
+    batch = dispatcher.start(dispatcher.plan(DispatchRequest(tuple(worker_tasks))), "user")
+    await dispatcher.wait_for_end(batch)
+
+    def result(run: WorkerRun | None) -> WorkerRun | str:
+        if not (run and run.settlement):
+            return batch.record.conclusion or "it was cancelled"
+        return run if run.state == "succeeded" else run.settlement.detail or run.state
+
+    return [result(each.last) for each in batch.assignments.values()]
 
 
 def draft_opening(root: Path) -> str:
@@ -72,10 +92,10 @@ def generate_facts(root: Path, index: IndexStore, handbook: str) -> str:
     sections = {
         "Checks": [
             f"- {check.name}: `{' && '.join(map(shlex.join, check.commands))}`"
-            for check in discover(root)
+            for check in discover_checks(root)
         ],
         "Layout": list(_describe_layout(index)),
-        "Programs": [listed([f"`{path}`" for (path,) in entries], 8)] if entries else [],
+        "Programs": [format_list([f"`{path}`" for (path,) in entries], 8)] if entries else [],
         "Style": [f"Follow {', '.join(styles)}."] if styles else [],
     }
     due = {title: rows for title, rows in sections.items() if not has_section(user_text, title)}
@@ -145,32 +165,32 @@ class HandbookDraft(Record, frozen=True):
     def diff(self) -> str:
         sides = self.before.splitlines(), self.after.splitlines()
         lines = unified_diff(*sides, self.path.name, self.path.name, lineterm="")
-        return well_formed("\n".join(lines))
+        return repair_unicode("\n".join(lines))
 
     def apply(self) -> None:
         """Write the new text, unless the file has changed since it was read."""
         if _read_draft(self.path).before != self.before:
             raise QuireError(f"{self.path} has changed meanwhile, and is left as it is.")
         text = self.after.replace("\n", "\r\n") if self.is_crlf else self.after
-        replace_content(real(self.path), text.encode(errors="surrogateescape"))
+        replace_content(real_path(self.path), text.encode(errors="surrogateescape"))
 
-    def put_aside(self, root: Path, text: str, label: str) -> Path:
+    def save_proposal(self, root: Path, text: str, label: str) -> Path:
         """Save a text among the project's proposals, and return its path."""
-        path = own_folder(root, "proposals", is_ignored=True) / f"{label}-{new_id(4)}.md"
+        path = create_quire_folder(root, "proposals", is_ignored=True) / f"{label}-{new_id(4)}.md"
         path.write_bytes(text.encode(errors="surrogateescape"))
         return path
 
 
-async def drafted(
+async def draft_handbook(
     dispatcher: Dispatcher, route: WorkerTask | None, adopt: Adoption, *, rewrite: bool
 ) -> HandbookDraft:
     """Draft the handbook, with no model if `route` is None. Only `rewrite` drops existing text."""
-    root = dispatcher.host.root
+    root = dispatcher.context.root
     draft = _open_handbook(root, NAMES[:1] if adopt != "none" else NAMES)
-    if (used := handbook_in(root, any_case=True)) and used.is_override:
-        dispatcher.host.emit(Notice("warning", f"{used.path.name} hides {draft.path.name}."))
+    if (used := find_handbook(root, any_case=True)) and used.is_override:
+        dispatcher.context.emit(Notice("warning", f"{used.path.name} hides {draft.path.name}."))
     text = "" if rewrite else draft.before
-    async with index_of(dispatcher) as index:
+    async with open_index(dispatcher) as index:
         generated = generate_facts(root, index, text)
     report = await _ask_worker(dispatcher, route, generated) if route else None
     if not text.strip():
@@ -178,15 +198,15 @@ async def drafted(
     missing = (each for each in _sections(report) if not has_section(text, each[0]))
     for title, body in (*missing, *_imported_sections(root, adopt, text)):
         if body.strip():
-            text = append_section(text, well_formed(f"## {title}\n\n{body.strip()}"))
+            text = append_section(text, repair_unicode(f"## {title}\n\n{body.strip()}"))
     return replace(draft, after=with_facts(text, generated))
 
 
-async def refreshed(dispatcher: Dispatcher) -> str:
+async def refresh_handbook(dispatcher: Dispatcher) -> str:
     """Bring the index and the handbook's facts up to date, and say what was done."""
-    draft = _open_handbook(root := dispatcher.host.root, NAMES)
-    async with index_of(dispatcher) as index:
-        summary = f"The index has {counted(summary_of(index).files, 'file')}."
+    draft = _open_handbook(root := dispatcher.context.root, NAMES)
+    async with open_index(dispatcher) as index:
+        summary = f"The index has {format_count(summarize_index(index).files, 'file')}."
         generated = generate_facts(root, index, draft.before)
     name = draft.path.name
     state = facts_state(draft.before)
@@ -200,17 +220,17 @@ async def refreshed(dispatcher: Dispatcher) -> str:
     return f"{summary} The facts in {name} are renewed."
 
 
-def derived(paths: Paths, root: Path, *, with_handbook: bool) -> list[Path]:
+def list_derived_files(paths: Paths, root: Path, *, with_handbook: bool) -> list[Path]:
     """List what a reset would remove. An override is never among it, nor a replaced handbook."""
     folder = root / PROJECT_FOLDER
     own = [folder / "handoffs", *sorted(folder.glob("proposals/proposed-*"))]
-    own = [path for path in own if real(path) == path]
+    own = [path for path in own if real_path(path) == path]
     handbook = [_open_handbook(root, NAMES).path] if with_handbook else []
     every = (paths.index_of(root), *own, *handbook)
     return list(filter(Path.exists, every))
 
 
-def remove(found: list[Path]) -> None:
+def remove_files(found: list[Path]) -> None:
     for path in found:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -223,8 +243,8 @@ def _open_handbook(root: Path, names: tuple[str, ...]) -> HandbookDraft:
     )
     blank_last = sorted(filter(None, found), key=lambda p: not getattr(read_page(p), "text", ""))
     path = next(iter(blank_last), root / NAMES[0])
-    if not real(path).is_relative_to(root) or real(path).suffix.lower() != ".md":
-        raise UsageError(f"{path} is a link to {real(path)}. Change that by hand.")
+    if not real_path(path).is_relative_to(root) or real_path(path).suffix.lower() != ".md":
+        raise UsageError(f"{path} is a link to {real_path(path)}. Change that by hand.")
     return _read_draft(path)
 
 
@@ -249,9 +269,9 @@ async def _ask_worker(
             raise
         answer = str(error)
     if isinstance(answer, str):
-        dispatcher.host.emit(Notice("warning", f"The draft is from the tree alone. {answer}"))
+        dispatcher.context.emit(Notice("warning", f"The draft is from the tree alone. {answer}"))
         return None
-    handbook: HandbookReport = parsed(ResultContract("context-handbook"), answer.answer)
+    handbook: HandbookReport = parse_answer(ResultContract("context-handbook"), answer.answer)
     return handbook
 
 
@@ -266,7 +286,7 @@ def _sections(report: HandbookReport | None) -> Iterator[tuple[str, str]]:
 def _imported_sections(root: Path, adopt: Adoption, handbook: str) -> Iterator[tuple[str, str]]:
     """Yield the sections to import from other agents' files, without what is there already."""
     own = (path for pattern in _OTHER_AGENTS_FILES for path in sorted(root.glob(pattern)))
-    found = [(str(p.relative_to(root)), p) for p in own if real(p) == p and adopt != "none"]
+    found = [(str(p.relative_to(root)), p) for p in own if real_path(p) == p and adopt != "none"]
     found += [(f"~/{name}", Path.home() / name) for name in _GLOBAL_FILES if adopt == "global"]
     for name, path in ((name, path) for name, path in found if path.is_file()):
         text = re.sub(r"(?s)<!-- quire:facts.*?quire:end -->", "", read_text(path, MB)).strip()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quire.core.records import Record
 from quire.core.text import MB
-from quire.storage.stored import read_text
+from quire.storage.reading import read_text
 
 NAMES = ("AGENTS.md", "CLIO-CODER.md", "CLAUDE.md")
 OVERRIDES = ("AGENTS.override.md", "CLIO-CODER.override.md")
@@ -29,7 +29,7 @@ class HandbookPage(Record, frozen=True):
         return ".override." in self.path.name.lower()
 
 
-def handbook_in(folder: Path, *, any_case: bool = False) -> HandbookPage | None:
+def find_handbook(folder: Path, *, any_case: bool = False) -> HandbookPage | None:
     """Return a folder's handbook, if it has one.
 
     `any_case` is for the project's own folder: only there can `agents.md` be told from a page about
@@ -46,7 +46,7 @@ def handbook_in(folder: Path, *, any_case: bool = False) -> HandbookPage | None:
     return None
 
 
-def stack_for(config: Path, root: Path) -> list[HandbookPage]:
+def load_handbooks(config: Path, root: Path) -> list[HandbookPage]:
     """Return the user's own handbook, and then those from the top down to the project.
 
     An override hides all above it. Above the repository, as in a shared scratch folder, a file of
@@ -55,7 +55,7 @@ def stack_for(config: Path, root: Path) -> list[HandbookPage]:
     top = next((each for each in (root, *root.parents) if os.path.lexists(each / ".git")), root)
     pages: list[HandbookPage] = []
     for folder in (*reversed(root.parents), root):
-        page = handbook_in(folder, any_case=folder == root)
+        page = find_handbook(folder, any_case=folder == root)
         if page and (folder.is_relative_to(top) or page.path.stat().st_uid in (0, os.getuid())):
             pages = [page] if page.is_override else [*pages, page]
     return [page for page in (read_page(config / NAMES[0]), *pages) if page and page.text]
@@ -70,7 +70,7 @@ def read_page(path: Path) -> HandbookPage | None:
     return None
 
 
-def blocks(pages: Sequence[HandbookPage], root: Path, room: int) -> list[str]:
+def format_pages(pages: Sequence[HandbookPage], root: Path, room: int) -> list[str]:
     """Format pages for the prompt within `room` characters. A short one leaves others more."""
     shares = {}
     for number, page in enumerate(sorted(pages, key=lambda page: len(page.text))):

@@ -12,9 +12,9 @@ from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
 from quire.context.units import Unit
-from quire.core.events import warning_once
+from quire.core.events import warn_once
 from quire.core.messages import AssistantMessage, UserMessage
-from quire.handbook.files import HandbookPage, blocks, handbook_in, stack_for
+from quire.handbook.files import HandbookPage, find_handbook, format_pages, load_handbooks
 from quire.settings.paths import PROJECT_FOLDER, Paths
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class HandbookPlugin(Plugin):
         self._change_note = ""
         self._initial: tuple[list[HandbookPage], str] | None = None
         self._handbooks: dict[Path, HandbookPage | None] = {}
-        self._warn = warning_once(journal.emit)
+        self._warn = warn_once(journal.emit)
 
     def configure(self, config: TurnConfig) -> str:
         is_on = config.settings.context.files
@@ -50,7 +50,7 @@ class HandbookPlugin(Plugin):
         if not is_on:
             return ""
         pages, profile = self._initial = self._initial or self._read_general()
-        given = blocks(pages, self._root, self._room)
+        given = format_pages(pages, self._root, self._room)
         return "\n\n".join(filter(None, (_OPENING if given else "", *given, profile)))
 
     async def begin_turn(self, task: str) -> Iterable[str]:
@@ -75,20 +75,20 @@ class HandbookPlugin(Plugin):
         if self._change_note and self._change_note not in self._latest_note(_CHANGED):
             yield self._change_note
         for page, opening in dict(self._local_guidance() if self._room else ()).items():
-            (block,) = blocks([page], self._root, self._room // 2)
+            (block,) = format_pages([page], self._root, self._room // 2)
             if block not in self._latest_note(block.partition("\n")[0]):
                 yield f"{opening}\n{block}"
 
     def _read_general(self) -> tuple[list[HandbookPage], str]:
         """Return the pages that hold everywhere, and the profile."""
         always = (rule.page for rule in self._rules if not rule.paths)
-        pages = [*stack_for(self._paths.config, self._root), *always]
+        pages = [*load_handbooks(self._paths.config, self._root), *always]
         for page in (page for page in pages if "\ufffd" in page.text):
             self._warn(f"Some of {page.path} cannot be read. Save it as UTF-8.")
         return pages, self._read_profile()
 
     def _to_lines(self, pages: list[HandbookPage], profile: str) -> list[str]:
-        whole = blocks(pages, self._root, len(pages) * sum(len(page.text) for page in pages))
+        whole = format_pages(pages, self._root, len(pages) * sum(len(page.text) for page in pages))
         return "\n".join([*whole, profile]).split("\n")
 
     def _local_guidance(self) -> Iterator[tuple[HandbookPage, str]]:
@@ -120,7 +120,7 @@ class HandbookPlugin(Plugin):
         folders = (self._root / each for each in (*reversed(name.parents[:-1]), name))
         for folder in filter(os.path.isdir, folders):
             if folder not in self._handbooks:
-                self._handbooks[folder] = handbook_in(folder)
+                self._handbooks[folder] = find_handbook(folder)
             if page := self._handbooks[folder]:
                 pages = [page] if page.is_override else [*pages, page]
         return pages

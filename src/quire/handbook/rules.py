@@ -9,7 +9,14 @@ from msgspec import Meta
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.schema import MisfitError, checked, converted, fit, schema_of, validated
+from quire.core.schema import (
+    SchemaError,
+    coerce,
+    convert_strictly,
+    convert_user_input,
+    fit_to_schema,
+    schema_of,
+)
 from quire.core.text import one_line
 from quire.handbook.files import HandbookPage, read_page
 from quire.settings.schema import Positive, Section
@@ -65,7 +72,7 @@ def read_rules(folder: Path, warn: Callable[[str], object]) -> Iterator[Handbook
         try:
             if (page := read_page(path)) and (rule := _parse_rule(page)):
                 yield rule
-        except (UsageError, MisfitError) as error:
+        except (UsageError, SchemaError) as error:
             warn(f"Skipped a rule. {_describe_error(path, error)}")
 
 
@@ -73,8 +80,8 @@ def _parse_rule(page: HandbookPage) -> HandbookRule | None:
     parts = re.fullmatch(FRONT_MATTER, page.text)
     values = parse_mapping(f"\n{parts[1]}".encode(), page.path, newest=1) if parts else {}
     for key in (key for key in values if key.lower() in ("paths", "excludes")):
-        values[key] = converted(values[key], "array")
-    scope = checked(values, _RuleScope)
+        values[key] = coerce(values[key], "array")
+    scope = convert_user_input(values, _RuleScope)
     text = parts[2].strip() if parts else page.text
     if not (scope.enabled and text):
         return None
@@ -98,7 +105,7 @@ def _expand_globs(given: list[str]) -> tuple[str, ...]:
     plain = (re.sub(r"\A\.?/", "", each) if "/" in each else f"**/{each}" for each in bare)
     globs = tuple(form for each in plain for form in (each, f"{each}/**"))
     if sum(each.count(",") for each in globs) > 200 or any(each.count("{") > 2 for each in globs):
-        raise MisfitError("it has too many alternatives in braces. Simplify its paths.")
+        raise SchemaError("it has too many alternatives in braces. Simplify its paths.")
     return globs
 
 
@@ -107,12 +114,12 @@ def profile_text(files: list[Path], warn: Callable[[str], object]) -> str:
     merged: dict[str, object] = {}
     for path in files:
         try:
-            values = fit(read_mapping(path, newest=1), schema_of(_Profile), convert=False)
-            validated(values, _Profile)
+            values = fit_to_schema(read_mapping(path, newest=1), schema_of(_Profile), convert=False)
+            convert_strictly(values, _Profile)
             merged |= values
-        except (UsageError, MisfitError) as error:
+        except (UsageError, SchemaError) as error:
             warn(f"Skipped a profile. {_describe_error(path, error)}")
-    profile: _Profile = validated(merged, _Profile)
+    profile: _Profile = convert_strictly(merged, _Profile)
     chosen = profile.response_posture, profile.validation_preference, profile.commit_message_style
     sentences = [_PREFERENCES[each] for each in chosen if each]
     if profile.local_only_paths:
@@ -122,4 +129,4 @@ def profile_text(files: list[Path], warn: Callable[[str], object]) -> str:
 
 
 def _describe_error(path: Path, error: Exception) -> str:
-    return f"{path}: {error}" if isinstance(error, MisfitError) else str(error)
+    return f"{path}: {error}" if isinstance(error, SchemaError) else str(error)

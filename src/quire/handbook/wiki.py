@@ -12,11 +12,11 @@ from pathlib import Path
 import msgspec
 
 from quire.core.records import Record, to_json
-from quire.core.text import one_line, well_formed
+from quire.core.text import one_line, repair_unicode
 from quire.handbook.files import read_page
 from quire.settings.paths import PROJECT_FOLDER
-from quire.storage.stored import read_stored, read_text
-from quire.workspace.own_folder import own_folder
+from quire.storage.reading import read_stored, read_text
+from quire.workspace.files import create_quire_folder
 
 FORMAT_VERSION = 1
 FOLDER = f"{PROJECT_FOLDER}/wiki"
@@ -71,7 +71,7 @@ def sources_by_folder(paths: Sequence[str], folders: Sequence[str]) -> dict[str,
     return dict(sorted(parts.items()))
 
 
-def page_lines(root: Path, query: str) -> list[str]:
+def search_pages(root: Path, query: str) -> list[str]:
     """Describe the pages that hold all of these words."""
     words = query.lower().split()
     lines = []
@@ -119,8 +119,8 @@ class Wiki:
         title = folder or self._root.name
         front = {"title": title, "summary": summary, "sources": paths[:_MAX_SOURCES]}
         keys = (f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in front.items())
-        text = well_formed("\n".join(["---", *keys, "---", "", body.strip(), ""]))
-        own_folder(self._root, "wiki")
+        text = repair_unicode("\n".join(["---", *keys, "---", "", body.strip(), ""]))
+        create_quire_folder(self._root, "wiki")
         (self._root / self.page_path(folder)).write_text(text, "utf-8")
         self.meta.pages[folder] = PageDigests(sources, _digest(text), summary)
 
@@ -135,10 +135,10 @@ class Wiki:
             f"- [{folder or '.'}/](<{posixpath.basename(self.page_path(folder))}>): {page.summary}"
             for folder, page in self.meta.pages.items()
         )
-        wiki_folder = own_folder(self._root, "wiki")
+        wiki_folder = create_quire_folder(self._root, "wiki")
         if not (present := read_page(wiki_folder / "index.md")) or _LIST_MARK in present.text:
             text = "\n".join([f"# {self._root.name}\n\n{_LIST_MARK}\n", *rows, ""])
-            (wiki_folder / "index.md").write_text(well_formed(text), "utf-8")
+            (wiki_folder / "index.md").write_text(repair_unicode(text), "utf-8")
         (wiki_folder / "meta.json").write_bytes(msgspec.json.format(to_json(self.meta)) + b"\n")
 
 

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from quire.agent.safety_rules import SafetyRules
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.text import listed
+from quire.core.text import format_list
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.request import WorkerTask
-from quire.handbook.survey import index_of, run_workers
+from quire.handbook.drafting import open_index, run_workers
 from quire.handbook.wiki import Wiki, plan_folders, sources_by_folder
 from quire.project.index.store import IndexStore
 
@@ -34,11 +34,11 @@ async def write_wiki(
     dispatcher: Dispatcher, route: WorkerTask, depth: str | None, due: Sequence[str]
 ) -> list[PageState]:
     """Write the pages whose state is `due`, and return how each stands."""
-    context = dispatcher.host
+    context = dispatcher.context
     wiki = Wiki(context.root)
-    sandbox = context.authority().settings.sandbox
-    is_hidden = SafetyRules(context.root, context.paths, sandbox, context.emit).paths.hidden
-    async with index_of(dispatcher) as index:
+    sandbox = context.permissions().settings.sandbox
+    is_hidden = SafetyRules(context.root, context.paths, sandbox, context.emit).paths.is_hidden
+    async with open_index(dispatcher) as index:
         query = "SELECT path, lines FROM files WHERE lines > 0 AND role != 'test' ORDER BY -lines"
         lines = {p: count for p, count in index.rows(query) if not is_hidden(Path(context.root, p))}
         saved_plan = wiki.meta.folders if depth is None else []
@@ -66,7 +66,7 @@ async def write_wiki(
 def _worker_task(route: WorkerTask, folder: str, paths: list[str], index: IndexStore) -> WorkerTask:
     query = """SELECT name FROM symbols JOIN files ON id = file
         WHERE path = ? AND kind IN ('func', 'class', 'module', 'trait', 'iface') ORDER BY line"""
-    rows = (f"{p}: {listed([n for (n,) in index.rows(query, p)], 8)}" for p in paths[:100])
+    rows = (f"{p}: {format_list([n for (n,) in index.rows(query, p)], 8)}" for p in paths[:100])
     briefing = "\n".join(["Its files, the largest first:", *rows])[:_MAX_BRIEFING]
     task = _TASK.format(f"the folder {folder}/" if folder else "the top of the project")
     return replace(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from quire.core.errors import explain
+from quire.core.errors import describe_error
 from quire.core.records import Record, to_json
 from quire.ledger.writer import LedgerError
 from quire.storage.json_lines import append_line, parse_lines
@@ -30,25 +30,27 @@ class AuditRecord(Record, frozen=True, tag="tool_call", tag_field="kind"):
     unsandboxed: bool = False
 
 
-def audited(folder: Path, session: str, start: str, end: str) -> Iterator[AuditRecord]:
+def read_audit_records(folder: Path, session: str, start: str, end: str) -> Iterator[AuditRecord]:
     """Yield a session's decisions between two times."""
     for path in sorted(folder.glob("*.jsonl")):
         if start[:10] <= path.stem <= end[:10]:
             lines = (line for line in path.read_bytes().splitlines() if session.encode() in line)
-            for record in parse_audited(lines):
+            for record in parse_audit_records(lines):
                 if record.session_id == session and start <= record.ts <= end:
                     yield record
 
 
-def parse_audited(lines: Iterable[bytes]) -> Iterator[AuditRecord]:
+def parse_audit_records(lines: Iterable[bytes]) -> Iterator[AuditRecord]:
     """Yield the records on these lines, passing over any that is damaged or from a newer Quire."""
     records = parse_lines(lines, AuditRecord)
     return (record for record in records if record.version <= FORMAT_VERSION)
 
 
-def audit(folder: Path, record: AuditRecord) -> None:
+def append_audit_record(folder: Path, record: AuditRecord) -> None:
     """Append a decision to the log of its day."""
     try:
         append_line(folder / f"{record.ts[:10]}.jsonl", to_json(record))
     except OSError as error:
-        raise LedgerError(f"Cannot write the audit log: {explain(error)}. Make room.") from None
+        raise LedgerError(
+            f"Cannot write the audit log: {describe_error(error)}. Make room."
+        ) from None

@@ -12,13 +12,13 @@ from quire.core.work import Origin, RunJudgement, TreeInterval, WorkOrder
 FORMAT_VERSION = 1
 """Raised only when an older Quire would misread a ledger. It passes over unknown kinds."""
 
-BACKGROUND = "background model"
-"""What reports call the model behind `Remembered`, whose name is not recorded."""
+BACKGROUND_MODEL = "background model"
+"""What reports call the model behind `MemorySet`, whose name is not recorded."""
 
 UNSANDBOXED = "unsandboxed"
 """The `sandbox` in the details of a call that none confined."""
 
-Reason = Literal[
+EvictionReason = Literal[
     "stale_after_mutation",
     "superseded_read",
     "failure_resolved",
@@ -107,13 +107,13 @@ class TurnOpened(BaseEntry, frozen=True, tag="turnStart"):
     commission: WorkOrder | None = None
 
 
-class Settled(BaseEntry, frozen=True, tag="workerEnd"):
+class RunJudged(BaseEntry, frozen=True, tag="workerEnd"):
     """The orchestrator's judgement of a run, in the worker's ledger."""
 
     settlement: RunJudgement
 
 
-class WorkerBegan(BaseEntry, frozen=True, tag="workerStart"):
+class WorkerRunStarted(BaseEntry, frozen=True, tag="workerStart"):
     """The start of a worker's run, in the orchestrator's ledger."""
 
     run: str
@@ -130,7 +130,7 @@ class WorkerCheck(Record, frozen=True):
     tree: str
 
 
-class WorkerRan(BaseEntry, frozen=True, tag="workerRun"):
+class WorkerRunEnded(BaseEntry, frozen=True, tag="workerRun"):
     """The end of a worker's run, in the orchestrator's ledger. Its answer is in its receipt."""
 
     run: str
@@ -165,7 +165,7 @@ class BoardSet(BaseEntry, frozen=True, tag="taskLedger"):
     made: int = 0
 
 
-class Remembered(BaseEntry, frozen=True, tag="taskMemory"):
+class MemorySet(BaseEntry, frozen=True, tag="taskMemory"):
     """The session's whole memory from here on, by id. `usage` is the background model's."""
 
     status: str = ""
@@ -188,7 +188,7 @@ class PromptCache(Record, frozen=True):
     expected_cold_reasons: tuple[ColdReason, ...] = ()
 
 
-class Said(BaseEntry, frozen=True, tag="message"):
+class MessageEntry(BaseEntry, frozen=True, tag="message"):
     """A message to or from the model."""
 
     message: UserMessage | AssistantMessage
@@ -212,7 +212,7 @@ class EvictedItem(Record, frozen=True):
     """One evicted unit. `marker` is sent in place of a result's body; reasoning has none."""
 
     ref: str
-    reason: Reason
+    reason: EvictionReason
     tokens_freed: int
     marker: str
     by: str | None = None
@@ -302,18 +302,18 @@ class Unrecognised(BaseEntry, frozen=True, tag="unrecognised"):
     """A placeholder for a line that this version cannot interpret. The line stays in the file."""
 
 
-Known = (
+KnownEntry = (
     PromptSet
     | ModelSet
     | AutonomySet
     | TurnOpened
     | Snapshotted
-    | Settled
-    | WorkerBegan
-    | WorkerRan
+    | RunJudged
+    | WorkerRunStarted
+    | WorkerRunEnded
     | BoardSet
-    | Remembered
-    | Said
+    | MemorySet
+    | MessageEntry
     | ToolReturned
     | Evicted
     | Recalled
@@ -324,15 +324,15 @@ Known = (
     | TurnClosed
     | Branched
 )
-Entry = Known | Unrecognised
+Entry = KnownEntry | Unrecognised
 
 
 def usage_in(entry: Entry) -> Usage | None:
     """Return what the request behind an entry used, if there was one and the server said."""
     match entry:
-        case Said(message=AssistantMessage(usage=usage)):
+        case MessageEntry(message=AssistantMessage(usage=usage)):
             return usage
-        case Summarised() | Remembered():
+        case Summarised() | MemorySet():
             return entry.usage
         case _:
             return None

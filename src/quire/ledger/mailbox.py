@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quire.core.records import new_id, now
-from quire.storage.saving import save
+from quire.storage.saving import save_atomically
 
 
 def post(ledger: Path, text: str) -> None:
     """Leave a message beside a session's ledger."""
     name = f"news-{now().replace(':', '')}-{new_id()}.txt"
-    save(ledger.with_name(name), text.encode(errors="replace"))
+    save_atomically(ledger.with_name(name), text.encode(errors="replace"))
 
 
 def collect(ledger: Path) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from quire.core.events import TurnStatus
 from quire.core.messages import Usage, UserMessage
 from quire.core.records import Record
-from quire.ledger.entries import ModelSet, Said, TurnClosed, usage_in
+from quire.ledger.entries import MessageEntry, ModelSet, TurnClosed, usage_in
 from quire.ledger.reader import LedgerReader
 
 
@@ -23,7 +23,7 @@ class SessionOverview(Record, frozen=True, omit_defaults=False):
     parent_session: str | None
 
 
-def overview(ledger: LedgerReader) -> SessionOverview:
+def build_overview(ledger: LedgerReader) -> SessionOverview:
     header = ledger.header
     updated = header.at
     task = ""
@@ -35,7 +35,7 @@ def overview(ledger: LedgerReader) -> SessionOverview:
         updated = entry.at
         usage += usage_in(entry) or Usage()
         match entry:
-            case Said(message=UserMessage(origin="user") as message):
+            case MessageEntry(message=UserMessage(origin="user") as message):
                 task = task or message.text
                 turns = turns + 1
                 status = None

@@ -11,10 +11,10 @@ import msgspec
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.text import counted, listed
-from quire.ledger.entries import FORMAT_VERSION, Entry, Header, Known, Unrecognised
+from quire.core.text import format_count, format_list
+from quire.ledger.entries import FORMAT_VERSION, Entry, Header, KnownEntry, Unrecognised
+from quire.storage.reading import parse_json
 from quire.storage.spilling import SpillingDict
-from quire.storage.stored import parse_json
 
 
 class EntryLocation(Record, frozen=True, gc=False):
@@ -33,14 +33,14 @@ class _EntryLink(msgspec.Struct):
 
 
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_KINDS = tuple(each.__struct_config__.tag for each in get_args(Known))
+_KINDS = tuple(each.__struct_config__.tag for each in get_args(KnownEntry))
 _decode_link = msgspec.json.Decoder(_EntryLink).decode
 
 
 @cache
-def _entry_decoder() -> msgspec.json.Decoder[Known]:
+def _entry_decoder() -> msgspec.json.Decoder[KnownEntry]:
     """Build the decoder on first use, since a new session reads no entry."""
-    return msgspec.json.Decoder(Known)
+    return msgspec.json.Decoder(KnownEntry)
 
 
 class LedgerReader:
@@ -61,7 +61,7 @@ class LedgerReader:
             for number, line in enumerate(file, start=2):
                 self._index_line(locations, line, number, offset)
                 offset += len(line)
-        self.places = SpillingDict(locations)
+        self.locations = SpillingDict(locations)
 
     @property
     def warnings(self) -> list[str]:
@@ -69,11 +69,11 @@ class LedgerReader:
         found = []
         if self._damaged_lines:
             found.append(
-                f"Skipped {counted(len(self._damaged_lines), 'damaged line')} in {self.path}, "
+                f"Skipped {format_count(len(self._damaged_lines), 'damaged line')} in {self.path}, "
                 f"starting at line {self._damaged_lines[0]}. The rest of the session was loaded."
             )
         if self._unreadable_ids:
-            ids = listed(sorted(self._unreadable_ids), 3)
+            ids = format_list(sorted(self._unreadable_ids), 3)
             found.append(
                 f"Skipped what {self.path} has under the ids {ids}: "
                 "it is damaged, or from a newer Quire."
@@ -106,41 +106,41 @@ class LedgerReader:
             self.leaf = link.id
         return True
 
-    def places_back(self, leaf: str | None = None) -> Iterator[tuple[str, EntryLocation]]:
+    def locations_back(self, leaf: str | None = None) -> Iterator[tuple[str, EntryLocation]]:
         """Yield each id and place from `leaf` to the root, by default along the active branch."""
-        if leaf is not None and leaf not in self.places:
+        if leaf is not None and leaf not in self.locations:
             raise UsageError(
                 f"Session {self.header.id} has no entry `{leaf}`. "
                 f"`quire session show {self.header.id} --all` lists its entries."
             )
         wanted = leaf or self.leaf
-        for entry_id, location in self.places.newest_first():  # a parent is older than its child
+        for entry_id, location in self.locations.newest_first():  # a parent is older than its child
             if entry_id == wanted:
                 yield entry_id, location
                 wanted = location.parent
 
     def lineage(self, leaf: str | None = None) -> list[str]:
         """Return the ids from the root to `leaf`."""
-        return [entry_id for entry_id, _ in self.places_back(leaf)][::-1]
+        return [entry_id for entry_id, _ in self.locations_back(leaf)][::-1]
 
     def lines(self, ids: Iterable[str]) -> Iterator[bytes]:
         """Yield entries exactly as they were written."""
-        return self._lines_at(map(self.places.__getitem__, ids))
+        return self._lines_at(map(self.locations.__getitem__, ids))
 
     def entries(self, ids: Iterable[str]) -> Iterator[Entry]:
-        return self._entries_at(map(self.places.__getitem__, ids))
+        return self._entries_at(map(self.locations.__getitem__, ids))
 
     def branch(self) -> Iterator[Entry]:
         """Yield the active branch, oldest entry first."""
-        return self._entries_at([location for _, location in self.places_back()][::-1])
+        return self._entries_at([location for _, location in self.locations_back()][::-1])
 
     def branch_back(self, leaf: str | None = None) -> Iterator[Entry]:
         """Yield a branch newest entry first, which takes no memory."""
-        return self._entries_at(location for _, location in self.places_back(leaf))
+        return self._entries_at(location for _, location in self.locations_back(leaf))
 
     def every_entry(self) -> Iterator[Entry]:
         """Yield the entries of all branches, in the order in which they were written."""
-        return self._entries_at(location for _, location in self.places.oldest_first())
+        return self._entries_at(location for _, location in self.locations.oldest_first())
 
     def _lines_at(self, locations: Iterable[EntryLocation]) -> Iterator[bytes]:
         with self.path.open("rb") as file:

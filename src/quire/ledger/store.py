@@ -11,7 +11,7 @@ from quire.ledger.reader import LedgerReader
 from quire.settings.paths import project_key
 
 LEDGER_NAME = "current.jsonl"
-WORKERS = "workers"
+WORKERS_FOLDER = "workers"
 
 
 class SessionStore(Record, frozen=True):
@@ -25,7 +25,7 @@ class SessionStore(Record, frozen=True):
         Workers' sessions are kept apart, so that no project lists or continues one.
         """
         header = Header(FORMAT_VERSION, name or new_id(), now(), str(project), VERSION)
-        group = WORKERS if for_worker else project_key(project)
+        group = WORKERS_FOLDER if for_worker else project_key(project)
         return self._write(self.folder / group, header, ())
 
     def fork(self, source: LedgerReader, entry: str | None = None) -> Path:
@@ -42,7 +42,7 @@ class SessionStore(Record, frozen=True):
         found = self.folder.glob(f"{folder}/*/{LEDGER_NAME}")
         return sorted(found, key=lambda path: path.stat().st_mtime_ns, reverse=True)
 
-    def belongs(self, ledger: Path, project: Path) -> bool:
+    def is_in_project(self, ledger: Path, project: Path) -> bool:
         return ledger.parent.parent.name == project_key(project)
 
     def newest(self, project: Path) -> Path:

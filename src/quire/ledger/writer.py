@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from quire.core.errors import QuireError, UsageError, explain
+from quire.core.errors import QuireError, UsageError, describe_error
 from quire.core.records import new_id, now, to_json
 from quire.ledger.entries import BaseEntry, Branched
 from quire.ledger.reader import EntryLocation, LedgerReader
@@ -57,7 +57,7 @@ class Ledger(LedgerReader):
         self._lock.close()
 
     def _write(self, entry: _E, parent: str | None, entry_id: str = "") -> _E:
-        while not entry_id or entry_id in self.places:
+        while not entry_id or entry_id in self.locations:
             entry_id = new_id()
         entry = replace(entry, id=entry_id, parent=parent, at=now())
         line = to_json(entry)
@@ -65,13 +65,13 @@ class Ledger(LedgerReader):
             offset = write_line(self._lock.descriptor, line)
         except OSError as error:
             raise self._write_error(error) from None
-        self.places[entry_id] = EntryLocation(parent, offset, len(line) + 1)
+        self.locations[entry_id] = EntryLocation(parent, offset, len(line) + 1)
         self.leaf = entry_id
         return entry
 
     def _write_error(self, error: OSError) -> LedgerError:
         return LedgerError(
-            f"Cannot save to {self.path}: {explain(error)}. Earlier entries are intact. "
+            f"Cannot save to {self.path}: {describe_error(error)}. Earlier entries are intact. "
             f"Make room, then go on with `quire run --session {self.header.id}`."
         )
 

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from quire.core.errors import UsageError
 from quire.core.records import Record, now
-from quire.core.text import MB, one_line, well_formed
-from quire.ledger.entries import BoardSet, Remembered
+from quire.core.text import MB, one_line, repair_unicode
+from quire.ledger.entries import BoardSet, MemorySet
 from quire.memory.notes import MAX_TEXT, with_note
 from quire.memory.tasks import task_line, with_status, with_tasks
 from quire.settings.paths import PROJECT_FOLDER
-from quire.storage.stored import parse_stored, read_text
-from quire.workspace.own_folder import own_folder
+from quire.storage.reading import parse_stored, read_text
+from quire.workspace.files import create_quire_folder
 
 FORMAT_VERSION = 1
 FOLDER = "handoffs"
@@ -50,7 +50,7 @@ class Handoff(Record, frozen=True):
                 board = with_status(board, board.tasks[-1].id, "blocked", self.blocked[title])
         return board
 
-    def add_to_memory(self, memory: Remembered) -> Remembered:
+    def add_to_memory(self, memory: MemorySet) -> MemorySet:
         """Return the memory with the handoff's notes."""
         for entry in self.knowledge:
             memory = with_note(memory, "knowledge", entry.content)
@@ -60,7 +60,7 @@ class Handoff(Record, frozen=True):
 
 
 def write_handoff(
-    root: Path, session: str, board: BoardSet, memory: Remembered, redact: Callable[[str], str]
+    root: Path, session: str, board: BoardSet, memory: MemorySet, redact: Callable[[str], str]
 ) -> Path:
     """Write a session's handoff file, in place of its earlier one.
 
@@ -72,7 +72,7 @@ def write_handoff(
     blocked = {redact(t.title): redact(t.note) for t in board.tasks if t.status == "blocked"}
     status = redact(memory.status)
     handoff = Handoff(FORMAT_VERSION, status, unfinished, knowledge, procedural, blocked)
-    path = own_folder(root, FOLDER, is_ignored=True) / f"{session}.md"
+    path = create_quire_folder(root, FOLDER, is_ignored=True) / f"{session}.md"
     if handoff == Handoff(FORMAT_VERSION) and not path.exists():
         raise UsageError(
             "The model has no open task or memory to hand off. /export saves the rest."
@@ -83,7 +83,7 @@ def write_handoff(
         redact("\n".join(f"- {task_line(task)}" for task in board.tasks)),
         f"```quire-task-memory\n{json.dumps(data, indent=2, ensure_ascii=False)}\n```\n",
     ]
-    path.write_text(well_formed("\n\n".join(filter(None, parts))), "utf-8")
+    path.write_text(repair_unicode("\n\n".join(filter(None, parts))), "utf-8")
     return path
 
 

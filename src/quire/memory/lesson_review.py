@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from quire.core.errors import UsageError
 from quire.core.records import new_id
 from quire.core.text import one_line
-from quire.memory.lessons import MAX_TEXT, Lesson, amended_lessons
+from quire.memory.lessons import MAX_TEXT, Lesson, edit_lessons
 from quire.receipts.archive import RunArchive, receipts_of_session
-from quire.receipts.dossier import RunEvidence
+from quire.receipts.evidence import RunEvidence
 from quire.settings.paths import Paths
 
 _ADVICE = {
@@ -28,7 +28,7 @@ _ADVICE = {
 """Advice for each finding that the model could have avoided, the most telling first."""
 
 
-def propose(paths: Paths, evidence: str, text: str | None, *, is_global: bool) -> Lesson:
+def propose_lesson(paths: Paths, evidence: str, text: str | None, *, is_global: bool) -> Lesson:
     """Store a lesson for approval, or add the evidence to the same one if it exists.
 
     Without `text`, the lesson is made from a finding of the evidence.
@@ -48,7 +48,7 @@ def propose(paths: Paths, evidence: str, text: str | None, *, is_global: bool) -
     new = Lesson(
         new_id(), "global" if is_global else "repo", project, text, [ref], datetime.now(UTC)
     )
-    with amended_lessons(paths) as lessons:
+    with edit_lessons(paths) as lessons:
         for at, old in enumerate(lessons):
             if (old.lesson, old.scope, old.project) == (text, new.scope, project):
                 lessons[at] = replace(old, evidence_refs=sorted({*old.evidence_refs, ref}))
@@ -57,11 +57,11 @@ def propose(paths: Paths, evidence: str, text: str | None, *, is_global: bool) -
     return new
 
 
-def decide(paths: Paths, name: str, *, approved: bool) -> Lesson:
+def review_lesson(paths: Paths, name: str, *, approved: bool) -> Lesson:
     """Approve or reject a lesson. Approval verifies the evidence again, and resets the age."""
     prefix = name.strip().lower()
     decided_at = datetime.now(UTC)
-    with amended_lessons(paths) as lessons:
+    with edit_lessons(paths) as lessons:
         found = [at for at, each in enumerate(lessons) if prefix and each.id.startswith(prefix)]
         if len(found) != 1:
             raise UsageError(f"`{name}` does not name one lesson. `quire memory list` shows them.")
@@ -87,7 +87,7 @@ def _load_evidence(runs: RunArchive, name: str) -> tuple[str, list[RunEvidence]]
         kind = "run"
         files = [runs.find(rest)]
         rest = files[0].stem
-    records = [RunEvidence.of(runs.paths, path) for path in files]
+    records = [RunEvidence.load(runs.paths, path) for path in files]
     for fault in (fault for record in records for fault in record.verdict.faults):
         raise UsageError(f"That evidence does not verify. {fault}")
     return f"{kind}-{rest}", records

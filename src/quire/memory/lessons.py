@@ -11,8 +11,8 @@ import msgspec
 from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.settings.paths import Paths
-from quire.storage.saving import locked, save
-from quire.storage.stored import read_stored
+from quire.storage.reading import read_stored
+from quire.storage.saving import file_lock, save_atomically
 
 FORMAT_VERSION = 1
 MAX_RECORDS = 500
@@ -61,17 +61,17 @@ def read_lessons(paths: Paths) -> list[Lesson]:
 
 
 @contextmanager
-def amended_lessons(paths: Paths) -> Iterator[list[Lesson]]:
+def edit_lessons(paths: Paths) -> Iterator[list[Lesson]]:
     """Yield the lessons to be changed in place, and then save them, under a lock."""
-    with locked(paths.lessons):
+    with file_lock(paths.lessons):
         yield (lessons := read_lessons(paths))
         if len(lessons) > MAX_RECORDS:
             raise UsageError(f"There are {MAX_RECORDS} lessons. Run `quire memory prune`.")
         file = _LessonsFile(FORMAT_VERSION, lessons)
-        save(paths.lessons, msgspec.json.format(to_json(file)) + b"\n")
+        save_atomically(paths.lessons, msgspec.json.format(to_json(file)) + b"\n")
 
 
-def in_use(lessons: list[Lesson], root: Path) -> list[Lesson]:
+def select_lessons(lessons: list[Lesson], root: Path) -> list[Lesson]:
     """Choose the lessons for the prompt: the project's first, then the latest approved."""
     eligible = [
         each

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from quire.core.text import one_line
-from quire.ledger.entries import Remembered
+from quire.ledger.entries import MemorySet
 
 MAX_TEXT = 1_200
 
@@ -13,7 +13,7 @@ NoteKind = Literal["knowledge", "procedural"]
 _MAX_NOTES: dict[NoteKind, int] = {"knowledge": 20, "procedural": 30}
 
 
-def with_note(memory: Remembered, kind: NoteKind, text: str, name: str | None = None) -> Remembered:
+def with_note(memory: MemorySet, kind: NoteKind, text: str, name: str | None = None) -> MemorySet:
     """Return the memory with a note added, or put in place of `name`. The oldest makes room."""
     entries = dict(getattr(memory, kind))
     text = one_line(text, MAX_TEXT)
@@ -26,7 +26,7 @@ def with_note(memory: Remembered, kind: NoteKind, text: str, name: str | None = 
     return replace(memory, made=made, **{kind: kept})
 
 
-def without_note(memory: Remembered, name: str | None) -> Remembered:
+def without_note(memory: MemorySet, name: str | None) -> MemorySet:
     return replace(
         memory,
         knowledge={key: text for key, text in memory.knowledge.items() if key != name},
@@ -34,7 +34,7 @@ def without_note(memory: Remembered, name: str | None) -> Remembered:
     )
 
 
-def memory_lines(memory: Remembered, room: int = 100_000) -> list[str]:
+def memory_lines(memory: MemorySet, room: int = 100_000) -> list[str]:
     """List the memory within `room` characters. The status and the newest notes come first."""
     lines = [f"status: {memory.status}"] if memory.status else []
     entries = (*reversed(memory.knowledge.items()), *reversed(memory.procedural.items()))

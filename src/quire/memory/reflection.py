@@ -18,7 +18,7 @@ from quire.core.model import Prompt, Request
 from quire.core.process import Runner, ignore
 from quire.core.records import Record, now, to_json
 from quire.core.text import MB, clip_line, one_line
-from quire.ledger.entries import Remembered
+from quire.ledger.entries import MemorySet
 from quire.memory.notes import MAX_TEXT, NoteKind, memory_lines, with_note, without_note
 from quire.models.connect import connect
 from quire.models.route import ModelChoice
@@ -50,12 +50,12 @@ class _Operation(Record, frozen=True):
     id: str | None = None
 
 
-def _build_question(memory: Remembered, task: str, steps: Sequence[str]) -> str:
+def _build_question(memory: MemorySet, task: str, steps: Sequence[str]) -> str:
     notes = "\n".join(memory_lines(memory, 8_000)) or "It is empty."
     return "\n\n".join([f"The task: {task}", f"The memory:\n{notes}", "The steps:", *steps])
 
 
-def apply_reply(memory: Remembered, reply: str) -> tuple[Remembered, str]:
+def apply_reply(memory: MemorySet, reply: str) -> tuple[MemorySet, str]:
     """Apply a reply's operations, and return the new memory and any reminder.
 
     A malformed reply raises `ValueError`.
@@ -76,7 +76,7 @@ def apply_reply(memory: Remembered, reply: str) -> tuple[Remembered, str]:
     return memory, one_line(reminder[1], MAX_TEXT) if reminder else ""
 
 
-def _has_citation(reminder: str, memory: Remembered) -> bool:
+def _has_citation(reminder: str, memory: MemorySet) -> bool:
     """Tell whether a reminder cites a note that the memory holds."""
     cited = re.findall(r"tm-\w-\d+", reminder)
     return any(name in memory.knowledge or name in memory.procedural for name in cited)
@@ -94,7 +94,7 @@ async def reflect(
     try:
         async with asyncio.timeout(settings.memory.intervention.timeout_ms / 1000):
             reply = await _ask_model(paths, settings, journal, runner)
-        memory = journal.view.bank
+        memory = journal.view.memory_bank
         outcome = "malformed"
         with suppress(ValueError, RecursionError):
             memory, reminder = apply_reply(memory, reply.text)
@@ -116,13 +116,15 @@ async def _ask_model(
     view = journal.view
     limits = settings.memory.intervention
     role = settings.background
-    task = next((unit.message.text for unit in reversed(view.units) if unit.from_user), "")
+    task = next((unit.message.text for unit in reversed(view.units) if unit.is_from_user), "")
     steps = [
         f"{clip_line(unit.call.summary, 300)}\n{clip_line(unit.message.text, 800)}"
         for unit in view.units
         if unit.call and unit.outcome and unit.step > view.step - limits.window_steps
     ]
-    text = _build_question(view.bank, clip_line(task, 1_500), steps[-3 * limits.window_steps :])
+    text = _build_question(
+        view.memory_bank, clip_line(task, 1_500), steps[-3 * limits.window_steps :]
+    )
     request = Request(
         Prompt(_SYSTEM, ()),
         [UserMessage((Text(text),))],

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from quire.core.errors import UsageError
 from quire.core.records import Record, now, to_json
 from quire.settings.paths import PROJECT_FOLDER
-from quire.storage.saving import locked, save
-from quire.storage.stored import read_stored
+from quire.storage.reading import read_stored
+from quire.storage.saving import file_lock, save_atomically
 
 FORMAT_VERSION = 1
 
@@ -74,9 +74,9 @@ class UserTasks:
     @contextmanager
     def _editing(self) -> Iterator[_TasksFile]:
         self._path.parent.mkdir(exist_ok=True)
-        with locked(self._path):
+        with file_lock(self._path):
             yield (file := self._read())
-            save(self._path, msgspec.json.format(to_json(file)) + b"\n")
+            save_atomically(self._path, msgspec.json.format(to_json(file)) + b"\n")
 
     def _read(self) -> _TasksFile:
         if self._path.is_symlink():

@@ -12,7 +12,7 @@ from typing import Any
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.schema import MisfitError, checked
+from quire.core.schema import SchemaError, convert_user_input
 from quire.core.text import did_you_mean
 from quire.models.runtimes import RUNTIMES, runtime_id
 from quire.settings.paths import Paths
@@ -62,7 +62,7 @@ class ServedModel(Record, frozen=True):
     instances: tuple[str, ...] = ()
     """The ids of its loaded copies, where the server unloads by those."""
 
-    def answers_to(self, name: str) -> bool:
+    def matches_name(self, name: str) -> bool:
         return self.any_name or name == self.name or name in self.aliases
 
 
@@ -90,7 +90,7 @@ class _CatalogFile(Section, frozen=True):
     models: list[_Override] = []
 
 
-def look_up(paths: Paths, runtime: str, model: str) -> CatalogEntry:
+def look_up_model(paths: Paths, runtime: str, model: str) -> CatalogEntry:
     """Return a model's entry, each fact from the strongest source that has it.
 
     A faulty override file raises `UsageError`.
@@ -126,8 +126,8 @@ def _override_entries(paths: Paths, runtime: str, model: str) -> Iterator[Catalo
 def _read_overrides(file: Path) -> list[_Override]:
     values = read_mapping(file, newest=VERSION)
     try:
-        rows: list[_Override] = checked(values, _CatalogFile).models
-    except MisfitError as error:
+        rows: list[_Override] = convert_user_input(values, _CatalogFile).models
+    except SchemaError as error:
         raise UsageError(f"{file}: {error}") from None
     for row in rows:
         if row.runtime and row.runtime.lower() not in RUNTIMES:

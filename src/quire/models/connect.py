@@ -3,9 +3,10 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 
@@ -14,31 +15,77 @@ from quire.core.events import Listener, Notice
 from quire.core.model import Model
 from quire.core.process import Runner
 from quire.core.records import new_id
-from quire.models.adapt.saved import SavedAdaptations
+from quire.models.adapt.model import AdaptingModel, SavedAdaptations
 from quire.models.catalog import LLAMA_SWAP
+from quire.models.chat.client import ChatClient, OllamaClient
 from quire.models.failures import UnreachableError, wait_until_loaded
-from quire.models.keys import required_key
+from quire.models.keys import require_key
 from quire.models.route import (
-    SMALL_MODEL,
+    SMALL_MODEL_PARAMETERS,
     ModelChoice,
     Route,
     choose_model,
     choose_target,
     default_model,
-    route_to,
+    resolve_route,
     server_name,
 )
 from quire.models.runtimes import EMBEDDED, RUNTIMES
-from quire.models.servers import ServedModel, cache_age, can_unload, remembered, survey, unload
-from quire.models.wires import open_model
+from quire.models.servers import ServedModel, cache_age, can_unload, last_survey, survey, unload
+from quire.models.streaming import StreamingClient
+from quire.models.text_calls import TextCallModel
 from quire.settings.paths import Paths
-from quire.settings.schema import Settings, Target
+from quire.settings.schema import Retry, Settings, Target
+
+_CLOUDS_OF_OPEN_MODELS = ("openrouter", "groq")
 
 _SMALL_WINDOW = 8_192
 _WAIT_SECONDS = 1
 
 _CLOUD_FRESH_SECONDS = 24 * 3600
 _CLOSING_SECONDS = 0.2
+
+
+@asynccontextmanager
+async def open_model(
+    route: Route, saved: SavedAdaptations, retry: Retry, notify: Listener
+) -> AsyncIterator[Model]:
+    """Yield the model at a route: its wire's client, wrapped to adapt to the server."""
+    if route.runtime.wire == "responses" and not route.native_tools:
+        raise UsageError(
+            f"Target `{route.info.target}` has capabilities.tools set to false, but the runtime "
+            f"`{route.runtime.id}` works only with tool calls. Remove that setting, or use the "
+            "runtime `openai-compat` if the server has Chat Completions."
+        )
+    async with aclosing(_create_client(route, retry)) as client:
+        model = AdaptingModel(client, route, saved, retry, notify)
+        may_write_calls = not route.runtime.is_cloud or route.runtime.id in _CLOUDS_OF_OPEN_MODELS
+        yield TextCallModel(model, notify) if may_write_calls else model
+
+
+def _create_client(route: Route, retry: Retry) -> StreamingClient[Any]:
+    match route.runtime.wire:
+        case "openai_chat":
+            return ChatClient(route, retry)
+        case "ollama":
+            return OllamaClient(route, retry)
+        case "anthropic" if route.runtime.id == "bedrock":
+            try:
+                from quire.models.anthropic.bedrock import BedrockClient
+            except ImportError:
+                raise UsageError(
+                    f"Target `{route.info.target}` needs the `bedrock` extra. "
+                    'In a checkout of Quire, run: pip install ".[bedrock]"'
+                ) from None
+            return BedrockClient(route, retry)
+        case "anthropic":
+            from quire.models.anthropic.client import MessagesClient
+
+            return MessagesClient(route, retry)
+        case "responses":
+            from quire.models.responses import ResponsesClient
+
+            return ResponsesClient(route, retry)
 
 
 @asynccontextmanager
@@ -64,7 +111,7 @@ async def _remote_route(
     settings: Settings, choice: ModelChoice, target: Target, paths: Paths, emit: Listener
 ) -> AsyncIterator[Route]:
     """Yield the route to a server that is already running, unloading other models if need be."""
-    key = required_key(target, paths, choice.api_key)
+    key = require_key(target, paths, choice.api_key)
     is_named = choose_model(settings, choice, target) is not None
     is_managed = _is_managed(target)
     served: list[ServedModel] | None
@@ -81,7 +128,7 @@ async def _remote_route(
             served = await stack.enter_async_context(
                 _served_models(target, paths, key, is_named, fetch_when_loaded)
             )
-        route = route_to(settings, choice, target, paths, served or [])
+        route = resolve_route(settings, choice, target, paths, served or [])
         name = route.info.name
         if served and is_managed and (evicted := _models_to_unload(settings, target, served, name)):
             await unload(target, key, evicted)
@@ -106,7 +153,7 @@ async def _served_models(
     A local server's answer is waited for if nothing is cached, or if it must name the model.
     """
     runtime = RUNTIMES[target.runtime]
-    served = remembered(target, paths)
+    served = last_survey(target, paths)
     if runtime.is_cloud:
         is_due = served is None or cache_age(target, paths) > _CLOUD_FRESH_SECONDS
     else:  # a server of no known kind may have no list, so it is not asked without cause
@@ -145,7 +192,7 @@ async def _served_models(
 
 
 def _may_serve_model(route: Route, served: list[ServedModel] | None) -> bool:
-    return served == [] or any(model.answers_to(route.info.name) for model in served or ())
+    return served == [] or any(model.matches_name(route.info.name) for model in served or ())
 
 
 def _warn_of_unsupported(route: Route, settings: Settings, emit: Listener) -> None:
@@ -188,7 +235,7 @@ async def _embedded_route(
     request = ServeRequest(model, str(paths.models), new_id(40), window, choice.kv_cache)
     async with embedded_server(request, runner, emit) as ready:
         # Small models wander at llama.cpp's default temperature of 0.8.
-        sampling = {"temperature": 0.2 if ready.parameters < SMALL_MODEL else 0.7}
+        sampling = {"temperature": 0.2 if ready.parameters < SMALL_MODEL_PARAMETERS else 0.7}
         chosen = replace(
             choice,
             model=ready.model,
@@ -197,7 +244,9 @@ async def _embedded_route(
             sampling={**sampling, **choice.sampling},
         )
         served = [ServedModel(ready.model, ready.window, vision=False, parameters=ready.parameters)]
-        route = route_to(settings, chosen, structs.replace(target, url=ready.url), paths, served)
+        route = resolve_route(
+            settings, chosen, structs.replace(target, url=ready.url), paths, served
+        )
         if route.thinking == "default" and not ready.has_gpu:
             route = replace(route, thinking="off")  # a thousand tokens of it would take minutes
         yield route
@@ -220,7 +269,7 @@ def _models_to_unload(
     settings: Settings, target: Target, served: Sequence[ServedModel], name: str
 ) -> list[ServedModel]:
     """Return the fewest models that must go for `name` to load, or decline before any has gone."""
-    wanted = next((model for model in served if model.answers_to(name)), None)
+    wanted = next((model for model in served if model.matches_name(name)), None)
     if wanted is None or wanted.loaded:  # a slip in the name must not cost a loaded model
         return []
     # llama-swap does not publish its groups. Without any, it holds one model.
@@ -244,7 +293,7 @@ def _models_to_unload(
 def _reason_to_keep(model: ServedModel, protected: Sequence[tuple[str, str]]) -> str | None:
     if model.pinned:
         return "pinned by the server"
-    return next((why for name, why in protected if model.answers_to(name)), None)
+    return next((why for name, why in protected if model.matches_name(name)), None)
 
 
 def _protected_models(settings: Settings, target: Target) -> Iterator[tuple[str, str]]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Delta
-from quire.core.messages import AssistantMessage, Block, Image, Message, Stop, ToolCall, Usage
+from quire.core.messages import AssistantMessage, Block, Image, Message, StopReason, ToolCall, Usage
 from quire.core.records import MAX_COUNT, new_id, to_json
 from quire.models.route import Route
 
@@ -51,11 +51,11 @@ class ReplyBuilder(ABC, Generic[WireEvent]):
         """Return the reply, or raise `ModelError` if the server never finished it."""
 
     @abstractmethod
-    def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
+    def assemble(self, stop: StopReason, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         """Return what was said, with these calls. If one call is incomplete, pass none."""
 
     def _message(
-        self, blocks: Iterable[Block], stop: Stop, usage: Usage | None
+        self, blocks: Iterable[Block], stop: StopReason, usage: Usage | None
     ) -> AssistantMessage:
         usage = usage and _with_cost(usage, self._route)
         return AssistantMessage(tuple(blocks), stop, usage, self._wire, self._route.info.name)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from quire.core.errors import ModelError
 from quire.core.events import Listener, Progress
-from quire.core.text import one_line, well_formed
+from quire.core.text import one_line, repair_unicode
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
@@ -51,7 +51,7 @@ class BrokenCallError(ModelError):
         super().__init__(report)
         self.fault = (
             f"The server could not read a call in your reply: "
-            f"{well_formed(one_line(complaint, 300)).rstrip('.')}. No call in it was run. "
+            f"{repair_unicode(one_line(complaint, 300)).rstrip('.')}. No call in it was run. "
             "Send it again, well formed, and call only the tools that you were given. "
             "If it was long, send less at a time: write a long file in several pieces."
         )
@@ -67,14 +67,14 @@ def parse_refusal(
     error = _classify_refusal(route, status, body, headers)
     error.status = status
     # A model's name can hold the name of an effort or of a field.
-    error.said = re.sub(rf"\b{re.escape(route.info.name)}\b", "", str(body)).lower()
+    error.response_text = re.sub(rf"\b{re.escape(route.info.name)}\b", "", str(body)).lower()
     return error
 
 
 def _classify_refusal(
     route: Route, status: int | None, body: Any, headers: Mapping[str, str]
 ) -> ModelError:
-    from quire.models.overflow import find_call_error, overflow_in
+    from quire.models.refusal_patterns import find_call_error, find_overflow
 
     error = _unwrap_error(body)
     message = route.redact(str(error.get("message") or error if isinstance(error, dict) else error))
@@ -84,7 +84,7 @@ def _classify_refusal(
     lowered = str(body).lower()
     if complaint := find_call_error(status, message, lowered):
         return BrokenCallError(report, complaint)
-    if overflow := overflow_in(status, lowered, report):
+    if overflow := find_overflow(status, lowered, report):
         return overflow
     wait = _parse_retry_after(headers)
     if wait is None:
@@ -179,7 +179,7 @@ async def wait_until_loaded(
         try:
             return await attempt()
         except ModelError as error:
-            says_loading = re.search(_LOADING, error.said)
+            says_loading = re.search(_LOADING, error.response_text)
             may_be_loading = is_new and error.retry_after is None
             if error.status != 503 or not retry.enabled or not (says_loading or may_be_loading):
                 raise

@@ -7,11 +7,11 @@ from contextlib import suppress
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
 from quire.models.runtimes import RUNTIMES
-from quire.settings.credentials import stored_keys
+from quire.settings.credentials import load_keys
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 
-SHORTEST_KEY = 8  # what is shorter stands in for a key, and may be an ordinary word
+MIN_KEY_LENGTH = 8  # what is shorter stands in for a key, and may be an ordinary word
 
 
 class ApiKey(Record, frozen=True):
@@ -33,7 +33,7 @@ def find_key(target: Target, paths: Paths, given: str | None = None) -> ApiKey |
         return ApiKey(given.strip(), "--api-key")
     runtime = RUNTIMES[target.runtime]
     is_default_url = _is_at_default_cloud_url(target)
-    stored = stored_keys(paths)
+    stored = load_keys(paths)
     variable = target.auth.api_key_env_var
     is_own_name = _has_own_key_name(target)
     names = [
@@ -49,7 +49,7 @@ def find_key(target: Target, paths: Paths, given: str | None = None) -> ApiKey |
     return next((ApiKey(v.strip(), source) for v, source in candidates if v and v.strip()), None)
 
 
-def why_keyless(target: Target) -> str:
+def explain_missing_key(target: Target) -> str:
     """Say that a target has no key, and name a variable that is set but withheld from it."""
     runtime = RUNTIMES[target.runtime]
     if withheld := next(filter(os.environ.get, runtime.key_variables), None):
@@ -60,7 +60,7 @@ def why_keyless(target: Target) -> str:
     return "no key"
 
 
-def names_a_cloud(name: str) -> bool:
+def is_cloud_runtime(name: str) -> bool:
     """Return whether a name is a cloud runtime's.
 
     A key stored under such a name belongs to the runtime, whatever target has the name.
@@ -68,7 +68,7 @@ def names_a_cloud(name: str) -> bool:
     return name in RUNTIMES and RUNTIMES[name].is_cloud
 
 
-def key_place(target: Target) -> str:
+def key_storage_name(target: Target) -> str:
     """Return the name to store a target's key under."""
     if not (target.auth.api_key_ref or _has_own_key_name(target)):
         raise UsageError(
@@ -90,10 +90,10 @@ def _is_at_default_cloud_url(target: Target) -> bool:
 def _has_own_key_name(target: Target) -> bool:
     """Return whether a key stored under the target's id is meant for this target."""
     is_that_cloud = _is_at_default_cloud_url(target) and target.id == target.runtime.lower()
-    return is_that_cloud or not names_a_cloud(target.id)
+    return is_that_cloud or not is_cloud_runtime(target.id)
 
 
-def required_key(target: Target, paths: Paths, given: str | None = None) -> str | None:
+def require_key(target: Target, paths: Paths, given: str | None = None) -> str | None:
     """Return the key to send, or raise `UsageError` if one is needed and missing."""
     runtime = RUNTIMES[target.runtime]
     found = find_key(target, paths, given)
@@ -110,12 +110,12 @@ def required_key(target: Target, paths: Paths, given: str | None = None) -> str 
     return found.value if found else None
 
 
-def every_key(targets: Iterable[Target], paths: Paths, given: str | None = None) -> set[str]:
+def known_keys(targets: Iterable[Target], paths: Paths, given: str | None = None) -> set[str]:
     """Return each key that a target could be using."""
     variables = [target.auth.api_key_env_var or "" for target in targets]
     variables += (name for runtime in RUNTIMES.values() for name in runtime.key_variables)
     stored: Iterable[str] = ()
     with suppress(QuireError):  # then no target is using them
-        stored = stored_keys(paths).values()
+        stored = load_keys(paths).values()
     keys = (given, *stored, *map(os.environ.get, variables))
-    return {key.strip() for key in keys if key and len(key.strip()) >= SHORTEST_KEY}
+    return {key.strip() for key in keys if key and len(key.strip()) >= MIN_KEY_LENGTH}

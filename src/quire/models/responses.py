@@ -16,7 +16,7 @@ from quire.core.messages import (
     AssistantMessage,
     Block,
     Message,
-    Stop,
+    StopReason,
     Text,
     Thinking,
     ToolCall,
@@ -25,13 +25,13 @@ from quire.core.messages import (
 )
 from quire.core.model import Request
 from quire.core.records import to_json
-from quire.core.text import well_formed
-from quire.models.adapt.tuning import Tuning
+from quire.core.text import repair_unicode
 from quire.models.chat.reply import ChatUsage, Timings, TokenDetails, convert_usage
 from quire.models.encoding import Json, ReplyBuilder, encode_images, parse_calls, short_id
 from quire.models.failures import parse_refusal
 from quire.models.route import Route
 from quire.models.streaming import StreamingClient
+from quire.models.tuning import Tuning
 from quire.settings.schema import Retry
 
 WIRE = "openai-responses"
@@ -280,7 +280,7 @@ class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
             return self.assemble("malformed")
         return self.assemble("toolUse" if calls else "stop", calls)
 
-    def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
+    def assemble(self, stop: StopReason, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         blocks: list[Block] = []
         waiting = list(calls)
         for item in self._items:
@@ -292,7 +292,7 @@ class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
 
 
 def _item_blocks(item: ResponsesItem) -> Iterator[Block]:
-    text = well_formed(item.text)
+    text = repair_unicode(item.text)
     if item.type == "reasoning" and item.encrypted_content:
         encrypted = {"type": item.type, "id": item.id, "summary": item.summary or []}
         encrypted["encrypted_content"] = item.encrypted_content
@@ -328,7 +328,7 @@ class ResponsesClient(StreamingClient[ResponsesEvent]):
 
     def _recover(self, request: Request, error: ModelError) -> bool:
         """Drop reasoning that was encrypted for another organisation's key."""
-        if is_unreadable := "invalid_encrypted_content" in error.said:
+        if is_unreadable := "invalid_encrypted_content" in error.response_text:
             self._writer.drop_reasoning(request)
         return is_unreadable
 

@@ -1,23 +1,71 @@
 """Resolving settings and flags to a `Route`: the one model that will answer, and its address."""
 
+import json
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from quire.core.errors import UsageError
 from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
 from quire.core.text import did_you_mean
-from quire.models.catalog import CatalogEntry, ServedModel, look_up
-from quire.models.keys import SHORTEST_KEY, required_key
-from quire.models.ports import default_address
-from quire.models.runtimes import IMPLIED, RUNTIMES, Runtime
+from quire.models.catalog import CatalogEntry, ServedModel, look_up_model
+from quire.models.keys import MIN_KEY_LENGTH, require_key
+from quire.models.runtimes import IMPLICIT_TARGETS, RUNTIMES, Runtime
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
 
-SMALL_MODEL = 4_000_000_000  # parameters
+_PROBE_SECONDS = 1
+_MAX_BYTES = 1_000_000
+
+SMALL_MODEL_PARAMETERS = 4_000_000_000  # parameters
 ASSUMED_WINDOW = 32_768
 CLOUD_WINDOW = 128_000
 CLOUD_OUTPUT = 8_192
 """A cloud API refuses a cap above the model's own, where a local server only stops sooner."""
+
+_NO_TARGET = """\
+No model is configured. `quire configure` sets one up: a local server, a cloud API, or a small model
+on this machine. Or name one for a single run:
+
+  quire run --target embedded "your task"                   (needs the `local` extra and a download)
+  quire run --target anthropic --model NAME "your task"     (needs ANTHROPIC_API_KEY)"""
+
+
+def default_address(runtime: Runtime) -> str | None:
+    """Return the address for a target that has no url: the default at which a server listens.
+
+    If both listen, the former is kept, unless the program there is not a model server.
+    """
+    former = runtime.former_url
+    if not (runtime.url and former and _is_listening(former)):
+        return runtime.url
+    return former if not _is_listening(runtime.url) or _is_model_server(former) else runtime.url
+
+
+def _is_listening(address: str) -> bool:
+    host, _, port = address.partition(":")
+    with socket.socket() as probe:
+        probe.settimeout(_PROBE_SECONDS)
+        return probe.connect_ex((host, int(port))) == 0
+
+
+def _is_model_server(address: str) -> bool:
+    """Return whether a model server is there. One that is loading or wants a key counts too."""
+    from http.client import HTTPConnection, HTTPException
+
+    connection = HTTPConnection(address, timeout=_PROBE_SECONDS)
+    try:
+        connection.request("GET", "/v1/models")
+        with connection.getresponse() as response:
+            answer = response.status, json.loads(response.read(_MAX_BYTES))
+    except (OSError, HTTPException, ValueError, RecursionError):
+        return False
+    finally:
+        connection.close()
+    match answer:
+        case (200, {"data": list()}) | (401 | 503, {"error": {"message": _}}):
+            return True
+    return False
 
 
 class NoTargetError(UsageError):
@@ -60,7 +108,7 @@ class Route:
     def redact(self, text: str) -> str:
         """Hide the key and the user's headers in a server's words, so that they can be shown."""
         for value in (self.key or "", *self.headers.values()):
-            if len(secret := value.removeprefix("Bearer ")) >= SHORTEST_KEY:
+            if len(secret := value.removeprefix("Bearer ")) >= MIN_KEY_LENGTH:
                 text = text.replace(secret, "[hidden]")
         return text
 
@@ -70,7 +118,7 @@ def choose_target(settings: Settings, choice: ModelChoice) -> Target:
 
     A runtime that has an address of its own can be named as a target without being configured.
     """
-    implied = {name: Target(name, name) for name in IMPLIED}
+    implied = {name: Target(name, name) for name in IMPLICIT_TARGETS}
     targets = {t.id: t for t in settings.targets}
     targets |= {name: target for name, target in implied.items() if name not in targets}
     name = choice.target or settings.orchestrator.target
@@ -121,7 +169,7 @@ def server_name(target: Target) -> str:
     return url.replace("localhost:", "127.0.0.1:")
 
 
-def route_to(
+def resolve_route(
     settings: Settings,
     choice: ModelChoice,
     target: Target,
@@ -140,10 +188,10 @@ def route_to(
             f"Target `{target.id}` names no model. Pass --model or set defaultModel: "
             f"`quire models --target {target.id}` lists what it serves."
         )
-    key = sendable(target, required_key(target, paths, choice.api_key))
-    reported = next((model for model in served if model.answers_to(name)), None)
+    key = check_headers(target, require_key(target, paths, choice.api_key))
+    reported = next((model for model in served if model.matches_name(name)), None)
     capabilities = target.capabilities
-    listed = look_up(paths, runtime.id, name)
+    listed = look_up_model(paths, runtime.id, name)
     window, origin = _choose_window(choice, target, name, reported, listed)
     cap = capabilities.max_tokens or (reported and reported.max_output) or listed.max_output
     cap = cap or (CLOUD_OUTPUT if runtime.is_cloud else window)
@@ -152,7 +200,7 @@ def route_to(
     vision = next((each for each in vision_claims if each is not None), False)
     reported_pricing = reported.pricing if reported and runtime.is_cloud else None
     is_small = (
-        0 < ((reported and reported.parameters) or 0) < SMALL_MODEL
+        0 < ((reported and reported.parameters) or 0) < SMALL_MODEL_PARAMETERS
         if capabilities.small is None
         else capabilities.small
     )
@@ -199,7 +247,7 @@ def _choose_window(
     return (limit, "discovered") if limit and limit < window else (window, origin)
 
 
-def sendable(target: Target, key: str | None) -> str | None:
+def check_headers(target: Target, key: str | None) -> str | None:
     """Return the key, after checking that it and the target's headers are valid in HTTP."""
     for name, value in {"Authorization": key or "", **target.auth.headers}.items():
         if not ((name + value).isascii() and (name + value).isprintable()):
@@ -208,11 +256,3 @@ def sendable(target: Target, key: str | None) -> str | None:
                 "character. Check the key or the value for a slip in copying."
             )
     return key
-
-
-_NO_TARGET = """\
-No model is configured. `quire configure` sets one up: a local server, a cloud API, or a small model
-on this machine. Or name one for a single run:
-
-  quire run --target embedded "your task"                   (needs the `local` extra and a download)
-  quire run --target anthropic --model NAME "your task"     (needs ANTHROPIC_API_KEY)"""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from quire.core.records import Record
-from quire.models.adapt.adaptations import Adaptation, Adaptations
+from quire.models.adaptations import Adaptation, Adaptations
 
 EMBEDDED = "embedded"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -156,5 +156,5 @@ class _Runtimes(Mapping[str, Runtime]):
 
 
 RUNTIMES = _Runtimes()
-IMPLIED = tuple(name for name in (*RUNTIMES, *_ALIASES) if not name.endswith("-compat"))
+IMPLICIT_TARGETS = tuple(name for name in (*RUNTIMES, *_ALIASES) if not name.endswith("-compat"))
 """The runtimes that can be named as a target without being configured."""

@@ -25,10 +25,11 @@ from quire.models.http.exchange import (
     HttpClient,
     HttpError,
     ProtocolError,
+    Url,
+    api_root,
     merge_headers,
 )
-from quire.models.http.url import Url, api_root
-from quire.models.route import sendable, target_address
+from quire.models.route import check_headers, target_address
 from quire.models.runtimes import RUNTIMES, Runtime
 from quire.settings.schema import Target
 
@@ -62,7 +63,7 @@ class ServerConnection:
                 transient=True,
             )
             busy.status = status
-            busy.said = text.decode(errors="replace").lower()
+            busy.response_text = text.decode(errors="replace").lower()
             raise busy
         try:
             return json.loads(text) if status == 200 else None
@@ -143,7 +144,7 @@ async def open_connection(
     """Yield a connection on which everything must be over within `seconds`."""
     root = api_root(target_address(target), target.id)
     runtime = RUNTIMES[target.runtime]
-    auth = load_api(runtime).auth_headers(runtime, sendable(target, key))
+    auth = load_api(runtime).auth_headers(runtime, check_headers(target, key))
     headers = merge_headers(USER_AGENT, auth, target.auth.headers)
     async with aclosing(create_client(root)) as client:
         connection = ServerConnection(target, root, client, headers)

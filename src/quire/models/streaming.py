@@ -16,7 +16,6 @@ from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
 from quire.core.text import one_line
-from quire.models.adapt.tuning import Tuning
 from quire.models.encoding import Json, ReplyBuilder, WireEvent
 from quire.models.failures import BrokenCallError, parse_refusal, unreachable_message
 from quire.models.http import create_client
@@ -28,10 +27,12 @@ from quire.models.http.exchange import (
     HttpClient,
     HttpError,
     HttpResponse,
+    Url,
+    api_root,
     merge_headers,
 )
-from quire.models.http.url import Url, api_root
 from quire.models.route import Route
+from quire.models.tuning import Tuning
 from quire.settings.schema import Retry
 
 _DONE = "[DONE]"

@@ -345,7 +345,7 @@ def _npm_checks(folder: Path) -> Iterator[Check]:
             yield Check(name, "npm", (("npm", "run", name),))
 
 
-def discover(folder: Path) -> list[Check]:
+def discover_checks(folder: Path) -> list[Check]:
     """Return a folder's builds, then its tests, then its linters. Nothing is run or written.
 
     Within a name, compiled code comes first, since scripts may load what it builds.

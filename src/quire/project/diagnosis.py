@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from quire.core.records import Record
-from quire.core.text import byte_length, clip_line, counted, one_line, printable
+from quire.core.text import byte_length, clip_line, escape_controls, format_count, one_line
 
 _INDENTED = r"(?:\n[ \t].*)*+"
 _PARAGRAPHS = r"(?:\n\n?[ \t].*)*+"
@@ -159,7 +159,7 @@ class Diagnosis(Record, frozen=True):
         """The diagnosis for a model to read, in less than 5.5 KB."""
         parts = [self.tally, self._failed_line, *self.errors]
         if self.left_out:
-            parts.append(f"[{counted(self.left_out, 'more error')} left out]")
+            parts.append(f"[{format_count(self.left_out, 'more error')} left out]")
         if self.tail:
             parts.append(f"The log ends:\n{self.tail}")
         return "\n\n".join(filter(None, parts))
@@ -175,7 +175,7 @@ class Diagnosis(Record, frozen=True):
 def diagnose(log: str) -> Diagnosis:
     """Pick out the first errors, the failed tests and the tally, in time linear in the log."""
     lines = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    log = printable("\n".join(clip_line(line.rstrip(), _LINE_WIDTH) for line in lines))
+    log = escape_controls("\n".join(clip_line(line.rstrip(), _LINE_WIDTH) for line in lines))
     errors = _deduplicate(_find_errors(log, _ERROR)) or _deduplicate(
         _find_errors(log, _LAST_RESORT)
     )

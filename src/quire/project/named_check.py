@@ -71,7 +71,7 @@ class NamedCheck(Record, frozen=True):
     forbidden: bool = False
 
 
-def named_check(task: str, root: Path) -> NamedCheck:
+def find_named_check(task: str, root: Path) -> NamedCheck:
     """Find the check that a task names. A command that it only mentions is none."""
     sentences = _sentences(task)
     text = "\n".join(sentences).lower()
@@ -89,7 +89,7 @@ def named_check(task: str, root: Path) -> NamedCheck:
     return NamedCheck(commands[0].command if commands else None, must_pass)
 
 
-def is_kept_from_change(task: str, path: str) -> bool:
+def is_change_forbidden(task: str, path: str) -> bool:
     """Tell whether a task says to leave a file alone."""
     name = re.escape(Path(path).name.lower())
     pattern = rf"{_PROHIBITION} {_CHANGING}[^.;\n]{{0,{_NEARBY}}}{name}|leave \W?\S*{name}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quire.core.text import KB, byte_length, one_line, printable
+from quire.core.text import KB, byte_length, escape_controls, one_line
 from quire.project.languages import grammar_for, parse
 
 if TYPE_CHECKING:
@@ -116,7 +116,10 @@ def new_syntax_errors(path: Path, before: str, after: str) -> list[str]:
             if _line(after, number).strip() not in old_lines
             and _without_line_numbers(message) not in known
         ]
-    return [printable(f"Line {n}: {one_line(message, 160)}") for n, message in errors[:_MAX_ERRORS]]
+    return [
+        escape_controls(f"Line {n}: {one_line(message, 160)}")
+        for n, message in errors[:_MAX_ERRORS]
+    ]
 
 
 def syntax_note(path: Path, before: str, after: str) -> str:

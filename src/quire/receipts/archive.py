@@ -9,12 +9,12 @@ from quire.core.errors import QuireError, UsageError
 from quire.ledger.entries import TurnOpened
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
-from quire.models.keys import every_key
+from quire.models.keys import known_keys
 from quire.receipts.activity import LedgerSpan, RunSteps
 from quire.receipts.index import RunRow, receipt_path, row_of, sealed_runs
+from quire.receipts.open_runs import open_runs
 from quire.receipts.receipt import RunReceipt
 from quire.receipts.redaction import Redactor
-from quire.receipts.running import open_runs
 from quire.receipts.sealing import Sealer
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
@@ -28,16 +28,16 @@ class RunArchive:
         targets: list[Target] = []
         with suppress(QuireError):  # an error in the settings must not hide receipts
             targets = load_configuration(paths, paths.config).settings.targets
-        keys = every_key(targets, paths)
+        keys = known_keys(targets, paths)
         self.paths = paths
         self.redact = Redactor(keys)
         self._sealer = Sealer(paths)
         self.faults = self._sealer.seal(keys)
 
-    def sealed(self) -> list[RunRow]:
+    def sealed_rows(self) -> list[RunRow]:
         return sealed_runs(self.paths, self.faults)
 
-    def unsealed(self) -> list[tuple[RunReceipt, RunSteps]]:
+    def unsealed_runs(self) -> list[tuple[RunReceipt, RunSteps]]:
         """Return what each run that has no receipt yet has done so far."""
         found = []
         for run in open_runs(self.paths, []):
@@ -50,8 +50,8 @@ class RunArchive:
 
     def rows(self) -> list[RunRow]:
         """List all runs, newest first."""
-        unsealed = {receipt.run_id: row_of(receipt, None) for receipt, _ in self.unsealed()}
-        every = unsealed | {row.run_id: row for row in self.sealed()}
+        unsealed = {receipt.run_id: row_of(receipt, None) for receipt, _ in self.unsealed_runs()}
+        every = unsealed | {row.run_id: row for row in self.sealed_rows()}
         return sorted(every.values(), key=lambda row: row.started_at, reverse=True)
 
     def find(self, name: str) -> Path:
@@ -74,8 +74,8 @@ class RunArchive:
     def newest(self, folder: Path) -> Path:
         """Return the newest receipt of a folder's project, or a damaged one that may be newer."""
         present = list(self.paths.receipts.glob("*.json"))  # first, as others may be sealing
-        rows = self.sealed()
-        own = [receipt_path(self.paths, row.run_id) for row in in_project(rows, folder)[:1]]
+        rows = self.sealed_rows()
+        own = [receipt_path(self.paths, row.run_id) for row in runs_in_project(rows, folder)[:1]]
         valid = {row.run_id for row in rows}
         damaged = [path for path in present if path.stem not in valid]
         if not (own or damaged):
@@ -83,7 +83,7 @@ class RunArchive:
         return max(own + damaged, key=lambda path: path.lstat().st_mtime_ns)
 
 
-def in_project(rows: list[RunRow], folder: Path) -> list[RunRow]:
+def runs_in_project(rows: list[RunRow], folder: Path) -> list[RunRow]:
     """Choose the runs of the nearest folder, this one or one above it, that has any."""
     projects = {row.project for row in rows}
     nearest = next(filter(projects.__contains__, map(str, (folder, *folder.parents))), None)
@@ -102,7 +102,7 @@ def receipts_of_session(runs: RunArchive, name: str) -> tuple[str, list[Path]]:
     """Return a session's id and its receipts. Its ledger names those that are damaged, too."""
     ledger = LedgerReader(SessionStore(runs.paths.sessions).find(name))
     opened = (e.run for e in ledger.every_entry() if isinstance(e, TurnOpened))
-    unsealed = {receipt.run_id for receipt, _ in runs.unsealed()}
+    unsealed = {receipt.run_id for receipt, _ in runs.unsealed_runs()}
     if found := [receipt_path(runs.paths, run) for run in opened if run not in unsealed]:
         return ledger.header.id, found
     raise UsageError(f"Session {ledger.header.id} has no run that has ended yet.")

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from quire.core.errors import QuireError
 from quire.core.records import Record, to_json
-from quire.core.text import MB, one_line, size_label
+from quire.core.text import MB, format_size, one_line
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -105,7 +105,7 @@ def sign(predicate: Predicate, key: Ed25519PrivateKey) -> tuple[bytes, SignedSta
 def open_envelope(data: bytes) -> SignedStatement:
     """Check an envelope's signatures, or raise `BadReceiptError`."""
     if len(data) > MAX_BYTES:
-        raise BadReceiptError(f"is over {size_label(MAX_BYTES)}, so it is not a receipt")
+        raise BadReceiptError(f"is over {format_size(MAX_BYTES)}, so it is not a receipt")
     try:
         envelope = msgspec.json.decode(data.decode("utf-8-sig"), type=_Envelope)
         payload = _from_base64(envelope.payload)

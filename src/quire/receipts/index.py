@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from quire.core.errors import explain
+from quire.core.errors import describe_error
 from quire.core.events import Verification
 from quire.core.records import Record, to_json
 from quire.core.text import one_line
@@ -15,7 +15,7 @@ from quire.receipts.envelope import MAX_BYTES, BadReceiptError, SignedStatement,
 from quire.receipts.receipt import ReceiptPart, RunOutcome, RunReceipt
 from quire.settings.paths import Paths
 from quire.storage.json_lines import append_line, read_records
-from quire.storage.saving import save
+from quire.storage.saving import save_atomically
 
 FORMAT_VERSION = 1
 
@@ -75,7 +75,7 @@ def read_envelope(path: Path) -> SignedStatement:
         with path.open("rb") as file:
             return open_envelope(file.read(MAX_BYTES + 1))
     except OSError as error:
-        raise BadReceiptError(f"cannot be read ({explain(error)})") from None
+        raise BadReceiptError(f"cannot be read ({describe_error(error)})") from None
 
 
 def read_receipt(path: Path) -> tuple[RunReceipt, SignedStatement]:
@@ -87,7 +87,7 @@ def read_receipt(path: Path) -> tuple[RunReceipt, SignedStatement]:
     return receipt, signed
 
 
-def add_row(paths: Paths, row: RunRow) -> None:
+def append_to_index(paths: Paths, row: RunRow) -> None:
     line = _IndexLine(FORMAT_VERSION, _stamp(receipt_path(paths, row.run_id).stat()), row)
     append_line(paths.run_index, to_json(line))
 
@@ -109,7 +109,9 @@ def sealed_runs(paths: Paths, faults: list[str]) -> list[RunRow]:
             faults.append(f"{entry.path} {error}.")
     if lines != known:
         with suppress(OSError):  # then it is rebuilt the next time too
-            save(paths.run_index, b"".join(to_json(line) + b"\n" for line in lines.values()))
+            save_atomically(
+                paths.run_index, b"".join(to_json(line) + b"\n" for line in lines.values())
+            )
     return sorted((line.row for line in lines.values()), key=lambda r: r.started_at, reverse=True)
 
 

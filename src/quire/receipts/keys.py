@@ -12,8 +12,8 @@ from quire.core.records import Record, to_json
 from quire.core.text import one_line
 from quire.receipts.envelope import key_id
 from quire.settings.paths import Paths
-from quire.storage.saving import locked, save
-from quire.storage.stored import read_stored
+from quire.storage.reading import read_stored
+from quire.storage.saving import file_lock, save_atomically
 
 FORMAT_VERSION = 1
 OWN_SIGNER_NAME = "this installation"
@@ -32,11 +32,11 @@ class _SignersFile(Record, frozen=True):
 def signing_key(paths: Paths) -> Ed25519PrivateKey:
     """Return the signing key, which is created and trusted at its first use."""
     if not paths.signing_key.exists():
-        with locked(paths.signing_key):
+        with file_lock(paths.signing_key):
             if not paths.signing_key.exists():  # else another Quire was quicker
                 key = Ed25519PrivateKey.generate()
-                amend_signers(paths, lambda names: names.update({key_id(key): OWN_SIGNER_NAME}))
-                save(
+                update_signers(paths, lambda names: names.update({key_id(key): OWN_SIGNER_NAME}))
+                save_atomically(
                     paths.signing_key,
                     to_json(_PrivateKeyFile(FORMAT_VERSION, key.private_bytes_raw())),
                 )
@@ -58,15 +58,15 @@ def trusted_signers(paths: Paths) -> dict[str, str]:
     return _read_signers(paths) | own
 
 
-def amend_signers(paths: Paths, change: Callable[[dict[str, str]], object]) -> None:
-    with locked(paths.signers):
+def update_signers(paths: Paths, change: Callable[[dict[str, str]], object]) -> None:
+    with file_lock(paths.signers):
         change(names := _read_signers(paths))
-        save(
+        save_atomically(
             paths.signers, msgspec.json.format(to_json(_SignersFile(FORMAT_VERSION, names))) + b"\n"
         )
 
 
-def public_key(text: str) -> str:
+def parse_public_key(text: str) -> str:
     """Return a public key as a person gave it, in the form that envelopes have."""
     if not re.fullmatch(r"[0-9a-f]{64}", key := "".join(text.split()).lower()):
         raise UsageError(

@@ -13,7 +13,7 @@ from quire.core.effects import Autonomy
 from quire.core.events import TurnStatus, Verification
 from quire.core.messages import Usage
 from quire.core.records import Record
-from quire.core.text import listed, one_line
+from quire.core.text import format_list, one_line
 from quire.core.tool import NAMED_CHECK
 from quire.core.work import RunJudgement, TreeInterval, WorkOrder
 from quire.ledger.entries import Identity, WorkerCheck
@@ -182,7 +182,7 @@ class RunReceipt(ReceiptPart, frozen=True):
         return {"ledger": {"sha256": self.ledger.sha256}, **tree}
 
 
-def is_proxy(check: str) -> bool:
+def is_proxy_check(check: str) -> bool:
     """Tell whether a check only builds or lints, or is not known to run tests.
 
     It is named as `verify` names it, by its command line, or as `step: command line`.
@@ -250,11 +250,56 @@ class CommitReceipt(ReceiptPart, frozen=True):
 def untested_reason(checks: Sequence[CommitCheck]) -> str | None:
     """Return why the checks on a tree do not earn `Tested-by`, or None if they do."""
     if failed := [f"`{one_line(check.check, 60)}`" for check in checks if not check.passed]:
-        return f"{listed(failed, 3)} failed on this tree"
+        return f"{format_list(failed, 3)} failed on this tree"
     if not checks:
         return "no check has run on exactly this tree"
-    if all(is_proxy(check.check) for check in checks):
+    if all(is_proxy_check(check.check) for check in checks):
         return (
             "only a build, a linter or a command that is no known test runner has run on this tree"
         )
     return None
+
+
+class RolledBack(ReceiptPart, frozen=True):
+    """A path whose forbidden change was undone."""
+
+    path: str
+    action: Literal["restored", "removed"]
+
+
+class Unrecoverable(ReceiptPart, frozen=True):
+    """A path whose forbidden change could not be undone."""
+
+    path: str
+    reason: str
+
+
+class BoundaryVerdict(ReceiptPart, frozen=True):
+    """A verdict on whether some steps of a fleet wrote only the paths that they may.
+
+    The trees are snapshots: `before` the steps, and `after` them but before any rollback.
+    """
+
+    TYPE: ClassVar[str] = "urn:quire:write-boundary:v1"
+
+    root_id: str
+    window: str
+    step_ids: list[str]
+    allow: list[str]
+    baseline_head: str | None
+    captured_at: str
+    checked_at: str
+    before: str
+    after: str
+    changed_paths: list[str]
+    violations: list[str]
+    rolled_back: list[RolledBack]
+    unrecoverable: list[Unrecoverable]
+    status: Literal["clean", "rolled-back", "rollback-incomplete"]
+    reason: Literal["writes_boundary_violation"] | None
+    kept: list[str]
+    """Folders with the files as they were before the rollback."""
+
+    @property
+    def subjects(self) -> dict[str, dict[str, str]]:
+        return {"tree": {"gitTree": self.after}}

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from quire.core.text import KB
-from quire.models.keys import SHORTEST_KEY
+from quire.models.keys import MIN_KEY_LENGTH
 from quire.workspace.environment import secret_variables
 
 HIDDEN = "[hidden]"
@@ -35,7 +35,7 @@ class Redactor:
 
     def __init__(self, keys: Collection[str]) -> None:
         values = {*keys, *(os.environ[name] for name in secret_variables(keys))}
-        known = (value for value in values if len(value) >= SHORTEST_KEY)
+        known = (value for value in values if len(value) >= MIN_KEY_LENGTH)
         self._known = sorted(known, key=len, reverse=True)
 
     def __call__(self, text: str, most: int | None = None) -> str:
@@ -48,16 +48,16 @@ class Redactor:
             return kept
         return f"{kept[:most]} [cut from {len(text):,} characters]"
 
-    def finds_a_key(self, text: str) -> bool:
+    def has_credential(self, text: str) -> bool:
         """Tell whether a text holds a credential. Code such as `token=read()` does not count."""
         return any(key in text for key in self._known) or bool(re.search(_LITERALS, text))
 
-    def within(self, value: Any) -> Any:
+    def redact_json(self, value: Any) -> Any:
         """Redact every string of a JSON value."""
         if isinstance(value, dict):
-            return {key: self.within(each) for key, each in value.items()}
+            return {key: self.redact_json(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(self.within, value))
+            return list(map(self.redact_json, value))
         return self(value) if isinstance(value, str) else value
 
 

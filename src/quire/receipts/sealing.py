@@ -4,18 +4,17 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from quire.core.errors import QuireError, sentence_for
-from quire.receipts.account import build_receipt
-from quire.receipts.activity import LedgerSpan, PrefixDigest, RunSteps
+from quire.core.errors import QuireError, error_sentence
+from quire.receipts.activity import LedgerSpan, PrefixDigest, RunSteps, build_receipt
 from quire.receipts.envelope import sign
-from quire.receipts.index import add_row, receipt_path, row_of
+from quire.receipts.index import append_to_index, receipt_path, row_of
 from quire.receipts.keys import signing_key
+from quire.receipts.open_runs import OpenRun, open_runs
 from quire.receipts.receipt import LedgerPart, RunReceipt
 from quire.receipts.redaction import Redactor
-from quire.receipts.running import OpenRun, open_runs
-from quire.receipts.trace.rows import try_write_run
+from quire.receipts.trace import try_write_run
 from quire.settings.paths import Paths
-from quire.storage.saving import locked, save
+from quire.storage.saving import file_lock, save_atomically
 
 
 class Sealer:
@@ -36,7 +35,7 @@ class Sealer:
             try:
                 self._seal(run, Redactor(keys))
             except (QuireError, OSError) as error:
-                cause = sentence_for(error)
+                cause = error_sentence(error)
                 faults.append(f"Run {run.id} has no receipt yet: {cause}")
         return faults
 
@@ -56,13 +55,13 @@ class Sealer:
         paths = self._paths
         marker = paths.running / f"{run.id}.json"
         path = receipt_path(paths, run.id)
-        with locked(marker):
+        with file_lock(marker):
             if not path.exists() and (drafted := self.draft(run, redact)):
                 receipt, steps = drafted
                 envelope, signed = sign(receipt, signing_key(paths))
                 path.parent.mkdir(mode=0o700, exist_ok=True)
-                save(path, envelope)
+                save_atomically(path, envelope)
                 with suppress(OSError):  # the index is rebuilt when it is next read
-                    add_row(paths, row_of(receipt, signed))
+                    append_to_index(paths, row_of(receipt, signed))
                 try_write_run(paths.trace, receipt, signed.digest, steps)
             marker.unlink(missing_ok=True)

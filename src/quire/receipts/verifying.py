@@ -5,11 +5,10 @@ from typing import Literal, get_args
 
 from quire.core.records import Record
 from quire.receipts.activity import PrefixDigest
-from quire.receipts.boundary import BoundaryVerdict
 from quire.receipts.envelope import BadReceiptError, SignedStatement
 from quire.receipts.index import read_envelope, read_receipt
 from quire.receipts.keys import trusted_signers
-from quire.receipts.receipt import CommitReceipt, RunReceipt
+from quire.receipts.receipt import BoundaryVerdict, CommitReceipt, RunReceipt
 from quire.settings.paths import Paths
 
 Statement = RunReceipt | CommitReceipt | BoundaryVerdict
@@ -27,13 +26,13 @@ class VerifiedAspect(Record, frozen=True, omit_defaults=False):
 class ReceiptVerdict(Record, frozen=True):
     """The result of verifying a receipt. It has the `receipt` only if the signature is valid."""
 
-    points: list[VerifiedAspect]
+    aspects: list[VerifiedAspect]
     receipt: Statement | None = None
     signed: SignedStatement | None = None
 
     @property
     def faults(self) -> list[str]:
-        return [point.text for point in self.points if point.holds is False]
+        return [point.text for point in self.aspects if point.holds is False]
 
 
 def verify_file(paths: Paths, path: Path) -> ReceiptVerdict:

@@ -10,12 +10,11 @@ import msgspec
 
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import new_id, now, to_json
-from quire.core.text import printable, well_formed
+from quire.core.text import escape_controls, repair_unicode
 from quire.ledger.reader import LedgerReader
 from quire.receipts.activity import RunSteps
 from quire.receipts.archive import RunArchive
-from quire.receipts.dossier import RunEvidence
-from quire.receipts.findings import EvidenceFinding
+from quire.receipts.evidence import EvidenceFinding, RunEvidence
 from quire.receipts.receipt import ReceiptPart, RunReceipt
 from quire.receipts.redaction import Redactor
 from quire.reports.export import render_session
@@ -59,7 +58,7 @@ class _Findings(ReceiptPart, frozen=True):
 
 def build_bundle(runs: RunArchive, kind: BundleKind, name: str, receipts: Sequence[Path]) -> Path:
     """Write the bundle, in place of an earlier one, and return its folder."""
-    evidence = [RunEvidence.of(runs.paths, path) for path in receipts]
+    evidence = [RunEvidence.load(runs.paths, path) for path in receipts]
     folder = runs.paths.evidence / f"{kind}-{name}"
     files = _render_files(evidence, runs.redact)
     files["transcript.md"] = runs.redact(_render_transcript(runs.paths, evidence, kind))
@@ -70,7 +69,7 @@ def build_bundle(runs: RunArchive, kind: BundleKind, name: str, receipts: Sequen
     draft.mkdir(mode=0o700, parents=True)
     try:
         for file, text in files.items():
-            (draft / file).write_text(well_formed(text), "utf-8")
+            (draft / file).write_text(repair_unicode(text), "utf-8")
         shutil.rmtree(folder, ignore_errors=True)
         return draft.rename(folder)
     finally:
@@ -106,7 +105,7 @@ def read_bundle(folder: Path) -> tuple[BundleOverview, list[EvidenceFinding]]:
 
 def _render_files(evidence: Sequence[RunEvidence], redact: Redactor) -> dict[str, str]:
     def redact_value(value: object) -> Any:
-        return redact.within(msgspec.to_builtins(value))
+        return redact.redact_json(msgspec.to_builtins(value))
 
     def lines(values: Iterable[object]) -> str:
         return "".join(f"{to_json(redact_value(value)).decode()}\n" for value in values)
@@ -134,7 +133,7 @@ def _render_files(evidence: Sequence[RunEvidence], redact: Redactor) -> dict[str
         "gate-decisions.json": _versioned_json(decisions=checks),
         "protected-artifacts.json": _versioned_json(artifacts=protected),
         "findings.json": _versioned_json(findings=redact_value(findings)),
-        "findings.md": printable(redact(f"# Findings\n\n{''.join(listed)}")),
+        "findings.md": escape_controls(redact(f"# Findings\n\n{''.join(listed)}")),
     }
 
 
@@ -145,7 +144,7 @@ def _render_transcript(paths: Paths, evidence: Sequence[RunEvidence], kind: Bund
             ledger = LedgerReader(paths.sessions / run.ledger.path)
             if kind == "run":
                 earlier = (
-                    i for i, at in ledger.places.newest_first() if at.offset < run.ledger.end
+                    i for i, at in ledger.locations.newest_first() if at.offset < run.ledger.end
                 )
                 ledger.leaf = next(earlier, None)
             return render_session(ledger, paths.blobs, "md")

@@ -5,7 +5,7 @@ from typing import assert_never
 
 from quire.core.messages import Block, Image, Text, Thinking, ToolCall, UserMessage
 from quire.core.records import to_json
-from quire.core.text import counted, one_line
+from quire.core.text import format_count, one_line
 from quire.ledger import entries
 from quire.ledger.overview import SessionOverview
 
@@ -22,7 +22,7 @@ def render_transcript(
     if session.parent_session:
         yield f"Forked from {session.parent_session}"
     yield (
-        f"{counted(session.turns, 'turn')}; {usage.prompt:,} tokens in, "
+        f"{format_count(session.turns, 'turn')}; {usage.prompt:,} tokens in, "
         f"{usage.cache_read:,} of them cached; {usage.output:,} out\n"
     )
     for entry in shown:
@@ -33,7 +33,7 @@ def render_transcript(
 def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, str]:  # noqa: C901
     """Return an entry's one-word label and its details. Without `full`, long text is shortened."""
     match entry:
-        case entries.Said(message=message):
+        case entries.MessageEntry(message=message):
             label = message.origin if isinstance(message, UserMessage) else "assistant"
             return label, "\n".join(_describe_block(block, full) for block in message.content)
         case entries.ToolReturned(message=result):
@@ -47,7 +47,9 @@ def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, st
             return "autonomy", entry.level
         case entries.Evicted(evicted=items):
             listed = [f"{item.ref} {item.reason}" for item in items] if full else []
-            heading = f"{counted(len(items), 'item')} by {entry.policy_id}; {token_change(entry)}"
+            heading = (
+                f"{format_count(len(items), 'item')} by {entry.policy_id}; {token_change(entry)}"
+            )
             return "evicted", "\n".join([heading, *listed])
         case entries.Recalled():
             return "recalled", f"{entry.ref}, by the {entry.trigger}"
@@ -61,15 +63,15 @@ def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, st
             return "check", f"{'passed' if entry.passed else 'failed'}: {entry.check}"
         case entries.TurnOpened():
             return "run", entry.run
-        case entries.WorkerBegan() | entries.WorkerRan():
-            did = "began" if isinstance(entry, entries.WorkerBegan) else "ended"
+        case entries.WorkerRunStarted() | entries.WorkerRunEnded():
+            did = "began" if isinstance(entry, entries.WorkerRunStarted) else "ended"
             return "worker", f"{entry.agent} {did} run {entry.run}"
         case entries.BoardSet():
             return "tasks", "; ".join(f"{t.id} {t.status} {t.title}" for t in entry.tasks)
-        case entries.Remembered():
+        case entries.MemorySet():
             notes = entry.status, *entry.knowledge.values(), *entry.procedural.values()
             return "memory", "; ".join(filter(None, notes))
-        case entries.Settled():
+        case entries.RunJudged():
             return "settled", entry.settlement.outcome
         case entries.Snapshotted():
             return "tree", entry.tree
@@ -109,4 +111,4 @@ def _preview(text: str) -> str:
     lines = text.rstrip().split("\n")
     more = len(lines) - _PREVIEW_LINES
     kept = [line[:100] for line in lines[:_PREVIEW_LINES]]
-    return "\n".join(kept + ([f"({counted(more, 'more line')})"] if more > 0 else []))
+    return "\n".join(kept + ([f"({format_count(more, 'more line')})"] if more > 0 else []))

@@ -9,21 +9,21 @@ from msgspec.structs import replace
 
 from quire.core.effects import Grant, Runs
 from quire.core.text import one_line
+from quire.safety.concerns import Action, Concern, SafetyPolicy, file_concerns, invalid_policy
 from quire.safety.escalation import escalation_concerns, is_scheduler_query
 from quire.safety.file_access import file_accesses
 from quire.safety.grants import SUBMITTERS, starts_with, widen_grant
 from quire.safety.hazards import find_hazards, with_subcommand
-from quire.safety.invocations import CommandLine, Invocation, join_globs, read_line
-from quire.safety.routine import is_build_or_test, is_only_tuning, only_looks
+from quire.safety.invocations import CommandLine, Invocation, join_globs, parse_command_line
+from quire.safety.routine import is_build_or_test, is_only_tuning, is_read_only
 from quire.safety.shell import literal_word
-from quire.safety.terms import Action, Concern, SafetyPolicy, file_concerns, invalid_policy
 from quire.settings.safety_file import DeclaredCommand
 
 _ATTACHED = re.compile(r"(?:-[CSBf]|--(?:directory|file|test-dir|manifest-path)=)(.+)")
 
 
 def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
-    line = read_line(run.command)
+    line = parse_command_line(run.command)
     folder = Path(run.path)
     exact = (Grant("line", run.command),)
     for rule in find_hazards(line):
@@ -78,7 +78,7 @@ def _safety_file_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) ->
     for file in policy.files:
         if file.fault:
             yield invalid_policy(file, "execute", "no command runs")
-        where = policy.named(file.path)
+        where = policy.display_path(file.path)
         for prefix in _matching_prefixes(spellings, file.rules.deny):
             yield Concern("damage", "execute", f"deny:{prefix}", f"{where} forbids it", "deny")
         for prefix in _matching_prefixes(spellings, file.rules.ask):
@@ -114,11 +114,11 @@ def _is_outside_project(run: Runs, line: CommandLine, policy: SafetyPolicy) -> b
 
 
 def _parse_concerns(line: CommandLine, exact: tuple[Grant, ...]) -> Iterator[Concern]:
-    if line.doubt:
-        reason = f"the command is not understood: {line.doubt}. Write it more plainly"
+    if line.uncertainty:
+        reason = f"the command is not understood: {line.uncertainty}. Write it more plainly"
         yield Concern("confirm", "unknown", "not-understood", reason, "ask", exact)
     for each in line.invocations:
-        if each.part.within == "$" and _is_acting(each) and not only_looks(each):
+        if each.part.within == "$" and _is_acting(each) and not is_read_only(each):
             reason = f"`{each.name}` runs inside a substitution. Run it as a command of its own"
             yield Concern("confirm", "execute", "substitution", reason, "ask", exact)
 
@@ -130,8 +130,8 @@ def _invocation_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) -> 
             exact = Grant("line", run.command)
             yield Concern("matrix", "execute", subject=subject, grants=(exact,))
         builds = is_build_or_test(each) and _is_inside_project(each, Path(run.path), policy)
-        is_routine = builds or only_looks(each) or not _is_acting(each)
-        if not run.routine and (each.saves or not is_routine):
+        is_routine = builds or is_read_only(each) or not _is_acting(each)
+        if not run.routine and (each.has_output_file or not is_routine):
             grant = _grant_for(each) if each.part.words else Grant("line", run.command)
             subject = f"running `{one_line(widen_grant(grant).subject, 60)}`"
             yield Concern("matrix", "execute", subject=subject, grants=(grant,))
@@ -151,7 +151,7 @@ def _is_inside_project(invocation: Invocation, folder: Path, policy: SafetyPolic
 
 def _is_acting(invocation: Invocation) -> bool:
     """Tell whether an invocation needs judging itself. A scheduler's approval covers its job."""
-    is_job = not SUBMITTERS.isdisjoint(invocation.under)
+    is_job = not SUBMITTERS.isdisjoint(invocation.wrappers)
     return bool(invocation.part.words) and not (invocation.wraps or is_job)
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Literal
 
 from quire.core.effects import Grant, Runs
+from quire.safety.concerns import Concern, SafetyPolicy, Verdict
 from quire.safety.grants import SUBMITTERS
 from quire.safety.hazards import with_subcommand
 from quire.safety.invocations import CommandLine, Invocation
-from quire.safety.terms import Concern, SafetyPolicy, Verdict
 
 _COMMITTING = ("commit", "merge", "rebase", "cherry-pick", "revert", "am", "pull")
 _SIGNED_OBJECTS = {"git:tag": "tag"} | {f"git:{name}": "commit" for name in _COMMITTING}
@@ -27,12 +27,14 @@ _OTHER_USER = frozenset({"sudo", "doas", "su"})
 
 def is_scheduler_query(line: CommandLine, policy: SafetyPolicy) -> bool:
     """Tell whether a line is a lone Slurm query, which the sandbox would cut off."""
-    if line.doubt or len(line.invocations) != 1 or not line.invocations[0].part.words:
+    if line.uncertainty or len(line.invocations) != 1 or not line.invocations[0].part.words:
         return False
     (query,) = line.invocations
     words = query.part.words
     plain = all(word.value is not None or word.text in ("$USER", "${USER}") for word in words)
-    alone = line.straight and not (query.part.assigns or query.part.within or query.saves)
+    alone = line.is_linear and not (
+        query.part.assigns or query.part.within or query.has_output_file
+    )
     return plain and alone and bool(_QUERY.match(_command_text(query, policy)))
 
 
@@ -63,11 +65,11 @@ def escalation_concerns(
         reason = "it would run outside the sandbox"
     else:
         return
-    own = [each for each in line.invocations if SUBMITTERS.isdisjoint(each.under)]
+    own = [each for each in line.invocations if SUBMITTERS.isdisjoint(each.wrappers)]
     needed = [e for e in own if e.part.words and e.part.words[0].text != "cd"]
     grants = [Grant("outside", _command_text(each, policy)) for each in needed]
-    is_complex = any(each.part.assigns or each.part.within or each.saves for each in own)
-    if line.doubt or is_complex or not grants:
+    is_complex = any(each.part.assigns or each.part.within or each.has_output_file for each in own)
+    if line.uncertainty or is_complex or not grants:
         grants.append(Grant("line", run.command))
     yield Concern("confirm", "system_modify", rule, reason, verdict, tuple(grants), outside=True)
 
@@ -96,7 +98,11 @@ def _classify_signing(invocation: Invocation, signed: frozenset[str]) -> Signing
     kind = _SIGNED_OBJECTS.get(command.name)
     if kind is None or _is_without_object(command):
         return None
-    asked = command.has("su", "--sign") if kind == "tag" else command.has("S", "--gpg-sign")
+    asked = (
+        command.has_option("su", "--sign")
+        if kind == "tag"
+        else command.has_option("S", "--gpg-sign")
+    )
     given = [found[1] for found in map(_SIGNING_SETTING.fullmatch, invocation.texts) if found]
     is_off = [value is not None and value.lower() in _FALSE for value in given]
     if {"--no-gpg-sign", "--no-sign"}.intersection(command.texts) or (any(is_off) and not asked):
@@ -106,6 +112,6 @@ def _classify_signing(invocation: Invocation, signed: frozenset[str]) -> Signing
 
 def _is_without_object(command: Invocation) -> bool:
     if command.name == "git:tag":
-        return not command.operands or command.has("dlv", "--delete", "--list", "--verify")
+        return not command.operands or command.has_option("dlv", "--delete", "--list", "--verify")
     options = {"--abort", "--quit", "--dry-run", "--ff-only", "--no-commit"}
     return not options.isdisjoint(command.texts)

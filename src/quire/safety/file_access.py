@@ -38,21 +38,21 @@ def file_accesses(invocation: Invocation) -> Iterator[tuple[Operation, str | Non
     for operation, word in () if invocation.wraps else _accessed_words(named):
         if word.text and not is_device(word.text):
             yield operation, join_globs(named.folder, word.pattern)
-    if named.name in _DELETERS and {"xargs", "find", "parallel"}.intersection(invocation.under):
+    if named.name in _DELETERS and {"xargs", "find", "parallel"}.intersection(invocation.wrappers):
         yield "delete", None
 
 
 def _accessed_words(invocation: Invocation) -> list[tuple[Operation, Word]]:
     name = invocation.name
     operands = _operands(invocation)
-    only_unstages = name == "git:rm" and invocation.has("", "--cached")
+    only_unstages = name == "git:rm" and invocation.has_option("", "--cached")
     if name in _NAME_ONLY_PROGRAMS or only_unstages or _is_probe(invocation):
         return []
-    in_place = name in ("sed", "perl") and invocation.has("i", "--in-place")
+    in_place = name in ("sed", "perl") and invocation.has_option("i", "--in-place")
     written: list[Word] = []
     if in_place or name in _WRITERS:
         written = operands
-    elif name in _COPIERS | _MOVERS and len(operands) > 1 and not invocation.has("t"):
+    elif name in _COPIERS | _MOVERS and len(operands) > 1 and not invocation.has_option("t"):
         written = operands[-1:]
     elif name == "dd":
         written = [literal_word(word.text[3:]) for word in operands if word.text.startswith("of=")]

@@ -30,7 +30,7 @@ class Hazard(Record, frozen=True):
 
 
 def _with_option(letters: str, *names: str) -> Test:
-    return lambda invocation: invocation.has(letters, *names)
+    return lambda invocation: invocation.has_option(letters, *names)
 
 
 def _with_argument(pattern: str) -> Test:
@@ -62,34 +62,36 @@ def _is_disk_copy(dd: Invocation) -> bool:
 
 
 def _is_forced_push(push: Invocation) -> object:
-    has_force = push.has("f", "--force", "--force-with-lease", "--mirror")
+    has_force = push.has_option("f", "--force", "--force-with-lease", "--mirror")
     return has_force or _with_argument(r"\+.+")(push)
 
 
 def _is_forced_clean(clean: Invocation) -> bool:
-    return clean.has("f", "--force") and not clean.has("n", "--dry-run")
+    return clean.has_option("f", "--force") and not clean.has_option("n", "--dry-run")
 
 
 def _is_full_discard(command: Invocation) -> object:
-    if command.name == "git:restore" and command.has("S", "--staged"):
-        return command.has("W", "--worktree")
-    has_force = command.has("f", "--force", "--discard-changes")
+    if command.name == "git:restore" and command.has_option("S", "--staged"):
+        return command.has_option("W", "--worktree")
+    has_force = command.has_option("f", "--force", "--discard-changes")
     return has_force or _with_argument(r"\./?|:/|\*")(command)
 
 
 def _is_remote_delete(push: Invocation) -> object:
-    return push.has("d", "--delete", "--prune") or _with_argument(":.+")(push)
+    return push.has_option("d", "--delete", "--prune") or _with_argument(":.+")(push)
 
 
 def _is_forced_delete(branch: Invocation) -> bool:
-    return branch.has("D") or (branch.has("d", "--delete") and branch.has("f", "--force"))
+    return branch.has_option("D") or (
+        branch.has_option("d", "--delete") and branch.has_option("f", "--force")
+    )
 
 
 def _is_mass_kill(kill: Invocation) -> object:
     if kill.name == "kill":
         return "-1" in kill.texts[2:]
     has_sigkill = _with_argument("(?i)-(9|(SIG)?KILL)")(kill)
-    return has_sigkill or kill.has("uU", "--user") or kill.name == "killall5"
+    return has_sigkill or kill.has_option("uU", "--user") or kill.name == "killall5"
 
 
 _BY_NAME = "Remove files by name, with plain rm and rmdir"
@@ -164,7 +166,7 @@ def find_hazards(line: CommandLine) -> Iterator[Hazard]:
             yield _DEVICE
         sources = [word for word in invocation.operands if word.pattern is not None]
         is_fed = download is not None and (part.piped or download.part.within == "$")
-        if is_fed and program in _INTERPRETERS and (invocation.has("s") or not sources):
+        if is_fed and program in _INTERPRETERS and (invocation.has_option("s") or not sources):
             yield _DOWNLOAD
         download = invocation if program in ("curl", "wget") else download if part.piped else None
 

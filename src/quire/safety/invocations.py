@@ -8,7 +8,7 @@ from posixpath import basename, join
 from msgspec.structs import replace
 
 from quire.core.records import Record
-from quire.safety.shell import SimpleCommand, Word, is_device, parse
+from quire.safety.shell import SimpleCommand, Word, is_device, parse_script
 
 SEARCHERS = ("grep", "egrep", "rg", "git:grep")
 
@@ -90,7 +90,7 @@ class Invocation(Record, frozen=True):
 
     part: SimpleCommand
     folder: str | None
-    under: tuple[str, ...] = ()
+    wrappers: tuple[str, ...] = ()
     """The wrappers and shells that start it."""
     wraps: bool = False
     """It only starts the invocations that follow it."""
@@ -109,11 +109,11 @@ class Invocation(Record, frozen=True):
         return [word for word in self.part.words[1:] if not word.text.startswith("-")]
 
     @property
-    def saves(self) -> bool:
+    def has_output_file(self) -> bool:
         """Whether it redirects output into a file."""
         return any(each.writes and not is_device(each.target.text) for each in self.part.redirects)
 
-    def has(self, letters: str, *names: str) -> bool:
+    def has_option(self, letters: str, *names: str) -> bool:
         """Tell whether one of these short options is given, or one of the long ones."""
         arguments = iter(self.texts[1:])
         for text in arguments:
@@ -134,12 +134,12 @@ class CommandLine(Record, frozen=True):
     """A whole command line. If there is any uncertainty, it may do more than it shows."""
 
     invocations: tuple[Invocation, ...]
-    doubt: str | None
-    straight: bool
+    uncertainty: str | None
+    is_linear: bool
 
 
 @lru_cache(maxsize=16)
-def read_line(command: str) -> CommandLine:
+def parse_command_line(command: str) -> CommandLine:
     """Parse a command line into the invocations that it would start."""
     reader = _InvocationReader()
     found: list[Invocation] = []
@@ -147,26 +147,26 @@ def read_line(command: str) -> CommandLine:
         if len(found) == MAX_INVOCATIONS:
             return CommandLine(tuple(found), f"it has over {MAX_INVOCATIONS:,} parts", False)
         found.append(invocation)
-    return CommandLine(tuple(found), reader.doubt, reader.straight)
+    return CommandLine(tuple(found), reader.uncertainty, reader.is_linear)
 
 
 class _InvocationReader:
     def __init__(self) -> None:
-        self.doubt: str | None = None
-        self.straight = True
+        self.uncertainty: str | None = None
+        self.is_linear = True
 
     def script(self, command: str, shell: Invocation) -> Iterator[Invocation]:
-        script = parse(command)
+        script = parse_script(command)
         folders: dict[tuple[int, ...], str | None] = {(): shell.folder}
         earlier: list[str | None] = []
-        self.doubt = self.doubt or script.doubt
-        self.straight &= script.straight
+        self.uncertainty = self.uncertainty or script.uncertainty
+        self.is_linear &= script.is_linear
         for at, part in enumerate(script.parts):
             after = part.after if at else shell.part.after
             nested = replace(part, within=part.within or shell.part.within, after=after)
             scopes = (part.subshells[:n] for n in reversed(range(len(part.subshells) + 1)))
             folder = next(folders[scope] for scope in scopes if scope in folders)
-            invocation = Invocation(nested, folder, shell.under)
+            invocation = Invocation(nested, folder, shell.wrappers)
             yield from self._unwrap(invocation)
             if invocation.name == "popd" or invocation.texts == ["cd", "-"]:
                 folders[part.subshells] = earlier.pop() if earlier else None
@@ -177,14 +177,14 @@ class _InvocationReader:
 
     def _unwrap(self, outer: Invocation) -> Iterator[Invocation]:
         part = outer.part
-        under = (*outer.under, outer.name)
+        under = (*outer.wrappers, outer.name)
         if part.words and part.words[0].pattern is None and "/" not in part.words[0].text:
-            self.doubt = f"only the shell can tell which program `{part.words[0].text}` is"
-        if len(outer.under) > MAX_NESTING:
-            self.doubt = f"it nests over {MAX_NESTING} shells and wrappers"
+            self.uncertainty = f"only the shell can tell which program `{part.words[0].text}` is"
+        if len(outer.wrappers) > MAX_NESTING:
+            self.uncertainty = f"it nests over {MAX_NESTING} shells and wrappers"
         elif (text := self._inline_script(outer)) is not None:
             yield replace(outer, wraps=_is_harmless(outer))
-            yield from self.script(text, replace(outer, under=under))
+            yield from self.script(text, replace(outer, wrappers=under))
         else:
             starts = _command_starts(outer)
             yield replace(outer, wraps=bool(starts) and _is_harmless(outer))
@@ -202,16 +202,16 @@ class _InvocationReader:
             flags = [at for at, w in enumerate(words) if re.fullmatch(r"-\w*c\w*", w.text)]
             if flags:
                 words = [w for w in words[flags[0] + 1 :] if not w.text.startswith("-")][:1]
-            elif invocation.operands and not invocation.has("s"):
+            elif invocation.operands and not invocation.has_option("s"):
                 return None  # a script in a file is a program like any other
             else:
                 if part.piped:
-                    self.doubt = "a shell reads its commands from a pipe"
+                    self.uncertainty = "a shell reads its commands from a pipe"
                 return part.here or None
         elif invocation.name != "eval":
             return None
         if any(word.pattern is None for word in words):
-            self.doubt = f"`{invocation.name}` runs text that is made on the spot"
+            self.uncertainty = f"`{invocation.name}` runs text that is made on the spot"
         return " ".join(word.text for word in words)
 
 
@@ -233,7 +233,9 @@ def _command_starts(invocation: Invocation) -> list[int]:
     texts = invocation.texts
     if invocation.name == "find":
         return [at + 1 for at, t in enumerate(texts[:-1]) if t in ("-exec", "-execdir", "-ok")]
-    if invocation.name not in _WRAPPERS or (invocation.name == "command" and invocation.has("vV")):
+    if invocation.name not in _WRAPPERS or (
+        invocation.name == "command" and invocation.has_option("vV")
+    ):
         return []
     plain = [at for at, text in enumerate(texts) if at and not _NOT_A_PROGRAM.fullmatch(text)]
     words = invocation.part.words

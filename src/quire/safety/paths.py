@@ -75,7 +75,7 @@ class PathPolicy:
         self.rules = list(rules)
         self._readable = readable
 
-    def protecting(self, artifacts: Mapping[str, str]) -> "PathPolicy":
+    def with_protected(self, artifacts: Mapping[str, str]) -> "PathPolicy":
         """Return the policy with protected artifacts added, given as the reason for each path."""
         added = [PathRule(PROTECTED, glob.escape(path), why) for path, why in artifacts.items()]
         return PathPolicy([*added, *self.rules], self._readable) if added else self
@@ -91,15 +91,15 @@ class PathPolicy:
         inside = (rule for rule in self.rules if rule.pattern.startswith(folder))
         return next((rule for rule in inside if "**" not in rule.pattern), None)
 
-    def hidden(self, path: PurePath) -> bool:
+    def is_hidden(self, path: PurePath) -> bool:
         return self.refusal(path, "read") is not None
 
-    def concerns(self, path: str) -> bool:
+    def has_possible_match(self, path: str) -> bool:
         """Tell quickly whether any rule might fit."""
         return self._combined_pattern.match(path) is not None
 
     def matching(self, path: str) -> Iterator[PathRule]:
-        if not self.concerns(path):
+        if not self.has_possible_match(path):
             return
         readable = any(PurePath(path).is_relative_to(each) for each in self._readable)
         for rule in self.rules:
@@ -122,13 +122,13 @@ class PathPolicy:
 def has_secret_name(path: PurePath) -> bool:
     """Tell whether the tools would hide a project's file for its name."""
     rules = _built_in_rules(SECRET, "/**", f"{_SECRET_NAMES} {_PERHAPS_SECRET}", files_only=True)
-    return PathPolicy(rules).hidden(PurePath("/", path))
+    return PathPolicy(rules).is_hidden(PurePath("/", path))
 
 
 def may_be_secret(path: PurePath) -> bool:
     """Judge a file by its name and its folders alone, with more suspicion than for a project's."""
     names = f"{_SECRET_NAMES} {_PERHAPS_SECRET} {_HOME_SECRETS} credentials*"
-    return PathPolicy(_built_in_rules(SECRET, "/**", names)).hidden(PurePath("/", path))
+    return PathPolicy(_built_in_rules(SECRET, "/**", names)).is_hidden(PurePath("/", path))
 
 
 def path_rules(root: Path, home: Path, own: Paths, files: Sequence[SafetyFile]) -> list[PathRule]:

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from quire.core import effects as effect_types
 from quire.core.effects import Autonomy, Effect, Grant
 from quire.core.records import Record
-from quire.core.text import listed
+from quire.core.text import format_list
+from quire.safety.concerns import Action, Concern, SafetyPolicy, Stage, Verdict, file_concerns
 from quire.safety.grants import covers, widen_grant
-from quire.safety.terms import Action, Concern, SafetyPolicy, Stage, Verdict, file_concerns
 
 # Columns: read-only, suggest, auto-edit, full-auto.
 _MATRIX: dict[Action, tuple[Verdict, Verdict, Verdict, Verdict]] = {
@@ -108,7 +108,7 @@ def _describe(concerns: list[Concern], autonomy: Autonomy) -> tuple[str, ...]:
     reasons = list(dict.fromkeys(c.reason for c in concerns if not c.subject))
     if subjects := list(dict.fromkeys(c.subject for c in concerns if c.subject)):
         outcome = "is not allowed" if concerns[0].verdict == "deny" else "needs approval"
-        reasons.append(f"{listed(subjects, 5)} {outcome} at autonomy {autonomy}")
+        reasons.append(f"{format_list(subjects, 5)} {outcome} at autonomy {autonomy}")
     return tuple(reasons)
 
 

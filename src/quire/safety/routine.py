@@ -3,7 +3,7 @@
 import re
 
 from quire.safety.hazards import with_subcommand
-from quire.safety.invocations import Invocation, read_line
+from quire.safety.invocations import Invocation, parse_command_line
 
 # Each pattern is matched at the start of a program's name and arguments, joined by spaces.
 _READERS = re.compile(
@@ -54,9 +54,9 @@ _HISTORY_COMMANDS = {
 _USUAL_PROGRAM = re.compile(r"(\./)?\.?venv/bin/[^/]+|\./gradlew|(/usr(/local)?)?/bin/[^/]+|[^/]+")
 
 
-def only_looks(invocation: Invocation) -> bool:
+def is_read_only(invocation: Invocation) -> bool:
     """Tell whether a program reads and prints, and does no more."""
-    if invocation.has({"sort": "o", "sed": "ief"}.get(invocation.name, "")):
+    if invocation.has_option({"sort": "o", "sed": "ief"}.get(invocation.name, "")):
         return False
     is_unsafe = any(map(_UNSAFE_READ_OPTIONS.match, invocation.texts))
     return _is_match(invocation, _READERS) and not is_unsafe
@@ -87,24 +87,28 @@ def _is_program_override(variable: str, value: str) -> bool:
 
 def is_check(command: str) -> bool:
     """Tell whether a command line can succeed only if a test in it ran and passed."""
-    line = read_line(command)
+    line = parse_command_line(command)
     calls = [each for each in line.invocations if not (each.part.within or each.wraps)]
     tests = [at for at, each in enumerate(calls) if _is_test(each)]
-    if line.doubt or not line.straight or not tests:
+    if line.uncertainty or not line.is_linear or not tests:
         return False
     if any(each.part.after == "||" or each.name in ("exit", "trap") for each in calls):
         return False
     strict = any(each.name == "set" and "pipefail" in each.texts for each in calls[: tests[-1]])
     operators = ("&&", "|", "|&") if strict else ("&&",)
-    return all(each.part.after in operators and only_looks(each) for each in calls[tests[-1] + 1 :])
+    return all(
+        each.part.after in operators and is_read_only(each) for each in calls[tests[-1] + 1 :]
+    )
 
 
 def tests_in(command: str) -> list[str]:
     """Return the commands of a line that count as checks."""
-    return [" ".join(each.texts) for each in read_line(command).invocations if _is_test(each)]
+    return [
+        " ".join(each.texts) for each in parse_command_line(command).invocations if _is_test(each)
+    ]
 
 
-def runs_nothing(argument: str) -> bool:
+def is_dry_run_option(argument: str) -> bool:
     """Tell whether an argument makes a test runner only list or explain."""
     return bool(_RUNS_NOTHING.fullmatch(argument)) or argument == "-N"
 
@@ -122,7 +126,7 @@ def _is_match(invocation: Invocation, pattern: re.Pattern[str]) -> bool:
     return bool(is_usual and pattern.match(" ".join(invocation.texts)))
 
 
-def brings_history(command: str) -> bool:
+def is_history_checkout(command: str) -> bool:
     """Tell whether a line has git put content into the work tree that others may have written."""
-    invocations = read_line(command).invocations
+    invocations = parse_command_line(command).invocations
     return any(with_subcommand(each).name in _HISTORY_COMMANDS for each in invocations)

@@ -121,19 +121,19 @@ class Script(Record, frozen=True):
     """A command's parts in order. If there is any uncertainty, the shell may run more."""
 
     parts: tuple[SimpleCommand, ...]
-    doubt: str | None
-    straight: bool
+    uncertainty: str | None
+    is_linear: bool
     """It has no loop, branch, negation or background job."""
 
 
-def parse(command: str) -> Script:
+def parse_script(command: str) -> Script:
     reader = _ScriptReader()
     root = _parser().parse(command.encode(errors="replace")).root_node
     if root.has_error:
-        reader.doubt = "it does not parse"
+        reader.uncertainty = "it does not parse"
     elif re.search(r"\S\\\n\S", command):  # the shell joins what the grammar keeps apart
-        reader.doubt = "a word is split over two lines"
-    return Script(tuple(reader.parts(root, _MAX_DEPTH)), reader.doubt, reader.straight)
+        reader.uncertainty = "a word is split over two lines"
+    return Script(tuple(reader.parts(root, _MAX_DEPTH)), reader.uncertainty, reader.is_linear)
 
 
 @cache
@@ -143,14 +143,14 @@ def _parser() -> Parser:
 
 class _ScriptReader:
     def __init__(self) -> None:
-        self.doubt: str | None = None
-        self.straight = True
+        self.uncertainty: str | None = None
+        self.is_linear = True
         self._nodes_left = _MAX_NODES
 
     def parts(self, node: Node, depth: int) -> list[SimpleCommand]:
         self._nodes_left -= 1
         if depth == 0 or self._nodes_left < 0:
-            self.doubt = "it is too long or too deeply nested"
+            self.uncertainty = "it is too long or too deeply nested"
             return []
         self._check_hidden_commands(node)
         redirects = list(_redirects(node))
@@ -177,7 +177,7 @@ class _ScriptReader:
         for node in nodes:
             if not node.is_named:
                 operator = node.type
-                self.straight &= operator not in ("&", "!", "do", "then", "case")
+                self.is_linear &= operator not in ("&", "!", "do", "then", "case")
                 continue
             inner = self.parts(node, depth - 1)
             first = next((at for at, part in enumerate(inner) if not part.within), None)
@@ -198,7 +198,7 @@ class _ScriptReader:
         plain = re.sub(r"\\.", "", text_of(node))
         found = sum(child.type == "command_substitution" for child in node.children)
         if "`" in plain or len(re.findall(r"\$\((?!\()", plain)) > found:
-            self.doubt = "a here-document or ${…} holds a command"
+            self.uncertainty = "a here-document or ${…} holds a command"
 
 
 def _simple_command(node: Node) -> SimpleCommand | None:

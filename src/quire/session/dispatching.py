@@ -10,7 +10,7 @@ from quire.agent.services import SessionServices
 from quire.agent.toolset import ToolFactory
 from quire.core.commands import Answer
 from quire.core.errors import QuireError
-from quire.core.events import ApprovalRequested, Listener, warning_once
+from quire.core.events import ApprovalRequested, Listener, warn_once
 from quire.core.process import Launch, ignore
 from quire.core.text import one_line
 from quire.core.tool import Tool
@@ -18,13 +18,13 @@ from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes import NodePool
-from quire.extensions.entry_points import packaged_tools
-from quire.models.keys import every_key
+from quire.extensions.entry_points import load_packaged_tools
+from quire.models.keys import known_keys
 from quire.session.toolset import built_in_tools, tool_capabilities
 from quire.settings.paths import PROJECT_FOLDER, Paths
-from quire.settings.schema import Role, Settings
+from quire.settings.schema import ModelRole, Settings
 from quire.workspace.capture import OutputCapture
-from quire.workspace.jobs import ending
+from quire.workspace.jobs import describe_exit
 from quire.workspace.processes import Processes
 
 
@@ -43,7 +43,7 @@ def session_dispatcher(
         roots = tool_env.write_roots
         return ParentPermissions(
             settings=settings,
-            route=Role(*config_source.latest.route, settings.orchestrator.thinking_level),
+            route=ModelRole(*config_source.latest.route, settings.orchestrator.thinking_level),
             api_key=config_source.api_key,
             key_target=config_source.latest.model.info.target,
             grants=tuple(journal.view.grants | tool_env.safety_rules.grants),
@@ -62,15 +62,15 @@ def session_dispatcher(
         runner = await tool_env.confined_to(folder)
         if status := await runner.run(Launch(("bash", "-c", command), folder), output):
             tail = one_line(tool_env.redact(output.text)[-600:], 600) or "it printed nothing."
-            raise QuireError(f"the set-up failed ({ending(status)}): {tail}")
+            raise QuireError(f"the set-up failed ({describe_exit(status)}): {tail}")
 
     async def has_sandbox() -> bool:
-        await tool_env.sandbox.choose()
+        await tool_env.sandbox.choose_backend()
         return tool_env.sandbox.backend is not None
 
     def is_guarded(path: Path) -> bool:
         roots = tool_env.write_roots
-        policy = tool_env.safety_rules.paths.protecting(tool_env.protected_from(()))
+        policy = tool_env.safety_rules.paths.with_protected(tool_env.protected_from(()))
         is_outside = roots is not None and not any(map(path.is_relative_to, roots))
         is_own = path.is_relative_to(tool_env.root / PROJECT_FOLDER)
         is_reference = path in tool_env.contract.reference_files
@@ -84,9 +84,9 @@ def session_dispatcher(
         pool=NodePool(services.paths, services.root),
         receipt_writer=services.receipt_writer,
         emit=services.events,
-        tools=tool_capabilities(warning_once(services.events)),
+        tools=tool_capabilities(warn_once(services.events)),
         command_tools=_command_tools(),
-        authority=permissions,
+        permissions=permissions,
         ask_approval=ask_approval,
         run_setup=run_setup,
         is_guarded=is_guarded,
@@ -106,7 +106,9 @@ async def open_dispatcher(
 ) -> AsyncIterator[Dispatcher]:
     """Yield a dispatcher for single runs, with no session and nobody to ask."""
     permissions = ParentPermissions(settings, settings.orchestrator, api_key)
-    receipt_writer = ReceiptWriter(paths, emit, lambda: every_key(settings.targets, paths, api_key))
+    receipt_writer = ReceiptWriter(
+        paths, emit, lambda: known_keys(settings.targets, paths, api_key)
+    )
     async with aclosing(Processes(root)) as runner:
         context = DispatchContext(
             paths=paths,
@@ -116,8 +118,8 @@ async def open_dispatcher(
             pool=NodePool(paths, root),
             receipt_writer=receipt_writer,
             emit=emit,
-            authority=lambda: permissions,
-            tools=tool_capabilities(warning_once(emit)),
+            permissions=lambda: permissions,
+            tools=tool_capabilities(warn_once(emit)),
             command_tools=_command_tools(),
         )
         async with aclosing(Dispatcher(context)) as dispatcher:
@@ -125,5 +127,5 @@ async def open_dispatcher(
 
 
 def _command_tools() -> frozenset[str]:
-    tools: list[Tool | ToolFactory] = [*packaged_tools(ignore), *built_in_tools().values()]
+    tools: list[Tool | ToolFactory] = [*load_packaged_tools(ignore), *built_in_tools().values()]
     return frozenset(tool.name for tool in tools if tool.kind == "execute")

@@ -15,23 +15,21 @@ from quire.agent.session import Session
 from quire.agent.tool_environment import ToolEnvironment
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
-from quire.core.events import Listener, Notice, warning_once
+from quire.core.events import Listener, Notice, warn_once
 from quire.core.model import Model, ThinkingLevel
-from quire.core.text import one_or_more
+from quire.core.text import as_list
 from quire.core.tool import Tool
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.lazy import LazyDispatcher, ScoutAdvice, runner_on_node
-from quire.extensions.entry_points import packaged_tools
+from quire.extensions.entry_points import load_packaged_tools
 from quire.extensions.hooks_plugin import HooksPlugin
-from quire.extensions.places import ResourceFolders
+from quire.extensions.resources import ResourceFolders
 from quire.extensions.skills import read_skill
 from quire.extensions.skills_plugin import SkillsPlugin
 from quire.handbook.plugin import HandbookPlugin
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
-from quire.memory.lessons_plugin import LessonsPlugin
-from quire.memory.task_plugin import TaskMemoryPlugin
-from quire.memory.task_reminder import TaskReminder
+from quire.memory.plugins import LessonsPlugin, TaskMemoryPlugin, TaskReminder
 from quire.models.route import ModelChoice
 from quire.session.toolset import build_toolset
 from quire.settings.layers import load_configuration
@@ -79,7 +77,7 @@ async def open_session(
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder.")
     own_tools = list(map(_require_usable, tools))
-    given_skills = [Path(each).resolve() for each in one_or_more(skills)]
+    given_skills = [Path(each).resolve() for each in as_list(skills)]
     for path in given_skills:
         read_skill(path)
     paths, events = Paths.from_environment(), Broadcast()
@@ -112,7 +110,7 @@ async def open_session(
             journal = Journal(stack.enter_context(closing(Ledger(store.create(root)))), events)
         roots = None
         if write_roots is not None:
-            roots = [resolve(root, str(each)) for each in one_or_more(write_roots)]
+            roots = [resolve(root, str(each)) for each in as_list(write_roots)]
         tool_env = ToolEnvironment(
             root,
             paths,
@@ -126,9 +124,9 @@ async def open_session(
         services = SessionServices(paths, journal, tool_env, events, attended=attended)
         _add_own_plugins(services, config_source)
         add_extensions(services, given_skills, finds_skills=find_skills)
-        folders = services.plugin(SkillsPlugin).places
+        folders = services.plugin(SkillsPlugin).folders
         mcp = _mcp_tools(folders, mcp_servers or {}, runner, stack)
-        own_tools = [*packaged_tools(warning_once(events)), *mcp, *own_tools]
+        own_tools = [*load_packaged_tools(warn_once(events)), *mcp, *own_tools]
         await _clear_abandoned_worktrees(services)
         session = Session(services, config_source, partial(build_toolset, own=own_tools))
         yield await stack.enter_async_context(aclosing(session))
@@ -140,7 +138,7 @@ def add_extensions(
     """Give a session its skills and hooks, which a worker has too. They are the last plugins."""
     project = services.tool_env.project
     plugin = SkillsPlugin(services.paths, project, services.events, skills, only=not finds_skills)
-    hooks = HooksPlugin(lambda: plugin.places, services.journal, services.tool_env)
+    hooks = HooksPlugin(lambda: plugin.folders, services.journal, services.tool_env)
     services.plugins += [plugin, hooks]
     services.load_skill = plugin.load
 
@@ -160,7 +158,11 @@ def _add_own_plugins(services: SessionServices, config_source: ConfigReloader) -
 
     dispatcher = LazyDispatcher(make_dispatcher, has_own_route=not config_source.given_model)
     memory = TaskMemoryPlugin(paths, journal, tool_env.runner, lambda: tool_env.keys)
-    services.events.listeners += [services.receipt_writer.listen, prestarted.listen, memory.listen]
+    services.events.listeners += [
+        services.receipt_writer.listen,
+        prestarted.on_event,
+        memory.listen,
+    ]
     services.plugins += [
         dispatcher,  # first, so that its workers are stopped before anything else is closed
         HandbookPlugin(paths, services.root, journal),
@@ -178,14 +180,13 @@ def _mcp_tools(
     stack: AsyncExitStack,
 ) -> list[Tool]:
     """Return the `mcp` tool if some server is declared. If none is, nothing is loaded."""
-    if not (given or folders.files("mcp.json")):
+    if not (given or folders.find_files("mcp.json")):
         return []
-    from quire.extensions.mcp_config import given_servers, load_servers
-    from quire.extensions.mcp_servers import McpServers
-    from quire.extensions.mcp_tool import mcp_tool
+    from quire.extensions.mcp_config import load_servers, parse_servers
+    from quire.extensions.mcp_servers import McpServers, mcp_tool
 
     servers = McpServers(
-        load_servers(folders) | given_servers(given), folders.root, runner.adopting
+        load_servers(folders) | parse_servers(given), folders.root, runner.adoption_environment
     )
     stack.push_async_callback(servers.aclose)
     return [mcp_tool(servers)] if servers.declared else []
@@ -193,10 +194,10 @@ def _mcp_tools(
 
 async def _clear_abandoned_worktrees(services: SessionServices) -> None:
     if any((services.root / PROJECT_FOLDER).glob(f"{WORKTREES}/*/owner")):
-        from quire.dispatch.worktrees import clear_abandoned
+        from quire.dispatch.worktrees import clear_abandoned_worktrees
 
         env = services.tool_env
-        await clear_abandoned(services.paths, env.runner, env.root, env.store.limits)
+        await clear_abandoned_worktrees(services.paths, env.runner, env.root, env.store.limits)
 
 
 def _require_usable(tool: Tool) -> Tool:
@@ -213,7 +214,7 @@ def _require_usable(tool: Tool) -> Tool:
 
 def _open_ledger(store: SessionStore, root: Path, which: str | bool) -> Ledger:
     ledger = Ledger(store.find(which) if isinstance(which, str) else store.newest(root))
-    if not store.belongs(ledger.path, root):
+    if not store.is_in_project(ledger.path, root):
         ledger.close()
         raise UsageError(
             f"Session {ledger.header.id} belongs to {ledger.header.cwd}. Run it there."

@@ -8,10 +8,9 @@ from quire.agent.services import SessionServices
 from quire.agent.toolset import ToolFactory, Toolset
 from quire.core.discovery import definitions
 from quire.core.tool import Tool, ToolCapability
-from quire.dispatch.dispatch_tool import dispatch_tool
-from quire.dispatch.monitor_tool import monitor_tool, steer_tool
-from quire.extensions.entry_points import packaged_tools
-from quire.memory.tasks_tool import tasks_tool
+from quire.dispatch.tools import dispatch_tool, monitor_tool, steer_tool
+from quire.extensions.entry_points import load_packaged_tools
+from quire.memory.tasks import tasks_tool
 
 _FEATURE_TOOLS = (tasks_tool, dispatch_tool, monitor_tool, steer_tool)
 """Tools that live in the package of their feature, and not in `tools`."""
@@ -37,7 +36,7 @@ def tool_capabilities(warn: Callable[[str], object]) -> dict[str, ToolCapability
 
     `ledger` is the one that only workers have.
     """
-    tools: list[Tool | ToolFactory] = [*packaged_tools(warn), *built_in_tools().values()]
+    tools: list[Tool | ToolFactory] = [*load_packaged_tools(warn), *built_in_tools().values()]
     return {tool.name: tool.capability for tool in tools} | {"ledger": "read-only"}
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from quire.core.errors import UsageError
 from quire.settings.paths import Paths
 from quire.storage.documents import read_mapping
-from quire.storage.saving import locked, save
+from quire.storage.saving import file_lock, save_atomically
 
 VERSION = 1
 
 
-def stored_keys(paths: Paths) -> dict[str, str]:
+def load_keys(paths: Paths) -> dict[str, str]:
     path = paths.credentials
     if not path.exists():
         return {}
@@ -26,12 +26,12 @@ def stored_keys(paths: Paths) -> dict[str, str]:
     return {name: str(key) for name, key in keys.items()}
 
 
-def amend_keys(paths: Paths, change: Callable[[dict[str, str]], object]) -> None:
+def update_keys(paths: Paths, change: Callable[[dict[str, str]], object]) -> None:
     """Let `change` edit the stored keys in place, under their lock, and save them."""
     from ruamel.yaml import YAML
 
-    with locked(paths.credentials):
-        change(keys := stored_keys(paths))
+    with file_lock(paths.credentials):
+        change(keys := load_keys(paths))
         written = io.BytesIO()
         YAML().dump({"version": VERSION, "keys": keys}, written)
-        save(paths.credentials, written.getvalue())
+        save_atomically(paths.credentials, written.getvalue())

@@ -11,7 +11,7 @@ from quire.settings.layers import read_settings
 from quire.settings.paths import Paths
 from quire.settings.schema import VERSION
 from quire.storage.documents import parse_mapping
-from quire.storage.saving import locked, save
+from quire.storage.saving import file_lock, save_atomically
 from quire.storage.splicing import splice_yaml
 
 
@@ -51,20 +51,22 @@ class SettingsDraft:
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[SettingsDraft]:
+def edit_settings(path: Path) -> Iterator[SettingsDraft]:
     """Yield a draft of a settings file, under its lock. It is saved only if the result is valid."""
-    with locked(path):
+    with file_lock(path):
         source = b""
         if path.exists():
             read_settings(path)
             source = path.read_bytes()
         draft = SettingsDraft(parse_mapping(source, path, newest=VERSION) or {"version": VERSION})
         yield draft
-        save(path, _render(source, draft, path), check=lambda new: read_settings(new, path))
+        save_atomically(
+            path, _render(source, draft, path), check=lambda new: read_settings(new, path)
+        )
 
 
 def save_setting(paths: Paths, key: str, value: Any) -> None:
-    with editing(paths.settings) as draft:
+    with edit_settings(paths.settings) as draft:
         draft.set(key, value)
 
 

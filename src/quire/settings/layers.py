@@ -11,7 +11,7 @@ from msgspec import Struct, field, to_builtins
 
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
-from quire.core.schema import MisfitError, fit, schema_of, validated
+from quire.core.schema import SchemaError, convert_strictly, fit_to_schema, schema_of
 from quire.core.work import LOCAL
 from quire.settings import inert
 from quire.settings.paths import PROJECT_FOLDER, Paths
@@ -41,9 +41,9 @@ class Configuration(Struct):
 
     def add(self, values: Values, origin: str) -> None:
         """Apply checked values as the top layer. Mappings merge; lists and scalars replace."""
-        self.given = merged(self.given, values)
-        self.origins |= {key: origin for key, _ in leaves(values)}
-        self.settings = validated(inert.without_inert_sections(self.given), Settings)
+        self.given = deep_merge(self.given, values)
+        self.origins |= {key: origin for key, _ in flatten(values)}
+        self.settings = convert_strictly(inert.without_inert_sections(self.given), Settings)
 
     def override(self, values: Values, origin: str) -> None:
         """Apply values by their dotted keys as the top layer, or raise `UsageError`."""
@@ -51,7 +51,7 @@ class Configuration(Struct):
             nested = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
             try:
                 self.add(_validate(nested), origin)
-            except MisfitError as error:
+            except SchemaError as error:
                 raise UsageError(str(error)) from None
 
 
@@ -88,11 +88,11 @@ def _is_on(variable: str) -> bool:
     raise UsageError(f"{variable} is `{text}`. Set it to 1 or 0.")
 
 
-def leaves(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each value that is not a filled mapping, with its dotted key."""
     for key, value in values.items():
         if isinstance(value, dict) and value:
-            yield from leaves(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
@@ -104,7 +104,7 @@ def _add_project_layer(configuration: Configuration, path: Path, trusted: bool) 
         configuration.warnings.append(f"{error} The file was ignored.")
         return
     refused = []
-    for key, value in () if trusted else list(leaves(values)):
+    for key, value in () if trusted else list(flatten(values)):
         if not _is_allowed_untrusted(key, value, configuration.settings):
             refused.append(f"`{key}`")
             values = _drop_key(values, key)
@@ -121,7 +121,7 @@ def _is_allowed_untrusted(key: str, value: Any, settings: Settings) -> bool:
     if key == "autonomy":
         levels = get_args(Autonomy)
         return levels.index(value) <= levels.index(settings.autonomy)
-    current = dict(leaves(to_builtins(settings))).get(key)
+    current = dict(flatten(to_builtins(settings))).get(key)
     if key.startswith("guardrails."):
         return bool(value <= current)
     if key == "budget.sessionCeilingUsd":
@@ -146,25 +146,25 @@ def read_settings(path: Path, shown_as: Path | None = None) -> Values:
         values["sandbox"] = {"writable": values["sandbox"]}
     try:
         return _validate(values)
-    except MisfitError as error:
+    except SchemaError as error:
         raise UsageError(f"{shown_as or path}: {error}") from None
 
 
 def _validate(values: Values) -> Values:
     """Validate values and return them with their keys in the schema's letter case."""
     try:
-        settings = validated(inert.without_inert_sections(values), Settings)
+        settings = convert_strictly(inert.without_inert_sections(values), Settings)
         for key in values.keys() & inert.SECTIONS.keys():
-            fit(values[key], inert.SECTIONS[key], convert=False, path=key)
-    except MisfitError:
+            fit_to_schema(values[key], inert.SECTIONS[key], convert=False, path=key)
+    except SchemaError:
         # Building the schema takes milliseconds, which a clean file need not pay at each start.
         schema = schema_of(Settings)
         schema["properties"] |= inert.SECTIONS
-        values = fit(values, schema, convert=False)
-        settings = validated(inert.without_inert_sections(values), Settings)
+        values = fit_to_schema(values, schema, convert=False)
+        settings = convert_strictly(inert.without_inert_sections(values), Settings)
     ids = [target.id for target in settings.targets]
     if duplicate := next((name for name in ids if ids.count(name) > 1), None):
-        raise MisfitError(f"two targets have the id `{duplicate}`. Rename one.")
+        raise SchemaError(f"two targets have the id `{duplicate}`. Rename one.")
     _check_nodes(settings.fleet.nodes)
     return values
 
@@ -173,17 +173,17 @@ def _check_nodes(nodes: list[Node]) -> None:
     ids = [LOCAL]
     for at, node in enumerate(nodes):
         if not re.fullmatch(r"\w[\w.-]*", node.id) or node.id.lower() in ids:
-            raise MisfitError(
+            raise SchemaError(
                 f"`fleet.nodes[{at}].id` cannot be `{node.id}`. Choose a word that no other node "
                 f"has, and not `{LOCAL}`."
             )
         ids.append(node.id.lower())
 
 
-def merged(base: Values, override: Values) -> Values:
+def deep_merge(base: Values, override: Values) -> Values:
     """Merge two mappings deeply. Where they disagree, the override wins."""
     result = dict(base)
     for key, value in override.items():
         both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both_mappings else value
+        result[key] = deep_merge(base[key], value) if both_mappings else value
     return result

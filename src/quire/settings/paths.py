@@ -11,7 +11,7 @@ PROJECT_FOLDER = ".quire"
 WORKTREES = "worktrees"
 OUTPUT_FOLDERS = frozenset({"artifacts", "exports", WORKTREES})
 """The parts of the project's folder that hold results and configure nothing."""
-INERT_PARTS = OUTPUT_FOLDERS | {"wiki", "handoffs", "proposals", "user-tasks.json"}
+TRUST_EXEMPT = OUTPUT_FOLDERS | {"wiki", "handoffs", "proposals", "user-tasks.json"}
 """The output folders, and what only Quire itself writes there. Trust does not cover them."""
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from quire.core.records import Record
-from quire.core.text import without_userinfo
+from quire.core.text import redact_userinfo
 from quire.settings.inert import is_inert
-from quire.settings.layers import Configuration, leaves
+from quire.settings.layers import Configuration, flatten
 
 BUILT_IN = "built-in"
 
@@ -28,8 +28,8 @@ class SettingValue(Record, frozen=True):
 def effective_values(configuration: Configuration) -> list[SettingValue]:
     """List every key that was given or has an effect. What may be a secret is hidden."""
     origins = configuration.origins
-    merged = dict(leaves(msgspec.to_builtins(configuration.settings)))
-    given = dict(leaves(configuration.given))
+    merged = dict(flatten(msgspec.to_builtins(configuration.settings)))
+    given = dict(flatten(configuration.given))
     merged |= {key: value for key, value in given.items() if key not in merged}
     for section in _LISTED_BY_ID:
         del merged[section]
@@ -40,7 +40,7 @@ def effective_values(configuration: Configuration) -> list[SettingValue]:
     ]
     for section in _LISTED_BY_ID:
         for entry in given.get(section, ()):
-            for key, value in leaves(entry):
+            for key, value in flatten(entry):
                 name = f"{section}.{entry['id']}.{key}"
                 used = not is_inert(f"{section}.{key}")
                 values.append(SettingValue(name, _redact(key, value), origins[section], used))
@@ -49,5 +49,5 @@ def effective_values(configuration: Configuration) -> list[SettingValue]:
 
 def _redact(key: str, value: Any) -> Any:
     if key == "url":
-        return without_userinfo(re.sub(r"([?&][^=&]*=)[^&]+", rf"\1{_HIDDEN}", value))
+        return redact_userinfo(re.sub(r"([?&][^=&]*=)[^&]+", rf"\1{_HIDDEN}", value))
     return _HIDDEN if key.startswith(("auth.headers.", "env.")) else value

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.schema import MisfitError, checked
+from quire.core.schema import SchemaError, convert_user_input
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Positive, Section
 from quire.settings.trust import is_trusted
@@ -126,7 +126,7 @@ def _load(path: Path, base: Path, *, inside_only: bool) -> SafetyFile:
         return SafetyFile(path, base, fault=str(error), unreadable=True)
     try:
         return SafetyFile(path, base, _parse_rules(values, inside_only))
-    except MisfitError as error:
+    except SchemaError as error:
         return SafetyFile(path, base, _salvage_paths(values, inside_only), f"{path}: {error}")
 
 
@@ -140,7 +140,7 @@ def _salvage_paths(values: dict[str, Any], inside_only: bool) -> SafetyFileRules
         entries = map(str, value if isinstance(value, list) else [value])
         for meant in get_close_matches(key.lower(), keys, n=1):
             valid[keys[meant]] += (entry for entry in entries if _is_valid_path(entry, inside_only))
-    return checked(valid, SafetyFileRules)
+    return convert_user_input(valid, SafetyFileRules)
 
 
 def _is_valid_path(entry: str, inside_only: bool) -> bool:
@@ -152,7 +152,7 @@ def _is_outside(place: str) -> bool:
 
 
 def _parse_rules(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
-    rules = checked(values, SafetyFileRules)
+    rules = convert_user_input(values, SafetyFileRules)
     rules = replace(rules, commands=rules.commands + rules.tasks, tasks=[])
     _check_rules(rules, inside_only)
     return rules
@@ -161,19 +161,19 @@ def _parse_rules(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
 def _check_rules(rules: SafetyFileRules, inside_only: bool) -> None:
     ids = [command.id for command in rules.commands]
     if len(set(ids)) < len(ids):
-        raise MisfitError(f"two commands have the id `{max(ids, key=ids.count)}`. Rename one.")
+        raise SchemaError(f"two commands have the id `{max(ids, key=ids.count)}`. Rename one.")
     places = {"cwd": [command.cwd for command in rules.commands]}
     for key, listed in (places | (rules.path_lists if inside_only else {})).items():
         for place in listed:
             if _is_outside(place):
-                raise MisfitError(f"`{key}` has `{place}`. Give a path inside the project.")
+                raise SchemaError(f"`{key}` has `{place}`. Give a path inside the project.")
     for prefix in (*rules.deny, *rules.ask, *rules.allow, *rules.allow_outside):
         try:
             shlex.split(prefix)
         except ValueError:
-            raise MisfitError(f"`{prefix}` has an unclosed quote. Close it.") from None
+            raise SchemaError(f"`{prefix}` has an unclosed quote. Close it.") from None
     for command in rules.commands:
         if command.shell_operators == "deny" and set(command.command.strip()) & set("|&;<>`\n"):
-            raise MisfitError(
+            raise SchemaError(
                 f"the command `{command.id}` has a shell operator. Add `shellOperators: allow`."
             )

@@ -88,7 +88,7 @@ class Target(Section, frozen=True):
     max_loaded: Positive | None = None
 
 
-class Role(Section, frozen=True):
+class ModelRole(Section, frozen=True):
     """The model that does one kind of work."""
 
     target: str | None = None
@@ -96,7 +96,7 @@ class Role(Section, frozen=True):
     thinking_level: ThinkingLevel = "default"
 
 
-class Profile(Role, frozen=True):
+class Profile(ModelRole, frozen=True):
     """A model for workers, and the node that they run on."""
 
     node: str | None = None
@@ -344,8 +344,8 @@ class Settings(Section, frozen=True):
     version: Positive = VERSION
     autonomy: Autonomy = "auto-edit"
     targets: list[Target] = []
-    orchestrator: Role = Role()
-    background: Role = Role()
+    orchestrator: ModelRole = ModelRole()
+    background: ModelRole = ModelRole()
     workers: Workers = Workers()
     fleet: Fleet = Fleet()
     defaults: Defaults = Defaults()

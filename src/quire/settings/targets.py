@@ -11,7 +11,7 @@ from quire.settings.editing import SettingsDraft
 ROLES = {"orchestrator": "orchestrator", "background": "background", "fleet": "workers.default"}
 
 
-def entry(draft: SettingsDraft, name: str) -> SettingsDraft:
+def find_target(draft: SettingsDraft, name: str) -> SettingsDraft:
     """Return a target's mapping, or raise a `UsageError` that names the others."""
     entries = entries_in(draft)
     if name not in entries:
@@ -20,10 +20,10 @@ def entry(draft: SettingsDraft, name: str) -> SettingsDraft:
     return entries[name]
 
 
-def require(draft: SettingsDraft, name: str, implied: Collection[str]) -> None:
+def require_target(draft: SettingsDraft, name: str, implied: Collection[str]) -> None:
     """Raise unless a target is in the file, or is one that needs no entry."""
     if name not in implied:
-        entry(draft, name)
+        find_target(draft, name)
 
 
 def entries_in(draft: SettingsDraft) -> dict[str, SettingsDraft]:
@@ -36,16 +36,16 @@ def put_target(draft: SettingsDraft, name: str, values: Mapping[str, Any]) -> No
     if name not in (entries := entries_in(draft)):
         if not draft.get("targets"):
             draft.set("targets", [])
-        draft.get("targets").append({"id": usable_name(name)})
+        draft.get("targets").append({"id": validate_name(name)})
     for key, value in values.items():
-        entry(draft, name).set(key, value)
+        find_target(draft, name).set(key, value)
     if values.get("defaultModel") and draft.get("orchestrator.target") == name:
         draft.set("orchestrator.model", None)  # which would hide the new default
     if not draft.get("orchestrator.target") and len(entries) <= 1:
         draft.set("orchestrator.target", next(iter(entries), name))
 
 
-def assign(draft: SettingsDraft, role: str, target: str, model: str | None) -> None:
+def assign_role(draft: SettingsDraft, role: str, target: str, model: str | None) -> None:
     """Give a role a target. Without a model, a changed role takes the target's default."""
     section = draft.section(ROLES[role])
     if model or section.get("target") != target:
@@ -56,7 +56,7 @@ def assign(draft: SettingsDraft, role: str, target: str, model: str | None) -> N
 def rename(draft: SettingsDraft, old: str, new: str) -> None:
     if new in entries_in(draft):
         raise UsageError(f"There is a target `{new}` already. Choose another name.")
-    entry(draft, old).set("id", usable_name(new))
+    find_target(draft, old).set("id", validate_name(new))
     for role in roles_in(draft).values():
         if role.get("target") == old:
             role.set("target", new)
@@ -64,7 +64,7 @@ def rename(draft: SettingsDraft, old: str, new: str) -> None:
 
 def remove(draft: SettingsDraft, name: str) -> list[str]:
     """Remove a target, and return the roles that are left without one."""
-    values = entry(draft, name).values
+    values = find_target(draft, name).values
     draft.get("targets").remove(values)
     orphans = {key: role for key, role in roles_in(draft).items() if role.get("target") == name}
     for role in orphans.values():
@@ -80,7 +80,7 @@ def roles_in(draft: SettingsDraft) -> dict[str, SettingsDraft]:
     return {name: SettingsDraft(role) for name, role in roles.items() if isinstance(role, dict)}
 
 
-def usable_name(name: str) -> str:
+def validate_name(name: str) -> str:
     """Return a name if it is valid for a target, or raise `UsageError`."""
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise UsageError(

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from quire.core.errors import UsageError, explain
-from quire.core.text import MB, size_label
+from quire.core.errors import UsageError, describe_error
+from quire.core.text import MB, format_size
 
 MAX_BYTES = 1 * MB
 MAX_VALUES = 50_000
@@ -20,7 +20,7 @@ def read_mapping(path: Path, *, newest: int | None) -> dict[str, Any]:
         with path.open("rb") as file:
             return parse_mapping(file.read(MAX_BYTES + 1), path, newest=newest)
     except OSError as error:
-        raise UsageError(f"Cannot read {explain(error)}.") from None
+        raise UsageError(f"Cannot read {describe_error(error)}.") from None
 
 
 def read_start(path: Path, characters: int) -> str:
@@ -29,7 +29,7 @@ def read_start(path: Path, characters: int) -> str:
         with path.open(encoding="utf-8-sig") as file:
             return file.read(characters)
     except OSError as error:
-        raise UsageError(f"Cannot read {explain(error)}.") from None
+        raise UsageError(f"Cannot read {describe_error(error)}.") from None
     except UnicodeError:
         raise UsageError(f"Cannot read {path}: it is not UTF-8.") from None
 
@@ -42,7 +42,7 @@ def read_front_matter(
     parts = re.fullmatch(FRONT_MATTER, text)
     if not (parts and parts[2].strip()) or len(text) > most:
         raise UsageError(
-            f"{path} needs keys between two `---` lines, then {body}, in {size_label(most)}."
+            f"{path} needs keys between two `---` lines, then {body}, in {format_size(most)}."
         )
     return parse_mapping(f"\n{parts[1]}".encode(), path, newest=newest), parts[2].strip()
 
@@ -59,7 +59,7 @@ def parse_document(source: bytes, path: Path) -> Any:
         return load(source, values=MAX_VALUES, characters=MAX_BYTES, depth=MAX_DEPTH)
     except TooLargeError:
         raise UsageError(
-            f"{path} is too large. The limits are {size_label(MAX_BYTES)}, {MAX_DEPTH} levels "
+            f"{path} is too large. The limits are {format_size(MAX_BYTES)}, {MAX_DEPTH} levels "
             f"of nesting and {MAX_VALUES:,} values once aliases are expanded."
         ) from None
     except (YAMLError, ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
@@ -71,11 +71,11 @@ def parse_mapping(source: bytes, path: Path, *, newest: int | None) -> dict[str,
     if not isinstance(document := parse_document(source, path), dict | None):
         raise UsageError(f"{path} must hold `key: value` lines, with a space after each colon.")
     if document and newest:
-        refuse_newer(document, path, newest)
+        check_version(document, path, newest)
     return document or {}
 
 
-def refuse_newer(document: dict[str, Any], path: Path, newest: int) -> None:
+def check_version(document: dict[str, Any], path: Path, newest: int) -> None:
     """Raise `UsageError` if the document's `version` is above `newest`."""
     version = next((value for key, value in document.items() if key.lower() == "version"), None)
     if isinstance(version, int) and version > newest:

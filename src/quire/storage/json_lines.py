@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from quire.storage.stored import parse_json
+from quire.storage.reading import parse_json
 
 
 def append_line(path: Path, line: bytes) -> None:

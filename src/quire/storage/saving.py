@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 30
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Hold a file's lock for a moment. A lock that a crash left behind is taken over.
 
     The lock is a link, which is made atomically on NFS too. Its text tells one holder from the
@@ -59,7 +59,7 @@ def _break_lock(lock: Path, holder: str) -> None:
         guard.rmdir()
 
 
-def save(
+def save_atomically(
     path: Path, data: bytes, check: Callable[[Path], object] = Path.stat, *, sync: bool = True
 ) -> None:
     """Replace a private file, so that a reader finds the old content or the new.

@@ -7,9 +7,9 @@ from quire.core.effects import Effect, Writes
 from quire.core.patches import parse_patch
 from quire.core.text import KB
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty
 from quire.tools.common.changes import check_may_overwrite, hash_if_known, show_change_if_unseen
-from quire.workspace.files import digest, shown
+from quire.workspace.files import digest, display_path
+from quire.workspace.tool_helpers import NotEmpty
 
 if TYPE_CHECKING:
     from quire.workspace.patching import PatchedFile
@@ -27,9 +27,9 @@ def _effects(args: Any) -> list[Effect]:
 
 
 def _preview(args: Any, root: Path) -> str:
-    from quire.workspace.patching import files_diff, patched_files
+    from quire.workspace.patching import files_diff, plan_patch
 
-    return files_diff(root, patched_files(root, parse_patch(args.patch, args.cwd)), most=None)
+    return files_diff(root, plan_patch(root, parse_patch(args.patch, args.cwd)), most=None)
 
 
 @tool(capability="workspace-edit", kind="edit", effects=_effects, preview=_preview)
@@ -38,10 +38,9 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
 
     Paths are relative to `cwd`. Either all of the files change or none does.
     """
-    from quire.workspace.file_changes import save_all
-    from quire.workspace.patching import files_diff, patched_files, without_sources
+    from quire.workspace.patching import files_diff, plan_patch, save_all, without_move_sources
 
-    files = patched_files(session.root, parse_patch(patch, cwd))
+    files = plan_patch(session.root, parse_patch(patch, cwd))
     for file in files:
         if file.overwrites and file.before:
             check_may_overwrite(session, file.path, file.before, "No file was changed.")
@@ -52,7 +51,7 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
             hashes[str(file.path)] = digest(file.after.data)
         elif file.after and file.before:
             hashes |= hash_if_known(session, file.path, file.before, file.after)
-    listed = without_sources(files)
+    listed = without_move_sources(files)
     # What was done comes first, since a long report is cut at its end.
     report = [_what_was_done(session.root, file) for file in listed]
     report += filter(None, (_remarks(session, file) for file in listed))
@@ -64,11 +63,11 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
 
 
 def _what_was_done(root: Path, file: "PatchedFile") -> str:
-    name = shown(root, file.path)
+    name = display_path(root, file.path)
     if file.after is None:
         return f"Deleted {name}."
     if file.source:
-        return f"Moved {shown(root, file.source.path)} to {name}."
+        return f"Moved {display_path(root, file.source.path)} to {name}."
     if file.is_added or not file.lines:
         return f"{'Overwrote' if file.before else 'Created'} {name}."
     return f"Edited {name} at line {file.lines[0]}."
@@ -76,7 +75,7 @@ def _what_was_done(root: Path, file: "PatchedFile") -> str:
 
 def _remarks(session: ToolContext, file: "PatchedFile") -> str:
     from quire.project.syntax import syntax_note
-    from quire.workspace.editing import Edited
+    from quire.workspace.editing import EditResult
 
     if file.after is None:
         return ""
@@ -84,7 +83,7 @@ def _remarks(session: ToolContext, file: "PatchedFile") -> str:
     remarks = ""
     origin = file.source or file
     if file.lines and origin.before and not file.is_added:
-        edited = Edited(after, tuple(file.lines), file.exact)
+        edited = EditResult(after, tuple(file.lines), file.exact)
         remarks = show_change_if_unseen(session, origin.path, origin.before, edited)
     remarks += syntax_note(file.path, before, after)
-    return f"{shown(session.root, file.path)}:{remarks}" if remarks else ""
+    return f"{display_path(session.root, file.path)}:{remarks}" if remarks else ""

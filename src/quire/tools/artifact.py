@@ -5,12 +5,12 @@ from typing import Literal
 from msgspec.structs import replace
 
 from quire.core.effects import Writes
-from quire.core.text import counted, line_count, well_formed
+from quire.core.text import format_count, line_count, repair_unicode
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty
 from quire.settings.paths import PROJECT_FOLDER
 from quire.tools.write import overwrite_diff, write
 from quire.workspace.files import digest, replace_content, resolve
+from quire.workspace.tool_helpers import NotEmpty
 
 
 def _target_path(kind: str, path: str) -> str:
@@ -39,9 +39,9 @@ async def artifact(
     its heading.
     """
     heading = f"# {title}\n\n" if title and not content.lstrip().startswith("# ") else ""
-    text = well_formed(heading + content.removesuffix("\n") + "\n")
+    text = repair_unicode(heading + content.removesuffix("\n") + "\n")
     place = _target_path(kind, path)
-    told = f"Wrote the {kind} to {place} ({counted(line_count(text), 'line')})."
+    told = f"Wrote the {kind} to {place} ({format_count(line_count(text), 'line')})."
     if path:  # which may be one of the user's files, and gets the same care as with write
         written = await write(write.parse({"path": path, "content": text}), session)
         return replace(written, text=told, ends_turn=True)

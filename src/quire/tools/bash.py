@@ -7,7 +7,7 @@ from quire.agent.toolset import tool_factory
 from quire.core.effects import Runs
 from quire.core.errors import ToolError
 from quire.core.process import Launch
-from quire.core.text import KB, byte_length, size_label
+from quire.core.text import KB, byte_length, format_size
 from quire.core.tool import (
     NAMED_CHECK,
     CheckEvidence,
@@ -17,10 +17,10 @@ from quire.core.tool import (
     ToolResult,
     tool,
 )
-from quire.core.tool_helpers import NotEmpty, Positive, require_folder
 from quire.tools.common.running import describe_timeout, run_with_live_output
-from quire.workspace.files import resolve, shown
-from quire.workspace.jobs import ending
+from quire.workspace.files import display_path, resolve
+from quire.workspace.jobs import describe_exit
+from quire.workspace.tool_helpers import NotEmpty, Positive, require_folder
 
 MAX_COMMAND = 127 * KB  # Linux refuses a longer argument
 TIMEOUT_MS = 300_000
@@ -51,7 +51,7 @@ def bash_tool(services: SessionServices) -> Tool:
         limit = timeout_ms or (None if background else TIMEOUT_MS)
         launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
         named = services.verification.named_command()
-        judge = partial(_evidence, command, shown(session.root, folder), named)
+        judge = partial(_evidence, command, display_path(session.root, folder), named)
         if background:
             job = await services.jobs.start(command, launch, session.runner, judge)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
@@ -59,7 +59,11 @@ def bash_tool(services: SessionServices) -> Tool:
         status, output = await run_with_live_output(session.runner, launch, session.show)
         text = output.text.rstrip("\n")
         if status != 0:
-            how = describe_timeout(launch, "timeout_ms={}") if status is None else ending(status)
+            how = (
+                describe_timeout(launch, "timeout_ms={}")
+                if status is None
+                else describe_exit(status)
+            )
             text = f"{text}\n[{how}]".lstrip("\n")
         lines = text.count("\n") + 1
         return ToolResult(
@@ -79,7 +83,7 @@ def _evidence(
     command: str, folder: str, named: str | None, status: int | None, output: str
 ) -> CheckEvidence | None:
     """Return what a command proves. One that found no tests, or was mistyped, proves nothing."""
-    from quire.project.empty_runs import ran_no_tests
+    from quire.project.heuristics import is_empty_test_run
     from quire.safety.routine import is_check
 
     if is_check(command):
@@ -88,13 +92,13 @@ def _evidence(
         name = NAMED_CHECK + command
     else:
         return None
-    if status == _NOT_FOUND or ran_no_tests(output):
+    if status == _NOT_FOUND or is_empty_test_run(output):
         return None
     return CheckEvidence(name, status == 0, exit_code=status)
 
 
 def _effect(command: str, cwd: str, unsandboxed: bool) -> Runs:
     if "\0" in command or byte_length(command) > MAX_COMMAND:
-        most = size_label(MAX_COMMAND)
+        most = format_size(MAX_COMMAND)
         raise ToolError(f"A command cannot hold NUL or be over {most}. Put it in a script.")
     return Runs(command, cwd, unsandboxed)

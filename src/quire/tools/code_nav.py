@@ -13,7 +13,7 @@ from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.events import Progress
 from quire.core.tool import Tool, ToolContext, ToolResult, tool
-from quire.core.tool_helpers import listing
+from quire.workspace.tool_helpers import list_result
 
 Mode = Literal[
     "symbol", "references", "outline", "deps", "dependents", "entries", "path", "wiki", "unparsed"
@@ -43,27 +43,27 @@ def code_nav_tool(services: SessionServices) -> Tool:
         their path. `wiki` lists the pages of the project's wiki that hold some words.
         """
         if mode == "wiki":
-            from quire.handbook.wiki import page_lines
+            from quire.handbook.wiki import search_pages
 
-            return listing(page_lines(session.root, query), "pages", limit, counted_all=True)
+            return list_result(search_pages(session.root, query), "pages", limit, counted_all=True)
         if mode in ("symbol", "references") and not query.strip():
             raise ToolError("Give the name to look for as `query`.")
         from quire.project.index.building import current_index
-        from quire.project.index.lookups import Lookups
+        from quire.project.index.lookups import IndexQueries
 
         def show(progress: Progress) -> None:
             session.show(f"{progress.label}: {progress.done:,} of {progress.total:,} files")
 
         most = max(limit, 200) if mode == "outline" else limit
         async with updating, current_index(index, session.root, session.runner, show) as store:
-            lookups = Lookups(store, session.root, session.hidden)
+            lookups = IndexQueries(store, session.root, session.hidden)
             lines = list(islice(getattr(lookups, mode)(query), most + 1))
             is_doubtful = mode in ("references", "dependents") or not lines
             caveats = (
                 _ONLY_IMPORTS if mode == "dependents" else "",
                 lookups.caveat if is_doubtful else "",
             )
-        result = listing(lines, _UNITS.get(mode, "files"), most, counted_all=False)
+        result = list_result(lines, _UNITS.get(mode, "files"), most, counted_all=False)
         return replace(result, text="\n".join(filter(None, (result.text, *caveats))))
 
     return code_nav

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
-from quire.core.text import MB, size_label
+from quire.core.text import MB, format_size
 from quire.core.tool import ToolContext, tool
 from quire.workspace.files import open_regular, resolve
 
@@ -57,6 +57,8 @@ def _assigned(path: Path) -> dict[str, bool]:
     with open_regular(path) as opened:
         data = opened.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
-        raise ToolError(f"{path} is over {size_label(MAX_BYTES)}. Name a file of NAME=value lines.")
+        raise ToolError(
+            f"{path} is over {format_size(MAX_BYTES)}. Name a file of NAME=value lines."
+        )
     assignments = _ASSIGNMENT.findall(data.decode("utf-8-sig", errors="replace"))
     return {name: bool("".join(value).strip()) for name, *value in assignments}

@@ -10,14 +10,14 @@ from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.schema import RARE
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty, writes_path
 from quire.tools.apply_patch import apply_patch
 from quire.tools.common.changes import MARGIN_WHEN_UNSEEN, hash_if_known, show_change_if_unseen
 from quire.workspace.files import resolve
 from quire.workspace.textfile import TextFile
+from quire.workspace.tool_helpers import NotEmpty, writes_path
 
 if TYPE_CHECKING:
-    from quire.workspace.editing import Edited
+    from quire.workspace.editing import EditResult
 
 Occurrences = Annotated[int, Meta(ge=0), RARE]
 
@@ -33,7 +33,7 @@ class Replacement(Record, frozen=True):
 
 def _apply_edits(
     file: TextFile, edits: Sequence[Replacement], replace_all: bool, expected: int, margin: int
-) -> "Edited":
+) -> "EditResult":
     from quire.workspace.editing import Edit, apply_edits
 
     def count(edit: Replacement) -> int | None:

@@ -8,8 +8,8 @@ from typing import Literal
 from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty, Positive, listing, reads_path, require_folder
-from quire.workspace.files import resolve, shown
+from quire.workspace.files import display_path, resolve
+from quire.workspace.tool_helpers import NotEmpty, Positive, list_result, reads_path, require_folder
 from quire.workspace.walk import SEARCH_SECONDS, walk
 
 
@@ -41,6 +41,7 @@ async def find(
     if order == "mtime":
         found.sort(key=lambda entry: -entry.stat(follow_symlinks=False).st_mtime_ns)
     names = [
-        shown(session.root, Path(entry.path)) + ("/" if entry.is_dir() else "") for entry in found
+        display_path(session.root, Path(entry.path)) + ("/" if entry.is_dir() else "")
+        for entry in found
     ]
-    return listing(names, "paths", limit, counted_all=order == "mtime")
+    return list_result(names, "paths", limit, counted_all=order == "mtime")

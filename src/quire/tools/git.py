@@ -9,10 +9,10 @@ from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.process import ignore
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.core.tool_helpers import require_folder
 from quire.workspace.capture import OutputCapture
 from quire.workspace.files import resolve
-from quire.workspace.git import PLAIN_DIFF, STATUS, TIMEOUT_SECONDS, fields, filterless_launch
+from quire.workspace.git import PLAIN_DIFF, STATUS, TIMEOUT_SECONDS, filterless_launch, split_fields
+from quire.workspace.tool_helpers import require_folder
 
 
 @tool(capability="read-only", kind="read", effects=lambda args: [Reads(args.cwd)])
@@ -69,4 +69,4 @@ async def _secrets(session: ToolContext, folder: Path, cached: bool) -> list[str
     names = bytearray()
     await session.runner.run(launch, names.extend, ignore)
     top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
-    return [name for name in fields(names) if session.hidden(top / name)]
+    return [name for name in split_fields(names) if session.hidden(top / name)]

@@ -11,10 +11,10 @@ from msgspec import Meta
 from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty, Positive, listing, reads_path
-from quire.workspace.files import open_regular, resolve, shown
+from quire.workspace.files import display_path, open_regular, resolve
 from quire.workspace.formats import SNIFF_BYTES
 from quire.workspace.search import Hit, Query, search
+from quire.workspace.tool_helpers import NotEmpty, Positive, list_result, reads_path
 from quire.workspace.walk import SEARCH_SECONDS, walk
 
 _BATCH = 500  # files for one child process
@@ -58,11 +58,11 @@ async def grep(
                 hits += await search(query, session.root, folder, names, wanted, session.runner)
     except TimeoutError:
         raise ToolError(f"The search took over {SEARCH_SECONDS} s. Narrow path or glob.") from None
-    rows = [(shown(session.root, folder / hit.path), hit) for hit in hits]
+    rows = [(display_path(session.root, folder / hit.path), hit) for hit in hits]
     if mode == "content":
         return _lines(rows, limit)
     items = [name if mode == "files" else f"{name}: {hit.number}" for name, hit in rows]
-    return listing(items, "files", limit, counted_all=False)
+    return list_result(items, "files", limit, counted_all=False)
 
 
 def _lines(rows: list[tuple[str, Hit]], limit: int) -> ToolResult:

@@ -6,7 +6,7 @@ from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Attends
 from quire.core.tool import Tool, ToolResult, tool
-from quire.core.tool_helpers import Positive
+from quire.workspace.tool_helpers import Positive
 
 
 @tool_factory(capability="workspace-edit", kind="execute")

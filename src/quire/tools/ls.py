@@ -5,8 +5,8 @@ from pathlib import Path
 
 from quire.core.text import KB
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.core.tool_helpers import Positive, listing, reads_path, require_folder
-from quire.workspace.files import resolve, shown
+from quire.workspace.files import display_path, resolve
+from quire.workspace.tool_helpers import Positive, list_result, reads_path, require_folder
 from quire.workspace.walk import walk
 
 
@@ -21,7 +21,7 @@ async def ls(
     top = require_folder(resolve(session.root, path))
     if depth == 1:
         with os.scandir(top) as entries:
-            return listing(
+            return list_result(
                 sorted(_name(e, top) for e in entries), "entries", limit, counted_all=True
             )
     names = []
@@ -29,8 +29,8 @@ async def ls(
         names.append(_name(entry, top))
         if len(names) > limit:
             break
-    return listing(names, "entries", limit, counted_all=False)
+    return list_result(names, "entries", limit, counted_all=False)
 
 
 def _name(entry: os.DirEntry[str], top: Path) -> str:
-    return shown(top, Path(entry.path)) + ("/" if os.path.isdir(entry) else "")  # noqa: PTH112
+    return display_path(top, Path(entry.path)) + ("/" if os.path.isdir(entry) else "")  # noqa: PTH112

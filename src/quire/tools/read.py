@@ -10,12 +10,12 @@ from typing import BinaryIO
 from msgspec.structs import replace
 
 from quire.core.errors import ToolError
-from quire.core.text import KB, counted, listed, size_label, well_formed
+from quire.core.text import KB, format_count, format_list, format_size, repair_unicode
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty, Positive, reads_path
 from quire.workspace import formats
-from quire.workspace.files import MAX_WHOLE_FILE, fingerprint, open_regular, resolve, shown
+from quire.workspace.files import MAX_WHOLE_FILE, display_path, fingerprint, open_regular, resolve
 from quire.workspace.lines import MAX_LINES, last_lines, next_lines, skip_lines
+from quire.workspace.tool_helpers import NotEmpty, Positive, reads_path
 
 
 @tool(capability="read-only", kind="read", effects=reads_path, cap=50 * KB)
@@ -38,13 +38,13 @@ async def read(
         size = os.fstat(file.fileno()).st_size
         start = file.read(formats.SNIFF_BYTES)
         if kind := formats.binary_kind(start):
-            return _binary(session, file, f"{path} is {size_label(size)}: {kind}.", size)
+            return _binary(session, file, f"{path} is {format_size(size)}: {kind}.", size)
         hashes = {str(target): fingerprint(file)}
         file.seek(0)
         source = file if size else io.BytesIO(file.read(MAX_WHOLE_FILE))  # as under /proc
         if target.suffix.lower() == ".ipynb" and size <= 10 * MAX_WHOLE_FILE:
             cells = formats.notebook_text(file.read())
-            source = file if cells is None else io.BytesIO(well_formed(cells).encode())
+            source = file if cells is None else io.BytesIO(repair_unicode(cells).encode())
         source.seek(0)
         total = await skip_lines(source, sys.maxsize) if size <= MAX_WHOLE_FILE else None
         source.seek(0)
@@ -63,8 +63,8 @@ def _neighbours(session: ToolContext, missing: Path) -> str | None:
     if not folder.is_relative_to(session.root):
         return None
     seen = (each for each in islice(folder.glob("[!.]*"), 1_000) if not session.hidden(each))
-    names = sorted(shown(session.root, each) for each in seen)
-    return f"Nearby: {listed(names, 12)}." if names else None
+    names = sorted(display_path(session.root, each) for each in seen)
+    return f"Nearby: {format_list(names, 12)}." if names else None
 
 
 async def _page(
@@ -73,7 +73,7 @@ async def _page(
     skipped = await skip_lines(file, offset - 1)
     page = await next_lines(file, limit, room)
     if offset > 1 and not page.lines:
-        raise ToolError(f"The file has only {counted(skipped, 'line')}. Use a smaller offset.")
+        raise ToolError(f"The file has only {format_count(skipped, 'line')}. Use a smaller offset.")
     end = skipped + len(page.lines)
     more = f"offset={end + 1}" if page.more else None
     extent = ResultExtent("lines", len(page.lines), total or end, total is None and page.more, more)
@@ -98,7 +98,7 @@ def _binary(session: ToolContext, file: BinaryIO, description: str, size: int) -
     if not session.vision:
         return ToolResult(f"{description} This model cannot see images.")
     if size > formats.MAX_IMAGE_BYTES:
-        most = size_label(formats.MAX_IMAGE_BYTES)
+        most = format_size(formats.MAX_IMAGE_BYTES)
         return ToolResult(f"{description} Images over {most} are not shown. Make a smaller copy.")
     file.seek(0)
     image = formats.store_image(session.blobs, file.read(), media_type)

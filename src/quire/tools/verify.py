@@ -14,17 +14,15 @@ from quire.core.effects import Delegates, Effect, Reads, Runs
 from quire.core.process import Launch
 from quire.core.text import one_line
 from quire.core.tool import CheckEvidence, Tool, ToolContext, ToolResult, tool
-from quire.core.tool_helpers import Positive, require_folder
 from quire.core.work import LOCAL
-from quire.project.validation.contract import ValidationContract
-from quire.project.validation.keeper import VALIDATION
-from quire.project.validation.threads import load_numpy
+from quire.project.validation.contract import VALIDATION_CHECK, ValidationContract, load_numpy
 from quire.tools.common.running import describe_timeout, run_with_live_output
 from quire.workspace.files import resolve, store_blob
-from quire.workspace.jobs import ending
+from quire.workspace.jobs import describe_exit
+from quire.workspace.tool_helpers import Positive, require_folder
 
 if TYPE_CHECKING:
-    from quire.project.plans import CheckCommands
+    from quire.project.check_commands import CheckCommands
 
 TIMEOUT_MS = 1_800_000
 
@@ -39,9 +37,9 @@ def verify_tool(services: SessionServices) -> Tool:
         return None if node == LOCAL else node
 
     def plan_check(check: str, arguments: Sequence[str], cwd: str) -> "CheckCommands":
-        from quire.project.plans import plan_for
+        from quire.project.check_commands import commands_for_check
 
-        return plan_for(
+        return commands_for_check(
             check,
             arguments,
             require_folder(resolve(root, cwd)),
@@ -76,19 +74,19 @@ def verify_tool(services: SessionServices) -> Tool:
         of the user's fleet to run it on.
         """
         if not check:
-            from quire.project.plans import listing
+            from quire.project.check_commands import describe_checks
 
-            found = listing(
+            found = describe_checks(
                 require_folder(resolve(root, cwd)), services.tool_env.safety_rules.files, contract
             )
             return ToolResult("\n".join(found) or "No checks were found. Use bash.")
-        from quire.safety.routine import runs_nothing
+        from quire.safety.routine import is_dry_run_option
 
         plan, started = plan_check(check, args, cwd), time.monotonic()
         passed, report, details = await _run(session, plan, timeout_ms)
-        proves = not (details.pop("empty", False) or any(map(runs_nothing, args)))
+        proves = not (details.pop("empty", False) or any(map(is_dry_run_option, args)))
         preserved: tuple[str, ...] = ()
-        if check == VALIDATION and passed:
+        if check == VALIDATION_CHECK and passed:
             stale = _stale_outputs(
                 root, contract.get(), await services.verification.changed(TURN_START)
             )
@@ -118,7 +116,7 @@ async def _run(
 ) -> tuple[bool, list[str], dict[str, Any]]:
     """Run the commands that the gate judged, which files changed since cannot alter."""
     from quire.project.diagnosis import diagnose
-    from quire.project.empty_runs import ran_no_tests
+    from quire.project.heuristics import is_empty_test_run
 
     seconds, tallies = (timeout_ms or plan.timeout_ms or TIMEOUT_MS) / 1000, []
     is_empty = has_tested = False
@@ -130,15 +128,15 @@ async def _run(
             how = (
                 describe_timeout(launch, 'options={"timeout_ms":{}}')
                 if status is None
-                else ending(status)
+                else describe_exit(status)
             )
             log = store_blob(session.blobs, output.text.encode(), ".txt")
             report = [f"`{one_line(run.command, 200)}`: {how}", diagnosis.text, f"Full log: {log}"]
             details = {"exitCode": status, "failedTests": diagnosis.failed_tests}
-            return False, report, details | {"empty": ran_no_tests(output.text)}
+            return False, report, details | {"empty": is_empty_test_run(output.text)}
         tallies.append(diagnosis.tally)
-        has_tested |= bool(diagnosis.tally) and not ran_no_tests(output.text)
-        is_empty |= ran_no_tests(output.text)
+        has_tested |= bool(diagnosis.tally) and not is_empty_test_run(output.text)
+        is_empty |= is_empty_test_run(output.text)
     return True, tallies, {"empty": is_empty and not has_tested}
 
 

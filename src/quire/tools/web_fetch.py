@@ -10,11 +10,11 @@ from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Fetches
 from quire.core.errors import ToolError
-from quire.core.text import MB, clip_line, size_label
+from quire.core.text import MB, clip_line, format_size
 from quire.core.tool import Tool, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty, Positive
 from quire.workspace.addresses import AddressRule
 from quire.workspace.formats import SNIFF_BYTES, binary_kind
+from quire.workspace.tool_helpers import NotEmpty, Positive
 
 if TYPE_CHECKING:
     from quire.workspace.web import WebPage
@@ -95,7 +95,7 @@ def _result(page: "WebPage", form: Format) -> ToolResult:
         return ToolResult(f"{heading}\n\n{text[:_ERROR_CHARACTERS]}".strip(), True, details=details)
     if page.cut:
         advice = "; raise `max_bytes` for more" if len(page.data) < MAX_BYTES else ""
-        heading += f" (only the first {size_label(len(page.data))} was read{advice})"
+        heading += f" (only the first {format_size(len(page.data))} was read{advice})"
     return ToolResult(f"{heading}\n\n{text or '(no content)'}", details=details)
 
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from quire.core.errors import ToolError
-from quire.core.text import counted, line_count
+from quire.core.text import format_count, line_count
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.core.tool_helpers import NotEmpty, writes_path
 from quire.tools.common.changes import check_may_overwrite
 from quire.workspace.files import digest, resolve
 from quire.workspace.textfile import TextFile
+from quire.workspace.tool_helpers import NotEmpty, writes_path
 
 
 def overwrite_diff(target: Path, content: str) -> str:
@@ -41,7 +41,7 @@ async def write(session: ToolContext, path: NotEmpty, content: str) -> ToolResul
     check_may_overwrite(session, target, before, "The file is unchanged.")
     before.check_can_hold(content)
     saved = before.save(target, before.with_line_ends(content))
-    lines = counted(line_count(content), "line")
+    lines = format_count(line_count(content), "line")
     note = syntax_note(target, before.text, content)
     return ToolResult(
         f"{'Overwrote' if existed else 'Created'} {path} ({lines}).{note}",

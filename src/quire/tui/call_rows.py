@@ -9,7 +9,7 @@ from rich.text import Text
 from quire.core.events import CallOutcome, ToolEnded
 from quire.core.messages import ToolCall
 from quire.core.records import Record, to_json
-from quire.core.text import counted, duration, one_line
+from quire.core.text import format_count, format_duration, one_line
 from quire.tui.rendering import INDENT, MARGIN, render_diff, render_line, render_text, styled
 
 _MARKS = {
@@ -42,7 +42,7 @@ class CallRow(Record, frozen=True):
     def line(self, width: int, evicted: str | None = None) -> str:
         """Render the row. The target is cut first, so that the result and the time always show."""
         result = f" · {self.result}" if self.result else ""
-        tail = styled(f"{result} · {duration(self.seconds)}", "quiet")
+        tail = styled(f"{result} · {format_duration(self.seconds)}", "quiet")
         if evicted:
             tag = styled(f"  evicted · {evicted}", "quiet")
             tail = tag if width < 80 else tail + tag
@@ -117,5 +117,5 @@ def _summarise_result(event: ToolEnded) -> str:
     shown = observation["shownCount"]
     total = observation["totalCount"]
     singular = {"matches": "match", "entries": "entry"}.get(unit, unit.removesuffix("s"))
-    count = counted(1, singular) if total == 1 else f"{total:,} {unit}"
+    count = format_count(1, singular) if total == 1 else f"{total:,} {unit}"
     return f"{shown:,} of {count}" if shown < total else count

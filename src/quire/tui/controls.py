@@ -21,7 +21,7 @@ from quire.chat.input_syntax import is_shell_line
 from quire.chat.registry import commands
 from quire.core.errors import UsageError
 from quire.core.screen import PickerRow
-from quire.core.text import listed
+from quire.core.text import format_list
 from quire.tui.composer import Suggestion, editing_keys
 from quire.tui.dialogs import Dialogs
 from quire.tui.keymap import Action, Keymap
@@ -167,7 +167,7 @@ class Controls:
         commands_left = [line for line in lines if is_shell_line(line) or line.startswith("/")]
         self._composer.prepend([line for line in lines if line not in commands_left])
         if commands_left:
-            self._transcript.notice("info", f"Not run: {listed(commands_left, 5)}")
+            self._transcript.notice("info", f"Not run: {format_list(commands_left, 5)}")
 
     def _actions(self) -> Iterator[Action]:
         composer = self._composer

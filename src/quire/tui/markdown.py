@@ -18,7 +18,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from quire.core.text import printable
+from quire.core.text import escape_controls
 from quire.tui.rendering import INDENT, MARGIN, render_lines, styled
 
 _MAX_CONTEXT = 60
@@ -65,7 +65,7 @@ class Highlighter:
         self._context: list[str] = []
 
     def lines(self, source: list[str]) -> Iterator[Text]:
-        safe = [printable(line).expandtabs(4) for line in source]
+        safe = [escape_controls(line).expandtabs(4) for line in source]
         if self._lexer is None or max(map(len, safe), default=0) > _MAX_LINE_LENGTH:
             yield from map(Text, safe)
             return
@@ -95,7 +95,7 @@ def _lexer(language: str) -> Lexer | None:
 
 def render_markdown(block: list[str], width: int) -> list[str]:
     """Render whole blocks of Markdown. A very long one is left as plain text."""
-    source = printable("\n".join(block))
+    source = escape_controls("\n".join(block))
     renderable = Text(source) if len(source) > _MAX_PARSED else _Markdown(source)
     text = "\n".join(render_lines(renderable, width)).strip("\n")
     return text.split("\n") if text else []

@@ -12,7 +12,7 @@ from quire.chat.registry import FooterItem, registered
 from quire.core import events
 from quire.core.messages import AssistantMessage
 from quire.core.screen import Table
-from quire.core.text import as_last_drawn, duration
+from quire.core.text import collapse_redraws, format_duration
 from quire.core.version import VERSION
 from quire.tui.call_rows import call_target
 from quire.tui.composer import Suggestion
@@ -76,21 +76,23 @@ class LiveActivity:
             lines.append(render_line(Text.assemble(("◦ ", "accent"), styled(label)), width))
             if output and self.shows_output:
                 for line in output.rstrip("\n").split("\n")[-_OUTPUT_ROWS:]:
-                    lines.append(render_line(styled(as_last_drawn(line), "quiet"), width, INDENT))
+                    lines.append(
+                        render_line(styled(collapse_redraws(line), "quiet"), width, INDENT)
+                    )
         return lines
 
     def status_lines(self, width: int, cancel_key: str) -> list[str]:
         now = self._clock()
         spinner = (f"{_SPINNER[int(now * 10) % len(_SPINNER)]} ", "accent")
         if step := self._progress:
-            amount = f"{step.done / step.total:.0%}" if step.total else duration(step.done)
+            amount = f"{step.done / step.total:.0%}" if step.total else format_duration(step.done)
             return [render_line(Text.assemble(spinner, styled(f"{amount} {step.label}")), width)]
         if self.started is None:
             return []
-        elapsed = duration(max(1, int(now - self.started))).replace(".0", "")
+        elapsed = format_duration(max(1, int(now - self.started))).replace(".0", "")
         about = f" · {elapsed} · {cancel_key} cancels"
         if (silence := now - self._last_event_at) >= SILENCE_SECONDS:
-            phase = Text(f"Silent for {duration(silence)}", "warning")
+            phase = Text(f"Silent for {format_duration(silence)}", "warning")
         else:
             phase = Text(self._phase)
         return [render_line(Text.assemble(spinner, phase, (about, "quiet")), width)]

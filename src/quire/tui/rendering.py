@@ -16,7 +16,7 @@ from rich.theme import Theme
 
 from quire.core.diffs import DiffRow, diff_rows
 from quire.core.screen import Patch, StackedBar, StyledText, Table, View
-from quire.core.text import printable
+from quire.core.text import escape_controls
 
 MARGIN = 2
 INDENT = 2 * MARGIN
@@ -55,7 +55,7 @@ def has_colour() -> bool:
 
 def styled(text: str, style: str = "") -> Text:
     """Make a `Text` with control characters spelled out, which must precede measuring it."""
-    return Text(printable(text).expandtabs(4), style)
+    return Text(escape_controls(text).expandtabs(4), style)
 
 
 def render_lines(renderable: RenderableType, width: int, indent: int = MARGIN) -> Iterator[str]:
@@ -85,9 +85,9 @@ def _to_ansi(segments: Iterable[Segment]) -> str:
     if not has_colour():
         segments = Segment.remove_color(segments)
     return "".join(
-        style.render(printable(text), color_system=ColorSystem.STANDARD)
+        style.render(escape_controls(text), color_system=ColorSystem.STANDARD)
         if style
-        else printable(text)
+        else escape_controls(text)
         for text, style, control in Segment.simplify(segments)
         if not control
     )
@@ -140,8 +140,8 @@ def _render_diff_row(row: DiffRow, digits: int, width: int, indent: int) -> Iter
     text = Text(style=colour)
     at = 0
     for start, end in (*row.marks, (len(row.text), len(row.text))):
-        text.append(printable(row.text[at:start]).replace("\t", "    "))
-        text.append(printable(row.text[start:end]).replace("\t", "    "), "reverse")
+        text.append(escape_controls(row.text[at:start]).replace("\t", "    "))
+        text.append(escape_controls(row.text[start:end]).replace("\t", "    "), "reverse")
         at = end
     offsets = []
     offset = 0

@@ -14,7 +14,7 @@ from quire.chat.registry import Panel, commands, registered
 from quire.core import events
 from quire.core.commands import Cancel
 from quire.core.screen import PickerRow, T, View
-from quire.core.text import counted, one_line
+from quire.core.text import format_count, one_line
 from quire.storage.spilling import SpillingDict
 from quire.tui import approvals, panels
 from quire.tui.call_rows import CallRow
@@ -61,26 +61,26 @@ class TerminalScreen:
         chosen: T | None = await self.dialogs.ask("picker", title, choices, query)
         return chosen
 
-    async def answer(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
+    async def ask_choice(self, title: str, options: Sequence[PickerRow[str]]) -> str | None:
         answered: str | None = await self.dialogs.ask("one", title, options, unprompted=True)
         return answered
 
-    async def enter(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
+    async def ask_text(self, title: str, text: str = "", *, secret: bool = False) -> str | None:
         kind: DialogKind = "secret" if secret else "line"
         entered: str | None = await self.dialogs.ask(kind, title, (), text)
         return entered
 
-    def compose(self, text: str) -> None:
+    def set_input(self, text: str) -> None:
         self.terminal.composer.prepend([text])
 
     def keys(self) -> Sequence[tuple[str, str]]:
         keymap = self.controls.keymap
         return [(keymap.label(a.id), f"{a.description} ({a.id})") for a in keymap.actions.values()]
 
-    def leave(self) -> None:
+    def quit(self) -> None:
         self.terminal.close()
 
-    def rewound(self) -> None:
+    def redraw_conversation(self) -> None:
         journal = self.chat.journal
         transcript = self.transcript
         transcript.rows = SpillingDict()
@@ -90,7 +90,7 @@ class TerminalScreen:
         older = ids[:-MAX_REPLAYED]
         newer = ids[-MAX_REPLAYED:]
         if older:
-            more = f"{counted(len(older), 'earlier record')} not shown. /export has them all."
+            more = f"{format_count(len(older), 'earlier record')} not shown. /export has them all."
             transcript.add(lambda width: render_text(more, width, "quiet"))
             unprinted = events_from_ledger(journal.ledger.entries(older))
             self.terminal.spawn(self._index_calls(unprinted, transcript.rows))

@@ -31,8 +31,7 @@ from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.utils import get_bell_environment_variable, get_term_environment_variable
 
-from quire.tui.composer import Composer, WordWrap
-from quire.tui.history import InputHistory
+from quire.tui.composer import Composer, InputHistory, WordWrap
 
 Piece = Callable[[int], Iterable[str | None]]
 """A function that renders lines for a width. It yields None while it waits for more text."""

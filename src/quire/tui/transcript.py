@@ -12,9 +12,9 @@ from quire.core import events
 from quire.core.events import ToolEnded
 from quire.core.messages import AssistantMessage, Image, Thinking, UserMessage
 from quire.core.screen import PickerRow, StackedBar, Table, View
-from quire.core.text import counted, one_line
+from quire.core.text import format_count, one_line
 from quire.core.work import RunJudgement, WorkerRun
-from quire.ledger.entries import Said
+from quire.ledger.entries import MessageEntry
 from quire.ledger.reader import LedgerReader
 from quire.storage.spilling import SpillingDict
 from quire.tui.call_rows import CallRow, render_body, render_preview
@@ -36,9 +36,15 @@ def _render_worker(
     run: WorkerRun, end: RunJudgement, width: int, *, unfolded: bool
 ) -> Iterator[str]:
     """Render a finished worker. The model's own are folded, since its call's result has them."""
-    from quire.dispatch.reports import MAX_SHOWN, contract_state, heading, spending, tool_line
+    from quire.dispatch.reports import (
+        MAX_SHOWN,
+        contract_state,
+        describe_spending,
+        run_heading,
+        tool_line,
+    )
 
-    yield render_line(styled(heading(run), "strong"), width)
+    yield render_line(styled(run_heading(run), "strong"), width)
     rail = [(one_line(run.commission.task, width - 8), "quiet")]
     if unfolded:
         rail += [(run.answer[:MAX_SHOWN].strip(), "plain"), (tool_line(run), "quiet")]
@@ -47,7 +53,7 @@ def _render_worker(
             lines = list(render_lines(styled(paragraph, tone), width - 4, 0)) or [""]
             yield from (render_line(styled("│", "quiet"), width) + f" {line}" for line in lines)
     is_ok = end.outcome == "succeeded"
-    facts = ["✓ ok" if is_ok else f"✗ {end.outcome}", spending(run), contract_state(end)]
+    facts = ["✓ ok" if is_ok else f"✗ {end.outcome}", describe_spending(run), contract_state(end)]
     yield render_line(styled(f"└ {' · '.join(facts)}", "quiet" if is_ok else "bad"), width)
 
 
@@ -137,7 +143,7 @@ class Transcript:
         self.add(lambda width: chain([row.line(width, reason)], rest(event, width)), "row")
 
     def show_thought(self, text: str, *, unfolded: bool) -> None:
-        heading = styled(f"∴ thought · {counted(len(text.split()), 'word')}", "quiet")
+        heading = styled(f"∴ thought · {format_count(len(text.split()), 'word')}", "quiet")
         shown = text.strip() if unfolded else ""
         body = partial(render_text, shown, style="dim italic", indent=INDENT)
         self.add(lambda width: chain([render_line(heading, width)], body(width)), "row")
@@ -245,7 +251,7 @@ class Expander:
     def expand_last_thought(self) -> None:
         if entry := self._next_entry(self._transcript.thoughts, "reasoning"):
             (reply,) = self._ledger().entries([entry])
-            blocks = reply.message.content if isinstance(reply, Said) else ()
+            blocks = reply.message.content if isinstance(reply, MessageEntry) else ()
             text = "".join(block.text for block in blocks if isinstance(block, Thinking))
             self._transcript.show_thought(text, unfolded=True)
 
@@ -289,11 +295,11 @@ class Expander:
         # The call's arguments are in the reply before its result.
         earlier = ledger.branch_back(entry)
         since = [each.id for each in takewhile(lambda each: not _is_reply(each), earlier)]
-        reply = ledger.places[since[-1]].parent
+        reply = ledger.locations[since[-1]].parent
         *_, event = events_from_ledger(ledger.entries([*filter(None, [reply]), entry]))
         assert isinstance(event, ToolEnded)
         self._transcript.show_call(event, unfolded=True)
 
 
 def _is_reply(entry: object) -> bool:
-    return isinstance(entry, Said) and isinstance(entry.message, AssistantMessage)
+    return isinstance(entry, MessageEntry) and isinstance(entry.message, AssistantMessage)

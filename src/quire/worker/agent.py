@@ -15,11 +15,10 @@ from quire.core.commands import Steer
 from quire.core.errors import QuireError
 from quire.core.process import ignore
 from quire.dispatch import contracts, protocol
-from quire.dispatch.board import BoardEntry, Body
+from quire.dispatch.board import BoardEntry, Body, ledger_tool
 from quire.dispatch.contracts import RunObserver
-from quire.dispatch.ledger_tool import ledger_tool
 from quire.dispatch.recipes import Recipe
-from quire.extensions.entry_points import packaged_tools
+from quire.extensions.entry_points import load_packaged_tools
 from quire.handbook.plugin import HandbookPlugin
 from quire.models.route import ModelChoice
 from quire.session.toolset import build_toolset
@@ -130,7 +129,7 @@ class AgentService(SessionService):
         wanted = self.spec.recipe.tools
         known = dict(build_toolset(services, [ledger_tool(self._board_entries, self._post)]).tools)
         if not set(wanted) <= set(known):
-            known = {tool.name: tool for tool in packaged_tools(ignore)} | known
+            known = {tool.name: tool for tool in load_packaged_tools(ignore)} | known
         for name in (name for name in wanted if name not in known):
             raise QuireError(
                 f"The worker's Quire lacks the tool `{name}`. Install its package there."

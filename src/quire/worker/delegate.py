@@ -10,7 +10,7 @@ from typing import Any, cast
 import acp
 from acp.schema import TextContentBlock
 
-from quire.core.errors import QuireError, explain
+from quire.core.errors import QuireError, describe_error
 from quire.core.events import TurnStatus
 from quire.core.messages import Text, UserMessage
 from quire.core.model import ModelInfo
@@ -22,7 +22,7 @@ from quire.dispatch.channel import ProcessChannel
 from quire.dispatch.protocol import FrameReader
 from quire.dispatch.routing import ACP
 from quire.extensions.hooks_plugin import HooksPlugin
-from quire.handbook.files import blocks, stack_for
+from quire.handbook.files import format_pages, load_handbooks
 from quire.ledger.entries import AutonomySet, ModelSet
 from quire.settings.schema import Delegate
 from quire.worker.acp_client import AcpWorkerClient
@@ -141,8 +141,8 @@ class DelegateService(SessionService):
         """Send the task, and return the agent's reason for stopping."""
         root = Path(self.spec.root)
         config = self.services.paths.config
-        pages = stack_for(config, root) if self.spec.recipe.reads_handbook else []
-        text = "\n\n".join([*blocks(pages, root, _HANDBOOK_ROOM), self.spec.prompt])
+        pages = load_handbooks(config, root) if self.spec.recipe.reads_handbook else []
+        text = "\n\n".join([*format_pages(pages, root, _HANDBOOK_ROOM), self.spec.prompt])
         asking = asyncio.create_task(
             link.prompt(session_id=session, prompt=[TextContentBlock(text=text)])
         )
@@ -174,6 +174,6 @@ async def _open_session(link: Any, agent: Delegate, folder: Path) -> str:
 def _explain_failure(error: Exception, process: AgentProcess) -> str:
     running = process.channel.running
     if running.done() and isinstance(fault := running.exception(), OSError):
-        return f"it could not be started ({explain(fault)})"
+        return f"it could not be started ({describe_error(fault)})"
     said = one_line(process.errors.text[-300:], 300) if isinstance(error, OSError) else ""
     return ". ".join(filter(None, (one_line(str(error), 500), said)))

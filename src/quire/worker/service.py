@@ -20,7 +20,7 @@ from quire.core.work import Attestation
 from quire.dispatch import protocol
 from quire.dispatch.contracts import RunObserver
 from quire.dispatch.lazy import runner_on_node
-from quire.ledger.entries import Granted, Known
+from quire.ledger.entries import Granted, KnownEntry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.session.opening import add_extensions
@@ -94,11 +94,11 @@ def set_lease_timer(seconds: float) -> None:
 
 
 def send_output(frame: protocol.Output) -> None:
-    write(sys.stdout.buffer, protocol.line_of(frame))
+    write(sys.stdout.buffer, protocol.encode_frame(frame))
 
 
 def send_control(frame: protocol.Control) -> None:
-    write(sys.stderr.buffer, protocol.CONTROL + protocol.line_of(frame))
+    write(sys.stderr.buffer, protocol.CONTROL + protocol.encode_frame(frame))
 
 
 def write(stream: BinaryIO, line: bytes) -> None:
@@ -113,7 +113,7 @@ async def _send_heartbeats() -> None:
         send_control(protocol.Heartbeat(time.monotonic()))
 
 
-_E = TypeVar("_E", bound=Known)
+_E = TypeVar("_E", bound=KnownEntry)
 
 
 class _ReportingJournal(Journal):

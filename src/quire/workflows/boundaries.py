@@ -11,12 +11,12 @@ import psutil
 
 from quire.core.errors import UsageError
 from quire.core.records import now
-from quire.core.text import listed
-from quire.receipts.account import MAX_LISTED
-from quire.receipts.boundary import BoundaryVerdict, RolledBack, Unrecoverable
+from quire.core.text import format_list
+from quire.receipts.activity import MAX_LISTED
 from quire.receipts.envelope import sign
 from quire.receipts.keys import signing_key
-from quire.storage.saving import save
+from quire.receipts.receipt import BoundaryVerdict, RolledBack, Unrecoverable
+from quire.storage.saving import save_atomically
 from quire.workflows.context import WorkflowContext
 from quire.workflows.contract import WorkflowTask, is_within_writes
 from quire.workflows.log import WindowJudged, WindowOpened
@@ -29,11 +29,11 @@ from quire.workspace.snapshots.changes import (
     changes_between,
     net_changes,
 )
-from quire.workspace.snapshots.history import close_killed
+from quire.workspace.snapshots.history import close_killed_turn
 from quire.workspace.snapshots.log import read_logs
-from quire.workspace.snapshots.newcomers import OVER_BUDGET
-from quire.workspace.snapshots.report import why_uncopied
-from quire.workspace.snapshots.restore import restore, set_aside
+from quire.workspace.snapshots.new_paths import OVER_BUDGET
+from quire.workspace.snapshots.report import describe_uncopied
+from quire.workspace.snapshots.restore import back_up, restore
 from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
 from quire.workspace.snapshots.store import Snapshot, SnapshotStore
 
@@ -43,8 +43,8 @@ async def changes_by_task(
 ) -> list[tuple[str, Changes]]:
     """Return what changed during each task's own calls, and not between them."""
     tasks = {attempt.session: attempt.task for attempt in progress.attempts}
-    logs = (log for log in read_logs(store) if log.begun.session in tasks)
-    found = [(tasks[log.begun.session], await net_changes(store, log.marks)) for log in logs]
+    logs = (log for log in read_logs(store) if log.header.session in tasks)
+    found = [(tasks[log.header.session], await net_changes(store, log.marks)) for log in logs]
     return [
         (task, {p: c for p, c in each.items() if not (c.is_folder or c.shared)})
         for task, each in found
@@ -54,8 +54,8 @@ async def changes_by_task(
 async def recover_run(store: SnapshotStore, root_id: str, progress: WorkflowProgress) -> None:
     """Close what a killed run left open. Raise `UsageError` if finished work has gone."""
     for attempt in (each for each in progress.attempts if each.task not in progress.ended):
-        await close_killed(store, attempt.session)
-    if not ((last := await close_killed(store, root_id)) and last.marks):
+        await close_killed_turn(store, attempt.session)
+    if not ((last := await close_killed_turn(store, root_id)) and last.marks):
         return
     with closing(TreeScanner(store)) as scanner:
         since = await changes_between(store, last.marks[-1].snapshot, await scanner.take())
@@ -63,7 +63,8 @@ async def recover_run(store: SnapshotStore, root_id: str, progress: WorkflowProg
         is_gone = made and all(p in since and since[p].after == c.before for p, c in made.items())
         if is_gone and task in progress.in_state("succeeded"):
             raise UsageError(
-                f"What `{task}` did to {listed(list(made), 5)} has been taken back since. Bring it "
+                f"What `{task}` did to {format_list(list(made), 5)} "
+                "has been taken back since. Bring it "
                 "back, as with `quire redo` or `git stash pop`, or start a new run."
             )
 
@@ -94,13 +95,13 @@ async def open_window(
     names = tuple(task.id for task in tasks)
     assert run.recorder.log
     return WindowOpened(
-        name, names, before, now(), head_commit(run.store.root), run.recorder.log.begun.id
+        name, names, before, now(), head_commit(run.store.root), run.recorder.log.header.id
     )
 
 
 async def changed_since_kill(run: WorkflowContext, window: WindowOpened) -> set[str]:
     """Return the paths changed since a run was killed, which are not its doing."""
-    marks = [m for log in read_logs(run.store) if log.begun.id == window.turn for m in log.marks]
+    marks = [m for log in read_logs(run.store) if log.header.id == window.turn for m in log.marks]
     then, late = (marks[-1].snapshot, marks[-1].shared) if marks else (window.before, ())
     return {*late, *await changes_between(run.store, then, await run.recorder.snapshot())}
 
@@ -126,7 +127,7 @@ async def judge(
         more = {path: changes[path] for path in sorted(new - open_for_writing(run.store.root, new))}
         if all(change.is_folder for change in more.values()):
             break
-        kept.append(await set_aside(run.store, more))
+        kept.append(await back_up(run.store, more))
         violating |= more
         left |= await _roll_back(run, window, more)
         present = await run.recorder.snapshot()
@@ -158,7 +159,7 @@ async def judge(
     file = _save_verdict(run, verdict)
     if not violations:
         return WindowJudged(window.window, False, (), None)
-    facts = [f"rolled back {listed(undone, 10)}"] if undone else []
+    facts = [f"rolled back {format_list(undone, 10)}"] if undone else []
     facts += (f"what was there is kept in {folder}" for folder in verdict.kept)
     facts += (f"could not restore {path} ({why})" for path, why in list(left.items())[:10])
     suspects = tuple(task.id for task in tasks if task.work.writes or task.work.kind == "code")
@@ -197,7 +198,7 @@ async def _roll_back(
 ) -> dict[str, str]:
     """Restore files, and return why any is not restored. One with no copy is never removed."""
     uncopied = {
-        path: f"it has no copy, being {why_uncopied(version.content)}"
+        path: f"it has no copy, being {describe_uncopied(version.content)}"
         for path, change in violating.items()
         for version in (change.before, change.after)
         if version.kind == "uncopied" and not change.is_restorable
@@ -215,5 +216,7 @@ def _save_verdict(run: WorkflowContext, verdict: BoundaryVerdict) -> str:
         mode=0o700, parents=True, exist_ok=True
     )
     files = (folder / f"{verdict.window}{f'.{n}' if n > 1 else ''}.json" for n in count(1))
-    save(file := next(f for f in files if not f.exists()), sign(verdict, signing_key(paths))[0])
+    save_atomically(
+        file := next(f for f in files if not f.exists()), sign(verdict, signing_key(paths))[0]
+    )
     return str(file)

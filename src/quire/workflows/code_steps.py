@@ -16,28 +16,28 @@ from quire.agent.receipt_writer import opening_entry
 from quire.agent.tool_environment import CallEnvironment, ToolEnvironment
 from quire.agent.verification import VerificationTracker
 from quire.core.effects import Runs
-from quire.core.errors import QuireError, explain
+from quire.core.errors import QuireError, describe_error
 from quire.core.events import Notice
 from quire.core.messages import Text, ToolMessage
 from quire.core.model import ModelInfo
 from quire.core.process import Launch
 from quire.core.records import Record, now
-from quire.core.schema import MisfitError
-from quire.core.text import listed, one_line, printable
+from quire.core.schema import SchemaError
+from quire.core.text import escape_controls, format_list, one_line
 from quire.core.tool import CheckEvidence, ToolResult
 from quire.core.work import LOCAL, RunJudgement, WorkerOutcome
 from quire.dispatch.assignment import unless_cancelled
 from quire.dispatch.attempt import closing_entry
-from quire.dispatch.contracts import parsed
+from quire.dispatch.connection import NodeConnection
+from quire.dispatch.contracts import parse_answer
 from quire.dispatch.lazy import runner_on_node
-from quire.dispatch.link import NodeConnection
 from quire.dispatch.nodes import NodeRunner, find_node, placement_of
 from quire.dispatch.recipes import ResultContract
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.project.diagnosis import diagnose
-from quire.project.empty_runs import ran_no_tests
+from quire.project.heuristics import is_empty_test_run
 from quire.receipts.commits.committer import Committer
 from quire.receipts.commits.repository import Repository
 from quire.workflows.boundaries import changes_by_task, open_for_writing
@@ -48,7 +48,7 @@ from quire.workflows.prepared import is_test
 from quire.workflows.registry import MESSAGE, RegisteredCommand
 from quire.workspace.capture import KEPT_AT_EACH_END, OutputCapture
 from quire.workspace.git import head_commit
-from quire.workspace.jobs import ending
+from quire.workspace.jobs import describe_exit
 
 TIMED_OUT = 124
 NOT_STARTED = 127
@@ -118,7 +118,7 @@ class CodeStep:
 
     async def perform(self) -> TaskEnded:
         context = self._context
-        settings = self._context.authority().settings
+        settings = self._context.permissions().settings
         subjects = self._run.progress.subjects(self._task)
         order = self._runner.work_order(self._task.id, self._name, "command", self._label, subjects)
         order = replace(order, node=placement_of(find_node(settings.fleet, self._node or LOCAL)))
@@ -178,7 +178,7 @@ class CodeStep:
                 duration_ms=record.duration_ms,
             )
         )
-        if end.has_verdict and is_test(self._name, self._command) and not ran_no_tests(output):
+        if end.has_verdict and is_test(self._name, self._command) and not is_empty_test_run(output):
             name = f"{self._name}: {self._effect.command}"
             evidence = CheckEvidence(name, passed, exit_code=end.status)
             await verification.add_check(evidence, call_env.start)
@@ -187,7 +187,7 @@ class CodeStep:
         if link := _link_of(call_env):
             settlement = replace(settlement, attestation=link.attestation, slurm_job=link.job)
         own = state.closing_entry("completed", None, await tool_env.end_turn())
-        journal.record(entries.Settled(settlement))
+        journal.record(entries.RunJudged(settlement))
         journal.record(closing_entry(settlement, own))
         self._report(record)
         return end, result.text
@@ -202,7 +202,7 @@ class CodeStep:
         except TimeoutError:
             return _CommandEnd(TIMED_OUT, "timed_out", f"stopped after {launch.timeout:g} s", True)
         except OSError as error:
-            return _CommandEnd(NOT_STARTED, "spawn_failed", explain(error))
+            return _CommandEnd(NOT_STARTED, "spawn_failed", describe_error(error))
         except QuireError as error:
             outcome: WorkerOutcome = "failed"
             if self._runner.cancelled.is_set():
@@ -213,11 +213,11 @@ class CodeStep:
         last = one_line(self._output.text.strip().rpartition("\n")[2], 200)
         if status and last.startswith(("bwrap: execvp", "bwrap: Can't chdir")):
             return _CommandEnd(NOT_STARTED, "spawn_failed", last.split(maxsplit=2)[2])
-        if not status and is_test(self._name, command) and ran_no_tests(self._output.text):
+        if not status and is_test(self._name, command) and is_empty_test_run(self._output.text):
             return _CommandEnd(status, "failed", "it ran no test", True)
         if status and (failed := diagnose(self._output.text).failed_tests):
-            last = one_line(f"{listed(failed, 5)} failed", 400)
-        why = ": ".join(filter(None, (ending(status), last))) if status else None
+            last = one_line(f"{format_list(failed, 5)} failed", 400)
+        why = ": ".join(filter(None, (describe_exit(status), last))) if status else None
         return _CommandEnd(status, "failed" if status else "succeeded", why, status != NOT_STARTED)
 
     @property
@@ -275,14 +275,15 @@ async def warn_of_uncommitted(run: WorkflowContext) -> None:
     commands = {task.work.command for task in tasks if task.work.kind == "code"}
     if not (committing := [c for c in commands if MESSAGE in run.prepared.command(c).argv]):
         return
-    repository = await Repository.around(context.runner, context.root)
-    committer = Committer(context.paths, repository, context.authority().settings.attribution)
-    if pending := sorted(await committer.staged() | await committer.unstaged()):
+    repository = await Repository.containing(context.runner, context.root)
+    committer = Committer(context.paths, repository, context.permissions().settings.attribution)
+    if pending := sorted(await committer.staged_paths() | await committer.unstaged_paths()):
         risk = "The project's own commit command may take it"
         if all(map(run.prepared.is_built_in, committing)):
             risk = "A file that a step changes is committed whole"
         text = (
-            f"You have uncommitted work in {listed(pending, 5)}. {risk}, and a commit that leaves "
+            f"You have uncommitted work in {format_list(pending, 5)}. "
+            f"{risk}, and a commit that leaves "
             "some out gets no Tested-by or Reviewed-by."
         )
         context.emit(Notice("warning", text))
@@ -299,11 +300,11 @@ async def commit_step(
     The built-in command takes only what the run has changed, and leaves the user's own work.
     """
     context = run.runner.context
-    repository = await Repository.around(context.runner, context.root)
-    committer = Committer(context.paths, repository, context.authority().settings.attribution)
+    repository = await Repository.containing(context.runner, context.root)
+    committer = Committer(context.paths, repository, context.permissions().settings.attribution)
     message = _commit_message(run, task)
     argv = tuple(message if word == MESSAGE else word for word in command.argv)
-    pending = await committer.staged() | await committer.unstaged()
+    pending = await committer.staged_paths() | await committer.unstaged_paths()
     own = {path for _, made in await changes_by_task(run.store, run.progress) for path in made}
     if run.prepared.is_built_in(task.work.command):
         within = context.root.relative_to(repository.top)
@@ -337,10 +338,10 @@ def _commit_message(run: WorkflowContext, task: WorkflowTask) -> str:
     """Return the first message that the agents offered, or else a summary or a default."""
     reports = []
     for ended in (ended for name in task.step.commit_from for ended in run.progress.ran(name)):
-        with suppress(MisfitError):
-            reports.append(parsed(ResultContract("mutation-report"), ended.output))
+        with suppress(SchemaError):
+            reports.append(parse_answer(ResultContract("mutation-report"), ended.output))
     messages = [report.commit_message.strip() for report in reports]
     prefix = f"quire({run.runner.id}):"
     messages += (f"{prefix} {r.summary.strip()}" for r in reports if r.summary.strip())
     default = f"{prefix} {run.prepared.contract.name} {task.id}"
-    return printable(next(filter(None, messages), default))
+    return escape_controls(next(filter(None, messages), default))

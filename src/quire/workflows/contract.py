@@ -15,8 +15,14 @@ from msgspec.structs import replace
 
 from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
-from quire.core.schema import MisfitError, checked, fit, schema_of, validated
-from quire.core.text import did_you_mean, listed, one_line
+from quire.core.schema import (
+    SchemaError,
+    convert_strictly,
+    convert_user_input,
+    fit_to_schema,
+    schema_of,
+)
+from quire.core.text import did_you_mean, format_list, one_line
 from quire.dispatch.plan import Plan, PlanStep
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import Positive, Section
@@ -98,7 +104,7 @@ class FleetContract(Record, frozen=True):
 
     name: str
     path: Path
-    terms: ContractHeader
+    header: ContractHeader
     steps: dict[str, DeclaredStep]
     tasks: dict[str, WorkflowTask]
     body: str
@@ -109,7 +115,7 @@ class FleetContract(Record, frozen=True):
 
     @property
     def has_boundaries(self) -> bool:
-        return self.terms.version >= _FIRST_VERSION["writes"]
+        return self.header.version >= _FIRST_VERSION["writes"]
 
     def task(self, values: Mapping[str, str]) -> str:
         """Return the body with its variables filled in. A value is never looked into."""
@@ -117,7 +123,9 @@ class FleetContract(Record, frozen=True):
             dict.fromkeys(n for n in self.variables if not values.get(n, "").strip())
         ):
             flags = " ".join(f"--var {name}=…" for name in missing)
-            raise UsageError(f"{self.path} needs values for {listed(missing, 99)}. Add: {flags}")
+            raise UsageError(
+                f"{self.path} needs values for {format_list(missing, 99)}. Add: {flags}"
+            )
         return _VARIABLE.sub(lambda found: values[found[1]], self.body)
 
     @property
@@ -126,7 +134,7 @@ class FleetContract(Record, frozen=True):
 
     def compile(self, body: str) -> Plan[WorkflowTask]:
         """Return the plan for a body whose variables are filled in."""
-        terms = self.terms
+        terms = self.header
         widest = max(Counter(task.wave for task in self.tasks.values()).values())
         return Plan(
             topology="fleet",
@@ -175,8 +183,8 @@ def read_contract(path: Path) -> FleetContract:
     """Read a contract, or raise `UsageError` with the file, the step and the key."""
     values, body = read_front_matter(path, "the task", newest=NEWEST_VERSION)
     try:
-        terms = checked(values, ContractHeader)
-    except MisfitError as error:
+        terms = convert_user_input(values, ContractHeader)
+    except SchemaError as error:
         raise UsageError(f"{path}: {error}") from None
     steps: dict[str, DeclaredStep] = {}
     for number, given in enumerate(terms.steps, start=1):
@@ -184,8 +192,8 @@ def read_contract(path: Path) -> FleetContract:
         try:
             step = _step(given, terms.version)
             if steps.setdefault(step.id, step) is not step:
-                raise MisfitError("`id` is also that of an earlier step. Rename one.")
-        except MisfitError as error:
+                raise SchemaError("`id` is also that of an earlier step. Rename one.")
+        except SchemaError as error:
             raise _fault(path, str(keys.get("id", f"number {number}")), error) from None
     return FleetContract(path.stem.lower(), path, terms, steps, _expand(path, steps), body)
 
@@ -195,18 +203,18 @@ def _fault(path: Path, step: str, text: object) -> UsageError:
 
 
 def _step(given: object, version: int) -> DeclaredStep:
-    values = fit(given, _schema(DeclaredStep), convert=False)
+    values = fit_to_schema(given, _schema(DeclaredStep), convert=False)
     if isinstance(values, dict) and "id" in values and "dependencies" not in values:
-        raise MisfitError("`dependencies` is missing or empty. For none, write `dependencies: []`.")
-    step: DeclaredStep = validated(values, DeclaredStep)
+        raise SchemaError("`dependencies` is missing or empty. For none, write `dependencies: []`.")
+    step: DeclaredStep = convert_strictly(values, DeclaredStep)
     if not re.fullmatch(r"\w[\w.-]{0,63}", step.id, re.ASCII):
-        raise MisfitError("`id` must be up to 64 letters, digits, dots and dashes.")
+        raise SchemaError("`id` must be up to 64 letters, digits, dots and dashes.")
     parts = {"": (step, values)} | {
         f"{key}.": (getattr(step, key), values[key]) for key in ("check", "repair") if key in values
     }
     for prefix, (work, keys) in parts.items():
         for fault in _faults(work, keys, prefix, version):
-            raise MisfitError(f"`{prefix}{fault}")
+            raise SchemaError(f"`{prefix}{fault}")
     return step
 
 

@@ -131,5 +131,5 @@ class ContractDriver:
 
     def _record(self, line: Line) -> None:
         self._append(line)
-        if self._progress.has_failed and self._contract.terms.on_failure == "stop":
+        if self._progress.has_failed and self._contract.header.on_failure == "stop":
             self._runner.cancel()

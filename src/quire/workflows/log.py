@@ -8,7 +8,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.settings.paths import Paths
 from quire.storage.json_lines import read_records, write_line
-from quire.storage.stored import NewerFormatError
+from quire.storage.reading import NewerFormatError
 from quire.storage.writer_lock import LockedError, WriterLock
 from quire.workspace.snapshots.store import Snapshot
 

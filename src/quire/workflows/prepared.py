@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from quire.core.errors import QuireError, ToolError, UsageError
-from quire.core.text import did_you_mean, dollars
+from quire.core.text import did_you_mean, format_dollars
 from quire.core.work import LOCAL, Role
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.nodes import find_node
@@ -16,8 +16,8 @@ from quire.dispatch.plan import AgentStep, Plan, StepKind, narrow_recipe, role_o
 from quire.dispatch.recipes import Recipes
 from quire.dispatch.request import WorkerTask
 from quire.dispatch.routing import choose_route
-from quire.project.plans import plan_for
-from quire.project.validation.keeper import PinnedContract
+from quire.project.check_commands import commands_for_check
+from quire.project.validation.contract import PinnedContract
 from quire.safety.routine import is_check
 from quire.settings.paths import Paths
 from quire.settings.safety_file import load_safety_files
@@ -68,12 +68,12 @@ class PreparedWorkflow:
         has_code = any(task.work.kind == "code" for task in self.contract.tasks.values())
         self._registered = registry.read_registry(root) if has_code else {}
         self._is_trusted = is_trusted(paths, root)
-        budget = contract.terms.budget_usd
+        budget = contract.header.budget_usd
         ceiling = settings.budget.session_ceiling_usd
         if budget and budget > (ceiling or budget):
             raise ProjectSetupError(
                 f"{contract.path}: `budgetUsd` is over budget.sessionCeilingUsd, which is "
-                f"{dollars(ceiling)}. Change one."
+                f"{format_dollars(ceiling)}. Change one."
             )
         for step in contract.steps.values():
             for prefix, work in step.work_by_prefix.items():
@@ -102,7 +102,9 @@ class PreparedWorkflow:
             )
         files = load_safety_files(self._paths, self._root)
         with suppress(ToolError):
-            plan = plan_for(name, (), self._root, files, PinnedContract(self._root, self._paths))
+            plan = commands_for_check(
+                name, (), self._root, files, PinnedContract(self._root, self._paths)
+            )
             script = " && ".join(f"( {command}\n)" for command in plan.commands)
             argv = "bash", "-c", script if plan.commands[1:] else plan.commands[0]
             limit = plan.timeout_ms or TIMEOUT_MS
@@ -120,7 +122,7 @@ class PreparedWorkflow:
 
     def node_of(self, task: WorkflowTask, context: DispatchContext) -> str | None:
         """Return the node of a code step, or None for this machine."""
-        fleet = context.authority().settings.fleet
+        fleet = context.permissions().settings.fleet
         work = task.work
         command = self.command(work.command)
         is_a_check = task.part == "check" or is_test(work.command, command)
@@ -137,7 +139,7 @@ class PreparedWorkflow:
         if task.work.scope == "readonly":
             recipe = replace(recipe, tools=reading_tools)
         worker_task = replace(worker_task, node=task.work.node)
-        budget = self.contract.terms.budget_usd
+        budget = self.contract.header.budget_usd
         return AgentStep(
             id=task.id,
             kind=kind,
@@ -152,16 +154,16 @@ class PreparedWorkflow:
         """Return the contract's plan, with what this project's settings add to it."""
         agents = (task for task in self.contract.tasks.values() if task.work.kind == "agent")
         routes = [self.agent_step(task, context, body).route for task in agents]
-        session_ceiling = context.authority().settings.budget.session_ceiling_usd
+        session_ceiling = context.permissions().settings.budget.session_ceiling_usd
         return replace(
             self.contract.compile(body),
             is_queued=bool(routes) and all(route.node_candidates.is_queued for route in routes),
-            ceiling_usd=self.contract.terms.budget_usd or session_ceiling or None,
+            ceiling_usd=self.contract.header.budget_usd or session_ceiling or None,
         )
 
     def describe(self, context: DispatchContext) -> dict[str, str]:
         """Say what each task would run, and where. This tries the routes and nodes too."""
-        settings = context.authority().settings
+        settings = context.permissions().settings
         described = {}
         for task in self.contract.tasks.values():
             try:

@@ -81,7 +81,7 @@ class WorkflowProgress:
             if before == "unneeded" or (task.part, before) == ("repair", "succeeded"):
                 return "unneeded"
             is_due = before == ("rejected" if task.part == "repair" else "succeeded")
-        is_halted = self.has_failed and self.contract.terms.on_failure == "stop"
+        is_halted = self.has_failed and self.contract.header.on_failure == "stop"
         return None if is_due and not is_halted else "skipped"
 
     def ran(self, step: str) -> list[TaskEnded]:

@@ -7,7 +7,13 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from quire.core.errors import UsageError
-from quire.core.schema import MisfitError, checked, fit, schema_of, validated
+from quire.core.schema import (
+    SchemaError,
+    convert_strictly,
+    convert_user_input,
+    fit_to_schema,
+    schema_of,
+)
 from quire.settings.schema import Positive, Section
 from quire.storage.documents import read_mapping
 from quire.workflows.contract import FOLDER
@@ -45,37 +51,37 @@ def read_registry(root: Path) -> dict[str, RegisteredCommand]:
     commands = {}
     where = ""
     try:
-        file = checked(values, _CommandsFile)
+        file = convert_user_input(values, _CommandsFile)
         for given, entry in file.commands.items():
             name = given.lower()
             where = f"command `{given}`: "
             if name in commands or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", name):
-                raise MisfitError("give it an id of its own, of letters, digits, dots and dashes.")
+                raise SchemaError("give it an id of its own, of letters, digits, dots and dashes.")
             commands[name] = _command(entry)
-    except MisfitError as error:
+    except SchemaError as error:
         raise UsageError(f"{path}: {where}{error}") from None
     return commands
 
 
 def _command(entry: object) -> RegisteredCommand:
-    values = fit(entry, schema_of(RegisteredCommand), convert=False)
+    values = fit_to_schema(entry, schema_of(RegisteredCommand), convert=False)
     if isinstance(values, dict) and "argv" in values:
         values["argv"] = _words(values["argv"])
-    command: RegisteredCommand = validated(values, RegisteredCommand)
+    command: RegisteredCommand = convert_strictly(values, RegisteredCommand)
     folder = PurePosixPath(command.cwd)
     if folder.is_absolute() or ".." in folder.parts:
-        raise MisfitError("`cwd` must be a folder within the project, relative to it.")
+        raise SchemaError("`cwd` must be a folder within the project, relative to it.")
     if any(word != MESSAGE and re.search(r"\{\{\s*\w+\s*\}\}", word) for word in command.argv):
-        raise MisfitError(f"`argv` can have no placeholder but {MESSAGE}, as a word of its own.")
+        raise SchemaError(f"`argv` can have no placeholder but {MESSAGE}, as a word of its own.")
     if not all(map(str.isidentifier, command.env)):
-        raise MisfitError("`env` lists the names of variables to pass on, without values.")
+        raise SchemaError("`env` lists the names of variables to pass on, without values.")
     return command
 
 
 def _words(argv: object) -> list[str]:
     """Return `argv` as text. Whole numbers pass, but YAML would distort `1.10` or `True`."""
     if not (isinstance(argv, list) and all(type(word) in (str, int) for word in argv)):
-        raise MisfitError(
+        raise SchemaError(
             '`argv` must be a list of words, as in [make, test]. Quote any such as "true", '
             f'"1.5" or "{MESSAGE}".'
         )

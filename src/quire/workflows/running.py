@@ -8,9 +8,9 @@ from msgspec import to_builtins
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.text import clip_line, dollars, listed
+from quire.core.text import clip_line, format_dollars, format_list
 from quire.core.work import WorkerRun
-from quire.dispatch.briefs import MAX_QUOTED, REVIEW_PROMPT, as_data, verdict_of
+from quire.dispatch.briefs import MAX_QUOTED, REVIEW_PROMPT, quote_as_data, verdict_of
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.reports import MAX_ANSWER
 from quire.dispatch.runner import PlanRunner
@@ -46,7 +46,7 @@ class AgentSteps:
         self._run = run
         self._shares: dict[str, float] = {}
         earlier = {attempt.run for attempt in run.progress.attempts}
-        sealed = RunArchive(run.store.paths).sealed() if earlier else []
+        sealed = RunArchive(run.store.paths).sealed_rows() if earlier else []
         self.spent_usd = sum(row.cost_usd or 0 for row in sealed if row.run_id in earlier)
 
     async def perform(self, task: WorkflowTask) -> TaskEnded:
@@ -55,7 +55,7 @@ class AgentSteps:
         if (budget := run.runner.plan.ceiling_usd) and step.route.is_priced:
             left = budget - self.spent_usd - sum(self._shares.values())
             if left <= 0:
-                return TaskEnded(task.id, "failed", reason=f"the {dollars(budget)} is spent")
+                return TaskEnded(task.id, "failed", reason=f"the {format_dollars(budget)} is spent")
             self._shares[task.id] = left / self._sharers(task)
         assignment = run.runner.assign(step)
 
@@ -94,9 +94,11 @@ def _prompt(task: WorkflowTask, body: str, progress: WorkflowProgress) -> str:
     """Return the prompt of a task: the body, its write boundary, and its inputs as data."""
     inputs = [ended for ended in progress.inputs(task) if ended.output][:MAX_INPUTS]
     room = MAX_QUOTED // max(1, len(inputs))
-    bounds = f"Change only {listed(task.work.writes, MAX_WRITES)}. Anything else is rolled back."
+    bounds = (
+        f"Change only {format_list(task.work.writes, MAX_WRITES)}. Anything else is rolled back."
+    )
     parts = [_OPENINGS.get(task.part), body, bounds if task.work.writes else ""]
-    parts += (as_data(f"The result of {e.task}", clip_line(e.output, room)) for e in inputs)
+    parts += (quote_as_data(f"The result of {e.task}", clip_line(e.output, room)) for e in inputs)
     return "\n\n".join(filter(None, parts))
 
 
@@ -179,7 +181,7 @@ class FleetRun:
         """Open the run's log, take over from any earlier process, and watch the project."""
         context = self._context
         contract = self._prepared.contract
-        limits = context.authority().settings.undo
+        limits = context.permissions().settings.undo
         store = SnapshotStore(context.paths, context.root, context.runner, limits)
         label = f"fleet {contract.name}: {self._body}"
         with closing(log.WorkflowLog(context.paths, self.id)) as run_log:
@@ -197,7 +199,7 @@ class FleetRun:
                 report(line)
 
             recorder = ChangeRecorder(store, self.id, label, context.emit)
-            async with aclosing(recorder), recorder.watching() as start:
+            async with aclosing(recorder), recorder.watch() as start:
                 record(log.RunResumed() if run_log.earlier else self._header(start))
                 yield WorkflowContext(
                     self._runner, self._prepared, self._body, progress, record, store, recorder

@@ -8,10 +8,9 @@ from msgspec import to_builtins
 
 from quire.core.errors import UsageError
 from quire.core.records import now
-from quire.core.text import counted, dollars, duration
-from quire.dispatch.admission import LEASE_SECONDS, SlotTable, read_book, utc_now
+from quire.core.text import format_count, format_dollars, format_duration
 from quire.dispatch.nodes import NodePool
-from quire.dispatch.reservation import capacity_of
+from quire.dispatch.slots import LEASE_SECONDS, SlotTable, capacity_of, read_slot_table, utc_now
 from quire.dispatch.transports import find_transport
 from quire.receipts.archive import RunArchive
 from quire.receipts.index import read_receipt, receipt_path
@@ -33,10 +32,10 @@ def admission_state(slot_table: SlotTable) -> Json:
 
 def fleet_status(paths: Paths, settings: Settings, pool: NodePool) -> Json:
     """Return the slots, nodes, running workers and totals, as `--json` prints them."""
-    slot_table = read_book(paths)
+    slot_table = read_slot_table(paths)
     runs = RunArchive(paths)
-    unsealed = (receipt for receipt, _ in runs.unsealed())
-    ended = [row for row in runs.sealed() if row.agent]
+    unsealed = (receipt for receipt, _ in runs.unsealed_runs())
+    ended = [row for row in runs.sealed_rows() if row.agent]
     spent = (read_receipt(receipt_path(paths, row.run_id))[0].tokens for row in ended)
     nodes = [
         {
@@ -75,21 +74,21 @@ def status_rows(status: Json) -> list[list[str]]:
     totals = status["totals"]
     expiry = admission.get("expiresAt") and datetime.fromisoformat(admission["expiresAt"])
     rows = [["admission", f"draining until {expiry.astimezone():%H:%M}" if expiry else "open"]]
-    waiting = f", {counted(len(status['queue']), 'plan')} waiting" if status["queue"] else ""
+    waiting = f", {format_count(len(status['queue']), 'plan')} waiting" if status["queue"] else ""
     rows.append(["slots", f"{slots['held']} of {slots['total']} held{waiting}"])
     for node in status["nodes"]:
         facts = [node["kind"], node["host"], node["state"], *node["labels"]]
-        facts.append(f"{node['workers']} of {counted(node['maxWorkers'], 'worker')}")
+        facts.append(f"{node['workers']} of {format_count(node['maxWorkers'], 'worker')}")
         rows.append([f"node {node['id']}", " · ".join(filter(None, facts))])
     for run in status["running"]:
         facts = [run["agentId"], run["outcomePhase"], f"node {run['node']}"]
-        facts += duration(run["elapsedMs"] / 1000), f"{run['tokens']['total']:,} tokens"
+        facts += format_duration(run["elapsedMs"] / 1000), f"{run['tokens']['total']:,} tokens"
         if run["heartbeat"] != "alive":
             facts.append(f"heartbeat {run['heartbeat']}")
         rows.append([f"run {run['runId']}", " · ".join(facts)])
-    cost = [dollars(totals["costUsd"])] if totals["costUsd"] else []
+    cost = [format_dollars(totals["costUsd"])] if totals["costUsd"] else []
     spent = f"{totals['totalTokens']:,} tokens", *cost
-    return [*rows, ["ended runs", " · ".join((*spent, duration(totals["runtimeSeconds"])))]]
+    return [*rows, ["ended runs", " · ".join((*spent, format_duration(totals["runtimeSeconds"])))]]
 
 
 def _run_status(run: RunReceipt, work: WorkerFacts, slot_table: SlotTable) -> Json:

@@ -19,7 +19,7 @@ _DOMAIN = re.compile(r"(?:[\w-]+\.)+[a-z][\w-]*")
 _LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".lan", ".home.arpa")
 
 
-def literal(host: str) -> Address | None:
+def parse_address(host: str) -> Address | None:
     """Return the address that a host spells, in decimal, octal, hex or short form too."""
     with suppress(ValueError):
         return ip_address(host)

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from quire.core.text import MB, size_label
+from quire.core.text import MB, format_size
 
 KEPT_AT_EACH_END = 4 * MB
 
@@ -36,10 +36,10 @@ class OutputCapture:
     def text(self) -> str:
         """The kept output, without colour codes and with LF line ends."""
         dropped = self.size - len(self._start) - self._end_size
-        gap = f"[… {size_label(dropped)} not kept …]".encode() if dropped else b""
-        return plain(b"".join([self._start, gap, *self._end]))
+        gap = f"[… {format_size(dropped)} not kept …]".encode() if dropped else b""
+        return decode_output(b"".join([self._start, gap, *self._end]))
 
 
-def plain(output: bytes | bytearray) -> str:
+def decode_output(output: bytes | bytearray) -> str:
     """Decode output, removing colour codes and turning CRLF into LF."""
     return _COLOURS.sub("", output.decode(errors="replace")).replace("\r\n", "\n")

@@ -17,7 +17,7 @@ _MIN_LINE_SIMILARITY = 0.6
 _MIN_BLOCK_SIMILARITY = 0.3
 
 
-def rewrites(reply: str, files: Mapping[str, str]) -> dict[str, str]:
+def find_rewrites(reply: str, files: Mapping[str, str]) -> dict[str, str]:
     """Return the new text of each file that a block changes. Of several blocks, the last counts.
 
     A block belongs to the file that it resembles most, and to none if it resembles none.
@@ -27,13 +27,13 @@ def rewrites(reply: str, files: Mapping[str, str]) -> dict[str, str]:
         scores = {path: _block_similarity(block, text) for path, text in files.items()}
         path = max(scores, key=scores.__getitem__, default=None)
         if path is not None and scores[path] >= _MIN_BLOCK_SIMILARITY:
-            text = fitted(block, files[path])
+            text = apply_block(block, files[path])
             if text.split() != files[path].split():
                 changed[path] = text
     return changed
 
 
-def fitted(block: str, text: str) -> str:
+def apply_block(block: str, text: str) -> str:
     """Put a block in place of the lines that it stands for. What it passes over is kept.
 
     The text is returned as it is if a definition would be lost or doubled.

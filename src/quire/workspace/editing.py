@@ -30,7 +30,7 @@ class SpanChange(Record, frozen=True):
     exact: bool
 
 
-class Edited(Record, frozen=True):
+class EditResult(Record, frozen=True):
     """The result of edits: the new text, each change's old line, and whether all were exact."""
 
     text: str
@@ -38,7 +38,7 @@ class Edited(Record, frozen=True):
     exact: bool
 
 
-def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> Edited:
+def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> EditResult:
     """Apply all edits, each found in the text as it is now, or raise `ToolError`."""
     text = file.text
     changes: list[SpanChange] = []
@@ -62,7 +62,7 @@ def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> Edite
     return edited
 
 
-def apply_changes(text: str, changes: Sequence[SpanChange]) -> Edited:
+def apply_changes(text: str, changes: Sequence[SpanChange]) -> EditResult:
     """Apply the changes to the text, or raise `ToolError` if two overlap."""
     parts: list[str] = []
     lines: list[int] = []
@@ -78,7 +78,7 @@ def apply_changes(text: str, changes: Sequence[SpanChange]) -> Edited:
         line += old.count("\n")
         parts += [text[done : change.start], change.text]
         done = change.end
-    return Edited("".join([*parts, text[done:]]), tuple(lines), all(c.exact for c in changes))
+    return EditResult("".join([*parts, text[done:]]), tuple(lines), all(c.exact for c in changes))
 
 
 def _build_replacement(file: TextFile, text: str, passage: Passage, old: str, new: str) -> str:

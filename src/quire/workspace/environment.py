@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Collection
 from pathlib import Path
 
-from quire.workspace.files import real
+from quire.workspace.files import real_path
 
 _NON_INTERACTIVE = {
     "AI_AGENT": "quire",
@@ -38,12 +38,12 @@ def user_environment(project: Path) -> dict[str, str]:
     return environment
 
 
-def own_search_path(project: Path) -> str:
+def trusted_search_path(project: Path) -> str:
     """Return the `PATH` for Quire's own programs, without folders that the project can write."""
     folders = [Path(folder) for folder in os.get_exec_path()]
     if project in (Path.home(), Path("/")):  # all the user's programs would be left out
         return os.pathsep.join(str(folder) for folder in folders if folder.is_absolute())
-    safe = (f for f in folders if f.is_absolute() and not real(f).is_relative_to(project))
+    safe = (f for f in folders if f.is_absolute() and not real_path(f).is_relative_to(project))
     return os.pathsep.join(map(str, safe))
 
 

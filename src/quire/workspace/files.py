@@ -10,9 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from quire.core.errors import ToolError
+from quire.core.errors import ToolError, UsageError
 from quire.core.records import new_id
 from quire.core.text import MB
+from quire.settings.paths import PROJECT_FOLDER
 
 MAX_WHOLE_FILE = 20 * MB
 """Up to this size a file is hashed, counted or edited as a whole."""
@@ -26,7 +27,7 @@ _SPECIAL_FILE_ADVICE = {
 }
 
 
-def real(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     """Follow links. Unlike `Path.resolve`, this does not raise on a loop."""
     return Path(os.path.realpath(path))
 
@@ -34,28 +35,28 @@ def real(path: Path) -> Path:
 def resolve(root: Path, path: str) -> Path:
     """Return the real location of a path as a model wrote it, with links followed."""
     try:
-        return real(root / os.path.expanduser(path))  # noqa: PTH111
+        return real_path(root / os.path.expanduser(path))  # noqa: PTH111
     except ValueError:
         raise ToolError(f"{path!r} is not a possible path.") from None
 
 
-def entry_at(root: Path, path: str) -> Path:
+def resolve_entry(root: Path, path: str) -> Path:
     """Return the real location of a path, but of a link itself where it ends in one."""
     folder, name = os.path.split(path.rstrip("/") or path)
     return resolve(root, path) if name in ("", "~", "..") else resolve(root, folder) / name
 
 
-def expand(root: Path, pattern: str) -> list[tuple[Path, Path]]:
+def expand_glob(root: Path, pattern: str) -> list[tuple[Path, Path]]:
     """Return what a shell's glob names, or would create: each entry, and where it leads."""
     from glob import iglob
 
     unescaped = re.sub(r"\[([*?[])\]", r"\1", pattern)
     found = iglob(os.path.expanduser(pattern), root_dir=root)  # noqa: PTH111, PTH207
     names = list(islice(found, MAX_EXPANSION)) or [unescaped]
-    return [(entry_at(root, name), resolve(root, name)) for name in names]
+    return [(resolve_entry(root, name), resolve(root, name)) for name in names]
 
 
-def shown(root: Path, path: Path) -> str:
+def display_path(root: Path, path: Path) -> str:
     """Return a short name for a file: relative to the project if it is inside."""
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
@@ -127,3 +128,14 @@ def store_blob(folder: Path, data: bytes, suffix: str) -> Path:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         replace_content(path, data)
     return path
+
+
+def create_quire_folder(root: Path, name: str, *, is_ignored: bool = False) -> Path:
+    """Create a folder in `.quire`, refusing a link that would send its writes elsewhere."""
+    folder = root / PROJECT_FOLDER / name
+    if real_path(folder) != folder or any(map(Path.is_symlink, folder.glob("*"))):
+        raise UsageError(f"{folder} is a link, or has one. Remove that.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_ignored:
+        (folder / ".gitignore").write_text("*\n")
+    return folder

@@ -64,7 +64,7 @@ async def git_fields(runner: Runner, cwd: Path, *arguments: str, stdin: bytes = 
         await runner.run(replace(git_launch(cwd, *arguments), stdin=stdin), output.extend, ignore)
     except FileNotFoundError:
         return []
-    return fields(output)
+    return split_fields(output)
 
 
 async def git_output(
@@ -80,7 +80,7 @@ async def git_output(
 
 async def tree_entries(objects: GitObjects, tree: str) -> dict[str, str]:
     """Return the mode and the id of every file."""
-    listed = fields(await objects.output("ls-tree", "-r", "-z", tree))
+    listed = split_fields(await objects.output("ls-tree", "-r", "-z", tree))
     rows = (row.split("\t", 1) for row in listed)
     return {path: mode_and_id.replace(" blob ", " ") for mode_and_id, path in rows}
 
@@ -93,7 +93,7 @@ async def signed_kinds(runner: Runner, cwd: Path) -> frozenset[str]:
     return frozenset(kind for kind, signs in last.items() if signs)
 
 
-def fields(output: bytes | bytearray) -> list[str]:
+def split_fields(output: bytes | bytearray) -> list[str]:
     """Split git's NUL-terminated output."""
     return os.fsdecode(bytes(output)).split("\0")[:-1]
 

@@ -7,7 +7,7 @@ from itertools import accumulate, groupby, islice
 from quire.core.errors import ToolError
 from quire.core.patches import Hunk
 from quire.core.text import one_line
-from quire.workspace.editing import Edited, SpanChange, apply_changes, line_end_near
+from quire.workspace.editing import EditResult, SpanChange, apply_changes, line_end_near
 from quire.workspace.passages import describe_nearest, indent_of, normalise_line, reindent
 from quire.workspace.textfile import TextFile
 
@@ -15,7 +15,7 @@ _COMPARISONS: tuple[Callable[[str], str], ...] = (str, str.rstrip, str.strip, no
 """Ever looser ways to compare two lines."""
 
 
-def apply_hunks(file: TextFile, hunks: Sequence[Hunk], margin: int) -> Edited:
+def apply_hunks(file: TextFile, hunks: Sequence[Hunk], margin: int) -> EditResult:
     """Apply each hunk where it first fits after the one before, or raise `ToolError`.
 
     A miss shows the nearest passage with `margin` lines on each side.
@@ -37,7 +37,7 @@ def apply_hunks(file: TextFile, hunks: Sequence[Hunk], margin: int) -> Edited:
     edited = apply_changes(text, changes)
     if not lacks_last_end:
         return edited
-    return Edited(re.sub(r"\r?\n\Z", "", edited.text), edited.lines, edited.exact)
+    return EditResult(re.sub(r"\r?\n\Z", "", edited.text), edited.lines, edited.exact)
 
 
 class _Lines:

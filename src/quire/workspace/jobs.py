@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from quire.core.errors import ToolError, explain
+from quire.core.errors import ToolError, describe_error
 from quire.core.events import JobChanged, Listener
 from quire.core.process import Launch, Runner
-from quire.core.text import listed, one_line
+from quire.core.text import format_list, one_line
 from quire.core.tool import CheckEvidence
 from quire.workspace.capture import OutputCapture
 
@@ -35,7 +35,7 @@ EvidenceReader = Callable[[int, str], CheckEvidence | None]
 _REPORTED_LINES = 10
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     """Describe an exit status. A shell or a sandbox reports a signal as 128 plus its number."""
     number = -status if status < 0 else status - 128
     if not 0 < number < 32:
@@ -89,7 +89,7 @@ class Jobs:
     def get(self, name: str) -> Job:
         if job := self.all.get(name.strip().lower()):
             return job
-        known = listed(list(self.all), MAX_KEPT) or "none, and jobs end with their Quire"
+        known = format_list(list(self.all), MAX_KEPT) or "none, and jobs end with their Quire"
         raise ToolError(f"There is no job `{name}`. The jobs are: {known}.")
 
     async def start(
@@ -137,13 +137,13 @@ class Jobs:
                 watched.set()
                 self._emit(JobChanged(job.id, job.command, job.state))
                 job.status = await runner.run(launch, job.output)
-                state = ending(job.status)
+                state = describe_exit(job.status)
                 if evidence := judge(job.status, job.output.text):
                     record_check(evidence)
         except TimeoutError:
             state = "timed out"
         except (ToolError, OSError) as error:
-            state = f"failed: {explain(error)}"
+            state = f"failed: {describe_error(error)}"
         finally:
             watched.set()
             job.end(state)

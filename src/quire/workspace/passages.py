@@ -9,7 +9,7 @@ from itertools import accumulate, islice, pairwise
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import clip_line, counted
+from quire.core.text import clip_line, format_count
 
 _SAMPLE_LENGTH = 100_000  # characters of a file that are enough to show its style
 
@@ -75,7 +75,7 @@ def _wrong_count_error(text: str, found: list[tuple[int, int]], count: int | Non
             "Add a nearby line so that it is unique, or set replace_all."
         )
     return ToolError(
-        f"oldText occurs {counted(len(found), 'time')} and not {count}, at "
+        f"oldText occurs {format_count(len(found), 'time')} and not {count}, at "
         f"line{'s' * (len(found) > 1)} {lines}. Correct the number, or oldText."
     )
 

@@ -14,7 +14,7 @@ from quire.core.process import Launch, Sink, ignore
 from quire.core.records import new_id
 from quire.core.text import KB
 from quire.workspace import reaper
-from quire.workspace.environment import own_search_path, user_environment
+from quire.workspace.environment import trusted_search_path, user_environment
 
 _DRAIN_SECONDS = 0.2
 
@@ -65,7 +65,7 @@ class Processes:
             for pipe in pipes:
                 pipe.detach()
 
-    def adopting(self) -> dict[str, str]:
+    def adoption_environment(self) -> dict[str, str]:
         """Return the variables that make a library's child process end with this runner's own."""
         self._tell_reaper("")
         return {reaper.MARK: f"{self._mark}{next(self._numbers)}."}
@@ -80,7 +80,7 @@ class Processes:
 
     @cached_property
     def _environment(self) -> dict[str, str]:
-        return user_environment(self._project) | {"PATH": own_search_path(self._project)}
+        return user_environment(self._project) | {"PATH": trusted_search_path(self._project)}
 
     def _tell_reaper(self, line: str) -> None:
         if self._reaper is None or self._reaper.poll() is not None:

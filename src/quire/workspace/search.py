@@ -11,7 +11,7 @@ from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import KB, clip_line
 from quire.workspace.capture import OutputCapture
-from quire.workspace.environment import own_search_path
+from quire.workspace.environment import trusted_search_path
 from quire.workspace.git import git_launch
 
 MAX_LINE_LENGTH = 500
@@ -47,7 +47,7 @@ async def search(
     options = (["-F"] if query.literal else []) + (["-i"] if query.ignore_case else [])
     options += ["-c"] if query.count else ["-n", "--column", "-C", str(query.context)]
     options += ["-H", "--color=never"]
-    if ripgrep := shutil.which("rg", path=own_search_path(root)):
+    if ripgrep := shutil.which("rg", path=trusted_search_path(root)):
         argv = [ripgrep, "--no-config", "--no-heading", "--null", "--crlf", "-j1", *options]
         launch = Launch([*argv, "-e", query.pattern, "--", *names], folder)
         parser = _HitParser(_RIPGREP_ROW, most, query.count)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import size_label
+from quire.core.text import format_size
 from quire.workspace.files import MAX_WHOLE_FILE, open_regular, replace_content
 from quire.workspace.formats import SNIFF_BYTES, binary_kind, notebook_text
 
@@ -23,7 +23,7 @@ class TextFile(Record, frozen=True):
         with open_regular(path) as file:
             data = file.read(MAX_WHOLE_FILE + 1)
         if len(data) > MAX_WHOLE_FILE:
-            raise ToolError(f"{path} is over {size_label(MAX_WHOLE_FILE)}. Change it with bash.")
+            raise ToolError(f"{path} is over {format_size(MAX_WHOLE_FILE)}. Change it with bash.")
         if kind := binary_kind(data[:SNIFF_BYTES]):
             raise ToolError(f"{path} is not text. It is {kind}. The file is unchanged.")
         return cls(data)

@@ -34,7 +34,7 @@ async def walk(
     what git ignores and the usual generated folders are left out, but never `top` itself. A folder
     in which git tracks something is not taken for a generated one. A `depth` bounds the levels.
     """
-    fits = matcher(glob) if glob else None
+    fits = compile_glob(glob) if glob else None
     pending = _list_folder(top)
     ignored = set() if everything else await _ignored_paths(top, runner)
     repositories = [top]
@@ -61,7 +61,7 @@ async def walk(
                 pending += inside
 
 
-def matcher(pattern: str) -> Callable[[str], bool]:
+def compile_glob(pattern: str) -> Callable[[str], bool]:
     """Compile a glob for relative paths. A pattern without a slash matches a name at any depth."""
     from wcmatch import glob
 

@@ -9,10 +9,10 @@ from ipaddress import ip_address
 import httpx2
 
 from quire.core.errors import ToolError, UsageError
-from quire.core.proxies import Proxy, proxy_for
-from quire.core.proxy_transport import transport_through
 from quire.core.records import Record
-from quire.workspace.addresses import SETTING, Address, AddressRule, literal
+from quire.settings.proxies import Proxy, proxy_for
+from quire.settings.proxy_transport import create_transport
+from quire.workspace.addresses import SETTING, Address, AddressRule, parse_address
 
 MAX_REDIRECTS = 10
 
@@ -87,7 +87,7 @@ async def _send_checked(request: _Request, rule: AddressRule, max_bytes: int) ->
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
         raise ToolError(f"`{url}` cannot be fetched. Give a full http:// or https:// URL.")
     host = url.raw_host.decode()
-    literal_address = literal(host)
+    literal_address = parse_address(host)
     addresses = [literal_address] if literal_address else await _resolve(host)
     proxy = None if any(address.is_loopback for address in addresses) else proxy_for(str(url))
     if not addresses and not proxy:
@@ -113,7 +113,7 @@ async def _resolve(host: str) -> list[Address]:
 
 def _open_client(proxy: Proxy | None, connect_seconds: float | None) -> httpx2.AsyncClient:
     try:
-        transport = transport_through(proxy)
+        transport = create_transport(proxy)
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
         # The error's own text can quote the proxy's URL, with its password.
         raise ToolError(

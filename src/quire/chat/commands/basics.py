@@ -30,4 +30,4 @@ async def help_(chat: ChatController, query: str) -> None:
 @command("quit", anytime=True)
 async def quit_(chat: ChatController, _: str) -> None:
     """Leave Quire."""
-    chat.screen.leave()
+    chat.screen.quit()

@@ -7,7 +7,7 @@ from quire.chat.ledger_events import format_time
 from quire.chat.registry import command
 from quire.core.errors import QuireError
 from quire.core.screen import Patch, PickerRow, StyledText
-from quire.core.text import counted, one_line
+from quire.core.text import format_count, one_line
 from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.report import change_lines, loss_lines
 from quire.workspace.snapshots.undo import ConflictError, OnConflict
@@ -45,7 +45,7 @@ async def diff(chat: ChatController, which: str) -> None:
         return
     patch = (await history.patch(turn)).decode(errors="replace")
     named = StyledText("\n".join(change_lines(turn.changes, reverse=False)))
-    heading = StyledText(f"Changes of “{one_line(turn.log.begun.task, 70)}”", "strong")
+    heading = StyledText(f"Changes of “{one_line(turn.log.header.task, 70)}”", "strong")
     chat.screen.show(heading, Patch(patch) if patch else named, *_loss_warning(turn, "No copy of:"))
 
 
@@ -56,12 +56,12 @@ async def _restore(
     try:
         done = await restore("stop")
     except ConflictError as conflict:
-        chat.notify(f"Nothing has been changed yet, because {conflict.doubt}", "warning")
+        chat.notify(f"Nothing has been changed yet, because {conflict.reason}", "warning")
         how = await chat.screen.pick("What about those?", _ON_CONFLICT)
         if how is None or how == "stop":
             return
         done = await restore(how)
-    heading = StyledText(f"{verb} “{one_line(done.log.begun.task, 70)}”", "strong")
+    heading = StyledText(f"{verb} “{one_line(done.log.header.task, 70)}”", "strong")
     lines = StyledText("\n".join(change_lines(done.changes, reverse=True)))
     chat.screen.show(heading, lines, *_loss_warning(done, "Not restored:"))
 
@@ -71,7 +71,7 @@ def _loss_warning(turn: TurnChanges, heading: str) -> list[StyledText]:
 
 
 def _turn_row(turn: TurnChanges) -> PickerRow[TurnChanges]:
-    header = turn.log.begun
+    header = turn.log.header
     state = " · undone" if turn.log.is_undone else ""
-    note = f"{format_time(header.at)} · {counted(len(turn.files), 'file')}{state}"
+    note = f"{format_time(header.at)} · {format_count(len(turn.files), 'file')}{state}"
     return PickerRow(turn, header.task, note, "\n".join(turn.files[:20]))

@@ -6,7 +6,7 @@ from collections import Counter
 from quire.agent.services import SessionServices
 from quire.chat.controller import ChatController
 from quire.chat.registry import command, gauge, split_action
-from quire.context.report import report, working_set_rows
+from quire.context.report import context_report, working_set_rows
 from quire.context.tokens import prompt_tokens, text_tokens
 from quire.context.units import Unit
 from quire.core.errors import QuireError
@@ -28,15 +28,15 @@ async def context(chat: ChatController, argument: str) -> None:
     """Show what fills the window; summarise it; see what has left it; or keep the handbook."""
     action, rest = split_action(argument, "context", _ACTIONS)
     if action == "compact":
-        chat.later(f"/context {argument}", lambda: _compact(chat, rest))
+        chat.enqueue(f"/context {argument}", lambda: _compact(chat, rest))
     elif action == "recall":
         await _recall(chat, rest)
     elif action:
         work = {"init": _init, "refresh": _refresh, "reset": _reset}[action]
-        chat.later(f"/context {action}", lambda: work(chat))
+        chat.enqueue(f"/context {action}", lambda: work(chat))
     else:
         services = chat.services
-        figures = await asyncio.to_thread(report, services.journal.ledger)
+        figures = await asyncio.to_thread(context_report, services.journal.ledger)
         rows = working_set_rows(figures, services.settings.context.working_set)
         bar = StackedBar("Context", _tokens_by_category(services), services.window.size)
         chat.screen.show(bar, Table("Working set", rows))
@@ -77,7 +77,7 @@ def _category(unit: Unit) -> str:
         return "eviction markers" if unit.evicted else "tool results"
     if isinstance(unit.message, AssistantMessage):
         return "replies and calls"
-    return "your messages" if unit.from_user else "notes"
+    return "your messages" if unit.is_from_user else "notes"
 
 
 async def _compact(chat: ChatController, focus: str) -> None:
@@ -111,7 +111,7 @@ async def _recall(chat: ChatController, wanted: str) -> None:
 async def _init(chat: ChatController) -> None:
     from quire.handbook import drafting
 
-    draft = await drafting.drafted(chat.dispatcher, WorkerTask(), "none", rewrite=False)
+    draft = await drafting.draft_handbook(chat.dispatcher, WorkerTask(), "none", rewrite=False)
     if draft.after == draft.before:
         return chat.notify(f"There is nothing to add to {draft.path.name}.")
     chat.screen.show(Patch(draft.diff))
@@ -124,14 +124,14 @@ async def _init(chat: ChatController) -> None:
 async def _refresh(chat: ChatController) -> None:
     from quire.handbook import drafting
 
-    chat.notify(await drafting.refreshed(chat.dispatcher))
+    chat.notify(await drafting.refresh_handbook(chat.dispatcher))
 
 
 async def _reset(chat: ChatController) -> None:
     from quire.handbook import drafting
 
-    found = drafting.derived(chat.services.paths, chat.root, with_handbook=False)
+    found = drafting.list_derived_files(chat.services.paths, chat.root, with_handbook=False)
     chat.notify("\n".join(map(str, found)) or "There is nothing to remove.")
     if found and await chat.confirm("Remove these for good?"):
-        drafting.remove(found)
+        drafting.remove_files(found)
         chat.notify("They are removed.")

@@ -6,7 +6,7 @@ from quire.chat.controller import ChatController
 from quire.chat.registry import KeyBinding, command, gauge
 from quire.core.model import ThinkingLevel
 from quire.core.screen import PickerRow, StyledText
-from quire.models.servers import remembered
+from quire.models.servers import last_survey
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 
@@ -48,7 +48,7 @@ async def model(chat: ChatController, query: str) -> None:
 
 def _list_models(target: Target, paths: Paths) -> list[str]:
     """List a target's models: those in the settings, and those that its server last reported."""
-    served = remembered(target, paths) or ()
+    served = last_survey(target, paths) or ()
     return [*filter(None, [target.default_model]), *target.wire_models, *(s.name for s in served)]
 
 
@@ -85,7 +85,7 @@ def route(chat: ChatController) -> StyledText:
 @command("targets [words]")
 async def targets(chat: ChatController, query: str) -> None:
     """Probe your targets and switch to one, or add one."""
-    from quire.admin.targets import describe
+    from quire.admin.targets import describe_targets
     from quire.admin.wizard import set_up_target
 
     await chat.session.configure({})
@@ -93,7 +93,9 @@ async def targets(chat: ChatController, query: str) -> None:
     configured = chat.settings.targets
     chat.screen.show_running("Asking each target for its models")
     try:
-        rows = await describe(chat.services.config.configuration, configured, paths, probe=True)
+        rows = await describe_targets(
+            chat.services.config.configuration, configured, paths, probe=True
+        )
     finally:
         chat.screen.show_running(None)
     chat.screen.show(*(StyledText(row.fault, "warning") for row in rows if row.fault))

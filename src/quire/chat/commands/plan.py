@@ -24,7 +24,7 @@ async def plan(chat: ChatController, task: str) -> None:
     elif not task:
         await _end(chat)
     if task:
-        await chat.ask(task)
+        await chat.run_turn(task)
 
 
 @gauge(rank=0, place=30)
@@ -68,7 +68,7 @@ async def _offer_to_proceed(chat: ChatController, outcome: Outcome) -> None:
         return
     proceed = PickerRow(_PROCEED, "Carry it out", chat.state[_SAVED_AUTONOMY])
     choices = [PickerRow("", "Keep planning"), proceed]
-    if words := await chat.screen.answer("The plan", choices):
+    if words := await chat.screen.ask_choice("The plan", choices):
         if words == _PROCEED:
             await _end(chat)
-        await chat.ask(words)
+        await chat.run_turn(words)

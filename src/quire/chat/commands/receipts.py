@@ -8,20 +8,20 @@ from quire.chat.ledger_events import format_time
 from quire.chat.registry import command
 from quire.core.errors import QuireError
 from quire.core.screen import PickerRow, StyledText, Table
-from quire.core.text import counted, listed
+from quire.core.text import format_count, format_list
 
 
 @command("view [verify] [run]", anytime=True, words=["verify"])
 async def view(chat: ChatController, argument: str) -> None:
     """Show a run's receipt and findings, or verify it."""
-    from quire.receipts.dossier import RunEvidence
-    from quire.receipts.wording import receipt_rows, verdict_rows
+    from quire.receipts.display import receipt_rows, verdict_rows
+    from quire.receipts.evidence import RunEvidence
 
     words = argument.lower().split()
     verifies = words[:1] == ["verify"]
     if not (path := await _choose_receipt(chat, " ".join(words[verifies:]))):
         return
-    evidence = await asyncio.to_thread(RunEvidence.of, chat.services.paths, path)
+    evidence = await asyncio.to_thread(RunEvidence.load, chat.services.paths, path)
     show = chat.screen.show
     faults = evidence.verdict.faults
     if verifies:
@@ -42,9 +42,9 @@ async def commit(chat: ChatController, message: str) -> None:
 
     await chat.session.configure({})
     screen = chat.screen
-    repository = await Repository.around(chat.services.tool_env.runner, chat.root)
+    repository = await Repository.containing(chat.services.tool_env.runner, chat.root)
     committer = Committer(chat.services.paths, repository, chat.settings.attribution)
-    staged, unstaged = await committer.staged(), await committer.unstaged()
+    staged, unstaged = await committer.staged_paths(), await committer.unstaged_paths()
     everything = False
     if unstaged:
         choices = [_files_row(False, "What is staged", staged)] if staged else []
@@ -54,7 +54,7 @@ async def commit(chat: ChatController, message: str) -> None:
         everything = picked
     elif not (staged or await committer.is_merging()):
         raise QuireError("There is nothing to commit.")
-    if not (text := message or await screen.enter("Commit message")):
+    if not (text := message or await screen.ask_text("Commit message")):
         return
     screen.show_running("Committing")
     try:
@@ -67,13 +67,15 @@ async def commit(chat: ChatController, message: str) -> None:
 async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
     """Return the path of the named run's receipt, or of the one that the user picks."""
     from quire.receipts.archive import RunArchive
+    from quire.receipts.display import VERIFICATION_LABELS
     from quire.receipts.index import receipt_path
-    from quire.receipts.wording import VERIFICATION
 
     runs = await asyncio.to_thread(RunArchive, chat.services.paths)
     if name:
         return runs.find(name)
-    rows = [row for row in await asyncio.to_thread(runs.sealed) if row.project == str(chat.root)]
+    rows = [
+        row for row in await asyncio.to_thread(runs.sealed_rows) if row.project == str(chat.root)
+    ]
     chat.screen.show(*(StyledText(fault, "warning") for fault in runs.faults))
     if not rows:
         raise QuireError("No run here has a receipt yet.")
@@ -81,7 +83,8 @@ async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
         PickerRow(
             receipt_path(runs.paths, row.run_id),
             row.task,
-            f"{format_time(row.started_at)} · {row.outcome} · {VERIFICATION[row.verification]}",
+            f"{format_time(row.started_at)} · {row.outcome} · "
+            f"{VERIFICATION_LABELS[row.verification]}",
             f"{row.run_id} · {row.model}",
         )
         for row in rows
@@ -90,5 +93,5 @@ async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
 
 
 def _files_row(everything: bool, label: str, names: set[str]) -> PickerRow[bool]:
-    note = f"{counted(len(names), 'file')}: {listed(sorted(names), 4)}"
+    note = f"{format_count(len(names), 'file')}: {format_list(sorted(names), 4)}"
     return PickerRow(everything, label, note)

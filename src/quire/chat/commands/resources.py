@@ -8,7 +8,7 @@ from quire.core.screen import PickerRow, Table
 @command("skill [name [task] | install SOURCE]", words=("install",))
 async def skill(chat: ChatController, argument: str) -> None:
     """Use a skill for a task. With no name, browse those installed and those of the index."""
-    from quire.extensions import market
+    from quire.extensions import skill_installer
 
     first, _, rest = argument.partition(" ")
     if first.lower() == "install" and rest.strip():
@@ -17,25 +17,29 @@ async def skill(chat: ChatController, argument: str) -> None:
         return await chat.run_template(f"/skill {argument}")
     skills = chat.skills.skills
     choices = [
-        PickerRow(s.name, s.name, "untrusted" if s.distrust else s.origin, s.description)
+        PickerRow(s.name, s.name, "untrusted" if s.untrusted_reason else s.origin, s.description)
         for s in skills.values()
     ]
-    listed = (e for e in market.read_index(chat.services.paths) if e.name not in skills)
+    listed = (e for e in skill_installer.read_index(chat.services.paths) if e.name not in skills)
     for entry in listed:
         detail = f"{entry.description} {entry.source_url}"
         choices.append(PickerRow(entry.name, entry.name, "install", detail))
     if (name := await chat.screen.pick("Skills", choices)) is None:
         return None
-    return chat.screen.compose(f"/skill {name} ") if name in skills else await _install(chat, name)
+    return (
+        chat.screen.set_input(f"/skill {name} ") if name in skills else await _install(chat, name)
+    )
 
 
 async def _install(chat: ChatController, source: str) -> None:
-    from quire.extensions import market
+    from quire.extensions import skill_installer
 
     paths = chat.services.paths
     runner = chat.services.tool_env.runner
     folder = paths.config / "skills"
-    made = await market.install(paths, runner, source, folder, name=None, pin=None, force=False)
+    made = await skill_installer.install(
+        paths, runner, source, folder, name=None, pin=None, force=False
+    )
     chat.notify(f"Installed {made.name} in {made.path.parent}.")
 
 
@@ -44,7 +48,7 @@ async def prompts(chat: ChatController, _: str) -> None:
     """List the prompt templates. Each is a command."""
     rows = []
     for each in chat.templates.values():
-        origin = "untrusted" if each.distrust else each.origin
+        origin = "untrusted" if each.untrusted_reason else each.origin
         state = "hidden by a command" if each.name in commands() else origin
         rows.append((f"/{each.name} {each.hint}".strip(), state, each.description))
     chat.show_tables(Table("Prompts", rows), empty="There are no templates.")
@@ -56,7 +60,7 @@ async def extensions(chat: ChatController, _: str) -> None:
     from quire.extensions.hooks import load_hooks
     from quire.extensions.mcp_config import load_servers
 
-    folders = chat.skills.places
+    folders = chat.skills.folders
     rows = [
         (e.manifest.id, f"{e.scope} extension", e.manifest.description) for e in folders.extensions
     ]
@@ -69,12 +73,12 @@ async def extensions(chat: ChatController, _: str) -> None:
 @command("interop")
 async def interop(chat: ChatController, _: str) -> None:
     """Look for other coding agents, and choose which may be delegates."""
-    from quire.extensions.interop import decide, detect
+    from quire.extensions.interop import detect_agents, record_decision
 
-    found = await detect(chat.services.paths, chat.root, chat.services.tool_env.runner)
+    found = await detect_agents(chat.services.paths, chat.root, chat.services.tool_env.runner)
     rows = [(each.kind, each.state, each.version) for each in found]
     chat.show_tables(Table("Other agents", rows), empty="None was found.")
     for agent in found:
-        if agent.is_on_offer and (answer := await chat.confirm(agent.question)) is not None:
-            decide(chat.services.paths, agent, accepted=answer)
+        if agent.is_undecided and (answer := await chat.confirm(agent.question)) is not None:
+            record_decision(chat.services.paths, agent, accepted=answer)
             await chat.session.configure({})

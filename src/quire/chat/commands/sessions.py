@@ -11,12 +11,12 @@ from quire.chat.registry import KeyBinding, command
 from quire.context.working_set import decisions_in
 from quire.core.errors import QuireError
 from quire.core.screen import PickerRow, StyledText, Table
-from quire.core.text import counted
+from quire.core.text import format_count
 from quire.ledger import entries
-from quire.ledger.overview import SessionOverview, overview
+from quire.ledger.overview import SessionOverview, build_overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
-from quire.workspace.files import shown
+from quire.workspace.files import display_path
 
 MAX_LISTED = 200
 
@@ -38,7 +38,7 @@ async def resume(chat: ChatController, query: str) -> None:
         raise QuireError("There is no other conversation in this project yet.")
     choices = []
     for each in found:
-        note = f"{format_time(each.updated_at)} · {counted(each.turns, 'turn')}"
+        note = f"{format_time(each.updated_at)} · {format_count(each.turns, 'turn')}"
         choices.append(PickerRow(each.id, each.task, note, f"{each.model}\n{each.task}"))
     if (chosen := await chat.screen.pick("Resume", choices, query)) and await _confirm_leaving(
         chat
@@ -76,7 +76,7 @@ async def fork(chat: ChatController, query: str) -> None:
         entry, words = chosen
         await chat.open(chat.session.fork(entry))
         chat.screen.show(_FILES_STAY)
-        chat.screen.compose(words)
+        chat.screen.set_input(words)
 
 
 async def _read_turns(chat: ChatController, *, every_branch: bool) -> list[PastTurn]:
@@ -91,7 +91,7 @@ async def _confirm_leaving(chat: ChatController) -> bool:
     if not (running := chat.services.jobs.running):
         return True
     choices = [PickerRow(False, "Stay"), PickerRow(True, "Go, and stop them")]
-    title = f"This conversation has {counted(len(running), 'running job')}"
+    title = f"This conversation has {format_count(len(running), 'running job')}"
     return bool(await chat.screen.pick(title, choices))
 
 
@@ -99,7 +99,7 @@ def _list_other_sessions(chat: ChatController) -> list[SessionOverview]:
     found: list[SessionOverview] = []
     for path in SessionStore(chat.services.paths.sessions).ledgers(chat.root):
         with suppress(QuireError, OSError):  # `quire session list` names those that are damaged
-            if (each := overview(LedgerReader(path))).turns and each.id != chat.session.id:
+            if (each := build_overview(LedgerReader(path))).turns and each.id != chat.session.id:
                 found.append(each)
         if len(found) == MAX_LISTED:
             break
@@ -118,7 +118,7 @@ async def export(chat: ChatController, path: str) -> None:
     saved = await asyncio.to_thread(
         lambda: export_session(LedgerReader(ledger), blobs, destination)
     )
-    chat.notify(f"Saved {shown(chat.root, saved)}")
+    chat.notify(f"Saved {display_path(chat.root, saved)}")
 
 
 @command(

@@ -11,7 +11,7 @@ from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.errors import UsageError
 from quire.core.records import to_json
-from quire.core.schema import Schema, fit, schema_of
+from quire.core.schema import Schema, fit_to_schema, schema_of
 from quire.core.screen import PickerRow
 from quire.settings.editing import save_setting
 from quire.settings.report import SettingValue, effective_values
@@ -63,7 +63,7 @@ async def _ask_value(chat: ChatController, setting: SettingValue, schema: Schema
         choices = [PickerRow(str(each), each, current=each == present) for each in options]
         return await chat.screen.pick(setting.key, choices)
     hint = ", parted by commas" if schema.get("type") == "array" else ""
-    return await chat.screen.enter(setting.key + hint, present)
+    return await chat.screen.ask_text(setting.key + hint, present)
 
 
 def _editable_keys(section: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
@@ -78,7 +78,7 @@ def _editable_keys(section: Schema, prefix: str = "") -> Iterator[tuple[str, Sch
 def _parse_value(text: str, schema: Schema) -> Any:
     if schema.get("type") == "array":
         return [item.strip() for item in text.split(",") if item.strip()]
-    return fit(text.strip(), schema, convert=True)
+    return fit_to_schema(text.strip(), schema, convert=True)
 
 
 def _format_value(value: Any) -> str:

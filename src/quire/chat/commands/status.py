@@ -10,8 +10,15 @@ from quire.chat.registry import KeyBinding, Panel, command, gauge
 from quire.core.errors import QuireError
 from quire.core.messages import AssistantMessage, Usage
 from quire.core.screen import StyledText, Table
-from quire.core.text import counted, dollars
-from quire.ledger.entries import BACKGROUND, ModelSet, Remembered, Said, Summarised, WorkerRan
+from quire.core.text import format_count, format_dollars
+from quire.ledger.entries import (
+    BACKGROUND_MODEL,
+    MemorySet,
+    MessageEntry,
+    ModelSet,
+    Summarised,
+    WorkerRunEnded,
+)
 from quire.ledger.reader import LedgerReader
 from quire.workspace.git import git_folder
 
@@ -40,7 +47,7 @@ def running_jobs(chat: ChatController, _width: int) -> list[StyledText]:
 @gauge(rank=3, place=80)
 def job_count(chat: ChatController) -> StyledText | None:
     count = len(chat.services.jobs.running)
-    return StyledText(counted(count, "job"), "accent") if count else None
+    return StyledText(format_count(count, "job"), "accent") if count else None
 
 
 @gauge(rank=4, place=40)
@@ -89,7 +96,7 @@ def cache(chat: ChatController) -> StyledText | None:
 @gauge(rank=5, place=70)
 def money(chat: ChatController) -> StyledText | None:
     spent = chat.journal.spent.cost_usd
-    return None if spent is None else StyledText(dollars(spent), "quiet")
+    return None if spent is None else StyledText(format_dollars(spent), "quiet")
 
 
 def _usage_tables(ledger: LedgerReader) -> list[Table]:
@@ -100,13 +107,13 @@ def _usage_tables(ledger: LedgerReader) -> list[Table]:
         match entry:
             case ModelSet():
                 model = f"{entry.model.target}/{entry.model.name}"
-            case Said(message=AssistantMessage(usage=usage)) | Summarised(usage=usage):
+            case MessageEntry(message=AssistantMessage(usage=usage)) | Summarised(usage=usage):
                 spent[model] += usage or Usage()
                 requests[model] += 1
-            case Remembered(usage=Usage() as usage):
-                spent[BACKGROUND] += usage
-                requests[BACKGROUND] += 1
-            case WorkerRan():
+            case MemorySet(usage=Usage() as usage):
+                spent[BACKGROUND_MODEL] += usage
+                requests[BACKGROUND_MODEL] += 1
+            case WorkerRunEnded():
                 spent[_WORKERS] += entry.usage
                 requests[_WORKERS] += 1
     tables = []
@@ -125,5 +132,5 @@ def _usage_rows(usage: Usage) -> list[tuple[str, str]]:
     return [
         ("input", f"{usage.prompt:,} tokens, {cached}"),
         ("output", f"{usage.output:,} tokens{reasoning}"),
-        ("cost", unpriced if usage.cost_usd is None else dollars(usage.cost_usd)),
+        ("cost", unpriced if usage.cost_usd is None else format_dollars(usage.cost_usd)),
     ]

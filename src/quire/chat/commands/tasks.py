@@ -4,10 +4,10 @@ from quire.chat.controller import ChatController
 from quire.chat.registry import KeyBinding, command, gauge, split_action
 from quire.core.errors import UsageError
 from quire.core.screen import StyledText, Table
-from quire.core.text import counted, did_you_mean, one_line
+from quire.core.text import did_you_mean, format_count, one_line
 from quire.ledger.entries import TaskStatus
 from quire.memory.notes import memory_lines
-from quire.memory.task_plugin import TaskMemoryPlugin
+from quire.memory.plugins import TaskMemoryPlugin
 from quire.memory.tasks import MAX_TEXT, task_line, with_status
 from quire.memory.user_tasks import UserTasks
 
@@ -84,10 +84,10 @@ async def memory(chat: ChatController, argument: str) -> None:
 
 
 def _show_memory(chat: ChatController) -> None:
-    from quire.memory.lessons import in_use, read_lessons
+    from quire.memory.lessons import read_lessons, select_lessons
 
-    notes = [line.split(": ", 1) for line in memory_lines(chat.journal.view.bank)]
-    lessons = in_use(read_lessons(chat.services.paths), chat.root)
+    notes = [line.split(": ", 1) for line in memory_lines(chat.journal.view.memory_bank)]
+    lessons = select_lessons(read_lessons(chat.services.paths), chat.root)
     tables = Table("This session", notes), Table("Lessons", [[e.id, e.lesson] for e in lessons])
     chat.show_tables(*tables, empty="Nothing is remembered yet.")
 
@@ -99,8 +99,8 @@ def _seed_memory(chat: ChatController) -> None:
     journal = chat.journal
     if (board := handoff.add_to_board(journal.view.board)) is not journal.view.board:
         journal.record(board)
-    notes = journal.record(handoff.add_to_memory(journal.view.bank))
+    notes = journal.record(handoff.add_to_memory(journal.view.memory_bank))
     lines = memory_lines(notes, chat.session.model.window // 4)
     lines += (task_line(task) for task in board.tasks if task.is_open or task.status == "blocked")
     chat.session.tell("\n".join(["An earlier session left these notes and tasks:", *lines]))
-    chat.notify(f"Took {counted(len(lines), 'note')} from {path.name}.")
+    chat.notify(f"Took {format_count(len(lines), 'note')} from {path.name}.")

@@ -9,13 +9,13 @@ from typing import Any
 from quire.chat.controller import ChatController
 from quire.chat.registry import KeyBinding, Panel, command, gauge
 from quire.core.errors import UsageError
-from quire.core.schema import MisfitError, fit, schema_of, validated
+from quire.core.schema import SchemaError, convert_strictly, fit_to_schema, schema_of
 from quire.core.screen import PickerRow, StyledText, Table, Tone
 from quire.core.text import clip_line, did_you_mean
 from quire.core.work import WorkerRun
 from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.request import WorkerTask
-from quire.ledger.entries import WorkerRan
+from quire.ledger.entries import WorkerRunEnded
 
 _FLAGS = {
     "--agent-profile": "profile",
@@ -71,14 +71,14 @@ async def agents(chat: ChatController, _: str) -> None:
 @command("share [run]", anytime=True)
 async def share(chat: ChatController, name: str) -> None:
     """Give the model a worker's result, by default that of the last one that you started."""
-    from quire.chat.past_workers import past_run
+    from quire.chat.past_workers import load_past_run
 
     start = name.strip().lower()
     ran = _ended_workers(chat)
     found = [e.run for e in ran if (e.run.startswith(start) if start else e.origin == "user")]
     if not found or (start and found[1:]):
         raise UsageError("Name one worker that has ended in this conversation. Alt+W lists them.")
-    if (past := past_run(chat.dispatcher.host.paths, found[-1])) is None:
+    if (past := load_past_run(chat.dispatcher.context.paths, found[-1])) is None:
         raise UsageError(f"Run {found[-1]} cannot be shared: receipt unavailable.")
     _share(chat, past)
 
@@ -88,14 +88,14 @@ async def share(chat: ChatController, name: str) -> None:
 )
 async def workers(chat: ChatController, _: str) -> None:
     """List this session's workers, and steer or cancel one."""
-    from quire.chat.past_workers import past_run
-    from quire.dispatch.reports import heading, run_report, tool_line
+    from quire.chat.past_workers import load_past_run
+    from quire.dispatch.reports import run_heading, run_report, tool_line
 
     dispatcher = chat.dispatcher
     queued = [each for each in dispatcher.assignments if not (each.runs or each.is_over)]
     live = {run.id: run for run in dispatcher.runs}
     earlier = (
-        past_run(dispatcher.host.paths, e.run)
+        load_past_run(dispatcher.context.paths, e.run)
         for e in _ended_workers(chat)[-_MAX_PAST:]
         if e.run not in live
     )
@@ -103,7 +103,7 @@ async def workers(chat: ChatController, _: str) -> None:
     if not (runs or queued):
         return chat.screen.show(StyledText("No worker has run yet. /run starts one.", "quiet"))
     rows = [
-        PickerRow(r.id, heading(r), _progress(r), tool_line(r)) for r in reversed(runs.values())
+        PickerRow(r.id, run_heading(r), _progress(r), tool_line(r)) for r in reversed(runs.values())
     ]
     rows += [
         PickerRow(e.id, f"{e.step.recipe.id} · {e.step.worker_task.task}", "queued") for e in queued
@@ -121,7 +121,7 @@ async def _control_worker(chat: ChatController, name: str) -> None:
     assignment = chat.dispatcher.find(name)
     actions = [PickerRow(each.lower(), each) for each in ("Steer", "Cancel", "Show")]
     action = await chat.screen.pick(f"Run {name}", actions)
-    if action == "steer" and (text := await chat.screen.enter("Tell the worker")):
+    if action == "steer" and (text := await chat.screen.ask_text("Tell the worker")):
         if assignment.is_over:
             raise UsageError("That worker has ended, so it was not told.")
         assignment.guide(text)
@@ -162,10 +162,10 @@ def _live_block(run: WorkerRun, width: int, room: int) -> list[StyledText]:
     """Draw a heading, and down a rail as many of the newest lines as there is `room` for."""
     from textwrap import wrap
 
-    from quire.dispatch.reports import heading, tool_line
+    from quire.dispatch.reports import run_heading, tool_line
 
     tone: Tone = "bad" if run.context >= 0.95 else "warning" if run.context >= 0.8 else "quiet"
-    about = " · ".join(filter(None, (heading(run), _progress(run), tool_line(run))))
+    about = " · ".join(filter(None, (run_heading(run), _progress(run), tool_line(run))))
     paragraphs = run.answer[-width * _LIVE_PROSE :].splitlines()
     prose = [line for each in paragraphs for line in wrap(each, max(10, width - 6))]
     return [StyledText(about, tone), *(StyledText(f"│ {line}") for line in prose[-max(1, room) :])]
@@ -180,12 +180,16 @@ def _progress(run: WorkerRun) -> str:
 
 def _running_workers(chat: ChatController) -> list[WorkerRun]:
     dispatcher = chat.session.services.plugin(LazyDispatcher)
-    return [each for each in dispatcher.made.runs if not each.settlement] if dispatcher.made else []
+    return (
+        [each for each in dispatcher.instance.runs if not each.settlement]
+        if dispatcher.instance
+        else []
+    )
 
 
-def _ended_workers(chat: ChatController) -> list[WorkerRan]:
+def _ended_workers(chat: ChatController) -> list[WorkerRunEnded]:
     branch = chat.session.services.journal.ledger.branch()
-    return [entry for entry in branch if isinstance(entry, WorkerRan)]
+    return [entry for entry in branch if isinstance(entry, WorkerRunEnded)]
 
 
 def _share(chat: ChatController, run: WorkerRun) -> None:
@@ -194,7 +198,7 @@ def _share(chat: ChatController, run: WorkerRun) -> None:
     about = f"[worker result] {run.commission.agent} · run {run.id} · {run.state}"
     said = "\n".join(filter(None, (run.settlement.detail if run.settlement else None, run.answer)))
     note = f"{about} · shared by the operator\n{clip_line(said, MAX_SHOWN)}"
-    chat.later(f"/share {run.id}", partial(chat.ask, note, attaches=False))
+    chat.enqueue(f"/share {run.id}", partial(chat.run_turn, note, attaches=False))
 
 
 def _parse_run(argument: str) -> tuple[WorkerTask, bool]:
@@ -214,9 +218,9 @@ def _parse_run(argument: str) -> tuple[WorkerTask, bool]:
     if len(words := rest.split(maxsplit=1)) < 2:
         raise UsageError("Give an agent and a task, as in: /run tester Cover the parser")
     try:
-        given = fit(
+        given = fit_to_schema(
             values | {"agent": words[0], "task": words[1]}, schema_of(WorkerTask), convert=False
         )
-        return validated(given, WorkerTask), shares
-    except MisfitError as error:
+        return convert_strictly(given, WorkerTask), shares
+    except SchemaError as error:
         raise UsageError(str(error)) from None

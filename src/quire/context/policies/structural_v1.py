@@ -10,7 +10,7 @@ from quire.context.eviction import (
 )
 from quire.context.path_index import PathIndex
 from quire.context.units import Unit
-from quire.ledger.entries import EvictedItem, Reason
+from quire.ledger.entries import EvictedItem, EvictionReason
 
 
 def select(state: EvictionInput) -> EvictionChoice:
@@ -26,7 +26,7 @@ def select(state: EvictionInput) -> EvictionChoice:
             redundant.append(eviction_item(unit, *found))
         else:
             others.append(unit)
-    redundant.sort(key=lambda item: get_args(Reason).index(item.reason))
+    redundant.sort(key=lambda item: get_args(EvictionReason).index(item.reason))
     excess = state.tokens - sum(max(0, i.tokens_freed) for i in redundant) - state.limits.target
     by_age = take_until_freed(excess, (eviction_item(unit, "age_horizon") for unit in others))
     return EvictionChoice([*redundant, *by_age.items], by_age.saturated)

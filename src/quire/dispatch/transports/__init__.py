@@ -17,7 +17,7 @@ from quire.core.discovery import module_names
 from quire.core.errors import UsageError
 from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record
-from quire.core.schema import MisfitError, checked
+from quire.core.schema import SchemaError, convert_user_input
 from quire.core.work import WorkerOutcome
 from quire.dispatch import protocol
 from quire.settings.schema import Node, Section
@@ -59,8 +59,8 @@ class Transport(ABC):
         self.root = root
         self.runner = runner
         try:
-            self.options: Any = checked(node.options, self.options_type)
-        except MisfitError as error:
+            self.options: Any = convert_user_input(node.options, self.options_type)
+        except SchemaError as error:
             raise UsageError(f"The `options` of the node `{node.id}`: {error}") from None
 
     @abstractmethod

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Message, Text, ToolCall
-from quire.ledger.trace import Trajectory
+from quire.ledger.trajectory import Trajectory
 
 # The line numbers of `cat -n`, `nl` and Claude Code, and the signs of a patch's lines.
 _GUTTER = re.compile(r"^(?:[ \t]*\d+(?:\t|→)|[+])", re.MULTILINE)

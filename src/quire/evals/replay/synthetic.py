@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from quire.core.messages import Text, ToolCall
-from quire.ledger.trace import Trajectory, TrajectoryBuilder
+from quire.ledger.trajectory import Trajectory, TrajectoryBuilder
 
 TRACES_PER_CORPUS = 4
 
@@ -58,14 +58,14 @@ class _SyntheticSession:
 
     def _call(self, name: str, output: str, failed: bool = False, **arguments: Any) -> None:
         call_id = f"call{next(self._serial)}"
-        self.builder.reply(Text("Next, the following step. " * self.rng.randint(1, 8)))
-        self.builder.reply(ToolCall(call_id, name, arguments))
-        self.builder.result(call_id, output, failed=failed)
+        self.builder.add_reply_block(Text("Next, the following step. " * self.rng.randint(1, 8)))
+        self.builder.add_reply_block(ToolCall(call_id, name, arguments))
+        self.builder.add_result(call_id, output, failed=failed)
 
 
 def _survey(session: _SyntheticSession) -> None:
     """Play one turn that reads a whole project."""
-    session.builder.user("Survey the solver.")
+    session.builder.add_user_message("Survey the solver.")
     for path in session.some_files(120):
         session.read(path)
 
@@ -73,7 +73,7 @@ def _survey(session: _SyntheticSession) -> None:
 def _refactor(session: _SyntheticSession) -> None:
     """Play many short turns, each of which changes a few files."""
     for turn in range(20):
-        session.builder.user(f"Tidy module {turn}.")
+        session.builder.add_user_message(f"Tidy module {turn}.")
         for path in (paths := session.some_files(2)):
             session.read(path)
         for _ in range(4):
@@ -83,7 +83,7 @@ def _refactor(session: _SyntheticSession) -> None:
 
 def _debug(session: _SyntheticSession) -> None:
     """Play one long turn that keeps returning to a few files, among long logs and shell reads."""
-    session.builder.user("Find out why the run diverges.")
+    session.builder.add_user_message("Find out why the run diverges.")
     for _ in range(4):
         for path in (suspects := session.some_files(2)):
             session.read(path)
@@ -104,5 +104,5 @@ def synthetic_traces(corpus: str, seed: int) -> Iterator[Trajectory]:
     for number in range(TRACES_PER_CORPUS):
         session = _SyntheticSession(name := f"{corpus}-{seed}-{number}")
         CORPORA[corpus](session)
-        session.builder.reply(Text("Done."))
-        yield session.builder.trace(name)
+        session.builder.add_reply_block(Text("Done."))
+        yield session.builder.build(name)

@@ -6,15 +6,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from quire.core.errors import explain
+from quire.core.errors import describe_error
 from quire.core.messages import AssistantMessage
-from quire.core.text import counted
-from quire.ledger.entries import Said, ToolReturned
+from quire.core.text import format_count
+from quire.ledger.entries import MessageEntry, ToolReturned
 from quire.ledger.logs import claude_code, codex, mini_swe_agent, pi
-from quire.ledger.logs.files import UnreadableLogError, log_bytes, log_files
+from quire.ledger.logs.files import UnreadableLogError, log_files, read_log_bytes
 from quire.ledger.reader import LedgerReader
-from quire.ledger.trace import Trajectory, TrajectoryBuilder
-from quire.storage.stored import decode_text, read_text
+from quire.ledger.trajectory import Trajectory, TrajectoryBuilder
+from quire.storage.reading import decode_text, read_text
 
 __all__ = ["UnreadableLogError", "log_files", "read_log"]
 
@@ -22,17 +22,17 @@ __all__ = ["UnreadableLogError", "log_files", "read_log"]
 def read_log(path: Path) -> Trajectory:
     """Detect a log's format by its content and read it, or raise `UnreadableLogError`."""
     builder = TrajectoryBuilder()
-    data, is_compressed = log_bytes(path)
+    data, is_compressed = read_log_bytes(path)
     try:
         records = _parse_records(decode_text(data), builder)
         if is_compressed and records and _is_ledger(records[0]):
             raise UnreadableLogError(f"{path} is a compressed session of Quire. Unpack it first.")
         _read_by_format(path, records, builder)
     except OSError as error:
-        raise UnreadableLogError(f"{explain(error)}.") from None
+        raise UnreadableLogError(f"{describe_error(error)}.") from None
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise UnreadableLogError(f"{path} has a record of an unknown shape ({error!r}).") from None
-    trace = builder.trace(str(path))
+    trace = builder.build(str(path))
     if not any(isinstance(entry.message, AssistantMessage) for entry in trace.entries):
         raise UnreadableLogError(
             f"{path} holds no session of Quire, Clio, Claude Code, Codex, pi or mini-swe-agent."
@@ -47,7 +47,7 @@ def _parse_records(text: str, builder: TrajectoryBuilder) -> list[dict[str, Any]
     values = [whole] if whole else list(map(_parse_or_none, lines))
     records = [value for value in values if isinstance(value, dict)]
     if damaged := len(values) - len(records):
-        builder.warn(f"{counted(damaged, 'damaged line')} could not be read")
+        builder.warn(f"{format_count(damaged, 'damaged line')} could not be read")
     return records
 
 
@@ -84,8 +84,8 @@ def _read_by_format(path: Path, records: list[dict[str, Any]], builder: Trajecto
 def _read_ledger(ledger: LedgerReader, builder: TrajectoryBuilder) -> None:
     builder.root = ledger.header.cwd
     for entry in ledger.branch():
-        if isinstance(entry, Said) and isinstance(entry.message, AssistantMessage):
+        if isinstance(entry, MessageEntry) and isinstance(entry.message, AssistantMessage):
             # The server's counts were of requests that the replay will not send.
-            builder.add(Said(replace(entry.message, usage=None)))
-        elif isinstance(entry, Said | ToolReturned):
+            builder.add(MessageEntry(replace(entry.message, usage=None)))
+        elif isinstance(entry, MessageEntry | ToolReturned):
             builder.add(entry)

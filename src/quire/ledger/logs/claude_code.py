@@ -1,7 +1,7 @@
 """Reading Claude Code's transcripts. One reply spans several records that share a message id."""
 
 from quire.ledger.logs.common import Json, add_reply, text_of
-from quire.ledger.trace import TrajectoryBuilder
+from quire.ledger.trajectory import TrajectoryBuilder
 
 _INJECTED_PREFIXES = ("<local-command", "<system-reminder", "[Request interrupted")
 
@@ -25,7 +25,9 @@ def read(records: list[Json], builder: TrajectoryBuilder) -> None:
                 if block.get("type") == "tool_result":
                     text = text_of(block.get("content"))
                     had_result = True
-                    builder.result(block["tool_use_id"], text, failed=bool(block.get("is_error")))
+                    builder.add_result(
+                        block["tool_use_id"], text, failed=bool(block.get("is_error"))
+                    )
             words = text_of(content)
             is_injected = record.get("isMeta") or words.startswith(_INJECTED_PREFIXES)
-            builder.user(words, injected=is_injected)
+            builder.add_user_message(words, injected=is_injected)

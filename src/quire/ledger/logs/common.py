@@ -7,8 +7,8 @@ from typing import Any
 
 from quire.core.messages import Text, Thinking, ToolCall
 from quire.core.records import to_json
-from quire.core.text import well_formed
-from quire.ledger.trace import TrajectoryBuilder
+from quire.core.text import repair_unicode
+from quire.ledger.trajectory import TrajectoryBuilder
 
 Json = dict[str, Any]
 
@@ -53,12 +53,12 @@ def add_reply(builder: TrajectoryBuilder, content: Any, *, continues: bool = Fal
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         match block:
             case {"type": "text", "text": str(text)} if text:
-                builder.reply(Text(well_formed(text)), continues=continues)
+                builder.add_reply_block(Text(repair_unicode(text)), continues=continues)
             case {"type": "thinking", "thinking": str(text)} if text:
-                builder.reply(Thinking(well_formed(text)), continues=continues)
+                builder.add_reply_block(Thinking(repair_unicode(text)), continues=continues)
             case {"type": "tool_use" | "toolCall", "id": call_id, "name": str(name)}:
                 arguments: Any = block.get("input") or block.get("arguments") or {}
-                builder.reply(tool_call(call_id, name, arguments), continues=continues)
+                builder.add_reply_block(tool_call(call_id, name, arguments), continues=continues)
 
 
 def active_path(records: Iterable[Json], id_key: str, parent_key: str) -> list[Json]:

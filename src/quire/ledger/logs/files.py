@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from quire.core.errors import QuireError, explain
-from quire.core.text import MB, size_label
+from quire.core.errors import QuireError, describe_error
+from quire.core.text import MB, format_size
 
 MAX_LOG_BYTES = 512 * MB
 
@@ -41,7 +41,7 @@ def log_files(paths: Iterable[Path]) -> list[Path]:
     ]
 
 
-def log_bytes(path: Path) -> tuple[bytes, bool]:
+def read_log_bytes(path: Path) -> tuple[bytes, bool]:
     """Return a log's content and whether it was compressed, or raise `UnreadableLogError`."""
     try:
         if path.is_dir():
@@ -54,11 +54,11 @@ def log_bytes(path: Path) -> tuple[bytes, bool]:
             file.seek(0)
             data = _decompress(file, path) if is_compressed else file.read(MAX_LOG_BYTES + 1)
     except OSError as error:
-        raise UnreadableLogError(f"{explain(error)}.") from None
+        raise UnreadableLogError(f"{describe_error(error)}.") from None
     if data.startswith(_UNSUPPORTED_MAGIC):
         raise UnreadableLogError(f"{path} is compressed, and not with zstd. Unpack it first.")
     if len(data) > MAX_LOG_BYTES:
-        raise UnreadableLogError(f"{path} is over {size_label(MAX_LOG_BYTES)}.")
+        raise UnreadableLogError(f"{path} is over {format_size(MAX_LOG_BYTES)}.")
     return data, is_compressed
 
 

@@ -7,9 +7,9 @@ one marked block in its text.
 import re
 
 from quire.core.messages import Text, Thinking, ToolCall
-from quire.core.text import well_formed
+from quire.core.text import repair_unicode
 from quire.ledger.logs.common import Json, parse_arguments, text_of, tool_call
-from quire.ledger.trace import TrajectoryBuilder
+from quire.ledger.trajectory import TrajectoryBuilder
 
 _COMMAND = re.compile(
     r"```(?:bash|mswea_bash_command)\s*\n(.*?)\n```|<mswea_bash_command>(.*?)</mswea_bash_command>",
@@ -29,10 +29,10 @@ def read(trajectory: Json, builder: TrajectoryBuilder) -> None:
         text = text_of(message.get("content") or message.get("output"))
         if call_id := message.get("tool_call_id") or message.get("call_id") or pending_id:
             failed = _extra(message).get("returncode") or _FAILED.match(text)
-            builder.result(call_id, text, failed=bool(failed))
+            builder.add_result(call_id, text, failed=bool(failed))
             pending_id = None
         elif message["role"] == "user":
-            builder.user(text, injected=has_task)
+            builder.add_user_message(text, injected=has_task)
             has_task = True
     if not builder.has_calls:
         builder.warn("no call was found in it, though every step of mini-swe-agent has one")
@@ -42,9 +42,9 @@ def _add_reply(message: Json, fallback_id: str, builder: TrajectoryBuilder) -> s
     """Add a reply. If its call was in its text, return the id that the next message answers."""
     items = message.get("output") or ()
     parts = [part for part in (message, *items) if part.get("type") != "reasoning"]
-    text = well_formed("".join(text_of(part.get("content")) for part in parts))
+    text = repair_unicode("".join(text_of(part.get("content")) for part in parts))
     if thinking := message.get("reasoning_content"):
-        builder.reply(Thinking(well_formed(thinking)))
+        builder.add_reply_block(Thinking(repair_unicode(thinking)))
     calls = [_parse_call(call["id"], call["function"]) for call in message.get("tool_calls") or ()]
     functions = (item for item in items if item.get("type") == "function_call")
     calls += [_parse_call(item.get("call_id") or item["id"], item) for item in functions]
@@ -53,9 +53,9 @@ def _add_reply(message: Json, fallback_id: str, builder: TrajectoryBuilder) -> s
         text = _COMMAND.sub("", text)
         calls = [tool_call(fallback_id, "bash", {"command": command})]
     if text or not calls:
-        builder.reply(Text(text))
+        builder.add_reply_block(Text(text))
     for call in calls:
-        builder.reply(call)
+        builder.add_reply_block(call)
     return None if command is None else fallback_id
 
 

@@ -1,7 +1,7 @@
 """Reading the sessions of pi, and of Clio Coder, whose replies have the same shape."""
 
 from quire.ledger.logs.common import Json, active_path, add_reply, text_of
-from quire.ledger.trace import TrajectoryBuilder
+from quire.ledger.trajectory import TrajectoryBuilder
 
 
 def read(records: list[Json], builder: TrajectoryBuilder) -> None:
@@ -10,11 +10,11 @@ def read(records: list[Json], builder: TrajectoryBuilder) -> None:
     for record in active_path(records[1:], "id", "parentId") if is_tree else records:
         match record.get("message"):
             case {"role": "user", "content": content}:
-                builder.user(text_of(content))
+                builder.add_user_message(text_of(content))
             case {"role": "assistant", "content": content}:
                 add_reply(builder, content)
             case {"role": "toolResult", "toolCallId": call_id, "content": content, **rest}:
-                builder.result(call_id, text_of(content), failed=bool(rest.get("isError")))
+                builder.add_result(call_id, text_of(content), failed=bool(rest.get("isError")))
             case {"role": "bashExecution"}:
                 _add_user_command(record["message"], builder)
 
@@ -30,16 +30,16 @@ def read_clio(records: list[Json], builder: TrajectoryBuilder, leaf: str | None)
             case "user", dict(payload):
                 text = payload.get("operatorText") or payload.get("text")
                 text = text or text_of(payload.get("content"))
-                builder.user(text, injected=bool(payload.get("synthetic")))
+                builder.add_user_message(text, injected=bool(payload.get("synthetic")))
             case "assistant", dict(payload):
                 add_reply(builder, payload.get("content") or payload.get("text", ""))
             case "tool_result", {"toolCallId": call_id, "result": result, **rest}:
                 content = result.get("content") if isinstance(result, dict) else result
-                builder.result(call_id, text_of(content), failed=bool(rest.get("isError")))
+                builder.add_result(call_id, text_of(content), failed=bool(rest.get("isError")))
             case "bashExecution", _:
                 _add_user_command(record, builder)
 
 
 def _add_user_command(run: Json, builder: TrajectoryBuilder) -> None:
     if not run.get("excludeFromContext"):
-        builder.user(f"$ {run['command']}\n{run.get('output', '')}")
+        builder.add_user_message(f"$ {run['command']}\n{run.get('output', '')}")

@@ -28,12 +28,12 @@ from quire.core.messages import (
 from quire.core.model import Prompt, Request, ToolSpec
 from quire.core.records import new_id, to_json
 from quire.core.schema import Schema
-from quire.core.text import well_formed
+from quire.core.text import repair_unicode
 from quire.core.tool import OPTIONS
-from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind, subjects_of
-from quire.models.adapt.tuning import Tuning
+from quire.models.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind, subjects_of
 from quire.models.encoding import short_id
 from quire.models.streaming import StreamingClient
+from quire.models.tuning import Tuning
 
 _AFTER_RESULTS = AssistantMessage((Text("I have the results."),))
 _NO_IMAGE = "[The server refused an image here, so it is left out. It may be damaged or too large.]"
@@ -264,12 +264,12 @@ def _parse_constrained(reply: AssistantMessage) -> AssistantMessage:
         form = None
     match form:
         case {"tool": str(name), "arguments": dict(arguments), **rest}:
-            thought = well_formed(str(rest.get("thought") or ""))
+            thought = repair_unicode(str(rest.get("thought") or ""))
             blocks = [*thinking, *([Text(thought)] if thought.strip() else [])]
             call = ToolCall(new_id(9), name, arguments)
             return replace(reply, content=(*blocks, call), stop="toolUse")
         case {"answer": str(answer)}:
-            return replace(reply, content=(*thinking, Text(well_formed(answer))))
+            return replace(reply, content=(*thinking, Text(repair_unicode(answer))))
         case dict():
             return reply
         case _:

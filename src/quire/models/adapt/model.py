@@ -1,33 +1,46 @@
 """The model that sessions talk to: a client, with what is learned and saved about its server."""
 
+import hashlib
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Delta, Listener, Notice, Retracted
 from quire.core.messages import AssistantMessage, Text, ToolCall, ToolMessage, UserMessage
 from quire.core.model import ModelInfo, Prompt, Request, ToolSpec
-from quire.core.text import listed
-from quire.models.adapt.adaptations import (
+from quire.core.records import Record, to_json
+from quire.core.text import format_list
+from quire.models.adaptations import (
     CALLS_AS_TEXT,
     Adaptation,
     Adaptations,
     describe,
     subjects_of,
 )
-from quire.models.adapt.saved import SavedAdaptations
-from quire.models.adapt.tuning import Tuning, build_tuning
 from quire.models.failures import wait_until_loaded
-from quire.models.route import Route
+from quire.models.route import Route, server_name
+from quire.models.runtimes import runtime_id
 from quire.models.streaming import StreamingClient
-from quire.settings.schema import Retry
+from quire.models.tuning import Tuning, build_tuning
+from quire.settings.paths import Paths
+from quire.settings.schema import Retry, Target
+from quire.storage.saving import save_atomically
 
-REFUSED = "refused a request"
+VERSION = 1
+
+_LIFETIME_SECONDS = 7 * 24 * 3600  # servers are upgraded, and learning again costs one refusal
+# A flag of the server can end the need for these, and they cost too much to keep on a guess.
+_FOR_ONE_SESSION = ("calls_as_text", "without_images")
+
+REFUSED_NOTICE = "refused a request"
 
 # llama.cpp gives a template's objection as 500, and None is an error inside a stream.
 _REQUEST_FAULT_STATUSES = (400, 413, 415, 422, 500, 501, None)
@@ -70,6 +83,52 @@ _SAMPLE_MARKS = (
 _ONE_CALL = Adaptation("one_call")
 _NO_TEXT = Adaptation("calls_without_text")
 _MILDEST_FIRST = ((), (_ONE_CALL,), (_NO_TEXT,), (_ONE_CALL, _NO_TEXT), (CALLS_AS_TEXT,))
+
+
+class _AdaptationsFile(Record, frozen=True):
+    version: int
+    adaptations: list[Adaptation]
+
+
+class SavedAdaptations:
+    """The adaptations learned for one model on one server, in a file for later sessions.
+
+    The file is only a cache, so a faulty one counts as empty.
+    """
+
+    def __init__(self, paths: Paths, target: Target, model: str) -> None:
+        self._path = _adaptations_folder(paths, target) / f"{_digest(model)}.json"
+
+    def load(self) -> Adaptations:
+        with suppress(OSError, ValueError):
+            stored = msgspec.json.decode(self._path.read_bytes(), type=_AdaptationsFile)
+            is_fresh = time.time() - self._path.stat().st_mtime < _LIFETIME_SECONDS
+            if stored.version == VERSION and is_fresh:
+                return frozenset(stored.adaptations)
+        return frozenset()
+
+    def add(self, learned: Adaptations) -> None:
+        if lasting := {each for each in learned if each.kind not in _FOR_ONE_SESSION}:
+            data = to_json(_AdaptationsFile(VERSION, [*self.load() | lasting]))
+            with suppress(OSError):  # a full or read-only disk costs the next session a refusal
+                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                save_atomically(self._path, data, sync=False)
+
+
+def forget_adaptations(paths: Paths, target: Target) -> None:
+    """Delete the saved adaptations of every model on a target's server."""
+    for file in _adaptations_folder(paths, target).glob("*.json"):
+        with suppress(OSError):
+            file.unlink()
+
+
+def _adaptations_folder(paths: Paths, target: Target) -> Path:
+    return paths.cache / "adapted" / _digest(f"{runtime_id(target.runtime)} {server_name(target)}")
+
+
+def _digest(name: str) -> str:
+    """Return a file name for text: an address can hold a password, and a model's name a slash."""
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
 
 
 class AdaptingModel:
@@ -150,7 +209,9 @@ class AdaptingModel:
             try:
                 reply = await self._send(request, trial, emit)
             except ModelError as error:
-                if error.status not in _REQUEST_FAULT_STATUSES or not (error.status or error.said):
+                if error.status not in _REQUEST_FAULT_STATUSES or not (
+                    error.status or error.response_text
+                ):
                     raise
                 if (wording := _normalize_refusal(error)) not in refusals:
                     refusals[wording] = error
@@ -168,13 +229,15 @@ class AdaptingModel:
 
         If the fault may have passed by itself, they must first work a second time.
         """
-        may_have_passed = any(each.transient and "jinja" not in each.said for each in refusals)
+        may_have_passed = any(
+            each.transient and "jinja" not in each.response_text for each in refusals
+        )
         if may_have_passed and changes != self._unconfirmed:
             self._unconfirmed = changes
             return
         self._unconfirmed = frozenset()
         self._saved.add(changes)
-        self._adopt(changes, REFUSED)
+        self._adopt(changes, REFUSED_NOTICE)
 
     def _alternatives(
         self, request: Request, kept: Adaptations, error: ModelError
@@ -219,7 +282,7 @@ class AdaptingModel:
     def _adopt(self, adaptations: Adaptations, cause: str) -> None:
         if new := adaptations - self.adaptations:
             self.adaptations |= new
-            message = f"`{self.info.target}` {cause}, so Quire {listed(describe(new), 9)}."
+            message = f"`{self.info.target}` {cause}, so Quire {format_list(describe(new), 9)}."
             self._notify(Notice("info", message, "adaptation"))
 
 
@@ -235,7 +298,9 @@ def _choose_error(refusals: list[ModelError]) -> ModelError:
 
 def _normalize_refusal(error: ModelError) -> str:
     """Return a refusal without the ids, times and positions that differ each time."""
-    return re.sub(r"[\w-]+", lambda word: "" if re.search(r"\d", word[0]) else word[0], error.said)
+    return re.sub(
+        r"[\w-]+", lambda word: "" if re.search(r"\d", word[0]) else word[0], error.response_text
+    )
 
 
 async def _find_template_needs(

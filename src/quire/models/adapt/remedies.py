@@ -11,10 +11,10 @@ from typing import Any
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.messages import AssistantMessage, Image, Message, UserMessage
 from quire.core.model import Request
-from quire.models.adapt.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind
 from quire.models.adapt.history import digest_message, last_user_index
-from quire.models.adapt.tuning import Tuning
+from quire.models.adaptations import CALLS_AS_TEXT, Adaptation, Adaptations, Kind
 from quire.models.runtimes import EFFORTS
+from quire.models.tuning import Tuning
 
 _MAX_SINGLES = 6
 _MAX_ERROR_LENGTH = 4_000  # an error may repeat the whole request
@@ -69,7 +69,7 @@ def suggest_remedies(
     Changes that lose text, or that the refusal gives no hint of, are tried only if a template
     failed or the turn before this one got no answer either.
     """
-    text = error.said[:_MAX_ERROR_LENGTH]
+    text = error.response_text[:_MAX_ERROR_LENGTH]
     messages = request.messages
     if isinstance(error, ContextOverflowError):
         if error.status == 413 or re.search(_IMAGE, text):

@@ -17,7 +17,7 @@ from quire.models.anthropic.reply import MessagesEvent
 from quire.models.encoding import Json
 from quire.models.failures import parse_refusal
 from quire.models.http.exchange import JSON_CONTENT, USER_AGENT
-from quire.models.http.general import GeneralClient, transport_error
+from quire.models.http.general import HttpxClient, transport_error
 from quire.models.route import Route
 from quire.settings.schema import Retry
 
@@ -36,9 +36,9 @@ class BedrockClient(MessagesClient):
     def _endpoint(self, root: str) -> str:
         return root.removesuffix("/v1") or "/"
 
-    def _open_http(self) -> GeneralClient:
+    def _open_http(self) -> HttpxClient:
         """Return an HTTP client, and set the SDK up to send through it."""
-        http = GeneralClient(self._url)
+        http = HttpxClient(self._url)
         self._sdk = anthropic.AsyncAnthropicBedrock(
             aws_region=self._region,
             base_url=str(self._url),

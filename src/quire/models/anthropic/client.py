@@ -11,7 +11,6 @@ from quire.core.events import Delta
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
 from quire.core.records import to_json
-from quire.models.adapt.tuning import Tuning
 from quire.models.anthropic.reply import MessagesEvent, MessagesReplyBuilder
 from quire.models.anthropic.request import MessagesRequestWriter
 from quire.models.encoding import Json
@@ -19,6 +18,7 @@ from quire.models.failures import parse_refusal
 from quire.models.http.exchange import merge_headers
 from quire.models.route import Route
 from quire.models.streaming import StreamingClient
+from quire.models.tuning import Tuning
 from quire.settings.schema import Retry
 
 _API_VERSION = "2023-06-01"  # a later version refuses sampling

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from quire.core.errors import ModelError
 from quire.core.events import Delta, TextDelta, ThinkingDelta
-from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall, Usage
-from quire.core.text import well_formed
+from quire.core.messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
+from quire.core.text import repair_unicode
 from quire.models.encoding import ReplyBuilder, parse_calls
 from quire.models.route import Route
 
@@ -132,12 +132,12 @@ class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
             return self.assemble("malformed")
         return self.assemble("toolUse" if calls else "stop", calls)
 
-    def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
+    def assemble(self, stop: StopReason, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         blocks: list[Block] = []
         waiting = list(calls)
         for block in self._blocks.values():
             start = block.start
-            text = well_formed("".join(block.pieces))
+            text = repair_unicode("".join(block.pieces))
             signed = {"signature": block.signature or start.data, "after": self._after}
             if start.type == "text" and text.strip():
                 blocks.append(Text(text))
@@ -153,9 +153,9 @@ class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
         block.pieces.append(part.text or part.thinking or part.partial_json or "")
         block.signature += part.signature or ""
         if part.text:
-            self._emit(TextDelta(well_formed(part.text)))
+            self._emit(TextDelta(repair_unicode(part.text)))
         if part.thinking:
-            self._emit(ThinkingDelta(well_formed(part.thinking)))
+            self._emit(ThinkingDelta(repair_unicode(part.thinking)))
 
     def _update_usage(self, counts: MessagesUsage | None) -> None:
         if counts is None:

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Self
 
 from quire.core.messages import (
-    EVICTED,
+    EVICTED_PREFIX,
     AssistantMessage,
     Image,
     Message,
@@ -18,10 +18,10 @@ from quire.core.messages import (
 )
 from quire.core.model import Request, ToolSpec
 from quire.core.records import Record, to_json
-from quire.models.adapt.tuning import Tuning
 from quire.models.anthropic.reply import WIRE
 from quire.models.encoding import IMAGE_OMITTED, Json, read_image
 from quire.models.route import Route
+from quire.models.tuning import Tuning
 
 # As in claude-opus-4-6, claude-3-7-sonnet-20250219 and anthropic/claude-sonnet-4.5.
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)")
@@ -282,7 +282,7 @@ def _last_stable(pieces: Sequence[RequestBlock]) -> int:
 
 def _is_eviction_marker(piece: RequestBlock) -> bool:
     parts = piece.block.get("content", ())
-    return any(part.get("text", "").startswith(EVICTED) for part in parts)
+    return any(part.get("text", "").startswith(EVICTED_PREFIX) for part in parts)
 
 
 def _is_evictable(piece: RequestBlock) -> bool:

@@ -14,7 +14,6 @@ from quire.core.errors import ModelError
 from quire.core.events import Delta, Retracted
 from quire.core.messages import AssistantMessage
 from quire.core.model import Request
-from quire.models.adapt.tuning import Tuning
 from quire.models.chat.reply import ChatReplyBuilder, Chunk
 from quire.models.chat.request import ChatRequestWriter, OllamaRequestWriter
 from quire.models.encoding import Json
@@ -24,6 +23,7 @@ from quire.models.json_fields import dig, index_rows
 from quire.models.route import Route
 from quire.models.server_api import ServerConnection
 from quire.models.streaming import StreamingClient
+from quire.models.tuning import Tuning
 from quire.settings.schema import Retry, Target
 
 _RENDER_SECONDS = 300  # a router loads the model first

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from quire.core.events import Delta, Retracted, TextDelta, ThinkingDelta
-from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall, Usage
+from quire.core.messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
 from quire.core.records import MAX_COUNT
-from quire.core.text import well_formed
+from quire.core.text import repair_unicode
 from quire.models.chat.calls import CallDelta, join_calls
 from quire.models.encoding import ReplyBuilder
 from quire.models.route import Route
@@ -271,14 +271,14 @@ class ChatReplyBuilder(ReplyBuilder[Chunk]):
             return self.assemble("malformed")
         return self.assemble("toolUse" if calls else "stop", calls)
 
-    def assemble(self, stop: Stop, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
+    def assemble(self, stop: StopReason, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         self._content.finish()
         blocks: list[Block] = []
-        thinking = well_formed("".join(self._reasoning) + self._content.thinking)
+        thinking = repair_unicode("".join(self._reasoning) + self._content.thinking)
         if thinking.strip() or self._opaque:
             blocks.append(Thinking(thinking, self._opaque or None))
         if self._content.answer.strip():
-            blocks.append(Text(well_formed(self._content.answer)))
+            blocks.append(Text(repair_unicode(self._content.answer)))
         return self._message([*blocks, *calls], stop, convert_usage(self._counts, self._timings))
 
     def _add_delta(self, delta: ChoiceDelta) -> None:

@@ -12,15 +12,37 @@ from quire.core.messages import (
     ToolMessage,
     UserMessage,
 )
-from quire.core.model import Request
+from quire.core.model import Request, ToolSpec
 from quire.core.records import to_json
-from quire.models.adapt.tuning import Tuning
-from quire.models.chat.portable import plain_tool
+from quire.core.schema import Schema
 from quire.models.encoding import Json, encode_images
 from quire.models.route import Route
+from quire.models.tuning import Tuning
+
+_PLAIN_KEYWORDS = ("type", "description", "enum", "required")
 
 _UNREAD_CALL = "(My call could not be read.)"  # so that the note on it follows a reply
 _NO_REASONING = " "  # an empty field counts as missing
+
+
+def simplify_tool_schema(tool: ToolSpec) -> Schema:
+    """Describe a tool in the part of JSON Schema that Gemini takes."""
+    has_arguments = tool.parameters.get("properties")
+    parameters = {"parameters": _simplify(tool.parameters)} if has_arguments else {}
+    return {"name": tool.name, "description": tool.description, **parameters}
+
+
+def _simplify(schema: Schema) -> Schema:
+    if schema.get("type") == "object" and not schema.get("properties"):
+        # The text becomes an object again when the call is fitted to the tool's own schema.
+        description = f"{schema.get('description', '')} A JSON object, as text."
+        return {"type": "string", "description": description.strip()}
+    plain = {key: schema[key] for key in _PLAIN_KEYWORDS if key in schema}
+    if "properties" in schema:
+        plain["properties"] = {name: _simplify(each) for name, each in schema["properties"].items()}
+    if "items" in schema:
+        plain["items"] = _simplify(schema["items"])
+    return plain
 
 
 class ChatRequestWriter:
@@ -110,7 +132,7 @@ class ChatRequestWriter:
     def _base_fields(self, request: Request, tuning: Tuning) -> Json:
         options: Json = {"model": self._route.info.name, "stream": True}
         for tool in request.prompt.tools:
-            function = plain_tool(tool) if self._dialect.plain_schemas else tool
+            function = simplify_tool_schema(tool) if self._dialect.plain_schemas else tool
             options.setdefault("tools", []).append({"type": "function", "function": function})
         return options | self.options(request, tuning)
 

@@ -11,8 +11,8 @@ class HubModel(Record, frozen=True):
     files: tuple[str, ...]
 
 
-DEFAULT = "qwen3.5-4b"
-FALLBACK = "smollm3-3b"
+DEFAULT_MODEL = "qwen3.5-4b"
+FALLBACK_MODEL = "smollm3-3b"
 
 _SMOLLM2 = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _SMOLLM3 = (
@@ -23,9 +23,9 @@ _SMOLLM3 = (
     "model-00002-of-00002.safetensors",
 )
 
-CATALOG = {
-    DEFAULT: HubModel("unsloth/Qwen3.5-4B-GGUF", 32_768, ("Qwen3.5-4B-Q4_K_M.gguf",)),
-    FALLBACK: HubModel("HuggingFaceTB/SmolLM3-3B", 16_384, _SMOLLM3),
+EMBEDDED_MODELS = {
+    DEFAULT_MODEL: HubModel("unsloth/Qwen3.5-4B-GGUF", 32_768, ("Qwen3.5-4B-Q4_K_M.gguf",)),
+    FALLBACK_MODEL: HubModel("HuggingFaceTB/SmolLM3-3B", 16_384, _SMOLLM3),
     "smollm2-1.7b": HubModel("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8_192, _SMOLLM2),
     "smollm2-135m": HubModel("HuggingFaceTB/SmolLM2-135M-Instruct", 8_192, _SMOLLM2),
 }

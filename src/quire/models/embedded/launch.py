@@ -19,7 +19,7 @@ from quire.core.events import Listener, Notice, Progress
 from quire.core.process import Launch, Runner
 from quire.core.records import Record, to_json
 from quire.core.text import KB, did_you_mean
-from quire.models.embedded.catalog import CATALOG
+from quire.models.embedded.catalog import EMBEDDED_MODELS
 
 
 class ServeRequest(Record, frozen=True):
@@ -53,12 +53,13 @@ Report = Notice | Progress | Ready | Failed
 
 def model_argument(name: str | None) -> str | None:
     """Return a catalog name or the absolute path of a GGUF file."""
-    if name is None or name.lower() in CATALOG:
+    if name is None or name.lower() in EMBEDDED_MODELS:
         return name and name.lower()
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
     if not path.is_file():
         raise UsageError(
-            f"`{name}` is neither a GGUF file nor an embedded model. {did_you_mean(name, CATALOG)}"
+            f"`{name}` is neither a GGUF file nor an embedded model. "
+            f"{did_you_mean(name, EMBEDDED_MODELS)}"
         )
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":

@@ -12,9 +12,9 @@ import msgspec
 import psutil
 import xllamacpp
 
-from quire.core.errors import QuireError, explain
+from quire.core.errors import QuireError, describe_error
 from quire.core.records import to_json
-from quire.models.embedded.catalog import CATALOG
+from quire.models.embedded.catalog import EMBEDDED_MODELS
 from quire.models.embedded.launch import Failed, Ready, Report, ServeRequest
 from quire.models.embedded.weights import ModelStore
 from quire.models.route import ASSUMED_WINDOW
@@ -30,12 +30,12 @@ def main() -> None:
 
     try:
         name, path = ModelStore(Path(options.folder), report).obtain(options.model)
-        listed = CATALOG.get(name)
+        listed = EMBEDDED_MODELS.get(name)
         window = options.window or (listed.window if listed else ASSUMED_WINDOW)
         server = xllamacpp.Server(_llama_parameters(options, path, window))
         report(_query_ready(server.listening_address, name, options.key))
     except OSError as error:
-        report(Failed(f"{explain(error)}."))
+        report(Failed(f"{describe_error(error)}."))
     except (QuireError, RuntimeError) as error:
         report(Failed(str(error)))
     else:

@@ -19,10 +19,10 @@ from tqdm import tqdm
 
 from quire.core.errors import QuireError
 from quire.core.events import Notice, Progress
-from quire.core.proxies import proxy_for, tidy_proxy_variables
 from quire.core.text import MB, one_line
-from quire.models.embedded.catalog import CATALOG, DEFAULT, FALLBACK
+from quire.models.embedded.catalog import DEFAULT_MODEL, EMBEDDED_MODELS, FALLBACK_MODEL
 from quire.models.embedded.launch import Report
+from quire.settings.proxies import normalise_proxy_variables, proxy_for
 
 _QUANTISED = gguf.GGMLQuantizationType.Q8_0
 # By the checkpoint's model_type: llama.cpp's architecture, and its name for the pre-tokenizer.
@@ -55,27 +55,30 @@ class ModelStore:
 
     def obtain(self, model: str | None) -> tuple[str, Path]:
         """Return the name and file of a listed model, a user's file, or the default."""
-        if model in CATALOG:
+        if model in EMBEDDED_MODELS:
             return model, self._fetch(model)
         if model is not None:
             return Path(model).stem, Path(model)
-        why = f"{DEFAULT} is not downloaded (--model {DEFAULT} tries again)"
-        if self._path(DEFAULT).exists() or not self._path(FALLBACK).exists():
+        why = f"{DEFAULT_MODEL} is not downloaded (--model {DEFAULT_MODEL} tries again)"
+        if self._path(DEFAULT_MODEL).exists() or not self._path(FALLBACK_MODEL).exists():
             try:
-                return DEFAULT, self._fetch(DEFAULT)
+                return DEFAULT_MODEL, self._fetch(DEFAULT_MODEL)
             except HubError as error:
                 if not error.was_refused:
                     raise
-                why = f"Hugging Face refused {CATALOG[DEFAULT].repository} ({error.cause})"
-        self._report(Notice("warning", f"{why}. Using {FALLBACK}, which is weaker."))
-        return FALLBACK, self._fetch(FALLBACK)
+                why = (
+                    f"Hugging Face refused {EMBEDDED_MODELS[DEFAULT_MODEL].repository} "
+                    f"({error.cause})"
+                )
+        self._report(Notice("warning", f"{why}. Using {FALLBACK_MODEL}, which is weaker."))
+        return FALLBACK_MODEL, self._fetch(FALLBACK_MODEL)
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.gguf"
 
     def _fetch(self, name: str) -> Path:
         path = self._path(name)
-        listed = CATALOG[name]
+        listed = EMBEDDED_MODELS[name]
         if path.exists():
             return path
         staging = self._folder / f"{name}.partial"
@@ -109,7 +112,7 @@ class ModelStore:
                     report(Progress(f"Downloading {repository}", int(self.n), int(self.total)))
 
         proxy_for(constants.ENDPOINT)  # which raises if the one that applies is unusable
-        tidy_proxy_variables()
+        normalise_proxy_variables()
         try:
             hf_hub_download(repository, file, local_dir=staging, tqdm_class=ProgressBar)
         except (EntryNotFoundError, httpx2.HTTPError) as error:

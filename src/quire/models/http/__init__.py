@@ -2,8 +2,7 @@
 
 import re
 
-from quire.models.http.exchange import HttpClient
-from quire.models.http.url import Url
+from quire.models.http.exchange import HttpClient, Url
 
 _SIMPLE = re.compile(r"http://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(?!.*/\.)/[\w/.~%?&=+-]*", re.ASCII)
 """A url with no password, and nothing that must be encoded or shortened."""
@@ -15,6 +14,6 @@ def create_client(url: Url) -> HttpClient:
         from quire.models.http.plain import PlainClient
 
         return PlainClient(url)
-    from quire.models.http.general import GeneralClient
+    from quire.models.http.general import HttpxClient
 
-    return GeneralClient(url)
+    return HttpxClient(url)

@@ -10,8 +10,6 @@ from urllib.request import Request
 import httpx2
 
 from quire.core.errors import UsageError
-from quire.core.proxies import Proxy, proxy_for
-from quire.core.proxy_transport import transport_through
 from quire.models.http.exchange import (
     CONNECT_SECONDS,
     FORBIDDEN_HEADER,
@@ -19,16 +17,18 @@ from quire.models.http.exchange import (
     HttpError,
     HttpResponse,
     ProtocolError,
+    Url,
 )
 from quire.models.http.plain import PlainClient
-from quire.models.http.url import Url
+from quire.settings.proxies import Proxy, proxy_for
+from quire.settings.proxy_transport import create_transport
 
 
-class GeneralClient:
+class HttpxClient:
     """The `HttpClient` on httpx2."""
 
     def __init__(self, url: Url) -> None:
-        self.httpx = httpx_client(url)
+        self.httpx = create_httpx_client(url)
 
     @asynccontextmanager
     async def request(
@@ -46,7 +46,7 @@ class GeneralClient:
         await self.httpx.aclose()
 
 
-def httpx_client(url: Url) -> httpx2.AsyncClient:
+def create_httpx_client(url: Url) -> httpx2.AsyncClient:
     """Return an httpx2 client. Loopback goes direct, and other hosts follow the proxy variables."""
     try:
         root = httpx2.URL(str(url))
@@ -56,7 +56,7 @@ def httpx_client(url: Url) -> httpx2.AsyncClient:
     transport: httpx2.AsyncBaseTransport
     try:
         is_plain = url.scheme == "http" and not proxy
-        transport = _PlainTransport(root) if is_plain else transport_through(proxy)
+        transport = _PlainTransport(root) if is_plain else create_transport(proxy)
     except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
         # The error's own text can quote the proxy's url, with its password.
         cause = error if isinstance(error, OSError) else type(error).__name__

@@ -19,9 +19,9 @@ from quire.models.http.exchange import (
     HttpError,
     HttpResponse,
     ProtocolError,
+    Url,
     merge_headers,
 )
-from quire.models.http.url import Url
 
 _READ_BYTES = 64 * 1024
 _IDLE_SECONDS = 60

@@ -25,9 +25,9 @@ from quire.models.runtimes import RUNTIMES, Runtime, runtime_id
 from quire.models.server_api import ServerConnection, load_api, open_connection
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
-from quire.storage.saving import save
+from quire.storage.saving import save_atomically
 
-__all__ = ["ServedModel", "cache_age", "can_unload", "discover", "remembered", "survey", "unload"]
+__all__ = ["ServedModel", "cache_age", "can_unload", "discover", "last_survey", "survey", "unload"]
 
 _UNLOAD_SECONDS = 60
 _GENERIC_RUNTIME = "openai-compat"
@@ -69,7 +69,7 @@ class _CachedModels(Record, frozen=True):
     models: list[ServedModel]
 
 
-def remembered(target: Target, paths: Paths) -> list[ServedModel] | None:
+def last_survey(target: Target, paths: Paths) -> list[ServedModel] | None:
     """Return the last survey of a server, however old, or None if none can be read."""
     try:
         cached = msgspec.json.decode(_cache_file(target, paths).read_bytes(), type=_CachedModels)
@@ -88,7 +88,7 @@ def cache_age(target: Target, paths: Paths) -> float:
 
 def _save_models(target: Target, paths: Paths, models: list[ServedModel]) -> list[ServedModel]:
     """Cache a server's models. One that is no longer loaded keeps the window that it had."""
-    windows = {m.name: m.window or m.expected_window for m in remembered(target, paths) or ()}
+    windows = {m.name: m.window or m.expected_window for m in last_survey(target, paths) or ()}
     models = [
         replace(m, expected_window=m.expected_window or windows.get(m.name)) if not m.window else m
         for m in models
@@ -96,7 +96,7 @@ def _save_models(target: Target, paths: Paths, models: list[ServedModel]) -> lis
     file = _cache_file(target, paths)
     with suppress(OSError):  # a full or read-only disk costs only the next start some time
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        save(file, to_json(_CachedModels(VERSION, models)), sync=False)
+        save_atomically(file, to_json(_CachedModels(VERSION, models)), sync=False)
     return models
 
 

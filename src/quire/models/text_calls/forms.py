@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from quire.core.alias_table import FREE_TEXT, REPOSITORY
 from quire.core.records import Record
-from quire.core.schema import converted, literal
+from quire.core.schema import coerce, parse_literal
+from quire.models.alias_table import FREE_TEXT, REPO_BROWSER_PREFIX
 
 _GEMMA_QUOTE = '<|"|>'
 _QUOTED = r"""(\"\"\"|'''|"|')(?:\\[\s\S]|[^\\])*?\1"""
@@ -118,7 +118,7 @@ class Cursor:
         found = quoted or self.expect(r"""[^\s,(){}\[\]<"'][^,(){}\[\]<\n]*""", "a value")
         word = found[0].strip()
         try:
-            return _WORDS[word] if word in _WORDS else literal(word)
+            return _WORDS[word] if word in _WORDS else parse_literal(word)
         except ValueError:
             if quoted:
                 raise self.error("a string has a bad escape or a line break, and ends") from None
@@ -155,7 +155,7 @@ def read_unmarked(cursor: Cursor) -> list[WrittenCall]:
 def _read_json_calls(cursor: Cursor, *, strictly: bool = False) -> list[WrittenCall]:
     start = cursor.at
     value = cursor.json()
-    calls = [_from_json(each, strictly) for each in converted(value, "array")]
+    calls = [_from_json(each, strictly) for each in coerce(value, "array")]
     if not calls or None in calls:
         cursor.at = start
         raise cursor.error('only a "name" and an object of "arguments" were expected')
@@ -173,7 +173,7 @@ def _from_json(value: Any, strictly: bool) -> WrittenCall | None:
             if not keys and not strictly:
                 return WrittenCall(name, {})
             if len(keys) == 1 and keys[0] in _ARGUMENTS:
-                arguments = converted(rest[keys[0]], "object")
+                arguments = coerce(rest[keys[0]], "object")
                 return WrittenCall(name, arguments) if isinstance(arguments, dict) else None
     return None
 
@@ -270,7 +270,7 @@ def _read_mistral(cursor: Cursor) -> list[WrittenCall]:
 def _read_harmony(cursor: Cursor) -> list[WrittenCall]:
     name = cursor.expect(_NAME, "a tool's name")[1]
     cursor.expect(r"[^{\n]{0,80}?<\|message\|>", "`<|message|>`")
-    key = FREE_TEXT.get(name.removeprefix("functions.").removeprefix(REPOSITORY))
+    key = FREE_TEXT.get(name.removeprefix("functions.").removeprefix(REPO_BROWSER_PREFIX))
     if key and not cursor.is_at(r'\{\s*"'):
         return [WrittenCall(name, {key: cursor.read_until(r"<\|(?:call|end)\|>|\Z", "its end")})]
     return _read_json_arguments(name, cursor)

@@ -7,10 +7,10 @@ from quire.core.messages import AssistantMessage
 from quire.core.model import Model, ModelInfo, Request
 from quire.models.text_calls.scanner import MarkdownScanner, known_tools
 
-READS_CALLS = "reads calls from the text"
+READS_CALLS_NOTICE = "reads calls from the text"
 
 
-class TextCalls:
+class TextCallModel:
     """A `Model` wrapper that turns the calls that a model wrote as text into real calls."""
 
     def __init__(self, inner: Model, notify: Listener) -> None:
@@ -34,7 +34,9 @@ class TextCalls:
             reply, text = extract_calls(reply, text, request)
             if reply.calls and not self._has_notified:
                 self._has_notified = True
-                message = f"`{self.info.target}` sent a call as text, so Quire {READS_CALLS}."
+                message = (
+                    f"`{self.info.target}` sent a call as text, so Quire {READS_CALLS_NOTICE}."
+                )
                 self._notify(Notice("info", message, "adaptation"))
         stream.show_rest_of(text)
         return reply

@@ -6,13 +6,13 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from quire.core.alias_table import TOOLS
-from quire.core.aliases import no_such_tool, tool_name
-from quire.core.messages import AssistantMessage, Block, Stop, Text, Thinking, ToolCall
+from quire.core.messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall
 from quire.core.model import Request
 from quire.core.records import new_id, to_json
-from quire.core.schema import converted
-from quire.core.text import well_formed
+from quire.core.schema import coerce
+from quire.core.text import repair_unicode
+from quire.models.alias_table import TOOLS
+from quire.models.aliases import resolve_tool_name, unknown_tool_message
 from quire.models.text_calls.forms import (
     CLOSERS,
     VALUE_CLOSERS,
@@ -42,14 +42,14 @@ def extract_calls(
         return reply, text
     if not isinstance(thought, Thinking):
         text = extractor.prose
-        blocks += [Text(well_formed(text))] if text else []
+        blocks += [Text(repair_unicode(text))] if text else []
     elif set(thought.opaque or ()) <= {"field"}:  # signed reasoning must go back as it came
         blocks[-1] = replace(thought, text=extractor.prose)
-    stop: Stop = (
+    stop: StopReason = (
         "callCut" if reply.stop == "length" else "malformed" if extractor.fault else "toolUse"
     )
     blocks += extractor.calls if stop == "toolUse" else []
-    fault = well_formed(f"{extractor.fault} {_RESEND_ADVICE}") if stop == "malformed" else ""
+    fault = repair_unicode(f"{extractor.fault} {_RESEND_ADVICE}") if stop == "malformed" else ""
     return replace(reply, content=tuple(blocks), stop=stop, fault=fault), text
 
 
@@ -128,15 +128,17 @@ class _CallExtractor:
     def _accept(self, written: WrittenCall) -> None:
         # A short prompt leaves out tools that can still be called, which only the gate knows.
         names = {*self._tools, *TOOLS}
-        name = tool_name(written.name, written.arguments, names)
+        name = resolve_tool_name(written.name, written.arguments, names)
         if name not in names:
-            self.fault = no_such_tool(name, [tool.name for tool in self._request.prompt.tools])
+            self.fault = unknown_tool_message(
+                name, [tool.name for tool in self._request.prompt.tools]
+            )
             return
         arguments = dict(written.arguments)
         schemas = self._tools.get(name, {}).get("properties", {})
         for key in schemas.keys() & arguments.keys() if written.is_untyped else ():
             if arguments[key].strip().lower() not in ("", "null", "none"):  # left to the gate
-                arguments[key] = converted(arguments[key], schemas[key].get("type"))
+                arguments[key] = coerce(arguments[key], schemas[key].get("type"))
         # What is sent back later must equal what the ledger will hold.
         self.calls.append(ToolCall(new_id(9), written.name, json.loads(to_json(arguments))))
 
@@ -144,7 +146,7 @@ class _CallExtractor:
         """Return whether calls with no marker are meant, and are not just code or data."""
         if not written or self._text[start] in "{[":
             return bool(written)
-        names = [tool_name(each.name, each.arguments, self._tools) for each in written]
+        names = [resolve_tool_name(each.name, each.arguments, self._tools) for each in written]
         if self._text[start] == "`":
             return bool(self.prose) or all(name in self._tools for name in names)
         schema = self._tools[names[0]]
@@ -161,7 +163,7 @@ class _CallExtractor:
             return not is_word or bool(re.search(CLOSERS, rest))
         head = re.match(r'[^{]*\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(arguments|parameters)"', rest)
         is_last = not re.search(r"\n```\s*\n\s*[^`\s]", rest)
-        return bool(head and is_last and tool_name(head[1], {}, self._tools) in self._tools)
+        return bool(head and is_last and resolve_tool_name(head[1], {}, self._tools) in self._tools)
 
     def _is_echo(self, written: str) -> bool:
         bare = re.sub(r"\A```\w*|```\Z", "", written.strip())

@@ -16,7 +16,7 @@ from quire.core.errors import ToolError
 from quire.core.events import Progress
 from quire.core.process import Launch, Runner
 from quire.core.records import to_json
-from quire.core.text import one_line, well_formed
+from quire.core.text import one_line, repair_unicode
 from quire.project.index.records import ScannedFile
 from quire.project.index.store import IndexStore
 from quire.project.languages import index_grammar_for
@@ -104,7 +104,7 @@ async def _file_stamps(root: Path, runner: Runner) -> dict[str, str]:
         path = entry.path[len(str(root).rstrip("/")) + 1 :]
         has_suffix = "." in entry.name
         is_source = index_grammar_for(PurePath(entry.name)) if has_suffix else True
-        if is_source and entry.is_file(follow_symlinks=False) and well_formed(path) == path:
+        if is_source and entry.is_file(follow_symlinks=False) and repair_unicode(path) == path:
             with suppress(OSError):
                 status = entry.stat()
                 if has_suffix or status.st_mode & 0o100:

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import listed, one_line
+from quire.core.text import format_list, one_line
 from quire.project.index.store import IndexStore, leaf_of
-from quire.workspace.walk import matcher
+from quire.workspace.walk import compile_glob
 
 
 class ImportGraph:
@@ -85,7 +85,7 @@ class IndexSummary(Record, frozen=True, omit_defaults=False):
     unparsed: dict[str, str]
 
 
-def summary_of(store: IndexStore) -> IndexSummary:
+def summarize_index(store: IndexStore) -> IndexSummary:
     rows = store.rows("SELECT language, lines FROM files WHERE language != '' AND NOT is_skipped")
     lines = Counter[str]()
     for language, count in rows:
@@ -97,7 +97,7 @@ def summary_of(store: IndexStore) -> IndexSummary:
     return IndexSummary(len(rows), lines.total(), symbols, dict(lines.most_common()), dict(faults))
 
 
-class Lookups:
+class IndexQueries:
     """The modes of `code_nav`, a method each. They say nothing of a file that is `hidden`."""
 
     def __init__(self, store: IndexStore, root: Path, hidden: Callable[[Path], bool]) -> None:
@@ -149,12 +149,12 @@ class Lookups:
                 names += [f"{'  ' * len(ends)}{line} {name}" if not names else name]
                 continue
             if names:
-                yield (listed(names, 30))
+                yield (format_list(names, 30))
             yield f"{'  ' * len(ends)}{_line_range(line, last)} {one_line(signature, 110)}"
             names = []
             ends = [*ends, last]
         if names:
-            yield (listed(names, 30))
+            yield (format_list(names, 30))
 
     def references(self, query: str) -> Iterator[str]:
         """Find a name in code, and not in comments. In Fortran, its letter case is free."""
@@ -177,7 +177,7 @@ class Lookups:
         own, others = ImportGraph(self._store).dependencies(self._resolve_parsed_path(query))
         yield from filter(self._is_shown, own)
         if others:
-            yield (f"Not in the index: {listed(others, 60)}")
+            yield (f"Not in the index: {format_list(others, 60)}")
 
     def dependents(self, query: str) -> Iterator[str]:
         return filter(
@@ -205,7 +205,7 @@ class Lookups:
     def _files(self, condition: str, part: str) -> Iterator[str]:
         """List the files that meet a condition, where `part` is in the path or globs its end."""
         part = self._relative(part).lower()
-        fits = matcher(f"**/{part}")
+        fits = compile_glob(f"**/{part}")
         sql = f"""SELECT path, language, lines, fault FROM files
             WHERE {condition} ORDER BY -is_skipped, path"""
         for path, language, lines, fault in self._store.rows(sql):
@@ -229,7 +229,7 @@ class Lookups:
         if wanted in found or len(found) == 1:
             return wanted if wanted in found else found[0]
         if found:
-            raise ToolError(f"`{query}` fits several files: {listed(found, 10)}. Give one.")
+            raise ToolError(f"`{query}` fits several files: {format_list(found, 10)}. Give one.")
         raise ToolError(f"`{query}` is not a source file of the index. Give a file's path.")
 
     def _relative(self, path: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from quire.core.text import KB, MB, size_label
+from quire.core.text import KB, MB, format_size
 from quire.project.index.definitions import PARSE_SECONDS, find_definitions
 from quire.project.index.imports import importable_names, imports_of
 from quire.project.index.preprocessing import strip_comments
@@ -39,7 +39,7 @@ def scan(path: str) -> ScannedFile:
     lines = data.count(b"\n")
     language = LANGUAGES[grammar]
     faults = {
-        f"over {size_label(MAX_BYTES)}": len(data) > MAX_BYTES,
+        f"over {format_size(MAX_BYTES)}": len(data) > MAX_BYTES,
         "not UTF-8 text": b"\0" in data,
         "minified": len(data) > _MINIFIED_FROM * (lines + 10) or ".min." in Path(path).name,
     }

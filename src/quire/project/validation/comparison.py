@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from quire.core.records import Record
-from quire.core.text import counted, did_you_mean, one_line
+from quire.core.text import did_you_mean, format_count, one_line
 from quire.project.validation.contract import Artifact
 from quire.project.validation.files import (
     Cell,
@@ -135,7 +135,7 @@ def _number_pairs(
     """Yield the numbers of two rows with their line and column, and tally whatever else differs."""
     aligned = len(out.cells) == len(ref.cells)
     if not aligned:
-        lengths = f"{counted(len(out.cells), 'cell')} where the reference has {len(ref.cells)}"
+        lengths = f"{format_count(len(out.cells), 'cell')} where the reference has {len(ref.cells)}"
         counter.record("rows of another length", f"line {out.line}: {lengths}")
     # A row that cannot be paired is still searched for NaN and asterisks.
     pairs = zip(out.cells, ref.cells if aligned else out.cells, strict=True)

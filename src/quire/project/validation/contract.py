@@ -3,22 +3,30 @@
 import os
 import shlex
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from quire.core.errors import UsageError
+from quire.core.errors import ToolError, UsageError
 from quire.core.records import Record
-from quire.core.schema import MisfitError, checked
-from quire.settings.paths import PROJECT_FOLDER
+from quire.core.schema import SchemaError, convert_user_input
+from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Count, Positive
+from quire.settings.trust import is_trusted
 from quire.storage.documents import read_mapping
+from quire.workspace.files import resolve
 
 VERSION = 1
 
 Text = Annotated[str, Meta(pattern=r"\S")]
 Bound = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+
+VALIDATION_CHECK = "validation"
+"""The name of the check that executes the contract."""
+
+_THREADS_VARIABLE = "OPENBLAS_NUM_THREADS"
 
 
 class _Section(Record, frozen=True, rename=None):
@@ -86,8 +94,8 @@ def load_contract(path: Path) -> ValidationContract:
     """Read a contract, or raise `UsageError` with the key that is at fault."""
     values = read_mapping(path, newest=VERSION)
     try:
-        contract = checked(values, ValidationContract)
-    except MisfitError as error:
+        contract = convert_user_input(values, ValidationContract)
+    except SchemaError as error:
         raise UsageError(f"{path}: {error} Correct that key.") from None
     for number, artifact in enumerate(contract.artifacts):
         if os.path.normpath(artifact.path).split(os.sep)[0] in ("", os.pardir):  # noqa: PTH206
@@ -96,3 +104,76 @@ def load_contract(path: Path) -> ValidationContract:
                 "relative to the project and stays inside it."
             )
     return contract
+
+
+class PinnedContract:
+    """A project's contract as the turn found it, so that an edit cannot loosen what judges it."""
+
+    def __init__(self, root: Path, paths: Paths) -> None:
+        self.root = root
+        self._paths = paths
+        self._contract: ValidationContract | None = None
+        self.path: Path | None = None
+        self.fault: str | None = None
+        self.is_required = False
+        """Whether there is a contract that asks for anything, even one that cannot run."""
+        self.reference_files: frozenset[Path] = frozenset()
+        """The contract's own file and its references."""
+
+    @property
+    def raises_rigor(self) -> bool:
+        return self.path is not None or (self.root / "VALIDATION.md").exists()
+
+    @property
+    def is_runnable(self) -> bool:
+        return self._contract is not None
+
+    def reload(self) -> None:
+        """Load the contract again. If it cannot be run, `fault` says why."""
+        self.is_required = False
+        self._contract = None
+        self.fault = None
+        self.reference_files = frozenset()
+        self.path = find_contract(self.root)
+        if self.path is None:
+            return
+        self.is_required = True
+        try:
+            contract = load_contract(self.path)
+            named = [str(self.path), *filter(None, (a.reference for a in contract.artifacts))]
+            reference_files = frozenset(filter(Path.exists, (resolve(self.root, n) for n in named)))
+        except (UsageError, ToolError) as error:
+            self.fault = str(error)
+            return
+        is_in_project_folder = self.path.parent != self.root
+        if not (contract.validators or contract.artifacts):
+            self.is_required = False
+            self.fault = f"{self.path} checks nothing. Give it `validators` or `artifacts`."
+        elif (
+            contract.validators and is_in_project_folder and not is_trusted(self._paths, self.root)
+        ):
+            self.fault = f"{self.path} cannot run its validators until you run `quire trust`."
+        else:
+            self._contract = contract
+            self.reference_files = reference_files
+
+    def get(self) -> ValidationContract:
+        """Return the contract. One that was missing or faulty may have been written since."""
+        if self._contract is None:
+            self.reload()
+        if self._contract is None:
+            raise ToolError(self.fault or "The project has no validation.yaml.")
+        return self._contract
+
+
+def load_numpy() -> None:
+    """Import NumPy without a thread for each core, which a login node's limits may forbid.
+
+    The variable is read only on loading. It is then removed, so that no command inherits it.
+    """
+    if _THREADS_VARIABLE not in os.environ:
+        os.environ[_THREADS_VARIABLE] = "1"
+        try:
+            import_module("numpy")
+        finally:
+            del os.environ[_THREADS_VARIABLE]

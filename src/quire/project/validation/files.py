@@ -16,7 +16,7 @@ import numpy as np
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import MB, one_line, size_label
+from quire.core.text import MB, format_size, one_line
 from quire.project.validation.tolerances import Array
 
 Cell = int | float | str
@@ -135,7 +135,7 @@ def _check_line(line: str) -> str:
     if "\0" in line:
         raise ValueError("it is binary. Give the artifact's `format`")
     if len(line) == MAX_LINE:
-        raise ValueError(f"a line is over {size_label(MAX_LINE)}. Write shorter lines, or .npy")
+        raise ValueError(f"a line is over {format_size(MAX_LINE)}. Write shorter lines, or .npy")
     return line
 
 

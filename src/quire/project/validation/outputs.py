@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import counted, did_you_mean, one_line
+from quire.core.text import did_you_mean, format_count, one_line
 from quire.project.validation.comparison import (
     OutputScan,
     attribute_faults,
@@ -125,7 +125,7 @@ def _verdict(artifact: Artifact, scan: OutputScan, faults: list[str]) -> Artifac
 
 
 def _summary(artifact: Artifact, scan: OutputScan) -> str:
-    numbers = counted(scan.numbers, "finite number")
+    numbers = format_count(scan.numbers, "finite number")
     if not artifact.reference:
         return f"It is as declared, with {numbers}. There is no reference to compare them with."
     how = "equal to" if artifact.numerical_tolerances == Tolerances() else "within tolerance of"

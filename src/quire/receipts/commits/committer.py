@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record, now
-from quire.core.text import listed, one_line
+from quire.core.text import format_list, one_line
 from quire.core.version import VERSION
 from quire.receipts.archive import RunArchive
 from quire.receipts.commits import trailers
@@ -19,13 +19,13 @@ from quire.receipts.receipt import CommitReceipt, untested_reason
 from quire.safety.paths import has_secret_name
 from quire.settings.paths import Paths
 from quire.settings.schema import Attribution
-from quire.storage.saving import save
+from quire.storage.saving import save_atomically
 
 _COMMIT = ("commit", "--quiet", "--cleanup=whitespace", "--file=-")
 _AMEND = (*_COMMIT, "--amend", "--only", "--allow-empty")
 
 
-class Committed(Record, frozen=True):
+class CommitResult(Record, frozen=True):
     """A commit that was made, and the new files `added`. With attribution off it has no receipt."""
 
     commit: Commit
@@ -39,7 +39,9 @@ class Committed(Record, frozen=True):
         lines = [f"Committed {self.commit.id[:12]}: {subject}"]
         lines += (f"  {trailer}" for trailer in self.commit.trailers)
         if self.added:
-            lines.append(f"New files: {listed([one_line(path, 200) for path in self.added], 20)}")
+            lines.append(
+                f"New files: {format_list([one_line(path, 200) for path in self.added], 20)}"
+            )
         if self.receipt is None:
             lines.append("Nothing was added or sealed, as attribution.gitCommits is off.")
         elif reason := untested_reason(self.receipt.checks):
@@ -68,10 +70,10 @@ class Committer:
         self._repository = repository
         self._attribution = attribution
 
-    async def staged(self) -> set[str]:
+    async def staged_paths(self) -> set[str]:
         return await self._repository.names("diff", "--cached", "--name-only", "-z", "--no-renames")
 
-    async def unstaged(self) -> set[str]:
+    async def unstaged_paths(self) -> set[str]:
         """Return the paths that differ from the index, new files included."""
         listing = ("ls-files", "--modified", "--others", "--exclude-standard", "-z")
         return await self._repository.names(*listing)
@@ -83,12 +85,12 @@ class Committer:
 
     async def commit(
         self, message: str, *, everything: bool = False, note: bool = True
-    ) -> Committed:
+    ) -> CommitResult:
         """Commit what is staged or, with `everything`, all changes. The user is the author."""
         if not trailers.remove_claims(message, ()).strip() or "\0" in message:
             raise UsageError("The commit message is empty, or is not text. Say what has changed.")
         added = await self._stage_all() if everything else []
-        if not (await self.staged() or await self.is_merging()):
+        if not (await self.staged_paths() or await self.is_merging()):
             remedy = "" if everything else " Stage it with `git add`, or give --all."
             raise UsageError(f"There is nothing to commit.{remedy}")
         return replace(await self._commit_staged(message, note), added=added)
@@ -99,26 +101,26 @@ class Committer:
         new = sorted(await self._repository.names(*listing))
         if secrets := [path for path in new if has_secret_name(Path(path))]:
             raise UsageError(
-                f"Nothing was staged, as {listed(secrets, 5)} may hold a secret. Put that in "
+                f"Nothing was staged, as {format_list(secrets, 5)} may hold a secret. Put that in "
                 ".gitignore or, to commit it, stage it with `git add`."
             )
-        await self._repository.as_user("add", "--all")
+        await self._repository.run_as_user("add", "--all")
         return new
 
-    async def _commit_staged(self, message: str, note: bool) -> Committed:
+    async def _commit_staged(self, message: str, note: bool) -> CommitResult:
         repository = self._repository
         if not self._attribution.git_commits:
-            await repository.as_user("commit", "--quiet", "--file=-", stdin=message)
-            return Committed(await repository.commit("HEAD"))
+            await repository.run_as_user("commit", "--quiet", "--file=-", stdin=message)
+            return CommitResult(await repository.commit("HEAD"))
         runs = RunArchive(self._paths)
         runs.faults += (
             f"Run {run.run_id} is still at work here, so the trailers say nothing of its changes."
-            for run, _ in runs.unsealed()
+            for run, _ in runs.unsealed_runs()
             if Path(run.project).is_relative_to(repository.top)
         )
         parent = await repository.line("rev-parse", "-q", "--verify", "HEAD", fine=1)
         sealed = await self._seal(runs, message, parent, await repository.line("write-tree"))
-        await repository.as_user(*_COMMIT, stdin=sealed.message)
+        await repository.run_as_user(*_COMMIT, stdin=sealed.message)
         since = (f"^{parent}",) if parent else ()
         newest = await repository.line("rev-list", "--first-parent", "HEAD", *since, "--")
         *by_hooks, own = newest.split() or ["HEAD"]
@@ -129,7 +131,7 @@ class Committer:
             made, sealed = await self._amend(runs, made, parent)
         return await self._store_receipt(runs, made, sealed, note)
 
-    async def adopt(self) -> Committed:
+    async def adopt(self) -> CommitResult:
         """Give the commit that a command has just made its trailers, signature and receipt."""
         repository = self._repository
         runs = RunArchive(self._paths)
@@ -138,7 +140,7 @@ class Committer:
             raise QuireError(f"Commit {made.id[:12]} is already pushed, so it is left as it is.")
         if not self._attribution.git_commits:
             await repository.output(*_AMEND, stdin=os.fsencode(made.message))
-            return Committed(await repository.commit("HEAD"))
+            return CommitResult(await repository.commit("HEAD"))
         parent = await repository.line("rev-parse", "-q", "--verify", "HEAD^", fine=1)
         return await self._store_receipt(runs, *await self._amend(runs, made, parent), note=True)
 
@@ -156,18 +158,18 @@ class Committer:
 
     async def _store_receipt(
         self, runs: RunArchive, made: Commit, sealed: _SealedMessage, note: bool
-    ) -> Committed:
+    ) -> CommitResult:
         folder = self._paths.commit_receipts
         warnings = list(dict.fromkeys(runs.faults))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        save(folder / f"{sealed.digest}.json", sealed.envelope)
+        save_atomically(folder / f"{sealed.digest}.json", sealed.envelope)
         try:
             if note:
                 adding = ("notes", f"--ref={NOTES_REF}", "add", "--force", "--file=-", made.id)
                 await self._repository.output(*adding, stdin=sealed.envelope)
         except QuireError as error:
             warnings.append(f"The receipt is only on this machine, as no note was made: {error}")
-        return Committed(made, sealed.receipt, warnings)
+        return CommitResult(made, sealed.receipt, warnings)
 
     async def _seal(self, runs: RunArchive, message: str, parent: str, tree: str) -> _SealedMessage:
         repository = self._repository

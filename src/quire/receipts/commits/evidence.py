@@ -23,11 +23,11 @@ from quire.receipts.receipt import (
     untested_reason,
 )
 from quire.receipts.redaction import redact_assignments
-from quire.settings.paths import INERT_PARTS, PROJECT_FOLDER
+from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT
 from quire.settings.schema import UndoSettings
 from quire.workspace.git import PLAIN_DIFF, GitObjects, tree_entries
 from quire.workspace.snapshots.log import TurnLog, read_logs
-from quire.workspace.snapshots.newcomers import lineage
+from quire.workspace.snapshots.new_paths import path_and_parents
 from quire.workspace.snapshots.store import SnapshotError, SnapshotStore
 
 _MAX_FILES = 50  # looked at for one run
@@ -67,14 +67,14 @@ class Authorship:
         """
         if store.root not in self._logs:
             every = read_logs(store)
-            self._logs[store.root] = [log for log in every if log.marks and not log.begun.covered]
-        logs = [log for log in self._logs[store.root] if log.begun.at <= run.ended_at]
-        turns = [log for log in logs if log.begun.session == run.lineage.session_id][-1:]
+            self._logs[store.root] = [log for log in every if log.marks and not log.header.covered]
+        logs = [log for log in self._logs[store.root] if log.header.at <= run.ended_at]
+        turns = [log for log in logs if log.header.session == run.lineage.session_id][-1:]
         if run.worker and not turns:
             client_logs = [
-                log for log in logs if log.begun.session == run.worker.commission.acp_client
+                log for log in logs if log.header.session == run.worker.commission.snapshot_owner
             ]
-            earlier = sum(log.begun.at <= run.started_at for log in client_logs)
+            earlier = sum(log.header.at <= run.started_at for log in client_logs)
             turns = client_logs[max(0, earlier - 1) :]
         return bool(turns) and all(turn.is_undone for turn in turns)
 
@@ -91,7 +91,7 @@ async def _file_edits(
     return blob[1] if blob else b"", {line for line in lines if line[1:]}
 
 
-_REPORT_FOLDERS = {f"{PROJECT_FOLDER}/{name}" for name in INERT_PARTS}
+_REPORT_FOLDERS = {f"{PROJECT_FOLDER}/{name}" for name in TRUST_EXEMPT}
 
 
 class TreeMatcher(Record, frozen=True):
@@ -133,9 +133,9 @@ class TreeMatcher(Record, frozen=True):
         extra = {
             p
             for p in before.keys() - entries.keys()
-            if _REPORT_FOLDERS.isdisjoint(lineage(p.removeprefix(prefix)))
+            if _REPORT_FOLDERS.isdisjoint(path_and_parents(p.removeprefix(prefix)))
         }
-        in_submodules = {p for p in extra if not unproven.isdisjoint(lineage(p))}
+        in_submodules = {p for p in extra if not unproven.isdisjoint(path_and_parents(p))}
         # Outside the project, the folder of a deleted file shows when it went.
         emptied = {os.path.dirname(p) for p in self.deleted if not p.startswith(prefix)}  # noqa: PTH120
         return (
@@ -230,7 +230,7 @@ def _anonymize(text: str, top: Path) -> str:
 def _trusted_receipts(runs: RunArchive, top: Path) -> Iterator[tuple[RunReceipt, str]]:
     """Yield each verified receipt of a repository with its digest. The index is not trusted."""
     trusted = trusted_signers(runs.paths).keys()
-    for row in runs.sealed():
+    for row in runs.sealed_rows():
         if Path(row.project).is_relative_to(top):
             with suppress(BadReceiptError):
                 receipt, signed = read_receipt(receipt_path(runs.paths, row.run_id))

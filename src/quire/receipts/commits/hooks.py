@@ -13,8 +13,8 @@ from pathlib import Path
 from quire.receipts.commits.trailers import IDENTITY, roles_for
 from quire.settings.paths import Paths
 from quire.settings.schema import Attribution
-from quire.storage.saving import save
-from quire.workspace.files import digest, real
+from quire.storage.saving import save_atomically
+from quire.workspace.files import digest, real_path
 from quire.workspace.git import common_folder, git_folder
 
 # Left out are push-to-checkout and proc-receive, whose mere presence changes what git does. They
@@ -34,7 +34,7 @@ def attributing_environment(paths: Paths, root: Path, attribution: Attribution) 
     config = _install_hooks(paths.git_hooks) / _CONFIG
     folders = [f"{root}/"]
     if git := git_folder(root):
-        common = real(common_folder(git))
+        common = real_path(common_folder(git))
         folders += [str(common), f"{common}/"]
     given = os.environ.get("GIT_CONFIG_COUNT", "")
     first = int(given) if given.isdecimal() else 0
@@ -65,7 +65,7 @@ def _install_hooks(parent: Path) -> Path:
         if not _has_content(path := folder / name, content):
             if path.is_symlink():  # to the user's own file, which must not be written
                 path.unlink(missing_ok=True)
-            save(path, content, lambda draft: draft.chmod(0o500), sync=False)
+            save_atomically(path, content, lambda draft: draft.chmod(0o500), sync=False)
     if not os.access(folder / "pre-commit", os.X_OK):  # git would then run no hook at all
         raise PermissionError(errno.EACCES, "programs cannot be run from there", str(folder))
     return folder

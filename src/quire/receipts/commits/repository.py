@@ -13,8 +13,8 @@ from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import KB, clip_line, one_line
 from quire.workspace.capture import OutputCapture
-from quire.workspace.environment import own_search_path, user_environment
-from quire.workspace.git import fields, git_launch, git_output
+from quire.workspace.environment import trusted_search_path, user_environment
+from quire.workspace.git import git_launch, git_output, split_fields
 
 NOTES_REF = "refs/notes/quire"
 
@@ -44,7 +44,7 @@ class Repository(Record, frozen=True):
     top: Path
 
     @classmethod
-    async def around(cls, runner: Runner, folder: Path) -> Self:
+    async def containing(cls, runner: Runner, folder: Path) -> Self:
         try:
             upwards = await cls(runner, folder).line("rev-parse", "--show-cdup")  # none if bare
         except QuireError as error:
@@ -62,11 +62,11 @@ class Repository(Record, frozen=True):
 
     async def names(self, *arguments: str, given: Sequence[str] = (), fine: int = 0) -> set[str]:
         stdin = os.fsencode("".join(f"{name}\0" for name in given))
-        return set(fields(await self.output(*arguments, stdin=stdin, fine=fine)))
+        return set(split_fields(await self.output(*arguments, stdin=stdin, fine=fine)))
 
-    async def as_user(self, *arguments: str, stdin: str = "") -> None:
+    async def run_as_user(self, *arguments: str, stdin: str = "") -> None:
         """Run git as the user would, with hooks, filters and signing."""
-        git = shutil.which("git", path=own_search_path(self.top)) or "git"
+        git = shutil.which("git", path=trusted_search_path(self.top)) or "git"
         path = {"PATH": user_environment(self.top).get("PATH")}
         launch = Launch((git, *arguments), self.top, None, path, os.fsencode(stdin))
         captured = OutputCapture()

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Literal
 
 from quire.core.errors import UsageError
-from quire.core.text import printable
+from quire.core.text import escape_controls
 from quire.ledger.entries import Header
 from quire.ledger.reader import LedgerReader
 from quire.reports.export.document import SIGNATURE, build_document
 from quire.reports.export.markdown import render_markdown
 from quire.reports.export.page import render_page
 from quire.settings.paths import PROJECT_FOLDER
-from quire.storage.saving import save
-from quire.workspace.files import entry_at, real
+from quire.storage.saving import save_atomically
+from quire.workspace.files import real_path, resolve_entry
 
 Format = Literal["html", "md"]
 
@@ -40,14 +40,16 @@ def export_session(
 def render_session(ledger: LedgerReader, blobs: Path, form: Format) -> str:
     """Return the document, with every control character spelled out."""
     document = build_document(ledger)
-    return printable(render_markdown(document) if form == "md" else render_page(document, blobs))
+    return escape_controls(
+        render_markdown(document) if form == "md" else render_page(document, blobs)
+    )
 
 
 def _export_path(header: Header, destination: Path | None, suffix: str) -> Path:
     """Return the absolute path to export to."""
     name = re.sub(r"[^\w-]", "_", header.id) + f".{suffix}"  # the ledger may be someone else's
     if destination is not None:
-        path = entry_at(Path.cwd(), str(destination))
+        path = resolve_entry(Path.cwd(), str(destination))
         with suppress(OSError):  # which writing the file will report
             if path.is_dir():
                 return path / name
@@ -68,10 +70,10 @@ def _write_export(path: Path, text: str, project: Path) -> None:
                 "Choose another name, or remove it."
             )
         path.parent.mkdir(parents=True, exist_ok=True)
-        if real(path.parent) == real(project) / _EXPORTS:
+        if real_path(path.parent) == real_path(project) / _EXPORTS:
             with suppress(FileExistsError), path.with_name(".gitignore").open("x") as rules:
                 rules.write("*\n")
-        save(path, text.encode())
+        save_atomically(path, text.encode())
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Name another place for the export."

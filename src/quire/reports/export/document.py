@@ -8,9 +8,9 @@ from typing import Literal, assert_never
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Image, Text, Thinking, ToolCall, UserMessage
 from quire.core.records import Record, to_json
-from quire.core.text import counted, one_line
+from quire.core.text import format_count, one_line
 from quire.ledger import entries
-from quire.ledger.overview import SessionOverview, overview
+from quire.ledger.overview import SessionOverview, build_overview
 from quire.ledger.reader import LedgerReader
 from quire.reports.transcript import describe_entry, token_change
 
@@ -133,7 +133,7 @@ _EARLY_STOPS = {
 
 def build_document(ledger: LedgerReader) -> SessionExport:
     """Build the export of a ledger's active branch, including what was evicted or summarised."""
-    session = overview(ledger)
+    session = build_overview(ledger)
     branch = list(ledger.branch())
     evictions = [entry for entry in branch if isinstance(entry, entries.Evicted)]
     evicted = {item.ref: item.reason for entry in evictions for item in entry.evicted}
@@ -162,7 +162,7 @@ def _header_facts(session: SessionOverview) -> dict[str, str]:
     facts = {
         "Project": session.cwd,
         "Model": session.model,
-        "Session": f"{session.id}, {counted(session.turns, 'turn')}",
+        "Session": f"{session.id}, {format_count(session.turns, 'turn')}",
         "Forked from": session.parent_session,
         "Last turn": session.turns and (session.status or "unfinished"),
         "Started": _local_time(session.created_at),
@@ -183,16 +183,19 @@ def _local_time(at: str) -> str:
 
 def _entry_parts(entry: entries.Entry, before: WorkingSet, evicted: str | None) -> Iterator[Part]:
     match entry:
-        case entries.Said(message=UserMessage() as said):
+        case entries.MessageEntry(message=UserMessage() as said):
             images = tuple(block for block in said.content if isinstance(block, Image))
             text = said.text.removeprefix("[quire] ") if said.origin == "quire" else said.text
             yield MessagePart(_SPEAKERS[said.origin], text, images)
-        case entries.Said(message=AssistantMessage() as reply):
+        case entries.MessageEntry(message=AssistantMessage() as reply):
             yield from _reply_parts(reply, before, evicted)
         case entries.Evicted(evicted=items):
             counts = Counter(item.reason for item in items)
             reasons = ", ".join(f"{count} {reason}" for reason, count in counts.items())
-            text = f"Evicted {counted(len(items), 'item')} ({reasons}): {token_change(entry, '→')}"
+            text = (
+                f"Evicted {format_count(len(items), 'item')} "
+                f"({reasons}): {token_change(entry, '→')}"
+            )
             yield CompactionPart(entry.id, "eviction", before.step, text)
         case entries.Summarised(summary=summary):
             text = f"{'Summarised' if summary else 'Cut'} the history: {token_change(entry, '→')}"
@@ -229,7 +232,7 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
             return RemarkPart(f"Autonomy is now {details}.") if before.autonomy else None
         case entries.Checked():
             return RemarkPart(f"Check {details}", "good" if entry.passed else "bad")
-        case entries.WorkerBegan() | entries.WorkerRan():
+        case entries.WorkerRunStarted() | entries.WorkerRunEnded():
             return RemarkPart(f"The worker {details}.")
         case entries.Granted():
             return RemarkPart(f"Approved for the session: {details}")
@@ -240,7 +243,7 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
         case entries.BoardSet():
             done = sum(not task.is_open for task in entry.tasks)
             return RemarkPart(f"Tasks: {done} of {len(entry.tasks)} are settled.")
-        case entries.Remembered():
+        case entries.MemorySet():
             return RemarkPart("The session's memory changed.")
         case entries.Recalled():
             return RemarkPart(f"Recalled {entry.ref}: {entry.tokens_readmitted:,} tokens")
@@ -252,8 +255,8 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
             entries.PromptSet()
             | entries.TurnOpened()
             | entries.Snapshotted()
-            | entries.Settled()
-            | entries.Said()
+            | entries.RunJudged()
+            | entries.MessageEntry()
             | entries.ToolReturned()
             | entries.Evicted()
             | entries.Summarised()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import assert_never
 
 from quire.core.messages import Image
-from quire.core.text import printable
+from quire.core.text import escape_controls
 from quire.reports.export.document import (
     SIGNATURE,
     CallPart,
@@ -57,7 +57,7 @@ def _render_part(part: Part) -> Iterator[str]:
 
 def _blockquote(text: str) -> str:
     """Quote a reply, so that whatever it leaves open ends there. One that is unsafe is fenced."""
-    quotation = "\n".join(f"> {line}" for line in printable(text).strip("\n").split("\n"))
+    quotation = "\n".join(f"> {line}" for line in escape_controls(text).strip("\n").split("\n"))
     return quotation if is_harmless(quotation) else _code_block(text, "markdown")
 
 
@@ -68,7 +68,7 @@ def _code_block(text: str, language: str = "text") -> str:
 
 
 def _code_span(text: str) -> str:
-    line = " ".join(printable(text).split()) or " "
+    line = " ".join(escape_controls(text).split()) or " "
     ticks = _backticks(line, 1)
     pad = " " if "`" in line else ""
     return f"{ticks}{pad}{line}{pad}{ticks}"

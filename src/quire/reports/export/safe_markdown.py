@@ -13,7 +13,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
-from quire.core.text import KB, printable
+from quire.core.text import KB, escape_controls
 
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _MAX_HIGHLIGHTED = 50 * KB
@@ -23,7 +23,7 @@ _FORMATTER = HtmlFormatter(nowrap=True)
 
 def render_safe_html(text: str) -> Markup:
     """Render Markdown. Raw HTML and unsafe links stay text, and an image becomes a link to it."""
-    tokens = _RENDERER.parse(printable(text))
+    tokens = _RENDERER.parse(escape_controls(text))
     if any(map(_is_too_deep, tokens)):
         return Markup("<pre>{}</pre>").format(text)
     return Markup(_RENDERER.renderer.render(tokens, _RENDERER.options, {}))
@@ -42,7 +42,7 @@ def _is_plain(tokens: Sequence[Token]) -> bool:
     return not any(
         token.type in ("html_block", "html_inline", "image")
         or (token.type == "link_open" and not _SAFE_LINK.match(str(token.attrs["href"])))
-        or printable(token.content) != token.content  # a control, written as an entity
+        or escape_controls(token.content) != token.content  # a control, written as an entity
         or _is_too_deep(token)
         or not _is_plain(token.children or ())
         for token in tokens

@@ -10,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qs
 
-from quire.core.errors import QuireError, UsageError, explain
-from quire.core.text import dollars, duration, one_line, printable
-from quire.receipts.trace.reading import TraceDatabase
-from quire.receipts.trace.rows import Row
-from quire.receipts.wording import VERIFICATION
+from quire.core.errors import QuireError, UsageError, describe_error
+from quire.core.text import escape_controls, format_dollars, format_duration, one_line
+from quire.receipts.display import VERIFICATION_LABELS
+from quire.receipts.trace import TraceRow
 from quire.reports.templating import load_templates
+from quire.reports.trace import TraceDatabase
 
 _RUNS_PER_PAGE = 100
 _EVENTS_PER_PAGE = 1_000
@@ -47,7 +47,7 @@ def _render_run_page(trace: TraceDatabase, name: str, number: int) -> str:
     for event in events:
         event["start"] = max(0.0, _seconds_between(run["started_at"], event["started_at"]))
         event["seconds"] = _seconds_between(event["started_at"], event["ended_at"])
-    (phase,) = trace.parts("phases", run["run_id"])[-1:] or [{"error": None}]
+    (phase,) = trace.rows_of_run("phases", run["run_id"])[-1:] or [{"error": None}]
     has_more = extent["events"] > number * _EVENTS_PER_PAGE
     is_live = run["status"] == "running"
     about = {"run": run, "error": phase["error"], "events": events, "whole": whole}
@@ -58,23 +58,23 @@ def _render(template: str, number: int, has_more: bool, is_live: bool, **values:
     templates = load_templates(__package__)
     templates.filters.update(
         number=lambda count: "" if count is None else f"{round(count):,}",
-        dollars=dollars,
-        duration=duration,
+        dollars=format_dollars,
+        duration=format_duration,
         line=one_line,
         local=lambda at: f"{datetime.fromisoformat(at).astimezone():%d %b %H:%M}",
         hits=_cache_share,
         took=lambda run: _seconds_between(run["started_at"], run["ended_at"]),
-        changes=lambda run: VERIFICATION.get(run["verification"], "unknown"),
+        changes=lambda run: VERIFICATION_LABELS.get(run["verification"], "unknown"),
     )
     paging = {"page": number, "has_more": has_more, "is_live": is_live}
-    return printable(templates.get_template(template).render(**paging, **values))
+    return escape_controls(templates.get_template(template).render(**paging, **values))
 
 
 def _seconds_between(start: str, end: str | None) -> float:
     return (datetime.fromisoformat(end or start) - datetime.fromisoformat(start)).total_seconds()
 
 
-def _cache_share(row: Row) -> str:
+def _cache_share(row: TraceRow) -> str:
     """Format the share of the prompt that came from the server's cache."""
     return f"{row['cache_read_tokens'] / row['prompt_tokens']:.0%}" if row["prompt_tokens"] else ""
 
@@ -103,7 +103,7 @@ class TraceServer(ThreadingHTTPServer):
             super().__init__((_HOST, port), _TraceHandler)
         except OSError as error:
             raise UsageError(
-                f"Cannot use port {port}: {explain(error)}. Leave out --port."
+                f"Cannot use port {port}: {describe_error(error)}. Leave out --port."
             ) from None
 
     @property

@@ -3,8 +3,8 @@
 import re
 
 from quire.core.records import Record
-from quire.safety.invocations import Invocation, read_line
-from quire.safety.routine import only_looks
+from quire.safety.invocations import Invocation, parse_command_line
+from quire.safety.routine import is_read_only
 
 _MAX_PROGRAMS = 6
 # Only a closed list can tell a subcommand from an argument, such as a private make target.
@@ -34,27 +34,27 @@ class CommandShape(Record, frozen=True):
 
 def shape_of(command: str) -> CommandShape | None:
     """Return a command's shape, or None if its programs cannot be told from their arguments."""
-    line = read_line(command)
+    line = parse_command_line(command)
     shown = [each for each in line.invocations if _is_shown(each)][:_MAX_PROGRAMS]
-    if line.doubt or not shown:
+    if line.uncertainty or not shown:
         return None
     text = _program_name(shown[0]) + "".join(
         _separator_before(each) + _program_name(each) for each in shown[1:]
     )
-    return CommandShape(text, all(map(only_looks, shown)))
+    return CommandShape(text, all(map(is_read_only, shown)))
 
 
 def _is_shown(invocation: Invocation) -> bool:
     if invocation.part.within or invocation.name == "cd":
         return False
-    if invocation.under:  # what follows a wrapper's option may be its value, as in `srun -p gpu`
+    if invocation.wrappers:  # what follows a wrapper's option may be its value, as in `srun -p gpu`
         program = _program_name(invocation)
         return bool(_WELL_KNOWN.fullmatch(program) or _SUBCOMMANDS.fullmatch(program))
     return bool(re.fullmatch(r"[\w.+-]+", invocation.name))
 
 
 def _separator_before(invocation: Invocation) -> str:
-    if invocation.under:
+    if invocation.wrappers:
         return " "
     return f" {invocation.part.after} " if invocation.part.after else "; "
 

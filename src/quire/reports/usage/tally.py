@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from quire.core.errors import UsageError, sentence_for
+from quire.core.errors import UsageError, error_sentence
 from quire.core.messages import AssistantMessage, Usage, UserMessage
 from quire.core.records import Record, timestamp
-from quire.core.text import counted
-from quire.ledger.audit import AuditRecord, parse_audited
+from quire.core.text import format_count
+from quire.ledger.audit import AuditRecord, parse_audit_records
 from quire.ledger.entries import (
-    BACKGROUND,
+    BACKGROUND_MODEL,
     Entry,
+    MemorySet,
+    MessageEntry,
     ModelSet,
-    Remembered,
-    Said,
     Summarised,
     ToolReturned,
 )
@@ -123,12 +123,12 @@ def _add_ledger(counts: UsageTally, ledger: LedgerReader, seen: set[tuple[str, s
     was_used = has_task = False
     models: dict[str | None, str] = {None: "unknown"}
     for entry in ledger.every_entry():
-        models[entry.id] = models[ledger.places[entry.id].parent]
+        models[entry.id] = models[ledger.locations[entry.id].parent]
         is_new = counts.covers(entry.at) and (entry.id, entry.at) not in seen
         match entry:
             case ModelSet(model=model):
                 models[entry.id] = f"{model.target}/{model.name}"
-            case Said(message=UserMessage(origin="user") as message):
+            case MessageEntry(message=UserMessage(origin="user") as message):
                 if is_new and not has_task:
                     counts.tasks[" ".join(message.text.split())[:_TASK_PREFIX_LENGTH]].append(
                         session
@@ -136,16 +136,16 @@ def _add_ledger(counts: UsageTally, ledger: LedgerReader, seen: set[tuple[str, s
                 has_task = True
         if is_new:
             seen.add((entry.id, entry.at))
-            was_used |= isinstance(entry, Said | Summarised)
+            was_used |= isinstance(entry, MessageEntry | Summarised)
             _add_entry(counts, entry, session, models[entry.id])
     return was_used
 
 
 def _add_entry(counts: UsageTally, entry: Entry, session: str, model: str) -> None:
     match entry:
-        case Said(message=UserMessage(origin="user")):
+        case MessageEntry(message=UserMessage(origin="user")):
             counts.turns += 1
-        case Said(message=AssistantMessage() as reply):
+        case MessageEntry(message=AssistantMessage() as reply):
             counts.models[model] += Spending.of(reply.usage)
             for command in (c.arguments.get("command") for c in reply.calls if c.name == "bash"):
                 if isinstance(command, str) and (shape := shape_of(command)):
@@ -154,8 +154,8 @@ def _add_entry(counts: UsageTally, entry: Entry, session: str, model: str) -> No
                         counts.working.add(shape.text)
         case Summarised(usage=usage):
             counts.models[model] += Spending.of(usage)
-        case Remembered(usage=Usage() as usage):
-            counts.models[BACKGROUND] += Spending.of(usage)
+        case MemorySet(usage=Usage() as usage):
+            counts.models[BACKGROUND_MODEL] += Spending.of(usage)
         case ToolReturned(message=message, outcome=outcome):
             counts.tools[message.tool_name][outcome] += 1
 
@@ -167,12 +167,12 @@ def _read_audit(folder: Path, counts: UsageTally, warn: Warn) -> Iterator[AuditR
         damaged = 0
         with _skip_unreadable(warn), path.open("rb") as file:
             for line in file:
-                if (record := next(parse_audited([line]), None)) is None:
+                if (record := next(parse_audit_records([line]), None)) is None:
                     damaged += 1
                 elif counts.covers(record.ts):
                     yield record
         if damaged:
-            warn(f"Skipped {counted(damaged, 'damaged line')} in {path}.")
+            warn(f"Skipped {format_count(damaged, 'damaged line')} in {path}.")
 
 
 @contextmanager
@@ -180,4 +180,4 @@ def _skip_unreadable(warn: Warn) -> Iterator[None]:
     try:
         yield
     except (UsageError, OSError) as error:
-        warn(f"Skipped a file. {sentence_for(error)}")
+        warn(f"Skipped a file. {error_sentence(error)}")

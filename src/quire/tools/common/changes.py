@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from quire.core.errors import ToolError
 from quire.core.text import KB, clip_line, line_count
 from quire.core.tool import ToolContext
-from quire.workspace.files import digest, shown
+from quire.workspace.files import digest, display_path
 from quire.workspace.textfile import TextFile
 
 if TYPE_CHECKING:
-    from quire.workspace.editing import Edited
+    from quire.workspace.editing import EditResult
 
 MARGIN_WHEN_UNSEEN = 15
 
@@ -19,7 +19,7 @@ _LINE_WIDTH = 300
 
 
 def show_change_if_unseen(
-    session: ToolContext, path: Path, before: TextFile, edited: "Edited"
+    session: ToolContext, path: Path, before: TextFile, edited: "EditResult"
 ) -> str:
     """Return the words that show the model a change, unless it knows how that came out."""
     from quire.workspace.editing import diff
@@ -50,7 +50,7 @@ def hash_if_known(
 
 def check_may_overwrite(session: ToolContext, path: Path, before: TextFile, state: str) -> None:
     """Refuse to overwrite text that the model cannot see. The error tells of the `state`."""
-    name = shown(session.root, path)
+    name = display_path(session.root, path)
     known = session.known.get(str(path))
     if before.data and known != digest(before.data):
         why = "has changed since you read it" if known else "exists, and you have not read it"

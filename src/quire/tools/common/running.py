@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from quire.core.process import Launch, Runner
 from quire.core.text import KB
-from quire.workspace.capture import OutputCapture, plain
+from quire.workspace.capture import OutputCapture, decode_output
 
 _SHOW_EVERY_SECONDS = 0.1
 _SHOWN = 4 * KB
@@ -25,7 +25,7 @@ async def run_with_live_output(
     async def keep_showing() -> None:
         while await has_news.wait():
             has_news.clear()
-            show(plain(end))
+            show(decode_output(end))
             await asyncio.sleep(_SHOW_EVERY_SECONDS)
 
     showing = asyncio.create_task(keep_showing())

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from quire.workspace.sandbox.surroundings import accelerators, host_sockets
-from quire.workspace.sandbox.walls import SandboxRules
+from quire.workspace.sandbox.host_resources import accelerators, host_sockets
+from quire.workspace.sandbox.rules import SandboxRules
 
 
 class Bubblewrap:

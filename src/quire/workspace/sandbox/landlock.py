@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from quire.workspace.sandbox import landlock_exec
-from quire.workspace.sandbox.surroundings import NEEDED_SOCKETS, accelerators
-from quire.workspace.sandbox.walls import SandboxRules
+from quire.workspace.sandbox.host_resources import NEEDED_SOCKETS, accelerators
+from quire.workspace.sandbox.rules import SandboxRules
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "shm")
 _GAPS_BEFORE_ABI = {

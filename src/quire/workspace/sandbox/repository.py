@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quire.core.process import Runner, ignore
 from quire.core.records import Record
-from quire.workspace.files import real
+from quire.workspace.files import real_path
 from quire.workspace.git import git_fields, git_launch
 
 _CONTROLS = ("config", "config.worktree", "commondir", "gitdir", "hooks")
@@ -44,11 +44,11 @@ async def find_git_folders(root: Path, runner: Runner) -> GitFolders:
     if (git_dir / "gitdir").is_file():
         worktrees.append((git_dir / (git_dir / "gitdir").read_text().strip()).parent)
     # A `.git` file could name any repository. One that names this folder in turn is really its.
-    points_back = git_dir == top / ".git" or top in (real(path) for path in worktrees)
+    points_back = git_dir == top / ".git" or top in (real_path(path) for path in worktrees)
     is_ours = points_back and git_dir.is_relative_to(common)
     controls = [
         *controls_of(common),
-        *(path for path in set(named) if not root.is_relative_to(real(path))),
+        *(path for path in set(named) if not root.is_relative_to(real_path(path))),
         *([top / ".git"] if git_dir != top / ".git" else []),
     ]
     return GitFolders((common,) if is_ours else (), tuple(controls))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quire.workspace.sandbox.walls import SandboxRules
+from quire.workspace.sandbox.rules import SandboxRules
 
 PROGRAM = "/usr/bin/sandbox-exec"
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from quire.core.records import Record
 from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.log import SnapshotMark
-from quire.workspace.snapshots.newcomers import lineage
+from quire.workspace.snapshots.new_paths import path_and_parents
 from quire.workspace.snapshots.scanner import usual_mode
 from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotNotes, SnapshotStore
 
@@ -153,7 +153,7 @@ def version_at(path: str, entries: Mapping[str, str], notes: SnapshotNotes) -> F
         return FileVersion("file", content, notes.modes.get(path, usual))
     if path in notes.folders:
         return FileVersion("folder", mode=notes.folders[path])
-    reason = next((notes.uncopied[p] for p in lineage(path) if p in notes.uncopied), None)
+    reason = next((notes.uncopied[p] for p in path_and_parents(path) if p in notes.uncopied), None)
     return FileVersion("uncopied", reason) if reason else FileVersion()
 
 

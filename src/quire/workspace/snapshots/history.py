@@ -14,8 +14,8 @@ from quire.workspace.git import PLAIN_DIFF
 from quire.workspace.snapshots.changes import Changes, changes_between, net_changes
 from quire.workspace.snapshots.log import LogEnd, SnapshotMark, TurnLog, read_logs
 from quire.workspace.snapshots.losses import find_losses
-from quire.workspace.snapshots.newcomers import lineage
-from quire.workspace.snapshots.restore import fill_index, workshop
+from quire.workspace.snapshots.new_paths import path_and_parents
+from quire.workspace.snapshots.restore import fill_index, scratch_folder
 from quire.workspace.snapshots.scanner import TreeScanner
 from quire.workspace.snapshots.store import SnapshotStore
 
@@ -39,7 +39,7 @@ class UndoHistory:
 
     def __init__(self, store: SnapshotStore) -> None:
         self._store = store
-        self.logs = [log for log in read_logs(store) if not log.begun.covered]
+        self.logs = [log for log in read_logs(store) if not log.header.covered]
 
     async def turns(self) -> list[TurnChanges]:
         """Return the turns that changed anything, newest first."""
@@ -48,7 +48,7 @@ class UndoHistory:
 
     async def find(self, name: str | None) -> TurnChanges:
         """Return the turn whose id starts with `name`, or else the newest that is not undone."""
-        wanted = [log for log in self.logs if name and log.begun.id.startswith(name.lower())]
+        wanted = [log for log in self.logs if name and log.header.id.startswith(name.lower())]
         if name is not None and len(wanted) != 1:
             fits = "several turns" if wanted else "no turn"
             raise UsageError(f"`{name}` fits {fits} here. `quire diff --list` lists them.")
@@ -60,7 +60,7 @@ class UndoHistory:
 
     async def patch(self, turn: TurnChanges, *, binary: bool = False) -> bytes:
         """Return a turn's changes as git would show them."""
-        with workshop(self._store) as folder:
+        with scratch_folder(self._store) as folder:
             before = {path: change.before for path, change in turn.changes.items()}
             after = {path: change.after for path, change in turn.changes.items()}
             trees = []
@@ -84,16 +84,16 @@ async def load_turn_changes(
     ours = log.marks
     restorable = {path: change for path, change in changes.items() if change.is_restorable}
     for other in others:
-        theirs = other.marks if ours and other.begun.session != log.begun.session else []
+        theirs = other.marks if ours and other.header.session != log.header.session else []
         if theirs and theirs[0].time < ours[-1].time and ours[0].time < theirs[-1].time:
             for path in (restorable.keys() - own) & (await net_changes(store, theirs)).keys():
                 restorable[path] = replace(restorable[path], shared=True)
     return TurnChanges(log, restorable, find_losses(store, log, changes))
 
 
-async def close_killed(store: SnapshotStore, session: str) -> TurnLog | None:
+async def close_killed_turn(store: SnapshotStore, session: str) -> TurnLog | None:
     """Return the last turn of a session that is known to be dead, after ending it."""
-    logs = [log for log in read_logs(store) if log.begun.session == session]
+    logs = [log for log in read_logs(store) if log.header.session == session]
     if logs and not logs[-1].has_ended:
         await _close_log(store, logs[-1])
     return logs[-1] if logs else None
@@ -108,7 +108,7 @@ async def _close_log(store: SnapshotStore, log: TurnLog) -> None:
         changes = await changes_between(store, last.snapshot, present)
         newer = {path for path in changes if changed_at(store.root / path) > died}
         # The files in a folder that was moved here keep their times.
-        late = tuple(path for path in changes if newer.intersection(lineage(path)))
+        late = tuple(path for path in changes if newer.intersection(path_and_parents(path)))
         log.append(SnapshotMark(present, "idle", min(died, time.time()), shared=late))
     log.append(LogEnd(killed=True))
 

@@ -8,9 +8,9 @@ from typing import Literal
 from quire.core.records import Record, new_id, now
 from quire.storage.json_lines import append_line, parse_lines
 from quire.storage.owners import is_alive, this_process
+from quire.storage.reading import NewerFormatError, Versioned
 from quire.storage.spilling import SpillingDict
-from quire.storage.stored import NewerFormatError, Versioned
-from quire.workspace.snapshots.store import Snapshot, SnapshotStore, decoded, encoded
+from quire.workspace.snapshots.store import Snapshot, SnapshotStore, decode_record, encode_record
 
 FORMAT_VERSION = 1
 
@@ -71,12 +71,12 @@ class RunningLog:
     """The log of a turn of this process, while it is written."""
 
     def __init__(self, store: SnapshotStore, session: str, task: str, *, covered: bool) -> None:
-        self.begun = LogHeader(
+        self.header = LogHeader(
             FORMAT_VERSION, new_id(), session, task, this_process(), now(), covered
         )
-        name = f"{self.begun.at.replace(':', '')}-{self.begun.id}.jsonl"
+        name = f"{self.header.at.replace(':', '')}-{self.header.id}.jsonl"
         self.path = store.folder / "turns" / name
-        _append(self.path, self.begun)
+        _append(self.path, self.header)
         self.marks = SpillingDict[int, SnapshotMark]()
         """The marks, by the number of the span that each begins."""
 
@@ -95,7 +95,7 @@ class TurnLog:
         assert isinstance(lines[0], LogHeader)
         self.path = path
         self.lines = lines
-        self.begun = lines[0]
+        self.header = lines[0]
 
     def append(self, line: Line) -> None:
         _append(self.path, line)
@@ -129,7 +129,7 @@ class TurnLog:
 
     @property
     def is_running(self) -> bool:
-        return not self.has_ended and is_alive(self.begun.owner, self.path)
+        return not self.has_ended and is_alive(self.header.owner, self.path)
 
     @property
     def snapshots(self) -> set[Snapshot]:
@@ -148,18 +148,18 @@ def read_logs(store: SnapshotStore) -> list[TurnLog]:
             continue
         if texts and _is_newer(texts[0]):
             raise NewerFormatError(path)
-        lines: list[Line] = list(parse_lines(texts, Line, decoded))
+        lines: list[Line] = list(parse_lines(texts, Line, decode_record))
         if lines and isinstance(lines[0], LogHeader):
             logs.append(TurnLog(path, lines))
     return logs
 
 
 def _append(path: Path, line: Line) -> None:
-    append_line(path, encoded(line))
+    append_line(path, encode_record(line))
 
 
 def _is_newer(header: bytes) -> bool:
     """Tell whether a log has a newer format. Only the version is read, as all else may differ."""
     with suppress(ValueError):
-        return bool(decoded(header, Versioned).version > FORMAT_VERSION)
+        return bool(decode_record(header, Versioned).version > FORMAT_VERSION)
     return False

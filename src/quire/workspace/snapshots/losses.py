@@ -9,8 +9,8 @@ from pathlib import Path
 from quire.workspace.git import git_folder
 from quire.workspace.snapshots.changes import Changes, changes_in_spans, spans_of
 from quire.workspace.snapshots.log import TurnLog
-from quire.workspace.snapshots.newcomers import CACHES, OWN, REPOSITORY, is_in_git_folder
-from quire.workspace.snapshots.report import why_uncopied
+from quire.workspace.snapshots.new_paths import CACHES, OWN, REPOSITORY, is_in_git_folder
+from quire.workspace.snapshots.report import describe_uncopied
 from quire.workspace.snapshots.store import SnapshotStore
 
 _MAX_EXAMINED = 100_000
@@ -44,7 +44,9 @@ def find_losses(store: SnapshotStore, log: TurnLog, changes: Changes) -> dict[st
         elif change.after.kind == "uncopied" and change.before.kind == "absent":
             outcomes[path] = "created", change.after.content
     lost = {path: "outside the project" for mark in log.marks for path in mark.outside}
-    lost |= {p: f"{what}; {why_uncopied(why)}" for p, (what, why) in outcomes.items() if why != OWN}
+    lost |= {
+        p: f"{what}; {describe_uncopied(why)}" for p, (what, why) in outcomes.items() if why != OWN
+    }
     return {p: lost[p] for p in sorted(lost) if _is_worth_reporting(p)}
 
 

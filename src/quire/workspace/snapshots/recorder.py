@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from quire.core.errors import explain
+from quire.core.errors import describe_error
 from quire.core.events import Listener, Notice
-from quire.core.text import listed, one_line
+from quire.core.text import format_list, one_line
 from quire.storage.owners import keep_touching
 from quire.workspace.snapshots.changes import net_changes
 from quire.workspace.snapshots.log import Activity, RunningLog, SnapshotMark
-from quire.workspace.snapshots.newcomers import OVER_BUDGET
+from quire.workspace.snapshots.new_paths import OVER_BUDGET
 from quire.workspace.snapshots.scanner import TreeScanner
 from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotStore
 
@@ -57,7 +57,7 @@ class ChangeRecorder:
     async def begin_turn(self, task: str) -> None:
         """Start a new log. It takes over the jobs that are still running."""
         await self._wait_for_snapshots()
-        self._scanner.look_again()
+        self._scanner.forget_ignored()
         snapshot = await asyncio.shield(self._mark("idle")) if self._active.total() else None
         self._end_log()
         self._task = task
@@ -76,7 +76,7 @@ class ChangeRecorder:
             self._end_log()
 
     @asynccontextmanager
-    async def watching(
+    async def watch(
         self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
     ) -> AsyncIterator[Snapshot]:
         """Count as the turn's work what changes meanwhile, in these paths or the `whole` tree.
@@ -96,7 +96,8 @@ class ChangeRecorder:
             except (SnapshotError, OSError) as error:
                 raise SnapshotError(
                     f"Not run, as it could not be undone: no snapshot could be saved in "
-                    f"{self._store.folder} ({explain(error)}). The user should run `quire doctor`."
+                    f"{self._store.folder} ({describe_error(error)}). "
+                    "The user should run `quire doctor`."
                 ) from None
             yield before
         finally:
@@ -174,7 +175,7 @@ class ChangeRecorder:
 
     def _report_failure(self, task: asyncio.Task[Snapshot]) -> None:
         if not task.cancelled() and (error := task.exception()):
-            self._emit(Notice("warning", f"A snapshot failed: {explain(error)}."))
+            self._emit(Notice("warning", f"A snapshot failed: {describe_error(error)}."))
 
     def _warn_of_budget(self) -> None:
         uncopied = {} if self._has_warned else self._scanner.uncopied
@@ -182,7 +183,7 @@ class ChangeRecorder:
             self._has_warned = True
             message = (
                 f"The project is {OVER_BUDGET}, so what commands do to these cannot be undone, "
-                f"though write and edit can: {listed(sorted(skipped), 10)}"
+                f"though write and edit can: {format_list(sorted(skipped), 10)}"
             )
             self._emit(Notice("warning", message))
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from quire.workspace.snapshots.changes import PathChange
-from quire.workspace.snapshots.newcomers import IGNORED, OVER_BUDGET, OWN, REPOSITORY
+from quire.workspace.snapshots.new_paths import IGNORED, OVER_BUDGET, OWN, REPOSITORY
 from quire.workspace.snapshots.scanner import SPECIAL, TOO_LARGE, UNREADABLE
 
 _MAX_UNGROUPED = 3
@@ -19,7 +19,7 @@ _WHY_UNCOPIED = {
 }
 
 
-def why_uncopied(code: str) -> str:
+def describe_uncopied(code: str) -> str:
     return _WHY_UNCOPIED.get(code, code)
 
 

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from quire.core.records import new_id
-from quire.workspace.files import real, replace_content
+from quire.workspace.files import real_path, replace_content
 from quire.workspace.snapshots.changes import Changes, FileVersion, PathChange
-from quire.workspace.snapshots.newcomers import CACHES
+from quire.workspace.snapshots.new_paths import CACHES
 from quire.workspace.snapshots.store import SnapshotStore
 
 
 @contextmanager
-def workshop(store: SnapshotStore) -> Iterator[Path]:
+def scratch_folder(store: SnapshotStore) -> Iterator[Path]:
     """Yield a temporary folder inside the store."""
     with tempfile.TemporaryDirectory(dir=store.folder / "work") as folder:
         yield Path(folder)
@@ -31,13 +31,13 @@ async def fill_index(
     await store.fields("update-index", "-z", "--index-info", index=index, given=rows)
 
 
-async def set_aside(store: SnapshotStore, changes: Changes) -> Path | None:
+async def back_up(store: SnapshotStore, changes: Changes) -> Path | None:
     """Back up what an automatic rollback will replace, and return the backup's folder."""
     versions = {path: c.after for path, c in changes.items() if c.after.kind in ("file", "link")}
     if not versions:
         return None
     (kept := store.paths.set_aside / new_id()).mkdir(mode=0o700, parents=True)
-    with workshop(store) as folder:
+    with scratch_folder(store) as folder:
         await fill_index(store, index := folder / "index", versions)
         await store.fields("checkout-index", "-a", f"--prefix={kept}/", index=index)
     return kept
@@ -58,7 +58,7 @@ async def restore(store: SnapshotStore, changes: Changes) -> dict[str, str]:
             except OSError as error:
                 failures[path] = error.strerror or str(error)
 
-    with workshop(store) as folder:
+    with scratch_folder(store) as folder:
         index = folder / "index"
         saved = folder / "files"
         await fill_index(store, index, {path: c.before for path, c in changes.items()})
@@ -94,7 +94,7 @@ def _remove_obstacle(target: Path, change: PathChange) -> None:
 def _write_version(target: Path, change: PathChange, saved: Path) -> None:
     wanted = change.before
     inode = change.inode
-    if target.parent != real(target.parent):
+    if target.parent != real_path(target.parent):
         raise NotADirectoryError("a folder above it is a link")
     target.parent.mkdir(parents=True, exist_ok=True)
     if wanted.kind == "link":

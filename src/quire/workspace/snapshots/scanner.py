@@ -10,11 +10,11 @@ from contextlib import suppress
 
 from quire.core.records import new_id
 from quire.storage.owners import this_process
-from quire.workspace.snapshots.newcomers import (
+from quire.workspace.snapshots.new_paths import (
     REPOSITORY,
     NewPathClassifier,
     is_in_git_folder,
-    lineage,
+    path_and_parents,
 )
 from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotNotes, SnapshotStore
 
@@ -60,7 +60,7 @@ class TreeScanner:
         """What the last snapshot left out, and why."""
         return self._notes.uncopied
 
-    def look_again(self) -> None:
+    def forget_ignored(self) -> None:
         """Forget what is ignored, which the user may have changed."""
         if self._tree:
             self._classifier.forget()
@@ -75,9 +75,11 @@ class TreeScanner:
             await self._open()
         self._notes.uncopied.clear()
         statuses = await self._find_changes() if whole else {}
-        statuses |= self._statuses({above for path in named for above in lineage(path)})
+        statuses |= self._statuses({above for path in named for above in path_and_parents(path)})
         await self._update(statuses)
-        absent = (p for path in named for p in lineage(path) if whole and statuses[p] is None)
+        absent = (
+            p for path in named for p in path_and_parents(path) if whole and statuses[p] is None
+        )
         self._notes.uncopied.update(dict.fromkeys(absent, ""))  # even in a folder with no copy
         return Snapshot(self._tree, self._store.save_notes(self._notes))
 
@@ -91,7 +93,7 @@ class TreeScanner:
         self._sizes = dict.fromkeys(names, 0)
         self._tree = ""
         parents = {name.rpartition("/")[0] for name in names}
-        folders = {above for parent in parents for above in lineage(parent)}
+        folders = {above for parent in parents for above in path_and_parents(parent)}
         self._notes.folders.update(dict.fromkeys(folders, 0))
         for path, status in self._statuses(names).items():
             if status and not stat.S_ISDIR(status.st_mode):
@@ -114,7 +116,7 @@ class TreeScanner:
             self._classifier.forget()
         limits = self._store.limits
         room = limits.max_files - len(self._sizes), limits.max_bytes - sum(self._sizes.values())
-        new = await self._classifier.sort(tops, *room)
+        new = await self._classifier.classify(tops, *room)
         repositories = (f"{folder}/.git".lstrip("/") for folder in ("", *self._notes.folders))
         self._notes.uncopied.update(new.uncopied)
         present = (path for path in repositories if os.access(self._absolute(path), os.F_OK))

@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from msgspec.structs import replace
 from quire.core.errors import ToolError
 from quire.core.process import Runner
 from quire.core.records import Record, new_id
+from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import UndoSettings
 from quire.workspace.files import store_blob
-from quire.workspace.git import fields, git_launch, git_output
+from quire.workspace.git import git_launch, git_output, split_fields
+from quire.workspace.processes import Processes
 
 # These attributes outrank the project's, so that bytes are kept as they are.
 _SKELETON = {
@@ -60,12 +63,12 @@ class Snapshot(Record, frozen=True, gc=False):
     notes: str
 
 
-def encoded(record: Record) -> bytes:
+def encode_record(record: Record) -> bytes:
     """Encode as JSON in ASCII, in which a file name that is not UTF-8 survives."""
     return json.dumps(msgspec.to_builtins(record), sort_keys=True).encode()
 
 
-def decoded(data: bytes, kind: Any) -> Any:
+def decode_record(data: bytes, kind: Any) -> Any:
     return msgspec.convert(json.loads(data), kind)
 
 
@@ -120,20 +123,29 @@ class SnapshotStore:
         """Run git with NUL-ended fields going in and coming out."""
         stdin = os.fsencode("".join(f"{field}\0" for field in given))
         output = await self.output(*arguments, index=index, stdin=stdin, max_status=max_status)
-        return fields(output)
+        return split_fields(output)
 
     async def write_tree(self, index: Path) -> str:
         return (await self.output("write-tree", index=index)).decode().strip()
 
     def save_notes(self, notes: SnapshotNotes) -> str:
         """Store the notes and return their name, which thousands of snapshots may share."""
-        return sys.intern(store_blob(self.folder / "notes", encoded(notes), "").name)
+        return sys.intern(store_blob(self.folder / "notes", encode_record(notes), "").name)
 
     def notes(self, snapshot: Snapshot) -> SnapshotNotes:
         try:
-            notes: SnapshotNotes = decoded(
+            notes: SnapshotNotes = decode_record(
                 (self.folder / "notes" / snapshot.notes).read_bytes(), SnapshotNotes
             )
         except (OSError, ValueError) as error:
             raise SnapshotError(f"A snapshot in {self.folder} is damaged: {error}.") from None
         return notes
+
+
+@asynccontextmanager
+async def open_store(paths: Paths, folder: Path) -> AsyncIterator[SnapshotStore]:
+    """Open the snapshots of the nearest folder, this one or one above it, that has any."""
+    roots = (each for each in (folder, *folder.parents) if paths.snapshots_of(each).exists())
+    root = next(roots, folder)
+    async with aclosing(Processes(root)) as runner:
+        yield SnapshotStore(paths, root, runner, load_configuration(paths, root).settings.undo)

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from quire.core.errors import QuireError
 from quire.core.records import now
-from quire.core.text import listed
+from quire.core.text import format_list
 from quire.workspace.git import tree_entries
 from quire.workspace.snapshots.changes import Changes, changes_between, version_at
 from quire.workspace.snapshots.history import TurnChanges, UndoHistory
 from quire.workspace.snapshots.log import MoveFinished, MoveStarted, TurnLog, read_logs
 from quire.workspace.snapshots.losses import find_sole_copies
-from quire.workspace.snapshots.report import why_uncopied
+from quire.workspace.snapshots.report import describe_uncopied
 from quire.workspace.snapshots.restore import restore
 from quire.workspace.snapshots.scanner import TreeScanner
 from quire.workspace.snapshots.store import Snapshot, SnapshotStore
@@ -26,9 +26,9 @@ class ConflictError(QuireError):
 
     def __init__(self, paths: list[str], held: str) -> None:
         self.paths = paths
-        self.doubt = f"these may hold {held}: {listed(paths, 20)}"
+        self.reason = f"these may hold {held}: {format_list(paths, 20)}"
         super().__init__(
-            f"Nothing was changed, because {self.doubt}. Use --keep-changed to leave them as "
+            f"Nothing was changed, because {self.reason}. Use --keep-changed to leave them as "
             "they are, or --force to overwrite them."
         )
 
@@ -38,7 +38,7 @@ async def undo(store: SnapshotStore, name: str | None, on_conflict: OnConflict) 
     _require_idle(store)
     turn = await UndoHistory(store).find(name)
     if turn.log.is_undone:
-        raise QuireError(f"Turn {turn.log.begun.id} is undone already.")
+        raise QuireError(f"Turn {turn.log.header.id} is undone already.")
     if turn.log.moves:
         return await reverse_turn(store, await _last_move(store, turn.log), [], on_conflict)
     irreplaceable = await find_sole_copies(store, turn.log, turn.changes, turn.lost)
@@ -59,7 +59,7 @@ def _require_idle(store: SnapshotStore) -> None:
         logs = read_logs(SnapshotStore(store.paths, root, store.runner, store.limits))
         if running := next((log for log in logs if log.is_running), None):
             raise QuireError(
-                f"Session {running.begun.session} has a turn or a job running in {root}. "
+                f"Session {running.header.session} has a turn or a job running in {root}. "
                 "Wait for it or stop it. Nothing was changed."
             )
 
@@ -78,7 +78,7 @@ async def reverse_turn(
         present = await scanner.take(turn.changes, whole=False)
         pending = await _pending_changes(store, turn.changes, present)
         uncopied = {p: c.after.content for p, c in pending.items() if c.after.kind == "uncopied"}
-        skipped = {path: why_uncopied(code) for path, code in uncopied.items()}
+        skipped = {path: describe_uncopied(code) for path, code in uncopied.items()}
         files = [p for p, change in pending.items() if not change.is_folder and p not in skipped]
         user_changed = [
             p for p in files if pending[p].shared or pending[p].after != turn.changes[p].after
@@ -92,7 +92,7 @@ async def reverse_turn(
         log.append(MoveStarted(present))
         failed = await restore(store, {p: c for p, c in pending.items() if p not in skipped})
         if failed and on_conflict != "keep":
-            named = listed([f"{path} ({reason})" for path, reason in failed.items()], 20)
+            named = format_list([f"{path} ({reason})" for path, reason in failed.items()], 20)
             raise QuireError(
                 f"All was restored but {named}. Mend that and try again, or pass over it with "
                 "--keep-changed."

@@ -1,1 +1,0 @@
-"""Import of the files and sessions that other agents have stored."""

@@ -1,0 +1,249 @@
+"""Worker slots: the table that all Quires of one state folder share, and reservations in it."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
+
+import msgspec
+
+from quire.core.errors import QuireError
+from quire.core.process import ignore
+from quire.core.records import Record, new_id, to_json
+from quire.core.text import format_count, format_duration
+from quire.core.work import Origin
+from quire.settings.paths import Paths
+from quire.settings.schema import Settings
+from quire.storage.owners import is_alive_here, is_elsewhere, this_process
+from quire.storage.reading import read_stored
+from quire.storage.saving import file_lock, save_atomically
+
+FORMAT_VERSION = 1
+LEASE_SECONDS = 30
+DRAIN_SECONDS = 3_600
+
+AUTO_SLOTS = 4
+MAX_QUEUED = 256
+
+_T = TypeVar("_T")
+_LONGEST_PAUSE_SECONDS = 0.25
+_TABLE_THREAD = ThreadPoolExecutor(1)
+"""The one thread that changes the table, so a release follows a change that was cancelled."""
+
+
+class SlotClaim(msgspec.Struct, rename="camel"):
+    """A plan's claim on slots, which waits in the queue until it `is_granted`.
+
+    `owner` names a host and a process. `leases` has the node of each running assignment, and
+    `queued` the sessions whose commands wait in a scheduler's queue.
+    """
+
+    id: str
+    owner: str
+    origin: Origin
+    slots: int
+    heartbeat_at: datetime
+    is_granted: bool = False
+    leases: dict[str, str] = {}
+    queued: tuple[str, ...] = ()
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the claim still counts.
+
+        A process on another host is known only by its heartbeats. A suspended one here keeps its
+        slots, since its workers go on, but loses its place in the queue.
+        """
+        is_beating = utc_now() - self.heartbeat_at < timedelta(seconds=LEASE_SECONDS)
+        if is_elsewhere(self.owner):
+            return is_beating
+        return (is_beating or self.is_granted) and is_alive_here(self.owner)
+
+
+class Drain(Record, frozen=True):
+    """A request that no new worker start, until it expires."""
+
+    requested_by_pid: int
+    requested_at: datetime
+    expires_at: datetime
+
+
+class SlotTable(msgspec.Struct, rename="camel"):
+    """The stored table of claims, in the order of their arrival."""
+
+    version: int = FORMAT_VERSION
+    draining: Drain | None = None
+    holds: dict[str, SlotClaim] = {}
+
+    @property
+    def granted(self) -> list[SlotClaim]:
+        return [claim for claim in self.holds.values() if claim.is_granted]
+
+    @property
+    def queue(self) -> list[SlotClaim]:
+        """The claims that wait, with the user's before the model's."""
+        waiting = (claim for claim in self.holds.values() if not claim.is_granted)
+        return sorted(waiting, key=lambda claim: claim.origin != "user")
+
+    @property
+    def load(self) -> Counter[str]:
+        """The number of workers on each node."""
+        return Counter(node for claim in self.holds.values() for node in claim.leases.values())
+
+    def require_open(self) -> None:
+        if self.draining:
+            raise QuireError("The fleet is draining, so nothing starts. Run `quire fleet resume`.")
+
+
+def heartbeat_seconds() -> float:
+    return LEASE_SECONDS / 6
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+def read_slot_table(paths: Paths) -> SlotTable:
+    """Return the slot table, without the claims and the drain that have expired."""
+    remedy = "No worker starts until you delete it"
+    try:
+        table = read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
+    except FileNotFoundError:
+        return SlotTable()
+    table.holds = {name: claim for name, claim in table.holds.items() if claim.is_live}
+    if table.draining and table.draining.expires_at < utc_now():
+        table.draining = None
+    return table
+
+
+@contextmanager
+def edit_slot_table(paths: Paths) -> Iterator[SlotTable]:
+    """Yield the slot table under its lock, and save it if it was changed."""
+    with file_lock(paths.admission):
+        before = to_json(table := read_slot_table(paths))
+        yield table
+        if (after := to_json(table)) != before:
+            save_atomically(paths.admission, after, sync=False)
+
+
+def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
+    expiry = utc_now() + timedelta(seconds=DRAIN_SECONDS)
+    with edit_slot_table(paths) as table:
+        table.draining = Drain(os.getpid(), utc_now(), expiry) if draining else None
+    return table
+
+
+def capacity_of(settings: Settings) -> int:
+    wanted = settings.budget.concurrency
+    return AUTO_SLOTS if wanted == "auto" else wanted
+
+
+class Reservation:
+    """A plan's slots, which it queues for, holds with heartbeats and lends to its workers.
+
+    It takes them all at once, so a plan that has begun never waits behind another. Work that
+    `is_exempt` takes none: a command, or what may wait for hours in a scheduler's queue.
+    """
+
+    def __init__(
+        self, paths: Paths, settings: Settings, origin: Origin, width: int, is_exempt: bool = False
+    ) -> None:
+        self._paths = paths
+        self._capacity = capacity_of(settings)
+        self._queue_timeout = settings.fleet.queue_timeout_ms / 1000
+        self.width = width if is_exempt else min(width, self._capacity)
+        self._claim = SlotClaim(
+            new_id(), this_process(), origin, 0 if is_exempt else self.width, utc_now()
+        )
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Wait for the slots and hold them.
+
+        Raise `QuireError` if the fleet is draining, or the queue is full or too slow.
+        """
+        heartbeats = asyncio.create_task(self._send_heartbeats())
+        try:
+            await self._update(self._require_room)
+            deadline = time.monotonic() + self._queue_timeout
+            await self._poll(lambda table: self._grant(table, deadline))
+            yield
+        finally:
+            heartbeats.cancel()
+            await self._update_quietly(lambda table: table.holds.pop(self._claim.id))
+
+    @asynccontextmanager
+    async def lease(
+        self, assignment: str, place: Callable[[Counter[str]], str | None]
+    ) -> AsyncIterator[str]:
+        """Yield the node that `place` picks by the load of each, and wait while it picks none."""
+
+        def take(table: SlotTable) -> str | None:
+            table.require_open()
+            if node := place(table.load):
+                self._claim.leases[assignment] = node
+            return node
+
+        try:
+            yield await self._poll(take)
+        finally:
+            await self._update_quietly(lambda _: self._claim.leases.pop(assignment, None))
+
+    async def narrow(self, steps_left: int) -> None:
+        """Give back the slots that the plan can no longer use."""
+        if steps_left < self._claim.slots:
+            self._claim.slots = steps_left
+            await self._update_quietly(ignore)
+
+    def note_queued(self, *sessions: str) -> None:
+        """Tell other Quires which sessions have a command in a scheduler's queue."""
+        noted = self._update(lambda _: setattr(self._claim, "queued", sessions))
+        noted.add_done_callback(asyncio.Future.exception)
+
+    def _require_room(self, table: SlotTable) -> None:
+        if len(table.queue) > MAX_QUEUED:
+            raise QuireError(f"{MAX_QUEUED} plans already wait for slots. Try again later.")
+
+    def _grant(self, table: SlotTable, deadline: float) -> bool:
+        table.require_open()
+        free = self._capacity - sum(claim.slots for claim in table.granted)
+        is_next = table.queue[0] is self._claim and self.width <= free
+        self._claim.is_granted = is_next or not self._claim.slots
+        if not self._claim.is_granted and time.monotonic() > deadline:
+            raise QuireError(
+                f"{format_count(self.width, 'slot')} of {self._capacity} did not come free in "
+                f"{format_duration(self._queue_timeout)}. `quire fleet status` shows what runs. "
+                "Try later, or raise budget.concurrency or fleet.queueTimeoutMs."
+            )
+        return self._claim.is_granted
+
+    async def _poll(self, attempt: Callable[[SlotTable], _T | None]) -> _T:
+        pause = 0.01
+        while not (result := await self._update(attempt)):
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause)
+        return result
+
+    async def _send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(heartbeat_seconds())
+            await self._update_quietly(lambda _: setattr(self._claim, "heartbeat_at", utc_now()))
+
+    async def _update_quietly(self, change: Callable[[SlotTable], object]) -> None:
+        with suppress(QuireError, OSError):  # the next change repairs it, or it expires
+            await asyncio.shield(self._update(change))
+
+    def _update(self, change: Callable[[SlotTable], _T]) -> asyncio.Future[_T]:
+        """Change the table in its thread, and write this claim again in case it had expired."""
+
+        def update() -> _T:
+            with edit_slot_table(self._paths) as table:
+                table.holds[self._claim.id] = self._claim
+                return change(table)
+
+        return asyncio.get_running_loop().run_in_executor(_TABLE_THREAD, update)

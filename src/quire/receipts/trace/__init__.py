@@ -1,1 +1,0 @@
-"""A SQLite mirror of the receipts and their ledger entries, which can always be rebuilt."""

@@ -1,0 +1,227 @@
+"""A session's sandbox: choosing a backend, and running each command under the right rules."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from quire.core.errors import ToolError
+from quire.core.events import Listener, Notice
+from quire.core.process import Launch, Runner, Sink, ignore
+from quire.core.records import Record, new_id
+from quire.core.text import one_line
+from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER
+from quire.settings.schema import SandboxSettings
+from quire.workspace.capture import OutputCapture
+from quire.workspace.environment import secret_variables, trusted_search_path, user_environment
+from quire.workspace.files import real_path, resolve
+from quire.workspace.sandbox.host_resources import build_caches, temporary_folders
+from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
+from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
+
+_TRIAL_SECONDS = 20
+
+
+class Masks(Record, frozen=True):
+    """The paths that policy keeps from a command. `repositories` are git folders in the project."""
+
+    hidden: Sequence[Path] = ()
+    read_only: Sequence[Path] = ()
+    repositories: Sequence[Path] = ()
+
+
+class Sandbox:
+    """A source of runners that withhold credentials and, if asked, confine their commands."""
+
+    def __init__(
+        self,
+        root: Path,
+        settings: SandboxSettings,
+        runner: Runner,
+        *,
+        spare_cache: Path,
+        keys: Collection[str],
+        emit: Listener,
+    ) -> None:
+        self.settings = settings
+        self.backend: SandboxBackend | None = None
+        self.failures: list[str] = []
+        """Why the better sandboxes cannot be used."""
+        self.root = root
+        self.runner = runner
+        self._emit = emit
+        self._spare_cache = spare_cache
+        self._keys = keys
+        self._repository: GitFolders | None = None
+        self.is_chosen = False
+
+    async def choose_backend(self) -> None:
+        """Find out, once, which sandbox works here."""
+        if not self.is_chosen:
+            wanted = self.settings.backend
+            self.backend, self.failures = await _choose_backend(wanted, self.runner, self.root)
+            self.is_chosen = True
+
+    @property
+    def gaps(self) -> list[str]:
+        """The protections that this sandbox does not enforce."""
+        if self.backend is None:
+            return ["commands can read, write and reach all that you can"]
+        return self.backend.gaps(SandboxRules(network=self.settings.network))
+
+    @property
+    def is_required(self) -> bool:
+        """Whether the user named a sandbox, so that no command may run without it."""
+        return self.settings.backend not in ("auto", "off")
+
+    @property
+    def warning(self) -> str | None:
+        """The warning to show before the first command, or None if everything is enforced."""
+        if self.backend and self.backend.name == "bubblewrap":
+            return None
+        backend = self.backend
+        state = f"under {backend.name}, a weaker sandbox" if backend else "with no sandbox"
+        because = f", because {' and '.join(self.failures)}" if self.failures else ""
+        return f"Commands run {state}{because}. `quire doctor` says what is not enforced."
+
+    @cached_property
+    def scratch(self) -> list[Path]:
+        """Where commands may write besides the project."""
+        own = (resolve(self.root, os.path.expandvars(each)) for each in self.settings.writable)
+        return [*temporary_folders(), *self._caches[0], *own]
+
+    def forget_repository(self) -> None:
+        """Forget what is known of the repository, which the user may have set up anew."""
+        self._repository = None
+
+    def unconfined_runner(self) -> Runner:
+        """Return a runner that confines nothing, but still withholds credentials."""
+        return _WrappedRunner(self.runner, lambda _: [], self._environment, ignore)
+
+    async def confined_runner(self, masks: Masks, write_roots: Sequence[Path] | None) -> Runner:
+        """Return a confining runner. Any `write_roots` limit where in the project it writes."""
+        await self.choose_backend()
+        if (backend := self.backend) is None:
+            if self.is_required:
+                raise ToolError(f"Not run: {self.failures[0]}. Change sandbox.backend.")
+            return self.unconfined_runner()
+        if self._repository is None or not self._repository.controls:
+            self._repository = await find_git_folders(self.root, self.runner)
+        nested = (path for folder in masks.repositories for path in controls_of(folder))
+        controls = {*self._repository.controls, *nested}
+        rules = self._build_rules(masks, write_roots, controls, self._repository.writable)
+        absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real_path(p))]
+        return _WrappedRunner(
+            self.runner,
+            lambda cwd: backend.prefix(rules, cwd),
+            self._environment | self._caches[1],
+            lambda: self._quarantine(absent),
+        )
+
+    def _build_rules(
+        self,
+        masks: Masks,
+        write_roots: Sequence[Path] | None,
+        controls: Iterable[Path],
+        git_folders: Sequence[Path],
+    ) -> SandboxRules:
+        own = self.root / PROJECT_FOLDER
+        outputs = [path for name in OUTPUT_FOLDERS if (path := own / name) == real_path(path)]
+        writable = [self.root, *outputs, *git_folders] if write_roots is None else write_roots
+        # Programs in a temporary folder would run unconfined the next time they are called.
+        programs = _existing_paths(map(Path, (sys.prefix, *os.get_exec_path())))
+        protected = [p for p in programs if not (p.is_relative_to(self.root) or p in self.scratch)]
+        if write_roots is not None and self.root not in write_roots:
+            protected.append(self.root)
+        return SandboxRules(
+            writable=_existing_paths([*self.scratch, *writable]),
+            read_only=_existing_paths([own, *controls, *protected, *masks.read_only]),
+            hidden=_existing_paths(masks.hidden),
+            network=self.settings.network,
+        )
+
+    def _quarantine(self, absent: list[Path]) -> None:
+        """Rename git control files that a command created. Absent paths could not be masked."""
+        for path in filter(os.path.lexists, absent):
+            aside = path.rename(path.with_name(f"{path.name}.blocked-{new_id(4)}"))
+            message = f"A command made {path}, which decides what git runs. It is now {aside.name}."
+            self._emit(Notice("warning", message))
+
+    @cached_property
+    def _caches(self) -> tuple[list[Path], dict[str, str]]:
+        return build_caches(self._spare_cache)
+
+    @cached_property
+    def _environment(self) -> dict[str, str | None]:
+        withheld = secret_variables(self._keys) - set(self.settings.keep_env)
+        return {"PATH": user_environment(self.root).get("PATH"), **dict.fromkeys(withheld)}
+
+
+class _WrappedRunner(Record, frozen=True):
+    """A runner that adds a prefix and variables to each command, and cleans up after it."""
+
+    runner: Runner
+    prefix: Callable[[Path], list[str]]
+    environment: dict[str, str | None]
+    clean_up: Callable[[], None]
+
+    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        argv = [*self.prefix(launch.cwd), *launch.argv]
+        wrapped = replace(launch, argv=argv, env={**self.environment, **launch.env})
+        try:
+            return await self.runner.run(wrapped, out, err)
+        finally:
+            self.clean_up()
+
+
+def _existing_paths(paths: Iterable[Path]) -> list[Path]:
+    found = (real_path(path) for path in paths if os.path.exists(path))  # noqa: PTH110
+    return list(dict.fromkeys(found))
+
+
+async def _choose_backend(
+    wanted: str, runner: Runner, root: Path
+) -> tuple[SandboxBackend | None, list[str]]:
+    """Return the best backend that passes a trial run, if any, and why each before it did not."""
+    failures: list[str] = []
+    for backend in _candidate_backends(wanted, root, failures):
+        output = OutputCapture()
+        try:
+            trial = Launch([*backend.prefix(SandboxRules(), root), "true"], root, _TRIAL_SECONDS)
+            if await runner.run(trial, output) == 0:
+                return backend, failures
+            failures.append(f"{backend.name} does not work ({one_line(output.text, 200)})")
+        except OSError as error:
+            failures.append(f"{backend.name} does not start ({error})")
+    return None, failures
+
+
+def _candidate_backends(wanted: str, root: Path, failures: list[str]) -> Iterator[SandboxBackend]:
+    usual = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
+    names = usual if wanted == "auto" else (wanted,)
+    if "off" in names:
+        failures.append("sandbox.backend is off")
+    if "seatbelt" in names:
+        from quire.workspace.sandbox.seatbelt import Seatbelt
+
+        yield Seatbelt()
+    if "bubblewrap" in names:
+        from quire.workspace.sandbox.bubblewrap import Bubblewrap
+
+        if program := shutil.which("bwrap", path=trusted_search_path(root)):
+            yield Bubblewrap(program)
+        else:
+            failures.append("bubblewrap (bwrap) is not installed")
+    if "landlock" in names:
+        from quire.workspace.sandbox.landlock import Landlock
+        from quire.workspace.sandbox.landlock_exec import abi_version
+
+        if sys.platform == "linux" and (abi := abi_version()):
+            yield Landlock(abi, own_network=True)
+            yield Landlock(abi, own_network=False)
+        else:
+            failures.append("this kernel has no Landlock")
