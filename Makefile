@@ -1,5 +1,6 @@
 # make run    let the agent mend a failing test in a copy of examples/decay, with the embedded model
 # make test   lint, types, import rules and tests
+# make quick  the same without the tests that are marked `system`
 # make soak   200 runs with faults, on the scripted model
 # make docs   write the generated references anew, and record new public names
 # make bench  measure the figures in docs/benchmarks.md; with TREES="...", the code index's too
@@ -7,18 +8,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST = PATH="$$PATH:$(abspath $(BIN))" $(BIN)/pytest -q -n 3 --dist loadgroup
 
 # Read from the environment by the demo, so that no shell interprets it.
 unexport TASK
 export QUIRE_DEMO_TASK := $(value TASK)
 
-.PHONY: run test soak docs bench lint clean
+.PHONY: run test quick soak docs bench lint clean
 
 run: $(VENV)/.has-local
 	$(BIN)/python examples/demo.py
 
 test: lint
-	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/pytest -q -n 3 --dist loadgroup
+	$(PYTEST)
+
+quick: lint
+	$(PYTEST) -m "not system"
 
 soak: $(VENV)/.has-dev
 	QUIRE_TEST_CHAOS_REPEATS=40 $(BIN)/pytest -q -s tests/evals/test_soak.py::test_chaos
