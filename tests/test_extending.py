@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.folders import ROOT
+from support.programs import need
 from support.rig import json_lines
 from support.server import call_delta, calls, says, stream
 from support.tmux import Tmux
@@ -122,3 +123,14 @@ def test_a_slash_command_is_found(rig, site):
     terminal = Tmux(rig)
     terminal.send("/where")
     terminal.expect("Stored in")
+
+
+@pytest.mark.parametrize(("autonomy", "said"), [("full-auto", " 2 a"), ("auto-edit", "Denied")])
+def test_a_tools_command_is_judged_and_confined_as_any_other(rig, site, autonomy, said):
+    need("bwrap")
+    drop_in(site, "command_tool.py", "tools/checksum.py")
+    rig.put({"a": "x\n"})
+    server = rig.serve(calls("checksum", path="a"), says("Ok."))
+    rig.quire("run", "--autonomy", autonomy, "Go.")
+    assert said in server.last.results[0]
+    assert ("bubblewrap" in rig.ledger.read_text()) == (autonomy == "full-auto")

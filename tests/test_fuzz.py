@@ -255,7 +255,7 @@ def try_worker(dice):
     frames = [
         protocol.Announce(Attestation(1, 2, 2, "host", digest, quire_version=VERSION), 1.0),
         *(protocol.Heartbeat(2.0), protocol.Post(FindingPost("x")), protocol.CannotStart("No.")),
-        *(protocol.Wrote("é"), protocol.Printed(b"x"), protocol.Exited(0), opening),
+        *(protocol.ReplyDelta("é"), protocol.Printed(b"x"), protocol.Exited(0), opening),
         *(protocol.Renew(3.0), protocol.Decision("a", allow=True)),
     ]
     records = [json.loads(protocol.encode_frame(frame)) for frame in frames]

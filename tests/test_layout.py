@@ -43,5 +43,5 @@ def test_the_architecture_page_follows_a_call_in_the_order_of_the_code():
 
 def test_the_pages_for_contributors_name_files_that_exist():
     text = "".join((ROOT / f"docs/{n}.md").read_text() for n in ("architecture", "extending"))
-    named = set(re.findall(r"(?<!Save this as )`((?!src/)\w+/[\w/]+\.py)`", text))
+    named = set(re.findall(r"`((?!src/|tests/tools)\w+/[\w/]+\.py)`", text))
     assert [n for n in named if not ((SOURCE / n).exists() or (ROOT / n).exists())] == []

@@ -145,7 +145,7 @@ async def test_a_warning_that_is_heeded_has_no_further_effect(rig):
 
 def test_waiting_on_a_job_has_ten_times_the_room():
     guard, wait = LoopGuard(100), ToolCall("1", "bash", {"command": "sleep 60; squeue"})
-    assert [guard.observe(wait, "PENDING", may_wait=True, failed=False) for _ in range(25)] == [
+    assert [guard.observe(wait, "PENDING", is_polling=True, failed=False) for _ in range(25)] == [
         None
     ] * 25
 
@@ -184,7 +184,8 @@ async def test_the_fixed_prompt_is_small(rig, window, tools, most):
     model = ScriptedModel(say("Ok."), window=window)
     await rig.run(model)
     prompt = model.requests[0].prompt
-    assert (len(prompt.tools), prompt_tokens(prompt) <= most) == (tools, True)
+    assert prompt_tokens(prompt) <= most
+    assert len(prompt.tools) == tools if window <= 16_384 else len(prompt.tools) >= tools
     assert "verify" in [tool.name for tool in prompt.tools]
     assert "Never loosen a tolerance" in prompt.system
 
@@ -208,3 +209,17 @@ async def test_nothing_starts_after_a_cancel_and_the_prompt_is_kept(rig, moment)
 async def test_a_silent_command_may_be_making_progress(rig):
     await rig.play(*[call("bash", command="echo x >> n")] * 12)
     assert rig.text("n") == "x\n" * 12
+
+
+async def test_advice_to_send_a_scout_comes_once_and_does_not_reset_the_guard(rig):
+    rig.put(dict.fromkeys("abcdefg", "x"))
+    missing = [calls("read"), calls("read", path=7.5)]
+    distinct = [calls("read", path=name) for name in "abcdef"]
+    server = rig.serve(
+        *missing, *distinct, *[calls("read", path="g") for _ in range(4)], says("Ok.")
+    )
+    await rig.run()
+    results = server.last.results
+    assert [at for at, text in enumerate(results, 1) if "wide survey" in text] == [9]
+    assert "keeps giving the same result" in results[10]
+    assert "the tools are locked" in results[11]

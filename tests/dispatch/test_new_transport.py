@@ -71,7 +71,7 @@ def test_other_options_need_another_check(rig):
 @pytest.mark.parametrize(
     ("node", "said"),
     [
-        (BOX | {"transport": "prefx"}, "Choose one of: local, prefix, slurm, ssh."),
+        (BOX | {"transport": "prefx"}, "There is no transport `prefx`."),
         (BOX | {"options": {"comand": ["nice"]}}, "`comand` is unknown. Did you mean `command`?"),
         (BOX | {"options": {}}, "missing required field `command`"),
         (BOX | {"transport": "local"}, "`command` is unknown"),
@@ -88,4 +88,5 @@ def test_a_node_that_is_declared_wrongly_is_an_error_and_work_stays_here(rig, no
 def test_a_pin_to_an_unknown_transport_lists_the_known_ones(rig):
     serve(rig, BOX | {"transport": "pbs"})
     said = rig.quire("run", "--agent", "coder", "--node", "box", "X", expect=2).stderr
-    assert "There is no transport `pbs`. Choose one of: local, prefix, slurm, ssh." in said
+    choices = said.partition("There is no transport `pbs`. Choose one of: ")[2]
+    assert all(name in choices for name in ("local", "prefix", "slurm", "ssh"))

@@ -106,7 +106,7 @@ class SmallModelAssistant:
     async def _edit(self, path: str, old: str, new: str) -> str | None:
         """Make an edit, and return what went wrong, if anything did."""
         edits = [{"oldText": old, "newText": new}]
-        result = await self._gate.run_own(internal_call("edit", path=path, edits=edits))
+        result = await self._gate.run_internal_call(internal_call("edit", path=path, edits=edits))
         return result.text if result.is_error else None
 
     async def _read_likely_code(self, failure: CheckFailure) -> list[str]:
@@ -122,7 +122,10 @@ class SmallModelAssistant:
         new = []
         for each in self._suspects:
             call = internal_call("read", path=each.path, offset=each.offset, limit=each.limit)
-            if not await gate.allows(call) or (result := await gate.run_own(call)).is_error:
+            if (
+                not await gate.allows(call)
+                or (result := await gate.run_internal_call(call)).is_error
+            ):
                 continue
             text = result.text
             if result.details["observation"]["truncated"]:  # its last line says how to read on

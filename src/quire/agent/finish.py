@@ -15,7 +15,7 @@ class FinishContract:
 
     def __init__(self, gate: Gate, task: str) -> None:
         self.needs_call = False
-        """The model has twice answered a failure in words, where only a change would do."""
+        """Whether the next reply must be a call, as words will not mend a failure."""
         self._gate = gate
         self._services = gate.services
         self._task = task
@@ -34,12 +34,16 @@ class FinishContract:
         state = await tracker.state()
         found = ""
         if state.changed and state.lacks_required:
-            found = (await self._gate.run_own(internal_call("verify", check=VALIDATION_CHECK))).text
+            found = (
+                await self._gate.run_internal_call(internal_call("verify", check=VALIDATION_CHECK))
+            ).text
             state = await tracker.state()
         demand = await self._demand_for_check(state)
         if not demand and self._is_high_rigor and (state := await tracker.state()).needs_check:
             advice = "Go on until a check passes: use verify, or run the tests as a plain command."
-            demand = f"The turn cannot end yet: {state.complaint}. {advice}\n{found}".strip()
+            demand = (
+                f"The turn cannot end yet: {state.unverified_reason}. {advice}\n{found}".strip()
+            )
         if not demand or self._demands == MAX_DEMANDS:
             return None
         self._demands += 1
@@ -49,7 +53,7 @@ class FinishContract:
         """Return Quire's own warning about the turn's checks, whatever the answer says."""
         from quire.project.heuristics import has_pass_claim
 
-        warning = f"Not verified: {state.complaint}." if state.needs_check else None
+        warning = f"Not verified: {state.unverified_reason}." if state.needs_check else None
         if state.failed and not state.changed and self._check and self._check.named.must_pass:
             warning = f"Not verified: {format_list(state.failed, 3)} failed."
         if not has_pass_claim(answer):

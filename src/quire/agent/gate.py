@@ -126,8 +126,10 @@ class Gate:
                 ended = await self._run_with_plugins(valid, results.call_limit)
             failed = ended.result.is_error and not ended.is_blocked
             advice = guard.observe(
-                call, ended.result.text, may_wait=_may_wait(ended), failed=failed
+                call, ended.result.text, is_polling=_may_be_polling(ended), failed=failed
             )
+            for plugin in self.services.plugins if guard is self.services.guard else ():
+                advice = advice or plugin.advise(call)
         results.add(
             PendingResult(
                 ended.result,
@@ -230,7 +232,7 @@ class Gate:
         )
         self._journal.add_result(call, entry)
 
-    async def run_own(self, call: ToolCall) -> ToolResult:
+    async def run_internal_call(self, call: ToolCall) -> ToolResult:
         """Run a call that Quire makes by itself, which does not count against the model's."""
         (result,) = await self.run([call], LoopGuard(1))
         return result
@@ -316,7 +318,7 @@ def _only_reads(effects: Sequence[Effect]) -> bool:
     return all(isinstance(e, Reads) or (isinstance(e, Fetches) and not e.sends) for e in effects)
 
 
-def _may_wait(ended: _EndedCall) -> bool:
+def _may_be_polling(ended: _EndedCall) -> bool:
     """Tell whether a call may be waiting for progress that its output cannot show."""
     is_silent = ended.result.extent is not None and ended.result.extent.total_bytes == 0
     return ended.seconds >= WAIT_SECONDS or (is_silent and not _only_reads(ended.effects))

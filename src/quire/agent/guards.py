@@ -30,7 +30,7 @@ class LoopGuard:
     def __init__(self, budget: int) -> None:
         self.lock_reason: str | None = None
         """Why no more calls may run."""
-        self.is_winding_up = False
+        self.awaits_answer = False
         """The tools were locked only so that the model gives its answer."""
         self.set_budget(budget)
         self._calls = 0
@@ -41,12 +41,12 @@ class LoopGuard:
         self._misses = Counter[str]()
 
     @property
-    def is_exhausted(self) -> bool:
+    def ignores_lock(self) -> bool:
         """Whether the model goes on calling although the tools are locked."""
         return self._locked_steps >= _REFUSED_STEPS
 
     @property
-    def is_spent(self) -> bool:
+    def is_out_of_calls(self) -> bool:
         return self._calls >= self._budget
 
     def set_budget(self, calls: int, *, reserve: int = 0) -> None:
@@ -54,9 +54,9 @@ class LoopGuard:
         self._budget = calls
         self._reserve = reserve
 
-    def wind_up(self) -> None:
+    def lock_for_answer(self) -> None:
         """Lock the tools so that the model answers. The turn does not count as stopped."""
-        self.is_winding_up = self.is_winding_up or self.is_spent or not self.lock_reason
+        self.awaits_answer = self.awaits_answer or self.is_out_of_calls or not self.lock_reason
         self.lock_reason = self.lock_reason or "the tools are closed"
 
     def begin_step(self) -> None:
@@ -76,10 +76,10 @@ class LoopGuard:
             return f"Not run: your last {self._reserve} calls may only read or write. Finish up."
         return None
 
-    def observe(self, call: ToolCall, output: str, *, may_wait: bool, failed: bool) -> str | None:
+    def observe(self, call: ToolCall, output: str, *, is_polling: bool, failed: bool) -> str | None:
         """Note a result, and return any advice that should follow it.
 
-        `may_wait` gives ten times the room, to a call whose progress its output cannot show.
+        `is_polling` gives ten times the room, to a call whose progress its output cannot show.
         """
         arguments = {name: value for name, value in call.arguments.items() if name not in _PAGING}
         key = hash((call.name, json.dumps(arguments, sort_keys=True), output))
@@ -87,7 +87,7 @@ class LoopGuard:
             self._seen[key] = None
             self._repeats.clear()
             self._warned.clear()
-        self._repeats[key] += 0.1 if may_wait else 1
+        self._repeats[key] += 0.1 if is_polling else 1
         is_miss = failed and call.name in ("edit", "apply_patch")
         self._misses = Counter({call.subject: (self._misses[call.subject] + 1 if is_miss else 0)})
         if self._misses.total() == MAX_MISSES:

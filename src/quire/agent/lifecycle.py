@@ -48,9 +48,9 @@ class TurnLifecycle:
                 self._open_run()
             finally:  # only now, so that a turn that has been heard of always gets a receipt
                 self._journal.emit(TurnStarted())
-            self._record_conditions()
+            self._record_config_changes()
             if self._prompt:
-                self._record_news()
+                self._add_pending_notes()
                 self._journal.add_message(self._prompt)
             reason = await self._working
             status = "stopped" if reason else "completed"
@@ -87,7 +87,7 @@ class TurnLifecycle:
             services.receipt_writer.open(self._journal.ledger, self._journal.record(entry))
             self._run_id = entry.run
 
-    def _record_conditions(self) -> None:
+    def _record_config_changes(self) -> None:
         """Record whatever differs from the last turn on this branch."""
         journal = self._journal
         view = journal.view
@@ -106,7 +106,7 @@ class TurnLifecycle:
             if before or autonomy != "full-auto":  # a model assumes that its tools work
                 journal.add_message(note(AUTONOMY_NEWS[autonomy]))
 
-    def _record_news(self) -> None:
+    def _add_pending_notes(self) -> None:
         """Tell the model what it should know from between the turns."""
         last = self._journal.view.last_turn
         news = mailbox.collect(self._journal.ledger.path)

@@ -37,6 +37,10 @@ class Plugin:
         """Return words to follow a call's result."""
         return None
 
+    def advise(self, call: ToolCall) -> str | None:
+        """Return advice to follow a call of the model's on which the loop guard has none."""
+        return None
+
     async def before_finish(self) -> str | None:
         """Return work that is left, although the model has answered. Its tools are still open."""
         return None

@@ -32,7 +32,7 @@ class SafetyRules:
         emit: Listener,
         project: Path | None = None,
     ) -> None:
-        """If `root` is a worktree, the safety files are those of its `project`."""
+        """Take the rules for `root` or, if that is a worktree, for its `project`."""
         self._project = project or root
         self._root = root
         self._paths = paths

@@ -41,7 +41,7 @@ class Session:
         build_toolset: Callable[[SessionServices], Toolset],
         persona: str = "",
     ) -> None:
-        """With a `persona`, the system text is a worker's."""
+        """Make a session. A worker's has a `persona`, which goes into its system text."""
         self.services = services
         """For Quire's own front ends. It is not part of the public API."""
         self._journal = services.journal

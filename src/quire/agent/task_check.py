@@ -63,7 +63,7 @@ class TaskCheck:
         if self.gave_up or self.named.forbidden or not await self._gate.allows(call):
             return None
         self._services.journal.emit(Notice("info", f"Running {label}."))
-        result = await self._gate.run_own(call)
+        result = await self._gate.run_internal_call(call)
         # It timed out, found no tests or could not start, which says nothing of the change.
         self.gave_up = not result.evidence or result.details.get("exitCode", 0) is None
         if self.gave_up or not result.is_error:

@@ -57,7 +57,7 @@ class Turn:
         guard = self._services.guard
         unusable = 0
         unfinished = ""
-        while not guard.is_exhausted:
+        while not guard.ignores_lock:
             if reason := self._stop_reason():
                 return reason
             reply = await self._next_reply()
@@ -73,7 +73,7 @@ class Turn:
             else:
                 unfinished = self.answer if reply.stop == "length" else ""
                 self._journal.add_message(note(reply.fault or _UNUSABLE[reply.stop]))
-        return None if guard.is_winding_up and self.answer else guard.lock_reason
+        return None if guard.awaits_answer and self.answer else guard.lock_reason
 
     async def compact(self, focus: str = "") -> None:
         """Summarise the conversation now, however much room is left."""

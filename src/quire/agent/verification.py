@@ -68,7 +68,7 @@ class VerificationState(Record, frozen=True):
         return self.required is not None and self.required not in self.checks
 
     @property
-    def complaint(self) -> str:
+    def unverified_reason(self) -> str:
         """A clause that says why the changes are not verified."""
         since = "no check has passed since"
         if self.failed:

@@ -132,7 +132,7 @@ class _RunPrinter:
                 facts = f"{_MARKS.get(update.state, '·')} {update.task} {update.state}"
                 run = f", run {update.run}" if update.run else ""
                 self.emit(None, ": ".join(filter(None, (facts + run, update.reason[:2_000]))))
-            case log.WindowJudged(violated=True):
+            case log.BoundaryJudged(violated=True):
                 self.emit(None, f"✗ {', '.join(update.failed_step_ids)} failed: {update.detail}")
         self._redraw()
 

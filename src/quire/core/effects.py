@@ -42,14 +42,17 @@ class Fetches(Record, frozen=True, tag="fetches"):
     sends: bool = False
 
 
-class Attends(Record, frozen=True, tag="attends"):
-    """The effect of dealing with the session's jobs or user, or if `outward` with the world."""
+class UsesSession(Record, frozen=True, tag="attends"):
+    """The effect of using the session's jobs or asking its user. Others see what is `outward`."""
 
     outward: bool = False
 
 
 class Delegates(Record, frozen=True, tag="delegates"):
-    """The effect of starting workers by a `plan`. A `lone` one is approved as a build is."""
+    """The effect of starting workers by a `plan`.
+
+    A `lone` worker, one that runs on this machine, needs no more approval than a build does.
+    """
 
     plan: str
     digest: str
@@ -66,7 +69,7 @@ class Unknown(Record, frozen=True, tag="unknown"):
     """The effect of a tool that declares none, and so might do anything."""
 
 
-Effect = Reads | Writes | Runs | Fetches | Attends | Delegates | Calls | Unknown
+Effect = Reads | Writes | Runs | Fetches | UsesSession | Delegates | Calls | Unknown
 
 
 class Grant(Record, frozen=True):

@@ -108,7 +108,7 @@ class Attempt:
             stack.callback(shutil.rmtree, self._spec.folder, ignore_errors=True)
             if self._board:
                 stack.callback(
-                    self._board.subscribe(lambda new: link.send(protocol.LedgerDelta(tuple(new))))
+                    self._board.subscribe(lambda new: link.send(protocol.BoardUpdate(tuple(new))))
                 )
             self._context.record(entries.WorkerRunStarted(run_id, order.agent))
             self._publish()
@@ -181,7 +181,7 @@ class Attempt:
                     self._publish()
             case protocol.Placed():
                 self._publish()
-            case protocol.Wrote():
+            case protocol.ReplyDelta():
                 self._streamed = frame.text and (self._streamed + frame.text)[-_MAX_STREAMED:]
                 self.run = replace(self.run, answer=self._streamed or self.observer.last_text)
             case protocol.Answered():

@@ -35,7 +35,7 @@ class Batch:
         self._competition: Competition | None = None
         self._conclusion = ""
         self._failed = False
-        self.watched = asyncio.Event()
+        self.tracking_started = asyncio.Event()
         """Set once what the workers change will be recorded."""
         self.task = asyncio.create_task(self._run())
 
@@ -80,7 +80,7 @@ class Batch:
                 self._conclusion += f" apply_winner can still take {', '.join(candidates)}."
         finally:
             heartbeat.cancel()
-            self.watched.set()
+            self.tracking_started.set()
             self.is_over = True
             for assignment in self.assignments.values():
                 assignment.is_over = True
@@ -100,7 +100,7 @@ class Batch:
             has_unconfined_setup = bool(self.plan.setup) and not await context.has_sandbox()
             if self.origin == "agent" and (self.plan.works_in_project or has_unconfined_setup):
                 await stack.enter_async_context(context.track_changes())
-            self.watched.set()
+            self.tracking_started.set()
             await stack.enter_async_context(self._runner.hold_slots())
             if self.plan.topology == "compete":
                 self._competition = await stack.enter_async_context(

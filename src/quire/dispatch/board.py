@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from quire.core.effects import Attends
+from quire.core.effects import UsesSession
 from quire.core.errors import ToolError
 from quire.core.records import Record, to_json
 from quire.core.schema import SchemaError, convert_strictly
@@ -176,7 +176,7 @@ def ledger_tool(
     The orchestrator keeps `mirror` up to date. `post` returns its refusal, if there is one.
     """
 
-    @tool(effects=lambda _: [Attends()], cap=50 * KB)
+    @tool(effects=lambda _: [UsesSession()], cap=50 * KB)
     async def ledger(
         action: Literal["post", "read"],
         kind: Kind | None = None,

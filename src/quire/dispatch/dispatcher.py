@@ -26,7 +26,7 @@ class Dispatcher:
     def __init__(self, context: DispatchContext) -> None:
         self.context = context
         self.batches: dict[str, Batch] = {}
-        self._resting_until: dict[str, float] = {}
+        self._cooldown_until: dict[str, float] = {}
         self._warned: set[str] = set()
         self._detaching = asyncio.Event()
 
@@ -47,13 +47,15 @@ class Dispatcher:
         Priced work may spend what the session has left, and detached work half of that.
         """
         permissions = self.context.permissions()
-        resting = [name for name, until in self._resting_until.items() if until > time.monotonic()]
+        on_cooldown = [
+            name for name, until in self._cooldown_until.items() if until > time.monotonic()
+        ]
         route = partial(
             choose_route,
             self.context,
             max_cost_usd=request.max_cost_usd,
             failover=request.failover,
-            resting=resting,
+            on_cooldown=on_cooldown,
         )
         plan = compile_dispatch(request, self.recipes(), route)
         limits = [request.max_cost_usd] if request.max_cost_usd is not None else []
@@ -74,7 +76,7 @@ class Dispatcher:
         batch = Batch(self.context, plan, origin)
         self.batches[batch.id] = batch
         batch.is_detached = detached
-        batch.task.add_done_callback(lambda _: self._rest_failed_targets(batch))
+        batch.task.add_done_callback(lambda _: self._cool_down_failed_targets(batch))
         return batch
 
     def start_for_user(self, worker_task: WorkerTask) -> Batch:
@@ -172,7 +174,7 @@ class Dispatcher:
         running = (batch for batch in self.batches.values() if not batch.is_over)
         return sum(max(0, (batch.plan.ceiling_usd or 0) - batch.spent_usd) for batch in running)
 
-    def _rest_failed_targets(self, batch: Batch) -> None:
+    def _cool_down_failed_targets(self, batch: Batch) -> None:
         """Put the targets that failed on cooldown, unless a retry on one succeeded."""
         seconds = self.context.permissions().settings.workers.resilience_cooldown_ms / 1000
         for each in batch.assignments.values():
@@ -180,7 +182,7 @@ class Dispatcher:
                 {each.step.route.target} if each.last and each.last.state == "succeeded" else set()
             )
             for target in each.failed_targets - recovered:
-                self._resting_until[target] = time.monotonic() + seconds
+                self._cooldown_until[target] = time.monotonic() + seconds
 
     def _warn(self, *warnings: str) -> None:
         """Show each of these warnings, unless it was shown before."""

@@ -8,7 +8,6 @@ from quire.agent.prompt import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.agent.services import SessionServices
 from quire.agent.tool_environment import RemoteCall, RemoteRunner
 from quire.core.messages import ToolCall
-from quire.core.tool import ToolResult
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -49,22 +48,22 @@ class ScoutAdvice(Plugin):
 
     def __init__(self, services: SessionServices) -> None:
         self._services = services
-        self._looks_left = -1
+        self._reads_until_advice = -1
 
     async def begin_turn(self, task: str) -> Iterable[str]:
         is_offered = prompt_window(self._services.config.model.info) > WHOLE_PROMPT_ABOVE
-        self._looks_left = SCOUT_AT if is_offered and "dispatch" in self._services.tools else -1
+        self._reads_until_advice = (
+            SCOUT_AT if is_offered and "dispatch" in self._services.tools else -1
+        )
         return ()
 
-    async def after_call(self, call: ToolCall, result: ToolResult) -> str | None:
+    def advise(self, call: ToolCall) -> str | None:
         if call.name == "dispatch":
-            self._looks_left = -1
+            self._reads_until_advice = -1
         elif call.name in ("read", "grep", "find", "ls"):
-            self._looks_left -= 1
-            if self._looks_left == 0:
-                return (
-                    '[quire] For a wide survey, dispatch(agent="scout") keeps your context small.'
-                )
+            self._reads_until_advice -= 1
+            if self._reads_until_advice == 0:
+                return 'For a wide survey, dispatch(agent="scout") keeps your context small.'
         return None
 
 

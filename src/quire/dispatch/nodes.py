@@ -273,7 +273,7 @@ class NodeRunner:
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         """Run a command, with both streams to `out`. Raise `ToolError` if it did not finish."""
         call = self._call
-        slots = Reservation(call.paths, call.settings, "agent", 1, is_exempt=True)
+        slots = Reservation(call.paths, call.settings, "agent", 1, takes_no_slots=True)
         try:
             node = NodePool(call.paths, call.project).require_online(call.settings.fleet, call.node)
             assert node

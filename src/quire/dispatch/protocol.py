@@ -40,9 +40,10 @@ class _Frame(Record, frozen=True, tag=True):
 
 
 class Spec(_Frame, frozen=True):
-    """All that a worker may know and do. Its route is the `settings`' orchestrator.
+    """The first message to a worker: its task, recipe, settings and permissions.
 
-    It works in `root`, by the safety files of the `project`, and keeps its own copy of its session
+    Its route is the `settings`' orchestrator. It works in `root`, by the safety files of the
+    `project`, and keeps its own copy of its session
     under `folder`. With `covered`, its changes are undone as part of the orchestrator's turn.
     """
 
@@ -116,7 +117,7 @@ class Decision(_Frame, frozen=True):
     reason: str = ""
 
 
-class LedgerDelta(_Frame, frozen=True):
+class BoardUpdate(_Frame, frozen=True, tag="LedgerDelta"):
     """New entries on the batch's board."""
 
     entries: tuple[BoardEntry, ...]
@@ -128,7 +129,7 @@ class PostAnswered(_Frame, frozen=True):
     refusal: str | None = None
 
 
-Order = Renew | Admit | Guide | Stop | Decision | LedgerDelta | PostAnswered
+Order = Renew | Admit | Guide | Stop | Decision | BoardUpdate | PostAnswered
 
 
 class Recorded(_Frame, frozen=True):
@@ -149,7 +150,7 @@ class Answered(_Frame, frozen=True):
     text: str
 
 
-class Wrote(_Frame, frozen=True):
+class ReplyDelta(_Frame, frozen=True, tag="Wrote"):
     """More of the reply that is arriving. With no text, the reply starts again."""
 
     text: str = ""
@@ -176,7 +177,7 @@ class Probed(_Frame, frozen=True):
     memory: int
 
 
-Output = Recorded | Escalated | Answered | Wrote | Printed | Exited | Probed
+Output = Recorded | Escalated | Answered | ReplyDelta | Printed | Exited | Probed
 
 
 class Placed(_Frame, frozen=True):

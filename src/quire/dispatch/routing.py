@@ -54,12 +54,12 @@ def choose_route(
     *,
     max_cost_usd: float | None,
     failover: bool = False,
-    resting: Collection[str] = (),
+    on_cooldown: Collection[str] = (),
 ) -> WorkerRoute:
     """Return the first route that suits a task, or raise `UsageError`.
 
     The task's `target` is a pin, which never falls back. A cost limit rules out unknown prices.
-    The `resting` targets have just failed, and are skipped.
+    The `on_cooldown` targets have just failed, and are skipped.
     """
     permissions = context.permissions()
     settings = permissions.settings
@@ -76,7 +76,7 @@ def choose_route(
             target = choose_target(settings, choice)
             model = choose_model(settings, choice, target)
             known = _known_route(context.paths, permissions, target, model)
-            _require_fit(target, known, task, max_cost_usd is not None, resting)
+            _require_fit(target, known, task, max_cost_usd is not None, on_cooldown)
         except UsageError as error:
             skipped.append(f"{label}: {error}")
             continue
@@ -132,7 +132,7 @@ def _require_fit(
     route: Route | None,
     task: WorkerTask,
     needs_price: bool,
-    resting: Collection[str],
+    on_cooldown: Collection[str],
 ) -> None:
     runtime = RUNTIMES[target.runtime.lower()]
     has = {
@@ -147,7 +147,7 @@ def _require_fit(
         faults.append("is of another runtime")
     if needs_price and is_unpriced:
         faults.append("has no known price")
-    if target.id in resting:
+    if target.id in on_cooldown:
         faults.append("has just failed, and rests for workers.resilienceCooldownMs")
     if faults:
         raise UsageError(f"`{target.id}` {faults[0]}.")

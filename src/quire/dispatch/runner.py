@@ -38,7 +38,7 @@ class PlanRunner(Generic[StepT]):
         self._origin = origin
         self._parent = context.permissions()
         self.slots = Reservation(
-            context.paths, self._parent.settings, origin, plan.width, is_exempt=plan.is_queued
+            context.paths, self._parent.settings, origin, plan.width, takes_no_slots=plan.is_queued
         )
 
     @asynccontextmanager
@@ -71,7 +71,7 @@ class PlanRunner(Generic[StepT]):
 
     def assign(self, step: AgentStep) -> Assignment:
         """Make the assignment through which a step's worker is run, steered or cancelled."""
-        self.assignments[step.id] = assignment = Assignment(step, self._cancel_if_all_are)
+        self.assignments[step.id] = assignment = Assignment(step, self._cancel_if_every_step_is)
         if self.cancelled.is_set():
             assignment.cancel()
         return assignment
@@ -154,7 +154,7 @@ class PlanRunner(Generic[StepT]):
             if isinstance(result, BaseException):
                 raise result
 
-    def _cancel_if_all_are(self) -> None:
+    def _cancel_if_every_step_is(self) -> None:
         if sum(each.is_cancelled for each in self.assignments.values()) == len(self.plan.steps):
             self.cancelled.set()
 

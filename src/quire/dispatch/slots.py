@@ -147,18 +147,23 @@ class Reservation:
     """A plan's slots, which it queues for, holds with heartbeats and lends to its workers.
 
     It takes them all at once, so a plan that has begun never waits behind another. Work that
-    `is_exempt` takes none: a command, or what may wait for hours in a scheduler's queue.
+    `takes_no_slots` takes none: a command, or what may wait for hours in a scheduler's queue.
     """
 
     def __init__(
-        self, paths: Paths, settings: Settings, origin: Origin, width: int, is_exempt: bool = False
+        self,
+        paths: Paths,
+        settings: Settings,
+        origin: Origin,
+        width: int,
+        takes_no_slots: bool = False,
     ) -> None:
         self._paths = paths
         self._capacity = capacity_of(settings)
         self._queue_timeout = settings.fleet.queue_timeout_ms / 1000
-        self.width = width if is_exempt else min(width, self._capacity)
+        self.width = width if takes_no_slots else min(width, self._capacity)
         self._claim = SlotClaim(
-            new_id(), this_process(), origin, 0 if is_exempt else self.width, utc_now()
+            new_id(), this_process(), origin, 0 if takes_no_slots else self.width, utc_now()
         )
 
     @asynccontextmanager

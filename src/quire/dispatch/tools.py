@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
-from quire.core.effects import Attends
+from quire.core.effects import UsesSession
 from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import Tool, ToolContext, ToolResult, tool
@@ -131,7 +131,7 @@ def _effects(dispatcher: LazyDispatcher, call: Any) -> list[Effect]:
             what = f"candidate {call.apply_winner.candidate}'s changes to {files} into the project"
             return [Delegates(what, ""), *(Writes(edit.path) for edit in edits)]
         if call.list or not (call.task or call.tasks):
-            return [Attends()]
+            return [UsesSession()]
         plan = dispatcher().plan(_request(call))
         is_elsewhere = plan.steps[0].route.may_be_remote or plan.steps[0].recipe.source == "acp"
         is_lone = plan.topology == "single" and not is_elsewhere
@@ -168,7 +168,7 @@ async def _run_request(
         raise ToolError("This dispatch has already succeeded in this turn. Use its result.")
     batch = dispatcher().start(plan, "agent", detached=request.detach)
     if request.detach:
-        await batch.watched.wait()
+        await batch.tracking_started.wait()
     else:
         async with waiting() if plan.works_in_project else nullcontext():
             await dispatcher().wait_or_detach(batch)
@@ -249,7 +249,7 @@ def monitor_tool(services: SessionServices) -> Tool | None:
     if not (dispatcher := dispatcher_for_tools(services)):
         return None
 
-    @tool(effects=lambda _: [Attends()], cap=50 * KB)
+    @tool(effects=lambda _: [UsesSession()], cap=50 * KB)
     async def monitor(
         session: ToolContext,
         mode: Literal["list", "status", "wait", "collect", "peek", "tools", "receipt"] = "status",
@@ -312,7 +312,7 @@ def steer_tool(services: SessionServices) -> Tool | None:
     if not (dispatcher := dispatcher_for_tools(services)):
         return None
 
-    @tool(effects=lambda _: [Attends()])
+    @tool(effects=lambda _: [UsesSession()])
     async def steer(
         run_id: str, action: Literal["guide", "cancel"], message: str = ""
     ) -> ToolResult:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from quire.core.effects import Attends, Calls, Effect
+from quire.core.effects import Calls, Effect, UsesSession
 from quire.core.errors import ToolError
 from quire.core.messages import Image
 from quire.core.records import to_json
@@ -100,7 +100,7 @@ def _import_client() -> "type[McpConnection]":
 
 def mcp_tool(servers: McpServers) -> Tool:
     def effects(call: Any) -> list[Effect]:
-        return [Calls(call.name)] if call.name and call.arguments is not None else [Attends()]
+        return [Calls(call.name)] if call.name and call.arguments is not None else [UsesSession()]
 
     @tool(effects=effects)
     async def mcp(

@@ -77,7 +77,7 @@ class Ledger(LedgerReader):
 
 
 def _in_use_error(session: str, error: LockedError) -> UsageError:
-    advice = "" if error.is_certain else f" If it has ended, delete {error.link}."
+    advice = f" If it has ended, delete {error.link}." if error.may_be_stale else ""
     return UsageError(
         f"Session {session} is in use by another Quire (host:process {error.owner}). "
         f"Wait for it, or work on a copy with `quire session fork {session}`.{advice}"

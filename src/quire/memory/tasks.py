@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
-from quire.core.effects import Attends
+from quire.core.effects import UsesSession
 from quire.core.errors import QuireError, ToolError
 from quire.core.text import one_line
 from quire.core.tool import Tool, ToolContext, ToolResult, tool
@@ -61,7 +61,7 @@ def board_text(board: BoardSet) -> str:
 @tool_factory(capability="orchestration", kind="think")
 def tasks_tool(services: SessionServices) -> Tool:
 
-    @tool(effects=lambda _: [Attends()])
+    @tool(effects=lambda _: [UsesSession()])
     async def tasks(
         session: ToolContext,
         action: Literal["plan", "add", "start", "done", "block", "drop", "pick", "list"],

@@ -79,7 +79,7 @@ def _effect_concerns(tool: str, effect: Effect, policy: SafetyPolicy) -> Iterato
         case effect_types.Fetches():
             action: Action = "execute" if effect.sends else "read"
             yield Concern("matrix", action, subject="sending data to the web", grants=by_name)
-        case effect_types.Attends():
+        case effect_types.UsesSession():
             action = "outward" if effect.outward else "read"
             yield Concern("matrix", action, subject="an outward-facing question", grants=by_name)
         case effect_types.Delegates():

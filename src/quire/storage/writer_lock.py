@@ -12,11 +12,11 @@ LINK_NAME = "writer"
 
 
 class LockedError(UsageError):
-    """A lock that another process holds. Unless it `is_certain` to live, the link may be stale."""
+    """A lock that another process holds. If that is unproven, its link `may_be_stale`."""
 
-    def __init__(self, link: Path, *, is_certain: bool) -> None:
+    def __init__(self, link: Path, *, may_be_stale: bool) -> None:
         self.link = link
-        self.is_certain = is_certain
+        self.may_be_stale = may_be_stale
         self.owner = _owner(link)
         super().__init__(f"{link.parent} is in use by another Quire (host:process {self.owner}).")
 
@@ -36,12 +36,12 @@ class WriterLock:
             if link.is_symlink():
                 owner = _owner(link)
                 if is_elsewhere(owner) or (not has_flock and is_alive_here(owner)):
-                    raise LockedError(link, is_certain=False)
+                    raise LockedError(link, may_be_stale=True)
                 link.unlink(missing_ok=True)
             try:
                 link.symlink_to(this_process(short=True))  # atomic on NFS too
             except FileExistsError:
-                raise LockedError(link, is_certain=True) from None
+                raise LockedError(link, may_be_stale=False) from None
             stack.callback(link.unlink, missing_ok=True)
             self.close = stack.pop_all().close
 
@@ -69,7 +69,7 @@ def _flock(descriptor: int, link: Path) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise LockedError(link, is_certain=True) from None
+        raise LockedError(link, may_be_stale=False) from None
     except OSError:
         return False
     return True

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
-from quire.core.effects import Attends
+from quire.core.effects import UsesSession
 from quire.core.errors import ToolError
 from quire.core.events import Question
 from quire.core.tool import Tool, ToolResult, tool
@@ -17,7 +17,7 @@ def ask_user_tool(services: SessionServices) -> Tool | None:
     if not services.inbox.attended:
         return None
 
-    @tool(effects=lambda args: [Attends(outward=args.exposure == "outward")])
+    @tool(effects=lambda args: [UsesSession(outward=args.exposure == "outward")])
     async def ask_user(
         questions: Annotated[tuple[Question, ...], Meta(max_length=4)] = (),
         *,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
-from quire.core.effects import Attends
+from quire.core.effects import UsesSession
 from quire.core.tool import Tool, ToolResult, tool
 from quire.workspace.tool_helpers import Positive
 
@@ -13,7 +13,7 @@ from quire.workspace.tool_helpers import Positive
 def jobs_tool(services: SessionServices) -> Tool:
     background = services.jobs
 
-    @tool(effects=lambda _: [Attends()], keep="ends")
+    @tool(effects=lambda _: [UsesSession()], keep="ends")
     async def jobs(
         action: Literal["list", "tail", "wait", "stop"],
         id: str = "",  # noqa: A002

@@ -70,7 +70,7 @@ class AcpToolCall:
             case "read" | "execute" | "switch_mode":
                 return (effects.Unknown(),)
             case "think":
-                return (effects.Attends(),)
+                return (effects.UsesSession(),)
             case _:
                 return (effects.Calls(f"{agent}/{self.kind}"), *map(effects.Writes, paths))
 

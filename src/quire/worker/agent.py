@@ -44,11 +44,11 @@ class WorkerLimits(Plugin):
 
     def stop_reason(self) -> str | None:
         guard = self._services.guard
-        if not guard.is_spent or guard.is_winding_up:
+        if not guard.is_out_of_calls or guard.awaits_answer:
             return None
         if not self._recipe.budget.synthesis:
             return f"the turn has used its {self._recipe.budget.tool_calls} calls"
-        guard.wind_up()
+        guard.lock_for_answer()
         self._services.inbox.post("You have used all your calls. Give your final answer now.")
         return None
 
@@ -59,7 +59,7 @@ class WorkerLimits(Plugin):
             self._recipe.result_contract, answer, self._observer
         ):
             self._repairs += 1
-            self._services.guard.wind_up()
+            self._services.guard.lock_for_answer()
         return request
 
 
@@ -79,7 +79,7 @@ class AgentService(SessionService):
                 self._session.send(Steer(order.text))
             case protocol.Guide():
                 self._guidance.append(order.text)
-            case protocol.LedgerDelta():
+            case protocol.BoardUpdate():
                 self._board_entries += order.entries
             case protocol.PostAnswered():
                 self._post_answers.put_nowait(order.refusal)

@@ -184,6 +184,6 @@ def _forward_event(event: Event) -> None:
         case ApprovalRequested():
             send_output(protocol.Escalated(event))
         case TextDelta() if event.text:
-            send_output(protocol.Wrote(event.text))
+            send_output(protocol.ReplyDelta(event.text))
         case Retracted() | StepStarted():
-            send_output(protocol.Wrote())
+            send_output(protocol.ReplyDelta())

@@ -19,7 +19,7 @@ from quire.receipts.receipt import BoundaryVerdict, RolledBack, Unrecoverable
 from quire.storage.saving import save_atomically
 from quire.workflows.context import WorkflowContext
 from quire.workflows.contract import WorkflowTask, is_within_writes
-from quire.workflows.log import WindowJudged, WindowOpened
+from quire.workflows.log import BoundaryJudged, BoundaryOpened
 from quire.workflows.progress import WorkflowProgress
 from quire.workspace.git import head_commit
 from quire.workspace.snapshots.changes import (
@@ -89,17 +89,17 @@ _WATCHED_WITHOUT_A_COPY = (TOO_LARGE, OVER_BUDGET)
 
 async def open_window(
     run: WorkflowContext, name: str, tasks: Sequence[WorkflowTask]
-) -> WindowOpened:
+) -> BoundaryOpened:
     """Snapshot the project before some tasks, so that their changes can be judged."""
     before = await run.recorder.snapshot()
     names = tuple(task.id for task in tasks)
     assert run.recorder.log
-    return WindowOpened(
+    return BoundaryOpened(
         name, names, before, now(), head_commit(run.store.root), run.recorder.log.header.id
     )
 
 
-async def changed_since_kill(run: WorkflowContext, window: WindowOpened) -> set[str]:
+async def changed_since_kill(run: WorkflowContext, window: BoundaryOpened) -> set[str]:
     """Return the paths changed since a run was killed, which are not its doing."""
     marks = [m for log in read_logs(run.store) if log.header.id == window.turn for m in log.marks]
     then, late = (marks[-1].snapshot, marks[-1].shared) if marks else (window.before, ())
@@ -107,8 +107,8 @@ async def changed_since_kill(run: WorkflowContext, window: WindowOpened) -> set[
 
 
 async def judge(
-    run: WorkflowContext, window: WindowOpened, user_paths: Collection[str]
-) -> WindowJudged:
+    run: WorkflowContext, window: BoundaryOpened, user_paths: Collection[str]
+) -> BoundaryJudged:
     """Roll back what a window's tasks changed outside their `writes`, and sign a verdict.
 
     The `user_paths` have changed since the run was killed, and are left alone.
@@ -158,16 +158,16 @@ async def judge(
     )
     file = _save_verdict(run, verdict)
     if not violations:
-        return WindowJudged(window.window, False, (), None)
+        return BoundaryJudged(window.window, False, (), None)
     facts = [f"rolled back {format_list(undone, 10)}"] if undone else []
     facts += (f"what was there is kept in {folder}" for folder in verdict.kept)
     facts += (f"could not restore {path} ({why})" for path, why in list(left.items())[:10])
     suspects = tuple(task.id for task in tasks if task.work.writes or task.work.kind == "code")
     detail = f"{verdict.reason}: {'; '.join(facts)}. Verdict: {file}"
-    return WindowJudged(window.window, True, suspects or window.tasks, detail)
+    return BoundaryJudged(window.window, True, suspects or window.tasks, detail)
 
 
-async def _changes(run: WorkflowContext, window: WindowOpened, after: Snapshot) -> Changes:
+async def _changes(run: WorkflowContext, window: BoundaryOpened, after: Snapshot) -> Changes:
     """Return a window's changes, without what git ignores.
 
     A file that is too large to copy is judged by its times.
@@ -184,7 +184,7 @@ def _is_ignored(change: PathChange) -> bool:
 
 
 def _touched_large_files(
-    run: WorkflowContext, window: WindowOpened, after: Snapshot
+    run: WorkflowContext, window: BoundaryOpened, after: Snapshot
 ) -> Iterator[tuple[str, PathChange]]:
     since = datetime.fromisoformat(window.at).timestamp()
     for path, why in run.store.notes(after).uncopied.items():
@@ -194,7 +194,7 @@ def _touched_large_files(
 
 
 async def _roll_back(
-    run: WorkflowContext, window: WindowOpened, violating: Changes
+    run: WorkflowContext, window: BoundaryOpened, violating: Changes
 ) -> dict[str, str]:
     """Restore files, and return why any is not restored. One with no copy is never removed."""
     uncopied = {

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from quire.dispatch.runner import PlanRunner
 from quire.workflows.contract import WorkflowTask, ancestors
-from quire.workflows.log import Line, TaskEnded, WindowJudged, WindowOpened
+from quire.workflows.log import BoundaryJudged, BoundaryOpened, Line, TaskEnded
 from quire.workflows.progress import WorkflowProgress
 
 MAX_REVALIDATIONS = 3
@@ -24,9 +24,9 @@ class TaskExecutor(Protocol):
 
     async def tree(self) -> str: ...
 
-    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> WindowOpened: ...
+    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> BoundaryOpened: ...
 
-    async def judge(self, window: WindowOpened) -> WindowJudged: ...
+    async def judge(self, window: BoundaryOpened) -> BoundaryJudged: ...
 
 
 class ContractDriver:
@@ -62,7 +62,7 @@ class ContractDriver:
     @asynccontextmanager
     async def _around_wave(self, wave: Sequence[WorkflowTask]) -> AsyncIterator[None]:
         for task in wave:
-            await self._refresh(task)
+            await self._rerun_stale_checks(task)
         async with self._window(f"wave-{wave[0].wave}", list(filter(self._is_due, wave))):
             yield
 
@@ -71,7 +71,7 @@ class ContractDriver:
         return not (is_over or self._progress.skip_reason(task))
 
     async def _refresh_and_run(self, task: WorkflowTask) -> None:
-        await self._refresh(task)
+        await self._rerun_stale_checks(task)
         await self._run_or_skip(task)
 
     async def _run_or_skip(self, task: WorkflowTask) -> None:
@@ -90,7 +90,7 @@ class ContractDriver:
             return replace(ended, tree=await self._executor.tree())
         return ended
 
-    async def _refresh(self, task: WorkflowTask) -> None:
+    async def _rerun_stale_checks(self, task: WorkflowTask) -> None:
         """Run again each check that a task relies on, if the files have changed since it passed.
 
         A commit relies on every check before it, and another step on those it depends on.

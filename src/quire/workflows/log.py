@@ -54,7 +54,7 @@ class TaskEnded(_Line, frozen=True, tag="step"):
     is_violation: bool = False
 
 
-class WindowOpened(_Line, frozen=True, tag="window"):
+class BoundaryOpened(_Line, frozen=True, tag="window"):
     """The start of tasks with write boundaries. `turn` names the run's snapshot log."""
 
     window: str
@@ -65,7 +65,7 @@ class WindowOpened(_Line, frozen=True, tag="window"):
     turn: str
 
 
-class WindowJudged(_Line, frozen=True, tag="verdict", omit_defaults=False):
+class BoundaryJudged(_Line, frozen=True, tag="verdict", omit_defaults=False):
     """The verdict on whether a window's tasks kept within their boundaries."""
 
     window: str
@@ -84,7 +84,9 @@ class RunResumed(_Line, frozen=True, tag="resume"):
     """The point from which another process goes on with the run."""
 
 
-Line = RunBegun | TaskAttempted | TaskEnded | WindowOpened | WindowJudged | RunClosed | RunResumed
+Line = (
+    RunBegun | TaskAttempted | TaskEnded | BoundaryOpened | BoundaryJudged | RunClosed | RunResumed
+)
 
 
 class WorkflowLog:

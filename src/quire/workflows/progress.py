@@ -35,9 +35,9 @@ class WorkflowProgress:
         for task in contract.tasks.values():
             self._tasks_of.setdefault(task.step.id, []).append(task.id)
         self.ended: dict[str, TaskEnded] = {}
-        self.verdicts: list[log.WindowJudged] = []
+        self.verdicts: list[log.BoundaryJudged] = []
         self.attempts: list[log.TaskAttempted] = []
-        self.window: log.WindowOpened | None = None
+        self.window: log.BoundaryOpened | None = None
         self.has_failed = self.is_resumed = self._is_closed = False
         for line in lines:
             self.advance(line)
@@ -49,9 +49,9 @@ class WorkflowProgress:
             case TaskEnded():
                 self.ended[line.task] = line
                 self.has_failed |= self._is_failure(line)
-            case log.WindowOpened():
+            case log.BoundaryOpened():
                 self.window = line
-            case log.WindowJudged():
+            case log.BoundaryJudged():
                 self.window = None
                 self.verdicts.append(line)
                 for name in line.failed_step_ids:
@@ -108,9 +108,9 @@ class WorkflowProgress:
             return LoopEnd(loop, False, *counts, "loop_not_reached")
         if last.state == "succeeded" and self.contract.tasks[last.task].part == "check":
             return LoopEnd(loop, True, *counts, "resolved")
-        is_spent = last.state == "rejected" and self._is_failure(last)
+        is_out_of_calls = last.state == "rejected" and self._is_failure(last)
         return LoopEnd(
-            loop, False, *counts, "loop_bound_exhausted" if is_spent else "loop_step_failed"
+            loop, False, *counts, "loop_bound_exhausted" if is_out_of_calls else "loop_step_failed"
         )
 
     def in_state(self, state: State) -> list[str]:

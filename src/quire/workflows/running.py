@@ -237,10 +237,10 @@ class _ProjectExecutor:
     async def tree(self) -> str:
         return (await self._run.recorder.snapshot()).tree
 
-    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> log.WindowOpened:
+    async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> log.BoundaryOpened:
         return await boundaries.open_window(self._run, name, tasks)
 
-    async def judge(self, window: log.WindowOpened) -> log.WindowJudged:
+    async def judge(self, window: log.BoundaryOpened) -> log.BoundaryJudged:
         is_old = window is self._left_open
         user_paths = await boundaries.changed_since_kill(self._run, window) if is_old else ()
         return await boundaries.judge(self._run, window, user_paths)

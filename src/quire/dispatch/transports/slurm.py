@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from shlex import join, quote
 
-from msgspec.structs import replace
-
 from quire.core.process import Launch, Runner
 from quire.core.records import new_id
 from quire.core.work import WorkerOutcome
@@ -57,7 +55,7 @@ class SlurmTransport(Transport):
             self._job_script(script),
         ]
         if not self._login.is_remote:
-            return replace(self._login.launch(f"exec {join(srun)}"), env=self._environment())
+            return Launch(srun, self.root, env=self._environment())
         # A job that still waits would not notice that the connection has closed.
         watchdog = f"< <(exec 2>/dev/null; cat; {self._cancel_by_name} >&2; kill $$)"
         return self._login.launch(f"exec bash -c {quote(f'exec {join(srun)} {watchdog}')}")
