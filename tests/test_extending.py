@@ -18,6 +18,8 @@ from support.workers import asked_by_workers, serve_dispatcher, settlements, too
 
 import quire
 
+pytestmark = pytest.mark.system
+
 EXAMPLES = ROOT / "examples/extending"
 LOG = {"run.log": "residual = 1e-3\nresidual = 2.5e-2\n"}
 RECIPE = "---\ndescription: Reads logs.\ntools: [read, worst_residual]\n{}---\nRead logs.\n"

@@ -79,6 +79,7 @@ def test_a_newer_file_is_told_from_a_damaged_one(rig, place, read, text, told):
     assert path.read_text() == text
 
 
+@pytest.mark.system
 async def test_newer_hooks_are_skipped(rig):
     rig.put({"../home/config/hooks.yaml": "Version: 2\nhooks: []\n"})
     await rig.play()

@@ -231,7 +231,7 @@ def test_a_damaged_call_in_text():
 
 def use_ledger(path):
     with closing(Ledger(path)) as ledger:
-        Journal(ledger, to_json).settle_interrupted()
+        Journal(ledger, to_json).close_interrupted_calls()
     reader = LedgerReader(path)
     to_json(build_overview(reader))
     for form in ("md", "html"):

@@ -8,10 +8,13 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 from support.folders import ROOT
 from support.rig import need
 from support.server import Server, calls, says
 from support.tmux import Tmux
+
+pytestmark = pytest.mark.system
 
 PAGE = (ROOT / "docs/getting-started.md").read_text()
 SHOWN_ADDRESS = "127.0.0.1:8080"

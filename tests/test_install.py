@@ -1,8 +1,11 @@
 import subprocess
 import sys
 
+import pytest
 from support.folders import ROOT
 from support.server import calls, says
+
+pytestmark = pytest.mark.system
 
 
 def test_the_wheel_gives_a_working_command_outside_the_checkout(rig):

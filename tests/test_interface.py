@@ -10,6 +10,7 @@ from typing import get_args
 
 import click
 import msgspec
+import pytest
 from support.folders import FIXTURES
 from support.references import every_command, every_field
 from support.rig import json_lines
@@ -120,6 +121,7 @@ async def test_tools(rig):
     assert_kept("tool", (f"{tool}({name})" for tool, schema in schemas.items() for name in schema))
 
 
+@pytest.mark.system
 def test_json_output(rig):
     rig.commit({"Makefile": "test:\n\tsleep 0.5; test -f a\n"})
     main = [calls("dispatch", task="MAKE", agent="coder"), calls("verify", check="test")]

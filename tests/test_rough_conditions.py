@@ -68,6 +68,7 @@ def python(rig, program):
 
 
 class TestChildren:
+    @pytest.mark.system
     async def test_a_cancelled_command_may_tidy_up_and_a_deaf_one_is_killed(self, rig):
         deaf = "(trap '' TERM; echo begun; exec sleep 999) &"
         command = f"trap 'touch tidied; exit' TERM; {deaf} wait"
@@ -84,6 +85,7 @@ class TestChildren:
         assert await rig.use("mcp", name="lab/add", arguments={"a": 2, "b": 3}) == "sum 5"
         assert [is_running(pid) for pid in rig.text("pids").split()] == [False, False]
 
+    @pytest.mark.system
     async def test_the_users_pager_and_editor_are_replaced(self, rig):
         os.environ.update(dict.fromkeys(("PAGER", "EDITOR", "VISUAL"), "sleep 999"))
         assert await rig.bash("echo $PAGER $EDITOR $VISUAL") == "cat false false"
@@ -103,6 +105,7 @@ class TestServers:
             async with create_httpx_client(api_root(address, "lab")) as client:
                 assert client.timeout.read is None
 
+    @pytest.mark.system
     def test_a_company_certificate_is_trusted_through_the_systems_store(self, rig):
         need("bwrap")
         authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -255,12 +258,12 @@ class TestSharedMachines:
     def test_settings_saved_by_several_processes_are_all_kept_and_never_seen_in_part(self, rig):
         program = """
 import sys
-from quire.settings.editing import editing
+from quire.settings.editing import edit_settings
 from quire.settings.paths import Paths
 print(flush=True)
 sys.stdin.read()
 for _ in range(10):
-    with editing(Paths.from_environment().settings) as draft:
+    with edit_settings(Paths.from_environment().settings) as draft:
         draft.set("retry.baseDelayMs", draft.get("retry.baseDelayMs") + 1)
 """
         rig.settings_file.write_text("retry:\n  baseDelayMs: 1\n")
@@ -280,6 +283,7 @@ for _ in range(10):
         assert rig.settings_file.read_text() == "retry:\n  baseDelayMs: 41\n"
         assert os.listdir(rig.settings_file.parent) == ["settings.yaml"]
 
+    @pytest.mark.system
     def test_no_database_has_a_write_ahead_log(self, rig):
         rig.put({"a.py": "def solve(): ...\n"})
         rig.serve(calls("code_nav", mode="outline", query="a.py"), says("Ok."))
@@ -296,8 +300,8 @@ for _ in range(10):
         program = """
 import os, pathlib
 os.cpu_count = lambda: 256
-from quire.project.checks import discover
-print(*discover(pathlib.Path.cwd())[0].commands[-1])
+from quire.project.checks import discover_checks
+print(*discover_checks(pathlib.Path.cwd())[0].commands[-1])
 """
         assert re.search(r"(--parallel|-j) 4$", python(rig, program))
 
@@ -335,6 +339,7 @@ class TestRepositories:
         await rig.play(call("git", op="status"), call("context", scope="workspace"))
         assert rig.bytes(".git/index") == before
 
+    @pytest.mark.system
     @pytest.mark.parametrize("by", ["the model", "quire commit"])
     def test_a_relative_hooks_path_is_that_of_the_linked_worktree(self, rig, by):
         hooks = ("pre-commit", "commit-msg", "post-commit")
@@ -363,6 +368,7 @@ class TestRepositories:
         await rig.run()
         return rig.seen(events.ToolEnded)[-1].message.text
 
+    @pytest.mark.system
     async def test_a_candidate_that_tries_to_commit_and_then_fails_loses_no_file(self, rig):
         need("bwrap")
         rig.commit({"a": "1\n"})
@@ -374,6 +380,7 @@ class TestRepositories:
         assert rig.text("a") == "2\n", said
         assert rig.text("loose") == "new\n"
 
+    @pytest.mark.system
     async def test_a_cancelled_contest_loses_no_file(self, rig):
         rig.commit({"a": "1\n"})
         script = [calls("write", path="loose", content="new\n"), stream(999)]
@@ -387,6 +394,7 @@ class TestRepositories:
         assert (rig.project / "loose").exists(), said
 
 
+@pytest.mark.system
 async def test_approved_parts_may_be_piped_anew_but_carry_no_other_part(rig):
     lines = [
         "touch a | tee b",
@@ -404,6 +412,7 @@ async def test_approved_parts_may_be_piped_anew_but_carry_no_other_part(rig):
     assert not (rig.project / "g").exists()
 
 
+@pytest.mark.system
 async def test_a_diff_names_what_changed_and_leaves_the_index_alone(rig):
     rig.commit({".env": "1\n", "src/deep/changed": "1\n"})
     rig.put({".env": "2\n", "src/deep/changed": "2\n"})
@@ -434,6 +443,7 @@ def test_comparing_arrays_starts_no_thread_for_each_core():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 False\n"
 
 
+@pytest.mark.system
 async def test_commands_run_in_a_home_that_is_full_of_credentials(rig):
     home, names = Path.home(), (".npmrc", ".pypirc", ".netrc", ".ssh/id_rsa", ".aws/credentials")
     for name in names:
@@ -443,6 +453,7 @@ async def test_commands_run_in_a_home_that_is_full_of_credentials(rig):
     assert await rig.bash("sh show.sh") == "ran"
 
 
+@pytest.mark.system
 async def test_a_key_is_in_no_error_or_live_output_and_is_not_written_over(rig):
     key = "made-up-0123456789"
     rig.put({"conf.py": f'KEY = "{key}"\n'})
@@ -462,6 +473,7 @@ async def test_a_key_is_in_no_error_or_live_output_and_is_not_written_over(rig):
     assert key in rig.text("conf.py")
 
 
+@pytest.mark.system
 def test_bytecode_that_was_cut_short_is_not_taken_for_an_interrupt(rig, tmp_path):
     caching = {"PYTHONPYCACHEPREFIX": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": ""}
     rig.quire("paths", env=os.environ | caching)

@@ -13,6 +13,8 @@ from support.editor import editing, until
 from support.rig import PATIENCE, PNG, wait_for
 from support.server import calls, delta, refuses, says, stream
 
+pytestmark = pytest.mark.system
+
 EDIT = {"path": "a.c", "edits": [{"oldText": "two", "newText": "2"}]}
 
 

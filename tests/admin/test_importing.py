@@ -6,6 +6,8 @@ import pytest
 from support.agent_logs import LOGS, write
 from support.server import says
 
+pytestmark = pytest.mark.system
+
 CONFIG, STATE = "../user/.config/clio-coder", "../user/.local/state/clio-coder"
 
 

@@ -21,6 +21,8 @@ from quire.testing import ScriptedModel
 from quire.tui.composer import InputHistory
 from quire.workspace.sandbox.host_resources import build_caches
 
+pytestmark = pytest.mark.system
+
 
 def files(folder):
     return {str(p.relative_to(folder)) for p in folder.rglob("*") if not p.is_dir()}

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from support.server import call_delta, calls, delta, refuses, says, stream, usage
+
+pytestmark = pytest.mark.system
 
 
 def cached(text):

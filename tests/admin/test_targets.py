@@ -18,6 +18,8 @@ from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Target
 
+pytestmark = pytest.mark.system
+
 KEY = "made-up-key-4711"
 
 

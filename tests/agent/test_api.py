@@ -76,6 +76,7 @@ async def test_events_come_in_order_and_survive_serialisation(rig):
     assert msgspec.json.decode(msgspec.json.encode(seen), type=list[quire.events.Event]) == seen
 
 
+@pytest.mark.system
 async def test_closing_the_stream_cancels_the_turn(rig):
     async with (
         rig.open(ScriptedModel(call("bash", command="sleep 999"))) as session,
@@ -87,6 +88,7 @@ async def test_closing_the_stream_cancels_the_turn(rig):
     assert rig.entries("turnEnd")[0]["status"] == "cancelled"
 
 
+@pytest.mark.system
 async def test_leaving_the_session_ends_a_turn_that_still_runs(rig):
     async with rig.open(ScriptedModel(call("bash", command="sleep 999"))) as session:
         turn = asyncio.create_task(session.run("Go."))
@@ -96,6 +98,7 @@ async def test_leaving_the_session_ends_a_turn_that_still_runs(rig):
         await session.run("More.")
 
 
+@pytest.mark.system
 async def test_the_blocking_wrapper_works_inside_a_running_loop(rig):
     def approve(event):
         if isinstance(event, quire.events.ApprovalRequested):

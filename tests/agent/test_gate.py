@@ -26,6 +26,7 @@ MATRIX = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("case", MATRIX)
 async def test_the_autonomy_matrix(rig, case, level):
@@ -62,6 +63,7 @@ async def test_a_turn_can_be_cancelled_while_it_waits_for_approval(rig):
     assert not (rig.project / "f").exists()
 
 
+@pytest.mark.system
 async def test_a_link_made_earlier_in_the_step_is_seen_through(rig):
     await rig.play(call("bash", command="ln -s .. up") + call("write", path="up/f", content="x"))
     assert not (rig.root / "f").exists()

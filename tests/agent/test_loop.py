@@ -54,6 +54,7 @@ async def test_steering_reaches_the_model_at_its_next_step(rig, during):
     assert model.requests[1].messages[-1].text == "Use SI units."
 
 
+@pytest.mark.system
 async def test_cancelling_stops_the_command_and_pairs_every_call(rig):
     slow = call("bash", command="echo begun; exec sleep 999") + call("write", path="f", content="x")
     model = ScriptedModel(slow, say("Again."))
@@ -78,6 +79,7 @@ async def test_cancelling_a_reply_keeps_what_was_seen(rig):
     assert server.last.messages[2] == {"role": "assistant", "content": "So far"}
 
 
+@pytest.mark.system
 async def test_a_callers_timeout_cancels_the_turn(rig):
     async with rig.open(ScriptedModel(call("bash", command="sleep 999"))) as session:
         with pytest.raises(TimeoutError):
@@ -206,6 +208,7 @@ async def test_nothing_starts_after_a_cancel_and_the_prompt_is_kept(rig, moment)
     assert "KEPT" in rig.ledger.read_text()
 
 
+@pytest.mark.system
 async def test_a_silent_command_may_be_making_progress(rig):
     await rig.play(*[call("bash", command="echo x >> n")] * 12)
     assert rig.text("n") == "x\n" * 12

@@ -29,6 +29,7 @@ async def step(rig, calls):
     return [told[started.call.id] for started in rig.seen(events.ToolStarted)]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("order", ["Rltl", "tllR", "Cttt", "RCtl", "CtCt", "CCC", "RtRCl"])
 async def test_large_results_share_evenly_what_the_small_ones_leave(rig, order):
     told = await step(rig, [CALLS[letter] for letter in order])
@@ -37,6 +38,7 @@ async def test_large_results_share_evenly_what_the_small_ones_leave(rig, order):
     assert all(abs(size - share) < 400 for size in large), large
 
 
+@pytest.mark.system
 async def test_a_page_that_is_cut_to_its_share_says_where_to_go_on(rig):
     page, tail = call("read", path="big", offset=11), call("read", path="big", tail=2000)
     first, second, _ = await step(rig, [page, tail, CALLS["C"]])
@@ -48,6 +50,7 @@ async def test_a_page_that_is_cut_to_its_share_says_where_to_go_on(rig):
     assert re.search(r"line 03000 of the file\n\[read: [^|]*]\Z", second)
 
 
+@pytest.mark.system
 async def test_a_result_that_waits_for_its_share_survives_a_cancel(rig):
     rig.put({"big": BIG})
     model = ScriptedModel(

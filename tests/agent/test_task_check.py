@@ -145,6 +145,7 @@ def test_what_counts_as_prose():
     assert list(filter(is_prose, prose + code)) == prose
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("task", [MUST_PASS, "Make x 2."])
 async def test_a_failure_after_an_unchecked_change_goes_back_to_the_model(project, task):
     model = ScriptedModel(sets(1, 3), say("The tests pass."), sets(3, 2), say("Now they pass."))
@@ -155,6 +156,7 @@ async def test_a_failure_after_an_unchecked_change_goes_back_to_the_model(projec
     assert not (project.project / "built").exists()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("own", [call("bash", command="make test"), call("verify", check="test")])
 @pytest.mark.parametrize("task", [MUST_PASS, "Make x 2."])
 async def test_a_model_that_checks_its_work_pays_nothing(project, task, own):
@@ -162,6 +164,7 @@ async def test_a_model_that_checks_its_work_pays_nothing(project, task, own):
     assert (outcome.requests, runs(project), project.notices) == (3, 1, "")
 
 
+@pytest.mark.system
 async def test_a_named_check_runs_although_another_test_has_passed(project):
     project.put({"other/Makefile": "test:\n\ttrue\n"})
     model = ScriptedModel(sets(1, 3), call("bash", command="make -C other test"), *[say("Ok.")] * 2)
@@ -169,6 +172,7 @@ async def test_a_named_check_runs_although_another_test_has_passed(project):
     assert "X_IS_NOT_TWO" in model.requests[3].messages[-1].text
 
 
+@pytest.mark.system
 async def test_a_failure_that_the_model_owns_up_to_goes_back_once(project):
     model = ScriptedModel(sets(1, 3), say("Done."), say("It failed before, too."))
     outcome = await project.run(model, "Make x 3.")
@@ -176,6 +180,7 @@ async def test_a_failure_that_the_model_owns_up_to_goes_back_once(project):
     assert warnings(project) == "Not verified: 1 file changed (x.c), and `test` failed."
 
 
+@pytest.mark.system
 async def test_a_fix_in_prose_is_sent_back_three_times_and_then_a_call_is_required(project):
     server = project.serve(*[says("Change it to 2:\n```c\nint x = 2;\n```")] * 4)
     outcome = await project.run(text=MUST_PASS)
@@ -213,6 +218,7 @@ async def test_a_project_without_a_test_has_no_other_target_made(rig):
     assert (await rig.run(ScriptedModel(sets(1, 2), say("Done.")))).changed == ("x.c",)
 
 
+@pytest.mark.system
 def test_a_named_command_verifies_the_turn_but_is_no_known_test_runner(project):
     edit = calls("edit", path="x.c", edits=[{"oldText": "1", "newText": "2"}])
     project.serve(edit, says("Done."))
@@ -222,6 +228,7 @@ def test_a_named_command_verifies_the_turn_but_is_no_known_test_runner(project):
     assert "Tested-by" not in project.git("log", "-1")
 
 
+@pytest.mark.system
 def test_a_false_claim_is_followed_by_the_verdict(project):
     edit = calls("edit", path="x.c", edits=[{"oldText": "1", "newText": "3"}])
     project.serve(edit, *[says("All tests pass.")] * 2)
@@ -231,6 +238,7 @@ def test_a_false_claim_is_followed_by_the_verdict(project):
     assert "The answer says that a check passes, but `test` failed." in verdict
 
 
+@pytest.mark.system
 async def test_a_small_model_is_shown_the_failure_and_its_code_is_applied(project):
     project.put({"test_x.c": "int wanted = 2;\n"})
     server = project.serve(
@@ -247,6 +255,7 @@ async def test_a_small_model_is_shown_the_failure_and_its_code_is_applied(projec
     assert (project.text("x.c"), outcome.verification) == ("int x = 2;\n", "validation_evidence")
 
 
+@pytest.mark.system
 async def test_a_small_model_is_not_led_for_ever_and_its_guesses_are_taken_back(project):
     server = project.serve(
         *(says(f"```\nint x = {n % 7 + 3};\n```") for n in range(20)), target=SMALL
@@ -255,12 +264,14 @@ async def test_a_small_model_is_not_led_for_ever_and_its_guesses_are_taken_back(
     assert (len(server.requests), project.text("x.c")) == (6 + 4, "int x = 1;\n")
 
 
+@pytest.mark.system
 async def test_a_small_model_that_only_describes_the_fix_is_asked_for_the_code(project):
     server = project.serve(says("It should be 2."), says("```\nint x = 2;\n```"), target=SMALL)
     assert (await project.run(text=MUST_PASS)).verification == "validation_evidence"
     assert "no code block" in server.last.messages[-1]["content"]
 
 
+@pytest.mark.system
 async def test_a_file_that_the_task_says_to_leave_alone_is_not_rewritten(project):
     project.put({"y.c": "double wanted = 2.5;\n"})
     project.serve(
@@ -269,6 +280,7 @@ async def test_a_file_that_the_task_says_to_leave_alone_is_not_rewritten(project
     assert (await project.run(text=f"{MUST_PASS} Do not touch y.c.")).changed == ("x.c",)
 
 
+@pytest.mark.system
 async def test_of_a_large_file_a_small_model_gets_the_function_that_the_test_uses(rig):
     source = "".join(f"def step_{n}(x):\n    return x + {n}\n\n\n" for n in range(400))
     rig.put(
@@ -286,6 +298,7 @@ def test_what_counts_as_a_test_file():
     assert list(filter(is_test_file, tests + others)) == tests
 
 
+@pytest.mark.system
 async def test_in_a_large_project_a_small_model_gets_the_files_that_the_failure_names(rig):
     rig.put({f"other{n}.py": "UNRELATED = 1\n" for n in range(9)})
     rig.put({"pkg/heat.py": "STEP = 1\n", ".env": "HIDDEN_VALUE=1\n"})

@@ -11,6 +11,8 @@ import pytest
 from support.rig import PNG, json_lines, wait_for
 from support.server import Response, calls, delta, refuses, says, stream
 
+pytestmark = pytest.mark.system
+
 
 def test_standard_output_holds_only_the_answer(rig):
     server = rig.serve(calls("ls"), says("Done."))

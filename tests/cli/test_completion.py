@@ -47,6 +47,7 @@ def test_bash_completes_commands_options_and_choices(tab):
     assert tab("upgrade --channel ") == ["latest", "beta", "dev"]
 
 
+@pytest.mark.system
 def test_bash_completes_targets_and_sessions(rig, tab):
     assert tab("run --session ") == []
     rig.serve(says("Done."))
@@ -63,6 +64,7 @@ def test_broken_settings_do_not_disturb_the_line(rig, tab):
     assert not (rig.home / "state").exists()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("line", ["", "run --target ", "run --session "])
 def test_completing_loads_nothing_heavy(rig, line):
     asking = {
@@ -79,10 +81,12 @@ def test_completing_loads_nothing_heavy(rig, line):
     assert not loaded & heavy
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["zsh", "fish"])
 def test_the_other_shells_get_their_own_script(rig, name):
     assert f"_QUIRE_COMPLETE={name}_complete" in rig.quire("completion", name).stdout
 
 
+@pytest.mark.system
 def test_an_unknown_shell_is_refused(rig):
     assert "'bash', 'zsh', 'fish'" in rig.quire("completion", "tcsh", expect=2).stderr

@@ -179,6 +179,7 @@ class TestRecall:
                 session.recall(evicted)
         assert [entry["trigger"] for entry in rig.entries("contextRecall")] == ["operator"]
 
+    @pytest.mark.system
     @pytest.mark.parametrize(
         ("how", "found"),
         [
@@ -197,6 +198,7 @@ class TestRecall:
         assert re.findall(r"^\w{8} \((.*?);", ended.message.text, re.MULTILINE) == found
         assert ended.outcome == ("ok" if found else "error")
 
+    @pytest.mark.system
     async def test_a_command_is_found_by_a_path_in_its_own_folder(self, rig):
         rig.put({"lib/x.f90": source("x")})
         shown = call("bash", command="cat x.f90", options={"cwd": "lib"})
@@ -423,6 +425,7 @@ async def test_the_context_tool_outlines_the_project_and_searches_the_manual(rig
     assert found.startswith("[tools.md] ## Loop guards")
 
 
+@pytest.mark.system
 def test_the_working_set_command(rig):
     asyncio.run(rig.play(*reads(rig, 16), window=WINDOW))
     ref = rig.entries("contextEviction")[0]["evicted"][-1]["ref"]
@@ -463,6 +466,7 @@ async def test_a_long_specification_outlives_summaries_and_any_loss_is_announced
     assert "of your earlier messages no longer fit" in rig.notices
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("first", [call("read", path="f"), call("write", path="f", content="a\n")])
 async def test_a_view_of_an_older_version_does_not_permit_an_overwrite(rig, first):
     rig.put({"f": ""})

@@ -15,6 +15,8 @@ from quire.core.effects import Calls, Reads, Runs, Unknown, Writes
 from quire.extensions import interop, resources
 from quire.worker.acp_client import AcpToolCall
 
+pytestmark = pytest.mark.system
+
 WRITE = calls("write", path="made.txt", content="made\n")
 
 

@@ -35,6 +35,8 @@ from quire.dispatch.slots import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
+pytestmark = pytest.mark.system
+
 CHOOSE = "Choose the candidate"
 
 

@@ -11,6 +11,8 @@ from support.workers import report, serve_dispatcher, worker_receipts
 
 import quire
 
+pytestmark = pytest.mark.system
+
 EXAMPLE = Path(__file__).parents[2] / "examples/extending/transport.py"
 BOX = {"id": "box", "transport": "prefix", "options": {"command": ["env", "BEHIND=prefix"]}}
 

@@ -20,6 +20,7 @@ def agents(rig):
     return {each["id"]: each for each in json.loads(done.stdout)["agents"]}, done.stderr
 
 
+@pytest.mark.system
 def test_there_are_twelve_built_ins_and_users_see_eight(rig):
     found, complaints = agents(rig)
     assert (len(found), complaints) == (12, "")
@@ -27,6 +28,7 @@ def test_there_are_twelve_built_ins_and_users_see_eight(rig):
     assert len(rig.quire("agents").stdout.splitlines()) == 1 + 8
 
 
+@pytest.mark.system
 def test_a_description_and_a_persona_make_an_agent_that_only_reads(rig):
     saved = "\ufeff\r\n" + PLAIN.replace("desc", "Desc").replace("\n", "\r\n")
     editing = PLAIN.replace("---\nYou", "tools: [Read, edit]\n---\nYou")
@@ -42,6 +44,7 @@ def test_a_description_and_a_persona_make_an_agent_that_only_reads(rig):
     )
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("keys", "told"),
     [
@@ -63,6 +66,7 @@ def test_an_invalid_recipe_is_named_and_skipped(rig, keys, told):
     assert "odd.md" in complaints
 
 
+@pytest.mark.system
 def test_only_the_user_may_replace_a_built_in_and_only_a_base_one(rig):
     own = rig.home / "config/agents"
     names = (own / "coder.md", own / "scout.md", own / "auto.md", ".quire/agents/tester.md")

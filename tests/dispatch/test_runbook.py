@@ -8,6 +8,8 @@ from support.rig import need, wait_for
 from support.server import calls
 from support.workers import report, verdict, worker_processes, worker_receipts
 
+pytestmark = pytest.mark.system
+
 SOURCE = "int main() { return 0 }\n"
 PROJECT = {
     ".gitignore": "build/\n",

@@ -16,7 +16,7 @@ from support.workers import makes, report, settlements, worker_receipts
 from quire.dispatch.transports.slurm import SlurmTransport
 from quire.settings.schema import Node, Slurm
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("slurm")]
 
 SLEEP = calls("bash", command="touch begun; sleep 300")
 RUN = ("run", "--agent", "coder", "--node", "hpc", "--json", "X")

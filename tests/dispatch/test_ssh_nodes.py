@@ -26,7 +26,7 @@ from quire.dispatch.nodes import NodeCandidates, NodePool
 from quire.dispatch.transports.local import kill_script
 from quire.settings.schema import Fleet, Node
 
-pytestmark = pytest.mark.xdist_group("ssh")
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("ssh")]
 
 A, B = SSH_NODES = [{"id": name, "host": name} for name in ("node-a", "node-b")]
 SLEEP = calls("bash", command="sleep 300")

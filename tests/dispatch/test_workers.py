@@ -21,6 +21,8 @@ from support.workers import (
 from quire import events
 from quire.dispatch import channel, connection, protocol
 
+pytestmark = pytest.mark.system
+
 SLEEP = calls("bash", command="sleep 600")
 
 

@@ -20,6 +20,8 @@ from quire.evals.comparing import bootstrap, newcombe, wilson
 from quire.evals.components import BUILT_IN_PATTERNS
 from quire.evals.measuring import EventStream
 
+pytestmark = pytest.mark.system
+
 AGENT = {"kind": "clio-run", "prompt": "Make it."}
 
 

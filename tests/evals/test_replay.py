@@ -58,6 +58,7 @@ def test_a_compressed_rollout_is_found_and_read_once(tmp_path, monkeypatch):
         read_log(packed)
 
 
+@pytest.mark.system
 def test_nothing_is_passed_over_in_silence(rig):
     (rig.project / "empty").mkdir()
     cut = zstd.compress(b"{}\n" * 99)[:-3]
@@ -141,6 +142,7 @@ def test_a_replay_makes_the_same_evictions_as_the_live_session(rig):
     assert row.events == len(rig.entries("contextEviction")) > 2
 
 
+@pytest.mark.system
 def test_the_command(rig):
     logs = rig.project / "logs"
     logs.mkdir()
@@ -180,6 +182,7 @@ def test_the_command(rig):
     assert rig.quire(*args, *options, "--seed", "1").stdout != done.stdout
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("args", "told"),
     [
@@ -194,6 +197,7 @@ def test_mistakes(rig, args, told):
     assert told in rig.quire("context", "replay", *args, expect=2).stderr
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("flag", ["--json", "--md"])
 def test_a_log_is_not_overwritten_by_the_report(rig, flag):
     rig.put({"a.jsonl": '{"type":"session"}\n', "b.jsonl": ""})

@@ -10,6 +10,8 @@ from soak.model import SoakModel
 from support.folders import TESTS
 from support.rig import need
 
+pytestmark = pytest.mark.system
+
 SUITES = TESTS / "soak"
 CHAOS_REPEATS = os.environ.get("QUIRE_TEST_CHAOS_REPEATS", "2")
 

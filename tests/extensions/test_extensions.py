@@ -14,6 +14,8 @@ from quire.extensions.interop import _read_consents
 from quire.extensions.skill_installer import has_drifted, read_install_record
 from quire.settings.paths import Paths
 
+pytestmark = pytest.mark.system
+
 SAMPLES = FIXTURES / "ecosystem-v1"
 EXTENSION = {
     "lab/quire-extension.yaml": "id: lab\nversion: 1.2\ndescription: Lab tools\n",

@@ -8,6 +8,8 @@ from support.workers import makes, report, serve_dispatcher
 
 from quire.testing import ScriptedModel, call, say
 
+pytestmark = pytest.mark.system
+
 WRITE = call("write", path="f", content="x")
 
 

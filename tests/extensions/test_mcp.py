@@ -14,6 +14,8 @@ from support.server import Server, calls, refuses, says
 from quire.core.messages import Image
 from quire.testing import ScriptedModel, call, say
 
+pytestmark = pytest.mark.system
+
 LAB = {"command": sys.executable, "args": [mcp_lab.__file__]}
 ADD = call("mcp", name="lab/add", arguments={"a": 2, "b": 3})
 

@@ -46,6 +46,7 @@ async def test_the_prompt_lists_skills_and_a_body_comes_on_demand(rig):
     assert "has no file" in outside
 
 
+@pytest.mark.system
 def test_precedence_and_the_trust_gate(rig):
     places = ("../user/.claude/skills", f"{CONFIG}/skills", ".github/skills", ".quire/skills")
     rig.put(
@@ -91,6 +92,7 @@ async def test_tool_limits_hold_for_the_turn_and_approve_nothing(rig, limits):
     assert rig.text("f") == "x"
 
 
+@pytest.mark.system
 def test_the_user_invokes_a_manual_skill_and_the_flags_choose(rig):
     rig.put({"own/SKILL.md": skill("own", disable_model_invocation="true  # only me")})
     server = rig.serve(says("Ok."), says("Ok."))
@@ -121,6 +123,7 @@ def test_a_skill_as_people_write_it(rig, text):
     assert (found.name, found.description, found.body) == ("a", "Use when: [x] fails", "BODY")
 
 
+@pytest.mark.system
 def test_a_recipe_names_skills_that_its_worker_can_load(rig):
     rig.put({f"{CONFIG}/agents/a.md": "---\ndescription: A\nskills: [slurm-jobs]\n---\nBe."})
     server = rig.serve(calls("context", scope="skills", query="slurm-jobs"), says("Ok."))
@@ -129,6 +132,7 @@ def test_a_recipe_names_skills_that_its_worker_can_load(rig):
     assert "sbatch" in server.last.results[0]
 
 
+@pytest.mark.system
 def test_validate_and_inspect(rig):
     rig.put({"s/a/SKILL.md": skill("Not_A", allowed_tools="Read"), "s/b/SKILL.md": "No keys."})
     report = rig.quire("skills", "validate", "s", expect=1).stdout
@@ -138,6 +142,7 @@ def test_validate_and_inspect(rig):
     assert (facts["allowedTools"], facts["body"], len(facts["sha256"])) == (["read"], "BODY", 64)
 
 
+@pytest.mark.system
 async def test_install_and_update_from_git_with_drift(rig):
     rig.commit({"pack/mesh/SKILL.md": skill("mesh", "ONE")})
     rig.quire("skills", "install", f"{rig.project.as_uri()}#main:pack/mesh", "--name", "grid")
@@ -152,6 +157,7 @@ async def test_install_and_update_from_git_with_drift(rig):
     assert "TWO" in rig.text(f"{CONFIG}/skills/grid/SKILL.md")
 
 
+@pytest.mark.system
 def test_an_index_and_a_flag_pin_what_is_installed(rig):
     rig.put({"mesh/SKILL.md": skill("mesh"), "../secret": "KEY"})
     (rig.project / "mesh/link").symlink_to(rig.root / "secret")
@@ -173,6 +179,7 @@ def test_an_index_and_a_flag_pin_what_is_installed(rig):
     assert "already" in rig.quire("skills", "install", own, "--force", expect=2).stderr
 
 
+@pytest.mark.system
 def test_a_name_in_the_index_is_not_taken_for_a_folder_and_a_loose_file_is_refused(rig):
     rig.put({"../shelf/SKILL.md": skill("mesh", "LISTED"), "note.md": skill("note")})
     index = {"skills": [{"name": "mesh", "sourceUrl": str(rig.root / "shelf")}]}
@@ -184,6 +191,7 @@ def test_a_name_in_the_index_is_not_taken_for_a_folder_and_a_loose_file_is_refus
     assert "folder of its own" in rig.quire("skills", "install", "note.md", expect=2).stderr
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("source", "why"),
     [("nowhere", "not a path"), ("file:///no/such", "could not fetch"), (".", "no SKILL.md")],
@@ -194,6 +202,7 @@ def test_a_bad_source_is_named(rig, source, why):
     assert process.returncode
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("body", "given", "sent"),
     [
@@ -210,6 +219,7 @@ def test_a_template_is_filled_in(rig, body, given, sent):
     assert server.last.messages[1]["content"] == sent
 
 
+@pytest.mark.system
 def test_a_projects_template_needs_trust(rig):
     rig.put({".quire/prompts/go.md": "GO"})
     server = rig.serve(says("Ok."))
@@ -218,6 +228,7 @@ def test_a_projects_template_needs_trust(rig):
     assert not server.requests
 
 
+@pytest.mark.system
 def test_in_the_terminal(rig):
     rig.put(
         {

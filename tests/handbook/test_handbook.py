@@ -75,6 +75,7 @@ async def test_a_long_handbook_is_cut_to_the_window_and_keeps_its_headings(rig):
     assert "LAST" in await system_text(rig)
 
 
+@pytest.mark.system
 async def test_local_guidance_comes_once_at_the_tail_and_again_after_a_summary(rig):
     rule = "---\nPaths: '*.f90'\nexcludes: [old]\n---\nIMPLICIT NONE"
     rig.put(
@@ -150,6 +151,7 @@ async def test_guidance_is_in_every_request_although_summaries_cut_it(rig):
         assert {"+FURLONGS", "SRC"} <= set("\n".join(notes(request)).split("\n"))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "look",
     [
@@ -199,6 +201,7 @@ async def test_the_projects_profile_wins_key_by_key(rig):
     assert "profile.yaml: `responsePosture` cannot be `loud`" in rig.notices
 
 
+@pytest.mark.system
 def test_a_worker_gets_the_handbook_and_the_index(rig):
     server = serve_dispatcher(rig, (), {"": [report()]})
     rig.put({"AGENTS.md": "FURLONGS"})
@@ -209,6 +212,7 @@ def test_a_worker_gets_the_handbook_and_the_index(rig):
     assert "FURLONGS" not in server.last.messages[0]["content"]
 
 
+@pytest.mark.system
 def test_init_drafts_from_the_tree_and_refresh_renews_only_its_own_part(rig):
     rig.put(PROJECT)
     rig.quire("context", "init", "--heuristic")
@@ -230,6 +234,7 @@ def test_init_drafts_from_the_tree_and_refresh_renews_only_its_own_part(rig):
     assert rig.text("AGENTS.md") == edited
 
 
+@pytest.mark.system
 def test_init_changes_the_users_text_only_when_asked(rig):
     rig.put(PROJECT | {"CLAUDE.md": (mine := b"\xef\xbb\xbf# Mine\r\n\r\ncaf\xe9\r\n")})
     for flags in ((), ("--rewrite",), ("--preview", "--yes"), ("--propose",)):
@@ -247,6 +252,7 @@ def test_init_changes_the_users_text_only_when_asked(rig):
     assert list(rig.project.glob(".quire/proposals/*.md")) == [copy]
 
 
+@pytest.mark.system
 def test_init_adds_to_the_handbook_in_use_and_repeats_none_of_it(rig):
     rig.put(PROJECT | {"AGENTS.md": "", "CLAUDE.md": (mine := "## Layout\r\nMine.  \n\n\n")})
     for _ in range(2):
@@ -260,6 +266,7 @@ def test_init_adds_to_the_handbook_in_use_and_repeats_none_of_it(rig):
     assert "not UTF-8" in rig.quire("context", "init", "--heuristic", "--apply", expect=2).stderr
 
 
+@pytest.mark.system
 def test_adopting_takes_each_file_in_once_and_leaves_it(rig):
     rig.put({"CLAUDE.md": "ONE", ".cursor/rules/a.mdc": "TWO", "../user/.codex/AGENTS.md": "THREE"})
     for flag in ("--adopt", "--global", "--global"):
@@ -271,6 +278,7 @@ def test_adopting_takes_each_file_in_once_and_leaves_it(rig):
     assert re.findall("ONE|FOUR", rig.text("AGENTS.md")) == ["ONE", "FOUR"]
 
 
+@pytest.mark.system
 def test_init_with_a_model_and_without_one_that_answers(rig):
     rig.put(PROJECT)
     serve_dispatcher(rig, (), {"": [refuses(400, "no")]}, workers={"maxRetries": 0})
@@ -281,6 +289,7 @@ def test_init_with_a_model_and_without_one_that_answers(rig):
     assert "make test" in told(server.last)
 
 
+@pytest.mark.system
 def test_status_and_reset(rig):
     rig.put(PROJECT | {"AGENTS.md": "MINE", "AGENTS.override.md": "X", ".quire/handoffs/a.md": ""})
     rig.quire("context", "index")
@@ -293,6 +302,7 @@ def test_status_and_reset(rig):
     assert [path.name for path in rig.project.glob("AGENTS*")] == ["AGENTS.override.md"]
 
 
+@pytest.mark.system
 def test_init_in_the_terminal(rig):
     rig.put(PROJECT)
     serve_dispatcher(rig, (), {"Draft": [says(json.dumps(DRAFT))]})
@@ -305,6 +315,7 @@ def test_init_in_the_terminal(rig):
     terminal.expect("AGENTS.md is up to date.")
 
 
+@pytest.mark.system
 async def test_the_wiki_is_written_and_updated_and_keeps_the_users_edits(rig):
     def states(*flags):
         return [

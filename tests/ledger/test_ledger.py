@@ -84,6 +84,7 @@ async def test_a_torn_last_line_is_reported_kept_and_followed_by_a_fresh_one(rig
     assert [message.text for message in model.requests[0].messages] == ["First.", "One.", "Second."]
 
 
+@pytest.mark.system
 def test_a_kill_during_a_call_is_recorded_as_an_interruption(rig):
     server = rig.serve(calls("bash", command="echo 1 > started; sleep 999"), says("Ok."))
     with rig.start("run", "--autonomy", "full-auto", "First.") as process:
@@ -95,6 +96,7 @@ def test_a_kill_during_a_call_is_recorded_as_an_interruption(rig):
     assert [entry["outcome"] for entry in rig.entries("toolResult")] == ["interrupted"]
 
 
+@pytest.mark.system
 def test_kills_at_random_moments_lose_nothing_that_was_sent(rig):
     rig.put({"f": "".join(f"{n}\n" for n in range(2000))})
     server = rig.serve(*(calls("read", path="f", offset=n + 1, limit=1) for n in range(2000)))
@@ -110,6 +112,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_sent(rig):
     assert all(server.last.results[: len(r.results)] == r.results for r in server.requests)
 
 
+@pytest.mark.system
 def test_a_full_disk_ends_the_run_clearly_and_the_session_goes_on(rig):
     rig.put({"big": "0123456789\n" * 1500})
     server = rig.serve(calls("ls"), calls("read", path="big"), says("Ok."))

@@ -62,6 +62,7 @@ async def test_open_tasks_send_a_turn_on_once_and_outlast_a_restart(rig):
     assert [t["id"] for t in rig.entries("taskLedger")[-1]["tasks"]] == ["t3", "t4"]
 
 
+@pytest.mark.system
 async def test_tasks_decisions_workers_and_memory_survive_a_summary(rig):
     def main(request):
         return script.pop(0) if request.body.get("tool_choice") != "none" else says("Summary.")
@@ -90,6 +91,7 @@ async def test_tasks_decisions_workers_and_memory_survive_a_summary(rig):
         assert fact in told(server.last), rig.notices
 
 
+@pytest.mark.system
 async def test_a_repeated_failure_is_pointed_out_and_forgotten_once_mended(rig):
     steps = FAIL, call("ls"), FAIL, call("write", path="ok", content=""), FAIL, say("Ok.")
     await rig.run(model := ScriptedModel(*steps))
@@ -100,6 +102,7 @@ async def test_a_repeated_failure_is_pointed_out_and_forgotten_once_mended(rig):
     assert "Memory:" not in notes(model.requests[-1])
 
 
+@pytest.mark.system
 async def test_a_failure_is_forgotten_after_a_resume_too_and_noticed_again(rig):
     await rig.play(FAIL, FAIL)
     mend, spoil = call("write", path="ok", content=""), call("bash", command="rm ok")
@@ -171,6 +174,7 @@ async def test_a_background_model_keeps_the_memory(rig, reply, outcome):
         assert newest_handoff(rig.project)[1].knowledge[0].content == "dt is in hours"
 
 
+@pytest.mark.system
 async def test_a_background_model_that_hangs_holds_up_no_turn(rig):
     background(rig, stream(3_000))
     await rig.play(call("ls"), call("bash", command="true"), call("find", pattern="*"))
@@ -191,6 +195,7 @@ def test_the_memory_keeps_to_its_bounds(operations):
     assert all(0 < len(text) <= 1_200 for text in bank.knowledge.values())
 
 
+@pytest.mark.system
 def test_the_users_tasks_and_a_handoff_in_the_terminal(rig):
     server = rig.serve(
         calls("tasks", action="pick", id="u2"),
@@ -223,6 +228,7 @@ def test_the_users_tasks_and_a_handoff_in_the_terminal(rig):
     wait_for(lambda: "An earlier session left" in told(server.last))
 
 
+@pytest.mark.system
 async def test_a_lesson_is_tied_to_evidence_and_used_only_once_approved(rig):
     async def prompt():
         await rig.run(model := ScriptedModel(say("Ok.")))
@@ -245,6 +251,7 @@ async def test_a_lesson_is_tied_to_evidence_and_used_only_once_approved(rig):
     assert "does not verify" in rig.quire("memory", "approve", name, expect=2).stderr
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("tries", [True, False])
 async def test_a_protected_file_is_a_lesson_only_if_the_run_tried_to_change_it(rig, tries):
     def protect(_):
@@ -259,6 +266,7 @@ async def test_a_protected_file_is_a_lesson_only_if_the_run_tried_to_change_it(r
     assert ("Leave that as it is." in done.stdout) == tries
 
 
+@pytest.mark.system
 def test_lessons_are_capped_and_pruned(rig):
     def lesson(days, approved, text="x"):
         then = datetime.now(UTC) - timedelta(days=days)

@@ -87,6 +87,7 @@ async def run_call(rig, name, arguments, **options):
     return (sent["function"]["name"], json.loads(sent["function"]["arguments"])), ended.message
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("name", "arguments", "expected"), CASES)
 async def test_another_agents_call_is_recorded_and_run_in_our_names(rig, name, arguments, expected):
     recorded, result = await run_call(rig, name, arguments)
@@ -117,6 +118,7 @@ async def test_what_has_no_counterpart_is_refused_and_explained(rig, name, argum
     assert rig.text("a.txt") == "alpha\nbeta\ngamma\n"
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("code", "output"),
     [

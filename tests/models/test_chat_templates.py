@@ -9,6 +9,7 @@ from support.server import Response, call_delta, calls, delta, says, stream
 from support.templates import fetch_templates, llama_with
 
 pytestmark = [
+    pytest.mark.system,
     pytest.mark.skipif(not find_spec("xllamacpp"), reason="the `local` extra is not installed"),
     pytest.mark.xdist_group("templates"),
 ]

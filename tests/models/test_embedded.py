@@ -19,6 +19,7 @@ from support.rig import PATIENCE, is_running, need, processes, wait_for
 from quire import QuireError, events
 
 pytestmark = [
+    pytest.mark.system,
     pytest.mark.skipif(not find_spec("xllamacpp"), reason="the `local` extra is not installed"),
     pytest.mark.xdist_group("embedded"),
 ]

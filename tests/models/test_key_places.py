@@ -8,6 +8,8 @@ from support.server import says
 from quire.settings.credentials import load_keys
 from quire.settings.paths import Paths
 
+pytestmark = pytest.mark.system
+
 ELSEWHERE = "http://127.0.0.1:9"
 
 

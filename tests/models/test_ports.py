@@ -9,6 +9,8 @@ import pytest
 from support.folders import TESTS
 from support.rig import need
 
+pytestmark = pytest.mark.system
+
 SCENE = """
 import asyncio, json, subprocess, sys
 from support.server import Server, says

@@ -55,6 +55,7 @@ def listed(rig):
     return [f"{check.name} {check.system}" for check in discover_checks(rig.project)]
 
 
+@pytest.mark.system
 def test_cmake(rig):
     need("cmake", "make", "gcc")
     lists = "enable_language(C)\nadd_executable(a a.c)\nadd_test(drift a)\nadd_test(calm true)\n"
@@ -73,6 +74,7 @@ def test_cmake(rig):
     fails(rig, "build", "a.c:2:", "nope", "^")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("mistake", ["nope()", "nope(", "add_custom_target(t COMMAND $<NOPE:1>)"])
 def test_cmake_recovers_from_a_failed_configure_and_fails_without_tests(rig, mistake):
     need("cmake", "make")
@@ -87,6 +89,7 @@ def test_cmake_recovers_from_a_failed_configure_and_fails_without_tests(rig, mis
     assert [path.name for path in rig.project.glob("build*")] == ["build"]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("generator", ["Ninja", "Ninja Multi-Config"])
 def test_cmake_reuses_the_folder_that_was_configured_for_this_source(rig, generator):
     need("cmake", "ninja")
@@ -100,6 +103,7 @@ def test_cmake_reuses_the_folder_that_was_configured_for_this_source(rig, genera
     passes(rig, "test")
 
 
+@pytest.mark.system
 def test_meson(rig):
     need("meson", "ninja")
     rig.put({"meson.build": "project('p')\nnope()\n", "t.sh": "echo drifted; exit 0\n"})
@@ -111,6 +115,7 @@ def test_meson(rig):
     assert [path.name for path in rig.project.glob("build*")] == ["build"]
 
 
+@pytest.mark.system
 def test_make(rig):
     need("make", "gfortran")
     rules = "a: a.f90\n\tgfortran -Wall -fcheck=all a.f90 -o a\ncheck: a\n\t./a\n"
@@ -124,6 +129,7 @@ def test_make(rig):
     fails(rig, "build", "Makefile:2:", "missing separator")
 
 
+@pytest.mark.system
 def test_fpm(rig):
     need("fpm", "gfortran")
     rig.put({"fpm.toml": 'name = "p"\n', "test/t.f90": "program t\nimplicit none\nstop\nend\n"})
@@ -135,6 +141,7 @@ def test_fpm(rig):
     fails(rig, "test", "test/t.f90:3:", "no IMPLICIT type")
 
 
+@pytest.mark.system
 def test_pytest_and_ruff_from_the_projects_virtualenv(rig):
     (rig.project / ".venv").symlink_to(sys.prefix)
     rig.put({"pyproject.toml": '[tool.ruff.lint]\nselect = ["F"]\n'})
@@ -149,6 +156,7 @@ def test_pytest_and_ruff_from_the_projects_virtualenv(rig):
     fails(rig, "lint", "test_a.py:1:8", "unused")
 
 
+@pytest.mark.system
 def test_cargo(rig):
     need("cargo", "gcc")
     rig.put({"Cargo.toml": '[package]\nname = "p"\nversion = "0.1.0"\n[lib]\ndoctest = false\n'})
@@ -160,6 +168,7 @@ def test_cargo(rig):
     fails(rig, "build", "src/lib.rs:1", "cannot find function")
 
 
+@pytest.mark.system
 def test_go(rig):
     need("go")
     rig.put({"go.mod": "module p\ngo 1.19\n", "a.go": "package p\n", "a_test.go": GO_TEST})
@@ -172,6 +181,7 @@ def test_go(rig):
     fails(rig, "lint", "a.go:2:9", "nope")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("reporter", ["tap", "spec"])
 def test_npm(rig, reporter):
     need("npm", "node")

@@ -66,6 +66,7 @@ def test_unittest(rig):
     assert found.tally.endswith("FAILED (failures=1)")
 
 
+@pytest.mark.system
 def test_a_sanitizer(rig):
     need("gcc")
     rig.put({"a.c": "int main(void) {\n  int *p = __builtin_malloc(4);\n  return p[2];\n}\n"})

@@ -335,6 +335,7 @@ async def test_an_included_file_is_read_in_the_language_that_it_shows(rig):
     assert places == ["common.inc:2", "common.inc:3"]
 
 
+@pytest.mark.system
 async def test_what_could_not_be_read_is_said(rig):
     rig.put(
         {
@@ -377,6 +378,7 @@ async def test_a_file_that_kills_the_parser_costs_only_itself(rig, monkeypatch):
     assert await nav(rig, "unparsed") == ["b.py (more than the parser can take)"]
 
 
+@pytest.mark.system
 async def test_a_secret_stays_hidden_and_a_damaged_index_is_made_anew(rig):
     rig.put({"keys.py": "TOKEN = 'x'\n", ".quire/safety.yaml": "zeroAccessPaths: [keys.py]\n"})
     rig.put({"use.py": "import keys\nTOKEN = keys.TOKEN\n"})
@@ -387,6 +389,7 @@ async def test_a_secret_stays_hidden_and_a_damaged_index_is_made_anew(rig):
         assert [line[:6] for line in await nav(rig, mode, query)] == ["use.py"]
 
 
+@pytest.mark.system
 def test_a_long_build_shows_its_progress(rig):
     rig.put({f"m{n}.py": f"def f{n}(): pass\n" for n in range(400)})
     screen = rig.at_terminal("context", "index")

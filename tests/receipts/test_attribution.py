@@ -9,6 +9,8 @@ from support.rig import answering, need
 from quire import events
 from quire.testing import ScriptedModel, call, say
 
+pytestmark = pytest.mark.system
+
 QUIRE = "Quire <noreply@quire.invalid>"
 BOTH = f"Assisted-by: {QUIRE}\nCo-authored-by: {QUIRE}"
 CHANGE = "echo $RANDOM$RANDOM >> a.txt && git add a.txt"

@@ -12,6 +12,8 @@ from support.tmux import Tmux
 
 from quire.testing import call
 
+pytestmark = pytest.mark.system
+
 QUIRE = "Quire <noreply@quire.invalid>"
 MAKEFILE = "test:\n\tgrep -q good a.txt\n"
 MEND = call("bash", command="echo good > a.txt")

@@ -12,6 +12,8 @@ from support.server import calls, refuses, says
 from quire.receipts.receipt import is_proxy_check
 from quire.testing import ScriptedModel, call, say
 
+pytestmark = pytest.mark.system
+
 MAKEFILE = "all:\n\ttest -e ok\ntest:\n\tfalse\n"
 WRITE = calls("write", path="ok", content="x")
 

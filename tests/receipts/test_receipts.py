@@ -26,6 +26,8 @@ from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.git import head_commit
 
+pytestmark = pytest.mark.system
+
 MAKEFILE = "test:\n\tgrep -q good a.txt\n"
 
 

@@ -18,6 +18,8 @@ from quire.receipts.activity import MAX_STEPS_IN_MEMORY
 from quire.receipts.trace import TABLES
 from quire.testing import call
 
+pytestmark = pytest.mark.system
+
 HOSTILE = '<script>document.title="owned"</script>\x1b[2J'
 
 

@@ -119,6 +119,7 @@ async def test_what_left_the_working_set_is_whole_and_marked_on_the_chart(rig):
     assert markdown(rig).count("*evicted · ") == len(items)
 
 
+@pytest.mark.system
 async def test_checks_failures_and_only_the_active_branch_are_shown(rig):
     need("make")
     rig.put({"Makefile": "test:\n\ttrue\n"})
@@ -168,6 +169,7 @@ def test_every_prefix_of_a_stored_ledger_can_be_exported(rig):
         assert render_session(ledger, rig.root, "md").count("\n**`") == called
 
 
+@pytest.mark.system
 async def test_the_default_place_is_private_and_disturbs_neither_git_nor_trust(rig):
     rig.commit({".quire/settings.yaml": "autonomy: read-only\n"})
     rig.quire("trust")
@@ -179,6 +181,7 @@ async def test_the_default_place_is_private_and_disturbs_neither_git_nor_trust(r
     assert rig.quire("trust", "--show").stdout.endswith(" is trusted.\n")
 
 
+@pytest.mark.system
 async def test_the_command_takes_a_place_and_a_format(rig):
     await rig.play()
     name = rig.ledger.parent.name
@@ -335,6 +338,7 @@ def assert_inert(browser, observer):
     assert not re.search("[\x1b\u202e]", text_in(browser, "html"))
 
 
+@pytest.mark.system
 async def test_hostile_text_stays_text_in_chromium_even_without_the_policy(rig, browser, observer):
     expected = await run_hostile_session(rig, observer.url)
     path = export(rig)
@@ -354,6 +358,7 @@ async def test_hostile_text_stays_text_in_chromium_even_without_the_policy(rig, 
     wait_for(lambda: observer.visits)
 
 
+@pytest.mark.system
 async def test_the_policy_alone_stops_scripts_and_loads(rig, browser, observer):
     await rig.play()
     path = export(rig)
@@ -363,6 +368,7 @@ async def test_the_policy_alone_stops_scripts_and_loads(rig, browser, observer):
     assert (browser.execute_script("return window.ran"), observer.visits) == (None, 0)
 
 
+@pytest.mark.system
 async def test_hostile_text_cannot_leave_its_fence_in_markdown(rig, browser, observer):
     expected = await run_hostile_session(rig, observer.url)
     path = rig.root / "viewed.html"
@@ -375,6 +381,7 @@ async def test_hostile_text_cannot_leave_its_fence_in_markdown(rig, browser, obs
             assert field in text_in(browser, "code"), place
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("steps", [1, 5_000])
 async def test_the_chart_fits_a_phone_in_light_and_dark(rig, browser, steps):
     rig.put({"plot.gif": GIF})

@@ -27,6 +27,7 @@ def fact(lines, name):
     return found
 
 
+@pytest.mark.system
 def test_missing_stores_are_not_zeros(rig):
     lines = report(rig)
     assert [line["fact"] for line in lines] == ["session-store-missing", "audit-store-missing"]
@@ -36,6 +37,7 @@ def test_missing_stores_are_not_zeros(rig):
     assert not (rig.home / "state").exists()
 
 
+@pytest.mark.system
 def test_cost_is_known_unknown_or_partial(rig):
     cached = stream(
         delta(content="Ok."), usage(100, 10, prompt_tokens_details={"cached_tokens": 60})
@@ -60,6 +62,7 @@ def test_cost_is_known_unknown_or_partial(rig):
     assert re.search(r"total .* at least \$0.0660 \(2 requests unpriced\)", text)
 
 
+@pytest.mark.system
 def test_forks_count_once_and_summaries_and_abandoned_branches_count(rig):
     rig.serve(says("One."), says("Two."), says("Three."))
     rig.quire("run", "Go.")
@@ -80,6 +83,7 @@ def test_forks_count_once_and_summaries_and_abandoned_branches_count(rig):
     assert not [line for line in lines if line["kind"] == "opportunity"]
 
 
+@pytest.mark.system
 def test_only_entries_within_the_days_count(rig):
     rig.serve(calls("ls"), says("Old."), says("New."))
     rig.quire("run", "Go.")
@@ -93,6 +97,7 @@ def test_only_entries_within_the_days_count(rig):
         assert fact(lines, "audit-tool-calls")["value"] == audited
 
 
+@pytest.mark.system
 def test_repo_narrows_sessions_and_audited_calls(rig):
     rig.serve(*[calls("ls"), says("Ok.")] * 3)
     for folder in (rig.project, rig.project / "sub", rig.root / "project2"):
@@ -104,6 +109,7 @@ def test_repo_narrows_sessions_and_audited_calls(rig):
     assert "does not exist" in rig.quire("usage", "report", "--repo", "gone", expect=2).stderr
 
 
+@pytest.mark.system
 def test_habits_become_opportunities_without_their_arguments(rig):
     turn = calls("bash", command="./solve --key hunter2"), calls("bash", command="ls"), says("Ok.")
     rig.serve(*turn * 3, autonomy="suggest")
@@ -125,6 +131,7 @@ def test_habits_become_opportunities_without_their_arguments(rig):
     assert "hunter2" not in text + str(lines)
 
 
+@pytest.mark.system
 def test_damage_is_skipped_with_a_warning(rig):
     rig.serve(says("One."), calls("ls"), says("Two."))
     rig.quire("run", "Go.")

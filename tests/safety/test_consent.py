@@ -46,6 +46,7 @@ def test_a_project_tightens_at_once(rig):
     assert (found.guardrails.read_max_bytes, loaded.warnings) == (9, [])
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["settings.yaml", "settings.local.yaml"])
 def test_a_project_loosens_only_once_trusted(rig, name):
     plain = load(rig).settings
@@ -60,6 +61,7 @@ def test_a_project_loosens_only_once_trusted(rig, name):
     assert load(rig).settings == plain
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("change", "still"),
     [
@@ -76,6 +78,7 @@ def test_trust_is_bound_to_content(rig, change, still):
     assert (load(rig).settings.autonomy == "full-auto") == still
 
 
+@pytest.mark.system
 def test_trust_is_for_one_place_and_prints_no_escapes(rig):
     assert "nothing to trust" in rig.quire("trust", expect=2).stderr
     rig.put({".quire/settings.yaml": "autonomy: full-auto", ".quire/a": "\x1b[8mhidden"})
@@ -84,6 +87,7 @@ def test_trust_is_for_one_place_and_prints_no_escapes(rig):
     assert load(rig).settings.autonomy == "auto-edit"
 
 
+@pytest.mark.system
 def test_a_folder_of_links_without_end_is_refused(rig):
     rig.put({".quire/a": ""})
     for name in "xy":
@@ -91,6 +95,7 @@ def test_a_folder_of_links_without_end_is_refused(rig):
     assert "too much to trust" in rig.quire("trust", expect=2).stderr
 
 
+@pytest.mark.system
 async def test_declared_commands_and_allowances_need_trust(rig):
     rig.put({".quire/safety.yaml": "allow: [tee]\ncommands: [{id: unit, command: touch ran}]"})
     calls = (
@@ -105,6 +110,7 @@ async def test_declared_commands_and_allowances_need_trust(rig):
     assert {each.outcome for each in await rig.play(calls, autonomy="auto-edit")} == {"ok"}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("scope", "asked"), [("once", [2, 1, 1]), ("session", [1, 0, 1]), ("always", [1, 0, 0])]
 )
@@ -163,6 +169,7 @@ async def test_every_decision_is_audited(rig):
     assert lines[1].keys() >= sample.keys()
 
 
+@pytest.mark.system
 async def test_a_protection_survives_a_crash(rig):
     need("bwrap")
     rig.put({"out/a": "precious", "w.sh": "echo x > out/a; rm out/a; mv out gone"})

@@ -72,6 +72,7 @@ def test_a_fault_in_the_users_file_is_named(rig, content, told):
         load(rig, content)
 
 
+@pytest.mark.system
 def test_layers_merge_and_config_shows_where_each_value_is_from(rig):
     target = {"id": "a", "runtime": "vllm", "auth": {"headers": {"X-Key": "made-up"}}}
     rig.configure(
@@ -147,6 +148,7 @@ def test_a_fault_in_a_project_file_is_only_reported(rig):
     assert "Did you mean `retry`? The file was ignored." in warning
 
 
+@pytest.mark.system
 def test_paths_follow_the_variables_and_create_nothing(rig):
     os.environ["QUIRE_CACHE_DIR"] = str(rig.root / "fast")
     roots = json.loads(rig.quire("paths", "--json").stdout)

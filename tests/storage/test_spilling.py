@@ -99,6 +99,7 @@ def test_a_batch_that_is_on_its_way_to_the_disk_is_counted_once():
     assert counts[0].result() == BATCH + 1
 
 
+@pytest.mark.system
 def test_a_disk_that_fills_loses_nothing(tmp_path):
     need("unshare", "mount")
     small_disk = 'mount -t tmpfs -o size=2000000 none "$TMPDIR" && exec "$@"'

@@ -48,6 +48,7 @@ def read(text):
     return parse_mapping(text.encode(), Path("settings.yaml"), newest=1)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("command", "old", "new"),
     [
@@ -96,6 +97,7 @@ def test_a_change_does_not_pass_through_an_anchor():
     assert after == wanted
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("text", "command", "told"),
     [

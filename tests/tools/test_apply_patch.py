@@ -123,6 +123,7 @@ def test_any_patch_is_applied_or_explained(lines, text):
     assert told.strip()
 
 
+@pytest.mark.system
 async def test_a_patch_adds_updates_moves_and_deletes_and_can_be_undone(rig):
     rig.put(BEFORE)
     (rig.project / "c").chmod(0o750)
@@ -166,6 +167,7 @@ async def test_a_patch_is_an_edit_however_it_is_sent(rig, name, arguments):
     assert (ended.call.name, rig.text("sub/a")) == ("apply_patch", "it's $two\n")
 
 
+@pytest.mark.system
 async def test_a_command_that_only_holds_a_patch_is_a_command(rig):
     await rig.bash(f"cat > saved {DOCUMENT}")
     assert rig.text("saved") == f"{SMALL}\n"
@@ -270,6 +272,7 @@ async def test_the_user_is_shown_the_diff_before_any_file_changes(rig):
     assert files_in(rig) == BEFORE
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("tool", "path"), [("edit", "a"), ("edit", "b"), ("write", "new/d"), ("apply_patch", "e")]
 )
@@ -300,6 +303,7 @@ async def test_the_model_knows_what_it_has_patched(rig):
     assert access.writes == tuple(f"/p/s/{name}" for name in ("a", "new/d", "b", "c", "e"))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("agent", "text"), [("coder", "it's $two\n"), ("scout", "one\n")])
 async def test_only_a_worker_that_may_edit_may_patch(rig, agent, text):
     rig.commit(BEFORE)

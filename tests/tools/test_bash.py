@@ -39,6 +39,7 @@ def sandbox(request):
     return {"backend": request.param}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("command", "told"),
     [
@@ -54,6 +55,7 @@ async def test_output_and_status(rig, command, told):
     assert await rig.use("bash", command=command) == told
 
 
+@pytest.mark.system
 async def test_a_crash_names_its_signal(rig):
     assert "killed by signal 11" in await rig.use("bash", command="kill -SEGV $$")
 
@@ -63,6 +65,7 @@ async def test_a_command_that_the_system_cannot_take(rig, command):
     assert "Put it in a script" in await rig.use("bash", command=command)
 
 
+@pytest.mark.system
 async def test_each_call_has_a_new_shell_in_the_folder_asked_for(rig):
     (rig.project / "sub").mkdir()
     ended = await rig.play(
@@ -72,6 +75,7 @@ async def test_each_call_has_a_new_shell_in_the_folder_asked_for(rig):
     assert [e.message.text for e in ended] == [f"{rig.project}/sub", str(rig.project)]
 
 
+@pytest.mark.system
 def test_a_command_has_no_terminal_even_when_quire_has_one(rig):
     server = rig.serve(
         calls("bash", command="test -t 0 || echo no-input; : </dev/tty"), says("Ok.")
@@ -80,6 +84,7 @@ def test_a_command_has_no_terminal_even_when_quire_has_one(rig):
     assert re.match(r"no-input\n.*/dev/tty", server.last.results[0])
 
 
+@pytest.mark.system
 async def test_git_does_not_wait_for_an_editor(rig):
     rig.git("init")
     told = await rig.use(
@@ -88,6 +93,7 @@ async def test_git_does_not_wait_for_an_editor(rig):
     assert "supply the message" in told
 
 
+@pytest.mark.system
 async def test_a_background_child_neither_holds_the_call_nor_dies_of_writing(rig):
     child = "(until [ -e go ]; do sleep 0.02; done; seq 100000; touch wrote) & echo started"
     check = "touch go; until [ -e wrote ]; do sleep 0.02; done; echo alive"
@@ -97,6 +103,7 @@ async def test_a_background_child_neither_holds_the_call_nor_dies_of_writing(rig
     assert [e.message.text for e in ended] == ["started", "alive"]
 
 
+@pytest.mark.system
 async def test_a_timeout_sends_term_then_kill_to_all_that_the_command_started(rig, sandbox):
     rig.configure(sandbox=sandbox)
     command = f"trap 'echo tidied; exit' TERM; echo begun{FAMILY}wait"
@@ -111,6 +118,7 @@ async def test_a_timeout_sends_term_then_kill_to_all_that_the_command_started(ri
     assert survivors == []
 
 
+@pytest.mark.system
 async def test_no_child_outlives_the_session(rig, sandbox):
     rig.configure(sandbox=sandbox)
     await rig.play(
@@ -120,6 +128,7 @@ async def test_no_child_outlives_the_session(rig, sandbox):
     assert not rig.sleepers()
 
 
+@pytest.mark.system
 async def test_in_the_sandbox_not_even_a_daemon_without_an_environment_escapes(rig):
     need("bwrap")
     await rig.play(
@@ -129,6 +138,7 @@ async def test_in_the_sandbox_not_even_a_daemon_without_an_environment_escapes(r
     wait_for(lambda: not rig.sleepers())
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_no_child_outlives_quire(rig, number):
     rig.serve(calls("bash", command=f"{FAMILY}\nwait"))
@@ -141,6 +151,7 @@ def test_no_child_outlives_quire(rig, number):
     wait_for(lambda: not rig.sleepers())
 
 
+@pytest.mark.system
 async def test_huge_output_keeps_both_ends_and_offloads_more(rig):
     (ended,) = await rig.play(call("bash", command="seq 5000000; exit 2"))
     text, saved = ended.message.text, Path(ended.details["observation"]["offloadPath"])
@@ -155,6 +166,7 @@ async def test_huge_output_keeps_both_ends_and_offloads_more(rig):
     assert rig.seen(events.ToolOutput)
 
 
+@pytest.mark.system
 async def test_one_very_long_line_keeps_both_ends(rig):
     text = await rig.use("bash", command="printf 'START%0100000dEND' 0")
     assert re.fullmatch(r"START0+\[… \d+ characters cut …\]0+END\n\[bash: .*full: .*\]", text)

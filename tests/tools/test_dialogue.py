@@ -33,6 +33,7 @@ async def test_with_nobody_there_the_tool_is_absent(rig):
     assert "There is no tool `ask_user`" in await rig.use("ask_user", questions=QUESTIONS)
 
 
+@pytest.mark.system
 def test_an_artifact_ends_the_turn_and_needs_no_check(rig):
     server = rig.serve(calls("artifact", kind="plan", content="1. Measure.", title="Plan"))
     done = rig.quire("run", "Plan it.")

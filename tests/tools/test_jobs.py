@@ -1,10 +1,13 @@
 import asyncio
 import os
 
+import pytest
 from support.rig import wait_for
 
 from quire import events
 from quire.testing import ScriptedModel, call, say
+
+pytestmark = pytest.mark.system
 
 GATED = "echo early; touch begun; until [ -e go ]; do sleep 0.02; done; echo late; exit 3"
 

@@ -33,6 +33,7 @@ def solver(values):
     return call("bash", command=f"echo 'echo {values}' > solve.sh")
 
 
+@pytest.mark.system
 async def test_cmake_is_configured_built_and_tested_at_auto_edit_without_trust(rig):
     need("cmake", "bwrap", "make", "gcc")
     rig.commit({"CMakeLists.txt": CMAKE, "main.c": "int main(void) { return mass; }\n"})
@@ -55,6 +56,7 @@ async def test_cmake_is_configured_built_and_tested_at_auto_edit_without_trust(r
     assert rig.git("status", "--porcelain") == " M main.c\n"
 
 
+@pytest.mark.system
 async def test_arguments_stay_arguments_and_are_judged(rig):
     rig.put({"Makefile": "test:\n\t@true\ninstall:\n\ttouch installed\n"})
     await rig.play(
@@ -65,6 +67,7 @@ async def test_arguments_stay_arguments_and_are_judged(rig):
     assert os.listdir(rig.project) == ["Makefile"]
 
 
+@pytest.mark.system
 async def test_a_declared_command_has_its_folder_environment_and_time_limit(rig):
     os.environ.update(WANTED="1", OTHER="1")
     shown = {"id": "env", "command": "printenv PWD WANTED OTHER", "cwd": "sub"}
@@ -78,6 +81,7 @@ async def test_a_declared_command_has_its_folder_environment_and_time_limit(rig)
     assert "[rule project-policy:asks]" in await rig.use("verify", check="asks")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("replies", "verification"),
     [
@@ -126,6 +130,7 @@ async def test_the_verdict_follows_from_evidence_and_not_from_prose(rig, replies
     assert ("Not verified: " in rig.notices) == (verification == "unvalidated_mutation")
 
 
+@pytest.mark.system
 def test_an_unchecked_change_is_reported_and_the_next_turn_is_reminded(rig):
     server = rig.serve(calls("write", path="a.c", content=""), says("Done."), says("Ok."))
     done = rig.quire("run", "--json", "Go.")
@@ -136,6 +141,7 @@ def test_an_unchecked_change_is_reported_and_the_next_turn_is_reminded(rig):
     assert "passed no check" in server.last.messages[-1]["content"]
 
 
+@pytest.mark.system
 async def test_at_high_rigor_the_turn_goes_on_until_a_check_passes(rig):
     need("make")
     rig.put({"Makefile": "test:\n\ttrue\n", "VALIDATION.md": ""})
@@ -152,6 +158,7 @@ async def test_a_model_that_will_not_check_is_asked_three_times(rig):
     assert (outcome.requests, outcome.verification) == (5, "unvalidated_mutation")
 
 
+@pytest.mark.system
 async def test_the_contract_is_executed_unasked_and_its_findings_reach_the_model(rig):
     rig.put({"validation.yaml": CONTRACT, "ref.txt": "1.0 2.0\n", "Makefile": "test:\n\ttrue\n"})
     model = ScriptedModel(
@@ -180,6 +187,7 @@ async def test_at_normal_rigor_a_failed_contract_is_only_reported(rig):
     assert "`validation` failed" in rig.notices
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("contract", "last"),
     [
@@ -196,6 +204,7 @@ async def test_a_stale_output_a_broken_contract_or_a_report_is_no_way_out(rig, c
     assert (outcome.requests, outcome.verification) == (6, "unvalidated_mutation")
 
 
+@pytest.mark.system
 async def test_the_model_cannot_move_the_goalposts(rig):
     need("make")
     rig.put({"validation.yaml": CONTRACT, "ref.txt": "1\n", "w.sh": "tee ref.txt validation.yaml"})
@@ -222,6 +231,7 @@ async def test_a_contract_that_cannot_run_is_no_pass(rig, name, content, told):
     assert not (rig.project / "ran").exists()
 
 
+@pytest.mark.system
 async def test_a_filter_goes_to_the_test_runner_and_not_to_make(rig):
     tests = "def test_kept(): pass\ndef test_other(): assert False\n"
     rig.put({"test_a.py": tests, "Makefile": "test:\n\t./all-tests\n"})

@@ -24,6 +24,7 @@ async def test_an_edit_does_not_count_as_reading(rig):
     assert rig.text("f") == "a year of work"
 
 
+@pytest.mark.system
 async def test_a_file_changed_since_the_read_needs_another_read(rig):
     rig.put({"f": "one"})
     read = call("read", path="f")
@@ -51,6 +52,7 @@ async def test_latin_1_read_back_as_replacement_characters_is_not_written(rig):
     assert rig.bytes("f") == b"\xb5m"
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("linked", [False, True])
 def test_running_out_of_space_leaves_the_old_content(rig, linked):
     old = "x" * 99_990 + "\nEND\n"

@@ -16,6 +16,8 @@ from support.tmux import Tmux
 from quire.storage.spilling import BATCH
 from quire.tui.screen import MAX_REPLAYED
 
+pytestmark = pytest.mark.system
+
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x1b[31mred\x9b1m\u202e"
 GATE = "echo begun; until [ -e go ]; do sleep 0.02; done"
 

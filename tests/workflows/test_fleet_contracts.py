@@ -101,6 +101,7 @@ def test_a_contract_as_people_save_it(tmp_path):
     assert (found.steps, found.task({"x": "{{x}}\\1"})) == (clean.steps, "Do\n{{x}}\\1.")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("text", "words", "said"),
     [
@@ -126,6 +127,7 @@ def test_a_contract_that_will_not_do_starts_nothing(rig, text, words, said):
     assert not (rig.home / "state/fleet-runs").exists()
 
 
+@pytest.mark.system
 def test_list_and_dry_run(rig):
     def listed():
         fleets = json.loads(rig.quire("fleet", "list", "--json").stdout)["fleets"]

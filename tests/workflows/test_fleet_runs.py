@@ -32,6 +32,8 @@ from quire.receipts.receipt import token_counts
 from quire.settings.paths import Paths
 from quire.settings.schema import Node
 
+pytestmark = pytest.mark.system
+
 REVIEW_PROMPT, REPAIR = "Review the project", "a check of it fails"
 REVIEWER = {"agent": "verifier", "scope": "readonly"}
 SOLVER = {"writes": ["solver/"]}

@@ -20,7 +20,10 @@ from quire.workspace.sandbox.landlock_exec import abi_version
 from quire.workspace.sandbox.rules import SandboxRules
 from quire.workspace.sandbox.seatbelt import Seatbelt
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's sandboxes")
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's sandboxes"),
+]
 
 
 def need_backend(name):

@@ -27,6 +27,8 @@ from quire.workspace.snapshots.report import loss_lines
 from quire.workspace.snapshots.store import SnapshotStore, open_store
 from quire.workspace.snapshots.undo import undo
 
+pytestmark = pytest.mark.system
+
 SAMPLE = FIXTURES / "snapshots-v1"
 
 
