@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -71,3 +72,8 @@ def browser():
     service = webdriver.ChromeService(shutil.which("chromedriver"))
     with webdriver.Chrome(options, service) as driver:
         yield driver
+
+
+def pytest_collection_finish():
+    """Keep the collector from walking all that the tests have imported, again and again."""
+    gc.freeze()
