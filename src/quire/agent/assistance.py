@@ -7,6 +7,7 @@ better in prose with a code block than inside the JSON of a call, so that is wha
 from quire.agent.gate import Gate
 from quire.agent.task_check import CheckFailure, TaskCheck
 from quire.core.messages import AssistantMessage, internal_call
+from quire.core.text import CUT_MARK
 from quire.project.fault_locations import LikelyLocation, is_test_file, likely_locations
 from quire.project.named_check import is_change_forbidden
 from quire.workspace.code_blocks import find_rewrites
@@ -101,7 +102,9 @@ class SmallModelAssistant:
         return f"{told}\n{_USE_TOOLS}"
 
     def _may_change(self, path: str) -> bool:
-        return not (is_test_file(path) or is_change_forbidden(self._task, path))
+        """Tell whether a code block may replace what is shown of a file, which must be whole."""
+        is_shortened = CUT_MARK.search(self._shown[path])
+        return not (is_shortened or is_test_file(path) or is_change_forbidden(self._task, path))
 
     async def _edit(self, path: str, old: str, new: str) -> str | None:
         """Make an edit, and return what went wrong, if anything did."""
@@ -128,7 +131,8 @@ class SmallModelAssistant:
             ):
                 continue
             text = result.text
-            if result.details["observation"]["truncated"]:  # its last line says how to read on
+            if result.details["observation"]["truncated"] or CUT_MARK.search(text):
+                # Its last line says how to read the rest.
                 text = text[: text.rfind("\n") + 1]
             if self._shown.get(each.path) != text:
                 self._shown[each.path] = text

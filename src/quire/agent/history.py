@@ -6,6 +6,7 @@ from quire.context.tokens import message_tokens
 from quire.context.units import MARKER_REF
 from quire.core.messages import Block, ToolCall, UserMessage
 from quire.core.records import Record, to_json
+from quire.core.tool import VisibleText
 from quire.ledger.entries import Recalled
 
 
@@ -28,6 +29,9 @@ class LedgerHistory(Record, frozen=True):
 
     def lines_in_view(self, path: str) -> list[tuple[int, int]]:
         return recall.lines_in_view(self.journal.view, path)
+
+    def visible_text(self, path: str) -> VisibleText:
+        return recall.visible_text(self.journal.view, path)
 
     def copied_marker(self, call: ToolCall) -> str | None:
         """Return the ref of a marker of this session that stands in a call's arguments."""

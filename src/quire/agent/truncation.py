@@ -8,7 +8,15 @@ from msgspec.structs import replace
 
 from quire.context.tokens import BYTES_PER_TOKEN
 from quire.core.records import Record
-from quire.core.text import MB, byte_length, clip_line, format_size, line_count, repair_unicode
+from quire.core.text import (
+    CUT_MARK,
+    MB,
+    byte_length,
+    clip_line,
+    format_size,
+    line_count,
+    repair_unicode,
+)
 from quire.core.tool import ResultExtent, Tool, ToolResult
 from quire.settings.schema import Guardrails
 from quire.workspace.files import store_blob
@@ -70,20 +78,33 @@ def truncate_result(result: ToolResult, tool: Tool, limit: int, blobs: Path) -> 
         "truncated": truncated,
         "format": "text",
     }
-    observation |= {k: v for k, v in (("next", extent.next), ("offloadPath", offload)) if v}
+    optional = {"next": extent.next, "offloadPath": offload, "column": extent.column}
+    observation |= {key: value for key, value in optional.items() if value}
     text = shown.text
-    if truncated:
+    advice = _long_line_advice(text, extent)
+    if truncated or advice:
         count = (
             f"{extent.shown}/{extent.total}{'+' if extent.open_ended else ''} {extent.unit} shown"
         )
         sizes = f" ({format_size(size)} of {format_size(total)})" if size < total else ""
         parts = [
             count + sizes,
+            advice,
             offload and f"full: {offload}",
             extent.next and f"next: {extent.next}",
         ]
         text = text.removesuffix("\n") + f"\n[{tool.name}: {' | '.join(filter(None, parts))}]"
     return replace(result, text=text, details={**result.details, "observation": observation})
+
+
+def _long_line_advice(text: str, extent: ResultExtent) -> str | None:
+    """Say how to get the first shortened line of a page of a file."""
+    if not (extent.offset or extent.from_end) or not (mark := CUT_MARK.search(text)):
+        return None
+    first = extent.offset or extent.total - extent.shown + 1
+    is_numbered = extent.offset or not extent.open_ended
+    line = first + text.count("\n", 0, mark.start()) if is_numbered else "LINE"
+    return f'to see a shortened line whole: offset={line}, options={{"column":1}}'
 
 
 def _cut(text: str, count: int, limit: int, keep: Literal["start", "end", "ends"]) -> _Shown:

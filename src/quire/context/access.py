@@ -52,6 +52,11 @@ def relative_path(root: str, path: str) -> str:
     return "." if path == root else path.removeprefix(root.rstrip("/") + "/")
 
 
+def moved_path(old: str, new: str, path: str) -> str:
+    """Return where a path leads after the folder `old` has moved to `new`."""
+    return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
+
+
 def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> PathAccess:
     """Return what one of the file tools touched. Any other tool touches nothing."""
     if call.name == "apply_patch":
@@ -71,6 +76,8 @@ def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> Pa
 
 
 def _lines_read(arguments: Mapping[str, Any], observation: Mapping[str, Any]) -> Lines | None:
+    if "column" in observation:
+        return None
     if observation.get("truncated") is False:
         return ALL_LINES
     first = str(arguments.get("offset") or 1)

@@ -12,6 +12,7 @@ from quire.core.messages import AssistantMessage, Block, Image, Text, ToolCall, 
 from quire.core.patch_calls import expand_patch_call
 from quire.core.records import to_json
 from quire.core.text import one_line
+from quire.core.tool import VisibleText
 from quire.ledger.entries import Entry, MessageEntry, Summarised, ToolReturned
 from quire.ledger.reader import LedgerReader
 
@@ -63,12 +64,40 @@ def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
         if (seen := unit.hashes.get(path, version)) != version and not is_edit:
             ranges = []  # they were of another version
         version = seen
-        if path in unit.hashes and _writes_whole(unit.call, view.root, path):
+        if path in unit.hashes and _writes_whole(unit.call, unit.root, path):
             ranges.append(ALL_LINES)
+        elif unit.call.name == "bash" and unit.observation.get("truncated"):
+            continue  # the command names lines that its output does not show
         elif not unit.evicted and (path in unit.hashes or path in unit.access.paths):
             views = unit.access.views  # a read through a link names another path
             ranges += (v.lines for v in views if v.lines and (v.path == path or unit.hashes))
     return sorted(ranges)
+
+
+def visible_text(view: WorkingSet, path: str) -> VisibleText:
+    """Return the text in view, with the reads of one file set apart."""
+    visible = VisibleText([], [], [], [])
+    for unit in view.units:
+        text = unit.message.text
+        if isinstance(unit.message, AssistantMessage):
+            visible.others.extend(_strings_in([call.arguments for call in unit.message.calls]))
+        elif unit.is_from_user:
+            visible.others.append(text)
+        elif not unit.evicted:
+            visible.outputs.append(text)
+            if unit.call and unit.call.name == "read" and path in unit.hashes:
+                visible.reads.append(text)
+                if column := unit.observation.get("column"):
+                    visible.line_parts.append((column, text.partition("\n")[0]))
+    return visible
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(each)
 
 
 def _writes_whole(call: ToolCall, root: str, path: str) -> bool:

@@ -46,7 +46,8 @@ class ResultExtent(Record, frozen=True):
     """How much of a list a result holds, and the arguments that would get more.
 
     With `open_ended`, counting stopped early and `total` is only a lower bound. A page of a
-    file has the `offset` of its first line, or is counted `from_end`.
+    file has the `offset` of its first line, or is counted `from_end`. A part of one line has the
+    `column` of its first byte.
     """
 
     unit: str
@@ -57,6 +58,7 @@ class ResultExtent(Record, frozen=True):
     total_bytes: int | None = None
     offset: int | None = None
     from_end: bool = False
+    column: int | None = None
 
 
 class CheckEvidence(Record, frozen=True):
@@ -87,6 +89,19 @@ class ToolResult(Record, frozen=True):
     ends_turn: bool = False
 
 
+class VisibleText(Record, frozen=True):
+    """The text that the model can see, as it bears on one file.
+
+    `outputs` are all results and notes, and `reads` those of them that read the file. `line_parts`
+    are the reads by column, each with its column. `others` is what the user and the model wrote.
+    """
+
+    outputs: list[str]
+    reads: list[str]
+    line_parts: list[tuple[int, str]]
+    others: list[str]
+
+
 class History(Protocol):
     """The conversation, including what has left the model's view."""
 
@@ -98,6 +113,9 @@ class History(Protocol):
 
     def lines_in_view(self, path: str) -> list[tuple[int, int]]:
         """Return the first and last line of each part of a file that the model can see."""
+
+    def visible_text(self, path: str) -> VisibleText:
+        """Return the text that the model can see, with what it has read of a file."""
 
 
 class ToolContext(Record, frozen=True):

@@ -8,6 +8,7 @@ from quire.core.patches import parse_patch
 from quire.core.text import KB
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.tools.common.changes import check_may_overwrite, hash_if_known, show_change_if_unseen
+from quire.tools.common.shortened import check_no_cut_marks, check_no_shortened_line_lost
 from quire.workspace.files import digest, display_path
 from quire.workspace.tool_helpers import NotEmpty
 
@@ -42,8 +43,7 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
 
     files = plan_patch(session.root, parse_patch(patch, cwd))
     for file in files:
-        if file.overwrites and file.before:
-            check_may_overwrite(session, file.path, file.before, "No file was changed.")
+        _check_nothing_lost(session, file)
     save_all([file.change for file in files])
     hashes: dict[str, str] = {}
     for file in files:
@@ -60,6 +60,16 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
         "paths": [str(file.path) for file in files],
     }
     return ToolResult("\n".join(report), hashes=hashes, details=details)
+
+
+def _check_nothing_lost(session: ToolContext, file: "PatchedFile") -> None:
+    """Apply the checks of `write`. To delete a file and put another there overwrites it too."""
+    state = "No file was changed."
+    if file.overwrites and file.before:
+        check_may_overwrite(session, file.path, file.before, state)
+    check_no_cut_marks(session, file.path, *file.texts, state)
+    if file.before and file.after and (file.is_added or file.source):
+        check_no_shortened_line_lost(session, file.path, file.before.text, file.after.text, state)
 
 
 def _what_was_done(root: Path, file: "PatchedFile") -> str:

@@ -12,6 +12,7 @@ from quire.core.schema import RARE
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.tools.apply_patch import apply_patch
 from quire.tools.common.changes import MARGIN_WHEN_UNSEEN, hash_if_known, show_change_if_unseen
+from quire.tools.common.shortened import check_no_cut_marks
 from quire.workspace.files import resolve
 from quire.workspace.textfile import TextFile
 from quire.workspace.tool_helpers import NotEmpty, writes_path
@@ -91,6 +92,7 @@ async def edit(
         raise ToolError(
             f"Your read of {path} was evicted, and may be out of date. {error}"
         ) from None
+    check_no_cut_marks(session, target, before.text, edited.text, "The file is unchanged.")
     after = before.save(target, edited.text)
     places = f"in {len(edited.lines)} places, the first " if len(edited.lines) > len(edits) else ""
     report = f"Edited {path} {places}at line {edited.lines[0]}."

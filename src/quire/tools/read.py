@@ -14,7 +14,7 @@ from quire.core.text import KB, format_count, format_list, format_size, repair_u
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace import formats
 from quire.workspace.files import MAX_WHOLE_FILE, display_path, fingerprint, open_regular, resolve
-from quire.workspace.lines import MAX_LINES, last_lines, next_lines, skip_lines
+from quire.workspace.lines import MAX_LINES, last_lines, line_part, next_lines, skip_lines
 from quire.workspace.tool_helpers import NotEmpty, Positive, reads_path
 
 
@@ -25,11 +25,14 @@ async def read(
     offset: Positive = 1,
     limit: Positive = MAX_LINES,
     tail: Positive | None = None,
+    *,
+    column: Positive | None = None,
 ) -> ToolResult:
     """Read a file: `limit` lines from line `offset`, or the last `tail` lines.
 
     Files may be of any size. A notebook is shown as cells, an image is shown to a model
-    that can see, and any other binary file is described.
+    that can see, and any other binary file is described. A long line is shortened: with `column`,
+    line `offset` alone is shown unshortened, from that byte of it on.
     """
     target = resolve(session.root, path)
     if not os.path.lexists(target) and (near := _neighbours(session, target)):
@@ -48,12 +51,14 @@ async def read(
         source.seek(0)
         total = await skip_lines(source, sys.maxsize) if size <= MAX_WHOLE_FILE else None
         source.seek(0)
-        if tail:
+        if column:
+            result = await _part_of_line(source, offset, column, session.limit)
+        elif tail:
             result = _tail(source, min(tail, MAX_LINES), total, session.limit)
         else:
             result = await _page(source, offset, min(limit, MAX_LINES), total, session.limit)
     assert result.extent is not None
-    extent = replace(result.extent, total_bytes=size)
+    extent = replace(result.extent, total_bytes=None if column else size)
     return ToolResult(result.text or f"{path} is empty.", extent=extent, hashes=hashes)
 
 
@@ -79,6 +84,23 @@ async def _page(
     extent = ResultExtent("lines", len(page.lines), total or end, total is None and page.more, more)
     extent = replace(extent, offset=offset)
     return ToolResult("".join(page.lines), extent=extent)
+
+
+async def _part_of_line(file: BinaryIO, number: int, column: int, room: int) -> ToolResult:
+    skipped = await skip_lines(file, number - 1)
+    if not file.read(1):
+        raise ToolError(f"The file has only {format_count(skipped, 'line')}. Use a smaller offset.")
+    file.seek(-1, os.SEEK_CUR)
+    part = await line_part(file, column, room)
+    if column > max(1, part.length):
+        size = format_count(part.length, "byte")
+        raise ToolError(f"Line {number} has only {size}. Use a smaller column.")
+    following = column + part.size
+    more = (
+        f'offset={number}, options={{"column":{following}}}' if following <= part.length else None
+    )
+    extent = ResultExtent("bytes", part.size, part.length, next=more, column=column)
+    return ToolResult(part.text or "\n", extent=extent)
 
 
 def _tail(file: BinaryIO, count: int, total: int | None, room: int) -> ToolResult:

@@ -6,9 +6,12 @@ from quire.core.errors import ToolError
 from quire.core.text import format_count, line_count
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.tools.common.changes import check_may_overwrite
+from quire.tools.common.shortened import check_no_cut_marks, check_no_shortened_line_lost
 from quire.workspace.files import digest, resolve
 from quire.workspace.textfile import TextFile
 from quire.workspace.tool_helpers import NotEmpty, writes_path
+
+_UNCHANGED = "The file is unchanged."
 
 
 def overwrite_diff(target: Path, content: str) -> str:
@@ -38,7 +41,9 @@ async def write(session: ToolContext, path: NotEmpty, content: str) -> ToolResul
     target = resolve(session.root, path)
     existed = target.exists()
     before = TextFile.load(target) if existed else TextFile()
-    check_may_overwrite(session, target, before, "The file is unchanged.")
+    check_may_overwrite(session, target, before, _UNCHANGED)
+    for check in (check_no_cut_marks, check_no_shortened_line_lost):
+        check(session, target, before.text, content, _UNCHANGED)
     before.check_can_hold(content)
     saved = before.save(target, before.with_line_ends(content))
     lines = format_count(line_count(content), "line")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from codecs import BOM_UTF8, getincrementaldecoder
 from typing import BinaryIO
 
 from quire.core.records import Record
@@ -19,6 +20,14 @@ class LinePage(Record, frozen=True):
 
     lines: list[str]
     more: bool
+
+
+class LinePart(Record, frozen=True):
+    """The `text` of `size` bytes of a line that has `length` bytes, without its line end."""
+
+    text: str
+    size: int
+    length: int
 
 
 async def skip_lines(file: BinaryIO, count: int) -> int:
@@ -58,7 +67,7 @@ def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
     *whole, unfinished = file.read(_CHUNK).split(b"\n")
     raws = [raw + b"\n" for raw in whole[-count - 1 :]] + ([unfinished] if unfinished else [])
     if start and len(whole) <= count + 1:
-        raws[0] = "[…]".encode() + raws[0]
+        raws[0] = "[… start cut …]".encode() + raws[0]
     lines: list[str] = []
     width = _line_width(budget)
     for raw in reversed(raws):
@@ -68,6 +77,27 @@ def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
             return LinePage(lines[::-1], more=True)
         lines.append(line)
     return LinePage(lines[::-1], more=start > 0)
+
+
+async def line_part(file: BinaryIO, column: int, budget: int) -> LinePart:
+    """Read the next line from the byte `column` on, as far as `budget` bytes reach."""
+    if file.tell() == 0 and file.read(len(BOM_UTF8)) != BOM_UTF8:
+        file.seek(0)
+    start = file.tell()
+    await skip_lines(file, 1)
+    end = file.tell()
+    file.seek(max(start, end - 2))
+    last = file.read(end - file.tell())
+    length = end - start - (2 if last == b"\r\n" else last.endswith(b"\n"))
+    left = max(0, length - column + 1)
+    file.seek(start + min(length, column - 1))
+    data = file.read(min(left, budget))
+    while True:
+        decoder = getincrementaldecoder("utf-8")("replace")
+        text = decoder.decode(data, final=len(data) == left)
+        if byte_length(text) <= budget:
+            return LinePart(text, len(data) - len(decoder.getstate()[0]), length)
+        data = data[: len(data) // 3]  # an invalid byte is shown as three
 
 
 async def _clip_long_line(file: BinaryIO, start: bytes, width: int) -> bytes:

@@ -9,7 +9,7 @@ from itertools import accumulate, islice, pairwise
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import clip_line, format_count
+from quire.core.text import CUT_MARK, READ_WHOLE_LINE, clip_line, format_count
 
 _SAMPLE_LENGTH = 100_000  # characters of a file that are enough to show its style
 
@@ -138,6 +138,11 @@ def _widen_to_margin(text: str, span: tuple[int, int], wanted: str) -> tuple[int
 
 def describe_nearest(text: str, wanted: str, margin: int) -> str:
     """Return a message that shows the passage most like `wanted`, with `margin` lines around."""
+    if (mark := CUT_MARK.search(wanted)) and mark[0] not in text:
+        return (
+            f"`{mark[0]}` stands for text that you were not shown. Use edit with a passage from "
+            f"one side of it. {READ_WHOLE_LINE}"
+        )
     lines = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
     height = min(len(lines), wanted.strip("\n").count("\n") + 1)
     fragments = set(_FRAGMENTS.findall(wanted))

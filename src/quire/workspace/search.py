@@ -94,5 +94,5 @@ class _HitParser:
 def _clip_around(line: str, column: int) -> str:
     """Shorten a long line so that the match stays in view."""
     if len(line) > MAX_LINE_LENGTH and column > 200:
-        line = "[…]" + line[column - 100 :]
+        line = "[… start cut …]" + line[column - 100 :]
     return clip_line(line, MAX_LINE_LENGTH)
