@@ -34,6 +34,7 @@ NEWER = '{"version": 99, "shape": "unknown"}'
 STORED = {
     "key": (lambda paths, _: paths.signing_key, lambda paths, _: signing_key(paths)),
     "signers": (lambda paths, _: paths.signers, lambda paths, _: trusted_signers(paths)),
+    "projects": (lambda paths, _: paths.projects, lambda paths, root: paths.id_of(root)),
     "slots": (lambda paths, _: paths.admission, lambda paths, _: read_slot_table(paths)),
     "lessons": (lambda paths, _: paths.lessons, lambda paths, _: read_lessons(paths)),
     "wiki": (lambda _, root: root / FOLDER / "meta.json", lambda _, root: Wiki(root)),

@@ -272,11 +272,23 @@ def test_lessons_are_capped_and_pruned(rig):
         then = datetime.now(UTC) - timedelta(days=days)
         return lessons.Lesson(f"d{days}", "global", "/", text, ["run-a"], then, approved, then)
 
-    assert len(lessons.select_lessons([lesson(1, True)] * 9, rig.project)) == 5
-    assert len(lessons.select_lessons([lesson(1, True, "x" * 500)] * 9, rig.project)) == 3
+    assert (
+        len(lessons.select_lessons(Paths.from_environment(), [lesson(1, True)] * 9, rig.project))
+        == 5
+    )
+    assert (
+        len(
+            lessons.select_lessons(
+                Paths.from_environment(), [lesson(1, True, "x" * 500)] * 9, rig.project
+            )
+        )
+        == 3
+    )
     with lessons.edit_lessons(paths := Paths.from_environment()) as kept:
         kept += lesson(29, False), lesson(31, False), lesson(179, True), lesson(181, True)
-    assert [each.id for each in lessons.select_lessons(kept, rig.project)] == ["d179"]
+    assert [
+        each.id for each in lessons.select_lessons(Paths.from_environment(), kept, rig.project)
+    ] == ["d179"]
     assert rig.quire("memory", "prune", "--stale").stdout == "Removed 2 lessons.\n"
     assert [each.id for each in lessons.read_lessons(paths)] == ["d29", "d179"]
 

@@ -25,6 +25,7 @@ from quire.ledger.entries import Evicted, MessageEntry, ModelSet
 from quire.ledger.reader import LedgerReader
 from quire.ledger.writer import Ledger
 from quire.reports.export import export_session, render_session
+from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 
 GIF = b"GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
@@ -32,7 +33,7 @@ GIF = b"GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
 
 
 def export(rig, destination=None):
-    return export_session(LedgerReader(rig.ledger), rig.home / "state/blobs", destination)
+    return export_session(LedgerReader(rig.ledger), Paths.from_environment(), destination)
 
 
 def page(rig):

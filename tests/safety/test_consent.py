@@ -14,7 +14,8 @@ from support.rig import answering, json_lines, need
 from quire import UsageError, events
 from quire.core.effects import Grant
 from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths, project_key
+from quire.settings.paths import Paths
+from quire.settings.project_ids import project_key
 from quire.settings.trust import load_consent
 from quire.testing import ScriptedModel, call, say
 

@@ -20,6 +20,7 @@ from quire.ledger.overview import build_overview
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import WORKERS_FOLDER, SessionStore
 from quire.settings.paths import Paths
+from quire.settings.project_root import enter_project
 
 PAGE_SIZE = 50
 
@@ -104,11 +105,14 @@ class AcpServer:
     ) -> schema.ListSessionsResponse:
         if cursor and not cursor.isdecimal():
             raise UsageError("That cursor is not one of Quire's.")
-        store = SessionStore(Paths.from_environment().sessions)
+        paths = Paths.from_environment()
+        store = SessionStore(paths.sessions)
         start = int(cursor or 0)
-        every = store.ledgers(_parse_cwd(cwd) if cwd else None)
+        root = enter_project(paths.state, _parse_cwd(cwd), stores_data=False) if cwd else None
+        every = store.ledgers(root)
         ledgers = [path for path in every if path.parent.parent.name != WORKERS_FOLDER]
-        found = await asyncio.to_thread(_read_session_infos, ledgers[start : start + PAGE_SIZE])
+        page = ledgers[start : start + PAGE_SIZE]
+        found = await asyncio.to_thread(_read_session_infos, store, page, cwd)
         more = str(start + PAGE_SIZE) if ledgers[start + PAGE_SIZE :] else None
         return schema.ListSessionsResponse(sessions=found, next_cursor=more)
 
@@ -151,11 +155,15 @@ def _parse_cwd(cwd: str) -> Path:
     return Path(cwd).resolve()
 
 
-def _read_session_infos(ledgers: list[Path]) -> list[schema.SessionInfo]:
+def _read_session_infos(
+    store: SessionStore, ledgers: list[Path], cwd: str | None
+) -> list[schema.SessionInfo]:
+    """Describe sessions as those of `cwd`, if the editor asked for that folder's."""
     found = []
     for path in ledgers:
         with suppress(UsageError, OSError):  # `quire session list` says what is wrong with it
             if (each := build_overview(LedgerReader(path))).turns:
                 about = {"title": one_line(each.task, 100), "updatedAt": each.updated_at}
-                found.append(about | {"sessionId": each.id, "cwd": each.cwd})
+                folder = _parse_cwd(cwd) if cwd else store.folder_of(path, each.cwd)
+                found.append(about | {"sessionId": each.id, "cwd": str(folder)})
     return list(map(schema.SessionInfo.model_validate, found))

@@ -30,10 +30,12 @@ _TERMINAL_ONLY = frozenset(
 class AcpSession:
     """One conversation: it runs the editor's prompts, and sends updates and questions back."""
 
-    def __init__(self, root: Path, options: Mapping[str, Any], editor: EditorConnection) -> None:
+    def __init__(self, start: Path, options: Mapping[str, Any], editor: EditorConnection) -> None:
         self.editor = editor
-        self.chat = ChatController(root, options, commands(), editor, self._on_event)
-        self._translator = UpdateTranslator(root, lambda: self.chat.services.callable_tools)
+        self.chat = ChatController(start, options, commands(), editor, self._on_event)
+        self._translator = UpdateTranslator(
+            self.chat.root, lambda: self.chat.services.callable_tools
+        )
         self._board = BoardSet()
         self._requests: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None

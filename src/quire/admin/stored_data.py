@@ -62,6 +62,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
     state, data, cache, auth, config = (partial(DataLocation, each) for each in get_args(Category))
     return [
         state("sessions", paths.sessions, (f"{_HASH}|{WORKERS_FOLDER}", "[a-z0-9]{8}")),
+        state("places of projects", paths.projects),
         state("images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
         state("audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
         state("snapshots for undo", paths.state / "snapshots", (_HASH,)),

@@ -26,14 +26,14 @@ Attachment = str | Path | UnsavedFile
 
 
 def attachment_blocks(
-    given: Iterable[Attachment], root: Path, blobs: Path, model: ModelInfo
+    given: Iterable[Attachment], root: Path, start: Path, blobs: Path, model: ModelInfo
 ) -> list[Block]:
-    """Return a block for each file, or raise `UsageError`."""
+    """Return a block for each file, or raise `UsageError`. Paths are relative to `start`."""
 
     def block(each: Attachment) -> Block:
         if isinstance(each, UnsavedFile):
             return _block(each.name, BytesIO(each.data), blobs, model)
-        with open_regular(path := resolve(root, str(each))) as file:
+        with open_regular(path := resolve(start, str(each))) as file:
             return _block(display_path(root, path), file, blobs, model)
 
     try:

@@ -1,6 +1,6 @@
 """The journal, by which everything enters a session: the ledger, the fold, then listeners."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from quire.ledger.entries import (
     KnownEntry,
     MessageEntry,
     Protected,
+    RootChanged,
     ToolReturned,
     WorkerRunEnded,
     usage_in,
@@ -30,6 +31,8 @@ class Journal:
         self.view = WorkingSet(ledger.header.cwd)
         self.spent = Usage()
         """The usage of every branch, the workers' included."""
+        self._root: str | None = None
+        self._new_places: Mapping[str, str] = {}
         lineage = ledger.lineage()
         for entry in ledger.entries(lineage):
             self._advance(entry)
@@ -68,10 +71,24 @@ class Journal:
         for call in self.view.unanswered:
             self.add_result(call, ToolReturned(interrupted_result(call), "interrupted"))
 
+    def set_root(self, root: str, new_places: Mapping[str, str]) -> None:
+        """Keep every branch at the project's present root.
+
+        `new_places` says where an earlier root is now, if that is not the present one.
+        """
+        self._root = root
+        self._new_places = new_places
+        self._record_root()
+
     def branch_from(self, entry_id: str) -> None:
         self.ledger.branch_from(entry_id)
-        self.view = WorkingSet(self.view.root, self.ledger.branch())
+        self.view = WorkingSet(self.ledger.header.cwd, self.ledger.branch())
         self.view.enable_spilling()
+        self._record_root()
+
+    def _record_root(self) -> None:
+        if self._root and self._root != self.view.root:
+            self.record(RootChanged(self._root, self._new_places.get(self.view.root, self._root)))
 
     def _advance(self, entry: Entry) -> None:
         self.view.advance(entry)

@@ -44,6 +44,7 @@ def opening_entry(
         head=head_commit(root),
         previous_run=previous,
         commission=order,
+        root=None if order else str(root),
     )
 
 

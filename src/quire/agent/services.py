@@ -48,6 +48,8 @@ class SessionServices:
     ) -> None:
         self.paths = paths
         self.root = tool_env.root
+        self.start = tool_env.root
+        """The folder that the user started in, to which the paths that they give are relative."""
         self.journal = journal
         self.tool_env = tool_env
         self.events = events

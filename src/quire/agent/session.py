@@ -110,8 +110,9 @@ class Session:
     async def run(self, text: str, attachments: Iterable[Attachment] = ()) -> Outcome:
         """Work on a prompt to the end of the turn. A failed turn is an outcome, not an error."""
         await self._reload_settings()
+        services = self.services
         files = attachment_blocks(
-            as_list(attachments), self.project, self.services.paths.blobs, self.model
+            as_list(attachments), self.project, services.start, services.paths.blobs, self.model
         )
         return await self._take_turn(UserMessage((*files, _user_text(text))), text)
 
@@ -168,14 +169,14 @@ class Session:
     def protect(self, path: str | Path, reason: str = "the user protected it") -> None:
         """Keep a file or folder from being written or deleted for the rest of the session."""
         self._require_open()
-        if not (target := resolve(self.project, str(path))).exists():
+        if not (target := resolve(self.services.start, str(path))).exists():
             raise UsageError(f"{path} does not exist, so it cannot be protected.")
         self._journal.protect(Protected(str(target), reason, "user"))
 
     def release(self, path: str | Path) -> None:
         """End a protection."""
         self._require_open()
-        target = str(resolve(self.project, str(path)))
+        target = str(resolve(self.services.start, str(path)))
         if target not in self._journal.view.protected:
             raise UsageError(f"{path} is not protected.")
         self._journal.protect(Protected(target, "the user released it", "user", released=True))

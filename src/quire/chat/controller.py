@@ -23,6 +23,8 @@ from quire.core.text import did_you_mean
 from quire.dispatch.lazy import LazyDispatcher
 from quire.extensions.skills_plugin import SkillsPlugin
 from quire.session.opening import open_session
+from quire.settings.paths import Paths
+from quire.settings.project_root import find_project_root
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -52,13 +54,15 @@ class ChatController:
 
     def __init__(
         self,
-        root: Path,
+        start: Path,
         session_options: Mapping[str, Any],
         commands: Mapping[str, ChatCommand],
         screen: Screen,
         on_event: Listener,
     ) -> None:
-        self.root = root
+        self.start = start
+        """The folder that the user started in, to which the paths that they type are relative."""
+        self.root = find_project_root(Paths.from_environment().state, start)
         self.screen = screen
         self.session: Session
         self.is_open = False
@@ -121,9 +125,10 @@ class ChatController:
         old = self._exit_stack
         new = AsyncExitStack()
         opening = open_session(
-            self.root, resume=resume, attended=True, on_event=self._on_event, **options
+            self.start, resume=resume, attended=True, on_event=self._on_event, **options
         )
         self.session = await new.enter_async_context(opening)
+        self.root = self.session.project
         self._exit_stack = new
         self.is_open = True
         self._options = options | {"target": self.session.model.target}
@@ -206,7 +211,7 @@ class ChatController:
 
     async def run_turn(self, text: str, *, attaches: bool = True) -> None:
         """Run a turn, and attach the files that the text mentions."""
-        named = find_mentions(text, self.root) if attaches else []
+        named = find_mentions(text, self.start) if attaches else []
         files = [path for path in named if self._can_attach(path)]
         self._in_turn = True
         try:
@@ -222,7 +227,7 @@ class ChatController:
     def _can_steer(self, line: str) -> bool:
         """Tell whether a line may steer the turn. One sent after a queued command waits for it."""
         follows_command = any(each.line.startswith("/") for each in self.queued)
-        return self._in_turn and not follows_command and not find_mentions(line, self.root)
+        return self._in_turn and not follows_command and not find_mentions(line, self.start)
 
     def _model_options(self) -> dict[str, Any]:
         """Return the options that keep the model as the user has chosen it."""
@@ -233,7 +238,8 @@ class ChatController:
 
     def _can_attach(self, path: Path) -> bool:
         try:
-            attachment_blocks([path], self.root, self.services.paths.blobs, self.session.model)
+            blobs = self.services.paths.blobs
+            attachment_blocks([path], self.root, self.start, blobs, self.session.model)
         except UsageError as error:
             self.notify(str(error), "warning")
             return False

@@ -37,7 +37,7 @@ async def run_shell_line(session: Session, screen: Screen, line: str) -> None:
         raise UsageError("Put a command after the !, as in: !git status")
     services = session.services
     tail = ""
-    launch = Launch(("bash", "-c", command), session.project)
+    launch = Launch(("bash", "-c", command), services.start)
     screen.show(StyledText(f"{sign} {command}", "strong"))
 
     def show(end: str) -> None:
@@ -71,19 +71,19 @@ def unescape(line: str) -> str:
     return line[1:] if line.startswith(("\\/", "\\!")) else line
 
 
-def find_mentions(text: str, root: Path) -> list[Path]:
+def find_mentions(text: str, start: Path) -> list[Path]:
     """Return the existing files that a text names: with `@`, or as the path of an image.
 
     A path may be quoted or escaped, as it is when a file is dropped on the terminal.
     """
-    return list(dict.fromkeys(_find_files(text, root)))
+    return list(dict.fromkeys(_find_files(text, start)))
 
 
-def _find_files(text: str, root: Path) -> Iterator[Path]:
+def _find_files(text: str, start: Path) -> Iterator[Path]:
     for at_sign, double, single, bare in _WORD.findall(text):
         name = double or single or bare.replace("\\ ", " ")
         for spelling in (name, name.rstrip(".,;:!?)")):
-            path = root / os.path.expanduser(spelling)  # noqa: PTH111
+            path = start / os.path.expanduser(spelling)  # noqa: PTH111
             if (at_sign or spelling.lower().endswith(_IMAGE_SUFFIXES)) and os.path.isfile(path):  # noqa: PTH113
                 yield path
                 break

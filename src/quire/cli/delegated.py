@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
+from quire.agent.location import describe_start
 from quire.cli.environment import env
 from quire.cli.headless import SignalHandler
 from quire.cli.json_events import notice_fields, worker_fields
@@ -24,6 +27,8 @@ async def run_delegated(
     signals = SignalHandler()
     paths = env.paths
     root = env.root
+    if env.start != root:
+        worker_task = replace(worker_task, briefing=describe_start(root, env.start))
     configuration = load_configuration(paths, root)
     if options["autonomy"]:
         configuration.override({"autonomy": options["autonomy"]}, "a flag")

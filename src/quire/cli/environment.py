@@ -34,9 +34,23 @@ class CommandEnvironment:
         return Paths.from_environment()
 
     @property
-    def root(self) -> Path:
-        """The project's folder, which is the working directory."""
+    def start(self) -> Path:
+        """The working directory, to which the paths that the user types are relative."""
         return Path.cwd()
+
+    @property
+    def root(self) -> Path:
+        """The root of the project that the working directory is in."""
+        from quire.settings.project_root import enter_project
+
+        return enter_project(self.paths.state, self.start, stores_data=False)
+
+    @property
+    def undo_root(self) -> Path:
+        """The folder whose undo history applies here, which is nearly always the root."""
+        from quire.settings.project_root import find_undo_root
+
+        return find_undo_root(self.paths, self.root, self.start)
 
     @property
     def api_key(self) -> str | None:

@@ -28,7 +28,7 @@ def list_(as_json: bool) -> None:
       quire memory list
     """
     lessons = read_lessons(env.paths)
-    used = [each.id for each in select_lessons(lessons, env.root)]
+    used = [each.id for each in select_lessons(env.paths, lessons, env.root)]
     if as_json:
         return show_json({"lessons": lessons, "inUse": used})
     rows = [

@@ -57,7 +57,9 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
       quire receipt list --limit 10
     """
     runs = RunArchive(env.paths)
-    rows = (runs.rows() if everywhere else runs_in_project(runs.rows(), env.root))[:limit]
+    rows = (runs.rows() if everywhere else runs_in_project(env.paths, runs.rows(), env.root))[
+        :limit
+    ]
     trusted = keys.trusted_signers(runs.paths).keys()
     show_errors(runs.faults)
     if untrusted := [row.run_id for row in rows if row.signers and not trusted & row.signers]:

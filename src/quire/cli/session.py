@@ -26,6 +26,7 @@ from quire.ledger.store import LEDGER_NAME
 from quire.ledger.writer import Ledger
 from quire.reports.transcript import render_transcript
 from quire.reports.usage.findings import usage_fields
+from quire.settings.project_root import enter_project
 
 _session_argument = click.argument(
     "name", metavar="[SESSION]", required=False, shell_complete=complete_session
@@ -118,7 +119,7 @@ def export(name: str | None, out: str | None, form: Literal["html", "md"] | None
         return show(render_session(ledger, env.paths.blobs, form or "html").removesuffix("\n"))
     if out and out.endswith("/") and not Path(out).is_dir():
         raise UsageError(f"There is no folder {out}. Create it, or name a file.")
-    return show(str(export_session(ledger, env.paths.blobs, Path(out) if out else None, form)))
+    return show(str(export_session(ledger, env.paths, Path(out) if out else None, form)))
 
 
 @session.command()
@@ -172,7 +173,8 @@ def import_(path: Path, as_json: bool) -> None:
         raise UsageError(str(error)) from None
     for warning in trace.warnings:
         show_error(f"Read in part: {warning}")
-    name = import_session(env.sessions, trace, env.root)
+    root = enter_project(env.paths.state, env.start, stores_data=True)
+    name = import_session(env.sessions, trace, root)
     return show_json({"id": name, "entries": len(trace.entries)}) if as_json else show(name)
 
 
@@ -183,7 +185,7 @@ def open_ledger(name: str | None) -> LedgerReader:
         if not path.is_file():
             raise UsageError(f"There is no ledger at {path}.")
     else:
-        path = env.sessions.find(name) if name else env.sessions.newest(env.root)
+        path = env.sessions.find(name) if name else env.sessions.newest(env.root, env.start)
     ledger = LedgerReader(path)
     show_errors(ledger.warnings)
     return ledger

@@ -1,7 +1,7 @@
 """Units, which are the messages of the working set, and the markers of evicted ones."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -50,6 +50,13 @@ class Unit:
 
     def __post_init__(self) -> None:
         self.tokens = message_tokens(self.message)
+
+    def move(self, moved: Callable[[str], str]) -> None:
+        """Follow a move of the project, given a function from an old path to the new one."""
+        self.root = moved(self.root)
+        self.hashes = {moved(path): digest for path, digest in self.hashes.items()}
+        for name in ("tool_access", "access"):
+            vars(self).pop(name, None)
 
     @property
     def is_from_user(self) -> bool:

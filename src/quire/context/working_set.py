@@ -1,10 +1,12 @@
 """The conversation that the next request carries: a projection of the ledger."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import assert_never
 
 from msgspec.structs import replace
 
+from quire.context.access import moved_path
 from quire.context.tokens import TokenMeter, message_tokens, prompt_tokens
 from quire.context.units import Unit, without_thinking
 from quire.core.effects import Autonomy, Grant
@@ -71,6 +73,8 @@ class WorkingSet:
 
     def __init__(self, root: str, branch: Iterable[entries.Entry] = ()) -> None:
         self.root = root
+        self.previous_root: str | None = None
+        """The root that the model last replied under, if it has changed since."""
         self.prompt = Prompt("", ())
         self.model: ModelInfo | None = None
         self.autonomy: Autonomy | None = None
@@ -138,6 +142,8 @@ class WorkingSet:
                 self._apply_model(entry.model)
             case entries.AutonomySet():
                 self.autonomy = entry.level
+            case entries.RootChanged():
+                self._apply_root(entry)
             case entries.Branched():
                 self._invalidate_cache("branch")
             case entries.Granted():
@@ -175,6 +181,24 @@ class WorkingSet:
             self._invalidate_cache("model_change")
         self.model = model
 
+    def _apply_root(self, entry: entries.RootChanged) -> None:
+        """Make each path under the old root name the same file in its new place."""
+        moved = partial(moved_path, self.root, entry.moved_to)
+        self.protected = {
+            moved(path): replace(each, path=moved(path)) for path, each in self.protected.items()
+        }
+        self.grants = {
+            Grant(each.kind, moved(each.subject)) if each.kind == "write" else each
+            for each in self.grants
+        }
+        for path, digest in list(self.file_hashes.items()):
+            if moved(path) != path:
+                self.file_hashes[moved(path)] = digest
+        for unit in self.units:
+            unit.move(moved)
+        self.previous_root = self.previous_root or self.root
+        self.root = entry.root
+
     def _apply_message(self, entry: entries.MessageEntry) -> None:
         message = entry.message
         self._awaiting_result = {}
@@ -183,6 +207,7 @@ class WorkingSet:
             self._add(entry.id, message)
             return
         self.step += 1
+        self.previous_root = None
         self.cold_reasons = []
         if message.usage:
             self.meter.calibrate(message.usage.prompt)

@@ -2,13 +2,15 @@
 
 import os
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 from quire.core.errors import UsageError
-from quire.core.records import Record, to_json
+from quire.core.records import Record, timestamp, to_json
 from quire.core.work import Origin, WorkerRun
 from quire.dispatch.board import BoardEntry
 from quire.settings.paths import Paths
+from quire.settings.project_ids import ProjectRegistry
 from quire.storage.reading import read_stored
 from quire.storage.saving import save_atomically
 
@@ -96,6 +98,7 @@ def load_batch(paths: Paths, root: Path, batch: str) -> BatchRecord:
         raise UsageError(f"There is no batch `{batch}`.")
     remedy = "`quire receipt list` still has its runs"
     record = read_stored(path, BatchRecord, newest=FORMAT_VERSION, remedy=remedy)
-    if record.project != str(root):
+    written = timestamp(datetime.fromtimestamp(path.stat().st_mtime, UTC))
+    if ProjectRegistry(paths.state).locate(record.project, written) != root:
         raise UsageError(f"Batch {record.id} is of another project.")
     return record

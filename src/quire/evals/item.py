@@ -29,6 +29,7 @@ from quire.evals.suite import SuiteTarget, SuiteTask
 from quire.evals.workspaces import PatchRecorder
 from quire.handbook.files import find_handbook
 from quire.settings.paths import Paths
+from quire.settings.project_root import ROOT_VARIABLE
 from quire.settings.schema import Settings
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import user_environment
@@ -255,6 +256,7 @@ class ItemRun:
         return {
             **self._paths.as_environment,
             **dict.fromkeys(("QUIRE_ENTRY", "CLIO_CODER_ENTRY"), entry),
+            ROOT_VARIABLE: str(self._root),
             "QUIRE_SUITE_DIR": str(self._env.suite_folder) if with_suite else None,
             "QUIRE_EVAL_SOURCE": str(self._source) if with_suite else None,
             "QUIRE_EVAL_REPEAT": str(self._item.repeat),

@@ -34,9 +34,12 @@ class HandbookPlugin(Plugin):
     It adds whatever the model cannot see just now, so a summary or a branch needs no special care.
     """
 
-    def __init__(self, paths: Paths, root: Path, journal: Journal) -> None:
+    def __init__(
+        self, paths: Paths, root: Path, journal: Journal, start: Path | None = None
+    ) -> None:
         self._paths = paths
         self._root = root
+        self._start = start or root
         self._journal = journal
         self._room = 0
         self._change_note = ""
@@ -92,11 +95,11 @@ class HandbookPlugin(Plugin):
         return "\n".join([*whole, profile]).split("\n")
 
     def _local_guidance(self) -> Iterator[tuple[HandbookPage, str]]:
-        """Yield the guidance for the paths that the last step worked on, with an introduction."""
+        """Yield the guidance for the user's folder and the last step's paths, with its opening."""
         units = reversed(self._journal.view.units)
         latest = takewhile(lambda unit: not isinstance(unit.message, AssistantMessage), units)
         unblocked = (unit for unit in latest if unit.outcome != "blocked")
-        paths = {path for unit in unblocked for path in self._paths_in(unit)}
+        paths = {self._start, *(path for unit in unblocked for path in self._paths_in(unit))}
         for path in sorted(path for path in paths if self._root in path.parents):
             name = path.relative_to(self._root)
             for page in self._handbooks_above(name):

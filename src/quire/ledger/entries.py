@@ -71,6 +71,16 @@ class AutonomySet(BaseEntry, frozen=True, tag="autonomy"):
     level: Autonomy
 
 
+class RootChanged(BaseEntry, frozen=True, tag="root"):
+    """The project's root from here on. The folder that was the root until now is at `moved_to`.
+
+    The two differ for a session that began in a subfolder, when that counted as a project.
+    """
+
+    root: str
+    moved_to: str
+
+
 class BatchJob(Record, frozen=True, omit_defaults=False):
     """The scheduler's job that Quire itself runs in."""
 
@@ -105,6 +115,8 @@ class TurnOpened(BaseEntry, frozen=True, tag="turnStart"):
     head: str | None = None
     previous_run: str | None = None
     commission: WorkOrder | None = None
+    root: str | None = None
+    """The project's root, which may have moved since the header was written. A worker has none."""
 
 
 class RunJudged(BaseEntry, frozen=True, tag="workerEnd"):
@@ -306,6 +318,7 @@ KnownEntry = (
     PromptSet
     | ModelSet
     | AutonomySet
+    | RootChanged
     | TurnOpened
     | Snapshotted
     | RunJudged

@@ -3,7 +3,7 @@
 from quire.core.events import TurnStatus
 from quire.core.messages import Usage, UserMessage
 from quire.core.records import Record
-from quire.ledger.entries import MessageEntry, ModelSet, TurnClosed, usage_in
+from quire.ledger.entries import MessageEntry, ModelSet, RootChanged, TurnClosed, usage_in
 from quire.ledger.reader import LedgerReader
 
 
@@ -26,6 +26,7 @@ class SessionOverview(Record, frozen=True, omit_defaults=False):
 def build_overview(ledger: LedgerReader) -> SessionOverview:
     header = ledger.header
     updated = header.at
+    root = header.cwd
     task = ""
     turns = 0
     usage = Usage()
@@ -41,11 +42,13 @@ def build_overview(ledger: LedgerReader) -> SessionOverview:
                 status = None
             case ModelSet():
                 model = f"{entry.model.target}/{entry.model.name}"
+            case RootChanged():
+                root = entry.root
             case TurnClosed():
                 status = entry.status
     return SessionOverview(
         id=header.id,
-        cwd=header.cwd,
+        cwd=root,
         path=str(ledger.path),
         created_at=header.at,
         updated_at=updated,

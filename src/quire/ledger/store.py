@@ -8,16 +8,21 @@ from quire.core.records import Record, new_id, now, to_json
 from quire.core.version import VERSION
 from quire.ledger.entries import FORMAT_VERSION, Header
 from quire.ledger.reader import LedgerReader
-from quire.settings.paths import project_key
+from quire.settings.project_ids import ProjectRegistry
+from quire.settings.project_root import first_seen, project_folders
 
 LEDGER_NAME = "current.jsonl"
 WORKERS_FOLDER = "workers"
 
 
 class SessionStore(Record, frozen=True):
-    """The folder of all sessions, with ledgers at `<project hash>/<session id>/current.jsonl`."""
+    """The folder of all sessions, with ledgers at `<project id>/<session id>/current.jsonl`."""
 
     folder: Path
+
+    @property
+    def _state(self) -> Path:
+        return self.folder.parent
 
     def create(self, project: Path, *, for_worker: bool = False, name: str = "") -> Path:
         """Start an empty session and return the path of its ledger.
@@ -25,7 +30,7 @@ class SessionStore(Record, frozen=True):
         Workers' sessions are kept apart, so that no project lists or continues one.
         """
         header = Header(FORMAT_VERSION, name or new_id(), now(), str(project), VERSION)
-        group = WORKERS_FOLDER if for_worker else project_key(project)
+        group = WORKERS_FOLDER if for_worker else ProjectRegistry(self._state).id_of(project)
         return self._write(self.folder / group, header, ())
 
     def fork(self, source: LedgerReader, entry: str | None = None) -> Path:
@@ -38,16 +43,30 @@ class SessionStore(Record, frozen=True):
 
     def ledgers(self, project: Path | None = None) -> list[Path]:
         """Return the ledgers of one project, or of all, with the last written first."""
-        folder = "*" if project is None else project_key(project)
-        found = self.folder.glob(f"{folder}/*/{LEDGER_NAME}")
+        groups = ["*"] if project is None else self._groups(project)
+        found = (path for group in groups for path in self.folder.glob(f"{group}/*/{LEDGER_NAME}"))
         return sorted(found, key=lambda path: path.stat().st_mtime_ns, reverse=True)
 
     def is_in_project(self, ledger: Path, project: Path) -> bool:
-        return ledger.parent.parent.name == project_key(project)
+        return ledger.parent.parent.name in self._groups(project)
 
-    def newest(self, project: Path) -> Path:
-        """Return the ledger last written to, passing over any that has only its header."""
-        for path in self.ledgers(project):
+    def folder_of(self, ledger: Path, started_in: str) -> Path:
+        """Return the present place of the folder that a session was `started_in`."""
+        record = ProjectRegistry(self._state).get(ledger.parent.parent.name)
+        return record.place.folder if record else Path(started_in)
+
+    def newest(self, project: Path, start: Path | None = None) -> Path:
+        """Return the ledger last written to, passing over any that has only its header.
+
+        Of those from when subfolders were projects, the ones of the folder `start` come first.
+        """
+        own = ProjectRegistry(self._state).id_of(start or project)
+        since = first_seen(self._state, project)
+
+        def is_of_another_folder(path: Path) -> bool:
+            return path.parent.parent.name != own and path.stat().st_mtime < since
+
+        for path in sorted(self.ledgers(project), key=is_of_another_folder):
             with path.open("rb") as file:
                 if file.readline() and file.read(1):
                     return path
@@ -63,6 +82,10 @@ class SessionStore(Record, frozen=True):
             ids = ", ".join(path.parent.name for path in found[:8])
             raise UsageError(f"`{name}` fits several sessions: {ids}. Give more of the id.")
         raise UsageError(f"There is no session `{name}`. `quire session list --all` lists them.")
+
+    def _groups(self, project: Path) -> list[str]:
+        """Return the names of the folders that hold a project's sessions."""
+        return list(map(ProjectRegistry(self._state).id_of, project_folders(self._state, project)))
 
     def _write(self, project_folder: Path, header: Header, lines: Iterable[bytes]) -> Path:
         """Write a new ledger atomically, so that it never exists without its header."""

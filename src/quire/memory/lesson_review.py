@@ -12,6 +12,7 @@ from quire.memory.lessons import MAX_TEXT, Lesson, edit_lessons
 from quire.receipts.archive import RunArchive, receipts_of_session
 from quire.receipts.evidence import RunEvidence
 from quire.settings.paths import Paths
+from quire.settings.project_ids import ProjectRegistry
 
 _ADVICE = {
     "missing-dependency": "Check for this before you build.",
@@ -44,7 +45,8 @@ def propose_lesson(paths: Paths, evidence: str, text: str | None, *, is_global: 
         raise UsageError(f"Nothing went wrong in {ref}. Say what it teaches with --lesson.")
     if len(text) > MAX_TEXT:
         raise UsageError(f"A lesson has at most {MAX_TEXT} characters. Shorten it.")
-    project = next(record.receipt.project for record in records if record.receipt)
+    run = next(record.receipt for record in records if record.receipt)
+    project = str(ProjectRegistry(paths.state).locate(run.project, run.started_at) or run.project)
     new = Lesson(
         new_id(), "global" if is_global else "repo", project, text, [ref], datetime.now(UTC)
     )

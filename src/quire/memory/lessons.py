@@ -9,8 +9,10 @@ from typing import Literal
 import msgspec
 
 from quire.core.errors import UsageError
-from quire.core.records import Record, to_json
+from quire.core.records import Record, timestamp, to_json
 from quire.settings.paths import Paths
+from quire.settings.project_ids import ProjectRegistry
+from quire.settings.project_root import project_folders
 from quire.storage.reading import read_stored
 from quire.storage.saving import file_lock, save_atomically
 
@@ -71,13 +73,18 @@ def edit_lessons(paths: Paths) -> Iterator[list[Lesson]]:
         save_atomically(paths.lessons, msgspec.json.format(to_json(file)) + b"\n")
 
 
-def select_lessons(lessons: list[Lesson], root: Path) -> list[Lesson]:
+def select_lessons(paths: Paths, lessons: list[Lesson], root: Path) -> list[Lesson]:
     """Choose the lessons for the prompt: the project's first, then the latest approved."""
+    if not lessons:
+        return []
+    registry = ProjectRegistry(paths.state)
+    folders = project_folders(paths.state, root)
     eligible = [
         each
         for each in lessons
         if each.approved and each.evidence_refs and not each.is_stale
-        if each.scope == "global" or each.project == str(root)
+        if each.scope == "global"
+        or registry.locate(each.project, timestamp(each.created_at)) in folders
     ]
     eligible.sort(key=lambda each: (each.scope == "repo", str(each.last_verified_at)), reverse=True)
     chosen: list[Lesson] = []

@@ -157,7 +157,7 @@ class LessonsPlugin(Plugin):
         from quire.memory.lessons import lessons_text, read_lessons, select_lessons
 
         try:
-            return lessons_text(select_lessons(read_lessons(self._paths), self._root))
+            return lessons_text(select_lessons(self._paths, read_lessons(self._paths), self._root))
         except UsageError as error:
             self._emit(Notice("warning", f"No lessons are used. {error}"))
             return ""

@@ -256,7 +256,7 @@ def build_receipt(
     return receipt.RunReceipt(
         run_id=opened.run,
         quire_version=opened.quire_version,
-        project=header.cwd,
+        project=opened.root or header.cwd,
         task=redact(task, MAX_TASK),
         started_at=opened.at,
         ended_at=steps.last_at,

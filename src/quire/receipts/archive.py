@@ -1,6 +1,7 @@
 """Read access to every run of this installation, sealed or not."""
 
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from quire.receipts.redaction import Redactor
 from quire.receipts.sealing import Sealer
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
+from quire.settings.project_ids import ProjectRegistry
+from quire.settings.project_root import project_folders
 from quire.settings.schema import Target
 
 
@@ -75,7 +78,8 @@ class RunArchive:
         """Return the newest receipt of a folder's project, or a damaged one that may be newer."""
         present = list(self.paths.receipts.glob("*.json"))  # first, as others may be sealing
         rows = self.sealed_rows()
-        own = [receipt_path(self.paths, row.run_id) for row in runs_in_project(rows, folder)[:1]]
+        newest = runs_in_project(self.paths, rows, folder)[:1]
+        own = [receipt_path(self.paths, row.run_id) for row in newest]
         valid = {row.run_id for row in rows}
         damaged = [path for path in present if path.stem not in valid]
         if not (own or damaged):
@@ -83,11 +87,17 @@ class RunArchive:
         return max(own + damaged, key=lambda path: path.lstat().st_mtime_ns)
 
 
-def runs_in_project(rows: list[RunRow], folder: Path) -> list[RunRow]:
-    """Choose the runs of the nearest folder, this one or one above it, that has any."""
-    projects = {row.project for row in rows}
-    nearest = next(filter(projects.__contains__, map(str, (folder, *folder.parents))), None)
-    return [row for row in rows if row.project == nearest]
+def runs_in_project(paths: Paths, rows: list[RunRow], root: Path) -> list[RunRow]:
+    """Choose a project's runs, wherever it was then.
+
+    A folder that has none, and is not the top of a repository, takes those of the nearest above it.
+    """
+    registry = ProjectRegistry(paths.state)
+    places = [registry.locate(row.project, row.started_at) for row in rows]
+    wanted = set(project_folders(paths.state, root))
+    if wanted.isdisjoint(places) and not (root / ".git").exists():
+        wanted = set(islice(filter(set(places).__contains__, root.parents), 1))
+    return [row for row, place in zip(rows, places, strict=True) if place in wanted]
 
 
 def span_of(paths: Paths, receipt: RunReceipt) -> LedgerSpan | None:

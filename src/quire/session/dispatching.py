@@ -22,6 +22,7 @@ from quire.extensions.entry_points import load_packaged_tools
 from quire.models.keys import known_keys
 from quire.session.toolset import built_in_tools, tool_capabilities
 from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.project_ids import ProjectRegistry
 from quire.settings.schema import ModelRole, Settings
 from quire.workspace.capture import OutputCapture
 from quire.workspace.jobs import describe_exit
@@ -105,6 +106,7 @@ async def open_dispatcher(
     paths: Paths, root: Path, settings: Settings, api_key: str | None, emit: Listener
 ) -> AsyncIterator[Dispatcher]:
     """Yield a dispatcher for single runs, with no session and nobody to ask."""
+    ProjectRegistry(paths.state).register(root)
     permissions = ParentPermissions(settings, settings.orchestrator, api_key)
     receipt_writer = ReceiptWriter(
         paths, emit, lambda: known_keys(settings.targets, paths, api_key)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from quire.agent.config import ConfigReloader
 from quire.agent.journal import Broadcast, Journal
+from quire.agent.location import LocationPlugin
 from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.services import SessionServices
 from quire.agent.session import Session
@@ -17,7 +18,7 @@ from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.events import Listener, Notice, warn_once
 from quire.core.model import Model, ThinkingLevel
-from quire.core.text import as_list
+from quire.core.text import as_list, repair_unicode
 from quire.core.tool import Tool
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.lazy import LazyDispatcher, ScoutAdvice, runner_on_node
@@ -34,6 +35,8 @@ from quire.models.route import ModelChoice
 from quire.session.toolset import build_toolset
 from quire.settings.layers import load_configuration
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES, Paths
+from quire.settings.project_ids import ProjectRegistry
+from quire.settings.project_root import enter_project
 from quire.workspace.files import resolve
 from quire.workspace.processes import Processes
 
@@ -63,8 +66,9 @@ async def open_session(
     find_skills: bool = True,
     mcp_servers: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> AsyncIterator[Session]:
-    """Open a session in a project folder. Leaving the block stops all that it started.
+    """Open a session in a project. Leaving the block stops all that it started.
 
+    `project` is the project's root or any folder in it, and `write_roots` are relative to it.
     `model` is a name on the target, or an object that answers requests. `tools` are offered
     beside the built-in ones. `resume` is a session id, or True for the project's newest.
     With `attended`, a call that needs approval waits for an `Answer`; otherwise it is denied.
@@ -73,23 +77,25 @@ async def open_session(
     found, or alone without `find_skills`. `mcp_servers` are added to those that are declared.
     What is left out comes from the settings. Raises `UsageError` if it cannot start.
     """
-    root = Path(project).expanduser().resolve()
-    if not root.is_dir():
-        raise UsageError(f"{root} is not a folder.")
+    start = Path(project).expanduser().resolve()
+    if not start.is_dir():
+        raise UsageError(f"{start} is not a folder.")
     own_tools = list(map(_require_usable, tools))
     given_skills = [Path(each).resolve() for each in as_list(skills)]
     for path in given_skills:
         read_skill(path)
     paths, events = Paths.from_environment(), Broadcast()
     events.listeners += filter(None, [on_event])
+    root = enter_project(paths.state, start, stores_data=bool(resume))
     store = SessionStore(paths.sessions)
     async with AsyncExitStack() as stack:
         journal = None
         if resume:  # in a thread, since a long ledger would hold up a front end
             ledger = stack.enter_context(
-                closing(await asyncio.to_thread(_open_ledger, store, root, resume))
+                closing(await asyncio.to_thread(_open_ledger, store, root, start, resume))
             )
             journal = await asyncio.to_thread(Journal, ledger, events)
+            journal.set_root(repair_unicode(str(root)), _new_places(paths, ledger))
             for warning in ledger.warnings:
                 events(Notice("warning", warning))
         runner = await stack.enter_async_context(aclosing(Processes(root)))
@@ -107,10 +113,11 @@ async def open_session(
         )
         # Only now, so that a model that cannot be opened leaves no empty session behind.
         if journal is None:
+            ProjectRegistry(paths.state).register(root)
             journal = Journal(stack.enter_context(closing(Ledger(store.create(root)))), events)
         roots = None
         if write_roots is not None:
-            roots = [resolve(root, str(each)) for each in as_list(write_roots)]
+            roots = [resolve(start, str(each)) for each in as_list(write_roots)]
         tool_env = ToolEnvironment(
             root,
             paths,
@@ -122,6 +129,7 @@ async def open_session(
             on_node=runner_on_node,
         )
         services = SessionServices(paths, journal, tool_env, events, attended=attended)
+        services.start = start
         _add_own_plugins(services, config_source)
         add_extensions(services, given_skills, finds_skills=find_skills)
         folders = services.plugin(SkillsPlugin).folders
@@ -165,7 +173,8 @@ def _add_own_plugins(services: SessionServices, config_source: ConfigReloader) -
     ]
     services.plugins += [
         dispatcher,  # first, so that its workers are stopped before anything else is closed
-        HandbookPlugin(paths, services.root, journal),
+        LocationPlugin(journal, services.root, services.start),
+        HandbookPlugin(paths, services.root, journal, services.start),
         LessonsPlugin(paths, services.root, services.events),
         TaskReminder(journal, dispatcher),
         memory,
@@ -212,11 +221,21 @@ def _require_usable(tool: Tool) -> Tool:
     return tool
 
 
-def _open_ledger(store: SessionStore, root: Path, which: str | bool) -> Ledger:
-    ledger = Ledger(store.find(which) if isinstance(which, str) else store.newest(root))
+def _open_ledger(store: SessionStore, root: Path, start: Path, which: str | bool) -> Ledger:
+    ledger = Ledger(store.find(which) if isinstance(which, str) else store.newest(root, start))
     if not store.is_in_project(ledger.path, root):
         ledger.close()
-        raise UsageError(
-            f"Session {ledger.header.id} belongs to {ledger.header.cwd}. Run it there."
-        )
+        place = store.folder_of(ledger.path, ledger.header.cwd)
+        if place == root:
+            raise UsageError(
+                f"Session {ledger.header.id} belongs to an earlier folder at {place}. Run it where "
+                f"that is now, or copy it here with `quire session import {ledger.path}`."
+            )
+        raise UsageError(f"Session {ledger.header.id} belongs to {place}. Run it there.")
     return ledger
+
+
+def _new_places(paths: Paths, ledger: Ledger) -> dict[str, str]:
+    """Map each path that a session's folder has had to the one that it has now."""
+    record = ProjectRegistry(paths.state).get(ledger.path.parent.parent.name)
+    return {str(each.folder): str(record.place.folder) for each in record.places} if record else {}

@@ -1,11 +1,11 @@
 """The four folders that hold everything Quire stores."""
 
-import hashlib
 import os
 import sys
 from pathlib import Path
 
 from quire.core.records import Record
+from quire.settings.project_ids import REGISTRY_NAME, ProjectRegistry
 
 PROJECT_FOLDER = ".quire"
 WORKTREES = "worktrees"
@@ -41,6 +41,7 @@ class Paths(Record, frozen=True):
     evidence = _Location("data", "evidence")
     evals = _Location("data", "evals")
     lessons = _Location("data", "memory/records.json")
+    projects = _Location("state", REGISTRY_NAME)
     sessions = _Location("state", "sessions")
     blobs = _Location("state", "blobs")
     audit = _Location("state", "audit")
@@ -76,19 +77,18 @@ class Paths(Record, frozen=True):
     def roots(self) -> tuple[Path, ...]:
         return self.config, self.data, self.state, self.cache
 
+    def id_of(self, project: Path) -> str:
+        """Return the name under which a project's data is stored."""
+        return ProjectRegistry(self.state).id_of(project)
+
     def snapshots_of(self, project: Path) -> Path:
-        return self.state / "snapshots" / project_key(project)
+        return self.state / "snapshots" / self.id_of(project)
 
     def index_of(self, project: Path) -> Path:
-        return self.cache / "index" / f"{project_key(project)}.sqlite"
+        return self.cache / "index" / f"{self.id_of(project)}.sqlite"
 
     def history_of(self, project: Path) -> Path:
-        return self.state / "history" / f"{project_key(project)}.jsonl"
-
-
-def project_key(project: Path) -> str:
-    """Return the name under which a project's data is stored."""
-    return hashlib.sha256(os.fsencode(project)).hexdigest()[:16]
+        return self.state / "history" / f"{self.id_of(project)}.jsonl"
 
 
 def _find_root(program: str, name: str) -> Path:

@@ -14,7 +14,8 @@ from quire.core.effects import Grant
 from quire.core.errors import UsageError
 from quire.core.records import Record, to_json
 from quire.core.text import MB, format_size
-from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT, Paths, project_key
+from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT, Paths
+from quire.settings.project_ids import project_key
 from quire.storage.reading import read_stored
 from quire.storage.saving import file_lock, save_atomically
 
@@ -51,6 +52,7 @@ def update_consent(paths: Paths, project: Path, change: Callable[[Consent], Cons
 
 
 def _consent_path(paths: Paths, project: Path) -> Path:
+    """Name the file by the path and not by the project's id, so that consent does not move."""
     return paths.config / "projects" / f"{project_key(project)}.json"
 
 

@@ -71,7 +71,7 @@ class Completer:
 
     def _matching_paths(self, typed: str) -> list[str]:
         if not typed or typed.startswith(("/", "~", "../")) or typed.endswith("/"):
-            return _folder_entries(self._chat.root, typed)
+            return _folder_entries(self._chat.start, typed)
         if time.monotonic() - self._listed_at > _FRESH_SECONDS:
             self._listed_at = time.monotonic()
             self._listing = asyncio.create_task(self._list_files())
@@ -82,14 +82,15 @@ class Completer:
             return wanted not in path.rstrip("/").rpartition("/")[2].lower(), len(path)
 
         best = heapq.nsmallest(_MAX_SUGGESTIONS, matches, rank)
-        return list(dict.fromkeys([*_folder_entries(self._chat.root, typed), *best]))
+        return list(dict.fromkeys([*_folder_entries(self._chat.start, typed), *best]))
 
     async def _list_files(self) -> None:
         root = self._chat.root
+        start = self._chat.start
         paths = []
         with suppress(OSError):
-            async for entry in walk(root, root, self._chat.services.tool_env.runner, None, False):
-                paths.append(entry.path.removeprefix(f"{root}/") + ("/" if entry.is_dir() else ""))
+            async for entry in walk(start, root, self._chat.services.tool_env.runner, None, False):
+                paths.append(entry.path.removeprefix(f"{start}/") + ("/" if entry.is_dir() else ""))
                 if len(paths) == MAX_PATHS:
                     break
         self._paths = paths

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from quire.core.errors import QuireError
 from quire.core.screen import StyledText
 from quire.settings.paths import Paths
+from quire.settings.project_root import find_project_root
 from quire.tui.composer import editing_keys
 from quire.tui.terminal import Terminal
 
@@ -26,13 +27,15 @@ class TerminalApp:
     """
 
     def __init__(
-        self, root: Path, options: Mapping[str, Any], resume: str | bool | None, first_line: str
+        self, start: Path, options: Mapping[str, Any], resume: str | bool | None, first_line: str
     ) -> None:
-        self._root = root
+        paths = Paths.from_environment()
+        self._start_folder = start
+        self._root = find_project_root(paths.state, start)
         self._options = options
         self._resume = resume
         self._early_lines = [first_line] if first_line else []
-        self._terminal = Terminal(Paths.from_environment().history_of(root))
+        self._terminal = Terminal(paths.history_of(self._root))
         self._screen: TerminalScreen | None = None
         self._status = 0
 
@@ -66,7 +69,7 @@ class TerminalApp:
     async def _open(self) -> None:
         await asyncio.sleep(0.02)  # the first frame goes first
         screen_type = await asyncio.to_thread(_load)
-        self._screen = screen = screen_type(self._terminal, self._root, self._options)
+        self._screen = screen = screen_type(self._terminal, self._start_folder, self._options)
         self._terminal.spawn(screen.keep_drawing())
         early_keys = self._terminal.bindings
         self._terminal.bindings = screen.dialogs.bindings(early_keys, screen.controls.cancel_work)

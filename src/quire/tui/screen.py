@@ -35,12 +35,12 @@ _USER_COMMAND = "the user's command"
 class TerminalScreen:
     """The `Screen` of the terminal. It owns the controller, the transcript and the controls."""
 
-    def __init__(self, terminal: Terminal, root: Path, options: Mapping[str, Any]) -> None:
+    def __init__(self, terminal: Terminal, start: Path, options: Mapping[str, Any]) -> None:
         self.terminal = terminal
         self.dialogs = Dialogs(terminal)
         self.transcript = Transcript(terminal.scrollback, self._eviction_reason)
         self.activity = LiveActivity()
-        self.chat = ChatController(root, options, commands(), self, self._on_event)
+        self.chat = ChatController(start, options, commands(), self, self._on_event)
         self.controls = Controls(self.chat, terminal, self.transcript, self.activity, self.dialogs)
         self.is_ready = False
         self._requests: dict[str, asyncio.Task[None]] = {}

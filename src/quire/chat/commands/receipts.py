@@ -66,16 +66,14 @@ async def commit(chat: ChatController, message: str) -> None:
 
 async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
     """Return the path of the named run's receipt, or of the one that the user picks."""
-    from quire.receipts.archive import RunArchive
+    from quire.receipts.archive import RunArchive, runs_in_project
     from quire.receipts.display import VERIFICATION_LABELS
     from quire.receipts.index import receipt_path
 
     runs = await asyncio.to_thread(RunArchive, chat.services.paths)
     if name:
         return runs.find(name)
-    rows = [
-        row for row in await asyncio.to_thread(runs.sealed_rows) if row.project == str(chat.root)
-    ]
+    rows = runs_in_project(runs.paths, await asyncio.to_thread(runs.sealed_rows), chat.root)
     chat.screen.show(*(StyledText(fault, "warning") for fault in runs.faults))
     if not rows:
         raise QuireError("No run here has a receipt yet.")

@@ -113,12 +113,11 @@ async def export(chat: ChatController, path: str) -> None:
 
     name = os.path.expanduser(path.strip("'\""))  # noqa: PTH111
     ledger = chat.session.ledger_path
-    blobs = chat.services.paths.blobs
-    destination = chat.root / name if name else None
+    destination = chat.start / name if name else None
     saved = await asyncio.to_thread(
-        lambda: export_session(LedgerReader(ledger), blobs, destination)
+        lambda: export_session(LedgerReader(ledger), chat.services.paths, destination)
     )
-    chat.notify(f"Saved {display_path(chat.root, saved)}")
+    chat.notify(f"Saved {display_path(chat.start, saved)}")
 
 
 @command(

@@ -87,7 +87,8 @@ def _show_memory(chat: ChatController) -> None:
     from quire.memory.lessons import read_lessons, select_lessons
 
     notes = [line.split(": ", 1) for line in memory_lines(chat.journal.view.memory_bank)]
-    lessons = select_lessons(read_lessons(chat.services.paths), chat.root)
+    paths = chat.services.paths
+    lessons = select_lessons(paths, read_lessons(paths), chat.root)
     tables = Table("This session", notes), Table("Lessons", [[e.id, e.lesson] for e in lessons])
     chat.show_tables(*tables, empty="Nothing is remembered yet.")
 

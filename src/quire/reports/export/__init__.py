@@ -10,10 +10,11 @@ from quire.core.errors import UsageError
 from quire.core.text import escape_controls
 from quire.ledger.entries import Header
 from quire.ledger.reader import LedgerReader
+from quire.ledger.store import SessionStore
 from quire.reports.export.document import SIGNATURE, build_document
 from quire.reports.export.markdown import render_markdown
 from quire.reports.export.page import render_page
-from quire.settings.paths import PROJECT_FOLDER
+from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.storage.saving import save_atomically
 from quire.workspace.files import real_path, resolve_entry
 
@@ -23,7 +24,7 @@ _EXPORTS = Path(PROJECT_FOLDER, "exports")
 
 
 def export_session(
-    ledger: LedgerReader, blobs: Path, destination: Path | None = None, form: Format | None = None
+    ledger: LedgerReader, paths: Paths, destination: Path | None = None, form: Format | None = None
 ) -> Path:
     """Write the export to a private file and return its path, or raise `UsageError`.
 
@@ -31,9 +32,10 @@ def export_session(
     folder, by default the project's `.quire/exports`, it is named after the session. Only an
     earlier export is ever overwritten.
     """
-    path = _export_path(ledger.header, destination, form or "html")
+    project = SessionStore(paths.sessions).folder_of(ledger.path, ledger.header.cwd)
+    path = _export_path(ledger.header, project, destination, form or "html")
     form = form or ("md" if path.suffix.lower() == ".md" else "html")
-    _write_export(path, render_session(ledger, blobs, form), Path(ledger.header.cwd))
+    _write_export(path, render_session(ledger, paths.blobs, form), project)
     return path
 
 
@@ -45,7 +47,7 @@ def render_session(ledger: LedgerReader, blobs: Path, form: Format) -> str:
     )
 
 
-def _export_path(header: Header, destination: Path | None, suffix: str) -> Path:
+def _export_path(header: Header, project: Path, destination: Path | None, suffix: str) -> Path:
     """Return the absolute path to export to."""
     name = re.sub(r"[^\w-]", "_", header.id) + f".{suffix}"  # the ledger may be someone else's
     if destination is not None:
@@ -54,11 +56,11 @@ def _export_path(header: Header, destination: Path | None, suffix: str) -> Path:
             if path.is_dir():
                 return path / name
         return path
-    if not Path(header.cwd).is_dir():
+    if not project.is_dir():
         raise UsageError(
-            f"The session's project, {header.cwd}, is not here. Name another place for the export."
+            f"The session's project, {project}, is not here. Name another place for the export."
         )
-    return header.cwd / _EXPORTS / name
+    return project / _EXPORTS / name
 
 
 def _write_export(path: Path, text: str, project: Path) -> None:

@@ -138,7 +138,7 @@ def build_document(ledger: LedgerReader) -> SessionExport:
     evictions = [entry for entry in branch if isinstance(entry, entries.Evicted)]
     evicted = {item.ref: item.reason for entry in evictions for item in entry.evicted}
     parts: list[Part] = [RemarkPart(warning, "doubtful") for warning in ledger.warnings]
-    view = WorkingSet(session.cwd)
+    view = WorkingSet(ledger.header.cwd)
     unanswered: dict[str, tuple[int, ToolCall]] = {}
     for entry in branch:
         if isinstance(entry, entries.ToolReturned):
@@ -245,6 +245,8 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
             return RemarkPart(f"Tasks: {done} of {len(entry.tasks)} are settled.")
         case entries.MemorySet():
             return RemarkPart("The session's memory changed.")
+        case entries.RootChanged():
+            return RemarkPart(f"The project's root is now {entry.root}")
         case entries.Recalled():
             return RemarkPart(f"Recalled {entry.ref}: {entry.tokens_readmitted:,} tokens")
         case entries.Branched():

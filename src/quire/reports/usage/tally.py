@@ -25,6 +25,7 @@ from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
 from quire.reports.usage.shapes import shape_of
 from quire.settings.paths import Paths
+from quire.settings.project_ids import ProjectRegistry
 
 _TASK_PREFIX_LENGTH = 64
 Warn = Callable[[str], None]
@@ -85,10 +86,16 @@ def count_usage(paths: Paths, days: int, repo: Path | None, warn: Warn) -> Usage
     end = datetime.now(UTC)
     start = end - timedelta(days=days)
     counts = UsageTally(days, timestamp(start), timestamp(end))
+    registry = ProjectRegistry(paths.state)
+
+    def is_under(ledger: LedgerReader, folder: Path) -> bool:
+        place = registry.locate(ledger.header.cwd, ledger.header.at)
+        return place is not None and place.is_relative_to(folder)
+
     ledgers = [
         ledger
         for ledger in _recent_ledgers(paths.sessions, start, warn)
-        if repo is None or Path(ledger.header.cwd).is_relative_to(repo)
+        if repo is None or is_under(ledger, repo)
     ]
     if paths.sessions.is_dir():
         counts.sessions = set()
