@@ -21,11 +21,11 @@ from quire import Cancel, QuireError, events
 from quire.settings.paths import Paths
 from quire.settings.schema import UndoSettings
 from quire.testing import ScriptedModel, call, say
-from quire.workspace.snapshots import changes, recorder
-from quire.workspace.snapshots.log import read_logs
-from quire.workspace.snapshots.report import loss_lines
-from quire.workspace.snapshots.store import SnapshotStore, open_store
-from quire.workspace.snapshots.undo import undo
+from quire.workspace.undo import changes, recorder
+from quire.workspace.undo.log import read_logs
+from quire.workspace.undo.moves import undo
+from quire.workspace.undo.report import loss_lines
+from quire.workspace.undo.store import UndoStore, open_store
 
 pytestmark = pytest.mark.system
 
@@ -446,7 +446,7 @@ def test_undo_reverses_any_changes(rig):
 
 
 def test_a_newer_log_is_refused_whatever_its_header_holds(rig):
-    store = SnapshotStore(Paths.from_environment(), rig.project, None, UndoSettings())
+    store = UndoStore(Paths.from_environment(), rig.project, None, UndoSettings())
     store.create()
     (store.folder / "turns/a.jsonl").write_text('{"version": 2, "owner": {"host": "h"}}')
     with pytest.raises(QuireError, match="from a newer Quire"):

@@ -2,7 +2,7 @@
 
 from quire.agent.gate import Gate
 from quire.agent.task_check import TaskCheck
-from quire.agent.verification import TURN_START, VerificationState
+from quire.agent.verification import VerificationState
 from quire.core.messages import internal_call
 from quire.core.text import format_list
 from quire.project.validation.contract import VALIDATION_CHECK
@@ -87,7 +87,7 @@ class FinishContract:
         if not named.must_pass:
             advice = "Mend it if your change is the cause. Otherwise say so in your answer."
             return f"Quire ran a check after your changes. {failure}\n{advice}"
-        if await self._services.verification.changed(TURN_START):
+        if await self._services.verification.changed_sources():
             return f"{failure}\nThe task needs it to pass."
         self.needs_call = not failure.output
         return f"{failure}\nIt must pass. No file has changed: only a tool call changes one."

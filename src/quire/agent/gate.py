@@ -16,7 +16,7 @@ from quire.agent.authorizer import Authorization
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.history import LedgerHistory
 from quire.agent.services import SessionServices
-from quire.agent.tool_environment import HIDDEN_KEY, CallStart
+from quire.agent.tool_environment import HIDDEN_KEY, CallEnvironment
 from quire.agent.truncation import PendingResult, StepResults, output_budget, truncate_result
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, describe_error
@@ -61,7 +61,7 @@ class _EndedCall(Record, frozen=True):
     is_approved: bool = False
     seconds: float = 0
     """Without the wait for an approval."""
-    start: CallStart | None = None
+    call_env: CallEnvironment | None = None
     output: _Output | None = None
 
 
@@ -138,8 +138,8 @@ class Gate:
                 record=partial(self._record, call, ended, advice),
             )
         )
-        if ended.result.evidence:
-            await self.services.verification.add_check(ended.result.evidence, ended.start)
+        if ended.result.evidence and ended.call_env:
+            await self.services.verification.add_check(ended.result.evidence, ended.call_env.span)
 
     async def _run_with_plugins(self, valid: _ValidCall, limit: int) -> _EndedCall:
         """Let each plugin refuse the call, and then add to its result. A patch goes by file."""
@@ -185,11 +185,10 @@ class Gate:
         blobs = self.services.paths.blobs
         limit = min(limit, tool.cap(valid.args))
         started = time.monotonic()
-        start = None
+        call_env = None
         try:
             opening = self._tool_env.open_call(valid.effects, unsandboxed=authorization.unsandboxed)
             async with opening as call_env:
-                start = call_env.start
                 context = self._tool_context(valid, call_env.runner, limit)
                 whole = self._redact(await tool(valid.args, context))
             cut = truncate_result(whole, tool, limit, blobs)
@@ -202,7 +201,7 @@ class Gate:
             tuple(valid.effects),
             is_approved=authorization.approved,
             seconds=time.monotonic() - started,
-            start=start,
+            call_env=call_env,
             output=_Output(whole, limit, len(cut.text)),
         )
 

@@ -128,7 +128,7 @@ class TurnLifecycle:
             try:
                 state = await services.verification.state()
             finally:
-                tree = await services.tool_env.end_turn()
+                tree = await services.tool_env.end_turn(has_changed=bool(state.changed))
                 turn.keep_partial_reply()
                 journal.close_interrupted_calls()
                 journal.record(state.closing_entry(status, reason, tree))

@@ -1,19 +1,36 @@
 """Turning path rules into the masks of a sandbox, for a session or for a lone command."""
 
 import glob
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quire.agent.safety_rules import SafetyRules
 from quire.core.process import Runner, ignore
 from quire.safety.paths import SECRET, PathPolicy
 from quire.settings.paths import Paths
 from quire.settings.schema import SandboxSettings
-from quire.workspace.git import filterless_launch, git_fields, split_fields
+from quire.workspace.files import real_path
+from quire.workspace.git import (
+    common_folder,
+    filterless_launch,
+    git_fields,
+    git_folder,
+    split_fields,
+)
 from quire.workspace.sandbox.confinement import Masks, Sandbox
 from quire.workspace.sandbox.finder import PathFinder
+from quire.workspace.sandbox.host_resources import temporary_folders
 
+if TYPE_CHECKING:
+    from quire.workspace.undo.recorder import Span
+    from quire.workspace.undo.store import UndoStore
+
+_MAX_UNCOPIED = 500  # each is a mount
+_QUOTED = re.compile(r"""'[^']*'|"[^"`$]*\"""")
+_ONLY_GIT = re.compile(r"git [^;&|`$<>\n]*(?:(?:&&|;|\n) *git [^;&|`$<>\n]*)*\s*")
 # A build must be able to remove the repositories that it has fetched.
 _FETCHED = re.compile(r"(^|/)(_deps|_?build[^/]*|cmake-build-[^/]*|subprojects|target|\.?venv)/")
 
@@ -87,3 +104,46 @@ async def confined_runner(
     rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
     masks = await MaskBuilder(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
     return await sandbox.confined_runner(masks, write_roots)
+
+
+def intercepted(
+    span: "Span", store: "UndoStore", sandbox: Sandbox, runner: Runner, *, is_confined: bool
+) -> Runner:
+    """Return a runner under which all that a command may write is saved first."""
+    from quire.workspace.undo.coverage import Coverage
+
+    git = git_folder(sandbox.root)
+    outer = [real_path(common_folder(git))] if git else []
+    home_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    coverage = Coverage(
+        store,
+        granted=[
+            each for each in (*sandbox.granted, *outer) if not each.is_relative_to(sandbox.root)
+        ],
+        temporary=temporary_folders(),
+        caches=sandbox.caches if is_confined else [*sandbox.caches, home_cache],
+        everywhere=not is_confined,
+    )
+    return span.intercept(runner, coverage)
+
+
+def uncopied_paths(span: "Span", store: "UndoStore", commands: Sequence[str]) -> list[Path]:
+    """Return what a span's snapshot has no copy of, and so must be read-only to its commands.
+
+    What a build makes is left open. So is the repository, to git itself.
+    """
+    from quire.workspace.undo.build_files import BuildFolders, is_in_cache
+    from quire.workspace.undo.new_paths import OWN, REPOSITORY
+
+    is_git = all(_ONLY_GIT.fullmatch(_QUOTED.sub("", each)) for each in commands)
+    open_reasons = ("", OWN, REPOSITORY) if is_git else ("", OWN)
+    builds = BuildFolders(str(store.root))
+    uncopied = store.notes(span.snapshot).uncopied if span.snapshot else {}
+    names = (
+        name
+        for name, reason in uncopied.items()
+        if reason not in open_reasons
+        and not (is_in_cache(name) or builds.contains(f"{name}/") or builds.product(name, 0o100))
+    )
+    paths = (store.root / name for name in names if not (store.root / name).is_symlink())
+    return sorted(paths, key=lambda path: not path.is_dir())[:_MAX_UNCOPIED]

@@ -56,6 +56,7 @@ class SessionServices:
         self.inbox = Inbox(events, attended=attended)
         self.authorizer = Authorizer(journal, self.inbox, tool_env, paths.audit)
         self.verification = VerificationTracker(tool_env, journal)
+        tool_env.tell_model = self.inbox.post
         self.jobs = Jobs(self.verification, self.inbox.post, events)
         self.plugins: list[Plugin] = []
         self.receipt_writer: ReceiptWriter | None = None

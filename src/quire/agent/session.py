@@ -27,8 +27,8 @@ from quire.workspace.files import resolve
 
 if TYPE_CHECKING:
     from quire.agent.undo import Direction
-    from quire.workspace.snapshots.history import TurnChanges
-    from quire.workspace.snapshots.undo import OnConflict
+    from quire.workspace.undo.history import TurnChanges
+    from quire.workspace.undo.moves import OnConflict
 
 
 class Session:

@@ -3,8 +3,11 @@
 Its parts are loaded when a call first needs them, so a turn that only reads pays for none.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -14,12 +17,12 @@ from msgspec.structs import replace
 from quire.agent.journal import Journal
 from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Runs, Unknown, Writes
-from quire.core.errors import QuireError, describe_error
+from quire.core.errors import QuireError, ToolError, describe_error
 from quire.core.events import Listener, warn_once
-from quire.core.process import Runner, WithEnvironment
-from quire.core.records import Record, now
+from quire.core.process import Runner, WithEnvironment, ignore
+from quire.core.records import Record
 from quire.core.tool import ToolResult
-from quire.core.work import TreeInterval
+from quire.core.work import ParentSpan
 from quire.ledger.entries import UNSANDBOXED, Snapshotted
 from quire.models.keys import known_keys
 from quire.project.validation.contract import PinnedContract
@@ -29,10 +32,21 @@ from quire.settings.schema import Settings
 if TYPE_CHECKING:
     from quire.agent.sandboxing import MaskBuilder
     from quire.workspace.sandbox.confinement import Sandbox
-    from quire.workspace.snapshots.recorder import ChangeRecorder
-    from quire.workspace.snapshots.store import SnapshotStore
+    from quire.workspace.undo.recorder import ChangeRecorder, Span
+    from quire.workspace.undo.store import UndoStore
 
 HIDDEN_KEY = "[key hidden]"
+
+_UNDO_ADVICE = (
+    "Deleting or renaming a file needs no copy. Otherwise tell the user, who can free room with "
+    "`quire prune`, raise undo.maxBytes, or list the path under undo.exclude."
+)
+# Interception keeps a program from gaining privileges, which these are for.
+_PRIVILEGED = re.compile(
+    r"\b(sudo|doas|su|pkexec|newgrp|apptainer|singularity|podman|fusermount3?)\b"
+)
+
+_current_span = ContextVar["Span"]("span")
 
 
 class RemoteCall(Record, frozen=True):
@@ -48,6 +62,7 @@ class RemoteCall(Record, frozen=True):
     settings: Settings
     runner: Runner
     emit: Listener
+    parent: ParentSpan
 
 
 class RemoteRunner(Runner, Protocol):
@@ -58,13 +73,6 @@ class RemoteRunner(Runner, Protocol):
         """Where the latest command ran, and what confined it there."""
 
 
-class CallStart(Record, frozen=True):
-    """When a call began, and the project's tree then."""
-
-    at: str
-    tree: str
-
-
 class CallEnvironment(Record, frozen=True):
     """Where one call runs.
 
@@ -73,12 +81,12 @@ class CallEnvironment(Record, frozen=True):
 
     runner: Runner
     sandbox: str | None = None
-    start: CallStart | None = None
+    span: "Span | None" = None
     remote: RemoteRunner | None = None
 
 
 class ToolEnvironment:
-    """The sandbox, the snapshots and the safety rules in which a session's calls run."""
+    """The sandbox, the record of changes and the safety rules in which a session's calls run."""
 
     def __init__(
         self,
@@ -89,16 +97,16 @@ class ToolEnvironment:
         runner: Runner,
         api_key: str | None = None,
         write_roots: Sequence[Path] | None = None,
-        covered: bool = False,
+        parent: ParentSpan | None = None,
         project: Path | None = None,
         *,
         on_node: Callable[[RemoteCall], RemoteRunner],
     ) -> None:
-        """A session is `covered` if it is a worker whose changes its orchestrator records too.
+        """Set up the environment. A worker's changes are undone as part of its `parent`.
 
         If `root` is a worktree, the safety files are those of its `project`.
         """
-        self._covered = covered
+        self._parent = parent
         self.project = project or root
         self._on_node = on_node
         self._in_turn = True
@@ -114,7 +122,8 @@ class ToolEnvironment:
         self._masker: MaskBuilder | None = None
         self._hidden: Sequence[Path] = ()
         self._task = ""
-        self._has_tree = False
+        self._has_taken_tree = False
+        self.tell_model: Callable[[str], object] = ignore
         self._borrowed_spans: set[int] = set()
         self._warn_once = warn_once(journal.emit)
 
@@ -136,20 +145,21 @@ class ToolEnvironment:
         return known_keys(self._settings.targets, self._paths, self._api_key)
 
     @cached_property
-    def store(self) -> "SnapshotStore":
-        from quire.workspace.snapshots.store import SnapshotStore
+    def store(self) -> "UndoStore":
+        from quire.workspace.undo.store import UndoStore
 
-        return SnapshotStore(self._paths, self.root, self.runner, self._settings.undo)
+        return UndoStore(self._paths, self.root, self.runner, self._settings.undo)
 
     @cached_property
     def recorder(self) -> "ChangeRecorder":
-        from quire.workspace.snapshots.recorder import ChangeRecorder
+        from quire.workspace.undo.recorder import ChangeRecorder
 
         session = self._journal.ledger.header.id
-        emit = self._journal.emit
-        return ChangeRecorder(
-            self.store, session, self._task, emit, self._covered, in_turn=self._in_turn
-        )
+        recorder = ChangeRecorder(self.store, session, self._journal.emit, self._parent)
+        recorder.tell_model = lambda reason: self.tell_model(f"{reason} {_UNDO_ADVICE}")
+        if self._in_turn:
+            recorder.begin_turn(self._task)
+        return recorder
 
     @property
     def has_recorded(self) -> bool:
@@ -169,7 +179,7 @@ class ToolEnvironment:
 
     async def begin_turn(self, task: str) -> None:
         self._task = task
-        self._has_tree = False
+        self._has_taken_tree = False
         self._in_turn = True
         self._borrowed_spans.clear()
         self.safety_rules.forget()
@@ -177,20 +187,41 @@ class ToolEnvironment:
         self._warn_once(self.contract.fault)
         if self.has_recorded:
             self.sandbox.forget_repository()
-            await self.recorder.begin_turn(task)
+            self.recorder.begin_turn(task)
 
-    async def end_turn(self) -> str | None:
-        """End a turn, and return the tree that it leaves if it could have changed that."""
+    async def end_turn(self, *, has_changed: bool) -> str | None:
+        """End a turn, and return the tree that it leaves, if it changed or checked anything.
+
+        The tree from before its changes goes into the ledger.
+        """
         self._in_turn = False
-        if self.has_recorded:
-            await self.recorder.end_turn()
-        return await self.recorder.tree() if self._has_tree else None
+        if not self.has_recorded:
+            return None
+        try:
+            if tree := await self.tree() if has_changed or self._has_taken_tree else None:
+                self._journal.record(Snapshotted(await self.recorder.tree_before_turn()))
+        except (ToolError, OSError) as error:
+            self._warn_once(f"The receipt will name no tree: {describe_error(error)}.")
+            return None
+        finally:
+            self.recorder.end_turn()
+        return tree
+
+    async def tree(self) -> str | None:
+        """Return the tree of the project's source files, unless it cannot be taken."""
+        try:
+            tree = await self.recorder.tree()
+        except (ToolError, OSError) as error:
+            self._warn_once(f"The receipt will name no tree: {describe_error(error)}.")
+            return None
+        self._has_taken_tree = True
+        return tree
 
     async def aclose(self) -> None:
         if self.has_recorded:
-            from quire.workspace.snapshots.pruning import prune
+            from quire.workspace.undo.pruning import prune
 
-            await self.recorder.aclose()
+            self.recorder.close()
             with suppress(QuireError, OSError):  # it is tried again tomorrow
                 await prune(self.store)
 
@@ -200,54 +231,65 @@ class ToolEnvironment:
         every = self._journal.view.protected.values()
         return {p.path: p.reason for p in every if not (is_check and p.source == "validation")}
 
+    @property
+    def span(self) -> "Span":
+        """The span of the call that is running."""
+        return _current_span.get()
+
     @asynccontextmanager
     async def open_call(
-        self, effects: Sequence[Effect], *, unsandboxed: bool
+        self,
+        effects: Sequence[Effect],
+        *,
+        unsandboxed: bool,
+        write_roots: Sequence[Path] | None = None,
     ) -> AsyncIterator[CallEnvironment]:
-        """Give one call its runner, and record what changes until the block ends."""
+        """Give one call its runner, and record what it changes.
+
+        `write_roots` narrow where in the project its commands may write.
+        """
         written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
-        if any(isinstance(effect, Runs | Unknown) for effect in effects):
-            call_env = self._place_on_node(effects) or await self._confine(
-                effects, unsandboxed, self.write_roots
-            )
-            is_plan = any(isinstance(effect, Delegates) and effect.digest for effect in effects)
-            if is_plan and call_env.sandbox != UNSANDBOXED:  # its set-up can write only to copies
-                yield call_env
-                return
-            async with self.recording(written) as start:
-                await self._note_borrowing(effects)
-                yield replace(call_env, runner=self._with_trailers(call_env.runner), start=start)
-        elif any(isinstance(effect, Calls) for effect in effects):
-            async with self.recording() as start:
-                yield CallEnvironment(self.runner, UNSANDBOXED, start)
-        elif written:
-            async with self.recording(written, whole=False):
-                yield CallEnvironment(self.runner)
-        else:
+        runs = any(isinstance(effect, Runs | Unknown) for effect in effects)
+        is_unseen = any(isinstance(effect, Calls | Unknown) for effect in effects)
+        is_plan = any(isinstance(effect, Delegates) and effect.digest for effect in effects)
+        if is_plan or not (runs or is_unseen or written):  # a plan's set-up is a call of its own
             yield CallEnvironment(self.runner)
+            return
+        node = next((each.node for each in effects if isinstance(each, Runs) and each.node), None)
+        can_intercept = runs and not node and await self._can_intercept(effects, unsandboxed)
+        scan = is_unseen or (runs and not (node or can_intercept))
+        async with self.recorder.span(written, scan=scan) as span:
+            if node:
+                call_env = self._place_on_node(node, effects, span)
+            elif runs:
+                roots = self.write_roots if write_roots is None else write_roots
+                call_env = await self._confine(effects, unsandboxed, roots, span, can_intercept)
+            else:
+                call_env = CallEnvironment(self.runner, UNSANDBOXED if is_unseen else None)
+            if runs:
+                self._note_borrowing(effects, span)
+                call_env = replace(call_env, runner=self._with_trailers(call_env.runner))
+            token = _current_span.set(span)
+            try:
+                yield replace(call_env, span=span)
+            finally:
+                _current_span.reset(token)
 
     @asynccontextmanager
-    async def recording(
-        self, paths: Sequence[Path] = (), *, whole: bool = True, job: bool = False
-    ) -> AsyncIterator[CallStart]:
-        """Record what changes in the block. The turn's first tree goes into the ledger."""
-        async with self.recorder.watch(paths, whole=whole, job=job) as before:
-            if not self._has_tree:
-                self._journal.record(Snapshotted(before.tree))
-                self._has_tree = True
-            yield CallStart(now(), before.tree)
+    async def open_delegate(self) -> AsyncIterator[Runner]:
+        """Give another agent a runner that confines nothing, and record its work in the project."""
+        from quire.agent.sandboxing import intercepted
 
-    async def borrowed(self, changed: Collection[str]) -> tuple[str, ...]:
-        """Choose the files that changed only as git brought in what was already written."""
-        if not self._borrowed_spans:
-            return ()
-        own = await self.recorder.changed(lambda span, _: span not in self._borrowed_spans)
-        return tuple(sorted(set(changed).difference(own)))
+        can_intercept = not await self.sandbox.interception_fault()
+        async with self.recorder.span(scan=not can_intercept) as span:
+            if can_intercept:
+                yield intercepted(span, self.store, self.sandbox, self.runner, is_confined=True)
+            else:
+                yield self.runner
 
-    async def interval_since(self, start: CallStart | None) -> TreeInterval | None:
-        """Return the project's trees at the start of a command and now that it has ended."""
-        after = start and await self.recorder.tree()
-        return TreeInterval(start.at, start.tree, after) if start and after else None
+    def is_borrowing(self, span: int) -> bool:
+        """Tell whether a span only had git bring in what was already written."""
+        return span in self._borrowed_spans
 
     def redact(self, text: str) -> str:
         """Take keys out of a text, in case a file or a command held one."""
@@ -256,7 +298,10 @@ class ToolEnvironment:
         return text
 
     def annotate(self, result: ToolResult, call_env: CallEnvironment) -> ToolResult:
-        """Record what confined a call, and tell the model if that may have stopped a command."""
+        """Record what confined a call, and tell the model if that or undo stopped a command."""
+        if call_env.span and call_env.span.refusals:
+            notes = "".join(f"\n[undo] {each}" for each in (*call_env.span.refusals, _UNDO_ADVICE))
+            result = replace(result, text=result.text + notes)
         if call_env.remote:
             return replace(result, details={**result.details, **call_env.remote.facts})
         if call_env.sandbox:
@@ -270,34 +315,54 @@ class ToolEnvironment:
         why = backend and diagnose(result.text, names, backend.name, network=network)
         return replace(result, text=f"{result.text}\n[sandbox] {why}") if why else result
 
-    async def confined_to(self, folder: Path) -> Runner:
-        """Return a runner that can write to no other part of the project."""
-        return (await self._confine((), False, [folder])).runner
+    async def _can_intercept(self, effects: Sequence[Effect], unsandboxed: bool) -> bool:
+        if fault := await self.sandbox.interception_fault():
+            self._warn_once(
+                f"Undo falls back on snapshots, because {fault}. "
+                "`quire doctor` says what they lack."
+            )
+            return False
+        commands = (effect.command for effect in effects if isinstance(effect, Runs))
+        is_confined = self.sandbox.backend and not unsandboxed
+        return bool(is_confined or not os.geteuid() or not any(map(_PRIVILEGED.search, commands)))
 
     async def _confine(
-        self, effects: Sequence[Effect], unsandboxed: bool, write_roots: Sequence[Path] | None
+        self,
+        effects: Sequence[Effect],
+        unsandboxed: bool,
+        write_roots: Sequence[Path] | None,
+        span: "Span",
+        can_intercept: bool,
     ) -> CallEnvironment:
+        from quire.agent.sandboxing import intercepted, uncopied_paths
+
+        backend = None if unsandboxed else self.sandbox.backend
+        if unsandboxed:
+            runner = self.sandbox.unconfined_runner()
+        else:
+            commands = [effect.command for effect in effects if isinstance(effect, Runs)]
+            uncopied = [] if can_intercept else uncopied_paths(span, self.store, commands)
+            runner = await self._sandboxed([*self._guarded_paths(effects), *uncopied], write_roots)
+        if can_intercept:
+            runner = intercepted(span, self.store, self.sandbox, runner, is_confined=bool(backend))
+        return CallEnvironment(runner, backend.name if backend else UNSANDBOXED)
+
+    async def _sandboxed(self, guarded: list[Path], write_roots: Sequence[Path] | None) -> Runner:
         from quire.agent.sandboxing import MaskBuilder
 
-        if unsandboxed:
-            return CallEnvironment(self.sandbox.unconfined_runner(), UNSANDBOXED)
         if self._masker is None or self._masker.policy is not self.safety_rules.paths:
             self._masker = MaskBuilder(self.root, self.safety_rules.paths, self.runner)
         # Only what exists can be hidden, and the key may be made while a job is running.
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        masks = await self._masker.masks(self._guarded_paths(effects))
+        masks = await self._masker.masks(guarded)
         runner = await self.sandbox.confined_runner(masks, write_roots)
         self._hidden = masks.hidden
         self._warn_once(self.sandbox.warning)
         self._warn_once(self._masker.finder.warning)
-        return CallEnvironment(
-            runner, self.sandbox.backend.name if self.sandbox.backend else UNSANDBOXED
-        )
+        return runner
 
-    def _place_on_node(self, effects: Sequence[Effect]) -> CallEnvironment | None:
-        if not (node := next((e.node for e in effects if isinstance(e, Runs) and e.node), None)):
-            return None
+    def _place_on_node(self, node: str, effects: Sequence[Effect], span: "Span") -> CallEnvironment:
         call = RemoteCall(
             node,
             self.root,
@@ -309,6 +374,7 @@ class ToolEnvironment:
             settings=self._settings,
             runner=self.runner,
             emit=self._journal.emit,
+            parent=span.as_parent,
         )
         remote = self._on_node(call)
         return CallEnvironment(remote, remote=remote)
@@ -317,11 +383,11 @@ class ToolEnvironment:
         original = [self.project] if self.project != self.root else []
         return [*map(Path, self.protected_from(effects)), *self.contract.reference_files, *original]
 
-    async def _note_borrowing(self, effects: Sequence[Effect]) -> None:
+    def _note_borrowing(self, effects: Sequence[Effect], span: "Span") -> None:
         from quire.safety.routine import is_history_checkout
 
         if any(isinstance(each, Runs) and is_history_checkout(each.command) for each in effects):
-            self._borrowed_spans.add(await self.recorder.position())
+            self._borrowed_spans.add(span.number)
 
     def _with_trailers(self, runner: Runner) -> Runner:
         """Return a runner under which `git commit` adds Quire's trailers."""

@@ -5,16 +5,16 @@ from typing import Literal
 from quire.core.text import format_list, one_line
 from quire.ledger import mailbox
 from quire.ledger.store import SessionStore
-from quire.workspace.snapshots.history import TurnChanges
-from quire.workspace.snapshots.store import SnapshotStore
-from quire.workspace.snapshots.undo import OnConflict, redo, undo
+from quire.workspace.undo.history import TurnChanges
+from quire.workspace.undo.moves import OnConflict, redo, undo
+from quire.workspace.undo.store import UndoStore
 
 Direction = Literal["undo", "redo"]
 
 
 async def undo_or_redo(
     direction: Direction,
-    store: SnapshotStore,
+    store: UndoStore,
     sessions: SessionStore,
     turn: str | None = None,
     on_conflict: OnConflict = "stop",

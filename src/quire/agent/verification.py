@@ -2,22 +2,26 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from quire.agent.journal import Journal
-from quire.agent.tool_environment import CallStart, ToolEnvironment
+from quire.agent.tool_environment import ToolEnvironment
 from quire.core.events import TurnStatus, Verification
-from quire.core.records import Record
+from quire.core.records import Record, now
 from quire.core.text import format_count, format_list, one_line
 from quire.core.tool import NAMED_CHECK, CheckEvidence
+from quire.core.work import TreeInterval
 from quire.ledger.entries import Checked, Protected, TurnClosed, WorkerCheck
 from quire.project.prose import is_prose
 from quire.project.validation.contract import VALIDATION_CHECK
 from quire.settings.paths import PROJECT_FOLDER
 
-_REPORTS = f"{PROJECT_FOLDER}/artifacts/"
+if TYPE_CHECKING:
+    from quire.workspace.undo.changes import ChangeEvent
+    from quire.workspace.undo.recorder import Span
 
-TURN_START = -1
-"""As the `since` of `changed`, a check that stands before the turn's first call."""
+_REPORTS = f"{PROJECT_FOLDER}/artifacts/"
 
 
 class VerificationState(Record, frozen=True):
@@ -87,12 +91,20 @@ class VerificationState(Record, frozen=True):
         )
 
 
+class _CheckStart(NamedTuple):
+    """When a check began, and the tree of the source files then."""
+
+    at: str
+    tree: str
+
+
 class VerificationTracker:
-    """Keeps each check's latest result in this turn, and where among the changes it ran."""
+    """Keeps each check's latest result in this turn, and the span in which it ran."""
 
     def __init__(self, tool_env: ToolEnvironment, journal: Journal) -> None:
         self._tool_env = tool_env
         self._journal = journal
+        self._starts = WeakKeyDictionary["Span", _CheckStart]()
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -100,82 +112,97 @@ class VerificationTracker:
         """Gives the command that the task calls its check."""
         self._checks: dict[str, tuple[Checked, int]] = {}
         self._check_spans: set[int] = set()
-        self._waits: set[int] = set()
-        self._job_starts: list[int] = []
 
-    async def add_check(self, evidence: CheckEvidence, start: CallStart | None) -> None:
-        """Take in a check that has just ended. What a check writes puts no check out of date."""
-        position = await self._position()
-        self._check_spans.add(position - 1)
-        self._checks[evidence.check] = await self._record(evidence, start), position
+    async def begin_check(self) -> None:
+        """Note the tree on which the running call is about to run a check."""
+        span = self._tool_env.span
+        self._check_spans.add(span.number)
+        if tree := await self._tool_env.tree():
+            self._starts[span] = _CheckStart(now(), tree)
+
+    async def add_check(self, evidence: CheckEvidence, span: "Span | None") -> None:
+        """Take in a check that has just ended."""
+        self._checks[evidence.check] = (
+            await self._record(evidence, span),
+            span.number if span else 0,
+        )
 
     @asynccontextmanager
     async def job(self) -> AsyncIterator[Callable[[CheckEvidence], None]]:
-        """Watch a background job. As a check, it speaks for the files as they were at its start."""
+        """Keep the running call's span open for a job. A check is of the files at its start."""
         found: list[CheckEvidence] = []
-        async with self._tool_env.recording(job=True) as start:
-            checks, position = self._checks, await self._position()
-            self._job_starts.append(position)
+        checks = self._checks
+        async with self._tool_env.recorder.hold(span := self._tool_env.span):
             yield found.append
-        for evidence in found:
-            checks[evidence.check] = await self._record(evidence, start), position
-
-    @asynccontextmanager
-    async def waiting(self) -> AsyncIterator[None]:
-        """Watch a wait for a job. What changes in it is the job's, as with any command."""
-        async with self._tool_env.recording():
-            start = await self._position()
-            yield
-        self._waits.update(range(start, await self._position()))
+            for evidence in found:
+                checks[evidence.check] = await self._record(evidence, span), span.number
 
     async def state(self) -> VerificationState:
-        if not ((changed := await self.changed()) or self._checks):
+        events = await self._events()
+        if not ((changed := await self._reported(events)) or self._checks):
             return VerificationState()
-        fresh: list[Checked | WorkerCheck] = [
-            *(await self._worker_checks() if changed else ()),
-            *[each for each, at in list(self._checks.values()) if not await self.changed(at)],
-        ]
+        fresh: list[Checked | WorkerCheck] = [*(await self._worker_checks() if changed else ())]
+        for check, span in list(self._checks.values()):
+            if not await self._changed_after(span, events):
+                fresh.append(check)
         latest = {each.check: each for each in sorted(fresh, key=lambda each: each.at)}
+        own = {
+            e.path for e in events if not (self._tool_env.is_borrowing(e.span) or e.is_unchanged)
+        }
         return VerificationState(
             changed=tuple(changed),
             checks={name: each.passed for name, each in latest.items()},
             required=VALIDATION_CHECK if self._tool_env.contract.is_required else None,
-            borrowed=await self._tool_env.borrowed(changed),
+            borrowed=tuple(path for path in changed if path not in own),
             worker_checks=tuple(each for each in latest.values() if isinstance(each, WorkerCheck)),
         )
 
-    async def changed(self, since: int | None = None) -> list[str]:
-        """Name what the turn changed, or what it changed since a check, apart from checks.
+    async def changed_sources(self) -> list[str]:
+        """Name the source files that the turn has changed, apart from what its checks wrote."""
+        return await self._changed_after(-1, await self._events())
 
-        A job that was already running is not held against the turn, or against the check.
-        """
-        first = TURN_START if since is None else since
-        has_new_job = any(start > first for start in self._job_starts)
+    async def _events(self) -> "list[ChangeEvent]":
+        events = await self._tool_env.recorder.events() if self._tool_env.has_recorded else []
+        return [event for event in events if not event.path.startswith(_REPORTS)]
 
-        def counts(span: int, activity: str) -> bool:
-            by_job = activity != "busy" or span in self._waits
-            by_check = since is not None and span in self._check_spans
-            return span >= first and not by_check and (has_new_job or not by_job)
-
-        if not self._tool_env.has_recorded:
+    async def _changed_after(self, span: int, events: "list[ChangeEvent]") -> list[str]:
+        """Name the sources that later calls changed. What a check writes outdates no check."""
+        if not (later := [e for e in events if e.span > span and e.span not in self._check_spans]):
             return []
-        changed = await self._tool_env.recorder.changed(counts)
-        return [path for path in changed if not path.startswith(_REPORTS)]
+        from quire.workspace.undo.changes import net_changes
+        from quire.workspace.undo.sources import source_changes
+
+        return list(await source_changes(self._tool_env.store, net_changes(later)))
+
+    async def _reported(self, events: "list[ChangeEvent]") -> list[str]:
+        """Name the changed sources, and the other data that the turn deleted or overwrote."""
+        if not events:
+            return []
+        from quire.workspace.undo.changes import net_changes
+        from quire.workspace.undo.sources import data_changes, source_changes
+
+        store = self._tool_env.store
+        changes = net_changes(events)
+        by_checks_only = changes.keys() - {
+            e.path for e in events if e.span not in self._check_spans
+        }
+        data = data_changes(store, changes, by_checks_only)
+        return sorted({*await source_changes(store, changes), *data})
 
     async def _worker_checks(self) -> list[WorkerCheck]:
         """Return the workers' checks that ran on exactly the present files."""
         checks = self._journal.view.worker_checks
-        present = await self._tool_env.recorder.tree() if checks else None
+        present = await self._tool_env.tree() if checks else None
         return [each for each in checks if each.tree == present]
 
-    async def _record(self, evidence: CheckEvidence, start: CallStart | None) -> Checked:
-        tree = await self._tool_env.interval_since(start)
-        entry = Checked(evidence.check, evidence.passed, evidence.exit_code, tree)
-        saved = self._journal.record(entry)
+    async def _record(self, evidence: CheckEvidence, span: "Span | None") -> Checked:
+        start = self._starts.get(span) if span else None
+        after = start and await self._tool_env.tree()
+        tree = TreeInterval(start.at, start.tree, after) if start and after else None
+        saved = self._journal.record(
+            Checked(evidence.check, evidence.passed, evidence.exit_code, tree)
+        )
         for path in evidence.preserves:
             if path not in self._journal.view.protected:
                 self._journal.protect(Protected(path, "it passed validation", "validation"))
         return saved
-
-    async def _position(self) -> int:
-        return await self._tool_env.recorder.position() if self._tool_env.has_recorded else 0

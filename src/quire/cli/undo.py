@@ -12,10 +12,10 @@ from quire.cli.options import combine_options
 from quire.cli.output import json_option, local_time, show, show_error, show_json, show_table
 from quire.core.errors import UsageError
 from quire.core.text import one_line
-from quire.workspace.snapshots.history import TurnChanges, UndoHistory
-from quire.workspace.snapshots.report import change_lines, loss_lines
-from quire.workspace.snapshots.store import open_store
-from quire.workspace.snapshots.undo import OnConflict
+from quire.workspace.undo.history import TurnChanges, UndoHistory
+from quire.workspace.undo.moves import OnConflict
+from quire.workspace.undo.report import change_lines, loss_lines
+from quire.workspace.undo.store import open_store
 
 _conflict_options = combine_options(
     click.option("--keep-changed", is_flag=True, help="Pass over files that you changed."),
@@ -31,7 +31,7 @@ def undo(turn: str | None, keep_changed: bool, force: bool, as_json: bool) -> No
     """Put back the files that the last turn changed, or those of TURN.
 
     Each further undo goes one turn back. If you have changed one of the files since, nothing
-    happens and it is named. Git's commits, index and stash are left alone.
+    happens and it is named. Commits and changes of branch are taken back too.
 
     \b
     Example:
@@ -110,15 +110,17 @@ async def _show_diff(name: str | None, stat: bool, as_json: bool) -> None:
         history = UndoHistory(store)
         turn = await history.find(name)
         is_binary = not (as_json or sys.stdout.isatty())
-        patch = b"" if stat else await history.patch(turn, binary=is_binary)
+        patch, others = (b"", turn.changes) if stat else await history.patch(turn, binary=is_binary)
     if as_json:
         return show_json(_turn_json(turn) | {"patch": patch.decode(errors="replace")})
-    if not patch:  # a change of mode or of an empty folder has no patch
-        show("\n".join(change_lines(turn.changes, reverse=False)) or "No copied file changed.")
-    elif sys.stdout.isatty():
+    if patch and sys.stdout.isatty():
         show(patch.decode(errors="replace").removesuffix("\n"))
-    else:  # byte for byte, so that `git apply` takes it
+    else:  # byte for byte, so that `git apply` takes it, and passes over the list
         sys.stdout.buffer.write(patch)
+        sys.stdout.buffer.flush()
+    lines = change_lines(others, reverse=False, sizes=not stat)
+    if lines or not patch:
+        show("\n".join([*["", "Other files:"] * bool(patch), *lines]) or "No saved file changed.")
     if turn.lost:
         show_error("\n".join(loss_lines(turn.lost, "these have no copy, and are not shown:")))
     return None

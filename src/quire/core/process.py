@@ -1,8 +1,9 @@
 """The `Runner` protocol, through which packages below `workspace` run child processes."""
 
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
+from operator import call
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -25,6 +26,8 @@ class Launch(Record, frozen=True):
     env: Mapping[str, str | None] = {}
     stdin: bytes = b""
     feed: AsyncIterable[bytes] | None = None
+    start_with: Callable[[Callable[[], Any]], Any] = call
+    """Is given the function that starts the process, and must call it."""
 
 
 class Runner(Protocol):

@@ -176,3 +176,10 @@ class WorkerRun(Record, frozen=True):
         if self.settlement:
             return self.settlement.outcome
         return "queued" if self.is_queued else "running"
+
+
+class ParentSpan(Record, frozen=True):
+    """The call of a turn that a worker's changes belong to, so that they are undone with it."""
+
+    turn: str
+    span: int

@@ -23,18 +23,17 @@ from quire.dispatch.context import DispatchContext
 from quire.dispatch.contracts import RunObserver, judge_answer
 from quire.dispatch.nodes import is_node_failure
 from quire.dispatch.recipes import ResultContract
-from quire.dispatch.worktrees import snapshot_tree
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.models.keys import require_key
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Node
-from quire.workspace.files import display_path
 from quire.workspace.jobs import describe_exit
-from quire.workspace.snapshots.history import close_killed_turn
-from quire.workspace.snapshots.rollback import RollbackResult, roll_back_session
-from quire.workspace.snapshots.store import SnapshotStore
+from quire.workspace.undo.history import close_killed_turn
+from quire.workspace.undo.moves import RollbackResult, roll_back_session
+from quire.workspace.undo.sources import present_tree
+from quire.workspace.undo.store import UndoStore
 
 _MAX_STREAMED = 2_000
 _ORCHESTRATOR_ENTRIES = (
@@ -115,7 +114,7 @@ class Attempt:
             since = now()
             before = await self._reviewed_tree()
             status = await link.run(seconds)
-            await self._close_snapshots()
+            await self._close_log()
             after = await self._reviewed_tree()
             for task in self._approvals:
                 task.cancel()
@@ -142,31 +141,28 @@ class Attempt:
 
     async def roll_back(self) -> RollbackResult:
         """Take back the changes of a worker that was lost with its node."""
-        own = {display_path(self.observer.root, path) for path in self.observer.written}
-        return await roll_back_session(
-            self._store, self.session, self.run.commission.snapshot_owner, own
-        )
+        return await roll_back_session(self._store, self.session)
 
     @property
     def session(self) -> str:
         return self._spec.session
 
     @property
-    def _store(self) -> SnapshotStore:
+    def _store(self) -> UndoStore:
         limits = self._spec.settings.undo
-        return SnapshotStore(self._context.paths, self.observer.root, self._context.runner, limits)
+        return UndoStore(self._context.paths, self.observer.root, self._context.runner, limits)
 
-    async def _close_snapshots(self) -> None:
-        """Close a dead remote worker's snapshots, or it would seem alive for minutes yet."""
+    async def _close_log(self) -> None:
+        """End the log of the worker's changes, if it has one, in case it died first."""
         with suppress(QuireError, OSError):
-            if self.run.node != LOCAL and not self.observer.closed:
-                await close_killed_turn(self._store, self._spec.session)
+            if await close_killed_turn(self._store, self._spec.session):
+                self.observer.may_have_changed = True
 
     async def _reviewed_tree(self) -> str | None:
         """Return the project's tree if this is a review, whose verdict holds only for that."""
         with suppress(QuireError, OSError):
             if self.run.commission.role == "reviewer":
-                return await snapshot_tree(self._store)
+                return await present_tree(self._store)
         return None
 
     def _on_frame(self, frame: protocol.Output | protocol.Post | protocol.Placed) -> None:

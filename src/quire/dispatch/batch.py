@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from quire.core.errors import QuireError, error_sentence
 from quire.core.events import Notice
 from quire.core.records import new_id
-from quire.core.work import Origin, WorkerRun
+from quire.core.work import Origin, ParentSpan, WorkerRun
 from quire.dispatch.assignment import unless_cancelled
 from quire.dispatch.board import Board, render_board
 from quire.dispatch.briefs import is_due, prompt_for, verdict_of
@@ -35,6 +35,7 @@ class Batch:
         self._competition: Competition | None = None
         self._conclusion = ""
         self._failed = False
+        self._parent: ParentSpan | None = None
         self.tracking_started = asyncio.Event()
         """Set once what the workers change will be recorded."""
         self.task = asyncio.create_task(self._run())
@@ -97,9 +98,8 @@ class Batch:
     async def _run_steps(self) -> None:
         context = self._context
         async with AsyncExitStack() as stack:
-            has_unconfined_setup = bool(self.plan.setup) and not await context.has_sandbox()
-            if self.origin == "agent" and (self.plan.works_in_project or has_unconfined_setup):
-                await stack.enter_async_context(context.track_changes())
+            if self.origin == "agent" and self.plan.works_in_project:
+                self._parent = await stack.enter_async_context(context.track_changes())
             self.tracking_started.set()
             await stack.enter_async_context(self._runner.hold_slots())
             if self.plan.topology == "compete":
@@ -138,7 +138,7 @@ class Batch:
             prompt=prompt,
             subjects={run.id: run.digest for run in before if run and run.digest},
             share_usd=self._share_usd(step),
-            covered=self.origin == "agent",
+            parent=self._parent,
             on_attempt=self._save,
             board=self.board,
             worktree=worktree.path if worktree else None,

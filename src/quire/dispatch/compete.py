@@ -19,8 +19,8 @@ from quire.dispatch.worktrees import Worktree, new_group, remove_group, snapshot
 from quire.workspace.editing import diff
 from quire.workspace.files import display_path, real_path, replace_content
 from quire.workspace.git import git_launch
-from quire.workspace.snapshots.store import SnapshotStore
 from quire.workspace.textfile import TextFile
+from quire.workspace.undo.store import UndoStore
 
 _SYMLINK_MODE = "120000"
 _MAX_PATCH = 64 * KB
@@ -33,7 +33,7 @@ class Competition:
         self,
         context: DispatchContext,
         group: Path,
-        project: SnapshotStore,
+        project: UndoStore,
         start: str,
         is_sandboxed: bool,
     ) -> None:
@@ -72,7 +72,7 @@ async def open_competition(context: DispatchContext, name: str) -> AsyncIterator
     """Yield a competition that starts from the project as it is, and then remove it."""
     group = new_group(context.root, name)
     try:
-        project = SnapshotStore(
+        project = UndoStore(
             context.paths, context.root, context.runner, context.permissions().settings.undo
         )
         if not (is_sandboxed := bool(await context.has_sandbox())):

@@ -12,6 +12,7 @@ from quire.core.events import ApprovalRequested, Listener
 from quire.core.process import Runner, ignore
 from quire.core.records import Record
 from quire.core.tool import ToolCapability
+from quire.core.work import ParentSpan
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.nodes import NodePool
 from quire.ledger.entries import Protected, WorkerRunEnded, WorkerRunStarted
@@ -71,7 +72,7 @@ class DispatchContext(Record, frozen=True):
     has_sandbox: Callable[[], Awaitable[object]] = _return_none
     record: Callable[[WorkerRunStarted | WorkerRunEnded], object] = ignore
     notify_model: Callable[[str], object] = ignore
-    track_changes: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    track_changes: Callable[[], AbstractAsyncContextManager[ParentSpan | None]] = nullcontext
     """Held while the model's workers run, so that their changes belong to its turn."""
     record_changes: Callable[[list[Path]], AbstractAsyncContextManager[object]] = nullcontext
     """Held while Quire itself changes these files for the model."""

@@ -204,8 +204,6 @@ class RunObserver:
                     self.context = reply.usage.prompt / self._window
             case entries.ToolReturned():
                 self._note_result(entry)
-            case entries.Snapshotted():
-                self.may_have_changed = True
             case entries.Checked():
                 self.checks[entry.check] = entry.passed
                 if (tree := entry.tree) and (tree.before == tree.after or not entry.passed):

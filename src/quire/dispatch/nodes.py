@@ -28,6 +28,8 @@ from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Node, Settings
 from quire.storage.reading import read_stored
 from quire.storage.saving import file_lock, save_atomically
+from quire.workspace.undo.history import close_killed_turn
+from quire.workspace.undo.store import UndoStore
 
 FORMAT_VERSION = 1
 PREFLIGHT_SECONDS = 20
@@ -305,6 +307,9 @@ class NodeRunner:
             argv=tuple(launch.argv),
             cwd=str(launch.cwd),
             env={name: value for name, value in launch.env.items() if value is not None},
+            undo=call.settings.undo,
+            session=(session := f"{call.session}-{new_id()}"),
+            parent=call.parent,
         )
         self.link = link = NodeConnection(
             command, on_frame, node, fleet=call.settings.fleet, paths=call.paths, runner=call.runner
@@ -312,7 +317,13 @@ class NodeRunner:
         if link.is_queued:
             slots.note_queued(call.session)
             call.emit(Notice("info", f"The command is queued on {node.id}."))
-        await link.run(launch.timeout)
+        try:
+            await link.run(launch.timeout)
+        finally:
+            if not statuses:  # or its log would seem alive for minutes yet
+                store = UndoStore(call.paths, call.root, call.runner, call.settings.undo)
+                with suppress(QuireError, OSError):
+                    await close_killed_turn(store, session)
         if link.cause and link.cause[0] == "timed_out":
             raise TimeoutError
         if not statuses:

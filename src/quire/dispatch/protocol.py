@@ -17,11 +17,11 @@ from quire.core.events import ApprovalRequested
 from quire.core.process import ignore
 from quire.core.records import Record, to_json
 from quire.core.text import MB
-from quire.core.work import Attestation
+from quire.core.work import Attestation, ParentSpan
 from quire.dispatch.board import BoardEntry, Body
 from quire.dispatch.recipes import Recipe
 from quire.ledger.entries import KnownEntry, Protected
-from quire.settings.schema import SandboxSettings, Settings
+from quire.settings.schema import SandboxSettings, Settings, UndoSettings
 
 VERSION = 1
 CONTROL = b"@quire-control/1 "
@@ -44,7 +44,7 @@ class Spec(_Frame, frozen=True):
 
     Its route is the `settings`' orchestrator. It works in `root`, by the safety files of the
     `project`, and keeps its own copy of its session
-    under `folder`. With `covered`, its changes are undone as part of the orchestrator's turn.
+    under `folder`. Its changes are undone as part of any `parent`.
     """
 
     version: int
@@ -57,7 +57,7 @@ class Spec(_Frame, frozen=True):
     grants: tuple[Grant, ...] = ()
     protected: tuple[Protected, ...] = ()
     write_roots: tuple[str, ...] | None = None
-    covered: bool = False
+    parent: ParentSpan | None = None
     session: str = ""
     folder: str = ""
 
@@ -74,6 +74,9 @@ class Command(_Frame, frozen=True):
     argv: tuple[str, ...]
     cwd: str
     env: dict[str, str]
+    undo: UndoSettings
+    session: str
+    parent: ParentSpan
 
 
 class Probe(_Frame, frozen=True):

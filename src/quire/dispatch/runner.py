@@ -10,7 +10,7 @@ from typing import Generic
 from msgspec.structs import replace
 
 from quire.core.records import new_id
-from quire.core.work import Origin, Role, TextDigest, WorkOrder
+from quire.core.work import Origin, ParentSpan, Role, TextDigest, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.assignment import Assignment, unless_cancelled
 from quire.dispatch.board import Board
@@ -83,7 +83,7 @@ class PlanRunner(Generic[StepT]):
         prompt: Callable[[], str],
         subjects: dict[str, str],
         share_usd: float | None,
-        covered: bool,
+        parent: ParentSpan | None,
         on_attempt: Callable[[], object],
         board: Board | None = None,
         worktree: Path | None = None,
@@ -91,7 +91,7 @@ class PlanRunner(Generic[StepT]):
     ) -> None:
         """Run a worker through all its attempts, each with a spec and a `prompt` made afresh.
 
-        `share_usd` is for all the attempts together. `subjects` is as in `WorkOrder`, and `covered`
+        `share_usd` is for all the attempts together. `subjects` is as in `WorkOrder`, and `parent`
         as in `protocol.Spec`.
         """
         withheld = set() if may_run_commands else set(self.context.command_tools)
@@ -102,7 +102,7 @@ class PlanRunner(Generic[StepT]):
             root = worktree or self.context.root
             ceiling = assignment.remaining(share_usd)
             spec = _build_spec(self.context, assignment.step, prompt(), root, withheld, ceiling)
-            return replace(spec, covered=covered)
+            return replace(spec, parent=parent)
 
         step = assignment.step
         order = self.work_order(step.id, step.recipe.id, step.role, step.worker_task.task, subjects)

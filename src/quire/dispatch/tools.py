@@ -1,6 +1,5 @@
 """The tools by which a model works with workers: `dispatch`, `monitor` and `steer`."""
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
@@ -17,8 +16,8 @@ from quire.settings.paths import Paths
 if TYPE_CHECKING:
     from quire.dispatch.assignment import Assignment
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,8 +43,6 @@ from quire.workspace.tool_helpers import Positive
 if TYPE_CHECKING:
     from quire.dispatch.records import BatchRecord, CandidateEdit
 
-Waiting = Callable[[], AbstractAsyncContextManager[None]]
-
 _TEXT = {"type": "string"}
 _WITH_AGENT = {
     "type": "object",
@@ -70,7 +67,6 @@ class Winner(Record, frozen=True):
 def dispatch_tool(services: SessionServices) -> Tool | None:
     if not (dispatcher := dispatcher_for_tools(services)):
         return None
-    waiting = services.verification.waiting  # so that what workers change is the model's doing
     succeeded: set[object] = set()
 
     @tool(effects=partial(_effects, dispatcher), cap=50 * KB, preview=partial(_preview, dispatcher))
@@ -118,7 +114,7 @@ def dispatch_tool(services: SessionServices) -> Tool | None:
             if list or not (task or tasks):
                 recipes = dispatcher().recipes().all
                 return ToolResult("\n".join(f"{each.id}: {each.description}" for each in recipes))
-            return await _run_request(dispatcher, _request(call), session, waiting, succeeded)
+            return await _run_request(dispatcher, _request(call), session, succeeded)
 
     return dispatch
 
@@ -156,7 +152,6 @@ async def _run_request(
     dispatcher: LazyDispatcher,
     request: DispatchRequest,
     session: ToolContext,
-    waiting: Waiting,
     succeeded: set[object],
 ) -> ToolResult:
     """Run an approved request. `succeeded` has the turn and digest of each plan that did."""
@@ -170,8 +165,7 @@ async def _run_request(
     if request.detach:
         await batch.tracking_started.wait()
     else:
-        async with waiting() if plan.works_in_project else nullcontext():
-            await dispatcher().wait_or_detach(batch)
+        await dispatcher().wait_or_detach(batch)
     if batch.is_detached:
         ids = [each.id for each in batch.assignments.values()]
         text = f"Batch {batch.id} runs in the background, with assignments {', '.join(ids)}."
@@ -293,10 +287,7 @@ async def _collect(services: SessionServices, name: str, seconds: float, room: i
     if dispatcher().collect(name)[0].origin != "agent":
         raise ToolError(STARTED_BY_USER)
     if seconds and (batch := dispatcher().batches.get(name)):
-        async with (
-            services.verification.waiting() if batch.plan.works_in_project else nullcontext()
-        ):
-            await dispatcher().wait(batch, seconds)
+        await dispatcher().wait(batch, seconds)
     record, is_complete = dispatcher().collect(name)
     if is_complete:
         return batch_result(record, room)

@@ -15,9 +15,9 @@ from quire.settings.schema import UndoSettings
 from quire.storage.owners import is_alive, this_process
 from quire.workspace.files import create_quire_folder, real_path, store_blob
 from quire.workspace.git import PLAIN_DIFF, git_fields, git_launch, git_output
-from quire.workspace.snapshots.restore import scratch_folder
-from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
-from quire.workspace.snapshots.store import Snapshot, SnapshotStore, decode_record, encode_record
+from quire.workspace.undo.pruning import delete_store
+from quire.workspace.undo.scanner import TOO_LARGE, TreeScanner
+from quire.workspace.undo.store import Snapshot, UndoStore, decode_record, encode_record
 
 _OWNER = "owner"
 _ELSEWHERE_SECONDS = 7 * 24 * 3600  # for which another machine's are left alone
@@ -29,10 +29,10 @@ class Worktree:
     def __init__(self, paths: Paths, path: Path, runner: Runner, limits: UndoSettings) -> None:
         self.path = path
         self._paths = paths
-        self._store = SnapshotStore(paths, path, runner, limits)
+        self._store = UndoStore(paths, path, runner, limits)
         self._start = self._store.folder / "start"
 
-    async def fill(self, project: SnapshotStore, tree: str) -> None:
+    async def fill(self, project: UndoStore, tree: str) -> None:
         """Make the worktree, with the files of one of the project's snapshots."""
         runner = project.runner
         self.path.mkdir()
@@ -41,7 +41,7 @@ class Worktree:
             await git_fields(runner, project.root, *adding)
         if (self.path / ".git").exists():
             await git_output(runner, git_launch(self.path, "read-tree", "HEAD"))
-        with scratch_folder(project) as folder:
+        with project.scratch_folder() as folder:
             await project.output("read-tree", tree, index=folder / "index")
             await project.output(
                 "checkout-index", "-a", f"--prefix={self.path}/", index=folder / "index"
@@ -85,7 +85,7 @@ class Worktree:
         return StoredFile(store_blob(self._paths.blobs, content, ".bin").name, mode)
 
 
-async def snapshot_tree(store: SnapshotStore) -> str:
+async def snapshot_tree(store: UndoStore) -> str:
     with closing(TreeScanner(store)) as scanner:
         return (await scanner.take()).tree
 
@@ -104,7 +104,7 @@ async def remove_group(paths: Paths, runner: Runner, root: Path, group: Path) ->
             Path(folder).chmod(0o700)
         shutil.rmtree(path, ignore_errors=True)
         await git_fields(runner, root, "worktree", "remove", "--force", "--force", str(path))
-        shutil.rmtree(paths.snapshots_of(path), ignore_errors=True)
+        delete_store(paths.snapshots_of(path))
     shutil.rmtree(group, ignore_errors=True)
 
 

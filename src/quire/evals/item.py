@@ -36,7 +36,7 @@ from quire.workspace.environment import user_environment
 from quire.workspace.jobs import describe_exit
 from quire.workspace.processes import Processes
 from quire.workspace.reaper import GRACE_SECONDS
-from quire.workspace.snapshots.store import SnapshotStore
+from quire.workspace.undo.store import UndoStore
 
 _TAG_VARIABLE = "QUIRE_EVAL_MARK"
 _RLIMIT_LOCKS = getattr(psutil, "RLIMIT_LOCKS", None)
@@ -163,9 +163,7 @@ class ItemRun:
 
     async def _run_task(self) -> None:
         own = replace(self._paths, state=self._folder)
-        recorder = PatchRecorder(
-            SnapshotStore(own, self._root, self._runner, self._env.settings.undo)
-        )
+        recorder = PatchRecorder(UndoStore(own, self._root, self._runner, self._env.settings.undo))
         await recorder.begin()
         started = time.monotonic()
         status = 0

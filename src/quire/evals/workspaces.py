@@ -12,9 +12,9 @@ from shlex import quote
 from quire.evals.metrics import Metrics, metric_group
 from quire.evals.suite import TaskWorkspace
 from quire.workspace.files import real_path
-from quire.workspace.snapshots.new_paths import OVER_BUDGET
-from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
-from quire.workspace.snapshots.store import Snapshot, SnapshotStore
+from quire.workspace.undo.new_paths import OVER_BUDGET
+from quire.workspace.undo.scanner import TOO_LARGE, TreeScanner
+from quire.workspace.undo.store import Snapshot, UndoStore
 
 # Only the one commit is left in the workspace, since a later one may hold the answer.
 _CHECK_OUT = """git init -q && if ! git fetch -q --depth=1 -- {url} {revision}; then
@@ -87,7 +87,7 @@ _TEST_PATH = re.compile(r"(?i)(^|/)(tests?/.|test_[^/]*$|conftest\.py$)|[._-](te
 class PatchRecorder:
     """Recorder of what a runner changed, whether it staged that, committed it or left it new."""
 
-    def __init__(self, store: SnapshotStore) -> None:
+    def __init__(self, store: UndoStore) -> None:
         self._store = store
         self._since = 0.0
         self._before: Snapshot

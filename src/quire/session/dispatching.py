@@ -9,11 +9,13 @@ from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.services import SessionServices
 from quire.agent.toolset import ToolFactory
 from quire.core.commands import Answer
+from quire.core.effects import Runs
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener, warn_once
 from quire.core.process import Launch, ignore
 from quire.core.text import one_line
 from quire.core.tool import Tool
+from quire.core.work import ParentSpan
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.dispatcher import Dispatcher
@@ -60,8 +62,10 @@ def session_dispatcher(
 
     async def run_setup(command: str, folder: Path) -> None:
         output = OutputCapture()
-        runner = await tool_env.confined_to(folder)
-        if status := await runner.run(Launch(("bash", "-c", command), folder), output):
+        effects = [Runs(command, str(folder))]
+        async with tool_env.open_call(effects, unsandboxed=False, write_roots=[folder]) as call_env:
+            status = await call_env.runner.run(Launch(("bash", "-c", command), folder), output)
+        if status:
             tail = one_line(tool_env.redact(output.text)[-600:], 600) or "it printed nothing."
             raise QuireError(f"the set-up failed ({describe_exit(status)}): {tail}")
 
@@ -76,6 +80,11 @@ def session_dispatcher(
         is_own = path.is_relative_to(tool_env.root / PROJECT_FOLDER)
         is_reference = path in tool_env.contract.reference_files
         return is_outside or is_own or is_reference or policy.refusal(path, "write") is not None
+
+    @asynccontextmanager
+    async def track_changes() -> AsyncIterator[ParentSpan]:
+        async with tool_env.recorder.span() as span:
+            yield span.as_parent
 
     context = DispatchContext(
         paths=services.paths,
@@ -95,8 +104,8 @@ def session_dispatcher(
         has_sandbox=has_sandbox,
         record=journal.record,
         notify_model=services.inbox.post,
-        track_changes=services.verification.job,
-        record_changes=tool_env.recording,
+        track_changes=track_changes,
+        record_changes=lambda paths: tool_env.recorder.span(paths),
     )
     return Dispatcher(context)
 

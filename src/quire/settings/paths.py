@@ -9,9 +9,10 @@ from quire.settings.project_ids import REGISTRY_NAME, ProjectRegistry
 
 PROJECT_FOLDER = ".quire"
 WORKTREES = "worktrees"
+SAVED = "saved"
 OUTPUT_FOLDERS = frozenset({"artifacts", "exports", WORKTREES})
 """The parts of the project's folder that hold results and configure nothing."""
-TRUST_EXEMPT = OUTPUT_FOLDERS | {"wiki", "handoffs", "proposals", "user-tasks.json"}
+TRUST_EXEMPT = OUTPUT_FOLDERS | {"wiki", "handoffs", "proposals", SAVED, "user-tasks.json"}
 """The output folders, and what only Quire itself writes there. Trust does not cover them."""
 
 

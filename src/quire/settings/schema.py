@@ -268,6 +268,7 @@ class UndoSettings(Section, frozen=True):
     max_file_bytes: Count = 32 * MB
     max_files: Count = 100_000
     max_bytes: Count = 1024 * MB
+    exclude: list[str] = []
     keep_days: Positive = 30
     keep_turns: Positive = 200
 

@@ -51,7 +51,9 @@ def bash_tool(services: SessionServices) -> Tool:
         limit = timeout_ms or (None if background else TIMEOUT_MS)
         launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
         named = services.verification.named_command()
-        judge = partial(_evidence, command, display_path(session.root, folder), named)
+        if check := _check_name(command, display_path(session.root, folder), named):
+            await services.verification.begin_check()
+        judge = partial(_evidence, check)
         if background:
             job = await services.jobs.start(command, launch, session.runner, judge)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
@@ -79,22 +81,22 @@ def bash_tool(services: SessionServices) -> Tool:
     return bash
 
 
-def _evidence(
-    command: str, folder: str, named: str | None, status: int | None, output: str
-) -> CheckEvidence | None:
-    """Return what a command proves. One that found no tests, or was mistyped, proves nothing."""
-    from quire.project.heuristics import is_empty_test_run
+def _check_name(command: str, folder: str, named: str | None) -> str | None:
+    """Return the name under which a command counts as a check, if it does."""
     from quire.safety.routine import is_check
 
     if is_check(command):
-        name = command + (f" in {folder}" if folder != "." else "")
-    elif (command, folder) == (named, "."):
-        name = NAMED_CHECK + command
-    else:
+        return command + (f" in {folder}" if folder != "." else "")
+    return NAMED_CHECK + command if (command, folder) == (named, ".") else None
+
+
+def _evidence(check: str | None, status: int | None, output: str) -> CheckEvidence | None:
+    """Return what a check proves. One that found no tests, or was mistyped, proves nothing."""
+    from quire.project.heuristics import is_empty_test_run
+
+    if not check or status == _NOT_FOUND or is_empty_test_run(output):
         return None
-    if status == _NOT_FOUND or is_empty_test_run(output):
-        return None
-    return CheckEvidence(name, status == 0, exit_code=status)
+    return CheckEvidence(check, status == 0, exit_code=status)
 
 
 def _effect(command: str, cwd: str, unsandboxed: bool) -> Runs:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
-from quire.agent.verification import TURN_START
 from quire.core.effects import Delegates, Effect, Reads, Runs
 from quire.core.process import Launch
 from quire.core.text import one_line
@@ -82,13 +81,16 @@ def verify_tool(services: SessionServices) -> Tool:
             return ToolResult("\n".join(found) or "No checks were found. Use bash.")
         from quire.safety.routine import is_dry_run_option
 
-        plan, started = plan_check(check, args, cwd), time.monotonic()
+        plan = plan_check(check, args, cwd)
+        if plan.commands:
+            await services.verification.begin_check()
+        started = time.monotonic()
         passed, report, details = await _run(session, plan, timeout_ms)
         proves = not (details.pop("empty", False) or any(map(is_dry_run_option, args)))
         preserved: tuple[str, ...] = ()
         if check == VALIDATION_CHECK and passed:
             stale = _stale_outputs(
-                root, contract.get(), await services.verification.changed(TURN_START)
+                root, contract.get(), await services.verification.changed_sources()
             )
             passed, findings = await _compare_outputs(session, contract.get())
             passed &= not stale or bool(plan.commands)  # a build tool may know better

@@ -2,18 +2,20 @@
 
 import asyncio
 import os
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 
-from quire.agent.sandboxing import confined_runner, open_sandbox
-from quire.core.process import Launch
+from quire.agent.sandboxing import confined_runner, intercepted, open_sandbox, uncopied_paths
+from quire.core.process import Launch, ignore
 from quire.dispatch import protocol
 from quire.settings.paths import Paths
 from quire.worker.service import Service, send_output
 from quire.workspace.processes import Processes
+from quire.workspace.undo.recorder import ChangeRecorder
+from quire.workspace.undo.store import UndoStore
 
 _CONNECT_SECONDS = 3
 
@@ -31,12 +33,27 @@ class CommandService(Service):
         roots = None if command.write_roots is None else list(map(Path, command.write_roots))
         async with aclosing(Processes(root)) as runner:
             sandbox = await open_sandbox(root, command.sandbox, runner)
-            inside = await confined_runner(
-                sandbox, Path(command.project), map(Path, command.guarded), roots
-            )
+            store = UndoStore(Paths.from_environment(), root, runner, command.undo)
+            fault = await sandbox.interception_fault()
             await self.attest(sandbox=sandbox.backend and sandbox.backend.name)
-            launch = Launch(command.argv, Path(command.cwd), env=command.env)
-            status = await inside.run(launch, lambda data: send_output(protocol.Printed(data)))
+            with closing(
+                ChangeRecorder(store, command.session, ignore, command.parent)
+            ) as recorder:
+                async with recorder.span(scan=bool(fault)) as span:
+                    guarded = [
+                        *map(Path, command.guarded),
+                        *uncopied_paths(span, store, command.argv[-1:]),
+                    ]
+                    inside = await confined_runner(sandbox, Path(command.project), guarded, roots)
+                    if not fault:
+                        is_confined = bool(sandbox.backend)
+                        inside = intercepted(span, store, sandbox, inside, is_confined=is_confined)
+                    launch = Launch(command.argv, Path(command.cwd), env=command.env)
+                    status = await inside.run(
+                        launch, lambda data: send_output(protocol.Printed(data))
+                    )
+            for reason in span.refusals:
+                send_output(protocol.Printed(os.fsencode(f"[undo] {reason}\n")))
         send_output(protocol.Exited(status))
 
 

@@ -95,8 +95,8 @@ class DelegateService(SessionService):
         await services.tool_env.begin_turn(self.spec.prompt)
         try:
             await services.plugin(HooksPlugin).begin_turn(self.spec.prompt)
-            async with services.tool_env.recording():
-                reason = await self._run_conversation(agent, folder, acp_client)
+            async with services.tool_env.open_delegate() as runner:
+                reason = await self._run_conversation(agent, folder, acp_client, runner)
             status = "failed" if reason else "completed"
         except QuireError as error:
             status = "failed"
@@ -104,16 +104,16 @@ class DelegateService(SessionService):
         finally:
             send_output(protocol.Answered(acp_client.finish()))
             state = await services.verification.state()
-            tree = await services.tool_env.end_turn()
+            tree = await services.tool_env.end_turn(has_changed=bool(state.changed))
             services.journal.record(state.closing_entry(status, reason, tree))
 
     async def _run_conversation(
-        self, agent: Delegate, folder: Path, acp_client: AcpWorkerClient
+        self, agent: Delegate, folder: Path, acp_client: AcpWorkerClient, runner: Runner
     ) -> str | None:
         """Start the agent and give it the task. Return what went wrong, if anything did."""
         env = {"PATH": os.environ.get("PATH"), **agent.env}
         launch = Launch((agent.command, *agent.args), folder, env=env)
-        process = AgentProcess(self.services.tool_env.runner, launch)
+        process = AgentProcess(runner, launch)
         link = acp.connect_to_agent(cast("acp.Client", acp_client), process)
         limit = "connectTimeoutMs"
         try:

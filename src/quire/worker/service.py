@@ -163,7 +163,7 @@ class SessionService(Service):
             runner,
             api_key=spec.api_key,
             write_roots=roots,
-            covered=spec.covered,
+            parent=spec.parent,
             project=Path(spec.project),
             on_node=runner_on_node,
         )

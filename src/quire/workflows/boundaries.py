@@ -1,13 +1,13 @@
 """A run's changes to the project: whose they are, and rolling back those outside a boundary."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, suppress
-from datetime import datetime
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from quire.core.errors import UsageError
 from quire.core.records import now
@@ -19,61 +19,67 @@ from quire.receipts.receipt import BoundaryVerdict, RolledBack, Unrecoverable
 from quire.storage.saving import save_atomically
 from quire.workflows.context import WorkflowContext
 from quire.workflows.contract import WorkflowTask, is_within_writes
-from quire.workflows.log import BoundaryJudged, BoundaryOpened
+from quire.workflows.log import BoundaryJudged, BoundaryOpened, TaskAttempted
 from quire.workflows.progress import WorkflowProgress
 from quire.workspace.git import head_commit
-from quire.workspace.snapshots.changes import (
-    Changes,
-    FileVersion,
-    PathChange,
-    changes_between,
-    net_changes,
-)
-from quire.workspace.snapshots.history import close_killed_turn
-from quire.workspace.snapshots.log import read_logs
-from quire.workspace.snapshots.new_paths import OVER_BUDGET
-from quire.workspace.snapshots.report import describe_uncopied
-from quire.workspace.snapshots.restore import back_up, restore
-from quire.workspace.snapshots.scanner import TOO_LARGE, TreeScanner
-from quire.workspace.snapshots.store import Snapshot, SnapshotStore
+from quire.workspace.undo.changes import Changes, PathChange, net_changes, turn_events
+from quire.workspace.undo.history import close_killed_turn, family_saves
+from quire.workspace.undo.log import TurnLog, read_logs
+from quire.workspace.undo.new_paths import OVER_BUDGET
+from quire.workspace.undo.report import describe_uncopied
+from quire.workspace.undo.restore import Restorer, back_up, pending_changes
+from quire.workspace.undo.scanned import changed_without_a_copy
+from quire.workspace.undo.scanner import TOO_LARGE
+from quire.workspace.undo.sources import source_changes
+from quire.workspace.undo.store import Snapshot, UndoStore
+from quire.workspace.undo.versions import ABSENT, FileVersion
+
+_WATCHED_WITHOUT_A_COPY = (TOO_LARGE, OVER_BUDGET)
 
 
 async def changes_by_task(
-    store: SnapshotStore, progress: WorkflowProgress
+    store: UndoStore, progress: WorkflowProgress
 ) -> list[tuple[str, Changes]]:
-    """Return what changed during each task's own calls, and not between them."""
-    tasks = {attempt.session: attempt.task for attempt in progress.attempts}
-    logs = (log for log in read_logs(store) if log.header.session in tasks)
-    found = [(tasks[log.header.session], await net_changes(store, log.marks)) for log in logs]
-    return [
-        (task, {p: c for p, c in each.items() if not (c.is_folder or c.shared)})
-        for task, each in found
-    ]
+    """Return the changes that each task made to source files."""
+    found = []
+    for attempt in progress.attempts:
+        changes = await source_changes(store, await _changes_of(store, _logs_of(store, [attempt])))
+        found.append((attempt.task, {p: c for p, c in changes.items() if not c.shared}))
+    return found
 
 
-async def recover_run(store: SnapshotStore, root_id: str, progress: WorkflowProgress) -> None:
+async def recover_run(store: UndoStore, root_id: str, progress: WorkflowProgress) -> None:
     """Close what a killed run left open. Raise `UsageError` if finished work has gone."""
     for attempt in (each for each in progress.attempts if each.task not in progress.ended):
         await close_killed_turn(store, attempt.session)
-    if not ((last := await close_killed_turn(store, root_id)) and last.marks):
-        return
-    with closing(TreeScanner(store)) as scanner:
-        since = await changes_between(store, last.marks[-1].snapshot, await scanner.take())
-    for task, made in await changes_by_task(store, progress) if since else ():
-        is_gone = made and all(p in since and since[p].after == c.before for p, c in made.items())
+    await close_killed_turn(store, root_id)
+    whole = await _changes_of(store, _logs_of(store, progress.attempts))
+    for task, made in await changes_by_task(store, progress):
+        is_gone = made and made.keys() <= whole.keys() and not pending_changes(store, made)
         if is_gone and task in progress.in_state("succeeded"):
             raise UsageError(
-                f"What `{task}` did to {format_list(list(made), 5)} "
-                "has been taken back since. Bring it "
-                "back, as with `quire redo` or `git stash pop`, or start a new run."
+                f"What `{task}` did to {format_list(list(made), 5)} has been taken back since. "
+                "Bring it back, as with `quire redo` or `git stash pop`, or start a new run."
             )
 
 
-def open_for_writing(root: Path, paths: Collection[str]) -> set[str]:
-    """Return those of the paths that a process has open for writing.
+def _logs_of(store: UndoStore, attempts: Sequence[TaskAttempted]) -> list[TurnLog]:
+    sessions = {attempt.session for attempt in attempts}
+    return [log for log in read_logs(store) if log.header.session in sessions]
 
-    One may be a log of Quire's own output. The steps are over, so the process is not one of theirs.
-    """
+
+async def _changes_of(store: UndoStore, logs: list[TurnLog]) -> Changes:
+    """Return the net changes of some tasks, without those of an attempt that was rolled back."""
+    every = read_logs(store)
+    events = [e for log in logs if not log.is_undone for e in await turn_events(store, log, every)]
+    changes = net_changes(sorted(events, key=lambda event: event.time))
+    # A snapshot may have caught a file that takes Quire's own output.
+    written = _open_for_writing(store.root, [path for path, c in changes.items() if c.scanned])
+    return {path: change for path, change in changes.items() if path not in written}
+
+
+def _open_for_writing(root: Path, paths: Collection[str]) -> set[str]:
+    """Return those of the paths that a process has open for writing."""
     wanted = {str(root / path): path for path in paths}
     found = set[str]()
     for process in psutil.process_iter() if wanted else ():
@@ -84,54 +90,38 @@ def open_for_writing(root: Path, paths: Collection[str]) -> set[str]:
     return found
 
 
-_WATCHED_WITHOUT_A_COPY = (TOO_LARGE, OVER_BUDGET)
-
-
 async def open_window(
     run: WorkflowContext, name: str, tasks: Sequence[WorkflowTask]
 ) -> BoundaryOpened:
-    """Snapshot the project before some tasks, so that their changes can be judged."""
-    before = await run.recorder.snapshot()
+    """Note the project's tree before some tasks whose changes are to be judged."""
+    before = Snapshot(await run.recorder.tree(), "")
     names = tuple(task.id for task in tasks)
-    assert run.recorder.log
-    return BoundaryOpened(
-        name, names, before, now(), head_commit(run.store.root), run.recorder.log.header.id
-    )
+    turn = run.span.as_parent.turn
+    return BoundaryOpened(name, names, before, now(), head_commit(run.store.root), turn)
 
 
-async def changed_since_kill(run: WorkflowContext, window: BoundaryOpened) -> set[str]:
-    """Return the paths changed since a run was killed, which are not its doing."""
-    marks = [m for log in read_logs(run.store) if log.header.id == window.turn for m in log.marks]
-    then, late = (marks[-1].snapshot, marks[-1].shared) if marks else (window.before, ())
-    return {*late, *await changes_between(run.store, then, await run.recorder.snapshot())}
-
-
-async def judge(
-    run: WorkflowContext, window: BoundaryOpened, user_paths: Collection[str]
-) -> BoundaryJudged:
-    """Roll back what a window's tasks changed outside their `writes`, and sign a verdict.
-
-    The `user_paths` have changed since the run was killed, and are left alone.
-    """
+async def judge(run: WorkflowContext, window: BoundaryOpened) -> BoundaryJudged:
+    """Roll back what a window's tasks changed outside their `writes`, and sign a verdict."""
     tasks = [run.prepared.contract.tasks[name] for name in window.tasks]
     allow = [entry for task in tasks for entry in task.work.writes]
-    after = present = await run.recorder.snapshot()
+    logs = _logs_of(run.store, run.progress.attempts[run.progress.attempts_before_window :])
+    after = await run.recorder.tree()
+    every = await _changes_of(run.store, logs)
     changes: Changes = {}
     violating: Changes = {}
     left: dict[str, str] = {}
     kept = []
     for _ in range(2):  # putting back a .gitignore may bring more to light
-        changes = await _changes(run, window, present) | changes
-        new = changes.keys() - violating.keys() - set(user_paths)
-        new = {path for path in new if not is_within_writes(allow, path)}
-        more = {path: changes[path] for path in sorted(new - open_for_writing(run.store.root, new))}
-        if all(change.is_folder for change in more.values()):
+        changes = dict(sorted((changes | await _judged(run.store, logs, every)).items()))
+        new = changes.keys() - violating.keys()
+        if not (more := {p: changes[p] for p in sorted(new) if not is_within_writes(allow, p)}):
             break
-        kept.append(await back_up(run.store, more))
+        kept.append(back_up(run.store, more))
         violating |= more
-        left |= await _roll_back(run, window, more)
-        present = await run.recorder.snapshot()
-    violations = [path for path, change in violating.items() if not change.is_folder]
+        made = {p: c for p, c in every.items() if c.is_folder and c.before == ABSENT}
+        folders = {p: c for p, c in made.items() if any(n.startswith(f"{p}/") for n in more)}
+        left |= await _roll_back(run, logs, every, more | folders)
+    violations = list(violating)
     if violations and head_commit(run.store.root) != window.head:
         left[".git"] = "a commit was made, which may hold the change"
     undone = [path for path in violations if path not in left]
@@ -144,11 +134,11 @@ async def judge(
         window.at,
         now(),
         before=window.before.tree,
-        after=after.tree,
-        changed_paths=[path for path, c in changes.items() if not c.is_folder][:MAX_LISTED],
+        after=after,
+        changed_paths=list(changes)[:MAX_LISTED],
         violations=violations[:MAX_LISTED],
         rolled_back=[
-            RolledBack(path, "removed" if violating[path].before.kind == "absent" else "restored")
+            RolledBack(path, "removed" if violating[path].before == ABSENT else "restored")
             for path in undone[:MAX_LISTED]
         ],
         unrecoverable=[Unrecoverable(*each) for each in left.items()][:MAX_LISTED],
@@ -167,46 +157,45 @@ async def judge(
     return BoundaryJudged(window.window, True, suspects or window.tasks, detail)
 
 
-async def _changes(run: WorkflowContext, window: BoundaryOpened, after: Snapshot) -> Changes:
-    """Return a window's changes, without what git ignores.
+async def _judged(store: UndoStore, logs: list[TurnLog], changes: Changes) -> Changes:
+    """Choose the changes that a boundary is about: those to what git does not ignore.
 
-    A file that is too large to copy is judged by its times.
+    A file that is too large for a snapshot is judged by its times.
     """
-    found = await changes_between(run.store, window.before, after)
-    found = {path: change for path, change in found.items() if not _is_ignored(change)}
-    return dict(sorted((dict(_touched_large_files(run, window, after)) | found).items()))
-
-
-def _is_ignored(change: PathChange) -> bool:
-    """Tell whether a file differs only because the rules for ignoring have changed."""
-    uncopied = (each for each in (change.before, change.after) if each.kind == "uncopied")
-    return any(each.content not in _WATCHED_WITHOUT_A_COPY for each in uncopied)
-
-
-def _touched_large_files(
-    run: WorkflowContext, window: BoundaryOpened, after: Snapshot
-) -> Iterator[tuple[str, PathChange]]:
-    since = datetime.fromisoformat(window.at).timestamp()
-    for path, why in run.store.notes(after).uncopied.items():
-        with suppress(OSError):
-            if why in _WATCHED_WITHOUT_A_COPY and (run.store.root / path).lstat().st_ctime > since:
-                yield path, PathChange(FileVersion("uncopied", why), FileVersion("uncopied", why))
+    unnamed = {path: replace(change, named=False) for path, change in changes.items()}
+    judged = await source_changes(store, unnamed)
+    for path, change in changes.items():
+        if {change.before.content, change.after.content} & set(_WATCHED_WITHOUT_A_COPY):
+            judged[path] = change
+    for log in logs:
+        for path, (_, why) in changed_without_a_copy(store, log.marks, set(judged)).items():
+            if why in _WATCHED_WITHOUT_A_COPY:
+                uncopied = FileVersion("uncopied", why)
+                judged.setdefault(path, PathChange(uncopied, uncopied))
+    return judged
 
 
 async def _roll_back(
-    run: WorkflowContext, window: BoundaryOpened, violating: Changes
+    run: WorkflowContext, logs: list[TurnLog], every: Changes, violating: Changes
 ) -> dict[str, str]:
-    """Restore files, and return why any is not restored. One with no copy is never removed."""
-    uncopied = {
+    """Restore files, and return why any is not. Nothing that is somebody else's is replaced."""
+    left = {
         path: f"it has no copy, being {describe_uncopied(version.content)}"
         for path, change in violating.items()
         for version in (change.before, change.after)
         if version.kind == "uncopied" and not change.is_restorable
     }
-    failed = await restore(run.store, {p: c for p, c in violating.items() if p not in uncopied})
-    still = await changes_between(run.store, window.before, await run.recorder.snapshot())
-    again = {p: "it changed again" for p in violating if p in still and not still[p].is_folder}
-    return again | failed | uncopied
+    pending = pending_changes(run.store, {p: c for p, c in violating.items() if p not in left})
+    for path, change in pending.items():
+        if not change.is_folder and (change.shared or not change.after.matches(every[path].after)):
+            left[path] = "somebody else has changed it since"
+    saves = {n: s for log in logs for n, s in family_saves(log, read_logs(run.store)).items()}
+    restorer = Restorer(run.store, run.span.turn.log, run.span.number, saves)
+    with run.store.scratch_folder() as scratch:
+        await restorer.fetch(every, {p: c for p, c in pending.items() if p not in left}, scratch)
+        await restorer.restore()
+    restorer.drop_restored_links()
+    return left | restorer.failures
 
 
 def _save_verdict(run: WorkflowContext, verdict: BoundaryVerdict) -> str:

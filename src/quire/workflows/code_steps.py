@@ -40,15 +40,18 @@ from quire.project.diagnosis import diagnose
 from quire.project.heuristics import is_empty_test_run
 from quire.receipts.commits.committer import Committer
 from quire.receipts.commits.repository import Repository
-from quire.workflows.boundaries import changes_by_task, open_for_writing
+from quire.workflows.boundaries import changes_by_task
 from quire.workflows.context import WorkflowContext
 from quire.workflows.contract import WorkflowTask, is_within_writes
 from quire.workflows.log import State, TaskAttempted, TaskEnded
 from quire.workflows.prepared import is_test
 from quire.workflows.registry import MESSAGE, RegisteredCommand
 from quire.workspace.capture import KEPT_AT_EACH_END, OutputCapture
-from quire.workspace.git import head_commit
+from quire.workspace.files import real_path
+from quire.workspace.git import common_folder, git_folder, head_commit
+from quire.workspace.interception.probe import interception_fault
 from quire.workspace.jobs import describe_exit
+from quire.workspace.undo.coverage import Coverage
 
 TIMED_OUT = 124
 NOT_STARTED = 127
@@ -139,7 +142,7 @@ class CodeStep:
                 settings,
                 journal,
                 context.runner,
-                covered=True,
+                parent=self._run.span.as_parent,
                 on_node=runner_on_node,
             )
             await stack.enter_async_context(aclosing(tool_env))
@@ -161,6 +164,8 @@ class CodeStep:
         started_at = now()
         started = time.monotonic()
         async with tool_env.open_call([self._effect], unsandboxed=False) as call_env:
+            if is_test(self._name, self._command):
+                await verification.begin_check()
             end = await self._execute(call_env)
         output = tool_env.redact(self._output.text)
         end = replace(end, why=end.why and tool_env.redact(end.why))
@@ -181,12 +186,14 @@ class CodeStep:
         if end.has_verdict and is_test(self._name, self._command) and not is_empty_test_run(output):
             name = f"{self._name}: {self._effect.command}"
             evidence = CheckEvidence(name, passed, exit_code=end.status)
-            await verification.add_check(evidence, call_env.start)
+            await verification.add_check(evidence, call_env.span)
         state = await verification.state()
         settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
         if link := _link_of(call_env):
             settlement = replace(settlement, attestation=link.attestation, slurm_job=link.job)
-        own = state.closing_entry("completed", None, await tool_env.end_turn())
+        own = state.closing_entry(
+            "completed", None, await tool_env.end_turn(has_changed=bool(state.changed))
+        )
         journal.record(entries.RunJudged(settlement))
         journal.record(closing_entry(settlement, own))
         self._report(record)
@@ -311,7 +318,6 @@ async def commit_step(
         pending = {path for path in own if str(within / path) in pending}
         if writes := task.work.writes:
             pending = {path for path in pending if is_within_writes(writes, path)}
-        pending -= open_for_writing(context.root, pending)
         argv += tuple(sorted(pending))
     if not pending and own and run.progress.is_resumed:
         reason = "the run's changes are already committed, with no trailers if that was cut short"
@@ -325,13 +331,23 @@ async def commit_step(
         return ended
     ended = replace(ended, state="succeeded")  # even if it was stopped in a hook afterwards
     try:
-        done = await committer.adopt()
+        done = await (await _recorded(run, repository)).adopt()
     except QuireError as error:
         context.emit(Notice("warning", str(error)))
         return ended
     for warning in done.warnings:
         context.emit(Notice("warning", warning))
     return replace(ended, output=done.report, reason=done.report)
+
+
+async def _recorded(run: WorkflowContext, repository: Repository) -> Committer:
+    """Return a committer whose changes to the repository are the run's, and so undone with it."""
+    context = run.runner.context
+    if not await interception_fault(context.runner, [], context.root):
+        git = git_folder(context.root)
+        coverage = Coverage(run.store, granted=[real_path(common_folder(git))] if git else [])
+        repository = replace(repository, runner=run.span.intercept(context.runner, coverage))
+    return Committer(context.paths, repository, context.permissions().settings.attribution)
 
 
 def _commit_message(run: WorkflowContext, task: WorkflowTask) -> str:

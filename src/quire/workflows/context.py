@@ -8,8 +8,8 @@ from quire.workflows.contract import WorkflowTask
 from quire.workflows.log import Line
 from quire.workflows.prepared import PreparedWorkflow
 from quire.workflows.progress import WorkflowProgress
-from quire.workspace.snapshots.recorder import ChangeRecorder
-from quire.workspace.snapshots.store import SnapshotStore
+from quire.workspace.undo.recorder import ChangeRecorder, Span
+from quire.workspace.undo.store import UndoStore
 
 
 class WorkflowContext(Record, frozen=True):
@@ -22,6 +22,7 @@ class WorkflowContext(Record, frozen=True):
     progress: WorkflowProgress
     record: Callable[[Line], None]
     """Appends a line to the log, and applies it to `progress`."""
-    store: SnapshotStore
+    store: UndoStore
     recorder: ChangeRecorder
-    """Watches the whole run, so that it is undone as one turn."""
+    span: Span
+    """The parent of every task's changes, so that the whole run is undone as one turn."""

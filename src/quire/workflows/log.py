@@ -10,7 +10,7 @@ from quire.settings.paths import Paths
 from quire.storage.json_lines import read_records, write_line
 from quire.storage.reading import NewerFormatError
 from quire.storage.writer_lock import LockedError, WriterLock
-from quire.workspace.snapshots.store import Snapshot
+from quire.workspace.undo.store import Snapshot
 
 FORMAT_VERSION = 1
 

@@ -38,6 +38,7 @@ class WorkflowProgress:
         self.verdicts: list[log.BoundaryJudged] = []
         self.attempts: list[log.TaskAttempted] = []
         self.window: log.BoundaryOpened | None = None
+        self.attempts_before_window = 0
         self.has_failed = self.is_resumed = self._is_closed = False
         for line in lines:
             self.advance(line)
@@ -51,6 +52,7 @@ class WorkflowProgress:
                 self.has_failed |= self._is_failure(line)
             case log.BoundaryOpened():
                 self.window = line
+                self.attempts_before_window = len(self.attempts)
             case log.BoundaryJudged():
                 self.window = None
                 self.verdicts.append(line)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing
 
 from msgspec import to_builtins
 
@@ -25,8 +25,8 @@ from quire.workflows.log import State, TaskAttempted, TaskEnded
 from quire.workflows.prepared import PreparedWorkflow
 from quire.workflows.progress import LoopEnd, WorkflowProgress
 from quire.workflows.registry import MESSAGE
-from quire.workspace.snapshots.recorder import ChangeRecorder
-from quire.workspace.snapshots.store import Snapshot, SnapshotStore
+from quire.workspace.undo.recorder import ChangeRecorder
+from quire.workspace.undo.store import Snapshot, UndoStore
 
 MAX_INPUTS = 16
 
@@ -68,7 +68,7 @@ class AgentSteps:
                 prompt=lambda: _prompt(task, run.body, run.progress),
                 subjects=run.progress.subjects(task),
                 share_usd=self._shares.get(task.id),
-                covered=True,
+                parent=run.span.as_parent,
                 on_attempt=record_attempt,
             )
         finally:
@@ -182,7 +182,7 @@ class FleetRun:
         context = self._context
         contract = self._prepared.contract
         limits = context.permissions().settings.undo
-        store = SnapshotStore(context.paths, context.root, context.runner, limits)
+        store = UndoStore(context.paths, context.root, context.runner, limits)
         label = f"fleet {contract.name}: {self._body}"
         with closing(log.WorkflowLog(context.paths, self.id)) as run_log:
             header = next((e for e in run_log.earlier if isinstance(e, log.RunBegun)), None)
@@ -198,12 +198,22 @@ class FleetRun:
                 progress.advance(line)
                 report(line)
 
-            recorder = ChangeRecorder(store, self.id, label, context.emit)
-            async with aclosing(recorder), recorder.watch() as start:
-                record(log.RunResumed() if run_log.earlier else self._header(start))
-                yield WorkflowContext(
-                    self._runner, self._prepared, self._body, progress, record, store, recorder
-                )
+            recorder = ChangeRecorder(store, self.id, context.emit)
+            recorder.begin_turn(label)
+            with closing(recorder):
+                async with recorder.span() as span:
+                    start = Snapshot(await recorder.tree(), "")
+                    record(log.RunResumed() if run_log.earlier else self._header(start))
+                    yield WorkflowContext(
+                        self._runner,
+                        self._prepared,
+                        self._body,
+                        progress,
+                        record,
+                        store,
+                        recorder,
+                        span,
+                    )
 
     def _header(self, start: Snapshot) -> log.RunBegun:
         return log.RunBegun(
@@ -217,12 +227,11 @@ class FleetRun:
 
 
 class _ProjectExecutor:
-    """The `TaskExecutor` that runs real workers and commands, and takes real snapshots."""
+    """The `TaskExecutor` that runs real workers and commands, in the real project."""
 
     def __init__(self, run: WorkflowContext, report: Report) -> None:
         self._run = run
         self._report = report
-        self._left_open = run.progress.window
         self.agents = AgentSteps(run)
 
     async def perform(self, task: WorkflowTask) -> log.TaskEnded:
@@ -235,15 +244,13 @@ class _ProjectExecutor:
         return await CodeStep(run, task, command, self._report).perform()
 
     async def tree(self) -> str:
-        return (await self._run.recorder.snapshot()).tree
+        return await self._run.recorder.tree()
 
     async def open_window(self, name: str, tasks: Sequence[WorkflowTask]) -> log.BoundaryOpened:
         return await boundaries.open_window(self._run, name, tasks)
 
     async def judge(self, window: log.BoundaryOpened) -> log.BoundaryJudged:
-        is_old = window is self._left_open
-        user_paths = await boundaries.changed_since_kill(self._run, window) if is_old else ()
-        return await boundaries.judge(self._run, window, user_paths)
+        return await boundaries.judge(self._run, window)
 
 
 def _summary(run: WorkflowContext, revalidated: list[str], spent_usd: float) -> WorkflowSummary:

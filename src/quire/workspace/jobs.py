@@ -25,9 +25,6 @@ class JobWatcher(Protocol):
     def job(self) -> AbstractAsyncContextManager[Callable[[CheckEvidence], None]]:
         """Return a context to hold while a job runs. It yields a callback for a check's result."""
 
-    def waiting(self) -> AbstractAsyncContextManager[None]:
-        """Return a context to hold while the model waits for a job."""
-
 
 EvidenceReader = Callable[[int, str], CheckEvidence | None]
 """A function that tells, from its status and output, what a command proved."""
@@ -110,8 +107,7 @@ class Jobs:
     async def wait(self, job: Job, seconds: float | None) -> None:
         job.awaited = True
         try:
-            async with self._watcher.waiting():
-                await asyncio.wait([job.task], timeout=seconds)
+            await asyncio.wait([job.task], timeout=seconds)
         finally:
             job.awaited = False
 

@@ -4,9 +4,9 @@ import asyncio
 import os
 import subprocess
 import sys
-from collections.abc import AsyncIterable
+import threading
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 
@@ -35,29 +35,33 @@ class Processes:
         self._tell_reaper("")  # it must be running before there is anything to reap
         pipes = [_Pipe(sink, self._pipes) for sink in (out, err) if sink is not None]
         environment = {**self._environment, **launch.env, reaper.MARK: mark}
-        process = None
+        stdin = subprocess.PIPE if launch.stdin or launch.feed else subprocess.DEVNULL
+        start = partial(
+            subprocess.Popen,
+            launch.argv,
+            cwd=launch.cwd,
+            env={name: value for name, value in environment.items() if value is not None},
+            stdin=stdin,
+            stdout=pipes[0].child_end,
+            stderr=pipes[-1].child_end,
+            start_new_session=True,
+        )
+        exited = None
         try:
             try:
-                process = await asyncio.create_subprocess_exec(
-                    *launch.argv,
-                    cwd=launch.cwd,
-                    env={name: value for name, value in environment.items() if value is not None},
-                    stdin=subprocess.PIPE if launch.stdin or launch.feed else subprocess.DEVNULL,
-                    stdout=pipes[0].child_end,
-                    stderr=pipes[-1].child_end,
-                    start_new_session=True,
-                )
+                process = launch.start_with(start)
             finally:
                 for pipe in pipes:
                     os.close(pipe.child_end)
+            exited = _watch_exit(process)
             sessions.append(process.pid)
             self._tell_reaper(f"{process.pid}\n")
             async with asyncio.timeout(launch.timeout):
-                return await _feed_and_wait(process, launch)
+                return await _feed_and_wait(process, launch, exited)
         except (TimeoutError, asyncio.CancelledError):
             await asyncio.to_thread(reaper.sweep, mark, sessions)
-            if process:
-                await asyncio.wait([asyncio.create_task(process.wait())], timeout=1)
+            if exited:
+                await asyncio.wait([exited], timeout=1)
             raise
         finally:
             # A background child may keep a pipe open for ever, so do not wait for its end.
@@ -98,21 +102,43 @@ class Processes:
             self._reaper.stdin.write(line.encode())
 
 
-async def _feed_and_wait(process: asyncio.subprocess.Process, launch: Launch) -> int:
-    if launch.feed is None or process.stdin is None:
-        await process.communicate(launch.stdin or None)
-        return await process.wait()
-    feeding = asyncio.create_task(_feed(process.stdin, launch.feed))
+def _watch_exit(process: subprocess.Popen[bytes]) -> asyncio.Future[int]:
+    """Return the future exit status of a process, for which a thread waits."""
+    loop = asyncio.get_running_loop()
+    exited = loop.create_future()
+
+    def wait() -> None:
+        status = process.wait()
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(exited.set_result, status)
+
+    threading.Thread(target=wait, name="wait", daemon=True).start()
+    return exited
+
+
+async def _feed_and_wait(
+    process: subprocess.Popen[bytes], launch: Launch, exited: asyncio.Future[int]
+) -> int:
+    if process.stdin is None:
+        return await asyncio.shield(exited)
+    loop = asyncio.get_running_loop()
+    protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
+    pipe, _ = await loop.connect_write_pipe(lambda: protocol, process.stdin)
+    feeding = asyncio.create_task(_feed(asyncio.StreamWriter(pipe, protocol, None, loop), launch))
     try:
-        return await process.wait()
+        return await asyncio.shield(exited)
     finally:
         feeding.cancel()
-        process.stdin.close()
+        if pipe.get_write_buffer_size() or not pipe.is_closing():
+            pipe.abort()
 
 
-async def _feed(stdin: asyncio.StreamWriter, feed: AsyncIterable[bytes]) -> None:
+async def _feed(stdin: asyncio.StreamWriter, launch: Launch) -> None:
     with suppress(ConnectionError), closing(stdin):
-        async for piece in feed:
+        if launch.feed is None:
+            stdin.write(launch.stdin)
+            return
+        async for piece in launch.feed:
             stdin.write(piece)
             await stdin.drain()
 

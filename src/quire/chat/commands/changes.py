@@ -6,11 +6,11 @@ from quire.chat.controller import ChatController
 from quire.chat.ledger_events import format_time
 from quire.chat.registry import command
 from quire.core.errors import QuireError
-from quire.core.screen import Patch, PickerRow, StyledText
+from quire.core.screen import Patch, PickerRow, StyledText, View
 from quire.core.text import format_count, one_line
-from quire.workspace.snapshots.history import TurnChanges, UndoHistory
-from quire.workspace.snapshots.report import change_lines, loss_lines
-from quire.workspace.snapshots.undo import ConflictError, OnConflict
+from quire.workspace.undo.history import TurnChanges, UndoHistory
+from quire.workspace.undo.moves import ConflictError, OnConflict
+from quire.workspace.undo.report import change_lines, loss_lines
 
 _ON_CONFLICT: list[PickerRow[OnConflict]] = [
     PickerRow("stop", "Change nothing"),
@@ -43,10 +43,12 @@ async def diff(chat: ChatController, which: str) -> None:
         turn = picked
     else:
         return
-    patch = (await history.patch(turn)).decode(errors="replace")
-    named = StyledText("\n".join(change_lines(turn.changes, reverse=False)))
+    patch, others = await history.patch(turn)
+    views: list[View] = [Patch(patch.decode(errors="replace"))] if patch else []
+    if lines := change_lines(others, reverse=False, sizes=True):
+        views.append(StyledText("\n".join(lines)))
     heading = StyledText(f"Changes of “{one_line(turn.log.header.task, 70)}”", "strong")
-    chat.screen.show(heading, Patch(patch) if patch else named, *_loss_warning(turn, "No copy of:"))
+    chat.screen.show(heading, *views, *_loss_warning(turn, "No copy of:"))
 
 
 async def _restore(

@@ -26,11 +26,12 @@ from quire.receipts.redaction import redact_assignments
 from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT
 from quire.settings.schema import UndoSettings
 from quire.workspace.git import PLAIN_DIFF, GitObjects, tree_entries
-from quire.workspace.snapshots.log import TurnLog, read_logs
-from quire.workspace.snapshots.new_paths import path_and_parents
-from quire.workspace.snapshots.store import SnapshotError, SnapshotStore
+from quire.workspace.undo.log import TurnLog, read_logs
+from quire.workspace.undo.new_paths import path_and_parents
+from quire.workspace.undo.store import UndoStore, UndoStoreError
 
 _MAX_FILES = 50  # looked at for one run
+_MAX_ADDED = 200  # new files among which a renamed one is looked for
 _MIN_SHARED_CHARACTERS = 20  # characters, without white space
 
 
@@ -41,33 +42,60 @@ class Authorship:
         self._repository = repository
         self._trees = base, new
         self._paths = paths
+        self._added: list[tuple[bytes, set[bytes]]] | None = None
         self._logs: dict[Path, list[TurnLog]] = {}
 
-    async def includes(self, run: RunReceipt, store: SnapshotStore) -> bool:
+    async def includes(self, run: RunReceipt, store: UndoStore) -> bool:
         """Tell whether a file is as the run left it, or has lines that the run added or removed."""
         if not (run.tree.before and run.tree.after):
             return False
         within = store.root.relative_to(self._repository.top)
         shared = [path for path in run.tree.written if str(within / path) in self._paths]
-        if shared and self._is_undone(run, store):
+        gone = [path for path in run.tree.written if not os.path.lexists(store.root / path)]
+        if (shared or gone) and self._is_undone(run, store):
             return False
         for path in shared[:_MAX_FILES]:
             blob, lines = await _file_edits(self._repository, *self._trees, str(within / path))
             run_blob, run_lines = await _file_edits(store, run.tree.before, run.tree.after, path)
             common = lines & run_lines
-            is_enough = sum(len(line) - 1 for line in common) >= _MIN_SHARED_CHARACTERS
+            is_enough = _characters(common) >= _MIN_SHARED_CHARACTERS
             if blob == run_blob or is_enough or (lines and lines == common):
+                return True
+        for path in gone[:_MAX_FILES] if await self._added_files() else ():
+            if await self._was_renamed(
+                *await _file_edits(store, run.tree.before, run.tree.after, path)
+            ):
                 return True
         return False
 
-    def _is_undone(self, run: RunReceipt, store: SnapshotStore) -> bool:
+    async def _was_renamed(self, blob: bytes, lines: set[bytes]) -> bool:
+        """Tell whether a new file is one that a run wrote, or has most of what the run added."""
+        written = {line for line in lines if line.startswith(b"+")}
+        least = max(_MIN_SHARED_CHARACTERS, _characters(written) / 2)
+        return bool(written) and any(
+            new_blob == blob or _characters(written & new_lines) >= least
+            for new_blob, new_lines in await self._added_files()
+        )
+
+    async def _added_files(self) -> list[tuple[bytes, set[bytes]]]:
+        """Return the id and the lines of each file that the change adds."""
+        if self._added is None:
+            options = "-r", "-z", "--name-only", "--no-renames", "--diff-filter=A"
+            names = sorted(await self._repository.names("diff-tree", *options, *self._trees))
+            self._added = [
+                await _file_edits(self._repository, *self._trees, name)
+                for name in names[:_MAX_ADDED]
+            ]
+        return self._added
+
+    def _is_undone(self, run: RunReceipt, store: UndoStore) -> bool:
         """Tell whether a run was undone.
 
         A worker with no turn goes by its client's that it spans.
         """
         if store.root not in self._logs:
             every = read_logs(store)
-            self._logs[store.root] = [log for log in every if log.marks and not log.header.covered]
+            self._logs[store.root] = [log for log in every if not log.header.covered]
         logs = [log for log in self._logs[store.root] if log.header.at <= run.ended_at]
         turns = [log for log in logs if log.header.session == run.lineage.session_id][-1:]
         if run.worker and not turns:
@@ -77,6 +105,10 @@ class Authorship:
             earlier = sum(log.header.at <= run.started_at for log in client_logs)
             turns = client_logs[max(0, earlier - 1) :]
         return bool(turns) and all(turn.is_undone for turn in turns)
+
+
+def _characters(lines: set[bytes]) -> int:
+    return sum(len(line) - 1 for line in lines)
 
 
 async def _file_edits(
@@ -116,7 +148,7 @@ class TreeMatcher(Record, frozen=True):
         differing = await repository.names("diff", *options, tree, "--") | unwatched
         return cls(repository, entries, changed - entries.keys(), differing)
 
-    async def matches(self, check: ReceiptCheck, store: SnapshotStore) -> bool:
+    async def matches(self, check: ReceiptCheck, store: UndoStore) -> bool:
         """Tell whether a check saw this tree, and no other files except those that git ignores.
 
         A pass must also have left the files as they were. A failure counts whatever it wrote.
@@ -188,9 +220,9 @@ async def collect_evidence(
     room = MAX_CHECKS
     review = None
     for run, digest in islice(_trusted_receipts(runs, repository.top), MAX_RUNS):
-        store = SnapshotStore(runs.paths, Path(run.project), repository.runner, UndoSettings())
+        store = UndoStore(runs.paths, Path(run.project), repository.runner, UndoSettings())
         authored = False
-        with suppress(SnapshotError, OSError):
+        with suppress(UndoStoreError, OSError):
             authored = await authorship.includes(run, store)
             review = review or await _review(run, matcher, store)
             for each in run.checks[::-1][:room]:
@@ -206,9 +238,7 @@ async def collect_evidence(
     return CommitEvidence(contributions, list(checks.values()), review)
 
 
-async def _review(
-    run: RunReceipt, matcher: TreeMatcher, store: SnapshotStore
-) -> CommitCheck | None:
+async def _review(run: RunReceipt, matcher: TreeMatcher, store: UndoStore) -> CommitCheck | None:
     """Return the verdict of a run that reviewed exactly the tree."""
     settlement = run.worker.settlement if run.worker else None
     if not (settlement and settlement.outcome == "succeeded"):

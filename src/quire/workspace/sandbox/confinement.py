@@ -57,6 +57,7 @@ class Sandbox:
         self._spare_cache = spare_cache
         self._keys = keys
         self._repository: GitFolders | None = None
+        self._interception: str | None = None
         self.is_chosen = False
 
     async def choose_backend(self) -> None:
@@ -91,8 +92,26 @@ class Sandbox:
     @cached_property
     def scratch(self) -> list[Path]:
         """Where commands may write besides the project."""
-        own = (resolve(self.root, os.path.expandvars(each)) for each in self.settings.writable)
-        return [*temporary_folders(), *self._caches[0], *own]
+        return [*temporary_folders(), *self.caches, *self.granted]
+
+    @property
+    def caches(self) -> list[Path]:
+        return self._caches[0]
+
+    @cached_property
+    def granted(self) -> list[Path]:
+        """The folders outside the project that the user has opened to commands."""
+        return [resolve(self.root, os.path.expandvars(each)) for each in self.settings.writable]
+
+    async def interception_fault(self) -> str | None:
+        """Say why the writes of commands in this sandbox cannot be intercepted, if they cannot."""
+        from quire.workspace.interception.probe import interception_fault
+
+        if self._interception is None:
+            await self.choose_backend()
+            prefix = self.backend.prefix(SandboxRules(), self.root) if self.backend else []
+            self._interception = await interception_fault(self.runner, prefix, self.root) or ""
+        return self._interception or None
 
     def forget_repository(self) -> None:
         """Forget what is known of the repository, which the user may have set up anew."""

@@ -3,23 +3,22 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from quire.core.records import Record
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES
+from quire.workspace.files import real_path
 from quire.workspace.git import git_fields
-from quire.workspace.snapshots.store import SnapshotStore
+from quire.workspace.undo.build_files import CACHES
+from quire.workspace.undo.store import UndoStore
 
 # Why a path has no copy. These codes are stored, and `report.py` has their descriptions.
 IGNORED = "ignored"
 OVER_BUDGET = "overBudget"
 OWN = "own"
 REPOSITORY = "repository"
-
-CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
-"""Folders that are made again at no cost, so that their loss is not reported."""
 
 _ALWAYS_IGNORED = "\n".join(f"{name}/" for name in sorted({*CACHES, ".venv", "node_modules"}))
 
@@ -45,12 +44,12 @@ def is_in_git_folder(path: str) -> bool:
 class NewPathClassifier:
     """A classifier of new paths. It caches verdicts, so ignored files cost git calls only once."""
 
-    def __init__(self, store: SnapshotStore) -> None:
+    def __init__(self, store: UndoStore) -> None:
         self._store = store
         self._root = store.root
         inside = (own for own in map(Path.resolve, store.paths.roots) if store.root in own.parents)
         self._own = {str(folder.relative_to(store.root)): OWN for folder in inside}
-        self._own[f"{PROJECT_FOLDER}/{WORKTREES}"] = OWN
+        self._own |= dict.fromkeys((f"{PROJECT_FOLDER}/{WORKTREES}", store.folder_in_project), OWN)
         self._verdicts: dict[str, str | None] = {}
         self._tracked: dict[str, set[str]] = {}
 
@@ -63,6 +62,20 @@ class NewPathClassifier:
             rules += b"\n" + (self._root / ".git/info/exclude").read_bytes()
         if not (path := self._store.folder / "info/exclude").exists() or path.read_bytes() != rules:
             path.write_bytes(rules)
+
+    def is_own(self, path: str) -> bool:
+        """Tell whether a path is in one of Quire's own folders."""
+        return any(each in self._own for each in path_and_parents(path.rstrip("/")))
+
+    async def ignored(self, paths: list[str], new: Collection[str] = ()) -> set[str]:
+        """Choose the paths that git ignores and does not track. It tracks none of the `new`."""
+        parents = {path: self._root / path.rpartition("/")[0] for path in paths}
+        real = {parent for parent in set(parents.values()) if real_path(parent) == parent}
+        asked = [f"./{path}" for path in paths if parents[path] in real]  # git refuses the others
+        options = ("--no-index", "--stdin", "-z")
+        named = await self._store.fields("check-ignore", *options, given=asked, max_status=1)
+        found = (name[2:] for name in named)
+        return {path for path in found if path in new or not await self._is_tracked(path)}
 
     async def classify(self, tops: list[str], files: int, size: int) -> NewPaths:
         """Classify all under these paths. Where they pass the budget, the largest are left out."""
@@ -106,13 +119,8 @@ class NewPathClassifier:
             above = filter(None, map(self._verdicts.get, path_and_parents(path)))
             is_repository = path.rpartition("/")[2].lower() == ".git"
             self._verdicts[path] = REPOSITORY if is_repository else next(above, None)
-        if asked := [f"./{path}" for path in paths if self._verdicts[path] is None]:
-            options = ("--no-index", "--stdin", "-z")
-            for name in await self._store.fields(
-                "check-ignore", *options, given=asked, max_status=1
-            ):
-                if not await self._is_tracked(name[2:]):
-                    self._verdicts[name[2:]] = IGNORED
+        if asked := [path for path in paths if self._verdicts[path] is None]:
+            self._verdicts |= dict.fromkeys(await self.ignored(asked), IGNORED)
 
     async def _is_tracked(self, path: str) -> bool:
         """Tell whether the project's repository, or one inside it, holds an ignored path."""

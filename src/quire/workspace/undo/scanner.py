@@ -1,30 +1,34 @@
-"""Taking snapshots. Git compares the files with a private index, and only what differs is read."""
+"""Snapshots: copies of the project's files, of which only what differs from the last is read.
+
+They serve where writes cannot be intercepted, and wherever a copy of the project is needed.
+"""
 
 import asyncio
 import os
 import shutil
 import stat
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from quire.core.records import new_id
 from quire.storage.owners import this_process
-from quire.workspace.snapshots.new_paths import (
+from quire.workspace.undo.new_paths import (
     REPOSITORY,
     NewPathClassifier,
     is_in_git_folder,
     path_and_parents,
 )
-from quire.workspace.snapshots.store import Snapshot, SnapshotError, SnapshotNotes, SnapshotStore
+from quire.workspace.undo.store import Snapshot, SnapshotNotes, UndoStore, UndoStoreError
 
 # More codes for why a path has no copy.
 TOO_LARGE = "tooLarge"
 SPECIAL = "special"
 UNREADABLE = "unreadable"
 
-_ATTEMPTS = 3
+_ATTEMPTS = 10
 _MIN_FILES_TO_PACK = 500  # files, from which they go into one pack and not into a file each
+_SYNCED = ("-c", "core.fsync=loose-object,pack,pack-metadata", "-c", "core.fsyncMethod=batch")
 _CLOCK_SLACK_NS = 2 * 10**9
 
 Statuses = dict[str, os.stat_result | None]
@@ -33,9 +37,8 @@ Statuses = dict[str, os.stat_result | None]
 class TreeScanner:
     """Takes snapshots with an index of its own, which starts as a copy of the last one saved."""
 
-    def __init__(self, store: SnapshotStore, *, any_size: bool = False) -> None:
+    def __init__(self, store: UndoStore) -> None:
         self._store = store
-        self._any_size = any_size
         self._classifier = NewPathClassifier(store)
         self._index = store.folder / "work" / f"{this_process()}.{new_id()}"
         self._sizes: dict[str, int] = {}
@@ -44,12 +47,12 @@ class TreeScanner:
         self._notes = SnapshotNotes(umask=_umask())
         self._tree = ""
 
-    async def take(self, named: Collection[str] = (), *, whole: bool = True) -> Snapshot:
-        """Save the project, or only the `named` paths. Those are saved even if ignored."""
+    async def take(self) -> Snapshot:
+        """Save the project."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                return await self._take(named, whole)
-            except (SnapshotError, OSError):  # a job may remove a file while git reads it
+                return await self._take()
+            except (UndoStoreError, OSError):  # a job may remove a file while git reads it
                 self._tree = ""
                 if not attempts_left:
                     raise
@@ -70,22 +73,19 @@ class TreeScanner:
         with suppress(OSError):
             self._index.replace(self._store.folder / "index")
 
-    async def _take(self, named: Collection[str], whole: bool) -> Snapshot:
+    async def _take(self) -> Snapshot:
         if not (self._tree and self._index.exists()):
             await self._open()
         self._notes.uncopied.clear()
-        statuses = await self._find_changes() if whole else {}
-        statuses |= self._statuses({above for path in named for above in path_and_parents(path)})
-        await self._update(statuses)
-        absent = (
-            p for path in named for p in path_and_parents(path) if whole and statuses[p] is None
-        )
-        self._notes.uncopied.update(dict.fromkeys(absent, ""))  # even in a folder with no copy
+        await self._update(await self._find_changes())
         return Snapshot(self._tree, self._store.save_notes(self._notes))
 
     async def _open(self) -> None:
         self._store.create()
         self._classifier.forget()
+        if self._store.drop_empty_objects():  # then all is read again
+            for index in (self._store.folder / "index", self._index):
+                index.unlink(missing_ok=True)
         with suppress(FileNotFoundError):  # with its time, by which git judges what to trust
             shutil.copy2(self._store.folder / "index", self._index)
         names = await self._store.fields("ls-files", "-z", index=self._index)
@@ -147,9 +147,12 @@ class TreeScanner:
         removed = [path for path in statuses if path in self._sizes]
         added = [path for path, status in statuses.items() if self._record_path(path, status)]
         packed = ("-c", "core.bigFileThreshold=1") if len(added) >= _MIN_FILES_TO_PACK else ()
-        for paths, how in ((removed, ["--force-remove"]), (added, ["--add", "--replace"])):
+        for paths, how in (
+            (removed, ["--force-remove"]),
+            (added, ["--add", "--remove", "--replace"]),
+        ):
             if paths:
-                command = (*packed, "update-index", *how, "-z", "--stdin")
+                command = (*packed, *_SYNCED, "update-index", *how, "-z", "--stdin")
                 await self._store.fields(*command, index=self._index, given=paths)
         if removed or added or not self._tree:
             self._tree = await self._store.write_tree(self._index)
@@ -176,7 +179,7 @@ class TreeScanner:
             return None
         if not stat.S_ISREG(status.st_mode):
             return SPECIAL
-        if status.st_size > self._store.limits.max_file_bytes and not self._any_size:
+        if status.st_size > self._store.limits.max_file_bytes:
             return TOO_LARGE
         return None if os.access(self._absolute(path), os.R_OK) else UNREADABLE
 

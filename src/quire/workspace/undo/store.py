@@ -1,11 +1,15 @@
-"""One project's private object store. It shares nothing with the project's own repository."""
+"""One project's store for undo. It shares nothing with the project's own repository."""
 
+import hashlib
 import json
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager
+import tempfile
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +20,13 @@ from quire.core.errors import ToolError
 from quire.core.process import Runner
 from quire.core.records import Record, new_id
 from quire.settings.layers import load_configuration
-from quire.settings.paths import Paths
+from quire.settings.paths import PROJECT_FOLDER, SAVED, Paths
 from quire.settings.schema import UndoSettings
+from quire.storage.saving import save_atomically
 from quire.workspace.files import store_blob
 from quire.workspace.git import git_launch, git_output, split_fields
 from quire.workspace.processes import Processes
+from quire.workspace.undo.versions import object_id
 
 # These attributes outrank the project's, so that bytes are kept as they are.
 _SKELETON = {
@@ -38,7 +44,7 @@ _SETTINGS = {
 _INHERITED = ("GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
 
 
-class SnapshotError(ToolError):
+class UndoStoreError(ToolError):
     """A failure to read or write the store."""
 
 
@@ -64,16 +70,27 @@ class Snapshot(Record, frozen=True, gc=False):
 
 
 def encode_record(record: Record) -> bytes:
-    """Encode as JSON in ASCII, in which a file name that is not UTF-8 survives."""
-    return json.dumps(msgspec.to_builtins(record), sort_keys=True).encode()
+    """Encode as JSON, in which even a file name that is not UTF-8 survives."""
+    try:
+        return msgspec.json.encode(record, order="deterministic")
+    except UnicodeEncodeError:
+        return json.dumps(msgspec.to_builtins(record), sort_keys=True).encode()
 
 
 def decode_record(data: bytes, kind: Any) -> Any:
-    return msgspec.convert(json.loads(data), kind)
+    if rb"\udc" in data:
+        return msgspec.convert(json.loads(data), kind)
+    return _decoder(kind).decode(data)
 
 
-class SnapshotStore:
-    """A bare git folder that holds one project's snapshots, their notes and the turns' logs."""
+_decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
+
+
+class UndoStore:
+    """The folder of a project's turns and saved files. It is also a bare git folder, for trees."""
+
+    folder_in_project = f"{PROJECT_FOLDER}/{SAVED}"
+    """Where deleted files are kept if the store is on another file system."""
 
     def __init__(self, paths: Paths, root: Path, runner: Runner, limits: UndoSettings) -> None:
         self.folder = paths.snapshots_of(root).resolve()
@@ -111,7 +128,7 @@ class SnapshotStore:
         }
         environment = {**launch.env, **dict.fromkeys(_INHERITED), **places}
         launch = replace(launch, env=environment, stdin=stdin, timeout=None)
-        return await git_output(self.runner, launch, max_status, SnapshotError)
+        return await git_output(self.runner, launch, max_status, UndoStoreError)
 
     async def fields(
         self,
@@ -126,7 +143,61 @@ class SnapshotStore:
         return split_fields(output)
 
     async def write_tree(self, index: Path) -> str:
-        return (await self.output("write-tree", index=index)).decode().strip()
+        return (await self.output("write-tree", "--missing-ok", index=index)).decode().strip()
+
+    def write_object(self, data: bytes) -> str:
+        """Store content as a git object, unless it is there and sound, and return its id."""
+        name = object_id(data)
+        whole = b"blob %d\0" % len(data) + data
+        path = self._object_path(name)
+        with suppress(OSError, zlib.error):
+            if zlib.decompress(path.read_bytes()) == whole:
+                os.utime(path)  # so that it is not pruned before it is logged
+                return name
+        path.parent.mkdir(exist_ok=True)
+        save_atomically(path, zlib.compress(whole, 1), sync=False)
+        return name
+
+    def has_loose_object(self, name: str) -> bool:
+        with suppress(OSError, zlib.error):
+            return (
+                hashlib.sha1(zlib.decompress(self._object_path(name).read_bytes())).hexdigest()
+                == name
+            )
+        return False
+
+    def drop_empty_objects(self) -> bool:
+        """Delete the objects that a loss of power left empty, and tell whether there were any.
+
+        Git would take one for the content that it is named after.
+        """
+        empty: list[Path] = []
+        with suppress(OSError):
+            empty += (path for path in self.folder.glob("objects/??/*") if not path.stat().st_size)
+        for path in empty:
+            path.unlink(missing_ok=True)
+        return bool(empty)
+
+    @contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
+        """Yield a temporary folder inside the store."""
+        with tempfile.TemporaryDirectory(dir=self.folder / "work") as folder:
+            yield Path(folder)
+
+    def note_root(self) -> None:
+        """Write down where the project now is, for whoever cleans up after it."""
+        with suppress(OSError):
+            if self.root_of(self.folder) == self.root:
+                return
+        save_atomically(self.folder / "root", os.fsencode(self.root), sync=False)
+
+    @staticmethod
+    def root_of(folder: Path) -> Path:
+        """Return where the project of a store last was, or raise `OSError`."""
+        return Path(os.fsdecode((folder / "root").read_bytes()))
+
+    def _object_path(self, name: str) -> Path:
+        return self.folder / "objects" / name[:2] / name[2:]
 
     def save_notes(self, notes: SnapshotNotes) -> str:
         """Store the notes and return their name, which thousands of snapshots may share."""
@@ -138,14 +209,14 @@ class SnapshotStore:
                 (self.folder / "notes" / snapshot.notes).read_bytes(), SnapshotNotes
             )
         except (OSError, ValueError) as error:
-            raise SnapshotError(f"A snapshot in {self.folder} is damaged: {error}.") from None
+            raise UndoStoreError(f"A snapshot in {self.folder} is damaged: {error}.") from None
         return notes
 
 
 @asynccontextmanager
-async def open_store(paths: Paths, folder: Path) -> AsyncIterator[SnapshotStore]:
+async def open_store(paths: Paths, folder: Path) -> AsyncIterator[UndoStore]:
     """Open the snapshots of the nearest folder, this one or one above it, that has any."""
     roots = (each for each in (folder, *folder.parents) if paths.snapshots_of(each).exists())
     root = next(roots, folder)
     async with aclosing(Processes(root)) as runner:
-        yield SnapshotStore(paths, root, runner, load_configuration(paths, root).settings.undo)
+        yield UndoStore(paths, root, runner, load_configuration(paths, root).settings.undo)

@@ -1,0 +1,203 @@
+"""Turning a paused system call into what it will do to which real paths."""
+
+import os
+import re
+import struct
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from quire.workspace.interception.seccomp import WRITE_FLAGS, PausedCall
+from quire.workspace.interception.syscalls import Operand
+
+Action = Literal[
+    "write",
+    "update",  # an open for both reading and writing, which often only reads
+    "append",
+    "stop_appending",
+    "create",  # which leaves alone what is there
+    "unlink",
+    "metadata",
+    "link",
+    "rename",
+    "rename_to_new",
+    "exchange",
+]
+
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
+_RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
+_RESOLVE_IN_ROOT = 0x10
+_PATH_MAX = 4096
+_MAX_LINKS = 40
+_OWN_PROCESS = re.compile(r"/+(?:proc/+(?:thread-)?self|dev(?=/+fd/))(/.*)", re.DOTALL)
+
+
+class Operation(NamedTuple):
+    """A change that a thread is about to make. A link or a rename has a `destination`."""
+
+    action: Action
+    path: str
+    destination: str = ""
+    thread: int = 0
+
+
+def decode(call: PausedCall) -> Operation | None:
+    """Return what a call will do, or None if it changes no file.
+
+    Raise `PermissionError` if the caller's memory cannot be read.
+    """
+    syscall = call.syscall
+    flags = 0 if syscall.flags is None else call.arguments[syscall.flags]
+    operands = list(syscall.operands)
+    is_rooted = False
+    if syscall.kind == "openat2":
+        how = _read_memory(call.thread, flags, 24).ljust(24, b"\0")
+        flags, _, resolve = struct.unpack("=QQQ", how)
+        is_rooted = bool(resolve & _RESOLVE_IN_ROOT)
+    if not (action := _action(syscall.kind, flags)):
+        return None
+    if action == "metadata" and flags & _AT_SYMLINK_NOFOLLOW:
+        operands[0] = operands[0]._replace(follows_links=False)
+    elif action == "link" and flags & _AT_SYMLINK_FOLLOW:
+        operands[0] = operands[0]._replace(follows_links=True)
+    paths = [_locate(call, operand, is_rooted) for operand in operands]
+    if action == "link" and not paths[0]:  # a file that had no name gets one
+        action, paths = "create", paths[1:]
+    return Operation(action, paths[0], "".join(paths[1:]), call.thread) if all(paths) else None
+
+
+def _action(kind: str, flags: int) -> Action | None:
+    match kind:
+        case "open" | "openat2":
+            return _open_action(flags)
+        case "rename" if flags & _RENAME_EXCHANGE:
+            return "exchange"
+        case "rename" if flags & _RENAME_NOREPLACE:
+            return "rename_to_new"
+        case "set_flags":
+            return "stop_appending"
+        case "write" | "unlink" | "create" | "metadata" | "link" | "rename":
+            return kind
+    raise AssertionError(kind)
+
+
+def _open_action(flags: int) -> Action | None:
+    if not flags & WRITE_FLAGS or flags & (os.O_DIRECTORY | os.O_PATH):  # as with O_TMPFILE
+        return None
+    is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
+    if is_exclusive or flags & WRITE_FLAGS == os.O_CREAT:
+        return "create"
+    if flags & os.O_TRUNC:
+        return "write"
+    if flags & os.O_RDWR:  # which can be mapped, even if it appends
+        return "update"
+    return "append" if flags & os.O_APPEND else "write"
+
+
+def _locate(call: PausedCall, operand: Operand, is_rooted: bool) -> str:
+    """Return the real path that an operand names, or nothing if the call is bound to fail."""
+    process = f"/proc/{call.thread}"
+    address = 0 if operand.path is None else call.arguments[operand.path]
+    name = os.fsdecode(_read_memory(call.thread, address, _PATH_MAX).partition(b"\0")[0])
+    if name == os.devnull:
+        return ""
+    start = f"{process}/cwd"
+    if operand.descriptor is not None:
+        (number,) = struct.unpack("=i4x", struct.pack("=Q", call.arguments[operand.descriptor]))
+        start = start if number == _AT_FDCWD else f"{process}/fd/{number}"
+    try:
+        if not name:
+            return _follow(process, start, follows_links=True) if "/fd/" in start else ""
+        path = f"{start}/{name}" if is_rooted else _join(process, start, name)
+        return _follow(process, path, operand.follows_links)
+    except OSError:
+        return ""
+
+
+def _join(process: str, start: str, name: str) -> str:
+    """Return a path that leads Quire to where `name` leads the process."""
+    if not name.startswith("/"):
+        return f"{start}/{name}"
+    own = _OWN_PROCESS.fullmatch(name)
+    return process + own[1] if own else f"{process}/root{name}"
+
+
+def _follow(process: str, path: str, follows_links: bool) -> str:
+    for _ in range(_MAX_LINKS):
+        folder, _, name = path.rstrip("/").rpartition("/")
+        if name in (".", ".."):
+            return _real_folder(process, path)
+        try:
+            target = os.readlink(path.rstrip("/")) if follows_links else ""  # noqa: PTH115
+        except OSError:
+            target = ""
+        if not target:
+            real = _real_folder(process, folder)
+            return real and f"{real.rstrip('/')}/{name}"
+        if folder.endswith("/fd") and (target.endswith(" (deleted)") or target[0] != "/"):
+            return ""
+        path = _join(process, folder, target)
+    return ""
+
+
+def _real_folder(process: str, folder: str) -> str:
+    """Return Quire's own path of a folder, which a container may have mounted elsewhere."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        path = os.readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
+        status = os.fstat(descriptor)
+        if _is_same(path, status):
+            return path
+        if path.startswith(("/dev", "/proc")):  # a sandbox has its own
+            return ""
+        return next((each for each in _remounted(process, path) if _is_same(each, status)), "")
+    finally:
+        os.close(descriptor)
+
+
+def _is_same(path: str, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), status)  # noqa: PTH116
+    except OSError:
+        return False
+
+
+def _remounted(process: str, path: str) -> list[str]:
+    """Return the paths here of whatever may be mounted at a path in another mount namespace."""
+    inside = [
+        (device, root / Path(path).relative_to(point))
+        for device, root, point in _mounts(process)
+        if Path(path).is_relative_to(point)
+    ]
+    return [
+        str(point / place.relative_to(root))
+        for device, root, point in (_mounts("/proc/self") if inside else ())
+        for their_device, place in inside
+        if device == their_device and place.is_relative_to(root)
+    ]
+
+
+def _mounts(process: str) -> list[tuple[bytes, Path, Path]]:
+    """Return the device of each mount, the folder of it that is mounted, and the mount point."""
+
+    def unescape(field: bytes) -> Path:
+        return Path(os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), field)))
+
+    rows = (line.split(b" ") for line in Path(process, "mountinfo").read_bytes().splitlines())
+    return [(row[2], unescape(row[3]), unescape(row[4])) for row in rows]
+
+
+def _read_memory(thread: int, address: int, size: int) -> bytes:
+    """Read from a process. A bad address gives nothing, and the call fails by itself."""
+    if not address:
+        return b""
+    try:
+        memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
+    except PermissionError:
+        raise
+    except (OSError, OverflowError):
+        return b""

@@ -1,0 +1,114 @@
+"""Starting a command under the filter, and answering its paused calls from a thread."""
+
+import errno
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
+
+from quire.workspace.interception.operations import Operation, decode
+from quire.workspace.interception.seccomp import NotificationListener, PausedCall
+
+_T = TypeVar("_T")
+
+_TICK_SECONDS = 0.05
+
+
+class WriteObserver(Protocol):
+    """Whoever is told of one command's changes. It is called from the supervisor's thread."""
+
+    def before(self, operation: Operation) -> None:
+        """Get ready for a change, or raise the `OSError` with which it must fail."""
+
+    def report_failure(self, error: Exception) -> None:
+        """Take note that a call was made to fail because it could not be examined."""
+
+    def tick(self) -> bool:
+        """Catch up with changes that have been made, and tell whether more are under way."""
+
+    def finish(self) -> None:
+        """Take note that the last process of the command has ended."""
+
+
+def start_supervised(start: Callable[[], _T], observer: WriteObserver) -> _T:
+    """Call `start` so that the observer hears of all that its child processes are about to change.
+
+    A filter binds one thread and its children for good, so `start` gets a thread of its own.
+    Supervision goes on for as long as any descendant lives.
+    """
+    started = Future[_T]()
+
+    def start_filtered() -> None:
+        try:
+            listening.set_result(NotificationListener())
+            started.set_result(start())
+        except BaseException as error:
+            (started if listening.done() else listening).set_exception(error)
+
+    listening = Future[NotificationListener]()
+    threading.Thread(target=start_filtered, name="start").start()
+    # Not from the filtered thread, since the supervisor would then wait for itself.
+    arguments = listening.result(), observer
+    threading.Thread(target=_supervise, args=arguments, name="supervisor", daemon=True).start()
+    return started.result()
+
+
+def _supervise(listener: NotificationListener, observer: WriteObserver) -> None:
+    poller = select.poll()
+    poller.register(listener.descriptor, select.POLLIN)
+    waiting: list[PausedCall] = []
+    next_tick = None
+    try:
+        while True:
+            timeout = 0 if waiting else next_tick and 1000 * _TICK_SECONDS
+            events = sum(event for _, event in poller.poll(timeout))
+            # A signal can make a call fail until it is received, so that comes before all else.
+            if events & select.POLLIN:
+                waiting += filter(None, [listener.receive()])
+                continue
+            if waiting:
+                call = waiting.pop(0)
+                listener.answer(call, _examine(call, observer))
+                next_tick = next_tick or time.monotonic() + _TICK_SECONDS
+            elif events:
+                return
+            if next_tick and time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + _TICK_SECONDS if observer.tick() else None
+    except OSError as error:  # before Linux 5.5, a call cannot be let go on
+        observer.report_failure(error)
+    finally:
+        listener.close()
+        observer.finish()
+
+
+def _examine(call: PausedCall, observer: WriteObserver) -> int:
+    """Return the error number with which a call must fail, or 0."""
+    try:
+        operation = decode(call)
+    except Exception as error:
+        observer.report_failure(error)
+        return errno.EPERM
+    try:
+        if operation:
+            observer.before(operation)
+    except OSError as error:
+        return error.errno or errno.EIO
+    except Exception as error:  # a bug must not let a change through unsaved
+        observer.report_failure(error)
+        return errno.EIO
+    return 0
+
+
+def has_left_kernel(thread: int) -> bool:
+    """Tell whether a thread has surely finished the call that was let go on: it is not running."""
+    try:
+        descriptor = os.open(f"/proc/{thread}/stat", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 512).rpartition(b") ")[2][:1] not in (b"R", b"D")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return True

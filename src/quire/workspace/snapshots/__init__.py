@@ -1,1 +1,0 @@
-"""Snapshots of a project, in a git object store of Quire's own, and undo on top of them."""

@@ -1,0 +1,174 @@
+"""What a turn changed: the events in its log and its workers', folded into one change a path."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from quire.core.records import Record
+from quire.workspace.undo.git_files import is_head_log, is_index, is_object, repository_of
+from quire.workspace.undo.log import Saved, Settled, Touched, TurnLog, descendants
+from quire.workspace.undo.scanned import differences_between, differences_in_slices
+from quire.workspace.undo.store import UndoStore
+from quire.workspace.undo.versions import ABSENT, SMALL, FileVersion, present_version, with_content
+
+_MOMENT_SECONDS = 1
+
+
+class PathChange(Record, frozen=True, gc=False):
+    """A change to one path.
+
+    If it is `shared`, the user may have had a part in it. It is `named` if a tool made it, and
+    `scanned` if it is only known to have happened during a call.
+    """
+
+    before: FileVersion
+    after: FileVersion
+    shared: bool = False
+    named: bool = False
+    scanned: bool = False
+
+    @property
+    def is_folder(self) -> bool:
+        return {self.before.kind, self.after.kind} <= {"folder", "absent"}
+
+    @property
+    def is_restorable(self) -> bool:
+        """Whether it can be undone. A path with no copy is removed only to put something back."""
+        kinds = (self.before.kind, self.after.kind)
+        return kinds[0] != "uncopied" and kinds != ("absent", "uncopied")
+
+
+Changes = dict[str, PathChange]
+
+
+class ChangeEvent(Record, frozen=True, gc=False):
+    """One change, in the `span` of a call. If it `is_unchanged`, at most the file's time is new."""
+
+    path: str
+    change: PathChange
+    span: int
+    time: float
+    is_unchanged: bool = False
+
+
+async def turn_events(store: UndoStore, log: TurnLog, logs: list[TurnLog]) -> list[ChangeEvent]:
+    """Return in order what a turn's calls and workers did, but not its own undos and redos.
+
+    A worker's events count for the span that started it, and include its rollback.
+    """
+    spans = {log.header.id: -1}
+    events = [each for each in await log_events(store, log) if each.span >= 0]
+    for child in descendants(log, logs):
+        parent = child.header.parent
+        assert parent
+        span = spans[child.header.id] = (
+            parent.span if spans[parent.turn] < 0 else spans[parent.turn]
+        )
+        events += (replace(each, span=span) for each in await log_events(store, child))
+    return sorted(events, key=lambda event: event.time)
+
+
+async def log_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
+    """Return the events of one log."""
+    events = list(_touch_events(store, log))
+    times: dict[str, list[float]] = {}
+    for event in events:
+        times.setdefault(event.path, []).append(event.time)
+    async for start, end, found in differences_in_slices(store, log.marks):
+        # What changes in a moment is taken for the turn's, as it is while a command runs.
+        is_long = end.time - start.time > _MOMENT_SECONDS
+        is_open_to_user = start.then == "shared" or (start.then == "jobs" and is_long)
+        for path, (before, after) in found.items():
+            is_known = any(start.time <= each <= end.time for each in times.get(path, ()))
+            # What had no copy, and has one from now on, was not made by the turn.
+            if not is_known and (before.kind != "uncopied" or after == ABSENT):
+                shared = is_open_to_user or path in end.shared
+                change = PathChange(before, after, shared, scanned=True)
+                events.append(ChangeEvent(path, change, start.span, end.time))
+    for number, move in enumerate(log.moves, start=1):
+        if move.before and move.after:
+            found = await differences_between(store, move.before, move.after)
+            events += (ChangeEvent(p, PathChange(*pair), -number, 0) for p, pair in found.items())
+    return sorted(events, key=lambda event: event.time)
+
+
+def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
+    """Pair each touch with how it was last settled. One that never was is taken as it is now."""
+    saves = log.saves
+    for touched, settled in touches_of(log):
+        before = _with_saved_content(touched, saves.get(touched.before.saved))
+        settled = settled or Settled(touched.path, observe(store, touched.path))
+        change = PathChange(before, settled.after, settled.shared, touched.named)
+        yield ChangeEvent(touched.path, change, touched.span, touched.time, settled.is_unchanged)
+
+
+def touches_of(log: TurnLog) -> list[tuple[Touched, Settled | None]]:
+    """Return each touch of a log, with the last word on how it was left."""
+    pairs: list[tuple[Touched, Settled | None]] = []
+    latest: dict[str, int] = {}
+    for line in log.lines:
+        if isinstance(line, Touched):
+            at = latest.get(line.path)
+            if at is not None and pairs[at][1] is None:
+                pairs[at] = pairs[at][0], Settled(line.path, line.before)
+            latest[line.path] = len(pairs)
+            pairs.append((line, None))
+        elif isinstance(line, Settled) and (at := latest.get(line.path)) is not None:
+            pairs[at] = pairs[at][0], line
+    return pairs
+
+
+def observe(store: UndoStore, path: str) -> FileVersion:
+    """Return the present state of a path that nobody settled."""
+    with suppress(OSError):
+        version = present_version(store.root / path)
+        is_known_by_content = version.kind == "file" and (version.size <= SMALL or is_index(path))
+        return with_content(store.root / path, version) if is_known_by_content else version
+    return ABSENT
+
+
+def _with_saved_content(touched: Touched, saved: Saved | None) -> FileVersion:
+    before = touched.before
+    is_whole = saved is not None and saved.size == before.size and not before.content
+    return replace(before, content=saved.content) if saved and is_whole else before
+
+
+def net_changes(events: Iterable[ChangeEvent]) -> Changes:
+    """Fold events into the change from each path's first state to its last, in order of path."""
+    net: Changes = {}
+    for event in events:
+        change = event.change
+        if (first := net.get(event.path)) is None:
+            if not event.is_unchanged:
+                net[event.path] = change
+        elif not (change.scanned and first.after.is_same(change.after)):  # two workers both saw it
+            is_broken = not first.after.matches(change.before)
+            shared = first.shared or change.shared or is_broken
+            # After a rollback, the newer save is the one that is still there.
+            is_fresh_start = change.before.saved and first.before.is_same(change.before)
+            before = change.before if is_fresh_start and not event.is_unchanged else first.before
+            named = first.named or change.named
+            net[event.path] = PathChange(
+                before, change.after, shared, named, first.scanned or change.scanned
+            )
+    changed = {
+        path: net[path] for path in sorted(net) if not net[path].before.is_same(net[path].after)
+    }
+    return _without_git_additions(changed)
+
+
+def _without_git_additions(changes: Changes) -> Changes:
+    """Leave out what git only adds to: its objects, and the reflog that keeps them reachable.
+
+    They do go with a repository that was itself made, as by a clone.
+    """
+
+    def is_addition(path: str, change: PathChange) -> bool:
+        if change.after == ABSENT or not (repository := repository_of(path)):
+            return False
+        if (head := changes.get(f"{repository}/HEAD")) and head.before == ABSENT:
+            return False
+        return is_object(path) or (is_head_log(path) and change.after.size >= change.before.size)
+
+    return {path: change for path, change in changes.items() if not is_addition(path, change)}

@@ -1,0 +1,228 @@
+"""The log of one turn's changes: a file of JSON lines that only grows."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from quire.core.records import Record, new_id, now
+from quire.core.work import ParentSpan
+from quire.storage.json_lines import append_line, parse_lines, write_line
+from quire.storage.owners import is_alive, this_process
+from quire.storage.reading import NewerFormatError, Versioned
+from quire.workspace.undo.store import Snapshot, UndoStore, decode_record, encode_record
+from quire.workspace.undo.versions import FileVersion
+
+FORMAT_VERSION = 2
+
+Activity = Literal["idle", "busy", "jobs", "shared"]
+"""What may change files besides the user: nothing, a call, a job, or in version 1 an old job."""
+
+
+class _LogLine(Record, frozen=True, gc=False, tag_field="kind"):
+    pass
+
+
+class LogHeader(_LogLine, frozen=True, tag="turn"):
+    """A log's first line.
+
+    A `covered` turn is a worker's, and is undone with the turn that is its `parent`. In version 1
+    it names none, since the orchestrator's own snapshots showed what its workers changed.
+    """
+
+    version: int
+    id: str
+    session: str
+    task: str
+    owner: str
+    at: str
+    covered: bool = False
+    parent: ParentSpan | None = None
+
+
+class Touched(_LogLine, frozen=True, tag="touch"):
+    """The state of a path that is about to change.
+
+    The path is relative to the project, or absolute. `span` numbers the turn's calls from 0, and
+    its undos and redos from -1 downwards. A path is `named` if a tool wrote it, and not a command.
+    """
+
+    path: str
+    before: FileVersion
+    span: int
+    time: float
+    named: bool = False
+
+
+class Saved(_LogLine, frozen=True, tag="save"):
+    """The place of a version's content, by the `name` that the version gives.
+
+    It is `file` in the store or, on another file system, in `folder`. A copy has its `content`.
+    """
+
+    name: str
+    file: str
+    size: int
+    content: str = ""
+    folder: str = ""
+
+
+class Settled(_LogLine, frozen=True, tag="settle"):
+    """The state in which a touched path was left. If `shared`, it may be the user's doing."""
+
+    path: str
+    after: FileVersion
+    is_unchanged: bool = False
+    shared: bool = False
+
+
+class SnapshotMark(_LogLine, frozen=True, tag="mark"):
+    """A snapshot of the fallback, and what goes on in `span` from it to the next.
+
+    `outside`, in version 1, has written paths that are not in the project. The user may have had
+    a part in how the `shared` ones came to be as they are.
+    """
+
+    snapshot: Snapshot
+    then: Activity
+    time: float
+    outside: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
+    span: int = 0
+
+
+class TreeTaken(_LogLine, frozen=True, tag="tree"):
+    """A tree of the source files, which a receipt names and which is kept as long as the turn."""
+
+    tree: str
+
+
+class LogEnd(_LogLine, frozen=True, tag="end"):
+    """The end of a turn and its jobs. If it was `killed`, another process wrote this line."""
+
+    killed: bool = False
+
+
+class MoveStarted(_LogLine, frozen=True, tag="moving"):
+    """In version 1, the start of an undo or a redo, with a snapshot from before it."""
+
+    snapshot: Snapshot
+
+
+class MoveFinished(_LogLine, frozen=True, tag="moved"):
+    """The end of an undo or a redo. They alternate, and each reverses the one before.
+
+    In version 1 it has snapshots. Now the lines of its span say what it did.
+    """
+
+    at: str
+    before: Snapshot | None = None
+    after: Snapshot | None = None
+
+
+Line = (
+    LogHeader
+    | Touched
+    | Saved
+    | Settled
+    | SnapshotMark
+    | TreeTaken
+    | LogEnd
+    | MoveStarted
+    | MoveFinished
+)
+
+
+class TurnLog:
+    """The log of one turn. Its lines are read when they are first asked for."""
+
+    def __init__(self, path: Path, header: LogHeader) -> None:
+        self.path = path
+        self.header = header
+
+    @classmethod
+    def create(
+        cls, store: UndoStore, session: str, task: str, parent: ParentSpan | None
+    ) -> "TurnLog":
+        store.create()
+        store.note_root()
+        header = LogHeader(
+            FORMAT_VERSION, new_id(), session, task, this_process(), now(), bool(parent), parent
+        )
+        name = f"{header.at.replace(':', '')}-{header.id}.jsonl"
+        log = cls(store.folder / "turns" / name, header)
+        append_line(log.path, encode_record(header))
+        return log
+
+    def append(self, *lines: Line, sync: bool = False) -> None:
+        """Add lines with one write. With `sync`, they and all before survive a loss of power."""
+        vars(self).pop("lines", None)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
+        try:
+            write_line(descriptor, b"\n".join(map(encode_record, lines)))
+            if sync:
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        try:
+            return list(parse_lines(self.path.read_bytes().splitlines(), Line, decode_record))
+        except FileNotFoundError:  # another Quire has just pruned it
+            return []
+
+    @property
+    def marks(self) -> list[SnapshotMark]:
+        return [line for line in self.lines if isinstance(line, SnapshotMark)]
+
+    @property
+    def saves(self) -> dict[str, Saved]:
+        return {line.name: line for line in self.lines if isinstance(line, Saved)}
+
+    @property
+    def moves(self) -> list[MoveFinished]:
+        return [line for line in self.lines if isinstance(line, MoveFinished)]
+
+    @property
+    def is_undone(self) -> bool:
+        return len(self.moves) % 2 == 1
+
+    @property
+    def has_ended(self) -> bool:
+        return any(isinstance(line, LogEnd) for line in self.lines)
+
+    @property
+    def is_running(self) -> bool:
+        return is_alive(self.header.owner, self.path) and not self.has_ended
+
+    @property
+    def snapshots(self) -> set[Snapshot]:
+        moved = (each for move in self.moves for each in (move.before, move.after) if each)
+        marked = (line for line in self.lines if isinstance(line, SnapshotMark | MoveStarted))
+        return {*moved, *(line.snapshot for line in marked)}
+
+
+def read_logs(store: UndoStore) -> list[TurnLog]:
+    """Return the project's turns, oldest first."""
+    paths = sorted(store.folder.glob("turns/*.jsonl"))
+    return [TurnLog(path, header) for path in paths for header in _read_header(path)]
+
+
+def descendants(log: TurnLog, logs: list[TurnLog]) -> Iterator[TurnLog]:
+    """Yield the logs of a turn's workers, and of their commands on other nodes."""
+    for child in logs:
+        if child.header.parent and child.header.parent.turn == log.header.id:
+            yield child
+            yield from descendants(child, logs)
+
+
+def _read_header(path: Path) -> Iterator[LogHeader]:
+    """Yield a log's header, unless it is damaged or gone. The version is read before all else."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        first = [file.readline()]
+        if any(each.version > FORMAT_VERSION for each in parse_lines(first, Versioned)):
+            raise NewerFormatError(path)
+        yield from parse_lines(first, LogHeader, decode_record)

@@ -1,0 +1,353 @@
+"""Recording what a session's calls change, in a log for each turn."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from quire.core.errors import describe_error
+from quire.core.events import Listener, Notice, warn_once
+from quire.core.process import Launch, Runner, Sink
+from quire.core.text import format_list, one_line
+from quire.core.work import ParentSpan
+from quire.storage.owners import keep_touching
+from quire.workspace.interception.operations import Operation
+from quire.workspace.sandbox.host_resources import temporary_folders
+from quire.workspace.undo.coverage import Coverage
+from quire.workspace.undo.log import Activity, LogEnd, SnapshotMark, TreeTaken, TurnLog, read_logs
+from quire.workspace.undo.saved_files import NotSavedError
+from quire.workspace.undo.saver import Saver, Writer
+from quire.workspace.undo.store import Snapshot, UndoStore, UndoStoreError
+
+if TYPE_CHECKING:
+    from quire.workspace.undo.changes import ChangeEvent
+    from quire.workspace.undo.scanner import TreeScanner
+    from quire.workspace.undo.sources import SourceTree
+
+_MAX_REFUSALS = 5
+
+
+class _OpenTurn:
+    """A turn's log while it is written. It ends when the turn and all of its spans have."""
+
+    def __init__(self, store: UndoStore, log: TurnLog) -> None:
+        self.log = log
+        self.saver = Saver(store, log)
+        self.spans = 0
+        self._holders = 1
+        self._heartbeat = asyncio.create_task(keep_touching(log.path))
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._heartbeat.cancel()
+            with suppress(OSError):  # then it reads as a turn that was killed
+                self.log.append(LogEnd())
+
+
+class Span:
+    """The part of a turn that one call makes, with any job or worker that the call starts."""
+
+    def __init__(self, recorder: "ChangeRecorder", turn: _OpenTurn) -> None:
+        self.turn = turn
+        self.number = turn.spans
+        self.holders = 0
+        self.is_in_call = True
+        self.refusals: list[str] = []
+        """Why each write was made to fail."""
+        self.snapshot: Snapshot | None = None
+        """The project at its start, if it is watched by snapshots."""
+        self._recorder = recorder
+        turn.spans += 1
+
+    @property
+    def as_parent(self) -> ParentSpan:
+        """What a worker's log names, to be part of this span."""
+        return ParentSpan(self.turn.log.header.id, self.number)
+
+    def intercept(self, runner: Runner, coverage: Coverage) -> Runner:
+        """Return a runner whose commands have each file saved just before they change it."""
+        return _InterceptingRunner(runner, self, coverage)
+
+    def refuse(self, reason: str) -> None:
+        """Tell the user, and later the model, why a write was made to fail."""
+        if reason not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
+            self.refusals.append(reason)
+            self._recorder.report_refusal(self, reason)
+
+
+class _InterceptingRunner:
+    def __init__(self, runner: Runner, span: Span, coverage: Coverage) -> None:
+        self._runner = runner
+        self._span = span
+        self._coverage = coverage
+
+    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        from quire.workspace.interception.supervisor import start_supervised
+
+        observer = _CommandObserver(self._span, Writer(self._span.number, self._coverage))
+        launch = replace(launch, start_with=partial(start_supervised, observer=observer))
+        try:
+            return await self._runner.run(launch, out, err)
+        finally:
+            await asyncio.shield(asyncio.to_thread(observer.settle))
+
+
+class _CommandObserver:
+    """The `WriteObserver` of one command, which outlives it if it leaves a process running."""
+
+    def __init__(self, span: Span, writer: Writer) -> None:
+        self._saver = span.turn.saver
+        self._writer = writer
+        self._span = span
+        self._loop = asyncio.get_running_loop()
+
+    def before(self, operation: Operation) -> None:
+        try:
+            self._saver.before(self._writer, operation)
+        except NotSavedError as error:
+            self._report(describe_refusal(error))
+            raise
+
+    def report_failure(self, error: Exception) -> None:
+        self._report(
+            f"A write was refused, as Quire could not examine it: {describe_error(error)}."
+        )
+
+    def tick(self) -> bool:
+        from quire.workspace.interception.supervisor import has_left_kernel
+
+        return self._saver.settle_finished(self._writer, has_left_kernel)
+
+    def settle(self) -> None:
+        self._saver.settle(self._writer, is_final=False)
+
+    def finish(self) -> None:
+        self._saver.settle(self._writer, is_final=True)
+
+    def _report(self, reason: str) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._span.refuse, reason)
+
+
+def describe_refusal(error: NotSavedError) -> str:
+    return (
+        f"A write to {error.filename or 'a file'} was refused, because it could not be undone: "
+        f"{error.strerror}."
+    )
+
+
+class ChangeRecorder:
+    """Gives a session's calls their spans, and answers what its turn has changed."""
+
+    def __init__(
+        self, store: UndoStore, session: str, emit: Listener, parent: ParentSpan | None = None
+    ) -> None:
+        """With a `parent`, the turns are a worker's, and are undone as part of that span."""
+        self.store = store
+        self.tell_model: Callable[[str], object] = lambda _: None
+        """Takes word of a write that was refused after its call had ended."""
+        self._session = session
+        self._emit = emit
+        self._warn_once = warn_once(emit)
+        self._parent = parent
+        self._task = ""
+        self._is_in_turn = False
+        self._turn: _OpenTurn | None = None
+        self._scanned: list[Span] = []
+        self._last_scanned: Span | None = None
+        self._scanning = asyncio.Lock()
+
+    def begin_turn(self, task: str) -> None:
+        self.end_turn()
+        self._task = task
+        self._is_in_turn = True
+        if "_scanner" in vars(self):
+            self._scanner.forget_ignored()
+
+    def end_turn(self) -> None:
+        """End the turn's log, or have it end with the last of its jobs."""
+        self._is_in_turn = False
+        if self._turn:
+            self._turn.release()
+        self._turn = None
+
+    @asynccontextmanager
+    async def span(self, paths: Sequence[Path] = (), *, scan: bool = False) -> AsyncIterator[Span]:
+        """Open the span of a call, after saving the `paths` that it will write by itself.
+
+        With `scan`, all that changes in the project meanwhile is taken for its work.
+        """
+        try:
+            span = Span(self, self._open_turn())
+        except OSError as error:
+            raise self._not_run(describe_error(error)) from None
+        writer = None
+        if paths:
+            coverage = Coverage(self.store, temporary=temporary_folders(), everywhere=True)
+            writer = Writer(span.number, coverage, is_tool=True)
+        async with self.hold(span):
+            if not self._is_in_turn:
+                self.end_turn()
+            try:
+                await self._prepare(span, writer, paths, scan)
+                yield span
+            finally:
+                span.is_in_call = False
+                if writer:
+                    settle = partial(span.turn.saver.settle, writer, is_final=True)
+                    await asyncio.shield(asyncio.to_thread(settle))
+
+    @asynccontextmanager
+    async def hold(self, span: Span) -> AsyncIterator[None]:
+        """Keep a span open, and its turn running, as for a job."""
+        span.holders += 1
+        span.turn.hold()
+        try:
+            yield
+        finally:
+            span.holders -= 1
+            try:
+                if span in self._scanned:
+                    if not span.holders:
+                        self._scanned.remove(span)
+                    await asyncio.shield(self._mark_or_warn())
+            finally:
+                span.turn.release()
+
+    async def events(self) -> "list[ChangeEvent]":
+        """Return what the running turn has changed so far, its workers' changes included."""
+        from quire.workspace.undo.changes import turn_events
+
+        if not self._turn:
+            return []
+        logs = await asyncio.to_thread(read_logs, self.store)
+        log = TurnLog(self._turn.log.path, self._turn.log.header)
+        return await turn_events(self.store, log, logs)
+
+    async def tree(self) -> str:
+        """Return the tree of the source files as they are now."""
+        from quire.workspace.undo.changes import net_changes
+        from quire.workspace.undo.sources import source_changes
+
+        events = await self.events()
+        touched = {each.path: each.change for each in events} | net_changes(events)
+        return self._keep(await self._source_tree.take(await source_changes(self.store, touched)))
+
+    async def tree_before_turn(self) -> str:
+        """Return the latest `tree` without the turn's changes, which alone set the two apart."""
+        from quire.workspace.undo.changes import net_changes
+        from quire.workspace.undo.history import family_saves
+        from quire.workspace.undo.sources import source_changes
+
+        assert self._turn
+        changes = await source_changes(self.store, net_changes(await self.events()))
+        log = TurnLog(self._turn.log.path, self._turn.log.header)
+        saves = family_saves(log, read_logs(self.store))
+        return self._keep(await self._source_tree.without(changes, saves))
+
+    def report_refusal(self, span: Span, reason: str) -> None:
+        self._emit(Notice("warning", f"{reason} `quire prune` frees room."))
+        if not span.is_in_call:
+            self.tell_model(reason)
+
+    def close(self) -> None:
+        self.end_turn()
+        for name in ("_scanner", "_source_tree"):
+            if name in vars(self):
+                getattr(self, name).close()
+
+    def _open_turn(self) -> _OpenTurn:
+        if not self._turn:
+            log = TurnLog.create(self.store, self._session, one_line(self._task, 200), self._parent)
+            self._turn = _OpenTurn(self.store, log)
+        return self._turn
+
+    def _keep(self, tree: str) -> str:
+        if self._turn:
+            with suppress(OSError):
+                self._turn.log.append(TreeTaken(tree))
+        return tree
+
+    async def _prepare(
+        self, span: Span, writer: Writer | None, paths: Sequence[Path], scan: bool
+    ) -> None:
+        try:
+            if scan:
+                self._scanned.append(span)
+                span.snapshot = await asyncio.shield(self._mark())
+            if writer:
+                await asyncio.shield(asyncio.to_thread(_save_paths, span.turn.saver, writer, paths))
+        except NotSavedError as error:
+            span.refuse(reason := describe_refusal(error))
+            raise UndoStoreError(f"Not run. {reason}") from None
+        except (UndoStoreError, OSError) as error:
+            raise self._not_run(describe_error(error)) from None
+
+    def _not_run(self, cause: str) -> UndoStoreError:
+        return UndoStoreError(
+            f"Not run, as it could not be undone: nothing can be saved in {self.store.folder} "
+            f"({cause}). The user should run `quire doctor`."
+        )
+
+    async def _mark(self) -> Snapshot:
+        """Take a snapshot. What changes until the next counts for the newest call, or else job."""
+        async with self._scanning:
+            snapshot = await self._scanner.take()
+            ended = self._last_scanned
+            begun = max(self._scanned[::-1], key=lambda span: span.is_in_call, default=None)
+            if ended and (not begun or begun.turn is not ended.turn):
+                ended.turn.log.append(SnapshotMark(snapshot, "idle", time.time()))
+            if begun:
+                then: Activity = "busy" if begun.is_in_call else "jobs"
+                begun.turn.log.append(SnapshotMark(snapshot, then, time.time(), span=begun.number))
+            self._last_scanned = begun
+            self._warn_of_budget()
+            return snapshot
+
+    async def _mark_or_warn(self) -> None:
+        try:
+            await self._mark()
+        except (UndoStoreError, OSError) as error:
+            self._emit(Notice("warning", f"A snapshot failed: {describe_error(error)}."))
+
+    def _warn_of_budget(self) -> None:
+        from quire.workspace.undo.new_paths import OVER_BUDGET
+
+        if skipped := [p for p, reason in self._scanner.uncopied.items() if reason == OVER_BUDGET]:
+            self._warn_once(
+                "The project is beyond undo.maxFiles or undo.maxBytes, so snapshots leave out "
+                f"{format_list(sorted(skipped), 10)}. What write and edit do there can be undone."
+            )
+
+    @cached_property
+    def _scanner(self) -> "TreeScanner":
+        from quire.workspace.undo.scanner import TreeScanner
+
+        return TreeScanner(self.store)
+
+    @cached_property
+    def _source_tree(self) -> "SourceTree":
+        from quire.workspace.undo.sources import SourceTree
+
+        return SourceTree(self.store)
+
+
+def _save_paths(saver: Saver, writer: Writer, paths: Sequence[Path]) -> None:
+    """Save files that a tool will write or delete, and note the folders that it must make."""
+    for path in paths:
+        for folder in reversed([each for each in path.parents if not os.path.lexists(each)]):
+            saver.before(writer, Operation("create", str(folder)))
+        is_special = os.path.lexists(path) and (
+            path.is_symlink() or not (path.is_file() and os.access(path, os.W_OK))
+        )
+        saver.before(writer, Operation("unlink" if is_special else "write", str(path)))

@@ -1,0 +1,321 @@
+"""Putting earlier versions back. Each file is replaced whole, and any step can be repeated."""
+
+import asyncio
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from quire.core.records import new_id
+from quire.workspace.files import digest, real_path
+from quire.workspace.interception.operations import Action, Operation
+from quire.workspace.undo.build_files import CACHES
+from quire.workspace.undo.changes import Changes, PathChange
+from quire.workspace.undo.coverage import Coverage
+from quire.workspace.undo.log import Saved, TurnLog
+from quire.workspace.undo.saved_files import copy_file, is_intact, place_of, sync_folder
+from quire.workspace.undo.saver import Saver, Writer
+from quire.workspace.undo.store import UndoStore
+from quire.workspace.undo.versions import ABSENT, SMALL, FileVersion, present_version, status_of
+
+
+class _Content(NamedTuple):
+    """Where a version's content is. It `is_original` if that is the very file, saved by a link."""
+
+    place: Path
+    size: int | None = None
+    """How much of it to take, if it was appended to."""
+    is_original: bool = False
+
+
+def pending_changes(store: UndoStore, changes: Changes) -> Changes:
+    """Return the changes that are not yet reversed, with what is there now as their `after`."""
+    pending = {}
+    for path, change in changes.items():
+        present = ABSENT
+        with suppress(OSError):
+            present = present_version(store.root / path, change.after)
+            if not present.content:
+                present = present_version(store.root / path, change.before)
+        is_untouched_since = present.is_same(change.after)
+        if is_untouched_since or not present.matches(change.before):
+            pending[path] = replace(change, after=present)
+    return pending
+
+
+class Restorer:
+    """Reverses changes. What it replaces is saved in a span of `log`, so it can be reversed too."""
+
+    def __init__(
+        self, store: UndoStore, log: TurnLog, span: int, saves: Mapping[str, Saved]
+    ) -> None:
+        self.failures: dict[str, str] = {}
+        """The reason for each path that could not be restored."""
+        self._store = store
+        self._log = log
+        self._saves = dict(saves)
+        self._saver = Saver(store, log, is_limited=False)
+        folders = {Path(each.folder).parent for each in saves.values() if each.folder[:1] == "/"}
+        self._writer = Writer(span, Coverage(store, granted=folders, everywhere=True))
+        self._contents: dict[str, _Content] = {}
+        self._changes: Changes = {}
+
+    async def fetch(self, logged: Changes, pending: Changes, scratch: Path) -> None:
+        """Find and check the earlier content of each `pending` path, and change nothing yet.
+
+        `logged` has all the changes as the turn left them, which show where a file was moved to.
+        """
+        self._changes = dict(pending)
+        scanned = {p: c.before for p, c in pending.items() if _is_in_snapshot(c.before)}
+        if scanned:
+            rows = [f"{v.git_mode} {v.content}\t{n}" for n, v in enumerate(scanned.values())]
+            index = scratch / "index"
+            await self._store.fields("update-index", "-z", "--index-info", index=index, given=rows)
+            await self._store.fields("checkout-index", "-a", f"--prefix={scratch}/", index=index)
+            self._contents = {path: _Content(scratch / str(n)) for n, path in enumerate(scanned)}
+        await asyncio.to_thread(self._find_saved, logged)
+
+    async def restore(self) -> None:
+        """Take each path whose content was found from its present state back to the earlier."""
+        await asyncio.to_thread(self._restore)
+
+    def drop_restored_links(self) -> None:
+        """Delete the store's links to files that are back in place, which are one file again."""
+        statuses = filter(None, (status_of(self._store.root / path) for path in self._changes))
+        restored = {(status.st_dev, status.st_ino) for status in statuses}
+        for saved in (*self._saves.values(), *self._log.saves.values()):
+            link = status_of(place_of(self._store, saved))
+            if link and (link.st_dev, link.st_ino) in restored:
+                self._saver.files.discard(saved)
+
+    def _find_saved(self, logged: Changes) -> None:
+        homes = homes_of(logged)
+        for path, change in list(self._changes.items()):
+            version = change.before
+            if version.kind != "file" or path in self._contents:
+                continue
+            saved = self._saves.get(version.saved)
+            is_sound = saved is not None and is_intact(self._store, saved, version)
+            if not is_sound and (home := homes.get(path)):
+                saved = self._save_from(home, logged[home].after, version, saved)
+                is_sound = saved is not None
+            if saved and is_sound:
+                size = version.size if saved.size > version.size else None
+                place = place_of(self._store, saved)
+                self._contents[path] = _Content(place, size, "/copies/" not in saved.file)
+            elif version.product == "rebuildable":  # without it, the next build makes it again
+                self._changes[path] = replace(change, before=ABSENT)
+            else:
+                self.failures[path] = "its saved copy is damaged or gone"
+                if path in homes:
+                    self.failures[homes[path]] = f"it is all that is left of {path}"
+
+    def _save_from(
+        self, home: str, left: FileVersion, version: FileVersion, earlier: Saved | None
+    ) -> Saved | None:
+        """Save the content of a file that was only renamed or appended to, from where it lives.
+
+        A file that was saved `earlier` may have been written since, unless its time shows not.
+        """
+        if (earlier or version.product) and (left.size, left.mtime) != (
+            version.size,
+            version.mtime,
+        ):
+            return None
+        if earlier and "/copies/" in earlier.file:
+            return None
+        place = self._store.root / home
+        with suppress(OSError):
+            present = present_version(place, left)
+            if present.kind == "file" and (present.inode == version.inode or present.matches(left)):
+                named = replace(present, saved=f"{present.inode}.{new_id(6)}")
+                beside = self._writer.coverage.zone(str(place)).beside
+                link = self._saver.files.link(str(place), named, beside)
+                link = link and replace(link, size=min(left.size, link.size))
+                if saved := link or self._saver.files.copy(str(place), named):
+                    self._saves[version.saved] = saved = replace(saved, name=version.saved)
+                    self._log.append(saved, sync=True)
+                    return saved
+        return None
+
+    def _restore(self) -> None:
+        changes = self._changes
+        present = [path for path in sorted(changes) if changes[path].after != ABSENT]
+        wanted = [path for path in sorted(changes) if changes[path].before != ABSENT]
+        try:
+            self._for_each(present, self._make_accessible)
+            self._for_each(reversed(present), self._remove_obstacle)  # contents before the folder
+            self._for_each(wanted, self._put_back)
+            self._for_each(reversed(wanted), self._set_folder_mode)
+            for folder in {(self._store.root / path).parent for path in changes}:
+                sync_folder(folder)
+        finally:
+            self._saver.settle(self._writer, is_final=True)
+
+    def _for_each(
+        self, paths: Iterable[str], step: Callable[[str, Path, PathChange], None]
+    ) -> None:
+        for path in (path for path in paths if path not in self.failures):
+            try:
+                step(path, self._store.root / path, self._changes[path])
+            except OSError as error:
+                self.failures[path] = error.strerror or str(error)
+
+    def _save(self, action: Action, target: Path) -> None:
+        self._saver.before(self._writer, Operation(action, str(target)))
+
+    def _make_accessible(self, _: str, target: Path, change: PathChange) -> None:
+        if change.after.kind == "folder" and not os.access(target, os.R_OK | os.W_OK | os.X_OK):
+            self._save("metadata", target)
+            target.chmod(change.after.mode | stat.S_IRWXU)
+
+    def _remove_obstacle(self, _: str, target: Path, change: PathChange) -> None:
+        """Remove what is to be absent, and what a rename cannot replace."""
+        wanted = change.before.kind
+        if change.after.kind == "folder" and wanted != "folder":
+            for cache in CACHES:
+                shutil.rmtree(target / cache, ignore_errors=True)
+            # A folder that holds more than the turn put there stays.
+            if wanted != "absent" or not any(target.iterdir()):
+                self._save("unlink", target)
+                with _writable(target.parent):
+                    target.rmdir()
+        elif change.after.kind != "folder" and wanted in ("absent", "folder"):
+            self._save("unlink", target)
+            with _writable(target.parent):
+                target.unlink()
+
+    def _put_back(self, path: str, target: Path, change: PathChange) -> None:
+        wanted = change.before
+        if target.parent != real_path(target.parent):
+            raise NotADirectoryError("a folder above it is a link")
+        for folder in reversed([each for each in target.parents if not each.exists()]):
+            self._save("create", folder)
+            folder.mkdir()
+        if wanted.kind == "folder":
+            self._save("metadata", target)
+            with _writable(target.parent):
+                target.mkdir(mode=stat.S_IRWXU, exist_ok=True)
+        elif wanted.kind == "file" and self._must_keep_inode(target, wanted, self._contents[path]):
+            self._overwrite(target, wanted, self._contents[path])
+        else:
+            draft = target.with_name(f".quire-undo-{digest(os.fsencode(target.name))}")
+            with _writable(target.parent):
+                try:
+                    draft.unlink(missing_ok=True)
+                    self._save("unlink", target)
+                    self._write_draft(draft, change, self._contents.get(path))
+                    draft.replace(target)
+                finally:
+                    draft.unlink(missing_ok=True)
+
+    def _write_draft(self, draft: Path, change: PathChange, content: _Content | None) -> None:
+        wanted = change.before
+        if wanted.kind == "link":
+            draft.symlink_to(content.place.readlink() if content else wanted.target)
+            return
+        # A source file gets a new time, so that the next build sees that it has changed.
+        is_edited_source = change.after != ABSENT and wanted.size <= SMALL and not wanted.product
+        if not content:
+            os.mkfifo(draft)
+        elif not _link_back(draft, content, wanted, is_edited_source):
+            copy_file(content.place, draft, content.size)
+            if wanted.mtime and not is_edited_source:
+                os.utime(draft, ns=(wanted.mtime, wanted.mtime))
+        if stat.S_IMODE(draft.stat().st_mode) != wanted.mode:
+            draft.chmod(wanted.mode)
+
+    def _must_keep_inode(self, target: Path, wanted: FileVersion, content: _Content) -> bool:
+        """Tell whether replacing a file would part it from its other names, or from its owner."""
+        status = status_of(target)
+        if not status or not stat.S_ISREG(status.st_mode):
+            return False
+        if content.size is None and os.path.samestat(status, content.place.stat()):
+            return False
+        is_linked = wanted.names > 1 and status.st_ino == wanted.inode
+        return is_linked or status.st_uid != os.geteuid()
+
+    def _overwrite(self, target: Path, wanted: FileVersion, content: _Content) -> None:
+        mode = stat.S_IMODE(target.stat().st_mode)
+        if not os.access(target, os.W_OK):
+            self._save("metadata", target)
+            target.chmod(mode := mode | stat.S_IWUSR)
+        self._save("write", target)
+        with content.place.open("rb") as reader, target.open("r+b") as writer:
+            shutil.copyfileobj(reader, writer)
+            writer.truncate(content.size)
+            os.fsync(writer.fileno())
+        if wanted.size > SMALL:
+            with suppress(OSError):
+                os.utime(target, ns=(wanted.mtime, wanted.mtime))
+        if mode != wanted.mode:
+            target.chmod(wanted.mode)
+
+    def _set_folder_mode(self, _: str, target: Path, change: PathChange) -> None:
+        wanted = change.before
+        if wanted.kind == "folder" and stat.S_IMODE(target.stat().st_mode) != wanted.mode:
+            target.chmod(wanted.mode)
+
+
+def homes_of(changes: Changes) -> dict[str, str]:
+    """Return, for each path whose earlier file still exists, the path at which it was left."""
+    places = {c.after.inode: path for path, c in changes.items() if c.after.kind == "file"}
+    return {
+        path: places[change.before.inode]
+        for path, change in changes.items()
+        if change.before.saved
+        and change.before.inode in places
+        and changes[places[change.before.inode]].after.size >= change.before.size
+    }
+
+
+def _is_in_snapshot(version: FileVersion) -> bool:
+    return version.kind in ("file", "link") and not (
+        version.mtime or version.saved or version.target
+    )
+
+
+def _link_back(draft: Path, content: _Content, wanted: FileVersion, is_edited_source: bool) -> bool:
+    """Give the original file its name again, if that is better than a copy and can be done."""
+    if not content.is_original or content.size is not None:
+        return False
+    if is_edited_source and wanted.names == 1 and os.access(content.place, os.R_OK):
+        return False
+    with suppress(OSError):
+        draft.hardlink_to(content.place)
+        return True
+    return False
+
+
+@contextmanager
+def _writable(folder: Path) -> Iterator[None]:
+    """Open a read-only folder for a moment, as the command that changed it must have."""
+    if os.access(folder, os.W_OK | os.X_OK):
+        yield
+        return
+    mode = stat.S_IMODE(folder.stat().st_mode)
+    folder.chmod(mode | stat.S_IRWXU)
+    try:
+        yield
+    finally:
+        folder.chmod(mode)
+
+
+def back_up(store: UndoStore, changes: Changes) -> Path | None:
+    """Copy the small files that an automatic rollback will replace, and return the folder."""
+    kept = store.paths.set_aside / new_id()
+    for path, change in changes.items():
+        if (
+            change.after.kind in ("file", "link")
+            and change.after.size <= store.limits.max_file_bytes
+        ):
+            with suppress(FileNotFoundError):
+                store.paths.set_aside.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (copy := kept / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(store.root / path, copy, follow_symlinks=False)
+    return kept if kept.exists() else None

@@ -1,0 +1,443 @@
+"""Saving each file just before its first change in a turn, and noting how it was left.
+
+A path is *touched* before a change and *settled* after it. Content is saved only when something
+threatens it: a renamed file, or a log that is appended to, is found again where it lives.
+"""
+
+import errno
+import fcntl
+import os
+import signal
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from quire.core.records import new_id
+from quire.core.text import MB
+from quire.workspace.interception.operations import Action, Operation
+from quire.workspace.undo.build_files import BuildFolders
+from quire.workspace.undo.coverage import Coverage, is_excluded
+from quire.workspace.undo.git_files import is_index, is_object, repository_of
+from quire.workspace.undo.log import Line, Saved, Settled, Touched, TurnLog
+from quire.workspace.undo.saved_files import NotSavedError, SavedFiles, place_of
+from quire.workspace.undo.store import UndoStore
+from quire.workspace.undo.versions import (
+    ABSENT,
+    SMALL,
+    FileVersion,
+    status_of,
+    version_of,
+    with_content,
+)
+
+EXCLUDED = "excluded"
+"""The code for a file that has no copy because the user said so."""
+
+_WRITES = ("write", "update", "stop_appending")
+_KEPT_FOR_PATCHES = 16 * MB  # in one turn
+_LEAST_OBJECT = 4_096
+_SLOWEST_CALL_SECONDS = 2
+
+_Inode = tuple[int, int]
+
+
+@dataclass(eq=False)
+class Writer:
+    """One command, or one call of a tool, that changes files in a span."""
+
+    span: int
+    coverage: Coverage
+    is_tool: bool = False
+
+
+@dataclass
+class _Original:
+    """Content from before the turn, on which some touched path depends."""
+
+    version: FileVersion
+    path: str
+    is_at_risk: bool = True
+    saved: Saved | None = None
+
+
+@dataclass
+class _Touch:
+    """A path that has been touched, and is not yet known to be left alone."""
+
+    writer: Writer
+    before: FileVersion
+    original: _Original | None
+    thread: int = 0
+    time: float = field(default_factory=time.monotonic)
+    after: FileVersion | None = None
+    """The state that was last logged, if the file was still open then."""
+
+
+class Saver:
+    """Keeps one turn's log, for any number of writers in any threads."""
+
+    def __init__(self, store: UndoStore, log: TurnLog, *, is_limited: bool = True) -> None:
+        """Undo itself saves without `is_limited`: no budget or exclusion holds for it."""
+        self._store = store
+        self._log = log
+        self.files = SavedFiles(
+            store, log.header.id, store.limits.max_bytes if is_limited else None
+        )
+        self._excluded = store.limits.exclude if is_limited else []
+        self._builds = BuildFolders(str(store.root))
+        self._lock = threading.Lock()
+        self._touches: dict[str, _Touch] = {}
+        self._left: dict[str, FileVersion] = {}
+        """The state in which the turn has left each path that it changed."""
+        self._originals: dict[_Inode, _Original] = {}
+        self._first: dict[str, _Original] = {}
+        self._linked: dict[_Inode, str] = {}
+        """The older name of each file that was given another."""
+        self._scratch: set[str] = set()
+        """What the turn has made in temporary folders."""
+        self._room_for_patches = _KEPT_FOR_PATCHES
+
+    def before(self, writer: Writer, operation: Operation) -> None:
+        """Save what a change threatens, or raise the `OSError` with which it must fail."""
+        lines: list[Line] = []
+        with self._lock:
+            try:
+                for path, action in self._steps(writer, operation):
+                    self._prepare(writer, path, action, operation.thread, lines)
+            finally:
+                self._write(lines, sync=operation.action != "metadata")
+
+    def settle_finished(self, writer: Writer, has_returned: Callable[[int], bool]) -> bool:
+        """Settle the paths that nothing is writing any more, and tell whether others are left.
+
+        So what the user does to a file later, while the command goes on, is not the command's.
+        """
+        with self._lock:
+            began = time.monotonic()
+            own = self._touches_of(writer)
+            done = {t.thread for _, t in own}
+            done = {thread for thread in done if has_returned(thread)}
+            self._settle(
+                [
+                    path
+                    for path, touch in own
+                    if (touch.thread in done or began - touch.time > _SLOWEST_CALL_SECONDS)
+                    and _is_being_written(path) is False
+                ]
+            )
+            return any(path in self._touches for path, _ in own)
+
+    def settle(self, writer: Writer, *, is_final: bool) -> None:
+        """Settle all of a writer's paths. Unless `is_final`, open ones are settled again."""
+        with self._lock:
+            own = [path for path, _ in self._touches_of(writer)]
+            self._settle(own, still_open=set() if is_final else set(filter(_is_being_written, own)))
+
+    def _touches_of(self, writer: Writer) -> list[tuple[str, _Touch]]:
+        return [(path, touch) for path, touch in self._touches.items() if touch.writer is writer]
+
+    def _steps(self, writer: Writer, operation: Operation) -> Iterator[tuple[str, Action]]:
+        """Yield each path that an operation changes, with what happens to it."""
+        action, path, destination, _ = operation
+        if action == "link":
+            if (status := status_of(path)) and not status_of(destination):
+                self._linked.setdefault(_inode(status), path)
+                yield destination, "create"
+        elif action in ("rename", "rename_to_new", "exchange"):
+            if status_of(path) and not (action == "rename_to_new" and status_of(destination)):
+                if not self._is_scratch(writer, path):
+                    self._scratch.discard(destination)
+                yield destination, "rename" if action == "exchange" else "unlink"
+                yield from self._moves(writer, path, destination)
+                if action == "exchange":
+                    yield from self._moves(writer, destination, path)
+        else:
+            status = status_of(path) if self._linked else None
+            older = self._linked.get(_inode(status)) if status else None
+            if older and older != path and action in (*_WRITES, "append", "metadata"):
+                yield older, action
+            yield path, action
+
+    def _moves(self, writer: Writer, old: str, new: str) -> Iterator[tuple[str, Action]]:
+        """Yield what a rename does to a path and to all that is under it."""
+        for path in _tree(old):
+            moved = new + path.removeprefix(old)
+            is_own = self._is_scratch(writer, path)
+            if not is_own and writer.coverage.zone(moved).kind == "exempt":
+                yield path, "unlink"  # there it would be out of sight
+                continue
+            # A folder's files are only named. One small file is copied, to be safe from the user.
+            yield path, "rename" if path == old else "metadata"
+            if not is_own:
+                self._scratch.discard(moved)
+            yield moved, "create" if is_own else "metadata"
+
+    def _is_scratch(self, writer: Writer, path: str) -> bool:
+        return path in self._scratch or writer.coverage.zone(path).kind == "exempt"
+
+    def _prepare(
+        self, writer: Writer, path: str, action: Action, thread: int, lines: list[Line]
+    ) -> None:
+        zone = writer.coverage.zone(path)
+        if zone.kind == "exempt":
+            return
+        status = status_of(path)
+        if zone.kind == "reserved" and not (status and action == "create"):
+            raise PermissionError(errno.EPERM, "Quire keeps saved files there")
+        if not self._is_change(writer, path, action, status, zone.kind == "temporary"):
+            return
+        touch = self._touches.get(path)
+        if touch and touch.writer is not writer:
+            self._settle([path], lines=lines)
+        touch = self._touches.get(path) or self._touch(writer, path, status, lines)
+        touch.thread = thread
+        touch.time = time.monotonic()
+        if status and stat.S_ISREG(status.st_mode):
+            try:
+                self._protect(path, status, action, zone.beside, lines)
+            except OSError as error:
+                why = error.strerror if isinstance(error, NotSavedError) else str(error)
+                # A Fortran program that is refused so opens its input again, to read only.
+                number = errno.EACCES if action == "update" else error.errno
+                raise NotSavedError(number, why, writer.coverage.name(path)) from None
+
+    def _is_change(
+        self,
+        writer: Writer,
+        path: str,
+        action: Action,
+        status: os.stat_result | None,
+        is_temporary: bool,
+    ) -> bool:
+        """Tell whether an action could change a path in a way that counts."""
+        if action == "stop_appending":
+            return path in self._touches
+        if is_temporary and path not in self._touches and path not in self._left:
+            # `metadata` on nothing is the destination of something older, which must be followed.
+            if not status and action != "metadata":
+                self._scratch.add(path)
+            if path in self._scratch:
+                return False
+        if not status:
+            return True
+        if action in (*_WRITES, "append"):
+            return stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)
+        return action != "create" and not stat.S_ISSOCK(status.st_mode)
+
+    def _touch(
+        self, writer: Writer, path: str, status: os.stat_result | None, lines: list[Line]
+    ) -> _Touch:
+        name = writer.coverage.name(path)
+        before = version_of(path, status)
+        original = None
+        if (left := self._left.get(path)) and self._is_as_left(path, before, left):
+            before = left
+        elif status and before.kind == "file":
+            original = self._original(path, name, status, before)
+            before = original.version
+            self._first.setdefault(path, original)
+        lines.append(Touched(name, before, writer.span, time.time(), writer.is_tool))
+        touch = self._touches[path] = _Touch(writer, before, original)
+        return touch
+
+    def _is_as_left(self, path: str, present: FileVersion, left: FileVersion) -> bool:
+        """Tell whether a path holds the turn's own work, which needs no copy."""
+        if present.kind == "file" and left.content and present.size == left.size <= SMALL:
+            present = with_content(path, present)
+        return present.matches(left)
+
+    def _original(
+        self, path: str, name: str, status: os.stat_result, version: FileVersion
+    ) -> _Original:
+        """Return the original of a file, which its other hard links share."""
+        if (known := self._originals.get(_inode(status))) and known.version.names > 1:
+            return known
+        if is_excluded(name, self._excluded):
+            return _Original(FileVersion("uncopied", EXCLUDED), path, is_at_risk=False)
+        product = self._builds.product(name, version.mode)
+        version = replace(version, saved=f"{status.st_ino}.{new_id(6)}", product=product)
+        if is_index(name):
+            version = with_content(path, version)
+        original = self._originals[_inode(status)] = _Original(version, path)
+        return original
+
+    def _protect(
+        self, path: str, status: os.stat_result, action: Action, beside: str, lines: list[Line]
+    ) -> None:
+        """Save a file's content if some path depends on it and the action threatens it."""
+        is_written = action in (*_WRITES, "append")
+        if is_written and status.st_nlink > 1:
+            self.files.detach(path, beside)
+        original = self._originals.get(_inode(status))
+        if action == "unlink" and status.st_nlink == 1 and not (original and original.is_at_risk):
+            self._originals.pop(_inode(status), None)  # its number may be given to another file
+        if not (original and original.is_at_risk) or action == "metadata":
+            return
+        if action in ("append", "rename") and status.st_size > SMALL:
+            return
+        saved = self.files.link(path, original.version, beside) if action == "unlink" else None
+        original.saved = saved or self.files.copy(path, original.version)
+        original.is_at_risk = False
+        lines += filter(None, [original.saved])
+
+    def _write(self, lines: list[Line], *, sync: bool) -> None:
+        """Log some lines, and sync them if they are all that remembers something."""
+        if not lines:
+            return
+        must_last = any(
+            isinstance(line, Saved) and "/rebuildable/" not in line.file for line in lines
+        ) or any(isinstance(line, Touched) and _is_by_reference(line.before) for line in lines)
+        try:
+            self._log.append(*lines, sync=sync and must_last)
+        except OSError as error:
+            self._forget(lines)
+            why = f"{self._log.path} could not be written: {error.strerror}"
+            raise NotSavedError(error.errno, why) from None
+
+    def _forget(self, lines: list[Line]) -> None:
+        """Take back what was not logged, so that the next attempt saves it again."""
+        for line in lines:
+            if isinstance(line, Touched):
+                self._touches.pop(str(self._store.root / line.path), None)
+            for original in self._originals.values() if isinstance(line, Saved) else ():
+                if original.saved is line:
+                    self.files.discard(line)
+                    original.saved = None
+                    original.is_at_risk = True
+
+    def _settle(
+        self, paths: list[str], still_open: set[str] | None = None, lines: list[Line] | None = None
+    ) -> None:
+        settled: list[Line] = []
+        needless: list[Saved] = []
+        is_real = _RealFolders()
+        for path in paths:
+            touch = self._touches[path]
+            with suppress(OSError):  # then it is settled when the log is next read
+                status = status_of(path) if is_real[path.rpartition("/")[0]] else None
+                after = self._describe(path, touch, status, settled)
+                is_unchanged = self._is_unchanged(touch, after)
+                if after != touch.after:
+                    settled.append(Settled(touch.writer.coverage.name(path), after, is_unchanged))
+                touch.after = after
+                if path in (still_open or ()):
+                    continue
+                if not is_unchanged or path in self._left:
+                    self._left[path] = after
+                elif status:
+                    needless += self._release(path, touch.original, status)
+            del self._touches[path]
+        if lines is not None:
+            lines += settled
+        elif settled:
+            with suppress(OSError):
+                self._log.append(*settled)
+                for saved in needless:
+                    self.files.discard(saved)
+
+    def _describe(
+        self, path: str, touch: _Touch, status: os.stat_result | None, lines: list[Line]
+    ) -> FileVersion:
+        """Return the state in which a path was left. Only what the turn wrote is read."""
+        name = touch.writer.coverage.name(path)
+        after = version_of(path, status)
+        if not status or after.kind != "file" or is_object(name):
+            return after
+        if (known := self._originals.get(_inode(status))) and known.is_at_risk:
+            return replace(after, content=known.version.content, product=known.version.product)
+        after = replace(after, product=self._builds.product(name, after.mode))
+        first = self._first.get(path)
+        could_be_first = bool(first and first.version.size == after.size and not after.product)
+        if after.size <= SMALL and not (after.product or is_index(name)):
+            after = self._keep_for_patch(path, name, after)
+        elif is_index(name) or (first and could_be_first and first.version.inode == after.inode):
+            after = with_content(path, after)
+        if first and could_be_first and after.content and first.saved and not first.saved.content:
+            found = with_content(place_of(self._store, first.saved), ABSENT).content
+            first.saved = replace(first.saved, content=found)
+            lines.append(first.saved)
+        return after
+
+    def _keep_for_patch(self, path: str, name: str, version: FileVersion) -> FileVersion:
+        """Add the content of a small file, and keep it for `quire diff` if it may be source."""
+        is_output = name[0] == "/" or repository_of(name) or self._builds.contains(name)
+        if is_output or self._room_for_patches < 0:
+            return with_content(path, version)
+        self._room_for_patches -= max(version.size, _LEAST_OBJECT)
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123
+                return replace(version, content=self._store.write_object(file.read()))
+        except OSError:
+            return with_content(path, version)
+
+    def _is_unchanged(self, touch: _Touch, after: FileVersion) -> bool:
+        before = touch.before
+        if not (original := touch.original) or before.kind != "file" or before.content:
+            return before.is_same(after)
+        if original.is_at_risk:  # so nothing has written to it, though its time may be new
+            return replace(after, mtime=before.mtime).is_same(before)
+        saved = original.saved
+        content = saved.content if saved and saved.size == before.size else ""
+        return replace(before, content=content).is_same(after)
+
+    def _release(
+        self, path: str, original: _Original | None, status: os.stat_result
+    ) -> list[Saved]:
+        """Forget a file that was touched for nothing, and return its needless save."""
+        self._first.pop(path, None)
+        if not original or original.version.names > 1:
+            return []
+        key = status.st_dev, original.version.inode
+        if self._originals.get(key) is original:
+            del self._originals[key]
+        return [original.saved] if original.saved else []
+
+
+class _RealFolders(dict[str, bool]):
+    """Whether each folder's path has no link in it. Beyond a link lies some other path."""
+
+    def __missing__(self, folder: str) -> bool:
+        return self.setdefault(folder, os.path.realpath(folder or "/") == (folder or "/"))
+
+
+def _is_by_reference(before: FileVersion) -> bool:
+    """Tell whether a line alone says what a path was, so that it must reach the disk."""
+    return before.kind in ("link", "pipe") or (bool(before.saved) and not before.product)
+
+
+def _inode(status: os.stat_result) -> _Inode:
+    return status.st_dev, status.st_ino
+
+
+def _tree(top: str) -> Iterator[str]:
+    """Yield a path and all that is under it."""
+    yield top
+    for folder, folders, files in () if os.path.islink(top) else os.walk(top):  # noqa: PTH114
+        yield from (f"{folder}/{name}" for name in (*folders, *files))
+
+
+def _is_being_written(path: str) -> bool | None:
+    """Tell whether any process has a file open for writing, or None if that cannot be told.
+
+    The kernel grants a read lease only if none has.
+    """
+    try:
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            return False
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        return False if error.errno in (errno.ENOENT, errno.ENOTDIR) else None
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # which, unlike SIGIO, is harmless
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return True if error.errno == errno.EAGAIN else None
+    finally:
+        os.close(descriptor)
+    return False
