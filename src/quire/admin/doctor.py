@@ -9,11 +9,12 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Literal
 
+from quire.admin.disk_usage import measure_undo
 from quire.admin.targets import describe_targets
 from quire.core.errors import QuireError, UsageError
 from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record
-from quire.core.text import format_list
+from quire.core.text import format_list, format_size
 from quire.dispatch.nodes import find_node, preflight
 from quire.extensions.hooks import load_hooks
 from quire.extensions.resources import ResourceFolders
@@ -26,15 +27,17 @@ from quire.settings.layers import Configuration, load_configuration
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.report import effective_values
 from quire.settings.safety_file import load_safety_files
-from quire.settings.schema import Node, SandboxSettings, Settings
+from quire.settings.schema import Node, Settings, UndoSettings
 from quire.settings.trust import is_trusted
 from quire.workspace.capture import OutputCapture
 from quire.workspace.git import git_launch
 from quire.workspace.processes import Processes
 from quire.workspace.sandbox.confinement import Sandbox
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
+from quire.workspace.undo.store import UndoStore
 
 OLDEST_GIT = (2, 31)
+_NEARLY_FULL = 0.9
 
 
 class DoctorFinding(Record, frozen=True):
@@ -64,7 +67,14 @@ async def diagnose(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
         yield finding
     async with aclosing(Processes(project)) as runner:
         yield await _check_git(runner, project)
-        for finding in await _check_sandbox(configuration.settings.sandbox, paths, runner, project):
+        settings = configuration.settings
+        sandbox = Sandbox(
+            project, settings.sandbox, runner, spare_cache=paths.build_cache, keys=(), emit=ignore
+        )
+        for finding in await _check_sandbox(sandbox, runner):
+            yield finding
+        yield await _check_undo_mechanism(sandbox, settings.undo)
+        for finding in _check_undo_room(UndoStore(paths, project, runner, settings.undo)):
             yield finding
         nodes = configuration.settings.fleet.nodes
         tried = (
@@ -192,19 +202,14 @@ async def _check_git(runner: Runner, project: Path) -> DoctorFinding:
     return DoctorFinding("git", "ok", output.text.strip())
 
 
-async def _check_sandbox(
-    settings: SandboxSettings, paths: Paths, runner: Runner, project: Path
-) -> list[DoctorFinding]:
-    sandbox = Sandbox(
-        project, settings, runner, spare_cache=paths.build_cache, keys=(), emit=ignore
-    )
+async def _check_sandbox(sandbox: Sandbox, runner: Runner) -> list[DoctorFinding]:
     await sandbox.choose_backend()
     findings = [DoctorFinding("sandbox", "warning", failure) for failure in sandbox.failures]
     if (backend := sandbox.backend) is None:
         level: Literal["warning", "error"] = "error" if sandbox.is_required else "warning"
         findings.append(DoctorFinding("sandbox", level, "none is in use"))
     elif await _stops_a_write(backend, runner):
-        network = f"network {'on' if settings.network else 'off'}"
+        network = f"network {'on' if sandbox.settings.network else 'off'}"
         findings.append(
             DoctorFinding("sandbox", "ok", f"{backend.name} stopped a test write; {network}")
         )
@@ -215,6 +220,39 @@ async def _check_sandbox(
     return findings + [
         DoctorFinding("sandbox", "warning", f"not enforced: {gap}") for gap in sandbox.gaps
     ]
+
+
+async def _check_undo_mechanism(sandbox: Sandbox, limits: UndoSettings) -> DoctorFinding:
+    if not (fault := await sandbox.interception_fault()):
+        return DoctorFinding("undo", "ok", "each file is saved on its first write")
+    inside = "are read-only to commands" if sandbox.backend else "no sandbox protects"
+    text = (
+        f"snapshots are in force, because {fault}. They lack ignored files, files over "
+        f"undo.maxFileBytes ({format_size(limits.max_file_bytes)}) and .git, which {inside}, and "
+        "anything outside the project. A change that you make during a command is taken for the "
+        "command's."
+    )
+    return DoctorFinding("undo", "warning", text)
+
+
+def _check_undo_room(store: UndoStore) -> Iterator[DoctorFinding]:
+    usage = measure_undo(store)
+    budget = store.limits.max_bytes
+    allowed = f"{format_size(budget)} (undo.maxBytes)"
+    used = f"copies take {format_size(usage.copies)} of {allowed}"
+    if usage.copies > _NEARLY_FULL * budget:
+        advice = "A write that needs more is refused. `quire prune` frees room."
+        yield DoctorFinding("undo", "warning", f"{used}. {advice}")
+    else:
+        yield DoctorFinding("undo", "ok", f"{used}; undo keeps {format_size(usage.size)} in all")
+    if usage.deleted > budget:
+        text = (
+            f"links hold {format_size(usage.deleted)} of deleted files, which is outside the "
+            f"budget and more than its {allowed}. `quire prune` frees them."
+        )
+        yield DoctorFinding("undo", "warning", text)
+    if usage.fault:
+        yield DoctorFinding("undo", "error", usage.fault)
 
 
 async def _check_node(

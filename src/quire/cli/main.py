@@ -52,6 +52,7 @@ _COMMANDS = {
     "paths": "paths",
     "version": "main",
     "usage": "usage",
+    "prune": "prune",
     "reset": "maintenance",
     "uninstall": "maintenance",
     "upgrade": "maintenance",
