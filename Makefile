@@ -41,6 +41,7 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-local
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/undo.py
 	$(BIN)/python benchmarks/terminal.py
 	$(BIN)/python benchmarks/receipts.py
 	$(BIN)/python benchmarks/workers.py

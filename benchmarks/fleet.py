@@ -72,7 +72,7 @@ async def scheduling(folder: Path, after: Callable[[int], range]) -> float:
 
 
 def whole_command(folder: Path) -> float:
-    """Return the seconds of a real run of commands, with their sandbox, snapshots and receipts."""
+    """Return the seconds of a real run of commands, with their sandbox, saving and receipts."""
     (own := folder / ".quire/fleets").mkdir(parents=True)
     (own / "job.md").write_text(contract(COMMANDS, SHAPES["a chain"]))
     (own / "commands.yaml").write_text('commands: {none: {argv: ["true"]}}')

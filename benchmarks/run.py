@@ -18,8 +18,6 @@ from typing import Any
 
 ROUNDS = 7
 STEPS = 200
-FILES = 20_000
-COMMANDS = 20
 QUIRE = Path(sys.executable).with_name("quire")
 
 Call = tuple[str, dict[str, Any]]
@@ -164,54 +162,6 @@ def report(label: str, runs: list[Run], figure: Callable[[Run], float], digits: 
     print(f"{label:<52}{statistics.median(values):8.{digits}f}{spread}", flush=True)
 
 
-def snapshot_costs() -> None:
-    """Compare a step in a large repository with the same step in one of a single file."""
-    with tempfile.TemporaryDirectory() as folder:
-        small, large = Path(folder, "small"), Path(folder, "large")
-        for project, count in ((small, 1), (large, FILES)):
-            for n in range(count):
-                path = project / f"part{n // 1000}/unit{n // 25}/m{n}.c"
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(f"double value_{n} = {n};\n" * 40)
-            time.sleep(2)  # git reads a file again for as long as it is new
-            for words in ("init", "add .", "-c user.name=B -c user.email=b@b.invalid commit -m B"):
-                quiet = ["git", "-c", "gc.auto=0", *words.split()]
-                subprocess.run(quiet, cwd=project, check=True, capture_output=True)
-
-        def status_ms() -> float:
-            started = time.perf_counter()
-            subprocess.run(["git", "status"], cwd=large, check=True, capture_output=True)
-            return 1000 * (time.perf_counter() - started)
-
-        def added_ms(calls: list[Call], thinking: float) -> float:
-            runs = [measure(project, calls, thinking=thinking) for project in (small, large)]
-            lean, heavy = (statistics.median(run.overheads_ms()[1:]) for run in runs)
-            return heavy - lean
-
-        def numbered(tool: str, key: str, text: str, **more: str) -> list[Call]:
-            return [(tool, {key: text.format(n), **more}) for n in range(COMMANDS)]
-
-        looking = numbered("bash", "command", "echo {}")
-        figures = {
-            f"git status in {FILES:,} files, ms": statistics.median(status_ms() for _ in range(21)),
-            "  first snapshot, ms": measure(large, looking[:1]).overheads_ms()[0],
-            "  a command in a repository of one file, ms": statistics.median(
-                measure(small, looking).overheads_ms()
-            ),
-            "  added to a command, model thinks 0.3 s, ms": added_ms(looking, 0.3),
-            "  added to a command, model answers at once, ms": added_ms(looking, 0),
-            "  added to a command that writes, 0.3 s, ms": added_ms(
-                numbered("bash", "command", "echo {} | tee -a log"), 0.3
-            ),
-            "  added to a write, 0.3 s, ms": added_ms(
-                looking[:1] + numbered("write", "path", "new{}", content="x"), 0.3
-            ),
-            "  added to a read, ms": added_ms(numbered("read", "path", "new{}"), 0),
-        }
-    for label, value in figures.items():
-        print(f"{label:<52}{value:8.1f}", flush=True)
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
@@ -249,4 +199,3 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
-    snapshot_costs()

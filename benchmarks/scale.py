@@ -48,7 +48,7 @@ def long_reading(project: Path) -> None:
 
 
 def long_building(project: Path) -> None:
-    """Each command is sandboxed, and changes a file that a snapshot must then take."""
+    """Each command is sandboxed, and changes a file that must first be saved."""
     (project / "m.py").write_text("value = compute(scale=1.0e-3)\n" * 100)
     commands = (f"cat m.py; echo {n} | tee log" for n in range(max(SIZES)))
     long_turns("Commands", [("bash", {"command": each}) for each in commands], project, SIZES)

@@ -256,6 +256,17 @@ def test_a_check_runs_on_a_node_in_its_sandbox(rig, lab, outside):
     assert rig.text("host") == "login\n"
 
 
+def test_what_a_check_destroys_on_a_node_is_undone_with_the_turn(rig, lab):
+    need("bwrap")
+    rig.commit({"Makefile": "test:\n\trm out/old; echo 2 > out/kept\n", ".gitignore": "out/\n"})
+    rig.put({"out/old": "0\n", "out/kept": "1\n"})
+    join_lab(rig, lab, [A], [calls("verify", check="test")], fleet={"checksNode": "node-a"})
+    rig.quire("run", "Go.")
+    assert rig.text("out/kept") == "2\n"
+    rig.quire("undo")
+    assert (rig.text("out/old"), rig.text("out/kept")) == ("0\n", "1\n")
+
+
 @pytest.mark.parametrize(
     ("nodes", "said"),
     [
@@ -270,10 +281,8 @@ def test_a_node_that_is_declared_wrongly(rig, nodes, said):
     assert said in rig.quire("run", "Go.", expect=2).stderr
 
 
-@pytest.mark.parametrize(("second", "times"), [("node-a", 1), ("node-b", 2)])
-def test_what_a_living_worker_may_have_changed_is_left_and_a_dead_ones_is_not(
-    rig, lab, second, times
-):
+@pytest.mark.parametrize("second", ["node-a", "node-b"])
+def test_a_dead_workers_change_is_taken_back_and_a_living_ones_is_left(rig, lab, second):
     def script(name):
         wait = "test -e ../again || until [ -e ../go ]; do sleep 1; done"
         return [calls("bash", command=f"echo once >> {name}; {wait}"), report()]
@@ -300,8 +309,8 @@ def test_what_a_living_worker_may_have_changed_is_left_and_a_dead_ones_is_not(
         wait_for(lambda: any(end["outcome"] == "succeeded" for end in settlements(rig)))
         rig.put({"../go": ""})
         process.communicate()
-    assert (rig.text("one"), rig.text("two")) == ("once\n" * times, "once\n")
-    assert ("perhaps half done: one" in server.last.results[0]) == (times == 2)
+    assert (rig.text("one"), rig.text("two")) == ("once\n", "once\n")
+    assert "perhaps half done" not in server.last.results[0]
 
 
 def test_a_suspended_quire_does_not_blame_the_node(rig, lab):

@@ -138,6 +138,18 @@ async def test_what_git_brought_in_or_undo_took_back_is_not_authored(repo):
     assert roles(repo) == []
 
 
+@pytest.mark.parametrize(
+    ("kept", "added", "expected"),
+    [(10, "", AUTHORED), (8, "a line of the user's\n", AUTHORED), (2, "mine\n" * 9, [])],
+)
+async def test_a_file_keeps_its_credit_when_it_is_renamed(repo, kept, added, expected):
+    lines = [f"value_{n} = compute({n})\n" for n in range(10)]
+    await repo.use("write", path="draft.py", content="".join(lines))
+    (repo.project / "draft.py").unlink()
+    repo.put({"lib/solver.py": "".join(lines[:kept]) + added})
+    assert roles(repo) == expected
+
+
 async def test_an_undone_run_did_not_write_what_a_later_one_wrote_again(repo):
     await repo.use("write", path="c.txt", content="the same\n")
     repo.quire("undo")

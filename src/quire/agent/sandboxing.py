@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,8 +46,11 @@ class MaskBuilder:
         self.policy = policy
         self._root = root
         self._runner = runner
+        self._matching = lru_cache(maxsize=10_000)(lambda path: list(policy.matching(path)))
         self.finder = PathFinder(
-            root, lambda path: path.endswith("/.git") or policy.has_possible_match(path)
+            root,
+            lambda path: path.endswith("/.git") or self._matching(path),
+            lambda names: ".git" in names or policy.has_masked_name(names),
         )
         self._in_git: dict[tuple[Path, int], bool] = {}
 
@@ -61,7 +65,7 @@ class MaskBuilder:
         unless_tracked: list[Path] = []
         read_only = list(guarded)
         for path in {*found, *named}:
-            for rule in self.policy.matching(str(path)):
+            for rule in self._matching(str(path)):
                 if rule.mask == "never" or (rule.files_only and path.is_dir()):
                     continue
                 may_be_tracked = rule.mask != "always" and path.is_relative_to(self._root)

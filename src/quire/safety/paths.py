@@ -94,29 +94,36 @@ class PathPolicy:
     def is_hidden(self, path: PurePath) -> bool:
         return self.refusal(path, "read") is not None
 
-    def has_possible_match(self, path: str) -> bool:
-        """Tell quickly whether any rule might fit."""
-        return self._combined_pattern.match(path) is not None
-
     def matching(self, path: str) -> Iterator[PathRule]:
-        if not self.has_possible_match(path):
-            return
-        readable = any(PurePath(path).is_relative_to(each) for each in self._readable)
-        for rule in self.rules:
+        folded = path.casefold() if path.isascii() else None
+        possible = [rule for part, rule in self._literal_parts if folded is None or part in folded]
+        readable = possible and any(PurePath(path).is_relative_to(each) for each in self._readable)
+        for rule in possible:
             spared = readable or (rule.files_only and _NOT_SECRET.match(path))
             is_match = re.match(rule.expression, path, re.IGNORECASE | re.DOTALL)
             if is_match and not (spared and rule.key == SECRET):
                 yield rule
 
+    def has_masked_name(self, names: str) -> bool:
+        """Tell quickly whether any of a folder's names, joined, might fit a rule at any depth."""
+        folded = names.casefold()
+        return not names.isascii() or any(each in folded for each in self._masked_name_parts)
+
     @cached_property
-    def _combined_pattern(self) -> re.Pattern[str]:
-        """One expression for all rules, in which those that start alike share that start."""
-        ends: dict[str, list[str]] = {}
-        for rule in self.rules:
-            start, gap, end = rule.expression.partition("(?:/.*)?")
-            ends.setdefault(start + gap, []).append(end)
-        every = "|".join(f"{start}(?:{'|'.join(rest)})" for start, rest in ends.items())
-        return re.compile(every, re.IGNORECASE | re.DOTALL)
+    def _masked_name_parts(self) -> set[str]:
+        deep = (rule for rule in self.rules if rule.mask != "never" and "**" in rule.pattern)
+        return {_literal_part(rule.pattern.rpartition("/")[2]) for rule in deep}
+
+    @cached_property
+    def _literal_parts(self) -> list[tuple[str, PathRule]]:
+        """Each rule, with text that a path must hold to fit it. That spares most expressions."""
+        return [(_literal_part(rule.pattern), rule) for rule in self.rules]
+
+
+def _literal_part(pattern: str) -> str:
+    """Return the longest stretch of a glob, after any `**`, that is ASCII and has no wildcard."""
+    stretches = re.split(r"\[[*?[]\]|[*?]|[^\0-\x7f]", pattern.rpartition("**")[2])
+    return max(stretches, key=len).casefold()
 
 
 def has_secret_name(path: PurePath) -> bool:

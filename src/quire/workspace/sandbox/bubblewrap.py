@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quire.workspace.sandbox.host_resources import accelerators, host_sockets
-from quire.workspace.sandbox.rules import SandboxRules
+from quire.workspace.sandbox.rules import SandboxRules, is_under
 
 
 class Bubblewrap:
@@ -42,9 +42,14 @@ def _mounts(rules: SandboxRules) -> dict[Path, str]:
     """Return each path's bind option. A guarded path's parents are mounted, to stop renames."""
     guarded = [*rules.read_only, *filter(Path.is_dir, rules.hidden)]
     read_only = [path for path in rules.read_only if rules.is_writable(path)]
-    pinned = {parent for path in guarded for parent in path.parents if rules.is_writable(parent)}
+    parents = {
+        parent
+        for folder in {path.parent for path in guarded}
+        for parent in (folder, *folder.parents)
+    }
+    pinned = list(filter(rules.is_writable, parents))
     # A writable folder within a read-only one is there on purpose. A pinned one is not.
-    open_pins = [p for p in pinned if not any(map(p.is_relative_to, read_only))]
+    open_pins = [p for p in pinned if not is_under(p, read_only)]
     holes = dict.fromkeys([*open_pins, *rules.writable], "--bind")
     return holes | dict.fromkeys(read_only, "--ro-bind")
 

@@ -23,7 +23,11 @@ class _Listing(NamedTuple):
 class PathFinder:
     """A breadth-first search that lists a folder again only when it has changed."""
 
-    def __init__(self, root: Path, wanted: Callable[[str], object]) -> None:
+    def __init__(
+        self, root: Path, wanted: Callable[[str], object], may_have: Callable[[str], bool]
+    ) -> None:
+        """`may_have` is given all of a folder's names at once, and can spare `wanted` from them."""
+        self._may_have = may_have
         self._root = str(root)
         self._is_wanted = wanted
         self._listings: dict[str, _Listing] = {}
@@ -55,12 +59,14 @@ class PathFinder:
             return known
         # A change within the same tick of the file system's clock would not show.
         settled = time.time_ns() - changed > _CLOCK_SLACK_NS
-        listing = _Listing(changed if settled else None, [], [])
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if self._is_wanted(entry.path):
-                    listing.found.append(entry.path)
-                if entry.name not in _SKIPPED_FOLDERS and entry.is_dir(follow_symlinks=False):
-                    listing.folders.append(entry.path)
+        with os.scandir(folder) as scanning:
+            entries = list(scanning)
+        folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+        searched = entries if self._may_have("/".join([entry.name for entry in entries])) else []
+        listing = _Listing(
+            changed if settled else None,
+            [entry.path for entry in folders if entry.name not in _SKIPPED_FOLDERS],
+            [entry.path for entry in searched if self._is_wanted(entry.path)],
+        )
         self._listings[folder] = listing
         return listing

@@ -1,6 +1,6 @@
 """The rules for one confined command, and the protocol of the backends that enforce them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -16,7 +16,13 @@ class SandboxRules(Record, frozen=True):
     network: bool = False
 
     def is_writable(self, path: Path) -> bool:
-        return any(map(path.is_relative_to, self.writable))
+        return is_under(path, self.writable)
+
+
+def is_under(path: Path, folders: Iterable[Path]) -> bool:
+    """Tell whether a path is one of these folders or inside one. `Path` is slow to say."""
+    inside = f"{path}/"
+    return any(inside.startswith(f"{folder}/".replace("//", "/")) for folder in folders)
 
 
 class SandboxBackend(Protocol):
