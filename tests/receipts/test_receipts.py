@@ -238,8 +238,7 @@ def test_a_killed_run_is_sealed_as_interrupted_only_once_it_is_dead(rig):
     assert [row["outcome"] for row in listed(rig)] == ["interrupted"]
     (receipt,) = rig.receipts
     assert (receipt["task"], receipt["tools"][0]["interrupted"]) == ("Wait.", 1)
-    tree = rig.git("rev-parse", "HEAD^{tree}").strip()
-    assert (receipt["tree"]["before"], receipt["tree"]["after"]) == (tree, None)
+    assert (receipt["tree"]["before"], receipt["tree"]["after"]) == (None, None)
     rig.quire("receipt", "verify", receipt["runId"])
     assert not list(rig.home.glob("state/running/*"))
 

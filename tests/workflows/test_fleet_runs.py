@@ -289,13 +289,21 @@ def test_a_boundary_gives_back_uncommitted_work_under_a_signed_verdict(rig):
 
 
 @pytest.mark.parametrize("script", ["echo more >> big", "rm big", "cp big other"])
-def test_what_has_no_copy_is_reported_and_never_removed(rig, script):
+def test_a_large_file_outside_the_boundary_is_rolled_back(rig, script):
     serve_dispatcher(rig, undo={"maxFileBytes": 1_000})
     declare(rig, contract(code("go", scope="readonly"), version=4), go=script)
     rig.put({"big": "x" * 2_000})
-    assert "could not restore" in run_fleet(rig, expect=1)["writeBoundaries"][0]["detail"]
+    run_fleet(rig, expect=1)
+    assert predicate_in(verdicts(rig)[0])["status"] == "rolled-back"
+    assert (rig.text("big"), (rig.project / "other").exists()) == ("x" * 2_000, False)
+
+
+def test_what_has_no_copy_is_reported(rig):
+    serve_dispatcher(rig, undo={"exclude": ["big"]})
+    declare(rig, contract(code("go", scope="readonly"), version=4), go="echo less > big")
+    rig.put({"big": "x" * 2_000})
+    assert "could not restore big" in run_fleet(rig, expect=1)["writeBoundaries"][0]["detail"]
     assert predicate_in(verdicts(rig)[0])["status"] == "rollback-incomplete"
-    assert (rig.project / "other").exists() == ("other" in script)
 
 
 def test_two_writers_are_judged_apart(rig):
