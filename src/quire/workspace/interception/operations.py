@@ -1,5 +1,6 @@
 """Turning a paused system call into what it will do to which real paths."""
 
+import errno
 import os
 import re
 import struct
@@ -30,6 +31,9 @@ _RESOLVE_IN_ROOT = 0x10
 _PATH_MAX = 4096
 _MAX_LINKS = 40
 _OWN_PROCESS = re.compile(r"/+(?:proc/+(?:thread-)?self|dev(?=/+fd/))(/.*)", re.DOTALL)
+_DESCRIPTORS = re.compile(r"/proc/+\d+/+(?:task/+\d+/+)?fd/*$")
+# These say nothing of the call, which may well succeed.
+_OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Operation(NamedTuple):
@@ -44,7 +48,7 @@ class Operation(NamedTuple):
 def decode(call: PausedCall) -> Operation | None:
     """Return what a call will do, or None if it changes no file.
 
-    Raise `PermissionError` if the caller's memory cannot be read.
+    Raise `OSError` if that cannot be told, as when the caller's memory cannot be read.
     """
     syscall = call.syscall
     flags = 0 if syscall.flags is None else call.arguments[syscall.flags]
@@ -110,7 +114,9 @@ def _locate(call: PausedCall, operand: Operand, is_rooted: bool) -> str:
             return _follow(process, start, follows_links=True) if "/fd/" in start else ""
         path = f"{start}/{name}" if is_rooted else _join(process, start, name)
         return _follow(process, path, operand.follows_links)
-    except OSError:
+    except OSError as error:
+        if error.errno in _OWN_FAULTS:
+            raise
         return ""
 
 
@@ -134,7 +140,7 @@ def _follow(process: str, path: str, follows_links: bool) -> str:
         if not target:
             real = _real_folder(process, folder)
             return real and f"{real.rstrip('/')}/{name}"
-        if folder.endswith("/fd") and (target.endswith(" (deleted)") or target[0] != "/"):
+        if _DESCRIPTORS.search(folder) and (target.endswith(" (deleted)") or target[0] != "/"):
             return ""
         path = _join(process, folder, target)
     return ""
@@ -197,7 +203,9 @@ def _read_memory(thread: int, address: int, size: int) -> bytes:
             return os.pread(memory, size, address)
         finally:
             os.close(memory)
-    except PermissionError:
-        raise
-    except (OSError, OverflowError):
+    except OSError as error:
+        if isinstance(error, PermissionError) or error.errno in _OWN_FAULTS:
+            raise
+        return b""
+    except OverflowError:
         return b""

@@ -6,8 +6,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from quire.core.records import Record
-from quire.workspace.undo.git_files import is_head_log, is_index, is_object, repository_of
-from quire.workspace.undo.log import Saved, Settled, Touched, TurnLog, descendants
+from quire.workspace.undo.coverage import EXCLUDED
+from quire.workspace.undo.git_files import git_folder_of, is_head_log, is_index, is_object
+from quire.workspace.undo.log import Saved, Settled, Touched, TurnLog, Unsaved, descendants
 from quire.workspace.undo.scanned import differences_between, differences_in_slices
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import ABSENT, SMALL, FileVersion, present_version, with_content
@@ -96,8 +97,11 @@ async def log_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
 def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
     """Pair each touch with how it was last settled. One that never was is taken as it is now."""
     saves = log.saves
+    unsaved = {line.name for line in log.lines if isinstance(line, Unsaved)}
     for touched, settled in touches_of(log):
         before = _with_saved_content(touched, saves.get(touched.before.saved))
+        if before.saved in unsaved:
+            before = FileVersion("uncopied", EXCLUDED)
         settled = settled or Settled(touched.path, observe(store, touched.path))
         change = PathChange(before, settled.after, settled.shared, touched.named)
         yield ChangeEvent(touched.path, change, touched.span, touched.time, settled.is_unchanged)
@@ -161,11 +165,11 @@ def net_changes(events: Iterable[ChangeEvent]) -> Changes:
 def _without_git_additions(changes: Changes) -> Changes:
     """Leave out what git only adds to: its objects, and the reflog that keeps them reachable.
 
-    They do go with a repository that was itself made, as by a clone.
+    They do go with a repository that was itself made, as by a clone or `git worktree add`.
     """
 
     def is_addition(path: str, change: PathChange) -> bool:
-        if change.after == ABSENT or not (repository := repository_of(path)):
+        if change.after == ABSENT or not (repository := git_folder_of(path)):
             return False
         if (head := changes.get(f"{repository}/HEAD")) and head.before == ABSENT:
             return False

@@ -9,6 +9,9 @@ from quire.settings.paths import PROJECT_FOLDER, WORKTREES
 from quire.workspace.undo.build_files import is_in_cache
 from quire.workspace.undo.store import UndoStore
 
+EXCLUDED = "excluded"
+"""The code for a file that has no copy because the user said so."""
+
 _SYSTEM = ("/dev", "/proc", "/sys", "/run")
 
 
@@ -47,8 +50,8 @@ class Coverage:
         zones[str(store.root).rstrip("/")] = Zone("covered", store.folder_in_project)
         exempt = (*caches, *store.paths.roots, store.root / PROJECT_FOLDER / WORKTREES)
         zones |= {path: _EXEMPT for each in exempt if (path := os.path.realpath(each)) not in zones}
-        saved = [store.root / zone.beside for zone in zones.values() if zone.beside]
-        zones |= dict.fromkeys(map(str, saved), Zone("reserved"))
+        self.besides = {zone.beside for zone in zones.values() if zone.beside}
+        zones |= {str(store.root / each): Zone("reserved") for each in self.besides}
         self._zones = sorted(((f"{top}/", zone) for top, zone in zones.items()), reverse=True)
 
     def zone(self, path: str) -> Zone:

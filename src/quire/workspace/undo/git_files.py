@@ -9,6 +9,7 @@ _INNER = r"(?:^|/)\.git/(?:(?:modules|worktrees)/.+?/)?"
 _INDEX = re.compile(rf"{_INNER}index$", re.DOTALL)
 _OBJECTS = re.compile(rf"{_INNER}(?:lfs/)?objects(?:/(?!info/alternates)|$)", re.DOTALL)
 _HEAD_LOG = re.compile(rf"{_INNER}logs/HEAD$", re.DOTALL)
+_GIT_FOLDER = re.compile(rf"(.*?{_INNER})(?:logs/HEAD$|(?:lfs/)?objects(?:/|$))", re.DOTALL)
 
 _ENTRY_BYTES = 62
 _HAS_MORE_FLAGS = 0x40
@@ -18,6 +19,12 @@ def repository_of(path: str) -> str | None:
     """Return the `.git` folder that a path is, or is in."""
     found = _REPOSITORY.match(path) if ".git" in path else None
     return found[0] if found else None
+
+
+def git_folder_of(path: str) -> str | None:
+    """Return the folder with the `HEAD` to which an object or a reflog belongs."""
+    found = _GIT_FOLDER.match(path) if ".git/" in path else None
+    return found[1].rstrip("/") if found else None
 
 
 def is_index(path: str) -> bool:

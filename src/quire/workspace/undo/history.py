@@ -26,6 +26,7 @@ from quire.workspace.undo.log import (
     Saved,
     Settled,
     SnapshotMark,
+    Touched,
     TurnLog,
     descendants,
     read_logs,
@@ -140,8 +141,22 @@ class UndoHistory:
 
 
 def family_saves(log: TurnLog, logs: list[TurnLog]) -> dict[str, Saved]:
-    """Return the saved files of a turn and of its workers, by name."""
-    return {name: s for each in (log, *descendants(log, logs)) for name, s in each.saves.items()}
+    """Return the saved files of a turn and of its workers, by name.
+
+    What one of them only renamed, or appended to, is saved by whichever then threatens it.
+    """
+    family = [log, *descendants(log, logs)]
+    saves = {name: saved for each in family for name, saved in each.saves.items()}
+    lines = (line for each in family for line in each.lines if isinstance(line, Touched))
+    later: dict[int, Saved] = {}
+    for line in sorted(lines, key=lambda line: line.time, reverse=True):
+        if line.span < 0 or not (version := line.before).saved:
+            continue
+        if version.saved in saves:
+            later[version.inode] = saves[version.saved]
+        elif (saved := later.get(version.inode)) and saved.size >= version.size:
+            saves[version.saved] = saved
+    return saves
 
 
 def _losses(store: UndoStore, family: list[TurnLog], changes: Changes) -> dict[str, str]:

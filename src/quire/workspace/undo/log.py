@@ -69,6 +69,12 @@ class Saved(_LogLine, frozen=True, tag="save"):
     folder: str = ""
 
 
+class Unsaved(_LogLine, frozen=True, tag="unsaved"):
+    """Word that the version of this `name` was let go without a copy, as `undo.exclude` allows."""
+
+    name: str
+
+
 class Settled(_LogLine, frozen=True, tag="settle"):
     """The state in which a touched path was left. If `shared`, it may be the user's doing."""
 
@@ -126,6 +132,7 @@ Line = (
     LogHeader
     | Touched
     | Saved
+    | Unsaved
     | Settled
     | SnapshotMark
     | TreeTaken

@@ -137,18 +137,21 @@ async def _reverse(
 async def _with_restored_contents(
     store: UndoStore, history: UndoHistory, turn: TurnChanges
 ) -> TurnChanges:
-    """Fill in the content of files that were known only by their time, where it has become known.
+    """Bring up to date the files that are known only by their time, where other turns renewed it.
 
-    The undo of a later turn gives the source files that it restores a new time.
+    A turn may touch a file without changing it, and an undo gives source files a new time.
     """
     changes = dict(turn.changes)
     unread = {p for p, c in changes.items() if c.after.kind == "file" and not c.after.content}
-    for other in (log for log in history.logs if unread and log is not turn.log and log.is_undone):
-        made = net_changes(await turn_events(store, other, history.every_log))
-        restored = (await _last_move(store, other)).changes
-        for path in unread & made.keys() & restored.keys():
-            if made[path].before.matches(after := changes[path].after):
-                after = replace(after, content=restored[path].after.content)
+    for other in (log for log in history.logs if unread and log is not turn.log):
+        events = await turn_events(store, other, history.every_log)
+        made = net_changes(events)
+        restored = (await _last_move(store, other)).changes if other.is_undone else {}
+        renewals = [(e.path, e.change.before, e.change.after) for e in events if e.is_unchanged]
+        renewals += ((p, made[p].before, restored[p].after) for p in made.keys() & restored.keys())
+        for path, old, new in renewals:
+            if path in unread and old.matches(after := changes[path].after):
+                after = replace(after, content=new.content, mtime=new.mtime)
                 changes[path] = replace(changes[path], after=after)
     return replace(turn, changes=changes)
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from quire.core.text import format_list, format_size
 from quire.workspace.undo.changes import Changes, PathChange
+from quire.workspace.undo.coverage import EXCLUDED
 from quire.workspace.undo.git_files import repository_of
 from quire.workspace.undo.new_paths import IGNORED, OVER_BUDGET, OWN, REPOSITORY
-from quire.workspace.undo.saver import EXCLUDED
 from quire.workspace.undo.scanner import SPECIAL, TOO_LARGE, UNREADABLE
 from quire.workspace.undo.versions import ABSENT
 

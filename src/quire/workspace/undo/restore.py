@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ from quire.workspace.undo.saver import Saver, Writer
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import ABSENT, SMALL, FileVersion, present_version, status_of
 
+_FULL_ACCESS = os.R_OK | os.W_OK | os.X_OK
+
 
 class _Content(NamedTuple):
     """Where a version's content is. It `is_original` if that is the very file, saved by a link."""
@@ -36,16 +38,24 @@ class _Content(NamedTuple):
 def pending_changes(store: UndoStore, changes: Changes) -> Changes:
     """Return the changes that are not yet reversed, with what is there now as their `after`."""
     pending = {}
+    folders = {p: _look(store, p, c) for p, c in changes.items() if c.after.kind == "folder"}
+    with _opened_folders(store, changes):
+        found = {p: _look(store, p, c) for p, c in changes.items()}
+    found |= {path: version for path, version in folders.items() if version != ABSENT}
     for path, change in changes.items():
-        present = ABSENT
-        with suppress(OSError):
-            present = present_version(store.root / path, change.after)
-            if not present.content:
-                present = present_version(store.root / path, change.before)
+        present = found[path]
         is_untouched_since = present.is_same(change.after)
         if is_untouched_since or not present.matches(change.before):
             pending[path] = replace(change, after=present)
     return pending
+
+
+def _look(store: UndoStore, path: str, change: PathChange) -> FileVersion:
+    """Return the state of a path, in enough detail to compare it with both sides of a change."""
+    with suppress(OSError):
+        present = present_version(store.root / path, change.after)
+        return present if present.content else present_version(store.root / path, change.before)
+    return ABSENT
 
 
 class Restorer:
@@ -78,7 +88,8 @@ class Restorer:
             await self._store.fields("update-index", "-z", "--index-info", index=index, given=rows)
             await self._store.fields("checkout-index", "-a", f"--prefix={scratch}/", index=index)
             self._contents = {path: _Content(scratch / str(n)) for n, path in enumerate(scanned)}
-        await asyncio.to_thread(self._find_saved, logged)
+        with _opened_folders(self._store, logged):
+            await asyncio.to_thread(self._find_saved, logged)
 
     async def restore(self) -> None:
         """Take each path whose content was found from its present state back to the earlier."""
@@ -148,7 +159,8 @@ class Restorer:
         present = [path for path in sorted(changes) if changes[path].after != ABSENT]
         wanted = [path for path in sorted(changes) if changes[path].before != ABSENT]
         try:
-            self._for_each(present, self._make_accessible)
+            # All at the start, since a change to one name of a file shows in the others.
+            self._for_each(present, self._note_and_open)
             self._for_each(reversed(present), self._remove_obstacle)  # contents before the folder
             self._for_each(wanted, self._put_back)
             self._for_each(reversed(wanted), self._set_folder_mode)
@@ -169,9 +181,11 @@ class Restorer:
     def _save(self, action: Action, target: Path) -> None:
         self._saver.before(self._writer, Operation(action, str(target)))
 
-    def _make_accessible(self, _: str, target: Path, change: PathChange) -> None:
-        if change.after.kind == "folder" and not os.access(target, os.R_OK | os.W_OK | os.X_OK):
+    def _note_and_open(self, _: str, target: Path, change: PathChange) -> None:
+        is_closed = change.after.kind == "folder" and not os.access(target, _FULL_ACCESS)
+        if is_closed or change.after.kind == "file":
             self._save("metadata", target)
+        if is_closed:
             target.chmod(change.after.mode | stat.S_IRWXU)
 
     def _remove_obstacle(self, _: str, target: Path, change: PathChange) -> None:
@@ -259,6 +273,7 @@ class Restorer:
     def _set_folder_mode(self, _: str, target: Path, change: PathChange) -> None:
         wanted = change.before
         if wanted.kind == "folder" and stat.S_IMODE(target.stat().st_mode) != wanted.mode:
+            self._save("metadata", target)
             target.chmod(wanted.mode)
 
 
@@ -304,6 +319,17 @@ def _writable(folder: Path) -> Iterator[None]:
         yield
     finally:
         folder.chmod(mode)
+
+
+@contextmanager
+def _opened_folders(store: UndoStore, changes: Changes) -> Iterator[None]:
+    """Open the folders that a turn left closed, for a look at what it changed inside them."""
+    with ExitStack() as stack:
+        for path in sorted(p for p, change in changes.items() if change.after.kind == "folder"):
+            if not os.access(store.root / path, os.X_OK):
+                with suppress(OSError):
+                    stack.enter_context(_writable(store.root / path))
+        yield
 
 
 def back_up(store: UndoStore, changes: Changes) -> Path | None:

@@ -10,7 +10,7 @@ import fcntl
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -82,10 +82,10 @@ class SavedFiles:
             raise NotSavedError(error.errno, why) from None
         return None
 
-    def detach(self, path: str, beside: str) -> None:
+    def detach(self, path: str, besides: Iterable[str]) -> None:
         """Turn any turn's link to a file into a copy, since the file is about to be written."""
         status = os.lstat(path)
-        for folder in {"", beside}:
+        for folder in ("", *besides):
             for link in locate(self._store, folder).glob(f"*/*/{status.st_ino}.*"):
                 if link.suffix != ".draft" and os.path.samestat(link.lstat(), status):
                     draft = link.with_suffix(".draft")

@@ -5,14 +5,12 @@ threatens it: a renamed file, or a log that is appended to, is found again where
 """
 
 import errno
-import fcntl
 import os
-import signal
 import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -23,27 +21,25 @@ from quire.workspace.interception.operations import Action, Operation
 from quire.workspace.undo.build_files import BuildFolders
 from quire.workspace.undo.coverage import Coverage, is_excluded
 from quire.workspace.undo.git_files import is_index, is_object, repository_of
-from quire.workspace.undo.log import Line, Saved, Settled, Touched, TurnLog
+from quire.workspace.undo.log import Line, Saved, Settled, Touched, TurnLog, Unsaved
+from quire.workspace.undo.open_files import is_being_written
 from quire.workspace.undo.saved_files import NotSavedError, SavedFiles, place_of
+from quire.workspace.undo.steps import WRITES, StepFinder
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import (
     ABSENT,
     SMALL,
     FileVersion,
+    Inode,
+    inode_of,
     status_of,
     version_of,
     with_content,
 )
 
-EXCLUDED = "excluded"
-"""The code for a file that has no copy because the user said so."""
-
-_WRITES = ("write", "update", "stop_appending")
 _KEPT_FOR_PATCHES = 16 * MB  # in one turn
 _LEAST_OBJECT = 4_096
 _SLOWEST_CALL_SECONDS = 2
-
-_Inode = tuple[int, int]
 
 
 @dataclass(eq=False)
@@ -74,6 +70,7 @@ class _Touch:
     original: _Original | None
     thread: int = 0
     time: float = field(default_factory=time.monotonic)
+    """When its latest call was let go on."""
     after: FileVersion | None = None
     """The state that was last logged, if the file was still open then."""
 
@@ -94,12 +91,9 @@ class Saver:
         self._touches: dict[str, _Touch] = {}
         self._left: dict[str, FileVersion] = {}
         """The state in which the turn has left each path that it changed."""
-        self._originals: dict[_Inode, _Original] = {}
+        self._originals: dict[Inode, _Original] = {}
         self._first: dict[str, _Original] = {}
-        self._linked: dict[_Inode, str] = {}
-        """The older name of each file that was given another."""
-        self._scratch: set[str] = set()
-        """What the turn has made in temporary folders."""
+        self._finder = StepFinder(str(store.root))
         self._room_for_patches = _KEPT_FOR_PATCHES
 
     def before(self, writer: Writer, operation: Operation) -> None:
@@ -107,10 +101,15 @@ class Saver:
         lines: list[Line] = []
         with self._lock:
             try:
-                for path, action in self._steps(writer, operation):
-                    self._prepare(writer, path, action, operation.thread, lines)
+                with _refusing(writer, operation.path, operation.action):
+                    self._guard_saves(writer, operation, lines)
+                steps = self._finder.steps(operation, writer.coverage)
+                touches = [self._prepare(writer, path, action, lines) for path, action in steps]
             finally:
                 self._write(lines, sync=operation.action != "metadata")
+            for touch in filter(None, touches):  # only now, since saving can take long
+                touch.thread = operation.thread
+                touch.time = time.monotonic()
 
     def settle_finished(self, writer: Writer, has_returned: Callable[[int], bool]) -> bool:
         """Settle the paths that nothing is writing any more, and tell whether others are left.
@@ -127,7 +126,7 @@ class Saver:
                     path
                     for path, touch in own
                     if (touch.thread in done or began - touch.time > _SLOWEST_CALL_SECONDS)
-                    and _is_being_written(path) is False
+                    and is_being_written(path) is False
                 ]
             )
             return any(path in self._touches for path, _ in own)
@@ -136,97 +135,60 @@ class Saver:
         """Settle all of a writer's paths. Unless `is_final`, open ones are settled again."""
         with self._lock:
             own = [path for path, _ in self._touches_of(writer)]
-            self._settle(own, still_open=set() if is_final else set(filter(_is_being_written, own)))
+            self._settle(own, still_open=set() if is_final else set(filter(is_being_written, own)))
 
     def _touches_of(self, writer: Writer) -> list[tuple[str, _Touch]]:
         return [(path, touch) for path, touch in self._touches.items() if touch.writer is writer]
 
-    def _steps(self, writer: Writer, operation: Operation) -> Iterator[tuple[str, Action]]:
-        """Yield each path that an operation changes, with what happens to it."""
-        action, path, destination, _ = operation
-        if action == "link":
-            if (status := status_of(path)) and not status_of(destination):
-                self._linked.setdefault(_inode(status), path)
-                yield destination, "create"
-        elif action in ("rename", "rename_to_new", "exchange"):
-            if status_of(path) and not (action == "rename_to_new" and status_of(destination)):
-                if not self._is_scratch(writer, path):
-                    self._scratch.discard(destination)
-                yield destination, "rename" if action == "exchange" else "unlink"
-                yield from self._moves(writer, path, destination)
-                if action == "exchange":
-                    yield from self._moves(writer, destination, path)
-        else:
-            status = status_of(path) if self._linked else None
-            older = self._linked.get(_inode(status)) if status else None
-            if older and older != path and action in (*_WRITES, "append", "metadata"):
-                yield older, action
-            yield path, action
-
-    def _moves(self, writer: Writer, old: str, new: str) -> Iterator[tuple[str, Action]]:
-        """Yield what a rename does to a path and to all that is under it."""
-        for path in _tree(old):
-            moved = new + path.removeprefix(old)
-            is_own = self._is_scratch(writer, path)
-            if not is_own and writer.coverage.zone(moved).kind == "exempt":
-                yield path, "unlink"  # there it would be out of sight
-                continue
-            # A folder's files are only named. One small file is copied, to be safe from the user.
-            yield path, "rename" if path == old else "metadata"
-            if not is_own:
-                self._scratch.discard(moved)
-            yield moved, "create" if is_own else "metadata"
-
-    def _is_scratch(self, writer: Writer, path: str) -> bool:
-        return path in self._scratch or writer.coverage.zone(path).kind == "exempt"
+    def _guard_saves(self, writer: Writer, operation: Operation, lines: list[Line]) -> None:
+        """Keep an operation from spoiling what is already known, whether or not it is a change."""
+        action, path, *_ = operation
+        if action not in ("write", "update", "append", "metadata") or not (now := status_of(path)):
+            return
+        if action == "metadata" and stat.S_ISDIR(now.st_mode):  # it may be about to be closed
+            inside = [each for each in self._touches if each.startswith(f"{path}/")]
+            self._settle(inside, still_open=set(inside), lines=lines)
+        elif action != "metadata" and now.st_nlink > 1 and _is_writable_file(path, now):
+            self.files.detach(path, writer.coverage.besides)
 
     def _prepare(
-        self, writer: Writer, path: str, action: Action, thread: int, lines: list[Line]
-    ) -> None:
+        self, writer: Writer, path: str, action: Action, lines: list[Line]
+    ) -> _Touch | None:
         zone = writer.coverage.zone(path)
         if zone.kind == "exempt":
-            return
+            return None
         status = status_of(path)
         if zone.kind == "reserved" and not (status and action == "create"):
             raise PermissionError(errno.EPERM, "Quire keeps saved files there")
-        if not self._is_change(writer, path, action, status, zone.kind == "temporary"):
-            return
+        if not self._is_change(path, action, status, zone.kind == "temporary"):
+            return None
         touch = self._touches.get(path)
         if touch and touch.writer is not writer:
             self._settle([path], lines=lines)
         touch = self._touches.get(path) or self._touch(writer, path, status, lines)
-        touch.thread = thread
-        touch.time = time.monotonic()
         if status and stat.S_ISREG(status.st_mode):
-            try:
-                self._protect(path, status, action, zone.beside, lines)
-            except OSError as error:
-                why = error.strerror if isinstance(error, NotSavedError) else str(error)
-                # A Fortran program that is refused so opens its input again, to read only.
-                number = errno.EACCES if action == "update" else error.errno
-                raise NotSavedError(number, why, writer.coverage.name(path)) from None
+            with _refusing(writer, path, action):
+                self._protect(writer, path, status, action, lines)
+        return touch
 
     def _is_change(
-        self,
-        writer: Writer,
-        path: str,
-        action: Action,
-        status: os.stat_result | None,
-        is_temporary: bool,
+        self, path: str, action: Action, status: os.stat_result | None, is_temporary: bool
     ) -> bool:
         """Tell whether an action could change a path in a way that counts."""
         if action == "stop_appending":
             return path in self._touches
         if is_temporary and path not in self._touches and path not in self._left:
             # `metadata` on nothing is the destination of something older, which must be followed.
+            if not status and action == "unlink":
+                return False
             if not status and action != "metadata":
-                self._scratch.add(path)
-            if path in self._scratch:
+                self._finder.scratch.add(path)
+            if path in self._finder.scratch:
                 return False
         if not status:
             return True
-        if action in (*_WRITES, "append"):
-            return stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)
+        if action in WRITES:
+            return _is_writable_file(path, status)
         return action != "create" and not stat.S_ISSOCK(status.st_mode)
 
     def _touch(
@@ -255,35 +217,41 @@ class Saver:
         self, path: str, name: str, status: os.stat_result, version: FileVersion
     ) -> _Original:
         """Return the original of a file, which its other hard links share."""
-        if (known := self._originals.get(_inode(status))) and known.version.names > 1:
-            return known
-        if is_excluded(name, self._excluded):
-            return _Original(FileVersion("uncopied", EXCLUDED), path, is_at_risk=False)
+        if (known := self._originals.get(inode_of(status))) and known.version.names > 1:
+            is_in_use = known.path in self._touches
+            left = self._left.get(known.path, ABSENT)
+            if is_in_use or version.matches(known.version) or version.matches(left):
+                return known
         product = self._builds.product(name, version.mode)
         version = replace(version, saved=f"{status.st_ino}.{new_id(6)}", product=product)
         if is_index(name):
             version = with_content(path, version)
-        original = self._originals[_inode(status)] = _Original(version, path)
+        original = self._originals[inode_of(status)] = _Original(version, path)
         return original
 
     def _protect(
-        self, path: str, status: os.stat_result, action: Action, beside: str, lines: list[Line]
+        self, writer: Writer, path: str, status: os.stat_result, action: Action, lines: list[Line]
     ) -> None:
         """Save a file's content if some path depends on it and the action threatens it."""
-        is_written = action in (*_WRITES, "append")
-        if is_written and status.st_nlink > 1:
-            self.files.detach(path, beside)
-        original = self._originals.get(_inode(status))
+        original = self._originals.get(inode_of(status))
         if action == "unlink" and status.st_nlink == 1 and not (original and original.is_at_risk):
-            self._originals.pop(_inode(status), None)  # its number may be given to another file
+            self._originals.pop(inode_of(status), None)  # its number may be given to another file
         if not (original and original.is_at_risk) or action == "metadata":
             return
-        if action in ("append", "rename") and status.st_size > SMALL:
+        names = map(writer.coverage.name, {path, original.path})
+        may_go_unsaved = all(is_excluded(name, self._excluded) for name in names)
+        if action in ("append", "rename") and (status.st_size > SMALL or may_go_unsaved):
             return
-        saved = self.files.link(path, original.version, beside) if action == "unlink" else None
-        original.saved = saved or self.files.copy(path, original.version)
+        if action == "rename" and status.st_nlink > 1:  # a copy would not be one of its names
+            return
+        if may_go_unsaved:
+            lines.append(Unsaved(original.version.saved))
+        else:
+            beside = writer.coverage.zone(path).beside
+            saved = self.files.link(path, original.version, beside) if action == "unlink" else None
+            original.saved = saved or self.files.copy(path, original.version)
+            lines += filter(None, [original.saved])
         original.is_at_risk = False
-        lines += filter(None, [original.saved])
 
     def _write(self, lines: list[Line], *, sync: bool) -> None:
         """Log some lines, and sync them if they are all that remembers something."""
@@ -304,9 +272,10 @@ class Saver:
         for line in lines:
             if isinstance(line, Touched):
                 self._touches.pop(str(self._store.root / line.path), None)
-            for original in self._originals.values() if isinstance(line, Saved) else ():
-                if original.saved is line:
-                    self.files.discard(line)
+            for original in self._originals.values() if isinstance(line, Saved | Unsaved) else ():
+                if original.saved is line or line == Unsaved(original.version.saved):
+                    if original.saved:
+                        self.files.discard(original.saved)
                     original.saved = None
                     original.is_at_risk = True
 
@@ -348,7 +317,7 @@ class Saver:
         after = version_of(path, status)
         if not status or after.kind != "file" or is_object(name):
             return after
-        if (known := self._originals.get(_inode(status))) and known.is_at_risk:
+        if (known := self._originals.get(inode_of(status))) and known.is_at_risk:
             return replace(after, content=known.version.content, product=known.version.product)
         after = replace(after, product=self._builds.product(name, after.mode))
         first = self._first.get(path)
@@ -410,34 +379,19 @@ def _is_by_reference(before: FileVersion) -> bool:
     return before.kind in ("link", "pipe") or (bool(before.saved) and not before.product)
 
 
-def _inode(status: os.stat_result) -> _Inode:
-    return status.st_dev, status.st_ino
+def _is_writable_file(path: str, status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)
 
 
-def _tree(top: str) -> Iterator[str]:
-    """Yield a path and all that is under it."""
-    yield top
-    for folder, folders, files in () if os.path.islink(top) else os.walk(top):  # noqa: PTH114
-        yield from (f"{folder}/{name}" for name in (*folders, *files))
-
-
-def _is_being_written(path: str) -> bool | None:
-    """Tell whether any process has a file open for writing, or None if that cannot be told.
-
-    The kernel grants a read lease only if none has.
-    """
+@contextmanager
+def _refusing(writer: Writer, path: str, action: Action) -> Iterator[None]:
+    """Turn a failure to save a file into the error with which its change must fail."""
     try:
-        if not stat.S_ISREG(os.lstat(path).st_mode):
-            return False
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        yield
     except OSError as error:
-        return False if error.errno in (errno.ENOENT, errno.ENOTDIR) else None
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # which, unlike SIGIO, is harmless
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except OSError as error:
-        return True if error.errno == errno.EAGAIN else None
-    finally:
-        os.close(descriptor)
-    return False
+        if not os.path.lexists(path):  # there is nothing to lose, and the call fails by itself
+            return
+        why = error.strerror if isinstance(error, NotSavedError) else str(error)
+        # A Fortran program that is refused so opens its input again, to read only.
+        number = errno.EACCES if action == "update" else error.errno
+        raise NotSavedError(number, why, writer.coverage.name(path)) from None

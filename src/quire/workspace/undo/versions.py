@@ -15,6 +15,9 @@ from quire.workspace.undo.git_files import index_identity, is_index
 SMALL = 1 * MB
 """Up to this size a file that the agent wrote is known by its content, and shown in a patch."""
 
+Inode = tuple[int, int]
+"""The device and the number of a file."""
+
 Product = Literal["", "compiled", "rebuildable"]
 """Whether a compiler made a file, and whether a build is sure to make it again."""
 
@@ -67,6 +70,10 @@ def status_of(path: str | Path) -> os.stat_result | None:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def inode_of(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
 
 
 def version_of(path: str | Path, status: os.stat_result | None) -> FileVersion:

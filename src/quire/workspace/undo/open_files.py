@@ -1,0 +1,29 @@
+"""Telling whether a file is still being written."""
+
+import errno
+import fcntl
+import os
+import signal
+import stat
+
+
+def is_being_written(path: str) -> bool | None:
+    """Tell whether any process has a file open for writing, or None if that cannot be told.
+
+    The kernel grants a read lease only if none has.
+    """
+    try:
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            return False
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        return False if error.errno in (errno.ENOENT, errno.ENOTDIR) else None
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # which, unlike SIGIO, is harmless
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return True if error.errno == errno.EAGAIN else None
+    finally:
+        os.close(descriptor)
+    return False
