@@ -1,7 +1,7 @@
 # make run    let the agent mend a failing test in a copy of examples/decay, with the embedded model
 # make test   lint, types, import rules and tests
 # make quick  the same without the tests that are marked `system`
-# make soak   200 runs with faults, on the scripted model
+# make soak   200 runs with faults on the scripted model, and 2,000 with faults in saving and undoing
 # make docs   write the generated references anew, and record new public names
 # make bench  measure the figures in docs/benchmarks.md; with TREES="...", the code index's too
 
@@ -27,6 +27,7 @@ quick: lint
 
 soak: $(VENV)/.has-dev
 	QUIRE_TEST_CHAOS_REPEATS=40 $(BIN)/pytest -q -s tests/evals/test_soak.py::test_chaos
+	PYTHONPATH=tests $(BIN)/python -m soak.undo_faults --runs 2000
 
 docs: $(VENV)/.has-dev
 	PYTHONPATH=tests $(BIN)/python -m support.references
