@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import stat
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -93,7 +94,7 @@ def replace_content(path: Path, data: bytes) -> None:
     is_shared = old and (old.st_nlink > 1 or old.st_uid != os.geteuid())
     if old and (is_shared or not os.access(path.parent, os.W_OK)):
         return _overwrite(path, data, old.st_size)
-    draft = path.with_name(f".quire-{new_id()}")
+    draft = path.with_name(_draft_prefix(path) + new_id())
     try:
         with draft.open("xb") as file:
             if old:
@@ -106,6 +107,17 @@ def replace_content(path: Path, data: bytes) -> None:
     finally:
         draft.unlink(missing_ok=True)
     return None
+
+
+def remove_drafts(path: Path) -> None:
+    """Delete what `replace_content` left beside a file when its process was killed."""
+    with suppress(OSError):
+        for draft in path.parent.glob(f"{_draft_prefix(path)}*"):
+            draft.unlink()
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".quire-{digest(os.fsencode(path.name))}-"
 
 
 def _overwrite(path: Path, data: bytes, old_size: int) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
 from quire.storage.owners import HEARTBEAT_SECONDS
+from quire.workspace.files import remove_drafts
 from quire.workspace.git import PLAIN_DIFF
 from quire.workspace.undo.build_files import is_in_cache
 from quire.workspace.undo.changes import (
@@ -197,6 +198,9 @@ async def close_log(store: UndoStore, log: TurnLog) -> None:
         for t, settled in touches_of(log)
         if not settled
     ]
+    for touched, settled in touches_of(log):
+        if touched.named and not settled:
+            remove_drafts(store.root / touched.path)
     if log.marks and (last := log.marks[-1]).then != "idle":
         with closing(TreeScanner(store)) as scanner:
             present = await scanner.take()

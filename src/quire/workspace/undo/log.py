@@ -1,6 +1,7 @@
 """The log of one turn's changes: a file of JSON lines that only grows."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -142,12 +143,17 @@ Line = (
 )
 
 
+_unlogged_ends: set[str] = set()
+"""The turns of this process that have ended, but whose logs had no room to say so."""
+
+
 class TurnLog:
     """The log of one turn. Its lines are read when they are first asked for."""
 
     def __init__(self, path: Path, header: LogHeader) -> None:
         self.path = path
         self.header = header
+        self._appending = threading.Lock()
 
     @classmethod
     def create(
@@ -160,17 +166,34 @@ class TurnLog:
         )
         name = f"{header.at.replace(':', '')}-{header.id}.jsonl"
         log = cls(store.folder / "turns" / name, header)
-        append_line(log.path, encode_record(header))
+        try:
+            append_line(log.path, encode_record(header))
+        except OSError:
+            log.path.unlink(missing_ok=True)  # or it might read as a turn that is running
+            raise
         return log
 
+    def end(self) -> None:
+        """End the turn. If that cannot be logged, it reads as a turn that was killed."""
+        try:
+            self.append(LogEnd())
+        except OSError:
+            _unlogged_ends.add(self.header.id)
+
     def append(self, *lines: Line, sync: bool = False) -> None:
-        """Add lines with one write. With `sync`, they and all before survive a loss of power."""
+        """Add all the lines or none. With `sync`, they and all before survive a loss of power."""
         vars(self).pop("lines", None)
         descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
         try:
-            write_line(descriptor, b"\n".join(map(encode_record, lines)))
-            if sync:
-                os.fsync(descriptor)
+            with self._appending:
+                size = os.fstat(descriptor).st_size
+                try:
+                    write_line(descriptor, b"\n".join(map(encode_record, lines)))
+                    if sync:
+                        os.fsync(descriptor)
+                except OSError:
+                    os.ftruncate(descriptor, size)
+                    raise
         finally:
             os.close(descriptor)
 
@@ -203,6 +226,8 @@ class TurnLog:
 
     @property
     def is_running(self) -> bool:
+        if self.header.id in _unlogged_ends:
+            return False
         return is_alive(self.header.owner, self.path) and not self.has_ended
 
     @property

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from quire.core.records import Record
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES
-from quire.workspace.files import real_path
 from quire.workspace.git import git_fields
 from quire.workspace.undo.build_files import CACHES
 from quire.workspace.undo.store import UndoStore
@@ -70,7 +69,7 @@ class NewPathClassifier:
     async def ignored(self, paths: list[str], new: Collection[str] = ()) -> set[str]:
         """Choose the paths that git ignores and does not track. It tracks none of the `new`."""
         parents = {path: self._root / path.rpartition("/")[0] for path in paths}
-        real = {parent for parent in set(parents.values()) if real_path(parent) == parent}
+        real = {parent for parent in set(parents.values()) if not _is_beyond_link(parent)}
         asked = [f"./{path}" for path in paths if parents[path] in real]  # git refuses the others
         options = ("--no-index", "--stdin", "-z")
         named = await self._store.fields("check-ignore", *options, given=asked, max_status=1)
@@ -130,6 +129,11 @@ class NewPathClassifier:
             names = await git_fields(self._store.runner, self._root / folder, "ls-files", "-z")
             self._tracked[folder] = {*names, *(f for name in names for f in path_and_parents(name))}
         return path.removeprefix(f"{folder}/") in self._tracked[folder]
+
+
+def _is_beyond_link(folder: Path) -> bool:
+    """Tell whether a folder's path has a link in it, even one that leads nowhere but to itself."""
+    return any(map(os.path.islink, (folder, *folder.parents)))
 
 
 def _over_budget(weights: Counter[str], budget: int) -> Iterator[str]:

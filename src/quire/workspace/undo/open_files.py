@@ -17,7 +17,7 @@ def is_being_written(path: str) -> bool | None:
             return False
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except OSError as error:
-        return False if error.errno in (errno.ENOENT, errno.ENOTDIR) else None
+        return False if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) else None
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # which, unlike SIGIO, is harmless
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)

@@ -20,7 +20,7 @@ from quire.storage.owners import keep_touching
 from quire.workspace.interception.operations import Operation
 from quire.workspace.sandbox.host_resources import temporary_folders
 from quire.workspace.undo.coverage import Coverage
-from quire.workspace.undo.log import Activity, LogEnd, SnapshotMark, TreeTaken, TurnLog, read_logs
+from quire.workspace.undo.log import Activity, SnapshotMark, TreeTaken, TurnLog, read_logs
 from quire.workspace.undo.saved_files import NotSavedError
 from quire.workspace.undo.saver import Saver, Writer
 from quire.workspace.undo.store import Snapshot, UndoStore, UndoStoreError
@@ -50,8 +50,7 @@ class _OpenTurn:
         self._holders -= 1
         if not self._holders:
             self._heartbeat.cancel()
-            with suppress(OSError):  # then it reads as a turn that was killed
-                self.log.append(LogEnd())
+            self.log.end()
 
 
 class Span:

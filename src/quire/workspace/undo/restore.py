@@ -21,7 +21,15 @@ from quire.workspace.undo.log import Saved, TurnLog
 from quire.workspace.undo.saved_files import copy_file, is_intact, place_of, sync_folder
 from quire.workspace.undo.saver import Saver, Writer
 from quire.workspace.undo.store import UndoStore
-from quire.workspace.undo.versions import ABSENT, SMALL, FileVersion, present_version, status_of
+from quire.workspace.undo.versions import (
+    ABSENT,
+    SMALL,
+    FileVersion,
+    Inode,
+    inode_of,
+    present_version,
+    status_of,
+)
 
 _FULL_ACCESS = os.R_OK | os.W_OK | os.X_OK
 
@@ -74,6 +82,9 @@ class Restorer:
         self._writer = Writer(span, Coverage(store, granted=folders, everywhere=True))
         self._contents: dict[str, _Content] = {}
         self._changes: Changes = {}
+        self._in_place: set[Inode] = set()
+        self._first_names: dict[str, Path] = {}
+        """The path at which each file with several names was first restored, by its `saved`."""
 
     async def fetch(self, logged: Changes, pending: Changes, scratch: Path) -> None:
         """Find and check the earlier content of each `pending` path, and change nothing yet.
@@ -97,11 +108,9 @@ class Restorer:
 
     def drop_restored_links(self) -> None:
         """Delete the store's links to files that are back in place, which are one file again."""
-        statuses = filter(None, (status_of(self._store.root / path) for path in self._changes))
-        restored = {(status.st_dev, status.st_ino) for status in statuses}
         for saved in (*self._saves.values(), *self._log.saves.values()):
             link = status_of(place_of(self._store, saved))
-            if link and (link.st_dev, link.st_ino) in restored:
+            if link and inode_of(link) in self._in_place:
                 self._saver.files.discard(saved)
 
     def _find_saved(self, logged: Changes) -> None:
@@ -111,7 +120,7 @@ class Restorer:
             if version.kind != "file" or path in self._contents:
                 continue
             saved = self._saves.get(version.saved)
-            is_sound = saved is not None and is_intact(self._store, saved, version)
+            is_sound = saved is not None and is_intact(self._store, saved)
             if not is_sound and (home := homes.get(path)):
                 saved = self._save_from(home, logged[home].after, version, saved)
                 is_sound = saved is not None
@@ -123,7 +132,7 @@ class Restorer:
                 self._changes[path] = replace(change, before=ABSENT)
             else:
                 self.failures[path] = "its saved copy is damaged or gone"
-                if path in homes:
+                if homes.get(path, path) != path:
                     self.failures[homes[path]] = f"it is all that is left of {path}"
 
     def _save_from(
@@ -162,7 +171,8 @@ class Restorer:
             # All at the start, since a change to one name of a file shows in the others.
             self._for_each(present, self._note_and_open)
             self._for_each(reversed(present), self._remove_obstacle)  # contents before the folder
-            self._for_each(wanted, self._put_back)
+            self._for_each(sorted(wanted, key=lambda path: _rank(changes[path])), self._put_back)
+            self._for_each(wanted, self._note_in_place)
             self._for_each(reversed(wanted), self._set_folder_mode)
             for folder in {(self._store.root / path).parent for path in changes}:
                 sync_folder(folder)
@@ -211,6 +221,8 @@ class Restorer:
         for folder in reversed([each for each in target.parents if not each.exists()]):
             self._save("create", folder)
             folder.mkdir()
+        if first := self._first_names.get(wanted.saved):
+            self._contents[path] = _Content(first, is_original=True)
         if wanted.kind == "folder":
             self._save("metadata", target)
             with _writable(target.parent):
@@ -227,6 +239,11 @@ class Restorer:
                     draft.replace(target)
                 finally:
                     draft.unlink(missing_ok=True)
+        if wanted.saved and wanted.names > 1:
+            self._first_names.setdefault(wanted.saved, target)
+
+    def _note_in_place(self, _: str, target: Path, __: PathChange) -> None:
+        self._in_place.add(inode_of(target.lstat()))
 
     def _write_draft(self, draft: Path, change: PathChange, content: _Content | None) -> None:
         wanted = change.before
@@ -287,6 +304,11 @@ def homes_of(changes: Changes) -> dict[str, str]:
         and change.before.inode in places
         and changes[places[change.before.inode]].after.size >= change.before.size
     }
+
+
+def _rank(change: PathChange) -> tuple[bool, bool]:
+    """Put folders first, and then a file that is still there before the names that it has lost."""
+    return change.before.kind != "folder", change.before.inode != change.after.inode
 
 
 def _is_in_snapshot(version: FileVersion) -> bool:

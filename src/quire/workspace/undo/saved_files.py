@@ -93,6 +93,7 @@ class SavedFiles:
                     copy_file(link, draft)
                     shutil.copystat(link, draft)
                     draft.replace(link)
+                    sync_folder(link.parent)
 
     def discard(self, saved: Saved) -> None:
         """Delete a save that has turned out to be needless."""
@@ -165,7 +166,7 @@ def place_of(store: UndoStore, saved: Saved) -> Path:
     return locate(store, saved.folder) / saved.file
 
 
-def is_intact(store: UndoStore, saved: Saved, version: FileVersion) -> bool:
+def is_intact(store: UndoStore, saved: Saved) -> bool:
     """Check a saved file before it is relied on.
 
     A link is the file itself, to which a program that had it open may have added since.
@@ -173,7 +174,7 @@ def is_intact(store: UndoStore, saved: Saved, version: FileVersion) -> bool:
     try:
         place = place_of(store, saved)
         size = place.stat().st_size
-        if "/links/" in saved.file and (version.names > 1 or size > saved.size):
+        if "/links/" in saved.file and size > saved.size:
             return True
         if size != saved.size or not saved.content:
             return size == saved.size

@@ -86,6 +86,7 @@ class Saver:
             store, log.header.id, store.limits.max_bytes if is_limited else None
         )
         self._excluded = store.limits.exclude if is_limited else []
+        self._is_move = not is_limited
         self._builds = BuildFolders(str(store.root))
         self._lock = threading.Lock()
         self._touches: dict[str, _Touch] = {}
@@ -240,17 +241,22 @@ class Saver:
             return
         names = map(writer.coverage.name, {path, original.path})
         may_go_unsaved = all(is_excluded(name, self._excluded) for name in names)
-        if action in ("append", "rename") and (status.st_size > SMALL or may_go_unsaved):
-            return
-        if action == "rename" and status.st_nlink > 1:  # a copy would not be one of its names
-            return
-        if may_go_unsaved:
+        if action in ("append", "rename"):
+            # The content lives on, so a copy only guards it from the user. It would not be one of
+            # the names of a file that has several.
+            is_cheap = status.st_size <= SMALL and (action == "append" or status.st_nlink == 1)
+            with suppress(NotSavedError):
+                if is_cheap and not may_go_unsaved:
+                    original.saved = self.files.copy(path, original.version)
+            if not original.saved:
+                return
+        elif may_go_unsaved:
             lines.append(Unsaved(original.version.saved))
         else:
             beside = writer.coverage.zone(path).beside
             saved = self.files.link(path, original.version, beside) if action == "unlink" else None
             original.saved = saved or self.files.copy(path, original.version)
-            lines += filter(None, [original.saved])
+        lines += filter(None, [original.saved])
         original.is_at_risk = False
 
     def _write(self, lines: list[Line], *, sync: bool) -> None:
@@ -260,8 +266,12 @@ class Saver:
         must_last = any(
             isinstance(line, Saved) and "/rebuildable/" not in line.file for line in lines
         ) or any(isinstance(line, Touched) and _is_by_reference(line.before) for line in lines)
+        # The next move reverses only what this one has logged. A file's line goes with its save.
+        is_unlisted = self._is_move and any(
+            isinstance(line, Touched) and line.before.kind != "file" for line in lines
+        )
         try:
-            self._log.append(*lines, sync=sync and must_last)
+            self._log.append(*lines, sync=is_unlisted or (sync and must_last))
         except OSError as error:
             self._forget(lines)
             why = f"{self._log.path} could not be written: {error.strerror}"
@@ -376,7 +386,7 @@ class _RealFolders(dict[str, bool]):
 
 def _is_by_reference(before: FileVersion) -> bool:
     """Tell whether a line alone says what a path was, so that it must reach the disk."""
-    return before.kind in ("link", "pipe") or (bool(before.saved) and not before.product)
+    return before.kind in ("link", "pipe", "folder") or (bool(before.saved) and not before.product)
 
 
 def _is_writable_file(path: str, status: os.stat_result) -> bool:

@@ -109,7 +109,7 @@ class UndoStore:
             for name in ("objects", "refs", "info", "turns", "work"):
                 (draft / name).mkdir(parents=True)
             for name, text in _SKELETON.items():
-                (draft / name).write_text(text)
+                save_atomically(draft / name, text.encode())
             draft.rename(self.folder)
         except OSError:
             shutil.rmtree(draft, ignore_errors=True)
@@ -189,7 +189,7 @@ class UndoStore:
         with suppress(OSError):
             if self.root_of(self.folder) == self.root:
                 return
-        save_atomically(self.folder / "root", os.fsencode(self.root), sync=False)
+        save_atomically(self.folder / "root", os.fsencode(self.root))
 
     @staticmethod
     def root_of(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """The state of one path at one moment, and how to tell whether two states are the same."""
 
+import errno
 import hashlib
 import os
 import stat
@@ -68,8 +69,10 @@ def status_of(path: str | Path) -> os.stat_result | None:
     """Return the status of a path itself, or None if nothing is there."""
     try:
         return os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
 
 
 def inode_of(status: os.stat_result) -> Inode:
