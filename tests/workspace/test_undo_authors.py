@@ -1,0 +1,142 @@
+"""A change belongs to the process that made it, and undo leaves the others."""
+
+import asyncio
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+from support.rig import wait_for
+from support.undo import (
+    LARGE,
+    ON_LINUX,
+    is_settled,
+    logs_of,
+    run_scripts,
+    script_call,
+    tree_state,
+    undo,
+    use_backend,
+)
+
+from quire.core.process import Launch, ignore
+from quire.settings.paths import Paths
+from quire.testing import ScriptedModel, call, say
+from quire.workspace.interception.operations import Operation
+from quire.workspace.undo import saver
+from quire.workspace.undo.coverage import Coverage
+from quire.workspace.undo.log import TurnLog
+from quire.workspace.undo.recorder import ChangeRecorder
+from quire.workspace.undo.saved_files import SavedFiles
+from quire.workspace.undo.store import open_store
+
+pytestmark = [pytest.mark.system, ON_LINUX]
+
+WAIT = "until [ -e go ]; do sleep .02; done"
+
+
+async def while_waiting(rig, script, ready, meanwhile):
+    """Run a script, and act at its `WAIT` once the path `ready` has been noted as changed."""
+    turn = asyncio.create_task(run_scripts(rig, script))
+    await asyncio.to_thread(wait_for, lambda: turn.done() or is_settled(rig, ready))
+    await meanwhile()
+    rig.put({"go": ""})
+    await turn
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock", "off"])
+async def test_the_users_edits_during_a_command_are_neither_listed_nor_undone(rig, backend):
+    async def edit():
+        rig.put({"paper": "mine", "new": "mine"})
+        (rig.project / "old").unlink()
+
+    use_backend(rig, backend)
+    rig.put({"paper": "old", "old": "old"})
+    await while_waiting(rig, f"cat paper > a; {WAIT}; touch b", "a", edit)
+    assert (await undo(rig)).files == ["a", "b"]
+    assert (sorted(os.listdir(rig.project)), rig.text("paper")) == (["go", "new", "paper"], "mine")
+
+
+@pytest.mark.parametrize("then", ["true", "echo more >> a"])
+async def test_the_users_edit_of_a_file_that_the_command_wrote_earlier_is_a_conflict(rig, then):
+    async def edit():
+        rig.put({"a": "mine\n"})
+
+    rig.put({"a": "old"})
+    await while_waiting(rig, f"echo agent > a; touch b; {WAIT}; {then}", "a", edit)
+    assert "of yours: a." in rig.quire("undo", expect=1).stderr
+    assert (await undo(rig, "keep")).files == ["b"]
+    assert rig.text("a").startswith("mine\n")
+
+
+async def test_the_users_edit_comes_back_if_the_command_had_only_opened_the_file(rig):
+    async def edit():
+        rig.put({"a": "mine"})
+
+    rig.put({"a": "old"})
+    (rig.project / "twin").hardlink_to(rig.project / "a")
+    await while_waiting(rig, f": <> a; {WAIT}; echo agent > a", "a", edit)
+    await undo(rig)
+    assert (rig.text("a"), rig.text("twin")) == ("mine", "mine")
+
+
+async def test_what_the_user_changes_while_the_model_thinks_is_not_the_turns(rig):
+    await rig.play(
+        call("bash", command="echo 1 | tee a both"),
+        lambda _: rig.put({"mine": "x", "both": "mine"}) or call("bash", command="echo 2 >> both"),
+    )
+    assert "of yours: both." in rig.quire("undo", expect=1).stderr
+    rig.quire("undo", "--force")
+    assert os.listdir(rig.project) == ["mine"]
+
+
+async def test_another_quires_changes_are_its_own_turns(rig):
+    async def other():
+        await rig.run(ScriptedModel(call("write", path="b", content=""), say("Ok.")))
+
+    turn = asyncio.create_task(
+        rig.run(ScriptedModel(script_call(rig, f"touch a; {WAIT}"), say("Ok.")))
+    )
+    await asyncio.to_thread(wait_for, (rig.project / "a").exists)
+    await other()
+    rig.put({"go": ""})
+    assert (await turn).changed == ("a",)
+    rig.quire("undo", logs_of(rig)[0].header.id)
+    assert sorted(os.listdir(rig.project)) == ["b", "go"]
+
+
+async def test_a_slow_save_does_not_make_the_write_seem_to_be_the_users(rig, monkeypatch):
+    def slow_copy(*arguments):
+        clock.now += 100
+        return copy(*arguments)
+
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, time=time.time)
+    copy = SavedFiles.copy
+    monkeypatch.setattr(saver, "time", clock)
+    monkeypatch.setattr(SavedFiles, "copy", slow_copy)
+    rig.put({"a": "old"})
+    async with open_store(Paths.from_environment(), rig.project) as store:
+        turn = saver.Saver(store, TurnLog.create(store, "session", "task", None))
+        writer = saver.Writer(0, Coverage(store))
+        turn.before(writer, Operation("write", str(rig.project / "a"), thread=1))
+        assert turn.settle_finished(writer, has_returned=lambda _: False)
+
+
+@pytest.mark.parametrize(
+    "first", ["echo more >> d/log; chmod +x d/a", "mv d e; mv e d2; ln -s d2 d"]
+)
+async def test_what_a_turn_only_named_survives_its_workers_writes(rig, first):
+    async def run(recorder, script):
+        async with recorder.span() as span:
+            runner = span.intercept(store.runner, Coverage(store))
+            assert await runner.run(Launch(["sh", "-ec", script], store.root, None), ignore) == 0
+        return span
+
+    rig.put({"d/a": "old", "d/log": LARGE})
+    before = tree_state(rig.project)
+    async with open_store(Paths.from_environment(), rig.project) as store:
+        span = await run(ChangeRecorder(store, "main", ignore), first)
+        worker = ChangeRecorder(store, "worker", ignore, span.as_parent)
+        await run(worker, "echo longer > d/a; rm d/log")
+    await undo(rig)
+    assert tree_state(rig.project) == before
