@@ -6,6 +6,7 @@ import pty
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import click
@@ -149,6 +150,19 @@ def test_uninstall_takes_what_quire_reads_and_leaves_its_neighbours(rig, yes):
     rig.quire("uninstall", yes)
     assert (files(rig.home / "config"), os.listdir(rig.home)) == (theirs, ["config"])
     assert os.listdir(rig.home / "config/prompts") == ["notes"]
+
+
+@pytest.mark.parametrize("command", ["reset", "uninstall"])
+async def test_saved_files_on_another_file_system_go_with_the_store(rig, command):
+    if not os.access("/dev/shm", os.W_OK) or os.stat("/dev/shm").st_dev == rig.root.stat().st_dev:
+        pytest.skip("needs a second file system")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as state:
+        os.environ["QUIRE_STATE_DIR"] = state
+        rig.put({"mesh.dat": bytes(2 * 1024**2), "mine": "m"})
+        await rig.bash("rm mesh.dat")
+        assert files(rig.project / ".quire/saved")
+        assert "Removed 2." in rig.quire(command, "--yes").stdout
+    assert files(rig.project) == {"mine"}
 
 
 def test_uninstall_leaves_no_folder_of_its_own(rig):

@@ -17,9 +17,11 @@ from quire.models.embedded.catalog import EMBEDDED_MODELS
 from quire.settings import safety_file
 from quire.settings.paths import Paths
 from quire.storage.writer_lock import LINK_NAME, LockedError, WriterLock
+from quire.workspace.undo.pruning import delete_store, folders_outside
 
 Category = Literal["state", "data", "cache", "auth", "config"]
 
+_UNDO = "snapshots for undo"
 _HASH = "[0-9a-f]{16}"
 _RUN = r"[a-z0-9]{12}\.json"
 _FLEET = "fleet-[0-9a-f]{12}"
@@ -65,7 +67,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         state("places of projects", paths.projects),
         state("images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
         state("audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
-        state("snapshots for undo", paths.state / "snapshots", (_HASH,)),
+        state(_UNDO, paths.state / "snapshots", (_HASH,)),
         state("typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
         state("receipts", paths.receipts, (_RUN,)),
         state("runs without a receipt yet", paths.running, (_RUN,)),
@@ -117,9 +119,10 @@ def find_stored_data(paths: Paths, categories: Collection[Category]) -> list[Loc
             items = tuple(path for path, is_own in entries if is_own)
             others = tuple(path for path, is_own in entries if not is_own)
             if items or others or location.patterns:
-                found.append(
-                    LocationContents(location, items, others, sum(map(_total_size, items)))
-                )
+                stores = (i for i in items if location.description == _UNDO and not i.is_symlink())
+                outside = [folder for store in stores for folder in folders_outside(store)]
+                size = sum(map(_total_size, (*items, *outside)))
+                found.append(LocationContents(location, items, others, size))
     return found
 
 
@@ -127,6 +130,8 @@ def remove_stored_data(found: Sequence[LocationContents]) -> None:
     """Remove the items, and then the folders of their locations that are empty."""
     for each in found:
         for item in each.items:
+            if each.location.description == _UNDO:
+                delete_store(item)
             _remove_tree(item)
             for folder in item.parents[: len(item.relative_to(each.location.path).parts)]:
                 with suppress(OSError):
