@@ -150,6 +150,12 @@ async def test_a_file_keeps_its_credit_when_it_is_renamed(repo, kept, added, exp
     assert roles(repo) == expected
 
 
+async def test_the_evidence_follows_a_project_that_is_moved(repo):
+    await repo.play(MEND, TEST)
+    repo.project = repo.project.rename(repo.root / "moved")
+    assert roles(repo) == ALL
+
+
 async def test_an_undone_run_did_not_write_what_a_later_one_wrote_again(repo):
     await repo.use("write", path="c.txt", content="the same\n")
     repo.quire("undo")

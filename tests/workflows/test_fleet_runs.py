@@ -150,6 +150,8 @@ def test_a_loop_that_never_passes_stops_the_run_and_resume_checks_again(rig):
     assert first["worker"]["commission"]["role"] == "recovery"
     assert list(first["worker"]["commission"]["subjects"]) == [rig.receipts[0]["runId"]]
     rig.put({"ok": ""})
+    rig.project = rig.project.rename(rig.root / "moved")
+    rig.quire("trust")
     assert steps_run(run_fleet(rig, "--resume")) == ["g.check.3", "after"]
 
 

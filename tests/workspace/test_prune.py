@@ -198,7 +198,7 @@ async def test_saved_files_on_another_file_system_go_with_their_folder(rig, stor
     if how == "command":
         assert report(rig, second, "--yes")["freed"] // MB == 2
     elif how == "store":
-        delete_store(store.folder)
+        delete_store(store.paths, store.folder)
     else:
         (log,) = read_logs(store)
         log.path.rename(log.path.with_suffix(".dropped"))

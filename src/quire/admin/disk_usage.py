@@ -191,9 +191,9 @@ def is_gone(project: Path) -> bool:
 
 
 def _project_of(store: UndoStore) -> Path | None:
-    """Return where a store's project last was. For a store of version 1, only sessions say."""
-    with suppress(OSError):
-        return UndoStore.root_of(store.folder)
+    """Return where a store's project last was. If it is not recorded, its sessions may say."""
+    if root := store.paths.project_with_id(store.folder.name):
+        return root
     ledgers = store.paths.sessions.glob(f"{store.folder.name}/*/{LEDGER_NAME}")
     return next(filter(None, map(folder_of_session, ledgers)), None)
 

@@ -189,9 +189,7 @@ class PrunePlan:
         if (folder := folder_of_session(ledger)) is None:
             return False
         places = [folder, *_worktree_owners(folder)]
-        with suppress(OSError):
-            store_folder = self._paths.state / "snapshots" / ledger.parents[1].name
-            places.append(UndoStore.root_of(store_folder))
+        places += filter(None, [self._paths.project_with_id(ledger.parents[1].name)])
         return all(map(is_gone, places))
 
     def _plan_blobs(self) -> None:
@@ -263,7 +261,7 @@ async def carry_out(
         own = [each for each in removals if each.store is each_store]
         drop_turns(each_store, {each.name for each in own})
         if is_gone(each_store.root) and not (read_logs(each_store) or is_in_use(each_store)):
-            delete_store(each_store.folder)
+            delete_store(each_store.paths, each_store.folder)
         else:
             await drop_objects(each_store)
         done += (each for each in own if each.name == "trees" or not each.paths[0].exists())
@@ -299,7 +297,7 @@ def _remove_files(store: UndoStore, removal: Removal) -> bool:
         except LockedError:
             return False
     if paths:
-        remove_stored_data([replace(removal.location, items=paths)])
+        remove_stored_data(store.paths, [replace(removal.location, items=paths)])
     return bool(paths)
 
 

@@ -120,18 +120,20 @@ def find_stored_data(paths: Paths, categories: Collection[Category]) -> list[Loc
             others = tuple(path for path, is_own in entries if not is_own)
             if items or others or location.patterns:
                 stores = (i for i in items if location.description == _UNDO and not i.is_symlink())
-                outside = [folder for store in stores for folder in folders_outside(store)]
+                outside = [each for store in stores for each in folders_outside(paths, store)]
                 size = sum(map(_total_size, (*items, *outside)))
                 found.append(LocationContents(location, items, others, size))
     return found
 
 
-def remove_stored_data(found: Sequence[LocationContents]) -> None:
+def remove_stored_data(paths: Paths, found: Sequence[LocationContents]) -> None:
     """Remove the items, and then the folders of their locations that are empty."""
+    for store in (
+        item for each in found if each.location.description == _UNDO for item in each.items
+    ):
+        delete_store(paths, store)  # while it is still known where its project is
     for each in found:
         for item in each.items:
-            if each.location.description == _UNDO:
-                delete_store(item)
             _remove_tree(item)
             for folder in item.parents[: len(item.relative_to(each.location.path).parts)]:
                 with suppress(OSError):

@@ -126,7 +126,7 @@ def _confirm_and_remove(
     if not yes:
         _require_confirmation()
         require_no_open_session(paths)  # one may have opened while the question stood
-    remove_stored_data(found)
+    remove_stored_data(env.paths, found)
     return (
         show(f"Removed {format_size(sum(each.size for each in to_remove))}.") if to_remove else None
     )

@@ -67,7 +67,7 @@ def _conflict_policy(keep_changed: bool, force: bool) -> OnConflict:
 async def _restore(
     direction: Direction, turn: str | None, on_conflict: OnConflict, as_json: bool
 ) -> None:
-    async with open_store(env.paths, env.root) as store:
+    async with open_store(env.paths, env.undo_root) as store:
         done = await undo_or_redo(direction, store, env.sessions, turn, on_conflict)
     if as_json:
         return show_json(_turn_json(done))
@@ -96,7 +96,7 @@ def diff(turn: str | None, every: bool, stat: bool, as_json: bool) -> None:
 
 
 async def _list_turns(as_json: bool) -> None:
-    async with open_store(env.paths, env.root) as store:
+    async with open_store(env.paths, env.undo_root) as store:
         turns = await UndoHistory(store).turns()
     if as_json:
         show_json({"turns": list(map(_turn_json, turns))})
@@ -106,7 +106,7 @@ async def _list_turns(as_json: bool) -> None:
 
 
 async def _show_diff(name: str | None, stat: bool, as_json: bool) -> None:
-    async with open_store(env.paths, env.root) as store:
+    async with open_store(env.paths, env.undo_root) as store:
         history = UndoHistory(store)
         turn = await history.find(name)
         is_binary = not (as_json or sys.stdout.isatty())

@@ -104,7 +104,7 @@ async def remove_group(paths: Paths, runner: Runner, root: Path, group: Path) ->
             Path(folder).chmod(0o700)
         shutil.rmtree(path, ignore_errors=True)
         await git_fields(runner, root, "worktree", "remove", "--force", "--force", str(path))
-        delete_store(paths.snapshots_of(path))
+        delete_store(paths, paths.snapshots_of(path))
     shutil.rmtree(group, ignore_errors=True)
 
 

@@ -82,6 +82,11 @@ class Paths(Record, frozen=True):
         """Return the name under which a project's data is stored."""
         return ProjectRegistry(self.state).id_of(project)
 
+    def project_with_id(self, project_id: str) -> Path | None:
+        """Return where a project last was, if it has been recorded."""
+        record = ProjectRegistry(self.state).get(project_id)
+        return record.place.folder if record else None
+
     def snapshots_of(self, project: Path) -> Path:
         return self.state / "snapshots" / self.id_of(project)
 

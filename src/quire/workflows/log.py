@@ -1,12 +1,14 @@
 """The log of a contract's run, from which the run can be resumed."""
 
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 from quire.core.errors import UsageError
-from quire.core.records import Record, to_json
+from quire.core.records import Record, timestamp, to_json
 from quire.settings.paths import Paths
+from quire.settings.project_ids import ProjectRegistry
 from quire.storage.json_lines import read_records, write_line
 from quire.storage.reading import NewerFormatError
 from quire.storage.writer_lock import LockedError, WriterLock
@@ -113,9 +115,13 @@ class WorkflowLog:
 
 def find_resumable_run(paths: Paths, root: Path, fleet: str) -> tuple[str, dict[str, str]]:
     """Return the id and the variables of a fleet's last run here, unless that succeeded."""
+    projects = ProjectRegistry(paths.state)
     for path in sorted(paths.fleet_runs.glob("*/*.jsonl"), key=os.path.getmtime, reverse=True):
         begun = next(lines := read_records(path, Line), None)
-        if isinstance(begun, RunBegun) and (begun.project, begun.fleet) == (str(root), fleet):
+        if not (isinstance(begun, RunBegun) and begun.fleet == fleet):
+            continue
+        last_written = timestamp(datetime.fromtimestamp(path.stat().st_mtime, UTC))
+        if projects.locate(begun.project, last_written) == root:
             if begun.version > FORMAT_VERSION:
                 raise NewerFormatError(path)
             if RunClosed(succeeded=True) in lines:

@@ -24,6 +24,7 @@ from quire.receipts.receipt import (
 )
 from quire.receipts.redaction import redact_assignments
 from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT
+from quire.settings.project_ids import ProjectRegistry
 from quire.settings.schema import UndoSettings
 from quire.workspace.git import PLAIN_DIFF, GitObjects, tree_entries
 from quire.workspace.undo.log import TurnLog, read_logs
@@ -211,7 +212,7 @@ class CommitEvidence(Record, frozen=True):
 async def collect_evidence(
     runs: RunArchive, repository: Repository, base: str, tree: str
 ) -> CommitEvidence:
-    """Gather evidence from the repository's newest runs. A run with no snapshots proves nothing."""
+    """Gather evidence from the repository's newest runs. A run with no trees proves nothing."""
     changed = await repository.names("diff-tree", "-r", "-z", "--name-only", base, tree)
     authorship = Authorship(repository, base, tree, changed)
     matcher = await TreeMatcher.of(repository, tree, changed)
@@ -219,8 +220,8 @@ async def collect_evidence(
     checks: dict[str, CommitCheck] = {}
     room = MAX_CHECKS
     review = None
-    for run, digest in islice(_trusted_receipts(runs, repository.top), MAX_RUNS):
-        store = UndoStore(runs.paths, Path(run.project), repository.runner, UndoSettings())
+    for run, digest, root in islice(_trusted_receipts(runs, repository.top), MAX_RUNS):
+        store = UndoStore(runs.paths, root, repository.runner, UndoSettings())
         authored = False
         with suppress(UndoStoreError, OSError):
             authored = await authorship.includes(run, store)
@@ -257,12 +258,17 @@ def _anonymize(text: str, top: Path) -> str:
     return redact_assignments(text)
 
 
-def _trusted_receipts(runs: RunArchive, top: Path) -> Iterator[tuple[RunReceipt, str]]:
-    """Yield each verified receipt of a repository with its digest. The index is not trusted."""
+def _trusted_receipts(runs: RunArchive, top: Path) -> Iterator[tuple[RunReceipt, str, Path]]:
+    """Yield each verified receipt of a repository, its digest, and where its project now is.
+
+    The index is not trusted.
+    """
     trusted = trusted_signers(runs.paths).keys()
+    projects = ProjectRegistry(runs.paths.state)
     for row in runs.sealed_rows():
-        if Path(row.project).is_relative_to(top):
+        root = projects.locate(row.project, row.started_at)
+        if root and root.is_relative_to(top):
             with suppress(BadReceiptError):
                 receipt, signed = read_receipt(receipt_path(runs.paths, row.run_id))
                 if trusted & signed.signers and receipt.project == row.project:
-                    yield receipt, signed.digest
+                    yield receipt, signed.digest, root

@@ -160,7 +160,6 @@ class TurnLog:
         cls, store: UndoStore, session: str, task: str, parent: ParentSpan | None
     ) -> "TurnLog":
         store.create()
-        store.note_root()
         header = LogHeader(
             FORMAT_VERSION, new_id(), session, task, this_process(), now(), bool(parent), parent
         )

@@ -36,7 +36,7 @@ async def prune(store: UndoStore) -> None:
         stamp.write_text(str(store.limits.keep_days))
     for other in store_folders(store.paths):
         if other.resolve() != store.folder and _is_abandoned(other):
-            delete_store(other)
+            delete_store(store.paths, other)
     max_age = store.limits.keep_days * _DAY_SECONDS
     logs = read_logs(store)
     for damaged in set(store.folder.glob("turns/*.jsonl")) - {log.path for log in logs}:
@@ -130,19 +130,17 @@ def store_folders(paths: Paths) -> list[Path]:
     return sorted(each for each in found if re.fullmatch("[0-9a-f]{16}", each.name))
 
 
-def delete_store(folder: Path) -> None:
+def delete_store(paths: Paths, folder: Path) -> None:
     """Delete a project's store, and the files that it keeps on other file systems."""
     if not folder.is_symlink():
-        for saved in folders_outside(folder):
+        for saved in folders_outside(paths, folder):
             _remove_saved(saved)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def folders_outside(store_folder: Path) -> list[Path]:
+def folders_outside(paths: Paths, store_folder: Path) -> list[Path]:
     """Return the folders on other file systems in which a store has saved files."""
-    root = store_folder
-    with suppress(OSError):
-        root = UndoStore.root_of(store_folder)
+    root = paths.project_with_id(store_folder.name) or store_folder
     logs = store_folder.glob("turns/*")
     found = (each for log in logs for each in saved_folders(store_folder, root, log))
     return [each for each in found if not each.is_relative_to(store_folder)]

@@ -184,18 +184,6 @@ class UndoStore:
         with tempfile.TemporaryDirectory(dir=self.folder / "work") as folder:
             yield Path(folder)
 
-    def note_root(self) -> None:
-        """Write down where the project now is, for whoever cleans up after it."""
-        with suppress(OSError):
-            if self.root_of(self.folder) == self.root:
-                return
-        save_atomically(self.folder / "root", os.fsencode(self.root))
-
-    @staticmethod
-    def root_of(folder: Path) -> Path:
-        """Return where the project of a store last was, or raise `OSError`."""
-        return Path(os.fsdecode((folder / "root").read_bytes()))
-
     def _object_path(self, name: str) -> Path:
         return self.folder / "objects" / name[:2] / name[2:]
 
@@ -214,9 +202,7 @@ class UndoStore:
 
 
 @asynccontextmanager
-async def open_store(paths: Paths, folder: Path) -> AsyncIterator[UndoStore]:
-    """Open the snapshots of the nearest folder, this one or one above it, that has any."""
-    roots = (each for each in (folder, *folder.parents) if paths.snapshots_of(each).exists())
-    root = next(roots, folder)
+async def open_store(paths: Paths, root: Path) -> AsyncIterator[UndoStore]:
+    """Open a project's store, for a command that belongs to no session."""
     async with aclosing(Processes(root)) as runner:
         yield UndoStore(paths, root, runner, load_configuration(paths, root).settings.undo)
