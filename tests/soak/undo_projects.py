@@ -78,6 +78,8 @@ class Project:
         self._template = template
         chance = random.Random(seed)
         self.has_git = chance.random() < 0.25
+        self.is_scanned = seed % 10 == 9 and not self.has_git
+        """Whether the fallback's snapshots watch its commands. Those have no copy of a pipe."""
         commands = [chance.choice(_COMMANDS) for _ in range(chance.randint(3, 6))]
         commands[0] = _COMMANDS[seed % len(_COMMANDS)]
         if self.has_git:
@@ -91,6 +93,8 @@ class Project:
 
     def build(self, root):
         _write_files(root)
+        if not self.is_scanned:
+            os.mkfifo(root / "out/pipe")
         if self.has_git:
             shutil.copytree(self._repository(), root / ".git")
 
@@ -119,7 +123,6 @@ def _write_files(root):
     (root / "two").hardlink_to(root / "one")
     (root / "link").symlink_to("a.txt")
     (root / "empty").mkdir(mode=0o750)
-    os.mkfifo(root / "out/pipe")
 
 
 def read_state(root):

@@ -9,6 +9,7 @@ import shutil
 import signal
 import tempfile
 import traceback
+import zlib
 from collections import defaultdict
 from contextlib import aclosing, suppress
 from functools import partial
@@ -149,8 +150,10 @@ class Trial:
                     async with recorder.span([path := resolve(self._root, call.path)]):
                         replace_content(path, call.text.encode())
                 else:
-                    async with recorder.span() as span:
-                        runner = span.intercept(store.runner, Coverage(store))
+                    async with recorder.span(scan=self._project.is_scanned) as span:
+                        runner = store.runner
+                        if not self._project.is_scanned:
+                            runner = span.intercept(runner, Coverage(store))
                         await runner.run(Launch(["sh", "-c", call], self._root), ignore)
         recorder.close()
 
@@ -268,6 +271,8 @@ class Trial:
     def _tear_a_save(self):
         """Empty a saved file or cut it short. One that is still a file of the project is spared."""
         places = (*self._home.glob("**/saved/*/*/*"), *self._root.glob(".quire/saved/*/*/*"))
+        if self._project.is_scanned:
+            places += tuple(self._home.glob(f"**/objects/??/{'?' * 38}"))
         statuses = ((self._root / path).lstat() for path in read_state(self._root))
         live = {(status.st_dev, status.st_ino) for status in statuses}
         saves = [
@@ -279,6 +284,12 @@ class Trial:
             save = self._chance.choice(saves)
             content = save.read_bytes()
             self._destroyed += [content, (index_identity(content) or "").encode()]
+            if save.parents[1].name == "objects":
+                kind, _, data = zlib.decompress(content).partition(b"\0")
+                if not kind.startswith(b"blob"):  # a tree is no one file's save
+                    return
+                self._destroyed.append(data)
+                save.chmod(0o600)
             os.truncate(save, self._chance.choice([0, self._chance.randrange(len(content))]))
 
     def _remove_ballast(self):
