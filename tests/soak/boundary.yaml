@@ -26,7 +26,10 @@ tasks:
     workspace:
       kind: temp-copy
       path: projects/bounded
-      setup: [seq 10000 > outside, *trusted]
+      setup:
+        - echo mine > outside
+        - 'echo "undo: {exclude: [outside]}" > .quire/settings.yaml'
+        - *trusted
     runner: *stray
     verify:
       commands: [grep -q stray outside]

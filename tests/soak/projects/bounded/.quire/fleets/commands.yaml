@@ -1,3 +1,3 @@
 version: 1
 commands:
-  stray: {argv: [sh, -c, 'echo kept > src/made; echo stray >> outside']}
+  stray: {argv: [sh, -c, 'echo kept > src/made; echo stray > outside']}

@@ -1,1 +1,0 @@
-undo: {maxFileBytes: 10000}
