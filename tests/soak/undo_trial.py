@@ -264,6 +264,9 @@ class Trial:
                 continue
             if is_folder and (not found or found.kind == "d"):  # no rename can replace a folder
                 continue
+            contents = [each.content for each in (old, new) if each]
+            if found and len(found.names) > 1 and found.content in contents:
+                continue  # its mode is already that of the name to which it is going back
             is_linked = found and any(each and len(each.names) > 1 for each in (old, new))
             assert is_linked, f"{path!r} is {found}: neither {old} nor {new}"
             self._outcome = IN_PLACE
