@@ -5,6 +5,7 @@ import mmap
 import os
 import stat
 import sys
+import time
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -57,6 +58,8 @@ def operate(verb, path, other, number, large):  # noqa: C901
             os.utime(path)
         case "remove":
             remove(path)
+        case "pause":  # so that what is done so far may be settled in mid-command
+            time.sleep(0.06)
         case "mkdir":
             os.makedirs(path)
 

@@ -26,8 +26,10 @@ pytestmark = [pytest.mark.system, ON_LINUX]
 SEEDS = range(*map(int, os.environ.get("QUIRE_TEST_UNDO_SEEDS", "0:20").split(":")))
 FILES = ["a", "b", "big", "d/a", "d/big", "d/e/a", "twin"]
 PATHS = [*FILES, *FILES, "new", "d", "d/e", "f", "f/a", "f/big", "f/e"]
+# Each turn has its own, since what is new there is no change, and would be in the way of undo.
+PATHS += ["../temporary-TURN/old", "../temporary-TURN/new", "../temporary-TURN/new/a"]
 VERBS = ["write", "write-large", "append", "open", "truncate", "map", "exchange", "symlink"]
-VERBS += ["link", "chmod", "touch", "remove", "mkdir", "rename", "rename"]
+VERBS += ["link", "chmod", "touch", "remove", "mkdir", "rename", "rename", "pause"]
 
 
 def random_command(chance, paths):
@@ -67,7 +69,7 @@ async def run_turn(store, commands):
     for steps in commands:
         async with recorder.span() as span:
             argv = [sys.executable, "-IS", file_operations.__file__, str(len(LARGE)), *steps]
-            runner = span.intercept(store.runner, Coverage(store))
+            runner = span.intercept(store.runner, Coverage(store, temporary=[store.root.parent]))
             assert await runner.run(Launch(argv, store.root, None), notices.append) == 0
     recorder.close()
     assert not notices
@@ -89,8 +91,10 @@ async def test_undo_and_redo_restore_the_agents_changes_and_leave_the_users(rig,
 
     states = [state()]
     async with open_store(Paths.from_environment(), rig.project) as store:
-        for _ in range(chance.randint(1, 3)):
-            commands = [random_command(chance, paths) for _ in range(chance.randint(1, 3))]
+        for turn in range(chance.randint(1, 3)):
+            rig.put({f"../temporary-{turn}/old": "old"})
+            names = [path.replace("TURN", str(turn)) for path in paths]
+            commands = [random_command(chance, names) for _ in range(chance.randint(1, 3))]
             print(commands)  # shown if the test fails
             with user_writing(rig.project, texts):
                 has_changed = await run_turn(store, commands)

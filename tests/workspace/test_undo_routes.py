@@ -44,6 +44,8 @@ SHELL_ROUTES = {
     "renamed folder": "mv d e; echo x > e/a; rm e/deep/log; mkdir d; echo y > d/a",
     "folder replaced by a link": "mv d e; ln -s e d; echo x >> d/deep/log",
     "folder replaced by a loop": "rm -r d; ln -s d d",
+    "folder not renamed over a link": "mv -T d folder-link || :; rm a",
+    "linked to an equal file": "echo a > pair; ln -f pair a",
     "swap": "mv mesh t; mv d/deep/log mesh; mv t d/deep/log",
     "renamed, then written": "mv mesh moved; echo x > moved",
     "appended": "echo x >> d/deep/log; echo x >> a",
@@ -209,6 +211,19 @@ async def test_in_a_temporary_folder_only_what_was_there_is_covered(rig, backend
         )
         assert (await undo(rig)).files == [f"{folder}/old"]
         assert [(folder / name).read_text() for name in ("old", "e/a")] == ["mine", "2\n"]
+
+
+async def test_a_file_moved_over_a_new_temporary_one_comes_back(rig, project):
+    use_backend(rig, "off")
+    with tempfile.TemporaryDirectory() as folder:
+        await assert_reversible(rig, f"echo x > {folder}/new; mv mesh {folder}/new")
+
+
+async def test_a_granted_folder_among_the_systems_own_is_covered(rig):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        use_backend(rig, "off", writable=[name])
+        (Path(name) / "a").write_text("1")
+        await assert_reversible(rig, f"echo 2 > {name}/a", state=lambda: tree_state(Path(name)))
 
 
 async def test_caches_and_opens_that_write_nothing_are_no_change(rig, project):

@@ -40,11 +40,12 @@ class Coverage:
         temporary: Iterable[Path] = (),
         caches: Iterable[Path] = (),
         everywhere: bool = False,
+        system: Iterable[str] = _SYSTEM,
     ) -> None:
         """With `everywhere`, which suits a command that no sandbox holds, all else is covered."""
         self._prefix = f"{store.root}/".replace("//", "/")
         own = f".quire-saved-{os.getuid()}"
-        zones = dict.fromkeys(_SYSTEM, _EXEMPT) | {"": Zone("covered") if everywhere else _EXEMPT}
+        zones = dict.fromkeys(system, _EXEMPT) | {"": Zone("covered") if everywhere else _EXEMPT}
         zones |= {str(each): Zone("temporary", f"{each}/{own}") for each in temporary}
         zones |= {str(each): Zone("covered", f"{each}/{own}") for each in granted}
         zones[str(store.root).rstrip("/")] = Zone("covered", store.folder_in_project)

@@ -9,7 +9,7 @@ from quire.core.errors import QuireError
 from quire.core.records import Record, now
 from quire.core.text import format_list
 from quire.workspace.undo.build_files import BuildFolders
-from quire.workspace.undo.changes import Changes, log_events, net_changes, turn_events
+from quire.workspace.undo.changes import ChangeEvent, Changes, log_events, net_changes, turn_events
 from quire.workspace.undo.git_files import repository_of
 from quire.workspace.undo.history import (
     TurnChanges,
@@ -94,8 +94,12 @@ def _idle_history(store: UndoStore) -> UndoHistory:
 async def _last_move(store: UndoStore, log: TurnLog) -> TurnChanges:
     """Return what the latest undo or redo did, in however many attempts."""
     await close_log(store, log)
-    events = (each for each in await log_events(store, log) if each.span == -len(log.moves))
+    events = await _move_events(store, log, len(log.moves))
     return TurnChanges(log, {p: c for p, c in net_changes(events).items() if c.is_restorable}, {})
+
+
+async def _move_events(store: UndoStore, log: TurnLog, number: int) -> list[ChangeEvent]:
+    return [event for event in await log_events(store, log) if event.span == -number]
 
 
 async def _reverse(
@@ -168,7 +172,7 @@ async def _paths_to_keep(
         return set()
     log = turn.log
     # An earlier attempt that failed may have left a path halfway.
-    attempts = (each for each in await log_events(store, log) if each.span == -len(log.moves) - 1)
+    attempts = await _move_events(store, log, len(log.moves) + 1)
     halfway = {each.path: each.change for each in attempts}
 
     def is_foreign(path: str) -> bool:

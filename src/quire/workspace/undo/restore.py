@@ -79,7 +79,8 @@ class Restorer:
         self._saves = dict(saves)
         self._saver = Saver(store, log, is_limited=False)
         folders = {Path(each.folder).parent for each in saves.values() if each.folder[:1] == "/"}
-        self._writer = Writer(span, Coverage(store, granted=folders, everywhere=True))
+        # A temporary or a granted folder may lie under /dev or /run.
+        self._writer = Writer(span, Coverage(store, granted=folders, everywhere=True, system=()))
         self._contents: dict[str, _Content] = {}
         self._changes: Changes = {}
         self._in_place: set[Inode] = set()

@@ -41,6 +41,8 @@ _KEPT_FOR_PATCHES = 16 * MB  # in one turn
 _LEAST_OBJECT = 4_096
 _SLOWEST_CALL_SECONDS = 2
 
+_Look = Callable[[str], os.stat_result | None]
+
 
 @dataclass(eq=False)
 class Writer:
@@ -105,7 +107,8 @@ class Saver:
                 with _refusing(writer, operation.path, operation.action):
                     self._guard_saves(writer, operation, lines)
                 steps = self._finder.steps(operation, writer.coverage)
-                touches = [self._prepare(writer, path, action, lines) for path, action in steps]
+                look = _RealFolders().status if operation.destination else status_of
+                touches = [self._prepare(writer, *step, look, lines) for step in steps]
             finally:
                 self._write(lines, sync=operation.action != "metadata")
             for touch in filter(None, touches):  # only now, since saving can take long
@@ -153,12 +156,12 @@ class Saver:
             self.files.detach(path, writer.coverage.besides)
 
     def _prepare(
-        self, writer: Writer, path: str, action: Action, lines: list[Line]
+        self, writer: Writer, path: str, action: Action, look: _Look, lines: list[Line]
     ) -> _Touch | None:
         zone = writer.coverage.zone(path)
         if zone.kind == "exempt":
             return None
-        status = status_of(path)
+        status = look(path)
         if zone.kind == "reserved" and not (status and action == "create"):
             raise PermissionError(errno.EPERM, "Quire keeps saved files there")
         if not self._is_change(path, action, status, zone.kind == "temporary"):
@@ -294,11 +297,11 @@ class Saver:
     ) -> None:
         settled: list[Line] = []
         needless: list[Saved] = []
-        is_real = _RealFolders()
+        folders = _RealFolders()
         for path in paths:
             touch = self._touches[path]
             with suppress(OSError):  # then it is settled when the log is next read
-                status = status_of(path) if is_real[path.rpartition("/")[0]] else None
+                status = folders.status(path)
                 after = self._describe(path, touch, status, settled)
                 is_unchanged = self._is_unchanged(touch, after)
                 if after != touch.after:
@@ -382,6 +385,9 @@ class _RealFolders(dict[str, bool]):
 
     def __missing__(self, folder: str) -> bool:
         return self.setdefault(folder, os.path.realpath(folder or "/") == (folder or "/"))
+
+    def status(self, path: str) -> os.stat_result | None:
+        return status_of(path) if self[path.rpartition("/")[0]] else None
 
 
 def _is_by_reference(before: FileVersion) -> bool:

@@ -40,6 +40,8 @@ class StepFinder:
             self._links.note(status, path, destination)
             yield destination, "create"
         elif not (replaced and os.path.samestat(status, replaced)):
+            if not self._is_scratch(path, coverage):
+                self.scratch.discard(destination)
             yield destination, "rename" if action == "exchange" else "unlink"
             moves = [(each, destination + each.removeprefix(path)) for each in _tree(path)]
             if action == "exchange":

@@ -57,9 +57,14 @@ class FileVersion(Record, frozen=True, gc=False):
         return (self.size, self.mtime) == (other.size, other.mtime)
 
     def is_same(self, other: "FileVersion") -> bool:
-        """Tell whether the two are known to be equal, by content or as one and the same file."""
-        has_contents = bool(self.content and other.content)
-        return self.matches(other) and (has_contents or self.inode == other.inode)
+        """Tell whether the two are known to be equal, by content or as one and the same file.
+
+        Content is not enough for a file with several names, since it changes along with the others.
+        """
+        is_known_by_content = bool(self.content and other.content) and (
+            self.names == other.names == 1
+        )
+        return self.matches(other) and (is_known_by_content or self.inode == other.inode)
 
 
 ABSENT = FileVersion()
