@@ -59,6 +59,16 @@ def _break_lock(lock: Path, holder: str) -> None:
         guard.rmdir()
 
 
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder survive a loss of power, where the file system can be asked to."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def save_atomically(
     path: Path, data: bytes, check: Callable[[Path], object] = Path.stat, *, sync: bool = True
 ) -> None:

@@ -114,7 +114,7 @@ def touches_of(log: TurnLog) -> list[tuple[Touched, Settled | None]]:
     for line in log.lines:
         if isinstance(line, Touched):
             at = latest.get(line.path)
-            if at is not None and pairs[at][1] is None:
+            if at is not None and ((last := pairs[at][1]) is None or last.is_open):
                 pairs[at] = pairs[at][0], Settled(line.path, line.before)
             latest[line.path] = len(pairs)
             pairs.append((line, None))

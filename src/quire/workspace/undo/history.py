@@ -38,7 +38,7 @@ from quire.workspace.undo.scanned import changed_without_a_copy, differences_bet
 from quire.workspace.undo.scanner import TreeScanner
 from quire.workspace.undo.sources import source_changes, store_content
 from quire.workspace.undo.store import UndoStore
-from quire.workspace.undo.versions import ABSENT
+from quire.workspace.undo.versions import ABSENT, status_of
 
 _GRACE_SECONDS = HEARTBEAT_SECONDS + 4  # for which a killed turn's commands may go on
 
@@ -196,7 +196,7 @@ async def close_log(store: UndoStore, log: TurnLog) -> None:
     lines: list[Settled | SnapshotMark | LogEnd] = [
         Settled(t.path, observe(store, t.path), shared=changed_at(store.root / t.path) > died)
         for t, settled in touches_of(log)
-        if not settled
+        if not settled or (settled.is_open and _can_be_seen(store.root / t.path))
     ]
     for touched, settled in touches_of(log):
         if touched.named and not settled:
@@ -213,6 +213,15 @@ async def close_log(store: UndoStore, log: TurnLog) -> None:
         lines.append(LogEnd(killed=True))
     if lines:
         log.append(*lines)
+
+
+def _can_be_seen(path: Path) -> bool:
+    """Tell whether a path's state can be learnt, which a closed folder above it prevents."""
+    try:
+        status_of(path)
+    except OSError:
+        return False
+    return True
 
 
 def changed_at(path: Path) -> float:

@@ -13,6 +13,7 @@ from quire.core.work import ParentSpan
 from quire.storage.json_lines import append_line, parse_lines, write_line
 from quire.storage.owners import is_alive, this_process
 from quire.storage.reading import NewerFormatError, Versioned
+from quire.storage.saving import sync_folder
 from quire.workspace.undo.store import Snapshot, UndoStore, decode_record, encode_record
 from quire.workspace.undo.versions import FileVersion
 
@@ -83,6 +84,8 @@ class Settled(_LogLine, frozen=True, tag="settle"):
     after: FileVersion
     is_unchanged: bool = False
     shared: bool = False
+    is_open: bool = False
+    """Whether the path may change again without another touch."""
 
 
 class SnapshotMark(_LogLine, frozen=True, tag="mark"):
@@ -153,6 +156,7 @@ class TurnLog:
     def __init__(self, path: Path, header: LogHeader) -> None:
         self.path = path
         self.header = header
+        self._is_name_synced = False
         self._appending = threading.Lock()
 
     @classmethod
@@ -195,6 +199,9 @@ class TurnLog:
                     raise
         finally:
             os.close(descriptor)
+        if sync and not self._is_name_synced:
+            sync_folder(self.path.parent)
+            self._is_name_synced = True
 
     @cached_property
     def lines(self) -> list[Line]:

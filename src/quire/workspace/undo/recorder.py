@@ -308,7 +308,8 @@ class ChangeRecorder:
                 ended.turn.log.append(SnapshotMark(snapshot, "idle", time.time()))
             if begun:
                 then: Activity = "busy" if begun.is_in_call else "jobs"
-                begun.turn.log.append(SnapshotMark(snapshot, then, time.time(), span=begun.number))
+                mark = SnapshotMark(snapshot, then, time.time(), span=begun.number)
+                begun.turn.log.append(mark, sync=True)
             self._last_scanned = begun
             self._warn_of_budget()
             return snapshot

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from quire.core.records import new_id
+from quire.storage.saving import sync_folder
 from quire.workspace.files import digest, real_path
 from quire.workspace.interception.operations import Action, Operation
 from quire.workspace.undo.build_files import CACHES
 from quire.workspace.undo.changes import Changes, PathChange
 from quire.workspace.undo.coverage import Coverage
 from quire.workspace.undo.log import Saved, TurnLog
-from quire.workspace.undo.saved_files import copy_file, is_intact, place_of, sync_folder
+from quire.workspace.undo.saved_files import copy_file, is_intact, place_of
 from quire.workspace.undo.saver import Saver, Writer
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import (
@@ -93,6 +94,9 @@ class Restorer:
         `logged` has all the changes as the turn left them, which show where a file was moved to.
         """
         self._changes = dict(pending)
+        for path in logged:  # an attempt that was killed may have left one where nothing is pending
+            with suppress(OSError):
+                _draft_of(self._store.root / path).unlink()
         scanned = {p: c.before for p, c in pending.items() if _is_in_snapshot(c.before)}
         if scanned:
             rows = [f"{v.git_mode} {v.content}\t{n}" for n, v in enumerate(scanned.values())]
@@ -231,7 +235,7 @@ class Restorer:
         elif wanted.kind == "file" and self._must_keep_inode(target, wanted, self._contents[path]):
             self._overwrite(target, wanted, self._contents[path])
         else:
-            draft = target.with_name(f".quire-undo-{digest(os.fsencode(target.name))}")
+            draft = _draft_of(target)
             with _writable(target.parent):
                 try:
                     draft.unlink(missing_ok=True)
@@ -310,6 +314,10 @@ def homes_of(changes: Changes) -> dict[str, str]:
 def _rank(change: PathChange) -> tuple[bool, bool]:
     """Put folders first, and then a file that is still there before the names that it has lost."""
     return change.before.kind != "folder", change.before.inode != change.after.inode
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".quire-undo-{digest(os.fsencode(target.name))}")
 
 
 def _is_in_snapshot(version: FileVersion) -> bool:

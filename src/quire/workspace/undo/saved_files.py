@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from quire.core.text import MB, format_size
+from quire.storage.saving import sync_folder
 from quire.workspace.undo.log import Saved
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import FileVersion, file_id, object_hash
@@ -151,7 +152,7 @@ class SavedFiles:
             if saved.folder:
                 (top / ".gitignore").write_text("*\n")
             place.parent.mkdir(parents=True, exist_ok=True)
-            for folder in (place.parents[1], top, self._store.folder / "turns"):
+            for folder in (place.parents[1], top):
                 sync_folder(folder)
             self._folders.add(place.parent)
         return place
@@ -226,16 +227,6 @@ def _copy_bytes(reader: BinaryIO, writer: BinaryIO, size: int) -> str:
             writer.write(chunk)
     writer.truncate()
     return "" if left else digest.hexdigest()
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder survive a loss of power, where the file system can be asked to."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def drop_rebuildable(store: UndoStore, *, keep: int) -> None:

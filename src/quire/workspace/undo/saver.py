@@ -304,10 +304,12 @@ class Saver:
                 status = folders.status(path)
                 after = self._describe(path, touch, status, settled)
                 is_unchanged = self._is_unchanged(touch, after)
-                if after != touch.after:
-                    settled.append(Settled(touch.writer.coverage.name(path), after, is_unchanged))
+                is_open = path in (still_open or ())
+                if after != touch.after or not is_open:
+                    name = touch.writer.coverage.name(path)
+                    settled.append(Settled(name, after, is_unchanged, is_open=is_open))
                 touch.after = after
-                if path in (still_open or ()):
+                if is_open:
                     continue
                 if not is_unchanged or path in self._left:
                     self._left[path] = after

@@ -23,7 +23,7 @@ from quire.settings.layers import load_configuration
 from quire.settings.paths import PROJECT_FOLDER, SAVED, Paths
 from quire.settings.schema import UndoSettings
 from quire.storage.saving import save_atomically
-from quire.workspace.files import store_blob
+from quire.workspace.files import digest
 from quire.workspace.git import git_launch, git_output, split_fields
 from quire.workspace.processes import Processes
 from quire.workspace.undo.versions import object_id
@@ -189,7 +189,12 @@ class UndoStore:
 
     def save_notes(self, notes: SnapshotNotes) -> str:
         """Store the notes and return their name, which thousands of snapshots may share."""
-        return sys.intern(store_blob(self.folder / "notes", encode_record(notes), "").name)
+        data = encode_record(notes)
+        path = self.folder / "notes" / digest(data)
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            save_atomically(path, data)
+        return sys.intern(path.name)
 
     def notes(self, snapshot: Snapshot) -> SnapshotNotes:
         try:
