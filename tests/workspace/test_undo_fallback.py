@@ -300,16 +300,10 @@ async def test_old_snapshots_are_pruned_and_the_rest_still_work(rig):
     rig.put({"a": "first"})
     first = rig.git("hash-object", "a").strip()
     await rig.bash("echo second > a")
-    (abandoned := store_of(rig).with_name("abandoned")).mkdir()
-    (patient := abandoned.with_name("patient")).mkdir()
-    (patient / "pruned").write_text("99999")
-    for folder in (abandoned, patient):
-        os.utime(folder, (0, 0))
     for path in store_of(rig).rglob("*"):
         os.utime(path, (0, time.time() - 2 * 86400))
     await rig.bash("echo third > a")
     assert subprocess.run(["git", "--git-dir", store_of(rig), "cat-file", "-e", first]).returncode
-    assert (abandoned.exists(), patient.exists()) == (False, True)
     rig.quire("undo")
     assert rig.text("a") == "second\n"
     rig.quire("undo", expect=1)

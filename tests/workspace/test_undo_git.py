@@ -30,7 +30,7 @@ def git_state(rig):
     if not (rig.project / ".git").exists():
         return tree_state(rig.project)
     rig.git("fsck", "--strict")
-    queries = ("status -sb", "show-ref --head", "stash list", "ls-files --stage", "worktree list")
+    queries = ("status -sb", "for-each-ref", "stash list", "ls-files --stage", "worktree list")
     return tree_state(rig.project), [rig.git(*query.split()) for query in queries]
 
 
