@@ -1,6 +1,10 @@
-"""Measure what saving for undo costs: for a command, for a build, and for a deletion."""
+"""Measure what saving for undo costs: for a command, for a build, and for a deletion.
+
+Given the folders of CMake projects, it measures only the builds of their copies.
+"""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -13,7 +17,8 @@ from run import ROUNDS, Run, measure, report
 COMMANDS = 30
 UNITS = 20
 DELETED = 2_000
-BUILD = "rm -rf build && cmake -S . -B build && cmake --build build -j 2"
+BUILD = """rm -rf build && cmake -S . -B build -DCMAKE_BUILD_TYPE=Release &&
+    cmake --build build -j 2 && touch build/done"""
 
 
 def commit(project: Path) -> None:
@@ -42,8 +47,7 @@ def command_costs(project: Path, files: int) -> None:
     report("  the last answer to the exit, ms", runs, lambda r: 1000 * (r.ended - r.answered[-1]))
 
 
-def build_cost(project: Path) -> None:
-    """Compare a whole CMake build under Quire with the same build in bubblewrap alone."""
+def generated_build_cost(project: Path) -> None:
     for n in range(UNITS):
         (project / f"u{n}.cpp").write_text(
             "#include <algorithm>\n#include <vector>\n"
@@ -54,8 +58,13 @@ def build_cost(project: Path) -> None:
         )
     (project / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.16)\nproject(b CXX Fortran)\n"
-        "set(CMAKE_BUILD_TYPE Release)\nfile(GLOB all *.cpp *.f90)\nadd_library(b ${all})\n"
+        "file(GLOB all *.cpp *.f90)\nadd_library(b ${all})\n"
     )
+    build_cost(project, f"{2 * UNITS} tiny files")
+
+
+def build_cost(project: Path, name: str) -> None:
+    """Compare a whole CMake build under Quire with the same build in bubblewrap alone."""
     (project / ".gitignore").write_text("build/\n")
     commit(project)
     binds = ["--ro-bind", "/", "/", "--bind", "/tmp", "/tmp", "--bind", project, project]
@@ -67,11 +76,12 @@ def build_cost(project: Path) -> None:
             [*sandbox, "bash", "-c", BUILD], cwd=project, check=True, capture_output=True
         )
         plain = 1000 * (time.perf_counter() - started)
+        (project / "build/done").unlink()
         pairs.append((plain, second_command(project, BUILD).overheads_ms()[1]))
-        if not (project / "build/libb.a").exists():
+        if not (project / "build/done").exists():
             sys.exit("The build did not run, so nothing was measured.")
     plain = statistics.median(plain for plain, _ in pairs)
-    print(f"{'A CMake build with no saving, ms':<52}{plain:8.0f}")
+    print(f"{f'A CMake build of {name} with no saving, ms':<52}{plain:8.0f}")
     ratios = sorted(saved / plain for plain, saved in pairs)
     spread = f"({ratios[0]:.3f} to {ratios[-1]:.3f})"
     print(f"{'  with saving, as a ratio':<52}{statistics.median(ratios):8.3f}  {spread}")
@@ -99,10 +109,18 @@ def second_command(project: Path, command: str) -> Run:
 
 
 def main() -> None:
+    for source in map(Path, sys.argv[1:]):
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(
+                source, copy := Path(folder, "p"), ignore=shutil.ignore_patterns(".git")
+            )
+            build_cost(copy, source.name)
+    if sys.argv[1:]:
+        return
     for files in (100, 100_000):
         with tempfile.TemporaryDirectory() as folder:
             command_costs(Path(folder), files)
-    for cost in (build_cost, deletion_cost):
+    for cost in (generated_build_cost, deletion_cost):
         with tempfile.TemporaryDirectory() as folder:
             cost(Path(folder))
 

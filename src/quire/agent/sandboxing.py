@@ -24,6 +24,7 @@ from quire.workspace.git import (
 from quire.workspace.sandbox.confinement import Masks, Sandbox
 from quire.workspace.sandbox.finder import PathFinder
 from quire.workspace.sandbox.host_resources import temporary_folders
+from quire.workspace.sandbox.rules import SandboxBackend
 
 if TYPE_CHECKING:
     from quire.workspace.undo.recorder import Span
@@ -111,11 +112,22 @@ async def confined_runner(
 
 
 def intercepted(
-    span: "Span", store: "UndoStore", sandbox: Sandbox, runner: Runner, *, is_confined: bool
+    span: "Span",
+    store: "UndoStore",
+    sandbox: Sandbox,
+    runner: Runner,
+    *,
+    backend: SandboxBackend | None,
+    everywhere: bool = True,
 ) -> Runner:
-    """Return a runner under which all that a command may write is saved first."""
+    """Return a runner under which all that a command may write is saved first.
+
+    `backend` is what confines the runner. With none, that is `everywhere`, or else only where the
+    sandbox would let it write.
+    """
     from quire.workspace.undo.coverage import Coverage
 
+    is_confined = bool(backend) or not everywhere
     git = git_folder(sandbox.root)
     outer = [real_path(common_folder(git))] if git else []
     home_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -128,7 +140,7 @@ def intercepted(
         caches=sandbox.caches if is_confined else [*sandbox.caches, home_cache],
         everywhere=not is_confined,
     )
-    return span.intercept(runner, coverage)
+    return span.intercept(runner, coverage, has_set_up=bool(backend and backend.has_set_up))
 
 
 def uncopied_paths(span: "Span", store: "UndoStore", commands: Sequence[str]) -> list[Path]:

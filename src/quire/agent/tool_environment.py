@@ -283,7 +283,9 @@ class ToolEnvironment:
         can_intercept = not await self.sandbox.interception_fault()
         async with self.recorder.span(scan=not can_intercept) as span:
             if can_intercept:
-                yield intercepted(span, self.store, self.sandbox, self.runner, is_confined=True)
+                yield intercepted(
+                    span, self.store, self.sandbox, self.runner, backend=None, everywhere=False
+                )
             else:
                 yield self.runner
 
@@ -344,7 +346,7 @@ class ToolEnvironment:
             uncopied = [] if can_intercept else uncopied_paths(span, self.store, commands)
             runner = await self._sandboxed([*self._guarded_paths(effects), *uncopied], write_roots)
         if can_intercept:
-            runner = intercepted(span, self.store, self.sandbox, runner, is_confined=bool(backend))
+            runner = intercepted(span, self.store, self.sandbox, runner, backend=backend)
         return CallEnvironment(runner, backend.name if backend else UNSANDBOXED)
 
     async def _sandboxed(self, guarded: list[Path], write_roots: Sequence[Path] | None) -> Runner:

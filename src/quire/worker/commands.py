@@ -46,8 +46,7 @@ class CommandService(Service):
                     ]
                     inside = await confined_runner(sandbox, Path(command.project), guarded, roots)
                     if not fault:
-                        is_confined = bool(sandbox.backend)
-                        inside = intercepted(span, store, sandbox, inside, is_confined=is_confined)
+                        inside = intercepted(span, store, sandbox, inside, backend=sandbox.backend)
                     launch = Launch(command.argv, Path(command.cwd), env=command.env)
                     status = await inside.run(
                         launch, lambda data: send_output(protocol.Printed(data))

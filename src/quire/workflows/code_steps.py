@@ -343,7 +343,7 @@ async def commit_step(
 async def _recorded(run: WorkflowContext, repository: Repository) -> Committer:
     """Return a committer whose changes to the repository are the run's, and so undone with it."""
     context = run.runner.context
-    if not await interception_fault(context.runner, [], context.root):
+    if not await interception_fault(context.runner, [], context.root, has_set_up=False):
         git = git_folder(context.root)
         coverage = Coverage(run.store, granted=[real_path(common_folder(git))] if git else [])
         repository = replace(repository, runner=run.span.intercept(context.runner, coverage))

@@ -36,13 +36,15 @@ class _Trial:
         pass
 
 
-async def interception_fault(runner: Runner, prefix: list[str], cwd: Path) -> str | None:
+async def interception_fault(
+    runner: Runner, prefix: list[str], cwd: Path, *, has_set_up: bool
+) -> str | None:
     """Say why the writes of a command behind a sandbox's `prefix` cannot be intercepted, if so."""
     if reason := unsupported_reason():
         return reason
     trial = _Trial()
     output = OutputCapture()
-    start_with = partial(start_supervised, observer=trial)
+    start_with = partial(start_supervised, observer=trial, has_set_up=has_set_up)
     launch = Launch([*prefix, "rmdir", _NO_FOLDER], cwd, _TRIAL_SECONDS, start_with=start_with)
     try:
         await runner.run(launch, output)

@@ -33,11 +33,16 @@ class WriteObserver(Protocol):
         """Take note that the last process of the command has ended."""
 
 
-def start_supervised(start: Callable[[], _T], observer: WriteObserver) -> _T:
+def start_supervised(
+    start: Callable[[], _T], observer: WriteObserver, *, has_set_up: bool = False
+) -> _T:
     """Call `start` so that the observer hears of all that its child processes are about to change.
 
     A filter binds one thread and its children for good, so `start` gets a thread of its own.
     Supervision goes on for as long as any descendant lives.
+
+    With `has_set_up`, the first child of the started process builds a sandbox's mounts. Its
+    hundreds of calls change none of the user's files, and go on unexamined.
     """
     started = Future[_T]()
 
@@ -51,27 +56,32 @@ def start_supervised(start: Callable[[], _T], observer: WriteObserver) -> _T:
     listening = Future[NotificationListener]()
     threading.Thread(target=start_filtered, name="start").start()
     # Not from the filtered thread, since the supervisor would then wait for itself.
-    arguments = listening.result(), observer
+    arguments = listening.result(), observer, has_set_up
     threading.Thread(target=_supervise, args=arguments, name="supervisor", daemon=True).start()
     return started.result()
 
 
-def _supervise(listener: NotificationListener, observer: WriteObserver) -> None:
+def _supervise(listener: NotificationListener, observer: WriteObserver, has_set_up: bool) -> None:
     poller = select.poll()
     poller.register(listener.descriptor, select.POLLIN)
     waiting: list[PausedCall] = []
-    next_tick = None
+    next_tick = set_up = None
     try:
         while True:
             timeout = 0 if waiting else next_tick and 1000 * _TICK_SECONDS
             events = sum(event for _, event in poller.poll(timeout))
             # A signal can make a call fail until it is received, so that comes before all else.
             if events & select.POLLIN:
-                waiting += filter(None, [listener.receive()])
+                if (call := listener.receive()) and call.thread == set_up:
+                    listener.answer(call)
+                elif call:
+                    waiting.append(call)
                 continue
             if waiting:
                 call = waiting.pop(0)
-                listener.answer(call, _examine(call, observer))
+                if has_set_up and not set_up and _is_grandchild(call.thread):
+                    set_up = call.thread
+                listener.answer(call, 0 if call.thread == set_up else _examine(call, observer))
                 next_tick = next_tick or time.monotonic() + _TICK_SECONDS
             elif events:
                 return
@@ -104,11 +114,20 @@ def _examine(call: PausedCall, observer: WriteObserver) -> int:
 
 def has_left_kernel(thread: int) -> bool:
     """Tell whether a thread has surely finished the call that was let go on: it is not running."""
+    return _state_and_parent(thread)[0] not in (b"R", b"D")
+
+
+def _is_grandchild(thread: int) -> bool:
+    return _state_and_parent(_state_and_parent(thread)[1])[1] == os.getpid()
+
+
+def _state_and_parent(thread: int) -> tuple[bytes, int]:
     try:
         descriptor = os.open(f"/proc/{thread}/stat", os.O_RDONLY)
         try:
-            return os.read(descriptor, 512).rpartition(b") ")[2][:1] not in (b"R", b"D")
+            state, parent, _ = os.read(descriptor, 512).rpartition(b") ")[2].split(b" ", 2)
         finally:
             os.close(descriptor)
-    except OSError:
-        return True
+    except (OSError, ValueError):
+        return b"", 0
+    return state, int(parent)

@@ -12,6 +12,7 @@ class Bubblewrap:
     """The preferred backend on Linux, which runs commands through `bwrap`."""
 
     name = "bubblewrap"
+    has_set_up = True
 
     def __init__(self, program: str) -> None:
         self._program = program
@@ -50,8 +51,15 @@ def _mounts(rules: SandboxRules) -> dict[Path, str]:
     pinned = list(filter(rules.is_writable, parents))
     # A writable folder within a read-only one is there on purpose. A pinned one is not.
     open_pins = [p for p in pinned if not is_under(p, read_only)]
-    holes = dict.fromkeys([*open_pins, *rules.writable], "--bind")
-    return holes | dict.fromkeys(read_only, "--ro-bind")
+    mounts = dict.fromkeys([*open_pins, *rules.writable], "--bind")
+    mounts |= dict.fromkeys(read_only, "--ro-bind")
+    return {path: option for path, option in mounts.items() if not _is_needless(path, mounts)}
+
+
+def _is_needless(path: Path, mounts: dict[Path, str]) -> bool:
+    """Tell whether a path is to be read-only, and is so already by the mount that it is in."""
+    outer = (mounts[parent] for parent in path.parents if parent in mounts)
+    return mounts[path] == "--ro-bind" == next(outer, "--ro-bind")
 
 
 def _outermost(paths: list[Path]) -> Iterator[Path]:

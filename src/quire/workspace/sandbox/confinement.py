@@ -21,7 +21,7 @@ from quire.workspace.environment import secret_variables, trusted_search_path, u
 from quire.workspace.files import real_path, resolve
 from quire.workspace.sandbox.host_resources import build_caches, temporary_folders
 from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
-from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
+from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules, is_under
 
 _TRIAL_SECONDS = 20
 
@@ -110,7 +110,9 @@ class Sandbox:
         if self._interception is None:
             await self.choose_backend()
             prefix = self.backend.prefix(SandboxRules(), self.root) if self.backend else []
-            self._interception = await interception_fault(self.runner, prefix, self.root) or ""
+            has_set_up = bool(self.backend and self.backend.has_set_up)
+            fault = await interception_fault(self.runner, prefix, self.root, has_set_up=has_set_up)
+            self._interception = fault or ""
         return self._interception or None
 
     def forget_repository(self) -> None:
@@ -151,9 +153,7 @@ class Sandbox:
         own = self.root / PROJECT_FOLDER
         outputs = [path for name in OUTPUT_FOLDERS if (path := own / name) == real_path(path)]
         writable = [self.root, *outputs, *git_folders] if write_roots is None else write_roots
-        # Programs in a temporary folder would run unconfined the next time they are called.
-        programs = _existing_paths(map(Path, (sys.prefix, *os.get_exec_path())))
-        protected = [p for p in programs if not (p.is_relative_to(self.root) or p in self.scratch)]
+        protected = list(self._writable_programs)
         if write_roots is not None and self.root not in write_roots:
             protected.append(self.root)
         return SandboxRules(
@@ -169,6 +169,13 @@ class Sandbox:
             aside = path.rename(path.with_name(f"{path.name}.blocked-{new_id(4)}"))
             message = f"A command made {path}, which decides what git runs. It is now {aside.name}."
             self._emit(Notice("warning", message))
+
+    @cached_property
+    def _writable_programs(self) -> list[Path]:
+        """Folders of programs that a command could change, which would then run unconfined."""
+        programs = _existing_paths(map(Path, (sys.prefix, *os.get_exec_path())))
+        outer = (p for p in programs if not (p.is_relative_to(self.root) or p in self.scratch))
+        return [path for path in outer if is_under(path, self.scratch)]
 
     @cached_property
     def _caches(self) -> tuple[list[Path], dict[str, str]]:

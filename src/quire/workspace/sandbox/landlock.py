@@ -23,6 +23,7 @@ class Landlock:
     """The fallback backend on Linux. With `own_network`, commands get a network namespace too."""
 
     name = "landlock"
+    has_set_up = False
 
     def __init__(self, abi: int, *, own_network: bool) -> None:
         self._abi = abi

@@ -29,6 +29,8 @@ class SandboxBackend(Protocol):
     """A mechanism of the operating system that enforces `SandboxRules`."""
 
     name: str
+    has_set_up: bool
+    """Whether a process of its own builds the sandbox, and then starts the command."""
 
     def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
         """Return the arguments that go before a program's own."""

@@ -25,6 +25,7 @@ class Seatbelt:
     """The backend on macOS, which runs commands through `sandbox-exec`."""
 
     name = "seatbelt"
+    has_set_up = False
 
     def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
         guarded = (*rules.read_only, *rules.hidden)

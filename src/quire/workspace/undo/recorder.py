@@ -73,9 +73,9 @@ class Span:
         """What a worker's log names, to be part of this span."""
         return ParentSpan(self.turn.log.header.id, self.number)
 
-    def intercept(self, runner: Runner, coverage: Coverage) -> Runner:
+    def intercept(self, runner: Runner, coverage: Coverage, *, has_set_up: bool = False) -> Runner:
         """Return a runner whose commands have each file saved just before they change it."""
-        return _InterceptingRunner(runner, self, coverage)
+        return _InterceptingRunner(runner, self, coverage, has_set_up)
 
     def refuse(self, reason: str) -> None:
         """Tell the user, and later the model, why a write was made to fail."""
@@ -85,7 +85,8 @@ class Span:
 
 
 class _InterceptingRunner:
-    def __init__(self, runner: Runner, span: Span, coverage: Coverage) -> None:
+    def __init__(self, runner: Runner, span: Span, coverage: Coverage, has_set_up: bool) -> None:
+        self._has_set_up = has_set_up
         self._runner = runner
         self._span = span
         self._coverage = coverage
@@ -94,7 +95,8 @@ class _InterceptingRunner:
         from quire.workspace.interception.supervisor import start_supervised
 
         observer = _CommandObserver(self._span, Writer(self._span.number, self._coverage))
-        launch = replace(launch, start_with=partial(start_supervised, observer=observer))
+        start_with = partial(start_supervised, observer=observer, has_set_up=self._has_set_up)
+        launch = replace(launch, start_with=start_with)
         try:
             return await self._runner.run(launch, out, err)
         finally:
