@@ -190,14 +190,7 @@ class Trial:
         may_lack_lines = (self._fault, phase, name) == ("power cut", "save", "undo")
         start = read_state(self._root)
         try:
-            self._move(name)
-        except moves.ConflictError as conflict:
-            # A change that a power cut took from the log or from the file looks like the user's.
-            emptied = {os.path.relpath(each, self._root) for each in self.reports["unsynced"]}
-            if not (may_lack_lines or emptied.issuperset(conflict.paths)):
-                raise
-            self._move(name, "overwrite")
-            self._outcome = FORCED
+            self._move_or_force(name, may_lack_lines)
         except QuireError as refusal:
             obstacles = re.findall(r"(\S+) \(Directory not empty\)", str(refusal))
             if not (may_lack_lines and obstacles):
@@ -206,7 +199,7 @@ class Trial:
             for folder in obstacles:  # an unlogged file is in the way, and the user is told
                 for path in (self._root / folder).iterdir():
                     path.unlink()
-            self._move(name)
+            self._move_or_force(name, may_lack_lines)
             self._outcome = UNLOGGED
             self._require_earlier_bytes()
             return False
@@ -214,6 +207,17 @@ class Trial:
             return self._require_earlier_bytes()
         self._require(expected, name)
         return True
+
+    def _move_or_force(self, name, may_lack_lines):
+        try:
+            self._move(name)
+        except moves.ConflictError as conflict:
+            # A change that a power cut took from the log or from the file looks like the user's.
+            emptied = {os.path.relpath(each, self._root) for each in self.reports["unsynced"]}
+            if not (may_lack_lines or emptied.issuperset(conflict.paths)):
+                raise
+            self._move(name, "overwrite")
+            self._outcome = FORCED
 
     def _check_refusal(self, name, message, start, expected):
         """Check that a refusal has good cause, and that all else can be restored."""

@@ -22,6 +22,7 @@ from support.undo import (
 )
 
 from quire import Cancel, QuireError, events
+from quire.settings.project_ids import STAMP_NAME
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.undo.report import loss_lines
 
@@ -66,7 +67,8 @@ async def test_the_users_index_refs_and_stash_are_untouched(rig):
     rig.git("add", "a")
 
     def git_files():
-        return {p: p.read_bytes() for p in (rig.project / ".git").rglob("*") if p.is_file()}
+        files = filter(Path.is_file, (rig.project / ".git").rglob("*"))
+        return {path: path.read_bytes() for path in files if path.name != STAMP_NAME}
 
     before = git_files()
     await rig.bash("echo x > a")

@@ -140,3 +140,70 @@ async def test_what_a_turn_only_named_survives_its_workers_writes(rig, first):
         await run(worker, "echo longer > d/a; rm d/log")
     await undo(rig)
     assert tree_state(rig.project) == before
+
+
+async def beside_a_writer(rig, path, script, ready):
+    """Run a script while the user's program has a file open, and adds a line to it at `WAIT`."""
+
+    async def write():
+        file.write("mine\n")
+        file.close()
+
+    rig.put({path: "first\n"})
+    file = (rig.project / path).open("a")
+    await while_waiting(rig, f"{script}; touch {ready}; {WAIT}", ready, write)
+
+
+async def test_a_file_that_the_user_is_writing_is_not_changed_by_a_needless_chmod(rig):
+    await beside_a_writer(rig, "sim.log", "chmod u+rw sim.log", "a")
+    assert (await undo(rig)).files == ["a"]
+    assert rig.text("sim.log") == "first\nmine\n"
+
+
+async def test_a_file_that_the_user_is_writing_moves_back_whole(rig):
+    await beside_a_writer(rig, "run/sim.log", "mv run run1", "a")
+    assert "of yours: run1/sim.log." in rig.quire("undo", expect=1).stderr
+    await undo(rig, "overwrite")
+    assert rig.text("run/sim.log") == "first\nmine\n"
+
+
+async def test_a_file_that_both_have_open_is_shown_as_shared_and_stops_undo(rig):
+    await beside_a_writer(rig, "data.db", ": <> data.db", "a")
+    assert "may also hold changes of yours: data.db" in rig.quire("diff").stderr
+    assert "of yours: data.db." in rig.quire("undo", expect=1).stderr
+    assert rig.text("data.db") == "first\nmine\n"
+
+
+async def test_a_log_that_the_user_has_cut_short_is_not_said_to_be_restored(rig):
+    rig.put({"big.log": LARGE})
+    await run_scripts(rig, "echo more >> big.log")
+    rig.put({"big.log": "short\n"})
+    assert "cannot be restored: big.log" in rig.quire("undo", "--force", expect=1).stderr
+
+
+@pytest.mark.parametrize("is_redone", [False, True])
+async def test_a_file_that_was_passed_over_can_be_restored_later(rig, is_redone):
+    rig.put({"a": "old", "b": "old"})
+    await run_scripts(rig, "echo new | tee a b")
+    rig.put({"a": "mine"})
+    turn = (await undo(rig, "keep")).log.header.id
+    if is_redone:
+        rig.quire("redo")
+    rig.quire("undo", turn, "--force")
+    assert (rig.text("a"), rig.text("b")) == ("old", "old")
+    assert "undone already" in rig.quire("undo", turn, expect=1).stderr
+    rig.quire("redo")
+    assert (rig.text("a"), rig.text("b")) == ("mine", "new\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_rebuilt"),
+    [("vendor/blob.o", False), ("build/solver.so", False), ("a.o", True), ("b/solver.so", True)],
+)
+async def test_only_what_a_build_makes_again_goes_unsaved_and_undo_says_so(rig, name, is_rebuilt):
+    rig.configure(undo={"maxBytes": 100})
+    rig.put({name: b"\x7fELF" + bytes(100), "a.c": "", "b/CMakeCache.txt": ""})
+    await run_scripts(rig, f"rm {name}")
+    done = await undo(rig)
+    assert (name in done.lost, name in done.files) == (is_rebuilt, not is_rebuilt)
+    assert (rig.project / name).exists() != is_rebuilt

@@ -37,10 +37,6 @@ if TYPE_CHECKING:
 
 HIDDEN_KEY = "[key hidden]"
 
-_UNDO_ADVICE = (
-    "Deleting or renaming a file needs no copy. Otherwise tell the user, who can free room with "
-    "`quire prune`, raise undo.maxBytes, or list the path under undo.exclude."
-)
 # Interception keeps a program from gaining privileges, which these are for.
 _PRIVILEGED = re.compile(
     r"\b(sudo|doas|su|pkexec|newgrp|apptainer|singularity|podman|fusermount3?)\b"
@@ -156,7 +152,7 @@ class ToolEnvironment:
 
         session = self._journal.ledger.header.id
         recorder = ChangeRecorder(self.store, session, self._journal.emit, self._parent)
-        recorder.tell_model = lambda reason: self.tell_model(f"{reason} {_UNDO_ADVICE}")
+        recorder.tell_model = lambda reason: self.tell_model(reason)
         if self._in_turn:
             recorder.begin_turn(self._task)
         return recorder
@@ -302,7 +298,7 @@ class ToolEnvironment:
     def annotate(self, result: ToolResult, call_env: CallEnvironment) -> ToolResult:
         """Record what confined a call, and tell the model if that or undo stopped a command."""
         if call_env.span and call_env.span.refusals:
-            notes = "".join(f"\n[undo] {each}" for each in (*call_env.span.refusals, _UNDO_ADVICE))
+            notes = "".join(f"\n[undo] {each}" for each in call_env.span.advice)
             result = replace(result, text=result.text + notes)
         if call_env.remote:
             return replace(result, details={**result.details, **call_env.remote.facts})

@@ -11,7 +11,7 @@ from quire.cli.environment import env
 from quire.cli.options import combine_options
 from quire.cli.output import json_option, local_time, show, show_error, show_json, show_table
 from quire.core.errors import UsageError
-from quire.core.text import one_line
+from quire.core.text import format_list, one_line
 from quire.workspace.undo.history import TurnChanges, UndoHistory
 from quire.workspace.undo.moves import OnConflict
 from quire.workspace.undo.report import change_lines, loss_lines
@@ -55,7 +55,8 @@ def redo(keep_changed: bool, force: bool, as_json: bool) -> None:
 def _turn_json(turn: TurnChanges) -> dict[str, Any]:
     begun = turn.log.header
     about = {"turn": begun.id, "sessionId": begun.session, "at": begun.at, "task": begun.task}
-    return about | {"undone": turn.log.is_undone, "files": turn.files, "notRestorable": turn.lost}
+    paths = {"files": turn.files, "shared": turn.shared, "notRestorable": turn.lost}
+    return about | {"undone": turn.log.is_undone} | paths
 
 
 def _conflict_policy(keep_changed: bool, force: bool) -> OnConflict:
@@ -121,6 +122,8 @@ async def _show_diff(name: str | None, stat: bool, as_json: bool) -> None:
     lines = change_lines(others, reverse=False, sizes=not stat)
     if lines or not patch:
         show("\n".join([*["", "Other files:"] * bool(patch), *lines]) or "No saved file changed.")
+    if turn.shared:
+        show_error(f"these may also hold changes of yours: {format_list(turn.shared, 20)}")
     if turn.lost:
         show_error("\n".join(loss_lines(turn.lost, "these have no copy, and are not shown:")))
     return None

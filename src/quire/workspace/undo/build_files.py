@@ -12,6 +12,7 @@ CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"
 _MARKERS = ("CMakeCache.txt", "CMakeFiles", "meson-private", "config.status", "CACHEDIR.TAG")
 _USUAL_NAME = re.compile(r"_?build([-_.].*)?|cmake-build-.*|target|objs?")
 _OBJECT_SUFFIXES = (".o", ".mod", ".smod", ".gch", ".pch")
+_SOURCE_SUFFIXES = ("c", "cc", "cpp", "cxx", "cu", "f", "F", "f90", "F90")
 _LIBRARY_SUFFIXES = (".a", ".so", ".dylib", ".rlib", ".rmeta")
 # ELF, Mach-O, archives, LLVM bitcode, precompiled headers, and Rust's metadata.
 _MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"!<arch>", b"BC\xc0\xde", b"gpch", b"CPCH", b"rust")
@@ -50,7 +51,14 @@ class BuildFolders:
         is_module = path.endswith("mod") and start.startswith(_GFORTRAN_MODULE)
         if not (is_module or start.startswith(_MAGIC)):
             return ""
-        return "rebuildable" if is_object or self.contains(path) else "compiled"
+        is_built = self.is_marked(path.rpartition("/")[0]) or (
+            is_object and (self.contains(path) or self._has_source(path))
+        )
+        return "rebuildable" if is_built else "compiled"
+
+    def _has_source(self, path: str) -> bool:
+        stem = os.path.join(self._root, path.rpartition(".")[0])  # noqa: PTH118
+        return any(os.path.lexists(f"{stem}.{suffix}") for suffix in _SOURCE_SUFFIXES)
 
     def _is_marked(self, folder: str) -> bool:
         """Tell whether a build system has marked a folder, or one above it, as its own."""

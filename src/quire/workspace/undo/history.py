@@ -56,6 +56,11 @@ class TurnChanges(Record, frozen=True):
         files = (path for path, change in self.changes.items() if not change.is_folder)
         return list(dict.fromkeys(repository_of(path) or path for path in files))
 
+    @property
+    def shared(self) -> list[str]:
+        """The changed files in which somebody else may have had a part."""
+        return [path for path, c in self.changes.items() if c.shared and not c.is_folder]
+
 
 class UndoHistory:
     """A project's turns that can be shown or undone, read from their logs."""

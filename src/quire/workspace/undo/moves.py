@@ -28,6 +28,7 @@ from quire.workspace.undo.versions import ABSENT
 OnConflict = Literal["stop", "keep", "overwrite"]
 
 _KEPT = "kept as it was"
+_UNBUILT = "no longer saved; the next build makes it"
 
 
 class ConflictError(QuireError):
@@ -54,11 +55,19 @@ async def undo(store: UndoStore, name: str | None, on_conflict: OnConflict) -> T
     """Restore what a turn changed, and return what was done."""
     history = _idle_history(store)
     turn = await history.find(name)
-    if turn.log.is_undone:
-        raise QuireError(f"Turn {turn.log.header.id} is undone already.")
-    if turn.log.moves:
-        turn = await _last_move(store, turn.log)
-    return await _reverse(store, history, turn, on_conflict)
+    log = turn.log
+    if not log.moves:
+        return await _reverse(store, history, turn, on_conflict)
+    events = await log_events(store, log)
+    moved = {each.path for each in events if -len(log.moves) <= each.span < 0}
+    passed_over = {p: c for p, c in turn.changes.items() if p not in moved}
+    if not log.is_undone:
+        changes = passed_over | (await _last_move(store, log)).changes
+        return await _reverse(store, history, TurnChanges(log, changes, {}), on_conflict)
+    if not any(not c.is_folder for c in pending_changes(store, passed_over).values()):
+        raise QuireError(f"Turn {log.header.id} is undone already.")
+    rest = TurnChanges(log, passed_over, {})
+    return await _reverse(store, history, rest, on_conflict, is_new_move=False)
 
 
 async def redo(store: UndoStore, on_conflict: OnConflict) -> TurnChanges:
@@ -103,11 +112,16 @@ async def _move_events(store: UndoStore, log: TurnLog, number: int) -> list[Chan
 
 
 async def _reverse(
-    store: UndoStore, history: UndoHistory, turn: TurnChanges, on_conflict: OnConflict
+    store: UndoStore,
+    history: UndoHistory,
+    turn: TurnChanges,
+    on_conflict: OnConflict,
+    *,
+    is_new_move: bool = True,
 ) -> TurnChanges:
-    """Restore each path of a turn or of its last move, and log that as the next move."""
+    """Restore each path of a turn or of its last move, and log that as a move or a part of one."""
     log = turn.log
-    span = -len(log.moves) - 1
+    span = -len(log.moves) - is_new_move
     turn = await _with_restored_contents(store, history, turn)
     pending = await asyncio.to_thread(pending_changes, store, turn.changes)
     skipped = dict.fromkeys(await _paths_to_keep(store, history, turn, pending, on_conflict), _KEPT)
@@ -127,9 +141,10 @@ async def _reverse(
             f"All was restored but {_listed(restorer.failures)}. Mend that and try again, or pass "
             "over it with --keep-changed."
         )
-    log.append(MoveFinished(now()), sync=True)
+    if is_new_move:
+        log.append(MoveFinished(now()), sync=True)
     restorer.drop_restored_links()
-    left = skipped | restorer.failures
+    left = skipped | dict.fromkeys(restorer.unbuilt, _UNBUILT) | restorer.failures
     made = (p for p, change in pending.items() if change.is_folder and change.before == ABSENT)
     stayed = {path for path in made if (store.root / path).exists()}
     done = {p: change for p, change in pending.items() if p not in left and p not in stayed}

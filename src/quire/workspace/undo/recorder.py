@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from quire.workspace.undo.scanner import TreeScanner
     from quire.workspace.undo.sources import SourceTree
 
+_UNDO_ADVICE = (
+    "Deleting or renaming a file needs no copy. Otherwise tell the user, who can free room with "
+    "`quire prune`, raise undo.maxBytes, or list the path under undo.exclude."
+)
 _MAX_REFUSALS = 5
 
 
@@ -77,9 +81,15 @@ class Span:
         """Return a runner whose commands have each file saved just before they change it."""
         return _InterceptingRunner(runner, self, coverage, has_set_up)
 
+    @property
+    def advice(self) -> list[str]:
+        """What to tell the model of the writes that were made to fail, if any were."""
+        return [*self.refusals, _UNDO_ADVICE] if self.refusals else []
+
     def refuse(self, reason: str) -> None:
         """Tell the user, and later the model, why a write was made to fail."""
-        if reason not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
+        is_new = not any(each.startswith(reason.partition(": ")[0]) for each in self.refusals)
+        if is_new and len(self.refusals) < _MAX_REFUSALS:
             self.refusals.append(reason)
             self._recorder.report_refusal(self, reason)
 
@@ -259,7 +269,7 @@ class ChangeRecorder:
     def report_refusal(self, span: Span, reason: str) -> None:
         self._emit(Notice("warning", f"{reason} `quire prune` frees room."))
         if not span.is_in_call:
-            self.tell_model(reason)
+            self.tell_model(f"{reason} {_UNDO_ADVICE}")
 
     def close(self) -> None:
         self.end_turn()
@@ -290,7 +300,7 @@ class ChangeRecorder:
                 await asyncio.shield(asyncio.to_thread(_save_paths, span.turn.saver, writer, paths))
         except NotSavedError as error:
             span.refuse(reason := describe_refusal(error))
-            raise UndoStoreError(f"Not run. {reason}") from None
+            raise UndoStoreError(f"Not run. {reason} {_UNDO_ADVICE}") from None
         except (UndoStoreError, OSError) as error:
             raise self._not_run(describe_error(error)) from None
 

@@ -21,7 +21,7 @@ from quire.workspace.undo.coverage import Coverage
 from quire.workspace.undo.log import Saved, TurnLog
 from quire.workspace.undo.saved_files import copy_file, is_intact, place_of
 from quire.workspace.undo.saver import Saver, Writer
-from quire.workspace.undo.store import UndoStore
+from quire.workspace.undo.store import UndoStore, UndoStoreError
 from quire.workspace.undo.versions import (
     ABSENT,
     SMALL,
@@ -75,6 +75,8 @@ class Restorer:
     ) -> None:
         self.failures: dict[str, str] = {}
         """The reason for each path that could not be restored."""
+        self.unbuilt: set[str] = set()
+        """The paths of a build's files that have no copy any more, and are left absent."""
         self._store = store
         self._log = log
         self._saves = dict(saves)
@@ -99,11 +101,7 @@ class Restorer:
                 _draft_of(self._store.root / path).unlink()
         scanned = {p: c.before for p, c in pending.items() if _is_in_snapshot(c.before)}
         if scanned:
-            rows = [f"{v.git_mode} {v.content}\t{n}" for n, v in enumerate(scanned.values())]
-            index = scratch / "index"
-            await self._store.fields("update-index", "-z", "--index-info", index=index, given=rows)
-            await self._store.fields("checkout-index", "-a", f"--prefix={scratch}/", index=index)
-            self._contents = {path: _Content(scratch / str(n)) for n, path in enumerate(scanned)}
+            await self._check_out(scanned, scratch)
         with _opened_folders(self._store, logged):
             await asyncio.to_thread(self._find_saved, logged)
 
@@ -117,6 +115,22 @@ class Restorer:
             link = status_of(place_of(self._store, saved))
             if link and inode_of(link) in self._in_place:
                 self._saver.files.discard(saved)
+
+    async def _check_out(self, versions: dict[str, FileVersion], scratch: Path) -> None:
+        """Fetch content from a snapshot's objects. Git stops at the first that is damaged."""
+        store, index = self._store, scratch / "index"
+        rows = [f"{v.git_mode} {v.content}\t{n}" for n, v in enumerate(versions.values())]
+        await store.fields("update-index", "-z", "--index-info", index=index, given=rows)
+        command = "checkout-index", "--force", f"--prefix={scratch}/"
+        try:
+            await store.fields(*command, "--all", index=index)
+        except UndoStoreError:
+            for number, path in enumerate(versions):
+                try:
+                    await store.fields(*command, str(number), index=index)
+                except UndoStoreError as error:
+                    self.failures[path] = str(error).rstrip(".")
+        self._contents = {path: _Content(scratch / str(n)) for n, path in enumerate(versions)}
 
     def _find_saved(self, logged: Changes) -> None:
         homes = homes_of(logged)
@@ -135,6 +149,7 @@ class Restorer:
                 self._contents[path] = _Content(place, size, "/copies/" not in saved.file)
             elif version.product == "rebuildable":  # without it, the next build makes it again
                 self._changes[path] = replace(change, before=ABSENT)
+                self.unbuilt.add(path)
             else:
                 self.failures[path] = "its saved copy is damaged or gone"
                 if homes.get(path, path) != path:
@@ -157,7 +172,10 @@ class Restorer:
         place = self._store.root / home
         with suppress(OSError):
             present = present_version(place, left)
-            if present.kind == "file" and (present.inode == version.inode or present.matches(left)):
+            is_whole = present.inode == version.inode and (
+                present.size >= version.size or left.size == version.size
+            )
+            if present.kind == "file" and (is_whole or present.matches(left)):
                 named = replace(present, saved=f"{present.inode}.{new_id(6)}")
                 beside = self._writer.coverage.zone(str(place)).beside
                 link = self._saver.files.link(str(place), named, beside)

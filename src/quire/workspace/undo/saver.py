@@ -60,6 +60,8 @@ class _Original:
     version: FileVersion
     path: str
     is_at_risk: bool = True
+    is_written: bool = False
+    """Whether the turn may have written to it, or given up its inode."""
     saved: Saved | None = None
 
 
@@ -73,6 +75,8 @@ class _Touch:
     thread: int = 0
     time: float = field(default_factory=time.monotonic)
     """When its latest call was let go on."""
+    is_shared: bool = False
+    """Whether a process that is not the turn's had the file open for writing too."""
     after: FileVersion | None = None
     """The state that was last logged, if the file was still open then."""
 
@@ -138,8 +142,11 @@ class Saver:
     def settle(self, writer: Writer, *, is_final: bool) -> None:
         """Settle all of a writer's paths. Unless `is_final`, open ones are settled again."""
         with self._lock:
-            own = [path for path, _ in self._touches_of(writer)]
-            self._settle(own, still_open=set() if is_final else set(filter(is_being_written, own)))
+            own = dict(self._touches_of(writer))
+            still_open = set(filter(is_being_written, own))
+            for path in still_open if is_final and not self._is_move else ():
+                own[path].is_shared = True  # since none of the writer's own processes is left
+            self._settle(list(own), still_open=set() if is_final else still_open)
 
     def _touches_of(self, writer: Writer) -> list[tuple[str, _Touch]]:
         return [(path, touch) for path, touch in self._touches.items() if touch.writer is writer]
@@ -171,8 +178,13 @@ class Saver:
             self._settle([path], lines=lines)
         touch = self._touches.get(path) or self._touch(writer, path, status, lines)
         if status and stat.S_ISREG(status.st_mode):
+            original = self._originals.get(inode_of(status))
+            if original and not original.is_written and action in WRITES and not writer.is_tool:
+                touch.is_shared = bool(is_being_written(path))
             with _refusing(writer, path, action):
                 self._protect(writer, path, status, action, lines)
+            if original and action in (*WRITES, "unlink"):
+                original.is_written = True
         return touch
 
     def _is_change(
@@ -307,7 +319,7 @@ class Saver:
                 is_open = path in (still_open or ())
                 if after != touch.after or not is_open:
                     name = touch.writer.coverage.name(path)
-                    settled.append(Settled(name, after, is_unchanged, is_open=is_open))
+                    settled.append(Settled(name, after, is_unchanged, touch.is_shared, is_open))
                 touch.after = after
                 if is_open:
                     continue
@@ -332,7 +344,11 @@ class Saver:
         after = version_of(path, status)
         if not status or after.kind != "file" or is_object(name):
             return after
-        if (known := self._originals.get(inode_of(status))) and known.is_at_risk:
+        known = self._originals.get(inode_of(status))
+        if known and not known.is_written and after.size != known.version.size:
+            # The turn only renamed it or set its mode, while somebody else wrote to it.
+            return replace(after, size=known.version.size, mtime=known.version.mtime)
+        if known and known.is_at_risk:
             return replace(after, content=known.version.content, product=known.version.product)
         after = replace(after, product=self._builds.product(name, after.mode))
         first = self._first.get(path)

@@ -51,7 +51,7 @@ class TreeScanner:
         """Save the project."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                return await self._take()
+                return await self._take(is_last_try=not attempts_left)
             except (UndoStoreError, OSError):  # a job may remove a file while git reads it
                 self._tree = ""
                 if not attempts_left:
@@ -73,17 +73,17 @@ class TreeScanner:
         with suppress(OSError):
             self._index.replace(self._store.folder / "index")
 
-    async def _take(self) -> Snapshot:
+    async def _take(self, *, is_last_try: bool) -> Snapshot:
         if not (self._tree and self._index.exists()):
-            await self._open()
+            await self._open(checks_objects=is_last_try)
         self._notes.uncopied.clear()
         await self._update(await self._find_changes())
         return Snapshot(self._tree, self._store.save_notes(self._notes))
 
-    async def _open(self) -> None:
+    async def _open(self, *, checks_objects: bool) -> None:
         self._store.create()
         self._classifier.forget()
-        if self._store.drop_empty_objects():  # then all is read again
+        if self._store.drop_damaged_objects(reads=checks_objects):  # then all is read again
             for index in (self._store.folder / "index", self._index):
                 index.unlink(missing_ok=True)
         with suppress(FileNotFoundError):  # with its time, by which git judges what to trust

@@ -168,7 +168,7 @@ class SourceTree:
 
     async def _open(self) -> None:
         """Copy the last index or else the project's, with its time, by which git judges entries."""
-        self._store.drop_empty_objects()
+        self._store.drop_damaged_objects()
         root = self._store.root
         git = git_folder(root) if (root / ".git").exists() else None
         for start in (self._store.folder / _INDEX, *([git / "index"] if git else [])):

@@ -40,6 +40,8 @@ _SETTINGS = {
     **dict.fromkeys(("core.splitIndex", "core.ignoreStat", "core.sparseCheckout"), "false"),
     "core.checkStat": "default",
     "core.compression": "1",
+    "core.fsync": "loose-object",
+    "core.fsyncMethod": "batch",
 }
 _INHERITED = ("GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
 
@@ -166,17 +168,21 @@ class UndoStore:
             )
         return False
 
-    def drop_empty_objects(self) -> bool:
-        """Delete the objects that a loss of power left empty, and tell whether there were any.
+    def drop_damaged_objects(self, *, reads: bool = False) -> bool:
+        """Delete the objects that are empty, as after a loss of power, and tell whether any were.
 
-        Git would take one for the content that it is named after.
+        Git would take one for the content that it is named after. With `reads`, each one's content
+        is checked too.
         """
-        empty: list[Path] = []
+        damaged: list[Path] = []
         with suppress(OSError):
-            empty += (path for path in self.folder.glob("objects/??/*") if not path.stat().st_size)
-        for path in empty:
+            for path in self.folder.glob(f"objects/??/{'?' * 38}"):
+                name = path.parent.name + path.name
+                if not path.stat().st_size or (reads and not self.has_loose_object(name)):
+                    damaged.append(path)
+        for path in damaged:
             path.unlink(missing_ok=True)
-        return bool(empty)
+        return bool(damaged)
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
