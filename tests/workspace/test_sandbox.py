@@ -213,6 +213,7 @@ async def test_secret_files_in_the_project_are_hidden_and_masks_leave_nothing(ri
     need("bwrap")
     rig.commit({".gitignore": "private/\n", "tests/fixture.pem": "tracked\n"})
     rig.put({".env": "made-up", "private/deep/a.key": "made-up", ".env.example": "example\n"})
+    await rig.play()
     before = sorted(rig.project.rglob("*"))
     output = await run_script(rig, "cat .env private/deep/a.key tests/* .env.example; rm .env")
     assert "made-up" not in output

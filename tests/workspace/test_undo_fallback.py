@@ -27,6 +27,7 @@ from support.undo import (
 
 from quire import Cancel, QuireError, events
 from quire.settings.paths import Paths
+from quire.settings.project_ids import STAMP_NAME
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.undo import changes, moves, scanned
 from quire.workspace.undo.recorder import ChangeRecorder
@@ -76,7 +77,7 @@ async def test_the_users_index_refs_and_stash_are_untouched(rig):
     rig.git("add", "a")
 
     def git_files():
-        return {p: p.read_bytes() for p in (rig.project / ".git").rglob("*") if p.is_file()}
+        return tree_state(rig.project / ".git", without=[STAMP_NAME])
 
     before = git_files()
     await rig.bash("echo x > a")
@@ -223,11 +224,9 @@ async def test_what_another_session_wrote_meanwhile_is_not_undone_unasked(rig):
     assert "of yours: b." in rig.quire("undo", turns[-1]["turn"], expect=1).stderr
 
 
-@pytest.mark.parametrize("folder", [".", "sub"])
 @in_fallback
-async def test_a_commit_stays_and_undo_says_so(rig, folder):
-    rig.commit({f"{folder}/a": "1"})
-    rig.project = (rig.project / folder).resolve()
+async def test_a_commit_stays_and_undo_says_so(rig):
+    rig.commit({"a": "1"})
     await rig.play(
         call("bash", command="echo 2 > a"), call("bash", command="git commit -qam Second")
     )

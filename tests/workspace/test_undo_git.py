@@ -12,6 +12,8 @@ from support.undo import (
     use_backend,
 )
 
+from quire.settings.project_ids import STAMP_NAME
+
 pytestmark = [pytest.mark.system, ON_LINUX]
 
 
@@ -74,10 +76,10 @@ async def test_what_git_does_is_undone_and_redone(rig, backend, script):
 
 
 async def test_a_deleted_repository_comes_back_whole(rig):
-    before = tree_state(rig.project, without=())
+    before = tree_state(rig.project, without=[STAMP_NAME])
     await run_scripts(rig, "rm -rf .git || :")
     await undo(rig)
-    assert tree_state(rig.project, without=()) == before
+    assert tree_state(rig.project, without=[STAMP_NAME]) == before
 
 
 async def test_an_undone_commit_keeps_its_objects_which_a_later_one_needs(rig):
