@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from quire.agent.authorizer import Authorization
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.history import LedgerHistory
+from quire.agent.redaction import HIDDEN_KEY
 from quire.agent.services import SessionServices
-from quire.agent.tool_environment import HIDDEN_KEY, CallEnvironment
+from quire.agent.tool_environment import CallEnvironment
 from quire.agent.truncation import PendingResult, StepResults, output_budget, truncate_result
 from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, describe_error

@@ -21,7 +21,7 @@ from quire.workspace.git import (
     git_folder,
     split_fields,
 )
-from quire.workspace.sandbox.confinement import Masks, Sandbox
+from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
 from quire.workspace.sandbox.finder import PathFinder
 from quire.workspace.sandbox.host_resources import temporary_folders
 from quire.workspace.sandbox.rules import SandboxBackend
@@ -108,7 +108,7 @@ async def confined_runner(
     """Return a runner under the safety files of `project`, of which the root may be a copy."""
     rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
     masks = await MaskBuilder(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
-    return await sandbox.confined_runner(masks, write_roots)
+    return await sandbox.confined_runner(masks, write_roots, Access())
 
 
 def intercepted(
@@ -119,11 +119,12 @@ def intercepted(
     *,
     backend: SandboxBackend | None,
     everywhere: bool = True,
+    folders: Sequence[Path] = (),
 ) -> Runner:
     """Return a runner under which all that a command may write is saved first.
 
     `backend` is what confines the runner. With none, that is `everywhere`, or else only where the
-    sandbox would let it write.
+    sandbox would let it write. `folders` have been granted to it.
     """
     from quire.workspace.undo.coverage import Coverage
 
@@ -134,7 +135,9 @@ def intercepted(
     coverage = Coverage(
         store,
         granted=[
-            each for each in (*sandbox.granted, *outer) if not each.is_relative_to(sandbox.root)
+            each
+            for each in (*sandbox.granted, *folders, *outer)
+            if not each.is_relative_to(sandbox.root)
         ],
         temporary=temporary_folders(),
         caches=sandbox.caches if is_confined else [*sandbox.caches, home_cache],

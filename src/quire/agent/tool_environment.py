@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
+from quire.agent.redaction import SessionRedactor
 from quire.agent.safety_rules import SafetyRules
-from quire.core.effects import Calls, Delegates, Effect, Runs, Unknown, Writes
+from quire.core.effects import Calls, Delegates, Effect, Grant, Runs, Unknown, Writes
 from quire.core.errors import QuireError, ToolError, describe_error
 from quire.core.events import Listener, warn_once
 from quire.core.process import Runner, WithEnvironment, ignore
@@ -28,14 +29,14 @@ from quire.models.keys import known_keys
 from quire.project.validation.contract import PinnedContract
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
+from quire.workspace.files import real_path
 
 if TYPE_CHECKING:
     from quire.agent.sandboxing import MaskBuilder
-    from quire.workspace.sandbox.confinement import Sandbox
+    from quire.agent.shell import ShellMemory
+    from quire.workspace.sandbox.confinement import Access, Sandbox, SandboxedRunner
     from quire.workspace.undo.recorder import ChangeRecorder, Span
     from quire.workspace.undo.store import UndoStore
-
-HIDDEN_KEY = "[key hidden]"
 
 # Interception keeps a program from gaining privileges, which these are for.
 _PRIVILEGED = re.compile(
@@ -79,6 +80,8 @@ class CallEnvironment(Record, frozen=True):
     sandbox: str | None = None
     span: "Span | None" = None
     remote: RemoteRunner | None = None
+    refusals: Sequence[str] = ()
+    """Why the proxy has turned the requests of its commands down."""
 
 
 class ToolEnvironment:
@@ -117,6 +120,7 @@ class ToolEnvironment:
         self._journal = journal
         self._masker: MaskBuilder | None = None
         self._hidden: Sequence[Path] = ()
+        self._retired: list[Sandbox] = []
         self._task = ""
         self._has_taken_tree = False
         self.tell_model: Callable[[str], object] = ignore
@@ -139,6 +143,16 @@ class ToolEnvironment:
     @cached_property
     def keys(self) -> set[str]:
         return known_keys(self._settings.targets, self._paths, self._api_key)
+
+    @cached_property
+    def redactor(self) -> SessionRedactor:
+        return SessionRedactor(self.root, self.keys, self.safety_rules)
+
+    @cached_property
+    def shell(self) -> "ShellMemory":
+        from quire.agent.shell import ShellMemory
+
+        return ShellMemory(self._journal, self._paths, self.redactor)
 
     @cached_property
     def store(self) -> "UndoStore":
@@ -164,8 +178,9 @@ class ToolEnvironment:
     def configure(self, settings: Settings) -> None:
         """Work by new settings from now on. Jobs that are running keep their sandbox."""
         if (settings.sandbox, settings.targets) != (self._settings.sandbox, self._settings.targets):
-            vars(self).pop("sandbox", None)
-            vars(self).pop("keys", None)
+            self._retired += filter(None, [vars(self).pop("sandbox", None)])
+            for name in ("keys", "redactor"):
+                vars(self).pop(name, None)
             self.safety_rules = SafetyRules(
                 self.root, self._paths, settings.sandbox, self._journal.emit, self.project
             )
@@ -214,12 +229,32 @@ class ToolEnvironment:
         return tree
 
     async def aclose(self) -> None:
+        for sandbox in filter(None, (*self._retired, vars(self).get("sandbox"))):
+            await sandbox.aclose()
         if self.has_recorded:
             from quire.workspace.undo.pruning import prune
 
             self.recorder.close()
             with suppress(QuireError, OSError):  # it is tried again tomorrow
                 await prune(self.store)
+
+    @property
+    def grants(self) -> set[Grant]:
+        """What the user has approved for this session, or for always."""
+        return self._journal.view.grants | self.safety_rules.grants
+
+    def access(self, effects: Sequence[Effect] = ()) -> "Access":
+        """Return the folders and hosts that are granted, with those of an approved call."""
+        from quire.workspace.sandbox.confinement import Access
+
+        runs = [effect for effect in effects if isinstance(effect, Runs)]
+        folders = {grant.subject for grant in self.grants if grant.kind == "folder"}
+        hosts = {grant.subject for grant in self.grants if grant.kind == "host"}
+        folders.update(*(run.folders for run in runs))
+        hosts.update(*(run.hosts for run in runs))
+        # A link that has taken a folder's place leads somewhere that was not granted.
+        real = [path for path in map(Path, sorted(folders)) if real_path(path) == path]
+        return Access(real, sorted(hosts))
 
     def protected_from(self, effects: Sequence[Effect]) -> dict[str, str]:
         """Give the reason for each protected path. A project's checks may renew their outputs."""
@@ -290,10 +325,8 @@ class ToolEnvironment:
         return span in self._borrowed_spans
 
     def redact(self, text: str) -> str:
-        """Take keys out of a text, in case a file or a command held one."""
-        for key in self.keys:
-            text = text.replace(key, HIDDEN_KEY)
-        return text
+        """Take secrets out of a text, in case a file or a command held one."""
+        return self.redactor(text)
 
     def annotate(self, result: ToolResult, call_env: CallEnvironment) -> ToolResult:
         """Record what confined a call, and tell the model if that or undo stopped a command."""
@@ -335,17 +368,27 @@ class ToolEnvironment:
         from quire.agent.sandboxing import intercepted, uncopied_paths
 
         backend = None if unsandboxed else self.sandbox.backend
+        access = self.access(effects)
         if unsandboxed:
-            runner = self.sandbox.unconfined_runner()
+            wrapped = self.sandbox.unconfined_runner()
         else:
             commands = [effect.command for effect in effects if isinstance(effect, Runs)]
             uncopied = [] if can_intercept else uncopied_paths(span, self.store, commands)
-            runner = await self._sandboxed([*self._guarded_paths(effects), *uncopied], write_roots)
+            guarded = [*self._guarded_paths(effects), *uncopied]
+            wrapped = await self._sandboxed(guarded, write_roots, access)
+        runner: Runner = wrapped
         if can_intercept:
-            runner = intercepted(span, self.store, self.sandbox, runner, backend=backend)
-        return CallEnvironment(runner, backend.name if backend else UNSANDBOXED)
+            runner = intercepted(
+                span, self.store, self.sandbox, runner, backend=backend, folders=access.folders
+            )
+        if not unsandboxed:
+            runner = self.shell.wrap(runner)
+        name = backend.name if backend else UNSANDBOXED
+        return CallEnvironment(runner, name, refusals=wrapped.refusals)
 
-    async def _sandboxed(self, guarded: list[Path], write_roots: Sequence[Path] | None) -> Runner:
+    async def _sandboxed(
+        self, guarded: list[Path], write_roots: Sequence[Path] | None, access: "Access"
+    ) -> "SandboxedRunner":
         from quire.agent.sandboxing import MaskBuilder
 
         if self._masker is None or self._masker.policy is not self.safety_rules.paths:
@@ -354,8 +397,9 @@ class ToolEnvironment:
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         masks = await self._masker.masks(guarded)
-        runner = await self.sandbox.confined_runner(masks, write_roots)
+        runner = await self.sandbox.confined_runner(masks, write_roots, access)
         self._hidden = masks.hidden
+        self.redactor.note_secret_files(masks.hidden)
         self._warn_once(self.sandbox.warning)
         self._warn_once(self._masker.finder.warning)
         return runner

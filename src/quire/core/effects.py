@@ -24,8 +24,9 @@ class Writes(Record, frozen=True, tag="writes"):
 class Runs(Record, frozen=True, tag="runs"):
     """The effect of running a shell command in the folder `path`.
 
-    `unsandboxed` asks to leave the sandbox. `routine` marks one of the project's own checks. It
-    runs on the `node`, if one is named.
+    `unsandboxed` asks to leave the sandbox, while `folders` and `hosts` ask to write and connect to
+    those from inside it. `routine` marks one of the project's own checks. It runs on the `node`, if
+    one is named.
     """
 
     command: str
@@ -33,6 +34,8 @@ class Runs(Record, frozen=True, tag="runs"):
     unsandboxed: bool = False
     routine: bool = False
     node: str | None = None
+    folders: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
 
 
 class Fetches(Record, frozen=True, tag="fetches"):
@@ -76,11 +79,11 @@ class Grant(Record, frozen=True):
     """A standing approval, which holds for more than one call.
 
     The `subject` of `command` and `outside` is the start of a command, to run in the sandbox or out
-    of it. That of `line` is a whole command line, of `write` a file or folder, and of `tool` a
-    tool's name.
+    of it. That of `line` is a whole command line, of `write` a file or the project, and of `tool`
+    a tool's name. A `folder` or a `host` is opened to commands in the sandbox.
     """
 
-    kind: Literal["command", "outside", "line", "write", "tool"]
+    kind: Literal["command", "outside", "line", "write", "tool", "folder", "host"]
     subject: str
 
     def __str__(self) -> str:
@@ -93,4 +96,6 @@ _GRANT_DESCRIPTIONS = {
     "line": "run exactly `{}`",
     "write": "change {}",
     "tool": "use {}",
+    "folder": "write in {}",
+    "host": "connect to {}",
 }

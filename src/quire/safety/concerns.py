@@ -60,6 +60,12 @@ class SafetyPolicy(Record, frozen=True):
     grants: frozenset[Grant] = frozenset()
     scratch: Sequence[Path] = ()
     """Where commands may write besides the project."""
+    folders: Sequence[Path] = ()
+    """Those of the scratch folders that the user has granted, where tools may write too."""
+    hosts: Sequence[str] = ()
+    """The hosts to which commands may connect."""
+    is_confined: bool = False
+    """Commands on this machine have the whole sandbox, and all that they change is saved."""
     write_roots: Sequence[Path] | None = None
     reference_files: frozenset[Path] = frozenset()
     """The validation contract and its references, by which the work is judged."""

@@ -49,7 +49,7 @@ def session_dispatcher(
             route=ModelRole(*config_source.latest.route, settings.orchestrator.thinking_level),
             api_key=config_source.api_key,
             key_target=config_source.latest.model.info.target,
-            grants=tuple(journal.view.grants | tool_env.safety_rules.grants),
+            grants=tuple(tool_env.grants),
             protected=tuple(journal.view.protected.values()),
             write_roots=None if roots is None else tuple(map(str, roots)),
             spent_usd=journal.spent.cost_usd or 0,

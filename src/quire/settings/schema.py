@@ -257,6 +257,7 @@ class SandboxSettings(Section, frozen=True):
 
     backend: Literal["auto", "bubblewrap", "landlock", "seatbelt", "off"] = "auto"
     network: bool = False
+    hosts: list[str] = []
     writable: list[str] = []
     readable: list[str] = []
     keep_env: list[str] = []

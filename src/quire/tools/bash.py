@@ -1,11 +1,14 @@
 """The `bash` tool."""
 
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Runs
 from quire.core.errors import ToolError
+from quire.core.hosts import hosts_to_ask_for
 from quire.core.process import Launch
 from quire.core.text import KB, byte_length, format_size
 from quire.core.tool import (
@@ -31,7 +34,7 @@ _NOT_FOUND = 127
 @tool_factory(capability="workspace-edit", kind="execute")
 def bash_tool(services: SessionServices) -> Tool:
 
-    @tool(effects=lambda args: [_effect(args.command, args.cwd, args.unsandboxed)], keep="ends")
+    @tool(effects=lambda args: [_effect(args, services.root)], keep="ends")
     async def bash(
         session: ToolContext,
         command: NotEmpty,
@@ -39,13 +42,16 @@ def bash_tool(services: SessionServices) -> Tool:
         background: bool = False,
         *,
         cwd: str = ".",
+        folders: tuple[str, ...] = (),
+        hosts: tuple[str, ...] = (),
         unsandboxed: bool = False,
     ) -> ToolResult:
         """Run a command in a new shell at the project root, with no input.
 
         `cwd` is another folder to start in. After `timeout_ms`, 5 minutes by default, the command
         and all that it started are stopped. With `background` it becomes a job, which has no
-        time limit by default. `unsandboxed` asks the user to let it run outside the sandbox.
+        time limit by default. `folders` and `hosts` ask the user to let it write and connect to
+        those. `unsandboxed` asks to leave the sandbox altogether, and is the last resort.
         """
         folder = require_folder(resolve(session.root, cwd))
         limit = timeout_ms or (None if background else TIMEOUT_MS)
@@ -99,8 +105,17 @@ def _evidence(check: str | None, status: int | None, output: str) -> CheckEviden
     return CheckEvidence(check, status == 0, exit_code=status)
 
 
-def _effect(command: str, cwd: str, unsandboxed: bool) -> Runs:
-    if "\0" in command or byte_length(command) > MAX_COMMAND:
+def _effect(args: Any, root: Path) -> Runs:
+    if "\0" in args.command or byte_length(args.command) > MAX_COMMAND:
         most = format_size(MAX_COMMAND)
         raise ToolError(f"A command cannot hold NUL or be over {most}. Put it in a script.")
-    return Runs(command, cwd, unsandboxed)
+    folders = tuple(str(_folder_to_ask_for(root, each)) for each in args.folders)
+    hosts = hosts_to_ask_for(args.hosts)
+    return Runs(args.command, args.cwd, args.unsandboxed, folders=folders, hosts=hosts)
+
+
+def _folder_to_ask_for(root: Path, given: str) -> Path:
+    if (folder := resolve(root, given)).is_dir():
+        return folder
+    nearest = next(each for each in folder.parents if each.is_dir())
+    raise ToolError(f"{folder} is not a folder. Ask for one that exists, such as {nearest}.")

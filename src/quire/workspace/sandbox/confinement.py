@@ -20,6 +20,7 @@ from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import secret_variables, trusted_search_path, user_environment
 from quire.workspace.files import real_path, resolve
 from quire.workspace.sandbox.host_resources import build_caches, temporary_folders
+from quire.workspace.sandbox.network import CommandNetwork, SessionNetwork
 from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules, is_under
 
@@ -32,6 +33,13 @@ class Masks(Record, frozen=True):
     hidden: Sequence[Path] = ()
     read_only: Sequence[Path] = ()
     repositories: Sequence[Path] = ()
+
+
+class Access(Record, frozen=True):
+    """What the user has opened to a command, beyond what the settings do."""
+
+    folders: Sequence[Path] = ()
+    hosts: Sequence[str] = ()
 
 
 class Sandbox:
@@ -59,6 +67,10 @@ class Sandbox:
         self._repository: GitFolders | None = None
         self._interception: str | None = None
         self.is_chosen = False
+        self._network = SessionNetwork(root, runner)
+
+    async def aclose(self) -> None:
+        await self._network.aclose()
 
     async def choose_backend(self) -> None:
         """Find out, once, which sandbox works here."""
@@ -103,6 +115,12 @@ class Sandbox:
         """The folders outside the project that the user has opened to commands."""
         return [resolve(self.root, os.path.expandvars(each)) for each in self.settings.writable]
 
+    async def is_whole(self) -> bool:
+        """Tell whether a command in the sandbox can leak nothing, and change nothing unsaved."""
+        await self.choose_backend()
+        is_closed = self.backend and self.backend.name == "bubblewrap" and not self.settings.network
+        return bool(is_closed) and not await self.interception_fault()
+
     async def interception_fault(self) -> str | None:
         """Say why the writes of commands in this sandbox cannot be intercepted, if they cannot."""
         from quire.workspace.interception.probe import interception_fault
@@ -119,11 +137,13 @@ class Sandbox:
         """Forget what is known of the repository, which the user may have set up anew."""
         self._repository = None
 
-    def unconfined_runner(self) -> Runner:
+    def unconfined_runner(self) -> "SandboxedRunner":
         """Return a runner that confines nothing, but still withholds credentials."""
-        return _WrappedRunner(self.runner, lambda _: [], self._environment, ignore)
+        return SandboxedRunner(self.runner, lambda _: [], self._environment, ignore)
 
-    async def confined_runner(self, masks: Masks, write_roots: Sequence[Path] | None) -> Runner:
+    async def confined_runner(
+        self, masks: Masks, write_roots: Sequence[Path] | None, access: Access
+    ) -> "SandboxedRunner":
         """Return a confining runner. Any `write_roots` limit where in the project it writes."""
         await self.choose_backend()
         if (backend := self.backend) is None:
@@ -134,13 +154,18 @@ class Sandbox:
             self._repository = await find_git_folders(self.root, self.runner)
         nested = (path for folder in masks.repositories for path in controls_of(folder))
         controls = {*self._repository.controls, *nested}
-        rules = self._build_rules(masks, write_roots, controls, self._repository.writable)
+        network = CommandNetwork()
+        if backend.name == "bubblewrap" and not self.settings.network:
+            network = await self._network.for_command([*self.settings.hosts, *access.hosts])
+        rules = self._build_rules(masks, write_roots, controls, self._repository.writable, access)
+        rules = replace(rules, network=self.settings.network or bool(network.prefix))
         absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real_path(p))]
-        return _WrappedRunner(
+        return SandboxedRunner(
             self.runner,
-            lambda cwd: backend.prefix(rules, cwd),
-            self._environment | self._caches[1],
+            lambda cwd: [*network.prefix, *backend.prefix(rules, cwd)],
+            {**self._environment, **self._caches[1], **network.environment},
             lambda: self._quarantine(absent),
+            network.refusals,
         )
 
     def _build_rules(
@@ -149,6 +174,7 @@ class Sandbox:
         write_roots: Sequence[Path] | None,
         controls: Iterable[Path],
         git_folders: Sequence[Path],
+        access: Access,
     ) -> SandboxRules:
         own = self.root / PROJECT_FOLDER
         outputs = [path for name in OUTPUT_FOLDERS if (path := own / name) == real_path(path)]
@@ -157,10 +183,9 @@ class Sandbox:
         if write_roots is not None and self.root not in write_roots:
             protected.append(self.root)
         return SandboxRules(
-            writable=_existing_paths([*self.scratch, *writable]),
+            writable=_existing_paths([*self.scratch, *access.folders, *writable]),
             read_only=_existing_paths([own, *controls, *protected, *masks.read_only]),
             hidden=_existing_paths(masks.hidden),
-            network=self.settings.network,
         )
 
     def _quarantine(self, absent: list[Path]) -> None:
@@ -187,13 +212,15 @@ class Sandbox:
         return {"PATH": user_environment(self.root).get("PATH"), **dict.fromkeys(withheld)}
 
 
-class _WrappedRunner(Record, frozen=True):
+class SandboxedRunner(Record, frozen=True):
     """A runner that adds a prefix and variables to each command, and cleans up after it."""
 
     runner: Runner
     prefix: Callable[[Path], list[str]]
     environment: dict[str, str | None]
     clean_up: Callable[[], None]
+    refusals: Sequence[str] = ()
+    """Why the proxy has turned requests down."""
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         argv = [*self.prefix(launch.cwd), *launch.argv]
