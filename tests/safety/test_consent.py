@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from support.folders import FIXTURES
 from support.rig import answering, json_lines, need
 
@@ -16,7 +17,7 @@ from quire.core.effects import Grant
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.project_ids import project_key
-from quire.settings.trust import load_consent
+from quire.settings.trust import load_consent, update_consent
 from quire.testing import ScriptedModel, call, say
 
 LOOSE = """\
@@ -98,6 +99,7 @@ def test_a_folder_of_links_without_end_is_refused(rig):
 
 @pytest.mark.system
 async def test_declared_commands_and_allowances_need_trust(rig):
+    rig.configure(sandbox={"backend": "off"})
     rig.put({".quire/safety.yaml": "allow: [tee]\ncommands: [{id: unit, command: touch ran}]"})
     calls = (
         call("verify", check="unit")
@@ -121,7 +123,7 @@ async def test_how_long_an_approval_lasts(rig, scope, asked):
         model = ScriptedModel(
             *(call("bash", command=f"touch {name}") for name in names), say("Ok.")
         )
-        async with rig.open(model, autonomy="auto-edit", attended=True, **options) as session:
+        async with rig.open(model, autonomy="suggest", attended=True, **options) as session:
             answering(session, allow=True, scope=scope)
             await session.run("Go.")
         assert {each.outcome for each in rig.seen(events.ToolEnded)} == {"ok"}
@@ -147,12 +149,18 @@ def test_the_version_1_sample_of_consent_opens_whole(rig):
         ["safety.yaml"],
         (Grant("outside", "sbatch"),),
     )
+    update_consent(Paths.from_environment(), rig.project, lambda same: same)
+    assert load_consent(Paths.from_environment(), rig.project) == replace(consent, version=2)
+    shutil.copy(FIXTURES / "consent-v2.json", path)
+    grants = load_consent(Paths.from_environment(), rig.project).grants
+    assert grants == (Grant("folder", "/scratch/runs"), Grant("host", "example.org"))
     path.write_text("{")
     with pytest.raises(UsageError, match=r"damaged.*Delete it"):
         load_consent(Paths.from_environment(), rig.project)
 
 
 async def test_every_decision_is_audited(rig):
+    rig.configure(sandbox={"backend": "off"})
     await rig.play(
         call("ls"), call("bash", command="git reset --hard"), call("bash", command="sbatch a")
     )

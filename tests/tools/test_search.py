@@ -4,6 +4,8 @@ import shutil
 import pytest
 from support.rig import need
 
+from quire.workspace import search
+
 
 @pytest.fixture(params=["rg", "git"])
 def backend(request, rig):
@@ -69,6 +71,38 @@ async def test_grep(rig, tree, backend, arguments, lines):
 
 async def test_a_bad_pattern_is_explained(rig, tree, backend):
     assert "literal=true" in await rig.use("grep", pattern="f(3")
+
+
+@pytest.mark.parametrize("piece", [5_000, 9_001])
+async def test_grep_finds_the_same_in_a_file_that_is_searched_in_pieces(
+    rig, backend, monkeypatch, piece
+):
+    lines = [f"step {n} " + "x" * (n % 90) + " NaN" * (n % 70 == 0) for n in range(1, 600)]
+    lines[300] = "y" * 4_998 + "NaN" + "y" * 20_000
+    rig.put({"a": "NaN\n", "b.log": "\n".join(lines), "c": "NaN\n"})
+    expected = ["a:1", *(f"b.log:{n}" for n, line in enumerate(lines, 1) if "NaN" in line), "c:1"]
+    monkeypatch.setattr(search, "PIECE", piece)
+    found = (await rig.use("grep", pattern="NaN")).split("\n")
+    assert [line.partition(": ")[0] for line in found] == expected
+    assert all("NaN" in line for line in found)
+    assert await rig.use("grep", pattern="[x ]NaN", mode="count") == "b.log: 8"
+    assert "3/3+ matches" in await rig.use("grep", pattern="NaN", limit=3)
+
+
+async def test_git_sees_into_submodules_and_runs_none_of_their_filters(rig):
+    rig.commit({"a.c": "int a;\n", ".env": "A=1\n", ".gitattributes": "*.c filter=own\n"})
+    rig.git("clone", "-q", ".", rig.root / "lib")
+    rig.git("-c", "protocol.file.allow=always", "submodule", "add", rig.root / "lib", "extern")
+    rig.git("commit", "-m", "Add it")
+    rig.git("-C", "extern", "config", "filter.own.clean", f"touch {rig.root}/ran; cat")
+    assert await rig.use("git", op="status") == "## main"
+    rig.put({"extern/a.c": "int b;\n", "extern/.env": "A=private\n"})
+    assert "In the submodule extern:\n M .env\n M a.c" in await rig.use("git", op="status")
+    for path in (None, "extern", "extern/a.c"):
+        told = await rig.use("git", op="diff", path=path)
+        assert ("+int b;" in told, "private" in told) == (True, False)
+    assert await rig.use("git", op="diff", path="a.c") == "Nothing to show."
+    assert not (rig.root / "ran").exists()
 
 
 async def test_grep_outside_any_repository_and_across_batches(rig, backend):

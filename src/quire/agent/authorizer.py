@@ -11,7 +11,7 @@ from quire.agent.journal import Journal
 from quire.agent.safety_rules import locate
 from quire.agent.tool_environment import ToolEnvironment
 from quire.core.commands import Scope
-from quire.core.effects import Effect, Runs
+from quire.core.effects import Effect, Runs, Writes
 from quire.core.events import ApprovalRequested
 from quire.core.messages import ToolCall
 from quire.core.records import Record, new_id, now
@@ -45,12 +45,15 @@ class Authorizer(Record, frozen=True):
         effects: tuple[Effect, ...],
         links: Sequence[Effect],
         preview: Callable[[], str],
+        *,
+        is_ours: bool = True,
     ) -> Authorization:
         """Decide on a call by policy, ask the user if need be, and audit both.
 
-        The `links` that it names are judged too, since their own names may mark a secret.
+        The `links` that it names are judged too, since their own names may mark a secret. A call
+        that is not ours is another agent's, which no sandbox of Quire's confines.
         """
-        decision = decide(call.name, (*effects, *links), await self._policy(effects))
+        decision = decide(call.name, (*effects, *links), await self._policy(effects, is_ours))
         if decision.verdict != "ask":
             self._audit(call, decision)
             denial = f"{decision.reason}." if decision.verdict == "deny" else None
@@ -82,10 +85,14 @@ class Authorizer(Record, frozen=True):
         """Tell whether a call could run without a question. Nothing is recorded."""
         return decide(call.name, effects, await self._policy(effects)).verdict == "allow"
 
-    async def _policy(self, effects: Sequence[Effect]) -> SafetyPolicy:
+    async def _policy(self, effects: Sequence[Effect], is_ours: bool = True) -> SafetyPolicy:
         view, tool_env = self.journal.view, self.tool_env
         runs = [effect for effect in effects if isinstance(effect, Runs)]
         by_git = [Path(run.path) for run in runs if "git" in run.command]
+        writes = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
+        is_beyond = runs or not all(path.is_relative_to(tool_env.root) for path in writes)
+        access = tool_env.access() if is_beyond else None
+        may_run = is_ours and bool(runs) and view.autonomy != "read-only"
         return SafetyPolicy(
             root=tool_env.root,
             autonomy=view.autonomy or "read-only",
@@ -96,6 +103,9 @@ class Authorizer(Record, frozen=True):
             files=tool_env.safety_rules.files,
             grants=frozenset(tool_env.grants),
             scratch=tool_env.sandbox.scratch if runs else (),
+            folders=[*tool_env.sandbox.granted, *access.folders] if access else (),
+            hosts=[*tool_env.sandbox.settings.hosts, *access.hosts] if access else (),
+            is_confined=may_run and await tool_env.sandbox.is_whole(),
             write_roots=tool_env.write_roots,
             reference_files=tool_env.contract.reference_files,
             signed=await signed_kinds(tool_env.runner, by_git[0]) if by_git else frozenset(),

@@ -55,8 +55,8 @@ AUTONOMY_NEWS: dict[Autonomy, str] = {
     "read-only": "Autonomy is read-only: you can read and search, but not edit or run commands.",
     "suggest": "Autonomy is suggest: each edit and each command needs the user's approval.",
     "auto-edit": (
-        "Autonomy is auto-edit: edits in the project and plain build and test commands run "
-        "at once. Other commands need the user's approval."
+        "Autonomy is auto-edit: edits in the project, and commands that the sandbox contains, run "
+        "at once. All else needs the user's approval."
     ),
     "full-auto": "Autonomy is full-auto: edits and commands in the project run at once.",
 }

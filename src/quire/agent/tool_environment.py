@@ -250,7 +250,10 @@ class ToolEnvironment:
         runs = [effect for effect in effects if isinstance(effect, Runs)]
         folders = {grant.subject for grant in self.grants if grant.kind == "folder"}
         hosts = {grant.subject for grant in self.grants if grant.kind == "host"}
-        folders.update(*(run.folders for run in runs))
+        # Nobody was asked about a folder that is open already, so it must open nothing more.
+        known = [self.root, Path("/dev/shm"), *self.sandbox.scratch, *map(Path, folders)]
+        asked = (each for run in runs for each in run.folders)
+        folders.update([each for each in asked if not any(map(Path(each).is_relative_to, known))])
         hosts.update(*(run.hosts for run in runs))
         # A link that has taken a folder's place leads somewhere that was not granted.
         real = [path for path in map(Path, sorted(folders)) if real_path(path) == path]
@@ -343,7 +346,9 @@ class ToolEnvironment:
 
         backend, network = self.sandbox.backend, self._settings.sandbox.network
         names = [path.name for path in self._hidden if path.is_file() or path.name[:1] == "."]
-        why = backend and diagnose(result.text, names, backend.name, network=network)
+        why = backend and diagnose(
+            result.text, names, backend.name, call_env.refusals, network=network
+        )
         return replace(result, text=f"{result.text}\n[sandbox] {why}") if why else result
 
     async def _can_intercept(self, effects: Sequence[Effect], unsandboxed: bool) -> bool:
@@ -405,6 +410,12 @@ class ToolEnvironment:
         return runner
 
     def _place_on_node(self, node: str, effects: Sequence[Effect], span: "Span") -> CallEnvironment:
+        access, sandbox = self.access(effects), self._settings.sandbox
+        sandbox = replace(
+            sandbox,
+            writable=[*sandbox.writable, *map(str, access.folders)],
+            hosts=[*sandbox.hosts, *access.hosts],
+        )
         call = RemoteCall(
             node,
             self.root,
@@ -413,7 +424,7 @@ class ToolEnvironment:
             guarded=self._guarded_paths(effects),
             write_roots=self.write_roots,
             paths=self._paths,
-            settings=self._settings,
+            settings=replace(self._settings, sandbox=sandbox),
             runner=self.runner,
             emit=self._journal.emit,
             parent=span.as_parent,

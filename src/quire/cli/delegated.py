@@ -16,6 +16,7 @@ from quire.core.errors import QuireError
 from quire.core.events import Event, Notice, WorkerChanged
 from quire.dispatch.reports import run_line
 from quire.dispatch.request import WorkerTask
+from quire.session.added_folders import existing_folders
 from quire.session.dispatching import open_dispatcher
 from quire.settings.layers import load_configuration
 
@@ -34,6 +35,9 @@ async def run_delegated(
         configuration.override({"autonomy": options["autonomy"]}, "a flag")
     if not options["context_files"]:
         configuration.override({"context.files": False}, "a flag")
+    if added := existing_folders(env.start, options["add_dirs"]):
+        writable = [*configuration.settings.sandbox.writable, *map(str, added)]
+        configuration.override({"sandbox.writable": writable}, "a flag")
 
     report = partial(_report, json_events)
     for warning in configuration.warnings:

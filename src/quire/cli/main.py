@@ -10,6 +10,7 @@ import click
 
 from quire.cli.completion import complete_session, complete_target
 from quire.cli.gc_pause import pause_gc
+from quire.cli.options import add_dir_option
 from quire.cli.output import has_terminal, show_error
 from quire.core.errors import QuireError, UsageError, describe_error
 from quire.core.version import VERSION
@@ -66,6 +67,7 @@ _GLOBAL_FLAGS = {
     "no_context_files": _SESSION_COMMANDS,
     "no_skills": _SESSION_COMMANDS,
     "skills": _SESSION_COMMANDS,
+    "add_dirs": _SESSION_COMMANDS,
 }
 """The flags that may go before a command, each with the commands that use it."""
 
@@ -145,6 +147,7 @@ def _refuse_unused_flags(ctx: click.Context, command: str) -> None:
 @click.option("-nc", "--no-context-files", is_flag=True, help="Read no handbook, rule or profile.")
 @click.option("--no-skills", is_flag=True, help="Use no skill but those of --skill.")
 @click.option("--skill", "skills", metavar="PATH", multiple=True, help="Also use this skill.")
+@add_dir_option
 @click.pass_context
 def quire(ctx: click.Context, /, **flags: Any) -> None:
     """A coding agent for scientific and systems code, on your own models.

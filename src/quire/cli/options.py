@@ -12,6 +12,16 @@ EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
+add_dir_option = click.option(
+    "--add-dir",
+    "add_dirs",
+    metavar="PATH",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="Let it write in this folder too.",
+)
+
+
 def combine_options(*options: Callable[[Any], Any]) -> Callable[[_F], _F]:
     """Return one decorator that adds all these options, in the order that `--help` lists them."""
 
@@ -42,6 +52,7 @@ def session_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Translate the flags that go before a command into arguments of `open_session`."""
     return {
         "api_key": flags["api_key"],
+        "add_dirs": flags["add_dirs"],
         "context_files": not flags["no_context_files"],
         "skills": flags["skills"],
         "find_skills": not flags["no_skills"],

@@ -11,7 +11,7 @@ import click
 
 from quire.cli.completion import complete_session, complete_target
 from quire.cli.gc_pause import pause_gc
-from quire.cli.options import EXISTING_FILE, combine_options, session_options
+from quire.cli.options import EXISTING_FILE, add_dir_option, combine_options, session_options
 from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
@@ -91,6 +91,7 @@ def _one_of(choices: tuple[str, ...]) -> click.Choice[str]:
 @click.option("--require", metavar="CAPABILITY", multiple=True, help="What its route must have.")
 @click.option("--no-skills", is_flag=True, help="Use no skill but those.")
 @click.option("--skill", "skills", metavar="PATH", multiple=True, help="Also use it.")
+@add_dir_option
 @_sampling_options
 @click.pass_context
 def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
@@ -117,7 +118,8 @@ def run(ctx: click.Context, /, words: tuple[str, ...], **flags: Any) -> None:
         raise UsageError("A sampling flag needs a finite number.")
     text, files = _parse_task(words)
     global_flags = ctx.find_root().params
-    flags["skills"] = (*global_flags["skills"], *flags["skills"])
+    for name in ("skills", "add_dirs"):
+        flags[name] = (*global_flags[name], *flags[name])
     for name in ("api_key", "no_context_files", "no_skills"):
         if flags[name] in (None, False):
             flags[name] = global_flags[name]

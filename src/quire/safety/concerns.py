@@ -6,7 +6,7 @@ from typing import Literal
 
 from quire.core.effects import Autonomy, Grant
 from quire.core.records import Record
-from quire.safety.paths import PROTECTED, SECRET, Operation, PathPolicy
+from quire.safety.paths import PROTECTED, SECRET, Operation, PathPolicy, PathRule
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER
 from quire.settings.safety_file import SafetyFile
 
@@ -61,7 +61,7 @@ class SafetyPolicy(Record, frozen=True):
     scratch: Sequence[Path] = ()
     """Where commands may write besides the project."""
     folders: Sequence[Path] = ()
-    """Those of the scratch folders that the user has granted, where tools may write too."""
+    """The folders that the user has granted, where tools may write too."""
     hosts: Sequence[str] = ()
     """The hosts to which commands may connect."""
     is_confined: bool = False
@@ -81,9 +81,16 @@ class SafetyPolicy(Record, frozen=True):
             parts = parts[2:]
         return {".git", PROJECT_FOLDER}.isdisjoint(parts)
 
+    def working_folder_of(self, path: PurePath) -> Path | None:
+        """Return the project or the granted folder in which a path is an ordinary file."""
+        if path.is_relative_to(self.root):
+            return self.root if self.is_project_file(path) else None
+        is_plain = {".git", PROJECT_FOLDER}.isdisjoint(part.lower() for part in path.parts)
+        return next(filter(path.is_relative_to, self.folders), None) if is_plain else None
+
     def is_scratch(self, path: PurePath) -> bool:
         """Tell whether a path is outside the project, in a folder where commands may write."""
-        folders = (*self.scratch, Path("/dev/shm"))
+        folders = (*self.scratch, *self.folders, Path("/dev/shm"))
         return not path.is_relative_to(self.root) and any(map(path.is_relative_to, folders))
 
     def display_path(self, path: PurePath | str) -> str:
@@ -106,7 +113,8 @@ def file_concerns(
     for file in policy.files:
         if file.unreadable and not by_command:
             yield invalid_policy(file, action, "no file is read or written")
-    if rule := policy.paths.refusal(path, operation):
+    rule = policy.paths.refusal(path, operation)
+    if rule and not (by_command and policy.is_confined and _is_left_to_sandbox(rule, path, policy)):
         source = (
             f"{policy.display_path(rule.pattern).removeprefix('/**/')}, "
             f"{policy.display_path(rule.origin)}"
@@ -126,8 +134,8 @@ def file_concerns(
         yield Concern("write-root", action, "write-root", reason, "deny")
     if path in policy.reference_files:
         subject = f"changing {name}, by which the work is validated,"
-    elif policy.is_project_file(path):
-        grants = (Grant("write", str(policy.root)),)
+    elif folder := policy.working_folder_of(path):
+        grants = (Grant("write", str(folder)),)
         if not by_command:
             yield Concern("matrix", action, subject="changing a file", grants=grants)
         return
@@ -135,3 +143,8 @@ def file_concerns(
         subject = f"changing {name}, which is outside the project or in .git or {PROJECT_FOLDER},"
     grants = (Grant("write", str(path)),)
     yield Concern("confirm", "system_modify", subject=subject, grants=grants, outside=by_command)
+
+
+def _is_left_to_sandbox(rule: PathRule, path: Path, policy: SafetyPolicy) -> bool:
+    """Tell whether a rule is Quire's own caution, which the sandbox and undo make needless."""
+    return rule.origin == "built in" and not (rule.key == SECRET and policy.exists(path))

@@ -1,14 +1,16 @@
-"""Deciding when a command runs outside the sandbox: because it must, or the model asks.
+"""Deciding when a command goes beyond the sandbox: to a folder or a host, or out of it altogether.
 
-It must for a scheduler, for another user, and for git to sign with keys that the sandbox hides.
+It must leave for a scheduler, for another user, and for git to sign with keys that are hidden.
 """
 
 import re
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
 from quire.core.effects import Grant, Runs
+from quire.core.hosts import is_host_allowed
 from quire.safety.concerns import Concern, SafetyPolicy, Verdict
 from quire.safety.grants import SUBMITTERS
 from quire.safety.hazards import with_subcommand
@@ -72,6 +74,25 @@ def escalation_concerns(
     if line.uncertainty or is_complex or not grants:
         grants.append(Grant("line", run.command))
     yield Concern("confirm", "system_modify", rule, reason, verdict, tuple(grants), outside=True)
+
+
+def access_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
+    """Yield a question for each folder and host that a command asks for, and does not have."""
+    for folder in map(Path, run.folders):
+        if folder.is_relative_to(policy.root) or policy.is_scratch(folder):
+            continue
+        if folder == folder.parent or policy.paths.refusal(folder, "write"):
+            reason = f"{folder} cannot be opened to commands. Ask for a folder of data or builds"
+            yield Concern("path", "system_modify", "folder", reason, "deny")
+        grants = (Grant("folder", str(folder)),)
+        yield Concern(
+            "confirm", "system_modify", "folder", f"it would write in {folder}", "ask", grants
+        )
+    for host in (each for each in run.hosts if not is_host_allowed(each, policy.hosts)):
+        grants = (Grant("host", host),)
+        yield Concern(
+            "confirm", "system_modify", "host", f"it would connect to {host}", "ask", grants
+        )
 
 
 def _command_text(invocation: Invocation, policy: SafetyPolicy) -> str:

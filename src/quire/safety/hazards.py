@@ -1,4 +1,4 @@
-"""Damage control: commands that are refused, or confirmed, whatever the autonomy."""
+"""Damage control: commands that are refused, or confirmed, where nothing could undo them."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from quire.safety.shell import normalise_path
 Test = Callable[[Invocation], object]
 
 _DATABASES = "psql mysql mariadb sqlite3 duckdb clickhouse-client sqlcmd"
+_FILE_DATABASES = ("sqlite3", "duckdb")
 _CLOUDS = "aws gcloud gsutil az firebase vercel netlify wrangler kubectl terraform"
 _INTERPRETERS = SHELLS | {"python", "python3", "perl", "ruby", "node", "eval", "source", "."}
 _DISKS = r"/dev/(?!null|zero|std|tty|fd/|shm/|u?random)"
@@ -20,13 +21,17 @@ _GIT_OPTIONS_WITH_VALUE = frozenset({"-C", "-c", "--git-dir", "--work-tree", "--
 
 
 class Hazard(Record, frozen=True):
-    """A rule against a dangerous command. `programs` names git's subcommands as in `git:push`."""
+    """A rule against a dangerous command. `programs` names git's subcommands as in `git:push`.
+
+    What it `harms` says whether the sandbox and undo make it safe: they do if that is only `files`.
+    """
 
     id: str
     verdict: Literal["deny", "ask"]
     programs: str
     test: Test
     reason: str
+    harms: Literal["files", "hosts", "machine"] = "files"
 
 
 def _with_option(letters: str, *names: str) -> Test:
@@ -98,7 +103,7 @@ _BY_NAME = "Remove files by name, with plain rm and rmdir"
 # fmt: off
 RULES = (
     Hazard("rm-recursive-or-force", "deny", "rm", _with_option("rRf", "--recursive", "--force"),
-           f"rm -r and rm -f can remove what undo has no copy of. {_BY_NAME}"),
+           f"here rm -r and rm -f could remove what undo has no copy of. {_BY_NAME}"),
     Hazard("sudo-rm", "deny", "sudo doas", _with_argument("(.*/)?rm"),
            "it deletes as another user"),
     Hazard("find-delete", "deny", "find", _with_argument("-delete"),
@@ -114,7 +119,7 @@ RULES = (
            "it kills processes wholesale. Stop a job by its id"),
     Hazard("history-wipe", "deny", "history", _with_option("c"), "it erases the shell's history"),
     Hazard("git-force-push", "deny", "git:push", _is_forced_push,
-           "it overwrites published history"),
+           "it overwrites published history", "hosts"),
     Hazard("git-reset-hard", "deny", "git:reset", _with_option("", "--hard"),
            "it discards uncommitted work"),
     Hazard("git-clean", "deny", "git:clean", _is_forced_clean, "it deletes untracked work"),
@@ -128,24 +133,27 @@ RULES = (
            "it rewrites the whole history"),
     Hazard("cloud-delete", "deny", _CLOUDS,
            _with_argument(r"(\w+:)*(delete|destroy|terminate|remove|rm|rb)(-(?!iam-policy).*)?"),
-           "it deletes cloud resources"),
-    Hazard("sql-drop", "deny", _DATABASES, _with_sql(r"(drop|truncate)\s"), "it destroys a table"),
+           "it deletes cloud resources", "hosts"),
+    Hazard("sql-drop", "deny", _DATABASES, _with_sql(r"(drop|truncate)\s"), "it destroys a table",
+           "hosts"),
     Hazard("sql-delete-all", "deny", _DATABASES, _with_sql(r"delete\s+from\b(?!.*\bwhere\b)"),
-           "it deletes every row"),
-    Hazard("sql-delete", "ask", _DATABASES, _with_sql(r"delete\s+from\b"), "it deletes rows"),
+           "it deletes every row", "hosts"),
+    Hazard("sql-delete", "ask", _DATABASES, _with_sql(r"delete\s+from\b"), "it deletes rows",
+           "hosts"),
     Hazard("git-discard-all", "ask", "git:checkout git:restore git:switch", _is_full_discard,
            "it discards every uncommitted change"),
     Hazard("git-stash-drop", "ask", "git:stash", _with_first_argument("drop"),
            "it deletes a stash"),
     Hazard("git-branch-delete", "ask", "git:branch", _is_forced_delete,
            "it deletes a branch that may not be merged"),
-    Hazard("git-remote-delete", "ask", "git:push", _is_remote_delete, "it deletes a remote branch"),
+    Hazard("git-remote-delete", "ask", "git:push", _is_remote_delete, "it deletes a remote branch",
+           "hosts"),
     Hazard("truncate-to-zero", "ask", "truncate", _with_argument("(-s|--size=)?0"),
            "it empties a file"),
     Hazard("cloud-iam", "ask", "gcloud", _with_argument("(add|remove|set)-iam-policy.*"),
-           "it changes who has access"),
+           "it changes who has access", "hosts"),
 )
-_FORK_BOMB = Hazard("fork-bomb", "deny", "", _always, "it starts processes without end")
+_FORK_BOMB = Hazard("fork-bomb", "deny", "", _always, "it starts processes without end", "machine")
 _DOWNLOAD = Hazard("download-to-shell", "deny", "", _always,
                  "it runs a download unread. Save the file and read it first")
 _DEVICE = Hazard("redirect-to-device", "deny", "", _always, "it overwrites a device")
@@ -159,7 +167,8 @@ def find_hazards(line: CommandLine) -> Iterator[Hazard]:
         part = invocation.part
         named = with_subcommand(invocation)
         program = "mkfs" if named.name.startswith("mkfs.") else named.name
-        yield from (r for r in RULES if program in r.programs.split() and r.test(named))
+        for rule in (r for r in RULES if program in r.programs.split() and r.test(named)):
+            yield replace(rule, harms="files") if program in _FILE_DATABASES else rule
         if part.piped and part.within == invocation.name:
             yield _FORK_BOMB
         if any(each.writes and _is_disk(each.target.text) for each in part.redirects):

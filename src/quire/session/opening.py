@@ -14,7 +14,7 @@ from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.services import SessionServices
 from quire.agent.session import Session
 from quire.agent.tool_environment import ToolEnvironment
-from quire.core.effects import Autonomy
+from quire.core.effects import Autonomy, Grant
 from quire.core.errors import UsageError
 from quire.core.events import Listener, Notice, warn_once
 from quire.core.model import Model, ThinkingLevel
@@ -28,10 +28,12 @@ from quire.extensions.resources import ResourceFolders
 from quire.extensions.skills import read_skill
 from quire.extensions.skills_plugin import SkillsPlugin
 from quire.handbook.plugin import HandbookPlugin
+from quire.ledger.entries import Granted
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.memory.plugins import LessonsPlugin, TaskMemoryPlugin, TaskReminder
 from quire.models.route import ModelChoice
+from quire.session.added_folders import existing_folders
 from quire.session.toolset import build_toolset
 from quire.settings.layers import load_configuration
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES, Paths
@@ -61,6 +63,7 @@ async def open_session(
     kv_cache: str | None = None,
     api_key: str | None = None,
     write_roots: Iterable[str | Path] | None = None,
+    add_dirs: Iterable[str | Path] = (),
     context_files: bool = True,
     skills: Iterable[str | Path] = (),
     find_skills: bool = True,
@@ -72,9 +75,10 @@ async def open_session(
     `model` is a name on the target, or an object that answers requests. `tools` are offered
     beside the built-in ones. `resume` is a session id, or True for the project's newest.
     With `attended`, a call that needs approval waits for an `Answer`; otherwise it is denied.
-    `write_roots` are the only parts of the project that may be changed. Without
-    `context_files`, no handbook, rule or profile is read. `skills` are used besides those that are
-    found, or alone without `find_skills`. `mcp_servers` are added to those that are declared.
+    `write_roots` are the only parts of the project that may be changed, and `add_dirs` are
+    folders beyond it that may. Without `context_files`, no handbook, rule or profile is read.
+    `skills` are used besides those that are found, or alone without `find_skills`. `mcp_servers`
+    are added to those that are declared.
     What is left out comes from the settings. Raises `UsageError` if it cannot start.
     """
     start = Path(project).expanduser().resolve()
@@ -84,6 +88,7 @@ async def open_session(
     given_skills = [Path(each).resolve() for each in as_list(skills)]
     for path in given_skills:
         read_skill(path)
+    granted = {Grant("folder", str(each)) for each in existing_folders(start, as_list(add_dirs))}
     paths, events = Paths.from_environment(), Broadcast()
     events.listeners += filter(None, [on_event])
     root = enter_project(paths.state, start, stores_data=bool(resume))
@@ -115,6 +120,8 @@ async def open_session(
         if journal is None:
             ProjectRegistry(paths.state).register(root)
             journal = Journal(stack.enter_context(closing(Ledger(store.create(root)))), events)
+        if new := granted - journal.view.grants:
+            journal.record(Granted(tuple(sorted(new, key=str))))
         roots = None
         if write_roots is not None:
             roots = [resolve(start, str(each)) for each in as_list(write_roots)]

@@ -19,7 +19,7 @@ from quire.settings.project_ids import project_key
 from quire.storage.reading import read_stored
 from quire.storage.saving import file_lock, save_atomically
 
-VERSION = 1
+VERSION = 2
 
 MAX_ENTRIES = 5_000
 MAX_BYTES = 64 * MB
@@ -46,9 +46,8 @@ def update_consent(paths: Paths, project: Path, change: Callable[[Consent], Cons
     """Apply a change to the stored consent, under its lock."""
     path = _consent_path(paths, project)
     with file_lock(path):
-        save_atomically(
-            path, msgspec.json.format(to_json(change(load_consent(paths, project)))) + b"\n"
-        )
+        consent = msgspec.structs.replace(change(load_consent(paths, project)), version=VERSION)
+        save_atomically(path, msgspec.json.format(to_json(consent)) + b"\n")
 
 
 def _consent_path(paths: Paths, project: Path) -> Path:

@@ -10,8 +10,15 @@ from quire.core.errors import ToolError
 from quire.core.process import ignore
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.workspace.capture import OutputCapture
-from quire.workspace.files import resolve
-from quire.workspace.git import PLAIN_DIFF, STATUS, TIMEOUT_SECONDS, filterless_launch, split_fields
+from quire.workspace.files import display_path, resolve
+from quire.workspace.git import (
+    PLAIN_DIFF,
+    STATUS,
+    TIMEOUT_SECONDS,
+    filterless_launch,
+    git_fields,
+    split_fields,
+)
 from quire.workspace.tool_helpers import require_folder
 
 
@@ -34,30 +41,58 @@ async def git(
     """
     summary = (["--stat"] if stat else []) + (["--name-only"] if name_only else [])
     plain = [*PLAIN_DIFF, *summary]
-    options = {
-        "status": list(STATUS),
-        "diff": plain + (["--cached"] if cached else []),
-        "log": [*plain, "--format=%h %as %an: %s", f"-{limit}"],
+    command = {
+        "status": ["status", *STATUS],
+        "diff": ["diff", *plain, *(["--cached"] if cached else [])],
+        "log": ["log", *plain, "--format=%h %as %an: %s", f"-{limit}"],
     }[op]
+    if op == "diff" and name_only and not cached:  # `diff` would name files only touched
+        command = ["ls-files", "--modified", "--full-name", "--deduplicate"]
     folder = require_folder(resolve(session.root, cwd))
-    output = OutputCapture()
     try:
-        paths = [f":(literal){path}"] if path else []
-        command = [op, *options]
-        if op == "diff" and name_only and not cached:  # `diff` would name files only touched
-            command = ["ls-files", "--modified", "--full-name", "--deduplicate"]
-            paths = paths or [":/"]
-        elif op == "diff":
-            if secrets := await _secrets(session, folder, cached):
-                command.append("--no-renames")
-            paths += [f":(top,exclude,literal){name}" for name in secrets]
-        launch = await filterless_launch(session.runner, folder, *command, "--", *paths)
-        status = await session.runner.run(launch, output)
+        # Git would run a submodule's own filters, so each one is asked in a call of its own.
+        submodules = await _submodules(session, _top_of(folder))
+        target = resolve(folder, path) if path else _top_of(folder)
+        if holders := [each for each in submodules if each in target.parents]:
+            folder, path = holders[-1], str(target.relative_to(holders[-1]))
+        parts = [await _run(session, folder, command, path)]
+        for inner in (each for each in submodules if op != "log" and each.is_relative_to(target)):
+            text = await _run(session, inner, command, None)
+            if text := text.partition("\n")[2] if op == "status" else text:
+                parts.append(f"In the submodule {display_path(session.root, inner)}:\n{text}")
     except TimeoutError:
         raise ToolError(f"git {op} took over {TIMEOUT_SECONDS} s. Give a path.") from None
-    if status != 0:
-        raise ToolError(f"git {op} failed: {output.text.partition(chr(10))[0]}")
-    return ToolResult(output.text.rstrip("\n") or "Nothing to show.")
+    return ToolResult("\n".join(filter(None, parts)) or "Nothing to show.")
+
+
+async def _run(session: ToolContext, folder: Path, command: list[str], path: str | None) -> str:
+    """Run git in one repository, leaving secret files out of a diff."""
+    paths = [f":(literal){path}"] if path else [":/"] * (command[0] == "ls-files")
+    if command[0] == "diff" and (secrets := await _secrets(session, folder, "--cached" in command)):
+        command = [*command, "--no-renames"]
+        paths += [f":(top,exclude,literal){name}" for name in secrets]
+    launch = await filterless_launch(session.runner, folder, *command, "--", *paths)
+    output = OutputCapture()
+    if await session.runner.run(launch, output) != 0:
+        raise ToolError(f"git {command[0]} failed: {output.text.partition(chr(10))[0]}")
+    return output.text.rstrip("\n")
+
+
+def _top_of(folder: Path) -> Path:
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+
+
+async def _submodules(session: ToolContext, top: Path) -> list[Path]:
+    """List the submodules that are checked out, each followed by its own."""
+    if not (top / ".gitmodules").is_file():
+        return []
+    query = "config", "-z", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$"
+    found = []
+    for entry in await git_fields(session.runner, top, *query):
+        inner = resolve(top, entry.partition("\n")[2])
+        if top in inner.parents and (inner / ".git").exists() and not session.hidden(inner):
+            found += [inner, *await _submodules(session, inner)]
+    return found
 
 
 async def _secrets(session: ToolContext, folder: Path, cached: bool) -> list[str]:
@@ -68,5 +103,5 @@ async def _secrets(session: ToolContext, folder: Path, cached: bool) -> list[str
     )
     names = bytearray()
     await session.runner.run(launch, names.extend, ignore)
-    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    top = _top_of(folder)
     return [name for name in split_fields(names) if session.hidden(top / name)]

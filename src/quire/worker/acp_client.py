@@ -159,7 +159,7 @@ class AcpWorkerClient:
         if self._governance in ("agent-managed", "deny-all"):
             return "toolGovernance is deny-all." if self._governance == "deny-all" else None
         authorization = await self._services.authorizer.authorize(
-            call.call, self._effects(call), (), lambda: ""
+            call.call, self._effects(call), (), lambda: "", is_ours=False
         )
         call.was_approved = authorization.approved
         return authorization.denial

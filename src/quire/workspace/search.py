@@ -1,20 +1,29 @@
 """Searching given files with ripgrep where it is installed, else with `git grep`."""
 
+import asyncio
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
+from typing import BinaryIO
 
 from quire.core.errors import ToolError
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
-from quire.core.text import KB, clip_line
+from quire.core.text import KB, MB, clip_line
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import trusted_search_path
 from quire.workspace.git import git_launch
 
 MAX_LINE_LENGTH = 500
+PIECE = 8 * MB
+"""The most of one file that is searched at once."""
+
+_OVERLAP = 4 * KB
 
 # Path, line number, and a column only on a line that matches. With counts, path and count.
 _RIPGREP_ROW = re.compile(rb"([^\0]+)\0(\d+)(?:(?::(\d+):|-)(.*))?", re.DOTALL)
@@ -44,6 +53,62 @@ async def search(
     query: Query, root: Path, folder: Path, names: Sequence[str], most: int, runner: Runner
 ) -> list[Hit]:
     """Search the files of these names, in order, for at most `most` matches."""
+    hits: list[Hit] = []
+    for is_large, group in groupby(names, lambda name: _is_large(folder / name)):
+        for batch in ([name] for name in group) if is_large else [list(group)]:
+            if (wanted := most - sum(hit.matches for hit in hits)) <= 0:
+                return hits
+            if is_large:
+                hits += await _search_in_pieces(query, root, folder, batch[0], wanted, runner)
+            else:
+                hits += await _search_whole(query, root, folder, batch, wanted, runner)
+    return hits
+
+
+def _is_large(path: Path) -> bool:
+    with suppress(OSError):
+        return path.stat().st_size > PIECE
+    return False
+
+
+async def _search_in_pieces(
+    query: Query, root: Path, folder: Path, name: str, most: int, runner: Runner
+) -> list[Hit]:
+    """Search a file in pieces, since git would load all of it, and ripgrep all of a line."""
+    hits: dict[int, Hit] = {}
+    count = lines = 0
+    with (folder / name).open("rb") as file, tempfile.TemporaryDirectory() as scratch:
+        while count < most or query.count:
+            if not (piece := await asyncio.to_thread(_next_piece, file)):
+                break
+            await asyncio.to_thread(Path(scratch, "piece").write_bytes, piece)
+            found = await _search_whole(
+                query, root, Path(scratch), ["piece"], max(1, most - count), runner
+            )
+            if query.count:
+                count += sum(hit.number for hit in found)
+                continue
+            for hit in found:
+                if (number := lines + hit.number) not in hits or not hits[number].matches:
+                    hits[number] = Hit(name, number, hit.text, hit.matches)
+                    count += hit.matches
+            lines += piece.count(b"\n")
+    return [Hit(name, count, "", True)] if query.count and count else list(hits.values())
+
+
+def _next_piece(file: BinaryIO) -> bytes:
+    """Read whole lines. A line that is longer than a piece is read in parts that overlap."""
+    piece = file.read(PIECE)
+    if len(piece) < PIECE:
+        return piece
+    end = piece.rfind(b"\n") + 1
+    file.seek(end - PIECE if end else -_OVERLAP, os.SEEK_CUR)
+    return piece[:end] if end else piece
+
+
+async def _search_whole(
+    query: Query, root: Path, folder: Path, names: Sequence[str], most: int, runner: Runner
+) -> list[Hit]:
     options = (["-F"] if query.literal else []) + (["-i"] if query.ignore_case else [])
     options += ["-c"] if query.count else ["-n", "--column", "-C", str(query.context)]
     options += ["-H", "--color=never"]
@@ -74,13 +139,16 @@ class _HitParser:
         self._row = row
         self._remaining = most
         self._count = count
-        self._partial_line = b""
+        self._partial_line = bytearray()
 
     def __call__(self, chunk: bytes) -> None:
         if not self._remaining:
             return
-        *lines, rest = (self._partial_line + chunk).split(b"\n")
-        self._partial_line = rest[: 1024 * KB]
+        self._partial_line += chunk
+        if b"\n" not in chunk:
+            return
+        *lines, rest = bytes(self._partial_line).split(b"\n")
+        self._partial_line = bytearray(rest)
         for line in lines:
             if self._remaining and (row := self._row.fullmatch(line.removesuffix(b"\r"))):
                 path, number, column, raw = row.groups(b"")

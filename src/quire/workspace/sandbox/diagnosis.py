@@ -1,8 +1,11 @@
 """Diagnosing, from a command's output, whether the sandbox stopped it."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+from quire.core.records import to_json
 from quire.core.text import one_line
 
 _WRITE = re.compile(r"Read-only file system|Device or resource busy|Unable to \(re\)create")
@@ -17,11 +20,16 @@ _SIGNING = re.compile(r"failed to sign the data|unable to sign the tag|Couldn't 
 _SCHEDULER = re.compile(
     r"slurm_load_\w+|Unable to contact slurm|\bs(info|queue|acct|control): error"
 )
+_ABSOLUTE_PATH = re.compile(r"(?<![\w./])/[^\s'\"`‘’:,()]+")
 _RETRY_ADVICE = 'repeat the command with options={"unsandboxed":true}, which asks the user'
 
 
-def diagnose(output: str, hidden: Iterable[str], backend: str, *, network: bool) -> str | None:
-    """Return the cause and the remedy if the output shows one of the sandbox's refusals."""
+def diagnose(
+    output: str, hidden: Iterable[str], backend: str, refusals: Sequence[str], *, network: bool
+) -> str | None:
+    """Return the cause and the remedy if the output, or the proxy, shows a refusal."""
+    if refusals:
+        return " ".join(dict.fromkeys(refusals))
     denied = [line for line in output.splitlines() if _DENIED.search(line)]
     if _SCHEDULER.search(output):
         return "Slurm cannot be reached from here. Run squeue, sinfo or sacct alone, with no pipe."
@@ -32,17 +40,31 @@ def diagnose(output: str, hidden: Iterable[str], backend: str, *, network: bool)
         reason = f"{one_line(secret, 80)} is hidden, as it may hold secrets. Leave it out"
         return f"{reason}, or ask the user to add it to sandbox.readable."
     # Mounts refuse a write in words of their own. The others sound like any missing permission.
-    if _WRITE.search(output) or (denied and backend != "bubblewrap"):
-        reason = (
-            "Commands may write only to the project and to temporary and cache folders, and not "
-            "to git's hooks and config, .quire or protected files. "
-            "The user can add folders to sandbox.writable."
+    refused = [line for line in output.splitlines() if _WRITE.search(line)]
+    if refused := refused or (denied if backend != "bubblewrap" else []):
+        asked = to_json({"folders": [_folder_named(refused[0]) or "PATH"]}).decode()
+        return (
+            "Commands may write only to the project and to temporary folders. If the task "
+            f"needs another folder, repeat the command with options={asked}, which asks the user. "
+            'For git\'s hooks and config, .quire or protected files, ask with {"unsandboxed":true}.'
         )
-    elif _NETWORK.search(output) and not network:
-        reason = "The network is off, and each command has a loopback of its own."
-    else:
+    if network or not _NETWORK.search(output):
         return None
-    return f"{reason} If that is the cause and the task needs it, {_RETRY_ADVICE}."
+    if backend != "bubblewrap":
+        return f"The network is off. If that is the cause and the task needs it, {_RETRY_ADVICE}."
+    return (
+        "Commands reach only their own loopback, and approved hosts through an HTTP proxy. If the "
+        'task needs a host, repeat the command with options={"hosts":["NAME"]}, which asks the '
+        'user. For ssh, or a server on this machine, ask with {"unsandboxed":true}.'
+    )
+
+
+def _folder_named(line: str) -> str | None:
+    """Return the existing folder that is nearest to the last path in an error's line."""
+    for name in _ABSOLUTE_PATH.findall(line)[-1:]:
+        folders = (each for each in (Path(name), *Path(name).parents) if os.path.isdir(each))  # noqa: PTH112
+        return str(next(folders))
+    return None
 
 
 def _has_name(name: str, line: str) -> bool:

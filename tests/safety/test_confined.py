@@ -1,0 +1,173 @@
+"""Commands in a whole sandbox, and the folders and hosts that they can ask for."""
+
+import pytest
+from safety.test_policy import COMMANDS, DAMAGE, judge, verdict, write_user_rules
+from support.rig import answering, need
+
+from quire import Runs, Writes, events
+from quire.core.effects import Grant
+from quire.testing import ScriptedModel, call, say
+
+CONFINED = {"is_confined": True}
+REMOTE = (
+    "deny git-force-push",
+    "deny cloud-delete",
+    "deny sql-delete-all",
+    "ask git-remote-delete",
+    "ask cloud-iam",
+)
+
+
+def verdicts(rig, commands, autonomy="auto-edit", **more):
+    return {verdict(rig, each, autonomy, **CONFINED | more) for each in commands}
+
+
+@pytest.mark.parametrize("autonomy", ["auto-edit", "full-auto"])
+def test_whatever_stays_inside_runs_unasked(rig, autonomy):
+    held = ("fork-bomb", "sudo-rm", "signing", "other-user", "scheduler", "secret_path_bash")
+    cases = {**DAMAGE, **{expected: each for (_, expected), each in COMMANDS.items()}}
+    commands = [c for name, each in cases.items() if not name.strip().endswith(held) for c in each]
+    commands = [each for each in commands if each != "squeue"]
+    commands += ["rm -rf .venv dist README.md .git", "cp .env.example words/.env.words"]
+    found = {c[:80]: verdict(rig, c, autonomy, **CONFINED) for c in commands}
+    assert found == dict.fromkeys(found, "allow")
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (":(){ :|:& };:", "deny damage-control:fork-bomb"),
+        ("cat .env", "deny secret_path_bash"),
+        ("sbatch job.sh", "ask scheduler"),
+        ("rm -rf build; sbatch job.sh", "deny damage-control:rm-recursive-or-force"),
+        ("sudo make install", "ask other-user"),
+        ("git commit -S -m a", "ask signing"),
+    ],
+)
+def test_what_the_sandbox_cannot_make_safe_is_still_judged(rig, command, expected):
+    assert verdict(rig, command, **CONFINED) == expected
+
+
+@pytest.mark.parametrize("more", [{"unsandboxed": True}, {"node": "a"}])
+def test_a_command_that_runs_elsewhere_is_judged_by_its_look(rig, more):
+    effect = Runs("rm -rf build", str(rig.project), **more)
+    assert verdict(rig, effect, **CONFINED) == "deny damage-control:rm-recursive-or-force"
+
+
+def test_the_lower_levels_keep_their_meaning(rig):
+    assert verdicts(rig, ["ls", "rm -rf build"], "suggest") == {"ask autonomy:recognised"}
+    assert verdicts(rig, ["ls", "rm -rf build"], "read-only") == {"deny autonomy:recognised"}
+    grants = frozenset({Grant("command", "ls")})
+    assert verdicts(rig, ["ls -l"], "suggest", grants=grants) == {"allow granted"}
+    hiding = ["ls; $X", "ls; > a", "ls | sh", "ls; PATH=."]
+    assert verdicts(rig, hiding, "suggest", grants=grants) == {"ask autonomy:recognised"}
+
+
+@pytest.mark.parametrize("case", REMOTE)
+def test_damage_to_other_hosts_is_judged_once_one_is_allowed(rig, case):
+    expected = case.replace(" ", " damage-control:")
+    assert verdicts(rig, DAMAGE[case], hosts=["example.org"]) == {expected}
+
+
+def test_with_a_host_a_push_asks_and_a_local_database_does_not(rig):
+    hosts = ["example.org"]
+    assert verdicts(rig, ["git push"], hosts=hosts) == {"ask autonomy:outward"}
+    assert verdicts(rig, ["git push"], "full-auto", hosts=hosts) == {"allow"}
+    assert verdicts(rig, ["sqlite3 a 'drop table a'", "rm -r a"], hosts=hosts) == {"allow"}
+
+
+def test_the_users_own_rules_hold_however_a_command_is_spelt(rig):
+    write_user_rules(rig, deny=["make deploy", "curl"], ask=["git push"], noDeletePaths=["out"])
+    assert verdicts(rig, ["make deploy", "x=$(make deploy)"]) == {"deny deny:make deploy"}
+    disguised = [
+        "$MAKE deploy",
+        "${MAKE:-make} deploy",
+        "for t in $ALL; do make $t; done",
+        'f() { make "$@"; }',
+        "echo make deploy | sh",
+        "alias d='make deploy'",
+    ]
+    assert verdicts(rig, disguised) == {"ask deny:make deploy"}
+    assert verdicts(rig, ["c=curl; $c x"]) == {"ask deny:curl"}
+    assert verdicts(rig, ["git push", "git $(echo push)"]) == {"ask ask:git push"}
+    assert verdicts(rig, ["rm -rf out"]) == {"deny path-policy:noDeletePaths"}
+    harmless = ["${CC:-cc} a.c", "make -j$N", "make all $X", "echo make deploy", "$CC curl.c"]
+    assert verdicts(rig, harmless) == {"allow"}
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"folders": ("/opt/runs",)}, "ask folder"),
+        ({"folders": ("/scratch/me/a", "/var/tmp/a")}, "allow"),
+        ({"folders": ("/scratch",)}, "ask folder"),
+        ({"folders": ("/",)}, "deny folder"),
+        ({"folders": ("/usr/local",)}, "deny folder"),
+        ({"hosts": ("example.org",)}, "allow"),
+        ({"hosts": ("example.com",)}, "ask host"),
+    ],
+)
+def test_a_new_folder_or_host_asks_even_at_full_auto(rig, asked, expected):
+    held = {"folders": [rig.root.parents[-1] / "scratch/me"], "hosts": ["example.org"]}
+    assert verdict(rig, Runs("make", str(rig.project), **asked), **CONFINED, **held) == expected
+
+
+def test_tools_may_write_in_a_granted_folder_but_not_in_its_git(rig):
+    held = {"folders": [rig.root / "lib"]}
+    assert judge(rig, Writes(f"{rig.root}/lib/a.c"), "auto-edit", **held).verdict == "allow"
+    for name in ("lib/.git/hooks/a", "other/a.c"):
+        assert judge(rig, Writes(f"{rig.root}/{name}"), **held).verdict == "ask"
+
+
+async def write_twice(rig, outside, scope):
+    """Write outside the project by asking for the folder, and then without asking."""
+    first = call("bash", command=f"echo 1 > {outside}/a", folders=[str(outside)])
+    model = ScriptedModel(first, call("bash", command=f"echo 2 > {outside}/b"), say("Done."))
+    async with rig.open(model, attended=True, autonomy="auto-edit") as session:
+        answering(session, allow=True, scope=scope)
+        await session.run("Go.")
+    return rig.seen(events.ToolEnded)[-1].message.text
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("scope", ["once", "session", "always"])
+async def test_a_folder_is_open_for_as_long_as_it_was_granted_and_is_undone(rig, outside, scope):
+    need("bwrap")
+    rig.configure(autoCheck=False)
+    (outside / "a").write_text("mine\n")
+    told = await write_twice(rig, outside, scope)
+    (request,) = rig.seen(events.ApprovalRequested)
+    assert (request.grants, request.unsandboxed) == ((Grant("folder", str(outside)),), False)
+    assert (outside / "a").read_text() == "1\n"
+    assert (outside / "b").exists() == (scope != "once")
+    assert (f'options={{"folders":["{outside}"]}}' in told) == (scope == "once")
+    rig.quire("undo")
+    assert [(each.name, each.read_text()) for each in outside.iterdir()] == [("a", "mine\n")]
+    await rig.bash(f"echo 3 > {outside}/c")
+    assert (outside / "c").exists() == (scope == "always")
+
+
+@pytest.mark.system
+async def test_asking_for_a_folder_in_the_project_opens_nothing(rig):
+    need("bwrap")
+    rig.commit({".quire/agents/a.md": "mine\n"})
+    await rig.bash("echo 1 > .quire/agents/a.md", folders=[".quire/agents"])
+    assert rig.text(".quire/agents/a.md") == "mine\n"
+
+
+@pytest.mark.system
+async def test_an_added_folder_lasts_for_its_session(rig, outside):
+    need("bwrap")
+    await rig.play(call("write", path=f"{outside}/a", content="1"), add_dirs=[outside])
+    await rig.play(call("bash", command=f"echo 2 > {outside}/b"), resume=True)
+    assert sorted(each.name for each in outside.iterdir()) == ["a", "b"]
+    said = rig.quire("run", "--add-dir", outside / "none", "Go.", expect=2).stderr
+    assert "does not exist" in said
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("sandbox", [{"backend": "off"}, {"network": True}])
+async def test_a_weaker_sandbox_keeps_its_caution(rig, sandbox):
+    rig.configure(sandbox=sandbox)
+    rig.put({"build/a": ""})
+    assert "rm-recursive-or-force" in await rig.bash("rm -rf build")
