@@ -102,7 +102,7 @@ def test_the_tutorial_prints_what_its_page_shows(rig, monkeypatch):
     for command, shown in commands():
         if command.startswith("cd ~/"):
             rig.project = home / command.removeprefix("cd ~/")
-        elif command == "quire --continue":
+        elif command.startswith("quire --continue"):
             approve_in_terminal(rig, command)
         else:
             printed = run_in_shell(rig, command.replace(SHOWN_ADDRESS, server.url))
