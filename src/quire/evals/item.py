@@ -210,13 +210,14 @@ class ItemRun:
         root = self._root
         present = [name for name in verify.forbid_paths if os.path.lexists(root / name)]
         sandbox = await open_sandbox(root, self._env.settings.sandbox, self._runner)
-        runner = await confined_runner(sandbox, root)
-        if verify.measure:
-            status = await self._run_commands(verify.measure, runner, None)
-            self._metrics |= metric_group("task", solved=not status, exitCode=status)
-        if verify.commands:
-            status = await self._run_commands(verify.commands, runner, "verifier_failed")
-            self._metrics |= metric_group("verifier", exitCode=status)
+        async with aclosing(sandbox):
+            runner = await confined_runner(sandbox, root)
+            if verify.measure:
+                status = await self._run_commands(verify.measure, runner, None)
+                self._metrics |= metric_group("task", solved=not status, exitCode=status)
+            if verify.commands:
+                status = await self._run_commands(verify.commands, runner, "verifier_failed")
+                self._metrics |= metric_group("verifier", exitCode=status)
         for name in present:
             self._fail("forbidden_path", f"{name} exists")
         for each in verify.assertions:

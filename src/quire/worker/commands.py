@@ -31,8 +31,10 @@ class CommandService(Service):
         command = self._command
         root = Path(self._command.root)
         roots = None if command.write_roots is None else list(map(Path, command.write_roots))
-        async with aclosing(Processes(root)) as runner:
-            sandbox = await open_sandbox(root, command.sandbox, runner)
+        async with (
+            aclosing(Processes(root)) as runner,
+            aclosing(await open_sandbox(root, command.sandbox, runner)) as sandbox,
+        ):
             store = UndoStore(Paths.from_environment(), root, runner, command.undo)
             fault = await sandbox.interception_fault()
             await self.attest(sandbox=sandbox.backend and sandbox.backend.name)

@@ -1,4 +1,4 @@
-"""The rule for which network addresses a fetch may reach. Nothing here resolves or connects."""
+"""The rule for which network addresses may be reached. Nothing here resolves or connects."""
 
 import re
 import socket
@@ -13,8 +13,10 @@ SETTING = "web.allowPrivate"
 Address = IPv4Address | IPv6Address
 
 _NAT64 = ip_network("64:ff9b::/96")
-# Clouds serve their own hosts from these, and `ipaddress` may call them global.
-_CLOUD_NETWORKS = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
+# Clouds serve their own hosts from these, which `ipaddress` may call global or merely private.
+_CLOUD_NETWORKS = tuple(
+    map(ip_network, ("192.0.0.0/24", "168.63.129.16", "100.100.100.200", "fd00:ec2::/32"))
+)
 _DOMAIN = re.compile(r"(?:[\w-]+\.)+[a-z][\w-]*")
 _LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".lan", ".home.arpa")
 
