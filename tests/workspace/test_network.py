@@ -247,3 +247,10 @@ def test_without_a_shared_namespace_commands_run_and_hosts_are_explained(rig, in
     )
     assert plain == "42"
     assert ("nsenter failed (not here)" if nsenter else "nsenter is not installed") in fetch
+
+
+def test_a_malformed_host_in_the_settings_is_reported(rig):
+    rig.serve(sandbox={"hosts": ["pypi.org", "https://me:made-up@files.test/simple"]})
+    said = rig.quire("run", "Go.", expect=2).stderr
+    assert "`files.test/simple` is not a host" in said
+    assert "made-up" not in said

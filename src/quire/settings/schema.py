@@ -262,6 +262,12 @@ class SandboxSettings(Section, frozen=True):
     readable: list[str] = []
     keep_env: list[str] = []
 
+    def __post_init__(self) -> None:
+        for host in self.hosts:
+            from quire.core.hosts import parse_host
+
+            parse_host(host)
+
 
 class UndoSettings(Section, frozen=True):
     """What snapshots copy, and how long they are kept."""
