@@ -1,6 +1,6 @@
 """Reading `safety.yaml`: the user's own, and those of the project and the folders above it."""
 
-import shlex
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,7 @@ from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.schema import SchemaError, convert_user_input
 from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.settings.rule_spelling import command_readings, path_readings
 from quire.settings.schema import Positive, Section
 from quire.settings.trust import is_trusted
 from quire.storage.documents import read_mapping
@@ -125,19 +126,24 @@ def _load(path: Path, base: Path, *, inside_only: bool) -> SafetyFile:
     except UsageError as error:
         return SafetyFile(path, base, fault=str(error), unreadable=True)
     try:
-        return SafetyFile(path, base, _parse_rules(values, inside_only))
+        return SafetyFile(path, base, _parse_rules(values, base, inside_only))
     except SchemaError as error:
-        return SafetyFile(path, base, _salvage_paths(values, inside_only), f"{path}: {error}")
+        return SafetyFile(path, base, _salvage_paths(values, base, inside_only), f"{path}: {error}")
 
 
-def _salvage_paths(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
+def _salvage_paths(values: dict[str, Any], base: Path, inside_only: bool) -> SafetyFileRules:
     """Keep each valid path of a faulty file, even under a misspelt key or without its list."""
     from difflib import get_close_matches
 
     keys = {key.lower(): key for key in SafetyFileRules().path_lists}
     valid: dict[str, list[str]] = {key: [] for key in keys.values()}
     for key, value in values.items():
-        entries = map(str, value if isinstance(value, list) else [value])
+        entries = []
+        for entry in map(str, value if isinstance(value, list) else [value]):
+            readings = [entry]
+            with suppress(SchemaError):
+                readings = path_readings(entry, base, has_variables=not inside_only)
+            entries += readings
         for meant in get_close_matches(key.lower(), keys, n=1):
             valid[keys[meant]] += (entry for entry in entries if _is_valid_path(entry, inside_only))
     return convert_user_input(valid, SafetyFileRules)
@@ -151,11 +157,38 @@ def _is_outside(place: str) -> bool:
     return place.strip().startswith(("/", "~")) or ".." in PurePath(place.strip()).parts
 
 
-def _parse_rules(values: dict[str, Any], inside_only: bool) -> SafetyFileRules:
+def _parse_rules(values: dict[str, Any], base: Path, inside_only: bool) -> SafetyFileRules:
     rules = convert_user_input(values, SafetyFileRules)
     rules = replace(rules, commands=rules.commands + rules.tasks, tasks=[])
+    rules = _as_meant(rules, base, inside_only)
     _check_rules(rules, inside_only)
     return rules
+
+
+def _as_meant(rules: SafetyFileRules, base: Path, inside_only: bool) -> SafetyFileRules:
+    """Respell the paths and the commands so that they match what they are plainly meant to."""
+
+    def paths(entries: list[str]) -> list[str]:
+        return [
+            reading
+            for entry in entries
+            for reading in path_readings(entry, base, has_variables=not inside_only)
+        ]
+
+    def commands(entries: list[str], *, tightens: bool) -> list[str]:
+        return [each for entry in entries for each in command_readings(entry, tightens=tightens)]
+
+    return replace(
+        rules,
+        zero_access_paths=paths(rules.zero_access_paths),
+        read_only_paths=paths(rules.read_only_paths),
+        no_write_paths=paths(rules.no_write_paths),
+        no_delete_paths=paths(rules.no_delete_paths),
+        deny=commands(rules.deny, tightens=True),
+        ask=commands(rules.ask, tightens=True),
+        allow=commands(rules.allow, tightens=False),
+        allow_outside=commands(rules.allow_outside, tightens=False),
+    )
 
 
 def _check_rules(rules: SafetyFileRules, inside_only: bool) -> None:
@@ -167,11 +200,6 @@ def _check_rules(rules: SafetyFileRules, inside_only: bool) -> None:
         for place in listed:
             if _is_outside(place):
                 raise SchemaError(f"`{key}` has `{place}`. Give a path inside the project.")
-    for prefix in (*rules.deny, *rules.ask, *rules.allow, *rules.allow_outside):
-        try:
-            shlex.split(prefix)
-        except ValueError:
-            raise SchemaError(f"`{prefix}` has an unclosed quote. Close it.") from None
     for command in rules.commands:
         if command.shell_operators == "deny" and set(command.command.strip()) & set("|&;<>`\n"):
             raise SchemaError(
