@@ -458,7 +458,7 @@ async def test_a_key_is_in_no_error_or_live_output_and_is_not_written_over(rig):
     key = "made-up-0123456789"
     rig.put({"conf.py": f'KEY = "{key}"\n'})
     missed = [{"oldText": 'KEY = "made-up-0123"', "newText": ""}]
-    edit, _, _, write, command = await rig.play(
+    edit, _, _, _, command = await rig.play(
         call("edit", path="conf.py", edits=missed),
         call("bash", command="cat conf.py; sleep 0.5"),
         call("read", path="conf.py"),
@@ -469,8 +469,8 @@ async def test_a_key_is_in_no_error_or_live_output_and_is_not_written_over(rig):
     assert 'KEY = "[key hidden]"' in edit.message.text
     assert 'KEY = "[key hidden]"' in rig.seen(events.ToolOutput)[0].text
     assert key not in repr(rig.events) + rig.ledger.read_text()
-    assert all("stands for a key" in each.message.text for each in (write, command))
-    assert key in rig.text("conf.py")
+    assert "stands for a key" in command.message.text
+    assert rig.text("conf.py") == f'KEY = "{key}"\nTRIES = 2\n'
 
 
 @pytest.mark.system

@@ -21,7 +21,7 @@ from support.server import calls, refuses, says, stream
 
 from quire.receipts.archive import RunArchive
 from quire.receipts.envelope import BadReceiptError, open_envelope
-from quire.receipts.redaction import Redactor
+from quire.receipts.redaction import ReceiptRedactor
 from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.git import head_commit
@@ -325,27 +325,30 @@ def test_a_receipt_holds_no_credential(rig):
     ("text", "left"),
     [
         ("DB_PASSWORD=hunter2 pytest", "DB_PASSWORD=[hidden] pytest"),
-        ("AWS_SECRET_ACCESS_KEY='a b' make", "AWS_SECRET_ACCESS_KEY=[hidden] make"),
+        ("AWS_SECRET_ACCESS_KEY='a b' make", "AWS_SECRET_ACCESS_KEY='[hidden]' make"),
         ("pytest --token abc -q", "pytest --token [hidden] -q"),
-        ('{"api_key": "abc"}', '{"api_key": [hidden]}'),
+        ('{"api_key": "abc"}', '{"api_key": "[hidden]"}'),
         ("DB_PASS=a MYSQL_PWD=b HF_KEY=c", "DB_PASS=[hidden] MYSQL_PWD=[hidden] HF_KEY=[hidden]"),
-        ('PASSWORD = "hunter2"', "PASSWORD = [hidden]"),
+        ('PASSWORD = "hunter2"', 'PASSWORD = "[hidden]"'),
         ("Authorization: Basic dXNlcjpwdw==", "Authorization: Basic [hidden]"),
         ("password: hunter2", "password: [hidden]"),
         ("-H 'Authorization: Bearer abcdefghijkl'", "-H 'Authorization: Bearer [hidden]'"),
         ("https://me:pw@example.org/a", "https://[hidden]@example.org/a"),
         (f"use ghp_{'x' * 30}.", "use [hidden]."),
-        (f"BEGIN PRIVATE KEY-----\n{'A' * 64}\n-----END", "BEGIN PRIVATE KEY-----[hidden]-----END"),
+        (
+            f"BEGIN PRIVATE KEY-----\n{'A' * 64}\n-----END",
+            "BEGIN PRIVATE KEY-----\n[hidden]\n-----END",
+        ),
         *((text, text) for text in ("max_tokens=5", "the token: a word", "task-0123456789abcdef")),
     ],
 )
 def test_what_has_the_shape_of_a_credential_is_struck(rig, text, left):
-    assert Redactor(())(text) == left
+    assert ReceiptRedactor(())(text) == left
 
 
 @given(st.text(), st.text(), st.integers(0, 40))
 def test_no_cut_leaves_the_start_of_a_key(before, after, most):
-    assert "made-" not in Redactor({"made-up-key"})(f"{before} made-up-key {after}", most)
+    assert "made-" not in ReceiptRedactor({"made-up-key"})(f"{before} made-up-key {after}", most)
 
 
 def test_the_checked_out_commit_is_read_wherever_git_keeps_it(rig):

@@ -4,9 +4,11 @@ The methods stand in the order in which a call meets them.
 """
 
 import asyncio
+import os
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,19 +17,18 @@ from msgspec.structs import replace
 from quire.agent.authorizer import Authorization
 from quire.agent.guards import WAIT_SECONDS, LoopGuard
 from quire.agent.history import LedgerHistory
-from quire.agent.redaction import HIDDEN_KEY
 from quire.agent.services import SessionServices
 from quire.agent.tool_environment import CallEnvironment
 from quire.agent.truncation import PendingResult, StepResults, output_budget, truncate_result
-from quire.core.effects import Effect, Fetches, Reads, Runs, Writes
+from quire.core.effects import Calls, Effect, Fetches, Reads, Runs, Writes
 from quire.core.errors import ToolError, describe_error
 from quire.core.events import CallOutcome, Notice, ToolOutput, ToolStarted
 from quire.core.messages import Text, ToolCall, ToolMessage
 from quire.core.patch_calls import expand_patch_call
 from quire.core.process import Runner
-from quire.core.records import Record, to_json
+from quire.core.records import Record, map_strings, to_json
 from quire.core.schema import SchemaError
-from quire.core.text import byte_length
+from quire.core.text import HIDDEN_KEY, byte_length
 from quire.core.tool import Tool, ToolContext, ToolResult
 from quire.ledger.entries import ToolReturned
 from quire.models.aliases import unknown_tool_message
@@ -154,7 +155,8 @@ class Gate:
         for plugin, part in () if ended.is_blocked else reviews:
             if (words := await plugin.after_call(part, ended.result)) and words not in added:
                 added.add(words)
-                result = replace(ended.result, text=f"{ended.result.text}\n{words}")
+                text = f"{ended.result.text}\n{self._tool_env.redact(words)}"
+                result = replace(ended.result, text=text)
                 ended = replace(ended, result=result)
         return ended
 
@@ -163,13 +165,15 @@ class Gate:
         effects: tuple[Effect, ...] = ()
 
         def preview() -> str:
+            self._tool_env.redactor.refresh()
             return self._tool_env.redact(valid.tool.preview(valid.args, self.services.root))
 
         try:
             # Resolved only now, because an earlier call of this step may have made a link.
             effects = tuple(map(self._resolve, valid.effects))
-            self._refuse_placeholders(call, effects)
-            links = self._links_named(valid.effects)
+            self._tool_env.redactor.note_named_files(effects)
+            valid = self._without_markers(valid, effects)
+            links = [*self._links_named(valid.effects), *self._hidden_files_named(valid)]
             authorization = await self.services.authorizer.authorize(call, effects, links, preview)
         except (ToolError, OSError) as error:  # a bad path, or an edit that cannot be made
             return _EndedCall(self._error_result(call, error), effects)
@@ -191,7 +195,11 @@ class Gate:
             opening = self._tool_env.open_call(valid.effects, unsandboxed=authorization.unsandboxed)
             async with opening as call_env:
                 context = self._tool_context(valid, call_env.runner, limit)
-                whole = self._redact(await tool(valid.args, context))
+                try:
+                    returned = await tool(valid.args, context)
+                finally:
+                    self._tool_env.redactor.refresh(valid.effects)
+            whole = self._redact(returned)
             cut = truncate_result(whole, tool, limit, blobs)
             result = self._tool_env.annotate(cut, call_env)
         except Exception as error:
@@ -254,20 +262,37 @@ class Gate:
         entries = (resolve_entry(self.services.root, path) for path in named)
         return [Reads(str(entry)) for entry in entries if entry.is_symlink()]
 
-    def _refuse_placeholders(self, call: ToolCall, effects: Sequence[Effect]) -> None:
-        """Raise if a call would save what Quire showed the model in place of the real text."""
+    def _hidden_files_named(self, valid: _ValidCall) -> list[Effect]:
+        """Return a read of each hidden file that is given to a tool which no sandbox confines."""
+        reads: list[Effect] = []
+
+        def note(text: str) -> str:
+            with suppress(ToolError, OSError, ValueError):  # then it is no path
+                path = resolve(self.services.root, text.removeprefix("file://"))
+                if os.path.lexists(path) and self._tool_env.safety_rules.paths.is_hidden(path):
+                    reads.append(Reads(str(path)))
+            return text
+
+        if any(isinstance(effect, Calls) for effect in valid.effects):
+            map_strings(valid.call.arguments, note)
+        return reads
+
+    def _without_markers(self, valid: _ValidCall, effects: Sequence[Effect]) -> _ValidCall:
+        """Keep a call from saving what Quire showed the model in place of the real text."""
+        call = valid.call
         if _only_reads(effects):
-            return
+            return valid
         if ref := LedgerHistory(self._journal, call.id).copied_marker(call):
             raise ToolError(
                 "Nothing was done: the call holds an eviction marker in place of content. "
                 f'Get it with context(scope="recall", ref="{ref}"), or read the file again.'
             )
-        if HIDDEN_KEY.encode() in to_json(call.arguments) and self._tool_env.keys:
-            raise ToolError(
-                f"Nothing was done: `{HIDDEN_KEY}` stands for a key in the file. "
-                "Edit the text around it."
-            )
+        if HIDDEN_KEY.encode() not in to_json(call.arguments):
+            return valid
+        from quire.agent.write_back import with_hidden_values
+
+        args = with_hidden_values(valid.args, effects, self._tool_env.redactor)
+        return replace(valid, args=args)
 
     def _deny(
         self, call: ToolCall, reason: str, sentence: str, effects: tuple[Effect, ...] = ()
@@ -278,7 +303,7 @@ class Gate:
 
     def _tool_context(self, valid: _ValidCall, runner: Runner, limit: int) -> ToolContext:
         view = self._journal.view
-        redact = self._tool_env.redact
+        redact = self._tool_env.redactor
         return ToolContext(
             root=self.services.root,
             blobs=self.services.paths.blobs,
@@ -290,11 +315,12 @@ class Gate:
             show=lambda text: self._journal.emit(ToolOutput(valid.call, redact(text))),
             hidden=self._tool_env.safety_rules.paths.is_hidden,
             effects=valid.effects,
+            redact=redact,
         )
 
     def _redact(self, result: ToolResult) -> ToolResult:
         redact = self._tool_env.redact
-        details = {k: redact(v) if isinstance(v, str) else v for k, v in result.details.items()}
+        details = map_strings(dict(result.details), redact)
         return replace(result, text=redact(result.text), details=details)
 
     def _error_result(self, call: ToolCall, error: Exception) -> ToolResult:

@@ -57,7 +57,7 @@ class SessionServices:
         self.authorizer = Authorizer(journal, self.inbox, tool_env, paths.audit)
         self.verification = VerificationTracker(tool_env, journal)
         tool_env.tell_model = self.inbox.post
-        self.jobs = Jobs(self.verification, self.inbox.post, events)
+        self.jobs = Jobs(self.verification, self.inbox.post, events, self.redact_afresh)
         self.plugins: list[Plugin] = []
         self.receipt_writer: ReceiptWriter | None = None
         """A worker has none, since its orchestrator signs for it."""
@@ -71,6 +71,11 @@ class SessionServices:
         """The tools and their companions, by name."""
         companions = {each.name: each for tool in self.tools.values() for each in tool.companions}
         return {**companions, **self.tools}
+
+    def redact_afresh(self, text: str) -> str:
+        """Redact text from outside the gate, after a look for new secret files."""
+        self.tool_env.redactor.refresh()
+        return self.tool_env.redact(text)
 
     def find_plugin(self, kind: type[_P]) -> _P | None:
         return next((plugin for plugin in self.plugins if isinstance(plugin, kind)), None)

@@ -20,6 +20,7 @@ from quire.core.errors import UsageError
 from quire.core.events import Event, Listener, Notice, Outcome
 from quire.core.messages import Text, UserMessage, note
 from quire.core.model import ModelInfo
+from quire.core.records import map_strings
 from quire.core.text import as_list, repair_unicode
 from quire.ledger.entries import Protected
 from quire.ledger.store import SessionStore
@@ -114,6 +115,7 @@ class Session:
         files = attachment_blocks(
             as_list(attachments), self.project, services.start, services.paths.blobs, self.model
         )
+        files = map_strings(files, services.redact_afresh)
         return await self._take_turn(UserMessage((*files, _user_text(text))), text)
 
     async def compact(self, focus: str = "") -> Outcome:

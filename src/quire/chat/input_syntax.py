@@ -62,8 +62,9 @@ async def run_shell_line(session: Session, screen: Screen, line: str) -> None:
     screen.show(*shown, *([StyledText(exit_text, "bad")] if status else []))
     if not is_private:
         limit = min(MAX_FOR_MODEL, services.window.size // 2)
-        excerpt = clip_line(services.tool_env.redact(text), limit)
-        session.tell(f"The user ran `{command}` ({exit_text}):\n{excerpt}")
+        excerpt = clip_line(services.redact_afresh(text), limit)
+        ran = services.tool_env.redact(command)
+        session.tell(f"The user ran `{ran}` ({exit_text}):\n{excerpt}")
 
 
 def unescape(line: str) -> str:

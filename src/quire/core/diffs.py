@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from quire.core.records import Record
+from quire.core.text import Span
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _TOKEN = re.compile(r"\w+|\s+|.")
@@ -15,8 +16,6 @@ _KINDS: dict[str, Literal["same", "removed", "added"]] = {" ": "same", "-": "rem
 _FILE_NOTES = ("Binary files", "rename from", "new mode", "deleted file", "Not shown")
 _MAX_MARKED_LENGTH = 500
 _MIN_SIMILARITY = 0.4
-
-Span = tuple[int, int]
 
 
 class DiffRow(Record, frozen=True):

@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 
 from quire.core.text import repair_unicode
+
+_T = TypeVar("_T")
 
 _LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32 of them, without the look-alikes i, l, o and 1
 
@@ -30,6 +33,21 @@ def to_json(value: object) -> bytes:
     except UnicodeEncodeError:
         text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))
         return repair_unicode(text).encode()
+
+
+def map_strings(value: _T, change: Callable[[str], str]) -> _T:
+    """Return a copy of a record or a JSON value with each string changed, but not the keys."""
+
+    def copy(part: Any) -> Any:
+        if isinstance(part, msgspec.Struct):
+            return msgspec.structs.replace(part, **copy(msgspec.structs.asdict(part)))
+        if isinstance(part, dict):
+            return {key: copy(each) for key, each in part.items()}
+        if type(part) in (list, tuple):
+            return type(part)(map(copy, part))
+        return change(part) if isinstance(part, str) else part
+
+    return cast("_T", copy(value))
 
 
 def new_id(length: int = 8) -> str:

@@ -16,6 +16,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 CUT_MARK = re.compile(r"\[… [\w. ]{1,30} (?:cut|not kept) …\]")
 """What stands in a result in place of the part of a line that was left out."""
 READ_WHOLE_LINE = 'To see a long line whole, call read with its offset and options={"column":1}.'
+HIDDEN_KEY = "[key hidden]"
+"""What stands in a result in place of a secret."""
+
+Span = tuple[int, int]
 
 
 def repair_unicode(text: str) -> str:

@@ -24,7 +24,7 @@ from quire.core.schema import (
     schema_of,
     schema_of_value,
 )
-from quire.core.text import KB
+from quire.core.text import KB, Span
 
 OPTIONS = "options"
 """The one schema property that stands in for all of a tool's rare parameters."""
@@ -118,6 +118,19 @@ class History(Protocol):
         """Return the text that the model can see, with what it has read of a file."""
 
 
+class SecretFilter(Protocol):
+    """The session's redactor, for a tool that stores text, cuts it or might overwrite a secret."""
+
+    def __call__(self, text: str) -> str:
+        """Return the text with a marker in place of each secret."""
+
+    def spans(self, text: str) -> list[Span]:
+        """Return where the secrets are."""
+
+    def note_variables(self, variables: Mapping[str, str]) -> None:
+        """Learn the secrets among the variables that another program is given."""
+
+
 class ToolContext(Record, frozen=True):
     """What one call may use. `limit` is the number of bytes that the model will be shown.
 
@@ -137,6 +150,7 @@ class ToolContext(Record, frozen=True):
     show: Callable[[str], object]
     hidden: Callable[[Path], bool]
     effects: Sequence[Effect]
+    redact: SecretFilter
 
 
 @dataclass(frozen=True)

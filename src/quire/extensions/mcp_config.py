@@ -47,6 +47,11 @@ class McpServerConfig(Record, frozen=True):
             headers={name: _expand_variables(value) for name, value in self.headers.items()},
         )
 
+    def variables(self) -> dict[str, str]:
+        """Return the server's variables and headers, without a scheme such as `Bearer`."""
+        given = self.expand()
+        return given.env | {name: value.rpartition(" ")[2] for name, value in given.headers.items()}
+
 
 class _LiteralServerConfig(McpServerConfig, frozen=True):
     """A server that a program passed in, whose values are taken as they stand."""

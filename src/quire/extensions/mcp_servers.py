@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from quire.core.effects import Calls, Effect, UsesSession
-from quire.core.errors import ToolError
+from quire.core.errors import QuireError, ToolError
 from quire.core.messages import Image
 from quire.core.records import to_json
 from quire.core.text import did_you_mean, one_line
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -113,6 +113,9 @@ def mcp_tool(servers: McpServers) -> Tool:
     ) -> ToolResult:
         """Use the tools of the user's MCP servers. `query` finds them. `name` alone gives one's
         parameters, and with `arguments` calls it."""
+        for config in servers.declared.values():
+            with suppress(QuireError):  # connecting will say which variable is missing
+                session.redact.note_variables(config.variables())
         if not name:
             return await _search(servers, query, limit)
         candidates = (each for each in servers.declared if name.startswith(f"{each}/"))

@@ -83,11 +83,11 @@ class TaskMemoryPlugin(Plugin):
     def hand_off(self) -> Path:
         """Write the session's handoff file, and return its path."""
         from quire.memory.handoffs import write_handoff
-        from quire.receipts.redaction import Redactor
+        from quire.receipts.redaction import ReceiptRedactor
 
         view = self._journal.view
         session = self._journal.ledger.header.id
-        redact = Redactor(self._secrets())
+        redact = ReceiptRedactor(self._secrets())
         return write_handoff(Path(view.root), session, view.board, view.memory_bank, redact)
 
     async def aclose(self) -> None:

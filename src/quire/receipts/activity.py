@@ -19,7 +19,7 @@ from quire.ledger import entries
 from quire.ledger.entries import UNSANDBOXED, Entry, Header, TurnClosed, TurnOpened
 from quire.ledger.reader import parse_entry, parse_header
 from quire.receipts import receipt
-from quire.receipts.redaction import Redactor
+from quire.receipts.redaction import ReceiptRedactor
 from quire.storage.spilling import SpillingDict
 
 StepKind = Literal[
@@ -236,7 +236,7 @@ class PrefixDigest:
 
 
 def build_receipt(
-    steps: RunSteps, header: Header, ledger: receipt.LedgerPart, redact: Redactor
+    steps: RunSteps, header: Header, ledger: receipt.LedgerPart, redact: ReceiptRedactor
 ) -> receipt.RunReceipt:
     """Return the receipt of a run that has `opened`. A run with no end was interrupted."""
     opened = steps.opened
@@ -315,7 +315,7 @@ def build_receipt(
 
 
 def _worker_facts(
-    order: WorkOrder, settlement: RunJudgement | None, redact: Redactor
+    order: WorkOrder, settlement: RunJudgement | None, redact: ReceiptRedactor
 ) -> receipt.WorkerFacts:
     if settlement and settlement.detail:
         settlement = replace(settlement, detail=redact(settlement.detail, MAX_OUTPUT))

@@ -10,30 +10,24 @@ from quire.core.errors import QuireError, UsageError
 from quire.ledger.entries import TurnOpened
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
-from quire.models.keys import known_keys
 from quire.receipts.activity import LedgerSpan, RunSteps
 from quire.receipts.index import RunRow, receipt_path, row_of, sealed_runs
 from quire.receipts.open_runs import open_runs
 from quire.receipts.receipt import RunReceipt
-from quire.receipts.redaction import Redactor
+from quire.receipts.redaction import ReceiptRedactor, configured_keys
 from quire.receipts.sealing import Sealer
-from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.project_ids import ProjectRegistry
 from quire.settings.project_root import project_folders
-from quire.settings.schema import Target
 
 
 class RunArchive:
     """All runs on this machine. Opening it seals killed runs, and `faults` lists what it skips."""
 
     def __init__(self, paths: Paths) -> None:
-        targets: list[Target] = []
-        with suppress(QuireError):  # an error in the settings must not hide receipts
-            targets = load_configuration(paths, paths.config).settings.targets
-        keys = known_keys(targets, paths)
+        keys = configured_keys(paths)
         self.paths = paths
-        self.redact = Redactor(keys)
+        self.redact = ReceiptRedactor(keys)
         self._sealer = Sealer(paths)
         self.faults = self._sealer.seal(keys)
 

@@ -11,7 +11,7 @@ from quire.receipts.index import append_to_index, receipt_path, row_of
 from quire.receipts.keys import signing_key
 from quire.receipts.open_runs import OpenRun, open_runs
 from quire.receipts.receipt import LedgerPart, RunReceipt
-from quire.receipts.redaction import Redactor
+from quire.receipts.redaction import ReceiptRedactor
 from quire.receipts.trace import try_write_run
 from quire.settings.paths import Paths
 from quire.storage.saving import file_lock, save_atomically
@@ -33,13 +33,13 @@ class Sealer:
         abandoned = (run for run in open_runs(self._paths, faults) if run.is_abandoned(self._paths))
         for run in filter(None, (own, *abandoned)):
             try:
-                self._seal(run, Redactor(keys))
+                self._seal(run, ReceiptRedactor(keys))
             except (QuireError, OSError) as error:
                 cause = error_sentence(error)
                 faults.append(f"Run {run.id} has no receipt yet: {cause}")
         return faults
 
-    def draft(self, run: OpenRun, redact: Redactor) -> tuple[RunReceipt, RunSteps] | None:
+    def draft(self, run: OpenRun, redact: ReceiptRedactor) -> tuple[RunReceipt, RunSteps] | None:
         """Return a run's unsigned receipt and its steps so far, or None if the ledger lacks it."""
         ledger = self._paths.sessions / run.ledger
         if not ledger.exists():
@@ -49,9 +49,10 @@ class Sealer:
             return None
         digest = self._digests.setdefault(ledger, PrefixDigest(ledger)).up_to(span.end)
         part = LedgerPart(run.ledger, run.offset, span.end, digest)
+        redact.search_folder(Path(span.header.cwd))
         return build_receipt(steps, span.header, part, redact), steps
 
-    def _seal(self, run: OpenRun, redact: Redactor) -> None:
+    def _seal(self, run: OpenRun, redact: ReceiptRedactor) -> None:
         paths = self._paths
         marker = paths.running / f"{run.id}.json"
         path = receipt_path(paths, run.id)

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import msgspec
 
 from quire.core.errors import QuireError, UsageError
-from quire.core.records import new_id, now, to_json
+from quire.core.records import map_strings, new_id, now, to_json
 from quire.core.text import escape_controls, repair_unicode
 from quire.ledger.reader import LedgerReader
 from quire.receipts.activity import RunSteps
 from quire.receipts.archive import RunArchive
 from quire.receipts.evidence import EvidenceFinding, RunEvidence
 from quire.receipts.receipt import ReceiptPart, RunReceipt
-from quire.receipts.redaction import Redactor
+from quire.receipts.redaction import ReceiptRedactor
 from quire.reports.export import render_session
 from quire.settings.paths import Paths
 
@@ -103,9 +103,9 @@ def read_bundle(folder: Path) -> tuple[BundleOverview, list[EvidenceFinding]]:
     return overview, found.findings
 
 
-def _render_files(evidence: Sequence[RunEvidence], redact: Redactor) -> dict[str, str]:
+def _render_files(evidence: Sequence[RunEvidence], redact: ReceiptRedactor) -> dict[str, str]:
     def redact_value(value: object) -> Any:
-        return redact.redact_json(msgspec.to_builtins(value))
+        return map_strings(msgspec.to_builtins(value), redact)
 
     def lines(values: Iterable[object]) -> str:
         return "".join(f"{to_json(redact_value(value)).decode()}\n" for value in values)

@@ -7,7 +7,12 @@ from quire.core.effects import Effect, Writes
 from quire.core.patches import parse_patch
 from quire.core.text import KB
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.tools.common.changes import check_may_overwrite, hash_if_known, show_change_if_unseen
+from quire.tools.common.changes import (
+    check_may_overwrite,
+    check_no_secret_lost,
+    hash_if_known,
+    show_change_if_unseen,
+)
 from quire.tools.common.shortened import check_no_cut_marks, check_no_shortened_line_lost
 from quire.workspace.files import digest, display_path
 from quire.workspace.tool_helpers import NotEmpty
@@ -69,7 +74,8 @@ def _check_nothing_lost(session: ToolContext, file: "PatchedFile") -> None:
         check_may_overwrite(session, file.path, file.before, state)
     check_no_cut_marks(session, file.path, *file.texts, state)
     if file.before and file.after and (file.is_added or file.source):
-        check_no_shortened_line_lost(session, file.path, file.before.text, file.after.text, state)
+        for check in (check_no_shortened_line_lost, check_no_secret_lost):
+            check(session, file.path, file.before.text, file.after.text, state)
 
 
 def _what_was_done(root: Path, file: "PatchedFile") -> str:

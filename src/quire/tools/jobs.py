@@ -35,7 +35,7 @@ def jobs_tool(services: SessionServices) -> Tool:
             job.task.cancel()
         if action != "tail":
             await background.wait(job, timeout_ms / 1000)
-        text = f"{job.tail(lines)}\n[job {job.summary}]".lstrip("\n")
+        text = f"{job.tail(lines, services.redact_afresh)}\n[job {job.summary}]".lstrip("\n")
         return ToolResult(text, is_error=bool(job.status), details={"exitCode": job.status})
 
     return jobs

@@ -5,7 +5,7 @@ from pathlib import Path
 from quire.core.errors import ToolError
 from quire.core.text import format_count, line_count
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.tools.common.changes import check_may_overwrite
+from quire.tools.common.changes import check_may_overwrite, check_no_secret_lost
 from quire.tools.common.shortened import check_no_cut_marks, check_no_shortened_line_lost
 from quire.workspace.files import digest, resolve
 from quire.workspace.textfile import TextFile
@@ -42,7 +42,7 @@ async def write(session: ToolContext, path: NotEmpty, content: str) -> ToolResul
     existed = target.exists()
     before = TextFile.load(target) if existed else TextFile()
     check_may_overwrite(session, target, before, _UNCHANGED)
-    for check in (check_no_cut_marks, check_no_shortened_line_lost):
+    for check in (check_no_cut_marks, check_no_shortened_line_lost, check_no_secret_lost):
         check(session, target, before.text, content, _UNCHANGED)
     before.check_can_hold(content)
     saved = before.save(target, before.with_line_ends(content))

@@ -1,7 +1,6 @@
 """The environment that child processes get."""
 
 import os
-import re
 import sys
 import sysconfig
 from collections.abc import Collection
@@ -21,9 +20,6 @@ _NON_INTERACTIVE = {
     "SSH_ASKPASS_REQUIRE": "never",
 }
 _INSTALLERS = frozenset({"quire", "pip", "setuptools", "wheel", "uv"})
-_SECRET = re.compile(
-    r"(?i)(^|_)(API_?KEY|(ACCESS|PRIVATE|OPENAI)_KEY|TOKEN|SECRET|PASSWORD|PASSWD)S?(_|$)"
-)
 
 
 def user_environment(project: Path) -> dict[str, str]:
@@ -48,8 +44,18 @@ def trusted_search_path(project: Path) -> str:
 
 
 def secret_variables(keys: Collection[str]) -> set[str]:
-    """Return the variables that look like credentials, or that hold one of these keys."""
-    return {name for name, value in os.environ.items() if _SECRET.search(name) or value in keys}
+    """Return the variables that hold a credential, or one of these keys.
+
+    A proxy's address is not among them: a command that may use the network cannot do without it.
+    """
+    from quire.workspace.secrets.names import secrets_of_variable
+
+    return {
+        name
+        for name, value in os.environ.items()
+        if value in keys
+        or (secrets_of_variable(name, value) and not name.lower().endswith("_proxy"))
+    }
 
 
 def _is_only_for_quire(prefix: Path, project: Path) -> bool:

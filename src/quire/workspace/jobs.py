@@ -61,8 +61,9 @@ class Job:
         seconds = (self._ended or time.monotonic()) - self._started
         return f"{self.id} ({self.state}, {seconds:.0f} s): {one_line(self.command, 100)}"
 
-    def tail(self, lines: int) -> str:
-        return "\n".join(self.output.text.rstrip("\n").rsplit("\n", lines)[-lines:])
+    def tail(self, lines: int, redact: Callable[[str], str]) -> str:
+        """Return the last lines, redacted first, since a key may start before them."""
+        return "\n".join(redact(self.output.text).rstrip("\n").rsplit("\n", lines)[-lines:])
 
     def end(self, state: str) -> None:
         self.state = state
@@ -72,11 +73,18 @@ class Job:
 class Jobs:
     """One session's background jobs. `tell` sends the model a message when one ends."""
 
-    def __init__(self, watcher: JobWatcher, tell: Callable[[str], None], emit: Listener) -> None:
+    def __init__(
+        self,
+        watcher: JobWatcher,
+        tell: Callable[[str], None],
+        emit: Listener,
+        redact: Callable[[str], str],
+    ) -> None:
         self.all: dict[str, Job] = {}
         self._watcher = watcher
         self._notify_model = tell
         self._emit = emit
+        self._redact = redact
         self._count = 0
 
     @property
@@ -145,6 +153,6 @@ class Jobs:
             job.end(state)
             self._emit(JobChanged(job.id, job.command, job.state))
             if not job.awaited:
-                tail = job.tail(_REPORTED_LINES)[-1_000:]
+                tail = job.tail(_REPORTED_LINES, self._redact)[-1_000:]
                 output = f"\nIts last output:\n{tail}" if tail else ""
                 self._notify_model(f"Job {job.summary}{output}")

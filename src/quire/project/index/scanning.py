@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import zlib
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ from quire.project.index.imports import importable_names, imports_of
 from quire.project.index.preprocessing import strip_comments
 from quire.project.index.records import Role, ScannedFile, Symbol
 from quire.project.languages import LANGUAGES, detect_grammar
+from quire.workspace.secrets.redactor import Redactor
 
 MAX_BYTES = 2 * MB
 MAX_SYMBOLS = 20_000
@@ -46,7 +48,7 @@ def scan(path: str) -> ScannedFile:
     for fault in (fault for fault, holds in faults.items() if holds):
         names = sorted(importable_names(path, grammar, ()))
         return ScannedFile(language, names=names, fault=fault, is_skipped=True)
-    text = Path(path).read_text("utf-8-sig", "replace")
+    text = _redactor()(Path(path).read_text("utf-8-sig", "replace"))  # the index is stored
     code = strip_comments(Path(path), grammar, text)
     symbols, error = find_definitions(grammar, text, code)
     fault = f"not understood from line {error}" if error else ""
@@ -61,6 +63,11 @@ def scan(path: str) -> ScannedFile:
         code=zlib.compress(code.encode(), 1),
         fault=f"over {MAX_SYMBOLS:,} definitions" if symbols[MAX_SYMBOLS:] else fault,
     )
+
+
+@cache
+def _redactor() -> Redactor:
+    return Redactor()
 
 
 def _role(path: str, text: str, code: str, symbols: list[Symbol]) -> Role:

@@ -2,21 +2,25 @@
 
 import re
 import stat
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from quire.core.errors import UsageError
+from quire.core.records import map_strings
 from quire.core.text import escape_controls
 from quire.ledger.entries import Header
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
+from quire.receipts.redaction import configured_keys
 from quire.reports.export.document import SIGNATURE, build_document
 from quire.reports.export.markdown import render_markdown
 from quire.reports.export.page import render_page
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.storage.saving import save_atomically
 from quire.workspace.files import real_path, resolve_entry
+from quire.workspace.secrets.redactor import Redactor
 
 Format = Literal["html", "md"]
 
@@ -35,13 +39,17 @@ def export_session(
     project = SessionStore(paths.sessions).folder_of(ledger.path, ledger.header.cwd)
     path = _export_path(ledger.header, project, destination, form or "html")
     form = form or ("md" if path.suffix.lower() == ".md" else "html")
-    _write_export(path, render_session(ledger, paths.blobs, form), project)
+    _write_export(path, render_session(ledger, paths.blobs, form, configured_keys(paths)), project)
     return path
 
 
-def render_session(ledger: LedgerReader, blobs: Path, form: Format) -> str:
-    """Return the document, with every control character spelled out."""
-    document = build_document(ledger)
+def render_session(
+    ledger: LedgerReader, blobs: Path, form: Format, keys: Collection[str] = ()
+) -> str:
+    """Return the document, with secrets redacted and every control character spelled out."""
+    redactor = Redactor(keys)
+    redactor.search_folder(Path(ledger.header.cwd))
+    document = map_strings(build_document(ledger), redactor)
     return escape_controls(
         render_markdown(document) if form == "md" else render_page(document, blobs)
     )

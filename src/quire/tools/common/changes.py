@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quire.core.errors import ToolError
-from quire.core.text import KB, clip_line, line_count
+from quire.core.text import HIDDEN_KEY, KB, clip_line, line_count
 from quire.core.tool import ToolContext
 from quire.workspace.files import digest, display_path
 from quire.workspace.textfile import TextFile
@@ -61,6 +61,22 @@ def check_may_overwrite(session: ToolContext, path: Path, before: TextFile, stat
             f"lose it. {state} Read on from offset={missing}, or use edit. "
             "If it is too long to see at once, write a new file and move it into place."
         )
+
+
+def check_no_secret_lost(
+    session: ToolContext, path: Path, before: str, after: str, state: str
+) -> None:
+    """Refuse an overwrite that drops a value which the model was shown only as a marker."""
+    lost = [(a, before[a:b]) for a, b in session.redact.spans(before) if before[a:b] not in after]
+    written = session.history.visible_text(str(path)).others if lost else []
+    for start, value in lost:
+        if not any(value in text for text in written):
+            number = before.count("\n", 0, start) + 1
+            raise ToolError(
+                f"Line {number} of {display_path(session.root, path)} has a value that you saw as "
+                f"`{HIDDEN_KEY}`, and an overwrite would lose it. {state} Keep that line as you "
+                "saw it, or use edit."
+            )
 
 
 def _first_unseen(ranges: list[tuple[int, int]], text: str) -> int | None:

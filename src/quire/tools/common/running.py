@@ -1,6 +1,7 @@
 """Running a command while the person watches its output."""
 
 import asyncio
+import re
 from collections.abc import Callable
 
 from quire.core.process import Launch, Runner
@@ -9,6 +10,7 @@ from quire.workspace.capture import OutputCapture, decode_output
 
 _SHOW_EVERY_SECONDS = 0.1
 _SHOWN = 4 * KB
+_CUT_LINE = re.compile(rb"\A(?:[^\r\n]*+[\r\n](?=.)|\S{1,200})", re.DOTALL)
 
 
 async def run_with_live_output(
@@ -25,7 +27,9 @@ async def run_with_live_output(
     async def keep_showing() -> None:
         while await has_news.wait():
             has_news.clear()
-            show(decode_output(end))
+            # A line without its start could be the end of a secret, with nothing to know it by.
+            is_cut = output.size > _SHOWN
+            show(decode_output(_CUT_LINE.sub(b"", end) if is_cut else end))
             await asyncio.sleep(_SHOW_EVERY_SECONDS)
 
     showing = asyncio.create_task(keep_showing())

@@ -1,0 +1,1 @@
+"""Recognising secrets, by their values and by their shapes, and taking them out of text."""
