@@ -125,14 +125,15 @@ async def _run(
     for run in (effect for effect in session.effects if isinstance(effect, Runs)):
         launch = Launch(("bash", "-c", run.command), Path(run.path), seconds, plan.env)
         status, output = await run_with_live_output(session.runner, launch, session.show)
-        diagnosis = await asyncio.to_thread(diagnose, output.text)
+        text = session.redact(output.text)  # before any of it is cut or stored
+        diagnosis = await asyncio.to_thread(diagnose, text)
         if status != 0:
             how = (
                 describe_timeout(launch, 'options={"timeout_ms":{}}')
                 if status is None
                 else describe_exit(status)
             )
-            log = store_blob(session.blobs, output.text.encode(), ".txt")
+            log = store_blob(session.blobs, text.encode(), ".txt")
             report = [f"`{one_line(run.command, 200)}`: {how}", diagnosis.text, f"Full log: {log}"]
             details = {"exitCode": status, "failedTests": diagnosis.failed_tests}
             return False, report, details | {"empty": is_empty_test_run(output.text)}
