@@ -10,13 +10,13 @@ from quire.extensions import archives
 from quire.extensions.archives import ArchivedFile, ArchiveKind, ShareArchive
 from quire.extensions.packages import Scope
 from quire.models.keys import known_keys
-from quire.receipts.redaction import Redactor
 from quire.settings.editing import edit_settings
 from quire.settings.layers import Configuration, deep_merge, flatten, load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.documents import read_mapping
 from quire.workspace.files import replace_content
+from quire.workspace.secrets.redactor import Redactor
 
 
 class IncomingFile(Record, frozen=True):
@@ -32,11 +32,12 @@ def collect_shareable(
 ) -> tuple[list[ArchivedFile], list[ArchivedFile]]:
     """Return the files to share, and those held back for their name or for a key in them."""
     redactor = Redactor(known_keys(load_configuration(paths, root).settings.targets, paths, None))
+    redactor.search_folder(root)
     safe: list[ArchivedFile] = []
     held: list[ArchivedFile] = []
     for scope in scopes:
         for file, is_private in archives.gather_files(paths, root, scope, kinds):
-            has_key = redactor.has_credential(file.data.decode(errors="replace"))
+            has_key = bool(redactor.spans(file.data.decode(errors="replace")))
             (held if is_private or has_key else safe).append(file)
     return safe, held
 

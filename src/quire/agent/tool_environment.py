@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
-from quire.agent.redaction import SessionRedactor
 from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Grant, Runs, Unknown, Writes
 from quire.core.errors import QuireError, ToolError, describe_error
@@ -32,6 +31,7 @@ from quire.settings.schema import Settings
 from quire.workspace.files import real_path
 
 if TYPE_CHECKING:
+    from quire.agent.redaction import SessionRedactor
     from quire.agent.sandboxing import MaskBuilder
     from quire.agent.shell import ShellMemory
     from quire.workspace.sandbox.confinement import Access, Sandbox, SandboxedRunner
@@ -145,8 +145,10 @@ class ToolEnvironment:
         return known_keys(self._settings.targets, self._paths, self._api_key)
 
     @cached_property
-    def redactor(self) -> SessionRedactor:
-        return SessionRedactor(self.root, self.keys, self.safety_rules)
+    def redactor(self) -> "SessionRedactor":
+        from quire.agent.redaction import SessionRedactor
+
+        return SessionRedactor({self.root, self.project}, self.keys)
 
     @cached_property
     def shell(self) -> "ShellMemory":

@@ -116,7 +116,10 @@ def export(name: str | None, out: str | None, form: Literal["html", "md"] | None
 
     ledger = open_ledger(name)
     if out == "-":
-        return show(render_session(ledger, env.paths.blobs, form or "html").removesuffix("\n"))
+        from quire.receipts.redaction import configured_keys
+
+        text = render_session(ledger, env.paths.blobs, form or "html", configured_keys(env.paths))
+        return show(text.removesuffix("\n"))
     if out and out.endswith("/") and not Path(out).is_dir():
         raise UsageError(f"There is no folder {out}. Create it, or name a file.")
     return show(str(export_session(ledger, env.paths, Path(out) if out else None, form)))
