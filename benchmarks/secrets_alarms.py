@@ -6,7 +6,8 @@ With `--list` it prints each alarm's line, so that the false ones can be told fr
 """
 
 import argparse
-import os
+import random
+import string
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -31,6 +32,22 @@ def source_files(folders: list[Path]) -> Iterator[tuple[Path, str]]:
                     yield path, data.decode(errors="replace")
 
 
+def report_generated_values(count: int = 2_000) -> None:
+    """Print the share of random values that are found, in a `.env` line and in code."""
+    draw = random.Random(0)
+    alphabets = {
+        "hexadecimal": "0123456789abcdef",
+        "lower case and digits": string.ascii_lowercase + string.digits,
+        "letters and digits": string.ascii_letters + string.digits,
+        "base64": string.ascii_letters + string.digits + "+/",
+    }
+    for name, alphabet in alphabets.items():
+        values = ["".join(draw.choices(alphabet, k=32)) for _ in range(count)]
+        for form in ("API_TOKEN={}", 'api_token = "{}"'):
+            found = sum(any(shape_spans(form.format(value))) for value in values)
+            print(f"{found / count:.1%} of 32 characters of {name}, in {form}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
@@ -44,7 +61,7 @@ def main() -> None:
         spans = list(shape_spans(text))
         seconds += time.process_time() - started
         files[path.suffix.lower()] += 1
-        lines += text.count(os.linesep)
+        lines += text.count("\n")
         size += len(text)
         for number, (start, end) in {text.count("\n", 0, a) + 1: (a, b) for a, b in spans}.items():
             alarms[path] += 1
@@ -54,6 +71,7 @@ def main() -> None:
     print(", ".join(f"{count:,} {suffix}" for suffix, count in files.most_common()))
     print(f"{files.total():,} files, {lines:,.0f} lines, {size / 1e6 / seconds:.0f} MB/s")
     print(f"{alarms.total():,} lines with an alarm, in {len(alarms):,} files")
+    report_generated_values()
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def test_a_bundle_has_all_its_files_and_no_secret(rig):
     assert sorted(files) == bundle["overview"]["files"]
     assert len(files) == 11
     assert not [name for name, text in files.items() if "made-up" in text]
-    assert "alpha [hidden]" in files["trace.raw.jsonl"]
+    assert "alpha [key hidden]" in files["trace.raw.jsonl"]
     assert "Read it." in files["transcript.md"]
     assert [e["label"] for e in json_lines(files["tool-events.jsonl"])] == ["a.txt"]
     assert [e["decision"] for e in json_lines(files["audit-linked.jsonl"])] == ["allow"]

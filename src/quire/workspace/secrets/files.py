@@ -65,7 +65,7 @@ def _secrets_of_setting(name: str, value: str) -> Iterator[str]:
     yield from filter(names.is_random, runs)
 
 
-class _Listing(NamedTuple):
+class _FolderListing(NamedTuple):
     changed_ns: int | None
     folders: list[str]
     files: list[str]
@@ -75,7 +75,7 @@ class SecretFileFinder:
     """A search of the shallowest folders, which lists one again only when it has changed."""
 
     def __init__(self) -> None:
-        self._listings: dict[str, _Listing] = {}
+        self._listings: dict[str, _FolderListing] = {}
 
     def find(self, root: Path, most_folders: int) -> Iterator[str]:
         pending = deque([str(root)])
@@ -88,7 +88,7 @@ class SecretFileFinder:
             pending += listing.folders[:most_folders]
             yield from listing.files
 
-    def _list(self, folder: str) -> _Listing:
+    def _list(self, folder: str) -> _FolderListing:
         changed = os.lstat(folder).st_ctime_ns
         if (known := self._listings.get(folder)) and known.changed_ns == changed:
             return known
@@ -97,7 +97,7 @@ class SecretFileFinder:
             entries = list(scanning)
         folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
         has_any = _MAY_HOLD.search("/".join([entry.name for entry in entries]).lower() + "/")
-        listing = self._listings[folder] = _Listing(
+        listing = self._listings[folder] = _FolderListing(
             changed if is_settled else None,
             [entry.path for entry in folders if entry.name not in _SKIPPED_FOLDERS],
             [entry.path for entry in entries if is_secret_file(entry.name)] if has_any else [],

@@ -61,9 +61,11 @@ def is_random(value: str) -> bool:
     digits = sum(map(str.isdigit, words))
     if length < 8 or digits == len(words) or " " in value:
         return False
-    if digits > 1 and length >= 20 and sum(map(value.count, "_-.")) <= length // 12:
-        return length / len(words) < 3.9
-    return length / len(words) < (3 if digits else 2.6 if length >= 20 else 0)
+    if length >= 20 and digits > 1 and value.isalnum() and value in (value.lower(), value.upper()):
+        return length / len(words) < 6  # letters of one case make longer runs
+    if length >= 20 and sum(map(value.count, "_-.")) <= length // 7:
+        return length / len(words) < (3.9 if digits > 1 else 3.3)
+    return digits > 0 and length / len(words) < 3
 
 
 def is_path(value: str) -> bool:

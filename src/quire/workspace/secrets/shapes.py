@@ -15,7 +15,7 @@ _TOKEN_STARTS = {
     "gh": r"[opsur]_[A-Za-z0-9]{20}",  # GitHub
     "github_pat_": r"\w{20}",
     "gl": r"(?:pat|ptt|rt|dt|cbt)-[\w-]{20}",  # GitLab
-    "hf_": r"[A-Za-z0-9]{20}",  # Hugging Face
+    "hf_": r"(?=[a-z0-9]{0,20}[A-Z])[A-Za-z0-9]{24}",  # Hugging Face
     "sk-": r"[\w-]{20}",  # OpenAI, Anthropic and many others
     "sk_": r"(?:live|test)_\w{16}",  # Stripe
     "gsk_": r"\w{20}",  # Groq
@@ -32,6 +32,7 @@ _TOKEN_STARTS = {
     "eyJ": r"[\w-]{10,1024}+\.eyJ[\w-]{10,}+\.?",  # a JSON web token
     "hooks.slack.com/services/": r"\w{6,16}/\w{6,16}/\w{16}",
 }
+_STARTS_OF_WORDS = ("sk-", "sk_", "gsk_", "gl", "npm_")  # with which names start too
 _ASSIGNED = r"""[\w-]{0,32}+(?P<sign>\\?["']?\]?[ \t]{0,32}+(?::=|=>|[=:](?![=:]))[ \t]{0,32}+| )"""
 _NAME_PARTS = ("key", "token", "secret", "pass", "pw", "_pat", "jwt", "credential", "auth")
 _NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
@@ -62,12 +63,16 @@ def _tokens(text: str, eager: bool) -> Iterator[Span]:
         alone = rf"(?:(?<![A-Za-z0-9_]{literal})|(?<=\\n{literal}))"
         for found in re.finditer(rf"{literal}{alone}{rest}[\w-]*+", text, re.ASCII):
             body = found[0][len(start) : _JUDGED]
-            is_generated = start.isupper() or names.is_random(body)
+            is_generated = start not in _STARTS_OF_WORDS or names.is_random(body)
             if eager or (is_generated and not names.is_placeholder(body)):
                 yield found.span()
     for found in _SCHEME.finditer(text) if "earer " in text or "uthorization" in text else ():
-        if eager or (len(found[1]) >= 12 and names.is_random(found[1][:_JUDGED])):
+        if eager or names.is_random(found[1][:_JUDGED]) or _is_long_with_digits(found[1]):
             yield found.span(1)
+
+
+def _is_long_with_digits(value: str) -> bool:
+    return len(value) >= 16 and value.isalnum() and sum(map(str.isdigit, value)) > 3
 
 
 def _url_passwords(text: str, eager: bool) -> Iterator[Span]:
