@@ -23,6 +23,7 @@ KEY = ["-----BEGIN RSA PRIVATE KEY-----", *LINES, "-----END RSA PRIVATE KEY-----
     ("form", "value"),
     [
         ("+API_TOKEN={}", VALUE),
+        ("-COPERNICUS={}\n", VALUE),
         ("-DB_PASSWORD={}", "hunter2"),
         ("DB_PASSWORD={} # old", "correcthorse"),
         ("DB_PASSWORD={}", "p@ss(w0rd)!#9"),

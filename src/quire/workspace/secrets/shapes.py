@@ -44,6 +44,7 @@ _CODE = re.compile(
 _MADE_UP = re.compile(r"(?i)(^|[_-])(test|fake|dummy|mock)\d*([_-]|$)|^[a-z_-]+[_-]key$")
 _CONSTANT = re.compile(r"[A-Z_]++\d*+([_+*/-][A-Z0-9_+*/-]*+)?$|0x|[\d.]{1,5}$")
 _SCHEME = re.compile(r"(?:earer|: Basic|: [Tt]oken) ([\w.~+/=-]{8,}+)")
+_LAST_SETTING = re.compile(r"""=(?<=[A-Z0-9]=)["']?([\w+/-]{20,}+=*+)["']?\r?$""", re.MULTILINE)
 _JUDGED = 200  # characters of a value
 
 
@@ -53,6 +54,7 @@ def shape_spans(text: str, *, eager: bool = False) -> Iterator[Span]:
     yield from _tokens(text, eager)
     yield from _url_passwords(text, eager)
     yield from _assigned_values(text, eager)
+    yield from _generated_settings(text)
 
 
 def _tokens(text: str, eager: bool) -> Iterator[Span]:
@@ -96,8 +98,7 @@ def _assigned_values(text: str, eager: bool) -> Iterator[Span]:
             at, start = found.span("sign")
             if start < done:
                 continue
-            before = text[max(0, at - 80) : at].rpartition("\\n")[2]
-            name = before[len(before.rstrip(_NAME_CHARACTERS)) :]
+            name = _name_before(text, at)
             if found["sign"] == " " and not name.startswith("--"):
                 continue
             if (kind := names.name_kind(name)) and (
@@ -105,6 +106,23 @@ def _assigned_values(text: str, eager: bool) -> Iterator[Span]:
             ):
                 done = span[1]
                 yield span
+
+
+def _generated_settings(text: str) -> Iterator[Span]:
+    """Yield random letters of both cases and digits from a `.env` line, whatever its name."""
+    for found in _LAST_SETTING.finditer(text):
+        name = _name_before(text, found.start())
+        value = found[1][:_JUDGED]
+        is_mixed = all(any(map(kind, value)) for kind in (str.islower, str.isupper, str.isdigit))
+        has_run = re.search(r"[A-Za-z0-9+]{16}", value) and not names.is_path(value)
+        is_setting = name.isupper() and not names.describes_only(name)
+        if is_setting and is_mixed and has_run and names.is_random(value):
+            yield found.span(1)
+
+
+def _name_before(text: str, end: int) -> str:
+    before = text[max(0, end - 80) : end].rpartition("\\n")[2]
+    return before[len(before.rstrip(_NAME_CHARACTERS)) :]
 
 
 def _secret_value(
