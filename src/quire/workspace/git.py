@@ -27,6 +27,7 @@ _SETTINGS = (
 )
 # A partial clone would fetch what it lacks, through a program that its configuration names.
 _ENVIRONMENT = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": ""}
+_ENVIRONMENT["LANGUAGE"] = "en"  # what git says goes into Quire's own messages
 PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules=dirty")
 STATUS = ("--short", "--branch", "--ignore-submodules=dirty")
 

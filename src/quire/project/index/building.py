@@ -30,7 +30,7 @@ _FILES_PER_PROCESS = 150
 _BATCH = 100
 _TOO_NEW_SECONDS = 0.05
 """A file this new could change again, unseen, within one tick of the file system's clock."""
-_SCANNER = (sys.executable, "-P", "-m", "quire.project.index.scanning")
+_SCANNER = (sys.executable, "-X", "utf8", "-P", "-m", "quire.project.index.scanning")
 
 
 @asynccontextmanager
