@@ -154,7 +154,7 @@ class ToolEnvironment:
     def shell(self) -> "ShellMemory":
         from quire.agent.shell import ShellMemory
 
-        return ShellMemory(self._journal, self._paths, self.redactor)
+        return ShellMemory(self._journal, self._paths.blobs, lambda: self.redactor, self.tell_model)
 
     @cached_property
     def store(self) -> "UndoStore":
@@ -388,9 +388,9 @@ class ToolEnvironment:
             runner = intercepted(
                 span, self.store, self.sandbox, runner, backend=backend, folders=access.folders
             )
-        if not unsandboxed:
-            runner = self.shell.wrap(runner)
         name = backend.name if backend else UNSANDBOXED
+        if not unsandboxed:
+            runner = self.shell.wrap(runner, name)
         return CallEnvironment(runner, name, refusals=wrapped.refusals)
 
     async def _sandboxed(
