@@ -66,11 +66,11 @@ async def test_a_command_that_the_system_cannot_take(rig, command):
 
 
 @pytest.mark.system
-async def test_each_call_has_a_new_shell_in_the_folder_asked_for(rig):
+async def test_each_call_starts_in_the_folder_asked_for(rig):
     (rig.project / "sub").mkdir()
     ended = await rig.play(
-        call("bash", command="export X=1; pwd; cd /", cwd="sub"),
-        call("bash", command="echo $X$PWD"),
+        call("bash", command="pwd; cd /", cwd="sub"),
+        call("bash", command="echo $PWD"),
     )
     assert [e.message.text for e in ended] == [f"{rig.project}/sub", str(rig.project)]
 

@@ -82,6 +82,9 @@ class WorkingSet:
         self.protected: dict[str, entries.Protected] = {}
         self.board = entries.BoardSet()
         self.memory_bank = entries.MemorySet()
+        self.shell: dict[str, entries.ShellDefinition] = {}
+        self.shell_sandbox: str | None = None
+        """The sandbox under which commands made those definitions."""
         self.decisions: list[str] = []
         self.checks: dict[str, bool] = {}
         """Whether each check passed when it last ran."""
@@ -160,6 +163,8 @@ class WorkingSet:
                 self.board = entry
             case entries.MemorySet():
                 self.memory_bank = entry
+            case entries.ShellChanged():
+                self._apply_shell(entry)
             case entries.Checked():
                 self._apply_check(entry)
             case entries.TurnOpened():
@@ -225,6 +230,11 @@ class WorkingSet:
             self._replace_message(unit, entry.message)
             for path, digest in entry.hashes.items():
                 self.file_hashes[path] = digest
+
+    def _apply_shell(self, entry: entries.ShellChanged) -> None:
+        merged = self.shell | entry.changes
+        self.shell = {key: each for key, each in merged.items() if each is not None}
+        self.shell_sandbox = entry.sandbox
 
     def _apply_check(self, entry: entries.Checked) -> None:
         """Record a check's result, replacing what workers found for the same check and files."""

@@ -12,6 +12,17 @@ from quire.core.records import Record
 Sink = Callable[[bytes], object]
 
 
+class ShellUse(Record, frozen=True):
+    """How a `bash -c` takes part in its session's shell state, where there is one."""
+
+    keeps_changes: bool = False
+    """Later commands get what it sets."""
+    is_check: bool = False
+    """No remembered function or alias may stand in for a program."""
+    reset: bool = False
+    """The state is forgotten first."""
+
+
 class Launch(Record, frozen=True):
     """A program to run. `env` adds to the user's environment, and None takes a variable out.
 
@@ -28,6 +39,7 @@ class Launch(Record, frozen=True):
     feed: AsyncIterable[bytes] | None = None
     start_with: Callable[[Callable[[], Any]], Any] = call
     """Is given the function that starts the process, and must call it."""
+    shell: ShellUse | None = None
 
 
 class Runner(Protocol):

@@ -187,6 +187,26 @@ class MemorySet(BaseEntry, frozen=True, tag="taskMemory"):
     usage: Usage | None = None
 
 
+class ShellDefinition(Record, frozen=True):
+    """Bash's text for a variable, a function or an alias. With no field set, it is unset."""
+
+    text: str = ""
+    blob: str | None = None
+    """Where the text is, if it is long or not ASCII."""
+    secret: str | None = None
+    """The id under which the running session holds a text that must not be stored."""
+
+
+class ShellChanged(BaseEntry, frozen=True, tag="shell"):
+    """Changes to what the session's commands start with, made under `sandbox`.
+
+    A key is a kind and a name, such as `variable PATH`. None puts it back as Quire found it.
+    """
+
+    sandbox: str
+    changes: dict[str, ShellDefinition | None]
+
+
 class Snapshotted(BaseEntry, frozen=True, tag="snapshot"):
     """The project's tree before the first call of a turn that could change it."""
 
@@ -326,6 +346,7 @@ KnownEntry = (
     | WorkerRunEnded
     | BoardSet
     | MemorySet
+    | ShellChanged
     | MessageEntry
     | ToolReturned
     | Evicted

@@ -123,7 +123,7 @@ def _render_files(evidence: Sequence[RunEvidence], redact: ReceiptRedactor) -> d
     checks = [{"runId": run.run_id, "checks": run.checks} for run in receipts if run.checks]
     protected = [{"runId": run.run_id, "path": p} for run in receipts for p in run.safety.protected]
     return {
-        "trace.raw.jsonl": lines(raw),
+        "trace.raw.jsonl": lines(entry for entry in raw if entry.get("kind") != "shell"),
         "trace.cleaned.jsonl": lines(steps),
         "tool-events.jsonl": lines(step for step in steps if step["kind"] == "tool_call"),
         "audit-linked.jsonl": lines(decision for each in evidence for decision in each.decisions),

@@ -5,7 +5,7 @@ from typing import assert_never
 
 from quire.core.messages import Block, Image, Text, Thinking, ToolCall, UserMessage
 from quire.core.records import to_json
-from quire.core.text import format_count, one_line
+from quire.core.text import format_count, format_list, one_line
 from quire.ledger import entries
 from quire.ledger.overview import SessionOverview
 
@@ -73,6 +73,8 @@ def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, st
         case entries.MemorySet():
             notes = entry.status, *entry.knowledge.values(), *entry.procedural.values()
             return "memory", "; ".join(filter(None, notes))
+        case entries.ShellChanged():
+            return "shell", format_list(list(entry.changes), len(entry.changes) if full else 8)
         case entries.RunJudged():
             return "settled", entry.settlement.outcome
         case entries.Snapshotted():

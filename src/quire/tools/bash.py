@@ -9,7 +9,7 @@ from quire.agent.toolset import tool_factory
 from quire.core.effects import Runs
 from quire.core.errors import ToolError
 from quire.core.hosts import hosts_to_ask_for
-from quire.core.process import Launch
+from quire.core.process import Launch, ShellUse
 from quire.core.text import KB, byte_length, format_size
 from quire.core.tool import (
     NAMED_CHECK,
@@ -45,20 +45,23 @@ def bash_tool(services: SessionServices) -> Tool:
         folders: tuple[str, ...] = (),
         hosts: tuple[str, ...] = (),
         unsandboxed: bool = False,
+        reset: bool = False,
     ) -> ToolResult:
-        """Run a command in a new shell at the project root, with no input.
+        """Run a command at the project root, with no input. Variables and functions last.
 
-        `cwd` is another folder to start in. After `timeout_ms`, 5 minutes by default, the command
-        and all that it started are stopped. With `background` it becomes a job, which has no
-        time limit by default. `folders` and `hosts` ask the user to let it write and connect to
-        those. `unsandboxed` asks to leave the sandbox altogether, and is the last resort.
+        `reset` forgets them first. `cwd` is another folder to start in. After `timeout_ms`, 5
+        minutes by default, the command and all that it started are stopped. With `background` it
+        becomes a job, which has no time limit by default. `folders` and `hosts` ask the user to
+        let it write and connect to those. `unsandboxed` asks to leave the sandbox and that state
+        altogether, and is the last resort.
         """
         folder = require_folder(resolve(session.root, cwd))
         limit = timeout_ms or (None if background else TIMEOUT_MS)
-        launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
         named = services.verification.named_command()
         if check := _check_name(command, display_path(session.root, folder), named):
             await services.verification.begin_check()
+        shell = ShellUse(keeps_changes=not background, is_check=bool(check), reset=reset)
+        launch = Launch(("bash", "-c", command), folder, limit and limit / 1000, shell=shell)
         judge = partial(_evidence, check)
         if background:
             job = await services.jobs.start(command, launch, session.runner, judge)

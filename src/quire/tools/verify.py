@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Delegates, Effect, Reads, Runs
-from quire.core.process import Launch
+from quire.core.process import Launch, ShellUse
 from quire.core.text import one_line
 from quire.core.tool import CheckEvidence, Tool, ToolContext, ToolResult, tool
 from quire.core.work import LOCAL
@@ -123,7 +123,8 @@ async def _run(
     seconds, tallies = (timeout_ms or plan.timeout_ms or TIMEOUT_MS) / 1000, []
     is_empty = has_tested = False
     for run in (effect for effect in session.effects if isinstance(effect, Runs)):
-        launch = Launch(("bash", "-c", run.command), Path(run.path), seconds, plan.env)
+        argv = "bash", "-c", run.command
+        launch = Launch(argv, Path(run.path), seconds, plan.env, shell=ShellUse(is_check=True))
         status, output = await run_with_live_output(session.runner, launch, session.show)
         text = session.redact(output.text)  # before any of it is cut or stored
         diagnosis = await asyncio.to_thread(diagnose, text)

@@ -257,6 +257,7 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
             entries.PromptSet()
             | entries.TurnOpened()
             | entries.Snapshotted()
+            | entries.ShellChanged()
             | entries.RunJudged()
             | entries.MessageEntry()
             | entries.ToolReturned()
