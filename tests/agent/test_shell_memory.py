@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from support.rig import answering, need
 from quire import events
 from quire.agent.shell_script import ShellReports, value_in, with_state
 from quire.core.process import Launch, ShellUse
+from quire.ledger.writer import Ledger
 from quire.testing import ScriptedModel, call, say
 
 pytestmark = pytest.mark.system
@@ -138,7 +140,8 @@ async def test_a_timeout_an_exec_and_a_job_leave_the_state_as_it_was(rig):
 async def test_secrets_last_in_memory_only(rig):
     rig.put({"env.sh": 'export DB_PASSWORD=$(echo 9f2k-retnuh | rev); copy="-p$DB_PASSWORD"; A=1'})
     count = "echo ${#DB_PASSWORD} ${#copy} $A"
-    assert (await outputs(rig, ". env.sh", count))[1] == "11 13 1"
+    told = await outputs(rig, ". env.sh; echo $DB_PASSWORD", count)
+    assert told == ["[key hidden]", "11 13 1"]
     assert b"hunter-k2f9" not in stored(rig)
     assert await outputs(rig, count, resume=rig.ledger.parent.name) == ["0 0 1"]
     assert "lost variable DB_PASSWORD, variable copy, since secrets are not stored" in notes(rig)
@@ -193,6 +196,20 @@ async def test_a_fork_has_the_state_of_its_entry_and_an_export_has_none(rig):
     rig.quire("session", "fork", name, "--at", entry)
     (fork,) = {path.name for path in rig.home.glob("state/sessions/*/*")} - {name}
     assert await outputs(rig, "echo $A", resume=fork) == ["early_value_of_a"]
+
+
+async def test_a_branch_has_its_own_state_and_pruning_keeps_its_blob(rig):
+    await outputs(rig, "A=$(seq 2000)")
+    name, entry = rig.ledger.parent.name, rig.entries("turnEnd")[0]["id"]
+    await outputs(rig, "A=late", resume=name)
+    with closing(Ledger(rig.ledger)) as ledger:
+        ledger.branch_from(entry)
+    (unused := rig.home / "state/blobs/0123456789abcdef.sh").touch()
+    for blob in rig.home.glob("state/blobs/*"):
+        os.utime(blob, (0, 0))
+    rig.quire("prune", "--sessions", "--older-than", "7d", "--yes")
+    assert not unused.exists()
+    assert await outputs(rig, "echo ${#A}", resume=name) == ["8892"]
 
 
 async def test_a_virtualenv_is_activated_and_left(rig):

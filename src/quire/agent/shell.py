@@ -68,6 +68,9 @@ class ShellMemory:
         """Record how the state has changed, if it has."""
         changes: dict[str, ShellDefinition | None] = dict.fromkeys(sorted(old.keys() - new.keys()))
         changed = {key: text for key, text in new.items() if text != old.get(key)}
+        for key, text in changed.items():  # so that a command which prints one gives nothing away
+            if key.startswith("variable "):
+                self._redactor().note_variables({key.partition(" ")[2]: value_in(text)})
         secrets = {key for key, text in changed.items() if self._is_secret(key, text)}
         held = {key for key, each in self._journal.view.shell.items() if each.secret and key in old}
         values = {value_in(old[key]) for key in held} | {value_in(new[key]) for key in secrets}
