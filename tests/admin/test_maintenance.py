@@ -45,7 +45,7 @@ def fill(rig):
     update_keys(paths, lambda keys: keys.update(lab="secret"))
     InputHistory(paths.history_of(rig.project)).add("Go.")
     write(paths.models / f"{DEFAULT_MODEL}.gguf", "x" * 2048)
-    for folder in build_caches(paths.build_cache)[1].values():
+    for folder in build_caches(paths.build_cache_of(rig.project))[1].values():
         write(Path(folder, "locked/object"), "")
         Path(folder, "locked").chmod(0o555)
 

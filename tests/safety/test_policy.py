@@ -166,7 +166,7 @@ COMMANDS = {
         "cat .git/config", "git show HEAD:.env", "run --config=secrets.yaml",
         "grep -q '^KEY=a' .env", "cat .ENV",
     ],
-    ("full-auto", "deny path-policy:readOnlyPaths"): ["echo >> /etc/hosts", "tee ~/.bashrc"],
+    ("full-auto", "deny path-policy:readOnlyPaths"): ["echo >> /etc/hosts", "tee ~/.gitconfig"],
     ("full-auto", "deny path-policy:noWritePaths"): ["touch .claude/a"],
     ("full-auto", "deny path-policy:noDeletePaths"): [
         "rm README.md", "git mv LICENSE a", "mv .git a", "(cd src && ls) && rm README.md",
@@ -210,7 +210,7 @@ def test_globs_and_links_are_seen_through(rig):
 @pytest.mark.parametrize(
     ("effect", "path", "expected"),
     [
-        (Reads, "certs/a.pem", "deny path-policy:zeroAccessPaths"),
+        (Reads, "certs/a.p12", "deny path-policy:zeroAccessPaths"),
         (Reads, "~/.ssh/config", "deny path-policy:zeroAccessPaths"),
         (Reads, "../home/config/credentials.yaml", "deny path-policy:zeroAccessPaths"),
         (Reads, ".env/bin/activate", "allow"),

@@ -88,7 +88,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         data("lessons", paths.lessons.parent, (r"records\.json",)),
         data("evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)),
         cache("code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)),
-        cache("build caches", paths.build_cache, (_BUILD_CACHES,)),
+        cache("build caches", paths.build_cache, (rf"{_HASH}|masks-\w{{8}}|{_BUILD_CACHES}",)),
         cache("embedded models", paths.models, (models,)),
         cache("probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
         auth("keys", paths.credentials),

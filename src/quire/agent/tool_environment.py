@@ -31,8 +31,8 @@ from quire.settings.schema import Settings
 from quire.workspace.files import real_path
 
 if TYPE_CHECKING:
+    from quire.agent.masking import MaskBuilder
     from quire.agent.redaction import SessionRedactor
-    from quire.agent.sandboxing import MaskBuilder
     from quire.agent.shell import ShellMemory
     from quire.workspace.sandbox.confinement import Access, Sandbox, SandboxedRunner
     from quire.workspace.undo.recorder import ChangeRecorder, Span
@@ -113,11 +113,11 @@ class ToolEnvironment:
         self.runner = runner
         self.write_roots = write_roots
         self.contract = PinnedContract(root, paths)
-        self.safety_rules = SafetyRules(root, paths, settings.sandbox, journal.emit, self.project)
         self._paths = paths
         self._settings = settings
         self._api_key = api_key
         self._journal = journal
+        self.safety_rules = self._load_rules(settings)
         self._masker: MaskBuilder | None = None
         self._hidden: Sequence[Path] = ()
         self._retired: list[Sandbox] = []
@@ -183,9 +183,7 @@ class ToolEnvironment:
             self._retired += filter(None, [vars(self).pop("sandbox", None)])
             for name in ("keys", "redactor"):
                 vars(self).pop(name, None)
-            self.safety_rules = SafetyRules(
-                self.root, self._paths, settings.sandbox, self._journal.emit, self.project
-            )
+            self.safety_rules = self._load_rules(settings)
         if "store" in vars(self):
             self.store.limits = settings.undo
         self._settings = settings
@@ -353,6 +351,17 @@ class ToolEnvironment:
         )
         return replace(result, text=f"{result.text}\n[sandbox] {why}") if why else result
 
+    def _load_rules(self, settings: Settings) -> SafetyRules:
+        return SafetyRules(
+            self.root,
+            self._paths,
+            settings.sandbox,
+            self._journal.emit,
+            self.project,
+            ledger=self._journal.ledger.path,
+            folders=lambda: self.access().folders,
+        )
+
     async def _can_intercept(self, effects: Sequence[Effect], unsandboxed: bool) -> bool:
         if fault := await self.sandbox.interception_fault():
             self._warn_once(
@@ -396,19 +405,19 @@ class ToolEnvironment:
     async def _sandboxed(
         self, guarded: list[Path], write_roots: Sequence[Path] | None, access: "Access"
     ) -> "SandboxedRunner":
-        from quire.agent.sandboxing import MaskBuilder
+        from quire.agent.masking import MaskBuilder
 
         if self._masker is None or self._masker.policy is not self.safety_rules.paths:
             self._masker = MaskBuilder(self.root, self.safety_rules.paths, self.runner)
         # Only what exists can be hidden, and the key may be made while a job is running.
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        masks = await self._masker.masks(guarded)
+        masks = await self._masker.masks(guarded, self.sandbox, access)
         runner = await self.sandbox.confined_runner(masks, write_roots, access)
         self._hidden = masks.hidden
         self.redactor.note_secret_files(masks.hidden)
         self._warn_once(self.sandbox.warning)
-        self._warn_once(self._masker.finder.warning)
+        self._warn_once(self._masker.warning)
         return runner
 
     def _place_on_node(self, node: str, effects: Sequence[Effect], span: "Span") -> CallEnvironment:
