@@ -78,12 +78,12 @@ async def test_a_project_under_home_its_caches_and_the_users_list_are_writable(
     rig, outside, backend
 ):
     os.environ["HOME"], rig.project = str(outside), outside / "work"
-    for name in ("work", ".cache/ccache", "scratch"):
+    for name in ("work", ".cargo/registry", "scratch"):
         (outside / name).mkdir(parents=True)
     rig.configure(sandbox={"backend": backend, "writable": ["$HOME/scratch"]})
-    places = "build ~/.cache/ccache/a ~/scratch/a $GOCACHE"
+    places = "build $XDG_CACHE_HOME/a ~/.cargo/registry/a ~/scratch/a $GOCACHE"
     assert await run_script(rig, f"mkdir {places} && rm $(mktemp) && echo fine") == "fine"
-    assert "[sandbox]" in await run_script(rig, "touch ~/.cache/other")
+    assert "[sandbox]" in await run_script(rig, "touch ~/other")
 
 
 async def test_secrets_in_the_home_folder_and_quires_own_are_hidden(rig, outside, backend):
@@ -114,7 +114,7 @@ async def test_keys_are_not_in_the_environment_nor_in_quires(rig, backend):
     assert "MINE_TOKEN=kept" in output
     assert "TOKENIZERS_PARALLELISM=plain" in output
     assert "made-up-" not in output
-    assert "[key hidden]" not in output
+    assert "=[key hidden]" not in output
 
 
 @pytest.mark.parametrize("network", [False, True])
@@ -123,7 +123,7 @@ async def test_the_network_is_off_unless_allowed(rig, backend, network):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         output = await rig.bash(connect_command("AF_INET", listener.getsockname()))
     assert (output == "reached") == network
-    assert ("The network is off" in output) != network
+    assert ("[sandbox]" in output) != network
 
 
 async def test_unix_sockets_are_out_of_reach_but_a_commands_own_work(rig, backend):
@@ -212,14 +212,13 @@ async def test_hooks_config_and_policy_can_only_be_read(rig):
 async def test_secret_files_in_the_project_are_hidden_and_masks_leave_nothing(rig):
     need("bwrap")
     rig.commit({".gitignore": "private/\n", "tests/fixture.pem": "tracked\n"})
-    rig.put({".env": "made-up", "private/deep/a.key": "made-up", ".env.example": "example\n"})
-    await rig.play()
+    rig.put({".env": "made-up", "private/deep/a.key": "made-up-" * 4, ".env.example": "example\n"})
     before = sorted(rig.project.rglob("*"))
     output = await run_script(rig, "cat .env private/deep/a.key tests/* .env.example; rm .env")
     assert "made-up" not in output
     assert "tracked\nexample" in output
     assert "is hidden, as it may hold secrets" in output
-    assert sorted(rig.project.rglob("*")) == before
+    assert sorted(p for p in rig.project.rglob("*") if p.name != "quire-id") == before
     rig.configure(sandbox={"readable": [".env"]})
     assert await run_script(rig, "cat .env") == "made-up"
 
@@ -307,7 +306,7 @@ async def test_without_bubblewrap_landlock_takes_over_and_says_what_it_lacks(rig
     need("git")
     need_backend("landlock")
     (programs := rig.root / "bin").mkdir()
-    for name in ("bash", "git", "true", "touch"):
+    for name in ("bash", "env", "git", "true", "touch"):
         (programs / name).symlink_to(shutil.which(name))
     os.environ["PATH"] = str(programs)
     assert await rig.bash("echo hello") == "hello"

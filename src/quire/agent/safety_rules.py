@@ -3,8 +3,10 @@
 import glob
 import os
 import shutil
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -16,6 +18,9 @@ from quire.settings.safety_file import SafetyFile, load_safety_files
 from quire.settings.schema import SandboxSettings
 from quire.settings.trust import load_consent, update_consent
 from quire.workspace.files import resolve
+
+if TYPE_CHECKING:
+    from quire.agent.open_places import OffloadedResults
 
 
 class SafetyRules:
@@ -31,18 +36,27 @@ class SafetyRules:
         sandbox: SandboxSettings,
         emit: Listener,
         project: Path | None = None,
+        *,
+        ledger: Path | None = None,
+        folders: Callable[[], Iterable[Path]] = tuple,
     ) -> None:
-        """Take the rules for `root` or, if that is a worktree, for its `project`."""
+        """Take the rules for `root` or, if that is a worktree, for its `project`.
+
+        The long results that a session's `ledger` names are open, as are its granted `folders`.
+        """
+        self._ledger = ledger
+        self._folders = folders
+        self._writable = sandbox.writable
         self._project = project or root
         self._root = root
         self._paths = paths
         self._emit = emit
-        self._readable = [resolve(root, path) for path in sandbox.readable]
+        self._readable = [resolve(root, os.path.expandvars(path)) for path in sandbox.readable]
         self._known: tuple[list[SafetyFile], PathPolicy] | None = None
 
     def forget(self) -> None:
         """Have the files read again when they are next needed."""
-        for name in ("grants", "_rules"):
+        for name in ("grants", "_rules", "_open_places"):
             vars(self).pop(name, None)
 
     @property
@@ -73,8 +87,27 @@ class SafetyRules:
             if self._project != self._root:  # the original's secrets stay hidden from a copy
                 rules += (r for r in path_rules(self._project, home, own, found) if r.key == SECRET)
             rules += list(filter(None, map(_through_links, rules)))
-            self._known = files, PathPolicy(rules, self._readable)
+            self._known = files, PathPolicy(rules, self._readable, self._opened, _holds_secret)
         return self._known
+
+    def _opened(self) -> Collection[str]:
+        results = self._results.paths() if self._results else ()
+        return self._open_places.union(results, map(str, self._folders()))
+
+    @cached_property
+    def _open_places(self) -> set[str]:
+        from quire.agent.open_places import OpenPlaces
+
+        own = Paths(*map(Path.resolve, self._paths.roots))
+        writable = (resolve(self._root, os.path.expandvars(each)) for each in self._writable)
+        home = Path.home().resolve()
+        return OpenPlaces(self._root, home, own, [self._project, *writable]).paths
+
+    @cached_property
+    def _results(self) -> "OffloadedResults | None":
+        from quire.agent.open_places import OffloadedResults
+
+        return OffloadedResults(self._ledger, self._paths.blobs) if self._ledger else None
 
     def remember(self, grants: tuple[Grant, ...]) -> None:
         self.grants.update(grants)
@@ -90,8 +123,16 @@ def locate(program: str) -> Path | None:
     return Path(found).absolute() if found else None
 
 
+def _holds_secret(path: str) -> bool:
+    from quire.workspace.secrets.content import holds_secret
+
+    return holds_secret(path)
+
+
 def _through_links(rule: PathRule) -> PathRule | None:
     """Cover the place that a rule's path leads to, as when `~/.ssh` is a link."""
+    if rule.mask == "closed":
+        return None
     if glob.has_magic(rule.pattern) or (real := os.path.realpath(rule.pattern)) == rule.pattern:
         return None
     return replace(rule, pattern=glob.escape(real)) if real != os.devnull else None

@@ -1,28 +1,19 @@
-"""Turning path rules into the masks of a sandbox, for a session or for a lone command."""
+"""Putting a session's command, or a lone one, in the sandbox and under undo."""
 
-import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quire.agent.masking import MaskBuilder
 from quire.agent.safety_rules import SafetyRules
 from quire.core.process import Runner, ignore
-from quire.safety.paths import SECRET, PathPolicy
 from quire.settings.paths import Paths
 from quire.settings.schema import SandboxSettings
 from quire.workspace.files import real_path
-from quire.workspace.git import (
-    common_folder,
-    filterless_launch,
-    git_fields,
-    git_folder,
-    split_fields,
-)
-from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
-from quire.workspace.sandbox.finder import PathFinder
+from quire.workspace.git import common_folder, git_folder
+from quire.workspace.sandbox.confinement import Access, Sandbox
 from quire.workspace.sandbox.host_resources import temporary_folders
 from quire.workspace.sandbox.rules import SandboxBackend
 
@@ -33,62 +24,6 @@ if TYPE_CHECKING:
 _MAX_UNCOPIED = 500  # each is a mount
 _QUOTED = re.compile(r"""'[^']*'|"[^"`$]*\"""")
 _ONLY_GIT = re.compile(r"git [^;&|`$<>\n]*(?:(?:&&|;|\n) *git [^;&|`$<>\n]*)*\s*")
-# A build must be able to remove the repositories that it has fetched.
-_FETCHED = re.compile(r"(^|/)(_deps|_?build[^/]*|cmake-build-[^/]*|subprojects|target|\.?venv)/")
-
-
-class MaskBuilder:
-    """Finds the files that a path policy wants hidden from commands, or read-only.
-
-    Patterns that fit at any depth are looked for in the project only.
-    """
-
-    def __init__(self, root: Path, policy: PathPolicy, runner: Runner) -> None:
-        self.policy = policy
-        self._root = root
-        self._runner = runner
-        self._matching = lru_cache(maxsize=10_000)(lambda path: list(policy.matching(path)))
-        self.finder = PathFinder(
-            root,
-            lambda path: path.endswith("/.git") or self._matching(path),
-            lambda names: ".git" in names or policy.has_masked_name(names),
-        )
-        self._in_git: dict[tuple[Path, int], bool] = {}
-
-    async def masks(self, guarded: Iterable[Path]) -> Masks:
-        """Return the masks for the files as they now are. `guarded` paths are read-only too."""
-        found = self.finder.find()
-        fixed = (
-            r.pattern for r in self.policy.rules if r.mask != "never" and "**" not in r.pattern
-        )
-        named = [Path(name) for pattern in fixed for name in glob.iglob(pattern)]  # noqa: PTH207
-        hidden: list[Path] = []
-        unless_tracked: list[Path] = []
-        read_only = list(guarded)
-        for path in {*found, *named}:
-            for rule in self._matching(str(path)):
-                if rule.mask == "never" or (rule.files_only and path.is_dir()):
-                    continue
-                may_be_tracked = rule.mask != "always" and path.is_relative_to(self._root)
-                secrets = unless_tracked if may_be_tracked else hidden
-                (secrets if rule.key == SECRET else read_only).append(path)
-        hidden += await self._not_in_git(unless_tracked)
-        repositories = [path for path in found if path.name == ".git" and path.is_dir()]
-        kept = [p for p in repositories if not _FETCHED.search(str(p.relative_to(self._root)))]
-        return Masks(hidden, read_only, kept)
-
-    async def _not_in_git(self, paths: list[Path]) -> list[Path]:
-        """Choose those whose content, as it is now, a command could not get from git anyway."""
-        versions = [(path, path.lstat().st_ctime_ns) for path in paths]
-        if any(version not in self._in_git for version in versions):
-            runner, root, changed = self._runner, self._root, bytearray()
-            launch = await filterless_launch(runner, root, "ls-files", "--modified", "-z")
-            await runner.run(launch, changed.extend, ignore)
-            same = set(await git_fields(runner, root, "ls-files", "-z")) - set(
-                split_fields(changed)
-            )
-            self._in_git = {v: str(v[0].relative_to(root)) in same for v in versions}
-        return [version[0] for version in versions if not self._in_git[version]]
 
 
 async def open_sandbox(root: Path, settings: SandboxSettings, runner: Runner) -> Sandbox:
@@ -107,7 +42,8 @@ async def confined_runner(
 ) -> Runner:
     """Return a runner under the safety files of `project`, of which the root may be a copy."""
     rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
-    masks = await MaskBuilder(sandbox.root, rules.paths, sandbox.runner).masks(guarded)
+    builder = MaskBuilder(sandbox.root, rules.paths, sandbox.runner)
+    masks = await builder.masks(guarded, sandbox, Access())
     return await sandbox.confined_runner(masks, write_roots, Access())
 
 

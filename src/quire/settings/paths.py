@@ -93,8 +93,18 @@ class Paths(Record, frozen=True):
     def index_of(self, project: Path) -> Path:
         return self.cache / "index" / f"{self.id_of(project)}.sqlite"
 
+    def build_cache_of(self, project: Path) -> Path:
+        return private_cache(self.build_cache, project)
+
     def history_of(self, project: Path) -> Path:
         return self.state / "history" / f"{self.id_of(project)}.jsonl"
+
+
+def private_cache(build_cache: Path, project: Path) -> Path:
+    """Return the folder in which only one project's commands keep their caches."""
+    import hashlib
+
+    return build_cache / hashlib.sha256(os.fsencode(project)).hexdigest()[:16]
 
 
 def _find_root(program: str, name: str) -> Path:

@@ -5,12 +5,13 @@ import os
 import re
 import struct
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from quire.workspace.interception.seccomp import WRITE_FLAGS, PausedCall
 from quire.workspace.interception.syscalls import Operand
 
 Action = Literal[
+    "read",  # of which only a guard hears
     "write",
     "update",  # an open for both reading and writing, which often only reads
     "append",
@@ -45,8 +46,18 @@ class Operation(NamedTuple):
     thread: int = 0
 
 
-def decode(call: PausedCall) -> Operation | None:
-    """Return what a call will do, or None if it changes no file.
+class CallGuard(Protocol):
+    """Whoever may refuse a command's calls. It is called from the supervisor's thread."""
+
+    pauses_reads: bool
+    refusals: list[str]
+
+    def check(self, operation: Operation) -> None:
+        """Raise the `OSError` with which a call must fail, if it must."""
+
+
+def decode(call: PausedCall, *, reads: bool = False) -> Operation | None:
+    """Return what a call will do, or None if it changes no file and is not one of the `reads`.
 
     Raise `OSError` if that cannot be told, as when the caller's memory cannot be read.
     """
@@ -58,7 +69,8 @@ def decode(call: PausedCall) -> Operation | None:
         how = _read_memory(call.thread, flags, 24).ljust(24, b"\0")
         flags, _, resolve = struct.unpack("=QQQ", how)
         is_rooted = bool(resolve & _RESOLVE_IN_ROOT)
-    if not (action := _action(syscall.kind, flags)):
+    action = _action(syscall.kind, flags)
+    if not action or (action == "read" and not reads):
         return None
     if action == "metadata" and flags & _AT_SYMLINK_NOFOLLOW:
         operands[0] = operands[0]._replace(follows_links=False)
@@ -86,8 +98,10 @@ def _action(kind: str, flags: int) -> Action | None:
 
 
 def _open_action(flags: int) -> Action | None:
-    if not flags & WRITE_FLAGS or flags & (os.O_DIRECTORY | os.O_PATH):  # as with O_TMPFILE
+    if flags & (os.O_DIRECTORY | os.O_PATH):  # as with O_TMPFILE
         return None
+    if not flags & WRITE_FLAGS:
+        return "read"
     is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
     if is_exclusive or flags & WRITE_FLAGS == os.O_CREAT:
         return "create"

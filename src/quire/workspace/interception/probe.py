@@ -10,13 +10,13 @@ from quire.core.text import one_line
 from quire.workspace.capture import OutputCapture
 from quire.workspace.interception.operations import Operation
 from quire.workspace.interception.seccomp import unsupported_reason
-from quire.workspace.interception.supervisor import start_supervised
+from quire.workspace.interception.supervisor import Unobserved, start_supervised
 
 _TRIAL_SECONDS = 20
 _NO_FOLDER = "/.quire-trial"
 
 
-class _Trial:
+class _Trial(Unobserved):
     """A `WriteObserver` that only takes notes."""
 
     def __init__(self) -> None:
@@ -28,12 +28,6 @@ class _Trial:
 
     def report_failure(self, error: Exception) -> None:
         self.failure = describe_error(error)
-
-    def tick(self) -> bool:
-        return False
-
-    def finish(self) -> None:
-        pass
 
 
 async def interception_fault(

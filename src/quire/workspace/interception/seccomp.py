@@ -47,9 +47,9 @@ class PausedCall(NamedTuple):
 class NotificationListener:
     """The listener of one filter. It hears every process that inherits the filter."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, reads: bool = False) -> None:
         """Put the filter on the calling thread, for good, or raise `OSError`."""
-        self.descriptor = _install_filter()
+        self.descriptor = _install_filter(reads)
         with suppress(OSError):  # from Linux 6.6, it spares a switch of processors for each call
             fcntl.ioctl(self.descriptor, _SET_FLAGS, _SYNC_WAKE_UP)
 
@@ -84,9 +84,9 @@ def unsupported_reason() -> str | None:
     return None
 
 
-def _install_filter() -> int:
+def _install_filter(reads: bool) -> int:
     libc = ctypes.CDLL(None, use_errno=True)
-    program = _filter_program()
+    program = _filter_program(reads)
     description = struct.pack("HP", len(program) // 8, ctypes.addressof(program))
     libc.prctl(_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     number = MACHINES[os.uname().machine].seccomp
@@ -109,34 +109,36 @@ def _calls_by_arch() -> dict[int, dict[int, Syscall]]:
 
 
 @cache
-def _filter_program() -> ctypes.Array[ctypes.c_char]:
+def _filter_program(reads: bool) -> ctypes.Array[ctypes.c_char]:
     """Return the filter in classic BPF. A call of an unknown instruction set fails."""
     program: list[_Instruction] = [(_LOAD, 0, 0, _ARCH)]
     for arch, calls in _calls_by_arch().items():
-        block = list(_filter_block(calls))
+        block = list(_filter_block(calls, reads))
         program += [(_IF_EQUAL, 0, len(block), arch), *block]
     program.append((_RETURN, 0, 0, _NO_SUCH_CALL))
     code = b"".join(struct.pack("=HBBI", *each) for each in program)
     return ctypes.create_string_buffer(code, len(code))
 
 
-def _filter_block(calls: dict[int, Syscall]) -> Iterator[_Instruction]:
+def _filter_block(calls: dict[int, Syscall], reads: bool) -> Iterator[_Instruction]:
     yield _LOAD, 0, 0, _NUMBER
     # An io_uring would change files with no system call. Programs do without one.
     yield _IF_EQUAL, 1, 0, IO_URING_SETUP
     yield _IF_AT_LEAST, 0, 1, _X32_CALLS
     yield _RETURN, 0, 0, _NO_SUCH_CALL
     for number, syscall in calls.items():
-        verdict = _verdict(syscall)
+        verdict = _verdict(syscall, reads)
         yield _IF_EQUAL, 0, len(verdict), number
         yield from verdict
     yield _RETURN, 0, 0, _ALLOW
 
 
-def _verdict(syscall: Syscall) -> list[_Instruction]:
+def _verdict(syscall: Syscall, reads: bool) -> list[_Instruction]:
     """Return the instructions that pause a call, unless its flags show that it changes nothing."""
     notify, allow = (_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)
     load_flags = _LOAD, 0, 0, _ARGUMENTS + 8 * (syscall.flags or 0)
+    if syscall.kind == "open" and reads:
+        return [load_flags, (_IF_ANY_BIT, 1, 0, os.O_DIRECTORY | os.O_PATH), notify, allow]
     if syscall.kind == "open":
         return [load_flags, (_IF_ANY_BIT, 0, 1, WRITE_FLAGS), notify, allow]
     if syscall.kind == "set_flags":

@@ -1,15 +1,17 @@
 """Starting a command under the filter, and answering its paused calls from a thread."""
 
 import errno
+import operator
 import os
 import select
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-from quire.workspace.interception.operations import Operation, decode
+from quire.workspace.interception.operations import CallGuard, Operation, decode
 from quire.workspace.interception.seccomp import NotificationListener, PausedCall
 
 _T = TypeVar("_T")
@@ -33,8 +35,37 @@ class WriteObserver(Protocol):
         """Take note that the last process of the command has ended."""
 
 
+class Unobserved:
+    """A `WriteObserver` that does nothing."""
+
+    def before(self, operation: Operation) -> None:
+        pass
+
+    def report_failure(self, error: Exception) -> None:
+        pass
+
+    def tick(self) -> bool:
+        return False
+
+    def finish(self) -> None:
+        pass
+
+
+def with_guard(
+    start_with: Callable[..., Any], guard: CallGuard, *, has_set_up: bool
+) -> Callable[..., Any]:
+    """Add a guard to a launch's way of starting, which is the plain one or `start_supervised`."""
+    if start_with is operator.call:
+        start_with = partial(start_supervised, observer=Unobserved(), has_set_up=has_set_up)
+    return partial(start_with, guard=guard)
+
+
 def start_supervised(
-    start: Callable[[], _T], observer: WriteObserver, *, has_set_up: bool = False
+    start: Callable[[], _T],
+    observer: WriteObserver,
+    *,
+    has_set_up: bool = False,
+    guard: CallGuard | None = None,
 ) -> _T:
     """Call `start` so that the observer hears of all that its child processes are about to change.
 
@@ -48,7 +79,7 @@ def start_supervised(
 
     def start_filtered() -> None:
         try:
-            listening.set_result(NotificationListener())
+            listening.set_result(NotificationListener(reads=bool(guard and guard.pauses_reads)))
             started.set_result(start())
         except BaseException as error:
             (started if listening.done() else listening).set_exception(error)
@@ -56,12 +87,17 @@ def start_supervised(
     listening = Future[NotificationListener]()
     threading.Thread(target=start_filtered, name="start").start()
     # Not from the filtered thread, since the supervisor would then wait for itself.
-    arguments = listening.result(), observer, has_set_up
+    arguments = listening.result(), observer, guard, has_set_up
     threading.Thread(target=_supervise, args=arguments, name="supervisor", daemon=True).start()
     return started.result()
 
 
-def _supervise(listener: NotificationListener, observer: WriteObserver, has_set_up: bool) -> None:
+def _supervise(
+    listener: NotificationListener,
+    observer: WriteObserver,
+    guard: CallGuard | None,
+    has_set_up: bool,
+) -> None:
     poller = select.poll()
     poller.register(listener.descriptor, select.POLLIN)
     waiting: list[PausedCall] = []
@@ -81,28 +117,31 @@ def _supervise(listener: NotificationListener, observer: WriteObserver, has_set_
                 call = waiting.pop(0)
                 if has_set_up and not set_up and _is_grandchild(call.thread):
                     set_up = call.thread
-                listener.answer(call, 0 if call.thread == set_up else _examine(call, observer))
+                error = 0 if call.thread == set_up else _examine(call, observer, guard)
+                listener.answer(call, error)
                 next_tick = next_tick or time.monotonic() + _TICK_SECONDS
             elif events:
                 return
             if next_tick and time.monotonic() >= next_tick:
                 next_tick = time.monotonic() + _TICK_SECONDS if observer.tick() else None
-    except OSError as error:  # before Linux 5.5, a call cannot be let go on
-        observer.report_failure(error)
+    except OSError as failure:  # before Linux 5.5, a call cannot be let go on
+        observer.report_failure(failure)
     finally:
         listener.close()
         observer.finish()
 
 
-def _examine(call: PausedCall, observer: WriteObserver) -> int:
+def _examine(call: PausedCall, observer: WriteObserver, guard: CallGuard | None) -> int:
     """Return the error number with which a call must fail, or 0."""
     try:
-        operation = decode(call)
+        operation = decode(call, reads=bool(guard and guard.pauses_reads))
     except Exception as error:
         observer.report_failure(error)
         return errno.EPERM
     try:
-        if operation:
+        if operation and guard:
+            guard.check(operation)
+        if operation and operation.action != "read":
             observer.before(operation)
     except OSError as error:
         return error.errno or errno.EIO

@@ -1,11 +1,19 @@
 """Bubblewrap: the whole file system read-only, with holes and masks mounted over it."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from quire.workspace.sandbox.host_resources import accelerators, host_sockets
 from quire.workspace.sandbox.rules import SandboxRules, is_under
+
+_T = TypeVar("_T")
+
+_WRITABLE, _READ_ONLY = "--bind", "--ro-bind"
+_FEW = 4
 
 
 class Bubblewrap:
@@ -22,48 +30,77 @@ class Bubblewrap:
         if rules.network:
             argv.append("--share-net")
         argv += ["--ro-bind", "/", "/"]
-        for path, option in sorted(_mounts(rules).items()):  # a folder before what is in it
-            argv += [option, str(path), str(path)]
-        argv += ["--dev", "/dev", "--proc", "/proc"]
-        for device in accelerators():
-            argv += ["--dev-bind-try", str(device), str(device)]
-        for path in _outermost([*rules.hidden, *host_sockets()]):
-            if path.is_dir():
-                argv += ["--tmpfs", str(path), "--remount-ro", str(path)]
-            else:  # where devices are not allowed, so that opening it fails
-                argv += ["--ro-bind", os.devnull, str(path)]
-        return [*argv, "--chdir", str(cwd), "--"]
+        steps = [["--dev", "/dev"], ["--proc", "/proc"], *_steps(rules)]
+        steps += [["--dev-bind-try", str(device), str(device)] for device in accelerators()]
+        steps.sort(key=lambda step: step[-1].split("/"))  # a folder before what is in it
+        steps += [["--remount-ro", step[-1]] for step in steps if step[0] == "--tmpfs"]
+        return [*argv, *(word for step in steps for word in step), "--chdir", str(cwd), "--"]
 
     def gaps(self, rules: SandboxRules) -> list[str]:
         late = "a Unix socket made after a command starts, or by a relative name, can be reached"
         return [late, *(["so can abstract ones, as the network is on"] if rules.network else [])]
 
 
-def _mounts(rules: SandboxRules) -> dict[Path, str]:
+def _steps(rules: SandboxRules) -> Iterator[list[str]]:
+    """Yield the arguments of each mount that is needed. They end with its place."""
+    is_open = dict.fromkeys(map(str, rules.shown), True)
+    is_open |= dict.fromkeys(map(str, (*rules.hidden, *host_sockets())), False)
+    stand_ins = {str(place): source for place, source in rules.stand_ins.items()}
+    is_open |= _covers(is_open, rules)
+    binds = _binds(rules)
+    for path in {*is_open, *binds, *stand_ins} - {"/dev", "/proc"}:
+        is_in_view = _around(path, is_open, True)
+        if source := stand_ins.get(path):
+            yield [_WRITABLE if source in rules.writable else _READ_ONLY, str(source), path]
+        elif not is_open.get(path, is_in_view):
+            if is_in_view and os.path.isdir(path):  # noqa: PTH112
+                yield ["--tmpfs", path]
+            elif is_in_view:  # where devices are not allowed, so that opening it fails
+                yield [_READ_ONLY, os.devnull, path]
+        elif is_in_view:
+            if path in binds and _WRITABLE in (binds[path], _around(path, binds, _READ_ONLY)):
+                yield [binds[path], path, path]
+        elif os.path.islink(path):  # noqa: PTH114
+            if not _around(path, dict.fromkeys(stand_ins, True), False):
+                yield ["--symlink", os.readlink(path), path]  # noqa: PTH115
+        else:
+            yield [f"{binds.get(path, _READ_ONLY)}-try", path, path]
+
+
+def _covers(is_open: Mapping[str, bool], rules: SandboxRules) -> dict[str, bool]:
+    """Hide a read-only folder and show the rest of it again, where that takes fewer mounts."""
+    hidden = defaultdict(set)
+    for path in (path for path, answer in is_open.items() if not answer):
+        hidden[path.rpartition("/")[0]].add(path)
+    covers: dict[str, bool] = {}
+    for folder, inside in sorted(hidden.items()):
+        is_in_view = is_open.get(folder, _around(folder, is_open, True))
+        if len(inside) > _FEW and folder and is_in_view and not rules.is_writable(folder):
+            with suppress(OSError):
+                rest = {f"{folder}/{name}" for name in os.listdir(folder)} - inside  # noqa: PTH208
+                if len(rest) + 2 < len(inside):
+                    covers |= {folder: False, **dict.fromkeys(rest, True)}
+    return covers
+
+
+def _binds(rules: SandboxRules) -> dict[str, str]:
     """Return each path's bind option. A guarded path's parents are mounted, to stop renames."""
-    guarded = [*rules.read_only, *filter(Path.is_dir, rules.hidden)]
     read_only = [path for path in rules.read_only if rules.is_writable(path)]
+    hidden = list(filter(Path.is_dir, filter(rules.is_writable, rules.hidden)))
     parents = {
         parent
-        for folder in {path.parent for path in guarded}
+        for folder in {path.parent for path in (*read_only, *hidden)}
         for parent in (folder, *folder.parents)
     }
-    pinned = list(filter(rules.is_writable, parents))
     # A writable folder within a read-only one is there on purpose. A pinned one is not.
-    open_pins = [p for p in pinned if not is_under(p, read_only)]
-    mounts = dict.fromkeys([*open_pins, *rules.writable], "--bind")
-    mounts |= dict.fromkeys(read_only, "--ro-bind")
-    return {path: option for path, option in mounts.items() if not _is_needless(path, mounts)}
+    pinned = [p for p in parents if rules.is_writable(p) and not is_under(p, read_only)]
+    binds = dict.fromkeys(map(str, (*pinned, *rules.writable)), _WRITABLE)
+    return binds | dict.fromkeys(map(str, read_only), _READ_ONLY)
 
 
-def _is_needless(path: Path, mounts: dict[Path, str]) -> bool:
-    """Tell whether a path is to be read-only, and is so already by the mount that it is in."""
-    outer = (mounts[parent] for parent in path.parents if parent in mounts)
-    return mounts[path] == "--ro-bind" == next(outer, "--ro-bind")
-
-
-def _outermost(paths: list[Path]) -> Iterator[Path]:
-    last = None
-    for path in sorted(paths):
-        if last is None or not path.is_relative_to(last):
-            yield (last := path)
+def _around(path: str, values: Mapping[str, _T], default: _T) -> _T:
+    """Return the value of the innermost folder that holds a path and has one."""
+    while path := path.rpartition("/")[0]:
+        if path in values:
+            return values[path]
+    return values.get("/", default)

@@ -4,8 +4,10 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -14,7 +16,7 @@ from quire.core.events import Listener, Notice
 from quire.core.process import Launch, Runner, Sink, ignore
 from quire.core.records import Record, new_id
 from quire.core.text import one_line
-from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER
+from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER, private_cache
 from quire.settings.schema import SandboxSettings
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import secret_variables, trusted_search_path, user_environment
@@ -23,6 +25,10 @@ from quire.workspace.sandbox.host_resources import build_caches, temporary_folde
 from quire.workspace.sandbox.network import CommandNetwork, SessionNetwork
 from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules, is_under
+
+if TYPE_CHECKING:
+    from quire.workspace.interception.operations import CallGuard
+    from quire.workspace.sandbox.git_view import GitView
 
 _TRIAL_SECONDS = 20
 
@@ -33,6 +39,18 @@ class Masks(Record, frozen=True):
     hidden: Sequence[Path] = ()
     read_only: Sequence[Path] = ()
     repositories: Sequence[Path] = ()
+    closed: Sequence[Path] = ()
+    """The home's dot entries and Quire's folders: hidden too, but for what is open inside them."""
+    shown: Sequence[Path] = ()
+    unmounted: Sequence[str] = ()
+    """The globs of hidden files that are too many to mount, which the `guard` keeps."""
+    guard: "CallGuard | None" = None
+
+    def hides(self, path: Path) -> bool:
+        """Tell whether a real path, which need not exist, is behind a mount that hides it."""
+        masked = {*self.hidden, *self.closed}
+        around = (each for each in (path, *path.parents) if each in masked or each in self.shown)
+        return next(around, None) in masked
 
 
 class Access(Record, frozen=True):
@@ -62,7 +80,8 @@ class Sandbox:
         self.root = root
         self.runner = runner
         self._emit = emit
-        self._spare_cache = spare_cache
+        self._private_cache = private_cache(real_path(spare_cache), root)
+        self._git_view: GitView | None = None
         self._keys = keys
         self._repository: GitFolders | None = None
         self._interception: str | None = None
@@ -71,6 +90,8 @@ class Sandbox:
 
     async def aclose(self) -> None:
         await self._network.aclose()
+        if self._git_view:
+            self._git_view.close()
 
     async def choose_backend(self) -> None:
         """Find out, once, which sandbox works here."""
@@ -159,14 +180,60 @@ class Sandbox:
             network = await self._network.for_command([*self.settings.hosts, *access.hosts])
         rules = self._build_rules(masks, write_roots, controls, self._repository.writable, access)
         rules = replace(rules, network=self.settings.network or bool(network.prefix))
+        if masks.guard:
+            masks.guard.refusals = network.refusals
+        caches = self._caches[1]
+        if backend.name == "bubblewrap":
+            stand_ins = await self._git_stand_ins(rules, masks, access)
+            if self._user_cache in masks.closed:
+                stand_ins[self._user_cache] = self._private_cache
+                caches = self._share_user_cache(rules)
+            rules = replace(rules, stand_ins=stand_ins)
         absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real_path(p))]
         return SandboxedRunner(
             self.runner,
             lambda cwd: [*network.prefix, *backend.prefix(rules, cwd)],
-            {**self._environment, **self._caches[1], **network.environment},
+            {**self._environment, **caches, **network.environment},
             lambda: self._quarantine(absent),
             network.refusals,
+            masks.guard,
+            backend.has_set_up,
         )
+
+    def make_caches(self) -> None:
+        """Make the folders of the caches. Only what exists can be hidden, or mounted over."""
+        for folder in (self._user_cache, self._private_cache):
+            with suppress(OSError):
+                folder.mkdir(mode=0o700, parents=folder == self._private_cache, exist_ok=True)
+
+    async def _git_stand_ins(
+        self, rules: SandboxRules, masks: Masks, access: Access
+    ) -> dict[Path, Path]:
+        """Return the mounts under which git leaves alone the hidden files that it could change."""
+        tops = [self.root, *self.granted, *access.folders]
+        hidden = [path for path in rules.hidden if is_under(path, tops)]
+        if not (hidden or masks.unmounted):
+            return {}
+        from quire.workspace.sandbox.git_view import GitView
+
+        self._git_view = self._git_view or GitView(self._private_cache.parent, self.runner)
+        tops += self._repository.writable if self._repository else ()
+        return await self._git_view.stand_ins(
+            self.root, hidden, masks.unmounted, lambda p: is_under(p, tops) and not masks.hides(p)
+        )
+
+    def _share_user_cache(self, rules: SandboxRules) -> dict[str, str]:
+        """Make room in the private cache for what is open in the user's. Return the variables."""
+        usual, private = self._user_cache, self._private_cache
+        inside = [path for path in rules.shown if is_under(path, [usual])]
+        for relative in (path.relative_to(usual) for path in inside):
+            for step in (*reversed(relative.parents), relative):
+                if (private / step).is_symlink():  # a command left it where a mount is to go
+                    (private / step).unlink(missing_ok=True)
+        variables = self._caches[1]
+        if any(path != private for path in inside):  # which tools find only by the usual name
+            return {k: v.replace(str(private), str(usual), 1) for k, v in variables.items()}
+        return variables
 
     def _build_rules(
         self,
@@ -182,10 +249,16 @@ class Sandbox:
         protected = list(self._writable_programs)
         if write_roots is not None and self.root not in write_roots:
             protected.append(self.root)
+        writable = _existing_paths([*self.scratch, *access.folders, *writable])
+        hidden = _existing_paths(masks.hidden)
+        # These open a closed folder, but not a secret one.
+        needed = [p for p in writable if is_under(p.parent, masks.closed)]
+        shown = [path for path in needed if not is_under(path, hidden)]
         return SandboxRules(
-            writable=_existing_paths([*self.scratch, *access.folders, *writable]),
+            writable=writable,
             read_only=_existing_paths([own, *controls, *protected, *masks.read_only]),
-            hidden=_existing_paths(masks.hidden),
+            hidden=list(dict.fromkeys([*hidden, *masks.closed])),
+            shown=list(dict.fromkeys([*shown, *filter(os.path.lexists, masks.shown)])),
         )
 
     def _quarantine(self, absent: list[Path]) -> None:
@@ -204,7 +277,11 @@ class Sandbox:
 
     @cached_property
     def _caches(self) -> tuple[list[Path], dict[str, str]]:
-        return build_caches(self._spare_cache)
+        return build_caches(self._private_cache)
+
+    @cached_property
+    def _user_cache(self) -> Path:
+        return real_path(Path.home() / ".cache")
 
     @cached_property
     def _environment(self) -> dict[str, str | None]:
@@ -220,11 +297,18 @@ class SandboxedRunner(Record, frozen=True):
     environment: dict[str, str | None]
     clean_up: Callable[[], None]
     refusals: Sequence[str] = ()
-    """Why the proxy has turned requests down."""
+    """Why the proxy has turned requests down, or the guard calls."""
+    guard: "CallGuard | None" = None
+    has_set_up: bool = False
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         argv = [*self.prefix(launch.cwd), *launch.argv]
         wrapped = replace(launch, argv=argv, env={**self.environment, **launch.env})
+        if self.guard:
+            from quire.workspace.interception.supervisor import with_guard
+
+            start_with = with_guard(launch.start_with, self.guard, has_set_up=self.has_set_up)
+            wrapped = replace(wrapped, start_with=start_with)
         try:
             return await self.runner.run(wrapped, out, err)
         finally:

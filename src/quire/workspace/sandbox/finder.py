@@ -1,17 +1,27 @@
-"""Finding the files to mask in a project, without listing all of it for each command."""
+"""Finding the files to mask, without listing every folder for each command."""
 
+import math
 import os
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 MAX_FOLDERS = 10_000
 
+Selector = Callable[[str, Collection[str]], list[str]]
+"""Chooses among the names in a folder."""
+
 # Installed packages are many, and the keys in them are for their own tests.
 _SKIPPED_FOLDERS = frozenset({".git", "node_modules", "site-packages", "__pycache__", "CMakeFiles"})
 _CLOCK_SLACK_NS = 2 * 10**9
+
+_NEIGHBOUR_FOLDERS = 2_000
+_NEIGHBOUR_FILES = 64
+_NEIGHBOUR_SECONDS = 0.05
+_UNHURRIED_FOLDERS = 50
+_REST = 500  # times as long as a search took
 
 
 class _Listing(NamedTuple):
@@ -23,50 +33,85 @@ class _Listing(NamedTuple):
 class PathFinder:
     """A breadth-first search that lists a folder again only when it has changed."""
 
-    def __init__(
-        self, root: Path, wanted: Callable[[str], object], may_have: Callable[[str], bool]
-    ) -> None:
-        """`may_have` is given all of a folder's names at once, and can spare `wanted` from them."""
-        self._may_have = may_have
-        self._root = str(root)
-        self._is_wanted = wanted
+    def __init__(self, tops: Sequence[Path], select: Selector, most: int = MAX_FOLDERS) -> None:
+        self.is_complete = True
+        self.warning = (
+            f"Only the {most:,} shallowest folders are searched for secret files. "
+            "Add the names of deeper ones to zeroAccessPaths."
+        )
+        self._tops = list(map(str, tops))
+        self._select = select
+        self._most = most
         self._listings: dict[str, _Listing] = {}
-        self.warning: str | None = None
 
-    def find(self) -> list[Path]:
-        """Return the wanted paths."""
+    def find(self, deadline: float = math.inf) -> list[str]:
+        """Return the chosen paths."""
         found: list[str] = []
-        pending = deque([self._root])
-        for _ in range(MAX_FOLDERS):
-            if not pending:
-                break
+        pending = list(self._tops)
+        self.is_complete = False
+        for count, folder in enumerate(pending):  # which grows
+            if count == self._most or (count > _UNHURRIED_FOLDERS and time.monotonic() > deadline):
+                return found
             try:
-                listing = self._list_folder(pending.popleft())
+                changed = os.lstat(folder).st_ctime_ns
+                listing = self._listings.get(folder)
+                if listing is None or listing.changed_ns != changed:
+                    listing = self._listings[folder] = self._list_folder(folder, changed)
             except OSError:
                 continue
             pending += listing.folders
             found += listing.found
-        if pending:
-            self.warning = (
-                f"Only the {MAX_FOLDERS:,} shallowest folders are searched for secret files. "
-                "List deeper ones by their path under zeroAccessPaths."
-            )
-        return list(map(Path, found))
+        self.is_complete = True
+        return found
 
-    def _list_folder(self, folder: str) -> _Listing:
-        changed = os.lstat(folder).st_ctime_ns
-        if (known := self._listings.get(folder)) and known.changed_ns == changed:
-            return known
+    def _list_folder(self, folder: str, changed: int) -> _Listing:
         # A change within the same tick of the file system's clock would not show.
         settled = time.time_ns() - changed > _CLOCK_SLACK_NS
         with os.scandir(folder) as scanning:
-            entries = list(scanning)
-        folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
-        searched = entries if self._may_have("/".join([entry.name for entry in entries])) else []
-        listing = _Listing(
+            is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scanning}
+        start = folder.rstrip("/")
+        inner = self._enter(start, [name for name, answer in is_folder.items() if answer])
+        return _Listing(
             changed if settled else None,
-            [entry.path for entry in folders if entry.name not in _SKIPPED_FOLDERS],
-            [entry.path for entry in searched if self._is_wanted(entry.path)],
+            [f"{start}/{name}" for name in inner],
+            [f"{start}/{name}" for name in self._select(start, is_folder)],
         )
-        self._listings[folder] = listing
-        return listing
+
+    def _enter(self, folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if name not in _SKIPPED_FOLDERS]
+
+
+class NeighbourFinder(PathFinder):
+    """A search for the `.env` files and SSH keys of other projects, in the home and next door.
+
+    It is bounded in time, and the longer it takes, as on NFS, the more seldom it is repeated.
+    """
+
+    def __init__(self, root: Path, select: Selector) -> None:
+        tops = [Path.home().resolve()]
+        with suppress(OSError):
+            if root.parent.parent != root.parent and root.parent.stat().st_uid == os.getuid():
+                tops.insert(0, root.parent)
+        self._others = {str(each) for each in (root, *tops)}
+        self._found: list[str] = []
+        self._next = 0.0
+
+        def select_few(folder: str, names: Collection[str]) -> list[str]:
+            return select(folder, [n for n in names if ".env" in n or n.startswith("id_")])
+
+        outer = [top for top in dict.fromkeys(tops) if not top.is_relative_to(root)]
+        super().__init__(outer, select_few, _NEIGHBOUR_FOLDERS)
+
+    def find(self, deadline: float = math.inf) -> list[str]:
+        if (started := time.monotonic()) >= self._next:
+            found = super().find(min(deadline, started + _NEIGHBOUR_SECONDS))
+            earlier = filter(os.path.lexists, self._found)  # a slow search may stop short of them
+            self._found = list(dict.fromkeys([*found, *earlier]))[:_NEIGHBOUR_FILES]
+            self._next = started + _REST * (time.monotonic() - started)
+        return self._found
+
+    def _enter(self, folder: str, names: list[str]) -> list[str]:
+        if "conda-meta" in names:
+            return []
+        plain = (name for name in super()._enter(folder, names) if not name.startswith("."))
+        return [name for name in plain if f"{folder}/{name}" not in self._others]

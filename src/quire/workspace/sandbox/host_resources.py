@@ -2,35 +2,28 @@
 
 import os
 import re
-import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
 from quire.workspace.files import real_path
 
-# Each cache, with the variable that moves it. {} is the user's cache folder.
-_CACHES = {
-    "{}/ccache": "CCACHE_DIR",
-    "{}/sccache": "SCCACHE_DIR",
-    "{}/pip": "PIP_CACHE_DIR",
-    "{}/uv": "UV_CACHE_DIR",
-    "{}/go-build": "GOCACHE",
-    "{}/matplotlib": "",
-    "{}/lmod": "",
-    "~/go/pkg/mod": "GOMODCACHE",
-    "~/.npm": "npm_config_cache",
-    "~/.nv/ComputeCache": "CUDA_CACHE_PATH",
-    "~/.triton/cache": "TRITON_CACHE_DIR",
-    "~/.cupy/kernel_cache": "CUPY_CACHE_DIR",
-    "~/.ccache": "",
-    "~/.cargo/registry": "",
-    "~/.cargo/git": "",
-    "~/.julia/compiled": "",
-    "~/.julia/logs": "",
-    "~/.m2/repository": "",
-    "~/.gradle/caches": "",
+# Each cache that a project gets for itself, with the variable that moves it.
+_PRIVATE_CACHES = {
+    "ccache": "CCACHE_DIR",
+    "sccache": "SCCACHE_DIR",
+    "pip": "PIP_CACHE_DIR",
+    "uv": "UV_CACHE_DIR",
+    "go-build": "GOCACHE",
+    "npm": "npm_config_cache",
+    "cuda": "CUDA_CACHE_PATH",
+    "triton": "TRITON_CACHE_DIR",
+    "cupy": "CUPY_CACHE_DIR",
 }
+# These hold installed packages, which a build needs and could not fetch again without a network.
+_GO_MODULES = "go/pkg/mod"
+_SHARED_CACHES = """.cargo/registry .cargo/git .julia/compiled .julia/logs .m2/repository
+    .gradle/caches"""
 _DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel", "infiniband", "cxi*", "hfi1*", "xpmem", "knem")
 
 # User names on a cluster, and GPUs, are served through these.
@@ -46,25 +39,18 @@ def temporary_folders() -> list[Path]:
     return [folder.resolve() for folder in folders if folder.is_dir()]
 
 
-def build_caches(spare: Path) -> tuple[list[Path], dict[str, str]]:
-    """Return the caches that exist, and variables that move the missing ones into `spare`.
+def build_caches(private: Path) -> tuple[list[Path], dict[str, str]]:
+    """Return the caches that commands may write, and variables that move the rest to `private`.
 
-    A tool could not create its cache from inside the sandbox.
+    A cache that the user has placed with its own variable stays there.
     """
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    caches = os.environ.get("XDG_CACHE_HOME") or usual
-    spare.mkdir(parents=True, exist_ok=True)
-    folders = [spare.resolve()]
-    moved = {}
-    for default, variable in _CACHES.items():
-        folder = Path(os.environ.get(variable) or default.format(caches)).expanduser()
-        if folder.is_absolute() and folder.is_dir():
-            folders.append(folder.resolve())
-        elif variable and not os.environ.get(variable):
-            moved[variable] = str(spare / variable.lower())
-    if Path("~/.ccache").expanduser().is_dir():  # the older place, which ccache still prefers
-        moved.pop("CCACHE_DIR", None)
-    return folders, moved
+    home = Path.home()
+    folders = [home / name for name in (*_SHARED_CACHES.split(), _GO_MODULES)]
+    movable = _PRIVATE_CACHES | ({} if (home / _GO_MODULES).is_dir() else {"go": "GOMODCACHE"})
+    folders += [Path(os.environ.get(name, "")) for name in {*movable.values(), "GOMODCACHE"}]
+    moved = {v: str(private / name) for name, v in movable.items() if not os.environ.get(v)}
+    existing = [real_path(each) for each in folders if each.is_absolute() and os.path.isdir(each)]  # noqa: PTH112
+    return [private, *existing], {"XDG_CACHE_HOME": str(private), **moved}
 
 
 @cache

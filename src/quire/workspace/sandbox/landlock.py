@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quire.workspace.sandbox import landlock_exec
 from quire.workspace.sandbox.host_resources import NEEDED_SOCKETS, accelerators
-from quire.workspace.sandbox.rules import SandboxRules
+from quire.workspace.sandbox.rules import SandboxRules, is_under
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "shm")
 _GAPS_BEFORE_ABI = {
@@ -32,10 +32,11 @@ class Landlock:
     def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
         devices = [*(Path("/dev", name) for name in _DEVICES), *accelerators()]
         secrets = [path for path in rules.hidden if not rules.is_writable(path)]
+        tops = [Path("/"), *(path for path in rules.shown if not path.is_symlink())]
         network = "on" if rules.network else "own" if self._own_network else "off"
         return [
             *(sys.executable, "-I", "-S", landlock_exec.__file__, network),
-            *(f"read={path}" for path in _paths_except(Path("/"), secrets)),
+            *(f"read={path}" for top in tops for path in _paths_except(top, secrets)),
             *(f"write={path}" for path in (*rules.writable, *devices)),
             *(f"connect={path}" for path in NEEDED_SOCKETS),
             "--",
@@ -43,8 +44,10 @@ class Landlock:
 
     def gaps(self, rules: SandboxRules) -> list[str]:
         gaps = [
-            "files in the project and in temporary folders cannot be hidden or made read-only, "
-            "so commands can read .env and change git's hooks and config, and .quire",
+            "files in the project and in temporary and granted folders cannot be hidden or made "
+            "read-only, so commands can read .env and change git's hooks and config, and .quire",
+            "the names of hidden files can be listed",
+            "a tool that ignores XDG_CACHE_HOME cannot keep a cache in ~/.cache",
             "modes and times of files outside the project can be changed",
         ]
         gaps += [gap for abi, gap in _GAPS_BEFORE_ABI.items() if self._abi < abi]
@@ -56,7 +59,7 @@ class Landlock:
 
 def _paths_except(folder: Path, secrets: list[Path]) -> Iterator[Path]:
     """Yield paths that cover a folder except its secrets, since Landlock can only allow."""
-    inside = [path for path in secrets if path.is_relative_to(folder)]
+    inside = [path for path in secrets if is_under(path, [folder])]
     if not inside:
         yield folder
     elif folder not in inside:

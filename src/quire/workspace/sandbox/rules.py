@@ -1,6 +1,6 @@
 """The rules for one confined command, and the protocol of the backends that enforce them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -8,21 +8,31 @@ from quire.core.records import Record
 
 
 class SandboxRules(Record, frozen=True):
-    """What a command may reach. Paths are real and exist; all others are read-only."""
+    """What a command may reach. Paths are real and exist; all others are read-only.
+
+    Of the `hidden` and `shown` paths around a file, the innermost decides.
+    """
 
     writable: Sequence[Path] = ()
     read_only: Sequence[Path] = ()
     hidden: Sequence[Path] = ()
     network: bool = False
+    shown: Sequence[Path] = ()
+    """What stays open inside a hidden folder, and the links there that lead to it."""
+    stand_ins: Mapping[Path, Path] = {}
+    """What a backend with mounts puts at each of these places."""
 
-    def is_writable(self, path: Path) -> bool:
+    def is_writable(self, path: Path | str) -> bool:
         return is_under(path, self.writable)
 
 
-def is_under(path: Path, folders: Iterable[Path]) -> bool:
+def is_under(path: Path | str, folders: Iterable[Path | str]) -> bool:
     """Tell whether a path is one of these folders or inside one. `Path` is slow to say."""
     inside = f"{path}/"
-    return any(inside.startswith(f"{folder}/".replace("//", "/")) for folder in folders)
+    for folder in map(str, folders):
+        if inside.startswith(folder) and (folder == "/" or inside[len(folder) :].startswith("/")):
+            return True
+    return False
 
 
 class SandboxBackend(Protocol):

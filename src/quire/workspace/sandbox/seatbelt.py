@@ -31,12 +31,20 @@ class Seatbelt:
         guarded = (*rules.read_only, *rules.hidden)
         pinned = {folder for path in guarded for folder in path.parents}
         pinned = set(filter(rules.is_writable, pinned))
-        sections = (
+        sections = [
             ("allow file-write*", "subpath", rules.writable),
-            ("deny file-write*", "subpath", guarded),
+            ("deny file-write*", "subpath", rules.read_only),
             ("deny file-write-unlink", "literal", sorted(pinned)),
-            ("deny file-read-data", "subpath", rules.hidden),
-        )
+        ]
+        for path in sorted({*rules.hidden, *rules.shown}):  # a folder before what is in it
+            if path in rules.hidden:
+                sections.append(("deny file-write* file-read-data", "subpath", [path]))
+                continue
+            sections.append(("allow file-read-data", "subpath", [path]))
+            if path in rules.writable:
+                inside = [each for each in rules.read_only if each.is_relative_to(path)]
+                sections.append(("allow file-write*", "subpath", [path]))
+                sections.append(("deny file-write*", "subpath", inside))
         profile = [_BASE_PROFILE, *([_NETWORK_PROFILE] if rules.network else [])]
         parameters: list[str] = []  # so that no path is read as part of the profile
         for rule, scope, paths in sections:
@@ -46,4 +54,9 @@ class Seatbelt:
         return [PROGRAM, "-p", "\n".join(profile), *parameters, "--"]
 
     def gaps(self, rules: SandboxRules) -> list[str]:
-        return ["Quire's Seatbelt profile is untested", "servers on loopback can be reached"]
+        return [
+            "Quire's Seatbelt profile is untested",
+            "servers on loopback can be reached",
+            "git fails where it would read a hidden file",
+            "a tool that ignores XDG_CACHE_HOME cannot keep a cache in the user's cache folder",
+        ]

@@ -1,0 +1,184 @@
+"""Finding what a path policy wants kept from a command, and choosing how to keep it."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from quire.core.errors import ToolError
+from quire.core.process import Runner, ignore
+from quire.safety.paths import BUILT_IN, SECRET, PathPolicy, PathRule
+from quire.workspace.git import filterless_launch, git_fields, split_fields
+from quire.workspace.interception.operations import CallGuard
+from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
+from quire.workspace.sandbox.finder import NeighbourFinder, PathFinder
+from quire.workspace.sandbox.rules import is_under
+from quire.workspace.secrets.content import holds_secret
+
+MAX_MOUNTS = 64
+"""The most that one rule gets, if calls can be intercepted. Each costs about half a millisecond."""
+MAX_FALLBACK_MOUNTS = 500
+_MAX_EXAMINED = 1_000  # files of one rule that are looked at for each command
+_MAX_GRANTED_FOLDERS = 2_000
+# A build must be able to remove the repositories that it has fetched.
+_FETCHED = re.compile(r"(^|/)(_deps|_?build[^/]*|cmake-build-[^/]*|subprojects|target|\.?venv)/")
+
+
+class MaskBuilder:
+    """Finds the files that a path policy wants hidden from commands, or read-only.
+
+    A rule that fits too many files to mount is left, from then on, to a `PathGuard`.
+    """
+
+    def __init__(self, root: Path, policy: PathPolicy, runner: Runner) -> None:
+        self.policy = policy
+        self.warning: str | None = None
+        self._root = root
+        self._runner = runner
+        self._can_guard = False
+        self._crowded: set[PathRule] = set()
+        self._mounted = [rule for rule in policy.rules if rule.mask not in ("never", "closed")]
+        self._sought = PathPolicy(rule for rule in self._mounted if "**" in rule.pattern)
+        self._fitting: dict[str, list[PathRule]] = {}
+        self._counts: dict[PathRule, int] = defaultdict(int)
+        self._finders = {root: PathFinder([root], self._select)}
+        self._neighbours = NeighbourFinder(root, self._select)
+        self._in_git: dict[tuple[str, int], bool] = {}
+
+    async def masks(self, guarded: Iterable[Path], sandbox: Sandbox, access: Access) -> Masks:
+        """Return the masks for the files as they now are. `guarded` paths are read-only too."""
+        self._can_guard = not await sandbox.interception_fault()
+        sandbox.make_caches()
+        found = self._search([*sandbox.granted, *access.folders])
+        hidden: list[Path] = []
+        read_only = list(guarded)
+        for rule, fitting in self._group(found).items():
+            paths = self._limit(rule, await self._confirm(rule, fitting))
+            (hidden if rule.key == SECRET else read_only).extend(paths)
+        closed, shown = self.policy.closed_and_shown(access.folders)
+        unmounted = [rule.pattern for rule in self._crowded if _hides_by_name(rule)]
+        return Masks(
+            list(dict.fromkeys(hidden)),
+            read_only,
+            self._repositories(found),
+            closed,
+            shown,
+            sorted(unmounted),
+            self._guard(),
+        )
+
+    def _search(self, granted: Sequence[Path]) -> list[str]:
+        """Search the project, the granted folders, where the user's rules start, and next door."""
+        own = (rule for rule in self._sought.rules if rule.origin != BUILT_IN)
+        starts = (Path(rule.start) for rule in own if rule.key == SECRET and rule.start)
+        outer = [top for top in {*granted, *starts} if not top.is_relative_to(self._root)]
+        for top in set(outer) - set(self._finders):
+            self._finders[top] = PathFinder([top], self._select, _MAX_GRANTED_FOLDERS)
+        found = [path for top in (self._root, *outer) for path in self._finders[top].find()]
+        if not self._finders[self._root].is_complete:
+            self.warning = self._finders[self._root].warning
+            if self._can_guard:
+                self._give_up(rule for rule in self._sought.rules if rule.origin != BUILT_IN)
+        return [*found, *self._neighbours.find()]
+
+    def _select(self, folder: str, names: Collection[str]) -> list[str]:
+        """Choose among a folder's names. What fits a rule that gets crowded is not looked at."""
+        chosen = [".git"] if ".git" in names else []
+        if not self._sought.has_masked_name("/".join(names)):
+            return chosen
+        for name in names:
+            if not self._sought.has_masked_name(name):
+                continue
+            path = f"{folder}/{name}"
+            if path not in self._fitting:
+                self._fitting[path] = list(self._sought.fitting(path))
+                for rule in self._fitting[path]:
+                    self._counts[rule] += 1
+                    if self._can_guard and self._counts[rule] > _MAX_EXAMINED:
+                        self._give_up([rule])
+            if self._fitting[path]:
+                chosen.append(name)
+        return chosen
+
+    def _give_up(self, rules: Iterable[PathRule]) -> None:
+        if added := set(rules) - self._crowded:
+            self._crowded |= added
+            self._sought = PathPolicy(rule for rule in self._sought.rules if rule not in added)
+
+    def _group(self, found: Iterable[str]) -> dict[PathRule, list[str]]:
+        """Return the paths that fit each rule by their names."""
+        groups: dict[PathRule, list[str]] = defaultdict(list)
+        for path in dict.fromkeys(found):
+            for rule in self._fitting.get(path, ()):
+                groups[rule].append(path)
+        for rule in self._mounted:
+            if "**" not in rule.pattern and rule not in self._crowded:
+                groups[rule] = rule.existing()
+        return {
+            rule: paths for rule, paths in groups.items() if paths and rule not in self._crowded
+        }
+
+    async def _confirm(self, rule: PathRule, paths: list[str]) -> list[str]:
+        """Keep the paths for which a rule holds, by what they are and what they hold."""
+        paths = [path for path in paths if self.policy.holds(rule, path)]
+        if rule.files_only:
+            paths = list(filter(os.path.isfile, paths))
+        if rule.mask != "untracked":
+            return paths
+        plain = [p for p in paths if p.startswith(f"{self._root}/") and not holds_secret(p)]
+        spared = await self._as_in_git(plain)
+        return [path for path in paths if path not in spared]
+
+    async def _as_in_git(self, paths: list[str]) -> set[str]:
+        """Choose those whose content, as it is now, a command could get from git anyway."""
+        versions = [(path, os.lstat(path).st_ctime_ns) for path in paths]
+        if any(version not in self._in_git for version in versions):
+            runner, root, changed = self._runner, self._root, bytearray()
+            launch = await filterless_launch(runner, root, "ls-files", "--modified", "-z")
+            await runner.run(launch, changed.extend, ignore)
+            tracked = await git_fields(runner, root, "ls-files", "-z")
+            same = set(tracked) - set(split_fields(changed))
+            self._in_git |= {v: v[0].removeprefix(f"{root}/") in same for v in versions}
+        return {version[0] for version in versions if self._in_git[version]}
+
+    def _limit(self, rule: PathRule, paths: list[str]) -> list[Path]:
+        """Return few enough mounts: none if a guard can take over, or else whole folders."""
+        if self._can_guard and len(paths) > MAX_MOUNTS:
+            self._give_up([rule])
+            return []
+        mounts = set(paths)
+        while len(mounts) > MAX_FALLBACK_MOUNTS:
+            deepest = max(path.count("/") for path in mounts)
+            mounts = {p.rpartition("/")[0] if p.count("/") == deepest else p for p in mounts}
+        folders = list(map(Path, mounts))
+        if len(paths) > MAX_FALLBACK_MOUNTS:
+            trouble = (
+                f"{rule.pattern} in {rule.key} fits {len(paths):,} files, which are too many to "
+                "mount, and system calls cannot be intercepted here"
+            )
+            if is_under(self._root, folders):
+                raise ToolError(f"Not run: {trouble}. Move them into a folder, and name that.")
+            self.warning = f"{trouble}. For commands, the rule covers their whole folders."
+        return folders
+
+    def _guard(self) -> CallGuard | None:
+        """Return a guard, if a rule needs one. A hidden file could be moved with its folder."""
+        own = (rule for rule in self.policy.rules if rule.origin != BUILT_IN)
+        rules = {*self._crowded, *(r for r in own if r.key in (SECRET, "noDeletePaths"))}
+        if not (rules and self._can_guard):
+            return None
+        from quire.agent.path_guard import PathGuard
+
+        pauses_reads = any(rule.key == SECRET for rule in self._crowded)
+        return PathGuard(self.policy.with_rules(rules), pauses_reads=pauses_reads)
+
+    def _repositories(self, found: Iterable[str]) -> list[Path]:
+        inside = f"{self._root}/"
+        named = (path for path in found if path.endswith("/.git") and path.startswith(inside))
+        kept = (path for path in named if not _FETCHED.search(path.removeprefix(inside)))
+        return list(filter(Path.is_dir, map(Path, kept)))
+
+
+def _hides_by_name(rule: PathRule) -> bool:
+    return rule.key == SECRET and rule.mask == "always"
