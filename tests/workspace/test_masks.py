@@ -70,7 +70,7 @@ async def test_the_home_is_closed_but_for_toolchains(rig, outside, place):
     put(home, {name: "made-up\n" for name in (*CLOSED, *OPEN) if name != ".zshrc"})
     put(home, {".condarc": "channels: [https://me:made-up@example.invalid]"})
     put(home, {".gitconfig": "[include]\npath = ~/.dots/identity\n", ".dots/identity": "# made-up"})
-    put(home, {f".tool{n}rc": "" for n in range(30 if place == "crowded" else 0)})
+    put(home, {f".tool{n}rc": "" for n in range(30 if place in ("crowded", "temporary") else 0)})
     put(home, {f"job{n}.out": "" for n in range(30 if place == "apart" else 0)})
     (home / ".zshrc").symlink_to("dotfiles/zshrc")
     if place == "landlock" and not abi_version():

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from quire.workspace.sandbox.host_resources import accelerators, host_sockets
+from quire.workspace.sandbox.host_resources import accelerators, host_sockets, temporary_folders
 from quire.workspace.sandbox.rules import SandboxRules, is_under
 
 _T = TypeVar("_T")
@@ -75,7 +75,7 @@ def _covers(is_open: Mapping[str, bool], rules: SandboxRules) -> dict[str, bool]
     covers: dict[str, bool] = {}
     for folder, inside in sorted(hidden.items()):
         is_in_view = is_open.get(folder, _around(folder, is_open, True))
-        if len(inside) > _FEW and folder and is_in_view and not rules.is_writable(folder):
+        if len(inside) > _FEW and folder and is_in_view and not _takes_new_files(folder, rules):
             with suppress(OSError):
                 rest = {f"{folder}/{name}" for name in os.listdir(folder)} - inside  # noqa: PTH208
                 if len(rest) + 2 < len(inside):
@@ -83,13 +83,21 @@ def _covers(is_open: Mapping[str, bool], rules: SandboxRules) -> dict[str, bool]
     return covers
 
 
+def _takes_new_files(folder: str, rules: SandboxRules) -> bool:
+    """Tell whether a folder must stay writable. A home need not, for being in a temporary one."""
+    holders = [path for path in rules.writable if is_under(folder, [path])]
+    if holders and folder == os.path.realpath(Path.home()):
+        return Path(folder) in holders or not set(holders) <= set(temporary_folders())
+    return bool(holders)
+
+
 def _binds(rules: SandboxRules) -> dict[str, str]:
     """Return each path's bind option. A guarded path's parents are mounted, to stop renames."""
     read_only = [path for path in rules.read_only if rules.is_writable(path)]
-    hidden = list(filter(Path.is_dir, filter(rules.is_writable, rules.hidden)))
+    hidden = list(filter(os.path.isdir, filter(rules.is_writable, rules.hidden)))
     parents = {
         parent
-        for folder in {path.parent for path in (*read_only, *hidden)}
+        for folder in map(Path, set(map(os.path.dirname, (*read_only, *hidden))))
         for parent in (folder, *folder.parents)
     }
     # A writable folder within a read-only one is there on purpose. A pinned one is not.
