@@ -129,17 +129,20 @@ def _is_environment(folder: Path) -> bool:
 
 
 def _matches(folder: Path, names: Iterable[str]) -> Iterator[Path]:
-    """Yield what exists of these names. One with no slash may hold a `*`."""
-    try:
+    """Yield what exists of these names, and those with no slash, which may be made later.
+
+    One with no slash may hold a `*`.
+    """
+    entries: list[str] = []
+    with suppress(OSError):
         entries = os.listdir(folder)  # noqa: PTH208
-    except OSError:
-        return
     for name in names:
         start, star, end = name.partition("*")
         if star:
             yield from (folder / e for e in entries if e.startswith(start) and e.endswith(end))
-        elif name.partition("/")[0] in entries and os.path.lexists(folder / name):
-            yield folder / name
+        top, slash, _ = name.partition("/")
+        if not slash or (top in entries and os.path.lexists(folder / name)):
+            yield folder / (start + end)
 
 
 def _links_out_of(folder: Path) -> list[Path]:
