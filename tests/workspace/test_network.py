@@ -237,7 +237,7 @@ def test_git_and_cmake_fetch(rig, internet):
 @pytest.mark.parametrize("nsenter", [None, "#!/bin/sh\necho not here; exit 1\n"])
 def test_without_a_shared_namespace_commands_run_and_hosts_are_explained(rig, internet, nsenter):
     (programs := rig.root / "bin").mkdir()
-    for name in ("bwrap", "bash", "true", "git", "rmdir", "curl", "unshare"):
+    for name in ("bwrap", "env", "bash", "true", "git", "rmdir", "curl", "unshare"):
         (programs / name).symlink_to(shutil.which(name))
     if nsenter:
         (programs / "nsenter").write_text(nsenter)

@@ -14,7 +14,6 @@ from quire.workspace.interception.operations import CallGuard
 from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
 from quire.workspace.sandbox.finder import NeighbourFinder, PathFinder
 from quire.workspace.sandbox.rules import is_under
-from quire.workspace.secrets.content import holds_secret
 
 MAX_MOUNTS = 64
 """The most that one rule gets, if calls can be intercepted. Each costs about half a millisecond."""
@@ -124,10 +123,9 @@ class MaskBuilder:
         paths = [path for path in paths if self.policy.holds(rule, path)]
         if rule.files_only:
             paths = list(filter(os.path.isfile, paths))
-        if rule.mask != "untracked":
+        if rule.mask not in ("untracked", "content"):
             return paths
-        plain = [p for p in paths if p.startswith(f"{self._root}/") and not holds_secret(p)]
-        spared = await self._as_in_git(plain)
+        spared = await self._as_in_git([p for p in paths if p.startswith(f"{self._root}/")])
         return [path for path in paths if path not in spared]
 
     async def _as_in_git(self, paths: list[str]) -> set[str]:

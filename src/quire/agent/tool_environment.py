@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from quire.agent.masking import MaskBuilder
     from quire.agent.redaction import SessionRedactor
     from quire.agent.shell import ShellMemory
-    from quire.workspace.sandbox.confinement import Access, Sandbox, SandboxedRunner
+    from quire.workspace.sandbox.confinement import Access, Masks, Sandbox, SandboxedRunner
     from quire.workspace.undo.recorder import ChangeRecorder, Span
     from quire.workspace.undo.store import UndoStore
 
@@ -119,7 +119,7 @@ class ToolEnvironment:
         self._journal = journal
         self.safety_rules = self._load_rules(settings)
         self._masker: MaskBuilder | None = None
-        self._hidden: Sequence[Path] = ()
+        self._masks: Masks | None = None
         self._retired: list[Sandbox] = []
         self._task = ""
         self._has_taken_tree = False
@@ -344,12 +344,14 @@ class ToolEnvironment:
             return result
         from quire.workspace.sandbox.diagnosis import diagnose
 
-        backend, network = self.sandbox.backend, self._settings.sandbox.network
-        names = [path.name for path in self._hidden if path.is_file() or path.name[:1] == "."]
-        why = backend and diagnose(
-            result.text, names, backend.name, call_env.refusals, network=network
-        )
-        return replace(result, text=f"{result.text}\n[sandbox] {why}") if why else result
+        reasons = list(dict.fromkeys(call_env.refusals))
+        if (backend := self.sandbox.backend) and self._masks:
+            # The proxy's own word on a host is better than a guess.
+            is_explained = self._settings.sandbox.network or bool(reasons)
+            reasons += filter(
+                None, [diagnose(result.text, self._masks, backend.name, network=is_explained)]
+            )
+        return replace(result, text=result.text + "".join(f"\n[sandbox] {why}" for why in reasons))
 
     def _load_rules(self, settings: Settings) -> SafetyRules:
         return SafetyRules(
@@ -414,7 +416,7 @@ class ToolEnvironment:
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         masks = await self._masker.masks(guarded, self.sandbox, access)
         runner = await self.sandbox.confined_runner(masks, write_roots, access)
-        self._hidden = masks.hidden
+        self._masks = masks
         self.redactor.note_secret_files(masks.hidden)
         self._warn_once(self.sandbox.warning)
         self._warn_once(self._masker.warning)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from quire.core.effects import Autonomy, Grant
 from quire.core.records import Record
-from quire.safety.paths import PROTECTED, SECRET, Operation, PathPolicy, PathRule
+from quire.safety.paths import BUILT_IN, PROTECTED, SECRET, Operation, PathPolicy, PathRule
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER
 from quire.settings.safety_file import SafetyFile
 
@@ -147,4 +147,4 @@ def file_concerns(
 
 def _is_left_to_sandbox(rule: PathRule, path: Path, policy: SafetyPolicy) -> bool:
     """Tell whether a rule is Quire's own caution, which the sandbox and undo make needless."""
-    return rule.origin == "built in" and not (rule.key == SECRET and policy.exists(path))
+    return rule.origin == BUILT_IN and not (rule.key == SECRET and policy.exists(path))

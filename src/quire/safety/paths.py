@@ -62,8 +62,8 @@ class PathRule(Record, frozen=True):
     """A rule on a path. `pattern` is an absolute glob for a subtree, with `**` for any folders.
 
     `mask` says when the sandbox enforces the rule too: `untracked` spares what git holds as it is,
-    unless that is a secret. A `content` rule holds only for a file with a secret in it, and a
-    `closed` one not for what is open inside it, for tools and commands alike.
+    such as a test's key. So does `content`, which holds only for a file with a secret in it. A
+    `closed` rule does not hold for what is open inside it, for tools and commands alike.
     """
 
     key: str

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quire.core.records import to_json
 from quire.core.text import one_line
+from quire.workspace.files import real_path
+from quire.workspace.sandbox.confinement import Masks
 
 _WRITE = re.compile(r"Read-only file system|Device or resource busy|Unable to \(re\)create")
 _DENIED = re.compile(
@@ -21,23 +22,20 @@ _SCHEDULER = re.compile(
     r"slurm_load_\w+|Unable to contact slurm|\bs(info|queue|acct|control): error"
 )
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./])/[^\s'\"`‘’:,()]+")
+_MAX_LINES = 50
 _RETRY_ADVICE = 'repeat the command with options={"unsandboxed":true}, which asks the user'
 
 
-def diagnose(
-    output: str, hidden: Iterable[str], backend: str, refusals: Sequence[str], *, network: bool
-) -> str | None:
-    """Return the cause and the remedy if the output, or the proxy, shows a refusal."""
-    if refusals:
-        return " ".join(dict.fromkeys(refusals))
+def diagnose(output: str, masks: Masks, backend: str, *, network: bool) -> str | None:
+    """Return the cause and the remedy if the output shows one of the sandbox's refusals."""
     denied = [line for line in output.splitlines() if _DENIED.search(line)]
     if _SCHEDULER.search(output):
         return "Slurm cannot be reached from here. Run squeue, sinfo or sacct alone, with no pipe."
     if _SIGNING.search(output):
         return f"Signing keys are hidden. Do not turn signing off: {_RETRY_ADVICE}."
     missed = denied + [line for line in output.splitlines() if "No such file" in line]
-    if secret := next((n for n in hidden if any(_has_name(n, line) for line in missed)), None):
-        reason = f"{one_line(secret, 80)} is hidden, as it may hold secrets. Leave it out"
+    if secret := _hidden_path_in("\n".join(missed[:_MAX_LINES]), masks):
+        reason = f"{one_line(secret, 200)} is hidden, as it may hold secrets. Leave it out"
         return f"{reason}, or ask the user to add it to sandbox.readable."
     # Mounts refuse a write in words of their own. The others sound like any missing permission.
     refused = [line for line in output.splitlines() if _WRITE.search(line)]
@@ -67,5 +65,14 @@ def _folder_named(line: str) -> str | None:
     return None
 
 
-def _has_name(name: str, line: str) -> bool:
-    return re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", line) is not None
+def _hidden_path_in(errors: str, masks: Masks) -> str | None:
+    """Return a hidden file that some error lines name, by its whole path or its name."""
+    paths = (each for each in _ABSOLUTE_PATH.findall(errors) if os.path.lexists(each))
+    whole = next((each for each in paths if masks.hides(real_path(Path(each)))), None)
+    names = (
+        each.name for each in masks.hidden if errors and (each.name[:1] == "." or each.is_file())
+    )
+    return whole or next(
+        (name for name in names if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", errors)),
+        None,
+    )
