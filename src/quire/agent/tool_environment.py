@@ -292,6 +292,7 @@ class ToolEnvironment:
         node = next((each.node for each in effects if isinstance(each, Runs) and each.node), None)
         can_intercept = runs and not node and await self._can_intercept(effects, unsandboxed)
         scan = is_unseen or (runs and not (node or can_intercept))
+        trailers = self._trailer_variables() if runs else {}  # the sandbox shows only what exists
         async with self.recorder.span(written, scan=scan) as span:
             if node:
                 call_env = self._place_on_node(node, effects, span)
@@ -302,7 +303,7 @@ class ToolEnvironment:
                 call_env = CallEnvironment(self.runner, UNSANDBOXED if is_unseen else None)
             if runs:
                 self._note_borrowing(effects, span)
-                call_env = replace(call_env, runner=self._with_trailers(call_env.runner))
+                call_env = replace(call_env, runner=WithEnvironment(call_env.runner, trailers))
             token = _current_span.set(span)
             try:
                 yield replace(call_env, span=span)
@@ -455,13 +456,12 @@ class ToolEnvironment:
         if any(isinstance(each, Runs) and is_history_checkout(each.command) for each in effects):
             self._borrowed_spans.add(span.number)
 
-    def _with_trailers(self, runner: Runner) -> Runner:
-        """Return a runner under which `git commit` adds Quire's trailers."""
+    def _trailer_variables(self) -> dict[str, str]:
+        """Install the hooks by which `git commit` adds trailers, and return what names them."""
         from quire.receipts.commits.hooks import attributing_environment
 
         try:
-            added = attributing_environment(self._paths, self.root, self._settings.attribution)
+            return attributing_environment(self._paths, self.root, self._settings.attribution)
         except OSError as error:
             self._warn_once(f"The agent's commits get no trailers: {describe_error(error)}.")
-            return runner
-        return WithEnvironment(runner, added)
+            return {}
