@@ -1,5 +1,9 @@
 """Commands in a whole sandbox, and the folders and hosts that they can ask for."""
 
+import os
+import time
+from pathlib import Path
+
 import pytest
 from safety.test_policy import COMMANDS, DAMAGE, judge, verdict, write_user_rules
 from support.rig import answering, need
@@ -171,3 +175,93 @@ async def test_a_weaker_sandbox_keeps_its_caution(rig, sandbox):
     rig.configure(sandbox=sandbox)
     rig.put({"build/a": ""})
     assert "rm-recursive-or-force" in await rig.bash("rm -rf build")
+
+
+@pytest.mark.system
+async def test_a_rule_holds_through_what_the_shell_remembers(rig):
+    need("bwrap")
+    write_user_rules(rig, deny=["make deploy"])
+    rig.put({"env.sh": 'ship() { make deploy; }; CMD="make deploy"; CC=cc'})
+    commands = ["source env.sh", "$CMD", "ship", "$CC --version"]
+    ended = await rig.play(*(call("bash", command=each) for each in commands))
+    assert [each.outcome == "blocked" for each in ended] == [False, True, True, False]
+
+
+@pytest.mark.system
+async def test_deleting_what_undo_has_no_copy_of_asks(rig):
+    need("bwrap")
+    store = Path.home() / ".m2/repository"
+    store.mkdir(parents=True)
+    rig.configure(undo={"exclude": ["runs/big", "*.chk"]})
+    for target in ("runs/big", "runs", "a.chk", store / "org"):
+        assert "[rule unsaved]" in await rig.bash(f"rm -rf {target}")
+    assert await rig.bash("rm -rf build; echo 1 > a.chk") == "(no output)"
+
+
+@pytest.mark.system
+async def test_a_granted_folder_keeps_its_programs_hooks_and_policy(rig, outside):
+    need("bwrap")
+    kept = ["bin/squeue", "lib/.git/hooks/pre-commit", "lib/.git/config", ".quire/safety.yaml"]
+    for name in kept:
+        (outside / name).parent.mkdir(parents=True, exist_ok=True)
+        (outside / name).write_text("")
+    os.environ["PATH"] += f":{outside}/bin"
+    command = f"cd {outside}; for f in {' '.join(kept)} free; do echo 1 > $f; done"
+    await rig.play(call("bash", command=command), add_dirs=[outside])
+    assert [(outside / name).read_text() for name in (*kept, "free")] == ["", "", "", "", "1\n"]
+
+
+@pytest.mark.system
+async def test_a_granted_home_gets_no_new_dot_files(rig, outside):
+    need("bwrap")
+    os.environ["HOME"] = str(outside)
+    command = "for f in .bash_profile .ssh notes; do mkdir ~/$f; done"
+    await rig.play(call("bash", command=command), add_dirs=[outside])
+    assert {each.name for each in outside.iterdir()} - {".cache"} == {"notes"}
+
+
+@pytest.mark.system
+async def test_write_roots_hold_in_granted_folders(rig, outside):
+    need("bwrap")
+    plain = call("bash", command=f"touch {outside}/a")
+    asking = call("bash", command=f"touch {outside}/a", folders=[str(outside)])
+    ended = await rig.play(plain, asking, add_dirs=[outside], write_roots=[])
+    assert ([each.outcome for each in ended][1], list(outside.iterdir())) == ("blocked", [])
+
+
+@pytest.mark.system
+async def test_commands_can_remove_what_they_made(rig):
+    need("bwrap")
+    make = call("bash", command="mkdir out; echo A=1 > out/.env; git init -q clone")
+    ended = await rig.play(make, call("bash", command="rm -rf out clone"))
+    assert ([each.outcome for each in ended], list(rig.project.iterdir())) == (["ok", "ok"], [])
+
+
+@pytest.mark.system
+async def test_a_file_that_the_user_has_filled_in_is_hidden_from_scripts_again(rig):
+    def fill_in(_):
+        rig.put({".env": "PLACE=mine\n"})
+        os.utime(rig.project / ".env", (time.time() + 5,) * 2)
+        return call("bash", command="grep -r PLACE .")
+
+    need("bwrap")
+    rig.configure(autoCheck=False)
+    ended = await rig.play(call("bash", command="echo PLACE= > .env"), fill_in)
+    assert "mine" not in ended[-1].message.text
+
+
+@pytest.mark.system
+async def test_the_folder_of_a_tracked_secret_is_not_moved(rig):
+    need("bwrap")
+    rig.commit({"svc/.env": "PORT=8000\n", "svc/a.c": ""})
+    assert "may not delete" in await rig.bash("git mv svc service && git commit -qam Move")
+    assert await rig.bash("git mv svc/a.c . && git commit -qam Move") == "(no output)"
+    assert rig.git("show", "HEAD:svc/.env") == "PORT=8000\n"
+
+
+@pytest.mark.system
+async def test_a_loops_variable_is_not_taken_for_a_secret(rig):
+    need("bwrap")
+    first = call("bash", command="for token in solver.f90; do :; done")
+    ended = await rig.play(first, call("bash", command="echo error in solver.f90"))
+    assert ended[1].message.text == "error in solver.f90"

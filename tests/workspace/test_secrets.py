@@ -137,3 +137,24 @@ def test_any_text_keeps_its_lines_and_loses_a_known_value(text):
     shown = Redactor([VALUE])(text)
     assert VALUE not in shown
     assert shown.count("\n") == text.count("\n")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "TOL_PASS=1.0e-08",
+        "CHECK_PASS=0.001234",
+        "DID_PASS=.true.",
+        "LLVM_PASS=mem2reg",
+        "INPUT_PAT=run_*.nc",
+        "RUN=Re100Pr07Ra1e6Nx128Ny64",
+        "password = new_password2",
+    ],
+)
+def test_a_setting_of_a_simulation_is_left_alone(line):
+    assert Redactor()(line) == line
+
+
+@pytest.mark.parametrize("form", ["POSTGRES_PASSWORD: {}", "password = {}", 'db_password = "{}"'])
+def test_a_password_that_a_person_chose_is_hidden(form):
+    assert Redactor()(form.format("Summer2024!")) == form.format(HIDDEN)

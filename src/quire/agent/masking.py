@@ -1,11 +1,13 @@
 """Finding what a path policy wants kept from a command, and choosing how to keep it."""
 
+import glob
 import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from quire.agent.path_guard import MadePaths, PathGuard
 from quire.core.errors import ToolError
 from quire.core.process import Runner, ignore
 from quire.safety.paths import BUILT_IN, SECRET, PathPolicy, PathRule
@@ -44,12 +46,15 @@ class MaskBuilder:
         self._finders = {root: PathFinder([root], self._select)}
         self._neighbours = NeighbourFinder(root, self._select)
         self._in_git: dict[tuple[str, int], bool] = {}
+        self._tracked: dict[tuple[str, ...], list[str]] = {(): []}
+        self._made = MadePaths(lambda name: name == ".git" or self._sought.has_masked_name(name))
 
     async def masks(self, guarded: Iterable[Path], sandbox: Sandbox, access: Access) -> Masks:
         """Return the masks for the files as they now are. `guarded` paths are read-only too."""
         self._can_guard = not await sandbox.interception_fault()
         sandbox.make_caches()
-        found = self._search([*sandbox.granted, *access.folders])
+        granted = [*sandbox.granted, *access.folders]
+        found = [path for path in self._search(granted) if not self._made.includes(path)]
         hidden: list[Path] = []
         read_only = list(guarded)
         for rule, fitting in self._group(found).items():
@@ -60,11 +65,11 @@ class MaskBuilder:
         return Masks(
             list(dict.fromkeys(hidden)),
             read_only,
-            self._repositories(found),
+            self._repositories(found, granted),
             closed,
             shown,
             sorted(unmounted),
-            self._guard(),
+            await self._guard(hidden, granted),
         )
 
     def _search(self, granted: Sequence[Path]) -> list[str]:
@@ -160,22 +165,39 @@ class MaskBuilder:
             self.warning = f"{trouble}. For commands, the rule covers their whole folders."
         return folders
 
-    def _guard(self) -> CallGuard | None:
-        """Return a guard, if a rule needs one. A hidden file could be moved with its folder."""
+    async def _guard(self, hidden: list[Path], granted: list[Path]) -> CallGuard | None:
+        """Return a guard for what mounts cannot stop: a move with the folder, or a new file."""
+        if not self._can_guard:
+            return None
         own = (rule for rule in self.policy.rules if rule.origin != BUILT_IN)
         rules = {*self._crowded, *(r for r in own if r.key in (SECRET, "noDeletePaths"))}
-        if not (rules and self._can_guard):
-            return None
-        from quire.agent.path_guard import PathGuard
-
+        # Under another name, git would commit a tracked file's stand-in.
+        tracked = await self._tracked_in_subfolders(hidden)
+        rules.update(PathRule(SECRET, glob.escape(path), BUILT_IN) for path in tracked)
+        if is_under(home := Path.home().resolve(), granted):
+            start = f"{glob.escape(str(home))}/."
+            rules.update(rule for rule in self.policy.rules if rule.pattern.startswith(start))
         pauses_reads = any(rule.key == SECRET for rule in self._crowded)
-        return PathGuard(self.policy.with_rules(rules), pauses_reads=pauses_reads)
+        return PathGuard(self.policy.with_rules(rules), self._made, pauses_reads=pauses_reads)
 
-    def _repositories(self, found: Iterable[str]) -> list[Path]:
-        inside = f"{self._root}/"
-        named = (path for path in found if path.endswith("/.git") and path.startswith(inside))
-        kept = (path for path in named if not _FETCHED.search(path.removeprefix(inside)))
-        return list(filter(Path.is_dir, map(Path, kept)))
+    async def _tracked_in_subfolders(self, hidden: list[Path]) -> list[str]:
+        root = self._root
+        deep = tuple(sorted(str(each) for each in hidden if root in each.parent.parents))
+        if deep not in self._tracked:
+            query = "--literal-pathspecs", "ls-files", "-z", "--", *deep
+            names = await git_fields(self._runner, root, *query)
+            self._tracked[deep] = [f"{root}/{name}" for name in names[:MAX_MOUNTS]]
+        return self._tracked[deep]
+
+    def _repositories(self, found: Iterable[str], granted: list[Path]) -> list[Path]:
+        repositories = (path for path in found if path.endswith("/.git"))
+        kept = (
+            Path(path)
+            for path in repositories
+            for top in (self._root, *granted)
+            if path.startswith(f"{top}/") and not _FETCHED.search(path.removeprefix(f"{top}/"))
+        )
+        return list(filter(Path.is_dir, dict.fromkeys(kept)))
 
 
 def _hides_by_name(rule: PathRule) -> bool:

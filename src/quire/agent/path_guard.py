@@ -2,30 +2,69 @@
 
 import errno
 import os
-from collections.abc import Iterator
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import PurePath
 
 from quire.safety.paths import Operation, PathPolicy
 from quire.workspace.interception import operations
 
 _MAX_REFUSALS = 5
+_MAKING = ("create", "write", "update", "append")
+_WRITING_SECONDS = 1
+
+
+class MadePaths:
+    """The repositories, and files with a secret's name, that the sandbox's own commands have made.
+
+    They hold nothing that a command could not read, and under a mask they could not be removed.
+    """
+
+    def __init__(self, is_of_interest: Callable[[str], bool]) -> None:
+        self._is_of_interest = is_of_interest
+        self._written: dict[str, float] = {}
+
+    def note(self, operation: operations.Operation) -> None:
+        path = operation.path
+        if operation.action in _MAKING and self._is_of_interest(path.rpartition("/")[2]):
+            if not os.path.lexists(path) or self.includes(path):
+                self._written[path] = time.time()
+        elif operation.destination and self._written:  # what arrives there may be anything
+            inside = f"{operation.destination}/"
+            self._written = {
+                p: t for p, t in self._written.items() if not f"{p}/".startswith(inside)
+            }
+
+    def includes(self, path: str) -> bool:
+        """Tell whether a command made a path, and nobody has put anything in it since."""
+        if (written := self._written.get(path)) is None:
+            return False
+        with suppress(OSError):
+            status = os.lstat(path)
+            is_as_written = abs(status.st_mtime - written) < _WRITING_SECONDS
+            return is_as_written or stat.S_ISDIR(status.st_mode)
+        return False
 
 
 class PathGuard:
-    """A `CallGuard` that refuses what a policy does."""
+    """A `CallGuard` that refuses what a policy does, and notes what commands make."""
 
-    def __init__(self, policy: PathPolicy, *, pauses_reads: bool) -> None:
+    def __init__(self, policy: PathPolicy, made: MadePaths, *, pauses_reads: bool) -> None:
+        self._made = made
         self.pauses_reads = pauses_reads
         self.refusals: list[str] = []
         self._policy = policy
 
     def check(self, operation: operations.Operation) -> None:
-        for path, access in _accesses(operation):
+        for path, access in _accesses(operation) if self._policy.rules else ():
             if rule := self._policy.rule_against(path, access):
                 reason = f"A command may not {access} {path}: {rule.key} ({rule.origin})."
                 if reason not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
                     self.refusals.append(reason)
                 raise PermissionError(errno.EACCES, reason)
+        self._made.note(operation)
 
 
 def _accesses(operation: operations.Operation) -> Iterator[tuple[str, Operation]]:

@@ -14,10 +14,12 @@ from quire.core.records import Record, new_id
 from quire.core.text import KB, format_list
 from quire.ledger.entries import ShellChanged, ShellDefinition
 from quire.workspace.files import store_blob
+from quire.workspace.secrets.names import is_random
 
 _MAX_INLINE = 2 * KB
 _MIN_SECRET = 6  # a shorter value turns up in others by chance
 _NOT_FOUND = 127
+_EXPORTED = re.compile(r"declare -\w*x")
 # What Quire gives to one command would be stale in the next.
 _PER_COMMAND = re.compile(
     r"variable ((?i:\w+_proxy)|GIT_CONFIG_(COUNT|PARAMETERS|(KEY|VALUE)_\d+)|QUIRE_\w+)"
@@ -69,7 +71,8 @@ class ShellMemory:
         changes: dict[str, ShellDefinition | None] = dict.fromkeys(sorted(old.keys() - new.keys()))
         changed = {key: text for key, text in new.items() if text != old.get(key)}
         for key, text in changed.items():  # so that a command which prints one gives nothing away
-            if key.startswith("variable "):
+            # A loop's `token` is no secret, and must not be hidden wherever its value turns up.
+            if key.startswith("variable ") and (_EXPORTED.match(text) or is_random(value_in(text))):
                 self._redactor().note_variables({key.partition(" ")[2]: value_in(text)})
         secrets = {key for key, text in changed.items() if self._is_secret(key, text)}
         held = {key for key, each in self._journal.view.shell.items() if each.secret and key in old}

@@ -181,12 +181,13 @@ class ToolEnvironment:
         """Work by new settings from now on. Jobs that are running keep their sandbox."""
         if (settings.sandbox, settings.targets) != (self._settings.sandbox, self._settings.targets):
             self._retired += filter(None, [vars(self).pop("sandbox", None)])
-            for name in ("keys", "redactor"):
-                vars(self).pop(name, None)
+            vars(self).pop("keys", None)
             self.safety_rules = self._load_rules(settings)
         if "store" in vars(self):
             self.store.limits = settings.undo
         self._settings = settings
+        if "redactor" in vars(self):
+            self.redactor.add(self.keys)
 
     async def begin_turn(self, task: str) -> None:
         self._task = task
@@ -244,7 +245,10 @@ class ToolEnvironment:
         return self._journal.view.grants | self.safety_rules.grants
 
     def access(self, effects: Sequence[Effect] = ()) -> "Access":
-        """Return the folders and hosts that are granted, with those of an approved call."""
+        """Return the folders and hosts that are granted, with those of an approved call.
+
+        A run that is held to write roots gets no folder.
+        """
         from quire.workspace.sandbox.confinement import Access
 
         runs = [effect for effect in effects if isinstance(effect, Runs)]
@@ -257,7 +261,17 @@ class ToolEnvironment:
         hosts.update(*(run.hosts for run in runs))
         # A link that has taken a folder's place leads somewhere that was not granted.
         real = [path for path in map(Path, sorted(folders)) if real_path(path) == path]
-        return Access(real, sorted(hosts))
+        return Access(real if self.write_roots is None else [], sorted(hosts))
+
+    def is_unsaved(self, path: Path) -> bool:
+        """Tell whether a path is in a shared package store, or is or holds what undo excludes."""
+        from quire.workspace.undo.coverage import is_excluded
+
+        name = str(path).removeprefix(f"{self.root}/")
+        patterns = self._settings.undo.exclude
+        holds_excluded = any(each.startswith(f"{name}/") for each in patterns)
+        is_shared = any(map(path.is_relative_to, self.sandbox.shared_caches))
+        return is_shared or holds_excluded or is_excluded(name, patterns)
 
     def protected_from(self, effects: Sequence[Effect]) -> dict[str, str]:
         """Give the reason for each protected path. A project's checks may renew their outputs."""

@@ -40,7 +40,7 @@ def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
         for concern in _file_access_concerns(invocation, Path(run.path), policy):
             if concern.verdict == "deny":
                 yield concern
-            elif not policy.is_confined:
+            elif concern.rule == "unsaved" or not policy.is_confined:
                 # Approval to write one file must not take any other line out of the sandbox.
                 yield replace(concern, grants=exact)
     if not policy.is_confined:
@@ -103,6 +103,7 @@ def _safety_file_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) ->
         name, *rest = with_subcommand(each).texts
         spellings += [[*name.split(":"), *rest], [word.text for word in each.part.words]]
     exact = (Grant("line", run.command),)
+    unread = _unread_text(run.command, line, policy)
     for file in policy.files:
         if file.fault:
             yield invalid_policy(file, "execute", "no command runs")
@@ -111,7 +112,7 @@ def _safety_file_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) ->
             for prefix in prefixes:
                 code = f"{key}:{prefix}"
                 if not any(starts_with(words, prefix) for words in spellings):
-                    if _may_run(run.command, line, spellings, shlex.split(prefix)):
+                    if _may_run(unread, spellings, shlex.split(prefix)):
                         reason = f"it may run `{prefix}`, which {where} lists under `{key}`"
                         yield Concern("confirm", "execute", code, reason, "ask", exact)
                 elif key == "deny":
@@ -120,12 +121,17 @@ def _safety_file_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) ->
                     yield Concern("confirm", "execute", code, f"{where} asks for it", "ask", exact)
 
 
-def _may_run(
-    command: str, line: CommandLine, spellings: list[list[str]], wanted: list[str]
-) -> bool:
+def _unread_text(command: str, line: CommandLine, policy: SafetyPolicy) -> str:
+    """Return the text that the shell may run though the parser has not taken it for commands."""
+    names = set(re.findall(r"\w+", command))
+    used = [text for name, text in policy.remembered.items() if name in names]
+    is_open = used or line.uncertainty or any(each.name == "alias" for each in line.invocations)
+    return "\n".join([command, *used]) if is_open else ""
+
+
+def _may_run(unread: str, spellings: list[list[str]], wanted: list[str]) -> bool:
     """Tell whether a line could turn out to run a command, by way of what the shell fills in."""
-    is_spelt_out = all(re.search(rf"(?<![\w.]){re.escape(w)}(?![\w.-])", command) for w in wanted)
-    if is_spelt_out and (line.uncertainty or any(words[:1] == ["alias"] for words in spellings)):
+    if unread and all(re.search(rf"(?<![\w.]){re.escape(w)}(?![\w./-])", unread) for w in wanted):
         return True
     for words in spellings:
         is_same = [word == each for word, each in zip(words, wanted, strict=False)]

@@ -1,6 +1,6 @@
 """The terms of policy (actions, concerns, the rules in force), and its concerns about files."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -66,6 +66,10 @@ class SafetyPolicy(Record, frozen=True):
     """The hosts to which commands may connect."""
     is_confined: bool = False
     """Commands on this machine have the whole sandbox, and all that they change is saved."""
+    is_unsaved: Callable[[Path], bool] = lambda _: False
+    """Tells whether undo would have no copy of a path that a command may write."""
+    remembered: Mapping[str, str] = {}
+    """The text of each variable, function and alias that the shell remembers, by its name."""
     write_roots: Sequence[Path] | None = None
     reference_files: frozenset[Path] = frozenset()
     """The validation contract and its references, by which the work is judged."""
@@ -123,6 +127,8 @@ def file_concerns(
         code = "secret_path_bash" if is_secret else f"path-policy:{rule.key}"
         reason = f"{name} {_PATH_RULE_REASONS[rule.key]} ({source})"
         yield Concern("path", action, code, reason, "deny")
+    if operation == "delete" and by_command and policy.is_unsaved(path):
+        yield Concern("confirm", "execute", "unsaved", f"undo keeps no copy of {name}", "ask")
     if operation == "read" or (by_command and policy.is_scratch(path)):
         return
     roots = policy.write_roots

@@ -81,7 +81,10 @@ def access_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
     for folder in map(Path, run.folders):
         if folder.is_relative_to(policy.root) or policy.is_scratch(folder):
             continue
-        if folder == folder.parent or policy.paths.refusal(folder, "write"):
+        if policy.write_roots is not None:
+            reason = "this run may write only in its own part of the project"
+            yield Concern("write-root", "system_modify", "write-root", reason, "deny")
+        elif folder == folder.parent or policy.paths.refusal(folder, "write"):
             reason = f"{folder} cannot be opened to commands. Ask for a folder of data or builds"
             yield Concern("path", "system_modify", "folder", reason, "deny")
         grants = (Grant("folder", str(folder)),)
@@ -104,9 +107,9 @@ def _command_text(invocation: Invocation, policy: SafetyPolicy) -> str:
 
 
 def _is_project_program(name: str, policy: SafetyPolicy) -> bool:
-    """Tell whether a program's name resolves to a file in the project."""
+    """Tell whether a program's name resolves to a file in the project or a granted folder."""
     found = policy.locate(name)
-    return found is not None and found.is_relative_to(policy.root)
+    return found is not None and any(map(found.is_relative_to, (policy.root, *policy.folders)))
 
 
 def _find_signing(line: CommandLine, signed: frozenset[str]) -> set[Signing]:

@@ -131,6 +131,11 @@ class Sandbox:
     def caches(self) -> list[Path]:
         return self._caches[0]
 
+    @property
+    def shared_caches(self) -> list[Path]:
+        """The caches that the user's other projects use too."""
+        return [each for each in self.caches if each != self._private_cache]
+
     @cached_property
     def granted(self) -> list[Path]:
         """The folders outside the project that the user has opened to commands."""
@@ -246,7 +251,11 @@ class Sandbox:
         own = self.root / PROJECT_FOLDER
         outputs = [path for name in OUTPUT_FOLDERS if (path := own / name) == real_path(path)]
         writable = [self.root, *outputs, *git_folders] if write_roots is None else write_roots
-        protected = list(self._writable_programs)
+        granted = [*self.granted, *access.folders]
+        # A program that a command could change would later run unconfined.
+        opened = [*self.scratch, *access.folders]
+        protected = [p for p in self._program_folders if p not in opened and is_under(p, opened)]
+        protected += (folder / PROJECT_FOLDER for folder in granted)
         if write_roots is not None and self.root not in write_roots:
             protected.append(self.root)
         writable = _existing_paths([*self.scratch, *access.folders, *writable])
@@ -269,11 +278,9 @@ class Sandbox:
             self._emit(Notice("warning", message))
 
     @cached_property
-    def _writable_programs(self) -> list[Path]:
-        """Folders of programs that a command could change, which would then run unconfined."""
+    def _program_folders(self) -> list[Path]:
         programs = _existing_paths(map(Path, (sys.prefix, *os.get_exec_path())))
-        outer = (p for p in programs if not (p.is_relative_to(self.root) or p in self.scratch))
-        return [path for path in outer if is_under(path, self.scratch)]
+        return [path for path in programs if not path.is_relative_to(self.root)]
 
     @cached_property
     def _caches(self) -> tuple[list[Path], dict[str, str]]:

@@ -9,7 +9,8 @@ from quire.core.text import one_line
 from quire.workspace.files import real_path
 from quire.workspace.sandbox.confinement import Masks
 
-_WRITE = re.compile(r"Read-only file system|Device or resource busy|Unable to \(re\)create")
+_WRITE = re.compile(r"Read-only file system|Unable to \(re\)create")
+_BUSY = "Device or resource busy"
 _DENIED = re.compile(
     r"Permission denied|Operation not permitted|unsupported file type|only add regular"
 )
@@ -37,6 +38,13 @@ def diagnose(output: str, masks: Masks, backend: str, *, network: bool) -> str |
     if secret := _hidden_path_in("\n".join(missed[:_MAX_LINES]), masks):
         reason = f"{one_line(secret, 200)} is hidden, as it may hold secrets. Leave it out"
         return f"{reason}, or ask the user to add it to sandbox.readable."
+    if busy := [line for line in output.splitlines() if _BUSY in line]:
+        return (
+            "A hidden or protected file, such as .env or a repository's config, cannot be removed "
+            f"or replaced in the sandbox ({one_line(busy[0], 200)}). Before `git reset --hard`, "
+            "try `git update-index -q --refresh`. If the task needs that file changed, "
+            f"{_RETRY_ADVICE}."
+        )
     # Mounts refuse a write in words of their own. The others sound like any missing permission.
     refused = [line for line in output.splitlines() if _WRITE.search(line)]
     if refused := refused or (denied if backend != "bubblewrap" else []):

@@ -21,9 +21,15 @@ _ABOUT = re.compile(
     r"timeout|ttl|expiry|env|var|command|cmd|helper|backend|header|prefix|field|pattern|regex|re|"
     r"algorithm|method|mode|version|sha|commit|rev|digest|checksum|uuid)s?( \d+)?$"
     r"|^(max|min|num|n|use|is|has|no|[be]os|pad|unk) |\b(public|pub|publishable) ?key"
+    r"|\b(first|second|third|last|final|single|multi|two|forward|backward|low|high|band|llvm|opt|"
+    r"tests?|tol|residual|all|files?|glob|name) pa(ss|t)$"
 )
 _PATH = re.compile(r"(~|\.\.?|/[a-z0-9_.-]+|/Users|/Volumes)/|[\w./-]+\.(pem|key|json|txt)$")
-_SETTING = re.compile(r"(?i)true|false|yes|no|on|off|none|null|nil|auto|\d{0,3}")
+_SETTING = re.compile(
+    r"(?i)\.?(true|false)\.?|yes|no|on|off|none|null|nil|auto|\d{0,3}|[\w./-]*\*\.\w{1,5}"
+    r"|[-+]?(\d{0,4}\.\d+|\d{1,2}\.?(?=[ed]))([ed][-+]?\d{1,3})?"
+)
+_PARAMETERS = re.compile(r"([A-Z][a-z]{0,2}\d+([ep]\d+)?_?){4,}")  # as in `Re100Pr07Nx128Ny64`
 _PLACEHOLDER = re.compile(
     r"(?i)^(\$[a-z_]+\d?$|\$[{(]|\$\d$|[{<\[]|%[(\w]+[)%]|%s$|@\w+@)|\.\.\.|…|\*\*\*|xxxx"
     r"|(?-i:example)|placeholder|change.?(me|this)|redacted"
@@ -59,7 +65,7 @@ def is_random(value: str) -> bool:
     words = _WORDS.findall(value)
     length = sum(map(len, words))
     digits = sum(map(str.isdigit, words))
-    if length < 8 or digits == len(words) or " " in value:
+    if length < 8 or digits == len(words) or " " in value or _PARAMETERS.fullmatch(value):
         return False
     if length >= 20 and digits > 1 and value.isalnum() and value in (value.lower(), value.upper()):
         return length / len(words) < 6  # letters of one case make longer runs

@@ -38,7 +38,7 @@ class Redactor:
         self._values: set[str] = set()
         self._versions: dict[str, tuple[int, int]] = {}
         self._finder = SecretFileFinder()
-        self._add(keys)
+        self.add(keys)
         self.note_variables(os.environ)
 
     def __call__(self, text: str) -> str:
@@ -65,7 +65,7 @@ class Redactor:
     def note_variables(self, variables: Mapping[str, str]) -> None:
         """Learn the secrets among some variables."""
         found = (names.secrets_of_variable(name, value) for name, value in variables.items())
-        self._add(filter(names.is_distinctive, chain.from_iterable(found)))
+        self.add(filter(names.is_distinctive, chain.from_iterable(found)))
 
     def search_folder(self, root: Path, most_folders: int = NEAR_FOLDERS) -> None:
         """Learn the secrets of the `.env` files and their like in the shallowest folders."""
@@ -81,10 +81,10 @@ class Redactor:
                 if is_small and self._versions.get(path) != version:
                     text = Path(path).read_text("utf-8-sig", "replace")
                     found = secrets_in_file(Path(path).name, text)
-                    self._add(sorted(found)[:_MAX_FROM_FILE])
+                    self.add(sorted(found)[:_MAX_FROM_FILE])
                     self._versions[path] = version
 
-    def _add(self, values: Iterable[str]) -> None:
+    def add(self, values: Iterable[str]) -> None:
         """Know values line by line, and as JSON and an address would spell them."""
         added = set()
         for value in values:

@@ -42,6 +42,7 @@ _CODE = re.compile(
     r"|[\w.]*+[,)]+$"
 )
 _MADE_UP = re.compile(r"(?i)(^|[_-])(test|fake|dummy|mock)\d*([_-]|$)|^[a-z_-]+[_-]key$")
+_CHOSEN_PASSWORD = re.compile(r"(?=.*\d)(?=.*[a-z])(?!.*(?i:pass|pwd))[A-Za-z\d!@#%^&*+?-]{8,}")
 _CONSTANT = re.compile(r"[A-Z_]++\d*+([_+*/-][A-Z0-9_+*/-]*+)?$|0x|[\d.]{1,5}$")
 _SCHEME = re.compile(r"(?:earer|: Basic|: [Tt]oken) ([\w.~+/=-]{8,}+)")
 _LAST_SETTING = re.compile(r"""=(?<=[A-Z0-9]=)["']?([\w+/-]{20,}+=*+)["']?\r?$""", re.MULTILINE)
@@ -166,6 +167,8 @@ def _seems_secret(value: str, kind: names.NameKind, is_env_style: bool) -> bool:
         is_mixed = value not in (value.lower(), value.upper())
         return len(value) >= 20 and (is_env_style or is_mixed) and names.is_random(value)
     if len(value) >= (8 if kind == "password" else 16) and names.is_random(value):
+        return True
+    if kind == "password" and _CHOSEN_PASSWORD.fullmatch(value) and not _MADE_UP.search(value):
         return True
     is_long = len(value) >= (4 if kind == "password" else 6)
     return is_env_style and is_long and not (_CONSTANT.match(value) or _MADE_UP.search(value))
