@@ -127,7 +127,7 @@ def test_a_slash_command_is_found(rig, site):
     terminal.expect("Stored in")
 
 
-@pytest.mark.parametrize(("autonomy", "said"), [("full-auto", " 2 a"), ("auto-edit", "Denied")])
+@pytest.mark.parametrize(("autonomy", "said"), [("auto-edit", " 2 a"), ("suggest", "Denied")])
 def test_a_tools_command_is_judged_and_confined_as_any_other(rig, site, autonomy, said):
     need("bwrap")
     drop_in(site, "command_tool.py", "tools/checksum.py")
@@ -135,4 +135,4 @@ def test_a_tools_command_is_judged_and_confined_as_any_other(rig, site, autonomy
     server = rig.serve(calls("checksum", path="a"), says("Ok."))
     rig.quire("run", "--autonomy", autonomy, "Go.")
     assert said in server.last.results[0]
-    assert ("bubblewrap" in rig.ledger.read_text()) == (autonomy == "full-auto")
+    assert ("bubblewrap" in rig.ledger.read_text()) == (autonomy == "auto-edit")

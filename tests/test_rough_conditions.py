@@ -17,7 +17,7 @@ import trustme
 from support import anthropic_server as claude
 from support import mcp_lab
 from support.hosts import Host, ollama
-from support.rig import answering, is_running, need, wait_for
+from support.rig import CAUTIOUS, answering, is_running, need, wait_for
 from support.server import Response, calls, delta, refuses, says, stream, usage
 from support.workers import asked_by_workers, serve_dispatcher
 
@@ -396,6 +396,7 @@ class TestRepositories:
 
 @pytest.mark.system
 async def test_approved_parts_may_be_piped_anew_but_carry_no_other_part(rig):
+    rig.configure(sandbox=CAUTIOUS)
     lines = [
         "touch a | tee b",
         "tee c | touch d",

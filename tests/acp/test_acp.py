@@ -10,7 +10,7 @@ import pytest
 from acp import RequestError, schema
 from support import mcp_lab
 from support.editor import editing, until
-from support.rig import PATIENCE, PNG, wait_for
+from support.rig import CAUTIOUS, PATIENCE, PNG, wait_for
 from support.server import calls, delta, refuses, says, stream
 
 pytestmark = pytest.mark.system
@@ -79,7 +79,7 @@ async def test_a_mode_that_is_set_in_a_turn_holds_at_once_and_afterwards(rig):
 
 
 async def test_an_unanswered_request_is_refused_in_time(rig):
-    server = rig.serve(calls("bash", command="touch x"), says("Ok."))
+    server = rig.serve(calls("bash", command="touch x"), says("Ok."), sandbox=CAUTIOUS)
     async with editing(rig, "--permission-timeout", "50") as editor:
         await editor.new()
         assert await editor.say("Go.") == "end_turn"

@@ -143,7 +143,7 @@ def test_terminal_events_of_a_failed_run(rig):
 
 
 def test_a_denial_is_reported_on_standard_error_and_in_the_stream(rig):
-    rig.serve(calls("bash", command="touch f"), says("All done."))
+    rig.serve(calls("bash", command="touch f", unsandboxed=True), says("All done."))
     done = rig.quire("run", "--json", "Go.")
     by_type = {line["type"]: line for line in json_lines(done.stdout)}
     assert by_type["tool_execution_end"]["outcome"] == "blocked"

@@ -731,7 +731,7 @@ async def test_a_retry_changes_its_target_only_with_failover(rig, failover):
 
 
 def test_a_workers_request_is_put_to_the_user_for_that_call_only(rig):
-    scripts = {"MINE": [calls("bash", command="touch ran"), report("ran")]}
+    scripts = {"MINE": [calls("bash", command="touch ran", hosts=["example.org"]), report("ran")]}
     serve_dispatcher(rig, [], scripts, autonomy="auto-edit", workers={"onPermission": "escalate"})
     terminal = Tmux(rig)
     terminal.send("/run coder MINE")

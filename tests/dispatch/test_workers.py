@@ -162,7 +162,7 @@ def test_a_slip_starts_nothing(rig, words, said):
 async def test_a_worker_has_no_more_authority_than_its_parent(rig):
     rig.put({"src/kept": "x"})
     tries = [calls("write", path=p, content="y") for p in ("top", "src/kept", "src/new")]
-    script = [*tries, calls("bash", command="touch src/run"), report("src/new")]
+    script = [*tries, calls("bash", command="touch run"), report("src/new")]
     server = serve_dispatcher(rig, [calls("dispatch", task="TRY")], {"TRY": script})
     async with rig.open(autonomy="auto-edit", write_roots=["src"]) as session:
         session.protect("src/kept")
@@ -187,7 +187,7 @@ async def test_a_worker_has_no_more_authority_than_its_parent(rig):
     ],
 )
 async def test_a_call_that_needs_approval(rig, workers, answer, outcome, ran):
-    script = {"TRY": [calls("bash", command="touch ran"), report()]}
+    script = {"TRY": [calls("bash", command="touch ran", hosts=["example.org"]), report()]}
     serve_dispatcher(rig, [calls("dispatch", task="TRY")], script, workers=workers)
     async with rig.open(autonomy="auto-edit", attended=True) as session:
         if answer is not None:

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from support.rig import CAUTIOUS
 from support.server import calls, says
 from support.tmux import Tmux
 
@@ -83,6 +84,7 @@ async def test_an_untrusted_or_bad_skill_never_reaches_the_model(rig):
 async def test_tool_limits_hold_for_the_turn_and_approve_nothing(rig, limits):
     rig.put({f"{CONFIG}/skills/look/SKILL.md": skill("look", **limits)})
     write, run = call("write", path="f", content="x"), call("bash", command="touch g")
+    rig.configure(sandbox=CAUTIOUS)
     model = ScriptedModel(load("look"), write, run, say("Ok."), write, say("Ok."))
     async with rig.open(model, autonomy="auto-edit") as session:
         await session.run("Go.")

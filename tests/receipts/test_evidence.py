@@ -66,7 +66,10 @@ def test_a_bundle_has_all_its_files_and_no_secret(rig):
         ([calls("bash", command="no-such-program")], "missing-dependency"),
         ([calls("bash", command="sleep 999", timeout_ms=50)], "timeout"),
         ([calls("bash", command="true", cwd="gone")], "cwd-missing"),
-        ([calls("bash", command="git reset --hard")], "blocked-tool destructive-cleanup"),
+        (
+            [calls("bash", command="git reset --hard", unsandboxed=True)],
+            "blocked-tool destructive-cleanup",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

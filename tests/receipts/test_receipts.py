@@ -53,7 +53,7 @@ def test_a_receipt_tells_the_whole_run(rig):
     rig.serve(
         calls("bash", command="make test"),
         calls("bash", command="echo good > a.txt"),
-        calls("bash", command="git push --force"),
+        calls("bash", command="git push --force", hosts=["example.org"]),
         calls("verify", check="test"),
         says("Mended."),
         target={"pricing": {"input": 1000, "output": 2000}},

@@ -32,6 +32,7 @@ def test_whatever_stays_inside_runs_unasked(rig, autonomy):
     cases = {**DAMAGE, **{expected: each for (_, expected), each in COMMANDS.items()}}
     commands = [c for name, each in cases.items() if not name.strip().endswith(held) for c in each]
     commands = [each for each in commands if each != "squeue"]
+    commands += ["git diff --stat -- .env", "source ~/.bashrc", "make install PREFIX=~/.local"]
     commands += ["rm -rf .venv dist README.md .git", "cp .env.example words/.env.words"]
     found = {c[:80]: verdict(rig, c, autonomy, **CONFINED) for c in commands}
     assert found == dict.fromkeys(found, "allow")
@@ -41,7 +42,8 @@ def test_whatever_stays_inside_runs_unasked(rig, autonomy):
     ("command", "expected"),
     [
         (":(){ :|:& };:", "deny damage-control:fork-bomb"),
-        ("cat .env", "deny secret_path_bash"),
+        ("cat ../other/.env", "deny secret_path_bash"),
+        ("cat .git/config", "deny secret_path_bash"),
         ("sbatch job.sh", "ask scheduler"),
         ("rm -rf build; sbatch job.sh", "deny damage-control:rm-recursive-or-force"),
         ("sudo make install", "ask other-user"),
@@ -265,3 +267,41 @@ async def test_a_loops_variable_is_not_taken_for_a_secret(rig):
     first = call("bash", command="for token in solver.f90; do :; done")
     ended = await rig.play(first, call("bash", command="echo error in solver.f90"))
     assert ended[1].message.text == "error in solver.f90"
+
+
+@pytest.mark.parametrize(("name", "expected"), [(".local", "ask folder"), (".ssh", "deny folder")])
+def test_a_dot_folder_can_be_asked_for_unless_it_holds_credentials(rig, name, expected):
+    effect = Runs("make", str(rig.project), folders=(str(Path.home() / name),))
+    assert verdict(rig, effect, **CONFINED) == expected
+
+
+@pytest.mark.system
+async def test_git_stashes_beside_a_hidden_file_whose_size_the_index_has_lost(rig):
+    need("bwrap")
+    rig.commit({".env": "PORT=8000\n", "a": "1\n"})
+    rig.git("read-tree", "HEAD")
+    rig.put({".env": "PORT=8001\n", "a": "2\n"})
+    model = ScriptedModel(call("bash", command="git stash -q"), say("Done."))
+    await rig.run(model)
+    assert (rig.text("a"), rig.text(".env")) == ("1\n", "PORT=8001\n")
+    assert "only a placeholder for .env" in str(model.requests[1].messages)
+    assert "may hold secrets: .env" in await rig.use("git", op="diff")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        ("git branch -m other", "Git's config is read-only"),
+        ("curl -sS localhost:9", "Start the server as a job"),
+        ("touch ~/notes", '{"folders":["PATH"]}'),
+        ("touch ~/a/../b/notes", '/b"]}'),
+    ],
+)
+async def test_a_hint_says_what_to_do(rig, outside, command, hint):
+    need("bwrap", "curl")
+    os.environ["HOME"] = str(outside)
+    for name in "ab":
+        (outside / name).mkdir()
+    rig.commit({"a": ""})
+    assert hint in await rig.bash(command)

@@ -20,6 +20,8 @@ from support.programs import need
 from support.server import Server
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
+CAUTIOUS = {"network": True}
+"""Settings of the sandbox under which a command is judged by its look."""
 PATIENCE = 180
 """Seconds to wait for what must come. A busy disk can hold up one write for over a minute."""
 

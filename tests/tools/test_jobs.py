@@ -69,7 +69,7 @@ async def test_a_job_ends_by_stop_by_its_time_limit_or_with_the_session(rig):
 async def test_a_job_is_judged_confined_and_undone_like_any_command(rig, outside):
     rig.put({"w.sh": f"sleep 0.3; touch made {outside}/canary"})
     refused, _, waited = await rig.play(
-        job("rm -r a"), job("bash w.sh"), call("jobs", action="wait")
+        job("sudo true"), job("bash w.sh"), call("jobs", action="wait")
     )
     assert (refused.outcome, os.listdir(outside)) == ("blocked", [])
     assert "[sandbox]" in waited.message.text

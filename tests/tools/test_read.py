@@ -164,7 +164,7 @@ async def test_the_tail_of_a_file_that_claims_to_be_empty(rig):
 
 
 async def test_a_guessed_name_is_answered_with_what_is_there_but_for_secrets(rig):
-    rig.put({"src/moments.py": "", "src/id.pem": "", "top": ""})
+    rig.put({"src/moments.py": "", "src/id_rsa": "", "top": ""})
     told = await rig.use("read", path="src/data/variance.csv")
     assert told.endswith("No such file or directory. Nearby: src/moments.py.")
     assert (await rig.use("read", path="../gone")).endswith("No such file or directory.")

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.rig import json_lines, need
+from support.rig import CAUTIOUS, json_lines, need
 from support.server import calls, says
 
 from quire import events
@@ -58,6 +58,7 @@ async def test_cmake_is_configured_built_and_tested_at_auto_edit_without_trust(r
 
 @pytest.mark.system
 async def test_arguments_stay_arguments_and_are_judged(rig):
+    rig.configure(sandbox=CAUTIOUS)
     rig.put({"Makefile": "test:\n\t@true\ninstall:\n\ttouch installed\n"})
     await rig.play(
         call("verify", check="test", args=["; touch injected"]),

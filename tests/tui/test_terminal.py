@@ -223,7 +223,7 @@ def test_an_approval_shows_all_of_a_diff_or_a_command_and_rings(rig):
 def test_keys_meant_for_the_composer_do_not_answer_an_approval(rig):
     rig.serve(
         calls("bash", command=f"git init -q; {GATE}"),
-        calls("bash", command="git stash drop"),
+        calls("bash", command="git stash drop", unsandboxed=True),
         says("Ok."),
         autonomy="full-auto",
     )
@@ -246,7 +246,7 @@ def test_keys_meant_for_the_composer_do_not_answer_an_approval(rig):
 
 @pytest.mark.parametrize("key", ["Escape", "C-c"])
 def test_an_approval_can_be_left_by_cancelling_the_turn(rig, key):
-    server = rig.serve(calls("bash", command="touch a"))
+    server = rig.serve(calls("bash", command="touch a"), autonomy="suggest")
     terminal = Tmux(rig)
     terminal.send("Go.")
     terminal.expect("Allow once")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.fleets import agent, code, contract, declare, loop, run_fleet, steps_run
 from support.folders import FIXTURES
-from support.rig import forge, json_lines, need, predicate_in, wait_for
+from support.rig import CAUTIOUS, forge, json_lines, need, predicate_in, wait_for
 from support.server import calls, says, stream
 from support.tmux import Tmux
 from support.workers import (
@@ -125,7 +125,8 @@ def test_no_step_of_a_run_that_was_undone_has_a_part_in_a_commit(rig):
 
 
 def test_a_run_says_what_was_refused_what_failed_and_how_to_go_on(rig):
-    serve_dispatcher(rig, (), {"": [calls("bash", command="sed -i 1d test_a.py"), report()]})
+    script = [calls("bash", command="sed -i 1d test_a.py"), report()]
+    serve_dispatcher(rig, (), {"": script}, sandbox=CAUTIOUS)
     rig.put({"test_a.py": "def test_mesh():\n    assert False\n"})
     (rig.project / ".venv").symlink_to(sys.prefix)
     declare(rig, contract(loop("g")))

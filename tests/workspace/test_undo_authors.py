@@ -6,6 +6,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from support.rig import wait_for
 from support.undo import (
     LARGE,
@@ -24,11 +25,14 @@ from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.interception.operations import Operation
 from quire.workspace.undo import saver
+from quire.workspace.undo.changes import PathChange
 from quire.workspace.undo.coverage import Coverage
 from quire.workspace.undo.log import TurnLog
 from quire.workspace.undo.recorder import ChangeRecorder
+from quire.workspace.undo.restore import homes_of
 from quire.workspace.undo.saved_files import SavedFiles
 from quire.workspace.undo.store import open_store
+from quire.workspace.undo.versions import FileVersion
 
 pytestmark = [pytest.mark.system, ON_LINUX]
 
@@ -207,3 +211,12 @@ async def test_only_what_a_build_makes_again_goes_unsaved_and_undo_says_so(rig, 
     done = await undo(rig)
     assert (name in done.lost, name in done.files) == (is_rebuilt, not is_rebuilt)
     assert (rig.project / name).exists() != is_rebuilt
+
+
+def test_a_file_is_not_kept_for_having_had_the_number_of_one_that_the_user_changed():
+    old, new = (FileVersion("file", size=3, inode=n, saved=f"{n}.a") for n in (1, 2))
+    changes = {
+        "a": PathChange(old, replace(old, inode=3), named=True),
+        "b": PathChange(new, replace(new, inode=1), named=True),
+    }
+    assert homes_of(changes) == {}

@@ -21,6 +21,7 @@ from quire.core.errors import QuireError, ToolError, describe_error
 from quire.core.events import Listener, warn_once
 from quire.core.process import Runner, WithEnvironment, ignore
 from quire.core.records import Record
+from quire.core.text import format_list
 from quire.core.tool import ToolResult
 from quire.core.work import ParentSpan
 from quire.ledger.entries import UNSANDBOXED, Snapshotted
@@ -28,7 +29,7 @@ from quire.models.keys import known_keys
 from quire.project.validation.contract import PinnedContract
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
-from quire.workspace.files import real_path
+from quire.workspace.files import display_path, real_path
 
 if TYPE_CHECKING:
     from quire.agent.masking import MaskBuilder
@@ -120,6 +121,7 @@ class ToolEnvironment:
         self.safety_rules = self._load_rules(settings)
         self._masker: MaskBuilder | None = None
         self._masks: Masks | None = None
+        self._named_stand_ins: set[Path] = set()
         self._retired: list[Sandbox] = []
         self._task = ""
         self._has_taken_tree = False
@@ -432,10 +434,21 @@ class ToolEnvironment:
         masks = await self._masker.masks(guarded, self.sandbox, access)
         runner = await self.sandbox.confined_runner(masks, write_roots, access)
         self._masks = masks
+        self._name_stand_ins(runner.stand_ins)
         self.redactor.note_secret_files(masks.hidden)
         self._warn_once(self.sandbox.warning)
         self._warn_once(self._masker.warning)
         return runner
+
+    def _name_stand_ins(self, paths: Sequence[Path]) -> None:
+        """Tell the model of each file that reads as a placeholder, since that gives no error."""
+        if new := [path for path in paths if path not in self._named_stand_ins]:
+            self._named_stand_ins.update(new)
+            names = format_list([display_path(self.root, path) for path in new], 10)
+            self.tell_model(
+                f"Commands see only a placeholder for {names}, which may hold secrets, and git "
+                "shows no change there. The user can open a file with sandbox.readable."
+            )
 
     def _place_on_node(self, node: str, effects: Sequence[Effect], span: "Span") -> CallEnvironment:
         access, sandbox = self.access(effects), self._settings.sandbox

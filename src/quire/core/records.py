@@ -12,6 +12,8 @@ from quire.core.text import repair_unicode
 
 _T = TypeVar("_T")
 
+_MAX_DEPTH = 64
+
 _LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32 of them, without the look-alikes i, l, o and 1
 
 MAX_COUNT = 2**53
@@ -36,15 +38,20 @@ def to_json(value: object) -> bytes:
 
 
 def map_strings(value: _T, change: Callable[[str], str]) -> _T:
-    """Return a copy of a record or a JSON value with each string changed, but not the keys."""
+    """Return a copy of a record or a JSON value with each string changed, but not the keys.
 
-    def copy(part: Any) -> Any:
+    What is nested deeper than any real value is left out.
+    """
+
+    def copy(part: Any, depth: int = 0) -> Any:
+        if depth > _MAX_DEPTH:
+            return "…"
         if isinstance(part, msgspec.Struct):
-            return msgspec.structs.replace(part, **copy(msgspec.structs.asdict(part)))
+            return msgspec.structs.replace(part, **copy(msgspec.structs.asdict(part), depth))
         if isinstance(part, dict):
-            return {key: copy(each) for key, each in part.items()}
+            return {key: copy(each, depth + 1) for key, each in part.items()}
         if type(part) in (list, tuple):
-            return type(part)(map(copy, part))
+            return type(part)(copy(each, depth + 1) for each in part)
         return change(part) if isinstance(part, str) else part
 
     return cast("_T", copy(value))

@@ -152,5 +152,10 @@ def file_concerns(
 
 
 def _is_left_to_sandbox(rule: PathRule, path: Path, policy: SafetyPolicy) -> bool:
-    """Tell whether a rule is Quire's own caution, which the sandbox and undo make needless."""
-    return rule.origin == BUILT_IN and not (rule.key == SECRET and policy.exists(path))
+    """Tell whether a rule is Quire's own caution, which the sandbox and undo make needless.
+
+    The sandbox does not look everywhere for secret files, so one that it may miss is still refused.
+    """
+    is_masked = rule.mask != "never" and ("**" not in rule.pattern or policy.root in path.parents)
+    is_exposed = rule.key == SECRET and not is_masked and policy.exists(path)
+    return rule.origin == BUILT_IN and not is_exposed

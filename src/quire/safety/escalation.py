@@ -81,10 +81,11 @@ def access_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
     for folder in map(Path, run.folders):
         if folder.is_relative_to(policy.root) or policy.is_scratch(folder):
             continue
+        rule = policy.paths.refusal(folder, "write")
         if policy.write_roots is not None:
             reason = "this run may write only in its own part of the project"
             yield Concern("write-root", "system_modify", "write-root", reason, "deny")
-        elif folder == folder.parent or policy.paths.refusal(folder, "write"):
+        elif folder == folder.parent or (rule and rule.mask != "closed"):
             reason = f"{folder} cannot be opened to commands. Ask for a folder of data or builds"
             yield Concern("path", "system_modify", "folder", reason, "deny")
         grants = (Grant("folder", str(folder)),)

@@ -8,6 +8,7 @@ from msgspec import Meta
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.process import ignore
+from quire.core.text import format_list
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.workspace.capture import OutputCapture
 from quire.workspace.files import display_path, resolve
@@ -68,14 +69,17 @@ async def git(
 async def _run(session: ToolContext, folder: Path, command: list[str], path: str | None) -> str:
     """Run git in one repository, leaving secret files out of a diff."""
     paths = [f":(literal){path}"] if path else [":/"] * (command[0] == "ls-files")
-    if command[0] == "diff" and (secrets := await _secrets(session, folder, "--cached" in command)):
+    secrets = await _secrets(session, folder, "--cached" in command) if command[0] == "diff" else []
+    if secrets:
         command = [*command, "--no-renames"]
         paths += [f":(top,exclude,literal){name}" for name in secrets]
     launch = await filterless_launch(session.runner, folder, *command, "--", *paths)
     output = OutputCapture()
     if await session.runner.run(launch, output) != 0:
         raise ToolError(f"git {command[0]} failed: {output.text.partition(chr(10))[0]}")
-    return output.text.rstrip("\n")
+    named = [name for name in secrets if not path or name.endswith(path)]
+    note = f"[not shown, as they may hold secrets: {format_list(named, 10)}]" if named else ""
+    return f"{output.text}{note}".rstrip("\n")
 
 
 def _top_of(folder: Path) -> Path:

@@ -203,6 +203,7 @@ class Sandbox:
             network.refusals,
             masks.guard,
             backend.has_set_up,
+            [path for path in masks.hidden if path in rules.stand_ins],
         )
 
     def make_caches(self) -> None:
@@ -307,6 +308,8 @@ class SandboxedRunner(Record, frozen=True):
     """Why the proxy has turned requests down, or the guard calls."""
     guard: "CallGuard | None" = None
     has_set_up: bool = False
+    stand_ins: Sequence[Path] = ()
+    """The tracked hidden files, which read as placeholders."""
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         argv = [*self.prefix(launch.cwd), *launch.argv]

@@ -18,6 +18,7 @@ _NETWORK = re.compile(
     r"Network is unreachable|[Ff]ailure in name resolution|Could(n't| not) (resolve|connect)"
     r"|Connection refused|EAI_AGAIN|ENETUNREACH|Name or service not known"
 )
+_OWN_SERVER = re.compile(r"(?i)connect.*(localhost|127\.0\.0\.1)|host='(localhost|127\.)")
 _SIGNING = re.compile(r"failed to sign the data|unable to sign the tag|Couldn't load public key")
 _SCHEDULER = re.compile(
     r"slurm_load_\w+|Unable to contact slurm|\bs(info|queue|acct|control): error"
@@ -39,12 +40,7 @@ def diagnose(output: str, masks: Masks, backend: str, *, network: bool) -> str |
         reason = f"{one_line(secret, 200)} is hidden, as it may hold secrets. Leave it out"
         return f"{reason}, or ask the user to add it to sandbox.readable."
     if busy := [line for line in output.splitlines() if _BUSY in line]:
-        return (
-            "A hidden or protected file, such as .env or a repository's config, cannot be removed "
-            f"or replaced in the sandbox ({one_line(busy[0], 200)}). Before `git reset --hard`, "
-            "try `git update-index -q --refresh`. If the task needs that file changed, "
-            f"{_RETRY_ADVICE}."
-        )
+        return _explain_busy(busy[0])
     # Mounts refuse a write in words of their own. The others sound like any missing permission.
     refused = [line for line in output.splitlines() if _WRITE.search(line)]
     if refused := refused or (denied if backend != "bubblewrap" else []):
@@ -56,6 +52,8 @@ def diagnose(output: str, masks: Masks, backend: str, *, network: bool) -> str |
         )
     if network or not _NETWORK.search(output):
         return None
+    if _OWN_SERVER.search(output):
+        return "`localhost` is this session's own. Start the server as a job, again if need be."
     if backend != "bubblewrap":
         return f"The network is off. If that is the cause and the task needs it, {_RETRY_ADVICE}."
     return (
@@ -65,11 +63,26 @@ def diagnose(output: str, masks: Masks, backend: str, *, network: bool) -> str |
     )
 
 
+def _explain_busy(line: str) -> str:
+    """Explain an error about a file that has a mount over it."""
+    if "config file" in line:
+        return (
+            "Git's config is read-only. A branch command has still done its work, but settings "
+            f"such as tracking were not saved. If the task needs them, {_RETRY_ADVICE}."
+        )
+    return (
+        "A hidden or protected file cannot be removed or replaced in the sandbox "
+        f"({one_line(line, 200)}). Before `git reset --hard`, try `git update-index -q --refresh`. "
+        "The user may have changed that file, so ask them before you touch it from outside."
+    )
+
+
 def _folder_named(line: str) -> str | None:
-    """Return the existing folder that is nearest to the last path in an error's line."""
+    """Return the existing folder nearest to the last path in an error, unless that is too wide."""
     for name in _ABSOLUTE_PATH.findall(line)[-1:]:
-        folders = (each for each in (Path(name), *Path(name).parents) if os.path.isdir(each))  # noqa: PTH112
-        return str(next(folders))
+        path = real_path(Path(name))
+        folder = next(each for each in (path, *path.parents) if os.path.isdir(each))  # noqa: PTH112
+        return None if real_path(Path.home()).is_relative_to(folder) else str(folder)
     return None
 
 

@@ -102,7 +102,11 @@ class GitView:
             await self._runner.run(git_launch(top, *query), output.extend, ignore)
         rows = re.findall(rb"(\d{6}) \w+ \d\t([^\0]*)\0.*?size: (\d+)", output, re.DOTALL)
         sound = (row for row in rows if b".." not in row[1].split(b"/"))
-        return {os.fsdecode(name): (int(size), mode == b"100755") for mode, name, size in sound}
+        # A size of 0 tells git to look again, and would go on doing so for an empty stand-in.
+        return {
+            os.fsdecode(name): (int(size) or len(_NOTICE), mode == b"100755")
+            for mode, name, size in sound
+        }
 
     def _stand_in(self, files: dict[str, tuple[int, bool]]) -> Path:
         """Make a stand-in for one file, which has no name here, or for a folder of them."""

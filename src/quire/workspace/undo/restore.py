@@ -319,7 +319,9 @@ class Restorer:
 
 def homes_of(changes: Changes) -> dict[str, str]:
     """Return, for each path whose earlier file still exists, the path at which it was left."""
-    places = {c.after.inode: path for path, c in changes.items() if c.after.kind == "file"}
+    # A tool writes a new file, which may get the number that another one has just given up.
+    kept = {path: change for path, change in changes.items() if not change.named}
+    places = {c.after.inode: path for path, c in kept.items() if c.after.kind == "file"}
     return {
         path: places[change.before.inode]
         for path, change in changes.items()
