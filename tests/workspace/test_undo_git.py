@@ -1,6 +1,7 @@
 """Undo of what commands do to a git repository."""
 
 import os
+import shutil
 
 import pytest
 from support.undo import (
@@ -73,6 +74,23 @@ async def test_what_git_does_is_undone_and_redone(rig, backend, script):
     assert objects_of(rig) >= objects
     assert rig.text(".git/logs/HEAD").startswith(reflog)
     assert not (rig.project / ".git/worktrees").exists()
+
+
+async def test_a_stamp_that_quire_has_renewed_is_no_conflict(rig):
+    await rig.play()
+    stamp = rig.project / ".git" / STAMP_NAME
+    os.utime(stamp, (1, 1))
+    history = rig.git("log")
+    await run_scripts(rig, f"rm {stamp} .git/HEAD")
+    rig.quire("undo")
+    assert rig.git("log") == history
+
+
+async def test_a_repository_that_the_turn_made_goes_with_its_stamp(rig):
+    shutil.rmtree(rig.project / ".git")
+    await run_scripts(rig, "git init -q")
+    rig.quire("undo")
+    assert not (rig.project / ".git").exists()
 
 
 async def test_a_deleted_repository_comes_back_whole(rig):

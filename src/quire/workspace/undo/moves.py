@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from quire.core.errors import QuireError
 from quire.core.records import Record, now
 from quire.core.text import format_list
+from quire.settings.project_ids import STAMP_NAME
 from quire.workspace.undo.build_files import BuildFolders
 from quire.workspace.undo.changes import ChangeEvent, Changes, log_events, net_changes, turn_events
 from quire.workspace.undo.git_files import repository_of
@@ -197,7 +198,8 @@ async def _paths_to_keep(
             is_shared or not pending[path].after.matches(left.after)
         )
 
-    foreign = set(filter(is_foreign, pending))
+    # Quire itself renews a project's stamp when a command has deleted it.
+    foreign = {p for p in pending if is_foreign(p) and not p.endswith(f".git/{STAMP_NAME}")}
     irreplaceable = set[str]()
     for each in () if log.moves or not turn.lost else (log, *descendants(log, history.every_log)):
         irreplaceable |= await find_sole_copies(store, each.marks) & pending.keys()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from quire.core.records import new_id
+from quire.settings.project_ids import STAMP_NAME
 from quire.storage.saving import sync_folder
 from quire.workspace.files import digest, real_path
 from quire.workspace.interception.operations import Action, Operation
@@ -227,6 +228,8 @@ class Restorer:
         if change.after.kind == "folder" and wanted != "folder":
             for cache in CACHES:
                 shutil.rmtree(target / cache, ignore_errors=True)
+            if target.name == ".git":
+                (target / STAMP_NAME).unlink(missing_ok=True)
             # A folder that holds more than the turn put there stays.
             if wanted != "absent" or not any(target.iterdir()):
                 self._save("unlink", target)
