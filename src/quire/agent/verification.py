@@ -200,7 +200,7 @@ class VerificationTracker:
         after = start and await self._tool_env.tree()
         tree = TreeInterval(start.at, start.tree, after) if start and after else None
         saved = self._journal.record(
-            Checked(evidence.check, evidence.passed, evidence.exit_code, tree)
+            Checked(evidence.check, evidence.passed, evidence.exit_code, tree, evidence.facts)
         )
         for path in evidence.preserves:
             if path not in self._journal.view.protected:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, get_type_hints
 
 import msgspec
 
+from quire.core.checks import CheckFacts
 from quire.core.effects import Effect, Unknown
 from quire.core.messages import Block, Image
 from quire.core.model import ToolSpec
@@ -68,6 +69,7 @@ class CheckEvidence(Record, frozen=True):
     passed: bool
     preserves: tuple[str, ...] = ()
     exit_code: int | None = None
+    facts: CheckFacts = CheckFacts()
 
 
 class ToolResult(Record, frozen=True):

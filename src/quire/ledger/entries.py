@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from quire.core.checks import CheckFacts
 from quire.core.effects import Autonomy, Effect, Grant
 from quire.core.events import CallOutcome, TurnStatus, Verification
 from quire.core.messages import AssistantMessage, ToolMessage, Usage, UserMessage
@@ -140,6 +141,7 @@ class WorkerCheck(Record, frozen=True):
     passed: bool
     at: str
     tree: str
+    facts: CheckFacts = CheckFacts()
 
 
 class WorkerRunEnded(BaseEntry, frozen=True, tag="workerRun"):
@@ -308,6 +310,7 @@ class Checked(BaseEntry, frozen=True, tag="check"):
     passed: bool
     exit_code: int | None = None
     tree: TreeInterval | None = None
+    facts: CheckFacts = CheckFacts()
 
 
 class TurnClosed(BaseEntry, frozen=True, tag="turnEnd"):

@@ -302,7 +302,7 @@ def build_receipt(
             written=sorted(set(changed).difference(closed.borrowed if closed else ()))[:MAX_LISTED],
         ),
         checks=[
-            receipt.ReceiptCheck(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree)
+            receipt.ReceiptCheck(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree, c.facts)
             for c in steps.checks[-MAX_LISTED:]
         ],
         ledger=ledger,

@@ -119,7 +119,8 @@ def _commit_rows(receipt: CommitReceipt) -> Iterator[tuple[str, str | None]]:
 def _check_text(check: ReceiptCheck | CommitCheck | WorkerCheck) -> str:
     code = None if isinstance(check, WorkerCheck) else check.exit_code
     status = "" if code is None else f" (exit {code})"
-    return f"{'passed' if check.passed else 'FAILED'}{status}: {one_line(check.check, 200)}"
+    found = f" ({one_line(check.facts.summary, 400)})" if check.facts.summary else ""
+    return f"{'passed' if check.passed else 'FAILED'}{status}: {one_line(check.check, 200)}{found}"
 
 
 def _short_list(items: Sequence[str]) -> str:

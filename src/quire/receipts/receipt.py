@@ -9,6 +9,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
+from quire.core.checks import CheckFacts
 from quire.core.effects import Autonomy
 from quire.core.events import TurnStatus, Verification
 from quire.core.messages import Usage
@@ -117,6 +118,7 @@ class ReceiptCheck(ReceiptPart, frozen=True):
     exit_code: int | None
     at: str
     tree: TreeInterval | None
+    facts: CheckFacts = CheckFacts()
 
 
 class LedgerPart(ReceiptPart, frozen=True):
@@ -224,6 +226,7 @@ class CommitCheck(ReceiptPart, frozen=True):
     passed: bool
     exit_code: int | None
     at: str
+    facts: CheckFacts = CheckFacts()
 
 
 class CommitReceipt(ReceiptPart, frozen=True):
