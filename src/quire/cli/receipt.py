@@ -183,7 +183,7 @@ async def _verify_commit(revision: str, runner: Runner) -> ReceiptVerdict:
 
 def _run_row(row: RunRow) -> list[str]:
     state = row.outcome, VERIFICATION_LABELS[row.verification]
-    spent = f"{row.tokens:,}", format_dollars(row.cost_usd)
+    spent = f"{row.tokens:,}", format_dollars(row.cost_usd, row.cost_estimated)
     return [row.run_id, local_time(row.started_at), *state, *spent, one_line(row.task, 50)]
 
 

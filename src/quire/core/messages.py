@@ -62,7 +62,10 @@ def internal_call(tool: str, /, **arguments: Any) -> ToolCall:
 
 
 class Usage(Record, frozen=True):
-    """Token counts as the server gave them. `input` leaves out what came from its cache."""
+    """Token counts and their cost. `input` leaves out what came from the server's cache.
+
+    They are `estimated` if any of them is Quire's own figure, for one that a server did not give.
+    """
 
     input: Count = 0
     output: Count = 0
@@ -70,6 +73,7 @@ class Usage(Record, frozen=True):
     cache_write: Count = 0
     reasoning: Count = 0
     cost_usd: float | None = None
+    estimated: bool = False
 
     @property
     def prompt(self) -> int:
@@ -84,6 +88,7 @@ class Usage(Record, frozen=True):
             self.cache_write + other.cache_write,
             self.reasoning + other.reasoning,
             sum(costs) if costs else None,
+            self.estimated or other.estimated,
         )
 
 

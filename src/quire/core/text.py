@@ -110,11 +110,12 @@ def collapse_redraws(output: str) -> str:
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in output.split("\n"))
 
 
-def format_dollars(amount: float | None) -> str:
-    """Format a cost, which may be unknown."""
+def format_dollars(amount: float | None, estimated: bool = False) -> str:
+    """Format a cost, which may be unknown or an estimate."""
     if amount is None:
         return "unknown"
-    return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+    dollars = f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+    return f"{dollars} (estimated)" if estimated else dollars
 
 
 def format_duration(seconds: float) -> str:

@@ -280,6 +280,7 @@ def build_receipt(
             spent.input, spent.output, spent.cache_read, spent.cache_write, spent.reasoning
         ),
         cost_usd=spent.cost_usd if totals.is_priced else None,
+        cost_estimated=spent.estimated,
         tools=totals.statistics(),
         safety=receipt.SafetyFacts(
             autonomy=opened.autonomy,

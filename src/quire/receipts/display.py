@@ -71,7 +71,7 @@ def _run_rows(run: RunReceipt) -> Iterator[tuple[str, str | None]]:
     yield "model", f"{run.route.target}/{run.route.model}" if run.route.target else ""
     used = f"{tokens.prompt:,} in ({tokens.cache_read:,} cached), {tokens.output:,} out"
     yield "tokens", f"{used}, in {format_count(run.requests, 'request')}"
-    yield "cost", format_dollars(run.cost_usd)
+    yield "cost", format_dollars(run.cost_usd, run.cost_estimated)
     yield "tools", ", ".join(f"{each.count} {each.tool}" for each in run.tools)
     yield "autonomy", run.safety.autonomy
     yield "sandbox", ", ".join(f"{count} {name}" for name, count in run.sandbox.calls.items())

@@ -38,6 +38,7 @@ class RunRow(ReceiptPart, frozen=True):
     agent: str | None
     output_tokens: int
     ended_at: str
+    cost_estimated: bool = False
 
 
 class _IndexLine(Record, frozen=True):
@@ -63,6 +64,7 @@ def row_of(receipt: RunReceipt, signed: SignedStatement | None) -> RunRow:
         agent=receipt.worker.commission.agent if receipt.worker else None,
         output_tokens=receipt.tokens.output,
         ended_at=receipt.ended_at,
+        cost_estimated=receipt.cost_estimated,
     )
 
 

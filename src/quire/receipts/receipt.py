@@ -167,6 +167,8 @@ class RunReceipt(ReceiptPart, frozen=True):
     ledger: LedgerPart
     worker: WorkerFacts | None = None
     worker_checks: tuple[WorkerCheck, ...] = ()
+    cost_estimated: bool = False
+    """Whether `tokens` and `cost_usd` include an estimate for what a server did not report."""
 
     @property
     def process(self) -> tuple[str, int]:
