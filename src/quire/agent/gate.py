@@ -237,6 +237,7 @@ class Gate:
             details=dict(result.details),
             duration_ms=round(ended.seconds * 1000),
             approved=ended.is_approved,
+            span=ended.call_env.span.as_parent if ended.call_env and ended.call_env.span else None,
         )
         self._journal.add_result(call, entry)
 

@@ -8,7 +8,7 @@ from quire.core.events import CallOutcome, TurnStatus, Verification
 from quire.core.messages import AssistantMessage, ToolMessage, Usage, UserMessage
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Count, Record
-from quire.core.work import Origin, RunJudgement, TreeInterval, WorkOrder
+from quire.core.work import Origin, ParentSpan, RunJudgement, TreeInterval, WorkOrder
 
 FORMAT_VERSION = 1
 """Raised only when an older Quire would misread a ledger. It passes over unknown kinds."""
@@ -240,6 +240,8 @@ class ToolReturned(BaseEntry, frozen=True, tag="toolResult"):
     duration_ms: Count = 0
     approved: bool = False
     """The user was asked, and allowed it."""
+    span: ParentSpan | None = None
+    """Where undo has recorded what the call changed."""
 
 
 class EvictedItem(Record, frozen=True):
