@@ -1,4 +1,4 @@
-"""A run's part of the ledger, folded into steps without their bodies and then into a receipt."""
+"""A run's part of the ledger, folded into steps and then into a receipt."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -9,11 +9,12 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from quire.core.checks import CheckFacts
 from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from quire.core.model import ModelInfo
-from quire.core.records import Record, timestamp
-from quire.core.text import KB, format_count, one_line
+from quire.core.records import Record, timestamp, to_json
+from quire.core.text import KB, clip_line, format_count, one_line
 from quire.core.work import RunJudgement, WorkOrder
 from quire.ledger import entries
 from quire.ledger.entries import UNSANDBOXED, Entry, Header, TurnClosed, TurnOpened
@@ -37,6 +38,19 @@ MAX_LISTED = 1_000
 _ListName = Literal["blocked", "approved", "outside", "grant", "protection"]
 
 
+class StepDetail(Record, frozen=True):
+    """What the trace shows of a step: the `text` that its label shortens, and how it ended."""
+
+    text: str = ""
+    exit_code: int | None = None
+    facts: CheckFacts = CheckFacts()
+    failure: str = ""
+    """The result of a call that failed or was blocked."""
+
+
+NO_DETAIL = StepDetail()
+
+
 class RunStep(Record, frozen=True):
     """One event of a run. `id` is its ledger entry's, and `label` describes it in a line."""
 
@@ -53,6 +67,7 @@ class RunStep(Record, frozen=True):
     approved: bool = False
     command: str | None = None
     call_id: str | None = None
+    detail: StepDetail = NO_DETAIL
 
 
 class RunSteps:
@@ -105,9 +120,7 @@ class RunSteps:
                 self._add_result(entry)
             case entries.Checked():
                 self.checks.append(entry)
-                self._add_event(
-                    entry, "check", "check", entry.check, "ok" if entry.passed else "error"
-                )
+                self._add_check(entry)
             case entries.Evicted():
                 label = (
                     f"{format_count(len(entry.evicted), 'item')}, to {entry.tokens_after:,} tokens"
@@ -123,24 +136,22 @@ class RunSteps:
         if number == MAX_STEPS_IN_MEMORY:
             self._steps.spills = True
 
-    def _add_event(
-        self,
-        entry: entries.Entry,
-        kind: StepKind,
-        name: str,
-        label: str,
-        outcome: str | None = None,
-    ) -> None:
-        self._add(RunStep(entry.id, kind, name, _label(label), entry.at, entry.at, outcome))
+    def _add_event(self, entry: entries.Entry, kind: StepKind, name: str, label: str) -> None:
+        detail = StepDetail(clip_line(label, MAX_TASK))
+        self._add(RunStep(entry.id, kind, name, _label(label), entry.at, entry.at, detail=detail))
+
+    def _add_check(self, entry: entries.Checked) -> None:
+        outcome = "ok" if entry.passed else "error"
+        step = RunStep(entry.id, "check", "check", _label(entry.check), entry.at, entry.at, outcome)
+        self._add(replace(step, detail=StepDetail(entry.check, entry.exit_code, entry.facts)))
 
     def _add_request(
         self, entry: entries.Entry, name: str, label: str, stop: str, usage: Usage | None
     ) -> None:
-        self._add(
-            RunStep(
-                entry.id, "model_request", name, _label(label), self.last_at, entry.at, stop, usage
-            )
+        step = RunStep(
+            entry.id, "model_request", name, _label(label), self.last_at, entry.at, stop, usage
         )
+        self._add(replace(step, detail=StepDetail(clip_line(label, MAX_TASK))))
 
     def _add_result(self, entry: entries.ToolReturned) -> None:
         name = entry.message.tool_name
@@ -148,6 +159,12 @@ class RunSteps:
         call = self._calls.pop(call_id, None)
         commands = [effect.command for effect in entry.effects if isinstance(effect, Runs)]
         started = datetime.fromisoformat(entry.at) - timedelta(milliseconds=entry.duration_ms)
+        status = entry.details.get("exitCode")
+        detail = StepDetail(
+            text=_call_text(call) if call else " && ".join(commands),
+            exit_code=status if isinstance(status, int) else None,
+            failure="" if entry.outcome == "ok" else clip_line(entry.message.text, MAX_TASK),
+        )
         step = RunStep(
             id=entry.id,
             kind="tool_call",
@@ -161,6 +178,7 @@ class RunSteps:
             approved=entry.approved,
             command=" && ".join(commands) or None,
             call_id=call_id,
+            detail=detail,
         )
         self._add(step)
 
@@ -168,12 +186,15 @@ class RunSteps:
         at = self.last_at
         for call in self._calls.values():
             label = _label(call.subject)
-            self._add(
-                RunStep(
-                    call.id, "tool_call", call.name, label, at, at, "interrupted", call_id=call.id
-                )
-            )
+            step = RunStep(call.id, "tool_call", call.name, label, at, at, "interrupted")
+            self._add(replace(step, call_id=call.id, detail=StepDetail(_call_text(call))))
         self._calls = {}
+
+
+def _call_text(call: ToolCall) -> str:
+    """Return a call's subject or, if it has none, its arguments."""
+    arguments = (f"{name}: {to_json(value).decode()}" for name, value in call.arguments.items())
+    return clip_line(call.subject or ", ".join(arguments), MAX_TASK)
 
 
 def _label(text: str) -> str:

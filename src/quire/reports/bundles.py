@@ -12,7 +12,7 @@ from quire.core.errors import QuireError, UsageError
 from quire.core.records import map_strings, new_id, now, to_json
 from quire.core.text import escape_controls, repair_unicode
 from quire.ledger.reader import LedgerReader
-from quire.receipts.activity import RunSteps
+from quire.receipts.activity import NO_DETAIL, RunSteps
 from quire.receipts.archive import RunArchive
 from quire.receipts.evidence import EvidenceFinding, RunEvidence
 from quire.receipts.receipt import ReceiptPart, RunReceipt
@@ -112,7 +112,7 @@ def _render_files(evidence: Sequence[RunEvidence], redact: ReceiptRedactor) -> d
 
     spans = {each.path.stem: each.span for each in evidence if each.span}
     steps = [
-        {"runId": run, **msgspec.to_builtins(step)}
+        {"runId": run, **msgspec.to_builtins(msgspec.structs.replace(step, detail=NO_DETAIL))}
         for run, span in spans.items()
         for step in RunSteps(span)
     ]
