@@ -11,6 +11,7 @@ from quire.core.text import did_you_mean
 from quire.project.checks import discover_checks
 from quire.project.validation.contract import VALIDATION_CHECK, PinnedContract
 from quire.settings.safety_file import DeclaredCommand, SafetyFile
+from quire.workspace.git import git_folder
 
 _USUAL_VARIABLES = frozenset({"PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"})
 
@@ -82,6 +83,20 @@ def describe_checks(
         for check in discover_checks(folder)
         if check.name not in declared
     ]
+
+
+def is_built_in_comparison(name: str, files: Sequence[SafetyFile]) -> bool:
+    """Tell whether a check is `quire compare`. A declared command of that name comes first."""
+    return name == "compare" and name not in _declared_commands(files)
+
+
+def describe_comparison(root: Path) -> str:
+    """Return the line on `compare` that ends the list of checks, if there is a repository."""
+    line = (
+        "\ncompare: the speed-up over HEAD, and whether the outputs match. "
+        "args: [--base REF] [--build CMD] [--output GLOB]... -- CMD"
+    )
+    return line if git_folder(root) else ""
 
 
 def _declared_commands(files: Sequence[SafetyFile]) -> dict[str, tuple[DeclaredCommand, Path]]:

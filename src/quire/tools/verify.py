@@ -27,7 +27,7 @@ TIMEOUT_MS = 1_800_000
 
 
 @tool_factory(capability="verification", kind="execute")
-def verify_tool(services: SessionServices) -> Tool:
+def verify_tool(services: SessionServices) -> Tool:  # noqa: C901 (its closures count)
     root = services.root
     contract = services.tool_env.contract
 
@@ -46,9 +46,18 @@ def verify_tool(services: SessionServices) -> Tool:
             contract,
         )
 
+    def is_comparison(check: str) -> bool:
+        from quire.project.check_commands import is_built_in_comparison
+
+        return is_built_in_comparison(check, services.tool_env.safety_rules.files)
+
     def effects(call: Any) -> list[Effect]:
         if not call.check:
             return [Reads(call.cwd)]
+        if is_comparison(call.check):
+            from quire.tools.common.comparing import comparison_effects
+
+            return comparison_effects(services, call)
         plan = plan_check(call.check, call.args, call.cwd)
         pairs = zip(plan.commands, plan.as_given, strict=True)
         node, usual = node_for(call.node), node_for(None)
@@ -73,12 +82,17 @@ def verify_tool(services: SessionServices) -> Tool:
         of the user's fleet to run it on.
         """
         if not check:
-            from quire.project.check_commands import describe_checks
+            from quire.project.check_commands import describe_checks, describe_comparison
 
             found = describe_checks(
                 require_folder(resolve(root, cwd)), services.tool_env.safety_rules.files, contract
             )
-            return ToolResult("\n".join(found) or "No checks were found. Use bash.")
+            listed = "\n".join(found) or "No checks were found. Use bash."
+            return ToolResult(listed + describe_comparison(root))
+        if is_comparison(check):
+            from quire.tools.common.comparing import run_comparison
+
+            return await run_comparison(services, session, args, cwd, timeout_ms)
         from quire.safety.routine import is_dry_run_option
 
         plan = plan_check(check, args, cwd)
