@@ -3,14 +3,14 @@
 import http.client
 import json
 import shutil
-import signal
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 from selenium.webdriver.common.by import By
+from support.browser import serving_trace
 from support.rig import need, wait_for
 from support.server import calls, delta, says, stream, usage
 
@@ -128,7 +128,7 @@ def test_a_missing_or_named_database(rig):
 
 def test_a_run_leaves_the_trace_with_its_receipt_but_stays_in_a_copy(rig, run):
     copy = shutil.copy(rig.home / "state/trace.sqlite", rig.root / "a?b#c.db")
-    rig.receipt_file(run).write_text("{}")
+    rig.receipt_file(run).unlink()
     assert sql(rig, "select * from events") == []
     assert sql(rig, "select run_id from runs", "--db", copy) == [{"run_id": run}]
 
@@ -142,24 +142,15 @@ def test_tail_follows_a_run_to_its_end(rig):
         (row,) = sql(rig, "select run_id, status, ended_at from runs")
         assert (row["status"], row["ended_at"]) == ("running", None)
         with rig.start("trace", "tail", row["run_id"], "--follow") as tail:
-            first = tail.stdout.readline()
+            before = [tail.stdout.readline() for _ in range(3)]
+            assert "bash running: touch begun" in before[-1]
             rig.put({"go": ""})
-            kinds = [line.split()[1] for line in (first, *tail.stdout)]
-    assert kinds == ["message", "model_request", "tool_call", "model_request"]
-
-
-@contextmanager
-def serving(rig):
-    with rig.start("trace", "ui") as process:
-        try:
-            yield process.stdout.readline().strip(), process
-        finally:
-            process.send_signal(signal.SIGINT)
-        assert (process.communicate()[1], process.returncode) == ("", 0)
+            kinds = [line.split()[1] for line in (*before, *tail.stdout)]
+    assert kinds == ["message", "model_request", "tool_call", "tool_call", "model_request"]
 
 
 def test_the_pages_are_on_loopback_read_only_and_need_the_token(rig, run):
-    with serving(rig) as (url, process):
+    with serving_trace(rig) as (url, process):
         address = urlsplit(url)
 
         def status(path, method="GET"):
@@ -185,13 +176,13 @@ def test_the_pages_in_a_browser(rig, run, browser):
     def texts(selector):
         return [each.text for each in browser.find_elements(By.CSS_SELECTOR, selector)]
 
-    with serving(rig) as (url, _):
+    with serving_trace(rig) as (url, _):
         browser.get(url)
         assert texts("dd") == ["1", "1,120", "82%", "$0.20"]
         browser.find_element(By.PARTIAL_LINK_TEXT, "<script>").click()
         assert browser.title.startswith("<script>")
-        assert not browser.find_elements(By.TAG_NAME, "script")
-        assert texts("td:first-child") == ["quire", "user", "reply", "bash", "check", "reply"]
+        assert not browser.find_elements(By.CSS_SELECTOR, "main script")
+        assert texts(".name") == ["quire", "user", "reply", "bash", "check passed", "reply"]
         assert texts("tbody tr:last-child .figure")[1:] == ["1,010", "90%", "$0.10"]
         bars = [bar.rect for bar in browser.find_elements(By.CSS_SELECTOR, ".lane i")]
         assert [bar["x"] for bar in bars] == sorted(bar["x"] for bar in bars)

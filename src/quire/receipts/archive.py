@@ -12,7 +12,7 @@ from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
 from quire.receipts.activity import LedgerSpan, RunSteps
 from quire.receipts.index import RunRow, receipt_path, row_of, sealed_runs
-from quire.receipts.open_runs import open_runs
+from quire.receipts.open_runs import OpenRun, open_runs
 from quire.receipts.receipt import RunReceipt
 from quire.receipts.redaction import ReceiptRedactor, configured_keys
 from quire.receipts.sealing import Sealer
@@ -36,14 +36,16 @@ class RunArchive:
 
     def unsealed_runs(self) -> list[tuple[RunReceipt, RunSteps]]:
         """Return what each run that has no receipt yet has done so far."""
-        found = []
-        for run in open_runs(self.paths, []):
-            with suppress(QuireError, OSError):  # sealing it will say why
-                if drafted := self._sealer.draft(run, self.redact):
-                    receipt, steps = drafted
-                    outcome = receipt.outcome if steps.closed else "running"
-                    found.append((replace(receipt, outcome=outcome), steps))
-        return found
+        return list(filter(None, map(self.draft, open_runs(self.paths, []))))
+
+    def draft(self, run: OpenRun) -> tuple[RunReceipt, RunSteps] | None:
+        """Return what a run has done so far, if its ledger can be read."""
+        with suppress(QuireError, OSError):  # sealing it will say why
+            if drafted := self._sealer.draft(run, self.redact):
+                receipt, steps = drafted
+                outcome = receipt.outcome if steps.closed else "running"
+                return replace(receipt, outcome=outcome), steps
+        return None
 
     def rows(self) -> list[RunRow]:
         """List all runs, newest first."""

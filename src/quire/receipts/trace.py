@@ -8,11 +8,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from quire.core.errors import QuireError
 from quire.core.messages import Usage
 from quire.core.records import to_json
+from quire.core.text import one_line
+from quire.ledger.entries import WorkerCheck
 from quire.receipts.activity import RunStep
-from quire.receipts.receipt import RunReceipt
+from quire.receipts.receipt import ReceiptCheck, RunReceipt
 
 TraceRow = dict[str, Any]
 
@@ -32,9 +36,11 @@ def rows_of(
         "total_tokens": tokens.total,
         "cache_read_tokens": tokens.cache_read,
         "total_cost_usd": run.cost_usd,
+        "cost_estimated": run.cost_estimated,
     }
     agent_columns = {"agent": _agent_name(run), "runtime": route.runtime, "model": route.model}
     agent_columns["session_id"] = run.lineage.session_id
+    settlement = run.worker and run.worker.settlement
     run_row = {
         "assignment_id": run.worker.commission.assignment if run.worker else "session",
         "project": run.project,
@@ -45,6 +51,10 @@ def rows_of(
         "node": run.process[0],
         "prompt_tokens": tokens.prompt,
         "receipt_digest": digest,
+        "parent_run_id": run.lineage.parent_run_id,
+        "worker_outcome": settlement.outcome if settlement else None,
+        "check_status": _check_status(run),
+        "integrity": "verified" if digest else "unsigned",
     }
     phase = {
         "phase_id": run.run_id,
@@ -72,7 +82,7 @@ def rows_of(
     return {
         "runs": [common | agent_columns | run_row],
         "phases": [common | phase],
-        "events": _event_rows(run, steps, is_running),
+        "events": _event_rows(run, steps),
         "envelopes": [] if is_running else [output],
         "gate_results": [
             {"gate": c.check, "attempt": at, "passed": c.passed, "checks_json": _json([c])}
@@ -85,20 +95,54 @@ def rows_of(
     }
 
 
-def _event_rows(run: RunReceipt, steps: Iterable[RunStep], is_running: bool) -> Iterator[TraceRow]:
+def _check_status(run: RunReceipt) -> str | None:
+    """Sum up a run's checks as `failed`, `passed`, `partial` or `untested`, if it has any."""
+    every: list[tuple[ReceiptCheck | WorkerCheck, str | None]] = [
+        *((check, check.tree.after if check.tree else None) for check in run.checks),
+        *((check, check.tree) for check in run.worker_checks),
+    ]
+    every.sort(key=lambda pair: pair[0].at)
+    latest = {check.check: (check, tree) for check, tree in every}.values()
+    if not latest:
+        return None
+    if run.verification != "validation_evidence" and not all(check.passed for check, _ in latest):
+        return "failed"
+    fresh = [check for check, tree in latest if tree == run.tree.after] or [every[-1][0]]
+    tests = [check.facts for check in fresh if check.facts.kind not in ("build", "lint")]
+    if not tests:
+        return "untested"
+    suites = [facts for facts in tests if facts.kind == "test"] or tests
+    return "partial" if all(getattr(facts, "caveat", "") for facts in suites) else "passed"
+
+
+def _with_open_calls(run: RunReceipt, steps: Iterable[RunStep]) -> Iterator[RunStep]:
+    """Yield the steps. Of the calls that have no result yet, the first runs and the others wait."""
+    since = run.started_at
+    state = "running"
+    for step in steps:
+        if run.outcome == "running" and (step.id, step.ended_at) == (step.call_id, run.ended_at):
+            command = step.detail.text if (step.name, state) == ("bash", "running") else None
+            yield replace(step, outcome=state, started_at=since, ended_at="", command=command)
+            state = "waiting"
+        else:
+            since = step.ended_at
+            yield step
+
+
+def _event_rows(run: RunReceipt, steps: Iterable[RunStep]) -> Iterator[TraceRow]:
     request = None
-    for seq, step in enumerate(steps, start=1):
-        if is_running and step.id == step.call_id:  # it has no result yet
-            return
+    for seq, step in enumerate(_with_open_calls(run, steps), start=1):
         usage = step.usage or Usage()
+        detail = step.detail
+        label = one_line(detail.text, 200)
         yield {
             "seq": seq,
             "event_id": step.id,
             "phase_id": run.run_id,
-            "parent_id": request if step.kind == "tool_call" else None,
+            "parent_id": request if step.kind in ("tool_call", "check") else None,
             "type": step.kind,
             "name": step.name,
-            "label": step.label,
+            "label": label,
             "outcome": step.outcome,
             "payload_json": _call_payload(step) if step.call_id else None,
             "tokens": step.usage and usage.prompt + usage.output,
@@ -106,7 +150,13 @@ def _event_rows(run: RunReceipt, steps: Iterable[RunStep], is_running: bool) -> 
             "cache_read_tokens": step.usage and usage.cache_read,
             "cost_usd": usage.cost_usd,
             "started_at": step.started_at,
-            "ended_at": step.ended_at,
+            "ended_at": step.ended_at or None,
+            "cost_estimated": usage.estimated,
+            "text": None if detail.text == label else detail.text,
+            "exit_code": detail.exit_code,
+            "summary": detail.facts.summary or None,
+            "error": detail.facts.error or detail.failure or None,
+            "caveat": getattr(detail.facts, "caveat", "") or None,
         }
         request = step.id if step.kind == "model_request" else request
 
@@ -119,7 +169,7 @@ def _process_rows(run: RunReceipt, steps: Iterable[RunStep], times: TraceRow) ->
     host, pid = run.process
     own = {"seq": 0, "kind": "agent", "name": _agent_name(run), "pid": pid}
     yield own | times | {"host": host, "command": None, "command_digest": None}
-    for seq, step in enumerate(steps, start=1):
+    for seq, step in enumerate(_with_open_calls(run, steps), start=1):
         if step.command and step.outcome != "blocked":
             yield {
                 "seq": seq,
@@ -127,7 +177,7 @@ def _process_rows(run: RunReceipt, steps: Iterable[RunStep], times: TraceRow) ->
                 "name": step.name,
                 "pid": None,
                 "started_at": step.started_at,
-                "ended_at": step.ended_at,
+                "ended_at": step.ended_at or None,
                 "host": host,
                 "command": step.command,
                 "command_digest": hashlib.sha256(step.command.encode()).hexdigest(),
@@ -146,8 +196,12 @@ def _json(value: object) -> str:
     return to_json(value).decode()
 
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 TABLES = ("runs", "phases", "events", "envelopes", "gate_results", "agent_sessions", "processes")
+
+
+class TraceVersionError(QuireError):
+    """A trace whose schema is not the one that this Quire writes."""
 
 
 @contextmanager
@@ -161,19 +215,23 @@ def transaction(path: Path, timeout: float) -> Iterator[sqlite3.Connection]:
         database.execute("PRAGMA synchronous = OFF")  # what a power cut spoils is rebuilt
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
             database.executescript(Path(__file__).with_name("trace.sql").read_text())
-        require_known_version(database, path)
+        require_version(database, path, SCHEMA_VERSION)
         with database:
             yield database
 
 
-def require_known_version(database: sqlite3.Connection, path: Path) -> None:
+def require_version(database: sqlite3.Connection, path: Path, oldest: int) -> int:
+    """Return the version of a trace's schema, which must be `oldest` or a later known one."""
     found = database.execute("SELECT value FROM meta WHERE key = 'schema_version'").fetchone()
-    if not found or str(found[0]) != str(SCHEMA_VERSION):
-        raise QuireError(f"{path} is the trace of another version of Quire. Upgrade, or delete it.")
+    if not found or str(found[0]) not in map(str, range(oldest, SCHEMA_VERSION + 1)):
+        raise TraceVersionError(
+            f"{path} is the trace of another version of Quire. Upgrade, or delete it."
+        )
+    return int(found[0])
 
 
 def delete_run(database: sqlite3.Connection, run: str) -> None:
-    for table in TABLES:
+    for table in (*TABLES, "sources"):
         database.execute(f"DELETE FROM {table} WHERE run_id = ?", (run,))
 
 

@@ -48,7 +48,7 @@ def verify_file(paths: Paths, path: Path) -> ReceiptVerdict:
         return ReceiptVerdict([VerifiedAspect("signature", False, f"{path} {error}.")])
     points = verify_signature(paths, signed, f"Receipt {path.stem[:24]}")
     if isinstance(receipt, RunReceipt):
-        points.append(_verify_ledger(paths, receipt))
+        points.append(verify_ledger(paths, receipt))
     return ReceiptVerdict(points, receipt, signed)
 
 
@@ -63,10 +63,13 @@ def verify_signature(paths: Paths, signed: SignedStatement, name: str) -> list[V
     return [VerifiedAspect("signature", True, f"{name} is as it was signed."), signer]
 
 
-def _verify_ledger(paths: Paths, receipt: RunReceipt) -> VerifiedAspect:
+def verify_ledger(
+    paths: Paths, receipt: RunReceipt, digest: PrefixDigest | None = None
+) -> VerifiedAspect:
+    """Verify a run's ledger. The runs of a session may share a `digest`, to read it only once."""
     ledger = paths.sessions / receipt.ledger.path
     if not ledger.is_file():
         return VerifiedAspect("ledger", None, "The session is not on this machine.")
-    if PrefixDigest(ledger).up_to(receipt.ledger.end) != receipt.ledger.sha256:
+    if (digest or PrefixDigest(ledger)).up_to(receipt.ledger.end) != receipt.ledger.sha256:
         return VerifiedAspect("ledger", False, f"The ledger {ledger} has been changed since.")
     return VerifiedAspect("ledger", True, "The session's ledger is as it was then.")

@@ -1,26 +1,15 @@
-"""The reading of the trace: bringing it up to date, and queries that SQLite keeps read-only."""
+"""The reading of the trace, by queries that SQLite keeps read-only."""
 
 import sqlite3
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
-from quire.core.errors import QuireError, UsageError, describe_error
+from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
-from quire.receipts.activity import RunSteps
-from quire.receipts.archive import RunArchive, span_of
-from quire.receipts.envelope import BadReceiptError
-from quire.receipts.index import read_receipt, receipt_path
-from quire.receipts.trace import (
-    TraceRow,
-    delete_run,
-    require_known_version,
-    transaction,
-    write_run,
-)
-from quire.settings.paths import Paths
+from quire.receipts.trace import TraceRow, require_version
 
 MAX_ROWS = 1_000_000
 MAX_SECONDS = 60
@@ -32,7 +21,11 @@ _READ_ACTIONS = (
     sqlite3.SQLITE_RECURSIVE,
 )
 
-_LOCK_TIMEOUT_SECONDS = 10
+_ADDED_IN_VERSION_2 = {
+    "runs": "cost_estimated parent_run_id worker_outcome check_status integrity integrity_fault",
+    "phases": "cost_estimated",
+    "events": "cost_estimated text exit_code summary error caveat",
+}
 
 
 class TraceDatabase(Record, frozen=True):
@@ -51,9 +44,16 @@ class TraceDatabase(Record, frozen=True):
                 "Quire's own is rebuilt if you delete it."
             ) from None
 
-    def runs(self, limit: int, offset: int = 0) -> list[TraceRow]:
-        newest = "SELECT * FROM runs ORDER BY started_at DESC LIMIT ? OFFSET ?"
-        return self.query(newest, limit, offset)
+    def runs(self, limit: int) -> list[TraceRow]:
+        return self.query("SELECT * FROM runs ORDER BY started_at DESC LIMIT ?", limit)
+
+    def workers(self, run: str) -> list[TraceRow]:
+        """Return the runs that a run dispatched, oldest first, with their `error` and `attempt`."""
+        return self.query(
+            """SELECT runs.*, error, attempt FROM runs LEFT JOIN phases USING (run_id)
+            WHERE parent_run_id = ? ORDER BY runs.started_at""",
+            run,
+        )
 
     def run(self, name: str) -> TraceRow:
         """Return the run whose id is or starts with `name`."""
@@ -64,21 +64,29 @@ class TraceDatabase(Record, frozen=True):
             raise UsageError(f"`{name}` {fits}. `quire trace runs` lists them.")
         return found[0]
 
-    def rows_of_run(self, table: str, name: str, after: int = -1) -> list[TraceRow]:
+    def rows_of_run(self, table: str, run: str, after: int = -1, limit: int = -1) -> list[TraceRow]:
         """Return a run's `phases`, `events` or `processes`, in order."""
-        ordered = f"SELECT * FROM {table} WHERE run_id = ? AND seq > ? ORDER BY seq"
-        return self.query(ordered, self.run(name)["run_id"], after)
+        ordered = f"SELECT * FROM {table} WHERE run_id = ? AND seq > ? ORDER BY seq LIMIT ?"
+        return self.query(ordered, run, after, limit)
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True)
         try:
-            require_known_version(database, self.path)
+            if require_version(database, self.path, oldest=1) == 1:
+                _add_missing_columns(database)
         except BaseException:
             database.close()
             raise
         # Opening it read-only would still allow ATTACH and VACUUM INTO, which make other files.
         database.set_authorizer(_authorise)
         return database
+
+
+def _add_missing_columns(database: sqlite3.Connection) -> None:
+    """Put views before the tables of an old trace, in which the newer columns are null."""
+    for table, columns in _ADDED_IN_VERSION_2.items():
+        nulls = ", ".join(f"NULL AS {column}" for column in columns.split())
+        database.execute(f"CREATE TEMP VIEW {table} AS SELECT *, {nulls} FROM main.{table}")
 
 
 def _authorise(action: int, subject: str | None, *_: object) -> int:
@@ -117,47 +125,3 @@ def _unique_names(names: list[str]) -> list[str]:
         distinct.append(f"{name}:{seen[name]}" if seen[name] else name)
         seen[name] += 1
     return distinct
-
-
-def update_trace(paths: Paths) -> list[str]:
-    """Add missing runs to the trace and drop those with no valid receipt. Return any warnings."""
-    runs = RunArchive(paths)
-    try:
-        try:
-            _update(runs)
-        except sqlite3.DatabaseError as error:
-            if not _is_corruption(error):
-                raise
-            paths.trace.unlink()
-            runs.faults.append(f"{paths.trace} was damaged ({error}), and has been rebuilt.")
-            _update(runs)
-    except (sqlite3.Error, OSError) as error:
-        cause = describe_error(error)
-        runs.faults.append(f"{paths.trace} may be out of date, as it cannot be written: {cause}.")
-    return list(dict.fromkeys(runs.faults))
-
-
-def _is_corruption(error: sqlite3.Error) -> bool:
-    """Tell whether the file is damaged. A plain error means that a table or column is gone."""
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-
-
-def _update(runs: RunArchive) -> None:
-    paths = runs.paths
-    unsealed = runs.unsealed_runs()
-    wanted = {row.run_id: row.digest for row in runs.sealed_rows()}
-    if not (wanted or unsealed or paths.trace.exists()):
-        return
-    with transaction(paths.trace, _LOCK_TIMEOUT_SECONDS) as database:
-        stored = dict(database.execute("SELECT run_id, receipt_digest FROM runs"))
-        for run in stored.keys() - wanted.keys():
-            delete_run(database, run)
-        for receipt, steps in unsealed:
-            if receipt.run_id not in wanted:
-                write_run(database, receipt, None, steps)
-        for run in (run for run, digest in wanted.items() if stored.get(run) != digest):
-            with suppress(BadReceiptError):  # the next listing names it
-                receipt, signed = read_receipt(receipt_path(paths, run))
-                steps = RunSteps(span_of(paths, receipt) or ())
-                write_run(database, receipt, signed.digest, steps)
