@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from quire.agent.budget import SessionBudget
 from quire.agent.journal import Journal
 from quire.agent.retries import reply_with_retries
 from quire.context.compaction_plan import plan_compaction
@@ -30,6 +31,7 @@ async def _ask_for_summary(
     retry: Retry,
     blobs: Path,
     emit: Listener,
+    budget: SessionBudget,
     focus: str,
 ) -> AssistantMessage:
     """Return the model's reply, trimming the request if it overflows, or raise `ModelError`."""
@@ -46,7 +48,7 @@ async def _ask_for_summary(
         messages = [*summary_input(view, cut, room), INSTRUCTION]
         if focus:
             messages.append(note(f"The user asks of this summary: {focus}"))
-        request = Request(view.prompt, messages, max_tokens, blobs, may_call)
+        request = Request(view.prompt, messages, max_tokens, blobs, may_call, budget=budget)
         try:
             return await reply_with_retries(model, request, retry, notices_only)
         except ModelError as error:
@@ -90,23 +92,29 @@ class Compactor:
         self,
         limits: WindowLimits,
         trigger: SummaryTrigger,
-        count_usage: Callable[[AssistantMessage], None],
+        budget: SessionBudget,
         focus: str,
     ) -> bool:
         """Evict and summarise as far as needed, and tell whether anything changed."""
-        view, before = self._journal.view, self._journal.ledger.leaf
+        view = self._journal.view
+        has_changed = False
         policy = load_policy(limits.settings.policy) if limits.settings.enabled else NONE
         for move in plan_compaction(view, limits, policy, trigger):
             if isinstance(move, Evicted):
                 self._evict(move)
+                has_changed = True
             elif move.required or trigger == "force" or view.tokens >= self._no_summary_below:
-                reply, fault = await self._ask(move, limits, count_usage, focus)
+                reply, fault = await self._ask(move, limits, budget, focus)
                 if fault and not move.required:
+                    if reply.usage:
+                        budget.discard(reply.usage)
                     self._no_summary_below = view.tokens + limits.window // 20
                     self._notice(f"the summary was not used, because {fault}. The history is kept.")
                 else:
+                    budget.count(reply.usage)
                     self._cut(move, reply, fault)
-        return self._journal.ledger.leaf != before
+                    has_changed = True
+        return has_changed
 
     def _evict(self, event: Evicted) -> None:
         self._journal.record(event)
@@ -122,21 +130,20 @@ class Compactor:
         self,
         cut: SummaryCut,
         limits: WindowLimits,
-        count_usage: Callable[[AssistantMessage], None],
+        budget: SessionBudget,
         focus: str,
     ) -> tuple[AssistantMessage, str | None]:
         """Return the model's reply, and the reason if it cannot stand as a summary."""
         view, emit = self._journal.view, self._journal.emit
         try:
             reply = await _ask_for_summary(
-                self._model, view, cut, limits, self._retry, self._blobs, emit, focus
+                self._model, view, cut, limits, self._retry, self._blobs, emit, budget, focus
             )
         except ModelError as error:
             too_large = isinstance(error, ContextOverflowError) and error.evidence == "stated"
             if cut.required and not too_large:
                 raise  # the server is in trouble, and that is no reason to cut the history
             return AssistantMessage(()), f"its request failed ({str(error).rstrip('.')})"
-        count_usage(reply)
         return reply, summary_fault(reply)
 
     def _cut(self, cut: SummaryCut, reply: AssistantMessage, fault: str | None) -> None:

@@ -53,9 +53,8 @@ class Journal:
 
     def add_message(self, message: UserMessage | AssistantMessage) -> None:
         usage = message.usage if isinstance(message, AssistantMessage) else None
-        entry = self.record(
-            MessageEntry(message, cache_verdict(self.view, usage) if usage else None)
-        )
+        cache = cache_verdict(self.view, usage) if usage and not usage.estimated else None
+        entry = self.record(MessageEntry(message, cache))
         self.emit(MessageAdded(entry.id, message))
 
     def add_result(self, call: ToolCall, result: ToolReturned) -> None:

@@ -138,8 +138,8 @@ class TurnLifecycle:
         outcome = Outcome(
             status,
             turn.answer,
-            turn.usage,
-            turn.requests,
+            turn.budget.usage,
+            turn.budget.requests,
             reason,
             state.changed,
             state.verification,

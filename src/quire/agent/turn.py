@@ -4,17 +4,19 @@ import asyncio
 import os
 from typing import TYPE_CHECKING
 
+from quire.agent.budget import SessionBudget
 from quire.agent.finish import FinishContract
 from quire.agent.gate import Gate
 from quire.agent.guards import LoopGuard
 from quire.agent.retries import reply_with_retries
 from quire.agent.services import SessionServices
 from quire.agent.window import NoRoomError
-from quire.core.errors import ContextOverflowError, QuireError
+from quire.core.errors import ContextOverflowError, CostCeilingError, QuireError
 from quire.core.events import Delta, Notice, Retracted, StepStarted, TextDelta
-from quire.core.messages import AssistantMessage, StopReason, Text, Usage, note
+from quire.core.messages import AssistantMessage, StopReason, Text, note
 from quire.core.model import Request
 from quire.core.text import one_line
+from quire.ledger.entries import RequestDiscarded
 from quire.models.aliases import translate_calls
 
 if TYPE_CHECKING:
@@ -38,8 +40,7 @@ class Turn:
     def __init__(self, services: SessionServices, task: str) -> None:
         services.guard = LoopGuard(services.settings.guardrails.turn_tool_call_budget)
         self.answer = ""
-        self.usage = Usage()
-        self.requests = 0
+        self.budget = SessionBudget(services.journal, services.settings.budget.session_ceiling_usd)
         self._services = services
         self._journal = services.journal
         self._task = task
@@ -53,12 +54,19 @@ class Turn:
 
     async def run(self) -> str | None:
         """Take steps until the model answers. If the turn is stopped first, return the reason."""
-        await self._begin()
+        try:
+            await self._begin()
+            return await self._take_steps()
+        except CostCeilingError as error:
+            return str(error)
+
+    async def _take_steps(self) -> str | None:
         guard = self._services.guard
         unusable = 0
         unfinished = ""
         while not guard.ignores_lock:
-            if reason := self._stop_reason():
+            self.budget.check()
+            if reason := next(filter(None, (p.stop_reason() for p in self._services.plugins)), ""):
                 return reason
             reply = await self._next_reply()
             self.answer = unfinished + reply.text if reply.stop in ("stop", "length") else ""
@@ -77,13 +85,16 @@ class Turn:
 
     async def compact(self, focus: str = "") -> None:
         """Summarise the conversation now, however much room is left."""
-        await self._services.window.make_room(self._count_usage, "force", focus)
+        await self._services.window.make_room(self.budget, "force", focus)
         await self._notify_of_summary()
 
     def keep_partial_reply(self) -> None:
-        """Record what the person saw of a reply that they cancelled."""
+        """Record what the person saw of a reply that they cancelled, and what it cost."""
+        usage = self.budget.cancelled
         if text := "".join(self._streamed).strip():
-            self._journal.add_message(AssistantMessage((Text(text),), "aborted"))
+            self._journal.add_message(AssistantMessage((Text(text),), "aborted", usage))
+        elif usage:
+            self._journal.record(RequestDiscarded(usage))
 
     async def _begin(self) -> None:
         services = self._services
@@ -104,16 +115,6 @@ class Turn:
 
             self._assistant = SmallModelAssistant(self._gate, check, self._task)
 
-    def _stop_reason(self) -> str | None:
-        spent = self._journal.spent.cost_usd
-        ceiling = self._services.settings.budget.session_ceiling_usd
-        if spent and ceiling and spent >= ceiling:
-            return (
-                f"the session has cost ${spent:.2f}, and its ceiling is ${ceiling:g}. "
-                "Raise budget.sessionCeilingUsd to go on"
-            )
-        return next(filter(None, (each.stop_reason() for each in self._services.plugins)), None)
-
     async def _next_reply(self) -> AssistantMessage:
         """Add what is new to the conversation, make it fit the window, and record the reply."""
         inbox = self._services.inbox
@@ -122,7 +123,7 @@ class Turn:
         self._add_plugin_notes()
         if self._assistant and (advice := await self._assistant.before_step()):
             self._journal.add_message(note(advice))
-        if await self._services.window.make_room(self._count_usage):
+        if await self._services.window.make_room(self.budget):
             await self._notify_of_summary()
             self._add_plugin_notes()
         self._journal.emit(StepStarted())
@@ -149,17 +150,19 @@ class Turn:
             may_call=not services.guard.lock_reason,
             must_call=self.finish.needs_call,
             in_prose=self._is_assisted,
+            budget=self.budget,
         )
         self.finish.needs_call = False
         model = services.config.model
         reply = await reply_with_retries(model, request, services.settings.retry, self._relay)
         self._streamed.clear()
-        self._count_usage(reply)
         try:
             services.window.check(reply, request.max_tokens)
         except ContextOverflowError:
             self._journal.emit(Retracted())
+            self.budget.discard(reply.usage)
             raise
+        self.budget.count(reply.usage)
         if not reply.calls:
             return reply
         tools = services.callable_tools.values()
@@ -194,7 +197,7 @@ class Turn:
 
     async def _recover_from(self, overflow: ContextOverflowError) -> None:
         try:
-            await self._services.window.recover(overflow, self._count_usage)
+            await self._services.window.recover(overflow, self.budget)
         except NoRoomError as error:
             if self._before_prompt is None:
                 raise
@@ -215,10 +218,6 @@ class Turn:
             self._summary = summary
             for plugin in self._services.plugins:
                 await plugin.after_summary()
-
-    def _count_usage(self, reply: AssistantMessage) -> None:
-        self.requests += 1
-        self.usage += reply.usage or Usage()
 
     def _relay(self, event: Delta | Notice) -> None:
         """Pass on an event of the reply that is arriving, and keep its text."""

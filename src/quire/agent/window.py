@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quire.agent.budget import SessionBudget
 from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.context.overflow import OverflowDetector
@@ -16,8 +17,6 @@ from quire.ledger.entries import SummaryTrigger
 
 if TYPE_CHECKING:
     from quire.agent.compactor import Compactor
-
-CountUsage = Callable[[AssistantMessage], None]
 
 _LEAST_OUTPUT = 256
 _SHRINK = 0.8
@@ -79,7 +78,7 @@ class ContextWindow:
         return self._model.info.max_output if has_room else self._max_output
 
     async def make_room(
-        self, count_usage: CountUsage, trigger: SummaryTrigger = "auto", focus: str = ""
+        self, budget: SessionBudget, trigger: SummaryTrigger = "auto", focus: str = ""
     ) -> bool:
         """Evict and summarise as far as needed, and tell whether anything changed."""
         settings, view = self._settings, self._journal.view
@@ -88,7 +87,7 @@ class ContextWindow:
         )
         if trigger == "auto" and not (settings.compaction.auto and view.tokens >= limits.trigger):
             return False
-        return await self._compactor.make_room(limits, trigger, count_usage, focus)
+        return await self._compactor.make_room(limits, trigger, budget, focus)
 
     def check(self, reply: AssistantMessage, max_tokens: int) -> None:
         """Raise if a reply shows a silent overflow. In time, retry a size that was guessed."""
@@ -99,7 +98,7 @@ class ContextWindow:
         if self._steps_to_retrial == 0:
             self.size = self._stated_size
 
-    async def recover(self, overflow: ContextOverflowError, count_usage: CountUsage) -> None:
+    async def recover(self, overflow: ContextOverflowError, budget: SessionBudget) -> None:
         """Make the next request smaller than the one that overflowed, or say what does not fit."""
         view = self._journal.view
         if overflow.evidence == "unconfirmed":
@@ -118,9 +117,9 @@ class ContextWindow:
             size = int(view.tokens * 0.9)  # by our figures it fitted, so they are wrong
         before = self.size
         self.size = size
-        if not await self.make_room(count_usage, "overflow") and not needs_less_output:
+        if not await self.make_room(budget, "overflow") and not needs_less_output:
             self.size = min(size, int(view.tokens * 0.9))
-            if not await self.make_room(count_usage, "overflow"):
+            if not await self.make_room(budget, "overflow"):
                 self.size = before
                 raise NoRoomError(f"{overflow} {self._what_is_left()}")
         if overflow.evidence == "silence":  # which a passing fault can cause too

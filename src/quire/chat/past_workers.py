@@ -24,7 +24,7 @@ def load_past_run(paths: Paths, run: str) -> WorkerRun | None:
         route=f"{receipt.route.target}/{receipt.route.model}",
         answer=receipt.output,
         tools=tuple(each.tool for each in receipt.tools for _ in range(each.count)),
-        usage=Usage(receipt.tokens.prompt, receipt.tokens.output),
+        usage=Usage(receipt.tokens.prompt, receipt.tokens.output, estimated=receipt.cost_estimated),
         seconds=(end - start).total_seconds(),
         settlement=receipt.worker.settlement,
         digest=signed.digest,

@@ -100,6 +100,7 @@ def _show_bundle(folder: Path, as_json: bool) -> bool:
         show_json({"folder": str(folder), "overview": overview, "findings": findings})
     else:
         work = f"{format_count(totals.runs, 'run')}, {format_count(totals.tool_calls, 'call')}"
-        show(f"{folder}\n{work}, {totals.tokens:,} tokens, cost {format_dollars(totals.cost_usd)}")
+        cost = format_dollars(totals.cost_usd, totals.cost_estimated)
+        show(f"{folder}\n{work}, {totals.tokens:,} tokens, cost {cost}")
         show(format_table([[f.severity, f.tag, f.run_id, f.message] for f in findings]))
     return overview.intact

@@ -189,6 +189,7 @@ def _summary_text(summary: WorkflowSummary) -> str:
         for each in summary.loops
         if each.reason != "loop_not_reached"
     ]
-    cost = f", for {format_dollars(summary.cost_usd)}" if summary.cost_usd else ""
+    dollars = format_dollars(summary.cost_usd, summary.cost_estimated)
+    cost = f", for {dollars}" if summary.cost_usd else ""
     ending = "succeeded" if summary.succeeded else "did not succeed"
     return "\n".join([*lines, f"fleet {summary.fleet} {ending}{cost}"])

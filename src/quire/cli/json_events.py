@@ -58,7 +58,8 @@ class JsonEvents:
         self._end_reply("aborted")
         self._end_step()
         usage = usage_fields(outcome.usage)
-        usage |= {"apiCalls": outcome.requests, "measured": usage["totalTokens"] > 0}
+        is_measured = usage["totalTokens"] > 0 and not outcome.usage.estimated
+        usage |= {"apiCalls": outcome.requests, "measured": is_measured}
         error = {} if exit_code == 0 else {"error": outcome.reason or outcome.status}
         self._emit(
             "agent_end",

@@ -101,7 +101,9 @@ class ProgressReport:
         seconds = time.monotonic() - self._started
         self._show_detail(
             f"{format_count(outcome.requests, 'request')}, {usage.prompt:,} tokens in "
-            f"({usage.cache_read:,} cached), {usage.output:,} out, {seconds:.1f} s"
+            f"({usage.cache_read:,} cached), {usage.output:,} out"
+            + (" (estimated)" if usage.estimated else "")
+            + f", {seconds:.1f} s"
             + (f", receipt {outcome.run_id}" if outcome.run_id else "")
         )
         if outcome.status != "completed":

@@ -89,14 +89,17 @@ def _spending_table(facts: list[dict[str, Any]]) -> str:
         counts = (fact[key] for key in ("apiCalls", *_TOKEN_COLUMNS.values()))
         labels = ("unknown" if count is None else f"{count:,}" for count in counts)
         rows.append([fact.get("model", "total"), *labels, _cost_label(fact)])
-    unmeasured = facts[-1]["unmeasuredCalls"]
-    return format_table(rows) + (
-        f"\nNo token counts came with {format_count(unmeasured, 'request')}." if unmeasured else ""
-    )
+    lines = [format_table(rows)]
+    if count := facts[-1]["unmeasuredCalls"]:
+        lines.append(f"No token counts came with {format_count(count, 'request')}.")
+    if count := facts[-1]["estimatedCalls"]:
+        requests = format_count(count, "request")
+        lines.append(f"Tokens and cost are estimated for {requests} with incomplete usage.")
+    return "\n".join(lines)
 
 
 def _cost_label(fact: dict[str, Any]) -> str:
-    label = format_dollars(fact["costUsd"])
+    label = format_dollars(fact["costUsd"], fact["estimated"])
     if fact["costPartial"] and fact["costUsd"] is not None:
         return f"at least {label} ({format_count(fact['unpricedCalls'], 'request')} unpriced)"
     return label

@@ -24,7 +24,7 @@ class OverflowDetector:
         self, view: WorkingSet, reply: AssistantMessage, max_tokens: int
     ) -> ContextOverflowError | None:
         """Return an error if the request that `view` has just made seems to have overflowed."""
-        usage = reply.usage or Usage()
+        usage = reply.usage if reply.usage and not reply.usage.estimated else Usage()
         if self._low_count is not None:
             self._server_cuts = usage.prompt > self._low_count / 2
             self._low_count = None

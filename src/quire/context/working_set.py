@@ -171,6 +171,7 @@ class WorkingSet:
                 self.last_run = entry.run
             case (
                 entries.Recalled()
+                | entries.RequestDiscarded()
                 | entries.Snapshotted()
                 | entries.RunJudged()
                 | entries.WorkerRunStarted()
@@ -214,7 +215,7 @@ class WorkingSet:
         self.step += 1
         self.previous_root = None
         self.cold_reasons = []
-        if message.usage:
+        if message.usage and not message.usage.estimated:
             self.meter.calibrate(message.usage.prompt)
         self._add(entry.id, message)
         for call in message.calls:

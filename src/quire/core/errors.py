@@ -15,6 +15,10 @@ class ToolError(QuireError):
     """A tool's failure to do its work. The message becomes the result that the model reads."""
 
 
+class CostCeilingError(QuireError):
+    """A request that is not sent, since the session has cost as much as it may."""
+
+
 class ModelError(QuireError):
     """A failed model request. A `transient` failure may pass if the request is sent again.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from quire.core.events import Delta
-from quire.core.messages import AssistantMessage, Message
+from quire.core.messages import AssistantMessage, Message, Usage
 from quire.core.records import Count, Record
 
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max", "default"]
@@ -44,6 +44,16 @@ class ModelInfo(Record, frozen=True):
     small: bool = False
 
 
+class Budget(Protocol):
+    """What limits the cost of requests, and hears of those that gave no reply to keep."""
+
+    def check(self) -> None:
+        """Raise `CostCeilingError` if no further request may be sent."""
+
+    def discard(self, usage: Usage | None, *, was_cancelled: bool = False) -> None:
+        """Count a request that was paid for, and whose reply is lost or will not be used."""
+
+
 class Request(Record, frozen=True):
     """One model step. With `may_call` off the tools stay in the prompt, which keeps it cached.
 
@@ -59,6 +69,7 @@ class Request(Record, frozen=True):
     must_call: bool = False
     in_prose: bool = False
     schema: dict[str, Any] | None = None
+    budget: Budget | None = None
 
 
 class Model(Protocol):

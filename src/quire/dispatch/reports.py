@@ -60,6 +60,7 @@ def contract_state(end: RunJudgement) -> str:
 def describe_spending(run: WorkerRun) -> str:
     tokens = run.usage.prompt + run.usage.output
     return (
+        f"{'about ' if run.usage.estimated else ''}"
         f"{f'{tokens / 1000:.1f}k' if tokens >= 1000 else tokens} "
         f"tok · {format_duration(run.seconds)}"
     )

@@ -64,13 +64,16 @@ class EventStream:
         spent = [*self._ended, *self._replies, *self._workers.values()]
         used = sum(spent, Usage())
         is_whole = counts["session"] == counts["agent_end"] and not counts["uncounted"]
-        found = metric_group("tokens", measured=is_whole and bool(_total_tokens(used)))
+        is_counted = bool(_total_tokens(used)) and not used.estimated
+        found = metric_group("tokens", measured=is_whole and is_counted)
         if found["tokens.measured"]:
             found |= metric_group(
                 "tokens", input=used.input, output=used.output, total=_total_tokens(used)
             )
             found |= metric_group("tokens", cacheRead=used.cache_read, cacheWrite=used.cache_write)
             found |= metric_group("cost", usd=used.cost_usd)
+        elif used.estimated:
+            found |= metric_group("cost", estimatedUsd=used.cost_usd)
         if counts["session"] or self._workers:
             found |= metric_group(
                 "stream",
@@ -291,7 +294,8 @@ class ItemReceipts:
         """
         spent = [r for r in self._receipts if r.requests]
         last = self.last
-        is_measured = bool(spent) and self._are_valid and all(r.tokens.total for r in spent)
+        are_counted = all(r.tokens.total and not r.cost_estimated for r in spent)
+        is_measured = bool(spent) and self._are_valid and are_counted
         found = metric_group(
             "receipt", count=self._count, sealed=bool(runs) and self._run_ids >= set(runs)
         )

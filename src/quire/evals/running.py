@@ -112,8 +112,9 @@ class Evaluation:
             self._folder_locks[place] if item.task.workspace.kind == "local" else nullcontext()
         ):
             if limit and (spent := sum(map(_cost, self.results.values()))) >= limit:
+                is_estimate = any("cost.estimatedUsd" in r.metrics for r in self.results.values())
                 why = (
-                    f"{format_dollars(spent)} is spent, and matrix.maxCostUsd "
+                    f"{format_dollars(spent, is_estimate)} is spent, and matrix.maxCostUsd "
                     f"is {format_dollars(limit)}"
                 )
                 metrics: Metrics = {"result.pass": False, "result.failureClass": "budget_exhausted"}
@@ -176,4 +177,5 @@ class Evaluation:
 
 
 def _cost(result: ItemResult) -> float:
-    return max(float(result.metrics.get(name, 0)) for name in ("cost.usd", "receiptUsage.costUsd"))
+    names = "cost.usd", "cost.estimatedUsd", "receiptUsage.costUsd"
+    return max(float(result.metrics.get(name, 0)) for name in names)

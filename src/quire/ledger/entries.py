@@ -189,6 +189,13 @@ class MemorySet(BaseEntry, frozen=True, tag="taskMemory"):
     usage: Usage | None = None
 
 
+class RequestDiscarded(BaseEntry, frozen=True, tag="discardedRequest"):
+    """A request that was paid for, and whose reply was cut, cancelled or not used."""
+
+    usage: Usage
+    background: bool = False
+
+
 class ShellDefinition(Record, frozen=True):
     """Bash's text for a variable, a function or an alias. With no field set, it is unset."""
 
@@ -351,6 +358,7 @@ KnownEntry = (
     | WorkerRunEnded
     | BoardSet
     | MemorySet
+    | RequestDiscarded
     | ShellChanged
     | MessageEntry
     | ToolReturned
@@ -367,11 +375,11 @@ Entry = KnownEntry | Unrecognised
 
 
 def usage_in(entry: Entry) -> Usage | None:
-    """Return what the request behind an entry used, if there was one and the server said."""
+    """Return what the request behind an entry used, if there was one and that is known."""
     match entry:
         case MessageEntry(message=AssistantMessage(usage=usage)):
             return usage
-        case Summarised() | MemorySet():
+        case Summarised() | MemorySet() | RequestDiscarded():
             return entry.usage
         case _:
             return None

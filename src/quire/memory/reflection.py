@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from quire.agent.budget import SessionBudget
 from quire.agent.journal import Journal
 from quire.agent.retries import reply_with_retries
 from quire.core.errors import QuireError
@@ -130,6 +131,7 @@ async def _ask_model(
         [UserMessage((Text(text),))],
         limits.max_tokens + (0 if role.thinking_level == "off" else _THINKING_TOKENS),
         paths.blobs,
+        budget=SessionBudget(journal, settings.budget.session_ceiling_usd, background=True),
     )
     background_settings = replace(settings, orchestrator=role)
     choice = ModelChoice(role.target or (view.model.target if view.model else None), role.model)

@@ -9,12 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from msgspec.structs import replace
-
 from quire.core.errors import ContextOverflowError, ModelError
 from quire.core.events import Delta
 from quire.core.messages import AssistantMessage, Block, Image, Message, StopReason, ToolCall, Usage
-from quire.core.records import MAX_COUNT, new_id, to_json
+from quire.core.records import new_id, to_json
+from quire.models.costs import estimate_tokens
 from quire.models.route import Route
 
 IMAGE_OMITTED = "[An image is left out here.]"
@@ -32,6 +31,8 @@ class ReplyBuilder(ABC, Generic[WireEvent]):
         """The model has produced something, so a silence is now a stall."""
         self.has_ended = False
         """The protocol's last event has come, and only the end of the body is left to read."""
+        self.streamed_tokens = 0.0
+        """An estimate of the output so far, with the calls that are not yet whole."""
         self._route = route
         self._target = route.info.target
         self._wire = wire
@@ -41,6 +42,11 @@ class ReplyBuilder(ABC, Generic[WireEvent]):
     @abstractmethod
     def is_finished(self) -> bool:
         """Whether the server has said why the reply stopped."""
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage | None:
+        """What the server has counted so far."""
 
     @abstractmethod
     def add(self, event: WireEvent, /) -> None:
@@ -54,11 +60,11 @@ class ReplyBuilder(ABC, Generic[WireEvent]):
     def assemble(self, stop: StopReason, calls: Sequence[ToolCall] = ()) -> AssistantMessage:
         """Return what was said, with these calls. If one call is incomplete, pass none."""
 
-    def _message(
-        self, blocks: Iterable[Block], stop: StopReason, usage: Usage | None
-    ) -> AssistantMessage:
-        usage = usage and _with_cost(usage, self._route)
-        return AssistantMessage(tuple(blocks), stop, usage, self._wire, self._route.info.name)
+    def _count_output(self, text: str) -> None:
+        self.streamed_tokens += estimate_tokens(text.encode(errors="replace"))
+
+    def _message(self, blocks: Iterable[Block], stop: StopReason) -> AssistantMessage:
+        return AssistantMessage(tuple(blocks), stop, self.usage, self._wire, self._route.info.name)
 
     def _empty_error(self) -> ModelError:
         """Return the error for a reply with no events, which is LM Studio's sign of an overflow."""
@@ -72,23 +78,6 @@ class ReplyBuilder(ABC, Generic[WireEvent]):
         return ModelError(
             f"The content filter of `{self._target}` stopped the reply. Reword the task."
         )
-
-
-def _with_cost(usage: Usage, route: Route) -> Usage:
-    """Fill in the cost, unless the server gave it. It stays unknown for a model with no prices.
-
-    Absurd counts are dropped, as if the server had measured nothing.
-    """
-    counts = usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning
-    if max(map(abs, counts)) > MAX_COUNT:
-        return Usage()
-    if (prices := route.pricing) is None or usage.cost_usd is not None:
-        return usage
-    read = prices.input if prices.cache_read is None else prices.cache_read
-    write = prices.input if prices.cache_write is None else prices.cache_write
-    cached = usage.cache_read * read + usage.cache_write * write
-    total = usage.input * prices.input + cached + usage.output * prices.output
-    return replace(usage, cost_usd=total / 1e6)
 
 
 def parse_calls(written: Iterable[tuple[str | None, str | None, str]]) -> list[ToolCall] | None:

@@ -241,6 +241,10 @@ class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
     def is_finished(self) -> bool:
         return self._end is not None
 
+    @property
+    def usage(self) -> Usage | None:
+        return self._end.usage.usage if self._end and self._end.usage else None
+
     def add(self, event: ResponsesEvent) -> None:
         match event.type.removeprefix("response."), event:
             case "output_text.delta" | "refusal.delta", ResponsesEvent(delta=str(text)):
@@ -265,6 +269,7 @@ class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
                 if len(end.output or ()) > len(self._items):
                     self._items = end.output or []
         self.has_begun |= bool(event.delta)
+        self._count_output(str(event.delta or ""))
 
     def message(self) -> AssistantMessage:
         if self._end is None:
@@ -287,8 +292,7 @@ class ResponsesReplyBuilder(ReplyBuilder[ResponsesEvent]):
             if item.type == _CALL and waiting:
                 blocks.append(waiting.pop(0))
             blocks += _item_blocks(item)
-        usage = self._end.usage.usage if self._end and self._end.usage else None
-        return self._message(blocks, stop, usage)
+        return self._message(blocks, stop)
 
 
 def _item_blocks(item: ResponsesItem) -> Iterator[Block]:
@@ -324,7 +328,7 @@ class ResponsesClient(StreamingClient[ResponsesEvent]):
         self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
         builder = ResponsesReplyBuilder(self._route, emit)
-        return await self._stream(self._writer.body(request, tuning), builder)
+        return await self._stream(request, self._writer.body(request, tuning), builder)
 
     def _recover(self, request: Request, error: ModelError) -> bool:
         """Drop reasoning that was encrypted for another organisation's key."""

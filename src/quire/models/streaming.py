@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from quire.core.errors import ModelError
 from quire.core.events import Delta
-from quire.core.messages import AssistantMessage
+from quire.core.messages import AssistantMessage, Usage
 from quire.core.model import Request
 from quire.core.text import one_line
+from quire.models.costs import block_tokens, priced_usage
 from quire.models.encoding import Json, ReplyBuilder, WireEvent
 from quire.models.failures import BrokenCallError, parse_refusal, unreachable_message
 from quire.models.http import create_client
@@ -39,6 +40,10 @@ _DONE = "[DONE]"
 _CLOSING_SECONDS = 0.2
 
 _NOTHING_BEHIND_GATEWAY = (502, 503, 504)
+
+
+class _SilenceError(ModelError):
+    """A request that was given up because the server was silent for too long."""
 
 
 class StreamingClient(ABC, Generic[WireEvent]):
@@ -108,7 +113,34 @@ class StreamingClient(ABC, Generic[WireEvent]):
     def _open_http(self) -> HttpClient:
         return create_client(self._url)
 
-    async def _stream(self, body: bytes, builder: ReplyBuilder[WireEvent]) -> AssistantMessage:
+    async def _stream(
+        self, request: Request, body: bytes, builder: ReplyBuilder[WireEvent]
+    ) -> AssistantMessage:
+        """Send a request within its budget, and account for it however it ends."""
+        if request.budget:
+            request.budget.check()
+        try:
+            reply = await self._receive(body, builder)
+        except (ModelError, asyncio.CancelledError) as error:
+            # A server that refuses charges nothing. One that is left at work does.
+            was_cancelled = isinstance(error, asyncio.CancelledError)
+            was_left = was_cancelled or isinstance(error, _SilenceError)
+            was_paid = was_left or builder.has_begun or builder.is_finished or builder.usage
+            if request.budget and was_paid and (usage := self._usage(request, builder, 0)):
+                request.budget.discard(usage, was_cancelled=was_cancelled)
+            raise
+        is_cut = reply.stop in ("length", "callCut")  # perhaps by reasoning that is not shown
+        output = request.max_tokens if is_cut else sum(map(block_tokens, reply.content))
+        return replace(reply, usage=self._usage(request, builder, output))
+
+    def _usage(
+        self, request: Request, builder: ReplyBuilder[WireEvent], least_output: float
+    ) -> Usage | None:
+        output = max(least_output, builder.streamed_tokens)
+        prices = self._route.pricing
+        return priced_usage(builder.usage, prices, request, output, builder.is_finished)
+
+    async def _receive(self, body: bytes, builder: ReplyBuilder[WireEvent]) -> AssistantMessage:
         """Post a body, and feed the events of its reply to the builder within the time limits."""
         timer = PauseTimer(self._url, self._retry, self._route)
         try:
@@ -172,7 +204,7 @@ class StreamingClient(ABC, Generic[WireEvent]):
     def _timeout_error(self, is_stall: bool) -> ModelError:
         key = "streamStallMs" if is_stall else "firstTokenMs"
         limit = self._retry.stream_stall_ms if is_stall else self._retry.first_token_ms
-        return ModelError(
+        return _SilenceError(
             f"Target `{self._route.info.target}` was silent for {limit / 1000:g} s. "
             f"If it is only slow, raise retry.{key}.",
             transient=is_stall,

@@ -116,6 +116,8 @@ class RunSteps:
                 self._add_event(entry, "message", said.origin, words[-1])
             case entries.Summarised():
                 self._add_request(entry, "summary", entry.summary, "stop", entry.usage)
+            case entries.RequestDiscarded(background=False):
+                self._add_request(entry, "discarded", "", "aborted", entry.usage)
             case entries.ToolReturned():
                 self._add_result(entry)
             case entries.Checked():

@@ -32,6 +32,7 @@ class Totals(ReceiptPart, frozen=True):
     tool_calls: int
     tokens: int
     cost_usd: float | None
+    cost_estimated: bool = False
 
 
 class BundleOverview(ReceiptPart, frozen=True):
@@ -166,6 +167,7 @@ def _build_overview(name: str, evidence: Sequence[RunEvidence], files: list[str]
             tool_calls=sum(tool.count for run in receipts for tool in run.tools),
             tokens=sum(run.tokens.total for run in receipts),
             cost_usd=sum(costs) if len(costs) == len(evidence) else None,
+            cost_estimated=any(run.cost_estimated for run in receipts),
         ),
         tags=sorted({finding.tag for each in evidence for finding in each.findings}),
         files=sorted(files),

@@ -55,6 +55,8 @@ def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, st
             return "recalled", f"{entry.ref}, by the {entry.trigger}"
         case entries.Summarised(checkpoint=text):
             return "summary", f"{token_change(entry)}\n{text if full else _preview(entry.summary)}"
+        case entries.RequestDiscarded():
+            return "request", "its reply was cut, cancelled or not used"
         case entries.RootChanged():
             return "root", entry.root
         case entries.Granted():

@@ -47,7 +47,9 @@ class AgentSteps:
         self._shares: dict[str, float] = {}
         earlier = {attempt.run for attempt in run.progress.attempts}
         sealed = RunArchive(run.store.paths).sealed_rows() if earlier else []
-        self.spent_usd = sum(row.cost_usd or 0 for row in sealed if row.run_id in earlier)
+        rows = [row for row in sealed if row.run_id in earlier]
+        self.spent_usd = sum(row.cost_usd or 0 for row in rows)
+        self.is_estimated = any(row.cost_estimated for row in rows)
 
     async def perform(self, task: WorkflowTask) -> TaskEnded:
         run = self._run
@@ -55,7 +57,9 @@ class AgentSteps:
         if (budget := run.runner.plan.ceiling_usd) and step.route.is_priced:
             left = budget - self.spent_usd - sum(self._shares.values())
             if left <= 0:
-                return TaskEnded(task.id, "failed", reason=f"the {format_dollars(budget)} is spent")
+                reason = f"the {format_dollars(budget)} is spent"
+                basis = " (estimated)" if self.is_estimated else ""
+                return TaskEnded(task.id, "failed", reason=reason + basis)
             self._shares[task.id] = left / self._sharers(task)
         assignment = run.runner.assign(step)
 
@@ -74,6 +78,7 @@ class AgentSteps:
         finally:
             self._shares.pop(task.id, None)
             self.spent_usd += assignment.spent_usd
+            self.is_estimated |= any(each.usage.estimated for each in assignment.runs)
         if assignment.last is None:
             return TaskEnded(task.id, "canceled")
         return _task_end(task, assignment.last, run.runner.cancelled.is_set())
@@ -131,6 +136,7 @@ class WorkflowSummary(Record, frozen=True, omit_defaults=False):
     plan_hash: str
     succeeded: bool
     cost_usd: float
+    cost_estimated: bool
     loops: list[LoopEnd]
     revalidated: list[str]
     unneeded: list[str]
@@ -174,7 +180,7 @@ class FleetRun:
             await driver.run()
             if not self._is_interrupted:
                 run.record(log.RunClosed(run.progress.has_succeeded))
-        return _summary(run, list(driver.revalidated), executor.agents.spent_usd)
+        return _summary(run, list(driver.revalidated), executor.agents)
 
     @asynccontextmanager
     async def _open(self, report: Report) -> AsyncIterator[WorkflowContext]:
@@ -253,7 +259,7 @@ class _ProjectExecutor:
         return await boundaries.judge(self._run, window)
 
 
-def _summary(run: WorkflowContext, revalidated: list[str], spent_usd: float) -> WorkflowSummary:
+def _summary(run: WorkflowContext, revalidated: list[str], agents: AgentSteps) -> WorkflowSummary:
     progress = run.progress
     loops = [progress.loop_end(name) for name in run.prepared.contract.loops]
     return WorkflowSummary(
@@ -261,7 +267,8 @@ def _summary(run: WorkflowContext, revalidated: list[str], spent_usd: float) -> 
         root_id=run.runner.id,
         plan_hash=run.runner.plan.digest,
         succeeded=progress.has_succeeded,
-        cost_usd=spent_usd,
+        cost_usd=agents.spent_usd,
+        cost_estimated=agents.is_estimated,
         loops=loops,
         revalidated=revalidated,
         unneeded=progress.in_state("unneeded"),

@@ -60,6 +60,7 @@ def fleet_status(paths: Paths, settings: Settings, pool: NodePool) -> Json:
         "totals": {
             **{f"{name}Tokens": n for name, n in token_counts(*spent, total="total").items()},
             "costUsd": sum(row.cost_usd or 0 for row in ended),
+            "costEstimated": any(row.cost_estimated for row in ended),
             "runtimeSeconds": round(
                 sum(_seconds_between(r.started_at, r.ended_at) for r in ended), 3
             ),
@@ -86,7 +87,7 @@ def status_rows(status: Json) -> list[list[str]]:
         if run["heartbeat"] != "alive":
             facts.append(f"heartbeat {run['heartbeat']}")
         rows.append([f"run {run['runId']}", " · ".join(facts)])
-    cost = [format_dollars(totals["costUsd"])] if totals["costUsd"] else []
+    cost = [format_dollars(totals["costUsd"], totals["costEstimated"])] if totals["costUsd"] else []
     spent = f"{totals['totalTokens']:,} tokens", *cost
     return [*rows, ["ended runs", " · ".join((*spent, format_duration(totals["runtimeSeconds"])))]]
 
@@ -112,6 +113,7 @@ def _run_status(run: RunReceipt, work: WorkerFacts, slot_table: SlotTable) -> Js
         "elapsedMs": round(1000 * _seconds_between(run.started_at, now())),
         "tokens": token_counts(run.tokens, total="total"),
         "costUsd": run.cost_usd,
+        "costEstimated": run.cost_estimated,
         "node": order.node.id,
     }
 

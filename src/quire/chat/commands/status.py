@@ -16,6 +16,7 @@ from quire.ledger.entries import (
     MemorySet,
     MessageEntry,
     ModelSet,
+    RequestDiscarded,
     Summarised,
     WorkerRunEnded,
 )
@@ -88,15 +89,17 @@ async def cost(chat: ChatController, _: str) -> None:
 @gauge(rank=6, place=60)
 def cache(chat: ChatController) -> StyledText | None:
     spent = chat.journal.spent
-    if not spent.prompt:
+    if not spent.prompt or (spent.estimated and not spent.cache_read):
         return None
     return StyledText(f"cache {spent.cache_read / spent.prompt:.0%}", "quiet")
 
 
 @gauge(rank=5, place=70)
 def money(chat: ChatController) -> StyledText | None:
-    spent = chat.journal.spent.cost_usd
-    return None if spent is None else StyledText(format_dollars(spent), "quiet")
+    spent = chat.journal.spent
+    if spent.cost_usd is None:
+        return None
+    return StyledText(format_dollars(spent.cost_usd, spent.estimated), "quiet")
 
 
 def _usage_tables(ledger: LedgerReader) -> list[Table]:
@@ -113,6 +116,10 @@ def _usage_tables(ledger: LedgerReader) -> list[Table]:
             case MemorySet(usage=Usage() as usage):
                 spent[BACKGROUND_MODEL] += usage
                 requests[BACKGROUND_MODEL] += 1
+            case RequestDiscarded():
+                name = BACKGROUND_MODEL if entry.background else model
+                spent[name] += entry.usage
+                requests[name] += 1
             case WorkerRunEnded():
                 spent[_WORKERS] += entry.usage
                 requests[_WORKERS] += 1
@@ -129,8 +136,10 @@ def _usage_rows(usage: Usage) -> list[tuple[str, str]]:
     cached = f"{usage.cache_read:,} cached ({usage.cache_read / usage.prompt:.0%})"
     reasoning = f", {usage.reasoning:,} of them reasoning" if usage.reasoning else ""
     unpriced = "unknown: the target has no `pricing`"
+    dollars = format_dollars(usage.cost_usd, usage.estimated)
+    about = "about " if usage.estimated else ""
     return [
-        ("input", f"{usage.prompt:,} tokens, {cached}"),
-        ("output", f"{usage.output:,} tokens{reasoning}"),
-        ("cost", unpriced if usage.cost_usd is None else format_dollars(usage.cost_usd)),
+        ("input", f"{about}{usage.prompt:,} tokens, {cached}"),
+        ("output", f"{about}{usage.output:,} tokens{reasoning}"),
+        ("cost", unpriced if usage.cost_usd is None else dollars),
     ]

@@ -97,12 +97,17 @@ class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
     def is_finished(self) -> bool:
         return self._stop_reason is not None
 
+    @property
+    def usage(self) -> Usage | None:
+        return self._usage
+
     def add(self, event: MessagesEvent) -> None:
         """Take an event. One of an unknown type is passed over, as the protocol asks."""
         self.has_events = True
         match event:
             case MessagesEvent(type="message_start", message=MessagesPart() as message):
-                self._update_usage(message.usage)
+                # Its count of output is a placeholder, which must not stand if no other comes.
+                self._update_usage(message.usage and replace(message.usage, output_tokens=None))
             case MessagesEvent(type="content_block_start", content_block=MessagesPart() as start):
                 self.has_begun = True
                 self._blocks[event.index] = _PartialBlock(start)
@@ -147,10 +152,11 @@ class MessagesReplyBuilder(ReplyBuilder[MessagesEvent]):
                 blocks.append(Thinking("", signed | {"redacted": True}))
             elif start.type == "tool_use" and waiting:
                 blocks.append(waiting.pop(0))
-        return self._message(blocks, stop, self._usage)
+        return self._message(blocks, stop)
 
     def _extend(self, block: _PartialBlock, part: MessagesPart) -> None:
         block.pieces.append(part.text or part.thinking or part.partial_json or "")
+        self._count_output(block.pieces[-1])
         block.signature += part.signature or ""
         if part.text:
             self._emit(TextDelta(repair_unicode(part.text)))

@@ -56,6 +56,8 @@ class ChatClient(StreamingClient[Chunk]):
             if not reply.calls:
                 return reply
             emit(Retracted())
+            if request.budget:
+                request.budget.discard(reply.usage)
         return await super().reply(request, emit, tuning)
 
     async def render_prompt(self, request: Request, tuning: Tuning) -> str | None:
@@ -85,7 +87,7 @@ class ChatClient(StreamingClient[Chunk]):
     ) -> AssistantMessage:
         tools = [tool.name for tool in request.prompt.tools]
         builder = ChatReplyBuilder(self._route, self._writer.wire, emit, tools)
-        return await self._stream(self._writer.body(request, tuning), builder)
+        return await self._stream(request, self._writer.body(request, tuning), builder)
 
     def _parse(self, name: str, fields: Any) -> Chunk:
         has_error = isinstance(fields, dict) and (

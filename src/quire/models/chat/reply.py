@@ -133,7 +133,7 @@ def convert_usage(counts: ChatUsage, timings: Timings) -> Usage | None:
     """Return the usage, or None if the server measured nothing."""
     prompt = counts.prompt_tokens or 0
     output = counts.completion_tokens or 0
-    if not prompt and not output:
+    if not (prompt or output or counts.dollars):
         return None
     details = counts.prompt_tokens_details or TokenDetails()
     cached = timings.cache_n or details.cached_tokens or counts.prompt_cache_hit_tokens or 0
@@ -247,6 +247,10 @@ class ChatReplyBuilder(ReplyBuilder[Chunk]):
     def is_finished(self) -> bool:
         return self._finish is not None
 
+    @property
+    def usage(self) -> Usage | None:
+        return convert_usage(self._counts, self._timings)
+
     def add(self, chunk: Chunk) -> None:
         self.has_events = True
         self._counts = chunk.counts or self._counts
@@ -279,19 +283,23 @@ class ChatReplyBuilder(ReplyBuilder[Chunk]):
             blocks.append(Thinking(thinking, self._opaque or None))
         if self._content.answer.strip():
             blocks.append(Text(repair_unicode(self._content.answer)))
-        return self._message([*blocks, *calls], stop, convert_usage(self._counts, self._timings))
+        return self._message([*blocks, *calls], stop)
 
     def _add_delta(self, delta: ChoiceDelta) -> None:
         if given := delta.reasoning_field:
             self._opaque["field"], reasoning = given
             self._reasoning.append(reasoning)
+            self._count_output(reasoning)
             self._content.expect_no_tags()
             self._emit(ThinkingDelta(reasoning))
         for detail in delta.reasoning_details or ():
             _add_detail(self._opaque.setdefault("details", []), detail)
         if delta.text:
             self._content.feed(delta.text)
-        self._call_pieces += delta.tool_calls or ()
+            self._count_output(delta.text)
+        for piece in delta.tool_calls or ():
+            self._call_pieces.append(piece)
+            self._count_output(str((piece.function and piece.function.arguments) or ""))
         self.has_begun |= bool(given or delta.content or delta.tool_calls)
 
 

@@ -259,6 +259,7 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
             | entries.Snapshotted()
             | entries.ShellChanged()
             | entries.RunJudged()
+            | entries.RequestDiscarded()
             | entries.MessageEntry()
             | entries.ToolReturned()
             | entries.Evicted()

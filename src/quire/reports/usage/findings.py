@@ -20,7 +20,7 @@ _HABIT_SESSIONS = 3
 
 def usage_fields(usage: "Usage") -> dict[str, Any]:
     """Return token counts and cost under the keys that all JSON output uses."""
-    return {**token_counts(usage), "costUsd": usage.cost_usd}
+    return {**token_counts(usage), "costUsd": usage.cost_usd, "estimated": usage.estimated}
 
 
 def list_findings(counts: "UsageTally") -> list[Finding]:
@@ -70,6 +70,8 @@ def _spending_fields(spent: "Spending") -> Finding:
         **(dict.fromkeys(tokens) if spent.unmeasured == spent.requests else tokens),
         "costUsd": None if usage.cost_usd is None else round(usage.cost_usd, 8),
         "costPartial": 0 < spent.unpriced < spent.requests,
+        "estimated": usage.estimated,
+        "estimatedCalls": spent.estimated,
         "unpricedCalls": spent.unpriced,
         "unmeasuredCalls": spent.unmeasured,
     }

@@ -18,6 +18,7 @@ from quire.ledger.entries import (
     MemorySet,
     MessageEntry,
     ModelSet,
+    RequestDiscarded,
     Summarised,
     ToolReturned,
 )
@@ -34,19 +35,26 @@ Warn = Callable[[str], None]
 class Spending(Record, frozen=True):
     """The tokens and cost of some requests.
 
-    Of the `requests`, the `unmeasured` gave no token counts and the `unpriced` no cost.
+    Of the `requests`, the `unmeasured` have no token counts and the `unpriced` no cost. The
+    counts of the `estimated` are Quire's own, in whole or in part.
     """
 
     usage: Usage = Usage()
     requests: int = 0
     unmeasured: int = 0
     unpriced: int = 0
+    estimated: int = 0
 
     @classmethod
     def of(cls, usage: Usage | None) -> "Spending":
-        if usage is None or not usage.prompt + usage.output:
-            return cls(requests=1, unmeasured=1, unpriced=1)
-        return cls(usage, requests=1, unpriced=int(usage.cost_usd is None))
+        usage = usage or Usage()
+        return cls(
+            usage,
+            requests=1,
+            unmeasured=int(not usage.prompt + usage.output),
+            unpriced=int(usage.cost_usd is None),
+            estimated=int(usage.estimated),
+        )
 
     def __add__(self, other: "Spending") -> "Spending":
         return Spending(
@@ -54,6 +62,7 @@ class Spending(Record, frozen=True):
             self.requests + other.requests,
             self.unmeasured + other.unmeasured,
             self.unpriced + other.unpriced,
+            self.estimated + other.estimated,
         )
 
 
@@ -163,6 +172,8 @@ def _add_entry(counts: UsageTally, entry: Entry, session: str, model: str) -> No
             counts.models[model] += Spending.of(usage)
         case MemorySet(usage=Usage() as usage):
             counts.models[BACKGROUND_MODEL] += Spending.of(usage)
+        case RequestDiscarded(usage=usage):
+            counts.models[BACKGROUND_MODEL if entry.background else model] += Spending.of(usage)
         case ToolReturned(message=message, outcome=outcome):
             counts.tools[message.tool_name][outcome] += 1
 
