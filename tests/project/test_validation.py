@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from quire.core.errors import UsageError
 from quire.core.records import to_json
 from quire.project.validation import comparison
+from quire.project.validation.cells import parse_cells
 from quire.project.validation.contract import Tolerances, find_contract, load_contract
-from quire.project.validation.files import parse_cells, parse_rows
 from quire.project.validation.outputs import compare_outputs
+from quire.project.validation.tables import parse_rows
 from quire.project.validation.tolerances import ulp_distance
 
 NAN, INF = math.nan, math.inf
@@ -211,7 +212,10 @@ def test_records_are_compared_field_by_field(rig):
     actual["x"][1, 2] = 1
     told = failure(arrays(rig, actual, expected))
     assert "`x`: out of tolerance: 1 of 6, worst at index [1, 2]" in told
-    assert "Not numeric or not in the reference: tag." in told
+    actual = expected.copy()
+    actual["tag"][1] = "b"
+    told = failure(arrays(rig, actual, expected))
+    assert told == "`tag`: values that are not equal: 1, first at index [1]."
 
 
 def test_a_large_array_is_compared_in_bounded_memory(rig):
@@ -243,11 +247,11 @@ def test_without_a_reference_the_report_says_what_was_not_checked(rig):
         (" 1.0D+00  -.5d-1 2.E3 1.0Q0 +7", [1.0, -0.05, 2000.0, 1.0, 7]),
         ("1.0-100 0.25+101", [1e-100, 0.25e101]),
         ("1.0E+00-2.0E+00-3.0-100-100.5", [1.0, -2.0, -3e-100, -100.5]),
-        ("1,,3, ! two is missing", [1, "", 3]),
-        ('step=3; "E": (1.5,-2.5)\t# note', ["step", 3, "E", 1.5, -2.5]),
-        ("+Infinity -inf 0x1.8p+1 1e999", [INF, -INF, 3.0, INF]),
+        ("1,,3, ", [1, "", 3]),
+        ('step=3; "E": (1.5,-2.5)', ["step", 3, "E", 1.5, -2.5]),
+        ("+Infinity -inf 0x1.8p+1 1e999", [INF, -INF, 3.0, "1e999"]),
         ("1_000 1.5.2 9007199254740993", ["1_000", "1.5.2", 2**53 + 1]),
-        ("% 1 2", []),
+        ("at 12:30:05 \u22121.5 -1.#INF 12.5-100", ["at", "12:30:05", -1.5, -INF, "12.5-100"]),
         ("Done! step #3 1.5", ["Done!", "step", "#3", 1.5]),
     ],
 )
@@ -267,7 +271,8 @@ def fortran(value):
 )
 def test_a_printed_table_reads_back_exactly(table, printed, separator):
     lines = ["time energy\n", "\n", *(separator.join(map(printed, row)) + "\r\n" for row in table)]
-    assert [(row.line, row.cells) for row in parse_rows(lines)] == list(enumerate(table, 3))
+    _, *rows = parse_rows(lines)
+    assert [(row.line, row.cells) for row in rows] == list(enumerate(table, 3))
 
 
 @given(st.text("0123456789+-.eEdDxp*naif, "))

@@ -7,33 +7,35 @@ from itertools import product, zip_longest
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from quire.core.records import Record
 from quire.core.text import did_you_mean, format_count, one_line
+from quire.project.validation.cells import Cell, decimal_marks, is_overflow
 from quire.project.validation.contract import Artifact
-from quire.project.validation.files import (
-    Cell,
-    DataContents,
-    DataFile,
-    Shape,
-    Slab,
-    TableRow,
-    Variable,
-    is_overflow,
-)
-from quire.project.validation.tolerances import FaultCounter
+from quire.project.validation.files import DataContents, DataFile, Shape, Slab, Variable
+from quire.project.validation.headers import header_faults, split_header
+from quire.project.validation.tables import TableRow
+from quire.project.validation.tolerances import Difference, FaultCounter, worst_of
 
 BLOCK_SIZE = 2**16
 """The most elements that are held at once."""
 
+_UNCERTAIN = "differing numbers whose comma or point has more than one meaning"
+_UNCERTAIN_REMEDY = "Write decimal points and no thousands separators, and name every column"
+
 
 class OutputScan(Record, frozen=True):
-    """What one pass over an output found. `skipped` names the variables that it passed over."""
+    """What one pass over an output found. `skipped` names the variables that it passed over.
+
+    `worst` is the largest difference between numbers, whether or not it is within tolerance.
+    """
 
     numbers: int
     faults: list[str]
     contents: DataContents
     skipped: list[str] = []
+    worst: Difference | None = None
 
 
 def scan_arrays(
@@ -46,13 +48,14 @@ def scan_arrays(
     chosen = [name.lstrip("/") for name in artifact.variables]
     numbers = 0
     faults = []
+    worst = None
     skipped = [] if chosen else [name for name in out if name not in ref]
     for name in chosen or ref:
         label = f"`{name}`: " if name else ""
         if name not in out or name not in ref:
             role, names = ("reference", ref) if name in out else ("output", out)
             faults.append(f"`{name}` is missing from the {role}. {did_you_mean(name, names)}")
-        elif not chosen and not _is_numeric(ref[name]):
+        elif not chosen and ref[name].is_label:
             skipped.append(name)
         elif mismatch := _mismatch(out[name], ref[name]):
             faults.append(label + mismatch)
@@ -65,10 +68,15 @@ def scan_arrays(
                 if reference:
                     with reference.reading():
                         expected = ref[name].read(slab)
-                counter.add(actual, expected, partial(_index_label, slab))
+                if _is_numeric(ref[name]):
+                    counter.add(actual, expected, partial(_index_label, slab))
+                elif expected is not None:
+                    counter.add_exact(actual, expected, partial(_index_label, slab))
             numbers += counter.numbers
+            if found := counter.worst:
+                worst = worst_of([worst, replace(found, where=label + found.where)])
             faults += [label + fault for fault in counter.faults]
-    return OutputScan(numbers, faults, contents, skipped)
+    return OutputScan(numbers, faults, contents, skipped, worst)
 
 
 def slabs(shape: Shape) -> Iterator[Slab]:
@@ -94,25 +102,27 @@ def _is_numeric(variable: Variable) -> bool:
 def _mismatch(out: Variable, ref: Variable) -> str | None:
     if out.shape != ref.shape:
         return f"shape mismatch: {out.shape} where the reference has {ref.shape}."
-    odd = [each.dtype for each in (out, ref) if not _is_numeric(each)]
-    return f"values of type {odd[0]} cannot be compared as numbers." if odd else None
+    if (_is_numeric(out) and _is_numeric(ref)) or out.dtype.kind == ref.dtype.kind:
+        return None
+    return f"values of type {out.dtype} cannot be compared with those of type {ref.dtype}."
 
 
 def scan_table(artifact: Artifact, output: DataFile, reference: DataFile | None) -> OutputScan:
-    """Compare two tables row by row: numbers within tolerance, and words exactly."""
+    """Compare two texts row by row: numbers within tolerance, and words exactly."""
     counter = FaultCounter(artifact)
-    faults = []
-    pending: list[tuple[Cell, Cell, int, int]] = []
+    pending: list[tuple[Cell, Cell, TableRow, int]] = []
     height = ref_height = width = ref_width = 0
 
     def flush() -> None:
-        # Object arrays keep integers that float64 would round.
-        block = np.array(pending, dtype=object).reshape(-1, 4)
-        expected = block[:, 1] if reference else None
-        counter.add(block[:, 0], expected, lambda at: _position(*block[at, 2:]))
+        # Object arrays keep the numbers that float64 would round.
+        actual, expected = (np.array([each[at] for each in pending], object) for at in (0, 1))
+        counter.add(actual, expected if reference else None, lambda at: _position(*pending[at][2:]))
         pending.clear()
 
-    for out, ref in zip_longest(output.rows(), reference.rows() if reference else ()):
+    header, rows = split_header(output.rows())
+    ref_header, ref_rows = split_header(reference.rows() if reference else iter(()))
+    faults = list(header_faults(header, ref_header)) if reference else []
+    for out, ref in zip_longest(rows, ref_rows):
         ref = ref if reference else out
         if out:
             height, width = height + 1, max(width, len(out.cells))
@@ -125,33 +135,43 @@ def scan_table(artifact: Artifact, output: DataFile, reference: DataFile | None)
     flush()
     if (shape := (height, width)) != (ref_shape := (ref_height, ref_width)):
         faults.append(f"shape mismatch: {shape} where the reference has {ref_shape}.")
-    dimensions: dict[str, Shape] = {"": shape, "rows": (height,), "columns": (width,)}
-    return OutputScan(counter.numbers, faults + counter.faults, DataContents(dimensions=dimensions))
+    contents = DataContents(dimensions={"": shape, "rows": (height,), "columns": (width,)})
+    return OutputScan(counter.numbers, faults + counter.faults, contents, worst=counter.worst)
 
 
 def _number_pairs(
     out: TableRow, ref: TableRow, counter: FaultCounter
-) -> Iterator[tuple[Cell, Cell, int, int]]:
-    """Yield the numbers of two rows with their line and column, and tally whatever else differs."""
+) -> Iterator[tuple[Cell, Cell, TableRow, int]]:
+    """Yield the numbers of two rows with their row and column, and tally whatever else differs."""
     aligned = len(out.cells) == len(ref.cells)
     if not aligned:
         lengths = f"{format_count(len(out.cells), 'cell')} where the reference has {len(ref.cells)}"
         counter.record("rows of another length", f"line {out.line}: {lengths}")
+    if out.doubtful and ref.doubtful:
+        doubts = zip_longest(out.doubtful, ref.doubtful, fillvalue="")
+        if pair := next((pair for pair in doubts if pair[0] != pair[1]), None):
+            counter.record(_UNCERTAIN, f"line {out.line}: {_both(*pair)}. {_UNCERTAIN_REMEDY}")
     # A row that cannot be paired is still searched for NaN and asterisks.
     pairs = zip(out.cells, ref.cells if aligned else out.cells, strict=True)
     for column, (actual, expected) in enumerate(pairs, 1):
         if not isinstance(actual, str) and not isinstance(expected, str):
-            yield actual, expected, out.line, column
+            yield actual, expected, out, column
         elif is_overflow(actual):
-            counter.record("asterisks for a number too wide to print", _position(out.line, column))
+            counter.record("asterisks for a number too wide to print", _position(out, column))
         elif actual != expected:
-            words = [one_line(str(cell), 40) for cell in (actual, expected)]
-            both = f"`{words[0]}` where the reference has `{words[1]}`"
-            counter.record("words that differ", f"{_position(out.line, column)}: {both}")
+            example = f"{_position(out, column)}: {_both(actual, expected)}"
+            if any(isinstance(cell, str) and decimal_marks(cell) for cell in (actual, expected)):
+                counter.record(_UNCERTAIN, f"{example}. {_UNCERTAIN_REMEDY}")
+            else:
+                counter.record("words that differ", example)
 
 
-def _position(line: int, column: int) -> str:
-    return f"line {line}, column {column}"
+def _both(actual: Cell, expected: Cell) -> str:
+    return f"`{one_line(str(actual), 40)}` where the reference has `{one_line(str(expected), 40)}`"
+
+
+def _position(row: TableRow, column: int) -> str:
+    return row.place or f"line {row.line}, column {column}"
 
 
 def dimension_faults(artifact: Artifact, contents: DataContents) -> Iterator[str]:

@@ -1,14 +1,13 @@
-"""Readers of outputs and references: text tables, NumPy, HDF5 and NetCDF.
+"""Readers of outputs and references: text, JSON, NumPy, HDF5 and NetCDF.
 
 Whatever is wrong with a file raises `ToolError`.
 """
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import codecs
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
-from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -17,68 +16,9 @@ import numpy as np
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import MB, format_size, one_line
+from quire.project.validation.json_rows import json_rows
+from quire.project.validation.tables import TableRow, parse_rows
 from quire.project.validation.tolerances import Array
-
-Cell = int | float | str
-
-# Neither `Converged! 1.5` nor `step #3 1.5` may lose its numbers.
-_COMMENT = re.compile(r"^\s*+(?:[#!%]|//).*|\s[#!](?!\d).*")
-_FIELD_END = re.compile(r"[,;]")
-# A full fixed-width field leaves only its sign between itself and the one before.
-_GAP = re.compile(r"""[\s=:|()\[\]"']+|(?<=[\d.])(?=[-+]\d*\.)""")
-_INTEGER = re.compile(r"[-+]?\d{1,300}")
-_DECIMAL = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[edq][-+]?\d++)?)", re.IGNORECASE)
-_BARE_EXPONENT = re.compile(r"([-+]?(?:\d++\.\d*+|\.\d++))([-+]\d{3})")
-_HEXADECIMAL = re.compile(r"[-+]?0x[01](?:\.[\da-f]*)?p[-+]?\d{1,4}", re.IGNORECASE)
-_NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-_OVERFLOW = re.compile(r"(?:[-+.\d][-+.\dED]*+)?\*\*[-+.\dED*]*+")
-_NUMERIC_START = re.compile(r"[-+]?\.?\d")
-_EXPONENT_LETTERS = str.maketrans("dDqQ", "eeee")
-
-
-class TableRow(Record, frozen=True):
-    """The cells of one line, and its number in the file."""
-
-    line: int
-    cells: list[Cell]
-
-
-def parse_rows(lines: Iterable[str]) -> Iterator[TableRow]:
-    """Yield the rows of a table as Fortran or C prints it, without header, comments and blanks."""
-    every = (TableRow(number, parse_cells(line)) for number, line in enumerate(lines, 1))
-    return dropwhile(_is_heading, (row for row in every if row.cells))
-
-
-def parse_cells(line: str) -> list[Cell]:
-    """Split a line into numbers and words. A gap between two commas is an empty word."""
-    text = _COMMENT.sub("", line).strip().rstrip(",;")
-    fields = _FIELD_END.split(text) if text else []
-    return [
-        _parse_cell(word) for field in fields for word in [*filter(None, _GAP.split(field))] or [""]
-    ]
-
-
-def is_overflow(cell: Cell) -> bool:
-    """Tell whether a cell is the asterisks that Fortran prints for a number that is too wide."""
-    return isinstance(cell, str) and _OVERFLOW.fullmatch(cell) is not None
-
-
-def _parse_cell(word: str) -> Cell:
-    if _INTEGER.fullmatch(word):
-        return int(word)
-    if _DECIMAL.fullmatch(word):
-        return float(word.translate(_EXPONENT_LETTERS))
-    if parts := _BARE_EXPONENT.fullmatch(word):
-        return float(f"{parts[1]}e{parts[2]}")
-    if _HEXADECIMAL.fullmatch(word):
-        return float.fromhex(word)
-    return float(word) if _NOT_FINITE.fullmatch(word) else word
-
-
-def _is_heading(row: TableRow) -> bool:
-    """Numbers that ran together make a word, but not a heading."""
-    return all(isinstance(cell, str) and not _NUMERIC_START.match(cell) for cell in row.cells)
-
 
 MAX_LINE = 4 * MB
 
@@ -87,11 +27,15 @@ Slab = tuple[slice, ...]
 
 
 class Variable(Record, frozen=True):
-    """An array that stays on disk until a part of it is read."""
+    """An array that stays on disk until a part of it is read.
+
+    A label is text that is not a field of a record, such as a title or the date of a run.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[Slab], Array]
+    is_label: bool = False
 
 
 class DataContents(Record, frozen=True):
@@ -103,16 +47,29 @@ class DataContents(Record, frozen=True):
 
 
 class DataFile(Record, frozen=True):
-    """A regular file that may be read. `role` is how messages name it."""
+    """A regular file that may be read. `role` is how messages name it.
+
+    `suffix` stands in for that of the path, which tells CSV and JSON from other text.
+    """
 
     path: Path
     format: str
     role: str
+    suffix: str = ""
 
     def rows(self) -> Iterator[TableRow]:
-        """Yield the rows of a text table."""
-        with self.reading(), self.path.open(encoding="utf-8-sig", errors="replace") as file:
-            yield from parse_rows(map(_check_line, iter(partial(file.readline, MAX_LINE), "")))
+        """Yield the rows of a text file. Bytes that are not Unicode stay distinct."""
+        suffix = (self.suffix or self.path.suffix).lower()
+        with self.reading():
+            with self.path.open("rb") as start:
+                is_wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            encoding = "utf-16" if is_wide else "utf-8-sig"
+            with self.path.open(encoding=encoding, errors="backslashreplace") as file:
+                if suffix in (".json", ".jsonl", ".ndjson"):
+                    yield from json_rows(file.read())
+                else:
+                    lines = iter(partial(file.readline, MAX_LINE), "")
+                    yield from parse_rows(map(_check_line, lines), suffix)
 
     def open(self, stack: ExitStack) -> DataContents:
         """List a file of arrays, which stays open until the stack closes."""
@@ -141,7 +98,10 @@ def _check_line(line: str) -> str:
 
 def _open_npy(path: Path, _: ExitStack) -> DataContents:
     array = np.lib.format.open_memmap(path, mode="r")  # which refuses pickled objects
-    return DataContents(dict(_fields("", Variable(array.shape, array.dtype, array.__getitem__))))
+    if path.stat().st_size > array.offset + array.nbytes:
+        raise ValueError("more data follows its first array. Save one array in each file")
+    whole = Variable(array.shape, array.dtype, array.__getitem__, array.dtype.kind in "SU")
+    return DataContents(dict(_fields("", whole)))
 
 
 def _open_hdf5(path: Path, stack: ExitStack) -> DataContents:
@@ -152,7 +112,9 @@ def _open_hdf5(path: Path, stack: ExitStack) -> DataContents:
         contents.attributes[name] = item.attrs
         if isinstance(item, h5py.Dataset):
             shape = (0,) if item.shape is None else item.shape
-            contents.variables.update(_fields(name, Variable(shape, item.dtype, item.__getitem__)))
+            is_label = bool(h5py.check_string_dtype(item.dtype) or h5py.check_ref_dtype(item.dtype))
+            whole = Variable(shape, item.dtype, item.__getitem__, is_label)
+            contents.variables.update(_fields(name, whole))
     return contents
 
 
@@ -189,9 +151,9 @@ def _open_netcdf(path: Path, stack: ExitStack) -> DataContents:
         contents.dimensions.update({prefix + k: (len(d),) for k, d in group.dimensions.items()})
         for name, item in group.variables.items():
             ragged = isinstance(item.datatype, netcdf.VLType)
-            whole = Variable(
-                item.shape, np.dtype(object) if ragged else item.dtype, item.__getitem__
-            )
+            dtype = np.dtype(object) if ragged else item.dtype
+            is_label = np.dtype(item.dtype).kind in "SU"
+            whole = Variable(item.shape, dtype, item.__getitem__, is_label)
             contents.variables.update(_fields(prefix + name, whole))
             contents.attributes[prefix + name] = item.__dict__
     return contents

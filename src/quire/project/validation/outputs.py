@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import did_you_mean, format_count, one_line
@@ -18,6 +20,7 @@ from quire.project.validation.comparison import (
 )
 from quire.project.validation.contract import Artifact, Tolerances, ValidationContract
 from quire.project.validation.files import DataFile
+from quire.project.validation.tolerances import Difference
 from quire.workspace.files import resolve
 
 MAX_FAULTS = 12
@@ -32,11 +35,15 @@ _READ_LOCK = threading.Lock()  # the NetCDF library is not thread-safe
 
 
 class ArtifactFinding(Record, frozen=True):
-    """The verdict on one artifact. `text` says what was checked, or gives a fault on each line."""
+    """The verdict on one artifact. `text` says what was checked, or gives a fault on each line.
+
+    `worst` is the largest difference between numbers, whether or not it is within tolerance.
+    """
 
     path: str
     passed: bool
     text: str
+    worst: Difference | None = None
 
 
 def compare_outputs(
@@ -60,13 +67,16 @@ def _check_artifact(
     if not path.is_relative_to(root):
         raise ToolError("The output leads outside the project, so it was not read.")
     kind = _reader_name(artifact)
-    output = _data_file(path, kind, "output", hidden)
+    is_delimited = (artifact.format or "").lower() in ("csv", "tsv")
+    suffix = ".csv" if is_delimited else Path(artifact.path).suffix
+    output = replace(_data_file(path, kind, "output", hidden), suffix=suffix)
     if not kind:
         return ArtifactFinding(artifact.path, True, "It exists. Its content was not checked.")
     reference = None
     if artifact.reference:
         role = f"reference {artifact.reference}"
         reference = _data_file(resolve(root, artifact.reference), kind, role, hidden)
+        reference = replace(reference, suffix=suffix)
         if reference.path.samefile(path):
             raise ToolError(f"The {role} is the output itself. Keep a separate copy.")
     with ExitStack() as stack:
@@ -121,7 +131,7 @@ def _verdict(artifact: Artifact, scan: OutputScan, faults: list[str]) -> Artifac
         lines.append(f"And {len(faults) - MAX_FAULTS} more.")
     if artifact.reference and (names := [name for name in scan.skipped if name]):
         lines.append(one_line(f"Not numeric or not in the reference: {', '.join(names)}.", 400))
-    return ArtifactFinding(artifact.path, not faults, "\n".join(lines))
+    return ArtifactFinding(artifact.path, not faults, "\n".join(lines), scan.worst)
 
 
 def _summary(artifact: Artifact, scan: OutputScan) -> str:

@@ -1,6 +1,8 @@
 """Adding up, a block at a time, how the numbers of an output differ from their references."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,30 @@ class ErrorMeasure(Record, frozen=True):
     limit: float
 
 
+class Difference(Record, frozen=True):
+    """A number that is not equal to its reference.
+
+    `excess` is its error as a multiple of its nearest tolerance, and `measures` says so in words.
+    """
+
+    where: str
+    actual: str
+    expected: str
+    absolute: float
+    relative: float
+    excess: float
+    measures: str
+
+    def __str__(self) -> str:
+        values = f"{self.actual} where the reference has {self.expected}"
+        return f"{self.where}: {values} ({self.measures})"
+
+
+def worst_of(differences: Iterable[Difference | None]) -> Difference | None:
+    """Return the first of the differences that go furthest towards or beyond their tolerance."""
+    return max(filter(None, differences), key=lambda d: (d.excess, d.absolute), default=None)
+
+
 def widen(values: Array) -> Array:
     """Return floats, real or complex, that are at least as precise as float64."""
     return values.astype(np.result_type(values, np.float64) if _is_inexact(values) else np.float64)
@@ -43,14 +69,29 @@ def measure_errors(actual: Array, expected: Array, tolerances: Tolerances) -> li
 
 
 def absolute_error(actual: Array, expected: Array) -> Array:
-    """Return the size of each difference, without rounding large integers first."""
+    """Return the size of each difference, without rounding long numbers first."""
     out, ref = widen(actual), widen(expected)
     error: Array = np.abs(out - ref)
     if not (_is_inexact(actual) and _is_inexact(expected)) and not np.iscomplexobj(out + ref):
         large = np.minimum(np.abs(out), np.abs(ref)) >= _ALL_INTEGERS_FROM
-        pairs = zip(actual[large], expected[large], strict=True)
-        error[large] = [abs(int(a) - int(b)) for a, b in pairs]
+        long = large | _are(Decimal, actual) | _are(Decimal, expected)
+        long &= np.isfinite(error)
+        pairs = zip(actual[long], expected[long], strict=True)
+        error[long] = [float(abs(_exact(a) - _exact(b))) for a, b in pairs]
     return error
+
+
+def _are(kind: type, values: Array) -> Array:
+    """Return which of the cells of a text are of one type."""
+    if values.dtype != object:
+        return np.zeros(len(values), bool)
+    return np.array([isinstance(each, kind) for each in values], bool)
+
+
+def _exact(value: Any) -> Fraction:
+    if isinstance(value, np.integer | np.bool_):
+        return Fraction(int(value))
+    return Fraction(*value.as_integer_ratio())
 
 
 def ulp_distance(actual: Array, expected: Array) -> Array:
@@ -67,7 +108,12 @@ def ulp_distance(actual: Array, expected: Array) -> Array:
     out, ref = actual.astype(f"f{size}"), expected.astype(f"f{size}")
     low, high = _rank(np.minimum(out, ref)), _rank(np.maximum(out, ref))
     steps = high.view(np.uint64) - low.view(np.uint64)  # the span can pass the range of int64
-    return np.where(np.isfinite(out) & np.isfinite(ref), steps, np.inf)
+    distance = np.where(np.isfinite(out) & np.isfinite(ref), steps, np.inf)
+    integers = _are(int, actual) & _are(int, expected)
+    if integers.any():  # which a float64 may not tell apart
+        exact = absolute_error(actual[integers], expected[integers])
+        distance[integers] = np.maximum(distance[integers], exact)
+    return distance
 
 
 def _rank(values: Array) -> Array:
@@ -89,10 +135,10 @@ class FaultCounter:
 
     def __init__(self, artifact: Artifact) -> None:
         self.numbers = 0
+        self.worst: Difference | None = None
         self._artifact = artifact
         self._faults: dict[str, tuple[int, str]] = {}
         self._outside = 0
-        self._worst = ((0.0, 0.0), "")
 
     def add(self, actual: Array, expected: Array | None, position: PositionLabel) -> None:
         """Take in blocks of one shape. With no reference, only NaN and Inf are looked for."""
@@ -101,6 +147,8 @@ class FaultCounter:
         self._record_where("masked in the output only", masked & ~ref_masked, position)
         self._record_where("masked in the reference only", ref_masked & ~masked, position)
         present = ~(masked | ref_masked)
+        if expected is not None:
+            present |= _out_of_range(actual) & _out_of_range(expected)
         with np.errstate(all="ignore"):
             wide, ref_wide = widen(out), widen(ref)
             same = _is_same(wide.real, ref_wide.real) & _is_same(wide.imag, ref_wide.imag)
@@ -116,6 +164,15 @@ class FaultCounter:
             if expected is not None:
                 self._compare(out[usable], ref[usable], lambda at: position(usable[at]))
 
+    def add_exact(self, actual: Array, expected: Array, position: PositionLabel) -> None:
+        """Take in blocks of values that have no tolerance, such as text and dates."""
+        out, ref = np.ravel(actual), np.ravel(expected)
+        if out.dtype == object:  # an item may be an array
+            differs = np.array([not np.array_equal(a, b) for a, b in zip(out, ref, strict=True)])
+        else:
+            differs = (out != ref) & ((out == out) | (ref == ref))  # NaT is unequal to itself
+        self._record_where("values that are not equal", np.asarray(differs, bool), position)
+
     def record(self, fault: str, example: str, count: int = 1) -> None:
         """Count a kind of fault, and keep its first example."""
         before, first = self._faults.get(fault, (0, example))
@@ -127,7 +184,7 @@ class FaultCounter:
         found = [f"{kind}: {n}, first at {at}." for kind, (n, at) in self._faults.items()]
         if self._outside:
             share = f"{self._outside} of {self.numbers}"
-            found.append(f"out of tolerance: {share}, worst at {self._worst[1]}.")
+            found.append(f"out of tolerance: {share}, worst at {self.worst}.")
         return found
 
     def _record_where(self, fault: str, where: Array, position: PositionLabel) -> None:
@@ -137,20 +194,40 @@ class FaultCounter:
     def _compare(self, actual: Array, expected: Array, position: PositionLabel) -> None:
         tolerances = self._artifact.numerical_tolerances
         every = measure_errors(actual, expected, tolerances)
-        outside = np.flatnonzero(np.all([each.errors > each.limit for each in every], axis=0))
-        if not len(outside):
+        errors = every[0].errors
+        is_outside = ~np.any([each.errors <= each.limit for each in every], axis=0)
+        self._outside += int(is_outside.sum())
+        candidates = np.flatnonzero(is_outside if is_outside.any() else errors > 0)
+        if not len(candidates):
             return
-        self._outside += len(outside)
         # The worst is the most times over its nearest tolerance. A tie goes to the larger error.
-        excess = np.min([each.errors[outside] / each.limit for each in every], axis=0)
-        tied = outside[excess == excess.max()]
-        at = int(tied[every[0].errors[tied].argmax()])
-        rank = (float(excess.max()), float(every[0].errors[at]))
-        if rank > self._worst[0]:
-            declared = every[1:] if tolerances.absolute is None and every[1:] else every
-            errors = ", ".join(f"{m.name} {m.errors[at]:.6g} > {m.limit:g}" for m in declared)
-            values = f"{actual[at]} where the reference has {expected[at]}"
-            self._worst = (rank, f"{position(at)}: {values} ({errors})")
+        shares = [each.errors[candidates] / each.limit for each in every]
+        excess = np.nan_to_num(np.min(shares, axis=0), posinf=np.inf)
+        tied = candidates[excess == excess.max()]
+        at = int(tied[errors[tied].argmax()])
+        declared = every[1:] if tolerances.absolute is None and every[1:] else every
+        signs = ["<=" if m.errors[at] <= m.limit else ">" for m in declared]
+        found = Difference(
+            position(at),
+            str(actual[at]),
+            str(expected[at]),
+            float(errors[at]),
+            float(errors[at] / np.abs(widen(expected[at : at + 1]))[0]),
+            float(excess.max()),
+            ", ".join(
+                f"{m.name} {m.errors[at]:.6g} {sign} {m.limit:g}"
+                for m, sign in zip(declared, signs, strict=True)
+            ),
+        )
+        self.worst = worst_of([self.worst, found])
+
+
+def _out_of_range(block: Array) -> Array:
+    """Return which values are masked although they are not the fill value."""
+    values, masked = _flatten(block)
+    if not (masked.any() and block.ndim):
+        return np.zeros_like(masked)
+    return np.asarray(masked & np.isfinite(values) & (values != np.ma.asarray(block).fill_value))
 
 
 def _flatten(block: Array) -> tuple[Array, Array]:
