@@ -18,6 +18,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from quire.core.emphasis import escape_literal_marks
 from quire.core.text import escape_controls
 from quire.tui.rendering import INDENT, MARGIN, render_lines, styled
 
@@ -131,7 +132,7 @@ class _Markdown(Markdown):
 
     def __init__(self, source: str) -> None:
         super().__init__("", hyperlinks=False)
-        self.parsed = _PARSER.parse(source)
+        self.parsed = _PARSER.parse(escape_literal_marks(source))
         for child in (child for token in self.parsed for child in token.children or ()):
             if child.type == "softbreak":  # a model that ends a line means it
                 child.type = "hardbreak"

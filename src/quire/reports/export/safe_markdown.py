@@ -13,20 +13,36 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from quire.core.emphasis import escape_literal_marks
 from quire.core.text import KB, escape_controls
 
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _MAX_HIGHLIGHTED = 50 * KB
 _MAX_NESTING = 20
+_MAX_TITLE_SOURCE = 4 * KB
 _FORMATTER = HtmlFormatter(nowrap=True)
 
 
 def render_safe_html(text: str) -> Markup:
     """Render Markdown. Raw HTML and unsafe links stay text, and an image becomes a link to it."""
-    tokens = _RENDERER.parse(escape_controls(text))
+    tokens = _RENDERER.parse(escape_literal_marks(escape_controls(text)))
     if any(map(_is_too_deep, tokens)):
         return Markup("<pre>{}</pre>").format(text)
     return Markup(_RENDERER.renderer.render(tokens, _RENDERER.options, {}))
+
+
+def plain_title(text: str) -> str:
+    """Return the words of Markdown without its marks: its opening heading, or else all of them."""
+    tokens = _RENDERER.parse(escape_literal_marks(text[:_MAX_TITLE_SOURCE]))
+    if tokens and tokens[0].type == "heading_open" and tokens[1].content:
+        tokens = tokens[:2]
+    return " ".join(filter(None, map(_words_of, tokens)))
+
+
+def _words_of(token: Token) -> str:
+    if token.children:
+        return "".join(map(_words_of, token.children))
+    return " " if token.type in ("softbreak", "hardbreak") else token.content
 
 
 def is_harmless(text: str) -> bool:
