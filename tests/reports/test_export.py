@@ -162,12 +162,13 @@ async def test_damage_is_noted_and_the_rest_is_shown(rig):
 def test_every_prefix_of_a_stored_ledger_can_be_exported(rig):
     lines = (FIXTURES / "ledger-v1.jsonl").read_text().splitlines(True)
     path = rig.root / "prefix.jsonl"
+    paths = Paths.from_environment()
     for count in range(1, len(lines) + 1):
         path.write_text("".join(lines[:count]))
         ledger = LedgerReader(path)
         called = sum(line.count(b'"type":"toolCall"') for line in ledger.lines(ledger.lineage()))
-        assert render_session(ledger, rig.root, "html").count('<details class="call">') == called
-        assert render_session(ledger, rig.root, "md").count("\n**`") == called
+        assert render_session(ledger, paths, "html").count('<details class="call">') == called
+        assert render_session(ledger, paths, "md").count("\n**`") == called
 
 
 @pytest.mark.system
@@ -404,7 +405,7 @@ async def test_the_chart_fits_a_phone_in_light_and_dark(rig, browser, steps):
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
     assert browser.execute_script("return document.images[0].naturalWidth") == 1
     if steps == 1:
-        assert text_in(browser, ".window") == "window 128,000, not to scale"
+        assert "of a window of 128,000 tokens, which is above" in text_in(browser, ".use")
     else:
         assert "up to 90,000 tokens" in text_in(browser, ".bar")
         assert text_in(browser, ".window") == "window 128,000,window 32,000"

@@ -116,10 +116,7 @@ def export(name: str | None, out: str | None, form: Literal["html", "md"] | None
 
     ledger = open_ledger(name)
     if out == "-":
-        from quire.receipts.redaction import configured_keys
-
-        text = render_session(ledger, env.paths.blobs, form or "html", configured_keys(env.paths))
-        return show(text.removesuffix("\n"))
+        return show(render_session(ledger, env.paths, form or "html").removesuffix("\n"))
     if out and out.endswith("/") and not Path(out).is_dir():
         raise UsageError(f"There is no folder {out}. Create it, or name a file.")
     return show(str(export_session(ledger, env.paths, Path(out) if out else None, form)))

@@ -1,10 +1,14 @@
 """A short summary of a session, for lists and reports."""
 
+import re
+
 from quire.core.events import TurnStatus
-from quire.core.messages import Usage, UserMessage
+from quire.core.messages import Text, Usage, UserMessage
 from quire.core.records import Record
 from quire.ledger.entries import MessageEntry, ModelSet, RootChanged, TurnClosed, usage_in
 from quire.ledger.reader import LedgerReader
+
+_ATTACHMENT = re.compile(r'(?s)<file path="(.*?)">\n(.*)\n</file>')
 
 
 class SessionOverview(Record, frozen=True, omit_defaults=False):
@@ -23,6 +27,16 @@ class SessionOverview(Record, frozen=True, omit_defaults=False):
     parent_session: str | None
 
 
+def split_attachments(message: UserMessage) -> tuple[str, list[tuple[str, str]]]:
+    """Return a message's own words, and the name and text of each file that comes before them."""
+    texts = [block.text for block in message.content if isinstance(block, Text)]
+    files = []
+    while len(texts) > 1 and (file := _ATTACHMENT.fullmatch(texts[0])):
+        files.append((file[1], file[2]))
+        del texts[0]
+    return "\n\n".join(texts), files
+
+
 def build_overview(ledger: LedgerReader) -> SessionOverview:
     header = ledger.header
     updated = header.at
@@ -37,7 +51,7 @@ def build_overview(ledger: LedgerReader) -> SessionOverview:
         usage += usage_in(entry) or Usage()
         match entry:
             case MessageEntry(message=UserMessage(origin="user") as message):
-                task = task or message.text
+                task = task or split_attachments(message)[0]
                 turns = turns + 1
                 status = None
             case ModelSet():

@@ -148,7 +148,7 @@ def _render_transcript(paths: Paths, evidence: Sequence[RunEvidence], kind: Bund
                     i for i, at in ledger.locations.newest_first() if at.offset < run.ledger.end
                 )
                 ledger.leaf = next(earlier, None)
-            return render_session(ledger, paths.blobs, "md")
+            return render_session(ledger, paths, "md", command_diffs=False)
     return "There is no transcript. findings.md says why.\n"
 
 

@@ -21,9 +21,10 @@ def render_transcript(
     yield f"Session {session.id} in {session.cwd}"
     if session.parent_session:
         yield f"Forked from {session.parent_session}"
+    estimate = " (estimated)" if usage.estimated else ""
     yield (
         f"{format_count(session.turns, 'turn')}; {usage.prompt:,} tokens in, "
-        f"{usage.cache_read:,} of them cached; {usage.output:,} out\n"
+        f"{usage.cache_read:,} of them cached; {usage.output:,} out{estimate}\n"
     )
     for entry in shown:
         label, text = describe_entry(entry, full=full)
@@ -64,7 +65,10 @@ def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, st
         case entries.Protected():
             return "released" if entry.released else "protected", f"{entry.path}: {entry.reason}"
         case entries.Checked():
-            return "check", f"{'passed' if entry.passed else 'failed'}: {entry.check}"
+            heading = f"{'passed' if entry.passed else 'failed'}: {entry.check}"
+            return "check", "\n".join(
+                filter(None, (heading, entry.facts.summary, entry.facts.error))
+            )
         case entries.TurnOpened():
             return "run", entry.run
         case entries.WorkerRunStarted() | entries.WorkerRunEnded():

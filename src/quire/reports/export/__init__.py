@@ -2,13 +2,11 @@
 
 import re
 import stat
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from quire.core.errors import UsageError
-from quire.core.records import map_strings
 from quire.core.text import escape_controls
 from quire.ledger.entries import Header
 from quire.ledger.reader import LedgerReader
@@ -39,19 +37,19 @@ def export_session(
     project = SessionStore(paths.sessions).folder_of(ledger.path, ledger.header.cwd)
     path = _export_path(ledger.header, project, destination, form or "html")
     form = form or ("md" if path.suffix.lower() == ".md" else "html")
-    _write_export(path, render_session(ledger, paths.blobs, form, configured_keys(paths)), project)
+    _write_export(path, render_session(ledger, paths, form), project)
     return path
 
 
 def render_session(
-    ledger: LedgerReader, blobs: Path, form: Format, keys: Collection[str] = ()
+    ledger: LedgerReader, paths: Paths, form: Format, *, command_diffs: bool = True
 ) -> str:
     """Return the document, with secrets redacted and every control character spelled out."""
-    redactor = Redactor(keys)
+    redactor = Redactor(configured_keys(paths))
     redactor.search_folder(Path(ledger.header.cwd))
-    document = map_strings(build_document(ledger), redactor)
+    document = build_document(ledger, paths, redactor, command_diffs=command_diffs)
     return escape_controls(
-        render_markdown(document) if form == "md" else render_page(document, blobs)
+        render_markdown(document) if form == "md" else render_page(document, paths.blobs)
     )
 
 

@@ -9,14 +9,16 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from quire.core.records import Record
-from quire.reports.export.document import CompactionPart, Part, StepPart
+from quire.reports.export.parts import CompactionPart, Part, StepPart
 
 _MIN_SLOTS = 12
 _MAX_BARS = 120
 _MAX_MARKS = 60
 _MAX_TITLE_LINES = 8
 _MAX_HEADROOM = 5
-"""A window over this many times the largest request would flatten the bars if drawn to scale."""
+"""A window over this many times the largest request would flatten the bars, so it has no line."""
+_MAX_LISTED_WINDOWS = 8
+_LABEL_WIDTH = 30
 
 
 class Bar(Record, frozen=True):
@@ -30,12 +32,24 @@ class Bar(Record, frozen=True):
 
 
 class LevelLine(Record, frozen=True):
-    """A horizontal line from `start` to `end`."""
+    """A horizontal line of the grid."""
+
+    y: float
+    label: str
+
+
+class WindowUse(Record, frozen=True):
+    """A run of steps with one window, from `start` to `end`. `y` is None if it is off the chart."""
 
     start: float
     end: float
-    y: float
+    y: float | None
     label: str
+    sentence: str
+
+    @property
+    def has_room_for_label(self) -> bool:
+        return self.end - self.start >= _LABEL_WIDTH
 
 
 class ChartMark(Record, frozen=True):
@@ -52,7 +66,8 @@ class Chart(Record, frozen=True):
     caption: str
     bars: list[Bar]
     grid: list[LevelLine]
-    windows: list[LevelLine]
+    windows: list[WindowUse]
+    sentences: list[str]
     marks: list[ChartMark]
     ticks: dict[int, float]
 
@@ -63,16 +78,20 @@ def build_chart(parts: Sequence[Part]) -> Chart | None:
         return None
     peak = max(steps, key=lambda step: step.tokens)
     largest = max(1, peak.tokens)
-    window = max(step.window or 0 for step in steps)
-    to_scale = window <= _MAX_HEADROOM * largest
-    top = max(largest, window) if to_scale else largest * 1.25
+    sizes = {step.window or 0 for step in steps}
+    top = max(largest, *(size for size in {0, *sizes} if size <= _MAX_HEADROOM * largest))
     slot = 100 / max(len(steps), _MIN_SLOTS)
-    grid = _round_numbers(top if to_scale else largest)
+    grid = _round_numbers(top)
+    windows = list(_window_uses(steps, slot, top))
+    sentences = [each.sentence for each in windows]
+    if (excess := len(sentences) - _MAX_LISTED_WINDOWS) > 0:
+        sentences[_MAX_LISTED_WINDOWS:] = [f"And {excess:,} more."]
     return Chart(
         caption=f"Largest at step {peak.number:,} of {len(steps):,}: {_size_label(peak)}.",
         bars=list(_bars(steps, slot, top)),
-        grid=[LevelLine(0, 100, _y(tokens, top), _axis_label(tokens)) for tokens in [0, *grid]],
-        windows=list(_window_lines(steps, slot, top)),
+        grid=[LevelLine(_y(tokens, top), _axis_label(tokens)) for tokens in [0, *grid]],
+        windows=windows,
+        sentences=sentences,
         marks=list(_marks([part for part in parts if isinstance(part, CompactionPart)], slot)),
         ticks={n: (n - 0.5) * slot for n in [1, *_round_numbers(len(steps))]},
     )
@@ -89,14 +108,24 @@ def _bars(steps: list[StepPart], slot: float, top: float) -> Iterator[Bar]:
         yield Bar(at * slot + 0.1 * width, 0.8 * width, _y(peak.tokens, top), peak, title)
 
 
-def _window_lines(steps: list[StepPart], slot: float, top: float) -> Iterator[LevelLine]:
-    """Yield a line for each window, which changes with the model. The last runs to the edge."""
+def _window_uses(steps: list[StepPart], slot: float, top: float) -> Iterator[WindowUse]:
+    """Yield the use of each window, which changes with the model. The last runs to the edge."""
     for window, group in groupby(steps, lambda step: step.window):
-        numbers = [step.number for step in group]
-        end = 100 if numbers[-1] == len(steps) else numbers[-1] * slot
+        own = list(group)
+        first = own[0].number
+        last = own[-1].number
         if window:
-            label = f"window {window:,}" + (", not to scale" if window > top else "")
-            yield LevelLine((numbers[0] - 1) * slot, end, _y(window, top), label)
+            share = max(step.tokens for step in own) / window
+            used = f"up to {share:.1%}" if share >= 0.001 else "under 0.1%"
+            which = f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
+            where = ", which is above the chart" if window > top else ""
+            yield WindowUse(
+                start=(first - 1) * slot,
+                end=100 if last == len(steps) else last * slot,
+                y=None if window > top else _y(window, top),
+                label=f"window {window:,}",
+                sentence=f"{which} used {used} of a window of {window:,} tokens{where}.",
+            )
 
 
 def _marks(compactions: list[CompactionPart], slot: float) -> Iterator[ChartMark]:

@@ -3,115 +3,40 @@
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Literal, assert_never
+from typing import TypeGuard, assert_never
+
+from msgspec.structs import replace
 
 from quire.context.working_set import WorkingSet
+from quire.core.effects import Calls, Runs, Unknown
+from quire.core.errors import QuireError
 from quire.core.messages import AssistantMessage, Image, Text, Thinking, ToolCall, UserMessage
-from quire.core.records import Record, to_json
-from quire.core.text import format_count, one_line
+from quire.core.records import Record, map_strings
+from quire.core.text import format_count, format_list, one_line
+from quire.core.work import ParentSpan
 from quire.ledger import entries
-from quire.ledger.overview import SessionOverview, build_overview
+from quire.ledger.overview import SessionOverview, build_overview, split_attachments
 from quire.ledger.reader import LedgerReader
+from quire.receipts.index import read_receipt, receipt_path
+from quire.reports.export.command_changes import CommandChanges, read_command_changes
+from quire.reports.export.parts import (
+    CallPart,
+    CheckPart,
+    CompactionPart,
+    MessagePart,
+    Part,
+    RemarkPart,
+    ReplyPart,
+    StepPart,
+    ThoughtPart,
+)
+from quire.reports.export.safe_markdown import plain_title
 from quire.reports.transcript import describe_entry, token_change
+from quire.settings.paths import Paths
+from quire.workspace.secrets.redactor import Redactor
 
 SIGNATURE = "<!-- A session exported by Quire -->"
 """The first line of every export, by which a later one knows that it may replace it."""
-
-
-class MessagePart(Record, frozen=True):
-    """A message from the user, or a note from Quire to the model."""
-
-    speaker: str
-    text: str
-    images: tuple[Image, ...]
-
-
-class StepPart(Record, frozen=True):
-    """The start of a reply, with the size of the request that it answers."""
-
-    number: int
-    tokens: int
-    estimated: bool
-    window: int | None
-
-
-class ReplyPart(Record, frozen=True):
-    """The model's words, in Markdown."""
-
-    text: str
-
-
-class ThoughtPart(Record, frozen=True):
-    """The model's reasoning. `evicted` gives the reason if it has left the working set."""
-
-    text: str
-    evicted: str | None
-
-
-class CallPart(Record, frozen=True):
-    """A call and its result, whole even if it has been `evicted`."""
-
-    call: ToolCall
-    result: entries.ToolReturned | None = None
-    evicted: str | None = None
-
-    @property
-    def target(self) -> str:
-        return self.call.summary.removeprefix(one_line(self.call.name, 120)).strip()
-
-    @property
-    def outcome(self) -> str:
-        return self.result.outcome if self.result else "unanswered"
-
-    @property
-    def time(self) -> str:
-        if self.result is None:
-            return ""
-        taken = self.result.duration_ms
-        return f"{taken} ms" if taken < 1000 else f"{taken / 1000:,.1f} s"
-
-    @property
-    def arguments(self) -> str:
-        """The arguments, one to a line. Strings are unquoted, so that a script can be copied."""
-        lines = []
-        for name, value in self.call.arguments.items():
-            text = value if isinstance(value, str) else to_json(value).decode()
-            lines.append(f"{name}:\n{text}" if "\n" in text else f"{name}: {text}")
-        return "\n".join(lines)
-
-    @property
-    def output(self) -> str:
-        return self.result.message.text if self.result else ""
-
-    @property
-    def images(self) -> list[Image]:
-        blocks = self.result.message.content if self.result else ()
-        return [block for block in blocks if isinstance(block, Image)]
-
-    @property
-    def diff(self) -> str:
-        diff = self.result.details.get("diff") if self.result else None
-        return diff if isinstance(diff, str) else ""
-
-
-class CompactionPart(Record, frozen=True):
-    """An eviction or a summary after `step`. `summary` is what the model wrote, in Markdown."""
-
-    id: str
-    kind: Literal["eviction", "summary"]
-    step: int
-    text: str
-    summary: str = ""
-
-
-class RemarkPart(Record, frozen=True):
-    """Anything else that happened, in a sentence."""
-
-    text: str
-    tone: Literal["plain", "good", "doubtful", "bad"] = "plain"
-
-
-Part = MessagePart | StepPart | ReplyPart | ThoughtPart | CallPart | CompactionPart | RemarkPart
 
 
 class SessionExport(Record, frozen=True):
@@ -131,34 +56,135 @@ _EARLY_STOPS = {
 }
 
 
-def build_document(ledger: LedgerReader) -> SessionExport:
-    """Build the export of a ledger's active branch, including what was evicted or summarised."""
+def build_document(
+    ledger: LedgerReader, paths: Paths, redactor: Redactor, *, command_diffs: bool
+) -> SessionExport:
+    """Build the redacted export of the active branch, with what was evicted or summarised."""
     session = build_overview(ledger)
     branch = list(ledger.branch())
+    parts: list[Part] = [RemarkPart(warning, "doubtful") for warning in ledger.warnings]
+    parts += _branch_parts(branch, WorkingSet(ledger.header.cwd), paths)
+    if command_diffs:
+        spans = {e.span for e in branch if _is_command(e) and e.span}
+        changes = read_command_changes(paths, spans, redactor) if spans else {}
+        parts = list(_with_changes(parts, changes, _unshown_changes(branch, changes)))
+    title = one_line(plain_title(redactor(session.task)), 160) or f"Session {session.id}"
+    return map_strings(SessionExport(title, _header_facts(session), parts), redactor)
+
+
+def _branch_parts(branch: list[entries.Entry], view: WorkingSet, paths: Paths) -> list[Part]:
     evictions = [entry for entry in branch if isinstance(entry, entries.Evicted)]
     evicted = {item.ref: item.reason for entry in evictions for item in entry.evicted}
-    parts: list[Part] = [RemarkPart(warning, "doubtful") for warning in ledger.warnings]
-    view = WorkingSet(ledger.header.cwd)
-    unanswered: dict[str, tuple[int, ToolCall]] = {}
+    ended = {entry.run for entry in branch if isinstance(entry, entries.WorkerRunEnded)}
+    parts: list[Part] = []
+    unanswered: dict[str, tuple[int, CallPart]] = {}
+    answered = None
     for entry in branch:
-        if isinstance(entry, entries.ToolReturned):
-            # The result takes its call's place, or stands alone if the call was on a damaged line.
-            unknown = ToolCall(entry.message.tool_call_id, entry.message.tool_name, {})
-            at, call = unanswered.pop(unknown.id, (len(parts), unknown))
-            parts[at : at + 1] = [CallPart(call, entry, evicted.get(entry.id))]
-        else:
-            for part in _entry_parts(entry, view, evicted.get(entry.id)):
-                if isinstance(part, CallPart):
-                    unanswered[part.call.id] = len(parts), part.call
-                parts.append(part)
+        match entry:
+            case entries.ToolReturned(message=result):
+                # A result stands alone if its call was on a damaged line, or was Quire's own.
+                unknown = CallPart(ToolCall(result.tool_call_id, result.tool_name, {}))
+                at, part = unanswered.pop(result.tool_call_id, (len(parts), unknown))
+                answered = at, replace(part, result=entry, evicted=evicted.get(entry.id))
+                parts[at : at + 1] = [answered[1]]
+            case entries.Checked():
+                check = CheckPart(entry.check, entry.passed, entry.exit_code, entry.facts)
+                if answered and entry.check in answered[1].call.subject:
+                    at, part = answered
+                    answered = at, replace(part, checks=(*part.checks, check))
+                    parts[at] = answered[1]
+                else:
+                    parts.append(check)
+            case entries.WorkerRunStarted() if entry.run not in ended:
+                text = f"The worker {entry.agent} began run {entry.run}, which had not ended."
+                parts.append(RemarkPart(text, "doubtful"))
+            case entries.WorkerRunEnded():
+                parts += _worker_parts(entry, paths)
+            case _:
+                for each in _entry_parts(entry, view, evicted.get(entry.id)):
+                    if isinstance(each, CallPart):
+                        unanswered[each.call.id] = len(parts), each
+                    parts.append(each)
+                    answered = None
         view.advance(entry)
-    title = one_line(session.task, 160) or f"Session {session.id}"
-    return SessionExport(title, _header_facts(session), parts)
+    return parts
+
+
+def _worker_parts(ended: entries.WorkerRunEnded, paths: Paths) -> Iterator[Part]:
+    """Yield the last result of each of a worker's checks, and its outcome by its receipt."""
+    for each in {check.check: check for check in ended.checks}.values():
+        yield CheckPart(each.check, each.passed, None, each.facts, ended.agent)
+    who = f"The worker {ended.agent} (run {ended.run})"
+    try:
+        receipt, _ = read_receipt(receipt_path(paths, ended.run))
+    except QuireError:
+        yield RemarkPart(f"{who} ended. How is unknown: its receipt cannot be read.", "doubtful")
+        return
+    if receipt.worker:
+        order = receipt.worker.commission
+        attempt = f", attempt {order.attempt + 1}" if order.attempt else ""
+        who = f"The worker {ended.agent} (“{one_line(order.task, 60)}”, run {ended.run}{attempt})"
+    end = receipt.worker.settlement if receipt.worker else None
+    if end and end.outcome == "succeeded":
+        if end.quality == "fail":
+            yield RemarkPart(f"{who} finished, and its result is a failure.", "doubtful")
+        else:
+            yield RemarkPart(f"{who} succeeded.", "good")
+        return
+    outcome = end.outcome if end else receipt.outcome
+    how = "" if outcome == "failed" else f" ({outcome.replace('_', ' ')})"
+    reason = (end and (end.detail or end.code)) or receipt.reason or "no reason was recorded"
+    if outcome == "canceled":
+        yield RemarkPart(f"{who} was cancelled: {reason}", "doubtful")
+    else:
+        yield RemarkPart(f"{who} failed{how}: {reason}", "bad")
+
+
+def _is_command(entry: entries.Entry) -> TypeGuard[entries.ToolReturned]:
+    """Tell whether an entry is the result of a call that ran, and could change any file."""
+    if not isinstance(entry, entries.ToolReturned) or entry.outcome == "blocked":
+        return False
+    return any(isinstance(effect, Runs | Calls | Unknown) for effect in entry.effects)
+
+
+def _unshown_changes(
+    branch: list[entries.Entry], changes: dict[ParentSpan, CommandChanges]
+) -> dict[str, str]:
+    """Return a note for each turn whose commands' changes are not known, by its first command."""
+    notes = {}
+    first = None
+    for entry in branch:
+        if _is_command(entry) and entry.span not in changes and not first:
+            first = entry
+            why = "undo's copies have been pruned" if entry.span else "the session has no record"
+            notes[first.id] = f"What this turn's commands changed is not shown: {why}."
+        elif isinstance(entry, entries.TurnClosed | entries.TurnOpened) and first:
+            if isinstance(entry, entries.TurnClosed) and entry.changed:
+                notes[first.id] += f" The turn changed {format_list(entry.changed, 10)}."
+            elif isinstance(entry, entries.TurnClosed):
+                del notes[first.id]
+            first = None
+    return notes
+
+
+def _with_changes(
+    parts: list[Part], changes: dict[ParentSpan, CommandChanges], notes: dict[str, str]
+) -> Iterator[Part]:
+    for part in parts:
+        if not (isinstance(part, CallPart) and (result := part.result)):
+            yield part
+        elif result.span and result.span in changes:
+            yield replace(part, changes=changes[result.span])
+        else:
+            yield part
+            if result.id in notes:
+                yield RemarkPart(notes[result.id], "doubtful")
 
 
 def _header_facts(session: SessionOverview) -> dict[str, str]:
     """Return the header's lines, without what is unknown, such as tokens that nobody counted."""
     usage = session.usage
+    estimate = " (estimated)" if usage.estimated else ""
     facts = {
         "Project": session.cwd,
         "Model": session.model,
@@ -167,9 +193,9 @@ def _header_facts(session: SessionOverview) -> dict[str, str]:
         "Last turn": session.turns and (session.status or "unfinished"),
         "Started": _local_time(session.created_at),
         "Updated": _local_time(session.updated_at),
-        "Tokens": usage.prompt and f"{usage.prompt:,} in, {usage.output:,} out",
-        "Cache rate": usage.prompt and f"{usage.cache_read / usage.prompt:.0%}",
-        "Cost": usage.cost_usd is not None and f"${usage.cost_usd:,.4f}",
+        "Tokens": usage.prompt and f"{usage.prompt:,} in, {usage.output:,} out{estimate}",
+        "Cache rate": usage.prompt and not estimate and f"{usage.cache_read / usage.prompt:.0%}",
+        "Cost": usage.cost_usd is not None and f"${usage.cost_usd:,.4f}{estimate}",
     }
     return {label: str(fact) for label, fact in facts.items() if fact}
 
@@ -185,8 +211,9 @@ def _entry_parts(entry: entries.Entry, before: WorkingSet, evicted: str | None) 
     match entry:
         case entries.MessageEntry(message=UserMessage() as said):
             images = tuple(block for block in said.content if isinstance(block, Image))
-            text = said.text.removeprefix("[quire] ") if said.origin == "quire" else said.text
-            yield MessagePart(_SPEAKERS[said.origin], text, images)
+            text, files = split_attachments(said)
+            text = text.removeprefix("[quire] ") if said.origin == "quire" else text
+            yield MessagePart(_SPEAKERS[said.origin], text, images, files)
         case entries.MessageEntry(message=AssistantMessage() as reply):
             yield from _reply_parts(reply, before, evicted)
         case entries.Evicted(evicted=items):
@@ -209,7 +236,8 @@ def _reply_parts(
 ) -> Iterator[Part]:
     count = reply.usage.prompt if reply.usage else 0
     window = before.model.window if before.model else None
-    yield StepPart(before.step + 1, count if count > 0 else before.tokens, count <= 0, window)
+    estimated = count <= 0 or bool(reply.usage and reply.usage.estimated)
+    yield StepPart(before.step + 1, count if count > 0 else before.tokens, estimated, window)
     for block in reply.content:
         match block:
             case Text() if block.text.strip():
@@ -230,10 +258,6 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
             return RemarkPart(f"The model is now {details}.") if before.model else None
         case entries.AutonomySet():
             return RemarkPart(f"Autonomy is now {details}.") if before.autonomy else None
-        case entries.Checked():
-            return RemarkPart(f"Check {details}", "good" if entry.passed else "bad")
-        case entries.WorkerRunStarted() | entries.WorkerRunEnded():
-            return RemarkPart(f"The worker {details}.")
         case entries.Granted():
             return RemarkPart(f"Approved for the session: {details}")
         case entries.Protected():
@@ -260,6 +284,9 @@ def _remark_on(entry: entries.Entry, before: WorkingSet) -> RemarkPart | None:  
             | entries.ShellChanged()
             | entries.RunJudged()
             | entries.RequestDiscarded()
+            | entries.Checked()
+            | entries.WorkerRunStarted()
+            | entries.WorkerRunEnded()
             | entries.MessageEntry()
             | entries.ToolReturned()
             | entries.Evicted()
