@@ -187,3 +187,17 @@ def test_the_pages_in_a_browser(rig, run, browser):
         bars = [bar.rect for bar in browser.find_elements(By.CSS_SELECTOR, ".lane i")]
         assert [bar["x"] for bar in bars] == sorted(bar["x"] for bar in bars)
         assert bars[3]["width"] > bars[4]["width"] > 0
+
+
+async def test_a_lost_ledger_and_a_lost_key_are_told_apart(rig):
+    def integrity():
+        return sql(rig, "select integrity, integrity_fault as fault from runs")[0]
+
+    await rig.use("ls")
+    assert integrity() == {"integrity": "verified", "fault": None}
+    rig.ledger.unlink()
+    assert integrity() == {"integrity": "no_ledger", "fault": None}
+    assert sql(rig, "select name from events where type = 'tool_call'") == [{"name": "ls"}]
+    for name in ("keys/signing.json", "signers.json"):
+        (rig.home / "config" / name).unlink()
+    assert "is not trusted" in integrity()["fault"]
