@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from support import anthropic_server, responses_server
 from support.rig import json_lines
-from support.server import Response, call_delta, delta, refuses, says, stream, usage
+from support.server import Response, call_delta, calls, delta, refuses, says, stream, usage
+from support.workers import asked_by_workers, serve_dispatcher, settlements, worker_receipts
 
 from quire import Cancel, events
 
@@ -80,6 +82,49 @@ async def test_a_cancelled_reply_is_paid_for_once(rig, field):
     assert (outcome.status, outcome.usage.cost_usd) == ("cancelled", 1)
     (receipt,) = rig.receipts
     assert (receipt["requests"], receipt["costUsd"], receipt["costEstimated"]) == (1, 1, True)
+
+
+async def test_the_other_wires_estimate_what_they_lack(rig):
+    ending = [{"type": "message_delta", "delta": {"stop_reason": "end_turn"}}]
+    unmeasured = responses_server.responds(responses_server.message(WORDS), usage=None)
+    servers = {
+        "anthropic": anthropic_server.AnthropicServer(anthropic_server.reply(WORDS, then=ending)),
+        "openai": responses_server.ResponsesServer(unmeasured),
+    }
+    rig.servers += servers.values()
+    for runtime, server in servers.items():
+        target = {"id": "lab", "runtime": runtime, "url": server.url, "defaultModel": "m"}
+        rig.configure(targets=[target | OUTPUT_ONLY])
+        used = (await rig.run()).usage
+        assert (used.cost_usd, used.estimated) == (pytest.approx(1), True)
+
+
+@pytest.mark.parametrize("summary", ["content", "reasoning_content"], ids=["used", "empty"])
+async def test_a_summary_is_paid_for_whether_or_not_it_is_used(rig, monkeypatch, summary):
+    rig.put({f"f{n}": f"{n} {WORDS}\n" * 3 for n in range(6)})
+    reads = [calls("read", path=f"f{n}") for n in range(6)]
+    target = OUTPUT_ONLY | {"capabilities": {"contextWindow": 65_536}}
+    script = *reads, says("Ok."), stream(delta(**{summary: WORDS * 5}))
+    server = rig.serve(*script, target=target)
+    await rig.run()
+    monkeypatch.setenv("QUIRE_FORCE_COMPACT", "1")
+    outcome = await rig.run(resume=True)
+    assert (outcome.status, len(server.requests)) == ("stopped", 8)
+    assert "$5.07 (estimated" in outcome.reason
+    assert (rig.receipts[-1]["costUsd"], rig.receipts[-1]["costEstimated"]) == (5, True)
+
+
+@pytest.mark.system
+async def test_a_worker_stops_at_its_share_on_an_estimate(rig):
+    main = [calls("dispatch", task="ONE", max_cost_usd=0.5)]
+    script = {"": [listing(n) for n in range(9)]}
+    server = serve_dispatcher(rig, main, script, target=DOLLAR_A_THOUSAND)
+    async with rig.open() as session:
+        await session.run("Go.")
+        assert session.services.journal.spent.estimated
+    assert [end["code"] for end in settlements(rig)] == ["budget_exhausted"]
+    assert len(asked_by_workers(server)) == 1
+    assert worker_receipts(rig)[0]["costEstimated"]
 
 
 async def test_a_model_without_prices_gets_no_estimate(rig):
