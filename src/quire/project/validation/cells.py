@@ -24,7 +24,8 @@ _FLOAT64_DIGITS = 15
 _WORD = re.compile(
     r"""\d\d?(?::\d\d)++(?:\.\d++)?(?![^\s,;)\]])  # a time of day
     | [^\s,;=:|()\[\]"']++
-    | (?<=[,;])(?=\s*[,;]) | ^(?=\s*[,;]) | (?<=\S\t)(?=\t)  # an empty cell""",
+    | (?<=[,;])(?=\s*[,;]) | ^(?=\s*[,;]) | (?<=\S\t)(?=\t)  # an empty cell
+    | (?<=\|)(?=\s*\|) | ^(?=\|\S)  # and one between bars""",
     re.VERBOSE,
 )
 # A full fixed-width field leaves only its sign between itself and the one before.
@@ -98,7 +99,9 @@ def parse_field(field: str, marks: Set[str]) -> list[Cell]:
     numbers = [cell for cell in cells if not isinstance(cell, str)]
     is_measured = any(not isinstance(number, int) for number in numbers)
     is_bracketed = len(cells) == 1 and text[0] + text[-1] == "()"  # an accountant's negative
-    may_split = is_measured or (numbers and _NAMES_A_VALUE.search(text))
+    may_split = is_measured or (
+        numbers and (len(numbers) == len(cells) or _NAMES_A_VALUE.search(text))
+    )
     if may_split and not is_bracketed and not re.search(r"\d,\d", text):
         return cells
     return [parse_word(text)]

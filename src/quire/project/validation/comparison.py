@@ -151,6 +151,9 @@ def _number_pairs(
         doubts = zip_longest(out.doubtful, ref.doubtful, fillvalue="")
         if pair := next((pair for pair in doubts if pair[0] != pair[1]), None):
             counter.record(_UNCERTAIN, f"line {out.line}: {_both(*pair)}. {_UNCERTAIN_REMEDY}")
+    elif not aligned and (doubts_of_one := out.doubtful or ref.doubtful):
+        text = one_line(doubts_of_one[0], 40)
+        counter.record(_UNCERTAIN, f"line {out.line}: `{text}`. {_UNCERTAIN_REMEDY}")
     # A row that cannot be paired is still searched for NaN and asterisks.
     pairs = zip(out.cells, ref.cells if aligned else out.cells, strict=True)
     for column, (actual, expected) in enumerate(pairs, 1):

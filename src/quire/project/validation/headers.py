@@ -74,7 +74,7 @@ def _names(row: TableRow) -> list[str]:
 
 
 def _text(row: TableRow) -> str:
-    return one_line(" ".join(map(str, row.cells)), 100)
+    return one_line(", ".join(map(str, row.cells)), 100)
 
 
 def _difference(fault: str, out: TableRow, ref: TableRow) -> str:

@@ -23,18 +23,21 @@ from quire.project.validation.cells import (
 SAMPLE_LINES = 500
 """How many lines decide a file's dialect."""
 
+# A comment's marker, and the space after it if there is one.
 _COMMENT = re.compile(r"\s*+([#!%]++|//++)(\s?)")
 _END_COMMENT = re.compile(r"(?<=[\d.]) ++[#!]++(?:\s++(?![-+]?\.?\d)|$)")
 _QUOTED = re.compile(r'"[^"]*+"')
 _QUOTED_FIELD = re.compile(r'(?<![^,;\t\n])"(?:[^"]++|"")*+"(?![^,;\t\r\n])')
-_BANNER = re.compile(r"\*{30,}|\*\*++[^\d*]*[A-Za-z][^\d*]*\*\*++")
+_BANNER = re.compile(r"\*{30,}|\*\*++(?=[^*]*[A-Za-z])[^\d*]++\*\*++")
 _NUMERIC_START = re.compile(r"[-+]?\.?\d")
 _SEPARATOR_HINT = re.compile(r"sep=.", re.IGNORECASE)
+# A number that is not part of a longer list of them.
 _ALONE = r"(?<![\d.])(?<!\d,)[-+]?(?:%s)(?![\d.]*\d|,\d)"
 _DECIMAL_COMMA = re.compile(_ALONE % r"(?:\d++|[1-9]\d{0,2}(?:\.\d{3})++),\d++(?:[eEdD][-+]?\d++)?")
 _NUMBER_WITH_COMMA = re.compile(
     _DECIMAL_COMMA.pattern + "|" + _ALONE % r"[1-9]\d{0,2}(?:,\d{3})++(?:\.\d++)?"
 )
+# Signs that a line is not CSV: spaces beside its numbers, or names for its values.
 _PROSE = re.compile(r"[,:] |=|\s[-+]?[\d.]++,\d|\d,\d[^\s,]*+ ++\S")
 _INTEGERS_WITH_COMMAS = re.compile(r"(?<![\d.])[-+]?\d++(?:,\d++(?!\.))+")
 
@@ -185,6 +188,7 @@ class _RowReader:
 
     def __init__(self, lines: Iterator[NumberedLine], dialect: Dialect, is_csv: bool) -> None:
         self.has_data = False
+        self._has_heading = False
         self._lines = lines
         self._dialect = dialect
         self._is_csv = is_csv
@@ -199,6 +203,7 @@ class _RowReader:
                 continue
             for row in self._read(number, _strip_comment(line)):
                 if row.cells and not self.has_data and self._is_heading(row.cells):
+                    self._has_heading = True
                     yield TableRow(row.line, row.cells, "heading")
                 else:
                     self.has_data |= bool(row.cells)
@@ -212,9 +217,10 @@ class _RowReader:
         if len(fields) == dialect.width and (
             is_attached or (dialect.delimiter and dialect.has_labels)
         ):
-            return self.has_data or _has_number(parse_cells(line))
+            is_below_header = self.has_data or (self._has_heading and is_attached)
+            return is_below_header or _has_number(parse_cells(line))
         # Quantum ESPRESSO marks its final energy with `!`.
-        is_in_log = dialect.has_labels and (self.has_data or marker[1] == "!")
+        is_in_log = dialect.has_labels and (self.has_data or marker[1] in ("!", "%"))
         is_in_table = self._is_csv or dialect.header_width
         return is_in_log and not is_in_table and _has_number(parse_cells(line))
 
