@@ -145,7 +145,7 @@ def test_a_log_passes_within_tolerance_and_tells_its_worst_difference(tmp_path):
         ('{"ok": true, "u": [[1], ["2"]]}', "words that differ"),
         ('{"ok": true, "u": [[1], [NaN]]}', "NaN in the output"),
         ('{"ok": false, "ok": true, "u": [[1], [2]]}', "the key `ok` is in one object twice"),
-        ('{"ok": true, "u": [[1], [2]', "cannot be read"),
+        ('{"ok": true, "u": [[1], [2]', "it is not valid JSON"),
     ],
 )
 def test_json_is_compared_by_path(tmp_path, actual, told):

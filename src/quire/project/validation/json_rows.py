@@ -27,7 +27,10 @@ def json_rows(text: str) -> Iterator[TableRow]:
     documents = []
     at = 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
-        document, at = decoder.raw_decode(text, space.end())
+        try:
+            document, at = decoder.raw_decode(text, space.end())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not valid JSON ({error}). Correct it there") from None
         documents.append(document)
     root = documents[0] if len(documents) == 1 else documents
     for number, (path, cell) in enumerate(_leaves("$", root), 1):
