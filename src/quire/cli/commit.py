@@ -16,7 +16,7 @@ from quire.receipts.commits.repository import Repository
 @click.command()
 @click.option("-m", "--message", "paragraphs", multiple=True, help="A paragraph of the message.")
 @click.option("-F", "--file", type=click.File("rb"), help="Read the message from a file, or -.")
-@click.option("-a", "--all", "everything", is_flag=True, help="Stage all first, new files too.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Stage all but build output first.")
 @click.option("--note/--no-note", default=True, help="Put the receipt in a git note (default).")
 @json_option
 def commit(
@@ -50,5 +50,6 @@ def commit(
     if as_json:
         made = done.commit
         about = {"commit": made.id, "tree": made.tree, "trailers": made.trailers}
-        return show_json(about | {"added": done.added, "receipt": done.receipt})
+        files = {"added": done.added, "leftOut": done.left_out}
+        return show_json(about | files | {"receipt": done.receipt})
     return show(done.report)

@@ -55,7 +55,8 @@ def redo(keep_changed: bool, force: bool, as_json: bool) -> None:
 def _turn_json(turn: TurnChanges) -> dict[str, Any]:
     begun = turn.log.header
     about = {"turn": begun.id, "sessionId": begun.session, "at": begun.at, "task": begun.task}
-    paths = {"files": turn.files, "shared": turn.shared, "notRestorable": turn.lost}
+    paths: dict[str, Any] = {"files": turn.files, "shared": turn.shared, "notRestorable": turn.lost}
+    paths |= {"buildOutput": turn.build_note} if turn.build_note else {}
     return about | {"undone": turn.log.is_undone} | paths
 
 
@@ -98,7 +99,8 @@ def diff(turn: str | None, every: bool, stat: bool, as_json: bool) -> None:
 
 async def _list_turns(as_json: bool) -> None:
     async with open_store(env.paths, env.undo_root) as store:
-        turns = await UndoHistory(store).turns()
+        history = UndoHistory(store)
+        turns = [await history.without_build_output(turn) for turn in await history.turns()]
     if as_json:
         show_json({"turns": list(map(_turn_json, turns))})
     else:
@@ -109,7 +111,7 @@ async def _list_turns(as_json: bool) -> None:
 async def _show_diff(name: str | None, stat: bool, as_json: bool) -> None:
     async with open_store(env.paths, env.undo_root) as store:
         history = UndoHistory(store)
-        turn = await history.find(name)
+        turn = await history.without_build_output(await history.find(name))
         is_binary = not (as_json or sys.stdout.isatty())
         patch, others = (b"", turn.changes) if stat else await history.patch(turn, binary=is_binary)
     if as_json:
@@ -120,6 +122,7 @@ async def _show_diff(name: str | None, stat: bool, as_json: bool) -> None:
         sys.stdout.buffer.write(patch)
         sys.stdout.buffer.flush()
     lines = change_lines(others, reverse=False, sizes=not stat)
+    lines += filter(None, [turn.build_note])
     if lines or not patch:
         show("\n".join([*["", "Other files:"] * bool(patch), *lines]) or "No saved file changed.")
     if turn.shared:

@@ -15,11 +15,13 @@ from quire.settings.schema import UndoSettings
 from quire.storage.owners import is_alive, this_process
 from quire.workspace.files import create_quire_folder, real_path, store_blob
 from quire.workspace.git import PLAIN_DIFF, git_fields, git_launch, git_output
+from quire.workspace.undo.new_paths import NewPathClassifier
 from quire.workspace.undo.pruning import delete_store
 from quire.workspace.undo.scanner import TOO_LARGE, TreeScanner
 from quire.workspace.undo.store import Snapshot, UndoStore, decode_record, encode_record
 
 _OWNER = "owner"
+_MAX_PATCHED = 300  # files, which is more than a judge is shown
 _ELSEWHERE_SECONDS = 7 * 24 * 3600  # for which another machine's are left alone
 
 
@@ -42,10 +44,14 @@ class Worktree:
         if (self.path / ".git").exists():
             await git_output(runner, git_launch(self.path, "read-tree", "HEAD"))
         with project.scratch_folder() as folder:
-            await project.output("read-tree", tree, index=folder / "index")
-            await project.output(
-                "checkout-index", "-a", f"--prefix={self.path}/", index=folder / "index"
-            )
+            index = folder / "index"
+            await project.output("read-tree", tree, index=index)
+            names = await project.fields("ls-files", "-z", index=index)
+            # A build's folder names the place where it was made, so a copy of it is of no use.
+            built = await NewPathClassifier(project).built(names)
+            wanted = (name for name in names if built.get(name, name) == name)
+            copying = ("checkout-index", f"--prefix={self.path}/", "-z", "--stdin")
+            await project.fields(*copying, index=index, given=wanted)
 
     async def begin(self) -> None:
         """Take what is there now, after any set-up, as the start."""
@@ -53,7 +59,7 @@ class Worktree:
             self._start.write_bytes(encode_record(await scanner.take()))
 
     async def changes(self) -> tuple[list[CandidateEdit], str]:
-        """Save what has changed since the start, and return it as edits and as a patch."""
+        """Save what has changed, apart from build output, and return it as edits and a patch."""
         start: Snapshot = decode_record(self._start.read_bytes(), Snapshot)
         with closing(TreeScanner(self._store)) as scanner:
             trees = start.tree, (await scanner.take()).tree
@@ -62,10 +68,11 @@ class Worktree:
             p for p, why in scanner.uncopied.items() if why == TOO_LARGE and p not in known
         }
         raw = await self._store.fields("diff-tree", "-r", "-z", "--no-renames", *trees)
-        uncopied = too_large | (scanner.uncopied.keys() & raw[1::2])
+        built = await NewPathClassifier(self._store).built({*too_large, *raw[1::2]}, raw[1::2])
+        uncopied = (too_large | (scanner.uncopied.keys() & raw[1::2])) - built.keys()
         edits = [CandidateEdit(path, None, None, is_uncopied=True) for path in sorted(uncopied)]
         for about, path in zip(raw[::2], raw[1::2], strict=True):
-            if path in uncopied:
+            if path in uncopied or path in built:
                 continue
             old_mode, new_mode, old, new, _ = about[1:].split()
             edits.append(
@@ -75,7 +82,9 @@ class Worktree:
                     await self._store_blob(new, new_mode),
                 )
             )
-        patch = await self._store.output("diff-tree", "-r", "-p", *PLAIN_DIFF, *trees)
+        shown = (f":(literal){edit.path}" for edit in edits[:_MAX_PATCHED])
+        patching = ("diff-tree", "-r", "-p", *PLAIN_DIFF, *trees, "--", *shown)
+        patch = await self._store.output(*patching) if edits else b""
         return edits, patch.decode(errors="replace")
 
     async def _store_blob(self, blob: str, mode: str) -> StoredFile | None:

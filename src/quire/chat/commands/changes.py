@@ -43,9 +43,13 @@ async def diff(chat: ChatController, which: str) -> None:
         turn = picked
     else:
         return
+    turn = await history.without_build_output(turn)
     patch, others = await history.patch(turn)
     views: list[View] = [Patch(patch.decode(errors="replace"))] if patch else []
-    if lines := change_lines(others, reverse=False, sizes=True):
+    if lines := [
+        *change_lines(others, reverse=False, sizes=True),
+        *filter(None, [turn.build_note]),
+    ]:
         views.append(StyledText("\n".join(lines)))
     heading = StyledText(f"Changes of “{one_line(turn.log.header.task, 70)}”", "strong")
     chat.screen.show(heading, *views, *_loss_warning(turn, "No copy of:"))

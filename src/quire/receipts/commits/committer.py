@@ -1,5 +1,6 @@
 """Commits whose trailers follow from evidence, each with a signed receipt."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -20,18 +21,23 @@ from quire.safety.paths import has_secret_name
 from quire.settings.paths import Paths
 from quire.settings.schema import Attribution
 from quire.storage.saving import save_atomically
+from quire.workspace.undo.build_output import BuildOutput
 
 _COMMIT = ("commit", "--quiet", "--cleanup=whitespace", "--file=-")
 _AMEND = (*_COMMIT, "--amend", "--only", "--allow-empty")
 
 
 class CommitResult(Record, frozen=True):
-    """A commit that was made, and the new files `added`. With attribution off it has no receipt."""
+    """A commit that was made. With attribution off it has no receipt.
+
+    Of the new files, some were `added`, and the build output was `left_out`.
+    """
 
     commit: Commit
     receipt: CommitReceipt | None = None
     warnings: list[str] = []
     added: list[str] = []
+    left_out: list[str] = []
 
     @property
     def report(self) -> str:
@@ -42,11 +48,17 @@ class CommitResult(Record, frozen=True):
             lines.append(
                 f"New files: {format_list([one_line(path, 200) for path in self.added], 20)}"
             )
+        lines += filter(None, [_left_out_line(self.left_out)])
         if self.receipt is None:
             lines.append("Nothing was added or sealed, as attribution.gitCommits is off.")
         elif reason := untested_reason(self.receipt.checks):
             lines.append(f"No Tested-by: {reason}.")
         return "\n".join(lines)
+
+
+def _left_out_line(tops: list[str]) -> str:
+    names = format_list([one_line(top, 200) for top in tops], 20)
+    return f"Left out as build output: {names}. `git add` stages any that you want." * bool(tops)
 
 
 class _SealedMessage(Record, frozen=True):
@@ -74,9 +86,9 @@ class Committer:
         return await self._repository.names("diff", "--cached", "--name-only", "-z", "--no-renames")
 
     async def unstaged_paths(self) -> set[str]:
-        """Return the paths that differ from the index, new files included."""
-        listing = ("ls-files", "--modified", "--others", "--exclude-standard", "-z")
-        return await self._repository.names(*listing)
+        """Return the paths that differ from the index, with new files but no build output."""
+        new, _ = await self._new_files()
+        return {*new, *await self._repository.names("ls-files", "--modified", "-z")}
 
     async def is_merging(self) -> bool:
         return bool(
@@ -89,23 +101,32 @@ class Committer:
         """Commit what is staged or, with `everything`, all changes. The user is the author."""
         if not trailers.remove_claims(message, ()).strip() or "\0" in message:
             raise UsageError("The commit message is empty, or is not text. Say what has changed.")
-        added = await self._stage_all() if everything else []
+        added, left_out = await self._new_files() if everything else ([], [])
+        if everything:
+            await self._stage_all(added)
         if not (await self.staged_paths() or await self.is_merging()):
-            remedy = "" if everything else " Stage it with `git add`, or give --all."
-            raise UsageError(f"There is nothing to commit.{remedy}")
-        return replace(await self._commit_staged(message, note), added=added)
+            remedy = "" if everything else "Stage it with `git add`, or give --all."
+            advice = remedy or _left_out_line(left_out)
+            raise UsageError(f"There is nothing to commit. {advice}".strip())
+        return replace(await self._commit_staged(message, note), added=added, left_out=left_out)
 
-    async def _stage_all(self) -> list[str]:
-        """Stage all changes and return the new files. Refuse if one looks like a secret."""
-        listing = ("ls-files", "--others", "--exclude-standard", "-z")
-        new = sorted(await self._repository.names(*listing))
+    async def _new_files(self) -> tuple[list[str], list[str]]:
+        """Return the untracked sources, and the folders and files that are build output."""
+        new = await self._repository.names("ls-files", "--others", "--exclude-standard", "-z")
+        built = await asyncio.to_thread(BuildOutput(self._repository.top).tops, new)
+        return sorted(new - built.keys()), sorted(set(built.values()))
+
+    async def _stage_all(self, new: list[str]) -> None:
+        """Stage the tracked files' changes and these new files, unless one looks like a secret."""
         if secrets := [path for path in new if has_secret_name(Path(path))]:
             raise UsageError(
                 f"Nothing was staged, as {format_list(secrets, 5)} may hold a secret. Put that in "
                 ".gitignore or, to commit it, stage it with `git add`."
             )
-        await self._repository.run_as_user("add", "--all")
-        return new
+        await self._repository.run_as_user("add", "--update")
+        names = "".join(f"{path.removesuffix('/')}\0" for path in new)
+        adding = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+        await self._repository.run_as_user(*adding, stdin=names)
 
     async def _commit_staged(self, message: str, note: bool) -> CommitResult:
         repository = self._repository

@@ -27,6 +27,7 @@ from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT
 from quire.settings.project_ids import ProjectRegistry
 from quire.settings.schema import UndoSettings
 from quire.workspace.git import PLAIN_DIFF, GitObjects, tree_entries
+from quire.workspace.undo.build_output import BuildOutput
 from quire.workspace.undo.log import TurnLog, read_logs
 from quire.workspace.undo.new_paths import path_and_parents
 from quire.workspace.undo.store import UndoStore, UndoStoreError
@@ -150,7 +151,7 @@ class TreeMatcher(Record, frozen=True):
         return cls(repository, entries, changed - entries.keys(), differing)
 
     async def matches(self, check: ReceiptCheck, store: UndoStore) -> bool:
-        """Tell whether a check saw this tree, and no other files except those that git ignores.
+        """Tell whether a check saw this tree, and no other files but ignored ones and build output.
 
         A pass must also have left the files as they were. A failure counts whatever it wrote.
         """
@@ -168,6 +169,7 @@ class TreeMatcher(Record, frozen=True):
             for p in before.keys() - entries.keys()
             if _REPORT_FOLDERS.isdisjoint(path_and_parents(p.removeprefix(prefix)))
         }
+        extra -= BuildOutput(self.repository.top).tops(extra - self.deleted).keys()
         in_submodules = {p for p in extra if not unproven.isdisjoint(path_and_parents(p))}
         # Outside the project, the folder of a deleted file shows when it went.
         emptied = {os.path.dirname(p) for p in self.deleted if not p.startswith(prefix)}  # noqa: PTH120

@@ -9,13 +9,24 @@ from quire.workspace.undo.versions import Product
 CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 """Folders that their tools make again at no cost. Nothing in them is saved or counted."""
 
-_MARKERS = ("CMakeCache.txt", "CMakeFiles", "meson-private", "config.status", "CACHEDIR.TAG")
+MARKERS = ("CMakeCache.txt", "CMakeFiles", "meson-private", "config.status", "CACHEDIR.TAG")
+"""What a build system puts in its folder."""
+PROJECT_FILES = ("CMakeLists.txt", "configure")
+"""What shows that a marked folder holds sources, among which a build has run."""
 _USUAL_NAME = re.compile(r"_?build([-_.].*)?|cmake-build-.*|target|objs?")
 _OBJECT_SUFFIXES = (".o", ".mod", ".smod", ".gch", ".pch")
 _SOURCE_SUFFIXES = ("c", "cc", "cpp", "cxx", "cu", "f", "F", "f90", "F90")
 _LIBRARY_SUFFIXES = (".a", ".so", ".dylib", ".rlib", ".rmeta")
 # ELF, Mach-O, archives, LLVM bitcode, precompiled headers, and Rust's metadata.
-_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"!<arch>", b"BC\xc0\xde", b"gpch", b"CPCH", b"rust")
+COMPILED_MAGIC = (
+    b"\x7fELF",
+    b"\xcf\xfa\xed\xfe",
+    b"!<arch>",
+    b"BC\xc0\xde",
+    b"gpch",
+    b"CPCH",
+    b"rust",
+)
 _GFORTRAN_MODULE = b"\x1f\x8b"
 
 
@@ -49,7 +60,7 @@ class BuildFolders:
         except OSError:
             return ""
         is_module = path.endswith("mod") and start.startswith(_GFORTRAN_MODULE)
-        if not (is_module or start.startswith(_MAGIC)):
+        if not (is_module or start.startswith(COMPILED_MAGIC)):
             return ""
         is_built = self.is_marked(path.rpartition("/")[0]) or (
             is_object and (self.contains(path) or self._has_source(path))
@@ -65,8 +76,8 @@ class BuildFolders:
         if not folder:  # a build in the project's top folder does not make all of it one
             return False
         place = os.path.join(self._root, folder)  # noqa: PTH118
-        has_marker = any(os.path.lexists(f"{place}/{name}") for name in _MARKERS)
+        has_marker = any(os.path.lexists(f"{place}/{name}") for name in MARKERS)
         is_in_source = has_marker and any(
-            os.path.lexists(f"{place}/{name}") for name in ("CMakeLists.txt", "configure")
+            os.path.lexists(f"{place}/{name}") for name in PROJECT_FILES
         )
         return (has_marker and not is_in_source) or self.is_marked(folder.rpartition("/")[0])

@@ -33,10 +33,10 @@ from quire.workspace.undo.log import (
     read_logs,
 )
 from quire.workspace.undo.new_paths import OWN, path_and_parents
-from quire.workspace.undo.report import describe_uncopied
+from quire.workspace.undo.report import build_output_line, describe_uncopied
 from quire.workspace.undo.scanned import changed_without_a_copy, differences_between
 from quire.workspace.undo.scanner import TreeScanner
-from quire.workspace.undo.sources import source_changes, store_content
+from quire.workspace.undo.sources import built_changes, source_changes, store_content
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import ABSENT, status_of
 
@@ -49,6 +49,8 @@ class TurnChanges(Record, frozen=True):
     log: TurnLog
     changes: Changes
     lost: dict[str, str]
+    build_note: str = ""
+    """A line on the build output, if that was taken out of the changes."""
 
     @property
     def files(self) -> list[str]:
@@ -100,6 +102,17 @@ class UndoHistory:
             for path in scanned & await self._changed_by_others(family):
                 restorable[path] = replace(restorable[path], shared=True)
         return TurnChanges(log, restorable, _losses(store, family, changes))
+
+    async def without_build_output(self, turn: TurnChanges) -> TurnChanges:
+        """Return a turn as a diff shows it, with one line in place of what it built."""
+        built = await built_changes(self._store, turn.changes)
+        holders = {above for path in built for above in path_and_parents(path)}
+        rest = {
+            path: change
+            for path, change in turn.changes.items()
+            if not (path in built or (change.is_folder and path in holders))
+        }
+        return replace(turn, changes=rest, build_note=build_output_line(turn.changes, built))
 
     async def patch(self, turn: TurnChanges, *, binary: bool = False) -> tuple[bytes, Changes]:
         """Return a turn's changes to source as git would show them, and the changes left out."""

@@ -1,9 +1,10 @@
 """Classifying the paths that the index does not know: which to copy and which to leave."""
 
+import asyncio
 import os
 import stat
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from quire.core.records import Record
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES
 from quire.workspace.git import git_fields
 from quire.workspace.undo.build_files import CACHES
+from quire.workspace.undo.build_output import BuildOutput
 from quire.workspace.undo.store import UndoStore
 
 # Why a path has no copy. These codes are stored, and `report.py` has their descriptions.
@@ -74,7 +76,12 @@ class NewPathClassifier:
         options = ("--no-index", "--stdin", "-z")
         named = await self._store.fields("check-ignore", *options, given=asked, max_status=1)
         found = (name[2:] for name in named)
-        return {path for path in found if path in new or not await self._is_tracked(path)}
+        return {path for path in found if path in new or not await self.is_tracked(path)}
+
+    async def built(self, paths: Iterable[str], known: Collection[str] = ()) -> dict[str, str]:
+        """Choose the build output that git does not track, as `BuildOutput.tops` gives it."""
+        tops = await asyncio.to_thread(BuildOutput(self._root, known).tops, paths)
+        return {path: top for path, top in tops.items() if not await self.is_tracked(path)}
 
     async def classify(self, tops: list[str], files: int, size: int) -> NewPaths:
         """Classify all under these paths. Where they pass the budget, the largest are left out."""
@@ -121,10 +128,10 @@ class NewPathClassifier:
         if asked := [path for path in paths if self._verdicts[path] is None]:
             self._verdicts |= dict.fromkeys(await self.ignored(asked), IGNORED)
 
-    async def _is_tracked(self, path: str) -> bool:
-        """Tell whether the project's repository, or one inside it, holds an ignored path."""
+    async def is_tracked(self, path: str) -> bool:
+        """Tell whether the project's repository, or one inside it, holds a path."""
         above = [*path_and_parents(path)][1:]
-        folder = next((f for f in above if os.path.lexists(self._root / f / ".git")), "")
+        folder = next((f for f in above if os.path.lexists(f"{self._root}/{f}/.git")), "")
         if folder not in self._tracked:
             names = await git_fields(self._store.runner, self._root / folder, "ls-files", "-z")
             self._tracked[folder] = {*names, *(f for name in names for f in path_and_parents(name))}

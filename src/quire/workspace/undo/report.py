@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from quire.core.text import format_list, format_size
+from quire.core.text import format_count, format_list, format_size
 from quire.workspace.undo.changes import Changes, PathChange
 from quire.workspace.undo.coverage import EXCLUDED
 from quire.workspace.undo.git_files import repository_of
@@ -52,6 +52,19 @@ def change_lines(changes: Changes, *, reverse: bool, sizes: bool = False) -> lis
         else:
             lines += ((p, _line(p, change, reverse, sizes)) for p, change in group.items())
     return _truncate([line for _, line in sorted(lines)])
+
+
+def build_output_line(changes: Changes, built: dict[str, str]) -> str:
+    """Sum up the `built` changes, and name the folders that builds have to themselves."""
+    if not built:
+        return ""
+    files = [changes[path] for path in built if not changes[path].is_folder]
+    tops = set(built.values())
+    folders = sorted(top for top in tops if top.endswith("/") and "CMakeFiles" not in top)
+    places = [f"in {format_list(folders, 5)}"] * bool(folders)
+    places += ["beside the sources"] * (len(tops) > len(folders))
+    amount = f"{format_count(len(files), 'file')} ({format_size(sum(map(_size, files)))})"
+    return f"Build output, not shown: {amount} {' and '.join(places)}."
 
 
 def _line(path: str, change: PathChange, reverse: bool, sizes: bool) -> str:

@@ -17,6 +17,7 @@ from quire.storage.owners import this_process
 from quire.workspace.git import git_fields, git_folder
 from quire.workspace.sandbox.host_resources import temporary_folders
 from quire.workspace.undo.build_files import BuildFolders
+from quire.workspace.undo.build_output import BuildOutput
 from quire.workspace.undo.changes import Changes, PathChange
 from quire.workspace.undo.git_files import repository_of
 from quire.workspace.undo.log import Saved
@@ -48,17 +49,13 @@ _DATA_SUFFIXES = (
 
 async def source_changes(store: UndoStore, changes: Changes) -> Changes:
     """Choose the changes to source: in the project, and neither ignored by git nor built."""
-    builds = BuildFolders(str(store.root))
 
     def may_be_source(path: str, change: PathChange) -> bool:
-        if change.is_folder or path[0] == "/" or repository_of(path):
-            return False
-        if change.scanned and not change.is_restorable:
-            return False
-        is_new_output = change.before == ABSENT and builds.is_marked(path.rpartition("/")[0])
-        return change.named or not (is_new_output or _is_rebuildable(change))
+        is_lost = change.scanned and not change.is_restorable
+        return _is_in_work_tree(path) and not (change.is_folder or is_lost)
 
-    possible = {path: change for path, change in changes.items() if may_be_source(path, change)}
+    built = await built_changes(store, changes)
+    possible = {p: c for p, c in changes.items() if p not in built and may_be_source(p, c)}
     asked = [path for path, change in possible.items() if not (change.named or change.scanned)]
     if not asked:
         return possible
@@ -67,11 +64,36 @@ async def source_changes(store: UndoStore, changes: Changes) -> Changes:
     return {path: change for path, change in possible.items() if path not in ignored}
 
 
+async def built_changes(store: UndoStore, changes: Changes) -> dict[str, str]:
+    """Choose the changes to build output, each with its build's folder or else its own path.
+
+    What a tool such as `write` made is never build output.
+    """
+    unnamed = {p: c for p, c in changes.items() if _is_in_work_tree(p) and not c.named}
+    asked = (f"{path}/" if change.is_folder else path for path, change in unnamed.items())
+    classifier = NewPathClassifier(store)
+    tops = await classifier.built(asked, changes)
+    gone = [p for p, c in unnamed.items() if c.after == ABSENT and _was_built(p, c, changes)]
+    deleted = {path: path for path in gone if not await classifier.is_tracked(path)}
+    return deleted | {path.removesuffix("/"): top for path, top in tops.items()}
+
+
+def _is_in_work_tree(path: str) -> bool:
+    return path[0] != "/" and not repository_of(path)
+
+
+def _was_built(path: str, change: PathChange, changes: Changes) -> bool:
+    """Tell whether a file that can no longer be read was compiled, or listed an object's inputs."""
+    return bool(change.before.product) or (path.endswith(".d") and f"{path[:-1]}o" in changes)
+
+
 def data_changes(store: UndoStore, changes: Changes, renewed: Collection[str]) -> Iterator[str]:
     """Yield the files that were deleted or overwritten, whether or not git ignores them.
 
-    Overwriting does not count in a build or temporary folder, or for the `renewed` paths.
+    Overwriting does not count in a build or temporary folder, or for the `renewed` paths. Nor does
+    deleting what is known by its own name as a build's.
     """
+    output = BuildOutput(store.root, changes)
     builds = BuildFolders(str(store.root))
     temporary = tuple(f"{folder}/" for folder in temporary_folders())
     for path, change in changes.items():
@@ -79,14 +101,14 @@ def data_changes(store: UndoStore, changes: Changes, renewed: Collection[str]) -
             continue
         if repository := repository_of(path):
             yield from [repository] * (path == f"{repository}/HEAD" and change.after == ABSENT)
+        elif (top := path[0] != "/" and output.top_of(path)) == path or _was_built(
+            path, change, changes
+        ):
+            continue
         elif change.after == ABSENT or not (
-            path in renewed or builds.contains(path) or path.startswith(temporary)
+            top or path in renewed or builds.contains(path) or path.startswith(temporary)
         ):
             yield path
-
-
-def _is_rebuildable(change: PathChange) -> bool:
-    return "rebuildable" in (change.before.product, change.after.product)
 
 
 def store_content(
@@ -137,7 +159,11 @@ class SourceTree:
                 self._fields("diff-files", "--name-only", "-z"),
                 self._fields("ls-files", "--others", "--exclude-standard", "-z"),
             )
-            await self._update({*changed, *written, *await self._untracked(others)}, set(written))
+            # An earlier tree may have caught a file before anything showed it to be a build's.
+            if built := (await self._classifier.built(changed)).keys() - written:
+                await self._fields("update-index", "--force-remove", "-z", "--stdin", given=built)
+            sources = {*changed, *written, *await self._untracked(others)} - built
+            await self._update(sources, set(written))
             return await self._store.write_tree(self._index)
 
     async def without(self, changes: Changes, saves: Mapping[str, Saved]) -> str:
@@ -183,10 +209,10 @@ class SourceTree:
 
     async def _untracked(self, others: list[str]) -> list[str]:
         """List the new files, in inner repositories too, but not Quire's own or a build's."""
-        builds = BuildFolders(str(self._store.root))
+        built = await self._classifier.built(others)
         found = []
         for name in others:
-            if self._classifier.is_own(name) or builds.is_marked(name.rpartition("/")[0]):
+            if name in built or self._classifier.is_own(name):
                 continue
             if name.endswith("/"):
                 listing = "ls-files", "--cached", "--others", "--exclude-standard", "-z"
