@@ -5,7 +5,7 @@ Its parts are loaded when a call first needs them, so a turn that only reads pay
 
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from quire.agent.redaction import SessionRedactor
     from quire.agent.shell import ShellMemory
     from quire.workspace.sandbox.confinement import Access, Masks, Sandbox, SandboxedRunner
+    from quire.workspace.undo.log import Author
     from quire.workspace.undo.recorder import ChangeRecorder, Span
     from quire.workspace.undo.store import UndoStore
 
@@ -126,7 +127,6 @@ class ToolEnvironment:
         self._task = ""
         self._has_taken_tree = False
         self.tell_model: Callable[[str], object] = ignore
-        self._borrowed_spans: set[int] = set()
         self._warn_once = warn_once(journal.emit)
 
     @cached_property
@@ -195,7 +195,6 @@ class ToolEnvironment:
         self._task = task
         self._has_taken_tree = False
         self._in_turn = True
-        self._borrowed_spans.clear()
         self.safety_rules.forget()
         self.contract.reload()
         self._warn_once(self.contract.fault)
@@ -293,10 +292,12 @@ class ToolEnvironment:
         *,
         unsandboxed: bool,
         write_roots: Sequence[Path] | None = None,
+        by_user: bool = False,
     ) -> AsyncIterator[CallEnvironment]:
         """Give one call its runner, and record what it changes.
 
-        `write_roots` narrow where in the project its commands may write.
+        `write_roots` narrow where in the project its commands may write. Quire takes no credit for
+        the changes or commits of a call `by_user`, such as a hook's.
         """
         written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
         runs = any(isinstance(effect, Runs | Unknown) for effect in effects)
@@ -308,7 +309,8 @@ class ToolEnvironment:
         node = next((each.node for each in effects if isinstance(each, Runs) and each.node), None)
         can_intercept = runs and not node and await self._can_intercept(effects, unsandboxed)
         scan = is_unseen or (runs and not (node or can_intercept))
-        trailers = self._trailer_variables() if runs else {}  # the sandbox shows only what exists
+        # This comes first, since the sandbox shows only the hooks that exist.
+        trailers = self._trailer_variables("other" if by_user else "agent") if runs else {}
         async with self.recorder.span(written, scan=scan) as span:
             if node:
                 call_env = self._place_on_node(node, effects, span)
@@ -318,7 +320,7 @@ class ToolEnvironment:
             else:
                 call_env = CallEnvironment(self.runner, UNSANDBOXED if is_unseen else None)
             if runs:
-                self._note_borrowing(effects, span)
+                _assign_credit(effects, span, by_user)
                 call_env = replace(call_env, runner=WithEnvironment(call_env.runner, trailers))
             token = _current_span.set(span)
             try:
@@ -332,17 +334,14 @@ class ToolEnvironment:
         from quire.agent.sandboxing import intercepted
 
         can_intercept = not await self.sandbox.interception_fault()
+        runner: Runner = WithEnvironment(self.runner, self._trailer_variables("delegate"))
         async with self.recorder.span(scan=not can_intercept) as span:
+            span.credit("delegate")
             if can_intercept:
-                yield intercepted(
-                    span, self.store, self.sandbox, self.runner, backend=None, everywhere=False
+                runner = intercepted(
+                    span, self.store, self.sandbox, runner, backend=None, everywhere=False
                 )
-            else:
-                yield self.runner
-
-    def is_borrowing(self, span: int) -> bool:
-        """Tell whether a span only had git bring in what was already written."""
-        return span in self._borrowed_spans
+            yield runner
 
     def redact(self, text: str) -> str:
         """Take secrets out of a text, in case a file or a command held one."""
@@ -477,18 +476,27 @@ class ToolEnvironment:
         original = [self.project] if self.project != self.root else []
         return [*map(Path, self.protected_from(effects)), *self.contract.reference_files, *original]
 
-    def _note_borrowing(self, effects: Sequence[Effect], span: "Span") -> None:
-        from quire.safety.routine import is_history_checkout
-
-        if any(isinstance(each, Runs) and is_history_checkout(each.command) for each in effects):
-            self._borrowed_spans.add(span.number)
-
-    def _trailer_variables(self) -> dict[str, str]:
+    def _trailer_variables(self, author: "Author") -> Mapping[str, str | None]:
         """Install the hooks by which `git commit` adds trailers, and return what names them."""
-        from quire.receipts.commits.hooks import attributing_environment
+        from quire.receipts.commits.hooks import ROLES_VARIABLE, attributing_environment
 
+        if author == "other":
+            return {ROLES_VARIABLE: None}
+        attribution = self._settings.attribution
         try:
-            return attributing_environment(self._paths, self.root, self._settings.attribution)
+            return attributing_environment(
+                self._paths, self.root, attribution, is_delegate=author == "delegate"
+            )
         except OSError as error:
             self._warn_once(f"The agent's commits get no trailers: {describe_error(error)}.")
             return {}
+
+
+def _assign_credit(effects: Sequence[Effect], span: "Span", by_user: bool) -> None:
+    """Take no credit for what the user's command writes, or what git brings in from history."""
+    from quire.safety.routine import is_history_checkout
+
+    commands = (effect.command for effect in effects if isinstance(effect, Runs))
+    span.checks_out = not by_user and any(map(is_history_checkout, commands))
+    if by_user or span.checks_out:
+        span.credit("other")

@@ -28,7 +28,7 @@ class VerificationState(Record, frozen=True):
     """What a turn has changed, and how that has been checked.
 
     `checks` has the latest result of each that ran after the last change, a worker's too.
-    `required` is a check that must be among them. `borrowed` files came from git's history.
+    `required` is a check that must be among them. `borrowed` files are somebody else's work.
     """
 
     changed: tuple[str, ...] = ()
@@ -146,9 +146,7 @@ class VerificationTracker:
             if not await self._changed_after(span, events):
                 fresh.append(check)
         latest = {each.check: each for each in sorted(fresh, key=lambda each: each.at)}
-        own = {
-            e.path for e in events if not (self._tool_env.is_borrowing(e.span) or e.is_unchanged)
-        }
+        own = {e.path for e in events if e.author != "other" and not e.is_unchanged}
         return VerificationState(
             changed=tuple(changed),
             checks={name: each.passed for name, each in latest.items()},

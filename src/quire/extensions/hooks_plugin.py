@@ -152,7 +152,8 @@ class HooksPlugin(Plugin):
         launch = Launch(argv, folder, hook.timeout_ms / 1000, stdin=payload)
         try:
             effects = [Runs(shlex.join(argv), str(folder))]
-            async with tool_env.open_call(effects, unsandboxed=not hook.sandbox) as call_env:
+            opening = tool_env.open_call(effects, unsandboxed=not hook.sandbox, by_user=True)
+            async with opening as call_env:
                 status = await call_env.runner.run(launch, out, err)
         except (OSError, QuireError) as error:
             why = describe_error(error)

@@ -330,7 +330,7 @@ class TurnClosed(BaseEntry, frozen=True, tag="turnEnd"):
     verification: Verification = "no_mutation"
     changed: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()
-    """Those of the changed files that only git changed, as by a checkout."""
+    """Those of the changed files that only a checkout, the user's hook or a delegate changed."""
     tree: str | None = None
     worker_checks: tuple[WorkerCheck, ...] = ()
     """Those that the verification rests on."""

@@ -99,7 +99,7 @@ class Confinement(ReceiptPart, frozen=True):
 class Trees(ReceiptPart, frozen=True):
     """Git tree ids of the project's snapshots. A run that only read has neither.
 
-    `written` leaves out the files that only git changed.
+    `written` leaves out the files that only git, the user's hooks or its delegates changed.
     """
 
     head: str | None
@@ -171,6 +171,13 @@ class RunReceipt(ReceiptPart, frozen=True):
     """Whether `tokens` and `cost_usd` include an estimate for what a server did not report."""
 
     @property
+    def is_delegated(self) -> bool:
+        """Whether another agent did the work, over ACP."""
+        settlement = self.worker.settlement if self.worker else None
+        is_external = settlement is not None and settlement.contract == "external-delegation"
+        return is_external and self.route.target == "acp"
+
+    @property
     def process(self) -> tuple[str, int]:
         """The host and pid that did the work. For a worker, that is not the signing process."""
         attestation = self.worker and self.worker.settlement and self.worker.settlement.attestation
@@ -218,6 +225,8 @@ class ContributingRun(ReceiptPart, frozen=True):
     receipt_sha256: str
     model: str
     authored: bool
+    delegated: bool = False
+    """Whether another agent did the run's work, over ACP."""
 
 
 class CommitCheck(ReceiptPart, frozen=True):

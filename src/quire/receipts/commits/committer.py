@@ -198,6 +198,7 @@ class Committer:
         evidence = await collect_evidence(runs, repository, base, tree)
         roles = trailers.roles_for(
             self._attribution,
+            assisted=evidence.is_assisted,
             authored=evidence.is_authored,
             tested=evidence.is_tested,
             reviewed=bool(evidence.review and evidence.review.passed),

@@ -203,8 +203,12 @@ class CommitEvidence(Record, frozen=True):
     review: CommitCheck | None
 
     @property
-    def is_authored(self) -> bool:
+    def is_assisted(self) -> bool:
         return any(run.authored for run in self.runs)
+
+    @property
+    def is_authored(self) -> bool:
+        return any(run.authored and not run.delegated for run in self.runs)
 
     @property
     def is_tested(self) -> bool:
@@ -237,7 +241,9 @@ async def collect_evidence(
                     )
         if authored or any(c and c.run_id == run.run_id for c in (review, *checks.values())):
             model = _anonymize(run.route.model, repository.top)
-            contributions.append(ContributingRun(run.run_id, digest, model, authored))
+            contributions.append(
+                ContributingRun(run.run_id, digest, model, authored, run.is_delegated)
+            )
     return CommitEvidence(contributions, list(checks.values()), review)
 
 

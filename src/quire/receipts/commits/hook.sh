@@ -17,7 +17,8 @@ if [ -f "$own" ] && [ -x "$own" ] && ! [ "$own" -ef "$0" ]; then
     "$own" "$@" || exit
 fi
 
-[ "$name" = prepare-commit-msg ] && [ "$AI_AGENT" = quire ] && [ -n "$QUIRE_ROLES" ] || exit 0
+[ "$name" = prepare-commit-msg ] && [ -n "$QUIRE_ROLES" ] || exit 0
+[ "$AI_AGENT" = quire ] || QUIRE_ROLES=Assisted-by # another agent has put its own name there
 case $2 in message | merge) ;; *) exit 0 ;; esac
 [ "$GIT_EDITOR" = : ] || exit 0 # git sets this when it will open no editor
 case $GIT_REFLOG_ACTION in *rebase* | cherry-pick* | revert*) exit 0 ;; esac

@@ -26,9 +26,16 @@ _HOOK_NAMES = """applypatch-msg pre-applypatch post-applypatch pre-commit pre-me
     post-index-change"""
 _CONFIG = "quire-hooks.config"
 
+ROLES_VARIABLE = "QUIRE_ROLES"
 
-def attributing_environment(paths: Paths, root: Path, attribution: Attribution) -> dict[str, str]:
-    """Return what to add to a command's environment, or raise `OSError`."""
+
+def attributing_environment(
+    paths: Paths, root: Path, attribution: Attribution, *, is_delegate: bool
+) -> dict[str, str]:
+    """Return what to add to a command's environment, or raise `OSError`.
+
+    A Quire that another has started, as its delegate, claims no more than that one allows.
+    """
     if not attribution.git_commits:
         return {}
     config = _install_hooks(paths.git_hooks) / _CONFIG
@@ -38,11 +45,15 @@ def attributing_environment(paths: Paths, root: Path, attribution: Attribution) 
         folders += [str(common), f"{common}/"]
     given = os.environ.get("GIT_CONFIG_COUNT", "")
     first = int(given) if given.isdecimal() else 0
+    roles = roles_for(attribution, assisted=True, authored=not is_delegate)
+    allowed = os.environ.get(ROLES_VARIABLE, "").split() or roles
     environment = {
-        "QUIRE_ROLES": " ".join(roles_for(attribution, authored=True)),
+        ROLES_VARIABLE: " ".join(role for role in roles if role in allowed),
         "QUIRE_IDENTITY": IDENTITY,
         "GIT_CONFIG_COUNT": str(first + len(folders)),
     }
+    inherited = (f"GIT_CONFIG_VALUE_{number}" for number in range(first))
+    environment |= {v: os.devnull for v in inherited if os.environ.get(v, "").endswith(_CONFIG)}
     for number, folder in enumerate(folders, start=first):
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", folder).replace("\n", "?")
         environment[f"GIT_CONFIG_KEY_{number}"] = f"includeIf.gitdir:{pattern}.path"

@@ -17,10 +17,16 @@ _QUIRE_TRAILER = rf"(?im)^[ \t]*(?:{_ROLE}|{EVIDENCE}[ \t]*:).*(?:\n|\Z)"
 
 
 def roles_for(
-    attribution: Attribution, *, authored: bool, tested: bool = False, reviewed: bool = False
+    attribution: Attribution,
+    *,
+    assisted: bool,
+    authored: bool,
+    tested: bool = False,
+    reviewed: bool = False,
 ) -> list[Role]:
+    """Return the roles earned. Quire has `assisted` but not `authored` what a delegate wrote."""
     earned: dict[Role, bool] = {
-        "Assisted-by": authored,
+        "Assisted-by": assisted,
         "Tested-by": tested,
         "Reviewed-by": reviewed,
         "Co-authored-by": authored and attribution.co_author,

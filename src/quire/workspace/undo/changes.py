@@ -8,7 +8,16 @@ from msgspec.structs import replace
 from quire.core.records import Record
 from quire.workspace.undo.coverage import EXCLUDED
 from quire.workspace.undo.git_files import git_folder_of, is_head_log, is_index, is_object
-from quire.workspace.undo.log import Saved, Settled, Touched, TurnLog, Unsaved, descendants
+from quire.workspace.undo.log import (
+    Author,
+    Credited,
+    Saved,
+    Settled,
+    Touched,
+    TurnLog,
+    Unsaved,
+    descendants,
+)
 from quire.workspace.undo.scanned import differences_between, differences_in_slices
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import ABSENT, SMALL, FileVersion, present_version, with_content
@@ -51,12 +60,14 @@ class ChangeEvent(Record, frozen=True, gc=False):
     span: int
     time: float
     is_unchanged: bool = False
+    author: Author = "agent"
 
 
 async def turn_events(store: UndoStore, log: TurnLog, logs: list[TurnLog]) -> list[ChangeEvent]:
     """Return in order what a turn's calls and workers did, but not its own undos and redos.
 
-    A worker's events count for the span that started it, and include its rollback.
+    A worker's events count for the span that started it, and include its rollback. A delegate's are
+    not the turn's own work.
     """
     spans = {log.header.id: -1}
     events = [each for each in await log_events(store, log) if each.span >= 0]
@@ -66,7 +77,10 @@ async def turn_events(store: UndoStore, log: TurnLog, logs: list[TurnLog]) -> li
         span = spans[child.header.id] = (
             parent.span if spans[parent.turn] < 0 else spans[parent.turn]
         )
-        events += (replace(each, span=span) for each in await log_events(store, child))
+        events += (
+            replace(each, span=span, author="agent" if each.author == "agent" else "other")
+            for each in await log_events(store, child)
+        )
     return sorted(events, key=lambda event: event.time)
 
 
@@ -91,6 +105,9 @@ async def log_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
         if move.before and move.after:
             found = await differences_between(store, move.before, move.after)
             events += (ChangeEvent(p, PathChange(*pair), -number, 0) for p, pair in found.items())
+    if credited := {(c.span, c.path): c.author for c in log.lines if isinstance(c, Credited)}:
+        authors = (credited.get((e.span, e.path)) or credited.get((e.span, "")) for e in events)
+        events = [replace(e, author=by or "agent") for e, by in zip(events, authors, strict=True)]
     return sorted(events, key=lambda event: event.time)
 
 

@@ -22,6 +22,9 @@ FORMAT_VERSION = 2
 Activity = Literal["idle", "busy", "jobs", "shared"]
 """What may change files besides the user: nothing, a call, a job, or in version 1 an old job."""
 
+Author = Literal["agent", "delegate", "other"]
+"""Whose work a change is: Quire's, another agent's, or that of the user's hook or git's history."""
+
 
 class _LogLine(Record, frozen=True, gc=False, tag_field="kind"):
     pass
@@ -88,6 +91,14 @@ class Settled(_LogLine, frozen=True, tag="settle"):
     """Whether the path may change again without another touch."""
 
 
+class Credited(_LogLine, frozen=True, tag="credit"):
+    """Word of whose work a span's changes are or, with a `path`, its change to that one path."""
+
+    span: int
+    author: Author
+    path: str = ""
+
+
 class SnapshotMark(_LogLine, frozen=True, tag="mark"):
     """A snapshot of the fallback, and what goes on in `span` from it to the next.
 
@@ -138,6 +149,7 @@ Line = (
     | Saved
     | Unsaved
     | Settled
+    | Credited
     | SnapshotMark
     | TreeTaken
     | LogEnd

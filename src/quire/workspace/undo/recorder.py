@@ -20,7 +20,15 @@ from quire.storage.owners import keep_touching
 from quire.workspace.interception.operations import Operation
 from quire.workspace.sandbox.host_resources import temporary_folders
 from quire.workspace.undo.coverage import Coverage
-from quire.workspace.undo.log import Activity, SnapshotMark, TreeTaken, TurnLog, read_logs
+from quire.workspace.undo.log import (
+    Activity,
+    Author,
+    Credited,
+    SnapshotMark,
+    TreeTaken,
+    TurnLog,
+    read_logs,
+)
 from quire.workspace.undo.saved_files import NotSavedError
 from quire.workspace.undo.saver import Saver, Writer
 from quire.workspace.undo.store import Snapshot, UndoStore, UndoStoreError
@@ -65,6 +73,8 @@ class Span:
         self.number = turn.spans
         self.holders = 0
         self.is_in_call = True
+        self.checks_out = False
+        """As in `Writer`."""
         self.refusals: list[str] = []
         """Why each write was made to fail."""
         self.snapshot: Snapshot | None = None
@@ -76,6 +86,10 @@ class Span:
     def as_parent(self) -> ParentSpan:
         """What a worker's log names, to be part of this span."""
         return ParentSpan(self.turn.log.header.id, self.number)
+
+    def credit(self, author: Author) -> None:
+        """Record that its changes are not Quire's own work. They are undone all the same."""
+        self.turn.log.append(Credited(self.number, author))
 
     def intercept(self, runner: Runner, coverage: Coverage, *, has_set_up: bool = False) -> Runner:
         """Return a runner whose commands have each file saved just before they change it."""
@@ -104,7 +118,8 @@ class _InterceptingRunner:
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         from quire.workspace.interception.supervisor import start_supervised
 
-        observer = _CommandObserver(self._span, Writer(self._span.number, self._coverage))
+        writer = Writer(self._span.number, self._coverage, checks_out=self._span.checks_out)
+        observer = _CommandObserver(self._span, writer)
         start_with = partial(start_supervised, observer=observer, has_set_up=self._has_set_up)
         launch = replace(launch, start_with=start_with)
         try:

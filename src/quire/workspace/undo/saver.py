@@ -21,7 +21,7 @@ from quire.workspace.interception.operations import Action, Operation
 from quire.workspace.undo.build_files import BuildFolders
 from quire.workspace.undo.coverage import Coverage, is_excluded
 from quire.workspace.undo.git_files import is_index, is_object, repository_of
-from quire.workspace.undo.log import Line, Saved, Settled, Touched, TurnLog, Unsaved
+from quire.workspace.undo.log import Credited, Line, Saved, Settled, Touched, TurnLog, Unsaved
 from quire.workspace.undo.open_files import is_being_written
 from quire.workspace.undo.saved_files import NotSavedError, SavedFiles, place_of
 from quire.workspace.undo.steps import WRITES, StepFinder
@@ -51,6 +51,8 @@ class Writer:
     span: int
     coverage: Coverage
     is_tool: bool = False
+    checks_out: bool = False
+    """Whether it has git bring files in, so that only its other programs' writes are its work."""
 
 
 @dataclass
@@ -112,10 +114,14 @@ class Saver:
                     self._guard_saves(writer, operation, lines)
                 steps = self._finder.steps(operation, writer.coverage)
                 look = _RealFolders().status if operation.destination else status_of
-                touches = [self._prepare(writer, *step, look, lines) for step in steps]
+                prepared = [(s[0], self._prepare(writer, *s, look, lines)) for s in steps]
+                touches = {path: touch for path, touch in prepared if touch}
+                if writer.checks_out and touches and not _is_git(operation.thread):
+                    names = map(writer.coverage.name, touches)
+                    lines += (Credited(writer.span, "agent", name) for name in names)
             finally:
                 self._write(lines, sync=operation.action != "metadata")
-            for touch in filter(None, touches):  # only now, since saving can take long
+            for touch in touches.values():  # only now, since saving can take long
                 touch.thread = operation.thread
                 touch.time = time.monotonic()
 
@@ -411,6 +417,13 @@ class _RealFolders(dict[str, bool]):
 def _is_by_reference(before: FileVersion) -> bool:
     """Tell whether a line alone says what a path was, so that it must reach the disk."""
     return before.kind in ("link", "pipe", "folder") or (bool(before.saved) and not before.product)
+
+
+def _is_git(thread: int) -> bool:
+    """Tell whether a paused thread is git's, or of a program such as `git-lfs`."""
+    with suppress(OSError), open(f"/proc/{thread}/comm", "rb") as name:  # noqa: PTH123
+        return name.read().strip().partition(b"-")[0] == b"git"
+    return True
 
 
 def _is_writable_file(path: str, status: os.stat_result) -> bool:
