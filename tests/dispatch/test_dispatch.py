@@ -123,8 +123,8 @@ async def test_a_review_sends_work_back_and_earns_its_trailer(rig):
     build, review, *_ = receipts = worker_receipts(rig)
     assert [r["worker"]["commission"]["role"] for r in receipts] == ["builder", "reviewer"] * 2
     assert [*review["worker"]["commission"]["subjects"]] == [build["runId"]]
-    assert review["safety"]["autonomy"] == "read-only"
-    assert "verify" not in tools_of(asked_by_workers(server, "Review the")[0])
+    offered = set(tools_of(asked_by_workers(server, "Review the")[0]))
+    assert offered & {"verify", "bash", "write", "edit"} == {"verify"}
     assert "Reviewed-by" in rig.quire("commit", "-am", "Add").stdout
     rig.put({"units": "changed"})
     assert "Reviewed-by" not in rig.quire("commit", "-am", "More").stdout

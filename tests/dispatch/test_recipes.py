@@ -117,7 +117,7 @@ def test_an_answer_is_held_against_what_the_run_did(rig, kind, answer, checks, f
     rig.put({"old": "", "shut": ""})
     seen = RunObserver(rig.project)
     seen.written, seen.refused, seen.checks = {rig.project / "new"}, {rig.project / "shut"}, checks
-    seen.lines_read[rig.project / "old"].append(range(3, 6))
+    seen.shown.by_file[rig.project / "old"].append(range(3, 6))
     judged = judge_answer(
         ResultContract(f"{kind}-report"), f"So:\n```json\n{json.dumps(answer)}\n```", seen
     )

@@ -86,7 +86,7 @@ def test_sdlc_needs_no_commands_and_each_commit_claims_what_is_fresh(rig):
         set(),
     ]
     assert "say more" in told(asked_by_workers(server, REPAIR)[0])
-    assert "verify" not in tools_of(asked_by_workers(server, REVIEW_PROMPT)[0])
+    assert "verify" in tools_of(asked_by_workers(server, REVIEW_PROMPT)[0])
     assert not rig.git("status", "--porcelain")
     rig.quire("receipt", "verify", "--commit", "HEAD~1")
 

@@ -19,6 +19,7 @@ from quire.dispatch.context import DispatchContext
 from quire.dispatch.nodes import find_node, is_node_failure, placement_of
 from quire.dispatch.plan import AgentStep
 from quire.dispatch.slots import Reservation
+from quire.ledger.entries import Checked
 from quire.settings.schema import Node
 
 _FIRST_WAIT_SECONDS = 0.5
@@ -54,6 +55,11 @@ class Assignment:
     def session(self) -> str:
         """The session of the latest attempt."""
         return self._attempts[-1].session
+
+    @property
+    def final_checks(self) -> list[Checked]:
+        """Those of the latest attempt."""
+        return self._attempts[-1].observer.final_checks if self._attempts else []
 
     @property
     def spent_usd(self) -> float:

@@ -15,6 +15,7 @@ from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Notice, TurnStatus, WorkerChanged
 from quire.core.model import ModelInfo
 from quire.core.records import new_id, now
+from quire.core.text import format_list
 from quire.core.work import LOCAL, RunJudgement, TreeInterval, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.board import Board
@@ -156,7 +157,8 @@ class Attempt:
         """End the log of the worker's changes, if it has one, in case it died first."""
         with suppress(QuireError, OSError):
             if await close_killed_turn(self._store, self._spec.session):
-                self.observer.may_have_changed = True
+                # A reviewer only builds and checks, which it may do again.
+                self.observer.may_have_changed = self.run.commission.role != "reviewer"
 
     async def _reviewed_tree(self) -> str | None:
         """Return the project's tree if this is a review, whose verdict holds only for that."""
@@ -275,7 +277,18 @@ def judge_run(
     if judged.fault:
         failed = RunJudgement("failed", "result_contract_exhausted", judged.fault)
         return replace(failed, conformance="fail", quality=judged.quality)
-    return RunJudgement("succeeded", conformance="pass", quality=judged.quality)
+    denials = _describe_denials(observer)
+    return RunJudgement("succeeded", detail=denials, conformance="pass", quality=judged.quality)
+
+
+def _describe_denials(observer: RunObserver) -> str | None:
+    """Say which of a run's calls were denied, since its answer may not."""
+    if not (denied := observer.denials):
+        return None
+    how_many = f"{len(denied)} of its {len(observer.tools)} calls did not run, being denied"
+    if len(denied) == len(observer.tools):
+        how_many = "It did nothing, as every call was denied"
+    return f"{how_many}: {format_list(list(dict.fromkeys(denied)), 2)}."
 
 
 def closing_entry(settlement: RunJudgement, own: entries.TurnClosed | None) -> entries.TurnClosed:

@@ -128,7 +128,11 @@ class Batch:
             )
 
         def prompt() -> str:
-            data = dict(competition.patches) if competition and step.kind == "judge" else {}
+            data = (
+                dict(sorted(competition.for_judge.items()))
+                if competition and step.kind == "judge"
+                else {}
+            )
             if self.board and self.board.entries:
                 data["What other workers have posted"] = render_board(self.board.entries)
             return prompt_for(step, before, data)
@@ -145,8 +149,7 @@ class Batch:
             may_run_commands=not (competition and worktree) or competition.is_sandboxed,
         )
         if competition and worktree:
-            succeeded = assignment.last is not None and assignment.last.state == "succeeded"
-            await competition.collect(step.id, worktree, succeeded=succeeded)
+            await competition.collect(step.id, worktree, assignment.last, assignment.final_checks)
 
     def _share_usd(self, step: AgentStep) -> float | None:
         """Return what a step may spend. The priced steps share the ceiling equally."""

@@ -10,6 +10,10 @@ from quire.dispatch.recipes import ResultContract
 
 MAX_QUOTED = 12_000
 REVIEW_PROMPT = "Review the project as it is now. Was this task done, and done right?"
+_JUDGE_PROMPT = (
+    "Choose the candidate that does this task best. Where a candidate's claims differ from the "
+    "checks that Quire recorded, go by the checks."
+)
 
 
 def verdict_of(review: WorkerRun | None) -> VerifierReport | None:
@@ -55,7 +59,7 @@ def prompt_for(step: AgentStep, before: Sequence[WorkerRun | None], data: Mappin
         failed = (f"- {c.name}: {c.evidence}" for c in verdict.checks if not c.passed)
         given["The review"] = "\n".join(failed)
     elif step.kind == "judge":
-        task = f"Choose the candidate that does this task best.\n\n{task}"
+        task = f"{_JUDGE_PROMPT}\n\n{task}"
     blocks = (quote_as_data(title, text) for title, text in (given | dict(data)).items() if text)
     return "\n\n".join([task, *blocks])
 

@@ -10,12 +10,14 @@ from pathlib import Path
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Notice
 from quire.core.process import Runner, ignore
-from quire.core.text import KB, format_count, format_list, one_line
+from quire.core.text import KB, clip_line, format_count, format_list, one_line
+from quire.core.work import WorkerRun
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.contracts import parse_answer
 from quire.dispatch.recipes import ResultContract
 from quire.dispatch.records import BatchRecord, CandidateEdit, StoredFile
 from quire.dispatch.worktrees import Worktree, new_group, remove_group, snapshot_tree
+from quire.ledger.entries import Checked
 from quire.workspace.editing import diff
 from quire.workspace.files import display_path, real_path, replace_content
 from quire.workspace.git import git_launch
@@ -24,6 +26,7 @@ from quire.workspace.undo.store import UndoStore
 
 _SYMLINK_MODE = "120000"
 _MAX_PATCH = 64 * KB
+_MAX_CLAIMS = 1_500
 
 
 class Competition:
@@ -39,8 +42,8 @@ class Competition:
     ) -> None:
         self.is_sandboxed = is_sandboxed
         self.edits: dict[str, list[CandidateEdit]] = {}
-        self.patches: dict[str, str] = {}
-        """The patch of each candidate that succeeded, by the title that the judge sees."""
+        self.for_judge: dict[str, str] = {}
+        """The checks, claims and patch of each candidate that succeeded, by their titles."""
         self._context = context
         self._group = group
         self._project = project
@@ -58,13 +61,33 @@ class Competition:
         await worktree.begin()
         return worktree
 
-    async def collect(self, candidate: str, worktree: Worktree, *, succeeded: bool) -> None:
-        """Save a candidate's changes and, if it succeeded, its patch for the judge."""
+    async def collect(
+        self, candidate: str, worktree: Worktree, run: WorkerRun | None, checks: Sequence[Checked]
+    ) -> None:
+        """Save a candidate's changes and, if it succeeded, what the judge is to see of it."""
         self.edits[candidate], patch = await worktree.changes()
-        if succeeded:
-            folder = display_path(self._context.root, worktree.path)
-            title = f"Candidate {candidate}, whose files are in {folder}"
-            self.patches[title] = self._context.redact(patch) or "It changed nothing."
+        if not (run and run.state == "succeeded"):
+            return
+        folder = display_path(self._context.root, worktree.path)
+        results = "\n".join(map(_check_line, checks)) or "No check ran on its final files."
+        texts = {
+            f"Candidate {candidate}'s checks, as Quire recorded them": results,
+            f"Candidate {candidate}'s own claims, which nobody has checked": clip_line(
+                run.answer, _MAX_CLAIMS
+            ),
+            f"Candidate {candidate}, whose files are in {folder}": patch or "It changed nothing.",
+        }
+        self.for_judge |= {title: self._context.redact(text) for title, text in texts.items()}
+
+
+def _check_line(check: Checked) -> str:
+    status = "passed" if check.passed else "FAILED"
+    if check.exit_code:
+        status += f" (exit {check.exit_code})"
+    if check.tree and check.tree.before != check.tree.after:
+        status += ", and files changed while it ran"
+    facts = (one_line(text, 400) for text in (check.facts.summary, check.facts.error) if text)
+    return " | ".join((f"{one_line(check.check, 200)}: {status}", *facts))
 
 
 @asynccontextmanager

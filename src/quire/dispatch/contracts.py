@@ -2,29 +2,31 @@
 
 import json
 import re
-from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from quire.core.effects import Reads, Writes
+from quire.core.effects import Writes
 from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, ToolCall, Usage
 from quire.core.records import Record, now
 from quire.core.schema import SchemaError, convert_user_input
+from quire.core.text import one_line
 from quire.core.work import Quality
 from quire.dispatch.recipes import ContractKind, ResultContract
+from quire.dispatch.shown_lines import ShownLines
 from quire.ledger import entries
 from quire.settings.schema import Positive, Section
-from quire.workspace.files import display_path, resolve
+from quire.workspace.files import resolve
 
 Brief = Annotated[str, Meta(max_length=1_000)]
 
 _CHECKS = '[{"name":"…","passed":true,"evidence":"what you saw"}]'
 
 _PLACES_SHOWN = 12
+_DENIED = "Denied: "
 
 
 class ReportedCheck(Section, frozen=True):
@@ -176,7 +178,9 @@ class RunObserver:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.lines_read: defaultdict[Path, list[range]] = defaultdict(list)
+        self.shown = ShownLines(root)
+        self.denials: list[str] = []
+        """Each call that was denied, with the reason."""
         self.written: set[Path] = set()
         self.refused: set[Path] = set()
         self.checks: dict[str, bool] = {}
@@ -190,6 +194,7 @@ class RunObserver:
         self._checks_by_tree: dict[tuple[str, str], tuple[bool, str]] = {}
         """The latest result of each, with the time here, since a node's clock may differ."""
         self._window = 0
+        self._every_check: list[entries.Checked] = []
 
     def advance(self, entry: entries.Entry) -> None:
         self.usage += entries.usage_in(entry) or Usage()
@@ -205,6 +210,7 @@ class RunObserver:
             case entries.ToolReturned():
                 self._note_result(entry)
             case entries.Checked():
+                self._every_check.append(entry)
                 self.checks[entry.check] = entry.passed
                 if (tree := entry.tree) and (tree.before == tree.after or not entry.passed):
                     self._checks_by_tree[entry.check, tree.after] = entry.passed, now()
@@ -224,10 +230,12 @@ class RunObserver:
             for (check, tree), (passed, at) in self._checks_by_tree.items()
         )
 
-    def places_read(self, most: int) -> list[str]:
-        """Return the latest ranges that were read, each as `path:first-last`."""
-        spans = ((path, lines) for path, every in self.lines_read.items() for lines in every)
-        return [f"{display_path(self.root, p)}:{r.start}-{r.stop - 1}" for p, r in spans][-most:]
+    @property
+    def final_checks(self) -> list[entries.Checked]:
+        """The latest result of each check that began or ended on the files as the run left them."""
+        final = self.closed and self.closed.tree
+        fresh = (c for c in self._every_check if c.tree and final in (c.tree.before, c.tree.after))
+        return list({each.check: each for each in fresh}.values())
 
     def _note_result(self, entry: entries.ToolReturned) -> None:
         paths = [Path(each.path) for each in entry.effects if isinstance(each, Writes)]
@@ -236,19 +244,13 @@ class RunObserver:
         elif paths:
             self.written.update(paths)
             self.checks.clear()
-        elif (call := self._calls.get(entry.message.tool_call_id)) and call.name == "read":
-            for each in (each for each in entry.effects if isinstance(each, Reads)):
-                self.lines_read[Path(each.path)].append(_lines_shown(call, entry))
-
-
-def _lines_shown(call: ToolCall, entry: entries.ToolReturned) -> range:
-    seen = entry.details.get("observation", {})
-    count = seen.get("shownCount", 0)
-    offset = str(call.arguments.get("offset") or 1)
-    first = int(offset) if offset.isdecimal() else 1
-    if call.arguments.get("tail"):
-        first = seen.get("totalCount", count) - count + 1
-    return range(first, first + count)
+        if not (call := self._calls.get(entry.message.tool_call_id)):
+            return
+        if entry.outcome == "ok":
+            self.shown.add(call, entry)
+        elif entry.outcome == "blocked" and (said := entry.message.text).startswith(_DENIED):
+            reason = said.removeprefix(_DENIED).partition(" The call did not run.")[0]
+            self.denials.append(f"`{one_line(call.summary, 80)}` ({one_line(reason, 160)})")
 
 
 class Conformance(Record, frozen=True):
@@ -271,7 +273,7 @@ def repair_request(contract: ResultContract, answer: str, observer: RunObserver)
     """Return what to tell a worker whose answer must be repaired."""
     if (fault := judge_answer(contract, answer, observer).fault) is None:
         return None
-    places = observer.places_read(_PLACES_SHOWN) if contract.kind == "scout-report" else []
+    places = observer.shown.latest(_PLACES_SHOWN) if contract.kind == "scout-report" else []
     read = f" You have read: {', '.join(places)}." if places else ""
     return f"Your answer cannot be accepted: {fault} {instructions(contract)}{read}"
 
@@ -363,7 +365,6 @@ def _check_survey(report: ScoutReport, observer: RunObserver) -> Quality:
         )
     for finding in report.findings:
         path = resolve(observer.root, finding.path)
-        was_read = any(finding.line in lines for lines in observer.lines_read.get(path, ()))
-        if not (was_read and path.is_relative_to(observer.root)):
+        if not (observer.shown.includes(path, finding.line) and path.is_relative_to(observer.root)):
             raise SchemaError(f"you did not read {finding.path}:{finding.line} in the project.")
     return "pass" if report.findings else "unmeasured"

@@ -190,7 +190,10 @@ def _reviewer_task(options: ReviewerOptions, work: WorkerTask) -> WorkerTask:
 
 
 def narrow_recipe(recipes: Recipes, task: WorkerTask, kind: StepKind) -> Recipe:
-    """Return a task's recipe with the tools that it may use. A reviewer or judge only reads."""
+    """Return a task's recipe with the tools that it may use.
+
+    A judge only reads, and a reviewer may also run checks.
+    """
     name = task.agent or "coder"
     recipe = recipes.get(_agent_for(task.task) if name.lower() == "auto" else name)
     if task.persona and not recipe.is_for_users:
@@ -211,7 +214,9 @@ def narrow_recipe(recipes: Recipes, task: WorkerTask, kind: StepKind) -> Recipe:
     if kind in ("review", "judge"):
         contract = ResultContract("verifier-report" if kind == "review" else "judge-report")
         recipe = replace(recipe, result_contract=contract)
-        allowed = recipes.reading_tools(recipe)
+        allowed = (
+            recipes.checking_tools(recipe) if kind == "review" else recipes.reading_tools(recipe)
+        )
     tools = tuple(tool for tool in recipe.tools if tool in allowed)
     return replace(recipe, tools=tools, persona=task.persona or recipe.persona)
 

@@ -165,6 +165,10 @@ class Recipes:
         """Return those of a recipe's tools that change nothing."""
         return tuple(name for name in recipe.tools if self._tools[name] == "read-only")
 
+    def checking_tools(self, recipe: Recipe) -> tuple[str, ...]:
+        """Return those of a recipe's tools that only read, or run the project's checks."""
+        return tuple(name for name in recipe.tools if self._tools[name] in _ALLOWED["verification"])
+
     @property
     def _names(self) -> list[str]:
         return list({**self._files, **self._delegates})

@@ -58,12 +58,14 @@ def code_nav_tool(services: SessionServices) -> Tool:
         async with updating, current_index(index, session.root, session.runner, show) as store:
             lookups = IndexQueries(store, session.root, session.hidden)
             lines = list(islice(getattr(lookups, mode)(query), most + 1))
+            details = {"outlineOf": lookups.resolve_path(query)} if mode == "outline" else {}
             is_doubtful = mode in ("references", "dependents") or not lines
             caveats = (
                 _ONLY_IMPORTS if mode == "dependents" else "",
                 lookups.caveat if is_doubtful else "",
             )
         result = list_result(lines, _UNITS.get(mode, "files"), most, counted_all=False)
-        return replace(result, text="\n".join(filter(None, (result.text, *caveats))))
+        text = "\n".join(filter(None, (result.text, *caveats)))
+        return replace(result, text=text, details=details)
 
     return code_nav

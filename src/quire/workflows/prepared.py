@@ -136,7 +136,8 @@ class PreparedWorkflow:
         kind: StepKind = "review" if task.part == "check" else "work"
         recipe = narrow_recipe(self._recipes, worker_task, kind)
         reading_tools = self._recipes.reading_tools(recipe)
-        if task.work.scope == "readonly":
+        may_check = kind == "review" or recipe.capability_class == "verification"
+        if task.work.scope == "readonly" and not may_check:
             recipe = replace(recipe, tools=reading_tools)
         worker_task = replace(worker_task, node=task.work.node)
         budget = self.contract.header.budget_usd

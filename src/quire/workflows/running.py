@@ -109,9 +109,9 @@ def _prompt(task: WorkflowTask, body: str, progress: WorkflowProgress) -> str:
 
 def _task_end(task: WorkflowTask, last: WorkerRun, is_cancelled: bool) -> TaskEnded:
     state: State = "succeeded"
-    reason = ""
     end = last.settlement
     assert end
+    reason = end.detail or ""
     verdict = verdict_of(last) if end.contract == "verifier-report" else None
     if end.outcome != "succeeded":
         state = "canceled" if is_cancelled else "failed"

@@ -180,9 +180,7 @@ class IndexQueries:
             yield (f"Not in the index: {format_list(others, 60)}")
 
     def dependents(self, query: str) -> Iterator[str]:
-        return filter(
-            self._is_shown, ImportGraph(self._store).dependents(self._resolve_path(query))
-        )
+        return filter(self._is_shown, ImportGraph(self._store).dependents(self.resolve_path(query)))
 
     def path(self, query: str) -> Iterator[str]:
         return self._files("language != ''", query)
@@ -214,13 +212,13 @@ class IndexQueries:
                 yield f"{path} ({', '.join(facts)})"
 
     def _resolve_parsed_path(self, query: str) -> str:
-        path = self._resolve_path(query)
+        path = self.resolve_path(query)
         sql = "SELECT fault FROM files WHERE path = ? AND is_skipped"
         for (fault,) in self._store.rows(sql, path):
             raise ToolError(f"`{path}` is not indexed, as it is {fault}. Use grep or read.")
         return path
 
-    def _resolve_path(self, query: str) -> str:
+    def resolve_path(self, query: str) -> str:
         """Return the indexed file that a query names. The end of a path will do if it is unique."""
         wanted = self._relative(query)
         sql = """SELECT path FROM files WHERE substr('/' || path, -length(?1)) = ?1
