@@ -9,7 +9,6 @@ import pytest
 from support.rig import forge, json_lines, need
 from support.server import calls, refuses, says
 
-from quire.receipts.receipt import is_proxy_check
 from quire.testing import ScriptedModel, call, say
 
 pytestmark = pytest.mark.system
@@ -123,20 +122,3 @@ async def test_a_forks_bundle_has_the_runs_that_it_copied(rig):
     async with rig.open(ScriptedModel(say("One."))) as session:
         run, fork = (await session.run("Go.")).run_id, session.fork()
     assert built(rig, "--session", fork)["overview"]["statuses"] == {run: "completed"}
-
-
-@pytest.mark.parametrize(
-    ("check", "only_builds"),
-    [
-        ("build", True),
-        ("lint --fix in web", True),
-        ("cd web && npm run lint", True),
-        ("style: npm run lint:css", True),
-        ("test", False),
-        ("npm run lint && npm test", False),
-        ("build/prepare && ctest", False),
-        ("lint: pytest -q", False),
-    ],
-)
-def test_a_check_is_judged_by_all_that_it_runs(check, only_builds):
-    assert is_proxy_check(check) == only_builds

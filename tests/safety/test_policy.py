@@ -16,7 +16,6 @@ from quire.core.effects import Fetches, Grant
 from quire.safety.concerns import SafetyPolicy
 from quire.safety.invocations import parse_command_line
 from quire.safety.policy import decide
-from quire.safety.routine import is_check
 from quire.settings.paths import Paths
 from quire.settings.schema import SandboxSettings
 from quire.workspace.files import expand_glob, resolve
@@ -417,27 +416,6 @@ def test_a_users_rule_lets_the_real_scheduler_run_but_not_one_in_the_project(rig
     os.environ["PATH"] = f"{rig.project}/bin:{os.environ['PATH']}"
     assert judge(rig, "sbatch a").verdict == "ask"
     assert not judge(rig, "squeue").unsandboxed
-
-
-def test_evidence_is_a_test_whose_status_is_the_commands():
-    real = ["pytest -q", "cd b && make && ctest && echo ok", "ls; timeout 9 make -j2 check"]
-    real += ["set -o pipefail; ctest | tail", "sh -c 'npm test'", "cmake --build b --target test"]
-    hollow = [
-        "pytest | tail",
-        "pytest; true",
-        "pytest || true",
-        "true || pytest",
-        "! pytest",
-        "make",
-    ]
-    hollow += ["pytest &", "echo pytest", "pytest --collect-only", "make -n test", "ctest -N"]
-    hollow += [
-        "echo $(pytest)",
-        "if false; then pytest; fi",
-        "exit 0; pytest",
-        "pytest && sed -i a b",
-    ]
-    assert [command for command in real + hollow if is_check(command)] == real
 
 
 @given(st.lists(st.text(st.characters(min_codepoint=9, codec="utf-8"), max_size=8), max_size=5))

@@ -3,6 +3,7 @@
 from quire.agent.gate import Gate
 from quire.agent.task_check import TaskCheck
 from quire.agent.verification import VerificationState
+from quire.core.checks import untested_reason
 from quire.core.messages import internal_call
 from quire.core.text import format_list
 from quire.project.validation.contract import VALIDATION_CHECK
@@ -61,9 +62,11 @@ class FinishContract:
         earlier = self._services.journal.view.checks
         if state.failed:
             truth = f"{format_list(state.failed, 3)} failed"
-        elif state.has_tested or (not state.changed_code and earlier and all(earlier.values())):
+        elif state.has_tested:
+            return warning or _partial_run(state, answer)
+        elif not state.changed_code and earlier and all(each.passed for each in earlier):
             return warning
-        elif state.checks:
+        elif state.standing:
             return warning or "Only a build or a linter passed. No test has run on these files."
         else:
             truth = "none has run on these files"
@@ -91,3 +94,13 @@ class FinishContract:
             return f"{failure}\nThe task needs it to pass."
         self.needs_call = not failure.output
         return f"{failure}\nIt must pass. No file has changed: only a tool call changes one."
+
+
+def _partial_run(state: VerificationState, answer: str) -> str | None:
+    """Correct an answer that speaks of all the tests, if only some of them have run."""
+    from quire.project.heuristics import speaks_of_all_tests
+
+    has_tests = any(each.facts.kind == "test" for each in state.standing)
+    if has_tests and speaks_of_all_tests(answer) and (reason := untested_reason(state.results)):
+        return f"The answer speaks of all the tests, but {reason}."
+    return None

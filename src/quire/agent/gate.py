@@ -141,7 +141,7 @@ class Gate:
             )
         )
         if ended.result.evidence and ended.call_env:
-            await self.services.verification.add_check(ended.result.evidence, ended.call_env.span)
+            await self.services.verification.add_checks(ended.result.evidence, ended.call_env.span)
 
     async def _run_with_plugins(self, valid: _ValidCall, limit: int) -> _EndedCall:
         """Let each plugin refuse the call, and then add to its result. A patch goes by file."""

@@ -62,6 +62,12 @@ class ShellMemory:
             self._journal.record(ShellChanged(sandbox, dict.fromkeys(gone)))
         return state
 
+    def variables(self) -> dict[str, str]:
+        """Return the variables that commands have exported, with their values."""
+        saved = self._journal.view.shell.items()
+        texts = {key: self._load(each) or "" for key, each in saved if key.startswith("variable ")}
+        return {k.partition(" ")[2]: value_in(t) for k, t in texts.items() if _EXPORTED.match(t)}
+
     def forget(self, sandbox: str) -> None:
         if known := self._journal.view.shell:
             self._journal.record(ShellChanged(sandbox, dict.fromkeys(known)))

@@ -9,7 +9,7 @@ from quire.core.events import Notice
 from quire.core.messages import internal_call
 from quire.core.records import Record
 from quire.core.text import one_line
-from quire.core.tool import NAMED_CHECK
+from quire.core.tool import CheckEvidence
 
 if TYPE_CHECKING:
     from quire.project.named_check import NamedCheck
@@ -28,6 +28,10 @@ class CheckFailure(Record, frozen=True):
         return f"{self.check[0].upper()}{self.check[1:]} fails" + (
             f":\n```\n{self.output}\n```" if self.output else "."
         )
+
+
+def _falls_short(evidence: CheckEvidence) -> bool:
+    return not evidence.passed or evidence.facts.scope == "none"
 
 
 class TaskCheck:
@@ -51,7 +55,7 @@ class TaskCheck:
         """Run the check unless its result on these files is known, and return it if it failed."""
         command = self.named.command
         label = f"`{one_line(command, 200)}`" if command else "the project's test"
-        names = [command, f"{NAMED_CHECK}{command}"] if command else ["test"]
+        names = [command or "test"]
         if command and self._is_projects_test(command):
             names.append("test")
         known = (await self._services.verification.state()).checks
@@ -66,7 +70,7 @@ class TaskCheck:
         result = await self._gate.run_internal_call(call)
         # It timed out, found no tests or could not start, which says nothing of the change.
         self.gave_up = not result.evidence or result.details.get("exitCode", 0) is None
-        if self.gave_up or not result.is_error:
+        if self.gave_up or not (result.is_error or any(map(_falls_short, result.evidence))):
             return None
         return CheckFailure(label, result.text.replace(f"{self._services.root}/", ""))
 

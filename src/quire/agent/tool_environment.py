@@ -210,9 +210,13 @@ class ToolEnvironment:
         self._in_turn = False
         if not self.has_recorded:
             return None
+        from quire.receipts.changed_tests import changed_tests
+
         try:
             if tree := await self.tree() if has_changed or self._has_taken_tree else None:
-                self._journal.record(Snapshotted(await self.recorder.tree_before_turn()))
+                before = await self.recorder.tree_before_turn()
+                tests = await changed_tests(self.store, before, tree, self.root)
+                self._journal.record(Snapshotted(before, tuple(tests)))
         except (ToolError, OSError) as error:
             self._warn_once(f"The receipt will name no tree: {describe_error(error)}.")
             return None

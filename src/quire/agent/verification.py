@@ -1,23 +1,32 @@
 """Tracking whether a check has passed since the turn's last change. Prose is no evidence."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from quire.agent.journal import Journal
 from quire.agent.tool_environment import ToolEnvironment
+from quire.core.checks import is_build_or_lint, quoted_name, standing_results
 from quire.core.events import TurnStatus, Verification
-from quire.core.records import Record, now
-from quire.core.text import format_count, format_list, one_line
-from quire.core.tool import NAMED_CHECK, CheckEvidence
+from quire.core.records import Record, now, timestamp
+from quire.core.text import format_count, format_list
+from quire.core.tool import CheckEvidence
 from quire.core.work import TreeInterval
 from quire.ledger.entries import Checked, Protected, TurnClosed, WorkerCheck
 from quire.project.prose import is_prose
 from quire.project.validation.contract import VALIDATION_CHECK
 from quire.settings.paths import PROJECT_FOLDER
+from quire.workspace.git import tree_entries
 
 if TYPE_CHECKING:
+    from quire.project.evidence.assessor import CheckAssessor
+    from quire.project.evidence.staleness import Build
+    from quire.project.evidence.suites import Declaration
     from quire.workspace.undo.changes import ChangeEvent
     from quire.workspace.undo.recorder import Span
 
@@ -27,21 +36,30 @@ _REPORTS = f"{PROJECT_FOLDER}/artifacts/"
 class VerificationState(Record, frozen=True):
     """What a turn has changed, and how that has been checked.
 
-    `checks` has the latest result of each that ran after the last change, a worker's too.
+    `results` are those of the checks since the last change, a worker's too, oldest first.
     `required` is a check that must be among them. `borrowed` files are somebody else's work.
     """
 
     changed: tuple[str, ...] = ()
-    checks: dict[str, bool] = {}
+    results: tuple[Checked | WorkerCheck, ...] = ()
     required: str | None = None
     borrowed: tuple[str, ...] = ()
-    worker_checks: tuple[WorkerCheck, ...] = ()
+    broken: Checked | WorkerCheck | None = None
+    """A whole suite that failed after one of the turn's changes, and has not passed since."""
+
+    @property
+    def standing(self) -> list[Checked | WorkerCheck]:
+        return standing_results(self.results)
+
+    @property
+    def checks(self) -> dict[str, bool]:
+        return {each.check: each.passed for each in self.standing}
 
     @property
     def verification(self) -> Verification:
         if not self.changed:
             return "no_mutation"
-        passed = self.checks and all(self.checks.values()) and not self.lacks_required
+        passed = self.standing and not (self.failed or self.lacks_required or self.broken)
         return "validation_evidence" if passed else "unvalidated_mutation"
 
     @property
@@ -57,15 +75,14 @@ class VerificationState(Record, frozen=True):
 
     @property
     def has_tested(self) -> bool:
-        """Whether more than a build or a linter has run."""
-        from quire.receipts.receipt import is_proxy_check
-
-        return any(name.startswith(NAMED_CHECK) or not is_proxy_check(name) for name in self.checks)
+        """Whether more than a build or a linter has run, and it leaves no doubt of the suite."""
+        return not all(map(is_build_or_lint, self.standing)) and bool(
+            self.failed or not self.broken
+        )
 
     @property
     def failed(self) -> list[str]:
-        names = (name for name, passed in self.checks.items() if not passed)
-        return [f"`{one_line(name.removeprefix(NAMED_CHECK), 60)}`" for name in names]
+        return [quoted_name(each) for each in self.standing if not each.passed]
 
     @property
     def lacks_required(self) -> bool:
@@ -77,8 +94,13 @@ class VerificationState(Record, frozen=True):
         since = "no check has passed since"
         if self.failed:
             since = f"{format_list(self.failed, 3)} failed"
-        elif self.checks:
+        elif self.broken:
+            since = f"{quoted_name(self.broken)} failed and has not passed since"
+        elif self.standing:
             since = f"`{self.required}` has not run since"
+        elif self.results:
+            last = self.results[-1]
+            since = f"{quoted_name(last)} does not count, as {last.facts.caveat}"
         return (
             f"{format_count(len(self.changed), 'file')} changed "
             f"({format_list(self.changed, 5)}), and {since}"
@@ -86,8 +108,9 @@ class VerificationState(Record, frozen=True):
 
     def closing_entry(self, status: TurnStatus, reason: str | None, tree: str | None) -> TurnClosed:
         """Return the entry that ends the turn."""
+        by_workers = tuple(each for each in self.standing if isinstance(each, WorkerCheck))
         return TurnClosed(
-            status, reason, self.verification, self.changed, self.borrowed, tree, self.worker_checks
+            status, reason, self.verification, self.changed, self.borrowed, tree, by_workers
         )
 
 
@@ -99,60 +122,76 @@ class _CheckStart(NamedTuple):
 
 
 class VerificationTracker:
-    """Keeps each check's latest result in this turn, and the span in which it ran."""
+    """Keeps the results of this turn's checks, each with the span in which it ran."""
 
     def __init__(self, tool_env: ToolEnvironment, journal: Journal) -> None:
         self._tool_env = tool_env
         self._journal = journal
         self._starts = WeakKeyDictionary["Span", _CheckStart]()
+        self._builds: dict[Path, Build] = {}
         self.begin_turn()
 
     def begin_turn(self) -> None:
         self.named_command: Callable[[], str | None] = lambda: None
         """Gives the command that the task calls its check."""
-        self._checks: dict[str, tuple[Checked, int]] = {}
+        self._checks: list[tuple[Checked, int]] = []
         self._check_spans: set[int] = set()
 
-    async def begin_check(self) -> None:
-        """Note the tree on which the running call is about to run a check."""
+    def assessor(self, declared: "Mapping[str, Declaration] | None" = None) -> "CheckAssessor":
+        """Return an assessor for one call. `declared` adds to the project's own commands."""
+        from quire.project.check_commands import declarations
+        from quire.project.evidence.assessor import CheckAssessor
+
+        env = self._tool_env
+        every = {**declarations(env.safety_rules.files), **(declared or {})}
+        return CheckAssessor(env.root, env.runner, every, self._source_files, self._builds)
+
+    async def begin_check(self, *, only_checks: bool = True) -> None:
+        """Note the tree on which the running call is about to run a check.
+
+        What a call writes is taken for its checks' own output, if it runs `only_checks`.
+        """
         span = self._tool_env.span
-        self._check_spans.add(span.number)
+        if only_checks:
+            self._check_spans.add(span.number)
         if tree := await self._tool_env.tree():
             self._starts[span] = _CheckStart(now(), tree)
 
-    async def add_check(self, evidence: CheckEvidence, span: "Span | None") -> None:
-        """Take in a check that has just ended."""
-        self._checks[evidence.check] = (
-            await self._record(evidence, span),
-            span.number if span else 0,
-        )
+    async def add_checks(self, evidence: Sequence[CheckEvidence], span: "Span | None") -> None:
+        """Take in the checks of a call that has just ended."""
+        self._checks += await self._record(evidence, span)
 
     @asynccontextmanager
-    async def job(self) -> AsyncIterator[Callable[[CheckEvidence], None]]:
+    async def job(self) -> AsyncIterator[Callable[[Sequence[CheckEvidence]], None]]:
         """Keep the running call's span open for a job. A check is of the files at its start."""
         found: list[CheckEvidence] = []
         checks = self._checks
         async with self._tool_env.recorder.hold(span := self._tool_env.span):
-            yield found.append
-            for evidence in found:
-                checks[evidence.check] = await self._record(evidence, span), span.number
+            yield found.extend
+            if found:
+                checks += await self._record(found, span)
 
     async def state(self) -> VerificationState:
         events = await self._events()
         if not ((changed := await self._reported(events)) or self._checks):
             return VerificationState()
         fresh: list[Checked | WorkerCheck] = [*(await self._worker_checks() if changed else ())]
-        for check, span in list(self._checks.values()):
-            if not await self._changed_after(span, events):
-                fresh.append(check)
-        latest = {each.check: each for each in sorted(fresh, key=lambda each: each.at)}
+        checks = list(self._checks)
+        for span in sorted({span for _, span in checks}, reverse=True):
+            if await self._changed_after(span, events):
+                break
+            fresh += (check for check, ran_in in checks if ran_in == span)
+        fresh.sort(key=lambda each: each.at)
+        first_change = min((each.span for each in events if each.path in changed), default=0)
+        since = standing_results([*(c for c, span in checks if span >= first_change), *fresh])
+        suites = (c for c in since if (c.facts.kind, c.facts.scope) == ("test", "whole"))
         own = {e.path for e in events if e.author != "other" and not e.is_unchanged}
         return VerificationState(
             changed=tuple(changed),
-            checks={name: each.passed for name, each in latest.items()},
+            results=tuple(fresh),
             required=VALIDATION_CHECK if self._tool_env.contract.is_required else None,
             borrowed=tuple(path for path in changed if path not in own),
-            worker_checks=tuple(each for each in latest.values() if isinstance(each, WorkerCheck)),
+            broken=next((each for each in suites if changed and not each.passed), None),
         )
 
     async def changed_sources(self) -> list[str]:
@@ -193,14 +232,44 @@ class VerificationTracker:
         present = await self._tool_env.tree() if checks else None
         return [each for each in checks if each.tree == present]
 
-    async def _record(self, evidence: CheckEvidence, span: "Span | None") -> Checked:
+    async def _source_files(self) -> Collection[str]:
+        tree = await self._tool_env.tree()
+        return await tree_entries(self._tool_env.store, tree) if tree else ()
+
+    async def _record(
+        self, evidence: Sequence[CheckEvidence], span: "Span | None"
+    ) -> list[tuple[Checked, int]]:
         start = self._starts.get(span) if span else None
         after = start and await self._tool_env.tree()
-        tree = TreeInterval(start.at, start.tree, after) if start and after else None
-        saved = self._journal.record(
-            Checked(evidence.check, evidence.passed, evidence.exit_code, tree, evidence.facts)
-        )
-        for path in evidence.preserves:
-            if path not in self._journal.view.protected:
-                self._journal.protect(Protected(path, "it passed validation", "validation"))
-        return saved
+        last_change = await self._last_change_in(span) if span else None
+        recorded = []
+        for each in evidence:
+            tree = TreeInterval(start.at, start.tree, after) if start and after else None
+            facts = each.facts
+            if last_change and after and last_change <= each.started:  # as in `sed -i … && pytest`
+                began = timestamp(datetime.fromtimestamp(each.started / 1e9, UTC))
+                tree = TreeInterval(began, after, after)
+            elif last_change and each.is_followed and facts.scope != "none":
+                facts = replace(facts, scope="none", caveat="the command went on to change files")
+            saved = self._journal.record(
+                Checked(each.check, each.passed, each.exit_code, tree, facts)
+            )
+            recorded.append((saved, span.number if span else 0))
+            for path in each.preserves:
+                if path not in self._journal.view.protected:
+                    self._journal.protect(Protected(path, "it passed validation", "validation"))
+        return recorded
+
+    async def _last_change_in(self, span: "Span") -> int | None:
+        """Return when a call last wrote a source, in nanoseconds, even if it put that back."""
+        from quire.workspace.undo.sources import source_changes
+
+        events = {e.path: e for e in await self._events() if e.span == span.number}
+        touched = {name: event.change for name, event in events.items()}
+        times = []
+        for name in await source_changes(self._tool_env.store, touched):
+            try:
+                times.append((self._tool_env.root / name).lstat().st_ctime_ns)
+            except OSError:
+                times.append(round(events[name].time * 1e9))
+        return max(times, default=None)

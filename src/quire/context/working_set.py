@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from quire.context.access import moved_path
 from quire.context.tokens import TokenMeter, message_tokens, prompt_tokens
 from quire.context.units import Unit, without_thinking
+from quire.core.checks import standing_results
 from quire.core.effects import Autonomy, Grant
 from quire.core.messages import (
     AssistantMessage,
@@ -50,6 +51,9 @@ def decisions_in(entry: entries.ToolReturned) -> list[str]:
             return []
 
 
+_MAX_CHECKS = 30
+
+
 class EvictedMessage(Record, frozen=True, gc=False):
     """The record of a message that has left the working set. Its body is only in the ledger."""
 
@@ -86,7 +90,7 @@ class WorkingSet:
         self.shell_sandbox: str | None = None
         """The sandbox under which commands made those definitions."""
         self.decisions: list[str] = []
-        self.checks: dict[str, bool] = {}
+        self.checks: list[entries.Checked] = []
         """Whether each check passed when it last ran."""
         self.worker_checks: list[entries.WorkerCheck] = []
         self.last_turn: entries.TurnClosed | None = None
@@ -239,8 +243,7 @@ class WorkingSet:
 
     def _apply_check(self, entry: entries.Checked) -> None:
         """Record a check's result, replacing what workers found for the same check and files."""
-        self.checks.pop(entry.check, None)
-        self.checks[entry.check] = entry.passed
+        self.checks = standing_results([*self.checks[-_MAX_CHECKS:], entry])
         same = entry.check, entry.tree and entry.tree.after
         self.worker_checks = [c for c in self.worker_checks if (c.check, c.tree) != same]
 

@@ -30,9 +30,6 @@ from quire.core.text import KB, Span
 OPTIONS = "options"
 """The one schema property that stands in for all of a tool's rare parameters."""
 
-NAMED_CHECK = "named by the task: "
-"""How the name begins of a check that counts only because the user called it one."""
-
 
 ToolCapability = Literal[
     "read-only", "artifact-write", "verification", "workspace-edit", "orchestration"
@@ -70,6 +67,10 @@ class CheckEvidence(Record, frozen=True):
     preserves: tuple[str, ...] = ()
     exit_code: int | None = None
     facts: CheckFacts = CheckFacts()
+    started: int = 0
+    """When it began, in nanoseconds, if it was only one part of its call."""
+    is_followed: bool = False
+    """Whether a later part of that call may have changed files."""
 
 
 class ToolResult(Record, frozen=True):
@@ -87,7 +88,7 @@ class ToolResult(Record, frozen=True):
     hashes: Mapping[str, str] = {}
     details: Mapping[str, Any] = {}
     is_truncated: bool = False
-    evidence: CheckEvidence | None = None
+    evidence: tuple[CheckEvidence, ...] = ()
     ends_turn: bool = False
 
 

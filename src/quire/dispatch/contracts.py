@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from quire.core.checks import standing_results
 from quire.core.effects import Writes
 from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, ToolCall, Usage
@@ -172,7 +173,7 @@ ANSWER_TYPES: dict[ContractKind, tuple[type[Section], str]] = {
 class RunObserver:
     """A fold over the entries of a worker's run. Its paths are resolved.
 
-    `checks` has the latest result of each check since the last write. A run that ends unverified
+    `results` are the standing ones of the checks since the last write. A run that ends unverified
     keeps only its failures, since a command may have undone a pass.
     """
 
@@ -183,7 +184,7 @@ class RunObserver:
         """Each call that was denied, with the reason."""
         self.written: set[Path] = set()
         self.refused: set[Path] = set()
-        self.checks: dict[str, bool] = {}
+        self.results: list[entries.Checked] = []
         self.tools: list[str] = []
         self.usage = Usage()
         self.last_text = ""
@@ -191,7 +192,7 @@ class RunObserver:
         self.may_have_changed = False
         self.closed: entries.TurnClosed | None = None
         self._calls: dict[str, ToolCall] = {}
-        self._checks_by_tree: dict[tuple[str, str], tuple[bool, str]] = {}
+        self._checks_by_tree: dict[tuple[str, str], tuple[entries.Checked, str]] = {}
         """The latest result of each, with the time here, since a node's clock may differ."""
         self._window = 0
         self._every_check: list[entries.Checked] = []
@@ -211,23 +212,28 @@ class RunObserver:
                 self._note_result(entry)
             case entries.Checked():
                 self._every_check.append(entry)
-                self.checks[entry.check] = entry.passed
-                if (tree := entry.tree) and (tree.before == tree.after or not entry.passed):
-                    self._checks_by_tree[entry.check, tree.after] = entry.passed, now()
+                self.results = standing_results([*self.results, entry])
+                tree = entry.tree if entry.facts.scope != "none" else None
+                if tree and (tree.before == tree.after or not entry.passed):
+                    self._checks_by_tree[entry.check, tree.after] = entry, now()
             case entries.TurnClosed():
                 self.closed = entry
                 self.written.update(self.root / path for path in entry.changed)
                 if entry.verification == "unvalidated_mutation":
-                    self.checks = {name: False for name, ok in self.checks.items() if not ok}
+                    self.results = [each for each in self.results if not each.passed]
                     self._checks_by_tree = {
-                        on: got for on, got in self._checks_by_tree.items() if not got[0]
+                        on: got for on, got in self._checks_by_tree.items() if not got[0].passed
                     }
+
+    @property
+    def checks(self) -> dict[str, bool]:
+        return {each.check: each.passed for each in self.results}
 
     def worker_checks(self, run_id: str) -> tuple[entries.WorkerCheck, ...]:
         """Return the checks by tree. A pass counts only if the tree stayed the same meanwhile."""
         return tuple(
-            entries.WorkerCheck(run_id, check, passed, at, tree)
-            for (check, tree), (passed, at) in self._checks_by_tree.items()
+            entries.WorkerCheck(run_id, check, result.passed, at, tree, result.facts)
+            for (check, tree), (result, at) in self._checks_by_tree.items()
         )
 
     @property
@@ -243,7 +249,7 @@ class RunObserver:
             self.refused.update(paths)
         elif paths:
             self.written.update(paths)
-            self.checks.clear()
+            self.results.clear()
         if not (call := self._calls.get(entry.message.tool_call_id)):
             return
         if entry.outcome == "ok":

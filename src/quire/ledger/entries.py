@@ -220,6 +220,8 @@ class Snapshotted(BaseEntry, frozen=True, tag="snapshot"):
     """The project's tree before the first call of a turn that could change it."""
 
     tree: str
+    changed_tests: tuple[str, ...] = ()
+    """The files with tests or tolerances that the turn went on to change."""
 
 
 class PromptCache(Record, frozen=True):

@@ -72,9 +72,10 @@ class TaskMemoryPlugin(Plugin):
 
     def pinned_notes(self) -> Iterator[str]:
         view = self._journal.view
-        checks = list(view.checks.items())[-_MAX_CHECKS:]
         results = [
-            f"{one_line(name, 80)} last {'passed' if ok else 'failed'}" for name, ok in checks
+            f"{one_line(each.check, 80)} last {'passed' if each.passed else 'failed'}"
+            + " (not the whole suite)" * bool(each.facts.caveat)
+            for each in view.checks[-_MAX_CHECKS:]
         ]
         yield wrap_in_tag(
             "memory", [*results, *memory_lines(view.memory_bank, self._max_characters)]

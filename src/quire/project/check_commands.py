@@ -9,6 +9,7 @@ from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import did_you_mean
 from quire.project.checks import discover_checks
+from quire.project.evidence.suites import Declaration
 from quire.project.validation.contract import VALIDATION_CHECK, PinnedContract
 from quire.settings.safety_file import DeclaredCommand, SafetyFile
 from quire.workspace.git import git_folder
@@ -97,6 +98,12 @@ def describe_comparison(root: Path) -> str:
         "args: [--base REF] [--build CMD] [--output GLOB]... -- CMD"
     )
     return line if git_folder(root) else ""
+
+
+def declarations(files: Sequence[SafetyFile]) -> dict[str, Declaration]:
+    """Return the commands that the trusted safety files declare, by their ids."""
+    every = _declared_commands(files).items()
+    return {name: Declaration(each.command, base / each.cwd) for name, (each, base) in every}
 
 
 def _declared_commands(files: Sequence[SafetyFile]) -> dict[str, tuple[DeclaredCommand, Path]]:

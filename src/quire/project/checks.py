@@ -215,6 +215,25 @@ def _meson_source(build: Path) -> str:
     return _json_string(build / "meson-info/meson-info.json", "directories", "source")
 
 
+class BuildSource(Record, frozen=True):
+    """A generated `build` folder, and the `folder` of source that it belongs to."""
+
+    system: str
+    build: Path
+    folder: Path
+
+
+def build_source(place: Path) -> BuildSource | None:
+    """Find the build folder of CMake or Meson that a folder is, or is a generated part of."""
+    for build in (place, *place.parents):
+        for system, source in (("CMake", _cmake_source(build)), ("Meson", _meson_source(build))):
+            if source:
+                return BuildSource(system, build, Path(source).resolve())
+        if not _glob(build, "cmake_install.cmake"):
+            break
+    return None
+
+
 _MAKE_TARGETS: dict[CheckName, tuple[str, ...]] = {
     "build": ("all", "build"),
     "test": ("test", "tests", "check"),
@@ -230,10 +249,19 @@ _HOUSEKEEPING = re.compile(r"(?:echo|mkdir|rm|touch)\b[^;&|]*$")
 _SYSTEM_PROGRAMS = {"CMake": r"cmake|ctest|make\W* -C \W*build\w*", "Meson": "meson|ninja"}
 
 
+def _makefile(folder: Path) -> str:
+    files = _glob(folder, "GNUmakefile", "makefile", "Makefile")
+    return read_start(files[0]) if files else ""
+
+
+def make_recipe(folder: Path, goal: str) -> list[str]:
+    """Return the commands that a folder's Makefile has for a target and all that it needs."""
+    return _MakeRules(_makefile(folder)).commands_for(goal)
+
+
 def _make_checks(folder: Path, others: list[Check]) -> list[Check]:
     """Return a check for each usual target that does more than call one of the `others`."""
-    files = _glob(folder, "GNUmakefile", "makefile", "Makefile")
-    text = read_start(files[0]) if files else ""
+    text = _makefile(folder)
     if text.startswith("# CMAKE generated file"):
         return []
     rules = _MakeRules(text)

@@ -116,6 +116,8 @@ TALLIES = (
     r"test result: (?!ok\. 0 passed; 0 failed; 0 ignored; 0 measured; 0 f).*",  # Cargo
     r"[#ℹ] tests \d+(?:\n[#ℹ] (?:suites|pass|fail) \d+)++",
     r"Tests: +\d.*",  # jest
+    r"# TOTAL: +\d+(?:\n# [A-Z]+: +\d+)++",  # Automake
+    r"\[  PASSED  \] \d+ tests?\.(?:\n\[  FAILED  \] \d+ tests?)?",  # GoogleTest
     r"Found \d+ errors?\b.*",  # ruff, mypy and tsc
 )
 
@@ -172,10 +174,15 @@ class Diagnosis(Record, frozen=True):
         return f"Failed: {', '.join(names)}" if names else ""
 
 
+def plain_log(log: str) -> str:
+    """Return a log without colours, and with its lines clipped."""
+    lines = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return escape_controls("\n".join(clip_line(line.rstrip(), _LINE_WIDTH) for line in lines))
+
+
 def diagnose(log: str) -> Diagnosis:
     """Pick out the first errors, the failed tests and the tally, in time linear in the log."""
-    lines = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    log = escape_controls("\n".join(clip_line(line.rstrip(), _LINE_WIDTH) for line in lines))
+    log = plain_log(log)
     errors = _deduplicate(_find_errors(log, _ERROR)) or _deduplicate(
         _find_errors(log, _LAST_RESORT)
     )

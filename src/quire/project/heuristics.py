@@ -1,4 +1,4 @@
-"""Heuristics on whether checks really passed: a claim in an answer, and an empty test run."""
+"""Recognising an answer's claim that a check passed."""
 
 import re
 
@@ -18,15 +18,6 @@ _HEDGE = (
 )
 _SOME_FAILED = r"\b(?:[1-9]\d*|one|two|some) (?:\w+ )?fail"
 
-_NO_TESTS_RAN = re.compile(
-    r"^(No tests were found|No test configuration file found|No (suitable )?tests defined"
-    r"|Ran 0 tests|.{0,9}No tests to run|=* ?no tests ran|ERROR: usage: |running 0 tests"
-    r"|ok .{0,300}\[no tests to run\]|\? .{0,300}\[no test files\])",
-    re.MULTILINE,
-)
-# Cargo and Go report on each part of a project, and one with tests is enough.
-_SOME_TESTS_RAN = re.compile(r"^(running [1-9]|ok\s[^\[\n]*$|--- FAIL|FAIL|FAILED )", re.MULTILINE)
-
 
 def has_pass_claim(answer: str) -> bool:
     """Tell whether an answer, read as English, says without hedging that a check passed."""
@@ -39,6 +30,8 @@ def has_pass_claim(answer: str) -> bool:
     return False
 
 
-def is_empty_test_run(log: str) -> bool:
-    """Tell from its log whether a test runner ran nothing, which most of them call a success."""
-    return bool(_NO_TESTS_RAN.search(log)) and not _SOME_TESTS_RAN.search(log)
+def speaks_of_all_tests(answer: str) -> bool:
+    """Tell whether an answer, read as English, claims that the whole suite passed."""
+    sentences = re.split(r"[.!?;]\s|\n", answer[-_MAX_CHARS:].lower())
+    whole = r"\b(all (the )?tests (now )?(pass|are)|(full|whole|entire) (test )?suite)"
+    return any(re.search(whole, each) and has_pass_claim(each) for each in sentences)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from quire.core.checks import CheckFacts
+from quire.core.checks import CheckFacts, redact_facts
 from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from quire.core.model import ModelInfo
@@ -78,7 +78,7 @@ class RunSteps:
         self.closed: entries.TurnClosed | None = None
         self.model: ModelInfo | None = None
         self.settlement: RunJudgement | None = None
-        self.tree_before: str | None = None
+        self.snapshot: entries.Snapshotted | None = None
         self.checks: list[entries.Checked] = []
         self._steps = SpillingDict[int, RunStep](spills=False)
         self.task = self.output = self.last_at = ""
@@ -102,7 +102,7 @@ class RunSteps:
             case entries.RunJudged():
                 self.settlement = entry.settlement
             case entries.Snapshotted():
-                self.tree_before = entry.tree
+                self.snapshot = entry
             case entries.MessageEntry(message=AssistantMessage() as reply):
                 self._interrupt_open_calls()
                 self._calls = {call.id: call for call in reply.calls}
@@ -319,20 +319,28 @@ def build_receipt(
         ),
         tree=receipt.Trees(
             head=opened.head,
-            before=steps.tree_before,
+            before=steps.snapshot.tree if steps.snapshot else None,
             after=closed.tree if closed else None,
             changed=list(changed[:MAX_LISTED]),
             changed_count=len(changed),
             written=sorted(set(changed).difference(closed.borrowed if closed else ()))[:MAX_LISTED],
+            changed_tests=list(steps.snapshot.changed_tests if steps.snapshot else ()),
         ),
         checks=[
-            receipt.ReceiptCheck(redact(c.check, KB), c.passed, c.exit_code, c.at, c.tree, c.facts)
+            receipt.ReceiptCheck(
+                redact(c.check, KB),
+                c.passed,
+                c.exit_code,
+                c.at,
+                c.tree,
+                redact_facts(c.facts, redact),
+            )
             for c in steps.checks[-MAX_LISTED:]
         ],
         ledger=ledger,
         worker=_worker_facts(order, steps.settlement, redact) if order else None,
         worker_checks=tuple(
-            replace(each, check=redact(each.check, KB))
+            replace(each, check=redact(each.check, KB), facts=redact_facts(each.facts, redact))
             for each in (closed.worker_checks[-MAX_LISTED:] if closed else ())
         ),
     )

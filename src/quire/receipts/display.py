@@ -81,6 +81,7 @@ def _run_rows(run: RunReceipt) -> Iterator[tuple[str, str | None]]:
     yield "tree", tree.before and f"{tree.before[:12]} to {(tree.after or 'unknown')[:12]}"
     files = f"{format_count(tree.changed_count, 'file')}, {VERIFICATION_LABELS[run.verification]}"
     yield "changed", f"{files}: {_short_list(tree.changed)}" if tree.changed else ""
+    yield "tests", _changed_tests(tree.changed_tests)
     for check in run.checks[-10:]:
         yield "check", _check_text(check) + (f", on {check.tree.before[:12]}" if check.tree else "")
     for by_worker in run.worker_checks[-10:]:
@@ -114,12 +115,19 @@ def _commit_rows(receipt: CommitReceipt) -> Iterator[tuple[str, str | None]]:
         yield "run", f"{run.run_id} ({run.model or 'a command'}) {did}"
     for check in filter(None, (*receipt.checks, receipt.review)):
         yield "check", _check_text(check)
+    yield "tests", _changed_tests(receipt.changed_tests)
+
+
+def _changed_tests(paths: Sequence[str]) -> str:
+    return f"tests or tolerances were changed in {_short_list(paths)}" if paths else ""
 
 
 def _check_text(check: ReceiptCheck | CommitCheck | WorkerCheck) -> str:
     code = None if isinstance(check, WorkerCheck) else check.exit_code
     status = "" if code is None else f" (exit {code})"
-    found = f" ({one_line(check.facts.summary, 400)})" if check.facts.summary else ""
+    caveat = check.facts.caveat and f"not the whole suite, as {check.facts.caveat}"
+    facts = "; ".join(filter(None, (check.facts.summary, caveat)))
+    found = f" ({one_line(facts, 600)})" if facts else ""
     return f"{'passed' if check.passed else 'FAILED'}{status}: {one_line(check.check, 200)}{found}"
 
 

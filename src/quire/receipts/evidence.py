@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
+from quire.core.checks import is_build_or_lint
 from quire.core.effects import Runs
 from quire.core.records import Record
 from quire.core.text import format_count, format_list, one_line
@@ -12,7 +13,7 @@ from quire.ledger.audit import AuditRecord, read_audit_records
 from quire.ledger.entries import Entry, ToolReturned, WorkerCheck
 from quire.receipts.activity import LedgerSpan
 from quire.receipts.archive import span_of
-from quire.receipts.receipt import ReceiptCheck, ReceiptPart, RunReceipt, is_proxy_check
+from quire.receipts.receipt import ReceiptCheck, ReceiptPart, RunReceipt
 from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.settings.paths import Paths
 
@@ -91,7 +92,9 @@ def _check_notices(run: RunReceipt) -> Iterator[_Notice]:
     files = format_count(run.tree.changed_count, "file")
     if run.verification == "unvalidated_mutation":
         yield "warn", "no-validation", f"{files} changed, and no check passed afterwards."
-    elif run.verification == "validation_evidence" and latest and all(map(is_proxy_check, latest)):
+    elif (
+        run.verification == "validation_evidence" and checks and all(map(is_build_or_lint, checks))
+    ):
         yield "warn", "proxy-validation", f"{files} changed, and only a build or a linter ran."
 
 

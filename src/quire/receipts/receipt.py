@@ -3,8 +3,6 @@
 Every key is always present, and null means unknown or none.
 """
 
-import re
-from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -14,8 +12,6 @@ from quire.core.effects import Autonomy
 from quire.core.events import TurnStatus, Verification
 from quire.core.messages import Usage
 from quire.core.records import Record
-from quire.core.text import format_list, one_line
-from quire.core.tool import NAMED_CHECK
 from quire.core.work import RunJudgement, TreeInterval, WorkOrder
 from quire.ledger.entries import Identity, WorkerCheck
 
@@ -100,6 +96,7 @@ class Trees(ReceiptPart, frozen=True):
     """Git tree ids of the project's snapshots. A run that only read has neither.
 
     `written` leaves out the files that only git, the user's hooks or its delegates changed.
+    `changed_tests` are the changed files that hold tests, references or tolerances.
     """
 
     head: str | None
@@ -108,6 +105,7 @@ class Trees(ReceiptPart, frozen=True):
     changed: list[str]
     changed_count: int
     written: list[str]
+    changed_tests: list[str] = []
 
 
 class ReceiptCheck(ReceiptPart, frozen=True):
@@ -193,19 +191,6 @@ class RunReceipt(ReceiptPart, frozen=True):
         return {"ledger": {"sha256": self.ledger.sha256}, **tree}
 
 
-def is_proxy_check(check: str) -> bool:
-    """Tell whether a check only builds or lints, or is not known to run tests.
-
-    It is named as `verify` names it, by its command line, or as `step: command line`.
-    """
-    from quire.safety.routine import tests_in
-
-    if check.startswith(NAMED_CHECK):
-        return True
-    names = tests_in(re.sub(r"^\S+: ", "", check)) or [check]
-    return all(re.match(r"(npm run )?(build|lint|typecheck)( |:|$)", name) for name in names)
-
-
 def token_counts(*spent: Usage | Tokens, total: str = "totalTokens") -> dict[str, int]:
     """Add up tokens as all JSON gives them: `input` leaves out what the server's cache held."""
     return {
@@ -230,7 +215,7 @@ class ContributingRun(ReceiptPart, frozen=True):
 
 
 class CommitCheck(ReceiptPart, frozen=True):
-    """The latest result of a check on exactly the committed tree."""
+    """The result of a check on exactly the committed tree."""
 
     run_id: str
     check: str
@@ -255,23 +240,11 @@ class CommitReceipt(ReceiptPart, frozen=True):
     runs: list[ContributingRun]
     checks: list[CommitCheck]
     review: CommitCheck | None = None
+    changed_tests: list[str] = []
 
     @property
     def subjects(self) -> dict[str, dict[str, str]]:
         return {"tree": {"gitTree": self.tree}}
-
-
-def untested_reason(checks: Sequence[CommitCheck]) -> str | None:
-    """Return why the checks on a tree do not earn `Tested-by`, or None if they do."""
-    if failed := [f"`{one_line(check.check, 60)}`" for check in checks if not check.passed]:
-        return f"{format_list(failed, 3)} failed on this tree"
-    if not checks:
-        return "no check has run on exactly this tree"
-    if all(is_proxy_check(check.check) for check in checks):
-        return (
-            "only a build, a linter or a command that is no known test runner has run on this tree"
-        )
-    return None
 
 
 class RolledBack(ReceiptPart, frozen=True):

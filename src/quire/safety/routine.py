@@ -1,4 +1,4 @@
-"""Recognising routine commands: those that only read, those that build, and checks."""
+"""Recognising routine commands: those that only read, and those that build or test."""
 
 import re
 
@@ -36,11 +36,6 @@ _NOT_A_BUILD_TARGET = re.compile(
     r"(--target=)?((un)?install|deploy|publish|upload|(dist|real|maintainer-)clean)"
 )
 _SCRIPTING = {"cmake": ("-E", "-P"), "ctest": ("-S", "-D"), "make": ("-E",), "gmake": ("-E",)}
-_RUNS_NOTHING = re.compile(
-    r"--(help|version|collect-only|co|dry-run|just-print|show-only.*|list|no-run|fixtures|markers)"
-    r"|-h|-list"
-)
-_DRY_LETTERS = {"make": "nqtiv", "gmake": "nqtiv", "ninja": "n", "ctest": "N", "pytest": "V"}
 _TUNING = re.compile(
     r"(OMP|CTEST|LC|GFORTRAN)_\w+|\w+_NUM_THREADS|\w+_VISIBLE_DEVICES|CI|LANG|NO_COLOR|VERBOSE"
     r"|RUST_BACKTRACE|PYTHON(PATH|HASHSEED|WARNINGS)|CMAKE_BUILD_\w+|CC|CXX|FC|\w*FLAGS|[a-z_]+"
@@ -83,41 +78,6 @@ def is_only_tuning(invocation: Invocation) -> bool:
 
 def _is_program_override(variable: str, value: str) -> bool:
     return variable in _COMPILERS and not _USUAL_COMPILER.fullmatch(value)
-
-
-def is_check(command: str) -> bool:
-    """Tell whether a command line can succeed only if a test in it ran and passed."""
-    line = parse_command_line(command)
-    calls = [each for each in line.invocations if not (each.part.within or each.wraps)]
-    tests = [at for at, each in enumerate(calls) if _is_test(each)]
-    if line.uncertainty or not line.is_linear or not tests:
-        return False
-    if any(each.part.after == "||" or each.name in ("exit", "trap") for each in calls):
-        return False
-    strict = any(each.name == "set" and "pipefail" in each.texts for each in calls[: tests[-1]])
-    operators = ("&&", "|", "|&") if strict else ("&&",)
-    return all(
-        each.part.after in operators and is_read_only(each) for each in calls[tests[-1] + 1 :]
-    )
-
-
-def tests_in(command: str) -> list[str]:
-    """Return the commands of a line that count as checks."""
-    return [
-        " ".join(each.texts) for each in parse_command_line(command).invocations if _is_test(each)
-    ]
-
-
-def is_dry_run_option(argument: str) -> bool:
-    """Tell whether an argument makes a test runner only list or explain."""
-    return bool(_RUNS_NOTHING.fullmatch(argument)) or argument == "-N"
-
-
-def _is_test(invocation: Invocation) -> bool:
-    letters = _DRY_LETTERS.get(invocation.name, "")
-    flags = [f"-{letter}" for letter in letters]
-    dry = any(_RUNS_NOTHING.fullmatch(text) or text in flags for text in invocation.texts)
-    return bool(_TESTS.match(" ".join(invocation.texts))) and not dry
 
 
 def _is_match(invocation: Invocation, pattern: re.Pattern[str]) -> bool:

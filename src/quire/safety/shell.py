@@ -136,6 +136,48 @@ def parse_script(command: str) -> Script:
     return Script(tuple(reader.parts(root, _MAX_DEPTH)), reader.uncertainty, reader.is_linear)
 
 
+class PlacedCommand(Record, frozen=True):
+    """A simple command, and its place in a script in bytes. `statement` has its redirections."""
+
+    words: tuple[Word, ...]
+    word_starts: tuple[int, ...]
+    start: int
+    end: int
+    statement: str
+
+    @property
+    def texts(self) -> list[str]:
+        return [word.text for word in self.words]
+
+
+def placed_commands(script: bytes) -> list[PlacedCommand]:
+    """List the simple commands by where their programs are named, leaving out functions' bodies."""
+    root = _parser().parse(script).root_node
+    pending = [] if root.has_error or root.descendant_count > _MAX_NODES else [root]
+    found = []
+    while pending:
+        node = pending.pop()
+        if node.type != "function_definition":
+            pending += node.named_children
+        if node.type == "command" and (name := node.child_by_field_name("name")):
+            words = [name, *node.children_by_field_name("argument")]
+            outer = node
+            while outer.parent and outer.parent.end_byte == node.end_byte:
+                outer = outer.parent
+            is_redirected = outer.parent and outer.parent.type == "redirected_statement"
+            end = outer.parent.end_byte if outer.parent and is_redirected else node.end_byte
+            found.append(
+                PlacedCommand(
+                    tuple(map(word_of, words)),
+                    tuple(word.start_byte for word in words),
+                    node.start_byte,
+                    node.end_byte,
+                    script[node.start_byte : end].decode(errors="replace"),
+                )
+            )
+    return sorted(found, key=lambda command: command.word_starts[0])
+
+
 @cache
 def _parser() -> Parser:
     return Parser(Language(tree_sitter_bash.language()))

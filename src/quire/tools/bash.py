@@ -1,6 +1,5 @@
 """The `bash` tool."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,6 @@ from quire.core.hosts import hosts_to_ask_for
 from quire.core.process import Launch, ShellUse
 from quire.core.text import KB, byte_length, format_size
 from quire.core.tool import (
-    NAMED_CHECK,
-    CheckEvidence,
     ResultExtent,
     Tool,
     ToolContext,
@@ -21,14 +18,12 @@ from quire.core.tool import (
     tool,
 )
 from quire.tools.common.running import describe_timeout, run_with_live_output
-from quire.workspace.files import display_path, resolve
+from quire.workspace.files import resolve
 from quire.workspace.jobs import describe_exit
 from quire.workspace.tool_helpers import NotEmpty, Positive, require_folder
 
 MAX_COMMAND = 127 * KB  # Linux refuses a longer argument
 TIMEOUT_MS = 300_000
-
-_NOT_FOUND = 127
 
 
 @tool_factory(capability="workspace-edit", kind="execute")
@@ -55,16 +50,17 @@ def bash_tool(services: SessionServices) -> Tool:
         let it write and connect to those. `unsandboxed` asks to leave the sandbox and that state
         altogether, and is the last resort.
         """
+        from quire.tools.common.line_checks import LineChecks, surprises
+
         folder = require_folder(resolve(session.root, cwd))
         limit = timeout_ms or (None if background else TIMEOUT_MS)
-        named = services.verification.named_command()
-        if check := _check_name(command, display_path(session.root, folder), named):
-            await services.verification.begin_check()
-        shell = ShellUse(keeps_changes=not background, is_check=bool(check), reset=reset)
-        launch = Launch(("bash", "-c", command), folder, limit and limit / 1000, shell=shell)
-        judge = partial(_evidence, check)
+        checks = LineChecks(services, command, folder)
+        watched = await checks.begin()
+        shell = ShellUse(keeps_changes=not background, is_check=bool(watched), reset=reset)
+        argv = "bash", "-c", watched or command
+        launch = Launch(argv, folder, limit and limit / 1000, shell=shell)
         if background:
-            job = await services.jobs.start(command, launch, session.runner, judge)
+            job = await services.jobs.start(command, launch, session.runner, checks.evidence)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
             return ToolResult(f"Started job {job.id}. {more}", details={"job": job.id})
         status, output = await run_with_live_output(session.runner, launch, session.show)
@@ -76,6 +72,8 @@ def bash_tool(services: SessionServices) -> Tool:
                 else describe_exit(status)
             )
             text = f"{text}\n[{how}]".lstrip("\n")
+        evidence = await checks.evidence(status, text)
+        text = "\n".join(filter(None, [text, *surprises(evidence, status)]))
         lines = text.count("\n") + 1
         return ToolResult(
             text or "(no output)",
@@ -84,28 +82,10 @@ def bash_tool(services: SessionServices) -> Tool:
                 "lines", lines, lines + output.lines_not_kept, total_bytes=output.size
             ),
             details={"exitCode": status},
-            evidence=judge(status, text),
+            evidence=evidence,
         )
 
     return bash
-
-
-def _check_name(command: str, folder: str, named: str | None) -> str | None:
-    """Return the name under which a command counts as a check, if it does."""
-    from quire.safety.routine import is_check
-
-    if is_check(command):
-        return command + (f" in {folder}" if folder != "." else "")
-    return NAMED_CHECK + command if (command, folder) == (named, ".") else None
-
-
-def _evidence(check: str | None, status: int | None, output: str) -> CheckEvidence | None:
-    """Return what a check proves. One that found no tests, or was mistyped, proves nothing."""
-    from quire.project.heuristics import is_empty_test_run
-
-    if not check or status == _NOT_FOUND or is_empty_test_run(output):
-        return None
-    return CheckEvidence(check, status == 0, exit_code=status)
 
 
 def _effect(args: Any, root: Path) -> Runs:

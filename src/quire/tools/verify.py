@@ -10,20 +10,14 @@ from typing import TYPE_CHECKING, Any
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Delegates, Effect, Reads, Runs
-from quire.core.process import Launch, ShellUse
-from quire.core.text import one_line
 from quire.core.tool import CheckEvidence, Tool, ToolContext, ToolResult, tool
 from quire.core.work import LOCAL
 from quire.project.validation.contract import VALIDATION_CHECK, ValidationContract, load_numpy
-from quire.tools.common.running import describe_timeout, run_with_live_output
-from quire.workspace.files import resolve, store_blob
-from quire.workspace.jobs import describe_exit
+from quire.workspace.files import resolve
 from quire.workspace.tool_helpers import Positive, require_folder
 
 if TYPE_CHECKING:
     from quire.project.check_commands import CheckCommands
-
-TIMEOUT_MS = 1_800_000
 
 
 @tool_factory(capability="verification", kind="execute")
@@ -93,14 +87,14 @@ def verify_tool(services: SessionServices) -> Tool:  # noqa: C901 (its closures 
             from quire.tools.common.comparing import run_comparison
 
             return await run_comparison(services, session, args, cwd, timeout_ms)
-        from quire.safety.routine import is_dry_run_option
+        from quire.tools.common.check_steps import run_check
 
         plan = plan_check(check, args, cwd)
         if plan.commands:
             await services.verification.begin_check()
         started = time.monotonic()
-        passed, report, details = await _run(session, plan, timeout_ms)
-        proves = not (details.pop("empty", False) or any(map(is_dry_run_option, args)))
+        result, report, details = await run_check(services, session, check, args, plan, timeout_ms)
+        passed = bool(result and result.passed)
         preserved: tuple[str, ...] = ()
         if check == VALIDATION_CHECK and passed:
             stale = _stale_outputs(
@@ -112,50 +106,20 @@ def verify_tool(services: SessionServices) -> Tool:  # noqa: C901 (its closures 
             kept = (each for each in contract.get().artifacts if each.preserve and passed)
             preserved = tuple(str(resolve(root, each.path)) for each in kept)
         name = " ".join((check, *args)) + (f" in {cwd}" if resolve(root, cwd) != root else "")
-        verdict = "ran no test" if not proves else "passed" if passed else "failed"
+        verdict = "ran no test" if not result else "passed" if passed else "failed"
         if node_for(node):
             verdict += f" on {node_for(node)}"
         heading = f"{name} {verdict} ({plan.source}, {time.monotonic() - started:.1f} s)"
         status = details.get("exitCode", 0 if plan.commands else None)
+        evidence = [CheckEvidence(name, passed, preserved, status, result.facts)] if result else []
         return ToolResult(
             "\n".join([heading, *filter(None, report)]),
-            is_error=not (passed and proves),
+            is_error=not passed,
             details=details,
-            evidence=CheckEvidence(name, passed, preserved, status) if proves else None,
+            evidence=tuple(evidence),
         )
 
     return verify
-
-
-async def _run(
-    session: ToolContext, plan: "CheckCommands", timeout_ms: int | None
-) -> tuple[bool, list[str], dict[str, Any]]:
-    """Run the commands that the gate judged, which files changed since cannot alter."""
-    from quire.project.diagnosis import diagnose
-    from quire.project.heuristics import is_empty_test_run
-
-    seconds, tallies = (timeout_ms or plan.timeout_ms or TIMEOUT_MS) / 1000, []
-    is_empty = has_tested = False
-    for run in (effect for effect in session.effects if isinstance(effect, Runs)):
-        argv = "bash", "-c", run.command
-        launch = Launch(argv, Path(run.path), seconds, plan.env, shell=ShellUse(is_check=True))
-        status, output = await run_with_live_output(session.runner, launch, session.show)
-        text = session.redact(output.text)  # before any of it is cut or stored
-        diagnosis = await asyncio.to_thread(diagnose, text)
-        if status != 0:
-            how = (
-                describe_timeout(launch, 'options={"timeout_ms":{}}')
-                if status is None
-                else describe_exit(status)
-            )
-            log = store_blob(session.blobs, text.encode(), ".txt")
-            report = [f"`{one_line(run.command, 200)}`: {how}", diagnosis.text, f"Full log: {log}"]
-            details = {"exitCode": status, "failedTests": diagnosis.failed_tests}
-            return False, report, details | {"empty": is_empty_test_run(output.text)}
-        tallies.append(diagnosis.tally)
-        has_tested |= bool(diagnosis.tally) and not is_empty_test_run(output.text)
-        is_empty |= is_empty_test_run(output.text)
-    return True, tallies, {"empty": is_empty and not has_tested}
 
 
 def _stale_outputs(root: Path, contract: ValidationContract, changed: list[str]) -> list[str]:

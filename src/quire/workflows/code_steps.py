@@ -37,7 +37,9 @@ from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.project.diagnosis import diagnose
-from quire.project.heuristics import is_empty_test_run
+from quire.project.evidence.assessor import EndedCommand
+from quire.project.evidence.suites import Declaration
+from quire.project.evidence.tallies import ran_nothing
 from quire.receipts.commits.committer import Committer
 from quire.receipts.commits.repository import Repository
 from quire.workflows.boundaries import changes_by_task
@@ -162,6 +164,7 @@ class CodeStep:
         """Run the command, write the rest of its ledger, and return its end and report."""
         verification = VerificationTracker(tool_env, journal)
         started_at = now()
+        started_ns = time.time_ns()
         started = time.monotonic()
         async with tool_env.open_call([self._effect], unsandboxed=False) as call_env:
             if is_test(self._name, self._command):
@@ -183,10 +186,17 @@ class CodeStep:
                 duration_ms=record.duration_ms,
             )
         )
-        if end.has_verdict and is_test(self._name, self._command) and not is_empty_test_run(output):
-            name = f"{self._name}: {self._effect.command}"
-            evidence = CheckEvidence(name, passed, exit_code=end.status)
-            await verification.add_check(evidence, call_env.span)
+        if end.has_verdict and is_test(self._name, self._command):
+            folder = Path(self._effect.path)
+            declared = {self._name: Declaration(self._effect.command, folder)}
+            status = end.status if end.outcome != "timed_out" else None
+            run = EndedCommand(
+                self._command.argv, folder, status, output, started_ns, time.time_ns()
+            )
+            if found := await verification.assessor(declared).assess(run, self._name):
+                name = f"{self._name}: {self._effect.command}"
+                evidence = CheckEvidence(name, found.passed, (), end.status, found.facts)
+                await verification.add_checks([evidence], call_env.span)
         state = await verification.state()
         settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
         if link := _link_of(call_env):
@@ -220,7 +230,7 @@ class CodeStep:
         last = one_line(self._output.text.strip().rpartition("\n")[2], 200)
         if status and last.startswith(("bwrap: execvp", "bwrap: Can't chdir")):
             return _CommandEnd(NOT_STARTED, "spawn_failed", last.split(maxsplit=2)[2])
-        if not status and is_test(self._name, command) and is_empty_test_run(self._output.text):
+        if not status and is_test(self._name, command) and ran_nothing(self._output.text):
             return _CommandEnd(status, "failed", "it ran no test", True)
         if status and (failed := diagnose(self._output.text).failed_tests):
             last = one_line(f"{format_list(failed, 5)} failed", 400)

@@ -17,13 +17,14 @@ from quire.dispatch.recipes import Recipes
 from quire.dispatch.request import WorkerTask
 from quire.dispatch.routing import choose_route
 from quire.project.check_commands import commands_for_check
+from quire.project.evidence.runners import find_runner
 from quire.project.validation.contract import PinnedContract
-from quire.safety.routine import is_check
+from quire.safety.invocations import parse_command_line
 from quire.settings.paths import Paths
 from quire.settings.safety_file import load_safety_files
 from quire.settings.schema import Settings
 from quire.settings.trust import is_trusted
-from quire.tools.verify import TIMEOUT_MS
+from quire.tools.common.check_steps import TIMEOUT_MS
 from quire.workflows import registry
 from quire.workflows.contract import DeclaredStep, FleetContract, StepWork, WorkflowTask
 from quire.workflows.registry import RegisteredCommand
@@ -215,4 +216,6 @@ def _naming_key(contract: FleetContract, step: DeclaredStep, key: str) -> Iterat
 
 def is_test(name: str, command: RegisteredCommand) -> bool:
     """Tell whether a command is a test. A passing formatter or linter is not evidence."""
-    return name.lower().startswith("test") or is_check(shlex.join(command.argv))
+    parts = parse_command_line(shlex.join(command.argv)).invocations
+    calls = (find_runner(each.texts) for each in parts)
+    return name.lower().startswith("test") or any(call and call.kind == "test" for call in calls)

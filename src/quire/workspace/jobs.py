@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -22,11 +22,11 @@ MAX_KEPT = 32
 class JobWatcher(Protocol):
     """An observer that must know when files may change through a job."""
 
-    def job(self) -> AbstractAsyncContextManager[Callable[[CheckEvidence], None]]:
-        """Return a context to hold while a job runs. It yields a callback for a check's result."""
+    def job(self) -> AbstractAsyncContextManager[Callable[[Sequence[CheckEvidence]], None]]:
+        """Return a context to hold while a job runs. It yields a callback for its checks."""
 
 
-EvidenceReader = Callable[[int, str], CheckEvidence | None]
+EvidenceReader = Callable[[int, str], Awaitable[Sequence[CheckEvidence]]]
 """A function that tells, from its status and output, what a command proved."""
 
 _REPORTED_LINES = 10
@@ -137,13 +137,12 @@ class Jobs:
     ) -> None:
         state = "stopped"
         try:
-            async with self._watcher.job() as record_check:
+            async with self._watcher.job() as record_checks:
                 watched.set()
                 self._emit(JobChanged(job.id, job.command, job.state))
                 job.status = await runner.run(launch, job.output)
                 state = describe_exit(job.status)
-                if evidence := judge(job.status, job.output.text):
-                    record_check(evidence)
+                record_checks(await judge(job.status, job.output.text))
         except TimeoutError:
             state = "timed out"
         except (ToolError, OSError) as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from quire.core.checks import untested_reason
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record, now
 from quire.core.text import format_list, one_line
@@ -16,7 +17,7 @@ from quire.receipts.commits.evidence import collect_evidence
 from quire.receipts.commits.repository import NOTES_REF, Commit, Repository
 from quire.receipts.envelope import sign
 from quire.receipts.keys import signing_key
-from quire.receipts.receipt import CommitReceipt, untested_reason
+from quire.receipts.receipt import CommitReceipt
 from quire.safety.paths import has_secret_name
 from quire.settings.paths import Paths
 from quire.settings.schema import Attribution
@@ -53,6 +54,12 @@ class CommitResult(Record, frozen=True):
             lines.append("Nothing was added or sealed, as attribution.gitCommits is off.")
         elif reason := untested_reason(self.receipt.checks):
             lines.append(f"No Tested-by: {reason}.")
+        if (
+            tests := [one_line(path, 200) for path in self.receipt.changed_tests]
+            if self.receipt
+            else []
+        ):
+            lines.append(f"This commit changes tests or tolerances: {format_list(tests, 10)}.")
         return "\n".join(lines)
 
 
@@ -210,7 +217,14 @@ class Committer:
         message = await repository.with_trailers(message, trailers.role_trailers(roles))
         final = await repository.trailers(message)
         receipt = CommitReceipt(
-            VERSION, now(), tree, final, evidence.runs, evidence.checks, evidence.review
+            VERSION,
+            now(),
+            tree,
+            final,
+            evidence.runs,
+            evidence.checks,
+            evidence.review,
+            evidence.changed_tests,
         )
         envelope, signed = sign(receipt, signing_key(self._paths))
         message = await repository.with_trailers(

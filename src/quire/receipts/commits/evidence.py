@@ -9,8 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
+from msgspec.structs import replace
+
+from quire.core.checks import redact_facts, untested_reason
 from quire.core.records import Record
 from quire.receipts.archive import RunArchive
+from quire.receipts.changed_tests import changed_tests
 from quire.receipts.commits.repository import Repository
 from quire.receipts.envelope import BadReceiptError
 from quire.receipts.index import read_receipt, receipt_path
@@ -20,7 +24,6 @@ from quire.receipts.receipt import (
     ContributingRun,
     ReceiptCheck,
     RunReceipt,
-    untested_reason,
 )
 from quire.receipts.redaction import redact_assignments
 from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT
@@ -201,6 +204,7 @@ class CommitEvidence(Record, frozen=True):
     runs: list[ContributingRun]
     checks: list[CommitCheck]
     review: CommitCheck | None
+    changed_tests: list[str]
 
     @property
     def is_assisted(self) -> bool:
@@ -222,9 +226,8 @@ async def collect_evidence(
     changed = await repository.names("diff-tree", "-r", "-z", "--name-only", base, tree)
     authorship = Authorship(repository, base, tree, changed)
     matcher = await TreeMatcher.of(repository, tree, changed)
-    contributions: list[ContributingRun] = []
-    checks: dict[str, CommitCheck] = {}
-    room = MAX_CHECKS
+    authors: dict[str, ContributingRun] = {}
+    candidates: list[tuple[ReceiptCheck, str, UndoStore]] = []
     review = None
     for run, digest, root in islice(_trusted_receipts(runs, repository.top), MAX_RUNS):
         store = UndoStore(runs.paths, root, repository.runner, UndoSettings())
@@ -232,19 +235,44 @@ async def collect_evidence(
         with suppress(UndoStoreError, OSError):
             authored = await authorship.includes(run, store)
             review = review or await _review(run, matcher, store)
-            for each in run.checks[::-1][:room]:
-                room -= each.check not in checks
-                if each.check not in checks and await matcher.matches(each, store):
-                    name = _anonymize(runs.redact(each.check), repository.top)
-                    checks[each.check] = CommitCheck(
-                        run.run_id, name, each.passed, each.exit_code, each.at
-                    )
-        if authored or any(c and c.run_id == run.run_id for c in (review, *checks.values())):
-            model = _anonymize(run.route.model, repository.top)
-            contributions.append(
-                ContributingRun(run.run_id, digest, model, authored, run.is_delegated)
-            )
-    return CommitEvidence(contributions, list(checks.values()), review)
+        model = _anonymize(run.route.model, repository.top)
+        authors[run.run_id] = ContributingRun(run.run_id, digest, model, authored, run.is_delegated)
+        candidates += ((each, run.run_id, store) for each in reversed(run.checks))
+
+    def shareable(text: str) -> str:
+        return _anonymize(runs.redact(text), repository.top)
+
+    checks = [
+        CommitCheck(
+            run_id,
+            shareable(each.check),
+            each.passed,
+            each.exit_code,
+            each.at,
+            redact_facts(replace(each.facts, error=""), shareable),
+        )
+        for each, run_id in await _checks_on_tree(candidates, matcher)
+    ]
+    checkers = {each.run_id for each in (review, *checks) if each}
+    contributions = [each for each in authors.values() if each.authored or each.run_id in checkers]
+    tests = await changed_tests(repository, base, tree, repository.top)
+    return CommitEvidence(contributions, checks, review, tests)
+
+
+async def _checks_on_tree(
+    candidates: list[tuple[ReceiptCheck, str, UndoStore]], matcher: TreeMatcher
+) -> list[tuple[ReceiptCheck, str]]:
+    """Return, oldest first, the checks that saw the tree. Of repeats, only the last is kept."""
+    found: dict[object, tuple[ReceiptCheck, str]] = {}
+    room = MAX_CHECKS
+    for each, run_id, store in sorted(candidates, key=lambda row: row[0].at, reverse=True):
+        key = each.check, each.passed, each.facts.scope
+        if room and key not in found:
+            room -= 1
+            with suppress(UndoStoreError, OSError):
+                if await matcher.matches(each, store):
+                    found[key] = each, run_id
+    return list(found.values())[::-1]
 
 
 async def _review(run: RunReceipt, matcher: TreeMatcher, store: UndoStore) -> CommitCheck | None:

@@ -1,0 +1,122 @@
+"""Whether tests ran something older than the source: a binary, or an installed copy."""
+
+import filecmp
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from quire.core.records import Record
+from quire.project.checks import read_start
+from quire.project.prose import is_prose
+
+_HEADERS = "h|hh|hpp|hxx|cuh|inc|pxd"
+_HEADER = re.compile(rf"(?i).*\.({_HEADERS})")
+_COMPILED = re.compile(rf"(?i).*\.(c|cc|cpp|cxx|cu|hip|f|for|f\d\d|pyx|rs|go|{_HEADERS})")
+_LIBRARY = re.compile(r".*\.(a|so|dylib)(\.\d+)*")
+_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"!<ar")
+_NOT_SEARCHED = frozenset({".git", "node_modules", "CMakeFiles", "meson-private", "site-packages"})
+_MAX_FILES = 200_000
+_PYTEST_SETTINGS = ("pyproject.toml", "pytest.ini", "setup.cfg", "tox.ini")
+
+
+class Build(Record, frozen=True):
+    """A whole build that passed, with its times in nanoseconds."""
+
+    started: int
+    ended: int
+
+
+class SourceTimes:
+    """When each source file last changed, as of the start of a run."""
+
+    def __init__(self, root: Path, sources: Collection[str], run_started: int) -> None:
+        self._root = root
+        self._sources = sources
+        self._changed: dict[str, int] = {}
+        for name in sources:
+            with suppress(OSError):
+                if not is_prose(name) and (at := (root / name).lstat().st_ctime_ns) <= run_started:
+                    self._changed[name] = at
+        self._compiled = {n: at for n, at in self._changed.items() if _COMPILED.fullmatch(n)}
+
+    def without_build(self, build: Build | None) -> str:
+        """Say why the tests of a build folder, which build nothing themselves, may be stale."""
+        if not self._compiled:
+            return ""
+        if not build:
+            return "no whole build came before it"
+        for name, at in self._changed.items():
+            if at > (build.started if name in self._compiled else build.ended):
+                return f"{name} has changed since the last whole build"
+        return ""
+
+    def newer_than_binaries(self, build: Build | None) -> str:
+        """Name a source that is newer than every binary, or than those that bear its name.
+
+        A whole build excuses a file that it had no use for. It does not excuse a header, since
+        many Makefiles do not know who includes one.
+        """
+        built: dict[str, int] = {}
+        for stem, at in self._binaries() if self._compiled else ():
+            built[stem] = max(at, built.get(stem, 0))
+        for name in self._compiled if built else ():
+            path = self._root / name
+            is_header = _HEADER.fullmatch(name)
+            own = None if is_header else built.get(path.stem)
+            is_excused = build and not is_header and build.started >= self._compiled[name]
+            if not is_excused and path.lstat().st_mtime_ns > (own or max(built.values())):
+                return f"{name} is newer than what was built from it"
+        return ""
+
+    def _binaries(self) -> Iterator[tuple[str, int]]:
+        """Yield the stem and the time of each program and library that is not itself a source."""
+        for path in islice(_files_under(self._root), _MAX_FILES):
+            with suppress(OSError):
+                status = path.stat()
+                may_be = status.st_mode & 0o100 or _LIBRARY.fullmatch(path.name)
+                if may_be and str(path.relative_to(self._root)) not in self._sources:
+                    with path.open("rb") as file:
+                        if file.read(4) in _MAGIC:
+                            yield path.name.partition(".")[0], status.st_mtime_ns
+
+
+def _files_under(root: Path) -> Iterator[Path]:
+    pending = [str(root)]
+    while pending:
+        with suppress(OSError), os.scandir(folder := pending.pop()) as listing:
+            entries = list(listing)
+            is_environment = any(each.name in ("pyvenv.cfg", "conda-meta") for each in entries)
+            for each in () if is_environment and folder != str(root) else entries:
+                if each.is_file(follow_symlinks=False):
+                    yield Path(each.path)
+                elif each.is_dir(follow_symlinks=False) and each.name not in _NOT_SEARCHED:
+                    pending.append(each.path)
+
+
+def other_copy(folder: Path, search_path: list[Path], program: str) -> str:
+    """Name a differing copy of the project's package that Python finds before the project's own.
+
+    `search_path` comes before the packages that are installed beside `program`.
+    """
+    settings = "\n".join(read_start(folder / name) for name in _PYTEST_SETTINGS)
+    if re.search(r"(?m)^\s*pythonpath\s*=", settings):
+        return ""
+    marks = ("conftest.py", "test*/__init__.py", "test_*.py")  # by which pytest adds the folder
+    own = [folder] if any(any(folder.glob(mark)) for mark in marks) else []
+    installed = Path(program).parent.parent.glob("lib/python*/site-packages") if program else ()
+    places = [*own, *search_path, *installed]
+    for package in (
+        each.parent for p in ("*", "src/*") for each in folder.glob(f"{p}/__init__.py")
+    ):
+        found = next((p / package.name for p in places if (p / package.name).is_dir()), package)
+        if not package.name.startswith("test") and _differs(package, found):
+            return f"it imported {package.name} from another copy, in {found.parent}"
+    return ""
+
+
+def _differs(package: Path, copy: Path) -> bool:
+    pairs = ((each, copy / each.relative_to(package)) for each in package.rglob("*.py"))
+    return any(b.is_file() and not filecmp.cmp(a, b, shallow=False) for a, b in pairs)

@@ -1,0 +1,266 @@
+"""`Tested-by`: the whole suite, built from this tree, passed, and nothing has failed since."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.rig import need
+from support.server import calls, says
+
+from quire.testing import call
+
+pytestmark = pytest.mark.system
+
+PYTHON = {
+    ".gitignore": "__pycache__\n.pytest_cache\n*.log\n",
+    "m.py": "X = 1\n",
+    "conftest.py": "",
+    "tests/test_a.py": "import m\ndef test_x(): assert m.X == 0\n",
+    "tests/test_b.py": "def test_y(): pass\n",
+}
+MAIN = '#include "m.h"\nint main(void) { return X; }\n'
+CMAKE = {
+    ".gitignore": "build/\n",
+    "CMakeLists.txt": "cmake_minimum_required(VERSION 3.20)\nproject(p C)\nenable_testing()\n"
+    "add_executable(demo main.c)\nadd_custom_target(idle)\nadd_test(NAME t COMMAND demo)\n",
+    "main.c": MAIN,
+    "m.h": "#define X 0\n",
+}
+MAKE = {
+    ".gitignore": "demo\n",
+    "Makefile": "demo: main.c\n\tcc main.c -o demo\ntest:\n\t./demo $(CASES)\n",
+    "main.c": MAIN,
+    "m.h": "#define X 0\n",
+}
+MEND = "echo 'X = 0' > m.py"
+TOUCH = "echo '/* more */' >> main.c"
+
+
+@pytest.fixture
+def repo(rig, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    rig.configure(autoCheck=False)
+    return rig
+
+
+async def play(rig, *steps):
+    made = (call("bash", command=step) if isinstance(step, str) else step for step in steps)
+    return [ended.message.text for ended in await rig.play(*made)]
+
+
+def shortfall(rig):
+    """Commit, and return why there is no `Tested-by`, or None if there is."""
+    report = rig.quire("commit", "-am", "Change").stdout
+    reason = report.partition("No Tested-by: ")[2].partition("\n")[0] or None
+    assert (reason is None) == ("Tested-by" in rig.git("log", "-1", "--format=%B"))
+    return reason
+
+
+def check_reason(rig, expected):
+    reason = shortfall(rig)
+    assert (reason is None) if expected is None else (expected in (reason or "")), reason
+
+
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        (["pytest -q", MEND, "pytest -q 2>&1 | tail -1"], None),
+        ([MEND, "timeout 60 python -m pytest -xq tests > a.log 2>&1; head -1 a.log"], None),
+        ([MEND, "cd tests && PYTHONPATH=.. pytest test_a.py test_b.py | head -c 1"], None),
+        ([f"sleep 0.1; {MEND} && bash -c 'time pytest -q | cat'"], None),
+        ([MEND, "pytest -q", "pytest -k nothing; pytest --no-such-option; pytest gone.py"], None),
+        (["echo 'X = 2' > m.py", "pytest -q | tail -1 || true"], "`pytest -q` failed"),
+        (["echo 'X = 2' > m.py", "pytest", "pytest tests/test_b.py"], "`pytest` failed"),
+        ([MEND, "pytest tests/test_b.py"], "it left out tests/test_a.py"),
+        ([MEND, 'K=x; pytest -k "test_$K"'], "it was given `-k test_x`"),
+        ([MEND, "export PYTEST_ADDOPTS='-k x'", "pytest"], "PYTEST_ADDOPTS may have narrowed"),
+        ([MEND, "export PYTEST_ADDOPTS=--lf", call("verify", check="test")], "PYTEST_ADDOPTS"),
+        ([MEND, "pytest --collect-only"], "no check has run"),
+        ([MEND, "python -m unittest"], "no check has run"),
+        ([MEND, "pytest", "pytest --no-such-option"], None),
+        ([MEND, "pytest; echo 'X = 3' > m.py"], "no check has run"),
+        (
+            [
+                MEND,
+                "git commit -qam good",
+                "echo 'X = 3' > m.py",
+                "git stash; pytest; git stash pop",
+            ],
+            "git had put",
+        ),
+        (
+            ["echo 'X = 3' > m.py", f"cp m.py a.log; {MEND}; pytest; cp a.log m.py"],
+            "went on to change",
+        ),
+        (
+            [
+                MEND,
+                "pytest() { :; }; rm tests/test_b.py; echo 'X=5' > m.py; sleep 0.1; pytest",
+            ],
+            "failed",
+        ),
+    ],
+    ids=range(18),
+)
+async def test_only_a_whole_run_of_pytest_on_the_tree_counts(repo, steps, reason):
+    repo.commit(PYTHON)
+    await play(repo, *steps)
+    check_reason(repo, reason)
+
+
+async def test_another_folders_tests_count_for_nothing(repo):
+    repo.commit(PYTHON)
+    (other := repo.root / "other").mkdir()
+    (other / "test_other.py").write_text("def test_other(): pass\n")
+    _, given, moved = await play(repo, MEND, f"pytest -q {other}", f"cd {other}; pytest -q")
+    assert "does not count as a check, as it ran outside the project" in given
+    assert "does not count as a check" in moved
+    assert repo.receipts[-1]["verification"] == "unvalidated_mutation"
+    check_reason(repo, "it ran outside the project")
+
+
+async def test_tests_that_import_an_older_copy_count_for_nothing(repo):
+    test = "import pkg\ndef test_x(): assert pkg.X == 0\n"
+    repo.commit(
+        {".gitignore": "__pycache__\n", "src/pkg/__init__.py": "X = 0\n", "tests/test_x.py": test}
+    )
+    copy = f"cp -r src {repo.root}/site; export PYTHONPATH={repo.root}/site"
+    await play(repo, copy, "echo 'X = 1' > src/pkg/__init__.py", "pytest")
+    check_reason(repo, "it imported pkg from another copy")
+
+
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        (["echo broken >> main.c", "ctest --test-dir build"], "no whole build came before it"),
+        (["cmake --build build", TOUCH, "make -C build test"], "main.c has changed since"),
+        ([TOUCH, "cmake --build build -t idle; cd build; ctest"], "no whole build"),
+        (["echo broken >> main.c", "make -C build | tail -1; ctest --test-dir build"], "failed"),
+        ([TOUCH, "cd build && make -j 2 | tail -1 && ctest -j2 --output-on-failure | tail"], None),
+        ([TOUCH, "cmake --build build", "echo hello > README.md", "ctest --test-dir build"], None),
+        ([TOUCH, call("verify", check="test")], None),
+        ([TOUCH, call("verify", check="test", args=["t"])], "it was given `-R t`"),
+    ],
+    ids=range(8),
+)
+async def test_ctest_counts_only_after_a_whole_build(repo, steps, reason):
+    need("cmake")
+    repo.commit(CMAKE)
+    subprocess.run(
+        "cmake -B build && cmake --build build", shell=True, cwd=repo.project, check=True
+    )
+    await play(repo, *steps)
+    check_reason(repo, reason)
+
+
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        (["echo broken >> main.c", "make test"], "main.c is newer than what was built"),
+        (["echo broken >> m.h", "make && make test"], "m.h is newer than what was built"),
+        ([TOUCH, "make && make test"], None),
+        ([TOUCH, "make", "make test CASES=one"], "CASES may have narrowed it"),
+        ([TOUCH, "make; export CASES=one", "make test"], "CASES may have narrowed it"),
+        ([TOUCH, "make; export UNRELATED=1 HDF5=/opt/hdf5", "make test"], None),
+        ([TOUCH, "make", "make -i test"], "it was given `-i`"),
+    ],
+    ids=range(7),
+)
+async def test_a_makefile_that_does_not_rebuild_is_noticed(repo, steps, reason):
+    need("make")
+    repo.commit(MAKE)
+    subprocess.run(["make"], cwd=repo.project, check=True)
+    await play(repo, *steps)
+    check_reason(repo, reason)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "reason"),
+    [("-pytest -q", "`make test` failed"), ("pytest -q -k nothing || true", "no check has run")],
+)
+async def test_a_tally_outweighs_the_status_of_a_script_around_it(repo, recipe, reason):
+    repo.commit(PYTHON | {"Makefile": f"test:\n\t{recipe}\n"})
+    await play(repo, "echo 'X = 2' > m.py", "make test")
+    check_reason(repo, reason)
+
+
+@pytest.mark.parametrize(
+    ("command", "step", "reason"),
+    [
+        ("sh run.sh", "sh run.sh | tail -1", None),
+        ("sh run.sh", call("verify", check="test"), None),
+        ("sh run.sh", "sh run.sh quick", "it was given `quick`"),
+        ("sh run.sh", "pytest", "the project's suite is test"),
+        ("sh run.sh && pytest", "sh run.sh && pytest", None),
+        ("pytest -k x", "pytest -q -k x", None),
+        ("pytest tests", "pytest -q", None),
+    ],
+    ids=range(7),
+)
+async def test_a_declared_test_is_the_suite(repo, command, step, reason):
+    rules = {"commands": [{"id": "test", "command": command, "shellOperators": "allow"}]}
+    repo.commit(PYTHON | {"run.sh": "grep -q 0 m.py\n", ".quire/safety.yaml": json.dumps(rules)})
+    repo.quire("trust")
+    await play(repo, MEND, step)
+    check_reason(repo, reason)
+
+
+async def test_each_of_a_projects_suites_must_pass(repo):
+    repo.commit(PYTHON | {"Makefile": "test:\n\tgrep -q 0 m.py\n"})
+    await play(repo, MEND, "pytest")
+    check_reason(repo, "the project's tests include Make")
+    repo.git("reset", "--soft", "HEAD~")
+    await play(repo, "make test")
+    check_reason(repo, None)
+
+
+async def test_a_job_is_watched_through_its_pipe(repo):
+    repo.commit(PYTHON)
+    job = call("bash", command="pytest -q | tail -1", background=True)
+    await play(repo, MEND, job, call("jobs", action="wait", id="j1"))
+    check_reason(repo, None)
+
+
+async def test_watching_leaves_a_commands_streams_and_status_as_they_were(repo):
+    repo.commit({"Makefile": "test:\n\t@echo out; echo err >&2; (sleep 999 &); exit 3\n"})
+    line = "make -s test 2>/dev/null >a.log; echo $?; cat a.log"
+    (result,) = await play(repo, line)
+    assert result == "2\nout\n[`make -s test` failed: exit 2]"
+    (check,) = repo.receipts[-1]["checks"]
+    assert (check["passed"], check["exitCode"], check["facts"]["kind"]) == (False, 2, "test")
+    assert "err" in check["facts"]["error"]
+
+
+async def test_a_narrow_pass_does_not_verify_a_turn_that_broke_the_suite(repo):
+    repo.commit(PYTHON)
+    new_test = "echo 'def test_z(): pass' > tests/test_c.py"
+    await play(repo, "echo 'X = 2' > m.py", "pytest", new_test, "pytest tests/test_c.py")
+    assert repo.receipts[-1]["verification"] == "unvalidated_mutation"
+    assert "`pytest` failed and has not passed since" in repo.notices
+
+
+async def test_a_claim_about_all_the_tests_is_corrected(repo):
+    repo.commit(PYTHON)
+    repo.serve(calls("bash", command=f"{MEND}; pytest tests/test_a.py"), says("All tests pass."))
+    told = repo.quire("run", "Mend it.").stderr
+    assert "speaks of all the tests, but `pytest tests/test_a.py` is not the whole suite" in told
+
+
+async def test_changed_tests_and_tolerances_are_named(repo):
+    contract = {"artifacts": [{"path": "out.csv", "reference": "good.csv"}]}
+    repo.configure(autoCheck=False, rigor="normal")
+    repo.commit(
+        PYTHON
+        | {"validation.yaml": json.dumps(contract), "good.csv": "1\n", "check.py": "RTOL = 1e-9\n"}
+        | {"Makefile": "CC = cc\ntest:\n\tpytest\n", "sub/Makefile": "CC = cc\ntest:\n\ttrue\n"}
+    )
+    edits = "sed -i s/1e-9/1e-2/ check.py; sed -i 's/\tpytest/\ttrue/' Makefile; rm tests/test_a.py"
+    await play(repo, MEND, edits, "sed -i s/cc/gcc/ sub/Makefile")
+    expected = ["Makefile", "check.py", "tests/test_a.py"]
+    assert repo.receipts[-1]["tree"]["changedTests"] == expected
+    repo.put({"good.csv": "2\n"})
+    report = repo.quire("commit", "-am", "Loosen").stdout
+    assert "changes tests or tolerances: Makefile, check.py, good.csv" in report
+    assert "tests/test_a.py" in repo.quire("receipt", "show", "--commit", "HEAD").stdout
