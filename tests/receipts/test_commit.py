@@ -91,7 +91,7 @@ async def test_a_commit_verifies_in_another_clone_until_it_is_altered(repo):
         ([MEND, TEST], {"built.o": "ignored\n"}, ALL),
         ([MEND, TEST], {"a.txt": "all the user's\n"}, []),
         ([MEND, TEST, call("bash", command="echo c > b.txt")], {}, AUTHORED),
-        ([MEND, TEST, call("bash", command="make -f /dev/null test")], {}, AUTHORED),
+        ([MEND, TEST, call("bash", command="make test SHELL=false")], {}, AUTHORED),
         (
             [
                 MEND,
@@ -286,7 +286,7 @@ async def test_the_travelling_receipt_holds_no_task_place_or_credential(repo):
     await repo.play(MEND, check, text="A private task.")
     assert roles(repo) == ALL
     shown = repo.quire("receipt", "show", "--commit", "HEAD", "--json").stdout
-    assert "cd . && LOGIN=[hidden] N=2 make test" in shown
+    assert "LOGIN=[hidden] N=2 make test" in shown
     assert not [word for word in ("hunter2", "private", str(repo.root)) if word in shown]
     host = re.escape(os.uname().nodename)  # a short one turns up within random ids
     assert not re.search(f'["@/]{host}[":_./]', shown)

@@ -72,7 +72,7 @@ def test_a_receipt_tells_the_whole_run(rig):
     assert counts == [["bash", 3, 1, 1, 1], ["verify", 1, 1, 0, 0]]
     assert receipt["safety"]["blocked"] == ["bash git push --force"]
     assert receipt["sandbox"] == {"network": False, "calls": {"bubblewrap": 3}, "outside": []}
-    assert [*receipt["tree"].values()] == [head, before, after, ["a.txt"], 1, ["a.txt"]]
+    assert [*receipt["tree"].values()] == [head, before, after, ["a.txt"], 1, ["a.txt"], []]
     checks = [(c["check"], c["exitCode"], c["tree"]["before"]) for c in receipt["checks"]]
     assert checks == [("make test", 2, before), ("test", 0, after)]
     assert receipt["ledger"]["sha256"] == hashlib.sha256(rig.ledger.read_bytes()).hexdigest()

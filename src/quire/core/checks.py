@@ -14,6 +14,8 @@ Scope = Literal["whole", "part", "none"]
 BUILD = "build"
 """What stands for the project's build among the names of its suites."""
 
+_APART_FROM_TESTS = ("lint", "comparison")
+
 
 class CheckFacts(Record, frozen=True, omit_defaults=False):
     """What a check ran and found, beyond whether it passed."""
@@ -69,28 +71,22 @@ def untested_reason(results: Sequence[CheckResult]) -> str | None:
     """Return why a tree is not tested, or None if it is. `results` are its own, oldest first.
 
     It is tested if each of the project's suites passed in whole, and nothing has failed since.
+    An earlier failure of a build or a test stands too, unless what failed has passed since.
     """
     passed = set[str]()
     needed = set[str]()
-    is_build_broken = False
     for each in results:
         facts = each.facts
-        if facts.scope == "none":
-            continue
-        if not each.passed:
+        if not each.passed and facts.scope != "none":
             passed = passed - set(facts.suites) if set(facts.suites) & needed else set()
-            is_build_broken |= facts.kind == "build"
         elif facts.scope == "whole":
             passed.update(facts.suites)
             needed = set(facts.project_suites) or needed
-            is_build_broken &= BUILD not in facts.suites
-    if needed and needed <= passed and not is_build_broken:
+    failed = [each for each in standing_results(results) if not each.passed]
+    missing = needed - passed
+    if needed and not missing and all(each.facts.kind in _APART_FROM_TESTS for each in failed):
         return None
-    return _shortfall(results, needed - passed)
-
-
-def _shortfall(results: Sequence[CheckResult], missing: set[str]) -> str:
-    if failed := [each for each in standing_results(results) if not each.passed]:
+    if failed:
         return f"{format_list([quoted_name(each) for each in failed], 3)} failed on this tree"
     if missing and (failed := [each for each in results if not each.passed]):
         return f"{quoted_name(failed[-1])} failed, and the whole suite has not passed since"
@@ -99,7 +95,9 @@ def _shortfall(results: Sequence[CheckResult], missing: set[str]) -> str:
     if limited := [each for each in results if each.facts.caveat]:
         return f"{quoted_name(limited[-1])} is not the whole suite, as {limited[-1].facts.caveat}"
     if results:
-        return "none of the checks on this tree is the project's test suite"
+        return (
+            "only a build, a linter or a command that is not the project's tests ran on this tree"
+        )
     return "no check has run on exactly this tree"
 
 

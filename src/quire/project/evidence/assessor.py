@@ -140,6 +140,8 @@ class CheckAssessor:
         caveat = next(iter(gaps), f"the project's suite is {format_list(_names(every), 3)}")
         if call.rest and not suites:
             caveat = _given(call)
+        elif all(gaps) and call.system == "Make" and not call.rest:
+            suites = []  # another folder's target, or another target, is no part of the suite
         elif not all(gaps):
             suites = [suite for suite, gap in zip(suites, gaps, strict=True) if not gap]
             caveat = await self._narrowing_environment(call, run)

@@ -10,7 +10,7 @@ import shlex
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,12 +39,16 @@ class WatchedCommand(Record, frozen=True):
 class WatchedLine:
     """A command line, with a record kept of each check in it.
 
-    `known` are the words of other commands to watch than those of the usual runners.
+    `known` are the words of other commands to watch than those of the usual runners. A build is left
+    alone if its program's name is `redefined`, as a function or an alias.
     """
 
-    def __init__(self, line: str, known: Sequence[list[str]]) -> None:
+    def __init__(
+        self, line: str, known: Sequence[list[str]], redefined: Collection[str] = ()
+    ) -> None:
         self._line = line
         self._known = known
+        self._redefined = redefined
         self._folder = ""
         self.checks: list[WatchedCommand] = []
         self.command = self._rewrite(line, is_followed=False, depth=0)
@@ -96,7 +100,8 @@ class WatchedLine:
             words[0] = "python"
         starts = (words[at:] for at, _ in program_starts(words))
         is_known = any(rest[: len(each)] == each for rest in starts for each in self._known)
-        return is_known or bool(find_runner(words))
+        call = find_runner(words)
+        return is_known or bool(call and (call.kind != "build" or words[0] not in self._redefined))
 
     def _is_writer(self, command: PlacedCommand) -> bool:
         return not self._is_check(command.texts) and self._may_write(command.statement)

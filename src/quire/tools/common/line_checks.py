@@ -35,7 +35,9 @@ class LineChecks:
         }
         if named := services.verification.named_command():
             self._names.setdefault((named, services.root), _NAMED)
-        self._watched = WatchedLine(line, [words_of(command) for command, _ in self._names])
+        defined = (key.split(" ", 1) for key in services.journal.view.shell)
+        redefined = {name for kind, name in defined if kind != "variable"}
+        self._watched = WatchedLine(line, [words_of(each) for each, _ in self._names], redefined)
         self._started = time.time_ns()
 
     async def begin(self) -> str | None:
