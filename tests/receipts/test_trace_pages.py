@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.system
 
 ERROR = "solver.c:3:5: error: expected ';' before 'return'"
 FAILING = f'test:\n\t@echo compiling; echo "{ERROR}"; seq 30; exit 1\n'
+PYTEST = f"{sys.executable} -m pytest -q"
 LONG_TASK = "task" + "0123456789" * 20 + "end"
 LONG_COMMAND = "true;:" + "abcdefghij" * 30 + ";:>last"
 
@@ -96,6 +98,33 @@ async def test_a_failure_that_was_mended_leaves_the_run_green(rig, browser, visi
     shown = ("completed", "checked", "check failed", "check passed")
     assert [colour_of(browser, words) for words in shown] == ["green", "green", "red", "green"]
     assert not texts(browser, ".alert")
+
+
+TWO_TESTS = {
+    "pytest.ini": "[pytest]\n",
+    "test_a.py": "def test_sound():\n    pass\n\ndef test_broken():\n    assert 1 + 1 == 3\n",
+}
+
+
+async def test_a_pass_of_some_tests_does_not_look_like_the_suites(rig, browser, visit):
+    rig.commit(TWO_TESTS)
+    write = call("write", path="a.py", content="")
+    visit(await ask(rig, "Add a.", write, call("bash", command=f"{PYTEST} -k sound")))
+    shown = ("checked in part", "check passed in part", "Not the whole suite, as it was given")
+    assert [colour_of(browser, words) for words in shown] == ["amber"] * 3
+    assert colour_of(browser, "completed") == "grey"
+    assert "1 passed, 1 deselected" in texts(browser, "#steps")[0]
+    assert "checked in part" in rig.quire("trace", "runs").stdout
+
+
+async def test_a_call_that_succeeds_may_hold_several_checks_and_a_failure(rig, browser, visit):
+    rig.commit(TWO_TESTS)
+    command = f"{PYTEST} -k sound && {PYTEST} | tail -1"
+    visit(await ask(rig, "Look.", call("bash", command=command)))
+    assert texts(browser, "#steps .name")[2:5] == ["bash", "check passed in part", "check failed"]
+    (alert,) = texts(browser, ".alert")
+    for words in ("Exit status 1", "1 failed, 1 passed", "assert (1 + 1) == 3"):
+        assert words in alert
 
 
 def test_an_estimated_cost_is_called_one(rig, browser, visit):

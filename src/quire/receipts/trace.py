@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from quire.core.checks import is_build_or_lint, standing_results, untested_reason
 from quire.core.errors import QuireError
 from quire.core.messages import Usage
 from quire.core.records import to_json
@@ -102,17 +103,17 @@ def _check_status(run: RunReceipt) -> str | None:
         *((check, check.tree) for check in run.worker_checks),
     ]
     every.sort(key=lambda pair: pair[0].at)
-    latest = {check.check: (check, tree) for check, tree in every}.values()
-    if not latest:
+    checks = [check for check, _ in every]
+    if not checks:
         return None
-    if run.verification != "validation_evidence" and not all(check.passed for check, _ in latest):
+    has_failed = not all(check.passed for check in standing_results(checks))
+    if has_failed and run.verification != "validation_evidence":
         return "failed"
-    fresh = [check for check, tree in latest if tree == run.tree.after] or [every[-1][0]]
-    tests = [check.facts for check in fresh if check.facts.kind not in ("build", "lint")]
-    if not tests:
+    fresh = [check for check, tree in every if tree == run.tree.after] or checks[-1:]
+    if all(map(is_build_or_lint, fresh)):
         return "untested"
-    suites = [facts for facts in tests if facts.kind == "test"] or tests
-    return "partial" if all(getattr(facts, "caveat", "") for facts in suites) else "passed"
+    has_tests = any(check.facts.kind == "test" for check in fresh)
+    return "partial" if has_tests and untested_reason(fresh) else "passed"
 
 
 def _with_open_calls(run: RunReceipt, steps: Iterable[RunStep]) -> Iterator[RunStep]:
@@ -156,7 +157,7 @@ def _event_rows(run: RunReceipt, steps: Iterable[RunStep]) -> Iterator[TraceRow]
             "exit_code": detail.exit_code,
             "summary": detail.facts.summary or None,
             "error": detail.facts.error or detail.failure or None,
-            "caveat": getattr(detail.facts, "caveat", "") or None,
+            "caveat": detail.facts.caveat or None,
         }
         request = step.id if step.kind == "model_request" else request
 
