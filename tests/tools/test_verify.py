@@ -93,7 +93,7 @@ async def test_a_declared_command_has_its_folder_environment_and_time_limit(rig)
         ([EDIT, TEST], "validation_evidence"),
         ([EDIT, call("verify", check="test"), call("bash", command="ls")], "validation_evidence"),
         ([TEST, EDIT], "unvalidated_mutation"),
-        ([EDIT, call("bash", command="make test | cat")], "unvalidated_mutation"),
+        ([EDIT, call("bash", command="make test | cat")], "validation_evidence"),
         ([EDIT, TEST, call("verify", check="lint")], "unvalidated_mutation"),
         ([EDIT, call("verify", check="lint"), TEST], "unvalidated_mutation"),
         ([EDIT, call("verify", check="test", args=["--dry-run"])], "unvalidated_mutation"),

@@ -39,8 +39,8 @@ class WatchedCommand(Record, frozen=True):
 class WatchedLine:
     """A command line, with a record kept of each check in it.
 
-    `known` are the words of other commands to watch than those of the usual runners. A build is left
-    alone if its program's name is `redefined`, as a function or an alias.
+    `known` are the words of other commands to watch than those of the usual runners. A build is
+    left alone if its program's name is `redefined`, as a function or an alias.
     """
 
     def __init__(
