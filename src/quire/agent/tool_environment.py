@@ -347,6 +347,16 @@ class ToolEnvironment:
                 )
             yield runner
 
+    async def read_only_runner(self, effects: Sequence[Effect], guarded: Sequence[Path]) -> Runner:
+        """Return a runner with the shell's state, which cannot write the project or `guarded`.
+
+        Undo does not pause its writes, so that they can be timed.
+        """
+        access = self.access(effects)
+        runner = await self._sandboxed([*guarded, *access.folders], [], access)
+        backend = self.sandbox.backend
+        return self.shell.wrap(runner, backend.name if backend else UNSANDBOXED)
+
     def redact(self, text: str) -> str:
         """Take secrets out of a text, in case a file or a command held one."""
         return self.redactor(text)

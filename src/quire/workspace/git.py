@@ -49,12 +49,13 @@ def git_launch(cwd: Path, *arguments: str, settings: Mapping[str, str] = {}) -> 
 
 
 async def filterless_launch(runner: Runner, cwd: Path, *arguments: str) -> Launch:
-    """Build the launch of a `status` or `diff`, with the repository's own filters turned off."""
+    """Build the launch of a git command on files, with the repository's own filters turned off."""
     listed = await git_fields(runner, cwd, "config", "-z", "--show-scope", "--name-only", "--list")
     entries = zip(listed[::2], listed[1::2], strict=True)
     own = (key for scope, key in entries if scope in ("local", "worktree"))
     drivers = {key.rpartition(".")[0] for key in own if key.startswith("filter.")}
-    off = {f"{d}.{key}": "" for d in drivers for key in ("clean", "process", "required")}
+    keys = "clean", "smudge", "process", "required"
+    off = {f"{driver}.{key}": "" for driver in drivers for key in keys}
     return git_launch(cwd, *arguments, settings=off)
 
 
