@@ -27,6 +27,7 @@ _COMMANDS = {
     "undo": "undo",
     "redo": "undo",
     "commit": "commit",
+    "compare": "compare",
     "receipt": "receipt",
     "evidence": "evidence",
     "trace": "trace",

@@ -1,0 +1,1 @@
+"""Comparing the working tree with a commit: the same outputs, and how much faster."""

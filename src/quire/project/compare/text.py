@@ -1,0 +1,135 @@
+"""Comparing text that no contract describes, such as a log. All counts, but for its timings."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat, zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from quire.core.text import one_line
+from quire.project.compare.shell import Measurement
+from quire.project.compare.timings import TextLine, parse_number, split_line, timing_places
+from quire.project.validation.contract import Artifact, Tolerances
+from quire.project.validation.tolerances import FaultCounter
+
+_BLOCK = 2**14
+_MAX_SKIPPED = 20
+_FLOAT_WIDTH = 20  # a longer number may differ in digits that a float lacks
+_NAN = re.compile(r"(?i)\bnan\b")
+_HEADING_GAP = re.compile(r"[,;|\t]")
+_MAY_BE_TIMING = re.compile(r"(?i)[a-cf-zµμ:]|\d{10}")
+
+Line = tuple[int, str]
+
+
+class TextComparison:
+    """The differences of one run's text from another's: words exactly, numbers by tolerance."""
+
+    def __init__(self, artifact: Artifact, ignored: Sequence[str]) -> None:
+        self.numbers = 0
+        self.lines = 0
+        self.has_nan = False
+        self.skipped: list[str] = []
+        """The first lines in which something was not compared."""
+        self.judged = FaultCounter(artifact)
+        self.exact = FaultCounter(Artifact(artifact.path, numerical_tolerances=Tolerances(0.0)))
+        self._is_exact = artifact.numerical_tolerances == Tolerances()
+        self._ignored = [re.compile(pattern) for pattern in ignored]
+        self._headings: list[str] = []
+        self._pending: list[tuple[int | float, int | float, str]] = []
+
+    def compare(
+        self, paths: Sequence[Path], runs: Sequence[Measurement], repeats: Sequence[Path | None]
+    ) -> None:
+        """Compare the second path with the first. `repeats` are from other runs of each's code."""
+        again = (chain(self._lines(path) if path else (), repeat(None)) for path in repeats)
+        pairs = zip_longest(*map(self._lines, paths))
+        for (old, new), *others in zip(pairs, *again, strict=False):
+            if old and new:
+                self._compare_line(old[1], new, runs, others)
+            else:
+                number, text = old or new
+                kind = "lines that are missing" if old else "lines that were added"
+                self.judged.record(kind, f"line {number}: `{one_line(text, 80)}`")
+        self._flush()
+
+    def _lines(self, path: Path) -> Iterator[Line]:
+        with path.open(encoding="utf-8-sig", errors="backslashreplace") as file:
+            for number, line in enumerate(file, 1):
+                if any(pattern.search(line) for pattern in self._ignored):
+                    self._skip(line)
+                elif text := line.strip():
+                    yield number, text
+
+    def _compare_line(
+        self, expected: str, line: Line, runs: Sequence[Measurement], repeats: list[Line | None]
+    ) -> None:
+        old, new = split_line(expected), split_line(line[1])
+        varied = [
+            (own, split_line(other[1]))
+            for own, text, other in zip((old, new), (expected, line[1]), repeats, strict=True)
+            if other and other[1] != text
+        ]
+        if varied and expected.startswith("#") and line[1].startswith("#"):
+            return self._skip(expected)
+        if not old.numbers:
+            self._headings = _headings(expected)
+        self.lines += 1
+        self.has_nan = self.has_nan or bool(_NAN.search(expected))
+        where = f"line {line[0]}"
+        if old.texts != new.texts:
+            return self._record_words(where, expected, line[1])
+        timings: set[int] = set()
+        if varied or self._headings or _MAY_BE_TIMING.search(expected):
+            varying = {at for own, other in varied for at in _differing(own, other)}
+            timings = timing_places([(old, runs[0]), (new, runs[1])], varying, self._headings)
+        if timings:
+            self._skip(expected)
+        for at in sorted(set(range(len(old.numbers))) - timings):
+            self.numbers += 1
+            if (old.numbers[at], old.units[at]) != (new.numbers[at], new.units[at]):
+                self._compare_number(old, new, at, where, (expected, line[1]))
+        return None
+
+    def _compare_number(
+        self, old: TextLine, new: TextLine, at: int, where: str, lines: tuple[str, str]
+    ) -> None:
+        words = old.numbers[at], new.numbers[at]
+        expected, actual = map(parse_number, words)
+        # In `-0,75` and `1,05`, the sign and the zero of a whole number matter.
+        may_be_part = "," in old.texts[at : at + 2] and "." not in "".join(words)
+        is_rounded = self._is_exact and actual == expected and min(map(len, words)) > _FLOAT_WIDTH
+        is_text = may_be_part or is_rounded or old.units[at] != new.units[at]
+        if actual is None or expected is None or is_text:
+            return self._record_words(where, *lines)
+        label = old.texts[at].strip(" ,;:=|([")
+        place = f"`{one_line(label, 40)}`" if label else f"number {at + 1}"
+        self._pending.append((actual, expected, f"{where}, {place}"))
+        return self._flush() if len(self._pending) >= _BLOCK else None
+
+    def _record_words(self, where: str, expected: str, actual: str) -> None:
+        both = f"`{one_line(actual, 80)}` where the reference has `{one_line(expected, 80)}`"
+        self.judged.record("lines that differ", f"{where}: {both}")
+
+    def _skip(self, line: str) -> None:
+        text = one_line(re.split(r"\s*[=:]?\s*(?<![\w.])[-+]?\d", line)[0] or line, 40)
+        if text not in self.skipped and len(self.skipped) < _MAX_SKIPPED:
+            self.skipped.append(text)
+
+    def _flush(self) -> None:
+        block = np.array(self._pending, dtype=object).reshape(-1, 3)
+        for counter in (self.judged, self.exact):
+            counter.add(block[:, 0], block[:, 1], lambda at: str(block[at, 2]))
+        self._pending.clear()
+
+
+def _headings(line: str) -> list[str]:
+    """Return the columns that a line names. A lone phrase is no table's heading."""
+    names = _HEADING_GAP.split(line) if _HEADING_GAP.search(line) else line.lstrip("#").split()
+    return names if len(names) > 1 and not line.endswith((":", ".")) else []
+
+
+def _differing(one: TextLine, other: TextLine) -> Iterator[int]:
+    if len(one.numbers) == len(other.numbers):
+        yield from (at for at, word in enumerate(one.numbers) if word != other.numbers[at])
