@@ -22,7 +22,7 @@ FOM                  = {} (z/s)
 """
 
 
-def finding(old, new, old_again=None, *, name="log", artifact=None, **request):
+def finding(old, new, old_again=None, *, name="log", artifact=None, redact=str, **request):
     """Compare a run of 2 s with one of 1 s."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
@@ -37,7 +37,9 @@ def finding(old, new, old_again=None, *, name="log", artifact=None, **request):
 
         declared = {name: artifact} if artifact else {}
         step = ShellStep("", folder)
-        plan = ComparisonPlan(ComparisonRequest(**request), folder, (), step, (), declared, "")
+        plan = ComparisonPlan(
+            ComparisonRequest(**request), folder, (), step, (), declared, "", redact
+        )
         repeats = old_again and run(2, old_again, 2), None
         return compare_runs(plan, run(0, old, 2), run(1, new, 1), repeats)[0]
 
@@ -97,6 +99,15 @@ def test_the_worst_difference_is_shown_within_the_tolerance_and_beyond():
     assert f"2 of 3, {worst}" in finding(old, new).detail
     assert f"within tolerance, {worst}" in finding(old, new, relative=0.1).detail
     assert finding(old, new, ignore=("^[ab] ",)).matches
+
+
+def test_a_secret_is_hidden_before_its_line_is_cut_short():
+    secret = "hunter" * 30
+    old, new = (
+        f"{secret} 1\n{secret} a\n{secret} took 1 s",
+        f"{secret} 2\n{secret} b\n{secret} took 1 s",
+    )
+    assert "hunter" not in repr(finding(old, new, redact=lambda text: text.replace(secret, "?")))
 
 
 def test_arrays_are_read_with_the_contracts_tolerances():

@@ -69,11 +69,13 @@ def verify_tool(services: SessionServices) -> Tool:  # noqa: C901 (its closures 
         timeout_ms: Positive | None = None,
         node: str | None = None,
     ) -> ToolResult:
-        """Run the project's `build`, `test` or `lint` and get the first errors. No check: list all.
+        """Run the project's `build`, `test` or `lint` and get the first errors, or `compare` speed
+        with HEAD. No check: list all.
 
         `args` go to the test runner or the build, as a filter or a target does. `cwd` is a
         subproject. `timeout_ms` is for each command, and 30 minutes by default. `node` is a node
-        of the user's fleet to run it on.
+        of the user's fleet to run it on. For `compare`, which also tells whether the outputs
+        match, `args` are [--base REF] [--build CMD] [--output GLOB]... -- CMD.
         """
         if not check:
             from quire.project.check_commands import describe_checks, describe_comparison

@@ -50,7 +50,6 @@ class ComparisonHost(Record, frozen=True):
     confine: Callable[[Sequence[Path]], Awaitable[Runner]]
     hidden: Callable[[Path], bool]
     show: Callable[[str], object]
-    redact: Callable[[str], str] = str
     timeout: float | None = None
 
 
@@ -129,7 +128,6 @@ class _Comparison:
                 shell,
                 held / f"{folder}-outputs",
                 host.hidden,
-                host.redact,
             )
             for name, folder, placements in (
                 ("the base", "base", layout.base),

@@ -92,14 +92,14 @@ def _compare_output(
         found = _compare_with_reader(artifact, new.folder, *paths)
         is_same = not (declared or found.matches) and _first_difference(*paths) is None
         return _compare_bytes(shown, *paths) if is_same else found
-    text = TextComparison(artifact, plan.request.ignore)
+    text = TextComparison(artifact, plan.request.ignore, plan.redact)
     again = [run.files.get(name) if run else None for run in repeats]
     text.compare(paths, (old.measured, new.measured), again)
     return _text_finding(shown, text)
 
 
 def _text_finding(name: str, text: TextComparison) -> OutputFinding:
-    skipped = tuple(text.skipped)
+    skipped = text.skipped
     if faults := text.judged.faults:
         # Only the numbers that differ were counted there.
         detail = re.sub(

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -71,6 +71,8 @@ class ComparisonPlan(Record, frozen=True):
     outputs: tuple[OutputPattern, ...]
     artifacts: dict[str, Artifact]
     modules: str
+    redact: Callable[[str], str] = str
+    """Takes secrets out of what the runs print or write, before a report cuts it short."""
 
     @property
     def named_paths(self) -> set[str]:

@@ -50,7 +50,6 @@ class ComparedSide:
         shell: CopyShell,
         kept: Path,
         hidden: Callable[[Path], bool],
-        redact: Callable[[str], str],
     ) -> None:
         self.name = name
         self.first: RunOutputs | None = None
@@ -66,7 +65,6 @@ class ComparedSide:
         self._shell = shell
         self._kept = kept
         self._hidden = hidden
-        self._redact = redact
 
     async def build(self) -> None:
         stopped = threading.Event()
@@ -162,7 +160,7 @@ class ComparedSide:
         if measured.status == 0:
             return
         how = "it ran out of time" if measured.status is None else describe_exit(measured.status)
-        log = self._redact(f"{read_end(self._shell.printed)}\n{measured.log}".strip())
+        log = self._plan.redact(f"{read_end(self._shell.printed)}\n{measured.log}".strip())
         lines = [
             f"The {what} of {self.name} failed: `{one_line(step.command, 200)}`: {how}.",
             diagnose(log.replace(f"{self._copy.root}/", "")).text,

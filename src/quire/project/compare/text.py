@@ -1,7 +1,7 @@
 """Comparing text that no contract describes, such as a log. All counts, but for its timings."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat, zip_longest
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from quire.project.validation.tolerances import FaultCounter
 _BLOCK = 2**14
 _MAX_SKIPPED = 20
 _FLOAT_WIDTH = 20  # a longer number may differ in digits that a float lacks
+_FIRST_NUMBER = re.compile(r"\s*+[=:]?\s*+(?<![\w.])[-+]?\d")
 _NAN = re.compile(r"(?i)\bnan\b")
 _HEADING_GAP = re.compile(r"[,;|\t]")
 _MAY_BE_TIMING = re.compile(r"(?i)[a-cf-zµμ:]|\d{10}")
@@ -26,18 +27,25 @@ Line = tuple[int, str]
 class TextComparison:
     """The differences of one run's text from another's: words exactly, numbers by tolerance."""
 
-    def __init__(self, artifact: Artifact, ignored: Sequence[str]) -> None:
+    def __init__(
+        self, artifact: Artifact, ignored: Sequence[str], redact: Callable[[str], str]
+    ) -> None:
         self.numbers = 0
         self.lines = 0
         self.has_nan = False
-        self.skipped: list[str] = []
-        """The first lines in which something was not compared."""
+        self._skipped: dict[str, str] = {}
         self.judged = FaultCounter(artifact)
         self.exact = FaultCounter(Artifact(artifact.path, numerical_tolerances=Tolerances(0.0)))
+        self._redact = redact
         self._is_exact = artifact.numerical_tolerances == Tolerances()
         self._ignored = [re.compile(pattern) for pattern in ignored]
         self._headings: list[str] = []
-        self._pending: list[tuple[int | float, int | float, str]] = []
+        self._pending: list[tuple[float, float, str, str, int]] = []
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        """How the first lines begin in which something was not compared."""
+        return tuple(self._skipped.values())
 
     def compare(
         self, paths: Sequence[Path], runs: Sequence[Measurement], repeats: Sequence[Path | None]
@@ -51,7 +59,7 @@ class TextComparison:
             else:
                 number, text = old or new
                 kind = "lines that are missing" if old else "lines that were added"
-                self.judged.record(kind, f"line {number}: `{one_line(text, 80)}`")
+                self.judged.record(kind, f"line {number}: `{self._shown(text)}`")
         self._flush()
 
     def _lines(self, path: Path) -> Iterator[Line]:
@@ -103,24 +111,31 @@ class TextComparison:
         is_text = may_be_part or is_rounded or old.units[at] != new.units[at]
         if actual is None or expected is None or is_text:
             return self._record_words(where, *lines)
-        label = old.texts[at].strip(" ,;:=|([")
-        place = f"`{one_line(label, 40)}`" if label else f"number {at + 1}"
-        self._pending.append((actual, expected, f"{where}, {place}"))
+        self._pending.append((actual, expected, where, lines[0], at))
         return self._flush() if len(self._pending) >= _BLOCK else None
 
     def _record_words(self, where: str, expected: str, actual: str) -> None:
-        both = f"`{one_line(actual, 80)}` where the reference has `{one_line(expected, 80)}`"
+        both = f"`{self._shown(actual)}` where the reference has `{self._shown(expected)}`"
         self.judged.record("lines that differ", f"{where}: {both}")
 
     def _skip(self, line: str) -> None:
-        text = one_line(re.split(r"\s*[=:]?\s*(?<![\w.])[-+]?\d", line)[0] or line, 40)
-        if text not in self.skipped and len(self.skipped) < _MAX_SKIPPED:
-            self.skipped.append(text)
+        start = _FIRST_NUMBER.split(line)[0]
+        if start not in self._skipped and len(self._skipped) < _MAX_SKIPPED:
+            self._skipped[start] = one_line(
+                _FIRST_NUMBER.split(self._redact(line))[0] or self._shown(line), 40
+            )
+
+    def _shown(self, line: str) -> str:
+        return one_line(self._redact(line), 80)
+
+    def _position(self, where: str, line: str, at: int) -> str:
+        label = split_line(line).texts[at].strip(" ,;:=|([") if self._redact(line) == line else ""
+        return f"{where}, `{one_line(label, 40)}`" if label else f"{where}, number {at + 1}"
 
     def _flush(self) -> None:
-        block = np.array(self._pending, dtype=object).reshape(-1, 3)
+        block = np.array(self._pending, dtype=object).reshape(-1, 5)
         for counter in (self.judged, self.exact):
-            counter.add(block[:, 0], block[:, 1], lambda at: str(block[at, 2]))
+            counter.add(block[:, 0], block[:, 1], lambda at: self._position(*block[at, 2:]))
         self._pending.clear()
 
 

@@ -3,6 +3,8 @@
 import shlex
 from typing import Any
 
+from msgspec.structs import replace
+
 from quire.agent.services import SessionServices
 from quire.core.checks import CheckFacts
 from quire.core.effects import Effect, Runs
@@ -35,7 +37,7 @@ async def run_comparison(
     timeout_ms: int | None,
 ) -> ToolResult:
     """Compare the working tree with its base, and return the report with its evidence."""
-    plan = _plan(services, args, cwd)
+    plan = replace(_plan(services, args, cwd), redact=session.redact)
     judged = [effect.command for effect in session.effects if isinstance(effect, Runs)]
     if judged != [step.command for step in (*plan.builds, plan.run)]:
         raise ToolError("The project's build has changed since this call was approved. Call again.")
@@ -48,7 +50,6 @@ async def run_comparison(
         lambda guarded: tool_env.read_only_runner(session.effects, guarded),
         session.hidden,
         session.show,
-        session.redact,
         (timeout_ms or _TIMEOUT_MS) / 1000,
     )
     await services.verification.begin_check()
