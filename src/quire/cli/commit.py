@@ -24,8 +24,8 @@ def commit(
 ) -> None:
     """Commit what is staged, with the trailers that receipts back and a signed receipt.
 
-    You stay the author, and your hooks run. Tested-by is added only if a check passed on exactly
-    the committed tree.
+    You stay the author, and your hooks run. Tested-by is added only if the project's whole suite
+    passed on exactly the committed tree.
 
     \b
     Example:

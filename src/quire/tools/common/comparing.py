@@ -68,7 +68,7 @@ async def run_comparison(
     return ToolResult(
         f"compare {'passed' if passed else 'failed'}\n{report.text}",
         is_error=not passed,
-        evidence=CheckEvidence(name, passed, exit_code=0 if passed else 1, facts=facts),
+        evidence=(CheckEvidence(name, passed, exit_code=0 if passed else 1, facts=facts),),
     )
 
 
