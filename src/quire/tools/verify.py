@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,45 +22,8 @@ if TYPE_CHECKING:
 
 
 @tool_factory(capability="verification", kind="execute")
-def verify_tool(services: SessionServices) -> Tool:  # noqa: C901 (its closures count)
-    root = services.root
-    contract = services.tool_env.contract
-
-    def node_for(asked: str | None) -> str | None:
-        node = (asked or services.settings.fleet.checks_node or LOCAL).strip().lower()
-        return None if node == LOCAL else node
-
-    def plan_check(check: str, arguments: Sequence[str], cwd: str) -> "CheckCommands":
-        from quire.project.check_commands import commands_for_check
-
-        return commands_for_check(
-            check,
-            arguments,
-            require_folder(resolve(root, cwd)),
-            services.tool_env.safety_rules.files,
-            contract,
-        )
-
-    def is_comparison(check: str) -> bool:
-        from quire.project.check_commands import is_built_in_comparison
-
-        return is_built_in_comparison(check, services.tool_env.safety_rules.files)
-
-    def effects(call: Any) -> list[Effect]:
-        if not call.check:
-            return [Reads(call.cwd)]
-        if is_comparison(call.check):
-            from quire.tools.common.comparing import comparison_effects
-
-            return comparison_effects(services, call)
-        plan = plan_check(call.check, call.args, call.cwd)
-        pairs = zip(plan.commands, plan.as_given, strict=True)
-        node, usual = node_for(call.node), node_for(None)
-        runs = [Runs(command, str(plan.folder), routine=own, node=node) for command, own in pairs]
-        sends = [Delegates(f"a check to the node {node}", "")] if node not in (None, usual) else []
-        return [*runs, *sends]
-
-    @tool(effects=effects)
+def verify_tool(services: SessionServices) -> Tool:
+    @tool(effects=partial(_effects, services))
     async def verify(
         session: ToolContext,
         check: str = "",
@@ -81,47 +45,100 @@ def verify_tool(services: SessionServices) -> Tool:  # noqa: C901 (its closures 
             from quire.project.check_commands import describe_checks, describe_comparison
 
             found = describe_checks(
-                require_folder(resolve(root, cwd)), services.tool_env.safety_rules.files, contract
+                require_folder(resolve(services.root, cwd)),
+                services.tool_env.safety_rules.files,
+                services.tool_env.contract,
             )
             listed = "\n".join(found) or "No checks were found. Use bash."
-            return ToolResult(listed + describe_comparison(root))
-        if is_comparison(check):
+            return ToolResult(listed + describe_comparison(services.root))
+        if _is_comparison(services, check):
             from quire.tools.common.comparing import run_comparison
 
             return await run_comparison(services, session, args, cwd, timeout_ms)
-        from quire.tools.common.check_steps import run_check
-
-        plan = plan_check(check, args, cwd)
-        if plan.commands:
-            await services.verification.begin_check()
-        started = time.monotonic()
-        result, report, details = await run_check(services, session, check, args, plan, timeout_ms)
-        passed = bool(result and result.passed)
-        preserved: tuple[str, ...] = ()
-        if check == VALIDATION_CHECK and passed:
-            stale = _stale_outputs(
-                root, contract.get(), await services.verification.changed_sources()
-            )
-            passed, findings = await _compare_outputs(session, contract.get())
-            passed &= not stale or bool(plan.commands)  # a build tool may know better
-            report += [*findings, *stale]
-            kept = (each for each in contract.get().artifacts if each.preserve and passed)
-            preserved = tuple(str(resolve(root, each.path)) for each in kept)
-        name = " ".join((check, *args)) + (f" in {cwd}" if resolve(root, cwd) != root else "")
-        verdict = "ran no test" if not result else "passed" if passed else "failed"
-        if node_for(node):
-            verdict += f" on {node_for(node)}"
-        heading = f"{name} {verdict} ({plan.source}, {time.monotonic() - started:.1f} s)"
-        status = details.get("exitCode", 0 if plan.commands else None)
-        evidence = [CheckEvidence(name, passed, preserved, status, result.facts)] if result else []
-        return ToolResult(
-            "\n".join([heading, *filter(None, report)]),
-            is_error=not passed,
-            details=details,
-            evidence=tuple(evidence),
-        )
+        return await _run_named_check(services, session, check, args, cwd, timeout_ms, node)
 
     return verify
+
+
+def _node_for(services: SessionServices, asked: str | None) -> str | None:
+    node = (asked or services.settings.fleet.checks_node or LOCAL).strip().lower()
+    return None if node == LOCAL else node
+
+
+def _plan_check(
+    services: SessionServices, check: str, arguments: Sequence[str], cwd: str
+) -> "CheckCommands":
+    from quire.project.check_commands import commands_for_check
+
+    return commands_for_check(
+        check,
+        arguments,
+        require_folder(resolve(services.root, cwd)),
+        services.tool_env.safety_rules.files,
+        services.tool_env.contract,
+    )
+
+
+def _is_comparison(services: SessionServices, check: str) -> bool:
+    from quire.project.check_commands import is_built_in_comparison
+
+    return is_built_in_comparison(check, services.tool_env.safety_rules.files)
+
+
+def _effects(services: SessionServices, call: Any) -> list[Effect]:
+    if not call.check:
+        return [Reads(call.cwd)]
+    if _is_comparison(services, call.check):
+        from quire.tools.common.comparing import comparison_effects
+
+        return comparison_effects(services, call)
+    plan = _plan_check(services, call.check, call.args, call.cwd)
+    pairs = zip(plan.commands, plan.as_given, strict=True)
+    node, usual = _node_for(services, call.node), _node_for(services, None)
+    runs = [Runs(command, str(plan.folder), routine=own, node=node) for command, own in pairs]
+    sends = [Delegates(f"a check to the node {node}", "")] if node not in (None, usual) else []
+    return [*runs, *sends]
+
+
+async def _run_named_check(
+    services: SessionServices,
+    session: ToolContext,
+    check: str,
+    args: tuple[str, ...],
+    cwd: str,
+    timeout_ms: int | None,
+    node: str | None,
+) -> ToolResult:
+    from quire.tools.common.check_steps import run_check
+
+    root, contract = services.root, services.tool_env.contract
+    plan = _plan_check(services, check, args, cwd)
+    if plan.commands:
+        await services.verification.begin_check()
+    started = time.monotonic()
+    result, report, details = await run_check(services, session, check, args, plan, timeout_ms)
+    passed = bool(result and result.passed)
+    preserved: tuple[str, ...] = ()
+    if check == VALIDATION_CHECK and passed:
+        stale = _stale_outputs(root, contract.get(), await services.verification.changed_sources())
+        passed, findings = await _compare_outputs(session, contract.get())
+        passed &= not stale or bool(plan.commands)  # a build tool may know better
+        report += [*findings, *stale]
+        kept = (each for each in contract.get().artifacts if each.preserve and passed)
+        preserved = tuple(str(resolve(root, each.path)) for each in kept)
+    name = " ".join((check, *args)) + (f" in {cwd}" if resolve(root, cwd) != root else "")
+    verdict = "ran no test" if not result else "passed" if passed else "failed"
+    if _node_for(services, node):
+        verdict += f" on {_node_for(services, node)}"
+    heading = f"{name} {verdict} ({plan.source}, {time.monotonic() - started:.1f} s)"
+    status = details.get("exitCode", 0 if plan.commands else None)
+    evidence = [CheckEvidence(name, passed, preserved, status, result.facts)] if result else []
+    return ToolResult(
+        "\n".join([heading, *filter(None, report)]),
+        is_error=not passed,
+        details=details,
+        evidence=tuple(evidence),
+    )
 
 
 def _stale_outputs(root: Path, contract: ValidationContract, changed: list[str]) -> list[str]:
