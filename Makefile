@@ -47,6 +47,7 @@ bench: $(VENV)/.has-local
 	$(BIN)/python benchmarks/receipts.py
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/fleet.py
+	$(BIN)/python benchmarks/compare.py
 	$(if $(TREES),$(BIN)/python benchmarks/index.py $(TREES))
 
 clean:

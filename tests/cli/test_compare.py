@@ -72,6 +72,8 @@ def test_runs_go_on_until_there_is_an_interval_and_each_starts_afresh(rig):
         ("echo 1 > u", ":", (), "It is missing"),
         ("echo 1", "echo 1; exit 3", (), "The run of the working tree failed"),
         ("echo 1", "echo 1", ("--build", "false"), "The build of the base failed"),
+        ("echo 1", "echo 1", ("--build", "false | tail"), "The build of the base failed"),
+        ("echo 1", "./sim", ("--build", "mkdir b; cp /bin/sh b/sim"), "programs: b/sim."),
         (":", "true", (), "Nothing was compared"),
         (": > u", "true > u", ("--output", "u"), "Nothing was compared"),
     ],
@@ -80,6 +82,27 @@ def test_what_is_missing_or_fails_is_no_match(rig, old, new, options, said):
     rig.commit({"sim.sh": old, ".gitignore": "u\n"})
     rig.put({"sim.sh": new, "u": "1\n"})
     assert said in detail(compare(rig, *options, "sh", "sim.sh", expect=1))
+
+
+def test_a_run_that_fails_before_a_pipe_is_no_match(rig):
+    rig.commit({"sim.sh": "echo 1"})
+    rig.put({"sim.sh": "echo 1; exit 3"})
+    assert "exit 3" in detail(compare(rig, "sh sim.sh | tail", expect=1))
+
+
+def test_a_result_kept_in_a_temporary_file_does_not_reach_the_next_run(rig):
+    script = "test -e $TMPDIR/u || echo {} > $TMPDIR/u; cat $TMPDIR/u"
+    rig.commit({"sim.sh": script.format(1)})
+    rig.put({"sim.sh": script.format(2)})
+    assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
+
+
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_a_change_that_git_is_told_to_overlook_is_compared(rig, flag):
+    rig.commit({"sim.sh": "echo 1"})
+    rig.git("update-index", flag, "sim.sh")
+    rig.put({"sim.sh": "echo 2"})
+    assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
 
 
 def test_a_base_that_differs_from_itself_is_named(rig):
@@ -233,6 +256,7 @@ async def test_the_model_compares_with_its_shell_and_the_receipt_has_the_result(
     assert {each["kind"] for each in facts} == {"comparison"}
     assert facts[0]["summary"].startswith("outputs match (standard output); ")
     assert "peak memory" in facts[0]["summary"]
+    assert "Both sides have the same files" in facts[0]["summary"]
     assert "1.6 where the base has 1.5" in json.dumps(rig.receipts)
 
 

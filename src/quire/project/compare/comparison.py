@@ -2,9 +2,9 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean
 
 from msgspec.structs import replace
 
@@ -37,6 +37,7 @@ LONGEST_BUDGET = 600
 
 _PAIRS_IF_DIFFERENT = 4
 _SHORT_SECONDS = 0.05
+_COLD_START_SECONDS = 0.5
 
 
 class ComparisonHost(Record, frozen=True):
@@ -97,8 +98,8 @@ class _Comparison:
         except ComparisonError as error:
             self._note_absent_files(layout)
             return replace(empty, error=str(error), notes=tuple(self._notes))
-        self._note_caveats(base, new, layout)
-        return self._report(empty, base, new)
+        self._note_few_runs(base, new)
+        return replace(self._report(empty, base, new), caveats=(*self._caveats(base, new, layout),))
 
     async def _protects(self) -> bool:
         """Tell whether the sandbox can make the project read-only."""
@@ -151,12 +152,10 @@ class _Comparison:
             turns = (base, new) if next(order) else (new, base)
             seconds = {side: await side.run() for side in turns}
             pairs.append((seconds[base], seconds[new]))
-            if len(pairs) == 1:
-                await self._compare(base, new)
-            if len(pairs) == _PAIRS_IF_DIFFERENT and not self._matches(base, new):
-                await self._compare(base, new)  # more runs may have shown more timings
-                if not self._matches(base, new):
-                    break
+            if len(pairs) == 1 or not self._matches(base, new):
+                await self._compare(base, new)  # more runs may show more timings
+            if len(pairs) >= _PAIRS_IF_DIFFERENT and not self._matches(base, new):
+                break
         if not pairs:
             await self._compare(base, new)
             if not self._matches(base, new):  # it may be a timing, or the base's own noise
@@ -213,15 +212,24 @@ class _Comparison:
         if added := sorted(layout.changed - layout.base.keys()):
             self._notes.append(f"Only the working tree has {format_list(added, 8)}.")
 
-    def _note_caveats(self, base: ComparedSide, new: ComparedSide, layout: CopyLayout) -> None:
-        notes = self._notes
+    def _caveats(self, base: ComparedSide, new: ComparedSide, layout: CopyLayout) -> Iterator[str]:
         if not layout.changed:
-            notes.append("Both sides have the same files. For an earlier commit, give --base.")
+            yield "Both sides have the same files. For an earlier commit, give --base."
         if used := sorted(layout.shared & base.read):
-            notes.append(f"The base used these files of the working tree: {format_list(used, 8)}.")
+            yield f"The base used these files of the working tree: {format_list(used, 8)}."
         contract = find_contract(self._plan.root)
         if contract and str(contract.relative_to(self._plan.root)) in layout.changed:
-            notes.append("The tolerances are from a validation contract that has changed.")
+            yield "The tolerances are from a validation contract that has changed."
+        for side in (base, new):
+            first, *later = (run.seconds for run in side.runs)
+            if later and first > 2 * max(later) + _COLD_START_SECONDS:
+                yield (
+                    f"The first run of {side.name} took {first:.1f} s, far more than the others. "
+                    "They may reuse a result that it stored outside its copy."
+                )
+
+    def _note_few_runs(self, base: ComparedSide, new: ComparedSide) -> None:
+        notes = self._notes
         if not (base.latest and new.latest):
             notes.append("A side that ran only once may differ from itself unnoticed.")
         if max(run.seconds for run in (base.runs[-1], new.runs[-1])) < _SHORT_SECONDS:
@@ -235,7 +243,7 @@ class _Comparison:
     ) -> ComparisonReport:
         old, fresh = (
             SideResult(
-                median(times),
+                geometric_mean(times),
                 max(run.peak_bytes or 0 for run in side.runs) or None,
                 tuple(side.unsteady),
             )

@@ -73,6 +73,9 @@ class GitListing:
             self.committed |= await names("ls-tree", "-r", "--name-only", "HEAD")
         plain = "--name-only", "--no-renames", "--relative", *PLAIN_DIFF
         changed = await names("diff", *plain, commit, "--")
+        flagged = split_fields(await self._git(folder, "ls-files", "-z", "-v"))
+        unwatched = (row[2:] for row in flagged if row[0] != "H")  # `diff` skips these
+        changed |= {prefix + name for name in unwatched if os.path.lexists(folder / name)}
         wanted = []
         for row in split_fields(await self._git(folder, "ls-tree", "-r", "-z", commit)):
             about, name = row.split("\t", 1)

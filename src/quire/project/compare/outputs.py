@@ -15,6 +15,7 @@ from quire.project.validation.contract import Artifact, Tolerances, ValidationCo
 from quire.project.validation.outputs import ArtifactFinding, compare_outputs
 
 _ARRAY_SUFFIXES = (".npy", ".h5", ".hdf5", ".nc", ".nc4")
+_NOT_TEXT = re.compile(rb"[\0-\x06\x10-\x1a]")
 _WORST = re.compile(r"worst at (.*?) \((?:absolute|relative) error (\S+) > 0\)")
 
 
@@ -167,4 +168,4 @@ def _first_difference(one: Path, other: Path) -> int | None:
 
 def _is_binary(path: Path) -> bool:
     with path.open("rb") as file:
-        return b"\0" in file.read(64 * KB)
+        return bool(_NOT_TEXT.search(file.read(64 * KB)))

@@ -9,7 +9,7 @@ _MAX_LISTED = 12
 
 
 class SideResult(Record, frozen=True, omit_defaults=False):
-    """One side's median time, its largest process, and where its runs disagreed with each other."""
+    """One side's mean time, its largest process, and where its runs disagreed with each other."""
 
     seconds: float | None = None
     peak_memory_bytes: int | None = None
@@ -29,6 +29,8 @@ class ComparisonReport(Record, frozen=True, omit_defaults=False):
     base: SideResult = SideResult()
     working_tree: SideResult = SideResult()
     outputs: tuple[OutputFinding, ...] = ()
+    caveats: tuple[str, ...] = ()
+    """What weakens the result, and so goes wherever the result does."""
     notes: tuple[str, ...] = ()
     error: str | None = None
 
@@ -75,7 +77,7 @@ class ComparisonReport(Record, frozen=True, omit_defaults=False):
             lines.append(f"Speed: {self._speed}")
             lines.append(f"Time: {times}, in {format_count(self.pairs, 'pair')} of runs")
             lines.append(f"Peak memory: {self._memory}")
-        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+        return "\n".join([*lines, *(f"Note: {note}" for note in (*self.caveats, *self.notes))])
 
     @property
     def _sides(self) -> list[tuple[str, SideResult]]:
@@ -93,7 +95,7 @@ class ComparisonReport(Record, frozen=True, omit_defaults=False):
         if found.low is None or found.high is None:
             return f"not known ({found.estimate:.2f}x in one pair of runs, with no interval)"
         numbers = (
-            f"speed-up {found.estimate:.2f}x, 95% interval {found.low:.3g} to {found.high:.3g}"
+            f"speed-up {found.estimate:.2f}x, 95% interval {found.low:.3f} to {found.high:.3f}"
         )
         if not found.is_measurable:
             return f"no measurable change ({numbers})"

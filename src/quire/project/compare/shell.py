@@ -16,8 +16,9 @@ CLOCK_STEP = 0.001
 """The resolution of bash's `time`, in seconds."""
 
 # Variables that lead into the user's tree are led into the copy. The two that are unset would have
-# both sides share what they compile. A process keeps the usage of its children through `exec`, and
-# one that Python had started would count Python's memory as its own.
+# both sides share what they compile, and one TMPDIR what they compute. A process keeps the usage of
+# its children through `exec`, and one that Python had started would count Python's memory as its
+# own.
 _SCRIPT = """\
 {modules}
 __root={root} __copy={copy}
@@ -31,7 +32,10 @@ done
 unset PYTHONPYCACHEPREFIX CARGO_TARGET_DIR
 export QUIRE_COMPARE_ROOT=$__root QUIRE_COMPARE_COPY=$__copy
 export PYTHONPATH={site}${{PYTHONPATH:+:$PYTHONPATH}}
+export TMPDIR={temporary}
+rm -rf "$TMPDIR"; mkdir -p "$TMPDIR"
 TIMEFORMAT=%3R
+set -o pipefail
 {{ time {{ ( eval {command} ) </dev/null {redirect} 2>&3 3>&-; }}; }} 3>&2 2>{measures}
 __status=$?
 echo "status $__status" >>{measures}
@@ -80,6 +84,7 @@ class CopyShell:
             modules=f"{self._plan.modules} || exit" if self._plan.modules else "",
             root=quote(str(root)),
             copy=quote(str(copy)),
+            temporary=quote(str(copy.parent / ".quire-tmp")),
             site=quote(str(self._site)),
             command=quote(re.sub(in_tree, lambda _: str(copy), step.command)),
             redirect=f">{quote(str(self.printed))}" if keeps_stdout else "",

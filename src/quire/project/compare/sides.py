@@ -1,8 +1,10 @@
 """One side of a comparison: building its copy, running it, and keeping what the runs leave."""
 
 import asyncio
+import os
 import re
 import shutil
+import signal
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +23,7 @@ _T = TypeVar("_T")
 
 _REFUSED_WRITE = re.compile(r"(?i)read-only file system|permission denied|not permitted")
 _MAX_UNSHARED = 5
+_NOT_FOUND = 127
 
 
 class ComparisonError(QuireError):
@@ -156,6 +159,12 @@ class ComparedSide:
             self._plan, self.first, outputs
         )
 
+    def _built_programs(self) -> list[str]:
+        names = (name for name in self.built if "CMakeFiles/" not in name)
+        programs = (name for name in names if os.access(self._copy.root / name, os.X_OK))
+        folder = self._plan.run.folder
+        return sorted(os.path.relpath(self._plan.root / name, folder) for name in programs)
+
     def _require_success(self, what: str, step: ShellStep, measured: Measurement) -> None:
         if measured.status == 0:
             return
@@ -169,6 +178,10 @@ class ComparedSide:
             lines.append(
                 "That build was discovered. Give yours with --build, or --build '' for none."
             )
+        if what == "run" and measured.status == _NOT_FOUND and (made := self._built_programs()):
+            lines.append(f"The build made these programs: {format_list(made, 8)}.")
+        if measured.status == 128 + signal.SIGPIPE:
+            lines.append("Every command of a pipe must succeed. Use `sed -n 1,9p` for `head`.")
         if _REFUSED_WRITE.search(log):
             lines.append(
                 "A run can write only in its copy. Have it write by a relative path, and name "

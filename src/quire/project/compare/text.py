@@ -19,6 +19,7 @@ _FLOAT_WIDTH = 20  # a longer number may differ in digits that a float lacks
 _FIRST_NUMBER = re.compile(r"\s*+[=:]?\s*+(?<![\w.])[-+]?\d")
 _NAN = re.compile(r"(?i)\bnan\b")
 _HEADING_GAP = re.compile(r"[,;|\t]")
+_WORD_GAP = re.compile(r"([\s,;=]+)")
 _MAY_BE_TIMING = re.compile(r"(?i)[a-cf-zµμ:]|\d{10}")
 
 Line = tuple[int, str]
@@ -40,6 +41,7 @@ class TextComparison:
         self._is_exact = artifact.numerical_tolerances == Tolerances()
         self._ignored = [re.compile(pattern) for pattern in ignored]
         self._headings: list[str] = []
+        self._columns = 0
         self._pending: list[tuple[float, float, str, str, int]] = []
 
     @property
@@ -73,25 +75,26 @@ class TextComparison:
     def _compare_line(
         self, expected: str, line: Line, runs: Sequence[Measurement], repeats: list[Line | None]
     ) -> None:
+        if expected.startswith("#") and repeats[0] and repeats[0][1] != expected:
+            self._skip(expected)
+            expected, actual = _without_varying_words(expected, line[1], repeats[0][1])
+            line, repeats = (line[0], actual), [(0, expected), None]
         old, new = split_line(expected), split_line(line[1])
         varied = [
-            (own, split_line(other[1]))
+            set(_differing(own, split_line(other[1]))) if other and other[1] != text else set()
             for own, text, other in zip((old, new), (expected, line[1]), repeats, strict=True)
-            if other and other[1] != text
         ]
-        if varied and expected.startswith("#") and line[1].startswith("#"):
-            return self._skip(expected)
-        if not old.numbers:
-            self._headings = _headings(expected)
+        self._follow_table(expected, len(old.numbers))
         self.lines += 1
         self.has_nan = self.has_nan or bool(_NAN.search(expected))
         where = f"line {line[0]}"
         if old.texts != new.texts:
             return self._record_words(where, expected, line[1])
         timings: set[int] = set()
-        if varied or self._headings or _MAY_BE_TIMING.search(expected):
-            varying = {at for own, other in varied for at in _differing(own, other)}
-            timings = timing_places([(old, runs[0]), (new, runs[1])], varying, self._headings)
+        if any(varied) or self._headings or _MAY_BE_TIMING.search(expected):
+            repeated = set(range(len(old.numbers))) - varied[0] if repeats[0] else set()
+            both = (old, runs[0]), (new, runs[1])
+            timings = timing_places(both, varied[0] | varied[1], repeated, self._headings)
         if timings:
             self._skip(expected)
         for at in sorted(set(range(len(old.numbers))) - timings):
@@ -99,6 +102,14 @@ class TextComparison:
             if (old.numbers[at], old.units[at]) != (new.numbers[at], new.units[at]):
                 self._compare_number(old, new, at, where, (expected, line[1]))
         return None
+
+    def _follow_table(self, line: str, numbers: int) -> None:
+        """Keep a table's headings for as long as its rows are as wide as the first."""
+        if not numbers:
+            self._headings, self._columns = _headings(line), 0
+        elif self._columns not in (0, numbers):
+            self._headings = []
+        self._columns = numbers
 
     def _compare_number(
         self, old: TextLine, new: TextLine, at: int, where: str, lines: tuple[str, str]
@@ -143,6 +154,16 @@ def _headings(line: str) -> list[str]:
     """Return the columns that a line names. A lone phrase is no table's heading."""
     names = _HEADING_GAP.split(line) if _HEADING_GAP.search(line) else line.lstrip("#").split()
     return names if len(names) > 1 and not line.endswith((":", ".")) else []
+
+
+def _without_varying_words(expected: str, actual: str, again: str) -> tuple[str, str]:
+    """Blank the words of two lines in which the first differs from its repeat, `again`."""
+    old, new, repeated = map(_WORD_GAP.split, (expected, actual, again))
+    if len(old) == len(new) == len(repeated):
+        for at in range(0, len(old), 2):
+            if old[at] != repeated[at]:
+                old[at] = new[at] = "_"
+    return "".join(old), "".join(new)
 
 
 def _differing(one: TextLine, other: TextLine) -> Iterator[int]:

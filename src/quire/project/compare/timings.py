@@ -22,13 +22,20 @@ _DURATION = re.compile(
 )
 _SIMULATED = re.compile(r"simulat|physical|model")
 _SPEED = re.compile(r"grind time|flop/s|[mgt]flops|lups\b|ns/day|\b(it|iter|steps?)/s")
-_MAYBE_DURATION = re.compile(r"time|duration|(done|finished|completed|solved) in")
+_MAYBE_DURATION = re.compile(
+    r"^\W*(total )?(time|duration)\W*(m?s\W*)?$|(done|finished|completed|solved) in"
+)
 _MAYBE_COST = re.compile(
     r"tim(e|ing)|duration|\bsec|\bfom\b|throughput|bandwidth|perf|flops|memory|\brss|\bpid\b"
     r"|\b(wall|cpu)\W*$"
     r"|\b(?:[kmgt]i?b|z|zones|cells|points|ops|updates|elements|samples)(?:/| per )s"
 )
+# What closes one number's phrase, when the next number's name follows.
+_PHRASE_END = re.compile(
+    r".*[,;|](?=[^a-z]*[a-z])|(?:\S*flops?|\S*lups|\S+/\w+|elapsed)\)? (?=[a-z])(?!time|wall|cpu)"
+)
 _CLOCK_SLACK = 2
+_CLOCK_DIGITS = 4  # a measured time with more does not come out the same twice
 
 
 class TextLine(Record, frozen=True):
@@ -53,31 +60,50 @@ def parse_number(word: str) -> int | float | None:
 
 
 def timing_places(
-    lines: Sequence[tuple[TextLine, Measurement]], varying: set[int], headings: Sequence[str]
+    lines: Sequence[tuple[TextLine, Measurement]],
+    varying: set[int],
+    repeated: set[int],
+    headings: Sequence[str],
 ) -> set[int]:
     """Return which numbers of a line are timings, given that line from each of two runs.
 
-    The `varying` ones differed between runs of the same code. `headings` name a table's columns.
+    The `varying` ones differed between runs of either's code, and the `repeated` ones were the same
+    in two runs of the first's. `headings` name a table's columns.
     """
     first = lines[0][0]
     places: set[int] = set()
     for at in range(len(first.numbers)):
         column = len(headings) - len(first.numbers) + at
-        label = first.texts[at].lower()
-        if 0 <= column < len(headings) and not label.endswith("="):
+        label = _split_phrases(first, at)[1]
+        if 0 <= column < len(headings) and not label.endswith(("=", ":")):
             label += f" {headings[column].lower()}"
-        after = first.texts[at + 1].partition(" ")[0].lower()
-        named = f"{label} {after if '/' in after or at + 1 == len(first.numbers) else ''}"
+        named = f"{label} {_split_phrases(first, at + 1)[0].partition(' ')[0]}"
         continues = at - 1 in places and not re.search(r"[a-z]", re.sub(r"\(.*?\)", "", label))
         is_cost = bool(first.units[at] or _DURATION.search(named) or _MAYBE_COST.search(named))
+        is_measured = (at in varying and (is_cost or continues)) or _is_own_duration(
+            label, lines, at
+        )
         if (
-            (at in varying and (is_cost or continues))
+            (is_measured and not (at in repeated and _digits(first.numbers[at]) > _CLOCK_DIGITS))
             or _SPEED.search(named)
             or all(_is_now(line.numbers[at], run) for line, run in lines)
-            or _is_own_duration(label, lines, at)
         ):
             places.add(at)
     return places
+
+
+def _split_phrases(line: TextLine, at: int) -> tuple[str, str]:
+    """Split a text into what belongs to the number before it, and to the number after it."""
+    text = line.texts[at].lower()
+    if at == len(line.numbers):
+        return text, ""
+    end = found.end() if at and (found := _PHRASE_END.match(text)) else 0
+    return text[:end], text[end:]
+
+
+def _digits(word: str) -> int:
+    """Count a number's significant digits."""
+    return len(re.sub(r"[eEdD].*|\D", "", word).strip("0"))
 
 
 def _share_of_run(line: TextLine, at: int, run: Measurement) -> float:
@@ -95,7 +121,7 @@ def _is_own_duration(label: str, lines: Sequence[tuple[TextLine, Measurement]], 
     if _DURATION.search(label):
         return max(shares) <= 2 * ((os.cpu_count() or 1) if "cpu" in label else 1)
     differs = len({line.numbers[at] for line, _ in lines}) > 1
-    return differs and bool(_MAYBE_DURATION.search(label)) and 0.3 <= max(shares) <= 1
+    return differs and bool(_MAYBE_DURATION.search(label)) and all(0.3 <= s <= 1 for s in shares)
 
 
 def _is_now(word: str, run: Measurement) -> bool:

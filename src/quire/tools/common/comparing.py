@@ -64,6 +64,7 @@ async def run_comparison(
     loosened = [f"--ignore {shlex.quote(pattern)}" for pattern in given.ignore]
     loosened += [f"--{k} {v:g}" for k in ("relative", "absolute") if (v := getattr(given, k))]
     summary = report.summary + (f"; with {session.redact(' '.join(loosened))}" if loosened else "")
+    summary = ". ".join([summary, *(each.rstrip(".") for each in report.caveats)])
     facts = CheckFacts(kind="comparison", summary=summary, error="" if passed else report.verdict)
     return ToolResult(
         f"compare {'passed' if passed else 'failed'}\n{report.text}",
