@@ -70,6 +70,8 @@ def check_reason(rig, expected):
         ([MEND, "timeout 60 python -m pytest -xq tests > a.log 2>&1; head -1 a.log"], None),
         ([MEND, "cd tests && PYTHONPATH=.. pytest test_a.py test_b.py | head -c 1"], None),
         ([f"sleep 0.1; {MEND} && bash -c 'time pytest -q | cat'"], None),
+        ([MEND, "timeout -k 5 60 bash -c 'pytest -q | tail -1'"], None),
+        ([MEND, f"PATH={Path(sys.executable).parent} pytest -q"], None),
         ([MEND, "pytest -q", "pytest -k nothing; pytest --no-such-option; pytest gone.py"], None),
         (["echo 'X = 2' > m.py", "pytest -q | tail -1 || true"], "`pytest -q` failed"),
         (["echo 'X = 2' > m.py", "pytest", "pytest tests/test_b.py"], "`pytest` failed"),
@@ -102,7 +104,7 @@ def check_reason(rig, expected):
             "failed",
         ),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 async def test_only_a_whole_run_of_pytest_on_the_tree_counts(repo, steps, reason):
     repo.commit(PYTHON)
@@ -231,6 +233,23 @@ async def test_watching_leaves_a_commands_streams_and_status_as_they_were(repo):
     (check,) = repo.receipts[-1]["checks"]
     assert (check["passed"], check["exitCode"], check["facts"]["kind"]) == (False, 2, "test")
     assert "err" in check["facts"]["error"]
+
+
+async def test_a_command_in_the_background_is_left_as_it_is(repo):
+    repo.commit({"Makefile": "all:\n\t@echo $$PPID\n"})
+    (result,) = await play(repo, "make & wait; echo $!")
+    makes_own, shells = result.split()
+    assert makes_own == shells
+
+
+async def test_errors_are_those_of_the_command_itself(repo):
+    repo.commit({"test_a.py": "import os\nos.kill(os.getpid(), 9)\n", "old/pytest": "#!/gone\n"})
+    lines = "gone/pytest", "old/pytest", "chmod +x old/pytest; old/pytest", "pytest -q"
+    missing, forbidden, broken, killed = await play(repo, *lines)
+    assert missing.endswith("gone/pytest: No such file or directory\n[exit 127]")
+    assert forbidden.endswith("old/pytest: Permission denied\n[exit 126]")
+    assert broken.startswith("bash: ")
+    assert killed == "[exit 137, killed by signal 9: Killed]"
 
 
 async def test_a_narrow_pass_does_not_verify_a_turn_that_broke_the_suite(repo):

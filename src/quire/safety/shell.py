@@ -144,6 +144,7 @@ class PlacedCommand(Record, frozen=True):
     start: int
     end: int
     statement: str
+    is_background: bool
 
     @property
     def texts(self) -> list[str]:
@@ -173,9 +174,16 @@ def placed_commands(script: bytes) -> list[PlacedCommand]:
                     node.start_byte,
                     node.end_byte,
                     script[node.start_byte : end].decode(errors="replace"),
+                    _is_background(node),
                 )
             )
     return sorted(found, key=lambda command: command.word_starts[0])
+
+
+def _is_background(node: Node | None) -> bool:
+    while node and not (node.next_sibling and node.next_sibling.type == "&"):
+        node = node.parent
+    return node is not None
 
 
 @cache

@@ -3,10 +3,11 @@
 
 __record=${0%/*}/$1.$$
 shift
-if ! __program=$(type -P -- "$1"); then
-    echo "bash: $1: command not found" >&2
-    exit 127
-fi
+# A shell of its own starts the command, so that an error in starting it does not name this file.
+__start=("$BASH" -pc '"$@"' bash "$@")
+__program=$(type -P -- "$1") || exec "${__start[@]}"
+# The command may have been given a PATH that lacks the programs used here.
+__path=$PATH:/usr/bin:/bin
 
 # Only variables that hold options are written out, as any other may hold a secret.
 {
@@ -24,6 +25,7 @@ fi
 # Pass the input on, and keep both ends of it. A reader that leaves, as `head` does, stops nothing.
 __copy() {
     trap '' PIPE
+    PATH=$__path
     tee /dev/fd/7 7>&1 >&6 2>/dev/null | {
         dd bs=4096 count=2000 2>/dev/null
         tail -c 4000000
@@ -38,8 +40,9 @@ else
     exec 9> >(__copy >&2 8>&-)
     __copiers="$__copiers $!"
 fi
-"$@" >&8 2>&9 8>&- 9>&-
+{ "${__start[@]}" >&8 2>&9 8>&- 9>&-; } 2>/dev/null
 __status=$?
+PATH=$__path
 exec 8>&- 9>&-
 
 # A server that the command left running may hold its output open, so the wait is bounded.

@@ -27,6 +27,8 @@ from quire.workspace.capture import decode_output
 _SCRIPT = "watch.bash"
 _MAX_RECORD = 25 * MB
 _MAX_NESTING = 3
+# Another launcher, such as `srun`, may start its shell on a machine that lacks the script.
+_LOCAL_LAUNCHERS = re.compile(r"(time |timeout (-\S+ |[\d.]+[smh]? )+)*")
 
 
 class WatchedCommand(Record, frozen=True):
@@ -79,6 +81,8 @@ class WatchedLine:
         is_linear = parse_command_line(line).is_linear
         commands = placed_commands(source)
         for each in reversed(commands):
+            if each.is_background:  # it may outlive the records, and `$!` must be its own pid
+                continue
             later = [c for c in commands if c.start > each.start or not is_linear]
             if self._is_check(each.texts):
                 follows = is_followed or any(map(self._is_writer, later))
@@ -181,5 +185,7 @@ def _keyword_count(words: Sequence[str]) -> int:
 def _inline_script(command: PlacedCommand) -> str | None:
     """Return the script of a `bash -c 'SCRIPT'`, if the outer shell expands nothing in it."""
     texts = command.texts
-    is_shell = len(texts) == 3 and Path(texts[0]).name in SHELLS
-    return command.words[2].value if is_shell and re.fullmatch(r"-\w*c", texts[1]) else None
+    if len(texts) < 3 or not _LOCAL_LAUNCHERS.fullmatch("".join(f"{w} " for w in texts[:-3])):
+        return None
+    is_shell = Path(texts[-3]).name in SHELLS and re.fullmatch(r"-\w*c", texts[-2])
+    return command.words[-1].value if is_shell else None
