@@ -120,7 +120,7 @@ async def test_another_folders_tests_count_for_nothing(repo):
     assert "does not count as a check, as it ran outside the project" in given
     assert "does not count as a check" in moved
     assert repo.receipts[-1]["verification"] == "unvalidated_mutation"
-    check_reason(repo, "it ran outside the project")
+    check_reason(repo, "does not count, as it ran outside the project")
 
 
 async def test_tests_that_import_an_older_copy_count_for_nothing(repo):
@@ -185,6 +185,24 @@ async def test_a_makefile_that_does_not_rebuild_is_noticed(repo, steps, reason):
 async def test_a_tally_outweighs_the_status_of_a_script_around_it(repo, recipe, reason):
     repo.commit(PYTHON | {"Makefile": f"test:\n\t{recipe}\n"})
     await play(repo, "echo 'X = 2' > m.py", "make test")
+    check_reason(repo, reason)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "steps", "reason"),
+    [
+        ("pytest tests/test_b.py", [MEND], "its recipe runs only some"),
+        ("$(PYTHON) -m pytest -m 'not slow'", [MEND], "its recipe runs only some"),
+        ("pytest tests/test_b.py", ["echo 'X = 2' > m.py", "pytest"], "`pytest` failed"),
+        ("pytest tests/test_a.py\n\tpytest -q tests/test_b.py", [MEND], None),
+        ("pytest -o addopts= tests $(ARGS)", [MEND], None),
+        ("pytest -o addopts= --rootdir . tests", [MEND], None),
+    ],
+    ids=range(6),
+)
+async def test_a_makefile_runs_as_much_of_pytest_as_its_recipe_selects(repo, recipe, steps, reason):
+    repo.commit(PYTHON | {"Makefile": f"PYTHON = python\ntest:\n\t{recipe}\n"})
+    await play(repo, *steps, "make test")
     check_reason(repo, reason)
 
 

@@ -93,7 +93,9 @@ def untested_reason(results: Sequence[CheckResult]) -> str | None:
     if missing:
         return f"the project's tests include {format_list(sorted(missing), 3)}, which did not run"
     if limited := [each for each in results if each.facts.caveat]:
-        return f"{quoted_name(limited[-1])} is not the whole suite, as {limited[-1].facts.caveat}"
+        last = limited[-1]
+        verdict = "does not count" if last.facts.scope == "none" else "is not the whole suite"
+        return f"{quoted_name(last)} {verdict}, as {last.facts.caveat}"
     if results:
         return (
             "only a build, a linter or a command that is not the project's tests ran on this tree"

@@ -22,11 +22,13 @@ from quire.project.evidence.staleness import Build, SourceTimes, other_copy
 from quire.project.evidence.suites import Declaration, Suite, kind_of_name, project_suites
 from quire.project.evidence.tallies import has_failures, has_passes, ran_nothing
 from quire.project.evidence.variables import narrowing_variables
+from quire.safety.invocations import parse_command_line
 
 _NOT_STARTED = (126, 127)
 _GENERATORS = ("CMake", "Meson")
 _BUILDS_FIRST = ("Meson", "Cargo", "Go", "fpm", "Maven", "Gradle")
 _PYTHON = ("pytest", "unittest")
+_SELECTS = re.compile(r"-[km].*|--(deselect|ignore|lf|last-failed).*|.+\.py(::.+)?")
 _MAX_ERROR = 600
 
 
@@ -187,7 +189,14 @@ class CheckAssessor:
             return "" if is_top else "it ran a part of the build folder"
         if place != suite.folder:
             return "it ran in a subfolder"
-        return _other_goal(call, place, suite) if call.system == "Make" else ""
+        return await self._make_gap(suite, call, place) if call.system == "Make" else ""
+
+    async def _make_gap(self, suite: Suite, call: RunnerCall, place: Path) -> str:
+        if gap := _other_goal(call, place, suite):
+            return gap
+        inner = _call_in_recipe(call, place, suite)
+        gap = await self._gap(suite, inner, place, "") if inner else ""
+        return gap and f"its recipe runs only some of the {suite.name} tests"
 
     def _is_top_of_build(self, place: Path) -> bool:
         return bool((source := build_source(place)) and source.build == place)
@@ -221,6 +230,24 @@ def _other_goal(call: RunnerCall, place: Path, suite: Suite) -> str:
     goal, recipe = next(((g, found) for g in goals if (found := make_recipe(place, g))), ("", []))
     is_covered = set(make_recipe(place, call.goal)).issuperset(recipe)
     return "" if is_covered else f"the project's suite is `make {goal}`"
+
+
+def _call_in_recipe(call: RunnerCall, place: Path, suite: Suite) -> RunnerCall | None:
+    """Return, as one call, the tests that a Makefile's target selects of a discovered pytest suite.
+
+    Where it cannot be told, as when a variable of the Makefile is among them, there is none.
+    """
+    if suite.declared or suite.system != "pytest":
+        return None
+    lines = (re.sub(r"\$[({]PY\w*[)}] -m", "python -m", e) for e in make_recipe(place, call.goal))
+    parts = [part for line in lines for part in parse_command_line(line).invocations]
+    calls = [(part, find_runner(part.texts)) for part in parts if not part.wraps]
+    own = [(part, each) for part, each in calls if each and each.system == suite.system]
+    if not own or any(e.folder != "." or "$" in "".join(c.rest) or not c.rest for e, c in own):
+        return None
+    words = [word for _, each in own for word in each.rest]
+    selects = [word for word in words if _SELECTS.fullmatch(word) or (place / word).is_dir()]
+    return replace(own[0][1], rest=tuple(selects))
 
 
 def _given(call: RunnerCall) -> str:
