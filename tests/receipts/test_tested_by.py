@@ -260,6 +260,11 @@ async def test_a_command_in_the_background_is_left_as_it_is(repo):
     assert makes_own == shells
 
 
+async def test_a_function_that_the_line_defines_for_a_build_is_called(repo):
+    lines = "make() { echo mine; }; make", "function ninja { echo mine; }; ninja"
+    assert await play(repo, *lines) == ["mine", "mine"]
+
+
 async def test_errors_are_those_of_the_command_itself(repo):
     repo.commit({"test_a.py": "import os\nos.kill(os.getpid(), 9)\n", "old/pytest": "#!/gone\n"})
     lines = "gone/pytest", "old/pytest", "chmod +x old/pytest; old/pytest", "pytest -q"

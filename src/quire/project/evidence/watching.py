@@ -27,6 +27,7 @@ from quire.workspace.capture import decode_output
 _SCRIPT = "watch.bash"
 _MAX_RECORD = 25 * MB
 _MAX_NESTING = 3
+_FUNCTION_NAME = re.compile(r"(?<=\bfunction )\w++|\b\w++(?= ?\(\))")
 # Another launcher, such as `srun`, may start its shell on a machine that lacks the script.
 _LOCAL_LAUNCHERS = re.compile(r"(time |timeout (-\S+ |[\d.]+[smh]? )+)*")
 
@@ -42,7 +43,7 @@ class WatchedLine:
     """A command line, with a record kept of each check in it.
 
     `known` are the words of other commands to watch than those of the usual runners. A build is
-    left alone if its program's name is `redefined`, as a function or an alias.
+    left alone if its program's name is `redefined` as a function or an alias, earlier or here.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class WatchedLine:
     ) -> None:
         self._line = line
         self._known = known
-        self._redefined = redefined
+        self._redefined = {*redefined, *_FUNCTION_NAME.findall(line)}
         self._folder = ""
         self.checks: list[WatchedCommand] = []
         self.command = self._rewrite(line, is_followed=False, depth=0)
