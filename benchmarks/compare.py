@@ -21,7 +21,7 @@ int main(void) {
 """
 
 
-def main(comparisons: int = 100, budget: int = 2) -> None:
+def main(comparisons: int = 60, budget: int = 5) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         project = Path(temporary, "project")
         project.mkdir()
