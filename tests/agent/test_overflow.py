@@ -8,6 +8,7 @@ from support.server import Response, calls, delta, refuses, says, stream, usage
 
 from quire.models.refusal_patterns import find_overflow
 
+NO_FOLDING = {"context": {"workingSet": {"policy": "structural-v1"}}}
 REAL = 8_192
 JSON = {"Content-Type": "application/json"}
 
@@ -120,6 +121,7 @@ async def test_a_summary_request_that_overflows_is_trimmed(rig):
         return tokens(request) > most and body(llama_cpp(tokens(request)))
 
     serve(rig, refuse, 12, talk=1500)
+    rig.configure(**json.loads(rig.settings_file.read_text()), **NO_FOLDING)
     assert (await rig.run()).status == "completed"
     assert {entry["summary"] for entry in rig.entries("compactionSummary")} == {"## Goal\nRead."}
 
@@ -183,7 +185,7 @@ async def test_a_refused_summary_request_does_not_end_the_turn(rig, status):
         return stream(delta(content="so " * 1300), step.parts[0])
 
     numbers = count()
-    rig.serve(*[answer] * 200, target={"capabilities": {"contextWindow": 20_000}})
+    rig.serve(*[answer] * 200, target={"capabilities": {"contextWindow": 20_000}}, **NO_FOLDING)
     assert (await rig.run()).status == "completed"
     assert {entry["summary"] for entry in rig.entries("compactionSummary")} == {"## Goal"}
 

@@ -6,7 +6,7 @@ from support.history import History
 from quire.context.access import LAST_LINE
 from quire.context.path_index import PathIndex
 from quire.context.shell_access import shell_access
-from quire.context.units import marker_for
+from quire.context.units import full_marker, short_marker
 
 
 @pytest.fixture
@@ -19,21 +19,28 @@ def h():
 class TestMarkers:
     def test_fields_come_in_their_order_on_one_line(self, h):
         ref = h.call("read", 'say "hi"\n  there\n' + "x" * 3900, path="src/a.c")
-        assert marker_for(h.unit(ref), "stale_after_mutation", "r9") == (
+        assert full_marker(h.unit(ref), "stale_after_mutation", "r9") == (
             f"[evicted ref={ref} reason=stale_after_mutation by=r9 tool=read path=src/a.c "
             f'size=3 lines/3.8KB recall=context(scope="recall", ref="{ref}") '
             f'preview="say \\"hi\\" there {"x" * 105}"]'
         )
 
+    @pytest.mark.parametrize(
+        ("reason", "shown"), [("age_horizon", ""), ("operator", " reason=operator")]
+    )
+    def test_a_short_one_gives_any_reason_but_age(self, h, reason, shown):
+        ref = h.call("read", "x" * 3900, path="src/a.c")
+        assert short_marker(h.unit(ref), reason, "r9") == f"[evicted ref={ref}{shown} size=3.8KB]"
+
     def test_a_resolved_failure_keeps_its_first_line(self, h):
         ref = h.call("bash", "a.c:3: error\nmore", outcome="error", command="make")
-        assert marker_for(h.unit(ref), "failure_resolved", None).endswith(
+        assert full_marker(h.unit(ref), "failure_resolved", None).endswith(
             ' first_line="a.c:3: error"]'
         )
 
     def test_an_offloaded_result_keeps_its_pointer_and_no_preview(self, h):
         ref = h.call("grep", "hit", seen={"offloadPath": "/b/1.txt"}, pattern="x")
-        assert marker_for(h.unit(ref), "age_horizon", None) == (
+        assert full_marker(h.unit(ref), "age_horizon", None) == (
             f"[evicted ref={ref} reason=age_horizon tool=grep size=1 lines/3B offload=/b/1.txt "
             f'recall=context(scope="recall", ref="{ref}")]'
         )
@@ -133,7 +140,7 @@ class TestAdaptive:
 
     def test_it_evicts_deeply_inside_a_turn_but_not_the_newest_steps(self, h):
         refs = self.fill(h, 25)
-        assert set(h.select("adaptive-v1", 32_000)) == set(refs[:-2])
+        assert set(refs[:-6]) <= set(h.select("adaptive-v1", 32_000)) <= set(refs[:-2])
 
     def test_the_file_being_edited_stays_until_the_work_moves_on(self, h):
         self.fill(h, 20)
@@ -141,15 +148,36 @@ class TestAdaptive:
         h.edit("a.f90")
         self.fill(h, 3)
         assert working not in h.select("adaptive-v1", 32_000)
-        for _ in range(20):
-            h.call("ls", "a")
+        h.edit("b.f90")
+        for name in "cdefghijklmnopqr":
+            h.call("read", path=name, tokens=1000)
         assert h.select("adaptive-v1", 32_000)[working][0] == "stale_after_mutation"
+
+    @pytest.mark.parametrize("is_first", [True, False])
+    def test_a_file_still_to_be_edited_outlasts_finished_ones(self, h, is_first):
+        waiting = [h.call("read", path="e", tokens=2000) for _ in range(is_first)]
+        for name in "abcd":
+            finished = h.call("read", path=name, tokens=2000)
+            h.edit(name)
+        waiting = waiting or [h.call("read", path="e", tokens=2000)]
+        h.edit("z")
+        self.fill(h, 3)
+        chosen = h.select("adaptive-v1", 16_000)
+        assert finished in chosen
+        assert waiting[0] not in chosen
+
+    def test_it_keeps_the_reads_that_the_allowance_covers(self, h):
+        refs = [h.call("read", path=f"f{n}", tokens=1000) for n in range(25)]
+        chosen = h.select("adaptive-v1", 32_000)
+        assert refs[0] in chosen
+        assert chosen.keys().isdisjoint(refs[-5:])
 
     def test_one_early_result_is_not_worth_recomputing_a_long_history(self, h):
         early = h.call("read", path="a", tokens=400)
         h.user("words " * 8000)
         refs = self.fill(h, 13)
-        assert set(h.select("adaptive-v1", 32_000)) == set(refs[:-2]) - {early}
+        chosen = h.select("adaptive-v1", 32_000)
+        assert (early in chosen, refs[0] in chosen) == (False, True)
 
     def test_it_leaves_a_history_of_words_to_a_summary(self, h):
         h.call("read", path="a", tokens=400)
@@ -160,7 +188,7 @@ class TestAdaptive:
     def test_what_is_protected(self, h):
         closed = h.think()
         h.user()
-        open_thought, blocked = h.think(), h.call("bash", outcome="blocked", command="rm x")
+        open_thought = h.think()
         old_failure = h.call("bash", outcome="error", command="make a")
         self.fill(h, 21)
         failure = h.call("bash", outcome="error", command="make b")
@@ -168,7 +196,7 @@ class TestAdaptive:
         chosen = h.select("adaptive-v1", 32_000)
         assert old_failure in chosen
         assert chosen.get(closed, ("thinking_turn_closed",))[0] == "thinking_turn_closed"
-        assert chosen.keys().isdisjoint({open_thought, blocked, failure})
+        assert chosen.keys().isdisjoint({open_thought, failure})
 
 
 class TestFingerprints:

@@ -40,8 +40,12 @@ def reads(rig, count, prefix="m"):
 
 
 def chatter(count):
-    """Steps that eviction cannot shrink."""
+    """Steps whose replies are long, so that only folding or a summary can shrink them."""
     return [say(f"Step {n}. " + "so " * 1300) + call("read", path=f"gone{n}") for n in range(count)]
+
+
+def without_folding(rig):
+    rig.configure(context={"workingSet": {"policy": "structural-v1"}})
 
 
 def refs(request):
@@ -83,6 +87,7 @@ async def test_a_long_turn_stays_in_the_window_and_the_ledger_keeps_everything(r
 @pytest.mark.parametrize("batch", [3, 10_000], ids=["on disk", "in memory"])
 async def test_the_first_steps_of_a_long_turn_are_remembered_at_its_end(rig, monkeypatch, batch):
     monkeypatch.setattr(spilling, "BATCH", batch)
+    without_folding(rig)
     writes = [call("write", path=f"w{n}", content="new\n") for n in range(5)]
     edit = call("edit", path="m0.py", edits=[{"oldText": "value_m0_000", "newText": "first"}])
     search = call("context", scope="recall", path="m0.py", query="value_m0_007")
@@ -207,7 +212,49 @@ class TestRecall:
         assert "(bash cat x.f90;" in ended.message.text
 
 
+class TestAChangeSinceARecalledMessage:
+    async def recalled(self, rig, first, change, *, is_reply=False):
+        """Return what the model gets for the first step, once `change` has run."""
+        rig.put({"f": source("f")})
+
+        def recall(_):
+            change(rig.project / "f")
+            kind, at = (events.MessageAdded, 1) if is_reply else (events.ToolEnded, 0)
+            return call("context", scope="recall", ref=rig.seen(kind)[at].entry)
+
+        *_, ended = await rig.play(*first, *reads(rig, 40), recall, window=WINDOW)
+        return ended.message.text
+
+    @pytest.mark.system
+    @pytest.mark.parametrize("first", [call("read", path="f"), call("bash", command="cat f")])
+    @pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_text("new")])
+    async def test_it_is_told_above_the_same_bytes(self, rig, first, change):
+        warning, _, body = (await self.recalled(rig, [first], change)).partition("\n")
+        assert warning == "[f has changed since this was recorded. Read again before you edit.]"
+        assert body.strip() == source("f").strip()
+        ref = rig.seen(events.ToolEnded)[0].entry
+        assert "f has changed" in rig.quire("context", "recall", ref).stderr
+
+    async def test_a_file_that_was_only_touched_is_not_told(self, rig):
+        assert await self.recalled(rig, [call("read", path="f")], Path.touch) == source("f")
+
+    @pytest.mark.parametrize(("change", "is_told"), [("touch", False), ("unlink", True)])
+    async def test_it_is_told_of_what_the_model_wrote(self, rig, change, is_told):
+        write = call("write", path="g", content=source("g"))
+        text = await self.recalled(
+            rig, [write], lambda _: getattr(rig.project / "g", change)(), is_reply=True
+        )
+        assert text.endswith(f"You called write.\n--- path: g\n--- content:\n{source('g')}")
+        assert text.startswith("[g has changed") == is_told
+
+
 class TestWorkingFromAnEvictedFile:
+    async def test_a_change_that_has_folded_does_not_permit_an_overwrite(self, rig):
+        write = call("write", path="g", content=source("g"))
+        again = call("write", path="g", content="x")
+        *_, ended = await rig.play(write, *reads(rig, 40), again, window=WINDOW)
+        assert "Line 1 of g is not in your view" in ended.message.text
+
     async def test_a_missed_edit_returns_the_current_passage(self, rig):
         miss = call(
             "edit", path="m0.py", edits=[{"oldText": "value_m0_050 = f(50)", "newText": ""}]
@@ -238,6 +285,10 @@ class TestWorkingFromAnEvictedFile:
 
 
 class TestSummaries:
+    @pytest.fixture(autouse=True)
+    def _only_summaries_shrink_replies(self, rig):
+        without_folding(rig)
+
     async def test_the_request_extends_the_cached_prefix(self, rig):
         model = Summarising(*chatter(16), say("Done."))
         assert (await rig.run(model)).text == "Done."
@@ -265,16 +316,22 @@ class TestSummaries:
         )
         assert rest[-1] == rig.seen(events.ToolEnded)[at - 2].message
 
-    async def test_the_file_in_hand_crosses_the_cut_and_the_rest_can_be_recalled(self, rig):
+    async def test_the_default_carries_the_file_in_hand_and_the_timeline(self, rig):
+        rig.configure(context={"workingSet": {"policy": "adaptive-v1"}})
         other, working = reads(rig, 2)
         edit = call("edit", path="m1.py", edits=[{"oldText": "value_m1_005", "newText": "v"}])
-        model = Summarising(other, *chatter(11), working, edit, *chatter(3), say("Done."))
+        model = Summarising(other, *chatter(44), working, edit, *chatter(3), say("Ok."), say("Ok."))
         async with rig.open(model) as session:
             await session.run("Go.")
-            texts = [message.text for message in model.requests[model.summaries[0][0]].messages]
+            assert not model.summaries
+            await session.compact()
+            await session.run("Go on.")
+            texts = [message.text for message in model.requests[-1].messages]
             assert source("m1") in texts
-            assert source("m0") not in texts
-            assert "<modified-files>\nm1.py\n" in texts[1]
+            assert re.search(r"(?s)<timeline>.* changed m1.py\n.*</timeline>", texts[1])
+            assert texts[1].endswith(
+                "m0.py\n</read-files>\n\n<modified-files>\nm1.py\n</modified-files>"
+            )
             assert session.recall(rig.seen(events.ToolEnded)[0].entry) == source("m0")
             assert session.recall(rig.seen(events.MessageAdded)[2].entry).startswith("Step 0.")
 
@@ -428,7 +485,7 @@ async def test_the_context_tool_outlines_the_project_and_searches_the_manual(rig
 @pytest.mark.system
 def test_the_working_set_command(rig):
     asyncio.run(rig.play(*reads(rig, 16), window=WINDOW))
-    ref = rig.entries("contextEviction")[0]["evicted"][-1]["ref"]
+    ref = rig.entries("contextEviction")[0]["evicted"][0]["ref"]
     before = rig.ledger.read_bytes()
     (lock := rig.ledger.with_name("writer")).symlink_to("another-node:1")
     assert rig.quire("context", "recall", ref).stdout == source("m0") + "\n"
@@ -453,6 +510,7 @@ def test_the_working_set_command(rig):
 
 
 async def test_a_long_specification_outlives_summaries_and_any_loss_is_announced(rig):
+    without_folding(rig)
     first, second = "FIRST " * 3500, "SECOND " * 5000
     model = Summarising(say("Ok."), *chatter(20), say("Ok."), say("Ok."), *chatter(9), say("Ok."))
     async with rig.open(model) as session:

@@ -4,12 +4,13 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from quire.context.compaction_plan import plan_compaction
 from quire.context.eviction import EvictionInput
 from quire.context.policies import load_policy
 from quire.context.tokens import WindowLimits
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text, Thinking, ToolCall, ToolMessage, UserMessage
-from quire.ledger.entries import MessageEntry, ToolReturned
+from quire.ledger.entries import Evicted, MessageEntry, ToolReturned
 from quire.settings.schema import WorkingSetSettings
 
 
@@ -29,11 +30,21 @@ class History:
         return self.add(MessageEntry(AssistantMessage((Thinking(text), Text("So.")))))
 
     def call(
-        self, tool, body=None, *, tokens=500, outcome="ok", hashes=None, seen=None, **arguments
+        self,
+        tool,
+        body=None,
+        *,
+        said="",
+        tokens=500,
+        outcome="ok",
+        hashes=None,
+        seen=None,
+        **arguments,
     ):
         """Add a step with one call, and return the ref of its result."""
         call_id = f"c{next(self._ids)}"
-        self.add(MessageEntry(AssistantMessage((ToolCall(call_id, tool, arguments),), "toolUse")))
+        blocks = (*[Text(said)] * bool(said), ToolCall(call_id, tool, arguments))
+        self.add(MessageEntry(AssistantMessage(blocks, "toolUse")))
         body = f"{call_id}\n".ljust(4 * tokens, "x") if body is None else body
         message = ToolMessage((Text(body),), call_id, tool, outcome != "ok")
         return self.add(
@@ -48,7 +59,19 @@ class History:
 
     def situation(self, window=1_000_000, **settings):
         view, limits = self.view, WindowLimits(window, 0.8, WorkingSetSettings(**settings))
-        return EvictionInput(view.units, view.tokens, view.turn, view.step, limits)
+        return EvictionInput(
+            view.units, view.tokens, view.turn, view.step, limits, view.added, view.recomputed
+        )
+
+    def make_room(self, window):
+        """Evict and fold as a session would, and return the events. No summary may be needed."""
+        limits = WindowLimits(window, 0.8, WorkingSetSettings())
+        events = []
+        for event in plan_compaction(self.view, limits, load_policy("adaptive-v1")):
+            assert isinstance(event, Evicted)
+            self.add(event)
+            events.append(event)
+        return events
 
     def select(self, policy, window=1_000_000, **settings):
         """Return what a policy would evict, in its order, as ref: (reason, by)."""

@@ -119,12 +119,11 @@ class Compactor:
     def _evict(self, event: Evicted) -> None:
         self._journal.record(event)
         self._notice(
-            f"working set: {format_count(len(event.evicted), 'item')} "
-            f"evicted by {event.policy_id}; "
+            f"working set: {event.extent} evicted by {event.policy_id}; "
             f"~{event.tokens_before} -> ~{event.tokens_after} tokens, "
             'recall by ref with context(scope="recall")'
         )
-        self._journal.emit(ResultsEvicted({item.ref: item.reason for item in event.evicted}))
+        self._journal.emit(ResultsEvicted(event.reasons))
 
     async def _ask(
         self,

@@ -8,7 +8,7 @@ import click
 
 from quire.cli.environment import env
 from quire.cli.options import combine_options
-from quire.cli.output import confirm, json_option, show, show_json
+from quire.cli.output import confirm, json_option, show, show_error, show_json
 from quire.cli.replay import replay
 from quire.cli.session import open_ledger
 from quire.context.recall import recall as recalled
@@ -89,9 +89,13 @@ def recall(ref: str, session: str | None) -> None:
     Example:
       quire context recall 7hq2m4xa
     """
+    from quire.agent.history import change_warning
+
     ledger = open_ledger(session)
     view = WorkingSet(ledger.header.cwd, ledger.branch())
     show(UserMessage(recalled(view, ledger, ref)).text)
+    if warning := change_warning(view, ledger, ref):
+        show_error(warning)
 
 
 @context.command()

@@ -27,6 +27,7 @@ _HEADINGS = {
     "summaries": "Summaries",
     "prefill_ratio": "Prefill",
     "grounded_edits": "Grounded",
+    "recall_tokens": "Recall",
     "retention": "Retention",
     "eviction_precision": "Precision",
     "events": "Events",

@@ -1,12 +1,16 @@
 """The plan for shrinking a working set that is too large, shared by sessions and replays."""
 
 from collections.abc import Iterator
+from functools import partial
+
+from msgspec.structs import replace
 
 from quire.context.cuts import SummaryCut, latest_task, plan_cut
 from quire.context.eviction import (
     EvictionChoice,
     EvictionInput,
     EvictionPolicy,
+    Marker,
     eviction_item,
     take_until_freed,
 )
@@ -33,7 +37,8 @@ def plan_compaction(
     ):
         yield cut
     if view.tokens > limits.ceiling:
-        yield from _plan_eviction(view, limits, _LAST_RESORT)
+        last_resort = EvictionPolicy("last-resort", partial(_select_last_resort, policy.marker))
+        yield from _plan_eviction(view, limits, last_resort)
     if view.tokens > limits.ceiling and (
         cut := plan_cut(_eviction_input(view, limits), policy, trigger, required=True)
     ):
@@ -42,8 +47,9 @@ def plan_compaction(
 
 def _eviction_input(view: WorkingSet, limits: WindowLimits) -> EvictionInput:
     scale = view.meter.scale
+    tokens = round(view.tokens / scale)
     return EvictionInput(
-        view.units, round(view.tokens / scale), view.turn, view.step, limits.scaled(scale)
+        view.units, tokens, view.turn, view.step, limits.scaled(scale), view.added, view.recomputed
     )
 
 
@@ -51,24 +57,27 @@ def _plan_eviction(
     view: WorkingSet, limits: WindowLimits, policy: EvictionPolicy
 ) -> Iterator[Evicted]:
     selection = policy.select(_eviction_input(view, limits))
-    if items := tuple(item for item in selection.items if item.tokens_freed > 0):
-        left = view.meter.estimate - sum(item.tokens_freed for item in items)
-        yield Evicted(
-            policy_id=policy.id,
-            trigger="pressure",
-            evicted=items,
-            tokens_before=view.tokens,
-            tokens_after=round(left * view.meter.scale),
-            pressure_before=round(view.tokens / limits.window, 3),
-            saturated=selection.saturated,
-        )
+    event = Evicted(
+        policy_id=policy.id,
+        trigger="pressure",
+        evicted=tuple(item for item in selection.items if item.tokens_freed > 0),
+        tokens_before=view.tokens,
+        tokens_after=0,
+        pressure_before=round(view.tokens / limits.window, 3),
+        saturated=selection.saturated,
+        timelines=tuple(selection.timelines),
+    )
+    if event.tokens_freed > 0:
+        left = view.meter.estimate - event.tokens_freed
+        yield replace(event, tokens_after=round(left * view.meter.scale))
 
 
-def _select_last_resort(state: EvictionInput) -> EvictionChoice:
+def _select_last_resort(marker: Marker, state: EvictionInput) -> EvictionChoice:
     """Choose among all results, as the request would be refused: failures late, the newest last."""
+    evict = partial(eviction_item, reason="age_horizon", marker=marker)
     results = [unit for unit in state.units if unit.call and unit.ref and not unit.evicted]
     results.sort(key=lambda unit: unit.outcome != "ok" or not state.is_evictable(unit))
-    older = (eviction_item(unit, "age_horizon") for unit in results if unit.step < state.step)
+    older = (evict(unit) for unit in results if unit.step < state.step)
     first = take_until_freed(state.tokens - state.limits.target, older).items
     excess = state.tokens - sum(max(0, item.tokens_freed) for item in first) - state.limits.ceiling
     newest = sorted((u for u in results if u.step == state.step), key=lambda unit: -unit.tokens)
@@ -76,8 +85,5 @@ def _select_last_resort(state: EvictionInput) -> EvictionChoice:
     floor = state.tokens - sum(unit.tokens for unit in results)
     if sum(unit.tokens for unit in newest) < state.limits.target < floor:
         return EvictionChoice(first, saturated=True)
-    second = take_until_freed(excess, (eviction_item(unit, "age_horizon") for unit in newest))
+    second = take_until_freed(excess, (evict(unit) for unit in newest))
     return EvictionChoice([*first, *second.items], second.saturated)
-
-
-_LAST_RESORT = EvictionPolicy("last-resort", _select_last_resort)

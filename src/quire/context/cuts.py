@@ -1,10 +1,10 @@
 """Summary cuts: where to cut, what to carry across, and the checkpoint left in their place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
-from quire.context.access import relative_path
 from quire.context.eviction import EvictionInput, EvictionPolicy
+from quire.context.timeline import Run, files_touched, latest_paths, make_timelines
 from quire.context.tokens import PER_MESSAGE, text_tokens
 from quire.context.units import Unit, ref_rows
 from quire.context.working_set import WorkingSet
@@ -20,6 +20,7 @@ _USER_MESSAGES_SHARE = 0.2
 _MIN_GAIN = 0.05
 
 _MAX_FILES = 20
+_TIMELINE_PART = 25  # of what a cut frees
 _OPENING = (
     "The earlier part of this conversation is summarised below. The user's own messages from it "
     "are above, as far as they fit. "
@@ -70,7 +71,8 @@ def plan_cut(
             room -= unit.tokens_with_call
     min_freed = summary + _MIN_GAIN * limits.window if trigger == "auto" and not required else 0
     has_new_content = any(
-        u not in carried and (u.is_from_user or not isinstance(u.message, UserMessage))
+        u not in carried
+        and (u.is_from_user or u.timeline or not isinstance(u.message, UserMessage))
         for u in before
     )
     return cut if cut.freed > min_freed and has_new_content else None
@@ -132,15 +134,14 @@ def summary_entry(
 ) -> Summarised:
     """Build the ledger entry for a cut. `pinned_notes` are repeated word for word."""
     earlier = view.summary
-    succeeded = [unit for unit in cut.before if unit.outcome == "ok"]
-    written = (path for unit in succeeded for path in unit.access.writes)
-    modified = _latest_paths(view, earlier.modified_files if earlier else (), written)
-    viewed = (each.path for unit in succeeded for each in unit.access.views if each.lines)
-    read = _latest_paths(view, earlier.read_files if earlier else (), viewed)
+    viewed, written = files_touched(cut.before)
+    modified = latest_paths([*(earlier.modified_files if earlier else ()), *written], _MAX_FILES)
+    read = latest_paths([*(earlier.read_files if earlier else ()), *viewed], _MAX_FILES)
     dropped = [f"{u.ref}: {clip_line(u.message.text, 400)}" for u in cut.dropped_user_messages][-3:]
     sections = [
         _OPENING,
         summary,
+        _timeline_of(cut, room=cut.freed // _TIMELINE_PART),
         *pinned_notes,
         wrap_in_tag("user-messages-left-out", dropped),
         wrap_in_tag("recallable-refs", _recallable_rows(view, cut)),
@@ -163,6 +164,15 @@ def summary_entry(
     )
 
 
+def _timeline_of(cut: SummaryCut, room: int) -> str:
+    """Return the rows of the cut steps that matter most, if the history was folding."""
+    if not any(unit.timeline for unit in cut.before):
+        return ""
+    steps = [unit for unit in cut.before if unit.is_reply or unit.call or unit.timeline]
+    (timeline,) = make_timelines([Run(steps)], room)
+    return wrap_in_tag("timeline", timeline.text.split("\n")[1:])
+
+
 def _recallable_rows(view: WorkingSet, cut: SummaryCut) -> list[str]:
     """List the results that will be absent, except those whose markers stay in view."""
     leaving = [
@@ -173,10 +183,3 @@ def _recallable_rows(view: WorkingSet, cut: SummaryCut) -> list[str]:
     marked = {unit.ref for unit in cut.tail if unit.call and unit.is_absent}
     earlier = ((ref, call) for ref, call in view.absent_calls() if ref not in marked)
     return ref_rows(chain(leaving, earlier), len(leaving) + view.absent_call_count - len(marked))
-
-
-def _latest_paths(
-    view: WorkingSet, earlier: Iterable[str], paths: Iterable[str]
-) -> tuple[str, ...]:
-    in_order = [*earlier, *(relative_path(view.root, path) for path in paths)]
-    return tuple(dict.fromkeys(reversed(in_order)))[:_MAX_FILES][::-1]

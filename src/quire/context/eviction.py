@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from quire.context.tokens import PER_MESSAGE, WindowLimits, message_tokens, text_tokens
-from quire.context.units import Unit, marker_for, without_thinking
+from quire.context.units import Unit, full_marker, without_thinking
 from quire.core.messages import AssistantMessage
 from quire.core.records import Record
-from quire.ledger.entries import EvictedItem, EvictionReason
+from quire.ledger.entries import EvictedItem, EvictionReason, Timeline
+
+Marker = Callable[[Unit, str, str | None], str]
+"""Writes a result's marker, given the reason and the ref of what made it redundant."""
 
 
 class EvictionInput(Record, frozen=True):
@@ -17,6 +20,10 @@ class EvictionInput(Record, frozen=True):
     turn: int
     step: int
     limits: WindowLimits
+    added: int = 0
+    """All that has ever entered the working set."""
+    recomputed: int = 0
+    """What evictions and summaries have made the server compute a second time."""
 
     def is_past_horizon(self, unit: Unit) -> bool:
         """Tell whether a unit came before the protected user turns."""
@@ -32,34 +39,40 @@ class EvictionInput(Record, frozen=True):
 
 
 class EvictionChoice(Record, frozen=True):
-    """The items that a policy evicts. It is `saturated` if it took all that it could."""
+    """What a policy evicts and folds. It is `saturated` if it took all that it could."""
 
     items: Sequence[EvictedItem] = ()
     saturated: bool = False
+    timelines: Sequence[Timeline] = ()
 
 
 class EvictionPolicy(Record, frozen=True):
     """A named rule for choosing what leaves the working set.
 
     `carry` picks, from the units that a summary will cut, the results that should stay. `recent` is
-    the part of the usual allowance for the newest steps that a summary keeps.
+    the part of the usual allowance for the newest steps that a summary keeps. `marker` is the form
+    that the last resort uses under this policy.
     """
 
     id: str
     select: Callable[[EvictionInput], EvictionChoice]
     carry: Callable[[EvictionInput, Sequence[Unit]], list[Unit]] | None = None
     recent: float = 1.0
+    marker: Marker = full_marker
 
 
-def eviction_item(unit: Unit, reason: EvictionReason, by: Unit | None = None) -> EvictedItem:
+def eviction_item(
+    unit: Unit, reason: EvictionReason, by: Unit | None = None, marker: Marker = full_marker
+) -> EvictedItem:
     """Render a unit's marker and measure what its eviction would free."""
     if isinstance(unit.message, AssistantMessage):
         freed = unit.tokens - message_tokens(without_thinking(unit.message))
         return EvictedItem(unit.ref, reason, freed, "")
     by_ref = by.ref if by else None
-    marker = marker_for(unit, reason, by_ref)
-    freed = unit.tokens - PER_MESSAGE - text_tokens(marker)
-    return EvictedItem(unit.ref, reason, freed, marker, by_ref)
+    text = marker(unit, reason, by_ref)
+    return EvictedItem(
+        unit.ref, reason, unit.tokens - PER_MESSAGE - text_tokens(text), text, by_ref
+    )
 
 
 def take_until_freed(excess: int, items: Iterable[EvictedItem]) -> EvictionChoice:

@@ -1,22 +1,24 @@
 """Recall of messages that have left the working set: by ref, by path or by their words."""
 
 import heapq
+from collections import deque
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Literal
 
-from quire.context.access import ALL_LINES, Lines, absolute_path
+from quire.context.access import PathAccess, absolute_path
 from quire.context.units import Unit, ref_rows
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, Block, Image, Text, ToolCall, UserMessage
-from quire.core.patch_calls import expand_patch_call
-from quire.core.records import to_json
+from quire.core.records import Record, strings_in, to_json
 from quire.core.text import one_line
-from quire.core.tool import VisibleText
 from quire.ledger.entries import Entry, MessageEntry, Summarised, ToolReturned
 from quire.ledger.reader import LedgerReader
 
 RecallFailure = Literal["invalid_ref", "not_on_active_path", "not_evicted"]
+
+_MAX_STEP_ENTRIES = 200
 
 
 class RecallError(ToolError):
@@ -40,6 +42,33 @@ def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...
     raise RecallError("not_evicted", f"{ref} {state}.{_advice(view, ref)}")
 
 
+class FileVersion(Record, frozen=True):
+    """A file as a call showed or left it: the time, and its fingerprint if that was taken."""
+
+    path: str
+    at: str
+    fingerprint: str | None
+    was_shown: bool
+    """It existed then. A call that changed a file may have deleted it."""
+
+
+def files_behind(view: WorkingSet, ledger: LedgerReader, ref: str) -> Iterator[FileVersion]:
+    """Yield the files that a result showed or changed, or that a reply's calls changed."""
+    # A reply's results follow it closely, so only the entries from there back are read.
+    later = deque(takewhile(ref.__ne__, (i for i, _ in ledger.locations_back())), _MAX_STEP_ENTRIES)
+    has_passed = False
+    for entry, calls, reply in _entries_with_calls(ledger, later[0] if later else None):
+        has_passed |= entry.id == ref
+        if isinstance(entry, ToolReturned) and entry.outcome == "ok" and ref in (entry.id, reply):
+            access = _access(view, calls)
+            shown = [each.path for each in access.views if each.lines and ref == entry.id]
+            hashes = entry.hashes if ref == entry.id or access.writes else {}
+            for path in hashes or dict.fromkeys((*shown, *access.writes)):
+                yield FileVersion(path, entry.at, hashes.get(path), path in shown)
+        if has_passed:
+            return
+
+
 def find_evicted(
     view: WorkingSet, ledger: LedgerReader, path: str, query: str, limit: int
 ) -> list[str]:
@@ -53,58 +82,6 @@ def find_evicted(
     return [row for *_, row in sorted(best, reverse=True)] + more
 
 
-def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
-    """Return the ranges of a file that the model can see as they now are, read or written."""
-    ranges: list[Lines] = []
-    version = None
-    for unit in view.units:
-        if unit.call is None or unit.outcome != "ok":
-            continue
-        is_edit = unit.call.name in ("edit", "apply_patch")
-        if (seen := unit.hashes.get(path, version)) != version and not is_edit:
-            ranges = []  # they were of another version
-        version = seen
-        if path in unit.hashes and _writes_whole(unit.call, unit.root, path):
-            ranges.append(ALL_LINES)
-        elif unit.call.name == "bash" and unit.observation.get("truncated"):
-            continue  # the command names lines that its output does not show
-        elif not unit.evicted and (path in unit.hashes or path in unit.access.paths):
-            views = unit.access.views  # a read through a link names another path
-            ranges += (v.lines for v in views if v.lines and (v.path == path or unit.hashes))
-    return sorted(ranges)
-
-
-def visible_text(view: WorkingSet, path: str) -> VisibleText:
-    """Return the text in view, with the reads of one file set apart."""
-    visible = VisibleText([], [], [], [])
-    for unit in view.units:
-        text = unit.message.text
-        if isinstance(unit.message, AssistantMessage):
-            visible.others.extend(_strings_in([call.arguments for call in unit.message.calls]))
-        elif unit.is_from_user:
-            visible.others.append(text)
-        elif not unit.evicted:
-            visible.outputs.append(text)
-            if unit.call and unit.call.name == "read" and path in unit.hashes:
-                visible.reads.append(text)
-                if column := unit.observation.get("column"):
-                    visible.line_parts.append((column, text.partition("\n")[0]))
-    return visible
-
-
-def _strings_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(each)
-
-
-def _writes_whole(call: ToolCall, root: str, path: str) -> bool:
-    added = (each.arguments["path"] for each in expand_patch_call(call) if each.name == "write")
-    return call.name == "write" or any(absolute_path(root, each) == path for each in added)
-
-
 def _matches(
     view: WorkingSet, ledger: LedgerReader, path: str, query: str
 ) -> Iterator[tuple[int, int, str]]:
@@ -116,13 +93,17 @@ def _matches(
         folded = line.casefold()
         return sum(word in folded for word in words) + (query in folded)
 
-    for age, (entry, call) in enumerate(_entries_with_calls(ledger)):
+    for age, (entry, calls, _) in enumerate(_entries_with_calls(ledger)):
+        is_result = isinstance(entry, ToolReturned)
         if path:
-            paths = Unit(entry.id, UserMessage(()), 0, 0, view.root, call).access.paths
+            access = _access(view, calls)
+            paths = access.paths if is_result else access.writes
             if not any(f"{p}/".startswith(wanted) or p.endswith(f"/{path}") for p in paths):
                 continue
-        text = UserMessage(_body(entry)).text
-        is_match = score(f"{call.summary}\n{text}" if call else text) >= len(words)
+        # A call that a result's label gives in whole is found under that result.
+        text = UserMessage(_body(entry)).text if is_result else _bulk_of(entry)
+        is_match = score("\n".join([*(call.summary for call in calls), text])) >= len(words)
+        is_match &= bool(text) or is_result
         # Whether it has left is asked last, since the answer may be on disk.
         if is_match and (absent := view.absent.get(entry.id)):
             best = max(text.split("\n"), key=score)
@@ -131,20 +112,30 @@ def _matches(
             yield score(best), -age, row
 
 
-def _entries_with_calls(ledger: LedgerReader) -> Iterator[tuple[Entry, ToolCall | None]]:
-    """Yield each entry that can leave, newest first, with the call that it answers."""
+def _entries_with_calls(
+    ledger: LedgerReader, leaf: str | None = None
+) -> Iterator[tuple[Entry, list[ToolCall], str | None]]:
+    """Yield each entry that can leave, newest first, with the calls that it makes or answers.
+
+    A result also has the ref of its reply.
+    """
     results: list[ToolReturned] = []
-    for entry in ledger.branch_back():
+    for entry in ledger.branch_back(leaf):
         match entry:
             case ToolReturned():
                 results.append(entry)
-            case MessageEntry(message=AssistantMessage() as reply):
-                calls = {each.id: each for each in reply.calls}
-                yield from ((each, calls.get(each.message.tool_call_id)) for each in results)
+            case MessageEntry(message=AssistantMessage(calls=calls)):
+                for each in results:
+                    yield each, [c for c in calls if c.id == each.message.tool_call_id], entry.id
                 results = []
-                yield entry, None
+                yield entry, calls, None
             case MessageEntry() | Summarised():
-                yield entry, None
+                yield entry, [], None
+
+
+def _access(view: WorkingSet, calls: list[ToolCall]) -> PathAccess:
+    each = [Unit("", UserMessage(()), 0, 0, view.root, call).access for call in calls]
+    return PathAccess(sum((a.views for a in each), ()), sum((a.writes for a in each), ()))
 
 
 def _body(entry: Entry) -> tuple[Block, ...]:
@@ -152,12 +143,36 @@ def _body(entry: Entry) -> tuple[Block, ...]:
         return (Text(entry.checkpoint),)
     assert isinstance(entry, MessageEntry | ToolReturned)
     return tuple(
-        Text(f"{block.name} {to_json(block.arguments).decode()}")
-        if isinstance(block, ToolCall)
-        else block
+        Text(_call_text(block)) if isinstance(block, ToolCall) else block
         for block in entry.message.content
         if isinstance(block, Text | Image | ToolCall)
     )
+
+
+def _bulk_of(entry: Entry) -> str:
+    """Return a message's text, without the calls that say no more than their own summaries."""
+    if not (isinstance(entry, MessageEntry) and isinstance(entry.message, AssistantMessage)):
+        return UserMessage(_body(entry)).text
+    calls = entry.message.calls
+    long = (c for c in calls if any(text not in c.summary for text in strings_in(c.arguments)))
+    return "\n".join(filter(None, (entry.message.text, *map(_call_text, long))))
+
+
+def _call_text(call: ToolCall) -> str:
+    """Lay out a call with each string as it was, unescaped, under the name of its argument."""
+    return "\n".join([f"You called {call.name}.", *_argument_lines("", call.arguments)])
+
+
+def _argument_lines(name: str, value: object) -> Iterator[str]:
+    if isinstance(value, dict) and (value or not name):
+        for key, each in value.items():
+            yield from _argument_lines(f"{name}.{key}" if name else key, each)
+    elif isinstance(value, list) and value:
+        for number, each in enumerate(value):
+            yield from _argument_lines(f"{name}[{number}]", each)
+    else:
+        text = value if isinstance(value, str) else to_json(value).decode()
+        yield f"--- {name}:\n{text}" if "\n" in text else f"--- {name}: {text}"
 
 
 def _advice(view: WorkingSet, ref: str) -> str:

@@ -79,8 +79,9 @@ def context_report(ledger: LedgerReader) -> ContextReport:
         if isinstance(entry, entries.Evicted | entries.Summarised):
             change = entry.tokens_before, entry.tokens_after
         match entry:
-            case entries.Evicted(evicted=items):
-                counts.update(events=1, items=len(items), tokens=sum(i.tokens_freed for i in items))
+            case entries.Evicted():
+                items = len(entry.evicted) + sum(each.steps for each in entry.timelines)
+                counts.update(events=1, items=items, tokens=entry.tokens_freed)
                 policy = entry.policy_id
             case entries.Summarised():
                 counts["summaries"] += 1
@@ -150,7 +151,8 @@ def _message_row(unit: Unit, view: WorkingSet) -> MessageRow:
             unit.ref, "reply", unit.tokens, "thinking_turn_closed" if unit.evicted else None
         )
     is_summary = view.summary is not None and unit.ref == view.summary.id
-    what = "summary" if is_summary else "user" if unit.is_from_user else "note"
+    note = "summary" if is_summary else "timeline" if unit.timeline else "note"
+    what = "user" if unit.is_from_user else note
     return MessageRow(unit.ref, what, unit.tokens, None)
 
 

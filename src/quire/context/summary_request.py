@@ -11,9 +11,10 @@ from quire.core.text import clip_line
 INSTRUCTION = note(
     """\
 Pause the task and call no tool. The conversation so far is about to be replaced by your summary \
-of it, so write what you need in order to go on. Take in any earlier summary. The user's messages \
-and your newest steps are kept, so do not copy them. Give exact paths, names, values, commands and \
-errors. Be brief, and use these headings:
+of it, so write what you need in order to go on. Take in any earlier summary and timeline, and \
+give only the latest result of each check. The user's messages and your newest steps are kept, so \
+do not copy them. Give exact paths, names, values, commands and errors. Be brief, and use these \
+headings:
 
 ## Goal
 ## Constraints & Preferences

@@ -16,15 +16,19 @@ from quire.core.messages import (
     EVICTED_PREFIX,
     AssistantMessage,
     Message,
+    Text,
     Thinking,
     ToolCall,
+    ToolMessage,
     UserMessage,
 )
 from quire.core.text import byte_length, format_size, line_count, one_line
+from quire.ledger.entries import Timeline
 
-MARKER_REF = re.compile(re.escape(EVICTED_PREFIX) + r"(\w+) reason=")
+MARKER_REF = re.compile(re.escape(EVICTED_PREFIX) + r"(\w+)")
 
 _PREVIEW = 120
+_OUTLINE = 100
 _MAX_REFS = 8
 
 
@@ -33,7 +37,8 @@ class Unit:
     """One message of the working set. `ref` is the id of its ledger entry.
 
     `turn` counts the user's messages, and `step` the replies. A result has the `call` that it
-    answers. Once evicted, its message holds the marker.
+    answers. Once evicted, its message holds the marker. `position` is the number of tokens that had
+    entered the working set before it.
     """
 
     ref: str
@@ -46,6 +51,10 @@ class Unit:
     observation: Mapping[str, Any] = field(default_factory=dict)
     hashes: Mapping[str, str] = field(default_factory=dict)
     evicted: bool = False
+    position: int = 0
+    outline: str = ""
+    """What a result said, in a line that outlasts its eviction."""
+    timeline: Timeline | None = None
     tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -63,9 +72,13 @@ class Unit:
         return isinstance(self.message, UserMessage) and self.message.origin != "quire"
 
     @property
+    def is_reply(self) -> bool:
+        return isinstance(self.message, AssistantMessage)
+
+    @property
     def is_absent(self) -> bool:
         """Whether only a marker stands for it. An evicted reply has lost only its reasoning."""
-        return self.evicted and not isinstance(self.message, AssistantMessage)
+        return self.evicted and not self.is_reply
 
     @property
     def has_thinking(self) -> bool:
@@ -94,6 +107,9 @@ class Unit:
     @cached_property
     def access(self) -> PathAccess:
         """What the call touched, by way of the shell too. It is parsed only when first needed."""
+        if self.timeline:  # it shows no file, so it has no views
+            paths = (absolute_path(self.root, path) for path in self.timeline.written)
+            return PathAccess(writes=tuple(paths))
         if self.call is None or self.call.name != "bash":
             return self.tool_access
         from quire.context.shell_access import shell_access
@@ -104,6 +120,34 @@ class Unit:
         return shell_access(
             str(arguments.get("command")), absolute_path(self.root, str(folder or "."))
         )
+
+
+def timeline_unit(ref: str, timeline: Timeline, last: Unit) -> Unit:
+    """Return the note that stands for a run of steps, given the last unit of that run."""
+    message = UserMessage((Text(timeline.text),), origin="quire")
+    unit = Unit(ref, message, last.turn, last.step, last.root, outcome="ok", timeline=timeline)
+    unit.position = last.position
+    return unit
+
+
+def group_steps(units: Iterable[Unit]) -> list[list[Unit]]:
+    """Group each reply with its results. Any other message is a group of its own."""
+    groups: list[list[Unit]] = []
+    for unit in units:
+        if unit.call and groups:
+            groups[-1].append(unit)
+        else:
+            groups.append([unit])
+    return groups
+
+
+def outline_of(result: ToolMessage) -> str:
+    """Return a result's most telling part: the end of a command's output, or else the start."""
+    text = result.text
+    if result.tool_name != "bash":
+        return one_line(text[: 4 * _OUTLINE], _OUTLINE)
+    ending = " ".join(" ".join(text[-4 * _OUTLINE :].strip().split("\n")[-3:]).split())
+    return ending if len(ending) <= _OUTLINE else "…" + ending[-_OUTLINE:]
 
 
 def without_thinking(message: AssistantMessage) -> AssistantMessage:
@@ -118,8 +162,14 @@ def without_thinking(message: AssistantMessage) -> AssistantMessage:
     return replace(message, content=tuple(blocks))
 
 
-def marker_for(unit: Unit, reason: str, by: str | None) -> str:
-    """Return a result's marker, which holds no time and no counter.
+def short_marker(unit: Unit, reason: str, _by: str | None) -> str:
+    """Return a marker that repeats nothing which the call or the system text says."""
+    why = "" if reason == "age_horizon" else f" reason={reason}"
+    return f"{EVICTED_PREFIX}{unit.ref}{why} size={format_size(byte_length(unit.message.text))}]"
+
+
+def full_marker(unit: Unit, reason: str, by: str | None) -> str:
+    """Return a marker in Clio Coder's form, which holds no time and no counter.
 
     `by` is the ref of the result that made it redundant.
     """

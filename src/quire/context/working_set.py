@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain, groupby, takewhile
 from typing import assert_never
 
 from msgspec.structs import replace
 
 from quire.context.access import moved_path
 from quire.context.tokens import TokenMeter, message_tokens, prompt_tokens
-from quire.context.units import Unit, without_thinking
+from quire.context.units import Unit, group_steps, outline_of, timeline_unit, without_thinking
 from quire.core.checks import standing_results
 from quire.core.effects import Autonomy, Grant
 from quire.core.messages import (
@@ -23,6 +24,7 @@ from quire.core.messages import (
 )
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Record, to_json
+from quire.core.text import format_list
 from quire.ledger import entries
 from quire.ledger.entries import PromptCache
 from quire.storage.spilling import SpillingDict
@@ -60,10 +62,8 @@ class EvictedMessage(Record, frozen=True, gc=False):
     reason: str
     call: str | None
     """The call that it answered, in a line."""
-
-    @property
-    def label(self) -> str:
-        return self.call or "message"
+    label: str
+    """What it was, in a line."""
 
 
 class WorkingSet:
@@ -107,6 +107,10 @@ class WorkingSet:
         """Why the next request will miss the server's cache."""
         self.meter = TokenMeter()
         self.turn = self.step = 0
+        self.added = 0
+        """The estimated tokens of all that has ever entered."""
+        self.recomputed = 0
+        """Those that evictions and summaries have made the server compute a second time."""
         self._awaiting_result: dict[str, Unit] = {}
         for entry in branch:
             self.advance(entry)
@@ -232,7 +236,11 @@ class WorkingSet:
             unit.outcome = entry.outcome
             unit.hashes = entry.hashes
             unit.observation = entry.details.get("observation", {})
+            unit.outline = outline_of(entry.message)
+            self.added -= unit.tokens
             self._replace_message(unit, entry.message)
+            unit.position = self.added
+            self.added += unit.tokens
             for path, digest in entry.hashes.items():
                 self.file_hashes[path] = digest
 
@@ -252,13 +260,38 @@ class WorkingSet:
         for unit in self.units:
             if (item := items.get(unit.ref)) is None or unit.evicted:
                 continue
-            unit.evicted = True
             if isinstance(unit.message, AssistantMessage):
                 self._replace_message(unit, without_thinking(unit.message))
             else:  # providers reject a call with no result, so the slot stays
                 self._note_absent(unit, item.reason)
                 self._replace_message(unit, replace(unit.message, content=(Text(item.marker),)))
+            unit.evicted = True
+        changed = entry.reasons
+        groups = group_steps(self.units)
+        intact = sum(map(len, takewhile(lambda g: all(u.ref not in changed for u in g), groups)))
+        self._fold(groups, entry)
+        self._note_recomputed(self.units[intact:])
         self._invalidate_cache("working_set_evict")
+
+    def _fold(self, groups: list[list[Unit]], entry: entries.Evicted) -> None:
+        """Replace whole steps by their timelines, so that no call loses its result."""
+        numbers = {ref: n for n, timeline in enumerate(entry.timelines) for ref in timeline.refs}
+
+        def number_of(group: list[Unit]) -> int | None:
+            return next((numbers[unit.ref] for unit in group if unit.ref in numbers), None)
+
+        self.units = []
+        for number, steps in groupby(groups, number_of):
+            run = list(chain.from_iterable(steps))
+            if number is not None:
+                for unit in run:
+                    self._note_absent(unit, entries.FOLDED)
+                run = [timeline_unit(f"{entry.id}-{number}", entry.timelines[number], run[-1])]
+            self.units += run
+
+    def _note_recomputed(self, units: list[Unit]) -> None:
+        """Count what the server must compute again. The newest step is new to it anyway."""
+        self.recomputed += sum(unit.tokens for unit in units if unit.step < self.step)
 
     def _apply_summary(self, entry: entries.Summarised) -> None:
         refs = [unit.ref for unit in self.units]
@@ -266,21 +299,27 @@ class WorkingSet:
         cut, tail = self.units[:at], self.units[at:]
         carried = [unit for unit in cut if unit.ref in entry.carried]
         for unit in cut:
-            if unit.ref and unit.ref not in entry.carried and not unit.is_absent:
+            if unit.ref not in entry.carried:
                 self._note_absent(unit, "summarised")
         step = cut[-1].step if cut else 0
         checkpoint = Unit(entry.id, note(entry.checkpoint), self.turn, step, self.root)
         user_units = [unit for unit in carried if unit.call is None]
         self.units = [*user_units, checkpoint, *_with_their_calls(carried, cut), *tail]
         self.summary = entry
+        self._note_recomputed(self.units)
         self._invalidate_cache("compaction")
 
     def _note_absent(self, unit: Unit, reason: str) -> None:
-        self.absent[unit.ref] = EvictedMessage(reason, unit.call.summary if unit.call else None)
+        if not unit.ref or unit.is_absent or unit.timeline:
+            return
+        call = unit.call.summary if unit.call else None
+        self.absent[unit.ref] = EvictedMessage(reason, call, call or _label(unit.message))
         self.absent_call_count += unit.call is not None
 
     def _add(self, ref: str, message: Message, call: ToolCall | None = None) -> Unit:
         self.units.append(unit := Unit(ref, message, self.turn, self.step, self.root, call))
+        unit.position = self.added
+        self.added += unit.tokens
         self.meter.estimate += unit.tokens
         return unit
 
@@ -295,6 +334,11 @@ class WorkingSet:
         self.meter.invalidate()
         if self.step and reason not in self.cold_reasons:
             self.cold_reasons.append(reason)
+
+
+def _label(message: Message) -> str:
+    calls = message.calls if isinstance(message, AssistantMessage) else []
+    return f"your call of {format_list([c.summary for c in calls], 2)}" if calls else "message"
 
 
 def _with_their_calls(carried: list[Unit], cut: list[Unit]) -> list[Unit]:

@@ -7,6 +7,8 @@ from quire.core.text import one_line
 
 EVICTED_PREFIX = "[evicted ref="
 """The prefix of the marker that replaces an evicted result. The result's ref follows."""
+TIMELINE_HEADING = "[quire] Timeline of old steps, with refs to recall:"
+"""The first line of the note that replaces a run of steps."""
 INTERNAL_CALL_PREFIX = "quire-"
 """The prefix of the id of a call that Quire made, and no model."""
 

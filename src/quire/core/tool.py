@@ -111,6 +111,9 @@ class History(Protocol):
     def recall(self, ref: str) -> tuple[Block, ...]:
         """Return an evicted or summarised body, or raise `ToolError`."""
 
+    def change_warning(self, ref: str) -> str:
+        """Say which files behind such a body have changed since, or return nothing."""
+
     def find(self, path: str, query: str, most: int) -> list[str]:
         """Describe, a line each, what has left that touched a path and holds some words."""
 

@@ -8,6 +8,7 @@ from quire.core.events import CallOutcome, TurnStatus, Verification
 from quire.core.messages import AssistantMessage, ToolMessage, Usage, UserMessage
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Count, Record
+from quire.core.text import format_count
 from quire.core.work import Origin, ParentSpan, RunJudgement, TreeInterval, WorkOrder
 
 FORMAT_VERSION = 1
@@ -29,6 +30,9 @@ EvictionReason = Literal[
     "operator",
 ]
 """Why a unit was evicted. When several apply, the first is given."""
+
+FOLDED = "folded"
+"""The reason that is shown for a unit that a timeline has replaced."""
 
 SummaryTrigger = Literal["auto", "force", "overflow"]
 ColdReason = Literal["working_set_evict", "compaction", "model_change", "prompt_change", "branch"]
@@ -263,6 +267,21 @@ class EvictedItem(Record, frozen=True):
     by: str | None = None
 
 
+class Timeline(Record, frozen=True):
+    """A run of old steps, and the `text` that is sent in place of their calls and results.
+
+    `refs` may name earlier timelines, which this one takes in. `read` and `written` are the latest
+    files that the steps touched, relative to the project.
+    """
+
+    refs: tuple[str, ...]
+    text: str
+    tokens_freed: int
+    steps: int
+    read: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()
+
+
 class Evicted(BaseEntry, frozen=True, tag="contextEviction"):
     """The removal of units from the working set. Their entries are untouched."""
 
@@ -273,6 +292,25 @@ class Evicted(BaseEntry, frozen=True, tag="contextEviction"):
     tokens_after: int
     pressure_before: float
     saturated: bool = False
+    timelines: tuple[Timeline, ...] = ()
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """Why each unit left, by its ref."""
+        folded = {ref: FOLDED for each in self.timelines for ref in each.refs}
+        return folded | {item.ref: item.reason for item in self.evicted}
+
+    @property
+    def tokens_freed(self) -> int:
+        items = sum(item.tokens_freed for item in self.evicted)
+        return items + sum(each.tokens_freed for each in self.timelines)
+
+    @property
+    def extent(self) -> str:
+        """How much left, as in "3 items and 20 old steps"."""
+        steps = sum(each.steps for each in self.timelines)
+        counts = (len(self.evicted), "item"), (steps, "old step")
+        return " and ".join(format_count(*each) for each in counts if each[0]) or "timeline rows"
 
 
 class Recalled(BaseEntry, frozen=True, tag="contextRecall"):

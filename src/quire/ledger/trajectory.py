@@ -72,7 +72,9 @@ class TrajectoryBuilder:
         clauses = list(self._warnings)
         if self._stray_results:
             clauses.append(f"no call was found for {format_count(self._stray_results, 'result')}")
-        if unanswered := self._count_unanswered():
+        if not any(isinstance(each, ToolReturned) for each in self._entries):
+            clauses.append("it yields no tool results, so it says little about a policy")
+        elif unanswered := self._count_unanswered():
             clauses.append(f"no result was found for {format_count(unanswered, 'call')}")
         return Trajectory(name, self.root, self._entries, [f"{name}: {each}." for each in clauses])
 

@@ -14,7 +14,7 @@ from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from quire.core.model import ModelInfo
 from quire.core.records import Record, timestamp, to_json
-from quire.core.text import KB, clip_line, format_count, one_line
+from quire.core.text import KB, clip_line, one_line
 from quire.core.work import RunJudgement, WorkOrder
 from quire.ledger import entries
 from quire.ledger.entries import UNSANDBOXED, Entry, Header, TurnClosed, TurnOpened
@@ -124,9 +124,7 @@ class RunSteps:
                 self.checks.append(entry)
                 self._add_check(entry)
             case entries.Evicted():
-                label = (
-                    f"{format_count(len(entry.evicted), 'item')}, to {entry.tokens_after:,} tokens"
-                )
+                label = f"{entry.extent}, to {entry.tokens_after:,} tokens"
                 self._add_event(entry, "eviction", entry.policy_id, label)
             case entries.Granted():
                 self._add_event(entry, "grant", "session", "; ".join(map(str, entry.grants)))

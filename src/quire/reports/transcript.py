@@ -48,9 +48,8 @@ def describe_entry(entry: entries.Entry, *, full: bool = False) -> tuple[str, st
             return "autonomy", entry.level
         case entries.Evicted(evicted=items):
             listed = [f"{item.ref} {item.reason}" for item in items] if full else []
-            heading = (
-                f"{format_count(len(items), 'item')} by {entry.policy_id}; {token_change(entry)}"
-            )
+            listed += [each.text for each in entry.timelines if full]
+            heading = f"{entry.extent} by {entry.policy_id}; {token_change(entry)}"
             return "evicted", "\n".join([heading, *listed])
         case entries.Recalled():
             return "recalled", f"{entry.ref}, by the {entry.trigger}"

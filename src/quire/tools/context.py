@@ -38,7 +38,7 @@ def context_tool(services: SessionServices) -> Tool:
         """recall: get back evicted or summarised output by `ref`, or find it by `path` or `query`.
         workspace: outline the project. docs: search Quire's manual.
 
-        A recalled result is as it was then, so read a file again if you need it as it is now.
+        A recalled result is as it was then, with a warning if its file has changed since.
         `limit` is the number of matches. With `skills`, `query` or `name` loads one, and `path`
         one of its files.
         """
@@ -56,8 +56,11 @@ def context_tool(services: SessionServices) -> Tool:
                 raise ToolError("Nothing that was evicted or summarised fits. Try fewer words.")
             return ToolResult("\n".join(["Best first. Recall one by its ref.", *found]))
         body = session.history.recall(ref)
+        text = "\n\n".join(block.text for block in body if isinstance(block, Text))
+        if warning := await asyncio.to_thread(session.history.change_warning, ref):
+            text = f"[{warning} Read again before you edit.]\n{text}"
         return ToolResult(
-            "\n\n".join(block.text for block in body if isinstance(block, Text)),
+            text,
             images=tuple(block for block in body if isinstance(block, Image)),
             is_truncated=True,
         )

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from quire.agent.history import change_warning
 from quire.agent.services import SessionServices
 from quire.chat.controller import ChatController
 from quire.chat.registry import command, gauge, split_action
@@ -77,7 +78,7 @@ def _category(unit: Unit) -> str:
         return "eviction markers" if unit.evicted else "tool results"
     if isinstance(unit.message, AssistantMessage):
         return "replies and calls"
-    return "your messages" if unit.is_from_user else "notes"
+    return "timeline" if unit.timeline else "your messages" if unit.is_from_user else "notes"
 
 
 async def _compact(chat: ChatController, focus: str) -> None:
@@ -104,7 +105,8 @@ async def _recall(chat: ChatController, wanted: str) -> None:
             path := entry.details.get("observation", {}).get("offloadPath")
         ):
             about.append(f"full: {path}")
-        unseen = StyledText("The model does not get this.", "quiet")
+        warning = change_warning(journal.view, journal.ledger, ref)
+        unseen = StyledText(f"{warning} The model does not get this.".lstrip(), "quiet")
         chat.screen.show(StyledText(" · ".join(about), "strong"), StyledText(text), unseen)
 
 

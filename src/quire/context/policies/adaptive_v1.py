@@ -1,89 +1,180 @@
-"""`adaptive-v1`: evict inside a turn, keep the files in use, and spare the prefix cache.
+"""`adaptive-v1`: evict by need, fold old steps into timelines, and spare the prefix cache.
 
-Evicting a unit makes the server recompute all that follows it. So an event takes everything it may
-from some point on, and is priced at the tokens recomputed for each token freed. The policy keeps as
-much as it can afford to. When no event is worth its price, it leaves it to a summary.
+A change makes the server recompute all that follows it. So an event is a starting point and a level
+of need: from that point on, whatever is needed less leaves. The policy takes the event that loses
+least for the room that it makes, among those that the session's allowance of recomputing covers.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from quire.context.eviction import EvictionChoice, EvictionInput, eviction_item
+from quire.context.need import rate_need
 from quire.context.path_index import PathIndex
-from quire.context.units import Unit
+from quire.context.timeline import (
+    NOTE_TOKENS,
+    Run,
+    excerpt_of,
+    make_timelines,
+    rows_of,
+    rows_tokens,
+)
+from quire.context.tokens import text_tokens
+from quire.context.units import Unit, group_steps, short_marker
 from quire.core.records import Record
 from quire.ledger.entries import EvictedItem
 
 RECENT_STEPS = 2
 FAILURE_STEPS = 6
 
-# A read gives a file a heat of 1 and an edit a little more, so one just edited is always hot.
-EDIT_HEAT = 1.25
-HOT = 1.25
-CARRIED = 1.0
-WARM = 0.25
-HALF_LIFE = 6 / 32_000
-"""The steps over which heat halves, for each token of the window: 6 steps at 32k."""
-
 # Shares of the window.
 RECENT_SHARE = 0.08
-HOT_FILES_SHARE = 0.2
 MIN_ROOM = 0.05
 """An event must bring the size this far below the trigger."""
-GOOD_ROOM = 0.15
-"""The same, for an event that keeps all that is warm."""
+OLD_STEPS_SHARE = 0.1
+"""Once what is left of old steps would take this much, they fold."""
+TIMELINE_SHARE = 0.08
+"""Rows that would pass this are cut to half of it."""
 
-# Tokens recomputed for each token freed.
-FAIR_PRICE = 0.5
-HIGHEST_PRICE = 2.5
-MARGINAL_PRICE = 10.0
-"""An event reaches further back only while each token that this frees costs less."""
+ALLOWANCE = 0.235
+"""The tokens that the server may recompute for each one that the session adds."""
+ADVANCE = 0.7
+"""The part of the room just made that counts as added already."""
+LEAST_VALUE = 30
+"""The least that a token of room is worth, in the units of need."""
+RECOMPUTE_COST = 0.2
+"""The cost of recomputing a token, as a part of the value of its room."""
+PAID_FOR = 0.6
+"""The part of that value from which a token stays, if it follows the start anyway."""
 
+CARRIED_SHARE = 0.25
+"""The most of what a summary cuts that is carried across it."""
 SUMMARY_TAIL = 0.25
 """The files in use are carried across a summary, so fewer of the newest steps need be."""
+MARKER = short_marker
+
+_LEVELS = (*(4 * 1.25**n for n in range(22)), 1e6)
 
 
-class _Candidate(Record, frozen=True):
-    """A possible eviction, with the tokens that it frees and those that the server recomputes."""
+class _Change(Record, frozen=True):
+    """What becomes of one step: it folds, or some of its items leave, or neither."""
 
-    items: list[EvictedItem]
+    freed: int = 0
+    lost: float = 0
+    items: Sequence[EvictedItem] = ()
+    folds: bool = False
+    excerpt: str = ""
+
+
+class _Step:
+    """A reply with its results, or another message, and the ways in which it can shrink."""
+
+    def __init__(
+        self, units: list[Unit], items: dict[Unit, EvictedItem], need: dict[Unit, float]
+    ) -> None:
+        first = units[0]
+        self.units = units
+        self.is_timeline = first.timeline is not None
+        self.tokens = sum(unit.tokens for unit in units)
+        self.may_fold = self.is_timeline
+        self.rows = rows_tokens(rows_of(units)) if first.is_reply or first.timeline else 0
+        self.remainder = self.tokens - sum(items[u].tokens_freed for u in units if u in items)
+        self.reply_tokens = first.tokens - (items[first].tokens_freed if first in items else 0)
+        self._items = [(need[u] if u.call else 0, items[u]) for u in units if u in items]
+        self._worths = [need.get(unit, 0) * unit.tokens for unit in units]
+        self._excerpt = excerpt_of(units)
+
+    def at(self, level: float) -> _Change:
+        """Return the change that is best if room is worth `level` a token."""
+        taken = [(need, item) for need, item in self._items if need < level]
+        freed = sum(item.tokens_freed for _, item in taken)
+        lost = sum(need * item.tokens_freed for need, item in taken)
+        changes = [] if self.is_timeline else [_Change(freed, lost, [item for _, item in taken])]
+        if self.may_fold:
+            changes.append(_Change(self.tokens - self.rows, sum(self._worths), folds=True))
+        if self.may_fold and self._excerpt:
+            freed = self.tokens - self.rows - text_tokens(self._excerpt)
+            changes.append(_Change(freed, sum(self._worths[1:]), (), True, self._excerpt))
+        return max(changes, key=lambda change: level * change.freed - change.lost)
+
+
+class _Event(Record, frozen=True):
+    """A possible event, which starts at the step with this index."""
+
+    start: int
+    level: float
     freed: int
+    lost: float
     recomputed: int
 
 
 def select(state: EvictionInput) -> EvictionChoice:
-    """Choose the best eviction that is worth its price, keeping warm files if that is possible."""
+    """Choose the best event that makes room. If there is none, a summary must."""
     index = PathIndex(state.units, deep=True)
-    protected = _protected_units(state, index)
-    evictable = [unit for unit in state.units if state.is_evictable(unit) and unit not in protected]
-    items = {unit: _eviction_item(unit, index) for unit in evictable}
+    need = rate_need(state, index)
+    steps = _steps(state, index, need)
     window = state.limits.window
-    excess = state.tokens - state.limits.trigger
-    heat = _heat(evictable, state, index)
-    hot = _hottest(heat, HOT, HOT_FILES_SHARE * window)
-    warm = _hottest(heat, WARM, window)
-    for kept, room, price in (
-        (warm, GOOD_ROOM, FAIR_PRICE),
-        (hot, MIN_ROOM, HIGHEST_PRICE),
-        ([], MIN_ROOM, HIGHEST_PRICE),
-    ):
-        candidates = _candidates(
-            state, {unit: item for unit, item in items.items() if unit not in kept}
-        )
-        if worthwhile := [
-            e
-            for e in candidates
-            if excess + room * window <= e.freed and e.recomputed <= price * e.freed
-        ]:
-            best = max(worthwhile, key=lambda e: MARGINAL_PRICE * e.freed - e.recomputed)
-            return EvictionChoice(best.items, saturated=len(best.items) == len(items))
-    return EvictionChoice()
+    rows = sum(step.rows for step in steps if step.may_fold)
+    row_room = int(TIMELINE_SHARE * window / 2) if rows > TIMELINE_SHARE * window else None
+    last_start = len(steps)
+    if row_room is not None:  # the oldest rows go first, so the event must reach back to them
+        last_start = next((at for at, step in enumerate(steps) if step.is_timeline), last_start)
+        for step in steps:
+            step.rows = step.rows * row_room // rows
+    wanted = state.tokens - state.limits.trigger + MIN_ROOM * window
+    events = [e for e in _events(steps, state) if e.start <= last_start and e.freed >= wanted]
+    if not events:
+        return EvictionChoice()
+    best = _best_event(events, state, _room_value(need))
+    changes = [(step, step.at(best.level)) for step in steps[best.start :]]
+    unchanged = [((unit.ref,), unit.message.text) for unit in state.units if unit.timeline]
+    timelines = make_timelines(list(_runs(changes)), row_room)
+    return EvictionChoice(
+        [item for _, change in changes for item in change.items],
+        saturated=best.freed == max(event.freed for event in events),
+        timelines=[each for each in timelines if (each.refs, each.text) not in unchanged],
+    )
 
 
 def carry(state: EvictionInput, cut: Sequence[Unit]) -> list[Unit]:
-    """Choose the reads of hot files that stay in view across a summary."""
-    heat = _heat(cut, state, PathIndex(state.units, deep=True))
-    return _hottest(heat, CARRIED, HOT_FILES_SHARE * state.limits.window)
+    """Choose the reads that stay in view across a summary."""
+    need = rate_need(state, PathIndex(state.units, deep=True))
+    value = _room_value(need)
+    room = CARRIED_SHARE * sum(unit.tokens for unit in cut)
+    reads = (u for u in cut if u in need and any(view.lines for view in u.access.views))
+    kept = []
+    for unit in sorted(reads, key=lambda unit: -need[unit]):
+        if need[unit] >= value and unit.tokens_with_call <= room:
+            kept.append(unit)
+            room -= unit.tokens_with_call
+    return kept
+
+
+def _steps(state: EvictionInput, index: PathIndex, need: dict[Unit, float]) -> list[_Step]:
+    protected = _protected_units(state, index)
+    evictable = (unit for unit in state.units if state.is_evictable(unit) and unit not in protected)
+    # Some providers reject a step of the turn in flight without its reasoning.
+    items = {u: _eviction_item(u, index) for u in evictable if u.call or u.turn < state.turn}
+    items = {unit: item for unit, item in items.items() if item.tokens_freed > 0}
+    steps = [_Step(units, items, need) for units in group_steps(state.units)]
+    old = [s for s in steps if s.units[0].is_reply and protected.isdisjoint(s.units)]
+    bulk = max(1, state.limits.settings.min_evictable_tokens)
+    left = sum(min(step.remainder, bulk) for step in old)
+    left += sum(step.rows for step in steps if step.is_timeline)
+    for step in old:
+        step.may_fold = left >= OLD_STEPS_SHARE * state.limits.window or step.reply_tokens >= bulk
+    return steps
+
+
+def _runs(changes: Iterable[tuple[_Step, _Change]]) -> Iterator[Run]:
+    """Join the adjacent steps that fold. An excerpt ends its run."""
+    units: list[Unit] = []
+    for step, change in changes:
+        units += step.units if change.folds else ()
+        if units and (change.excerpt or not change.folds):
+            yield Run(units, change.excerpt)
+            units = []
+    if units:
+        yield Run(units)
 
 
 def _protected_units(state: EvictionInput, index: PathIndex) -> set[Unit]:
@@ -92,63 +183,69 @@ def _protected_units(state: EvictionInput, index: PathIndex) -> set[Unit]:
     for unit in reversed(state.units):
         room -= unit.tokens
         age = state.step - unit.step
-        is_recent = age == 0 or (age < RECENT_STEPS and room > 0)
-        # Some providers reject the turn in flight without its reasoning.
-        is_open_thought = unit.call is None and unit.turn == state.turn
-        if is_recent or is_open_thought or unit.outcome in ("blocked", "interrupted"):
+        if age == 0 or (age < RECENT_STEPS and room > 0):
             protected.add(unit)
     # One long turn leaves many failures unresolved. The last is the one being worked on.
     for failure in [unit for unit in index.results if unit.outcome == "error"][-1:]:
         if state.step - failure.step <= FAILURE_STEPS and not index.resolved_by(failure):
             protected.add(failure)
+    protected.update(_instructions(index.results))
     return protected
 
 
-def _heat(units: Iterable[Unit], state: EvictionInput, index: PathIndex) -> dict[Unit, float]:
-    """Rate each read of a file that nothing else in view has replaced.
-
-    An edit makes a read stale, but most of it still holds, and more edits tend to follow.
-    """
-
-    def cooled(step: int) -> float:
-        return math.pow(0.5, (state.step - step) / (HALF_LIFE * state.limits.window))
-
-    edited = {path: cooled(unit.step) for unit in index.results for path in unit.access.writes}
-    heat = {}
-    for unit in units:
-        paths = [view.path for view in unit.access.views if view.lines]
-        if paths and unit.outcome == "ok" and not unit.evicted:
-            newer = index.superseded_by(unit)
-            if newer is None or newer.evicted:
-                heat[unit] = cooled(unit.step) + EDIT_HEAT * max(edited.get(p, 0) for p in paths)
-    return heat
-
-
-def _hottest(heat: dict[Unit, float], min_heat: float, room: float) -> list[Unit]:
-    """Take the reads with the most heat for their size, as many as fit."""
-    kept = []
-    for unit in sorted(heat, key=lambda unit: -heat[unit] / unit.tokens):
-        if heat[unit] >= min_heat and unit.tokens_with_call <= room:
-            kept.append(unit)
-            room -= unit.tokens_with_call
-    return kept
+def _instructions(results: Sequence[Unit]) -> Iterator[Unit]:
+    """Yield the results that still direct the work: the user's answers, the plan and the skill."""
+    latest: dict[str, Unit] = {}
+    for unit in results:
+        match unit.call and (unit.call.name, unit.call.arguments.get("scope"), unit.outcome):
+            case "ask_user", _, "ok":
+                yield unit
+            case ("tasks" as name, _, "ok") | ("context", "skills" as name, "ok"):
+                latest[name] = unit
+    yield from latest.values()
 
 
 def _eviction_item(unit: Unit, index: PathIndex) -> EvictedItem:
     if unit.call is None:
         return eviction_item(unit, "thinking_turn_closed")
-    return eviction_item(unit, *index.first_reason(unit) or ("age_horizon", None))
+    reason, by = index.first_reason(unit) or ("age_horizon", None)
+    return eviction_item(unit, reason, by, MARKER)
 
 
-def _candidates(state: EvictionInput, items: dict[Unit, EvictedItem]) -> list[_Candidate]:
-    """Return the eviction that starts at each evictable unit, from the newest back."""
-    candidates: list[_Candidate] = []
-    taken: list[EvictedItem] = []
-    freed = behind = 0
-    for unit in reversed(state.units):
-        behind += unit.tokens
-        if (item := items.get(unit)) and item.tokens_freed > 0:
-            taken.append(item)
-            freed += item.tokens_freed
-            candidates.append(_Candidate(list(taken), freed, behind - freed))
-    return candidates
+def _events(steps: Sequence[_Step], state: EvictionInput) -> Iterator[_Event]:
+    """Yield, for each level, the event that starts at each step which it would change."""
+    for level in _LEVELS:
+        freed = behind = 0
+        lost = 0.0
+        has_note = False
+        for at, step in reversed(list(enumerate(steps))):
+            change = step.at(level)
+            needs_note = change.excerpt or (change.folds and not has_note)
+            has_note = change.folds
+            freed += change.freed - (NOTE_TOKENS if needs_note else 0)
+            lost += change.lost
+            behind += step.tokens if step.units[0].step < state.step else 0  # the rest is new
+            if change.folds or change.items:
+                yield _Event(at, level, freed, lost, behind - freed)
+
+
+def _best_event(events: Sequence[_Event], state: EvictionInput, value: float) -> _Event:
+    """Take the best that the allowance covers, or else the cheapest for what it frees.
+
+    One that reaches the target comes before any that does not.
+    """
+    saved = max(0, ALLOWANCE * state.added - state.recomputed)
+    covered = [e for e in events if e.recomputed <= saved + ALLOWANCE * ADVANCE * e.freed]
+    if not covered:
+        return min(events, key=lambda event: (event.recomputed / event.freed, event.lost))
+    excess = state.tokens - state.limits.target
+    covered = [event for event in covered if event.freed >= excess] or covered
+    first = max(covered, key=lambda e: value * (e.freed - RECOMPUTE_COST * e.recomputed) - e.lost)
+    alike = (event for event in covered if event.start == first.start)
+    return max(alike, key=lambda event: PAID_FOR * value * event.freed - event.lost)
+
+
+def _room_value(need: dict[Unit, float]) -> float:
+    """Return what a token of room is worth: as much as the average token that is in view."""
+    worth = sum(max(0, each) * unit.tokens for unit, each in need.items())
+    return max(LEAST_VALUE, worth / max(1, sum(unit.tokens for unit in need)))

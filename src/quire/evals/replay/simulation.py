@@ -18,6 +18,7 @@ from quire.context.eviction import (
 )
 from quire.context.policies import NONE, load_policy
 from quire.context.summary_request import INSTRUCTION, summary_input
+from quire.context.timeline import excerpt_of
 from quire.context.tokens import BYTES_PER_TOKEN, WindowLimits, message_tokens
 from quire.context.units import Unit
 from quire.context.working_set import WorkingSet
@@ -81,6 +82,8 @@ class Simulation:
         self._view = WorkingSet(trace.root)
         self._cached: Sequence[Message] = ()
         self._tally: Counter[str] = Counter()
+        self._fetched: set[str] = set()
+        """What counts as fetched again since room was last made."""
 
     def run(self) -> Counter[str]:
         view = self._view
@@ -108,6 +111,7 @@ class Simulation:
                 self._summarise(move)
             else:
                 self._evict(move)
+            self._fetched.clear()
 
     def _summarise(self, cut: SummaryCut) -> None:
         view = self._view
@@ -118,10 +122,11 @@ class Simulation:
         view.advance(replace(summary_entry(view, cut, text), id=f"s{self._tally['summaries']:07}"))
 
     def _evict(self, event: Evicted) -> None:
-        results = [item.ref for item in event.evicted if item.marker]
+        left = event.reasons
+        results = [u.ref for u in self._view.units if u.call and not u.evicted and u.ref in left]
         unused = sum(self._future.next_use(ref, self._view.step) is None for ref in results)
         self._tally.update(events=1, saturated=event.saturated, evicted=len(results), unused=unused)
-        self._view.advance(event)
+        self._view.advance(replace(event, id=f"v{self._tally['events']:07}"))
 
     def _request(self, messages: Sequence[Message]) -> None:
         pairs = enumerate(zip(messages, self._cached, strict=False))
@@ -134,14 +139,26 @@ class Simulation:
     def _score(self, step: int) -> None:
         edits = self._future.edits[step]
         references = self._future.references[step]
-        if edits or references:
-            visible = {unit.ref for unit in self._view.units if not (unit.evicted and unit.call)}
-            self._tally.update(
-                edits=len(edits),
-                grounded=sum(not visible.isdisjoint(shown) for shown in edits),
-                references=len(references),
-                retained=len(references & visible),
-            )
+        if not (edits or references):
+            return
+        visible = {unit.ref for unit in self._view.units if not unit.is_absent}
+        blind = [
+            edit.sources
+            for edit in edits
+            if visible.isdisjoint(edit.sources)
+            and not any(edit.is_shown_in(excerpt_of([u])) for u in self._view.units if u.timeline)
+        ]
+        self._tally.update(
+            edits=len(edits),
+            grounded=len(edits) - len(blind),
+            references=len(references),
+            retained=len(references & visible),
+        )
+        for sources in blind if edits else self._future.changes[step]:
+            if sources.isdisjoint(visible | self._fetched):
+                smallest = min(sorted(sources), key=self._future.sizes.__getitem__)
+                self._fetched.add(smallest)
+                self._tally["recalled"] += self._future.sizes[smallest]
 
 
 class ReplayRow(Record, frozen=True):
@@ -155,6 +172,7 @@ class ReplayRow(Record, frozen=True):
     prefill_ratio: float | None
     edits: int
     grounded_edits: float | None
+    recall_tokens: int
     retention: float | None
     eviction_precision: float | None
     events: int
@@ -195,6 +213,7 @@ def _row(budget: int, policy: str, total: Counter[str]) -> ReplayRow:
         prefill_ratio=share("prefilled", "produced"),
         edits=total["edits"],
         grounded_edits=share("grounded", "edits"),
+        recall_tokens=total["recalled"],
         retention=share("retained", "references"),
         eviction_precision=share("unused", "evicted"),
         events=total["events"],

@@ -8,6 +8,7 @@ from typing import Self
 
 from quire.core.messages import (
     EVICTED_PREFIX,
+    TIMELINE_HEADING,
     AssistantMessage,
     Image,
     Message,
@@ -273,7 +274,7 @@ def _guess_previous_end(pieces: Sequence[RequestBlock]) -> int:
 def _last_stable(pieces: Sequence[RequestBlock]) -> int:
     """Find the last piece before anything that the next eviction is likely to take.
 
-    That is past the newest marker, or else past the task and any summary.
+    That is past the newest marker or timeline, or else past the task and any summary.
     """
     start = max((at for at, piece in enumerate(pieces) if _is_eviction_marker(piece)), default=0)
     later = range(start + 1, len(pieces))
@@ -282,7 +283,8 @@ def _last_stable(pieces: Sequence[RequestBlock]) -> int:
 
 def _is_eviction_marker(piece: RequestBlock) -> bool:
     parts = piece.block.get("content", ())
-    return any(part.get("text", "").startswith(EVICTED_PREFIX) for part in parts)
+    texts = (part.get("text", "") for part in (piece.block, *parts))
+    return any(text.startswith((EVICTED_PREFIX, TIMELINE_HEADING)) for text in texts)
 
 
 def _is_evictable(piece: RequestBlock) -> bool:

@@ -74,7 +74,7 @@ def build_document(
 
 def _branch_parts(branch: list[entries.Entry], view: WorkingSet, paths: Paths) -> list[Part]:
     evictions = [entry for entry in branch if isinstance(entry, entries.Evicted)]
-    evicted = {item.ref: item.reason for entry in evictions for item in entry.evicted}
+    evicted = {ref: why for entry in reversed(evictions) for ref, why in entry.reasons.items()}
     ended = {entry.run for entry in branch if isinstance(entry, entries.WorkerRunEnded)}
     parts: list[Part] = []
     unanswered: dict[str, tuple[int, CallPart]] = {}
@@ -220,8 +220,7 @@ def _entry_parts(entry: entries.Entry, before: WorkingSet, evicted: str | None) 
             counts = Counter(item.reason for item in items)
             reasons = ", ".join(f"{count} {reason}" for reason, count in counts.items())
             text = (
-                f"Evicted {format_count(len(items), 'item')} "
-                f"({reasons}): {token_change(entry, '→')}"
+                f"Evicted {entry.extent}{reasons and f' ({reasons})'}: {token_change(entry, '→')}"
             )
             yield CompactionPart(entry.id, "eviction", before.step, text)
         case entries.Summarised(summary=summary):

@@ -1,0 +1,95 @@
+"""An estimate of how much the model will need each unit again, for each of its tokens.
+
+The weights follow how often later edits relied on each kind of message in recorded sessions.
+What no edit shows, such as the need for an answer or a command's output, is a judgement.
+"""
+
+import math
+
+from quire.context.eviction import EvictionInput
+from quire.context.path_index import PathIndex
+from quire.context.timeline import excerpt_of
+from quire.context.tokens import block_tokens, text_tokens
+from quire.context.units import Unit, group_steps
+
+EXCERPT = 800
+"""The new text of an edit, which a timeline shows."""
+OWN_CHANGE = 420
+"""A call that edits a file, which is the newest view of the very lines being worked on."""
+REREAD = 330
+"""A read of a file that was changed before it."""
+LAST_ANSWER = 300
+UNEDITED = 250
+WRITTEN = 200
+IN_PROGRESS = 150
+"""A read of the file that was edited last."""
+FINISHED = 90
+"""A read of a file that was edited, after which the work moved on to others."""
+SEARCH = 40
+OTHER = 10
+OUTDATED = -200
+"""A read of an older version of lines that were read again. It can mislead, at any age."""
+
+HALF_AGE = 10_000
+"""A unit has half its weight once this many tokens have come after it."""
+FRESH = 200
+FRESH_HALF_LIFE = 1_500
+"""Whatever it is, a unit is needed for a short while."""
+EARLIER_TURN = 0.6
+LARGE_RESULT = 2_000
+"""The size past which most of a result is never used."""
+
+_LIKE_READS = ("context", "dispatch")  # what the model recalled, and what workers found
+
+
+def rate_need(state: EvictionInput, index: PathIndex) -> dict[Unit, float]:
+    """Rate each reply, each timeline, and each result that is still whole."""
+    steps = [step for step in group_steps(state.units) if step[0].is_reply]
+    weights = {reply: _reply_weight(reply, results) for reply, *results in steps}
+    for answer in [step[0] for step in steps if len(step) == 1][-1:]:
+        weights[answer] = LAST_ANSWER
+    for unit in (unit for unit in state.units if unit.timeline):
+        weights[unit] = EXCERPT * text_tokens(excerpt_of([unit])) / unit.tokens
+    last_changes = {path: unit for unit in index.results for path in unit.access.writes}
+    for unit in (unit for unit in state.units if unit.call and not unit.evicted):
+        weights[unit] = _result_weight(unit, index, last_changes)
+    need = {unit: _need(unit, weight, state) for unit, weight in weights.items()}
+    # However old it is, a file that is still to be edited in this turn outlasts finished ones.
+    unedited = (u for u, w in weights.items() if u.call and w == UNEDITED and u.turn == state.turn)
+    limit = min((need[unit] / 2 for unit in unedited), default=FINISHED)
+    return need | {u: min(need[u], limit) for u, w in weights.items() if u.call and w == FINISHED}
+
+
+def _need(unit: Unit, weight: float, state: EvictionInput) -> float:
+    if weight <= 0:
+        return weight
+    age = state.added - unit.position - unit.tokens
+    bulk: float = (1 + unit.tokens / LARGE_RESULT) ** 0.5 if unit.call else 1
+    lasting = weight * (EARLIER_TURN if unit.turn < state.turn else 1) / (1 + age / HALF_AGE)
+    return max(lasting, FRESH * math.exp2(-age / FRESH_HALF_LIFE)) / bulk
+
+
+def _reply_weight(reply: Unit, results: list[Unit]) -> float:
+    changes = (r.call for r in results if r.call and r.outcome == "ok" and r.access.writes)
+    worths = ((WRITTEN if c.name == "write" else OWN_CHANGE) * block_tokens(c) for c in changes)
+    return OTHER + sum(worths) / reply.tokens
+
+
+def _result_weight(result: Unit, index: PathIndex, last_changes: dict[str, Unit]) -> float:
+    assert result.call is not None
+    newer = index.superseded_by(result)
+    if newer and index.mutated_by(result):
+        return OUTDATED
+    if (newer and not newer.evicted) or index.resolved_by(result):
+        return 0
+    paths = [view.path for view in result.access.views if view.lines]
+    if result.outcome != "ok" or not paths:
+        shows_code = result.access.paths or "diff" in result.call.subject
+        return UNEDITED if result.call.name in _LIKE_READS else SEARCH if shows_code else OTHER
+    changes = [last_changes[path] for path in paths if path in last_changes]
+    if not changes:
+        return UNEDITED
+    if all(change.position < result.position for change in changes):
+        return REREAD
+    latest = max(unit.step for unit in last_changes.values())
+    return IN_PROGRESS if any(change.step == latest for change in changes) else FINISHED
