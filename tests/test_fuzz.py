@@ -38,6 +38,7 @@ from quire.models.http.plain import PlainClient
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
 from quire.reports.export import render_session
+from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, SandboxSettings, Settings
 from quire.tools.read import read
 
@@ -234,8 +235,9 @@ def use_ledger(path):
         Journal(ledger, to_json).close_interrupted_calls()
     reader = LedgerReader(path)
     to_json(build_overview(reader))
+    paths = Paths(*(path.parent / name for name in Paths.__struct_fields__))
     for form in ("md", "html"):
-        render_session(reader, path.parent, form)
+        render_session(reader, paths, form)
 
 
 def try_ledger(folder, dice):

@@ -177,7 +177,7 @@ def test_a_key_is_in_no_file_that_quire_keeps_and_in_no_error(rig):
 
 
 async def test_the_ceiling_stops_a_session_on_every_branch_until_it_is_raised(rig):
-    dear = stream(delta(content="Ok."), usage(1_000_000, 0))
+    dear = stream(delta(content="Ok."), usage(1_000_000, 1))
     server = rig.serve(
         dear,
         dear,

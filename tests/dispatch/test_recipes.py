@@ -11,6 +11,7 @@ from quire.dispatch import protocol
 from quire.dispatch.board import Board, ClaimPost, FindingPost, ReviewPost, render_board
 from quire.dispatch.contracts import RunObserver, judge_answer
 from quire.dispatch.recipes import ResultContract
+from quire.ledger.entries import Checked
 
 PLAIN = "---\ndescription: Explains.\n---\nYou explain.\n"
 
@@ -116,7 +117,9 @@ def split(*needs):
 def test_an_answer_is_held_against_what_the_run_did(rig, kind, answer, checks, fault, quality):
     rig.put({"old": "", "shut": ""})
     seen = RunObserver(rig.project)
-    seen.written, seen.refused, seen.checks = {rig.project / "new"}, {rig.project / "shut"}, checks
+    seen.written, seen.refused = {rig.project / "new"}, {rig.project / "shut"}
+    for name, passed in checks.items():
+        seen.advance(Checked(name, passed))
     seen.shown.by_file[rig.project / "old"].append(range(3, 6))
     judged = judge_answer(
         ResultContract(f"{kind}-report"), f"So:\n```json\n{json.dumps(answer)}\n```", seen

@@ -41,7 +41,7 @@ def test_a_bundle_has_all_its_files_and_no_secret(rig):
     assert [e["label"] for e in json_lines(files["tool-events.jsonl"])] == ["a.txt"]
     assert [e["decision"] for e in json_lines(files["audit-linked.jsonl"])] == ["allow"]
     assert bundle["overview"]["tags"] == ["audit-linked", "session-linked"]
-    assert [*bundle["overview"]["totals"].values()] == [1, 1, 220, None]
+    assert [*bundle["overview"]["totals"].values()] == [1, 1, 220, None, False]
     (rig.root / "copy.json").write_text(
         json.dumps(json.loads(files["receipt.json"])["receipts"][0])
     )

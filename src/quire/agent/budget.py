@@ -7,7 +7,7 @@ from quire.ledger.entries import RequestDiscarded
 
 
 class SessionBudget:
-    """The `Budget` of a turn's requests, or of the `background` model's. A ceiling of 0 is none."""
+    """The `RequestBudget` of a turn, or of the `background` model's. A ceiling of 0 is none."""
 
     def __init__(self, journal: Journal, ceiling_usd: float, *, background: bool = False) -> None:
         self.usage = Usage()

@@ -44,7 +44,7 @@ class ModelInfo(Record, frozen=True):
     small: bool = False
 
 
-class Budget(Protocol):
+class RequestBudget(Protocol):
     """What limits the cost of requests, and hears of those that gave no reply to keep."""
 
     def check(self) -> None:
@@ -69,7 +69,7 @@ class Request(Record, frozen=True):
     must_call: bool = False
     in_prose: bool = False
     schema: dict[str, Any] | None = None
-    budget: Budget | None = None
+    budget: RequestBudget | None = None
 
 
 class Model(Protocol):

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quire.core.errors import QuireError
-from quire.project.compare.layout import Placement
+from quire.project.compare.layout import CopiedPath
 from quire.workspace.files import real_path
 from quire.workspace.undo.build_files import BuildFolders, is_in_cache
 
@@ -76,7 +76,7 @@ def records_reads(folder: Path) -> bool:
 class TreeCopy:
     """One side's copy of the project. It is at `root` only while it has its turn."""
 
-    def __init__(self, placements: Mapping[str, Placement], root: Path, parked: Path) -> None:
+    def __init__(self, placements: Mapping[str, CopiedPath], root: Path, parked: Path) -> None:
         self.root = root
         self.placements = dict(placements)
         self._parked = parked
@@ -110,7 +110,7 @@ class TreeCopy:
 
     def unshare(self, name: str) -> None:
         """Put a copy in place of a link to the user's file."""
-        self.placements[name] = Placement("data", self.placements[name].origin)
+        self.placements[name] = CopiedPath("data", self.placements[name].origin)
 
     def renew(self, names: Collection[str]) -> None:
         for name in names:

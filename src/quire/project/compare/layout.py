@@ -31,7 +31,7 @@ _BUILD_FILES = ("makefile", "gnumakefile", "cmakelists.txt", "meson.build")
 _OTHER_SOURCES = (".cmake", ".mk", ".pyx", ".pxd", ".r", ".m", ".pl", ".lua", ".s")
 
 
-class Placement(Record, frozen=True):
+class CopiedPath(Record, frozen=True):
     """How one path of a copy is made.
 
     A `source` is a copy dated now, and a `product` one dated long ago, so that a build renews it.
@@ -64,8 +64,8 @@ class CopyLayout:
         *,
         is_read_only: bool,
     ) -> None:
-        self.base: dict[str, Placement] = {}
-        self.new: dict[str, Placement] = {}
+        self.base: dict[str, CopiedPath] = {}
+        self.new: dict[str, CopiedPath] = {}
         self.changed: set[str] = set()
         """The files that differ between the sides, or that only one has."""
         self.shared: set[str] = set()
@@ -96,7 +96,7 @@ class CopyLayout:
                     self.changed.add(name)
         self._add_neighbours()
         if (self._root / ".git").is_dir() and self._is_read_only:  # for `git describe`
-            self._share(".git", Placement("link", self._root / ".git"))
+            self._share(".git", CopiedPath("link", self._root / ".git"))
 
     def _add_folder(self, folder: str, *, is_ignored: bool) -> None:
         try:
@@ -104,7 +104,7 @@ class CopyLayout:
         except PermissionError:
             return
         if not entries:
-            self._share(folder, Placement("folder"))
+            self._share(folder, CopiedPath("folder"))
         for entry in (each for each in entries if each.name != ".git"):
             name = f"{folder}/{entry.name}".lstrip("/")
             ignored = is_ignored or name in self._listing.ignored
@@ -120,11 +120,11 @@ class CopyLayout:
         elif path.name in (*CACHES, *_BUILD_RECORDS, PROJECT_FOLDER):
             return
         elif self._hidden(path) or _is_environment(path, is_ignored=is_ignored):
-            self._share(name, Placement("link", path))
+            self._share(name, CopiedPath("link", path))
         elif self._builds.contains(f"{name}/") and not self._holds_named_input(name):
             self.left_out.append(f"{name}/")
         elif self._is_read_only and not self._may_hold_outputs(name) and _is_crowded(path):
-            self._share(name, Placement("link", path))
+            self._share(name, CopiedPath("link", path))
         else:
             self._add_folder(name, is_ignored=is_ignored)
 
@@ -132,9 +132,9 @@ class CopyLayout:
         if self._is_old_output(name) or (name not in self._tracked and self._is_built(name)):
             self.left_out.append(name)
             if not self._builds.contains(name):
-                self._share(name.rpartition("/")[0], Placement("folder"))
+                self._share(name.rpartition("/")[0], CopiedPath("folder"))
             return
-        placed: dict[str, Placement] = {}
+        placed: dict[str, CopiedPath] = {}
         self._place(name, self._root / name, placed)
         self.new |= placed
         if name in self._listing.base:
@@ -158,45 +158,45 @@ class CopyLayout:
         for name in names - {self._root.name}:
             path = self._root.parent / name
             if os.path.lexists(path) and name != ".git" and not builds.contains(f"{name}/"):
-                self._share(f"../{name}", Placement("link", path))
+                self._share(f"../{name}", CopiedPath("link", path))
                 self.outside.add(real_path(path))
 
-    def _share(self, name: str, placement: Placement) -> None:
+    def _share(self, name: str, placement: CopiedPath) -> None:
         if name:
             self.new[name] = placement
             if self._listing.base.keys().isdisjoint(map(str, (name, *PurePath(name).parents))):
                 self.base[name] = placement
 
-    def _place(self, name: str, origin: Path, side: dict[str, Placement]) -> None:
+    def _place(self, name: str, origin: Path, side: dict[str, CopiedPath]) -> None:
         status = origin.lstat()
         own = self._root / name
         if stat.S_ISLNK(status.st_mode):
             self._place_link(name, own.parent / origin.readlink(), side)
         elif self._hidden(own) or not os.access(origin, os.R_OK):
-            side[name] = Placement("link", own)
+            side[name] = CopiedPath("link", own)
         elif is_source(name) and status.st_size <= MAX_COPIED_FILE:
-            side[name] = Placement("source" if name in self._tracked else "data", origin)
+            side[name] = CopiedPath("source" if name in self._tracked else "data", origin)
         elif self._builds.product(name, status.st_mode):
-            side[name] = Placement("product", origin)
+            side[name] = CopiedPath("product", origin)
         elif origin == own and self._is_read_only and not self._has_room(status.st_size):
-            side[name] = Placement("link", own)
+            side[name] = CopiedPath("link", own)
         else:
-            side[name] = Placement("source" if name in self._tracked else "data", origin)
+            side[name] = CopiedPath("source" if name in self._tracked else "data", origin)
 
-    def _place_link(self, name: str, target: Path, side: dict[str, Placement]) -> None:
+    def _place_link(self, name: str, target: Path, side: dict[str, CopiedPath]) -> None:
         """Place a link of the user's. One within the project leads into the copy instead."""
         real = real_path(target)
         for each in (Path(os.path.normpath(target)), real):
             if each.is_relative_to(self._root):
-                side[name] = Placement(
+                side[name] = CopiedPath(
                     "link", Path(os.path.relpath(each, (self._root / name).parent))
                 )
                 return
         self.outside.add(real)
         if not (self._may_hold_outputs(name) and real.is_dir()) or self._hidden(real):
-            side[name] = Placement("link", real)
+            side[name] = CopiedPath("link", real)
             return
-        side[name] = Placement("folder")
+        side[name] = CopiedPath("folder")
         for inner in real.iterdir():
             if not self._is_old_output(f"{name}/{inner.name}"):
                 self._place_link(f"{name}/{inner.name}", inner, side)

@@ -19,7 +19,7 @@ from quire.project.diagnosis import diagnose, plain_log
 from quire.project.evidence.python_suite import missed_test_files
 from quire.project.evidence.runners import TEST_GOALS, RunnerCall, find_runner, is_dry_run
 from quire.project.evidence.staleness import Build, SourceTimes, other_copy
-from quire.project.evidence.suites import Declaration, Suite, kind_of_name, project_suites
+from quire.project.evidence.suites import Declaration, ProjectSuite, kind_of_name, project_suites
 from quire.project.evidence.tallies import has_failures, has_passes, ran_nothing
 from quire.project.evidence.variables import narrowing_variables
 from quire.safety.invocations import parse_command_line
@@ -74,7 +74,7 @@ class CheckAssessor:
         self._builds = builds
 
     @cached_property
-    def suites(self) -> list[Suite]:
+    def suites(self) -> list[ProjectSuite]:
         return project_suites(self._root, self.declared)
 
     async def assess(
@@ -135,7 +135,7 @@ class CheckAssessor:
     ) -> CheckFacts:
         if call.builds_all and run.status == 0:
             self._builds[place] = Build(run.started, run.started)
-        every = self.suites or [Suite(call.system, call.system, self._root)]
+        every = self.suites or [ProjectSuite(call.system, call.system, self._root)]
         systems = self._systems_run_by(call, place)
         suites = [each for each in every if (name and each.name == name) or each.system in systems]
         gaps = [await self._gap(suite, call, place, name) for suite in suites]
@@ -164,7 +164,7 @@ class CheckAssessor:
         called = {s.system for s in self.suites if re.search(rf"(?i)\b{s.system}\b", recipe)}
         return {"Make", "fpm", *_GENERATORS, *called} - {""}
 
-    async def _gap(self, suite: Suite, call: RunnerCall, place: Path, name: str) -> str:
+    async def _gap(self, suite: ProjectSuite, call: RunnerCall, place: Path, name: str) -> str:
         """Say what a call leaves out of a suite, if anything."""
         if name and suite.name == name:
             return ""
@@ -191,7 +191,7 @@ class CheckAssessor:
             return "it ran in a subfolder"
         return await self._make_gap(suite, call, place) if call.system == "Make" else ""
 
-    async def _make_gap(self, suite: Suite, call: RunnerCall, place: Path) -> str:
+    async def _make_gap(self, suite: ProjectSuite, call: RunnerCall, place: Path) -> str:
         if gap := _other_goal(call, place, suite):
             return gap
         inner = _call_in_recipe(call, place, suite)
@@ -224,7 +224,7 @@ class CheckAssessor:
         return await asyncio.to_thread(times.newer_than_binaries, latest)
 
 
-def _other_goal(call: RunnerCall, place: Path, suite: Suite) -> str:
+def _other_goal(call: RunnerCall, place: Path, suite: ProjectSuite) -> str:
     """Say so if a Makefile's main test target does more than the one that was asked for."""
     goals = [suite.declared.goal] if suite.declared else TEST_GOALS
     goal, recipe = next(((g, found) for g in goals if (found := make_recipe(place, g))), ("", []))
@@ -232,7 +232,7 @@ def _other_goal(call: RunnerCall, place: Path, suite: Suite) -> str:
     return "" if is_covered else f"the project's suite is `make {goal}`"
 
 
-def _call_in_recipe(call: RunnerCall, place: Path, suite: Suite) -> RunnerCall | None:
+def _call_in_recipe(call: RunnerCall, place: Path, suite: ProjectSuite) -> RunnerCall | None:
     """Return, as one call, the tests that a Makefile's target selects of a discovered pytest suite.
 
     Where it cannot be told, as when a variable of the Makefile is among them, there is none.
@@ -254,7 +254,7 @@ def _given(call: RunnerCall) -> str:
     return f"it was given `{one_line(shlex.join(call.rest), 80)}`"
 
 
-def _names(suites: Sequence[Suite]) -> tuple[str, ...]:
+def _names(suites: Sequence[ProjectSuite]) -> tuple[str, ...]:
     return tuple(suite.name for suite in suites)
 
 

@@ -29,7 +29,7 @@ class Declaration(Record, frozen=True):
         return any(call and call.kind == "build" and not call.rest for call in calls)
 
 
-class Suite(Record, frozen=True):
+class ProjectSuite(Record, frozen=True):
     """A set of tests. `declared` is the project's own call of its runner, if it has given one."""
 
     name: str
@@ -57,7 +57,7 @@ def kind_of_name(name: str) -> CheckKind:
     return "test" if is_test else "other"
 
 
-def project_suites(root: Path, declared: Mapping[str, Declaration]) -> list[Suite]:
+def project_suites(root: Path, declared: Mapping[str, Declaration]) -> list[ProjectSuite]:
     """Return the suites that must all pass. Those of subfolders count if the top has none."""
     if TEST in declared:
         return _declared_suites(TEST, declared[TEST])
@@ -69,18 +69,18 @@ def project_suites(root: Path, declared: Mapping[str, Declaration]) -> list[Suit
     return [suite for folder in folders[:_MAX_SUBFOLDERS] for suite in _discovered(root, folder)]
 
 
-def _discovered(root: Path, folder: Path) -> Iterator[Suite]:
+def _discovered(root: Path, folder: Path) -> Iterator[ProjectSuite]:
     where = "" if folder == root else f" in {folder.name}"
     tests = (check for check in discover_checks(folder) if check.name == TEST)
-    return (Suite(check.system + where, check.system, folder) for check in tests)
+    return (ProjectSuite(check.system + where, check.system, folder) for check in tests)
 
 
-def _declared_suites(name: str, declaration: Declaration) -> list[Suite]:
+def _declared_suites(name: str, declaration: Declaration) -> list[ProjectSuite]:
     """Return a declared command's suite, with its runner if all else that it does is to build."""
     parts = [each for each in parse_command_line(declaration.command).invocations if not each.wraps]
     calls = [(each, find_runner(each.texts)) for each in parts]
     tests = [call for _, call in calls if call and call.kind == "test"]
     is_plain = all(call or is_build_or_test(each) or is_read_only(each) for each, call in calls)
     if is_plain and len(tests) == 1 and all(e.folder == "." and not e.part.assigns for e in parts):
-        return [Suite(name, tests[0].system, declaration.folder, tests[0])]
-    return [Suite(name, "", declaration.folder)]
+        return [ProjectSuite(name, tests[0].system, declaration.folder, tests[0])]
+    return [ProjectSuite(name, "", declaration.folder)]

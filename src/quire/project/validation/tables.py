@@ -59,7 +59,7 @@ class TableRow(Record, frozen=True):
     """How to name the row, in a file that is not read by lines."""
 
 
-class Dialect(Record, frozen=True):
+class TableDialect(Record, frozen=True):
     """How a file is written. `delimiter` is empty for free text.
 
     `width` is the usual number of fields, and `spans` where they stand in fixed-width lines.
@@ -102,7 +102,7 @@ def _take_sample(lines: Iterator[NumberedLine]) -> list[NumberedLine]:
     return sample
 
 
-def detect_dialect(sample: Sequence[str], is_csv: bool) -> Dialect:
+def detect_dialect(sample: Sequence[str], is_csv: bool) -> TableDialect:
     """Tell from some lines how a file is written."""
     joined = _QUOTED_FIELD.sub(lambda field: re.sub(r"[\r\n]", " ", field[0]), "".join(sample))
     records = joined.split("\n")
@@ -115,7 +115,7 @@ def detect_dialect(sample: Sequence[str], is_csv: bool) -> Dialect:
     ((width, _),) = Counter(map(len, rows)).most_common(1) or [(0, 0)]
     fields = [field.strip() for row in rows for field in row]
     marks = [decimal_marks(field) for field in fields]
-    return Dialect(
+    return TableDialect(
         delimiter,
         frozenset(mark for each in marks if len(each) == 1 for mark in each),
         width,
@@ -186,7 +186,7 @@ def _strip_comment(line: str) -> str:
 class _RowReader:
     """Reader of the lines of one file, in a known dialect."""
 
-    def __init__(self, lines: Iterator[NumberedLine], dialect: Dialect, is_csv: bool) -> None:
+    def __init__(self, lines: Iterator[NumberedLine], dialect: TableDialect, is_csv: bool) -> None:
         self.has_data = False
         self._has_heading = False
         self._lines = lines
