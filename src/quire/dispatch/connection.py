@@ -1,22 +1,22 @@
 """The orchestrator's connection to one worker process, on this machine or on a node."""
 
 import asyncio
-import sys
 import time
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
-from shlex import quote
 
-from quire.core.errors import describe_error
+from quire.core.errors import QuireError, describe_error
 from quire.core.process import Runner
 from quire.core.text import one_line
 from quire.core.version import VERSION
 from quire.core.work import Attestation, WorkerOutcome
 from quire.dispatch import protocol
 from quire.dispatch.channel import ProcessChannel
-from quire.dispatch.transports import WorkerExit, find_transport
+from quire.dispatch.site_limits import require_room_for_job
+from quire.dispatch.transports import WorkerExit, open_transport
+from quire.dispatch.workdir import worker_script
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Node
 from quire.workspace import reaper
@@ -189,11 +189,19 @@ class NodeConnection(WorkerConnection):
         runner: Runner,
     ) -> None:
         """Raise `UsageError` if the node has no usable transport."""
-        self.transport = find_transport(node.transport_name)(node, Path(opening.root), runner)
-        launch = self.transport.launch(_worker_script(node, paths))
+        self.transport = open_transport(node, Path(opening.root), runner)
+        launch = self.transport.launch(worker_script(node, paths))
         super().__init__(opening, on_frame, partial(ProcessChannel, runner, launch))
         self.is_queued = self.transport.scheduler is not None
         self._stall_seconds = fleet.silence_ms / 1000
+
+    async def run(self, seconds: float | None) -> int | None:
+        try:
+            await require_room_for_job(self.transport)
+        except QuireError as error:
+            self.refusal = str(error)
+            return None
+        return await super().run(seconds)
 
     def _on_control(self, frame: protocol.Control) -> None:
         if isinstance(frame, protocol.Announce | protocol.Heartbeat):
@@ -232,21 +240,3 @@ class NodeConnection(WorkerConnection):
         how = "the connection failed" if is_cut_off else f"it ended ({describe_exit(status)})"
         outcome: WorkerOutcome = "stalled" if self.attestation else "spawn_failed"
         return outcome, f"{how}: {self.stderr_tail}".rstrip(": ")
-
-
-def _worker_script(node: Node, paths: Paths) -> str:
-    """Return one line of shell, which any login shell can quote, that becomes the worker.
-
-    That is this installation if the node can see it, and otherwise the node's own. The line holds
-    no key and no task, since those are sent on standard input.
-    """
-    variables = paths.as_environment | {
-        "AI_AGENT": "quire",
-        "QUIRE_RESIDENCY": node.residency,
-        "QUIRE_WORKER_LABELS": ",".join(node.labels),
-        protocol.NODE_VARIABLE: node.id,
-    }
-    python = quote(sys.executable)
-    default = f"if [ -x {python} ]; then exec {python} -EPm quire worker; fi; exec quire worker"
-    exports = " ".join(f"{name}={quote(value)}" for name, value in variables.items())
-    return f"export {exports}; {f'exec {node.entry}' if node.entry else default}"

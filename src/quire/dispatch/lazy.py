@@ -75,6 +75,6 @@ def dispatcher_for_tools(services: SessionServices) -> LazyDispatcher | None:
 
 def runner_on_node(call: RemoteCall) -> RemoteRunner:
     """Return a runner for one call's commands on a node."""
-    from quire.dispatch.nodes import NodeRunner
+    from quire.dispatch.node_runner import NodeRunner
 
     return NodeRunner(call)

@@ -1,4 +1,4 @@
-"""Nodes: checking them, choosing one for a worker, and running a single command on one."""
+"""Nodes: checking them, and choosing one for a worker."""
 
 import asyncio
 import hashlib
@@ -10,26 +10,21 @@ from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from quire.agent.tool_environment import RemoteCall
-from quire.core.errors import QuireError, ToolError, UsageError
-from quire.core.events import Notice
-from quire.core.process import Launch, Runner, Sink
-from quire.core.records import Record, new_id, to_json
+from quire.core.errors import QuireError, UsageError
+from quire.core.process import Runner
+from quire.core.records import Record, to_json
 from quire.core.text import did_you_mean, format_count, format_list, format_size
 from quire.core.version import VERSION
 from quire.core.work import LOCAL, Placement, RunJudgement
 from quire.dispatch import protocol
 from quire.dispatch.connection import NodeConnection
-from quire.dispatch.slots import Reservation, utc_now
+from quire.dispatch.slots import utc_now
 from quire.dispatch.transports import find_transport
-from quire.ledger.entries import UNSANDBOXED
 from quire.models.runtimes import RUNTIMES
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Node, Settings
 from quire.storage.reading import read_stored
 from quire.storage.saving import file_lock, save_atomically
-from quire.workspace.undo.history import close_killed_turn
-from quire.workspace.undo.store import UndoStore
 
 FORMAT_VERSION = 1
 PREFLIGHT_SECONDS = 20
@@ -89,14 +84,13 @@ async def preflight(
     """
     with ExitStack() as stack:
         files = []
-        for folder in (root, paths.state, paths.config):
+        for folder in () if node.workdir else (root, paths.state, paths.config):
             with suppress(OSError):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 files.append(stack.enter_context(NamedTemporaryFile(dir=folder, prefix=".quire-")))
         names = tuple(file.name for file in files)
-        probe = protocol.Probe(
-            protocol.VERSION, str(root), settings.sandbox, names, _own_server_urls(settings)
-        )
+        place, urls = (".", {}) if node.workdir else (str(root), _own_server_urls(settings))
+        probe = protocol.Probe(protocol.VERSION, place, settings.sandbox, names, urls)
         frames: list[object] = []
         link = NodeConnection(
             probe, frames.append, node, fleet=settings.fleet, paths=paths, runner=runner
@@ -252,81 +246,3 @@ class NodePool:
     def _reaches(self, node: Node, target: str | None) -> bool:
         checked = last_preflight(self._paths, self._root, node)
         return checked is not None and target not in checked.unseen
-
-
-class NodeRunner:
-    """Runs commands on a node, in that node's sandbox.
-
-    A command adds to its node's load, but waits for no slot. `link` is the latest one's connection.
-    """
-
-    def __init__(self, call: RemoteCall) -> None:
-        self._call = call
-        self.link: NodeConnection | None = None
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """Where the latest command ran, and what confined it there."""
-        known = {"node": self._call.node, "slurmJob": self.link and self.link.job}
-        if attestation := self.link and self.link.attestation:
-            known |= {"host": attestation.host, "sandbox": attestation.sandbox or UNSANDBOXED}
-        return {name: value for name, value in known.items() if value}
-
-    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
-        """Run a command, with both streams to `out`. Raise `ToolError` if it did not finish."""
-        call = self._call
-        slots = Reservation(call.paths, call.settings, "agent", 1, takes_no_slots=True)
-        try:
-            node = NodePool(call.paths, call.project).require_online(call.settings.fleet, call.node)
-            assert node
-            async with slots.held(), slots.lease(new_id(), lambda _: node.id):
-                return await self._run(node, launch, out, slots)
-        except QuireError as error:
-            raise ToolError(str(error)) from None
-
-    async def _run(self, node: Node, launch: Launch, out: Sink, slots: Reservation) -> int:
-        call = self._call
-        statuses: list[int] = []
-
-        def on_frame(frame: object) -> None:
-            if isinstance(frame, protocol.Printed):
-                out(frame.data)
-            elif isinstance(frame, protocol.Exited):
-                statuses.append(frame.status)
-            elif isinstance(frame, protocol.Placed):
-                slots.note_queued()
-                call.emit(Notice("info", f"Job {link.job} is running on {node.id}."))
-
-        command = protocol.Command(
-            version=protocol.VERSION,
-            root=str(call.root),
-            project=str(call.project),
-            sandbox=call.settings.sandbox,
-            guarded=tuple(map(str, call.guarded)),
-            write_roots=None if call.write_roots is None else tuple(map(str, call.write_roots)),
-            argv=tuple(launch.argv),
-            cwd=str(launch.cwd),
-            env={name: value for name, value in launch.env.items() if value is not None},
-            undo=call.settings.undo,
-            session=(session := f"{call.session}-{new_id()}"),
-            parent=call.parent,
-        )
-        self.link = link = NodeConnection(
-            command, on_frame, node, fleet=call.settings.fleet, paths=call.paths, runner=call.runner
-        )
-        if link.is_queued:
-            slots.note_queued(call.session)
-            call.emit(Notice("info", f"The command is queued on {node.id}."))
-        try:
-            await link.run(launch.timeout)
-        finally:
-            if not statuses:  # or its log would seem alive for minutes yet
-                store = UndoStore(call.paths, call.root, call.runner, call.settings.undo)
-                with suppress(QuireError, OSError):
-                    await close_killed_turn(store, session)
-        if link.cause and link.cause[0] == "timed_out":
-            raise TimeoutError
-        if not statuses:
-            why = link.refusal or (link.cause and link.cause[1]) or link.stderr_tail
-            raise QuireError(f"The command did not finish on {node.id}: {why.rstrip('.')}.")
-        return statuses[0]

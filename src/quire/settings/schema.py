@@ -69,6 +69,14 @@ class Capabilities(Section, frozen=True):
     fim: bool | None = None
 
 
+class Serve(Section, frozen=True):
+    """A model server that Quire starts as a job on a node, and ends when it is idle."""
+
+    node: str
+    command: str
+    idle_minutes: Annotated[float, Meta(gt=0)] = 30
+
+
 class Target(Section, frozen=True):
     """A place where models are served."""
 
@@ -86,6 +94,7 @@ class Target(Section, frozen=True):
     residency: Literal["observe", "manage"] | None = None
     pinned: list[str] = []
     max_loaded: Positive | None = None
+    serve: Serve | None = None
 
 
 class ModelRole(Section, frozen=True):
@@ -122,11 +131,13 @@ class Workers(Section, frozen=True):
 
 
 class Slurm(Section, frozen=True):
-    """What `srun` is asked for. The lines of `setup` run in the job, before the worker."""
+    """What Slurm is asked for. The lines of `setup` run in the job, before the worker."""
 
     partition: str | None = None
     account: str | None = None
     time: str | Positive | None = None
+    nodes: Positive | None = None
+    ntasks: Positive | None = None
     cpus: Positive | None = None
     memory: str | Positive | None = None
     gres: str | None = None
@@ -140,7 +151,7 @@ class Node(Section, frozen=True):
 
     `transport` names a module of `dispatch/transports`, which checks the `options`. Without it,
     `slurm` chooses Slurm, with any `host` as the one that `srun` is run on, and `host` alone
-    chooses SSH.
+    chooses SSH. With a `workdir`, the node shares no files, and keeps its own in that folder.
     """
 
     id: str
@@ -148,6 +159,7 @@ class Node(Section, frozen=True):
     user: str | None = None
     port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
     identity_file: str | None = None
+    workdir: str | None = None
     labels: list[str] = []
     max_workers: Positive = 2
     residency: Literal["observe", "manage"] = "observe"
@@ -169,7 +181,8 @@ class Node(Section, frozen=True):
     def connection(self) -> tuple[object, ...]:
         """The settings that decide how the node is reached. Stored checks hold a hash of them."""
         named = (self.transport_name, self.options) if self.transport or self.options else ()
-        return self.host, self.user, self.port, self.entry, self.slurm is None, *named
+        own = (self.workdir,) if self.workdir else ()
+        return self.host, self.user, self.port, self.entry, self.slurm is None, *named, *own
 
 
 class Fleet(Section, frozen=True):

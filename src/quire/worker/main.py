@@ -42,7 +42,8 @@ def _make_service(opening: protocol.Opening, digest: str) -> Service:
         return DelegateService(opening, digest)
     if isinstance(opening, protocol.Spec):
         return AgentService(opening, digest)
-    from quire.worker.commands import CommandService, ProbeService
+    from quire.worker.commands import CommandService
+    from quire.worker.probe import ProbeService
 
     if isinstance(opening, protocol.Command):
         return CommandService(opening, digest)

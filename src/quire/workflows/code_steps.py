@@ -31,7 +31,8 @@ from quire.dispatch.attempt import closing_entry
 from quire.dispatch.connection import NodeConnection
 from quire.dispatch.contracts import parse_answer
 from quire.dispatch.lazy import runner_on_node
-from quire.dispatch.nodes import NodeRunner, find_node, placement_of
+from quire.dispatch.node_runner import NodeRunner
+from quire.dispatch.nodes import find_node, placement_of
 from quire.dispatch.recipes import ResultContract
 from quire.ledger import entries
 from quire.ledger.store import SessionStore

@@ -9,18 +9,21 @@ from contextlib import suppress
 from importlib import import_module
 from inspect import getmembers, isclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec.structs import replace
 
 from quire.core.discovery import module_names
-from quire.core.errors import UsageError
+from quire.core.errors import QuireError, UsageError, describe_error
 from quire.core.process import Launch, Runner, ignore
-from quire.core.records import Record
+from quire.core.records import Record, new_id
 from quire.core.schema import SchemaError, convert_user_input
+from quire.core.text import one_line
 from quire.core.work import WorkerOutcome
 from quire.dispatch import protocol
 from quire.settings.schema import Node, Section
+
+JOB_PREFIX = "quire-"
 
 _HELPER_SECONDS = 15
 
@@ -34,6 +37,32 @@ class WorkerExit(Record, frozen=True):
     process_group: int | None
     """The worker's own, on its node, if it got as far as its attestation."""
     job: str | None
+
+
+class NodeError(QuireError):
+    """A node could not be reached, or refused what it was asked."""
+
+
+class NodeUnreachableError(NodeError):
+    """The connection failed, so what was asked may or may not have been done."""
+
+
+class JobState(Record, frozen=True):
+    """What a scheduler says of a job. `state` and `reason` are in its own words."""
+
+    id: str
+    phase: Literal["queued", "running", "ended"]
+    state: str
+    reason: str = ""
+    host: str | None = None
+    """Where its script runs."""
+
+
+class JobRequest(Record, frozen=True):
+    """What each job on a node asks for, and the most that it can cost, if that is known."""
+
+    resources: str
+    core_hours: float | None
 
 
 class Transport(ABC):
@@ -86,6 +115,58 @@ class Transport(ABC):
         """
         return False
 
+    @property
+    def login(self) -> "Transport":
+        """The transport that reaches the node's files at once, without waiting in a queue."""
+        return self
+
+    def job_request(self) -> JobRequest:
+        """Describe the jobs of a `scheduler`. It and the next three are for batch jobs."""
+        raise self._no_batch_jobs()
+
+    async def submit(self, name: str, script: str, log: str) -> str:
+        """Hand the scheduler a job that outlives Quire, and return its id, or raise `NodeError`.
+
+        `name` starts with `JOB_PREFIX` and is unique, so that a job whose id was lost can be found.
+        The lines of `script` run once, after the node's set-up. `log` is a shell word for the file
+        that takes their output, in a folder that exists.
+        """
+        raise self._no_batch_jobs()
+
+    async def list_jobs(self) -> dict[str, JobState]:
+        """Return, by name and in one query, all of Quire's jobs that the scheduler still knows."""
+        raise self._no_batch_jobs()
+
+    async def cancel_job(self, name: str) -> None:
+        raise self._no_batch_jobs()
+
+    def _no_batch_jobs(self) -> NodeError:
+        return NodeError(f"The node `{self.node.id}` has no scheduler that takes batch jobs.")
+
+    async def output_of(self, script: str, given: bytes = b"", seconds: float = 60) -> bytes:
+        """Run one line of shell at the `login`, and return what it prints, or raise `NodeError`.
+
+        Whatever the user's login scripts print before it is left out.
+        """
+        login = self.login
+        mark = new_id()
+        launch = login.launch(f"echo {mark}; echo {mark} >&2; {script}")
+        out, err = bytearray(), bytearray()
+        try:
+            status = await self.runner.run(
+                replace(launch, stdin=given, timeout=seconds), out.extend, err.extend
+            )
+        except TimeoutError:
+            raise NodeUnreachableError(f"{self.node.id} gave no answer in {seconds:g} s.") from None
+        except OSError as error:
+            raise NodeError(f"{self.node.id} cannot be reached: {describe_error(error)}.") from None
+        if status == 0:
+            return bytes(out.partition(f"{mark}\n".encode())[2])
+        said = one_line(err.decode(errors="replace").rpartition(mark)[2][-600:], 600).rstrip(".")
+        if login.is_disconnect(status):
+            raise NodeUnreachableError(f"The connection to {self.node.id} failed: {said}.")
+        raise NodeError(f"On {self.node.id}: {said or f'exit {status}'}.")
+
     async def run_script(self, script: str) -> bool:
         """Run a short helper script on the node, and tell whether it succeeded."""
         launch = replace(self.launch(script), timeout=_HELPER_SECONDS)
@@ -103,3 +184,8 @@ def find_transport(name: str) -> type[Transport]:
         if issubclass(found, Transport) and found.__module__ == module.__name__:
             return found
     raise UsageError(f"{module.__file__} defines no subclass of `Transport`. Add one.")
+
+
+def open_transport(node: Node, root: Path, runner: Runner) -> Transport:
+    """Return a node's transport for the project at `root`, which a node with a `workdir` lacks."""
+    return find_transport(node.transport_name)(node, Path("/") if node.workdir else root, runner)

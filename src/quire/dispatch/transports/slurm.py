@@ -4,12 +4,21 @@ import os
 import re
 from pathlib import Path
 from shlex import join, quote
+from typing import Literal
 
 from quire.core.process import Launch, Runner
 from quire.core.records import new_id
+from quire.core.text import format_count
 from quire.core.work import WorkerOutcome
 from quire.dispatch import protocol
-from quire.dispatch.transports import Transport, WorkerExit
+from quire.dispatch.transports import (
+    JOB_PREFIX,
+    JobRequest,
+    JobState,
+    NodeError,
+    Transport,
+    WorkerExit,
+)
 from quire.dispatch.transports.local import LocalTransport
 from quire.dispatch.transports.ssh import SshTransport
 from quire.settings.schema import Node, Slurm
@@ -27,6 +36,14 @@ _EXIT_MESSAGES: list[tuple[str, WorkerOutcome, str]] = [
     (r"(?i)node failure", "stalled", "lost its node"),
     (r"CANCELLED AT|has been (cancelled|revoked)", "canceled", "was cancelled in Slurm"),
 ]
+_PHASES: dict[str, Literal["queued", "ended"]] = {
+    **dict.fromkeys(("PENDING", "CONFIGURING", "SPECIAL_EXIT", "RESV_DEL_HOLD"), "queued"),
+    **dict.fromkeys(("REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), "queued"),
+    **dict.fromkeys(("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE"), "ended"),
+    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED"), "ended"),
+}
+"""A job in any other state holds its nodes."""
+_OWN = '--user="$(id -un)"'
 
 
 class SlurmTransport(Transport):
@@ -41,8 +58,8 @@ class SlurmTransport(Transport):
         super().__init__(node, root, runner)
         self._login = (SshTransport if node.host else LocalTransport)(node, root, runner)
         self._request = node.slurm or Slurm()
-        self._name = f"quire-{new_id()}"
-        self._cancel_by_name = f'scancel --name={quote(self._name)} --user="$(id -un)"'
+        self._name = JOB_PREFIX + new_id()
+        self._cancel_by_name = _cancel_command(self._name)
         self._allocation = self._request.job_id or self._enclosing_allocation()
 
     def launch(self, script: str) -> Launch:
@@ -84,6 +101,54 @@ class SlurmTransport(Transport):
         cause = self.explain_exit(end.stderr)
         return cause is not None and cause[0] != "stalled"
 
+    @property
+    def login(self) -> Transport:
+        return self._login
+
+    def job_request(self) -> JobRequest:
+        request = self._request
+        nodes = request.nodes or 1
+        cores = (request.ntasks or nodes) * (request.cpus or 1)
+        hours = _hours(request.time)
+        parts = (
+            format_count(nodes, "node"),
+            format_count(cores, "core"),
+            request.gres,
+            f"memory {request.memory}" if request.memory else None,
+            f"up to {hours:.3g} h" if hours else "the partition's time limit",
+            request.partition and f"partition {request.partition}",
+            " ".join(request.args),
+        )
+        return JobRequest(", ".join(filter(None, parts)), hours and cores * hours)
+
+    async def submit(self, name: str, script: str, log: str) -> str:
+        sizes = {"nodes": self._request.nodes, "ntasks": self._request.ntasks}
+        flags = _options(self._resources() | sizes | {"job-name": name})
+        sbatch = join(["sbatch", "--parsable", "--no-requeue", *flags, *self._request.args])
+        text = f"#!/bin/bash -l\n{'; '.join(self._setup_lines())}\n{script}\n"
+        answer = await self.output_of(f"{sbatch} --output={log}", text.encode())
+        if not (found := re.search(rb"(?m)^(\d+)(;.*)?$", answer)):
+            raise NodeError(f"sbatch on {self.node.id} gave no job number.")
+        return found[1].decode()
+
+    async def list_jobs(self) -> dict[str, JobState]:
+        listing = await self.output_of(f"squeue {_OWN} -h --states=all -o '%i|%T|%r|%B|%j'")
+        rows = (line.split("|", 4) for line in listing.decode(errors="replace").splitlines())
+        return {
+            name: JobState(
+                number,
+                _PHASES.get(state, "running"),
+                state,
+                "" if reason == "None" else reason,
+                None if host == "n/a" else host,
+            )
+            for number, state, reason, host, name in (row for row in rows if len(row) == 5)
+            if name.startswith(JOB_PREFIX)
+        }
+
+    async def cancel_job(self, name: str) -> None:
+        await self.output_of(_cancel_command(name))
+
     def _enclosing_allocation(self) -> str | None:
         """Return the allocation that Quire runs in, unless the node is of another partition."""
         fits = self._request.partition in (None, os.environ.get("SLURM_JOB_PARTITION"))
@@ -96,12 +161,9 @@ class SlurmTransport(Transport):
             env |= dict.fromkeys(name for name in os.environ if re.match("SLURM_(?!CONF)", name))
         return env
 
-    def _flags(self) -> list[str]:
+    def _resources(self) -> dict[str, object]:
         request = self._request
-        values = {
-            "job-name": self._name,
-            "nodes": 1,
-            "ntasks": 1,
+        return {
             "export": _EXPORTED,
             "partition": request.partition,
             "account": request.account,
@@ -109,10 +171,12 @@ class SlurmTransport(Transport):
             "cpus-per-task": request.cpus,
             "mem": request.memory,
             "gres": request.gres,
-            "jobid": self._allocation,
-            "chdir": self.root,
+            "chdir": None if self.node.workdir else self.root,
         }
-        options = [f"--{name}={value}" for name, value in values.items() if value]
+
+    def _flags(self) -> list[str]:
+        own = {"job-name": self._name, "nodes": 1, "ntasks": 1, "jobid": self._allocation}
+        options = _options(own | self._resources())
         # If Quire is itself a step, that step may hold every CPU of the allocation.
         sharing = "--overlap" if "SLURM_STEP_ID" in os.environ else "--exact"
         return options + ([sharing] if self._allocation else [])
@@ -121,9 +185,11 @@ class SlurmTransport(Transport):
         """Return the line that reports the job's start, runs the set-up and becomes the worker."""
         placed = protocol.echo_command(protocol.Placed("$SLURM_JOB_ID", "$SLURM_STEP_ID"))
         placed = re.sub(r"\$\w+", r"'\g<0>'", placed)  # out of the quotes, to be expanded
+        return "; ".join([placed, *self._setup_lines(), worker])
+
+    def _setup_lines(self) -> list[str]:
         # A login shell's profile may have set the PATH anew.
         lines = [
-            placed,
             "PATH=${QUIRE_PATH:+$QUIRE_PATH:}$PATH",
             "unset QUIRE_PATH SLURM_EXPORT_ENV",
         ]
@@ -132,4 +198,21 @@ class SlurmTransport(Transport):
                 protocol.CannotStart(f"the set-up line `{line}` failed:")
             )
             lines.append(f"eval {quote(line)} </dev/null >&2 || {{ {failed}; exit 2; }}")
-        return "; ".join([*lines, worker])
+        return lines
+
+
+def _options(values: dict[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value]
+
+
+def _cancel_command(name: str) -> str:
+    return f"scancel --name={quote(name)} {_OWN}"
+
+
+def _hours(time: str | int | None) -> float | None:
+    """Read a time limit: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time).strip())):
+        return None
+    parts = list(map(int, found[2].split(":")))
+    hours, minutes, seconds, *_ = (*([] if found[1] or len(parts) == 3 else [0]), *parts, 0, 0)
+    return 24 * int(found[1] or 0) + hours + minutes / 60 + seconds / 3600 or None

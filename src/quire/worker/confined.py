@@ -1,0 +1,57 @@
+"""Running commands on a node, in a sandbox that is built there, since machines differ."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing
+from pathlib import Path
+
+from quire.agent.sandboxing import confined_runner, intercepted, open_sandbox, uncopied_paths
+from quire.core.process import Launch, Sink, ignore
+from quire.core.records import Record
+from quire.dispatch import protocol
+from quire.settings.paths import Paths
+from quire.workspace.processes import Processes
+from quire.workspace.sandbox.confinement import Sandbox
+from quire.workspace.undo.recorder import ChangeRecorder
+from quire.workspace.undo.store import UndoStore
+
+
+class ConfinedRunner(Record, frozen=True):
+    """Runs programs within the limits of a `Command`, and records their changes for undo."""
+
+    limits: protocol.Command
+    sandbox: Sandbox
+    store: UndoStore
+    recorder: ChangeRecorder
+
+    @property
+    def sandbox_name(self) -> str | None:
+        return self.sandbox.backend.name if self.sandbox.backend else None
+
+    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        limits = self.limits
+        sandbox = self.sandbox
+        roots = None if limits.write_roots is None else list(map(Path, limits.write_roots))
+        fault = await sandbox.interception_fault()
+        async with self.recorder.span(scan=bool(fault)) as span:
+            uncopied = uncopied_paths(span, self.store, launch.argv[-1:])
+            guarded = [*map(Path, limits.guarded), *uncopied]
+            inside = await confined_runner(sandbox, Path(limits.project), guarded, roots)
+            if not fault:
+                inside = intercepted(span, self.store, sandbox, inside, backend=sandbox.backend)
+            status = await inside.run(launch, out, err)
+        for reason in span.refusals:
+            (err or out)(os.fsencode(f"[undo] {reason}\n"))
+        return status
+
+
+@asynccontextmanager
+async def open_confined(limits: protocol.Command) -> AsyncIterator[ConfinedRunner]:
+    root = Path(limits.root)
+    async with (
+        aclosing(Processes(root)) as runner,
+        aclosing(await open_sandbox(root, limits.sandbox, runner)) as sandbox,
+    ):
+        store = UndoStore(Paths.from_environment(), root, runner, limits.undo)
+        with closing(ChangeRecorder(store, limits.session, ignore, limits.parent)) as recorder:
+            yield ConfinedRunner(limits, sandbox, store, recorder)
