@@ -62,6 +62,10 @@ def texts(folder, actual, expected, suffix=".csv", **tolerances):
         ("# {}\n1 2.5\n", "x u", "u x", "columns are in another order"),
         ("name,u\nA,{}\nB,1\n", "none", "lost", "the header differs at line 2"),
         ("{}B,1\n", "A,none\n", "", "only the output has `A, none`"),
+        ("{}1,2.5\n", "ERROR did not converge\n", "", "only the output has `ERROR"),
+        ("{}x,u\n1,2.5\n", "ERROR\n", "", "only the output has `ERROR`, at line 1"),
+        ("x,u\n{}1,2.5\n", "ERROR\n", "", "the header differs at line 2: `ERROR`"),
+        ("# x u\n{}1 2.5\n", "not converged\n", "", "only the output has `not, converged`"),
         ("u\n{}\n1\n", "#N/A", "#REF!", "the header differs at line 2"),
         ("1|2|3\n{}\n", "1||3", "1|3|", "another length"),
         ("1|2|3\n{}\n", "|1|3", "1|3|", "another length"),
@@ -106,13 +110,18 @@ def test_no_digit_or_word_is_lost(tmp_path, actual, expected, tolerances):
     [
         "Name;U\r\nWell B;1.234,5\r\n\r\nC;-0\r\n;\r\n",
         'sep=,\n"name","u"\n"Well B","1,234.5"\n"C","0"\n',
-        "Results\n\nname\tu\nWell B\t1 234,5\nC\t0,0\n".encode("utf-16"),
+        "\nname\tu\nWell B\t1 234,5\nC\t0,0\n".encode("utf-16"),
         "# made on 2024-01-31 at 9\nname, u\nWell B, 1.2345D+03\n# 2 rows\nC, 0,\n",
     ],
 )
 def test_a_table_saved_another_way_is_equal(tmp_path, actual):
     finding = texts(tmp_path, actual, "name,u\nWell B,1234.5\nC,0\n", relative=0)
     assert finding.text == "2 finite numbers within tolerance of ref.csv."
+
+
+@pytest.mark.parametrize("above", ["# x u\n", "Results\nx u\n"])
+def test_the_reference_may_say_more_above_its_table(tmp_path, above):
+    assert texts(tmp_path, "x u\n1 2.5\n", f"{above}1 2.5\n", ".dat").passed
 
 
 def test_an_open_quote_fails_in_a_csv_file_and_is_text_in_a_log(tmp_path):

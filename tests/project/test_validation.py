@@ -281,7 +281,7 @@ def test_no_line_is_refused_and_no_cell_holds_a_separator(line):
 
 
 def test_tables_in_different_dialects_agree(rig):
-    actual = "\ufeff *** Results ***\r\n T  U\r\n\r\n 0 1.0D+00\r\n 1 2.5-100 ! small\r\n"
+    actual = "\ufeff T  U\r\n\r\n 0 1.0D+00\r\n 1 2.5-100 ! small\r\n"
     dimensions = {"rows": 2, "columns": 2}
     finding = tables(rig, actual, "# t,u\n0.0,1\n1.0,2.5e-100", expected_dimensions=dimensions)
     assert (finding.passed, finding.text) == (True, "4 finite numbers equal to ref.dat.")

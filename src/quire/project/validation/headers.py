@@ -44,11 +44,18 @@ def header_faults(out: TableHeader, ref: TableHeader) -> Iterator[str]:
         if _names(ours) != _names(theirs):
             yield _difference("the header differs", ours, theirs)
             return
-    role, longer = ("output", out) if len(out.headings) > len(pairs) else ("reference", ref)
-    if len(longer.headings) > len(pairs) and _may_hold_values(longer, len(pairs)):
-        row = longer.headings[-len(pairs) - 1]
+    extra = out.headings[: len(out.headings) - len(pairs)]
+    if extra and not pairs and ref.comment and _names(extra[-1]) == _names(ref.comment):
+        del extra[-1]
+    if extra:
         yield (
-            f"only the {role} has `{_text(row)}`, at line {row.line}, and it may be a row of "
+            f"only the output has `{_text(extra[0])}`, at line {extra[0].line}. If it belongs "
+            "there, add it to the reference."
+        )
+    if len(ref.headings) > len(pairs) and _may_hold_values(ref, len(pairs)):
+        row = ref.headings[-len(pairs) - 1]
+        yield (
+            f"only the reference has `{_text(row)}`, at line {row.line}, and it may be a row of "
             "values. Give both files the same header."
         )
     if not pairs and (named := out.column_names) and (ref_named := ref.column_names):
