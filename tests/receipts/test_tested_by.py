@@ -112,6 +112,30 @@ async def test_only_a_whole_run_of_pytest_on_the_tree_counts(repo, steps, reason
     check_reason(repo, reason)
 
 
+@pytest.mark.parametrize(
+    ("command", "file", "function"),
+    [
+        ("pytest", "tests/test_b.py", "test_y"),
+        ("pytest -qq | tail -1", "tests/test_b.py", "test_y"),
+        ("pytest", "conftest.py", "pytest_sessionstart"),
+    ],
+)
+async def test_a_run_that_exits_early_with_0_is_not_the_whole_suite(repo, command, file, function):
+    repo.commit(PYTHON | {file: f"import pytest\ndef {function}(): pytest.exit('enough', 0)\n"})
+    await play(repo, MEND, command)
+    check_reason(repo, "is not the whole suite, as it stopped before its last test")
+
+
+async def test_a_comparison_is_not_a_test(repo):
+    repo.commit(PYTHON)
+    await play(
+        repo,
+        "echo 'X =  1' > m.py",
+        call("verify", check="compare", args=["--budget", "0", "cat", "m.py"]),
+    )
+    check_reason(repo, "only a comparison ran on this tree, and not the project's tests")
+
+
 async def test_another_folders_tests_count_for_nothing(repo):
     repo.commit(PYTHON)
     (other := repo.root / "other").mkdir()
@@ -155,6 +179,17 @@ async def test_ctest_counts_only_after_a_whole_build(repo, steps, reason):
     )
     await play(repo, *steps)
     check_reason(repo, reason)
+
+
+async def test_the_receipt_does_not_pass_stale_tests_after_a_failed_build(repo):
+    need("cmake")
+    repo.commit(CMAKE)
+    built = "cmake -B build && cmake --build build"
+    await play(repo, built, "echo broken >> main.c", "cmake --build build; ctest --test-dir build")
+    shown = repo.quire("receipt", "show", repo.receipts[-1]["runId"]).stdout
+    (line,) = (each for each in shown.splitlines() if ": ctest" in each)
+    assert "not counted (exit 0): ctest" in line
+    assert "as no whole build came before it, or the build failed" in " ".join(shown.split())
 
 
 @pytest.mark.parametrize(

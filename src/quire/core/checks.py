@@ -15,6 +15,12 @@ BUILD = "build"
 """What stands for the project's build among the names of its suites."""
 
 _APART_FROM_TESTS = ("lint", "comparison")
+_KIND_NAMES = {
+    "build": "a build",
+    "lint": "a linter",
+    "validation": "the validation contract",
+    "comparison": "a comparison",
+}
 
 
 class CheckFacts(Record, frozen=True, omit_defaults=False):
@@ -97,9 +103,8 @@ def untested_reason(results: Sequence[CheckResult]) -> str | None:
         verdict = "does not count" if last.facts.scope == "none" else "is not the whole suite"
         return f"{quoted_name(last)} {verdict}, as {last.facts.caveat}"
     if results:
-        return (
-            "only a build, a linter or a command that is not the project's tests ran on this tree"
-        )
+        kinds = dict.fromkeys(_KIND_NAMES.get(e.facts.kind, "another check") for e in results)
+        return f"only {' and '.join(kinds)} ran on this tree, and not the project's tests"
     return "no check has run on exactly this tree"
 
 

@@ -125,10 +125,13 @@ def _changed_tests(paths: Sequence[str]) -> str:
 def _check_text(check: ReceiptCheck | CommitCheck | WorkerCheck) -> str:
     code = None if isinstance(check, WorkerCheck) else check.exit_code
     status = "" if code is None else f" (exit {code})"
-    caveat = check.facts.caveat and f"not the whole suite, as {check.facts.caveat}"
+    counts = check.facts.scope != "none"
+    limit = "not the whole suite" if counts else "it does not count"
+    caveat = check.facts.caveat and f"{limit}, as {check.facts.caveat}"
+    verdict = "FAILED" if not check.passed else "passed" if counts else "not counted"
     facts = "; ".join(filter(None, (check.facts.summary, caveat)))
     found = f" ({one_line(facts, 600)})" if facts else ""
-    return f"{'passed' if check.passed else 'FAILED'}{status}: {one_line(check.check, 200)}{found}"
+    return f"{verdict}{status}: {one_line(check.check, 200)}{found}"
 
 
 def _short_list(items: Sequence[str]) -> str:

@@ -20,7 +20,7 @@ from quire.project.evidence.python_suite import missed_test_files
 from quire.project.evidence.runners import TEST_GOALS, RunnerCall, find_runner, is_dry_run
 from quire.project.evidence.staleness import Build, SourceTimes, other_copy
 from quire.project.evidence.suites import Declaration, ProjectSuite, kind_of_name, project_suites
-from quire.project.evidence.tallies import has_failures, has_passes, ran_nothing
+from quire.project.evidence.tallies import ended_early, has_failures, has_passes, ran_nothing
 from quire.project.evidence.variables import narrowing_variables
 from quire.safety.invocations import parse_command_line
 
@@ -147,9 +147,10 @@ class CheckAssessor:
         elif not all(gaps):
             suites = [suite for suite, gap in zip(suites, gaps, strict=True) if not gap]
             caveat = await self._narrowing_environment(call, run)
-        if not (
-            caveat or self.suites or name in self.declared or has_passes(plain_log(run.output))
-        ):
+        log = plain_log(run.output)
+        if not caveat and ended_early(log, is_pytest="pytest" in systems):
+            caveat = "it stopped before its last test"
+        if not (caveat or self.suites or name in self.declared or has_passes(log)):
             caveat = "it gave no tally, and the project declares no `test`"
         scope: Scope = "part" if caveat else "whole"
         builds = call.builds_all or call.system in _BUILDS_FIRST

@@ -47,7 +47,7 @@ class SourceTimes:
         if not self._compiled:
             return ""
         if not build:
-            return "no whole build came before it"
+            return "no whole build came before it, or the build failed"
         for name, at in self._changed.items():
             if at > (build.started if name in self._compiled else build.ended):
                 return f"{name} has changed since the last whole build"

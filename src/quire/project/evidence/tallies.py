@@ -47,6 +47,8 @@ _NOT_STARTED = (
     r"Error: (?:could not load cache|not a CMake build directory|.* is not a directory$)",
     r"Failed to change working directory to |npm (?:ERR!|error) Missing script",
 )
+_ENDED_EARLY = (r"!++ (?:_pytest\.outcomes\.Exit|KeyboardInterrupt)\b",)
+_PYTEST_LEFT_AT_START = (r"Exit: ",)
 
 
 def has_passes(log: str) -> bool:
@@ -56,6 +58,12 @@ def has_passes(log: str) -> bool:
 def has_failures(log: str) -> bool:
     """Tell whether a tally counts a failure, which a script around the runner may have hidden."""
     return _has_line(log, _FAILURES)
+
+
+def ended_early(log: str, *, is_pytest: bool) -> bool:
+    """Tell whether a runner stopped before its last test, which `pytest.exit` can do with 0."""
+    never_began = is_pytest and _has_line(log, _PYTEST_LEFT_AT_START) and not has_passes(log)
+    return never_began or _has_line(log, _ENDED_EARLY)
 
 
 def ran_nothing(log: str) -> bool:
