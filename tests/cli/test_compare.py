@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.rig import need, processes, wait_for
 
+from quire.core.records import new_id
 from quire.project.compare.layout import MAX_COPIED_FILE
 from quire.testing import call
 
@@ -90,11 +92,35 @@ def test_a_run_that_fails_before_a_pipe_is_no_match(rig):
     assert "exit 3" in detail(compare(rig, "sh sim.sh | tail", expect=1))
 
 
-def test_a_result_kept_in_a_temporary_file_does_not_reach_the_next_run(rig):
-    script = "test -e $TMPDIR/u || echo {} > $TMPDIR/u; cat $TMPDIR/u"
+def test_a_result_kept_outside_the_copy_reaches_no_other_run(rig, copies):
+    places = f"$TMPDIR /tmp /var/tmp /dev/shm $XDG_CACHE_HOME ~/.cache {copies}"
+    Path.home().mkdir(exist_ok=True)
+    name = new_id(12)
+    keep = f"for p in {places}; do test -e $p/{name} && exit 3; done; "
+    keep += f"for p in {places}; do echo 1 > $p/{name} || exit; done; "
+    rig.commit({"sim.sh": keep + "echo 1"})
+    rig.put({"sim.sh": keep + "echo 2"})
+    report = compare(rig, "sh", "sim.sh", expect=1)
+    assert "2 where the base has 1" in detail(report)
+    assert not report["caveats"]
+    assert not Path("/tmp", name).exists()
+
+
+def test_a_result_that_was_cached_before_the_comparison_is_not_used(rig, copies):
+    script = f"test -e {copies}/u || echo {{}} > {copies}/u; cat {copies}/u"
     rig.commit({"sim.sh": script.format(1)})
-    rig.put({"sim.sh": script.format(2)})
+    rig.put({"sim.sh": script.format(2), copies / "u": "1\n"})
     assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_an_input_in_a_temporary_folder_is_read_and_not_written(rig, copies, is_named):
+    script = f"cat {copies}/input && ! (echo 9 > {copies}/input)"
+    rig.commit({"sim.sh": script})
+    rig.put({"sim.sh": f"{script} # the same", copies / "input": "1 2\n"})
+    report = compare(rig, "sh", "sim.sh", *[copies / "input"] * is_named)
+    assert "2 numbers, all equal" in detail(report)
+    assert ("empty temporary folders" in str(report["caveats"])) is not is_named
 
 
 @pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])

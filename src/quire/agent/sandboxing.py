@@ -18,6 +18,7 @@ from quire.workspace.sandbox.host_resources import temporary_folders
 from quire.workspace.sandbox.rules import SandboxBackend
 
 if TYPE_CHECKING:
+    from quire.workspace.sandbox.isolation import Isolation
     from quire.workspace.undo.recorder import Span
     from quire.workspace.undo.store import UndoStore
 
@@ -39,12 +40,13 @@ async def confined_runner(
     project: Path,
     guarded: Iterable[Path] = (),
     write_roots: Sequence[Path] | None = None,
+    isolation: "Isolation | None" = None,
 ) -> Runner:
     """Return a runner under the safety files of `project`, of which the root may be a copy."""
     rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
     builder = MaskBuilder(sandbox.root, rules.paths, sandbox.runner)
     masks = await builder.masks(guarded, sandbox, Access())
-    return await sandbox.confined_runner(masks, write_roots, Access())
+    return await sandbox.confined_runner(masks, write_roots, Access(), isolation)
 
 
 def intercepted(

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from quire.agent.redaction import SessionRedactor
     from quire.agent.shell import ShellMemory
     from quire.workspace.sandbox.confinement import Access, Masks, Sandbox, SandboxedRunner
+    from quire.workspace.sandbox.isolation import Isolation
     from quire.workspace.undo.log import Author
     from quire.workspace.undo.recorder import ChangeRecorder, Span
     from quire.workspace.undo.store import UndoStore
@@ -347,13 +348,15 @@ class ToolEnvironment:
                 )
             yield runner
 
-    async def read_only_runner(self, effects: Sequence[Effect], guarded: Sequence[Path]) -> Runner:
+    async def read_only_runner(
+        self, effects: Sequence[Effect], guarded: Sequence[Path], isolation: "Isolation"
+    ) -> Runner:
         """Return a runner with the shell's state, which cannot write the project or `guarded`.
 
         Undo does not pause its writes, so that they can be timed.
         """
         access = self.access(effects)
-        runner = await self._sandboxed([*guarded, *access.folders], [], access)
+        runner = await self._sandboxed([*guarded, *access.folders], [], access, isolation)
         backend = self.sandbox.backend
         return self.shell.wrap(runner, backend.name if backend else UNSANDBOXED)
 
@@ -435,7 +438,11 @@ class ToolEnvironment:
         return CallEnvironment(runner, name, refusals=wrapped.refusals)
 
     async def _sandboxed(
-        self, guarded: list[Path], write_roots: Sequence[Path] | None, access: "Access"
+        self,
+        guarded: list[Path],
+        write_roots: Sequence[Path] | None,
+        access: "Access",
+        isolation: "Isolation | None" = None,
     ) -> "SandboxedRunner":
         from quire.agent.masking import MaskBuilder
 
@@ -445,7 +452,7 @@ class ToolEnvironment:
         with suppress(OSError):
             self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         masks = await self._masker.masks(guarded, self.sandbox, access)
-        runner = await self.sandbox.confined_runner(masks, write_roots, access)
+        runner = await self.sandbox.confined_runner(masks, write_roots, access, isolation)
         self._masks = masks
         self._name_stand_ins(runner.stand_ins)
         self.redactor.note_secret_files(masks.hidden)

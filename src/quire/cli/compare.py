@@ -68,7 +68,7 @@ async def _compare(
             show_error(sandbox.warning)
         host = ComparisonHost(
             sandbox,
-            lambda guarded: confined_runner(sandbox, root, guarded, write_roots=[]),
+            lambda guarded, isolation: confined_runner(sandbox, root, guarded, [], isolation),
             SafetyRules(root, env.paths, settings, ignore).paths.is_hidden,
             show_status,
         )

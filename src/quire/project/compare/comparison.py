@@ -1,8 +1,10 @@
 """A comparison from start to end: two copies, built and then run in turns."""
 
+import os
 import random
+import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -29,6 +31,7 @@ from quire.project.compare.speedup import (
 )
 from quire.project.validation.contract import find_contract
 from quire.workspace.sandbox.confinement import Sandbox
+from quire.workspace.sandbox.isolation import Isolation
 from quire.workspace.sandbox.rules import is_under
 
 USUAL_BUDGET = 30
@@ -37,21 +40,21 @@ LONGEST_BUDGET = 600
 
 _PAIRS_IF_DIFFERENT = 4
 _SHORT_SECONDS = 0.05
-_COLD_START_SECONDS = 0.5
 
 
 class ComparisonHost(Record, frozen=True):
     """What a comparison needs from the command or the session that runs it.
 
     `confine` gives a runner that can write neither in the project nor in the paths given to it.
-    `timeout` is for each command.
+    `timeout` is for each command, and `variables` are those that it gets beyond Quire's own.
     """
 
     sandbox: Sandbox
-    confine: Callable[[Sequence[Path]], Awaitable[Runner]]
+    confine: Callable[[Sequence[Path], Isolation], Awaitable[Runner]]
     hidden: Callable[[Path], bool]
     show: Callable[[str], object]
     timeout: float | None = None
+    variables: Mapping[str, str] = {}
 
 
 async def compare_trees(plan: ComparisonPlan, host: ComparisonHost) -> ComparisonReport:
@@ -77,6 +80,8 @@ class _Comparison:
         self._pairs: list[Pair] = []
         self._findings: list[OutputFinding] = []
         self._notes: list[str] = []
+        self._shows_all = False
+        """Whether the commands can read all that the user's temporary folders hold."""
 
     async def run(self) -> ComparisonReport:
         plan = self._plan
@@ -118,9 +123,19 @@ class _Comparison:
         needed = [self._work, *host.sandbox.caches]
         outside = (*layout.outside, *host.sandbox.granted)
         guarded = [path for path in outside if not any(is_under(n, [path]) for n in needed)]
-        runner = await host.confine([held, *guarded])
+        guarded.append(held)
+        isolation = Isolation(self._work, self._needs(layout))
+        runner = await host.confine(guarded, isolation)
         root = self._work / "run" / plan.root.name
         shell = CopyShell(plan, root, held, runner, host.timeout)
+
+        async def show_all() -> bool:
+            if self._shows_all or not self._is_isolated:
+                return False
+            self._shows_all = True
+            shell.runner = await host.confine(guarded, replace(isolation, shows_all=True))
+            return True
+
         base, new = (
             ComparedSide(
                 name,
@@ -135,7 +150,21 @@ class _Comparison:
                 ("the working tree", "new", layout.new),
             )
         )
+        base.widen_view = show_all
         return base, new
+
+    @property
+    def _is_isolated(self) -> bool:
+        backend = self._host.sandbox.backend
+        return bool(backend and backend.name == "bubblewrap")
+
+    def _needs(self, layout: CopyLayout) -> str:
+        """Return a text with every path that the commands are known to need."""
+        plan = self._plan
+        commands = (step.command for step in (*plan.builds, plan.run))
+        variables = {**os.environ, **self._host.variables}.values()
+        paths = plan.root, *layout.outside, sys.executable, sys.base_prefix
+        return "\n".join([*commands, plan.modules or "", *variables, *map(str, paths)])
 
     async def _run_in_turns(
         self, base: ComparedSide, new: ComparedSide, layout: CopyLayout
@@ -220,13 +249,13 @@ class _Comparison:
         contract = find_contract(self._plan.root)
         if contract and str(contract.relative_to(self._plan.root)) in layout.changed:
             yield "The tolerances are from a validation contract that has changed."
-        for side in (base, new):
-            first, *later = (run.seconds for run in side.runs)
-            if later and first > 2 * max(later) + _COLD_START_SECONDS:
-                yield (
-                    f"The first run of {side.name} took {first:.1f} s, far more than the others. "
-                    "They may reuse a result that it stored outside its copy."
-                )
+        if self._shows_all:
+            yield (
+                "The base failed with empty temporary folders, so both sides could read the files "
+                "in yours, and any result cached there. Name its inputs in the command."
+            )
+        if not self._is_isolated:
+            yield "Without bubblewrap, the runs share the temporary folders and any result in them."
 
     def _note_few_runs(self, base: ComparedSide, new: ComparedSide) -> None:
         notes = self._notes

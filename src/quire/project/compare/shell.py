@@ -67,7 +67,7 @@ class CopyShell:
         self._measures = copy.parent / ".quire-measures"
         self._plan = plan
         self._copy = copy
-        self._runner = runner
+        self.runner = runner
         self._timeout = timeout
         self._site = held / "site"
         self._site.mkdir()
@@ -99,7 +99,7 @@ class CopyShell:
         launch = Launch(argv, copy, self._timeout, shell=ShellUse(is_check=True))
         log, started = OutputCapture(), time.time()
         try:
-            status = await self._runner.run(launch, log)
+            status = await self.runner.run(launch, log)
         except TimeoutError:
             return Measurement(None, log.text, started)
         if not (found := _MEASURES.search(read_end(self._measures))):

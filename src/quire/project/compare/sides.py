@@ -6,7 +6,8 @@ import re
 import shutil
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -63,6 +64,8 @@ class ComparedSide:
         self.built: list[str] = []
         self.read: set[str] = set()
         """The files of the copy that the first run used."""
+        self.widen_view: Callable[[], Awaitable[bool]] | None = None
+        """Shows the commands more files, and tells whether there were more to show."""
         self._plan = plan
         self._copy = copy
         self._shell = shell
@@ -74,9 +77,10 @@ class ComparedSide:
         with self._copy.turn():
             await in_thread(lambda: self._copy.make(stopped), stopped)
             for step in self._plan.builds:
-                self._require_success(
-                    "build", step, await self._shell.run(step, keeps_stdout=False)
-                )
+                measured = await self._shell.run(step, keeps_stdout=False)
+                if await self._may_pass_with_more_files(measured):
+                    measured = await self._shell.run(step, keeps_stdout=False)
+                self._require_success("build", step, measured)
             self.built = await in_thread(self._copy.settle)
             for pattern in self._plan.outputs:
                 self._copy.remove(pattern.text)
@@ -105,13 +109,17 @@ class ComparedSide:
             await in_thread(self._copy.forget_reads)
             measured = await self._shell.run(self._plan.run, keeps_stdout=True)
             self.read = await in_thread(self._copy.read_files)
-            if not (measured.status and (refused := self._refused_links(measured))):
+            refused = self._refused_links(measured) if measured.status else []
+            if not (refused or await self._may_pass_with_more_files(measured)):
                 break
             await in_thread(lambda: self._copy.collect(self._kept, lambda _: False))
             for name in refused:
                 self._copy.unshare(name)
-            await in_thread(lambda: self._copy.renew(refused))
+            await in_thread(partial(self._copy.renew, refused))
         return measured
+
+    async def _may_pass_with_more_files(self, measured: Measurement) -> bool:
+        return bool(measured.status and self.widen_view and await self.widen_view())
 
     def _refused_links(self, measured: Measurement) -> list[str]:
         said = measured.log + read_end(self._shell.printed)

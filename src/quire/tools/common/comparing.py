@@ -1,6 +1,7 @@
 """The check `compare` of the `verify` tool."""
 
 import shlex
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -47,10 +48,11 @@ async def run_comparison(
     tool_env = services.tool_env
     host = ComparisonHost(
         tool_env.sandbox,
-        lambda guarded: tool_env.read_only_runner(session.effects, guarded),
+        partial(tool_env.read_only_runner, session.effects),
         session.hidden,
         session.show,
         (timeout_ms or _TIMEOUT_MS) / 1000,
+        tool_env.shell.variables(),
     )
     await services.verification.begin_check()
     try:

@@ -33,7 +33,8 @@ class Bubblewrap:
         steps = [["--dev", "/dev"], ["--proc", "/proc"], *_steps(rules)]
         steps += [["--dev-bind-try", str(device), str(device)] for device in accelerators()]
         steps.sort(key=lambda step: step[-1].split("/"))  # a folder before what is in it
-        steps += [["--remount-ro", step[-1]] for step in steps if step[0] == "--tmpfs"]
+        covers = [step[-1] for step in steps if step[0] == "--tmpfs"]
+        steps += [["--remount-ro", path] for path in covers if Path(path) not in rules.private]
         return [*argv, *(word for step in steps for word in step), "--chdir", str(cwd), "--"]
 
     def gaps(self, rules: SandboxRules) -> list[str]:
@@ -44,11 +45,13 @@ class Bubblewrap:
 def _steps(rules: SandboxRules) -> Iterator[list[str]]:
     """Yield the arguments of each mount that is needed. They end with its place."""
     is_open = dict.fromkeys(map(str, rules.shown), True)
-    is_open |= dict.fromkeys(map(str, (*rules.hidden, *host_sockets())), False)
+    private = set(map(str, rules.private))
+    is_open |= dict.fromkeys(map(str, (*rules.hidden, *private, *host_sockets())), False)
     stand_ins = {str(place): source for place, source in rules.stand_ins.items()}
     is_open |= _covers(is_open, rules)
     binds = _binds(rules)
-    for path in {*is_open, *binds, *stand_ins} - {"/dev", "/proc"}:
+    yield from (["--tmpfs", path] for path in private)
+    for path in {*is_open, *binds, *stand_ins} - {"/dev", "/proc", *private}:
         is_in_view = _around(path, is_open, True)
         if source := stand_ins.get(path):
             yield [_WRITABLE if source in rules.writable else _READ_ONLY, str(source), path]

@@ -29,6 +29,7 @@ from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules, is_under
 if TYPE_CHECKING:
     from quire.workspace.interception.operations import CallGuard
     from quire.workspace.sandbox.git_view import GitView
+    from quire.workspace.sandbox.isolation import Isolation
 
 _TRIAL_SECONDS = 20
 
@@ -168,9 +169,16 @@ class Sandbox:
         return SandboxedRunner(self.runner, lambda _: [], self._environment, ignore)
 
     async def confined_runner(
-        self, masks: Masks, write_roots: Sequence[Path] | None, access: Access
+        self,
+        masks: Masks,
+        write_roots: Sequence[Path] | None,
+        access: Access,
+        isolation: "Isolation | None" = None,
     ) -> "SandboxedRunner":
-        """Return a confining runner. Any `write_roots` limit where in the project it writes."""
+        """Return a confining runner. Any `write_roots` limit where in the project it writes.
+
+        Only bubblewrap enforces an `isolation`.
+        """
         await self.choose_backend()
         if (backend := self.backend) is None:
             if self.is_required:
@@ -194,6 +202,9 @@ class Sandbox:
                 stand_ins[self._user_cache] = self._private_cache
                 caches = self._share_user_cache(rules)
             rules = replace(rules, stand_ins=stand_ins)
+            if isolation:
+                rules = self._isolate(rules, masks, isolation)
+                caches = {**caches, **self._tool_caches}
         absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real_path(p))]
         return SandboxedRunner(
             self.runner,
@@ -205,6 +216,24 @@ class Sandbox:
             backend.has_set_up,
             [path for path in masks.hidden if path in rules.stand_ins],
         )
+
+    def _isolate(self, rules: SandboxRules, masks: Masks, isolation: "Isolation") -> SandboxRules:
+        """Make the temporary folders and the cache private, but for the caches of build tools."""
+        from quire.workspace.sandbox.isolation import isolated_rules
+
+        tools = [Path(each) for each in self._tool_caches.values()]
+        for folder in tools:
+            with suppress(OSError):
+                folder.mkdir()
+        kept = [folder for folder in tools if folder.is_dir() and not folder.is_symlink()]
+        folders = [*temporary_folders(), self._private_cache]
+        outside = [folder for folder in folders if not is_under(folder, [self.root])]
+        is_hidden = replace(masks, shown=rules.shown).hides
+        return isolated_rules(rules, isolation, outside, kept, is_hidden)
+
+    @property
+    def _tool_caches(self) -> dict[str, str]:
+        return {name: path for name, path in self._caches[1].items() if name != "XDG_CACHE_HOME"}
 
     def make_caches(self) -> None:
         """Make the folders of the caches. Only what exists can be hidden, or mounted over."""

@@ -21,6 +21,8 @@ class SandboxRules(Record, frozen=True):
     """What stays open inside a hidden folder, and the links there that lead to it."""
     stand_ins: Mapping[Path, Path] = {}
     """What a backend with mounts puts at each of these places."""
+    private: Sequence[Path] = ()
+    """Where such a backend gives each command an empty, writable folder, but for what is shown."""
 
     def is_writable(self, path: Path | str) -> bool:
         return is_under(path, self.writable)
