@@ -26,7 +26,7 @@ class Runs(Record, frozen=True, tag="runs"):
 
     `unsandboxed` asks to leave the sandbox, while `folders` and `hosts` ask to write and connect to
     those from inside it. `routine` marks one of the project's own checks. It runs on the `node`, if
-    one is named.
+    one is named, and the files there that fit the globs in `outputs` are brought back.
     """
 
     command: str
@@ -36,6 +36,7 @@ class Runs(Record, frozen=True, tag="runs"):
     node: str | None = None
     folders: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
 
 
 class Fetches(Record, frozen=True, tag="fetches"):
