@@ -28,6 +28,7 @@ from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.report import effective_values
 from quire.settings.safety_file import load_safety_files
 from quire.settings.schema import Node, Settings, UndoSettings
+from quire.settings.site import local_site
 from quire.settings.trust import is_trusted
 from quire.workspace.capture import OutputCapture
 from quire.workspace.git import git_launch
@@ -56,7 +57,13 @@ async def diagnose(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
         configuration = Configuration()
     else:
         hooks = _check_hooks(paths, project, configuration.settings)
-        for finding in (*_check_settings(configuration), *_check_policy(paths, project), *hooks):
+        site = [DoctorFinding("site rules", "ok", name) for name in local_site().rules]
+        for finding in (
+            *site,
+            *_check_settings(configuration),
+            *_check_policy(paths, project),
+            *hooks,
+        ):
             yield finding
         for finding in await _check_targets(configuration, paths):
             yield finding

@@ -19,6 +19,7 @@ from quire.ledger.audit import FORMAT_VERSION, AuditRecord, append_audit_record
 from quire.ledger.entries import Granted
 from quire.safety.concerns import SafetyPolicy
 from quire.safety.policy import PolicyDecision, decide
+from quire.settings.site import local_site
 from quire.workspace.files import expand_glob
 from quire.workspace.git import signed_kinds
 
@@ -54,6 +55,10 @@ class Authorizer(Record, frozen=True):
         that is not ours is another agent's, which no sandbox of Quire's confines.
         """
         decision = decide(call.name, (*effects, *links), await self._policy(effects, is_ours))
+        if refusal := _site_refusal(effects, decision):
+            decision = replace(
+                decision, verdict="deny", reasons=(refusal.rstrip("."),), rule="site"
+            )
         if decision.verdict != "ask":
             self._audit(call, decision)
             denial = f"{decision.reason}." if decision.verdict == "deny" else None
@@ -137,3 +142,11 @@ class Authorizer(Record, frozen=True):
             unsandboxed=decision.unsandboxed,
         )
         append_audit_record(self.audit_folder, record)
+
+
+def _site_refusal(effects: Sequence[Effect], decision: PolicyDecision) -> str | None:
+    """Say why the site forbids what the user's own rules or approval could otherwise allow."""
+    site = local_site()
+    hosts = (host for effect in effects if isinstance(effect, Runs) for host in effect.hosts)
+    outside = site.sandbox_refusal() if decision.unsandboxed else None
+    return outside or next(filter(None, map(site.host_refusal, hosts)), None)

@@ -18,6 +18,7 @@ from quire.core.text import one_line
 from quire.ledger.entries import WorkerCheck
 from quire.receipts.activity import RunStep
 from quire.receipts.receipt import ReceiptCheck, RunReceipt
+from quire.storage.databases import open_database
 
 TraceRow = dict[str, Any]
 
@@ -212,7 +213,7 @@ def transaction(path: Path, timeout: float) -> Iterator[sqlite3.Connection]:
     The database has a rollback journal, since WAL is unsafe on network mounts.
     """
     path.touch(mode=0o600)
-    with closing(sqlite3.connect(path, timeout=timeout)) as database:
+    with closing(open_database(path, timeout)) as database:
         database.execute("PRAGMA synchronous = OFF")  # what a power cut spoils is rebuilt
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
             database.executescript(Path(__file__).with_name("trace.sql").read_text())

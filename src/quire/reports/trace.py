@@ -10,6 +10,7 @@ from pathlib import Path
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record
 from quire.receipts.trace import TraceRow, require_version
+from quire.storage.databases import open_database
 
 MAX_ROWS = 1_000_000
 MAX_SECONDS = 60
@@ -70,7 +71,7 @@ class TraceDatabase(Record, frozen=True):
         return self.query(ordered, run, after, limit)
 
     def _connect(self) -> sqlite3.Connection:
-        database = sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True)
+        database = open_database(self.path, read_only=True)
         try:
             if require_version(database, self.path, oldest=1) == 1:
                 _add_missing_columns(database)

@@ -13,9 +13,10 @@ from quire.core.effects import Autonomy
 from quire.core.errors import UsageError
 from quire.core.schema import SchemaError, convert_strictly, fit_to_schema, schema_of
 from quire.core.work import LOCAL
-from quire.settings import inert
+from quire.settings import inert, site
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import VERSION, Guardrails, Node, Settings
+from quire.settings.site import local_site
 from quire.settings.trust import is_trusted
 from quire.storage.documents import read_mapping
 
@@ -43,7 +44,8 @@ class Configuration(Struct):
         """Apply checked values as the top layer. Mappings merge; lists and scalars replace."""
         self.given = deep_merge(self.given, values)
         self.origins |= {key: origin for key, _ in flatten(values)}
-        self.settings = convert_strictly(inert.without_inert_sections(self.given), Settings)
+        wanted = convert_strictly(inert.without_inert_sections(self.given), Settings)
+        self.settings = local_site().bind(wanted)
 
     def override(self, values: Values, origin: str) -> None:
         """Apply values by their dotted keys as the top layer, or raise `UsageError`."""
@@ -57,7 +59,7 @@ class Configuration(Struct):
 
 def load_configuration(paths: Paths, project: Path) -> Configuration:
     """Read every layer. A fault in the user's own file raises; a project's is a warning."""
-    configuration = Configuration()
+    configuration = Configuration(local_site().bind(Settings()))
     if paths.settings.exists():
         configuration.add(read_settings(paths.settings), str(paths.settings))
     for name in ("settings.yaml", "settings.local.yaml"):
@@ -76,7 +78,18 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
         configuration.add({"rigor": rigor}, "QUIRE_RIGOR")
     for variable in filter(_is_on, _SWITCHES):
         configuration.add(_SWITCHES[variable], variable)
+    configuration.warnings += _overruled(configuration)
     return configuration
+
+
+def _overruled(configuration: Configuration) -> Iterator[str]:
+    """Warn of the given settings that the site's rules have replaced."""
+    if local_site().rules:
+        given = convert_strictly(inert.without_inert_sections(configuration.given), Settings)
+        held = dict(flatten(to_builtins(configuration.settings)))
+        for key, value in flatten(to_builtins(given)):
+            if key in configuration.origins and held.get(key) != value:
+                yield f"`{key}` has no effect, because of the site's rules in {site.FOLDER}."
 
 
 def _is_on(variable: str) -> bool:

@@ -15,7 +15,7 @@ _GUTTER = re.compile(r"^(?:[ \t]*\d+(?:\t|→)|[+])", re.MULTILINE)
 _HUNK_START = re.compile(r"^(?:@@|\*\*\* |--- |\+\+\+ |diff ).*\n", re.MULTILINE)
 
 
-class Edit(Record, frozen=True):
+class ReplacedPassage(Record, frozen=True):
     """A replaced passage, without white space, and the refs of the messages that showed it."""
 
     passage: str
@@ -29,7 +29,7 @@ class FutureUses:
     """The steps that need each result again, found in a view where nothing is evicted."""
 
     def __init__(self, trace: Trajectory) -> None:
-        self.edits: defaultdict[int, list[Edit]] = defaultdict(list)
+        self.edits: defaultdict[int, list[ReplacedPassage]] = defaultdict(list)
         """By step, the passages that it replaced and that an earlier message showed."""
         self.references: defaultdict[int, set[str]] = defaultdict(set)
         """By step, the earlier results that showed a file which the step reads or changes."""
@@ -44,7 +44,7 @@ class FutureUses:
         for unit in WorkingSet(trace.root, trace.entries).units:
             for passage in filter(None, map(_normalize, _replaced_passages(unit.message))):
                 if shown := frozenset(ref for ref, text in texts.items() if passage in text):
-                    self.edits[unit.step].append(Edit(passage, shown))
+                    self.edits[unit.step].append(ReplacedPassage(passage, shown))
             texts[unit.ref] = _normalize("\n".join(_shown_texts(unit.message)))
             self.sizes[unit.ref] = unit.tokens
             for path in unit.access.paths:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from quire.project.index.records import ScannedFile
+from quire.storage.databases import open_database
 
 FORMAT_VERSION = 3
 """Raised whenever a file would be read differently."""
@@ -44,7 +45,7 @@ class IndexStore:
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._db = db = sqlite3.connect(path, _WAIT_SECONDS, check_same_thread=False)
+        self._db = db = open_database(path, _WAIT_SECONDS, shared=True)
         try:
             db.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF")
             if (version := db.execute("PRAGMA user_version").fetchone()[0]) == 0:

@@ -18,6 +18,7 @@ from quire.core.records import Record, new_id
 from quire.core.text import one_line
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER, private_cache
 from quire.settings.schema import SandboxSettings
+from quire.settings.site import local_site
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import secret_variables, trusted_search_path, user_environment
 from quire.workspace.files import real_path, resolve
@@ -74,7 +75,7 @@ class Sandbox:
         keys: Collection[str],
         emit: Listener,
     ) -> None:
-        self.settings = settings
+        self.settings = local_site().bind_sandbox(settings)
         self.backend: SandboxBackend | None = None
         self.failures: list[str] = []
         """Why the better sandboxes cannot be used."""
@@ -182,7 +183,8 @@ class Sandbox:
         await self.choose_backend()
         if (backend := self.backend) is None:
             if self.is_required:
-                raise ToolError(f"Not run: {self.failures[0]}. Change sandbox.backend.")
+                remedy = local_site().sandbox_refusal() or "Change sandbox.backend."
+                raise ToolError(f"Not run: {self.failures[0]}. {remedy}")
             return self.unconfined_runner()
         if self._repository is None or not self._repository.controls:
             self._repository = await find_git_folders(self.root, self.runner)
@@ -190,7 +192,9 @@ class Sandbox:
         controls = {*self._repository.controls, *nested}
         network = CommandNetwork()
         if backend.name == "bubblewrap" and not self.settings.network:
-            network = await self._network.for_command([*self.settings.hosts, *access.hosts])
+            hosts = (*self.settings.hosts, *access.hosts)
+            allowed = [host for host in hosts if not local_site().host_refusal(host)]
+            network = await self._network.for_command(allowed)
         rules = self._build_rules(masks, write_roots, controls, self._repository.writable, access)
         rules = replace(rules, network=self.settings.network or bool(network.prefix))
         if masks.guard:
