@@ -87,3 +87,9 @@ async def test_a_job_outlives_its_turn_and_a_summary(rig):
         await session.run("Still there?")
         assert [event.state for event in rig.seen(events.JobChanged)] == ["running"]
     assert "Job j1 (running" in rig.entries("compactionSummary")[0]["checkpoint"]
+
+
+async def test_a_resumed_session_gives_no_id_twice(rig):
+    await rig.play(job("true") + job("true"))
+    (started,) = await rig.play(job("true"), resume=True)
+    assert started.details["job"] == "j3"

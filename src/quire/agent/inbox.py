@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from quire.core.commands import Answer, Respond
 from quire.core.events import ApprovalRequested, Listener, Question, QuestionsAsked
 from quire.core.messages import UserMessage, note
+from quire.core.process import ignore
 from quire.core.records import new_id
 
 
@@ -18,9 +19,38 @@ class Inbox:
         self._emit = emit
         self.attended = attended
         self._waiting: dict[str, asyncio.Future[Answer | Respond]] = {}
+        self.on_waking_news: Callable[[], object] = ignore
+        self._waking: deque[UserMessage] = deque()
+        self._steered = asyncio.Event()
 
-    def post(self, news: str) -> None:
+    def post(self, news: str, wakes: bool = False) -> None:
+        """Leave a note for the next step. One that `wakes` is worth a turn of its own."""
         self.messages.append(note(news))
+        if wakes:
+            self._waking.append(self.messages[-1])
+            self.on_waking_news()
+
+    @property
+    def has_waking_news(self) -> bool:
+        """Whether a note that is worth a turn has had none, and the model has not seen it."""
+        while self._waking and self._waking[0] not in self.messages:
+            self._waking.popleft()
+        return bool(self._waking)
+
+    def take_waking_news(self) -> UserMessage | None:
+        """Return the oldest such note. All stay among the messages, but ask for no other turn."""
+        news = self._waking[0] if self.has_waking_news else None
+        self._waking.clear()
+        return news
+
+    def steer(self, message: UserMessage) -> None:
+        self.messages.append(message)
+        self._steered.set()
+
+    async def wait_for_steering(self) -> None:
+        while not self.steering:
+            self._steered.clear()
+            await self._steered.wait()
 
     @property
     def steering(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The services of one session, which the loop, the gate, tools and front ends all draw on."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from quire.agent.authorizer import Authorizer
@@ -15,6 +16,7 @@ from quire.agent.verification import VerificationTracker
 from quire.agent.window import ContextWindow
 from quire.core.model import Prompt
 from quire.core.tool import Tool
+from quire.ledger.entries import ToolReturned
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.jobs import Jobs
@@ -57,7 +59,8 @@ class SessionServices:
         self.authorizer = Authorizer(journal, self.inbox, tool_env, paths.audit)
         self.verification = VerificationTracker(tool_env, journal)
         tool_env.tell_model = self.inbox.post
-        self.jobs = Jobs(self.verification, self.inbox.post, events, self.redact_afresh)
+        earlier = _job_ids(journal) if journal.view.turn else ()
+        self.jobs = Jobs(self.verification, self.inbox.post, events, self.redact_afresh, earlier)
         self.plugins: list[Plugin] = []
         self.receipt_writer: ReceiptWriter | None = None
         """A worker has none, since its orchestrator signs for it."""
@@ -85,3 +88,11 @@ class SessionServices:
         plugin = self.find_plugin(kind)
         assert plugin, kind
         return plugin
+
+
+def _job_ids(journal: Journal) -> Iterator[str]:
+    """Yield the id of each job in the ledger, which is read only when the first is asked for."""
+    for entry in journal.ledger.every_entry():
+        name = str(entry.details.get("job")) if isinstance(entry, ToolReturned) else ""
+        if re.fullmatch(r"j\d+", name):
+            yield name

@@ -96,9 +96,7 @@ class Session:
         """Steer, cancel or answer. Steering between turns waits for the next one."""
         match command:
             case Steer():
-                self.services.inbox.messages.append(
-                    UserMessage((_user_text(command.text),), "steer")
-                )
+                self.services.inbox.steer(UserMessage((_user_text(command.text),), "steer"))
             case Answer() | Respond():
                 self.services.inbox.deliver(command)
             case Cancel():
@@ -117,6 +115,13 @@ class Session:
         )
         files = map_strings(files, services.redact_afresh)
         return await self._take_turn(UserMessage((*files, _user_text(text))), text)
+
+    async def answer_note(self, news: UserMessage) -> Outcome:
+        """Take a turn whose prompt is a note from the inbox. It is not part of the public API."""
+        await self._reload_settings()
+        self.services.inbox.messages.remove(news)
+        # The note holds a job's output, which must not be read as a task that names its check.
+        return await self._take_turn(news, "Go on after a job has ended")
 
     async def compact(self, focus: str = "") -> Outcome:
         """Summarise the conversation now. All that is cut can still be recalled."""
@@ -189,7 +194,7 @@ class Session:
         self.send(Cancel())
         while self._turn:
             await asyncio.sleep(0.01)
-        for job in self.services.jobs.running:
+        for job in self.services.jobs.running_here:
             self.services.events(
                 Notice("warning", f"The session has ended, so job {job.summary} is stopped.")
             )

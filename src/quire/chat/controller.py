@@ -59,7 +59,10 @@ class ChatController:
         commands: Mapping[str, ChatCommand],
         screen: Screen,
         on_event: Listener,
+        *,
+        wakes: bool = False,
     ) -> None:
+        """Make a controller. With `wakes`, the end of a job starts a turn if nothing else runs."""
         self.start = start
         """The folder that the user started in, to which the paths that they type are relative."""
         self.root = find_project_root(Paths.from_environment().state, start)
@@ -78,6 +81,9 @@ class ChatController:
         self._tasks: set[asyncio.Task[None]] = set()
         self._working: asyncio.Task[None] | None = None
         self._in_turn = False
+        self._wakes = wakes
+        self._is_quiet = False
+        """No job starts a turn until the user has started one, as after they cancelled the last."""
 
     @property
     def is_busy(self) -> bool:
@@ -135,6 +141,9 @@ class ChatController:
         await old.aclose()
         await self.services.tool_env.sandbox.choose_backend()
         await self.announce_switch()
+        self._is_quiet = False
+        self.services.inbox.on_waking_news = self._start_next
+        self._start_next()
 
     async def announce_switch(self) -> None:
         """Tell the screen and the commands that another session or branch is open."""
@@ -143,6 +152,7 @@ class ChatController:
             await self.after_switch(self)
 
     async def aclose(self) -> None:
+        self._is_quiet = True
         self.queued.clear()
         for task in self._tasks:
             task.cancel()
@@ -194,6 +204,7 @@ class ChatController:
         """Stop what is running, and return the lines that were waiting for it."""
         waiting = self.withdraw()
         if self._in_turn:
+            self._is_quiet = True
             self.session.send(Cancel())
         elif self._working:
             self._working.cancel()
@@ -213,9 +224,17 @@ class ChatController:
         """Run a turn, and attach the files that the text mentions."""
         named = find_mentions(text, self.start) if attaches else []
         files = [path for path in named if self._can_attach(path)]
+        self._is_quiet = False
+        await self._see_through(self.session.run(text, files))
+
+    async def _wake(self) -> None:
+        if news := self.services.inbox.take_waking_news():
+            await self._see_through(self.session.answer_note(news))
+
+    async def _see_through(self, turn: Awaitable[Outcome]) -> None:
         self._in_turn = True
         try:
-            outcome = await self.session.run(text, files)
+            outcome = await turn
         finally:
             self._in_turn = False
         # Steering that came too late for this turn is the next one's prompt.
@@ -246,9 +265,15 @@ class ChatController:
         return True
 
     def _start_next(self) -> None:
-        if self.queued and not self._working:
-            self._working = self._start(self.queued.popleft().work)
+        if not self._working and (self.queued or self._should_wake):
+            self._working = self._start(self.queued.popleft().work if self.queued else self._wake)
             self._working.add_done_callback(self._on_work_done)
+
+    @property
+    def _should_wake(self) -> bool:
+        """Whether a job's end waits for a turn, and no command has a dialog open."""
+        is_free = self._wakes and not (self._is_quiet or self._tasks)
+        return is_free and self.is_open and self.services.inbox.has_waking_news
 
     def _on_work_done(self, _: asyncio.Task[None]) -> None:
         self._working = None
@@ -272,3 +297,4 @@ class ChatController:
         self._tasks.discard(task)
         if not task.cancelled():
             task.result()  # a bug goes to the loop's handler
+        self._start_next()

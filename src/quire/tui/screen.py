@@ -40,7 +40,7 @@ class TerminalScreen:
         self.dialogs = Dialogs(terminal)
         self.transcript = Transcript(terminal.scrollback, self._eviction_reason)
         self.activity = LiveActivity()
-        self.chat = ChatController(start, options, commands(), self, self._on_event)
+        self.chat = ChatController(start, options, commands(), self, self._on_event, wakes=True)
         self.controls = Controls(self.chat, terminal, self.transcript, self.activity, self.dialogs)
         self.is_ready = False
         self._requests: dict[str, asyncio.Task[None]] = {}
@@ -134,7 +134,7 @@ class TerminalScreen:
                 self._requests[event.id] = self.terminal.spawn(self._ask_user(event))
             case events.TurnStarted():
                 self.controls.rebind()
-            case events.JobChanged() if event.state not in ("running", "stopped"):
+            case events.JobChanged() if event.state not in ("queued", "running", "stopped"):
                 command = one_line(event.command, 60)
                 self.transcript.notice("info", f"Job {event.id} ended, {event.state}: {command}")
             case events.TurnEnded():

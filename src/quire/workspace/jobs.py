@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from quire.core.text import format_list, one_line
 from quire.core.tool import CheckEvidence
 from quire.workspace.capture import OutputCapture
 
+STOPPED = "stopped"
 MAX_RUNNING = 16
 MAX_KEPT = 32
 """Ended jobs whose output can still be asked for."""
@@ -44,6 +45,8 @@ def describe_exit(status: int) -> str:
 class Job:
     """One background command, with its state and its output so far."""
 
+    outlives_session = False
+
     def __init__(self, name: str, command: str) -> None:
         self.id = name
         self.command = command
@@ -52,9 +55,22 @@ class Job:
         self.status: int | None = None
         self.awaited = False
         """The model is waiting for it, and so needs no message about its end."""
-        self.task: asyncio.Task[None]
+        self.task: asyncio.Future[None]
         self._started = time.monotonic()
         self._ended = 0.0
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._ended)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.status)
+
+    @property
+    def remarks(self) -> str:
+        """What the model should know besides the state and the output."""
+        return ""
 
     @property
     def summary(self) -> str:
@@ -65,31 +81,54 @@ class Job:
         """Return the last lines, redacted first, since a key may start before them."""
         return "\n".join(redact(self.output.text).rstrip("\n").rsplit("\n", lines)[-lines:])
 
+    async def refresh(self) -> None:
+        """Bring `output` up to date, if it is written somewhere else."""
+
+    async def cancel(self) -> None:
+        """Ask the job to stop, or raise `ToolError`."""
+        self.task.cancel()
+
     def end(self, state: str) -> None:
         self.state = state
         self._ended = time.monotonic()
 
 
 class Jobs:
-    """One session's background jobs. `tell` sends the model a message when one ends."""
+    """One session's background jobs.
+
+    When one ends, `tell` sends the model a message, and is told whether that should wake it.
+    `earlier_ids` gives the ids that were used before the session was resumed.
+    """
 
     def __init__(
         self,
         watcher: JobWatcher,
-        tell: Callable[[str], None],
+        tell: Callable[[str, bool], None],
         emit: Listener,
         redact: Callable[[str], str],
+        earlier_ids: Iterable[str],
     ) -> None:
         self.all: dict[str, Job] = {}
         self._watcher = watcher
         self._notify_model = tell
         self._emit = emit
         self._redact = redact
+        self._earlier_ids = iter(earlier_ids)
         self._count = 0
 
     @property
     def running(self) -> list[Job]:
-        return [job for job in self.all.values() if job.state == "running"]
+        return [job for job in self.all.values() if not job.has_ended]
+
+    @property
+    def running_here(self) -> list[Job]:
+        """The running jobs that would end with the session."""
+        return [job for job in self.running if not job.outlives_session]
+
+    def next_id(self) -> str:
+        used = (int(name[1:]) for name in (*self.all, *self._earlier_ids))
+        self._count = max([self._count, *used]) + 1
+        return f"j{self._count}"
 
     def get(self, name: str) -> Job:
         if job := self.all.get(name.strip().lower()):
@@ -101,31 +140,42 @@ class Jobs:
         self, command: str, launch: Launch, runner: Runner, judge: EvidenceReader
     ) -> Job:
         """Start a job, and return it once the watcher knows of it."""
-        if len(self.running) >= MAX_RUNNING:
+        if len(self.running_here) >= MAX_RUNNING:
             raise ToolError(f"{MAX_RUNNING} jobs are running. Wait for one, or stop one.")
-        for old in [job for job in self.all.values() if job.task.done()][:-MAX_KEPT]:
+        for old in [job for job in self._own() if job.task.done()][:-MAX_KEPT]:
             del self.all[old.id]
-        self._count += 1
-        job = self.all[f"j{self._count}"] = Job(f"j{self._count}", command)
+        job = Job(self.next_id(), command)
+        self.all[job.id] = job
         watched = asyncio.Event()
         job.task = asyncio.create_task(self._run(job, launch, runner, judge, watched))
         await watched.wait()
         return job
 
-    async def wait(self, job: Job, seconds: float | None) -> None:
+    async def wait(self, job: Job, seconds: float | None, unless: Awaitable[object]) -> None:
+        """Wait until the job has ended, the time is up, or `unless` is done."""
         job.awaited = True
+        other = asyncio.ensure_future(unless)
         try:
-            await asyncio.wait([job.task], timeout=seconds)
+            await asyncio.wait([job.task, other], timeout=seconds, return_when="FIRST_COMPLETED")
         finally:
+            other.cancel()
             job.awaited = False
 
-    async def stop(self, job: Job) -> None:
-        if job.state == "running":
-            job.task.cancel()
-        await asyncio.wait([job.task])
+    def announce(self, job: Job, *, wakes: bool) -> None:
+        """Tell the user that a job has ended, and the model too unless it is waiting for that."""
+        self._emit(JobChanged(job.id, job.command, job.state))
+        if not job.awaited:
+            tail = job.tail(_REPORTED_LINES, self._redact)[-1_000:]
+            parts = f"Job {job.summary}", job.remarks, tail and f"Its last output:\n{tail}"
+            self._notify_model("\n".join(filter(None, parts)), wakes)
 
     async def aclose(self) -> None:
-        await asyncio.gather(*map(self.stop, self.all.values()))
+        for job in self.running_here:
+            await job.cancel()
+        await asyncio.gather(*(job.task for job in self._own()), return_exceptions=True)
+
+    def _own(self) -> list[Job]:
+        return [job for job in self.all.values() if not job.outlives_session]
 
     async def _run(
         self,
@@ -135,7 +185,7 @@ class Jobs:
         judge: EvidenceReader,
         watched: asyncio.Event,
     ) -> None:
-        state = "stopped"
+        state = STOPPED
         try:
             async with self._watcher.job() as record_checks:
                 watched.set()
@@ -150,8 +200,4 @@ class Jobs:
         finally:
             watched.set()
             job.end(state)
-            self._emit(JobChanged(job.id, job.command, job.state))
-            if not job.awaited:
-                tail = job.tail(_REPORTED_LINES, self._redact)[-1_000:]
-                output = f"\nIts last output:\n{tail}" if tail else ""
-                self._notify_model(f"Job {job.summary}{output}")
+            self.announce(job, wakes=state != STOPPED)

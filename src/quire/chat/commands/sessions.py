@@ -88,7 +88,7 @@ async def _read_turns(chat: ChatController, *, every_branch: bool) -> list[PastT
 
 async def _confirm_leaving(chat: ChatController) -> bool:
     """Return whether to leave the session. If jobs are running, the user is asked."""
-    if not (running := chat.services.jobs.running):
+    if not (running := chat.services.jobs.running_here):
         return True
     choices = [PickerRow(False, "Stay"), PickerRow(True, "Go, and stop them")]
     title = f"This conversation has {format_count(len(running), 'running job')}"
