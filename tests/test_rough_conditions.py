@@ -235,10 +235,10 @@ class TestOverflows:
             call("write", path="new", content=content), *reads, say("Ok."), window=20_000
         )
         await rig.run(model)
-        _, write, *rest = model.requests[-1].messages
-        assert any(message.text.startswith("[evicted ref=") for message in rest)
-        assert write.calls[0].arguments == {"path": "new", "content": content}
-        assert not any("[evicted" in str(getattr(message, "calls", "")) for message in rest)
+        assert any(m.text.startswith("[evicted ref=") for m in model.requests[-1].messages)
+        sent = [c for r in model.requests for m in r.messages for c in getattr(m, "calls", ())]
+        assert {each.arguments["content"] for each in sent if each.name == "write"} == {content}
+        assert "[evicted" not in str(sent)
 
 
 class TestSharedMachines:

@@ -136,17 +136,22 @@ async def test_each_kind_of_change_is_told(rig, files, line):
     assert f"\n{line}" in notes(model.requests[0])[0]
 
 
-async def test_guidance_is_in_every_request_although_summaries_cut_it(rig):
+@pytest.mark.parametrize(
+    ("policy", "entry"),
+    [("structural-v1", "compactionSummary"), ("adaptive-v1", "contextEviction")],
+)
+async def test_guidance_is_in_every_request_although_room_is_made(rig, policy, entry):
     def step(request):
         return say("Summary.") if not request.may_call else steps.pop(0)
 
     steps = [call("write", path=f"src/f{n}", content="word " * 2_000) for n in range(16)]
     steps.append(say("Done."))
     rig.put({"AGENTS.md": "METRES", "src/AGENTS.md": "SRC"})
+    rig.configure(context={"workingSet": {"policy": policy}})
     async with rig.open(model := ScriptedModel(*[step] * 40, window=20_000)) as session:
         rig.put({"AGENTS.md": "FURLONGS"})
         await session.run("Go.")
-    assert rig.entries("compactionSummary")
+    assert rig.entries(entry)
     for request in [each for each in model.requests if each.may_call][1:]:
         assert {"+FURLONGS", "SRC"} <= set("\n".join(notes(request)).split("\n"))
 

@@ -46,6 +46,19 @@ def test_the_version_1_sample_opens_whole():
     assert "Abandoned." not in recalled
 
 
+def test_the_sample_with_timelines_opens_folded_and_gives_back_its_steps():
+    ledger = LedgerReader(FIXTURES / "ledger-v1-timeline.jsonl")
+    view = WorkingSet("/home/user/demo", ledger.branch())
+    task, edited, written, _, result, answer = (message.text for message in view.messages)
+    assert (task, answer) == ("Tighten it, and write the tables.", "Done.")
+    assert result == "Created table5.txt (260 lines)."
+    assert edited.endswith("put in this text:\n--- tol.py\n6")
+    rows = [row.split() for row in written.split("\n")[1:]]  # two events made them
+    assert [row[2] for row in rows] == [f"table{n}.txt" for n in range(5)]
+    for number, (ref, *_) in enumerate(rows):
+        assert UserMessage(recall(view, ledger, ref)).text.endswith(f"{number} 0123456789\n" * 260)
+
+
 async def test_what_was_sent_can_be_rebuilt_from_the_ledger(rig):
     model = ScriptedModel(say("Hm.") + call("ls") + call("read", path="gone"), say("Done."))
     await rig.run(model)

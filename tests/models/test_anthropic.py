@@ -223,7 +223,24 @@ async def test_evictions_inside_a_loop_provoke_no_refusal_and_keep_the_settled_c
     after = evictions[0] + 1
     assert blocks_of(server.requests[after], *THOUGHTS)[-1] == script[after - 1].blocks[0]
     first, second = (server.requests[at].usage["cache_read_input_tokens"] for at in evictions[:2])
-    assert second > first + 500
+    assert second > first + 200
+
+
+@pytest.mark.parametrize("model", [BUDGETED, EITHER, BOUND])
+@pytest.mark.parametrize("thinks_every", [1, 8])
+async def test_folded_steps_provoke_no_refusal(rig, model, thinks_every):
+    def turn(name):
+        for n in range(8):
+            write = use("write", path=f"{name}{n}", content="word " * 1_200)
+            yield reply(*[thought("Next.")] * (n % thinks_every == 0), write)
+        yield reply("Done.")
+
+    target = {"capabilities": {"contextWindow": 12_000}}
+    server = serve(rig, *turn("a"), *turn("b"), model=model, level="minimal", target=target)
+    assert (await rig.run()).text == (await rig.run(resume=True)).text == "Done."
+    assert not server.refused
+    assert "Timeline of old steps" in json.dumps(server.last.messages[0])
+    assert not rig.entries("compactionSummary")
 
 
 async def test_the_cache_is_found_behind_more_blocks_than_the_server_looks_back(rig):

@@ -64,6 +64,23 @@ async def test_reasoning_is_shown_and_goes_back_intact_even_after_a_resume(rig):
     assert len({request.body["prompt_cache_key"] for request in server.requests}) == 1
 
 
+async def test_folded_steps_take_their_reasoning_with_them(rig):
+    def turn(name):
+        for n in range(8):
+            write = function("write", path=f"{name}{n}", content="word " * 1_200)
+            yield responds(reasoning("Next."), write)
+        yield responds(message("Ok."))
+
+    server = serve(rig, *turn("a"), *turn("b"), target={"capabilities": {"contextWindow": 12_000}})
+    await rig.run(thinking="high")
+    assert (await rig.run(thinking="high", resume=True)).text == "Ok."
+    assert not server.refused
+    assert "Timeline of old steps" in str(server.last.body["input"][1])
+    assert (
+        0 < kinds(server.last).count("reasoning") <= kinds(server.last).count("function_call") < 9
+    )
+
+
 async def test_evicted_reasoning_is_left_out(rig):
     server = serve(rig, responds(reasoning("Hm."), message("So.")), OK)
     route = Route(ModelInfo("cloud", "gpt", 9000, 900), RUNTIMES["openai"], server.url)
