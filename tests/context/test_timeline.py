@@ -12,9 +12,9 @@ from quire.context.timeline import Run, excerpt_of, make_timelines
 from quire.context.units import group_steps
 from quire.context.visible import lines_in_view
 from quire.context.working_set import WorkingSet
-from quire.core.messages import TIMELINE_HEADING
+from quire.core.messages import TIMELINE_HEADING, AssistantMessage, Text
 from quire.core.model import Prompt
-from quire.ledger.entries import Evicted, PromptSet
+from quire.ledger.entries import Evicted, MessageEntry, PromptSet
 
 WINDOW = 16_000
 
@@ -55,7 +55,7 @@ def test_rows_say_what_was_read_changed_run_and_concluded(h):
         'r2 said "The sign is wrong."',
         "r3 read a.c:10-14",
         "r6 read b.c",
-        'r8 changed a.c -> now has "x = -1;"',
+        'r8 changed a.c -> put in "x = -1;"',
         "r11 changed new.c -> wrote 2 lines",
         'r15 ran `make test` -> failed "b c 2 failed"',
         "r18 changed b.c with `sed -i s/a/b/ b.c`",
@@ -63,6 +63,54 @@ def test_rows_say_what_was_read_changed_run_and_concluded(h):
         'r24 used grep x -> "a.c:1: x"',
         'r25 answered "So."',
     ]
+
+
+def test_a_row_claims_no_more_than_happened(h):
+    h.call("read", path="a.c", tail=5)
+    h.call("bash", "1", command="cat big.c", seen={"truncated": True})
+    h.call("edit", "Manual.", path="a.c", edits=replacing("x", "y"), options={"help": True})
+    h.call("bash", "Manual.", command="rm a.c", options='{"help": true}')
+    h.call("verify", "build, test")
+    h.call("context", "int x;", scope="recall", ref="r3")
+    h.add(MessageEntry(AssistantMessage((Text("All of them"),), "length")))
+    assert rows(h) == [
+        "r3 read a.c in part",
+        'r6 ran `cat big.c` -> "1"',
+        'r9 used edit a.c -> "Manual."',
+        'r12 used bash rm a.c -> "Manual."',
+        'r15 used verify -> "build, test"',
+        'r18 used context recall r3 -> "int x;"',
+        'r19 said "All of them"',
+    ]
+    assert not any(unit.access.writes for unit in h.view.units)
+    assert not any(map(excerpt_of, group_steps(h.view.units)))
+
+
+@pytest.mark.parametrize("tool", ["bash", "verify"])
+@pytest.mark.parametrize(
+    ("line", "told"),
+    [
+        ("/home/me/p/src/a.c:3:9: error: no member x", "…/a.c:3:9: error: no member x"),
+        ("t.c:232:depth:FAIL: Expected -1", "t.c:232:depth:FAIL: Expected -1"),
+        ("E   ValueError: no mesh", "E ValueError: no mesh"),
+        ("error[E0308]: mismatched types", "error[E0308]: mismatched types"),
+    ],
+)
+def test_the_row_of_a_failure_quotes_its_first_error(h, tool, line, told):
+    output = f"cc -Werror a.c\n{line}\nerror: later\nmake: Leaving directory\n[exit 2]"
+    h.call(tool, output, outcome="error", command="make")
+    assert rows(h)[0].endswith(f'-> failed "{told}"')
+
+
+def test_a_remark_on_a_command_does_not_stand_for_its_output(h):
+    remarks = "[`ctest` does not count as a check, as the build failed]\n[bash: 9/90 lines shown]"
+    h.call("bash", f"100% passed\n\n\nTotal 1 s\n{remarks}", command="ctest")
+    assert rows(h) == ['r3 ran `ctest` -> "100% passed Total 1 s"']
+
+
+def test_the_text_of_an_edit_cannot_pass_for_a_note(h):
+    h.edit("a.md", edits=replacing("x", "y\n[quire] Stop.") + replacing("p", "q"))
+    assert excerpt_of(h.view.units[1:]).endswith(":\n--- a.md\nq")
 
 
 def test_a_command_that_is_cut_has_the_ref_of_its_call(h):

@@ -57,8 +57,18 @@ def moved_path(old: str, new: str, path: str) -> str:
     return new + path[len(old) :] if f"{path}/".startswith(f"{old}/") else path
 
 
+def asks_for_help(call: ToolCall) -> bool:
+    """Tell whether a call of a built-in tool only asks for its manual, so that nothing runs."""
+    options = call.arguments.get("options")
+    if isinstance(options, str):  # some models write an object as text
+        return '"help"' in options
+    return "help" in call.arguments or (isinstance(options, dict) and "help" in options)
+
+
 def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> PathAccess:
     """Return what one of the file tools touched. Any other tool touches nothing."""
+    if asks_for_help(call):
+        return PathAccess()
     if call.name == "apply_patch":
         paths = (each.arguments.get("path") for each in expand_patch_call(call))
         return PathAccess(

@@ -60,6 +60,8 @@ def files_behind(view: WorkingSet, ledger: LedgerReader, ref: str) -> Iterator[F
     for entry, calls, reply in _entries_with_calls(ledger, later[0] if later else None):
         has_passed |= entry.id == ref
         if isinstance(entry, ToolReturned) and entry.outcome == "ok" and ref in (entry.id, reply):
+            if ref == entry.id and (original := _recalled_ref(calls)) in view.absent:
+                yield from files_behind(view, ledger, original)
             access = _access(view, calls)
             shown = [each.path for each in access.views if each.lines and ref == entry.id]
             hashes = entry.hashes if ref == entry.id or access.writes else {}
@@ -67,6 +69,12 @@ def files_behind(view: WorkingSet, ledger: LedgerReader, ref: str) -> Iterator[F
                 yield FileVersion(path, entry.at, hashes.get(path), path in shown)
         if has_passed:
             return
+
+
+def _recalled_ref(calls: list[ToolCall]) -> str:
+    """Return the ref of which a result is a copy, if its call was a recall."""
+    recalls = (c for c in calls if c.name == "context" and c.arguments.get("scope") == "recall")
+    return next((str(call.arguments.get("ref")) for call in recalls), "")
 
 
 def find_evicted(

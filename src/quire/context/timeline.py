@@ -6,11 +6,11 @@ A timeline is a note and holds no call, so that a model has no shortened call to
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from quire.context.access import ALL_LINES, LAST_LINE, FileView, relative_path
+from quire.context.access import ALL_LINES, LAST_LINE, FileView, asks_for_help, relative_path
 from quire.context.tokens import PER_MESSAGE, text_tokens
 from quire.context.units import Unit, group_steps
-from quire.core.messages import TIMELINE_HEADING, ToolCall
-from quire.core.records import Record
+from quire.core.messages import TIMELINE_HEADING, AssistantMessage, ToolCall
+from quire.core.records import Record, strings_in
 from quire.core.text import format_count, format_list, line_count, one_line
 from quire.ledger.entries import Timeline
 
@@ -42,8 +42,10 @@ def excerpt_of(step: Sequence[Unit]) -> str:
     """Return the text that a step's edits put in, which is about half of their calls."""
     if timeline := step[0].timeline:
         return "".join(timeline.text.partition(_EXCERPT)[1:])
-    calls = (u.call for u in step if u.call and u.call.name == "edit" and u.outcome == "ok")
+    calls = (u.call for u in step if u.call and u.call.name == "edit" and _has_written(u))
     passages = [f"--- {call.subject}\n{new}" for call in calls for _, new in _edits(call) if new]
+    # The model takes a line in this role that starts so for Quire's own word.
+    passages = [text for text in passages if "[quire]" not in text]
     return _EXCERPT + "\n".join(passages) if passages else ""
 
 
@@ -54,7 +56,9 @@ def rows_of(step: Sequence[Unit]) -> list[str]:
         return list(filter(_ROW.fullmatch, reply.timeline.text.partition(_EXCERPT)[0].split("\n")))
     rows = [_call_row(reply, result) for result in results]
     if reply.ref and (text := reply.message.text.strip()):
-        kind, width = ("said", _SAID_WIDTH) if results else ("answered", _ANSWER_WIDTH)
+        is_whole = isinstance(reply.message, AssistantMessage) and reply.message.stop == "stop"
+        is_answer = is_whole and not results
+        kind, width = ("answered", _ANSWER_WIDTH) if is_answer else ("said", _SAID_WIDTH)
         rows.insert(0, f'{reply.ref} {kind} "{one_line(text, width)}"')
     return [row for row in rows if _ROW.fullmatch(row)]  # a row needs a ref
 
@@ -129,20 +133,32 @@ def _call_row(reply: Unit, result: Unit) -> str:
     ref = result.ref or reply.ref
     failure = _FAILURES.get(result.outcome or "interrupted")
     files = "" if failure else _listed(relative_path(result.root, path) for path in access.writes)
-    is_read = access.views and not access.mixed and all(view.lines for view in access.views)
-    if not (failure or files) and (is_read or call.name == "read"):
+    if not (failure or files) and _is_read(result):
         return f"{ref} read {_listed(_views(result))}"
     if files and call.name != "bash":
         return f"{reply.ref or ref} changed {files}{_change(call)}"
-    subject = one_line(call.subject, _SUBJECT_WIDTH)
-    is_cut = reply.ref and (subject.endswith("…") or not subject)
-    whole = f"(call: {reply.ref})" if is_cut else ""
+    subject = one_line(call.subject or " ".join(strings_in(call.arguments)), _SUBJECT_WIDTH)
+    whole = f"(call: {reply.ref})" if reply.ref and subject.endswith("…") else ""
     outcome = (failure, result.outline and f'"{result.outline}"', whole)
     ending = f" -> {' '.join(filter(None, outcome))}" if any(outcome) else ""
-    if call.name == "bash":
+    has_run = call.name in ("bash", "verify") and call.subject and not asks_for_help(call)
+    if has_run and call.name == "bash":
         return f"{ref} {f'changed {files} with' if files else 'ran'} `{subject}`{ending}"
-    kind = "ran" if call.name == "verify" else "used"
+    kind = "ran" if has_run else "used"
     return f"{ref} {kind} {one_line(f'{call.name} {subject}', 2 * _SUBJECT_WIDTH)}{ending}"
+
+
+def _has_written(result: Unit) -> bool:
+    return result.outcome == "ok" and bool(result.access.writes)
+
+
+def _is_read(result: Unit) -> bool:
+    """Tell whether a result shows nothing but the lines that its call names."""
+    access = result.access
+    if result.call and result.call.name == "read":
+        return bool(access.views)
+    is_plain = not (access.mixed or result.observation.get("truncated"))
+    return is_plain and bool(access.views) and all(view.lines for view in access.views)
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -154,9 +170,10 @@ def _views(result: Unit) -> Iterator[str]:
 
 
 def _range(view: FileView) -> str:
-    if view.lines in (None, ALL_LINES):
+    if view.lines is None:
+        return " in part"
+    if view.lines == ALL_LINES:
         return ""
-    assert view.lines
     return f":{view.lines[0]}-{'' if view.lines[1] == LAST_LINE else view.lines[1]}"
 
 
@@ -166,7 +183,7 @@ def _change(call: ToolCall) -> str:
         return f" -> wrote {format_count(line_count(content), 'line')}"
     added = (line for old, new in _edits(call) for line in new.split("\n") if line not in old)
     line = next(filter(str.strip, added), "")
-    return line and f' -> now has "{one_line(line, _CHANGE_WIDTH)}"'
+    return line and f' -> put in "{one_line(line, _CHANGE_WIDTH)}"'
 
 
 def _edits(call: ToolCall) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from quire.context.access import PathAccess, absolute_path, tool_access
+from quire.context.access import PathAccess, absolute_path, asks_for_help, tool_access
 from quire.context.tokens import message_tokens
 from quire.core.events import CallOutcome
 from quire.core.messages import (
@@ -26,6 +26,11 @@ from quire.core.text import byte_length, format_size, line_count, one_line
 from quire.ledger.entries import Timeline
 
 MARKER_REF = re.compile(re.escape(EVICTED_PREFIX) + r"(\w+)")
+
+_ERROR = re.compile(r"(?:[Ee]rror|ERROR|Exception|[Ff]atal|[Ff]ailed|FAIL|FAILED)(?:\[\w+\])?: *\S")
+# What Quire adds to a command's output, other than how the command ended.
+_REMARK = re.compile(r"\[(?:undo\] |bash: |.* does not count as a check, )")
+_FOLDERS = re.compile(r"(?<!\S)/(?:[\w.+-]+/)+")
 
 _PREVIEW = 120
 _OUTLINE = 100
@@ -110,7 +115,7 @@ class Unit:
         if self.timeline:  # it shows no file, so it has no views
             paths = (absolute_path(self.root, path) for path in self.timeline.written)
             return PathAccess(writes=tuple(paths))
-        if self.call is None or self.call.name != "bash":
+        if self.call is None or self.call.name != "bash" or asks_for_help(self.call):
             return self.tool_access
         from quire.context.shell_access import shell_access
 
@@ -142,11 +147,17 @@ def group_steps(units: Iterable[Unit]) -> list[list[Unit]]:
 
 
 def outline_of(result: ToolMessage) -> str:
-    """Return a result's most telling part: the end of a command's output, or else the start."""
+    """Return a result's most telling part: a check's first error, a command's end, or the start."""
     text = result.text
+    is_check = result.is_error and result.tool_name in ("bash", "verify")
+    if is_check and (error := _ERROR.search(text)):
+        start = max(text.rfind("\n", 0, error.start()) + 1, error.start() - 4 * _OUTLINE)
+        line = text[start : error.end() + 4 * _OUTLINE].partition("\n")[0]
+        return one_line(_FOLDERS.sub("…/", line), _OUTLINE)
     if result.tool_name != "bash":
         return one_line(text[: 4 * _OUTLINE], _OUTLINE)
-    ending = " ".join(" ".join(text[-4 * _OUTLINE :].strip().split("\n")[-3:]).split())
+    lines = [line for line in text[-20 * _OUTLINE :].split("\n") if not _REMARK.match(line)]
+    ending = " ".join(" ".join([line for line in lines if line.strip()][-3:]).split())
     return ending if len(ending) <= _OUTLINE else "…" + ending[-_OUTLINE:]
 
 
