@@ -542,3 +542,27 @@ async def test_a_search_of_what_has_left_puts_the_exact_phrase_first(rig):
     rows = ended.message.text.split("\n")
     assert rows[1].endswith("(read f2; age_horizon): file 2 line 77")
     assert re.fullmatch(r"and \d+ more", rows[-1])
+
+
+def recalling(rig, index):
+    """A step that recalls the result with this index among those of the session."""
+    return lambda _: call("context", scope="recall", ref=rig.entries("toolResult")[index]["id"])
+
+
+async def test_a_recall_of_a_recall_warns_as_the_first_would(rig):
+    rig.put({"f": source("f")})
+    change = call("edit", path="f", edits=[{"oldText": "f_050", "newText": "g"}])
+    first = [call("read", path="f"), *reads(rig, 30), recalling(rig, 0)]
+    ended = await rig.play(*first, change, *reads(rig, 30, "n"), recalling(rig, 31), window=WINDOW)
+    assert ended[31].message.text == source("f")
+    assert ended[32].message.text == "Edited f at line 51."  # the recall showed that line
+    warning, body = ended[-1].message.text.split("\n", 1)
+    assert (warning.startswith("[f has changed since"), body) == (True, source("f"))
+
+
+@pytest.mark.parametrize(("line", "is_seen"), [("f_097", True), ("f_050", False)])
+async def test_the_tail_of_a_file_counts_as_seen(rig, line, is_seen):
+    rig.put({"f": source("f").replace("\n", "\r\n")})
+    change = call("edit", path="f", edits=[{"oldText": line, "newText": "g"}])
+    *_, ended = await rig.play(call("read", path="f", tail=10), change)
+    assert ("You had not seen" not in ended.message.text) == is_seen

@@ -16,6 +16,7 @@ MARGIN_WHEN_UNSEEN = 15
 
 _MOST_SHOWN = 6 * KB
 _LINE_WIDTH = 300
+_NEIGHBOURS = 2
 
 
 def show_change_if_unseen(
@@ -26,8 +27,8 @@ def show_change_if_unseen(
 
     ranges = session.history.lines_in_view(str(path))
     is_current = session.known.get(str(path)) in (None, digest(before.data))
-    is_seen = all(any(a <= line <= b + 1 for a, b in ranges) for line in edited.lines)
-    if not (is_current and is_seen):
+    unread = [line for line in edited.lines if not any(a <= line <= b + 1 for a, b in ranges)]
+    if not is_current or (unread and not _is_quoted(session, path, before, unread)):
         why, margin = "You had not seen this passage", MARGIN_WHEN_UNSEEN
     elif not edited.exact:
         why, margin = "It was fitted to the file", 3
@@ -38,6 +39,15 @@ def show_change_if_unseen(
     if len(text) > _MOST_SHOWN:
         text = text[:_MOST_SHOWN].rpartition("\n")[0] + "\n[Read the file for the rest.]"
     return f" {why}, so check the change:\n{text}"
+
+
+def _is_quoted(session: ToolContext, path: Path, file: TextFile, numbers: list[int]) -> bool:
+    """Tell whether these lines and their neighbours are in view, as in a recall or a timeline."""
+    lines = file.text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    outputs = "\n".join(["", *session.history.visible_text(str(path)).outputs, ""])
+    shown = outputs.replace("\r\n", "\n")
+    passages = ("\n".join(lines[max(0, n - 1 - _NEIGHBOURS) : n + _NEIGHBOURS]) for n in numbers)
+    return all(passage.strip() and f"\n{passage}\n" in shown for passage in passages)
 
 
 def hash_if_known(
