@@ -52,6 +52,7 @@ class Paths(Record, frozen=True):
     batches = _Location("state", "batches")
     batch_jobs = _Location("state", "batch-jobs")
     served_models = _Location("state", "served-models")
+    node_copies = _Location("state", "node-copies")
     admission = _Location("state", "dispatch-admission.json")
     preflights = _Location("state", "fleet-preflight.json")
     fleet_runs = _Location("state", "fleet-runs")
