@@ -48,6 +48,7 @@ bench: $(VENV)/.has-local
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/cluster.py
 	$(if $(TREES),$(BIN)/python benchmarks/index.py $(TREES))
 
 clean:

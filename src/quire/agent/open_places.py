@@ -61,6 +61,8 @@ class OpenPlaces:
         places += [Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable)]
         places += [Path(__file__).parent.parent, *self._listed(), *self._on_search_paths()]
         places += self._named_by_git()
+        if (self._root.parent / "index").is_file():  # a copy on a node, whose git objects are here
+            places.append(self._root.parent.parent / "git/objects")
         return {step for place in set(places) for step in _trail(str(place), self._writable)}
 
     def _named_by_git(self) -> Iterator[Path]:

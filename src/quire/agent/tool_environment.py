@@ -6,9 +6,9 @@ Its parts are loaded when a call first needs them, so a turn that only reads pay
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from quire.agent.masking import MaskBuilder
     from quire.agent.redaction import SessionRedactor
     from quire.agent.shell import ShellMemory
+    from quire.project.evidence.assessor import Assessment, CheckAssessor, EndedCommand
     from quire.workspace.sandbox.confinement import Access, Masks, Sandbox, SandboxedRunner
     from quire.workspace.sandbox.isolation import Isolation
     from quire.workspace.undo.log import Author
@@ -47,6 +48,7 @@ _PRIVILEGED = re.compile(
 )
 
 _current_span = ContextVar["Span"]("span")
+_current_remote = ContextVar["RemoteRunner | None"]("remote", default=None)
 
 
 class RemoteCall(Record, frozen=True):
@@ -63,10 +65,45 @@ class RemoteCall(Record, frozen=True):
     runner: Runner
     emit: Listener
     parent: ParentSpan
+    outputs: Sequence[str]
+    record: Callable[[list[Path]], AbstractAsyncContextManager[object]]
+    """Saves files for undo, while what came back from a node's copy is written to them."""
+    builds: dict[str, dict[str, tuple[int, int]]]
+    """The session's whole builds in each copy, which the runner keeps up to date."""
+
+
+class NodeReport(Record, frozen=True):
+    """What came back from a node's copy after a job. `text` is for the model."""
+
+    text: str = ""
+    outputs: tuple[str, ...] = ()
+    is_complete: bool = True
+    """Whether every change that was made there has been made here too."""
+    has_failed: bool = False
+
+
+def has_own_copy(settings: Settings, node: str | None) -> bool:
+    """Tell whether a node works in a copy of the project, since it shares no files."""
+    name = (node or "").strip().lower()
+    return any(each.workdir for each in settings.fleet.nodes if each.id.lower() == name)
 
 
 class RemoteRunner(Runner, Protocol):
     """A runner for the commands of one `RemoteCall`."""
+
+    has_copy: bool
+
+    @property
+    def report(self) -> NodeReport:
+        """What came back from the latest job."""
+
+    def one_job(self, outputs: Sequence[str] = ()) -> AbstractAsyncContextManager[None]:
+        """Run the commands inside as one job, and then bring back its changes and `outputs`."""
+
+    async def assess(
+        self, assessor: "CheckAssessor", run: "EndedCommand", name: str, added: Sequence[str] = ()
+    ) -> "Assessment | None":
+        """Assess the latest command of `one_job`, by the files among which it ran."""
 
     @property
     def facts(self) -> dict[str, str]:
@@ -123,6 +160,7 @@ class ToolEnvironment:
         self.safety_rules = self._load_rules(settings)
         self._masker: MaskBuilder | None = None
         self._masks: Masks | None = None
+        self._builds_on_nodes: dict[str, dict[str, tuple[int, int]]] = {}
         self._named_stand_ins: set[Path] = set()
         self._retired: list[Sandbox] = []
         self._task = ""
@@ -290,6 +328,11 @@ class ToolEnvironment:
         """The span of the call that is running."""
         return _current_span.get()
 
+    @property
+    def remote(self) -> RemoteRunner | None:
+        """The runner of the call that is running, if its commands go to a node."""
+        return _current_remote.get()
+
     @asynccontextmanager
     async def open_call(
         self,
@@ -315,7 +358,8 @@ class ToolEnvironment:
         can_intercept = runs and not node and await self._can_intercept(effects, unsandboxed)
         scan = is_unseen or (runs and not (node or can_intercept))
         # This comes first, since the sandbox shows only the hooks that exist.
-        trailers = self._trailer_variables("other" if by_user else "agent") if runs else {}
+        can_commit = runs and not has_own_copy(self._settings, node)
+        trailers = self._trailer_variables("other" if by_user else "agent") if can_commit else {}
         async with self.recorder.span(written, scan=scan) as span:
             if node:
                 call_env = self._place_on_node(node, effects, span)
@@ -328,10 +372,12 @@ class ToolEnvironment:
                 _assign_credit(effects, span, by_user)
                 call_env = replace(call_env, runner=WithEnvironment(call_env.runner, trailers))
             token = _current_span.set(span)
+            remote_token = _current_remote.set(call_env.remote)
             try:
                 yield replace(call_env, span=span)
             finally:
                 _current_span.reset(token)
+                _current_remote.reset(remote_token)
 
     @asynccontextmanager
     async def open_delegate(self) -> AsyncIterator[Runner]:
@@ -489,6 +535,9 @@ class ToolEnvironment:
             runner=self.runner,
             emit=self._journal.emit,
             parent=span.as_parent,
+            outputs=[glob for each in effects if isinstance(each, Runs) for glob in each.outputs],
+            record=partial(self.recorder.saving, span),
+            builds=self._builds_on_nodes,
         )
         remote = self._on_node(call)
         return CallEnvironment(remote, remote=remote)

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from quire.core.checks import CheckFacts
 from quire.core.effects import Grant
 from quire.core.events import ApprovalRequested
 from quire.core.process import ignore
@@ -63,7 +64,7 @@ class Spec(_Frame, frozen=True):
 
 
 class Command(_Frame, frozen=True):
-    """An opening that runs one program in the sandbox. `guarded` paths are read-only."""
+    """A program to run in the sandbox, with its limits. `guarded` paths are read-only."""
 
     version: int
     root: str
@@ -79,6 +80,13 @@ class Command(_Frame, frozen=True):
     parent: ParentSpan
 
 
+class Commands(_Frame, frozen=True):
+    """An opening for a worker that takes `Execute` orders. In a `workdir`, `root` is `.`."""
+
+    version: int
+    root: str
+
+
 class Probe(_Frame, frozen=True):
     """An opening that asks which of these files and servers the node cannot see."""
 
@@ -89,7 +97,7 @@ class Probe(_Frame, frozen=True):
     urls: dict[str, str]
 
 
-Opening = Spec | Command | Probe
+Opening = Spec | Commands | Probe
 
 
 class Renew(_Frame, frozen=True):
@@ -100,6 +108,27 @@ class Renew(_Frame, frozen=True):
 
 class Admit(_Frame, frozen=True):
     """The acceptance of the attestation, after which the work may begin."""
+
+
+class Execute(_Frame, frozen=True):
+    """An order to run a command, for at most `timeout` seconds."""
+
+    command: Command
+    timeout: float | None
+
+
+class Assess(_Frame, frozen=True):
+    """An order to assess the latest command as a check, whose words are `argv`.
+
+    `declared` has the text and the folder of each of the project's commands, and `builds` the
+    start and the end of each whole build that the session has made in this copy.
+    """
+
+    argv: tuple[str, ...]
+    name: str
+    added: tuple[str, ...]
+    declared: dict[str, tuple[str, str]]
+    builds: dict[str, tuple[int, int]]
 
 
 class Guide(_Frame, frozen=True):
@@ -132,7 +161,7 @@ class PostAnswered(_Frame, frozen=True):
     refusal: str | None = None
 
 
-Order = Renew | Admit | Guide | Stop | Decision | BoardUpdate | PostAnswered
+Order = Renew | Admit | Execute | Assess | Guide | Stop | Decision | BoardUpdate | PostAnswered
 
 
 class Recorded(_Frame, frozen=True):
@@ -166,9 +195,17 @@ class Printed(_Frame, frozen=True):
 
 
 class Exited(_Frame, frozen=True):
-    """The end of a `Command`."""
+    """The end of a `Command`. It has no `status` if it ran out of time."""
 
-    status: int
+    status: int | None
+
+
+class Assessed(_Frame, frozen=True):
+    """The answer to `Assess`. There are no `facts` if the command checked nothing."""
+
+    passed: bool
+    facts: CheckFacts | None
+    builds: dict[str, tuple[int, int]]
 
 
 class Probed(_Frame, frozen=True):
@@ -180,7 +217,7 @@ class Probed(_Frame, frozen=True):
     memory: int
 
 
-Output = Recorded | Escalated | Answered | ReplyDelta | Printed | Exited | Probed
+Output = Recorded | Escalated | Answered | ReplyDelta | Printed | Exited | Assessed | Probed
 
 
 class Placed(_Frame, frozen=True):

@@ -35,6 +35,8 @@ def commands_for_check(
     folder: Path,
     files: Sequence[SafetyFile],
     contract: PinnedContract,
+    *,
+    in_copy: bool = False,
 ) -> CheckCommands:
     """Return the commands of the check `name`, or raise `ToolError` with the choices."""
     declared = _declared_commands(files)
@@ -52,7 +54,7 @@ def commands_for_check(
         return CheckCommands(
             "safety.yaml", (text,), base / command.cwd, env, command.timeout_ms, (False,)
         )
-    found = discover_checks(folder)
+    found = discover_checks(folder, in_copy=in_copy)
     if not (checks := [check for check in found if check.name == name]):
         validation = [VALIDATION_CHECK] if contract.is_runnable else []
         choices = [*declared, *validation, *(check.name for check in found)]

@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, count, takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -105,7 +106,7 @@ _FAILED_CONFIGURE_FILES = frozenset(
 _ENABLES_TESTS = r"enable_testing *\(|include *\( *CTest\b"
 
 
-def _compiled_checks(folder: Path) -> list[Check]:
+def _compiled_checks(folder: Path, in_copy: bool) -> list[Check]:
     """Return the checks of CMake, Meson or fpm, preferring one that has been configured here.
 
     Only one is used, since a project with several builds the same code with each.
@@ -113,25 +114,29 @@ def _compiled_checks(folder: Path) -> list[Check]:
     if _glob(folder, "CMakeLists.txt"):
         build = _build_folder(folder, _cmake_source)
         if build or not (_glob(folder, "meson.build") and _build_folder(folder, _meson_source)):
-            return _cmake_checks(folder, build)
+            return _cmake_checks(folder, None if in_copy else build, in_copy)
     if _glob(folder, "meson.build"):
-        return _meson_checks(folder, _build_folder(folder, _meson_source))
+        build = None if in_copy else _build_folder(folder, _meson_source)
+        return _meson_checks(folder, build, in_copy)
     if _glob(folder, "fpm.toml"):
         return [Check(name, "fpm", (("fpm", name),)) for name in ("build", "test")]
     return []
 
 
-def _cmake_checks(folder: Path, existing: str | None) -> list[Check]:
-    build = existing or _free_build_name(folder)
+def _cmake_checks(folder: Path, existing: str | None, in_copy: bool) -> list[Check]:
+    build = existing or _free_build_name(folder, in_copy)
     steps: list[Command] = []
     if not existing:
         # Meson and fpm hide their build folders from git in this way. CMake does not.
         steps.append(("sh", "-c", f'mkdir -p {build} && echo "*" > {build}/.gitignore'))
-    if not (existing and _is_generated(folder / build)):
+    if in_copy:
+        steps.append(_unless_generated(build, f"cmake -S . -B {build}"))
+    elif not (existing and _is_generated(folder / build)):
         steps.append(("cmake", "-S", ".", "-B", build))
     make: Command = ("cmake", "--build", build, "--parallel", _JOBS)
     test: Command = ("ctest", "--test-dir", build, "--output-on-failure", "--no-tests=error")
-    if re.search("Multi-Config|Xcode", _cmake_variable(folder / build, "CMAKE_GENERATOR")):
+    generator = "" if in_copy else _cmake_variable(folder / build, "CMAKE_GENERATOR")
+    if re.search("Multi-Config|Xcode", generator):
         kind = (
             _cmake_variable(folder / build, "CMAKE_CONFIGURATION_TYPES").partition(";")[0]
             or "Debug"
@@ -147,9 +152,11 @@ def _cmake_checks(folder: Path, existing: str | None) -> list[Check]:
     return checks
 
 
-def _meson_checks(folder: Path, existing: str | None) -> list[Check]:
-    build = existing or _free_build_name(folder)
-    setup = () if _is_generated(folder / build) else (("meson", "setup", build),)
+def _meson_checks(folder: Path, existing: str | None, in_copy: bool) -> list[Check]:
+    build = existing or _free_build_name(folder, in_copy)
+    setup: list[Command] = [] if _is_generated(folder / build) else [("meson", "setup", build)]
+    if in_copy:
+        setup = [_unless_generated(build, f"meson setup {build}")]
     make = ("meson", "compile", "-C", build, "-j", _JOBS)
     test = ("meson", "test", "-C", build, "--print-errorlogs", "--num-processes", _JOBS)
     return [Check("build", "Meson", (*setup, make)), Check("test", "Meson", (*setup, make, test))]
@@ -186,10 +193,17 @@ def _is_generated(build: Path) -> bool:
         return False
 
 
-def _free_build_name(folder: Path) -> str:
-    """Name a build folder that holds nothing of anyone else's."""
+def _unless_generated(build: str, configure: str) -> Command:
+    """Return a step that applies `_is_generated` where it runs, and else configures the build."""
+    stamp, makefile = f"{build}/CMakeFiles/cmake.check_cache", f"{build}/CMakeFiles/Makefile.cmake"
+    is_ready = f"-e {build}/build.ninja || -e {makefile} && {stamp} -nt {makefile}"
+    return "bash", "-c", f"[[ {is_ready} ]] || {configure}"
+
+
+def _free_build_name(folder: Path, in_copy: bool) -> str:
+    """Name a build folder that holds nothing of anyone else's. A copy has none of the builds."""
     names = chain(["build"], (f"build-{number}" for number in count(2)))
-    return next(name for name in names if _is_free(folder / name))
+    return next(n for n in names if _is_free(folder / n) or (in_copy and build_source(folder / n)))
 
 
 def _is_free(build: Path) -> bool:
@@ -322,15 +336,16 @@ _PYTEST_FILES = """pytest.ini .pytest.ini pytest.toml conftest.py test_*.py *_te
     test*/test_*.py test*/*_test.py test*/*/test_*.py */tests/test_*.py src/*/tests/test_*.py"""
 
 
-def _python_checks(folder: Path) -> Iterator[Check]:
+def _python_checks(folder: Path, in_copy: bool) -> Iterator[Check]:
     """Yield pytest, and the linters that the project has settings for."""
+    program = str if in_copy else partial(_program, folder)
     if _glob(folder, *_PYTEST_FILES.split()) or _has_section(folder, "pytest"):
-        pytest = (_program(folder, "python3"), "-m", "pytest", "--tb=short")
+        pytest = (program("python3"), "-m", "pytest", "--tb=short")
         yield Check("test", "pytest", (pytest,))
     if _glob(folder, "ruff.toml", ".ruff.toml") or _has_section(folder, "ruff"):
-        yield Check("lint", "ruff", ((_program(folder, "ruff"), "check", "--no-fix"),))
+        yield Check("lint", "ruff", ((program("ruff"), "check", "--no-fix"),))
     if _glob(folder, ".flake8") or _has_section(folder, "flake8"):
-        yield Check("lint", "flake8", ((_program(folder, "flake8"),),))
+        yield Check("lint", "flake8", ((program("flake8"),),))
 
 
 def _has_section(folder: Path, tool: str) -> bool:
@@ -373,14 +388,15 @@ def _npm_checks(folder: Path) -> Iterator[Check]:
             yield Check(name, "npm", (("npm", "run", name),))
 
 
-def discover_checks(folder: Path) -> list[Check]:
+def discover_checks(folder: Path, *, in_copy: bool = False) -> list[Check]:
     """Return a folder's builds, then its tests, then its linters. Nothing is run or written.
 
-    Within a name, compiled code comes first, since scripts may load what it builds.
+    Within a name, compiled code comes first, since scripts may load what it builds. Checks
+    that run `in_copy`, on a node, count on no build folder and no virtualenv that is here.
     """
-    generated = _compiled_checks(folder)
+    generated = _compiled_checks(folder, in_copy)
     native = [*generated, *_cargo_checks(folder), *_go_checks(folder)]
-    scripted = [*_python_checks(folder), *_npm_checks(folder)]
+    scripted = [*_python_checks(folder, in_copy), *_npm_checks(folder)]
     # Beside CMake, Meson or fpm, a Makefile is another way to build and test the same code.
     covered = {check.name for check in generated}
     made = (

@@ -1,14 +1,19 @@
 """The `verify` tool."""
 
 import asyncio
+import glob
 import os
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from quire.agent.services import SessionServices
+from quire.agent.tool_environment import NodeReport, has_own_copy
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Delegates, Effect, Reads, Runs
 from quire.core.tool import CheckEvidence, Tool, ToolContext, ToolResult, tool
@@ -66,7 +71,7 @@ def _node_for(services: SessionServices, asked: str | None) -> str | None:
 
 
 def _plan_check(
-    services: SessionServices, check: str, arguments: Sequence[str], cwd: str
+    services: SessionServices, check: str, arguments: Sequence[str], cwd: str, node: str | None
 ) -> "CheckCommands":
     from quire.project.check_commands import commands_for_check
 
@@ -76,6 +81,7 @@ def _plan_check(
         require_folder(resolve(services.root, cwd)),
         services.tool_env.safety_rules.files,
         services.tool_env.contract,
+        in_copy=has_own_copy(services.settings, _node_for(services, node)),
     )
 
 
@@ -92,7 +98,7 @@ def _effects(services: SessionServices, call: Any) -> list[Effect]:
         from quire.tools.common.comparing import comparison_effects
 
         return comparison_effects(services, call)
-    plan = _plan_check(services, call.check, call.args, call.cwd)
+    plan = _plan_check(services, call.check, call.args, call.cwd, call.node)
     pairs = zip(plan.commands, plan.as_given, strict=True)
     node, usual = _node_for(services, call.node), _node_for(services, None)
     runs = [Runs(command, str(plan.folder), routine=own, node=node) for command, own in pairs]
@@ -112,12 +118,28 @@ async def _run_named_check(
     from quire.tools.common.check_steps import run_check
 
     root, contract = services.root, services.tool_env.contract
-    plan = _plan_check(services, check, args, cwd)
+    plan = _plan_check(services, check, args, cwd, node)
     if plan.commands:
         await services.verification.begin_check()
     started = time.monotonic()
-    result, report, details = await run_check(services, session, check, args, plan, timeout_ms)
+    remote = services.tool_env.remote
+    wanted = contract.get().artifacts if check == VALIDATION_CHECK else ()
+    artifacts = [os.path.normpath(each.path) for each in wanted]
+    async with remote.one_job(list(map(glob.escape, artifacts))) if remote else nullcontext():
+        result, report, details = await run_check(services, session, check, args, plan, timeout_ms)
     passed = bool(result and result.passed)
+    back = remote.report if remote else NodeReport()
+    report.append(back.text)
+    if result and passed and not back.is_complete:
+        caveat = "what it changed on the node has not all come back"
+        result = replace(result, facts=replace(result.facts, scope="none", caveat=caveat))
+        report.append(f"It does not count as a check, as {caveat}.")
+    if remote and remote.has_copy and passed:
+        lacking = [
+            a for a in artifacts if not any(f"{n}/".startswith(f"{a}/") for n in back.outputs)
+        ]
+        report += (f"{name} FAILED: it did not come from the node." for name in lacking)
+        passed = not lacking
     preserved: tuple[str, ...] = ()
     if check == VALIDATION_CHECK and passed:
         stale = _stale_outputs(root, contract.get(), await services.verification.changed_sources())
@@ -135,7 +157,7 @@ async def _run_named_check(
     evidence = [CheckEvidence(name, passed, preserved, status, result.facts)] if result else []
     return ToolResult(
         "\n".join([heading, *filter(None, report)]),
-        is_error=not passed,
+        is_error=not passed or back.has_failed,
         details=details,
         evidence=tuple(evidence),
     )

@@ -45,6 +45,6 @@ def _make_service(opening: protocol.Opening, digest: str) -> Service:
     from quire.worker.commands import CommandService
     from quire.worker.probe import ProbeService
 
-    if isinstance(opening, protocol.Command):
+    if isinstance(opening, protocol.Commands):
         return CommandService(opening, digest)
     return ProbeService(opening, digest)

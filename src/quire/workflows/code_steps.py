@@ -6,14 +6,14 @@ import os
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing, closing, suppress
+from contextlib import AsyncExitStack, aclosing, closing, nullcontext, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
 from quire.agent.receipt_writer import opening_entry
-from quire.agent.tool_environment import CallEnvironment, ToolEnvironment
+from quire.agent.tool_environment import CallEnvironment, NodeReport, ToolEnvironment, has_own_copy
 from quire.agent.verification import VerificationTracker
 from quire.core.effects import Runs
 from quire.core.errors import QuireError, describe_error
@@ -38,7 +38,7 @@ from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.project.diagnosis import diagnose
-from quire.project.evidence.assessor import EndedCommand
+from quire.project.evidence.assessor import Assessment, EndedCommand
 from quire.project.evidence.suites import Declaration
 from quire.project.evidence.tallies import ran_nothing
 from quire.receipts.commits.committer import Committer
@@ -108,11 +108,13 @@ class CodeStep:
         self._run = run
         self._runner = run.runner
         self._task = task
-        self._command = command
         self._report = report
         self._context = run.runner.context
         self._name = task.work.command.lower()
         self._node = run.prepared.node_of(task, run.runner.context)
+        if self._name == "test" and has_own_copy(self._context.permissions().settings, self._node):
+            command = run.prepared.command(self._name, in_copy=True)
+        self._command = command
         self._output = OutputCapture()
         self._label = f"{self._name}: {run.prepared.command_text(self._name)}"
         self._effect = Runs(
@@ -165,13 +167,23 @@ class CodeStep:
         """Run the command, write the rest of its ledger, and return its end and report."""
         verification = VerificationTracker(tool_env, journal)
         started_at = now()
-        started_ns = time.time_ns()
         started = time.monotonic()
         async with tool_env.open_call([self._effect], unsandboxed=False) as call_env:
             if is_test(self._name, self._command):
                 await verification.begin_check()
-            end = await self._execute(call_env)
-        output = tool_env.redact(self._output.text)
+            remote = call_env.remote
+            async with remote.one_job() if remote else nullcontext():
+                started_ns = time.time_ns()
+                end = await self._execute(call_env)
+                output = tool_env.redact(self._output.text)
+                try:
+                    found = await self._assess(verification, call_env, end, output, started_ns)
+                except QuireError as error:  # the node was lost just then
+                    end, found = _CommandEnd(end.status, "failed", str(error)), None
+        back = remote.report if remote else NodeReport()
+        output += f"\n{back.text}\n" * bool(back.text and end.has_verdict)
+        if end.outcome == "succeeded" and not back.is_complete:
+            end = _CommandEnd(end.status, "failed", one_line(back.text, 600))
         end = replace(end, why=end.why and tool_env.redact(end.why))
         record = self._save_output(run_id, end, output.encode(), started_at, started)
         passed = end.outcome == "succeeded"
@@ -187,17 +199,10 @@ class CodeStep:
                 duration_ms=record.duration_ms,
             )
         )
-        if end.has_verdict and is_test(self._name, self._command):
-            folder = Path(self._effect.path)
-            declared = {self._name: Declaration(self._effect.command, folder)}
-            status = end.status if end.outcome != "timed_out" else None
-            run = EndedCommand(
-                self._command.argv, folder, status, output, started_ns, time.time_ns()
-            )
-            if found := await verification.assessor(declared).assess(run, self._name):
-                name = f"{self._name}: {self._effect.command}"
-                evidence = CheckEvidence(name, found.passed, (), end.status, found.facts)
-                await verification.add_checks([evidence], call_env.span)
+        if found and end.has_verdict:
+            name = f"{self._name}: {self._effect.command}"
+            evidence = CheckEvidence(name, found.passed, (), end.status, found.facts)
+            await verification.add_checks([evidence], call_env.span)
         state = await verification.state()
         settlement = RunJudgement(end.outcome, None, end.why, "code-report", "pass")
         if link := _link_of(call_env):
@@ -209,6 +214,24 @@ class CodeStep:
         journal.record(closing_entry(settlement, own))
         self._report(record)
         return end, result.text
+
+    async def _assess(
+        self,
+        verification: VerificationTracker,
+        call_env: CallEnvironment,
+        end: _CommandEnd,
+        output: str,
+        started: int,
+    ) -> Assessment | None:
+        if not (end.has_verdict and is_test(self._name, self._command)):
+            return None
+        folder = Path(self._effect.path)
+        assessor = verification.assessor({self._name: Declaration(self._effect.command, folder)})
+        status = end.status if end.outcome != "timed_out" else None
+        run = EndedCommand(self._command.argv, folder, status, output, started, time.time_ns())
+        if call_env.remote:
+            return await call_env.remote.assess(assessor, run, self._name)
+        return await assessor.assess(run, self._name)
 
     async def _execute(self, call_env: CallEnvironment) -> _CommandEnd:
         command = self._command

@@ -89,7 +89,7 @@ class PreparedWorkflow:
                     with _naming_key(contract, step, f"{prefix}command"):
                         self._check_code(step, work)
 
-    def command(self, name: str) -> RegisteredCommand:
+    def command(self, name: str, *, in_copy: bool = False) -> RegisteredCommand:
         """Return a command by name. The built-in `test` is looked for afresh each time."""
         name = name.lower()
         if found := self._registered.get(name):
@@ -104,7 +104,12 @@ class PreparedWorkflow:
         files = load_safety_files(self._paths, self._root)
         with suppress(ToolError):
             plan = commands_for_check(
-                name, (), self._root, files, PinnedContract(self._root, self._paths)
+                name,
+                (),
+                self._root,
+                files,
+                PinnedContract(self._root, self._paths),
+                in_copy=in_copy,
             )
             script = " && ".join(f"( {command}\n)" for command in plan.commands)
             argv = "bash", "-c", script if plan.commands[1:] else plan.commands[0]

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -98,9 +99,7 @@ class CheckAssessor:
             call = replace(call, system=source.system)
         is_script = call.kind == "test" and call.system in ("", "Make", "npm")
         passed = run.status == 0 and not (is_script and has_failures(log))
-        found = await asyncio.to_thread(diagnose, run.output)
-        error = "" if passed else (*found.errors, found.tail[-_MAX_ERROR:])[0][:_MAX_ERROR]
-        facts = CheckFacts(call.kind, found.tally, error)
+        facts = await with_findings(CheckFacts(call.kind), run.output, passed=passed)
         if not (name in self.declared or self._is_in_project(call, place)):
             facts = replace(facts, scope="none", caveat="it ran outside the project")
         elif call.kind == "build":
@@ -223,6 +222,18 @@ class CheckAssessor:
             return times.without_build(self._builds.get(source.build))
         latest = max(self._builds.values(), key=lambda build: build.started, default=None)
         return await asyncio.to_thread(times.newer_than_binaries, latest)
+
+
+async def with_findings(facts: CheckFacts, output: str, *, passed: bool) -> CheckFacts:
+    """Give a check's facts the tally of its output and, if it failed, the first error."""
+    found = await asyncio.to_thread(diagnose, output)
+    error = "" if passed else (*found.errors, found.tail[-_MAX_ERROR:])[0][:_MAX_ERROR]
+    return replace(facts, summary=found.tally, error=error)
+
+
+def program_of(word: str, folder: Path, search_path: str | None = None) -> str:
+    """Return the file that a command's first word starts, if there is one."""
+    return str(folder / word) if "/" in word else shutil.which(word, path=search_path) or ""
 
 
 def _other_goal(call: RunnerCall, place: Path, suite: ProjectSuite) -> str:

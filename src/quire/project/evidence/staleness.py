@@ -36,9 +36,9 @@ class SourceTimes:
         self._root = root
         self._sources = sources
         self._changed: dict[str, int] = {}
-        for name in sources:
+        for name in sources if any(map(_COMPILED.fullmatch, sources)) else ():
             with suppress(OSError):
-                if not is_prose(name) and (at := (root / name).lstat().st_ctime_ns) <= run_started:
+                if (at := os.lstat(f"{root}/{name}").st_ctime_ns) <= run_started:
                     self._changed[name] = at
         self._compiled = {n: at for n, at in self._changed.items() if _COMPILED.fullmatch(n)}
 
@@ -49,7 +49,9 @@ class SourceTimes:
         if not build:
             return "no whole build came before it, or the build failed"
         for name, at in self._changed.items():
-            if at > (build.started if name in self._compiled else build.ended):
+            if at > (build.started if name in self._compiled else build.ended) and not is_prose(
+                name
+            ):
                 return f"{name} has changed since the last whole build"
         return ""
 
@@ -62,28 +64,29 @@ class SourceTimes:
         built: dict[str, int] = {}
         for stem, at in self._binaries() if self._compiled else ():
             built[stem] = max(at, built.get(stem, 0))
+        newest = max(built.values(), default=0)
         for name in self._compiled if built else ():
-            path = self._root / name
             is_header = _HEADER.fullmatch(name)
-            own = None if is_header else built.get(path.stem)
+            own = None if is_header else built.get(name.rpartition("/")[2].rpartition(".")[0])
             is_excused = build and not is_header and build.started >= self._compiled[name]
-            if not is_excused and path.lstat().st_mtime_ns > (own or max(built.values())):
+            if not is_excused and os.lstat(f"{self._root}/{name}").st_mtime_ns > (own or newest):
                 return f"{name} is newer than what was built from it"
         return ""
 
     def _binaries(self) -> Iterator[tuple[str, int]]:
         """Yield the stem and the time of each program and library that is not itself a source."""
-        for path in islice(_files_under(self._root), _MAX_FILES):
+        top = f"{self._root}/"
+        found = islice(_files_under(self._root), _MAX_FILES)
+        for path in (Path(each) for each in found if each.removeprefix(top) not in self._sources):
             with suppress(OSError):
                 status = path.stat()
-                may_be = status.st_mode & 0o100 or _LIBRARY.fullmatch(path.name)
-                if may_be and str(path.relative_to(self._root)) not in self._sources:
+                if status.st_mode & 0o100 or _LIBRARY.fullmatch(path.name):
                     with path.open("rb") as file:
                         if file.read(4) in _MAGIC:
                             yield path.name.partition(".")[0], status.st_mtime_ns
 
 
-def _files_under(root: Path) -> Iterator[Path]:
+def _files_under(root: Path) -> Iterator[str]:
     pending = [str(root)]
     while pending:
         with suppress(OSError), os.scandir(folder := pending.pop()) as listing:
@@ -91,7 +94,7 @@ def _files_under(root: Path) -> Iterator[Path]:
             is_environment = any(each.name in ("pyvenv.cfg", "conda-meta") for each in entries)
             for each in () if is_environment and folder != str(root) else entries:
                 if each.is_file(follow_symlinks=False):
-                    yield Path(each.path)
+                    yield each.path
                 elif each.is_dir(follow_symlinks=False) and each.name not in _NOT_SEARCHED:
                     pending.append(each.path)
 
@@ -106,8 +109,10 @@ def other_copy(folder: Path, search_path: list[Path], program: str) -> str:
         return ""
     marks = ("conftest.py", "test*/__init__.py", "test_*.py")  # by which pytest adds the folder
     own = [folder] if any(any(folder.glob(mark)) for mark in marks) else []
-    installed = Path(program).parent.parent.glob("lib/python*/site-packages") if program else ()
-    places = [*own, *search_path, *installed]
+    installed = [*Path(program).parent.parent.glob("lib/python*/site-packages")] if program else []
+    listed = (read_start(each) for site in installed for each in sorted(site.glob("*.pth")))
+    editable = [Path(line) for text in listed for line in re.findall(r"(?m)^/.*", text)]
+    places = [*own, *search_path, *installed, *editable]
     for package in (
         each.parent for p in ("*", "src/*") for each in folder.glob(f"{p}/__init__.py")
     ):

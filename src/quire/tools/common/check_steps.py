@@ -1,9 +1,9 @@
 """Running the commands of a check that `verify` was asked for, and assessing them as one."""
 
 import asyncio
-import shutil
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,13 @@ from quire.core.text import one_line
 from quire.core.tool import ToolContext
 from quire.project.check_commands import CheckCommands
 from quire.project.diagnosis import diagnose
-from quire.project.evidence.assessor import Assessment, CheckAssessor, EndedCommand, combine
+from quire.project.evidence.assessor import (
+    Assessment,
+    CheckAssessor,
+    EndedCommand,
+    combine,
+    program_of,
+)
 from quire.project.evidence.suites import words_of
 from quire.project.evidence.variables import inherited_variables
 from quire.project.validation.contract import VALIDATION_CHECK
@@ -45,6 +51,8 @@ async def run_check(
     """
     seconds = (timeout_ms or plan.timeout_ms or TIMEOUT_MS) / 1000
     assessor = services.verification.assessor()
+    remote = services.tool_env.remote
+    assess = partial(remote.assess, assessor) if remote else assessor.assess
     name, added = (check, arguments) if check in assessor.declared else (_STEP, ())
     variables = inherited_variables() | services.tool_env.shell.variables()
     variables = {key: value for key, value in variables.items() if key not in plan.env}
@@ -56,11 +64,11 @@ async def run_check(
         status, output = await run_with_live_output(session.runner, launch, session.show)
         log = session.redact(output.text)  # before any of it is cut or stored
         words = words_of(effect.command)
-        program = _program(words[0], launch.cwd, variables.get("PATH"))
+        program = program_of(words[0], launch.cwd, variables.get("PATH"))
         run = EndedCommand(
             words, launch.cwd, status, log, started, time.time_ns(), variables, program
         )
-        found = await assessor.assess(run, name, added)
+        found = await assess(run, name, added)
         if status != 0 or (found and not found.passed):
             report, details = await _describe_failure(session, launch, status, log)
             facts = _as_kind(found.facts, check, assessor) if found else None
@@ -72,10 +80,6 @@ async def run_check(
     facts = _as_kind(combine(ran) if ran else CheckFacts(), check, assessor)
     doubt = [f"It does not count as a check, as {facts.caveat}."] * (facts.scope == "none")
     return Assessment(True, facts), [facts.summary, *doubt], {}
-
-
-def _program(word: str, folder: Path, search_path: str | None) -> str:
-    return str(folder / word) if "/" in word else shutil.which(word, path=search_path) or ""
 
 
 def _as_kind(facts: CheckFacts, check: str, assessor: CheckAssessor) -> CheckFacts:

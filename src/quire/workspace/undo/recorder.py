@@ -234,6 +234,17 @@ class ChangeRecorder:
                     await asyncio.shield(asyncio.to_thread(settle))
 
     @asynccontextmanager
+    async def saving(self, span: Span, paths: Sequence[Path]) -> AsyncIterator[None]:
+        """Save files that Quire is about to write for a command that ran elsewhere."""
+        writer = Writer(span.number, Coverage(self.store))
+        try:
+            await self._prepare(span, writer, paths, scan=False)
+            yield
+        finally:
+            settle = partial(span.turn.saver.settle, writer, is_final=True)
+            await asyncio.shield(asyncio.to_thread(settle))
+
+    @asynccontextmanager
     async def hold(self, span: Span) -> AsyncIterator[None]:
         """Keep a span open, and its turn running, as for a job."""
         span.holders += 1
