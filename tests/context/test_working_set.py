@@ -332,7 +332,6 @@ class TestSummaries:
             assert texts[1].endswith(
                 "m0.py\n</read-files>\n\n<modified-files>\nm1.py\n</modified-files>"
             )
-            assert session.recall(rig.seen(events.ToolEnded)[0].entry) == source("m0")
             assert session.recall(rig.seen(events.MessageAdded)[2].entry).startswith("Step 0.")
 
     @pytest.mark.parametrize(

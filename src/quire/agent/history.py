@@ -60,7 +60,7 @@ def change_warning(view: WorkingSet, ledger: LedgerReader, ref: str) -> str:
     return f"{format_list(names, 5)} {verb} changed since this was recorded." if names else ""
 
 
-def _has_changed(version: recall.FileVersion) -> bool:
+def _has_changed(version: recall.RecalledFile) -> bool:
     try:
         with open_regular(Path(version.path)) as file:
             if version.fingerprint:

@@ -11,10 +11,11 @@ from quire.context.path_index import PathIndex
 from quire.context.timeline import excerpt_of
 from quire.context.tokens import block_tokens, text_tokens
 from quire.context.units import Unit, group_steps
+from quire.core.messages import AssistantMessage
 
-EXCERPT = 800
+EXCERPT = 700
 """The new text of an edit, which a timeline shows."""
-OWN_CHANGE = 420
+OWN_CHANGE = 350
 """A call that edits a file, which is the newest view of the very lines being worked on."""
 REREAD = 330
 """A read of a file that was changed before it."""
@@ -30,15 +31,18 @@ OTHER = 10
 OUTDATED = -200
 """A read of an older version of lines that were read again. It can mislead, at any age."""
 
-HALF_AGE = 10_000
+HALF_AGE = 12_000
 """A unit has half its weight once this many tokens have come after it."""
-FRESH = 200
+FRESH = 120
 FRESH_HALF_LIFE = 1_500
 """Whatever it is, a unit is needed for a short while."""
+DOCUMENT = 2.5
+"""A plan or a page that the model writes is revised far more often than its code."""
 EARLIER_TURN = 0.6
 LARGE_RESULT = 2_000
 """The size past which most of a result is never used."""
 
+_PROSE = (".md", ".rst", ".tex")
 _LIKE_READS = ("context", "dispatch")  # what the model recalled, and what workers found
 
 
@@ -65,8 +69,16 @@ def _need(unit: Unit, weight: float, state: EvictionInput) -> float:
         return weight
     age = state.added - unit.position - unit.tokens
     bulk: float = (1 + unit.tokens / LARGE_RESULT) ** 0.5 if unit.call else 1
+    weight *= DOCUMENT if _changes_document(unit) else 1
     lasting = weight * (EARLIER_TURN if unit.turn < state.turn else 1) / (1 + age / HALF_AGE)
     return max(lasting, FRESH * math.exp2(-age / FRESH_HALF_LIFE)) / bulk
+
+
+def _changes_document(unit: Unit) -> bool:
+    calls = unit.message.calls if isinstance(unit.message, AssistantMessage) else []
+    paths = [call.subject for call in calls if call.name in ("write", "edit")]
+    paths += unit.timeline.written[-1:] if unit.timeline else ()
+    return any(path.lower().endswith(_PROSE) for path in paths)
 
 
 def _reply_weight(reply: Unit, results: list[Unit]) -> float:

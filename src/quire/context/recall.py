@@ -42,7 +42,7 @@ def recall(view: WorkingSet, ledger: LedgerReader, ref: str) -> tuple[Block, ...
     raise RecallError("not_evicted", f"{ref} {state}.{_advice(view, ref)}")
 
 
-class FileVersion(Record, frozen=True):
+class RecalledFile(Record, frozen=True):
     """A file as a call showed or left it: the time, and its fingerprint if that was taken."""
 
     path: str
@@ -52,7 +52,7 @@ class FileVersion(Record, frozen=True):
     """It existed then. A call that changed a file may have deleted it."""
 
 
-def files_behind(view: WorkingSet, ledger: LedgerReader, ref: str) -> Iterator[FileVersion]:
+def files_behind(view: WorkingSet, ledger: LedgerReader, ref: str) -> Iterator[RecalledFile]:
     """Yield the files that a result showed or changed, or that a reply's calls changed."""
     # A reply's results follow it closely, so only the entries from there back are read.
     later = deque(takewhile(ref.__ne__, (i for i, _ in ledger.locations_back())), _MAX_STEP_ENTRIES)
@@ -65,8 +65,11 @@ def files_behind(view: WorkingSet, ledger: LedgerReader, ref: str) -> Iterator[F
             access = _access(view, calls)
             shown = [each.path for each in access.views if each.lines and ref == entry.id]
             hashes = entry.hashes if ref == entry.id or access.writes else {}
-            for path in hashes or dict.fromkeys((*shown, *access.writes)):
-                yield FileVersion(path, entry.at, hashes.get(path), path in shown)
+            named = list(dict.fromkeys((*shown, *access.writes)))
+            if len(named) == len(hashes) == 1:  # the project may have moved since
+                hashes = dict(zip(named, hashes.values(), strict=True))
+            for path in hashes or named:
+                yield RecalledFile(path, entry.at, hashes.get(path), path in shown)
         if has_passed:
             return
 

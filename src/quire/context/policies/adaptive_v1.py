@@ -43,7 +43,7 @@ LEAST_VALUE = 30
 """The least that a token of room is worth, in the units of need."""
 RECOMPUTE_COST = 0.2
 """The cost of recomputing a token, as a part of the value of its room."""
-PAID_FOR = 0.6
+PAID_FOR = 0.7
 """The part of that value from which a token stays, if it follows the start anyway."""
 
 CARRIED_SHARE = 0.25
