@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, suppress
@@ -15,7 +14,9 @@ from quire.core.errors import QuireError, UsageError
 from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record
 from quire.core.text import format_list, format_size
-from quire.dispatch.nodes import find_node, preflight
+from quire.dispatch.node_check import OLDEST_GIT, is_old_git, preflight
+from quire.dispatch.nodes import find_node
+from quire.dispatch.workdir import install_advice
 from quire.extensions.hooks import load_hooks
 from quire.extensions.resources import ResourceFolders
 from quire.models.route import ModelChoice, NoTargetError, choose_target
@@ -37,16 +38,16 @@ from quire.workspace.sandbox.confinement import Sandbox
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
 from quire.workspace.undo.store import UndoStore
 
-OLDEST_GIT = (2, 31)
 _NEARLY_FULL = 0.9
 
 
 class DoctorFinding(Record, frozen=True):
-    """The result of one check."""
+    """The result of one check. `install_on` names a node that lacks this build of Quire."""
 
     subject: str
     level: Literal["ok", "warning", "error"]
     text: str
+    install_on: str | None = None
 
 
 async def diagnose(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
@@ -203,9 +204,10 @@ async def _check_git(runner: Runner, project: Path) -> DoctorFinding:
     output = OutputCapture()
     with suppress(OSError):
         await runner.run(git_launch(project, "version"), output)
-    if tuple(map(int, re.findall(r"\d+", output.text)[:2])) < OLDEST_GIT:
-        needed = ".".join(map(str, OLDEST_GIT))
-        return DoctorFinding("git", "error", f"Snapshots need git {needed} or newer. Install it.")
+    if is_old_git(output.text):
+        return DoctorFinding(
+            "git", "error", f"Snapshots need git {OLDEST_GIT} or newer. Install it."
+        )
     return DoctorFinding("git", "ok", output.text.strip())
 
 
@@ -274,7 +276,10 @@ async def _check_node(
         if checked.passed
         else f"{node.id} gets no work: {checked.text}"
     )
-    return DoctorFinding("node", "ok" if checked.passed and not checked.caveat else "warning", text)
+    if checked.passed and not checked.caveat:
+        return DoctorFinding("node", "ok", text)
+    lacks_quire = install_advice(node.id) in checked.text
+    return DoctorFinding("node", "warning", text, node.id if lacks_quire else None)
 
 
 async def _stops_a_write(backend: SandboxBackend, runner: Runner) -> bool:

@@ -85,6 +85,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         state("outcomes of memory steps", paths.memory_steps.parent, (r"steps\.jsonl(\.1)?",)),
         state("answers about other agents", paths.interop),
         data("results of evals", paths.evals, (r"(eval|trial)-\d{8}-\d{6}-\w{4}(\.json)?",)),
+        data("Quire as installed for nodes", paths.node_install, ("bin|installs",)),
         data("lessons", paths.lessons.parent, (r"records\.json",)),
         data("evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)),
         cache("code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)),

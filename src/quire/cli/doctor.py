@@ -6,7 +6,8 @@ import click
 
 from quire.admin.doctor import DoctorFinding, diagnose, fix_installation
 from quire.cli.environment import env
-from quire.cli.output import json_option, show, show_json
+from quire.cli.output import confirm, json_option, show, show_error, show_json
+from quire.core.errors import QuireError
 from quire.core.text import format_table
 
 
@@ -30,7 +31,20 @@ def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
         show_json({"ok": healthy, "findings": findings})
     else:
         show(format_table([[each.level, each.subject, each.text] for each in findings]))
+        for node in filter(None, (each.install_on for each in findings)):
+            if confirm("", f"Install this Quire on {node} now?"):
+                _install(ctx, node)
     ctx.exit(0 if healthy else 1)
+
+
+def _install(ctx: click.Context, node: str) -> None:
+    """Install on a node. If that fails, the next node is still offered."""
+    from quire.cli.fleet import install
+
+    try:
+        ctx.invoke(install, node=node)
+    except QuireError as error:
+        show_error(str(error))
 
 
 async def _findings() -> list[DoctorFinding]:

@@ -113,6 +113,55 @@ def status(as_json: bool) -> None:
 
 
 @fleet.command()
+@click.argument("run_id", metavar="RUN")
+@json_option
+def cancel(run_id: str, as_json: bool) -> None:
+    """Stop a worker, or a whole batch or contract's run, of any of your Quires.
+
+    RUN is an id that `quire fleet status` shows, or the start of one. The command waits until the
+    run has ended and has its receipt.
+
+    \b
+    Example:
+      quire fleet cancel k3x9
+    """
+    from quire.workflows.cancelling import cancel_run
+
+    settings = env.load_settings()
+    done = env.run_with_processes(
+        lambda runner: cancel_run(env.paths, env.root, settings, runner, run_id)
+    )
+    return show_json(done) if as_json else show(done.text)
+
+
+@fleet.command()
+@click.argument("node")
+@click.option(
+    "--wait",
+    type=click.IntRange(1),
+    default=30,
+    metavar="SECONDS",
+    help="How long a job may be queued before the login host stands in for the compute nodes.",
+)
+def install(node: str, wait: int) -> None:
+    """Put this Quire on a node, which needs only Python: no network, no pip and no root.
+
+    \b
+    Example:
+      quire fleet install hpc
+    """
+    from quire.admin.node_install.installer import NodeInstaller
+    from quire.dispatch.nodes import find_node
+
+    settings = env.load_settings(show_warnings=True)
+    if (found := find_node(settings.fleet, node)) is None:
+        raise UsageError("`local` is this machine. Name a node of fleet.nodes.")
+    env.run_with_processes(
+        lambda runner: NodeInstaller(env.paths, env.root, settings, found, runner, wait, show).run()
+    )
+
+
+@fleet.command()
 @json_option
 def drain(as_json: bool) -> None:
     """Start no new worker for an hour. Those that are running go on.

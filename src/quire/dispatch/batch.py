@@ -86,10 +86,11 @@ class Batch:
             for assignment in self.assignments.values():
                 assignment.is_over = True
             self._save()
-        if self._runner.cancelled.is_set():
+        if self._runner.cancelled.is_set() and not self._runner.is_interrupted:
             return
         if self.is_detached and not self.is_awaited:
-            news = f'Batch {self.id} has ended. Use monitor(mode="collect", id="{self.id}").'
+            how = "was cancelled by the user" if self._runner.is_interrupted else "has ended"
+            news = f'Batch {self.id} {how}. Use monitor(mode="collect", id="{self.id}").'
             self._context.notify_model(news)
         if self._conclusion:
             text = f"Batch {self.id}: {self._conclusion}"

@@ -15,6 +15,7 @@ from quire.core.work import Attestation, WorkerOutcome
 from quire.dispatch import protocol
 from quire.dispatch.channel import ProcessChannel
 from quire.dispatch.site_limits import require_room_for_job
+from quire.dispatch.slots import noting_job
 from quire.dispatch.transports import WorkerExit, open_transport
 from quire.dispatch.workdir import worker_script
 from quire.settings.paths import Paths
@@ -192,6 +193,7 @@ class NodeConnection(WorkerConnection):
         self.transport = open_transport(node, Path(opening.root), runner)
         launch = self.transport.launch(worker_script(node, paths))
         super().__init__(opening, on_frame, partial(ProcessChannel, runner, launch))
+        self._paths = paths
         self.is_queued = self.transport.scheduler is not None
         self._stall_seconds = fleet.silence_ms / 1000
 
@@ -201,7 +203,8 @@ class NodeConnection(WorkerConnection):
         except QuireError as error:
             self.refusal = str(error)
             return None
-        return await super().run(seconds)
+        async with noting_job(self._paths, self.transport.node.id, self.transport.job_name):
+            return await super().run(seconds)
 
     def _on_control(self, frame: protocol.Control) -> None:
         if isinstance(frame, protocol.Announce | protocol.Heartbeat):

@@ -1,33 +1,25 @@
-"""Nodes: checking them, and choosing one for a worker."""
+"""Nodes: the results of their checks, and choosing one for a worker."""
 
-import asyncio
 import hashlib
 from collections import Counter
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from quire.core.errors import QuireError, UsageError
-from quire.core.process import Runner
 from quire.core.records import Record, to_json
-from quire.core.text import did_you_mean, format_count, format_list, format_size
+from quire.core.text import did_you_mean
 from quire.core.version import VERSION
 from quire.core.work import LOCAL, Placement, RunJudgement
-from quire.dispatch import protocol
-from quire.dispatch.connection import NodeConnection
 from quire.dispatch.slots import utc_now
 from quire.dispatch.transports import find_transport
-from quire.models.runtimes import RUNTIMES
 from quire.settings.paths import Paths
-from quire.settings.schema import Fleet, Node, Settings
+from quire.settings.schema import Fleet, Node
 from quire.storage.reading import read_stored
 from quire.storage.saving import file_lock, save_atomically
 
 FORMAT_VERSION = 1
-PREFLIGHT_SECONDS = 20
 FAILURES_TO_OFFLINE = 2
 
 
@@ -74,76 +66,10 @@ def last_preflight(paths: Paths, root: Path, node: Node) -> Preflight | None:
     return _read_preflights(paths).get(_preflight_key(root, node))
 
 
-async def preflight(
-    paths: Paths, root: Path, settings: Settings, node: Node, runner: Runner
-) -> Preflight:
-    """Start a probe on a node, and store and return the result.
-
-    The probe looks for files made a moment ago, which tell a shared folder from a copy of it. Raise
-    `UsageError` if the node has no usable transport.
-    """
-    with ExitStack() as stack:
-        files = []
-        for folder in () if node.workdir else (root, paths.state, paths.config):
-            with suppress(OSError):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                files.append(stack.enter_context(NamedTemporaryFile(dir=folder, prefix=".quire-")))
-        names = tuple(file.name for file in files)
-        place, urls = (".", {}) if node.workdir else (str(root), _own_server_urls(settings))
-        probe = protocol.Probe(protocol.VERSION, place, settings.sandbox, names, urls)
-        frames: list[object] = []
-        link = NodeConnection(
-            probe, frames.append, node, fleet=settings.fleet, paths=paths, runner=runner
-        )
-        give_up = partial(link.stop, "timed_out", f"it gave no answer in {PREFLIGHT_SECONDS} s", 0)
-        stack.callback(asyncio.get_running_loop().call_later(PREFLIGHT_SECONDS, give_up).cancel)
-        await link.run(None)
-    probed = next((each for each in frames if isinstance(each, protocol.Probed)), None)
-    result = _judge_probe(link, probed)
+def store_preflight(paths: Paths, root: Path, node: Node, result: Preflight) -> None:
     with file_lock(paths.preflights):
         checks = _read_preflights(paths) | {_preflight_key(root, node): result}
         save_atomically(paths.preflights, to_json(_StoredPreflights(FORMAT_VERSION, checks)))
-    return result
-
-
-def _judge_probe(link: NodeConnection, probed: protocol.Probed | None) -> Preflight:
-    if link.is_queued and link.cause and link.cause[0] == "timed_out":
-        text = (
-            f"{link.transport.scheduler} took a job, which was still queued, so nothing is known "
-            "of where it runs."
-        )
-        return Preflight(utc_now(), True, text, caveat=True)
-    if not (probed and link.attestation):
-        why = link.refusal or (link.cause and link.cause[1]) or "it is not a Quire worker"
-        return Preflight(utc_now(), False, f"{why.rstrip('.')}.")
-    if folders := [str(Path(file).parent) for file in probed.unseen_files]:
-        remedy = "Put the project and QUIRE_HOME on a file system that it mounts."
-        return Preflight(utc_now(), False, f"it does not share {format_list(folders, 3)}. {remedy}")
-    if not probed.is_writable:
-        return Preflight(utc_now(), False, "it cannot write to Quire's state folder.")
-    attestation = link.attestation
-    unseen = probed.unseen_targets
-    facts = [
-        attestation.host,
-        format_count(attestation.cpus or 0, "CPU"),
-        format_size(probed.memory),
-    ]
-    facts.append(f"sandbox {attestation.sandbox}" if attestation.sandbox else "no sandbox")
-    if unseen:
-        facts.append(f"cannot reach the target {format_list(unseen, 5)}")
-    caveat = bool(unseen or not attestation.sandbox)
-    return Preflight(utc_now(), True, ", ".join(facts), caveat, unseen)
-
-
-def _own_server_urls(settings: Settings) -> dict[str, str]:
-    """Return the urls of the user's own servers. A cloud may be behind a proxy."""
-    known = ((t, RUNTIMES.get(t.runtime.lower())) for t in settings.targets)
-    urls = {
-        target.id: target.url or " ".join(filter(None, (runtime.url, runtime.former_url)))
-        for target, runtime in known
-        if runtime and not runtime.is_cloud
-    }
-    return {name: url for name, url in urls.items() if url}
 
 
 def _preflight_key(root: Path, node: Node) -> str:

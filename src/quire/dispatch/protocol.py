@@ -215,6 +215,8 @@ class Probed(_Frame, frozen=True):
     unseen_targets: tuple[str, ...]
     is_writable: bool
     memory: int
+    build: str = ""
+    git: str = ""
 
 
 Output = Recorded | Escalated | Answered | ReplyDelta | Printed | Exited | Assessed | Probed

@@ -9,6 +9,7 @@ from typing import Generic
 
 from msgspec.structs import replace
 
+from quire.core.events import Notice
 from quire.core.records import new_id
 from quire.core.work import Origin, ParentSpan, Role, TextDigest, WorkOrder
 from quire.dispatch import protocol
@@ -35,16 +36,19 @@ class PlanRunner(Generic[StepT]):
         self.assignments: dict[str, Assignment] = {}
         """By the id of their step."""
         self.cancelled = asyncio.Event()
+        self.is_interrupted = False
+        """Whether the user stopped the whole run, with a signal or from another terminal."""
         self._origin = origin
         self._parent = context.permissions()
         self.slots = Reservation(
-            context.paths, self._parent.settings, origin, plan.width, takes_no_slots=plan.is_queued
+            context.paths, self._parent.settings, origin, plan.width, plan.is_queued, run_id
         )
 
     @asynccontextmanager
     async def hold_slots(self) -> AsyncIterator[None]:
         """Wait for the plan's slots and hold them. Raise `QuireError` if they are not granted."""
         async with AsyncExitStack() as stack:
+            stack.callback(asyncio.create_task(self.slots.watch_cancels(self._obey_cancel)).cancel)
             await unless_cancelled(self.cancelled, stack.enter_async_context(self.slots.held()))
             yield
 
@@ -68,6 +72,10 @@ class PlanRunner(Generic[StepT]):
         self.cancelled.set()
         for assignment in self.assignments.values():
             assignment.cancel()
+
+    def interrupt(self) -> None:
+        self.is_interrupted = True
+        self.cancel()
 
     def assign(self, step: AgentStep) -> Assignment:
         """Make the assignment through which a step's worker is run, steered or cancelled."""
@@ -153,6 +161,16 @@ class PlanRunner(Generic[StepT]):
         for result in await asyncio.gather(*tasks.values(), return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
+
+    def _obey_cancel(self, name: str) -> None:
+        """Cancel the assignment of this id, or else the whole run."""
+        found = {each.id: each for each in self.assignments.values()}.get(name)
+        what = f"Run {found.last.id}" if found and found.last else self.id
+        self.context.emit(Notice("warning", f"{what} is stopped by `quire fleet cancel`."))
+        if found:
+            found.cancel()
+        if not found or self.cancelled.is_set():
+            self.interrupt()
 
     def _cancel_if_every_step_is(self) -> None:
         if sum(each.is_cancelled for each in self.assignments.values()) == len(self.plan.steps):

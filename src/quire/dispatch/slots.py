@@ -32,6 +32,8 @@ MAX_QUEUED = 256
 
 _T = TypeVar("_T")
 _LONGEST_PAUSE_SECONDS = 0.25
+_CANCEL_POLL_SECONDS = 0.5
+_JOB_DAYS = 30
 _TABLE_THREAD = ThreadPoolExecutor(1)
 """The one thread that changes the table, so a release follows a change that was cancelled."""
 
@@ -40,7 +42,8 @@ class SlotClaim(msgspec.Struct, rename="camel"):
     """A plan's claim on slots, which waits in the queue until it `is_granted`.
 
     `owner` names a host and a process. `leases` has the node of each running assignment, and
-    `queued` the sessions whose commands wait in a scheduler's queue.
+    `queued` the sessions whose commands wait in a scheduler's queue. `run` is the id of the batch
+    or the contract's run that it is for.
     """
 
     id: str
@@ -51,6 +54,7 @@ class SlotClaim(msgspec.Struct, rename="camel"):
     is_granted: bool = False
     leases: dict[str, str] = {}
     queued: tuple[str, ...] = ()
+    run: str = ""
 
     @property
     def is_live(self) -> bool:
@@ -73,12 +77,26 @@ class Drain(Record, frozen=True):
     expires_at: datetime
 
 
+class AttachedJob(Record, frozen=True):
+    """A scheduler's job that is of use only while its `owner` lives."""
+
+    owner: str
+    node: str
+    submitted_at: datetime
+
+
 class SlotTable(msgspec.Struct, rename="camel"):
-    """The stored table of claims, in the order of their arrival."""
+    """The stored table of claims, in the order of their arrival.
+
+    `cancels` has, by claim, the assignments or the run that its owner is asked to cancel. `jobs`
+    are by name, and stay when their owner dies, so that they can be cancelled.
+    """
 
     version: int = FORMAT_VERSION
     draining: Drain | None = None
     holds: dict[str, SlotClaim] = {}
+    cancels: dict[str, list[str]] = {}
+    jobs: dict[str, AttachedJob] = {}
 
     @property
     def granted(self) -> list[SlotClaim]:
@@ -116,6 +134,9 @@ def read_slot_table(paths: Paths) -> SlotTable:
     except FileNotFoundError:
         return SlotTable()
     table.holds = {name: claim for name, claim in table.holds.items() if claim.is_live}
+    oldest = utc_now() - timedelta(days=_JOB_DAYS)
+    table.jobs = {name: job for name, job in table.jobs.items() if job.submitted_at > oldest}
+    table.cancels = {name: ids for name, ids in table.cancels.items() if name in table.holds}
     if table.draining and table.draining.expires_at < utc_now():
         table.draining = None
     return table
@@ -138,6 +159,26 @@ def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
     return table
 
 
+@asynccontextmanager
+async def noting_job(paths: Paths, node: str, name: str) -> AsyncIterator[None]:
+    """Keep a record of the job of this name, if there is one, for as long as it may exist."""
+
+    def note(job: AttachedJob | None) -> None:
+        with suppress(QuireError, OSError), edit_slot_table(paths) as table:
+            table.jobs.pop(name, None)
+            table.jobs |= {name: job} if job else {}
+
+    if not name:
+        yield
+        return
+    try:
+        job = AttachedJob(this_process(), node, utc_now())
+        await asyncio.wrap_future(_TABLE_THREAD.submit(note, job))
+        yield
+    finally:
+        await asyncio.shield(asyncio.wrap_future(_TABLE_THREAD.submit(note, None)))
+
+
 def capacity_of(settings: Settings) -> int:
     wanted = settings.budget.concurrency
     return AUTO_SLOTS if wanted == "auto" else wanted
@@ -157,13 +198,19 @@ class Reservation:
         origin: Origin,
         width: int,
         takes_no_slots: bool = False,
+        run: str = "",
     ) -> None:
         self._paths = paths
         self._capacity = capacity_of(settings)
         self._queue_timeout = settings.fleet.queue_timeout_ms / 1000
         self.width = width if takes_no_slots else min(width, self._capacity)
         self._claim = SlotClaim(
-            new_id(), this_process(), origin, 0 if takes_no_slots else self.width, utc_now()
+            new_id(),
+            this_process(),
+            origin,
+            0 if takes_no_slots else self.width,
+            utc_now(),
+            run=run,
         )
 
     @asynccontextmanager
@@ -209,6 +256,17 @@ class Reservation:
         """Tell other Quires which sessions have a command in a scheduler's queue."""
         noted = self._update(lambda _: setattr(self._claim, "queued", sessions))
         noted.add_done_callback(asyncio.Future.exception)
+
+    async def watch_cancels(self, cancel: Callable[[str], object]) -> None:
+        """Call `cancel` once with each id that `quire fleet cancel` names for this claim."""
+        seen: set[str] = set()
+        while True:
+            await asyncio.sleep(_CANCEL_POLL_SECONDS)
+            with suppress(QuireError, OSError):
+                table = await asyncio.to_thread(read_slot_table, self._paths)
+                for name in set(table.cancels.get(self._claim.id, ())) - seen:
+                    seen.add(name)
+                    cancel(name)
 
     def _require_room(self, table: SlotTable) -> None:
         if len(table.queue) > MAX_QUEUED:

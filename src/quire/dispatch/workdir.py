@@ -12,9 +12,14 @@ import re
 import sys
 from shlex import quote
 
-from quire.dispatch.protocol import NODE_VARIABLE
+from msgspec.structs import replace
+
+from quire.dispatch import protocol
+from quire.dispatch.build import BUILD_VARIABLE, PACKAGE, build_id
 from quire.settings.paths import Paths
 from quire.settings.schema import Node
+
+SHARE_WORKDIR = "Set `workdir` to a folder that the login host and the compute nodes all mount"
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
@@ -36,28 +41,71 @@ def in_workdir(node: Node, *parts: str) -> str:
     return "".join(word for word in words if word != "''")
 
 
+def install_folder(node: Node, paths: Paths) -> str:
+    """Return a shell word for the folder that `quire fleet install` fills."""
+    return in_workdir(node, "quire") if node.workdir else quote(str(paths.node_install))
+
+
+def install_advice(node_id: str) -> str:
+    return f"Run `quire fleet install {node_id}`"
+
+
+def stale_reason(node_id: str) -> str:
+    return f"its Quire is stale, being another build than this one. {install_advice(node_id)}"
+
+
+def refuse(reason: str) -> str:
+    """Return a shell command that ends a worker's script, and tells the orchestrator why."""
+    return f"{{ {protocol.echo_command(protocol.CannotStart(reason))}; exit 2; }}"
+
+
+def with_script(node: Node, script: str) -> Node:
+    """Return a node whose worker is started by one line of shell."""
+    return replace(node, entry=f"sh -c {quote(script)}")
+
+
 def worker_script(node: Node, paths: Paths) -> str:
     """Return one line of shell, which any login shell can quote, that becomes a worker.
 
-    That is the one installed in the `workdir`, or this installation if the node can see it, or the
-    node's own. The line holds no key and no task, since those are sent on standard input.
+    The line holds no key and no task, since those are sent on standard input.
     """
     variables = {
         "AI_AGENT": "quire",
         "QUIRE_RESIDENCY": node.residency,
         "QUIRE_WORKER_LABELS": ",".join(node.labels),
-        NODE_VARIABLE: node.id,
+        protocol.NODE_VARIABLE: node.id,
     }
     variables |= {} if node.workdir else paths.as_environment
     lines = ["export " + " ".join(f"{name}={quote(value)}" for name, value in variables.items())]
-    programs = [(quote(sys.executable), "-EPm quire worker")]
     if node.workdir:
+        no_workdir = refuse(f"its workdir cannot be made where its work runs. {SHARE_WORKDIR}")
         lines += (
             f"export QUIRE_HOME={in_workdir(node, 'home')}",
-            f'mkdir -p -m 700 "$QUIRE_HOME" && cd {in_workdir(node)} || exit 2',
+            f'mkdir -p -m 700 "$QUIRE_HOME" && cd {in_workdir(node)} || {no_workdir}',
         )
-        programs.insert(0, (in_workdir(node, "quire/bin/quire"), "worker"))
-    found = [f"if [ -x {path} ]; then exec {path} {rest}; fi" for path, rest in programs]
+    return "; ".join([*lines, start_script(node, paths)])
+
+
+def start_script(node: Node, paths: Paths) -> str:
+    """Return the end of `worker_script`, which finds a Quire and runs it.
+
+    Without an `entry`, that is the install of this build, or this installation if the node can see
+    it, or any other. One that may be of another build is told which is expected, and checks.
+    """
+    expect = f"export {BUILD_VARIABLE}={build_id()}"
+    if node.entry:
+        return f"{expect}; exec {node.entry}"
+    latest = f"{install_folder(node, paths)}/bin/quire"
+    exact = f'{latest}-{build_id()}-"$(uname -m)"'
+    python = quote(sys.executable)
+    is_visible = f"[ -x {python} ] && [ -f {quote(str(PACKAGE / '__main__.py'))} ]"
+    own = f"if {is_visible}; then exec {python} -EPm quire worker; fi"
     return "; ".join(
-        [*lines, *([f"exec {node.entry}"] if node.entry else [*found, "exec quire worker"])]
+        [
+            f"if [ -x {exact} ]; then exec {exact} worker; fi",
+            *((expect, own) if node.workdir else (own, expect)),
+            f"if [ -x {latest} ]; then exec {latest} worker; fi",
+            "if command -v quire >/dev/null; then exec quire worker; fi",
+            refuse(f"Quire is not installed there. {install_advice(node.id)}"),
+        ]
     )

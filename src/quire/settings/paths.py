@@ -42,6 +42,7 @@ class Paths(Record, frozen=True):
     evidence = _Location("data", "evidence")
     evals = _Location("data", "evals")
     lessons = _Location("data", "memory/records.json")
+    node_install = _Location("data", "node-install")
     projects = _Location("state", REGISTRY_NAME)
     sessions = _Location("state", "sessions")
     blobs = _Location("state", "blobs")

@@ -1,5 +1,6 @@
 """Every settings key, with its type and default."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -172,6 +173,12 @@ class Node(Section, frozen=True):
     def __post_init__(self) -> None:
         if not (self.host or self.slurm or self.transport):
             raise ValueError(f"The node `{self.id}` needs a `host`, `slurm: {{}}` or a `transport`")
+        unfit = r"(~|\$HOME|\$\{HOME\})?/*|\.\.?(/.*)?|~[^/].*"
+        if self.workdir is not None and re.fullmatch(unfit, self.workdir.strip()):
+            raise ValueError(
+                f"The `workdir` of `{self.id}` must name a folder of its own on the node, "
+                "such as ~/quire-work or $SCRATCH/quire"
+            )
 
     @property
     def transport_name(self) -> str:

@@ -8,13 +8,16 @@ import msgspec
 
 from quire.core.errors import QuireError, describe_error
 from quire.dispatch import protocol
+from quire.dispatch.build import BUILD_VARIABLE, build_id
+from quire.dispatch.workdir import stale_reason
 from quire.worker.agent import AgentService
 from quire.worker.service import Service, send_control, set_lease_timer, write
 
 
 async def serve() -> int:
     """Work until the task is done or the input closes, and return the exit status."""
-    if os.environ.pop(protocol.NODE_VARIABLE, None):
+    expected_build = os.environ.pop(BUILD_VARIABLE, None)
+    if node := os.environ.pop(protocol.NODE_VARIABLE, ""):
         set_lease_timer(protocol.START_SECONDS)
         for stream in (sys.stdout.buffer, sys.stderr.buffer):
             write(stream, b"\n")  # a login script may have left a line unfinished
@@ -24,6 +27,8 @@ async def serve() -> int:
     )
     try:
         line = await orders.readline()
+        if expected_build and expected_build != build_id():
+            raise QuireError(stale_reason(node))
         opening = msgspec.json.decode(line, type=protocol.Opening)
         if opening.version != protocol.VERSION:
             raise QuireError("The worker is of another version of Quire than its orchestrator.")

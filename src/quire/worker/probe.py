@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,8 +10,11 @@ import psutil
 
 from quire.agent.sandboxing import open_sandbox
 from quire.dispatch import protocol
+from quire.dispatch.build import build_id
 from quire.settings.paths import Paths
 from quire.worker.service import Service, send_output
+from quire.workspace.capture import OutputCapture
+from quire.workspace.git import git_launch
 from quire.workspace.processes import Processes
 
 _CONNECT_SECONDS = 3
@@ -27,8 +30,11 @@ class ProbeService(Service):
     async def work(self) -> None:
         probe = self._probe
         state = Paths.from_environment().state
+        git = OutputCapture()
         async with aclosing(Processes(Path.cwd())) as runner:
             backend = (await open_sandbox(Path.cwd(), probe.sandbox, runner)).backend
+            with suppress(OSError):
+                await runner.run(git_launch(Path.cwd(), "version"), git)
         await self.attest(sandbox=backend and backend.name)
         reachable = await asyncio.gather(*map(_is_any_reachable, probe.urls.values()))
         send_output(
@@ -37,6 +43,8 @@ class ProbeService(Service):
                 tuple(name for name, is_up in zip(probe.urls, reachable, strict=True) if not is_up),
                 os.access(state if state.exists() else state.parent, os.W_OK),
                 psutil.virtual_memory().total,
+                build_id(),
+                git.text.strip(),
             )
         )
 

@@ -165,11 +165,9 @@ class FleetRun:
         self.id = resumed or f"fleet-{os.urandom(6).hex()}"
         self.plan = prepared.plan(context, self._body)
         self._runner = PlanRunner(context, self.plan, "user", self.id)
-        self._is_interrupted = False
 
     def interrupt(self) -> None:
-        self._is_interrupted = True
-        self._runner.cancel()
+        self._runner.interrupt()
 
     async def complete(self, report: Report) -> WorkflowSummary:
         async with self._runner.hold_slots(), self._open(report) as run:
@@ -178,7 +176,7 @@ class FleetRun:
             executor = _ProjectExecutor(run, report)
             driver = ContractDriver(self._runner, run.progress, executor, run.record)
             await driver.run()
-            if not self._is_interrupted:
+            if not self._runner.is_interrupted:
                 run.record(log.RunClosed(run.progress.has_succeeded))
         return _summary(run, list(driver.revalidated), executor.agents)
 

@@ -53,7 +53,9 @@ def fleet_status(paths: Paths, settings: Settings, pool: NodePool) -> Json:
         "generatedAt": now(),
         "admission": admission_state(slot_table),
         "slots": {"held": sum(h.slots for h in slot_table.granted), "total": capacity_of(settings)},
-        "queue": [{"host": host_of(h.owner), "slots": h.slots} for h in slot_table.queue],
+        "queue": [
+            {"host": host_of(h.owner), "slots": h.slots, "batchId": h.run} for h in slot_table.queue
+        ],
         "nodes": nodes,
         "running": [_run_status(each, each.worker, slot_table) for each in unsealed if each.worker],
         "retrying": [],
@@ -84,9 +86,11 @@ def status_rows(status: Json) -> list[list[str]]:
     for run in status["running"]:
         facts = [run["agentId"], run["outcomePhase"], f"node {run['node']}"]
         facts += format_duration(run["elapsedMs"] / 1000), f"{run['tokens']['total']:,} tokens"
+        facts.append(f"of {run['batchId']}")
         if run["heartbeat"] != "alive":
             facts.append(f"heartbeat {run['heartbeat']}")
         rows.append([f"run {run['runId']}", " · ".join(facts)])
+    rows += ([f"plan {each['batchId']}", "waits for slots"] for each in status["queue"])
     cost = [format_dollars(totals["costUsd"], totals["costEstimated"])] if totals["costUsd"] else []
     spent = f"{totals['totalTokens']:,} tokens", *cost
     return [*rows, ["ended runs", " · ".join((*spent, format_duration(totals["runtimeSeconds"])))]]
@@ -104,6 +108,7 @@ def _run_status(run: RunReceipt, work: WorkerFacts, slot_table: SlotTable) -> Js
             is_queued = find_transport(order.node.kind).scheduler is not None
     return {
         "runId": run.run_id,
+        "batchId": order.batch,
         "agentId": order.agent,
         "runtimeKind": run.route.runtime,
         "outcomePhase": "queued" if is_queued else "running",

@@ -81,6 +81,8 @@ class Transport(ABC):
     """
     is_remote: ClassVar[bool] = False
     """Whether scripts run on another machine, beyond Quire's environment and signals."""
+    job_name = ""
+    """The unique name of the job that `launch` makes, as `list_jobs` and `cancel_job` know it."""
 
     def __init__(self, node: Node, root: Path, runner: Runner) -> None:
         """Raise `UsageError` if the node's settings do not suit this transport."""

@@ -58,7 +58,7 @@ class SlurmTransport(Transport):
         super().__init__(node, root, runner)
         self._login = (SshTransport if node.host else LocalTransport)(node, root, runner)
         self._request = node.slurm or Slurm()
-        self._name = JOB_PREFIX + new_id()
+        self.job_name = self._name = JOB_PREFIX + new_id()
         self._cancel_by_name = _cancel_command(self._name)
         self._allocation = self._request.job_id or self._enclosing_allocation()
 

@@ -1,0 +1,1 @@
+"""`quire fleet install`: putting this Quire on a node that has no network."""
