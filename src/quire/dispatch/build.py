@@ -25,8 +25,12 @@ def package_files() -> dict[str, Path]:
 
 @cache
 def build_id() -> str:
-    """Return a hash of this package's files, which is the same however they were installed."""
+    """Return a hash of this package's files, which is the same however they were installed.
+
+    Transports are left out, since a worker uses none, and a user may add one on this side alone.
+    """
     digest = hashlib.sha256()
     for name, path in package_files().items():
-        digest.update(os.fsencode(name) + hashlib.sha256(path.read_bytes()).digest())
+        if not name.startswith("dispatch/transports/"):
+            digest.update(os.fsencode(name) + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:12]
