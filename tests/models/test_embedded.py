@@ -8,15 +8,15 @@ import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.util import find_spec
-from pathlib import Path
 from threading import Thread
 
 import psutil
 import pytest
 from support.folders import FIXTURES
 from support.rig import PATIENCE, is_running, need, processes, wait_for
+from support.weights import TINY, tiny_weights
 
-from quire import QuireError, events
+from quire import events
 
 pytestmark = [
     pytest.mark.system,
@@ -24,29 +24,10 @@ pytestmark = [
     pytest.mark.xdist_group("embedded"),
 ]
 
-TINY = {"target": "embedded", "model": "smollm2-135m"}
-
 
 @pytest.fixture
 async def weights(rig, request):
-    """Download and convert the model once, and link it into this test's cache."""
-    kept = Path(request.config.cache.mkdir("models"))
-    os.environ["QUIRE_CACHE_DIR"] = str(kept)
-    if not (path := kept / "models/smollm2-135m.gguf").exists():
-        try:
-            async with rig.open(**TINY):
-                assert {event.label.split()[0] for event in rig.seen(events.Progress)} == {
-                    *("Downloading", "Converting")
-                }
-        except QuireError as error:
-            if "Cannot download" not in str(error):
-                raise
-            pytest.skip(str(error))
-    del os.environ["QUIRE_CACHE_DIR"]
-    (rig.home / "cache/models").mkdir(parents=True)
-    (rig.home / "cache/models" / path.name).symlink_to(path)
-    rig.events.clear()
-    return path
+    return await tiny_weights(rig, request)
 
 
 @pytest.fixture

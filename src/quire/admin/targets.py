@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -51,6 +53,7 @@ class TargetRow(Record, frozen=True, omit_defaults=False):
     """One target, as `quire targets` lists it.
 
     `reachable` is None if it was not probed. `key` says where the key is, and never holds it.
+    `job` is the state of a served target's job.
     """
 
     id: str
@@ -62,12 +65,13 @@ class TargetRow(Record, frozen=True, omit_defaults=False):
     reachable: bool | None
     fault: str | None
     models: list[ModelRow]
+    job: str | None = None
 
     @property
     def status(self) -> str:
         if self.fault:
             return "cannot be used" if self.reachable is not True else "lacks its model"
-        return (
+        return self.job or (
             f"answers, {format_count(len(self.models), 'model')}"
             if self.reachable
             else "not probed"
@@ -86,33 +90,40 @@ async def describe_targets(
     paths: Paths,
     *,
     probe: bool,
+    offline: bool = False,
     api_key: str | None = None,
 ) -> list[TargetRow]:
-    """Return a row for each target. Without `probe`, the servers' cached answers are used."""
+    """Return a row for each target. Without `probe`, the servers' cached answers are used.
+
+    A served target is never started. Unless `offline`, its scheduler is asked about its job.
+    """
     if api_key is not None and chosen[1:]:
         raise UsageError("--api-key is for one target. Name it with --target.")
+    settings = configuration.settings
     roles = targets.roles_in(SettingsDraft(configuration.given))
 
     async def describe_one(target: Target) -> TargetRow:
-        target = _with_effective_model(configuration.settings, target)
+        target = _with_effective_model(settings, target)
         own_roles = [name for name, role in roles.items() if role.get("target") == target.id]
         rows: list[ModelRow] = []
         url = target.url
-        source = reachable = fault = None
+        source = reachable = fault = job = None
         try:
             runtime = find_runtime(target.runtime)
             key = find_key(target, paths, api_key)
             source = key.source if key else None
-            url = url or default_address(runtime)
+            url = url if target.serve else url or default_address(runtime)
             rows = model_rows(target, last_survey(target, paths) or [], paths)
-            if probe and runtime.server:
+            if target.serve:
+                job = None if offline else await _describe_job(settings, target, paths)
+            elif probe and runtime.server:
                 reachable = False
                 served = await survey(target, paths, require_key(target, paths, api_key))
                 reachable = True
                 rows = model_rows(target, served, paths)
                 fault = _check_default_model(target, served)
             elif probe and runtime.is_cloud:  # it lists no models, but its client can be tested
-                await _try_opening(configuration.settings, target, paths, api_key)
+                await _try_opening(settings, target, paths, api_key)
         except QuireError as error:
             fault = str(error)
         return TargetRow(
@@ -125,9 +136,21 @@ async def describe_targets(
             reachable=reachable,
             fault=fault,
             models=rows,
+            job=job,
         )
 
     return list(await asyncio.gather(*map(describe_one, chosen)))
+
+
+async def _describe_job(settings: Settings, target: Target, paths: Paths) -> str:
+    from quire.dispatch.serving.job import check_serve, describe_job
+    from quire.settings.project_root import enter_project
+    from quire.workspace.processes import Processes
+
+    check_serve(settings, target)
+    root = enter_project(paths.state, Path.cwd(), stores_data=False)
+    async with aclosing(Processes(root)) as runner:
+        return await describe_job(paths, target.id, runner)
 
 
 def _with_effective_model(settings: Settings, target: Target) -> Target:
@@ -206,7 +229,7 @@ def save_target(
         runtime = find_runtime(saved.get("runtime"))
         if url := saved.get("url"):
             api_root(url, name)
-        elif runtime.id.endswith("-compat"):
+        elif runtime.id.endswith("-compat") and not saved.get("serve"):
             raise UsageError(f"The runtime {runtime.id} has no usual address. Give --url.")
         for role, model in roles.items():
             targets.assign_role(draft, role, name, model)
@@ -260,7 +283,8 @@ def convert_target(paths: Paths, name: str, runtime: str) -> None:
     """Change a target's runtime, and keep its address."""
     with edit_settings(paths.settings) as draft:
         old = targets.find_target(draft, name)
-        url = old.get("url") or find_runtime(old.get("runtime")).url
+        usual = None if old.get("serve") else find_runtime(old.get("runtime")).url
+        url = old.get("url") or usual
     save_target(paths, name, {"runtime": find_runtime(runtime).id, "url": url}, {}, force=True)
 
 

@@ -114,7 +114,8 @@ class ConfigReloader:
         target = choose_target(settings, choice)
         choice = replace(choice, target=target.id, model=choose_model(settings, choice, target))
         thinking = settings.orchestrator.thinking_level
-        key = (choice, target, thinking, settings.defaults, settings.retry)
+        nodes = settings.fleet.nodes if target.serve else None
+        key = (choice, target, thinking, settings.defaults, settings.retry, nodes)
         if self._config and key == self._connection_key:
             return self._config.model
         # The old connection is given up only once the new one works.

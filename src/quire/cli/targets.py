@@ -20,6 +20,7 @@ from quire.cli.configure import add_target, target_options
 from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_errors, show_json, show_table
 from quire.cli.profiles import fleet, profile
+from quire.core.errors import UsageError
 from quire.core.text import format_table
 from quire.models.route import ModelChoice, choose_target
 
@@ -102,7 +103,7 @@ def remove(name: str) -> None:
     """
     orphans = remove_target(env.paths, name)
     note = f" These now have no target: {', '.join(orphans)}." if orphans else ""
-    show(f"Removed `{name}`.{note}")
+    show(f"Removed `{name}`.{note}{_note_on_job(name)}")
 
 
 @targets.command()
@@ -116,7 +117,36 @@ def rename(old: str, new: str) -> None:
       quire targets rename server lab
     """
     rename_target(env.paths, old, new)
-    show(f"`{old}` is now `{new}`.")
+    show(f"`{old}` is now `{new}`.{_note_on_job(old)}")
+
+
+def _note_on_job(name: str) -> str:
+    note = f" If its job still runs, `quire targets stop {name}` ends it."
+    return note if _was_launched(name) else ""
+
+
+def _was_launched(name: str) -> bool:
+    from quire.dispatch.serving.launches import LaunchFile
+
+    return LaunchFile(env.paths, name).path.exists()
+
+
+@targets.command()
+@click.argument("name", metavar="ID", shell_complete=complete_target)
+def stop(name: str) -> None:
+    """End the job that serves a target, whether it is queued or running.
+
+    \b
+    Example:
+      quire targets stop big
+    """
+    from quire.dispatch.serving.job import stop_job
+
+    paths = env.paths
+    if not _was_launched(name) and not choose_target(env.load_settings(), ModelChoice(name)).serve:
+        raise UsageError(f"Target `{name}` has no `serve`, so Quire does not run its server.")
+    job = env.run_with_processes(lambda runner: stop_job(paths, name, runner))
+    show(f"Stopped {job}." if job else f"`{name}` is not running.")
 
 
 @targets.command()
@@ -140,7 +170,8 @@ def convert(name: str, runtime: str) -> None:
 def check(name: str | None, model: str | None, as_json: bool) -> None:
     """Play a short real session against a target, and say what works.
 
-    It takes about eight requests. The exit status is 1 if a step fails.
+    It takes about eight requests, and starts the job of a served target. The exit status is 1 if
+    a step fails.
 
     \b
     Example:
@@ -173,7 +204,7 @@ def models(search: tuple[str, ...], only: str | None, offline: bool, as_json: bo
     Example:
       quire models coder --target lab
     """
-    described = _describe_chosen(only, probe=not offline)
+    described = _describe_chosen(only, probe=not offline, offline=offline)
     every = (row for target in described for row in target.models)
     rows = [r for r in every if all(w.lower() in f"{r.target}/{r.model}".lower() for w in search)]
     if as_json:
@@ -187,12 +218,14 @@ def models(search: tuple[str, ...], only: str | None, offline: bool, as_json: bo
     env.exit(any(target.reachable is False for target in described))
 
 
-def _describe_chosen(only: str | None, *, probe: bool) -> list[TargetRow]:
+def _describe_chosen(only: str | None, *, probe: bool, offline: bool = False) -> list[TargetRow]:
     configuration = env.load_configuration()
     settings = configuration.settings
     chosen = [choose_target(settings, ModelChoice(only))] if only else settings.targets
     return asyncio.run(
-        describe_targets(configuration, chosen, env.paths, probe=probe, api_key=env.api_key)
+        describe_targets(
+            configuration, chosen, env.paths, probe=probe, offline=offline, api_key=env.api_key
+        )
     )
 
 

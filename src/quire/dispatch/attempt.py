@@ -242,14 +242,17 @@ class Attempt:
 def _spec_for_node(spec: protocol.Spec, paths: Paths) -> protocol.Spec:
     """Add the key, since a node lacks this environment, and remove the fleet.
 
-    A worker on a node places no work on other nodes.
+    A worker on a node places no work on other nodes. It knows only the one that serves its model.
     """
     settings = spec.settings
     key = spec.api_key
+    serving = ""
     for target in (each for each in settings.targets if each.id == settings.orchestrator.target):
+        serving = target.serve.node.strip().lower() if target.serve else ""
         with suppress(QuireError):  # the worker will say what is wrong
             key = require_key(target, paths, key)
-    return replace(spec, api_key=key, settings=replace(settings, fleet=Fleet()))
+    fleet = Fleet([node for node in settings.fleet.nodes if node.id.lower() == serving])
+    return replace(spec, api_key=key, settings=replace(settings, fleet=fleet))
 
 
 def judge_run(

@@ -219,6 +219,6 @@ def _own_server_urls(settings: Settings) -> dict[str, str]:
     urls = {
         target.id: target.url or " ".join(filter(None, (runtime.url, runtime.former_url)))
         for target, runtime in known
-        if runtime and not runtime.is_cloud
+        if runtime and not (runtime.is_cloud or target.serve)
     }
     return {name: url for name, url in urls.items() if url}

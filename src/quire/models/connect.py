@@ -19,6 +19,7 @@ from quire.models.adapt.model import AdaptingModel, SavedAdaptations
 from quire.models.catalog import LLAMA_SWAP
 from quire.models.chat.client import ChatClient, OllamaClient
 from quire.models.failures import UnreachableError, wait_until_loaded
+from quire.models.job_models import registered_opener
 from quire.models.keys import require_key
 from quire.models.route import (
     SMALL_MODEL_PARAMETERS,
@@ -94,6 +95,10 @@ async def connect(
 ) -> AsyncIterator[Model]:
     """Open the chosen model for a block. An embedded server is started, and stopped afterwards."""
     target = choose_target(settings, choice)
+    if target.serve:
+        async with registered_opener()(settings, choice, target, paths, runner, emit) as model:
+            yield model
+        return
     async with AsyncExitStack() as stack:
         if target.runtime.lower() == EMBEDDED:
             serving = _embedded_route(settings, choice, target, paths, runner, emit)
@@ -135,8 +140,8 @@ async def _remote_route(
             names = ", ".join(f"`{model.name}`" for model in evicted)
             emit(Notice("info", f"Unloaded {names} from `{target.id}` to make room."))
         if _may_serve_model(route, served):  # otherwise the failure that follows says what to do
-            _warn_of_window(route, emit)
-        _warn_of_unsupported(route, settings, emit)
+            warn_of_window(route, emit)
+        warn_of_unsupported(route, settings, emit)
         yield route
 
 
@@ -195,7 +200,7 @@ def _may_serve_model(route: Route, served: list[ServedModel] | None) -> bool:
     return served == [] or any(model.matches_name(route.info.name) for model in served or ())
 
 
-def _warn_of_unsupported(route: Route, settings: Settings, emit: Listener) -> None:
+def warn_of_unsupported(route: Route, settings: Settings, emit: Listener) -> None:
     """Warn of sampling flags that the runtime lacks, and of a ceiling that has no prices."""
     runtime = route.runtime
     for flag in route.sampling:
@@ -207,7 +212,7 @@ def _warn_of_unsupported(route: Route, settings: Settings, emit: Listener) -> No
         emit(Notice("warning", f"{message} Give the target its `pricing`."))
 
 
-def _warn_of_window(route: Route, emit: Listener) -> None:
+def warn_of_window(route: Route, emit: Listener) -> None:
     info = route.info
     runtime = route.runtime
     should_report = runtime.url and not runtime.is_cloud and runtime.wire != "ollama"

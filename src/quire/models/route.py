@@ -154,8 +154,10 @@ def default_model(target: Target) -> str | None:
 
 
 def target_address(target: Target) -> str:
-    """Return the target's url or its runtime's. Only a cloud runtime may have none."""
+    """Return the target's url or its runtime's. Only a cloud's or a served one may be empty."""
     runtime = RUNTIMES[target.runtime]
+    if target.serve:
+        return target.url or ""
     if not (target.url or runtime.url or runtime.is_cloud):
         raise UsageError(f"Target `{target.id}` has no url. Add one to its settings.")
     return (target.url or default_address(runtime) or "").strip()
@@ -163,6 +165,8 @@ def target_address(target: Target) -> str:
 
 def server_name(target: Target) -> str:
     """Return a name that is the same for the usual ways to write one server's address."""
+    if target.serve:  # its address is new each time
+        return f"{target.serve.node} {target.serve.command}"
     runtime = RUNTIMES.get(target.runtime)
     url = (target.url or (runtime and default_address(runtime)) or "").strip().rstrip("/")
     url = url.removeprefix("http://").removesuffix("/v1").removesuffix("/api")
