@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from quire.agent.redaction import SessionRedactor
     from quire.agent.shell import ShellMemory
     from quire.project.evidence.assessor import Assessment, CheckAssessor, EndedCommand
-    from quire.workspace.sandbox.confinement import Access, Masks, Sandbox, SandboxedRunner
+    from quire.workspace.sandbox.confinement import Access, JobView, Masks, Sandbox, SandboxedRunner
     from quire.workspace.sandbox.isolation import Isolation
     from quire.workspace.undo.log import Author
     from quire.workspace.undo.recorder import ChangeRecorder, Span
@@ -146,6 +146,8 @@ class ToolEnvironment:
         If `root` is a worktree, the safety files are those of its `project`.
         """
         self._parent = parent
+        self.job: JobView | None = None
+        """The scheduler's job that a worker runs in."""
         self.project = project or root
         self._on_node = on_node
         self._in_turn = True
@@ -179,6 +181,7 @@ class ToolEnvironment:
             spare_cache=self._paths.build_cache,
             keys=self.keys,
             emit=self._journal.emit,
+            job=self.job,
         )
 
     @cached_property

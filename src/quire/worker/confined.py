@@ -10,8 +10,9 @@ from quire.core.process import Launch, Sink, ignore
 from quire.core.records import Record
 from quire.dispatch import protocol
 from quire.settings.paths import Paths
+from quire.worker.steps.broker import WorkerScope, open_job
 from quire.workspace.processes import Processes
-from quire.workspace.sandbox.confinement import Sandbox
+from quire.workspace.sandbox.confinement import JobView, Sandbox
 from quire.workspace.undo.recorder import ChangeRecorder
 from quire.workspace.undo.store import UndoStore
 
@@ -23,6 +24,8 @@ class ConfinedRunner(Record, frozen=True):
     sandbox: Sandbox
     store: UndoStore
     recorder: ChangeRecorder
+    records: bool = True
+    """False where another process records the changes, by snapshots."""
 
     @property
     def sandbox_name(self) -> str | None:
@@ -32,6 +35,10 @@ class ConfinedRunner(Record, frozen=True):
         limits = self.limits
         sandbox = self.sandbox
         roots = None if limits.write_roots is None else list(map(Path, limits.write_roots))
+        if not self.records:
+            guarded = list(map(Path, limits.guarded))
+            inside = await confined_runner(sandbox, Path(limits.project), guarded, roots)
+            return await inside.run(launch, out, err)
         fault = await sandbox.interception_fault()
         async with self.recorder.span(scan=bool(fault)) as span:
             uncopied = uncopied_paths(span, self.store, launch.argv[-1:])
@@ -46,12 +53,21 @@ class ConfinedRunner(Record, frozen=True):
 
 
 @asynccontextmanager
-async def open_confined(limits: protocol.Command) -> AsyncIterator[ConfinedRunner]:
+async def open_confined(
+    limits: protocol.Command, job: JobView | None = None
+) -> AsyncIterator[ConfinedRunner]:
+    """Yield a runner. In a scheduler's job, its commands can start tasks on that job's nodes."""
     root = Path(limits.root)
+    paths = Paths.from_environment()
+    scope = WorkerScope(
+        paths, Path(limits.project), limits.undo, limits.session, lambda: limits.parent
+    )
     async with (
         aclosing(Processes(root)) as runner,
+        open_job(root, runner, scope) as own_job,
         aclosing(await open_sandbox(root, limits.sandbox, runner)) as sandbox,
     ):
-        store = UndoStore(Paths.from_environment(), root, runner, limits.undo)
+        sandbox.job = job or own_job
+        store = UndoStore(paths, root, runner, limits.undo)
         with closing(ChangeRecorder(store, limits.session, ignore, limits.parent)) as recorder:
             yield ConfinedRunner(limits, sandbox, store, recorder)

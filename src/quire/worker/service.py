@@ -18,6 +18,7 @@ from quire.core.events import ApprovalRequested, Event, Retracted, StepStarted, 
 from quire.core.version import VERSION
 from quire.core.work import Attestation
 from quire.dispatch import protocol
+from quire.dispatch.allocation import TRANSPORT_VARIABLE
 from quire.dispatch.contracts import RunObserver
 from quire.dispatch.lazy import runner_on_node
 from quire.ledger.entries import Granted, KnownEntry
@@ -167,6 +168,14 @@ class SessionService(Service):
             project=Path(spec.project),
             on_node=runner_on_node,
         )
+        if TRANSPORT_VARIABLE in os.environ:
+            from quire.worker.steps.broker import WorkerScope, open_job
+
+            undo = spec.settings.undo
+            scope = WorkerScope(
+                paths, tool_env.project, undo, spec.session, lambda: tool_env.span.as_parent
+            )
+            tool_env.job = await stack.enter_async_context(open_job(root, runner, scope))
         self.services = SessionServices(paths, journal, tool_env, events, attended=True)
         add_extensions(self.services, finds_skills="context" in spec.recipe.tools)
         return self.services

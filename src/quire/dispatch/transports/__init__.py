@@ -21,6 +21,7 @@ from quire.core.schema import SchemaError, convert_user_input
 from quire.core.text import one_line
 from quire.core.work import WorkerOutcome
 from quire.dispatch import protocol
+from quire.dispatch.allocation import Allocation
 from quire.settings.schema import Node, Section
 
 JOB_PREFIX = "quire-"
@@ -141,6 +142,14 @@ class Transport(ABC):
 
     async def cancel_job(self, name: str) -> None:
         raise self._no_batch_jobs()
+
+    @classmethod
+    async def open_allocation(cls, root: Path, runner: Runner) -> Allocation | None:
+        """Describe the job that this process runs in, so that its commands can start tasks.
+
+        A worker calls this on the node, if the job's script has set `TRANSPORT_VARIABLE`.
+        """
+        return None
 
     def _no_batch_jobs(self) -> NodeError:
         return NodeError(f"The node `{self.node.id}` has no scheduler that takes batch jobs.")

@@ -66,7 +66,7 @@ def decode(call: PausedCall, *, reads: bool = False) -> Operation | None:
     operands = list(syscall.operands)
     is_rooted = False
     if syscall.kind == "openat2":
-        how = _read_memory(call.thread, flags, 24).ljust(24, b"\0")
+        how = read_memory(call.thread, flags, 24).ljust(24, b"\0")
         flags, _, resolve = struct.unpack("=QQQ", how)
         is_rooted = bool(resolve & _RESOLVE_IN_ROOT)
     action = _action(syscall.kind, flags)
@@ -116,7 +116,7 @@ def _locate(call: PausedCall, operand: Operand, is_rooted: bool) -> str:
     """Return the real path that an operand names, or nothing if the call is bound to fail."""
     process = f"/proc/{call.thread}"
     address = 0 if operand.path is None else call.arguments[operand.path]
-    name = os.fsdecode(_read_memory(call.thread, address, _PATH_MAX).partition(b"\0")[0])
+    name = os.fsdecode(read_memory(call.thread, address, _PATH_MAX).partition(b"\0")[0])
     if name == os.devnull:
         return ""
     start = f"{process}/cwd"
@@ -207,7 +207,7 @@ def _mounts(process: str) -> list[tuple[bytes, Path, Path]]:
     return [(row[2], unescape(row[3]), unescape(row[4])) for row in rows]
 
 
-def _read_memory(thread: int, address: int, size: int) -> bytes:
+def read_memory(thread: int, address: int, size: int) -> bytes:
     """Read from a process. A bad address gives nothing, and the call fails by itself."""
     if not address:
         return b""

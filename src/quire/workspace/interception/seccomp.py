@@ -14,7 +14,13 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from quire.workspace.interception.syscalls import IO_URING_SETUP, MACHINES, SYSCALLS, Syscall
+from quire.workspace.interception.syscalls import (
+    IO_URING_SETUP,
+    MACHINES,
+    SOCKET_CALLS,
+    SYSCALLS,
+    Syscall,
+)
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
@@ -27,6 +33,8 @@ _SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = 1
 _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1 << 2, 1 << 3, 1 << 5
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_ADD_DESCRIPTOR = 0x40182103
+_FAST_OPEN = 0x20000000
 _CONTINUE = _SYNC_WAKE_UP = 1
 
 _NOTIFICATION = struct.Struct("=QII iIQ6Q")
@@ -47,9 +55,9 @@ class PausedCall(NamedTuple):
 class NotificationListener:
     """The listener of one filter. It hears every process that inherits the filter."""
 
-    def __init__(self, *, reads: bool = False) -> None:
+    def __init__(self, *, reads: bool = False, sockets: bool = False) -> None:
         """Put the filter on the calling thread, for good, or raise `OSError`."""
-        self.descriptor = _install_filter(reads)
+        self.descriptor = _install_filter(reads, sockets)
         with suppress(OSError):  # from Linux 6.6, it spares a switch of processors for each call
             fcntl.ioctl(self.descriptor, _SET_FLAGS, _SYNC_WAKE_UP)
 
@@ -69,6 +77,12 @@ class NotificationListener:
         with suppress(FileNotFoundError):  # the caller has been killed
             fcntl.ioctl(self.descriptor, _SEND, bytearray(response))
 
+    def answer_with(self, call: PausedCall, descriptor: int, flags: int) -> None:
+        """Have a call return a copy of a descriptor, or raise `OSError`, as before Linux 5.9."""
+        request = struct.pack("=QIIII", call.id, 0, descriptor, 0, flags)
+        number = fcntl.ioctl(self.descriptor, _ADD_DESCRIPTOR, bytearray(request))
+        fcntl.ioctl(self.descriptor, _SEND, bytearray(_RESPONSE.pack(call.id, number, 0, 0)))
+
     def close(self) -> None:
         """Stop listening. Any call that would be paused fails from now on."""
         os.close(self.descriptor)
@@ -84,9 +98,9 @@ def unsupported_reason() -> str | None:
     return None
 
 
-def _install_filter(reads: bool) -> int:
+def _install_filter(reads: bool, sockets: bool) -> int:
     libc = ctypes.CDLL(None, use_errno=True)
-    program = _filter_program(reads)
+    program = _filter_program(reads, sockets)
     description = struct.pack("HP", len(program) // 8, ctypes.addressof(program))
     libc.prctl(_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     number = MACHINES[os.uname().machine].seccomp
@@ -101,18 +115,19 @@ def _install_filter(reads: bool) -> int:
 
 
 @cache
-def _calls_by_arch() -> dict[int, dict[int, Syscall]]:
+def _calls_by_arch(sockets: bool = True) -> dict[int, dict[int, Syscall]]:
+    calls = [*SYSCALLS.values(), *(SOCKET_CALLS.values() if sockets else ())]
     return {
-        arch: {n: each for each in SYSCALLS.values() if (n := each.numbers[column]) is not None}
+        arch: {n: each for each in calls if (n := each.numbers[column]) is not None}
         for arch, column in MACHINES[os.uname().machine].columns.items()
     }
 
 
 @cache
-def _filter_program(reads: bool) -> ctypes.Array[ctypes.c_char]:
+def _filter_program(reads: bool, sockets: bool) -> ctypes.Array[ctypes.c_char]:
     """Return the filter in classic BPF. A call of an unknown instruction set fails."""
     program: list[_Instruction] = [(_LOAD, 0, 0, _ARCH)]
-    for arch, calls in _calls_by_arch().items():
+    for arch, calls in _calls_by_arch(sockets).items():
         block = list(_filter_block(calls, reads))
         program += [(_IF_EQUAL, 0, len(block), arch), *block]
     program.append((_RETURN, 0, 0, _NO_SUCH_CALL))
@@ -141,6 +156,8 @@ def _verdict(syscall: Syscall, reads: bool) -> list[_Instruction]:
         return [load_flags, (_IF_ANY_BIT, 1, 0, os.O_DIRECTORY | os.O_PATH), notify, allow]
     if syscall.kind == "open":
         return [load_flags, (_IF_ANY_BIT, 0, 1, WRITE_FLAGS), notify, allow]
+    if syscall.kind == "send":
+        return [load_flags, (_IF_ANY_BIT, 0, 1, _FAST_OPEN), notify, allow]
     if syscall.kind == "set_flags":
         is_setting = [(_LOAD, 0, 0, _ARGUMENTS + 8), (_IF_EQUAL, 0, 3, fcntl.F_SETFL)]
         return [*is_setting, load_flags, (_IF_ANY_BIT, 1, 0, os.O_APPEND), notify, allow]

@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from quire.workspace.interception.operations import CallGuard, Operation, decode
 from quire.workspace.interception.seccomp import NotificationListener, PausedCall
+
+if TYPE_CHECKING:
+    from quire.workspace.interception.peers import PeerGuard
 
 _T = TypeVar("_T")
 
@@ -52,12 +55,16 @@ class Unobserved:
 
 
 def with_guard(
-    start_with: Callable[..., Any], guard: CallGuard, *, has_set_up: bool
+    start_with: Callable[..., Any],
+    guard: CallGuard | None,
+    peers: "PeerGuard | None",
+    *,
+    has_set_up: bool,
 ) -> Callable[..., Any]:
-    """Add a guard to a launch's way of starting, which is the plain one or `start_supervised`."""
+    """Add guards to a launch's way of starting, which is the plain one or `start_supervised`."""
     if start_with is operator.call:
         start_with = partial(start_supervised, observer=Unobserved(), has_set_up=has_set_up)
-    return partial(start_with, guard=guard)
+    return partial(start_with, guard=guard, peers=peers)
 
 
 def start_supervised(
@@ -66,6 +73,7 @@ def start_supervised(
     *,
     has_set_up: bool = False,
     guard: CallGuard | None = None,
+    peers: "PeerGuard | None" = None,
 ) -> _T:
     """Call `start` so that the observer hears of all that its child processes are about to change.
 
@@ -79,7 +87,8 @@ def start_supervised(
 
     def start_filtered() -> None:
         try:
-            listening.set_result(NotificationListener(reads=bool(guard and guard.pauses_reads)))
+            reads = bool(guard and guard.pauses_reads)
+            listening.set_result(NotificationListener(reads=reads, sockets=bool(peers)))
             started.set_result(start())
         except BaseException as error:
             (started if listening.done() else listening).set_exception(error)
@@ -87,7 +96,7 @@ def start_supervised(
     listening = Future[NotificationListener]()
     threading.Thread(target=start_filtered, name="start").start()
     # Not from the filtered thread, since the supervisor would then wait for itself.
-    arguments = listening.result(), observer, guard, has_set_up
+    arguments = listening.result(), observer, guard, peers, has_set_up
     threading.Thread(target=_supervise, args=arguments, name="supervisor", daemon=True).start()
     return started.result()
 
@@ -96,8 +105,10 @@ def _supervise(
     listener: NotificationListener,
     observer: WriteObserver,
     guard: CallGuard | None,
+    peers: "PeerGuard | None",
     has_set_up: bool,
 ) -> None:
+    answer = partial(_answer, listener, observer, guard, peers)
     poller = select.poll()
     poller.register(listener.descriptor, select.POLLIN)
     waiting: list[PausedCall] = []
@@ -117,8 +128,7 @@ def _supervise(
                 call = waiting.pop(0)
                 if has_set_up and not set_up and _is_grandchild(call.thread):
                     set_up = call.thread
-                error = 0 if call.thread == set_up else _examine(call, observer, guard)
-                listener.answer(call, error)
+                answer(call, call.thread == set_up)
                 next_tick = next_tick or time.monotonic() + _TICK_SECONDS
             elif events:
                 return
@@ -129,6 +139,22 @@ def _supervise(
     finally:
         listener.close()
         observer.finish()
+
+
+def _answer(
+    listener: NotificationListener,
+    observer: WriteObserver,
+    guard: CallGuard | None,
+    peers: "PeerGuard | None",
+    call: PausedCall,
+    is_set_up: bool,
+) -> None:
+    if is_set_up:
+        listener.answer(call)
+    elif peers and not call.syscall.operands:  # it names no file, and so is a socket's
+        peers.answer(listener, call)
+    else:
+        listener.answer(call, _examine(call, observer, guard))
 
 
 def _examine(call: PausedCall, observer: WriteObserver, guard: CallGuard | None) -> int:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 Kind = Literal[
     "open", "openat2", "write", "set_flags", "unlink", "create", "metadata", "rename", "link"
 ]
+SocketKind = Literal["socket", "bind", "connect", "send", "socketcall"]
 
 
 class Operand(NamedTuple):
@@ -22,7 +23,7 @@ class Syscall(NamedTuple):
     """One system call. `numbers` are those of x86-64, i386 and AArch64, where it has them."""
 
     numbers: tuple[int | None, int | None, int | None]
-    kind: Kind
+    kind: Kind | SocketKind
     operands: tuple[Operand, ...]
     flags: int | None = None
     """The position of its flags."""
@@ -92,3 +93,15 @@ SYSCALLS = {
     "utimensat": Syscall((280, 320, 88), "metadata", _FILE_AT, flags=3),
     "utimensat_time64": Syscall((None, 412, None), "metadata", _FILE_AT, flags=3),
 }
+
+SOCKET_CALLS = {
+    "socket": Syscall((41, 359, 198), "socket", ()),
+    "bind": Syscall((49, 361, 200), "bind", ()),
+    "connect": Syscall((42, 362, 203), "connect", ()),
+    # With a flag, each of these connects too.
+    "sendto": Syscall((44, 369, 206), "send", (), flags=3),
+    "sendmsg": Syscall((46, 370, 211), "send", (), flags=2),
+    "sendmmsg": Syscall((307, 345, 269), "send", (), flags=3),
+    "socketcall": Syscall((None, 102, None), "socketcall", ()),
+}
+"""The calls that are paused as well for a command that is kept to its peers."""

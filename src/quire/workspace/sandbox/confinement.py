@@ -3,11 +3,11 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
@@ -29,6 +29,7 @@ from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules, is_under
 
 if TYPE_CHECKING:
     from quire.workspace.interception.operations import CallGuard
+    from quire.workspace.interception.peers import PeerGuard
     from quire.workspace.sandbox.git_view import GitView
     from quire.workspace.sandbox.isolation import Isolation
 
@@ -62,6 +63,26 @@ class Access(Record, frozen=True):
     hosts: Sequence[str] = ()
 
 
+class JobView(Protocol):
+    """What a sandbox inside a scheduler's job needs, for its commands to use that job's nodes."""
+
+    hidden: Sequence[Path]
+    shown: Sequence[Path]
+    stand_ins: Mapping[Path, Path]
+    sockets: Sequence[Path]
+    peers: "PeerGuard | None"
+    """With one, commands are on the node's network, and it keeps them to the job's nodes."""
+
+    def runner(
+        self,
+        sandbox: "Sandbox",
+        guarded: Sequence[Path],
+        write_roots: Sequence[Path] | None,
+        access: Access,
+    ) -> Runner:
+        """Return what starts the sandbox of a command with these limits."""
+
+
 class Sandbox:
     """A source of runners that withhold credentials and, if asked, confine their commands."""
 
@@ -74,7 +95,9 @@ class Sandbox:
         spare_cache: Path,
         keys: Collection[str],
         emit: Listener,
+        job: JobView | None = None,
     ) -> None:
+        self.job = job
         self.settings = local_site().bind_sandbox(settings)
         self.backend: SandboxBackend | None = None
         self.failures: list[str] = []
@@ -143,6 +166,11 @@ class Sandbox:
         """The folders outside the project that the user has opened to commands."""
         return [resolve(self.root, os.path.expandvars(each)) for each in self.settings.writable]
 
+    @property
+    def withheld(self) -> list[str]:
+        """The variables that commands do not get."""
+        return [name for name, value in self._environment.items() if value is None]
+
     async def is_whole(self) -> bool:
         """Tell whether a command in the sandbox can leak nothing, and change nothing unsaved."""
         await self.choose_backend()
@@ -181,22 +209,24 @@ class Sandbox:
         Only bubblewrap enforces an `isolation`.
         """
         await self.choose_backend()
+        job = self.job
+        runner = job.runner(self, masks.read_only, write_roots, access) if job else self.runner
         if (backend := self.backend) is None:
             if self.is_required:
                 remedy = local_site().sandbox_refusal() or "Change sandbox.backend."
                 raise ToolError(f"Not run: {self.failures[0]}. {remedy}")
-            return self.unconfined_runner()
+            return replace(self.unconfined_runner(), runner=runner)
         if self._repository is None or not self._repository.controls:
             self._repository = await find_git_folders(self.root, self.runner)
         nested = (path for folder in masks.repositories for path in controls_of(folder))
         controls = {*self._repository.controls, *nested}
-        network = CommandNetwork()
-        if backend.name == "bubblewrap" and not self.settings.network:
-            hosts = (*self.settings.hosts, *access.hosts)
-            allowed = [host for host in hosts if not local_site().host_refusal(host)]
-            network = await self._network.for_command(allowed)
+        network, peers = await self._open_network(backend, access)
+        if job:
+            masks = replace(masks, hidden=[*masks.hidden, *_existing_paths(job.hidden)])
+            masks = replace(masks, shown=[*masks.shown, *filter(masks.hides, job.shown)])
         rules = self._build_rules(masks, write_roots, controls, self._repository.writable, access)
-        rules = replace(rules, network=self.settings.network or bool(network.prefix))
+        rules = replace(rules, network=self.settings.network or bool(network.prefix or peers))
+        rules = replace(rules, sockets=job.sockets if job else ())
         if masks.guard:
             masks.guard.refusals = network.refusals
         caches = self._caches[1]
@@ -205,13 +235,13 @@ class Sandbox:
             if self._user_cache in masks.closed:
                 stand_ins[self._user_cache] = self._private_cache
                 caches = self._share_user_cache(rules)
-            rules = replace(rules, stand_ins=stand_ins)
+            rules = replace(rules, stand_ins={**stand_ins, **(job.stand_ins if job else {})})
             if isolation:
                 rules = self._isolate(rules, masks, isolation)
                 caches = {**caches, **self._tool_caches}
         absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real_path(p))]
         return SandboxedRunner(
-            self.runner,
+            runner,
             lambda cwd: [*network.prefix, *backend.prefix(rules, cwd)],
             {**self._environment, **caches, **network.environment},
             lambda: self._quarantine(absent),
@@ -219,7 +249,21 @@ class Sandbox:
             masks.guard,
             backend.has_set_up,
             [path for path in masks.hidden if path in rules.stand_ins],
+            peers,
         )
+
+    async def _open_network(
+        self, backend: SandboxBackend, access: Access
+    ) -> "tuple[CommandNetwork, PeerGuard | None]":
+        """Return a command's network, and the guard of it if that is the node's own."""
+        if self.settings.network:
+            return CommandNetwork(), None
+        peers = self.job.peers if self.job and not await self.interception_fault() else None
+        if backend.name != "bubblewrap":
+            return CommandNetwork(), peers
+        hosts = (*self.settings.hosts, *access.hosts)
+        allowed = [host for host in hosts if not local_site().host_refusal(host)]
+        return await self._network.for_command(allowed, on_node=bool(peers)), peers
 
     def _isolate(self, rules: SandboxRules, masks: Masks, isolation: "Isolation") -> SandboxRules:
         """Make the temporary folders and the cache private, but for the caches of build tools."""
@@ -343,14 +387,17 @@ class SandboxedRunner(Record, frozen=True):
     has_set_up: bool = False
     stand_ins: Sequence[Path] = ()
     """The tracked hidden files, which read as placeholders."""
+    peers: "PeerGuard | None" = None
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         argv = [*self.prefix(launch.cwd), *launch.argv]
         wrapped = replace(launch, argv=argv, env={**self.environment, **launch.env})
-        if self.guard:
+        if self.guard or self.peers:
             from quire.workspace.interception.supervisor import with_guard
 
-            start_with = with_guard(launch.start_with, self.guard, has_set_up=self.has_set_up)
+            start_with = with_guard(
+                launch.start_with, self.guard, self.peers, has_set_up=self.has_set_up
+            )
             wrapped = replace(wrapped, start_with=start_with)
         try:
             return await self.runner.run(wrapped, out, err)

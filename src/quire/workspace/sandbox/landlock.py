@@ -38,7 +38,7 @@ class Landlock:
             *(sys.executable, "-I", "-S", landlock_exec.__file__, network),
             *(f"read={path}" for top in tops for path in _paths_except(top, secrets)),
             *(f"write={path}" for path in (*rules.writable, *devices)),
-            *(f"connect={path}" for path in NEEDED_SOCKETS),
+            *(f"connect={path}" for path in (*NEEDED_SOCKETS, *rules.sockets)),
             "--",
         ]
 

@@ -46,26 +46,37 @@ class SessionNetwork:
         self._runner = runner
         self._starting = asyncio.Lock()
         self._namespace: NetworkNamespace | None = None
+        self._on_node: socket.socket | None = None
         self._fault: str | None = None
         self._clients: dict[str, tuple[list[HostPattern], list[str]]] = {}
         self._proxy: HttpProxy | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._withheld = dict.fromkeys(filter(_SITE_PROXY_VARIABLE.fullmatch, os.environ))
 
-    async def for_command(self, hosts: Collection[str]) -> CommandNetwork:
-        """Return the way into the network for a command that may reach these hosts."""
+    async def for_command(self, hosts: Collection[str], *, on_node: bool = False) -> CommandNetwork:
+        """Return the way into the network for a command that may reach these hosts.
+
+        One that stays `on_node`, outside the namespace, finds the proxy on the node's loopback.
+        """
+        if on_node:
+            return self._with_proxy(hosts, self._listen_on_node(), ())
         if (namespace := await self._start()) is None:
             refusal = (
                 f"No host can be reached from the sandbox on this machine, because {self._fault}. "
                 'A command that needs one can ask for options={"unsandboxed":true}.'
             )
             return CommandNetwork((), self._withheld, [refusal] if hosts else [])
+        return self._with_proxy(hosts, namespace.listener, namespace.prefix)
+
+    def _with_proxy(
+        self, hosts: Collection[str], listener: socket.socket, prefix: Sequence[str]
+    ) -> CommandNetwork:
         allowed = valid_hosts(hosts)
         password = new_id(26)
         refusals: list[str] = []
         self._clients[password] = (allowed, refusals)
-        variables = _proxy_variables(namespace.listener.getsockname()[1], password, allowed)
-        return CommandNetwork(namespace.prefix, {**self._withheld, **variables}, refusals)
+        variables = _proxy_variables(listener.getsockname()[1], password, allowed)
+        return CommandNetwork(prefix, {**self._withheld, **variables}, refusals)
 
     async def aclose(self) -> None:
         """Stop the proxy, and let the namespace go."""
@@ -75,6 +86,15 @@ class SessionNetwork:
         if self._namespace:
             self._namespace.close()
             self._namespace = None
+        if self._on_node:
+            self._on_node.close()
+
+    def _listen_on_node(self) -> socket.socket:
+        if self._on_node is None:
+            self._on_node = socket.create_server(("127.0.0.1", 0), backlog=1024)
+            self._on_node.setblocking(False)
+            self._keep(asyncio.create_task(self._accept(self._on_node)))
+        return self._on_node
 
     async def _start(self) -> NetworkNamespace | None:
         async with self._starting:

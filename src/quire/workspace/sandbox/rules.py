@@ -23,6 +23,8 @@ class SandboxRules(Record, frozen=True):
     """What a backend with mounts puts at each of these places."""
     private: Sequence[Path] = ()
     """Where such a backend gives each command an empty, writable folder, but for what is shown."""
+    sockets: Sequence[Path] = ()
+    """The folders of the Unix sockets on which Quire serves the command."""
 
     def is_writable(self, path: Path | str) -> bool:
         return is_under(path, self.writable)
