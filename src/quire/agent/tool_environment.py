@@ -91,6 +91,7 @@ def has_own_copy(settings: Settings, node: str | None) -> bool:
 class RemoteRunner(Runner, Protocol):
     """A runner for the commands of one `RemoteCall`."""
 
+    call: RemoteCall
     has_copy: bool
 
     @property

@@ -23,6 +23,7 @@ _COMMANDS = {
     "agents": "agents",
     "worker": "agents",
     "fleet": "fleet",
+    "jobs": "jobs",
     "diff": "undo",
     "undo": "undo",
     "redo": "undo",

@@ -37,6 +37,10 @@ class Runs(Record, frozen=True, tag="runs"):
     folders: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    request: str = ""
+    """What it takes of its node, in words, if the user must agree to that."""
+    needs_bubblewrap: bool = False
+    """It starts on its node only under bubblewrap, with no open network."""
 
 
 class Fetches(Record, frozen=True, tag="fetches"):

@@ -129,7 +129,7 @@ class ToolEnded(Record, frozen=True, tag=True):
 
 
 class JobChanged(Record, frozen=True, tag=True):
-    """A background job is `running`, or has ended in the way that `state` says."""
+    """A background job is `queued` or `running`, or has ended in the way that `state` says."""
 
     id: str
     command: str

@@ -205,7 +205,7 @@ def _describe_node(attestation: Attestation, probed: protocol.Probed) -> Preflig
     if is_old := bool(probed.git) and is_old_git(probed.git):
         facts.append(f"{probed.git}, though snapshots need {OLDEST_GIT} or newer")
     caveat = bool(unseen or is_old or not attestation.sandbox)
-    return Preflight(utc_now(), True, ", ".join(facts), caveat, unseen)
+    return Preflight(utc_now(), True, ", ".join(facts), caveat, unseen, attestation.sandbox)
 
 
 def is_old_git(said: str) -> bool:

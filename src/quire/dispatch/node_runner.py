@@ -42,7 +42,7 @@ class NodeRunner:
     """
 
     def __init__(self, call: RemoteCall) -> None:
-        self._call = call
+        self.call = call
         self._job: _CommandJob | None = None
         self._is_in_job = False
         self.has_copy = has_own_copy(call.settings, call.node)
@@ -57,14 +57,14 @@ class NodeRunner:
 
     @property
     def facts(self) -> dict[str, str]:
-        known = {"node": self._call.node, "slurmJob": self.link and self.link.job}
+        known = {"node": self.call.node, "slurmJob": self.link and self.link.job}
         if attestation := self.link and self.link.attestation:
             known |= {"host": attestation.host, "sandbox": attestation.sandbox or UNSANDBOXED}
         return {name: value for name, value in known.items() if value}
 
     @asynccontextmanager
     async def one_job(self, outputs: Sequence[str] = ()) -> AsyncIterator[None]:
-        self._job = job = _CommandJob(self._call, [*self._call.outputs, *outputs])
+        self._job = job = _CommandJob(self.call, [*self.call.outputs, *outputs])
         self._is_in_job = True
         try:
             yield
@@ -116,7 +116,9 @@ class _CommandJob:
         """Run a command, and return its status, which is None if it ran out of time."""
         self._serving = self._serving or asyncio.create_task(self._serve())
         paths = await self._while_served(self._paths)
-        order = protocol.Execute(self._command(launch, paths), launch.timeout)
+        order = protocol.Execute(
+            command_for(self._call, launch, paths, self._session), launch.timeout
+        )
         with paths.output_to(out) as self._out:
             return (await self._ask(order, protocol.Exited)).status
 
@@ -275,20 +277,21 @@ class _CommandJob:
             self._slots.note_queued()
             self._call.emit(Notice("info", f"Job {self.link.job} is running on {self._call.node}."))
 
-    def _command(self, launch: Launch, paths: PathMap) -> protocol.Command:
-        call = self._call
-        command = protocol.Command(
-            version=protocol.VERSION,
-            root=str(call.root),
-            project=str(call.project),
-            sandbox=call.settings.sandbox,
-            guarded=tuple(map(str, call.guarded)),
-            write_roots=None if call.write_roots is None else tuple(map(str, call.write_roots)),
-            argv=tuple(launch.argv),
-            cwd=str(launch.cwd),
-            env={name: value for name, value in launch.env.items() if value is not None},
-            undo=call.settings.undo,
-            session=self._session,
-            parent=call.parent,
-        )
-        return paths.command(command) if has_own_copy(call.settings, call.node) else command
+
+def command_for(call: RemoteCall, launch: Launch, paths: PathMap, session: str) -> protocol.Command:
+    """Return what a node is to run, whose changes are logged under the name `session`."""
+    command = protocol.Command(
+        version=protocol.VERSION,
+        root=str(call.root),
+        project=str(call.project),
+        sandbox=call.settings.sandbox,
+        guarded=tuple(map(str, call.guarded)),
+        write_roots=None if call.write_roots is None else tuple(map(str, call.write_roots)),
+        argv=tuple(launch.argv),
+        cwd=str(launch.cwd),
+        env={name: value for name, value in launch.env.items() if value is not None},
+        undo=call.settings.undo,
+        session=session,
+        parent=call.parent,
+    )
+    return paths.command(command) if has_own_copy(call.settings, call.node) else command

@@ -55,6 +55,7 @@ class Preflight(Record, frozen=True):
     text: str
     caveat: bool = False
     unseen: tuple[str, ...] = ()
+    sandbox: str | None = None
 
 
 class _StoredPreflights(Record, frozen=True):

@@ -77,7 +77,7 @@ class Command(_Frame, frozen=True):
     env: dict[str, str]
     undo: UndoSettings
     session: str
-    parent: ParentSpan
+    parent: ParentSpan | None
 
 
 class Commands(_Frame, frozen=True):
@@ -97,7 +97,25 @@ class Probe(_Frame, frozen=True):
     urls: dict[str, str]
 
 
-Opening = Spec | Commands | Probe
+class BatchOrder(_Frame, frozen=True):
+    """An opening that nothing follows: it runs a command for at most `timeout` seconds.
+
+    The worker answers with two files in `folder`.
+    """
+
+    version: int
+    root: str
+    command: Command
+    folder: str
+    timeout: float | None = None
+
+
+BATCH_LOG = "output.log"
+BATCH_STATUS = "status"
+BATCH_TIMED_OUT = "timeout"
+"""What the status file holds in place of a number."""
+
+Opening = Spec | Commands | Probe | BatchOrder
 
 
 class Renew(_Frame, frozen=True):

@@ -33,7 +33,11 @@ def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
         [] if is_query else [*escalation_concerns(run, line, policy, declared=bool(declared))]
     )
     is_leaving = is_query or any(concern.outside for concern in escalation)
-    policy = replace(policy, is_confined=policy.is_confined and not (is_leaving or run.node))
+    has_sandbox = run.needs_bubblewrap if run.node else policy.is_confined
+    policy = replace(policy, is_confined=has_sandbox and not is_leaving)
+    if run.request:
+        on_node = (Grant("tool", f"the node {run.node}"),)
+        yield Concern("confirm", "execute", subject=run.request, grants=on_node)
     yield from _hazard_concerns(run, line, policy)
     yield from _safety_file_concerns(run, line, policy)
     for invocation in line.invocations:

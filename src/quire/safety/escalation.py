@@ -51,7 +51,8 @@ def escalation_concerns(
         reason = "git is set to sign, and this turns that off"
         exact = (Grant("line", run.command),)
         yield Concern("confirm", "execute", "unsigned", reason, "ask", exact)
-    if submitters := names & SUBMITTERS:
+    # On a node, `srun` stays in the sandbox and in the allocation.
+    if submitters := (names - {"srun"} if run.node else names) & SUBMITTERS:
         rule = "scheduler"
         reason = f"`{min(submitters)}` acts on the cluster, outside the sandbox"
         has_project_program = any(_is_project_program(name, policy) for name in names)

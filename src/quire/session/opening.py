@@ -20,6 +20,7 @@ from quire.core.events import Listener, Notice, warn_once
 from quire.core.model import Model, ThinkingLevel
 from quire.core.text import as_list, repair_unicode
 from quire.core.tool import Tool
+from quire.dispatch.batch_jobs.plugin import BatchJobsPlugin
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.lazy import LazyDispatcher, ScoutAdvice, runner_on_node
 from quire.extensions.entry_points import load_packaged_tools
@@ -144,7 +145,9 @@ async def open_session(
         own_tools = [*load_packaged_tools(warn_once(events)), *mcp, *own_tools]
         await _clear_abandoned_worktrees(services)
         session = Session(services, config_source, partial(build_toolset, own=own_tools))
-        yield await stack.enter_async_context(aclosing(session))
+        await stack.enter_async_context(aclosing(session))
+        services.plugin(BatchJobsPlugin).take_up_jobs()
+        yield session
 
 
 def add_extensions(
@@ -186,6 +189,7 @@ def _add_own_plugins(services: SessionServices, config_source: ConfigReloader) -
         TaskReminder(journal, dispatcher),
         memory,
         ScoutAdvice(services),
+        BatchJobsPlugin(services),
     ]
 
 

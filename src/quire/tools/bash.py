@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Runs
@@ -11,15 +13,17 @@ from quire.core.hosts import hosts_to_ask_for
 from quire.core.process import Launch, ShellUse
 from quire.core.text import KB, byte_length, format_size
 from quire.core.tool import (
+    CheckEvidence,
     ResultExtent,
     Tool,
     ToolContext,
     ToolResult,
     tool,
 )
+from quire.core.work import LOCAL
 from quire.tools.common.running import describe_timeout, run_with_live_output
 from quire.workspace.files import resolve
-from quire.workspace.jobs import describe_exit
+from quire.workspace.jobs import EvidenceReader, Job, describe_exit
 from quire.workspace.tool_helpers import NotEmpty, Positive, require_folder
 
 MAX_COMMAND = 127 * KB  # Linux refuses a longer argument
@@ -29,7 +33,7 @@ TIMEOUT_MS = 300_000
 @tool_factory(capability="workspace-edit", kind="execute")
 def bash_tool(services: SessionServices) -> Tool:
 
-    @tool(effects=lambda args: [_effect(args, services.root)], keep="ends")
+    @tool(effects=lambda args: [_effect(args, services)], keep="ends")
     async def bash(
         session: ToolContext,
         command: NotEmpty,
@@ -41,6 +45,8 @@ def bash_tool(services: SessionServices) -> Tool:
         hosts: tuple[str, ...] = (),
         unsandboxed: bool = False,
         reset: bool = False,
+        node: str | None = None,
+        outputs: tuple[str, ...] = (),
     ) -> ToolResult:
         """Run a command at the project root, with no input. Variables and functions last.
 
@@ -49,20 +55,31 @@ def bash_tool(services: SessionServices) -> Tool:
         becomes a job, which has no time limit by default. `folders` and `hosts` ask the user to
         let it write and connect to those. `unsandboxed` asks to leave the sandbox and that state
         altogether, and is the last resort.
+
+        `node` runs it on one of the user's nodes, without the shell's state, and it counts as no
+        check: verify does. With `background` on a node that has a scheduler, it is a batch job.
+        `outputs` are globs, from the project root, of files to bring back from a node's own copy.
         """
         from quire.tools.common.line_checks import LineChecks, surprises
 
-        folder = require_folder(resolve(session.root, cwd))
+        (run,) = (each for each in session.effects if isinstance(each, Runs))
+        folder = resolve(session.root, cwd)
         limit = timeout_ms or (None if background else TIMEOUT_MS)
-        checks = LineChecks(services, command, folder)
-        watched = await checks.begin()
-        shell = ShellUse(keeps_changes=not background, is_check=bool(watched), reset=reset)
-        argv = "bash", "-c", watched or command
-        launch = Launch(argv, folder, limit and limit / 1000, shell=shell)
+        launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
+        judge: EvidenceReader = _no_evidence
+        if not run.node:  # a node may have folders of its own, and lacks what watches a check
+            checks = LineChecks(services, command, require_folder(folder))
+            watched = await checks.begin()
+            shell = ShellUse(keeps_changes=not background, is_check=bool(watched), reset=reset)
+            launch = replace(launch, argv=("bash", "-c", watched or command), shell=shell)
+            judge = checks.evidence
         if background:
-            job = await services.jobs.start(command, launch, session.runner, checks.evidence)
+            job = await _submit(services, run, launch) if run.node else None
+            job = job or await services.jobs.start(command, launch, session.runner, judge)
             more = "You will be told when it ends. To wait for it, use the jobs tool."
-            return ToolResult(f"Started job {job.id}. {more}", details={"job": job.id})
+            told = [f"Started job {job.id}. {more}"]
+            told += filter(None, [job.summary, job.remarks]) if job.outlives_session else ()
+            return ToolResult("\n".join(told), details={"job": job.id})
         status, output = await run_with_live_output(session.runner, launch, session.show)
         text = output.text.rstrip("\n")
         if status != 0:
@@ -72,7 +89,7 @@ def bash_tool(services: SessionServices) -> Tool:
                 else describe_exit(status)
             )
             text = f"{text}\n[{how}]".lstrip("\n")
-        evidence = await checks.evidence(status, text)
+        evidence = tuple(await judge(status, text))
         text = "\n".join(filter(None, [text, *surprises(evidence, status)]))
         lines = text.count("\n") + 1
         return ToolResult(
@@ -88,13 +105,28 @@ def bash_tool(services: SessionServices) -> Tool:
     return bash
 
 
-def _effect(args: Any, root: Path) -> Runs:
+async def _no_evidence(_status: int | None, _output: str) -> tuple[CheckEvidence, ...]:
+    return ()
+
+
+async def _submit(services: SessionServices, run: Runs, launch: Launch) -> Job | None:
+    from quire.dispatch.batch_jobs.requests import submit_if_batch_job
+
+    return await submit_if_batch_job(services, run, launch)
+
+
+def _effect(args: Any, services: SessionServices) -> Runs:
     if "\0" in args.command or byte_length(args.command) > MAX_COMMAND:
         most = format_size(MAX_COMMAND)
         raise ToolError(f"A command cannot hold NUL or be over {most}. Put it in a script.")
-    folders = tuple(str(_folder_to_ask_for(root, each)) for each in args.folders)
+    folders = tuple(str(_folder_to_ask_for(services.root, each)) for each in args.folders)
     hosts = hosts_to_ask_for(args.hosts)
-    return Runs(args.command, args.cwd, args.unsandboxed, folders=folders, hosts=hosts)
+    run = Runs(args.command, args.cwd, args.unsandboxed, folders=folders, hosts=hosts)
+    if (args.node or "").strip().lower() in ("", LOCAL):
+        return run
+    from quire.dispatch.batch_jobs.requests import place_on_node
+
+    return place_on_node(services, run, args.node, args.outputs, background=args.background)
 
 
 def _folder_to_ask_for(root: Path, given: str) -> Path:

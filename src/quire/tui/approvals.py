@@ -24,6 +24,7 @@ def render_request(request: ApprovalRequested, root: str, width: int) -> Iterato
         for line in Highlighter("bash").lines(run.command.split("\n")):
             yield from list(render_lines(line, width, INDENT)) or [""]
         yield from render_text(f"in {run.path}" if run.path != root else "", width, "quiet", INDENT)
+        yield from render_text(run.request and f"as {run.request}", width, "warning", INDENT)
     if request.diff:
         yield from render_diff(request.diff, width, INDENT)
     elif not runs:

@@ -33,6 +33,10 @@ async def serve() -> int:
         if opening.version != protocol.VERSION:
             raise QuireError("The worker is of another version of Quire than its orchestrator.")
         os.chdir(opening.root)
+        if isinstance(opening, protocol.BatchOrder):
+            from quire.worker.batch import run_batch_job
+
+            return await run_batch_job(opening)
         await _make_service(opening, protocol.digest_of(line)).run(orders)
     except (QuireError, OSError, ValueError) as error:
         send_control(protocol.CannotStart(describe_error(error)))
@@ -40,7 +44,9 @@ async def serve() -> int:
     return protocol.DONE
 
 
-def _make_service(opening: protocol.Opening, digest: str) -> Service:
+def _make_service(
+    opening: protocol.Spec | protocol.Commands | protocol.Probe, digest: str
+) -> Service:
     if isinstance(opening, protocol.Spec) and opening.recipe.source == "acp":
         from quire.worker.delegate import DelegateService
 

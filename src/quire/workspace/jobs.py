@@ -27,7 +27,7 @@ class JobWatcher(Protocol):
         """Return a context to hold while a job runs. It yields a callback for its checks."""
 
 
-EvidenceReader = Callable[[int, str], Awaitable[Sequence[CheckEvidence]]]
+EvidenceReader = Callable[[int | None, str], Awaitable[Sequence[CheckEvidence]]]
 """A function that tells, from its status and output, what a command proved."""
 
 _REPORTED_LINES = 10
@@ -151,12 +151,13 @@ class Jobs:
         await watched.wait()
         return job
 
-    async def wait(self, job: Job, seconds: float | None, unless: Awaitable[object]) -> None:
+    async def wait(self, job: Job, seconds: float | None, unless: Awaitable[None]) -> None:
         """Wait until the job has ended, the time is up, or `unless` is done."""
         job.awaited = True
         other = asyncio.ensure_future(unless)
+        both: list[asyncio.Future[None]] = [job.task, other]
         try:
-            await asyncio.wait([job.task, other], timeout=seconds, return_when="FIRST_COMPLETED")
+            await asyncio.wait(both, timeout=seconds, return_when="FIRST_COMPLETED")
         finally:
             other.cancel()
             job.awaited = False
