@@ -17,7 +17,7 @@ from typing import Any
 from run import QUIRE, Call, Run, home_for, serving
 
 FILES = 20_000
-CHECKS = 7
+CHECKS = 5
 EMPTY_JOB = ("ssh", "node-b", "srun", "--nodes=1", "--ntasks=1", "bash", "-lc", "true")
 
 
@@ -68,7 +68,8 @@ def main() -> None:
     opening = import_module("support.lab").open_lab(ssh=True, slurm=True)
     with opening as lab, tempfile.TemporaryDirectory() as folder:
         make_project(project := Path(folder))
-        (lab.folder / "home/.bashrc").write_text(f"echo >> {lab.folder}/logins\n")
+        counting = f'[ "$COUNTED" ] || echo >> {lab.folder}/logins; export COUNTED=1'
+        (lab.folder / "home/.bashrc").write_text(f'[ -z "$SSH_CLIENT" ] || {{ {counting}; }}\n')
         times = check_times(lab, project)
         logins = len((lab.folder / "logins").read_text()) / (1 + CHECKS)
         queue = median_seconds(lab, *EMPTY_JOB)

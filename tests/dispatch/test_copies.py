@@ -12,6 +12,7 @@ import pytest
 
 from quire.core.errors import QuireError
 from quire.dispatch.copies import NodeCopy, SentTree
+from quire.dispatch.copies.holds import CopyHolds
 from quire.settings.paths import Paths
 from quire.settings.schema import Node, Settings
 from quire.workspace.processes import Processes
@@ -218,3 +219,15 @@ async def test_a_purged_copy_deletes_nothing_here(trip):
     with pytest.raises(QuireError, match="the copy of the project is gone"):
         await trip.back(sent)
     assert len(files_in(trip.root)) == 150
+
+
+def test_a_stored_hold_opens_and_a_newer_one_is_left_alone(tmp_path):
+    sample = (Path(__file__).parents[1] / "fixtures/node-copy-v1.json").read_text()
+    (tmp_path / "far-1.json").write_text(sample)
+    holds = CopyHolds(tmp_path)
+    held = holds.held("far-1", "quire-k3x9m2ab")
+    assert (held.sent_at, held.staying, held.brought["old.c"]) == (1798750800 * 10**9, ("app",), "")
+    assert holds.take("far", "other", "", 0).name == "far-2"
+    (tmp_path / "far-1.json").write_text(sample.replace('"version":1', '"version":2'))
+    with pytest.raises(QuireError, match="newer Quire"):
+        holds.take("far", "third", "", 0)

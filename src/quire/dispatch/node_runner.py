@@ -29,8 +29,7 @@ from quire.workspace.undo.store import UndoStore
 if TYPE_CHECKING:
     from quire.project.evidence.assessor import Assessment, CheckAssessor, EndedCommand
 
-_QUICK_BYTES = MB
-"""With less than this to send, the job is asked for while the copy is brought up to date."""
+_QUICK_BYTES = 20 * MB
 
 _A = TypeVar("_A", protocol.Exited, protocol.Assessed)
 
@@ -98,7 +97,7 @@ class NodeRunner:
 
 
 class _CommandJob:
-    """One connection to a node, and one allocation, which starts with its first command."""
+    """One connection to a node, and one allocation, which is asked for at once."""
 
     def __init__(self, call: RemoteCall, outputs: Sequence[str]) -> None:
         self.link: NodeConnection | None = None
@@ -107,14 +106,16 @@ class _CommandJob:
         self._outputs = outputs
         self._session = f"{call.session}-{new_id()}"
         self._slots = Reservation(call.paths, call.settings, "agent", 1, takes_no_slots=True)
-        self._serving: asyncio.Task[None] | None = None
+        self._has_command = asyncio.Event()
+        self._ending: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._paths: asyncio.Future[PathMap] = asyncio.get_running_loop().create_future()
         self._answer: asyncio.Future[Any] | None = None
         self._out: Sink = ignore
+        self._serving = asyncio.create_task(self._serve())
 
     async def execute(self, launch: Launch, out: Sink) -> int | None:
         """Run a command, and return its status, which is None if it ran out of time."""
-        self._serving = self._serving or asyncio.create_task(self._serve())
+        self._has_command.set()
         paths = await self._while_served(self._paths)
         order = protocol.Execute(
             command_for(self._call, launch, paths, self._session), launch.timeout
@@ -145,14 +146,14 @@ class _CommandJob:
 
     async def finish(self) -> None:
         """End the job, and bring back what it has changed."""
-        if self._serving and self.link and self._answer and self._answer.done():
+        if self.link and self._answer and self._answer.done():
             self.link.send(protocol.Stop())
+            self._ending.set_result(None)
             await self._serving
 
     async def aclose(self) -> None:
-        if self._serving:
-            self._serving.cancel()
-            await asyncio.gather(self._serving, return_exceptions=True)
+        self._serving.cancel()
+        await asyncio.gather(self._serving, return_exceptions=True)
 
     async def _ask(self, order: protocol.Order, kind: type[_A]) -> _A:
         assert self.link
@@ -164,7 +165,6 @@ class _CommandJob:
 
     async def _while_served(self, result: "asyncio.Future[Any]") -> Any:
         """Wait for a result, or raise `ToolError` with the reason why the job ended first."""
-        assert self._serving
         await asyncio.wait([result, self._serving], return_when=asyncio.FIRST_COMPLETED)
         if result.done():
             return result.result()
@@ -182,6 +182,60 @@ class _CommandJob:
         call = self._call
         node = NodePool(call.paths, call.project).require_online(call.settings.fleet, call.node)
         assert node
+        async with self._slots.held(), self._slots.lease(new_id(), lambda _: node.id):
+            await (self._serve_copy(node) if node.workdir else self._serve_shared(node))
+
+    async def _serve_shared(self, node: Node) -> None:
+        call = self._call
+        running = self._start(node)
+        self._paths.set_result(PathMap(str(call.root), str(call.root)))
+        status = None
+        try:
+            status = await running
+        finally:
+            if status != protocol.DONE:  # or its log would seem alive for minutes yet
+                store = UndoStore(call.paths, call.root, call.runner, call.settings.undo)
+                with suppress(QuireError, OSError):
+                    await close_killed_turn(store, self._session)
+
+    async def _serve_copy(self, node: Node) -> None:
+        """Send the source while the job starts, unless that would leave an allocation idle."""
+        call = self._call
+        copy = NodeCopy(node, call.root, call.paths, call.settings, call.runner)
+        started = [self._start(node)] if copy.has_been_sent else []
+
+        def on_packed(size: int) -> None:
+            if started and size > _QUICK_BYTES and not started[0].cancelling():
+                started[0].cancel()
+
+        sent = None
+        try:
+            async with copy.connected():
+                await self._has_command.wait()  # by when a check has noted the tree that it is of
+                sent = await copy.send(self._session, until_exit=True, on_packed=on_packed)
+                self.report = NodeReport(sent.note)
+                if not started or started[0].cancelling():
+                    started.append(self._start(node))
+                self._paths.set_result(PathMap(str(call.root), sent.root))
+                await asyncio.wait([started[-1], self._ending], return_when=asyncio.FIRST_COMPLETED)
+                link = self.link
+                assert link
+                if link.attestation and link.cause and link.cause[0] == "stalled":
+                    self._report_failure(sent, f"Nothing has come back from {node.id}.")
+                elif link.attestation:
+                    await self._bring_back(copy, sent)
+                await started[-1]
+                if not self.report.has_failed:
+                    await copy.release(sent)
+        finally:
+            for each in started:
+                each.cancel()
+            await asyncio.gather(*started, return_exceptions=True)
+            if sent:
+                copy.abandon(sent)  # unless it was released
+
+    def _start(self, node: Node) -> asyncio.Task[int | None]:
+        call = self._call
         opening = protocol.Commands(protocol.VERSION, "." if node.workdir else str(call.root))
         self.link = link = NodeConnection(
             opening,
@@ -191,58 +245,10 @@ class _CommandJob:
             paths=call.paths,
             runner=call.runner,
         )
-        async with self._slots.held(), self._slots.lease(new_id(), lambda _: node.id):
-            await (self._serve_copy(node, link) if node.workdir else self._serve_shared(link))
-
-    async def _serve_shared(self, link: NodeConnection) -> None:
-        call = self._call
-        self._paths.set_result(PathMap(str(call.root), str(call.root)))
-        status = None
-        try:
-            status = await self._connect(link)
-        finally:
-            if status != protocol.DONE:  # or its log would seem alive for minutes yet
-                store = UndoStore(call.paths, call.root, call.runner, call.settings.undo)
-                with suppress(QuireError, OSError):
-                    await close_killed_turn(store, self._session)
-
-    async def _serve_copy(self, node: Node, link: NodeConnection) -> None:
-        call = self._call
-        copy = NodeCopy(node, call.root, call.paths, call.settings, call.runner)
-        may_start = asyncio.Event()
-
-        async def connect() -> None:
-            await may_start.wait()
-            await self._connect(link)
-
-        def on_packed(size: int) -> None:
-            if size < _QUICK_BYTES:
-                may_start.set()
-
-        running = asyncio.create_task(connect())
-        sent = None
-        try:
-            async with copy.connected():
-                sent = await copy.send(self._session, until_exit=True, on_packed=on_packed)
-                self.report = NodeReport(sent.note)
-                may_start.set()
-                self._paths.set_result(PathMap(str(call.root), sent.root))
-                await running
-                if link.attestation and link.cause and link.cause[0] == "stalled":
-                    self._report_failure(sent, f"Nothing has come back from {node.id}.")
-                elif link.attestation:
-                    await self._bring_back(copy, sent)
-        finally:
-            running.cancel()
-            await asyncio.gather(running, return_exceptions=True)
-            if sent:
-                copy.abandon(sent)  # unless it was released
-
-    async def _connect(self, link: NodeConnection) -> int | None:
         if link.is_queued:
-            self._slots.note_queued(self._call.session)
-            self._call.emit(Notice("info", f"The command is queued on {self._call.node}."))
-        return await link.run(None)
+            self._slots.note_queued(call.session)
+            call.emit(Notice("info", f"The command is queued on {node.id}."))
+        return asyncio.create_task(link.run(None))
 
     async def _bring_back(self, copy: NodeCopy, sent: SentTree) -> None:
         call = self._call
@@ -255,7 +261,6 @@ class _CommandJob:
         else:
             text = f"{sent.note}\n{merged.text}".strip()
             self.report = NodeReport(text, merged.outputs, is_complete=not merged.conflicts)
-            await copy.release(sent)
 
     def _report_failure(self, sent: SentTree, why: str) -> None:
         text = f"{sent.note}\n{why} The next command there first saves any changed source here."

@@ -119,13 +119,13 @@ async def _run_named_check(
 
     root, contract = services.root, services.tool_env.contract
     plan = _plan_check(services, check, args, cwd, node)
-    if plan.commands:
-        await services.verification.begin_check()
-    started = time.monotonic()
     remote = services.tool_env.remote
     wanted = contract.get().artifacts if check == VALIDATION_CHECK else ()
     artifacts = [os.path.normpath(each.path) for each in wanted]
     async with remote.one_job(list(map(glob.escape, artifacts))) if remote else nullcontext():
+        if plan.commands:
+            await services.verification.begin_check()
+        started = time.monotonic()
         result, report, details = await run_check(services, session, check, args, plan, timeout_ms)
     passed = bool(result and result.passed)
     back = remote.report if remote else NodeReport()

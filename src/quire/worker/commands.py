@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -99,8 +100,8 @@ class _CommandRun:
         send_output(protocol.Printed(data))
 
 
-async def _sent(root: Path, runner: Runner) -> set[str]:
+async def _sent(root: Path, runner: Runner) -> Collection[str]:
     """List a copy's source files, from the index beside it, which no command can write."""
     launch = git_launch(root, f"--git-dir={root.parent.parent / 'git'}", "ls-files", "-z")
     launch = replace(launch, env={**launch.env, "GIT_INDEX_FILE": str(root.parent / "index")})
-    return set(split_fields(await git_output(runner, launch)))
+    return dict.fromkeys(split_fields(await git_output(runner, launch)))

@@ -61,6 +61,15 @@ class LoginShell:
         self._reply: _Reply | None = None
         self._errors = b""
 
+    def connect(self) -> asyncio.Task[int]:
+        """Start the shell, unless that has been done."""
+        if not self._running:
+            self._requests = asyncio.Queue()
+            launch = replace(self._login.launch(_SERVE), feed=_contents(self._requests))
+            running = self._login.runner.run(launch, self._on_output, self._on_error)
+            self._running = asyncio.create_task(running)
+        return self._running
+
     async def output_of(self, script: str, given: bytes = b"") -> bytes:
         output = bytearray()
         await self.run(script, io.BytesIO(given), output.extend)
@@ -68,8 +77,8 @@ class LoginShell:
 
     async def run(self, script: str, given: BinaryIO, out: Sink) -> None:
         """Run a line under `set -e`, or raise `NodeError`, or the `OSError` that `out` raised."""
-        was_open = self._running is not None
-        running = self._running = self._running or self._connect()
+        was_used = bool(self._running and self._reply)
+        running = self.connect()
         reply = self._reply = _Reply(out)
         size = given.seek(0, os.SEEK_END)
         line = (
@@ -84,7 +93,7 @@ class LoginShell:
             if not reply.ended.done() or reply.ended.result():
                 await self.aclose()
         if not reply.ended.done():
-            if reply.has_begun or not was_open:
+            if reply.has_begun or not was_used:
                 raise self._failure(running, reply.mark)
             await self.run(script, given, out)
         elif error := reply.ended.result():
@@ -98,11 +107,6 @@ class LoginShell:
                 await asyncio.wait([running], timeout=1)
             running.cancel()
             await asyncio.gather(running, return_exceptions=True)
-
-    def _connect(self) -> asyncio.Task[int]:
-        self._requests = asyncio.Queue()
-        launch = replace(self._login.launch(_SERVE), feed=_contents(self._requests))
-        return asyncio.create_task(self._login.runner.run(launch, self._on_output, self._on_error))
 
     def _on_output(self, chunk: bytes) -> None:
         if self._reply and not self._reply.ended.done():

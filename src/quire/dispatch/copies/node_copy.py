@@ -47,10 +47,16 @@ class NodeCopy:
         self._shell: LoginShell | None = None
         self._heartbeats: dict[str, asyncio.Task[None]] = {}
 
+    @property
+    def has_been_sent(self) -> bool:
+        """Whether the node was sent the project before, so that little may have to go."""
+        return self._store.has_kept(f"copy-{_plain(self._node.id)}-1")
+
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Have the calls that are made meanwhile, one after another, share one connection."""
         self._shell = shell = LoginShell(self._transport)
+        shell.connect()
         try:
             yield
         finally:
@@ -193,7 +199,6 @@ class NodeCopy:
         if copy.is_abandoned and copy.tree and state.is_filled:
             notes += await self._set_aside(folder, copy)
         copy = self._holds.save(replace(copy, tree="", is_abandoned=False, brought={}))
-        self._store.keep(f"copy-{copy.name}", commit.id)
         try:
             others = await self._check_out(folder, commit, state.commits, on_packed)
         except NodeError as error:
@@ -201,6 +206,7 @@ class NodeCopy:
                 raise
             # Sites purge old files from scratch folders, git's among them.
             others = await self._check_out(folder, commit, None, on_packed)
+        self._store.keep(f"copy-{copy.name}", commit.id)
         copy = replace(copy, tree=commit.tree, sent_at=started)
         with self._store.scratch_folder() as staging:
             strays, staying = await self._fetch_new_source(folder, copy, others, staging)

@@ -117,6 +117,9 @@ class SourceStore(UndoStore):
         """Keep a commit from being pruned, in place of the one that had this name."""
         save_atomically(self.folder / "refs" / name, f"{commit}\n".encode())
 
+    def has_kept(self, name: str) -> bool:
+        return (self.folder / "refs" / name).exists()
+
     async def write_pack(self, commit: str, there: Iterable[str], file: BinaryIO) -> None:
         """Write what a store needs for a commit, if it has the commits that are `there`."""
         asked = "".join(f"{each}\n" for each in there).encode()
@@ -163,13 +166,14 @@ class SourceStore(UndoStore):
         untracked = {name: size for name, size in sizes.items() if name not in tracked}
         too_large = {name for name, size in untracked.items() if size > LARGEST_UNTRACKED}
         _refuse_bulk({name: size for name, size in untracked.items() if name not in too_large})
-        if gone := {*changed, *set(known) - wanted}:
+        added = sizes.keys() - too_large
+        if gone := {*changed, *set(known) - wanted} - added:
             removing = "update-index", "--force-remove", "-z", "--stdin"
             await self.fields(*removing, index=index, given=gone)
-        if added := sorted(sizes.keys() - too_large):
+        if added:
             packed = ("-c", "core.bigFileThreshold=1") * (len(added) >= _MIN_FILES_TO_PACK)
             adding = "update-index", "--add", "--remove", "--replace", "-z", "--stdin"
-            await self.fields(*packed, *adding, index=index, given=added)
+            await self.fields(*packed, *adding, index=index, given=sorted(added))
         return tracked, sorted(too_large)
 
     async def _list(self, folder: str) -> tuple[set[str], set[str]]:

@@ -3,7 +3,7 @@
 import filecmp
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -12,9 +12,9 @@ from quire.core.records import Record
 from quire.project.checks import read_start
 from quire.project.prose import is_prose
 
-_HEADERS = "h|hh|hpp|hxx|cuh|inc|pxd"
-_HEADER = re.compile(rf"(?i).*\.({_HEADERS})")
-_COMPILED = re.compile(rf"(?i).*\.(c|cc|cpp|cxx|cu|hip|f|for|f\d\d|pyx|rs|go|{_HEADERS})")
+_HEADERS = frozenset({"h", "hh", "hpp", "hxx", "cuh", "inc", "pxd"})
+_FORTRAN = ("f", "for", *(f"f{year:02}" for year in range(100)))
+_COMPILED = _HEADERS.union(_FORTRAN, ("c", "cc", "cpp", "cxx", "cu", "hip", "pyx", "rs", "go"))
 _LIBRARY = re.compile(r".*\.(a|so|dylib)(\.\d+)*")
 _MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"!<ar")
 _NOT_SEARCHED = frozenset({".git", "node_modules", "CMakeFiles", "meson-private", "site-packages"})
@@ -35,23 +35,20 @@ class SourceTimes:
     def __init__(self, root: Path, sources: Collection[str], run_started: int) -> None:
         self._root = root
         self._sources = sources
-        self._changed: dict[str, int] = {}
-        for name in sources if any(map(_COMPILED.fullmatch, sources)) else ():
-            with suppress(OSError):
-                if (at := os.lstat(f"{root}/{name}").st_ctime_ns) <= run_started:
-                    self._changed[name] = at
-        self._compiled = {n: at for n, at in self._changed.items() if _COMPILED.fullmatch(n)}
+        self._run_started = run_started
+        self._compiled = {
+            n for n in sources if "." in n and n.rpartition(".")[2].lower() in _COMPILED
+        }
 
     def without_build(self, build: Build | None) -> str:
         """Say why the tests of a build folder, which build nothing themselves, may be stale."""
-        if not self._compiled:
+        if not any(self._statuses(self._compiled)):
             return ""
         if not build:
             return "no whole build came before it, or the build failed"
-        for name, at in self._changed.items():
-            if at > (build.started if name in self._compiled else build.ended) and not is_prose(
-                name
-            ):
+        for name, status in self._statuses(self._sources):
+            built = build.started if name in self._compiled else build.ended
+            if status.st_ctime_ns > built and not is_prose(name):
                 return f"{name} has changed since the last whole build"
         return ""
 
@@ -65,13 +62,25 @@ class SourceTimes:
         for stem, at in self._binaries() if self._compiled else ():
             built[stem] = max(at, built.get(stem, 0))
         newest = max(built.values(), default=0)
-        for name in self._compiled if built else ():
-            is_header = _HEADER.fullmatch(name)
-            own = None if is_header else built.get(name.rpartition("/")[2].rpartition(".")[0])
-            is_excused = build and not is_header and build.started >= self._compiled[name]
-            if not is_excused and os.lstat(f"{self._root}/{name}").st_mtime_ns > (own or newest):
+        for name, status in self._statuses(sorted(self._compiled) if built else ()):
+            stem, _, suffix = name.rpartition("/")[2].rpartition(".")
+            is_header = suffix.lower() in _HEADERS
+            own = None if is_header else built.get(stem)
+            is_excused = build and not is_header and build.started >= status.st_ctime_ns
+            if not is_excused and status.st_mtime_ns > (own or newest):
                 return f"{name} is newer than what was built from it"
         return ""
+
+    def _statuses(self, names: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield the files that have not changed since the run started."""
+        top = f"{self._root}/"
+        for name in names:
+            try:
+                status = os.lstat(top + name)
+            except OSError:
+                continue
+            if status.st_ctime_ns <= self._run_started:
+                yield name, status
 
     def _binaries(self) -> Iterator[tuple[str, int]]:
         """Yield the stem and the time of each program and library that is not itself a source."""
