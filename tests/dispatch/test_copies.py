@@ -129,6 +129,7 @@ async def test_a_later_transfer_carries_the_change_and_the_build_lasts(trip):
 
     await trip.copy.release(second)
     sh(second.root, "rm -f ../../git/objects/pack/* b.c")  # as a site's purge does
+    sh(trip.paths.node_copies, "truncate -s 9 */index-*")  # and a loss of power
     assert sh((await trip.copy.send("four")).root, "cat b.c") == "1"
 
 

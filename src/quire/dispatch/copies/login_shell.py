@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 from collections.abc import AsyncIterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from msgspec.structs import replace
 
@@ -87,8 +87,9 @@ class LoginShell:
         )
         self._requests.put_nowait(io.BytesIO(os.fsencode(line)))
         self._requests.put_nowait(given)
+        ends: list[asyncio.Future[Any]] = [running, reply.ended]
         try:
-            await asyncio.wait([running, reply.ended], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             if not reply.ended.done() or reply.ended.result():
                 await self.aclose()

@@ -20,6 +20,7 @@ from quire.dispatch.copies.remote_folder import LINK, PLAIN, PROGRAM, FetchedFil
 from quire.dispatch.copies.source_store import LARGEST_UNTRACKED, SourceStore
 from quire.safety.paths import BUILT_IN, Operation
 from quire.settings.paths import PROJECT_FOLDER
+from quire.workspace.files import real_path
 from quire.workspace.undo.new_paths import path_and_parents
 from quire.workspace.undo.versions import object_id
 
@@ -145,14 +146,14 @@ class ProjectMerge:
         if theirs.entry == base and (not is_data or os.path.lexists(path)):
             return None
         if self._is_blocked(name):
-            return self._set_aside(name, theirs, "a link or a file stands where its folder would")
+            self._set_aside(name, theirs, "a link or a file stands where its folder would")
+            return None
         seen = _signature(path)
         if (ours := await asyncio.to_thread(_entry_of, path)) == theirs.entry:
             return None
-        if self._is_refused(name, "write"):
-            return self._set_aside(name, theirs, "it is protected here")
-        if theirs.mode == LINK and not self._stays_inside(name, theirs):
-            return self._set_aside(name, theirs, "it is a link that leads out of the project")
+        if why := self._objection(name, theirs):
+            self._set_aside(name, theirs, why)
+            return None
         if not is_output and theirs.place.stat().st_size <= LARGEST_UNTRACKED:
             self._store.write_object(theirs.place.read_bytes())  # the base of a later merge
         is_old = ours != _NO_FILE and (not ours or path.lstat().st_ctime_ns < self._sent_at)
@@ -163,7 +164,8 @@ class ProjectMerge:
         names = (f"{name}.from-{self._node}{f'-{n}' if n > 1 else ''}" for n in count(1))
         beside = next(each for each in names if not os.path.lexists(self._root / each))
         if self._is_refused(beside, "write"):
-            return self._set_aside(name, theirs, "it was changed here too")
+            self._set_aside(name, theirs, "it was changed here too")
+            return None
         return _Write(name, beside, theirs, None)
 
     async def _join(
@@ -203,10 +205,14 @@ class ProjectMerge:
         path = self._root / name
         return bool(self._is_guarded(path) or self._policy.rule_against(str(path), operation))
 
-    def _stays_inside(self, name: str, link: FetchedFile) -> bool:
-        target = os.fsdecode(link.place.read_bytes())
-        end = os.path.realpath((self._root / name).parent / target)
-        return bool(target) and Path(end).is_relative_to(self._root)
+    def _objection(self, name: str, file: FetchedFile) -> str | None:
+        if self._is_refused(name, "write"):
+            return "it is protected here"
+        if file.mode == LINK:
+            end = real_path((self._root / name).parent / os.fsdecode(file.place.read_bytes()))
+            if not end.is_relative_to(self._root):
+                return "it is a link that leads out of the project"
+        return None
 
     def _set_aside(self, name: str, file: FetchedFile, why: str) -> None:
         (place := self._aside / name).parent.mkdir(parents=True, exist_ok=True)

@@ -73,14 +73,15 @@ class NodeCopy:
         """
         with self._explained(f"The project was not sent to {self._node.id}."):
             self._store.create()
-            owner = this_process() if until_exit else ""
-            copy = self._holds.take(_plain(self._node.id), holder, owner, self._lease)
+            copy = self._holds.take(_plain(self._node.id), holder, this_process(), self._lease)
             if until_exit and holder not in self._heartbeats:
                 touching = keep_touching(self._holds.path_of(copy.name))
                 self._heartbeats[holder] = asyncio.create_task(touching)
             try:
                 async with self._open(copy.name) as folder:
-                    return await self._fill(folder, copy, on_packed)
+                    copy, sent = await self._fill(folder, copy, on_packed)
+                self._holds.save(copy if until_exit else replace(copy, owner=""))
+                return sent
             except BaseException:
                 self._free(copy.name, holder)
                 raise
@@ -181,7 +182,7 @@ class NodeCopy:
 
     async def _fill(
         self, folder: RemoteFolder, copy: CopyRecord, on_packed: Callable[[int], object]
-    ) -> SentTree:
+    ) -> tuple[CopyRecord, SentTree]:
         started = time.time_ns()
         preparing = asyncio.create_task(folder.prepare())
         try:
@@ -211,9 +212,9 @@ class NodeCopy:
         with self._store.scratch_folder() as staging:
             strays, staying = await self._fetch_new_source(folder, copy, others, staging)
         await folder.remove(strays)
-        self._holds.save(replace(copy, staying=staying))
         note = escape_controls("\n".join(notes))
-        return SentTree(copy.name, state.root, commit.tree, copy.holder, note)
+        sent = SentTree(copy.name, state.root, commit.tree, copy.holder, note)
+        return replace(copy, staying=staying), sent
 
     async def _check_out(
         self,

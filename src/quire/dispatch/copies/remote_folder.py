@@ -206,9 +206,8 @@ def _unpack(descriptor: int, names: set[str], folder: Path) -> dict[str, Fetched
                     target = os.fsencode(member.linkname)
                     found[name] = _save(LINK, io.BytesIO(target), len(target), place)
                 elif member.islnk() and (first := found.get(member.linkname.removeprefix("./"))):
-                    found[name] = FetchedFile(
-                        first.mode, first.blob, shutil.copy(first.place, place)
-                    )
+                    shutil.copy(first.place, place)
+                    found[name] = FetchedFile(first.mode, first.blob, place)
                 elif member.isfile() and (content := archive.extractfile(member)):
                     mode = PROGRAM if member.mode & 0o100 else PLAIN
                     found[name] = _save(mode, content, member.size, place)

@@ -36,14 +36,14 @@ from quire.workspace.git import (
     tree_entries,
 )
 from quire.workspace.undo.new_paths import NewPathClassifier
-from quire.workspace.undo.store import UndoStore
+from quire.workspace.undo.store import UndoStore, UndoStoreError
 
 LARGEST_UNTRACKED = 20 * MB
 """A larger file that git does not track is taken for data, which travels only by name."""
 
 _MOST_UNTRACKED = 1_000 * MB
 _MIN_FILES_TO_PACK = 500
-_INDEX_SECONDS = 7 * 24 * 3600
+_UNUSED_SECONDS = 7 * 24 * 3600
 _COMMIT = "tree {}\n{}author Quire <> 0 +0000\ncommitter Quire <> 0 +0000\n\n{}\n"
 
 
@@ -98,6 +98,15 @@ class SourceStore(UndoStore):
             vars(self).pop(name, None)
         # What has been let through is not judged again, unless the rules change.
         key = "index-" + digest(ascii((self.root, self._secrets.rules, self._readable)).encode())
+        try:
+            return await self._commit(key)
+        except UndoStoreError:  # a file went while git read it, or a loss of power did harm
+            self.drop_damaged_objects()
+            for path in self.folder.glob(f"{key}*"):
+                path.unlink(missing_ok=True)
+            return await self._commit(key)
+
+    async def _commit(self, key: str) -> SourceCommit:
         with self.scratch_folder() as work:
             with suppress(FileNotFoundError):  # with its time, by which git judges what to trust
                 shutil.copy2(self.folder / key, work / "index")
@@ -143,8 +152,12 @@ class SourceStore(UndoStore):
             raise faults[0]
 
     async def prune(self) -> None:
+        """Delete what has not been used for a week, and what a killed Quire was fetching."""
+        for path in self.folder.glob("work/*"):
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(path)
         for path in self.folder.glob("refs/index-*"):
-            if time.time() - path.stat().st_mtime > _INDEX_SECONDS:
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
                 for each in (*self.folder.glob(f"{path.name}*"), path):
                     each.unlink()
         await self.output("-c", "gc.autoDetach=false", "-c", "gc.packRefs=false", "gc", "--auto")
