@@ -1,4 +1,4 @@
-"""The walkthrough in docs/nodes.md, over SSH and on Slurm."""
+"""The example of a lost node in docs/nodes.md, over SSH and on Slurm."""
 
 import json
 

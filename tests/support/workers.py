@@ -29,7 +29,7 @@ def tools_of(request):
 
 
 def told(request):
-    return "\n".join(m["content"] for m in request.messages if m["role"] == "user")
+    return "\n".join(str(m["content"]) for m in request.messages if m["role"] == "user")
 
 
 def serve_dispatcher(rig, main=(), scripts=(), **settings):

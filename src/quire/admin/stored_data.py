@@ -75,6 +75,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         state("batches of workers", paths.batches, (r"[a-z0-9]{8}\.json",)),
         state("jobs of served models", paths.served_models, (rf"{_HASH}\.json|quire-serve-\w+",)),
         state("batch jobs", paths.batch_jobs, ("[a-z0-9]{8}",)),
+        state("workers' changes that are kept on nodes", paths.node_work, (_RUN,)),
         state("slots of workers", paths.admission),
         state("checks of nodes", paths.preflights),
         state("runs of fleets", paths.fleet_runs, (_FLEET,)),

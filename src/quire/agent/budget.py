@@ -6,6 +6,16 @@ from quire.core.messages import Usage
 from quire.ledger.entries import RequestDiscarded
 
 
+def check_ceiling(spent: Usage, ceiling_usd: float) -> None:
+    """Raise `CostCeilingError` if no more may be spent. A ceiling of 0 is none."""
+    if spent.cost_usd and 0 < ceiling_usd <= spent.cost_usd:
+        basis = " (estimated, as the server did not report all usage)" * spent.estimated
+        raise CostCeilingError(
+            f"the session has cost ${spent.cost_usd:.2f}{basis}, and its ceiling is "
+            f"${ceiling_usd:g}. Raise budget.sessionCeilingUsd to go on"
+        )
+
+
 class SessionBudget:
     """The `RequestBudget` of a turn, or of the `background` model's. A ceiling of 0 is none."""
 
@@ -19,13 +29,7 @@ class SessionBudget:
         self._background = background
 
     def check(self) -> None:
-        spent = self._journal.spent
-        if spent.cost_usd and 0 < self._ceiling_usd <= spent.cost_usd:
-            basis = " (estimated, as the server did not report all usage)" * spent.estimated
-            raise CostCeilingError(
-                f"the session has cost ${spent.cost_usd:.2f}{basis}, and its ceiling is "
-                f"${self._ceiling_usd:g}. Raise budget.sessionCeilingUsd to go on"
-            )
+        check_ceiling(self._journal.spent, self._ceiling_usd)
 
     def count(self, usage: Usage | None) -> None:
         """Count a request whose usage goes into the ledger with its reply."""

@@ -185,6 +185,25 @@ def resume(as_json: bool) -> None:
     _set_draining(False, as_json, "Workers can start again.")
 
 
+@fleet.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@click.option("--discard", is_flag=True, help="Drop the changes instead.")
+@click.pass_context
+def fetch(ctx: click.Context, run_id: str | None, discard: bool) -> None:
+    """Merge the changes that an unfinished worker has left on a node, or list such runs.
+
+    `quire undo` takes the merge back. The exit status is 1 if a file conflicts.
+
+    \b
+    Examples:
+      quire fleet fetch
+      quire fleet fetch k3v9x2m7q4ad
+    """
+    from quire.cli.fleet_fetch import fetch_or_list
+
+    ctx.exit(asyncio.run(fetch_or_list(run_id, discard=discard)))
+
+
 def _set_draining(draining: bool, as_json: bool, words: str) -> None:
     from quire.dispatch.slots import set_draining
     from quire.workflows.status import admission_state

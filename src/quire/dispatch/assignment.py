@@ -1,10 +1,9 @@
 """One agent step's work, through as many attempts as it is allowed."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -15,6 +14,7 @@ from quire.core.work import Reroute, RunJudgement, WorkerRun, WorkOrder
 from quire.dispatch import protocol
 from quire.dispatch.attempt import Attempt, is_target_failure, may_be_retried, was_lost
 from quire.dispatch.board import Board
+from quire.dispatch.cancelling import unless_cancelled
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.nodes import find_node, is_node_failure, placement_of
 from quire.dispatch.plan import AgentStep
@@ -24,8 +24,6 @@ from quire.settings.schema import Node
 
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 60
-
-_T = TypeVar("_T")
 
 
 class Assignment:
@@ -107,10 +105,11 @@ class Assignment:
                     node = await self._lease_node(context, slots, stack)
                 except QuireError as error:
                     return self._give_up(context, error)
+                if node and node.workdir and order.role == "judge":
+                    node = None  # the candidates' folders, which it may read, are only here
                 order = self._next_order(order, node)
                 spec = make_spec()
-                previous = self.last.id if self.last else None
-                attempt = Attempt(context, spec, order, board, previous, node)
+                attempt = self._next_attempt(context, spec, order, board, node)
                 self._attempts.append(attempt)
                 for text in self._guidance:
                     attempt.link.send(protocol.Guide(text))
@@ -129,6 +128,20 @@ class Assignment:
                 wait = min(_FIRST_WAIT_SECONDS * 2**order.attempt, _LONGEST_WAIT_SECONDS)
                 await asyncio.wait_for(self._cancelled.wait(), wait)
         return None
+
+    def _next_attempt(
+        self,
+        context: DispatchContext,
+        spec: protocol.Spec,
+        order: WorkOrder,
+        board: Board | None,
+        node: Node | None,
+    ) -> Attempt:
+        if not (node and node.workdir):
+            return Attempt(context, spec, order, board, self.last.id if self.last else None, node)
+        from quire.dispatch.remote_attempt import RemoteAttempt
+
+        return RemoteAttempt(context, spec, order, board, node, self._attempts, self._cancelled)
 
     async def _lease_node(
         self, context: DispatchContext, slots: Reservation, stack: AsyncExitStack
@@ -186,17 +199,3 @@ class Assignment:
             self.failed_targets.add(route.target or "")
             if spares := route.models[1:]:
                 self.step = replace(self.step, route=replace(route, models=spares))
-
-
-async def unless_cancelled(
-    cancelled: asyncio.Event, work: Coroutine[Any, Any, _T], seconds: float | None = None
-) -> _T:
-    """Await work that is not a worker. Raise `QuireError` on cancellation or a timeout."""
-    task = asyncio.create_task(work)
-    stop = asyncio.create_task(cancelled.wait())
-    await asyncio.wait([task, stop], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-    stop.cancel()
-    if task.cancel():
-        await asyncio.wait([task])
-        raise QuireError("it was cancelled." if cancelled.is_set() else "the set-up timed out.")
-    return task.result()

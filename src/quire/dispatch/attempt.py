@@ -4,8 +4,11 @@ import asyncio
 import re
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,9 +24,8 @@ from quire.dispatch import protocol
 from quire.dispatch.board import Board
 from quire.dispatch.connection import NodeConnection, WorkerConnection
 from quire.dispatch.context import DispatchContext
-from quire.dispatch.contracts import RunObserver, judge_answer
+from quire.dispatch.contracts import Conformance, RunObserver, judge_answer
 from quire.dispatch.nodes import is_node_failure
-from quire.dispatch.recipes import ResultContract
 from quire.ledger import entries
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
@@ -55,6 +57,14 @@ _STATUSES: dict[str, TurnStatus] = {"succeeded": "completed", "canceled": "cance
 _RETRIED_OUTCOMES = ("failed", "timed_out", "stalled", "spawn_failed")
 
 
+class Conclusion(NamedTuple):
+    """How a run is judged, the worker's last entry, and its checks, by the project's trees."""
+
+    settlement: RunJudgement
+    closed: entries.TurnClosed | None
+    checks: tuple[entries.WorkerCheck, ...]
+
+
 class Attempt:
     """One run of a worker process.
 
@@ -82,14 +92,7 @@ class Attempt:
         )
         own = self._ledger.path.with_name("own")
         self._spec = replace(spec, session=self._ledger.header.id, folder=str(own))
-        if node:
-            sent = _spec_for_node(self._spec, context.paths)
-            fleet = spec.settings.fleet
-            self.link: WorkerConnection = NodeConnection(
-                sent, self._on_frame, node, fleet=fleet, paths=context.paths, runner=context.runner
-            )
-        else:
-            self.link = WorkerConnection(self._spec, self._on_frame, context.prestarted.take)
+        self.link = self._make_link(node)
         route = spec.settings.orchestrator
         model = ModelInfo(route.target or "", route.model or "", 0, 0)
         root = Path(self._ledger.header.cwd)
@@ -114,13 +117,13 @@ class Attempt:
             self._publish()
             since = now()
             before = await self._reviewed_tree()
-            status = await link.run(seconds)
-            await self._close_log()
-            after = await self._reviewed_tree()
+            status = await self._run_worker(seconds)
             for task in self._approvals:
                 task.cancel()
+            settlement, closed, checks = await self._conclude(status)
+            after = await self._reviewed_tree()
             settlement = replace(
-                judge_run(link, status, self.observer, self._answer, contract),
+                settlement,
                 contract=contract.kind,
                 attestation=link.attestation,
                 slurm_job=link.job,
@@ -128,12 +131,11 @@ class Attempt:
                 ledger_contribution=self._board.contribution(run_id) if self._board else None,
             )
             self._append(entries.RunJudged(settlement))
-            self._append(closing_entry(settlement, self.observer.closed))
+            self._append(closing_entry(settlement, closed))
             await self._context.receipt_writer.seal(run_id)
         digest = self._context.receipt_writer.digest(run_id)
         self.run = replace(self.run, settlement=settlement, digest=digest)
         usage = self.observer.usage
-        checks = self.observer.worker_checks(run_id)
         self._context.record(
             entries.WorkerRunEnded(run_id, order.agent, order.origin, usage, checks)
         )
@@ -153,12 +155,28 @@ class Attempt:
         limits = self._spec.settings.undo
         return UndoStore(self._context.paths, self.observer.root, self._context.runner, limits)
 
-    async def _close_log(self) -> None:
-        """End the log of the worker's changes, if it has one, in case it died first."""
+    def _make_link(self, node: Node | None) -> WorkerConnection:
+        context, spec = self._context, self._spec
+        if not node:
+            return WorkerConnection(spec, self._on_frame, context.prestarted.take)
+        sent, fleet = _spec_for_node(spec, context.paths), spec.settings.fleet
+        return NodeConnection(
+            sent, self._on_frame, node, fleet=fleet, paths=context.paths, runner=context.runner
+        )
+
+    async def _run_worker(self, seconds: float | None) -> int | None:
+        return await self.link.run(seconds)
+
+    async def _conclude(self, status: int | None) -> Conclusion:
+        """Judge a worker that has ended, after closing the log of its changes in case it died."""
+        observer = self.observer
         with suppress(QuireError, OSError):
             if await close_killed_turn(self._store, self._spec.session):
                 # A reviewer only builds and checks, which it may do again.
-                self.observer.may_have_changed = self.run.commission.role != "reviewer"
+                observer.may_have_changed = self.run.commission.role != "reviewer"
+        judge = partial(judge_answer, self._spec.recipe.result_contract, self._answer, observer)
+        settlement = judge_run(self.link, status, observer, judge)
+        return Conclusion(settlement, observer.closed, observer.worker_checks(self.run.id))
 
     async def _reviewed_tree(self) -> str | None:
         """Return the project's tree if this is a review, whose verdict holds only for that."""
@@ -259,8 +277,7 @@ def judge_run(
     link: WorkerConnection,
     status: int | None,
     observer: RunObserver,
-    answer: str,
-    contract: ResultContract,
+    judge: Callable[[], Conformance],
 ) -> RunJudgement:
     """Decide how a run ended, from what the orchestrator saw and not what the worker says."""
     closed = observer.closed
@@ -276,7 +293,7 @@ def judge_run(
         reason = closed.reason or ""
         stops = (code for code, pattern in _STOP_CODES.items() if re.search(pattern, reason))
         return RunJudgement("failed", next(stops) if closed.status == "stopped" else None, reason)
-    judged = judge_answer(contract, answer, observer)
+    judged = judge()
     if judged.fault:
         failed = RunJudgement("failed", "result_contract_exhausted", judged.fault)
         return replace(failed, conformance="fail", quality=judged.quality)

@@ -7,9 +7,9 @@ from quire.core.errors import QuireError, error_sentence
 from quire.core.events import Notice
 from quire.core.records import new_id
 from quire.core.work import Origin, ParentSpan, WorkerRun
-from quire.dispatch.assignment import unless_cancelled
 from quire.dispatch.board import Board, render_board
 from quire.dispatch.briefs import is_due, prompt_for, verdict_of
+from quire.dispatch.cancelling import unless_cancelled
 from quire.dispatch.compete import Competition, conclude_competition, open_competition
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.plan import AgentStep, Plan

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from quire.core.errors import QuireError, describe_error
-from quire.core.process import Runner
+from quire.core.process import Runner, Sink
 from quire.core.text import one_line
 from quire.core.version import VERSION
 from quire.core.work import Attestation, WorkerOutcome
@@ -50,11 +50,12 @@ class WorkerConnection:
         self.is_queued = False
         """Whether it waits in a scheduler's queue, where no time limit runs."""
         self.stderr = OutputCapture()
-        self._opening = opening
+        self.opening = opening
+        """It may be replaced until `run`."""
         self._on_frame = on_frame
         self._connect = connect
-        self._first_line = protocol.encode_frame(opening)
-        self._unsent = [self._first_line]
+        self._first_line = b""
+        self._unsent: list[bytes] = []
         self._channel: ProcessChannel | None = None
         self._banner_length = 0
         self._stall_seconds: float = STALL_SECONDS
@@ -83,8 +84,10 @@ class WorkerConnection:
 
         The status is None if the process was killed or could not be started.
         """
+        self._first_line = protocol.encode_frame(self.opening)
+        self._unsent.insert(0, self._first_line)
         self._channel = channel = self._connect()
-        channel.out = protocol.FrameReader(protocol.Output, self._on_output)
+        channel.out = self._output_sink()
         channel.err = protocol.FrameReader(
             protocol.Control, self._on_control, self.stderr, protocol.CONTROL
         )
@@ -101,6 +104,9 @@ class WorkerConnection:
                 self._channel = None
                 await self._clean_up(status)
         return status
+
+    def _output_sink(self) -> Sink:
+        return protocol.FrameReader(protocol.Output, self._on_output)
 
     async def _clean_up(self, status: int | None) -> None:
         """End whatever closing the channel will not. On this machine there is nothing."""
@@ -148,7 +154,7 @@ class WorkerConnection:
 
     def _admit(self, attestation: Attestation) -> None:
         """Let the worker begin if its attestation matches what was asked, and else stop it."""
-        opening = self._opening
+        opening = self.opening
         version = attestation.quire_version
         matches = {
             f"version of Quire, {one_line(version, 40)}": version == VERSION,
@@ -210,13 +216,16 @@ class NodeConnection(WorkerConnection):
         if isinstance(frame, protocol.Announce | protocol.Heartbeat):
             is_starting = isinstance(frame, protocol.Heartbeat) and not self.attestation
             lease = protocol.START_SECONDS if is_starting else self._stall_seconds
-            self.send(protocol.Renew(frame.at + lease))
+            self._renew(frame.at, lease)
         elif isinstance(frame, protocol.Placed) and self.is_queued:
             self.is_queued = False
             self.job = self.transport.find_job(frame, self.stderr.text)
             self._flush()
             self._on_frame(frame)
         super()._on_control(frame)
+
+    def _renew(self, at: float, lease: float) -> None:
+        self.send(protocol.Renew(at + lease))
 
     async def _clean_up(self, status: int | None) -> None:
         lease_end = self._heard_at + self._stall_seconds
@@ -243,3 +252,30 @@ class NodeConnection(WorkerConnection):
         how = "the connection failed" if is_cut_off else f"it ended ({describe_exit(status)})"
         outcome: WorkerOutcome = "stalled" if self.attestation else "spawn_failed"
         return outcome, f"{how}: {self.stderr_tail}".rstrip(": ")
+
+
+class RelayConnection(NodeConnection):
+    """A connection to a worker in a node's copy, which also carries requests and images.
+
+    On a slow line a heartbeat may wait behind those. So any output counts as a sign of life, and
+    a lease runs from the time that the worker's clock must show by now.
+    """
+
+    _clock_lead = float("-inf")
+
+    def _renew(self, at: float, lease: float) -> None:
+        now = time.monotonic()
+        self._clock_lead = max(self._clock_lead, at - now)
+        super()._renew(now + self._clock_lead, lease)
+
+    def _output_sink(self) -> Sink:
+        read = super()._output_sink()
+
+        def on_output(chunk: bytes) -> None:
+            now = time.monotonic()
+            if self.attestation and now - self._heard_at > protocol.HEARTBEAT_SECONDS:
+                self._heard_at = now
+                self._renew(now + self._clock_lead, self._stall_seconds)
+            read(chunk)
+
+        return on_output

@@ -9,12 +9,14 @@ from quire.core.commands import Answer
 from quire.core.effects import Grant
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener
+from quire.core.model import ModelInfo
 from quire.core.process import Runner, ignore
 from quire.core.records import Record
 from quire.core.tool import ToolCapability
 from quire.core.work import ParentSpan
 from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.nodes import NodePool
+from quire.dispatch.protocol import RemoteSetup, Spec
 from quire.ledger.entries import Protected, WorkerRunEnded, WorkerRunStarted
 from quire.settings.paths import Paths
 from quire.settings.schema import ModelRole, Settings
@@ -61,6 +63,8 @@ class DispatchContext(Record, frozen=True):
     """The capability of each tool that a recipe could name."""
     command_tools: frozenset[str]
     """The tools that run programs, which a candidate with no sandbox may not have."""
+    remote_setup: Callable[[Spec, ModelInfo], RemoteSetup]
+    """Gathers the user's files for a worker in a node's copy, or raises `QuireError`."""
     ask_approval: Callable[[ApprovalRequested], Awaitable[Answer | None]] = _return_none
     """Asks the user about a call, or returns None if there is nobody to ask."""
     run_setup: Callable[[str, Path], Awaitable[None]] = _refuse_setup

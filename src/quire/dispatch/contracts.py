@@ -183,6 +183,7 @@ class RunObserver:
         self.denials: list[str] = []
         """Each call that was denied, with the reason."""
         self.written: set[Path] = set()
+        self.written_by_tools: set[Path] = set()
         self.refused: set[Path] = set()
         self.results: list[entries.Checked] = []
         self.tools: list[str] = []
@@ -249,6 +250,7 @@ class RunObserver:
             self.refused.update(paths)
         elif paths:
             self.written.update(paths)
+            self.written_by_tools.update(paths)
             self.results.clear()
         if not (call := self._calls.get(entry.message.tool_call_id)):
             return

@@ -8,20 +8,23 @@ import hashlib
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from quire.core.checks import CheckFacts
 from quire.core.effects import Grant
-from quire.core.events import ApprovalRequested
+from quire.core.events import ApprovalRequested, Delta
+from quire.core.messages import AssistantMessage, Message, Usage
+from quire.core.model import ModelInfo, Prompt
 from quire.core.process import ignore
 from quire.core.records import Record, to_json
 from quire.core.text import MB
-from quire.core.work import Attestation, ParentSpan
+from quire.core.work import Attestation, ParentSpan, Quality
 from quire.dispatch.board import BoardEntry, Body
 from quire.dispatch.recipes import Recipe
 from quire.ledger.entries import KnownEntry, Protected
+from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import SandboxSettings, Settings, UndoSettings
 
 VERSION = 1
@@ -30,6 +33,8 @@ MAX_LINE = 64 * MB
 HEARTBEAT_SECONDS = 1
 START_SECONDS = 120
 NODE_VARIABLE = "QUIRE_NODE"
+REPORT_FOLDERS = tuple(f"{PROJECT_FOLDER}/{name}/" for name in ("artifacts", "wiki"))
+"""What workers read and write of Quire's own folder. It travels in frames, and not with a copy."""
 
 DONE = 0
 BAD_START = 2
@@ -38,6 +43,32 @@ BAD_START = 2
 
 class _Frame(Record, frozen=True, tag=True):
     """One line of the protocol. The name of a frame's class is its tag on the wire."""
+
+
+class SentFile(Record, frozen=True):
+    """A small file that travels in a spec. Its `path` is relative."""
+
+    path: str
+    data: bytes
+    is_executable: bool = False
+
+
+class RemoteSetup(Record, frozen=True):
+    """What a worker in a node's copy of the project cannot look up there.
+
+    `root`, `config` and `blobs` are the orchestrator's folders, by which all frames name paths.
+    `config_files` make the run's config folder, and `project_files` fill gaps in the copy.
+    `trusted` and `grants` are as in the user's consent. The `model` is relayed.
+    """
+
+    root: str
+    config: str
+    blobs: str
+    model: ModelInfo
+    config_files: tuple[SentFile, ...] = ()
+    project_files: tuple[SentFile, ...] = ()
+    trusted: dict[str, str] = {}
+    grants: tuple[Grant, ...] = ()
 
 
 class Spec(_Frame, frozen=True):
@@ -61,6 +92,7 @@ class Spec(_Frame, frozen=True):
     parent: ParentSpan | None = None
     session: str = ""
     folder: str = ""
+    remote: RemoteSetup | None = None
 
 
 class Command(_Frame, frozen=True):
@@ -179,7 +211,49 @@ class PostAnswered(_Frame, frozen=True):
     refusal: str | None = None
 
 
-Order = Renew | Admit | Execute | Assess | Guide | Stop | Decision | BoardUpdate | PostAnswered
+class ModelStreamed(_Frame, frozen=True):
+    """More of the reply to the `ModelAsked` of this `number`."""
+
+    number: int
+    delta: Delta
+
+
+class ModelDiscarded(_Frame, frozen=True):
+    """The usage of a try at a request that was paid for, and gave no reply to keep."""
+
+    number: int
+    usage: Usage | None
+
+
+class ModelReplied(_Frame, frozen=True):
+    """The whole reply to a request."""
+
+    number: int
+    reply: AssistantMessage
+
+
+class ModelFailed(_Frame, frozen=True):
+    """The error that ended a request. `fields` are the other arguments of its class."""
+
+    number: int
+    kind: Literal["overflow", "model", "ceiling", "other"]
+    message: str
+    fields: dict[str, Any] = {}
+
+
+ModelNews = ModelStreamed | ModelDiscarded | ModelReplied | ModelFailed
+Order = (
+    Renew
+    | Admit
+    | Execute
+    | Assess
+    | Guide
+    | Stop
+    | Decision
+    | BoardUpdate
+    | PostAnswered
+    | ModelNews
+)
 
 
 class Recorded(_Frame, frozen=True):
@@ -237,7 +311,67 @@ class Probed(_Frame, frozen=True):
     git: str = ""
 
 
-Output = Recorded | Escalated | Answered | ReplyDelta | Printed | Exited | Assessed | Probed
+class ModelAsked(_Frame, frozen=True):
+    """A `Request` for the orchestrator to put to the model, as it differs from the one before.
+
+    Its messages are the first `kept` of that one's and then the `added`. Without a `prompt`, it
+    has the same.
+    """
+
+    number: int
+    prompt: Prompt | None
+    kept: int
+    added: tuple[Message, ...]
+    max_tokens: int
+    may_call: bool = True
+    must_call: bool = False
+    in_prose: bool = False
+    schema: dict[str, Any] | None = None
+
+
+class ModelCancelled(_Frame, frozen=True):
+    """Word that the reply to the latest request is no longer wanted."""
+
+
+class BlobStored(_Frame, frozen=True):
+    """An image or a long result, which is sent before the first frame that names it."""
+
+    suffix: str
+    data: bytes
+
+
+class Warned(_Frame, frozen=True):
+    """A warning for the user."""
+
+    text: str
+
+
+class Appraised(_Frame, frozen=True):
+    """What only the files of a node's copy can tell about a run that has closed.
+
+    `fault` and `quality` are the answer's. `files` has the mode and the id of the content of each
+    source file that the run left, if a check ran on those. `reports` are what it wrote in the
+    `REPORT_FOLDERS`.
+    """
+
+    fault: str | None
+    quality: Quality
+    files: dict[str, str] | None
+    reports: tuple[SentFile, ...] = ()
+
+
+RemoteOutput = ModelAsked | ModelCancelled | BlobStored | Warned | Appraised
+Output = (
+    Recorded
+    | Escalated
+    | Answered
+    | ReplyDelta
+    | Printed
+    | Exited
+    | Assessed
+    | Probed
+    | RemoteOutput
+)
 
 
 class Placed(_Frame, frozen=True):

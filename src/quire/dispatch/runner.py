@@ -13,8 +13,9 @@ from quire.core.events import Notice
 from quire.core.records import new_id
 from quire.core.work import Origin, ParentSpan, Role, TextDigest, WorkOrder
 from quire.dispatch import protocol
-from quire.dispatch.assignment import Assignment, unless_cancelled
+from quire.dispatch.assignment import Assignment
 from quire.dispatch.board import Board
+from quire.dispatch.cancelling import unless_cancelled
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.plan import AgentStep, Plan, StepT
 from quire.dispatch.slots import Reservation

@@ -1,7 +1,8 @@
 """Wiring a dispatcher to a session, or to the command line."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from quire.agent.config import ConfigReloader
@@ -12,6 +13,7 @@ from quire.core.commands import Answer
 from quire.core.effects import Runs
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener, warn_once
+from quire.core.model import ModelInfo
 from quire.core.process import Launch, ignore
 from quire.core.text import one_line
 from quire.core.tool import Tool
@@ -20,6 +22,7 @@ from quire.dispatch.channel import PrestartedWorker
 from quire.dispatch.context import DispatchContext, ParentPermissions
 from quire.dispatch.dispatcher import Dispatcher
 from quire.dispatch.nodes import NodePool
+from quire.dispatch.protocol import RemoteSetup, Spec
 from quire.extensions.entry_points import load_packaged_tools
 from quire.models.keys import known_keys
 from quire.session.toolset import built_in_tools, tool_capabilities
@@ -96,6 +99,7 @@ def session_dispatcher(
         emit=services.events,
         tools=tool_capabilities(warn_once(services.events)),
         command_tools=_command_tools(),
+        remote_setup=partial(_remote_setup, services.paths, warn_once(services.events)),
         permissions=permissions,
         ask_approval=ask_approval,
         run_setup=run_setup,
@@ -132,9 +136,18 @@ async def open_dispatcher(
             permissions=lambda: permissions,
             tools=tool_capabilities(warn_once(emit)),
             command_tools=_command_tools(),
+            remote_setup=partial(_remote_setup, paths, warn_once(emit)),
         )
         async with aclosing(Dispatcher(context)) as dispatcher:
             yield dispatcher
+
+
+def _remote_setup(
+    paths: Paths, warn: Callable[[str], object], spec: Spec, model: ModelInfo
+) -> RemoteSetup:
+    from quire.session.remote_setup import remote_setup
+
+    return remote_setup(paths, spec, model, warn)
 
 
 def _command_tools() -> frozenset[str]:

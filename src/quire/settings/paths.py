@@ -52,6 +52,7 @@ class Paths(Record, frozen=True):
     commit_receipts = _Location("state", "commits")
     batches = _Location("state", "batches")
     batch_jobs = _Location("state", "batch-jobs")
+    node_work = _Location("state", "node-work")
     served_models = _Location("state", "served-models")
     node_copies = _Location("state", "node-copies")
     admission = _Location("state", "dispatch-admission.json")

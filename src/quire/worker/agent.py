@@ -17,13 +17,14 @@ from quire.core.process import ignore
 from quire.dispatch import contracts, protocol
 from quire.dispatch.board import BoardEntry, Body, ledger_tool
 from quire.dispatch.contracts import RunObserver
+from quire.dispatch.model_relay import RelayedModel
 from quire.dispatch.recipes import Recipe
 from quire.extensions.entry_points import load_packaged_tools
 from quire.handbook.plugin import HandbookPlugin
 from quire.models.route import ModelChoice
 from quire.session.toolset import build_toolset
 from quire.settings.layers import Configuration
-from quire.worker.service import SessionService, send_control, send_output
+from quire.worker.service import SessionService, send_control
 
 MAX_REPAIRS = 2
 
@@ -72,9 +73,14 @@ class AgentService(SessionService):
         self._guidance: list[str] = []
         self._board_entries: list[BoardEntry] = []
         self._post_answers: asyncio.Queue[str | None] = asyncio.Queue()
+        self._relayed = RelayedModel(spec.remote.model, self.send) if spec.remote else None
 
     def handle_order(self, order: protocol.Order) -> None:
+        if self.remote and isinstance(order, protocol.Guide):
+            order = self.remote.inward(order)
         match order:
+            case _ if self._relayed and isinstance(order, protocol.ModelNews):
+                self._relayed.receive(order)
             case protocol.Guide() if self._session:
                 self._session.send(Steer(order.text))
             case protocol.Guide():
@@ -96,7 +102,7 @@ class AgentService(SessionService):
             await self.attest(target_id=model.target, wire_model_id=model.name, tools=tools)
             self.record_inherited()
             outcome = await session.run(self.spec.prompt)
-            send_output(protocol.Answered(outcome.text))
+            await self.send_answer(outcome.text)
 
     async def _open(self, stack: AsyncExitStack) -> Session:
         spec = self.spec
@@ -111,7 +117,7 @@ class AgentService(SessionService):
             services.tool_env.runner,
             services.events,
             ModelChoice(route.target, route.model, api_key=spec.api_key),
-            given=None,
+            given=self._relayed,
         )
         stack.push_async_callback(config_source.aclose)
         await config_source.change({})
@@ -137,5 +143,5 @@ class AgentService(SessionService):
         return Toolset({name: known[name] for name in wanted}, wanted)
 
     async def _post(self, body: Body) -> str | None:
-        send_control(protocol.Post(body))
+        send_control(protocol.Post(self.remote.outward(body) if self.remote else body))
         return await self._post_answers.get()

@@ -6,7 +6,9 @@ import signal
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,18 +16,20 @@ from quire.agent.journal import Broadcast, Journal
 from quire.agent.services import SessionServices
 from quire.agent.tool_environment import ToolEnvironment
 from quire.core.commands import Answer
-from quire.core.events import ApprovalRequested, Event, Retracted, StepStarted, TextDelta
+from quire.core.errors import QuireError
+from quire.core.events import ApprovalRequested, Event, Notice, Retracted, StepStarted, TextDelta
 from quire.core.version import VERSION
 from quire.core.work import Attestation
 from quire.dispatch import protocol
 from quire.dispatch.allocation import TRANSPORT_VARIABLE
-from quire.dispatch.contracts import RunObserver
+from quire.dispatch.contracts import RunObserver, judge_answer
 from quire.dispatch.lazy import runner_on_node
 from quire.ledger.entries import Granted, KnownEntry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 from quire.session.opening import add_extensions
 from quire.settings.paths import Paths
+from quire.worker.remote_session import RemoteSession
 from quire.workspace.processes import Processes
 
 
@@ -120,14 +124,21 @@ _E = TypeVar("_E", bound=KnownEntry)
 class _ReportingJournal(Journal):
     """A journal that sends each entry to the orchestrator, whose copy is signed."""
 
-    def __init__(self, ledger: Ledger, emit: Broadcast, observer: RunObserver) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        emit: Broadcast,
+        observer: RunObserver,
+        send: Callable[[protocol.Output], None],
+    ) -> None:
         super().__init__(ledger, emit)
         self._observer = observer
+        self._send = send
 
     def record(self, entry: _E) -> _E:
         saved = super().record(entry)
         self._observer.advance(saved)
-        send_output(protocol.Recorded(saved))
+        self._send(protocol.Recorded(saved))
         return saved
 
 
@@ -136,8 +147,10 @@ class SessionService(Service):
 
     def __init__(self, spec: protocol.Spec, digest: str) -> None:
         super().__init__(digest)
-        self.spec = spec
-        self.observer = RunObserver(Path(spec.root))
+        self.remote = spec.remote and RemoteSession(spec, partial(write, sys.stdout.buffer))
+        self.spec = self.remote.spec if self.remote else spec
+        self.send = self.remote.send if self.remote else send_output
+        self.observer = RunObserver(Path(self.spec.root))
         self.services: SessionServices
 
     def handle_order(self, order: protocol.Order) -> None:
@@ -146,14 +159,16 @@ class SessionService(Service):
 
     async def open_services(self, stack: AsyncExitStack) -> SessionServices:
         spec = self.spec
-        paths = Paths.from_environment()
+        paths = self.remote.paths if self.remote else Paths.from_environment()
+        if self.remote:
+            await stack.enter_async_context(self.remote.set_up())
         events = Broadcast()
         root = Path(spec.root)
-        events.listeners.append(_forward_event)
+        events.listeners.append(self._forward_event)
         runner = await stack.enter_async_context(aclosing(Processes(root)))
         own = SessionStore(Path(spec.folder)).create(root, name=spec.session)
         journal = _ReportingJournal(
-            stack.enter_context(closing(Ledger(own))), events, self.observer
+            stack.enter_context(closing(Ledger(own))), events, self.observer, self.send
         )
         roots = None if spec.write_roots is None else list(map(Path, spec.write_roots))
         tool_env = ToolEnvironment(
@@ -187,12 +202,29 @@ class SessionService(Service):
         for protection in self.spec.protected:
             self.services.journal.record(protection)
 
+    async def send_answer(self, answer: str) -> None:
+        """Send the answer of a run that has closed, and what only a node's copy can tell of it."""
+        self.send(protocol.Answered(answer))
+        if not self.remote:
+            return
+        from quire.dispatch.source_files import files_by_content
 
-def _forward_event(event: Event) -> None:
-    match event:
-        case ApprovalRequested():
-            send_output(protocol.Escalated(event))
-        case TextDelta() if event.text:
-            send_output(protocol.ReplyDelta(event.text))
-        case Retracted() | StepStarted():
-            send_output(protocol.ReplyDelta())
+        observer = self.observer
+        judged = judge_answer(self.spec.recipe.result_contract, answer, observer)
+        reports = self.remote.reports(observer.written_by_tools)
+        files = None
+        if observer.final_checks and observer.closed and observer.closed.tree:
+            with suppress(QuireError, OSError):  # then its checks will not count
+                files = await files_by_content(self.services.tool_env.store, observer.closed.tree)
+        self.send(protocol.Appraised(judged.fault, judged.quality, files, reports))
+
+    def _forward_event(self, event: Event) -> None:
+        match event:
+            case ApprovalRequested():
+                self.send(protocol.Escalated(event))
+            case TextDelta() if event.text:
+                self.send(protocol.ReplyDelta(event.text))
+            case Retracted() | StepStarted():
+                self.send(protocol.ReplyDelta())
+            case Notice(level="warning", topic=None) if self.remote:
+                self.send(protocol.Warned(event.text))

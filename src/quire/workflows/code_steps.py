@@ -26,8 +26,8 @@ from quire.core.schema import SchemaError
 from quire.core.text import escape_controls, format_list, one_line
 from quire.core.tool import CheckEvidence, ToolResult
 from quire.core.work import LOCAL, RunJudgement, WorkerOutcome
-from quire.dispatch.assignment import unless_cancelled
 from quire.dispatch.attempt import closing_entry
+from quire.dispatch.cancelling import unless_cancelled
 from quire.dispatch.connection import NodeConnection
 from quire.dispatch.contracts import parse_answer
 from quire.dispatch.lazy import runner_on_node

@@ -261,8 +261,11 @@ class SourceTree:
 
 def _row(path: str, version: FileVersion, content: str | None) -> str:
     """Return an index's row. Content that was not read gets an id from its size and time."""
-    content = content or object_id(b"unread %d %d" % (version.size, version.mtime))
-    return f"{version.git_mode} {content}\t{path}"
+    return f"{version.git_mode} {content or unread_id(version)}\t{path}"
+
+
+def unread_id(version: FileVersion) -> str:
+    return object_id(b"unread %d %d" % (version.size, version.mtime))
 
 
 async def present_tree(store: UndoStore) -> str:
