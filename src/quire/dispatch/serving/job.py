@@ -77,6 +77,11 @@ class LaunchedJob:
     def __str__(self) -> str:
         return f"job {self.launch.job or self.launch.name} on {self.launch.node.id}"
 
+    @property
+    def title(self) -> str:
+        """Its name at the start of a sentence."""
+        return "J" + str(self)[1:]
+
     async def state(self) -> JobState | None:
         if state := (await self.transport.list_jobs()).get(self.launch.name):
             self.launch = replace(self.launch, job=state.id)  # its submitter may have been killed
@@ -137,7 +142,7 @@ async def stop_job(paths: Paths, target: str, runner: Runner) -> str | None:
         file.swap(None, launch)
         if isinstance(error, NodeError):
             raise NodeError(
-                f"{error} The {job} may still run. If that node is gone, delete {file.path}."
+                f"{error} {job.title} may still run. If that node is gone, delete {file.path}."
             ) from None
         raise
     await job.remove_folder()
@@ -180,7 +185,9 @@ class JobWaiter:
                 pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
         except asyncio.CancelledError:
             if self._job:
-                self._emit(Notice("warning", f"The {self._job} is left to run. {self._how_to_end}"))
+                self._emit(
+                    Notice("warning", f"{self._job.title} is left to run. {self._how_to_end}")
+                )
             raise
         assert self._job
         if self._has_waited:
@@ -276,7 +283,7 @@ class JobWaiter:
         launch = ended.launch
         how = f" ({state.state})" if state else ""
         is_followed = self._job is not None and self._job.launch.name == launch.name
-        failure = f"The {ended} ended{how} before `{self._id}` answered."
+        failure = f"{ended.title} ended{how} before `{self._id}` answered."
         if is_followed and not was_ready:
             raise ModelError(f"{failure} {log}")
         is_same = launch.runs(self._serve.command, self._node)
@@ -287,7 +294,7 @@ class JobWaiter:
                 f"settings change or you run `quire targets stop {self._id}`. {log}"
             )
         if is_followed:
-            self._emit(Notice("warning", f"The {ended} has ended{how}, so another is started."))
+            self._emit(Notice("warning", f"{ended.title} has ended{how}, so another is started."))
         await self._submit(ended, failures)
 
     async def _submit(self, ended: LaunchedJob | None, failures: int) -> None:
