@@ -234,6 +234,13 @@ class TestOnACluster:
         assert said.count("Submitted") == 3
         assert re.search("(?s)lost 3 times.*CUDA out of memory", said)
 
+    def test_a_worker_in_a_copy_on_a_node_uses_it_through_the_laptop(self, rig, cluster):
+        rig.commit({"a.txt": "a\n"})
+        cluster.serve(target={"defaultModel": "m", "capabilities": {"contextWindow": 40_000}})
+        rig.quire("doctor")
+        assert cluster.launch is None
+        assert cluster.job_of_worker("hpc") == cluster.launch.job
+
     def test_a_worker_and_the_background_model_use_it_from_a_login_node(self, rig, lab, request):
         request.addfinalizer(lambda: (lab.run("scancel", "-uroot"), wait_for(lambda: not lab.jobs)))
         cluster = Cluster(rig, lab, rig.root / "unused")
