@@ -160,6 +160,30 @@ def test_a_contract_s_check_and_what_can_go_wrong_on_the_way(rig, lab, workdir):
     assert next(rig.home.glob("state/set-aside/*/made")).read_text() == "work\n"
 
 
+@on_cluster
+def test_a_command_has_the_project_s_paths_and_brings_back_its_outputs(rig, lab, workdir):
+    rig.commit({".gitignore": "out/\n", "a.txt": "old\n"})
+    rig.put({"a.txt": "new\n", ".env": "TOKEN=kept-on-the-laptop\n"})
+    line = f"pwd; git diff {rig.project}/a.txt; mkdir out; ls -A | tee out/a.dat >out/b.log"
+    main = [
+        calls("bash", command=line, node="far", outputs=["out/*.dat"]),
+        calls("bash", command="echo begun >>a.txt; sleep 999", node="far", timeout_ms=2_000),
+    ]
+    node = ssh_node(lab.folder / "home/.work")  # which the sandbox hides, but for the copy
+    server = work_from_laptop(rig, lab, [node], main)
+
+    rig.quire("run", "Go.")
+
+    ran, stopped = server.last.results
+    assert ran.startswith(f"{rig.project}\n")
+    assert "-old\n+new\n" in ran
+    assert ran.endswith("Outputs fetched: out/a.dat.")
+    assert rig.text("out/a.dat").split() == [".git", ".gitignore", "a.txt", "out"]
+    assert not (rig.project / "out/b.log").exists()
+    assert "stopped after 2 s" in stopped
+    assert rig.text("a.txt") == "new\nbegun\n"
+
+
 def test_paths_are_mapped_both_ways():
     paths = PathMap("/my/p", "/far/p")
     assert paths.there("cc -I/my/p/a '/my/p' x=/my/p.") == "cc -I/far/p/a '/far/p' x=/far/p."

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -33,6 +34,8 @@ class CommandService(Service):
             self._orders.put_nowait(order)
 
     async def work(self) -> None:
+        if self._is_in_copy:  # while the source is still on its way
+            import_module("quire.project.evidence.assessor")
         order = await self._orders.get()
         assert isinstance(order, protocol.Execute)
         async with open_confined(order.command) as runner:
