@@ -19,6 +19,7 @@ async def serve() -> int:
     expected_build = os.environ.pop(BUILD_VARIABLE, None)
     if node := os.environ.pop(protocol.NODE_VARIABLE, ""):
         set_lease_timer(protocol.START_SECONDS)
+        os.environ["SHLVL"] = "1"  # or under sshd, each `bash -c` would run ~/.bashrc again
         for stream in (sys.stdout.buffer, sys.stderr.buffer):
             write(stream, b"\n")  # a login script may have left a line unfinished
     orders = asyncio.StreamReader(protocol.MAX_LINE)
