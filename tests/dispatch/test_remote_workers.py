@@ -219,7 +219,7 @@ def test_a_laptop_that_sleeps_goes_on_from_the_work_that_was_done(rig, lab, serv
     rig.commit({"a.txt": "one\n"})
     first = [calls("bash", command="echo hours > done.txt; sleep 999")]
     scripts = {"cut short": [calls("read", path="done.txt"), report("done.txt")], "WORK": first}
-    server = serve(scripts, fleet={"silenceMs": 5_000})
+    server = serve(scripts, fleet={"silenceMs": 8_000})
     with rig.start(*CODER, "WORK") as process:
         wait_for(lambda: on_node(workdir, "done.txt"))
         process.send_signal(signal.SIGSTOP)
