@@ -74,15 +74,15 @@ def test_a_job_outlives_a_kill_and_comes_back_once(rig, lab, outside):
     rig.commit({".gitignore": "out/\n", "a.txt": "old\n"})
     gate, canary = lab.folder / "go-1", outside / "canary"
     work = f"mkdir out; echo 42 > out/u.txt; echo 1 > out/big; echo new > a.txt; touch {canary}"
-    rig.put({"sim.sh": gated(gate, f"{work}; echo ENERGY_$((6 * 7)); exit 3")})
+    rig.put({"sim.sh": gated(gate, f"{work}; srun hostname; echo ENERGY_$((6 * 7)); exit 3")})
     script = [job("sh sim.sh", outputs=["out/*.txt"]), wait("j1"), says("It is done.")]
     script += [calls("bash", command="true", background=True), wait("j1")]
     with apart(rig, lab) as workdir:
-        server = work_from_laptop(rig, lab, [slurm_node(workdir)], script)
+        server = work_from_laptop(rig, lab, [slurm_node(workdir, nodes=2, ntasks=2)], script)
         with rig.start("run", "Run it.") as process:
             wait_for(lambda: len(server.requests) == 2 and "RUNNING" in str(lab.jobs))
             process.kill()
-        assert "- hpc: its own copy; Slurm, 1 node" in server.requests[0].messages[0]["content"]
+        assert "- hpc: its own copy; Slurm, 2 nodes" in server.requests[0].messages[0]["content"]
         (row,) = listed(rig)
         assert (row["state"], row["idInSession"], row["command"]) == ("running", "j1", "sh sim.sh")
         assert "has not ended" in rig.quire("jobs", "fetch", "j1", expect=1).stderr
@@ -105,7 +105,8 @@ def test_a_job_outlives_a_kill_and_comes_back_once(rig, lab, outside):
         assert "ENERGY_42" in results(server)[-1]
         assert told(server.requests[-1]).count("Job j1") == 1
         assert rig.text("a.txt") == "old\n"
-        assert rig.quire("jobs", "log", "j1", "-n", "1").stdout == "ENERGY_42\n"
+        *hosts, last = rig.quire("jobs", "log", "j1", "-n", "3").stdout.split()
+        assert (len(set(hosts) & {"a", "b", "c"}), last) == (2, "ENERGY_42")
         record = rig.home / f"state/batch-jobs/{row['id']}/job.json"
         stored = json.loads(record.read_text())
         stored["end"]["at"] = "2001-01-01T00:00:00Z"

@@ -113,6 +113,8 @@ class RunSteps:
                 words = [block.text for block in said.content if isinstance(block, Text)] or [""]
                 if said.origin == "user":
                     self.task = words[-1]  # attached files come before it
+                elif not self.task and words[-1].startswith("[quire] Job "):  # which woke it
+                    self.task = words[-1].partition("\n")[0]
                 self._add_event(entry, "message", said.origin, words[-1])
             case entries.Summarised():
                 self._add_request(entry, "summary", entry.summary, "stop", entry.usage)

@@ -56,8 +56,6 @@ class JobResults(Record, frozen=True):
 
     async def release(self, record: BatchJobRecord) -> BatchJobRecord:
         """Let other work have the job's copy of the project."""
-        if record.node.workdir and not record.submitted_at:  # it may have been killed as it sent
-            self._copy_for(record).release_held_by(record.name)
         if not record.copy:
             return record
         with self._lock(record.id):

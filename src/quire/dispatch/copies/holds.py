@@ -58,9 +58,6 @@ class CopyHolds:
     def path_of(self, name: str) -> Path:
         return self._folder / f"{name}.json"
 
-    def names(self) -> list[str]:
-        return [each.stem for each in self._folder.glob("*.json")]
-
     def take(self, prefix: str, holder: str, owner: str, lease: float) -> CopyRecord:
         """Hold the first copy that is free, or whose owner has been dead for `lease` seconds."""
         with file_lock(self._folder / "holds"):

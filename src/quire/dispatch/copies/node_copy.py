@@ -140,11 +140,6 @@ class NodeCopy:
         with suppress(QuireError, OSError):  # it is tried again the next time
             await self._store.prune()
 
-    def release_held_by(self, holder: str) -> None:
-        """Release any copy of a holder that ended before it could store its `SentTree`."""
-        for name in self._holds.names():
-            self._free(name, holder)
-
     def abandon(self, sent: SentTree) -> None:
         """Release a copy in which nothing runs any more. Its next user sets its changes aside."""
         self._free(sent.name, sent.holder, is_abandoned=True)

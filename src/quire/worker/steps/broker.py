@@ -63,7 +63,7 @@ class WorkerScope(Record, frozen=True):
     project: Path
     undo: UndoSettings
     session: str
-    parent: Callable[[], ParentSpan]
+    parent: Callable[[], ParentSpan | None]
 
 
 class WorkerJob(NodeView):
