@@ -205,7 +205,7 @@ class NodeConnection(WorkerConnection):
 
     async def run(self, seconds: float | None) -> int | None:
         try:
-            await require_room_for_job(self.transport)
+            await require_room_for_job(self.transport, self.transport.job_name)
         except QuireError as error:
             self.refusal = str(error)
             return None

@@ -21,7 +21,7 @@ _admitted = defaultdict[str | None, dict[str, float]](dict)
 """By login host, when each job was allowed that the scheduler may not list yet."""
 
 
-async def require_room_for_job(transport: Transport, name: str = "") -> None:
+async def require_room_for_job(transport: Transport, name: str) -> None:
     """Raise `QuireError` unless every site's rules allow a job of this name on a node."""
     if not transport.scheduler:
         return

@@ -30,6 +30,7 @@ from quire.models.route import (
     default_model,
     resolve_route,
     server_name,
+    target_address,
 )
 from quire.models.runtimes import EMBEDDED, RUNTIMES
 from quire.models.servers import ServedModel, cache_age, can_unload, last_survey, survey, unload
@@ -37,6 +38,7 @@ from quire.models.streaming import StreamingClient
 from quire.models.text_calls import TextCallModel
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Settings, Target
+from quire.settings.site import local_site
 
 _CLOUDS_OF_OPEN_MODELS = ("openrouter", "groq")
 
@@ -100,6 +102,7 @@ async def connect(
             yield model
         return
     async with AsyncExitStack() as stack:
+        _require_allowed(target)
         if target.runtime.lower() == EMBEDDED:
             serving = _embedded_route(settings, choice, target, paths, runner, emit)
         else:
@@ -109,6 +112,14 @@ async def connect(
         route = await stack.enter_async_context(serving)
         saved = SavedAdaptations(paths, target, route.info.name)
         yield await stack.enter_async_context(open_model(route, saved, settings.retry, emit))
+
+
+def _require_allowed(target: Target) -> None:
+    """Raise `UsageError` unless the site's rules allow the place where a target's model runs."""
+    if (site := local_site()).rules:
+        runtime = target.runtime.lower()
+        address = runtime != EMBEDDED and target_address(target)
+        site.require_target(target.id, address or runtime)
 
 
 @asynccontextmanager
