@@ -1,12 +1,10 @@
 """Holding jobs to the rules of this machine's site and of the cluster's."""
 
-import re
 import time
 from collections import defaultdict
 from shlex import quote
 
 from quire.dispatch.transports import Transport
-from quire.settings.schema import Node
 from quire.settings.site import FOLDER, Site, local_site
 
 _READ_RULES = (
@@ -28,7 +26,8 @@ async def require_room_for_job(transport: Transport, name: str) -> None:
     node = transport.node
     sites = [local_site(), await _site_at_login(transport)]
     for site in sites:
-        site.require_partitions(_partitions(node))
+        if site.limits_partitions:
+            site.require_partitions(list(transport.job_request().partitions))
     if any(site.limits_jobs for site in sites):
         listed = await transport.list_jobs()
         now = time.monotonic()
@@ -48,10 +47,3 @@ async def _site_at_login(transport: Transport) -> Site:
         names = (f"{host}:{name.decode(errors='replace')}" for name in fields[::2])
         _sites[host] = Site(zip(names, fields[1::2], strict=False))
     return _sites[host]
-
-
-def _partitions(node: Node) -> list[str]:
-    if not node.slurm:
-        return []
-    given = re.findall(r"(?:^| )(?:--par\w*[= ]|-[a-zA-Z]*?p ?)(\S+)", " ".join(node.slurm.args))
-    return [name for each in (node.slurm.partition, *given) if each for name in each.split(",")]

@@ -101,6 +101,10 @@ class Site:
                 raise UsageError(_refusal(name, rules, what))
 
     @property
+    def limits_partitions(self) -> bool:
+        return bool(self._with("partitions"))
+
+    @property
     def limits_jobs(self) -> bool:
         return bool(self._with("max_jobs"))
 

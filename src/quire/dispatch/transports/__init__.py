@@ -64,6 +64,7 @@ class JobRequest(Record, frozen=True):
 
     resources: str
     core_hours: float | None
+    partitions: tuple[str, ...] = ()
 
 
 class Transport(ABC):

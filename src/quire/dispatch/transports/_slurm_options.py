@@ -103,8 +103,13 @@ def describe_request(request: Slurm) -> JobRequest:
         options.get("partition") and f"partition {options['partition']}",
         " ".join(request.args),
     )
+    # Slurm takes any unambiguous start of an option's name.
+    named = (value or "" for name, value in options.items() if "partition".startswith(name))
+    partitions = tuple(each for value in named for each in value.split(","))
     return JobRequest(
-        ", ".join(str(part) for part in parts if part), cores and hours and cores * hours
+        ", ".join(str(part) for part in parts if part),
+        cores and hours and cores * hours,
+        partitions,
     )
 
 
