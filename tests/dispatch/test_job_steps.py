@@ -3,13 +3,21 @@
 import socket
 import subprocess
 import sys
+from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
 import support.lab
+from msgspec.structs import replace
 from support.lab import ADDRESSES, NODES, join_lab, open_lab
 from support.rig import need, wait_for
 from support.server import calls
 from support.workers import report
+
+from quire.dispatch.transports import NodeError
+from quire.dispatch.transports.slurm import SlurmTransport
+from quire.settings.schema import Node, Slurm
+from quire.workspace.processes import Processes
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("slurm")]
 
@@ -40,6 +48,13 @@ for place in sys.argv[1:]:
         print(place, "open")
     except OSError as error:
         print(place, error.strerror)
+"""
+PMI = r"""
+import os, socket
+server = socket.socket(fileno=int(os.environ["PMI_FD"]))
+for request in ("cmd=init pmi_version=1 pmi_subversion=1", "cmd=barrier_in", "mcmd=spawn"):
+    server.send(f"{request}\n".encode())
+    print((server.recv(999).split() or [b"closed"])[0].decode())
 """
 MPI = """export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_mpi_yield_when_idle=1"""
@@ -89,18 +104,21 @@ section variables; f() { echo "$A $B $(ulimit -n) $(umask)"; }; export -f f
 (ulimit -Sn 321; umask 027; A='x  y' srun -N1 -n1 --export=ALL,B=z bash -c f)
 section input; echo fed | srun -N2 -n2 cat | xargs
 section status; srun -Q -N1 -n1 sh -c 'exit 7' 2> /dev/null; echo $?
-section missing; srun -N1 -n1 no-such-program 2>&1 | head -1
+section missing; srun -N1 -n1 no-such-program 2>&1 | grep -v ^srun:
 section together; for n in 1 2; do
   srun -N1 -n1 --exact sh -c "touch up$n; until [ -e up1 -a -e up2 ]; do sleep .1; done" &
 done; wait; echo met
 section signal; srun -N1 -n1 -w b sh -c 'trap "echo got; exit 0" USR1; touch on; sleep 999 & wait' &
 until [ -e on ]; do sleep .1; done; kill -USR1 $!; wait
+section pmi; srun -N2 -n2 --mpi=pmi2 python3 pmi.py 2> /dev/null | sort | uniq -c | xargs
 section large; srun -n 99 true 2>&1 | grep -c 'Unable to create step'
 section refused; srun --output=x true; SLURM_TASK_PROLOG=$PWD/prolog srun -N1 -n1 true
 srun -N2 -n2 sh -c 'touch left$SLURM_NODEID; exec sleep 999' > /dev/null 2>&1 &
 until [ -e left0 -a -e left1 ]; do sleep .1; done
 """
-    rig.commit({"sub/file": "", "prolog": f"#!/bin/sh\ntouch {rig.project}/prolog-ran\n"})
+    rig.commit(
+        {"pmi.py": PMI, "sub/file": "", "prolog": f"#!/bin/sh\ntouch {rig.project}/prolog-ran\n"}
+    )
     (rig.project / "prolog").chmod(0o755)
     steering = ["env", "SLURM_PARTITION=nope", "SLURM_LABELIO=1", "SLURM_NTASKS_PER_NODE=1"]
     said = check(rig, lab, script, launcher=steering)
@@ -117,6 +135,7 @@ until [ -e left0 -a -e left1 ]; do sleep .1; done
         "missing": "quire: no-such-program: No such file or directory",
         "together": "met",
         "signal": "got",
+        "pmi": "2 closed 2 cmd=barrier_out 2 cmd=response_to_init",
         "large": "1",
     }
     assert not rig.sleepers()
@@ -126,6 +145,8 @@ until [ -e left0 -a -e left1 ]; do sleep .1; done
 def test_a_task_is_confined_on_its_node_and_its_writes_are_undone(rig, lab):
     outside = lab.within(lambda: socket.create_server((ADDRESSES["login"], 7001)))
     listen = "import socket, sys; s = socket.create_server(('', 7002)); print(flush=True); input()"
+    udp = 'import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", ("login", 7001))'
+    fetch = 'import urllib.request as r; r.urlopen("http://login:7001")'
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     script = f"""
 on_b() {{ srun -N1 -n1 -w b "$@" 2>&1 | grep -v ^srun:; }}
@@ -135,6 +156,8 @@ section munge; on_b stat -c %F {lab.folder}/munge.socket
 section command; python3 reach.py login:7001 b:7002
 python3 -m http.server 7003 > /dev/null 2>&1 &
 until python3 reach.py a:7003 | grep -q open; do sleep .1; done
+section udp; on_b python3 -c '{udp}' | tail -1
+section proxy; on_b python3 -c '{fetch}' | tail -1
 section task; on_b python3 reach.py login:7001 b:7002 localhost:7002 a:7003
 """
     rig.commit({"data": "old\n", "reach.py": REACH})
@@ -146,6 +169,8 @@ section task; on_b python3 reach.py login:7001 b:7002 localhost:7002 a:7003
     assert "Read-only file system" in said["write"]
     assert "Permission denied" in said["secret"]
     assert said["munge"] == "character special file"
+    assert said["udp"].startswith("BrokenPipeError")
+    assert "HTTP Error 403" in said["proxy"]
     assert said["command"].splitlines() == [
         "login:7001 Network is unreachable",
         "b:7002 Connection refused",
@@ -194,3 +219,31 @@ def test_a_worker_keeps_to_its_part_of_a_given_allocation(rig, lab):
     assert "error" in rig.text("refused")
     rig.quire("undo")
     assert not list(rig.project.glob("on-*"))
+
+
+async def test_the_users_variables_change_no_call_and_a_refusal_is_explained(
+    tmp_path, lab, monkeypatch
+):
+    steering = {"SBATCH_PARTITION": "nope", "SBATCH_ARRAY_INX": "1-3", "SQUEUE_NAMES": "other"}
+    for name, value in {**steering, "SCANCEL_STATE": "PENDING", "SLURM_CLUSTERS": "x"}.items():
+        monkeypatch.setenv(name, value)
+    log = tmp_path / "100%j"
+    async with aclosing(Processes(tmp_path)) as processes:
+
+        def on_login(launch, *sinks):
+            return processes.run(replace(launch, argv=[*lab.on(), *launch.argv]), *sinks)
+
+        def transport(**asked):
+            node = Node("hpc", slurm=Slurm(**asked))
+            return SlurmTransport(node, tmp_path, SimpleNamespace(run=on_login))
+
+        slurm = transport(nodes=2, ntasks=4)
+        number = await slurm.submit("quire-x", "echo $SLURM_NTASKS; sleep 999", str(log))
+        assert wait_for(lambda: log.exists() and log.read_text()) == "4\n"
+        (job,) = (each for name, each in (await slurm.list_jobs()).items() if name == "quire-x")
+        assert (job.id, job.phase, job.host) == (number, "running", "a")
+        await slurm.cancel_job("quire-x")
+        with pytest.raises(NodeError, match=r"Invalid partition name.*Change slurm\.partition"):
+            await transport(partition="nope").submit("quire-y", "true", str(log))
+    monkeypatch.undo()
+    wait_for(lambda: not lab.jobs)

@@ -56,7 +56,7 @@ _REFUSED = re.compile(
     r"(?:Unable to allocate resources|submission failed|Invalid .*specification).*"
 )
 _SETTINGS = {
-    r"(?i)WallDuration|time limit|--time": "slurm.time",
+    r"(?i)WallDuration|time limit\b|--time": "slurm.time",
     r"(?i)account/partition|invalid account": "slurm.account or slurm.partition",
     r"(?i)partition": "slurm.partition",
     r"(?i)generic resource|gres": "slurm.gres",
