@@ -10,6 +10,7 @@ import pytest
 import support.lab
 from msgspec.structs import replace
 from support.lab import ADDRESSES, NODES, join_lab, open_lab
+from support.laptop import apart, slurm_node, work_from_laptop
 from support.rig import need, wait_for
 from support.server import calls
 from support.workers import report
@@ -211,14 +212,25 @@ def test_a_worker_keeps_to_its_part_of_a_given_allocation(rig, lab):
     lab.run("salloc", "--no-shell", "-N3", "-n6")
     nodes = two_nodes(ntasks=2, jobId=int(lab.jobs[-1].split()[0]))
     line = "srun sh -c 'hostname > on-$SLURM_PROCID'; srun -N1 -n1 -w c true 2> refused"
-    rig.put({"job.sh": line})
-    steps = [calls("bash", command="sh job.sh"), report("on-0", "on-1")]
+    steps = [calls("bash", command=line), report("on-0", "on-1")]
     join_lab(rig, lab, nodes, (), {"X": steps})
     rig.quire("run", "--agent", "coder", "--node", "hpc", "X")
     assert (rig.text("on-0"), rig.text("on-1")) == ("a\n", "b\n")
-    assert "error" in rig.text("refused")
+    assert "exclude" in rig.text("refused")
     rig.quire("undo")
     assert not list(rig.project.glob("on-*"))
+
+
+def test_the_tasks_of_a_worker_in_a_copy_keep_to_the_users_rules(rig, lab):
+    rig.commit({"a.txt": "old\n"})
+    (rig.settings_file.parent / "safety.yaml").write_text("readOnlyPaths: [a.txt]\n")
+    rig.put({"task.sh": "hostname > on-$SLURM_PROCID; echo new > a.txt"})
+    steps = [calls("bash", command="srun sh task.sh"), report("on-0", "on-1")]
+    with apart(rig, lab) as workdir:
+        work_from_laptop(rig, lab, [slurm_node(workdir, nodes=2)], (), {"X": steps})
+        rig.quire("run", "--agent", "coder", "--node", "hpc", "X")
+    assert rig.text("on-0") != rig.text("on-1")
+    assert rig.text("a.txt") == "old\n"
 
 
 async def test_the_users_variables_change_no_call_and_a_refusal_is_explained(

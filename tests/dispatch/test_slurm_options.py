@@ -116,7 +116,10 @@ def test_the_real_srun_gets_checked_options_and_none_of_the_commands_variables(p
     assert plan("--export=A,B=2 app", A="1", C="3").env == {"A": "1", "B": "2"}
 
 
-@given(st.lists(st.sampled_from(["-n", "-n2", "-lu", "-K", "-K1", "--exact", "--mem", "--mem=1", "-w", "a", "2", "app", "--", "-"])))
+WORDS = "-n -n2 -lu -K -K1 --exact --mem --mem=1 -w a 2 app -- -"
+
+
+@given(st.lists(st.sampled_from(WORDS.split())))
 def test_options_mean_the_same_when_written_out(words):
     options, rest = parse_options(words)
     assert parse_options([*option_words(options.items()), "--", *rest]) == (options, rest)

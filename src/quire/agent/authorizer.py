@@ -116,6 +116,7 @@ class Authorizer(Record, frozen=True):
             write_roots=tool_env.write_roots,
             reference_files=tool_env.contract.reference_files,
             signed=await signed_kinds(tool_env.runner, by_git[0]) if by_git else frozenset(),
+            is_in_job=bool(tool_env.job),
         )
 
     def _audit(

@@ -75,6 +75,8 @@ class SafetyPolicy(Record, frozen=True):
     """The validation contract and its references, by which the work is judged."""
     signed: frozenset[str] = frozenset()
     """Which of `commit` and `tag` git is set to sign."""
+    is_in_job: bool = False
+    """Commands run in a scheduler's job, whose launcher works inside the sandbox."""
 
     def is_project_file(self, path: PurePath) -> bool:
         """Tell whether a path is in the project, but not `.git` or `.quire`, which run code."""

@@ -52,7 +52,7 @@ def escalation_concerns(
         exact = (Grant("line", run.command),)
         yield Concern("confirm", "execute", "unsigned", reason, "ask", exact)
     # On a node, `srun` stays in the sandbox and in the allocation.
-    if submitters := (names - {"srun"} if run.node else names) & SUBMITTERS:
+    if submitters := (names - {"srun"} if run.node or policy.is_in_job else names) & SUBMITTERS:
         rule = "scheduler"
         reason = f"`{min(submitters)}` acts on the cluster, outside the sandbox"
         has_project_program = any(_is_project_program(name, policy) for name in names)

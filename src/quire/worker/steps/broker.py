@@ -33,9 +33,7 @@ from quire.worker.steps.node_view import HostOrder, NodePaths, NodeView, own_nam
 from quire.workspace.interception.peers import Peer, PeerGuard, this_peer
 from quire.workspace.sandbox.confinement import Access, Sandbox
 
-_START_HOST = (
-    "import sys; sys.path[:] = sys.argv[1:]; import quire.worker.steps.host as h; h.main()"
-)
+_START_HOST = "import sys; sys.path[:] = sys.argv[1:]; import quire.worker.task_host as h; h.main()"
 _REQUEST_SECONDS = 10
 _HOSTS_END_SECONDS = 30
 _VARIABLE_SIZE = 60_000
