@@ -90,14 +90,15 @@ class SlurmAllocation(Allocation):
 
         if not (program := shutil.which(cls.launcher, path=trusted_search_path(root))):
             return None
-        whole = os.environ["SLURM_JOB_NODELIST"]
-        own = os.environ.get("SLURM_STEP_NODELIST", whole)
-        nodes = await names(own)
-        others = [] if own == whole else sorted({*await names(whole)} - {*nodes})
-        config = {}
+        nodes = await names(os.getenv("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"])
+        config, others = {}, set()
         with suppress(QuireError, OSError):  # a busy controller must not cost a job its turn
             config = dict(re.findall(r"(?m)^(\w+) += (.*)$", await show("config")))
-        return cls(Path(program), nodes, others, config)
+            if "SLURM_STEP_NODELIST" in os.environ:  # no variable need list all the job's nodes
+                job = await show("job", os.environ["SLURM_JOB_ID"])
+                for whole in re.findall(r"(?m)^ +NodeList=(\S+)$", job)[:1]:
+                    others = {*await names(whole)} - {*nodes}
+        return cls(Path(program), nodes, sorted(others), config)
 
     def hidden(self, node: str) -> list[Path]:
         sockets = re.findall(r"(?:^|,|socket=)(/[^,]+)", self._config.get("AuthInfo", ""))
