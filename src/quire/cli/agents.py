@@ -48,7 +48,9 @@ def worker(ctx: click.Context) -> None:
     with pause_gc():
         import asyncio
 
-        from quire.worker.main import serve
+        from quire.worker.main import load_ahead, serve
+
+        load_ahead()
 
     if not is_pipe(sys.stdin):
         raise UsageError('Quire starts this itself. Use: quire run --agent coder "task"')

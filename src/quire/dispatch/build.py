@@ -18,8 +18,8 @@ def package_files() -> dict[str, Path]:
         below[:] = (name for name in below if name not in skipped and not name.endswith("_cache"))
         for name in names:
             if not name.endswith(("~", ".swp", ".DS_Store")):
-                path = Path(folder, name)
-                found[str(path.relative_to(PACKAGE))] = path
+                path = f"{folder}/{name}"
+                found[path.removeprefix(f"{PACKAGE}/")] = Path(path)
     return dict(sorted(found.items()))
 
 

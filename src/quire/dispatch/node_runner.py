@@ -142,7 +142,7 @@ class _CommandJob:
             return None
         passed = found.passed and run.status == 0
         facts = replace(found.facts, caveat=paths.here(found.facts.caveat))
-        return Assessment(passed, await with_findings(facts, run.output, passed=passed))
+        return await with_findings(Assessment(passed, facts), run.output)
 
     async def finish(self) -> None:
         """End the job, and bring back what it has changed."""

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from quire.core.records import Record
-from quire.core.text import byte_length, clip_line, escape_controls, format_count, one_line
+from quire.core.text import byte_length, format_count, one_line
+from quire.project.logs import plain_log
 
 _INDENTED = r"(?:\n[ \t].*)*+"
 _PARAGRAPHS = r"(?:\n\n?[ \t].*)*+"
@@ -127,7 +128,6 @@ _ERROR_LINES = 14
 _ERROR_BYTES = 800
 _NAME_BYTES = 600
 _TAIL_BYTES = 2000
-_LINE_WIDTH = 300
 
 
 def _any_of(**kinds: Iterable[str]) -> re.Pattern[str]:
@@ -139,7 +139,6 @@ _ERROR = _any_of(run=FAILED_RUNS, error=ERRORS, traceback=TRACEBACKS)
 _LAST_RESORT = _any_of(error=LAST_RESORTS)
 _FAILED_TEST = _any_of(test=FAILED_TESTS)
 _TALLY = _any_of(tally=TALLIES)
-_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*+[A-Za-z]|\]8;[^\x07\x1b\n]*+(?:\x07|\x1b\\))")
 _LIBRARY_FRAME = re.compile(r'\n  File ".*/lib(?:64)?/python3.*(?:\n    .*)*+')
 _DECORATION = re.compile(r"[ |―✀]*$|>>> .*MALLOC_PERTURB_")
 
@@ -172,12 +171,6 @@ class Diagnosis(Record, frozen=True):
         if more := len(self.failed_tests) - len(names):
             names.append(f"and {more} more")
         return f"Failed: {', '.join(names)}" if names else ""
-
-
-def plain_log(log: str) -> str:
-    """Return a log without colours, and with its lines clipped."""
-    lines = _COLOUR.sub("", log).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return escape_controls("\n".join(clip_line(line.rstrip(), _LINE_WIDTH) for line in lines))
 
 
 def diagnose(log: str) -> Diagnosis:

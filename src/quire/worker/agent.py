@@ -24,7 +24,8 @@ from quire.handbook.plugin import HandbookPlugin
 from quire.models.route import ModelChoice
 from quire.session.toolset import build_toolset
 from quire.settings.layers import Configuration
-from quire.worker.service import SessionService, send_control
+from quire.worker.service import send_control
+from quire.worker.session_service import SessionService
 
 MAX_REPAIRS = 2
 

@@ -92,7 +92,7 @@ class _CommandRun:
         assessor = CheckAssessor(
             store.root, store.runner, declared, lambda: _sent(store.root, store.runner), builds
         )
-        found = await assessor.assess(run, order.name, order.added)
+        found = await assessor.judge(run, order.name, order.added)
         known = {str(place): (build.started, build.ended) for place, build in builds.items()}
         return protocol.Assessed(
             bool(found and found.passed), found.facts if found else None, known

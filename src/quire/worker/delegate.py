@@ -26,7 +26,8 @@ from quire.handbook.files import format_pages, load_handbooks
 from quire.ledger.entries import AutonomySet, ModelSet
 from quire.settings.schema import Delegate
 from quire.worker.acp_client import AcpWorkerClient
-from quire.worker.service import SessionService, send_output
+from quire.worker.service import send_output
+from quire.worker.session_service import SessionService
 from quire.workspace.capture import OutputCapture
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from importlib import import_module
 
 import msgspec
 
@@ -10,8 +11,12 @@ from quire.core.errors import QuireError, describe_error
 from quire.dispatch import protocol
 from quire.dispatch.build import BUILD_VARIABLE, build_id
 from quire.dispatch.workdir import stale_reason
-from quire.worker.agent import AgentService
 from quire.worker.service import Service, send_control, set_lease_timer, write
+
+
+def load_ahead() -> None:
+    """Load what this worker most likely needs, before its first line says what it is to be."""
+    import_module(f"quire.worker.{'commands' if protocol.NODE_VARIABLE in os.environ else 'agent'}")
 
 
 async def serve() -> int:
@@ -53,10 +58,13 @@ def _make_service(
 
         return DelegateService(opening, digest)
     if isinstance(opening, protocol.Spec):
+        from quire.worker.agent import AgentService
+
         return AgentService(opening, digest)
-    from quire.worker.commands import CommandService
+    if isinstance(opening, protocol.Commands):
+        from quire.worker.commands import CommandService
+
+        return CommandService(opening, digest)
     from quire.worker.probe import ProbeService
 
-    if isinstance(opening, protocol.Commands):
-        return CommandService(opening, digest)
     return ProbeService(opening, digest)

@@ -1,4 +1,4 @@
-"""The bases of worker processes: the handshake, the heartbeat and orders from the parent."""
+"""The base of worker processes: the handshake, the heartbeat and orders from the parent."""
 
 import asyncio
 import os
@@ -6,31 +6,12 @@ import signal
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing, closing, suppress
-from functools import partial
-from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from contextlib import suppress
+from typing import Any, BinaryIO
 
-from quire.agent.journal import Broadcast, Journal
-from quire.agent.services import SessionServices
-from quire.agent.tool_environment import ToolEnvironment
-from quire.core.commands import Answer
-from quire.core.errors import QuireError
-from quire.core.events import ApprovalRequested, Event, Notice, Retracted, StepStarted, TextDelta
 from quire.core.version import VERSION
 from quire.core.work import Attestation
 from quire.dispatch import protocol
-from quire.dispatch.allocation import TRANSPORT_VARIABLE
-from quire.dispatch.contracts import RunObserver, judge_answer
-from quire.dispatch.lazy import runner_on_node
-from quire.ledger.entries import Granted, KnownEntry
-from quire.ledger.store import SessionStore
-from quire.ledger.writer import Ledger
-from quire.session.opening import add_extensions
-from quire.settings.paths import Paths
-from quire.worker.remote_session import RemoteSession
-from quire.workspace.processes import Processes
 
 
 class Service(ABC):
@@ -116,115 +97,3 @@ async def _send_heartbeats() -> None:
     while True:
         await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
         send_control(protocol.Heartbeat(time.monotonic()))
-
-
-_E = TypeVar("_E", bound=KnownEntry)
-
-
-class _ReportingJournal(Journal):
-    """A journal that sends each entry to the orchestrator, whose copy is signed."""
-
-    def __init__(
-        self,
-        ledger: Ledger,
-        emit: Broadcast,
-        observer: RunObserver,
-        send: Callable[[protocol.Output], None],
-    ) -> None:
-        super().__init__(ledger, emit)
-        self._observer = observer
-        self._send = send
-
-    def record(self, entry: _E) -> _E:
-        saved = super().record(entry)
-        self._observer.advance(saved)
-        self._send(protocol.Recorded(saved))
-        return saved
-
-
-class SessionService(Service):
-    """The base of workers with a task, whether the agent is Quire or another program."""
-
-    def __init__(self, spec: protocol.Spec, digest: str) -> None:
-        super().__init__(digest)
-        self.remote = spec.remote and RemoteSession(spec, partial(write, sys.stdout.buffer))
-        self.spec = self.remote.spec if self.remote else spec
-        self.send = self.remote.send if self.remote else send_output
-        self.observer = RunObserver(Path(self.spec.root))
-        self.services: SessionServices
-
-    def handle_order(self, order: protocol.Order) -> None:
-        if isinstance(order, protocol.Decision):
-            self.services.inbox.deliver(Answer(order.request, order.allow, order.reason))
-
-    async def open_services(self, stack: AsyncExitStack) -> SessionServices:
-        spec = self.spec
-        paths = self.remote.paths if self.remote else Paths.from_environment()
-        if self.remote:
-            await stack.enter_async_context(self.remote.set_up())
-        events = Broadcast()
-        root = Path(spec.root)
-        events.listeners.append(self._forward_event)
-        runner = await stack.enter_async_context(aclosing(Processes(root)))
-        own = SessionStore(Path(spec.folder)).create(root, name=spec.session)
-        journal = _ReportingJournal(
-            stack.enter_context(closing(Ledger(own))), events, self.observer, self.send
-        )
-        roots = None if spec.write_roots is None else list(map(Path, spec.write_roots))
-        tool_env = ToolEnvironment(
-            root,
-            paths,
-            spec.settings,
-            journal,
-            runner,
-            api_key=spec.api_key,
-            write_roots=roots,
-            parent=spec.parent,
-            project=Path(spec.project),
-            on_node=runner_on_node,
-        )
-        if TRANSPORT_VARIABLE in os.environ:
-            from quire.worker.steps.broker import WorkerScope, open_job
-
-            undo = spec.settings.undo
-            scope = WorkerScope(
-                paths, tool_env.project, undo, spec.session, lambda: tool_env.span.as_parent
-            )
-            tool_env.job = await stack.enter_async_context(open_job(root, runner, scope))
-        self.services = SessionServices(paths, journal, tool_env, events, attended=True)
-        add_extensions(self.services, finds_skills="context" in spec.recipe.tools)
-        return self.services
-
-    def record_inherited(self) -> None:
-        """Record the parent's grants and protections."""
-        if self.spec.grants:
-            self.services.journal.record(Granted(self.spec.grants))
-        for protection in self.spec.protected:
-            self.services.journal.record(protection)
-
-    async def send_answer(self, answer: str) -> None:
-        """Send the answer of a run that has closed, and what only a node's copy can tell of it."""
-        self.send(protocol.Answered(answer))
-        if not self.remote:
-            return
-        from quire.dispatch.source_files import files_by_content
-
-        observer = self.observer
-        judged = judge_answer(self.spec.recipe.result_contract, answer, observer)
-        reports = self.remote.reports(observer.written_by_tools)
-        files = None
-        if observer.final_checks and observer.closed and observer.closed.tree:
-            with suppress(QuireError, OSError):  # then its checks will not count
-                files = await files_by_content(self.services.tool_env.store, observer.closed.tree)
-        self.send(protocol.Appraised(judged.fault, judged.quality, files, reports))
-
-    def _forward_event(self, event: Event) -> None:
-        match event:
-            case ApprovalRequested():
-                self.send(protocol.Escalated(event))
-            case TextDelta() if event.text:
-                self.send(protocol.ReplyDelta(event.text))
-            case Retracted() | StepStarted():
-                self.send(protocol.ReplyDelta())
-            case Notice(level="warning", topic=None) if self.remote:
-                self.send(protocol.Warned(event.text))

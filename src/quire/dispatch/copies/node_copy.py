@@ -194,7 +194,8 @@ class NodeCopy:
             )
         if copy.is_abandoned and copy.tree and state.is_filled:
             notes += await self._set_aside(folder, copy)
-        copy = self._holds.save(replace(copy, tree="", is_abandoned=False, brought={}))
+        if copy.is_abandoned:
+            copy = self._holds.save(replace(copy, tree="", is_abandoned=False))
         try:
             others = await self._check_out(folder, commit, state.commits, on_packed)
         except NodeError as error:
@@ -203,7 +204,7 @@ class NodeCopy:
             # Sites purge old files from scratch folders, git's among them.
             others = await self._check_out(folder, commit, None, on_packed)
         self._store.keep(f"copy-{copy.name}", commit.id)
-        copy = replace(copy, tree=commit.tree, sent_at=started)
+        copy = replace(copy, tree=commit.tree, sent_at=started, brought={})
         with self._store.scratch_folder() as staging:
             strays, staying = await self._fetch_new_source(folder, copy, others, staging)
         await folder.remove(strays)

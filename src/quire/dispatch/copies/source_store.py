@@ -124,7 +124,7 @@ class SourceStore(UndoStore):
 
     def keep(self, name: str, commit: str) -> None:
         """Keep a commit from being pruned, in place of the one that had this name."""
-        save_atomically(self.folder / "refs" / name, f"{commit}\n".encode())
+        save_atomically(self.folder / "refs" / name, f"{commit}\n".encode(), sync=False)
 
     def has_kept(self, name: str) -> bool:
         return (self.folder / "refs" / name).exists()

@@ -16,13 +16,13 @@ from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.text import format_list, one_line
 from quire.project.checks import build_source, make_recipe
-from quire.project.diagnosis import diagnose, plain_log
 from quire.project.evidence.python_suite import missed_test_files
 from quire.project.evidence.runners import TEST_GOALS, RunnerCall, find_runner, is_dry_run
 from quire.project.evidence.staleness import Build, SourceTimes, other_copy
 from quire.project.evidence.suites import Declaration, ProjectSuite, kind_of_name, project_suites
 from quire.project.evidence.tallies import ended_early, has_failures, has_passes, ran_nothing
 from quire.project.evidence.variables import narrowing_variables
+from quire.project.logs import plain_log
 from quire.safety.invocations import parse_command_line
 
 _NOT_STARTED = (126, 127)
@@ -85,6 +85,12 @@ class CheckAssessor:
 
         `name` is the project's for the command, to which the arguments `added` were given.
         """
+        if found := await self.judge(run, name, added):
+            return await with_findings(found, run.output)
+        return None
+
+    async def judge(self, run: EndedCommand, name: str, added: Sequence[str]) -> Assessment | None:
+        """Do the part of `assess` that needs the files among which the command ran."""
         call = find_runner(run.argv)
         log = plain_log(run.output)
         if not (name or (call and run.status not in _NOT_STARTED)):
@@ -99,7 +105,7 @@ class CheckAssessor:
             call = replace(call, system=source.system)
         is_script = call.kind == "test" and call.system in ("", "Make", "npm")
         passed = run.status == 0 and not (is_script and has_failures(log))
-        facts = await with_findings(CheckFacts(call.kind), run.output, passed=passed)
+        facts = CheckFacts(call.kind)
         if not (name in self.declared or self._is_in_project(call, place)):
             facts = replace(facts, scope="none", caveat="it ran outside the project")
         elif call.kind == "build":
@@ -224,11 +230,13 @@ class CheckAssessor:
         return await asyncio.to_thread(times.newer_than_binaries, latest)
 
 
-async def with_findings(facts: CheckFacts, output: str, *, passed: bool) -> CheckFacts:
+async def with_findings(judged: Assessment, output: str) -> Assessment:
     """Give a check's facts the tally of its output and, if it failed, the first error."""
+    from quire.project.diagnosis import diagnose
+
     found = await asyncio.to_thread(diagnose, output)
-    error = "" if passed else (*found.errors, found.tail[-_MAX_ERROR:])[0][:_MAX_ERROR]
-    return replace(facts, summary=found.tally, error=error)
+    error = "" if judged.passed else (*found.errors, found.tail[-_MAX_ERROR:])[0][:_MAX_ERROR]
+    return replace(judged, facts=replace(judged.facts, summary=found.tally, error=error))
 
 
 def program_of(word: str, folder: Path, search_path: str | None = None) -> str:
