@@ -48,9 +48,8 @@ def worker(ctx: click.Context) -> None:
     with pause_gc():
         import asyncio
 
-        from quire.worker.main import load_ahead, serve
-
-        load_ahead()
+        import quire.worker.agent  # noqa: F401  (while its task is still being planned)
+        from quire.worker.main import serve
 
     if not is_pipe(sys.stdin):
         raise UsageError('Quire starts this itself. Use: quire run --agent coder "task"')

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from importlib import import_module
 
 import msgspec
 
@@ -12,11 +11,6 @@ from quire.dispatch import protocol
 from quire.dispatch.build import BUILD_VARIABLE, build_id
 from quire.dispatch.workdir import stale_reason
 from quire.worker.service import Service, send_control, set_lease_timer, write
-
-
-def load_ahead() -> None:
-    """Load what this worker most likely needs, before its first line says what it is to be."""
-    import_module(f"quire.worker.{'commands' if protocol.NODE_VARIABLE in os.environ else 'agent'}")
 
 
 async def serve() -> int:

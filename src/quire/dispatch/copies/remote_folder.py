@@ -122,9 +122,8 @@ class RemoteFolder:
             f"echo '{_RAW_BYTES}' >.git/info/attributes",
             r"printf '[core]\nrepositoryformatversion=0\n' >.git/config",
             'cp -p "$GIT_INDEX_FILE" .git/index',
-            f'GIT_INDEX_FILE="$work/.git/index" git read-tree --reset {commit.head}',
-            "git gc --auto --quiet >&2 || :",
-            _NEW_FILES,
+            f'GIT_INDEX_FILE="$work/.git/index" git read-tree --reset {commit.head} & {_NEW_FILES}',
+            "wait $!; git gc --auto --quiet >&2 || :",
         )
         output = bytearray()
         await self._shell.run("; ".join(lines), pack, output.extend)
