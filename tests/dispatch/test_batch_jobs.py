@@ -117,6 +117,20 @@ def test_a_job_outlives_a_kill_and_comes_back_once(rig, lab, outside):
 
 @on_cluster
 @pytest.mark.system
+def test_an_ignored_output_is_no_change_to_source(rig, lab):
+    rig.commit({".gitignore": "out/\n", "Makefile": "test:\n\ttrue\n"})
+    script = [calls("write", path="a.c", content="int a;\n"), calls("verify", check="test")]
+    script += [job("mkdir out; echo 42 > out/u.dat", outputs=["out"]), wait("j1")]
+    with apart(rig, lab) as workdir:
+        work_from_laptop(rig, lab, [slurm_node(workdir)], script)
+        assert "Running the project's test" not in rig.quire("run", "Run it.").stderr
+    assert rig.text("out/u.dat") == "42\n"
+    rig.git("add", "a.c")
+    assert "Tested-by" in rig.quire("commit", "-m", "Add a").stdout
+
+
+@on_cluster
+@pytest.mark.system
 def test_no_failure_on_the_way_loses_a_job_or_its_work(rig, lab):
     rig.commit({".gitignore": "*.out\n"})
     stand_ins = []

@@ -1,7 +1,7 @@
 """Bringing a batch job's work back from its node, and clearing up after it."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from shlex import quote
@@ -34,8 +34,8 @@ class JobResults(Record, frozen=True):
     ) -> BatchJobRecord:
         """Merge a job's changes and outputs into its project, unless some Quire already has.
 
-        They are part of the `running_turn`, whose earlier checks they outdate. If there is none,
-        they are a turn of their own in undo's history.
+        They are part of the `running_turn`, whose earlier checks a change to source outdates. If
+        there is none, they are a turn of their own in undo's history.
         """
         with self._lock(job):
             record = self.store.read(job)
@@ -49,7 +49,7 @@ class JobResults(Record, frozen=True):
                 merged = await self._copy_for(record).bring_back(
                     record.copy,
                     outputs=record.outputs,
-                    record=lambda paths: (running_turn() or own).span(paths),
+                    record=lambda paths: _as_a_command(running_turn() or own, paths),
                     is_guarded=partial(_is_guarded, record, root, protected),
                 )
             return self.store.update(job, brought_back=merged.text, is_reported=False)
@@ -86,6 +86,13 @@ class JobResults(Record, frozen=True):
     def _copy_for(self, record: BatchJobRecord) -> NodeCopy:
         root = self.store.root_of(record)
         return NodeCopy(record.node, root, self.store.paths, self.settings, self.runner)
+
+
+@asynccontextmanager
+async def _as_a_command(recorder: ChangeRecorder, paths: Sequence[Path]) -> AsyncIterator[None]:
+    """Record writes as a command's. A tool's would make an ignored output count as source."""
+    async with recorder.span() as span, recorder.saving(span, paths):
+        yield
 
 
 def _is_guarded(record: BatchJobRecord, root: Path, protected: Iterable[str], path: Path) -> bool:
