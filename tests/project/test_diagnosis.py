@@ -26,8 +26,18 @@ ERRORS = [
     "a.cc:9: Failure\nExpected equality of these values:\n  steps",
     "misc_tests.c:173:checks_the_type:FAIL: Expected FALSE Was TRUE",
     "make: ifx: No such file or directory",
+    "*** An error occurred in MPI_Init\n*** on a NULL communicator",
+    "[a:07] *** An error occurred in MPI_Send\n[a:07] *** MPI_ERR_RANK: invalid rank",
+    "Abort(6) on node 0 (rank 0 in comm 0): Fatal error in internal_Send: Invalid rank\n"
+    "internal_Send(78).: Invalid rank has value 9",
+    "MPICH ERROR [Rank 1] [a] - Abort(6) (rank 1 in comm 0): Fatal error in PMPI_Recv: Invalid tag",
+    "srun: error: a: task 1: Segmentation fault",
+    "slurmstepd: error: *** STEP 5.4 ON a CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***",
 ]
 NOISE = [
+    "srun: error: a: tasks 0-3,6: Exited with exit code 1",
+    "srun: error: b: task 4: Killed",
+    "slurmstepd-a: error: *** STEP 5.4 ON a CANCELLED AT 2026-01-01T00:00:00 ***",
     "a.c:1:2: warning: unused variable 'error'",
     "a.f90:1:2:\n\n    1 | x\n      | 1\nWarning: Unused variable",
     "make[2]: *** [Makefile:9: all] Error 2",
@@ -85,6 +95,11 @@ def test_a_long_failed_run_shows_its_own_error_or_else_its_end():
 def test_the_tail_is_shown_only_when_nothing_is_recognised():
     assert diagnose("step\n" * 99 + "diverged\n").text.endswith("step\ndiverged")
     assert diagnose("step\n3 passed in 0.1s\n").text == "3 passed in 0.1s"
+
+
+def test_slurms_word_that_tasks_failed_does_not_hide_what_they_said():
+    log = "Num processors must be a cube\nsrun: error: a: tasks 0-1: Exited with exit code 255\n"
+    assert "must be a cube" in diagnose(log).text
 
 
 def test_the_first_errors_are_kept_and_the_rest_counted():

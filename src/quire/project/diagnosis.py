@@ -24,6 +24,11 @@ def _until(end: str) -> str:
 _CTEST = r" *+\d++/\d++ Test +#\d++: "
 _MESON = r" *+\d++/\d++ "
 _MESON_FAILURE = r" (?:FAIL|ERROR|TIMEOUT|UNEXPECTEDPASS) +[\d.]+s"
+_MPI_LINE = r"(?:\[[^\s\]]++\] )?\*\*\* "
+_SLURM_ECHO = (
+    r"\S++ tasks? [\d,-]++: (?:Exited with|Killed|Terminated)"
+    r"|\*\*\* STEP \S++ ON \S++ CANCELLED AT \S++ \*"
+)
 _SECONDS = r"\([\d.]+ ?m?s\)"
 
 ERRORS = (
@@ -68,10 +73,15 @@ ERRORS = (
     rf"{_LOCATION} runtime error: .*",
     r"(?:At line \d+ of file .*\n)?Fortran runtime error: .*",
     r"ERROR STOP\b.*|forrtl: (?:severe|error) .*|Program received signal .*",
+    # Open MPI and MPICH
+    rf"{_MPI_LINE}An error occurred in .*(?:\n{_MPI_LINE}(?!MPI_ERRORS_ARE| ).*)*+",
+    r"(?:(?:MPICH ERROR .* - )?Abort\(\d++\)[^:\n]*+: )?Fatal error in \w++: .*"
+    r"(?:\n\w++\(\d++\)\.*+: .*)*+",
     # A program that is missing, or that speaks of no file
     r".*: (?:command not found|No module named \S+)$|\S*sh: \d+: .*: not found$",
     r"g?make\S*: \S+: No such file or directory",
-    r"(?!collect2|ninja)[\w+./-]++: (?:[Ff]atal )?[Ee]rror: (?!linker command failed).*",
+    r"(?!collect2|ninja)[\w+./-]++: (?:[Ff]atal )?[Ee]rror: "
+    rf"(?!linker command failed|{_SLURM_ECHO}).*",
 )
 """Errors that say the most at their start."""
 
