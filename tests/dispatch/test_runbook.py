@@ -1,4 +1,4 @@
-"""The example of a lost node in docs/nodes.md, over SSH and on Slurm."""
+"""The example under "When a node is lost" in docs/nodes.md: shared files, over SSH and on Slurm."""
 
 import json
 
