@@ -184,6 +184,26 @@ def test_a_command_has_the_project_s_paths_and_brings_back_its_outputs(rig, lab,
     assert rig.text("a.txt") == "new\nbegun\n"
 
 
+@on_cluster
+def test_the_user_s_path_rules_hold_for_commands_and_their_tasks(rig, lab, workdir):
+    rig.commit({"fixed.txt": "fixed\n"})
+    for name in ("patients/a", "servers/quire-serve-a/key", "open/a"):
+        (workdir / name).parent.mkdir(parents=True)
+        (workdir / name).write_text(f"text of {name}\n")
+    line = f"cat {workdir}/patients/a {workdir}/servers/*/key {workdir}/open/a; echo x >fixed.txt"
+    rig.put({"try.sh": f"{line}; cat fixed.txt"})
+    main = [calls("bash", command="sh try.sh; srun sh try.sh", node="hpc")]
+    server = work_from_laptop(rig, lab, [slurm_node(workdir)], main)
+    rules = f"zeroAccessPaths: [{workdir}/patients]\nreadOnlyPaths: [{rig.project}/fixed.txt]"
+    (rig.home / "config/safety.yaml").write_text(rules)
+
+    rig.quire("run", "--autonomy", "full-auto", "Go.")
+
+    said = server.last.results[0].splitlines()
+    assert [each for each in said if each.startswith("text of")] == ["text of open/a"] * 2
+    assert said.count("fixed") == 2
+
+
 def test_paths_are_mapped_both_ways():
     paths = PathMap("/my/p", "/far/p")
     assert paths.there("cc -I/my/p/a '/my/p' x=/my/p.") == "cc -I/far/p/a '/far/p' x=/far/p."

@@ -14,7 +14,7 @@ from quire.core.effects import Grant
 from quire.core.events import Listener, Notice
 from quire.safety.paths import SECRET, PathPolicy, PathRule, path_rules
 from quire.settings.paths import Paths
-from quire.settings.safety_file import SafetyFile, load_safety_files
+from quire.settings.safety_file import NAME, SafetyFile, SafetyFileRules, load_safety_files
 from quire.settings.schema import SandboxSettings
 from quire.settings.trust import load_consent, update_consent
 from quire.workspace.files import resolve
@@ -39,11 +39,14 @@ class SafetyRules:
         *,
         ledger: Path | None = None,
         folders: Callable[[], Iterable[Path]] = tuple,
+        sent: SafetyFileRules | None = None,
     ) -> None:
         """Take the rules for `root` or, if that is a worktree, for its `project`.
 
         The long results that a session's `ledger` names are open, as are its granted `folders`.
+        On a node, `sent` stands for the user's own file.
         """
+        self._sent = sent
         self._ledger = ledger
         self._folders = folders
         self._writable = sandbox.writable
@@ -75,6 +78,8 @@ class SafetyRules:
     @cached_property
     def _rules(self) -> tuple[list[SafetyFile], PathPolicy]:
         found = load_safety_files(self._paths, self._project)
+        if self._sent:
+            found.insert(0, SafetyFile(self._paths.config / NAME, self._project, self._sent))
         files = [
             replace(file, base=self._root) if file.base == self._project else file for file in found
         ]

@@ -10,6 +10,7 @@ from quire.agent.masking import MaskBuilder
 from quire.agent.safety_rules import SafetyRules
 from quire.core.process import Runner, ignore
 from quire.settings.paths import Paths
+from quire.settings.safety_file import SafetyFileRules
 from quire.settings.schema import SandboxSettings
 from quire.workspace.files import real_path
 from quire.workspace.git import common_folder, git_folder
@@ -41,9 +42,12 @@ async def confined_runner(
     guarded: Iterable[Path] = (),
     write_roots: Sequence[Path] | None = None,
     isolation: "Isolation | None" = None,
+    *,
+    sent: SafetyFileRules | None = None,
 ) -> Runner:
     """Return a runner under the safety files of `project`, of which the root may be a copy."""
-    rules = SafetyRules(sandbox.root, Paths.from_environment(), sandbox.settings, ignore, project)
+    paths = Paths.from_environment()
+    rules = SafetyRules(sandbox.root, paths, sandbox.settings, ignore, project, sent=sent)
     builder = MaskBuilder(sandbox.root, rules.paths, sandbox.runner)
     masks = await builder.masks(guarded, sandbox, Access())
     return await sandbox.confined_runner(masks, write_roots, Access(), isolation)

@@ -20,8 +20,10 @@ from quire.dispatch.connection import NodeConnection
 from quire.dispatch.copies import NodeCopy, SentTree
 from quire.dispatch.copies.path_map import PathMap
 from quire.dispatch.nodes import NodePool
+from quire.dispatch.outer_rules import outer_rules
 from quire.dispatch.slots import Reservation
 from quire.ledger.entries import UNSANDBOXED
+from quire.settings.safety_file import load_safety_files
 from quire.settings.schema import Node
 from quire.workspace.undo.history import close_killed_turn
 from quire.workspace.undo.store import UndoStore
@@ -299,4 +301,8 @@ def command_for(call: RemoteCall, launch: Launch, paths: PathMap, session: str) 
         session=session,
         parent=call.parent,
     )
-    return paths.command(command) if has_own_copy(call.settings, call.node) else command
+    if not has_own_copy(call.settings, call.node):
+        return command
+    rules = outer_rules(call.paths, call.project, load_safety_files(call.paths, call.project))
+    rules = replace(rules, deny=[], ask=[], allow=[], allow_outside=[], commands=[])  # judged here
+    return replace(paths.command(command), rules=rules)

@@ -25,6 +25,7 @@ from quire.dispatch.board import BoardEntry, Body
 from quire.dispatch.recipes import Recipe
 from quire.ledger.entries import KnownEntry, Protected
 from quire.settings.paths import PROJECT_FOLDER
+from quire.settings.safety_file import SafetyFileRules
 from quire.settings.schema import SandboxSettings, Settings, UndoSettings
 
 VERSION = 1
@@ -110,6 +111,8 @@ class Command(_Frame, frozen=True):
     undo: UndoSettings
     session: str
     parent: ParentSpan | None
+    rules: SafetyFileRules | None = None
+    """The user's, for a node that cannot read the user's safety files."""
 
 
 class Commands(_Frame, frozen=True):

@@ -1,6 +1,5 @@
 """What a worker in a node's copy is sent of the user's rules, trust, handbook, skills and hooks."""
 
-import glob
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from quire.core.errors import UsageError
 from quire.core.model import ModelInfo
 from quire.core.records import to_json
 from quire.core.text import MB, format_list, format_size
+from quire.dispatch.outer_rules import outer_rules
 from quire.dispatch.protocol import REPORT_FOLDERS, RemoteSetup, SentFile, Spec
 from quire.extensions.hooks import Hook, load_hooks
 from quire.extensions.resources import ResourceFolders
@@ -21,7 +21,7 @@ from quire.handbook.files import NAMES, load_handbooks
 from quire.safety.paths import BUILT_IN, PathPolicy, has_secret_name, may_be_secret, path_rules
 from quire.settings import safety_file
 from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT, Paths
-from quire.settings.safety_file import SafetyFile, SafetyFileRules, load_safety_files
+from quire.settings.safety_file import load_safety_files
 from quire.settings.trust import is_trusted, load_consent
 
 MAX_BYTES = 8 * MB
@@ -55,7 +55,7 @@ def remote_setup(
     policy = PathPolicy(rule for rule in rules if rule.origin != BUILT_IN)
     sendable = _choose([*in_config.values(), *in_project.values()], policy, warn)
     made = {
-        safety_file.NAME: to_json(_outer_rules(paths, project, safety)),
+        safety_file.NAME: to_json(outer_rules(paths, project, safety)),
         "hooks.yaml": to_json(hooks),
         NAMES[0]: handbook.encode(errors="replace"),
     }
@@ -69,48 +69,6 @@ def remote_setup(
         trusted=load_consent(paths, project).trusted if is_trusted(paths, project) else {},
         grants=load_consent(paths, root).grants,
     )
-
-
-def _outer_rules(paths: Paths, project: Path, safety: Sequence[SafetyFile]) -> SafetyFileRules:
-    """Return the rules of the user's file and of the folders above the project, as one file.
-
-    The user's paths hold on the node as they are written, and all hold for the copy as they do for
-    the project.
-    """
-    outer = [each for each in safety if each.path.parent != project / PROJECT_FOLDER]
-    own = next((f.rules for f in outer if f.path.parent == paths.config), SafetyFileRules())
-    listed = {key: list(entries) for key, entries in own.path_lists.items()}
-    for rule in path_rules(project, Path.home().resolve(), paths, outer):
-        if rule.origin != BUILT_IN and (entry := _within(project, rule.pattern)):
-            listed[rule.key].append(entry)
-    every = [each.rules for each in outer]
-    confirmed = (c for rules in every if rules is not own for c in rules.commands)
-    return SafetyFileRules(
-        disable_default_path_policy=any(each.disable_default_path_policy for each in every),
-        zero_access_paths=listed["zeroAccessPaths"],
-        read_only_paths=listed["readOnlyPaths"],
-        no_write_paths=listed["noWritePaths"],
-        no_delete_paths=listed["noDeletePaths"],
-        deny=[command for each in every for command in each.deny],
-        ask=[
-            *(command for each in every for command in each.ask),
-            *(each.command for each in confirmed if each.require_confirmation),
-        ],
-        allow=[command for each in every for command in each.allow],
-        allow_outside=[command for each in every for command in each.allow_outside],
-        commands=own.commands,
-    )
-
-
-def _within(root: Path, pattern: str) -> str | None:
-    """Return the part of an absolute glob that applies inside a folder, as a relative entry."""
-    parts = pattern.split("/")[1:]
-    for name in root.parts[1:]:
-        if not parts or parts[0] == "**":
-            break
-        if not fnmatchcase(name.casefold(), parts.pop(0).casefold()):
-            return None
-    return "/".join([".", *parts]).replace(glob.escape("["), "[")
 
 
 def _skill_files(folders: ResourceFolders) -> Iterator[tuple[str, Path]]:

@@ -33,17 +33,17 @@ class ConfinedRunner(Record, frozen=True):
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         limits = self.limits
-        sandbox = self.sandbox
+        sandbox, project = self.sandbox, Path(limits.project)
         roots = None if limits.write_roots is None else list(map(Path, limits.write_roots))
         if not self.records:
             guarded = list(map(Path, limits.guarded))
-            inside = await confined_runner(sandbox, Path(limits.project), guarded, roots)
+            inside = await confined_runner(sandbox, project, guarded, roots, sent=limits.rules)
             return await inside.run(launch, out, err)
         fault = await sandbox.interception_fault()
         async with self.recorder.span(scan=bool(fault)) as span:
             uncopied = uncopied_paths(span, self.store, launch.argv[-1:])
             guarded = [*map(Path, limits.guarded), *uncopied]
-            inside = await confined_runner(sandbox, Path(limits.project), guarded, roots)
+            inside = await confined_runner(sandbox, project, guarded, roots, sent=limits.rules)
             if not fault:
                 inside = intercepted(span, self.store, sandbox, inside, backend=sandbox.backend)
             status = await inside.run(launch, out, err)
@@ -60,7 +60,12 @@ async def open_confined(
     root = Path(limits.root)
     paths = Paths.from_environment()
     scope = WorkerScope(
-        paths, Path(limits.project), limits.undo, limits.session, lambda: limits.parent
+        paths,
+        Path(limits.project),
+        limits.undo,
+        limits.session,
+        lambda: limits.parent,
+        limits.rules,
     )
     async with (
         aclosing(Processes(root)) as runner,

@@ -27,6 +27,7 @@ from quire.dispatch import protocol
 from quire.dispatch.allocation import TRANSPORT_VARIABLE, Allocation, StepPlan
 from quire.dispatch.transports import find_transport
 from quire.settings.paths import Paths
+from quire.settings.safety_file import SafetyFileRules
 from quire.settings.schema import UndoSettings
 from quire.worker.steps import relay
 from quire.worker.steps.node_view import HostOrder, NodePaths, NodeView, own_names
@@ -62,6 +63,7 @@ class WorkerScope(Record, frozen=True):
     undo: UndoSettings
     session: str
     parent: Callable[[], ParentSpan | None]
+    rules: SafetyFileRules | None = None
 
 
 class WorkerJob(NodeView):
@@ -149,6 +151,7 @@ class _BrokeredRunner(Record, frozen=True):
             undo=scope.undo,
             session=f"{scope.session}-{new_id()}",
             parent=scope.parent(),
+            rules=scope.rules,
         )
 
 
