@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support.folders import FIXTURES
 from support.lab import open_lab
-from support.laptop import apart, slurm_node, work_from_laptop
+from support.laptop import apart, slurm_node, ssh_node, work_from_laptop
 from support.programs import need_namespaces
 from support.rig import need, wait_for
 from support.server import calls, says
@@ -16,6 +16,7 @@ from quire.settings.site import Site
 
 SAMPLE = (FIXTURES / "site-v1.yaml").read_bytes()
 WITH_RULES = 'cp -a /etc "$0"; mkdir "$0/quire"; cp "$1" "$0/quire"; mount --bind "$0" /etc; shift'
+LOOKER = "---\ndescription: Looks things up.\ntools: [web_fetch]\n---\nLook it up.\n"
 
 
 def allows(site, place):
@@ -128,6 +129,22 @@ def test_no_setting_and_no_approval_loosens_the_sandbox(rig, under_rules):
 
 
 @pytest.mark.system
+@pytest.mark.parametrize("rule", ["partitions: [debug]", "maxJobs: 3"])
+def test_no_approval_lets_a_command_submit_past_the_limits(rig, under_rules, rule):
+    under_rules(rule)
+    (rig.home / "config/safety.yaml").write_text("allowOutside: [sbatch, srun, touch]")
+    server = rig.serve(
+        calls("bash", command="sbatch --version"),
+        calls("bash", command="env A=1 srun --version"),
+        calls("bash", command="touch a", options={"unsandboxed": True}),
+        says("Done."),
+    )
+    rig.quire("run", "--autonomy", "full-auto", "Go.")
+    refused = ["only Quire may submit them" in each for each in server.last.results]
+    assert refused == [True, True, False]
+
+
+@pytest.mark.system
 def test_a_target_that_is_not_allowed_gets_no_request(rig, under_rules):
     under_rules("targets: [llm.example.org]")
     server = rig.serve(says("Hello."))
@@ -136,6 +153,21 @@ def test_a_target_that_is_not_allowed_gets_no_request(rig, under_rules):
         in rig.quire("run", "Go.", expect=2).stderr
     )
     assert not server.requests
+
+
+@pytest.mark.system
+@pytest.mark.xdist_group("ssh")
+def test_a_node_s_hosts_bind_the_web_fetch_of_a_worker(rig):
+    rig.commit({"a.txt": ""})
+    rig.put({".quire/agents/looker.md": LOOKER})
+    with open_lab(ssh=True) as lab, apart(rig, lab) as workdir:
+        script = [calls("web_fetch", url="http://127.0.0.1:1/"), says("Done.")]
+        server = work_from_laptop(rig, lab, [ssh_node(workdir)], scripts={"LOOK": script})
+        (rules := lab.folder / "site.yaml").write_bytes(SAMPLE)
+        lab.run("sh", "-ec", WITH_RULES, str(lab.folder / "etc"), str(rules), host="b")
+        rig.quire("trust")
+        rig.quire("run", "--agent", "looker", "--node", "far", "LOOK")
+        assert "ask for no use of web_fetch" in server.last.results[0]
 
 
 @pytest.mark.system

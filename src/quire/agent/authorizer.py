@@ -11,13 +11,14 @@ from quire.agent.journal import Journal
 from quire.agent.safety_rules import locate
 from quire.agent.tool_environment import ToolEnvironment
 from quire.core.commands import Scope
-from quire.core.effects import Effect, Runs, Writes
+from quire.core.effects import Effect, Fetches, Runs, Writes
 from quire.core.events import ApprovalRequested
 from quire.core.messages import ToolCall
 from quire.core.records import Record, new_id, now
 from quire.ledger.audit import FORMAT_VERSION, AuditRecord, append_audit_record
 from quire.ledger.entries import Granted
 from quire.safety.concerns import SafetyPolicy
+from quire.safety.grants import SUBMITTERS
 from quire.safety.policy import PolicyDecision, decide
 from quire.settings.site import local_site
 from quire.workspace.files import expand_glob
@@ -148,6 +149,19 @@ class Authorizer(Record, frozen=True):
 def _site_refusal(effects: Sequence[Effect], decision: PolicyDecision) -> str | None:
     """Say why the site forbids what the user's own rules or approval could otherwise allow."""
     site = local_site()
-    hosts = (host for effect in effects if isinstance(effect, Runs) for host in effect.hosts)
-    outside = site.sandbox_refusal() if decision.unsandboxed else None
-    return outside or next(filter(None, map(site.host_refusal, hosts)), None)
+    runs = [each for each in effects if isinstance(each, Runs)]
+    refusals = [site.host_refusal(host) for run in runs for host in run.hosts]
+    if any(isinstance(each, Fetches) for each in effects):
+        refusals.append(site.web_refusal())
+    if decision.unsandboxed and any(map(_submits_job, runs)):
+        refusals.append(site.submission_refusal())
+    if decision.unsandboxed:
+        refusals.append(site.sandbox_refusal())
+    return next(filter(None, refusals), None)
+
+
+def _submits_job(run: Runs) -> bool:
+    from quire.safety.invocations import parse_command_line
+
+    names = {each.name for each in parse_command_line(run.command).invocations}
+    return bool(names & SUBMITTERS - {"scancel"})

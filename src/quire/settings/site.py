@@ -74,6 +74,16 @@ class Site:
         refusals = (_refusal(n, r, "a sandbox for every command") for n, r in self._with("sandbox"))
         return next(refusals, None)
 
+    def web_refusal(self) -> str | None:
+        """Say why `web_fetch` is off, for a worker whose settings were made on another machine."""
+        return next((_refusal(n, r, "no use of web_fetch") for n, r in self._with("hosts")), None)
+
+    def submission_refusal(self) -> str | None:
+        """Say why a command may not submit jobs itself, if that is so."""
+        what = "limits on jobs, so only Quire may submit them. Use bash with a `node`"
+        limiting = (*self._with("partitions"), *self._with("max_jobs"))
+        return next((_refusal(name, rules, what) for name, rules in limiting), None)
+
     def host_refusal(self, host: str) -> str | None:
         """Say why commands may not reach a host, or all those of a pattern."""
         for name, rules in self._with("hosts"):
