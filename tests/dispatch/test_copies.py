@@ -174,6 +174,24 @@ async def test_a_merge_loses_neither_side(trip):
     assert trip.text("theirs") == LINES.replace("1", "mine").replace("9", "later")
 
 
+async def test_an_earlier_job_s_output_never_replaces_a_newer_result(trip):
+    trip.put({".gitignore": "out\n", "out/ancient": "here"})
+    first = await trip.copy.send("one")
+    sh(first.root, "mkdir out; printf one | tee out/{newer,absent,ancient,again}")
+    sh(first.root, "touch -d '1 hour ago' out/*")
+    await trip.copy.release(first)
+    trip.put({"out/newer": "here", "out/again": "here"})
+    sh(trip.root, "touch -d '1 day ago' out/ancient; sleep 0.02")
+    second = await trip.copy.send("two")
+    sh(second.root, "printf two >out/again")
+
+    result = await trip.back(second, outputs=["out"])
+
+    names = "newer", "newer.from-far", "absent", "ancient", "again"
+    assert [trip.text(f"out/{name}") for name in names] == ["here", "one", "one", "one", "two"]
+    assert "left by an earlier one: out/absent, out/ancient, out/newer." in result.text
+
+
 async def test_what_comes_back_stays_off_what_it_may_not_write(trip):
     (outside := trip.root.parent / "outside").mkdir()
     trip.put({".env": SECRET, "ref.dat": "1", "fixed": "1", "src/a": "1"})

@@ -73,7 +73,10 @@ class ProjectMerge:
         copy: CopyRecord,
         sent: Mapping[str, str],
         is_guarded: Callable[[Path], object],
+        earlier: Collection[str],
     ) -> None:
+        """`earlier` are the outputs that were already in the copy when it was sent."""
+        self._earlier = earlier
         self.brought = dict(copy.brought)
         self._store = store
         self._root = store.root
@@ -157,6 +160,8 @@ class ProjectMerge:
         if not is_output and theirs.place.stat().st_size <= LARGEST_UNTRACKED:
             self._store.write_object(theirs.place.read_bytes())  # the base of a later merge
         is_old = ours != _NO_FILE and (not ours or path.lstat().st_ctime_ns < self._sent_at)
+        if ours and name in self._earlier and path.lstat().st_mtime > theirs.written_at:
+            is_old = False  # a job that wrote nothing must not bring an old result back over it
         if ours == base or (is_data and is_old):
             return _Write(name, name, theirs, seen)
         if not is_data and (joined := await self._join(path, base, ours, theirs)):

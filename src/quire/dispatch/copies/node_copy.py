@@ -117,12 +117,14 @@ class NodeCopy:
                 again = entries.keys() & {*changes.modified, *copy.brought}
                 asked = set(filter(is_project_path, again | (named - entries.keys()))) - deleted
                 files |= await folder.fetch(asked, staging)
-            merge = ProjectMerge(self._store, self._node.id, copy, entries, is_guarded)
+                earlier = await folder.older_than_sending((named & files.keys()) - entries.keys())
+            merge = ProjectMerge(self._store, self._node.id, copy, entries, is_guarded, earlier)
             left = f"Left on {self._node.id}"
             merge.note(f"{left}, as Quire's own files never come back", _own_files(changed))
             merge.note(f"{left}, as it is no file that can be read", sorted(asked - files.keys()))
             large = [n for n in staying if n not in copy.staying and not (staging / n).exists()]
             merge.note(f"{left}, as a file this large comes back only in `outputs`", large)
+            merge.note("Not written by this job, but left by an earlier one", sorted(earlier))
             merge.note("No file fits", [each for each, names in fitting.items() if not names])
             if len(deleted) > max(_MOST_DELETED, len(entries) / 2):
                 merge.note("Most of the copy is gone, so these were kept here", sorted(deleted))

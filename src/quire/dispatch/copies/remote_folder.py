@@ -21,6 +21,8 @@ from pathlib import Path
 from shlex import quote
 from typing import IO, BinaryIO
 
+from msgspec.structs import replace
+
 from quire.core.records import Record, new_id
 from quire.core.text import KB, MB
 from quire.dispatch.copies.login_shell import LoginShell
@@ -50,6 +52,8 @@ class FetchedFile(Record, frozen=True):
     mode: str
     blob: str
     place: Path
+    written_at: float = 0
+    """In seconds, by the node's clock."""
 
     @property
     def entry(self) -> str:
@@ -154,6 +158,14 @@ class RemoteFolder:
         specs = [f":(glob){pattern}", f":(glob){pattern}/**"]
         return await self._ask("xargs -0 git ls-files -z --cached --others --", specs)
 
+    async def older_than_sending(self, names: Collection[str]) -> set[str]:
+        """Choose the files that nothing has written since the copy was last brought up to date."""
+        if not names:
+            return set()
+        test = quote(r"""for f; do [ "$0" -nt "$f" ] && printf '%s\0' "$f"; done; exit 0""")
+        ref = f'"$GIT_DIR/refs/copies/{self._name}"'
+        return set(await self._ask(f"xargs -0 sh -c {test} {ref}", names))
+
     async def remove(self, names: Collection[str]) -> None:
         removing = 'rm -f "$@" && for f; do rmdir -p "${f%/*}" 2>/dev/null; done; exit 0'
         if names:
@@ -210,6 +222,8 @@ def _unpack(descriptor: int, names: set[str], folder: Path) -> dict[str, Fetched
                 elif member.isfile() and (content := archive.extractfile(member)):
                     mode = PROGRAM if member.mode & 0o100 else PLAIN
                     found[name] = _save(mode, content, member.size, place)
+                if name in found:
+                    found[name] = replace(found[name], written_at=member.mtime)
         while pipe.read(MB):
             pass
     return found
