@@ -227,6 +227,18 @@ class TestOnACluster:
         cluster.serve()
         assert "invalid partition" in cluster.ask(expect=1).stderr.lower()
 
+    def test_the_doctor_runs_no_job_on_a_node_that_only_serves(self, rig, lab, cluster):
+        target = {"id": "big", "runtime": "vllm", "serve": {"node": "GPU", "command": "x"}}
+        nodes = [cluster.node, cluster.node | {"id": "gpu"}]
+        rig.configure(targets=[target], fleet={"nodes": nodes})
+
+        def jobs_of_doctor(*flags):
+            before = set(lab.run("squeue", "-h", "-t", "all", "-o", "%i").split())
+            rig.quire("doctor", *flags)
+            return len(set(lab.run("squeue", "-h", "-t", "all", "-o", "%i").split()) - before)
+
+        assert [jobs_of_doctor(), jobs_of_doctor("--all-nodes"), jobs_of_doctor()] == [1, 2, 2]
+
     def test_a_server_that_crashes_on_a_request_is_given_up(self, lab, cluster):
         (cluster.folder / "crash").touch()
         cluster.serve()

@@ -15,7 +15,8 @@ from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record
 from quire.core.text import format_list, format_size
 from quire.dispatch.node_check import OLDEST_GIT, is_old_git, preflight
-from quire.dispatch.nodes import find_node
+from quire.dispatch.nodes import find_node, last_preflight
+from quire.dispatch.transports import open_transport
 from quire.dispatch.workdir import install_advice
 from quire.extensions.hooks import load_hooks
 from quire.extensions.resources import ResourceFolders
@@ -50,7 +51,9 @@ class DoctorFinding(Record, frozen=True):
     install_on: str | None = None
 
 
-async def diagnose(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
+async def diagnose(
+    paths: Paths, project: Path, *, all_nodes: bool = False
+) -> AsyncIterator[DoctorFinding]:
     try:
         configuration = load_configuration(paths, project)
     except QuireError as error:
@@ -84,9 +87,11 @@ async def diagnose(paths: Paths, project: Path) -> AsyncIterator[DoctorFinding]:
         yield await _check_undo_mechanism(sandbox, settings.undo)
         for finding in _check_undo_room(UndoStore(paths, project, runner, settings.undo)):
             yield finding
-        nodes = configuration.settings.fleet.nodes
         tried = (
-            _check_node(paths, project, configuration.settings, node, runner) for node in nodes
+            _check_node(paths, project, settings, node, runner)
+            if all_nodes or not _only_serves(paths, project, settings, node)
+            else _check_login(node, runner)
+            for node in settings.fleet.nodes
         )
         for finding in await asyncio.gather(*tried):
             yield finding
@@ -262,6 +267,28 @@ def _check_undo_room(store: UndoStore) -> Iterator[DoctorFinding]:
         yield DoctorFinding("undo", "warning", text)
     if usage.fault:
         yield DoctorFinding("undo", "error", usage.fault)
+
+
+def _only_serves(paths: Paths, project: Path, settings: Settings, node: Node) -> bool:
+    """Tell whether a node serves a model, has had no other work here, and has others for that."""
+    serving = {each.serve.node.strip().lower() for each in settings.targets if each.serve}
+    pins = settings.fleet.checks_node, settings.workers.default.node
+    serving -= {each.strip().lower() for each in pins if each}
+    has_others = any(each.id.lower() not in serving for each in settings.fleet.nodes)
+    return node.id.lower() in serving and has_others and not last_preflight(paths, project, node)
+
+
+async def _check_login(node: Node, runner: Runner) -> DoctorFinding:
+    """Check a node without a job, which would take a GPU and need a Quire there."""
+    try:
+        await open_transport(node, Path("/"), runner).list_jobs()
+    except QuireError as error:
+        return DoctorFinding("node", "warning", f"{node.id} cannot serve a model: {error}")
+    text = (
+        f"{node.id} serves a model, so its scheduler was asked and no job was run. "
+        "To give it other work too, run `quire doctor --all-nodes`."
+    )
+    return DoctorFinding("node", "ok", text)
 
 
 async def _check_node(

@@ -13,9 +13,12 @@ from quire.core.text import format_table
 
 @click.command()
 @click.option("--fix", is_flag=True, help="First make missing folders, and make the keys private.")
+@click.option(
+    "--all-nodes", is_flag=True, help="Run a job even on a node that only serves a model."
+)
 @json_option
 @click.pass_context
-def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
+def doctor(ctx: click.Context, fix: bool, all_nodes: bool, as_json: bool) -> None:
     """Check the settings, targets, policy, sandbox and nodes, and say what is not enforced.
 
     The exit status is 1 if anything is an error.
@@ -25,7 +28,8 @@ def doctor(ctx: click.Context, fix: bool, as_json: bool) -> None:
       quire doctor
     """
     fixed = fix_installation(env.paths) if fix else []
-    findings = [*(DoctorFinding("fixed", "ok", text) for text in fixed), *asyncio.run(_findings())]
+    findings = [DoctorFinding("fixed", "ok", text) for text in fixed]
+    findings += asyncio.run(_findings(all_nodes))
     healthy = all(finding.level != "error" for finding in findings)
     if as_json:
         show_json({"ok": healthy, "findings": findings})
@@ -47,5 +51,5 @@ def _install(ctx: click.Context, node: str) -> None:
         show_error(str(error))
 
 
-async def _findings() -> list[DoctorFinding]:
-    return [finding async for finding in diagnose(env.paths, env.root)]
+async def _findings(all_nodes: bool) -> list[DoctorFinding]:
+    return [finding async for finding in diagnose(env.paths, env.root, all_nodes=all_nodes)]
