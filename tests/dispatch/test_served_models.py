@@ -239,6 +239,18 @@ class TestOnACluster:
 
         assert [jobs_of_doctor(), jobs_of_doctor("--all-nodes"), jobs_of_doctor()] == [1, 2, 2]
 
+    def test_a_worker_that_keeps_its_own_model_in_the_queue_is_named(self, rig, lab, cluster):
+        rig.commit({"a.txt": "a\n"})
+        cluster.node["slurm"] |= {"nodes": 2, "args": ["--exclusive"]}
+        cluster.serve(target={"defaultModel": "m", "capabilities": {"contextWindow": 40_000}})
+        rig.quire("doctor")
+        with rig.start("run", "--agent", "coder", "--node", "hpc", "Go.") as run:
+            said = read_until(run, "neither will go on")
+            worker = lab.run("squeue", "-h", "-t", "running", "-o", "%i")
+            run.send_signal(signal.SIGINT)
+            run.communicate()
+        assert f"while Quire's job {worker} runs" in said
+
     def test_a_server_that_crashes_on_a_request_is_given_up(self, lab, cluster):
         (cluster.folder / "crash").touch()
         cluster.serve()

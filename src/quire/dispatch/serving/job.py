@@ -20,6 +20,7 @@ from quire.dispatch.nodes import find_node
 from quire.dispatch.serving.launches import NAME_PREFIX, VERSION, LaunchFile, ServerLaunch
 from quire.dispatch.serving.tunnel import NOT_LISTENING, Tunnel
 from quire.dispatch.site_limits import require_room_for_job
+from quire.dispatch.slots import read_slot_table
 from quire.dispatch.transports import JobState, NodeError, Transport, find_transport, open_transport
 from quire.dispatch.workdir import in_workdir
 from quire.models.runtimes import EMBEDDED, RUNTIMES
@@ -33,6 +34,8 @@ MAX_FAILURES = 3
 _LONGEST_POLL_SECONDS = 30
 _OUTAGE_SECONDS = 600  # above the five minutes that a scheduler may take to give a node up
 _LOG_LINES = 20
+_HELD_BACK = re.compile(r"Resources|Limit|Max|Grp")
+"""The reasons for waiting that the end of the user's other jobs could remove."""
 _KEY_AS_ARGUMENT = re.compile(r"""(?<!\S)--[\w-]+(=|[ \t]|\\\n)+["']?(\S+=)?["']?\$\{?API_KEY\b""")
 
 
@@ -67,6 +70,8 @@ class LaunchedJob:
 
     def __init__(self, launch: ServerLaunch, paths: Paths, runner: Runner) -> None:
         self.launch = launch
+        self.listing: dict[str, JobState] = {}
+        """All of Quire's jobs on its cluster, when its `state` was last asked."""
         self.transport: Transport = open_transport(launch.node, Path("/"), runner)
         self.folder = (
             in_workdir(launch.node, "servers", launch.name)
@@ -83,7 +88,8 @@ class LaunchedJob:
         return "J" + str(self)[1:]
 
     async def state(self) -> JobState | None:
-        if state := (await self.transport.list_jobs()).get(self.launch.name):
+        self.listing = await self.transport.list_jobs()
+        if state := self.listing.get(self.launch.name):
             self.launch = replace(self.launch, job=state.id)  # its submitter may have been killed
         return state
 
@@ -165,6 +171,7 @@ class JobWaiter:
         self._started = time.monotonic()
         self._contact_at: float | None = None
         self._has_waited = False
+        self._has_warned = False
         self._job: LaunchedJob | None = None
         """The job that is being waited for."""
 
@@ -238,6 +245,7 @@ class JobWaiter:
         if state.phase == "queued":
             self._contact_at = time.monotonic()
             self._show(f"is queued as {job}" + (f" ({state.reason})" if state.reason else ""))
+            self._warn_of_workers(job, state)
             return None
         tunnel = Tunnel(job.launch.key, self._serve.idle_minutes * 60)
         async with AsyncExitStack() as opened:
@@ -247,6 +255,21 @@ class JobWaiter:
                 stack.push_async_exit(opened.pop_all())
                 return tunnel
         return None
+
+    def _warn_of_workers(self, job: LaunchedJob, state: JobState) -> None:
+        """Say so if the job is held back while a worker, which may be waiting for it, has nodes."""
+        if self._has_warned or not _HELD_BACK.search(state.reason):
+            return
+        attached = read_slot_table(self._paths).jobs
+        running = [s.id for n, s in job.listing.items() if n in attached and s.phase == "running"]
+        if running:
+            self._has_warned = True
+            text = (
+                f"`{self._id}` is queued ({state.reason}) while Quire's job {', '.join(running)} "
+                "runs. If that is a worker that waits for this model, and the cluster cannot hold "
+                "both, neither will go on: cancel the worker, and run it on this machine."
+            )
+            self._emit(Notice("warning", text))
 
     async def _wait_until_loaded(self, tunnel: Tunnel) -> bool:
         """Tell whether the server became ready before the tunnel closed."""
