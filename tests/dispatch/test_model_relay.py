@@ -13,10 +13,10 @@ from quire.core.messages import AssistantMessage, Image, Text, ToolMessage, Usag
 from quire.core.model import ModelInfo, Prompt, Request
 from quire.core.process import ignore
 from quire.dispatch import protocol
+from quire.dispatch.folder_names import FolderRenamer
 from quire.dispatch.model_relay import ModelRelay, RelayedModel
 from quire.dispatch.node_work import kept_work
 from quire.settings.paths import Paths
-from quire.worker.remote_session import FolderRenamer
 
 PAID = Usage(10, 2, cost_usd=0.6)
 REPLY = AssistantMessage((Text("Hi"),), usage=PAID)
@@ -124,6 +124,7 @@ def test_only_whole_paths_are_renamed():
     rename = FolderRenamer({"/app": "/n/app", "/app/state": "/s"})
     text = "See /app. `/app/a` /app/state/b src/app /apple /app.old /app-2"
     assert rename(text) == "See /n/app. `/n/app/a` /s/b src/app /apple /app.old /app-2"
+    assert rename("cc -I/app/h file:///app/a") == "cc -I/n/app/h file:///n/app/a"
 
 
 def test_a_record_of_the_first_format_opens_and_a_damaged_one_is_named(rig):

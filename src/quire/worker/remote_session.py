@@ -4,17 +4,17 @@ import asyncio
 import json
 import re
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from quire.core.errors import QuireError
-from quire.core.records import map_strings, to_json
+from quire.core.records import to_json
 from quire.dispatch import protocol
+from quire.dispatch.folder_names import FolderRenamer
 from quire.ledger.entries import ToolReturned
 from quire.settings.paths import Paths
 from quire.settings.project_ids import project_key
@@ -22,23 +22,6 @@ from quire.settings.trust import hash_project_folder, update_consent
 from quire.workspace.files import real_path
 
 _BLOB_NAME = re.compile(rb"\b[0-9a-f]{16}\.\w+")
-
-_T = TypeVar("_T")
-
-
-class FolderRenamer:
-    """Replaces the paths of some folders with others, in every string of a value."""
-
-    def __init__(self, new_names: Mapping[str, str]) -> None:
-        self._new_names = new_names
-        names = "|".join(map(re.escape, sorted(new_names, key=len, reverse=True)))
-        self._pattern = re.compile(rf"(?<![\w.~-])(?:{names})(?![\w-]|\.\w)")
-
-    def __call__(self, value: _T) -> _T:
-        return map_strings(value, self._rename)
-
-    def _rename(self, text: str) -> str:
-        return self._pattern.sub(lambda found: self._new_names[found[0]], text)
 
 
 class RemoteSession:

@@ -1,7 +1,6 @@
 """Naming the project's files by their paths in a node's copy, and the copy's by those here."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +12,7 @@ from quire.core.errors import ToolError
 from quire.core.process import Sink
 from quire.core.records import Record
 from quire.dispatch import protocol
-
-_BEFORE = r"(^|[^\w./~-]|(?<![\w./])-[A-Za-z]+)"  # as in `-I/path`
-_AFTER = r"(?![\w-]|\.\w)"
+from quire.dispatch.folder_names import FolderRenamer
 
 
 class PathMap(Record, frozen=True):
@@ -25,8 +22,7 @@ class PathMap(Record, frozen=True):
     remote: str
 
     def there(self, text: str | Path) -> str:
-        pattern = _BEFORE + re.escape(self.local) + _AFTER
-        return re.sub(pattern, lambda found: found[1] + self.remote, str(text))
+        return FolderRenamer({self.local: self.remote})(str(text))
 
     def here(self, text: str) -> str:
         return text.replace(self.remote, self.local)
