@@ -262,3 +262,19 @@ def test_a_contracts_write_boundary_holds_for_what_was_merged(rig, serve):
     assert (rig.text("src/in.txt"), (rig.project / "out.txt").exists()) == ("1\n", False)
     rig.quire("undo")
     assert not (rig.project / "src").exists()
+
+
+def test_a_report_that_has_become_a_link_brings_no_hidden_file(rig, serve, workdir):
+    (hidden := workdir / "servers/key").parent.mkdir(parents=True)
+    hidden.write_text("hidden\n")
+    names = [f".quire/artifacts/{name}.md" for name in ("plain", "linked")]
+    rig.commit({"link.sh": f"cat {hidden}; ln -sfv {hidden} {names[1]}"})
+    script = [calls("write", path=name, content="notes\n") for name in names]
+    script += calls("bash", command="sh link.sh"), report()
+    server = serve({"NOTE": script})
+    rig.quire(*CODER, "--autonomy", "full-auto", "NOTE")
+    said = server.last.results[-1]
+    assert "->" in said
+    assert "hidden" not in said.splitlines()
+    assert rig.text(names[0]) == "notes\n"
+    assert not (rig.project / names[1]).exists()

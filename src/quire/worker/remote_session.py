@@ -76,12 +76,17 @@ class RemoteSession:
         self._writer.submit(self._write, line)
 
     def reports(self, written: Iterable[Path]) -> tuple[protocol.SentFile, ...]:
-        """Return the files in the `REPORT_FOLDERS` among those that the run has written."""
+        """Return the files in the `REPORT_FOLDERS` among those that the run has written.
+
+        No link is followed, since this process sees what the sandbox hides.
+        """
         files = {str(path).removeprefix(f"{self._root}/"): path for path in sorted(written)}
         return tuple(
             protocol.SentFile(name, path.read_bytes())
             for name, path in files.items()
-            if name.startswith(protocol.REPORT_FOLDERS) and path.is_file()
+            if name.startswith(protocol.REPORT_FOLDERS)
+            and path.is_file()
+            and real_path(path) == path
         )
 
     def _put_files(self) -> None:
