@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from quire.admin.stored_data import find_stored_data, remove_stored_data
 from quire.core.errors import QuireError
 from quire.dispatch.copies import NodeCopy, SentTree
 from quire.dispatch.copies.holds import CopyHolds
@@ -227,6 +228,16 @@ async def test_a_dead_quire_s_copy_is_used_again_once_its_work_is_saved(trip):
     assert sh(trip.paths.set_aside, "cat */a */b") == "work\nwork\n"
     assert str(trip.paths.set_aside) in later.note
     assert sh(later.root, "cat *") == "1"
+
+
+async def test_a_reset_leaves_nothing_of_a_trip(trip):
+    trip.put({"a": "1"})
+    sh((sent := await trip.copy.send("one")).root, "echo 2 >a")
+    await trip.back(sent, is_guarded=bool)
+    assert any(trip.paths.set_aside.iterdir())
+    remove_stored_data(trip.paths, find_stored_data(trip.paths, ["state"]))
+    assert not trip.paths.node_copies.exists()
+    assert not trip.paths.set_aside.exists()
 
 
 async def test_a_purged_copy_deletes_nothing_here(trip):

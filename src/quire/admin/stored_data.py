@@ -24,7 +24,9 @@ Category = Literal["state", "data", "cache", "auth", "config"]
 _UNDO = "snapshots for undo"
 _HASH = "[0-9a-f]{16}"
 _RUN = r"[a-z0-9]{12}\.json"
+_SET_ASIDE = r"([\w-]+-\d+-)?[a-z0-9]{8}"
 _FLEET = "fleet-[0-9a-f]{12}"
+_OF_SANDBOXES = r"(masks|hosts)-\w{8}|launchers"
 _BUILD_CACHES = (
     "(s?ccache|(pip|uv|triton|cupy)_cache)_dir|go(mod)?cache|npm_config_cache|cuda_cache_path"
 )
@@ -76,12 +78,13 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         state("jobs of served models", paths.served_models, (rf"{_HASH}\.json|quire-serve-\w+",)),
         state("batch jobs", paths.batch_jobs, ("[a-z0-9]{8}",)),
         state("workers' changes that are kept on nodes", paths.node_work, (_RUN,)),
+        state("source that was sent to nodes", paths.node_copies, (_HASH,)),
         state("slots of workers", paths.admission),
         state("checks of nodes", paths.preflights),
         state("runs of fleets", paths.fleet_runs, (_FLEET,)),
         state("logs of code steps", paths.code_steps, (_FLEET,)),
         state("verdicts on write boundaries", paths.write_boundaries, (_FLEET,)),
-        state("files as they were before a rollback", paths.set_aside, ("[a-z0-9]{8}",)),
+        state("files set aside by a rollback or a merge", paths.set_aside, (_SET_ASIDE,)),
         state("index of runs", paths.run_index),
         state("trace", paths.trace),
         state("git hooks", paths.git_hooks, (_HASH,)),
@@ -92,7 +95,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         data("lessons", paths.lessons.parent, (r"records\.json",)),
         data("evidence bundles", paths.evidence, (r"(run|session)-[a-z0-9]{8,12}",)),
         cache("code indexes", paths.cache / "index", (rf"{_HASH}\.sqlite(-journal)?",)),
-        cache("build caches", paths.build_cache, (rf"{_HASH}|masks-\w{{8}}|{_BUILD_CACHES}",)),
+        cache("build caches", paths.build_cache, (rf"{_HASH}|{_OF_SANDBOXES}|{_BUILD_CACHES}",)),
         cache("embedded models", paths.models, (models,)),
         cache("probes of servers", paths.cache / "servers", (rf"{_HASH}\.json",)),
         auth("keys", paths.credentials),

@@ -37,7 +37,7 @@ _MOVED = "A project that seems gone may have been moved, or be on a disk that is
 @click.option("--caches", "--cache", is_flag=True, help="Build caches, code indexes and probes.")
 @click.option("--models", is_flag=True, help="Embedded models.")
 @click.option("--evals", is_flag=True, help="The results of evals.")
-@click.option("--set-aside", is_flag=True, help="Files as they were before a rollback.")
+@click.option("--set-aside", is_flag=True, help="Files set aside by a rollback or a merge.")
 @click.option("--all", "everything", is_flag=True, help="All of these.")
 @click.option(
     "--older-than",
