@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 from contextlib import aclosing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import pytest
@@ -63,12 +65,16 @@ export OMPI_MCA_mpi_yield_when_idle=1"""
 
 @pytest.fixture(scope="module")
 def cluster():
-    with pytest.MonkeyPatch.context() as patch, open_lab(ssh=True) as lab:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        TemporaryDirectory(dir=Path.home(), prefix="quire-test-") as local,
+        open_lab(ssh=True) as lab,
+    ):
         need("slurmctld", "slurmd", "sinfo", "munged")
-        # PMIx takes it that each node has temporary files of its own.
-        patch.setattr(support.lab, "_SLURM", support.lab._SLURM + "TmpFS={0}/tmp-%n\n")
+        # PMIx takes it that each node has temporary files of its own. They need not be in /tmp.
+        patch.setattr(support.lab, "_SLURM", support.lab._SLURM + f"TmpFS={local}/%n\n")
         for node in NODES:
-            (lab.folder / f"tmp-{node}").mkdir()
+            Path(local, node).mkdir()
         lab.start_slurm()
         yield lab
 

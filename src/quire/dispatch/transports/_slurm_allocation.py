@@ -140,6 +140,9 @@ class SlurmAllocation(Allocation):
         mpi = options.get("mpi") or os.getenv("SLURM_MPI_TYPE") or self._config.get("MpiDefault")
         if "pmix" in (mpi or ""):  # its usual ways need munge, and files in the hidden spool
             exported |= {"PMIX_MCA_gds": "hash", "PMIX_MCA_psec": "native"}
+            # Open MPI would make its folder in the site's TmpFS, which tasks may not write.
+            session = f"/tmp/ompi.{os.getuid()}.{os.environ['SLURM_JOB_ID']}"
+            exported.setdefault("OMPI_MCA_orte_top_session_dir", session)
         return StepPlan(
             launch(self._srun(options)), argv, str(Path(cwd, folder)), exported, _FOR_SRUN
         )
