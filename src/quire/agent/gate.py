@@ -5,6 +5,7 @@ The methods stand in the order in which a call meets them.
 
 import asyncio
 import os
+import shlex
 import time
 import traceback
 from collections.abc import Sequence
@@ -317,7 +318,18 @@ class Gate:
             hidden=self._tool_env.safety_rules.paths.is_hidden,
             effects=valid.effects,
             redact=redact,
+            read_only_runner=partial(self._read_only_runner, valid.call),
         )
+
+    async def _read_only_runner(self, call: ToolCall, argv: Sequence[str]) -> Runner | None:
+        """Return a runner for a command that a tool adds to its call, and that only looks."""
+        effects = [Runs(shlex.join(argv), str(self.services.root))]
+        if not await self.services.authorizer.allows(call, effects):
+            return None
+        backend = self._tool_env.sandbox.backend
+        if not (backend and backend.name == "bubblewrap"):  # no other hides the project's secrets
+            return None
+        return await self._tool_env.read_only_runner(effects, [], None)
 
     def _redact(self, result: ToolResult) -> ToolResult:
         redact = self._tool_env.redact

@@ -399,7 +399,7 @@ class ToolEnvironment:
             yield runner
 
     async def read_only_runner(
-        self, effects: Sequence[Effect], guarded: Sequence[Path], isolation: "Isolation"
+        self, effects: Sequence[Effect], guarded: Sequence[Path], isolation: "Isolation | None"
     ) -> Runner:
         """Return a runner with the shell's state, which cannot write the project or `guarded`.
 

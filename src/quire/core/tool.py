@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -137,6 +137,10 @@ class SecretFilter(Protocol):
         """Learn the secrets among the variables that another program is given."""
 
 
+RunnerSource = Callable[[Sequence[str]], Awaitable[Runner | None]]
+"""Gives a runner that cannot write the project, if this command may run there with no question."""
+
+
 class ToolContext(Record, frozen=True):
     """What one call may use. `limit` is the number of bytes that the model will be shown.
 
@@ -157,6 +161,7 @@ class ToolContext(Record, frozen=True):
     hidden: Callable[[Path], bool]
     effects: Sequence[Effect]
     redact: SecretFilter
+    read_only_runner: RunnerSource
 
 
 @dataclass(frozen=True)

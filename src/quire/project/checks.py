@@ -162,13 +162,14 @@ def _meson_checks(folder: Path, existing: str | None, in_copy: bool) -> list[Che
     return [Check("build", "Meson", (*setup, make)), Check("test", "Meson", (*setup, make, test))]
 
 
+def build_folders(folder: Path) -> list[Path]:
+    """List the places where a source folder's build may be."""
+    return [*_glob(folder, *_BUILD_FOLDERS.split()), folder]
+
+
 def _build_folder(folder: Path, source_of: Callable[[Path], str]) -> str | None:
     """Find a build folder that belongs to this source folder, preferring one that is ready."""
-    ours = [
-        build
-        for build in (*_glob(folder, *_BUILD_FOLDERS.split()), folder)
-        if _is_same_folder(source_of(build), folder)
-    ]
+    ours = [build for build in build_folders(folder) if _is_same_folder(source_of(build), folder)]
     ours.sort(key=lambda build: not _is_generated(build))
     return str(ours[0].relative_to(folder)) if ours else None
 

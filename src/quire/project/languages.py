@@ -98,6 +98,12 @@ _INC_PATTERNS = {
 """What tells the language of a `.inc` file, which may also be for Make, an assembler or prose."""
 
 
+def compiled_language(path: PurePath) -> str | None:
+    """Return `c`, `cpp` or `fortran` for a file that a compiler can be asked about."""
+    grammar = "fortran" if path.suffix.lower() in FIXED_SUFFIXES else grammar_for(path)
+    return grammar if grammar in ("c", "cpp", "fortran") else None
+
+
 def index_grammar_for(path: PurePath) -> str | None:
     """Return the grammar that indexes a file. The index reads more suffixes than syntax checks."""
     return grammar_for(path) or _INDEX_ONLY_GRAMMARS.get(path.suffix.lower())

@@ -1,15 +1,17 @@
-"""The syntax errors that a change brought into a file. An uncertain error is not reported."""
+"""The errors that a change brought into a file. An uncertain error is not reported."""
 
 import json
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quire.core.text import KB, byte_length, escape_controls, one_line
-from quire.project.languages import grammar_for, parse
+from quire.core.tool import RunnerSource
+from quire.project.compilers.faults import Fault, line_at, on_changed_lines
+from quire.project.languages import compiled_language, grammar_for, parse
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -92,13 +94,44 @@ _JSON_WITH_COMMENTS = re.compile(
 )
 
 
+async def new_errors(
+    root: Path,
+    path: Path,
+    before: str,
+    after: str,
+    runner_for: RunnerSource | None,
+    hidden: Callable[[Path], bool],
+) -> list[str]:
+    """Describe up to three errors that a saved change brought in, by the best means at hand."""
+    if not compiled_language(path):
+        errors = new_syntax_errors(path, before, after)
+        if errors or path.suffix != ".py" or max(len(before), len(after)) > MAX_SIZE:
+            return errors
+        from quire.project.compilers.python import new_python_faults
+
+        return _describe(new_python_faults(path.name, _plain(before), _plain(after)))
+    from quire.project.compilers.command import SourceFile
+    from quire.project.compilers.compiler import new_compiler_faults
+    from quire.project.compilers.fixed_form import new_overlong_lines
+
+    before, after = _plain(before), _plain(after)
+    source = SourceFile(root, path, before, after)
+    cut: list[Fault] = []
+    if compiled_language(path) == "fortran" and source.is_fixed_form and source.last_column:
+        cut = new_overlong_lines(before, after, source.last_column)
+    faults = await new_compiler_faults(source, runner_for, hidden) if runner_for else None
+    return _describe([*cut, *(_parser_faults(path, before, after) if faults is None else faults)])
+
+
 def new_syntax_errors(path: Path, before: str, after: str) -> list[str]:
     """Describe up to three errors that `after` has and `before` had not. Nothing is executed."""
+    return _describe(_parser_faults(path, before, after))
+
+
+def _parser_faults(path: Path, before: str, after: str) -> list[Fault]:
     if max(byte_length(before), byte_length(after)) > MAX_SIZE:
         return []
-    before, after = (
-        re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")) for text in (before, after)
-    )
+    before, after = _plain(before), _plain(after)
     try:
         errors = _errors(path, after)
         old = _errors(path, before) if errors else []
@@ -106,26 +139,15 @@ def new_syntax_errors(path: Path, before: str, after: str) -> list[str]:
         return []  # Another encoding, or too much for the parser: nothing is known.
     if _count_macro_faults(errors) > _count_macro_faults(old):
         return []  # A new macro has confused the parser, so its other findings are unreliable.
-    if old:
-        # One error hides or displaces others, so only a changed line can be blamed for more.
-        old_lines = {line.strip() for line in before.split("\n")}
-        known = {_without_line_numbers(message) for _, message in old}
-        errors = [
-            (number, message)
-            for number, message in errors
-            if _line(after, number).strip() not in old_lines
-            and _without_line_numbers(message) not in known
-        ]
-    return [
-        escape_controls(f"Line {n}: {one_line(message, 160)}")
-        for n, message in errors[:_MAX_ERRORS]
-    ]
+    return on_changed_lines(errors, old, before, after) if old else errors
 
 
-def syntax_note(path: Path, before: str, after: str) -> str:
-    """Return the lines that close the report of a change, if it brought in errors."""
-    errors = new_syntax_errors(path, before, after)
-    return "\n".join(["\nThe file was saved, but check its syntax:", *errors]) if errors else ""
+def _plain(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def _describe(faults: list[Fault]) -> list[str]:
+    return [escape_controls(f"Line {n}: {one_line(why, 160)}") for n, why in faults[:_MAX_ERRORS]]
 
 
 def _errors(path: Path, text: str) -> list[tuple[int, str]]:
@@ -142,7 +164,7 @@ def _python_errors(text: str) -> list[tuple[int, str]]:
             compile(text, "<edit>", "exec", dont_inherit=True)
     except SyntaxError as error:
         number = error.lineno or 1
-        line = _line(text, number)
+        line = line_at(text, number)
         # The project may well run on a later Python than Quire does.
         if _NEWER_PYTHON.match(line) or (
             sys.version_info < (3, 12) and _NESTED_F_STRING.search(line)
@@ -185,11 +207,3 @@ _EXACT_PARSERS = {
 
 def _count_macro_faults(errors: list[tuple[int, str]]) -> int:
     return sum(message == _MACRO_FAULT for _, message in errors)
-
-
-def _line(text: str, number: int) -> str:
-    return "".join(text.split("\n", number)[number - 1 : number])
-
-
-def _without_line_numbers(message: str) -> str:
-    return re.sub(r"line \d+", "line", message)

@@ -1,6 +1,7 @@
 """The `apply_patch` tool, which is never offered: the models that use it know it by heart."""
 
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from quire.core.effects import Effect, Writes
@@ -10,6 +11,7 @@ from quire.core.tool import ToolContext, ToolResult, tool
 from quire.tools.common.changes import (
     check_may_overwrite,
     check_no_secret_lost,
+    errors_note,
     hash_if_known,
     show_change_if_unseen,
 )
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from quire.workspace.patching import PatchedFile
 
 _MAX_DIFF = 32 * KB
+_COMPILE_SECONDS = 2
+"""How long after saving a patch the compiler is still started on another of its files."""
 
 
 def _effects(args: Any) -> list[Effect]:
@@ -59,7 +63,8 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
     listed = without_move_sources(files)
     # What was done comes first, since a long report is cut at its end.
     report = [_what_was_done(session.root, file) for file in listed]
-    report += filter(None, (_remarks(session, file) for file in listed))
+    deadline = monotonic() + _COMPILE_SECONDS
+    report += filter(None, [await _remarks(session, f, monotonic() < deadline) for f in listed])
     details = {
         "diff": files_diff(session.root, files, most=_MAX_DIFF),
         "paths": [str(file.path) for file in files],
@@ -89,8 +94,7 @@ def _what_was_done(root: Path, file: "PatchedFile") -> str:
     return f"Edited {name} at line {file.lines[0]}."
 
 
-def _remarks(session: ToolContext, file: "PatchedFile") -> str:
-    from quire.project.syntax import syntax_note
+async def _remarks(session: ToolContext, file: "PatchedFile", may_compile: bool) -> str:
     from quire.workspace.editing import EditResult
 
     if file.after is None:
@@ -101,5 +105,5 @@ def _remarks(session: ToolContext, file: "PatchedFile") -> str:
     if file.lines and origin.before and not file.is_added:
         edited = EditResult(after, tuple(file.lines), file.exact)
         remarks = show_change_if_unseen(session, origin.path, origin.before, edited)
-    remarks += syntax_note(file.path, before, after)
+    remarks += await errors_note(session, file.path, before, after, may_compile=may_compile)
     return f"{display_path(session.root, file.path)}:{remarks}" if remarks else ""

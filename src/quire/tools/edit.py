@@ -11,7 +11,12 @@ from quire.core.records import Record
 from quire.core.schema import RARE
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.tools.apply_patch import apply_patch
-from quire.tools.common.changes import MARGIN_WHEN_UNSEEN, hash_if_known, show_change_if_unseen
+from quire.tools.common.changes import (
+    MARGIN_WHEN_UNSEEN,
+    errors_note,
+    hash_if_known,
+    show_change_if_unseen,
+)
 from quire.tools.common.shortened import check_no_cut_marks
 from quire.workspace.files import resolve
 from quire.workspace.textfile import TextFile
@@ -75,7 +80,6 @@ async def edit(
     replaced. Line ends, blanks, quotes and indentation may differ from the file's.
     `expected_replacements` is how often each must occur. One edit may have its own of either.
     """
-    from quire.project.syntax import syntax_note
     from quire.workspace.editing import diff
 
     target = resolve(session.root, path)
@@ -99,7 +103,7 @@ async def edit(
     report += show_change_if_unseen(session, target, before, edited)
     changes = diff(before.text, edited.text)
     return ToolResult(
-        report + syntax_note(target, before.text, edited.text),
+        report + await errors_note(session, target, before.text, edited.text),
         hashes=hash_if_known(session, target, before, after),
         details={"diff": changes, "firstChangedLine": edited.lines[0], "paths": [str(target)]},
     )

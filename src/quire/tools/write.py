@@ -5,7 +5,7 @@ from pathlib import Path
 from quire.core.errors import ToolError
 from quire.core.text import format_count, line_count
 from quire.core.tool import ToolContext, ToolResult, tool
-from quire.tools.common.changes import check_may_overwrite, check_no_secret_lost
+from quire.tools.common.changes import check_may_overwrite, check_no_secret_lost, errors_note
 from quire.tools.common.shortened import check_no_cut_marks, check_no_shortened_line_lost
 from quire.workspace.files import digest, resolve
 from quire.workspace.textfile import TextFile
@@ -33,7 +33,6 @@ async def write(session: ToolContext, path: NotEmpty, content: str) -> ToolResul
     Missing folders are created. An existing file keeps its mode, links, byte-order mark
     and line ends.
     """
-    from quire.project.syntax import syntax_note
     from quire.workspace.editing import diff
 
     if path.endswith("/"):
@@ -47,7 +46,7 @@ async def write(session: ToolContext, path: NotEmpty, content: str) -> ToolResul
     before.check_can_hold(content)
     saved = before.save(target, before.with_line_ends(content))
     lines = format_count(line_count(content), "line")
-    note = syntax_note(target, before.text, content)
+    note = await errors_note(session, target, before.text, content)
     return ToolResult(
         f"{'Overwrote' if existed else 'Created'} {path} ({lines}).{note}",
         hashes={str(target): digest(saved.data)},

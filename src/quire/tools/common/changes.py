@@ -50,6 +50,17 @@ def _is_quoted(session: ToolContext, path: Path, file: TextFile, numbers: list[i
     return all(passage.strip() and f"\n{passage}\n" in shown for passage in passages)
 
 
+async def errors_note(
+    session: ToolContext, path: Path, before: str, after: str, *, may_compile: bool = True
+) -> str:
+    """Return the lines that close the report of a saved change, if it brought in errors."""
+    from quire.project.syntax import new_errors
+
+    runner_for = session.read_only_runner if may_compile else None
+    errors = await new_errors(session.root, path, before, after, runner_for, session.hidden)
+    return "\n".join(["\nThe file was saved, but check its syntax:", *errors]) if errors else ""
+
+
 def hash_if_known(
     session: ToolContext, path: Path, before: TextFile, after: TextFile
 ) -> dict[str, str]:
