@@ -122,3 +122,24 @@ async def test_a_forks_bundle_has_the_runs_that_it_copied(rig):
     async with rig.open(ScriptedModel(say("One."))) as session:
         run, fork = (await session.run("Go.")).run_id, session.fork()
     assert built(rig, "--session", fork)["overview"]["statuses"] == {run: "completed"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fields"),
+    [
+        (b'"outcome":"completed"', b'"outcome":"failed"', "`outcome`"),
+        (b'"requests":2', b'"requests":"two","extra":1', "`requests`, `extra`"),
+        (b'"count":1', b'"count":7', "`tools[0].count`"),
+        (b'"ledger":{"path":"', b'"ledger":{"path":"gone/', None),
+        (b'"predicate":{', b'"predicate":[', None),
+        (None, None, "`output`, `ledger.sha256`"),
+    ],
+)
+async def test_a_failed_build_names_the_fields_that_diverged(rig, old, new, fields):
+    await rig.use("ls")
+    if old:
+        forge(rig.receipt_file(rig.receipts[0]["runId"]), old, new)
+    else:
+        rig.ledger.write_text(rig.ledger.read_text().replace("Done.", "Gone."))
+    said = built(rig, expect=1)["findings"][0]["message"]
+    assert said.partition(" differ in ")[2] == (f"{fields}." if fields else "")

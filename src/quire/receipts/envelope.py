@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from quire.core.errors import QuireError
 from quire.core.records import Record, to_json
 from quire.core.text import MB, format_size, one_line
+from quire.storage.reading import parse_json
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -115,6 +116,12 @@ def open_envelope(data: bytes) -> SignedStatement:
     if envelope.payload_type != PAYLOAD_TYPE or not signers:
         raise BadReceiptError("has been changed: no signature in it fits its content")
     return SignedStatement(payload, signers)
+
+
+def unverified_predicate(data: bytes) -> Any:
+    """Return what an envelope claims, whatever its signatures, or raise `ValueError`."""
+    statement = parse_json(_from_base64(parse_json(data, _Envelope).payload), _Statement)
+    return parse_json(bytes(statement.predicate))
 
 
 def _is_valid(signature: _Signature, payload: bytes) -> bool:

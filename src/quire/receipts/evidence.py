@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
+from msgspec.structs import replace
+
 from quire.core.checks import is_build_or_lint
 from quire.core.effects import Runs
 from quire.core.records import Record
@@ -13,6 +15,7 @@ from quire.ledger.audit import AuditRecord, read_audit_records
 from quire.ledger.entries import Entry, ToolReturned, WorkerCheck
 from quire.receipts.activity import LedgerSpan
 from quire.receipts.archive import span_of
+from quire.receipts.divergence import diverged_fields
 from quire.receipts.receipt import ReceiptCheck, ReceiptPart, RunReceipt
 from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.settings.paths import Paths
@@ -138,6 +141,18 @@ def _link_notices(
         yield "warn", "audit-missing", "The audit log has no decision on this run's calls."
 
 
+def _with_diverged_fields(paths: Paths, path: Path, verdict: ReceiptVerdict) -> ReceiptVerdict:
+    """Add, to the fault of a changed receipt or ledger, the fields in which the two differ."""
+    aspects = []
+    for each in verdict.aspects:
+        is_changed = each.holds is False and each.aspect in ("signature", "ledger")
+        names = diverged_fields(paths, path) if is_changed else []
+        listed = format_list([f"`{one_line(name, 80)}`" for name in names], 12)
+        text = f"{each.text} The receipt and the ledger differ in {listed}."
+        aspects.append(replace(each, text=text) if names else each)
+    return replace(verdict, aspects=aspects)
+
+
 class RunEvidence(Record, frozen=True):
     """All that is known of one sealed run. If its signature fails, only `findings` is filled."""
 
@@ -150,7 +165,7 @@ class RunEvidence(Record, frozen=True):
 
     @classmethod
     def load(cls, paths: Paths, path: Path) -> Self:
-        verdict = verify_file(paths, path)
+        verdict = _with_diverged_fields(paths, path, verify_file(paths, path))
         span = None
         decisions = []
         if run := verdict.receipt if isinstance(verdict.receipt, RunReceipt) else None:
