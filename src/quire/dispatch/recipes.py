@@ -1,7 +1,7 @@
 """Recipes: Markdown files whose front matter bounds an agent and whose body is its persona."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from quire.core.errors import UsageError
 from quire.core.records import Record
 from quire.core.schema import SchemaError, convert_user_input
-from quire.core.text import KB, did_you_mean
+from quire.core.text import KB, did_you_mean, format_list
 from quire.core.tool import ToolCapability
+from quire.dispatch.claude_agents import FOLDER as CLAUDE_FOLDER
+from quire.dispatch.claude_agents import ClaudeAgent, read_claude_agent
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import Count, Delegate, Positive, Section
 from quire.storage.documents import read_front_matter
@@ -127,7 +129,7 @@ class Recipe(Record, frozen=True, omit_defaults=False):
 
 
 class Recipes:
-    """The agents of a project: built-in, the user's, the project's and delegates.
+    """The agents of a project: built-in, the user's, the project's, delegates and Claude Code's.
 
     A user's file may replace a base built-in, and a project's may replace none. A file is read only
     when its agent is asked for, and `warn` is told of each that is skipped.
@@ -141,6 +143,7 @@ class Recipes:
         warn: Callable[[str], None],
         delegates: Sequence[Delegate] = (),
     ) -> None:
+        self._root = root
         self._tools = tools
         self._delegates = {each.id.lower(): each for each in delegates}
         self._files: dict[str, list[tuple[Source, Path]]] = {}
@@ -171,9 +174,40 @@ class Recipes:
 
     @property
     def _names(self) -> list[str]:
-        return list({**self._files, **self._delegates})
+        return list({**self._files, **self._delegates, **self._claude_agents})
+
+    @cached_property
+    def _claude_agents(self) -> dict[str, tuple[Source, ClaudeAgent]]:
+        """Claude Code's agents by name. One whose name is taken gets a prefix."""
+        taken = {*self._files, *self._delegates, *RESERVED}
+        homes: dict[Path, Source] = {Path.home(): "user"}
+        homes.setdefault(self._root, "project")
+        found = {}
+        for home, source in homes.items():
+            for path in filter(Path.is_file, sorted((home / CLAUDE_FOLDER).rglob("*.[mM][dD]"))):
+                try:
+                    if agent := read_claude_agent(path, MAX_BYTES):
+                        name = f"claude-{agent.name}" if agent.name in taken else agent.name
+                        found[name] = source, agent
+                except UsageError as error:
+                    self._warn(f"Skipped a recipe. {error}")
+        return found
+
+    def _read_claude_agent(self, name: str) -> Recipe | None:
+        if name not in self._claude_agents:
+            return None
+        source, agent = self._claude_agents[name]
+        if agent.limited:
+            self._warn(
+                f"The agent `{name}` does without {format_list(agent.limited, 3)}, because a "
+                "recipe cannot have only a part of a tool."
+            )
+        front = convert_user_input(agent.front_matter, _FrontMatter)
+        return _build_recipe(front, name, source, agent.persona, self._tools)
 
     def _read(self, name: str) -> Recipe | None:
+        if name not in self._files and name not in self._delegates:
+            return self._read_claude_agent(name)
         found = None
         if (delegate := self._delegates.get(name)) and name not in (*self._files, *RESERVED):
             return _delegate_recipe(delegate)
