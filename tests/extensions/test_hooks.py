@@ -1,11 +1,15 @@
 """Hooks: they add words, refuse and protect, and never allow."""
 
+import asyncio
 import json
+import os
 
 import pytest
 from support.rig import need
 from support.workers import makes, report, serve_dispatcher
 
+from quire import events
+from quire.agent.plugin import Plugin
 from quire.testing import ScriptedModel, call, say
 
 pytestmark = pytest.mark.system
@@ -196,3 +200,39 @@ def test_a_worker_is_held_by_hooks_too(rig):
     server = serve_dispatcher(rig, (), {"": [makes("f")[0], report()]})
     rig.quire("run", "--agent", "coder", "Go.")
     assert "FROZEN" in server.last.results[0]
+
+
+async def test_a_recall_is_an_event_and_fires_the_compaction_hook(rig):
+    declare(rig, shell("on_compaction", "cat >> log"))
+    rig.put({"big": "Some words.\n" * 3_000})
+    steps = [call("read", path="big", offset=n + 1) for n in range(3)]
+    async with rig.open(ScriptedModel(*steps, say("Ok."), say("Sum."), window=60_000)) as session:
+        await session.run("Go.")
+        await session.compact()
+        session.recall(ref := rig.seen(events.ToolEnded)[0].entry)
+    await rig.play(call("context", scope="recall", ref=ref), resume=True)
+    recalls = [(ref, "operator"), (ref, "tool")]
+    assert [(each.ref, each.trigger) for each in rig.seen(events.ResultRecalled)] == recalls
+    fired = list(map(json.loads, rig.text("log").splitlines()))
+    assert [each["stage"] for each in fired] == ["summary", *["working_set_recall"] * 2]
+    assert [(each["ref"], each["trigger"]) for each in fired[1:]] == recalls
+
+
+async def test_the_budget_is_for_hooks_without_a_limit_of_their_own(rig):
+    os.environ["QUIRE_HOOK_BUDGET_MS"] = "100"
+    slow = {"on": "turn_start", "argv": ["sleep", "999"]}
+    declare(rig, slow, shell("turn_start", "sleep 0.2; echo x > done"))
+    await rig.play()
+    assert rig.notices.count("it took over 100 ms") == 1
+    assert rig.text("done") == "x\n"
+
+
+async def test_a_step_of_closing_is_cut_short_at_its_budget(rig):
+    class Slow(Plugin):
+        async def aclose(self):
+            await asyncio.sleep(999)
+
+    os.environ["QUIRE_SHUTDOWN_HOOK_MS"] = "50"
+    async with rig.open(ScriptedModel()) as session:
+        session.services.plugins.append(Slow())
+    assert "took over 50 ms" in rig.notices

@@ -7,6 +7,7 @@ import re
 import pytest
 
 from quire import UsageError
+from quire.dispatch.workdir import worker_script
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.report import effective_values
@@ -108,10 +109,36 @@ def test_delegates_and_nodes_are_shown_by_id_and_without_secrets(rig):
     assert shown["targets.t.url"] == "http://[hidden]@h/v1?key=[hidden]&v=[hidden]"
     assert (shown["delegation.agents.a.env.K"], shown["fleet.nodes.n.host"]) == ("[hidden]", "h")
     assert "delegation.agents" not in shown
-    assert [each.key for each in values if not each.used] == [
-        "delegation.agents.a.labels",
-        "fleet.nodes.n.clioCoderEntry",
-    ]
+    assert [each.key for each in values if not each.used] == ["delegation.agents.a.labels"]
+
+
+@pytest.mark.parametrize(("more", "entry"), [({}, "clio's"), ({"entry": "own"}, "own")])
+def test_a_nodes_clio_coder_entry_starts_its_worker(rig, more, entry):
+    given = {"fleet": {"nodes": [{"id": "n", "host": "h", "clioCoderEntry": "clio's"} | more]}}
+    (node,) = load(rig, json.dumps(given)).settings.fleet.nodes
+    assert worker_script(node, Paths.from_environment()).endswith(f"exec {entry}")
+
+
+def test_the_variables_for_waiting(rig):
+    names = ("STATUS_STUCK", "HOOK_BUDGET", "SHUTDOWN_HOOK")
+    os.environ.update({f"QUIRE_{name}_MS": str(100 + n) for n, name in enumerate(names)})
+    limits = load(rig).settings.guardrails
+    assert (limits.status_stuck_ms, limits.hook_budget_ms, limits.shutdown_hook_ms) == (
+        100,
+        101,
+        102,
+    )
+    os.environ["QUIRE_HOOK_BUDGET_MS"] = "5"
+    with pytest.raises(UsageError, match=r"QUIRE_HOOK_BUDGET_MS is `5`.*100"):
+        load(rig)
+
+
+def test_an_untrusted_project_cannot_cut_hooks_short_or_hide_runs(rig):
+    lower = "guardrails: {hookBudgetMs: 100, shutdownHookMs: 1, maxDispatchRuns: 1}"
+    rig.put({".quire/settings.yaml": lower})
+    limits = load(rig).settings.guardrails
+    held = limits.hook_budget_ms, limits.shutdown_hook_ms, limits.max_dispatch_runs
+    assert held == (2_000, None, 1_000)
 
 
 def test_a_switch_takes_the_usual_spellings_and_no_others(rig):
@@ -124,8 +151,8 @@ def test_a_switch_takes_the_usual_spellings_and_no_others(rig):
 
 
 def test_a_key_without_effect_has_no_variable(rig):
-    os.environ["QUIRE_MAX_DISPATCH_RUNS"] = "many"
-    assert "guardrails.maxDispatchRuns" not in load(rig).origins
+    os.environ["QUIRE_INTERNAL_DISPATCH_TIMEOUT_MS"] = "many"
+    assert "guardrails.internalDispatchTimeoutMs" not in load(rig).origins
 
 
 def test_a_file_is_on_the_disk_before_it_replaces_the_old_one(tmp_path, monkeypatch):

@@ -135,11 +135,11 @@ def test_a_turn_that_is_silent_for_three_minutes_is_flagged():
     activity = LiveActivity(lambda: now)
     activity(events.TurnStarted())
     now = 179
-    assert "Working · 2m 59s" in plain(activity.status_lines(80, "Esc"))[0]
+    assert "Working · 2m 59s" in plain(activity.status_lines(80, "Esc", 180_000))[0]
     now = 180
-    assert "Silent for 3m 00s" in plain(activity.status_lines(80, "Esc"))[0]
+    assert "Silent for 3m 00s" in plain(activity.status_lines(80, "Esc", 180_000))[0]
     activity(events.TextDelta("a"))
-    assert "Writing" in plain(activity.status_lines(80, "Esc"))[0]
+    assert "Writing" in plain(activity.status_lines(80, "Esc", 180_000))[0]
 
 
 def test_a_new_module_brings_its_command_and_panel(tmp_path, monkeypatch):

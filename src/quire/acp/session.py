@@ -141,7 +141,7 @@ class AcpSession:
             case events.ToolEnded():
                 self._show_plan()
             case events.WorkerChanged(run=run) if (
-                run.settlement and run.commission.origin == "user"
+                run.settlement and run.commission.started_by == "user"
             ):
                 from quire.dispatch.reports import run_report
 

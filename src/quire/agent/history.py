@@ -11,6 +11,7 @@ from quire.context.tokens import message_tokens
 from quire.context.units import MARKER_REF
 from quire.context.working_set import WorkingSet
 from quire.core.errors import ToolError
+from quire.core.events import ResultRecalled
 from quire.core.messages import Block, ToolCall, UserMessage
 from quire.core.records import Record, timestamp, to_json
 from quire.core.text import format_list
@@ -29,9 +30,9 @@ class LedgerHistory(Record, frozen=True):
     def recall(self, ref: str) -> tuple[Block, ...]:
         body = recall.recall(self.journal.view, self.journal.ledger, ref)
         tokens = message_tokens(UserMessage(body))
-        self.journal.record(
-            Recalled(ref, "tool" if self.call_id else "operator", tokens, self.call_id)
-        )
+        event = ResultRecalled(ref, "tool" if self.call_id else "operator", tokens)
+        self.journal.record(Recalled(ref, event.trigger, tokens, self.call_id))
+        self.journal.emit(event)
         return body
 
     def change_warning(self, ref: str) -> str:

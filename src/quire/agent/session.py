@@ -198,8 +198,14 @@ class Session:
             self.services.events(
                 Notice("warning", f"The session has ended, so job {job.summary} is stopped.")
             )
+        budget = self.services.settings.guardrails.shutdown_hook_ms
         for plugin in self.services.plugins:
-            await plugin.aclose()
+            try:
+                async with asyncio.timeout(budget and budget / 1000):
+                    await plugin.aclose()
+            except TimeoutError:
+                cut = f"A step of closing took over {budget} ms, and was cut short."
+                self.services.events(Notice("warning", cut))
         await self.services.jobs.aclose()
         await self.services.tool_env.aclose()
 

@@ -110,6 +110,8 @@ class JsonEvents:
                 self._emit("job", id=event.id, command=event.command, state=event.state)
             case events.WorkerChanged():
                 self._emit("worker", **worker_fields(event.run))
+            case events.ResultRecalled(ref=ref, trigger=trigger, tokens=tokens):
+                self._emit("context_recalled", ref=ref, trigger=trigger, tokens=tokens)
             case (
                 events.ApprovalRequested()
                 | events.QuestionsAsked()

@@ -57,9 +57,10 @@ def list_(everywhere: bool, limit: int | None, as_json: bool) -> None:
       quire receipt list --limit 10
     """
     runs = RunArchive(env.paths)
-    rows = (runs.rows() if everywhere else runs_in_project(env.paths, runs.rows(), env.root))[
-        :limit
-    ]
+    every = runs.rows() if everywhere else runs_in_project(env.paths, runs.rows(), env.root)
+    rows = every[: limit or env.load_configuration().settings.guardrails.max_dispatch_runs]
+    if len(every) > len(rows) and not limit:
+        show_error(f"These are the newest runs. `--limit {len(every)}` lists them all.")
     trusted = keys.trusted_signers(runs.paths).keys()
     show_errors(runs.faults)
     if untrusted := [row.run_id for row in rows if row.signers and not trusted & row.signers]:

@@ -160,6 +160,14 @@ class ResultsEvicted(Record, frozen=True, tag=True):
     reasons: dict[str, str]
 
 
+class ResultRecalled(Record, frozen=True, tag=True):
+    """An evicted or summarised message was fetched, by the model's `tool` or by the user."""
+
+    ref: str
+    trigger: Literal["tool", "operator"]
+    tokens: int
+
+
 class Progress(Record, frozen=True, tag=True):
     """How far a long job, such as a download, has come. With no `total`, `done` is in seconds."""
 
@@ -189,6 +197,7 @@ Event = (
     | WorkerChanged
     | Notice
     | ResultsEvicted
+    | ResultRecalled
     | Progress
     | TurnEnded
 )

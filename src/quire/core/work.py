@@ -99,6 +99,13 @@ class WorkOrder(Record, frozen=True, omit_defaults=False):
     subjects: dict[str, str]
     node: Placement = Placement()
     reroutes: tuple[Reroute, ...] = ()
+    is_internal: bool = False
+    """Whether Quire started the run for its own ends, in carrying out a command of the user's."""
+
+    @property
+    def started_by(self) -> Origin | Literal["quire"]:
+        """The origin that people are shown."""
+        return "quire" if self.is_internal else self.origin
 
     @property
     def snapshot_owner(self) -> str:

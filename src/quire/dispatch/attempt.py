@@ -137,7 +137,9 @@ class Attempt:
         self.run = replace(self.run, settlement=settlement, digest=digest)
         usage = self.observer.usage
         self._context.record(
-            entries.WorkerRunEnded(run_id, order.agent, order.origin, usage, checks)
+            entries.WorkerRunEnded(
+                run_id, order.agent, order.origin, usage, checks, is_internal=order.is_internal
+            )
         )
         self._publish()
         return self.run

@@ -8,6 +8,7 @@ from quire.agent.prompt import WHOLE_PROMPT_ABOVE, prompt_window
 from quire.agent.services import SessionServices
 from quire.agent.tool_environment import RemoteCall, RemoteRunner
 from quire.core.messages import ToolCall
+from quire.core.tool import ToolResult
 from quire.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -44,7 +45,10 @@ class LazyDispatcher(Plugin):
 
 
 class ScoutAdvice(Plugin):
-    """The plugin that suggests a scout, once a turn, to a model that reads many files."""
+    """The plugin that suggests a scout, once a turn, to a model that reads many files.
+
+    A scout that has succeeded in the turn makes that needless.
+    """
 
     def __init__(self, services: SessionServices) -> None:
         self._services = services
@@ -57,10 +61,13 @@ class ScoutAdvice(Plugin):
         )
         return ()
 
-    def advise(self, call: ToolCall) -> str | None:
-        if call.name == "dispatch":
+    async def after_call(self, call: ToolCall, result: ToolResult) -> None:
+        runs = result.details.get("runs", ()) if call.name in ("dispatch", "monitor") else ()
+        if any((run["agent"], run["outcome"]) == ("scout", "succeeded") for run in runs):
             self._reads_until_advice = -1
-        elif call.name in ("read", "grep", "find", "ls"):
+
+    def advise(self, call: ToolCall) -> str | None:
+        if call.name in ("read", "grep", "find", "ls"):
             self._reads_until_advice -= 1
             if self._reads_until_advice == 0:
                 return 'For a wide survey, dispatch(agent="scout") keeps your context small.'

@@ -121,6 +121,11 @@ class NodePool:
             return "failed its check"
         return "offline" if len(failures) >= FAILURES_TO_OFFLINE else "online"
 
+    def passed_at(self, node: Node) -> datetime | None:
+        """Return when a node was last checked, if it passed."""
+        checked = last_preflight(self._paths, self._root, node)
+        return checked.checked_at if checked and checked.passed else None
+
     def record_outcome(self, node: str, end: RunJudgement) -> None:
         if is_node_failure(end):
             self._failures.setdefault(node, []).append(utc_now())

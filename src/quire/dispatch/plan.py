@@ -76,6 +76,8 @@ class Plan(Record, Generic[StepT], frozen=True):
     """A command to run in each candidate's worktree."""
     ceiling_usd: float | None = None
     """The most that all the steps may spend. It is not hashed, as it falls with other spending."""
+    is_internal: bool = False
+    """Whether Quire made the plan for its own ends, such as drafting a handbook."""
 
     @property
     def waves(self) -> dict[int, list[StepT]]:
@@ -158,7 +160,7 @@ def _lay_out(
         step(str(n + 1), chained, task, str(n)) if chained and n else step(str(n + 1), "work", task)
         for n, task in enumerate(request.worker_tasks)
     ]
-    return request.mode if steps[1:] else "single", steps
+    return (request.mode if chained else "parallel") if steps[1:] else "single", steps
 
 
 def role_of(recipe: Recipe) -> Role:
@@ -174,9 +176,10 @@ def _validate(request: DispatchRequest) -> None:
         ),
         f"Give at most {MAX_TASKS} tasks.": len(tasks) > MAX_TASKS,
         "Review and compete each take one task.": is_gated and len(tasks) > 1,
+        "The mode singular takes one task.": request.mode == "singular" and len(tasks) > 1,
         "Choose review or compete, not both.": request.review and request.mode == "compete",
         "Only parallel work can be detached.": request.detach
-        and (is_gated or request.mode != "parallel"),
+        and (is_gated or request.mode in ("sequential", "pipeline")),
         "A set-up command is only for compete.": request.setup and request.mode != "compete",
     }
     for fault in (fault for fault, holds in faults.items() if holds):

@@ -10,7 +10,7 @@ from quire.dispatch.records import BatchRecord, StepRecord
 MAX_ANSWER = 20_000
 MAX_SHOWN = 8_000
 """The most of an answer that the terminal or a shared note shows. A receipt holds that much."""
-ORIGIN_MARKS = {"user": "◇", "agent": "◆"}
+ORIGIN_MARKS = {"user": "◇", "agent": "◆", "quire": "·"}
 
 
 def run_line(run: WorkerRun) -> str:
@@ -36,7 +36,7 @@ def run_heading(run: WorkerRun) -> str:
     facts = filter(
         None, (order.agent, run.route, f"run {run.id}{gate}", _location(run), _attempt(run))
     )
-    return f"{ORIGIN_MARKS[order.origin]} {' · '.join(facts)}"
+    return f"{ORIGIN_MARKS[order.started_by]} {' · '.join(facts)}"
 
 
 def _location(run: WorkerRun) -> str:

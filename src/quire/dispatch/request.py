@@ -11,7 +11,8 @@ from quire.settings.schema import Positive
 MAX_TASKS = 64
 
 ToolProfile = Literal["minimal-local", "science-local", "full-agent"]
-Mode = Literal["parallel", "sequential", "pipeline", "compete"]
+Mode = Literal["parallel", "sequential", "pipeline", "compete", "singular", "auto"]
+"""`singular` insists on one task. `auto` runs one task alone, and several in parallel."""
 Briefing = Annotated[str, Meta(max_length=12_000)]
 Persona = Annotated[str, Meta(max_length=8_000)]
 

@@ -128,6 +128,7 @@ class PlanRunner(Generic[StepT]):
             agent=agent,
             role=role,
             origin=self._origin,
+            is_internal=self.plan.is_internal,
             task=task,
             assignment=new_id(),
             batch=self.id,

@@ -96,11 +96,12 @@ def dispatch_tool(services: SessionServices) -> Tool | None:
         apply_winner: Winner | None = None,
         list: bool = False,  # noqa: A002
     ) -> ToolResult:
-        """Give self-contained tasks to workers, which see none of this conversation. `agent`:
-        coder, scout (for wide exploration), tester, verifier, or auto. No task: list agents.
+        """Give tasks to workers, which see none of this conversation. `agent`: coder, scout,
+        tester, verifier or auto. No task: list agents.
 
         Each of `tasks` is a text, or an object with `task` and its own `agent`, `briefing` or
-        route. In a `pipeline` each step gets the answer before. `review` has a reviewer send failed
+        route. `singular` takes one task, and `auto` runs any number in parallel.
+        In a `pipeline` each step gets the answer before. `review` has a reviewer send failed
         work back. `compete` runs `candidates` in copies of the project, after any `setup` command,
         and a `judge` picks one. `detach` returns at once; follow with monitor. `briefing` is data
         for the worker. `target` and `model` pin its route, and `node` the machine that it runs on;

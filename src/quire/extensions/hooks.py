@@ -123,16 +123,18 @@ def _read_hook_file(path: Path, folders: ResourceFolders) -> Iterator[Hook]:
         raise UsageError(f"{path} must be a list of hooks, each starting with `- id:`.")
     for number, given in enumerate(listed, start=1):
         try:
-            yield _parse_hook(given, folders.root)
+            yield _parse_hook(given, folders.root, folders.hook_budget_ms)
         except SchemaError as error:
             name = given.get("id", number) if isinstance(given, dict) else number
             folders.warn(f"Skipped the hook `{name}` of {path}: {error}")
 
 
-def _parse_hook(given: Any, root: Path) -> Hook:
+def _parse_hook(given: Any, root: Path, budget_ms: int) -> Hook:
     values = fit_to_schema(given, schema_of(Hook), convert=False)
     if isinstance(values, dict) and "tools" in values:
         values["tools"] = [str(name).lower() for name in coerce(values["tools"], "array")]
+    if isinstance(values, dict):
+        values.setdefault("timeoutMs", budget_ms)
     hook: Hook = convert_strictly(values, Hook)
     parts: tuple[Hook | HookEffect | None, ...] = hook, hook.effect
     for part in filter(None, parts):

@@ -1,5 +1,6 @@
 """The plugin that runs the user's hooks. They can add text, refuse or protect, but never allow."""
 
+import asyncio
 import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,7 +13,7 @@ from quire.agent.plugin import Plugin
 from quire.agent.tool_environment import ToolEnvironment
 from quire.core.effects import Runs
 from quire.core.errors import QuireError, describe_error
-from quire.core.events import Notice, warn_once
+from quire.core.events import Event, Notice, ResultRecalled, warn_once
 from quire.core.messages import ToolCall, note
 from quire.core.process import Launch
 from quire.core.records import Record, to_json
@@ -54,10 +55,30 @@ class HooksPlugin(Plugin):
         self._tool_env = tool_env
         self._hooks: list[Hook] = []
         self._notes: list[str] = []
+        self._recalls: set[asyncio.Task[object]] = set()
         self._warn = warn_once(journal.emit)
         self._reset()
 
+    def listen(self, event: Event) -> None:
+        """Start the hooks of a recall. A user's recall is no part of a turn, so none awaits it."""
+        if not isinstance(event, ResultRecalled):
+            return
+        if event.trigger == "operator":
+            self._load()
+        if any(hook.on == "on_compaction" for hook in self._hooks):
+            fields = {"stage": "working_set_recall", "ref": event.ref, "trigger": event.trigger}
+            self._recalls.add(asyncio.create_task(self._fire("on_compaction", dict(fields))))
+
+    async def aclose(self) -> None:
+        await self._finish_recalls()
+
+    async def _finish_recalls(self) -> None:
+        running = self._recalls
+        self._recalls = set()
+        await asyncio.gather(*running)
+
     async def begin_turn(self, task: str) -> Iterable[str]:
+        await self._finish_recalls()
         self._load()
         self._reset()
         for hook in self._hooks:
@@ -78,6 +99,7 @@ class HooksPlugin(Plugin):
         return reason or self._lock_reason
 
     async def after_call(self, call: ToolCall, result: ToolResult) -> str | None:
+        await self._finish_recalls()
         outcome = {"text": result.text, "isError": result.is_error}
         outputs = await self._fire("after_tool", _call_fields(call) | {"result": outcome})
         self._notes += (each.text for each in outputs if each.is_reminder)
@@ -85,7 +107,7 @@ class HooksPlugin(Plugin):
 
     async def after_summary(self) -> None:
         self._load()
-        await self._fire("on_compaction", {})
+        await self._fire("on_compaction", {"stage": "summary"})
 
     async def before_finish(self) -> str | None:
         answer = self._journal.view.units[-1].message.text

@@ -58,6 +58,7 @@ class ResourceFolders:
         self.paths = paths
         self.root = root
         self.warn = warn
+        self.hook_budget_ms = settings.guardrails.hook_budget_ms
         self._compat_reason = None if settings.skills.trust_project_compat_roots else _SET_TRUST
 
     def find_folders(self, kind: Kind) -> list[ResourceFolder]:

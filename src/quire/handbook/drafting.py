@@ -62,7 +62,8 @@ async def run_workers(
     dispatcher: Dispatcher, worker_tasks: Sequence[WorkerTask]
 ) -> list[WorkerRun | str]:
     """Run workers, and return for each task its run if that succeeded, or else the reason."""
-    batch = dispatcher.start(dispatcher.plan(DispatchRequest(tuple(worker_tasks))), "user")
+    plan = dispatcher.plan(DispatchRequest(tuple(worker_tasks)))
+    batch = dispatcher.start(replace(plan, is_internal=True), "user")
     await dispatcher.wait_for_end(batch)
 
     def result(run: WorkerRun | None) -> WorkerRun | str:

@@ -65,9 +65,13 @@ def read_page(path: Path) -> HandbookPage | None:
     """Read a page. A link must lead to Markdown, so that a cloned project cannot leak a key."""
     with suppress(OSError):
         if path.is_file() and os.path.realpath(path).lower().endswith(".md"):
-            text = _COMMENT.sub(r"\1", read_text(path, MB))
+            text = without_comments(read_text(path, MB))
             return HandbookPage(path, text.replace("\0", "").strip())
     return None
+
+
+def without_comments(markdown: str) -> str:
+    return _COMMENT.sub(r"\1", markdown)
 
 
 def format_pages(pages: Sequence[HandbookPage], root: Path, room: int) -> list[str]:

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
+from quire.agent.tool_environment import ToolEnvironment
 from quire.context.units import Unit
 from quire.core.events import warn_once
 from quire.core.messages import AssistantMessage, UserMessage
 from quire.handbook.files import HandbookPage, find_handbook, format_pages, load_handbooks
 from quire.settings.paths import PROJECT_FOLDER, Paths
+from quire.workspace.files import real_path
 
 if TYPE_CHECKING:
     from quire.handbook.rules import HandbookRule
@@ -35,16 +37,19 @@ class HandbookPlugin(Plugin):
     """
 
     def __init__(
-        self, paths: Paths, root: Path, journal: Journal, start: Path | None = None
+        self, paths: Paths, tool_env: ToolEnvironment, journal: Journal, start: Path | None = None
     ) -> None:
         self._paths = paths
-        self._root = root
-        self._start = start or root
+        self._tool_env = tool_env
+        self._root = tool_env.root
+        self._start = start or tool_env.root
         self._journal = journal
         self._room = 0
         self._change_note = ""
         self._initial: tuple[list[HandbookPage], str] | None = None
         self._handbooks: dict[Path, HandbookPage | None] = {}
+        self._in_prompt: set[Path] = set()
+        """The real paths of the handbooks that hold everywhere, and of what they import."""
         self._warn = warn_once(journal.emit)
 
     def configure(self, config: TurnConfig) -> str:
@@ -84,11 +89,20 @@ class HandbookPlugin(Plugin):
 
     def _read_general(self) -> tuple[list[HandbookPage], str]:
         """Return the pages that hold everywhere, and the profile."""
-        always = (rule.page for rule in self._rules if not rule.paths)
-        pages = [*load_handbooks(self._paths.config, self._root), *always]
-        for page in (page for page in pages if "\ufffd" in page.text):
+        always = [rule.page for rule in self._rules if not rule.paths]
+        handbooks = load_handbooks(self._paths.config, self._root)
+        for page in (page for page in (*handbooks, *always) if "\ufffd" in page.text):
             self._warn(f"Some of {page.path} cannot be read. Save it as UTF-8.")
-        return pages, self._read_profile()
+        self._in_prompt = {real_path(page.path) for page in handbooks}
+        pages = [self._with_imports(page, self._in_prompt) for page in handbooks]
+        return [*pages, *always], self._read_profile()
+
+    def _with_imports(self, page: HandbookPage, seen: set[Path]) -> HandbookPage:
+        if "@" not in page.text:
+            return page
+        from quire.handbook.imports import with_imports
+
+        return with_imports(page, seen, self._tool_env, self._warn)
 
     def _to_lines(self, pages: list[HandbookPage], profile: str) -> list[str]:
         whole = format_pages(pages, self._root, len(pages) * sum(len(page.text) for page in pages))
@@ -123,7 +137,8 @@ class HandbookPlugin(Plugin):
         folders = (self._root / each for each in (*reversed(name.parents[:-1]), name))
         for folder in filter(os.path.isdir, folders):
             if folder not in self._handbooks:
-                self._handbooks[folder] = find_handbook(folder)
+                found = find_handbook(folder)
+                self._handbooks[folder] = found and self._with_imports(found, set(self._in_prompt))
             if page := self._handbooks[folder]:
                 pages = [page] if page.is_override else [*pages, page]
         return pages

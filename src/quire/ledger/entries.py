@@ -156,6 +156,7 @@ class WorkerRunEnded(BaseEntry, frozen=True, tag="workerRun"):
     origin: Origin
     usage: Usage
     checks: tuple[WorkerCheck, ...] = ()
+    is_internal: bool = False
 
 
 TaskStatus = Literal["pending", "active", "completed", "blocked", "cancelled"]

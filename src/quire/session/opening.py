@@ -158,6 +158,7 @@ def add_extensions(
     plugin = SkillsPlugin(services.paths, project, services.events, skills, only=not finds_skills)
     hooks = HooksPlugin(lambda: plugin.folders, services.journal, services.tool_env)
     services.plugins += [plugin, hooks]
+    services.events.listeners.append(hooks.listen)
     services.load_skill = plugin.load
 
 
@@ -184,7 +185,7 @@ def _add_own_plugins(services: SessionServices, config_source: ConfigReloader) -
     services.plugins += [
         dispatcher,  # first, so that its workers are stopped before anything else is closed
         LocationPlugin(journal, services.root, services.start),
-        HandbookPlugin(paths, services.root, journal, services.start),
+        HandbookPlugin(paths, tool_env, journal, services.start),
         LessonsPlugin(paths, services.root, services.events),
         TaskReminder(journal, dispatcher),
         memory,

@@ -34,8 +34,6 @@ KEYS = frozenset(
         "compaction.model",
         "compaction.systemPrompt",
         "delegation.agents.labels",
-        "fleet.nodes.clioCoderEntry",
-        "guardrails.maxDispatchRuns",
         "guardrails.internalDispatchTimeoutMs",
         "targets.auth.oauthProfile",
         "targets.gateway",

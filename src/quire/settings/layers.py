@@ -26,6 +26,12 @@ _HARMLESS_PREFIXES = (
     "version.", "context.", "defaults.", "retry.", "theme.", "terminal.",
     "compaction.auto.", "compaction.threshold.", "orchestrator.thinkingLevel.",
 )  # fmt: skip
+_LOOSER_IF_LOWER = (
+    "guardrails.hookBudgetMs",
+    "guardrails.shutdownHookMs",
+    "guardrails.maxDispatchRuns",
+)
+"""Limits by which a project could get past the user's hooks, or hide runs."""
 _SWITCHES: dict[str, Values] = {
     "QUIRE_NO_NETWORK_TOOLS": {"web": {"enabled": False}},
     "QUIRE_TRUST_PROJECT_SKILLS": {"skills": {"trustProjectCompatRoots": True}},
@@ -65,13 +71,7 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
     for name in ("settings.yaml", "settings.local.yaml"):
         if (path := project / PROJECT_FOLDER / name).is_file():
             _add_project_layer(configuration, path, is_trusted(paths, project))
-    for key in Guardrails.__struct_encode_fields__:
-        variable = "QUIRE_" + re.sub("(?=[A-Z])", "_", key).upper()
-        text = os.environ.get(variable, "").strip()
-        if text and not inert.is_inert(f"guardrails.{key}"):
-            if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text):
-                raise UsageError(f"{variable} is `{text}`. Set it to a whole number above 0.")
-            configuration.add({"guardrails": {key: int(text)}}, variable)
+    _add_guardrail_variables(configuration)
     if rigor := os.environ.get("QUIRE_RIGOR", "").strip().lower():
         if rigor not in ("normal", "high"):
             raise UsageError(f"QUIRE_RIGOR is `{rigor}`. Set it to normal or high.")
@@ -80,6 +80,19 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
         configuration.add(_SWITCHES[variable], variable)
     configuration.warnings += _overruled(configuration)
     return configuration
+
+
+def _add_guardrail_variables(configuration: Configuration) -> None:
+    for key in Guardrails.__struct_encode_fields__:
+        variable = "QUIRE_" + re.sub("(?=[A-Z])", "_", key).upper()
+        text = os.environ.get(variable, "").strip()
+        if text and not inert.is_inert(f"guardrails.{key}"):
+            if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text):
+                raise UsageError(f"{variable} is `{text}`. Set it to a whole number above 0.")
+            try:
+                configuration.add({"guardrails": {key: int(text)}}, variable)
+            except SchemaError as error:
+                raise UsageError(f"{variable} is `{text}`. {error}") from None
 
 
 def _overruled(configuration: Configuration) -> Iterator[str]:
@@ -135,7 +148,7 @@ def _is_allowed_untrusted(key: str, value: Any, settings: Settings) -> bool:
         levels = get_args(Autonomy)
         return levels.index(value) <= levels.index(settings.autonomy)
     current = dict(flatten(to_builtins(settings))).get(key)
-    if key.startswith("guardrails."):
+    if key.startswith("guardrails.") and key not in _LOOSER_IF_LOWER:
         return bool(value <= current)
     if key == "budget.sessionCeilingUsd":
         return bool(0 < value <= (current or value))

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, force_setattr, replace
 
 from quire.core.discovery import module_names
 from quire.core.effects import Autonomy
@@ -171,6 +171,7 @@ class Node(Section, frozen=True):
     options: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
+        force_setattr(self, "entry", self.entry or self.clio_coder_entry)
         if not (self.host or self.slurm or self.transport):
             raise ValueError(f"The node `{self.id}` needs a `host`, `slurm: {{}}` or a `transport`")
         unfit = r"(~|\$HOME|\$\{HOME\})?/*|\.\.?(/.*)?|~[^/].*"
@@ -262,7 +263,7 @@ class Retry(Section, frozen=True):
 
 
 class Guardrails(Section, frozen=True):
-    """Limits on calls, reads and workers."""
+    """Limits on calls, reads, workers and waiting."""
 
     turn_tool_call_budget: Positive = 5_000
     read_max_bytes: Positive = 51_200
@@ -270,6 +271,9 @@ class Guardrails(Section, frozen=True):
     worker_tool_call_cap: Positive = 150
     max_dispatch_runs: Positive = 1_000
     internal_dispatch_timeout_ms: Positive = 900_000
+    status_stuck_ms: Positive = 180_000
+    hook_budget_ms: Annotated[int, Meta(ge=100, le=600_000)] = 2_000
+    shutdown_hook_ms: Positive | None = None
 
 
 class SandboxSettings(Section, frozen=True):

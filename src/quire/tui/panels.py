@@ -18,8 +18,6 @@ from quire.tui.call_rows import call_target
 from quire.tui.composer import Suggestion
 from quire.tui.rendering import INDENT, MARGIN, render_line, render_text, render_view, styled
 
-SILENCE_SECONDS = 180
-
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _OUTPUT_ROWS = 5
 
@@ -81,7 +79,7 @@ class LiveActivity:
                     )
         return lines
 
-    def status_lines(self, width: int, cancel_key: str) -> list[str]:
+    def status_lines(self, width: int, cancel_key: str, stuck_ms: int | None = None) -> list[str]:
         now = self._clock()
         spinner = (f"{_SPINNER[int(now * 10) % len(_SPINNER)]} ", "accent")
         if step := self._progress:
@@ -91,7 +89,7 @@ class LiveActivity:
             return []
         elapsed = format_duration(max(1, int(now - self.started))).replace(".0", "")
         about = f" · {elapsed} · {cancel_key} cancels"
-        if (silence := now - self._last_event_at) >= SILENCE_SECONDS:
+        if stuck_ms and (silence := now - self._last_event_at) >= stuck_ms / 1000:
             phase = Text(f"Silent for {format_duration(silence)}", "warning")
         else:
             phase = Text(self._phase)

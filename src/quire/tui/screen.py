@@ -164,7 +164,8 @@ class TerminalScreen:
     def _render_above(self, width: int, rows: int) -> list[str]:
         if dialog := self.dialogs.current:
             return ["", *dialog.heading(width, rows)]
-        status = self.activity.status_lines(width, self.controls.keymap.label("cancel"))
+        stuck_ms = self.chat.settings.guardrails.status_stuck_ms if self.chat.is_open else None
+        status = self.activity.status_lines(width, self.controls.keymap.label("cancel"), stuck_ms)
         fixed = [*status, *self._pending_lines(width)][:rows]
         room = rows - len(fixed) - 2
         flowing = [*self.transcript.preview(width, rows), *self.activity.call_lines(width)]

@@ -44,7 +44,9 @@ def _render_worker(
         tool_line,
     )
 
-    yield render_line(styled(run_heading(run), "strong"), width)
+    yield render_line(
+        styled(run_heading(run), "quiet" if run.commission.is_internal else "strong"), width
+    )
     rail = [(one_line(run.commission.task, width - 8), "quiet")]
     if unfolded:
         rail += [(run.answer[:MAX_SHOWN].strip(), "plain"), (tool_line(run), "quiet")]
@@ -200,7 +202,7 @@ class Transcript:
 
     def _show_worker(self, run: WorkerRun) -> None:
         if run.settlement:
-            is_open = self.unfolds_tools or run.commission.origin == "user"
+            is_open = self.unfolds_tools or run.commission.started_by == "user"
             self.add(partial(_render_worker, run, run.settlement, unfolded=is_open))
 
     def _show_evicted(self, reasons: dict[str, str]) -> None:

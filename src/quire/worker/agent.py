@@ -123,7 +123,7 @@ class AgentService(SessionService):
         stack.push_async_callback(config_source.aclose)
         await config_source.change({})
         if recipe.reads_handbook:
-            handbook = HandbookPlugin(services.paths, services.root, services.journal)
+            handbook = HandbookPlugin(services.paths, services.tool_env, services.journal)
             services.plugins.insert(0, handbook)
         services.plugins.append(WorkerLimits(services, recipe, self.observer))
         instructions = contracts.instructions(recipe.result_contract)

@@ -11,7 +11,7 @@ import acp
 from acp.schema import TextContentBlock
 
 from quire.core.errors import QuireError, describe_error
-from quire.core.events import TurnStatus
+from quire.core.events import TurnStatus, warn_once
 from quire.core.messages import Text, UserMessage
 from quire.core.model import ModelInfo
 from quire.core.process import Launch, Runner
@@ -23,6 +23,7 @@ from quire.dispatch.protocol import FrameReader
 from quire.dispatch.routing import ACP
 from quire.extensions.hooks_plugin import HooksPlugin
 from quire.handbook.files import format_pages, load_handbooks
+from quire.handbook.imports import with_imports
 from quire.ledger.entries import AutonomySet, ModelSet
 from quire.settings.schema import Delegate
 from quire.worker.acp_client import AcpWorkerClient
@@ -143,6 +144,9 @@ class DelegateService(SessionService):
         root = Path(self.spec.root)
         config = self.services.paths.config
         pages = load_handbooks(config, root) if self.spec.recipe.reads_handbook else []
+        seen = {page.path.resolve() for page in pages}
+        warn = warn_once(self.services.events)
+        pages = [with_imports(page, seen, self.services.tool_env, warn) for page in pages]
         text = "\n\n".join([*format_pages(pages, root, _HANDBOOK_ROOM), self.spec.prompt])
         asking = asyncio.create_task(
             link.prompt(session_id=session, prompt=[TextContentBlock(text=text)])

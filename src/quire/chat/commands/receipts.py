@@ -74,6 +74,7 @@ async def _choose_receipt(chat: ChatController, name: str) -> Path | None:
     if name:
         return runs.find(name)
     rows = runs_in_project(runs.paths, await asyncio.to_thread(runs.sealed_rows), chat.root)
+    del rows[chat.settings.guardrails.max_dispatch_runs :]
     chat.screen.show(*(StyledText(fault, "warning") for fault in runs.faults))
     if not rows:
         raise QuireError("No run here has a receipt yet.")

@@ -75,7 +75,8 @@ async def share(chat: ChatController, name: str) -> None:
 
     start = name.strip().lower()
     ran = _ended_workers(chat)
-    found = [e.run for e in ran if (e.run.startswith(start) if start else e.origin == "user")]
+    own = [e.run for e in ran if e.origin == "user" and not e.is_internal]
+    found = [e.run for e in ran if e.run.startswith(start)] if start else own
     if not found or (start and found[1:]):
         raise UsageError("Name one worker that has ended in this conversation. Alt+W lists them.")
     if (past := load_past_run(chat.dispatcher.context.paths, found[-1])) is None:
@@ -144,9 +145,12 @@ async def background(chat: ChatController, _: str) -> None:
 
 @gauge(rank=2, place=65)
 def fleet(chat: ChatController) -> StyledText | None:
-    counts = Counter(each.commission.origin for each in _running_workers(chat))
+    counts = Counter[str](each.commission.started_by for each in _running_workers(chat))
     if len(counts) > 1:
-        return StyledText(f"◇{counts['user']} ◆{counts['agent']}", "accent")
+        from quire.dispatch.reports import ORIGIN_MARKS
+
+        parts = (f"{mark}{counts[who]}" for who, mark in ORIGIN_MARKS.items() if who in counts)
+        return StyledText(" ".join(parts), "accent")
     return StyledText(f"fleet {counts.total()}", "accent") if counts else None
 
 
