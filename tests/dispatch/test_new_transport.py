@@ -58,6 +58,7 @@ def test_doctor_checks_the_node_and_a_worker_and_a_check_run_on_it(rig):
     assert rig.text("checked") == "prefix\n"
     (node,) = json.loads(rig.quire("fleet", "status", "--json").stdout)["nodes"]
     assert (node["kind"], node["state"]) == ("prefix", "online")
+    assert node["lastSeenAt"] >= receipt["endedAt"]
 
 
 def test_other_options_need_another_check(rig):
