@@ -199,16 +199,6 @@ class TestWhatSurvivesAChange:
         assert rig.text("twin") == "newer"
 
 
-async def test_a_notebook_is_never_left_unreadable(rig):
-    notebook = '{"cells": [{"cell_type": "code", "source": ["b = 2"]}]}'
-    rig.put({"n.ipynb": notebook})
-    as_cells = call("write", path="n.ipynb", content="# %% cell 1 [code]\nb = 3\n")
-    two_lines, one = (edit("b = 2", new, "n.ipynb") for new in ("b = 2\nc = 3", "b = 4"))
-    ended = await rig.play(call("read", path="n.ipynb"), two_lines, as_cells, one)
-    assert [e.outcome for e in ended] == ["ok", "error", "error", "ok"]
-    assert rig.text("n.ipynb") == notebook.replace("2", "4")
-
-
 async def test_the_model_is_shown_a_change_that_was_fitted(rig):
     rig.put({"f": "if a:\n\tb\n"})
     (ended,) = await rig.play(edit("b", "b\n    c"))

@@ -78,7 +78,7 @@ async def test_a_very_long_line_is_cut_in_the_middle(rig, length, how):
         (b"", "f is empty."),
         (b"\xef\xbb\xbfa\r\nb", "a\nb"),
         (b"\xb5m", "\ufffdm"),
-        (b"\x89HDF\r\n\x1a\n" + bytes(2040), "f is 2KB: HDF5 or NetCDF-4 data"),
+        (b"\x7fELF" + bytes(2044), "f is 2KB: an ELF program"),
         (b"\x01\x00\x02", "f is 3B: binary data that starts with 01 00 02."),
         (PNG, "f is 48B: an image (image/png). This model cannot see images."),
     ],

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from support.rig import need
 
-from quire.workspace import search
+from quire.workspace import search, tree_search
 
 
 @pytest.fixture(params=["rg", "git"])
@@ -172,3 +172,45 @@ async def test_git_shows_status_diff_and_log(rig):
     assert await rig.use("git", op="diff", name_only=True) == "--stat\na"
     assert await rig.use("git", op="diff", cached=True) == "Nothing to show."
     assert (await rig.use("git", op="log")).endswith("Test: First")
+
+
+@pytest.fixture
+def scratch(rig):
+    rig.put({"../scratch/run/case.nml": "nu = 1\n", "../scratch/.env": "nu = 2\n", "z": "nu = 3\n"})
+    (rig.project / "inputs").symlink_to(rig.root / "scratch")
+    return rig.root / "scratch"
+
+
+async def test_links_are_searched_last_and_each_file_once(rig, scratch, backend):
+    rig.put({"../zfar": "nu = 4\n"})
+    links = {"loop": scratch, "back": rig.project, "secret": ".env", "gone": "no", "self": "self"}
+    for name, target in links.items():
+        (scratch / name).symlink_to(target)
+    (rig.project / "a").symlink_to("z")
+    (rig.project / "zz").symlink_to("../zfar")
+    assert (await rig.use("grep", pattern="nu")).split("\n") == [
+        "z:1: nu = 3",
+        "zz:1: nu = 4",
+        "inputs/run/case.nml:1: nu = 1",
+        "[Linked folders not searched, as they lead to a folder above: inputs/loop]",
+    ]
+    assert await rig.use("find", pattern="inputs/run/*.nml") == "inputs/run/case.nml"
+
+
+async def test_a_link_that_is_not_followed_is_named(rig, scratch):
+    rig.git("init")
+    rig.put({".gitignore": "inputs\n", "private/a": "nu = 5\n"})
+    rig.put({".quire/safety.yaml": "zeroAccessPaths: [private/]\n"})
+    (rig.project / "keys").symlink_to("private")
+    assert (await rig.use("grep", pattern="nu")).split("\n") == [
+        "z:1: nu = 3",
+        "[Linked folders not searched, as git ignores them; give one as path: inputs]",
+        "[Linked folders not searched, as they are hidden: keys]",
+    ]
+    assert await rig.use("find", pattern="src/*.c") == "No paths."
+
+
+async def test_a_slow_link_does_not_cost_the_other_results(rig, scratch, monkeypatch):
+    monkeypatch.setattr(tree_search, "LINK_SECONDS", 0)
+    found, remark = (await rig.use("grep", pattern="nu")).split("\n")
+    assert (found, "not searched to the end" in remark) == ("z:1: nu = 3", True)

@@ -86,7 +86,8 @@ def tool_access(call: ToolCall, observation: Mapping[str, Any], root: str) -> Pa
 
 
 def _lines_read(arguments: Mapping[str, Any], observation: Mapping[str, Any]) -> Lines | None:
-    if "column" in observation:
+    named = f"{list(arguments)} {arguments.get('options')}"
+    if "column" in observation or "pages" in named or "variable" in named:
         return None
     if observation.get("truncated") is False:
         return ALL_LINES

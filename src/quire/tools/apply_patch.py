@@ -17,7 +17,7 @@ from quire.tools.common.changes import (
 )
 from quire.tools.common.shortened import check_no_cut_marks, check_no_shortened_line_lost
 from quire.workspace.files import digest, display_path
-from quire.workspace.tool_helpers import NotEmpty
+from quire.workspace.tool_helpers import NotEmpty, check_path
 
 if TYPE_CHECKING:
     from quire.workspace.patching import PatchedFile
@@ -50,7 +50,11 @@ async def apply_patch(session: ToolContext, patch: NotEmpty, cwd: str = ".") -> 
     """
     from quire.workspace.patching import files_diff, plan_patch, save_all, without_move_sources
 
-    files = plan_patch(session.root, parse_patch(patch, cwd))
+    patches = parse_patch(patch, cwd)
+    for each in patches:
+        check_path(session.root, each.path, session.hidden, creates=each.action == "add")
+        check_path(session.root, each.move_to or ".", session.hidden, creates=True)
+    files = plan_patch(session.root, patches)
     for file in files:
         _check_nothing_lost(session, file)
     save_all([file.change for file in files])
@@ -100,10 +104,10 @@ async def _remarks(session: ToolContext, file: "PatchedFile", may_compile: bool)
     if file.after is None:
         return ""
     before, after = file.texts
-    remarks = ""
     origin = file.source or file
+    remarks = file.after.changes_since(origin.before) if origin.before else ""
     if file.lines and origin.before and not file.is_added:
         edited = EditResult(after, tuple(file.lines), file.exact)
-        remarks = show_change_if_unseen(session, origin.path, origin.before, edited)
+        remarks += show_change_if_unseen(session, origin.path, origin.before, edited)
     remarks += await errors_note(session, file.path, before, after, may_compile=may_compile)
     return f"{display_path(session.root, file.path)}:{remarks}" if remarks else ""

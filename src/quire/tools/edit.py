@@ -18,9 +18,9 @@ from quire.tools.common.changes import (
     show_change_if_unseen,
 )
 from quire.tools.common.shortened import check_no_cut_marks
-from quire.workspace.files import resolve
+from quire.workspace.files import replace_content, resolve
 from quire.workspace.textfile import TextFile
-from quire.workspace.tool_helpers import NotEmpty, writes_path
+from quire.workspace.tool_helpers import NotEmpty, check_path, writes_path
 
 if TYPE_CHECKING:
     from quire.workspace.editing import EditResult
@@ -53,11 +53,13 @@ def _apply_edits(
 def _preview(args: Any, root: Path) -> str:
     from quire.workspace.editing import diff
 
-    before = TextFile.load(resolve(root, args.path))
+    check_path(root, args.path, None)
+    target = resolve(root, args.path)
+    before = TextFile.load(target)
     edited = _apply_edits(
         before, args.edits, args.replace_all, args.expected_replacements, margin=1
     )
-    return diff(before.text, edited.text, most=None)
+    return diff(before.text, before.with_text(target, edited.text).text, most=None)
 
 
 @tool(
@@ -79,10 +81,13 @@ async def edit(
     All passages are found in the file as it was before the call, and all or none are
     replaced. Line ends, blanks, quotes and indentation may differ from the file's.
     `expected_replacements` is how often each must occur. One edit may have its own of either.
+    A notebook is edited as `read` shows it. A line `# %% [code]` or `# %% [markdown]` starts a
+    new cell, and removing a cell's heading and text deletes it.
     """
     from quire.workspace.editing import diff
 
     target = resolve(session.root, path)
+    check_path(session.root, path, session.hidden)
     before = TextFile.load(target)
     in_view = bool(session.history.lines_in_view(str(target)))
     margin = 1 if in_view else MARGIN_WHEN_UNSEEN
@@ -97,11 +102,14 @@ async def edit(
             f"Your read of {path} was evicted, and may be out of date. {error}"
         ) from None
     check_no_cut_marks(session, target, before.text, edited.text, "The file is unchanged.")
-    after = before.save(target, edited.text)
+    after = before.with_text(target, edited.text)
+    if after.data == before.data:
+        raise ToolError("The notebook is unchanged: its cells already read as newText does.")
+    replace_content(target, after.data)
     places = f"in {len(edited.lines)} places, the first " if len(edited.lines) > len(edits) else ""
-    report = f"Edited {path} {places}at line {edited.lines[0]}."
+    report = f"Edited {path} {places}at line {edited.lines[0]}.{after.changes_since(before)}"
     report += show_change_if_unseen(session, target, before, edited)
-    changes = diff(before.text, edited.text)
+    changes = diff(before.text, after.text)
     return ToolResult(
         report + await errors_note(session, target, before.text, edited.text),
         hashes=hash_if_known(session, target, before, after),

@@ -1,21 +1,20 @@
 """The `grep` tool."""
 
-import asyncio
 import os
+import stat
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from quire.core.errors import ToolError
 from quire.core.text import KB
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace.files import display_path, open_regular, resolve
 from quire.workspace.formats import SNIFF_BYTES
 from quire.workspace.search import Hit, Query, search
-from quire.workspace.tool_helpers import NotEmpty, Positive, list_result, reads_path
-from quire.workspace.walk import SEARCH_SECONDS, walk
+from quire.workspace.tool_helpers import NotEmpty, Positive, check_path, list_result, reads_path
+from quire.workspace.tree_search import FoundPaths, search_tree, with_remarks
 
 _BATCH = 500  # files for one child process
 
@@ -43,26 +42,33 @@ async def grep(
 
     `glob` narrows the files, as in `*.{c,h}`. `mode` shows matching lines, file names or
     counts. Binary and secret files are skipped, and so is what git ignores unless
-    `include_ignored` is set.
+    `include_ignored` is set. Linked folders are searched last.
     """
+    check_path(session.root, path, session.hidden)
     top = resolve(session.root, path)
-    folder = top if top.is_dir() else top.parent
     query = Query(pattern, literal, ignore_case, context, count=mode != "content")
-    hits: list[Hit] = []
-    try:
-        async with asyncio.timeout(SEARCH_SECONDS):
-            async for names in _batches(session, top, glob, include_ignored):
-                wanted = limit + 1 - sum(hit.matches for hit in hits)
-                if not wanted:
-                    break
-                hits += await search(query, session.root, folder, names, wanted, session.runner)
-    except TimeoutError:
-        raise ToolError(f"The search took over {SEARCH_SECONDS} s. Narrow path or glob.") from None
-    rows = [(display_path(session.root, folder / hit.path), hit) for hit in hits]
+    rows: list[tuple[str, Hit]] = []
+    searched = set[Path]()
+
+    async def collect(paths: FoundPaths) -> bool:
+        async for batch in _batches(session, top, paths, searched):
+            folder = Path(os.path.commonpath([os.path.dirname(real) for real in batch]))  # noqa: PTH120
+            names = ["./" + str(real).removeprefix(str(folder)).lstrip("/") for real in batch]
+            wanted = limit + 1 - sum(hit.matches for _, hit in rows)
+            hits = await search(query, session.root, folder, names, wanted, session.runner)
+            places = ((folder / hit.path, hit) for hit in hits)
+            rows.extend((display_path(session.root, batch.get(at, at)), h) for at, h in places)
+            if sum(hit.matches for hit in hits) >= wanted:
+                return True
+        return False
+
+    if not top.is_dir():
+        open_regular(top).close()
+    remarks = await search_tree(session, top, glob, include_ignored, collect)
     if mode == "content":
-        return _lines(rows, limit)
+        return with_remarks(_lines(rows, limit), remarks)
     items = [name if mode == "files" else f"{name}: {hit.number}" for name, hit in rows]
-    return list_result(items, "files", limit, counted_all=False)
+    return with_remarks(list_result(items, "files", limit, counted_all=False), remarks)
 
 
 def _lines(rows: list[tuple[str, Hit]], limit: int) -> ToolResult:
@@ -78,29 +84,29 @@ def _lines(rows: list[tuple[str, Hit]], limit: int) -> ToolResult:
 
 
 async def _batches(
-    session: ToolContext, top: Path, glob: str | None, everything: bool
-) -> AsyncIterator[list[str]]:
-    """Yield the names of text files, relative to the folder that is searched."""
-    if not top.is_dir():
-        open_regular(top).close()
-        yield [f"./{top.name}"]
-        return
-    names: list[str] = []
-    async for entry in walk(top, session.root, session.runner, glob, everything):
-        if not session.hidden(Path(entry.path)) and _is_text(entry):
-            names.append("./" + entry.path.removeprefix(str(top)).lstrip("/"))
-        if len(names) == _BATCH:
-            yield names
-            names = []
-    if names:
-        yield names
+    session: ToolContext, top: Path, paths: FoundPaths, searched: set[Path]
+) -> AsyncIterator[dict[Path, Path]]:
+    """Yield text files that are not yet `searched`: the name of each, by where it really is."""
+    batch: dict[Path, Path] = {}
+    async for name, real in paths:
+        if real in searched:
+            continue
+        if name == top or (_is_text(real) and not any(map(session.hidden, {name, real}))):
+            searched.add(real)
+            batch[real] = name
+        if len(batch) == _BATCH:
+            yield batch
+            batch = {}
+    if batch:
+        yield batch
 
 
-def _is_text(entry: os.DirEntry[str]) -> bool:
-    if not entry.is_file(follow_symlinks=False):
-        return False
+def _is_text(path: Path) -> bool:
     try:
-        with Path(entry.path).open("rb", buffering=0) as file:
+        status = path.lstat()
+        if not (stat.S_ISREG(status.st_mode) and status.st_size):  # one under /proc may block
+            return False
+        with path.open("rb", buffering=0) as file:
             return b"\0" not in file.read(SNIFF_BYTES)
     except OSError:
         return False

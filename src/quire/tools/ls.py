@@ -6,7 +6,13 @@ from pathlib import Path
 from quire.core.text import KB
 from quire.core.tool import ToolContext, ToolResult, tool
 from quire.workspace.files import display_path, resolve
-from quire.workspace.tool_helpers import Positive, list_result, reads_path, require_folder
+from quire.workspace.tool_helpers import (
+    Positive,
+    check_path,
+    list_result,
+    reads_path,
+    require_folder,
+)
 from quire.workspace.walk import walk
 
 
@@ -18,6 +24,7 @@ async def ls(
 
     A `depth` over 1 lists the folders within it too, and leaves out what git ignores.
     """
+    check_path(session.root, path, session.hidden)
     top = require_folder(resolve(session.root, path))
     if depth == 1:
         with os.scandir(top) as entries:

@@ -5,17 +5,24 @@ import os
 import sys
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from msgspec.structs import replace
 
 from quire.core.errors import ToolError
-from quire.core.text import KB, format_count, format_list, format_size, repair_unicode
+from quire.core.text import KB, format_count, format_list, format_size
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace import formats
 from quire.workspace.files import MAX_WHOLE_FILE, display_path, fingerprint, open_regular, resolve
 from quire.workspace.lines import MAX_LINES, last_lines, line_part, next_lines, skip_lines
-from quire.workspace.tool_helpers import NotEmpty, Positive, reads_path
+from quire.workspace.textfile import TextFile, is_notebook
+from quire.workspace.tool_helpers import NotEmpty, Positive, check_path, reads_path
+
+if TYPE_CHECKING:
+    from quire.workspace.notebooks import Notebook
+
+_MOST_PLOTS = 8
+_ROOM_FOR_A_PLOT = 6 * KB
 
 
 @tool(capability="read-only", kind="read", effects=reads_path, cap=50 * KB)
@@ -27,39 +34,80 @@ async def read(
     tail: Positive | None = None,
     *,
     column: Positive | None = None,
+    pages: str | None = None,
+    variable: str | None = None,
 ) -> ToolResult:
     """Read a file: `limit` lines from line `offset`, or the last `tail` lines.
 
-    Files may be of any size. A notebook is shown as cells, an image is shown to a model
+    Files may be of any size. A notebook is shown as cells, and a PDF as text: all of it, or its
+    `pages`, as in "2,5-7". NumPy, HDF5 and NetCDF files are summarised: all variables, or those
+    that fit `variable`, a name, group or glob. An image or a notebook's plot is shown to a model
     that can see, and any other binary file is described. A long line is shortened: with `column`,
     line `offset` alone is shown unshortened, from that byte of it on.
     """
     target = resolve(session.root, path)
+    check_path(session.root, path, session.hidden)
     if not os.path.lexists(target) and (near := _neighbours(session, target)):
         raise ToolError(f"{path}: No such file or directory. {near}")
+    limit = min(limit, MAX_LINES)
+    hashes = {}
+    notebook = None
+    source: BinaryIO
     with open_regular(target) as file:
         size = os.fstat(file.fileno()).st_size
         start = file.read(formats.SNIFF_BYTES)
-        if kind := formats.binary_kind(start):
+        if kind := formats.data_format(start, target.suffix):
+            from quire.workspace.data import DataRequest, describe
+
+            most = (sys.maxsize, MAX_WHOLE_FILE) if tail else (limit, session.limit)
+            request = DataRequest(kind, pages, variable, 0 if tail else offset - 1, *most)
+            text, is_counted = await describe(target, request, session.runner)
+            source = io.BytesIO(text)
+        elif kind := formats.binary_kind(start):
             return _binary(session, file, f"{path} is {format_size(size)}: {kind}.", size)
-        hashes = {str(target): fingerprint(file)}
-        file.seek(0)
-        source = file if size else io.BytesIO(file.read(MAX_WHOLE_FILE))  # as under /proc
-        if target.suffix.lower() == ".ipynb" and size <= 10 * MAX_WHOLE_FILE:
-            cells = formats.notebook_text(file.read())
-            source = file if cells is None else io.BytesIO(repair_unicode(cells).encode())
+        else:
+            hashes[str(target)] = fingerprint(file)
+            source, notebook = _text_of(target, file, size)
+            is_counted = size <= MAX_WHOLE_FILE or notebook is not None
         source.seek(0)
-        total = await skip_lines(source, sys.maxsize) if size <= MAX_WHOLE_FILE else None
+        total = await skip_lines(source, sys.maxsize) if is_counted else None
         source.seek(0)
         if column:
             result = await _part_of_line(source, offset, column, session.limit)
         elif tail:
             result = _tail(source, min(tail, MAX_LINES), total, session.limit)
         else:
-            result = await _page(source, offset, min(limit, MAX_LINES), total, session.limit)
+            result = await _page(source, offset, limit, total, session.limit)
     assert result.extent is not None
-    extent = replace(result.extent, total_bytes=None if column else size)
-    return ToolResult(result.text or f"{path} is empty.", extent=extent, hashes=hashes)
+    extent = replace(result.extent, total_bytes=None if column or not hashes else size)
+    result = ToolResult(result.text or f"{path} is empty.", extent=extent, hashes=hashes)
+    if notebook and session.vision and not column:
+        first = extent.offset or extent.total - extent.shown + 1
+        return _with_plots(session, result, notebook, range(first, first + extent.shown))
+    return result
+
+
+def _text_of(path: Path, file: BinaryIO, size: int) -> "tuple[BinaryIO, Notebook | None]":
+    file.seek(0)
+    if not size:  # as under /proc
+        return io.BytesIO(file.read(MAX_WHOLE_FILE)), None
+    may_be_cells = is_notebook(path) and size <= 10 * MAX_WHOLE_FILE
+    notebook = TextFile.of(path, file.read()).notebook if may_be_cells else None
+    return io.BytesIO(notebook.text.encode()) if notebook else file, notebook
+
+
+def _with_plots(
+    session: ToolContext, result: ToolResult, notebook: "Notebook", lines: range
+) -> ToolResult:
+    """Add the first plots that these lines name."""
+    most = min(_MOST_PLOTS, max(1, session.limit // _ROOM_FOR_A_PLOT))
+    plots = list(islice(notebook.plots(lines), most + 1))
+    images = tuple(formats.store_image(session.blobs, *plot[1:]) for plot in plots[:most])
+    rest = "".join(
+        f"[The first {most} of the plots are shown. For more: offset={line}]\n"
+        for line, *_ in plots[most:]
+    )
+    return replace(result, text=result.text + rest, images=images)
 
 
 def _neighbours(session: ToolContext, missing: Path) -> str | None:

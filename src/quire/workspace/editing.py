@@ -1,6 +1,7 @@
 """Replacing passages of a file so that only the lines that differ change."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher, unified_diff
 from os.path import commonprefix
 
@@ -48,7 +49,7 @@ def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> EditR
         try:
             if old == new:
                 raise ToolError("oldText and newText are the same.")
-            passages = locate(text, old, edit.count, margin)
+            passages = _locate(file, text, Edit(old, new, edit.count), margin)
         except ToolError as error:
             which = f"Edit {number} of {len(edits)}: " if len(edits) > 1 else ""
             raise ToolError(f"The file is unchanged. {which}{error}") from None
@@ -60,6 +61,18 @@ def apply_edits(file: TextFile, edits: Sequence[Edit], margin: int = 1) -> EditR
     if edited.text == text:
         raise ToolError("The file is unchanged: it already reads as newText does.")
     return edited
+
+
+def _locate(file: TextFile, text: str, edit: Edit, margin: int) -> list[Passage]:
+    """Find an edit's passages. In a notebook, what the cells' own text has comes first."""
+    if not file.notebook:
+        return locate(text, edit.old, edit.count, margin)
+    with suppress(ToolError):
+        return locate(file.notebook.sources, edit.old, edit.count, margin)
+    try:
+        return locate(text, edit.old, edit.count, margin)
+    except ToolError as error:
+        raise ToolError(f"A notebook is edited as read shows it, not as JSON. {error}") from None
 
 
 def apply_changes(text: str, changes: Sequence[SpanChange]) -> EditResult:

@@ -1,9 +1,7 @@
-"""Telling text from images and other binary files, and showing what is not plain text."""
+"""Telling text from images and other binary files."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from quire.core.messages import Image
 from quire.core.text import KB, MB
@@ -17,6 +15,13 @@ _IMAGES = {
     rb"\xff\xd8\xff": "image/jpeg",
     rb"GIF8[79]a": "image/gif",
     rb"RIFF....WEBP": "image/webp",
+}
+_DATA_FORMATS = {
+    # MATLAB and others put a block of their own first.
+    rb"(|.{512}|.{1024}|.{2048}|.{4096})\x89HDF\r\n\x1a\n": "HDF5",
+    rb"CDF[\x01\x02\x05]": "NetCDF",
+    rb"\x93NUMPY": "NumPy",
+    rb"%PDF-": "PDF",
 }
 _BINARIES = {
     rb"\x89HDF\r\n": "HDF5 or NetCDF-4 data; try `h5dump -H` or `ncdump -h`",
@@ -45,33 +50,16 @@ def binary_kind(start: bytes) -> str | None:
     return f"binary data that starts with {start[:16].hex(' ')}" if b"\0" in start else None
 
 
+def data_format(start: bytes, suffix: str) -> str | None:
+    """Name the format of a file that `workspace.data` can describe, or return None."""
+    if start.startswith(b"PK") and suffix.lower() == ".npz":
+        return "NumPy archive"
+    return _match_magic(_DATA_FORMATS, start)
+
+
 def _match_magic(table: dict[bytes, str], start: bytes) -> str | None:
     return next((name for magic, name in table.items() if re.match(magic, start, re.DOTALL)), None)
 
 
 def store_image(blobs: Path, data: bytes, media_type: str) -> Image:
     return Image(media_type, store_blob(blobs, data, "." + media_type.partition("/")[2]).name)
-
-
-def notebook_text(data: bytes) -> str | None:
-    """Lay out a Jupyter notebook as cells and outputs. Return None if it is not one."""
-    try:
-        cells = json.loads(data)["cells"]
-        return "\n".join(_format_cell(number, cell) for number, cell in enumerate(cells, start=1))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None
-
-
-def _format_cell(number: int, cell: dict[str, Any]) -> str:
-    parts = [f"# %% cell {number} [{cell['cell_type']}]", "".join(cell["source"])]
-    for output in cell.get("outputs", ()):
-        parts += ["# output:", _format_output(output)]
-    return "".join(part.rstrip("\n") + "\n" for part in parts)
-
-
-def _format_output(output: dict[str, Any]) -> str:
-    if output["output_type"] == "error":
-        return f"{output['ename']}: {output['evalue']}"
-    data = output.get("data", {})
-    text = "".join(output.get("text") or data.get("text/plain", ""))
-    return " ".join([text, *(f"[{kind}]" for kind in data if kind != "text/plain")]).strip()

@@ -151,7 +151,7 @@ def _apply(patch: FilePatch, root: Path, files: dict[Path, PatchedFile]) -> None
         old = file.before or TextFile()
         old.check_can_hold(patch.content)
         file.overwrites = file.after is not None and not file.is_added
-        file.after = old.with_text(file.path, old.with_line_ends(patch.content))
+        file.after = old.with_text(file.path, old.with_line_ends(patch.content), is_whole=True)
         file.is_added = True
         file.source = None
         return

@@ -1,22 +1,40 @@
 """A file's text, held so that saving it again changes no byte by accident."""
 
+import json
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import format_size
-from quire.workspace.files import MAX_WHOLE_FILE, open_regular, replace_content
-from quire.workspace.formats import SNIFF_BYTES, binary_kind, notebook_text
+from quire.workspace.files import MAX_WHOLE_FILE, open_regular
+from quire.workspace.formats import SNIFF_BYTES, binary_kind
+
+if TYPE_CHECKING:
+    from quire.workspace.notebooks import Notebook
 
 _BOM = "\ufeff"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
 class TextFile(Record, frozen=True):
-    """The bytes of a text file."""
+    """The bytes of a text file, and the `notebook` that they hold, if they do."""
 
     data: bytes = b""
+    notebook: "Notebook | None" = None
+
+    @classmethod
+    def of(cls, path: Path, data: bytes) -> "TextFile":
+        if not is_notebook(path):
+            return cls(data)
+        from quire.workspace.notebooks import Notebook
+
+        return cls(data, Notebook.parse(cls(data).text))
 
     @classmethod
     def load(cls, path: Path) -> "TextFile":
@@ -26,11 +44,16 @@ class TextFile(Record, frozen=True):
             raise ToolError(f"{path} is over {format_size(MAX_WHOLE_FILE)}. Change it with bash.")
         if kind := binary_kind(data[:SNIFF_BYTES]):
             raise ToolError(f"{path} is not text. It is {kind}. The file is unchanged.")
-        return cls(data)
+        return cls.of(path, data)
 
     @property
     def text(self) -> str:
-        """The text without a byte-order mark, and with a lone surrogate for each invalid byte."""
+        """The text without a byte-order mark, and with a lone surrogate for each invalid byte.
+
+        That of a notebook is its cells, as `read` shows them.
+        """
+        if self.notebook:
+            return self.notebook.text
         return self.data.decode(errors="surrogateescape").removeprefix(_BOM)
 
     def with_line_ends(self, text: str) -> str:
@@ -56,25 +79,40 @@ class TextFile(Record, frozen=True):
                 "The file is unchanged. Write the intended character, or an escape for it."
             )
 
-    def save(self, path: Path, text: str) -> "TextFile":
-        """Replace the file with a new version of the text, and return that."""
-        after = self.with_text(path, text)
-        replace_content(path, after.data)
-        return after
+    def with_text(self, path: Path, text: str, *, is_whole: bool = False) -> "TextFile":
+        """Return a new version of the file at `path`, without saving it.
 
-    def with_text(self, path: Path, text: str) -> "TextFile":
-        """Return a new version of the file at `path`, without saving it."""
-        data = self.encode(text)
-        is_notebook = path.suffix.lower() == ".ipynb" and notebook_text(self.data)
-        if is_notebook and notebook_text(data) is None:
-            raise ToolError(
-                "That would break the notebook. The file is unchanged. It is JSON, which read only "
-                "shows as cells: keep a change within one line, or make it with a script."
-            )
-        return TextFile(data)
+        A text that `is_whole` was written anew, and not made by changing this file's.
+        """
+        if is_notebook(path):
+            text = self._notebook_json(text.removeprefix(_BOM), is_whole)
+        return TextFile.of(path, self.encode(text))
+
+    def _notebook_json(self, text: str, is_whole: bool) -> str:
+        from quire.workspace.notebook_changes import changed_notebook, new_notebook
+
+        if self.notebook:
+            return changed_notebook(self.notebook, text, is_whole=is_whole)
+        if not self.data.strip() or (is_whole and text.lstrip().startswith("# %%")):
+            return new_notebook(text)
+        if _is_json(self.text) and not _is_json(text):  # as one of format 3 is edited
+            raise ToolError("That would break the notebook's JSON. The file is unchanged.")
+        return text
+
+    def changes_since(self, old: "TextFile") -> str:
+        """Say what a change did beyond the text that was asked for."""
+        return self.notebook.changes_since(old.notebook) if self.notebook and old.notebook else ""
 
     def encode(self, text: str) -> bytes:
         """Return the bytes for a new version of the text."""
         if self.data.startswith(_BOM.encode()):
             text = _BOM + text.removeprefix(_BOM)
         return text.encode(errors="surrogateescape")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,6 +1,7 @@
 """Parameter types, effect declarations and result builders that several tools share."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,22 @@ def reads_path(args: Any) -> list[Effect]:
 
 def writes_path(args: Any) -> list[Effect]:
     return [Writes(args.path)]
+
+
+def check_path(
+    root: Path, path: str, hidden: Callable[[Path], bool] | None, *, creates: bool = False
+) -> str:
+    """Raise `ToolError` if a path does not exist and one that looks like it does.
+
+    Where a call `creates` the file, a difference of case may be meant, as in `a.F90`, so it is
+    returned as a remark. Without `hidden`, only the project's names are told.
+    """
+    wanted = root / os.path.expanduser(path)  # noqa: PTH111
+    if os.path.lexists(wanted):
+        return ""
+    from quire.workspace.lookalikes import check_spelling
+
+    return check_spelling(root, wanted, hidden or (lambda p: not p.is_relative_to(root)), creates)
 
 
 def require_folder(path: Path) -> Path:
