@@ -127,6 +127,11 @@ async def test_refusals(rig, heat, calls, told):
     assert valid(rig) == notebook(FIRST, SECOND)
 
 
+async def test_cleared_outputs_do_not_make_unread_lines_count_as_read(rig, heat):
+    calls = call("read", path="n.ipynb", limit=11), edit("0.1", "0.2"), write("# %% [code]\n")
+    assert [each.outcome for each in await rig.play(*calls)] == ["ok", "ok", "error"]
+
+
 async def test_a_change_of_type_keeps_the_id(rig, heat):
     await rig.play(edit("1 [code]", "1 [Markdown]"))
     assert valid(rig)["cells"][0] == {key: FIRST[key] for key in ("id", "metadata", "source")} | {
