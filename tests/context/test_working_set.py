@@ -565,3 +565,12 @@ async def test_the_tail_of_a_file_counts_as_seen(rig, line, is_seen):
     change = call("edit", path="f", edits=[{"oldText": line, "newText": "g"}])
     *_, ended = await rig.play(call("read", path="f", tail=10), change)
     assert ("You had not seen" not in ended.message.text) == is_seen
+
+
+async def test_unread_lines_that_an_edit_moved_up_do_not_permit_an_overwrite(rig):
+    rig.put({"f": source("f", 15)})
+    shorten = call("edit", path="f", edits=[{"oldText": source("f", 8), "newText": ""}])
+    write = call("write", path="f", content="x")
+    *_, ended = await rig.play(call("read", path="f", limit=10), shorten, write)
+    assert "Read it first" in ended.message.text
+    assert "value_f_014" in rig.text("f")

@@ -65,9 +65,9 @@ def hash_if_known(
     session: ToolContext, path: Path, before: TextFile, after: TextFile
 ) -> dict[str, str]:
     """Return a changed file's hash if the model knew all of it, which lets it overwrite that."""
-    has_shrunk = before.notebook and line_count(after.text) < line_count(before.text)
+    has_shrunk = line_count(after.text) < line_count(before.text)
     if has_shrunk and _first_unseen(session.history.lines_in_view(str(path)), before.text):
-        return {}  # cleared outputs have moved unread lines up, to numbers that were read
+        return {}  # unread lines have moved up, to numbers that were read
     was_known = session.known.get(str(path)) == digest(before.data)
     return {str(path): digest(after.data)} if was_known else {}
 
