@@ -41,6 +41,8 @@ class Runs(Record, frozen=True, tag="runs"):
     """What it takes of its node, in words, if the user must agree to that."""
     needs_bubblewrap: bool = False
     """It starts on its node only under bubblewrap, with no open network."""
+    typed: str = ""
+    """What is typed into it, if it is running already."""
 
 
 class Fetches(Record, frozen=True, tag="fetches"):

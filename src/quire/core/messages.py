@@ -49,6 +49,10 @@ class ToolCall(Record, frozen=True, tag="toolCall"):
 
             folder = str(self.arguments.get("cwd") or ".")
             return " ".join(paths_in(str(self.arguments["patch"]), folder))
+        if self.name == "jobs" and self.arguments.get("action") == "send":
+            options = self.arguments.get("options")
+            given = self.arguments | (options if isinstance(options, dict) else {})
+            return " ".join(str(given[key]) for key in ("action", "id", "text") if key in given)
         keys = ("command", "pattern", "op", "path", "check", "url", "action", "id", "name")
         return " ".join(str(self.arguments[key]) for key in keys if key in self.arguments)
 

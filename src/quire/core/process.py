@@ -40,6 +40,8 @@ class Launch(Record, frozen=True):
     start_with: Callable[[Callable[[], Any]], Any] = call
     """Is given the function that starts the process, and must call it."""
     shell: ShellUse | None = None
+    terminal: int | None = None
+    """The descriptor of a terminal, which gets what would go to the last sink."""
 
 
 class Runner(Protocol):

@@ -17,10 +17,11 @@ from quire.safety.escalation import access_concerns, escalation_concerns, is_sch
 from quire.safety.file_access import file_accesses
 from quire.safety.grants import starts_with
 from quire.safety.hazards import find_hazards, with_subcommand
-from quire.safety.invocations import CommandLine, Invocation, parse_command_line
+from quire.safety.invocations import SHELLS, CommandLine, Invocation, parse_command_line
 from quire.settings.safety_file import DeclaredCommand
 
 _EXPANSION = re.compile(r"""["']?[$`]""")
+_SHELL_ESCAPE = re.compile(r"(?m)^ *(?:shell |[!;])(.+)")  # of gdb, IPython and Julia
 
 
 def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
@@ -38,6 +39,23 @@ def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
     if run.request:
         on_node = (Grant("tool", f"the node {run.node}"),)
         yield Concern("confirm", "execute", subject=run.request, grants=on_node)
+    yield from _line_concerns(run, line, policy, is_known=bool(declared or is_query))
+    if declared and (declared.require_confirmation or declared.action_class == "system_modify"):
+        code = f"project-policy:{declared.id}"
+        yield Concern("confirm", "execute", code, "safety.yaml asks for it", "ask", exact)
+    yield from escalation
+    if not is_leaving:
+        yield from access_concerns(run, policy)
+    yield replace(_running_concern(run, line, policy), outside=is_query)
+    if run.typed:
+        yield from _typed_concerns(run, line, policy)
+
+
+def _line_concerns(
+    run: Runs, line: CommandLine, policy: SafetyPolicy, *, is_known: bool = False
+) -> Iterator[Concern]:
+    """Yield the concerns about what a line does, once it is settled where it runs."""
+    exact = (Grant("line", run.command),)
     yield from _hazard_concerns(run, line, policy)
     yield from _safety_file_concerns(run, line, policy)
     for invocation in line.invocations:
@@ -48,19 +66,35 @@ def command_concerns(run: Runs, policy: SafetyPolicy) -> Iterator[Concern]:
                 # Approval to write one file must not take any other line out of the sandbox.
                 yield replace(concern, grants=exact)
     if not policy.is_confined:
-        yield from cautious_concerns(run, line, policy, is_known=bool(declared or is_query))
-    if declared and (declared.require_confirmation or declared.action_class == "system_modify"):
-        code = f"project-policy:{declared.id}"
-        yield Concern("confirm", "execute", code, "safety.yaml asks for it", "ask", exact)
-    yield from escalation
-    if not is_leaving:
-        yield from access_concerns(run, policy)
+        yield from cautious_concerns(run, line, policy, is_known=is_known)
+
+
+def _running_concern(run: Runs, line: CommandLine, policy: SafetyPolicy) -> Concern:
     grants = tuple(grant_for(each) for each in line.invocations if is_acting(each))
     if not grants or (policy.is_confined and _hides_work(line)):
-        grants = exact
-    yield Concern(
-        "matrix", "recognised", subject="running a command", grants=grants, outside=is_query
-    )
+        grants = (Grant("line", run.command),)
+    return Concern("matrix", "recognised", subject="running a command", grants=grants)
+
+
+def _typed_concerns(run: Runs, program: CommandLine, policy: SafetyPolicy) -> Iterator[Concern]:
+    """Yield the concerns about what is typed into a program, which stays where it runs.
+
+    What is meant for a shell is judged as a command. The rest is code in some other language, but
+    the rules against commands hold for it too, since the program may have started a shell.
+    """
+    if not policy.is_confined:  # a test runner, say, is routine only until its debugger is used
+        typing = _running_concern(run, program, policy)
+        yield replace(typing, action="execute", subject="typing into a program")
+    whole = replace(run, command=run.typed, typed="")
+    line = replace(parse_command_line(run.typed), uncertainty="it may be in any language")
+    yield from _hazard_concerns(whole, line, policy)
+    yield from _safety_file_concerns(whole, line, policy)
+    is_shell = any(each.name in SHELLS and not each.wraps for each in program.invocations)
+    if command := (run.typed if is_shell else "\n".join(_SHELL_ESCAPE.findall(run.typed))).strip():
+        inner = replace(whole, command=command)
+        line = parse_command_line(command)
+        yield from (replace(each, outside=False) for each in _line_concerns(inner, line, policy))
+        yield _running_concern(inner, line, policy)
 
 
 def _hides_work(line: CommandLine) -> bool:

@@ -1,5 +1,6 @@
 """The `bash` tool."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ from quire.workspace.tool_helpers import NotEmpty, Positive, require_folder
 MAX_COMMAND = 127 * KB  # Linux refuses a longer argument
 TIMEOUT_MS = 300_000
 
+_WANTED_INPUT = re.compile(r"(?m)^(\((gdb|lldb|Pdb)\) (quit)?|EOFError: EOF when reading a line)$")
+_HOW_TO_TYPE = '[it had no input; to type into it, add options={"interactive":true}]'
+
 
 @tool_factory(capability="workspace-edit", kind="execute")
 def bash_tool(services: SessionServices) -> Tool:
@@ -40,6 +44,7 @@ def bash_tool(services: SessionServices) -> Tool:
         timeout_ms: Positive | None = None,
         background: bool = False,
         *,
+        interactive: bool = False,
         cwd: str = ".",
         folders: tuple[str, ...] = (),
         hosts: tuple[str, ...] = (),
@@ -56,6 +61,9 @@ def bash_tool(services: SessionServices) -> Tool:
         let it write and connect to those. `unsandboxed` asks to leave the sandbox and that state
         altogether, and is the last resort.
 
+        `interactive` makes it a job with a terminal, as for gdb, pdb or the prompt of Python or
+        Julia, and returns its first prompt. Type into it with jobs(action="send"). It is no check.
+
         `node` runs it on one of the user's nodes, without the shell's state, and it counts as no
         check: verify does. With `background` on a node that has a scheduler, it is a batch job.
         `outputs` are globs, from the project root, of files to bring back from a node's own copy.
@@ -64,8 +72,12 @@ def bash_tool(services: SessionServices) -> Tool:
 
         (run,) = (each for each in session.effects if isinstance(each, Runs))
         folder = resolve(session.root, cwd)
-        limit = timeout_ms or (None if background else TIMEOUT_MS)
+        limit = timeout_ms or (None if background or interactive else TIMEOUT_MS)
         launch = Launch(("bash", "-c", command), folder, limit and limit / 1000)
+        if interactive:
+            require_folder(folder)
+            launch = replace(launch, shell=ShellUse(reset=reset))
+            return await _start_interactive(services, session, run, launch)
         judge: EvidenceReader = _no_evidence
         if not run.node:  # a node may have folders of its own, and lacks what watches a check
             checks = LineChecks(services, command, require_folder(folder))
@@ -75,7 +87,10 @@ def bash_tool(services: SessionServices) -> Tool:
             judge = checks.evidence
         if background:
             job = await _submit(services, run, launch) if run.node else None
-            job = job or await services.jobs.start(command, launch, session.runner, judge)
+            jobs = services.jobs
+            job = job or await jobs.start(
+                Job(jobs.next_id(), command), launch, session.runner, judge
+            )
             more = "You will be told when it ends. To wait for it, use the jobs tool."
             told = [f"Started job {job.id}. {more}"]
             told += filter(None, [job.summary, job.remarks]) if job.outlives_session else ()
@@ -90,7 +105,8 @@ def bash_tool(services: SessionServices) -> Tool:
             )
             text = f"{text}\n[{how}]".lstrip("\n")
         evidence = tuple(await judge(status, text))
-        text = "\n".join(filter(None, [text, *surprises(evidence, status)]))
+        advice = _HOW_TO_TYPE if _WANTED_INPUT.search(output.latest) else ""
+        text = "\n".join(filter(None, [text, *surprises(evidence, status), advice]))
         lines = text.count("\n") + 1
         return ToolResult(
             text or "(no output)",
@@ -109,6 +125,19 @@ async def _no_evidence(_status: int | None, _output: str) -> tuple[CheckEvidence
     return ()
 
 
+async def _start_interactive(
+    services: SessionServices, session: ToolContext, run: Runs, launch: Launch
+) -> ToolResult:
+    from quire.tools.common.interactive import InteractiveJob
+
+    job = InteractiveJob(services, run)
+    await services.jobs.start(job, launch, session.runner, _no_evidence)
+    first = await job.reply(session)
+    how = 'Type into it with jobs(action="send", options={"text":"…"}). ^C and ^D are keys.'
+    text = first.text if job.has_ended else f"Started job {job.id}. {how}\n{first.text}"
+    return replace(first, text=text, details={**first.details, "job": job.id})
+
+
 async def _submit(services: SessionServices, run: Runs, launch: Launch) -> Job | None:
     from quire.dispatch.batch_jobs.requests import submit_if_batch_job
 
@@ -124,6 +153,8 @@ def _effect(args: Any, services: SessionServices) -> Runs:
     run = Runs(args.command, args.cwd, args.unsandboxed, folders=folders, hosts=hosts)
     if (args.node or "").strip().lower() in ("", LOCAL):
         return run
+    if args.interactive:
+        raise ToolError("An interactive command runs only on this machine. Leave out `node`.")
     from quire.dispatch.batch_jobs.requests import place_on_node
 
     return place_on_node(services, run, args.node, args.outputs, background=args.background)

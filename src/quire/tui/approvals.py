@@ -23,6 +23,9 @@ def render_request(request: ApprovalRequested, root: str, width: int) -> Iterato
     for run in runs:
         for line in Highlighter("bash").lines(run.command.split("\n")):
             yield from list(render_lines(line, width, INDENT)) or [""]
+        if run.typed:
+            yield from render_text("is running, and this would be typed:", width, "quiet", INDENT)
+            yield from render_text(run.typed.strip("\n") or "Enter", width, "strong", INDENT)
         yield from render_text(f"in {run.path}" if run.path != root else "", width, "quiet", INDENT)
         yield from render_text(run.request and f"as {run.request}", width, "warning", INDENT)
     if request.diff:

@@ -3,9 +3,12 @@
 import re
 from collections import deque
 
-from quire.core.text import MB, format_size
+from quire.core.text import KB, MB, format_size
 
 KEPT_AT_EACH_END = 4 * MB
+
+_LATEST = 4 * KB
+_CUT_LINE = re.compile(rb"\A(?:[^\r\n]*+[\r\n](?=.)|\S{1,200})", re.DOTALL)
 
 # Titles, links, character sets, and all control sequences but those that move the cursor or erase.
 _STYLES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@H-JL-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\(B)")
@@ -21,9 +24,11 @@ class OutputCapture:
         self._start = bytearray()
         self._end: deque[bytes] = deque()
         self._end_size = 0
+        self._latest = b""
 
     def __call__(self, chunk: bytes) -> None:
         self.size += len(chunk)
+        self._latest = (self._latest + chunk[-_LATEST:])[-_LATEST:]
         if len(self._start) < KEPT_AT_EACH_END:
             self._start += chunk
             return
@@ -33,6 +38,12 @@ class OutputCapture:
             dropped = self._end.popleft()
             self._end_size -= len(dropped)
             self.lines_not_kept += dropped.count(b"\n")
+
+    @property
+    def latest(self) -> str:
+        """The last lines. One without its start is left out: it could be the end of a secret."""
+        is_cut = self.size > _LATEST
+        return decode_output(_CUT_LINE.sub(b"", self._latest) if is_cut else self._latest)
 
     @property
     def text(self) -> str:

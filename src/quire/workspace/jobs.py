@@ -81,6 +81,9 @@ class Job:
         """Return the last lines, redacted first, since a key may start before them."""
         return "\n".join(redact(self.output.text).rstrip("\n").rsplit("\n", lines)[-lines:])
 
+    async def run(self, launch: Launch, runner: Runner) -> int:
+        return await runner.run(launch, self.output)
+
     async def refresh(self) -> None:
         """Bring `output` up to date, if it is written somewhere else."""
 
@@ -136,30 +139,27 @@ class Jobs:
         known = format_list(list(self.all), MAX_KEPT) or "none, and jobs end with their Quire"
         raise ToolError(f"There is no job `{name}`. The jobs are: {known}.")
 
-    async def start(
-        self, command: str, launch: Launch, runner: Runner, judge: EvidenceReader
-    ) -> Job:
+    async def start(self, job: Job, launch: Launch, runner: Runner, judge: EvidenceReader) -> Job:
         """Start a job, and return it once the watcher knows of it."""
         if len(self.running_here) >= MAX_RUNNING:
             raise ToolError(f"{MAX_RUNNING} jobs are running. Wait for one, or stop one.")
         for old in [job for job in self._own() if job.task.done()][:-MAX_KEPT]:
             del self.all[old.id]
-        job = Job(self.next_id(), command)
         self.all[job.id] = job
         watched = asyncio.Event()
         job.task = asyncio.create_task(self._run(job, launch, runner, judge, watched))
         await watched.wait()
         return job
 
-    async def wait(self, job: Job, seconds: float | None, unless: Awaitable[None]) -> None:
-        """Wait until the job has ended, the time is up, or `unless` is done."""
+    async def wait(self, job: Job, seconds: float | None, *unless: Awaitable[None]) -> None:
+        """Wait until the job has ended, the time is up, or one of `unless` is done."""
         job.awaited = True
-        other = asyncio.ensure_future(unless)
-        both: list[asyncio.Future[None]] = [job.task, other]
+        others = [asyncio.ensure_future(each) for each in unless]
         try:
-            await asyncio.wait(both, timeout=seconds, return_when="FIRST_COMPLETED")
+            await asyncio.wait([job.task, *others], timeout=seconds, return_when="FIRST_COMPLETED")
         finally:
-            other.cancel()
+            for other in others:
+                other.cancel()
             job.awaited = False
 
     def announce(self, job: Job, *, wakes: bool) -> None:
@@ -191,7 +191,7 @@ class Jobs:
             async with self._watcher.job() as record_checks:
                 watched.set()
                 self._emit(JobChanged(job.id, job.command, job.state))
-                job.status = await runner.run(launch, job.output)
+                job.status = await job.run(launch, runner)
                 state = describe_exit(job.status)
                 record_checks(await judge(job.status, job.output.text))
         except TimeoutError:

@@ -20,7 +20,7 @@ _DRAIN_SECONDS = 0.2
 
 
 class Processes:
-    """A `Runner` whose children have no terminal and do not outlive it, even on `kill -9`."""
+    """A `Runner` whose children lack the user's terminal and end with it, even on `kill -9`."""
 
     def __init__(self, project: Path) -> None:
         self._project = project
@@ -36,14 +36,15 @@ class Processes:
         pipes = [_Pipe(sink, self._pipes) for sink in (out, err) if sink is not None]
         environment = {**self._environment, **launch.env, reaper.MARK: mark}
         stdin = subprocess.PIPE if launch.stdin or launch.feed else subprocess.DEVNULL
+        outputs = [*(pipe.child_end for pipe in pipes[:-1]), launch.terminal or pipes[-1].child_end]
         start = partial(
             subprocess.Popen,
             launch.argv,
             cwd=launch.cwd,
             env={name: value for name, value in environment.items() if value is not None},
             stdin=stdin,
-            stdout=pipes[0].child_end,
-            stderr=pipes[-1].child_end,
+            stdout=outputs[0],
+            stderr=outputs[-1],
             start_new_session=True,
         )
         exited = None

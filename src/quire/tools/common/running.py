@@ -1,42 +1,44 @@
 """Running a command while the person watches its output."""
 
 import asyncio
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from quire.core.process import Launch, Runner
-from quire.core.text import KB
-from quire.workspace.capture import OutputCapture, decode_output
+from quire.workspace.capture import OutputCapture
 
 _SHOW_EVERY_SECONDS = 0.1
-_SHOWN = 4 * KB
-_CUT_LINE = re.compile(rb"\A(?:[^\r\n]*+[\r\n](?=.)|\S{1,200})", re.DOTALL)
 
 
 async def run_with_live_output(
     runner: Runner, launch: Launch, show: Callable[[str], object]
 ) -> tuple[int | None, OutputCapture]:
     """Return the exit status, which is None after a timeout, and the output."""
-    output, end, has_news = OutputCapture(), bytearray(), asyncio.Event()
+    output = OutputCapture()
+    try:
+        with showing_output(lambda: output, show):
+            return await runner.run(launch, output), output
+    except TimeoutError:
+        return None, output
 
-    def sink(chunk: bytes) -> None:
-        output(chunk)
-        end[:] = (end + chunk[-_SHOWN:])[-_SHOWN:]
-        has_news.set()
+
+@contextmanager
+def showing_output(
+    output: Callable[[], OutputCapture], show: Callable[[str], object]
+) -> Iterator[None]:
+    """Show the last lines of some output whenever it has grown."""
 
     async def keep_showing() -> None:
-        while await has_news.wait():
-            has_news.clear()
-            # A line without its start could be the end of a secret, with nothing to know it by.
-            is_cut = output.size > _SHOWN
-            show(decode_output(_CUT_LINE.sub(b"", end) if is_cut else end))
+        shown = 0
+        while True:
+            if (now := output()).size != shown:
+                shown = now.size
+                show(now.latest)
             await asyncio.sleep(_SHOW_EVERY_SECONDS)
 
     showing = asyncio.create_task(keep_showing())
     try:
-        return await runner.run(launch, sink), output
-    except TimeoutError:
-        return None, output
+        yield
     finally:
         showing.cancel()
 

@@ -390,7 +390,9 @@ class SandboxedRunner(Record, frozen=True):
     peers: "PeerGuard | None" = None
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
-        argv = [*self.prefix(launch.cwd), *launch.argv]
+        # Only the leader of a session can take a terminal, and a sandbox's child is none.
+        leading = ["setsid"] if launch.terminal and self.has_set_up else []
+        argv = [*self.prefix(launch.cwd), *leading, *launch.argv]
         wrapped = replace(launch, argv=argv, env={**self.environment, **launch.env})
         if self.guard or self.peers:
             from quire.workspace.interception.supervisor import with_guard

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,6 +79,8 @@ class Span:
         """Why each write was made to fail."""
         self.snapshot: Snapshot | None = None
         """The project at its start, if it is watched by snapshots."""
+        self.commands: list[_CommandObserver] = []
+        """The intercepted commands that it started, while they run."""
         self._recorder = recorder
         turn.spans += 1
 
@@ -94,6 +96,11 @@ class Span:
     def intercept(self, runner: Runner, coverage: Coverage, *, has_set_up: bool = False) -> Runner:
         """Return a runner whose commands have each file saved just before they change it."""
         return _InterceptingRunner(runner, self, coverage, has_set_up)
+
+    def take_over(self, earlier: "Span") -> None:
+        """Count what an earlier span's running commands change from now on as this span's work."""
+        for observer in earlier.commands:
+            observer.move_to(self)
 
     @property
     def advice(self) -> list[str]:
@@ -122,24 +129,36 @@ class _InterceptingRunner:
         observer = _CommandObserver(self._span, writer)
         start_with = partial(start_supervised, observer=observer, has_set_up=self._has_set_up)
         launch = replace(launch, start_with=start_with)
+        self._span.commands.append(observer)
         try:
             return await self._runner.run(launch, out, err)
         finally:
-            await asyncio.shield(asyncio.to_thread(observer.settle))
+            self._span.commands.remove(observer)
+            with observer.held_turns:
+                await asyncio.shield(asyncio.to_thread(observer.settle))
 
 
 class _CommandObserver:
     """The `WriteObserver` of one command, which outlives it if it leaves a process running."""
 
     def __init__(self, span: Span, writer: Writer) -> None:
-        self._saver = span.turn.saver
-        self._writer = writer
+        self.held_turns = ExitStack()
+        self._writers = [(span.turn.saver, writer)]
+        """The last takes new changes. The others keep the files that were opened under them."""
         self._span = span
         self._loop = asyncio.get_running_loop()
 
+    def move_to(self, span: Span) -> None:
+        """Record changes in another span, whose turn then lasts as long as the command."""
+        span.turn.hold()
+        self.held_turns.callback(span.turn.release)
+        self._writers.append((span.turn.saver, Writer(span.number, self._writers[0][1].coverage)))
+        self._span = span
+
     def before(self, operation: Operation) -> None:
+        saver, writer = self._writers[-1]
         try:
-            self._saver.before(self._writer, operation)
+            saver.before(writer, operation)
         except NotSavedError as error:
             self._report(describe_refusal(error))
             raise
@@ -152,13 +171,16 @@ class _CommandObserver:
     def tick(self) -> bool:
         from quire.workspace.interception.supervisor import has_left_kernel
 
-        return self._saver.settle_finished(self._writer, has_left_kernel)
+        left = [saver.settle_finished(writer, has_left_kernel) for saver, writer in self._writers]
+        return any(left)
 
     def settle(self) -> None:
-        self._saver.settle(self._writer, is_final=False)
+        for saver, writer in self._writers:
+            saver.settle(writer, is_final=False)
 
     def finish(self) -> None:
-        self._saver.settle(self._writer, is_final=True)
+        for saver, writer in self._writers:
+            saver.settle(writer, is_final=True)
 
     def _report(self, reason: str) -> None:
         with suppress(RuntimeError):  # the loop has closed
