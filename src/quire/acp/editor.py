@@ -95,6 +95,12 @@ class EditorConnection:
     def redraw_conversation(self) -> None:
         """Do nothing: no command that an editor is offered moves to another session."""
 
+    def clear(self) -> None:
+        """Do nothing: the editor owns what it shows."""
+
+    def copy(self, text: str) -> None:
+        """Do nothing: an editor has its own way to copy."""
+
     def keys(self) -> Sequence[tuple[str, str]]:
         return ()
 

@@ -24,6 +24,7 @@ from quire.ledger.entries import AutonomySet, BoardSet
 
 _TERMINAL_ONLY = frozenset(
     {"help", "quit", "new", "resume", "tree", "fork", "plan", "background", "settings", "targets"}
+    | {"clear", "copy"}
 )
 
 

@@ -1,6 +1,7 @@
 """The chat controller, which routes each line of input to a command, the shell or the agent."""
 
 import asyncio
+import os
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from quire.extensions.templates import Template
 
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
+_ADDRESSED = re.compile(r"@([\w-]+)(?:\s|\Z)")
 
 
 class ChatCommand(Record, frozen=True):
@@ -40,6 +42,8 @@ class ChatCommand(Record, frozen=True):
     name: str
     action: Callable[["ChatController", str], Awaitable[None]]
     anytime: bool
+    gives_way: bool
+    """A prompt template of the same name runs in its place."""
 
 
 class QueuedLine(NamedTuple):
@@ -188,12 +192,16 @@ class ChatController:
 
     def parse(self, line: str) -> tuple[ChatCommand | None, str]:
         """Return a line's command, if any, and its argument. An unknown command is an error."""
+        if (found := _ADDRESSED.match(line)) and self._is_agent(found[1]):
+            return self._commands["run"], line[1:]
         if not (found := _COMMAND.fullmatch(line)):
             return None, ""
-        if command := self._commands.get(found[1].lower()):
+        command = self._commands.get(found[1].lower())
+        if command and not (command.gives_way and command.name in self.templates):
             return command, found[2] or ""
         if found[1].lower() in (templates := self.templates):
-            return ChatCommand(found[1], ChatController.run_template, anytime=False), line
+            run = ChatController.run_template
+            return ChatCommand(found[1], run, anytime=False, gives_way=False), line
         advice = did_you_mean(found[1], [*self._commands, *templates])
         advice = advice.replace("mean `", "mean `/")
         raise UsageError(
@@ -242,6 +250,12 @@ class ChatController:
             self.queued.appendleft(QueuedLine(late, partial(self.run_turn, late)))
         if self.after_turn and not self.queued:
             await self.after_turn(self, outcome)
+
+    def _is_agent(self, name: str) -> bool:
+        """Tell whether `@name` means an agent. A file or folder of that name comes first."""
+        if not self.is_open or os.path.lexists(self.start / name):
+            return False
+        return any(each.id == name.lower() for each in self.dispatcher.recipes().all)
 
     def _can_steer(self, line: str) -> bool:
         """Tell whether a line may steer the turn. One sent after a queued command waits for it."""

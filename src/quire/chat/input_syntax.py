@@ -69,7 +69,7 @@ async def run_shell_line(session: Session, screen: Screen, line: str) -> None:
 
 def unescape(line: str) -> str:
     """Drop the backslash that keeps a line from being taken for a command."""
-    return line[1:] if line.startswith(("\\/", "\\!")) else line
+    return line[1:] if line.startswith(("\\/", "\\!", "\\@")) else line
 
 
 def find_mentions(text: str, start: Path) -> list[Path]:

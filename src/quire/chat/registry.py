@@ -48,12 +48,17 @@ class Panel(Record, frozen=True):
 
 
 def command(
-    usage: str, *, anytime: bool = False, words: Sequence[str] = (), keys: Sequence[KeyBinding] = ()
+    usage: str,
+    *,
+    anytime: bool = False,
+    words: Sequence[str] = (),
+    keys: Sequence[KeyBinding] = (),
+    gives_way: bool = False,
 ) -> Callable[[Action], SlashCommand]:
     """Make a command of a function. `usage` starts with its name; the docstring is its help."""
     name = usage.split()[0]
     return lambda action: SlashCommand(
-        name, action, anytime, usage, action.__doc__ or "", words, keys
+        name, action, anytime, gives_way, usage, action.__doc__ or "", words, keys
     )
 
 

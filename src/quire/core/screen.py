@@ -75,6 +75,12 @@ class Screen(Protocol):
     def redraw_conversation(self) -> None:
         """Show the conversation anew, because another session or branch is now open."""
 
+    def clear(self) -> None:
+        """Empty the screen."""
+
+    def copy(self, text: str) -> None:
+        """Ask for a text to be put on the user's clipboard."""
+
     def keys(self) -> Sequence[tuple[str, str]]:
         """List the keys as they are bound, with what each does."""
 

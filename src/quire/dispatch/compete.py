@@ -105,16 +105,24 @@ async def open_competition(context: DispatchContext, name: str) -> AsyncIterator
         await remove_group(context.paths, context.runner, context.root, group)
 
 
+def winner_of(record: BatchRecord) -> str | None:
+    """Return the candidate that the judge chose, if both of them succeeded."""
+    last = {each.step: each.runs[-1] for each in record.assignments if each.runs}
+    succeeded = {step: run for step, run in last.items() if run.state == "succeeded"}
+    if not (judge := succeeded.get("judge")):
+        return None
+    winner = str(parse_answer(ResultContract("judge-report"), judge.answer).winner)
+    return winner if winner in record.candidates and winner in succeeded else None
+
+
 async def conclude_competition(
     context: DispatchContext, record: BatchRecord, *, apply: bool
 ) -> tuple[str, bool]:
     """Return a sentence on who won, and whether it means failure. `apply` merges the winner."""
-    last = {each.step: each.runs[-1] for each in record.assignments if each.runs}
-    winner = ""
-    if (judge := last.get("judge")) and judge.state == "succeeded":
-        winner = str(parse_answer(ResultContract("judge-report"), judge.answer).winner)
+    winner = winner_of(record)
     how = f'To apply one, use apply_winner={{"batch":"{record.id}","candidate":{winner or 1}}}.'
-    if winner not in record.candidates or last[winner].state != "succeeded":
+    how += " The user can use /apply."
+    if not winner:
         return f"There is no winner. {how}", True
     if not apply:
         return f"Candidate {winner} won, and is not applied yet. {how}", False

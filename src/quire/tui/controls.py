@@ -61,13 +61,23 @@ class Completer:
             return [Suggestion(w, found[2]) for w in words if w.startswith(found[2])]
         if found := re.search(r"(?<!\S)@((?:\\ |\S)*)\Z", before[-500:]):
             paths = self._matching_paths(found[1].replace("\\ ", " "))
-            return [Suggestion("@" + path.replace(" ", "\\ "), found[0]) for path in paths]
+            files = [Suggestion("@" + path.replace(" ", "\\ "), found[0]) for path in paths]
+            agents = self._matching_agents(before)
+            # Enter takes the first, which must not turn an agent's whole name into some path.
+            return sorted([*files, *agents], key=lambda each: not each.note or each.text != before)
         return []
 
     async def aclose(self) -> None:
         if self._listing:
             self._listing.cancel()
             await asyncio.wait([self._listing])
+
+    def _matching_agents(self, before: str) -> list[Suggestion]:
+        if not re.fullmatch(r"@[\w-]+", before):
+            return []
+        recipes = (each for each in self._chat.dispatcher.recipes().all if each.is_for_users)
+        every = (Suggestion(f"@{each.id}", before, each.description) for each in recipes)
+        return [each for each in every if each.text.startswith(before.lower())]
 
     def _matching_paths(self, typed: str) -> list[str]:
         if not typed or typed.startswith(("/", "~", "../")) or typed.endswith("/"):

@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from rich.text import Text
 
-from quire.chat.commands.status import read_git_branch
+from quire.chat.commands.status import session_rows
 from quire.chat.controller import ChatController
 from quire.chat.registry import FooterItem, registered
 from quire.core import events
@@ -98,19 +97,7 @@ class LiveActivity:
 
 def render_start_panel(chat: ChatController, width: int) -> Iterator[str]:
     """Render the heading of a session: its project, model, autonomy and sandbox."""
-    session = chat.session
-    sandbox = chat.services.tool_env.sandbox
-    home = Path.home()
-    branch = read_git_branch(chat.root)
-    project = f"~/{chat.root.relative_to(home)}" if home in chat.root.parents else str(chat.root)
-    network = "on" if sandbox.settings.network else "off"
-    rows = [
-        ("project", project + (f" on {branch}" if branch else "")),
-        ("model", f"{session.model.target}/{session.model.name}, {session.model.window:,} tokens"),
-        ("autonomy", session.autonomy),
-        ("sandbox", f"{sandbox.backend.name}, network {network}" if sandbox.backend else "none"),
-    ]
-    yield from render_view(Table(f"Quire {VERSION}", rows), width)
+    yield from render_view(Table(f"Quire {VERSION}", session_rows(chat)), width)
     yield ""
     yield from render_text("/help for commands · @ for files · ! for the shell", width, "quiet")
 

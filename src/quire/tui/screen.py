@@ -73,6 +73,12 @@ class TerminalScreen:
     def set_input(self, text: str) -> None:
         self.terminal.composer.prepend([text])
 
+    def clear(self) -> None:
+        self.terminal.clear()
+
+    def copy(self, text: str) -> None:
+        self.terminal.copy(text)
+
     def keys(self) -> Sequence[tuple[str, str]]:
         keymap = self.controls.keymap
         return [(keymap.label(a.id), f"{a.description} ({a.id})") for a in keymap.actions.values()]

@@ -6,6 +6,7 @@ This module loads quickly, so that the user can type while the rest loads.
 import asyncio
 import sys
 import time
+from base64 import b64encode
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
@@ -229,6 +230,11 @@ class Terminal:
     def leave_top_row(self) -> None:
         """Move down a row, since tmux saves the page when it is erased from the top corner."""
         self.app.output.write_raw("\r\n")
+        self.app.output.flush()
+
+    def copy(self, text: str) -> None:
+        """Ask the terminal to set the clipboard, by OSC 52, which also works over SSH."""
+        self.app.output.write_raw(f"\x1b]52;c;{b64encode(text.encode()).decode()}\x07")
         self.app.output.flush()
 
     def ring(self) -> None:

@@ -1,6 +1,7 @@
 """The printed conversation, made from events, and unfolding what it showed folded."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, takewhile
 from typing import Any
@@ -11,6 +12,7 @@ from quire.chat.ledger_events import events_from_ledger, typed_text
 from quire.core import events
 from quire.core.events import ToolEnded
 from quire.core.messages import AssistantMessage, Image, Thinking, UserMessage
+from quire.core.schema import SchemaError
 from quire.core.screen import PickerRow, StackedBar, Table, View
 from quire.core.text import format_count, one_line
 from quire.core.work import RunJudgement, WorkerRun
@@ -49,7 +51,7 @@ def _render_worker(
     )
     rail = [(one_line(run.commission.task, width - 8), "quiet")]
     if unfolded:
-        rail += [(run.answer[:MAX_SHOWN].strip(), "plain"), (tool_line(run), "quiet")]
+        rail += [(_readable_answer(run)[:MAX_SHOWN].strip(), "plain"), (tool_line(run), "quiet")]
     for text, tone in [*rail, (end.detail or "", "bad")]:
         for paragraph in text.splitlines():
             lines = list(render_lines(styled(paragraph, tone), width - 4, 0)) or [""]
@@ -57,6 +59,17 @@ def _render_worker(
     is_ok = end.outcome == "succeeded"
     facts = ["✓ ok" if is_ok else f"✗ {end.outcome}", describe_spending(run), contract_state(end)]
     yield render_line(styled(f"└ {' · '.join(facts)}", "quiet" if is_ok else "bad"), width)
+
+
+def _readable_answer(run: WorkerRun) -> str:
+    """Return a worker's answer, with a reviewer's report as a list in place of JSON."""
+    from quire.dispatch.briefs import verdict_of
+
+    with suppress(SchemaError):  # it is some other kind of answer
+        if report := verdict_of(run):
+            checks = (f"{'✓' if c.passed else '✗'} {c.name}: {c.evidence}" for c in report.checks)
+            return "\n".join([f"Verdict: {report.verdict}", *checks])
+    return run.answer
 
 
 _NOTICES = {"info": ("·", "quiet"), "warning": ("!", "warning"), "error": ("✗", "bad")}

@@ -6,6 +6,7 @@ from quire.core.screen import Table
 
 _MESSAGE_FORMS = (
     ("@path", "Attach a file. The path of an image attaches it too."),
+    ("@agent task", "Give the task to an agent, as /run does."),
     ("!command", "Run it yourself, and let the model see the output."),
     ("!!command", "Run it yourself, unseen by the model."),
 )

@@ -1,4 +1,4 @@
-"""/context: what fills the window, what has left it, and the upkeep of the handbook."""
+"""/context, /compact and /init: what fills the window, what has left it, and the handbook."""
 
 import asyncio
 from collections import Counter
@@ -43,17 +43,29 @@ async def context(chat: ChatController, argument: str) -> None:
         chat.screen.show(bar, Table("Working set", rows))
 
 
+@command("compact [focus]", gives_way=True)
+async def compact(chat: ChatController, focus: str) -> None:
+    """Summarise the conversation so far, to free the window."""
+    await _compact(chat, focus)
+
+
+@command("init", gives_way=True)
+async def init(chat: ChatController, _: str) -> None:
+    """Draft a handbook for this project, or add to the one that it has."""
+    await _init(chat)
+
+
 @gauge(rank=1, place=50)
 def meter(chat: ChatController) -> StyledText:
     services = chat.services
-    share = min(1, _count_tokens(services) / services.window.size)
+    share = min(1, count_tokens(services) / services.window.size)
     filled = round(share * _METER_CELLS)
     is_tight = share >= 0.9 * services.settings.compaction.threshold
     bar = "━" * filled + "┄" * (_METER_CELLS - filled)
     return StyledText(f"{bar} {share:.0%}", "warning" if is_tight else "quiet")
 
 
-def _count_tokens(services: SessionServices) -> int:
+def count_tokens(services: SessionServices) -> int:
     view = services.journal.view
     return view.tokens if view.prompt.system else view.tokens + prompt_tokens(services.prompt)
 
@@ -69,7 +81,7 @@ def _tokens_by_category(services: SessionServices) -> list[tuple[str, int]]:
         is_summary = view.summary is not None and unit.ref == view.summary.id
         sizes["summary" if is_summary else _category(unit)] += unit.tokens - reasoning
         sizes["thinking"] += reasoning
-    scale = _count_tokens(services) / sizes.total()
+    scale = count_tokens(services) / sizes.total()
     return [(name, round(size * scale)) for name, size in sizes.items() if size]
 
 

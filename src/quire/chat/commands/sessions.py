@@ -1,4 +1,4 @@
-"""/new, /resume, /tree, /fork, /export and /decisions: the commands for conversations."""
+"""/new, /clear, /resume, /tree, /fork, /export and /decisions: the commands for conversations."""
 
 import asyncio
 import os
@@ -27,6 +27,14 @@ _FILES_STAY = StyledText("Files are as they were. /undo puts changes back.", "qu
 async def new(chat: ChatController, _: str) -> None:
     """Start a new conversation."""
     if await _confirm_leaving(chat):
+        await chat.open()
+
+
+@command("clear", gives_way=True)
+async def clear(chat: ChatController, _: str) -> None:
+    """Clear the screen, and start a new conversation. /resume has the old one."""
+    if await _confirm_leaving(chat):
+        chat.screen.clear()
         await chat.open()
 
 

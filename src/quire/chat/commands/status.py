@@ -1,16 +1,18 @@
-"""/cost and /jobs, and the footer's items for spending, jobs, the sandbox and the git branch."""
+"""/status, /cost and /jobs, and the footer's items for spending, jobs, sandbox and branch."""
 
 import asyncio
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from quire.chat.commands.context import count_tokens
 from quire.chat.controller import ChatController
 from quire.chat.registry import KeyBinding, Panel, command, gauge
 from quire.core.errors import QuireError
 from quire.core.messages import AssistantMessage, Usage
 from quire.core.screen import StyledText, Table
 from quire.core.text import format_count, format_dollars
+from quire.core.version import VERSION
 from quire.ledger.entries import (
     BACKGROUND_MODEL,
     MemorySet,
@@ -26,6 +28,39 @@ from quire.workspace.git import git_folder
 _SHOWS_JOBS = "jobs are shown"
 
 _WORKERS = "workers"
+
+
+@command("status", anytime=True, gives_way=True)
+async def status(chat: ChatController, _: str) -> None:
+    """Show the session: its model, permissions, window, spending and jobs."""
+    services = chat.services
+    used = count_tokens(services)
+    spent = chat.journal.spent
+    rows = [
+        *session_rows(chat),
+        ("thinking", chat.settings.orchestrator.thinking_level or "the model's default"),
+        ("session", chat.session.id),
+        ("context", f"{used:,} tokens, {used / services.window.size:.0%} of the window"),
+        *(_usage_rows(spent) if spent.prompt else ()),
+        *(("job", job.summary) for job in services.jobs.running),
+    ]
+    chat.screen.show(Table(f"Quire {VERSION}", rows))
+
+
+def session_rows(chat: ChatController) -> list[tuple[str, str]]:
+    """Describe a session's project, model, autonomy and sandbox."""
+    session = chat.session
+    sandbox = chat.services.tool_env.sandbox
+    home = Path.home()
+    branch = read_git_branch(chat.root)
+    project = f"~/{chat.root.relative_to(home)}" if home in chat.root.parents else str(chat.root)
+    network = "on" if sandbox.settings.network else "off"
+    return [
+        ("project", project + (f" on {branch}" if branch else "")),
+        ("model", f"{session.model.target}/{session.model.name}, {session.model.window:,} tokens"),
+        ("autonomy", session.autonomy),
+        ("sandbox", f"{sandbox.backend.name}, network {network}" if sandbox.backend else "none"),
+    ]
 
 
 @command(
