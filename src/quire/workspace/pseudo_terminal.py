@@ -22,6 +22,7 @@ _SIZE = 30_000, 200  # so many rows that no program stops at the end of a page
 _ENVIRONMENT = {"TERM": "dumb", "PYTHON_BASIC_REPL": "1", "COLUMNS": None, "LINES": None}
 _MAX_LINE = 4_095  # the kernel drops the rest, unless the program edits lines itself
 _POLL_SECONDS = 0.015
+_PROMPT_ENDS = (b">", b")", b":", b"?", b"$", b"#")
 _PROMPT_SECONDS = 2
 _MAX_LAST_READS = 64
 _READ_CALLS = {"x86_64": "0", "aarch64": "63", "ppc64le": "3"}
@@ -35,7 +36,7 @@ class PseudoTerminal:
         self._ours, self._theirs = os.openpty()
         self._is_open = True
         self._active_at = time.monotonic()
-        self._is_in_line = False
+        self._ends_like_prompt = False
         termios.tcsetwinsize(self._theirs, _SIZE)
         os.set_blocking(self._ours, False)
         asyncio.get_running_loop().add_reader(self._ours, self._read)
@@ -81,7 +82,7 @@ class PseudoTerminal:
         with suppress(OSError):
             if chunk := os.read(self._ours, 64 * KB):
                 self._active_at = time.monotonic()
-                self._is_in_line = not chunk.endswith(b"\n")
+                self._ends_like_prompt = chunk.rstrip(b" ").endswith(_PROMPT_ENDS)
                 self._sink(chunk)
 
     @property
@@ -100,9 +101,10 @@ class PseudoTerminal:
         is_busy = states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP}
         if is_busy or not programs or int.from_bytes(unread, sys.byteorder):
             return False
-        if self._edits_lines or os.fstat(self._theirs).st_rdev in _awaited_devices(programs):
+        device = os.fstat(self._theirs).st_rdev
+        if self._edits_lines or any(device in _awaited_devices(pid) for pid in programs):
             return True
-        return self._is_in_line and time.monotonic() - self._active_at > _PROMPT_SECONDS
+        return self._ends_like_prompt and time.monotonic() - self._active_at > _PROMPT_SECONDS
 
 
 def _members_of(group: int) -> Iterator[int]:
@@ -112,13 +114,21 @@ def _members_of(group: int) -> Iterator[int]:
                 yield pid
 
 
-def _awaited_devices(pids: list[int]) -> Iterator[int]:
-    """Yield the devices on which threads are blocked in `read` or `epoll`, where Linux tells."""
-    for thread in (each for pid in pids for each in Path(f"/proc/{pid}/task").glob("*")):
-        with suppress(OSError, ValueError):
-            call, argument, *_ = (thread / "syscall").read_text().split()
-            descriptors = [str(int(argument, 16))]
-            if call != _READ_CALLS.get(os.uname().machine):
-                about = (thread / "fdinfo" / descriptors[0]).read_text()
-                descriptors = re.findall(r"(?m)^tfd: *(\d+)", about)
-            yield from ((thread / "fd" / each).stat().st_rdev for each in descriptors)
+def _awaited_devices(pid: int) -> Iterator[int]:
+    """Yield the devices on which a process is blocked in `read` or `epoll`, where Linux tells.
+
+    An event loop such as Julia's watches the terminal all the time. So `epoll` counts only where
+    there is nothing else to wait for: no timer, no running thread and no child.
+    """
+    folder = Path(f"/proc/{pid}")
+    with suppress(OSError, psutil.Error):
+        calls = [each.read_text().split() for each in folder.glob("task/*/syscall")]
+        for number, first, _, _, timeout, *_ in (call for call in calls if call[4:]):
+            descriptors = [str(int(first, 16))]
+            about = folder / "fdinfo" / descriptors[0]
+            if number != _READ_CALLS.get(os.uname().machine):
+                is_idle = timeout.endswith("ffffffff") and ["running"] not in calls
+                if not (is_idle and about.exists()) or psutil.Process(pid).children():
+                    continue
+                descriptors = re.findall(r"(?m)^tfd: *(\d+)", about.read_text())
+            yield from ((folder / "fd" / each).stat().st_rdev for each in descriptors)
