@@ -1,6 +1,7 @@
 """The commands that people know from other agents, in a real tmux."""
 
 import json
+import re
 from base64 import b64encode
 
 import pytest
@@ -120,3 +121,17 @@ def test_a_job_that_is_waited_for_shows_its_last_lines_and_typing_is_shown_for_a
         terminal.expect("Allow once")
         terminal.press("Enter")
     assert " 115\n" not in terminal.expect("116 117 118 119 120")
+
+
+def test_a_long_change_in_a_new_repository_is_read_from_a_file(rig):
+    rig.git("init")
+    rig.put({"a.py": "x = 1\n" * 3_000 + "the_last_line = 1\n"})
+
+    def read(request):
+        return calls("read", path=re.search(r"Read all of it in (\S+)", told(request))[1], tail=5)
+
+    server = serve_dispatcher(rig, scripts={"Review": [read, verdict(True)]})
+    terminal = Tmux(rig)
+    terminal.send("/review")
+    terminal.expect("Verdict: pass")
+    assert "+the_last_line" in server.requests[-1].results[0]
