@@ -77,7 +77,7 @@ class SourceFile:
 
     def command(self) -> list[str] | None:
         """Return the command without its input, or None if no compiler is installed."""
-        names = filter(None, [self._entry and self._entry.compiler, *_USUAL[self.language]])
+        names = filter(None, [self._entry.compiler if self._entry else "", *_USUAL[self.language]])
         search_path = trusted_search_path(self.root)
         if not (name := next((n for n in names if shutil.which(n, path=search_path)), None)):
             return None

@@ -75,7 +75,8 @@ class _CompilerRuns(Record, frozen=True):
             return []
         if not any(line for line, _ in now.errors) or self._may_be_the_flags(now):
             return None
-        if source.modules and await asyncio.to_thread(source.modules.is_stale):
+        modules = source.modules
+        if modules is not None and await asyncio.to_thread(modules.is_stale):
             return None
         old = await self._run(["-"], source.before) if source.before else _Diagnostics()
         faults = _until_trouble_elsewhere(now.errors, old.errors)
@@ -118,10 +119,11 @@ class _CompilerRuns(Record, frozen=True):
         forced = re.findall(r"(?m)^-i(?:nclude|macros)(.+)", "\n".join(self.command))
         if any(self.hidden(real_path(Path(p))) for p in {*_INCLUDED.findall(said), *forced}):
             raise ToolError("The compiler has read a secret file.")
-        errors = [self._fault(*found, bool(text)) for found in _ERROR.findall(said)]
+        errors = [self._fault(found, bool(text)) for found in _ERROR.findall(said)]
         return _Diagnostics(errors or [(0, "no answer")], bool(_NEEDS_FLAG.search(said)))
 
-    def _fault(self, file: str, line: str, fatal: str, message: str, is_piped: bool) -> Fault:
+    def _fault(self, found: tuple[str, str, str, str], is_piped: bool) -> Fault:
+        file, line, fatal, message = found
         path = self.source.path
         if not line and message.startswith("Unexpected end of file"):
             return self.source.after.rstrip().count("\n") + 1, "Unexpected end of file"
