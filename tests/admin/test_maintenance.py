@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 import pytest
+from support.folders import FIXTURES
 from support.rig import PNG, need
 from support.server import calls, says
 
@@ -345,3 +346,11 @@ def test_an_editable_checkout_is_left_to_its_owner(rig, copy):
     assert f"git -C {rig.project} pull" in copy.quire("upgrade", "--dry-run")
     assert "pip uninstall" in copy.quire("uninstall", "--remove-binary", "--force", expect=1)
     assert copy.quire("version") == "quire 1.0\n"
+
+
+def test_reset_keeps_the_record_of_a_job_that_is_still_on_a_cluster(rig):
+    shutil.copytree(FIXTURES / "batch-jobs-v1", folder := rig.home / "state/batch-jobs")
+    (record,) = folder.glob("*/job.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"end": None}))
+    assert record.parent.name in rig.quire("reset", "--state", "--force", expect=2).stderr
+    assert record.exists()

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from quire.core.errors import UsageError
+from quire.core.process import ignore
 from quire.core.records import Record
+from quire.core.text import format_list
 from quire.ledger.store import LEDGER_NAME, WORKERS_FOLDER
 from quire.models.embedded.catalog import EMBEDDED_MODELS
 from quire.settings import safety_file
@@ -171,6 +173,17 @@ def require_no_open_session(paths: Paths) -> None:
                 f"Session {ledger.parent.name} is open (host:process {error.owner}), so nothing "
                 f"was changed. Close it and try again; if it has ended, delete {error.link}."
             ) from None
+
+
+def require_no_open_job(paths: Paths) -> None:
+    """Raise if a batch job may still run or has results, which need its record to come back."""
+    from quire.dispatch.batch_jobs.records import BatchJobStore
+
+    if jobs := [each.id for each in BatchJobStore(paths).read_all(ignore) if each.is_open]:
+        raise UsageError(
+            f"These batch jobs are on a cluster, or have results there: {format_list(jobs, 5)}. "
+            "Nothing was changed. Cancel, fetch or drop them with `quire jobs`, and try again."
+        )
 
 
 def _classify(

@@ -13,6 +13,7 @@ from quire.admin.stored_data import (
     find_stored_data,
     remove_empty_roots,
     remove_stored_data,
+    require_no_open_job,
     require_no_open_session,
 )
 from quire.cli.environment import env
@@ -123,6 +124,8 @@ def _confirm_and_remove(
     if not (to_remove or extra_step):
         return None
     require_no_open_session(paths)
+    if "state" in categories:
+        require_no_open_job(paths)
     if not yes:
         _require_confirmation()
         require_no_open_session(paths)  # one may have opened while the question stood

@@ -88,7 +88,8 @@ class JobOverview:
         if not record.end:
             raise QuireError(f"Job {record.id} has not ended. Wait for it, or cancel it.")
         if not record.has_results:
-            why = "it was fetched before" if record.end.has_started else record.end.state
+            fetched = "it was fetched before. If that was undone, `quire redo` brings it back"
+            why = fetched if record.end.has_started else record.end.state
             why = why if record.node.workdir else "it worked in the project itself"
             return f"Job {record.id} has nothing to fetch: {why}."
         settings = load_configuration(self._paths, self._store.root_of(record)).settings
