@@ -37,6 +37,10 @@ def load(rig):
         ("allowed-tools: Read", "read"),
         ("tools: Read, Bash(git diff:*, Write)", "read"),
         ("tools: []", ""),
+        ("tools:", ""),
+        ("tools: Read, NotebookEdit # alone", "read"),
+        ("tools: NotebookEdit, Edit", "edit"),
+        ("tools: Read, Edit\ndisallowedTools: NotebookEdit", "read"),
         ("tools: Read\nskills: [mesh]", "read context"),
         ("", f"{READING} write edit bash jobs"),
         ("disallowedTools: Write, Edit, Bash(rm:*)", READING),
@@ -50,7 +54,7 @@ def test_an_agent_gets_no_more_than_it_asks_for(rig, description, keys, tools):
     critic = found["critic"]
     assert (" ".join(critic.tools), critic.description) == (tools, "Reviews: well.")
     assert (critic.capability_class == "read-only") == (set(tools.split()) <= set(READING.split()))
-    assert bool(warnings) == ("git diff" in keys)
+    assert bool(warnings) == ("git diff" in keys or "alone" in keys)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +71,13 @@ def test_one_whose_limits_cannot_be_kept_is_skipped(rig, keys, told):
     found, (warning,) = load(rig)
     assert "critic" not in found
     assert told in warning
+
+
+def test_a_blank_description_skips_only_that_one(rig):
+    rig.put({".claude/agents/a.md": definition("", description='description: " "')})
+    found, (warning,) = load(rig)
+    assert ("critic" in found, "coder" in found) == (False, True)
+    assert "needs a `description`" in warning
 
 
 def test_the_projects_replaces_the_users_and_neither_replaces_quires(rig):

@@ -26,10 +26,11 @@ _TOOLS = _READING_TOOLS | {
     "write": ("write",),
     "edit": ("edit",),
     "multiedit": ("edit",),
-    "notebookedit": ("edit",),
     "bash": ("bash", "jobs"),
 }
 """Quire's tools that do what each of Claude Code's does, and no more."""
+_PARTS = {"notebookedit": ("edit",)}
+"""Claude Code's tools that do only a part of what Quire's do. They can deny, but not allow."""
 _LIMITS = "(?:dis)?allowed[-_]?tools|tools|permission[-_]?mode|max[-_]?turns|hooks|isolation"
 _KEY = re.compile(rf"""(?im)^(?:[ \t]+(?=["']?(?:{_LIMITS})\W))?["']?(\w[\w-]*)["']?[ \t]*:""")
 """Matches a key that starts a line, or one that limits the agent even if it is indented."""
@@ -56,7 +57,8 @@ def read_claude_agent(path: Path, most: int) -> ClaudeAgent | None:
         return None
     parts = re.fullmatch(FRONT_MATTER, text)
     keys = _parse_keys(parts[1], path) if parts else {}
-    if not (parts and parts[2].strip() and keys.get("description")) or len(text) > most:
+    description = _summary(str(keys.get("description", "")))
+    if not (parts and parts[2].strip() and description) or len(text) > most:
         raise UsageError(
             f"{path} needs a `description` between two `---` lines, then a persona, "
             f"in {format_size(most)}."
@@ -68,9 +70,10 @@ def read_claude_agent(path: Path, most: int) -> ClaudeAgent | None:
         )
     asked = _items(keys.get("tools", keys.get("allowedtools", "*")))
     skills = [name for name, _ in _items(keys.get("skills", ""))]
+    tools = _choose_tools(keys, [*asked, ("skill", "")] if skills else asked)
     front: dict[str, Any] = {
-        "description": _summary(str(keys["description"])),
-        "tools": {"optional": _choose_tools(keys, [*asked, ("skill", "")] if skills else asked)},
+        "description": description,
+        "tools": {"optional": tools},
         "skills": skills,
     }
     if "maxturns" in keys:
@@ -78,7 +81,8 @@ def read_claude_agent(path: Path, most: int) -> ClaudeAgent | None:
             raise UsageError(f"{path}: `maxTurns` must be a whole number above 0.")
         front["budget"] = {"toolCalls": int(turns)}
     name = "-".join(re.findall(r"[\w.]+", str(keys.get("name") or path.stem).lower()))
-    limited = (tool + limit for tool, limit in asked if limit and tool.lower() in _TOOLS)
+    limited = [tool + limit for tool, limit in asked if limit and tool.lower() in _TOOLS]
+    limited += (tool for tool, _ in asked if not set(_PARTS.get(tool.lower(), ())) <= set(tools))
     return ClaudeAgent(name[:64] or "agent", front, parts[2].strip(), tuple(limited))
 
 
@@ -90,6 +94,9 @@ def _parse_keys(text: str, path: Path) -> dict[str, Any]:
     """
     with suppress(UsageError):
         values = parse_mapping(text.encode(), path, newest=None)
+        # The parser drops a key that has no value, but an empty list of tools allows none.
+        listed = re.findall(r"""(?im)^["']?((?:allowed[-_]?)?tools)["']?[ \t]*:""", text)
+        values = dict.fromkeys(listed, "") | values
         return {_fold(str(key)): value for key, value in values.items()}
     keys: dict[str, Any] = {}
     pieces = _KEY.split(text)
@@ -116,7 +123,8 @@ def _choose_tools(keys: dict[str, Any], asked: list[tuple[str, str]]) -> list[st
     names = [name.lower() for name, limit in asked if not limit]
     wanted = offered if "*" in names or names[:2] == ["all", "tools"] else names
     barred = [name.lower() for name, _ in _items(keys.get("disallowedtools", ""))]
-    denied = {t for name in (_TOOLS if "*" in barred else barred) for t in _TOOLS.get(name, ())}
+    every = _TOOLS | _PARTS
+    denied = {t for name in (every if "*" in barred else barred) for t in every.get(name, ())}
     return [tool for name in wanted for tool in offered.get(name, ()) if tool not in denied]
 
 
