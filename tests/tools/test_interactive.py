@@ -1,5 +1,6 @@
 """Real programs, driven through a terminal of their own."""
 
+import json
 import os
 import sys
 
@@ -176,3 +177,13 @@ async def test_the_end_of_an_interactive_job_is_no_check(rig):
     assert "(exit 0" in ended
     assert '"make test"' in rig.ledger.read_text()
     assert '"passed"' not in rig.ledger.read_text()
+
+
+async def test_a_hook_for_bash_judges_typed_text(rig):
+    script = """! grep -q '"command":"touch barred"' || exit 2"""
+    hook = {"id": "h", "on": "before_tool", "kind": "command", "tools": ["bash"]}
+    hook |= {"argv": ["sh", "-c", script], "timeoutMs": 60_000}
+    rig.put({"../home/config/hooks.yaml": json.dumps([hook])})
+    _, refused, _ = await replies(rig, start("sh"), send("touch barred"), send("touch free"))
+    assert "[hook h]" in refused
+    assert [(rig.project / name).exists() for name in ("barred", "free")] == [False, True]

@@ -146,7 +146,7 @@ class Gate:
 
     async def _run_with_plugins(self, valid: _ValidCall, limit: int) -> _EndedCall:
         """Let each plugin refuse the call, and then add to its result. A patch goes by file."""
-        parts = expand_patch_call(valid.call)
+        parts = [*expand_patch_call(valid.call), *_typed_commands(valid)]
         reviews = [(plugin, part) for part in parts for plugin in self.services.plugins]
         for plugin, part in reviews:
             if reason := await plugin.before_call(part):
@@ -347,6 +347,12 @@ class Gate:
         self._journal.emit(Notice("error", failed.text))
         trace = self._tool_env.redact("".join(traceback.format_exception(error)))
         return replace(failed, details={"traceback": trace})
+
+
+def _typed_commands(valid: _ValidCall) -> list[ToolCall]:
+    """Return what a call types into a program as a call of `bash`, which is judged but not run."""
+    typed = (each.typed for each in valid.effects if isinstance(each, Runs) and each.typed)
+    return [ToolCall(valid.call.id, "bash", {"command": text.rstrip("\n")}) for text in typed]
 
 
 def _blocked(reason: str, effects: tuple[Effect, ...] = ()) -> _EndedCall:
