@@ -13,6 +13,7 @@ from quire.testing import call
 from quire.workspace.textfile import TextFile
 
 READ = call("read", path="n.ipynb")
+LINK = "![](attachment:image.png)"
 
 
 def code(name, source, *outputs):
@@ -198,3 +199,42 @@ def test_any_cells_survive_being_shown_and_edited(texts, as_string):
     ]
     source = "".join(first["source"])
     assert (source.replace("\r", ""), rest) == (f"new\n{texts[0][0]}".replace("\r", ""), cells[1:])
+
+
+def pictured(name, words):
+    fields = {"cell_type": "markdown", "id": name, "metadata": {}}
+    image = {"image.png": {"image/png": b64encode(PNG + name.encode()).decode()}}
+    return fields | {"attachments": image, "source": [f"{words}\n", LINK]}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        edit("# %% cell 2 [markdown]\n", ""),
+        edit(
+            "The mesh is fine near each wall\n",
+            "The mesh is fine near each wall\n# %% [markdown]\n",
+        ),
+        write(f"# %% [markdown]\nQuite other words now stand here\n{LINK}\n"),
+    ],
+    ids=["merge", "split", "rewrite"],
+)
+async def test_a_link_is_not_parted_from_its_attached_image(rig, change):
+    before = notebook(pictured("a", "The mesh is fine near each wall"), pictured("b", "Flow"))
+    rig.put({"n.ipynb": json.dumps(before)})
+    _, ended = await rig.play(READ, change)
+    assert "`attachment:image.png` is stored in cell" in ended.message.text
+    assert valid(rig) == before
+
+
+async def test_a_cell_keeps_its_attached_image_through_an_edit(rig):
+    rig.put({"n.ipynb": json.dumps(notebook(pictured("a", "Mesh"), pictured("b", "Flow")))})
+    await rig.play(edit("Flow", "Speed"))
+    assert valid(rig) == notebook(pictured("a", "Mesh"), pictured("b", "Speed"))
+
+
+async def test_a_cell_added_below_an_output_that_ends_in_blanks_leaves_it(rig):
+    table = code("a", "df", printed("   x\n0  1.5  \n"))
+    rig.put({"n.ipynb": json.dumps(notebook(table))})
+    await rig.play(edit("0  1.5", "0  1.5\n\n# %% [code]\nplot(df)"))
+    assert valid(rig)["cells"][0] == table

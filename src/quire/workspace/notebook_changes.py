@@ -14,6 +14,7 @@ from quire.workspace.notebooks import HEADING, MARK, OUTPUT_MARK, Notebook, Note
 _EMPTY = '{\n "cells": [],\n "metadata": {},\n "nbformat": 4,\n "nbformat_minor": 5\n}\n'
 _KINDS = ("code", "markdown", "raw")
 _FORM = "Each cell starts with a line `# %% [code]`, `# %% [markdown]` or `# %% [raw]`."
+_ATTACHED = re.compile(r"""(?<=[("'<])attachment:[^\s)"'>]+""")
 _LINE_OF_STRING = re.compile(r"((?:[^\\]|\\[^n])*+)(?:\\n|\Z)")
 
 
@@ -46,10 +47,11 @@ def changed_notebook(old: Notebook, text: str, *, is_whole: bool) -> str:
     origins = _origins(old.cells, cells)
     if not given:
         _check_layout(old, cells)
+    _check_attachments(old, cells, origins)
     # An output may have slid under another heading, as when a cell is added just above it.
     strays = Counter[str]()
     for cell, origin in zip(cells, origins, strict=True):
-        strays += Counter(cell.outputs) - Counter(origin.outputs if origin else ())
+        strays += _tally(cell.outputs) - _tally(origin.outputs if origin else [])
     style = JsonStyle.of(old.source)
     array = members_of(old.source)["cells"]
     stored = items_of(array)
@@ -61,11 +63,16 @@ def changed_notebook(old: Notebook, text: str, *, is_whole: bool) -> str:
         elif origin.source != cell.source:
             items.append(_with_source(stored[origin.number - 1], cell.source, style))
         else:
-            left = strays + Counter(origin.outputs if is_whole else cell.outputs)
+            left = strays + _tally(origin.outputs if is_whole else cell.outputs)
             items.append(_with_outputs(stored[origin.number - 1], origin, left, style))
     if items == stored:
         return old.source
     return with_members(old.source, {"cells": style.with_items(array, items, depth=1)})
+
+
+def _tally(outputs: list[str]) -> Counter[str]:
+    """Count outputs without the blanks at their ends, which a model does not see to repeat."""
+    return Counter(map(str.strip, outputs))
 
 
 def _refusal(reason: str) -> ToolError:
@@ -100,6 +107,24 @@ def _check_layout(old: Notebook, cells: list[NotebookCell]) -> None:
     had, has = (sum(len(inline.findall(c.source)) for c in each) for each in (old.cells, cells))
     if has > had:
         raise _refusal("A cell's heading must have a line to itself, with no indentation.")
+
+
+def _check_attachments(
+    old: Notebook, cells: list[NotebookCell], origins: list[NotebookCell | None]
+) -> None:
+    """Refuse to part a link from its image, which is stored in the cell that had the link."""
+    owners = [
+        cell for cell in old.cells if old.content["cells"][cell.number - 1].get("attachments")
+    ]
+    for cell, origin in zip(cells, origins, strict=True):
+        gained = Counter(_ATTACHED.findall(cell.source))
+        gained -= Counter(_ATTACHED.findall(origin.source if origin else ""))
+        for owner in (each for each in owners if each is not origin):
+            for link in (each for each in _ATTACHED.findall(owner.source) if each in gained):
+                raise _refusal(
+                    f"`{one_line(link, 60)}` is stored in cell {owner.number}, and would not show "
+                    f"in another. Keep it under `{owner.heading.strip()}`, and move the other text."
+                )
 
 
 def _origins(old: list[NotebookCell], new: list[NotebookCell]) -> list[NotebookCell | None]:
@@ -174,11 +199,11 @@ def _with_source(cell: str, source: str, style: JsonStyle) -> str:
 
 def _with_outputs(cell: str, shown: NotebookCell, left: Counter[str], style: JsonStyle) -> str:
     """Return a cell's JSON with only those of its outputs that are `left` in the text."""
-    if Counter(shown.outputs) <= left:
+    if _tally(shown.outputs) <= left:
         return cell
     array = members_of(cell)["outputs"]
     kept = []
-    for item, text in zip(items_of(array), shown.outputs, strict=True):
+    for item, text in zip(items_of(array), map(str.strip, shown.outputs), strict=True):
         left[text] -= 1
         kept += [item] * (left[text] >= 0)
     return with_members(cell, {"outputs": style.with_items(array, kept, depth=3)})
