@@ -116,6 +116,9 @@ async def test_changes(rig, heat, change, cells):
         ([edit("# %% cell 1 [code]\n", "")], "is in no cell"),
         ([edit("# %% cell 2", "x # %% cell 2")], "An output can be removed"),
         ([edit("n = 1", "  # %% cell 3 [code]\nn = 1")], "must have a line to itself"),
+        ([READ, write("# %% [markdown]\nText\n\n# %%\nx = 1\n")], "needs the cell's type"),
+        ([edit("n = 1", "# %% Load\nn = 1")], "needs the cell's type"),
+        ([edit("n = 1", '# %% [code] tags=["a"]\nn = 1')], "needs the cell's type"),
         ([edit("cell 2", "cell 7")], "already read as"),
         ([edit('"cell_type": "code"', "")], "not as JSON"),
         ([write("# %% [code]\n")], "you have not read it"),
@@ -199,6 +202,12 @@ def test_any_cells_survive_being_shown_and_edited(texts, as_string):
     ]
     source = "".join(first["source"])
     assert (source.replace("\r", ""), rest) == (f"new\n{texts[0][0]}".replace("\r", ""), cells[1:])
+
+
+async def test_a_cell_may_keep_the_percent_line_that_it_had(rig):
+    rig.put({"n.ipynb": json.dumps(notebook(code("a", "# %%\nx = 1")))})
+    await rig.play(edit("x = 1", "# %%time\nx = 2"))
+    assert valid(rig) == notebook(code("a", "# %%\n# %%time\nx = 2"))
 
 
 def pictured(name, words):

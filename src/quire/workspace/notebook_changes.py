@@ -14,6 +14,10 @@ from quire.workspace.notebooks import HEADING, MARK, OUTPUT_MARK, Notebook, Note
 _EMPTY = '{\n "cells": [],\n "metadata": {},\n "nbformat": 4,\n "nbformat_minor": 5\n}\n'
 _KINDS = ("code", "markdown", "raw")
 _FORM = "Each cell starts with a line `# %% [code]`, `# %% [markdown]` or `# %% [raw]`."
+_FALSE_HEADINGS = {
+    r"(?<!\\)# %% cell \d+ \[\w+\]": "A heading must have a line to itself, with no indentation.",
+    r"(?m)^# %%(?!\S)": f"A `# %%` line needs the cell's type, and no more. {_FORM}",
+}
 _ATTACHED = re.compile(r"""(?<=[("'<])attachment:[^\s)"'>]+""")
 _LINE_OF_STRING = re.compile(r"((?:[^\\]|\\[^n])*+)(?:\\n|\Z)")
 
@@ -103,10 +107,10 @@ def _check_layout(old: Notebook, cells: list[NotebookCell]) -> None:
             f"the `{OUTPUT_MARK}` line, or in a new cell. {_FORM} If that line is a comment of "
             f"yours, write `\\{OUTPUT_MARK}`."
         )
-    inline = re.compile(r"(?<!\\)# %% cell \d+ \[\w+\]")
-    had, has = (sum(len(inline.findall(c.source)) for c in each) for each in (old.cells, cells))
-    if has > had:
-        raise _refusal("A cell's heading must have a line to itself, with no indentation.")
+    for pattern, reason in _FALSE_HEADINGS.items():
+        had, has = (sum(len(re.findall(pattern, c.source)) for c in x) for x in (old.cells, cells))
+        if has > had:
+            raise _refusal(reason)
 
 
 def _check_attachments(
