@@ -567,6 +567,16 @@ async def test_the_tail_of_a_file_counts_as_seen(rig, line, is_seen):
     assert ("You had not seen" not in ended.message.text) == is_seen
 
 
+@pytest.mark.parametrize(("context", "is_seen"), [(2, True), (0, False)])
+async def test_lines_that_grep_or_an_edit_showed_count_as_seen(rig, context, is_seen):
+    rig.put({"f": source("f")})
+    slip = call("edit", path="f", edits=[{"oldText": "f_050", "newText": "perv"}])
+    mend = call("edit", path="f", edits=[{"oldText": "perv", "newText": "prev"}])
+    _, first, second = await rig.play(call("grep", pattern="f_050", context=context), slip, mend)
+    assert ("You had not seen" not in first.message.text) == is_seen
+    assert is_seen or second.message.text == "Edited f at line 51."
+
+
 async def test_unread_lines_that_an_edit_moved_up_do_not_permit_an_overwrite(rig):
     rig.put({"f": source("f", 15)})
     shorten = call("edit", path="f", edits=[{"oldText": source("f", 8), "newText": ""}])

@@ -1,5 +1,6 @@
 """How the tools that change files allow for what the model has seen of them."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,10 +43,13 @@ def show_change_if_unseen(
 
 
 def _is_quoted(session: ToolContext, path: Path, file: TextFile, numbers: list[int]) -> bool:
-    """Tell whether these lines and their neighbours are in view, as in a recall or a timeline."""
+    """Tell whether these lines and their neighbours are in view, as in a recall, grep or diff."""
     lines = file.text.replace("\r\n", "\n").removesuffix("\n").split("\n")
     outputs = "\n".join(["", *session.history.visible_text(str(path)).outputs, ""])
-    shown = outputs.replace("\r\n", "\n")
+    plain = outputs.replace("\r\n", "\n")
+    found = re.sub(rf"(?m)^{re.escape(display_path(session.root, path))}[:-]\d+[:-] ", "", plain)
+    patched = re.sub(r"(?m)^(?:-.*\n|[+ ])", "", plain)
+    shown = f"{plain}\0{found}\0{patched}"
     passages = ("\n".join(lines[max(0, n - 1 - _NEIGHBOURS) : n + _NEIGHBOURS]) for n in numbers)
     return all(passage.strip() and f"\n{passage}\n" in shown for passage in passages)
 
