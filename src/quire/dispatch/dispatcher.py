@@ -84,7 +84,8 @@ class Dispatcher:
         plan = self.plan(DispatchRequest((worker_task,)))
         if not (plan.steps[0].recipe.is_for_users or worker_task.agent == "auto"):
             raise UsageError(
-                f"Only the model starts `{worker_task.agent}`. `quire agents` lists the rest."
+                f"Only the model starts `{worker_task.agent}`. Ask for it in words, as in "
+                f'"Have the {worker_task.agent} …". `quire agents` lists those that you can start.'
             )
         return self.start(plan, "user")
 
