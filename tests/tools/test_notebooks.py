@@ -1,5 +1,5 @@
 import json
-from base64 import b64encode
+from base64 import b64encode, encodebytes
 from pathlib import Path
 
 import nbformat
@@ -247,3 +247,28 @@ async def test_a_cell_added_below_an_output_that_ends_in_blanks_leaves_it(rig):
     rig.put({"n.ipynb": json.dumps(notebook(table))})
     await rig.play(edit("0  1.5", "0  1.5\n\n# %% [code]\nplot(df)"))
     assert valid(rig)["cells"][0] == table
+
+
+async def test_a_diff_for_the_model_leaves_out_the_bytes_of_plots(rig):
+    data = {"image/png": encodebytes(PNG * 100).decode(), "text/plain": ["<Figure>"]}
+    plot = {"data": data, "metadata": {}, "output_type": "display_data"}
+    rig.commit({"n.ipynb": STYLES["jupyter"](notebook(code("a", "plot(u)", plot)))})
+    _, ended = await rig.play(edit("plot(u)", "plot(v)"), call("git", op="diff"))
+    length = len(json.dumps(data["image/png"])) - 2
+    assert f'"image/png": "[… {length} characters cut …]",\n' in ended.message.text
+    assert '+    "plot(v)"' in ended.message.text
+
+
+async def test_grep_says_that_a_notebook_has_other_line_numbers(rig, heat):
+    rig.put({"a.py": "dx = 1\n"})
+    of_cells, of_code = await rig.play(call("grep", pattern="dt ="), call("grep", pattern="dx ="))
+    assert "numbered as JSON here, but as cells by read" in of_cells.message.text
+    assert of_code.message.text == "a.py:1: dx = 1"
+
+
+async def test_new_numbers_are_reported_when_one_cell_is_added_and_one_deleted(rig):
+    rig.put({"n.ipynb": json.dumps(notebook(code("a", "x = 1"), code("b", "y = 2")))})
+    swap = edit("x = 1\n\n# %% cell 2 [code]\ny = 2", "y = 2\n\n# %% [code]\nz = 3")
+    _, moved, changed = await rig.play(READ, swap, edit("z = 3", "z = 4"))
+    assert "It now has 2 cells, numbered afresh." in moved.message.text
+    assert "afresh" not in changed.message.text

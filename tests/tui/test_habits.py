@@ -75,6 +75,8 @@ def test_an_agent_is_addressed_unless_a_file_has_its_name(rig):
     terminal.send("Make it")
     terminal.expect("✓ ok")
     assert rig.text("made") == "made\n"
+    terminal.send("@scout look")
+    terminal.expect("Ask for it in words")
     terminal.send("@tester is what?")
     terminal.expect("Done.")
     assert "the file's own words" in told(server.requests[-1])
@@ -135,3 +137,13 @@ def test_a_long_change_in_a_new_repository_is_read_from_a_file(rig):
     terminal.send("/review")
     terminal.expect("Verdict: pass")
     assert "+the_last_line" in server.requests[-1].results[0]
+
+
+def test_a_review_gets_no_bytes_of_a_plot(rig):
+    rig.commit({"n.ipynb": "{}\n"})
+    rig.put({"n.ipynb": json.dumps({"image/png": "iVBO" * 5_000, "after": 1}, indent=1)})
+    server = serve_dispatcher(rig, scripts={"Review": [verdict(True)]})
+    terminal = Tmux(rig)
+    terminal.send("/review")
+    terminal.expect("Verdict: pass")
+    assert '"[… 20000 characters cut …]",\n> + "after": 1' in told(server.requests[-1])

@@ -19,6 +19,7 @@ from quire.workspace.git import (
     filterless_launch,
     git_fields,
     split_fields,
+    without_encoded_images,
 )
 from quire.workspace.tool_helpers import require_folder
 
@@ -79,7 +80,7 @@ async def _run(session: ToolContext, folder: Path, command: list[str], path: str
         raise ToolError(f"git {command[0]} failed: {output.text.partition(chr(10))[0]}")
     named = [name for name in secrets if not path or name.endswith(path)]
     note = f"[not shown, as they may hold secrets: {format_list(named, 10)}]" if named else ""
-    return f"{output.text}{note}".rstrip("\n")
+    return f"{without_encoded_images(output.text)}{note}".rstrip("\n")
 
 
 def _top_of(folder: Path) -> Path:

@@ -13,6 +13,7 @@ from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace.files import display_path, open_regular, resolve
 from quire.workspace.formats import SNIFF_BYTES
 from quire.workspace.search import Hit, Query, search
+from quire.workspace.textfile import is_notebook
 from quire.workspace.tool_helpers import NotEmpty, Positive, check_path, list_result, reads_path
 from quire.workspace.tree_search import FoundPaths, search_tree, with_remarks
 
@@ -66,6 +67,8 @@ async def grep(
         open_regular(top).close()
     remarks = await search_tree(session, top, glob, include_ignored, collect)
     if mode == "content":
+        if any(is_notebook(Path(name)) for name, _ in rows):
+            remarks.append("[a notebook's lines are numbered as JSON here, but as cells by read]")
         return with_remarks(_lines(rows, limit), remarks)
     items = [name if mode == "files" else f"{name}: {hit.number}" for name, hit in rows]
     return with_remarks(list_result(items, "files", limit, counted_all=False), remarks)

@@ -31,11 +31,18 @@ _ENVIRONMENT["LANGUAGE"] = "en"  # what git says goes into Quire's own messages
 PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules=dirty")
 STATUS = ("--short", "--branch", "--ignore-submodules=dirty")
 
+_ENCODED_IMAGE = r'(?m)^([-+ ][ \t]*"image/[a-z]+": ")((?:[A-Za-z0-9+/=]|\\[n/]){200,}+)(?=")'
+
 
 class GitObjects(Protocol):
     """A repository, or a store of snapshots."""
 
     async def output(self, *arguments: str) -> bytes: ...
+
+
+def without_encoded_images(patch: str) -> str:
+    """Cut the base64 of notebooks' plots out of a diff that a model is to read."""
+    return re.sub(_ENCODED_IMAGE, lambda m: f"{m[1]}[… {len(m[2])} characters cut …]", patch)
 
 
 def git_launch(cwd: Path, *arguments: str, settings: Mapping[str, str] = {}) -> Launch:

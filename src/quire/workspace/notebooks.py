@@ -79,9 +79,14 @@ class Notebook(Record, frozen=True):
         """Say what a change did beyond the text that was asked for."""
         had, has = (sum(len(cell.outputs) for cell in each.cells) for each in (old, self))
         was, now = ([c.source for c in each.cells if c.kind == "code"] for each in (old, self))
+        sources = {cell.source for cell in old.cells}
+        has_moved = any(
+            cell.source != earlier.source and cell.source and cell.source in sources
+            for cell, earlier in zip(self.cells, old.cells, strict=False)
+        )
         remarks = {
             f" It now has {format_count(len(self.cells), 'cell')}, numbered afresh.": (
-                len(self.cells) != len(old.cells)
+                has_moved or len(self.cells) != len(old.cells)
             ),
             f" Cleared {format_count(had - has, 'output')}.": had > has,
             " The outputs of other cells are from before this change.": has and was != now,

@@ -10,7 +10,13 @@ from quire.core.records import Record
 from quire.core.text import MB
 from quire.workspace.editing import diff
 from quire.workspace.files import real_path
-from quire.workspace.git import PLAIN_DIFF, filterless_launch, git_output, split_fields
+from quire.workspace.git import (
+    PLAIN_DIFF,
+    filterless_launch,
+    git_output,
+    split_fields,
+    without_encoded_images,
+)
 from quire.workspace.textfile import TextFile
 
 _USUAL_BASES = ("origin/HEAD", "main", "master", "origin/main", "origin/master")
@@ -48,6 +54,7 @@ class WorkTree(Record, frozen=True):
         renames = "--no-renames" if secrets else "--find-renames"
         left_out = (f":(exclude,literal){name}" for name in secrets)
         patch = (await self._git(*compare, renames, "--", ".", *left_out)).decode(errors="replace")
+        patch = without_encoded_images(patch)
         patch += "".join(f"Changed, and may hold secrets: {name}\n" for name in secrets)
         room = len(patch) + _MAX_NEW
         for name in split_fields(await self._git("ls-files", "-z", "-o", "--exclude-standard")):
