@@ -73,7 +73,7 @@ def test_an_agent_is_addressed_unless_a_file_has_its_name(rig):
     terminal.expect("› @coder")
     terminal.press("Tab")
     terminal.send("Make it")
-    terminal.expect("✓ ok")
+    assert "│ Changed: made" in terminal.expect("✓ ok")
     assert rig.text("made") == "made\n"
     terminal.send("@scout look")
     terminal.expect("Ask for it in words")
@@ -147,3 +147,13 @@ def test_a_review_gets_no_bytes_of_a_plot(rig):
     terminal.send("/review")
     terminal.expect("Verdict: pass")
     assert '"[… 20000 characters cut …]",\n> + "after": 1' in told(server.requests[-1])
+
+
+def test_a_diagnosis_is_shown_as_text(rig):
+    report = {"diagnosis": "prev is NULL.", "reproduction": "reproduced", "evidence": ["a.c:7"]}
+    serve_dispatcher(rig, scripts={"Why": [says(json.dumps(report))]})
+    terminal = Tmux(rig)
+    terminal.send("@debugger Why does it crash?")
+    screen = terminal.expect("✓ ok")
+    for line in "prev is NULL.", "Reproduction: reproduced", "- a.c:7":
+        assert f"│ {line}" in screen

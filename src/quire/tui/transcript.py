@@ -62,13 +62,27 @@ def _render_worker(
 
 
 def _readable_answer(run: WorkerRun) -> str:
-    """Return a worker's answer, with a reviewer's report as a list in place of JSON."""
-    from quire.dispatch.briefs import verdict_of
+    """Return a worker's answer, with a report of the kinds that users ask for as lines of text."""
+    from quire.dispatch.contracts import ReportedCheck, parse_answer
+    from quire.dispatch.recipes import ResultContract
 
+    def listed(checks: list[ReportedCheck]) -> list[str]:
+        return [f"{'✓' if c.passed else '✗'} {c.name}: {c.evidence}" for c in checks]
+
+    if run.state != "succeeded":
+        return run.answer
     with suppress(SchemaError):  # it is some other kind of answer
-        if report := verdict_of(run):
-            checks = (f"{'✓' if c.passed else '✗'} {c.name}: {c.evidence}" for c in report.checks)
-            return "\n".join([f"Verdict: {report.verdict}", *checks])
+        report = parse_answer(ResultContract("verifier-report"), run.answer)
+        return "\n".join([f"Verdict: {report.verdict}", *listed(report.checks)])
+    with suppress(SchemaError):
+        report = parse_answer(ResultContract("mutation-report"), run.answer)
+        changed = f"Changed: {', '.join(report.mutated_paths) or 'nothing'}"
+        lines = [report.summary, changed, *listed(report.validations), report.commit_message]
+        return "\n".join(filter(None, lines))
+    with suppress(SchemaError):
+        report = parse_answer(ResultContract("debugger-report"), run.answer)
+        facts = (f"- {fact}" for fact in report.evidence)
+        return "\n".join([report.diagnosis, f"Reproduction: {report.reproduction}", *facts])
     return run.answer
 
 
