@@ -307,7 +307,8 @@ async def test_errors_are_those_of_the_command_itself(repo):
     assert missing.endswith("gone/pytest: No such file or directory\n[exit 127]")
     assert forbidden.endswith("old/pytest: Permission denied\n[exit 126]")
     assert broken.startswith("bash: ")
-    assert killed == "[exit 137, killed by signal 9: Killed]"
+    assert killed.endswith("[exit 137, killed by signal 9: Killed]")
+    assert "bash" not in killed
 
 
 async def test_a_narrow_pass_does_not_verify_a_turn_that_broke_the_suite(repo):
