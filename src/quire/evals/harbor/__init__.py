@@ -1,0 +1,1 @@
+"""The adapter for Harbor, which runs public benchmarks. Only `agent` imports Harbor."""
