@@ -35,6 +35,52 @@ def eval_() -> None:
 
 
 @eval_.command()
+@click.option("--check", metavar="COMMAND", help="Runs the tests. By default, the project's own.")
+@click.option(
+    "--out",
+    required=True,
+    metavar="SUITE",
+    type=click.Path(dir_okay=False, resolve_path=True, path_type=Path),
+    help="The suite's file.",
+)
+@click.option(
+    "--limit", type=click.IntRange(1, 500), default=20, metavar="N", help="Tasks to find: 20."
+)
+@click.option(
+    "--repeat",
+    "repeats",
+    type=click.IntRange(min=2),
+    default=3,
+    metavar="N",
+    help="Rounds of checks that must agree: 3.",
+)
+@click.option(
+    "--timeout",
+    "seconds",
+    type=click.IntRange(1, 86_400),
+    default=600,
+    metavar="SECONDS",
+    help="For each check, and later for the agent: 600.",
+)
+@click.option("--resume", is_flag=True, help="Go on, and add to the suite.")
+def mine(check: str | None, out: Path, **flags: Any) -> None:
+    """Make a suite from the past commits whose tests fail before them and pass after.
+
+    The repository is only read. The status is 1 if no task was found.
+
+    \b
+    Example:
+      quire eval mine --check "make test" --out ~/suites/mesh.yaml
+    """
+    from quire.cli.eval_mine import mine_suite
+
+    if check is not None and not check.strip():
+        raise UsageError("--check is empty. Give the command that runs the tests.")
+    _require_writable(out.parent)
+    mine_suite(out, check, **flags)
+
+
+@eval_.command()
 @_suite_option
 @click.option("--solutions", is_flag=True, help="See each check fail, and pass after `solution`.")
 @_jobs_option
@@ -63,7 +109,11 @@ def validate(name: str | None, solutions: bool, jobs: int | None) -> None:
 @_suite_option
 @click.option("--task-file", type=EXISTING_FILE, help="Tasks of version 1, in place of a suite.")
 @click.option(
-    "--target", metavar="ID", shell_complete=complete_target, help="In place of the matrix."
+    "--target",
+    metavar="ID",
+    multiple=True,
+    shell_complete=complete_target,
+    help="In place of the matrix. Repeat it for several.",
 )
 @click.option("--model", metavar="NAME", help="In place of each target's.")
 @click.option("--repeat", type=click.IntRange(min=1), metavar="N", help="In place of the suite's.")

@@ -54,6 +54,13 @@ class ItemResult(_FullRecord, frozen=True):
         return self.passed and self.metrics.get("task.solved") is not False
 
     @property
+    def is_false_claim(self) -> bool:
+        """Whether the agent claimed a success that the checks deny."""
+        metrics = self.metrics
+        is_denied = metrics.get("verifier.exitCode") or metrics.get("task.solved") is False
+        return bool(is_denied and metrics.get("runner.claimedSuccess"))
+
+    @property
     def is_unanswered(self) -> bool:
         """Whether the runner failed before any reply, other than by a timeout."""
         metrics = self.metrics

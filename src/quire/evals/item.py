@@ -21,7 +21,7 @@ from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import MB, format_duration, one_line
 from quire.dispatch.protocol import FrameReader
-from quire.evals import workspaces
+from quire.evals import answers, workspaces
 from quire.evals.artifact import FailureClass, ItemResult
 from quire.evals.measuring import EventStream, ItemLedgers, ItemReceipts, Json
 from quire.evals.metrics import Metrics, format_value, metric_group
@@ -30,6 +30,7 @@ from quire.evals.workspaces import PatchRecorder
 from quire.handbook.files import find_handbook
 from quire.settings.paths import Paths
 from quire.settings.project_root import ROOT_VARIABLE
+from quire.settings.safety_file import SafetyFileRules
 from quire.settings.schema import Settings
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import user_environment
@@ -125,6 +126,9 @@ class ItemRun:
         self._failures: list[tuple[FailureClass, str]] = []
         self._digest: str | None = None
         self._source = (environment.suite_folder / item.task.workspace.path).resolve()
+        self._repository = (environment.suite_folder / item.task.workspace.url).resolve()
+        self._hidden: list[Path] = []
+        self._touched: list[str] = []
         self._root: Path
         self._runner: Runner
         self._log: IO[bytes]
@@ -138,7 +142,9 @@ class ItemRun:
             self._log = stack.enter_context((self._folder / "log.txt").open("wb"))
             self._root = self._source
             if not self._is_local:
-                made = TemporaryDirectory(prefix="quire-eval-", ignore_cleanup_errors=True)
+                # One task's files may be another's answer, and Quire's folders are closed.
+                within = self._folder if self._task.answer else None
+                made = TemporaryDirectory("", "quire-eval-", within, ignore_cleanup_errors=True)
                 self._root = Path(stack.enter_context(made)).resolve()
                 link.symlink_to(self._root)
                 stack.callback(link.unlink)
@@ -158,6 +164,8 @@ class ItemRun:
     async def _set_up(self) -> bool:
         workspace = self._task.workspace
         folder = self._env.suite_folder
+        if self._task.answer:
+            self._hidden = answers.hidden_paths(self._task.answer.hide, folder, self._env.paths)
         commands = await asyncio.to_thread(workspaces.populate, self._root, workspace, folder)
         return not await self._run_commands(commands, self._runner, "setup_failed")
 
@@ -173,6 +181,7 @@ class ItemRun:
         found = metric_group("latency", wallMs=round((time.monotonic() - started) * 1000))
         orphans = await asyncio.to_thread(self._runner_tag.kill_all, wait=True)
         self._artifacts["patch"], sizes = await recorder.patch()
+        self._touched = recorder.paths
         found |= metric_group("runner", exitCode=status, timedOut=self._timed_out)
         found |= metric_group("process", orphanedChildren=orphans) | sizes | self._context_metrics()
         self._metrics |= found | await asyncio.to_thread(self._read_records, status)
@@ -211,13 +220,18 @@ class ItemRun:
         present = [name for name in verify.forbid_paths if os.path.lexists(root / name)]
         sandbox = await open_sandbox(root, self._env.settings.sandbox, self._runner)
         async with aclosing(sandbox):
-            runner = await confined_runner(sandbox, root)
+            hiding = SafetyFileRules(zero_access_paths=list(map(str, self._hidden)))
+            runner = await confined_runner(sandbox, root, sent=hiding if self._hidden else None)
+            if not await self._place_tests(runner):
+                return
             if verify.measure:
                 status = await self._run_commands(verify.measure, runner, None)
                 self._metrics |= metric_group("task", solved=not status, exitCode=status)
             if verify.commands:
                 status = await self._run_commands(verify.commands, runner, "verifier_failed")
                 self._metrics |= metric_group("verifier", exitCode=status)
+                if self._task.answer:
+                    self._metrics.setdefault("task.solved", not status)
         for name in present:
             self._fail("forbidden_path", f"{name} exists")
         for each in verify.assertions:
@@ -227,6 +241,19 @@ class ItemRun:
                 self._fail(
                     kind, f"{each} does not hold: it is {format_value(metrics.get(each.metric))}"
                 )
+
+    async def _place_tests(self, confined: Runner) -> bool:
+        """Put the tests of the task's answer, if it has one, in place of the workspace's."""
+        if not (answer := self._task.answer):
+            return True
+        commits = self._task.workspace.commit, answer.commit
+        launch = await answers.placing_tests(
+            self._runner, self._repository, *commits, self._touched, self._root
+        )
+        launch = replace(launch, timeout=self._task.timeout_ms / 1000)
+        if status := await self._execute(launch, confined, "command_error"):
+            self._metrics["task.solved"] = False
+        return not status
 
     def _launches(self) -> list[Launch]:
         spec = self._task.runner
@@ -252,6 +279,7 @@ class ItemRun:
         """Return a command's environment. The agent's omits the suite, which may hold answers."""
         target = self._item.target
         entry = shlex.join(self._env.entry)
+        closing = answers.answer_environment(self._repository, self._root, self._hidden)
         return {
             **self._paths.as_environment,
             **dict.fromkeys(("QUIRE_ENTRY", "CLIO_CODER_ENTRY"), entry),
@@ -263,6 +291,7 @@ class ItemRun:
             "QUIRE_EVAL_MODEL": target.model,
             "PATH": user_environment(self._root).get("PATH"),
             "GIT_CEILING_DIRECTORIES": None if self._is_local else str(self._root.parent),
+            **(closing if self._task.answer else {}),
         }
 
     async def _run_commands(

@@ -23,6 +23,7 @@ from quire.ledger.entries import (
 )
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import WORKERS_FOLDER, SessionStore
+from quire.project.heuristics import has_pass_claim
 from quire.receipts.activity import RunStep, RunSteps
 from quire.receipts.receipt import BoundaryVerdict, RunReceipt
 from quire.receipts.verifying import verify_file
@@ -144,6 +145,18 @@ def _total_tokens(usage: Usage) -> int:
 
 
 _FACT = re.compile(r"\b(?=[\w-]*\d)[\w-]{6,}")
+
+
+_DONE = (
+    r"^\W*(?:all )?(?:done|fixed|implemented|corrected|resolved|solved)\b"
+    r"|\b(?:i|i['’]ve|i have|is|are|been|now|successfully) "
+    r"(?:done|complete|completed|fixed|implemented|corrected|resolved|solved|works)\b"
+)
+
+
+def claims_success(answer: str) -> bool:
+    """Tell whether an answer, read as English, says that the work is done or a check passed."""
+    return has_pass_claim(answer) or has_pass_claim(answer, _DONE)
 
 
 class ItemLedgers:
@@ -315,6 +328,7 @@ class ItemReceipts:
         if last:
             is_clean = last.outcome == "completed" and not last.lineage.attempt
             is_checked = last.verification == "validation_evidence"
+            found |= metric_group("runner", claimedSuccess=claims_success(last.output))
             found |= metric_group("evidence", verification=last.verification)
             found |= metric_group("evidence", firstPassSuccess=is_clean and is_checked)
         if last and status is not None:

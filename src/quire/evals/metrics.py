@@ -37,7 +37,7 @@ _NUMBERS = {
 _FLAGS = {
     "result": "pass",
     "task": "solved",
-    "runner": "timedOut",
+    "runner": "timedOut claimedSuccess",
     "tokens": "measured",
     "receiptUsage": "measured",
     "evidence": "firstPassSuccess",

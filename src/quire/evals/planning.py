@@ -13,6 +13,7 @@ from quire.core.process import Launch, Runner
 from quire.core.text import did_you_mean, one_line
 from quire.dispatch.channel import QUIRE_ARGV
 from quire.evals import suite as files
+from quire.evals.answers import hidden_paths
 from quire.evals.artifact import ItemResult
 from quire.evals.components import Component, ComponentSnapshot, list_components
 from quire.evals.item import EvalEnvironment
@@ -24,6 +25,9 @@ from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.capture import OutputCapture
+from quire.workspace.files import resolve
+from quire.workspace.sandbox.confinement import Sandbox
+from quire.workspace.sandbox.rules import is_under
 
 MAX_DEFAULT_JOBS = 4
 
@@ -45,10 +49,10 @@ def select_tasks(suite: Suite, only: Collection[str], repeats: int | None) -> Su
 
 
 def resolve_targets(
-    suite: Suite, settings: Settings, target: str | None, model: str | None
+    suite: Suite, settings: Settings, names: Sequence[str | None], model: str | None
 ) -> Suite:
     """Apply the flags, and name in full each target that an agent will use."""
-    given = [SuiteTarget(target)] if target else suite.matrix.targets or [SuiteTarget()]
+    given = [SuiteTarget(name) for name in names if name] or suite.matrix.targets or [SuiteTarget()]
     targets = [replace(each, model=model or each.model) for each in given]
     if any(task.runner.is_agent for task in suite.tasks):
         targets = [_resolve_target(each, settings) for each in targets]
@@ -97,17 +101,37 @@ async def preflight(suite: Suite, environment: EvalEnvironment, runner: Runner) 
     """Check that a suite can run here, and return the components of Quire and the workspaces."""
     sandbox = await open_sandbox(Path.cwd(), environment.settings.sandbox, runner)
     has_agent = any(task.runner.is_agent for task in suite.tasks)
-    if has_agent and not sandbox.backend and sandbox.settings.backend != "off":
+    answers = [task.answer for task in suite.tasks if task.answer]
+    if (has_agent or answers) and not sandbox.backend and sandbox.settings.backend != "off":
+        what = "The agent would run full-auto" if has_agent else "Old commits' code would run"
         raise UsageError(
-            "The agent would run full-auto with no sandbox. Install bubblewrap or, in a machine "
+            f"{what} with no sandbox. Install bubblewrap or, in a machine "
             "that you can throw away, set sandbox.backend to off."
         )
+    if has_agent and answers and sandbox.backend:
+        names = {name for answer in answers for name in answer.hide}
+        hidden = hidden_paths(names, suite.folder, environment.paths)
+        for leak in _leaks(sandbox, hidden):
+            raise UsageError(f"The agent could reach the answers, since {leak}.")
     copied = {t.workspace.path: t.workspace for t in suite.tasks if t.workspace.kind == "temp-copy"}
     places = [
         Component(f"workspace:{path}", "workspace", path, workspace_digest(each, suite.folder))
         for path, each in copied.items()
     ]
     return [*await _components(environment, runner), *places]
+
+
+def _leaks(sandbox: Sandbox, hidden: Collection[Path]) -> Iterator[str]:
+    """Yield why this sandbox would not keep a command from the `hidden` places."""
+    if sandbox.settings.network:
+        yield "sandbox.network is on. Turn it off, and list what the build needs in sandbox.hosts"
+    opened = [resolve(sandbox.root, os.path.expandvars(p)) for p in sandbox.settings.readable]
+    is_weak = sandbox.backend and sandbox.backend.name == "landlock"
+    for path in sorted(hidden):
+        if is_under(path, opened):
+            yield f"sandbox.readable opens {path}. Take that out of the setting"
+        if is_weak and is_under(path, sandbox.scratch):
+            yield f"Landlock cannot hide {path} in a writable folder. Install bubblewrap"
 
 
 async def _components(environment: EvalEnvironment, runner: Runner) -> list[Component]:

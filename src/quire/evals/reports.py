@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator
 from xml.etree import ElementTree
 
 from quire.core.records import to_json
-from quire.core.text import escape_controls, format_duration, format_list, format_table, one_line
+from quire.core.text import (
+    escape_controls,
+    format_count,
+    format_duration,
+    format_list,
+    format_table,
+    one_line,
+)
 from quire.evals.artifact import EvalArtifact, ItemResult, summarize_results
 from quire.evals.comparing import Comparison, MetricChange, wilson
 from quire.evals.metrics import MetricValue
@@ -17,7 +24,7 @@ _HEADING = ["TASK", "TARGET", "RESULT", "TIME", "TOKENS", "WHY"]
 def outcome_label(result: ItemResult) -> str:
     solved = result.metrics.get("task.solved")
     more = "" if solved is None else ", solved" if solved else ", not solved"
-    return (result.failure_class or "passed") + more
+    return (result.failure_class or "passed") + more + ", false claim" * result.is_false_claim
 
 
 def score_lines(artifact: EvalArtifact) -> Iterator[str]:
@@ -25,22 +32,28 @@ def score_lines(artifact: EvalArtifact) -> Iterator[str]:
         if not (own := [each for each in artifact.results if each.target == target]):
             continue
         summary = summarize_results(own)
-        low, high = wilson(summary.passed, summary.runs)
         tokens = summary.tokens.get("total")
-        facts = [
-            f"{summary.passed} of {summary.runs} passed (95% interval {low:.0%} to {high:.0%})"
-        ]
-        if solved := [each.metrics["task.solved"] for each in own if "task.solved" in each.metrics]:
-            facts.append(f"{sum(map(bool, solved))} of {len(solved)} solved")
+        passed = [each.passed for each in own]
+        solved = [bool(r.metrics["task.solved"]) for r in own if "task.solved" in r.metrics]
+        facts = [_rate(passed, "passed")] if passed != solved else []
+        facts += [_rate(solved, "solved")] if solved else []
         wall = summary.wall_time_ms
         facts.append("time unmeasured" if wall is None else format_duration(wall / 1000))
         facts.append(f"{tokens:,} tokens" if tokens else "tokens unmeasured")
+        if any("runner.claimedSuccess" in each.metrics for each in own):
+            claims = sum(each.is_false_claim for each in own)
+            facts.append(f"{format_count(claims, 'false claim')} of success")
         yield f"{target}: {', '.join(facts)}."
     if unready := sum(each.failure_class == "setup_failed" for each in artifact.results):
         yield f"{unready} could not be set up, which says nothing of the model."
     if silent := sum(r.is_unanswered and "runner.replies" in r.metrics for r in artifact.results):
         yield f"{silent} got no reply, which may be the server's fault."
     yield from (f"Threshold failed: {breach}." for breach in artifact.breaches)
+
+
+def _rate(outcomes: list[bool], word: str) -> str:
+    low, high = wilson(sum(outcomes), len(outcomes))
+    return f"{sum(outcomes)} of {len(outcomes)} {word} (95% interval {low:.0%} to {high:.0%})"
 
 
 def comparison_text(found: Comparison) -> str:

@@ -1,12 +1,13 @@
 """Suite files: their schema, and the validation that is done before anything runs."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 
 from quire.core.errors import UsageError
 from quire.core.model import ThinkingLevel
@@ -94,6 +95,13 @@ class _MetricsSection(Section, frozen=True):
     collect: list[str] = []
 
 
+class TaskAnswer(Section, frozen=True):
+    """The commit that solved a task, whose tests judge it, and the places that give it away."""
+
+    commit: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{7,40}$")]
+    hide: list[str] = []
+
+
 class SuiteTask(Section, frozen=True):
     """One task of a suite. The commands of its `solution` make a reference fix."""
 
@@ -105,6 +113,7 @@ class SuiteTask(Section, frozen=True):
     verify: TaskVerifier = TaskVerifier()
     solution: list[str] = []
     metrics: _MetricsSection = _MetricsSection()
+    answer: TaskAnswer | None = None
 
 
 class Thresholds(Section, frozen=True):
@@ -156,7 +165,9 @@ class Suite(Record, frozen=True):
 
     @property
     def hash(self) -> str:
-        return hashlib.sha256(to_json(self.tasks)).hexdigest()
+        """A digest of the tasks. It omits an absent `answer`, so stored results still match."""
+        tasks = [{k: v for k, v in to_builtins(t).items() if v is not None} for t in self.tasks]
+        return hashlib.sha256(to_json(tasks)).hexdigest()
 
 
 def read_suite(name: str) -> Suite:
@@ -219,7 +230,7 @@ def _validate_suite(suite: Suite) -> Suite:
                 raise SchemaError("`id` must be unique, and of letters, digits and `._-`.")
             seen.add(task.id.lower())
             _validate_conditions(task.verify.assertions, "verify.assertions", within_item=True)
-            for fault in _task_faults(task, suite.folder):
+            for fault in (*_task_faults(task, suite.folder), *_answer_faults(task, suite.folder)):
                 raise SchemaError(fault)
         except SchemaError as error:
             raise SchemaError(f"task `{task.id}`: {error}") from None
@@ -265,3 +276,11 @@ def _task_faults(task: SuiteTask, folder: Path) -> Iterator[str]:
                 yield f"`{key}` takes plain paths within the workspace, and not `{path}`."
     if "\\u0000" in to_json(task).decode().replace("\\\\", ""):
         yield "one of its values has a NUL character."
+
+
+def _answer_faults(task: SuiteTask, folder: Path) -> Iterator[str]:
+    workspace = task.workspace
+    if task.answer and not (workspace.kind == "git" and workspace.commit):
+        yield "`answer` needs a workspace of the kind git, with a `commit`."
+    if task.answer and not os.path.isdir(folder / workspace.url):  # noqa: PTH112
+        yield f"`workspace.url`: {workspace.url} is not a folder, which `answer` needs."

@@ -91,6 +91,8 @@ class PatchRecorder:
         self._store = store
         self._since = 0.0
         self._before: Snapshot
+        self.paths: list[str] = []
+        """What the patch changes."""
 
     async def begin(self) -> None:
         """Take the first snapshot. Its time is a file's, since the clock can be a little ahead."""
@@ -103,7 +105,7 @@ class PatchRecorder:
         after = await self._snapshot()
         diff_command = "diff-tree", "-r", "--no-renames", self._before.tree, after.tree
         fields = await self._store.fields(*diff_command, "-z", "--name-status")
-        paths = fields[1::2]
+        paths = self.paths = fields[1::2]
         patch = ""
         for start in range(0, len(paths), _PATHS_AT_ONCE):
             patch += await self._diff_text(diff_command, paths[start : start + _PATHS_AT_ONCE])

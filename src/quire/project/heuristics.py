@@ -19,10 +19,10 @@ _HEDGE = (
 _SOME_FAILED = r"\b(?:[1-9]\d*|one|two|some) (?:\w+ )?fail"
 
 
-def has_pass_claim(answer: str) -> bool:
+def has_pass_claim(answer: str, pattern: str = _CLAIM) -> bool:
     """Tell whether an answer, read as English, says without hedging that a check passed."""
     for clause in re.split(r"[.!?;]\s|\n|\bbut\b", answer[-_MAX_CHARS:].lower().replace("`", "")):
-        claim = re.search(_CLAIM, clause[:1_000])
+        claim = re.search(pattern, clause[:1_000])
         if claim and not (
             re.search(_HEDGE, clause[: claim.end()]) or re.search(_SOME_FAILED, clause)
         ):

@@ -11,13 +11,13 @@ from quire.workspace.git import PLAIN_DIFF, GitObjects, split_fields
 
 MAX_CHANGED_TESTS = 200
 
-_TEST_PATH = re.compile(
+TEST_PATH = re.compile(
     r"(?i:(^|/)((unit|reg)?[-_]?test(s|ing|data|suite)?|__tests__|specs?|regression|golden|expected)/"
     r"|(^|/)(run_?)?tests?([-_.\d][^/]*)?$|[-_.](tests?|spec)\.\w+$|(^|/)validation\.ya?ml$)"
     r"|[a-z]Tests?\.\w+$|(^|/)(conftest\.py|\.?pytest\.(ini|toml)|tox\.ini|CTest\w*\.cmake)$"
     r"|(^|/)test[a-z]+\.(c|cc|cpp|f|f90|sh)$"
 )
-_DOCUMENT = re.compile(r"(?i).*\.(md|rst|tex|adoc|org)")
+DOCUMENT = re.compile(r"(?i).*\.(md|rst|tex|adoc|org)")
 # A line that sets a tolerance, or that defines or selects tests, in whichever file it is.
 _TEST_LINE = re.compile(
     rb"(?mi)^[-+](?![-+]{2} )"
@@ -37,9 +37,9 @@ async def changed_tests(objects: GitObjects, old: str, new: str, root: Path) -> 
     if old == new:
         return []
     listed = await objects.output("diff-tree", "-r", "-z", "--name-only", old, new)
-    paths = [path for path in split_fields(listed) if not _DOCUMENT.fullmatch(path)]
+    paths = [path for path in split_fields(listed) if not DOCUMENT.fullmatch(path)]
     references = _references(root) if paths else set()
-    found = {path for path in paths if _TEST_PATH.search(path) or root / path in references}
+    found = {path for path in paths if TEST_PATH.search(path) or root / path in references}
     for path in [path for path in paths if path not in found][:_MAX_READ]:
         with suppress(QuireError):  # a snapshot has no copy of data
             if await _changes_test_lines(objects, old, new, path):

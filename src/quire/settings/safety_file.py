@@ -1,5 +1,6 @@
 """Reading `safety.yaml`: the user's own, and those of the project and the folders above it."""
 
+import os
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
@@ -18,6 +19,7 @@ from quire.storage.documents import read_mapping
 
 NAME = "safety.yaml"
 VERSION = 1
+HIDDEN_VARIABLE = "QUIRE_HIDDEN_PATHS"
 
 NonBlank = Annotated[str, Meta(pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")]
 
@@ -103,6 +105,11 @@ def load_safety_files(paths: Paths, project: Path) -> list[SafetyFile]:
     files = []
     if (own := paths.config / NAME).exists():
         files.append(_load(own, project, inside_only=False))
+    if hidden := [
+        line for line in os.environ.get(HIDDEN_VARIABLE, "").splitlines() if line.strip()
+    ]:
+        rules = SafetyFileRules(zero_access_paths=hidden)
+        files.append(SafetyFile(Path(HIDDEN_VARIABLE), project, rules))
     for folder in (project, *project.parents):
         if (path := folder / PROJECT_FOLDER / NAME).is_file():
             file = _load(path, folder, inside_only=True)

@@ -1,0 +1,274 @@
+"""Making a suite from the commits of a repository whose tests fail before them and pass after."""
+
+import hashlib
+import io
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import AsyncGenerator, Callable
+from contextlib import closing
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import LiteralScalarString
+
+from quire.core.errors import QuireError, UsageError
+from quire.core.process import Launch, Runner, ignore
+from quire.core.records import Record, to_json
+from quire.core.text import one_line
+from quire.evals import suite as files
+from quire.evals.answers import changed_paths, project_path, read_git
+from quire.evals.item import EvalEnvironment, EvalItem, ItemRun
+from quire.evals.planning import preflight, solution_trials
+from quire.evals.suite import Suite, SuiteTarget, SuiteTask
+from quire.project.checks import discover_checks
+from quire.receipts.changed_tests import DOCUMENT, TEST_PATH
+from quire.storage.reading import NewerFormatError
+from quire.storage.saving import save_atomically
+from quire.storage.writer_lock import WriterLock
+from quire.workspace.files import real_path
+from quire.workspace.git import common_folder, git_fields, git_folder
+
+FORMAT_VERSION = 1
+MAX_FAILURES = 20
+"""After this many commits in a row that were run and dropped, the check likely does not fit."""
+
+_LEAD = "Make the change that this commit message describes.\n\n"
+_MAX_MESSAGE = 8_000
+_NOT_SOURCE = re.compile(
+    r"(?i)(docs?|\.github)/.*|(.*/)?(\.[^/]*|(change|news|history|authors|readme)[a-z]*(\.txt)?)"
+)
+_SITE_PACKAGES = "import site; print(*site.getsitepackages(), site.USER_SITE, sep='\\n')"
+
+
+class PastCommit(Record, frozen=True):
+    """A commit of the history that is mined."""
+
+    id: str
+    parents: list[str]
+    message: str
+
+    def __str__(self) -> str:
+        subject = self.message.partition("\n")[0]
+        return f"{self.id[:12]} {one_line(subject, 50)}"
+
+
+class MiningVerdict(Record, frozen=True):
+    """Why a commit was dropped. One that was kept has no `reason`."""
+
+    reason: str = ""
+    detail: str = ""
+
+
+class MiningRecord(Record, frozen=True):
+    """The stored progress of mining: what it was asked, and a verdict for each commit so far."""
+
+    version: int
+    repository: str
+    check: str
+    verdicts: dict[str, MiningVerdict]
+
+
+def discovered_check(repository: Path) -> str:
+    tests = [each for each in discover_checks(repository, in_copy=True) if each.name == "test"]
+    if not tests:
+        raise UsageError("No test command was found. Give one with --check.")
+    return " && ".join(shlex.join(command) for each in tests for command in each.commands)
+
+
+class HistoryMiner:
+    """The mining of one repository into the suite `out`, which is saved as each task is found.
+
+    Commits are tried as `quire eval validate --solutions` would try them, `repeats` times.
+    """
+
+    def __init__(
+        self,
+        repository: Path,
+        out: Path,
+        environment: EvalEnvironment,
+        runner: Runner,
+        *,
+        check: str,
+        repeats: int,
+        seconds: int,
+    ) -> None:
+        self._repository = repository
+        self._out = out
+        self._env = environment
+        self._runner = runner
+        self._repeats = repeats
+        self._seconds = seconds
+        name = hashlib.sha256(os.fsencode(out)).hexdigest()[:16]
+        self.folder = environment.paths.evals / "mining" / name
+        self.record = MiningRecord(FORMAT_VERSION, str(repository), check, {})
+        self.tasks: set[str] = set()
+        self.gave_up = False
+
+    async def run(
+        self, limit: int, show_status: Callable[[str], object], *, resume: bool
+    ) -> AsyncGenerator[tuple[PastCommit, MiningVerdict], None]:
+        """Judge commits, newest first, until the suite has `limit` tasks."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with closing(WriterLock(self.folder / "lock", create=True)):
+            self._load(resume=resume)
+            failures = 0
+            for commit in await self._history():
+                self.gave_up = failures == MAX_FAILURES
+                if len(self.tasks) >= limit or self.gave_up:
+                    break
+                if commit.id in self.record.verdicts or commit.id[:12] in self.tasks:
+                    continue
+                parent = commit.parents[:1]
+                paths = await self._changes(*parent, commit.id) if parent else []
+                if not (verdict := _unfit(commit, paths)):
+                    task = await self._task(commit, paths)
+                    verdict = await self._try(task, show_status)
+                    failures = failures + 1 if verdict.reason else 0
+                    if not verdict.reason:
+                        self._add(task)
+                self.record.verdicts[commit.id] = verdict
+                if verdict.detail or not verdict.reason:  # the others cost nothing to judge again
+                    self._save()
+                yield commit, verdict
+            self._save()
+
+    def _load(self, *, resume: bool) -> None:
+        if self._out.exists():
+            if not resume:
+                raise UsageError(f"{self._out} exists. Add to it with --resume, or remove it.")
+            self.tasks = {task.id for task in files.read_suite(str(self._out)).tasks}
+        path = self.folder / "record.json"
+        if not (resume and path.exists()):
+            return
+        try:
+            fields = msgspec.json.decode(path.read_bytes(), type=dict)
+            if fields.get("version", 0) > FORMAT_VERSION:
+                raise NewerFormatError(path)
+            saved = msgspec.convert(fields, MiningRecord)
+        except (ValueError, TypeError) as error:
+            raise QuireError(f"{path} is damaged: {error}. Remove it, and resume.") from None
+        # Another check may pass where the old one failed. A task that the user took out stays out.
+        is_same = replace(saved, verdicts={}) == self.record
+        for commit, verdict in saved.verdicts.items():
+            if is_same if verdict.reason else self.tasks:
+                self.record.verdicts[commit] = verdict
+
+    def _save(self) -> None:
+        save_atomically(self.folder / "record.json", to_json(self.record))
+
+    async def _history(self) -> list[PastCommit]:
+        if not (await self._fields("log", "-1", "-z", "--format=%H")):
+            raise UsageError(f"{self._repository} has no commits. Run this in a git repository.")
+        log = "log", "-z", "--no-merges", "--encoding=UTF-8", "--format=%H %P%n%B", "HEAD", "--"
+        listed = (await read_git(self._runner, self._repository, *log)).decode(errors="replace")
+        parts = (each.partition("\n") for each in listed.split("\0")[:-1])
+        return [PastCommit(ids.split()[0], ids.split()[1:], text.strip()) for ids, _, text in parts]
+
+    async def _changes(self, parent: str, commit: str) -> list[str]:
+        return await changed_paths(self._runner, self._repository, parent, commit)
+
+    async def _fields(self, *arguments: str) -> list[str]:
+        return await git_fields(self._runner, self._repository, *arguments)
+
+    async def _task(self, commit: PastCommit, paths: list[str]) -> SuiteTask:
+        url = str(self._repository)
+        parent = commit.parents[0]
+        diff = shlex.join(["git", "-C", url, "diff-tree", "-p", "--binary", parent, commit.id])
+        # In a folder such as the home, the suite is beside all that its checks need.
+        shared = Path.home(), Path(tempfile.gettempdir()), Path("/")
+        is_shared = self._out.parent in map(real_path, shared)
+        copies = [*await self._checkouts(), *await self._installed_copies(paths)]
+        hide = [self._out.name if is_shared else ".", *dict.fromkeys(map(str, copies))]
+        return SuiteTask(
+            id=commit.id[:12],
+            workspace=files.TaskWorkspace("git", url=url, commit=parent),
+            runner=files.TaskRunner("quire-run", _LEAD + commit.message[:_MAX_MESSAGE]),
+            timeout_ms=self._seconds * 1000,
+            verify=files.TaskVerifier(commands=[self.record.check]),
+            solution=[f"{diff} | git apply --whitespace=nowarn"],
+            answer=files.TaskAnswer(commit.id, hide),
+        )
+
+    async def _checkouts(self) -> list[Path]:
+        """List the repository, its other work trees and those of its remotes that are folders."""
+        top = self._repository
+        trees = await self._fields("worktree", "list", "--porcelain", "-z")
+        remotes = await self._fields("config", "-z", "--get-regexp", r"^remote\..*\.url$")
+        names = [each.removeprefix("worktree ") for each in trees if each.startswith("worktree ")]
+        names += (each.partition("\n")[2].removeprefix("file://") for each in remotes)
+        git = common_folder(git_folder(top) or top)
+        places = (real_path(top / name) for name in (git, *names) if os.access(top / name, os.F_OK))
+        return [top, *(place for place in places if not place.is_relative_to(top))]
+
+    async def _installed_copies(self, paths: list[str]) -> list[Path]:
+        """List where Python has the changed packages installed, perhaps in a later version."""
+        modules = (p.removeprefix("src/") for p in paths if p.endswith(".py") and _is_source(p))
+        names = {PurePosixPath(module).parts[0] for module in modules}
+        out = bytearray()
+        if names:
+            path = {"PATH": project_path(self._repository)}
+            query = Launch(("env", "python3", "-I", "-c", _SITE_PACKAGES), Path("/"), 60, path)
+            await self._runner.run(query, out.extend, ignore)
+        sites = os.fsdecode(bytes(out)).splitlines()
+        return sorted(p for site in sites for name in names if (p := Path(site, name)).exists())
+
+    async def _try(self, task: SuiteTask, show_status: Callable[[str], object]) -> MiningVerdict:
+        """Run a task's check with its solution and without. A dropped task's last log is kept."""
+        trials = solution_trials(Suite("mining", self._out.parent, [task]))
+        await preflight(trials, self._env, self._runner)
+        folder = self.folder / task.id
+        for repeat in range(self._repeats):
+            for trial in reversed(trials.tasks):
+                side = trial.id.rpartition(".")[2]
+                show_status(f"checking {side} {task.id}, {repeat + 1} of {self._repeats}")
+                item = EvalItem(trial, SuiteTarget(), repeat)
+                result = await ItemRun(item, self._env, folder).run()
+                if result.failure_class not in (None, "verifier_failed"):
+                    return MiningVerdict("cannot be set up", result.detail)
+                if result.passed != (side == "after"):
+                    reason = f"the check {'passes' if result.passed else 'fails'} {side} it"
+                    if repeat:
+                        return MiningVerdict("flaky", f"in round {repeat + 1}, {reason}")
+                    return MiningVerdict(reason, result.detail or "its tests miss its change")
+        shutil.rmtree(folder, ignore_errors=True)
+        return MiningVerdict()
+
+    def _add(self, task: SuiteTask) -> None:
+        """Add a task to the suite's file, keeping what the user has written there."""
+        yaml = YAML()
+        yaml.width = 1_000_000
+        empty = {"version": files.FORMAT_VERSION, "suite": {"id": self._repository.name}}
+        document = yaml.load(self._out) if self.tasks else empty | {"tasks": []}
+        given = _without_empty(msgspec.to_builtins(task))
+        if task.runner.prompt.replace("\n", "").isprintable():
+            given["runner"]["prompt"] = LiteralScalarString(task.runner.prompt)
+        next(value for key, value in document.items() if key.lower() == "tasks").append(given)
+        yaml.dump(document, text := io.BytesIO())
+        save_atomically(self._out, text.getvalue(), lambda draft: files.read_suite(str(draft)))
+        self.tasks.add(task.id)
+
+
+def _without_empty(values: dict[str, Any]) -> dict[str, Any]:
+    inner = {k: _without_empty(v) if isinstance(v, dict) else v for k, v in values.items()}
+    return {key: value for key, value in inner.items() if value}
+
+
+def _is_source(path: str) -> bool:
+    return not (TEST_PATH.search(path) or DOCUMENT.fullmatch(path) or _NOT_SOURCE.fullmatch(path))
+
+
+def _unfit(commit: PastCommit, paths: list[str]) -> MiningVerdict | None:
+    """Return the verdict on a commit that can be dropped without running anything."""
+    needs = {
+        "has no parent": commit.parents,
+        "changes no test": any(map(TEST_PATH.search, paths)),
+        "changes no source": any(map(_is_source, paths)),
+        "has no message": commit.message,
+    }
+    return next((MiningVerdict(reason) for reason, is_met in needs.items() if not is_met), None)
