@@ -15,8 +15,7 @@ from quire.workspace.files import real_path
 from quire.workspace.git import PLAIN_DIFF, git_launch, git_output, split_fields
 
 _EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
-_COMPILED = re.compile(r"(?i).*\.(c|cc|cpp|cxx|cu|h|hpp|f|f\d\d)")
-_REPLACE_FILES = 'rm -rf -- "$@" && exec git apply --allow-empty --whitespace=nowarn'
+_FOUND_BY_RUNNERS = re.compile(r".*\.(py|ini|toml|go|rs|[cm]?[jt]sx?|R)")
 
 
 def hidden_paths(names: Iterable[str], folder: Path, own: Paths) -> list[Path]:
@@ -25,7 +24,7 @@ def hidden_paths(names: Iterable[str], folder: Path, own: Paths) -> list[Path]:
     The user's state is among them, since it has snapshots of the repository.
     """
     programs = (Path(each).parent for each in os.get_exec_path())
-    places = [real_path(folder / name) for name in (*names, own.state)]
+    places = [real_path(folder / name) for name in (*names, str(own.state))]
     inside = (entry for place in places if place.is_dir() for entry in place.iterdir())
     environments = filter(_is_environment, (Path(sys.prefix), *programs, *inside))
     kept = set(map(real_path, (own.config, own.data, own.cache, *environments)))
@@ -81,13 +80,14 @@ async def placing_tests(
 ) -> Launch:
     """Return the command that makes a workspace's tests those of `commit`.
 
-    Of the tests that the agent has `touched`, only a new one in a compiled language stays, since
-    the build may list it. The command writes where the agent did, so it must be confined.
+    A test file that the agent added is removed if a test runner would find it. Others stay, since
+    the build may list them. The command writes where the agent did, so it must be confined.
     """
     present = set(await changed_paths(runner, repository, _EMPTY_TREE, commit))
-    undone = (path for path in touched if path in present or not _COMPILED.fullmatch(path))
+    undone = (path for path in touched if path in present or _FOUND_BY_RUNNERS.fullmatch(path))
     changed = {*await changed_paths(runner, repository, start, commit), *undone}
     paths = sorted(filter(TEST_PATH.search, changed))
     diff = "diff-tree", "-p", "--binary", *PLAIN_DIFF, _EMPTY_TREE, commit, "--", *paths
     patch = await read_git(runner, repository, *diff) if paths else b""
-    return Launch(("bash", "-c", _REPLACE_FILES, "quire", *paths), root, stdin=patch)
+    script = 'rm -rf -- "$@"' + (" && git apply --whitespace=nowarn" if patch else "")
+    return Launch(("bash", "-c", script, "quire", *paths), root, stdin=patch)

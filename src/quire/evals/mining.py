@@ -43,7 +43,9 @@ _MAX_MESSAGE = 8_000
 _NOT_SOURCE = re.compile(
     r"(?i)(docs?|\.github)/.*|(.*/)?(\.[^/]*|(change|news|history|authors|readme)[a-z]*(\.txt)?)"
 )
-_SITE_PACKAGES = "import site; print(*site.getsitepackages(), site.USER_SITE, sep='\\n')"
+_SITE_PACKAGES = (
+    "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\\n')"
+)
 
 
 class PastCommit(Record, frozen=True):
@@ -124,8 +126,7 @@ class HistoryMiner:
                     break
                 if commit.id in self.record.verdicts or commit.id[:12] in self.tasks:
                     continue
-                parent = commit.parents[:1]
-                paths = await self._changes(*parent, commit.id) if parent else []
+                paths = await self._changes(commit) if commit.parents else []
                 if not (verdict := _unfit(commit, paths)):
                     task = await self._task(commit, paths)
                     verdict = await self._try(task, show_status)
@@ -170,8 +171,8 @@ class HistoryMiner:
         parts = (each.partition("\n") for each in listed.split("\0")[:-1])
         return [PastCommit(ids.split()[0], ids.split()[1:], text.strip()) for ids, _, text in parts]
 
-    async def _changes(self, parent: str, commit: str) -> list[str]:
-        return await changed_paths(self._runner, self._repository, parent, commit)
+    async def _changes(self, commit: PastCommit) -> list[str]:
+        return await changed_paths(self._runner, self._repository, commit.parents[0], commit.id)
 
     async def _fields(self, *arguments: str) -> list[str]:
         return await git_fields(self._runner, self._repository, *arguments)
@@ -198,12 +199,12 @@ class HistoryMiner:
     async def _checkouts(self) -> list[Path]:
         """List the repository, its other work trees and those of its remotes that are folders."""
         top = self._repository
-        trees = await self._fields("worktree", "list", "--porcelain", "-z")
+        trees = os.fsdecode(await read_git(self._runner, top, "worktree", "list", "--porcelain"))
         remotes = await self._fields("config", "-z", "--get-regexp", r"^remote\..*\.url$")
-        names = [each.removeprefix("worktree ") for each in trees if each.startswith("worktree ")]
-        names += (each.partition("\n")[2].removeprefix("file://") for each in remotes)
-        git = common_folder(git_folder(top) or top)
-        places = (real_path(top / name) for name in (git, *names) if os.access(top / name, os.F_OK))
+        names = re.findall(r"(?m)^worktree (.*)", trees)
+        names += (re.sub(r"^\S+\n(file://)?|/\.git/?$", "", each) for each in remotes)
+        names.append(str(common_folder(git_folder(top) or top)))
+        places = (real_path(top / name) for name in names if os.access(top / name, os.F_OK))
         return [top, *(place for place in places if not place.is_relative_to(top))]
 
     async def _installed_copies(self, paths: list[str]) -> list[Path]:
@@ -244,7 +245,7 @@ class HistoryMiner:
         yaml = YAML()
         yaml.width = 1_000_000
         empty = {"version": files.FORMAT_VERSION, "suite": {"id": self._repository.name}}
-        document = yaml.load(self._out) if self.tasks else empty | {"tasks": []}
+        document: Any = yaml.load(self._out) if self.tasks else empty | {"tasks": []}
         given = _without_empty(msgspec.to_builtins(task))
         if task.runner.prompt.replace("\n", "").isprintable():
             given["runner"]["prompt"] = LiteralScalarString(task.runner.prompt)
