@@ -65,6 +65,13 @@ def test_a_refusal_names_the_setting(reason, setting):
     assert f"{reason}. Change {setting}" in why
 
 
+@pytest.mark.parametrize("tasks", ["a: task 0", "n[01-02]: tasks 0-3,6"])
+def test_slurms_report_of_an_exit_is_no_part_of_a_scripts_errors(tasks):
+    own, report = "cat: x: No such file\n", f"srun: error: {tasks}: Exited with exit code 2\n"
+    transport = SlurmTransport(Node("hpc", slurm=Slurm()), None, None)
+    assert transport.script_errors(own + report) == transport.script_errors(report + own) == own
+
+
 @pytest.mark.parametrize(
     ("limit", "setting"),
     [("QOSMaxSubmitJobPerUserLimit", "maxWorkers"), ("AssocMaxCpuPerJobLimit", "slurm.nodes")],

@@ -66,8 +66,11 @@ class WorkerConnection:
     @property
     def stderr_tail(self) -> str:
         """The end of standard error, without any login banner from before the attestation."""
-        lines = self.stderr.text[self._banner_length :].splitlines()
+        lines = self._own_errors(self.stderr.text[self._banner_length :]).splitlines()
         return one_line(" ".join(list(filter(str.strip, lines))[-2:]), 400)
+
+    def _own_errors(self, stderr: str) -> str:
+        return stderr
 
     def send(self, order: protocol.Order) -> None:
         self._unsent.append(protocol.encode_frame(order))
@@ -211,6 +214,9 @@ class NodeConnection(WorkerConnection):
             return None
         async with noting_job(self._paths, self.transport.node.id, self.transport.job_name):
             return await super().run(seconds)
+
+    def _own_errors(self, stderr: str) -> str:
+        return self.transport.script_errors(stderr)
 
     def _on_control(self, frame: protocol.Control) -> None:
         if isinstance(frame, protocol.Announce | protocol.Heartbeat):

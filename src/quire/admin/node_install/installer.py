@@ -282,7 +282,8 @@ class NodeInstaller:
             return out.decode(errors="replace")
         why = next((each.reason for each in frames if isinstance(each, protocol.CannotStart)), ":")
         if why.endswith(":"):
-            why = f"{why} {one_line(err.text[-500:], 500) or f'exit {status}'}".lstrip(": ")
+            said = one_line(transport.script_errors(err.text)[-500:], 500)
+            why = f"{why} {said or f'exit {status}'}".lstrip(": ")
         raise NodeError(f"A job on {self._node.id} failed: {why.rstrip('.')}.")
 
 

@@ -108,6 +108,10 @@ class Transport(ABC):
         """Return the outcome and the reason, if the transport says that it ended the worker."""
         return None
 
+    def script_errors(self, stderr: str) -> str:
+        """Return standard error without the transport's own report of the script's exit status."""
+        return stderr
+
     def is_disconnect(self, status: int) -> bool:
         """Tell whether an exit status is that of a failed connection, and not the worker's."""
         return False

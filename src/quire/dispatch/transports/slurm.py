@@ -125,6 +125,10 @@ class SlurmTransport(Transport):
             return "spawn_failed", _explain_refusal(messages)
         return None
 
+    def script_errors(self, stderr: str) -> str:
+        # It may come before or after the last lines of the task.
+        return re.sub(r"srun: error: \S+: tasks? \S+: Exited with exit code \d+\n?", "", stderr)
+
     def is_disconnect(self, status: int) -> bool:
         return self._login.is_disconnect(status)
 
