@@ -127,11 +127,24 @@ def _locate(call: PausedCall, operand: Operand, is_rooted: bool) -> str:
         if not name:
             return _follow(process, start, follows_links=True) if "/fd/" in start else ""
         path = f"{start}/{name}" if is_rooted else _join(process, start, name)
+        if _is_futile(call.syscall.kind, path):
+            return ""
         return _follow(process, path, operand.follows_links)
     except OSError as error:
         if error.errno in _OWN_FAULTS:
             raise
         return ""
+
+
+def _is_futile(kind: str, path: str) -> bool:
+    """Tell whether a call removes what is absent or makes what exists, as a third of a build's do."""
+    if kind not in ("unlink", "create"):
+        return False
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return kind == "unlink"
+    return kind == "create"
 
 
 def _join(process: str, start: str, name: str) -> str:

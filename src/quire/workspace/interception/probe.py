@@ -1,6 +1,7 @@
 """Finding out, by a trial, whether a command's writes can be intercepted here."""
 
 import errno
+import os
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from quire.workspace.interception.seccomp import unsupported_reason
 from quire.workspace.interception.supervisor import Unobserved, start_supervised
 
 _TRIAL_SECONDS = 20
-_NO_FOLDER = "/.quire-trial"
+_FULL_FOLDER = os.path.realpath("/etc")
+"""The trial asks to remove it, which cannot succeed."""
 
 
 class _Trial(Unobserved):
@@ -39,7 +41,7 @@ async def interception_fault(
     trial = _Trial()
     output = OutputCapture()
     start_with = partial(start_supervised, observer=trial, has_set_up=has_set_up)
-    launch = Launch([*prefix, "rmdir", _NO_FOLDER], cwd, _TRIAL_SECONDS, start_with=start_with)
+    launch = Launch([*prefix, "rmdir", _FULL_FOLDER], cwd, _TRIAL_SECONDS, start_with=start_with)
     try:
         await runner.run(launch, output)
     except OSError as error:
@@ -48,6 +50,6 @@ async def interception_fault(
         return (
             f"seccomp user notification, of Linux 5.5, is not to be had ({describe_error(error)})"
         )
-    if _NO_FOLDER in trial.paths and not trial.failure:
+    if _FULL_FOLDER in trial.paths and not trial.failure:
         return None
     return f"a trial failed ({trial.failure or one_line(output.text, 200)})"

@@ -57,8 +57,10 @@ class Coverage:
 
     def zone(self, path: str) -> Zone:
         inside = f"{path}/"
-        zone = next(zone for top, zone in self._zones if inside.startswith(top))
-        return _EXEMPT if zone.kind != "reserved" and is_in_cache(self.name(path)) else zone
+        for top, zone in self._zones:
+            if inside.startswith(top):
+                return _EXEMPT if zone.kind != "reserved" and is_in_cache(self.name(path)) else zone
+        return _EXEMPT
 
     def name(self, path: str) -> str:
         """Return a path as a log has it: relative if it is in the project."""

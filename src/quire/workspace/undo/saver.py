@@ -107,13 +107,15 @@ class Saver:
 
     def before(self, writer: Writer, operation: Operation) -> None:
         """Save what a change threatens, or raise the `OSError` with which it must fail."""
+        if _stays_in_caches(operation, writer.coverage):
+            return
         lines: list[Line] = []
         with self._lock:
             try:
                 with _refusing(writer, operation.path, operation.action):
                     self._guard_saves(writer, operation, lines)
                 steps = self._finder.steps(operation, writer.coverage)
-                look = _RealFolders().status if operation.destination else status_of
+                look = _RealFolders.of(operation).status if operation.destination else status_of
                 prepared = [(s[0], self._prepare(writer, *s, look, lines)) for s in steps]
                 touches = {path: touch for path, touch in prepared if touch}
                 if writer.checks_out and touches and not _is_git(operation.thread):
@@ -407,11 +409,29 @@ class Saver:
 class _RealFolders(dict[str, bool]):
     """Whether each folder's path has no link in it. Beyond a link lies some other path."""
 
+    @classmethod
+    def of(cls, operation: Operation) -> "_RealFolders":
+        """Start with the folders of an operation's paths, which are real."""
+        return cls((p.rpartition("/")[0], True) for p in (operation.path, operation.destination))
+
     def __missing__(self, folder: str) -> bool:
         return self.setdefault(folder, os.path.realpath(folder or "/") == (folder or "/"))
 
     def status(self, path: str) -> os.stat_result | None:
         return status_of(path) if self[path.rpartition("/")[0]] else None
+
+
+def _stays_in_caches(operation: Operation, coverage: Coverage) -> bool:
+    """Tell whether an operation can reach only exempt paths, and no other name of their files."""
+    action, path, destination, _ = operation
+    if any(coverage.zone(each).kind != "exempt" for each in (path, destination) if each):
+        return False
+    if action in ("unlink", "create"):
+        return True
+    status = status_of(path)
+    return not status or (
+        status.st_nlink == 1 and stat.S_ISREG(status.st_mode) and action != "link"
+    )
 
 
 def _is_by_reference(before: FileVersion) -> bool:
