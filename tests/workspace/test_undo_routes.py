@@ -41,6 +41,14 @@ SHELL_ROUTES = {
     "hard link in a cache": (
         "mkdir __pycache__; ln a __pycache__/a; rm a; echo x > __pycache__/a; rm -r __pycache__"
     ),
+    "moved through a cache": (
+        "mkdir CMakeTmp; mv mesh d CMakeTmp; cd CMakeTmp; mv mesh m; echo x > m; rm -r ../CMakeTmp"
+    ),
+    "through links in a cache": (
+        "mkdir CMakeScratch; cd CMakeScratch; ln -s ../d up; ln -s ../mesh m; ln ../a h; mv h i; "
+        "rm up/a; echo x > m; echo x > i; rm -r ../CMakeScratch"
+    ),
+    "after calls that fail": "rm -f new; mkdir -p d; mkdir a || :; echo x > new; rm a; mkdir a",
     "renamed folder": "mv d e; echo x > e/a; rm e/deep/log; mkdir d; echo y > d/a",
     "folder replaced by a link": "mv d e; ln -s e d; echo x >> d/deep/log",
     "folder replaced by a loop": "rm -r d; ln -s d d",

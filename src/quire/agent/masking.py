@@ -13,8 +13,9 @@ from quire.core.process import Runner, ignore
 from quire.safety.paths import BUILT_IN, SECRET, PathPolicy, PathRule
 from quire.workspace.git import filterless_launch, git_fields, split_fields
 from quire.workspace.interception.operations import CallGuard
+from quire.workspace.path_finder import MAX_FOLDERS, PathFinder
 from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
-from quire.workspace.sandbox.finder import NeighbourFinder, PathFinder
+from quire.workspace.sandbox.neighbours import NeighbourFinder
 from quire.workspace.sandbox.rules import is_under
 
 MAX_MOUNTS = 64
@@ -81,7 +82,10 @@ class MaskBuilder:
             self._finders[top] = PathFinder([top], self._select, _MAX_GRANTED_FOLDERS)
         found = [path for top in (self._root, *outer) for path in self._finders[top].find()]
         if not self._finders[self._root].is_complete:
-            self.warning = self._finders[self._root].warning
+            self.warning = (
+                f"Only the {MAX_FOLDERS:,} shallowest folders are searched for secret files. "
+                "Add the names of deeper ones to zeroAccessPaths."
+            )
             if self._can_guard:
                 self._give_up(rule for rule in self._sought.rules if rule.origin != BUILT_IN)
         return [*found, *self._neighbours.find()]

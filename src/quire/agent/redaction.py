@@ -4,11 +4,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from quire.core.effects import Calls, Effect, Reads, Unknown, Writes
+from quire.workspace.path_finder import MAX_FOLDERS
 from quire.workspace.secrets.files import is_secret_file
 from quire.workspace.secrets.markers import label_before
 from quire.workspace.secrets.redactor import NEAR_FOLDERS, Redactor
-
-_ALL_FOLDERS = 10_000
 
 
 class SessionRedactor(Redactor):
@@ -35,7 +34,7 @@ class SessionRedactor(Redactor):
         """
         is_unconfined = any(isinstance(effect, Calls | Unknown) for effect in effects)
         for root in self._roots:
-            self.search_folder(root, _ALL_FOLDERS if is_unconfined else NEAR_FOLDERS)
+            self.search_folder(root, MAX_FOLDERS if is_unconfined else NEAR_FOLDERS)
 
     def note_named_files(self, effects: Sequence[Effect]) -> None:
         """Learn from the files that a call names, since it may show only part of a secret."""

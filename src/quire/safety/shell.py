@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from posixpath import normpath
 
 import tree_sitter_bash
@@ -126,6 +126,7 @@ class Script(Record, frozen=True):
     """It has no loop, branch, negation or background job."""
 
 
+@lru_cache(maxsize=8)  # the policy, the checks and the working set each ask about a command
 def parse_script(command: str) -> Script:
     reader = _ScriptReader()
     root = _parser().parse(command.encode(errors="replace")).root_node

@@ -30,7 +30,8 @@ _SPECIAL_FILE_ADVICE = {
 
 def real_path(path: Path) -> Path:
     """Follow links. Unlike `Path.resolve`, this does not raise on a loop."""
-    return Path(os.path.realpath(path))
+    real = os.path.realpath(path)
+    return path if real == str(path) else Path(real)  # as it takes long to make one
 
 
 def resolve(root: Path, path: str) -> Path:

@@ -73,8 +73,10 @@ def _install_hooks(parent: Path) -> Path:
     for name, content in (
         dict.fromkeys(_HOOK_NAMES.split(), _script()) | {_CONFIG: config}
     ).items():
-        if not _has_content(path := folder / name, content):
-            if path.is_symlink():  # to the user's own file, which must not be written
+        if not _has_content(f"{folder}/{name}", content):
+            if (
+                path := folder / name
+            ).is_symlink():  # to the user's own file, which must not be written
                 path.unlink(missing_ok=True)
             save_atomically(path, content, lambda draft: draft.chmod(0o500), sync=False)
     if not os.access(folder / "pre-commit", os.X_OK):  # git would then run no hook at all
@@ -82,9 +84,10 @@ def _install_hooks(parent: Path) -> Path:
     return folder
 
 
-def _has_content(path: Path, content: bytes) -> bool:
+def _has_content(path: str, content: bytes) -> bool:
     try:
-        return path.read_bytes() == content
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read(len(content) + 1) == content
     except OSError:
         return False
 

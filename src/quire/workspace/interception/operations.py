@@ -137,7 +137,7 @@ def _locate(call: PausedCall, operand: Operand, is_rooted: bool) -> str:
 
 
 def _is_futile(kind: str, path: str) -> bool:
-    """Tell whether a call removes what is absent or makes what exists, as a third of a build's do."""
+    """Tell whether a call removes what is absent or makes what exists, as many in a build do."""
     if kind not in ("unlink", "create"):
         return False
     try:

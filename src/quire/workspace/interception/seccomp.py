@@ -37,7 +37,7 @@ _ADD_DESCRIPTOR = 0x40182103
 _FAST_OPEN = 0x20000000
 _CONTINUE = _SYNC_WAKE_UP = 1
 
-_NOTIFICATION = struct.Struct("=QII iIQ6Q")
+_NOTIFICATION = struct.Struct("=QI4x iI8x6Q")
 _RESPONSE = struct.Struct("=QqiI")
 
 _Instruction = tuple[int, int, int, int]
@@ -68,8 +68,9 @@ class NotificationListener:
             fcntl.ioctl(self.descriptor, _RECEIVE, buffer)
         except (FileNotFoundError, InterruptedError):
             return None
-        call_id, thread, _, number, arch, _, *arguments = _NOTIFICATION.unpack(buffer)
-        return PausedCall(call_id, thread, _calls_by_arch()[arch][number], tuple(arguments))
+        fields = _NOTIFICATION.unpack(buffer)
+        call_id, thread, number, arch = fields[:4]
+        return PausedCall(call_id, thread, _calls_by_arch()[arch][number], fields[4:])
 
     def answer(self, call: PausedCall, error: int = 0) -> None:
         """Let a call go on, or have it fail with an error number."""

@@ -116,7 +116,8 @@ def _supervise(
     try:
         while True:
             timeout = 0 if waiting else next_tick and 1000 * _TICK_SECONDS
-            events = sum(event for _, event in poller.poll(timeout))
+            ready = poller.poll(timeout)
+            events = ready[0][1] if ready else 0
             # A signal can make a call fail until it is received, so that comes before all else.
             if events & select.POLLIN:
                 if (call := listener.receive()) and call.thread == set_up:

@@ -1,12 +1,7 @@
 """Finding a project's `.env` files and their like, and reading the secrets in them."""
 
-import os
 import re
-import time
-from collections import deque
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
 
 from quire.workspace.secrets import names
 from quire.workspace.secrets.shapes import shape_spans
@@ -19,8 +14,6 @@ _SECRET_FILE = re.compile(
 )
 _KEY_FILE = re.compile(r"id_[a-z0-9_]+|.*\.(pem|key)")
 _MAY_HOLD = re.compile(r"env|secret|credentials|rc/|\.pgpass|\.vars|id_|\.pem|\.key")
-_SKIPPED_FOLDERS = frozenset({".git", "node_modules", "site-packages", "__pycache__", "CMakeFiles"})
-_CLOCK_SLACK_NS = 2 * 10**9
 
 _SETTING = re.compile(
     r"""(?mx) ^[ \t#]*+ (?:(?:export|setenv|set|declare[ ]-x)[ \t]++)?
@@ -33,6 +26,12 @@ _NETRC_OR_PGPASS = re.compile(r"(?m)\bpassword[ \t]++(\S++)|^(?:[^:\s]++:){4}(\S
 def is_secret_file(name: str) -> bool:
     """Tell whether a file of this name is where secrets are kept."""
     return bool(_SECRET_FILE.fullmatch(name) or _KEY_FILE.fullmatch(name))
+
+
+def select_secret_files(folder: str, listed: Collection[str]) -> list[str]:
+    """Choose among the names in a folder, most of which have no such file."""
+    has_any = _MAY_HOLD.search("/".join(listed).lower() + "/")
+    return list(filter(is_secret_file, listed)) if has_any else []
 
 
 def secrets_in_file(name: str, text: str) -> set[str]:
@@ -63,43 +62,3 @@ def _secrets_of_setting(name: str, value: str) -> Iterator[str]:
     else:
         runs = [word for word in value.split() if re.search(r"[A-Za-z0-9+]{16}", word)]
     yield from filter(names.is_random, runs)
-
-
-class _FolderListing(NamedTuple):
-    changed_ns: int | None
-    folders: list[str]
-    files: list[str]
-
-
-class SecretFileFinder:
-    """A search of the shallowest folders, which lists one again only when it has changed."""
-
-    def __init__(self) -> None:
-        self._listings: dict[str, _FolderListing] = {}
-
-    def find(self, root: Path, most_folders: int) -> Iterator[str]:
-        pending = deque([str(root)])
-        while pending and most_folders:
-            most_folders -= 1
-            try:
-                listing = self._list(pending.popleft())
-            except OSError:
-                continue
-            pending += listing.folders[:most_folders]
-            yield from listing.files
-
-    def _list(self, folder: str) -> _FolderListing:
-        changed = os.lstat(folder).st_ctime_ns
-        if (known := self._listings.get(folder)) and known.changed_ns == changed:
-            return known
-        is_settled = time.time_ns() - changed > _CLOCK_SLACK_NS  # or a change might not show
-        with os.scandir(folder) as scanning:
-            entries = list(scanning)
-        folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
-        has_any = _MAY_HOLD.search("/".join([entry.name for entry in entries]).lower() + "/")
-        listing = self._listings[folder] = _FolderListing(
-            changed if is_settled else None,
-            [entry.path for entry in folders if entry.name not in _SKIPPED_FOLDERS],
-            [entry.path for entry in entries if is_secret_file(entry.name)] if has_any else [],
-        )
-        return listing

@@ -11,8 +11,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from quire.core.text import HIDDEN_KEY, MB, Span
+from quire.workspace.path_finder import PathFinder
 from quire.workspace.secrets import names
-from quire.workspace.secrets.files import SecretFileFinder, secrets_in_file
+from quire.workspace.secrets.files import secrets_in_file, select_secret_files
 from quire.workspace.secrets.shapes import shape_spans
 
 NEAR_FOLDERS = 64
@@ -37,7 +38,7 @@ class Redactor:
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self._values: set[str] = set()
         self._versions: dict[str, tuple[int, int]] = {}
-        self._finder = SecretFileFinder()
+        self._finders: dict[tuple[Path, int], PathFinder] = {}
         self.add(keys)
         self.note_variables(os.environ)
 
@@ -69,7 +70,9 @@ class Redactor:
 
     def search_folder(self, root: Path, most_folders: int = NEAR_FOLDERS) -> None:
         """Learn the secrets of the `.env` files and their like in the shallowest folders."""
-        self.read_files(self._finder.find(root, most_folders))
+        if (key := (root, most_folders)) not in self._finders:
+            self._finders[key] = PathFinder([root], select_secret_files, most_folders)
+        self.read_files(self._finders[key].find())
 
     def read_files(self, paths: Iterable[str]) -> None:
         """Learn the secrets of those files that are new or have changed."""
