@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -219,6 +220,16 @@ async def test_a_virtualenv_is_activated_and_left(rig):
         rig, which, "source v/bin/activate", which, "deactivate", which
     )
     assert (inside, after) == (f"{rig.project}/v/bin/python3", before)
+
+
+async def test_conda_activates_with_no_function_inherited(rig):
+    need("conda")
+    rig.put({"lab/conda-meta/history": "", "lab/etc/conda/activate.d/a.sh": "export SOLVER=on"})
+    os.environ.update(CONDA_EXE=os.path.realpath(shutil.which("conda")))
+    show = "echo [$SOLVER] ${PATH%%:*}"
+    told = await outputs(rig, "conda activate ./lab", show, "conda deactivate", show)
+    assert told[1] == f"[on] {rig.project}/lab/bin"
+    assert f"{rig.project}/lab" not in told[3]
 
 
 async def test_modules_load_with_no_function_inherited(rig):
