@@ -226,8 +226,8 @@ async def test_a_tally_outweighs_the_status_of_a_script_around_it(repo, recipe, 
 @pytest.mark.parametrize(
     ("recipe", "steps", "reason"),
     [
-        ("pytest tests/test_b.py", [MEND], "its recipe runs only some"),
-        ("$(PYTHON) -m pytest -m 'not slow'", [MEND], "its recipe runs only some"),
+        ("pytest tests/test_b.py", [MEND], "its recipe may run only some"),
+        ("$(PYTHON) -m pytest -m 'not slow'", [MEND], "its recipe may run only some"),
         ("pytest tests/test_b.py", ["echo 'X = 2' > m.py", "pytest"], "`pytest` failed"),
         ("pytest tests/test_a.py\n\tpytest -q tests/test_b.py", [MEND], None),
         ("pytest -o addopts= tests $(ARGS)", [MEND], None),
@@ -238,6 +238,47 @@ async def test_a_tally_outweighs_the_status_of_a_script_around_it(repo, recipe, 
 async def test_a_makefile_runs_as_much_of_pytest_as_its_recipe_selects(repo, recipe, steps, reason):
     repo.commit(PYTHON | {"Makefile": f"PYTHON = python\ntest:\n\t{recipe}\n"})
     await play(repo, *steps, "make test")
+    check_reason(repo, reason)
+
+
+@pytest.mark.parametrize(
+    ("variables", "recipe", "is_whole"),
+    [
+        ("T ?= tests/test_b.py", "pytest $(T)", False),
+        ("T ?= tests\nRUN := python -m pytest -q", "@$(RUN) ${T}", True),
+        ("ifndef ALL\nT = -k y\nelse\nT =\nendif", "pytest $(T)", False),
+        ("T = $(shell echo tests/test_b.py)", "pytest $(T)", False),
+        ("-include local.mk", "pytest $(T)", False),
+        ("export PYTEST_ADDOPTS = -k y", "pytest", False),
+        ("", "PYTEST_ADDOPTS='-k y' pytest", False),
+        ("", "for t in tests/test_b.py; do pytest $$t; done", False),
+        ("", "cd tests && PYTHONPATH=.. pytest test_b.py", False),
+    ],
+    ids=range(9),
+)
+async def test_a_makefiles_variables_cannot_hide_a_selection(repo, variables, recipe, is_whole):
+    repo.commit(PYTHON | {"Makefile": f"{variables}\ntest:\n\t{recipe}\n"})
+    await play(repo, MEND, "make test")
+    assert (shortfall(repo) is None) == is_whole
+    assert [each["passed"] for each in repo.entries("check")] == [True]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "reason"),
+    [
+        ("cd $(B) && ctest -j $(shell nproc)", None),
+        ("$(MAKE) -C $(B) test", None),
+        ("$(MAKE) -C $(B) test ARGS=-Rt", "may run only some of the CMake tests"),
+        ("ctest --test-dir $(B) -R t", "may run only some of the CMake tests"),
+        ("$(B)/demo", "the project's suite is CMake"),
+    ],
+    ids=range(5),
+)
+async def test_a_makefile_runs_as_much_of_ctest_as_its_recipe_selects(repo, recipe, reason):
+    need("cmake")
+    build = "cmake -B $(B) && cmake --build $(B)"
+    repo.commit(CMAKE | {"Makefile": f"B = build\ntest:\n\t{build}\n\t{recipe}\n"})
+    await play(repo, TOUCH, "make test")
     check_reason(repo, reason)
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, count, takewhile
@@ -13,6 +12,7 @@ from typing import Any, Literal, get_args
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import MB
+from quire.project.makefile import Makefile
 from quire.workspace.files import open_regular
 
 CheckName = Literal["build", "test", "lint"]
@@ -254,37 +254,25 @@ _MAKE_TARGETS: dict[CheckName, tuple[str, ...]] = {
     "test": ("test", "tests", "check"),
     "lint": ("lint",),
 }
-_MAKE_RULE = re.compile(
-    r"^(?P<targets>[^\s:=#][^:=#\n]*+)::?+(?P<needs>[^=;#\n]*+)(?!=)"
-    r"(?P<recipe>.*(?:\n(?:[\t#].*|(?:ifn?eq|ifn?def|else|endif)\b.*|$))*+)",
-    re.MULTILINE,
-)
-_RECIPE_LINE = re.compile(r"^[\t;][ \t@+-]*+([^#\n].*)", re.MULTILINE)
 _HOUSEKEEPING = re.compile(r"(?:echo|mkdir|rm|touch)\b[^;&|]*$")
 _SYSTEM_PROGRAMS = {"CMake": r"cmake|ctest|make\W* -C \W*build\w*", "Meson": "meson|ninja"}
 
 
-def _makefile(folder: Path) -> str:
+def read_makefile(folder: Path) -> Makefile:
     files = _glob(folder, "GNUmakefile", "makefile", "Makefile")
-    return read_start(files[0]) if files else ""
-
-
-def make_recipe(folder: Path, goal: str) -> list[str]:
-    """Return the commands that a folder's Makefile has for a target and all that it needs."""
-    return _MakeRules(_makefile(folder)).commands_for(goal)
+    return Makefile(read_start(files[0]) if files else "")
 
 
 def _make_checks(folder: Path, others: list[Check]) -> list[Check]:
     """Return a check for each usual target that does more than call one of the `others`."""
-    text = _makefile(folder)
-    if text.startswith("# CMAKE generated file"):
+    rules = read_makefile(folder)
+    if rules.text.startswith("# CMAKE generated file"):
         return []
-    rules = _MakeRules(text)
     checks = []
     for name, usual in _MAKE_TARGETS.items():
         targets = [target for target in usual if target in rules.needs]
         if name == "build":
-            targets += rules.first_product()
+            targets += _first_product(rules)
         if targets and not _is_wrapper(rules.commands_for(targets[0]), name, others):
             # A default target may be spelt with a variable, which only make can expand.
             goal = targets[:1] if targets[0] in usual else []
@@ -302,35 +290,12 @@ def _is_wrapper(commands: list[str], name: CheckName, others: list[Check]) -> bo
     return bool(work) and all(call.search(command) for command in work)
 
 
-class _MakeRules:
-    """A Makefile's rules as written: variables are not expanded, nor included files read."""
-
-    def __init__(self, text: str) -> None:
-        self.needs: dict[str, list[str]] = defaultdict(list)
-        self._commands: dict[str, list[str]] = defaultdict(list)
-        for rule in _MAKE_RULE.finditer(text.replace("\\\n", " ")):
-            needs = rule["needs"].split()
-            commands = _RECIPE_LINE.findall(rule["recipe"])
-            for target in rule["targets"].split():
-                self.needs[target] += needs
-                self._commands[target] += commands
-
-    def first_product(self) -> list[str]:
-        """Return the default target if it is a file, and not an action that could do anything."""
-        actions = {"help", "run", "clean", "install", *self.needs.get(".PHONY", ())}
-        actions.update(*_MAKE_TARGETS.values())
-        first = [target for target in self.needs if target[0] != "." and "%" not in target][:1]
-        return [target for target in first if target not in actions]
-
-    def commands_for(self, goal: str) -> list[str]:
-        """Return the commands of a target and of all that it needs."""
-        reached = set()
-        waiting = [goal]
-        while waiting:
-            if (target := waiting.pop()) not in reached:
-                reached.add(target)
-                waiting += self.needs.get(target, ())
-        return [command for target in reached for command in self._commands.get(target, ())]
+def _first_product(rules: Makefile) -> list[str]:
+    """Return the default target if it is a file, and not an action that could do anything."""
+    actions = {"help", "run", "clean", "install", *rules.needs.get(".PHONY", ())}
+    actions.update(*_MAKE_TARGETS.values())
+    first = [target for target in rules.needs if target[0] != "." and "%" not in target][:1]
+    return [target for target in first if target not in actions]
 
 
 _PYTEST_FILES = """pytest.ini .pytest.ini pytest.toml conftest.py test_*.py *_test.py

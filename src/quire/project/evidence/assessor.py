@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -15,21 +14,20 @@ from quire.core.checks import BUILD, CheckFacts, Scope
 from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.text import format_list, one_line
-from quire.project.checks import build_source, make_recipe
+from quire.project.checks import build_source, read_makefile
 from quire.project.evidence.python_suite import missed_test_files
+from quire.project.evidence.recipes import calls_in_recipe
 from quire.project.evidence.runners import TEST_GOALS, RunnerCall, find_runner, is_dry_run
 from quire.project.evidence.staleness import Build, SourceTimes, other_copy
 from quire.project.evidence.suites import Declaration, ProjectSuite, kind_of_name, project_suites
 from quire.project.evidence.tallies import ended_early, has_failures, has_passes, ran_nothing
-from quire.project.evidence.variables import narrowing_variables
+from quire.project.evidence.variables import narrowing_variables, selecting_variables
 from quire.project.logs import plain_log
-from quire.safety.invocations import parse_command_line
 
 _NOT_STARTED = (126, 127)
 _GENERATORS = ("CMake", "Meson")
 _BUILDS_FIRST = ("Meson", "Cargo", "Go", "fpm", "Maven", "Gradle")
 _PYTHON = ("pytest", "unittest")
-_SELECTS = re.compile(r"-[km].*|--(deselect|ignore|lf|last-failed).*|.+\.py(::.+)?")
 _MAX_ERROR = 600
 
 
@@ -164,11 +162,8 @@ class CheckAssessor:
 
     def _systems_run_by(self, call: RunnerCall, place: Path) -> set[str]:
         """Name the systems whose tests a call runs. A Makefile may stand in front of any."""
-        if call.system != "Make":
-            return {call.system, *(["pytest"] if call.system == "unittest" else [])} - {""}
-        recipe = " ".join(make_recipe(place, call.goal))
-        called = {s.system for s in self.suites if re.search(rf"(?i)\b{s.system}\b", recipe)}
-        return {"Make", "fpm", *_GENERATORS, *called} - {""}
+        inner = calls_in_recipe(place, call.goal) if call.system == "Make" else []
+        return set().union(*map(_systems_of, (call, *inner)))
 
     async def _gap(self, suite: ProjectSuite, call: RunnerCall, place: Path, name: str) -> str:
         """Say what a call leaves out of a suite, if anything."""
@@ -200,9 +195,14 @@ class CheckAssessor:
     async def _make_gap(self, suite: ProjectSuite, call: RunnerCall, place: Path) -> str:
         if gap := _other_goal(call, place, suite):
             return gap
-        inner = _call_in_recipe(call, place, suite)
-        gap = await self._gap(suite, inner, place, "") if inner else ""
-        return gap and f"its recipe runs only some of the {suite.name} tests"
+        if suite.system == "Make":
+            return ""
+        inner = (e for e in calls_in_recipe(place, call.goal) if suite.system in _systems_of(e))
+        for each in inner:
+            is_narrowed = selecting_variables(each.variables, each.system)
+            if is_narrowed or await self._gap(suite, each, Path(each.folder), ""):
+                return f"its recipe may run only some of the {suite.system} tests"
+        return ""
 
     def _is_top_of_build(self, place: Path) -> bool:
         return bool((source := build_source(place)) and source.build == place)
@@ -247,27 +247,14 @@ def program_of(word: str, folder: Path, search_path: str | None = None) -> str:
 def _other_goal(call: RunnerCall, place: Path, suite: ProjectSuite) -> str:
     """Say so if a Makefile's main test target does more than the one that was asked for."""
     goals = [suite.declared.goal] if suite.declared else TEST_GOALS
-    goal, recipe = next(((g, found) for g in goals if (found := make_recipe(place, g))), ("", []))
-    is_covered = set(make_recipe(place, call.goal)).issuperset(recipe)
+    recipe_of = read_makefile(place).commands_for
+    goal, recipe = next(((g, found) for g in goals if (found := recipe_of(g))), ("", []))
+    is_covered = set(recipe_of(call.goal)).issuperset(recipe)
     return "" if is_covered else f"the project's suite is `make {goal}`"
 
 
-def _call_in_recipe(call: RunnerCall, place: Path, suite: ProjectSuite) -> RunnerCall | None:
-    """Return, as one call, the tests that a Makefile's target selects of a discovered pytest suite.
-
-    Where it cannot be told, as when a variable of the Makefile is among them, there is none.
-    """
-    if suite.declared or suite.system != "pytest":
-        return None
-    lines = (re.sub(r"\$[({]PY\w*[)}] -m", "python -m", e) for e in make_recipe(place, call.goal))
-    parts = [part for line in lines for part in parse_command_line(line).invocations]
-    calls = [(part, find_runner(part.texts)) for part in parts if not part.wraps]
-    own = [(part, each) for part, each in calls if each and each.system == suite.system]
-    if not own or any(e.folder != "." or "$" in "".join(c.rest) or not c.rest for e, c in own):
-        return None
-    words = [word for _, each in own for word in each.rest]
-    selects = [word for word in words if _SELECTS.fullmatch(word) or (place / word).is_dir()]
-    return replace(own[0][1], rest=tuple(selects))
+def _systems_of(call: RunnerCall) -> set[str]:
+    return {call.system, *(["pytest"] if call.system == "unittest" else [])} - {""}
 
 
 def _given(call: RunnerCall) -> str:

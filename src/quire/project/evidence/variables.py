@@ -43,21 +43,35 @@ async def narrowing_variables(
 
     One that holds an absolute path, as those of a loaded module do, says where something is.
     """
-    found = []
-    unknown = []
-    for name, value in variables.items():
-        if name in _OPTIONS_OF:
-            found += [name] * _has_narrowing_options(name, value, system)
-        elif _HARMLESS.fullmatch(name):
-            found += [name] * (name.endswith("FLAGS") and bool(re.search(r"(^| )-D", value)))
-        elif _SELECTS_TESTS.fullmatch(name):
-            found += [name] * bool(value)
-        elif not value.startswith("/"):
-            unknown.append(name)
+    found = selecting_variables(variables, system)
+    found += (n for n, v in variables.items() if n not in found and _defines_macro(n, v))
+    known = (READ_BY_RUNNERS, _HARMLESS, _SELECTS_TESTS)
+    unknown = [
+        name
+        for name, value in variables.items()
+        if not (value.startswith("/") or any(each.fullmatch(name) for each in known))
+    ]
     search = "grep", "--no-index", "--exclude-standard", "-lzwIF", "-e"
     for name in unknown[:_MAX_SEARCHED]:
         found += [name] * bool(await git_fields(runner, root, *search, name))
     return found
+
+
+def selecting_variables(variables: Mapping[str, str], system: str) -> list[str]:
+    """Name the variables that a runner selects tests by."""
+    return [
+        name
+        for name, value in variables.items()
+        if (
+            _has_narrowing_options(name, value, system)
+            if name in _OPTIONS_OF
+            else value and _SELECTS_TESTS.fullmatch(name) and not _HARMLESS.fullmatch(name)
+        )
+    ]
+
+
+def _defines_macro(name: str, value: str) -> bool:
+    return name.endswith("FLAGS") and name not in _OPTIONS_OF and bool(re.search("(^| )-D", value))
 
 
 def _has_narrowing_options(name: str, value: str, system: str) -> bool:
