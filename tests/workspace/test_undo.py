@@ -95,6 +95,14 @@ async def test_turns_are_undone_one_by_one_and_the_model_is_told(rig):
     assert os.listdir(rig.project) == ["a"]
 
 
+async def test_the_note_of_an_undo_names_the_sources_and_folds_a_build(rig):
+    await rig.play(call("bash", command="mkdir build; touch build/{1..40}.o main.c"))
+    rig.quire("undo")
+    model = ScriptedModel(say("Ok."))
+    await rig.run(model, resume=rig.ledger.parent.name)
+    assert "before it: main.c, build/ (40 files)." in model.requests[0].messages[-2].text
+
+
 async def test_several_turns_are_undone_and_redone_in_order(rig):
     rig.put({"a": "0\n", "log": LARGE})
     states = [tree_state(rig.project)]

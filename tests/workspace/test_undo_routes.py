@@ -42,11 +42,12 @@ SHELL_ROUTES = {
         "mkdir __pycache__; ln a __pycache__/a; rm a; echo x > __pycache__/a; rm -r __pycache__"
     ),
     "moved through a cache": (
-        "mkdir CMakeTmp; mv mesh d CMakeTmp; cd CMakeTmp; mv mesh m; echo x > m; rm -r ../CMakeTmp"
+        "mkdir .ruff_cache; mv mesh d .ruff_cache; cd .ruff_cache; mv mesh m; echo x > m; "
+        "rm -r ../.ruff_cache"
     ),
     "through links in a cache": (
-        "mkdir CMakeScratch; cd CMakeScratch; ln -s ../d up; ln -s ../mesh m; ln ../a h; mv h i; "
-        "rm up/a; echo x > m; echo x > i; rm -r ../CMakeScratch"
+        "mkdir .mypy_cache; cd .mypy_cache; ln -s ../d up; ln -s ../mesh m; ln ../a h; "
+        "mv h i; rm up/a; echo x > m; echo x > i; rm -r ../.mypy_cache"
     ),
     "after calls that fail": "rm -f new; mkdir -p d; mkdir a || :; echo x > new; rm a; mkdir a",
     "renamed folder": "mv d e; echo x > e/a; rm e/deep/log; mkdir d; echo y > d/a",

@@ -1,7 +1,6 @@
 """Finding out, by a trial, whether a command's writes can be intercepted here."""
 
 import errno
-import os
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from quire.workspace.interception.seccomp import unsupported_reason
 from quire.workspace.interception.supervisor import Unobserved, start_supervised
 
 _TRIAL_SECONDS = 20
-_FULL_FOLDER = os.path.realpath("/etc")
+_FULL_FOLDER = str(Path(__file__).resolve().parent)
 """The trial asks to remove it, which cannot succeed."""
 
 

@@ -53,13 +53,17 @@ def diagnose(output: str, masks: Masks, backend: str, *, network: bool) -> str |
     if network or not _NETWORK.search(output):
         return None
     if _OWN_SERVER.search(output):
-        return "`localhost` is this session's own. Start the server as a job, again if need be."
+        return (
+            "`localhost` is this session's own. Start the server as a job, again if need be. For "
+            'a server of the user\'s, repeat the command with options={"hosts":["127.0.0.1:PORT"]}.'
+        )
     if backend != "bubblewrap":
         return f"The network is off. If that is the cause and the task needs it, {_RETRY_ADVICE}."
     return (
         "Commands reach only their own loopback, and approved hosts through an HTTP proxy. If the "
         'task needs a host, repeat the command with options={"hosts":["NAME"]}, which asks the '
-        'user. For ssh, or a server on this machine, ask with {"unsandboxed":true}.'
+        'user. A server on this machine is "127.0.0.1:PORT". For ssh, ask with '
+        '{"unsandboxed":true}.'
     )
 
 

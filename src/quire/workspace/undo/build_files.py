@@ -6,9 +6,7 @@ from functools import lru_cache
 
 from quire.workspace.undo.versions import Product
 
-CACHES = frozenset(
-    {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", "CMakeScratch", "CMakeTmp"}
-)
+CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 """Folders that their tools make again at no cost. Nothing in them is saved or counted."""
 
 MARKERS = ("CMakeCache.txt", "CMakeFiles", "meson-private", "config.status", "CACHEDIR.TAG")
@@ -33,7 +31,7 @@ _GFORTRAN_MODULE = b"\x1f\x8b"
 
 
 def is_in_cache(path: str) -> bool:
-    return not CACHES.isdisjoint(path.split("/"))
+    return "cache" in path and not CACHES.isdisjoint(path.split("/"))
 
 
 class BuildFolders:

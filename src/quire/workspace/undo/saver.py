@@ -107,8 +107,6 @@ class Saver:
 
     def before(self, writer: Writer, operation: Operation) -> None:
         """Save what a change threatens, or raise the `OSError` with which it must fail."""
-        if _stays_in_caches(operation, writer.coverage):
-            return
         lines: list[Line] = []
         with self._lock:
             try:
@@ -419,19 +417,6 @@ class _RealFolders(dict[str, bool]):
 
     def status(self, path: str) -> os.stat_result | None:
         return status_of(path) if self[path.rpartition("/")[0]] else None
-
-
-def _stays_in_caches(operation: Operation, coverage: Coverage) -> bool:
-    """Tell whether an operation can reach only exempt paths, and no other name of their files."""
-    action, path, destination, _ = operation
-    if any(coverage.zone(each).kind != "exempt" for each in (path, destination) if each):
-        return False
-    if action in ("unlink", "create"):
-        return True
-    status = status_of(path)
-    return not status or (
-        status.st_nlink == 1 and stat.S_ISREG(status.st_mode) and action != "link"
-    )
 
 
 def _is_by_reference(before: FileVersion) -> bool:
