@@ -1,19 +1,16 @@
 """The model and the settings that a turn runs with. They change only between turns."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
 from quire.core.errors import QuireError
 from quire.core.events import Listener, warn_once
 from quire.core.model import Model
-from quire.core.process import Runner
 from quire.core.records import Record
-from quire.models.connect import connect
 from quire.models.route import ModelChoice, choose_model, choose_target
 from quire.settings.layers import Configuration
-from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
 SESSION = "this session"
@@ -46,17 +43,14 @@ class ConfigReloader:
 
     def __init__(
         self,
-        paths: Paths,
         load: Callable[[], Configuration],
-        runner: Runner,
+        connect: Callable[[Settings, ModelChoice], AbstractAsyncContextManager[Model]],
         emit: Listener,
         choice: ModelChoice,
         given: Model | None,
     ) -> None:
-        self._paths = paths
         self._load = load
-        self._runner = runner
-        self._emit = emit
+        self._open = connect
         self._choice = choice
         self.given_model = given
         self._earlier_choices: dict[str | None, ModelChoice] = {}
@@ -120,8 +114,7 @@ class ConfigReloader:
             return self._config.model
         # The old connection is given up only once the new one works.
         old, new = self._connection, AsyncExitStack()
-        opening = connect(settings, choice, self._paths, self._runner, self._emit)
-        model = await new.enter_async_context(opening)
+        model = await new.enter_async_context(self._open(settings, choice))
         self._connection = new
         self._connection_key = key
         self._choice = choice

@@ -6,22 +6,22 @@ Its parts are loaded when a call first needs them, so a turn that only reads pay
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from quire.agent.journal import Journal
+from quire.agent.remote_calls import RemoteCall, RemoteRunner, has_own_copy
 from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Grant, Runs, Unknown, Writes
 from quire.core.errors import QuireError, ToolError, describe_error
-from quire.core.events import Listener, warn_once
+from quire.core.events import warn_once
 from quire.core.process import Runner, WithEnvironment, ignore
 from quire.core.records import Record
-from quire.core.text import format_list
 from quire.core.tool import ToolResult
 from quire.core.work import ParentSpan
 from quire.ledger.entries import UNSANDBOXED, Snapshotted
@@ -29,14 +29,13 @@ from quire.models.keys import known_keys
 from quire.project.validation.contract import PinnedContract
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
-from quire.workspace.files import display_path, real_path
+from quire.workspace.files import real_path
 
 if TYPE_CHECKING:
-    from quire.agent.masking import MaskBuilder
+    from quire.agent.confiner import Confiner
     from quire.agent.redaction import SessionRedactor
     from quire.agent.shell import ShellMemory
-    from quire.project.evidence.assessor import Assessment, CheckAssessor, EndedCommand
-    from quire.workspace.sandbox.confinement import Access, JobView, Masks, Sandbox, SandboxedRunner
+    from quire.workspace.sandbox.confinement import Access, JobView, Sandbox
     from quire.workspace.sandbox.isolation import Isolation
     from quire.workspace.undo.log import Author
     from quire.workspace.undo.recorder import ChangeRecorder, Span
@@ -49,66 +48,6 @@ _PRIVILEGED = re.compile(
 
 _current_span = ContextVar["Span"]("span")
 _current_remote = ContextVar["RemoteRunner | None"]("remote", default=None)
-
-
-class RemoteCall(Record, frozen=True):
-    """A call that is to run on a node, with the limits that it would have here."""
-
-    node: str
-    root: Path
-    session: str
-    project: Path
-    guarded: Sequence[Path]
-    write_roots: Sequence[Path] | None
-    paths: Paths
-    settings: Settings
-    runner: Runner
-    emit: Listener
-    parent: ParentSpan
-    outputs: Sequence[str]
-    record: Callable[[list[Path]], AbstractAsyncContextManager[object]]
-    """Saves files for undo, while what came back from a node's copy is written to them."""
-    builds: dict[str, dict[str, tuple[int, int]]]
-    """The session's whole builds in each copy, which the runner keeps up to date."""
-
-
-class NodeReport(Record, frozen=True):
-    """What came back from a node's copy after a job. `text` is for the model."""
-
-    text: str = ""
-    outputs: tuple[str, ...] = ()
-    is_complete: bool = True
-    """Whether every change that was made there has been made here too."""
-    has_failed: bool = False
-
-
-def has_own_copy(settings: Settings, node: str | None) -> bool:
-    """Tell whether a node works in a copy of the project, since it shares no files."""
-    name = (node or "").strip().lower()
-    return any(each.workdir for each in settings.fleet.nodes if each.id.lower() == name)
-
-
-class RemoteRunner(Runner, Protocol):
-    """A runner for the commands of one `RemoteCall`."""
-
-    call: RemoteCall
-    has_copy: bool
-
-    @property
-    def report(self) -> NodeReport:
-        """What came back from the latest job."""
-
-    def one_job(self, outputs: Sequence[str] = ()) -> AbstractAsyncContextManager[None]:
-        """Run the commands inside as one job, and then bring back its changes and `outputs`."""
-
-    async def assess(
-        self, assessor: "CheckAssessor", run: "EndedCommand", name: str, added: Sequence[str] = ()
-    ) -> "Assessment | None":
-        """Assess the latest command of `one_job`, by the files among which it ran."""
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """Where the latest command ran, and what confined it there."""
 
 
 class CallEnvironment(Record, frozen=True):
@@ -161,10 +100,7 @@ class ToolEnvironment:
         self._api_key = api_key
         self._journal = journal
         self.safety_rules = self._load_rules(settings)
-        self._masker: MaskBuilder | None = None
-        self._masks: Masks | None = None
         self._builds_on_nodes: dict[str, dict[str, tuple[int, int]]] = {}
-        self._named_stand_ins: set[Path] = set()
         self._retired: list[Sandbox] = []
         self._task = ""
         self._has_taken_tree = False
@@ -217,6 +153,12 @@ class ToolEnvironment:
         if self._in_turn:
             recorder.begin_turn(self._task)
         return recorder
+
+    @cached_property
+    def _confiner(self) -> "Confiner":
+        from quire.agent.confiner import Confiner
+
+        return Confiner(self, self._paths.signing_key.parent, self._warn_once)
 
     @property
     def has_recorded(self) -> bool:
@@ -373,7 +315,9 @@ class ToolEnvironment:
             else:
                 call_env = CallEnvironment(self.runner, UNSANDBOXED if is_unseen else None)
             if runs:
-                _assign_credit(effects, span, by_user)
+                from quire.agent.credit import assign_credit
+
+                assign_credit(effects, span, by_user=by_user)
                 call_env = replace(call_env, runner=WithEnvironment(call_env.runner, trailers))
             token = _current_span.set(span)
             remote_token = _current_remote.set(call_env.remote)
@@ -406,7 +350,7 @@ class ToolEnvironment:
         Undo does not pause its writes, so that they can be timed.
         """
         access = self.access(effects)
-        runner = await self._sandboxed([*guarded, *access.folders], [], access, isolation)
+        runner = await self._confiner.runner([*guarded, *access.folders], [], access, isolation)
         backend = self.sandbox.backend
         return self.shell.wrap(runner, backend.name if backend else UNSANDBOXED)
 
@@ -425,15 +369,7 @@ class ToolEnvironment:
             result = replace(result, details={**result.details, "sandbox": call_env.sandbox})
         if "exitCode" not in result.details or call_env.sandbox == UNSANDBOXED:
             return result
-        from quire.workspace.sandbox.diagnosis import diagnose
-
-        reasons = list(dict.fromkeys(call_env.refusals))
-        if (backend := self.sandbox.backend) and self._masks:
-            # The proxy's own word on a host is better than a guess.
-            is_explained = self._settings.sandbox.network or bool(reasons)
-            reasons += filter(
-                None, [diagnose(result.text, self._masks, backend.name, network=is_explained)]
-            )
+        reasons = self._confiner.explain(result.text, call_env.refusals)
         return replace(result, text=result.text + "".join(f"\n[sandbox] {why}" for why in reasons))
 
     def _load_rules(self, settings: Settings) -> SafetyRules:
@@ -476,7 +412,7 @@ class ToolEnvironment:
             commands = [effect.command for effect in effects if isinstance(effect, Runs)]
             uncopied = [] if can_intercept else uncopied_paths(span, self.store, commands)
             guarded = [*self._guarded_paths(effects), *uncopied]
-            wrapped = await self._sandboxed(guarded, write_roots, access)
+            wrapped = await self._confiner.runner(guarded, write_roots, access)
         runner: Runner = wrapped
         if can_intercept:
             runner = intercepted(
@@ -486,39 +422,6 @@ class ToolEnvironment:
         if not unsandboxed:
             runner = self.shell.wrap(runner, name)
         return CallEnvironment(runner, name, refusals=wrapped.refusals)
-
-    async def _sandboxed(
-        self,
-        guarded: list[Path],
-        write_roots: Sequence[Path] | None,
-        access: "Access",
-        isolation: "Isolation | None" = None,
-    ) -> "SandboxedRunner":
-        from quire.agent.masking import MaskBuilder
-
-        if self._masker is None or self._masker.policy is not self.safety_rules.paths:
-            self._masker = MaskBuilder(self.root, self.safety_rules.paths, self.runner)
-        # Only what exists can be hidden, and the key may be made while a job is running.
-        with suppress(OSError):
-            self._paths.signing_key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        masks = await self._masker.masks(guarded, self.sandbox, access)
-        runner = await self.sandbox.confined_runner(masks, write_roots, access, isolation)
-        self._masks = masks
-        self._name_stand_ins(runner.stand_ins)
-        self.redactor.note_secret_files(masks.hidden)
-        self._warn_once(self.sandbox.warning)
-        self._warn_once(self._masker.warning)
-        return runner
-
-    def _name_stand_ins(self, paths: Sequence[Path]) -> None:
-        """Tell the model of each file that reads as a placeholder, since that gives no error."""
-        if new := [path for path in paths if path not in self._named_stand_ins]:
-            self._named_stand_ins.update(new)
-            names = format_list([display_path(self.root, path) for path in new], 10)
-            self.tell_model(
-                f"Commands see only a placeholder for {names}, which may hold secrets, and git "
-                "shows no change there. The user can open a file with sandbox.readable."
-            )
 
     def _place_on_node(self, node: str, effects: Sequence[Effect], span: "Span") -> CallEnvironment:
         access, sandbox = self.access(effects), self._settings.sandbox
@@ -551,26 +454,7 @@ class ToolEnvironment:
         return [*map(Path, self.protected_from(effects)), *self.contract.reference_files, *original]
 
     def _trailer_variables(self, author: "Author") -> Mapping[str, str | None]:
-        """Install the hooks by which `git commit` adds trailers, and return what names them."""
-        from quire.receipts.commits.hooks import ROLES_VARIABLE, attributing_environment
+        from quire.agent.credit import trailer_variables
 
-        if author == "other":
-            return {ROLES_VARIABLE: None}
         attribution = self._settings.attribution
-        try:
-            return attributing_environment(
-                self._paths, self.root, attribution, is_delegate=author == "delegate"
-            )
-        except OSError as error:
-            self._warn_once(f"The agent's commits get no trailers: {describe_error(error)}.")
-            return {}
-
-
-def _assign_credit(effects: Sequence[Effect], span: "Span", by_user: bool) -> None:
-    """Take no credit for what the user's command writes, or what git brings in from history."""
-    from quire.safety.routine import is_history_checkout
-
-    commands = (effect.command for effect in effects if isinstance(effect, Runs))
-    span.checks_out = not by_user and any(map(is_history_checkout, commands))
-    if by_user or span.checks_out:
-        span.credit("other")
+        return trailer_variables(author, self._paths, self.root, attribution, self._warn_once)

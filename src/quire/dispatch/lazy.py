@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from quire.agent.plugin import Plugin
 from quire.agent.prompt import WHOLE_PROMPT_ABOVE, prompt_window
+from quire.agent.remote_calls import RemoteCall, RemoteRunner
 from quire.agent.services import SessionServices
-from quire.agent.tool_environment import RemoteCall, RemoteRunner
 from quire.core.messages import ToolCall
 from quire.core.tool import ToolResult
 from quire.settings.schema import Settings

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from quire.agent.tool_environment import NodeReport, RemoteCall, has_own_copy
+from quire.agent.remote_calls import NodeReport, RemoteCall, has_own_copy
 from quire.core.errors import QuireError, ToolError
 from quire.core.events import Notice
 from quire.core.process import Launch, Sink, ignore

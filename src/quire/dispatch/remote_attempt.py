@@ -21,6 +21,7 @@ from quire.dispatch import protocol
 from quire.dispatch.attempt import Attempt, Conclusion, judge_run
 from quire.dispatch.board import Board
 from quire.dispatch.cancelling import unless_cancelled
+from quire.dispatch.connect import connect
 from quire.dispatch.connection import RelayConnection, WorkerConnection
 from quire.dispatch.context import DispatchContext
 from quire.dispatch.contracts import Conformance, judge_answer
@@ -30,7 +31,6 @@ from quire.dispatch.node_work import FORMAT_VERSION, MergedWork, NodeWork, WorkR
 from quire.dispatch.source_files import differing_files
 from quire.dispatch.transports import NodeError, NodeUnreachableError, open_transport
 from quire.ledger import entries
-from quire.models.connect import connect
 from quire.models.keys import known_keys
 from quire.models.route import ModelChoice
 from quire.settings.schema import Delegation, Fleet, Node

@@ -15,12 +15,12 @@ from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.text import clip_line, did_you_mean
 from quire.dispatch.briefs import quote_as_data
+from quire.dispatch.connect import connect
 from quire.evals import suite
 from quire.evals.artifact import ItemResult
 from quire.evals.item import EvalEnvironment
 from quire.extensions.resources import read_markdown
 from quire.extensions.skills import Skill
-from quire.models.connect import connect
 from quire.models.route import ModelChoice
 
 _JUDGE_PROMPT = (

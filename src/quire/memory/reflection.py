@@ -19,9 +19,9 @@ from quire.core.model import Prompt, Request
 from quire.core.process import Runner, ignore
 from quire.core.records import Record, now, to_json
 from quire.core.text import MB, clip_line, one_line
+from quire.dispatch.connect import connect
 from quire.ledger.entries import MemorySet
 from quire.memory.notes import MAX_TEXT, NoteKind, memory_lines, with_note, without_note
-from quire.models.connect import connect
 from quire.models.route import ModelChoice
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Settings

@@ -19,14 +19,12 @@ from quire.models.adapt.model import AdaptingModel, SavedAdaptations
 from quire.models.catalog import LLAMA_SWAP
 from quire.models.chat.client import ChatClient, OllamaClient
 from quire.models.failures import UnreachableError, wait_until_loaded
-from quire.models.job_models import registered_opener
 from quire.models.keys import require_key
 from quire.models.route import (
     SMALL_MODEL_PARAMETERS,
     ModelChoice,
     Route,
     choose_model,
-    choose_target,
     default_model,
     resolve_route,
     server_name,
@@ -92,15 +90,15 @@ def _create_client(route: Route, retry: Retry) -> StreamingClient[Any]:
 
 
 @asynccontextmanager
-async def connect(
-    settings: Settings, choice: ModelChoice, paths: Paths, runner: Runner, emit: Listener
+async def connect_directly(
+    settings: Settings,
+    choice: ModelChoice,
+    target: Target,
+    paths: Paths,
+    runner: Runner,
+    emit: Listener,
 ) -> AsyncIterator[Model]:
-    """Open the chosen model for a block. An embedded server is started, and stopped afterwards."""
-    target = choose_target(settings, choice)
-    if target.serve:
-        async with registered_opener()(settings, choice, target, paths, runner, emit) as model:
-            yield model
-        return
+    """Open the model of a target with no `serve` for a block, with any embedded server."""
     async with AsyncExitStack() as stack:
         _require_allowed(target)
         if target.runtime.lower() == EMBEDDED:

@@ -100,8 +100,9 @@ class Makefile:
         """Return a variable's value before it is expanded, unless it could have several."""
         found = self._assignments.get(name, [])
         added = [each["value"].strip() for each in found if each["sign"] == "+="]
-        first, *others = [each for each in found if each["sign"] != "+="] or [None]
-        if others or name in self._defined or not all(map(self._is_certain, found)):
+        plain = [each for each in found if each["sign"] != "+="]
+        first = plain[0] if plain else None
+        if len(plain) > 1 or name in self._defined or not all(map(self._is_certain, found)):
             return None
         if first and first is not found[0]:  # which replaces what was added, or does nothing
             return None

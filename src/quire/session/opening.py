@@ -22,6 +22,7 @@ from quire.core.text import as_list, repair_unicode
 from quire.core.tool import Tool
 from quire.dispatch.batch_jobs.plugin import BatchJobsPlugin
 from quire.dispatch.channel import PrestartedWorker
+from quire.dispatch.connect import connect
 from quire.dispatch.lazy import LazyDispatcher, ScoutAdvice, runner_on_node
 from quire.extensions.entry_points import load_packaged_tools
 from quire.extensions.hooks_plugin import HooksPlugin
@@ -109,7 +110,11 @@ async def open_session(
         last = journal.view.model if journal else None
         choice = ModelChoice(target, name, window, sampling or {}, kv_cache, api_key, last)
         config_source = ConfigReloader(
-            paths, partial(load_configuration, paths, root), runner, events, choice, given
+            partial(load_configuration, paths, root),
+            partial(connect, paths=paths, runner=runner, emit=events),
+            events,
+            choice,
+            given,
         )
         stack.push_async_callback(config_source.aclose)
         flags = {"autonomy": autonomy, "orchestrator.thinkingLevel": thinking}

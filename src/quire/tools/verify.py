@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from quire.agent.remote_calls import NodeReport, has_own_copy
 from quire.agent.services import SessionServices
-from quire.agent.tool_environment import NodeReport, has_own_copy
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Delegates, Effect, Reads, Runs
 from quire.core.tool import CheckEvidence, Tool, ToolContext, ToolResult, tool

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from quire.core.errors import QuireError
 from quire.core.process import ignore
 from quire.dispatch import contracts, protocol
 from quire.dispatch.board import BoardEntry, Body, ledger_tool
+from quire.dispatch.connect import connect
 from quire.dispatch.contracts import RunObserver
 from quire.dispatch.model_relay import RelayedModel
 from quire.dispatch.recipes import Recipe
@@ -113,9 +115,10 @@ class AgentService(SessionService):
         # A worker's changes are checked in the turn of the agent that sent it.
         settings = replace(spec.settings, auto_check=False)
         config_source = ConfigReloader(
-            services.paths,
             lambda: Configuration(settings),
-            services.tool_env.runner,
+            partial(
+                connect, paths=services.paths, runner=services.tool_env.runner, emit=services.events
+            ),
             services.events,
             ModelChoice(route.target, route.model, api_key=spec.api_key),
             given=self._relayed,

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from quire.agent.journal import Journal
 from quire.agent.receipt_writer import opening_entry
-from quire.agent.tool_environment import CallEnvironment, NodeReport, ToolEnvironment, has_own_copy
+from quire.agent.remote_calls import NodeReport, has_own_copy
+from quire.agent.tool_environment import CallEnvironment, ToolEnvironment
 from quire.agent.verification import VerificationTracker
 from quire.core.effects import Runs
 from quire.core.errors import QuireError, describe_error

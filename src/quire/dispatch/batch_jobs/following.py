@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from quire.agent.remote_calls import RemoteCall
 from quire.agent.services import SessionServices
-from quire.agent.tool_environment import RemoteCall
 from quire.core.errors import QuireError, ToolError, error_sentence
 from quire.core.events import JobChanged, Notice
 from quire.core.process import Launch, Runner, ignore

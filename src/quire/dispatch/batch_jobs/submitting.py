@@ -7,7 +7,7 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from quire.agent.tool_environment import RemoteCall
+from quire.agent.remote_calls import RemoteCall
 from quire.core.process import Launch
 from quire.core.records import new_id, now, to_json
 from quire.dispatch import protocol
