@@ -308,11 +308,12 @@ def test_status_and_reset(rig):
 
 
 @pytest.mark.system
-def test_init_in_the_terminal(rig):
+@pytest.mark.parametrize("command", ["/init", "/context init"])
+def test_init_in_the_terminal(rig, command):
     rig.put(PROJECT)
     serve_dispatcher(rig, (), {"Draft": [says(json.dumps(DRAFT))]})
     terminal = Tmux(rig, columns=120)
-    terminal.send("/context init")
+    terminal.send(command)
     terminal.expect("Write this to AGENTS.md?")
     terminal.press("Down", "Enter")
     terminal.expect("Wrote AGENTS.md.")

@@ -29,7 +29,7 @@ def change(rig, monkeypatch):
         edit = call("edit", path=name, edits=[{"oldText": old, "newText": new}])
         (ended,) = await rig.play(edit, **options)
         assert ended.message.text.startswith("Edited"), ended.message.text
-        return ended.message.text.partition("check its syntax:\n")[2]
+        return ended.message.text.partition("check these errors:\n")[2]
 
     return change
 

@@ -486,7 +486,8 @@ def test_settings_offers_what_can_be_typed_and_can_end_plan_mode(rig):
     assert "Plan mode is on" not in asked(server, 0)
 
 
-def test_evictions_are_tagged_explained_and_recalled(rig):
+@pytest.mark.parametrize("compact", ["/compact", "/context compact"])
+def test_evictions_are_tagged_explained_and_recalled(rig, compact):
     rig.put({f"f{n}": f"body {n}\n" + "word " * 1500 for n in range(40)})
 
     def read(n):
@@ -527,7 +528,7 @@ def test_evictions_are_tagged_explained_and_recalled(rig):
     terminal.press("Enter")
     terminal.expect("The model does not get this.")
     assert rig.entries("contextRecall")[0]["trigger"] == "operator"
-    terminal.send("/context compact the numbers")
+    terminal.send(f"{compact} the numbers")
     terminal.expect("summarised")
     assert "the numbers" in asked(server)
 

@@ -62,7 +62,7 @@ async def errors_note(
 
     runner_for = session.read_only_runner if may_compile else None
     errors = await new_errors(session.root, path, before, after, runner_for, session.hidden)
-    return "\n".join(["\nThe file was saved, but check its syntax:", *errors]) if errors else ""
+    return "\n".join(["\nThe file was saved, but check these errors:", *errors]) if errors else ""
 
 
 def hash_if_known(
