@@ -33,8 +33,8 @@ from quire.ledger.overview import build_overview
 from quire.ledger.reader import LedgerReader, parse_entry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
+from quire.models.http.direct import DirectClient
 from quire.models.http.exchange import HttpResponse
-from quire.models.http.plain import PlainClient
 from quire.models.route import Route
 from quire.models.runtimes import RUNTIMES
 from quire.reports.export import render_session
@@ -176,7 +176,7 @@ def ask(rig, monkeypatch):
             kind = "application/x-ndjson" if runtime == "ollama-native" else "text/event-stream"
             yield HttpResponse(status, {"content-type": kind}, body())
 
-        monkeypatch.setattr(PlainClient, "request", answer)
+        monkeypatch.setattr(DirectClient, "request", answer)
         info = ModelInfo("lab", "m", 32_000, 1_000)
         route = Route(info, RUNTIMES[runtime], url, pricing=Pricing(input=1.0, output=2.0))
         said = [UserMessage((Text("Go."),))]

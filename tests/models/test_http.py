@@ -2,19 +2,23 @@
 
 import asyncio
 import base64
+import gzip
 import os
 import socket
+import ssl
 import struct
 from contextlib import ExitStack, aclosing, asynccontextmanager
 
 import httpx2
 import pytest
+import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.server import says
 
 from quire.core.errors import UsageError
 from quire.models.http import create_client
+from quire.models.http.direct import DirectClient
 from quire.models.http.exchange import (
     ConnectError,
     HttpError,
@@ -23,11 +27,11 @@ from quire.models.http.exchange import (
     api_root,
 )
 from quire.models.http.general import HttpxClient
-from quire.models.http.plain import PlainClient
+from quire.models.http.response_parser import ResponseParser
 from quire.models.streaming import split_events
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
-either_client = pytest.mark.parametrize("kind", [PlainClient, HttpxClient])
+either_client = pytest.mark.parametrize("kind", [DirectClient, HttpxClient])
 
 
 async def fetch(client, url, body=None, headers=()):
@@ -42,14 +46,16 @@ async def settle():
 
 
 @asynccontextmanager
-async def serving(*connections, kind=PlainClient, reset=False, farewell=b""):
+async def serving(*connections, kind=DirectClient, reset=False, farewell=b"", tls=None, heard=None):
     """Each connection gives its answers, one for each request's head, and then ends."""
     waiting = list(connections)
 
     async def handle(reader, writer):
         try:
             for answer in waiting.pop(0):
-                await reader.readuntil(b"\r\n\r\n")
+                head = await reader.readuntil(b"\r\n\r\n")
+                if heard is not None:
+                    heard.append(head)
                 writer.write(answer)
             if farewell:
                 await asyncio.sleep(0.02)
@@ -60,8 +66,9 @@ async def serving(*connections, kind=PlainClient, reset=False, farewell=b""):
                 writer.get_extra_info("socket").setsockopt(*no_linger)
             writer.close()
 
-    async with await asyncio.start_server(handle, "127.0.0.1") as server:
-        url = api_root(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "lab")
+    async with await asyncio.start_server(handle, "127.0.0.1", ssl=tls) as server:
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        url = api_root(f"https://{address}" if tls else address, "lab")
         async with aclosing(kind(url)) as client:
             yield client, url
     assert not waiting
@@ -109,8 +116,71 @@ async def test_a_header_that_is_not_ascii_is_borne(kind):
         assert [await fetch(client, url) for _ in range(2)] == [(200, "ok")] * 2
 
 
+@pytest.fixture
+def authority(tmp_path, monkeypatch):
+    """Return a function that makes a server's TLS context, under an authority that is trusted."""
+    trusted = trustme.CA()
+    trusted.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+
+    def context_for(name, issuer=trusted):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        issuer.issue_cert(name).configure_cert(context)
+        return context
+
+    return context_for
+
+
+async def test_tls_connections_are_used_again(authority):
+    async with serving([OK, OK], [OK], tls=authority("127.0.0.1")) as (client, url):
+        for _ in range(3):
+            assert await fetch(client, url) == (200, "ok")
+            await settle()
+
+
+@pytest.mark.parametrize("fault", ["name", "issuer", "system's store"])
+async def test_a_wrong_certificate_is_refused(authority, fault, monkeypatch):
+    issuer = {"issuer": trustme.CA()} if fault == "issuer" else {}
+    tls = authority("other.invalid" if fault == "name" else "127.0.0.1", **issuer)
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR") if fault == "system's store" else ():
+        monkeypatch.delenv(name, raising=False)
+    async with serving(tls=tls) as (client, url):
+        with pytest.raises(ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
+            await fetch(client, url)
+
+
+async def test_a_load_balancers_cookie_is_returned_until_it_is_cleared():
+    cookies = (b"route=a; Path=/", b"route=b\r\nSet-Cookie: lab=1", b"route=; Max-Age=0", b"x")
+    answers = [OK.replace(b"OK", b"OK\r\nSet-Cookie: " + each) for each in cookies]
+    async with serving(answers, heard=(heads := [])) as (client, url):
+        for _ in answers:
+            await fetch(client, url)
+    sent = [head.partition(b"Cookie: ")[2].partition(b"\r")[0] for head in heads]
+    assert sent == [b"", b"route=a", b"route=b; lab=1", b"lab=1"]
+
+
+@given(st.lists(st.binary(min_size=1), max_size=5), st.integers(1, 40), st.booleans())
+def test_a_chunked_answer_reads_the_same_however_it_arrives(chunks, size, is_zipped):
+    sent = [gzip.compress(b"".join(chunks))] if is_zipped else chunks
+    whole = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n"
+    whole += b"Content-Encoding: gzip\r\n" * is_zipped + b"\r\n"
+    whole += b"".join(b"%x\r\n%b\r\n" % (len(each), each) for each in (*sent, b""))
+    parser = ResponseParser()
+    for start in range(0, len(whole), size):
+        assert not parser.is_complete
+        parser.feed(whole[start : start + size])
+    assert (parser.status, b"".join(parser.pieces)) == (200, b"".join(chunks))
+    assert parser.is_complete
+
+
+async def test_endless_headers_are_refused():
+    async with serving([b"HTTP/1.1 200 OK\r\n" + b"A: b\r\n" * 50_000, b""]) as (client, url):
+        with pytest.raises(ProtocolError, match="too long"):
+            await fetch(client, url)
+
+
 @either_client
-async def test_an_answer_that_is_compressed_unasked_is_named_as_such(kind):
+async def test_an_answer_that_cannot_be_unpacked_is_named_as_such(kind):
     squeezed = OK.replace(b"OK", b"OK\r\nContent-Encoding: gzip")
     async with serving([squeezed], kind=kind) as (client, url):
         with pytest.raises(HttpError, match="is compressed"):
@@ -157,7 +227,7 @@ async def test_a_connection_is_not_used_again_after_the_server_has(fault):
     with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as stack:
         server.settimeout(30)
         url = api_root(f"127.0.0.1:{server.getsockname()[1]}", "lab")
-        async with aclosing(PlainClient(url)) as client, asyncio.timeout(30):
+        async with aclosing(DirectClient(url)) as client, asyncio.timeout(30):
             for _ in range(2):
                 answered = asyncio.get_running_loop().run_in_executor(None, answer_once)
                 assert await fetch(client, url, body) == (200, "ok")
@@ -195,20 +265,22 @@ async def test_a_closed_port_is_a_failure_to_connect(kind):
 @pytest.mark.parametrize(
     ("address", "proxy", "kind"),
     [
-        ("model.invalid:8000", "", PlainClient),
-        ("HTTP://[::1]:8000/api/v1?key=a%20b", "http_proxy", PlainClient),
-        ("model.invalid:8000", "HTTPS_PROXY", PlainClient),
+        ("model.invalid:8000", "", DirectClient),
+        ("HTTP://[::1]:8000/api/v1?key=a%20b", "http_proxy", DirectClient),
+        ("model.invalid:8000", "HTTPS_PROXY", DirectClient),
         ("model.invalid:8000", "http_proxy", HttpxClient),
         ("model.invalid:8000", "ALL_PROXY", HttpxClient),
         ("127.0.0.1/a/../v1", "", HttpxClient),
         ("127.0.0.1/{x}", "", HttpxClient),
-        ("https://127.0.0.1", "", HttpxClient),
+        ("https://127.0.0.1", "https_proxy", DirectClient),
+        ("https://model.invalid", "http_proxy", DirectClient),
+        ("https://model.invalid", "HTTPS_PROXY", HttpxClient),
         ("me:word@127.0.0.1", "", HttpxClient),
         ("größe.invalid", "", HttpxClient),
         ("127.0.0.1/my models", "", HttpxClient),
     ],
 )
-async def test_only_what_is_plain_goes_by_the_plain_client(rig, address, proxy, kind):
+async def test_only_what_needs_httpx2_goes_through_it(rig, address, proxy, kind):
     os.environ.update({proxy: "http://proxy.invalid"} if proxy else {})
     async with aclosing(create_client(api_root(address, "lab"))) as client:  # none is contacted
         assert type(client) is kind

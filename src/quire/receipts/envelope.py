@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import msgspec
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl.exceptions import BadSignatureError
+from nacl.signing import SigningKey, VerifyKey
 
 from quire.core.errors import QuireError
 from quire.core.records import Record, to_json
@@ -85,11 +85,11 @@ class SignedStatement(Record, frozen=True):
         return _decode(_decode(self.statement, _Statement).predicate, kind)
 
 
-def key_id(key: Ed25519PrivateKey) -> str:
-    return key.public_key().public_bytes_raw().hex()
+def key_id(key: SigningKey) -> str:
+    return bytes(key.verify_key).hex()
 
 
-def sign(predicate: Predicate, key: Ed25519PrivateKey) -> tuple[bytes, SignedStatement]:
+def sign(predicate: Predicate, key: SigningKey) -> tuple[bytes, SignedStatement]:
     """Return the envelope, as one line, and what it holds."""
     statement: dict[str, Any] = {
         "_type": STATEMENT_TYPE,
@@ -98,7 +98,8 @@ def sign(predicate: Predicate, key: Ed25519PrivateKey) -> tuple[bytes, SignedSta
         "predicate": predicate,
     }
     payload = to_json(statement)
-    signature = _Signature(base64.b64encode(key.sign(_signed_bytes(payload))).decode(), key_id(key))
+    made = key.sign(_signed_bytes(payload)).signature
+    signature = _Signature(base64.b64encode(made).decode(), key_id(key))
     envelope = _Envelope(PAYLOAD_TYPE, base64.b64encode(payload).decode(), [signature])
     return to_json(envelope) + b"\n", SignedStatement(payload, (signature.keyid,))
 
@@ -126,9 +127,9 @@ def unverified_predicate(data: bytes) -> Any:
 
 def _is_valid(signature: _Signature, payload: bytes) -> bool:
     try:
-        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(signature.keyid))
-        key.verify(_from_base64(signature.sig), _signed_bytes(payload))
-    except (InvalidSignature, ValueError):
+        key = VerifyKey(bytes.fromhex(signature.keyid))
+        key.verify(_signed_bytes(payload), _from_base64(signature.sig))
+    except (BadSignatureError, ValueError):
         return False
     return True
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from nacl.signing import SigningKey
 
 from quire.core.errors import QuireError, UsageError
 from quire.core.records import Record, to_json
@@ -29,23 +29,23 @@ class _SignersFile(Record, frozen=True):
     signers: dict[str, str]
 
 
-def signing_key(paths: Paths) -> Ed25519PrivateKey:
+def signing_key(paths: Paths) -> SigningKey:
     """Return the signing key, which is created and trusted at its first use."""
     if not paths.signing_key.exists():
         with file_lock(paths.signing_key):
             if not paths.signing_key.exists():  # else another Quire was quicker
-                key = Ed25519PrivateKey.generate()
+                key = SigningKey.generate()
                 update_signers(paths, lambda names: names.update({key_id(key): OWN_SIGNER_NAME}))
                 save_atomically(
                     paths.signing_key,
-                    to_json(_PrivateKeyFile(FORMAT_VERSION, key.private_bytes_raw())),
+                    to_json(_PrivateKeyFile(FORMAT_VERSION, bytes(key))),
                 )
     remedy = "Restore it, or delete it to get a new key"
     seed = read_stored(
         paths.signing_key, _PrivateKeyFile, newest=FORMAT_VERSION, remedy=remedy
     ).ed25519
     try:
-        return Ed25519PrivateKey.from_private_bytes(seed)
+        return SigningKey(seed)
     except ValueError:
         raise QuireError(f"{paths.signing_key} is damaged. {remedy}.") from None
 

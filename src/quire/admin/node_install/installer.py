@@ -33,7 +33,7 @@ from quire.workspace.capture import OutputCapture
 _SCRIPT_SECONDS = 600
 _UPLOAD_SECONDS = 7_200
 _IS_FULL = re.compile(r"(?i)quota exceeded|no space left|wrote only \d+")
-_IMPORTS = "import numpy, cryptography.x509, tree_sitter, quire.worker.main, quire.worker.probe"
+_IMPORTS = "import numpy, nacl.signing, tree_sitter, quire.worker.main, quire.worker.probe"
 _OWN_PYTHONS = f"{sys.base_prefix}/bin"
 """The node may see this very Python, or have one at the same path."""
 _SANDBOX_NOTES = {

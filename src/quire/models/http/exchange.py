@@ -12,7 +12,6 @@ from quire.core.records import Record
 from quire.core.version import VERSION
 from quire.settings.proxies import is_loopback
 
-_PROXY_VARIABLES = ("http_proxy", "all_proxy")
 _USER = re.compile(r"(?<=://)[^/?#]*(?=@)")
 
 CONNECT_SECONDS = 15
@@ -38,10 +37,11 @@ class Url(SplitResult):
         return is_loopback(self.hostname or "")
 
     @property
-    def is_plain(self) -> bool:
-        """Whether neither TLS nor any proxy variable applies to it."""
-        has_proxy = any(v for name, v in os.environ.items() if name.lower() in _PROXY_VARIABLES)
-        return self.scheme == "http" and (self.is_loopback or not has_proxy)
+    def is_direct(self) -> bool:
+        """Whether no proxy variable could apply to it."""
+        names = (f"{self.scheme}_proxy", "all_proxy")
+        has_proxy = any(value for name, value in os.environ.items() if name.lower() in names)
+        return self.is_loopback or not has_proxy
 
     def at(self, path: str, **query: str) -> "Url":
         """Return another path on the same server. The `query` is added to this one's."""

@@ -10,6 +10,7 @@ from urllib.request import Request
 import httpx2
 
 from quire.core.errors import UsageError
+from quire.models.http.direct import DirectClient
 from quire.models.http.exchange import (
     CONNECT_SECONDS,
     FORBIDDEN_HEADER,
@@ -19,7 +20,6 @@ from quire.models.http.exchange import (
     ProtocolError,
     Url,
 )
-from quire.models.http.plain import PlainClient
 from quire.settings.proxies import Proxy, proxy_for
 from quire.settings.proxy_transport import create_transport
 
@@ -107,14 +107,14 @@ class _AsciiCookiePolicy(DefaultCookiePolicy):
 
 
 class _PlainTransport(httpx2.AsyncBaseTransport):
-    """An httpx2 transport on `PlainClient`.
+    """An httpx2 transport on `DirectClient`.
 
     httpx2's own would need a trust store, and would lose a refusal that a reset follows.
     """
 
     def __init__(self, root: httpx2.URL) -> None:
         self._origin = root.origin
-        self._client = PlainClient(Url(*urlsplit(str(root))))
+        self._client = DirectClient(Url(*urlsplit(str(root))))
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         assert request.url.origin == self._origin, "no redirect is followed"
