@@ -131,6 +131,14 @@ def test_a_change_that_git_is_told_to_overlook_is_compared(rig, flag):
     assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
 
 
+def test_the_base_can_be_an_earlier_commit(rig):
+    rig.commit({"sim.sh": "echo 1.5"})
+    rig.commit({"sim.sh": "echo 2.5"})
+    assert "2.5 where the base has 1.5" in detail(
+        compare(rig, "--base", "HEAD~", "sh", "sim.sh", expect=1)
+    )
+
+
 def test_a_base_that_differs_from_itself_is_named(rig):
     rig.commit({"sim.sh": "od -An -N8 -tu8 /dev/urandom"})
     assert "The base differs from itself" in rig.quire(

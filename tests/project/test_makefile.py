@@ -23,6 +23,8 @@ from quire.project.makefile import Makefile
         ("A != echo x", "$(A)"),
         ("define A\nx\nendef", "$(A)"),
         ("include more.mk\nA ?= x", "$(A)"),
+        ("A = x\n-include more.mk", "$(A)"),
+        ("-include more.mk\nA = x", "x"),
         ("A = $(A)", "$(A)"),
     ],
 )

@@ -28,6 +28,21 @@ CMAKE = {
     "main.c": MAIN,
     "m.h": "#define X 0\n",
 }
+WHOLE = {"name": "whole", "configurePreset": "build"}
+PRESETS = {
+    "version": 3,
+    "configurePresets": [
+        {"name": "base", "hidden": True, "binaryDir": "${sourceDir}/${presetName}"},
+        {"name": "build", "inherits": "base"},
+    ],
+    "buildPresets": [WHOLE, {"name": "idle", "inherits": "whole", "targets": "idle"}],
+    "testPresets": [
+        WHOLE,
+        {"name": "some", "hidden": True, "filter": {"include": {"name": "t"}}},
+        {"name": "heir", "inherits": ["whole", "some"]},
+        {"name": "fast", "inherits": "whole", "environment": {"GTEST_FILTER": "Fast*"}},
+    ],
+}
 MAKE = {
     ".gitignore": "demo\n",
     "Makefile": "demo: main.c\n\tcc main.c -o demo\ntest:\n\t./demo $(CASES)\n",
@@ -168,12 +183,18 @@ async def test_tests_that_import_an_older_copy_count_for_nothing(repo):
         ([TOUCH, "cmake --build build", "echo hello > README.md", "ctest --test-dir build"], None),
         ([TOUCH, call("verify", check="test")], None),
         ([TOUCH, call("verify", check="test", args=["t"])], "it was given `-R t`"),
+        ([TOUCH, "cmake --build build --target all && ctest --test-dir build"], None),
+        ([TOUCH, "cd build; cmake --build . --target=all && ctest"], None),
+        ([TOUCH, "cmake --build --preset whole && ctest --preset whole"], None),
+        ([TOUCH, "cmake --build --preset idle && ctest --preset whole"], "no whole build"),
+        ([TOUCH, "cmake --build build && ctest --preset=heir"], "given `--preset heir`"),
+        ([TOUCH, "cmake --build build && ctest --preset fast"], "GTEST_FILTER may have"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 async def test_ctest_counts_only_after_a_whole_build(repo, steps, reason):
     need("cmake")
-    repo.commit(CMAKE)
+    repo.commit(CMAKE | {"CMakePresets.json": json.dumps(PRESETS)})
     subprocess.run(
         "cmake -B build && cmake --build build", shell=True, cwd=repo.project, check=True
     )
@@ -253,14 +274,39 @@ async def test_a_makefile_runs_as_much_of_pytest_as_its_recipe_selects(repo, rec
         ("", "PYTEST_ADDOPTS='-k y' pytest", False),
         ("", "for t in tests/test_b.py; do pytest $$t; done", False),
         ("", "cd tests && PYTHONPATH=.. pytest test_b.py", False),
+        ("", "pytest -qk test_y", False),
+        ("", "pytest tests/*b*", False),
+        ("", "pytest tests/test_*.py -p no:doctest", True),
+        ("", "pytest --rootdir . tests/test_b.py", False),
+        ("", "export PYTEST_ADDOPTS='-k test_y'; pytest", False),
+        ("", "PYTEST_ADDOPTS='-k test_y' timeout 600 pytest", False),
+        ("", "echo tests/test_b.py | xargs pytest", False),
+        ("", "if [ -e absent ]; then pytest; fi", False),
+        ("", "pytest tests/test_a.py\nifdef ALL\n\tpytest tests/test_b.py\nendif", False),
+        (".ONESHELL:", "export PYTEST_ADDOPTS='-k test_y'\n\tpytest", False),
     ],
-    ids=range(9),
+    ids=range(19),
 )
 async def test_a_makefiles_variables_cannot_hide_a_selection(repo, variables, recipe, is_whole):
     repo.commit(PYTHON | {"Makefile": f"{variables}\ntest:\n\t{recipe}\n"})
     await play(repo, MEND, "make test")
     assert (shortfall(repo) is None) == is_whole
     assert [each["passed"] for each in repo.entries("check")] == [True]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "command"),
+    [
+        ("pytest $(FLAGS)", "make test FLAGS='-k test_y'"),
+        ("pytest $(T)", "export T=$PWD/tests/test_b.py; make test"),
+        ("sh -c 'exit 0' $(TESTFLAGS); pytest", "make test TESTFLAGS=quick"),
+    ],
+    ids=range(3),
+)
+async def test_a_variable_that_make_is_given_cannot_hide_a_selection(repo, recipe, command):
+    repo.commit(PYTHON | {"Makefile": f"FLAGS = -q\ntest:\n\t{recipe}\n"})
+    await play(repo, MEND, command)
+    check_reason(repo, "is not the whole suite")
 
 
 @pytest.mark.parametrize(

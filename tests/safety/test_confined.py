@@ -125,6 +125,21 @@ def test_tools_may_write_in_a_granted_folder_but_not_in_its_git(rig):
         assert judge(rig, Writes(f"{rig.root}/{name}"), **held).verdict == "ask"
 
 
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("scope", "asked"), [("once", [2, 4]), ("session", [1, 2]), ("always", [1, 1])]
+)
+async def test_a_host_is_asked_for_again_only_once_its_grant_has_ended(rig, scope, asked):
+    need("bwrap")
+    for count in asked:
+        asking = (call("bash", command=f"echo {n}", hosts=["files.test"]) for n in range(2))
+        async with rig.open(ScriptedModel(*asking, say("Done.")), attended=True) as session:
+            answering(session, allow=True, scope=scope)
+            await session.run("Go.")
+        grants = [each.grants for each in rig.seen(events.ApprovalRequested)]
+        assert grants == [(Grant("host", "files.test"),)] * count
+
+
 async def write_twice(rig, outside, scope):
     """Write outside the project by asking for the folder, and then without asking."""
     first = call("bash", command=f"echo 1 > {outside}/a", folders=[str(outside)])

@@ -107,6 +107,14 @@ def test_enter_steers_alt_enter_queues_and_output_is_live(rig):
     assert asked(server, 2).endswith("Later.")
 
 
+def test_a_variable_sets_when_a_silent_turn_is_flagged(rig):
+    os.environ["QUIRE_STATUS_STUCK_MS"] = "100"
+    rig.serve(stream(999))
+    terminal = Tmux(rig)
+    terminal.send("Go.")
+    assert re.search(r"Silent for [\d.]+m?s", terminal.expect("Silent for"))
+
+
 def test_escape_cancels_and_gives_back_what_was_waiting(rig):
     server = rig.serve(
         calls("bash", command="sleep 999"),

@@ -267,6 +267,14 @@ async def test_a_job_is_covered_after_its_turn(rig, project):
     assert rig.bytes("mesh") == LARGE
 
 
+async def test_a_check_is_covered(rig, project):
+    need("make")
+    rig.put({"Makefile": "test:\n\trm mesh\n"})
+    await rig.use("verify", check="test")
+    assert (await undo(rig)).files == ["mesh"]
+    assert rig.bytes("mesh") == LARGE
+
+
 @pytest.mark.parametrize("moment", ["turn_start", "after_tool", "turn_end"])
 async def test_a_hook_is_covered(rig, project, moment):
     hook = {"id": "tidy", "kind": "command", "on": moment, "argv": ["rm", "-f", "mesh"]}

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, count, takewhile
 from pathlib import Path
@@ -258,9 +258,9 @@ _HOUSEKEEPING = re.compile(r"(?:echo|mkdir|rm|touch)\b[^;&|]*$")
 _SYSTEM_PROGRAMS = {"CMake": r"cmake|ctest|make\W* -C \W*build\w*", "Meson": "meson|ninja"}
 
 
-def read_makefile(folder: Path) -> Makefile:
+def read_makefile(folder: Path, given: Collection[str] = ()) -> Makefile:
     files = _glob(folder, "GNUmakefile", "makefile", "Makefile")
-    return Makefile(read_start(files[0]) if files else "")
+    return Makefile(read_start(files[0]) if files else "", given)
 
 
 def _make_checks(folder: Path, others: list[Check]) -> list[Check]:

@@ -4,6 +4,7 @@ import os
 import re
 from bisect import bisect
 from collections import defaultdict
+from collections.abc import Collection
 from functools import cached_property
 
 _RULE = re.compile(
@@ -28,29 +29,52 @@ _MAX_VALUE = 4_000
 
 
 class Makefile:
-    """One file's rules as they are written. The files that it includes are not read."""
+    """One file's rules as they are written. The files that it includes are not read.
 
-    def __init__(self, text: str) -> None:
+    `given` names the variables that make got from outside, which may replace the file's own.
+    """
+
+    def __init__(self, text: str, given: Collection[str] = ()) -> None:
+        self._given = given
         self.text = text.replace("\\\n", " ")
         self.needs: dict[str, list[str]] = defaultdict(list)
         self._commands: dict[str, list[str]] = defaultdict(list)
         self._values: dict[str, str | None] = {}
+        self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for rule in _RULE.finditer(self.text):
             needs = rule["needs"].split()
             commands = _RECIPE_LINE.findall(rule["recipe"])
             for target in rule["targets"].split():
                 self.needs[target] += needs
                 self._commands[target] += commands
+                self._spans[target].append(rule.span())
 
     def commands_for(self, goal: str) -> list[str]:
         """Return the commands of a target and of all that it needs."""
+        return [each for target in self._reached(goal) for each in self._commands.get(target, ())]
+
+    def scripts_for(self, goal: str) -> list[str]:
+        """Return the same commands, with those that share a shell joined."""
+        if ".ONESHELL" not in self.needs:
+            return self.commands_for(goal)
+        return ["\n".join(self._commands.get(target, ())) for target in self._reached(goal)]
+
+    def has_conditional_rule(self, goal: str) -> bool:
+        """Tell whether a condition decides any of what a target needs or runs."""
+        return any(
+            self._is_conditional(start) or re.search(r"(?m)^if.*\n\s*\t", self.text[start:end])
+            for target in self._reached(goal)
+            for start, end in self._spans.get(target, ())
+        )
+
+    def _reached(self, goal: str) -> list[str]:
         reached = set()
         waiting = [goal]
         while waiting:
             if (target := waiting.pop()) not in reached:
                 reached.add(target)
                 waiting += self.needs.get(target, ())
-        return [command for target in reached for command in self._commands.get(target, ())]
+        return sorted(reached)
 
     def expand(self, text: str, depth: int = 0) -> str:
         """Put in the variables whose values are certain. Others stay, as do calls of functions."""
@@ -86,8 +110,8 @@ class Makefile:
         return set(_DEFINITION.findall(self.text))
 
     @cached_property
-    def _reads_more(self) -> bool:
-        return bool(_READS_MORE.search(self.text))
+    def _last_include(self) -> int:
+        return max((each.start() for each in _READS_MORE.finditer(self.text)), default=-1)
 
     def _value(self, name: str, depth: int) -> str | None:
         if name not in self._values and depth < _MAX_DEPTH:
@@ -104,11 +128,13 @@ class Makefile:
         first = plain[0] if plain else None
         if len(plain) > 1 or name in self._defined or not all(map(self._is_certain, found)):
             return None
+        if name in self._given or (first and first.start() < self._last_include):
+            return None
         if first and first is not found[0]:  # which replaces what was added, or does nothing
             return None
         start = first["value"].strip() if first else _BUILT_IN.get(name, "")
         if name not in _BUILT_IN and (not first or first["sign"] == "?="):
-            if self._reads_more:
+            if self._last_include >= 0:
                 return None
             start = os.environ.get(name, start)
         return " ".join(filter(None, [start, *added]))

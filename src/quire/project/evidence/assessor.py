@@ -15,12 +15,19 @@ from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.text import format_list, one_line
 from quire.project.checks import build_source, read_makefile
+from quire.project.evidence.presets import with_preset
 from quire.project.evidence.python_suite import missed_test_files
 from quire.project.evidence.recipes import calls_in_recipe
 from quire.project.evidence.runners import TEST_GOALS, RunnerCall, find_runner, is_dry_run
 from quire.project.evidence.staleness import Build, SourceTimes, other_copy
 from quire.project.evidence.suites import Declaration, ProjectSuite, kind_of_name, project_suites
-from quire.project.evidence.tallies import ended_early, has_failures, has_passes, ran_nothing
+from quire.project.evidence.tallies import (
+    ended_early,
+    has_failures,
+    has_passes,
+    lacks_tally,
+    ran_nothing,
+)
 from quire.project.evidence.variables import narrowing_variables, selecting_variables
 from quire.project.logs import plain_log
 
@@ -96,6 +103,7 @@ class CheckAssessor:
         if ran_nothing(log) or is_dry_run(run.argv):
             return None
         call = call or RunnerCall("", kind_of_name(name), rest=tuple(added))
+        call = with_preset(call, run.folder)
         place = (run.folder / call.folder).resolve()
         if not call.system and name in self.declared and self.declared[name].builds:
             call = replace(call, builds_all=True)
@@ -140,8 +148,12 @@ class CheckAssessor:
             self._builds[place] = Build(run.started, run.started)
         every = self.suites or [ProjectSuite(call.system, call.system, self._root)]
         systems = self._systems_run_by(call, place)
+        log = plain_log(run.output)
+        if call.system == "Make":  # whose recipe may pass over a runner, as when that is missing
+            systems = {each for each in systems if not lacks_tally(log, each)}
         suites = [each for each in every if (name and each.name == name) or each.system in systems]
-        gaps = [await self._gap(suite, call, place, name) for suite in suites]
+        given = {*run.variables, *call.variables}
+        gaps = [await self._gap(suite, call, place, name, given) for suite in suites]
         caveat = next(iter(gaps), f"the project's suite is {format_list(_names(every), 3)}")
         if call.rest and not suites:
             caveat = _given(call)
@@ -150,7 +162,6 @@ class CheckAssessor:
         elif not all(gaps):
             suites = [suite for suite, gap in zip(suites, gaps, strict=True) if not gap]
             caveat = await self._narrowing_environment(call, run)
-        log = plain_log(run.output)
         if not caveat and ended_early(log, is_pytest="pytest" in systems):
             caveat = "it stopped before its last test"
         if not (caveat or self.suites or name in self.declared or has_passes(log)):
@@ -165,7 +176,9 @@ class CheckAssessor:
         inner = calls_in_recipe(place, call.goal) if call.system == "Make" else []
         return set().union(*map(_systems_of, (call, *inner)))
 
-    async def _gap(self, suite: ProjectSuite, call: RunnerCall, place: Path, name: str) -> str:
+    async def _gap(
+        self, suite: ProjectSuite, call: RunnerCall, place: Path, name: str, given: Collection[str]
+    ) -> str:
         """Say what a call leaves out of a suite, if anything."""
         if name and suite.name == name:
             return ""
@@ -190,19 +203,22 @@ class CheckAssessor:
             return "" if is_top else "it ran a part of the build folder"
         if place != suite.folder:
             return "it ran in a subfolder"
-        return await self._make_gap(suite, call, place) if call.system == "Make" else ""
+        return await self._make_gap(suite, call, place, given) if call.system == "Make" else ""
 
-    async def _make_gap(self, suite: ProjectSuite, call: RunnerCall, place: Path) -> str:
+    async def _make_gap(
+        self, suite: ProjectSuite, call: RunnerCall, place: Path, given: Collection[str]
+    ) -> str:
         if gap := _other_goal(call, place, suite):
             return gap
         if suite.system == "Make":
             return ""
-        inner = (e for e in calls_in_recipe(place, call.goal) if suite.system in _systems_of(e))
-        for each in inner:
+        inner = calls_in_recipe(place, call.goal, given)
+        own = [each for each in inner if suite.system in _systems_of(each)]
+        for each in own:
             is_narrowed = selecting_variables(each.variables, each.system)
-            if is_narrowed or await self._gap(suite, each, Path(each.folder), ""):
+            if is_narrowed or await self._gap(suite, each, Path(each.folder), "", ()):
                 return f"its recipe may run only some of the {suite.system} tests"
-        return ""
+        return "" if own else "a variable may have changed what its recipe runs"
 
     def _is_top_of_build(self, place: Path) -> bool:
         return bool((source := build_source(place)) and source.build == place)

@@ -1,39 +1,65 @@
 """The runs of other test runners that a Makefile's target makes."""
 
 import re
+from collections.abc import Collection, Iterator
+from glob import glob
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from quire.project.checks import build_source, read_makefile
+from quire.project.evidence.presets import with_preset
 from quire.project.evidence.runners import RunnerCall, find_runner
 from quire.safety.invocations import parse_command_line
 
 _UNKNOWN_PYTHON = re.compile(r"\$[({](?:shell [^)}]*+|\w++)[)}] -m (?=pytest|unittest|coverage)")
 _PROCESSORS = re.compile(r"\$\((?:shell )?(?:nproc|getconf _NPROCESSORS_ONLN|sysctl -n hw\.\w+)\)")
-_SELECTS = re.compile(r"-[km].*|--(deselect|ignore|lf|last-failed).*|.+\.py(::.+)?|.*[$`].*")
+_NO_SELECTION = re.compile(
+    r"-o ?addopts=|--rootdir[= ].*|-c ?(pyproject\.toml|setup\.cfg|(tox|pytest)\.ini)|-p ?[\w.:-]+"
+    r"|--(pyargs|forked|strict|slow|remote-data|self-contained-html|benchmark-(dis|en)able)"
+    r"|--(run|with-|doctest-(?!only)|mpl(?!-only)|nbval|hypothesis-|randomly-|no-cov)[\w-]*(=.*)?"
+    r"|--(html|reruns(-delay)?|asyncio-mode|cov-context|junit-prefix)[= ].*"
+)
+_BRANCHES = re.compile(r"\b(if|case) |\|\|")
+_ADD_ARGUMENTS = frozenset({"xargs", "parallel"})
 
 
-def calls_in_recipe(folder: Path, goal: str) -> list[RunnerCall]:
+def calls_in_recipe(folder: Path, goal: str, given: Collection[str] = ()) -> list[RunnerCall]:
     """Return the runs of tests in a target's commands, with their folders taken from `folder`.
 
-    A variable whose value is not certain stays among a call's words, and so may narrow it. The
-    runs of pytest are joined into one, since a recipe may give each of them some of the files.
+    A variable whose value is not certain, as one that make was `given`, stays among a call's
+    words, and so may narrow it. Runs of pytest that all take place are joined into one, since a
+    recipe may give each of them some of the files.
     """
-    makefile = read_makefile(folder)
-    lines = (_with_usual_values(makefile.expand(each)) for each in makefile.commands_for(goal))
-    calls = []
-    for part in (part for line in lines for part in parse_command_line(line).invocations):
+    makefile = read_makefile(folder, given)
+    scripts = [_with_usual_values(makefile.expand(each)) for each in makefile.scripts_for(goal)]
+    calls = [call for each in scripts for call in _calls_in(each, folder, makefile.exported)]
+    of_pytest = [_only_selection(each) for each in calls if each.system == "pytest"]
+    if not (makefile.has_conditional_rule(goal) or any(map(_BRANCHES.search, scripts))):
+        of_pytest = _joined(of_pytest)
+    return [*(each for each in calls if each.system != "pytest"), *of_pytest]
+
+
+def _calls_in(script: str, folder: Path, exported: dict[str, str]) -> Iterator[RunnerCall]:
+    """Yield a script's runs of tests, each with every variable that was set before it."""
+    variables = dict(exported)
+    for part in parse_command_line(script).invocations:
+        variables |= dict(part.part.assigns)
+        if part.name in ("export", "env"):
+            variables |= dict(word.split("=", 1) for word in part.texts if "=" in word)
         call = find_runner(part.texts)
         if not (call and call.kind == "test" and part.folder) or part.wraps:
             continue
+        call = with_preset(call, (folder / part.folder).resolve())
         place = (folder / part.folder / call.folder).resolve()
         source = build_source(place) if call.system in ("Make", "CMake") else None
-        variables = makefile.exported | dict(part.part.assigns) | call.variables
-        system = source.system if source else call.system
-        calls.append(replace(call, system=system, folder=str(place), variables=variables))
-    of_pytest = [_only_selection(each) for each in calls if each.system == "pytest"]
-    return [*(each for each in calls if each.system != "pytest"), *_joined(of_pytest)]
+        yield replace(
+            call,
+            system=source.system if source else call.system,
+            folder=str(place),
+            rest=(*call.rest, *(f"$({each})" for each in part.wrappers if each in _ADD_ARGUMENTS)),
+            variables=variables | call.variables,
+        )
 
 
 def _with_usual_values(line: str) -> str:
@@ -42,8 +68,17 @@ def _with_usual_values(line: str) -> str:
 
 
 def _only_selection(call: RunnerCall) -> RunnerCall:
-    """Drop the options that a project gives pytest for other ends than choosing tests."""
-    kept = (w for w in call.rest if _SELECTS.fullmatch(w) or Path(call.folder, w).is_dir())
+    """Drop the options that are known to leave out no test, and expand globs."""
+    words = list(call.rest)
+    kept: list[str] = []
+    while words:
+        word = words.pop(0)
+        if _NO_SELECTION.fullmatch(word):
+            continue
+        if words and "=" not in word and _NO_SELECTION.fullmatch(f"{word} {words[0]}"):
+            del words[0]
+        else:
+            kept += sorted(glob(word, root_dir=call.folder)) or [word]  # noqa: PTH207
     return replace(call, rest=tuple(kept))
 
 

@@ -101,7 +101,13 @@ _RUNNERS = (
     _Runner("Meson", "build", "meson compile", "-v|--verbose", _MESON_VALUED, "-C"),
     _Runner("Cargo", "test", "cargo test", _CARGO_FLAGS, _CARGO_VALUED, dry="--no-run"),
     _Runner("Cargo", "build", "cargo build", _CARGO_FLAGS, _CARGO_VALUED),
-    _Runner("Go", "test", "go test", r"-(v|race|cover|failfast|json)", "-(count|timeout|p)"),
+    _Runner(
+        "Go",
+        "test",
+        "go test",
+        flags=r"-(v|race|cover|failfast|json)",
+        valued=r"-(count|timeout|p|parallel|shuffle|cover(profile|mode|pkg))",
+    ),
     _Runner("Go", "build", "go build", r"-(v|race)", "-o"),
     _Runner("fpm", "test", "fpm test", "--verbose", _FPM_VALUED),
     _Runner("fpm", "build", "fpm build", "--verbose", _FPM_VALUED),
@@ -141,6 +147,8 @@ class RunnerCall(Record, frozen=True):
     variables: dict[str, str] = {}
     """Those that its launchers set, or that it is given as arguments."""
     imports_from_folder: bool = False
+    preset: str = ""
+    """The name of its CMake preset."""
 
 
 def program_starts(argv: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -199,6 +207,7 @@ def _parse(found: _Match) -> RunnerCall | None:
     runner = found.runner
     words = list(found.arguments)
     folder = "."
+    preset = ""
     rest = []
     while words:
         word = words.pop(0)
@@ -208,6 +217,10 @@ def _parse(found: _Match) -> RunnerCall | None:
             continue
         elif (value := _take_value(runner.folder, word, words)) is not None:
             folder = join(folder, value)
+        elif runner.system == "CMake" and (value := _take_value("--preset", word, words)):
+            preset = value
+        elif runner.system == "CMake" and word.startswith("--target="):
+            rest.append(word.partition("=")[2])
         elif _take_value(runner.valued, word, words) is None:
             rest.append(word)
     call = RunnerCall(
@@ -217,6 +230,7 @@ def _parse(found: _Match) -> RunnerCall | None:
         rest=tuple(rest),
         variables=found.variables,
         imports_from_folder=" -m " in found.command,
+        preset=preset,
     )
     has_goals = runner.kind == "build" and runner.system in ("Make", "CMake")
     return _with_goals(call) if has_goals else call
@@ -251,4 +265,5 @@ def _with_goals(call: RunnerCall) -> RunnerCall | None:
         builds_all,
         tuple(word for word in words if word not in ("clean", *_BUILD_GOALS, *TEST_GOALS)),
         call.variables | {found[1]: found[2] for found in assigned},
+        preset=call.preset,
     )

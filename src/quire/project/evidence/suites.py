@@ -7,6 +7,7 @@ from pathlib import Path
 from quire.core.checks import CheckKind
 from quire.core.records import Record
 from quire.project.checks import discover_checks
+from quire.project.evidence.presets import with_preset
 from quire.project.evidence.runners import RunnerCall, find_runner
 from quire.safety.invocations import parse_command_line
 from quire.safety.routine import is_build_or_test, is_read_only
@@ -26,7 +27,7 @@ class Declaration(Record, frozen=True):
     def builds(self) -> bool:
         """Whether a whole build is among its commands."""
         calls = (find_runner(each.texts) for each in parse_command_line(self.command).invocations)
-        return any(call and call.kind == "build" and not call.rest for call in calls)
+        return any(c and c.kind == "build" and not with_preset(c, self.folder).rest for c in calls)
 
 
 class ProjectSuite(Record, frozen=True):
@@ -82,5 +83,6 @@ def _declared_suites(name: str, declaration: Declaration) -> list[ProjectSuite]:
     tests = [call for _, call in calls if call and call.kind == "test"]
     is_plain = all(call or is_build_or_test(each) or is_read_only(each) for each, call in calls)
     if is_plain and len(tests) == 1 and all(e.folder == "." and not e.part.assigns for e in parts):
-        return [ProjectSuite(name, tests[0].system, declaration.folder, tests[0])]
+        own = with_preset(tests[0], declaration.folder)
+        return [ProjectSuite(name, own.system, declaration.folder, own)]
     return [ProjectSuite(name, "", declaration.folder)]

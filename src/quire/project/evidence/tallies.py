@@ -5,14 +5,19 @@ import re
 _SOME = r"[1-9]\d*+"
 _PYTEST = rf"(?:=++ )?(?:\d++ \w++, )*?{_SOME} {{}}\b.* in [\d.]+s"
 
+_PASSES_OF = {
+    "pytest": (
+        _PYTEST.format("x?passed"),
+        r"[.sxX]*?[.X][.sxX]*+ ++\[ *\d+%\]$",  # all that `pytest -qq` prints
+        r"Ran (?P<ran>[1-9]\d*+) tests? in .*\n\nOK(?! \(skipped=(?P=ran)\))",  # unittest
+    ),
+    "CMake": (r" *+\d++/\d++ Test +#\d++: .* Passed ",),
+    "Meson": (rf"Ok: +{_SOME}",),
+    "Cargo": (rf"test result: \w++\. {_SOME} passed",),
+    "Go": (r"ok\s[^\[\n]*$",),  # and TAP
+}
 _PASSES = (
-    _PYTEST.format("x?passed"),
-    r"[.sxX]*?[.X][.sxX]*+ ++\[ *\d+%\]$",  # all that `pytest -qq` prints
-    r" *+\d++/\d++ Test +#\d++: .* Passed ",  # CTest
-    rf"Ok: +{_SOME}",  # Meson
-    r"Ran (?P<ran>[1-9]\d*+) tests? in .*\n\nOK(?! \(skipped=(?P=ran)\))",  # unittest
-    rf"test result: \w++\. {_SOME} passed",  # Cargo
-    r"ok\s[^\[\n]*$",  # Go and TAP
+    *(pattern for patterns in _PASSES_OF.values() for pattern in patterns),
     rf"[#ℹ] (?:pass|PASS:) +{_SOME}",  # node and Automake
     rf"Tests: .*\b{_SOME} passed",  # jest
     rf"\[  PASSED  \] {_SOME}",  # GoogleTest
@@ -53,6 +58,11 @@ _PYTEST_LEFT_AT_START = (r"Exit: ",)
 
 def has_passes(log: str) -> bool:
     return _has_line(log, _PASSES)
+
+
+def lacks_tally(log: str, system: str) -> bool:
+    """Tell whether a runner that counts its passes has counted none in a log."""
+    return system in _PASSES_OF and not _has_line(log, _PASSES_OF[system])
 
 
 def has_failures(log: str) -> bool:
