@@ -1,8 +1,12 @@
-"""Measure sessions of ten and a hundred times the usual size, and resuming 100 MB."""
+"""Measure sessions of ten and a hundred times the usual size, and resuming 100 MB.
+
+Name functions of this file, such as `long_reading` or `searching`, to run only those.
+"""
 
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -37,14 +41,21 @@ def long_turns(name: str, calls: list[Call], project: Path, sizes: tuple[int, ..
 
 
 def long_reading(project: Path) -> None:
-    reads = reads_of(project, LONGEST)
-    long_turns("Reads", reads, project, (*SIZES, LONGEST))
-    searches: list[Call] = [
-        ("context", {"scope": "recall", "query": f"value_{n:04}_0003"}) for n in range(ROUNDS)
-    ]
+    long_turns("Reads", reads_of(project, LONGEST), project, (*SIZES, LONGEST))
+
+
+def searching(project: Path) -> None:
+    """Search for a word that one file holds, and then for one that all do."""
+    reads = reads_of(project, max(SIZES))
+    queries = [f"value_{n:04}_0003" for n in range(ROUNDS)]
+    queries += [f"compute({n}," for n in range(ROUNDS)]
+    searches: list[Call] = [("context", {"scope": "recall", "query": each}) for each in queries]
     for size in SIZES:
-        times = measure(project, reads[:size] + searches, WINDOW).overheads_ms()[-ROUNDS:]
-        print(f"{f'A search of what {size:,} reads left, ms':<52}{statistics.median(times):8.0f}")
+        run = measure(project, reads[:size] + searches, WINDOW, guardrails=ROOMY)
+        times = run.overheads_ms()[-len(searches) :]
+        rare, common = statistics.median(times[:ROUNDS]), statistics.median(times[ROUNDS:])
+        print(f"{f'A search of what {size:,} reads left, ms':<52}{rare:8.0f}")
+        print(f"{'  if every read matches, ms':<52}{common:8.0f}", flush=True)
 
 
 def long_building(project: Path) -> None:
@@ -98,6 +109,8 @@ def resume(project: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in (long_reading, long_building, long_conversation, resume):
+    every = (long_reading, searching, long_building, long_conversation, resume)
+    parts = {part.__name__: part for part in every}
+    for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
-            part(Path(folder))
+            parts[name](Path(folder))

@@ -1,6 +1,7 @@
 """Recall of messages that have left the working set: by ref, by path or by their words."""
 
 import heapq
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import takewhile
@@ -13,7 +14,7 @@ from quire.core.errors import ToolError
 from quire.core.messages import AssistantMessage, Block, Image, Text, ToolCall, UserMessage
 from quire.core.records import Record, strings_in, to_json
 from quire.core.text import one_line
-from quire.ledger.entries import Entry, MessageEntry, Summarised, ToolReturned
+from quire.ledger.entries import Branched, Entry, MessageEntry, Summarised, ToolReturned
 from quire.ledger.reader import LedgerReader
 
 RecallFailure = Literal["invalid_ref", "not_on_active_path", "not_evicted"]
@@ -84,43 +85,87 @@ def find_evicted(
     view: WorkingSet, ledger: LedgerReader, path: str, query: str, limit: int
 ) -> list[str]:
     """List the evicted messages that touched `path` and hold all words of `query`, best first."""
-    best: list[tuple[int, int, str]] = []
+    query = query.casefold()
+    words = query.split()
+
+    def score(folded: str) -> int:
+        return sum(word in folded for word in words) + (query in folded)
+
+    def best_score(folded: str) -> int:
+        if query in folded and "\n" not in query:
+            return len(words) + 1
+        fullest = lines = folded.split("\n")
+        for word in words:
+            fullest = [line for line in fullest if word in line]
+        return len(words) if fullest else max(map(score, lines))
+
+    def row(ref: str, text: str) -> str:
+        absent = view.absent[ref]
+        line = max(text.split("\n"), key=lambda each: score(each.casefold()))
+        at = max(0, line.casefold().find(words[0]) - 60) if words else 0
+        return f"{ref} ({absent.label}; {absent.reason}): {one_line(line[at:], 160)}"
+
+    best: list[tuple[int, int, str, str]] = []
     count = 0
-    for match in _matches(view, ledger, path, query.casefold()):
-        count += 1
+    for count, (ref, text) in enumerate(_matches(view, ledger, path, words), start=1):
+        match = best_score(text.casefold()), count, ref, text
         (heapq.heappush if len(best) < limit else heapq.heappushpop)(best, match)
     more = [f"and {count - limit} more"] if count > limit else []
-    return [row for *_, row in sorted(best, reverse=True)] + more
+    return [row(ref, text) for *_, ref, text in sorted(best, reverse=True)] + more
 
 
 def _matches(
-    view: WorkingSet, ledger: LedgerReader, path: str, query: str
-) -> Iterator[tuple[int, int, str]]:
-    """Yield the score, the recency and the row of each evicted message that matches."""
+    view: WorkingSet, ledger: LedgerReader, path: str, words: list[str]
+) -> Iterator[tuple[str, str]]:
+    """Yield the ref and the text of each evicted message that matches, oldest first."""
     wanted = absolute_path(view.root, path) + "/"
-    words = query.split()
-
-    def score(line: str) -> int:
-        folded = line.casefold()
-        return sum(word in folded for word in words) + (query in folded)
-
-    for age, (entry, calls, _) in enumerate(_entries_with_calls(ledger)):
+    stored = _stored_parts(" ".join(words), "")
+    stored += _stored_parts(wanted.split("/")[-2], view.root) if path else []
+    for entry, calls in _entries_near(ledger, stored):
         is_result = isinstance(entry, ToolReturned)
+        # A call that a result's label gives in whole is found under that result.
+        text = UserMessage(_body(entry)).text if is_result else _bulk_of(entry)
+        if not (text or is_result):
+            continue
+        folded = "\n".join([*(call.summary for call in calls), text]).casefold()
+        if not all(word in folded for word in words):
+            continue
         if path:
             access = _access(view, calls)
             paths = access.paths if is_result else access.writes
             if not any(f"{p}/".startswith(wanted) or p.endswith(f"/{path}") for p in paths):
                 continue
-        # A call that a result's label gives in whole is found under that result.
-        text = UserMessage(_body(entry)).text if is_result else _bulk_of(entry)
-        is_match = score("\n".join([*(call.summary for call in calls), text])) >= len(words)
-        is_match &= bool(text) or is_result
-        # Whether it has left is asked last, since the answer may be on disk.
-        if is_match and (absent := view.absent.get(entry.id)):
-            best = max(text.split("\n"), key=score)
-            at = max(0, best.casefold().find(words[0]) - 60) if words else 0
-            row = f"{entry.id} ({absent.label}; {absent.reason}): {one_line(best[at:], 160)}"
-            yield score(best), -age, row
+        # This is asked last, since the answer may be on disk. Only this branch has any that left.
+        if entry.id in view.absent:
+            yield entry.id, text
+
+
+def _stored_parts(text: str, implied: str) -> list[str]:
+    """Return the parts of a text that the JSON of a step must hold, for the step to match it.
+
+    Punctuation may be escaped there. What is `implied`, and the words and list indexes with which
+    a call is laid out, may be missing.
+    """
+    unstored = f"{implied} you called none".casefold()
+    parts = re.findall(r"\w+", text.casefold())
+    return [p for p in parts if p not in unstored and not (p.isdecimal() and len(p) < 4)]
+
+
+def _entries_near(ledger: LedgerReader, words: list[str]) -> Iterator[tuple[Entry, list[ToolCall]]]:
+    """Yield what can leave and may hold these words, with the calls that it makes or answers."""
+    calls: list[ToolCall] = []
+    for entry in ledger.entries_near(words):
+        match entry:
+            case ToolReturned():
+                yield entry, [call for call in calls if call.id == entry.message.tool_call_id]
+            case MessageEntry(message=AssistantMessage(calls=calls)):
+                yield entry, calls
+            case MessageEntry() | Summarised():
+                yield entry, []
+            case Branched() if entry.id in ledger.locations:
+                earlier = ledger.branch_back(entry.id)
+                messages = (each.message for each in earlier if isinstance(each, MessageEntry))
+                calls = next((m.calls for m in messages if isinstance(m, AssistantMessage)), [])
 
 
 def _entries_with_calls(

@@ -1,7 +1,7 @@
 """Reading a ledger: its header, the tree of its entries, and one branch of that tree."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,7 @@ import msgspec
 
 from quire.core.errors import UsageError
 from quire.core.records import Record
-from quire.core.text import format_count, format_list
+from quire.core.text import KB, format_count, format_list
 from quire.ledger.entries import FORMAT_VERSION, Entry, Header, KnownEntry, Unrecognised
 from quire.storage.reading import parse_json
 from quire.storage.spilling import SpillingDict
@@ -35,6 +35,11 @@ class _EntryLink(msgspec.Struct):
 _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _KINDS = tuple(each.__struct_config__.tag for each in get_args(KnownEntry))
 _decode_link = msgspec.json.Decoder(_EntryLink).decode
+
+_STRETCH_BYTES = 64 * KB
+_MESSAGE_START = b'{"kind":"message"'
+_BRANCH_MARK = b'{"kind":"branch"'
+_ASCII = bytes(range(128))
 
 
 @cache
@@ -62,6 +67,12 @@ class LedgerReader:
                 self._index_line(locations, line, number, offset)
                 offset += len(line)
         self.locations = SpillingDict(locations)
+
+    @property
+    def end(self) -> int:
+        """The offset at which the last entry ends."""
+        last = self.locations[self.leaf] if self.leaf else EntryLocation(None, 0, 0)
+        return last.offset + last.length
 
     @property
     def warnings(self) -> list[str]:
@@ -142,6 +153,32 @@ class LedgerReader:
         """Yield the entries of all branches, in the order in which they were written."""
         return self._entries_at(location for _, location in self.locations.oldest_first())
 
+    def entries_near(self, words: Collection[str]) -> Iterator[Entry]:
+        """Yield, in file order, at least each step whose JSON holds all these casefolded words.
+
+        A step is a message and what follows it, up to the next. The stretches of the file that
+        lack a word are not decoded, which makes this much quicker than `every_entry`.
+        """
+        needles = [word.encode(errors="replace") for word in sorted(words, key=len, reverse=True)]
+        for stretch in self._stretches():
+            folded = _casefold(stretch)
+            # After a switch of branch, a result may be far from its call.
+            if all(needle in folded for needle in needles) or _BRANCH_MARK in stretch:
+                for line in stretch.replace(b"\0", b"\n").split(b"\n"):
+                    with suppress(*_DECODE_ERRORS):
+                        yield parse_entry(line)
+
+    def _stretches(self) -> Iterator[bytes]:
+        """Yield the lines after the header, some at a time, cut only before a message."""
+        with self.path.open("rb", _STRETCH_BYTES) as file:
+            file.readline()
+            line = b""
+            while stretch := line + file.read(_STRETCH_BYTES) + file.readline():
+                rest = []
+                while (line := file.readline()) and not line.startswith(_MESSAGE_START):
+                    rest.append(line)
+                yield b"".join([stretch, *rest])
+
     def _lines_at(self, locations: Iterable[EntryLocation]) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             for location in locations:
@@ -154,6 +191,14 @@ class LedgerReader:
             if isinstance(entry, Unrecognised) and _decode_link(line).kind in _KINDS:
                 self._unreadable_ids.add(entry.id)
             yield entry
+
+
+def _casefold(data: bytes) -> bytes:
+    """Fold the case of UTF-8 text. It is decoded only if a letter beyond ASCII would change."""
+    rest = "" if data.isascii() else data.translate(None, _ASCII).decode(errors="replace")
+    if rest == rest.casefold():
+        return data.lower()
+    return data.decode(errors="replace").casefold().encode()
 
 
 def parse_entry(line: bytes) -> Entry:
