@@ -1,4 +1,7 @@
-"""Measure what receipts and the trace add to a run, and how long many take to list."""
+"""Measure what receipts and the trace add to a run, and how long many take to list.
+
+With the argument `runs`, the listing is left out.
+"""
 
 import asyncio
 import os
@@ -90,6 +93,8 @@ def main() -> None:
             starts, ends = zip(*(added_ms(project, *case) for _ in range(ROUNDS)), strict=True)
             report(f"{label}: before the first request, ms", list(starts))
             report(f"{label}: signing and tracing, ms", list(ends))
+        if sys.argv[1:] == ["runs"]:
+            return
         fill(state)
         listing = ("receipt", "list", "--all")
         report(f"listing {RUNS:,} runs, ms", [command_ms(*listing) for _ in range(ROUNDS)])
@@ -100,4 +105,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(one_run()) if sys.argv[1:] else main()
+    asyncio.run(one_run()) if sys.argv[1:] == ["one"] else main()

@@ -73,6 +73,17 @@ async def test_every_step_of_a_long_run_is_counted_and_traced_in_order(rig):
     assert [row["label"] for row in sql(rig, query)] == names
 
 
+async def test_a_run_too_long_to_add_itself_is_added_by_the_next_reader(rig, monkeypatch):
+    monkeypatch.setattr("quire.receipts.sealing.MAX_TRACED_STEPS", 5)
+    names = [f"m{n}" for n in range(4)]
+    rig.put(dict.fromkeys(names, "x"))
+    await rig.play(*(call("read", path=name) for name in names))
+    assert rig.receipts[0]["tools"][0]["ok"] == 4
+    assert not (rig.home / "state/trace.sqlite").exists()
+    query = "select label from events where type = 'tool_call' order by seq"
+    assert [row["label"] for row in sql(rig, query)] == names
+
+
 @pytest.mark.parametrize("damage", ["garbage", "cut short", "table gone", "a folder", "locked"])
 async def test_trouble_with_the_database_fails_no_run(rig, run, damage):
     path = rig.home / "state/trace.sqlite"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from quire.receipts.sealing import Sealer
 
 RUN_ID_LENGTH = 12
+CALLS_BETWEEN_READS = 32
 
 
 def opening_entry(
@@ -55,14 +57,21 @@ class ReceiptWriter:
         self._paths = paths
         self._emit = emit
         self._keys = keys
-        self._open: dict[str, OpenRun] = {}
-        self._loading: asyncio.Future[object] | None = None
-        self._sealing = asyncio.Lock()
+        self._open: dict[str, tuple[OpenRun, Ledger]] = {}
+        self._following: Future[None] | None = None
+        self._thread = ThreadPoolExecutor(1)
+        self._calls = 0
 
     def listen(self, event: Event) -> None:
-        """Load the signing code while the model is at work, and so not before it is asked."""
-        if self._loading is None and isinstance(event, TextDelta | ThinkingDelta | ToolStarted):
-            self._loading = asyncio.get_running_loop().run_in_executor(None, lambda: self._sealer)
+        """Load the signing code and read the ledger while the run goes on.
+
+        None of that precedes the first request, and little of it is left for the run's end.
+        """
+        if isinstance(event, TextDelta | ThinkingDelta | ToolStarted):
+            self._calls += isinstance(event, ToolStarted)
+            is_due = self._calls >= CALLS_BETWEEN_READS
+            if self._following is None or (is_due and self._following.done()):
+                self._follow_runs()
 
     def open(self, ledger: Ledger, opened: TurnOpened) -> None:
         """Mark a run as running, so that it is sealed even if it is killed.
@@ -71,16 +80,16 @@ class ReceiptWriter:
         """
         offset = ledger.locations[opened.id].offset
         try:
-            self._open[opened.run] = register_run(self._paths, opened.run, ledger.path, offset)
+            run = register_run(self._paths, opened.run, ledger.path, offset)
         except OSError as error:
             raise QuireError(f"The run cannot be recorded: {describe_error(error)}.") from None
+        self._open[run.id] = run, ledger
 
     async def seal(self, run: str) -> None:
         """Seal this run, and any whose owner has died. A failure is only a warning."""
-        own = self._open.pop(run)
-        async with self._sealing:
-            faults = await asyncio.to_thread(lambda: self._sealer.seal(self._keys(), own))
-        for fault in faults:
+        own, _ = self._open.pop(run)
+        sealing = self._thread.submit(lambda: self._sealer.seal(self._keys(), own))
+        for fault in await asyncio.shield(asyncio.wrap_future(sealing)):
             self._emit(Notice("warning", fault))
 
     def digest(self, run: str) -> str | None:
@@ -90,6 +99,16 @@ class ReceiptWriter:
         with suppress(QuireError):
             return read_receipt(receipt_path(self._paths, run))[1].digest
         return None
+
+    def _follow_runs(self) -> None:
+        ends = [(run, ledger.end) for run, ledger in self._open.values()]
+
+        def follow() -> None:
+            for run, end in ends:
+                self._sealer.follow(run, end)
+
+        self._calls = 0
+        self._following = self._thread.submit(follow)
 
     @cached_property
     def _sealer(self) -> "Sealer":

@@ -1,6 +1,7 @@
 """A run's part of the ledger, folded into steps and then into a receipt."""
 
 import hashlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
@@ -71,21 +72,39 @@ class RunStep(Record, frozen=True):
 
 
 class RunSteps:
-    """The steps of a run, in order. A call that has no result at the end is `interrupted`."""
+    """The steps of a run, in order. A call that has no result at the end is `interrupted`.
 
-    def __init__(self, run: Iterable[entries.Entry]) -> None:
+    Of a run with more than `most` steps, only the totals are kept.
+    """
+
+    def __init__(self, run: Iterable[entries.Entry] = (), most: float = math.inf) -> None:
         self.opened: entries.TurnOpened | None = None
         self.closed: entries.TurnClosed | None = None
         self.model: ModelInfo | None = None
         self.settlement: RunJudgement | None = None
         self.snapshot: entries.Snapshotted | None = None
         self.checks: list[entries.Checked] = []
+        self.totals = StepTotals()
+        self._most = most
         self._steps = SpillingDict[int, RunStep](spills=False)
         self.task = self.output = self.last_at = ""
         self._calls: dict[str, ToolCall] = {}
-        for entry in run:
+        self.finish(run)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every step was kept."""
+        return self.totals.steps <= self._most
+
+    def extend(self, part: Iterable[entries.Entry]) -> None:
+        """Add entries after which the run goes on."""
+        for entry in part:
             self._advance(entry)
             self.last_at = entry.at
+
+    def finish(self, rest: Iterable[entries.Entry]) -> None:
+        """Add the run's last entries."""
+        self.extend(rest)
         self._interrupt_open_calls()
 
     def __iter__(self) -> Iterator[RunStep]:
@@ -134,9 +153,12 @@ class RunSteps:
                 self._add_event(entry, "protection", entry.source, entry.path)
 
     def _add(self, step: RunStep) -> None:
-        self._steps[number := len(self._steps)] = step
-        if number == MAX_STEPS_IN_MEMORY:
-            self._steps.spills = True
+        self.totals.count(step)
+        if self.is_whole:
+            self._steps[number := len(self._steps)] = step
+            self._steps.spills |= number == MAX_STEPS_IN_MEMORY
+        elif self._steps:
+            self._steps = SpillingDict()
 
     def _add_event(self, entry: entries.Entry, kind: StepKind, name: str, label: str) -> None:
         detail = StepDetail(clip_line(label, MAX_TASK))
@@ -212,30 +234,41 @@ class LedgerSpan:
         self._ledger = ledger
         self._start = start
         self._limit = limit
+        self._is_closed = False
         self.end = start
         """Where the entries that have been read end."""
         with ledger.open("rb") as file:
             self.header = parse_header(file.readline(), ledger)
 
     def lines(self) -> Iterator[tuple[bytes, Entry]]:
-        with self._ledger.open("rb") as file:
-            at = self.end = file.seek(self._start)
+        return self._lines_between(self._start, self._limit)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for _, entry in self.lines())
+
+    def unread(self, limit: int | None = None) -> Iterator[Entry]:
+        """Yield the entries after `end`. While the ledger is written, `limit` must end a line."""
+        rest = () if self._is_closed else self._lines_between(self.end, limit)
+        return (entry for _, entry in rest)
+
+    def _lines_between(self, start: int, limit: int | None) -> Iterator[tuple[bytes, Entry]]:
+        with self._ledger.open("rb", 64 * KB) as file:
+            at = self.end = file.seek(start)
             for line in file:
                 at += len(line)
+                if limit is not None and at > limit:
+                    return
                 try:
                     entry = parse_entry(line)
                 except (ValueError, RecursionError):  # a crash tore it
                     continue
-                is_next_run = isinstance(entry, TurnOpened) and self.end > self._start
-                if is_next_run or (self._limit is not None and at > self._limit):
+                if isinstance(entry, TurnOpened) and self.end > self._start:
                     return
                 self.end = at
+                self._is_closed = isinstance(entry, TurnClosed)
                 yield line, entry
-                if isinstance(entry, TurnClosed):
+                if self._is_closed:
                     return
-
-    def __iter__(self) -> Iterator[Entry]:
-        return (entry for _, entry in self.lines())
 
 
 class PrefixDigest:
@@ -265,7 +298,7 @@ def build_receipt(
     opened = steps.opened
     closed = steps.closed
     assert opened
-    totals = _StepTotals(steps)
+    totals = steps.totals
     spent = totals.spent
     model = steps.model or opened.model
     changed = closed.changed if closed else ()
@@ -356,25 +389,27 @@ def _worker_facts(
     )
 
 
-class _StepTotals:
-    """Totals of a run's steps, counted in one pass since a long run's are read from disk."""
+class StepTotals:
+    """All that a receipt says of a run's steps, in memory that does not grow with them."""
 
-    def __init__(self, steps: Iterable[RunStep]) -> None:
-        self.requests = 0
+    def __init__(self) -> None:
+        self.steps = self.requests = 0
         self.spent = Usage()
         self.is_priced = True
         self.sandboxes = Counter[str]()
         self.lines = defaultdict[_ListName, list[str]](list)
         self._outcomes = defaultdict[str, Counter[str | None]](Counter)
         self._ms = Counter[str]()
-        for step in steps:
-            match step.kind:
-                case "model_request":
-                    self._count_request(step.usage)
-                case "tool_call":
-                    self._count_call(step)
-                case "grant" | "protection":
-                    self._append(step.kind, step.label)
+
+    def count(self, step: RunStep) -> None:
+        self.steps += 1
+        match step.kind:
+            case "model_request":
+                self._count_request(step.usage)
+            case "tool_call":
+                self._count_call(step)
+            case "grant" | "protection":
+                self._append(step.kind, step.label)
 
     def statistics(self) -> list[receipt.ToolStat]:
         return [

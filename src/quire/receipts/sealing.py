@@ -1,5 +1,6 @@
 """Sealing: signing the receipt of a run that has ended, or whose owner has died."""
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -16,16 +17,30 @@ from quire.receipts.trace import try_write_run
 from quire.settings.paths import Paths
 from quire.storage.saving import file_lock, save_atomically
 
+MAX_TRACED_STEPS = 2_000
+"""A longer run is left for the trace's next reader to add, so that its end stays quick."""
+
 
 class Sealer:
-    """Signer of run receipts.
+    """Signer of run receipts, for one thread at a time.
 
     A run that cannot be sealed is tried again once its owner has gone.
     """
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._digests: dict[Path, PrefixDigest] = {}
+        self._digests: dict[str, PrefixDigest] = {}
+        self._followed: dict[str, tuple[LedgerSpan, RunSteps]] = {}
+
+    def follow(self, run: OpenRun, limit: int) -> None:
+        """Read a run in progress as far as byte `limit`, so that sealing reads only the rest."""
+        with suppress(QuireError, OSError):  # sealing then starts afresh, and says what is wrong
+            if not (followed := self._followed.pop(run.id, None)):
+                signing_key(self._paths)  # which a new installation takes a while to make
+            span, steps = followed or self._start(run, MAX_TRACED_STEPS)
+            steps.extend(span.unread(limit))
+            self._digest(run, span)
+            self._followed[run.id] = span, steps
 
     def seal(self, keys: Collection[str], own: OpenRun | None = None) -> list[str]:
         """Seal the caller's run and each abandoned one. Return what went wrong."""
@@ -39,30 +54,40 @@ class Sealer:
                 faults.append(f"Run {run.id} has no receipt yet: {cause}")
         return faults
 
-    def draft(self, run: OpenRun, redact: ReceiptRedactor) -> tuple[RunReceipt, RunSteps] | None:
+    def draft(
+        self, run: OpenRun, redact: ReceiptRedactor, most_steps: float = math.inf
+    ) -> tuple[RunReceipt, RunSteps] | None:
         """Return a run's unsigned receipt and its steps so far, or None if the ledger lacks it."""
-        ledger = self._paths.sessions / run.ledger
-        if not ledger.exists():
+        followed = self._followed.pop(run.id, None)
+        if not (self._paths.sessions / run.ledger).exists():
             return None
-        steps = RunSteps(span := LedgerSpan(ledger, run.offset))
+        span, steps = followed or self._start(run, most_steps)
+        steps.finish(span.unread())
         if steps.opened is None or steps.opened.run != run.id:
             return None
-        digest = self._digests.setdefault(ledger, PrefixDigest(ledger)).up_to(span.end)
-        part = LedgerPart(run.ledger, run.offset, span.end, digest)
+        part = LedgerPart(run.ledger, run.offset, span.end, self._digest(run, span))
         redact.search_folder(Path(span.header.cwd))
         return build_receipt(steps, span.header, part, redact), steps
+
+    def _start(self, run: OpenRun, most_steps: float) -> tuple[LedgerSpan, RunSteps]:
+        return LedgerSpan(self._paths.sessions / run.ledger, run.offset), RunSteps(most=most_steps)
+
+    def _digest(self, run: OpenRun, span: LedgerSpan) -> str:
+        fresh = PrefixDigest(self._paths.sessions / run.ledger)
+        return self._digests.setdefault(run.ledger, fresh).up_to(span.end)
 
     def _seal(self, run: OpenRun, redact: ReceiptRedactor) -> None:
         paths = self._paths
         marker = paths.running / f"{run.id}.json"
         path = receipt_path(paths, run.id)
         with file_lock(marker):
-            if not path.exists() and (drafted := self.draft(run, redact)):
+            if not path.exists() and (drafted := self.draft(run, redact, MAX_TRACED_STEPS)):
                 receipt, steps = drafted
                 envelope, signed = sign(receipt, signing_key(paths))
                 path.parent.mkdir(mode=0o700, exist_ok=True)
                 save_atomically(path, envelope)
                 with suppress(OSError):  # the index is rebuilt when it is next read
                     append_to_index(paths, row_of(receipt, signed))
-                try_write_run(paths.trace, receipt, signed.digest, steps)
+                if steps.is_whole:
+                    try_write_run(paths.trace, receipt, signed.digest, steps)
             marker.unlink(missing_ok=True)
