@@ -1,13 +1,18 @@
-"""Measure what scheduling a contract's step costs, and race processes for slots."""
+"""Measure what scheduling a contract's step costs, and race processes for slots.
+
+Name `steps`, `crowds` or `race` to measure only that.
+"""
 
 import asyncio
 import json
 import multiprocessing
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
+from itertools import product
 from multiprocessing.sharedctypes import SynchronizedArray
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +22,7 @@ from run import QUIRE, home_for
 
 from quire.dispatch.context import ParentPermissions
 from quire.dispatch.runner import PlanRunner
-from quire.dispatch.slots import Reservation
+from quire.dispatch.slots import MAX_QUEUED, Reservation, read_slot_table
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workflows.contract import WorkflowTask, read_contract
@@ -28,6 +33,7 @@ from quire.workflows.progress import WorkflowProgress
 STEPS = 1_000
 COMMANDS = 50
 RACERS, ROUNDS = 8, 250
+CROWDS = (500, 2_000)
 SHAPES: dict[str, Callable[[int], range]] = {
     "a chain": lambda n: range(max(0, n - 1), n),
     "all at once": lambda _: range(0),
@@ -86,7 +92,7 @@ def whole_command(folder: Path) -> float:
 
 
 def racer(folder: Path, counts: "SynchronizedArray[int]") -> None:
-    async def race() -> None:
+    async def take() -> None:
         for _ in range(ROUNDS):
             async with Reservation(Paths(*[folder] * 4), Settings(), "agent", 1).held():
                 with counts.get_lock():
@@ -96,7 +102,7 @@ def racer(folder: Path, counts: "SynchronizedArray[int]") -> None:
                 with counts.get_lock():
                     counts[0] -= 1
 
-    asyncio.run(race())
+    asyncio.run(take())
 
 
 def most_admitted(folder: Path) -> int:
@@ -112,19 +118,78 @@ def most_admitted(folder: Path) -> int:
     return int(counts[1])
 
 
-def main() -> None:
-    def show(label: str, measure: Callable[[Path], float]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"{label:<56}{measure(Path(folder)):8.2f}", flush=True)
+async def one_plan(paths: Paths, count: int, room: int) -> None:
+    """All workers of a plan ask at once for a node that has room for some."""
+    slots = Reservation(paths, Settings(), "user", count, takes_no_slots=True)
+    full = asyncio.Barrier(room)
 
+    async def work(name: str) -> None:
+        async with slots.lease(name, lambda load: "node" if load["node"] < room else None):
+            await full.wait()
+
+    async with slots.held():
+        await asyncio.gather(*(work(f"w{n}") for n in range(count)))
+
+
+async def many_plans(paths: Paths, count: int, *, is_queued: bool) -> None:
+    """Each worker is a plan. Those in a scheduler's queue are all held at once."""
+    asking = asyncio.Semaphore(count if is_queued else MAX_QUEUED)
+    full = asyncio.Barrier(count if is_queued else 1)
+
+    async def work() -> None:
+        slots = Reservation(paths, Settings(), "agent", 1, is_queued)
+        async with asking, slots.held(), slots.lease("w", lambda _: "node"):
+            await full.wait()
+
+    await asyncio.gather(*(work() for _ in range(count)))
+
+
+CROWD_SHAPES: dict[str, Callable[[Paths, int], Awaitable[None]]] = {
+    "one plan, 4 at a time": lambda paths, count: one_plan(paths, count, 4),
+    "one plan, all at once": lambda paths, count: one_plan(paths, count, count),
+    "a plan each, 4 at a time": lambda paths, count: many_plans(paths, count, is_queued=False),
+    "a plan each, all at once": lambda paths, count: many_plans(paths, count, is_queued=True),
+}
+
+
+async def granting(folder: Path, shape: str, count: int) -> float:
+    """Return the seconds to grant and release the slots of workers that do nothing."""
+    paths, started = Paths(*[folder] * 4), time.perf_counter()
+    await CROWD_SHAPES[shape](paths, count)
+    if read_slot_table(paths).holds:
+        raise SystemExit("A slot was not released, so nothing was measured.")
+    return time.perf_counter() - started
+
+
+def show(label: str, measure: Callable[[Path], float]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"{label:<56}{measure(Path(folder)):8.2f}", flush=True)
+
+
+def crowds() -> None:
+    for shape, count in product(CROWD_SHAPES, CROWDS):
+        show(
+            f"Slots of {count:,} workers, {shape}, s",
+            lambda f, shape=shape, count=count: asyncio.run(granting(f, shape, count)),
+        )
+
+
+def steps() -> None:
     for name, after in SHAPES.items():
         show(
             f"Scheduling {STEPS} steps, {name}, ms a step",
             lambda f, after=after: 1000 * asyncio.run(scheduling(f, after)) / STEPS,
         )
     show("A whole code step that runs `true`, ms", lambda f: 1000 * whole_command(f) / COMMANDS)
+
+
+def race() -> None:
+    started = time.perf_counter()
     show(f"Most held at once of 4 slots, by {RACERS} processes", most_admitted)
+    show(f"  taking {RACERS * ROUNDS:,} for 30 ms each, s", lambda _: time.perf_counter() - started)
 
 
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (steps, crowds, race)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -122,6 +122,66 @@ async def test_a_plan_waits_for_all_its_slots_and_a_person_goes_first(paths):
     assert order == ["user", "wide", "narrow"]
 
 
+async def test_waiting_workers_fill_a_node_in_order_and_are_not_all_retried(paths, monkeypatch):
+    monkeypatch.setattr("quire.dispatch.slot_editor._RETRY_ALL_SECONDS", 999)
+    slots, full, started, loads = reserve(paths, 4), asyncio.Barrier(4), [], []
+
+    def place(load):
+        loads.append(load["a"])
+        return "a" if load["a"] < 4 else None
+
+    async def work(number):
+        async with slots.lease(str(number), place):
+            started.append(number)
+            assert read_slot_table(paths).load["a"] <= 4
+            await full.wait()
+
+    async with slots.held():
+        await asyncio.gather(*map(work, range(100)))
+        assert not read_slot_table(paths).load
+    assert started == list(range(100))
+    assert len(loads) < 1_000
+
+
+async def test_a_full_node_holds_up_no_other_and_a_cancelled_wait_takes_nothing(paths, monkeypatch):
+    monkeypatch.setattr("quire.dispatch.slot_editor._RETRY_ALL_SECONDS", 999)
+    slots, refused = reserve(paths, 4), set()
+
+    def lease(name, node):
+        return slots.lease(name, lambda load: refused.add(name) if load[node] else node)
+
+    async def use(name, node):
+        async with lease(name, node):
+            return read_slot_table(paths).load
+
+    async with slots.held():
+        async with lease("a1", "a"):
+            async with lease("b1", "b"):
+                asked = ("a2", "a"), ("a3", "a"), ("b2", "b")
+                dropped, on_a, on_b = (asyncio.create_task(use(*each)) for each in asked)
+                while len(refused) < 3:
+                    await asyncio.sleep(0.01)
+            assert await on_b == {"a": 1, "b": 1}
+            dropped.cancel()
+        assert await on_a == {"a": 1}
+        assert not read_slot_table(paths).load
+
+
+@pytest.mark.parametrize("said", ["damaged", "fleet resume"])
+async def test_those_who_wait_are_told_of_a_damaged_table_or_a_drain(paths, said):
+    async with reserve(paths, 4).held():
+        entering = (AsyncExitStack().enter_async_context(reserve(paths, 1).held()) for _ in "ab")
+        waiting = asyncio.gather(*entering, return_exceptions=True)
+        while len(read_slot_table(paths).queue) < 2:
+            await asyncio.sleep(0.01)
+        if said == "damaged":
+            with saving.file_lock(paths.admission):
+                paths.admission.write_text("{")
+        else:
+            set_draining(paths, draining=True)
+        assert [said in str(error) for error in await waiting] == [True, True]
+
+
 async def test_the_queue_is_bounded(paths, monkeypatch):
     monkeypatch.setattr("quire.dispatch.slots.MAX_QUEUED", 1)
     with edit_slot_table(paths) as book:

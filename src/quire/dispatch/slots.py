@@ -5,9 +5,9 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import cache, cached_property, partial
 from typing import TypeVar
 
 import msgspec
@@ -17,6 +17,7 @@ from quire.core.process import ignore
 from quire.core.records import Record, new_id, to_json
 from quire.core.text import format_count, format_duration
 from quire.core.work import Origin
+from quire.dispatch.slot_editor import NoRoomError, SlotEditor
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.owners import is_alive_here, is_elsewhere, this_process
@@ -31,11 +32,8 @@ AUTO_SLOTS = 4
 MAX_QUEUED = 256
 
 _T = TypeVar("_T")
-_LONGEST_PAUSE_SECONDS = 0.25
 _CANCEL_POLL_SECONDS = 0.5
 _JOB_DAYS = 30
-_TABLE_THREAD = ThreadPoolExecutor(1)
-"""The one thread that changes the table, so a release follows a change that was cancelled."""
 
 
 class SlotClaim(msgspec.Struct, rename="camel"):
@@ -56,18 +54,6 @@ class SlotClaim(msgspec.Struct, rename="camel"):
     queued: tuple[str, ...] = ()
     run: str = ""
 
-    @property
-    def is_live(self) -> bool:
-        """Whether the claim still counts.
-
-        A process on another host is known only by its heartbeats. A suspended one here keeps its
-        slots, since its workers go on, but loses its place in the queue.
-        """
-        is_beating = utc_now() - self.heartbeat_at < timedelta(seconds=LEASE_SECONDS)
-        if is_elsewhere(self.owner):
-            return is_beating
-        return (is_beating or self.is_granted) and is_alive_here(self.owner)
-
 
 class Drain(Record, frozen=True):
     """A request that no new worker start, until it expires."""
@@ -85,7 +71,7 @@ class AttachedJob(Record, frozen=True):
     submitted_at: datetime
 
 
-class SlotTable(msgspec.Struct, rename="camel"):
+class SlotTable(msgspec.Struct, rename="camel", dict=True):
     """The stored table of claims, in the order of their arrival.
 
     `cancels` has, by claim, the assignments or the run that its owner is asked to cancel. `jobs`
@@ -108,10 +94,31 @@ class SlotTable(msgspec.Struct, rename="camel"):
         waiting = (claim for claim in self.holds.values() if not claim.is_granted)
         return sorted(waiting, key=lambda claim: claim.origin != "user")
 
-    @property
+    @cached_property
     def load(self) -> Counter[str]:
-        """The number of workers on each node."""
+        """The number of workers on each node. The methods below keep it up to date."""
         return Counter(node for claim in self.holds.values() for node in claim.leases.values())
+
+    def put(self, claim: SlotClaim) -> None:
+        """Add a claim, or replace the stored copy of it."""
+        if (stored := self.holds.get(claim.id)) is not claim:
+            if claim.leases != (before := stored.leases if stored else {}):
+                self.load.update(claim.leases.values())
+                self.load.subtract(before.values())
+            self.holds[claim.id] = claim
+
+    def remove(self, claim: SlotClaim) -> None:
+        self.load.subtract(claim.leases.values())
+        del self.holds[claim.id]
+
+    def add_lease(self, claim: SlotClaim, assignment: str, node: str) -> None:
+        self.load[node] += 1
+        claim.leases[assignment] = node
+
+    def end_lease(self, claim: SlotClaim, assignment: str) -> None:
+        if assignment in claim.leases:
+            self.load[claim.leases[assignment]] -= 1
+            del claim.leases[assignment]
 
     def require_open(self) -> None:
         if self.draining:
@@ -133,13 +140,32 @@ def read_slot_table(paths: Paths) -> SlotTable:
         table = read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
     except FileNotFoundError:
         return SlotTable()
-    table.holds = {name: claim for name, claim in table.holds.items() if claim.is_live}
+    table.holds = _live_claims(table.holds)
     oldest = utc_now() - timedelta(days=_JOB_DAYS)
     table.jobs = {name: job for name, job in table.jobs.items() if job.submitted_at > oldest}
     table.cancels = {name: ids for name, ids in table.cancels.items() if name in table.holds}
     if table.draining and table.draining.expires_at < utc_now():
         table.draining = None
     return table
+
+
+def _live_claims(claims: dict[str, SlotClaim]) -> dict[str, SlotClaim]:
+    """Return the claims that still count.
+
+    A process on another host is known only by its heartbeats. A suspended one here keeps its
+    slots, since its workers go on, but loses its place in the queue.
+    """
+    owners = {claim.owner for claim in claims.values()}
+    remote = set(filter(is_elsewhere, owners))
+    running = set(filter(is_alive_here, owners - remote))
+    possible = remote | running
+    oldest = utc_now() - timedelta(seconds=LEASE_SECONDS)
+    return {
+        name: claim
+        for name, claim in claims.items()
+        if (claim.heartbeat_at > oldest and claim.owner in possible)
+        or (claim.is_granted and claim.owner in running)
+    }
 
 
 @contextmanager
@@ -150,6 +176,11 @@ def edit_slot_table(paths: Paths) -> Iterator[SlotTable]:
         yield table
         if (after := to_json(table)) != before:
             save_atomically(paths.admission, after, sync=False)
+
+
+@cache
+def _editor(paths: Paths) -> SlotEditor[SlotTable]:
+    return SlotEditor(paths.admission, partial(edit_slot_table, paths))
 
 
 def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
@@ -163,25 +194,36 @@ def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
 async def noting_job(paths: Paths, node: str, name: str) -> AsyncIterator[None]:
     """Keep a record of the job of this name, if there is one, for as long as it may exist."""
 
-    def note(job: AttachedJob | None) -> None:
-        with suppress(QuireError, OSError), edit_slot_table(paths) as table:
-            table.jobs.pop(name, None)
-            table.jobs |= {name: job} if job else {}
+    async def note(change: Callable[[SlotTable], object]) -> None:
+        with suppress(QuireError, OSError):
+            await asyncio.shield(_editor(paths).submit(change))
 
     if not name:
         yield
         return
     try:
         job = AttachedJob(this_process(), node, utc_now())
-        await asyncio.wrap_future(_TABLE_THREAD.submit(note, job))
+        await note(lambda table: table.jobs.update({name: job}))
         yield
     finally:
-        await asyncio.shield(asyncio.wrap_future(_TABLE_THREAD.submit(note, None)))
+        await note(lambda table: table.jobs.pop(name, None))
 
 
 def capacity_of(settings: Settings) -> int:
     wanted = settings.budget.concurrency
     return AUTO_SLOTS if wanted == "auto" else wanted
+
+
+class _WatchedLoad(Counter[str]):
+    """A copy of the nodes' load that notes which nodes are `asked` about."""
+
+    def __init__(self, load: Counter[str]) -> None:
+        super().__init__(load)
+        self.asked: set[str] = set()
+
+    def __getitem__(self, node: str) -> int:
+        self.asked.add(node)
+        return super().__getitem__(node)
 
 
 class Reservation:
@@ -221,30 +263,35 @@ class Reservation:
         """
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
-            await self._update(self._require_room)
+            if self._claim.slots:
+                await self._update(self._require_room)
             deadline = time.monotonic() + self._queue_timeout
-            await self._poll(lambda table: self._grant(table, deadline))
+            await self._update(lambda table: self._grant(table, deadline))
             yield
         finally:
             heartbeats.cancel()
-            await self._update_quietly(lambda table: table.holds.pop(self._claim.id))
+            await self._update_quietly(lambda table: table.remove(self._claim))
 
     @asynccontextmanager
     async def lease(
         self, assignment: str, place: Callable[[Counter[str]], str | None]
     ) -> AsyncIterator[str]:
-        """Yield the node that `place` picks by the load of each, and wait while it picks none."""
+        """Yield the node that `place` picks by the load of each, and wait while it picks none.
 
-        def take(table: SlotTable) -> str | None:
+        Those that found the same nodes full wait in one line.
+        """
+
+        def take(table: SlotTable) -> str:
             table.require_open()
-            if node := place(table.load):
-                self._claim.leases[assignment] = node
+            if not (node := place(load := _WatchedLoad(table.load))):
+                raise NoRoomError(frozenset(load.asked))
+            table.add_lease(self._claim, assignment, node)
             return node
 
         try:
-            yield await self._poll(take)
+            yield await self._update(take)
         finally:
-            await self._update_quietly(lambda _: self._claim.leases.pop(assignment, None))
+            await self._update_quietly(lambda table: table.end_lease(self._claim, assignment))
 
     async def narrow(self, steps_left: int) -> None:
         """Give back the slots that the plan can no longer use."""
@@ -270,27 +317,25 @@ class Reservation:
 
     def _require_room(self, table: SlotTable) -> None:
         if len(table.queue) > MAX_QUEUED:
+            table.remove(self._claim)
             raise QuireError(f"{MAX_QUEUED} plans already wait for slots. Try again later.")
 
-    def _grant(self, table: SlotTable, deadline: float) -> bool:
+    def _grant(self, table: SlotTable, deadline: float) -> None:
         table.require_open()
-        free = self._capacity - sum(claim.slots for claim in table.granted)
-        is_next = table.queue[0] is self._claim and self.width <= free
-        self._claim.is_granted = is_next or not self._claim.slots
-        if not self._claim.is_granted and time.monotonic() > deadline:
+        if not self._claim.slots or self._is_next(table):
+            self._claim.is_granted = True
+        elif time.monotonic() > deadline:
             raise QuireError(
                 f"{format_count(self.width, 'slot')} of {self._capacity} did not come free in "
                 f"{format_duration(self._queue_timeout)}. `quire fleet status` shows what runs. "
                 "Try later, or raise budget.concurrency or fleet.queueTimeoutMs."
             )
-        return self._claim.is_granted
+        else:
+            raise NoRoomError(self._claim.origin)
 
-    async def _poll(self, attempt: Callable[[SlotTable], _T | None]) -> _T:
-        pause = 0.01
-        while not (result := await self._update(attempt)):
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            await asyncio.sleep(pause)
-        return result
+    def _is_next(self, table: SlotTable) -> bool:
+        free = self._capacity - sum(claim.slots for claim in table.granted)
+        return self.width <= free and table.queue[0] is self._claim
 
     async def _send_heartbeats(self) -> None:
         while True:
@@ -304,9 +349,8 @@ class Reservation:
     def _update(self, change: Callable[[SlotTable], _T]) -> asyncio.Future[_T]:
         """Change the table in its thread, and write this claim again in case it had expired."""
 
-        def update() -> _T:
-            with edit_slot_table(self._paths) as table:
-                table.holds[self._claim.id] = self._claim
-                return change(table)
+        def update(table: SlotTable) -> _T:
+            table.put(self._claim)
+            return change(table)
 
-        return asyncio.get_running_loop().run_in_executor(_TABLE_THREAD, update)
+        return _editor(self._paths).submit(update)
