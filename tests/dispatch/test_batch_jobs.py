@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -52,6 +53,10 @@ def results(server):
 
 def listed(rig):
     return json.loads(rig.quire("jobs", "--json").stdout)["jobs"]
+
+
+def status(rig, *flags):
+    return rig.quire("fleet", "status", *flags).stdout
 
 
 def gated(gate, then):
@@ -186,12 +191,15 @@ def test_jobs_are_never_left_in_silence(rig, lab):
         wait_for(lambda: "begun" in rig.quire("jobs", "log", "J1").stdout)
         own, stray = listed(rig)
         assert (stray["id"], stray["session"]) == ("quire-serve-big", None)
+        assert re.search(f"job {own['id']} +running · node hpc · echo new", status(rig))
+        assert json.loads(status(rig, "--json"))["batchJobs"] == [own]
         assert "a served model" in rig.quire("jobs").stdout
         assert "Cancel it first" in rig.quire("jobs", "drop", own["id"], expect=2).stderr
         assert "no record of a job `j9`" in rig.quire("jobs", "cancel", "j9", expect=2).stderr
         for each in (own, stray):
             rig.quire("jobs", "cancel", each["number"])
         wait_for(lambda: not lab.jobs)
+        assert own["id"] not in status(rig)
         assert "stopped; to fetch" in rig.quire("jobs").stdout
         script[:2], rest = [says("Nothing.")], script[:2]
         assert "This project has 1 batch job" in rig.quire("run", "Something else.").stderr

@@ -219,8 +219,9 @@ def test_a_worker_keeps_to_its_part_of_a_given_allocation(rig, lab):
     nodes = two_nodes(ntasks=2, jobId=int(lab.jobs[-1].split()[0]))
     line = "srun sh -c 'hostname > on-$SLURM_PROCID'; srun -N1 -n1 -w c true 2> refused"
     steps = [calls("bash", command=line), report("on-0", "on-1")]
-    join_lab(rig, lab, nodes, (), {"X": steps})
+    server = join_lab(rig, lab, nodes, (), {"X": steps})
     rig.quire("run", "--agent", "coder", "--node", "hpc", "X")
+    assert "job with 2 nodes. In bash, srun and mpirun" in server.last.messages[0]["content"]
     assert (rig.text("on-0"), rig.text("on-1")) == ("a\n", "b\n")
     assert "exclude" in rig.text("refused")
     rig.quire("undo")

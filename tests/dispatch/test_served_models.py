@@ -136,6 +136,11 @@ def cluster(rig, lab):
         yield Cluster(rig, lab, workdir)
 
 
+def end_all_jobs(lab):
+    lab.run("scancel", "-uroot")
+    wait_for(lambda: not lab.jobs)
+
+
 def read_until(process, text):
     said = ""
     while text not in said:
@@ -212,6 +217,28 @@ class TestOnACluster:
         assert list(folder.parent.iterdir()) == [folder]
         assert not (folder / "key").exists()
 
+    def test_a_time_limit_is_outlasted_between_requests_and_in_a_reply(self, rig, lab, cluster):
+        def run_out(job):
+            lab.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+            state = ("squeue", "-h", "-t", "all", "-o%T", "-j", job)
+            wait_for(lambda: lab.run(*state) == "TIMEOUT", 180)
+
+        cluster.serve()
+        (cluster.folder / "run").write_text("touch begun; until [ -e go ]; do sleep .1; done")
+        with rig.start("run", "--json", "--autonomy", "full-auto", "Go.") as run:
+            wait_for((rig.project / "begun").exists)
+            (cluster.folder / "stall").touch()
+            run_out(first := cluster.asked())
+            rig.put({"go": ""})
+            assert any("HALF OF A REPLY" in line for line in run.stdout)
+            run_out(second := cluster.asked())
+            said = run.stdout.read() + run.stderr.read()
+        assert run.returncode == 0, said
+        assert len({first, second, third := cluster.asked()}) == 3
+        assert f"Job {second} on hpc has ended (TIMEOUT), so another is started" in said
+        stored = json.dumps(stored_messages(rig))
+        assert (f"From job {third}" in stored, "HALF" in stored) == (True, False)
+
     def test_a_command_that_fails_is_not_submitted_for_ever(self, rig, lab, cluster):
         cluster.serve("echo No such weights; exit 3")
         for _ in range(3):
@@ -239,17 +266,22 @@ class TestOnACluster:
 
         assert [jobs_of_doctor(), jobs_of_doctor("--all-nodes"), jobs_of_doctor()] == [1, 2, 2]
 
-    def test_a_worker_that_keeps_its_own_model_in_the_queue_is_named(self, rig, lab, cluster):
+    @pytest.mark.parametrize("has_copy", [True, False])
+    def test_a_worker_that_keeps_its_own_model_queued_gives_up(self, rig, lab, request, has_copy):
+        if has_copy:
+            cluster = request.getfixturevalue("cluster")
+        else:
+            request.addfinalizer(lambda: end_all_jobs(lab))
+            cluster = Cluster(rig, lab, rig.root / "unused")
+            cluster.node = {"id": "hpc", "slurm": {}}
         rig.commit({"a.txt": "a\n"})
         cluster.node["slurm"] |= {"nodes": 2, "args": ["--exclusive"]}
-        cluster.serve(target={"defaultModel": "m", "capabilities": {"contextWindow": 40_000}})
+        known = {"defaultModel": "m", "capabilities": {"contextWindow": 40_000}}
+        cluster.serve(target=known, retry={"firstTokenMs": 2_000})
         rig.quire("doctor")
-        with rig.start("run", "--agent", "coder", "--node", "hpc", "Go.") as run:
-            said = read_until(run, "neither will go on")
-            worker = lab.run("squeue", "-h", "-t", "running", "-o", "%i")
-            run.send_signal(signal.SIGINT)
-            run.communicate()
-        assert f"while Quire's job {worker} runs" in said
+        said = cluster.ask("--agent", "coder", "--node", "hpc", expect=1).stderr
+        assert "each may be waiting for the other" in said
+        wait_for(lambda: lab.jobs == [f"{cluster.launch.job} RUNNING"])
 
     def test_a_server_that_crashes_on_a_request_is_given_up(self, lab, cluster):
         (cluster.folder / "crash").touch()
@@ -266,7 +298,7 @@ class TestOnACluster:
         assert cluster.job_of_worker("hpc") == cluster.launch.job
 
     def test_a_worker_and_the_background_model_use_it_from_a_login_node(self, rig, lab, request):
-        request.addfinalizer(lambda: (lab.run("scancel", "-uroot"), wait_for(lambda: not lab.jobs)))
+        request.addfinalizer(lambda: end_all_jobs(lab))
         cluster = Cluster(rig, lab, rig.root / "unused")
         cluster.node = {"id": "hpc", "slurm": {}}
         known = {"defaultModel": "m", "capabilities": {"contextWindow": 40_000}}

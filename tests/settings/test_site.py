@@ -1,5 +1,6 @@
 """A site's rules."""
 
+import json
 import shutil
 
 import pytest
@@ -178,13 +179,17 @@ def test_a_cluster_binds_the_jobs_of_a_laptop(rig):
 
     with open_lab(ssh=True, slurm=True) as lab, apart(rig, lab) as workdir:
         nodes = [slurm_node(workdir), slurm_node(workdir, args=["-p", "urgent"]) | {"id": "fast"}]
-        script = [job("fast"), job("hpc"), job("hpc"), job("hpc"), says("Done.")]
+        nodes.append(slurm_node(workdir) | {"id": "huge"})
+        script = [job("fast"), job("huge"), job("hpc"), job("hpc"), job("hpc"), says("Done.")]
         server = work_from_laptop(rig, lab, nodes, script)
+        nodes[-1]["slurm"]["memory"] = "999G"
+        rig.configure(**json.loads(rig.settings_file.read_text()) | {"fleet": {"nodes": nodes}})
         wait_for(lambda: not lab.jobs)
         (rules := lab.folder / "site.yaml").write_bytes(SAMPLE)
         lab.run("sh", "-ec", WITH_RULES, str(lab.folder / "etc"), str(rules), host="b")
         rig.quire("run", "--autonomy", "full-auto", "Go.")
-        other, *_, third = (m["content"] for m in server.last.messages if m["role"] == "tool")
+        other, refused, *_, third = server.last.results
+        assert "Slurm refused the job" in refused
         assert "node-b:/etc/quire/site.yaml, ask for only the partitions debug, gpu" in other
         assert "at most 2 of Quire's jobs at once, and you have 2" in third
         assert len(lab.jobs) == 2

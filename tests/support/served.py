@@ -4,7 +4,9 @@
 |---|---|
 | `loading` | It does not listen until the file has gone |
 | `hold` | It writes `asked`, and does not answer until `hold` has gone |
+| `stall` | It streams half of a reply, removes the file, and sends no more |
 | `crash` | It exits when it is asked |
+| `run` | It has that command run, and repeats the result |
 | `show` | It has that file read, and repeats the result |
 """
 
@@ -13,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from server import Server, calls, refuses, says
+from server import Server, calls, delta, refuses, says, stream
 
 FOLDER = Path(sys.argv[1])
 JOB = os.environ["SLURM_JOB_ID"]
@@ -34,10 +36,15 @@ class JobServer(Server):
             os._exit(1)
         (FOLDER / "asked").write_text(JOB)
         wait_while("hold")
+        if (FOLDER / "stall").exists():
+            (FOLDER / "stall").unlink()
+            return stream(delta(content="HALF OF A REPLY\n\n"), 999)
         if "<operations>" in request.messages[0]["content"]:
             (FOLDER / "reflected").write_text(JOB)
         elif (FOLDER / "show").exists() and not request.results:
             return calls("read", path=(FOLDER / "show").read_text())
+        elif (FOLDER / "run").exists() and not request.results:
+            return calls("bash", command=(FOLDER / "run").read_text(), timeout_ms=600_000)
         return says(" ".join([*request.results, f"From job {JOB}"]))
 
 

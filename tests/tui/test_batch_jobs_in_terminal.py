@@ -27,6 +27,7 @@ def test_a_job_is_approved_left_and_taken_up_again(rig):
         terminal = OnLogin(rig)
         terminal.send("Run it.")
         terminal.expect("as a batch job on hpc (1 node, 2 cores, up to 0.5 h; at most 1 core-hours")
+        terminal.expect("Using the node")
         terminal.expect("lets it use the node hpc")
         terminal.expect("Allow this bash call?")
         terminal.send("y")

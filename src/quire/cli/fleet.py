@@ -8,7 +8,7 @@ import click
 from quire.cli.environment import env
 from quire.cli.output import json_option, show, show_error, show_errors, show_json
 from quire.core.errors import UsageError
-from quire.core.text import format_table
+from quire.core.text import format_table, one_line
 
 
 @click.group()
@@ -94,12 +94,13 @@ def run(ctx: click.Context, /, name: str, variables: tuple[str, ...], **flags: A
 @fleet.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the slots, the nodes and the workers that are running.
+    """Show the slots, the nodes, and the workers and batch jobs that are running.
 
     \b
     Example:
       quire fleet status --json
     """
+    from quire.dispatch.batch_jobs.overview import JobOverview
     from quire.dispatch.nodes import NodePool
     from quire.settings.layers import load_configuration
     from quire.workflows.status import fleet_status, status_rows
@@ -109,7 +110,16 @@ def status(as_json: bool) -> None:
     configuration = load_configuration(paths, root)
     show_errors(configuration.warnings)
     found = fleet_status(paths, configuration.settings, NodePool(paths, root))
-    return show_json(found) if as_json else show(format_table(status_rows(found)))
+    jobs = env.run_with_processes(
+        lambda runner: JobOverview(paths, root, runner, show_error).unfinished()
+    )
+    if as_json:
+        return show_json(found | {"batchJobs": jobs})
+    *rows, totals = status_rows(found)
+    for job in jobs:
+        facts = one_line(job.state, 60), f"node {job.node}", one_line(job.command or "", 60)
+        rows.append([f"job {job.id}", " · ".join(facts)])
+    return show(format_table([*rows, totals]))
 
 
 @fleet.command()

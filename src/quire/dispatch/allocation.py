@@ -11,9 +11,12 @@ from typing import ClassVar
 
 from quire.core.process import Launch
 from quire.core.records import Record
+from quire.core.text import format_count
 
 TRANSPORT_VARIABLE = "QUIRE_ALLOCATION"
 """A job's script sets it to the name of the transport that can describe the job."""
+JOB_NAME_VARIABLE = "QUIRE_JOB_NAME"
+"""The script of a worker's job sets it to the name by which the scheduler lists that job."""
 
 
 class StepPlan(Record, frozen=True):
@@ -44,6 +47,14 @@ class Allocation(ABC):
     """The real launcher."""
     withheld: Sequence[str] = ()
     """The variables that would make a command take itself for one of the tasks."""
+
+    @property
+    def advice(self) -> str:
+        """What the model of a worker is told of it."""
+        return (
+            f"You work inside a cluster job with {format_count(len(self.nodes), 'node')}. In bash, "
+            f"{self.launcher} and mpirun start tasks within it. You cannot submit other jobs."
+        )
 
     @abstractmethod
     def hidden(self, node: str) -> Sequence[Path]:

@@ -285,6 +285,8 @@ def judge_run(
     closed = observer.closed
     if link.cause and not (closed and closed.status == "completed"):
         return RunJudgement(link.cause[0], detail=link.cause[1])
+    if link.refusal and observer.tools:  # so it had started, and met a fault such as a full disk
+        return RunJudgement("failed", detail=f"the worker could not go on: {link.refusal}")
     if link.refusal:
         code = "vram_capacity_fit_failure" if "will-not-fit" in link.refusal else "bad_setup"
         return RunJudgement("spawn_failed", code, link.refusal)

@@ -12,12 +12,17 @@ from quire.settings.schema import Settings
 
 
 def connect(
-    settings: Settings, choice: ModelChoice, paths: Paths, runner: Runner, emit: Listener
+    settings: Settings,
+    choice: ModelChoice,
+    paths: Paths,
+    runner: Runner,
+    emit: Listener,
+    worker_job: str = "",
 ) -> AbstractAsyncContextManager[Model]:
-    """Open the chosen model for a block."""
+    """Open the chosen model for a block. `worker_job` names the job that will use it."""
     target = choose_target(settings, choice)
     if not target.serve:
         return connect_directly(settings, choice, target, paths, runner, emit)
     from quire.dispatch.serving.model import JobModel
 
-    return JobModel(settings, choice, target, paths, runner, emit).opened()
+    return JobModel(settings, choice, target, paths, runner, emit, worker_job).opened()

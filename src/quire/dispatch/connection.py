@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from quire.core.version import VERSION
 from quire.core.work import Attestation, WorkerOutcome
 from quire.dispatch import protocol
 from quire.dispatch.channel import ProcessChannel
-from quire.dispatch.site_limits import require_room_for_job
+from quire.dispatch.site_limits import room_for_job
 from quire.dispatch.slots import noting_job
 from quire.dispatch.transports import WorkerExit, open_transport
 from quire.dispatch.workdir import worker_script
@@ -120,16 +120,17 @@ class WorkerConnection:
 
     async def _watch(self, running: asyncio.Task[int], seconds: float | None) -> None:
         started = polled = time.monotonic()
+        wall_time = time.time()  # the monotonic clock stands still while a laptop sleeps
         while not running.done() and polled < self._kill_at:
             await asyncio.wait([running], timeout=0.2)
             now = time.monotonic()
+            earlier, wall_time = wall_time, time.time()
+            gap = max(now - polled, wall_time - earlier)
             if self.is_queued:
                 started = self._heard_at = now
-            elif now - polled > GRACE_SECONDS:  # it is the orchestrator that was not running
+            elif gap > GRACE_SECONDS:  # it is the orchestrator that was not running
                 self._heard_at = now
-            self._was_suspended |= (
-                now - polled > self._stall_seconds - 2 * protocol.HEARTBEAT_SECONDS
-            )
+            self._was_suspended |= gap > self._stall_seconds - 2 * protocol.HEARTBEAT_SECONDS
             polled = now
             if now - self._heard_at > self._silence_limit:
                 self.stop(
@@ -207,12 +208,14 @@ class NodeConnection(WorkerConnection):
         self._stall_seconds = fleet.silence_ms / 1000
 
     async def run(self, seconds: float | None) -> int | None:
-        try:
-            await require_room_for_job(self.transport, self.transport.job_name)
-        except QuireError as error:
-            self.refusal = str(error)
-            return None
-        async with noting_job(self._paths, self.transport.node.id, self.transport.job_name):
+        name = self.transport.job_name
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(room_for_job(self.transport, name))
+            except QuireError as error:
+                self.refusal = str(error)
+                return None
+            await stack.enter_async_context(noting_job(self._paths, self.transport.node.id, name))
             return await super().run(seconds)
 
     def _own_errors(self, stderr: str) -> str:

@@ -138,7 +138,12 @@ class _CommandJob:
         }
         argv, words = (tuple(map(paths.there, each)) for each in (run.argv, added))
         order = protocol.Assess(argv, name, words, declared, builds.get(paths.remote, {}))
-        found = await self._ask(order, protocol.Assessed)
+        try:
+            found = await self._ask(order, protocol.Assessed)
+        except ToolError:
+            if not (self.link and self.link.cause):
+                raise
+            return await _assess_by_output(self._call, assessor, run, name, added)
         builds[paths.remote] = found.builds
         if found.facts is None:
             return None
@@ -283,6 +288,27 @@ class _CommandJob:
         elif isinstance(frame, protocol.Placed) and self.link:
             self._slots.note_queued()
             self._call.emit(Notice("info", f"Job {self.link.job} is running on {self._call.node}."))
+
+
+async def _assess_by_output(
+    call: RemoteCall,
+    assessor: "CheckAssessor",
+    run: "EndedCommand",
+    name: str,
+    added: Sequence[str],
+) -> "Assessment | None":
+    """Assess a command whose worker has ended since, as it does while a laptop sleeps."""
+    from quire.project.evidence.assessor import CheckAssessor
+
+    async def no_sources() -> tuple[str, ...]:
+        return ()
+
+    apart = CheckAssessor(call.root, call.runner, assessor.declared, no_sources, {})
+    found = await apart.assess(run, name, added)
+    if not (found and found.passed):
+        return found
+    caveat = f"the worker on {call.node} ended before it could tell whether the build was current"
+    return replace(found, facts=replace(found.facts, scope="none", caveat=caveat))
 
 
 def command_for(call: RemoteCall, launch: Launch, paths: PathMap, session: str) -> protocol.Command:

@@ -82,7 +82,7 @@ class RemoteAttempt(Attempt):
 
     def _make_link(self, node: Node | None) -> WorkerConnection:
         context, spec = self._context, self._spec
-        return RelayConnection(
+        link = RelayConnection(
             spec,
             self._on_frame,
             self._node,
@@ -90,6 +90,8 @@ class RemoteAttempt(Attempt):
             paths=context.paths,
             runner=context.runner,
         )
+        self._job_name = link.transport.job_name
+        return link
 
     @cached_property
     def _redact(self) -> SessionRedactor:
@@ -115,7 +117,9 @@ class RemoteAttempt(Attempt):
         context, spec = self._context, self._spec
         route = spec.settings.orchestrator
         choice = ModelChoice(route.target, route.model, api_key=spec.api_key)
-        opening = connect(spec.settings, choice, context.paths, context.runner, context.emit)
+        opening = connect(
+            spec.settings, choice, context.paths, context.runner, context.emit, self._job_name
+        )
         model = await stack.enter_async_context(opening)
         ceiling = spec.settings.budget.session_ceiling_usd
         self._relay = ModelRelay(model, self.link.send, context.paths.blobs, ceiling, self._redact)
@@ -272,7 +276,9 @@ class RemoteAttempt(Attempt):
         observer = self.observer
         if self._is_inherited or any(p.is_relative_to(observer.root) for p in observer.written):
             return True
-        return self._has_built and not observer.closed
+        # On a full disk a worker cannot take the snapshot that would show its changes.
+        is_known = observer.closed and observer.closed.tree and not self.link.refusal
+        return self._has_built and not is_known
 
     @property
     def _has_built(self) -> bool:

@@ -34,7 +34,10 @@ def render_request(request: ApprovalRequested, root: str, width: int) -> Iterato
         yield from render_text(to_json(request.call.arguments).decode(), width, "", INDENT)
     if request.unsandboxed:
         yield from render_text("It would run outside the sandbox.", width, "warning", INDENT)
-    reason = request.reason[:1].upper() + request.reason[1:]
+    reason = request.reason
+    for shown in (run.request for run in runs if run.request):
+        reason = reason.replace(shown, "using the node")
+    reason = reason[:1].upper() + reason[1:]
     why = f"Asked by {request.asked_by} · rule {request.rule}\n{reason}."
     if lasting := " and ".join(map(str, request.grants)):
         why += f"\nA lasting approval lets it {lasting}."

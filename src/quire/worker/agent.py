@@ -1,6 +1,7 @@
 """A worker that is Quire's own agent, for one task and within its recipe's limits."""
 
 import asyncio
+import os
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
@@ -16,6 +17,7 @@ from quire.core.commands import Steer
 from quire.core.errors import QuireError
 from quire.core.process import ignore
 from quire.dispatch import contracts, protocol
+from quire.dispatch.allocation import JOB_NAME_VARIABLE
 from quire.dispatch.board import BoardEntry, Body, ledger_tool
 from quire.dispatch.connect import connect
 from quire.dispatch.contracts import RunObserver
@@ -117,7 +119,11 @@ class AgentService(SessionService):
         config_source = ConfigReloader(
             lambda: Configuration(settings),
             partial(
-                connect, paths=services.paths, runner=services.tool_env.runner, emit=services.events
+                connect,
+                paths=services.paths,
+                runner=services.tool_env.runner,
+                emit=services.events,
+                worker_job=os.environ.get(JOB_NAME_VARIABLE, ""),
             ),
             services.events,
             ModelChoice(route.target, route.model, api_key=spec.api_key),
@@ -131,6 +137,8 @@ class AgentService(SessionService):
         services.plugins.append(WorkerLimits(services, recipe, self.observer))
         instructions = contracts.instructions(recipe.result_contract)
         persona = f"{recipe.persona}\n\nYou have {recipe.budget.tool_calls} calls. {instructions}"
+        if self.allocation:
+            persona += f"\n\n{self.allocation.advice}"
         session = Session(services, config_source, self._toolset, persona)
         return await stack.enter_async_context(aclosing(session))
 

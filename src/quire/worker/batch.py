@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from quire.workspace.undo.log import read_logs
 from quire.workspace.undo.store import UndoStore
 
 _TIMED_OUT = 124
+_RESERVED_BYTES = 256 * 1024
 
 
 async def run_batch_job(order: protocol.BatchOrder) -> int:
@@ -31,12 +32,18 @@ async def run_batch_job(order: protocol.BatchOrder) -> int:
     folder = Path(order.folder)
     launch = Launch(command.argv, Path(command.cwd), order.timeout, env=command.env)
     status = None
-    async with open_confined(command) as runner:
-        runner.recorder.begin_turn(f"Job: {command.argv[-1]}")
-        log = os.open(folder / protocol.BATCH_LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        with suppress(TimeoutError):
-            status = await runner.run(launch, _Log(log))
-        os.close(log)
+    with closing(_Log(folder)) as log:
+        has_run = False
+        try:
+            async with open_confined(command) as runner:
+                runner.recorder.begin_turn(f"Job: {command.argv[-1]}")
+                log.open()
+                with suppress(TimeoutError):
+                    status = await runner.run(launch, log)
+                has_run = True
+        except OSError:
+            if not has_run:  # or else the status matters more than the clearing up
+                raise
     if not was_ended.is_set():
         text = protocol.BATCH_TIMED_OUT if status is None else str(status)
         save_atomically(folder / protocol.BATCH_STATUS, text.encode())
@@ -53,15 +60,33 @@ def _with_live_parent(command: protocol.Command) -> protocol.Command:
 
 
 class _Log:
-    """A sink that appends to a file. A full disk loses output, and does not end hours of work."""
+    """A sink that appends to a file. A full disk loses output, and does not end hours of work.
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    Until it is closed it reserves room, for its own last line and for the job's status.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / protocol.BATCH_LOG
+        self._reserve = folder / "reserve"
+        self._descriptor: int | None = None
         self._gap = b""
 
+    def open(self) -> None:
+        self._reserve.write_bytes(os.urandom(_RESERVED_BYTES))  # which cannot be compressed
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
     def __call__(self, chunk: bytes) -> None:
+        assert self._descriptor is not None
+        unwritten = self._gap + chunk
         try:
-            os.write(self._descriptor, self._gap + chunk)
+            while unwritten:
+                unwritten = unwritten[os.write(self._descriptor, unwritten) :]
             self._gap = b""
         except OSError as error:
             self._gap = f"\n[output was lost here: {describe_error(error)}]\n".encode()
+
+    def close(self) -> None:
+        self._reserve.unlink(missing_ok=True)
+        if self._descriptor is not None:
+            self(b"")
+            os.close(self._descriptor)

@@ -15,7 +15,7 @@ from quire.core.commands import Answer
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Event, Notice, Retracted, StepStarted, TextDelta
 from quire.dispatch import protocol
-from quire.dispatch.allocation import TRANSPORT_VARIABLE
+from quire.dispatch.allocation import TRANSPORT_VARIABLE, Allocation
 from quire.dispatch.contracts import RunObserver, judge_answer
 from quire.dispatch.lazy import runner_on_node
 from quire.ledger.entries import Granted, KnownEntry
@@ -56,6 +56,7 @@ class SessionService(Service):
 
     def __init__(self, spec: protocol.Spec, digest: str) -> None:
         super().__init__(digest)
+        self.allocation: Allocation | None = None
         self.remote = spec.remote and RemoteSession(spec, partial(write, sys.stdout.buffer))
         self.spec = self.remote.spec if self.remote else spec
         self.send = self.remote.send if self.remote else send_output
@@ -99,7 +100,8 @@ class SessionService(Service):
             scope = WorkerScope(
                 paths, tool_env.project, undo, spec.session, lambda: tool_env.span.as_parent
             )
-            tool_env.job = await stack.enter_async_context(open_job(root, runner, scope))
+            tool_env.job = job = await stack.enter_async_context(open_job(root, runner, scope))
+            self.allocation = job.allocation if job else None
         self.services = SessionServices(paths, journal, tool_env, events, attended=True)
         add_extensions(self.services, finds_skills="context" in spec.recipe.tools)
         return self.services

@@ -23,8 +23,14 @@ from quire.dispatch import protocol
 from quire.dispatch.build import build_id
 from quire.dispatch.node_check import GIVE_WORKDIR, PREFLIGHT_SECONDS, NodeCheck, make_workdir
 from quire.dispatch.nodes import Preflight, store_preflight
-from quire.dispatch.site_limits import require_room_for_job
-from quire.dispatch.transports import NodeError, NodeUnreachableError, WorkerExit, open_transport
+from quire.dispatch.site_limits import room_for_job
+from quire.dispatch.transports import (
+    NodeError,
+    NodeUnreachableError,
+    Transport,
+    WorkerExit,
+    open_transport,
+)
 from quire.dispatch.workdir import SHARE_WORKDIR, install_folder, refuse
 from quire.settings.paths import Paths
 from quire.settings.schema import Node, Settings
@@ -255,7 +261,10 @@ class NodeInstaller:
     async def _in_job(self, script: str) -> str | None:
         """Run a script as a job, and return its output, or None if it stayed in the queue."""
         transport = open_transport(self._node, self._root, self._runner)
-        await require_room_for_job(transport, transport.job_name)
+        async with room_for_job(transport, transport.job_name):
+            return await self._run_job(transport, script)
+
+    async def _run_job(self, transport: Transport, script: str) -> str | None:
         self._own_jobs.add(transport.job_name)
         frames: list[protocol.Control] = []
         out, err = bytearray(), OutputCapture()

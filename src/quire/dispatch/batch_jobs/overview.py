@@ -66,6 +66,12 @@ class JobOverview:
         rows += (self._row(r, None) for r in self._records if cluster_of(r.node) not in nodes)
         return sorted(rows, key=lambda row: (row.submitted_at is None, row.submitted_at or ""))
 
+    async def unfinished(self) -> list[JobRow]:
+        """Return the recorded jobs that have not ended. Only their clusters are asked."""
+        nodes = {cluster_of(each.node): each.node for each in self._records if not each.end}
+        found = await asyncio.gather(*map(self._survey, nodes.values()))
+        return [row for each in found for row in each if not (row.has_ended or row.note)]
+
     async def log(self, job: str, most: int) -> bytes:
         record = self._require(job)
         return await states.read_log(record, reach(record.node, self._runner), most)

@@ -28,7 +28,8 @@ from quire.workspace.git import tree_entries
 from quire.workspace.undo.build_output import BuildOutput
 from quire.workspace.undo.new_paths import path_and_parents
 
-_NO_ROOM = re.compile(r"(?i)quota exceeded|no space left")
+_NO_ROOM = re.compile(r"(?i)quota exceeded|no space left|(echo|printf): I/O error")
+"""The last is all that dash says of a write that fails."""
 _SECONDS_TO_DIE = 5  # for a worker's commands, once its lease has run out
 _MOST_DELETED = 100  # files, above which more than half of the project is not believed
 
@@ -170,7 +171,10 @@ class NodeCopy:
             if isinstance(error, NodeUnreachableError):
                 remedy = " Try again once the node can be reached."
             elif _NO_ROOM.search(str(error)):
-                remedy = f" Free some room in {self._node.workdir}, or give it another `workdir`."
+                remedy = (
+                    f" The disk or the quota is full. Free some room in {self._node.workdir}, "
+                    "or give the node another `workdir`."
+                )
             raise type(error)(f"{failure} {error}{remedy}") from None
         except (OSError, QuireError) as error:
             why = describe_error(error).rstrip(".")

@@ -15,12 +15,11 @@ from quire.core.errors import ModelError, UsageError
 from quire.core.events import Listener, Notice, Progress
 from quire.core.process import Runner
 from quire.core.records import new_id
-from quire.core.text import one_line
+from quire.core.text import format_duration, one_line
 from quire.dispatch.nodes import find_node
 from quire.dispatch.serving.launches import NAME_PREFIX, VERSION, LaunchFile, ServerLaunch
 from quire.dispatch.serving.tunnel import NOT_LISTENING, Tunnel
-from quire.dispatch.site_limits import require_room_for_job
-from quire.dispatch.slots import read_slot_table
+from quire.dispatch.site_limits import room_for_job
 from quire.dispatch.transports import JobState, NodeError, Transport, find_transport, open_transport
 from quire.dispatch.workdir import in_workdir
 from quire.models.runtimes import EMBEDDED, RUNTIMES
@@ -34,8 +33,8 @@ MAX_FAILURES = 3
 _LONGEST_POLL_SECONDS = 30
 _OUTAGE_SECONDS = 600  # above the five minutes that a scheduler may take to give a node up
 _LOG_LINES = 20
-_HELD_BACK = re.compile(r"Resources|Limit|Max|Grp")
-"""The reasons for waiting that the end of the user's other jobs could remove."""
+_HOLDING_SECONDS = 600
+"""How long a worker may hold nodes while its model is queued on the same cluster."""
 _KEY_AS_ARGUMENT = re.compile(r"""(?<!\S)--[\w-]+(=|[ \t]|\\\n)+["']?(\S+=)?["']?\$\{?API_KEY\b""")
 
 
@@ -95,15 +94,15 @@ class LaunchedJob:
 
     async def submit(self, idle_seconds: float) -> str:
         """Send the key and the command as private files, and return the id of the new job."""
-        await require_room_for_job(self.transport, self.launch.name)
-        await self.transport.output_of(
-            f"umask 077 && mkdir -p {self.folder} && cd {self.folder} && read -r key && "
-            'cat > command && echo "$key" > key',
-            f"{self.launch.key}\n{self.launch.command}\n".encode(),
-        )
         program = files(__package__).joinpath("gateway.py").read_text("utf-8")
         script = f"cd; exec python3 -I - {self.folder} {idle_seconds} <<'GATEWAY'\n{program}GATEWAY"
-        return await self.transport.submit(self.launch.name, script, f"{self.folder}/log")
+        async with room_for_job(self.transport, self.launch.name):
+            await self.transport.output_of(
+                f"umask 077 && mkdir -p {self.folder} && cd {self.folder} && read -r key && "
+                'cat > command && echo "$key" > key',
+                f"{self.launch.key}\n{self.launch.command}\n".encode(),
+            )
+            return await self.transport.submit(self.launch.name, script, f"{self.folder}/log")
 
     async def read_ending(self) -> tuple[bool, str]:
         """Return whether the server ever answered, and the end of its log."""
@@ -159,7 +158,13 @@ class JobWaiter:
     """One wait for a target's server: it finds or submits the job, and reports its progress."""
 
     def __init__(
-        self, settings: Settings, target: Target, paths: Paths, runner: Runner, emit: Listener
+        self,
+        settings: Settings,
+        target: Target,
+        paths: Paths,
+        runner: Runner,
+        emit: Listener,
+        worker_job: str,
     ) -> None:
         self._serve, self._node = check_serve(settings, target)
         self._id = target.id
@@ -171,7 +176,8 @@ class JobWaiter:
         self._started = time.monotonic()
         self._contact_at: float | None = None
         self._has_waited = False
-        self._has_warned = False
+        self._worker_job = worker_job
+        self._holding_since: float | None = None
         self._job: LaunchedJob | None = None
         """The job that is being waited for."""
 
@@ -245,7 +251,7 @@ class JobWaiter:
         if state.phase == "queued":
             self._contact_at = time.monotonic()
             self._show(f"is queued as {job}" + (f" ({state.reason})" if state.reason else ""))
-            self._warn_of_workers(job, state)
+            self._limit_holding(job, state)
             return None
         tunnel = Tunnel(job.launch.key, self._serve.idle_minutes * 60)
         async with AsyncExitStack() as opened:
@@ -256,20 +262,21 @@ class JobWaiter:
                 return tunnel
         return None
 
-    def _warn_of_workers(self, job: LaunchedJob, state: JobState) -> None:
-        """Say so if the job is held back while a worker, which may be waiting for it, has nodes."""
-        if self._has_warned or not _HELD_BACK.search(state.reason):
+    def _limit_holding(self, job: LaunchedJob, state: JobState) -> None:
+        """End the wait of a worker whose own job may be what keeps the model in the queue."""
+        own = job.listing.get(self._worker_job)
+        if not (own and own.phase == "running"):
             return
-        attached = read_slot_table(self._paths).jobs
-        running = [s.id for n, s in job.listing.items() if n in attached and s.phase == "running"]
-        if running:
-            self._has_warned = True
-            text = (
-                f"`{self._id}` is queued ({state.reason}) while Quire's job {', '.join(running)} "
-                "runs. If that is a worker that waits for this model, and the cluster cannot hold "
-                "both, neither will go on: cancel the worker, and run it on this machine."
+        self._holding_since = self._holding_since or time.monotonic()
+        limit = min(_HOLDING_SECONDS, self._load_seconds)
+        if time.monotonic() - self._holding_since > limit:
+            reason = f" ({state.reason})" if state.reason else ""
+            raise ModelError(
+                f"`{self._id}` has been queued as {job}{reason} for {format_duration(limit)} while "
+                f"this worker's job {own.id} holds nodes, so each may be waiting for the other. "
+                "Run the worker on your machine and its checks on the node, or have the two ask "
+                f"for less. {job.title} stays queued: `quire targets stop {self._id}` ends it."
             )
-            self._emit(Notice("warning", text))
 
     async def _wait_until_loaded(self, tunnel: Tunnel) -> bool:
         """Tell whether the server became ready before the tunnel closed."""

@@ -45,7 +45,9 @@ class JobModel:
         paths: Paths,
         runner: Runner,
         emit: Listener,
+        worker_job: str,
     ) -> None:
+        self._worker_job = worker_job
         self._settings = settings
         self._choice = choice
         self._target = target
@@ -112,7 +114,9 @@ class JobModel:
     async def _open_server(self, lost: LaunchedJob | None) -> _OpenServer:
         settings = self._settings
         paths = self._paths
-        waiter = JobWaiter(settings, self._target, paths, self._runner, self._emit)
+        waiter = JobWaiter(
+            settings, self._target, paths, self._runner, self._emit, self._worker_job
+        )
         job, tunnel = await waiter.wait(self._stack, lost, was_reached=bool(self._server))
         target = structs.replace(self._target, url=tunnel.url)
         served = []

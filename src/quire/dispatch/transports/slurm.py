@@ -12,7 +12,7 @@ from quire.core.records import new_id
 from quire.core.text import one_line
 from quire.core.work import WorkerOutcome
 from quire.dispatch import protocol
-from quire.dispatch.allocation import TRANSPORT_VARIABLE, Allocation
+from quire.dispatch.allocation import JOB_NAME_VARIABLE, TRANSPORT_VARIABLE, Allocation
 from quire.dispatch.transports import (
     JOB_PREFIX,
     JobRequest,
@@ -246,7 +246,8 @@ class SlurmTransport(Transport):
         placed = protocol.echo_command(protocol.Placed("$SLURM_JOB_ID", "$SLURM_STEP_ID"))
         placed = re.sub(r"\$\w+", r"'\g<0>'", placed)  # out of the quotes, to be expanded
         sharing = [] if self._overlaps else ["export SLURM_OVERLAP=1"]
-        return "; ".join([placed, _AS_A_JOB, *sharing, *self._setup_lines(), worker])
+        named = f"export {JOB_NAME_VARIABLE}={self.job_name}"
+        return "; ".join([placed, _AS_A_JOB, named, *sharing, *self._setup_lines(), worker])
 
     def _setup_lines(self) -> list[str]:
         # A login shell's profile may have set the PATH anew.
