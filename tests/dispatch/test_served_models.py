@@ -16,6 +16,7 @@ from support.lab import open_lab
 from support.laptop import apart, slurm_node
 from support.rig import json_lines, need, processes, wait_for
 from support.weights import tiny_weights
+from support.workers import settlements
 
 from quire import UsageError
 from quire.dispatch.serving import gateway
@@ -281,6 +282,7 @@ class TestOnACluster:
         rig.quire("doctor")
         said = cluster.ask("--agent", "coder", "--node", "hpc", expect=1).stderr
         assert "each may be waiting for the other" in said
+        assert [end["code"] for end in settlements(rig)] == ["model_queued"]
         wait_for(lambda: lab.jobs == [f"{cluster.launch.job} RUNNING"])
 
     def test_a_server_that_crashes_on_a_request_is_given_up(self, lab, cluster):

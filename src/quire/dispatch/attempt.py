@@ -53,6 +53,8 @@ _STOP_CODES = {
     "worker_final_output_missing": "",
 }
 """The code of a run that its loop stopped, with a pattern for the reason that the loop gave."""
+_MODEL_QUEUED = "each may be waiting for the other"
+"""From the error of a served model. A retry would queue behind that model's job."""
 _STATUSES: dict[str, TurnStatus] = {"succeeded": "completed", "canceled": "cancelled"}
 _RETRIED_OUTCOMES = ("failed", "timed_out", "stalled", "spawn_failed")
 
@@ -295,6 +297,8 @@ def judge_run(
         return RunJudgement("failed" if link.attestation else "spawn_failed", detail=how)
     if closed.status != "completed":
         reason = closed.reason or ""
+        if _MODEL_QUEUED in reason:
+            return RunJudgement("failed", "model_queued", reason)
         stops = (code for code, pattern in _STOP_CODES.items() if re.search(pattern, reason))
         return RunJudgement("failed", next(stops) if closed.status == "stopped" else None, reason)
     judged = judge()
