@@ -1,11 +1,15 @@
 """The catalog: overrides, published prices, and what stays unknown."""
 
 import os
+from datetime import datetime
 
 import pytest
 
 from quire import UsageError
+from quire.core.messages import Usage
+from quire.models import catalog
 from quire.models.catalog import CatalogEntry, look_up_model
+from quire.models.costs import priced_usage
 from quire.models.route import ModelChoice, resolve_route
 from quire.models.servers import ServedModel
 from quire.settings.paths import Paths
@@ -80,3 +84,43 @@ def test_the_target_beats_the_server_which_beats_the_catalog(rig):
 def test_an_override_holds_under_either_name_of_its_runtime(rig, named):
     write(rig, f"models: [{{name: m, runtime: {named}, contextWindow: 9}}]")
     assert [entry(name, "m").window for name in ("ollama", "ollama-native", "vllm")] == [9, 9, None]
+
+
+def route_to(runtime, model, **given):
+    choice, target = ModelChoice(model=model, api_key="k"), Target("t", runtime, **given)
+    return resolve_route(Settings(), choice, target, Paths.from_environment())
+
+
+def cost(route, **counts):
+    return priced_usage(Usage(**counts), route, None, 0, True).cost_usd
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A day in the past, whose prices are settled."""
+
+    class Clock(datetime):
+        present_hour = 20
+
+        @classmethod
+        def now(cls, tz):
+            return datetime(2025, 7, 1, cls.present_hour, tzinfo=tz)
+
+    monkeypatch.setattr(catalog, "datetime", Clock)
+    return Clock
+
+
+def test_a_long_prompt_is_charged_at_its_own_tier(rig, clock):
+    route = route_to("google", "gemini-2.5-pro")
+    assert cost(route, input=200_000, output=1_000) == pytest.approx(0.25 + 0.01)
+    assert cost(route, input=300_000, output=1_000) == pytest.approx(0.75 + 0.015)
+    assert cost(route, input=100_000, cache_read=200_000) == pytest.approx(0.25 + 0.05)
+    own = route_to("google", "gemini-2.5-pro", pricing=Pricing(1, 1))
+    assert cost(own, input=300_000) == pytest.approx(0.3)
+
+
+def test_a_request_is_charged_at_the_rate_of_its_hour(rig, clock):
+    route = route_to("deepseek", "deepseek-chat")
+    assert cost(route, input=1_000_000) == pytest.approx(0.135)
+    clock.present_hour = 8
+    assert cost(route, input=1_000_000) == pytest.approx(0.27)

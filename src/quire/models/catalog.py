@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from quire.core.errors import UsageError
-from quire.core.records import Record
+from quire.core.records import MAX_COUNT, Record
 from quire.core.schema import SchemaError, convert_user_input
 from quire.core.text import did_you_mean
 from quire.models.runtimes import RUNTIMES, runtime_id
@@ -74,6 +74,8 @@ class CatalogEntry(Record, frozen=True):
     vision: bool | None = None
     pricing: Pricing | None = None
     origin: str = "unknown"
+    has_varying_price: bool = False
+    """Whether `pricing` is only the start, and `published_pricing` has that of each request."""
 
 
 class _Override(Section, frozen=True):
@@ -101,13 +103,21 @@ def look_up_model(paths: Paths, runtime: str, model: str) -> CatalogEntry:
     sources = list(_override_entries(paths, runtime, model))[::-1]
     if is_cloud:
         sources += [*_published_entries(runtime, model), *_family_entries(model)]
+    priced = next((s for s in sources if s.pricing and is_cloud), CatalogEntry())
     return CatalogEntry(
         next((s.window for s in sources if s.window), None),
         next((s.max_output for s in sources if s.max_output), None),
         next((s.vision for s in sources if s.vision is not None), None),
-        next((s.pricing for s in sources if s.pricing and is_cloud), None),
+        priced.pricing,
         ", ".join(dict.fromkeys(s.origin for s in sources)) or "unknown",
+        priced.has_varying_price,
     )
+
+
+def published_pricing(runtime: str, model: str, prompt_tokens: int) -> Pricing | None:
+    """Return what a cloud model costs at this hour, for a prompt of this length."""
+    known = _published_model(runtime_id(runtime), model.lower())
+    return _pricing_at(known, prompt_tokens) if known else None
 
 
 def _override_entries(paths: Paths, runtime: str, model: str) -> Iterator[CatalogEntry]:
@@ -137,24 +147,36 @@ def _read_overrides(file: Path) -> list[_Override]:
 
 
 def _published_entries(runtime: str, model: str) -> Iterator[CatalogEntry]:
+    if known := _published_model(runtime, model):
+        pricing = _pricing_at(known, 0)
+        varies = isinstance(known.prices, list) or pricing != _pricing_at(known, MAX_COUNT)
+        yield CatalogEntry(
+            known.context_window, pricing=pricing, origin="genai-prices", has_varying_price=varies
+        )
+
+
+def _published_model(runtime: str, model: str) -> Any:
     from genai_prices.data import providers
 
     wanted = _PROVIDERS.get(runtime, runtime)
-    for provider in (each for each in providers if each.id == wanted):
-        if known := provider.find_model(model, all_providers=providers):
-            prices = known.get_prices(datetime.now(UTC))
-            kinds = ("input", "output", "cache_read", "cache_write")
-            rates = (_base_price(getattr(prices, f"{k}_mtok", None)) for k in kinds)
-            prompt, output, read, write = rates
-            pricing = None
-            if prompt is not None and output is not None:
-                pricing = Pricing(prompt, output, read, write)
-            yield CatalogEntry(known.context_window, pricing=pricing, origin="genai-prices")
+    provider = next((each for each in providers if each.id == wanted), None)
+    return provider and provider.find_model(model, all_providers=providers)
 
 
-def _base_price(price: Any) -> float | None:
-    """Return a price as a number: the first tier, if it rises with the prompt's length."""
-    return None if price is None else float(getattr(price, "base", price))
+def _pricing_at(known: Any, prompt_tokens: int) -> Pricing | None:
+    prices = known.get_prices(datetime.now(UTC))
+    kinds = ("input", "output", "cache_read", "cache_write")
+    rates = (_rate(getattr(prices, f"{kind}_mtok", None), prompt_tokens) for kind in kinds)
+    prompt, output, read, write = rates
+    return None if prompt is None or output is None else Pricing(prompt, output, read, write)
+
+
+def _rate(price: Any, prompt_tokens: int) -> float | None:
+    """Return a price as a number. The highest tier that a prompt reaches holds for all tokens."""
+    if price is None:
+        return None
+    reached = [tier.price for tier in getattr(price, "tiers", ()) if prompt_tokens > tier.start]
+    return float(reached[-1] if reached else getattr(price, "base", price))
 
 
 def _family_entries(model: str) -> Iterator[CatalogEntry]:

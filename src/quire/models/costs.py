@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from quire.core.messages import Block, Image, ToolCall, Usage
 from quire.core.model import Request
 from quire.core.records import MAX_COUNT, to_json
-from quire.settings.schema import Pricing
+from quire.models.route import Route
 
 _BYTES_PER_TOKEN = 4
 _PER_MESSAGE = 8
@@ -16,7 +16,7 @@ _DIGITS = string.digits.encode()
 
 
 def priced_usage(
-    reported: Usage | None, prices: Pricing | None, request: Request, output: float, is_whole: bool
+    reported: Usage | None, route: Route, request: Request, output: float, is_whole: bool
 ) -> Usage | None:
     """Return the usage with its cost, which stays unknown for a model with no prices.
 
@@ -27,7 +27,7 @@ def priced_usage(
     counts = usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning
     if not all(0 <= count <= MAX_COUNT for count in counts):
         usage = Usage()
-    if prices is None or usage.cost_usd:
+    if route.pricing is None or usage.cost_usd:
         return reported and usage
     if not usage.prompt:
         usage = replace(usage, input=_request_tokens(request), cost_usd=None, estimated=True)
@@ -36,6 +36,8 @@ def priced_usage(
         usage = replace(usage, output=tokens, cost_usd=None, estimated=True)
     if usage.cost_usd is not None:
         return usage
+    prices = route.pricing_for(usage.prompt)
+    assert prices
     read = prices.input if prices.cache_read is None else prices.cache_read
     write = prices.input if prices.cache_write is None else prices.cache_write
     cached = usage.cache_read * read + usage.cache_write * write

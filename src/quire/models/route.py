@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from quire.core.errors import UsageError
 from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
 from quire.core.text import did_you_mean
-from quire.models.catalog import CatalogEntry, ServedModel, look_up_model
+from quire.models.catalog import CatalogEntry, ServedModel, look_up_model, published_pricing
 from quire.models.keys import MIN_KEY_LENGTH, require_key
 from quire.models.runtimes import IMPLICIT_TARGETS, RUNTIMES, Runtime
 from quire.settings.paths import Paths
@@ -100,6 +100,13 @@ class Route:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The user's own. A wire sends the `key` in its own way."""
     key: str | None = field(default=None, repr=False)
+    has_varying_price: bool = False
+
+    def pricing_for(self, prompt_tokens: int) -> Pricing | None:
+        """Return the prices of a request that is made now, with a prompt of this length."""
+        if not self.has_varying_price:
+            return self.pricing
+        return published_pricing(self.runtime.id, self.info.name, prompt_tokens) or self.pricing
 
     @property
     def bearer_headers(self) -> dict[str, str]:
@@ -218,6 +225,7 @@ def resolve_route(
         pricing=target.pricing or reported_pricing or listed.pricing,
         headers=target.auth.headers,
         key=key,
+        has_varying_price=listed.has_varying_price and not (target.pricing or reported_pricing),
     )
 
 

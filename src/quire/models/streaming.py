@@ -137,8 +137,7 @@ class StreamingClient(ABC, Generic[WireEvent]):
         self, request: Request, builder: ReplyBuilder[WireEvent], least_output: float
     ) -> Usage | None:
         output = max(least_output, builder.streamed_tokens)
-        prices = self._route.pricing
-        return priced_usage(builder.usage, prices, request, output, builder.is_finished)
+        return priced_usage(builder.usage, self._route, request, output, builder.is_finished)
 
     async def _receive(self, body: bytes, builder: ReplyBuilder[WireEvent]) -> AssistantMessage:
         """Post a body, and feed the events of its reply to the builder within the time limits."""
