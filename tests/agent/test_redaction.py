@@ -151,6 +151,19 @@ async def test_a_hidden_value_can_be_taken_out_on_purpose(rig):
     assert rig.text("conf.py") == "API_TOKEN = read_token()\nTRIES = 1\n"
 
 
+async def test_a_resumed_session_does_not_save_the_marker_in_a_new_file(rig):
+    rig.put({"conf.py": CONF})
+    await rig.play(READ)
+    moved, prose = await rig.play(
+        call("write", path="moved.py", content=SHOWN),
+        call("write", path="notes.md", content=f"Secrets show as {HIDDEN}.\n"),
+        resume=True,
+    )
+    assert "that you were not shown" in moved.message.text
+    assert not (rig.project / "moved.py").exists()
+    assert prose.outcome == "ok"
+
+
 async def test_the_marker_is_ordinary_text_in_a_file_without_secrets(rig):
     rig.put({"conf.py": CONF, "a.md": f"It shows {HIDDEN}.\n"})
     await rig.play(READ, edit(f"shows {HIDDEN}.", f"prints {HIDDEN} or {HIDDEN}.", "a.md"))

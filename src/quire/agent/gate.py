@@ -293,7 +293,7 @@ class Gate:
             return valid
         from quire.agent.write_back import with_hidden_values
 
-        args = with_hidden_values(valid.args, effects, self._tool_env.redactor)
+        args = with_hidden_values(valid.args, effects, self._tool_env.redactor, self._journal)
         return replace(valid, args=args)
 
     def _deny(

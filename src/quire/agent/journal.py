@@ -33,9 +33,12 @@ class Journal:
         """The usage of every branch, the workers' included."""
         self._root: str | None = None
         self._new_places: Mapping[str, str] = {}
+        self.resumed_at: str | None = None
+        """The last entry that the active branch had when the session was opened."""
         lineage = ledger.lineage()
         for entry in ledger.entries(lineage):
             self._advance(entry)
+            self.resumed_at = entry.id
         for entry in ledger.entries(set(ledger.locations).difference(lineage)):
             self._count(entry)
         self.view.enable_spilling()

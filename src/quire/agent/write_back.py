@@ -1,20 +1,25 @@
 """Keeping the marker for a hidden value from being saved in place of that value."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from quire.agent.journal import Journal
 from quire.agent.redaction import SessionRedactor
 from quire.core.effects import Calls, Effect, Runs, Unknown, Writes
 from quire.core.errors import ToolError
+from quire.core.messages import UserMessage
 from quire.core.records import map_strings
 from quire.core.text import HIDDEN_KEY
-from quire.workspace.secrets.markers import restore_values
+from quire.ledger.entries import MessageEntry, ToolReturned
+from quire.workspace.secrets.markers import marker_labels, restore_values
 from quire.workspace.textfile import TextFile
 
 
-def with_hidden_values(arguments: Any, effects: Sequence[Effect], redactor: SessionRedactor) -> Any:
+def with_hidden_values(
+    arguments: Any, effects: Sequence[Effect], redactor: SessionRedactor, journal: Journal
+) -> Any:
     """Return a call's arguments with the values that its markers stand for, or raise `ToolError`.
 
     A value goes back only into the file that has it. What a command would do cannot be told.
@@ -32,7 +37,16 @@ def with_hidden_values(arguments: Any, effects: Sequence[Effect], redactor: Sess
     spans = redactor.spans(original)
     if len(texts) > 1 and spans:
         original = ""  # so that no marker is matched, and no value moves to another file
-    return map_strings(arguments, lambda new: restore_values(new, original, spans, redactor.labels))
+    shown = {*redactor.labels, *_earlier_labels(journal)}
+    return map_strings(arguments, lambda new: restore_values(new, original, spans, shown))
+
+
+def _earlier_labels(journal: Journal) -> Iterator[str]:
+    """Yield the label of each marker that the model was shown before the session was resumed."""
+    for entry in journal.ledger.branch_back(journal.resumed_at) if journal.resumed_at else ():
+        match entry:
+            case ToolReturned(message=message) | MessageEntry(message=UserMessage() as message):
+                yield from marker_labels(message.text)
 
 
 def _text_of(path: Path) -> str:

@@ -17,6 +17,11 @@ def label_before(text: str, at: int) -> str:
     return "".join(found[0][::-1].split()) if found else ""
 
 
+def marker_labels(text: str) -> set[str]:
+    """Return the labels of the markers in text that is already redacted."""
+    return {label_before(text, marker.start()) for marker in _MARKER.finditer(text)}
+
+
 def restore_values(text: str, original: str, spans: Sequence[Span], shown: Collection[str]) -> str:
     """Replace each marker in new text for a file by the value that has its label in the `original`.
 
