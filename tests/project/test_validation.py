@@ -334,6 +334,13 @@ def test_netcdf_fill_values_must_be_in_the_same_places(rig, kind):
     ]
 
 
+def test_a_classic_netcdf_file_that_is_cut_short_fails_with_no_reference(rig):
+    netcdf(rig, "out.nc", [1, 2, 3], kind="NETCDF3_CLASSIC")
+    assert check(rig, "out.nc").passed
+    rig.put({"out.nc": rig.bytes("out.nc")[:-4]})
+    assert "cut short by 4B" in failure(check(rig, "out.nc"))
+
+
 def test_netcdf_groups_packed_values_and_text(rig):
     for name, scale in (("out.nc", 0.5), ("ref.nc", 0.25)):
         with netCDF4.Dataset(rig.project / name, "w") as file:

@@ -11,6 +11,7 @@ from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
 from quire.workspace import data
 from quire.workspace.data import statistics
+from quire.workspace.data.classic_netcdf import missing_bytes
 
 
 class Trap:
@@ -73,10 +74,47 @@ async def test_netcdf_is_unpacked_and_its_fill_values_are_counted(rig, form):
     assert "T: int16 (x=400)\n  unpacked min 270, max 280, mean 275, 398 missing\n" in told
     assert "  units = K\n" in told
     assert "p: float32 (x=400)\n  min 1.0, max 2.0, mean 1.5, 1 NaN, 397 missing\n" in told
-    rig.put({"t.nc": rig.bytes("t.nc")[:-1000]})
+    rig.put({"t.nc": rig.bytes("t.nc")[:-4]})
     told = await rig.use("read", path="t.nc")
     assert "cut short" in told or "may be damaged" in told
     assert "mean" not in told
+
+
+@pytest.mark.parametrize("form", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
+@pytest.mark.parametrize("in_records", [[], ["i2"], ["i1", "i2", "f8"]])
+@pytest.mark.parametrize("records", [1, 4])
+def test_one_lost_byte_of_classic_netcdf_is_noticed(tmp_path, form, in_records, records):
+    netcdf = pytest.importorskip("netCDF4")
+    with netcdf.Dataset(path := tmp_path / "t.nc", "w", format=form) as file:
+        file.setncatts({"title": "µ" * 7, "steps": np.arange(3, dtype="i2")})
+        file.createDimension("time", None)
+        file.createDimension("x", 3)
+        file.createVariable("dt", "f8")[...] = 0.5
+        file.createVariable("x", "f4", ("x",)).units = "m"
+        for number, kind in enumerate(in_records):
+            file.createVariable(f"u{number}", kind, ("time", "x"))[:] = np.ones((records, 3))
+    assert missing_bytes(path) == 0
+    path.write_bytes(path.read_bytes()[:-1])
+    assert missing_bytes(path) == 1
+
+
+@pytest.mark.parametrize("form", ["NETCDF3_CLASSIC", "NETCDF4"])
+async def test_values_outside_the_valid_range_are_counted_apart(rig, form):
+    netcdf = pytest.importorskip("netCDF4")
+    variables = {
+        "T": ("f4", {"valid_range": [0.1, 400.0]}, [-9999, 0.1, 299.9, 1e20]),
+        "n": ("i2", {"valid_min": 0, "scale_factor": 0.5}, [-1, 2, 4, 6]),
+        "b": ("i1", {"valid_max": np.int8(-56), "_Unsigned": "true"}, [0, 100, -56, -55]),
+    }
+    with netcdf.Dataset(rig.project / "t.nc", "w", format=form) as file:
+        file.createDimension("x", 4)
+        for name, (kind, attributes, values) in variables.items():
+            (variable := file.createVariable(name, kind, ("x",)))[:] = values
+            variable.setncatts(attributes)
+    told = await rig.use("read", path="t.nc")
+    assert "min 0.1, max 299.9, mean 150, 0 NaN, 2 outside the valid range" in told
+    assert "unpacked min 1, max 3, mean 2, 1 outside the valid range" in told
+    assert "min 0, max 200, mean 100, 1 outside the valid range" in told
 
 
 async def test_hdf5_opens_no_other_file(rig):

@@ -19,6 +19,7 @@ from quire.core.text import MB, format_size, one_line
 from quire.project.validation.json_rows import json_rows
 from quire.project.validation.tables import TableRow, parse_rows
 from quire.project.validation.tolerances import Array
+from quire.workspace.data.classic_netcdf import missing_bytes
 
 MAX_LINE = 4 * MB
 
@@ -143,6 +144,8 @@ def _open_netcdf(path: Path, stack: ExitStack) -> DataContents:
             _hdf5_items(file)  # the NetCDF library would follow external links
     contents = DataContents()
     groups = [stack.enter_context(netcdf.Dataset(path))]
+    if missing := missing_bytes(path):
+        raise ValueError(f"it is cut short by {format_size(missing)}. Write it again")
     while groups:
         group = groups.pop()
         groups += group.groups.values()

@@ -16,6 +16,7 @@ import numpy as np
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import format_list, one_line
+from quire.workspace.data.classic_netcdf import missing_bytes
 from quire.workspace.data.statistics import MOST_BYTES, StoredArray, format_value, summarise
 
 _SECONDS_FOR_ONE = 3
@@ -130,9 +131,7 @@ def _classic_netcdf(path: Path) -> Iterator[_Member]:
     with netcdf.Dataset(path) as file:
         file.set_auto_maskandscale(False)
         file.set_auto_chartostring(False)
-        # The library gives zeros for what lies past the end of the file.
-        needed = sum(math.prod(v.shape) * v.dtype.itemsize for v in file.variables.values())
-        is_short = needed > path.stat().st_size
+        is_short = bool(missing_bytes(path))
         sizes = ", ".join(f"{name}={len(each)}" for name, each in file.dimensions.items())
         about = f"{file.data_model} ({sizes})" + ", cut short: values are missing" * is_short
         yield _Member("", about, file.__dict__)

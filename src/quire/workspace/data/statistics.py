@@ -17,6 +17,7 @@ MOST_BYTES = 256 * MB
 
 _MOST_CHUNKS = 4_096  # in a block, as HDF5 spends time and memory on each
 _MOST_LISTED = 12
+_INVALID = "outside the valid range"
 
 
 class StoredArray(Record, frozen=True):
@@ -97,7 +98,7 @@ def format_value(value: Any) -> str:
 
 
 class _Tally:
-    """Running statistics. Fill values and packing are as the CF conventions have them."""
+    """Running statistics. Fill values, valid ranges and packing follow the CF conventions."""
 
     def __init__(self, attributes: Mapping[str, Any], fill: Any) -> None:
         def numbers(value: Any) -> list[Any]:
@@ -107,6 +108,9 @@ class _Tally:
         self._fills += numbers(attributes.get("missing_value"))
         self._scale = numbers(attributes.get("scale_factor"))[:1]
         self._offset = numbers(attributes.get("add_offset"))[:1]
+        limits = numbers(attributes.get("valid_range"))
+        self._least = limits[:1] or numbers(attributes.get("valid_min"))[:1]
+        self._most = limits[1:2] or numbers(attributes.get("valid_max"))[:1]
         self._is_unsigned = format_value(attributes.get("_Unsigned")).lower() == "true"
         self._first: list[Any] = []
         self._ends: list[Any] = []
@@ -123,8 +127,15 @@ class _Tally:
             values = self._without(
                 values, values == (values.dtype.type(fill) if kind == "f" else fill), "missing"
             )
+        stored = values.dtype
         if kind == "i" and self._is_unsigned:
             values = values.astype(f"u{values.itemsize}")
+        for limits, is_beyond in ((self._least, np.less), (self._most, np.greater)):
+            for limit in limits if kind in "iuf" else ():
+                # A limit of the values' own type, or for floats of any, is read as they are.
+                is_alike = kind == "f" or limit.dtype.str[1:] == stored.str[1:]
+                beyond = is_beyond(values, limit.astype(values.dtype) if is_alike else limit)
+                values = self._without(values, beyond, _INVALID)
         if self._scale or self._offset:
             values = values * np.float64(*self._scale or [1]) + np.float64(*self._offset or [0])
         if values.dtype.kind in "fcmM":
@@ -155,7 +166,8 @@ class _Tally:
         if self._ends and self._kind not in "mM" and math.isfinite(self._sum):
             parts.append(f"mean {self._sum / self._counts['valid']:.6g}")
         parts += [f"{self._counts['NaN']} NaN"] * (self._kind in "fcmM")
-        parts += [f"{n} {label}" for label in ("infinite", "missing") if (n := self._counts[label])]
+        labels = ("infinite", "missing", _INVALID)
+        parts += [f"{n} {label}" for label in labels if (n := self._counts[label])]
         if len(self._first) <= _MOST_LISTED and not (is_packed or self._is_unsigned):
             is_plain = len(self._first) == self._counts["valid"] == 1
             return f"value {listed}" if is_plain else f"{', '.join(parts)}; values {listed}"
