@@ -276,6 +276,21 @@ async def test_the_size_limit_counts_decompressed_bytes(rig):
     assert peak < 20_000_000
 
 
+@pytest.mark.parametrize(
+    ("header", "declared", "written"),
+    [
+        ("", "ISO-8859-1", "latin-1"),
+        ("; charset=utf-8", "ISO-8859-1", "utf-8"),
+        ("", "utf-16", "utf-8"),
+        ("", "unheard-of", "utf-8"),
+    ],
+)
+async def test_a_page_may_name_its_own_charset(rig, header, declared, written):
+    html = f'<meta charset="{declared}"><p>5 µm ± 2°'.encode(written)
+    site = serve(rig, {"/": (200, {"Content-Type": f"text/html{header}"}, html)})
+    assert (await fetch(rig, site.url)).endswith("\n\n5 µm ± 2°")
+
+
 async def test_html_becomes_markdown_unless_raw_is_asked_for(rig):
     html = '<style>p{}</style><script>go()</script><h1>Café</h1><a href="../b">mpi_init</a>'
     latin = {"Content-Type": "Text/HTML; charset=latin-1"}

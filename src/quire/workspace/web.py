@@ -143,16 +143,30 @@ async def _send(
     ):
         location = response.headers["Location"] if response.has_redirect_location else None
         data = await _read_prefix(response, max_bytes + 1) if location is None else b""
+    media_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    if media_type.endswith(("html", "xml")):
+        response.default_encoding = _declared_charset(data)
     return WebPage(
         url=str(url.copy_with(userinfo=b"")),
         status=response.status_code,
         reason=response.reason_phrase,
-        media_type=response.headers.get("Content-Type", "").partition(";")[0].strip().lower(),
+        media_type=media_type,
         encoding=response.encoding or "utf-8",
         data=data[:max_bytes],
         cut=len(data) > max_bytes,
         location=location,
     )
+
+
+def _declared_charset(markup: bytes) -> str:
+    """Return the charset that a page names itself. The one in its headers comes before that."""
+    from bs4.dammit import EncodingDetector
+
+    with suppress(LookupError, ValueError):
+        name = EncodingDetector.find_declared_encoding(markup, is_html=True)
+        if name and b"<meta".decode(name) == "<meta":  # as it was legible in ASCII
+            return name
+    return "utf-8"
 
 
 async def _read_prefix(response: httpx2.Response, size: int) -> bytes:
