@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.server import calls, says
 from support.undo import (
     LARGE,
     ON_LINUX,
+    assert_reversible,
     redo,
     run_scripts,
     script_call,
@@ -57,6 +59,44 @@ async def test_undo_and_redo_are_exact(rig, in_git):
     assert tree_state(rig.project) == after
     rig.quire("undo")
     assert tree_state(rig.project) == before
+
+
+def access_list(user):
+    """Return, as the kernel stores it, a list by which only the owner and `user` may read."""
+    entries = [(1, 7, -1), (2, 5, user), (4, 0, -1), (16, 5, -1), (32, 0, -1)]
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "open('d/shared', 'w').write('new'); open('d/plain', 'w').write('new')",
+        "open('new', 'w').write('new'); os.replace('new', 'd/shared')",
+        "shutil.rmtree('d')",
+        "os.removexattr('d/shared', 'user.origin'); os.setxattr('d', 'user.origin', b'other')",
+        "os.chown('d/plain', -1, os.getgid()); os.removexattr('d', 'user.origin')",
+    ],
+)
+async def test_groups_access_lists_and_attributes_come_back(rig, script):
+    rig.put({"d/shared": "old", "d/plain": "old"})
+    folder = rig.project / "d"
+    group = max(os.getgroups() or [os.getgid()]) if os.geteuid() else 1234
+    try:
+        for path in (folder, folder / "shared"):
+            os.chown(path, -1, group if path != folder else -1)
+            os.setxattr(path, "user.origin", b"run 7\xff")
+            os.setxattr(path, "system.posix_acl_access", access_list(4321))
+        os.setxattr(folder, "system.posix_acl_default", access_list(4322))  # which `plain` lacks
+    except OSError as error:
+        pytest.skip(f"The file system takes no access lists: {error}")
+
+    def state():
+        return tree_state(rig.project), {
+            path: (path.stat().st_gid, {n: os.getxattr(path, n) for n in os.listxattr(path)})
+            for path in rig.project.rglob("*")
+        }
+
+    await assert_reversible(rig, f"import os, shutil\n{script}", python=True, state=state)
 
 
 async def test_the_users_index_refs_and_stash_are_untouched(rig):

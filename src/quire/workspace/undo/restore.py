@@ -16,6 +16,7 @@ from quire.settings.project_ids import STAMP_NAME
 from quire.storage.saving import sync_folder
 from quire.workspace.files import digest, real_path
 from quire.workspace.interception.operations import Action, Operation
+from quire.workspace.undo.attributes import write_attributes
 from quire.workspace.undo.build_files import CACHES
 from quire.workspace.undo.changes import Changes, PathChange
 from quire.workspace.undo.coverage import Coverage
@@ -31,6 +32,7 @@ from quire.workspace.undo.versions import (
     inode_of,
     present_version,
     status_of,
+    version_of,
 )
 
 _FULL_ACCESS = os.R_OK | os.W_OK | os.X_OK
@@ -197,7 +199,7 @@ class Restorer:
             self._for_each(reversed(present), self._remove_obstacle)  # contents before the folder
             self._for_each(sorted(wanted, key=lambda path: _rank(changes[path])), self._put_back)
             self._for_each(wanted, self._note_in_place)
-            self._for_each(reversed(wanted), self._set_folder_mode)
+            self._for_each(reversed(wanted), self._set_folder_access)
             for folder in {(self._store.root / path).parent for path in changes}:
                 sync_folder(folder)
         finally:
@@ -284,24 +286,24 @@ class Restorer:
             copy_file(content.place, draft, content.size)
             if wanted.mtime and not is_edited_source:
                 os.utime(draft, ns=(wanted.mtime, wanted.mtime))
-        if stat.S_IMODE(draft.stat().st_mode) != wanted.mode:
-            draft.chmod(wanted.mode)
+        _set_access(draft, wanted)
 
     def _must_keep_inode(self, target: Path, wanted: FileVersion, content: _Content) -> bool:
-        """Tell whether replacing a file would part it from its other names, or from its owner."""
+        """Tell whether replacing a file would part it from its other names, owner or group."""
         status = status_of(target)
         if not status or not stat.S_ISREG(status.st_mode):
             return False
         if content.size is None and os.path.samestat(status, content.place.stat()):
             return False
         is_linked = wanted.names > 1 and status.st_ino == wanted.inode
-        return is_linked or status.st_uid != os.geteuid()
+        is_in_group = status.st_gid in (os.getegid(), *os.getgroups())
+        return is_linked or status.st_uid != os.geteuid() or not is_in_group
 
     def _overwrite(self, target: Path, wanted: FileVersion, content: _Content) -> None:
         mode = stat.S_IMODE(target.stat().st_mode)
         if not os.access(target, os.W_OK):
             self._save("metadata", target)
-            target.chmod(mode := mode | stat.S_IWUSR)
+            target.chmod(mode | stat.S_IWUSR)
         self._save("write", target)
         with content.place.open("rb") as reader, target.open("r+b") as writer:
             shutil.copyfileobj(reader, writer)
@@ -310,14 +312,20 @@ class Restorer:
         if wanted.size > SMALL:
             with suppress(OSError):
                 os.utime(target, ns=(wanted.mtime, wanted.mtime))
-        if mode != wanted.mode:
-            target.chmod(wanted.mode)
+        _set_access(target, wanted)
 
-    def _set_folder_mode(self, _: str, target: Path, change: PathChange) -> None:
+    def _set_folder_access(self, _: str, target: Path, change: PathChange) -> None:
         wanted = change.before
-        if wanted.kind == "folder" and stat.S_IMODE(target.stat().st_mode) != wanted.mode:
+        if wanted.kind == "folder" and not wanted.is_same(version_of(target, target.stat())):
             self._save("metadata", target)
-            target.chmod(wanted.mode)
+            _set_access(target, wanted)
+
+
+def _set_access(path: Path, wanted: FileVersion) -> None:
+    if wanted.attributes:
+        write_attributes(path, wanted.attributes)
+    if stat.S_IMODE(path.stat().st_mode) != wanted.mode:
+        path.chmod(wanted.mode)
 
 
 def homes_of(changes: Changes) -> dict[str, str]:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from quire.core.records import Record
 from quire.core.text import MB
+from quire.workspace.undo.attributes import FileAttributes, read_attributes
 from quire.workspace.undo.git_files import index_identity, is_index
 
 SMALL = 1 * MB
@@ -43,6 +44,8 @@ class FileVersion(Record, frozen=True, gc=False):
     saved: str = ""
     """The name under which the content is saved once anything threatens it."""
     product: Product = ""
+    attributes: FileAttributes | None = None
+    """None if they are not known, as in a snapshot."""
 
     @property
     def git_mode(self) -> str:
@@ -61,6 +64,8 @@ class FileVersion(Record, frozen=True, gc=False):
 
         Content is not enough for a file with several names, since it changes along with the others.
         """
+        if self.attributes and other.attributes and self.attributes != other.attributes:
+            return False
         is_known_by_content = bool(self.content and other.content) and (
             self.names == other.names == 1
         )
@@ -91,13 +96,14 @@ def version_of(path: str | Path, status: os.stat_result | None) -> FileVersion:
     mode = stat.S_IMODE(status.st_mode)
     match stat.S_IFMT(status.st_mode):
         case stat.S_IFREG:
-            size, mtime = status.st_size, status.st_mtime_ns
-            return FileVersion("file", "", mode, size, mtime, status.st_ino, status.st_nlink)
+            identity = status.st_size, status.st_mtime_ns, status.st_ino, status.st_nlink
+            attributes = read_attributes(path, status)
+            return FileVersion("file", "", mode, *identity, attributes=attributes)
         case stat.S_IFLNK:
             target = os.readlink(path)  # noqa: PTH115
             return FileVersion("link", object_id(os.fsencode(target)), target=target)
         case stat.S_IFDIR:
-            return FileVersion("folder", mode=mode)
+            return FileVersion("folder", mode=mode, attributes=read_attributes(path, status))
         case stat.S_IFIFO:
             return FileVersion("pipe", mode=mode)
     return ABSENT
