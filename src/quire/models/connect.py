@@ -3,10 +3,16 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    suppress,
+)
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
@@ -14,13 +20,13 @@ from quire.core.errors import ModelError, QuireError, UsageError
 from quire.core.events import Listener, Notice
 from quire.core.model import Model
 from quire.core.process import Runner
-from quire.core.records import new_id
 from quire.models.adapt.model import AdaptingModel, SavedAdaptations
 from quire.models.catalog import LLAMA_SWAP
 from quire.models.chat.client import ChatClient, OllamaClient
 from quire.models.failures import UnreachableError, wait_until_loaded
 from quire.models.keys import require_key
 from quire.models.route import (
+    ASSUMED_WINDOW,
     SMALL_MODEL_PARAMETERS,
     ModelChoice,
     Route,
@@ -37,6 +43,9 @@ from quire.models.text_calls import TextCallModel
 from quire.settings.paths import Paths
 from quire.settings.schema import Retry, Settings, Target
 from quire.settings.site import local_site
+
+if TYPE_CHECKING:
+    from quire.models.embedded.launch import EmbeddedModel
 
 _CLOUDS_OF_OPEN_MODELS = ("openrouter", "groq")
 
@@ -99,17 +108,18 @@ async def connect_directly(
     emit: Listener,
 ) -> AsyncIterator[Model]:
     """Open the model of a target with no `serve` for a block, with any embedded server."""
-    async with AsyncExitStack() as stack:
-        _require_allowed(target)
-        if target.runtime.lower() == EMBEDDED:
-            serving = _embedded_route(settings, choice, target, paths, runner, emit)
-        else:
-            serving = _remote_route(settings, choice, target, paths, emit)
-            if choice.kv_cache:
-                emit(Notice("warning", "--kv-cache-mode applies only to the embedded model."))
-        route = await stack.enter_async_context(serving)
+    _require_allowed(target)
+    if target.runtime.lower() == EMBEDDED:
+        embedded = await _embedded_model(settings, choice, target, paths, runner, emit)
+        async with embedded.opened() as model:
+            yield model
+        return
+    if choice.kv_cache:
+        emit(Notice("warning", "--kv-cache-mode applies only to the embedded model."))
+    async with _remote_route(settings, choice, target, paths, emit) as route:
         saved = SavedAdaptations(paths, target, route.info.name)
-        yield await stack.enter_async_context(open_model(route, saved, settings.retry, emit))
+        async with open_model(route, saved, settings.retry, emit) as model:
+            yield model
 
 
 def _require_allowed(target: Target) -> None:
@@ -233,37 +243,45 @@ def warn_of_window(route: Route, emit: Listener) -> None:
         emit(Notice("warning", f"{message} Coding work wants 32,768 or more."))
 
 
-@asynccontextmanager
-async def _embedded_route(
+async def _embedded_model(
     settings: Settings,
     choice: ModelChoice,
     target: Target,
     paths: Paths,
     runner: Runner,
     emit: Listener,
-) -> AsyncIterator[Route]:
-    from quire.models.embedded.launch import ServeRequest, embedded_server, model_argument
+) -> "EmbeddedModel":
+    from quire.models.embedded.catalog import EMBEDDED_MODELS
+    from quire.models.embedded.fetching import obtain_weights
+    from quire.models.embedded.launch import EmbeddedModel
+    from quire.models.embedded.registry import Ready, ServeOptions
 
-    model = model_argument(choose_model(settings, choice, target))
+    model = choose_model(settings, choice, target)
+    name, weights = await obtain_weights(model, paths.models, runner, emit)
     window = choice.window or target.capabilities.context_window
-    request = ServeRequest(model, str(paths.models), new_id(40), window, choice.kv_cache)
-    async with embedded_server(request, runner, emit) as ready:
+    usual_window = EMBEDDED_MODELS[name].window if name in EMBEDDED_MODELS else ASSUMED_WINDOW
+    kv_cache = "f16" if choice.kv_cache in (None, "none", "false") else str(choice.kv_cache)
+    options = ServeOptions(str(weights.resolve()), window or usual_window, kv_cache.lower())
+
+    def open_on(ready: Ready) -> AbstractAsyncContextManager[Model]:
         # Small models wander at llama.cpp's default temperature of 0.8.
         sampling = {"temperature": 0.2 if ready.parameters < SMALL_MODEL_PARAMETERS else 0.7}
         chosen = replace(
             choice,
-            model=ready.model,
+            model=name,
             window=window and ready.window,
-            api_key=request.key,
+            api_key=ready.key,
             sampling={**sampling, **choice.sampling},
         )
-        served = [ServedModel(ready.model, ready.window, vision=False, parameters=ready.parameters)]
+        served = [ServedModel(name, ready.window, vision=False, parameters=ready.parameters)]
         route = resolve_route(
             settings, chosen, structs.replace(target, url=ready.url), paths, served
         )
         if route.thinking == "default" and not ready.has_gpu:
             route = replace(route, thinking="off")  # a thousand tokens of it would take minutes
-        yield route
+        return open_model(route, SavedAdaptations(paths, target, name), settings.retry, emit)
+
+    return EmbeddedModel(options, paths.state / "embedded-servers", open_on, emit)
 
 
 def _is_managed(target: Target) -> bool:

@@ -1,1 +1,1 @@
-"""llama.cpp in a child process. Only that process imports the packages of the `local` extra."""
+"""llama.cpp in a shared process. Only it and the downloader import the `local` extra."""

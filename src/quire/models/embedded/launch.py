@@ -1,113 +1,118 @@
-"""Starting and stopping the model server, and the messages that Quire exchanges with it.
-
-A `ServeRequest` goes in, and each `Report` comes out as a line of JSON.
-"""
+"""The `Model` on the shared server, which is started by whoever first finds none running."""
 
 import asyncio
 import os
+import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from importlib.util import find_spec
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-import msgspec
+from quire.core.errors import ModelError, describe_error
+from quire.core.events import Delta, Listener, Notice, Retracted
+from quire.core.messages import AssistantMessage
+from quire.core.model import Model, ModelInfo, Request
+from quire.core.records import to_json
+from quire.core.text import KB
+from quire.models.embedded.registry import Ready, ServeOptions, ServerRegistry, server_id
 
-from quire.core.errors import QuireError, UsageError
-from quire.core.events import Listener, Notice, Progress
-from quire.core.process import Launch, Runner
-from quire.core.records import Record, to_json
-from quire.core.text import KB, did_you_mean
-from quire.models.embedded.catalog import EMBEDDED_MODELS
-
-
-class ServeRequest(Record, frozen=True):
-    """What to serve. It goes on standard input, where other users cannot see the key."""
-
-    model: str | None
-    folder: str
-    key: str
-    window: int | None
-    kv_cache: str | None
+_POLL_SECONDS = 0.05
 
 
-class Ready(Record, frozen=True, tag=True):
-    """The server is listening, with this model loaded."""
+class EmbeddedModel:
+    """A model that keeps its server running while it is open, and replaces one that has ended."""
 
-    url: str
-    model: str
-    window: int
-    parameters: int
-    has_gpu: bool
+    info: ModelInfo
+
+    def __init__(
+        self,
+        options: ServeOptions,
+        folder: Path,
+        open_on: Callable[[Ready], AbstractAsyncContextManager[Model]],
+        emit: Listener,
+    ) -> None:
+        self._options = options
+        self._registry = ServerRegistry(folder, server_id(options))
+        self._open_on = open_on
+        self._emit = emit
+        self._stack = AsyncExitStack()
+        self._connecting = asyncio.Lock()
+        self._current: tuple[Ready, Model] | None = None
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Model]:
+        async with self._stack:
+            self._stack.callback(self._registry.leave)
+            await self._connect()
+            yield self
+
+    async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
+        ready, model = await self._connect()
+        try:
+            return await model.reply(request, emit)
+        except ModelError:
+            if self._registry.find_ready() == ready:
+                raise
+        emit(Retracted())
+        _, model = await self._connect()
+        return await model.reply(request, emit)
+
+    async def _connect(self) -> tuple[Ready, Model]:
+        async with self._connecting:
+            try:
+                ready = await _find_or_start(self._registry, self._options)
+            except OSError as error:
+                raise _not_started(f"{describe_error(error)}.") from None
+            if self._current is None or self._current[0] != ready:
+                if self._current:
+                    message = "The embedded model's server had ended, and was started again."
+                    self._emit(Notice("warning", message))
+                model = await self._stack.enter_async_context(self._open_on(ready))
+                self.info = model.info
+                self._current = ready, model
+            return self._current
 
 
-class Failed(Record, frozen=True, tag=True):
-    """The server could not start."""
-
-    reason: str
-
-
-Report = Notice | Progress | Ready | Failed
-
-
-def model_argument(name: str | None) -> str | None:
-    """Return a catalog name or the absolute path of a GGUF file."""
-    if name is None or name.lower() in EMBEDDED_MODELS:
-        return name and name.lower()
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
-    if not path.is_file():
-        raise UsageError(
-            f"`{name}` is neither a GGUF file nor an embedded model. "
-            f"{did_you_mean(name, EMBEDDED_MODELS)}"
-        )
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise UsageError(f"{path} is not a GGUF file. Download or convert it again.")
-    return str(path)
+async def _find_or_start(registry: ServerRegistry, options: ServeOptions) -> Ready:
+    """Wait for the server. Of several that start at once, all but one exit with status 0."""
+    registry.join()
+    if ready := registry.find_ready():
+        return ready
+    with tempfile.TemporaryFile() as log:
+        started = None
+        while not (ready := registry.find_ready()):
+            if started and started.returncode:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - KB))
+                tail = log.read().decode(errors="replace").strip()
+                raise _not_started(f"It exited with {started.returncode}.\n{tail}")
+            if (started is None or started.returncode == 0) and not registry.has_server():
+                registry.join()  # the folder may have been emptied
+                started = _start(registry, options, log)
+            await asyncio.sleep(_POLL_SECONDS)
+        return ready
 
 
-@asynccontextmanager
-async def embedded_server(
-    request: ServeRequest, runner: Runner, emit: Listener
-) -> AsyncIterator[Ready]:
-    """Run the server for the length of the block, fetching its model first if need be."""
-    if not all(map(find_spec, ("xllamacpp", "huggingface_hub", "gguf"))):
-        raise UsageError(
-            "The embedded model needs Quire's `local` extra. "
-            'In a checkout of Quire, run: pip install ".[local]"'
-        )
-    outcome: asyncio.Future[Ready | Failed] = asyncio.get_running_loop().create_future()
-    unread = bytearray()
-    log = bytearray()
+def _start(
+    registry: ServerRegistry, options: ServeOptions, log: IO[bytes]
+) -> subprocess.Popen[bytes]:
+    """Start a server that can outlive this process, which the child of a `Runner` cannot."""
+    arguments = registry.folder, registry.server, to_json(options)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "quire.models.embedded.serve", *arguments],
+        cwd="/",
+        # One of Quire's variables would mark it as a process that must end with a worker.
+        env={name: value for name, value in os.environ.items() if not name.startswith("QUIRE_")},
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, name="wait", daemon=True).start()
+    return process
 
-    def on_reports(chunk: bytes) -> None:
-        *lines, unread[:] = (unread + chunk).split(b"\n")
-        for line in lines:
-            report = msgspec.json.decode(line, type=Report)
-            if not isinstance(report, Ready | Failed):
-                emit(report)
-            elif not outcome.done():
-                outcome.set_result(report)
 
-    def on_log(chunk: bytes) -> None:
-        log[:] = (log + chunk)[-KB:]
-
-    argv = (sys.executable, "-P", "-m", "quire.models.embedded.serve")
-    launch = Launch(argv, Path.cwd(), stdin=to_json(request))
-    server = asyncio.create_task(runner.run(launch, on_reports, on_log))
-    try:
-        either: list[asyncio.Future[Any]] = [outcome, server]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        report = (
-            outcome.result() if outcome.done() else Failed(f"It exited with {server.result()}.")
-        )
-        if isinstance(report, Failed):
-            log_tail = log.decode(errors="replace").strip()
-            raise QuireError(
-                f"The embedded model did not start. {report.reason}\n{log_tail}".strip()
-            )
-        yield report
-    finally:
-        server.cancel()
-        await asyncio.wait([server])
+def _not_started(reason: str) -> ModelError:
+    return ModelError(f"The embedded model did not start. {reason}".strip())

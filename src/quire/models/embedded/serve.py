@@ -1,63 +1,78 @@
-"""The model server's process: fetch the weights, start llama.cpp, report, and wait."""
+"""The model server's process: it starts llama.cpp, and ends when its last user has gone.
+
+Its arguments are the registry's folder, the server's id, and its options as JSON.
+"""
 
 import json
 import os
 import signal
 import sys
+import threading
+import time
 import urllib.request
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
-import xllamacpp
 
 from quire.core.errors import QuireError, describe_error
-from quire.core.records import to_json
-from quire.models.embedded.catalog import EMBEDDED_MODELS
-from quire.models.embedded.launch import Failed, Ready, Report, ServeRequest
-from quire.models.embedded.weights import ModelStore
-from quire.models.route import ASSUMED_WINDOW
+from quire.core.records import new_id
+from quire.models.embedded.registry import Ready, ServeOptions, ServerRegistry
+
+_WATCH_SECONDS = 0.25
 
 
 def main() -> None:
-    options = msgspec.json.decode(sys.stdin.buffer.read(), type=ServeRequest)
-    reports = os.dup(1)
-    os.dup2(2, 1)  # whatever the libraries print goes to the log
-
-    def report(message: Report) -> None:
-        os.write(reports, to_json(message) + b"\n")
-
+    folder, server, options = sys.argv[1:]
+    registry = ServerRegistry(Path(folder), server)
     try:
-        name, path = ModelStore(Path(options.folder), report).obtain(options.model)
-        listed = EMBEDDED_MODELS.get(name)
-        window = options.window or (listed.window if listed else ASSUMED_WINDOW)
-        server = xllamacpp.Server(_llama_parameters(options, path, window))
-        report(_query_ready(server.listening_address, name, options.key))
+        if registry.claim():
+            threading.Thread(target=_exit_when_unused, args=(registry,), daemon=True).start()
+            _serve(registry, msgspec.json.decode(options, type=ServeOptions))
     except OSError as error:
-        report(Failed(f"{describe_error(error)}."))
+        sys.exit(f"{describe_error(error)}.")
     except (QuireError, RuntimeError) as error:
-        report(Failed(str(error)))
-    else:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # there is nothing to save
-        while True:
-            signal.pause()
+        sys.exit(str(error))
+    finally:
+        registry.leave()
 
 
-def _llama_parameters(options: ServeRequest, path: Path, window: int) -> Any:
+def _exit_when_unused(registry: ServerRegistry) -> None:
+    try:
+        while registry.has_users():
+            time.sleep(_WATCH_SECONDS)
+        registry.leave()
+    finally:
+        os._exit(0)  # there is nothing to save
+
+
+def _serve(registry: ServerRegistry, options: ServeOptions) -> None:
+    import xllamacpp  # only now, so that a process which is not needed leaves quickly
+
+    key = new_id(40)
+    server = xllamacpp.Server(_llama_parameters(options, key))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    registry.publish(_query_ready(server.listening_address, key))
+    while True:
+        signal.pause()
+
+
+def _llama_parameters(options: ServeOptions, key: str) -> Any:
+    import xllamacpp
+
     parameters = xllamacpp.CommonParams()
-    parameters.model.path = str(path)
+    parameters.model.path = options.weights
     parameters.hostnames = ["127.0.0.1"]
     parameters.port = 0
-    parameters.api_keys = [options.key]
+    parameters.api_keys = [key]
     parameters.ui = False
-    parameters.n_ctx = window
+    parameters.n_ctx = options.window
     parameters.n_parallel = 1
     parameters.verbosity = 1  # errors only
     parameters.cpuparams.n_threads = parameters.cpuparams_batch.n_threads = _count_cores()
-    if options.kv_cache not in (None, "none", "false"):
-        kind = getattr(xllamacpp.ggml_type, f"GGML_TYPE_{options.kv_cache.upper()}")
-        parameters.cache_type_k = parameters.cache_type_v = kind
+    kind = getattr(xllamacpp.ggml_type, f"GGML_TYPE_{options.kv_cache.upper()}")
+    parameters.cache_type_k = parameters.cache_type_v = kind
     return parameters
 
 
@@ -67,13 +82,15 @@ def _count_cores() -> int:
     return min(psutil.cpu_count(logical=False) or 1, granted or 1)
 
 
-def _query_ready(url: str, name: str, key: str) -> Ready:
+def _query_ready(url: str, key: str) -> Ready:
     """Ask the server for the window that it really has, and for the model's size."""
+    import xllamacpp
+
     request = urllib.request.Request(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         meta = json.load(response)["data"][0]["meta"]
     has_gpu = any(device["type"].name.endswith("GPU") for device in xllamacpp.get_device_info())
-    return Ready(url, name, meta["n_ctx"], meta["n_params"], has_gpu)
+    return Ready(url, key, meta["n_ctx"], meta["n_params"], has_gpu)
 
 
 if __name__ == "__main__":

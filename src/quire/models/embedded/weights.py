@@ -1,9 +1,14 @@
-"""Getting a model's GGUF file: from the cache, from the hub, or by converting a checkpoint."""
+"""The downloader's process: it gets a GGUF file from the hub, or converts a checkpoint to one.
+
+Its arguments are the folder and a model's name. Each report is a line of JSON.
+"""
 
 import fcntl
 import io
 import json
+import os
 import shutil
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,11 +22,12 @@ from huggingface_hub.errors import EntryNotFoundError
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from quire.core.errors import QuireError
-from quire.core.events import Notice, Progress
+from quire.core.errors import QuireError, describe_error
+from quire.core.events import Progress
+from quire.core.records import to_json
 from quire.core.text import MB, one_line
-from quire.models.embedded.catalog import DEFAULT_MODEL, EMBEDDED_MODELS, FALLBACK_MODEL
-from quire.models.embedded.launch import Report
+from quire.models.embedded.catalog import EMBEDDED_MODELS
+from quire.models.embedded.fetching import FetchFailed, weights_file
 from quire.settings.proxies import normalise_proxy_variables, proxy_for
 
 _QUANTISED = gguf.GGMLQuantizationType.Q8_0
@@ -46,77 +52,61 @@ class HubError(QuireError):
         )
 
 
-class ModelStore:
-    """The folder of downloaded models. One that is there is used without any network."""
+def main() -> None:
+    reports = os.dup(1)
+    os.dup2(2, 1)  # whatever the libraries print goes to the log
 
-    def __init__(self, folder: Path, report: Callable[[Report], None]) -> None:
-        self._folder = folder
-        self._report = report
+    def report(message: Progress | FetchFailed) -> None:
+        os.write(reports, to_json(message) + b"\n")
 
-    def obtain(self, model: str | None) -> tuple[str, Path]:
-        """Return the name and file of a listed model, a user's file, or the default."""
-        if model in EMBEDDED_MODELS:
-            return model, self._fetch(model)
-        if model is not None:
-            return Path(model).stem, Path(model)
-        why = f"{DEFAULT_MODEL} is not downloaded (--model {DEFAULT_MODEL} tries again)"
-        if self._path(DEFAULT_MODEL).exists() or not self._path(FALLBACK_MODEL).exists():
-            try:
-                return DEFAULT_MODEL, self._fetch(DEFAULT_MODEL)
-            except HubError as error:
-                if not error.was_refused:
-                    raise
-                why = (
-                    f"Hugging Face refused {EMBEDDED_MODELS[DEFAULT_MODEL].repository} "
-                    f"({error.cause})"
-                )
-        self._report(Notice("warning", f"{why}. Using {FALLBACK_MODEL}, which is weaker."))
-        return FALLBACK_MODEL, self._fetch(FALLBACK_MODEL)
+    try:
+        _fetch(Path(sys.argv[1]), sys.argv[2], report)
+    except HubError as error:
+        report(FetchFailed(str(error), error.cause if error.was_refused else None))
+    except OSError as error:
+        report(FetchFailed(f"Cannot download {sys.argv[2]}. {describe_error(error)}."))
+    except (QuireError, RuntimeError) as error:
+        report(FetchFailed(str(error)))
 
-    def _path(self, name: str) -> Path:
-        return self._folder / f"{name}.gguf"
 
-    def _fetch(self, name: str) -> Path:
-        path = self._path(name)
-        listed = EMBEDDED_MODELS[name]
+def _fetch(folder: Path, name: str, report: Callable[[Progress], None]) -> None:
+    path = weights_file(folder, name)
+    listed = EMBEDDED_MODELS[name]
+    staging = folder / f"{name}.partial"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
         if path.exists():
-            return path
-        staging = self._folder / f"{name}.partial"
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / ".lock").open("w") as lock:
-            with suppress(OSError):  # some cluster file systems have no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if path.exists():
-                return path
-            for file in listed.files:
-                self._download(listed.repository, file, staging)
-            made = staging / listed.files[0]
-            if made.suffix != ".gguf":
-                made = staging / "converted.gguf"
-                label = f"Converting {name}"
-                _convert_to_gguf(staging, made, lambda *at: self._report(Progress(label, *at)))
-            made.replace(path)
-            shutil.rmtree(staging)
-        return path
+            return
+        for file in listed.files:
+            _download(listed.repository, file, staging, report)
+        made = staging / listed.files[0]
+        if made.suffix != ".gguf":
+            made = staging / "converted.gguf"
+            _convert_to_gguf(staging, made, lambda *at: report(Progress(f"Converting {name}", *at)))
+        made.replace(path)
+        shutil.rmtree(staging)
 
-    def _download(self, repository: str, file: str, staging: Path) -> None:
-        report = self._report
 
-        class ProgressBar(tqdm):  # type: ignore[misc]
-            def __init__(self, *args: Any, **options: Any) -> None:
-                options.pop("name", None)
-                super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+def _download(
+    repository: str, file: str, staging: Path, report: Callable[[Progress], None]
+) -> None:
+    class ProgressBar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
 
-            def display(self, *_: Any, **__: Any) -> None:
-                if (self.total or 0) > 16 * MB:
-                    report(Progress(f"Downloading {repository}", int(self.n), int(self.total)))
+        def display(self, *_: Any, **__: Any) -> None:
+            if (self.total or 0) > 16 * MB:
+                report(Progress(f"Downloading {repository}", int(self.n), int(self.total)))
 
-        proxy_for(constants.ENDPOINT)  # which raises if the one that applies is unusable
-        normalise_proxy_variables()
-        try:
-            hf_hub_download(repository, file, local_dir=staging, tqdm_class=ProgressBar)
-        except (EntryNotFoundError, httpx2.HTTPError) as error:
-            raise HubError(repository, error) from None
+    proxy_for(constants.ENDPOINT)  # which raises if the one that applies is unusable
+    normalise_proxy_variables()
+    try:
+        hf_hub_download(repository, file, local_dir=staging, tqdm_class=ProgressBar)
+    except (EntryNotFoundError, httpx2.HTTPError) as error:
+        raise HubError(repository, error) from None
 
 
 def _convert_to_gguf(source: Path, target: Path, progress: Callable[[int, int], None]) -> None:
@@ -206,3 +196,7 @@ def _add_vocabulary(
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
+
+
+if __name__ == "__main__":
+    main()
