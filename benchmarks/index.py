@@ -67,22 +67,29 @@ async def recheck(place: Path, root: Path) -> float:
     return seconds
 
 
+def spread(times: list[float]) -> str:
+    figures = statistics.median(times), sorted(times)[len(times) * 95 // 100], max(times)
+    return "median {:.1f}, 95th percentile {:.1f}, worst {:.1f} ms".format(*figures)
+
+
 def lookups(store: IndexStore, root: Path) -> Iterator[str]:
     chosen, asked = random.Random(1), IndexQueries(store, root, lambda _: False)
     names = [n for (n,) in store.rows("SELECT name FROM symbols WHERE kind = 'func'")]
     paths = [p for (p,) in store.rows("SELECT path FROM files WHERE lines > 0")]
-    for mode in ("symbol", "references", "outline", "deps", "dependents"):
-        times = []
-        for query in chosen.choices(
-            names if mode in ("symbol", "references") else paths, k=LOOKUPS
-        ):
-            started = time.perf_counter()
+    of_names = [(mode, mode, names) for mode in ("symbol", "references")]
+    of_paths = [(mode, mode, paths) for mode in ("outline", "deps", "dependents")]
+    texts = store.rows("SELECT text FROM words")
+    common = Counter(word for (text,) in texts for word in text.split()).most_common(LOOKUPS // 2)
+    batches = [(*each, chosen.choices(pool, k=LOOKUPS)) for *each, pool in (*of_names, *of_paths)]
+    spellings = [each for word, _ in common for each in (word, word.swapcase())]
+    for label, mode, queries in (*batches, ("common words", "references", spellings)):
+        times, cpu_times = [], []
+        for query in queries:
+            started, cpu_started = time.perf_counter(), time.process_time()
             list(islice(getattr(asked, mode)(query), 51))
             times.append(1000 * (time.perf_counter() - started))
-        spread = statistics.median(times), sorted(times)[LOOKUPS * 95 // 100], max(times)
-        yield "  {:<11} median {:.1f}, 95th percentile {:.1f}, worst {:.1f} ms".format(
-            mode, *spread
-        )
+            cpu_times.append(1000 * (time.process_time() - cpu_started))
+        yield f"  {label:<12} {spread(times)}; CPU {spread(cpu_times)}"
     outlines = sum(len("\n".join(asked.outline(path))) for path in paths[::10])
     whole = sum((root / path).stat().st_size for path in paths[::10])
     yield f"  outlines are {outlines / whole:.1%} of the text"

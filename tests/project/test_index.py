@@ -127,6 +127,19 @@ SAMPLES = {
         "const f = () => { let x; };\nA.prototype.g = h;\nclass B { m() {} }\n",
         "func f 1, method A.g 2, class B 3, method B.m 3",
     ),
+    "b.js": (
+        "class A {\n #p() {this.#s = () => 1}\n f = () => 1;\n #g = function () {}; n = 1;\n}\n",
+        "class A 1, method A.p 2, func A.p.s 2, method A.f 3, method A.g 4",
+    ),
+    "c.js": (
+        "function f() {\n var g = (function () { function h() {} }());\n var n = k();\n}\n"
+        "a.b = (() => 1)();\n",
+        "func f 1, func f.g 2, func f.g.h 2, method a.b 5",
+    ),
+    "b.ts": (
+        "class A {\n private f: F = () => 1;\n #p() {}\n}\n",
+        "class A 1, method A.f 2, method A.p 3",
+    ),
     "a.ts": ("interface I { m(): void }\nexport type T = I;\n", "iface I 1, decl I.m 1, type T 2"),
     "a.sh": ("N=1\nf() { x=2; }\nfunction g { :; }\n", "var N 1, func f 2, func g 3"),
 }
@@ -263,6 +276,18 @@ async def test_an_owner_is_never_dropped_or_applied_in_silence(rig):
     assert await nav(rig, "symbol", "p.m.run") == [more, function]
     assert await nav(rig, "symbol", "B.run") == [none, method, function]
     assert (await nav(rig, "references", "B.run"))[0].startswith("Every `run` counts")
+
+
+async def test_letter_case_counts_in_references_except_in_fortran(rig):
+    rig.put({"a.c": "int work;\n", "b.c": "int WORK;\n", "c.f90": "real :: Work\n"})
+    for name, files in {"work": "ac", "WORK": "bc", "wORK": "c"}.items():
+        assert "".join(line[0] for line in await nav(rig, "references", name)) == files
+
+
+async def test_a_private_method_is_found_beside_others_of_its_name(rig):
+    rig.put({"a.js": "class A {\n #load() {}\n}\nfunction load() {}\n"})
+    for query in ("#load", "A.#load", "load"):
+        assert "a.js:2 method in A: #load() {}" in await nav(rig, "symbol", query)
 
 
 async def test_a_name_is_taken_whole(rig):

@@ -141,6 +141,7 @@ def _name_node(node: Node) -> tuple[Node, bool]:
 def _name_parts(node: Node, source: bytes) -> list[str]:
     """Split a qualified name, without its template arguments."""
     text = " ".join(source[node.start_byte : node.end_byte].decode(errors="replace").split())
+    text = re.sub(r"(?<![^.])#(?=[\w$])", "", text)  # the mark of a private member in JavaScript
     if text.isidentifier():
         return [text]
     scope, is_operator, rest = text.partition("operator")

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from quire.core.errors import ToolError
 from quire.core.records import Record
 from quire.core.text import format_list, one_line
+from quire.project.index.records import words_in
 from quire.project.index.store import IndexStore, leaf_of
 from quire.workspace.walk import compile_glob
 
@@ -161,13 +162,14 @@ class IndexQueries:
         within, name = _split_qualified(query)
         if within:
             yield (f"Every `{name}` counts, whether or not it is in `{within}`.")
-        word = max(re.findall(r"[^\W\d]\w*", name.lower()), key=len, default="")
+        word = max(words_in(name), key=len, default="")
         # The GLOB only saves time: it skips to the word's first letter, where `instr` would crawl.
         sql = """SELECT id, path, language FROM words JOIN files ON id = file
-            WHERE text GLOB ? AND instr(text, ?) AND language != '' AND NOT is_skipped
-            ORDER BY role = 'test', path"""
-        whole = f" {word} " if word else " "
-        for file, path, language in self._store.rows(sql, f"*{word[:200]}*", whole):
+            WHERE text GLOB CASE language WHEN 'Fortran' THEN ?1 ELSE ?3 END
+            AND instr(text, CASE language WHEN 'Fortran' THEN ?2 ELSE ?4 END)
+            AND language != '' AND NOT is_skipped ORDER BY role = 'test', path"""
+        patterns = (*_word_patterns(word.lower()), *_word_patterns(word))
+        for file, path, language in self._store.rows(sql, *patterns):
             if self._is_shown(path):
                 ((data,),) = self._store.rows("SELECT data FROM code WHERE file = ?", file)
                 uses = _find_uses(zlib.decompress(data).decode(), name, language)
@@ -235,6 +237,11 @@ class IndexQueries:
 
     def _is_shown(self, path: str) -> bool:
         return not self._hidden(self._root / path)
+
+
+def _word_patterns(word: str) -> tuple[str, str]:
+    """Return a glob and a substring that find a word among those of a file."""
+    return f"*{word[:200]}*", f" {word} " if word else " "
 
 
 def _line_range(line: int, last: int) -> str:

@@ -1,5 +1,6 @@
 """The records that the code index keeps for a file."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -32,7 +33,7 @@ class Import(msgspec.Struct, frozen=True, array_like=True):
 class ScannedFile(msgspec.Struct, frozen=True, array_like=True):
     """What the scanner found in a file. One with no `language` and no `fault` is not source.
 
-    Others import it by one of its `names`. `words` are all its identifiers, in lower case.
+    Others import it by one of its `names`. `words` are its identifiers, in lower case if Fortran.
     """
 
     language: str = ""
@@ -46,3 +47,7 @@ class ScannedFile(msgspec.Struct, frozen=True, array_like=True):
     """Its text without comments, compressed."""
     fault: str = ""
     is_skipped: bool = False
+
+
+def words_in(code: str) -> list[str]:
+    return re.findall(r"[^\W\d]\w*", code)

@@ -16,7 +16,7 @@ from quire.core.text import KB, MB, format_size
 from quire.project.index.definitions import PARSE_SECONDS, find_definitions
 from quire.project.index.imports import importable_names, imports_of
 from quire.project.index.preprocessing import strip_comments
-from quire.project.index.records import Role, ScannedFile, Symbol
+from quire.project.index.records import Role, ScannedFile, Symbol, words_in
 from quire.project.languages import LANGUAGES, detect_grammar
 from quire.workspace.secrets.redactor import Redactor
 
@@ -59,7 +59,7 @@ def scan(path: str) -> ScannedFile:
         symbols=symbols[:MAX_SYMBOLS],
         imports=imports_of(path, grammar, code),
         names=sorted(importable_names(path, grammar, symbols)),
-        words=" ".join(set(re.findall(r"[^\W\d]\w*", code.lower()))),
+        words=" ".join(set(words_in(code.lower() if grammar == "fortran" else code))),
         code=zlib.compress(code.encode(), 1),
         fault=f"over {MAX_SYMBOLS:,} definitions" if symbols[MAX_SYMBOLS:] else fault,
     )

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from quire.project.index.records import ScannedFile
 from quire.storage.databases import open_database
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Raised whenever a file would be read differently."""
 
 _SCHEMA = """

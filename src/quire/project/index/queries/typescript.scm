@@ -9,4 +9,3 @@
 (function_signature name: (_) @name) @decl
 (method_signature name: (_) @name) @decl
 (abstract_method_signature name: (_) @name) @decl
-(public_field_definition name: (_) @name value: (arrow_function)) @method
