@@ -12,11 +12,16 @@ from quire.extensions.archives import MAX_BYTES, read_archive
 from quire.extensions.hooks import load_hooks
 from quire.extensions.mcp_config import load_servers
 from quire.extensions.resources import ResourceFolders
+from quire.extensions.skill_installer import read_index
 from quire.extensions.skills import read_skill
 from quire.handbook.files import read_page
+from quire.handbook.rules import profile_text, read_rules
+from quire.project.validation.contract import load_contract
 from quire.session.toolset import tool_capabilities
+from quire.settings.credentials import load_keys
 from quire.settings.layers import read_settings
 from quire.settings.paths import Paths
+from quire.settings.safety_file import load_safety_files
 from quire.settings.schema import Settings
 from quire.workflows.contract import read_contract
 from quire.workflows.registry import read_registry
@@ -65,6 +70,27 @@ FILES = YAML | {
         '{\n"mcpServers": {"papers": {"command": "µ"}}\n}\n',
     ),
     "AGENTS.md": (read_page, "# Handbook\n\nMeasure in µm.\n"),
+    "safety.yaml": (
+        lambda path: load_safety_files(Paths.from_environment(), path.parent)[0].rules.deny,
+        "version: 1\ndeny:\n  - make µ\n",
+    ),
+    "validation.yaml": (load_contract, "task: µm\nvalidators:\n  - make\n"),
+    "profile.yaml": (
+        lambda path: profile_text([path], pytest.fail),
+        "responsePosture: concise\nlocalOnlyPaths:\n  - µ/\n",
+    ),
+    "rules/units.md": (
+        lambda path: list(read_rules(path.parent, pytest.fail)),
+        "---\npaths: ['*.f90']\n---\nUse µm.\nAlways.\n",
+    ),
+    "credentials.yaml": (
+        lambda _: load_keys(Paths.from_environment()),
+        "version: 1\nkeys:\n  lab: made-up\n",
+    ),
+    "skill-marketplace.json": (
+        lambda _: read_index(Paths.from_environment()),
+        '{\n"skills": [{"name": "mesh", "sourceUrl": "µ", "sha256": "00"}]\n}\n',
+    ),
     "archive.json": (read_archive, None),
 }
 
@@ -88,6 +114,19 @@ def test_how_a_file_was_saved_does_not_matter(read, name):
     mixed = sample.replace("\n", "\r\n", 2)
     for saved in (windows, mixed, sample.replace("\n", "\r"), sample.rstrip(), f"{sample} \n\n"):
         assert read(name, saved) == clean
+
+
+@pytest.mark.parametrize("pin", ["SHA256", "Sha-256", "sha_256"])
+def test_an_index_keeps_its_pin_however_the_keys_are_spelt(read, pin):
+    name = "skill-marketplace.json"
+    index = {"Skills": [{"Name": "mesh", "sourceURL": "µ", pin: "00", "category": "grids"}]}
+    assert read(name, json.dumps(index)) == read(name, FILES[name][1])
+
+
+def test_faulty_credentials_are_located_but_not_quoted(read):
+    with pytest.raises(UsageError, match="cannot be read at line 3") as caught:
+        read("credentials.yaml", "version: 1\nkeys:\n  lab: *made-up-value\n")
+    assert "made-up-value" not in str(caught.value)
 
 
 def multiplied(form):

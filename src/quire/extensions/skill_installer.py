@@ -7,7 +7,9 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from quire.core.errors import QuireError, UsageError
@@ -60,13 +62,23 @@ def read_index(paths: Paths) -> list[SkillListing]:
     if not (given or path.exists()):
         return []
     try:
-        listed: list[SkillListing] = parse_json(path.read_bytes(), _Index).skills
-    except ValueError as error:
+        listed = convert(_with_usual_keys(parse_json(path.read_bytes())), _Index).skills
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not an index of skills: {error}.") from None
     for index, each in enumerate(listed):
         if not _GIT_URL.match(each.source_url):
             listed[index] = replace(each, source_url=str(path.parent / each.source_url))
     return listed
+
+
+def _with_usual_keys(value: Any) -> Any:
+    """Respell an index's keys. Unknown ones are ignored, and `SHA-256` must not be among them."""
+    if isinstance(value, list):
+        return list(map(_with_usual_keys, value))
+    if not isinstance(value, dict):
+        return value
+    plain = ((re.sub(r"[\W_]", "", key).lower(), each) for key, each in value.items())
+    return {key.replace("sourceurl", "sourceUrl"): _with_usual_keys(each) for key, each in plain}
 
 
 def hash_skill(folder: Path) -> str:

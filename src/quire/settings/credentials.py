@@ -1,6 +1,7 @@
 """The file `credentials.yaml`: API keys by target or runtime, readable only by their owner."""
 
 import io
+import re
 from collections.abc import Callable
 
 from quire.core.errors import UsageError
@@ -19,7 +20,12 @@ def load_keys(paths: Paths) -> dict[str, str]:
     try:
         document = read_mapping(path, newest=VERSION)
     except UsageError as error:  # whose message may quote a key
-        raise UsageError(str(error) if "Upgrade Quire" in str(error) else remedy) from None
+        if "Upgrade Quire" in str(error):
+            raise
+        line = re.search(r"not valid YAML: (line \d+)", str(error))
+        raise UsageError(
+            remedy.replace(" read.", f" read at {line[1]}.") if line else remedy
+        ) from None
     keys = document.get("keys", {})
     if not isinstance(keys, dict) or document.keys() - {"version", "keys"}:
         raise UsageError(remedy)
