@@ -1,7 +1,8 @@
 """The tutorial in docs/getting-started.md, followed from its own text against a scripted server.
 
 Every `console` block is typed into a shell, and the `text` blocks are looked for on the screen of
-the interactive terminal. The `sh` blocks, which install Quire and start llama.cpp, are not run.
+the interactive terminal. The `python` blocks are saved as the project's files. The `sh` blocks,
+which install Quire and start llama.cpp, are not run.
 """
 
 import re
@@ -96,12 +97,16 @@ def test_the_tutorial_prints_what_its_page_shows(rig, monkeypatch):
     home = Path.home()
     home.mkdir(exist_ok=True)
     (home / ".gitconfig").write_text("[user]\nname = Reader\nemail = reader@example.org\n")
-    (rig.project / "examples").symlink_to(ROOT / "examples")  # the reader starts in a checkout
     monkeypatch.setenv("QUIRE_CONFIG_DIR", str(home / ".config/quire"))
 
     for command, shown in commands():
         if command.startswith("cd ~/"):
             rig.project = home / command.removeprefix("cd ~/")
+            rig.put(
+                dict(
+                    zip(re.findall(r"Save this.*? as `(.+?)`", PAGE), blocks("python"), strict=True)
+                )
+            )
         elif command.startswith("quire --continue"):
             approve_in_terminal(rig, command)
         else:
