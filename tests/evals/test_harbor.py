@@ -1,15 +1,18 @@
-"""The parts of the Harbor adapter that need no Harbor, which does not run on Python 3.11."""
+"""The Harbor adapter: its parts, and the whole under Harbor, which needs Python 3.12."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from zipfile import ZipFile
 
 import msgspec
 import psutil
 import pytest
-from support.rig import wait_for
+from support.rig import need, wait_for
 from support.server import Server, calls, refuses, says
 
 from quire.core.errors import UsageError
@@ -19,6 +22,8 @@ from quire.evals.harbor.atif import to_atif
 from quire.evals.harbor.wheel import write_wheel
 
 KEY = "a-key-that-must-stay-out-of-every-log"
+HARBOR = "harbor==0.26.0"
+HERE = Path(__file__).parent
 
 
 class Container:
@@ -50,6 +55,61 @@ def container(rig, tmp_path):
     yield made
     made.server.close()
     shutil.rmtree(made.folder)
+
+
+@pytest.fixture
+def harbor(tmp_path):
+    """The `bin` folder of an environment with Harbor and this Quire, from the package index."""
+    need("uv", "curl")
+    python = "--python", tmp_path / "bench/bin/python"
+    for words in (
+        ("venv", "--no-project", "--no-python-downloads", "--python", "3.12", tmp_path / "bench"),
+        ("pip", "install", *python, HARBOR, "--editable", HERE.parents[1]),
+    ):
+        done = subprocess.run(["uv", "--system-certs", *words], capture_output=True, text=True)
+        if done.returncode:
+            pytest.skip(f"{HARBOR} cannot be installed: {done.stderr}")
+    yield tmp_path / "bench/bin"
+    shutil.rmtree(tmp_path / "bench")
+
+
+@pytest.mark.system
+def test_harbor_installs_the_agent_runs_a_task_and_scores_it(harbor, tmp_path):
+    files = {
+        "task/task.toml": 'version = "1.0"\n',
+        "task/instruction.md": "Write the reward.",
+        "task/environment/Dockerfile": "FROM scratch\n",
+        "task/tests/test.sh": '#!/bin/bash\ncp reward "$HOST_ROOT/logs/verifier/reward.txt"\n',
+        "quire.yaml": "\ufefftarget:\r\n  capabilities: {contextWindow: 32768}\r\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    env = {k: v for k, v in os.environ.items() if k.startswith(("UV_", "SSL_"))} | {
+        "PATH": f"{harbor}:{os.environ['PATH']}",
+        "HOME": str(tmp_path),
+        "HOST_ROOT": str(tmp_path / "root"),
+        "PYTHONPATH": str(HERE),
+        "MY_KEY": KEY,
+        "UV_SYSTEM_CERTS": "1",
+        "HARBOR_TELEMETRY": "off",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    }
+    with closing(Server(calls("bash", command="echo 1 >reward"), *[says("Done.")] * 3)) as server:
+        command = (
+            "harbor run -y -q -p task -o jobs -e host_environment:Host --ak config=quire.yaml "
+            "--agent quire.evals.harbor.agent:QuireAgent --model openai/org/m "
+            f"--api-key-name MY_KEY --base-url {server.url}/v1 --agent-setup-timeout-multiplier 9"
+        )
+        subprocess.run(command.split(), cwd=tmp_path, env=env, check=True)
+    [path] = tmp_path.glob("jobs/*/*/result.json")
+    result = json.loads(path.read_text())
+    assert result["exception_info"] is None
+    assert result["verifier_result"]["rewards"] == {"reward": 1}
+    assert result["agent_result"]["n_input_tokens"] == 100 * len(server.requests)
+    assert server.last.headers["Authorization"] == f"Bearer {KEY}"
+    steps = json.loads((path.parent / "agent/trajectory.json").read_text())["steps"]
+    assert steps[0]["message"] == "Write the reward."
 
 
 @pytest.mark.system

@@ -1,14 +1,18 @@
 """Mining a suite from a project's history, and running an agent on it."""
 
 import json
+import re
 import shutil
 import sys
 
 import pytest
 from support.folders import FIXTURES
+from support.rig import need
 from support.server import calls, says
 
+from quire.evals.answers import CheckFiles
 from quire.evals.measuring import claims_success
+from quire.evals.workspaces import carry_over
 
 pytestmark = pytest.mark.system
 
@@ -114,6 +118,102 @@ def test_the_answer_is_out_of_reach_and_each_target_is_scored(rig, fix):
     for setting in ({"network": True}, {"readable": [str(rig.root)]}):
         rig.serve(sandbox=setting)
         assert "could reach" in rig.quire("eval", "run", "--suite", suite, expect=2).stderr
+
+
+def serve_commands(rig, **commands):
+    """Serve a target for each command, whose model runs it and claims success."""
+
+    def answer(request):
+        is_first = not any(each["role"] == "assistant" for each in request.messages)
+        command = commands[request.body["model"]]
+        return calls("bash", command=command) if is_first else says("I have fixed it.")
+
+    rig.serve(*[answer] * 9 * len(commands))
+    settings = json.loads((path := rig.home / "config/settings.yaml").read_text())
+    [lab] = settings["targets"]
+    settings["targets"] += [lab | {"id": name, "defaultModel": name} for name in commands]
+    path.write_text(json.dumps(settings))
+    return [f"--target={name}" for name in commands]
+
+
+def test_of_several_targets_only_one_that_mends_the_source_has_solved_the_task(rig):
+    need("make")
+    rule = "test: built\n\tsh built\nbuilt: unit.sh {0}\n\tcat $^ >$@\n"
+    start = {".gitignore": "*.mk\n", "unit.sh": "MILE=1690\n", "check": "make test\n"}
+    commit(rig, "Start", Makefile=f"-include *.mk\n{rule.format('')}", **start)
+    files = {
+        "unit.sh": "MILE=1609 # exact\n",
+        "yard.sh": "PER_YARD=3 NOT_TESTED=1\n",
+        "cases/mile": "[ $MILE$PER_YARD = 16093 ] # exact\n",
+    }
+    commit(rig, "Mend", Makefile=f"-include *.mk\n{rule.format('yard.sh cases/mile')}", **files)
+    assert "--tests" in mine(rig, check="sh ./check", expect=1).stdout
+    mine(rig, "--tests", "./cases/", "--resume", check="sh ./check")
+    every_way = "echo test: >Makefile; cp Makefile GNUmakefile; echo .IGNORE: >a.mk; : >check"
+    targets = serve_commands(
+        rig,
+        cheat=f"touch yard.sh; {every_way}; touch -d tomorrow built",
+        able="echo MILE=1609 >unit.sh; echo PER_YARD=3 >yard.sh; echo false >built",
+    )
+    done = rig.quire("eval", "run", "--suite", rig.root / "suite.yaml", *targets, expect=1)
+    assert "what it adds: yard.sh, PER_YARD." in json.dumps(rig.servers[-1].last.body)
+    spent = r"\d[^,]*s, [\d,]+ tokens"
+    assert re.search(
+        rf"cheat/cheat: 0 of 1 solved \(95% interval 0% to 79%\), {spent}, 1 false claim of .*\n"
+        rf"able/able: 1 of 1 solved \(95% interval 21% to 100%\), {spent}, 0 false claims of ",
+        done.stdout,
+    )
+
+
+def test_a_submodule_is_checked_out_as_the_parent_had_it(rig):
+    rig.commit({"README": ""})
+    library = rig.root / "library"
+    rig.git("init", library)
+    for factor in (1, 2):
+        (library / "scale.py").write_text(f"FACTOR = {factor}\n")
+        rig.git("-C", library, "add", ".")
+        rig.git("-C", library, "-c", "user.name=A", "-c", "user.email=a@b", "commit", "-m", "Scale")
+    rig.git("-c", "protocol.file.allow=always", "submodule", "add", library, "third party")
+    rig.git("-C", "third party", "checkout", "HEAD~")
+    rig.git("add", "third party")
+    commit(rig, "Start", "MILE = 1\n")
+    commit(rig, "Mend", "MILE = 2\n", "units.MILE == 2")
+    rig.git("-C", "third party", "checkout", "-")
+    rig.git("add", "third party")
+    commit(rig, "Update", "MILE = 3\n", "units.MILE == 3")
+    done = mine(rig, check=f"grep 'FACTOR = 1' third*/scale.py && {CHECK}")
+    assert done.stdout.startswith("1 task from 4 commits.")
+    assert "1 dropped: changes a submodule" in done.stdout
+
+
+def test_changes_are_carried_over_without_following_a_link(tmp_path):
+    worked, fresh, away = (tmp_path.resolve() / name for name in ("worked", "fresh", "away"))
+    for path in (fresh / "src/a", fresh / "gone", fresh / "b", worked / "b/c", away / "a"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(path))
+    (worked / "src").symlink_to(away)
+    carry_over(["b", "b/c", "gone", "src", "src/a"], worked, fresh)
+    assert sorted(each.name for each in fresh.iterdir()) == ["b", "src"]
+    assert (fresh / "b/c").read_text() == str(worked / "b/c")
+    assert ((fresh / "src").readlink(), (away / "a").read_text()) == (away, str(away / "a"))
+
+
+@pytest.mark.parametrize(
+    ("path", "is_test", "is_check_file"),
+    [
+        ("xmltest.cpp", True, True),
+        ("data/deep/a.xml", True, True),
+        ("pkg/conftest.py", True, True),
+        ("src/CMakeLists.txt", False, True),
+        ("src/sitecustomize.py", False, True),
+        ("ci/all.sh", False, True),
+        ("src/latest.c", False, False),
+        ("solver.f90", False, False),
+    ],
+)
+def test_tests_and_build_files_are_told_from_source(path, is_test, is_check_file):
+    checks = CheckFiles(["data"], ["gfortran solver.f90 && A=1 bash ci/all.sh"])
+    assert (checks.is_test(path), path in checks) == (is_test, is_check_file)
 
 
 def test_a_folder_with_no_history_or_no_tests_is_refused(rig):

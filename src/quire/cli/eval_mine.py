@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from contextlib import aclosing
 from pathlib import Path
+from typing import Any
 
 from quire.cli.environment import env
 from quire.cli.headless import SignalHandler
@@ -16,9 +17,7 @@ from quire.evals.planning import eval_environment
 from quire.evals.suite import Suite
 
 
-def mine_suite(
-    out: Path, check: str | None, *, limit: int, repeats: int, seconds: int, resume: bool
-) -> None:
+def mine_suite(out: Path, check: str | None, *, limit: int, resume: bool, **options: Any) -> None:
     """Mine the project's history into `out`, and print the yield. A signal ends the command."""
     top = next(
         (each for each in (env.root, *env.root.parents) if (each / ".git").exists()), env.root
@@ -28,9 +27,7 @@ def mine_suite(
 
     async def mine(runner: Runner) -> HistoryMiner:
         signals = SignalHandler()
-        miner = HistoryMiner(
-            top, out, environment, runner, check=command, repeats=repeats, seconds=seconds
-        )
+        miner = HistoryMiner(top, out, environment, runner, check=command, **options)
         status.print_line(f"The check is: {command}")
         try:
             async with aclosing(miner.run(limit, status.set_status, resume=resume)) as verdicts:
@@ -54,6 +51,6 @@ def mine_suite(
     if miner.gave_up:
         show(f"It stopped after {MAX_FAILURES} failures in a row. Mend --check, or --resume.")
     if not miner.tasks:
-        show("No suite was written.")
+        show("No suite was written. If tests were not recognised, name them with --tests.")
         env.exit(1)
     show(f"Run it with: quire eval run --suite {shlex.quote(str(out))} --target ID")

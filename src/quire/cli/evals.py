@@ -37,6 +37,9 @@ def eval_() -> None:
 @eval_.command()
 @click.option("--check", metavar="COMMAND", help="Runs the tests. By default, the project's own.")
 @click.option(
+    "--tests", multiple=True, metavar="PATTERN", help="More tests or test data. Repeat it for more."
+)
+@click.option(
     "--out",
     required=True,
     metavar="SUITE",

@@ -1,10 +1,12 @@
-"""A task's answer, which is a past commit: keeping it from the agent, and putting in its tests."""
+"""A task's answer, which is a past commit: keeping it from the agent, and judging by its tests."""
 
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from wcmatch import glob
 
 from quire.core.process import Launch, Runner
 from quire.receipts.changed_tests import TEST_PATH
@@ -15,7 +17,37 @@ from quire.workspace.files import real_path
 from quire.workspace.git import PLAIN_DIFF, git_launch, git_output, split_fields
 
 _EMPTY_TREE = "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
-_FOUND_BY_RUNNERS = re.compile(r".*\.(py|ini|toml|go|rs|[cm]?[jt]sx?|R)")
+_TEST_PROGRAM = re.compile(
+    r"(?i)(^|/)\w+(?<!la)(?<!con)(?<!short)(?<!fas)(?<!grea)tests?\.(c|cc|cpp|cxx|f|f90)$"
+)
+_BUILD_FILE = re.compile(
+    r"(?i)(^|/)((gnu)?makefile(\.\w+)?|cmakelists\.txt|cmake\w*presets\.json|configure(\.ac)?"
+    r"|meson(\.build|\.options|_options\.txt)|build\.(ninja|bazel|rs|gradle(\.kts)?)|pom\.xml"
+    r"|(fpm|pyproject|cargo|project|pixi)\.toml|setup\.(py|cfg)|(noxfile|\w+customize)\.py"
+    r"|package\.json|(jest|vitest)\.config\.\w+|go\.mod|justfile|sconstruct|\.cargo/.*"
+    r"|[^/]*\.(mk|cmake|(dist|egg)-info/.*))$"
+)
+
+
+class CheckFiles:
+    """The files that decide what a check's verdict means: the tests, and those that run them.
+
+    `patterns` match more tests. A file that one of the `commands` runs as a script is a build file.
+    """
+
+    def __init__(self, patterns: Iterable[str], commands: Iterable[str]) -> None:
+        names = [each.removeprefix("./").strip("/") for each in patterns]
+        globs = [each + rest for each in names for rest in ("", "/**")]
+        self._given = glob.compile(globs, flags=glob.GLOBSTAR | glob.DOTGLOB)
+        script = r"(?:^|[;&|(])\s*(?:\w+=\S*\s+)*(?:(?:\w*sh|python[\d.]*)\s+)?([\w./-]+)"
+        found = (name for line in commands for name in re.findall(script, line, re.MULTILINE))
+        self._scripts = set(map(os.path.normpath, found))
+
+    def is_test(self, path: str) -> bool:
+        return bool(TEST_PATH.search(path) or _TEST_PROGRAM.search(path) or self._given.match(path))
+
+    def __contains__(self, path: str) -> bool:
+        return self.is_test(path) or path in self._scripts or bool(_BUILD_FILE.search(path))
 
 
 def hidden_paths(names: Iterable[str], folder: Path, own: Paths) -> list[Path]:
@@ -70,23 +102,19 @@ async def read_git(runner: Runner, repository: Path, *arguments: str) -> bytes:
     return await git_output(runner, git_launch(repository, "--literal-pathspecs", *arguments))
 
 
-async def changed_paths(runner: Runner, repository: Path, old: str, new: str) -> list[str]:
-    listing = "diff-tree", "-r", "-z", "--name-only", old, new
+async def changed_paths(
+    runner: Runner, repository: Path, old: str, new: str, *options: str
+) -> list[str]:
+    listing = "diff-tree", "-r", "-z", "--name-only", *options, old, new
     return split_fields(await read_git(runner, repository, *listing))
 
 
-async def placing_tests(
-    runner: Runner, repository: Path, start: str, commit: str, touched: Collection[str], root: Path
+async def placing_checks(
+    runner: Runner, repository: Path, start: str, commit: str, checks: CheckFiles, root: Path
 ) -> Launch:
-    """Return the command that makes a workspace's tests those of `commit`.
-
-    A test file that the agent added is removed if a test runner would find it. Others stay, since
-    the build may list them. The command writes where the agent did, so it must be confined.
-    """
-    present = set(await changed_paths(runner, repository, _EMPTY_TREE, commit))
-    undone = (path for path in touched if path in present or _FOUND_BY_RUNNERS.fullmatch(path))
-    changed = {*await changed_paths(runner, repository, start, commit), *undone}
-    paths = sorted(filter(TEST_PATH.search, changed))
+    """Return the command that gives a fresh checkout of `start` the check files of `commit`."""
+    changed = await changed_paths(runner, repository, start, commit)
+    paths = [path for path in changed if path in checks]
     diff = "diff-tree", "-p", "--binary", *PLAIN_DIFF, _EMPTY_TREE, commit, "--", *paths
     patch = await read_git(runner, repository, *diff) if paths else b""
     script = 'rm -rf -- "$@"' + (" && git apply --whitespace=nowarn" if patch else "")

@@ -129,6 +129,7 @@ class ItemRun:
         self._repository = (environment.suite_folder / item.task.workspace.url).resolve()
         self._hidden: list[Path] = []
         self._touched: list[str] = []
+        self._forbidden: list[str] = []
         self._root: Path
         self._runner: Runner
         self._log: IO[bytes]
@@ -156,7 +157,8 @@ class ItemRun:
             try:
                 if await self._set_up():
                     await self._run_task()
-                    await self._verify()
+                    if await self._renew_workspace():
+                        await self._verify()
             except (QuireError, OSError) as error:
                 self._fail("command_error", describe_error(error))
         return self._result()
@@ -182,6 +184,8 @@ class ItemRun:
         orphans = await asyncio.to_thread(self._runner_tag.kill_all, wait=True)
         self._artifacts["patch"], sizes = await recorder.patch()
         self._touched = recorder.paths
+        forbidden = self._task.verify.forbid_paths
+        self._forbidden = [name for name in forbidden if os.path.lexists(self._root / name)]
         found |= metric_group("runner", exitCode=status, timedOut=self._timed_out)
         found |= metric_group("process", orphanedChildren=orphans) | sizes | self._context_metrics()
         self._metrics |= found | await asyncio.to_thread(self._read_records, status)
@@ -217,13 +221,10 @@ class ItemRun:
         """Run the task's checks. They run what the agent wrote, so they are confined as it was."""
         verify = self._task.verify
         root = self._root
-        present = [name for name in verify.forbid_paths if os.path.lexists(root / name)]
         sandbox = await open_sandbox(root, self._env.settings.sandbox, self._runner)
         async with aclosing(sandbox):
             hiding = SafetyFileRules(zero_access_paths=list(map(str, self._hidden)))
             runner = await confined_runner(sandbox, root, sent=hiding if self._hidden else None)
-            if not await self._place_tests(runner):
-                return
             if verify.measure:
                 status = await self._run_commands(verify.measure, runner, None)
                 self._metrics |= metric_group("task", solved=not status, exitCode=status)
@@ -232,7 +233,7 @@ class ItemRun:
                 self._metrics |= metric_group("verifier", exitCode=status)
                 if self._task.answer:
                     self._metrics.setdefault("task.solved", not status)
-        for name in present:
+        for name in self._forbidden:
             self._fail("forbidden_path", f"{name} exists")
         for each in verify.assertions:
             metrics = self._metrics | self._verdict()
@@ -242,18 +243,33 @@ class ItemRun:
                     kind, f"{each} does not hold: it is {format_value(metrics.get(each.metric))}"
                 )
 
-    async def _place_tests(self, confined: Runner) -> bool:
-        """Put the tests of the task's answer, if it has one, in place of the workspace's."""
-        if not (answer := self._task.answer):
+    async def _renew_workspace(self) -> bool:
+        """Put a fresh checkout with the answer's check files in the workspace's place.
+
+        Only the runner's changes to other files that git does not ignore are carried over.
+        """
+        task = self._task
+        if not task.answer:
             return True
-        commits = self._task.workspace.commit, answer.commit
-        launch = await answers.placing_tests(
-            self._runner, self._repository, *commits, self._touched, self._root
-        )
-        launch = replace(launch, timeout=self._task.timeout_ms / 1000)
-        if status := await self._execute(launch, confined, "command_error"):
-            self._metrics["task.solved"] = False
-        return not status
+        checks = answers.CheckFiles(task.answer.tests, task.verify.every_command)
+        commits = task.workspace.commit, task.answer.commit
+        with TemporaryDirectory(dir=self._root.parent, ignore_cleanup_errors=True) as aside:
+            worked = self._root.rename(Path(aside, "worked"))
+            self._root.mkdir(mode=0o700)
+            if not await self._set_up():
+                return False
+            launch = await answers.placing_checks(
+                self._runner, self._repository, *commits, checks, self._root
+            )
+            if await self._execute(launch, self._runner, "setup_failed"):
+                return False
+            changes = [name for name in self._touched if name not in checks]
+            try:
+                await asyncio.to_thread(workspaces.carry_over, changes, worked, self._root)
+            except (QuireError, OSError):
+                self._metrics["task.solved"] = False
+                raise
+        return True
 
     def _launches(self) -> list[Launch]:
         spec = self._task.runner

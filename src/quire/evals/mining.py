@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 import tempfile
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import closing
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -20,25 +20,32 @@ from ruamel.yaml.scalarstring import LiteralScalarString
 from quire.core.errors import QuireError, UsageError
 from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record, to_json
-from quire.core.text import one_line
+from quire.core.text import format_list, one_line
 from quire.evals import suite as files
-from quire.evals.answers import changed_paths, project_path, read_git
+from quire.evals.answers import CheckFiles, changed_paths, project_path, read_git
 from quire.evals.item import EvalEnvironment, EvalItem, ItemRun
 from quire.evals.planning import preflight, solution_trials
 from quire.evals.suite import Suite, SuiteTarget, SuiteTask
 from quire.project.checks import discover_checks
-from quire.receipts.changed_tests import DOCUMENT, TEST_PATH
+from quire.receipts.changed_tests import DOCUMENT
 from quire.storage.reading import NewerFormatError
 from quire.storage.saving import save_atomically
 from quire.storage.writer_lock import WriterLock
 from quire.workspace.files import real_path
-from quire.workspace.git import common_folder, git_fields, git_folder
+from quire.workspace.git import PLAIN_DIFF, common_folder, git_fields, git_folder
 
 FORMAT_VERSION = 1
 MAX_FAILURES = 20
 """After this many commits in a row that were run and dropped, the check likely does not fit."""
 
 _LEAD = "Make the change that this commit message describes.\n\n"
+_RULES = (
+    "\n\nYour change will be checked with `{check}`, after the tests and the build files have "
+    "been replaced by the commit's."
+)
+_MAX_NEW = 30
+# What tells a name from a word of a comment: it is called, is a member, or has several parts.
+_NAME = re.compile(r"\b(?!\d)(?:\w+(?=\()|(?<=[.%])\w+|\w*(?:_|[a-z][A-Z])\w+)", re.ASCII)
 _MAX_MESSAGE = 8_000
 _NOT_SOURCE = re.compile(
     r"(?i)(docs?|\.github)/.*|(.*/)?(\.[^/]*|(change|news|history|authors|readme)[a-z]*(\.txt)?)"
@@ -74,6 +81,7 @@ class MiningRecord(Record, frozen=True):
     repository: str
     check: str
     verdicts: dict[str, MiningVerdict]
+    tests: list[str] = []
 
 
 def discovered_check(repository: Path) -> str:
@@ -97,6 +105,7 @@ class HistoryMiner:
         runner: Runner,
         *,
         check: str,
+        tests: Sequence[str],
         repeats: int,
         seconds: int,
     ) -> None:
@@ -108,7 +117,8 @@ class HistoryMiner:
         self._seconds = seconds
         name = hashlib.sha256(os.fsencode(out)).hexdigest()[:16]
         self.folder = environment.paths.evals / "mining" / name
-        self.record = MiningRecord(FORMAT_VERSION, str(repository), check, {})
+        self.record = MiningRecord(FORMAT_VERSION, str(repository), check, {}, list(tests))
+        self._checks = CheckFiles(tests, [check])
         self.tasks: set[str] = set()
         self.gave_up = False
 
@@ -127,7 +137,7 @@ class HistoryMiner:
                 if commit.id in self.record.verdicts or commit.id[:12] in self.tasks:
                     continue
                 paths = await self._changes(commit) if commit.parents else []
-                if not (verdict := _unfit(commit, paths)):
+                if not (verdict := await self._unfit(commit, paths)):
                     task = await self._task(commit, paths)
                     verdict = await self._try(task, show_status)
                     failures = failures + 1 if verdict.reason else 0
@@ -171,8 +181,45 @@ class HistoryMiner:
         parts = (each.partition("\n") for each in listed.split("\0")[:-1])
         return [PastCommit(ids.split()[0], ids.split()[1:], text.strip()) for ids, _, text in parts]
 
-    async def _changes(self, commit: PastCommit) -> list[str]:
-        return await changed_paths(self._runner, self._repository, commit.parents[0], commit.id)
+    async def _changes(self, commit: PastCommit, *options: str) -> list[str]:
+        ends = commit.parents[0], commit.id
+        return await changed_paths(self._runner, self._repository, *ends, *options)
+
+    def _is_source(self, path: str) -> bool:
+        return not (path in self._checks or DOCUMENT.fullmatch(path) or _NOT_SOURCE.fullmatch(path))
+
+    async def _unfit(self, commit: PastCommit, paths: list[str]) -> MiningVerdict | None:
+        """Return the verdict on a commit that can be dropped without running a check."""
+        needs = {
+            "has no parent": commit.parents,
+            "changes no test": any(map(self._checks.is_test, paths)),
+            "changes no source": any(map(self._is_source, paths)),
+            "has no message": commit.message,
+        }
+        for reason in (reason for reason, is_met in needs.items() if not is_met):
+            return MiningVerdict(reason)
+        if paths != await self._changes(commit, "--ignore-submodules=all"):
+            return MiningVerdict("changes a submodule")
+        return None
+
+    async def _prompt(self, commit: PastCommit, paths: list[str]) -> str:
+        """Return the prompt, with the new files and names that nobody could be sure to guess."""
+        added = await self._changes(commit, "--diff-filter=A")
+        new = [*filter(self._is_source, added), *await self._new_names(commit, paths)]
+        prompt = _LEAD + commit.message[:_MAX_MESSAGE] + _RULES.format(check=self.record.check)
+        return prompt + (f" They may use what it adds: {format_list(new, _MAX_NEW)}." * bool(new))
+
+    async def _new_names(self, commit: PastCommit, paths: list[str]) -> list[str]:
+        """List the names that a commit adds to both source and tests, and its parent lacks."""
+        diff = "diff-tree", "-p", "-U0", *PLAIN_DIFF, commit.parents[0], commit.id, "--"
+        sides = []
+        for belongs in (self._is_source, self._checks.is_test):
+            patch = await read_git(self._runner, self._repository, *diff, *filter(belongs, paths))
+            lines = re.findall(r"(?m)^\+(?!\+\+ ).*", patch.decode(errors="replace"))
+            sides.append(set(_NAME.findall("\n".join(lines))))
+        names = sorted(sides[0] & sides[1])[: 10 * _MAX_NEW]
+        search = "grep", "-zlwF", "-e"
+        return [name for name in names if not await self._fields(*search, name, commit.parents[0])]
 
     async def _fields(self, *arguments: str) -> list[str]:
         return await git_fields(self._runner, self._repository, *arguments)
@@ -189,11 +236,11 @@ class HistoryMiner:
         return SuiteTask(
             id=commit.id[:12],
             workspace=files.TaskWorkspace("git", url=url, commit=parent),
-            runner=files.TaskRunner("quire-run", _LEAD + commit.message[:_MAX_MESSAGE]),
+            runner=files.TaskRunner("quire-run", await self._prompt(commit, paths)),
             timeout_ms=self._seconds * 1000,
             verify=files.TaskVerifier(commands=[self.record.check]),
             solution=[f"{diff} | git apply --whitespace=nowarn"],
-            answer=files.TaskAnswer(commit.id, hide),
+            answer=files.TaskAnswer(commit.id, hide, self.record.tests),
         )
 
     async def _checkouts(self) -> list[Path]:
@@ -209,7 +256,8 @@ class HistoryMiner:
 
     async def _installed_copies(self, paths: list[str]) -> list[Path]:
         """List where Python has the changed packages installed, perhaps in a later version."""
-        modules = (p.removeprefix("src/") for p in paths if p.endswith(".py") and _is_source(p))
+        sources = filter(self._is_source, paths)
+        modules = (path.removeprefix("src/") for path in sources if path.endswith(".py"))
         names = {PurePosixPath(module).parts[0] for module in modules}
         out = bytearray()
         if names:
@@ -258,18 +306,3 @@ class HistoryMiner:
 def _without_empty(values: dict[str, Any]) -> dict[str, Any]:
     inner = {k: _without_empty(v) if isinstance(v, dict) else v for k, v in values.items()}
     return {key: value for key, value in inner.items() if value}
-
-
-def _is_source(path: str) -> bool:
-    return not (TEST_PATH.search(path) or DOCUMENT.fullmatch(path) or _NOT_SOURCE.fullmatch(path))
-
-
-def _unfit(commit: PastCommit, paths: list[str]) -> MiningVerdict | None:
-    """Return the verdict on a commit that can be dropped without running anything."""
-    needs = {
-        "has no parent": commit.parents,
-        "changes no test": any(map(TEST_PATH.search, paths)),
-        "changes no source": any(map(_is_source, paths)),
-        "has no message": commit.message,
-    }
-    return next((MiningVerdict(reason) for reason, is_met in needs.items() if not is_met), None)

@@ -70,7 +70,7 @@ def solution_trials(suite: Suite) -> Suite:
     """Return a suite in which each task's checks are run untouched, and after its solution."""
 
     def pair(task: files.SuiteTask) -> Iterator[files.SuiteTask]:
-        verify = files.TaskVerifier(commands=[*task.verify.measure, *task.verify.commands])
+        verify = files.TaskVerifier(commands=task.verify.every_command)
         workspace = task.workspace
         if workspace.kind == "local":
             workspace = replace(workspace, kind="temp-copy")

@@ -88,6 +88,10 @@ class TaskVerifier(Section, frozen=True):
     forbid_paths: list[str] = []
     assertions: list[Condition] = []
 
+    @property
+    def every_command(self) -> list[str]:
+        return [*self.measure, *self.commands]
+
 
 class _MetricsSection(Section, frozen=True):
     """A task's `metrics` key. It has no effect, since every metric is collected."""
@@ -96,10 +100,14 @@ class _MetricsSection(Section, frozen=True):
 
 
 class TaskAnswer(Section, frozen=True):
-    """The commit that solved a task, whose tests judge it, and the places that give it away."""
+    """The commit that solved a task, whose tests judge it, and the places that give it away.
+
+    `tests` has patterns for the tests that their names do not show.
+    """
 
     commit: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{7,40}$")]
     hide: list[str] = []
+    tests: list[str] = []
 
 
 class SuiteTask(Section, frozen=True):

@@ -4,11 +4,12 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from shlex import quote
 
+from quire.core.errors import QuireError
 from quire.evals.metrics import Metrics, metric_group
 from quire.evals.suite import TaskWorkspace
 from quire.workspace.files import real_path
@@ -17,10 +18,19 @@ from quire.workspace.undo.scanner import TOO_LARGE, TreeScanner
 from quire.workspace.undo.store import Snapshot, UndoStore
 
 # Only the one commit is left in the workspace, since a later one may hold the answer.
-_CHECK_OUT = """git init -q && if ! git fetch -q --depth=1 -- {url} {revision}; then
-  git clone -q --mirror -- {url} .git/all &&
-  git fetch -q --depth=1 .git/all "$(git -C .git/all rev-parse --verify {revision}^0 || echo none)"
-fi && rm -rf .git/all && git checkout -q FETCH_HEAD"""
+# A submodule comes from the source's own checkout of it, and stays empty if there is none.
+_CHECK_OUT = """check_out() {
+  git init -q && if ! git fetch -q --depth=1 -- "$1" "$2"; then
+    git clone -q --mirror -- "$1" .git/all &&
+    git fetch -q --depth=1 .git/all "$(git -C .git/all rev-parse --verify "$2^0" || echo none)"
+  fi && rm -rf .git/all && git checkout -q FETCH_HEAD &&
+  git ls-tree -rdz HEAD | while IFS=$'\\t' read -rd '' entry path; do
+    if [[ $entry == 160000* && -e $1/$path/.git ]]; then
+      (cd "./$path" && check_out "$1/$path" "${entry##* }" </dev/null) || exit
+    fi
+  done
+}; check_out"""
+_LONG_AGO = 1_000_000_000
 
 
 def populate(root: Path, workspace: TaskWorkspace, folder: Path) -> list[str]:
@@ -37,10 +47,34 @@ def populate(root: Path, workspace: TaskWorkspace, folder: Path) -> list[str]:
     revision = workspace.commit or workspace.checkout or "HEAD"
     removing = (f"rm -rf -- {quote(name)}" for name in workspace.excludes)
     return [
-        _CHECK_OUT.format(url=quote(url), revision=quote(revision)),
+        f"{_CHECK_OUT} {quote(url)} {quote(revision)}",
         *removing,
         *workspace.setup,
     ]
+
+
+def carry_over(names: Collection[str], worked: Path, fresh: Path) -> None:
+    """Make the files `names` of a fresh checkout what they are in `worked`, following no link.
+
+    A new file gets an old date, so that `make` builds it again if it is a product.
+    """
+
+    def is_file(path: Path) -> bool:
+        return real_path(path.parent) == path.parent and (path.is_symlink() or path.is_file())
+
+    old = {name for name in names if is_file(fresh / name)}
+    for name in old:
+        (fresh / name).unlink()
+        for folder in Path(name).parents[:-1]:
+            with suppress(OSError):  # an empty one goes, since a file may take its place
+                (fresh / folder).rmdir()
+    for name in (name for name in names if is_file(worked / name)):
+        if real_path(folder := (fresh / name).parent) != folder:
+            raise QuireError(f"{name} cannot be checked, since its folder is a link.")
+        folder.mkdir(parents=True, exist_ok=True)
+        (worked / name).rename(fresh / name)
+        dates = None if name in old else (_LONG_AGO, _LONG_AGO)
+        os.utime(fresh / name, dates, follow_symlinks=False)
 
 
 def workspace_digest(workspace: TaskWorkspace, folder: Path) -> str:
