@@ -83,6 +83,7 @@ def approve_in_terminal(rig, command):
         pattern = re.compile(".*".join(map(re.escape, pieces)), re.DOTALL)
         terminal.until(lambda screen: pattern.search(comparable(screen)), f"No {shown!r}")
 
+    expect("✓ bash python3 -m unittest")  # which Quire ran itself, in the resumed turn
     terminal.send(asking.splitlines()[0].removeprefix("❯ "))
     expect(asking)
     terminal.press("Enter")

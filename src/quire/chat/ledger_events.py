@@ -33,7 +33,7 @@ def events_from_ledger(stored: Iterable[entries.Entry]) -> Iterator[events.Event
                 calls = {call.id: call for call in message.content if isinstance(call, ToolCall)}
                 yield events.MessageAdded(entry.id, message)
             case entries.ToolReturned(message=result):
-                call = calls.get(result.tool_call_id) or ToolCall("", result.tool_name, {})
+                call = calls.get(result.tool_call_id) or entry.call_from_effects()
                 yield events.ToolEnded(
                     entry.id, call, result, entry.outcome, entry.duration_ms, entry.details
                 )

@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from quire.core.checks import CheckFacts
-from quire.core.effects import Autonomy, Effect, Grant
+from quire.core.effects import Autonomy, Effect, Grant, Reads, Runs, Writes
 from quire.core.events import CallOutcome, TurnStatus, Verification
-from quire.core.messages import AssistantMessage, ToolMessage, Usage, UserMessage
+from quire.core.messages import AssistantMessage, ToolCall, ToolMessage, Usage, UserMessage
 from quire.core.model import ModelInfo, Prompt
 from quire.core.records import Count, Record
 from quire.core.text import format_count
@@ -256,6 +256,15 @@ class ToolReturned(BaseEntry, frozen=True, tag="toolResult"):
     """The user was asked, and allowed it."""
     span: ParentSpan | None = None
     """Where undo has recorded what the call changed."""
+
+    def call_from_effects(self) -> ToolCall:
+        """Return a call to show for this result, where no reply has one, as for Quire's own."""
+        commands = [each.command for each in self.effects if isinstance(each, Runs)]
+        paths = [str(each.path) for each in self.effects if isinstance(each, Reads | Writes)]
+        arguments = {"path": paths[0]} if paths else {}
+        if commands:
+            arguments = {"command": " && ".join(commands)}
+        return ToolCall(self.message.tool_call_id, self.message.tool_name, arguments)
 
 
 class EvictedItem(Record, frozen=True):

@@ -83,7 +83,7 @@ def _branch_parts(branch: list[entries.Entry], view: WorkingSet, paths: Paths) -
         match entry:
             case entries.ToolReturned(message=result):
                 # A result stands alone if its call was on a damaged line, or was Quire's own.
-                unknown = CallPart(ToolCall(result.tool_call_id, result.tool_name, {}))
+                unknown = CallPart(entry.call_from_effects())
                 at, part = unanswered.pop(result.tool_call_id, (len(parts), unknown))
                 answered = at, replace(part, result=entry, evicted=evicted.get(entry.id))
                 parts[at : at + 1] = [answered[1]]
