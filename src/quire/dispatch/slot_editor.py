@@ -16,15 +16,20 @@ _Table = TypeVar("_Table")
 _T = TypeVar("_T")
 _Request = tuple[Callable[[Any], Any], Future[Any]]
 
-_WATCH_SECONDS = 0.02
+_SHORTEST_PAUSE_SECONDS = 0.004
+_LONGEST_PAUSE_SECONDS = 0.1
 _RETRY_ALL_SECONDS = 0.5
 
 
 class NoRoomError(Exception):
-    """A change's request to be tried again, after the others that wait in the same `line`."""
+    """A change's request to be tried again, after the others that wait in the same `line`.
 
-    def __init__(self, line: Hashable) -> None:
+    `has_room` tells whether that is worth doing, from a table that it does not change.
+    """
+
+    def __init__(self, line: Hashable, has_room: Callable[[Any], object]) -> None:
         self.line = line
+        self.has_room = has_room
 
 
 class SlotEditor(Generic[_Table]):
@@ -32,13 +37,20 @@ class SlotEditor(Generic[_Table]):
 
     When the table changes, each line is tried only as far as it moves, so the cost of a change does
     not depend on how many wait. All are tried twice a second, for what changes with time alone.
+    What other processes change is seen through `peek`, which takes no lock.
     """
 
-    def __init__(self, path: Path, edit: Callable[[], AbstractContextManager[_Table]]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        peek: Callable[[], _Table],
+        edit: Callable[[], AbstractContextManager[_Table]],
+    ) -> None:
         self._path = path
+        self._peek = peek
         self._edit = edit
         self._arrivals = SimpleQueue[_Request]()
-        self._lines = defaultdict[Hashable, deque[_Request]](deque)
+        self._lines = defaultdict[Hashable, deque[tuple[_Request, NoRoomError]]](deque)
         self._is_running = False
         self._lock = threading.Lock()
 
@@ -57,16 +69,17 @@ class SlotEditor(Generic[_Table]):
 
     def _run(self) -> None:
         seen = None
-        retried_at = time.monotonic()
+        changed_at = retried_at = now = time.monotonic()
         while self._has_work():
-            arrivals = self._take_arrivals()
-            is_due = time.monotonic() - retried_at > _RETRY_ALL_SECONDS
-            stamp = self._stamp()
-            if arrivals or is_due or stamp != seen:
-                seen = stamp
+            pause = max(_SHORTEST_PAUSE_SECONDS, (now - changed_at) / 4)
+            arrivals = self._take_arrivals(min(pause, _LONGEST_PAUSE_SECONDS))
+            now = time.monotonic()
+            if is_due := now - retried_at > _RETRY_ALL_SECONDS:
+                retried_at = now
+            if has_changed := (stamp := self._stamp()) != seen:
+                seen, changed_at = stamp, now
+            if arrivals or is_due or (has_changed and self._has_room()):
                 self._apply(arrivals, retry_all=is_due)
-            if is_due:
-                retried_at = time.monotonic()
 
     def _has_work(self) -> bool:
         with self._lock:
@@ -74,12 +87,19 @@ class SlotEditor(Generic[_Table]):
             self._is_running = is_awaited or not self._arrivals.empty()
             return self._is_running
 
-    def _take_arrivals(self) -> list[_Request]:
+    def _take_arrivals(self, pause: float) -> list[_Request]:
         try:
-            first = self._arrivals.get(timeout=_WATCH_SECONDS)
+            first = self._arrivals.get(timeout=pause)
         except Empty:
             return []
         return [first, *(self._arrivals.get() for _ in range(self._arrivals.qsize()))]
+
+    def _has_room(self) -> bool:
+        try:
+            table = self._peek()
+            return any(line[0][1].has_room(table) for line in self._lines.values())
+        except Exception:  # the attempt will meet it too, and report it
+            return True
 
     def _stamp(self) -> tuple[int, int] | None:
         with suppress(OSError):
@@ -95,10 +115,10 @@ class SlotEditor(Generic[_Table]):
             with self._edit() as table:
                 for request in arrivals:
                     if refusal := _attempt(request, table, outcomes):
-                        self._lines[refusal.line].append(request)
+                        self._lines[refusal.line].append((request, refusal))
                 for name, line in list(self._lines.items()):
-                    while line and not _attempt(line[0], table, outcomes):
-                        arrivals.append(line.popleft())
+                    while line and not _attempt(line[0][0], table, outcomes):
+                        arrivals.append(line.popleft()[0])
                     if not line:
                         del self._lines[name]
         except Exception as error:
@@ -109,7 +129,7 @@ class SlotEditor(Generic[_Table]):
                 settle()
 
     def _empty_lines(self) -> list[_Request]:
-        waiting = [request for line in self._lines.values() for request in line]
+        waiting = [request for line in self._lines.values() for request, _ in line]
         self._lines.clear()
         return waiting
 
@@ -123,7 +143,7 @@ def _attempt(
         if not future.cancelled():
             outcomes.append(partial(future.set_result, change(table)))
     except NoRoomError as refusal:
-        return refusal
+        return refusal.with_traceback(None)  # which would keep the table in memory
     except Exception as error:
         outcomes.append(partial(future.set_exception, error))
     return None

@@ -133,13 +133,17 @@ def utc_now() -> datetime:
     return datetime.now(UTC)
 
 
-def read_slot_table(paths: Paths) -> SlotTable:
-    """Return the slot table, without the claims and the drain that have expired."""
+def _stored_table(paths: Paths) -> SlotTable:
     remedy = "No worker starts until you delete it"
     try:
-        table = read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
+        return read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
     except FileNotFoundError:
         return SlotTable()
+
+
+def read_slot_table(paths: Paths) -> SlotTable:
+    """Return the slot table, without the claims and the drain that have expired."""
+    table = _stored_table(paths)
     table.holds = _live_claims(table.holds)
     oldest = utc_now() - timedelta(days=_JOB_DAYS)
     table.jobs = {name: job for name, job in table.jobs.items() if job.submitted_at > oldest}
@@ -180,7 +184,8 @@ def edit_slot_table(paths: Paths) -> Iterator[SlotTable]:
 
 @cache
 def _editor(paths: Paths) -> SlotEditor[SlotTable]:
-    return SlotEditor(paths.admission, partial(edit_slot_table, paths))
+    peek = partial(_stored_table, paths)
+    return SlotEditor(paths.admission, peek, partial(edit_slot_table, paths))
 
 
 def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
@@ -245,6 +250,7 @@ class Reservation:
         self._paths = paths
         self._capacity = capacity_of(settings)
         self._queue_timeout = settings.fleet.queue_timeout_ms / 1000
+        self._has_queued = False
         self.width = width if takes_no_slots else min(width, self._capacity)
         self._claim = SlotClaim(
             new_id(),
@@ -263,8 +269,6 @@ class Reservation:
         """
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
-            if self._claim.slots:
-                await self._update(self._require_room)
             deadline = time.monotonic() + self._queue_timeout
             await self._update(lambda table: self._grant(table, deadline))
             yield
@@ -284,7 +288,7 @@ class Reservation:
         def take(table: SlotTable) -> str:
             table.require_open()
             if not (node := place(load := _WatchedLoad(table.load))):
-                raise NoRoomError(frozenset(load.asked))
+                raise NoRoomError(frozenset(load.asked), lambda later: place(later.load))
             table.add_lease(self._claim, assignment, node)
             return node
 
@@ -321,6 +325,9 @@ class Reservation:
             raise QuireError(f"{MAX_QUEUED} plans already wait for slots. Try again later.")
 
     def _grant(self, table: SlotTable, deadline: float) -> None:
+        if self._claim.slots and not self._has_queued:
+            self._require_room(table)
+            self._has_queued = True
         table.require_open()
         if not self._claim.slots or self._is_next(table):
             self._claim.is_granted = True
@@ -331,11 +338,11 @@ class Reservation:
                 "Try later, or raise budget.concurrency or fleet.queueTimeoutMs."
             )
         else:
-            raise NoRoomError(self._claim.origin)
+            raise NoRoomError(self._claim.origin, self._is_next)
 
     def _is_next(self, table: SlotTable) -> bool:
         free = self._capacity - sum(claim.slots for claim in table.granted)
-        return self.width <= free and table.queue[0] is self._claim
+        return self.width <= free and table.queue[0].id == self._claim.id
 
     async def _send_heartbeats(self) -> None:
         while True:
