@@ -35,7 +35,7 @@ either_client = pytest.mark.parametrize("kind", [DirectClient, HttpxClient])
 
 
 async def fetch(client, url, body=None, headers=()):
-    async with client.request(url, dict(headers), body) as response:
+    async with client.request(url, dict(headers), None if body is None else [body]) as response:
         return response.status, await response.text()
 
 

@@ -267,5 +267,5 @@ def test_a_request_is_the_same_whatever_was_sent_before_it(additions, cut_at):
     messages = []
     for step, added in enumerate(additions):
         messages = (messages[1:] if step == cut_at else messages) + added
-        body = writer.body(Request(Prompt("S", ()), messages, 99, Path()), tuning)
+        body = b"".join(writer.body(Request(Prompt("S", ()), messages, 99, Path()), tuning))
         assert body.partition(b'"content":"S"}')[2] == writer._encode_all(messages, Path()) + b"]}"

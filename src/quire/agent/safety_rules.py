@@ -2,7 +2,6 @@
 
 import glob
 import os
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -124,6 +123,8 @@ class SafetyRules:
 
 
 def locate(program: str) -> Path | None:
+    import shutil
+
     found = shutil.which(program)
     return Path(found).absolute() if found else None
 

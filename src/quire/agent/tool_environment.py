@@ -4,7 +4,6 @@ Its parts are loaded when a call first needs them, so a turn that only reads pay
 """
 
 import os
-import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Grant, Runs, Unknown, Writes
 from quire.core.errors import QuireError, ToolError, describe_error
 from quire.core.events import warn_once
+from quire.core.patterns import lazy_pattern
 from quire.core.process import Runner, WithEnvironment, ignore
 from quire.core.records import Record
 from quire.core.tool import ToolResult
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from quire.workspace.undo.store import UndoStore
 
 # Interception keeps a program from gaining privileges, which these are for.
-_PRIVILEGED = re.compile(
+_PRIVILEGED = lazy_pattern(
     r"\b(sudo|doas|su|pkexec|newgrp|apptainer|singularity|podman|fusermount3?)\b"
 )
 

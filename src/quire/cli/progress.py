@@ -1,7 +1,6 @@
 """The progress of a headless run, on standard error."""
 
 import os
-import shutil
 import sys
 import time
 
@@ -124,6 +123,8 @@ class ProgressReport:
     def set_status(self, status: str) -> None:
         """Replace the status line. An empty one erases it."""
         if self._can_redraw and status != self._status:
+            import shutil
+
             self._status = status
             line = one_line(escape_controls(status), shutil.get_terminal_size().columns - 1)
             # Wrapping is off while it is drawn, because wide characters could still overflow.

@@ -1,25 +1,25 @@
 """The names by which hosts are allowed: `name`, `*.domain` or an address, with a port or none."""
 
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address
 
 from quire.core.errors import ToolError
+from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 from quire.core.text import one_line
 
 WEB_PORTS = (80, 443)
 
-_HOST_AND_PORT = re.compile(r"(\[[0-9a-f:.]+\]|[^:]+)(?::([1-9][0-9]{0,4}))?")
+_HOST_AND_PORT = lazy_pattern(r"(\[[0-9a-f:.]+\]|[^:]+)(?::([1-9][0-9]{0,4}))?")
 _LABEL = r"(?!-)[a-z0-9_-]{1,63}"
-_NAME = re.compile(rf"(?:\*\.{_LABEL}\.)?(?:{_LABEL}\.)*{_LABEL}")
+_NAME = lazy_pattern(rf"(?:\*\.{_LABEL}\.)?(?:{_LABEL}\.)*{_LABEL}")
 # A resolver would take such a name for an address, in octal, hex or short form.
-_NUMERIC = re.compile(r"(?:.*\.)?(?:[0-9]+|0x[0-9a-f]*)")
+_NUMERIC = lazy_pattern(r"(?:.*\.)?(?:[0-9]+|0x[0-9a-f]*)")
 # What ends in `/8` is a range of addresses, and must not be taken for the first of them.
-_URL = re.compile(r"(?i)(?![\d.]+/\d+$)(?:[a-z+]+://)?(?:[^/?#\\]*@)?([^/?#]*)(?:[/?#].*)?")
-_OTHER_PROTOCOL = re.compile(r"(?i)(?!(?:git\+)?https?:)[\w+]+://|git@")
+_URL = lazy_pattern(r"(?i)(?![\d.]+/\d+$)(?:[a-z+]+://)?(?:[^/?#\\]*@)?([^/?#]*)(?:[/?#].*)?")
+_OTHER_PROTOCOL = lazy_pattern(r"(?i)(?!(?:git\+)?https?:)[\w+]+://|git@")
 
 _GITHUB_FILES = ("raw", "objects", "release-assets")
 # The hosts to which a well-known one sends its clients for their downloads.

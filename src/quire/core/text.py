@@ -5,15 +5,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import TypeVar, cast
 
+from quire.core.patterns import lazy_pattern
+
 _T = TypeVar("_T")
 
 KB = 1024
 MB = 1024 * KB
 
 # C0 and C1 controls other than tab and newline, and the marks that reorder text on screen.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROLS = lazy_pattern(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-CUT_MARK = re.compile(r"\[… [\w. ]{1,30} (?:cut|not kept) …\]")
+CUT_MARK = lazy_pattern(r"\[… [\w. ]{1,30} (?:cut|not kept) …\]")
 """What stands in a result in place of the part of a line that was left out."""
 READ_WHOLE_LINE = 'To see a long line whole, call read with its offset and options={"column":1}.'
 HIDDEN_KEY = "[key hidden]"

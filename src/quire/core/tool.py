@@ -195,7 +195,7 @@ class Tool:
         summary = " ".join(self._doc.split("\n\n")[0].split())
         return ToolSpec(self.name, summary, plain_schema(self._schema | {"properties": shown}))
 
-    @property
+    @cached_property
     def parameter_names(self) -> list[str]:
         return [parameter.name for parameter in self._parameters]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from quire.core.tool import Tool
 
 GROUP = "quire.tools"
+_HEADING = f"[{GROUP}]".encode()
 
 
 def load_packaged_tools(warn: Callable[[str], object]) -> Iterator[Tool]:
@@ -31,7 +32,7 @@ def _is_any_declared() -> bool:
     for folder in filter(None, sys.path):
         with suppress(OSError):
             for name in (n for n in os.listdir(folder) if n.endswith("-info")):  # noqa: PTH208
-                with suppress(OSError):
-                    if f"[{GROUP}]".encode() in Path(folder, name, "entry_points.txt").read_bytes():
-                        return True
+                listing = f"{folder}/{name}/entry_points.txt"
+                if os.access(listing, os.R_OK) and _HEADING in Path(listing).read_bytes():
+                    return True
     return False

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from quire.core.errors import UsageError
+from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 from quire.core.text import KB, format_size
 from quire.settings.paths import PROJECT_FOLDER, Paths
@@ -36,7 +37,7 @@ _SET_TRUST = "It is another agent's. Read it, then set skills.trustProjectCompat
 
 MAX_BYTES = 256 * KB
 
-_PLAIN_KEY = re.compile(r"""(?m)^([\w-]+):[ \t]+([^\s|>"'].*)$(?!\n+[ \t]+\S)""")
+_PLAIN_KEY = lazy_pattern(r"""(?m)^([\w-]+):[ \t]+([^\s|>"'].*)$(?!\n+[ \t]+\S)""")
 _PROSE_KEYS = ("description", "argument-hint")
 """The keys whose values may hold a `#`. In any other value, that starts a comment."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from quire.core.errors import UsageError
+from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 from quire.core.text import did_you_mean, one_line
 from quire.extensions.resources import ResourceFolder, ResourceFolders, read_markdown
@@ -13,7 +14,7 @@ SHIPPED = Path(__file__).with_name("shipped")
 INSTALL_RECORD = ".quire-source.json"
 """The file that marks a skill that Quire installed. Such a skill is named after its folder."""
 MAX_DESCRIPTION = 1_024
-NAME = re.compile(r"(?!.{65})[a-z0-9]+(-[a-z0-9]+)*")
+NAME = lazy_pattern(r"(?!.{65})[a-z0-9]+(-[a-z0-9]+)*")
 
 _ALWAYS_ALLOWED = ("context", "ask_user")
 _TOOL_ALIASES = {

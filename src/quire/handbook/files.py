@@ -1,11 +1,11 @@
 """Handbooks: the Markdown in which a project tells agents how to work in it."""
 
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 from quire.core.text import MB
 from quire.storage.reading import read_text
@@ -13,9 +13,9 @@ from quire.storage.reading import read_text
 NAMES = ("AGENTS.md", "CLIO-CODER.md", "CLAUDE.md")
 OVERRIDES = ("AGENTS.override.md", "CLIO-CODER.override.md")
 
-_COMMENT = re.compile(r"(?ms)(^```.*?^```)|^<!--(?:(?!^<!--).)*?-->\n?")
+_COMMENT = lazy_pattern(r"(?ms)(^```.*?^```)|^<!--(?:(?!^<!--).)*?-->\n?")
 """Matches an HTML comment, or captures a code block, in which a comment is part of the example."""
-_HEADING = re.compile(r"#{1,4} .{1,80}")
+_HEADING = lazy_pattern(r"#{1,4} .{1,80}")
 
 
 class HandbookPage(Record, frozen=True):

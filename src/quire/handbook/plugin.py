@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
 from quire.agent.tool_environment import ToolEnvironment
+from quire.context.access import absolute_path
 from quire.context.units import Unit
 from quire.core.events import warn_once
 from quire.core.messages import AssistantMessage, UserMessage
@@ -113,29 +114,30 @@ class HandbookPlugin(Plugin):
         units = reversed(self._journal.view.units)
         latest = takewhile(lambda unit: not isinstance(unit.message, AssistantMessage), units)
         unblocked = (unit for unit in latest if unit.outcome != "blocked")
-        paths = {self._start, *(path for unit in unblocked for path in self._paths_in(unit))}
-        for path in sorted(path for path in paths if self._root in path.parents):
-            name = path.relative_to(self._root)
+        paths = {str(self._start), *(path for unit in unblocked for path in self._paths_in(unit))}
+        top = f"{self._root}/".replace("//", "/")
+        for name in sorted(path.removeprefix(top) for path in paths if path.startswith(top)):
             for page in self._handbooks_above(name):
                 how = "in place of any other" if page.is_override else "too"
                 folder = page.path.parent.relative_to(self._root)
                 yield page, f"Under {folder}/, keep to this {how}:"
-            for rule in (rule for rule in self._rules if rule.paths and rule.covers(str(name))):
+            for rule in (rule for rule in self._rules if rule.paths and rule.covers(name)):
                 yield rule.page, f"For {name} and its like, keep to this:"
 
-    def _paths_in(self, unit: Unit) -> Iterator[Path]:
+    def _paths_in(self, unit: Unit) -> Iterator[str]:
         """Yield the paths that a call touched or that its arguments name."""
-        yield from map(Path, unit.access.paths)
-        for key in ("path", "query", "cwd", "command") if unit.call else ():
-            words = re.findall(r"[\w./-]+", str(unit.call and unit.call.arguments.get(key, "")))
-            near = (os.path.normpath(self._root / word) for word in words[:_MAX_WORDS])
-            yield from map(Path, filter(os.path.exists, near))
+        yield from unit.access.paths
+        given = unit.call.arguments if unit.call else {}
+        for key in given.keys() & {"path", "query", "cwd", "command"}:
+            words = re.findall(r"[\w./-]+", str(given[key]))[:_MAX_WORDS]
+            near = (absolute_path(str(self._root), word) for word in words)
+            yield from filter(os.path.exists, near)
 
-    def _handbooks_above(self, name: Path) -> list[HandbookPage]:
+    def _handbooks_above(self, name: str) -> list[HandbookPage]:
         """Return the handbooks of the folders between the project's own and a path."""
         pages: list[HandbookPage] = []
-        folders = (self._root / each for each in (*reversed(name.parents[:-1]), name))
-        for folder in filter(os.path.isdir, folders):
+        places = accumulate(name.split("/"), "{}/{}".format, initial=str(self._root))
+        for folder in map(Path, filter(os.path.isdir, islice(places, 1, None))):
             if folder not in self._handbooks:
                 found = find_handbook(folder)
                 self._handbooks[folder] = found and self._with_imports(found, set(self._in_prompt))

@@ -1,7 +1,6 @@
 """The plugins that keep the session's memory, its open tasks and lessons before the model."""
 
 import asyncio
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
 from quire.core.errors import QuireError, UsageError
 from quire.core.events import Event, Listener, Notice, StepStarted, ToolEnded, TurnEnded
+from quire.core.patterns import lazy_pattern
 from quire.core.process import Runner
 from quire.core.records import to_json
 from quire.core.text import one_line, wrap_in_tag
@@ -25,7 +25,7 @@ from quire.memory.tasks import task_line
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 
-_VARYING = re.compile(r"\b\d+(\.\d+)? ?m?s(ec)?\b|\S*/blobs/\S+|0x[0-9a-f]+|\n\[quire\] .*")
+_VARYING = lazy_pattern(r"\b\d+(\.\d+)? ?m?s(ec)?\b|\S*/blobs/\S+|0x[0-9a-f]+|\n\[quire\] .*")
 """Parts of a result that differ although the failure is the same."""
 _MAX_CHECKS = 5
 

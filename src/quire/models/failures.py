@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from quire.core.errors import ModelError
 from quire.core.events import Listener, Progress
+from quire.core.patterns import lazy_pattern
 from quire.core.text import one_line, repair_unicode
 from quire.models.route import Route
 from quire.settings.schema import Retry
@@ -25,13 +26,13 @@ _QUOTA_SPENT = (
     "insufficient balance",
 )
 # Gemini words every limit as a spent quota, and names a short wait even where none would help.
-_LASTING_LIMIT = re.compile(r"limit: 0\b|quotaid\W+\w*perday")
-_PASSING_LIMIT = re.compile(r"quotaid\W+\w*perminute")
-_WAIT = re.compile(r"(?:retrydelay\W+|(?:retry|try again) in )((?:\d+(?:\.\d+)?(?:ms|[hms]))+)\b")
+_LASTING_LIMIT = lazy_pattern(r"limit: 0\b|quotaid\W+\w*perday")
+_PASSING_LIMIT = lazy_pattern(r"quotaid\W+\w*perminute")
+_WAIT = lazy_pattern(r"(?:retrydelay\W+|(?:retry|try again) in )((?:\d+(?:\.\d+)?(?:ms|[hms]))+)\b")
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_GATEWAY = re.compile(r"<(?:!doctype|html|body|h1)|\bproxy\b")
-_BAD_KEY = re.compile(r"api key not valid|valid api key")
-_NO_MODEL = re.compile(
+_GATEWAY = lazy_pattern(r"<(?:!doctype|html|body|h1)|\bproxy\b")
+_BAD_KEY = lazy_pattern(r"api key not valid|valid api key")
+_NO_MODEL = lazy_pattern(
     r"(invalid|unknown|not a valid) model|model( \S+)? (does )?not (found|exist)"
 )
 

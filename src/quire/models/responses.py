@@ -328,7 +328,7 @@ class ResponsesClient(StreamingClient[ResponsesEvent]):
         self, request: Request, emit: Callable[[Delta], None], tuning: Tuning
     ) -> AssistantMessage:
         builder = ResponsesReplyBuilder(self._route, emit)
-        return await self._stream(request, self._writer.body(request, tuning), builder)
+        return await self._stream(request, [self._writer.body(request, tuning)], builder)
 
     def _recover(self, request: Request, error: ModelError) -> bool:
         """Drop reasoning that was encrypted for another organisation's key."""

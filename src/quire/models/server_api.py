@@ -4,11 +4,11 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from quire.core.errors import ModelError
+from quire.core.records import Record
 from quire.core.text import MB
 from quire.models.catalog import ServedModel
 from quire.models.failures import (
@@ -102,7 +102,7 @@ class ServerConnection:
             base = base.removesuffix(ending)
         url = self._root.at(f"{base}/{path.lstrip('/')}", **query)
         text = bytearray()
-        sent = None if body is None else json.dumps(body).encode()
+        sent = None if body is None else [json.dumps(body).encode()]
         headers = merge_headers(JSON_CONTENT if sent else {}, self._headers)
         async with self._client.request(url, headers, sent) as response:
             async for piece in response.body:
@@ -116,8 +116,7 @@ def bearer_auth(_runtime: Runtime, key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-@dataclass(frozen=True, slots=True)
-class ServerApi:
+class ServerApi(Record, frozen=True):
     """How to talk to one kind of server. Each module in `servers` has one, named `API`."""
 
     list_models: Callable[[ServerConnection], Awaitable[list[ServedModel]]]

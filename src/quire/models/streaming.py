@@ -24,6 +24,7 @@ from quire.models.http.exchange import (
     CONNECT_SECONDS,
     JSON_CONTENT,
     USER_AGENT,
+    Body,
     ConnectError,
     HttpClient,
     HttpError,
@@ -114,7 +115,7 @@ class StreamingClient(ABC, Generic[WireEvent]):
         return create_client(self._url)
 
     async def _stream(
-        self, request: Request, body: bytes, builder: ReplyBuilder[WireEvent]
+        self, request: Request, body: Body, builder: ReplyBuilder[WireEvent]
     ) -> AssistantMessage:
         """Send a request within its budget, and account for it however it ends."""
         if request.budget:
@@ -139,7 +140,7 @@ class StreamingClient(ABC, Generic[WireEvent]):
         output = max(least_output, builder.streamed_tokens)
         return priced_usage(builder.usage, self._route, request, output, builder.is_finished)
 
-    async def _receive(self, body: bytes, builder: ReplyBuilder[WireEvent]) -> AssistantMessage:
+    async def _receive(self, body: Body, builder: ReplyBuilder[WireEvent]) -> AssistantMessage:
         """Post a body, and feed the events of its reply to the builder within the time limits."""
         timer = PauseTimer(self._url, self._retry, self._route)
         try:
@@ -163,7 +164,7 @@ class StreamingClient(ABC, Generic[WireEvent]):
             timer.stop()
         return builder.message()
 
-    async def _events(self, body: bytes) -> AsyncGenerator[WireEvent | None]:
+    async def _events(self, body: Body) -> AsyncGenerator[WireEvent | None]:
         """Post a body and yield the events of its reply, with None for the `[DONE]` marker."""
         headers = merge_headers(USER_AGENT, JSON_CONTENT, self._headers())
         async with self._http.request(self._url, headers, body) as response:

@@ -1,15 +1,15 @@
 """Standing approvals: which cover a call, and which to offer for one."""
 
-import re
 import shlex
 from posixpath import basename
 
 from quire.core.effects import Grant
+from quire.core.patterns import lazy_pattern
 
 SUBMITTERS = frozenset({"sbatch", "srun", "salloc", "scancel"})
 
 # What these do depends on their first operand, so an approval names that too.
-_DISPATCHERS = re.compile(
+_DISPATCHERS = lazy_pattern(
     r"git|g?make|cmake|ninja|meson|fpm|cargo|go|npm|npx|pip[\d.]*|uv|conda|mamba|spack|docker|gh"
     r"|apptainer|singularity|scontrol|ssh|sudo|python[\d.]*|(ba|da|z|k)?sh|perl|julia|node|Rscript"
 )

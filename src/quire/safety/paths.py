@@ -9,6 +9,7 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path, PurePath
 from typing import Literal
 
+from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 from quire.settings.paths import Paths
 from quire.settings.safety_file import SafetyFile
@@ -34,7 +35,7 @@ _PERHAPS_SECRET = """.env.* .npmrc .pypirc secrets.yaml secrets.yml *.tfstate *.
     *.dump.sql"""
 _KEY_NAMES = "*.pem *.key"
 _SECRET_BY_CONTENT = f"{_KEY_NAMES} .envrc *.env"
-_NOT_SECRET = re.compile(r"(?i).*/(\.env\.(example|sample|template|dist)|cacert\.pem)$")
+_NOT_SECRET = lazy_pattern(r"(?i).*/(\.env\.(example|sample|template|dist)|cacert\.pem)$")
 _HOME_SECRETS = """.ssh .gnupg .aws .azure .kube .docker .netrc .npmrc .pypirc .pgpass .globus
     .git-credentials .password-store .config/gcloud .config/gh .config/rclone
     .config/git/credentials .cargo/credentials* .cache/huggingface/*token* .local/share/keyrings

@@ -67,10 +67,12 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
     """Read every layer. A fault in the user's own file raises; a project's is a warning."""
     configuration = Configuration(local_site().bind(Settings()))
     if paths.settings.exists():
-        configuration.add(read_settings(paths.settings), str(paths.settings))
+        configuration.add(
+            read_settings(paths.settings, cache=paths.parsed_settings), str(paths.settings)
+        )
     for name in ("settings.yaml", "settings.local.yaml"):
         if (path := project / PROJECT_FOLDER / name).is_file():
-            _add_project_layer(configuration, path, is_trusted(paths, project))
+            _add_project_layer(configuration, path, is_trusted(paths, project), paths)
     _add_guardrail_variables(configuration)
     if rigor := os.environ.get("QUIRE_RIGOR", "").strip().lower():
         if rigor not in ("normal", "high"):
@@ -123,9 +125,11 @@ def flatten(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
-def _add_project_layer(configuration: Configuration, path: Path, trusted: bool) -> None:
+def _add_project_layer(
+    configuration: Configuration, path: Path, trusted: bool, paths: Paths
+) -> None:
     try:
-        values = read_settings(path)
+        values = read_settings(path, cache=paths.parsed_settings)
     except UsageError as error:
         configuration.warnings.append(f"{error} The file was ignored.")
         return
@@ -165,9 +169,9 @@ def _drop_key(values: Values, key: str) -> Values:
     }
 
 
-def read_settings(path: Path, shown_as: Path | None = None) -> Values:
+def read_settings(path: Path, shown_as: Path | None = None, cache: Path | None = None) -> Values:
     """Return a file's checked values. Errors name `shown_as` in place of the path, if given."""
-    values = read_mapping(path, newest=VERSION)
+    values = read_mapping(path, newest=VERSION, cache=cache)
     if isinstance(values.get("sandbox"), list):
         values["sandbox"] = {"writable": values["sandbox"]}
     try:

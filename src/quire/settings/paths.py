@@ -39,6 +39,7 @@ class Paths(Record, frozen=True):
     credentials = _Location("config", "credentials.yaml")
     signing_key = _Location("config", "keys/signing.json")
     signers = _Location("config", "signers.json")
+    parsed_settings = _Location("config", ".parsed")
     evidence = _Location("data", "evidence")
     evals = _Location("data", "evals")
     lessons = _Location("data", "memory/records.json")

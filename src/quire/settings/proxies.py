@@ -1,19 +1,19 @@
 """Choosing the one proxy that the environment gives for a url."""
 
 import os
-import re
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from ipaddress import ip_address, ip_network
 from urllib.parse import SplitResult, urlsplit
 
 from quire.core.errors import UsageError
+from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 
 # Desktops write `socks://` for SOCKS 5.
 _SCHEMES = {"socks": "socks5"} | {name: name for name in ("http", "https", "socks5", "socks5h")}
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
-_NO_PROXY_ENTRY = re.compile(r"(?:(\w+)://)?(\[.*\]|[^:]*|.*:.*:.*?)(?::(\d{1,5}))?")
+_NO_PROXY_ENTRY = lazy_pattern(r"(?:(\w+)://)?(\[.*\]|[^:]*|.*:.*:.*?)(?::(\d{1,5}))?")
 
 
 class Proxy(Record, frozen=True):

@@ -9,6 +9,7 @@ import re
 import shlex
 from pathlib import Path
 
+from quire.core.patterns import lazy_pattern
 from quire.core.schema import SchemaError
 
 MAX_READINGS = 256
@@ -21,13 +22,13 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\u2010\u2011", "-")
     | {"，": ",", "＊": "*", "∗": "*"}
 )
-_COMMENT = re.compile(r" (#|//).*|# .*")
+_COMMENT = lazy_pattern(r" (#|//).*|# .*")
 # Quotes, or the name of a tool as other agents' rules have it.
-_WRAPPED = re.compile(r"""(["'`])((?:(?!\1).)*)\1|(?:Bash|Shell|Read|Edit|Write)\((.*)\)""")
-_CLASS = re.compile(r"\[([\w.-]+)\]")
-_REGEX = re.compile(r"^\^|\$$|\[[!^]|\\[dws][+*]|\.[*+]\\\.|\(\?|\(\w+\|")
-_VARIABLE = re.compile(r"\$[{(]?[A-Za-z_]|%[A-Z_]+%")
-_HERE = re.compile(r"^\$(PWD|\{PWD\}|\(pwd\))(?=/|$)")
+_WRAPPED = lazy_pattern(r"""(["'`])((?:(?!\1).)*)\1|(?:Bash|Shell|Read|Edit|Write)\((.*)\)""")
+_CLASS = lazy_pattern(r"\[([\w.-]+)\]")
+_REGEX = lazy_pattern(r"^\^|\$$|\[[!^]|\\[dws][+*]|\.[*+]\\\.|\(\?|\(\w+\|")
+_VARIABLE = lazy_pattern(r"\$[{(]?[A-Za-z_]|%[A-Z_]+%")
+_HERE = lazy_pattern(r"^\$(PWD|\{PWD\}|\(pwd\))(?=/|$)")
 
 
 def path_readings(entry: str, base: Path, *, has_variables: bool) -> list[str]:

@@ -2,11 +2,12 @@
 
 import fcntl
 import sqlite3
-import tempfile
 import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from quire.core.records import new_id
 
 _STALE_SECONDS = 600
 
@@ -32,7 +33,9 @@ def open_database(
 def has_locks(folder: Path) -> bool:
     """Tell whether files in a folder can be locked. One that cannot be written is taken to."""
     # The test needs a file of its own: closing any descriptor of a database would unlock it.
-    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+    trial = folder / f".{new_id()}"
+    with suppress(OSError), trial.open("xb") as file:
+        trial.unlink()
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:

@@ -6,6 +6,7 @@ from typing import Any
 
 from quire.core.errors import UsageError, describe_error
 from quire.core.text import MB, format_size
+from quire.storage.parse_cache import cached_parse
 
 MAX_BYTES = 1 * MB
 MAX_VALUES = 50_000
@@ -14,11 +15,14 @@ MAX_DEPTH = 32
 FRONT_MATTER = r"(?sm)\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)"
 
 
-def read_mapping(path: Path, *, newest: int | None) -> dict[str, Any]:
-    """Read a YAML mapping, refusing one whose `version` is above `newest`."""
+def read_mapping(path: Path, *, newest: int | None, cache: Path | None = None) -> dict[str, Any]:
+    """Read a YAML mapping, refusing one whose `version` is above `newest`.
+
+    Its parsed form is kept in any `cache` folder.
+    """
     try:
         with path.open("rb") as file:
-            return parse_mapping(file.read(MAX_BYTES + 1), path, newest=newest)
+            return parse_mapping(file.read(MAX_BYTES + 1), path, newest=newest, cache=cache)
     except OSError as error:
         raise UsageError(f"Cannot read {describe_error(error)}.") from None
 
@@ -66,9 +70,13 @@ def parse_document(source: bytes, path: Path) -> Any:
         raise UsageError(f"{path} is not valid YAML: {_describe_yaml_error(error)}") from None
 
 
-def parse_mapping(source: bytes, path: Path, *, newest: int | None) -> dict[str, Any]:
+def parse_mapping(
+    source: bytes, path: Path, *, newest: int | None, cache: Path | None = None
+) -> dict[str, Any]:
     """Return a mapping, unless its `version` is above the `newest`."""
-    if not isinstance(document := parse_document(source, path), dict | None):
+    parse = parse_document
+    document = cached_parse(source, path, cache, parse) if cache else parse(source, path)
+    if not isinstance(document, dict | None):
         raise UsageError(f"{path} must hold `key: value` lines, with a space after each colon.")
     if document and newest:
         check_version(document, path, newest)

@@ -7,15 +7,16 @@ form `HOST:PID` is enough.
 
 import asyncio
 import os
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from quire.core.patterns import lazy_pattern
+
 HEARTBEAT_SECONDS = 1.0
 
 _SILENCE_SECONDS = 120  # above what NFS may cache a file's times
-_NAME = re.compile(r"(.*)(?::(\d+)|_(\d+)_([-.\d]+))")
+_NAME = lazy_pattern(r"(.*)(?::(\d+)|_(\d+)_([-.\d]+))")
 
 
 def this_process(*, short: bool = False) -> str:

@@ -1,6 +1,5 @@
 """The `bash` tool."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from quire.agent.toolset import tool_factory
 from quire.core.effects import Runs
 from quire.core.errors import ToolError
 from quire.core.hosts import hosts_to_ask_for
+from quire.core.patterns import lazy_pattern
 from quire.core.process import Launch, ShellUse
 from quire.core.text import KB, byte_length, format_size
 from quire.core.tool import (
@@ -30,7 +30,9 @@ from quire.workspace.tool_helpers import NotEmpty, Positive, require_folder
 MAX_COMMAND = 127 * KB  # Linux refuses a longer argument
 TIMEOUT_MS = 300_000
 
-_WANTED_INPUT = re.compile(r"(?m)^(\((gdb|lldb|Pdb)\) (quit)?|EOFError: EOF when reading a line)$")
+_WANTED_INPUT = lazy_pattern(
+    r"(?m)^(\((gdb|lldb|Pdb)\) (quit)?|EOFError: EOF when reading a line)$"
+)
 _HOW_TO_TYPE = '[it had no input; to type into it, add options={"interactive":true}]'
 
 

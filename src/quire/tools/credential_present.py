@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
+from quire.core.patterns import lazy_pattern
 from quire.core.text import MB, format_size
 from quire.core.tool import ToolContext, tool
 from quire.workspace.files import open_regular, resolve
@@ -17,7 +18,7 @@ MAX_BYTES = 1 * MB
 
 # A quoted value is taken whole, so that a line inside it cannot pass for a name. Nor can
 # base64 that ends in `==`.
-_ASSIGNMENT = re.compile(
+_ASSIGNMENT = lazy_pattern(
     r"""^[ \t]*+(?:export[ \t]++)?(\w++)[ \t]*+=(?!=)
     (?: [ \t]*+ "((?:\\.|[^"\\])*+) "? | [ \t]*+ '([^']*+) '? | [ \t]++ \# | ([^\n]*+) )""",
     re.MULTILINE | re.DOTALL | re.VERBOSE,

@@ -1,12 +1,12 @@
 """The rule for which network addresses may be reached. Nothing here resolves or connects."""
 
-import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 from quire.core.errors import UsageError
+from quire.core.patterns import lazy_pattern
 
 SETTING = "web.allowPrivate"
 
@@ -17,7 +17,7 @@ _NAT64 = ip_network("64:ff9b::/96")
 _CLOUD_NETWORKS = tuple(
     map(ip_network, ("192.0.0.0/24", "168.63.129.16", "100.100.100.200", "fd00:ec2::/32"))
 )
-_DOMAIN = re.compile(r"(?:[\w-]+\.)+[a-z][\w-]*")
+_DOMAIN = lazy_pattern(r"(?:[\w-]+\.)+[a-z][\w-]*")
 _LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".lan", ".home.arpa")
 
 

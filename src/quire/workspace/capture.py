@@ -3,16 +3,17 @@
 import re
 from collections import deque
 
+from quire.core.patterns import lazy_pattern
 from quire.core.text import KB, MB, format_size
 
 KEPT_AT_EACH_END = 4 * MB
 
 _LATEST = 4 * KB
-_CUT_LINE = re.compile(rb"\A(?:[^\r\n]*+[\r\n](?=.)|\S{1,200})", re.DOTALL)
+_CUT_LINE = lazy_pattern(rb"\A(?:[^\r\n]*+[\r\n](?=.)|\S{1,200})", re.DOTALL)
 
 # Titles, links, character sets, and all control sequences but those that move the cursor or erase.
-_STYLES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@H-JL-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\(B)")
-_MOVES = re.compile(r"(\r|\x08|\x1b\[\d{0,3}[A-GK])")
+_STYLES = lazy_pattern(r"\x1b(?:\[[0-?]*[ -/]*[@H-JL-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\(B)")
+_MOVES = lazy_pattern(r"(\r|\x08|\x1b\[\d{0,3}[A-GK])")
 
 
 class OutputCapture:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Collection
 from pathlib import Path
 
@@ -60,6 +59,8 @@ def secret_variables(keys: Collection[str]) -> set[str]:
 
 def _is_only_for_quire(prefix: Path, project: Path) -> bool:
     """Tell whether the virtualenv is outside the project and holds only Quire and installers."""
+    import sysconfig
+
     if sys.prefix == sys.base_prefix or prefix.resolve().is_relative_to(project):
         return False
     requested = Path(sysconfig.get_path("purelib")).glob("*.dist-info/REQUESTED")

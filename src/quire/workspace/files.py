@@ -4,7 +4,6 @@ import errno
 import hashlib
 import os
 import re
-import shutil
 import stat
 from contextlib import suppress
 from itertools import islice
@@ -37,7 +36,7 @@ def real_path(path: Path) -> Path:
 def resolve(root: Path, path: str) -> Path:
     """Return the real location of a path as a model wrote it, with links followed."""
     try:
-        return real_path(root / os.path.expanduser(path))  # noqa: PTH111
+        return Path(os.path.realpath(os.path.join(root, os.path.expanduser(path))))  # noqa: PTH111, PTH118
     except ValueError:
         raise ToolError(f"{path!r} is not a possible path.") from None
 
@@ -87,6 +86,8 @@ def fingerprint(file: BinaryIO) -> str:
 
 def replace_content(path: Path, data: bytes) -> None:
     """Create or overwrite the file at a resolved path. A full disk leaves the old content."""
+    import shutil
+
     path.parent.mkdir(parents=True, exist_ok=True)
     old = path.stat() if path.exists() else None
     if old and not os.access(path, os.W_OK):

@@ -48,8 +48,9 @@ async def skip_lines(file: BinaryIO, count: int) -> int:
 
 async def next_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
     """Read up to `count` lines that fit in `budget` bytes."""
-    lines: list[str] = []
     width = _line_width(budget)
+    lines = _plain_lines(file, count, budget, width)
+    budget -= sum(map(len, lines))
     while raw := file.readline(_LINE_BYTES):
         if len(raw) == _LINE_BYTES and not raw.endswith(b"\n"):
             raw = await _clip_long_line(file, raw, width)
@@ -59,6 +60,16 @@ async def next_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
             return LinePage(lines, more=True)
         lines.append(line)
     return LinePage(lines, more=False)
+
+
+def _plain_lines(file: BinaryIO, count: int, budget: int, width: int) -> list[str]:
+    """Read at once the whole lines that fit, if all are short and ASCII, as most source is."""
+    block = file.read(max(0, min(budget, _CHUNK)))
+    *raws, rest = block.split(b"\n", count)
+    if not block.isascii() or max(map(len, raws), default=0) >= width:
+        raws, rest = [], block
+    file.seek(-len(rest), os.SEEK_CUR)
+    return [raw.decode().removesuffix("\r") + "\n" for raw in raws]
 
 
 def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:

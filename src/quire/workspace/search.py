@@ -3,8 +3,6 @@
 import asyncio
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from quire.core.errors import ToolError
+from quire.core.patterns import lazy_pattern
 from quire.core.process import Launch, Runner
 from quire.core.records import Record
 from quire.core.text import KB, MB, clip_line
@@ -26,8 +25,8 @@ PIECE = 8 * MB
 _OVERLAP = 4 * KB
 
 # Path, line number, and a column only on a line that matches. With counts, path and count.
-_RIPGREP_ROW = re.compile(rb"([^\0]+)\0(\d+)(?:(?::(\d+):|-)(.*))?", re.DOTALL)
-_GIT_ROW = re.compile(rb"([^\0]+)\0(\d+)(?:\0(?:(\d+)\0)?(.*))?", re.DOTALL)
+_RIPGREP_ROW = lazy_pattern(rb"([^\0]+)\0(\d+)(?:(?::(\d+):|-)(.*))?", re.DOTALL)
+_GIT_ROW = lazy_pattern(rb"([^\0]+)\0(\d+)(?:\0(?:(\d+)\0)?(.*))?", re.DOTALL)
 
 
 class Query(Record, frozen=True):
@@ -75,6 +74,8 @@ async def _search_in_pieces(
     query: Query, root: Path, folder: Path, name: str, most: int, runner: Runner
 ) -> list[Hit]:
     """Search a file in pieces, since git would load all of it, and ripgrep all of a line."""
+    import tempfile
+
     hits: dict[int, Hit] = {}
     count = lines = 0
     with (folder / name).open("rb") as file, tempfile.TemporaryDirectory() as scratch:
@@ -109,6 +110,8 @@ def _next_piece(file: BinaryIO) -> bytes:
 async def _search_whole(
     query: Query, root: Path, folder: Path, names: Sequence[str], most: int, runner: Runner
 ) -> list[Hit]:
+    import shutil
+
     options = (["-F"] if query.literal else []) + (["-i"] if query.ignore_case else [])
     options += ["-c"] if query.count else ["-n", "--column", "-C", str(query.context)]
     options += ["-H", "--color=never"]

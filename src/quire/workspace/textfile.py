@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quire.core.errors import ToolError
+from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 from quire.core.text import format_size
 from quire.workspace.files import MAX_WHOLE_FILE, open_regular
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from quire.workspace.notebooks import Notebook
 
 _BOM = "\ufeff"
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = lazy_pattern("[\ud800-\udfff]")
 
 
 def is_notebook(path: Path) -> bool:

@@ -16,7 +16,7 @@ from quire.models.anthropic.client import MessagesClient
 from quire.models.anthropic.reply import MessagesEvent
 from quire.models.encoding import Json
 from quire.models.failures import parse_refusal
-from quire.models.http.exchange import JSON_CONTENT, USER_AGENT
+from quire.models.http.exchange import JSON_CONTENT, USER_AGENT, Body
 from quire.models.http.general import HttpxClient, transport_error
 from quire.models.route import Route
 from quire.settings.schema import Retry
@@ -50,10 +50,10 @@ class BedrockClient(MessagesClient):
         self._sdk.api_key = self._route.key  # given None, the constructor looks in the environment
         return http
 
-    async def _events(self, body: bytes) -> AsyncGenerator[MessagesEvent | None]:
+    async def _events(self, body: Body) -> AsyncGenerator[MessagesEvent | None]:
         has_begun = False
         try:
-            async with await self._post(body) as stream:
+            async with await self._post(b"".join(body)) as stream:
                 self._was_reached = True
                 if "stream" not in stream.response.headers.get("content-type", "stream").lower():
                     raise self._protocol_error(None, transient=False)

@@ -57,7 +57,7 @@ class MessagesClient(StreamingClient[MessagesEvent]):
         encoded = self._writer.write(request, tuning)
         builder = MessagesReplyBuilder(self._route, encoded.digest, emit)
         try:
-            return await self._stream(request, to_json(encoded.body), builder)
+            return await self._stream(request, [to_json(encoded.body)], builder)
         finally:
             if builder.has_events:  # the server took the request, so it has cached its prefixes
                 self._writer.record_accepted(encoded)

@@ -6,13 +6,13 @@ then by neither, and the first grouping in which every call is whole is taken.
 
 import json
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any
 
 from msgspec import Struct
 
 from quire.core.messages import ToolCall
+from quire.core.records import Record
 from quire.models.encoding import parse_arguments, unique_call_id
 
 Arguments = dict[str, Any]
@@ -46,14 +46,13 @@ class CallDelta(Struct):
         return (arguments or "") if isinstance(arguments, str | None) else json.dumps(arguments)
 
 
-@dataclass
-class _PartialCall:
+class _PartialCall(Record):
     """The pieces that are taken to be one call."""
 
     index: int | None
     name: str = ""
-    ids: dict[str, None] = field(default_factory=dict)
-    texts: list[str] = field(default_factory=list)
+    ids: dict[str, None] = {}
+    texts: list[str] = []
     extra: dict[str, Any] | None = None
 
     def add(self, piece: CallDelta) -> None:

@@ -69,7 +69,7 @@ class ChatClient(StreamingClient[Chunk]):
         connection = ServerConnection(
             Target(info.target, runtime.id), self._root, self._http, headers
         )
-        body = json.loads(self.writer_type(self._route).body(request, tuning))
+        body = json.loads(b"".join(self.writer_type(self._route).body(request, tuning)))
         try:
             async with asyncio.timeout(_RENDER_SECONDS):
                 self._renderer = self._renderer or await _find_renderer(

@@ -16,12 +16,14 @@ from quire.core.model import Request, ToolSpec
 from quire.core.records import to_json
 from quire.core.schema import Schema
 from quire.models.encoding import Json, encode_images
+from quire.models.http.exchange import Body
 from quire.models.route import Route
 from quire.models.tuning import Tuning
 
 _PLAIN_KEYWORDS = ("type", "description", "enum", "required")
 
 _UNREAD_CALL = "(My call could not be read.)"  # so that the note on it follows a reply
+_PIECE_BYTES = 100_000
 _NO_REASONING = " "  # an empty field counts as missing
 
 
@@ -58,26 +60,27 @@ class ChatRequestWriter:
         self._dialect = route.runtime.dialect
         self._last_sent: list[Message] = []
         """The messages last sent, up to and with the reply that began their last step."""
-        self._encoded = bytearray()
-        """The encoding of the messages before that reply."""
+        self._encoded: list[bytes] = []
+        """The encoding of the messages before that reply, each with a comma before it."""
 
-    def body(self, request: Request, tuning: Tuning) -> bytes:
+    def body(self, request: Request, tuning: Tuning) -> Body:
         messages = list(request.messages)
         if messages[: len(self._last_sent)] != self._last_sent:
             self._last_sent = []
-            self._encoded = bytearray()
+            self._encoded = []
         done = max(0, len(self._last_sent) - 1)
         if (step := _last_step(messages)) > done:
-            self._encoded += self._encode_all(messages[done:step], request.blobs)
+            has_room = self._encoded and len(self._encoded[-1]) < _PIECE_BYTES
+            last = self._encoded.pop() if has_room else b""
+            self._encoded.append(last + self._encode_all(messages[done:step], request.blobs))
             self._last_sent = messages[: step + 1]
             done = step
         opening = to_json(self._base_fields(request, tuning))[:-1] + b',"messages":['
         system = request.prompt.system
+        start = b"," + to_json({"role": "system", "content": system}) if system else b""
         end = self._encode_all(messages[done:], request.blobs)
-        if not system:  # each message is encoded with the comma before it
-            return opening + bytes(self._encoded + end)[1:] + b"]}"
-        start = to_json({"role": "system", "content": system})
-        return b"".join((opening, start, self._encoded, end, b"]}"))
+        first, *rest = [*filter(None, (start, *self._encoded, end))] or [b""]
+        return [opening + first[1:], *rest, b"]}"]
 
     def options(self, request: Request, tuning: Tuning) -> Json:
         """Return all of a request but its model, messages and tools."""

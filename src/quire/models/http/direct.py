@@ -18,6 +18,7 @@ from quire.core.errors import UsageError
 from quire.models.http.exchange import (
     CONNECT_SECONDS,
     FORBIDDEN_HEADER,
+    Body,
     ConnectError,
     HttpError,
     HttpResponse,
@@ -47,7 +48,7 @@ class DirectClient:
 
     @asynccontextmanager
     async def request(
-        self, url: Url, headers: Mapping[str, str], body: bytes | None
+        self, url: Url, headers: Mapping[str, str], body: Body | None
     ) -> AsyncIterator[HttpResponse]:
         while self._idle and self._idle[-1].is_stale:
             self._idle.pop().close()
@@ -115,11 +116,11 @@ def _tls_context() -> ssl.SSLContext:
     return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def _head(url: Url, headers: Mapping[str, str], body: bytes | None) -> bytes:
+def _head(url: Url, headers: Mapping[str, str], body: Body | None) -> bytes:
     target = f"{url.path}?{url.query}" if url.query else url.path
     defaults = {"Host": url.server, "Accept": "*/*"}
     needed = {"Accept-Encoding": "identity"}
-    needed |= {} if body is None else {"Content-Length": str(len(body))}
+    needed |= {} if body is None else {"Content-Length": str(sum(map(len, body)))}
     lines = [f"{name}: {value}" for name, value in merge_headers(defaults, headers, needed).items()]
     if not all(map(_HEADER.fullmatch, lines)):
         raise ProtocolError(FORBIDDEN_HEADER)
@@ -181,11 +182,12 @@ class _Connection:
             self._transport.is_closing() or self._transport.get_write_buffer_size()
         )
 
-    async def exchange(self, head: bytes, body: bytes | None) -> ResponseParser:
+    async def exchange(self, head: bytes, body: Body | None) -> ResponseParser:
         """Send a request, and read the head of its response."""
         response = self._response = ResponseParser()
-        self._transport.write(head)
-        self._transport.write(body or b"")
+        for piece in (head, *(body or ())):
+            if not self._transport.is_closing():  # as when the server refuses it at once
+                self._transport.write(piece)
         while not response.status:
             response.feed(await self._reader.read_chunk())
         return response

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 from urllib.parse import SplitResult, quote, urlencode, urlsplit
@@ -19,6 +19,9 @@ USER_AGENT = {"User-Agent": f"quire/{VERSION}"}
 JSON_CONTENT = {"Content-Type": "application/json"}
 FORBIDDEN_HEADER = "a header holds a character that HTTP forbids"
 """The message for a bad header. The libraries' own quote it, and so perhaps a key."""
+
+Body = Sequence[bytes]
+"""A request's body in pieces, so that a long conversation is not copied for each request."""
 
 
 class Url(SplitResult):
@@ -92,7 +95,7 @@ class HttpClient(Protocol):
     """A client that keeps its connections to one server alive, and follows no redirect."""
 
     def request(
-        self, url: Url, headers: Mapping[str, str], body: bytes | None
+        self, url: Url, headers: Mapping[str, str], body: Body | None
     ) -> AbstractAsyncContextManager[HttpResponse]:
         """Post the `body`, or get if there is none. The caller times all but connecting."""
 

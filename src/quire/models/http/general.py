@@ -14,6 +14,7 @@ from quire.models.http.direct import DirectClient
 from quire.models.http.exchange import (
     CONNECT_SECONDS,
     FORBIDDEN_HEADER,
+    Body,
     ConnectError,
     HttpError,
     HttpResponse,
@@ -32,10 +33,11 @@ class HttpxClient:
 
     @asynccontextmanager
     async def request(
-        self, url: Url, headers: Mapping[str, str], body: bytes | None
+        self, url: Url, headers: Mapping[str, str], body: Body | None
     ) -> AsyncIterator[HttpResponse]:
         method = "GET" if body is None else "POST"
-        sending = self.httpx.stream(method, str(url), content=body, headers=headers)
+        content = None if body is None else b"".join(body)
+        sending = self.httpx.stream(method, str(url), content=content, headers=headers)
         try:
             async with sending as response:
                 yield HttpResponse(response.status_code, response.headers, response.aiter_bytes())
@@ -121,7 +123,8 @@ class _PlainTransport(httpx2.AsyncBaseTransport):
         url = Url(*urlsplit(str(request.url)))
         stack = AsyncExitStack()
         given = {name.decode(): value.decode() for name, value in request.headers.raw}
-        sending = self._client.request(url, given, await request.aread() or None)
+        content = await request.aread()
+        sending = self._client.request(url, given, [content] if content else None)
         response = await stack.enter_async_context(sending)
         headers = httpx2.Headers(response.headers, encoding="latin-1")
         return httpx2.Response(
