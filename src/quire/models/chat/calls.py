@@ -12,7 +12,6 @@ from typing import Any
 from msgspec import Struct
 
 from quire.core.messages import ToolCall
-from quire.core.records import Record
 from quire.models.encoding import parse_arguments, unique_call_id
 
 Arguments = dict[str, Any]
@@ -46,7 +45,7 @@ class CallDelta(Struct):
         return (arguments or "") if isinstance(arguments, str | None) else json.dumps(arguments)
 
 
-class _PartialCall(Record):
+class _PartialCall(Struct):
     """The pieces that are taken to be one call."""
 
     index: int | None
