@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from support.history import History
 
 from quire.context.access import LAST_LINE
+from quire.context.need import rate_need
 from quire.context.path_index import PathIndex
 from quire.context.shell_access import shell_access
 from quire.context.units import full_marker, short_marker
@@ -165,6 +166,16 @@ class TestAdaptive:
         chosen = h.select("adaptive-v1", 16_000)
         assert finished in chosen
         assert waiting[0] not in chosen
+
+    def test_a_named_file_is_needed_more_and_one_outside_the_project_less(self, h):
+        h.user("Mend named.c.")
+        refs = [h.call("read", path=p) for p in ("named.c", "other.c", "/usr/include/math.h")]
+        for _ in range(3):
+            h.call("bash", command="make", tokens=3000)
+        state = h.situation()
+        need = rate_need(state, PathIndex(state.units, deep=True))
+        named, other, outside = (need[h.unit(ref)] for ref in refs)
+        assert named > other > outside
 
     def test_it_keeps_the_reads_that_the_allowance_covers(self, h):
         refs = [h.call("read", path=f"f{n}", tokens=1000) for n in range(25)]

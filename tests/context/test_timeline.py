@@ -166,6 +166,14 @@ def test_the_new_text_of_a_recent_edit_outlasts_its_call(h):
     assert "r0 read x" not in make_timelines([Run([note])], None)[0].text.split("\n")
 
 
+@pytest.mark.parametrize("tool", ["apply_patch", "bash"])
+def test_a_patch_has_the_excerpt_of_an_edit(h, tool):
+    patch = "*** Begin Patch\n*** Update File: a.c\n@@\n kept\n-old\n+new\n*** End Patch"
+    shell = f"apply_patch <<'P'\n{patch}\nP"
+    h.call(tool, **({"command": shell} if tool == "bash" else {"patch": patch}))
+    assert excerpt_of(h.view.units[-2:]).endswith("\n--- a.c\nkept\nnew")
+
+
 def test_what_still_directs_the_work_never_folds(h):
     old_plan = h.call("tasks", action="plan")
     kept = [

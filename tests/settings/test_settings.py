@@ -172,7 +172,21 @@ def test_a_bad_variable_is_named(rig):
 def test_a_fault_in_a_project_file_is_only_reported(rig):
     rig.put({".quire/settings.yaml": "retyr: {}"})
     (warning,) = load(rig).warnings
-    assert "Did you mean `retry`? The file was ignored." in warning
+    assert "Did you mean `retry`? The file was ignored" in warning
+
+
+def test_a_faulty_project_file_still_makes_things_stricter(rig):
+    looser = "sandbox: {network: true}\nretry: {maxRetries: 7}\nguardrails: {readMaxBytes: x}"
+    rig.put({".quire/settings.yaml": f"Autonomy: Read-Only\nweb: {{enabled: false}}\n{looser}"})
+    settings = load(rig).settings
+    assert (settings.autonomy, settings.web.enabled) == ("read-only", False)
+    assert not settings.sandbox.network
+    assert settings.retry.max_retries != 7
+
+
+def test_a_no_break_space_after_a_colon_is_named(rig):
+    with pytest.raises(UsageError, match="line 2 has a no-break space"):
+        load(rig, "rigor: high\nautonomy:\u00a0suggest\ntheme: dark\n")
 
 
 @pytest.mark.system

@@ -89,6 +89,11 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         state("files set aside by a rollback or a merge", paths.set_aside, (_SET_ASIDE,)),
         state("index of runs", paths.run_index),
         state("trace", paths.trace),
+        state(
+            "embedded servers and their users",
+            paths.state / "embedded-servers",
+            (rf"{_HASH}(-.+@.+|\.lock)",),
+        ),
         state("git hooks", paths.git_hooks, (_HASH,)),
         state("outcomes of memory steps", paths.memory_steps.parent, (r"steps\.jsonl(\.1)?",)),
         state("answers about other agents", paths.interop),

@@ -5,6 +5,7 @@ What no edit shows, such as the need for an answer or a command's output, is a j
 """
 
 import math
+from posixpath import basename
 
 from quire.context.eviction import EvictionInput
 from quire.context.path_index import PathIndex
@@ -15,7 +16,7 @@ from quire.core.messages import AssistantMessage
 
 EXCERPT = 700
 """The new text of an edit, which a timeline shows."""
-OWN_CHANGE = 350
+OWN_CHANGE = 450
 """A call that edits a file, which is the newest view of the very lines being worked on."""
 REREAD = 330
 """A read of a file that was changed before it."""
@@ -33,12 +34,16 @@ OUTDATED = -200
 
 HALF_AGE = 12_000
 """A unit has half its weight once this many tokens have come after it."""
-FRESH = 120
+FRESH = 150
 FRESH_HALF_LIFE = 1_500
 """Whatever it is, a unit is needed for a short while."""
 DOCUMENT = 2.5
 """A plan or a page that the model writes is revised far more often than its code."""
-EARLIER_TURN = 0.6
+EARLIER_TURN = 0.4
+NAMED = 1.6
+"""A file that the user has named."""
+OUTSIDE = 0.25
+"""A file that is not in the project."""
 LARGE_RESULT = 2_000
 """The size past which most of a result is never used."""
 
@@ -57,11 +62,22 @@ def rate_need(state: EvictionInput, index: PathIndex) -> dict[Unit, float]:
     last_changes = {path: unit for unit in index.results for path in unit.access.writes}
     for unit in (unit for unit in state.units if unit.call and not unit.evicted):
         weights[unit] = _result_weight(unit, index, last_changes)
-    need = {unit: _need(unit, weight, state) for unit, weight in weights.items()}
+    asked = "\n".join(unit.message.text for unit in state.units if unit.is_from_user)
+    need = {u: _need(u, w * _relevance(u, w, asked), state) for u, w in weights.items()}
     # However old it is, a file that is still to be edited in this turn outlasts finished ones.
     unedited = (u for u, w in weights.items() if u.call and w == UNEDITED and u.turn == state.turn)
     limit = min((need[unit] / 2 for unit in unedited), default=FINISHED)
     return need | {u: min(need[u], limit) for u, w in weights.items() if u.call and w == FINISHED}
+
+
+def _relevance(unit: Unit, weight: float, asked: str) -> float:
+    """Tell how likely an unedited file is to be edited, from where it is and who named it."""
+    paths = [view.path for view in unit.access.views if view.lines]
+    if weight != UNEDITED or not paths:
+        return 1
+    if any(basename(path) in asked for path in paths):
+        return NAMED
+    return 1 if any(path.startswith(f"{unit.root}/") for path in paths) else OUTSIDE
 
 
 def _need(unit: Unit, weight: float, state: EvictionInput) -> float:

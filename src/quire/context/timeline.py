@@ -10,6 +10,8 @@ from quire.context.access import ALL_LINES, LAST_LINE, FileView, asks_for_help, 
 from quire.context.tokens import PER_MESSAGE, text_tokens
 from quire.context.units import Unit, group_steps
 from quire.core.messages import TIMELINE_HEADING, AssistantMessage, ToolCall
+from quire.core.patch_calls import expand_patch_call
+from quire.core.patches import BEGIN, END
 from quire.core.records import Record, strings_in
 from quire.core.text import format_count, format_list, line_count, one_line
 from quire.ledger.entries import Timeline
@@ -20,6 +22,7 @@ NOTE_TOKENS = PER_MESSAGE + text_tokens(TIMELINE_HEADING)
 # A row is a ref, one of these words, and the rest. A higher figure keeps it for longer.
 _LIFETIMES = {"answered": 6, "changed": 4, "said": 3, "ran": 1.5, "read": 1, "used": 1}
 _ROW = re.compile(rf"\w+ (?P<subject>(?P<kind>{'|'.join(_LIFETIMES)}) .*?)(?: -> .*)?")
+_PATCH = re.compile(rf"(?ms)^{re.escape(BEGIN)}$.*?^{re.escape(END)}$")
 _FAILURES = {"error": "failed", "blocked": "denied", "interrupted": "interrupted"}
 
 _SUBJECT_WIDTH = 90
@@ -42,7 +45,8 @@ def excerpt_of(step: Sequence[Unit]) -> str:
     """Return the text that a step's edits put in, which is about half of their calls."""
     if timeline := step[0].timeline:
         return "".join(timeline.text.partition(_EXCERPT)[1:])
-    calls = (u.call for u in step if u.call and u.call.name == "edit" and _has_written(u))
+    made = (each for u in step if u.call and _has_written(u) for each in _expand_patch(u.call))
+    calls = (call for call in made if call.name == "edit")
     passages = [f"--- {call.subject}\n{new}" for call in calls for _, new in _edits(call) if new]
     # The model takes a line in this role that starts so for Quire's own word.
     passages = [text for text in passages if "[quire]" not in text]
@@ -146,6 +150,13 @@ def _call_row(reply: Unit, result: Unit) -> str:
         return f"{ref} {f'changed {files} with' if files else 'ran'} `{subject}`{ending}"
     kind = "ran" if has_run else "used"
     return f"{ref} {kind} {one_line(f'{call.name} {subject}', 2 * _SUBJECT_WIDTH)}{ending}"
+
+
+def _expand_patch(call: ToolCall) -> list[ToolCall]:
+    """Return the calls that a patch amounts to, even if it was given to a shell."""
+    if call.name == "bash" and (patch := _PATCH.search(call.subject)):
+        call = ToolCall(call.id, "apply_patch", {"patch": patch[0]})
+    return expand_patch_call(call)
 
 
 def _has_written(result: Unit) -> bool:

@@ -22,15 +22,18 @@ from quire.core.messages import (
     ToolMessage,
     UserMessage,
 )
+from quire.core.patterns import lazy_pattern
 from quire.core.text import byte_length, format_size, line_count, one_line
 from quire.ledger.entries import Timeline
 
-MARKER_REF = re.compile(re.escape(EVICTED_PREFIX) + r"(\w+)")
+MARKER_REF = lazy_pattern(re.escape(EVICTED_PREFIX) + r"(\w+)")
 
-_ERROR = re.compile(r"(?:[Ee]rror|ERROR|Exception|[Ff]atal|[Ff]ailed|FAIL|FAILED)(?:\[\w+\])?: *\S")
+_ERROR = lazy_pattern(
+    r"(?:[Ee]rror|ERROR|Exception|[Ff]atal|[Ff]ailed|FAIL|FAILED)(?:\[\w+\])?: *\S"
+)
 # What Quire adds to a command's output, other than how the command ended.
-_REMARK = re.compile(r"\[(?:undo\] |bash: |.* does not count as a check, )")
-_FOLDERS = re.compile(r"(?<!\S)/(?:[\w.+-]+/)+")
+_REMARK = lazy_pattern(r"\[(?:undo\] |bash: |.* does not count as a check, )")
+_FOLDERS = lazy_pattern(r"(?<!\S)/(?:[\w.+-]+/)+")
 
 _PREVIEW = 120
 _OUTLINE = 100

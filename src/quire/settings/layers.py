@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
@@ -56,9 +57,8 @@ class Configuration(Struct):
     def override(self, values: Values, origin: str) -> None:
         """Apply values by their dotted keys as the top layer, or raise `UsageError`."""
         for key, value in values.items():
-            nested = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
             try:
-                self.add(_validate(nested), origin)
+                self.add(_validate(_nested(key, value)), origin)
             except SchemaError as error:
                 raise UsageError(str(error)) from None
 
@@ -131,7 +131,10 @@ def _add_project_layer(
     try:
         values = read_settings(path, cache=paths.parsed_settings)
     except UsageError as error:
-        configuration.warnings.append(f"{error} The file was ignored.")
+        configuration.warnings.append(f"{error} The file was ignored, except where it is stricter.")
+        for values in _valid_parts(path):
+            if all(_tightens(key, value, configuration.settings) for key, value in flatten(values)):
+                configuration.add(values, str(path))
         return
     refused = []
     for key, value in () if trusted else list(flatten(values)):
@@ -146,8 +149,21 @@ def _add_project_layer(
     configuration.add(values, str(path))
 
 
+def _valid_parts(path: Path) -> Iterator[Values]:
+    """Yield each value of a faulty file that is valid by itself."""
+    with suppress(UsageError):
+        for key, value in flatten(read_mapping(path, newest=None)):
+            with suppress(SchemaError):
+                yield _validate(_nested(key, value))
+
+
 def _is_allowed_untrusted(key: str, value: Any, settings: Settings) -> bool:
     """Tell whether an untrusted project may set a key: it may only tune and tighten."""
+    is_idle = value in ({}, dict(flatten(to_builtins(settings))).get(key))
+    return is_idle or f"{key}.".startswith(_HARMLESS_PREFIXES) or _tightens(key, value, settings)
+
+
+def _tightens(key: str, value: Any, settings: Settings) -> bool:
     if key == "autonomy":
         levels = get_args(Autonomy)
         return levels.index(value) <= levels.index(settings.autonomy)
@@ -156,9 +172,13 @@ def _is_allowed_untrusted(key: str, value: Any, settings: Settings) -> bool:
         return bool(value <= current)
     if key == "budget.sessionCeilingUsd":
         return bool(0 < value <= (current or value))
-    strictest = (("rigor", "high"), ("sandbox.network", False), ("web.enabled", False))
-    tightens = (key, value) in strictest
-    return tightens or value in ({}, current) or f"{key}.".startswith(_HARMLESS_PREFIXES)
+    return (key, value) in (("rigor", "high"), ("sandbox.network", False), ("web.enabled", False))
+
+
+def _nested(key: str, value: Any) -> Values:
+    """Return the mapping in which a dotted key has a value."""
+    nested: Values = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+    return nested
 
 
 def _drop_key(values: Values, key: str) -> Values:

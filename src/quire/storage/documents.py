@@ -67,7 +67,9 @@ def parse_document(source: bytes, path: Path) -> Any:
             f"of nesting and {MAX_VALUES:,} values once aliases are expanded."
         ) from None
     except (YAMLError, ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
-        raise UsageError(f"{path} is not valid YAML: {_describe_yaml_error(error)}") from None
+        raise UsageError(
+            f"{path} is not valid YAML: {_describe_yaml_error(error, source)}"
+        ) from None
 
 
 def parse_mapping(
@@ -92,7 +94,10 @@ def check_version(document: dict[str, Any], path: Path, newest: int) -> None:
         )
 
 
-def _describe_yaml_error(error: Exception) -> str:
+def _describe_yaml_error(error: Exception, source: bytes) -> str:
+    if pasted := re.search(rb"(?m)^[ \w-]*:?\xc2\xa0", source):  # as from a web page
+        line = source.count(b"\n", 0, pasted.start()) + 1
+        return f"line {line} has a no-break space. Type a plain space there."
     mark = getattr(error, "problem_mark", None)
     problem = getattr(error, "problem", None)
     if mark is None:
