@@ -21,7 +21,7 @@ _LONGEST_PAUSE_SECONDS = 0.1
 _RETRY_ALL_SECONDS = 0.5
 
 
-class NoRoomError(Exception):
+class NoFreeSlotError(Exception):
     """A change's request to be tried again, after the others that wait in the same `line`.
 
     `has_room` tells whether that is worth doing, from a table that it does not change.
@@ -50,7 +50,7 @@ class SlotEditor(Generic[_Table]):
         self._peek = peek
         self._edit = edit
         self._arrivals = SimpleQueue[_Request]()
-        self._lines = defaultdict[Hashable, deque[tuple[_Request, NoRoomError]]](deque)
+        self._lines = defaultdict[Hashable, deque[tuple[_Request, NoFreeSlotError]]](deque)
         self._is_running = False
         self._lock = threading.Lock()
 
@@ -136,13 +136,13 @@ class SlotEditor(Generic[_Table]):
 
 def _attempt(
     request: _Request, table: object, outcomes: list[Callable[[], None]]
-) -> NoRoomError | None:
+) -> NoFreeSlotError | None:
     """Try a change, and add to `outcomes` the call that will tell its result."""
     change, future = request
     try:
         if not future.cancelled():
             outcomes.append(partial(future.set_result, change(table)))
-    except NoRoomError as refusal:
+    except NoFreeSlotError as refusal:
         return refusal.with_traceback(None)  # which would keep the table in memory
     except Exception as error:
         outcomes.append(partial(future.set_exception, error))

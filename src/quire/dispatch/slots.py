@@ -17,7 +17,7 @@ from quire.core.process import ignore
 from quire.core.records import Record, new_id, to_json
 from quire.core.text import format_count, format_duration
 from quire.core.work import Origin
-from quire.dispatch.slot_editor import NoRoomError, SlotEditor
+from quire.dispatch.slot_editor import NoFreeSlotError, SlotEditor
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.owners import is_alive_here, is_elsewhere, this_process
@@ -288,7 +288,7 @@ class Reservation:
         def take(table: SlotTable) -> str:
             table.require_open()
             if not (node := place(load := _WatchedLoad(table.load))):
-                raise NoRoomError(frozenset(load.asked), lambda later: place(later.load))
+                raise NoFreeSlotError(frozenset(load.asked), lambda later: place(later.load))
             table.add_lease(self._claim, assignment, node)
             return node
 
@@ -338,7 +338,7 @@ class Reservation:
                 "Try later, or raise budget.concurrency or fleet.queueTimeoutMs."
             )
         else:
-            raise NoRoomError(self._claim.origin, self._is_next)
+            raise NoFreeSlotError(self._claim.origin, self._is_next)
 
     def _is_next(self, table: SlotTable) -> bool:
         free = self._capacity - sum(claim.slots for claim in table.granted)
