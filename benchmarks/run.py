@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import statistics
 import subprocess
 import sys
@@ -66,6 +67,7 @@ def serving(
     keep_prompts: bool = False,
     thinking: float = 0,
     answer: Sequence[str] = ("Done.",),
+    tls: ssl.SSLContext | None = None,
 ) -> Iterator[str]:
     """Answer each request with the next call, and the last with the pieces of an answer."""
 
@@ -95,8 +97,10 @@ def serving(
             return reply
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
@@ -177,7 +181,6 @@ def main() -> None:
         report("The same for an 8k window, tokens", [measure(project, [], 8_192)], prompt_tokens)
         reads: list[Call] = [("read", {"path": f"m{n}.py"}) for n in range(STEPS)]
         runs = [measure(project, reads) for _ in range(ROUNDS)]
-        report("Start to first request, ms", runs, lambda r: 1000 * (r.arrived[0] - r.started))
         report(
             f"Overhead of a step at step {STEPS}, ms",
             runs,

@@ -274,6 +274,22 @@ def test_a_run_contacts_only_its_target_and_loads_nothing_heavy_first(rig):
     assert heavy.isdisjoint(connection.split())
 
 
+def test_a_later_start_loads_neither_the_yaml_parser_nor_the_price_list(rig):
+    script = (
+        "import sys; from pathlib import Path; from quire.settings.paths import Paths\n"
+        "from quire.settings.layers import load_configuration as load\n"
+        "from quire.models.catalog import look_up_model\n"
+        "paths = Paths.from_environment()\n"
+        "print(load(paths, Path()).settings, look_up_model(paths, 'openai', 'gpt-4o'))\n"
+        "print(sorted({'ruamel.yaml', 'genai_prices'} & set(sys.modules)))"
+    )
+    rig.configure(autonomy="suggest")
+    argv = [sys.executable, "-c", script]
+    first, later = (subprocess.check_output(argv, cwd=rig.project).splitlines() for _ in range(2))
+    assert first[0] == later[0]
+    assert (first[1], later[1]) == (b"['genai_prices', 'ruamel.yaml']", b"[]")
+
+
 def test_shared_flags_can_follow_run(rig):
     rig.put({"AGENTS.md": "Indent with tabs."})
     server = rig.serve(says("Ok."))

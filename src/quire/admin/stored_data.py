@@ -109,7 +109,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         auth("signing key", paths.signing_key.parent, (r"signing\.json",)),
         config("trusted signers", paths.signers),
         config("settings", paths.settings),
-        config("settings as last parsed", paths.parsed_settings, (rf"{_HASH}\.json",)),
+        config("parsed settings and prices", paths.start_cache, (rf"{_HASH}\.json",)),
         config("safety rules", folder / safety_file.NAME),
         config("recipes", folder / "agents", (r".+\.md",)),
         config("MCP servers", folder / "mcp.json"),

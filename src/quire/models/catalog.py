@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from quire.models.runtimes import RUNTIMES, runtime_id
 from quire.settings.paths import Paths
 from quire.settings.schema import Positive, Pricing, Section
 from quire.storage.documents import read_mapping
+from quire.storage.value_cache import cached_value
 
 VERSION = 1
 LLAMA_SWAP = "llama-swap"
@@ -102,7 +104,7 @@ def look_up_model(paths: Paths, runtime: str, model: str) -> CatalogEntry:
     is_cloud = runtime in RUNTIMES and RUNTIMES[runtime].is_cloud
     sources = list(_override_entries(paths, runtime, model))[::-1]
     if is_cloud:
-        sources += [*_published_entries(runtime, model), *_family_entries(model)]
+        sources += [*_published_entries(paths, runtime, model), *_family_entries(model)]
     priced = next((s for s in sources if s.pricing and is_cloud), CatalogEntry())
     return CatalogEntry(
         next((s.window for s in sources if s.window), None),
@@ -146,13 +148,21 @@ def _read_overrides(file: Path) -> list[_Override]:
     return rows
 
 
-def _published_entries(runtime: str, model: str) -> Iterator[CatalogEntry]:
-    if known := _published_model(runtime, model):
+def _published_entries(paths: Paths, runtime: str, model: str) -> list[CatalogEntry]:
+    """Return the entry of genai-prices, which takes longer to load than all the rest of a start."""
+
+    def look_up() -> list[CatalogEntry]:
+        if not (known := _published_model(runtime, model)):
+            return []
         pricing = _pricing_at(known, 0)
         varies = isinstance(known.prices, list) or pricing != _pricing_at(known, MAX_COUNT)
-        yield CatalogEntry(
-            known.context_window, pricing=pricing, origin="genai-prices", has_varying_price=varies
-        )
+        return [CatalogEntry(known.context_window, None, None, pricing, "genai-prices", varies)]
+
+    package = find_spec("genai_prices")
+    assert package
+    installed = f"{package.origin} {Path(str(package.origin)).stat().st_ctime_ns}".encode()
+    name = f"{runtime} {model}"
+    return cached_value(paths.start_cache, name, installed, look_up, list[CatalogEntry])
 
 
 def _published_model(runtime: str, model: str) -> Any:

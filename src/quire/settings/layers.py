@@ -68,7 +68,7 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
     configuration = Configuration(local_site().bind(Settings()))
     if paths.settings.exists():
         configuration.add(
-            read_settings(paths.settings, cache=paths.parsed_settings), str(paths.settings)
+            read_settings(paths.settings, cache=paths.start_cache), str(paths.settings)
         )
     for name in ("settings.yaml", "settings.local.yaml"):
         if (path := project / PROJECT_FOLDER / name).is_file():
@@ -129,7 +129,7 @@ def _add_project_layer(
     configuration: Configuration, path: Path, trusted: bool, paths: Paths
 ) -> None:
     try:
-        values = read_settings(path, cache=paths.parsed_settings)
+        values = read_settings(path, cache=paths.start_cache)
     except UsageError as error:
         configuration.warnings.append(f"{error} The file was ignored, except where it is stricter.")
         for values in _valid_parts(path):

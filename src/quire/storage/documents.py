@@ -1,12 +1,13 @@
 """Reading YAML that people wrote, within stated limits."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from quire.core.errors import UsageError, describe_error
 from quire.core.text import MB, format_size
-from quire.storage.parse_cache import cached_parse
+from quire.storage.value_cache import cached_value
 
 MAX_BYTES = 1 * MB
 MAX_VALUES = 50_000
@@ -18,7 +19,7 @@ FRONT_MATTER = r"(?sm)\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)"
 def read_mapping(path: Path, *, newest: int | None, cache: Path | None = None) -> dict[str, Any]:
     """Read a YAML mapping, refusing one whose `version` is above `newest`.
 
-    Its parsed form is kept in any `cache` folder.
+    Its parsed form is kept in any `cache` folder, which must be as private as the file.
     """
     try:
         with path.open("rb") as file:
@@ -76,8 +77,8 @@ def parse_mapping(
     source: bytes, path: Path, *, newest: int | None, cache: Path | None = None
 ) -> dict[str, Any]:
     """Return a mapping, unless its `version` is above the `newest`."""
-    parse = parse_document
-    document = cached_parse(source, path, cache, parse) if cache else parse(source, path)
+    parse = partial(parse_document, source, path)
+    document = cached_value(cache, str(path), source, parse) if cache else parse()
     if not isinstance(document, dict | None):
         raise UsageError(f"{path} must hold `key: value` lines, with a space after each colon.")
     if document and newest:

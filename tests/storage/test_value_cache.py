@@ -1,21 +1,22 @@
-"""The cache of parsed settings, which must never give other data than the parser would."""
+"""The cache of values, which must never give other data than computing them would."""
 
 import stat
+from functools import partial
 
 import pytest
 
 from quire.storage.documents import parse_document, read_mapping
-from quire.storage.parse_cache import cached_parse
+from quire.storage.value_cache import cached_value
 
 
-def test_a_file_is_parsed_again_only_when_its_bytes_change(tmp_path):
-    def parse(source, path):
+def test_a_value_is_computed_again_only_when_its_source_changes(tmp_path):
+    def parse(source):
         parsed.append(source)
-        return parse_document(source, path)
+        return parse_document(source, tmp_path)
 
     parsed = []
     sources = [b"a: [1, 2.0, on]", b"a: [1, 2.0, on]", b"a: 2", b"a: 2"]
-    found = [cached_parse(each, tmp_path / "s", tmp_path / "kept", parse) for each in sources]
+    found = [cached_value(tmp_path / "kept", "s", each, partial(parse, each)) for each in sources]
     assert repr(found) == repr([{"a": [1, 2.0, "on"]}] * 2 + [{"a": 2}] * 2)
     assert parsed == sources[::2]
     (kept,) = (tmp_path / "kept").iterdir()
