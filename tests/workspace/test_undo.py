@@ -99,6 +99,17 @@ async def test_groups_access_lists_and_attributes_come_back(rig, script):
     await assert_reversible(rig, f"import os, shutil\n{script}", python=True, state=state)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")
+@pytest.mark.parametrize("owner", [(-1, 1234), (1234, -1)], ids=["group", "user"])
+@pytest.mark.parametrize("script", ["ln -f b a", "mv b a", "mv a t; mv b a; mv t b"])
+async def test_a_strangers_file_that_took_a_name_is_not_overwritten(rig, owner, script):
+    rig.put({"a": "first", "b": "second"})
+    for name in "ab":
+        os.chown(rig.project / name, *owner)
+        (rig.project / name).chmod(0o666)
+    await assert_reversible(rig, script)
+
+
 async def test_the_users_index_refs_and_stash_are_untouched(rig):
     rig.commit({"a": "1"})
     rig.put({"a": "stashed"})

@@ -295,6 +295,8 @@ class Restorer:
             return False
         if content.size is None and os.path.samestat(status, content.place.stat()):
             return False
+        if wanted.inode not in (0, status.st_ino) and status.st_nlink > 1:
+            return False  # it is some other file, whose other names must keep their content
         is_linked = wanted.names > 1 and status.st_ino == wanted.inode
         is_in_group = status.st_gid in (os.getegid(), *os.getgroups())
         return is_linked or status.st_uid != os.geteuid() or not is_in_group
