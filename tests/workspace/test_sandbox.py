@@ -100,6 +100,19 @@ async def test_secrets_in_the_home_folder_and_quires_own_are_hidden(rig, outside
     assert "made-up" not in output
 
 
+async def test_the_parsed_settings_are_hidden_when_the_config_folder_is_the_project(rig, backend):
+    if backend == "landlock":
+        pytest.skip("Landlock hides nothing inside a writable folder.")
+    os.environ["QUIRE_CONFIG_DIR"] = str(rig.project)
+    target = "{id: t, runtime: vllm, url: 'http://me:made-up@127.0.0.1:1'}"
+    rig.put({"settings.yaml": f"sandbox: {{backend: {backend}}}\ntargets: [{target}]"})
+    rig.put({"plain": "visible"})
+    output = await run_script(rig, "cat .cache/* settings.yaml plain")
+    assert any("made-up" in each.read_text() for each in (rig.project / ".cache").iterdir())
+    assert "visible" in output
+    assert "targets" not in output
+
+
 async def test_keys_are_not_in_the_environment_nor_in_quires(rig, backend):
     keys = {"OPENAI_API_KEY": "made-up-1", "HF_TOKEN": "made-up-2", "LAB": "made-up-3"}
     os.environ.update(keys, MINE_TOKEN="kept", TOKENIZERS_PARALLELISM="plain")

@@ -224,7 +224,7 @@ def path_rules(root: Path, home: Path, own: Paths, files: Sequence[SafetyFile]) 
         if file.unreadable
     )
     here, at_home, config = (glob.escape(str(each)) for each in (root, home, own.config))
-    rules += _built_in_rules(SECRET, config, "credentials.yaml settings.yaml keys")
+    rules += _built_in_rules(SECRET, config, "credentials.yaml settings.yaml .cache keys")
     rules += _built_in_rules(SECRET, glob.escape(str(own.state)), "snapshots")
     rules += _built_in_rules(SECRET, "/**", "credentials.yaml", files_only=True)
     rules += _built_in_rules(SECRET, "/**", ".git/config", "never")  # git itself must read it
