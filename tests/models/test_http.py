@@ -173,6 +173,14 @@ def test_a_chunked_answer_reads_the_same_however_it_arrives(chunks, size, is_zip
     assert parser.is_complete
 
 
+@pytest.mark.parametrize("length", [2, 12])
+def test_chunks_overrule_a_length_that_a_gateway_has_left_in(length):
+    parser = ResponseParser()
+    parser.feed(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n" % length)
+    parser.feed(b"Transfer-Encoding: chunked\r\n\r\n5\r\nwhole\r\n0\r\n\r\n")
+    assert (b"".join(parser.pieces), parser.is_complete) == (b"whole", True)
+
+
 async def test_endless_headers_are_refused():
     async with serving([b"HTTP/1.1 200 OK\r\n" + b"A: b\r\n" * 50_000, b""]) as (client, url):
         with pytest.raises(ProtocolError, match="too long"):
