@@ -4,13 +4,16 @@ import json
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.server import refuses, says
 from support.tmux import Tmux
 from support.workers import asked_by_workers, report, serve_dispatcher, told, tools_of
 
+from quire.handbook.plugin import HandbookPlugin
 from quire.handbook.rules import read_rules
+from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 
 PROJECT = {
@@ -169,6 +172,16 @@ async def test_any_look_at_a_folder_brings_its_guidance(rig, look):
     rig.put({"src/AGENTS.md": "SRC", "src/a.py": ""})
     await rig.run(model := ScriptedModel(look, say("Ok.")))
     assert "\nSRC\n" in notes(model.requests[1])[0]
+
+
+async def test_guidance_is_found_when_the_project_is_the_root_folder(rig):
+    rig.put({"src/AGENTS.md": "SRC"})
+    tool_env = SimpleNamespace(root=Path("/"))
+    journal = SimpleNamespace(emit=pytest.fail, view=SimpleNamespace(units=[]))
+    plugin = HandbookPlugin(Paths.from_environment(), tool_env, journal, rig.project / "src")
+    plugin._rules = []
+    openings = {page.text: opening for page, opening in plugin._local_guidance()}
+    assert openings["SRC"] == f"Under {rig.project.relative_to('/')}/src/, keep to this too:"
 
 
 @pytest.mark.parametrize(

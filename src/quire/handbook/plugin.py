@@ -136,7 +136,7 @@ class HandbookPlugin(Plugin):
     def _handbooks_above(self, name: str) -> list[HandbookPage]:
         """Return the handbooks of the folders between the project's own and a path."""
         pages: list[HandbookPage] = []
-        places = accumulate(name.split("/"), "{}/{}".format, initial=str(self._root))
+        places = accumulate(name.split("/"), "{}/{}".format, initial=str(self._root).rstrip("/"))
         for folder in map(Path, filter(os.path.isdir, islice(places, 1, None))):
             if folder not in self._handbooks:
                 found = find_handbook(folder)
