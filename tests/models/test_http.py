@@ -150,7 +150,7 @@ async def test_a_wrong_certificate_is_refused(authority, fault, monkeypatch):
 
 
 async def test_a_load_balancers_cookie_is_returned_until_it_is_cleared():
-    cookies = (b"route=a; Path=/", b"route=b\r\nSet-Cookie: lab=1", b"route=; Max-Age=0", b"x")
+    cookies = (b"route=a; Path=/", b"route=b\r\nSet-Cookie: lab=1", b"route=no; Max-Age=0", b"x")
     answers = [OK.replace(b"OK", b"OK\r\nSet-Cookie: " + each) for each in cookies]
     async with serving(answers, heard=(heads := [])) as (client, url):
         for _ in answers:
@@ -179,6 +179,11 @@ def test_chunks_overrule_a_length_that_a_gateway_has_left_in(length):
     parser.feed(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n" % length)
     parser.feed(b"Transfer-Encoding: chunked\r\n\r\n5\r\nwhole\r\n0\r\n\r\n")
     assert (b"".join(parser.pieces), parser.is_complete) == (b"whole", True)
+
+
+async def test_an_encoding_that_is_no_compression_is_passed_over():
+    async with serving([OK.replace(b"OK", b"OK\r\nContent-Encoding: utf-8")]) as (client, url):
+        assert await fetch(client, url) == (200, "ok")
 
 
 async def test_endless_headers_are_refused():

@@ -73,15 +73,16 @@ class DirectClient:
 
     def _keep_cookies(self, given: Iterable[str]) -> None:
         """Keep what lets a load balancer send each request to the server that has its cache."""
-        for cookie in (each.partition(";")[0].strip() for each in given):
-            name, _, value = cookie.partition("=")
+        for cookie, _, attributes in (each.partition(";") for each in given):
+            name, _, value = cookie.strip().partition("=")
             self._cookies.pop(name, None)
+            is_kept = value and not re.search(r"(?i)max-age=(0|-)", attributes)
             if (
-                value
+                is_kept
                 and _HEADER.fullmatch(f"Cookie: {cookie}")
                 and len(self._cookies) < _MAX_COOKIES
             ):
-                self._cookies[name] = cookie
+                self._cookies[name] = f"{name}={value}"
 
     async def _connect(self) -> "_Connection":
         loop = asyncio.get_running_loop()

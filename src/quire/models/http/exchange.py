@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import AsyncIterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
@@ -41,9 +42,10 @@ class Url(SplitResult):
 
     @property
     def is_direct(self) -> bool:
-        """Whether no proxy variable could apply to it."""
+        """Whether no proxy could apply to it. macOS may have one in its own settings."""
         names = (f"{self.scheme}_proxy", "all_proxy")
         has_proxy = any(value for name, value in os.environ.items() if name.lower() in names)
+        has_proxy |= sys.platform == "darwin" and self.scheme == "https"
         return self.is_loopback or not has_proxy
 
     def at(self, path: str, **query: str) -> "Url":

@@ -74,7 +74,7 @@ class ResponseParser:
         if (status := self._parser.get_status_code()) >= 200:  # unlike `100 Continue`
             self.status = status
         encodings = [value.lower() for name, value in self.headers if name == "content-encoding"]
-        if set(encodings) - {"", "identity"}:  # against the request's wish
+        if set(encodings) & {"gzip", "x-gzip", "deflate"}:  # against the request's wish
             self._unzip = zlib.decompressobj(_ANY_ZLIB_HEADER)
 
     def on_body(self, data: bytes) -> None:
