@@ -57,7 +57,7 @@ def fill(rig):
         ([], ("state/",)),
         (["--data"], ()),
         (["--cache"], ("cache/",)),
-        (["--config"], ("config/settings", "config/projects", "config/signers")),
+        (["--config"], ("config/settings", "config/projects", "config/signers", "config/.cache")),
         (["--auth", "--state"], ("config/credentials", "config/keys", "state/")),
         (["--all"], ("",)),
     ],

@@ -91,10 +91,8 @@ def test_a_mistake_changes_nothing(rig, words, told):
     rig.serve()
     before = rig.settings_file.read_bytes()
     assert told in rig.quire(*words.split(), expect=2).stderr
-    assert (rig.settings_file.read_bytes(), os.listdir(rig.home / "config")) == (
-        before,
-        ["settings.yaml"],
-    )
+    assert rig.settings_file.read_bytes() == before
+    assert set(os.listdir(rig.home / "config")) - {".cache"} == {"settings.yaml"}
 
 
 def test_roles_profiles_and_keys_follow_their_target(rig):

@@ -46,7 +46,11 @@ def test_a_value_that_is_given_is_the_one_that_make_gives(assignments):
     lines = [f"{v} {sign} w{n} {later[v] * uses}" for n, (v, sign, uses) in enumerate(assignments)]
     text = "\n".join([*lines, "t:", "\t@echo $(A)"])
     made = subprocess.run(
-        ["make", "-f", "-"], input=text, capture_output=True, text=True, check=True
+        ["make", "--no-print-directory", "-f", "-"],
+        input=text,
+        capture_output=True,
+        text=True,
+        check=True,
     )
     ours = Makefile(text).expand("$(A)")
     assert "$" in ours or made.stdout.split() == ours.split()

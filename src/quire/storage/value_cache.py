@@ -16,7 +16,7 @@ from quire.storage.saving import save_atomically
 _T = TypeVar("_T")
 
 
-class _Entry(Record, frozen=True):
+class _CachedValue(Record, frozen=True):
     """A value, with the digest of its `source` and the version of Quire that computed it."""
 
     version: str
@@ -35,7 +35,7 @@ def cached_value(
     place = folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.json"
     digest = hashlib.sha256(source).hexdigest()
     with suppress(OSError, ValueError):
-        kept = msgspec.json.decode(place.read_bytes(), type=_Entry)
+        kept = msgspec.json.decode(place.read_bytes(), type=_CachedValue)
         if (kept.version, kept.digest) == (VERSION, digest):
             found: _T = msgspec.json.decode(kept.value, type=kind)
             return found
@@ -44,6 +44,6 @@ def cached_value(
         data = msgspec.json.encode(value)
         if msgspec.json.decode(data, type=kind) == value:  # JSON has no dates or infinities
             folder.mkdir(mode=0o700, exist_ok=True)
-            entry = _Entry(VERSION, digest, msgspec.Raw(data))
+            entry = _CachedValue(VERSION, digest, msgspec.Raw(data))
             save_atomically(place, msgspec.json.encode(entry), sync=False)
     return value
