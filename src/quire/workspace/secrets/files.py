@@ -3,24 +3,25 @@
 import re
 from collections.abc import Collection, Iterator
 
+from quire.core.patterns import lazy_pattern
 from quire.workspace.secrets import names
 from quire.workspace.secrets.shapes import shape_spans
 
-_SECRET_FILE = re.compile(
+_SECRET_FILE = lazy_pattern(
     r"(?i)(?!.*[._-](example|sample|template|dist)\b)"
     r"(\.env(rc)?([._-].*)?|.*\.env(\.\w+)?|\.flaskenv|\.dev\.vars|\.Renviron|env\.(c?sh|local)"
     r"|\.?(secrets?|credentials)(\.(sh|ya?ml|toml|json|ini))?|\.(npm|pypi|net|cdsapi)rc|\.pgpass"
     r"|\.git-credentials)"
 )
-_KEY_FILE = re.compile(r"id_[a-z0-9_]+|.*\.(pem|key)")
-_MAY_HOLD = re.compile(r"env|secret|credentials|rc/|\.pgpass|\.vars|id_|\.pem|\.key")
+_KEY_FILE = lazy_pattern(r"id_[a-z0-9_]+|.*\.(pem|key)")
+_MAY_HOLD = lazy_pattern(r"env|secret|credentials|rc/|\.pgpass|\.vars|id_|\.pem|\.key")
 
-_SETTING = re.compile(
+_SETTING = lazy_pattern(
     r"""(?mx) ^[ \t#]*+ (?:(?:export|setenv|set|declare[ ]-x)[ \t]++)?
     ["']?([\w.-]++)["']? (?:[ \t]*+[=:][ \t]*+|[ \t]++)
     (?: "((?:\\.|[^"\\]){0,8192}+)" | '([^']{0,8192}+)' | ([^\n]*+) )"""
 )
-_NETRC_OR_PGPASS = re.compile(r"(?m)\bpassword[ \t]++(\S++)|^(?:[^:\s]++:){4}(\S++)$")
+_NETRC_OR_PGPASS = lazy_pattern(r"(?m)\bpassword[ \t]++(\S++)|^(?:[^:\s]++:){4}(\S++)$")
 
 
 def is_secret_file(name: str) -> bool:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection, Sequence
 
 from quire.core.errors import ToolError
+from quire.core.patterns import lazy_pattern
 from quire.core.text import HIDDEN_KEY, Span
 
-_MARKER = re.compile(re.escape(HIDDEN_KEY))
-_LAST_WORD = re.compile(r"\W*+\w*")
+_MARKER = lazy_pattern(re.escape(HIDDEN_KEY))
+_LAST_WORD = lazy_pattern(r"\W*+\w*")
 
 
 def label_before(text: str, at: int) -> str:

@@ -5,18 +5,20 @@ from functools import lru_cache
 from typing import Literal
 from urllib.parse import unquote
 
+from quire.core.patterns import lazy_pattern
+
 NameKind = Literal["password", "token", "key"]
 """What a name says of its value. A mere `key` is as often that of a table or a cache."""
 
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
-_PASSWORD = re.compile(r"(passw(or)?d|passphrase)s?( |$)|(\w (pass|pwd|pw)|(ssh|db|pg)pass)$")
-_TOKEN = re.compile(
+_WORDS = lazy_pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_PASSWORD = lazy_pattern(r"(passw(or)?d|passphrase)s?( |$)|(\w (pass|pwd|pw)|(ssh|db|pg)pass)$")
+_TOKEN = lazy_pattern(
     r"(token|secrets?|\bjwt)( |$)|(\w pat|credentials?|authorization|(api|access|auth) tokens)$"
     r"|(api|access|private|secret|openai|licen[cs]e|auth|encryption|signing|master) ?keys?( |$)"
 )
-_KEY = re.compile(r"\w (key|auth)$")
+_KEY = lazy_pattern(r"\w (key|auth)$")
 # A name that ends in one of these tells something about a secret, and does not hold it.
-_ABOUT = re.compile(
+_ABOUT = lazy_pattern(
     r"\b(file|path|dir|home|ur[il]|endpoint|host|id|name|user|len|length|size|count|limit|type|"
     r"timeout|ttl|expiry|env|var|command|cmd|helper|backend|header|prefix|field|pattern|regex|re|"
     r"algorithm|method|mode|version|sha|commit|rev|digest|checksum|uuid)s?( \d+)?$"
@@ -24,19 +26,19 @@ _ABOUT = re.compile(
     r"|\b(first|second|third|last|final|single|multi|two|forward|backward|low|high|band|llvm|opt|"
     r"tests?|tol|residual|all|files?|glob|name) pa(ss|t)$"
 )
-_PATH = re.compile(r"(~|\.\.?|/[a-z0-9_.-]+|/Users|/Volumes)/|[\w./-]+\.(pem|key|json|txt)$")
-_SETTING = re.compile(
+_PATH = lazy_pattern(r"(~|\.\.?|/[a-z0-9_.-]+|/Users|/Volumes)/|[\w./-]+\.(pem|key|json|txt)$")
+_SETTING = lazy_pattern(
     r"(?i)\.?(true|false)\.?|yes|no|on|off|none|null|nil|auto|\d{0,3}|[\w./-]*\*\.\w{1,5}"
     r"|[-+]?(\d{0,4}\.\d+|\d{1,2}\.?(?=[ed]))([ed][-+]?\d{1,3})?"
 )
-_PARAMETERS = re.compile(r"([A-Z][a-z]{0,2}\d+([ep]\d+)?_?){4,}")  # as in `Re100Pr07Nx128Ny64`
-_PLACEHOLDER = re.compile(
+_PARAMETERS = lazy_pattern(r"([A-Z][a-z]{0,2}\d+([ep]\d+)?_?){4,}")  # as in `Re100Pr07Nx128Ny64`
+_PLACEHOLDER = lazy_pattern(
     r"(?i)^(\$[a-z_]+\d?$|\$[{(]|\$\d$|[{<\[]|%[(\w]+[)%]|%s$|@\w+@)|\.\.\.|…|\*\*\*|xxxx"
     r"|(?-i:example)|placeholder|change.?(me|this)|redacted"
     r"|^(your|insert|replace|dummy|fake)[_ -]|[_ -]here$"
     r"|^(my|your|the|some|test)?[_-]?(pass(w(or)?d)?|pwd?|secret|token|(api[_-]?)?key|value)$"
 )
-URL_USERINFO = re.compile(r"""://([^\s/:@"'<>]{0,256}+)(?::([^\s/"'<>]{1,1024}))?@(?=[\w\[$])""")
+URL_USERINFO = lazy_pattern(r"""://([^\s/:@"'<>]{0,256}+)(?::([^\s/"'<>]{1,1024}))?@(?=[\w\[$])""")
 """The user and the password of an address."""
 
 

@@ -1,14 +1,14 @@
 """Finding the body of a private key, under any prefix and with either of its ends missing."""
 
-import re
 from collections.abc import Iterable, Iterator
 
+from quire.core.patterns import lazy_pattern
 from quire.core.text import KB, Span
 from quire.workspace.secrets.names import is_random
 
-_ARMOUR = re.compile(r"PRIVATE KEY(?: BLOCK)?-----|Private-Lines: \d")
-_RUN = re.compile(r"\\[nr]|([A-Za-z0-9/][A-Za-z0-9+/=]*+)")
-_LAST_LINE = re.compile(r"""[\s"',+\\]{0,8}?(?:\n|\\n|$)| $""")
+_ARMOUR = lazy_pattern(r"PRIVATE KEY(?: BLOCK)?-----|Private-Lines: \d")
+_RUN = lazy_pattern(r"\\[nr]|([A-Za-z0-9/][A-Za-z0-9+/=]*+)")
+_LAST_LINE = lazy_pattern(r"""[\s"',+\\]{0,8}?(?:\n|\\n|$)| $""")
 _MAX_KEY = 32 * KB
 _MAX_GAP = 400  # characters between two lines of a key, which is room for a long file name
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from urllib.parse import quote
 
+from quire.core.patterns import lazy_pattern
 from quire.core.text import HIDDEN_KEY, MB, Span
 from quire.workspace.path_finder import PathFinder
 from quire.workspace.secrets import names
@@ -22,7 +22,7 @@ MAX_FILE_SIZE = 1 * MB
 
 _MAX_FROM_FILE = 500
 _PIECE = 8  # the shortest end of a value that is recognised beside a cut
-_CUT = re.compile(r"…\]?")
+_CUT = lazy_pattern(r"…\]?")
 
 
 class Redactor:

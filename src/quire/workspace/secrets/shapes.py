@@ -7,6 +7,7 @@ unless it then goes on from there. The time is therefore linear in the text.
 import re
 from collections.abc import Iterator
 
+from quire.core.patterns import lazy_pattern
 from quire.core.text import Span
 from quire.workspace.secrets import names
 from quire.workspace.secrets.private_keys import private_key_spans
@@ -36,16 +37,18 @@ _STARTS_OF_WORDS = ("sk-", "sk_", "gsk_", "gl", "npm_")  # with which names star
 _ASSIGNED = r"""[\w-]{0,32}+(?P<sign>\\?["']?\]?[ \t]{0,32}+(?::=|=>|[=:](?![=:]))[ \t]{0,32}+| )"""
 _NAME_PARTS = ("key", "token", "secret", "pass", "pw", "_pat", "jwt", "credential", "auth")
 _NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
-_VALUE = re.compile(r"""\\?"((?:[^"\\\n]|\\[^"\n])*+)|'([^'\n]*+)|((?:[^\s"'`\\]|\\[^\snr"])*+)""")
-_CODE = re.compile(
+_VALUE = lazy_pattern(
+    r"""\\?"((?:[^"\\\n]|\\[^"\n])*+)|'([^'\n]*+)|((?:[^\s"'`\\]|\\[^\snr"])*+)"""
+)
+_CODE = lazy_pattern(
     r"[$&*(!-]|[A-Za-z_][\w.:>-]*+[(\[<]|[A-Za-z_]\w*+(\.[A-Za-z_]\w*+)+$"
     r"|[\w.]*+[,)]+$"
 )
-_MADE_UP = re.compile(r"(?i)(^|[_-])(test|fake|dummy|mock)\d*([_-]|$)|^[a-z_-]+[_-]key$")
-_CHOSEN_PASSWORD = re.compile(r"(?=.*\d)(?=.*[a-z])(?!.*(?i:pass|pwd))[A-Za-z\d!@#%^&*+?-]{8,}")
-_CONSTANT = re.compile(r"[A-Z_]++\d*+([_+*/-][A-Z0-9_+*/-]*+)?$|0x|[\d.]{1,5}$")
-_SCHEME = re.compile(r"(?:earer|: Basic|: [Tt]oken) ([\w.~+/=-]{8,}+)")
-_LAST_SETTING = re.compile(r"""=(?<=[A-Z0-9]=)["']?([\w+/-]{20,}+=*+)["']?\r?$""", re.MULTILINE)
+_MADE_UP = lazy_pattern(r"(?i)(^|[_-])(test|fake|dummy|mock)\d*([_-]|$)|^[a-z_-]+[_-]key$")
+_CHOSEN_PASSWORD = lazy_pattern(r"(?=.*\d)(?=.*[a-z])(?!.*(?i:pass|pwd))[A-Za-z\d!@#%^&*+?-]{8,}")
+_CONSTANT = lazy_pattern(r"[A-Z_]++\d*+([_+*/-][A-Z0-9_+*/-]*+)?$|0x|[\d.]{1,5}$")
+_SCHEME = lazy_pattern(r"(?:earer|: Basic|: [Tt]oken) ([\w.~+/=-]{8,}+)")
+_LAST_SETTING = lazy_pattern(r"""=(?<=[A-Z0-9]=)["']?([\w+/-]{20,}+=*+)["']?\r?$""", re.MULTILINE)
 _JUDGED = 200  # characters of a value
 
 
