@@ -22,6 +22,7 @@ _DEFINITION = re.compile(r"(?m)^ *+(?:(?:export|override) ++)*+define ++(\w++)")
 _EXPORT = re.compile(r"(?m)^ *+(?:export|\.EXPORT_ALL_VARIABLES:)((?: ++\w++)*+) *+$")
 _CONDITIONAL = re.compile(r"(?m)^ *+(?:(ifn?eq|ifn?def)|endif)\b")
 _READS_MORE = re.compile(r"(?m)^ *+[-s]?include |\$[({]eval ")
+_INCLUDE = re.compile(r"(?m)^ *+[-s]?include ++([^#\n]*+)")
 _REFERENCE = re.compile(r"\$(?:(\$)|\((\w++)\)|\{(\w++)\})")
 _BUILT_IN = {"MAKE": "make", "CURDIR": "."}
 _MAX_DEPTH = 8
@@ -86,6 +87,12 @@ class Makefile:
             return reference[0] if known is None else known
 
         return _REFERENCE.sub(value, text)
+
+    @property
+    def included(self) -> list[str]:
+        """The names or globs of the files that it includes."""
+        lines = map(self.expand, _INCLUDE.findall(self.text))
+        return [word for line in lines for word in re.findall(r"[^\s()]+", line)]
 
     @cached_property
     def exported(self) -> dict[str, str]:

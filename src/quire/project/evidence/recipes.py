@@ -7,9 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from quire.project.checks import build_source, read_makefile
+from quire.project.checks import build_source, read_makefile, read_start
 from quire.project.evidence.presets import with_preset
 from quire.project.evidence.runners import RunnerCall, find_runner
+from quire.project.evidence.tallies import prints_tally
+from quire.project.makefile import Makefile
 from quire.safety.invocations import parse_command_line
 
 _UNKNOWN_PYTHON = re.compile(r"\$[({](?:shell [^)}]*+|\w++)[)}] -m (?=pytest|unittest|coverage)")
@@ -21,6 +23,7 @@ _NO_SELECTION = re.compile(
     r"|--(html|reruns(-delay)?|asyncio-mode|cov-context|junit-prefix)[= ].*"
 )
 _BRANCHES = re.compile(r"\b(if|case) |\|\|")
+_MAX_INCLUDED = 100
 _ADD_ARGUMENTS = frozenset({"xargs", "parallel"})
 
 
@@ -33,11 +36,26 @@ def calls_in_recipe(folder: Path, goal: str, given: Collection[str] = ()) -> lis
     """
     makefile = read_makefile(folder, given)
     scripts = [_with_usual_values(makefile.expand(each)) for each in makefile.scripts_for(goal)]
-    calls = [call for each in scripts for call in _calls_in(each, folder, makefile.exported)]
+    exported = _exported(makefile, folder)
+    calls = [call for each in scripts for call in _calls_in(each, folder, exported)]
     of_pytest = [_only_selection(each) for each in calls if each.system == "pytest"]
-    if not (makefile.has_conditional_rule(goal) or any(map(_BRANCHES.search, scripts))):
+    if makefile.has_conditional_rule(goal) or any(map(_BRANCHES.search, scripts)):
+        calls = [each for each in calls if prints_tally(each.system)]  # which shows that it ran
+    else:
         of_pytest = _joined(of_pytest)
     return [*(each for each in calls if each.system != "pytest"), *of_pytest]
+
+
+def _exported(makefile: Makefile, folder: Path) -> dict[str, str]:
+    """Return what a Makefile exports, with the files that it includes, but for dependency files."""
+    files = {"": makefile}
+    waiting = makefile.included
+    while waiting and len(files) < _MAX_INCLUDED:
+        for name in glob(waiting.pop(), root_dir=folder):  # noqa: PTH207
+            if name not in files and not name.endswith(".d"):
+                files[name] = Makefile(read_start(folder / name))
+                waiting += files[name].included
+    return Makefile("\n".join(each.text for each in files.values())).exported | makefile.exported
 
 
 def _calls_in(script: str, folder: Path, exported: dict[str, str]) -> Iterator[RunnerCall]:

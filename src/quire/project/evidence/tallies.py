@@ -60,9 +60,13 @@ def has_passes(log: str) -> bool:
     return _has_line(log, _PASSES)
 
 
+def prints_tally(system: str) -> bool:
+    return system in _PASSES_OF
+
+
 def lacks_tally(log: str, system: str) -> bool:
     """Tell whether a runner that counts its passes has counted none in a log."""
-    return system in _PASSES_OF and not _has_line(log, _PASSES_OF[system])
+    return prints_tally(system) and not _has_line(log, _PASSES_OF[system])
 
 
 def has_failures(log: str) -> bool:
