@@ -100,9 +100,9 @@ async def test_secrets_in_the_home_folder_and_quires_own_are_hidden(rig, outside
     assert "made-up" not in output
 
 
+# Landlock hides nothing inside a writable folder.
+@pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 async def test_the_parsed_settings_are_hidden_when_the_config_folder_is_the_project(rig, backend):
-    if backend == "landlock":
-        pytest.skip("Landlock hides nothing inside a writable folder.")
     os.environ["QUIRE_CONFIG_DIR"] = str(rig.project)
     target = "{id: t, runtime: vllm, url: 'http://me:made-up@127.0.0.1:1'}"
     rig.put({"settings.yaml": f"sandbox: {{backend: {backend}}}\ntargets: [{target}]"})

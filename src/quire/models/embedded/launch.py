@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from quire.core.text import KB
 from quire.models.embedded.registry import Ready, ServeOptions, ServerRegistry, server_id
 
 _POLL_SECONDS = 0.05
+_EXIT_SECONDS = 3
 
 
 class EmbeddedModel:
@@ -53,12 +55,21 @@ class EmbeddedModel:
         ready, model = await self._connect()
         try:
             return await model.reply(request, emit)
-        except ModelError:
-            if self._registry.find_ready() == ready:
+        except ModelError as error:
+            if not await self._has_ended(ready, 0 if error.status else _EXIT_SECONDS):
                 raise
         emit(Retracted())
         _, model = await self._connect()
         return await model.reply(request, emit)
+
+    async def _has_ended(self, ready: Ready, seconds: float) -> bool:
+        """Tell whether a server is gone within some time. Its connections close before it is."""
+        deadline = time.monotonic() + seconds
+        while self._registry.find_ready() == ready:
+            if time.monotonic() >= deadline:
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return True
 
     async def _connect(self) -> tuple[Ready, Model]:
         async with self._connecting:
