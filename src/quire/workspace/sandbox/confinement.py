@@ -1,9 +1,8 @@
-"""A session's sandbox: choosing a backend, and running each command under the right rules."""
+"""A session's sandbox: the rules under which each command runs."""
 
 import os
-import shutil
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,13 +14,12 @@ from quire.core.errors import ToolError
 from quire.core.events import Listener, Notice
 from quire.core.process import Launch, Runner, Sink, ignore
 from quire.core.records import Record, new_id
-from quire.core.text import one_line
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER, private_cache
 from quire.settings.schema import SandboxSettings
 from quire.settings.site import local_site
-from quire.workspace.capture import OutputCapture
-from quire.workspace.environment import secret_variables, trusted_search_path, user_environment
+from quire.workspace.environment import secret_variables, user_environment
 from quire.workspace.files import real_path, resolve
+from quire.workspace.sandbox.backend_choice import best_backend
 from quire.workspace.sandbox.host_resources import build_caches, temporary_folders
 from quire.workspace.sandbox.network import CommandNetwork, SessionNetwork
 from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
@@ -32,8 +30,6 @@ if TYPE_CHECKING:
     from quire.workspace.interception.peers import PeerGuard
     from quire.workspace.sandbox.git_view import GitView
     from quire.workspace.sandbox.isolation import Isolation
-
-_TRIAL_SECONDS = 20
 
 
 class Masks(Record, frozen=True):
@@ -122,7 +118,7 @@ class Sandbox:
         """Find out, once, which sandbox works here."""
         if not self.is_chosen:
             wanted = self.settings.backend
-            self.backend, self.failures = await _choose_backend(wanted, self.runner, self.root)
+            self.backend, self.failures = await best_backend(wanted, self.runner, self.root)
             self.is_chosen = True
 
     @property
@@ -410,47 +406,3 @@ class SandboxedRunner(Record, frozen=True):
 def _existing_paths(paths: Iterable[Path]) -> list[Path]:
     found = (real_path(path) for path in paths if os.path.exists(path))  # noqa: PTH110
     return list(dict.fromkeys(found))
-
-
-async def _choose_backend(
-    wanted: str, runner: Runner, root: Path
-) -> tuple[SandboxBackend | None, list[str]]:
-    """Return the best backend that passes a trial run, if any, and why each before it did not."""
-    failures: list[str] = []
-    for backend in _candidate_backends(wanted, root, failures):
-        output = OutputCapture()
-        try:
-            trial = Launch([*backend.prefix(SandboxRules(), root), "true"], root, _TRIAL_SECONDS)
-            if await runner.run(trial, output) == 0:
-                return backend, failures
-            failures.append(f"{backend.name} does not work ({one_line(output.text, 200)})")
-        except OSError as error:
-            failures.append(f"{backend.name} does not start ({error})")
-    return None, failures
-
-
-def _candidate_backends(wanted: str, root: Path, failures: list[str]) -> Iterator[SandboxBackend]:
-    usual = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
-    names = usual if wanted == "auto" else (wanted,)
-    if "off" in names:
-        failures.append("sandbox.backend is off")
-    if "seatbelt" in names:
-        from quire.workspace.sandbox.seatbelt import Seatbelt
-
-        yield Seatbelt()
-    if "bubblewrap" in names:
-        from quire.workspace.sandbox.bubblewrap import Bubblewrap
-
-        if program := shutil.which("bwrap", path=trusted_search_path(root)):
-            yield Bubblewrap(program)
-        else:
-            failures.append("bubblewrap (bwrap) is not installed")
-    if "landlock" in names:
-        from quire.workspace.sandbox.landlock import Landlock
-        from quire.workspace.sandbox.landlock_exec import abi_version
-
-        if sys.platform == "linux" and (abi := abi_version()):
-            yield Landlock(abi, own_network=True)
-            yield Landlock(abi, own_network=False)
-        else:
-            failures.append("this kernel has no Landlock")
