@@ -1,27 +1,23 @@
-"""A run's part of the ledger, folded into steps and then into a receipt."""
+"""A run's part of the ledger, folded into steps and their totals."""
 
-import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
 
-from quire.core.checks import CheckFacts, redact_facts
+from quire.core.checks import CheckFacts
 from quire.core.effects import Runs
 from quire.core.messages import AssistantMessage, Text, ToolCall, Usage, UserMessage
 from quire.core.model import ModelInfo
 from quire.core.records import Record, timestamp, to_json
 from quire.core.text import KB, clip_line, one_line
-from quire.core.work import RunJudgement, WorkOrder
+from quire.core.work import RunJudgement
 from quire.ledger import entries
-from quire.ledger.entries import UNSANDBOXED, Entry, Header, TurnClosed, TurnOpened
-from quire.ledger.reader import parse_entry, parse_header
+from quire.ledger.entries import UNSANDBOXED
 from quire.receipts import receipt
-from quire.receipts.redaction import ReceiptRedactor
 from quire.storage.spilling import SpillingDict
 
 StepKind = Literal[
@@ -36,7 +32,7 @@ MAX_OUTPUT = 8 * KB
 MAX_LISTED = 1_000
 """The most changed files, checks or calls that one list of a receipt holds."""
 
-_ListName = Literal["blocked", "approved", "outside", "grant", "protection"]
+ListName = Literal["blocked", "approved", "outside", "grant", "protection"]
 
 
 class StepDetail(Record, frozen=True):
@@ -227,168 +223,6 @@ def _label(text: str) -> str:
     return f"{line.rpartition(' ')[0]} …".lstrip() if line.endswith("…") else line
 
 
-class LedgerSpan:
-    """One run's entries, in file order, from byte `start` to the run's end or to `limit`."""
-
-    def __init__(self, ledger: Path, start: int, limit: int | None = None) -> None:
-        self._ledger = ledger
-        self._start = start
-        self._limit = limit
-        self._is_closed = False
-        self.end = start
-        """Where the entries that have been read end."""
-        with ledger.open("rb") as file:
-            self.header = parse_header(file.readline(), ledger)
-
-    def lines(self) -> Iterator[tuple[bytes, Entry]]:
-        return self._lines_between(self._start, self._limit)
-
-    def __iter__(self) -> Iterator[Entry]:
-        return (entry for _, entry in self.lines())
-
-    def unread(self, limit: int | None = None) -> Iterator[Entry]:
-        """Yield the entries after `end`. While the ledger is written, `limit` must end a line."""
-        rest = () if self._is_closed else self._lines_between(self.end, limit)
-        return (entry for _, entry in rest)
-
-    def _lines_between(self, start: int, limit: int | None) -> Iterator[tuple[bytes, Entry]]:
-        with self._ledger.open("rb", 64 * KB) as file:
-            at = self.end = file.seek(start)
-            for line in file:
-                at += len(line)
-                if limit is not None and at > limit:
-                    return
-                try:
-                    entry = parse_entry(line)
-                except (ValueError, RecursionError):  # a crash tore it
-                    continue
-                if isinstance(entry, TurnOpened) and self.end > self._start:
-                    return
-                self.end = at
-                self._is_closed = isinstance(entry, TurnClosed)
-                yield line, entry
-                if self._is_closed:
-                    return
-
-
-class PrefixDigest:
-    """The SHA-256 of a file's start. As the file grows, only what is new is read."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._hash = hashlib.sha256()
-        self._size = 0
-
-    def up_to(self, end: int) -> str:
-        if end < self._size:
-            self._hash = hashlib.sha256()
-            self._size = 0
-        with self._path.open("rb") as file:
-            file.seek(self._size)
-            while piece := file.read(min(64 * KB, end - self._size)):
-                self._hash.update(piece)
-                self._size += len(piece)
-        return self._hash.hexdigest()
-
-
-def build_receipt(
-    steps: RunSteps, header: Header, ledger: receipt.LedgerPart, redact: ReceiptRedactor
-) -> receipt.RunReceipt:
-    """Return the receipt of a run that has `opened`. A run with no end was interrupted."""
-    opened = steps.opened
-    closed = steps.closed
-    assert opened
-    totals = steps.totals
-    spent = totals.spent
-    model = steps.model or opened.model
-    changed = closed.changed if closed else ()
-    order = opened.commission
-    task = order.task if order else steps.task or "Summarise the conversation."
-    parent = order.parent_run if order else None
-
-    def listed(name: _ListName) -> list[str]:
-        return list(map(redact, totals.lines[name]))
-
-    return receipt.RunReceipt(
-        run_id=opened.run,
-        quire_version=opened.quire_version,
-        project=opened.root or header.cwd,
-        task=redact(task, MAX_TASK),
-        started_at=opened.at,
-        ended_at=steps.last_at,
-        identity=opened.identity,
-        route=receipt.ReceiptRoute(model.target, model.runtime, model.name, model.window),
-        lineage=receipt.Lineage(
-            session_id=header.id,
-            parent_session_id=order.parent_session if order else header.parent_session,
-            previous_run_id=opened.previous_run,
-            root_run_id=parent or opened.run,
-            parent_run_id=parent,
-            attempt=order.attempt if order else 0,
-            depth=int(parent is not None),
-        ),
-        outcome=closed.status if closed else "interrupted",
-        reason=redact(closed.reason, MAX_OUTPUT) if closed and closed.reason else None,
-        output=redact(steps.output, MAX_OUTPUT),
-        verification=closed.verification if closed else None,
-        requests=totals.requests,
-        tokens=receipt.Tokens(
-            spent.input, spent.output, spent.cache_read, spent.cache_write, spent.reasoning
-        ),
-        cost_usd=spent.cost_usd if totals.is_priced else None,
-        cost_estimated=spent.estimated,
-        tools=totals.statistics(),
-        safety=receipt.SafetyFacts(
-            autonomy=opened.autonomy,
-            blocked=listed("blocked"),
-            approved=listed("approved"),
-            granted=listed("grant"),
-            protected=listed("protection"),
-        ),
-        sandbox=receipt.Confinement(
-            network=opened.network,
-            calls=dict(totals.sandboxes),
-            outside=listed("outside"),
-        ),
-        tree=receipt.Trees(
-            head=opened.head,
-            before=steps.snapshot.tree if steps.snapshot else None,
-            after=closed.tree if closed else None,
-            changed=list(changed[:MAX_LISTED]),
-            changed_count=len(changed),
-            written=sorted(set(changed).difference(closed.borrowed if closed else ()))[:MAX_LISTED],
-            changed_tests=list(steps.snapshot.changed_tests if steps.snapshot else ()),
-        ),
-        checks=[
-            receipt.ReceiptCheck(
-                redact(c.check, KB),
-                c.passed,
-                c.exit_code,
-                c.at,
-                c.tree,
-                redact_facts(c.facts, redact),
-            )
-            for c in steps.checks[-MAX_LISTED:]
-        ],
-        ledger=ledger,
-        worker=_worker_facts(order, steps.settlement, redact) if order else None,
-        worker_checks=tuple(
-            replace(each, check=redact(each.check, KB), facts=redact_facts(each.facts, redact))
-            for each in (closed.worker_checks[-MAX_LISTED:] if closed else ())
-        ),
-    )
-
-
-def _worker_facts(
-    order: WorkOrder, settlement: RunJudgement | None, redact: ReceiptRedactor
-) -> receipt.WorkerFacts:
-    if settlement and settlement.detail:
-        settlement = replace(settlement, detail=redact(settlement.detail, MAX_OUTPUT))
-    return receipt.WorkerFacts(
-        replace(order, task=one_line(redact(order.task, KB), 200)), settlement
-    )
-
-
 class StepTotals:
     """All that a receipt says of a run's steps, in memory that does not grow with them."""
 
@@ -397,7 +231,7 @@ class StepTotals:
         self.spent = Usage()
         self.is_priced = True
         self.sandboxes = Counter[str]()
-        self.lines = defaultdict[_ListName, list[str]](list)
+        self.lines = defaultdict[ListName, list[str]](list)
         self._outcomes = defaultdict[str, Counter[str | None]](Counter)
         self._ms = Counter[str]()
 
@@ -437,6 +271,6 @@ class StepTotals:
         if call.sandbox == UNSANDBOXED:
             self._append("outside", line)
 
-    def _append(self, name: _ListName, line: str) -> None:
+    def _append(self, name: ListName, line: str) -> None:
         if len(self.lines[name]) < MAX_LISTED:
             self.lines[name].append(line.strip())

@@ -10,8 +10,9 @@ from quire.core.errors import QuireError, UsageError
 from quire.ledger.entries import TurnOpened
 from quire.ledger.reader import LedgerReader
 from quire.ledger.store import SessionStore
-from quire.receipts.activity import LedgerSpan, RunSteps
+from quire.receipts.activity import RunSteps
 from quire.receipts.index import RunRow, receipt_path, row_of, sealed_runs
+from quire.receipts.ledger_span import LedgerSpan
 from quire.receipts.open_runs import OpenRun, open_runs
 from quire.receipts.receipt import RunReceipt
 from quire.receipts.redaction import ReceiptRedactor, configured_keys

@@ -9,8 +9,10 @@ import msgspec
 
 from quire.core.errors import QuireError
 from quire.core.records import to_json
-from quire.receipts.activity import LedgerSpan, PrefixDigest, RunSteps, build_receipt
+from quire.receipts.activity import RunSteps
+from quire.receipts.building import build_receipt
 from quire.receipts.envelope import MAX_BYTES, unverified_predicate
+from quire.receipts.ledger_span import LedgerSpan, PrefixDigest
 from quire.receipts.receipt import LedgerPart, RunReceipt
 from quire.receipts.redaction import ReceiptRedactor, configured_keys
 from quire.settings.paths import Paths

@@ -13,9 +13,9 @@ from quire.core.records import Record
 from quire.core.text import format_count, format_list, one_line
 from quire.ledger.audit import AuditRecord, read_audit_records
 from quire.ledger.entries import Entry, ToolReturned, WorkerCheck
-from quire.receipts.activity import LedgerSpan
 from quire.receipts.archive import span_of
 from quire.receipts.divergence import diverged_fields
+from quire.receipts.ledger_span import LedgerSpan
 from quire.receipts.receipt import ReceiptCheck, ReceiptPart, RunReceipt
 from quire.receipts.verifying import ReceiptVerdict, verify_file
 from quire.settings.paths import Paths

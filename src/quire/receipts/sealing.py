@@ -6,10 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from quire.core.errors import QuireError, error_sentence
-from quire.receipts.activity import LedgerSpan, PrefixDigest, RunSteps, build_receipt
+from quire.receipts.activity import RunSteps
+from quire.receipts.building import build_receipt
 from quire.receipts.envelope import sign
 from quire.receipts.index import append_to_index, receipt_path, row_of
 from quire.receipts.keys import signing_key
+from quire.receipts.ledger_span import LedgerSpan, PrefixDigest
 from quire.receipts.open_runs import OpenRun, open_runs
 from quire.receipts.receipt import LedgerPart, RunReceipt
 from quire.receipts.redaction import ReceiptRedactor

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from quire.core.records import Record
-from quire.receipts.activity import PrefixDigest
 from quire.receipts.envelope import BadReceiptError, SignedStatement
 from quire.receipts.index import read_envelope, read_receipt
 from quire.receipts.keys import trusted_signers
+from quire.receipts.ledger_span import PrefixDigest
 from quire.receipts.receipt import BoundaryVerdict, CommitReceipt, RunReceipt
 from quire.settings.paths import Paths
 

@@ -13,10 +13,11 @@ from pathlib import Path
 from quire.core.errors import QuireError, describe_error, error_sentence
 from quire.core.records import timestamp
 from quire.core.text import format_list
-from quire.receipts.activity import PrefixDigest, RunSteps
+from quire.receipts.activity import RunSteps
 from quire.receipts.archive import RunArchive, span_of
 from quire.receipts.envelope import BadReceiptError, SignedStatement
 from quire.receipts.index import read_receipt, receipt_path
+from quire.receipts.ledger_span import PrefixDigest
 from quire.receipts.open_runs import OpenRun, open_runs
 from quire.receipts.receipt import RunReceipt
 from quire.receipts.trace import TraceVersionError, delete_run, transaction, write_run
