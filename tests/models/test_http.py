@@ -248,8 +248,27 @@ async def test_a_connection_is_not_used_again_after_the_server_has(fault):
                     (await answered).close()
 
 
+@either_client
+@pytest.mark.parametrize("reset", [False, True])
+async def test_a_request_that_crosses_the_end_of_a_kept_connection_is_sent_again(kind, reset):
+    heard = []
+    async with serving([OK, b""], [OK], kind=kind, reset=reset, heard=heard) as (client, url):
+        for _ in range(2):
+            assert await fetch(client, url, b"") == (200, "ok")
+    assert heard == [heard[0]] * 3
+
+
+@pytest.mark.parametrize("connections", [([OK, OK[:5]],), ([OK, b""], [b""])])
+async def test_a_request_is_not_sent_again_once_answered_or_on_a_new_connection(connections):
+    async with serving(*connections) as (client, url):
+        assert await fetch(client, url) == (200, "ok")
+        with pytest.raises(ProtocolError, match="without an answer"):
+            await fetch(client, url)
+
+
 async def test_closing_the_client_ends_a_request_in_flight():
-    async with serving([b"", b""]) as (client, url):
+    async with serving([OK, b"", b""]) as (client, url):
+        await fetch(client, url)
         waiting = asyncio.create_task(fetch(client, url))
         await settle()
         await client.aclose()
@@ -259,10 +278,9 @@ async def test_closing_the_client_ends_a_request_in_flight():
 
 @either_client
 async def test_a_bad_header_is_not_quoted(kind):
-    async with serving([OK], kind=kind) as (client, url):
+    async with serving(kind=kind) as (client, url):
         with pytest.raises(ProtocolError, match=r"^a header holds a character that HTTP forbids$"):
             await fetch(client, url, headers={"Authorization": "made-up\n"})
-        await settle()
 
 
 @either_client

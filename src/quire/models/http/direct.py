@@ -50,26 +50,37 @@ class DirectClient:
     async def request(
         self, url: Url, headers: Mapping[str, str], body: Body | None
     ) -> AsyncIterator[HttpResponse]:
+        sent = {"Cookie": "; ".join(self._cookies.values())} if self._cookies else {}
+        head = _head(url, merge_headers(sent, headers), body)
+        while True:
+            async with self._borrow() as connection:
+                if answer := await connection.exchange(head, body):
+                    given = dict(answer.headers)
+                    given.pop("content-encoding", None)
+                    self._keep_cookies(
+                        text for name, text in answer.headers if name == "set-cookie"
+                    )
+                    yield HttpResponse(answer.status, given, connection.body())
+                    return
+
+    async def aclose(self) -> None:
+        for connection in (*self._idle, *self._busy):
+            connection.close()
+
+    @asynccontextmanager
+    async def _borrow(self) -> AsyncIterator["_Connection"]:
         while self._idle and self._idle[-1].is_stale:
             self._idle.pop().close()
         connection = self._idle.pop() if self._idle else await self._connect()
         self._busy.add(connection)
         try:
-            sent = {"Cookie": "; ".join(self._cookies.values())} if self._cookies else {}
-            answer = await connection.exchange(_head(url, merge_headers(sent, headers), body), body)
-            self._keep_cookies(value for name, value in answer.headers if name == "set-cookie")
-            given = {name: value for name, value in answer.headers if name != "content-encoding"}
-            yield HttpResponse(answer.status, given, connection.body())
+            yield connection
         finally:
             self._busy.remove(connection)
             if connection.is_reusable:
                 self._idle.append(connection)
             else:
                 connection.close()
-
-    async def aclose(self) -> None:
-        for connection in (*self._idle, *self._busy):
-            connection.close()
 
     def _keep_cookies(self, given: Iterable[str]) -> None:
         """Keep what lets a load balancer send each request to the server that has its cache."""
@@ -164,6 +175,7 @@ class _Connection:
         self._reader = reader
         self._transport = transport
         self._response: ResponseParser | None = None
+        self._is_closed = False
 
     @property
     def is_stale(self) -> bool:
@@ -183,14 +195,27 @@ class _Connection:
             self._transport.is_closing() or self._transport.get_write_buffer_size()
         )
 
-    async def exchange(self, head: bytes, body: Body | None) -> ResponseParser:
-        """Send a request, and read the head of its response."""
+    async def exchange(self, head: bytes, body: Body | None) -> ResponseParser | None:
+        """Send a request, and read the head of its response.
+
+        Return None if the connection had been used before and ends with no answer at all. The
+        request may have crossed the server's closing of it: llama.cpp closes after each stream,
+        although its headers say that it will not.
+        """
+        may_have_ended = self._response is not None
         response = self._response = ResponseParser()
         for piece in (head, *(body or ())):
             if not self._transport.is_closing():  # as when the server refuses it at once
                 self._transport.write(piece)
-        while not response.status:
-            response.feed(await self._reader.read_chunk())
+        try:
+            while not response.status:
+                data = await self._reader.read_chunk()
+                may_have_ended &= not data
+                response.feed(data)
+        except HttpError:
+            if may_have_ended and not self._is_closed:
+                return None
+            raise
         return response
 
     async def body(self) -> AsyncIterator[bytes]:
@@ -203,4 +228,5 @@ class _Connection:
                 response.feed(await self._reader.read_chunk())
 
     def close(self) -> None:
+        self._is_closed = True
         self._transport.abort()
