@@ -44,7 +44,7 @@ def report_generated_values(count: int = 2_000) -> None:
     for name, alphabet in alphabets.items():
         values = ["".join(draw.choices(alphabet, k=32)) for _ in range(count)]
         for form in ("API_TOKEN={}", 'api_token = "{}"'):
-            found = sum(any(shape_spans(form.format(value))) for value in values)
+            found = sum(any(shape_spans(form.format(value), eager=False)) for value in values)
             print(f"{found / count:.1%} of 32 characters of {name}, in {form}")
 
 
@@ -58,7 +58,7 @@ def main() -> None:
     lines = size = seconds = 0.0
     for path, text in source_files(options.folders):
         started = time.process_time()
-        spans = list(shape_spans(text))
+        spans = list(shape_spans(text, eager=False))
         seconds += time.process_time() - started
         files[path.suffix.lower()] += 1
         lines += text.count("\n")

@@ -19,6 +19,7 @@ from support.server import says
 from quire.core.errors import UsageError
 from quire.models.http import create_client
 from quire.models.http.direct import DirectClient
+from quire.models.http.events import split_events
 from quire.models.http.exchange import (
     ConnectError,
     HttpError,
@@ -28,7 +29,6 @@ from quire.models.http.exchange import (
 )
 from quire.models.http.general import HttpxClient
 from quire.models.http.response_parser import ResponseParser
-from quire.models.streaming import split_events
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 either_client = pytest.mark.parametrize("kind", [DirectClient, HttpxClient])
@@ -357,8 +357,8 @@ async def test_events_are_read_as_httpx2_reads_them(bits, ending, size):
     request = httpx2.Request("GET", "http://model.invalid")
     theirs = httpx2.Response(200, headers=headers, content=whole, request=request)
     expected = [(event.event, event.data) for event in httpx2.EventSource(theirs) if event.data]
-    ours = split_events(HttpResponse(200, headers, body()))
-    assert [(name or "message", data) async for name, data in ours if data] == expected
+    ours = [e async for events in split_events(HttpResponse(200, headers, body())) for e in events]
+    assert [(name or "message", data) for name, data in ours if data] == expected
 
 
 @pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])
@@ -366,7 +366,6 @@ async def test_a_byte_order_mark_is_passed_over(kind):
     async def body():
         yield "\ufeffdata: 1\n\n".encode()
 
-    (piece,) = [
-        text async for _, text in split_events(HttpResponse(200, {"content-type": kind}, body()))
-    ]
+    response = HttpResponse(200, {"content-type": kind}, body())
+    (piece,) = [text async for events in split_events(response) for _, text in events]
     assert piece == ("1" if "stream" in kind else "data: 1\n\n")

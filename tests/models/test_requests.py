@@ -267,5 +267,8 @@ def test_a_request_is_the_same_whatever_was_sent_before_it(additions, cut_at):
     messages = []
     for step, added in enumerate(additions):
         messages = (messages[1:] if step == cut_at else messages) + added
-        body = b"".join(writer.body(Request(Prompt("S", ()), messages, 99, Path()), tuning))
-        assert body.partition(b'"content":"S"}')[2] == writer._encode_all(messages, Path()) + b"]}"
+        request = Request(Prompt("S" * (step // 2), ()), messages, 99, Path())
+        whole = ChatRequestWriter(route)._encode_steps(messages, Path())
+        system = [{"role": "system", "content": request.prompt.system}] if step > 1 else []
+        sent = json.loads(b"".join(writer.body(request, tuning)))["messages"]
+        assert sent == system + json.loads(b"[%s]" % whole[1:])

@@ -85,16 +85,20 @@ class Gate:
         try:
             for call in calls:
                 valid = self._validate(call)
-                is_alone = isinstance(valid, _ValidCall) and not _only_reads(valid.effects)
-                await _wait_until_at_most(0 if is_alone else MAX_PARALLEL - 1, running)
-                running.add(asyncio.create_task(self._run_call(call, valid, guard, results)))
-                await _wait_until_at_most(0 if is_alone else MAX_PARALLEL, running)
+                changes = isinstance(valid, _ValidCall) and not _only_reads(valid.effects)
+                if changes or len(calls) == 1:
+                    await _wait_until_at_most(0, running)
+                    await self._run_call(call, valid, guard, results)
+                else:
+                    await _wait_until_at_most(MAX_PARALLEL - 1, running)
+                    running.add(asyncio.create_task(self._run_call(call, valid, guard, results)))
             await _wait_until_at_most(0, running)
         finally:
             for task in running:
                 task.cancel()
             try:
-                await asyncio.gather(*running, return_exceptions=True)
+                if running:
+                    await asyncio.gather(*running, return_exceptions=True)
             finally:
                 results.close()
         return results.recorded
@@ -174,7 +178,7 @@ class Gate:
             effects = tuple(map(self._resolve, valid.effects))
             self._tool_env.redactor.note_named_files(effects)
             valid = self._without_markers(valid, effects)
-            links = [*self._links_named(valid.effects), *self._hidden_files_named(valid)]
+            links = [*self._links_named(valid.effects, effects), *self._hidden_files_named(valid)]
             authorization = await self.services.authorizer.authorize(call, effects, links, preview)
         except (ToolError, OSError) as error:  # a bad path, or an edit that cannot be made
             return _EndedCall(self._error_result(call, error), effects)
@@ -258,9 +262,11 @@ class Gate:
             return effect
         return replace(effect, path=str(resolve(self.services.root, str(effect.path))))
 
-    def _links_named(self, effects: Sequence[Effect]) -> list[Effect]:
-        """Return a read of each path that is itself a link."""
-        named = (str(each.path) for each in effects if isinstance(each, Reads | Writes))
+    def _links_named(self, effects: Sequence[Effect], resolved: Sequence[Effect]) -> list[Effect]:
+        """Return a read of each path that is itself a link, which one that is real cannot be."""
+        real = {each.path for each in resolved if isinstance(each, Reads | Writes)}
+        given = (str(each.path) for each in effects if isinstance(each, Reads | Writes))
+        named = (path for path in given if real.isdisjoint((path, f"{self.services.root}/{path}")))
         entries = (resolve_entry(self.services.root, path) for path in named)
         return [Reads(str(entry)) for entry in entries if entry.is_symlink()]
 

@@ -31,6 +31,8 @@ class SessionServices:
     config: TurnConfig
     tools: Mapping[str, Tool]
     """Every tool that may be called, whether or not the prompt offers it."""
+    callable_tools: dict[str, Tool]
+    """The tools and their companions, by name."""
     prompt: Prompt
     window: ContextWindow
 
@@ -69,11 +71,10 @@ class SessionServices:
     def settings(self) -> Settings:
         return self.config.settings
 
-    @property
-    def callable_tools(self) -> dict[str, Tool]:
-        """The tools and their companions, by name."""
-        companions = {each.name: each for tool in self.tools.values() for each in tool.companions}
-        return {**companions, **self.tools}
+    def set_tools(self, tools: Mapping[str, Tool]) -> None:
+        self.tools = tools
+        companions = {each.name: each for tool in tools.values() for each in tool.companions}
+        self.callable_tools = {**companions, **tools}
 
     def redact_afresh(self, text: str) -> str:
         """Redact text from outside the gate, after a look for new secret files."""

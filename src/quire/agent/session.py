@@ -238,7 +238,7 @@ class Session:
         services.config = config
         services.tool_env.configure(config.settings)
         toolset = self._build_toolset(services)
-        services.tools = toolset.tools
+        services.set_tools(toolset.tools)
         offered = [toolset.tools[name] for name in toolset.offered]
         added = [plugin.configure(config) for plugin in services.plugins]
         services.prompt = build_prompt(

@@ -165,8 +165,8 @@ class Turn:
         self.budget.count(reply.usage)
         if not reply.calls:
             return reply
-        tools = services.callable_tools.values()
-        return translate_calls(reply, {tool.name: tool.parameter_names for tool in tools})
+        tools = services.callable_tools.items()
+        return translate_calls(reply, {name: tool.parameter_names for name, tool in tools})
 
     async def _act_on(self, reply: AssistantMessage) -> bool:
         """Carry out what a reply asks for, and tell whether it is meant to end the turn."""

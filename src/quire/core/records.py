@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 _MAX_DEPTH = 64
 
-_LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32 of them, without the look-alikes i, l, o and 1
+_LETTERS = b"abcdefghjkmnpqrstuvwxyz023456789"  # 32 of them, without the look-alikes i, l, o and 1
 
 MAX_COUNT = 2**53
 Count = Annotated[int, msgspec.Meta(ge=-MAX_COUNT, le=MAX_COUNT)]
@@ -59,7 +59,7 @@ def map_strings(value: _T, change: Callable[[str], str]) -> _T:
 
 def new_id(length: int = 8) -> str:
     """Return a random id that is short enough for a person or a model to type."""
-    return "".join(_LETTERS[byte % len(_LETTERS)] for byte in os.urandom(length))
+    return os.urandom(length).translate(_LETTERS * 8).decode()
 
 
 def now() -> str:

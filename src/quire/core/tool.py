@@ -227,7 +227,7 @@ class Tool:
     async def __call__(self, args: Any, context: ToolContext) -> ToolResult:
         values = msgspec.structs.asdict(args)
         values |= {name: context for name, hint in self._hints.items() if hint is ToolContext}
-        if inspect.iscoroutinefunction(self.function):
+        if self._is_async:
             value = await self.function(**values)
         else:
             value = await asyncio.to_thread(self.function, **values)
@@ -245,6 +245,10 @@ class Tool:
     @property
     def _doc(self) -> str:
         return inspect.getdoc(self.function) or ""
+
+    @cached_property
+    def _is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function)
 
     @cached_property
     def _hints(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The plugin that gives the model the project's guidance."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, islice, takewhile
@@ -16,6 +15,7 @@ from quire.context.access import absolute_path
 from quire.context.units import Unit
 from quire.core.events import warn_once
 from quire.core.messages import AssistantMessage, UserMessage
+from quire.core.patterns import lazy_pattern
 from quire.handbook.files import HandbookPage, find_handbook, format_pages, load_handbooks
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.workspace.files import real_path
@@ -29,6 +29,7 @@ MAX_ROOM = 32_000
 _OPENING = "Keep to these instructions of the project's. Where they differ, a later one wins."
 _CHANGED = "The project's instructions"
 _MAX_WORDS = 40
+_PATH_WORD = lazy_pattern(r"[\w./-]+")
 
 
 class HandbookPlugin(Plugin):
@@ -129,9 +130,9 @@ class HandbookPlugin(Plugin):
         yield from unit.access.paths
         given = unit.call.arguments if unit.call else {}
         for key in given.keys() & {"path", "query", "cwd", "command"}:
-            words = re.findall(r"[\w./-]+", str(given[key]))[:_MAX_WORDS]
-            near = (absolute_path(str(self._root), word) for word in words)
-            yield from filter(os.path.exists, near)
+            words = _PATH_WORD.findall(str(given[key]))[:_MAX_WORDS]
+            near = {absolute_path(str(self._root), word) for word in words}
+            yield from filter(os.path.exists, near.difference(unit.access.paths))
 
     def _handbooks_above(self, name: str) -> list[HandbookPage]:
         """Return the handbooks of the folders between the project's own and a path."""

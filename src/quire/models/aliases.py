@@ -71,8 +71,9 @@ def _strip_markup(name: str) -> str:
 
 def _translate_call(call: ToolCall, tools: Mapping[str, Collection[str]]) -> ToolCall:
     called = call.name if call.name in tools else _strip_markup(call.name)
-    # A user's own `apply_patch` gets its arguments as they came.
-    usable = [t for t in tools if t != "apply_patch" or set(tools[t]) == {"patch", "cwd"}]
+    usable = set(tools)
+    if set(tools.get("apply_patch", ())) != {"patch", "cwd"}:
+        usable.discard("apply_patch")  # a user's own gets its arguments as they came
     name, given = _reroute(called, call.arguments, usable)
     name = resolve_tool_name(name, given, tools)
     if name not in tools:
@@ -94,6 +95,8 @@ def _rename_keys(
     arguments: Arguments, parameters: Collection[str], others: Mapping[str, str]
 ) -> Arguments:
     """Rename parameters. Two names for one parameter are merged only if their values agree."""
+    if all(map(parameters.__contains__, arguments)):
+        return dict(arguments)
     meanings = {word: key for key in parameters for word in others.get(key, "").split()}
     meanings |= {fold_name(key): key for key in parameters}
     renamed: Arguments = {}
@@ -114,6 +117,8 @@ class _ArgumentRewriter:
         self._foreign = {fold_name(key): key for key in arguments if key not in parameters}
 
     def drop_extras(self, aliases: table.Aliases) -> None:
+        if not self._foreign:
+            return
         self._drop(*table.IGNORED.split(), *aliases.ignored.split())
         if fold_name(self._called) in table.EDITORS:
             self._drop("command")

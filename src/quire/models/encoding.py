@@ -17,6 +17,8 @@ from quire.models.costs import estimate_tokens
 from quire.models.route import Route
 
 IMAGE_OMITTED = "[An image is left out here.]"
+LENIENT_JSON = json.JSONDecoder(strict=False)
+"""A decoder that, unlike msgspec, accepts control characters and half of a surrogate pair."""
 
 Json = dict[str, Any]
 WireEvent = TypeVar("WireEvent")
@@ -94,13 +96,20 @@ def parse_calls(written: Iterable[tuple[str | None, str | None, str]]) -> list[T
 def parse_arguments(text: str) -> dict[str, Any] | None:
     """Return a call's arguments, or None unless they are one whole JSON object."""
     try:
-        value = json.loads(text.strip() or "{}", strict=False)
-        if isinstance(value, str):  # encoded twice
-            value = json.loads(value, strict=False)
-        # What is sent back later must equal what the ledger will hold.
-        return json.loads(to_json(value)) if isinstance(value, dict) else None
+        return as_arguments(LENIENT_JSON.decode(text.strip() or "{}"))
     except (ValueError, RecursionError):
         return None
+
+
+def as_arguments(value: object) -> dict[str, Any]:
+    """Return decoded JSON as a call's arguments, or raise `ValueError` if it is no object."""
+    if isinstance(value, str):  # encoded twice
+        value = LENIENT_JSON.decode(value)
+    if not isinstance(value, dict):
+        raise ValueError("not an object")
+    # What is sent back later must equal what the ledger will hold.
+    arguments: dict[str, Any] = LENIENT_JSON.decode(to_json(value).decode())
+    return arguments
 
 
 def unique_call_id(given: str | None, taken: Collection[str]) -> str:

@@ -1,11 +1,8 @@
-"""The streaming client that all wires share, with its timing of pauses and its event framing."""
+"""The streaming client that all wires share."""
 
 import asyncio
-import codecs
-import io
-import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any, ClassVar, Generic
 
@@ -17,30 +14,27 @@ from quire.core.messages import AssistantMessage, Usage
 from quire.core.model import Request
 from quire.core.text import one_line
 from quire.models.costs import block_tokens, priced_usage
-from quire.models.encoding import Json, ReplyBuilder, WireEvent
+from quire.models.encoding import LENIENT_JSON, Json, ReplyBuilder, WireEvent
 from quire.models.failures import BrokenCallError, parse_refusal, unreachable_message
 from quire.models.http import create_client
+from quire.models.http.events import RawEvent, split_events
 from quire.models.http.exchange import (
-    CONNECT_SECONDS,
     JSON_CONTENT,
     USER_AGENT,
     Body,
     ConnectError,
     HttpClient,
     HttpError,
-    HttpResponse,
-    Url,
     api_root,
     merge_headers,
 )
+from quire.models.pauses import PauseTimer
 from quire.models.route import Route
 from quire.models.tuning import Tuning
 from quire.settings.schema import Retry
 
 _DONE = "[DONE]"
 _CLOSING_SECONDS = 0.2
-
-_NOTHING_BEHIND_GATEWAY = (502, 503, 504)
 
 
 class _SilenceError(ModelError):
@@ -144,13 +138,12 @@ class StreamingClient(ABC, Generic[WireEvent]):
         """Post a body, and feed the events of its reply to the builder within the time limits."""
         timer = PauseTimer(self._url, self._retry, self._route)
         try:
-            async with timer.deadline, aclosing(self._events(body)) as events:
-                async for event in events:
-                    if event is not None:
-                        builder.add(event)
-                        if builder.has_begun:
-                            timer.restart(builder.is_finished)
-                    if event is None or builder.has_ended:
+            async with timer.deadline, aclosing(self._events(body)) as arrivals:
+                async for events in arrivals:
+                    is_done = _add_events(builder, events)
+                    if builder.has_begun:
+                        timer.restart(builder.is_finished)
+                    if is_done or builder.has_ended:
                         timer.end_in(_CLOSING_SECONDS)  # reading on keeps the connection usable
         except BrokenCallError as error:
             return replace(builder.assemble("malformed"), fault=error.fault)
@@ -164,8 +157,8 @@ class StreamingClient(ABC, Generic[WireEvent]):
             timer.stop()
         return builder.message()
 
-    async def _events(self, body: Body) -> AsyncGenerator[WireEvent | None]:
-        """Post a body and yield the events of its reply, with None for the `[DONE]` marker."""
+    async def _events(self, body: Body) -> AsyncGenerator[Iterable[WireEvent | None]]:
+        """Post a body and yield the events that arrive together, with None for `[DONE]`."""
         headers = merge_headers(USER_AGENT, JSON_CONTENT, self._headers())
         async with self._http.request(self._url, headers, body) as response:
             self._was_reached = True
@@ -176,22 +169,24 @@ class StreamingClient(ABC, Generic[WireEvent]):
             if self.must_stream and not is_stream:
                 raise self._protocol_error(await response.text(), transient=False)
             has_begun = False
-            async with aclosing(split_events(response)) as pieces:
-                async for name, piece in pieces:
-                    if payload := piece.strip():
-                        yield None if payload == _DONE else self._decode(name, payload, has_begun)
+            async with aclosing(split_events(response)) as arrivals:
+                async for arrived in arrivals:
+                    if events := [(name, text) for name, raw in arrived if (text := raw.strip())]:
+                        yield self._decode(events, has_begun)
                         has_begun = True
 
-    def _decode(self, name: str, payload: str, has_begun: bool) -> WireEvent:
-        try:
-            # Unlike msgspec, the standard parser accepts half of a surrogate pair.
-            fields = json.loads(payload, strict=False)
-        except (ValueError, RecursionError):
-            fields = payload
-        try:
-            return self._parse(name, fields)
-        except (ValueError, RecursionError):
-            raise self._protocol_error(payload, transient=has_begun) from None
+    def _decode(self, events: list[RawEvent], has_begun: bool) -> Iterator[WireEvent | None]:
+        for name, text in events:
+            try:
+                fields = None if text == _DONE else LENIENT_JSON.decode(text)
+            except (ValueError, RecursionError):
+                fields = text
+            try:
+                event = None if text == _DONE else self._parse(name, fields)
+            except (ValueError, RecursionError):
+                raise self._protocol_error(text, transient=has_begun) from None
+            yield event
+            has_begun = True
 
     def _protocol_error(self, text: str | None, *, transient: bool) -> ModelError:
         quoted = "" if text is None else f": {one_line(self._route.redact(text), 200)!r}"
@@ -224,112 +219,10 @@ class StreamingClient(ABC, Generic[WireEvent]):
         return ModelError(f"The connection to {where} broke: {cause}.", transient=True)
 
 
-def _may_pause_for_calls(route: Route, retry: Retry) -> bool:
-    """Return whether a reply may pause for longer than `streamStallMs` while its server lives.
-
-    Ollama holds back every call until it is whole. Other servers do so for some models, and there a
-    limit that the user has set holds. llama.cpp streams its calls, and clouds are fast.
-    """
-    runtime = route.runtime
-    if runtime.wire == "ollama":
-        return True
-    is_steady = runtime.is_cloud or runtime.server in ("llamacpp", None)
-    return not is_steady and retry.stream_stall_ms == Retry().stream_stall_ms
-
-
-class PauseTimer:
-    """Timer of the pauses in one reply, whose `deadline` expires if one is too long.
-
-    A server that is silent may be writing a call, or may be dead.
-    """
-
-    def __init__(self, url: Url, retry: Retry, route: Route) -> None:
-        self.deadline = asyncio.timeout(retry.first_token_ms / 1000)
-        self.is_stall = False
-        """Whether the limit in force is `streamStallMs`, and not `firstTokenMs`."""
-        self._url = url
-        self._stall_seconds = retry.stream_stall_ms / 1000
-        self._max_seconds = retry.first_token_ms / 1000
-        has_slack = self._max_seconds > self._stall_seconds
-        self._may_pause = has_slack and _may_pause_for_calls(route, retry)
-        self._clock = asyncio.get_running_loop().time
-        self._last_output_at = 0.0
-        self._watchdog: asyncio.Task[None] | None = None
-
-    def restart(self, is_finished: bool) -> None:
-        """Note that the model has produced something."""
-        self._last_output_at = self._clock()
-        self.is_stall = is_finished or not self._may_pause
-        self.end_in(self._stall_seconds if self.is_stall else self._max_seconds)
-        if not self.is_stall and not self._watchdog:
-            self._watchdog = asyncio.create_task(self._watch())
-
-    def end_in(self, seconds: float) -> None:
-        if not self.deadline.expired():
-            self.deadline.reschedule(self._clock() + seconds)
-
-    def stop(self) -> None:
-        if self._watchdog:
-            self._watchdog.cancel()
-
-    async def _watch(self) -> None:
-        """Check that the server is alive whenever a pause has lasted another `streamStallMs`."""
-        while True:
-            since = self._last_output_at
-            left = since + self._stall_seconds - self._clock()
-            await asyncio.sleep(left if left > 0 else self._stall_seconds)
-            is_dead = since == self._last_output_at and not await _is_alive(self._url)
-            if is_dead and since == self._last_output_at:
-                self.is_stall = True
-                self.end_in(0)
-
-
-async def _is_alive(url: Url) -> bool:
-    """Ask for the server's front page on a new connection, with no key. A 404 is an answer too."""
-    try:
-        async with (
-            asyncio.timeout(CONNECT_SECONDS),
-            aclosing(create_client(url)) as client,
-            client.request(url.at("/"), USER_AGENT, None) as response,
-        ):
-            return response.status not in _NOTHING_BEHIND_GATEWAY
-    except (TimeoutError, HttpError):
-        return False
-
-
-async def split_events(response: HttpResponse) -> AsyncGenerator[tuple[str, str]]:
-    """Yield the name and text of each server-sent event, each line of JSON, or the whole."""
-    kind = response.headers.get("content-type", "").lower()
-    if "text/event-stream" in kind:
-        name = ""
-        data = list[str]()
-        async for line in _split_lines(response.body):
-            field, _, value = line.partition(":")
-            if field == "event":
-                name = value.removeprefix(" ")
-            elif field == "data":
-                data.append(value.removeprefix(" "))
-            elif not line:
-                yield name, "\n".join(data)
-                name = ""
-                data = []
-    elif "ndjson" in kind:
-        async for line in _split_lines(response.body):
-            yield "", line
-    else:
-        yield "", await response.text()
-
-
-async def _split_lines(body: AsyncIterable[bytes]) -> AsyncGenerator[str]:
-    """Yield the lines, which only CR and LF end. `str.splitlines` also splits at U+0085."""
-    utf8 = codecs.getincrementaldecoder("utf-8-sig")("replace")
-    decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
-    line = ""
-    async for data in body:
-        rest, *later = decoder.decode(data).split("\n")
-        line += rest
-        for start in later:
-            yield line
-            line = start
-    if line := line + decoder.decode(b"", final=True):
-        yield line.removesuffix("\n")
+def _add_events(builder: ReplyBuilder[WireEvent], events: Iterable[WireEvent | None]) -> bool:
+    """Give events to a builder, and tell whether the last was `[DONE]`."""
+    event = None
+    for event in events:
+        if event is not None:
+            builder.add(event)
+    return event is None

@@ -23,11 +23,15 @@ class _Location:
         self._folder = root
         self._relative = relative
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
     def __get__(self, paths: object, owner: type) -> Path:
-        return Path(getattr(paths, self._folder), self._relative)
+        path = vars(paths)[self._name] = Path(getattr(paths, self._folder), self._relative)
+        return path
 
 
-class Paths(Record, frozen=True):
+class Paths(Record, frozen=True, dict=True):
     """The absolute locations of what Quire stores. No folder exists until it is written to."""
 
     config: Path

@@ -15,9 +15,11 @@ from quire.storage.reading import parse_json
 
 def append_line(path: Path, line: bytes) -> None:
     """Add a line to a log. A new log, and its folder, are private to the user."""
-    if not os.access(path, os.F_OK):
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_APPEND)
+    except FileNotFoundError:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
     try:
         write_line(descriptor, line)
     finally:

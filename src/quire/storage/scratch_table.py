@@ -14,6 +14,7 @@ from quire.core.errors import QuireError
 _K = TypeVar("_K", str, int)
 _V = TypeVar("_V")
 
+_HASH_BITS = 2**18
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS items (position INTEGER PRIMARY KEY, key TEXT UNIQUE, item, seal)"
 )
@@ -33,9 +34,14 @@ class ScratchTable(Generic[_K, _V]):
         self._database.execute("PRAGMA cache_size = 1")
         self._secret = os.urandom(32)
         self._lock = threading.Lock()
+        self._hashes = bytearray(_HASH_BITS // 8)
+        """A bit for the hash of each key, which spares most searches for a key that is new."""
 
     def write(self, start: int, items: Mapping[_K, _V]) -> bool:
         """Put items at the positions from `start` on. If they do not fit, nothing changes."""
+        for key in items:
+            byte, bit = divmod(hash(key) % _HASH_BITS, 8)
+            self._hashes[byte] |= 1 << bit
         rows = (
             (position, repr(item[0]), pickled := pickle.dumps(item), self._sign(pickled))
             for position, item in enumerate(items.items(), start)
@@ -54,8 +60,10 @@ class ScratchTable(Generic[_K, _V]):
 
     def find(self, key: _K) -> tuple[int, _V] | None:
         """Return a key's position and value."""
-        for position, (_, value) in self._select("key = ?", repr(key)):
-            return position, value
+        byte, bit = divmod(hash(key) % _HASH_BITS, 8)
+        if self._hashes[byte] & 1 << bit:
+            for position, (_, value) in self._select("key = ?", repr(key)):
+                return position, value
         return None
 
     def _select(self, condition: str, *values: object) -> list[tuple[int, tuple[_K, _V]]]:

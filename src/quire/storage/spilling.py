@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from quire.storage.scratch_table import ScratchTable
@@ -34,6 +34,10 @@ class SpillingDict(Mapping[_K, _V]):
 
     def __iter__(self) -> Iterator[_K]:
         return (key for key, _ in self.oldest_first())
+
+    def __contains__(self, key: Any) -> bool:
+        with self._lock:
+            return key in self._in_memory or bool(self._table and self._table.find(key))
 
     def __getitem__(self, key: _K) -> _V:
         with self._lock:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from msgspec.structs import replace
 
+from quire.core.effects import Reads
 from quire.core.errors import ToolError
 from quire.core.text import KB, format_count, format_list, format_size
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace import formats
-from quire.workspace.files import MAX_WHOLE_FILE, display_path, fingerprint, open_regular, resolve
+from quire.workspace.files import MAX_WHOLE_FILE, display_path, fingerprint, open_regular
 from quire.workspace.lines import MAX_LINES, last_lines, line_part, next_lines, skip_lines
 from quire.workspace.textfile import TextFile, is_notebook
 from quire.workspace.tool_helpers import NotEmpty, Positive, check_path, reads_path
@@ -45,10 +46,13 @@ async def read(
     that can see, and any other binary file is described. A long line is shortened: with `column`,
     line `offset` alone is shown unshortened, from that byte of it on.
     """
-    target = resolve(session.root, path)
-    check_path(session.root, path, session.hidden)
-    if not os.path.lexists(target) and (near := _neighbours(session, target)):
-        raise ToolError(f"{path}: No such file or directory. {near}")
+    (judged,) = session.effects
+    assert isinstance(judged, Reads)
+    target = Path(judged.path)
+    if not os.path.lexists(target):
+        check_path(session.root, path, session.hidden)
+        if near := _neighbours(session, target):
+            raise ToolError(f"{path}: No such file or directory. {near}")
     limit = min(limit, MAX_LINES)
     hashes = {}
     notebook = None

@@ -81,7 +81,7 @@ def fingerprint(file: BinaryIO) -> str:
     if status.st_size > MAX_WHOLE_FILE:
         return f"{status.st_size}@{status.st_mtime_ns}"
     file.seek(0)
-    return digest(file.read(MAX_WHOLE_FILE))
+    return digest(file.read(status.st_size or MAX_WHOLE_FILE))  # files in /proc have no size
 
 
 def replace_content(path: Path, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """Telling text from images and other binary files."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 from quire.core.messages import Image
@@ -18,7 +19,7 @@ _IMAGES = {
 }
 _DATA_FORMATS = {
     # MATLAB and others put a block of their own first.
-    rb"(|.{512}|.{1024}|.{2048}|.{4096})\x89HDF\r\n\x1a\n": "HDF5",
+    rb"(?:|.{512}|.{1024}|.{2048}|.{4096})\x89HDF\r\n\x1a\n": "HDF5",
     rb"CDF[\x01\x02\x05]": "NetCDF",
     rb"\x93NUMPY": "NumPy",
     rb"%PDF-": "PDF",
@@ -58,7 +59,13 @@ def data_format(start: bytes, suffix: str) -> str | None:
 
 
 def _match_magic(table: dict[bytes, str], start: bytes) -> str | None:
-    return next((name for magic, name in table.items() if re.match(magic, start, re.DOTALL)), None)
+    found = _any_of(*table).match(start)
+    return list(table.values())[found.lastindex - 1] if found and found.lastindex else None
+
+
+@cache
+def _any_of(*patterns: bytes) -> re.Pattern[bytes]:
+    return re.compile(b"(%s)" % b")|(".join(patterns), re.DOTALL)
 
 
 def store_image(blobs: Path, data: bytes, media_type: str) -> Image:

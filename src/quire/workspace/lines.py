@@ -65,11 +65,12 @@ async def next_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
 def _plain_lines(file: BinaryIO, count: int, budget: int, width: int) -> list[str]:
     """Read at once the whole lines that fit, if all are short and ASCII, as most source is."""
     block = file.read(max(0, min(budget, _CHUNK)))
-    *raws, rest = block.split(b"\n", count)
-    if not block.isascii() or max(map(len, raws), default=0) >= width:
-        raws, rest = [], block
+    *lines, rest = block.decode("latin-1").split("\n", count)
+    if not block.isascii() or max(map(len, lines), default=0) >= width:
+        file.seek(-len(block), os.SEEK_CUR)
+        return []
     file.seek(-len(rest), os.SEEK_CUR)
-    return [raw.decode().removesuffix("\r") + "\n" for raw in raws]
+    return [line.removesuffix("\r") + "\n" for line in lines]
 
 
 def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:

@@ -50,7 +50,7 @@ class BedrockClient(MessagesClient):
         self._sdk.api_key = self._route.key  # given None, the constructor looks in the environment
         return http
 
-    async def _events(self, body: Body) -> AsyncGenerator[MessagesEvent | None]:
+    async def _events(self, body: Body) -> AsyncGenerator[list[MessagesEvent]]:
         has_begun = False
         try:
             async with await self._post(b"".join(body)) as stream:
@@ -58,7 +58,7 @@ class BedrockClient(MessagesClient):
                 if "stream" not in stream.response.headers.get("content-type", "stream").lower():
                     raise self._protocol_error(None, transient=False)
                 async for fields in stream:
-                    yield msgspec.convert(fields, MessagesEvent, strict=False)
+                    yield [msgspec.convert(fields, MessagesEvent, strict=False)]
                     has_begun = True
         except anthropic.APIStatusError as error:
             self._was_reached = True

@@ -12,11 +12,9 @@ from typing import Any
 from msgspec import Struct
 
 from quire.core.messages import ToolCall
-from quire.models.encoding import parse_arguments, unique_call_id
+from quire.models.encoding import LENIENT_JSON, as_arguments, unique_call_id
 
 Arguments = dict[str, Any]
-
-_DECODER = json.JSONDecoder(strict=False)
 
 
 class Function(Struct):
@@ -53,6 +51,8 @@ class _PartialCall(Struct):
     ids: dict[str, None] = {}
     texts: list[str] = []
     extra: dict[str, Any] | None = None
+    arguments: Arguments = {}
+    """What the texts say, once the reply has ended."""
 
     def add(self, piece: CallDelta) -> None:
         if piece.name.startswith(self.name):
@@ -86,7 +86,7 @@ class _PartialCall(Struct):
             is_labelled_alike = self.index == later.index and is_streamed
         if not is_labelled_alike:
             return False
-        return not later.texts or _join_arguments(self.texts) in ({}, _join_arguments(later.texts))
+        return not later.texts or self.arguments in ({}, later.arguments)
 
     def _has_part_of_name(self, piece: CallDelta, tools: Collection[str]) -> bool:
         if any(tool.startswith(self.name + piece.name) for tool in tools):
@@ -139,12 +139,15 @@ def _group_pieces(
 def _finish_calls(partials: Sequence[_PartialCall]) -> list[ToolCall] | None:
     kept: list[_PartialCall] = []
     for partial in partials:
-        if not partial.name or _join_arguments(partial.texts) is None:
+        if not partial.name or (arguments := _join_arguments(partial.texts)) is None:
             return None
+        partial.arguments = arguments
         earlier = [each for each in kept if each.is_repeated_by(partial)]
         if earlier := [each for each in earlier if each.index == partial.index] or earlier:
             first = earlier[-1]
-            first.texts = partial.texts or first.texts
+            if partial.texts:
+                first.texts = partial.texts
+                first.arguments = arguments
             first.extra = partial.extra or first.extra
         else:
             kept.append(partial)
@@ -152,7 +155,7 @@ def _finish_calls(partials: Sequence[_PartialCall]) -> list[ToolCall] | None:
     for partial in kept:
         call_id = unique_call_id(next(iter(partial.ids), None), [call.id for call in calls])
         opaque = {"extra_content": partial.extra} if partial.extra else None
-        calls.append(ToolCall(call_id, partial.name, _join_arguments(partial.texts) or {}, opaque))
+        calls.append(ToolCall(call_id, partial.name, partial.arguments, opaque))
     return calls
 
 
@@ -171,10 +174,9 @@ def _parse_last_version(text: str) -> Arguments | None:
     versions: list[Arguments] = []
     while text := text.lstrip():
         try:
-            _, end = _DECODER.raw_decode(text)
+            value, end = LENIENT_JSON.raw_decode(text)
+            version = as_arguments(value)
         except (ValueError, RecursionError):
-            return None
-        if (version := parse_arguments(text[:end])) is None:
             return None
         if version:
             versions.append(version)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+import msgspec
+
 from quire.core.messages import (
     AssistantMessage,
     Message,
@@ -12,7 +14,7 @@ from quire.core.messages import (
     ToolMessage,
     UserMessage,
 )
-from quire.core.model import Request, ToolSpec
+from quire.core.model import Prompt, Request, ToolSpec
 from quire.core.records import to_json
 from quire.core.schema import Schema
 from quire.models.encoding import Json, encode_images
@@ -62,6 +64,9 @@ class ChatRequestWriter:
         """The messages last sent, up to and with the reply that began their last step."""
         self._encoded: list[bytes] = []
         """The encoding of the messages before that reply, each with a comma before it."""
+        self._last_step: tuple[list[Message], bytes] = [], b""
+        """That reply and what followed it, and their encoding."""
+        self._last_prompt: tuple[Prompt, bytes, bytes] | None = None
 
     def body(self, request: Request, tuning: Tuning) -> Body:
         messages = list(request.messages)
@@ -72,14 +77,15 @@ class ChatRequestWriter:
         if (step := _last_step(messages)) > done:
             has_room = self._encoded and len(self._encoded[-1]) < _PIECE_BYTES
             last = self._encoded.pop() if has_room else b""
-            self._encoded.append(last + self._encode_all(messages[done:step], request.blobs))
+            self._encoded.append(last + self._encode_steps(messages[done:step], request.blobs))
             self._last_sent = messages[: step + 1]
             done = step
-        opening = to_json(self._base_fields(request, tuning))[:-1] + b',"messages":['
-        system = request.prompt.system
-        start = b"," + to_json({"role": "system", "content": system}) if system else b""
-        end = self._encode_all(messages[done:], request.blobs)
-        first, *rest = [*filter(None, (start, *self._encoded, end))] or [b""]
+        tools, system = self._encode_prompt(request.prompt)
+        fields: Json = {"model": self._route.info.name, "stream": True}
+        fields |= {"tools": msgspec.Raw(tools)} if request.prompt.tools else {}
+        opening = to_json(fields | self.options(request, tuning))[:-1] + b',"messages":['
+        end = self._encode_steps(messages[done:], request.blobs)
+        first, *rest = [*filter(None, (system, *self._encoded, end))] or [b""]
         return [opening + first[1:], *rest, b"]}"]
 
     def options(self, request: Request, tuning: Tuning) -> Json:
@@ -129,15 +135,21 @@ class ChatRequestWriter:
     def _encode_result(self, message: ToolMessage) -> Json:
         return {"role": "tool", "tool_call_id": message.tool_call_id, "content": message.text}
 
-    def _encode_all(self, messages: Sequence[Message], blobs: Path) -> bytes:
-        return b"".join(self._encode(role, run, blobs) for role, run in _group_turns(messages))
+    def _encode_steps(self, messages: list[Message], blobs: Path) -> bytes:
+        if messages != self._last_step[0]:
+            turns = (self._encode(role, run, blobs) for role, run in _group_turns(messages))
+            self._last_step = messages, b"".join(turns)
+        return self._last_step[1]
 
-    def _base_fields(self, request: Request, tuning: Tuning) -> Json:
-        options: Json = {"model": self._route.info.name, "stream": True}
-        for tool in request.prompt.tools:
-            function = simplify_tool_schema(tool) if self._dialect.plain_schemas else tool
-            options.setdefault("tools", []).append({"type": "function", "function": function})
-        return options | self.options(request, tuning)
+    def _encode_prompt(self, prompt: Prompt) -> tuple[bytes, bytes]:
+        """Return the tools, and the system message with a comma before it."""
+        if not (self._last_prompt and self._last_prompt[0] == prompt):
+            is_plain = self._dialect.plain_schemas
+            functions = map(simplify_tool_schema, prompt.tools) if is_plain else prompt.tools
+            tools = to_json([{"type": "function", "function": each} for each in functions])
+            system = b"," + to_json({"role": "system", "content": prompt.system})
+            self._last_prompt = prompt, tools, system if prompt.system else b""
+        return self._last_prompt[1:]
 
     def _encode(self, role: type[Message], run: Sequence[Message], blobs: Path) -> bytes:
         results = [message for message in run if isinstance(message, ToolMessage)]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Literal
 
 from quire.core.model import Prompt
@@ -59,7 +60,7 @@ class MarkdownScanner:
     """Scanner that reads Markdown from left to right, in pieces of any size, in linear time."""
 
     def __init__(self, tools: Iterable[str]) -> None:
-        self._openings = tuple(f"{prefix}{name}(" for name in tools for prefix in ("", "call:"))
+        self._tools = tuple(tools)
         self._recent = ""
         self._fence = ""
         self._fence_is_new = False
@@ -69,6 +70,10 @@ class MarkdownScanner:
         self._needs_marker = False
         self.may_be_example = False
         """The words before the last marker leave open whether its call is meant."""
+
+    @cached_property
+    def _openings(self) -> tuple[str, ...]:
+        return tuple(f"{prefix}{name}(" for name in self._tools for prefix in ("", "call:"))
 
     @property
     def line(self) -> str:

@@ -40,7 +40,7 @@ def secrets_in_file(name: str, text: str) -> set[str]:
 
     In a file that is not for secrets, those are the generated values among the shapes.
     """
-    found = {text[start:end] for start, end in shape_spans(text)}
+    found = {text[start:end] for start, end in shape_spans(text, eager=False)}
     if not _SECRET_FILE.fullmatch(name):
         return {value for value in found if len(value) >= 16 and names.is_random(value)}
     for variable, double, single, bare in _SETTING.findall(text):

@@ -82,8 +82,8 @@ class Redactor:
                 version = status.st_ctime_ns, status.st_size
                 is_small = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_SIZE
                 if is_small and self._versions.get(path) != version:
-                    text = Path(path).read_text("utf-8-sig", "replace")
-                    found = secrets_in_file(Path(path).name, text)
+                    file = Path(path)
+                    found = secrets_in_file(file.name, file.read_text("utf-8-sig", "replace"))
                     self.add(sorted(found)[:_MAX_FROM_FILE])
                     self._versions[path] = version
 
@@ -95,7 +95,8 @@ class Redactor:
             for line in lines if len(lines) == 1 else filter(names.is_distinctive, lines):
                 if line and not line.startswith("-----"):
                     added |= {line, json.dumps(line)[1:-1], quote(line, safe="", errors="replace")}
-        self._values = self._values | added  # a new set, since a thread may be reading the old one
+        if not added <= self._values:  # then a new set, since a thread may be reading the old one
+            self._values = self._values | added
 
     def _replace(self, text: str, spans: Iterable[Span]) -> str:
         kept = []

@@ -6,6 +6,7 @@ unless it then goes on from there. The time is therefore linear in the text.
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from quire.core.patterns import lazy_pattern
 from quire.core.text import Span
@@ -52,13 +53,16 @@ _LAST_SETTING = lazy_pattern(r"""=(?<=[A-Z0-9]=)["']?([\w+/-]{20,}+=*+)["']?\r?$
 _JUDGED = 200  # characters of a value
 
 
-def shape_spans(text: str, *, eager: bool = False) -> Iterator[Span]:
-    """Yield what is shaped like a secret. With `eager`, so is any value under a secret's name."""
-    yield from private_key_spans(text)
-    yield from _tokens(text, eager)
-    yield from _url_passwords(text, eager)
-    yield from _assigned_values(text, eager)
-    yield from _generated_settings(text)
+@lru_cache(maxsize=2)  # a file is searched before it is read, and then as the result
+def shape_spans(text: str, *, eager: bool) -> tuple[Span, ...]:
+    """Return what is shaped like a secret. With `eager`, so is any value under a secret's name."""
+    return (
+        *private_key_spans(text),
+        *_tokens(text, eager),
+        *_url_passwords(text, eager),
+        *_assigned_values(text, eager),
+        *_generated_settings(text),
+    )
 
 
 def _tokens(text: str, eager: bool) -> Iterator[Span]:
