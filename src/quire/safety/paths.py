@@ -164,8 +164,9 @@ class PathPolicy:
 
     def has_masked_name(self, names: str) -> bool:
         """Tell quickly whether any of a folder's names, joined, might fit a rule at any depth."""
-        folded = names.casefold()
-        return not names.isascii() or any(each in folded for each in self._masked_name_parts)
+        return not names.isascii() or any(
+            map(names.casefold().__contains__, self._masked_name_parts)
+        )
 
     @cached_property
     def _masked_name_parts(self) -> set[str]:

@@ -25,11 +25,12 @@ Action = Literal[
     "exchange",
 ]
 
-_AT_FDCWD = -100
+_INT_BITS = 2**32 - 1
+_AT_FDCWD = -100 & _INT_BITS
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _RESOLVE_IN_ROOT = 0x10
-_PATH_MAX = 4096
+_USUAL_PATH, _PATH_MAX = 256, 4096
 _MAX_LINKS = 40
 _OWN_PROCESS = re.compile(r"/+(?:proc/+(?:thread-)?self|dev(?=/+fd/))(/.*)", re.DOTALL)
 _DESCRIPTORS = re.compile(r"/proc/+\d+/+(?:task/+\d+/+)?fd/*$")
@@ -63,7 +64,7 @@ def decode(call: PausedCall, *, reads: bool = False) -> Operation | None:
     """
     syscall = call.syscall
     flags = 0 if syscall.flags is None else call.arguments[syscall.flags]
-    operands = list(syscall.operands)
+    first, *others = syscall.operands
     is_rooted = False
     if syscall.kind == "openat2":
         how = read_memory(call.thread, flags, 24).ljust(24, b"\0")
@@ -73,13 +74,17 @@ def decode(call: PausedCall, *, reads: bool = False) -> Operation | None:
     if not action or (action == "read" and not reads):
         return None
     if action == "metadata" and flags & _AT_SYMLINK_NOFOLLOW:
-        operands[0] = operands[0]._replace(follows_links=False)
+        first = first._replace(follows_links=False)
     elif action == "link" and flags & _AT_SYMLINK_FOLLOW:
-        operands[0] = operands[0]._replace(follows_links=True)
-    paths = [_locate(call, operand, is_rooted) for operand in operands]
-    if action == "link" and not paths[0]:  # a file that had no name gets one
-        action, paths = "create", paths[1:]
-    return Operation(action, paths[0], "".join(paths[1:]), call.thread) if all(paths) else None
+        first = first._replace(follows_links=True)
+    path = _locate(call, first, is_rooted)
+    if not others:
+        return Operation(action, path, "", call.thread) if path else None
+    if not (destination := _locate(call, others[0], is_rooted)):
+        return None
+    if action == "link" and not path:  # a file that had no name gets one
+        return Operation("create", destination, "", call.thread)
+    return Operation(action, path, destination, call.thread) if path else None
 
 
 def _action(kind: str, flags: int) -> Action | None:
@@ -116,12 +121,12 @@ def _locate(call: PausedCall, operand: Operand, is_rooted: bool) -> str:
     """Return the real path that an operand names, or nothing if the call is bound to fail."""
     process = f"/proc/{call.thread}"
     address = 0 if operand.path is None else call.arguments[operand.path]
-    name = os.fsdecode(read_memory(call.thread, address, _PATH_MAX).partition(b"\0")[0])
+    name = _read_name(call.thread, address)
     if name == os.devnull:
         return ""
     start = f"{process}/cwd"
     if operand.descriptor is not None:
-        (number,) = struct.unpack("=i4x", struct.pack("=Q", call.arguments[operand.descriptor]))
+        number = call.arguments[operand.descriptor] & _INT_BITS
         start = start if number == _AT_FDCWD else f"{process}/fd/{number}"
     try:
         if not name:
@@ -134,6 +139,12 @@ def _locate(call: PausedCall, operand: Operand, is_rooted: bool) -> str:
         if error.errno in _OWN_FAULTS:
             raise
         return ""
+
+
+def _read_name(thread: int, address: int) -> str:
+    start = read_memory(thread, address, _USUAL_PATH)
+    data = start if b"\0" in start else read_memory(thread, address, _PATH_MAX)
+    return os.fsdecode(data.partition(b"\0")[0])
 
 
 def _is_futile(kind: str, path: str) -> bool:

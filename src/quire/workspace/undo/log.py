@@ -201,7 +201,7 @@ class TurnLog:
         descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
         try:
             with self._appending:
-                size = os.fstat(descriptor).st_size
+                size = os.lseek(descriptor, 0, os.SEEK_END)
                 try:
                     write_line(descriptor, b"\n".join(map(encode_record, lines)))
                     if sync:

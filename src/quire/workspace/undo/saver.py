@@ -110,8 +110,7 @@ class Saver:
         lines: list[Line] = []
         with self._lock:
             try:
-                with _refusing(writer, operation.path, operation.action):
-                    self._guard_saves(writer, operation, lines)
+                self._guard_saves(writer, operation, lines)
                 steps = self._finder.steps(operation, writer.coverage)
                 look = _RealFolders.of(operation).status if operation.destination else status_of
                 prepared = [(s[0], self._prepare(writer, *s, look, lines)) for s in steps]
@@ -166,7 +165,8 @@ class Saver:
             inside = [each for each in self._touches if each.startswith(f"{path}/")]
             self._settle(inside, still_open=set(inside), lines=lines)
         elif action != "metadata" and now.st_nlink > 1 and _is_writable_file(path, now):
-            self.files.detach(path, writer.coverage.besides)
+            with _refusing(writer, path, action):
+                self.files.detach(path, writer.coverage.besides)
 
     def _prepare(
         self, writer: Writer, path: str, action: Action, look: _Look, lines: list[Line]
@@ -187,10 +187,10 @@ class Saver:
             original = self._originals.get(inode_of(status))
             if original and not original.is_written and action in WRITES and not writer.is_tool:
                 touch.is_shared = bool(is_being_written(path))
-            with _refusing(writer, path, action):
-                self._protect(writer, path, status, action, lines)
-            if original and action in (*WRITES, "unlink"):
-                original.is_written = True
+            if original:
+                with _refusing(writer, path, action):
+                    self._protect(writer, path, status, action, lines)
+                original.is_written |= action in (*WRITES, "unlink")
         return touch
 
     def _is_change(
@@ -284,15 +284,13 @@ class Saver:
         """Log some lines, and sync them if they are all that remembers something."""
         if not lines:
             return
-        must_last = any(
-            isinstance(line, Saved) and "/rebuildable/" not in line.file for line in lines
-        ) or any(isinstance(line, Touched) and _is_by_reference(line.before) for line in lines)
+        must_last = sync and any(map(_must_last, lines))
         # The next move reverses only what this one has logged. A file's line goes with its save.
         is_unlisted = self._is_move and any(
             isinstance(line, Touched) and line.before.kind != "file" for line in lines
         )
         try:
-            self._log.append(*lines, sync=is_unlisted or (sync and must_last))
+            self._log.append(*lines, sync=is_unlisted or must_last)
         except OSError as error:
             self._forget(lines)
             why = f"{self._log.path} could not be written: {error.strerror}"
@@ -413,15 +411,20 @@ class _RealFolders(dict[str, bool]):
         return cls((p.rpartition("/")[0], True) for p in (operation.path, operation.destination))
 
     def __missing__(self, folder: str) -> bool:
-        return self.setdefault(folder, os.path.realpath(folder or "/") == (folder or "/"))
+        is_real = not folder or (self[folder.rpartition("/")[0]] and not os.path.islink(folder))  # noqa: PTH114
+        return self.setdefault(folder, is_real)
 
     def status(self, path: str) -> os.stat_result | None:
         return status_of(path) if self[path.rpartition("/")[0]] else None
 
 
-def _is_by_reference(before: FileVersion) -> bool:
-    """Tell whether a line alone says what a path was, so that it must reach the disk."""
-    return before.kind in ("link", "pipe", "folder") or (bool(before.saved) and not before.product)
+def _must_last(line: Line) -> bool:
+    """Tell whether a line alone says where content is or what a path was."""
+    if isinstance(line, Touched):
+        before = line.before
+        is_saved = bool(before.saved) and not before.product
+        return is_saved or before.kind in ("link", "pipe", "folder")
+    return isinstance(line, Saved) and "/rebuildable/" not in line.file
 
 
 def _is_git(thread: int) -> bool:

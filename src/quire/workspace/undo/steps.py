@@ -1,6 +1,7 @@
 """Breaking an operation into what it does to each path, by every name and in every subfolder."""
 
 import os
+import stat
 from collections.abc import Iterator
 
 from quire.workspace.interception.operations import Action, Operation
@@ -26,14 +27,14 @@ class StepFinder:
     def steps(self, operation: Operation, coverage: Coverage) -> Iterator[Step]:
         """Yield each path that an operation changes, with what happens to it."""
         action, path, destination, _ = operation
-        status = status_of(path)
         if not destination:
-            if status and action in (*WRITES, "metadata") and not is_object(path):
+            is_in_place = action in (*WRITES, "metadata") and not is_object(path)
+            if is_in_place and (status := status_of(path)):
                 names = self._links.other_names(path, status)
                 yield from ((n, action) for n in names if coverage.zone(n).kind != "reserved")
             yield path, action
             return
-        replaced = status_of(destination)
+        status, replaced = status_of(path), status_of(destination)
         if not status or (replaced and action in ("link", "rename_to_new")):
             return
         if action == "link":
@@ -71,5 +72,6 @@ class StepFinder:
 def _tree(top: str) -> Iterator[str]:
     """Yield a path and all that is under it."""
     yield top
-    for folder, folders, files in () if os.path.islink(top) else os.walk(top):  # noqa: PTH114
+    is_folder = (status := status_of(top)) and stat.S_ISDIR(status.st_mode)
+    for folder, folders, files in os.walk(top) if is_folder else ():
         yield from (f"{folder}/{name}" for name in (*folders, *files))
