@@ -244,6 +244,19 @@ async def test_caches_and_opens_that_write_nothing_are_no_change(rig, project):
     assert saved_files(rig, "*") == []
 
 
+async def test_cmakes_trial_builds_are_not_logged_and_go_with_their_folder(rig):
+    need("cmake", "make", "gcc")
+    rig.put({"CMakeLists.txt": "cmake_minimum_required(VERSION 3.16)\nproject(a C)\n"})
+    before = tree_state(rig.project)
+    await run_scripts(rig, "cmake -B build --debug-trycompile </dev/null")
+    assert list(rig.project.glob("build/CMakeFiles/CMake*/**/cmTC_*"))
+    [log] = logs_of(rig)
+    assert "CMakeCache.txt" in log.path.read_text()
+    assert "cmTC_" not in log.path.read_text()
+    await undo(rig)
+    assert tree_state(rig.project) == before
+
+
 @pytest.mark.parametrize("backend", ["landlock", "off"])
 async def test_a_process_that_is_left_running_is_covered(rig, backend):
     use_backend(rig, backend)

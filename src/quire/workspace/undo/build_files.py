@@ -6,7 +6,9 @@ from functools import lru_cache
 
 from quire.workspace.undo.versions import Product
 
-CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
+CACHES = frozenset(
+    {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", "CMakeScratch", "CMakeTmp"}
+)
 """Folders that their tools make again at no cost. Nothing in them is saved or counted."""
 
 MARKERS = ("CMakeCache.txt", "CMakeFiles", "meson-private", "config.status", "CACHEDIR.TAG")
@@ -31,7 +33,7 @@ _GFORTRAN_MODULE = b"\x1f\x8b"
 
 
 def is_in_cache(path: str) -> bool:
-    return "cache" in path and not CACHES.isdisjoint(path.split("/"))
+    return not CACHES.isdisjoint(path.split("/"))
 
 
 class BuildFolders:
