@@ -13,9 +13,16 @@ from ipaddress import ip_address
 
 import pytest
 import trustme
+from support.rig import answering
+from support.server import calls, says
+from support.workers import serve_dispatcher
 
+from quire import events
+from quire.core.effects import Grant
 from quire.core.errors import UsageError
-from quire.testing import call
+from quire.core.fetch_scope import FetchScope
+from quire.core.messages import WORKER_RESULT
+from quire.testing import ScriptedModel, call, say
 from quire.tools.web_fetch import make_web_fetch
 from quire.workspace.addresses import AddressRule, parse_address, private_kind
 from quire.workspace.markup import to_markdown
@@ -90,7 +97,7 @@ def moved(location, status=302):
 
 
 async def fetch(rig, url, allowed=("127.0.0.1",), fails=False, **options):
-    tools = [make_web_fetch(allowed)]
+    tools = [make_web_fetch(allowed, lambda: FetchScope(is_open=True))]
     (ended,) = await rig.play(call("web_fetch", url=url, options=options), tools=tools)
     assert "traceback" not in ended.details, ended.details["traceback"]
     assert ended.message.is_error == fails, ended.message.text
@@ -137,7 +144,7 @@ def test_every_address_must_be_public_or_listed(host, addresses, refused):
 @pytest.mark.parametrize("entry", ["10.0.0.0/33", "http://wiki", "wiki:80", "*.lab"])
 def test_an_entry_that_could_never_match_is_an_error(entry):
     with pytest.raises(UsageError, match=r"web\.allowPrivate"):
-        make_web_fetch([entry])
+        make_web_fetch([entry], FetchScope)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "2130706433", "[::ffff:127.0.0.1]", "site.test"])
@@ -319,6 +326,133 @@ def test_html_that_the_parser_rejects_keeps_its_text():
 
 
 def test_the_tool_costs_little_until_it_is_used(rig):
-    assert list(make_web_fetch([]).spec.parameters["properties"]) == ["url", "options"]
+    assert list(make_web_fetch([], FetchScope).spec.parameters["properties"]) == ["url", "options"]
     code = "import sys, quire.tools.web_fetch; print({'httpx2', 'bs4'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"set()\n"
+
+
+class Web(dict):
+    """The pages of every host, by URL. One that is not listed is empty."""
+
+    def __missing__(self, _):
+        return 200, {}, b""
+
+
+@pytest.fixture
+def web(rig):
+    """A proxy that stands for the whole web, and so sees all that is fetched."""
+    proxy = serve(rig)
+    proxy.pages = Web()
+    os.environ["http_proxy"] = proxy.url
+    return proxy
+
+
+def get(url, **options):
+    return call("web_fetch", url=url, options=options)
+
+
+def page(text):
+    return 200, HTML, text.encode()
+
+
+def reached(web):
+    return [request.path for request in web.requests]
+
+
+@pytest.mark.parametrize("autonomy", ["read-only", "suggest", "auto-edit", "full-auto"])
+async def test_a_host_that_nobody_named_is_reached_unasked_only_at_full_auto(rig, web, autonomy):
+    (ended,) = await rig.play(get("http://far.test/?data"), autonomy=autonomy)
+    assert reached(web) == ["http://far.test/?data"] * (autonomy == "full-auto")
+    assert ("connect to far.test, which" in ended.message.text) is (autonomy != "full-auto")
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "url", "is_fetched"),
+    [
+        ("See http://Docs.test/a.", {}, "http://docs.test/b?c", True),
+        ("See (http://docs.test:81/a)", {}, "http://docs.test:81/b", True),
+        ("See http://docs.test/a", {}, "http://docs.test:81/a", False),
+        ("See http://docs.test/a", {}, "http://data.docs.test/a", False),
+        ("See http://docs.test/a", {}, "http://docs.test@far.test/a", False),
+        ("See http://docs.test/a", {}, "http://docs.test,far.test/a", False),
+        ("Look at example.org, please.", {}, "http://www.example.org/a", True),
+        ("Mail me@example.org about setup.test", {}, "http://example.org/", False),
+        ("Mail me@example.org about setup.test", {}, "http://setup.test/", False),
+        (f"{WORKER_RESULT} See http://far.test/a", {}, "http://far.test/a", False),
+        ("Go.", {"sandbox": {"hosts": ["*.lab.test"]}}, "http://wiki.lab.test/a", True),
+        ("Go.", {"web": {"allowPrivate": ["wiki.test"]}}, "http://wiki.test:81/a", True),
+    ],
+)
+async def test_the_user_names_a_host_in_a_message_or_a_setting(
+    rig, web, text, settings, url, is_fetched
+):
+    rig.configure(**settings)
+    (ended,) = await rig.play(get(url), text=text, autonomy="auto-edit")
+    assert (reached(web), ended.outcome) == (([url], "ok") if is_fetched else ([], "blocked"))
+
+
+async def test_links_are_followed_as_they_stand_also_in_a_later_session(rig, web):
+    start, link, last = "http://docs.test/", "http://far.test/a_(b)?c=1&d=2", "http://last.test/z"
+    web.pages[start] = page("<p>Some words.</p>" * 3_000 + f'<a href="{link}#top">Next</a>')
+    web.pages[link] = moved("http://mirror.test/a")
+    web.pages["http://mirror.test/a"] = 200, {}, f"Now read {last}.".encode()
+    changed = get(f"{link}&data"), get(link, headers={"X": "data"}), get(f"{link}#data")
+    await rig.play(get(start), *changed, get(link), text=f"Follow {start}", autonomy="auto-edit")
+    await rig.play(get(last), autonomy="auto-edit", resume=True)
+    assert reached(web) == [start, link, "http://mirror.test/a", last]
+
+
+async def test_what_the_model_wrote_does_not_become_a_link_or_follow_a_redirect(rig, web):
+    far = "http://far.test/data"
+    search, away = f"http://docs.test/search?{far}", f"http://docs.test/away?{far}"
+    web.pages |= {search: page(f'No match for <a href="{far}">it</a>'), away: moved(far)}
+    echo = call("write", path="f", content=far), call("read", path="f")
+    *_, redirected, last = await rig.play(
+        *echo, get(search), get(away), get(far), text="See http://docs.test", autonomy="auto-edit"
+    )
+    assert f"redirects to {far}, whose host the user has not named" in redirected.message.text
+    assert (reached(web), last.outcome) == ([search, away], "blocked")
+
+
+async def test_an_attached_file_gives_its_links_but_not_their_hosts(rig, web):
+    rig.put({"notes.md": "See [this](http://far.test/a)."})
+    model = ScriptedModel(get("http://far.test/b"), get("http://far.test/a"), say("Done."))
+    async with rig.open(model, autonomy="auto-edit") as session:
+        await session.run("Follow the notes.", ["notes.md"])
+    assert reached(web) == ["http://far.test/a"]
+
+
+@pytest.mark.parametrize(("scope", "questions"), [("once", 2), ("session", 1), ("always", 1)])
+async def test_an_approval_is_the_grant_that_commands_get(rig, web, scope, questions):
+    web.pages["http://far.test/a"] = moved("http://www.far.test/a")
+    both = get("http://far.test/a") + get("http://far.test/b")
+    async with rig.open(ScriptedModel(both, say("Ok.")), autonomy="auto-edit", attended=True) as s:
+        answering(s, allow=True, scope=scope)
+        await s.run("Go.")
+    asked = [each.grants for each in rig.seen(events.ApprovalRequested)]
+    assert asked == [(Grant("host", "far.test"),)] * questions
+    await rig.play(get("http://far.test/c"), autonomy="auto-edit")
+    assert len(reached(web)) == (4 if scope == "always" else 3)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("options", "fetched"),
+    [
+        ((), ["docs.test/b", "far.test/a"]),
+        (("--autonomy", "full-auto"), ["docs.test/b", "far.test/a", "other.test/c"]),
+        (("--agent", "coder"), ["docs.test/b"]),
+    ],
+)
+def test_a_worker_fetches_what_the_user_named_and_not_what_its_orchestrator_did(
+    rig, web, options, fetched
+):
+    web.pages["http://docs.test/"] = page('<a href="http://far.test/a">Next</a>')
+    urls = "http://docs.test/b", "http://far.test/a", "http://other.test/c"
+    dispatch = calls("dispatch", agent="researcher", task=f"Read {' and '.join(urls)}")
+    worker = [*(calls("web_fetch", url=url) for url in urls), *[says("Done.")] * 3]
+    main = [calls("web_fetch", url="http://docs.test/"), dispatch]
+    serve_dispatcher(rig, main, {"": worker}, autonomy="auto-edit", workers={"maxRetries": 0})
+    with rig.start("run", *options, "See http://docs.test/") as run:
+        run.communicate()
+    assert [url for url in reached(web) if url[-1] != "/"] == [f"http://{each}" for each in fetched]

@@ -366,7 +366,10 @@ def _blocked(reason: str, effects: tuple[Effect, ...] = ()) -> _EndedCall:
 
 
 def _only_reads(effects: Sequence[Effect]) -> bool:
-    return all(isinstance(e, Reads) or (isinstance(e, Fetches) and not e.sends) for e in effects)
+    return all(
+        isinstance(e, Reads) or (isinstance(e, Fetches) and not (e.sends or e.hosts))
+        for e in effects
+    )
 
 
 def _may_be_polling(ended: _EndedCall) -> bool:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
 
 from quire.agent.authorizer import Authorizer
 from quire.agent.config import TurnConfig
@@ -20,6 +21,10 @@ from quire.ledger.entries import ToolReturned
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.jobs import Jobs
+
+if TYPE_CHECKING:
+    from quire.agent.fetch_sources import FetchSources
+    from quire.core.fetch_scope import FetchScope
 
 _P = TypeVar("_P", bound=Plugin)
 
@@ -66,6 +71,8 @@ class SessionServices:
         self.plugins: list[Plugin] = []
         self.receipt_writer: ReceiptWriter | None = None
         """A worker has none, since its orchestrator signs for it."""
+        self.inherited_fetch_scope: FetchScope | None = None
+        """What a worker's orchestrator lets it fetch."""
 
     @property
     def settings(self) -> Settings:
@@ -75,6 +82,17 @@ class SessionServices:
         self.tools = tools
         companions = {each.name: each for tool in tools.values() for each in tool.companions}
         self.callable_tools = {**companions, **tools}
+
+    def fetch_scope(self) -> "FetchScope":
+        """Return what may be fetched unasked: by the ledger, the settings and the grants."""
+        granted = (grant.subject for grant in self.tool_env.grants if grant.kind == "host")
+        return self._fetch_sources.scope().with_hosts((*self.settings.sandbox.hosts, *granted))
+
+    @cached_property
+    def _fetch_sources(self) -> "FetchSources":
+        from quire.agent.fetch_sources import FetchSources
+
+        return FetchSources(self.journal, self.inherited_fetch_scope)
 
     def redact_afresh(self, text: str) -> str:
         """Redact text from outside the gate, after a look for new secret files."""

@@ -46,10 +46,16 @@ class Runs(Record, frozen=True, tag="runs"):
 
 
 class Fetches(Record, frozen=True, tag="fetches"):
-    """The effect of a web request. One that `sends` carries more than an address."""
+    """The effect of a web request. One that `sends` carries more than an address.
+
+    One that `is_given` holds nothing that the model wrote. Any other needs approval for its
+    `hosts`, which the user has not named.
+    """
 
     url: str
     sends: bool = False
+    is_given: bool = False
+    hosts: tuple[str, ...] = ()
 
 
 class UsesSession(Record, frozen=True, tag="attends"):
@@ -87,7 +93,8 @@ class Grant(Record, frozen=True):
 
     The `subject` of `command` and `outside` is the start of a command, to run in the sandbox or out
     of it. That of `line` is a whole command line, of `write` a file or the project, and of `tool`
-    a tool's name. A `folder` or a `host` is opened to commands in the sandbox.
+    a tool's name. A `folder` or a `host` is opened to commands in the sandbox, and a `host` to
+    `web_fetch` too.
     """
 
     kind: Literal["command", "outside", "line", "write", "tool", "folder", "host"]

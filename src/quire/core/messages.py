@@ -115,6 +115,10 @@ class _Message(Record, frozen=True, tag_field="role"):
         return "\n\n".join(block.text for block in self.content if isinstance(block, Text))
 
 
+WORKER_RESULT = "[worker result]"
+"""The start of a message in which the user passes on what a worker wrote."""
+
+
 class UserMessage(_Message, frozen=True, tag="user"):
     """The user's words, or a note from Quire that travels in the user's role."""
 

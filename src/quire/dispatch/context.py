@@ -9,6 +9,7 @@ from quire.core.commands import Answer
 from quire.core.effects import Grant
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Listener
+from quire.core.fetch_scope import FetchScope
 from quire.core.model import ModelInfo
 from quire.core.process import Runner, ignore
 from quire.core.records import Record
@@ -71,6 +72,8 @@ class DispatchContext(Record, frozen=True):
     """Runs a command that can write only to a folder, or raises `QuireError`."""
     is_guarded: Callable[[Path], bool] = lambda _: True
     """Tells whether the parent may not write to a path."""
+    fetch_scope: Callable[[], FetchScope] = FetchScope
+    """Gives what the parent may fetch unasked."""
     redact: Callable[[str], str] = str
     """Takes keys out of a text."""
     has_sandbox: Callable[[], Awaitable[object]] = _return_none

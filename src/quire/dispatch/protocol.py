@@ -15,6 +15,7 @@ import msgspec
 from quire.core.checks import CheckFacts
 from quire.core.effects import Grant
 from quire.core.events import ApprovalRequested, Delta
+from quire.core.fetch_scope import FetchScope
 from quire.core.messages import AssistantMessage, Message, Usage
 from quire.core.model import ModelInfo, Prompt
 from quire.core.process import ignore
@@ -94,6 +95,7 @@ class Spec(_Frame, frozen=True):
     session: str = ""
     folder: str = ""
     remote: RemoteSetup | None = None
+    fetch_scope: FetchScope = FetchScope()
 
 
 class Command(_Frame, frozen=True):

@@ -10,6 +10,7 @@ from typing import Generic
 from msgspec.structs import replace
 
 from quire.core.events import Notice
+from quire.core.fetch_scope import FetchScope
 from quire.core.records import new_id
 from quire.core.work import Origin, ParentSpan, Role, TextDigest, WorkOrder
 from quire.dispatch import protocol
@@ -111,7 +112,7 @@ class PlanRunner(Generic[StepT]):
             root = worktree or self.context.root
             ceiling = assignment.remaining(share_usd)
             spec = _build_spec(self.context, assignment.step, prompt(), root, withheld, ceiling)
-            return replace(spec, parent=parent)
+            return replace(spec, parent=parent, fetch_scope=self._fetch_scope(step, spec))
 
         step = assignment.step
         order = self.work_order(step.id, step.recipe.id, step.role, step.worker_task.task, subjects)
@@ -163,6 +164,15 @@ class PlanRunner(Generic[StepT]):
         for result in await asyncio.gather(*tasks.values(), return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
+
+    def _fetch_scope(self, step: AgentStep, spec: protocol.Spec) -> FetchScope:
+        """Return what a worker may fetch unasked: what its parent may, and what the user asked."""
+        if "web_fetch" not in spec.recipe.tools:
+            return FetchScope()
+        if self.context.permissions().settings.autonomy == "full-auto":
+            return FetchScope(is_open=True)
+        scope = self.context.fetch_scope().for_prompt(spec.prompt)
+        return scope.with_message(step.worker_task.task) if self._origin == "user" else scope
 
     def _obey_cancel(self, name: str) -> None:
         """Cancel the assignment of this id, or else the whole run."""

@@ -79,6 +79,10 @@ def _effect_concerns(tool: str, effect: Effect, policy: SafetyPolicy) -> Iterato
         case effect_types.Fetches():
             action: Action = "execute" if effect.sends else "read"
             yield Concern("matrix", action, subject="sending data to the web", grants=by_name)
+            if effect.hosts:
+                reason = f"it would connect to {effect.hosts[0]}, which the user has not named"
+                hosts = tuple(Grant("host", host) for host in effect.hosts)
+                yield Concern("confirm", "outward", "host", reason, "ask", hosts)
         case effect_types.UsesSession():
             action = "outward" if effect.outward else "read"
             yield Concern("matrix", action, subject="an outward-facing question", grants=by_name)

@@ -104,6 +104,7 @@ def session_dispatcher(
         ask_approval=ask_approval,
         run_setup=run_setup,
         is_guarded=is_guarded,
+        fetch_scope=services.fetch_scope,
         redact=tool_env.redact,
         has_sandbox=has_sandbox,
         record=journal.record,

@@ -1,22 +1,24 @@
 """The `web_fetch` tool."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from quire.agent.services import SessionServices
 from quire.agent.toolset import tool_factory
 from quire.core.effects import Fetches
 from quire.core.errors import ToolError
 from quire.core.text import MB, clip_line, format_size
-from quire.core.tool import Tool, ToolResult, tool
+from quire.core.tool import Tool, ToolContext, ToolResult, tool
 from quire.workspace.addresses import AddressRule
 from quire.workspace.formats import SNIFF_BYTES, binary_kind
 from quire.workspace.tool_helpers import NotEmpty, Positive
 
 if TYPE_CHECKING:
+    from quire.core.fetch_scope import FetchScope
     from quire.workspace.web import WebPage
 
 MAX_BYTES = 5 * MB
@@ -31,15 +33,27 @@ _MEDIA = ("image/", "audio/", "video/", "font/")
 @tool_factory(capability="read-only", kind="fetch")
 def web_fetch_tool(services: SessionServices) -> Tool | None:
     web = services.settings.web
-    return make_web_fetch(web.allow_private) if web.enabled else None
+    if not web.enabled:
+        return None
+    return make_web_fetch(web.allow_private, services.fetch_scope)
 
 
-def make_web_fetch(allowed: Sequence[str]) -> Tool:
+def make_web_fetch(allowed: Sequence[str], get_scope: Callable[[], "FetchScope"]) -> Tool:
     """Make the tool. `allowed` lists the private hosts, addresses and ranges that it may reach."""
     rule = AddressRule(allowed)
 
-    @tool(effects=lambda args: [Fetches(args.url, _sends(args))])
+    def effects(args: Any) -> list[Fetches]:
+        from quire.workspace.web import unnamed_hosts
+
+        scope = get_scope()
+        sends = args.method not in ("GET", "HEAD") or bool(args.body)
+        if not (sends or args.headers) and scope.has_url(args.url):
+            return [Fetches(args.url, is_given=True)]
+        return [Fetches(args.url, sends, hosts=unnamed_hosts(args.url, rule, scope))]
+
+    @tool(effects=effects)
     async def web_fetch(
+        context: ToolContext,
         url: NotEmpty,
         *,
         method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"] = "GET",
@@ -58,10 +72,19 @@ def make_web_fetch(allowed: Sequence[str]) -> Tool:
         """
         from quire.workspace.web import fetch
 
+        (effect,) = (each for each in context.effects if isinstance(each, Fetches))
+        scope = get_scope().with_hosts(effect.hosts)
+        scope = replace(scope, is_open=scope.is_open or effect.is_given)
         try:
             async with asyncio.timeout(timeout_ms / 1000):
                 page = await fetch(
-                    url, rule, method=method, headers=headers or {}, body=body, max_bytes=max_bytes
+                    url,
+                    rule,
+                    scope,
+                    method=method,
+                    headers=headers or {},
+                    body=body,
+                    max_bytes=max_bytes,
                 )
                 return await asyncio.to_thread(_result, page, format)
         except TimeoutError:
@@ -71,10 +94,6 @@ def make_web_fetch(allowed: Sequence[str]) -> Tool:
             ) from None
 
     return web_fetch
-
-
-def _sends(args: Any) -> bool:
-    return args.method not in ("GET", "HEAD") or bool(args.body)
 
 
 def _result(page: "WebPage", form: Format) -> ToolResult:

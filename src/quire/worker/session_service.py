@@ -103,6 +103,7 @@ class SessionService(Service):
             tool_env.job = job = await stack.enter_async_context(open_job(root, runner, scope))
             self.allocation = job.allocation if job else None
         self.services = SessionServices(paths, journal, tool_env, events, attended=True)
+        self.services.inherited_fetch_scope = spec.fetch_scope
         add_extensions(self.services, finds_skills="context" in spec.recipe.tools)
         return self.services
 

@@ -71,6 +71,12 @@ class AddressRule:
                     ) from None
                 self._names.add(_normalise_host(entry))
 
+    def lists(self, host: str) -> bool:
+        """Tell whether the user has listed a name, or a range that holds an address."""
+        address = parse_address(host)
+        is_in_range = address is not None and any(address in each for each in self._networks)
+        return is_in_range or _normalise_host(host) in self._names
+
     def refusal(self, host: str, addresses: Iterable[Address]) -> str | None:
         """Return why a host is refused, if it is. With no addresses, only its name is judged."""
         name = _normalise_host(host)

@@ -9,6 +9,8 @@ from ipaddress import ip_address
 import httpx2
 
 from quire.core.errors import ToolError, UsageError
+from quire.core.fetch_scope import FetchScope
+from quire.core.hosts import HostPattern, hosts_to_ask_for
 from quire.core.records import Record
 from quire.settings.proxies import Proxy, proxy_for
 from quire.settings.proxy_transport import create_transport
@@ -17,6 +19,7 @@ from quire.workspace.addresses import SETTING, Address, AddressRule, parse_addre
 MAX_REDIRECTS = 10
 
 _NEXT_ADDRESS_SECONDS = 5
+_PORTS = {"http": 80, "https": 443}
 
 
 class WebPage(Record, frozen=True):
@@ -39,23 +42,51 @@ class _Request(Record, frozen=True):
     body: str | None
 
 
+def unnamed_hosts(url: str, rule: AddressRule, scope: FetchScope) -> tuple[str, ...]:
+    """Return a URL's host, and those that come with it, unless the user has named it."""
+    try:
+        parsed = httpx2.URL(url)
+        name = parsed.raw_host.decode()
+    except (httpx2.InvalidURL, ValueError):  # then it cannot be fetched
+        return ()
+    port = parsed.port or _PORTS.get(parsed.scheme)
+    if not (name and port) or rule.lists(name) or scope.has_host(name, port):
+        return ()
+    if (address := parse_address(name)) and rule.refusal(name, [address]):
+        return ()  # no approval would open it
+    host = str(HostPattern(name, port).without_web_port())
+    with suppress(ToolError):
+        return hosts_to_ask_for([host]) if "," not in host else (host,)
+    return (host,)
+
+
 async def fetch(
     url: str,
     rule: AddressRule,
+    scope: FetchScope,
     *,
     method: str,
     headers: Mapping[str, str],
     body: str | None,
     max_bytes: int,
 ) -> WebPage:
-    """Follow redirects to the last reply, or raise `ToolError`. The caller sets the deadline."""
+    """Follow redirects to the last reply, or raise `ToolError`. The caller sets the deadline.
+
+    A redirect can pass on what the request held, so it may leave its host only within the `scope`.
+    """
     try:
         request = _Request(method, httpx2.URL(url), headers, body)
         for _ in range(MAX_REDIRECTS + 1):
             page = await _send_checked(request, rule, max_bytes)
             if page.location is None:
                 return page
-            request = _follow_redirect(request, page.status, request.url.join(page.location))
+            target = request.url.join(page.location)
+            if target.netloc != request.url.netloc and unnamed_hosts(str(target), rule, scope):
+                raise ToolError(
+                    f"The server redirects to {target}, whose host the user has not named. "
+                    "Fetch that URL to ask for it."
+                )
+            request = _follow_redirect(request, page.status, target)
     except UsageError as error:
         raise ToolError(str(error)) from None
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from quire.chat.controller import ChatController
 from quire.chat.registry import command
 from quire.core.errors import QuireError, UsageError
+from quire.core.messages import WORKER_RESULT
 from quire.core.text import clip_line, repair_unicode
 from quire.dispatch.request import WorkerTask
 from quire.workspace.files import store_blob
@@ -45,7 +46,7 @@ async def review(chat: ChatController, argument: str) -> None:
     if batch.record.failed:
         raise QuireError(batch.record.conclusion)
     for run in (each for each in batch.record.runs[-1:] if each.answer):
-        about = f"[worker result] a review of {what} · run {run.id} · shared by the operator"
+        about = f"{WORKER_RESULT} a review of {what} · run {run.id} · shared by the operator"
         chat.session.tell(f"{about}\n{clip_line(run.answer, MAX_SHOWN)}")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from quire.chat.controller import ChatController
 from quire.chat.registry import KeyBinding, Panel, command, gauge
 from quire.core.errors import UsageError
+from quire.core.messages import WORKER_RESULT
 from quire.core.schema import SchemaError, convert_strictly, fit_to_schema, schema_of
 from quire.core.screen import PickerRow, StyledText, Table, Tone
 from quire.core.text import clip_line, did_you_mean
@@ -199,7 +200,7 @@ def _ended_workers(chat: ChatController) -> list[WorkerRunEnded]:
 def _share(chat: ChatController, run: WorkerRun) -> None:
     from quire.dispatch.reports import MAX_SHOWN
 
-    about = f"[worker result] {run.commission.agent} · run {run.id} · {run.state}"
+    about = f"{WORKER_RESULT} {run.commission.agent} · run {run.id} · {run.state}"
     said = "\n".join(filter(None, (run.settlement.detail if run.settlement else None, run.answer)))
     note = f"{about} · shared by the operator\n{clip_line(said, MAX_SHOWN)}"
     chat.enqueue(f"/share {run.id}", partial(chat.run_turn, note, attaches=False))
