@@ -12,6 +12,7 @@ from support.rig import need, processes, wait_for
 
 from quire.core.records import new_id
 from quire.project.compare.layout import MAX_COPIED_FILE
+from quire.project.compare.old_outputs import MAX_TRIALS
 from quire.testing import call
 
 pytestmark = pytest.mark.system
@@ -129,6 +130,55 @@ def test_a_change_that_git_is_told_to_overlook_is_compared(rig, flag):
     rig.git("update-index", flag, "sim.sh")
     rig.put({"sim.sh": "echo 2"})
     assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
+
+
+@pytest.mark.parametrize(
+    ("program", "options"),
+    [
+        ("[ -e u.txt ] || echo $(($(cat in.txt) + {})) > u.txt; cat u.txt", ()),
+        ("[ -e u.txt ] || echo $(($(cat in.txt) + {})) > u.txt; echo done", ()),
+        ("n=$(cat in.txt); [ -e u.txt ] || echo $((n + {})) > u.txt; cat u.txt", ("--output", "-")),
+    ],
+)
+def test_an_old_output_in_the_tree_is_not_reused(rig, program, options):
+    program = f"set -e; [ -e u.txt ] || test -e in.txt; {program}"
+    rig.commit({"sim.sh": program.format(1), ".gitignore": "*.txt\n"})
+    rig.put({"sim.sh": program.format(2), "in.txt": "40\n", "u.txt": "41\n", "other.txt": ""})
+    report = compare(rig, *options, "sh", "sim.sh", expect=1)
+    assert "42" in detail(report)
+    assert report["caveats"][-1].endswith("the command makes itself: u.txt.")
+    rig.put({"sim.sh": program.format("2 - 1")})
+    compare(rig, *options, "sh", "sim.sh")
+    rig.put({"sim.sh": program.format("1 / 0")})
+    assert "working tree failed" in detail(compare(rig, *options, "sh", "sim.sh", expect=1))
+
+
+def test_a_large_folder_of_old_outputs_is_not_reused(rig):
+    program = "[ -d cache ] || (mkdir cache; echo {} > cache/0); cat cache/0"
+    rig.commit({"sim.sh": program.format(1), ".gitignore": "cache/\n"})
+    rig.put({"sim.sh": program.format(2)} | {f"cache/{n}": "1\n" for n in range(2_100)})
+    assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
+
+
+def test_nothing_stale_matches_where_reads_leave_no_access_times(rig, copies):
+    need("unshare", "mount", "make", "gcc")
+    mount = f'mount -t tmpfs -o noatime none "{copies}" && exec "$@"'
+    rig.launcher = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-")
+    cached = "[ -e u.txt ] || ./sim > u.txt; cat u.txt"
+    rig.commit({"Makefile": "sim: sim.o\n", "sim.c": PROGRAM.format(1), "sim.sh": cached})
+    rig.put({"sim.c": PROGRAM.format(2), "u.txt": "1\n"})
+    assert "2 where" in detail(compare(rig, "--output", "-", "sh", "sim.sh", expect=1))
+    rig.put({"sim.c": PROGRAM.format(1) + "\n"})
+    compare(rig, "./sim")
+    assert "Both sides ran the same code" in detail(compare(rig, "echo", "1", expect=1))
+
+
+def test_too_many_inputs_to_try_are_no_match_until_the_output_is_named(rig):
+    names = [f"{number}.dat" for number in range(MAX_TRIALS)]
+    rig.commit({"sim.sh": f"cat {' '.join(names)}"})
+    rig.put(dict.fromkeys(names, "1\n"))
+    assert "cannot be told whether" in detail(compare(rig, "sh", "sim.sh", expect=1))
+    compare(rig, "--output", "-", "sh", "sim.sh")
 
 
 def test_the_base_can_be_an_earlier_commit(rig):

@@ -17,6 +17,7 @@ from quire.core.text import format_count, format_list
 from quire.project.compare.copies import TreeCopy, records_reads, work_folder
 from quire.project.compare.history import GitListing
 from quire.project.compare.layout import CopyLayout, is_source
+from quire.project.compare.old_outputs import OldOutputSearch
 from quire.project.compare.outputs import OutputFinding, compare_runs
 from quire.project.compare.plan import ComparisonPlan
 from quire.project.compare.report import ComparisonReport, SideResult
@@ -80,6 +81,7 @@ class _Comparison:
         self._pairs: list[Pair] = []
         self._findings: list[OutputFinding] = []
         self._notes: list[str] = []
+        self._search_caveats: list[str] = []
         self._shows_all = False
         """Whether the commands can read all that the user's temporary folders hold."""
 
@@ -170,10 +172,9 @@ class _Comparison:
         self, base: ComparedSide, new: ComparedSide, layout: CopyLayout
     ) -> None:
         """Run a pair to warm up, and then pairs until there are enough or the time is spent."""
-        started = time.monotonic()
-        self._host.show("Warming up")
-        warm_up = await base.run(), await new.run()
-        self._require_changes_used(base, new, layout)
+        warm_up, spent = await self._warm_up(base, new, layout)
+        started = time.monotonic() - spent
+        await self._require_changes_used(base, new, layout, spent)
         order = base_goes_first(random.Random())
         pairs = self._pairs
         while not is_enough(pairs) and self._has_time(time.monotonic() - started):
@@ -193,6 +194,31 @@ class _Comparison:
         if len(pairs) < 2:
             pairs.append(warm_up)
             self._notes.append("There was no time to warm up. Give a larger --budget.")
+
+    async def _warm_up(
+        self, base: ComparedSide, new: ComparedSide, layout: CopyLayout
+    ) -> tuple[Pair, float]:
+        """Run a first pair that reuses no old output. Return its times, and all that it took."""
+        search = OldOutputSearch(
+            layout.shared,
+            has_outputs=bool(self._plan.outputs),
+            sees_reads=records_reads(self._held),
+        )
+        while True:
+            self._host.show("Warming up")
+            started = time.monotonic()
+            pair = await base.run(), await new.run()
+            spent = time.monotonic() - started
+            if not (found := await search.find_more(base, new, self._trial_seconds(spent))):
+                break
+            for side in (base, new):
+                side.start_again_without(found)
+        self._search_caveats = search.conclude()
+        return pair, spent
+
+    def _trial_seconds(self, first_pair: float) -> float:
+        """Return the time limit of a run that lacks some files."""
+        return max(self._plan.request.budget or 0, LONGEST_BUDGET, 2 * first_pair)
 
     def _has_time(self, spent: float) -> bool:
         budget = self._plan.request.budget
@@ -219,20 +245,24 @@ class _Comparison:
     def _matches(self, base: ComparedSide, new: ComparedSide) -> bool:
         return all(each.matches for each in self._findings) and not (base.unsteady or new.unsteady)
 
-    def _require_changes_used(
-        self, base: ComparedSide, new: ComparedSide, layout: CopyLayout
+    async def _require_changes_used(
+        self, base: ComparedSide, new: ComparedSide, layout: CopyLayout, first_pair: float
     ) -> None:
         """Fail if the code differs, and yet the runs used none of it, nor anything built."""
         sources = sorted(filter(is_source, layout.changed))
-        if any(side.read & {*layout.changed, *side.built} for side in (base, new)):
+        if not sources:
             return
-        if sources and records_reads(self._held):
-            raise ComparisonError(
-                f"Both sides ran the same code: the command used none of the changed files "
-                f"({format_list(sources, 5)}), nor anything built in its copy.\n"
-                "Run the project's own program by a relative path, and not an installed one. "
-                "Build it inside the project, with --build."
-            )
+        sees_reads, seconds = records_reads(self._held), self._trial_seconds(first_pair)
+        for side in (base, new):
+            own = {*layout.changed, *side.built}
+            if side.read & own if sees_reads else await side.needs(own, seconds):
+                return
+        raise ComparisonError(
+            f"Both sides ran the same code: the command used none of the changed files "
+            f"({format_list(sources, 5)}), nor anything built in its copy.\n"
+            "Run the project's own program by a relative path, and not an installed one. "
+            "Build it inside the project, with --build."
+        )
 
     def _note_absent_files(self, layout: CopyLayout) -> None:
         if layout.left_out:
@@ -246,6 +276,7 @@ class _Comparison:
             yield "Both sides have the same files. For an earlier commit, give --base."
         if used := sorted(layout.shared & base.read):
             yield f"The base used these files of the working tree: {format_list(used, 8)}."
+        yield from self._search_caveats
         contract = find_contract(self._plan.root)
         if contract and str(contract.relative_to(self._plan.root)) in layout.changed:
             yield "The tolerances are from a validation contract that has changed."

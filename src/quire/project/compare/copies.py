@@ -7,7 +7,7 @@ import stat
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -87,8 +87,11 @@ class TreeCopy:
     def turn(self) -> Iterator[None]:
         self._parked.mkdir(exist_ok=True)
         self._parked.rename(self.root.parent)
-        yield
-        self.root.parent.rename(self._parked)
+        try:
+            yield
+        finally:
+            with suppress(FileNotFoundError):  # a command removed it, which a scan reports
+                self.root.parent.rename(self._parked)
 
     def make(self, stopped: threading.Event) -> None:
         self.root.mkdir()
@@ -107,6 +110,32 @@ class TreeCopy:
         if self._files.get(name):
             (self.root / name).unlink()
             del self._files[name]
+
+    @contextmanager
+    def without(self, names: Iterable[str]) -> Iterator[list[str]]:
+        """Set aside those of these files that the copy has, and yield their names."""
+        present = [name for name in names if self._files.get(name)]
+        aside = Path(tempfile.mkdtemp(dir=self._parked.parent))
+        for number, name in enumerate(present):
+            (self.root / name).rename(aside / str(number))
+            del self._files[name]
+        try:
+            yield present
+        finally:
+            for number, name in enumerate(present):
+                path = self.root / name
+                if real_path(path.parent) == path.parent:  # a link would lead it elsewhere
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    if not path.is_symlink():
+                        _remove_folder(path)
+                    (aside / str(number)).replace(path)
+            self._files = self._scan()
+
+    def drop(self, names: Collection[str]) -> None:
+        """Take files out of the copy for good."""
+        for name in names:
+            self.remove(name)
+            self.placements.pop(name, None)
 
     def unshare(self, name: str) -> None:
         """Put a copy in place of a link to the user's file."""

@@ -124,6 +124,7 @@ class CopyLayout:
         elif self._builds.contains(f"{name}/") and not self._holds_named_input(name):
             self.left_out.append(f"{name}/")
         elif self._is_read_only and not self._may_hold_outputs(name) and _is_crowded(path):
+            self.shared.add(name)
             self._share(name, CopiedPath("link", path))
         else:
             self._add_folder(name, is_ignored=is_ignored)

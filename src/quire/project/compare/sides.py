@@ -6,7 +6,7 @@ import re
 import shutil
 import signal
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -102,6 +102,43 @@ class ComparedSide:
         self.runs.append(measured)
         await in_thread(lambda: self._keep(outputs))
         return measured.seconds
+
+    async def remade_without(self, names: Collection[str], seconds: float) -> set[str] | None:
+        """Run without some files, and return those that it makes again, or None if it fails.
+
+        Raise `TimeoutError` after `seconds`.
+        """
+        measured, remade = await self._run_without(names, seconds)
+        return remade if measured.status == 0 else None
+
+    async def needs(self, names: Collection[str], seconds: float) -> bool:
+        """Tell whether a run without some files fails, complains or makes them again."""
+        try:
+            measured, remade = await self._run_without(names, seconds)
+        except TimeoutError:
+            return True
+        return bool(measured.status != 0 or remade or measured.log != self.runs[0].log)
+
+    async def _run_without(
+        self, names: Collection[str], seconds: float
+    ) -> tuple[Measurement, set[str]]:
+        copy = self._copy
+        with copy.turn(), copy.without(names) as present:
+            try:
+                async with asyncio.timeout(seconds):
+                    measured = await self._shell.run(self._plan.run, keeps_stdout=True)
+                remade = {name for name in present if os.path.lexists(copy.root / name)}
+            finally:
+                await in_thread(lambda: copy.collect(self._kept, lambda _: False))
+        return measured, remade
+
+    def start_again_without(self, names: Collection[str]) -> None:
+        """Forget the runs so far, and take files out of the copy."""
+        with self._copy.turn():
+            self._copy.drop(names)
+        shutil.rmtree(self._kept)
+        self.first = None
+        self.runs = []
 
     async def _run_first(self) -> Measurement:
         """Run, and note what is read. A linked file that the run tries to write is copied."""
