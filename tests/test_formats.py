@@ -81,12 +81,10 @@ def test_a_newer_file_is_told_from_a_damaged_one(rig, place, read, text, told):
 
 
 @pytest.mark.system
-async def test_newer_hooks_are_skipped(rig):
+async def test_newer_hooks_may_be_guards_and_so_stop_a_turn(rig):
     rig.put({"../home/config/hooks.yaml": "Version: 2\nhooks: []\n"})
-    await rig.play()
-    assert "has version 2" in rig.notices
-    rig.serve()
-    assert "has version 2" in rig.quire("doctor", expect=1).stdout  # as no model is listed
+    assert "has version 2" in (await rig.run(ScriptedModel())).reason
+    assert "has version 2" in rig.quire("doctor", expect=1).stdout
 
 
 def test_a_newer_line_of_the_audit_log_is_passed_over():

@@ -152,7 +152,7 @@ async def test_a_hook_protects_and_locks(rig, hook):
 
 async def test_a_hook_is_sandboxed_and_what_it_changes_is_undone(rig):
     need("bwrap")
-    declare(rig, shell("turn_start", f"touch inside {rig.home}/config/outside"))
+    declare(rig, shell("turn_start", f"touch inside {rig.home}/config/outside", optional=True))
     await rig.play()
     assert ((rig.project / "inside").exists(), (rig.home / "config/outside").exists()) == (
         True,
@@ -166,16 +166,78 @@ async def test_a_bad_or_slow_hook_is_named_and_the_rest_run(rig):
     need("bwrap")
     declare(
         rig,
-        {"on": "turn_strat", "argv": ["true"]},
-        {"on": "turn_start"},
-        {"on": "turn_start", "argv": ["no-such-hook"]},
-        shell("turn_start", "sleep 999", timeoutMs=100),
+        {"on": "turn_strat", "argv": ["true"], "optional": True},
+        {"on": "after_tool"},
+        {"on": "turn_end", "argv": ["no-such-hook"], "timeoutMs": 20_000},
+        shell("turn_start", "sleep 999", timeoutMs=100, optional=True),
         shell("turn_start", "echo FINE"),
     )
     await rig.run(model := ScriptedModel(say("Ok.")))
     for part in ("Did you mean `turn_start`", "needs `argv`", "`h2` was passed", "over 100 ms"):
         assert part in rig.notices
     assert ("FINE" in heard(model), rig.sleepers()) == (True, [])
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+@pytest.mark.parametrize(
+    ("hook", "said"),
+    [
+        (shell("before_tool", "", argv=["no-such-hook"]), "no-such-hook"),
+        (shell("before_tool", "no-such-hook"), "not found. Mend its command"),
+        (shell("before_tool", "", argv=["python3", "-c", "{}['tool']"]), "KeyError: 'tool'"),
+        (shell("before_tool", "exit 3"), "gave no verdict"),
+        (shell("before_tool", "kill -9 $$"), "gave no verdict"),
+        (shell("before_tool", "sleep 999", timeoutMs=100), "100 ms. Raise its `timeoutMs`"),
+        (shell("before_tool", "exit 2", tools=["writ"]), "It refused"),
+    ],
+)
+async def test_a_guard_that_fails_refuses_the_call(rig, hook, said, sandbox):
+    declare(rig, hook | {"sandbox": sandbox})
+    (ended,) = await rig.play(WRITE)
+    assert (said in ended.message.text, (rig.project / "f").exists()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("- {id: g, on: before_tol, kind: command, argv: [x]}", "Did you mean `before_tool`"),
+        ("- {id: g, on: before_tool, kind: command, arvg: [x]}", "Did you mean `argv`"),
+        ("- {id: g, on: after_tool, kind: effect, effect: {kind: protect_path}}", "needs `path`"),
+        ("- {id: g, on: before_tool, kind: prompt, message: No, severity: hard}", "hard-block"),
+        ("- {id: g, on: before_tool", "not valid YAML"),
+    ],
+)
+async def test_no_turn_starts_while_a_guard_is_invalid(rig, text, said):
+    rig.put({"../home/config/hooks.yaml": text})
+    outcome = await rig.run(model := ScriptedModel(WRITE))
+    assert (outcome.status, model.requests) == ("failed", [])
+    assert said in outcome.reason
+    assert "until you mend" in outcome.reason
+
+
+async def test_no_turn_starts_while_an_extension_with_hooks_is_invalid(rig):
+    folder = "../home/config/extensions/lab"
+    rig.put({f"{folder}/quire-extension.yaml": "id: lab\nversoin: 1\ndescription: Ours"})
+    assert (await rig.run(ScriptedModel(say("Ok.")))).status == "completed"
+    declare(rig, shell("before_tool", "exit 2"), place=f"{folder}/hooks.yaml")
+    outcome = await rig.run(model := ScriptedModel(WRITE))
+    assert ("lab has hooks" in outcome.reason, model.requests) == (True, [])
+
+
+async def test_a_hook_that_is_no_guard_is_heard_whatever_its_status(rig):
+    failing = "echo {} >&2; exit {}".format
+    optional = shell("before_tool", failing("BEFORE", 1), optional=True)
+    declare(rig, optional, shell("after_tool", failing("AFTER", 139)))
+    await rig.run(model := ScriptedModel(WRITE, *[say("Ok.")] * 2))
+    assert ("BEFORE" in heard(model), "AFTER" in heard(model), rig.text("f")) == (True, True, "x")
+
+
+async def test_a_later_file_can_turn_off_an_invalid_guard(rig):
+    declare(rig, {"on": "before_tool"})
+    declare(rig, shell("before_tool", "exit 2", enabled=False), place=".quire/hooks.yaml")
+    rig.quire("trust")
+    await rig.play(WRITE)
+    assert rig.text("f") == "x"
 
 
 async def test_a_projects_hooks_need_trust_and_a_later_file_wins(rig):
@@ -220,7 +282,7 @@ async def test_a_recall_is_an_event_and_fires_the_compaction_hook(rig):
 
 async def test_the_budget_is_for_hooks_without_a_limit_of_their_own(rig):
     os.environ["QUIRE_HOOK_BUDGET_MS"] = "100"
-    slow = {"on": "turn_start", "argv": ["sleep", "999"]}
+    slow = {"on": "turn_start", "argv": ["sleep", "999"], "optional": True}
     declare(rig, slow, shell("turn_start", "sleep 0.2; echo x > done"))
     await rig.play()
     assert rig.notices.count("it took over 100 ms") == 1

@@ -188,9 +188,11 @@ def _check_policy(paths: Paths, project: Path) -> Iterator[DoctorFinding]:
 
 
 def _check_hooks(paths: Paths, project: Path, settings: Settings) -> list[DoctorFinding]:
-    """Warn of each hook that is skipped, since it may have been a guard."""
     faults: list[str] = []
-    load_hooks(ResourceFolders(paths, project, settings, faults.append))
+    try:
+        load_hooks(ResourceFolders(paths, project, settings, faults.append))
+    except UsageError as error:
+        return [DoctorFinding("hooks", "error", str(error))]
     return [DoctorFinding("hooks", "warning", fault) for fault in faults]
 
 

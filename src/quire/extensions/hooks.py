@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from quire.core.errors import UsageError, error_sentence
 from quire.core.schema import SchemaError, coerce, convert_strictly, fit_to_schema, schema_of
@@ -23,12 +24,14 @@ HookEvent = Literal["before_tool", "after_tool", "turn_start", "turn_end", "on_c
 Severity = Literal["info", "advisory", "warn", "hard-block"]
 Message = Annotated[str, Meta(max_length=2_000)]
 
+_GUARDING_EVENTS = ("turn_start", "before_tool")
 _INTERPRETER = re.compile(r"(ba|da|z|k|t?c)?sh|python[\d.]*|node|perl|ruby|julia|Rscript")
+_ADVISING_EFFECTS = ("inject_reminder", "annotate_tool_result", "request_continuation")
 _REQUIRED_KEY = {
     "command": "argv",
     "prompt": "message",
     "effect": "effect",
-    **dict.fromkeys(("inject_reminder", "annotate_tool_result", "request_continuation"), "message"),
+    **dict.fromkeys(_ADVISING_EFFECTS, "message"),
     "block_tool": "reason",
     "protect_path": "path",
     "require_tool": "tool_name",
@@ -38,6 +41,7 @@ _REQUIRED_EVENT = {
     "request_continuation": "turn_end",
     "block_tool": "before_tool",
 }
+_STOPPED = "It may be a guard, so no turn starts until you mend or remove it."
 
 
 class HookEffect(Section, frozen=True):
@@ -66,6 +70,7 @@ class Hook(Section, frozen=True):
     on: HookEvent
     kind: Literal["command", "prompt", "effect"]
     enabled: bool = True
+    optional: bool = False
     tools: tuple[str, ...] = ()
     argv: tuple[str | int, ...] = ()
     cwd: str = "."
@@ -75,6 +80,11 @@ class Hook(Section, frozen=True):
     message: Message = ""
     severity: Severity = "info"
     effect: HookEffect | None = None
+
+    @property
+    def is_guard(self) -> bool:
+        """Whether its command could refuse something, so that it must be heard."""
+        return self.on in _GUARDING_EVENTS and not self.optional
 
     @property
     def command(self) -> list[str]:
@@ -91,29 +101,40 @@ class Hook(Section, frozen=True):
         found = (real_path(root / self.cwd / name) for name in named)
         return next((p for p in found if p.is_relative_to(root) and os.path.isfile(p)), None)  # noqa: PTH113
 
-    def check_tool_names(self, known: Collection[str]) -> str | None:
-        """Return a warning if one of the hook's tools looks like a misspelling of a known one."""
+    def as_meant(self, known: Collection[str], warn: Callable[[str], object]) -> "Hook":
+        """Warn of each of its tools that looks misspelt. A hook before a tool holds for both."""
+        meant = []
         for name in (name for name in self.tools if name not in known):
             for near in get_close_matches(name, known, n=1, cutoff=0.75):
-                return f"The hook `{self.id}` names the tool `{name}`. Did you mean `{near}`?"
-        return None
+                warn(f"The hook `{self.id}` names the tool `{name}`. Did you mean `{near}`?")
+                meant.append(near)
+        return replace(self, tools=(*self.tools, *meant)) if self.on == "before_tool" else self
 
 
 def load_hooks(folders: ResourceFolders) -> list[Hook]:
-    """Load the enabled hooks. A later file's hook replaces an earlier one with the same id."""
-    found: dict[str, Hook] = {}
+    """Load the enabled hooks. A later file's hook replaces an earlier one with the same id.
+
+    Raise `UsageError` for a faulty file or hook that may have been meant to refuse something.
+    """
+    for path in folders.lost_hook_files():
+        raise UsageError(f"The extension {path.parent} has hooks, but is not valid. {_STOPPED}")
+    found: dict[str, Hook | UsageError] = {}
     for source in folders.hook_files():
         if source.untrusted_reason:
             folders.warn(f"{source.path} is not used. {source.untrusted_reason}")
             continue
         try:
-            found |= {hook.id: hook for hook in _read_hook_file(source.path, folders)}
+            found.update(_read_hook_file(source.path, folders))
         except (UsageError, OSError) as error:
-            folders.warn(f"Skipped some hooks. {error_sentence(error)}")
-    return [hook for hook in found.values() if hook.enabled]
+            raise UsageError(f"{error_sentence(error)} {_STOPPED}") from None
+    for fault in (each for each in found.values() if isinstance(each, UsageError)):
+        raise fault
+    return [hook for hook in found.values() if isinstance(hook, Hook) and hook.enabled]
 
 
-def _read_hook_file(path: Path, folders: ResourceFolders) -> Iterator[Hook]:
+def _read_hook_file(
+    path: Path, folders: ResourceFolders
+) -> Iterator[tuple[str, Hook | UsageError]]:
     with path.open("rb") as file:
         listed = parse_document(file.read(MAX_BYTES + 1), path) or []
     if isinstance(listed, dict):
@@ -123,10 +144,29 @@ def _read_hook_file(path: Path, folders: ResourceFolders) -> Iterator[Hook]:
         raise UsageError(f"{path} must be a list of hooks, each starting with `- id:`.")
     for number, given in enumerate(listed, start=1):
         try:
-            yield _parse_hook(given, folders.root, folders.hook_budget_ms)
+            hook = _parse_hook(given, folders.root, folders.hook_budget_ms)
+            yield hook.id, hook
         except SchemaError as error:
-            name = given.get("id", number) if isinstance(given, dict) else number
-            folders.warn(f"Skipped the hook `{name}` of {path}: {error}")
+            values = {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
+            name = str(values.get("id", number))
+            fault = f"hook `{name}` of {path}: {error}"
+            if _may_be_guard(values):
+                yield str(values.get("id", fault)), UsageError(f"The {fault} {_STOPPED}")
+            else:
+                folders.warn(f"Skipped the {fault}")
+
+
+def _may_be_guard(values: dict[str, Any]) -> bool:
+    """Tell whether an invalid hook may have been meant to refuse something or protect a path."""
+    if values.get("enabled") is False or values.get("optional") is True:
+        return False
+    on, kind = (str(values.get(key)).lower() for key in ("on", "kind"))
+    effect = values.get("effect")
+    does = str(effect.get("kind")).lower() if isinstance(effect, dict) else ""
+    if kind == "effect" or effect:
+        return does not in _ADVISING_EFFECTS
+    may_refuse = ("before_tool",) if kind == "prompt" else _GUARDING_EVENTS
+    return on in may_refuse or on not in get_args(HookEvent)
 
 
 def _parse_hook(given: Any, root: Path, budget_ms: int) -> Hook:

@@ -17,12 +17,13 @@ from quire.core.events import Event, Notice, ResultRecalled, warn_once
 from quire.core.messages import ToolCall, note
 from quire.core.process import Launch
 from quire.core.records import Record, to_json
-from quire.core.text import clip_line
+from quire.core.text import clip_line, one_line
 from quire.core.tool import ToolResult
 from quire.extensions.resources import ResourceFolders
 from quire.ledger.entries import Protected
 from quire.workspace.capture import OutputCapture
 from quire.workspace.files import resolve
+from quire.workspace.jobs import describe_exit
 
 if TYPE_CHECKING:
     from quire.extensions.hooks import Hook, HookEffect, HookEvent
@@ -64,7 +65,7 @@ class HooksPlugin(Plugin):
         if not isinstance(event, ResultRecalled):
             return
         if event.trigger == "operator":
-            self._load()
+            self._reload()
         if any(hook.on == "on_compaction" for hook in self._hooks):
             fields = {"stage": "working_set_recall", "ref": event.ref, "trigger": event.trigger}
             self._recalls.add(asyncio.create_task(self._fire("on_compaction", dict(fields))))
@@ -106,7 +107,7 @@ class HooksPlugin(Plugin):
         return "\n".join(each.text for each in outputs if not each.is_reminder)
 
     async def after_summary(self) -> None:
-        self._load()
+        self._reload()
         await self._fire("on_compaction", {"stage": "summary"})
 
     async def before_finish(self) -> str | None:
@@ -131,14 +132,20 @@ class HooksPlugin(Plugin):
 
     def _load(self) -> None:
         folders = self._get_folders()
-        self._hooks = []
-        if folders.hook_files():
-            from quire.extensions.hooks import load_hooks
+        if not (folders.hook_files() or folders.lost_hook_files()):
+            self._hooks = []
+            return
+        from quire.extensions.hooks import load_hooks
 
-            self._hooks = load_hooks(folders)
-        for hook in self._hooks:
-            known = [tool.name for tool in self._journal.view.prompt.tools]
-            self._warn(hook.check_tool_names(known))
+        known = [tool.name for tool in self._journal.view.prompt.tools]
+        self._hooks = [hook.as_meant(known, self._warn) for hook in load_hooks(folders)]
+
+    def _reload(self) -> None:
+        """Read the hooks where no turn starts. If they are faulty, the earlier ones stay."""
+        try:
+            self._load()
+        except QuireError as error:
+            self._warn(str(error))
 
     async def _check(self, event: "HookEvent", fields: dict[str, object]) -> str:
         """Fire an event's hooks and return their reasons to block. Their other text is a note."""
@@ -163,7 +170,6 @@ class HooksPlugin(Plugin):
         return outputs
 
     async def _run(self, hook: "Hook", fields: dict[str, object]) -> _HookOutput:
-        """Run a command hook. One that cannot run or is too slow is reported and blocks nothing."""
         tool_env = self._tool_env
         out = OutputCapture()
         err = OutputCapture()
@@ -177,18 +183,27 @@ class HooksPlugin(Plugin):
             opening = tool_env.open_call(effects, unsandboxed=not hook.sandbox, by_user=True)
             async with opening as call_env:
                 status = await call_env.runner.run(launch, out, err)
+        except TimeoutError:
+            return self._failed(hook, f"it took over {hook.timeout_ms} ms", "Raise its `timeoutMs`")
         except (OSError, QuireError) as error:
-            why = describe_error(error)
-            slow = f"it took over {hook.timeout_ms} ms" if isinstance(error, TimeoutError) else ""
-            self._warn(f"The hook `{hook.id}` was passed over: {slow or why}.")
-            return _HookOutput()
-        if err.text.startswith("bwrap: "):
-            self._warn(f"The hook `{hook.id}` was passed over: {err.text.strip()}")
-            return _HookOutput()
+            return self._failed(hook, describe_error(error), "Mend its command")
+        if err.text.startswith("bwrap: ") or (hook.is_guard and _has_crashed(status, err.text)):
+            last_line = tool_env.redact(err.text).strip().rpartition("\n")[2]
+            why = one_line(last_line, 300) or describe_exit(status)
+            return self._failed(hook, why, "Mend its command")
         blocks = status == BLOCKING_STATUS
         text = out.text.strip() or err.text.strip() or ("It refused." if blocks else "")
         text = clip_line(tool_env.redact(text), MAX_OUTPUT)
         return _HookOutput(text, blocks, hook.shown_as == "reminder")
+
+    def _failed(self, hook: "Hook", why: str, remedy: str) -> _HookOutput:
+        """Report a command that gave no verdict. If it is a guard, that counts as a refusal."""
+        why = why.rstrip(".")
+        if not hook.is_guard:
+            self._warn(f"The hook `{hook.id}` was passed over: {why}.")
+            return _HookOutput()
+        advice = f"{remedy}, or give it `optional: true` in hooks.yaml if it is no guard."
+        return _HookOutput(f"It blocks because it gave no verdict: {why}. {advice}", blocks=True)
 
     def _protect(self, path: Path, reason: str) -> None:
         if str(path) not in self._journal.view.protected:
@@ -208,6 +223,11 @@ class HooksPlugin(Plugin):
             case "request_continuation":
                 return _HookOutput("" if self._continuations else effect.message, blocks=True)
         return _HookOutput(effect.message, is_reminder=effect.kind == "inject_reminder")
+
+
+def _has_crashed(status: int, errors: str) -> bool:
+    """Tell whether a command gave no verdict. A silent 1 is how `grep` and `test` say no match."""
+    return bool(errors.strip()) if status == 1 else status not in (0, BLOCKING_STATUS)
 
 
 def _call_fields(call: ToolCall) -> dict[str, object]:

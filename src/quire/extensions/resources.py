@@ -88,14 +88,27 @@ class ResourceFolders:
     @cached_property
     def extensions(self) -> "list[Extension]":
         """The enabled extensions. Of two with one id, the project's wins only if it is trusted."""
+        every = self._installed
+        ordered = sorted(every, key=lambda e: bool(self._untrusted_reason) and e.scope == "user")
+        return [e for e in {each.manifest.id: each for each in ordered}.values() if e.is_enabled]
+
+    def lost_hook_files(self) -> list[Path]:
+        """Find the hook files of trusted extensions that could not be read."""
+        sound = {each.folder for each in self._installed}
+        homes = [ResourceFolder(self.paths.config / "extensions", "user")]
+        homes += self._in_project("extensions")
+        trusted = (each.path for each in homes if not each.untrusted_reason)
+        found = (path for home in trusted for path in sorted(home.glob("[!.]*/hooks.yaml")))
+        return [path for path in found if path.parent not in sound]
+
+    @cached_property
+    def _installed(self) -> "list[Extension]":
         homes = self.paths.config, self.root / PROJECT_FOLDER
         if not any((home / "extensions").is_dir() for home in homes):
             return []
         from quire.extensions.packages import list_installed
 
-        every = list_installed(self.paths, self.root, self.warn)
-        ordered = sorted(every, key=lambda e: bool(self._untrusted_reason) and e.scope == "user")
-        return [e for e in {each.manifest.id: each for each in ordered}.values() if e.is_enabled]
+        return list(list_installed(self.paths, self.root, self.warn))
 
     def _in_project(self, name: str) -> list[ResourceFolder]:
         path = self.root / PROJECT_FOLDER / name
