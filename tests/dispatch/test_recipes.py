@@ -77,6 +77,14 @@ def test_only_the_user_may_replace_a_built_in_and_only_a_base_one(rig):
     assert complaints.count("Rename it") == 3
 
 
+@pytest.mark.system
+def test_a_built_in_does_not_stand_in_for_its_invalid_replacement(rig):
+    stricter = PLAIN.replace("---\nYou", "toolz: [read]\n---\nYou")
+    rig.put({rig.home / "config/agents/coder.md": stricter})
+    found, complaints = agents(rig)
+    assert ("coder" in found, "coder.md" in complaints) == (False, True)
+
+
 def mutation(*paths):
     return {"mutatedPaths": paths, "validations": [CHECK]}
 

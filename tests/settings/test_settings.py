@@ -184,6 +184,36 @@ def test_a_faulty_project_file_still_makes_things_stricter(rig):
     assert settings.retry.max_retries != 7
 
 
+@pytest.mark.parametrize(
+    ("text", "autonomy", "has_web", "ceiling"),
+    [
+        ("autonmy: suggest", "read-only", True, 5),
+        ("Autonomy: readonly", "read-only", True, 5),
+        ("autonomy:suggest", "read-only", True, 5),
+        ("autonomy = suggest", "read-only", True, 5),
+        ("retry:\n  autonomy: suggest", "read-only", True, 5),
+        ("autonomy: suggest\nweb:\nenabled: false", "suggest", False, 5),
+        ('\ufeff{"autonomy": "suggest",\r\n"web": {"enabled": false', "read-only", False, 5),
+        ("web: {enabld: false}\nbudget: {sessionCeilingUsd: $1}", "auto-edit", False, 0.01),
+        ("# autonomy: suggest\nretry: {maxRetries: [", "auto-edit", True, 5),
+        ("version: 99\nautonomy: suggest\nnovelty: 1", "suggest", True, 5),
+    ],
+)
+def test_a_limit_that_cannot_be_read_counts_as_its_strictest(rig, text, autonomy, has_web, ceiling):
+    rig.put({".quire/settings.yaml": text})
+    found = load(rig)
+    given = found.settings.autonomy, found.settings.web.enabled
+    assert (*given, found.settings.budget.session_ceiling_usd) == (autonomy, has_web, ceiling)
+    assert ("`autonomy: read-only`" in found.warnings[0]) is (autonomy == "read-only")
+
+
+def test_a_fault_in_a_trusted_file_is_an_error(rig):
+    rig.put({".quire/settings.yaml": "orchestrator: {traget: local}"})
+    rig.quire("trust")
+    with pytest.raises(UsageError, match="Did you mean `target`"):
+        load(rig)
+
+
 def test_a_no_break_space_after_a_colon_is_named(rig):
     with pytest.raises(UsageError, match="line 2 has a no-break space"):
         load(rig, "rigor: high\nautonomy:\u00a0suggest\ntheme: dark\n")

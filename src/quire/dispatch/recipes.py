@@ -219,6 +219,7 @@ class Recipes:
             try:
                 if name in RESERVED or is_fixed:
                     raise UsageError(f"{path} cannot have the name `{name}`. Rename it.")
+                found = None  # the recipe that an invalid one replaces may allow more
                 found = read_recipe(path, source, self._tools)
             except UsageError as error:
                 self._warn(f"Skipped a recipe. {error}")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -19,7 +19,7 @@ from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import VERSION, Guardrails, Node, Settings
 from quire.settings.site import local_site
 from quire.settings.trust import is_trusted
-from quire.storage.documents import read_mapping
+from quire.storage.documents import MAX_BYTES, read_mapping, read_start
 
 Values = dict[str, Any]
 
@@ -33,6 +33,15 @@ _LOOSER_IF_LOWER = (
     "guardrails.maxDispatchRuns",
 )
 """Limits by which a project could get past the user's hooks, or hide runs."""
+_STRICTEST: Values = {
+    "autonomy": "read-only",
+    "rigor": "high",
+    "sandbox": {"network": False},
+    "web": {"enabled": False},
+    "budget": {"sessionCeilingUsd": 0.01},
+    "guardrails": {"turnToolCallBudget": 1},
+}
+"""What stands in for each section by which a project can tighten, if its value is unreadable."""
 _SWITCHES: dict[str, Values] = {
     "QUIRE_NO_NETWORK_TOOLS": {"web": {"enabled": False}},
     "QUIRE_TRUST_PROJECT_SKILLS": {"skills": {"trustProjectCompatRoots": True}},
@@ -64,7 +73,7 @@ class Configuration(Struct):
 
 
 def load_configuration(paths: Paths, project: Path) -> Configuration:
-    """Read every layer. A fault in the user's own file raises; a project's is a warning."""
+    """Read every layer. A fault in the user's own file or a trusted one raises; others warn."""
     configuration = Configuration(local_site().bind(Settings()))
     if paths.settings.exists():
         configuration.add(
@@ -131,10 +140,9 @@ def _add_project_layer(
     try:
         values = read_settings(path, cache=paths.start_cache)
     except UsageError as error:
-        configuration.warnings.append(f"{error} The file was ignored, except where it is stricter.")
-        for values in _valid_parts(path):
-            if all(_tightens(key, value, configuration.settings) for key, value in flatten(values)):
-                configuration.add(values, str(path))
+        if trusted:
+            raise UsageError(f"{error} Then run `quire trust` again.") from None
+        _add_faulty_layer(configuration, path, str(error))
         return
     refused = []
     for key, value in () if trusted else list(flatten(values)):
@@ -149,12 +157,44 @@ def _add_project_layer(
     configuration.add(values, str(path))
 
 
-def _valid_parts(path: Path) -> Iterator[Values]:
-    """Yield each value of a faulty file that is valid by itself."""
+def _add_faulty_layer(configuration: Configuration, path: Path, fault: str) -> None:
+    """Apply what is stricter in a faulty file, and the strictest value for a limit in doubt."""
+    valid: list[Values] = []
+    faulty: list[str] = []
     with suppress(UsageError):
         for key, value in flatten(read_mapping(path, newest=None)):
-            with suppress(SchemaError):
-                yield _validate(_nested(key, value))
+            try:
+                valid.append(_validate(_nested(key, value)))
+            except SchemaError:
+                faulty += key.split(".")
+    sound = {section for values in valid for section in values} - _sections_like(faulty)
+    doubtful = _sections_like(_keys_in(path)) - sound
+    strictest = {section: value for section, value in _STRICTEST.items() if section in doubtful}
+    for values in (*valid, *(_nested(*each) for each in flatten(strictest))):
+        if all(_tightens(key, value, configuration.settings) for key, value in flatten(values)):
+            configuration.add(values, str(path))
+    held = ", ".join(f"`{key}: {str(value).lower()}`" for key, value in flatten(strictest))
+    until = f" Until you mend it, what cannot be read counts as {held}." if held else ""
+    configuration.warnings.append(
+        f"{fault} The file was ignored, except where it is stricter.{until}"
+    )
+
+
+def _keys_in(path: Path) -> list[str]:
+    """Return what looks like a key in a file that may not parse. An unreadable one may have any."""
+    try:
+        text = re.sub("#.*", "", read_start(path, MAX_BYTES))
+    except UsageError:
+        return list(_STRICTEST)
+    return re.findall(r"(?m)(?:^|[{,])[^\w\n{,]*+(\w+)", text)
+
+
+def _sections_like(names: Iterable[str]) -> set[str]:
+    """Return the top-level keys that these names are, or are misspellings of."""
+    from difflib import get_close_matches
+
+    known = [key.lower() for key in (*Settings.__struct_encode_fields__, *inert.SECTIONS)]
+    return {near for name in set(names) for near in get_close_matches(name.lower(), known, n=1)}
 
 
 def _is_allowed_untrusted(key: str, value: Any, settings: Settings) -> bool:
