@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -154,6 +155,44 @@ def test_pytest_and_ruff_from_the_projects_virtualenv(rig):
     rig.put({"tests/test_a.py": "import nope\n"})
     fails(rig, "test", "test_a.py:1", "No module named 'nope'", tests=("tests/test_a.py",))
     fails(rig, "lint", "test_a.py:1:8", "unused")
+
+
+CASE = "import unittest, a\nclass T(unittest.TestCase):\n    def test_{}(self): assert a.x == 1\n"
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "names",
+    [
+        "test_a.py test_b.py",
+        "tests/test_a.py tests/test_b.py",
+        "tests/test_a.py test_b.py tests/__init__.py",
+        "tests/test_a.py b_test.py",
+        "tests.py testmore.py",
+        "testing/test_a.py tests.py",
+    ],
+)
+async def test_unittest_runs_the_whole_suite_where_pytest_is_not_installed(rig, names):
+    first, second, *packages = names.split()
+    files = {first: CASE.format("one"), second: CASE.format("two"), "a.py": "x = 1\n"}
+    rig.commit(files | dict.fromkeys(packages, "") | {".gitignore": ".venv\n__pycache__\n"})
+    venv.create(rig.project / ".venv", symlinks=True)
+    assert "Ran 2 tests" in await rig.use("verify", check="test")
+    assert rig.entries("check")[-1]["facts"]["scope"] == "whole"
+    assert "Ran 1 test" in passes(rig, "test", first).tally
+    rig.put({"a.py": "x = 200\n"})
+    assert len(run(rig, "test")[1].failed_tests) == 2
+
+
+def test_pytest_stays_where_it_is_installed_or_needed(rig):
+    rig.put({"testing.py": "import unittest\nclass Base(unittest.TestCase): pass\n"})
+    assert listed(rig) == []
+    rig.put({"test_a.py": CASE.format("one"), ".venv/bin/python3": ""})
+    assert listed(rig) == ["test unittest"]
+    rig.put({"test_b.py": "def test_two(): pass\n"})
+    assert listed(rig) == ["test pytest"]
+    rig.put({"test_b.py": "", ".venv/lib/python3.11/site-packages/pytest/__init__.py": ""})
+    assert listed(rig) == ["test pytest"]
 
 
 @pytest.mark.system

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, count, takewhile
@@ -50,6 +51,8 @@ class Check(Record, frozen=True):
                 return (*command[:-1], "-run", "|".join(words), *options, command[-1])
             case "Go", _:
                 return (*command[:-1], *args, command[-1])
+            case "unittest", _ if words:
+                return (*command[:3], *args)
             case "npm", _ if args[0] != "--":
                 return (*command, "--", *args)
         return (*command, *args)
@@ -298,20 +301,62 @@ def _first_product(rules: Makefile) -> list[str]:
     return [target for target in first if target not in actions]
 
 
-_PYTEST_FILES = """pytest.ini .pytest.ini pytest.toml conftest.py test_*.py *_test.py
-    test*/test_*.py test*/*_test.py test*/*/test_*.py */tests/test_*.py src/*/tests/test_*.py"""
+_PYTEST_SETTINGS = "pytest.ini .pytest.ini pytest.toml conftest.py"
+_PYTHON_TESTS = """test_*.py *_test.py test*/test_*.py test*/*_test.py test*/*/test_*.py
+    */tests/test_*.py src/*/tests/test_*.py"""
+_ONLY_FOR_UNITTEST = "test*.py test*/test*.py"
+"""Files such as `tests.py`, which pytest does not collect."""
+_HAS_CASE = r"(?s)(?=.*unittest)(?=.*TestCase)(?=.*def test)"
+PLAIN_TEST = r"(?m)^(?:(?:async )?def test|class Test\w*(?:\((?:object)?\))?:)"
+"""A test that is in no `TestCase`, so that unittest passes over it."""
 
 
 def _python_checks(folder: Path, in_copy: bool) -> Iterator[Check]:
-    """Yield pytest, and the linters that the project has settings for."""
+    """Yield pytest or unittest, and the linters that the project has settings for."""
     program = str if in_copy else partial(_program, folder)
-    if _glob(folder, *_PYTEST_FILES.split()) or _has_section(folder, "pytest"):
-        pytest = (program("python3"), "-m", "pytest", "--tb=short")
-        yield Check("test", "pytest", (pytest,))
+    python, tests = program("python3"), _glob(folder, *_PYTHON_TESTS.split())
+    is_set_up = _glob(folder, *_PYTEST_SETTINGS.split()) or _has_section(folder, "pytest")
+    takes_pytest = is_set_up or (tests and _has_pytest(folder, python))
+    others = () if takes_pytest else _glob(folder, *_ONLY_FOR_UNITTEST.split())
+    cases = [*tests, *(file for file in others if re.match(_HAS_CASE, read_start(file)))]
+    if not takes_pytest and _suits_unittest(cases):
+        yield Check("test", "unittest", ((python, "-m", "unittest", *_where(folder, cases)),))
+    elif tests or is_set_up:
+        yield Check("test", "pytest", ((python, "-m", "pytest", "--tb=short"),))
     if _glob(folder, "ruff.toml", ".ruff.toml") or _has_section(folder, "ruff"):
         yield Check("lint", "ruff", ((program("ruff"), "check", "--no-fix"),))
     if _glob(folder, ".flake8") or _has_section(folder, "flake8"):
         yield Check("lint", "flake8", ((program("flake8"),),))
+
+
+def _has_pytest(folder: Path, python: str) -> bool:
+    """Tell whether pytest is installed in a Python's own environment."""
+    found = folder / python if "/" in python else shutil.which(python)
+    return bool(found and _glob(Path(found).parents[1], "lib*/python3*/*-packages/pytest"))
+
+
+def _suits_unittest(tests: Sequence[Path]) -> bool:
+    """Tell whether unittest would run all the tests in these files."""
+    texts = list(map(read_start, tests))
+    has_cases = any("TestCase" in text for text in texts)
+    needs_pytest = re.compile(rf"{PLAIN_TEST}|^[ \t]*(?:import|from) pytest")
+    return has_cases and not any(map(needs_pytest.search, texts))
+
+
+def is_found_by_unittest(file: Path, start: Path) -> bool:
+    """Tell whether unittest finds a file, which it looks for only in packages."""
+    if not (file.is_relative_to(start) and file.name.startswith("test")):
+        return False
+    between = list(file.relative_to(start).parents)[:-1]
+    return all((start / folder / "__init__.py").exists() for folder in between)
+
+
+def _where(folder: Path, tests: Sequence[Path]) -> Command:
+    """Return the arguments with which unittest runs these files."""
+    for start in (folder, *dict.fromkeys(sorted(file.parent for file in tests))):
+        if all(is_found_by_unittest(file, start) for file in tests):
+            return () if start == folder else ("discover", "-s", str(start.relative_to(folder)))
+    return tuple(dict.fromkeys(str(file.relative_to(folder)) for file in tests))
 
 
 def _has_section(folder: Path, tool: str) -> bool:

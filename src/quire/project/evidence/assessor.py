@@ -270,7 +270,7 @@ def _other_goal(call: RunnerCall, place: Path, suite: ProjectSuite) -> str:
 
 
 def _systems_of(call: RunnerCall) -> set[str]:
-    return {call.system, *(["pytest"] if call.system == "unittest" else [])} - {""}
+    return set(_PYTHON) if call.system in _PYTHON else {call.system} - {""}
 
 
 def _given(call: RunnerCall) -> str:

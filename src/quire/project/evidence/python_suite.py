@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from quire.project.checks import read_start
+from quire.project.checks import PLAIN_TEST, is_found_by_unittest, read_start
 from quire.project.evidence.runners import RunnerCall
 
 _TEST_FILE = re.compile(r"(.*/)?(test_[^/]*|[^/]*_test)\.py")
@@ -25,8 +25,8 @@ def missed_test_files(
     return [
         file
         for file in _test_files(folder, sources)
-        if not (file in modules if call.rest else _is_discovered(file, start))
-        or re.search(r"(?m)^(async )?def test|^class Test\w*(\(\))?:", read_start(file))
+        if not (file in modules if call.rest else is_found_by_unittest(file, start))
+        or re.search(PLAIN_TEST, read_start(file))
     ]
 
 
@@ -37,11 +37,3 @@ def _test_files(folder: Path, sources: Collection[Path]) -> Iterator[Path]:
     if not (tops and all(map(Path.exists, tops))):
         tops = [folder]
     return (f for f in sources if _TEST_FILE.fullmatch(str(f)) and any(map(f.is_relative_to, tops)))
-
-
-def _is_discovered(file: Path, start: Path) -> bool:
-    """Tell whether unittest finds a file, which it looks for only in packages."""
-    if not (file.is_relative_to(start) and file.name.startswith("test")):
-        return False
-    between = list(file.relative_to(start).parents)[:-1]
-    return all((start / folder / "__init__.py").exists() for folder in between)
