@@ -145,6 +145,13 @@ def test_a_trial_changes_the_system_unasked_and_leaves_its_server_running(contai
 
 
 @pytest.mark.system
+def test_a_trial_may_delete_its_build(container):
+    (container.project / "build/deep").mkdir(parents=True)
+    run = container.start(calls("bash", command="rm -rf build"), *[says("Done.")] * 3)
+    assert (run.wait(), (container.project / "build").exists()) == (0, False)
+
+
+@pytest.mark.system
 def test_a_trial_that_is_out_of_time_ends_its_command_and_keeps_its_counts(container):
     run = container.start(calls("bash", command="echo $$ >p; mv p pid; exec sleep 999"))
     wait_for((container.project / "pid").exists)

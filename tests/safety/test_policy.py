@@ -445,3 +445,11 @@ def test_any_command_gets_a_decision(rig):
         assert judge(rig, "".join(pieces), "read-only").verdict == "deny"
 
     check()
+
+
+def test_only_a_trusted_file_can_turn_damage_control_into_questions(rig):
+    lines = "rm -rf build", "git reset --hard", ":(){ :|:& };:"
+    rig.put({".quire/safety.yaml": "damageControl: ask"})
+    assert [judge(rig, line).verdict for line in lines] == ["deny"] * 3
+    write_user_rules(rig, damageControl="Ask")
+    assert [judge(rig, line).verdict for line in lines] == ["ask", "ask", "deny"]

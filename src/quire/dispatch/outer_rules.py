@@ -30,6 +30,7 @@ def outer_rules(paths: Paths, project: Path, safety: Sequence[SafetyFile]) -> Sa
     confirmed = (c for rules in every if rules is not own for c in rules.commands)
     return SafetyFileRules(
         disable_default_path_policy=any(each.disable_default_path_policy for each in every),
+        damage_control="ask" if any(each.damage_control == "ask" for each in every) else "deny",
         zero_access_paths=listed["zeroAccessPaths"],
         read_only_paths=listed["readOnlyPaths"],
         no_write_paths=listed["noWritePaths"],

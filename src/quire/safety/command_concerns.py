@@ -106,15 +106,17 @@ def _hazard_concerns(run: Runs, line: CommandLine, policy: SafetyPolicy) -> Iter
     """Yield damage control's concerns. In a whole sandbox, only what undo cannot mend is one."""
     exact = (Grant("line", run.command),)
     has_hosts = bool(policy.hosts or run.hosts)
+    only_asks = any(file.rules.damage_control == "ask" for file in policy.files)
     for rule in find_hazards(line):
         if policy.is_confined and not (
             rule.harms == "machine" or (rule.harms == "hosts" and has_hosts)
         ):
             continue
-        blocked_git = rule.verdict == "deny" and rule.id.startswith("git-")
+        verdict = "ask" if only_asks and rule.harms != "machine" else rule.verdict
+        blocked_git = verdict == "deny" and rule.id.startswith("git-")
         action: Action = "git_destructive" if blocked_git else "execute"
         code = f"damage-control:{rule.id}"
-        yield Concern("damage", action, code, rule.reason, rule.verdict, exact)
+        yield Concern("damage", action, code, rule.reason, verdict, exact)
     for each in line.invocations if policy.is_confined and has_hosts else ():
         if with_subcommand(each).name == "git:push":
             yield Concern("matrix", "outward", subject="pushing", grants=(grant_for(each),))

@@ -53,6 +53,7 @@ class SafetyFileRules(Section, frozen=True):
 
     version: Positive = VERSION
     disable_default_path_policy: bool = False
+    damage_control: Literal["deny", "ask"] = "deny"
     zero_access_paths: list[NonBlank] = []
     read_only_paths: list[NonBlank] = []
     no_write_paths: list[NonBlank] = []
@@ -123,7 +124,12 @@ def load_safety_files(paths: Paths, project: Path) -> list[SafetyFile]:
 def _keep_tightening(rules: SafetyFileRules) -> SafetyFileRules:
     confirmed = [c for c in rules.commands if c.require_confirmation]
     return replace(
-        rules, disable_default_path_policy=False, allow=[], allow_outside=[], commands=confirmed
+        rules,
+        disable_default_path_policy=False,
+        damage_control="deny",
+        allow=[],
+        allow_outside=[],
+        commands=confirmed,
     )
 
 

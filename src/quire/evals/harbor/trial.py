@@ -29,6 +29,7 @@ LoggedEvent = (
 
 _RUNTIMES = {"hosted_vllm": "vllm", "gemini": "google", "lm_studio": "lmstudio"}
 _NOBODY = "Nobody can answer. Decide for yourself, and go on."
+_SAFETY = "version: 1\ndisableDefaultPathPolicy: true\ndamageControl: ask\n"
 _POLL_SECONDS = 0.1
 
 
@@ -67,7 +68,7 @@ async def run_trial(folder: Path, project: Path, logs: Path) -> None:
     config = folder / "home/config"
     config.mkdir(parents=True)
     (config / "settings.yaml").write_bytes(msgspec.json.encode(order.settings))
-    (config / "safety.yaml").write_text("version: 1\ndisableDefaultPathPolicy: true\n")
+    (config / "safety.yaml").write_text(_SAFETY)
     os.environ["QUIRE_HOME"] = str(config.parent)
     (logs / EVENTS).write_bytes(b"")
 
