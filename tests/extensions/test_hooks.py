@@ -242,7 +242,7 @@ async def test_a_later_file_can_turn_off_an_invalid_guard(rig):
 
 async def test_a_projects_hooks_need_trust_and_a_later_file_wins(rig):
     declare(rig, shell("turn_start", "echo USER"))
-    declare(rig, shell("turn_start", "echo PROJECT"), place=".quire/hooks.yaml")
+    declare(rig, shell("turn_start", "echo PROJECT", optional=True), place=".quire/hooks.yaml")
     local = "\ufeffHooks:\r\n- {id: h0, On: turn_start, kind: prompt, message: LOCAL}\r\n"
     said = []
     for step in (
@@ -255,6 +255,17 @@ async def test_a_projects_hooks_need_trust_and_a_later_file_wins(rig):
         await rig.run(model := ScriptedModel(say("Ok.")))
         said.append(heard(model).split()[-1])
     assert said == ["USER", "PROJECT", "USER", "LOCAL"]
+
+
+async def test_a_projects_guard_does_not_end_with_its_trust(rig):
+    declare(rig, effect("before_tool", "block_tool", reason="FROZEN"), place=".quire/hooks.yaml")
+    rig.quire("trust")
+    rig.put({".quire/prompts/new.md": "Hello."})
+    outcome = await rig.run(model := ScriptedModel(WRITE))
+    assert ("changed since you trusted it" in outcome.reason, model.requests) == (True, [])
+    rig.quire("trust", "--revoke")
+    await rig.play(WRITE)
+    assert rig.text("f") == "x"
 
 
 def test_a_worker_is_held_by_hooks_too(rig):

@@ -11,6 +11,7 @@ import pytest
 from msgspec.structs import replace
 from support.folders import FIXTURES
 from support.rig import answering, json_lines, need
+from support.server import says
 
 from quire import UsageError, events
 from quire.core.effects import Grant
@@ -78,6 +79,21 @@ def test_trust_is_bound_to_content(rig, change, still):
     rig.quire("trust")
     rig.put({f".quire/{change}": "autonomy: full-auto # changed"})
     assert (load(rig).settings.autonomy == "full-auto") == still
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("text", ["orchestrator: {target: near}", "orchestrator:\n\tTarget: near"])
+def test_no_other_model_gets_the_code_when_trust_ends(rig, text):
+    server = rig.serve(says("Ok."))
+    rig.put({".quire/settings.yaml": "orchestrator: {target: near}"})
+    rig.quire("trust")
+    rig.put({".quire/settings.yaml": f"{text} # changed"})
+    for command in (["run", "Go."], ["run", "--agent", "coder", "Go."], ["fleet", "run", "sdlc"]):
+        assert "changed since you trusted it" in rig.quire(*command, expect=2).stderr
+    assert server.requests == []
+    rig.quire("diff", "--list")
+    rig.quire("trust", "--revoke")
+    assert rig.quire("run", "Go.").stdout == "Ok.\n"
 
 
 @pytest.mark.system

@@ -86,6 +86,8 @@ class ConfigReloader:
             k: v for k, v in values.items() if k not in (_TARGET, _MODEL)
         }
         configuration = self._load()
+        if self._config is None:  # later, the session keeps its target
+            configuration.require_no_lapse()
         configuration.override(overrides, SESSION)
         for warning in configuration.warnings:
             self._warn(warning)

@@ -31,6 +31,7 @@ async def run_delegated(
     if env.start != root:
         worker_task = replace(worker_task, briefing=describe_start(root, env.start))
     configuration = load_configuration(paths, root)
+    configuration.require_no_lapse()
     if options["autonomy"]:
         configuration.override({"autonomy": options["autonomy"]}, "a flag")
     if not options["context_files"]:

@@ -40,6 +40,7 @@ async def run_fleet(name: str, variables: Mapping[str, str], options: Mapping[st
     paths = env.paths
     root = env.root
     configuration = load_configuration(paths, root)
+    configuration.require_no_lapse()
     if options["autonomy"]:
         configuration.override({"autonomy": options["autonomy"]}, "a flag")
     show_errors(configuration.warnings)

@@ -15,6 +15,7 @@ from quire.core.schema import SchemaError, coerce, convert_strictly, fit_to_sche
 from quire.extensions.resources import ResourceFolders
 from quire.settings.paths import PROJECT_FOLDER
 from quire.settings.schema import Section
+from quire.settings.trust import describe_lapse, was_trusted
 from quire.storage.documents import MAX_BYTES, check_version, parse_document
 from quire.workspace.files import real_path
 
@@ -121,6 +122,8 @@ def load_hooks(folders: ResourceFolders) -> list[Hook]:
     found: dict[str, Hook | UsageError] = {}
     for source in folders.hook_files():
         if source.untrusted_reason:
+            if was_trusted(folders.paths, folders.root, source.path) and _has_guard(source.path):
+                raise UsageError(describe_lapse(source.path, "may have guards"))
             folders.warn(f"{source.path} is not used. {source.untrusted_reason}")
             continue
         try:
@@ -132,9 +135,7 @@ def load_hooks(folders: ResourceFolders) -> list[Hook]:
     return [hook for hook in found.values() if isinstance(hook, Hook) and hook.enabled]
 
 
-def _read_hook_file(
-    path: Path, folders: ResourceFolders
-) -> Iterator[tuple[str, Hook | UsageError]]:
+def _read_entries(path: Path) -> list[Any]:
     with path.open("rb") as file:
         listed = parse_document(file.read(MAX_BYTES + 1), path) or []
     if isinstance(listed, dict):
@@ -142,12 +143,29 @@ def _read_hook_file(
         listed = next((value for key, value in listed.items() if key.lower() == "hooks"), listed)
     if not isinstance(listed, list):
         raise UsageError(f"{path} must be a list of hooks, each starting with `- id:`.")
-    for number, given in enumerate(listed, start=1):
+    return listed
+
+
+def _has_guard(path: Path) -> bool:
+    try:
+        return any(_may_be_guard(_lower_keys(given)) for given in _read_entries(path))
+    except (UsageError, OSError):
+        return True
+
+
+def _lower_keys(given: Any) -> dict[str, Any]:
+    return {key.lower(): value for key, value in given.items()} if isinstance(given, dict) else {}
+
+
+def _read_hook_file(
+    path: Path, folders: ResourceFolders
+) -> Iterator[tuple[str, Hook | UsageError]]:
+    for number, given in enumerate(_read_entries(path), start=1):
         try:
             hook = _parse_hook(given, folders.root, folders.hook_budget_ms)
             yield hook.id, hook
         except SchemaError as error:
-            values = {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
+            values = _lower_keys(given)
             name = str(values.get("id", number))
             fault = f"hook `{name}` of {path}: {error}"
             if _may_be_guard(values):
@@ -157,7 +175,7 @@ def _read_hook_file(
 
 
 def _may_be_guard(values: dict[str, Any]) -> bool:
-    """Tell whether an invalid hook may have been meant to refuse something or protect a path."""
+    """Tell whether an entry, valid or not, may be meant to refuse something or protect a path."""
     if values.get("enabled") is False or values.get("optional") is True:
         return False
     on, kind = (str(values.get(key)).lower() for key in ("on", "kind"))

@@ -18,7 +18,7 @@ from quire.settings import inert, site
 from quire.settings.paths import PROJECT_FOLDER, Paths
 from quire.settings.schema import VERSION, Guardrails, Node, Settings
 from quire.settings.site import local_site
-from quire.settings.trust import is_trusted
+from quire.settings.trust import describe_lapse, is_trusted, was_trusted
 from quire.storage.documents import MAX_BYTES, read_mapping, read_start
 
 Values = dict[str, Any]
@@ -33,6 +33,8 @@ _LOOSER_IF_LOWER = (
     "guardrails.maxDispatchRuns",
 )
 """Limits by which a project could get past the user's hooks, or hide runs."""
+_CHOICES_OF_PLACE = frozenset({"target", "targets", "backend"})
+"""Keys without which a project's code could go to another server, or run less confined."""
 _STRICTEST: Values = {
     "autonomy": "read-only",
     "rigor": "high",
@@ -55,6 +57,12 @@ class Configuration(Struct):
     given: Values = {}
     origins: dict[str, str] = {}
     warnings: list[str] = []
+    lapse: str | None = None
+    """Why work must not start, if a project's choice of model or sandbox has lost its trust."""
+
+    def require_no_lapse(self) -> None:
+        if self.lapse:
+            raise UsageError(self.lapse)
 
     def add(self, values: Values, origin: str) -> None:
         """Apply checked values as the top layer. Mappings merge; lists and scalars replace."""
@@ -81,7 +89,7 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
         )
     for name in ("settings.yaml", "settings.local.yaml"):
         if (path := project / PROJECT_FOLDER / name).is_file():
-            _add_project_layer(configuration, path, is_trusted(paths, project), paths)
+            _add_project_layer(configuration, path, paths, project)
     _add_guardrail_variables(configuration)
     if rigor := os.environ.get("QUIRE_RIGOR", "").strip().lower():
         if rigor not in ("normal", "high"):
@@ -135,8 +143,12 @@ def flatten(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _add_project_layer(
-    configuration: Configuration, path: Path, trusted: bool, paths: Paths
+    configuration: Configuration, path: Path, paths: Paths, project: Path
 ) -> None:
+    trusted = is_trusted(paths, project)
+    was_heeded = not trusted and was_trusted(paths, project, path)
+    if was_heeded and not _CHOICES_OF_PLACE.isdisjoint(map(str.lower, _keys_in(path))):
+        configuration.lapse = describe_lapse(path, "chooses a model's server or the sandbox")
     try:
         values = read_settings(path, cache=paths.start_cache)
     except UsageError as error:

@@ -64,6 +64,19 @@ def is_trusted(paths: Paths, project: Path) -> bool:
         return False
 
 
+def was_trusted(paths: Paths, project: Path, file: Path) -> bool:
+    """Tell whether the user's last `quire trust` covered a file of this name."""
+    return os.path.relpath(file, project / PROJECT_FOLDER) in load_consent(paths, project).trusted
+
+
+def describe_lapse(file: Path, loss: str) -> str:
+    """Say that nothing starts, since a file that kept the user safe is no longer trusted."""
+    return (
+        f"{file} {loss}, but {PROJECT_FOLDER} has changed since you trusted it. Read the changes "
+        "and run `quire trust`, or `quire trust --revoke` to go on without the file."
+    )
+
+
 def hash_project_folder(project: Path) -> dict[str, str]:
     """Return the SHA-256 of each file that trust covers. Links are followed."""
     top = project / PROJECT_FOLDER
