@@ -45,17 +45,19 @@ def long_reading(project: Path) -> None:
 
 
 def searching(project: Path) -> None:
-    """Search for a word that one file holds, and then for one that all do."""
+    """Search for a word that one file holds, for one that all do, and for two out of order."""
     reads = reads_of(project, max(SIZES))
     queries = [f"value_{n:04}_0003" for n in range(ROUNDS)]
     queries += [f"compute({n}," for n in range(ROUNDS)]
+    queries += [f"scale compute({n}," for n in range(ROUNDS)]
     searches: list[Call] = [("context", {"scope": "recall", "query": each}) for each in queries]
     for size in SIZES:
         run = measure(project, reads[:size] + searches, WINDOW, guardrails=ROOMY)
         times = run.overheads_ms()[-len(searches) :]
-        rare, common = statistics.median(times[:ROUNDS]), statistics.median(times[ROUNDS:])
+        rare, common, apart = (statistics.median(times[n * ROUNDS :][:ROUNDS]) for n in range(3))
         print(f"{f'A search of what {size:,} reads left, ms':<52}{rare:8.0f}")
-        print(f"{'  if every read matches, ms':<52}{common:8.0f}", flush=True)
+        print(f"{'  if every read matches, ms':<52}{common:8.0f}")
+        print(f"{'  if every read matches, but not as a phrase, ms':<52}{apart:8.0f}", flush=True)
 
 
 def long_building(project: Path) -> None:

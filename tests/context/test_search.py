@@ -10,6 +10,7 @@ from quire.context.recall import find_evicted
 from quire.core.messages import AssistantMessage, Text, ToolCall, ToolMessage
 from quire.core.process import ignore
 from quire.ledger.entries import MessageEntry, Summarised, ToolReturned
+from quire.ledger.reader import parse_entry
 from quire.ledger.store import SessionStore
 from quire.ledger.writer import Ledger
 
@@ -63,6 +64,29 @@ def test_the_phrase_ranks_above_one_line_and_that_above_several_and_newer_first(
     read(journal, "f", "red fox")
     assert found(journal, "red fox") == [newer, phrase, line, apart]
     assert found(journal, "red fox", limit=1) == [newer, "and 3 more"]
+
+
+def test_of_many_matches_the_newest_are_listed_and_older_steps_are_not_decoded(
+    journal, monkeypatch
+):
+    refs = [read(journal, "f", "red fox") for _ in range(200)]
+    evict_all(journal)
+    decoded = []
+    monkeypatch.setattr(
+        "quire.ledger.reader.parse_entry", lambda line: decoded.append(line) or parse_entry(line)
+    )
+    for query in ("fox", "red fox", "fox red"):
+        assert found(journal, query, limit=2) == [refs[-1], refs[-2], "and at least 58 more"]
+    assert found(journal, path="f", limit=1) == [refs[-1], "and at least 59 more"]
+    assert not any(ref.encode() in line for line in decoded for ref in refs[:100])
+
+
+@pytest.mark.parametrize("word", WORDS)
+def test_an_old_phrase_ranks_above_any_number_of_newer_matches(journal, word):
+    phrase = read(journal, "f", f"red {word}")
+    newest = [read(journal, "f", f"{word} red") for _ in range(70)][-1]
+    evict_all(journal)
+    assert found(journal, f"RED {word}", limit=2) == [phrase, newest, "and at least 59 more"]
 
 
 def test_words_may_be_in_the_call_or_in_its_layout_and_a_path_may_be_implied(journal):

@@ -1,10 +1,9 @@
 """Recall of messages that have left the working set: by ref, by path or by their words."""
 
-import heapq
 import re
 from collections import deque
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 from typing import Literal
 
 from quire.context.access import PathAccess, absolute_path
@@ -20,6 +19,7 @@ from quire.ledger.reader import LedgerReader
 RecallFailure = Literal["invalid_ref", "not_on_active_path", "not_evicted"]
 
 _MAX_STEP_ENTRIES = 200
+_MAX_RANKED = 60
 
 
 class RecallError(ToolError):
@@ -84,7 +84,10 @@ def _recalled_ref(calls: list[ToolCall]) -> str:
 def find_evicted(
     view: WorkingSet, ledger: LedgerReader, path: str, query: str, limit: int
 ) -> list[str]:
-    """List the evicted messages that touched `path` and hold all words of `query`, best first."""
+    """List the evicted messages that touched `path` and hold all words of `query`, best first.
+
+    If there are many, only the newest are ranked, with any older ones that hold the very phrase.
+    """
     query = query.casefold()
     words = query.split()
 
@@ -105,23 +108,35 @@ def find_evicted(
         at = max(0, line.casefold().find(words[0]) - 60) if words else 0
         return f"{ref} ({absent.label}; {absent.reason}): {one_line(line[at:], 160)}"
 
-    best: list[tuple[int, int, str, str]] = []
-    count = 0
-    for count, (ref, text) in enumerate(_matches(view, ledger, path, words), start=1):
-        match = best_score(text.casefold()), count, ref, text
-        (heapq.heappush if len(best) < limit else heapq.heappushpop)(best, match)
-    more = [f"and {count - limit} more"] if count > limit else []
-    return [row(ref, text) for *_, ref, text in sorted(best, reverse=True)] + more
+    most = max(limit + 1, _MAX_RANKED)
+    found = dict(islice(_matches(view, ledger, path, words), most))
+    is_all = len(found) < most
+    scores = {ref: best_score(text.casefold()) for ref, text in found.items()}
+    lacking = limit - sum(each > len(words) for each in scores.values())
+    if not is_all and lacking > 0:
+        phrase = to_json(query).decode()[1:-1]
+        older = (m for m in _matches(view, ledger, path, [query], phrase) if m[0] not in found)
+        for ref, text in islice(older, lacking):
+            found[ref] = text
+            scores[ref] = best_score(text.casefold())
+    best = sorted(found, key=lambda ref: -scores[ref])[:limit]
+    rest = len(found) - len(best)
+    more = [f"and {'' if is_all else 'at least '}{rest} more"] if rest else []
+    return [row(ref, found[ref]) for ref in best] + more
 
 
 def _matches(
-    view: WorkingSet, ledger: LedgerReader, path: str, words: list[str]
+    view: WorkingSet, ledger: LedgerReader, path: str, words: list[str], json_text: str = ""
 ) -> Iterator[tuple[str, str]]:
-    """Yield the ref and the text of each evicted message that matches, oldest first."""
+    """Yield the ref and the text of each evicted message that matches, newest first.
+
+    Steps whose JSON lacks `json_text` may be passed over.
+    """
     wanted = absolute_path(view.root, path) + "/"
-    stored = _stored_parts(" ".join(words), "")
+    stored = [json_text, *_stored_parts(" ".join(words), "")]
     stored += _stored_parts(wanted.split("/")[-2], view.root) if path else []
-    for entry, calls in _entries_near(ledger, stored):
+    stretches = (list(_with_calls(ledger, each)) for each in ledger.stretches_with(stored))
+    for entry, calls in chain.from_iterable(map(reversed, stretches)):
         is_result = isinstance(entry, ToolReturned)
         # A call that a result's label gives in whole is found under that result.
         text = UserMessage(_body(entry)).text if is_result else _bulk_of(entry)
@@ -151,10 +166,12 @@ def _stored_parts(text: str, implied: str) -> list[str]:
     return [p for p in parts if p not in unstored and not (p.isdecimal() and len(p) < 4)]
 
 
-def _entries_near(ledger: LedgerReader, words: list[str]) -> Iterator[tuple[Entry, list[ToolCall]]]:
-    """Yield what can leave and may hold these words, with the calls that it makes or answers."""
+def _with_calls(
+    ledger: LedgerReader, stretch: list[Entry]
+) -> Iterator[tuple[Entry, list[ToolCall]]]:
+    """Yield each entry of a stretch that can leave, with the calls that it makes or answers."""
     calls: list[ToolCall] = []
-    for entry in ledger.entries_near(words):
+    for entry in stretch:
         match entry:
             case ToolReturned():
                 yield entry, [call for call in calls if call.id == entry.message.tool_call_id]

@@ -1,5 +1,6 @@
 """Reading a ledger: its header, the tree of its entries, and one branch of that tree."""
 
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -153,31 +154,39 @@ class LedgerReader:
         """Yield the entries of all branches, in the order in which they were written."""
         return self._entries_at(location for _, location in self.locations.oldest_first())
 
-    def entries_near(self, words: Collection[str]) -> Iterator[Entry]:
-        """Yield, in file order, at least each step whose JSON holds all these casefolded words.
+    def stretches_with(self, words: Collection[str]) -> Iterator[list[Entry]]:
+        """Yield runs of entries, with at least each step whose JSON holds these casefolded words.
 
-        A step is a message and what follows it, up to the next. The stretches of the file that
-        lack a word are not decoded, which makes this much quicker than `every_entry`.
+        The last run comes first, and each is in file order. A step is a message and what follows
+        it, up to the next. The stretches of the file that lack a word are not decoded, which makes
+        this much quicker than `every_entry`.
         """
         needles = [word.encode(errors="replace") for word in sorted(words, key=len, reverse=True)]
-        for stretch in self._stretches():
+        for stretch in self._stretches_back():
             folded = _casefold(stretch)
             # After a switch of branch, a result may be far from its call.
             if all(needle in folded for needle in needles) or _BRANCH_MARK in stretch:
+                entries = []
                 for line in stretch.replace(b"\0", b"\n").split(b"\n"):
                     with suppress(*_DECODE_ERRORS):
-                        yield parse_entry(line)
+                        entries.append(parse_entry(line))
+                yield entries
 
-    def _stretches(self) -> Iterator[bytes]:
-        """Yield the lines after the header, some at a time, cut only before a message."""
-        with self.path.open("rb", _STRETCH_BYTES) as file:
-            file.readline()
-            line = b""
-            while stretch := line + file.read(_STRETCH_BYTES) + file.readline():
-                rest = []
-                while (line := file.readline()) and not line.startswith(_MESSAGE_START):
-                    rest.append(line)
-                yield b"".join([stretch, *rest])
+    def _stretches_back(self) -> Iterator[bytes]:
+        """Yield the lines after the header from the end, in stretches that start at a message."""
+        with self.path.open("rb") as file:
+            first = len(file.readline())
+            end = file.seek(0, os.SEEK_END)
+            size = _STRETCH_BYTES
+            while end - size > first:
+                file.seek(end - size)
+                data = file.read(size)
+                if start := data.find(b"\n" + _MESSAGE_START) + 1:
+                    yield data[start:]
+                    end -= size - start
+                size = _STRETCH_BYTES if start else 2 * size
+            file.seek(first)
+            yield file.read(end - first)
 
     def _lines_at(self, locations: Iterable[EntryLocation]) -> Iterator[bytes]:
         with self.path.open("rb") as file:
