@@ -281,13 +281,14 @@ def test_a_later_start_loads_neither_the_yaml_parser_nor_the_price_list(rig):
         "from quire.models.catalog import look_up_model\n"
         "paths = Paths.from_environment()\n"
         "print(load(paths, Path()).settings, look_up_model(paths, 'openai', 'gpt-4o'))\n"
-        "print(sorted({'ruamel.yaml', 'genai_prices'} & set(sys.modules)))"
+        "slow = {'ruamel.yaml', 'pydantic', 'quire.models.published_prices'}\n"
+        "print(sorted(slow & set(sys.modules)))"
     )
     rig.configure(autonomy="suggest")
     argv = [sys.executable, "-c", script]
     first, later = (subprocess.check_output(argv, cwd=rig.project).splitlines() for _ in range(2))
     assert first[0] == later[0]
-    assert (first[1], later[1]) == (b"['genai_prices', 'ruamel.yaml']", b"[]")
+    assert (first[1], later[1]) == (b"['quire.models.published_prices', 'ruamel.yaml']", b"[]")
 
 
 def test_shared_flags_can_follow_run(rig):

@@ -1,7 +1,9 @@
 """The catalog: overrides, published prices, and what stays unknown."""
 
 import os
-from datetime import datetime
+from datetime import UTC, datetime
+from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,9 @@ from quire.core.messages import Usage
 from quire.models import catalog
 from quire.models.catalog import CatalogEntry, look_up_model
 from quire.models.costs import priced_usage
+from quire.models.published_prices import find_model, pricing_at, read_providers
 from quire.models.route import ModelChoice, resolve_route
+from quire.models.runtimes import RUNTIMES
 from quire.models.servers import ServedModel
 from quire.settings.paths import Paths
 from quire.settings.schema import Pricing, Settings, Target
@@ -124,3 +128,25 @@ def test_a_request_is_charged_at_the_rate_of_its_hour(rig, clock):
     assert cost(route, input=1_000_000) == pytest.approx(0.135)
     clock.present_hour = 8
     assert cost(route, input=1_000_000) == pytest.approx(0.27)
+
+
+@pytest.mark.parametrize("runtime", [name for name, each in RUNTIMES.items() if each.is_cloud])
+def test_the_price_list_reads_as_its_own_package_reads_it(runtime):
+    from genai_prices import data
+
+    def rate(prices, kind):
+        price = getattr(prices, f"{kind}_mtok", None)
+        return None if price is None else float(getattr(price, "base", price))
+
+    providers = read_providers(Path(data.__file__))
+    [seller] = (each for each in data.providers if each.id == runtime.replace("bedrock", "aws"))
+    ids = [each.id.lower() for each in seller.models[:: 1 + len(seller.models) // 100]]
+    dated = "gpt-4o-20240513", "gpt-5.2-20251211", "claude-haiku-4-5-20251001"
+    for name in (*ids, *(f"us.{each}-v1:0" for each in ids), *dated):
+        theirs = seller.find_model(name, all_providers=data.providers)
+        ours = find_model(providers, runtime, name)
+        assert (ours and ours["id"]) == (theirs and theirs.id)
+        for year, hour in product((2024, 2040), (0, 2, 7, 20)) if ours else ():
+            prices = theirs.get_prices(now := datetime(year, 6, 1, hour, tzinfo=UTC))
+            rates = [rate(prices, k) for k in ("input", "output", "cache_read", "cache_write")]
+            assert pricing_at(ours, now, 0) == (None if None in rates[:2] else Pricing(*rates))

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,6 @@ VERSION = 1
 LLAMA_SWAP = "llama-swap"
 """The `owner` of the models that llama-swap serves."""
 
-_PROVIDERS = {"bedrock": "aws"}
 # genai-prices has no output caps and does not say which models see. The first match counts.
 _FAMILIES = (
     (("*claude-3-haiku*", "*claude-3-opus*", "gpt-4-turbo*", "gpt-4o-2024-05-13"), 4_096, True),
@@ -118,8 +118,10 @@ def look_up_model(paths: Paths, runtime: str, model: str) -> CatalogEntry:
 
 def published_pricing(runtime: str, model: str, prompt_tokens: int) -> Pricing | None:
     """Return what a cloud model costs at this hour, for a prompt of this length."""
+    from quire.models.published_prices import pricing_at
+
     known = _published_model(runtime_id(runtime), model.lower())
-    return _pricing_at(known, prompt_tokens) if known else None
+    return pricing_at(known, datetime.now(UTC), prompt_tokens) if known else None
 
 
 def _override_entries(paths: Paths, runtime: str, model: str) -> Iterator[CatalogEntry]:
@@ -149,44 +151,33 @@ def _read_overrides(file: Path) -> list[_Override]:
 
 
 def _published_entries(paths: Paths, runtime: str, model: str) -> list[CatalogEntry]:
-    """Return the entry of genai-prices, which takes longer to load than all the rest of a start."""
+    """Return the entry of genai-prices, whose list is read only once for each model."""
 
     def look_up() -> list[CatalogEntry]:
         if not (known := _published_model(runtime, model)):
             return []
-        pricing = _pricing_at(known, 0)
-        varies = isinstance(known.prices, list) or pricing != _pricing_at(known, MAX_COUNT)
-        return [CatalogEntry(known.context_window, None, None, pricing, "genai-prices", varies)]
+        pricing, highest = (published_pricing(runtime, model, size) for size in (0, MAX_COUNT))
+        varies = isinstance(known.get("prices"), list) or pricing != highest
+        window = known.get("context_window")
+        return [CatalogEntry(window, None, None, pricing, "genai-prices", varies)]
 
-    package = find_spec("genai_prices")
-    assert package
-    installed = f"{package.origin} {Path(str(package.origin)).stat().st_ctime_ns}".encode()
+    price_list = _price_list()
+    installed = f"{price_list} {price_list.stat().st_ctime_ns}".encode()
     name = f"{runtime} {model}"
     return cached_value(paths.start_cache, name, installed, look_up, list[CatalogEntry])
 
 
-def _published_model(runtime: str, model: str) -> Any:
-    from genai_prices.data import providers
-
-    wanted = _PROVIDERS.get(runtime, runtime)
-    provider = next((each for each in providers if each.id == wanted), None)
-    return provider and provider.find_model(model, all_providers=providers)
+def _price_list() -> Path:
+    package = find_spec("genai_prices")
+    assert package
+    return Path(str(package.origin)).with_name("data.py")
 
 
-def _pricing_at(known: Any, prompt_tokens: int) -> Pricing | None:
-    prices = known.get_prices(datetime.now(UTC))
-    kinds = ("input", "output", "cache_read", "cache_write")
-    rates = (_rate(getattr(prices, f"{kind}_mtok", None), prompt_tokens) for kind in kinds)
-    prompt, output, read, write = rates
-    return None if prompt is None or output is None else Pricing(prompt, output, read, write)
+@cache
+def _published_model(runtime: str, model: str) -> dict[str, Any] | None:
+    from quire.models.published_prices import find_model, read_providers
 
-
-def _rate(price: Any, prompt_tokens: int) -> float | None:
-    """Return a price as a number. The highest tier that a prompt reaches holds for all tokens."""
-    if price is None:
-        return None
-    reached = [tier.price for tier in getattr(price, "tiers", ()) if prompt_tokens > tier.start]
-    return float(reached[-1] if reached else getattr(price, "base", price))
+    return find_model(read_providers(_price_list()), runtime, model)
 
 
 def _family_entries(model: str) -> Iterator[CatalogEntry]:
