@@ -181,6 +181,38 @@ def test_chunks_overrule_a_length_that_a_gateway_has_left_in(length):
     assert (b"".join(parser.pieces), parser.is_complete) == (b"whole", True)
 
 
+@pytest.mark.parametrize("size", [1, 1_000])
+@pytest.mark.parametrize(
+    "headers",
+    [
+        b"Via: a,\r\n b\r\nContent-Length: 2",
+        b"Via: a,\n\t b\nContent-Length:\r\n\t2",
+        b"Via: a, b\r\nContent-Length: 2\r\ncontent-length:2",
+        b"Via: a, b\r\nContent-Length: 2, 2",
+    ],
+)
+def test_a_folded_header_or_a_repeated_length_is_read_as_one(headers, size):
+    whole = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n%b\r\n\r\nok" % headers
+    parser = ResponseParser()
+    for start in range(0, len(whole), size):
+        parser.feed(whole[start : start + size])
+    assert parser.headers == [("via", "a, b"), ("content-length", "2")]
+    assert (b"".join(parser.pieces), parser.is_complete, parser.keeps_alive) == (b"ok", True, True)
+
+
+@either_client
+@pytest.mark.parametrize("lengths", [b"2, 1", b"2\r\nContent-Length: 1"])
+async def test_lengths_that_differ_are_refused(lengths, kind):
+    async with serving([OK.replace(b": 2", b": " + lengths)], kind=kind) as (client, url):
+        with pytest.raises(HttpError, match="Content-Length"):
+            await fetch(client, url)
+
+
+def test_another_protocol_is_refused_without_waiting_for_more():
+    with pytest.raises(ProtocolError, match="not HTTP"):
+        ResponseParser().feed(b"SSH-2.0-OpenSSH\r\n")
+
+
 async def test_an_encoding_that_is_no_compression_is_passed_over():
     async with serving([OK.replace(b"OK", b"OK\r\nContent-Encoding: utf-8")]) as (client, url):
         assert await fetch(client, url) == (200, "ok")

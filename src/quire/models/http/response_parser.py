@@ -1,5 +1,6 @@
 """Reading one HTTP response from the bytes of a connection, as they arrive."""
 
+import re
 import zlib
 from collections import deque
 
@@ -10,6 +11,7 @@ from quire.models.http.exchange import HttpError, ProtocolError
 
 _MAX_HEAD_BYTES = 100 * KB
 _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
+_HEAD_END = re.compile(rb"\n\r?\n")
 
 
 class ResponseParser:
@@ -24,6 +26,7 @@ class ResponseParser:
         self.pieces = deque[bytes]()
         self.is_complete = False
         self.keeps_alive = False
+        self._head = bytearray()
         self._head_bytes = 0
         self._unzip: zlib._Decompress | None = None
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -37,6 +40,32 @@ class ResponseParser:
         """Take the next bytes, or nothing at the connection's end. It may raise `HttpError`."""
         if not data:
             return self._end_of_input()
+        while data and not self.status:
+            data = self._take_head(data)
+        if data:
+            self._parse(data)
+        if self.is_complete:
+            self._parser = None  # which refers back to this
+        return None
+
+    def _take_head(self, data: bytes) -> bytes:
+        """Gather a head, parse it once it is whole, and return what follows it."""
+        head = self._head
+        searched = max(0, len(head) - 2)
+        head += data
+        end = _HEAD_END.search(head, searched)
+        if self._head_bytes + (end.end() if end else len(head)) > _MAX_HEAD_BYTES:
+            raise ProtocolError("the answer's headers are too long")
+        if not b"HTTP/".startswith(head.lstrip(b"\r\n")[:5]):
+            raise ProtocolError("the answer is not HTTP")
+        if not end:
+            return b""
+        self._head = bytearray()
+        self._head_bytes += end.end()
+        self._parse(_strict_head(bytes(head[: end.end()])))
+        return bytes(head[end.end() :])
+
+    def _parse(self, data: bytes) -> None:
         assert self._parser
         try:
             self._parser.feed_data(data)
@@ -46,12 +75,6 @@ class ResponseParser:
             if not self.is_complete:
                 raise ProtocolError(f"the answer is not HTTP ({error})") from None
             self.keeps_alive = False
-        self._head_bytes += 0 if self.status else len(data)
-        if self._head_bytes > _MAX_HEAD_BYTES:
-            raise ProtocolError("the answer's headers are too long")
-        if self.is_complete:
-            self._parser = None  # which refers back to this
-        return None
 
     def _end_of_input(self) -> None:
         if not self.status:
@@ -84,3 +107,19 @@ class ResponseParser:
         assert self._parser
         self.is_complete = bool(self.status)
         self.keeps_alive = self._parser.should_keep_alive()
+
+
+def _strict_head(head: bytes) -> bytes:
+    """Return a head with folded lines joined and each length given once, as httptools needs it."""
+    lines = []
+    lengths = set()
+    for line in re.sub(rb"\n[ \t]+", b" ", head.replace(b"\r\n", b"\n")).split(b"\n"):
+        name, _, values = line.partition(b":")
+        if name.lower() != b"content-length":
+            lines.append(line)
+            continue
+        for value in map(bytes.strip, values.split(b",")):
+            if value not in lengths:
+                lengths.add(value)
+                lines.append(b"%b: %b" % (name, value))
+    return b"\r\n".join(lines)
