@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
+from functools import partial
 from itertools import product
 from multiprocessing.sharedctypes import SynchronizedArray
 from pathlib import Path
@@ -32,7 +33,7 @@ from quire.workflows.progress import WorkflowProgress
 
 STEPS = 1_000
 COMMANDS = 50
-RACERS, ROUNDS = 8, 250
+RACERS = 8
 CROWDS = (500, 2_000)
 SHAPES: dict[str, Callable[[int], range]] = {
     "a chain": lambda n: range(max(0, n - 1), n),
@@ -91,29 +92,32 @@ def whole_command(folder: Path) -> float:
     return time.perf_counter() - started
 
 
-def racer(folder: Path, counts: "SynchronizedArray[int]") -> None:
+def racer(folder: Path, rounds: int, seconds: float, counts: "SynchronizedArray[int]") -> None:
+    paths, settings = Paths(*[folder] * 4), Settings()
+
     async def take() -> None:
-        for _ in range(ROUNDS):
-            async with Reservation(Paths(*[folder] * 4), Settings(), "agent", 1).held():
+        for _ in range(rounds):
+            async with Reservation(paths, settings, "agent", 1).held():
                 with counts.get_lock():
                     counts[0] += 1
                     counts[1], counts[2] = max(counts[0], counts[1]), counts[2] + 1
-                await asyncio.sleep(0.03)
+                await asyncio.sleep(seconds)
                 with counts.get_lock():
                     counts[0] -= 1
 
     asyncio.run(take())
 
 
-def most_admitted(folder: Path) -> int:
+def most_admitted(folder: Path, count: int, seconds: float) -> int:
     spawning = multiprocessing.get_context("spawn")
     counts = spawning.Array("i", 3)
-    racers = [spawning.Process(target=racer, args=(folder, counts)) for _ in range(RACERS)]
+    terms = folder, count // RACERS, seconds, counts
+    racers = [spawning.Process(target=racer, args=terms) for _ in range(RACERS)]
     for each in racers:
         each.start()
     for each in racers:
         each.join()
-    if counts[2] != RACERS * ROUNDS:
+    if counts[2] != count // RACERS * RACERS:
         raise SystemExit("A racer did not finish, so nothing was measured.")
     return int(counts[1])
 
@@ -184,9 +188,20 @@ def steps() -> None:
 
 
 def race() -> None:
-    started = time.perf_counter()
-    show(f"Most held at once of 4 slots, by {RACERS} processes", most_admitted)
-    show(f"  taking {RACERS * ROUNDS:,} for 30 ms each, s", lambda _: time.perf_counter() - started)
+    def contending(folder: Path, count: int) -> float:
+        started = time.perf_counter()
+        most_admitted(folder, count, 0)
+        return time.perf_counter() - started
+
+    for count in CROWDS:
+        show(
+            f"Slots of {count:,} workers, in {RACERS} processes, s",
+            partial(contending, count=count),
+        )
+    show(
+        f"Most held at once of 4 slots, by {RACERS} processes",
+        partial(most_admitted, count=CROWDS[-1], seconds=0.03),
+    )
 
 
 if __name__ == "__main__":

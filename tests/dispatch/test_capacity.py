@@ -4,7 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, nullcontext
 from datetime import timedelta
 from itertools import accumulate
 
@@ -120,6 +120,24 @@ async def test_a_plan_waits_for_all_its_slots_and_a_person_goes_first(paths):
         while not order:
             await asyncio.sleep(0.01)
     assert order == ["user", "wide", "narrow"]
+
+
+@pytest.mark.parametrize(("width", "fits"), [(1, True), (2, False)])
+async def test_a_plan_need_not_wait_for_one_whose_slots_it_leaves_free(paths, width, fits):
+    with edit_slot_table(paths) as book:
+        book.holds["a"] = SlotClaim("a", "far_1_1.0", "user", 3, utc_now() + timedelta(hours=1))
+    with nullcontext() if fits else pytest.raises(QuireError, match="did not come free"):
+        async with reserve(paths, width, wait=0).held():
+            assert [claim.slots for claim in read_slot_table(paths).granted] == [width]
+
+
+async def test_a_dead_owners_workers_are_no_load_on_a_node(paths):
+    dead = f"{this_process()}9"
+    with edit_slot_table(paths) as book:
+        book.holds["a"] = SlotClaim("a", dead, "user", 1, utc_now(), True, {"w": "node"})
+    slots = reserve(paths, 1)
+    async with slots.held(), slots.lease("w", lambda load: f"{load['node']} at work") as placed:
+        assert placed == "0 at work"
 
 
 async def test_waiting_workers_fill_a_node_in_order_and_are_not_all_retried(paths, monkeypatch):

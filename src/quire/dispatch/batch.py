@@ -33,6 +33,8 @@ class Batch:
         self.board = Board(self.id, self._save) if plan.width > 1 else None
         self.is_detached = self.is_awaited = self.is_over = self.is_collected = False
         self._competition: Competition | None = None
+        self._steps_left = len(plan.steps)
+        self._priced_steps = sum(step.route.is_priced for step in plan.steps)
         self._conclusion = ""
         self._failed = False
         self._parent: ParentSpan | None = None
@@ -115,7 +117,8 @@ class Batch:
             await self._run_worker(step, before)
         self.assignments[step.id].is_over = True
         self._save()
-        await self._runner.slots.narrow(sum(not each.is_over for each in self.assignments.values()))
+        self._steps_left -= 1
+        await self._runner.slots.narrow(self._steps_left)
 
     async def _run_worker(self, step: AgentStep, before: list[WorkerRun | None]) -> None:
         assignment = self.assignments[step.id]
@@ -156,7 +159,7 @@ class Batch:
         """Return what a step may spend. The priced steps share the ceiling equally."""
         if self.plan.ceiling_usd is None or not step.route.is_priced:
             return None
-        return self.plan.ceiling_usd / sum(each.route.is_priced for each in self.plan.steps)
+        return self.plan.ceiling_usd / self._priced_steps
 
     async def _conclude(self) -> tuple[str, bool]:
         """Return a closing sentence, if the topology has one, and whether it means failure."""

@@ -4,10 +4,10 @@ import asyncio
 import os
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import TypeVar
 
 import msgspec
@@ -33,6 +33,7 @@ MAX_QUEUED = 256
 
 _T = TypeVar("_T")
 _CANCEL_POLL_SECONDS = 0.5
+_OWNER_POLL_SECONDS = 0.25
 _JOB_DAYS = 30
 
 
@@ -109,7 +110,20 @@ class SlotTable(msgspec.Struct, rename="camel", dict=True):
 
     def remove(self, claim: SlotClaim) -> None:
         self.load.subtract(claim.leases.values())
+        self.cancels.pop(claim.id, None)
         del self.holds[claim.id]
+
+    def drop_lapsed(self, own: SlotClaim) -> None:
+        """Remove the claims that no longer count. One's `own` goes to the end of the queue."""
+        while self._lapsed:
+            self.remove(self._lapsed.pop())
+        self.put(own)
+
+    @cached_property
+    def _lapsed(self) -> list[SlotClaim]:
+        """Found once for each reading, by what was learned of the owners in this interval."""
+        interval = int(time.monotonic() / _OWNER_POLL_SECONDS)
+        return _lapsed_claims(self.holds.values(), partial(_is_alive_during, interval))
 
     def add_lease(self, claim: SlotClaim, assignment: str, node: str) -> None:
         self.load[node] += 1
@@ -134,17 +148,12 @@ def utc_now() -> datetime:
 
 
 def _stored_table(paths: Paths) -> SlotTable:
+    """Return the slot table without what has expired, but with the claims that have lapsed."""
     remedy = "No worker starts until you delete it"
     try:
-        return read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
+        table = read_stored(paths.admission, SlotTable, newest=FORMAT_VERSION, remedy=remedy)
     except FileNotFoundError:
         return SlotTable()
-
-
-def read_slot_table(paths: Paths) -> SlotTable:
-    """Return the slot table, without the claims and the drain that have expired."""
-    table = _stored_table(paths)
-    table.holds = _live_claims(table.holds)
     oldest = utc_now() - timedelta(days=_JOB_DAYS)
     table.jobs = {name: job for name, job in table.jobs.items() if job.submitted_at > oldest}
     table.cancels = {name: ids for name, ids in table.cancels.items() if name in table.holds}
@@ -153,39 +162,61 @@ def read_slot_table(paths: Paths) -> SlotTable:
     return table
 
 
-def _live_claims(claims: dict[str, SlotClaim]) -> dict[str, SlotClaim]:
-    """Return the claims that still count.
+def read_slot_table(paths: Paths) -> SlotTable:
+    """Return the slot table, without the claims and the drain that have expired."""
+    table = _stored_table(paths)
+    for claim in _lapsed_claims(table.holds.values(), is_alive_here):
+        table.remove(claim)
+    return table
+
+
+@lru_cache(maxsize=MAX_QUEUED)
+def _is_alive_during(interval: int, owner: str) -> bool:
+    """Ask after an owner once in an interval, since that costs more than the rest of a change."""
+    return is_alive_here(owner)
+
+
+def _lapsed_claims(
+    claims: Collection[SlotClaim], is_alive: Callable[[str], bool]
+) -> list[SlotClaim]:
+    """Return the claims that no longer count.
 
     A process on another host is known only by its heartbeats. A suspended one here keeps its
     slots, since its workers go on, but loses its place in the queue.
     """
-    owners = {claim.owner for claim in claims.values()}
+    owners = {claim.owner for claim in claims}
     remote = set(filter(is_elsewhere, owners))
-    running = set(filter(is_alive_here, owners - remote))
+    running = set(filter(is_alive, owners - remote))
     possible = remote | running
     oldest = utc_now() - timedelta(seconds=LEASE_SECONDS)
-    return {
-        name: claim
-        for name, claim in claims.items()
-        if (claim.heartbeat_at > oldest and claim.owner in possible)
-        or (claim.is_granted and claim.owner in running)
-    }
+    return [
+        claim
+        for claim in claims
+        if not (claim.heartbeat_at > oldest and claim.owner in possible)
+        and not (claim.is_granted and claim.owner in running)
+    ]
 
 
 @contextmanager
-def edit_slot_table(paths: Paths) -> Iterator[SlotTable]:
+def edit_slot_table(
+    paths: Paths, read: Callable[[Paths], SlotTable] = read_slot_table
+) -> Iterator[SlotTable]:
     """Yield the slot table under its lock, and save it if it was changed."""
-    with file_lock(paths.admission):
-        before = to_json(table := read_slot_table(paths))
+    with ExitStack() as after_lock, file_lock(paths.admission):
+        before = to_json(table := read(paths))
         yield table
         if (after := to_json(table)) != before:
+            # Freeing the old file waits for the disk. While it is open, that is put off.
+            with suppress(FileNotFoundError):
+                after_lock.enter_context(paths.admission.open("rb", buffering=0))
             save_atomically(paths.admission, after, sync=False)
 
 
 @cache
 def _editor(paths: Paths) -> SlotEditor[SlotTable]:
+    """Return the editor, whose changes drop the lapsed claims only if those are in their way."""
     peek = partial(_stored_table, paths)
-    return SlotEditor(paths.admission, peek, partial(edit_slot_table, paths))
+    return SlotEditor(paths.admission, peek, partial(edit_slot_table, paths, _stored_table))
 
 
 def set_draining(paths: Paths, *, draining: bool) -> SlotTable:
@@ -287,6 +318,7 @@ class Reservation:
 
         def take(table: SlotTable) -> str:
             table.require_open()
+            table.drop_lapsed(self._claim)
             if not (node := place(load := _WatchedLoad(table.load))):
                 raise NoFreeSlotError(frozenset(load.asked), lambda later: place(later.load))
             table.add_lease(self._claim, assignment, node)
@@ -325,13 +357,17 @@ class Reservation:
             raise QuireError(f"{MAX_QUEUED} plans already wait for slots. Try again later.")
 
     def _grant(self, table: SlotTable, deadline: float) -> None:
+        if is_late := time.monotonic() > deadline:
+            _is_alive_during.cache_clear()  # no plan gives up over an owner that has just died
+        if self._claim.slots and not self._is_next(table):
+            table.drop_lapsed(self._claim)
         if self._claim.slots and not self._has_queued:
             self._require_room(table)
             self._has_queued = True
         table.require_open()
         if not self._claim.slots or self._is_next(table):
             self._claim.is_granted = True
-        elif time.monotonic() > deadline:
+        elif is_late:
             raise QuireError(
                 f"{format_count(self.width, 'slot')} of {self._capacity} did not come free in "
                 f"{format_duration(self._queue_timeout)}. `quire fleet status` shows what runs. "
@@ -341,8 +377,13 @@ class Reservation:
             raise NoFreeSlotError(self._claim.origin, self._is_next)
 
     def _is_next(self, table: SlotTable) -> bool:
+        """Tell whether the free slots are enough for this claim and all that wait before it."""
         free = self._capacity - sum(claim.slots for claim in table.granted)
-        return self.width <= free and table.queue[0].id == self._claim.id
+        for claim in table.queue:
+            free -= claim.slots
+            if free < 0 or claim.id == self._claim.id:
+                return free >= 0
+        return False
 
     async def _send_heartbeats(self) -> None:
         while True:
