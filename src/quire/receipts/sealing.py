@@ -39,6 +39,7 @@ class Sealer:
         with suppress(QuireError, OSError):  # sealing then starts afresh, and says what is wrong
             if not (followed := self._followed.pop(run.id, None)):
                 signing_key(self._paths)  # which a new installation takes a while to make
+                ReceiptRedactor()("")  # which compiles its patterns
             span, steps = followed or self._start(run, MAX_TRACED_STEPS)
             steps.extend(span.unread(limit))
             self._digest(run, span)
@@ -47,7 +48,8 @@ class Sealer:
     def seal(self, keys: Collection[str], own: OpenRun | None = None) -> list[str]:
         """Seal the caller's run and each abandoned one. Return what went wrong."""
         faults: list[str] = []
-        abandoned = (run for run in open_runs(self._paths, faults) if run.is_abandoned(self._paths))
+        others = (run for run in open_runs(self._paths, faults) if run != own)
+        abandoned = (run for run in others if run.is_abandoned(self._paths))
         for run in filter(None, (own, *abandoned)):
             try:
                 self._seal(run, ReceiptRedactor(keys))

@@ -11,6 +11,7 @@ NameKind = Literal["password", "token", "key"]
 """What a name says of its value. A mere `key` is as often that of a table or a cache."""
 
 _WORDS = lazy_pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_NAME_PARTS = ("key", "token", "secret", "pass", "pw", " pat ", "jwt", "credential", "auth")
 _PASSWORD = lazy_pattern(r"(passw(or)?d|passphrase)s?( |$)|(\w (pass|pwd|pw)|(ssh|db|pg)pass)$")
 _TOKEN = lazy_pattern(
     r"(token|secrets?|\bjwt)( |$)|(\w pat|credentials?|authorization|(api|access|auth) tokens)$"
@@ -55,6 +56,8 @@ def describes_only(name: str) -> bool:
 def name_kind(name: str) -> NameKind | None:
     """Return the kind of secret that a variable, a key or an option of this name holds."""
     words = _words(name)
+    if not any(part in f"{words} " for part in _NAME_PARTS):
+        return None  # which also spares compiling the patterns
     if _ABOUT.search(words):
         return None
     if _PASSWORD.search(words):
