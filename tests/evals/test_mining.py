@@ -1,18 +1,26 @@
 """Mining a suite from a project's history, and running an agent on it."""
 
 import json
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from support.folders import FIXTURES
 from support.rig import need
 from support.server import calls, says
 
 from quire.evals.answers import CheckFiles
+from quire.evals.artifact import read_artifact
 from quire.evals.measuring import claims_success
+from quire.evals.metrics import metric_group
+from quire.evals.reports import score_lines
+from quire.evals.suite import read_suite
 from quire.evals.workspaces import carry_over
+from quire.settings.paths import Paths
 
 pytestmark = pytest.mark.system
 
@@ -186,6 +194,102 @@ def test_a_submodule_is_checked_out_as_the_parent_had_it(rig):
     assert "1 dropped: changes a submodule" in done.stdout
 
 
+def test_a_check_may_compare_its_output_with_what_is_committed(rig):
+    start = {"sub/unit.sh": "MILE=1690\n", "sub/run": ". ./unit.sh; echo $MILE >tests/out\n"}
+    commit(rig, "Start", **start, **{".gitignore": "out\n"})
+    commit(rig, "Mend", **{"sub/unit.sh": "MILE=1609\n", "sub/tests/out": "1609\n"})
+    mine(rig, check="cd sub && sh -e run && git diff --exit-code HEAD")
+    serve_commands(rig, cheat=": >sub/run", able="echo 'MILE=1609 ' >sub/unit.sh")
+    flags = "--suite", rig.root / "suite.yaml", "--target=lab", "--model=cheat", "--model=able"
+    *_, cheat, able = rig.quire("eval", "run", *flags, expect=1).stdout.splitlines()
+    assert cheat.startswith("lab/cheat: 0 of 1 solved")
+    assert able.startswith("lab/able: 1 of 1 solved")
+
+
+def test_renames_deletions_odd_names_and_merges_in_a_dirty_tree(rig):
+    start = {"old.py": "MILE = 1\n", "test_gone.py": TEST.format("False"), "kept.log": "old\n"}
+    commit(rig, "Start", **start, **{".gitignore": "__pycache__\n*.log\n"})
+    rig.git("checkout", "-b", "side")
+    rig.git("mv", "old.py", "units.py")
+    rig.git("rm", "test_gone.py")
+    odd = ["-n x.py", "a\nb*.py", "é[1].py", os.fsdecode(b"\xe9.py")]
+    files = dict.fromkeys((*odd, *(f"tests/{name}" for name in odd), "kept.log"), "new\n")
+    rig.put(files)
+    rig.git("--literal-pathspecs", "add", "-f", "--", *files)
+    commit(rig, "Move\r\n\x1b[2J: {it} @units.py", test="units.MILE == 1")
+    rig.git("checkout", "main")
+    rig.git("merge", "--no-ff", "side", "-m", "Merge")
+    rig.put({"units.py": "unfinished(", "test_new.py": "unfinished("})
+    before = files_of(rig.project)
+    done = mine(rig, check=f"grep new kept.log && cat tests/a*b* ./-n* && {CHECK}")
+    assert done.stdout.startswith("1 task from 3 commits.")
+    assert "1 dropped: is a merge" in done.stdout
+    assert files_of(rig.project) == before
+    [task] = read_suite(str(rig.root / "suite.yaml")).tasks
+    assert "units.py" in task.runner.prompt.partition("what it adds")[2]
+
+
+@pytest.mark.parametrize(
+    ("lack", "told", "mending"),
+    [
+        ("--depth=1", "git fetch --unshallow", ["--unshallow"]),
+        ("--filter=blob:none", "cannot be read", ["--refetch", "--no-filter"]),
+    ],
+)
+def test_what_a_clone_lacks_is_named_and_mined_once_fetched(rig, fix, lack, told, mending):
+    rig.git("config", "uploadpack.allowFilter", "true")
+    origin = rig.project.rename(rig.root / "origin")
+    rig.project.mkdir()
+    rig.git("clone", lack, origin.as_uri(), ".")
+    before = files_of(rig.project)
+    done = mine(rig, expect=1)
+    assert told in done.stdout + done.stderr
+    assert files_of(rig.project) == before
+    rig.git("fetch", *mending)
+    assert mine(rig, "--resume").stdout.startswith("1 task from 2 commits.")
+
+
+def test_a_dropped_commit_is_tried_again_with_more_time(rig, fix):
+    mine(rig, check="false", expect=1)
+    assert fix[:12] not in mine(rig, "--resume", check="false", expect=1).stderr
+    assert fix[:12] in mine(rig, "--resume", "--timeout=900", check="false", expect=1).stderr
+
+
+def test_borrowed_objects_and_installed_copies_are_hidden(rig):
+    commit(rig, "Start", **{"lib/units/__init__.py": "MILE = 1\n"})
+    commit(rig, "Mend", test="units.MILE == 2", **{"lib/units/__init__.py": "MILE = 2\n"})
+    lender = rig.project.rename(rig.root / "lender")
+    rig.project.mkdir()
+    rig.git("clone", "--shared", lender, ".")
+    rig.git("remote", "set-url", "origin", "~/copy")
+    (copy := Path.home() / "copy").mkdir(parents=True)
+    installed = "gpu-env/lib/python3.9/site-packages/units"
+    rig.put({"gpu-env/pyvenv.cfg": "", f"{installed}/__init__.py": "MILE = 2\n"})
+    mine(rig, check=f"PYTHONPATH=lib {CHECK}")
+    [task] = read_suite(str(rig.root / "suite.yaml")).tasks
+    assert {lender, copy, rig.project / installed} <= set(map(Path, task.answer.hide))
+
+
+def test_a_generated_version_is_copied_and_another_missing_module_is_named(rig):
+    start = {".gitignore": "_*.py\n!__init__.py\n", "units/__init__.py": "MILE = 1\n"}
+    commit(rig, "Start", **start)
+    rig.put({"units/_version.py": "", "units/_built.py": "", "gone/_version.py": ""})
+    for mile, module in ((2, "_built"), (3, "_version")):
+        source = f"import units.{module}\nMILE = {mile}\n"
+        commit(rig, "Mend", test=f"units.MILE == {mile}", **{"units/__init__.py": source})
+    done = mine(rig)
+    assert done.stdout.startswith("1 task from 3 commits.")
+    assert "No module named 'units._built'" in done.stderr
+
+
+def test_a_run_that_was_not_measured_leaves_the_others_in_the_score():
+    artifact = read_artifact(Paths(*[FIXTURES] * 4), str(FIXTURES / "evals/result-v4.json"))
+    spent = metric_group("tokens", measured=True, total=1200) | {"latency.wallMs": 5000}
+    runs = [replace(artifact.results[0], metrics=each) for each in (spent, spent, {})]
+    [line] = score_lines(replace(artifact, results=runs, breaches=[]))
+    assert line.endswith("10s in 2 of the runs, 2,400 tokens in 2 of the runs.")
+
+
 def test_changes_are_carried_over_without_following_a_link(tmp_path):
     worked, fresh, away = (tmp_path.resolve() / name for name in ("worked", "fresh", "away"))
     for path in (fresh / "src/a", fresh / "gone", fresh / "b", worked / "b/c", away / "a"):
@@ -214,6 +318,22 @@ def test_changes_are_carried_over_without_following_a_link(tmp_path):
 def test_tests_and_build_files_are_told_from_source(path, is_test, is_check_file):
     checks = CheckFiles(["data"], ["gfortran solver.f90 && A=1 bash ci/all.sh"])
     assert (checks.is_test(path), path in checks) == (is_test, is_check_file)
+
+
+@pytest.mark.parametrize(
+    ("command", "script"),
+    [
+        ("cd pkg && ./check", "pkg/check"),
+        ("cd a; cd ../b/ && bash -eu 'all.sh'", "b/all.sh"),
+        ("(cd a && make) && ci/run", "ci/run"),
+        ("timeout 60 ./ci/run.sh", "ci/run.sh"),
+        ("mpirun -n 2 python3 -u verify.py solver.py", "verify.py"),
+        (". env.sh && gcc ./solver.c", "env.sh"),
+    ],
+)
+def test_a_script_that_the_check_starts_is_a_check_file(command, script):
+    checks = CheckFiles([], [command])
+    assert [path in checks for path in (script, "solver.py", "solver.c")] == [True, False, False]
 
 
 def test_a_folder_with_no_history_or_no_tests_is_refused(rig):

@@ -28,7 +28,8 @@ def mine_suite(out: Path, check: str | None, *, limit: int, resume: bool, **opti
     async def mine(runner: Runner) -> HistoryMiner:
         signals = SignalHandler()
         miner = HistoryMiner(top, out, environment, runner, check=command, **options)
-        status.print_line(f"The check is: {command}")
+        where = "" if Path.cwd() == top else f", in a checkout of all of {top},"
+        status.print_line(f"The check{where} is: {command}")
         try:
             async with aclosing(miner.run(limit, status.set_status, resume=resume)) as verdicts:
                 async for commit, verdict in verdicts:

@@ -118,7 +118,9 @@ def validate(name: str | None, solutions: bool, jobs: int | None) -> None:
     shell_complete=complete_target,
     help="In place of the matrix. Repeat it for several.",
 )
-@click.option("--model", metavar="NAME", help="In place of each target's.")
+@click.option(
+    "--model", metavar="NAME", multiple=True, help="In place of each target's. It can be repeated."
+)
 @click.option("--repeat", type=click.IntRange(min=1), metavar="N", help="In place of the suite's.")
 @click.option("--only", multiple=True, metavar="ID|TAG", help="Run just these tasks.")
 @_jobs_option

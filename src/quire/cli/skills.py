@@ -284,7 +284,7 @@ def _run_scenarios(
         )
         environment = planning.eval_environment(suite)
         aimed = planning.resolve_targets(
-            suite, environment.settings, [flags["target"]], flags["model"]
+            suite, environment.settings, [flags["target"]], [flags["model"]]
         )
         try:
             results = run_suite(aimed, environment).results

@@ -4,8 +4,10 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, product
 from pathlib import Path
 
+from msgspec.structs import replace
 from wcmatch import glob
 
 from quire.core.process import Launch, Runner
@@ -27,6 +29,12 @@ _BUILD_FILE = re.compile(
     r"|package\.json|(jest|vitest)\.config\.\w+|go\.mod|justfile|sconstruct|\.cargo/.*"
     r"|[^/]*\.(mk|cmake|(dist|egg)-info/.*))$"
 )
+# A command's first word, an interpreter's first argument, or a program that a wrapper starts.
+_SCRIPT = re.compile(
+    r"(?m)(?=(?:(?:^|[;&|(])\s*(?:\w+=\S*\s+)*(?:(?:\.|source)\s+)?"
+    r"|\b(?:[a-z]{0,2}sh|python[\d.]*|perl|julia|node|Rscript)\s+(?:-\w+\s+)*"
+    r"|\s(?=\./[\w/-]+(?:\.sh)?(?![\w./-])))[\"']?([\w./-]+))"
+)
 
 
 class CheckFiles:
@@ -39,15 +47,21 @@ class CheckFiles:
         names = [each.removeprefix("./").strip("/") for each in patterns]
         globs = [each + rest for each in names for rest in ("", "/**")]
         self._given = glob.compile(globs, flags=glob.GLOBSTAR | glob.DOTGLOB)
-        script = r"(?:^|[;&|(])\s*(?:\w+=\S*\s+)*(?:(?:\w*sh|python[\d.]*)\s+)?([\w./-]+)"
-        found = (name for line in commands for name in re.findall(script, line, re.MULTILINE))
-        self._scripts = set(map(os.path.normpath, found))
+        self._scripts = {path for line in commands for path in _started_scripts(line)}
 
     def is_test(self, path: str) -> bool:
         return bool(TEST_PATH.search(path) or _TEST_PROGRAM.search(path) or self._given.match(path))
 
     def __contains__(self, path: str) -> bool:
         return self.is_test(path) or path in self._scripts or bool(_BUILD_FILE.search(path))
+
+
+def _started_scripts(command: str) -> Iterator[str]:
+    """Yield the paths that a command may start, from the top or from a folder that it enters."""
+    entered = re.findall(r"\b(?:cd|pushd)\s+[\"']?([\w./-]+)", command)
+    folders = {"", *entered, *accumulate(entered, os.path.join)}
+    for folder, name in product(folders, _SCRIPT.findall(command)):
+        yield os.path.normpath(Path(folder, name))
 
 
 def hidden_paths(names: Iterable[str], folder: Path, own: Paths) -> list[Path]:
@@ -117,5 +131,14 @@ async def placing_checks(
     paths = [path for path in changed if path in checks]
     diff = "diff-tree", "-p", "--binary", *PLAIN_DIFF, _EMPTY_TREE, commit, "--", *paths
     patch = await read_git(runner, repository, *diff) if paths else b""
-    script = 'rm -rf -- "$@"' + (" && git apply --whitespace=nowarn" if patch else "")
+    removing = 'git update-index --force-remove -- "$@" && rm -rf -- "$@"'
+    script = removing + (" && git apply --index --whitespace=nowarn" if patch else "")
     return Launch(("bash", "-c", script, "quire", *paths), root, stdin=patch)
+
+
+async def commit_all(runner: Runner, root: Path, seconds: float) -> None:
+    """Commit a checkout's changes, since a check may ask git for the files or for a difference."""
+    settings = {"user.name": "Quire", "user.email": "quire@localhost", "maintenance.auto": "false"}
+    for command in ("add --all", "commit --quiet --allow-empty --no-gpg-sign --message=Check"):
+        launch = git_launch(root, *command.split(), settings=settings)
+        await git_output(runner, replace(launch, timeout=seconds))

@@ -28,6 +28,7 @@ from quire.evals.metrics import Metrics, format_value, metric_group
 from quire.evals.suite import SuiteTarget, SuiteTask
 from quire.evals.workspaces import PatchRecorder
 from quire.handbook.files import find_handbook
+from quire.project.diagnosis import diagnose
 from quire.settings.paths import Paths
 from quire.settings.project_root import ROOT_VARIABLE
 from quire.settings.safety_file import SafetyFileRules
@@ -85,6 +86,14 @@ class ProcessTag:
 
 MAX_LOG = 64 * MB
 TIMED_OUT = 124
+
+
+def _cause(output: str) -> str:
+    """Return the first and last line of a failed command's first error, or else its last lines."""
+    if not (errors := diagnose(output).errors):
+        return " ".join(output.strip().splitlines()[-3:])
+    first, *rest = errors[0].removeprefix("Traceback (most recent call last):\n").split("\n")
+    return " ".join([first, *rest[-1:]])
 
 
 class EvalItem(Record, frozen=True):
@@ -266,6 +275,7 @@ class ItemRun:
             changes = [name for name in self._touched if name not in checks]
             try:
                 await asyncio.to_thread(workspaces.carry_over, changes, worked, self._root)
+                await answers.commit_all(self._runner, self._root, task.timeout_ms / 1000)
             except (QuireError, OSError):
                 self._metrics["task.solved"] = False
                 raise
@@ -351,9 +361,8 @@ class ItemRun:
             self._timed_out = True
             await asyncio.to_thread(tag.kill_all)
         if status and kind:
-            tail = " ".join(captured.text.strip().splitlines()[-3:])
-            cause = one_line((stream and stream.failure) or tail, 300)
-            self._fail(kind, f"`{one_line(name, 80)}` ({how}) {cause}".strip())
+            cause = (stream and stream.failure) or await asyncio.to_thread(_cause, captured.text)
+            self._fail(kind, f"`{one_line(name, 80)}` ({how}) {one_line(cause, 300)}".strip())
         return 128 - status if status < 0 else status
 
     def _write_log(self, chunk: bytes) -> None:

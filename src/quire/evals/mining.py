@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import LiteralScalarString
 
-from quire.core.errors import QuireError, UsageError
+from quire.core.errors import QuireError, UsageError, describe_error
 from quire.core.process import Launch, Runner, ignore
 from quire.core.records import Record, to_json
 from quire.core.text import format_list, one_line
@@ -43,6 +43,9 @@ _RULES = (
     "\n\nYour change will be checked with `{check}`, after the tests and the build files have "
     "been replaced by the commit's."
 )
+_SHALLOW = "has no parent in this shallow clone (see `git fetch --unshallow`)"
+_UNREADABLE = "cannot be read"
+_UNREADY = "cannot be set up"
 _MAX_NEW = 30
 # What tells a name from a word of a comment: it is called, is a member, or has several parts.
 _NAME = re.compile(r"\b(?!\d)(?:\w+(?=\()|(?<=[.%])\w+|\w*(?:_|[a-z][A-Z])\w+)", re.ASCII)
@@ -50,6 +53,7 @@ _MAX_MESSAGE = 8_000
 _NOT_SOURCE = re.compile(
     r"(?i)(docs?|\.github)/.*|(.*/)?(\.[^/]*|(change|news|history|authors|readme)[a-z]*(\.txt)?)"
 )
+_VERSION_FILE = re.compile(r".+/(\w*_)?version_*\.py")
 _SITE_PACKAGES = (
     "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\\n')"
 )
@@ -82,6 +86,7 @@ class MiningRecord(Record, frozen=True):
     check: str
     verdicts: dict[str, MiningVerdict]
     tests: list[str] = []
+    seconds: int = 600
 
 
 def discovered_check(repository: Path) -> str:
@@ -114,10 +119,10 @@ class HistoryMiner:
         self._env = environment
         self._runner = runner
         self._repeats = repeats
-        self._seconds = seconds
+        self._git = common_folder(git_folder(repository) or repository)
         name = hashlib.sha256(os.fsencode(out)).hexdigest()[:16]
         self.folder = environment.paths.evals / "mining" / name
-        self.record = MiningRecord(FORMAT_VERSION, str(repository), check, {}, list(tests))
+        self.record = MiningRecord(FORMAT_VERSION, str(repository), check, {}, list(tests), seconds)
         self._checks = CheckFiles(tests, [check])
         self.tasks: set[str] = set()
         self.gave_up = False
@@ -136,13 +141,13 @@ class HistoryMiner:
                     break
                 if commit.id in self.record.verdicts or commit.id[:12] in self.tasks:
                     continue
-                paths = await self._changes(commit) if commit.parents else []
-                if not (verdict := await self._unfit(commit, paths)):
-                    task = await self._task(commit, paths)
-                    verdict = await self._try(task, show_status)
+                if isinstance(found := await self._candidate(commit), MiningVerdict):
+                    verdict = found
+                else:
+                    verdict = await self._try(found, show_status)
                     failures = failures + 1 if verdict.reason else 0
                     if not verdict.reason:
-                        self._add(task)
+                        self._add(found)
                 self.record.verdicts[commit.id] = verdict
                 if verdict.detail or not verdict.reason:  # the others cost nothing to judge again
                     self._save()
@@ -167,7 +172,8 @@ class HistoryMiner:
         # Another check may pass where the old one failed. A task that the user took out stays out.
         is_same = replace(saved, verdicts={}) == self.record
         for commit, verdict in saved.verdicts.items():
-            if is_same if verdict.reason else self.tasks:
+            is_final = verdict.reason not in (_SHALLOW, _UNREADABLE, _UNREADY)
+            if (is_same and is_final) if verdict.reason else self.tasks:
                 self.record.verdicts[commit] = verdict
 
     def _save(self) -> None:
@@ -176,7 +182,7 @@ class HistoryMiner:
     async def _history(self) -> list[PastCommit]:
         if not (await self._fields("log", "-1", "-z", "--format=%H")):
             raise UsageError(f"{self._repository} has no commits. Run this in a git repository.")
-        log = "log", "-z", "--no-merges", "--encoding=UTF-8", "--format=%H %P%n%B", "HEAD", "--"
+        log = "log", "-z", "--encoding=UTF-8", "--format=%H %P%n%B", "HEAD", "--"
         listed = (await read_git(self._runner, self._repository, *log)).decode(errors="replace")
         parts = (each.partition("\n") for each in listed.split("\0")[:-1])
         return [PastCommit(ids.split()[0], ids.split()[1:], text.strip()) for ids, _, text in parts]
@@ -188,10 +194,21 @@ class HistoryMiner:
     def _is_source(self, path: str) -> bool:
         return not (path in self._checks or DOCUMENT.fullmatch(path) or _NOT_SOURCE.fullmatch(path))
 
+    async def _candidate(self, commit: PastCommit) -> SuiteTask | MiningVerdict:
+        """Return the task to try for a commit, or why it has none."""
+        if commit.parents[1:]:
+            return MiningVerdict("is a merge")
+        if not commit.parents:
+            return MiningVerdict(_SHALLOW if (self._git / "shallow").exists() else "has no parent")
+        try:
+            paths = await self._changes(commit)
+            return await self._unfit(commit, paths) or await self._task(commit, paths)
+        except (QuireError, OSError) as error:  # as when a partial clone lacks its files
+            return MiningVerdict(_UNREADABLE, describe_error(error))
+
     async def _unfit(self, commit: PastCommit, paths: list[str]) -> MiningVerdict | None:
         """Return the verdict on a commit that can be dropped without running a check."""
         needs = {
-            "has no parent": commit.parents,
             "changes no test": any(map(self._checks.is_test, paths)),
             "changes no source": any(map(self._is_source, paths)),
             "has no message": commit.message,
@@ -205,7 +222,8 @@ class HistoryMiner:
     async def _prompt(self, commit: PastCommit, paths: list[str]) -> str:
         """Return the prompt, with the new files and names that nobody could be sure to guess."""
         added = await self._changes(commit, "--diff-filter=A")
-        new = [*filter(self._is_source, added), *await self._new_names(commit, paths)]
+        sources = (path for path in added if self._is_source(path) and path.isprintable())
+        new = [*sources, *await self._new_names(commit, paths)]
         prompt = _LEAD + commit.message[:_MAX_MESSAGE] + _RULES.format(check=self.record.check)
         return prompt + (f" They may use what it adds: {format_list(new, _MAX_NEW)}." * bool(new))
 
@@ -233,39 +251,61 @@ class HistoryMiner:
         is_shared = self._out.parent in map(real_path, shared)
         copies = [*await self._checkouts(), *await self._installed_copies(paths)]
         hide = [self._out.name if is_shared else ".", *dict.fromkeys(map(str, copies))]
+        setup = [shlex.join(["cp", f"{url}/{p}", f"./{p}"]) for p in await self._versions(parent)]
         return SuiteTask(
             id=commit.id[:12],
-            workspace=files.TaskWorkspace("git", url=url, commit=parent),
+            workspace=files.TaskWorkspace("git", url=url, commit=parent, setup=setup),
             runner=files.TaskRunner("quire-run", await self._prompt(commit, paths)),
-            timeout_ms=self._seconds * 1000,
+            timeout_ms=self.record.seconds * 1000,
             verify=files.TaskVerifier(commands=[self.record.check]),
-            solution=[f"{diff} | git apply --whitespace=nowarn"],
+            solution=[f"GIT_NO_LAZY_FETCH=1 {diff} | git apply --whitespace=nowarn"],
             answer=files.TaskAnswer(commit.id, hide, self.record.tests),
         )
 
+    async def _versions(self, start: str) -> list[str]:
+        """List the version files that installing has generated, which a fresh checkout lacks."""
+        ignored = "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+        found = []
+        for path in filter(_VERSION_FILE.fullmatch, await self._fields(*ignored)):
+            folder = f"{PurePosixPath(path).parent}/"
+            tracked = await self._fields("ls-tree", "-z", "--name-only", start, "--", folder)
+            if f"{folder}__init__.py" in tracked and path not in tracked:
+                found.append(path)
+        return found
+
     async def _checkouts(self) -> list[Path]:
-        """List the repository, its other work trees and those of its remotes that are folders."""
+        """List the repository, and the folders of its work trees, remotes and borrowed objects."""
         top = self._repository
         trees = os.fsdecode(await read_git(self._runner, top, "worktree", "list", "--porcelain"))
         remotes = await self._fields("config", "-z", "--get-regexp", r"^remote\..*\.url$")
         names = re.findall(r"(?m)^worktree (.*)", trees)
-        names += (re.sub(r"^\S+\n(file://)?|/\.git/?$", "", each) for each in remotes)
-        names.append(str(common_folder(git_folder(top) or top)))
-        places = (real_path(top / name) for name in names if os.access(top / name, os.F_OK))
+        counts = os.fsdecode(await read_git(self._runner, top, "count-objects", "-v"))
+        others = *remotes, *re.findall(r"(?m)^alternate: (.*)/objects$", counts)
+        names += (re.sub(r"^\S+\n(file://)?|/\.git/?$", "", each) for each in others)
+        named = [*(top / os.path.expanduser(name) for name in names), self._git]  # noqa: PTH111
+        places = (real_path(place) for place in named if os.access(place, os.F_OK))
         return [top, *(place for place in places if not place.is_relative_to(top))]
 
     async def _installed_copies(self, paths: list[str]) -> list[Path]:
         """List where Python has the changed packages installed, perhaps in a later version."""
         sources = filter(self._is_source, paths)
-        modules = (path.removeprefix("src/") for path in sources if path.endswith(".py"))
-        names = {PurePosixPath(module).parts[0] for module in modules}
+        names = {self._top_package(path) for path in sources if path.endswith(".py")}
         out = bytearray()
         if names:
             path = {"PATH": project_path(self._repository)}
             query = Launch(("env", "python3", "-I", "-c", _SITE_PACKAGES), Path("/"), 60, path)
             await self._runner.run(query, out.extend, ignore)
-        sites = os.fsdecode(bytes(out)).splitlines()
-        return sorted(p for site in sites for name in names if (p := Path(site, name)).exists())
+        sites = set(map(Path, os.fsdecode(bytes(out)).splitlines()))
+        for folder in (self._repository, self._out.parent):  # whose virtualenvs are not hidden
+            sites.update(folder.glob("*/lib/python*/site-packages"))
+        return sorted(p for site in sites for name in names if os.access(p := site / name, os.F_OK))
+
+    def _top_package(self, path: str) -> str:
+        """Return the name under which a Python file's package, or the file itself, is installed."""
+        for folder in reversed(PurePosixPath(path).parents[:-1]):
+            if folder.name != "src" and (self._repository / folder / "__init__.py").exists():
+                return folder.name
+        return PurePosixPath(path.removeprefix("src/")).parts[0]
 
     async def _try(self, task: SuiteTask, show_status: Callable[[str], object]) -> MiningVerdict:
         """Run a task's check with its solution and without. A dropped task's last log is kept."""
@@ -279,7 +319,7 @@ class HistoryMiner:
                 item = EvalItem(trial, SuiteTarget(), repeat)
                 result = await ItemRun(item, self._env, folder).run()
                 if result.failure_class not in (None, "verifier_failed"):
-                    return MiningVerdict("cannot be set up", result.detail)
+                    return MiningVerdict(_UNREADY, result.detail)
                 if result.passed != (side == "after"):
                     reason = f"the check {'passes' if result.passed else 'fails'} {side} it"
                     if repeat:

@@ -49,11 +49,11 @@ def select_tasks(suite: Suite, only: Collection[str], repeats: int | None) -> Su
 
 
 def resolve_targets(
-    suite: Suite, settings: Settings, names: Sequence[str | None], model: str | None
+    suite: Suite, settings: Settings, names: Sequence[str | None], models: Sequence[str | None]
 ) -> Suite:
     """Apply the flags, and name in full each target that an agent will use."""
     given = [SuiteTarget(name) for name in names if name] or suite.matrix.targets or [SuiteTarget()]
-    targets = [replace(each, model=model or each.model) for each in given]
+    targets = [replace(t, model=model or t.model) for t in given for model in models or [None]]
     if any(task.runner.is_agent for task in suite.tasks):
         targets = [_resolve_target(each, settings) for each in targets]
     return replace(suite, matrix=replace(suite.matrix, targets=list(dict.fromkeys(targets))))

@@ -14,7 +14,7 @@ from quire.core.text import (
     format_table,
     one_line,
 )
-from quire.evals.artifact import EvalArtifact, ItemResult, summarize_results
+from quire.evals.artifact import EvalArtifact, ItemResult
 from quire.evals.comparing import Comparison, MetricChange, wilson
 from quire.evals.metrics import MetricValue
 
@@ -31,15 +31,13 @@ def score_lines(artifact: EvalArtifact) -> Iterator[str]:
     for target in artifact.matrix:
         if not (own := [each for each in artifact.results if each.target == target]):
             continue
-        summary = summarize_results(own)
-        tokens = summary.tokens.get("total")
         passed = [each.passed for each in own]
         solved = [bool(r.metrics["task.solved"]) for r in own if "task.solved" in r.metrics]
         facts = [_rate(passed, "passed")] if passed != solved else []
         facts += [_rate(solved, "solved")] if solved else []
-        wall = summary.wall_time_ms
-        facts.append("time unmeasured" if wall is None else format_duration(wall / 1000))
-        facts.append(f"{tokens:,} tokens" if tokens else "tokens unmeasured")
+        time = _total(own, "latency.wallMs", lambda ms: format_duration(ms / 1000))
+        tokens = _total(own, "tokens.total", "{:,} tokens".format)
+        facts += time or "time unmeasured", tokens or "tokens unmeasured"
         if any("runner.claimedSuccess" in each.metrics for each in own):
             claims = sum(each.is_false_claim for each in own)
             facts.append(f"{format_count(claims, 'false claim')} of success")
@@ -49,6 +47,13 @@ def score_lines(artifact: EvalArtifact) -> Iterator[str]:
     if silent := sum(r.is_unanswered and "runner.replies" in r.metrics for r in artifact.results):
         yield f"{silent} got no reply, which may be the server's fault."
     yield from (f"Threshold failed: {breach}." for breach in artifact.breaches)
+
+
+def _total(results: list[ItemResult], metric: str, describe: Callable[[int], str]) -> str | None:
+    """Describe a metric's sum over the runs that have it. One that timed out has no tokens."""
+    values = [int(each.metrics[metric]) for each in results if metric in each.metrics]
+    share = "" if len(values) == len(results) else f" in {len(values)} of the runs"
+    return describe(sum(values)) + share if values else None
 
 
 def _rate(outcomes: list[bool], word: str) -> str:

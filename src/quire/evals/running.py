@@ -16,7 +16,7 @@ import msgspec
 
 from quire.core.errors import UsageError
 from quire.core.records import new_id, to_json
-from quire.core.text import format_dollars
+from quire.core.text import format_count, format_dollars
 from quire.core.version import VERSION
 from quire.evals.artifact import (
     FORMAT_VERSION,
@@ -136,9 +136,10 @@ class Evaluation:
         own = (each for each in self.results.values() if each.target == item.target)
         has_answered = any(each.metrics.get("runner.replies") for each in own)
         if item.task.runner.is_agent and result.is_unanswered and not has_answered:
+            kept = f"--resume keeps {format_count(len(self.results), 'finished run')}. "
             raise UsageError(
                 f"{item.target} gave no reply for `{item.task.id}`, so nothing is scored. "
-                f"{result.detail}"
+                f"{kept if self.results else ''}{result.detail}"
             )
 
     def _item_folder(self, number: int) -> Path:

@@ -175,4 +175,5 @@ class PatchRecorder:
         except UnicodeError:  # JSON cannot carry it as text
             if paths[1:]:
                 return "".join([await self._diff_text(diff_command, [path]) for path in paths])
-            return (await self._store.output("-c", "diff.default.binary=true", *command)).decode()
+            as_ascii = "-c", "diff.default.binary=true", "-c", "core.quotePath=true"
+            return (await self._store.output(*as_ascii, *command)).decode()
