@@ -97,7 +97,8 @@ def racer(folder: Path, rounds: int, seconds: float, counts: "SynchronizedArray[
 
     async def take() -> None:
         for _ in range(rounds):
-            async with Reservation(paths, settings, "agent", 1).held():
+            slots = Reservation(paths, settings, "agent", 1)
+            async with slots.held(), slots.lease("w", lambda _: "node"):
                 with counts.get_lock():
                     counts[0] += 1
                     counts[1], counts[2] = max(counts[0], counts[1]), counts[2] + 1
