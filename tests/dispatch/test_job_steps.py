@@ -264,5 +264,7 @@ async def test_the_users_variables_change_no_call_and_a_refusal_is_explained(
         await slurm.cancel_job("quire-x")
         with pytest.raises(NodeError, match=r"Invalid partition name.*Change slurm\.partition"):
             await transport(partition="nope").submit("quire-y", "true", str(log))
+        with pytest.raises(NodeError, match=r"LAB\\me, since it drops each backslash"):
+            await slurm.submit("quire-z", "true", f"'{tmp_path}/LAB\\me'")
     monkeypatch.undo()
     wait_for(lambda: not lab.jobs)

@@ -74,6 +74,10 @@ _KEPT = "SLURM_(CONF|CONF_SERVER|JWT|ACCOUNT)|SBATCH_ACCOUNT"
 _KEPT_IN_JOB = "SLURM_(JOB_.*|STEPMGR|CPUS_PER_TASK|MEM_PER_.*)"
 _CLEAR = f"unset QUIRE_NONE $(env | grep -oE '^{_STEERING}' | grep -vxE '{_KEPT}')"
 """Slurm's commands take options from variables, which could change what a call of Quire's means."""
+_REFUSE_BACKSLASH = (
+    r'case $log in *\\*) printf "Slurm cannot write to %s, since it drops each backslash from a '
+    'path. Choose a QUIRE_HOME or a workdir that has none" "$log" >&2; exit 1;; esac'
+)
 _FIRST_TASK_ONLY = '[ "$SLURM_PROCID" = 0 ] || exit 0; exec bash -lc "$0"'
 _AS_A_JOB = (
     "unset SLURM_OVERLAP SLURM_EXACT SLURM_EXCLUSIVE SLURM_MPI_TYPE SLURM_STDINMODE SLURM_WAIT "
@@ -152,7 +156,9 @@ class SlurmTransport(Transport):
         text = f"#!/bin/bash -l\n{'; '.join(self._setup_lines())}\n{script}\n"
         # To Slurm, `%` starts a pattern.
         output = '"$(printf %s "$log" | sed s/%/%%/g)"'
-        line = f"{_CLEAR}; log={log}; {sbatch} --output={output} --error={output}"
+        line = (
+            f"{_CLEAR}; log={log}; {_REFUSE_BACKSLASH}; {sbatch} --output={output} --error={output}"
+        )
         if not self._login.is_remote:
             line = f"export QUIRE_PATH={quote(self._environment()['QUIRE_PATH'] or '')}; {line}"
         try:
