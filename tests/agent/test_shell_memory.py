@@ -238,3 +238,21 @@ async def test_modules_load_with_no_function_inherited(rig):
     os.environ.update(MODULESHOME="/usr/share/modules", MODULEPATH=f"{rig.project}/modules")
     told = await outputs(rig, "module load solver", "solve $SOLVER", "ml -solver", "echo [$SOLVER]")
     assert told[1::2] == ["solved loaded", "[]"]
+
+
+SPACK_SETUP = """\
+echo sourced >> "$SPACK_ROOT/log"
+spack() { _spack_wrapper "$@"; }
+_spack_wrapper() { eval "$(sh "$SPACK_ROOT/bin/spack" "$@")"; }
+"""
+SPACK = 'case $1 in load) echo "export LOADED=$2";; unload) echo unset LOADED;; esac'
+
+
+async def test_spack_loads_with_no_function_inherited(rig):
+    """As in Spack, the set-up defines a function that evaluates what the program prints."""
+    rig.put({"spack/share/spack/setup-env.sh": SPACK_SETUP, "spack/bin/spack": SPACK})
+    os.environ.update(SPACK_ROOT=f"{rig.project}/spack")
+    show = "echo [$(printenv LOADED)]"
+    told = await outputs(rig, "spack load hdf5", show, "spack unload hdf5", show)
+    assert told[1::2] == ["[hdf5]", "[]"]
+    assert rig.text("spack/log") == "sourced\n"

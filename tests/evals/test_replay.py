@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.agent_logs import CAT, LOGS, write
 from support.history import History
 
-from quire.context.tokens import prompt_tokens
+from quire.context.tokens import PER_MESSAGE, prompt_tokens
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, Text
 from quire.core.model import Prompt
@@ -77,6 +77,12 @@ def test_nothing_is_passed_over_in_silence(rig):
     assert "logs/strange.json: no call was found for 1 result." in told
 
 
+def test_a_log_with_no_tool_results_is_said_to_tell_little(tmp_path):
+    talk = [{"role": "user", "content": "Task"}, {"role": "assistant", "content": "Done"}]
+    path = write(tmp_path / "talk.json", [{"messages": talk}])
+    assert f"{path}: it yields no tool results" in "".join(read_log(path).warnings)
+
+
 JUNK = st.sampled_from([None, 1, "x", [], [1], {}, {"type": "text"}, "\ud800"])
 
 
@@ -123,6 +129,28 @@ def test_the_measures_on_a_trace_worked_by_hand():
     assert (none.summaries, none.grounded_edits, none.retention) == (1, 0.5, 0.5)
     assert (oracle.summaries, oracle.grounded_edits, oracle.eviction_precision) == (0, 1, 1)
     assert 1 < oracle.prefill_ratio < 1.3
+
+
+def test_recall_counts_the_smallest_lost_view_once_until_room_is_next_made():
+    def fill_the_window():
+        for n in range(5):
+            h.call("bash", command=f"./run {n}", tokens=1900)
+
+    h = History()
+    h.user()
+    h.call("read", "first\nsecond\nthird\n".ljust(4 * 700, "x"), path="a")
+    h.call("read", "first\nsecond\nthird\n".ljust(4 * 200, "x"), path="a", limit=4)
+    h.call("read", path="b", tokens=30)
+    h.call("read", path="never-changed", tokens=400)
+    fill_the_window()
+    h.edit("a", edits=[{"oldText": "first"}])  # 200
+    h.edit("a", edits=[{"oldText": "second"}])  # fetched already
+    h.call("bash", "", command="sed -i s/x/y/ b")  # 30
+    fill_the_window()
+    h.edit("a", edits=[{"oldText": "third"}])  # 200 again
+    (roomy,), (tight,) = rows(h, 100_000, "none"), rows(h, 10_000, "none")
+    assert roomy.recall_tokens == 0
+    assert tight.recall_tokens == 200 + 30 + 200 + 3 * PER_MESSAGE
 
 
 @pytest.mark.parametrize("corpus", CORPORA)

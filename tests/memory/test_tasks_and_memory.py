@@ -92,6 +92,25 @@ async def test_tasks_decisions_workers_and_memory_survive_a_summary(rig):
 
 
 @pytest.mark.system
+async def test_a_check_that_failed_and_then_passed_has_passed_after_a_summary(rig):
+    def main(request):
+        return script.pop(0) if request.body.get("tool_choice") != "none" else says("Summary.")
+
+    check = calls("verify", check="test")
+    script = [check, calls("write", path="ok", content=""), check]
+    script += [*(calls("bash", command=f"seq {n} 4000") for n in range(9)), *[says("Done.")] * 2]
+    rig.put({"Makefile": "test:\n\ttest -e ok\n"})
+    server = rig.serve(*[main] * 20)
+    async with rig.open() as session:
+        await session.run("Go.")
+        await session.compact()
+        await session.run("On.")
+    assert [entry["passed"] for entry in rig.entries("check")] == [False, True]
+    assert "<memory>\ntest last passed\n</memory>" in told(server.last)
+    assert "last failed" not in told(server.last)
+
+
+@pytest.mark.system
 async def test_a_repeated_failure_is_pointed_out_and_forgotten_once_mended(rig):
     steps = FAIL, call("ls"), FAIL, call("write", path="ok", content=""), FAIL, say("Ok.")
     await rig.run(model := ScriptedModel(*steps))

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from quire.project.compare.report import ComparisonReport, SideResult
 from quire.project.compare.speedup import (
     base_goes_first,
     estimate_speedup,
@@ -53,3 +54,22 @@ def test_students_quantiles_are_those_of_the_tables(degrees, t):
 def test_neither_one_pair_nor_one_step_of_the_clock_shows_a_change():
     assert estimate_speedup([(2.0, 1.0)]).low is None
     assert not estimate_speedup([(0.003, 0.002)] * 20).is_measurable
+
+
+@pytest.mark.parametrize(
+    ("times", "said"),
+    [
+        (
+            (0.9, 1.1, 0.8, 1.0),
+            "no measurable change (speed-up 1.06x",
+        ),
+        ((0.49, 0.51, 0.48, 0.5), "faster (speed-up 2.02x"),
+        ((1.9, 2.1, 1.8, 2.0), "slower (speed-up 0.51x"),
+    ],
+)
+def test_the_report_claims_a_change_only_beyond_the_noise(times, said):
+    speedup = estimate_speedup([(1.0, each) for each in times])
+    sides = SideResult(1.0), SideResult(sum(times) / 4)
+    report = ComparisonReport(True, speedup, "HEAD", "0" * 40, "./sim", (), 4, *sides)
+    assert f"\nSpeed: {said}" in report.text
+    assert f"; {said}" in report.summary

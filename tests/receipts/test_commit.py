@@ -1,5 +1,6 @@
 """`quire commit`, and verifying its commits elsewhere."""
 
+import asyncio
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import pytest
 from support.rig import need, wait_for
 from support.server import calls, says
 from support.tmux import Tmux
+from support.undo import ON_LINUX
 
 from quire.testing import call
 
@@ -136,6 +138,22 @@ async def test_what_git_brought_in_or_undo_took_back_is_not_authored(repo):
     repo.quire("undo")
     repo.put({"c.txt": f"{line}and more\n"})
     assert roles(repo) == []
+
+
+@ON_LINUX
+async def test_what_the_user_edits_during_a_command_is_not_credited(repo):
+    go = repo.project / "go.o"
+    command = f"echo good > a.txt; echo 1 > begun.o; until [ -e {go} ]; do sleep .02; done"
+    turn = asyncio.create_task(repo.bash(command))
+    await asyncio.to_thread(repo.written, "begun.o")
+    repo.put({"b.txt": "a line that the user wrote meanwhile\n"})
+    go.touch()
+    await turn
+    assert repo.receipts[0]["tree"]["changed"] == ["a.txt"]
+    repo.git("add", "b.txt")
+    assert "Assisted-by" not in repo.quire("commit", "-m", "Mine", "--json").stdout
+    assert repo.git("show", "--name-only", "--format=") == "b.txt\n"
+    assert roles(repo) == AUTHORED
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from support.server import calls, says
 
 from quire import open_session
 from quire.core.errors import UsageError
+from quire.core.events import ToolEnded
 from quire.core.records import now
 from quire.settings.paths import Paths
 from quire.settings.project_ids import ProjectRegistry, project_key
@@ -139,6 +140,23 @@ async def test_a_subfolder_has_the_projects_settings_and_its_own_paths(rig):
     assert "started Quire" not in model.requests[0].prompt.system
     _, model = await run_in(rig.project, resume=True)
     assert "started Quire in the project's root" in sent(model)
+
+
+@pytest.mark.system
+async def test_the_roots_safety_rules_hold_in_a_subfolder(rig):
+    rules = "zeroAccessPaths: [private]\nreadOnlyPaths: [src/a.c]\ndeny: [touch]\n"
+    rig.commit({".quire/safety.yaml": rules, "private/x": "unpublished result", "src/a.c": "old"})
+    _, model = await run_in(
+        rig.project / "src",
+        call("read", path="private/x"),
+        call("write", path="src/a.c", content="new"),
+        call("bash", command="touch made"),
+        call("write", path="src/b.c", content="new"),
+        on_event=rig.events.append,
+    )
+    assert [each.outcome for each in rig.seen(ToolEnded)] == [*["blocked"] * 3, "ok"]
+    assert "unpublished result" not in sent(model)
+    assert rig.git("status", "--porcelain") == "?? src/b.c\n"
 
 
 async def test_the_handbook_of_the_subfolder_is_given_at_once(rig):

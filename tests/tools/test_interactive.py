@@ -9,6 +9,7 @@ from support.rig import CAUTIOUS, answering, need
 
 from quire import events
 from quire.testing import ScriptedModel, call, say
+from quire.workspace import pseudo_terminal
 
 pytestmark = pytest.mark.system
 
@@ -23,6 +24,17 @@ int main(int count, char **_) {
     return at(0);
 }
 """
+EVENT_LOOP = """\
+import os, select, subprocess, threading
+def spin():
+    while True: pass
+loop = select.epoll()
+loop.register(0, select.EPOLLIN)
+while True:
+    loop.poll()
+    exec(os.read(0, 999))
+"""
+"""Like Julia, it watches the terminal with `epoll`, even while a statement waits for more."""
 
 
 def start(command, **more):
@@ -92,6 +104,28 @@ async def test_pdb_is_pointed_to_and_a_plain_read_is_seen_to_wait(rig):
     assert value == f"(Pdb) p x + 1\n42\n(Pdb){WAITS}"
     assert reading == f"(Pdb) c{WAITS}"
     assert ended.startswith("it\ngot it\n[job j1 (exit 0")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="epoll needs Linux")
+@pytest.mark.parametrize(
+    ("statement", "waits"),
+    [
+        ("loop.poll(999)", False),
+        ("subprocess.Popen(['sleep', '999'])", False),
+        ("threading.Thread(target=spin).start()", False),
+        ("os.write(1, b'half done'); loop.poll(999)", False),
+        ("os.write(1, b'julia> '); loop.poll(999)", True),
+    ],
+)
+async def test_an_event_loop_waits_for_input_only_if_idle_or_at_a_prompt(
+    rig, monkeypatch, statement, waits
+):
+    monkeypatch.setattr(pseudo_terminal, "_PROMPT_SECONDS", 0)
+    rig.put({"repl.py": EVENT_LOOP})
+    typed = send(statement) if waits else send(statement, timeout_ms=500)
+    _, idle, reply = await replies(rig, start(f"{PYTHON} repl.py"), send("print(6 * 7)"), typed)
+    assert idle.endswith(f"42{WAITS}")
+    assert reply.endswith(WAITS if waits else "or send ^C]")
 
 
 async def test_what_cannot_be_typed_is_refused_with_a_remedy(rig):
