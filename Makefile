@@ -50,6 +50,7 @@ bench: $(VENV)/.has-dev
 	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/batch_jobs.py
 	$(if $(TREES),$(BIN)/python benchmarks/index.py $(TREES))
 
 clean:
