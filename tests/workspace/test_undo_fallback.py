@@ -107,6 +107,26 @@ async def test_hard_links_are_kept_and_a_new_one_harms_no_other_file(rig):
     assert (rig.project / "a").samefile(rig.project / "b")
 
 
+@pytest.mark.parametrize("command", ["rm a", "rm a b", "mv a c", "sed -i s/1/2/ a"])
+@in_fallback
+async def test_a_name_that_a_file_lost_is_a_hard_link_again(rig, command):
+    rig.put({"a": "1"})
+    (rig.project / "b").hardlink_to(rig.project / "a")
+    await rig.bash(command)
+    await undo(rig)
+    assert (rig.text("a"), (rig.project / "a").samefile(rig.project / "b")) == ("1", True)
+
+
+@in_fallback
+async def test_a_lost_name_is_not_joined_to_one_that_the_user_has_changed(rig):
+    rig.put({"a": "1"})
+    (rig.project / "b").hardlink_to(rig.project / "a")
+    await rig.bash("rm a")
+    (rig.project / "b").write_text("2")
+    await undo(rig)
+    assert (rig.text("a"), rig.text("b")) == ("1", "2")
+
+
 @in_fallback
 async def test_diff_is_a_patch_that_git_applies(rig):
     rig.commit({"a": b"caf\xe9\r\n"})

@@ -1,6 +1,7 @@
 """Every route by which a command can change a file leads past the saving of it."""
 
 import asyncio
+import errno
 import json
 import os
 import subprocess
@@ -24,7 +25,9 @@ from support.undo import (
     use_backend,
 )
 
+from quire import QuireError
 from quire.testing import ScriptedModel, call, say
+from quire.workspace.undo.restore import Restorer
 
 pytestmark = [pytest.mark.system, ON_LINUX]
 
@@ -167,6 +170,27 @@ async def test_two_names_of_a_file_are_one_file_again(rig, project, script):
     await assert_reversible(rig, script)
     assert (project / "pair").samefile(project / "d/pair")
     assert (project / "pair").stat().st_nlink == 2
+
+
+@pytest.mark.parametrize("failing", ["pair", "d/pair"])
+@pytest.mark.parametrize("script", ["rm pair; echo x > d/pair", "echo x > pair; rm pair d/pair"])
+async def test_two_names_are_one_file_after_an_undo_that_failed_between_them(
+    rig, project, monkeypatch, script, failing
+):
+    def full_disk(restorer, path, *rest):
+        if path == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        put_back(restorer, path, *rest)
+
+    put_back = Restorer._put_back
+    await run_scripts(rig, script)
+    with monkeypatch.context() as patch:
+        patch.setattr(Restorer, "_put_back", full_disk)
+        with pytest.raises(QuireError, match="No space left"):
+            await undo(rig)
+    await undo(rig)
+    assert rig.text("pair") == "pair\n"
+    assert (project / "pair").samefile(project / "d/pair")
 
 
 async def test_a_link_that_an_earlier_turn_saved_is_not_written_through(rig, project):

@@ -30,9 +30,12 @@ class HardLinks:
         seen.add(path)
         names = {each for each in seen if _is_name_of(each, status)}
         if len(names) < status.st_nlink:
-            listed = self._listing.get(status.st_ino, ())
-            names.update(each for each in listed if _is_name_of(each, status))
+            names.update(each for each in self.listed(status.st_ino) if _is_name_of(each, status))
         return sorted(names - {path})
+
+    def listed(self, inode: int) -> list[str]:
+        """Return the names that the project had for an inode when it was first looked through."""
+        return self._listing.get(inode, [])
 
     @cached_property
     def _listing(self) -> dict[int, list[str]]:

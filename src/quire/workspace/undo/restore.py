@@ -4,8 +4,10 @@ import asyncio
 import os
 import shutil
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from quire.workspace.undo.attributes import write_attributes
 from quire.workspace.undo.build_files import CACHES
 from quire.workspace.undo.changes import Changes, PathChange
 from quire.workspace.undo.coverage import Coverage
+from quire.workspace.undo.hard_links import HardLinks
 from quire.workspace.undo.log import Saved, TurnLog
 from quire.workspace.undo.saved_files import copy_file, is_intact, place_of
 from quire.workspace.undo.saver import Saver, Writer
@@ -90,8 +93,9 @@ class Restorer:
         self._contents: dict[str, _Content] = {}
         self._changes: Changes = {}
         self._in_place: set[Inode] = set()
-        self._first_names: dict[str, Path] = {}
-        """The path at which each file with several names was first restored, by its `saved`."""
+        self._links = HardLinks(str(store.root))
+        self._names = defaultdict[int, list[Path]](list)
+        """The paths that are back already, by the inode that they had with other names."""
 
     async def fetch(self, logged: Changes, pending: Changes, scratch: Path) -> None:
         """Find and check the earlier content of each `pending` path, and change nothing yet.
@@ -99,6 +103,8 @@ class Restorer:
         `logged` has all the changes as the turn left them, which show where a file was moved to.
         """
         self._changes = dict(pending)
+        for path in logged.keys() - pending.keys():
+            self._note_name(self._store.root / path, logged[path].before)
         for path in logged:  # an attempt that was killed may have left one where nothing is pending
             with suppress(OSError):
                 _draft_of(self._store.root / path).unlink()
@@ -249,8 +255,8 @@ class Restorer:
         for folder in reversed([each for each in target.parents if not each.exists()]):
             self._save("create", folder)
             folder.mkdir()
-        if first := self._first_names.get(wanted.saved):
-            self._contents[path] = _Content(first, is_original=True)
+        if wanted.names > 1 and (other := self._other_name(wanted, self._contents[path])):
+            self._contents[path] = _Content(other, is_original=True)
         if wanted.kind == "folder":
             self._save("metadata", target)
             with _writable(target.parent):
@@ -267,8 +273,23 @@ class Restorer:
                     draft.replace(target)
                 finally:
                     draft.unlink(missing_ok=True)
-        if wanted.saved and wanted.names > 1:
-            self._first_names.setdefault(wanted.saved, target)
+        self._note_name(target, wanted)
+
+    def _note_name(self, target: Path, version: FileVersion) -> None:
+        if version.names > 1:
+            self._names[version.inode].append(target)
+
+    def _other_name(self, wanted: FileVersion, content: _Content) -> Path | None:
+        """Find a name that a file had besides, if that is back or never left, and is as wanted."""
+
+        def names() -> Iterator[Path]:
+            yield from self._names[wanted.inode]
+            if content.place.lstat().st_ino != wanted.inode:  # else that is the file itself
+                listed = self._links.listed(wanted.inode)
+                name_of = self._writer.coverage.name
+                yield from (Path(each) for each in listed if name_of(each) not in self._changes)
+
+        return next((each for each in names() if _holds(each, wanted.mode, content)), None)
 
     def _note_in_place(self, _: str, target: Path, __: PathChange) -> None:
         self._in_place.add(inode_of(target.lstat()))
@@ -298,6 +319,8 @@ class Restorer:
         if wanted.inode not in (0, status.st_ino) and status.st_nlink > 1:
             return False  # it is some other file, whose other names must keep their content
         is_linked = wanted.names > 1 and status.st_ino == wanted.inode
+        if is_linked and status.st_nlink == 1 and content.is_original:
+            is_linked = False  # it has no name to part from, and joins those that are back
         is_in_group = status.st_gid in (os.getegid(), *os.getgroups())
         return is_linked or status.st_uid != os.geteuid() or not is_in_group
 
@@ -321,6 +344,22 @@ class Restorer:
         if wanted.kind == "folder" and not wanted.is_same(version_of(target, target.stat())):
             self._save("metadata", target)
             _set_access(target, wanted)
+
+
+def _holds(path: Path, mode: int, content: _Content) -> bool:
+    """Tell whether a path is a file with just this mode and content."""
+    with suppress(OSError):
+        status = path.lstat()
+        source = content.place.lstat()
+        size = source.st_size if content.size is None else content.size
+        if (status.st_mode, status.st_size) != (stat.S_IFREG | mode, size):
+            return False
+        if os.path.samestat(status, source):
+            return True
+        with path.open("rb") as ours, content.place.open("rb") as theirs:
+            chunks = iter(partial(ours.read, SMALL), b"")
+            return all(chunk == theirs.read(len(chunk)) for chunk in chunks)
+    return False
 
 
 def _set_access(path: Path, wanted: FileVersion) -> None:
