@@ -122,6 +122,26 @@ def test_a_job_outlives_a_kill_and_comes_back_once(rig, lab, outside):
 
 @on_cluster
 @pytest.mark.system
+def test_the_deletions_of_a_job_and_its_tasks_come_back_and_a_purge_does_not(rig, lab):
+    gate = lab.folder / "go-purge"
+
+    def purges(_):
+        next(workdir.glob("projects/*/*/*/purged.txt")).unlink()
+        gate.touch()
+        return wait("j1")
+
+    rig.commit({"own.txt": "1", "task.txt": "2", "purged.txt": "3"})
+    rig.put({"sim.sh": gated(gate, "rm own.txt; srun rm -f task.txt")})
+    with apart(rig, lab) as workdir:
+        nodes = [slurm_node(workdir, nodes=2, ntasks=2)]
+        server = work_from_laptop(rig, lab, nodes, [job("sh sim.sh"), purges])
+        rig.quire("run", "Run it.")
+    assert "and so kept: purged.txt" in results(server)[1]
+    assert [path.name for path in rig.project.glob("*.txt")] == ["purged.txt"]
+
+
+@on_cluster
+@pytest.mark.system
 def test_an_ignored_output_is_no_change_to_source(rig, lab):
     rig.commit({".gitignore": "out/\n", "Makefile": "test:\n\ttrue\n"})
     script = [calls("write", path="a.c", content="int a;\n"), calls("verify", check="test")]

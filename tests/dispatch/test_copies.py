@@ -4,19 +4,26 @@ import os
 import shutil
 import subprocess
 import time
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 from pathlib import Path
 
 import msgspec
 import pytest
+from support.undo import ON_LINUX
 
 from quire.admin.stored_data import find_stored_data, remove_stored_data
 from quire.core.errors import QuireError
-from quire.dispatch.copies import NodeCopy, SentTree
+from quire.core.process import Launch, ignore
+from quire.dispatch.copies import NodeCopy, SentTree, remote_folder
 from quire.dispatch.copies.holds import CopyHolds
+from quire.dispatch.workdir import TURN_LINKS
 from quire.settings.paths import Paths
 from quire.settings.schema import Node, Settings
 from quire.workspace.processes import Processes
+from quire.workspace.undo.coverage import Coverage
+from quire.workspace.undo.log import LINKS_VARIABLE
+from quire.workspace.undo.recorder import ChangeRecorder
+from quire.workspace.undo.store import UndoStore
 
 GIT = "git -c user.name=A -c user.email=a@b.c -c protocol.file.allow=always"
 SECRET = "the-password-that-must-stay-here"
@@ -59,13 +66,23 @@ class Trip:
         self.recorded += (str(path.relative_to(self.root)) for path in paths)
         yield
 
+    async def work(self, sent, script, *, scan=False):
+        """Run a script in a copy as its node does, with undo's log."""
+        paths = Paths(*(self.workdir / "home" / name for name in Paths.__struct_fields__))
+        store = UndoStore(paths, Path(sent.root), self.runner, Settings().undo)
+        with closing(ChangeRecorder(store, "job", ignore)) as recorder:
+            async with recorder.span(scan=scan) as span:
+                runner = self.runner if scan else span.intercept(self.runner, Coverage(store))
+                assert await runner.run(Launch(["bash", "-ec", script], store.root), ignore) == 0
+
     async def back(self, sent, **more):
         stored = msgspec.json.decode(msgspec.json.encode(sent), type=SentTree)
         return await self.copy.bring_back(stored, record=self.record, **more)
 
 
 @pytest.fixture
-async def trip(tmp_path):
+async def trip(tmp_path, monkeypatch):
+    monkeypatch.setenv(LINKS_VARIABLE, TURN_LINKS)
     async with aclosing(Processes(tmp_path / "my project")) as runner:
         yield Trip(tmp_path, runner)
 
@@ -134,14 +151,15 @@ async def test_a_later_transfer_carries_the_change_and_the_build_lasts(trip):
     assert sh((await trip.copy.send("four")).root, "cat b.c") == "1"
 
 
+@ON_LINUX
 async def test_a_merge_loses_neither_side(trip):
     names = "theirs joined clash dropped edited removed moved folder/x file mode"
     trip.put(dict.fromkeys(names.split(), LINES) | {"binary": "\0a", ".gitignore": "out\n"})
     trip.put({"out/old.dat": "old", "out/mine.dat": "old"})
     time.sleep(0.02)
     sent = await trip.copy.send("one")
-    sh(
-        sent.root,
+    await trip.work(
+        sent,
         r"""sed -i s/1/node/ theirs joined clash removed; printf '\0node' >binary; chmod +x mode
         rm -r dropped edited folder file; mv moved renamed; echo f >folder; mkdir file out
         echo node | tee both file/y out/{old,mine,new}.dat out/other; ln -s theirs link
@@ -240,11 +258,40 @@ async def test_a_reset_leaves_nothing_of_a_trip(trip):
     assert not trip.paths.set_aside.exists()
 
 
+@ON_LINUX
+async def test_only_the_works_own_deletions_come_back(trip):
+    trip.put(dict.fromkeys(["earlier", "purged", "touched", "moved", "d/a"], "1"))
+    trip.put({f"many/{number}": "" for number in range(150)})
+    await trip.work(first := await trip.copy.send("one"), "rm earlier")
+    await trip.copy.release(first)
+    sent = await trip.copy.send("two")
+    await trip.work(sent, "rm -r many touched; mv moved renamed; mv d e")
+    await trip.work(sent, "echo 2 >touched")
+    sh(sent.root, "rm earlier purged touched")
+
+    result = await trip.back(sent)
+
+    assert files_in(trip.root) == {"earlier", "purged", "touched", "renamed", "e/a"}
+    assert result.conflicts == ("earlier", "purged", "touched")
+    assert "and so kept: earlier, purged, touched." in result.text
+    assert (await trip.back(sent)).text == ""
+
+
+@pytest.mark.parametrize(("brief", "kept"), [(999, ("queued",)), (0, ("moved", "queued"))])
+async def test_snapshots_vouch_only_for_a_brief_commands_deletions(trip, monkeypatch, brief, kept):
+    monkeypatch.setattr(remote_folder, "_BRIEF_SECONDS", brief)
+    trip.put({"queued": "1", "moved": "2"})
+    sh((sent := await trip.copy.send("one")).root, "rm queued")
+    await trip.work(sent, "mv moved renamed", scan=True)
+    assert (await trip.back(sent)).conflicts == kept
+    assert files_in(trip.root) == {*kept, "renamed"}
+
+
 async def test_a_purged_copy_deletes_nothing_here(trip):
     trip.put({f"src/{number}": "" for number in range(150)})
     sent = await trip.copy.send("one")
-    shutil.rmtree(Path(sent.root, "src"))
-    assert "Most of the copy is gone" in (await trip.back(sent)).text
+    sh(sent.root, f"rm -r src ../{TURN_LINKS}")
+    assert len((await trip.back(sent)).conflicts) == 150
     shutil.rmtree(trip.workdir)
     with pytest.raises(QuireError, match="the copy of the project is gone"):
         await trip.back(sent)

@@ -90,6 +90,17 @@ def test_work_that_was_checked_and_reviewed_there_earns_its_trailers_and_is_undo
     assert rig.text("a.txt") == "old\n"
 
 
+def test_a_workers_deletion_comes_back_and_a_purge_does_not(rig, serve, workdir):
+    def purges(_):
+        on_node(workdir, "b.txt")[0].unlink()
+        return report("c.txt")
+
+    rig.commit({"a.txt": "1", "b.txt": "2"})
+    serve({"MOVE": [calls("bash", command="mv a.txt c.txt"), purges]}, autoCheck=False)
+    assert "and so kept: b.txt" in rig.quire(*CODER, "MOVE", expect=1).stderr
+    assert sorted(path.name for path in rig.project.glob("*.txt")) == ["b.txt", "c.txt"]
+
+
 def test_an_edit_made_here_meanwhile_voids_the_check_or_conflicts(rig, serve):
     need("make")
     rig.commit(CHECKED)

@@ -117,7 +117,7 @@ def measure_storage(store: UndoStore) -> StorageUsage:
     rest = [
         FolderUsage(each.location.description, str(each.location.path), FileCensus(each.items).size)
         for each in find_stored_data(store.paths, ("state", "data", "cache"))
-        if each.items and each.location.path != store.paths.state / "snapshots"
+        if each.items and each.location.path != store.paths.snapshots
     ]
     rest.sort(key=lambda each: -each.size)
     total = sum(each.size for each in (own, *others)) + sum(each.size for each in rest)

@@ -71,7 +71,7 @@ def _data_locations(paths: Paths) -> list[DataLocation]:
         state("places of projects", paths.projects),
         state("images and long results", paths.blobs, (rf"{_HASH}\.\w+",)),
         state("audit log", paths.audit, (days,), b'{"kind":"tool_call"'),
-        state(_UNDO, paths.state / "snapshots", (_HASH,)),
+        state(_UNDO, paths.snapshots, (_HASH,)),
         state("typed messages", paths.state / "history", (rf"{_HASH}\.jsonl",)),
         state("receipts", paths.receipts, (_RUN,)),
         state("runs without a receipt yet", paths.running, (_RUN,)),

@@ -18,8 +18,12 @@ from quire.dispatch import protocol
 from quire.dispatch.build import BUILD_VARIABLE, PACKAGE, build_id
 from quire.settings.paths import Paths
 from quire.settings.schema import Node
+from quire.workspace.undo.log import LINKS_VARIABLE
 
 SHARE_WORKDIR = "Set `workdir` to a folder that the login host and the compute nodes all mount"
+
+TURN_LINKS = "turns+"
+"""The folder beside a copy that links to its jobs' undo logs. No copy has a plus in its name."""
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
@@ -75,7 +79,7 @@ def worker_script(node: Node, paths: Paths) -> str:
         "QUIRE_WORKER_LABELS": ",".join(node.labels),
         protocol.NODE_VARIABLE: node.id,
     }
-    variables |= {} if node.workdir else paths.as_environment
+    variables |= {LINKS_VARIABLE: TURN_LINKS} if node.workdir else paths.as_environment
     lines = ["export " + " ".join(f"{name}={quote(value)}" for name, value in variables.items())]
     if node.workdir:
         no_workdir = refuse(f"its workdir cannot be made where its work runs. {SHARE_WORKDIR}")

@@ -158,7 +158,7 @@ class ItemRun:
                 self._root = Path(stack.enter_context(made)).resolve()
                 link.symlink_to(self._root)
                 stack.callback(link.unlink)
-            stack.callback(shutil.rmtree, self._paths.state / "snapshots", ignore_errors=True)
+            stack.callback(shutil.rmtree, self._paths.snapshots, ignore_errors=True)
             stack.callback(shutil.rmtree, self._folder / "snapshots", ignore_errors=True)
             for tag in (self._runner_tag, self._command_tag):
                 stack.callback(tag.kill_all)

@@ -65,6 +65,7 @@ class Paths(Record, frozen=True, dict=True):
     fleet_runs = _Location("state", "fleet-runs")
     code_steps = _Location("state", "code-steps")
     write_boundaries = _Location("state", "write-boundaries")
+    snapshots = _Location("state", "snapshots")
     set_aside = _Location("state", "set-aside")
     run_index = _Location("state", "runs.jsonl")
     trace = _Location("state", "trace.sqlite")
@@ -98,7 +99,7 @@ class Paths(Record, frozen=True, dict=True):
         return record.place.folder if record else None
 
     def snapshots_of(self, project: Path) -> Path:
-        return self.state / "snapshots" / self.id_of(project)
+        return self.snapshots / self.id_of(project)
 
     def index_of(self, project: Path) -> Path:
         return self.cache / "index" / f"{self.id_of(project)}.sqlite"

@@ -15,6 +15,7 @@ from quire.core.errors import QuireError
 from quire.core.records import to_json
 from quire.dispatch import protocol
 from quire.dispatch.folder_names import FolderRenamer
+from quire.dispatch.workdir import TURN_LINKS
 from quire.ledger.entries import ToolReturned
 from quire.settings.paths import Paths
 from quire.settings.project_ids import project_key
@@ -38,6 +39,8 @@ class RemoteSession:
         # One worker at a time holds a copy, so each clears away what a killed one has left.
         self._folder = folder = real_path(shared.state / "runs" / project_key(root))
         self._added_list = folder / "added"
+        self._stores = root.parent / TURN_LINKS / "stores"
+        """Where undo's logs outlast the run, since the merge reads its deletions from them."""
         self.paths = Paths(folder / "config", folder / "data", folder / "state", shared.cache)
         places = {setup.root: root, setup.config: self.paths.config, setup.blobs: self.paths.blobs}
         self.inward = FolderRenamer({there: str(here) for there, here in places.items()})
@@ -93,6 +96,9 @@ class RemoteSession:
         setup, root = self._setup, self._root
         self._clear()
         self._folder.mkdir(mode=0o700, parents=True)
+        self._stores.mkdir(parents=True, exist_ok=True)
+        self.paths.state.mkdir()
+        self.paths.snapshots.symlink_to(self._stores)
         plain = [f for f in setup.project_files if real_path(root / f.path) == root / f.path]
         missing = [each for each in plain if not (root / each.path).exists()]
         _save(root, [*missing, *(f for f in plain if f.path.startswith(protocol.REPORT_FOLDERS))])
@@ -115,7 +121,8 @@ class RemoteSession:
                 with suppress(OSError):
                     if (self._root / name).lstat().st_ctime_ns == added:
                         (self._root / name).unlink()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for folder in (self._folder, *self._stores.glob("*/saved")):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _save(folder: Path, files: Iterable[protocol.SentFile]) -> None:

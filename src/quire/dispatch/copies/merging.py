@@ -96,6 +96,14 @@ class ProjectMerge:
     def note(self, heading: str, names: Collection[str]) -> None:
         self._notes[heading] += names
 
+    def keep(self, names: Collection[str]) -> None:
+        """Name the files that have gone from the copy, as in a purge, and that stay here."""
+        heading = f"Gone from {self._node}, but not known to be this work's deletion, and so kept"
+        for name in sorted(names):
+            if self._base(name) and os.path.lexists(self._root / name):
+                self._conflict(name, heading)
+        self.brought |= dict.fromkeys(names, _ABSENT)
+
     async def delete(self, names: Collection[str], record: Recording) -> None:
         going = await asyncio.to_thread(lambda: list(filter(self._may_delete, sorted(names))))
         if going:

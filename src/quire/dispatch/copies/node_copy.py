@@ -31,7 +31,6 @@ from quire.workspace.undo.new_paths import path_and_parents
 _NO_ROOM = re.compile(r"(?i)quota exceeded|no space left|(echo|printf): I/O error")
 """The last is all that dash says of a write that fails."""
 _SECONDS_TO_DIE = 5  # for a worker's commands, once its lease has run out
-_MOST_DELETED = 100  # files, above which more than half of the project is not believed
 
 
 class NodeCopy:
@@ -115,6 +114,7 @@ class NodeCopy:
                     return MergeResult()
                 entries = await tree_entries(self._store, sent.tree)
                 deleted = set(filter(is_project_path, entries.keys() & changes.deleted))
+                by_work = await folder.deleted_by_work() if deleted else set()
                 again = entries.keys() & {*changes.modified, *copy.brought}
                 asked = set(filter(is_project_path, again | (named - entries.keys()))) - deleted
                 files |= await folder.fetch(asked, staging)
@@ -127,11 +127,9 @@ class NodeCopy:
             merge.note(f"{left}, as a file this large comes back only in `outputs`", large)
             merge.note("Not written by this job, but left by an earlier one", sorted(earlier))
             merge.note("No file fits", [each for each, names in fitting.items() if not names])
-            if len(deleted) > max(_MOST_DELETED, len(entries) / 2):
-                merge.note("Most of the copy is gone, so these were kept here", sorted(deleted))
-                deleted.clear()
+            merge.keep(deleted - by_work)
             try:
-                await merge.delete(deleted, record)
+                await merge.delete(deleted & by_work, record)
                 await merge.write(files, named, record)
             finally:
                 self._holds.save(replace(copy, brought=merge.brought, staying=staying))

@@ -4,6 +4,7 @@
 |---|---|
 | `git` | The objects that were sent, and a ref for each copy |
 | `COPY/index` | The files of a copy as they were sent |
+| `COPY/turns+` | Links to the undo logs of the work since then |
 | `COPY/NAME` | The copy, whose own `.git` is made anew each time and never trusted |
 """
 
@@ -28,9 +29,12 @@ from quire.core.text import KB, MB
 from quire.dispatch.copies.login_shell import LoginShell
 from quire.dispatch.copies.source_store import SourceCommit
 from quire.dispatch.transports import NodeError
-from quire.dispatch.workdir import in_workdir
+from quire.dispatch.workdir import TURN_LINKS, in_workdir
 from quire.settings.schema import Node
 from quire.workspace.git import split_fields
+from quire.workspace.undo.changes import pair_touches
+from quire.workspace.undo.log import Settled, SnapshotMark, Touched, parse_log
+from quire.workspace.undo.scanned import busy_slices
 
 LINK = "120000"
 PROGRAM = "100755"
@@ -44,6 +48,12 @@ _STORE_FILES = {
 }
 _NO_GIT = "git is not on the PATH of a command that ssh runs. Install it, or load it in ~/.bashrc"
 _NEW_FILES = "git ls-files -z --others --exclude-standard"
+_DELETED_BETWEEN = (
+    'git --git-dir="${0%/*/*}" diff-tree -r -z --name-only --diff-filter=D "$1" "$2" || :'
+)
+"""Takes the path of a turn's log, and two trees of the store that it is in."""
+_BRIEF_SECONDS = 60
+_IN_GIT = ("file", "link")
 
 
 class FetchedFile(Record, frozen=True):
@@ -119,6 +129,7 @@ class RemoteFolder:
             "git index-pack --stdin --fix-thin >/dev/null || "
             '{ rm -f "$GIT_DIR"/objects/pack/tmp_*; exit 1; }',
             f'echo {commit.id} >"$copy/ref"; mv "$copy/ref" "$GIT_DIR/refs/copies/{self._name}"',
+            f'rm -rf "$copy/{TURN_LINKS}"; mkdir "$copy/{TURN_LINKS}"',
             f"git read-tree --reset -u {commit.id}",
             "rm -rf .git; mkdir -p .git/objects/info .git/refs/heads .git/info",
             "echo ../../../../git/objects >.git/objects/info/alternates",
@@ -148,6 +159,28 @@ class RemoteFolder:
             [name for status, name in changed if status == "D"],
             fields[end + 1 :],
         )
+
+    async def deleted_by_work(self) -> set[str]:
+        """Return what the work itself deleted, by its undo logs. A purge is in none.
+
+        Snapshots cannot tell the two apart, so they count only around a command that was brief.
+        """
+        reading = r'readlink "$f" && cat "$f"; printf "\0"'
+        script = f'{self._start}; for f in "$copy/{TURN_LINKS}"/*; do ({reading}) || :; done'
+        touches: list[tuple[Touched, Settled | None]] = []
+        trees: list[str] = []
+        for log in (await self._shell.output_of(script)).split(b"\0"):
+            place, _, text = log.partition(b"\n")
+            lines = parse_log(text)
+            touches += pair_touches(lines)
+            for start, end in busy_slices(each for each in lines if isinstance(each, SnapshotMark)):
+                if start.snapshot != end.snapshot and end.time - start.time < _BRIEF_SECONDS:
+                    trees += os.fsdecode(place), start.snapshot.tree, end.snapshot.tree
+        latest = {t.path: left for t, left in sorted(touches, key=lambda pair: pair[0].time)}
+        deleted = {p for p, left in latest.items() if not left or left.after.kind not in _IN_GIT}
+        if trees:
+            deleted.update(await self._ask(f"xargs -0 -n 3 sh -c {quote(_DELETED_BETWEEN)}", trees))
+        return deleted
 
     async def ignored(self) -> list[str]:
         """List what the copy ignores, with one name for a whole folder."""

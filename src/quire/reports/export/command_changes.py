@@ -63,7 +63,7 @@ async def _read_stores(
 ) -> dict[ParentSpan, CommandChanges]:
     """Look in each store that has one of the turns, since a session's project may have changed."""
     turns = {span.turn for span in spans}
-    logs = (paths.state / "snapshots").glob("*/turns/*.jsonl")
+    logs = paths.snapshots.glob("*/turns/*.jsonl")
     found: dict[ParentSpan, CommandChanges] = {}
     for folder in {log.parent.parent for log in logs if log.stem.rpartition("-")[2] in turns}:
         root = paths.project_with_id(folder.name)

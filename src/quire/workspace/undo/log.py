@@ -19,11 +19,14 @@ from quire.workspace.undo.versions import FileVersion
 
 FORMAT_VERSION = 2
 
+LINKS_VARIABLE = "QUIRE_TURN_LINKS"
+"""Names a folder beside a node's copy that gets a link to each log, for the merge to read."""
+
 Activity = Literal["idle", "busy", "jobs", "shared"]
-"""What may change files besides the user: nothing, a call, a job, or in version 1 an old job."""
+"""What may change files besides the user: nothing, a call, a job, or work that is in doubt."""
 
 Author = Literal["agent", "delegate", "other"]
-"""Whose work a change is: Quire's, another agent's, or that of the user's hook or git's history."""
+"""Whose work a change is: Quire's, another agent's, or a hook's, git history's or unknown."""
 
 
 class _LogLine(Record, frozen=True, gc=False, tag_field="kind"):
@@ -186,6 +189,9 @@ class TurnLog:
         except OSError:
             log.path.unlink(missing_ok=True)  # or it might read as a turn that is running
             raise
+        if links := os.environ.get(LINKS_VARIABLE):
+            with suppress(OSError):  # then its deletions are not merged, and the merge says so
+                (store.root.parent / links / name).symlink_to(log.path)
         return log
 
     def end(self) -> None:
@@ -218,7 +224,7 @@ class TurnLog:
     @cached_property
     def lines(self) -> list[Line]:
         try:
-            return list(parse_lines(self.path.read_bytes().splitlines(), Line, decode_record))
+            return parse_log(self.path.read_bytes())
         except FileNotFoundError:  # another Quire has just pruned it
             return []
 
@@ -253,6 +259,10 @@ class TurnLog:
         moved = (each for move in self.moves for each in (move.before, move.after) if each)
         marked = (line for line in self.lines if isinstance(line, SnapshotMark | MoveStarted))
         return {*moved, *(line.snapshot for line in marked)}
+
+
+def parse_log(data: bytes) -> list[Line]:
+    return list(parse_lines(data.splitlines(), Line, decode_record))
 
 
 def read_logs(store: UndoStore) -> list[TurnLog]:

@@ -126,7 +126,7 @@ def saved_folders(store_folder: Path, root: Path, log: Path) -> list[Path]:
 
 def store_folders(paths: Paths) -> list[Path]:
     """Return every project's store. Whatever else shares their folder is not Quire's."""
-    found = (paths.state / "snapshots").glob("*/")
+    found = paths.snapshots.glob("*/")
     return sorted(each for each in found if re.fullmatch("[0-9a-f]{16}", each.name))
 
 
