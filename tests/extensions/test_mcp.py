@@ -145,7 +145,7 @@ def test_over_streamable_http_with_the_commands(rig):
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as lab:
         try:
             wait_for(psutil.Process(lab.pid).net_connections)
-            assert "7 tools" in rig.quire("mcp", "list", "--probe").stdout
+            assert "8 tools" in rig.quire("mcp", "list", "--probe").stdout
             rig.quire("run", "Go.")
         finally:
             lab.kill()

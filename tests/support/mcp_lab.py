@@ -10,6 +10,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver import Context, Image
 
 server = MCPServer("lab")
+KEPT = {"os": os, "time": time, "Path": Path, "kept": {}}
 
 
 @server.tool()
@@ -38,6 +39,13 @@ def scribble(text: str) -> str:
 
 
 @server.tool()
+def run(code: str, path: str = "") -> str:
+    """Run Python, in globals that last."""
+    exec(code, KEPT | {"path": path})
+    return "ran"
+
+
+@server.tool()
 def plot() -> Image:
     """Draw."""
     return Image(data=b"\x89PNG\r\n\x1a\n" + bytes(40), format="png")
@@ -60,6 +68,7 @@ def pid() -> str:
 
 
 if __name__ == "__main__":
+    exec(os.environ.get("LAB_START", ""), KEPT)
     for number in range(int(sys.argv[1]) if sys.argv[1:] else 0):
         server.tool(f"extra_{number}", description=f"Measure isotope{number}.")(add)
     if sys.argv[2:]:

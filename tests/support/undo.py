@@ -79,6 +79,12 @@ def is_settled(rig, path):
     return any(isinstance(line, Settled) and line.path == path for line in lines)
 
 
+def written_by_agent(rig):
+    """Return the files for which the last turn takes credit."""
+    closed = rig.entries("turnEnd")[-1]
+    return sorted(set(closed["changed"]) - set(closed.get("borrowed", ())))
+
+
 async def undo(rig, on_conflict="stop"):
     async with open_store(Paths.from_environment(), rig.project) as store:
         return await moves.undo(store, None, on_conflict)

@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import shutil
+import tempfile
+import threading
 import time
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
-from support.rig import wait_for
+from support.rig import answering, wait_for
 from support.undo import (
     LARGE,
     ON_LINUX,
@@ -18,13 +21,16 @@ from support.undo import (
     tree_state,
     undo,
     use_backend,
+    written_by_agent,
 )
 
+from quire import tool
+from quire.agent import tool_environment
 from quire.core.process import Launch, ignore
 from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
 from quire.workspace.interception.operations import Operation
-from quire.workspace.undo import saver
+from quire.workspace.undo import open_files, saver
 from quire.workspace.undo.changes import PathChange
 from quire.workspace.undo.coverage import Coverage
 from quire.workspace.undo.log import TurnLog
@@ -220,3 +226,83 @@ def test_a_file_is_not_kept_for_having_had_the_number_of_one_that_the_user_chang
         "b": PathChange(new, replace(new, inode=1), named=True),
     }
     assert homes_of(changes) == {}
+
+
+async def approving(rig, own_tool):
+    """Run a turn with one call of a tool that declares no effects."""
+    model = ScriptedModel(call(own_tool.name), say("Ok."))
+    async with rig.open(model, tools=[own_tool], attended=True) as session:
+        answering(session, allow=True)
+        await session.run("Go.")
+
+
+async def test_a_python_tools_own_writes_are_saved_and_all_else_is_in_doubt(rig):
+    def in_project(name):
+        return rig.project / name
+
+    @tool()
+    def tidy() -> str:
+        """Change files, while another thread does too."""
+        in_project("out/a").write_text("2")
+        shutil.rmtree(in_project("old"))
+        in_project("new/deep").mkdir(parents=True)
+        in_project("moved").rename(in_project("new/deep/moved"))
+        in_project("link").symlink_to("run")
+        in_project("link").chmod(0o700)
+        with in_project("log").open("a") as log:
+            log.write("2")
+        (user := threading.Thread(target=in_project("paper").write_text, args=["mine"])).start()
+        user.join()
+        return "Done."
+
+    rig.commit({".gitignore": "out/\n"})
+    rig.put(dict.fromkeys(["out/a", "old/deep/b", "moved", "run", "log", "paper"], "1"))
+    before = tree_state(rig.project, without=[".git", ".quire", "paper"])
+    await approving(rig, tidy)
+    assert " ".join(written_by_agent(rig)) == "link log moved new/deep/moved old/deep/b out/a run"
+    assert "of yours: paper." in rig.quire("undo", expect=1).stderr
+    await undo(rig, "keep")
+    assert tree_state(rig.project, without=[".git", ".quire", "paper"]) == before
+    assert rig.text("paper") == "mine"
+
+
+async def test_a_python_tools_deletion_is_saved_in_a_project_apart_from_the_store(rig):
+    @tool()
+    def tidy() -> str:
+        """Delete a file."""
+        (rig.project / "a").unlink()
+        return "Done."
+
+    rig.put({"a": "1"})
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        (rig.home / "state").symlink_to(folder)
+        await approving(rig, tidy)
+        assert (await undo(rig)).files == ["a"]
+    assert rig.text("a") == "1"
+
+
+async def test_an_edit_during_a_privileged_command_is_neither_signed_nor_undone(rig, monkeypatch):
+    monkeypatch.setattr(tool_environment, "os", SimpleNamespace(geteuid=lambda: 1000))
+    use_backend(rig, "off")
+    rig.put({"paper": "old"})
+    waits = call("bash", command=f"touch a apptainer; {WAIT}")
+    turn = asyncio.create_task(rig.play(call("write", path="own", content="x"), waits))
+    await asyncio.to_thread(wait_for, lambda: turn.done() or (rig.project / "a").exists())
+    rig.put({"paper": "mine", "go": ""})
+    await turn
+    assert written_by_agent(rig) == ["own"]
+    assert "of yours: a, apptainer, go, paper." in rig.quire("undo", expect=1).stderr
+    assert (await undo(rig, "keep")).files == ["own"]
+    assert rig.text("paper") == "mine"
+
+
+@pytest.mark.parametrize(("kind", "told"), [("ext4", True), ("nfs4", None)])
+def test_a_refused_lease_tells_nothing_on_nfs(tmp_path, monkeypatch, kind, told):
+    (mounts := tmp_path / "mountinfo").touch()
+    device = mounts.stat().st_dev
+    mounts.write_text(f"1 1 {os.major(device)}:{os.minor(device)} / / rw shared:1 - {kind} x rw\n")
+    monkeypatch.setattr(open_files, "_MOUNTS", mounts)
+    uncached = open_files._leases_need_server.__wrapped__
+    monkeypatch.setattr(open_files, "_leases_need_server", uncached)
+    with mounts.open("a"):
+        assert open_files.is_being_written(str(mounts)) is told

@@ -71,21 +71,22 @@ def intercepted(
     from quire.workspace.undo.coverage import Coverage
 
     is_confined = bool(backend) or not everywhere
-    git = git_folder(sandbox.root)
-    outer = [real_path(common_folder(git))] if git else []
     home_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     coverage = Coverage(
         store,
-        granted=[
-            each
-            for each in (*sandbox.granted, *folders, *outer)
-            if not each.is_relative_to(sandbox.root)
-        ],
+        granted=granted_folders(sandbox, folders),
         temporary=temporary_folders(),
         caches=sandbox.caches if is_confined else [*sandbox.caches, home_cache],
         everywhere=not is_confined,
     )
     return span.intercept(runner, coverage, has_set_up=bool(backend and backend.has_set_up))
+
+
+def granted_folders(sandbox: Sandbox, more: Sequence[Path]) -> list[Path]:
+    """Return what undo covers outside the project: the user's folders, git's, and some `more`."""
+    git = git_folder(sandbox.root)
+    outer = [real_path(common_folder(git))] if git else []
+    return [p for p in (*sandbox.granted, *more, *outer) if not p.is_relative_to(sandbox.root)]
 
 
 def uncopied_paths(span: "Span", store: "UndoStore", commands: Sequence[str]) -> list[Path]:

@@ -5,7 +5,7 @@ Its parts are loaded when a call first needs them, so a turn that only reads pay
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from pathlib import Path
@@ -37,17 +37,22 @@ if TYPE_CHECKING:
     from quire.agent.shell import ShellMemory
     from quire.workspace.sandbox.confinement import Access, JobView, Sandbox
     from quire.workspace.sandbox.isolation import Isolation
+    from quire.workspace.undo.coverage import Coverage
     from quire.workspace.undo.log import Author
     from quire.workspace.undo.recorder import ChangeRecorder, Span
     from quire.workspace.undo.store import UndoStore
 
-# Interception keeps a program from gaining privileges, which these are for.
 _PRIVILEGED = lazy_pattern(
     r"\b(sudo|doas|su|pkexec|newgrp|apptainer|singularity|podman|fusermount3?)\b"
 )
 
 _current_span = ContextVar["Span"]("span")
 _current_remote = ContextVar["RemoteRunner | None"]("remote", default=None)
+
+
+def needs_privileges(command: str) -> bool:
+    """Tell whether a command would gain privileges, which interception keeps it from doing."""
+    return bool(os.geteuid() and _PRIVILEGED.search(command))
 
 
 class CallEnvironment(Record, frozen=True):
@@ -253,6 +258,14 @@ class ToolEnvironment:
         real = [path for path in map(Path, sorted(folders)) if real_path(path) == path]
         return Access(real if self.write_roots is None else [], sorted(hosts))
 
+    def coverage(self, more: Sequence[Path] = ()) -> "Coverage":
+        """Return what undo covers of a program that keeps state of its own elsewhere."""
+        from quire.agent.sandboxing import granted_folders
+        from quire.workspace.undo.coverage import Coverage
+
+        granted = granted_folders(self.sandbox, [*self.access().folders, *more])
+        return Coverage(self.store, granted=granted, caches=self.sandbox.caches)
+
     def is_unsaved(self, path: Path) -> bool:
         """Tell whether a path is in a shared package store, or is or holds what undo excludes."""
         from quire.workspace.undo.coverage import is_excluded
@@ -291,7 +304,8 @@ class ToolEnvironment:
         """Give one call its runner, and record what it changes.
 
         `write_roots` narrow where in the project its commands may write. Quire takes no credit for
-        the changes or commits of a call `by_user`, such as a hook's.
+        the changes or commits of a call `by_user`, such as a hook's. A tool that `Calls` another
+        program records that program's changes itself, in the call's `span`.
         """
         written = [Path(effect.path) for effect in effects if isinstance(effect, Writes)]
         runs = any(isinstance(effect, Runs | Unknown) for effect in effects)
@@ -301,12 +315,18 @@ class ToolEnvironment:
             yield CallEnvironment(self.runner)
             return
         node = next((each.node for each in effects if isinstance(each, Runs) and each.node), None)
-        can_intercept = runs and not node and await self._can_intercept(effects, unsandboxed)
-        scan = is_unseen or (runs and not (node or can_intercept))
+        runs_here = runs and not node
+        scan = runs_here and not await self.can_intercept()
+        is_privileged = runs_here and self._is_privileged(effects, unsandboxed)
+        can_intercept = not (scan or is_privileged)
+        is_python = Unknown() in effects
         # This comes first, since the sandbox shows only the hooks that exist.
         can_commit = runs and not has_own_copy(self._settings, node)
         trailers = self._trailer_variables("other" if by_user else "agent") if can_commit else {}
-        async with self.recorder.span(written, scan=scan) as span:
+        async with (
+            self.recorder.span(written, scan=scan, in_doubt=is_privileged or is_python) as span,
+            AsyncExitStack() as stack,
+        ):
             if node:
                 call_env = self._place_on_node(node, effects, span)
             elif runs:
@@ -319,6 +339,10 @@ class ToolEnvironment:
 
                 assign_credit(effects, span, by_user=by_user)
                 call_env = replace(call_env, runner=WithEnvironment(call_env.runner, trailers))
+            if is_python:
+                from quire.workspace.undo.python_writes import saving_python_writes
+
+                await stack.enter_async_context(saving_python_writes(span, self.coverage()))
             token = _current_span.set(span)
             remote_token = _current_remote.set(call_env.remote)
             try:
@@ -354,6 +378,15 @@ class ToolEnvironment:
         backend = self.sandbox.backend
         return self.shell.wrap(runner, backend.name if backend else UNSANDBOXED)
 
+    async def can_intercept(self) -> bool:
+        """Tell whether writes can be intercepted on this machine, and warn if not."""
+        if fault := await self.sandbox.interception_fault():
+            self._warn_once(
+                f"Undo falls back on snapshots, because {fault}. "
+                "`quire doctor` says what they lack."
+            )
+        return not fault
+
     def redact(self, text: str) -> str:
         """Take secrets out of a text, in case a file or a command held one."""
         return self.redactor(text)
@@ -383,16 +416,10 @@ class ToolEnvironment:
             folders=lambda: self.access().folders,
         )
 
-    async def _can_intercept(self, effects: Sequence[Effect], unsandboxed: bool) -> bool:
-        if fault := await self.sandbox.interception_fault():
-            self._warn_once(
-                f"Undo falls back on snapshots, because {fault}. "
-                "`quire doctor` says what they lack."
-            )
-            return False
+    def _is_privileged(self, effects: Sequence[Effect], unsandboxed: bool) -> bool:
         commands = (effect.command for effect in effects if isinstance(effect, Runs))
         is_confined = self.sandbox.backend and not unsandboxed
-        return bool(is_confined or not os.geteuid() or not any(map(_PRIVILEGED.search, commands)))
+        return not is_confined and any(map(needs_privileges, commands))
 
     async def _confine(
         self,

@@ -2,24 +2,28 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import httpx2
-from mcp import Client, MCPError, StdioServerParameters, types
-from mcp.client.stdio import stdio_client
+from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
 from quire.core.errors import ToolError
+from quire.core.process import Runner
 from quire.core.text import one_line
 from quire.extensions.mcp_config import McpServerConfig
+from quire.extensions.mcp_stdio import stdio_transport
 from quire.settings.proxies import proxy_for
 from quire.settings.proxy_transport import create_transport
 
 MAX_PAGES = 100
+
+_TAIL_BYTES = 300
+_LACKS_PRIVILEGES = re.compile(r"(?i)privilege|set-?uid|suid|not permitted")
 
 _T = TypeVar("_T")
 
@@ -34,20 +38,19 @@ class McpConnection:
     One task holds it open, since the SDK's scopes must be left in the task that entered them.
     """
 
-    def __init__(
-        self,
-        name: str,
-        server: McpServerConfig,
-        root: Path,
-        extra_env: Callable[[], dict[str, str]],
-    ) -> None:
+    def __init__(self, name: str, server: McpServerConfig, root: Path, runner: Runner) -> None:
         self._name = name
         self._server = server
         self._root = root
-        self._extra_env = extra_env
+        self._runner = runner
         self._holder: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[Client] = asyncio.Future()
-        self._stderr_tail = self._http_error = ""
+        self._stderr_tail = b""
+        self._http_error = ""
+
+    async def start(self) -> None:
+        """Connect, unless that has been done."""
+        await self._request(lambda _: asyncio.sleep(0), self._server.start_timeout_ms)
 
     async def tools(self) -> list[types.Tool]:
         async def list_pages(client: Client) -> list[types.Tool]:
@@ -90,8 +93,14 @@ class McpConnection:
             cause = self._http_error or _describe_cause(error)
             why = f"no answer in {timeout_ms / 1000:g} s" if is_timeout else cause
             await self.aclose()
-            tail = f" It last said: {self._stderr_tail}" if self._stderr_tail else ""
+            said = one_line(self._stderr_tail.decode(errors="replace"), _TAIL_BYTES)
+            tail = f" It last said: {said}" if said else ""
+            if self._server.intercept and _LACKS_PRIVILEGES.search(said):
+                tail += ' If it needs privileges, give it `"intercept": false` in mcp.json.'
             raise ToolError(f"The MCP server `{self._name}` failed: {why}.{tail}") from None
+
+    def _note_stderr(self, chunk: bytes) -> None:
+        self._stderr_tail = (self._stderr_tail + chunk)[-_TAIL_BYTES:]
 
     async def _note_status(self, response: httpx2.Response) -> None:
         """Remember an HTTP error's status, which the SDK does not report."""
@@ -116,33 +125,20 @@ class McpConnection:
         raise cast("Exception", holder.exception())
 
     async def _hold_open(self) -> None:
-        server = self._server.expand()
-        with TemporaryFile("w+", errors="replace") as log:
-            try:
-                async with AsyncExitStack() as stack:
-                    transport = await self._open_transport(server, stack, log)
-                    self._ready.set_result(await stack.enter_async_context(Client(transport)))
-                    await asyncio.Event().wait()
-            finally:
-                log.seek(max(0, log.seek(0, 2) - 300))
-                self._stderr_tail = one_line(log.read(), 300)
+        self._stderr_tail = b""
+        async with AsyncExitStack() as stack:
+            transport = await self._open_transport(self._server.expand(), stack)
+            self._ready.set_result(await stack.enter_async_context(Client(transport)))
+            await asyncio.Event().wait()
 
-    async def _open_transport(
-        self, server: McpServerConfig, stack: AsyncExitStack, log: IO[str]
-    ) -> Any:
+    async def _open_transport(self, server: McpServerConfig, stack: AsyncExitStack) -> Any:
         if server.url:
             transport = create_transport(proxy_for(server.url))
             http = httpx2.AsyncClient(headers=server.headers, timeout=None, transport=transport)
             http.event_hooks["response"].append(self._note_status)
             await stack.enter_async_context(http)
             return streamable_http_client(server.url, http_client=http)
-        parameters = StdioServerParameters(
-            command=server.command or "",
-            args=server.args,
-            env=server.env | self._extra_env(),
-            cwd=self._root / (server.cwd or "."),
-        )
-        return stdio_client(parameters, cast("Any", log))
+        return stdio_transport(server, self._root, self._runner, self._note_stderr)
 
 
 def _describe_cause(error: BaseException) -> str:

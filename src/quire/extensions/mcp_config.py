@@ -32,6 +32,7 @@ class McpServerConfig(Record, frozen=True):
     headers: dict[str, str] = {}
     type: str | None = None
     disabled: bool = False
+    intercept: bool = True
     start_timeout_ms: int = 30_000
     timeout_ms: int = 300_000
 

@@ -1,7 +1,12 @@
 """A session's MCP servers, and the one `mcp` tool through which the model uses all their tools."""
 
+import asyncio
 import base64
 import re
+import time
+from collections.abc import Mapping
+from contextlib import aclosing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -9,45 +14,32 @@ from msgspec.structs import replace
 from quire.core.effects import Calls, Effect, UsesSession
 from quire.core.errors import QuireError, ToolError
 from quire.core.messages import Image
+from quire.core.process import Runner
 from quire.core.records import to_json
 from quire.core.text import did_you_mean, one_line
 from quire.core.tool import Tool, ToolContext, ToolResult, tool
+from quire.extensions.mcp_config import McpServerConfig
 from quire.workspace import formats
+from quire.workspace.processes import Processes
 from quire.workspace.tool_helpers import Positive, list_result
 
 if TYPE_CHECKING:
     from mcp import types
 
-import asyncio
-import time
-from collections.abc import Callable, Mapping
-from contextlib import aclosing, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from quire.extensions.mcp_config import McpServerConfig
-from quire.workspace.processes import Processes
-
-if TYPE_CHECKING:
-    from mcp import types
-
+    from quire.agent.tool_environment import ToolEnvironment
     from quire.extensions.mcp_client import McpConnection
+    from quire.extensions.mcp_undo import RecordedServer
 
 RETRY_SECONDS = 300
 
 
 class McpServers:
-    """The servers of one session. Nothing is loaded or started until the model asks for a tool."""
+    """Some servers. Nothing is loaded or started until a tool is asked for."""
 
-    def __init__(
-        self,
-        declared: Mapping[str, McpServerConfig],
-        root: Path,
-        extra_env: Callable[[], dict[str, str]],
-    ) -> None:
+    def __init__(self, declared: Mapping[str, McpServerConfig], root: Path, runner: Runner) -> None:
         self.declared = declared
         self._root = root
-        self._extra_env = extra_env
+        self._runner = runner
         self._connections: dict[str, McpConnection] = {}
         self._failures: dict[str, tuple[str, float]] = {}
 
@@ -56,7 +48,9 @@ class McpServers:
             raise ToolError(f"There is no MCP server `{name}`. {did_you_mean(name, self.declared)}")
         connection_type = await asyncio.to_thread(_import_client)
         if name not in self._connections:
-            connection = connection_type(name, self.declared[name], self._root, self._extra_env)
+            connection = connection_type(
+                name, self.declared[name], self._root, self._runner_of(name)
+            )
             self._connections[name] = connection
         return self._connections[name]
 
@@ -79,6 +73,37 @@ class McpServers:
     async def aclose(self) -> None:
         await asyncio.gather(*(each.aclose() for each in self._connections.values()))
 
+    def _runner_of(self, name: str) -> Runner:
+        return self._runner
+
+
+class SessionServers(McpServers):
+    """The servers of a session, whose changes can be undone."""
+
+    def __init__(
+        self, declared: Mapping[str, McpServerConfig], tool_env: "ToolEnvironment"
+    ) -> None:
+        super().__init__(declared, tool_env.root, tool_env.runner)
+        self._tool_env = tool_env
+        self._recorded: dict[str, RecordedServer] = {}
+
+    async def connection(self, name: str) -> "McpConnection":
+        connection = await super().connection(name)
+        if self.declared[name].command:  # probed now, so as to take none of its time to start
+            await self._tool_env.sandbox.interception_fault()
+        return connection
+
+    async def call(self, name: str, tool: str, arguments: dict[str, Any]) -> "types.CallToolResult":
+        connection = await self.connection(name)
+        await connection.start()  # what that writes, such as its own installation, is no change
+        async with self._recorded[name].calling(arguments):
+            return await connection.call(tool, arguments)
+
+    def _runner_of(self, name: str) -> Runner:
+        from quire.extensions.mcp_undo import RecordedServer
+
+        return self._recorded.setdefault(name, RecordedServer(self._tool_env, self.declared[name]))
+
 
 async def probe_servers(
     declared: Mapping[str, McpServerConfig], root: Path
@@ -86,7 +111,7 @@ async def probe_servers(
     """Start the servers, return their catalog, and stop them again."""
     async with (
         aclosing(Processes(root)) as runner,
-        aclosing(McpServers(declared, root, runner.adoption_environment)) as servers,
+        aclosing(McpServers(declared, root, runner)) as servers,
     ):
         return await servers.catalog()
 
@@ -98,7 +123,7 @@ def _import_client() -> "type[McpConnection]":
     return McpConnection
 
 
-def mcp_tool(servers: McpServers) -> Tool:
+def mcp_tool(servers: SessionServers) -> Tool:
     def effects(call: Any) -> list[Effect]:
         return [Calls(call.name)] if call.name and call.arguments is not None else [UsesSession()]
 
@@ -121,9 +146,9 @@ def mcp_tool(servers: McpServers) -> Tool:
         candidates = (each for each in servers.declared if name.startswith(f"{each}/"))
         server = max(candidates, key=len, default=name.partition("/")[0])
         tool_name = name[len(server) + 1 :]
-        connection = await servers.connection(server)
         if arguments is not None:
-            return _to_result(await connection.call(tool_name, arguments), session)
+            return _to_result(await servers.call(server, tool_name, arguments), session)
+        connection = await servers.connection(server)
         by_name = {each.name: each for each in await connection.tools()}
         if tool_name not in by_name:
             advice = did_you_mean(tool_name, by_name)

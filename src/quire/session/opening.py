@@ -146,7 +146,7 @@ async def open_session(
         _add_own_plugins(services, config_source)
         add_extensions(services, given_skills, finds_skills=find_skills)
         folders = services.plugin(SkillsPlugin).folders
-        mcp = _mcp_tools(folders, mcp_servers or {}, runner, stack)
+        mcp = _mcp_tools(folders, mcp_servers or {}, tool_env, stack)
         own_tools = [*load_packaged_tools(warn_once(events)), *mcp, *own_tools]
         await _clear_abandoned_worktrees(services)
         session = Session(services, config_source, partial(build_toolset, own=own_tools))
@@ -202,18 +202,16 @@ def _add_own_plugins(services: SessionServices, config_source: ConfigReloader) -
 def _mcp_tools(
     folders: ResourceFolders,
     given: Mapping[str, Mapping[str, Any]],
-    runner: Processes,
+    tool_env: ToolEnvironment,
     stack: AsyncExitStack,
 ) -> list[Tool]:
     """Return the `mcp` tool if some server is declared. If none is, nothing is loaded."""
     if not (given or folders.find_files("mcp.json")):
         return []
     from quire.extensions.mcp_config import load_servers, parse_servers
-    from quire.extensions.mcp_servers import McpServers, mcp_tool
+    from quire.extensions.mcp_servers import SessionServers, mcp_tool
 
-    servers = McpServers(
-        load_servers(folders) | parse_servers(given), folders.root, runner.adoption_environment
-    )
+    servers = SessionServers(load_servers(folders) | parse_servers(given), tool_env)
     stack.push_async_callback(servers.aclose)
     return [mcp_tool(servers)] if servers.declared else []
 

@@ -70,11 +70,6 @@ class Processes:
             for pipe in pipes:
                 pipe.detach()
 
-    def adoption_environment(self) -> dict[str, str]:
-        """Return the variables that make a library's child process end with this runner's own."""
-        self._tell_reaper("")
-        return {reaper.MARK: f"{self._mark}{next(self._numbers)}."}
-
     async def aclose(self) -> None:
         """Stop whatever is still running."""
         if self._reaper:

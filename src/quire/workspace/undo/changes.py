@@ -11,6 +11,7 @@ from quire.workspace.undo.git_files import git_folder_of, is_head_log, is_index,
 from quire.workspace.undo.log import (
     Author,
     Credited,
+    Line,
     Saved,
     Settled,
     Touched,
@@ -100,14 +101,15 @@ async def log_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
             if not is_known and (before.kind != "uncopied" or after == ABSENT):
                 shared = is_open_to_user or path in end.shared
                 change = PathChange(before, after, shared, scanned=True)
-                events.append(ChangeEvent(path, change, start.span, end.time))
+                author: Author = "other" if start.then == "shared" else "agent"
+                events.append(ChangeEvent(path, change, start.span, end.time, author=author))
     for number, move in enumerate(log.moves, start=1):
         if move.before and move.after:
             found = await differences_between(store, move.before, move.after)
             events += (ChangeEvent(p, PathChange(*pair), -number, 0) for p, pair in found.items())
     if credited := {(c.span, c.path): c.author for c in log.lines if isinstance(c, Credited)}:
         authors = (credited.get((e.span, e.path)) or credited.get((e.span, "")) for e in events)
-        events = [replace(e, author=by or "agent") for e, by in zip(events, authors, strict=True)]
+        events = [replace(e, author=by or e.author) for e, by in zip(events, authors, strict=True)]
     return sorted(events, key=lambda event: event.time)
 
 
@@ -126,9 +128,13 @@ def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
 
 def touches_of(log: TurnLog) -> list[tuple[Touched, Settled | None]]:
     """Return each touch of a log, with the last word on how it was left."""
+    return pair_touches(log.lines)
+
+
+def pair_touches(lines: Iterable[Line]) -> list[tuple[Touched, Settled | None]]:
     pairs: list[tuple[Touched, Settled | None]] = []
     latest: dict[str, int] = {}
-    for line in log.lines:
+    for line in lines:
         if isinstance(line, Touched):
             at = latest.get(line.path)
             if at is not None and ((last := pairs[at][1]) is None or last.is_open):

@@ -20,6 +20,7 @@ from quire.workspace.undo.history import (
     family_saves,
 )
 from quire.workspace.undo.log import MoveFinished, TurnLog, descendants
+from quire.workspace.undo.open_files import is_being_written
 from quire.workspace.undo.restore import Restorer, back_up, homes_of, pending_changes
 from quire.workspace.undo.scanned import find_sole_copies
 from quire.workspace.undo.sources import source_changes
@@ -200,6 +201,8 @@ async def _paths_to_keep(
 
     # Quire itself renews a project's stamp when a command has deleted it.
     foreign = {p for p in pending if is_foreign(p) and not p.endswith(f".git/{STAMP_NAME}")}
+    # A program that has a file open would go on writing to the one that is replaced.
+    in_use = {path for path in pending if is_being_written(str(store.root / path))}
     irreplaceable = set[str]()
     for each in () if log.moves or not turn.lost else (log, *descendants(log, history.every_log)):
         irreplaceable |= await find_sole_copies(store, each.marks) & pending.keys()
@@ -211,11 +214,12 @@ async def _paths_to_keep(
         for path in foreign - sources.keys()
         if builds.contains(path) or turn.changes[path].after.product
     }
-    if on_conflict == "stop" and (conflicts := (foreign - rebuilt) | irreplaceable):
+    if on_conflict == "stop" and (conflicts := ((foreign | in_use) - rebuilt) | irreplaceable):
         held = ["changes of yours"] if foreign - rebuilt else []
         held += ["data that has no other copy"] if irreplaceable - foreign else []
+        held += ["data that a running program has open"] if in_use - foreign else []
         raise ConflictError(sorted(conflicts), ", or ".join(held))
-    kept = foreign | irreplaceable
+    kept = foreign | irreplaceable | in_use
     # A repository's files make sense only together, and so do a renamed file's two names.
     repositories = set(filter(None, map(repository_of, kept)))
     kept |= {path for path in pending if repository_of(path) in repositories}

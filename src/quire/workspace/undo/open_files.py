@@ -5,6 +5,11 @@ import fcntl
 import os
 import signal
 import stat
+import sys
+from functools import cache
+from pathlib import Path
+
+_MOUNTS = Path("/proc/self/mountinfo")
 
 
 def is_being_written(path: str) -> bool | None:
@@ -12,6 +17,8 @@ def is_being_written(path: str) -> bool | None:
 
     The kernel grants a read lease only if none has.
     """
+    if sys.platform != "linux":
+        return None
     try:
         if not stat.S_ISREG(os.lstat(path).st_mode):
             return False
@@ -23,7 +30,17 @@ def is_being_written(path: str) -> bool | None:
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
-        return True if error.errno == errno.EAGAIN else None
+        is_refused = error.errno == errno.EAGAIN
+        return True if is_refused and not _leases_need_server(os.fstat(descriptor).st_dev) else None
     finally:
         os.close(descriptor)
     return False
+
+
+@cache
+def _leases_need_server(device: int) -> bool:
+    """Tell whether a file system refuses a lease on any file that its server has not delegated."""
+    number = b"%d:%d" % (os.major(device), os.minor(device))
+    rows = (line.split() for line in _MOUNTS.read_bytes().splitlines())
+    kinds = (row[row.index(b"-") + 1] for row in rows if row[2] == number)
+    return any(kind in (b"nfs4", b"nfs", b"cifs", b"smb3") for kind in kinds)

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,7 +79,9 @@ class Span:
         """Why each write was made to fail."""
         self.snapshot: Snapshot | None = None
         """The project at its start, if it is watched by snapshots."""
-        self.commands: list[_CommandObserver] = []
+        self.is_in_doubt = False
+        """Whether what only snapshots see may be the user's, and so is not taken for its work."""
+        self.commands: list[CommandObserver] = []
         """The intercepted commands that it started, while they run."""
         self._recorder = recorder
         turn.spans += 1
@@ -126,7 +128,7 @@ class _InterceptingRunner:
         from quire.workspace.interception.supervisor import start_supervised
 
         writer = Writer(self._span.number, self._coverage, checks_out=self._span.checks_out)
-        observer = _CommandObserver(self._span, writer)
+        observer = CommandObserver(self._span, writer)
         start_with = partial(start_supervised, observer=observer, has_set_up=self._has_set_up)
         launch = replace(launch, start_with=start_with)
         self._span.commands.append(observer)
@@ -138,14 +140,14 @@ class _InterceptingRunner:
                 await asyncio.shield(asyncio.to_thread(observer.settle))
 
 
-class _CommandObserver:
+class CommandObserver:
     """The `WriteObserver` of one command, which outlives it if it leaves a process running."""
 
     def __init__(self, span: Span, writer: Writer) -> None:
         self.held_turns = ExitStack()
+        self.span = span
         self._writers = [(span.turn.saver, writer)]
         """The last takes new changes. The others keep the files that were opened under them."""
-        self._span = span
         self._loop = asyncio.get_running_loop()
 
     def move_to(self, span: Span) -> None:
@@ -153,7 +155,7 @@ class _CommandObserver:
         span.turn.hold()
         self.held_turns.callback(span.turn.release)
         self._writers.append((span.turn.saver, Writer(span.number, self._writers[0][1].coverage)))
-        self._span = span
+        self.span = span
 
     def before(self, operation: Operation) -> None:
         saver, writer = self._writers[-1]
@@ -184,7 +186,7 @@ class _CommandObserver:
 
     def _report(self, reason: str) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._span.refuse, reason)
+            self._loop.call_soon_threadsafe(self.span.refuse, reason)
 
 
 def describe_refusal(error: NotSavedError) -> str:
@@ -192,6 +194,16 @@ def describe_refusal(error: NotSavedError) -> str:
         f"A write to {error.filename or 'a file'} was refused, because it could not be undone: "
         f"{error.strerror}."
     )
+
+
+@contextmanager
+def refusing_call(span: Span) -> Iterator[None]:
+    """Turn a failure to save a file before a call into the error that the call ends with."""
+    try:
+        yield
+    except NotSavedError as error:
+        span.refuse(reason := describe_refusal(error))
+        raise UndoStoreError(f"Not run. {reason} {_UNDO_ADVICE}") from None
 
 
 class ChangeRecorder:
@@ -230,10 +242,13 @@ class ChangeRecorder:
         self._turn = None
 
     @asynccontextmanager
-    async def span(self, paths: Sequence[Path] = (), *, scan: bool = False) -> AsyncIterator[Span]:
+    async def span(
+        self, paths: Sequence[Path] = (), *, scan: bool = False, in_doubt: bool = False
+    ) -> AsyncIterator[Span]:
         """Open the span of a call, after saving the `paths` that it will write by itself.
 
-        With `scan`, all that changes in the project meanwhile is taken for its work.
+        With `scan`, all that changes in the project meanwhile is taken for its work. With
+        `in_doubt`, that is recorded too, but as what may be the user's.
         """
         try:
             span = Span(self, self._open_turn())
@@ -247,7 +262,10 @@ class ChangeRecorder:
             if not self._is_in_turn:
                 self.end_turn()
             try:
-                await self._prepare(span, writer, paths, scan)
+                if scan or in_doubt:
+                    await self.scan(span, in_doubt=in_doubt)
+                if writer:
+                    await self._save(span, writer, paths)
                 yield span
             finally:
                 span.is_in_call = False
@@ -255,12 +273,21 @@ class ChangeRecorder:
                     settle = partial(span.turn.saver.settle, writer, is_final=True)
                     await asyncio.shield(asyncio.to_thread(settle))
 
+    async def scan(self, span: Span, *, in_doubt: bool) -> None:
+        """Have snapshots record all that changes in the project until an open span ends."""
+        span.is_in_doubt = in_doubt
+        self._scanned.append(span)
+        try:
+            span.snapshot = await asyncio.shield(self._mark())
+        except (UndoStoreError, OSError) as error:
+            raise self._not_run(describe_error(error)) from None
+
     @asynccontextmanager
     async def saving(self, span: Span, paths: Sequence[Path]) -> AsyncIterator[None]:
         """Save files that Quire is about to write for a command that ran elsewhere."""
         writer = Writer(span.number, Coverage(self.store))
         try:
-            await self._prepare(span, writer, paths, scan=False)
+            await self._save(span, writer, paths)
             yield
         finally:
             settle = partial(span.turn.saver.settle, writer, is_final=True)
@@ -337,19 +364,11 @@ class ChangeRecorder:
                 self._turn.log.append(TreeTaken(tree))
         return tree
 
-    async def _prepare(
-        self, span: Span, writer: Writer | None, paths: Sequence[Path], scan: bool
-    ) -> None:
+    async def _save(self, span: Span, writer: Writer, paths: Sequence[Path]) -> None:
         try:
-            if scan:
-                self._scanned.append(span)
-                span.snapshot = await asyncio.shield(self._mark())
-            if writer:
+            with refusing_call(span):
                 await asyncio.shield(asyncio.to_thread(_save_paths, span.turn.saver, writer, paths))
-        except NotSavedError as error:
-            span.refuse(reason := describe_refusal(error))
-            raise UndoStoreError(f"Not run. {reason} {_UNDO_ADVICE}") from None
-        except (UndoStoreError, OSError) as error:
+        except OSError as error:
             raise self._not_run(describe_error(error)) from None
 
     def _not_run(self, cause: str) -> UndoStoreError:
@@ -368,6 +387,7 @@ class ChangeRecorder:
                 ended.turn.log.append(SnapshotMark(snapshot, "idle", time.time()))
             if begun:
                 then: Activity = "busy" if begun.is_in_call else "jobs"
+                then = "shared" if begun.is_in_doubt else then
                 mark = SnapshotMark(snapshot, then, time.time(), span=begun.number)
                 begun.turn.log.append(mark, sync=True)
             self._last_scanned = begun

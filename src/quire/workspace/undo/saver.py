@@ -53,6 +53,8 @@ class Writer:
     is_tool: bool = False
     checks_out: bool = False
     """Whether it has git bring files in, so that only its other programs' writes are its work."""
+    is_idle: bool = False
+    """Whether it is a server between calls, whose open files the user may change too."""
 
 
 @dataclass
@@ -123,6 +125,18 @@ class Saver:
             for touch in touches.values():  # only now, since saving can take long
                 touch.thread = operation.thread
                 touch.time = time.monotonic()
+
+    def adopt(self, writer: Writer, operation: Operation) -> None:
+        """Save a file that the writer has had open since before the turn, as if it opened it."""
+        if operation.path not in self._touches:
+            self.before(writer, operation)
+            if touch := self._touches.get(operation.path):
+                touch.is_shared = False  # the process that has it open is the writer's own
+
+    def let_go(self, writer: Writer) -> None:
+        """Settle all of a writer's paths for good, although it may still have them open."""
+        with self._lock:
+            self._settle([path for path, _ in self._touches_of(writer)])
 
     def settle_finished(self, writer: Writer, has_returned: Callable[[int], bool]) -> bool:
         """Settle the paths that nothing is writing any more, and tell whether others are left.
@@ -321,6 +335,8 @@ class Saver:
                 after = self._describe(path, touch, status, settled)
                 is_unchanged = self._is_unchanged(touch, after)
                 is_open = path in (still_open or ())
+                if touch.writer.is_idle and touch.after and not after.matches(touch.after):
+                    touch.is_shared = True
                 if after != touch.after or not is_open:
                     name = touch.writer.coverage.name(path)
                     settled.append(Settled(name, after, is_unchanged, touch.is_shared, is_open))

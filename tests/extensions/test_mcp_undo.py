@@ -1,0 +1,131 @@
+"""What an MCP server changes is saved first, and credited to it and to nobody else."""
+
+import asyncio
+import json
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+from support import mcp_lab
+from support.rig import wait_for
+from support.undo import ON_LINUX, logs_of, saved_files, tree_state, undo, written_by_agent
+
+from quire import QuireError
+from quire.testing import ScriptedModel, call, say
+
+pytestmark = [pytest.mark.system, ON_LINUX]
+
+WAIT = "while not Path('go').exists(): time.sleep(0.02)"
+DATABASE = """import sqlite3
+kept['db'] = db = sqlite3.connect('notes.db', check_same_thread=False, isolation_level=None)
+db.execute('create table if not exists notes(text)')"""
+
+
+def declare(rig, start="", **more):
+    lab = {"command": sys.executable, "args": [mcp_lab.__file__], "env": {"LAB_START": start}}
+    rig.put({"../home/config/mcp.json": json.dumps({"mcpServers": {"lab": lab | more}})})
+
+
+def runs(code, **more):
+    return call("mcp", name="lab/run", arguments={"code": code, **more})
+
+
+async def with_users_edit(rig, code):
+    """Run a call, during which the user changes `paper`."""
+    rig.put({"paper": "old"})
+    turn = asyncio.create_task(rig.play(runs(f"{code}; Path('ready').touch()\n{WAIT}")))
+    await asyncio.to_thread(wait_for, lambda: turn.done() or (rig.project / "ready").exists())
+    rig.put({"paper": "mine", "go": ""})
+    assert [each.message.text for each in await turn] == ["ran"]
+
+
+async def test_its_writes_are_undone_and_the_users_are_left(rig):
+    declare(rig)
+    rig.commit({".gitignore": "out/\n"})
+    rig.put({"out/a": "1", "out/b": "1"})
+    await with_users_edit(rig, "Path('out/a').write_text('2'); os.remove('out/b')")
+    assert written_by_agent(rig) == ["out/a", "out/b", "ready"]
+    assert not logs_of(rig)[0].marks
+    assert (await undo(rig)).files == ["out/a", "out/b", "ready"]
+    assert [rig.text(name) for name in ("out/a", "out/b", "paper")] == ["1", "1", "mine"]
+
+
+@pytest.mark.parametrize("more", [{"intercept": False}, {"args": [mcp_lab.__file__, "docker"]}])
+async def test_changes_around_a_server_that_is_out_of_reach_are_in_doubt(rig, more):
+    declare(rig, "import sys; del sys.argv[1:]", **more)
+    await with_users_edit(rig, "pass")
+    assert written_by_agent(rig) == []
+    with pytest.raises(QuireError, match="of yours: go, paper, ready"):
+        await undo(rig)
+    await undo(rig, "overwrite")
+    assert rig.text("paper") == "old"
+
+
+async def test_outside_the_project_only_what_a_call_names_is_covered(rig):
+    declare(rig, "Path('installed').touch()")
+    rig.configure(undo={"maxBytes": 10_000})
+    rig.put({"../state.db": "1" * 100_000, "../docs/a": "1"})
+    code = "Path('../state.db').write_text('2'); Path(path, 'a').write_text('2')"
+    (ended,) = await rig.play(runs(code, path=str(rig.root / "docs")))
+    assert (ended.message.text, len(saved_files(rig, "copies"))) == ("ran", 1)
+    assert (await undo(rig)).files == [str(rig.root / "docs/a")]
+    assert [rig.text(name) for name in ("../state.db", "../docs/a", "installed")] == ["2", "1", ""]
+
+
+async def test_each_write_belongs_to_the_turn_of_the_latest_call(rig):
+    declare(rig)
+    late = f"def late():\n {WAIT}\n Path('a').write_text('late')\n Path('done').touch()\n"
+    first = runs(f"{late}import threading; threading.Thread(target=late).start()")
+    rig.put({"a": "old"})
+    model = ScriptedModel(first, say("Ok."), runs("Path('a').write_text('2')"), say("Ok."))
+    async with rig.open(model) as session:
+        await session.run("One.")
+        rig.put({"go": ""})
+        await asyncio.to_thread(wait_for, (rig.project / "done").exists)
+        await session.run("Two.")
+        await session.undo()
+        assert rig.text("a") == "late"
+        await session.undo()
+    assert {str(path) for path in tree_state(rig.project)} == {"a", "go"}
+    assert rig.text("a") == "old"
+
+
+async def test_a_database_that_it_keeps_open_is_saved_in_each_turn(rig):
+    def notes():
+        with closing(sqlite3.connect(rig.project / "notes.db")) as database:
+            return [text for (text,) in database.execute("select * from notes")]
+
+    declare(rig, DATABASE)
+    adds = [runs(f"kept['db'].execute('insert into notes values ({n})')") for n in (1, 2, 3)]
+    async with rig.open(ScriptedModel(adds[0], say("Ok."), *adds[1:], say("Ok."))) as session:
+        await session.run("One.")
+        await session.run("Two.")
+        with pytest.raises(QuireError, match=r"has open: notes\.db"):
+            await session.undo()
+    for left in ([1], []):
+        await undo(rig)
+        assert notes() == left
+
+
+async def test_what_the_user_adds_between_calls_to_a_file_that_it_has_open_is_in_doubt(rig):
+    declare(rig, "kept['file'] = open('log', 'ab', buffering=0)")
+    async with rig.open(ScriptedModel(runs("kept['file'].write(b'its ')"), say("Ok."))) as session:
+        await session.run("Go.")
+        with (rig.project / "log").open("a") as log:
+            log.write("mine")
+    with pytest.raises(QuireError, match="of yours: log"):
+        await undo(rig)
+    assert rig.text("log") == "its mine"
+
+
+async def test_a_write_that_cannot_be_saved_fails(rig):
+    declare(rig, "kept['file'] = open('open', 'r+')")
+    rig.configure(undo={"maxBytes": 10_000})
+    rig.put({"big": "1" * 100_000, "open": ""})
+    (ended,) = await rig.play(runs("Path('big').write_text('2')"))
+    assert "[undo] A write to big was refused" in ended.message.text
+    rig.put({"open": "1" * 100_000})
+    (ended,) = await rig.play(runs("kept['file'].truncate(0)"))
+    assert ended.message.text.startswith("Not run. A write to open was refused")
+    assert rig.text("big") == rig.text("open") == "1" * 100_000
