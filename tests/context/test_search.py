@@ -57,6 +57,13 @@ def test_each_result_with_all_the_words_is_found_however_json_spells_them(journa
         assert set(found(journal, query.upper())) == expected, query
 
 
+def test_a_result_that_is_found_by_its_call_shows_its_first_words(journal):
+    answer(journal, ask(journal, "bash", command="cc -Wshadow")[0], "\n47 warnings\n")
+    evict_all(journal)
+    [row] = find_evicted(journal.view, journal.ledger, "", "Wshadow", 9)
+    assert row.endswith(": 47 warnings")
+
+
 def test_the_phrase_ranks_above_one_line_and_that_above_several_and_newer_first(journal):
     texts = ("red fox", "fox red", "red\nfox", "RED FOX", "red")
     phrase, line, apart, newer, _ = (read(journal, "f", text) for text in texts)

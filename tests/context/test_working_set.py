@@ -574,7 +574,7 @@ async def test_lines_that_grep_or_an_edit_showed_count_as_seen(rig, context, is_
     mend = call("edit", path="f", edits=[{"oldText": "perv", "newText": "prev"}])
     _, first, second = await rig.play(call("grep", pattern="f_050", context=context), slip, mend)
     assert ("You had not seen" not in first.message.text) == is_seen
-    assert is_seen or second.message.text == "Edited f at line 51."
+    assert second.message.text == "Edited f at line 51."
 
 
 async def test_unread_lines_that_an_edit_moved_up_do_not_permit_an_overwrite(rig):

@@ -378,7 +378,9 @@ async def test_what_could_not_be_read_is_said(rig):
         "wide.py": "not UTF-8 text",
         "broken.py": "not understood from line 2",
     }
-    assert "3 files are not indexed, and 1 only in part" in (await nav(rig, "symbol", "none"))[1]
+    assert (
+        "3 files not indexed, 1 file indexed only in part" in (await nav(rig, "symbol", "none"))[1]
+    )
     assert (await nav(rig, "outline", "broken.py"))[1] == "1 def good(): pass"
     for mode in ("outline", "deps"):
         assert "`big.c` is not indexed, as it is over 2MB" in (await nav(rig, mode, "big.c"))[0]

@@ -104,7 +104,7 @@ def find_evicted(
 
     def row(ref: str, text: str) -> str:
         absent = view.absent[ref]
-        line = max(text.split("\n"), key=lambda each: score(each.casefold()))
+        line = max(text.strip().split("\n"), key=lambda each: score(each.casefold()))
         at = max(0, line.casefold().find(words[0]) - 60) if words else 0
         return f"{ref} ({absent.label}; {absent.reason}): {one_line(line[at:], 160)}"
 

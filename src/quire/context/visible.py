@@ -3,7 +3,7 @@
 from quire.context.access import ALL_LINES, Lines, absolute_path
 from quire.context.working_set import WorkingSet
 from quire.core.messages import AssistantMessage, ToolCall
-from quire.core.patch_calls import expand_patch_call
+from quire.core.patch_calls import expand_patch_call, replacements
 from quire.core.records import strings_in
 from quire.core.tool import VisibleText
 
@@ -34,9 +34,12 @@ def lines_in_view(view: WorkingSet, path: str) -> list[Lines]:
 
 def visible_text(view: WorkingSet, path: str) -> VisibleText:
     """Return the text in view, with the reads of one file set apart."""
-    visible = VisibleText([], [], [], [])
+    visible = VisibleText([], [], [], [], [])
     for unit in view.units:
         text = unit.message.text
+        if unit.call and unit.outcome == "ok" and path in unit.access.writes:
+            made = (edit for each in expand_patch_call(unit.call) for edit in replacements(each))
+            visible.edits.extend((old, new) for old, new in made if old)
         if isinstance(unit.message, AssistantMessage):
             visible.others.extend(strings_in([call.arguments for call in unit.message.calls]))
         elif unit.is_from_user:

@@ -27,6 +27,15 @@ def expand_patch_call(call: ToolCall) -> list[ToolCall]:
     ]
 
 
+def replacements(call: ToolCall) -> Iterator[tuple[str, str]]:
+    """Yield the old and the new text of each replacement in a call of `edit`."""
+    edits = call.arguments.get("edits")
+    for each in edits if isinstance(edits, list) else [call.arguments]:
+        match each:
+            case {"oldText": str(old), "newText": str(new)}:
+                yield old, new
+
+
 def _as_calls(change: FilePatch) -> Iterator[tuple[str, dict[str, object]]]:
     if change.action == "add":
         yield "write", {"path": change.path, "content": change.content}

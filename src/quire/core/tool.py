@@ -97,12 +97,14 @@ class VisibleText(Record, frozen=True):
 
     `outputs` are all results and notes, and `reads` those of them that read the file. `line_parts`
     are the reads by column, each with its column. `others` is what the user and the model wrote.
+    `edits` are the old and the new text of each replacement that the model has made in the file.
     """
 
     outputs: list[str]
     reads: list[str]
     line_parts: list[tuple[int, str]]
     others: list[str]
+    edits: list[tuple[str, str]]
 
 
 class History(Protocol):

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from quire.core.errors import ToolError
 from quire.core.records import Record
-from quire.core.text import format_list, one_line
+from quire.core.text import format_count, format_list, one_line
 from quire.project.index.records import words_in
 from quire.project.index.store import IndexStore, leaf_of
 from quire.workspace.walk import compile_glob
@@ -199,8 +199,9 @@ class IndexQueries:
         ((skipped, faulty),) = self._store.rows(
             "SELECT total(is_skipped), count(*) FROM files WHERE fault != ''"
         )
-        warning = f"{skipped:.0f} files are not indexed, and {faulty - skipped:.0f} only in part"
-        return f'{warning}; mode="unparsed" lists them.' if faulty else ""
+        counts = {"not indexed": int(skipped), "indexed only in part": faulty - int(skipped)}
+        parts = [f"{format_count(n, 'file')} {state}" for state, n in counts.items() if n]
+        return f'{", ".join(parts)}; see mode="unparsed".' if faulty else ""
 
     def _files(self, condition: str, part: str) -> Iterator[str]:
         """List the files that meet a condition, where `part` is in the path or globs its end."""

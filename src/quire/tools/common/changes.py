@@ -1,6 +1,7 @@
 """How the tools that change files allow for what the model has seen of them."""
 
 import re
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,15 +44,19 @@ def show_change_if_unseen(
 
 
 def _is_quoted(session: ToolContext, path: Path, file: TextFile, numbers: list[int]) -> bool:
-    """Tell whether these lines and their neighbours are in view, as in a recall, grep or diff."""
+    """Tell whether these lines and their neighbours are in view, as in a recall, grep or diff.
+
+    The model also knows what its own edits have since made of them.
+    """
     lines = file.text.replace("\r\n", "\n").removesuffix("\n").split("\n")
-    outputs = "\n".join(["", *session.history.visible_text(str(path)).outputs, ""])
-    plain = outputs.replace("\r\n", "\n")
+    visible = session.history.visible_text(str(path))
+    plain = "\n".join(["", *visible.outputs, ""]).replace("\r\n", "\n")
     found = re.sub(rf"(?m)^{re.escape(display_path(session.root, path))}[:-]\d+[:-] ", "", plain)
     patched = re.sub(r"(?m)^(?:-.*\n|[+ ])", "", plain)
     shown = f"{plain}\0{found}\0{patched}"
+    edited = reduce(lambda text, edit: text.replace(*edit), visible.edits, shown)
     passages = ("\n".join(lines[max(0, n - 1 - _NEIGHBOURS) : n + _NEIGHBOURS]) for n in numbers)
-    return all(passage.strip() and f"\n{passage}\n" in shown for passage in passages)
+    return all(p.strip() and (f"\n{p}\n" in shown or f"\n{p}\n" in edited) for p in passages)
 
 
 async def errors_note(
