@@ -9,6 +9,7 @@ from datetime import timedelta
 from itertools import accumulate
 
 import pytest
+from support.rig import wait_for
 
 from quire.core.errors import QuireError
 from quire.dispatch.slots import (
@@ -156,7 +157,7 @@ async def test_waiting_workers_fill_a_node_in_order_and_are_not_all_retried(path
 
     async with slots.held():
         await asyncio.gather(*map(work, range(100)))
-        assert not read_slot_table(paths).load
+        wait_for(lambda: not read_slot_table(paths).load)
     assert started == list(range(100))
     assert len(loads) < 1_000
 
@@ -182,7 +183,7 @@ async def test_a_full_node_holds_up_no_other_and_a_cancelled_wait_takes_nothing(
             assert await on_b == {"a": 1, "b": 1}
             dropped.cancel()
         assert await on_a == {"a": 1}
-        assert not read_slot_table(paths).load
+        wait_for(lambda: not read_slot_table(paths).load)
 
 
 @pytest.mark.parametrize("said", ["damaged", "fleet resume"])

@@ -92,7 +92,10 @@ class SlotEditor(Generic[_Table]):
             first = self._arrivals.get(timeout=pause)
         except Empty:
             return []
-        return [first, *(self._arrivals.get() for _ in range(self._arrivals.qsize()))]
+        return [first, *self._take_present()]
+
+    def _take_present(self) -> list[_Request]:
+        return [self._arrivals.get() for _ in range(self._arrivals.qsize())]
 
     def _has_room(self) -> bool:
         try:
@@ -113,6 +116,7 @@ class SlotEditor(Generic[_Table]):
         outcomes: list[Callable[[], None]] = []
         try:
             with self._edit() as table:
+                arrivals += self._take_present()  # which came while it waited for the lock
                 for request in arrivals:
                     if refusal := _attempt(request, table, outcomes):
                         self._lines[refusal.line].append((request, refusal))

@@ -327,7 +327,7 @@ class Reservation:
         try:
             yield await self._update(take)
         finally:
-            await self._update_quietly(lambda table: table.end_lease(self._claim, assignment))
+            self._update_soon(lambda table: table.end_lease(self._claim, assignment))
 
     async def narrow(self, steps_left: int) -> None:
         """Give back the slots that the plan can no longer use."""
@@ -337,8 +337,7 @@ class Reservation:
 
     def note_queued(self, *sessions: str) -> None:
         """Tell other Quires which sessions have a command in a scheduler's queue."""
-        noted = self._update(lambda _: setattr(self._claim, "queued", sessions))
-        noted.add_done_callback(asyncio.Future.exception)
+        self._update_soon(lambda _: setattr(self._claim, "queued", sessions))
 
     async def watch_cancels(self, cancel: Callable[[str], object]) -> None:
         """Call `cancel` once with each id that `quire fleet cancel` names for this claim."""
@@ -393,6 +392,10 @@ class Reservation:
     async def _update_quietly(self, change: Callable[[SlotTable], object]) -> None:
         with suppress(QuireError, OSError):  # the next change repairs it, or it expires
             await asyncio.shield(self._update(change))
+
+    def _update_soon(self, change: Callable[[SlotTable], object]) -> None:
+        """Make a change without waiting for it, so that it can share a save with the next."""
+        self._update(change).add_done_callback(asyncio.Future.exception)
 
     def _update(self, change: Callable[[SlotTable], _T]) -> asyncio.Future[_T]:
         """Change the table in its thread, and write this claim again in case it had expired."""

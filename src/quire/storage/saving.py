@@ -35,7 +35,7 @@ def file_lock(path: Path) -> Iterator[None]:
             raise QuireError(f"{lock} stays locked. If no Quire is running, delete {lock}*.")
         if holder and now - first_seen.setdefault(holder, now) > _ABANDONED_SECONDS:
             _break_lock(lock, holder)
-        time.sleep(0.005)
+        time.sleep(min(0.005, 0.001 + (now - started) / 20))
     try:
         yield
     finally:
