@@ -215,6 +215,13 @@ async def test_no_turn_starts_while_a_guard_is_invalid(rig, text, said):
     assert "until you mend" in outcome.reason
 
 
+@pytest.mark.parametrize("start", ["Version: 1", "version: 1\nHooks:"])
+async def test_a_file_whose_hooks_are_all_commented_out_stops_nothing(rig, start):
+    rig.put({"../home/config/hooks.yaml": f"{start}\n# - {{id: g, on: before_tool}}\n"})
+    await rig.play(WRITE)
+    assert rig.text("f") == "x"
+
+
 async def test_no_turn_starts_while_an_extension_with_hooks_is_invalid(rig):
     folder = "../home/config/extensions/lab"
     rig.put({f"{folder}/quire-extension.yaml": "id: lab\nversoin: 1\ndescription: Ours"})

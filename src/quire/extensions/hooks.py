@@ -140,7 +140,8 @@ def _read_entries(path: Path) -> list[Any]:
         listed = parse_document(file.read(MAX_BYTES + 1), path) or []
     if isinstance(listed, dict):
         check_version(listed, path, FORMAT_VERSION)
-        listed = next((value for key, value in listed.items() if key.lower() == "hooks"), listed)
+        values = {key: value for key, value in _lower_keys(listed).items() if key != "version"}
+        listed = values.get("hooks", values) or []
     if not isinstance(listed, list):
         raise UsageError(f"{path} must be a list of hooks, each starting with `- id:`.")
     return listed
