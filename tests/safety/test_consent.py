@@ -97,6 +97,20 @@ def test_no_other_model_gets_the_code_when_trust_ends(rig, text):
 
 
 @pytest.mark.system
+async def test_an_open_session_starts_no_turn_once_its_workers_have_lost_their_target(rig):
+    server = rig.serve(says("Ok."))
+    rig.put({".quire/settings.yaml": "workers: {default: {target: near}}"})
+    rig.quire("trust")
+    async with rig.open() as session:
+        rig.put({".quire/prompts/new.md": "Hello."})
+        with pytest.raises(UsageError, match="changed since you trusted it"):
+            await session.run("Go.")
+        assert server.requests == []
+        rig.quire("trust")
+        assert (await session.run("Go.")).status == "completed"
+
+
+@pytest.mark.system
 def test_trust_is_for_one_place_and_prints_no_escapes(rig):
     assert "nothing to trust" in rig.quire("trust", expect=2).stderr
     rig.put({".quire/settings.yaml": "autonomy: full-auto", ".quire/a": "\x1b[8mhidden"})

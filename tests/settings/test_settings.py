@@ -196,6 +196,8 @@ def test_a_faulty_project_file_still_makes_things_stricter(rig):
         ('\ufeff{"autonomy": "suggest",\r\n"web": {"enabled": false', "read-only", False, 5),
         ("web: {enabld: false}\nbudget: {sessionCeilingUsd: $1}", "auto-edit", False, 0.01),
         ("# autonomy: suggest\nretry: {maxRetries: [", "auto-edit", True, 5),
+        ("compaction: {auto: false}\nretry: {maxRetrys: 1}", "auto-edit", True, 5),
+        ("compaction:\n  auto: false\n\tthreshold: 1", "auto-edit", True, 5),
         ("version: 99\nautonomy: suggest\nnovelty: 1", "suggest", True, 5),
     ],
 )

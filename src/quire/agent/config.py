@@ -10,7 +10,7 @@ from quire.core.events import Listener, warn_once
 from quire.core.model import Model
 from quire.core.records import Record
 from quire.models.route import ModelChoice, choose_model, choose_target
-from quire.settings.layers import Configuration
+from quire.settings.layers import Configuration, LapsedTrustError
 from quire.settings.schema import Settings
 
 SESSION = "this session"
@@ -71,11 +71,11 @@ class ConfigReloader:
         return self._choice.api_key
 
     async def current(self) -> TurnConfig:
-        """Read the settings again. If they cannot be used, warn and keep the earlier ones."""
+        """Read the settings again. If they are faulty, warn and keep the earlier ones."""
         try:
             return await self.change({})
         except QuireError as error:
-            if self._config is None:
+            if self._config is None or isinstance(error, LapsedTrustError):
                 raise
             self._warn(f"The earlier settings stay in force. {error}")
             return self._config
@@ -86,8 +86,7 @@ class ConfigReloader:
             k: v for k, v in values.items() if k not in (_TARGET, _MODEL)
         }
         configuration = self._load()
-        if self._config is None:  # later, the session keeps its target
-            configuration.require_no_lapse()
+        configuration.require_no_lapse()
         configuration.override(overrides, SESSION)
         for warning in configuration.warnings:
             self._warn(warning)

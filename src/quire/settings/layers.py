@@ -50,6 +50,10 @@ _SWITCHES: dict[str, Values] = {
 }
 
 
+class LapsedTrustError(UsageError):
+    """A refusal to work, since a project's choice of model or sandbox has lost its trust."""
+
+
 class Configuration(Struct):
     """The effective settings, where each given value came from, and what was passed over."""
 
@@ -62,7 +66,7 @@ class Configuration(Struct):
 
     def require_no_lapse(self) -> None:
         if self.lapse:
-            raise UsageError(self.lapse)
+            raise LapsedTrustError(self.lapse)
 
     def add(self, values: Values, origin: str) -> None:
         """Apply checked values as the top layer. Mappings merge; lists and scalars replace."""
@@ -179,8 +183,8 @@ def _add_faulty_layer(configuration: Configuration, path: Path, fault: str) -> N
                 valid.append(_validate(_nested(key, value)))
             except SchemaError:
                 faulty += key.split(".")
-    sound = {section for values in valid for section in values} - _sections_like(faulty)
-    doubtful = _sections_like(_keys_in(path)) - sound
+    sound = {section for values in valid for section in values} - _keys_like(faulty)
+    doubtful = _keys_like(_keys_in(path)) - sound
     strictest = {section: value for section, value in _STRICTEST.items() if section in doubtful}
     for values in (*valid, *(_nested(*each) for each in flatten(strictest))):
         if all(_tightens(key, value, configuration.settings) for key, value in flatten(values)):
@@ -201,11 +205,13 @@ def _keys_in(path: Path) -> list[str]:
     return re.findall(r"(?m)(?:^|[{,])[^\w\n{,]*+(\w+)", text)
 
 
-def _sections_like(names: Iterable[str]) -> set[str]:
-    """Return the top-level keys that these names are, or are misspellings of."""
+def _keys_like(names: Iterable[str]) -> set[str]:
+    """Return the keys, in lower case, that these names are or are misspellings of."""
     from difflib import get_close_matches
 
-    known = [key.lower() for key in (*Settings.__struct_encode_fields__, *inert.SECTIONS)]
+    # An inner key, such as `auto`, is no misspelling of a section.
+    keys = (key.lower() for key, _ in flatten(to_builtins(Settings())))
+    known = {*(name for key in keys for name in key.split(".")), *map(str.lower, inert.SECTIONS)}
     return {near for name in set(names) for near in get_close_matches(name.lower(), known, n=1)}
 
 
