@@ -4,7 +4,9 @@ import asyncio
 import json
 import sqlite3
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support import mcp_lab
@@ -60,6 +62,34 @@ async def test_changes_around_a_server_that_is_out_of_reach_are_in_doubt(rig, mo
         await undo(rig)
     await undo(rig, "overwrite")
     assert rig.text("paper") == "old"
+
+
+@pytest.mark.parametrize("argument", ["../docker", "notes/docker-tips.md", "/home/ssh/notes"])
+async def test_a_path_that_is_named_like_a_program_leaves_a_server_in_reach(rig, argument):
+    declare(rig, "import sys; del sys.argv[1:]", args=[mcp_lab.__file__, argument])
+    (rig.root / "docker").mkdir()
+    await with_users_edit(rig, "pass")
+    assert written_by_agent(rig) == ["ready"]
+
+
+async def test_new_folders_on_the_way_to_a_named_path_are_covered(rig):
+    declare(rig)
+    code = "Path(path).parent.mkdir(parents=True); Path(path).write_text('1')"
+    await rig.play(runs(code, path=str(rig.root / "docs/new/a")))
+    assert rig.text("../docs/new/a") == "1"
+    await undo(rig)
+    assert not (rig.root / "docs").exists()
+
+
+async def test_a_named_folder_on_another_file_system_is_deleted_and_comes_back(rig):
+    declare(rig)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        (folder := Path(elsewhere, "run")).mkdir()
+        (folder / "a").write_text("1")
+        await rig.play(runs("import shutil; shutil.rmtree(path)", path=str(folder)))
+        assert not folder.exists()
+        await undo(rig)
+        assert (folder / "a").read_text() == "1"
 
 
 async def test_outside_the_project_only_what_a_call_names_is_covered(rig):

@@ -296,6 +296,23 @@ async def test_an_edit_during_a_privileged_command_is_neither_signed_nor_undone(
     assert rig.text("paper") == "mine"
 
 
+@pytest.mark.parametrize(
+    ("command", "is_privileged"),
+    [
+        ("make && /usr/bin/sudo make install", True),
+        ("sh -c 'mpirun apptainer exec a.sif sim'", True),
+        ("podman-compose up", True),
+        ("./run-singularity.sh", True),
+        ("sed -i s/a/b/ docs/singularity.md", False),
+        ("/home/su/bin/tidy --case su-3 'su(2)'", False),
+        ("./submit.sh", False),
+    ],
+)
+def test_only_a_privileged_programs_own_name_ends_interception(monkeypatch, command, is_privileged):
+    monkeypatch.setattr(tool_environment, "os", SimpleNamespace(geteuid=lambda: 1000))
+    assert tool_environment.needs_privileges(command) is is_privileged
+
+
 @pytest.mark.parametrize(("kind", "told"), [("ext4", True), ("nfs4", None)])
 def test_a_refused_lease_tells_nothing_on_nfs(tmp_path, monkeypatch, kind, told):
     (mounts := tmp_path / "mountinfo").touch()

@@ -4,6 +4,7 @@ Its parts are loaded when a call first needs them, so a turn that only reads pay
 """
 
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -19,7 +20,6 @@ from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Grant, Runs, Unknown, Writes
 from quire.core.errors import QuireError, ToolError, describe_error
 from quire.core.events import warn_once
-from quire.core.patterns import lazy_pattern
 from quire.core.process import Runner, WithEnvironment, ignore
 from quire.core.records import Record
 from quire.core.tool import ToolResult
@@ -42,17 +42,24 @@ if TYPE_CHECKING:
     from quire.workspace.undo.recorder import ChangeRecorder, Span
     from quire.workspace.undo.store import UndoStore
 
-_PRIVILEGED = lazy_pattern(
-    r"\b(sudo|doas|su|pkexec|newgrp|apptainer|singularity|podman|fusermount3?)\b"
-)
+_PRIVILEGED = "sudo|doas|su|pkexec|newgrp|apptainer|singularity|podman|fusermount3?"
 
 _current_span = ContextVar["Span"]("span")
 _current_remote = ContextVar["RemoteRunner | None"]("remote", default=None)
 
 
+def names_program(command: str, names: str) -> bool:
+    """Tell whether a command may start a program whose name fits a pattern, or a wrapper of one.
+
+    A longer name, as in `docs/singularity.md` or `/home/su/bin`, is some other file's.
+    """
+    wrapper = r"-(?:compose|remote|spawn)|(?:-[\w-]*)?\.sh"
+    return bool(re.search(rf"\b(?:{names})(?:{wrapper})?(?![\w./(-])", command))
+
+
 def needs_privileges(command: str) -> bool:
     """Tell whether a command would gain privileges, which interception keeps it from doing."""
-    return bool(os.geteuid() and _PRIVILEGED.search(command))
+    return bool(os.geteuid()) and names_program(command, _PRIVILEGED)
 
 
 class CallEnvironment(Record, frozen=True):
@@ -258,13 +265,14 @@ class ToolEnvironment:
         real = [path for path in map(Path, sorted(folders)) if real_path(path) == path]
         return Access(real if self.write_roots is None else [], sorted(hosts))
 
-    def coverage(self, more: Sequence[Path] = ()) -> "Coverage":
+    def coverage(self, named: Sequence[Path] = ()) -> "Coverage":
         """Return what undo covers of a program that keeps state of its own elsewhere."""
         from quire.agent.sandboxing import granted_folders
         from quire.workspace.undo.coverage import Coverage
 
-        granted = granted_folders(self.sandbox, [*self.access().folders, *more])
-        return Coverage(self.store, granted=granted, caches=self.sandbox.caches)
+        granted = granted_folders(self.sandbox, self.access().folders)
+        others = [p for p in named if not any(map(p.is_relative_to, (self.root, *granted)))]
+        return Coverage(self.store, granted=granted, named=others, caches=self.sandbox.caches)
 
     def is_unsaved(self, path: Path) -> bool:
         """Tell whether a path is in a shared package store, or is or holds what undo excludes."""

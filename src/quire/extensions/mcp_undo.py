@@ -8,9 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from quire.agent.tool_environment import ToolEnvironment, needs_privileges
+from quire.agent.tool_environment import ToolEnvironment, names_program, needs_privileges
 from quire.core.errors import ToolError
-from quire.core.patterns import lazy_pattern
 from quire.core.process import Launch, Sink
 from quire.core.records import map_strings
 from quire.extensions.mcp_config import McpServerConfig
@@ -19,7 +18,7 @@ from quire.workspace.undo.coverage import Coverage
 from quire.workspace.undo.servers import ServerObserver
 
 # These have the server run by a process that is not their own child.
-_ELSEWHERE = lazy_pattern(r"\b(docker|nerdctl|ssh|srun|flatpak|systemd-run|mcp-remote|mcp-proxy)\b")
+_ELSEWHERE = "docker|nerdctl|ssh|srun|flatpak|systemd-run|mcp-remote|mcp-proxy"
 
 
 class RecordedServer:
@@ -31,9 +30,7 @@ class RecordedServer:
         self._observer: ServerObserver | None = None
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
-        line = " ".join(launch.argv)
-        is_apart = not self._config.intercept or needs_privileges(line) or _ELSEWHERE.search(line)
-        if is_apart or not await self._tool_env.can_intercept():
+        if self._is_out_of_reach(launch) or not await self._tool_env.can_intercept():
             return await self._tool_env.runner.run(launch, out, err)
         observer = self._observer = ServerObserver()
         launch = replace(launch, start_with=observer.start_with)
@@ -53,6 +50,13 @@ class RecordedServer:
             await self._tool_env.recorder.scan(span, in_doubt=True)
             yield
 
+    def _is_out_of_reach(self, launch: Launch) -> bool:
+        program, *rest = launch.argv
+        folders = {word for word in rest if "/" in word and os.path.isdir(launch.cwd / word)}  # noqa: PTH112
+        line = " ".join([program, *(word for word in rest if word not in folders)])
+        is_apart = needs_privileges(line) or names_program(line, _ELSEWHERE)
+        return is_apart or not self._config.intercept
+
     def _coverage(self, arguments: object) -> Coverage:
         """Cover what commands may write and what a call names. All else is the server's own."""
         tool_env = self._tool_env
@@ -62,8 +66,10 @@ class RecordedServer:
             if text.startswith(("/", "~/", "../", "file:///")):
                 with suppress(ToolError, OSError, ValueError):  # then it is no path
                     path = resolve(tool_env.root, text.removeprefix("file://"))
-                    if os.path.lexists(path.parent) and not Path.home().is_relative_to(path):
-                        named.append(path)
+                    # The folders that lead to it may have to be made.
+                    missing = [each for each in (path, *path.parents) if not each.exists()]
+                    if not Path.home().is_relative_to(top := (missing or [path])[-1]):
+                        named.append(top)
             return text
 
         map_strings(arguments, note)

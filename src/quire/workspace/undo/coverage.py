@@ -38,16 +38,21 @@ class Coverage:
         store: UndoStore,
         *,
         granted: Iterable[Path] = (),
+        named: Iterable[Path] = (),
         temporary: Iterable[Path] = (),
         caches: Iterable[Path] = (),
         everywhere: bool = False,
         system: Iterable[str] = _SYSTEM,
     ) -> None:
-        """With `everywhere`, which suits a command that no sandbox holds, all else is covered."""
+        """With `everywhere`, which suits a command that no sandbox holds, all else is covered.
+
+        No saves are kept in what is `named`, since that may itself be moved or deleted.
+        """
         self._prefix = f"{store.root}/".replace("//", "/")
         own = f".quire-saved-{os.getuid()}"
         zones = dict.fromkeys(system, _EXEMPT) | {"": Zone("covered") if everywhere else _EXEMPT}
         zones |= {str(each): Zone("temporary", f"{each}/{own}") for each in temporary}
+        zones |= {str(each): Zone("covered") for each in named}
         zones |= {str(each): Zone("covered", f"{each}/{own}") for each in granted}
         zones[str(store.root).rstrip("/")] = Zone("covered", store.folder_in_project)
         exempt = (*caches, *store.paths.roots, store.root / PROJECT_FOLDER / WORKTREES)
