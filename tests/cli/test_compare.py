@@ -153,6 +153,17 @@ def test_an_old_output_in_the_tree_is_not_reused(rig, program, options):
     assert "working tree failed" in detail(compare(rig, *options, "sh", "sim.sh", expect=1))
 
 
+@pytest.mark.parametrize("absent", [": > in.txt", "echo 0 > in.txt"])
+def test_an_input_that_a_run_makes_when_it_is_absent_is_compared_too(rig, absent):
+    program = f"[ -e in.txt ] || {absent}; read n < in.txt; echo $((n * {{}}))"
+    rig.commit({"sim.sh": program.format(2), ".gitignore": "*.txt\n"})
+    rig.put({"sim.sh": program.format(3), "in.txt": "7\n"})
+    assert "21 where the base has 14" in detail(compare(rig, "sh", "sim.sh", expect=1))
+    rig.put({"sim.sh": program.format("1 * 2")})
+    caveats = "".join(compare(rig, "sh", "sim.sh")["caveats"])
+    assert ("ran without" in caveats) is absent.startswith("echo")
+
+
 def test_a_large_folder_of_old_outputs_is_not_reused(rig):
     program = "[ -d cache ] || (mkdir cache; echo {} > cache/0); cat cache/0"
     rig.commit({"sim.sh": program.format(1), ".gitignore": "cache/\n"})

@@ -59,10 +59,7 @@ def test_neither_one_pair_nor_one_step_of_the_clock_shows_a_change():
 @pytest.mark.parametrize(
     ("times", "said"),
     [
-        (
-            (0.9, 1.1, 0.8, 1.0),
-            "no measurable change (speed-up 1.06x",
-        ),
+        ((0.9, 1.1, 0.8, 1.0), "no measurable change (speed-up 1.06x"),
         ((0.49, 0.51, 0.48, 0.5), "faster (speed-up 2.02x"),
         ((1.9, 2.1, 1.8, 2.0), "slower (speed-up 0.51x"),
     ],

@@ -204,17 +204,32 @@ class _Comparison:
             has_outputs=bool(self._plan.outputs),
             sees_reads=records_reads(self._held),
         )
+        dropped: set[str] = set()
         while True:
             self._host.show("Warming up")
             started = time.monotonic()
             pair = await base.run(), await new.run()
             spent = time.monotonic() - started
-            if not (found := await search.find_more(base, new, self._trial_seconds(spent))):
+            found = await search.find_more(base, new, self._trial_seconds(spent))
+            # They may be settings that a run replaces by its defaults, under which the sides agree.
+            if not found or await self._differ(base, new):
                 break
+            dropped |= found
             for side in (base, new):
                 side.start_again_without(found)
-        self._search_caveats = search.conclude()
+        self._search_caveats = [] if found else search.conclude()
+        if names := format_list(sorted(dropped), 8):
+            self._search_caveats += [
+                f"Both sides ran without what the command makes itself: {names}."
+            ]
         return pair, spent
+
+    async def _differ(self, base: ComparedSide, new: ComparedSide) -> bool:
+        """Tell whether the first runs differ in more than a second run shows to be timings."""
+        if all(each.matches for each in await self._first_findings(base, new)):
+            return False
+        await base.run()
+        return not all(each.matches for each in await self._first_findings(base, new))
 
     def _trial_seconds(self, first_pair: float) -> float:
         """Return the time limit of a run that lacks some files."""
@@ -231,11 +246,14 @@ class _Comparison:
         found = estimate_speedup(self._pairs) if self._pairs[2:] else None
         return f": speed-up {found.low:.2f} to {found.high:.2f} so far" if found else ""
 
-    async def _compare(self, base: ComparedSide, new: ComparedSide) -> None:
+    async def _first_findings(self, base: ComparedSide, new: ComparedSide) -> list[OutputFinding]:
         old, fresh, repeats = base.first, new.first, (base.latest, new.latest)
         assert old
         assert fresh
-        self._findings = await in_thread(lambda: compare_runs(self._plan, old, fresh, repeats))
+        return await in_thread(lambda: compare_runs(self._plan, old, fresh, repeats))
+
+    async def _compare(self, base: ComparedSide, new: ComparedSide) -> None:
+        self._findings = await self._first_findings(base, new)
         if not any(each.is_compared for each in self._findings):
             raise ComparisonError(
                 "Nothing was compared: the runs wrote and printed no result, timings aside.\n"

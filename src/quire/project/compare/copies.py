@@ -131,6 +131,13 @@ class TreeCopy:
                     (aside / str(number)).replace(path)
             self._files = self._scan()
 
+    def is_remade(self, name: str) -> bool:
+        """Tell whether a run has made a file again. Fortran's `open` leaves an absent one empty."""
+        made, placed = self.root / name, self.placements.get(name)
+        if placed and placed.origin.is_file() and made.is_file() and not made.stat().st_size:
+            return not placed.origin.stat().st_size
+        return os.path.lexists(made)
+
     def drop(self, names: Collection[str]) -> None:
         """Take files out of the copy for good."""
         for name in names:

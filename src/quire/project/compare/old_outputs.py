@@ -21,7 +21,6 @@ class OldOutputSearch:
 
     def __init__(self, shared: Collection[str], *, has_outputs: bool, sees_reads: bool) -> None:
         """Search the `shared` files, which the base has from the working tree."""
-        self._found: set[str] = set()
         self._undecided: set[str] = set()
         self._candidates = {name for name in shared if not is_source(name)}
         self._has_outputs = has_outputs
@@ -41,7 +40,6 @@ class OldOutputSearch:
                 remade = await side.remade_without(names, seconds)
                 self._undecided.difference_update(names)
                 if remade:
-                    self._found |= remade
                     self._candidates -= remade
                     return remade
                 if remade is None and (half := len(names) // 2):
@@ -53,16 +51,13 @@ class OldOutputSearch:
 
     def conclude(self) -> list[str]:
         """Return caveats. Raise `ComparisonError` if files are in doubt and no output is named."""
-        caveats = []
-        if self._undecided:
-            names = format_list(sorted(self._undecided), 5)
-            caveats.append(f"It cannot be told whether the command reuses an old output: {names}.")
-            if not self._has_outputs:
-                remedy = "Name what it writes with --output, which takes - for what it prints."
-                raise ComparisonError(f"{caveats[0]}\n{remedy}")
-        if names := format_list(sorted(self._found), 8):
-            caveats.append(f"Both sides ran without what the command makes itself: {names}.")
-        return caveats
+        if not (names := format_list(sorted(self._undecided), 5)):
+            return []
+        caveat = f"It cannot be told whether the command reuses an old output: {names}."
+        if not self._has_outputs:
+            remedy = "Name what it writes with --output, which takes - for what it prints."
+            raise ComparisonError(f"{caveat}\n{remedy}")
+        return [caveat]
 
     def _groups(
         self, base: ComparedSide, new: ComparedSide

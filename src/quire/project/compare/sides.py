@@ -127,7 +127,7 @@ class ComparedSide:
             try:
                 async with asyncio.timeout(seconds):
                     measured = await self._shell.run(self._plan.run, keeps_stdout=True)
-                remade = {name for name in present if os.path.lexists(copy.root / name)}
+                remade = set(filter(copy.is_remade, present))
             finally:
                 await in_thread(lambda: copy.collect(self._kept, lambda _: False))
         return measured, remade
@@ -137,8 +137,9 @@ class ComparedSide:
         with self._copy.turn():
             self._copy.drop(names)
         shutil.rmtree(self._kept)
-        self.first = None
+        self.first = self.latest = None
         self.runs = []
+        self.unsteady = []
 
     async def _run_first(self) -> Measurement:
         """Run, and note what is read. A linked file that the run tries to write is copied."""
