@@ -121,21 +121,38 @@ async def test_each_write_belongs_to_the_turn_of_the_latest_call(rig):
     assert rig.text("a") == "old"
 
 
-async def test_a_database_that_it_keeps_open_is_saved_in_each_turn(rig):
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+async def test_a_database_that_it_keeps_open_is_saved_in_each_turn(rig, monkeypatch, journal):
     def notes():
         with closing(sqlite3.connect(rig.project / "notes.db")) as database:
             return [text for (text,) in database.execute("select * from notes")]
 
-    declare(rig, DATABASE)
-    adds = [runs(f"kept['db'].execute('insert into notes values ({n})')") for n in (1, 2, 3)]
-    async with rig.open(ScriptedModel(adds[0], say("Ok."), *adds[1:], say("Ok."))) as session:
+    def adds(number):
+        return runs(f"kept['db'].execute('insert into notes values ({number})')")
+
+    monkeypatch.setattr("quire.extensions.mcp_stdio._SECONDS_TO_EXIT", 999)
+    closes = "import atexit; atexit.register(db.close)"
+    declare(rig, f"{DATABASE}\ndb.execute('pragma journal_mode = {journal}')\n{closes}")
+    model = ScriptedModel(adds(1), say("Ok."), adds(2), adds(3), say("Ok."), adds(4), say("Ok."))
+    async with rig.open(model) as session:
         await session.run("One.")
         await session.run("Two.")
-        with pytest.raises(QuireError, match=r"has open: notes\.db"):
-            await session.undo()
-    for left in ([1], []):
-        await undo(rig)
-        assert notes() == left
+        await session.undo()
+        await session.run("Three.")
+    assert notes() == [1, 4]
+    await undo(rig)
+    assert notes() == [1]
+
+
+async def test_undo_leaves_a_server_running_that_has_no_file_open(rig):
+    declare(rig)
+    first = runs("kept['n'] = '1'; Path('a').write_text('0')")
+    model = ScriptedModel(first, say("Ok."), runs("Path('b').write_text(kept['n'])"), say("Ok."))
+    async with rig.open(model) as session:
+        await session.run("One.")
+        await session.undo()
+        await session.run("Two.")
+    assert {path.name: path.read_text() for path in rig.project.glob("?")} == {"b": "1"}
 
 
 async def test_what_the_user_adds_between_calls_to_a_file_that_it_has_open_is_in_doubt(rig):

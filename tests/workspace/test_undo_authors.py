@@ -302,6 +302,7 @@ async def test_an_edit_during_a_privileged_command_is_neither_signed_nor_undone(
         ("make && /usr/bin/sudo make install", True),
         ("sh -c 'mpirun apptainer exec a.sif sim'", True),
         ("podman-compose up", True),
+        ("npx podman-mcp-server@latest", True),
         ("./run-singularity.sh", True),
         ("sed -i s/a/b/ docs/singularity.md", False),
         ("/home/su/bin/tidy --case su-3 'su(2)'", False),

@@ -56,5 +56,8 @@ class Plugin:
     async def after_summary(self) -> None:
         """Act on the fact that a summary has been made."""
 
+    async def before_undo(self) -> None:
+        """Close the files that an undo or a redo may replace."""
+
     async def aclose(self) -> None:
         """Release what the plugin holds, as the session ends."""

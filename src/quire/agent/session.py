@@ -215,6 +215,8 @@ class Session:
         from quire.agent.undo import undo_or_redo
 
         self._require_idle()
+        for plugin in self.services.plugins:
+            await plugin.before_undo()
         store = self.services.tool_env.store
         return await undo_or_redo(
             direction, store, self._store, turn, on_conflict, also_tell=self.id

@@ -53,7 +53,7 @@ def names_program(command: str, names: str) -> bool:
 
     A longer name, as in `docs/singularity.md` or `/home/su/bin`, is some other file's.
     """
-    wrapper = r"-(?:compose|remote|spawn)|(?:-[\w-]*)?\.sh"
+    wrapper = r"-(?:compose|remote|spawn|mcp[\w-]*)|(?:-[\w-]*)?\.sh"
     return bool(re.search(rf"\b(?:{names})(?:{wrapper})?(?![\w./(-])", command))
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from quire.agent.plugin import Plugin
 from quire.core.effects import Calls, Effect, UsesSession
 from quire.core.errors import QuireError, ToolError
 from quire.core.messages import Image
@@ -77,8 +78,8 @@ class McpServers:
         return self._runner
 
 
-class SessionServers(McpServers):
-    """The servers of a session, whose changes can be undone."""
+class SessionServers(McpServers, Plugin):
+    """The plugin that holds the servers of a session, whose changes can be undone."""
 
     def __init__(
         self, declared: Mapping[str, McpServerConfig], tool_env: "ToolEnvironment"
@@ -98,6 +99,20 @@ class SessionServers(McpServers):
         await connection.start()  # what that writes, such as its own installation, is no change
         async with self._recorded[name].calling(arguments):
             return await connection.call(tool, arguments)
+
+    async def before_undo(self) -> None:
+        """Stop each server that has a file open, since it would go on with the replaced one."""
+        holding = [name for name, each in self._recorded.items() if await each.has_files_open()]
+        await asyncio.gather(*map(self._stop, holding))
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*map(self._stop, self._connections))
+
+    async def _stop(self, name: str) -> None:
+        try:
+            await self._recorded[name].before_stop()
+        finally:
+            await self._connections[name].aclose()
 
     def _runner_of(self, name: str) -> Runner:
         from quire.extensions.mcp_undo import RecordedServer

@@ -50,6 +50,15 @@ class RecordedServer:
             await self._tool_env.recorder.scan(span, in_doubt=True)
             yield
 
+    async def has_files_open(self) -> bool:
+        """Tell whether the server is still writing to a file that undo covers."""
+        return bool(self._observer and await asyncio.to_thread(self._observer.has_files_open))
+
+    async def before_stop(self) -> None:
+        """Take what the server writes as it ends, such as a database's checkpoint, for its work."""
+        if self._observer:
+            await asyncio.to_thread(self._observer.end_idling)
+
     def _is_out_of_reach(self, launch: Launch) -> bool:
         program, *rest = launch.argv
         folders = {word for word in rest if "/" in word and os.path.isdir(launch.cwd / word)}  # noqa: PTH112

@@ -146,7 +146,7 @@ async def open_session(
         _add_own_plugins(services, config_source)
         add_extensions(services, given_skills, finds_skills=find_skills)
         folders = services.plugin(SkillsPlugin).folders
-        mcp = _mcp_tools(folders, mcp_servers or {}, tool_env, stack)
+        mcp = _mcp_tools(folders, mcp_servers or {}, services)
         own_tools = [*load_packaged_tools(warn_once(events)), *mcp, *own_tools]
         await _clear_abandoned_worktrees(services)
         session = Session(services, config_source, partial(build_toolset, own=own_tools))
@@ -200,10 +200,7 @@ def _add_own_plugins(services: SessionServices, config_source: ConfigReloader) -
 
 
 def _mcp_tools(
-    folders: ResourceFolders,
-    given: Mapping[str, Mapping[str, Any]],
-    tool_env: ToolEnvironment,
-    stack: AsyncExitStack,
+    folders: ResourceFolders, given: Mapping[str, Mapping[str, Any]], services: SessionServices
 ) -> list[Tool]:
     """Return the `mcp` tool if some server is declared. If none is, nothing is loaded."""
     if not (given or folders.find_files("mcp.json")):
@@ -211,8 +208,8 @@ def _mcp_tools(
     from quire.extensions.mcp_config import load_servers, parse_servers
     from quire.extensions.mcp_servers import SessionServers, mcp_tool
 
-    servers = SessionServers(load_servers(folders) | parse_servers(given), tool_env)
-    stack.push_async_callback(servers.aclose)
+    servers = SessionServers(load_servers(folders) | parse_servers(given), services.tool_env)
+    services.plugins.append(servers)
     return [mcp_tool(servers)] if servers.declared else []
 
 

@@ -45,6 +45,16 @@ class ServerObserver:
             if self._writer:
                 self._writer.is_idle = True
 
+    def end_idling(self) -> None:
+        """Count changes to its open files as its own again. Those so far stay in doubt."""
+        self.settle()
+        if self._writer:
+            self._writer.is_idle = False
+
+    def has_files_open(self) -> bool:
+        self.settle()
+        return self.tick()
+
     def before(self, operation: Operation) -> None:
         with self._lock:
             if self._latest and self._latest.span.turn.log.path.exists():  # unless it was pruned
