@@ -184,8 +184,18 @@ def test_nothing_stale_matches_where_reads_leave_no_access_times(rig, copies):
     assert "Both sides ran the same code" in detail(compare(rig, "echo", "1", expect=1))
 
 
+def test_a_long_series_of_inputs_is_told_from_the_checkpoints_that_follow_it(rig):
+    program = """set -e; for n in $(seq 100 399); do read x < s$n.dat; done
+        [ -e s400.dat ] || echo {} > s400.dat; cat s400.dat"""
+    rig.commit({"sim.sh": program.format(1), ".gitignore": "*.dat\n"})
+    rig.put({"sim.sh": program.format(2)} | {f"s{n}.dat": "1\n" for n in range(100, 401)})
+    assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
+    rig.put({"sim.sh": program.format("$((2 - 1))")})
+    assert compare(rig, "sh", "sim.sh")["outputsMatch"]
+
+
 def test_too_many_inputs_to_try_are_no_match_until_the_output_is_named(rig):
-    names = [f"{number}.dat" for number in range(MAX_TRIALS)]
+    names = [f"{'a' * length}.dat" for length in range(1, MAX_TRIALS // 2 + 3)]
     rig.commit({"sim.sh": f"cat {' '.join(names)}"})
     rig.put(dict.fromkeys(names, "1\n"))
     assert "cannot be told whether" in detail(compare(rig, "sh", "sim.sh", expect=1))

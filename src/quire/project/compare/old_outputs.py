@@ -1,16 +1,17 @@
 """Telling a run's inputs from old outputs that it reuses, by running it without them."""
 
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import PurePath
 
 from quire.core.text import format_list
 from quire.project.compare.layout import is_source
 from quire.project.compare.sides import ComparedSide, ComparisonError
 
-MAX_TRIALS = 32
+MAX_TRIALS = 100
 
 
 class OldOutputSearch:
@@ -42,8 +43,8 @@ class OldOutputSearch:
                 if remade:
                     self._candidates -= remade
                     return remade
-                if remade is None and (half := len(names) // 2):
-                    groups += (side, names[:half]), (side, names[half:])
+                if remade is None and len(names) > 1:
+                    groups += ((side, part) for part in _parts_to_try(names))
                 elif remade is None:
                     self._candidates.difference_update(names)
         self._undecided.update(name for _, names in groups for name in names)
@@ -73,6 +74,23 @@ class OldOutputSearch:
             written = side.first.files if side.first else ()
             if unread := self._candidates.difference(side.read, written):
                 yield side, sorted(unread)
+
+
+def _parts_to_try(names: list[str]) -> list[list[str]]:
+    """Halve some files of which a run needs at least one, keeping each numbered series together.
+
+    In one series the inputs come first, as an initial state does before its checkpoints. So
+    only its later half is tried.
+    """
+    series = [list(each) for _, each in groupby(sorted(names, key=_unnumbered), _unnumbered)]
+    if len(series) == 1:
+        return [names[len(names) // 2 :]]
+    half = len(series) // 2
+    return [list(chain(*part)) for part in (series[:half], series[half:])]
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
 
 
 def _kind(name: str) -> tuple[PurePath, str]:
