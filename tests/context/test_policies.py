@@ -8,6 +8,8 @@ from quire.context.need import rate_need
 from quire.context.path_index import PathIndex
 from quire.context.shell_access import shell_access
 from quire.context.units import full_marker, short_marker
+from quire.core.messages import AssistantMessage, Text, ToolCall, ToolMessage
+from quire.ledger.entries import MessageEntry, ToolReturned
 
 
 @pytest.fixture
@@ -182,6 +184,25 @@ class TestAdaptive:
         chosen = h.select("adaptive-v1", 32_000)
         assert refs[0] in chosen
         assert chosen.keys().isdisjoint(refs[-5:])
+
+    def test_the_results_of_one_step_are_of_one_age(self, h):
+        calls = [ToolCall(name, "read", {"path": f"{name}.c"}) for name in "xyz"]
+        h.add(MessageEntry(AssistantMessage(tuple(calls), "toolUse")))
+        results = (ToolMessage((Text(call.id * 20_000),), call.id, "read") for call in calls)
+        refs = [h.add(ToolReturned(result, "ok")) for result in results]
+        self.fill(h, 1)
+        state = h.situation()
+        need = rate_need(state, PathIndex(state.units, deep=True))
+        assert len({need[h.unit(ref)] for ref in refs}) == 1
+
+    @pytest.mark.parametrize(("command", "stays"), [("cat a.c", True), ("./report", False)])
+    def test_only_what_is_much_needed_is_worth_passing_the_allowance(self, h, command, stays):
+        self.fill(h, 8)
+        h.view.recomputed = h.view.added
+        ref = h.call("bash", command=command, tokens=2400)
+        for name, tokens in (("a", 2400), ("b", 100), ("c", 100)):
+            h.call("bash", command=f"./{name}", tokens=tokens)
+        assert (ref not in h.select("adaptive-v1", 16_000)) == stays
 
     def test_one_early_result_is_not_worth_recomputing_a_long_history(self, h):
         early = h.call("read", path="a", tokens=400)

@@ -188,6 +188,19 @@ def test_what_still_directs_the_work_never_folds(h):
     assert not any(h.unit(ref).evicted for ref in kept)
 
 
+@pytest.mark.parametrize(("steps", "is_cut"), [(110, False), (220, True)])
+def test_old_rows_are_cut_only_once_that_is_worth_recomputing_what_follows(h, steps, is_cut):
+    for n in range(steps):
+        h.call("bash", "ok", command=f"./a-long-name-for-step {n}")
+    folded = make_timelines([Run(h.view.units[1:])], None)
+    h.add(Evicted("adaptive-v1", "pressure", (), 0, 0, 0, timelines=tuple(folded)))
+    h.user("words " * 3000)
+    for n in range(10):
+        h.call("bash", command=f"./more {n}", tokens=700)
+    assert h.make_room(WINDOW)
+    assert (timelines(h)[0] != folded[0].text) == is_cut
+
+
 def test_a_read_is_not_current_once_a_change_after_it_has_folded(h):
     h.call("read", path="a", hashes={"/p/a": "1"})
     h.edit("a", hashes={"/p/a": "2"})

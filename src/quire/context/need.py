@@ -30,10 +30,10 @@ FINISHED = 90
 SEARCH = 40
 OTHER = 10
 OUTDATED = -200
-"""A read of an older version of lines that were read again. It can mislead, at any age."""
+"""An older task list, or an older version of lines that were read again. It can always mislead."""
 
 HALF_AGE = 12_000
-"""A unit has half its weight once this many tokens have come after it."""
+"""A unit has half its weight once this many tokens have come after its step."""
 FRESH = 150
 FRESH_HALF_LIFE = 1_500
 """Whatever it is, a unit is needed for a short while."""
@@ -62,8 +62,13 @@ def rate_need(state: EvictionInput, index: PathIndex) -> dict[Unit, float]:
     last_changes = {path: unit for unit in index.results for path in unit.access.writes}
     for unit in (unit for unit in state.units if unit.call and not unit.evicted):
         weights[unit] = _result_weight(unit, index, last_changes)
+    plans = [u for u in index.results if u.call and (u.call.name, u.outcome) == ("tasks", "ok")]
+    weights |= {plan: OUTDATED for plan in plans[:-1] if not plan.evicted}
     asked = "\n".join(unit.message.text for unit in state.units if unit.is_from_user)
-    need = {u: _need(u, w * _relevance(u, w, asked), state) for u, w in weights.items()}
+    # The model gets all the results of a step at once, so they are of one age.
+    ends = {unit: step[-1].position + step[-1].tokens for step in steps for unit in step}
+    ages = {u: state.added - ends.get(u, u.position + u.tokens) for u in weights}
+    need = {u: _need(u, w * _relevance(u, w, asked), ages[u], state) for u, w in weights.items()}
     # However old it is, a file that is still to be edited in this turn outlasts finished ones.
     unedited = (u for u, w in weights.items() if u.call and w == UNEDITED and u.turn == state.turn)
     limit = min((need[unit] / 2 for unit in unedited), default=FINISHED)
@@ -80,10 +85,9 @@ def _relevance(unit: Unit, weight: float, asked: str) -> float:
     return 1 if any(path.startswith(f"{unit.root}/") for path in paths) else OUTSIDE
 
 
-def _need(unit: Unit, weight: float, state: EvictionInput) -> float:
+def _need(unit: Unit, weight: float, age: int, state: EvictionInput) -> float:
     if weight <= 0:
         return weight
-    age = state.added - unit.position - unit.tokens
     bulk: float = (1 + unit.tokens / LARGE_RESULT) ** 0.5 if unit.call else 1
     weight *= DOCUMENT if _changes_document(unit) else 1
     lasting = weight * (EARLIER_TURN if unit.turn < state.turn else 1) / (1 + age / HALF_AGE)

@@ -1,8 +1,9 @@
 """`adaptive-v1`: evict by need, fold old steps into timelines, and spare the prefix cache.
 
 A change makes the server recompute all that follows it. So an event is a starting point and a level
-of need: from that point on, whatever is needed less leaves. The policy takes the event that loses
-least for the room that it makes, among those that the session's allowance of recomputing covers.
+of need: from that point on, whatever is needed less leaves. The policy takes the event whose room
+costs least, in what it loses and what it makes the server recompute. Recomputing has a price and
+no cap, so that more of it goes to the events that would otherwise lose most.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,21 +34,21 @@ MIN_ROOM = 0.05
 OLD_STEPS_SHARE = 0.1
 """Once what is left of old steps would take this much, they fold."""
 TIMELINE_SHARE = 0.08
-"""Rows that would pass this are cut to half of it."""
+"""Rows that would pass this are cut to half of it, by an event that reaches the oldest of them."""
+MAX_TIMELINE_SHARE = 0.16
+"""Past this, an event must reach them, though the whole history is then recomputed."""
 
-ALLOWANCE = 0.235
-"""The tokens that the server may recompute for each one that the session adds."""
-ADVANCE = 0.7
-"""The part of the room just made that counts as added already."""
-LEAST_VALUE = 30
-"""The least that a token of room is worth, in the units of need."""
-RECOMPUTE_COST = 0.2
-"""The cost of recomputing a token, as a part of the value of its room."""
-PAID_FOR = 0.7
-"""The part of that value from which a token stays, if it follows the start anyway."""
+ALLOWANCE = 0.2
+"""The usual number of tokens to recompute for each one that the session adds."""
+RECOMPUTE_PRICE = 20
+"""The cost of recomputing a token, in the units of need, if an event just uses the allowance."""
+PRICE_POWER = 1.5
+"""The price follows this power of the part of the allowance that an event uses."""
 
 CARRIED_SHARE = 0.25
 """The most of what a summary cuts that is carried across it."""
+LEAST_CARRIED = 30
+"""The least need for which a read is carried. It must also be above the average in view."""
 SUMMARY_TAIL = 0.25
 """The files in use are carried across a summary, so fewer of the newest steps need be."""
 MARKER = short_marker
@@ -80,20 +81,24 @@ class _Step:
         self.remainder = self.tokens - sum(items[u].tokens_freed for u in units if u in items)
         self.reply_tokens = first.tokens - (items[first].tokens_freed if first in items else 0)
         self._items = [(need[u] if u.call else 0, items[u]) for u in units if u in items]
-        self._worths = [need.get(unit, 0) * unit.tokens for unit in units]
+        worths = [need.get(unit, 0) * unit.tokens for unit in units]
+        self._worth = sum(worths)
+        self._results_worth = sum(worths[1:])
         self._excerpt = excerpt_of(units)
+        self._excerpt_tokens = text_tokens(self._excerpt)
 
-    def at(self, level: float) -> _Change:
-        """Return the change that is best if room is worth `level` a token."""
+    def at(self, level: float, rows_kept: float) -> _Change:
+        """Return the best change if room is worth `level` a token and this part of rows stays."""
         taken = [(need, item) for need, item in self._items if need < level]
         freed = sum(item.tokens_freed for _, item in taken)
         lost = sum(need * item.tokens_freed for need, item in taken)
         changes = [] if self.is_timeline else [_Change(freed, lost, [item for _, item in taken])]
+        freed = self.tokens - int(self.rows * rows_kept)
         if self.may_fold:
-            changes.append(_Change(self.tokens - self.rows, sum(self._worths), folds=True))
+            changes.append(_Change(freed, self._worth, folds=True))
         if self.may_fold and self._excerpt:
-            freed = self.tokens - self.rows - text_tokens(self._excerpt)
-            changes.append(_Change(freed, sum(self._worths[1:]), (), True, self._excerpt))
+            freed -= self._excerpt_tokens
+            changes.append(_Change(freed, self._results_worth, (), True, self._excerpt))
         return max(changes, key=lambda change: level * change.freed - change.lost)
 
 
@@ -102,6 +107,7 @@ class _Event(Record, frozen=True):
 
     start: int
     level: float
+    rows_kept: float
     freed: int
     lost: float
     recomputed: int
@@ -114,20 +120,20 @@ def select(state: EvictionInput) -> EvictionChoice:
     steps = _steps(state, index, need)
     window = state.limits.window
     rows = sum(step.rows for step in steps if step.may_fold)
-    row_room = int(TIMELINE_SHARE * window / 2) if rows > TIMELINE_SHARE * window else None
-    last_start = len(steps)
-    if row_room is not None:  # the oldest rows go first, so the event must reach back to them
-        last_start = next((at for at, step in enumerate(steps) if step.is_timeline), last_start)
-        for step in steps:
-            step.rows = step.rows * row_room // rows
+    row_room = int(TIMELINE_SHARE * window / 2)
+    oldest = next((at for at, step in enumerate(steps) if step.is_timeline), len(steps))
+    rows_kept = row_room / rows if rows > TIMELINE_SHARE * window else 1
+    events = list(_events(steps, state, range(oldest + 1), rows_kept))
+    if rows <= MAX_TIMELINE_SHARE * window:
+        events += _events(steps, state, range(oldest + 1, len(steps)), 1)
     wanted = state.tokens - state.limits.trigger + MIN_ROOM * window
-    events = [e for e in _events(steps, state) if e.start <= last_start and e.freed >= wanted]
+    events = [event for event in events if event.freed >= wanted]
     if not events:
         return EvictionChoice()
-    best = _best_event(events, state, _room_value(need))
-    changes = [(step, step.at(best.level)) for step in steps[best.start :]]
+    best = _best_event(events, state)
+    changes = [(step, step.at(best.level, best.rows_kept)) for step in steps[best.start :]]
     unchanged = [((unit.ref,), unit.message.text) for unit in state.units if unit.timeline]
-    timelines = make_timelines(list(_runs(changes)), row_room)
+    timelines = make_timelines(list(_runs(changes)), row_room if best.rows_kept < 1 else None)
     return EvictionChoice(
         [item for _, change in changes for item in change.items],
         saturated=best.freed == max(event.freed for event in events),
@@ -138,12 +144,13 @@ def select(state: EvictionInput) -> EvictionChoice:
 def carry(state: EvictionInput, cut: Sequence[Unit]) -> list[Unit]:
     """Choose the reads that stay in view across a summary."""
     need = rate_need(state, PathIndex(state.units, deep=True))
-    value = _room_value(need)
+    worth = sum(max(0, each) * unit.tokens for unit, each in need.items())
+    least = max(LEAST_CARRIED, worth / max(1, sum(unit.tokens for unit in need)))
     room = CARRIED_SHARE * sum(unit.tokens for unit in cut)
     reads = (u for u in cut if u in need and any(view.lines for view in u.access.views))
     kept = []
     for unit in sorted(reads, key=lambda unit: -need[unit]):
-        if need[unit] >= value and unit.tokens_with_call <= room:
+        if need[unit] >= least and unit.tokens_with_call <= room:
             kept.append(unit)
             room -= unit.tokens_with_call
     return kept
@@ -212,40 +219,37 @@ def _eviction_item(unit: Unit, index: PathIndex) -> EvictedItem:
     return eviction_item(unit, reason, by, MARKER)
 
 
-def _events(steps: Sequence[_Step], state: EvictionInput) -> Iterator[_Event]:
-    """Yield, for each level, the event that starts at each step which it would change."""
-    for level in _LEVELS:
+def _events(
+    steps: Sequence[_Step], state: EvictionInput, starts: range, rows_kept: float
+) -> Iterator[_Event]:
+    """Yield, for each level, the event at each of `starts` whose step it would change."""
+    for level in _LEVELS if starts else ():
         freed = behind = 0
         lost = 0.0
         has_note = False
         for at, step in reversed(list(enumerate(steps))):
-            change = step.at(level)
+            change = step.at(level, rows_kept)
             needs_note = change.excerpt or (change.folds and not has_note)
             has_note = change.folds
             freed += change.freed - (NOTE_TOKENS if needs_note else 0)
             lost += change.lost
             behind += step.tokens if step.units[0].step < state.step else 0  # the rest is new
-            if change.folds or change.items:
-                yield _Event(at, level, freed, lost, behind - freed)
+            if at in starts and (change.folds or change.items):
+                yield _Event(at, level, rows_kept, freed, lost, behind - freed)
 
 
-def _best_event(events: Sequence[_Event], state: EvictionInput, value: float) -> _Event:
-    """Take the best that the allowance covers, or else the cheapest for what it frees.
+def _best_event(events: Sequence[_Event], state: EvictionInput) -> _Event:
+    """Take the event that costs least for each token that it frees.
 
     One that reaches the target comes before any that does not.
     """
     saved = max(0, ALLOWANCE * state.added - state.recomputed)
-    covered = [e for e in events if e.recomputed <= saved + ALLOWANCE * ADVANCE * e.freed]
-    if not covered:
-        return min(events, key=lambda event: (event.recomputed / event.freed, event.lost))
+
+    def cost(event: _Event) -> float:
+        recomputed = max(0, event.recomputed)
+        allowed = saved + ALLOWANCE * event.freed  # the room counts as filled already
+        price: float = RECOMPUTE_PRICE * (recomputed / allowed) ** PRICE_POWER
+        return (event.lost + price * recomputed) / event.freed
+
     excess = state.tokens - state.limits.target
-    covered = [event for event in covered if event.freed >= excess] or covered
-    first = max(covered, key=lambda e: value * (e.freed - RECOMPUTE_COST * e.recomputed) - e.lost)
-    alike = (event for event in covered if event.start == first.start)
-    return max(alike, key=lambda event: PAID_FOR * value * event.freed - event.lost)
-
-
-def _room_value(need: dict[Unit, float]) -> float:
-    """Return what a token of room is worth: as much as the average token that is in view."""
-    worth = sum(max(0, each) * unit.tokens for unit, each in need.items())
-    return max(LEAST_VALUE, worth / max(1, sum(unit.tokens for unit in need)))
+    return min([event for event in events if event.freed >= excess] or events, key=cost)
