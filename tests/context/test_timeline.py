@@ -65,6 +65,15 @@ def test_rows_say_what_was_read_changed_run_and_concluded(h):
     ]
 
 
+def test_each_change_of_a_file_keeps_its_row_and_says_what_it_put_in(h):
+    h.edit("a.c", edits=replacing("}", "}\n/**\n Adds.\n*/\nint add();"))
+    h.edit("a.c", edits=replacing("x = 1;", "x = 2;"))
+    assert [row.partition(" -> ")[2] for row in rows(h, room=1_000)] == [
+        'put in "/** Adds. */ int add();"',
+        'put in "x = 2;"',
+    ]
+
+
 def test_a_row_claims_no_more_than_happened(h):
     h.call("read", path="a.c", tail=5)
     h.call("bash", "1", command="cat big.c", seen={"truncated": True})

@@ -10,7 +10,7 @@ from quire.context.access import ALL_LINES, LAST_LINE, FileView, asks_for_help, 
 from quire.context.tokens import PER_MESSAGE, text_tokens
 from quire.context.units import Unit, group_steps
 from quire.core.messages import TIMELINE_HEADING, AssistantMessage, ToolCall
-from quire.core.patch_calls import expand_patch_call
+from quire.core.patch_calls import expand_patch_call, replacements
 from quire.core.patches import BEGIN, END
 from quire.core.records import Record, strings_in
 from quire.core.text import format_count, format_list, line_count, one_line
@@ -47,7 +47,9 @@ def excerpt_of(step: Sequence[Unit]) -> str:
         return "".join(timeline.text.partition(_EXCERPT)[1:])
     made = (each for u in step if u.call and _has_written(u) for each in _expand_patch(u.call))
     calls = (call for call in made if call.name == "edit")
-    passages = [f"--- {call.subject}\n{new}" for call in calls for _, new in _edits(call) if new]
+    passages = [
+        f"--- {call.subject}\n{new}" for call in calls for _, new in replacements(call) if new
+    ]
     # The model takes a line in this role that starts so for Quire's own word.
     passages = [text for text in passages if "[quire]" not in text]
     return _EXCERPT + "\n".join(passages) if passages else ""
@@ -113,14 +115,15 @@ def _timeline(folded: Run, rows: list[str], kept: set[str]) -> Timeline:
 
 
 def _rows_that_fit(rows: Sequence[str], room: int) -> set[str]:
-    """Choose rows by age and kind. Of those on one command or file, only the latest may stay.
+    """Choose rows by age and kind. Of those on one command or read, only the latest may stay.
 
     So a failure is never listed without the pass that followed it.
     """
     ages: dict[str, tuple[float, str]] = {}
     for age, row in enumerate(reversed(rows), start=1):
         if parts := _ROW.fullmatch(row):
-            ages.setdefault(parts["subject"], (age / _LIFETIMES[parts["kind"]], row))
+            subject = row if parts["kind"] == "changed" else parts["subject"]
+            ages.setdefault(subject, (age / _LIFETIMES[parts["kind"]], row))
     kept = set()
     for _, row in sorted(ages.values()):
         if (room := room - rows_tokens([row])) < 0:
@@ -192,15 +195,6 @@ def _change(call: ToolCall) -> str:
     """Say in a few words what a call of `write` or `edit` did."""
     if isinstance(content := call.arguments.get("content"), str):
         return f" -> wrote {format_count(line_count(content), 'line')}"
-    added = (line for old, new in _edits(call) for line in new.split("\n") if line not in old)
-    line = next(filter(str.strip, added), "")
-    return line and f' -> put in "{one_line(line, _CHANGE_WIDTH)}"'
-
-
-def _edits(call: ToolCall) -> Iterator[tuple[str, str]]:
-    """Yield the old and the new text of each replacement in a call."""
-    edits = call.arguments.get("edits")
-    for each in edits if isinstance(edits, list) else [call.arguments]:
-        match each:
-            case {"oldText": str(old), "newText": str(new)}:
-                yield old, new
+    added = (line for old, new in replacements(call) for line in new.split("\n") if line not in old)
+    text = one_line(" ".join(added), _CHANGE_WIDTH)
+    return text and f' -> put in "{text}"'
