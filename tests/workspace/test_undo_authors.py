@@ -25,10 +25,10 @@ from support.undo import (
 )
 
 from quire import tool
-from quire.agent import tool_environment
 from quire.core.process import Launch, ignore
 from quire.settings.paths import Paths
 from quire.testing import ScriptedModel, call, say
+from quire.workspace.interception import privileges
 from quire.workspace.interception.operations import Operation
 from quire.workspace.undo import open_files, saver
 from quire.workspace.undo.changes import PathChange
@@ -282,7 +282,7 @@ async def test_a_python_tools_deletion_is_saved_in_a_project_apart_from_the_stor
 
 
 async def test_an_edit_during_a_privileged_command_is_neither_signed_nor_undone(rig, monkeypatch):
-    monkeypatch.setattr(tool_environment, "os", SimpleNamespace(geteuid=lambda: 1000))
+    monkeypatch.setattr(privileges, "os", SimpleNamespace(geteuid=lambda: 1000))
     use_backend(rig, "off")
     rig.put({"paper": "old"})
     waits = call("bash", command=f"touch a apptainer; {WAIT}")
@@ -310,8 +310,8 @@ async def test_an_edit_during_a_privileged_command_is_neither_signed_nor_undone(
     ],
 )
 def test_only_a_privileged_programs_own_name_ends_interception(monkeypatch, command, is_privileged):
-    monkeypatch.setattr(tool_environment, "os", SimpleNamespace(geteuid=lambda: 1000))
-    assert tool_environment.needs_privileges(command) is is_privileged
+    monkeypatch.setattr(privileges, "os", SimpleNamespace(geteuid=lambda: 1000))
+    assert privileges.needs_privileges(command) is is_privileged
 
 
 @pytest.mark.parametrize(("kind", "told"), [("ext4", True), ("nfs4", None)])

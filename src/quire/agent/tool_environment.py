@@ -3,8 +3,6 @@
 Its parts are loaded when a call first needs them, so a turn that only reads pays for none.
 """
 
-import os
-import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
@@ -42,24 +40,8 @@ if TYPE_CHECKING:
     from quire.workspace.undo.recorder import ChangeRecorder, Span
     from quire.workspace.undo.store import UndoStore
 
-_PRIVILEGED = "sudo|doas|su|pkexec|newgrp|apptainer|singularity|podman|fusermount3?"
-
 _current_span = ContextVar["Span"]("span")
 _current_remote = ContextVar["RemoteRunner | None"]("remote", default=None)
-
-
-def names_program(command: str, names: str) -> bool:
-    """Tell whether a command may start a program whose name fits a pattern, or a wrapper of one.
-
-    A longer name, as in `docs/singularity.md` or `/home/su/bin`, is some other file's.
-    """
-    wrapper = r"-(?:compose|remote|spawn|mcp[\w-]*)|(?:-[\w-]*)?\.sh"
-    return bool(re.search(rf"\b(?:{names})(?:{wrapper})?(?![\w./(-])", command))
-
-
-def needs_privileges(command: str) -> bool:
-    """Tell whether a command would gain privileges, which interception keeps it from doing."""
-    return bool(os.geteuid()) and names_program(command, _PRIVILEGED)
 
 
 class CallEnvironment(Record, frozen=True):
@@ -425,6 +407,8 @@ class ToolEnvironment:
         )
 
     def _is_privileged(self, effects: Sequence[Effect], unsandboxed: bool) -> bool:
+        from quire.workspace.interception.privileges import needs_privileges
+
         commands = (effect.command for effect in effects if isinstance(effect, Runs))
         is_confined = self.sandbox.backend and not unsandboxed
         return not is_confined and any(map(needs_privileges, commands))

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from quire.agent.tool_environment import ToolEnvironment, names_program, needs_privileges
+from quire.agent.tool_environment import ToolEnvironment
 from quire.core.errors import ToolError
 from quire.core.process import Launch, Sink
 from quire.core.records import map_strings
 from quire.extensions.mcp_config import McpServerConfig
 from quire.workspace.files import resolve
+from quire.workspace.interception.privileges import names_program, needs_privileges
 from quire.workspace.undo.coverage import Coverage
 from quire.workspace.undo.servers import ServerObserver
 
