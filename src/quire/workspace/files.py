@@ -19,6 +19,7 @@ MAX_WHOLE_FILE = 20 * MB
 """Up to this size a file is hashed, counted or edited as a whole."""
 
 MAX_EXPANSION = 2_000
+_MAX_RECURSION = 100
 
 _SPECIAL_FILE_ADVICE = {
     stat.S_IFDIR: "a folder. Use ls",
@@ -31,6 +32,21 @@ def real_path(path: Path) -> Path:
     """Follow links. Unlike `Path.resolve`, this does not raise on a loop."""
     real = os.path.realpath(path)
     return path if real == str(path) else Path(real)  # as it takes long to make one
+
+
+class RealPaths(dict[str, str]):
+    """The real location of each absolute path that is looked up. A folder is examined only once."""
+
+    def __missing__(self, path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        is_plain = folder and name not in ("", ".", "..") and folder.count("/") < _MAX_RECURSION
+        real = f"{self[folder].rstrip('/')}/{name}" if is_plain else path
+        if not is_plain or os.path.islink(real):  # noqa: PTH114
+            real = os.path.realpath(real)
+        return self.setdefault(path, real)
+
+    def is_real(self, path: str) -> bool:
+        return self[path] == path
 
 
 def resolve(root: Path, path: str) -> Path:

@@ -14,7 +14,7 @@ Selector = Callable[[str, Collection[str]], list[str]]
 
 # Installed packages are many, and the keys in them are for their own tests.
 _SKIPPED_FOLDERS = frozenset({".git", "node_modules", "site-packages", "__pycache__", "CMakeFiles"})
-_CLOCK_SLACK_NS = 2 * 10**9
+_SECOND_NS = 10**9
 _UNHURRIED_FOLDERS = 50
 
 
@@ -56,7 +56,8 @@ class PathFinder:
 
     def _list_folder(self, folder: str, changed: int) -> _Listing:
         # A change within the same tick of the file system's clock would not show.
-        settled = time.time_ns() - changed > _CLOCK_SLACK_NS
+        longest_tick = _SECOND_NS // 10 if changed % _SECOND_NS else 2 * _SECOND_NS
+        settled = time.time_ns() - changed > longest_tick
         with os.scandir(folder) as scanning:
             is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scanning}
         start = folder.rstrip("/")

@@ -70,13 +70,11 @@ def _install_hooks(parent: Path) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     quoted = re.sub(r'["\\]', r"\\\g<0>", str(folder)).replace("\n", r"\n")
     config = os.fsencode(f'[core]\nhooksPath = "{quoted}"\n')
-    for name, content in (
-        dict.fromkeys(_HOOK_NAMES.split(), _script()) | {_CONFIG: config}
-    ).items():
+    contents = dict.fromkeys(_HOOK_NAMES.split(), _script()) | {_CONFIG: config}
+    for name, content in contents.items():
         if not _has_content(f"{folder}/{name}", content):
-            if (
-                path := folder / name
-            ).is_symlink():  # to the user's own file, which must not be written
+            path = folder / name
+            if path.is_symlink():  # to the user's own file, which must not be written
                 path.unlink(missing_ok=True)
             save_atomically(path, content, lambda draft: draft.chmod(0o500), sync=False)
     if not os.access(folder / "pre-commit", os.X_OK):  # git would then run no hook at all

@@ -38,6 +38,7 @@ _FAST_OPEN = 0x20000000
 _CONTINUE = _SYNC_WAKE_UP = 1
 
 _NOTIFICATION = struct.Struct("=QI4x iI8x6Q")
+_EMPTY = bytes(_NOTIFICATION.size)
 _RESPONSE = struct.Struct("=QqiI")
 
 _Instruction = tuple[int, int, int, int]
@@ -61,22 +62,26 @@ class NotificationListener:
         with suppress(OSError):  # from Linux 6.6, it spares a switch of processors for each call
             fcntl.ioctl(self.descriptor, _SET_FLAGS, _SYNC_WAKE_UP)
 
-    def receive(self) -> PausedCall | None:
-        """Return a call that is waiting, or None if a signal has ended it meanwhile."""
-        buffer = bytearray(_NOTIFICATION.size)
+    def receive(self, trusted: int | None = None) -> PausedCall | None:
+        """Return a call that is waiting, unless a signal has ended it meanwhile.
+
+        A call of the `trusted` thread goes on at once, and is not returned.
+        """
         try:
-            fcntl.ioctl(self.descriptor, _RECEIVE, buffer)
+            fields = _NOTIFICATION.unpack(fcntl.ioctl(self.descriptor, _RECEIVE, _EMPTY))
+            call_id, thread, number, arch = fields[:4]
+            if thread == trusted:
+                fcntl.ioctl(self.descriptor, _SEND, _RESPONSE.pack(call_id, 0, 0, _CONTINUE))
+                return None
         except (FileNotFoundError, InterruptedError):
             return None
-        fields = _NOTIFICATION.unpack(buffer)
-        call_id, thread, number, arch = fields[:4]
         return PausedCall(call_id, thread, _calls_by_arch()[arch][number], fields[4:])
 
     def answer(self, call: PausedCall, error: int = 0) -> None:
         """Let a call go on, or have it fail with an error number."""
         response = _RESPONSE.pack(call.id, 0, -error, 0 if error else _CONTINUE)
         with suppress(FileNotFoundError):  # the caller has been killed
-            fcntl.ioctl(self.descriptor, _SEND, bytearray(response))
+            fcntl.ioctl(self.descriptor, _SEND, response)
 
     def answer_with(self, call: PausedCall, descriptor: int, flags: int) -> None:
         """Have a call return a copy of a descriptor, or raise `OSError`, as before Linux 5.9."""

@@ -120,9 +120,7 @@ def _supervise(
             events = ready[0][1] if ready else 0
             # A signal can make a call fail until it is received, so that comes before all else.
             if events & select.POLLIN:
-                if (call := listener.receive()) and call.thread == set_up:
-                    listener.answer(call)
-                elif call:
+                if call := listener.receive(trusted=set_up):
                     waiting.append(call)
                 continue
             if waiting:

@@ -98,11 +98,7 @@ def _binds(rules: SandboxRules) -> dict[str, str]:
     """Return each path's bind option. A guarded path's parents are mounted, to stop renames."""
     read_only = [path for path in rules.read_only if rules.is_writable(path)]
     hidden = list(filter(os.path.isdir, filter(rules.is_writable, rules.hidden)))
-    parents = {
-        parent
-        for folder in map(Path, set(map(os.path.dirname, (*read_only, *hidden))))
-        for parent in (folder, *folder.parents)
-    }
+    parents = {parent for path in (*read_only, *hidden) for parent in _folders_around(str(path))}
     # A writable folder within a read-only one is there on purpose. A pinned one is not.
     pinned = [p for p in parents if rules.is_writable(p) and not is_under(p, read_only)]
     binds = dict.fromkeys(map(str, (*pinned, *rules.writable)), _WRITABLE)
@@ -111,7 +107,11 @@ def _binds(rules: SandboxRules) -> dict[str, str]:
 
 def _around(path: str, values: Mapping[str, _T], default: _T) -> _T:
     """Return the value of the innermost folder that holds a path and has one."""
+    return next((values[folder] for folder in _folders_around(path) if folder in values), default)
+
+
+def _folders_around(path: str) -> Iterator[str]:
+    """Yield the folders that hold a path, from the innermost."""
     while path := path.rpartition("/")[0]:
-        if path in values:
-            return values[path]
-    return values.get("/", default)
+        yield path
+    yield "/"

@@ -18,7 +18,7 @@ from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER, private_cache
 from quire.settings.schema import SandboxSettings
 from quire.settings.site import local_site
 from quire.workspace.environment import secret_variables, user_environment
-from quire.workspace.files import real_path, resolve
+from quire.workspace.files import RealPaths, real_path, resolve
 from quire.workspace.sandbox.backend_choice import best_backend
 from quire.workspace.sandbox.host_resources import build_caches, temporary_folders
 from quire.workspace.sandbox.network import CommandNetwork, SessionNetwork
@@ -323,7 +323,8 @@ class Sandbox:
         access: Access,
     ) -> SandboxRules:
         own = self.root / PROJECT_FOLDER
-        outputs = [path for name in OUTPUT_FOLDERS if (path := own / name) == real_path(path)]
+        real = RealPaths()
+        outputs = [own / name for name in OUTPUT_FOLDERS if real.is_real(f"{own}/{name}")]
         writable = [self.root, *outputs, *git_folders] if write_roots is None else write_roots
         granted = [*self.granted, *access.folders]
         # A program that a command could change would later run unconfined.
@@ -332,14 +333,14 @@ class Sandbox:
         protected += (folder / PROJECT_FOLDER for folder in granted)
         if write_roots is not None and self.root not in write_roots:
             protected.append(self.root)
-        writable = _existing_paths([*self.scratch, *access.folders, *writable])
-        hidden = _existing_paths(masks.hidden)
+        writable = _existing_paths([*self.scratch, *access.folders, *writable], real)
+        hidden = _existing_paths(masks.hidden, real)
         # These open a closed folder, but not a secret one.
         needed = [p for p in writable if is_under(p.parent, masks.closed)]
         shown = [path for path in needed if not is_under(path, hidden)]
         return SandboxRules(
             writable=writable,
-            read_only=_existing_paths([own, *controls, *protected, *masks.read_only]),
+            read_only=_existing_paths([own, *controls, *protected, *masks.read_only], real),
             hidden=list(dict.fromkeys([*hidden, *masks.closed])),
             shown=list(dict.fromkeys([*shown, *filter(os.path.lexists, masks.shown)])),
         )
@@ -403,6 +404,7 @@ class SandboxedRunner(Record, frozen=True):
             self.clean_up()
 
 
-def _existing_paths(paths: Iterable[Path]) -> list[Path]:
-    found = (real_path(path) for path in paths if os.path.exists(path))  # noqa: PTH110
-    return list(dict.fromkeys(found))
+def _existing_paths(paths: Iterable[Path], real: RealPaths | None = None) -> list[Path]:
+    real = RealPaths() if real is None else real
+    found = {real[str(path)]: path for path in paths if os.access(path, os.F_OK)}
+    return [path if name == str(path) else Path(name) for name, path in found.items()]

@@ -14,7 +14,7 @@ _SECRET_FILE = lazy_pattern(
     r"|\.git-credentials)"
 )
 _KEY_FILE = lazy_pattern(r"id_[a-z0-9_]+|.*\.(pem|key)")
-_MAY_HOLD = lazy_pattern(r"env|secret|credentials|rc/|\.pgpass|\.vars|id_|\.pem|\.key")
+_MAY_HOLD = "env secret credentials npmrc pypirc netrc cdsapirc .pgpass .vars id_ .pem .key".split()  # noqa: SIM905
 
 _SETTING = lazy_pattern(
     r"""(?mx) ^[ \t#]*+ (?:(?:export|setenv|set|declare[ ]-x)[ \t]++)?
@@ -31,7 +31,7 @@ def is_secret_file(name: str) -> bool:
 
 def select_secret_files(folder: str, listed: Collection[str]) -> list[str]:
     """Choose among the names in a folder, most of which have no such file."""
-    has_any = _MAY_HOLD.search("/".join(listed).lower() + "/")
+    has_any = any(map("/".join(listed).lower().__contains__, _MAY_HOLD))
     return list(filter(is_secret_file, listed)) if has_any else []
 
 

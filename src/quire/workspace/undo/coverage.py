@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from quire.settings.paths import PROJECT_FOLDER, WORKTREES
+from quire.workspace.files import RealPaths
 from quire.workspace.undo.build_files import is_in_cache
 from quire.workspace.undo.store import UndoStore
 
@@ -55,8 +56,9 @@ class Coverage:
         zones |= {str(each): Zone("covered") for each in named}
         zones |= {str(each): Zone("covered", f"{each}/{own}") for each in granted}
         zones[str(store.root).rstrip("/")] = Zone("covered", store.folder_in_project)
+        real = RealPaths()
         exempt = (*caches, *store.paths.roots, store.root / PROJECT_FOLDER / WORKTREES)
-        zones |= {path: _EXEMPT for each in exempt if (path := os.path.realpath(each)) not in zones}
+        zones |= {path: _EXEMPT for each in exempt if (path := real[str(each)]) not in zones}
         self.besides = {zone.beside for zone in zones.values() if zone.beside}
         zones |= {str(store.root / each): Zone("reserved") for each in self.besides}
         self._zones = zones

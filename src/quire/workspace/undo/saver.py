@@ -12,11 +12,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
 from quire.core.records import new_id
 from quire.core.text import MB
+from quire.workspace.files import RealPaths
 from quire.workspace.interception.operations import Action, Operation
 from quire.workspace.undo.build_files import BuildFolders
 from quire.workspace.undo.coverage import Coverage, is_excluded
@@ -114,7 +116,7 @@ class Saver:
             try:
                 self._guard_saves(writer, operation, lines)
                 steps = self._finder.steps(operation, writer.coverage)
-                look = _RealFolders.of(operation).status if operation.destination else status_of
+                look = _look_for(operation)
                 prepared = [(s[0], self._prepare(writer, *s, look, lines)) for s in steps]
                 touches = {path: touch for path, touch in prepared if touch}
                 if writer.checks_out and touches and not _is_git(operation.thread):
@@ -327,11 +329,11 @@ class Saver:
     ) -> None:
         settled: list[Line] = []
         needless: list[Saved] = []
-        folders = _RealFolders()
+        real = RealPaths()
         for path in paths:
             touch = self._touches[path]
             with suppress(OSError):  # then it is settled when the log is next read
-                status = folders.status(path)
+                status = _status_by(real, path)
                 after = self._describe(path, touch, status, settled)
                 is_unchanged = self._is_unchanged(touch, after)
                 is_open = path in (still_open or ())
@@ -418,20 +420,17 @@ class Saver:
         return [original.saved] if original.saved else []
 
 
-class _RealFolders(dict[str, bool]):
-    """Whether each folder's path has no link in it. Beyond a link lies some other path."""
+def _status_by(real: RealPaths, path: str) -> os.stat_result | None:
+    """Return a path's status, unless a link leads to its folder. Then it is some other path."""
+    return status_of(path) if real.is_real(path.rpartition("/")[0] or "/") else None
 
-    @classmethod
-    def of(cls, operation: Operation) -> "_RealFolders":
-        """Start with the folders of an operation's paths, which are real."""
-        return cls((p.rpartition("/")[0], True) for p in (operation.path, operation.destination))
 
-    def __missing__(self, folder: str) -> bool:
-        is_real = not folder or (self[folder.rpartition("/")[0]] and not os.path.islink(folder))  # noqa: PTH114
-        return self.setdefault(folder, is_real)
-
-    def status(self, path: str) -> os.stat_result | None:
-        return status_of(path) if self[path.rpartition("/")[0]] else None
+def _look_for(operation: Operation) -> _Look:
+    """Return how to get the status of the paths that an operation changes."""
+    if not operation.destination:
+        return status_of
+    folders = (path.rpartition("/")[0] for path in (operation.path, operation.destination))
+    return partial(_status_by, RealPaths((folder, folder) for folder in folders))
 
 
 def _must_last(line: Line) -> bool:
