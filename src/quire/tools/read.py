@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
-from quire.core.text import KB, format_count, format_list, format_size
+from quire.core.text import KB, MB, format_count, format_list, format_size
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace import formats
 from quire.workspace.files import MAX_WHOLE_FILE, display_path, fingerprint, open_regular
@@ -93,11 +93,12 @@ async def read(
 
 def _text_of(path: Path, file: BinaryIO, size: int) -> "tuple[BinaryIO, Notebook | None]":
     file.seek(0)
-    if not size:  # as under /proc
-        return io.BytesIO(file.read(MAX_WHOLE_FILE)), None
     may_be_cells = is_notebook(path) and size <= 10 * MAX_WHOLE_FILE
-    notebook = TextFile.of(path, file.read()).notebook if may_be_cells else None
-    return io.BytesIO(notebook.text.encode()) if notebook else file, notebook
+    if not may_be_cells and size > MB:
+        return file, None
+    data = file.read(size or MAX_WHOLE_FILE)  # files in /proc have no size
+    notebook = TextFile.of(path, data).notebook if may_be_cells else None
+    return io.BytesIO(notebook.text.encode() if notebook else data), notebook
 
 
 def _with_plots(

@@ -13,7 +13,7 @@ from quire.workspace.sandbox.rules import SandboxRules, is_under
 _T = TypeVar("_T")
 
 _WRITABLE, _READ_ONLY = "--bind", "--ro-bind"
-_FEW = 4
+_FEW = 2
 
 
 class Bubblewrap:
@@ -87,9 +87,13 @@ def _covers(is_open: Mapping[str, bool], rules: SandboxRules) -> dict[str, bool]
 
 
 def _takes_new_files(folder: str, rules: SandboxRules) -> bool:
-    """Tell whether a folder must stay writable. A home need not, for being in a temporary one."""
+    """Tell whether a folder must stay writable.
+
+    The user's home or Quire's need not, for being in a temporary folder.
+    """
     holders = [path for path in rules.writable if is_under(folder, [path])]
-    if holders and folder == os.path.realpath(Path.home()):
+    homes = Path.home(), os.environ.get("QUIRE_HOME")
+    if holders and any(home and os.path.realpath(home) == folder for home in homes):
         return Path(folder) in holders or not set(holders) <= set(temporary_folders())
     return bool(holders)
 
