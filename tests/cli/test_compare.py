@@ -184,14 +184,16 @@ def test_nothing_stale_matches_where_reads_leave_no_access_times(rig, copies):
     assert "Both sides ran the same code" in detail(compare(rig, "echo", "1", expect=1))
 
 
-def test_a_long_series_of_inputs_is_told_from_the_checkpoints_that_follow_it(rig):
-    program = """set -e; for n in $(seq 100 399); do read x < s$n.dat; done
-        [ -e s400.dat ] || echo {} > s400.dat; cat s400.dat"""
+@pytest.mark.parametrize(("first", "last", "reused"), [(1, 299, 300), (2, 9, 1)])
+def test_a_series_of_inputs_is_told_from_an_old_output_among_them(rig, first, last, reused):
+    program = f"""set -e; for n in $(seq {first} {last}); do read x < s$n.dat; done
+        [ -e s{reused}.dat ] || echo {{}} > s{reused}.dat; cat s{reused}.dat"""
     rig.commit({"sim.sh": program.format(1), ".gitignore": "*.dat\n"})
-    rig.put({"sim.sh": program.format(2)} | {f"s{n}.dat": "1\n" for n in range(100, 401)})
-    assert "2 where the base has 1" in detail(compare(rig, "sh", "sim.sh", expect=1))
-    rig.put({"sim.sh": program.format("$((2 - 1))")})
-    assert compare(rig, "sh", "sim.sh")["outputsMatch"]
+    rig.put({f"s{n}.dat": "1\n" for n in (*range(first, last + 1), reused)})
+    rig.put({"sim.sh": program.format(2)})
+    report = compare(rig, "sh", "sim.sh", expect=1)
+    assert "2 where the base has 1" in detail(report)
+    assert ("cannot be told" in "".join(report["caveats"])) is (last > 100)
 
 
 def test_too_many_inputs_to_try_are_no_match_until_the_output_is_named(rig):

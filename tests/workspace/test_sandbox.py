@@ -377,3 +377,15 @@ print(json.dumps([request.messages[-1].text for request in model.requests[1:]]))
     (log,) = rig.home.glob("state/audit/*.jsonl")
     ran = [line for line in json_lines(log.read_text()) if line["decision"] == "allow"]
     assert [line.get("unsandboxed", False) for line in ran] == [True, False, True]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+async def test_quires_home_in_a_temporary_folder_takes_files_only_if_it_has_others(rig, is_shared):
+    need("bwrap")
+    home = Path(os.environ["QUIRE_HOME"])
+    for name in ("config", "data", "state", "cache", *["out"] * is_shared):
+        (home / name).mkdir(parents=True, exist_ok=True)
+    (home / "config/note").write_text("private")
+    await rig.play(call("bash", command=f"cat {home}/config/note > seen; touch {home}/log"))
+    assert (rig.project / "seen").read_text() == ""
+    assert (home / "log").exists() is is_shared

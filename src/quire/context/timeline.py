@@ -31,6 +31,7 @@ _ANSWER_WIDTH = 400
 _CHANGE_WIDTH = 70
 _MAX_FILES = 60
 _EXCERPT = "\nThe last of these steps put in this text:\n"
+_PUT_IN = " -> put in "
 _LEFT_OUT = "Older steps are not listed. Search for them by path or query."
 
 
@@ -115,14 +116,14 @@ def _timeline(folded: Run, rows: list[str], kept: set[str]) -> Timeline:
 
 
 def _rows_that_fit(rows: Sequence[str], room: int) -> set[str]:
-    """Choose rows by age and kind. Of those on one command or read, only the latest may stay.
+    """Choose rows by age and kind. Of those on one subject, only the latest stays, edits aside.
 
     So a failure is never listed without the pass that followed it.
     """
     ages: dict[str, tuple[float, str]] = {}
     for age, row in enumerate(reversed(rows), start=1):
         if parts := _ROW.fullmatch(row):
-            subject = row if parts["kind"] == "changed" else parts["subject"]
+            subject = row if parts["kind"] == "changed" and _PUT_IN in row else parts["subject"]
             ages.setdefault(subject, (age / _LIFETIMES[parts["kind"]], row))
     kept = set()
     for _, row in sorted(ages.values()):
@@ -197,4 +198,4 @@ def _change(call: ToolCall) -> str:
         return f" -> wrote {format_count(line_count(content), 'line')}"
     added = (line for old, new in replacements(call) for line in new.split("\n") if line not in old)
     text = one_line(" ".join(added), _CHANGE_WIDTH)
-    return text and f' -> put in "{text}"'
+    return text and f'{_PUT_IN}"{text}"'

@@ -38,8 +38,9 @@ def visible_text(view: WorkingSet, path: str) -> VisibleText:
     for unit in view.units:
         text = unit.message.text
         if unit.call and unit.outcome == "ok" and path in unit.access.writes:
-            made = (edit for each in expand_patch_call(unit.call) for edit in replacements(each))
-            visible.edits.extend((old, new) for old, new in made if old)
+            for call in expand_patch_call(unit.call):
+                if absolute_path(unit.root, str(call.arguments.get("path"))) == path:
+                    visible.edits.extend((old, new) for old, new in replacements(call) if old)
         if isinstance(unit.message, AssistantMessage):
             visible.others.extend(strings_in([call.arguments for call in unit.message.calls]))
         elif unit.is_from_user:

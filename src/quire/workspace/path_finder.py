@@ -14,12 +14,15 @@ Selector = Callable[[str, Collection[str]], list[str]]
 
 # Installed packages are many, and the keys in them are for their own tests.
 _SKIPPED_FOLDERS = frozenset({".git", "node_modules", "site-packages", "__pycache__", "CMakeFiles"})
-_SECOND_NS = 10**9
+_FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.1, 2
 _UNHURRIED_FOLDERS = 50
 
 
 class _Listing(NamedTuple):
-    changed_ns: int | None
+    changed_ns: int
+    since: float
+    """When that time of change was first seen."""
+    is_settled: bool
     folders: list[str]
     found: list[str]
 
@@ -46,7 +49,9 @@ class PathFinder:
                 changed = os.lstat(folder).st_ctime_ns
                 listing = self._listings.get(folder)
                 if listing is None or listing.changed_ns != changed:
-                    listing = self._listings[folder] = self._list_folder(folder, changed)
+                    listing = self._list_folder(folder, changed, time.monotonic())
+                elif not listing.is_settled:
+                    listing = self._list_folder(folder, changed, listing.since)
             except OSError:
                 continue
             pending += listing.folders
@@ -54,19 +59,23 @@ class PathFinder:
         self.is_complete = True
         return found
 
-    def _list_folder(self, folder: str, changed: int) -> _Listing:
+    def _list_folder(self, folder: str, changed: int, since: float) -> _Listing:
         # A change within the same tick of the file system's clock would not show.
-        longest_tick = _SECOND_NS // 10 if changed % _SECOND_NS else 2 * _SECOND_NS
-        settled = time.time_ns() - changed > longest_tick
+        tick = _FINE_TICK_SECONDS if changed % 10**9 else _COARSE_TICK_SECONDS
+        is_old = time.time() - changed / 1e9 > _COARSE_TICK_SECONDS
+        is_settled = is_old or time.monotonic() - since > tick
         with os.scandir(folder) as scanning:
             is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scanning}
         start = folder.rstrip("/")
         inner = self._enter(start, [name for name, answer in is_folder.items() if answer])
-        return _Listing(
-            changed if settled else None,
+        listing = self._listings[folder] = _Listing(
+            changed,
+            since,
+            is_settled,
             [f"{start}/{name}" for name in inner],
             [f"{start}/{name}" for name in self._select(start, is_folder)],
         )
+        return listing
 
     def _enter(self, folder: str, names: list[str]) -> list[str]:
         return [name for name in names if name not in _SKIPPED_FOLDERS]

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import PurePath
 
 from quire.core.text import format_list
@@ -12,17 +12,21 @@ from quire.project.compare.layout import is_source
 from quire.project.compare.sides import ComparedSide, ComparisonError
 
 MAX_TRIALS = 100
+_MAX_TRIALS_FOR_SERIES = 32
 
 
 class OldOutputSearch:
     """The trials of one comparison. A file that a run makes again when it is absent is an output.
 
     Files are left out in groups, and a group without which the run fails is tried in halves.
+    In a numbered series the inputs mostly come first, as an initial state does before its
+    checkpoints. So its earlier half waits until all else is tried, and may stay untried.
     """
 
     def __init__(self, shared: Collection[str], *, has_outputs: bool, sees_reads: bool) -> None:
         """Search the `shared` files, which the base has from the working tree."""
         self._undecided: set[str] = set()
+        self._early_halves: deque[tuple[ComparedSide, list[str]]] = deque()
         self._candidates = {name for name in shared if not is_source(name)}
         self._has_outputs = has_outputs
         self._tries_unread = not (has_outputs and sees_reads)
@@ -33,8 +37,11 @@ class OldOutputSearch:
         self._candidates -= {*base.built, *new.built}
         groups = deque(self._groups(base, new))
         self._undecided = set()
-        while groups and self._trials < MAX_TRIALS:
-            side, names = groups.popleft()
+        self._early_halves.clear()
+        while self._trials < (MAX_TRIALS if groups else _MAX_TRIALS_FOR_SERIES) and (
+            pending := groups or self._early_halves
+        ):
+            side, names = pending.popleft()
             self._trials += 1
             self._undecided.update(names)
             with suppress(TimeoutError):
@@ -44,7 +51,10 @@ class OldOutputSearch:
                     self._candidates -= remade
                     return remade
                 if remade is None and len(names) > 1:
-                    groups += ((side, part) for part in _parts_to_try(names))
+                    early, late = _halves(names)
+                    is_series = _unnumbered(early[0]) == _unnumbered(late[0])
+                    (self._early_halves if is_series else groups).append((side, early))
+                    (pending if is_series else groups).append((side, late))
                 elif remade is None:
                     self._candidates.difference_update(names)
         self._undecided.update(name for _, names in groups for name in names)
@@ -52,10 +62,11 @@ class OldOutputSearch:
 
     def conclude(self) -> list[str]:
         """Return caveats. Raise `ComparisonError` if files are in doubt and no output is named."""
-        if not (names := format_list(sorted(self._undecided), 5)):
+        untried = [name for _, names in self._early_halves for name in names]
+        if not (names := format_list(sorted(self._undecided or untried), 5)):
             return []
         caveat = f"It cannot be told whether the command reuses an old output: {names}."
-        if not self._has_outputs:
+        if self._undecided and not self._has_outputs:
             remedy = "Name what it writes with --output, which takes - for what it prints."
             raise ComparisonError(f"{caveat}\n{remedy}")
         return [caveat]
@@ -76,17 +87,12 @@ class OldOutputSearch:
                 yield side, sorted(unread)
 
 
-def _parts_to_try(names: list[str]) -> list[list[str]]:
-    """Halve some files of which a run needs at least one, keeping each numbered series together.
-
-    In one series the inputs come first, as an initial state does before its checkpoints. So
-    only its later half is tried.
-    """
-    series = [list(each) for _, each in groupby(sorted(names, key=_unnumbered), _unnumbered)]
-    if len(series) == 1:
-        return [names[len(names) // 2 :]]
-    half = len(series) // 2
-    return [list(chain(*part)) for part in (series[:half], series[half:])]
+def _halves(names: list[str]) -> tuple[list[str], list[str]]:
+    """Split files between their numbered series, or else split the one series by its numbers."""
+    ordered = sorted(names, key=lambda n: (_unnumbered(n), [*map(int, re.findall(r"\d+", n))]))
+    series = [list(each) for _, each in groupby(ordered, _unnumbered)]
+    half = sum(map(len, series[: len(series) // 2])) or len(names) // 2
+    return ordered[:half], ordered[half:]
 
 
 def _unnumbered(name: str) -> str:

@@ -69,19 +69,25 @@ class NotificationListener:
         """
         try:
             fields = _NOTIFICATION.unpack(fcntl.ioctl(self.descriptor, _RECEIVE, _EMPTY))
-            call_id, thread, number, arch = fields[:4]
-            if thread == trusted:
-                fcntl.ioctl(self.descriptor, _SEND, _RESPONSE.pack(call_id, 0, 0, _CONTINUE))
-                return None
         except (FileNotFoundError, InterruptedError):
+            return None
+        call_id, thread, number, arch = fields[:4]
+        if thread == trusted:
+            self._send(_RESPONSE.pack(call_id, 0, 0, _CONTINUE))
             return None
         return PausedCall(call_id, thread, _calls_by_arch()[arch][number], fields[4:])
 
     def answer(self, call: PausedCall, error: int = 0) -> None:
         """Let a call go on, or have it fail with an error number."""
-        response = _RESPONSE.pack(call.id, 0, -error, 0 if error else _CONTINUE)
-        with suppress(FileNotFoundError):  # the caller has been killed
+        self._send(_RESPONSE.pack(call.id, 0, -error, 0 if error else _CONTINUE))
+
+    def _send(self, response: bytes) -> None:
+        try:
             fcntl.ioctl(self.descriptor, _SEND, response)
+        except InterruptedError:
+            self._send(response)
+        except FileNotFoundError:  # the caller has been killed
+            pass
 
     def answer_with(self, call: PausedCall, descriptor: int, flags: int) -> None:
         """Have a call return a copy of a descriptor, or raise `OSError`, as before Linux 5.9."""

@@ -81,7 +81,10 @@ def _covers(is_open: Mapping[str, bool], rules: SandboxRules) -> dict[str, bool]
         if len(inside) > _FEW and folder and is_in_view and not _takes_new_files(folder, rules):
             with suppress(OSError):
                 rest = {f"{folder}/{name}" for name in os.listdir(folder)} - inside  # noqa: PTH208
-                if len(rest) + 2 < len(inside):
+                is_in_use = (
+                    rest and rules.is_writable(folder) and folder != os.path.realpath(Path.home())
+                )
+                if len(rest) + 2 < len(inside) and not is_in_use:
                     covers |= {folder: False, **dict.fromkeys(rest, True)}
     return covers
 
@@ -89,7 +92,7 @@ def _covers(is_open: Mapping[str, bool], rules: SandboxRules) -> dict[str, bool]
 def _takes_new_files(folder: str, rules: SandboxRules) -> bool:
     """Tell whether a folder must stay writable.
 
-    The user's home or Quire's need not, for being in a temporary folder.
+    A home need not, for being in a temporary one. Nor need Quire's, if nothing else is in it.
     """
     holders = [path for path in rules.writable if is_under(folder, [path])]
     homes = Path.home(), os.environ.get("QUIRE_HOME")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -62,17 +61,14 @@ class Coverage:
         self.besides = {zone.beside for zone in zones.values() if zone.beside}
         zones |= {str(store.root / each): Zone("reserved") for each in self.besides}
         self._zones = zones
-        self._zone_within = lru_cache(maxsize=1_000)(self._find_zone)
 
     def zone(self, path: str) -> Zone:
-        zone = self._zones.get(path) or self._zone_within(path.rpartition("/")[0])
+        top = path
+        while top not in self._zones:
+            top = top.rpartition("/")[0]
+        zone = self._zones[top]
         is_cache = zone.kind != "reserved" and is_in_cache(self.name(path))
         return _EXEMPT if is_cache else zone
-
-    def _find_zone(self, folder: str) -> Zone:
-        while folder not in self._zones:
-            folder = folder.rpartition("/")[0]
-        return self._zones[folder]
 
     def name(self, path: str) -> str:
         """Return a path as a log has it: relative if it is in the project."""
