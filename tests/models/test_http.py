@@ -19,11 +19,10 @@ from support.server import says
 from quire.core.errors import UsageError
 from quire.models.http import create_client
 from quire.models.http.direct import DirectClient
-from quire.models.http.events import split_events
+from quire.models.http.events import EventSplitter
 from quire.models.http.exchange import (
     ConnectError,
     HttpError,
-    HttpResponse,
     ProtocolError,
     api_root,
 )
@@ -379,25 +378,19 @@ ENDINGS = [".", ".\n", "\n\n", "\r\r"]
 
 @settings(max_examples=500)
 @given(st.lists(st.sampled_from(BITS), max_size=30), st.sampled_from(ENDINGS), st.integers(1, 9))
-async def test_events_are_read_as_httpx2_reads_them(bits, ending, size):
+def test_events_are_read_as_httpx2_reads_them(bits, ending, size):
     whole, headers = "".join([*bits, ending]).encode(), {"content-type": "text/event-stream"}
-
-    async def body():
-        for start in range(0, len(whole), size):
-            yield whole[start : start + size]
-
     request = httpx2.Request("GET", "http://model.invalid")
     theirs = httpx2.Response(200, headers=headers, content=whole, request=request)
     expected = [(event.event, event.data) for event in httpx2.EventSource(theirs) if event.data]
-    ours = [e async for events in split_events(HttpResponse(200, headers, body())) for e in events]
+    splitter = EventSplitter(headers["content-type"])
+    pieces = (whole[start : start + size] for start in range(0, len(whole), size))
+    ours = [*(event for piece in pieces for event in splitter.feed(piece)), *splitter.finish()]
     assert [(name or "message", data) for name, data in ours if data] == expected
 
 
 @pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])
-async def test_a_byte_order_mark_is_passed_over(kind):
-    async def body():
-        yield "\ufeffdata: 1\n\n".encode()
-
-    response = HttpResponse(200, {"content-type": kind}, body())
-    (piece,) = [text async for events in split_events(response) for _, text in events]
+def test_a_byte_order_mark_is_passed_over(kind):
+    splitter = EventSplitter(kind)
+    ((_, piece),) = [*splitter.feed("\ufeffdata: 1\n\n".encode()), *splitter.finish()]
     assert piece == ("1" if "stream" in kind else "data: 1\n\n")

@@ -184,7 +184,8 @@ class Gate:
             return _EndedCall(self._error_result(call, error), effects)
         if authorization.denial:
             return self._deny(call, authorization.denial, authorization.denial, effects)
-        await asyncio.sleep(0)  # a cancellation that is already on its way lands here
+        if not _only_reads(effects):
+            await asyncio.sleep(0)  # a cancellation that is already on its way lands here
         return await self._execute(replace(valid, effects=effects), authorization, limit)
 
     async def _execute(

@@ -1,7 +1,7 @@
 """The loop guard, which stops a model that repeats itself or has used up its calls."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from quire.core.messages import ToolCall
 from quire.storage.spilling import SpillingDict
@@ -38,7 +38,7 @@ class LoopGuard:
         self._seen = SpillingDict[int, None]()
         self._repeats: defaultdict[int, float] = defaultdict(float)
         self._warned: set[int] = set()
-        self._misses = Counter[str]()
+        self._misses: dict[str, int] = {}
 
     @property
     def ignores_lock(self) -> bool:
@@ -89,8 +89,8 @@ class LoopGuard:
             self._warned.clear()
         self._repeats[key] += 0.1 if is_polling else 1
         is_miss = failed and call.name in ("edit", "apply_patch")
-        self._misses = Counter({call.subject: (self._misses[call.subject] + 1 if is_miss else 0)})
-        if self._misses.total() == MAX_MISSES:
+        self._misses = {call.subject: self._misses.get(call.subject, 0) + 1} if is_miss else {}
+        if MAX_MISSES in self._misses.values():
             self.lock_reason = f"the model kept repeating edits of {call.subject} that failed"
             return (
                 f"That is {MAX_MISSES} failed edits in a row, so the tools are locked. Answer now."

@@ -82,6 +82,12 @@ class SessionServices:
         self.tools = tools
         companions = {each.name: each for tool in tools.values() for each in tool.companions}
         self.callable_tools = {**companions, **tools}
+        vars(self).pop("parameter_names", None)
+
+    @cached_property
+    def parameter_names(self) -> dict[str, list[str]]:
+        """The parameters of each tool that may be called."""
+        return {name: tool.parameter_names for name, tool in self.callable_tools.items()}
 
     def fetch_scope(self) -> "FetchScope":
         """Return what may be fetched unasked: by the ledger, the settings and the grants."""

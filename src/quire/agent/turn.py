@@ -163,10 +163,7 @@ class Turn:
             self.budget.discard(reply.usage)
             raise
         self.budget.count(reply.usage)
-        if not reply.calls:
-            return reply
-        tools = services.callable_tools.items()
-        return translate_calls(reply, {name: tool.parameter_names for name, tool in tools})
+        return translate_calls(reply, services.parameter_names) if reply.calls else reply
 
     async def _act_on(self, reply: AssistantMessage) -> bool:
         """Carry out what a reply asks for, and tell whether it is meant to end the turn."""

@@ -112,12 +112,17 @@ class WorkingSet:
         self.recomputed = 0
         """Those that evictions and summaries have made the server compute a second time."""
         self._awaiting_result: dict[str, Unit] = {}
+        self._settled: list[Message] = []
+        """The messages of the first units, which only an eviction or a summary can change."""
         for entry in branch:
             self.advance(entry)
 
     @property
     def messages(self) -> list[Message]:
-        return [unit.message for unit in self.units]
+        messages = self._settled + [unit.message for unit in self.units[len(self._settled) :]]
+        if not self._awaiting_result:
+            self._settled += messages[len(self._settled) :]
+        return messages
 
     @property
     def unanswered(self) -> list[ToolCall]:
@@ -330,6 +335,7 @@ class WorkingSet:
         unit.tokens = tokens
 
     def _invalidate_cache(self, reason: entries.ColdReason) -> None:
+        self._settled = []
         self.meter.estimate = prompt_tokens(self.prompt) + sum(unit.tokens for unit in self.units)
         self.meter.invalidate()
         if self.step and reason not in self.cold_reasons:

@@ -96,10 +96,12 @@ class HooksPlugin(Plugin):
 
     async def before_call(self, call: ToolCall) -> str | None:
         self._required_tools.discard(call.name)
-        reason = await self._check("before_tool", _call_fields(call))
+        reason = self._hooks and await self._check("before_tool", _call_fields(call))
         return reason or self._lock_reason
 
     async def after_call(self, call: ToolCall, result: ToolResult) -> str | None:
+        if not (self._hooks or self._recalls):
+            return None
         await self._finish_recalls()
         outcome = {"text": result.text, "isError": result.is_error}
         outputs = await self._fire("after_tool", _call_fields(call) | {"result": outcome})

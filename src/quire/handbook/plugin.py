@@ -127,12 +127,12 @@ class HandbookPlugin(Plugin):
 
     def _paths_in(self, unit: Unit) -> Iterator[str]:
         """Yield the paths that a call touched or that its arguments name."""
-        yield from unit.access.paths
-        given = unit.call.arguments if unit.call else {}
+        yield from (touched := unit.access.paths)
+        given = unit.call.arguments if unit.call and not unit.tool_access.views else {}
         for key in given.keys() & {"path", "query", "cwd", "command"}:
             words = _PATH_WORD.findall(str(given[key]))[:_MAX_WORDS]
             near = {absolute_path(str(self._root), word) for word in words}
-            yield from filter(os.path.exists, near.difference(unit.access.paths))
+            yield from filter(os.path.exists, near.difference(touched))
 
     def _handbooks_above(self, name: str) -> list[HandbookPage]:
         """Return the handbooks of the folders between the project's own and a path."""

@@ -105,8 +105,10 @@ class TaskMemoryPlugin(Plugin):
         self._calls += 1
         self._consecutive_errors = self._consecutive_errors + 1 if ended.outcome == "error" else 0
         self._is_stuck |= self._consecutive_errors == 2
-        summary = f"`{one_line(ended.call.summary, 200)}` has failed twice in the same way"
         memory = self._journal.view.memory_bank
+        if not (self._consecutive_errors or self._failures or memory.procedural):
+            return
+        summary = f"`{one_line(ended.call.summary, 200)}` has failed twice in the same way"
         notes = memory.procedural.items()
         earlier = next((name for name, text in notes if text.startswith(summary)), None)
         if ended.outcome == "ok":

@@ -9,6 +9,7 @@ from quire.models.route import Route
 from quire.settings.schema import Retry
 
 _NOTHING_BEHIND_GATEWAY = (502, 503, 504)
+_CLOSING_SECONDS = 0.2
 
 
 def _may_pause_for_calls(route: Route, retry: Retry) -> bool:
@@ -47,11 +48,16 @@ class PauseTimer:
         """Note that the model has produced something."""
         self._last_output_at = self._clock()
         self.is_stall = is_finished or not self._may_pause
-        self.end_in(self._stall_seconds if self.is_stall else self._max_seconds)
+        self._end_in(self._stall_seconds if self.is_stall else self._max_seconds)
         if not self.is_stall and not self._watchdog:
             self._watchdog = asyncio.create_task(self._watch())
 
-    def end_in(self, seconds: float) -> None:
+    def close(self, has_begun: bool) -> None:
+        """Allow a moment for the body's end, which must be read to use the connection again."""
+        self.is_stall = has_begun
+        self._end_in(_CLOSING_SECONDS)
+
+    def _end_in(self, seconds: float) -> None:
         if not self.deadline.expired():
             self.deadline.reschedule(self._clock() + seconds)
 
@@ -68,7 +74,7 @@ class PauseTimer:
             is_dead = since == self._last_output_at and not await _is_alive(self._url)
             if is_dead and since == self._last_output_at:
                 self.is_stall = True
-                self.end_in(0)
+                self._end_in(0)
 
 
 async def _is_alive(url: Url) -> bool:

@@ -17,7 +17,7 @@ from quire.models.costs import block_tokens, priced_usage
 from quire.models.encoding import LENIENT_JSON, Json, ReplyBuilder, WireEvent
 from quire.models.failures import BrokenCallError, parse_refusal, unreachable_message
 from quire.models.http import create_client
-from quire.models.http.events import RawEvent, split_events
+from quire.models.http.events import EventSplitter, RawEvent
 from quire.models.http.exchange import (
     JSON_CONTENT,
     USER_AGENT,
@@ -34,7 +34,6 @@ from quire.models.tuning import Tuning
 from quire.settings.schema import Retry
 
 _DONE = "[DONE]"
-_CLOSING_SECONDS = 0.2
 
 
 class _SilenceError(ModelError):
@@ -141,10 +140,10 @@ class StreamingClient(ABC, Generic[WireEvent]):
             async with timer.deadline, aclosing(self._events(body)) as arrivals:
                 async for events in arrivals:
                     is_done = _add_events(builder, events)
-                    if builder.has_begun:
-                        timer.restart(builder.is_finished)
                     if is_done or builder.has_ended:
-                        timer.end_in(_CLOSING_SECONDS)  # reading on keeps the connection usable
+                        timer.close(builder.has_begun)
+                    elif builder.has_begun:
+                        timer.restart(builder.is_finished)
         except BrokenCallError as error:
             return replace(builder.assemble("malformed"), fault=error.fault)
         except TimeoutError:
@@ -165,24 +164,22 @@ class StreamingClient(ABC, Generic[WireEvent]):
             if not 200 <= response.status < 300:
                 text = await response.text()
                 raise parse_refusal(self._route, response.status, text, response.headers)
-            is_stream = "stream" in response.headers.get("content-type", "").lower()
-            if self.must_stream and not is_stream:
+            kind = response.headers.get("content-type", "")
+            if self.must_stream and "stream" not in kind.lower():
                 raise self._protocol_error(await response.text(), transient=False)
+            splitter = EventSplitter(kind)
             has_begun = False
-            async with aclosing(split_events(response)) as arrivals:
-                async for arrived in arrivals:
-                    if events := [(name, text) for name, raw in arrived if (text := raw.strip())]:
-                        yield self._decode(events, has_begun)
-                        has_begun = True
+            async for data in response.body:
+                if events := _with_text(splitter.feed(data)):
+                    yield self._decode(events, has_begun)
+                    has_begun = True
+            if events := _with_text(splitter.finish()):
+                yield self._decode(events, has_begun)
 
     def _decode(self, events: list[RawEvent], has_begun: bool) -> Iterator[WireEvent | None]:
         for name, text in events:
             try:
-                fields = None if text == _DONE else LENIENT_JSON.decode(text)
-            except (ValueError, RecursionError):
-                fields = text
-            try:
-                event = None if text == _DONE else self._parse(name, fields)
+                event = None if text == _DONE else self._parse(name, _json_or_text(text))
             except (ValueError, RecursionError):
                 raise self._protocol_error(text, transient=has_begun) from None
             yield event
@@ -217,6 +214,17 @@ class StreamingClient(ABC, Generic[WireEvent]):
             # A server that has answered before may be restarting. Otherwise, waiting is no use.
             return ModelError(unreachable_message(where, cause), transient=self._was_reached)
         return ModelError(f"The connection to {where} broke: {cause}.", transient=True)
+
+
+def _with_text(events: list[RawEvent]) -> list[RawEvent]:
+    return [(name, text) for name, raw in events if (text := raw.strip())]
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return LENIENT_JSON.decode(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _add_events(builder: ReplyBuilder[WireEvent], events: Iterable[WireEvent | None]) -> bool:

@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
+from itertools import compress
 from pathlib import Path, PurePath
 from typing import Literal
 
+from quire.core.paths import as_path
 from quire.core.patterns import lazy_pattern
 from quire.core.records import Record
 from quire.settings.paths import Paths
@@ -56,7 +58,6 @@ _SHELL_FILES = """.bashrc .bash_profile .bash_login .profile .zshrc .zshenv .zpr
 _AGENT_FOLDERS = """.agents .antigravity .claude .clio-coder .codex .config/opencode .copilot
     .cursor .gemini .github/skills .opencode .pi"""
 _SYSTEM_FOLDERS = "/etc /usr /bin /sbin /lib /lib64 /boot /sys"
-_path = lru_cache(maxsize=1_000)(Path)
 
 
 class PathRule(Record, frozen=True):
@@ -128,8 +129,8 @@ class PathPolicy:
 
     def fitting(self, path: str) -> Iterator[PathRule]:
         """Yield the rules whose patterns fit a path."""
-        folded = path.casefold() if path.isascii() else None
-        possible = [rule for part, rule in self._literal_parts if folded is None or part in folded]
+        has_part = map(path.casefold().__contains__, self._literal_parts)
+        possible = compress(self.rules, has_part) if path.isascii() else self.rules
         return (rule for rule in possible if _expression(rule).match(path))
 
     def holds(self, rule: PathRule, path: str) -> bool:
@@ -156,7 +157,7 @@ class PathPolicy:
         inside = (path for path in opened if path.startswith(folders) and os.path.lexists(path))
         shown = [path for path in inside if not self._secrets.rule_against(path, "read")]
         real = (name for name in closed if not os.path.islink(name))  # noqa: PTH114
-        return list(map(_path, sorted(real))), [*map(_path, sorted(shown)), *self._readable]
+        return list(map(as_path, sorted(real))), [*map(as_path, sorted(shown)), *self._readable]
 
     @cached_property
     def _secrets(self) -> "PathPolicy":
@@ -174,9 +175,9 @@ class PathPolicy:
         return {_literal_part(rule.pattern.rpartition("/")[2]) for rule in deep}
 
     @cached_property
-    def _literal_parts(self) -> list[tuple[str, PathRule]]:
-        """Each rule, with text that a path must hold to fit it. That spares most expressions."""
-        return [(_literal_part(rule.pattern), rule) for rule in self.rules]
+    def _literal_parts(self) -> list[str]:
+        """For each rule, text that a path must hold to fit it. That spares most expressions."""
+        return [_literal_part(rule.pattern) for rule in self.rules]
 
 
 @cache
@@ -192,6 +193,7 @@ def _expression(rule: PathRule) -> re.Pattern[str]:
     return re.compile(body + ("$" if rule.files_only else "(?:/|$)"), re.IGNORECASE | re.DOTALL)
 
 
+@cache
 def _literal_part(pattern: str) -> str:
     """Return the longest stretch of a glob, after any `**`, that is ASCII and has no wildcard."""
     stretches = re.split(r"\[[*?[]\]|[*?]|[^\0-\x7f]", pattern.rpartition("**")[2])

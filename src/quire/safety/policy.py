@@ -1,13 +1,13 @@
 """Deciding on a call: its concerns in their order, then the autonomy matrix."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import assert_never, get_args
 
 from msgspec.structs import replace
 
 from quire.core import effects as effect_types
 from quire.core.effects import Autonomy, Effect, Grant
+from quire.core.paths import as_path
 from quire.core.records import Record
 from quire.core.text import format_list
 from quire.safety.concerns import Action, Concern, SafetyPolicy, Stage, Verdict, file_concerns
@@ -68,9 +68,9 @@ def _effect_concerns(tool: str, effect: Effect, policy: SafetyPolicy) -> Iterato
     by_name = (Grant("tool", tool),)
     match effect:
         case effect_types.Reads():
-            yield from file_concerns(Path(effect.path), "read", policy)
+            yield from file_concerns(as_path(str(effect.path)), "read", policy)
         case effect_types.Writes():
-            path = Path(effect.path)
+            path = as_path(str(effect.path))
             yield from file_concerns(path, "delete" if effect.deletes else "write", policy)
         case effect_types.Runs():
             from quire.safety.command_concerns import command_concerns

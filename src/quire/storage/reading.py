@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 def decode_text(data: bytes) -> str:
     """Decode UTF-8, dropping a byte-order mark and replacing invalid bytes."""
-    return data.decode("utf-8-sig", "replace")
+    return data.removeprefix(BOM_UTF8).decode(errors="replace")
 
 
 def read_text(path: Path, limit: int = -1) -> str:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from quire.core.effects import Reads
 from quire.core.errors import ToolError
+from quire.core.paths import as_path
 from quire.core.text import KB, MB, format_count, format_list, format_size
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace import formats
@@ -48,7 +49,7 @@ async def read(
     """
     (judged,) = session.effects
     assert isinstance(judged, Reads)
-    target = Path(judged.path)
+    target = as_path(str(judged.path))
     if not os.path.lexists(target):
         check_path(session.root, path, session.hidden)
         if near := _neighbours(session, target):

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from quire.core.errors import ToolError, UsageError
+from quire.core.paths import as_path
 from quire.core.records import new_id
-from quire.core.text import MB
+from quire.core.text import KB, MB
 from quire.settings.paths import PROJECT_FOLDER
 
 MAX_WHOLE_FILE = 20 * MB
@@ -20,6 +21,7 @@ MAX_WHOLE_FILE = 20 * MB
 
 MAX_EXPANSION = 2_000
 _MAX_RECURSION = 100
+_BUFFER = 64 * KB  # most sources fit, and so are read from the system once
 
 _SPECIAL_FILE_ADVICE = {
     stat.S_IFDIR: "a folder. Use ls",
@@ -30,8 +32,7 @@ _SPECIAL_FILE_ADVICE = {
 
 def real_path(path: Path) -> Path:
     """Follow links. Unlike `Path.resolve`, this does not raise on a loop."""
-    real = os.path.realpath(path)
-    return path if real == str(path) else Path(real)  # as it takes long to make one
+    return as_path(os.path.realpath(path))
 
 
 class RealPaths(dict[str, str]):
@@ -52,7 +53,7 @@ class RealPaths(dict[str, str]):
 def resolve(root: Path, path: str) -> Path:
     """Return the real location of a path as a model wrote it, with links followed."""
     try:
-        return Path(os.path.realpath(os.path.join(root, os.path.expanduser(path))))  # noqa: PTH111, PTH118
+        return as_path(os.path.realpath(os.path.join(root, os.path.expanduser(path))))  # noqa: PTH111, PTH118
     except ValueError:
         raise ToolError(f"{path!r} is not a possible path.") from None
 
@@ -83,7 +84,7 @@ def open_regular(path: Path) -> BinaryIO:
     kind = stat.S_IFMT(path.stat().st_mode)
     if kind != stat.S_IFREG:
         raise ToolError(f"{path} is {_SPECIAL_FILE_ADVICE.get(kind, 'a device, not a file')}.")
-    return path.open("rb")
+    return open(path, "rb", _BUFFER)  # noqa: PTH123
 
 
 def digest(data: bytes) -> str:

@@ -1,6 +1,7 @@
 """Reading a few lines of a file of any size, in bounded memory."""
 
 import asyncio
+import io
 import os
 from codecs import BOM_UTF8, getincrementaldecoder
 from typing import BinaryIO
@@ -63,14 +64,15 @@ async def next_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
 
 
 def _plain_lines(file: BinaryIO, count: int, budget: int, width: int) -> list[str]:
-    """Read at once the whole lines that fit, if all are short and ASCII, as most source is."""
+    """Read at once the whole lines that fit, if all are short, ASCII and end in a lone LF."""
     block = file.read(max(0, min(budget, _CHUNK)))
-    *lines, rest = block.decode("latin-1").split("\n", count)
-    if not block.isascii() or max(map(len, lines), default=0) >= width:
-        file.seek(-len(block), os.SEEK_CUR)
-        return []
-    file.seek(-len(rest), os.SEEK_CUR)
-    return [line.removesuffix("\r") + "\n" for line in lines]
+    is_plain = block.isascii() and b"\r" not in block
+    whole = block[: block.rfind(b"\n") + 1].decode() if is_plain else ""
+    lines = io.StringIO(whole).readlines()[:count]
+    if max(map(len, lines), default=0) > width:
+        lines = []
+    file.seek(sum(map(len, lines)) - len(block), os.SEEK_CUR)
+    return lines
 
 
 def last_lines(file: BinaryIO, count: int, budget: int) -> LinePage:

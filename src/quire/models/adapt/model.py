@@ -220,7 +220,8 @@ class AdaptingModel:
                     break
                 emit(Retracted())  # an error can come in the middle of a stream
             else:
-                self._learn(trial - self.adaptations, refusals.values())
+                if refusals or self._unconfirmed:
+                    self._learn(trial - self.adaptations, refusals.values())
                 return reply
         raise _choose_error([*refusals.values()])
 

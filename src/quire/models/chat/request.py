@@ -78,7 +78,7 @@ class ChatRequestWriter:
             has_room = self._encoded and len(self._encoded[-1]) < _PIECE_BYTES
             last = self._encoded.pop() if has_room else b""
             self._encoded.append(last + self._encode_steps(messages[done:step], request.blobs))
-            self._last_sent = messages[: step + 1]
+            self._last_sent += messages[len(self._last_sent) : step + 1]
             done = step
         tools, system = self._encode_prompt(request.prompt)
         fields: Json = {"model": self._route.info.name, "stream": True}

@@ -11,6 +11,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -50,37 +51,38 @@ class DirectClient:
     async def request(
         self, url: Url, headers: Mapping[str, str], body: Body | None
     ) -> AsyncIterator[HttpResponse]:
-        sent = {"Cookie": "; ".join(self._cookies.values())} if self._cookies else {}
-        head = _head(url, merge_headers(sent, headers), body)
+        cookie = "; ".join(self._cookies.values())
+        head = _head("GET" if body is None else "POST", url, cookie, *headers.items())
+        head += b"\r\n" if body is None else b"Content-Length: %d\r\n\r\n" % sum(map(len, body))
         while True:
-            async with self._borrow() as connection:
+            connection = self._take_idle() or await self._connect()
+            self._busy.add(connection)
+            try:
                 if answer := await connection.exchange(head, body):
                     given = dict(answer.headers)
                     given.pop("content-encoding", None)
-                    self._keep_cookies(
-                        text for name, text in answer.headers if name == "set-cookie"
-                    )
+                    if "set-cookie" in given:
+                        self._keep_cookies(v for k, v in answer.headers if k == "set-cookie")
                     yield HttpResponse(answer.status, given, connection.body())
                     return
+            finally:
+                self._give_back(connection)
 
     async def aclose(self) -> None:
         for connection in (*self._idle, *self._busy):
             connection.close()
 
-    @asynccontextmanager
-    async def _borrow(self) -> AsyncIterator["_Connection"]:
+    def _take_idle(self) -> "_Connection | None":
         while self._idle and self._idle[-1].is_stale:
             self._idle.pop().close()
-        connection = self._idle.pop() if self._idle else await self._connect()
-        self._busy.add(connection)
-        try:
-            yield connection
-        finally:
-            self._busy.remove(connection)
-            if connection.is_reusable:
-                self._idle.append(connection)
-            else:
-                connection.close()
+        return self._idle.pop() if self._idle else None
+
+    def _give_back(self, connection: "_Connection") -> None:
+        self._busy.remove(connection)
+        if connection.is_reusable:
+            self._idle.append(connection)
+        else:
+            connection.close()
 
     def _keep_cookies(self, given: Iterable[str]) -> None:
         """Keep what lets a load balancer send each request to the server that has its cache."""
@@ -97,11 +99,10 @@ class DirectClient:
 
     async def _connect(self) -> "_Connection":
         loop = asyncio.get_running_loop()
-        reader = _ResponseReader()
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                transport, _ = await loop.create_connection(
-                    lambda: asyncio.StreamReaderProtocol(reader),
+                _, connection = await loop.create_connection(
+                    _Connection,
                     *self._address,
                     ssl=self._tls,
                     # An IPv6 address may lead nowhere, and in silence.
@@ -111,8 +112,7 @@ class DirectClient:
             raise ConnectError("it did not answer") from None
         except (OSError, UnicodeError) as error:
             raise ConnectError(str(error) or "it hung up") from error
-        _keep_alive(transport.get_extra_info("socket"))
-        return _Connection(reader, transport)
+        return connection
 
 
 def _tls_context() -> ssl.SSLContext:
@@ -128,16 +128,16 @@ def _tls_context() -> ssl.SSLContext:
     return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def _head(url: Url, headers: Mapping[str, str], body: Body | None) -> bytes:
+@lru_cache(maxsize=4)
+def _head(method: str, url: Url, cookie: str, *given: tuple[str, str]) -> bytes:
+    """Return a request's head without its length and its end, as it is the same for each step."""
     target = f"{url.path}?{url.query}" if url.query else url.path
-    defaults = {"Host": url.server, "Accept": "*/*"}
-    needed = {"Accept-Encoding": "identity"}
-    needed |= {} if body is None else {"Content-Length": str(sum(map(len, body)))}
-    lines = [f"{name}: {value}" for name, value in merge_headers(defaults, headers, needed).items()]
+    defaults = {"Host": url.server, "Accept": "*/*"} | ({"Cookie": cookie} if cookie else {})
+    headers = merge_headers(defaults, dict(given), {"Accept-Encoding": "identity"})
+    lines = [f"{k}: {value}" for k, value in headers.items() if k.lower() != "content-length"]
     if not all(map(_HEADER.fullmatch, lines)):
         raise ProtocolError(FORBIDDEN_HEADER)
-    method = "GET" if body is None else "POST"
-    return "\r\n".join([f"{method} {quote(target, _URL_SIGNS)} HTTP/1.1", *lines, "\r\n"]).encode()
+    return "\r\n".join([f"{method} {quote(target, _URL_SIGNS)} HTTP/1.1", *lines, ""]).encode()
 
 
 def _keep_alive(connection: socket.socket) -> None:
@@ -148,39 +148,44 @@ def _keep_alive(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, idle, _IDLE_SECONDS)
 
 
-class _ResponseReader(asyncio.StreamReader):
-    """A reader that keeps what came before a reset, such as the refusal of a large request."""
+class _Connection(asyncio.BufferedProtocol):
+    """One connection. It keeps what came before a reset, such as the refusal of a large request."""
 
-    unread = 0
-    _reset: BaseException | None = None
+    _transport: asyncio.Transport
 
-    def feed_data(self, data: Any) -> None:
-        self.unread += len(data)
-        super().feed_data(data)
-
-    def set_exception(self, exc: BaseException) -> None:
-        self._reset = exc
-        self.feed_eof()
-
-    async def read_chunk(self) -> bytes:
-        data = await self.read(_READ_BYTES)
-        self.unread -= len(data)
-        if self._reset and not data:
-            raise HttpError(str(self._reset))
-        return data
-
-
-class _Connection:
-    def __init__(self, reader: _ResponseReader, transport: asyncio.Transport) -> None:
-        self._reader = reader
-        self._transport = transport
+    def __init__(self) -> None:
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._unread = bytearray()
+        self._arrival = asyncio.Event()
+        self._reset: Exception | None = None
         self._response: ResponseParser | None = None
-        self._is_closed = False
+        self._has_ended = self._is_closed = False
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        _keep_alive(transport.get_extra_info("socket"))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._unread += self._buffer[:nbytes]
+        if len(self._unread) > _READ_BYTES:
+            self._transport.pause_reading()
+        self._arrival.set()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._reset = None if self._has_ended else exc
+        self._has_ended = True
+        self._arrival.set()
 
     @property
     def is_stale(self) -> bool:
         """Whether the server has hung up, or has sent data unasked, as it may before it does."""
-        if self._reader.unread or self._reader.at_eof() or self._transport.is_closing():
+        if self._unread or self._has_ended or self._transport.is_closing():
             return True
         poller = select.poll()  # the loop may have been too busy to look
         poller.register(self._transport.get_extra_info("socket"), select.POLLIN)
@@ -209,7 +214,7 @@ class _Connection:
                 self._transport.write(piece)
         try:
             while not response.status:
-                data = await self._reader.read_chunk()
+                data = await self._read()
                 may_have_ended &= not data
                 response.feed(data)
         except HttpError:
@@ -225,8 +230,21 @@ class _Connection:
             if response.pieces:
                 yield response.pieces.popleft()
             else:
-                response.feed(await self._reader.read_chunk())
+                response.feed(await self._read())
 
     def close(self) -> None:
         self._is_closed = True
         self._transport.abort()
+
+    async def _read(self) -> bytes:
+        """Return all that has arrived, or nothing at the connection's end."""
+        while not (self._unread or self._has_ended):
+            self._arrival.clear()
+            await self._arrival.wait()
+        data = bytes(self._unread)
+        self._unread.clear()
+        if len(data) > _READ_BYTES and not self._has_ended:
+            self._transport.resume_reading()
+        if self._reset and not data:
+            raise HttpError(str(self._reset))
+        return data

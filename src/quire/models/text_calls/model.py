@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from quire.core.events import Delta, Listener, Notice, Retracted, TextDelta
 from quire.core.messages import AssistantMessage
-from quire.core.model import Model, ModelInfo, Request
+from quire.core.model import Model, ModelInfo, Prompt, Request
 from quire.models.text_calls.scanner import MarkdownScanner, known_tools
 
 READS_CALLS_NOTICE = "reads calls from the text"
@@ -25,7 +25,7 @@ class TextCallModel:
     async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
         if not (request.may_call and request.prompt.tools):
             return await self._inner.reply(request, emit)
-        stream = _TextFilter(list(known_tools(request.prompt)), emit)
+        stream = _TextFilter(request.prompt, emit)
         reply = await self._inner.reply(request, stream.relay)
         text = stream.finish()
         if reply.stop in ("stop", "length") and (stream.is_holding or not reply.text):
@@ -45,8 +45,8 @@ class TextCallModel:
 class _TextFilter:
     """Filter that forwards text up to where a call may begin, the same for any chunking."""
 
-    def __init__(self, tools: list[str], emit: Callable[[Delta], None]) -> None:
-        self._tools = tools
+    def __init__(self, prompt: Prompt, emit: Callable[[Delta], None]) -> None:
+        self._prompt = prompt
         self._emit = emit
         self._restart()
 
@@ -69,16 +69,16 @@ class _TextFilter:
             self._emit(TextDelta(rest))
 
     def _restart(self) -> None:
-        self._scanner = MarkdownScanner(self._tools)
+        self._scanner: MarkdownScanner | None = None
         self.is_holding = False
         self._pieces: list[str] = []
         self._pending = ""
         self._shown = 0
 
     def _forward(self, piece: str, *, is_last: bool) -> None:
-        if self.is_holding:
+        if self.is_holding or not (text := self._pending + piece):
             return
-        text = self._pending + piece
+        self._scanner = self._scanner or MarkdownScanner(known_tools(self._prompt))
         end, self.is_holding = self._scanner.scan(text, 0, is_whole=is_last)
         self._pending = text[end:]
         if end:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from quire.core.patterns import lazy_pattern
 from quire.core.text import HIDDEN_KEY, MB, Span
+from quire.storage.reading import decode_text
 from quire.workspace.path_finder import PathFinder
 from quire.workspace.secrets import names
 from quire.workspace.secrets.files import secrets_in_file, select_secret_files
@@ -82,8 +83,9 @@ class Redactor:
                 version = status.st_ctime_ns, status.st_size
                 is_small = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_SIZE
                 if is_small and self._versions.get(path) != version:
-                    file = Path(path)
-                    found = secrets_in_file(file.name, file.read_text("utf-8-sig", "replace"))
+                    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                        text = decode_text(file.read())
+                    found = secrets_in_file(path.rpartition("/")[2], text)
                     self.add(sorted(found)[:_MAX_FROM_FILE])
                     self._versions[path] = version
 
