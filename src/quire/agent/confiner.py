@@ -56,7 +56,7 @@ class Confiner:
         # Only what exists can be hidden, and the key may be made while a job is running.
         with suppress(OSError):
             self._key_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        masks = await self._masker.masks(guarded, sandbox, access)
+        masks = await sandbox.prepare_during(self._masker.masks(guarded, sandbox, access))
         runner = await sandbox.confined_runner(masks, write_roots, access, isolation)
         self._masks = masks
         self._name_stand_ins(runner.stand_ins)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quire.core.errors import QuireError, describe_error
-from quire.core.events import Event, Listener, Notice, TextDelta, ThinkingDelta, ToolStarted
+from quire.core.events import Event, Listener, Notice, TextDelta, ThinkingDelta, ToolEnded
 from quire.core.model import ModelInfo
 from quire.core.records import new_id
 from quire.core.version import VERSION
@@ -67,8 +67,8 @@ class ReceiptWriter:
 
         None of that precedes the first request, and little of it is left for the run's end.
         """
-        if isinstance(event, TextDelta | ThinkingDelta | ToolStarted):
-            self._calls += isinstance(event, ToolStarted)
+        if isinstance(event, TextDelta | ThinkingDelta | ToolEnded):
+            self._calls += isinstance(event, ToolEnded)
             is_due = self._calls >= CALLS_BETWEEN_READS
             if self._following is None or (is_due and self._following.done()):
                 self._follow_runs()

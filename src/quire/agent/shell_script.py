@@ -7,8 +7,9 @@ sandbox. What a shell reports is never run anywhere but in a later shell.
 import codecs
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 from shlex import quote
 
@@ -71,7 +72,8 @@ def with_state(launch: Launch, state: Definitions) -> Launch:
     lines.append("__quire_remove_helpers; } >&253 2>&1\n")
     # Bash reads no BASH_ENV in POSIX mode, nor without `--norc` if sshd seems to have started it.
     argv = ["env", "-u", "POSIXLY_CORRECT", "BASH_ENV=/dev/stdin", "bash", "--norc"]
-    return replace(launch, argv=[*argv, *launch.argv[1:]], stdin=os.fsencode("\n".join(lines)))
+    script = os.fsencode("\n".join(lines))
+    return replace(launch, argv=[*argv, *launch.argv[1:]], stdin=script, gathers_output=True)
 
 
 def value_in(definition: str) -> str:
@@ -96,11 +98,16 @@ class ShellReports:
             self._trim_at = 2 * len(self.data) + 8 * MAX_DEFINITION
 
     def start_and_end(self) -> tuple[Definitions, Definitions] | None:
-        """Return the state before any was restored and at the exit, if the shell gave both."""
+        """Return the state before any was restored and at the exit, if the shell gave both.
+
+        What is the same in both is left out.
+        """
         reports = _REPORT.findall(self.data)
         if len(reports) < 2:
             return None
-        return dict(_definitions(*reports[0])), dict(_definitions(*reports[-1]))
+        start, end = _definitions(*reports[0]), _definitions(*reports[-1])
+        same = start.items() & end.items()
+        return _worth_keeping(start, same), _worth_keeping(end, same)
 
 
 def _trimmed(part: bytes) -> bytes:
@@ -110,18 +117,23 @@ def _trimmed(part: bytes) -> bytes:
     return part
 
 
-def _definitions(variables: bytes, functions: bytes, aliases: bytes) -> Iterator[tuple[str, str]]:
+def _definitions(variables: bytes, functions: bytes, aliases: bytes) -> Definitions:
     parts = _FUNCTION_START.split(os.fsdecode(functions))
-    found = (
-        *((f"variable {name}", text) for text, name in _VARIABLE.findall(os.fsdecode(variables))),
-        *zip((f"function {name}" for name in parts[1::2]), parts[2::2], strict=True),
-        *((f"alias {name}", text) for text, name in _ALIAS.findall(os.fsdecode(aliases))),
-    )
-    for key, text in found:
+    return {
+        **{f"variable {name}": text for text, name in _VARIABLE.findall(os.fsdecode(variables))},
+        **{f"function {name}": text for name, text in zip(parts[1::2], parts[2::2], strict=True)},
+        **{f"alias {name}": text for text, name in _ALIAS.findall(os.fsdecode(aliases))},
+    }
+
+
+def _worth_keeping(found: Definitions, same: Container[tuple[str, str]]) -> Definitions:
+    kept = {}
+    for key, text in filterfalse(same.__contains__, found.items()):
         is_ours = key.startswith("function") and "__quire_" in text
         is_unset = text == f"declare -- {key.partition(' ')[2]}" or len(text) > MAX_DEFINITION
         if not (is_ours or is_unset or _NOT_KEPT.fullmatch(key)):
-            yield key, text
+            kept[key] = text
+    return kept
 
 
 def _restoring(key: str, definition: str, *, is_check: bool) -> str:

@@ -42,6 +42,8 @@ class Launch(Record, frozen=True):
     shell: ShellUse | None = None
     terminal: int | None = None
     """The descriptor of a terminal, which gets what would go to the last sink."""
+    gathers_output: bool = False
+    """Whether its standard output may be passed on a little late, and in fewer pieces."""
 
 
 class Runner(Protocol):

@@ -58,6 +58,7 @@ _SHELL_FILES = """.bashrc .bash_profile .bash_login .profile .zshrc .zshenv .zpr
 _AGENT_FOLDERS = """.agents .antigravity .claude .clio-coder .codex .config/opencode .copilot
     .cursor .gemini .github/skills .opencode .pi"""
 _SYSTEM_FOLDERS = "/etc /usr /bin /sbin /lib /lib64 /boot /sys"
+_has_wildcard = cache(glob.has_magic)
 
 
 class PathRule(Record, frozen=True):
@@ -76,7 +77,7 @@ class PathRule(Record, frozen=True):
 
     def existing(self) -> list[str]:
         """List the paths that fit a pattern with no `**`."""
-        if glob.has_magic(self.pattern):
+        if _has_wildcard(self.pattern):
             return glob.glob(self.pattern, include_hidden=True)  # noqa: PTH207
         return [self.pattern] if os.access(self.pattern, os.F_OK) else []
 
@@ -172,7 +173,8 @@ class PathPolicy:
     @cached_property
     def _masked_name_parts(self) -> set[str]:
         deep = (rule for rule in self.rules if rule.mask != "never" and "**" in rule.pattern)
-        return {_literal_part(rule.pattern.rpartition("/")[2]) for rule in deep}
+        parts = {_literal_part(rule.pattern.rpartition("/")[2]) for rule in deep}
+        return {part for part in parts if sum(map(part.__contains__, parts)) == 1}
 
     @cached_property
     def _literal_parts(self) -> list[str]:

@@ -77,7 +77,7 @@ def save_atomically(
     `check` is given the new file, and may raise to keep the old one. Without `sync`, a power
     cut may leave the file empty, which suits only what is short-lived or can be made again.
     """
-    target = path.resolve()
+    target = path.resolve() if path.is_symlink() else path
     draft = target.with_name(f".{new_id()}")
     try:
         draft.touch(mode=0o600)

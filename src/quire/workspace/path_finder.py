@@ -65,15 +65,16 @@ class PathFinder:
         is_old = time.time() - changed / 1e9 > _COARSE_TICK_SECONDS
         is_settled = is_old or time.monotonic() - since > tick
         with os.scandir(folder) as scanning:
-            is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scanning}
+            entries = list(scanning)
         start = folder.rstrip("/")
-        inner = self._enter(start, [name for name, answer in is_folder.items() if answer])
+        folders = [each.name for each in entries if each.is_dir(follow_symlinks=False)]
+        inner = self._enter(start, folders)
         listing = self._listings[folder] = _Listing(
             changed,
             since,
             is_settled,
             [f"{start}/{name}" for name in inner],
-            [f"{start}/{name}" for name in self._select(start, is_folder)],
+            [f"{start}/{name}" for name in self._select(start, [e.name for e in entries])],
         )
         return listing
 

@@ -17,6 +17,8 @@ from quire.workspace import reaper
 from quire.workspace.environment import trusted_search_path, user_environment
 
 _DRAIN_SECONDS = 0.2
+_GATHER_SECONDS = 0.005
+_MAX_READ = 64 * KB  # what a pipe holds
 
 
 class Processes:
@@ -33,7 +35,8 @@ class Processes:
         mark = f"{self._mark}{next(self._numbers)}."
         sessions: list[int] = []
         self._tell_reaper("")  # it must be running before there is anything to reap
-        pipes = [_Pipe(sink, self._pipes) for sink in (out, err) if sink is not None]
+        pipes = [_Pipe(out, self._pipes, gathers=launch.gathers_output)]
+        pipes += [] if err is None else [_Pipe(err, self._pipes)]
         environment = {**self._environment, **launch.env, reaper.MARK: mark}
         stdin = subprocess.PIPE if launch.stdin or launch.feed else subprocess.DEVNULL
         outputs = [*(pipe.child_end for pipe in pipes[:-1]), launch.terminal or pipes[-1].child_end]
@@ -65,6 +68,7 @@ class Processes:
                 await asyncio.wait([exited], timeout=1)
             raise
         finally:
+            pipes[0].stop_gathering()
             # A background child may keep a pipe open for ever, so do not wait for its end.
             await asyncio.wait([pipe.ended for pipe in pipes], timeout=_DRAIN_SECONDS)
             for pipe in pipes:
@@ -140,29 +144,48 @@ async def _feed(stdin: asyncio.StreamWriter, launch: Launch) -> None:
 
 
 class _Pipe:
-    """A pipe that passes a child's output to a sink as it arrives."""
+    """A pipe that passes a child's output to a sink as it arrives.
 
-    def __init__(self, sink: Sink, open_pipes: "set[_Pipe]") -> None:
+    One that `gathers` pauses after a small piece, so that many lines are read at once.
+    """
+
+    def __init__(self, sink: Sink, open_pipes: "set[_Pipe]", *, gathers: bool = False) -> None:
         self._sink: Sink = sink
         self._open_pipes = open_pipes
+        self._gathers = gathers
+        self._pause: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._read_end, self.child_end = os.pipe()
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self._loop.add_reader(self._read_end, self._read)
         open_pipes.add(self)
 
+    def stop_gathering(self) -> None:
+        self._gathers = False
+        self._resume()
+
     def detach(self) -> None:
         """Go on reading, so that a background child gets no SIGPIPE, but discard the output."""
         self._sink = ignore
 
     def close(self) -> None:
+        self._resume()
         self._open_pipes.remove(self)
         self._loop.remove_reader(self._read_end)
         os.close(self._read_end)
         self.ended.set_result(None)
 
     def _read(self) -> None:
-        if chunk := os.read(self._read_end, 256 * KB):
-            self._sink(chunk)
-        else:
+        if not (chunk := os.read(self._read_end, _MAX_READ)):
             self.close()
+            return
+        self._sink(chunk)
+        if self._gathers and len(chunk) < _MAX_READ / 2:
+            self._loop.remove_reader(self._read_end)
+            self._pause = self._loop.call_later(_GATHER_SECONDS, self._resume)
+
+    def _resume(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+            self._pause = None
+            self._loop.add_reader(self._read_end, self._read)

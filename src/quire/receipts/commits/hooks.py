@@ -7,7 +7,7 @@ their folder goes missing, so does the setting that names it, and git runs its u
 import errno
 import os
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from quire.receipts.commits.trailers import IDENTITY, roles_for
@@ -84,10 +84,15 @@ def _install_hooks(parent: Path) -> Path:
 
 def _has_content(path: str, content: bytes) -> bool:
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return file.read(len(content) + 1) == content
+        status = os.stat(path)  # noqa: PTH116
+        return _read_version(path, status.st_ino, status.st_ctime_ns, status.st_size) == content
     except OSError:
         return False
+
+
+@lru_cache(maxsize=64)
+def _read_version(path: str, *_version: int) -> bytes:
+    return Path(path).read_bytes()
 
 
 @cache

@@ -162,7 +162,7 @@ def _join(process: str, start: str, name: str) -> str:
     """Return a path that leads Quire to where `name` leads the process."""
     if not name.startswith("/"):
         return f"{start}/{name}"
-    own = _OWN_PROCESS.fullmatch(name)
+    own = ("proc/" in name or "/fd/" in name) and _OWN_PROCESS.fullmatch(name)
     return process + own[1] if own else f"{process}/root{name}"
 
 

@@ -111,7 +111,7 @@ def unsupported_reason() -> str | None:
 
 
 def _install_filter(reads: bool, sockets: bool) -> int:
-    libc = ctypes.CDLL(None, use_errno=True)
+    libc = _libc()
     program = _filter_program(reads, sockets)
     description = struct.pack("HP", len(program) // 8, ctypes.addressof(program))
     libc.prctl(_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -124,6 +124,11 @@ def _install_filter(reads: bool, sockets: bool) -> int:
         if descriptor >= 0:
             return descriptor
     raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 @cache

@@ -1,17 +1,19 @@
 """A session's sandbox: the rules under which each command runs."""
 
+import asyncio
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from quire.core.errors import ToolError
 from quire.core.events import Listener, Notice
+from quire.core.paths import as_path
 from quire.core.process import Launch, Runner, Sink, ignore
 from quire.core.records import Record, new_id
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER, private_cache
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from quire.workspace.interception.peers import PeerGuard
     from quire.workspace.sandbox.git_view import GitView
     from quire.workspace.sandbox.isolation import Isolation
+
+_T = TypeVar("_T")
 
 
 class Masks(Record, frozen=True):
@@ -185,6 +189,18 @@ class Sandbox:
             self._interception = fault or ""
         return self._interception or None
 
+    async def prepare_during(self, work: Awaitable[_T]) -> _T:
+        """Do some work, and meanwhile run the programs that a first confined command needs."""
+        is_wrapped = self.backend and self.backend.name == "bubblewrap"
+        if not is_wrapped or self.job or self.settings.network or self._network.was_started:
+            return await work
+        return (await asyncio.gather(self._network.start(), self._find_repository(), work))[2]
+
+    async def _find_repository(self) -> GitFolders:
+        if self._repository is None or not self._repository.controls:
+            self._repository = await find_git_folders(self.root, self.runner)
+        return self._repository
+
     def forget_repository(self) -> None:
         """Forget what is known of the repository, which the user may have set up anew."""
         self._repository = None
@@ -212,15 +228,14 @@ class Sandbox:
                 remedy = local_site().sandbox_refusal() or "Change sandbox.backend."
                 raise ToolError(f"Not run: {self.failures[0]}. {remedy}")
             return replace(self.unconfined_runner(), runner=runner)
-        if self._repository is None or not self._repository.controls:
-            self._repository = await find_git_folders(self.root, self.runner)
+        repository = await self._find_repository()
         nested = (path for folder in masks.repositories for path in controls_of(folder))
-        controls = {*self._repository.controls, *nested}
+        controls = {*repository.controls, *nested}
         network, peers = await self._open_network(backend, access)
         if job:
             masks = replace(masks, hidden=[*masks.hidden, *_existing_paths(job.hidden)])
             masks = replace(masks, shown=[*masks.shown, *filter(masks.hides, job.shown)])
-        rules = self._build_rules(masks, write_roots, controls, self._repository.writable, access)
+        rules = self._build_rules(masks, write_roots, controls, repository.writable, access)
         rules = replace(rules, network=self.settings.network or bool(network.prefix or peers))
         rules = replace(rules, sockets=job.sockets if job else ())
         if masks.guard:
@@ -407,4 +422,4 @@ class SandboxedRunner(Record, frozen=True):
 def _existing_paths(paths: Iterable[Path], real: RealPaths | None = None) -> list[Path]:
     real = RealPaths() if real is None else real
     found = {real[str(path)]: path for path in paths if os.access(path, os.F_OK)}
-    return [path if name == str(path) else Path(name) for name, path in found.items()]
+    return [path if name == str(path) else as_path(name) for name, path in found.items()]

@@ -6,6 +6,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from quire.core.paths import as_path
 from quire.workspace.files import real_path
 
 # Each cache that a project gets for itself, with the variable that moves it.
@@ -35,8 +36,8 @@ _BOUND_SOCKET = re.compile(rb"^(?:\S+ +){7}(/.*)$", re.MULTILINE)
 
 
 def temporary_folders() -> list[Path]:
-    folders = [Path(name) for name in ("/tmp", "/var/tmp", tempfile.gettempdir())]
-    return [folder.resolve() for folder in folders if folder.is_dir()]
+    names = dict.fromkeys(("/tmp", "/var/tmp", tempfile.gettempdir()))
+    return [real_path(as_path(name)) for name in filter(os.path.isdir, names)]
 
 
 def build_caches(private: Path) -> tuple[list[Path], dict[str, str]]:

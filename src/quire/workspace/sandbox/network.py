@@ -60,7 +60,7 @@ class SessionNetwork:
         """
         if on_node:
             return self._with_proxy(hosts, self._listen_on_node(), ())
-        if (namespace := await self._start()) is None:
+        if (namespace := await self.start()) is None:
             refusal = (
                 f"No host can be reached from the sandbox on this machine, because {self._fault}. "
                 'A command that needs one can ask for options={"unsandboxed":true}.'
@@ -96,9 +96,14 @@ class SessionNetwork:
             self._keep(asyncio.create_task(self._accept(self._on_node)))
         return self._on_node
 
-    async def _start(self) -> NetworkNamespace | None:
+    @property
+    def was_started(self) -> bool:
+        return self._namespace is not None or self._fault is not None
+
+    async def start(self) -> NetworkNamespace | None:
+        """Return the namespace, which is made the first time, unless that has failed."""
         async with self._starting:
-            if self._namespace is None and self._fault is None:
+            if not self.was_started:
                 try:
                     self._namespace = await create_namespace(self._root, self._runner)
                 except OSError as error:

@@ -43,7 +43,8 @@ class SavedFiles:
         self._copied: int | None = None
         """The bytes of all turns' copies, which are counted when one is first made."""
         self._rebuildable = 0
-        self._folders: set[Path] = set()
+        self._folders: dict[tuple[str, str], str] = {}
+        """Where each folder of saved files has been made."""
 
     def link(self, path: str, version: FileVersion, beside: str) -> Saved | None:
         """Save a file that is about to lose its name, or return None if no link can be made.
@@ -103,7 +104,7 @@ class SavedFiles:
         self._copied = None if "/copies/" in saved.file else self._copied
 
     def _copy(self, path: str, saved: Saved, *, is_budgeted: bool) -> Saved:
-        place = self._make_place(saved)
+        place = Path(self._make_place(saved))
         size = _disk_bytes(os.lstat(path))
         self._require_room(size, place.parent, is_budgeted=is_budgeted)
         content = copy_file(Path(path), place)
@@ -142,20 +143,20 @@ class SavedFiles:
         kind = "rebuildable" if version.product == "rebuildable" else kind
         return f"{self._turn}/{kind}/{version.saved}"
 
-    def _make_place(self, saved: Saved) -> Path:
-        place = place_of(self._store, saved)
-        if place.parent not in self._folders:
+    def _make_place(self, saved: Saved) -> str:
+        folder, _, name = saved.file.rpartition("/")
+        if (saved.folder, folder) not in self._folders:
             top = locate(self._store, saved.folder)
             if saved.folder and os.path.realpath(top) != str(top):
                 raise OSError(errno.ELOOP, "it is a link", str(top))
             top.mkdir(mode=0o700, parents=True, exist_ok=True)
             if saved.folder:
                 (top / ".gitignore").write_text("*\n")
-            place.parent.mkdir(parents=True, exist_ok=True)
-            for folder in (place.parents[1], top):
-                sync_folder(folder)
-            self._folders.add(place.parent)
-        return place
+            (made := top / folder).mkdir(parents=True, exist_ok=True)
+            for each in (made.parent, top):
+                sync_folder(each)
+            self._folders[saved.folder, folder] = str(made)
+        return f"{self._folders[saved.folder, folder]}/{name}"
 
 
 def locate(store: UndoStore, folder: str = "") -> Path:

@@ -9,7 +9,7 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,7 +26,7 @@ from quire.workspace.undo.git_files import is_index, is_object, repository_of
 from quire.workspace.undo.log import Credited, Line, Saved, Settled, Touched, TurnLog, Unsaved
 from quire.workspace.undo.open_files import is_being_written
 from quire.workspace.undo.saved_files import NotSavedError, SavedFiles, place_of
-from quire.workspace.undo.steps import WRITES, StepFinder
+from quire.workspace.undo.steps import WRITES, Step, StepFinder
 from quire.workspace.undo.store import UndoStore
 from quire.workspace.undo.versions import (
     ABSENT,
@@ -114,11 +114,7 @@ class Saver:
         lines: list[Line] = []
         with self._lock:
             try:
-                self._guard_saves(writer, operation, lines)
-                steps = self._finder.steps(operation, writer.coverage)
-                look = _look_for(operation)
-                prepared = [(s[0], self._prepare(writer, *s, look, lines)) for s in steps]
-                touches = {path: touch for path, touch in prepared if touch}
+                touches = self._prepare_all(writer, operation, lines)
                 if writer.checks_out and touches and not _is_git(operation.thread):
                     names = map(writer.coverage.name, touches)
                     lines += (Credited(writer.span, "agent", name) for name in names)
@@ -171,6 +167,21 @@ class Saver:
 
     def _touches_of(self, writer: Writer) -> list[tuple[str, _Touch]]:
         return [(path, touch) for path, touch in self._touches.items() if touch.writer is writer]
+
+    def _prepare_all(
+        self, writer: Writer, operation: Operation, lines: list[Line]
+    ) -> dict[str, _Touch]:
+        """Get ready for each step of an operation, and return the paths that it touches."""
+        steps: Iterable[Step] = [(operation.path, operation.action)]
+        look: _Look = {operation.path: (status := status_of(operation.path))}.get
+        if operation.destination or (status and operation.action != "unlink"):
+            self._guard_saves(writer, operation, lines)
+            steps, look = self._finder.steps(operation, writer.coverage), _look_for(operation)
+        touches = {}
+        for path, action in steps:
+            if touch := self._prepare(writer, path, action, look, lines):
+                touches[path] = touch
+        return touches
 
     def _guard_saves(self, writer: Writer, operation: Operation, lines: list[Line]) -> None:
         """Keep an operation from spoiling what is already known, whether or not it is a change."""
