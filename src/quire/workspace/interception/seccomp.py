@@ -9,6 +9,7 @@ import fcntl
 import os
 import struct
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -158,9 +159,13 @@ def _filter_block(calls: dict[int, Syscall], reads: bool) -> Iterator[_Instructi
     yield _IF_EQUAL, 1, 0, IO_URING_SETUP
     yield _IF_AT_LEAST, 0, 1, _X32_CALLS
     yield _RETURN, 0, 0, _NO_SUCH_CALL
+    verdicts = defaultdict(list)
     for number, syscall in calls.items():
-        verdict = _verdict(syscall, reads)
-        yield _IF_EQUAL, 0, len(verdict), number
+        verdicts[tuple(_verdict(syscall, reads))].append(number)
+    # Calls share their verdicts, as the kernel takes longer to install a longer program.
+    for verdict, (*numbers, last) in verdicts.items():
+        yield from ((_IF_EQUAL, len(numbers) - at, 0, each) for at, each in enumerate(numbers))
+        yield _IF_EQUAL, 0, len(verdict), last
         yield from verdict
     yield _RETURN, 0, 0, _ALLOW
 

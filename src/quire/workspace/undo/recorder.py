@@ -137,7 +137,8 @@ class _InterceptingRunner:
         finally:
             self._span.commands.remove(observer)
             with observer.held_turns:
-                await asyncio.shield(asyncio.to_thread(observer.settle))
+                if not observer.has_finished:
+                    await asyncio.shield(asyncio.to_thread(observer.settle))
 
 
 class CommandObserver:
@@ -146,6 +147,7 @@ class CommandObserver:
     def __init__(self, span: Span, writer: Writer) -> None:
         self.held_turns = ExitStack()
         self.span = span
+        self.has_finished = False
         self._writers = [(span.turn.saver, writer)]
         """The last takes new changes. The others keep the files that were opened under them."""
         self._loop = asyncio.get_running_loop()
@@ -183,6 +185,7 @@ class CommandObserver:
     def finish(self) -> None:
         for saver, writer in self._writers:
             saver.settle(writer, is_final=True)
+        self.has_finished = True
 
     def _report(self, reason: str) -> None:
         with suppress(RuntimeError):  # the loop has closed
