@@ -319,7 +319,7 @@ def test_a_refused_lease_tells_nothing_on_nfs(tmp_path, monkeypatch, kind, told)
     (mounts := tmp_path / "mountinfo").touch()
     device = mounts.stat().st_dev
     mounts.write_text(f"1 1 {os.major(device)}:{os.minor(device)} / / rw shared:1 - {kind} x rw\n")
-    monkeypatch.setattr(open_files, "_MOUNTS", mounts)
+    monkeypatch.setattr("quire.workspace.mounts.MOUNT_TABLE", mounts)
     uncached = open_files._leases_need_server.__wrapped__
     monkeypatch.setattr(open_files, "_leases_need_server", uncached)
     with mounts.open("a"):

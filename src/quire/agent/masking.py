@@ -9,11 +9,12 @@ from pathlib import Path
 
 from quire.agent.path_guard import MadePaths, PathGuard
 from quire.core.errors import ToolError
+from quire.core.paths import as_path
 from quire.core.process import Runner, ignore
 from quire.safety.paths import BUILT_IN, SECRET, PathPolicy, PathRule
 from quire.workspace.git import filterless_launch, git_fields, split_fields
 from quire.workspace.interception.operations import CallGuard
-from quire.workspace.path_finder import MAX_FOLDERS, PathFinder
+from quire.workspace.path_finder import MAX_FOLDERS, WatchingFinder
 from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
 from quire.workspace.sandbox.neighbours import NeighbourFinder
 from quire.workspace.sandbox.rules import is_under
@@ -44,7 +45,7 @@ class MaskBuilder:
         self._sought = PathPolicy(rule for rule in self._mounted if "**" in rule.pattern)
         self._fitting: dict[str, list[PathRule]] = {}
         self._counts: dict[PathRule, int] = defaultdict(int)
-        self._finders = {root: PathFinder([root], self._select)}
+        self._finders = {root: WatchingFinder(root, self._select)}
         self._neighbours = NeighbourFinder(root, self._select)
         self._in_git: dict[tuple[str, int], bool] = {}
         self._tracked: dict[tuple[str, ...], list[str]] = {(): []}
@@ -79,7 +80,7 @@ class MaskBuilder:
         starts = (Path(rule.start) for rule in own if rule.key == SECRET and rule.start)
         outer = [top for top in {*granted, *starts} if not top.is_relative_to(self._root)]
         for top in set(outer) - set(self._finders):
-            self._finders[top] = PathFinder([top], self._select, _MAX_GRANTED_FOLDERS)
+            self._finders[top] = WatchingFinder(top, self._select, _MAX_GRANTED_FOLDERS)
         found = [path for top in (self._root, *outer) for path in self._finders[top].find()]
         if not self._finders[self._root].is_complete:
             self.warning = (
@@ -158,7 +159,7 @@ class MaskBuilder:
         while len(mounts) > MAX_FALLBACK_MOUNTS:
             deepest = max(path.count("/") for path in mounts)
             mounts = {p.rpartition("/")[0] if p.count("/") == deepest else p for p in mounts}
-        folders = list(map(Path, mounts))
+        folders = list(map(as_path, mounts))
         if len(paths) > MAX_FALLBACK_MOUNTS:
             trouble = (
                 f"{rule.pattern} in {rule.key} fits {len(paths):,} files, which are too many to "
@@ -178,7 +179,7 @@ class MaskBuilder:
         # Under another name, git would commit a tracked file's stand-in.
         tracked = await self._tracked_in_subfolders(hidden)
         rules.update(PathRule(SECRET, glob.escape(path), BUILT_IN) for path in tracked)
-        if is_under(home := Path.home().resolve(), granted):
+        if granted and is_under(home := Path.home().resolve(), granted):
             start = f"{glob.escape(str(home))}/."
             rules.update(rule for rule in self.policy.rules if rule.pattern.startswith(start))
         pauses_reads = any(rule.key == SECRET for rule in self._crowded)
@@ -186,7 +187,7 @@ class MaskBuilder:
 
     async def _tracked_in_subfolders(self, hidden: list[Path]) -> list[str]:
         root = self._root
-        deep = tuple(sorted(str(each) for each in hidden if root in each.parent.parents))
+        deep = tuple(sorted(str(each) for each in hidden if _is_deep_in(root, each)))
         if deep not in self._tracked:
             query = "--literal-pathspecs", "ls-files", "-z", "--", *deep
             names = await git_fields(self._runner, root, *query)
@@ -206,3 +207,8 @@ class MaskBuilder:
 
 def _hides_by_name(rule: PathRule) -> bool:
     return rule.key == SECRET and rule.mask == "always"
+
+
+def _is_deep_in(root: Path, path: Path) -> bool:
+    folder = str(path).rpartition("/")[0]
+    return folder != str(root) and is_under(folder, [root])

@@ -16,7 +16,7 @@ from quire.workspace.files import real_path
 from quire.workspace.git import common_folder, git_folder
 from quire.workspace.sandbox.confinement import Access, Sandbox
 from quire.workspace.sandbox.host_resources import temporary_folders
-from quire.workspace.sandbox.rules import SandboxBackend
+from quire.workspace.sandbox.rules import SandboxBackend, is_under
 
 if TYPE_CHECKING:
     from quire.workspace.sandbox.isolation import Isolation
@@ -86,7 +86,7 @@ def granted_folders(sandbox: Sandbox, more: Sequence[Path]) -> list[Path]:
     """Return what undo covers outside the project: the user's folders, git's, and some `more`."""
     git = git_folder(sandbox.root)
     outer = [real_path(common_folder(git))] if git else []
-    return [p for p in (*sandbox.granted, *more, *outer) if not p.is_relative_to(sandbox.root)]
+    return [p for p in (*sandbox.granted, *more, *outer) if not is_under(p, [sandbox.root])]
 
 
 def uncopied_paths(span: "Span", store: "UndoStore", commands: Sequence[str]) -> list[Path]:

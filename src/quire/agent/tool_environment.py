@@ -18,6 +18,7 @@ from quire.agent.safety_rules import SafetyRules
 from quire.core.effects import Calls, Delegates, Effect, Grant, Runs, Unknown, Writes
 from quire.core.errors import QuireError, ToolError, describe_error
 from quire.core.events import warn_once
+from quire.core.paths import as_path
 from quire.core.process import Runner, WithEnvironment, ignore
 from quire.core.records import Record
 from quire.core.tool import ToolResult
@@ -239,7 +240,7 @@ class ToolEnvironment:
         folders = {grant.subject for grant in self.grants if grant.kind == "folder"}
         hosts = {grant.subject for grant in self.grants if grant.kind == "host"}
         # Nobody was asked about a folder that is open already, so it must open nothing more.
-        known = [self.root, Path("/dev/shm"), *self.sandbox.scratch, *map(Path, folders)]
+        known = [self.root, as_path("/dev/shm"), *self.sandbox.scratch, *map(Path, folders)]
         asked = (each for run in runs for each in run.folders)
         folders.update([each for each in asked if not any(map(Path(each).is_relative_to, known))])
         hosts.update(*(run.hosts for run in runs))

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from quire.core.effects import Grant, Runs
+from quire.core.paths import as_path
 from quire.safety.caution import cautious_concerns, grant_for, is_acting
 from quire.safety.concerns import Action, Concern, SafetyPolicy, file_concerns, invalid_policy
 from quire.safety.escalation import access_concerns, escalation_concerns, is_scheduler_query
@@ -59,7 +60,7 @@ def _line_concerns(
     yield from _hazard_concerns(run, line, policy)
     yield from _safety_file_concerns(run, line, policy)
     for invocation in line.invocations:
-        for concern in _file_access_concerns(invocation, Path(run.path), policy):
+        for concern in _file_access_concerns(invocation, as_path(str(run.path)), policy):
             if concern.verdict == "deny":
                 yield concern
             elif concern.rule == "unsaved" or not policy.is_confined:

@@ -3,9 +3,13 @@
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from quire.workspace.folder_watch import FolderWatch
 
 MAX_FOLDERS = 10_000
 
@@ -16,6 +20,7 @@ Selector = Callable[[str, Collection[str]], list[str]]
 _SKIPPED_FOLDERS = frozenset({".git", "node_modules", "site-packages", "__pycache__", "CMakeFiles"})
 _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.1, 2
 _UNHURRIED_FOLDERS = 50
+_UNWATCHED_FOLDERS = 150  # so few are quicker to look at than to watch
 
 
 class _Listing(NamedTuple):
@@ -42,22 +47,33 @@ class PathFinder:
         found: list[str] = []
         pending = list(self._tops)
         self.is_complete = False
+        unchanged = self._unchanged()
         for count, folder in enumerate(pending):  # which grows
             if count == self._most or (count > _UNHURRIED_FOLDERS and time.monotonic() > deadline):
                 return found
-            try:
-                changed = os.lstat(folder).st_ctime_ns
-                listing = self._listings.get(folder)
-                if listing is None or listing.changed_ns != changed:
-                    listing = self._list_folder(folder, changed, time.monotonic())
-                elif not listing.is_settled:
-                    listing = self._list_folder(folder, changed, listing.since)
-            except OSError:
-                continue
-            pending += listing.folders
-            found += listing.found
+            known = self._listings.get(folder) if folder in unchanged else None
+            if listing := known or self._look(folder):
+                pending += listing.folders
+                found += listing.found
         self.is_complete = True
         return found
+
+    def _unchanged(self) -> Container[str]:
+        """Return the folders that need no look."""
+        return ()
+
+    def _look(self, folder: str) -> _Listing | None:
+        listing = self._listings.pop(folder, None)
+        try:
+            changed = os.lstat(folder).st_ctime_ns
+            if listing is None or listing.changed_ns != changed:
+                listing = self._list_folder(folder, changed, time.monotonic())
+            elif not listing.is_settled:
+                listing = self._list_folder(folder, changed, listing.since)
+        except OSError:
+            return None
+        self._listings[folder] = listing
+        return listing
 
     def _list_folder(self, folder: str, changed: int, since: float) -> _Listing:
         # A change within the same tick of the file system's clock would not show.
@@ -69,14 +85,36 @@ class PathFinder:
         start = folder.rstrip("/")
         folders = [each.name for each in entries if each.is_dir(follow_symlinks=False)]
         inner = self._enter(start, folders)
-        listing = self._listings[folder] = _Listing(
+        return _Listing(
             changed,
             since,
             is_settled,
             [f"{start}/{name}" for name in inner],
             [f"{start}/{name}" for name in self._select(start, [e.name for e in entries])],
         )
-        return listing
 
     def _enter(self, folder: str, names: list[str]) -> list[str]:
         return [name for name in names if name not in _SKIPPED_FOLDERS]
+
+
+class WatchingFinder(PathFinder):
+    """A search of one tree that, where the system can tell, looks only at what has changed."""
+
+    def __init__(self, top: Path, select: Selector, most: int = MAX_FOLDERS) -> None:
+        super().__init__([top], select, most)
+        self._watch: FolderWatch | None = None
+
+    def _unchanged(self) -> Container[str]:
+        if len(self._listings) > _UNWATCHED_FOLDERS:
+            from quire.workspace.folder_watch import FolderWatch
+
+            with suppress(OSError):
+                self._watch = self._watch or FolderWatch(self._tops[0])
+                return self._watch.unchanged()
+        return ()
+
+    def _look(self, folder: str) -> _Listing | None:
+        if self._watch:
+            with suppress(OSError):
+                self._watch.add(folder)  # before the look, so that no change is missed
+        return super()._look(folder)

@@ -250,7 +250,8 @@ class Sandbox:
             if isolation:
                 rules = self._isolate(rules, masks, isolation)
                 caches = {**caches, **self._tool_caches}
-        absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real_path(p))]
+        real = RealPaths()
+        absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real[str(p)])]
         return SandboxedRunner(
             runner,
             lambda cwd: [*network.prefix, *backend.prefix(rules, cwd)],

@@ -7,9 +7,8 @@ import signal
 import stat
 import sys
 from functools import cache
-from pathlib import Path
 
-_MOUNTS = Path("/proc/self/mountinfo")
+from quire.workspace.mounts import file_system_of
 
 
 def is_being_written(path: str) -> bool | None:
@@ -40,7 +39,4 @@ def is_being_written(path: str) -> bool | None:
 @cache
 def _leases_need_server(device: int) -> bool:
     """Tell whether a file system refuses a lease on any file that its server has not delegated."""
-    number = b"%d:%d" % (os.major(device), os.minor(device))
-    rows = (line.split() for line in _MOUNTS.read_bytes().splitlines())
-    kinds = (row[row.index(b"-") + 1] for row in rows if row[2] == number)
-    return any(kind in (b"nfs4", b"nfs", b"cifs", b"smb3") for kind in kinds)
+    return file_system_of(device) in ("nfs4", "nfs", "cifs", "smb3")
