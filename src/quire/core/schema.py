@@ -36,8 +36,12 @@ def schema_of(kind: Any) -> Schema:
     References are inlined, because many servers cannot follow them. Bounds, defaults and
     nullability are left out to save tokens: validation is by the type, not by this schema.
     """
-    (root,), shared = msgspec.json.schema_components(
-        [kind], ref_template="{name}", schema_hook=_path_schema
+    return schemas_of([kind])[0]
+
+
+def schemas_of(kinds: Sequence[Any]) -> list[Schema]:
+    roots, shared = msgspec.json.schema_components(
+        kinds, ref_template="{name}", schema_hook=_path_schema
     )
 
     def shorten(schema: Schema, within: tuple[str, ...]) -> Schema:
@@ -61,7 +65,7 @@ def schema_of(kind: Any) -> Schema:
                 short[key] = shorten(schema[key], within)
         return short
 
-    return shorten(root, ())
+    return [shorten(root, ()) for root in roots]
 
 
 def _path_schema(kind: type) -> Schema:

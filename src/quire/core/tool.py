@@ -22,8 +22,8 @@ from quire.core.schema import (
     convert_strictly,
     fit_to_schema,
     plain_schema,
-    schema_of,
     schema_of_value,
+    schemas_of,
 )
 from quire.core.text import KB, Span
 
@@ -275,7 +275,12 @@ class Tool:
 
     @cached_property
     def _schema(self) -> Schema:
-        return schema_of(self._arguments)
+        """The schema of `_arguments`, which is slow to make and so waits for a call."""
+        kinds = [self._hints.get(name, Any) for name in self.parameter_names]
+        required = [each.name for each in self._parameters if each.default is each.empty]
+        properties = dict(zip(self.parameter_names, schemas_of(kinds), strict=True))
+        needed = {"required": required} if required else {}
+        return {"type": "object", **needed, "properties": properties}
 
 
 def tool(

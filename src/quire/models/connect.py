@@ -10,11 +10,10 @@ from contextlib import (
     asynccontextmanager,
     suppress,
 )
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from quire.core.errors import ModelError, QuireError, UsageError
 from quire.core.events import Listener, Notice
@@ -274,9 +273,7 @@ async def _embedded_model(
             sampling={**sampling, **choice.sampling},
         )
         served = [ServedModel(name, ready.window, vision=False, parameters=ready.parameters)]
-        route = resolve_route(
-            settings, chosen, structs.replace(target, url=ready.url), paths, served
-        )
+        route = resolve_route(settings, chosen, replace(target, url=ready.url), paths, served)
         if route.thinking == "default" and not ready.has_gpu:
             route = replace(route, thinking="off")  # a thousand tokens of it would take minutes
         return open_model(route, SavedAdaptations(paths, target, name), settings.retry, emit)

@@ -3,10 +3,10 @@
 import json
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from quire.core.errors import UsageError
 from quire.core.model import ModelInfo, ThinkingLevel, WindowOrigin
+from quire.core.records import Record
 from quire.core.text import did_you_mean
 from quire.models.catalog import CatalogEntry, ServedModel, look_up_model, published_pricing
 from quire.models.keys import MIN_KEY_LENGTH, require_key
@@ -72,22 +72,27 @@ class NoTargetError(UsageError):
     """No target is configured yet."""
 
 
-@dataclass(frozen=True, slots=True)
-class ModelChoice:
+class _RecordWithKey(Record, frozen=True):
+    """A record that does not show its fields when it is printed."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class ModelChoice(_RecordWithKey, frozen=True):
     """What one run asks for, over and above the settings. It is never saved."""
 
     target: str | None = None
     model: str | None = None
     window: int | None = None
-    sampling: Mapping[str, float] = field(default_factory=dict)
+    sampling: Mapping[str, float] = {}
     kv_cache: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str | None = None
     last: ModelInfo | None = None
     """The model as a resumed session last recorded it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(_RecordWithKey, frozen=True):
     """The address, key and settings that a wire needs to reach one model."""
 
     info: ModelInfo
@@ -95,11 +100,11 @@ class Route:
     url: str
     native_tools: bool = True
     thinking: ThinkingLevel = "default"
-    sampling: Mapping[str, float] = field(default_factory=dict)
+    sampling: Mapping[str, float] = {}
     pricing: Pricing | None = None
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    headers: Mapping[str, str] = {}
     """The user's own. A wire sends the `key` in its own way."""
-    key: str | None = field(default=None, repr=False)
+    key: str | None = None
     has_varying_price: bool = False
 
     def pricing_for(self, prompt_tokens: int) -> Pricing | None:

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from quire.core.errors import ModelError, QuireError
 from quire.core.events import Delta, Listener, Notice, Retracted
@@ -118,7 +118,7 @@ class JobModel:
             settings, self._target, paths, self._runner, self._emit, self._worker_job
         )
         job, tunnel = await waiter.wait(self._stack, lost, was_reached=bool(self._server))
-        target = structs.replace(self._target, url=tunnel.url)
+        target = replace(self._target, url=tunnel.url)
         served = []
         with suppress(ModelError), tunnel.in_use():  # a server need not have a list
             served = await survey(target, paths, tunnel.key)

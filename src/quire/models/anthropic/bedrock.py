@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import AsyncGenerator
-from dataclasses import replace
 
 import anthropic
 import boto3  # type: ignore[import-untyped]
@@ -10,6 +9,7 @@ import httpx2
 import msgspec
 from botocore.eventstream import ParserError  # type: ignore[import-untyped]
 from botocore.exceptions import BotoCoreError, ClientError  # type: ignore[import-untyped]
+from msgspec.structs import replace
 
 from quire.core.errors import ModelError, UsageError
 from quire.models.anthropic.client import MessagesClient

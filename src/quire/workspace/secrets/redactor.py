@@ -22,6 +22,7 @@ MAX_FILES = 200
 MAX_FILE_SIZE = 1 * MB
 
 _MAX_FROM_FILE = 500
+_REMEMBERED_FILES = 3 * MAX_FILES
 _PIECE = 8  # the shortest end of a value that is recognised beside a cut
 _CUT = lazy_pattern(r"…\]?")
 
@@ -82,12 +83,14 @@ class Redactor:
                 status = os.stat(path)  # noqa: PTH116
                 version = status.st_ctime_ns, status.st_size
                 is_small = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_SIZE
-                if is_small and self._versions.get(path) != version:
+                if is_small and self._versions.pop(path, None) != version:
                     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
                         text = decode_text(file.read())
                     found = secrets_in_file(path.rpartition("/")[2], text)
                     self.add(sorted(found)[:_MAX_FROM_FILE])
-                    self._versions[path] = version
+                self._versions[path] = version
+        while len(self._versions) > _REMEMBERED_FILES:
+            self._versions.pop(next(iter(self._versions)))
 
     def add(self, values: Iterable[str]) -> None:
         """Know values line by line, and as JSON and an address would spell them."""
