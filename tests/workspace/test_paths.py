@@ -2,12 +2,15 @@
 
 import os
 import random
+import shutil
+from contextlib import ExitStack, suppress
 
 import pytest
 from support.rig import wait_for
 
 from quire.workspace.files import RealPaths
-from quire.workspace.path_finder import PathFinder
+from quire.workspace.folder_watch import FolderWatch
+from quire.workspace.path_finder import PathFinder, WatchingFinder
 from quire.workspace.secrets.files import is_secret_file, select_secret_files
 
 
@@ -45,3 +48,60 @@ def test_a_folder_is_listed_again_only_when_it_has_changed(tmp_path):
 def test_a_secret_file_is_chosen_among_others(name):
     assert is_secret_file(name)
     assert select_secret_files("/p", ["src", name, "main.c"]) == [name]
+
+
+def watched_tree(top):
+    """Return a finder that watches a new tree of many folders."""
+    for n in range(160):
+        (top / f"many/{n}").mkdir(parents=True)
+    finder = WatchingFinder(top, lambda _, names: [name for name in names if name == ".env"])
+    for _ in range(2):
+        finder.find()
+    return finder
+
+
+def test_an_unchanged_folder_of_a_large_project_is_not_looked_at(tmp_path):
+    watch = FolderWatch(str(tmp_path))
+    for name in ("a", "a/b", "c"):
+        (tmp_path / name).mkdir()
+    for folder in (tmp_path, tmp_path / "a", tmp_path / "a/b", tmp_path / "c"):
+        watch.add(str(folder))
+    (tmp_path / "a/.env").touch()
+    assert watch.unchanged() == {str(tmp_path), f"{tmp_path}/a/b", f"{tmp_path}/c"}
+
+
+def test_a_folder_that_other_machines_may_change_is_not_watched(tmp_path, monkeypatch):
+    device = tmp_path.stat().st_dev
+    row = f"1 0 {os.major(device)}:{os.minor(device)} / / rw - lustre host:/home rw\n"
+    (table := tmp_path / "mountinfo").write_text(row)
+    monkeypatch.setattr("quire.workspace.mounts.MOUNT_TABLE", table)
+    watch = FolderWatch(str(tmp_path))
+    watch.add(str(tmp_path))
+    assert not watch.unchanged()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_watching_finder_finds_what_a_fresh_search_does(tmp_path, seed):
+    rng, top = random.Random(seed), tmp_path / "project"
+    finder = watched_tree(top)
+    with ExitStack() as held:
+        for _ in range(150):
+            for _ in range(rng.randrange(1, 5)):
+                one, other = (top.joinpath(*rng.choices("ab", k=rng.randint(1, 3))) for _ in "12")
+                with suppress(OSError):
+                    match rng.choice(["make", "secret", "secret", "remove", "move", "hold", "top"]):
+                        case "make":
+                            one.mkdir(parents=True)
+                        case "secret":
+                            one.mkdir(parents=True, exist_ok=True)
+                            (one / ".env").touch()
+                        case "remove":
+                            shutil.rmtree(one)
+                        case "move":
+                            one.rename(other)
+                        case "hold":
+                            held.callback(os.close, os.open(one, os.O_RDONLY))
+                        case "top" if rng.random() < 0.1:
+                            old = top.rename(tmp_path / str(rng.random()))
+                            shutil.copytree(old, top)
+            assert sorted(finder.find()) == sorted(map(str, top.rglob(".env")))

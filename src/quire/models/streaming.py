@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any, ClassVar, Generic
 
+import msgspec
 from msgspec.structs import replace
 
 from quire.core.errors import ModelError
@@ -221,10 +222,12 @@ def _with_text(events: list[RawEvent]) -> list[RawEvent]:
 
 
 def _json_or_text(text: str) -> Any:
-    try:
-        return LENIENT_JSON.decode(text)
-    except (ValueError, RecursionError):
-        return text
+    for decode in (msgspec.json.decode, LENIENT_JSON.decode):  # the first is the quicker
+        try:
+            return decode(text)
+        except (ValueError, RecursionError):
+            continue
+    return text
 
 
 def _add_events(builder: ReplyBuilder[WireEvent], events: Iterable[WireEvent | None]) -> bool:

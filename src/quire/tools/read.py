@@ -15,7 +15,7 @@ from quire.core.paths import as_path
 from quire.core.text import KB, MB, format_count, format_list, format_size
 from quire.core.tool import ResultExtent, ToolContext, ToolResult, tool
 from quire.workspace import formats
-from quire.workspace.files import MAX_WHOLE_FILE, display_path, fingerprint, open_regular
+from quire.workspace.files import MAX_WHOLE_FILE, digest, display_path, fingerprint, open_regular
 from quire.workspace.lines import MAX_LINES, last_lines, line_part, next_lines, skip_lines
 from quire.workspace.textfile import TextFile, is_notebook
 from quire.workspace.tool_helpers import NotEmpty, Positive, check_path, reads_path
@@ -71,8 +71,7 @@ async def read(
         elif kind := formats.binary_kind(start):
             return _binary(session, file, f"{path} is {format_size(size)}: {kind}.", size)
         else:
-            hashes[str(target)] = fingerprint(file)
-            source, notebook = _text_of(target, file, size)
+            source, notebook, hashes[str(target)] = _text_of(target, file, start, size)
             is_counted = size <= MAX_WHOLE_FILE or notebook is not None
         source.seek(0)
         total = await skip_lines(source, sys.maxsize) if is_counted else None
@@ -92,14 +91,18 @@ async def read(
     return result
 
 
-def _text_of(path: Path, file: BinaryIO, size: int) -> "tuple[BinaryIO, Notebook | None]":
-    file.seek(0)
+def _text_of(
+    path: Path, file: BinaryIO, start: bytes, size: int
+) -> "tuple[BinaryIO, Notebook | None, str]":
+    """Return what to show of a file whose `start` has been read, and its fingerprint."""
     may_be_cells = is_notebook(path) and size <= 10 * MAX_WHOLE_FILE
     if not may_be_cells and size > MB:
-        return file, None
-    data = file.read(size or MAX_WHOLE_FILE)  # files in /proc have no size
+        return file, None, fingerprint(file)
+    rest = max(0, (size or MAX_WHOLE_FILE) - len(start))  # files in /proc have no size
+    data = start + file.read(rest)
     notebook = TextFile.of(path, data).notebook if may_be_cells else None
-    return io.BytesIO(notebook.text.encode() if notebook else data), notebook
+    source = io.BytesIO(notebook.text.encode() if notebook else data)
+    return source, notebook, digest(data) if size <= MAX_WHOLE_FILE else fingerprint(file)
 
 
 def _with_plots(

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from quire.core.errors import ToolError, UsageError
 from quire.core.paths import as_path
 from quire.core.records import new_id
-from quire.core.text import KB, MB
+from quire.core.text import MB
 from quire.settings.paths import PROJECT_FOLDER
 
 MAX_WHOLE_FILE = 20 * MB
@@ -21,7 +21,6 @@ MAX_WHOLE_FILE = 20 * MB
 
 MAX_EXPANSION = 2_000
 _MAX_RECURSION = 100
-_BUFFER = 64 * KB  # most sources fit, and so are read from the system once
 
 _SPECIAL_FILE_ADVICE = {
     stat.S_IFDIR: "a folder. Use ls",
@@ -84,7 +83,7 @@ def open_regular(path: Path) -> BinaryIO:
     kind = stat.S_IFMT(path.stat().st_mode)
     if kind != stat.S_IFREG:
         raise ToolError(f"{path} is {_SPECIAL_FILE_ADVICE.get(kind, 'a device, not a file')}.")
-    return open(path, "rb", _BUFFER)  # noqa: PTH123
+    return path.open("rb")
 
 
 def digest(data: bytes) -> str:
