@@ -103,6 +103,17 @@ async def test_rare_parameters_are_documented_on_demand_and_usable(rig):
     assert found == "f:1: TOL"
 
 
+async def test_each_call_gets_its_own_copy_of_a_default_list(rig):
+    @tool(effects=lambda _: [Reads()])
+    def extend(last: int, values: list[int] = [1]) -> list[int]:  # noqa: B006
+        """Extend."""
+        values.append(last)
+        return values
+
+    results = await rig.play(call("extend", last=2), call("extend", last=3), tools=[extend])
+    assert [each.message.text for each in results] == ["[1,2]", "[1,3]"]
+
+
 async def test_a_tool_that_raises_does_not_end_the_turn(rig):
     @tool(effects=lambda _: [Reads()])
     def divide(by: int) -> float:

@@ -394,3 +394,17 @@ def test_a_byte_order_mark_is_passed_over(kind):
     splitter = EventSplitter(kind)
     ((_, piece),) = [*splitter.feed("\ufeffdata: 1\n\n".encode()), *splitter.finish()]
     assert piece == ("1" if "stream" in kind else "data: 1\n\n")
+
+
+@pytest.mark.parametrize("length", [b"", b"Content-Length: 1000000\r\n"])
+async def test_a_long_answer_over_tls_is_whole_though_the_server_hangs_up(authority, length):
+    answer = b"HTTP/1.1 200 OK\r\n%b\r\n%b" % (length, b"x" * 1_000_000)
+    async with (
+        serving([answer], tls=authority("127.0.0.1")) as (client, url),
+        client.request(url, {}, None) as response,
+    ):
+        size = 0
+        async for piece in response.body:
+            size += len(piece)
+            await asyncio.sleep(0.02)
+    assert size == 1_000_000

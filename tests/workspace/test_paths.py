@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 from support.rig import wait_for
@@ -11,7 +12,7 @@ from support.rig import wait_for
 from quire.workspace.files import RealPaths
 from quire.workspace.folder_watch import FolderWatch
 from quire.workspace.path_finder import PathFinder, WatchingFinder
-from quire.workspace.secrets.files import is_secret_file, select_secret_files
+from quire.workspace.secrets.files import is_secret_file, secrets_in_file, select_secret_files
 
 
 def test_real_paths_agree_with_the_standard_library(tmp_path):
@@ -105,3 +106,24 @@ def test_a_watching_finder_finds_what_a_fresh_search_does(tmp_path, seed):
                             old = top.rename(tmp_path / str(rng.random()))
                             shutil.copytree(old, top)
             assert sorted(finder.find()) == sorted(map(str, top.rglob(".env")))
+
+
+def test_a_watch_at_its_limit_goes_on_after_a_folder_is_moved(tmp_path, monkeypatch):
+    (limit := tmp_path / "limit").write_text("64")
+    monkeypatch.setattr("quire.workspace.folder_watch._USER_LIMIT", limit)
+    folders = [str(tmp_path / name) for name in ("", "a", "b")]
+    for folder in folders[1:]:
+        Path(folder).mkdir()
+    watch = FolderWatch(folders[0])
+    for name, new in ("bc", "cb"):
+        for folder in filter(os.path.isdir, folders):
+            watch.add(folder)
+        assert watch.unchanged() == set(folders[:2])
+        (tmp_path / name).rename(tmp_path / new)
+        assert not watch.unchanged()
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_the_secrets_of_a_file_are_found_whatever_ends_its_lines(end):
+    value = "q7Zk2Lm9Xp4Rt8Vw1Yb6Nc3Hd5"
+    assert secrets_in_file("conf.py", end.join(["A=1", f"FOO={value}", "B=2"])) == {value}

@@ -1,10 +1,13 @@
 """Finding what a path policy wants kept from a command, and choosing how to keep it."""
 
+import asyncio
 import glob
 import os
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from quire.agent.path_guard import MadePaths, PathGuard
@@ -14,7 +17,7 @@ from quire.core.process import Runner, ignore
 from quire.safety.paths import BUILT_IN, SECRET, PathPolicy, PathRule
 from quire.workspace.git import filterless_launch, git_fields, split_fields
 from quire.workspace.interception.operations import CallGuard
-from quire.workspace.path_finder import MAX_FOLDERS, WatchingFinder
+from quire.workspace.path_finder import MAX_FOLDERS, PathFinder, WatchingFinder
 from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
 from quire.workspace.sandbox.neighbours import NeighbourFinder
 from quire.workspace.sandbox.rules import is_under
@@ -39,13 +42,14 @@ class MaskBuilder:
         self.warning: str | None = None
         self._root = root
         self._runner = runner
-        self._can_guard = False
+        self._can_guard = self._has_searched = False
+        self._searching = threading.Lock()
         self._crowded: set[PathRule] = set()
         self._mounted = [rule for rule in policy.rules if rule.mask not in ("never", "closed")]
         self._sought = PathPolicy(rule for rule in self._mounted if "**" in rule.pattern)
         self._fitting: dict[str, list[PathRule]] = {}
         self._counts: dict[PathRule, int] = defaultdict(int)
-        self._finders = {root: WatchingFinder(root, self._select)}
+        self._finders: dict[Path, PathFinder] = {root: WatchingFinder(root, self._select)}
         self._neighbours = NeighbourFinder(root, self._select)
         self._in_git: dict[tuple[str, int], bool] = {}
         self._tracked: dict[tuple[str, ...], list[str]] = {(): []}
@@ -56,7 +60,11 @@ class MaskBuilder:
         self._can_guard = not await sandbox.interception_fault()
         sandbox.make_caches()
         granted = [*sandbox.granted, *access.folders]
-        found = [path for path in self._search(granted) if not self._made.includes(path)]
+        search = partial(self._search, granted)
+        # The first search lists every folder, which can take long.
+        named = search() if self._has_searched else await asyncio.to_thread(search)
+        self._has_searched = True
+        found = [path for path in named if not self._made.includes(path)]
         hidden: list[Path] = []
         read_only = list(guarded)
         for rule, fitting in self._group(found).items():
@@ -76,20 +84,21 @@ class MaskBuilder:
 
     def _search(self, granted: Sequence[Path]) -> list[str]:
         """Search the project, the granted folders, where the user's rules start, and next door."""
-        own = (rule for rule in self._sought.rules if rule.origin != BUILT_IN)
-        starts = (Path(rule.start) for rule in own if rule.key == SECRET and rule.start)
-        outer = [top for top in {*granted, *starts} if not top.is_relative_to(self._root)]
-        for top in set(outer) - set(self._finders):
-            self._finders[top] = WatchingFinder(top, self._select, _MAX_GRANTED_FOLDERS)
-        found = [path for top in (self._root, *outer) for path in self._finders[top].find()]
-        if not self._finders[self._root].is_complete:
-            self.warning = (
-                f"Only the {MAX_FOLDERS:,} shallowest folders are searched for secret files. "
-                "Add the names of deeper ones to zeroAccessPaths."
-            )
-            if self._can_guard:
-                self._give_up(rule for rule in self._sought.rules if rule.origin != BUILT_IN)
-        return [*found, *self._neighbours.find()]
+        with self._searching:
+            own = (rule for rule in self._sought.rules if rule.origin != BUILT_IN)
+            starts = (Path(rule.start) for rule in own if rule.key == SECRET and rule.start)
+            outer = [top for top in {*granted, *starts} if not top.is_relative_to(self._root)]
+            for top in set(outer) - set(self._finders):
+                self._finders[top] = PathFinder([top], self._select, _MAX_GRANTED_FOLDERS)
+            found = [path for top in (self._root, *outer) for path in self._finders[top].find()]
+            if not self._finders[self._root].is_complete:
+                self.warning = (
+                    f"Only the {MAX_FOLDERS:,} shallowest folders are searched for secret files. "
+                    "Add the names of deeper ones to zeroAccessPaths."
+                )
+                if self._can_guard:
+                    self._give_up(rule for rule in self._sought.rules if rule.origin != BUILT_IN)
+            return [*found, *self._neighbours.find()]
 
     def _select(self, folder: str, names: Collection[str]) -> list[str]:
         """Choose among a folder's names. What fits a rule that gets crowded is not looked at."""

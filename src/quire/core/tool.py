@@ -263,24 +263,25 @@ class Tool:
 
     @cached_property
     def _arguments(self) -> type[msgspec.Struct]:
-        fields = [
-            (
-                p.name,
-                self._hints.get(p.name, Any),
-                msgspec.NODEFAULT if p.default is p.empty else p.default,
-            )
-            for p in self._parameters
-        ]
+        fields = [(p.name, self._hints.get(p.name, Any), _default_of(p)) for p in self._parameters]
         return msgspec.defstruct(self.name, fields, kw_only=True)
 
     @cached_property
     def _schema(self) -> Schema:
-        """The schema of `_arguments`, which is slow to make and so waits for a call."""
+        """The schema of the arguments, made without their type, which only a call needs."""
         kinds = [self._hints.get(name, Any) for name in self.parameter_names]
         required = [each.name for each in self._parameters if each.default is each.empty]
         properties = dict(zip(self.parameter_names, schemas_of(kinds), strict=True))
         needed = {"required": required} if required else {}
         return {"type": "object", **needed, "properties": properties}
+
+
+def _default_of(parameter: inspect.Parameter) -> Any:
+    """Return a parameter's default for a struct. Each call gets its own copy of a list."""
+    if (default := parameter.default) is parameter.empty:
+        return msgspec.NODEFAULT
+    is_mutable = isinstance(default, list | dict | set)
+    return msgspec.field(default_factory=default.copy if is_mutable else lambda: default)
 
 
 def tool(

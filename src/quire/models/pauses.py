@@ -52,9 +52,8 @@ class PauseTimer:
         if not self.is_stall and not self._watchdog:
             self._watchdog = asyncio.create_task(self._watch())
 
-    def close(self, has_begun: bool) -> None:
+    def close(self) -> None:
         """Allow a moment for the body's end, which must be read to use the connection again."""
-        self.is_stall = has_begun
         self._end_in(_CLOSING_SECONDS)
 
     def _end_in(self, seconds: float) -> None:

@@ -141,10 +141,11 @@ class StreamingClient(ABC, Generic[WireEvent]):
             async with timer.deadline, aclosing(self._events(body)) as arrivals:
                 async for events in arrivals:
                     is_done = _add_events(builder, events)
-                    if is_done or builder.has_ended:
-                        timer.close(builder.has_begun)
-                    elif builder.has_begun:
+                    is_done |= builder.has_ended
+                    if builder.has_begun and not (is_done and builder.is_finished):
                         timer.restart(builder.is_finished)
+                    if is_done:
+                        timer.close()
         except BrokenCallError as error:
             return replace(builder.assemble("malformed"), fault=error.fault)
         except TimeoutError:

@@ -20,7 +20,7 @@ _EVENT = struct.Struct("iIII")
 _USER_LIMIT = Path("/proc/sys/fs/inotify/max_user_watches")
 _SHARE = 1 / 32  # of that limit, since editors and other Quires need theirs
 # On any other file system, another machine or program may make changes of which there is no word.
-_LOCAL = ("ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
+_LOCAL = ("ext4", "xfs", "f2fs", "tmpfs", "overlay")
 
 
 class FolderWatch:
@@ -44,15 +44,18 @@ class FolderWatch:
         self._mounts.register(mounts, select.POLLPRI)
         self._is_local = cache(lambda device: file_system_of(device) in _LOCAL)
         self._folders: dict[int, str] = {}
+        self._added: set[str] = set()
         self._unchanged: set[str] = set()
 
     def add(self, folder: str) -> None:
         """Watch a folder from now on, if that can be done. Its parent must be added first."""
         if folder != self._top and folder.rpartition("/")[0] not in self._unchanged:
             return
-        if len(self._folders) < self._room and self._is_local(os.lstat(folder).st_dev):
+        has_room = len(self._folders) < self._room or folder in self._added
+        if has_room and self._is_local(os.lstat(folder).st_dev):
             number = self._libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _WANTED)
             if number >= 0:
+                self._added.add(folder)
                 self._unchanged.discard(self._folders.get(number, ""))  # it has had another name
                 self._folders[number] = folder
                 self._unchanged.add(folder)
@@ -65,8 +68,8 @@ class FolderWatch:
         for number, event, name in self._events():
             take = self._folders.pop if event & _SELF_DELETED else self._folders.get
             self._unchanged.discard(folder := take(number, ""))
-            if event & _OVERFLOW or (event & _IS_FOLDER and event & _MOVED):
-                self._forget()  # any path may now lead to another folder
+            if event & _OVERFLOW or (event & _IS_FOLDER and event & (_MOVED | _ATTRIBUTES)):
+                self._forget()  # any path may now lead to another folder, or be closed
             elif event & _IS_FOLDER:  # one that is in use says nothing of its own deletion
                 self._unchanged.discard(f"{folder}/{os.fsdecode(name)}")
         return self._unchanged

@@ -100,8 +100,8 @@ class PathFinder:
 class WatchingFinder(PathFinder):
     """A search of one tree that, where the system can tell, looks only at what has changed."""
 
-    def __init__(self, top: Path, select: Selector, most: int = MAX_FOLDERS) -> None:
-        super().__init__([top], select, most)
+    def __init__(self, top: Path, select: Selector) -> None:
+        super().__init__([top], select)
         self._watch: FolderWatch | None = None
 
     def _unchanged(self) -> Container[str]:

@@ -148,13 +148,12 @@ def _keep_alive(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, idle, _IDLE_SECONDS)
 
 
-class _Connection(asyncio.BufferedProtocol):
+class _Connection(asyncio.Protocol):
     """One connection. It keeps what came before a reset, such as the refusal of a large request."""
 
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self._buffer = memoryview(bytearray(_READ_BYTES))
         self._unread = bytearray()
         self._arrival = asyncio.Event()
         self._reset: Exception | None = None
@@ -163,13 +162,12 @@ class _Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        if hasattr(transport, "max_size"):  # at asyncio's own size, each read maps new memory
+            transport.max_size = _READ_BYTES
         _keep_alive(transport.get_extra_info("socket"))
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self._unread += self._buffer[:nbytes]
+    def data_received(self, data: bytes) -> None:
+        self._unread += data
         if len(self._unread) > _READ_BYTES:
             self._transport.pause_reading()
         self._arrival.set()

@@ -85,7 +85,8 @@ def _install_hooks(parent: Path) -> Path:
 def _has_content(path: str, content: bytes) -> bool:
     try:
         status = os.stat(path)  # noqa: PTH116
-        return _read_version(path, status.st_ino, status.st_ctime_ns, status.st_size) == content
+        is_as_long = status.st_size == len(content)
+        return is_as_long and _read_version(path, status.st_ino, status.st_ctime_ns) == content
     except OSError:
         return False
 

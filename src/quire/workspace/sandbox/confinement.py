@@ -190,16 +190,18 @@ class Sandbox:
         return self._interception or None
 
     async def prepare_during(self, work: Awaitable[_T]) -> _T:
-        """Do some work, and meanwhile run the programs that a first confined command needs."""
+        """Do some work, and meanwhile make the network that a first confined command needs."""
         is_wrapped = self.backend and self.backend.name == "bubblewrap"
         if not is_wrapped or self.job or self.settings.network or self._network.was_started:
             return await work
-        return (await asyncio.gather(self._network.start(), self._find_repository(), work))[2]
-
-    async def _find_repository(self) -> GitFolders:
-        if self._repository is None or not self._repository.controls:
-            self._repository = await find_git_folders(self.root, self.runner)
-        return self._repository
+        starting = asyncio.create_task(self._network.start())
+        try:
+            result = await work
+            await starting
+        finally:
+            starting.cancel()
+            await asyncio.wait([starting])
+        return result
 
     def forget_repository(self) -> None:
         """Forget what is known of the repository, which the user may have set up anew."""
@@ -228,14 +230,15 @@ class Sandbox:
                 remedy = local_site().sandbox_refusal() or "Change sandbox.backend."
                 raise ToolError(f"Not run: {self.failures[0]}. {remedy}")
             return replace(self.unconfined_runner(), runner=runner)
-        repository = await self._find_repository()
+        if self._repository is None or not self._repository.controls:
+            self._repository = await find_git_folders(self.root, self.runner)
         nested = (path for folder in masks.repositories for path in controls_of(folder))
-        controls = {*repository.controls, *nested}
+        controls = {*self._repository.controls, *nested}
         network, peers = await self._open_network(backend, access)
         if job:
             masks = replace(masks, hidden=[*masks.hidden, *_existing_paths(job.hidden)])
             masks = replace(masks, shown=[*masks.shown, *filter(masks.hides, job.shown)])
-        rules = self._build_rules(masks, write_roots, controls, repository.writable, access)
+        rules = self._build_rules(masks, write_roots, controls, self._repository.writable, access)
         rules = replace(rules, network=self.settings.network or bool(network.prefix or peers))
         rules = replace(rules, sockets=job.sockets if job else ())
         if masks.guard:

@@ -40,10 +40,10 @@ def secrets_in_file(name: str, text: str) -> set[str]:
 
     In a file that is not for secrets, those are the generated values among the shapes.
     """
+    text = re.sub(r"\r\n?", "\n", text) if "\r" in text else text
     found = {text[start:end] for start, end in shape_spans(text, eager=False)}
     if not _SECRET_FILE.fullmatch(name):
         return {value for value in found if len(value) >= 16 and names.is_random(value)}
-    text = re.sub(r"\r\n?", "\n", text)
     for variable, double, single, bare in _SETTING.findall(text):
         value = double or single or re.split(r"\s#", bare)[0].strip()
         found.update(_secrets_of_setting(variable, value))
