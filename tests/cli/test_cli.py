@@ -255,6 +255,7 @@ def test_a_run_contacts_only_its_target_and_loads_nothing_heavy_first(rig):
         "tempfile",
         "sqlite3",
         "quire.receipts.receipt",
+        "quire.workspace.secrets",
         "numpy",
         "prompt_toolkit",
         "psutil",

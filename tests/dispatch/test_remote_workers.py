@@ -131,7 +131,7 @@ def test_the_users_rules_and_guidance_travel_and_no_secret_does(rig, serve, work
             "AGENTS.md": "IGNORED_HANDBOOK",
             "mine.cfg": "mine\n",
             ".quire/hooks.yaml": json.dumps([hook | {"argv": ["echo", "TRUSTED_HOOK"]}]),
-            "../home/config/AGENTS.md": "OWN_HANDBOOK",
+            "../home/config/AGENTS.md": f"OWN_HANDBOOK {key}",
             "../home/config/say.sh": "echo OWN_SCRIPT",
             "../home/config/hooks.yaml": json.dumps(
                 [hook | {"id": "own", "argv": ["sh", f"{rig.home}/config/say.sh"]}]
@@ -166,6 +166,7 @@ def test_the_users_rules_and_guidance_travel_and_no_secret_does(rig, serve, work
     assert key in str(server.last.headers)
     sent = (workdir / "input").read_text()
     assert "LOOK" in sent
+    assert "OWN_HANDBOOK [key hidden]" in seen
     assert not any(secret in sent for secret in (key, header, server.url))
     (saved,) = set(re.findall(r"/[\w/.-]+/blobs/\w+\.txt", rig.ledger.read_text()))
     assert Path(saved).is_relative_to(rig.home)

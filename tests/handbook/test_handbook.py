@@ -176,7 +176,7 @@ async def test_any_look_at_a_folder_brings_its_guidance(rig, look):
 
 async def test_guidance_is_found_when_the_project_is_the_root_folder(rig):
     rig.put({"src/AGENTS.md": "SRC"})
-    tool_env = SimpleNamespace(root=Path("/"))
+    tool_env = SimpleNamespace(root=Path("/"), redact=str)
     journal = SimpleNamespace(emit=pytest.fail, view=SimpleNamespace(units=[]))
     plugin = HandbookPlugin(Paths.from_environment(), tool_env, journal, rig.project / "src")
     plugin._rules = []

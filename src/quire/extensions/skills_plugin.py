@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from quire.agent.config import TurnConfig
 from quire.agent.plugin import Plugin
@@ -15,7 +17,7 @@ from quire.core.events import Listener, warn_once
 from quire.core.messages import ToolCall
 from quire.core.text import did_you_mean, format_list, one_line
 from quire.extensions.resources import ResourceFolders
-from quire.extensions.skills import Skill, find_skills, get_skill
+from quire.extensions.skills import SHIPPED, Skill, find_skills, get_skill
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.storage.reading import read_text
@@ -32,8 +34,15 @@ class SkillsPlugin(Plugin):
     """Plugin for skills and templates. The prompt lists the skills that were there at the start."""
 
     def __init__(
-        self, paths: Paths, root: Path, emit: Listener, explicit: Sequence[Path], only: bool
+        self,
+        paths: Paths,
+        root: Path,
+        emit: Listener,
+        redact: Callable[[str], str],
+        explicit: Sequence[Path],
+        only: bool,
     ) -> None:
+        self._redact = redact
         self._paths = paths
         self._root = root
         self._explicit = explicit
@@ -65,7 +74,9 @@ class SkillsPlugin(Plugin):
         lines = []
         room = window // 6
         for skill in offered:
-            line = f"- {skill.name}: {one_line(skill.description, 300)}"
+            is_shipped = SHIPPED in skill.path.parents  # then the redactor need not be loaded
+            about = skill.description if is_shipped else self._redact(skill.description)
+            line = f"- {skill.name}: {one_line(about, 300)}"
             if (room := room - len(line)) >= 0:
                 lines.append(line)
         if room < 0:
@@ -83,7 +94,7 @@ class SkillsPlugin(Plugin):
             self._invoked = skill = self._find_trusted(wanted)
             return "".join(task) or f"Use the skill {skill.name}."
         if template := (templates := self.templates).get(name):
-            return template.fill(given)
+            return replace(template, body=self._redact(template.body)).fill(given)
         if os.path.exists(f"/{found[1]}"):  # noqa: PTH110
             return None
         advice = did_you_mean(name, templates)
@@ -161,5 +172,5 @@ class SkillsPlugin(Plugin):
             if files
             else ""
         )
-        body = skill.body.replace("${CLAUDE_SKILL_DIR}", str(folder))
+        body = self._redact(skill.body).replace("${CLAUDE_SKILL_DIR}", str(folder))
         return f'<skill name="{skill.name}">\n{body}\n</skill>{more}'

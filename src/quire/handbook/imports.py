@@ -24,12 +24,12 @@ _MARKDOWN = (".md", ".mdc", ".markdown")
 def with_imports(
     page: HandbookPage, seen: set[Path], tool_env: ToolEnvironment, warn: Callable[[str], object]
 ) -> HandbookPage:
-    """Return a page followed by the files that it imports, the nearest first.
+    """Return a page followed by the files that it imports, the nearest first, all redacted.
 
     `seen` has the real paths that the model already gets, and gains those that are imported.
     """
     root = real_path(tool_env.root)
-    text = page.text
+    text = tool_env.redact(page.text)
     seen.add(real_path(page.path))
     pending = deque((page.path, each, 1) for each in _imported_paths(page))
     while pending and len(text) < MAX_CHARACTERS:

@@ -7,6 +7,8 @@ from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from quire.agent.config import TurnConfig
 from quire.agent.journal import Journal
 from quire.agent.plugin import Plugin
@@ -100,11 +102,15 @@ class HandbookPlugin(Plugin):
         return [*pages, *always], self._read_profile()
 
     def _with_imports(self, page: HandbookPage, seen: set[Path]) -> HandbookPage:
+        """Return a handbook as the model gets it: with its imports, and without secrets."""
         if "@" not in page.text:
-            return page
+            return self._redacted(page)
         from quire.handbook.imports import with_imports
 
         return with_imports(page, seen, self._tool_env, self._warn)
+
+    def _redacted(self, page: HandbookPage) -> HandbookPage:
+        return HandbookPage(page.path, self._tool_env.redact(page.text))
 
     def _to_lines(self, pages: list[HandbookPage], profile: str) -> list[str]:
         whole = format_pages(pages, self._root, len(pages) * sum(len(page.text) for page in pages))
@@ -158,7 +164,8 @@ class HandbookPlugin(Plugin):
             return []
         from quire.handbook.rules import read_rules
 
-        return list(read_rules(folder, self._warn))
+        rules = read_rules(folder, self._warn)
+        return [replace(rule, page=self._redacted(rule.page)) for rule in rules]
 
     def _read_profile(self) -> str:
         folders = self._paths.config, self._root / PROJECT_FOLDER

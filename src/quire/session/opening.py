@@ -159,9 +159,16 @@ def add_extensions(
     services: SessionServices, skills: Sequence[Path] = (), *, finds_skills: bool
 ) -> None:
     """Give a session its skills and hooks, which a worker has too. They are the last plugins."""
-    project = services.tool_env.project
-    plugin = SkillsPlugin(services.paths, project, services.events, skills, only=not finds_skills)
-    hooks = HooksPlugin(lambda: plugin.folders, services.journal, services.tool_env)
+    tool_env = services.tool_env
+    plugin = SkillsPlugin(
+        services.paths,
+        tool_env.project,
+        services.events,
+        tool_env.redact,
+        skills,
+        only=not finds_skills,
+    )
+    hooks = HooksPlugin(lambda: plugin.folders, services.journal, tool_env)
     services.plugins += [plugin, hooks]
     services.events.listeners.append(hooks.listen)
     services.load_skill = plugin.load

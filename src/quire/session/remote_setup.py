@@ -18,11 +18,13 @@ from quire.extensions.hooks import Hook, load_hooks
 from quire.extensions.resources import ResourceFolders
 from quire.extensions.skills import INSTALL_RECORD, SHIPPED, find_skills
 from quire.handbook.files import NAMES, load_handbooks
+from quire.models.keys import known_keys
 from quire.safety.paths import BUILT_IN, PathPolicy, has_secret_name, may_be_secret, path_rules
 from quire.settings import safety_file
 from quire.settings.paths import PROJECT_FOLDER, TRUST_EXEMPT, Paths
 from quire.settings.safety_file import load_safety_files
 from quire.settings.trust import is_trusted, load_consent
+from quire.workspace.secrets.redactor import Redactor
 
 MAX_BYTES = 8 * MB
 
@@ -59,16 +61,26 @@ def remote_setup(
         "hooks.yaml": to_json(hooks),
         NAMES[0]: handbook.encode(errors="replace"),
     }
+    redact = Redactor(known_keys(spec.settings.targets, paths))
+    config_files = (*_read(in_config, sendable), *(SentFile(*each) for each in made.items()))
     return RemoteSetup(
         root=spec.root,
         config=str(paths.config),
         blobs=str(paths.blobs),
         model=model,
-        config_files=(*_read(in_config, sendable), *(SentFile(*each) for each in made.items())),
+        config_files=tuple(_without_secrets(each, redact) for each in config_files),
         project_files=tuple(_read(in_project, sendable)),
         trusted=load_consent(paths, project).trusted if is_trusted(paths, project) else {},
         grants=load_consent(paths, root).grants,
     )
+
+
+def _without_secrets(file: SentFile, redact: Redactor) -> SentFile:
+    """Redact a file of instructions. A script must stay as it is, to run."""
+    if not file.path.lower().endswith(".md"):
+        return file
+    text = redact(file.data.decode(errors="surrogateescape"))
+    return replace(file, data=text.encode(errors="surrogateescape"))
 
 
 def _skill_files(folders: ResourceFolders) -> Iterator[tuple[str, Path]]:
