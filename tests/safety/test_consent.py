@@ -120,6 +120,34 @@ def test_trust_is_for_one_place_and_prints_no_escapes(rig):
 
 
 @pytest.mark.system
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("settings.yaml", "orchestrator: {traget: local}", "Did you mean `target`"),
+        ("settings.local.yaml", "autonomy: [", "settings.local.yaml"),
+        ("safety.yaml", "zeroAccessPaths: [/etc]", "Give a path inside the project"),
+        ("hooks.yaml", "- {id: g, on: before_tool, kind: command}", "needs `argv`"),
+    ],
+)
+def test_files_that_would_stop_work_are_not_trusted(rig, name, text, said):
+    rig.put({f".quire/{name}": text})
+    assert said in rig.quire("trust", expect=2).stderr
+    shown = rig.quire("trust", "--show")
+    assert said in shown.stderr
+    assert shown.stdout.endswith("is not trusted.\n")
+
+
+@pytest.mark.system
+def test_trust_warns_of_what_would_be_skipped(rig):
+    rig.put({".quire/hooks.yaml": "- {id: lint, on: after_tool, kind: command}"})
+    rig.put({".quire/mcp.json": '{"mcpServers": {"lab": {}}}'})
+    done = rig.quire("trust")
+    assert "Trusted 2 files" in done.stdout
+    assert "Skipped the hook `lint`" in done.stderr
+    assert "Skipped the MCP server `lab`" in done.stderr
+
+
+@pytest.mark.system
 def test_a_folder_of_links_without_end_is_refused(rig):
     rig.put({".quire/a": ""})
     for name in "xy":

@@ -5,12 +5,14 @@ import os
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from quire import UsageError
 from quire.dispatch.workdir import worker_script
 from quire.settings.layers import load_configuration
 from quire.settings.paths import Paths
 from quire.settings.report import effective_values
+from quire.settings.trust import hash_project_folder, update_consent
 from quire.storage.saving import save_atomically
 
 CLEAN = "autonomy: suggest\norchestrator:\n  thinkingLevel: off\nretry:\n  maxRetries: 7\n"
@@ -211,7 +213,8 @@ def test_a_limit_that_cannot_be_read_counts_as_its_strictest(rig, text, autonomy
 
 def test_a_fault_in_a_trusted_file_is_an_error(rig):
     rig.put({".quire/settings.yaml": "orchestrator: {traget: local}"})
-    rig.quire("trust")
+    files = hash_project_folder(rig.project)  # as an earlier release would have trusted them
+    update_consent(Paths.from_environment(), rig.project, lambda c: replace(c, trusted=files))
     with pytest.raises(UsageError, match="Did you mean `target`"):
         load(rig)
 

@@ -1,12 +1,13 @@
 """`quire trust` and `quire approvals`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 from msgspec.structs import replace
 
 from quire.cli.environment import env
-from quire.cli.output import json_option, show, show_json
+from quire.cli.output import json_option, show, show_error, show_errors, show_json
 from quire.core.errors import UsageError
 from quire.core.text import MB, format_count, format_size, format_table
 from quire.settings.paths import PROJECT_FOLDER
@@ -22,6 +23,7 @@ def trust(only_show: bool, revoke: bool) -> None:
     """Let this project's .quire files loosen policy, add targets and run commands.
 
     It prints what it trusts, and does not ask. Trust ends when any of the files changes.
+    Files with a fault that would stop work are not trusted.
 
     \b
     Example:
@@ -46,8 +48,11 @@ def trust(only_show: bool, revoke: bool) -> None:
             show(_preview_file(folder / name))
     for name in before.keys() - files.keys():
         show(f"{PROJECT_FOLDER}/{name} (removed)")
+    show_errors(faults := list(_stopping_faults(project)))
     if only_show:
         return show(f"{folder} is {'trusted' if before == files else 'not trusted'}.")
+    if faults:
+        raise UsageError("Nothing was trusted. Mend the files, then run `quire trust` again.")
     update_consent(env.paths, project, lambda consent: replace(consent, trusted=files))
     return show(
         f"Trusted {format_count(len(files), 'file')}. `quire trust --revoke` takes that back."
@@ -82,6 +87,31 @@ def approvals(forget: int | None, clear: bool, as_json: bool) -> None:
         show(f"Withdrawn: {grant}")
     rows = [[str(number), str(grant)] for number, grant in enumerate(grants, start=1)]
     return show(format_table(rows) if rows else "Nothing is approved for always here.")
+
+
+def _stopping_faults(project: Path) -> Iterator[str]:
+    """Yield the faults that would stop work in a trusted project, and warn of lesser ones."""
+    from quire.extensions.hooks import load_hooks
+    from quire.extensions.mcp_config import load_servers
+    from quire.extensions.resources import ResourceFolders
+    from quire.settings.layers import project_settings_files, read_settings
+    from quire.settings.safety_file import load_safety_files
+    from quire.settings.schema import Settings
+
+    for path in project_settings_files(project):
+        try:
+            read_settings(path)
+        except UsageError as error:
+            yield str(error)
+    for file in load_safety_files(env.paths, project):
+        if file.fault and file.path.parent == project / PROJECT_FOLDER:
+            yield file.fault
+    folders = ResourceFolders(env.paths, project, Settings(), show_error, as_if_trusted=True)
+    load_servers(folders)
+    try:
+        load_hooks(folders)
+    except UsageError as error:
+        yield str(error)
 
 
 def _preview_file(path: Path) -> str:

@@ -54,8 +54,16 @@ class ResourceFolders:
     """The search paths for one project. In each list, a later entry takes precedence."""
 
     def __init__(
-        self, paths: Paths, root: Path, settings: Settings, warn: Callable[[str], object]
+        self,
+        paths: Paths,
+        root: Path,
+        settings: Settings,
+        warn: Callable[[str], object],
+        *,
+        as_if_trusted: bool = False,
     ) -> None:
+        """`as_if_trusted` is for checking a project's files before they are trusted."""
+        self._as_if_trusted = as_if_trusted
         self.paths = paths
         self.root = root
         self.warn = warn
@@ -121,7 +129,7 @@ class ResourceFolders:
 
     @cached_property
     def _untrusted_reason(self) -> str | None:
-        return None if is_trusted(self.paths, self.root) else _RUN_TRUST
+        return None if self._as_if_trusted or is_trusted(self.paths, self.root) else _RUN_TRUST
 
 
 def read_markdown(path: Path) -> tuple[dict[str, Any], str]:

@@ -91,9 +91,8 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
         configuration.add(
             read_settings(paths.settings, cache=paths.start_cache), str(paths.settings)
         )
-    for name in ("settings.yaml", "settings.local.yaml"):
-        if (path := project / PROJECT_FOLDER / name).is_file():
-            _add_project_layer(configuration, path, paths, project)
+    for path in project_settings_files(project):
+        _add_project_layer(configuration, path, paths, project)
     _add_guardrail_variables(configuration)
     if rigor := os.environ.get("QUIRE_RIGOR", "").strip().lower():
         if rigor not in ("normal", "high"):
@@ -103,6 +102,12 @@ def load_configuration(paths: Paths, project: Path) -> Configuration:
         configuration.add(_SWITCHES[variable], variable)
     configuration.warnings += _overruled(configuration)
     return configuration
+
+
+def project_settings_files(project: Path) -> list[Path]:
+    """Return the settings files that a project has, the lower layer first."""
+    names = "settings.yaml", "settings.local.yaml"
+    return [path for name in names if (path := project / PROJECT_FOLDER / name).is_file()]
 
 
 def _add_guardrail_variables(configuration: Configuration) -> None:
