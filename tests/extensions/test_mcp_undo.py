@@ -81,6 +81,25 @@ async def test_new_folders_on_the_way_to_a_named_path_are_covered(rig):
     assert not (rig.root / "docs").exists()
 
 
+@pytest.mark.parametrize("given", ["link/a b", "src/../../docs/a b", "file://ROOT/docs/a%20b"])
+async def test_a_named_path_is_covered_however_it_is_spelt(rig, given):
+    declare(rig)
+    rig.put({"../docs/a b": "1", "src/x": ""})
+    (rig.project / "link").symlink_to("../docs")
+    code = "Path('../docs/a b').write_text('2')"
+    await rig.play(runs(code, path=given.replace("ROOT", str(rig.root))))
+    assert rig.text("../docs/a b") == "2"
+    await undo(rig)
+    assert rig.text("../docs/a b") == "1"
+
+
+async def test_a_hidden_file_is_refused_as_an_encoded_url(rig):
+    declare(rig)
+    rig.put({"my run/.env": "A=1"})
+    (ended,) = await rig.play(runs("pass", path=(rig.project / "my run/.env").as_uri()))
+    assert ended.outcome == "blocked"
+
+
 async def test_a_named_folder_on_another_file_system_is_deleted_and_comes_back(rig):
     declare(rig)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:

@@ -9,7 +9,6 @@ import shlex
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -33,7 +32,7 @@ from quire.core.text import HIDDEN_KEY, byte_length
 from quire.core.tool import Tool, ToolContext, ToolResult
 from quire.ledger.entries import ToolReturned
 from quire.models.aliases import unknown_tool_message
-from quire.workspace.files import resolve, resolve_entry
+from quire.workspace.files import paths_in_arguments, resolve, resolve_entry
 
 MAX_PARALLEL = 8
 
@@ -273,18 +272,14 @@ class Gate:
 
     def _hidden_files_named(self, valid: _ValidCall) -> list[Effect]:
         """Return a read of each hidden file that is given to a tool which no sandbox confines."""
-        reads: list[Effect] = []
-
-        def note(text: str) -> str:
-            with suppress(ToolError, OSError, ValueError):  # then it is no path
-                path = resolve(self.services.root, text.removeprefix("file://"))
-                if os.path.lexists(path) and self._tool_env.safety_rules.paths.is_hidden(path):
-                    reads.append(Reads(str(path)))
-            return text
-
-        if any(isinstance(effect, Calls) for effect in valid.effects):
-            map_strings(valid.call.arguments, note)
-        return reads
+        if not any(isinstance(effect, Calls) for effect in valid.effects):
+            return []
+        named = filter(
+            os.path.lexists, paths_in_arguments(self.services.root, valid.call.arguments)
+        )
+        return [
+            Reads(str(path)) for path in named if self._tool_env.safety_rules.paths.is_hidden(path)
+        ]
 
     def _without_markers(self, valid: _ValidCall, effects: Sequence[Effect]) -> _ValidCall:
         """Keep a call from saving what Quire showed the model in place of the real text."""

@@ -3,17 +3,16 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from quire.agent.tool_environment import ToolEnvironment
-from quire.core.errors import ToolError
 from quire.core.process import Launch, Sink
-from quire.core.records import map_strings
 from quire.extensions.mcp_config import McpServerConfig
-from quire.workspace.files import resolve
+from quire.workspace.files import paths_in_arguments
 from quire.workspace.interception.privileges import names_program, needs_privileges
 from quire.workspace.undo.coverage import Coverage
 from quire.workspace.undo.servers import ServerObserver
@@ -71,16 +70,11 @@ class RecordedServer:
         """Cover what commands may write and what a call names. All else is the server's own."""
         tool_env = self._tool_env
         named: list[Path] = []
-
-        def note(text: str) -> str:
-            if text.startswith(("/", "~/", "../", "file:///")):
-                with suppress(ToolError, OSError, ValueError):  # then it is no path
-                    path = resolve(tool_env.root, text.removeprefix("file://"))
-                    # The folders that lead to it may have to be made.
-                    missing = [each for each in (path, *path.parents) if not each.exists()]
-                    if not Path.home().is_relative_to(top := (missing or [path])[-1]):
-                        named.append(top)
-            return text
-
-        map_strings(arguments, note)
+        for path in paths_in_arguments(tool_env.root, arguments):
+            if path.is_relative_to(tool_env.root):
+                continue
+            # The folders that lead to it may have to be made.
+            missing = [*takewhile(lambda each: not os.path.lexists(each), (path, *path.parents))]
+            if not Path.home().is_relative_to(top := (missing or [path])[-1]):
+                named.append(top)
         return tool_env.coverage(named)

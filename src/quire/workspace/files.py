@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from quire.core.errors import ToolError, UsageError
 from quire.core.paths import as_path
-from quire.core.records import new_id
+from quire.core.records import map_strings, new_id
 from quire.core.text import MB
 from quire.settings.paths import PROJECT_FOLDER
 
@@ -61,6 +61,25 @@ def resolve_entry(root: Path, path: str) -> Path:
     """Return the real location of a path, but of a link itself where it ends in one."""
     folder, name = os.path.split(path.rstrip("/") or path)
     return resolve(root, path) if name in ("", "~", "..") else resolve(root, folder) / name
+
+
+def paths_in_arguments(root: Path, arguments: object) -> list[Path]:
+    """Return the real location of each string in a call's arguments, read as a path or file URL."""
+    paths: list[Path] = []
+
+    def note(text: str) -> str:
+        spellings = [text]
+        if text.startswith("file://"):
+            from urllib.parse import unquote
+
+            path = text.removeprefix("file://localhost").removeprefix("file://")
+            spellings = [path, unquote(path)]
+        with suppress(ToolError, OSError):  # then it is no path
+            paths.extend(resolve(root, each) for each in spellings)
+        return text
+
+    map_strings(arguments, note)
+    return list(dict.fromkeys(paths))
 
 
 def expand_glob(root: Path, pattern: str) -> list[tuple[Path, Path]]:
