@@ -207,7 +207,7 @@ async def test_a_rule_holds_through_what_the_shell_remembers(rig):
 @pytest.mark.system
 async def test_deleting_what_undo_has_no_copy_of_asks(rig):
     need("bwrap")
-    store = Path.home() / ".m2/repository"
+    store = Path.home() / ".julia/compiled"
     store.mkdir(parents=True)
     rig.configure(undo={"exclude": ["runs/big", "*.chk"]})
     for target in ("runs/big", "runs", "a.chk", store / "org"):

@@ -1,6 +1,5 @@
 """Putting a session's command, or a lone one, in the sandbox and under undo."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from quire.settings.schema import SandboxSettings
 from quire.workspace.files import real_path
 from quire.workspace.git import common_folder, git_folder
 from quire.workspace.sandbox.confinement import Access, Sandbox
-from quire.workspace.sandbox.host_resources import temporary_folders
+from quire.workspace.sandbox.host_resources import temporary_folders, user_build_caches, user_cache
 from quire.workspace.sandbox.rules import SandboxBackend, is_under
 
 if TYPE_CHECKING:
@@ -71,12 +70,12 @@ def intercepted(
     from quire.workspace.undo.coverage import Coverage
 
     is_confined = bool(backend) or not everywhere
-    home_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    temporary = [*temporary_folders(), *sandbox.package_stores]
     coverage = Coverage(
         store,
         granted=granted_folders(sandbox, folders),
-        temporary=temporary_folders(),
-        caches=sandbox.caches if is_confined else [*sandbox.caches, home_cache],
+        temporary=temporary if is_confined else [*temporary, user_cache()],
+        caches=sandbox.caches if is_confined else [*sandbox.caches, *user_build_caches()],
         everywhere=not is_confined,
     )
     return span.intercept(runner, coverage, has_set_up=bool(backend and backend.has_set_up))

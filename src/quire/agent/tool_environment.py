@@ -258,14 +258,15 @@ class ToolEnvironment:
         return Coverage(self.store, granted=granted, named=others, caches=self.sandbox.caches)
 
     def is_unsaved(self, path: Path) -> bool:
-        """Tell whether a path is in a shared package store, or is or holds what undo excludes."""
+        """Tell whether a path is in a shared build cache, or is or holds what undo excludes."""
         from quire.workspace.undo.coverage import is_excluded
 
         name = str(path).removeprefix(f"{self.root}/")
         patterns = self._settings.undo.exclude
         holds_excluded = any(each.startswith(f"{name}/") for each in patterns)
         is_shared = any(map(path.is_relative_to, self.sandbox.shared_caches))
-        return is_shared or holds_excluded or is_excluded(name, patterns)
+        is_stored = any(map(path.is_relative_to, self.sandbox.package_stores))
+        return (is_shared and not is_stored) or holds_excluded or is_excluded(name, patterns)
 
     def protected_from(self, effects: Sequence[Effect]) -> dict[str, str]:
         """Give the reason for each protected path. A project's checks may renew their outputs."""

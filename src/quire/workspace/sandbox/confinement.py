@@ -22,7 +22,7 @@ from quire.settings.site import local_site
 from quire.workspace.environment import secret_variables, user_environment
 from quire.workspace.files import RealPaths, real_path, resolve
 from quire.workspace.sandbox.backend_choice import best_backend
-from quire.workspace.sandbox.host_resources import build_caches, temporary_folders
+from quire.workspace.sandbox.host_resources import build_caches, package_stores, temporary_folders
 from quire.workspace.sandbox.network import CommandNetwork, SessionNetwork
 from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules, is_under
@@ -160,6 +160,11 @@ class Sandbox:
     def shared_caches(self) -> list[Path]:
         """The caches that the user's other projects use too."""
         return [each for each in self.caches if each != self._private_cache]
+
+    @cached_property
+    def package_stores(self) -> list[Path]:
+        """The folders among the shared caches in which undo covers what was already there."""
+        return package_stores()
 
     @cached_property
     def granted(self) -> list[Path]:

@@ -21,10 +21,11 @@ _PRIVATE_CACHES = {
     "triton": "TRITON_CACHE_DIR",
     "cupy": "CUPY_CACHE_DIR",
 }
-# These hold installed packages, which a build needs and could not fetch again without a network.
 _GO_MODULES = "go/pkg/mod"
-_SHARED_CACHES = """.cargo/registry .cargo/git .julia/compiled .julia/logs .m2/repository
-    .gradle/caches"""
+# These hold installed packages, which a build needs and could not fetch again without a network.
+_PACKAGE_STORES = (".cargo/registry", ".cargo/git", ".m2/repository", _GO_MODULES)
+_GRADLE_PACKAGES = ".gradle/caches/modules-2"
+_SHARED_CACHES = (".julia/compiled", ".julia/logs", ".gradle/caches")
 _DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel", "infiniband", "cxi*", "hfi1*", "xpmem", "knem")
 
 # User names on a cluster, and GPUs, are served through these.
@@ -46,12 +47,35 @@ def build_caches(private: Path) -> tuple[list[Path], dict[str, str]]:
     A cache that the user has placed with its own variable stays there.
     """
     home = Path.home()
-    folders = [home / name for name in (*_SHARED_CACHES.split(), _GO_MODULES)]
+    folders = [home / name for name in (*_PACKAGE_STORES, *_SHARED_CACHES)]
     movable = _PRIVATE_CACHES | ({} if (home / _GO_MODULES).is_dir() else {"go": "GOMODCACHE"})
     folders += [Path(os.environ.get(name, "")) for name in {*movable.values(), "GOMODCACHE"}]
     moved = {v: str(private / name) for name, v in movable.items() if not os.environ.get(v)}
     existing = [real_path(each) for each in folders if each.is_absolute() and os.path.isdir(each)]  # noqa: PTH112
     return [private, *existing], {"XDG_CACHE_HOME": str(private), **moved}
+
+
+def package_stores() -> list[Path]:
+    """Return the parts of the shared caches whose files no build can make again."""
+    folders = [Path.home() / name for name in (*_PACKAGE_STORES, _GRADLE_PACKAGES)]
+    folders.append(Path(os.environ.get("GOMODCACHE", "")))
+    return [real_path(each) for each in folders if each.is_absolute() and os.path.isdir(each)]  # noqa: PTH112
+
+
+def user_cache() -> Path:
+    """Return the user's own cache folder, which holds downloads such as model weights."""
+    return real_path(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser())
+
+
+def user_build_caches() -> list[Path]:
+    """Return the known build caches in the user's own cache folder."""
+    top = user_cache()
+    return [top / name for name in _PRIVATE_CACHES]
+
+
+def download_prefixes() -> tuple[str, ...]:
+    """Return the path prefixes of the folders of downloads, where tools also keep their records."""
+    return tuple(f"{folder}/" for folder in (*package_stores(), user_cache()))
 
 
 @cache

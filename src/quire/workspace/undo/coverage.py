@@ -19,8 +19,9 @@ _SYSTEM = ("/dev", "/proc", "/sys", "/run")
 class Zone(NamedTuple):
     """What holds for the paths under one folder.
 
-    In a `temporary` one, only what was already there is covered. No command may change a
-    `reserved` one. `beside` is where links go if the store is on another file system.
+    In a `temporary` one, which may also be a store of downloads, only what was already there is
+    covered. No command may change a `reserved` one. `beside` is where links go if the store is on
+    another file system.
     """
 
     kind: Literal["covered", "temporary", "exempt", "reserved"]

@@ -9,6 +9,7 @@ from quire.core.errors import QuireError
 from quire.core.records import Record, now
 from quire.core.text import format_list
 from quire.settings.project_ids import STAMP_NAME
+from quire.workspace.sandbox.host_resources import download_prefixes
 from quire.workspace.undo.build_files import BuildFolders
 from quire.workspace.undo.changes import ChangeEvent, Changes, log_events, net_changes, turn_events
 from quire.workspace.undo.git_files import repository_of
@@ -214,6 +215,8 @@ async def _paths_to_keep(
         for path in foreign - sources.keys()
         if builds.contains(path) or turn.changes[path].after.product
     }
+    downloads = download_prefixes()
+    rebuilt |= {path for path in foreign | in_use if path.startswith(downloads)}
     if on_conflict == "stop" and (conflicts := ((foreign | in_use) - rebuilt) | irreplaceable):
         held = ["changes of yours"] if foreign - rebuilt else []
         held += ["data that has no other copy"] if irreplaceable - foreign else []

@@ -15,7 +15,7 @@ from quire.core.records import new_id
 from quire.core.text import KB
 from quire.storage.owners import this_process
 from quire.workspace.git import git_fields, git_folder
-from quire.workspace.sandbox.host_resources import temporary_folders
+from quire.workspace.sandbox.host_resources import download_prefixes, temporary_folders
 from quire.workspace.undo.build_files import BuildFolders
 from quire.workspace.undo.build_output import BuildOutput
 from quire.workspace.undo.changes import Changes, PathChange
@@ -90,12 +90,12 @@ def _was_built(path: str, change: PathChange, changes: Changes) -> bool:
 def data_changes(store: UndoStore, changes: Changes, renewed: Collection[str]) -> Iterator[str]:
     """Yield the files that were deleted or overwritten, whether or not git ignores them.
 
-    Overwriting does not count in a build or temporary folder, or for the `renewed` paths. Nor does
-    deleting what is known by its own name as a build's.
+    Overwriting does not count in a build or temporary folder, among downloads, or for the
+    `renewed` paths. Nor does deleting what is known by its own name as a build's.
     """
     output = BuildOutput(store.root, changes)
     builds = BuildFolders(str(store.root))
-    temporary = tuple(f"{folder}/" for folder in temporary_folders())
+    temporary = (*(f"{folder}/" for folder in temporary_folders()), *download_prefixes())
     for path, change in changes.items():
         if change.before.kind not in ("file", "link", "uncopied") or change.before.product:
             continue
