@@ -9,6 +9,7 @@ SHAPED = "ghp_" + "Zq81Lm4Xv7Tb2Nc9Hd5Rk3Wp6Ys0Fg8Ja1Ue"
 KNOWN = "made-up-0815-in-dotenv"
 TEXT = f"Log in with {SHAPED} or {KNOWN} first."
 REDACTED = "Log in with [key hidden] or [key hidden] first."
+HOOK = f"- {{id: h, on: turn_start, kind: prompt, message: {TEXT}}}"
 SKILL = "../home/config/skills/lab/SKILL.md"
 
 
@@ -24,6 +25,7 @@ SKILL = "../home/config/skills/lab/SKILL.md"
         (SKILL, f"---\ndescription: {TEXT}\n---\nWork.", "Go."),
         (SKILL, f"---\ndescription: Lab.\n---\n{TEXT}", "/skill lab"),
         ("../home/config/prompts/lab.md", TEXT, "/lab"),
+        ("../home/config/hooks.yaml", HOOK, "Go."),
     ],
 )
 async def test_instructions_are_redacted(rig, name, text, typed):

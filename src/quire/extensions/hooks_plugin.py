@@ -168,7 +168,8 @@ class HooksPlugin(Plugin):
                 blocks = event == "before_tool" and hook.severity == "hard-block"
                 output = _HookOutput(hook.message, blocks)
             if output.text:
-                outputs.append(replace(output, text=f"[hook {hook.id}] {output.text}"))
+                text = self._tool_env.redact(output.text)
+                outputs.append(replace(output, text=f"[hook {hook.id}] {text}"))
         return outputs
 
     async def _run(self, hook: "Hook", fields: dict[str, object]) -> _HookOutput:
