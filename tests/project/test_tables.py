@@ -124,6 +124,39 @@ def test_the_reference_may_say_more_above_its_table(tmp_path, above):
     assert texts(tmp_path, "x u\n1 2.5\n", f"{above}1 2.5\n", ".dat").passed
 
 
+@pytest.mark.parametrize(
+    ("form", "actual", "expected", "tolerance"),
+    [
+        (" 2.0{}\n", "-200", "-100", {"absolute": 1e-12}),
+        (" 2.0 -99 1.0E-05\n 2.0{} 1.0E-05\n", "-200", "-100", {"absolute": 1e-12}),
+        ("   99 999.5\n  100{}\n", "1234.9", "1234.5", {"relative": 1e-6}),
+        ("  100{}\n  101 999.5\n", "1234.9", "1234.5", {"relative": 1e-6}),
+        ("0.123456 99\n0.123456{}\n", "999", "100", {"relative": 1e-5}),
+        ("step 9999 999\ndone 1 of 2\nstep 9999{}\n", "1001", "1000", {"relative": 1e-6}),
+        ("# log\n" + "dt 1.0\n" * 600 + " 99 9.5\n100{}\n", "10.6", "10.5", {"relative": 1e-4}),
+    ],
+    ids=range(7),
+)
+def test_no_tolerance_covers_fields_that_touch(tmp_path, form, actual, expected, tolerance):
+    same = form.format(expected)
+    assert texts(tmp_path, same, same, ".dat", **tolerance).passed
+    found = texts(tmp_path, form.format(actual), same, ".dat", **tolerance)
+    assert not found.passed
+    assert "may be two fields run together: 1, first at line" in found.text
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (" 1 0.12E-98\n 2 0.57-130\n", " 1 0.12E-98\n 2 0.12-105\n"),
+        ("  1.500 -1.000\n  1.500-10.000\n", "  1.500 -1.000\n  1.500 -9.999\n"),
+        ("  1.500 -1.000\n  1.501-10.001\n", "  1.500 -1.000\n  1.500-10.000\n"),
+    ],
+)
+def test_fields_that_touch_in_only_one_way_have_their_tolerance(tmp_path, actual, expected):
+    assert texts(tmp_path, actual, expected, ".dat", absolute=0.002).passed
+
+
 def test_an_open_quote_fails_in_a_csv_file_and_is_text_in_a_log(tmp_path):
     form = 'a,1.5\n"b,2.5\nc,{}\n'
     assert "line 2 is not sound CSV" in texts(tmp_path, form.format(1), form.format(1)).text

@@ -23,6 +23,8 @@ BLOCK_SIZE = 2**16
 
 _UNCERTAIN = "differing numbers whose comma or point has more than one meaning"
 _UNCERTAIN_REMEDY = "Write decimal points and no thousands separators, and name every column"
+_JOINED = "differing numbers that may be two fields run together"
+_JOINED_REMEDY = "Print a space between fields, and exponents with an E, as ES16.8E3 does"
 
 
 class OutputScan(Record, frozen=True):
@@ -147,18 +149,16 @@ def _number_pairs(
     if not aligned:
         lengths = f"{format_count(len(out.cells), 'cell')} where the reference has {len(ref.cells)}"
         counter.record("rows of another length", f"line {out.line}: {lengths}")
-    if out.doubtful and ref.doubtful:
-        doubts = zip_longest(out.doubtful, ref.doubtful, fillvalue="")
-        if pair := next((pair for pair in doubts if pair[0] != pair[1]), None):
-            counter.record(_UNCERTAIN, f"line {out.line}: {_both(*pair)}. {_UNCERTAIN_REMEDY}")
-    elif not aligned and (doubts_of_one := out.doubtful or ref.doubtful):
-        text = one_line(doubts_of_one[0], 40)
-        counter.record(_UNCERTAIN, f"line {out.line}: `{text}`. {_UNCERTAIN_REMEDY}")
+    _record_doubts(out, ref, counter)
     # A row that cannot be paired is still searched for NaN and asterisks.
     pairs = zip(out.cells, ref.cells if aligned else out.cells, strict=True)
     for column, (actual, expected) in enumerate(pairs, 1):
         if not isinstance(actual, str) and not isinstance(expected, str):
-            yield actual, expected, out, column
+            if actual != expected and (actual in out.joined or expected in ref.joined):
+                example = f"{_position(out, column)}: {_both(actual, expected)}"
+                counter.record(_JOINED, f"{example}. {_JOINED_REMEDY}")
+            else:
+                yield actual, expected, out, column
         elif is_overflow(actual):
             counter.record("asterisks for a number too wide to print", _position(out, column))
         elif actual != expected:
@@ -167,6 +167,17 @@ def _number_pairs(
                 counter.record(_UNCERTAIN, f"{example}. {_UNCERTAIN_REMEDY}")
             else:
                 counter.record("words that differ", example)
+
+
+def _record_doubts(out: TableRow, ref: TableRow, counter: FaultCounter) -> None:
+    """Tally a difference in the text whose commas may be part of a number."""
+    if out.doubtful and ref.doubtful:
+        doubts = zip_longest(out.doubtful, ref.doubtful, fillvalue="")
+        if pair := next((pair for pair in doubts if pair[0] != pair[1]), None):
+            counter.record(_UNCERTAIN, f"line {out.line}: {_both(*pair)}. {_UNCERTAIN_REMEDY}")
+    elif len(out.cells) != len(ref.cells) and (doubts_of_one := out.doubtful or ref.doubtful):
+        text = one_line(doubts_of_one[0], 40)
+        counter.record(_UNCERTAIN, f"line {out.line}: `{text}`. {_UNCERTAIN_REMEDY}")
 
 
 def _both(actual: Cell, expected: Cell) -> str:

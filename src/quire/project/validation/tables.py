@@ -19,6 +19,7 @@ from quire.project.validation.cells import (
     parse_field,
     parse_word,
 )
+from quire.project.validation.joined_fields import FieldLayouts
 
 SAMPLE_LINES = 500
 """How many lines decide a file's dialect."""
@@ -57,6 +58,8 @@ class TableRow(Record, frozen=True):
     doubtful: Sequence[str] = ()
     place: str = ""
     """How to name the row, in a file that is not read by lines."""
+    joined: Sequence[Cell] = ()
+    """The cells that may each be two fields with no space between them."""
 
 
 class TableDialect(Record, frozen=True):
@@ -78,8 +81,7 @@ def parse_rows(lines: Iterable[str], suffix: str = "") -> Iterator[TableRow]:
     rest = enumerate(lines, 1)
     sample = _take_sample(rest)
     is_csv = suffix in (".csv", ".tsv")
-    dialect = detect_dialect([line for _, line in sample], is_csv)
-    reader = _RowReader(chain(sample, rest), dialect, is_csv)
+    reader = _RowReader(chain(sample, rest), [line for _, line in sample], is_csv)
     empty: list[TableRow] = []
     for row in reader.rows():
         if not row.cells:  # a row of missing values, unless it is above or below the table
@@ -184,13 +186,14 @@ def _strip_comment(line: str) -> str:
 
 
 class _RowReader:
-    """Reader of the lines of one file, in a known dialect."""
+    """Reader of the lines of one file, in the dialect of a sample of them."""
 
-    def __init__(self, lines: Iterator[NumberedLine], dialect: TableDialect, is_csv: bool) -> None:
+    def __init__(self, lines: Iterator[NumberedLine], sample: Sequence[str], is_csv: bool) -> None:
         self.has_data = False
         self._has_heading = False
         self._lines = lines
-        self._dialect = dialect
+        self._dialect = detect_dialect(sample, is_csv)
+        self._layouts = FieldLayouts(map(_strip_comment, sample))
         self._is_csv = is_csv
 
     def rows(self) -> Iterator[TableRow]:
@@ -280,9 +283,15 @@ class _RowReader:
         has_gaps = len(words) < len(spans) and (self.has_data or _has_number(cells))
         if has_gaps and (columns := _columns_of(line, spans)):
             placed = dict(zip(columns, words, strict=True))
-            parts = (parse_cells(placed.get(at, "")) or [""] for at in range(columns[-1] + 1))
+            reached = _spans(line)
+            kept = (  # a column that another's word reaches over is not blank
+                at
+                for at in range(columns[-1] + 1)
+                if at in placed or not any(start < spans[at][1] <= end for start, end in reached)
+            )
+            parts = (parse_cells(placed.get(at, "")) or [""] for at in kept)
             cells = [cell for part in parts for cell in part]
         if cells:
-            yield TableRow(
-                number, cells, "data", _NUMBER_WITH_COMMA.findall(line) if "," in line else ()
-            )
+            doubtful = _NUMBER_WITH_COMMA.findall(line) if "," in line else ()
+            joined = self._layouts.joined_numbers(line)
+            yield TableRow(number, cells, "data", doubtful, joined=joined)
