@@ -225,6 +225,17 @@ def test_no_item_starts_once_the_budget_is_spent(rig):
     assert [each["failureClass"] for each in result["results"]] == [None, None, "budget_exhausted"]
 
 
+def test_a_run_that_is_killed_counts_towards_the_budget(rig):
+    rig.serve(*by_step(says("Ok.")), target={"pricing": {"input": 10_000, "output": 0}})
+    # Its events stop before their end, and it leaves no receipt.
+    cut = shell("QUIRE_STATE_DIR=$PWD/s $QUIRE_ENTRY run --json Go | grep -v '\"agent_end\"'")
+    matrix = {"repeats": 3, "maxCostUsd": 1.5}
+    results = run(rig, task(runner=cut), matrix=matrix, flags=["-j1"], expect=1)["results"]
+    assert [each["failureClass"] for each in results] == [None, None, "budget_exhausted"]
+    assert results[0]["metrics"]["cost.partialUsd"] == pytest.approx(1)
+    assert "cost.usd" not in results[0]["metrics"]
+
+
 def test_the_three_kinds_of_workspace(rig):
     rig.commit({"f": "first", "big/x": ""})
     first = rig.git("rev-parse", "HEAD").strip()

@@ -75,6 +75,8 @@ class EventStream:
             found |= metric_group("cost", usd=used.cost_usd)
         elif used.estimated:
             found |= metric_group("cost", estimatedUsd=used.cost_usd)
+        elif priced := [each.cost_usd for each in spent if each.cost_usd]:
+            found |= metric_group("cost", partialUsd=sum(priced))
         if counts["session"] or self._workers:
             found |= metric_group(
                 "stream",

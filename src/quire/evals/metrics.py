@@ -15,7 +15,7 @@ _NUMBERS = {
     "task": "exitCode",
     "runner": "exitCode replies",
     "verifier": "exitCode",
-    "cost": "usd estimatedUsd",
+    "cost": "usd estimatedUsd partialUsd",
     "tokens": "input output total cacheRead cacheWrite",
     "receiptUsage": "receiptCount totalTokens costUsd",
     "latency": "wallMs modelMs",

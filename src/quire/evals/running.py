@@ -178,5 +178,5 @@ class Evaluation:
 
 
 def _cost(result: ItemResult) -> float:
-    names = "cost.usd", "cost.estimatedUsd", "receiptUsage.costUsd"
+    names = "cost.usd", "cost.estimatedUsd", "cost.partialUsd", "receiptUsage.costUsd"
     return max(float(result.metrics.get(name, 0)) for name in names)
