@@ -423,3 +423,11 @@ def test_a_long_build_shows_its_progress(rig):
     assert "100% indexing the code" in screen
     assert "400 files, 400 lines, 400 definitions" in screen
     assert "indexing" not in rig.at_terminal("context", "index")
+
+
+async def test_references_say_that_code_in_another_language_was_not_searched(rig):
+    rig.put({"a.c": "int step(void);\n", "wrap.pyx": "step()\n", "b.c.in": "step();\n", "x.in": ""})
+    assert (await nav(rig, "references", "step"))[-1] == '2 files not indexed; see mode="unparsed".'
+    assert await nav(rig, "unparsed") == [
+        f"{name} (in a language that the index does not read)" for name in ("b.c.in", "wrap.pyx")
+    ]

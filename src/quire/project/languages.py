@@ -87,6 +87,10 @@ _INDEX_ONLY_GRAMMARS = {
     **dict.fromkeys((".inl", ".ipp", ".tpp", ".tcc"), "cpp"),
     ".hip": "cuda",
 }
+UNREAD_SUFFIXES = frozenset(
+    ".pyx .pxd .pxi .pyf .i .swg .fypp .cuf .cl .m .mm .r .ipynb .kt .scala .vue .svelte".split()  # noqa: SIM905
+)
+"""Languages that the index does not read, and whose code may use names from those that it does."""
 _INC_PATTERNS = {
     "fortran": rb"""(?imx) ^[ \t]* (?:
         (?: integer | real | double[ ]precision | complex | logical | character | type | dimension
@@ -107,6 +111,12 @@ def compiled_language(path: PurePath) -> str | None:
 def index_grammar_for(path: PurePath) -> str | None:
     """Return the grammar that indexes a file. The index reads more suffixes than syntax checks."""
     return grammar_for(path) or _INDEX_ONLY_GRAMMARS.get(path.suffix.lower())
+
+
+def is_unread_source(path: PurePath) -> bool:
+    """Tell whether a file is in a language that the index lacks, or is a template like `a.c.in`."""
+    is_template = path.suffix == ".in" and index_grammar_for(path.with_suffix("")) is not None
+    return is_template or path.suffix.lower() in UNREAD_SUFFIXES
 
 
 def detect_grammar(path: Path, start: bytes) -> str | None:

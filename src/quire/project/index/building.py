@@ -19,7 +19,7 @@ from quire.core.records import to_json
 from quire.core.text import one_line, repair_unicode
 from quire.project.index.records import ScannedFile
 from quire.project.index.store import IndexStore
-from quire.project.languages import index_grammar_for
+from quire.project.languages import index_grammar_for, is_unread_source
 from quire.workspace.capture import OutputCapture
 from quire.workspace.walk import walk
 
@@ -103,7 +103,8 @@ async def _file_stamps(root: Path, runner: Runner) -> dict[str, str]:
     async for entry in walk(root, root, runner, None, everything=False):
         path = entry.path[len(str(root).rstrip("/")) + 1 :]
         has_suffix = "." in entry.name
-        is_source = index_grammar_for(PurePath(entry.name)) if has_suffix else True
+        name = PurePath(entry.name)
+        is_source = not has_suffix or index_grammar_for(name) or is_unread_source(name)
         if is_source and entry.is_file(follow_symlinks=False) and repair_unicode(path) == path:
             with suppress(OSError):
                 status = entry.stat()

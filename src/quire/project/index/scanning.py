@@ -17,7 +17,7 @@ from quire.project.index.definitions import PARSE_SECONDS, find_definitions
 from quire.project.index.imports import importable_names, imports_of
 from quire.project.index.preprocessing import strip_comments
 from quire.project.index.records import Role, ScannedFile, Symbol, words_in
-from quire.project.languages import LANGUAGES, detect_grammar
+from quire.project.languages import LANGUAGES, detect_grammar, is_unread_source
 from quire.workspace.secrets.redactor import Redactor
 
 MAX_BYTES = 2 * MB
@@ -33,6 +33,8 @@ _ENTRY_POINT = re.compile(
 
 
 def scan(path: str) -> ScannedFile:
+    if is_unread_source(Path(path)):
+        return ScannedFile(fault="in a language that the index does not read", is_skipped=True)
     with Path(path).open("rb") as file:
         start = file.read(16 * KB)
         if (grammar := detect_grammar(Path(path), start)) is None:
