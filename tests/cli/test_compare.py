@@ -312,6 +312,10 @@ def test_an_editable_install_leads_into_each_copy(rig, hook):
     rig.put({"src/pkg/__init__.py": "X = 2\n"})
     report = compare(rig, ".venv/bin/python", "-c", "import pkg; print(pkg.X)", expect=1)
     assert "2 where the base has 1" in detail(report)
+    rig.put({"run.sh": ".venv/bin/python -u -I -c 'import pkg; print(pkg.X)'\n"})
+    report = compare(rig, "sh", "run.sh", expect=1)
+    assert "`python -u -I` imports an editable install" in detail(report)
+    assert "src/pkg/__init__.py" in detail(report)
 
 
 def test_bad_input_says_what_to_do(rig):

@@ -2,9 +2,11 @@
 
 import os
 import random
+import re
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -14,6 +16,7 @@ from quire.core.errors import QuireError, describe_error
 from quire.core.process import Runner
 from quire.core.records import Record
 from quire.core.text import format_count, format_list
+from quire.project.checks import read_start
 from quire.project.compare.copies import TreeCopy, records_reads, work_folder
 from quire.project.compare.history import GitListing
 from quire.project.compare.layout import CopyLayout, is_source
@@ -41,6 +44,9 @@ LONGEST_BUDGET = 600
 
 _PAIRS_IF_DIFFERENT = 4
 _SHORT_SECONDS = 0.05
+
+_SCRIPT = re.compile(r"[^.]+|.*\.(sh|bash|mk|py)")
+_ISOLATED_PYTHON = re.compile(r"(?i:python)[\d.)}]*+(?: ++-[bBdOqsSuP]++)*? ++-[bBdOqsSuP]*+[IE]")
 
 
 class ComparisonHost(Record, frozen=True):
@@ -271,6 +277,8 @@ class _Comparison:
         if not sources:
             return
         sees_reads, seconds = records_reads(self._held), self._trial_seconds(first_pair)
+        read = base.read | new.read if sees_reads else set()
+        await in_thread(lambda: self._require_redirected_imports(sources, read))
         for side in (base, new):
             own = {*layout.changed, *side.built}
             if side.read & own if sees_reads else await side.needs(own, seconds):
@@ -281,6 +289,22 @@ class _Comparison:
             "Run the project's own program by a relative path, and not an installed one. "
             "Build it inside the project, with --build."
         )
+
+    def _require_redirected_imports(self, sources: Sequence[str], read: set[str]) -> None:
+        """Fail if Python may have imported changed files from the user's tree, on both sides."""
+        unread = [name for name in sources if name.endswith(".py") and name not in read]
+        if not unread:
+            return
+        scripts = (
+            self._plan.root / name for name in sorted(read) if _SCRIPT.fullmatch(Path(name).name)
+        )
+        texts = chain([self._plan.run.command], map(read_start, scripts))
+        if found := next(filter(None, map(_ISOLATED_PYTHON.search, texts)), None):
+            raise ComparisonError(
+                f"Both sides may have run the same code: `{found[0]}` imports an editable install "
+                f"from your tree, and neither side read its own {format_list(unread, 5)}.\n"
+                "Run Python without -I and -E, or commit changes that the command does not use."
+            )
 
     def _note_absent_files(self, layout: CopyLayout) -> None:
         if layout.left_out:
