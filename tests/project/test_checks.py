@@ -236,6 +236,8 @@ def test_npm(rig, reporter):
     [
         ({}, []),
         ({"package.json": "{", "CMakePresets.json": "{", "pyproject.toml": b"\xff["}, []),
+        ({"package.json": '{"scripts": {"test": "jest",}}'}, ["test npm"]),
+        ({"pyproject.toml": "[project]\r[tool.ruff]\r"}, ["lint ruff"]),
         ({"package.json": '{"scripts": ["test"]}', "Makefile/x": ""}, []),
         ({"package.json": '{"scripts": {"test": "echo Error: no test specified"}}'}, []),
         ({"Makefile": "# CMAKE generated file: DO NOT EDIT!\nall:\ntest:\n"}, []),

@@ -222,6 +222,8 @@ def test_a_fault_in_a_trusted_file_is_an_error(rig):
 def test_a_no_break_space_after_a_colon_is_named(rig):
     with pytest.raises(UsageError, match="line 2 has a no-break space"):
         load(rig, "rigor: high\nautonomy:\u00a0suggest\ntheme: dark\n")
+    with pytest.raises(UsageError, match="line 1 has a no-break space"):
+        load(rig, "autonomy:\u00a0suggest\n")
 
 
 @pytest.mark.system

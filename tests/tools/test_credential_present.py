@@ -33,6 +33,7 @@ async def test_the_reply_says_where_it_looked_and_never_holds_the_value(rig):
         ("A=\n  export TOKEN = 'a b' # note\n", True),
         ('A="x\\"\ny"\nTOKEN="#"', True),
         ("TOKEN=#a", True),
+        ("# old Mac\rTOKEN=a\rB=b\r", True),
         (b"A=\xff\nTOKEN=\xfe", True),
         ("TOKEN=\r\nB=b\r\n", False),
         ('TOKEN="" # unset\n', False),

@@ -62,13 +62,13 @@ _MAX_READ_BYTES = 2 * MB
 
 
 def read_start(path: Path) -> str:
-    """Return the start of a file without BOM or carriage returns, or "" if it is unreadable."""
+    """Return the start of a file with LF line ends and no BOM, or "" if it is unreadable."""
     try:
         with open_regular(path) as file:
             start = file.read(_MAX_READ_BYTES)
     except (OSError, ToolError):
         return ""
-    return start.decode("utf-8-sig", "surrogateescape").replace("\r", "")
+    return start.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _has_line(path: Path, pattern: str) -> bool:
@@ -393,8 +393,15 @@ def _go_checks(folder: Path) -> Iterator[Check]:
 
 
 def _npm_checks(folder: Path) -> Iterator[Check]:
+    """Yield the scripts. Those of a faulty file count too, so that npm says what is wrong."""
+    path = folder / "package.json"
+    scripts = {name: _json_string(path, "scripts", name) for name in get_args(CheckName)}
+    try:
+        json.loads(text := read_start(path))
+    except (ValueError, RecursionError):
+        scripts = dict(re.findall(r'"(\w++)"\s*+:\s*+"([^"]*+)', text.partition('"scripts"')[2]))
     for name in get_args(CheckName):
-        script = _json_string(folder / "package.json", "scripts", name)
+        script = scripts.get(name, "")
         if script.strip() and "no test specified" not in script:
             yield Check(name, "npm", (("npm", "run", name),))
 

@@ -80,7 +80,10 @@ def parse_mapping(
     parse = partial(parse_document, source, path)
     document = cached_value(cache, str(path), source, parse) if cache else parse()
     if not isinstance(document, dict | None):
-        raise UsageError(f"{path} must hold `key: value` lines, with a space after each colon.")
+        remedy = f" Its {pasted}" if (pasted := _describe_pasted_space(source)) else ""
+        raise UsageError(
+            f"{path} must hold `key: value` lines, with a space after each colon.{remedy}"
+        )
     if document and newest:
         check_version(document, path, newest)
     return document or {}
@@ -95,10 +98,16 @@ def check_version(document: dict[str, Any], path: Path, newest: int) -> None:
         )
 
 
-def _describe_yaml_error(error: Exception, source: bytes) -> str:
+def _describe_pasted_space(source: bytes) -> str:
     if pasted := re.search(rb"(?m)^[ \w-]*:?\xc2\xa0", source):  # as from a web page
         line = source.count(b"\n", 0, pasted.start()) + 1
         return f"line {line} has a no-break space. Type a plain space there."
+    return ""
+
+
+def _describe_yaml_error(error: Exception, source: bytes) -> str:
+    if pasted := _describe_pasted_space(source):
+        return pasted
     mark = getattr(error, "problem_mark", None)
     problem = getattr(error, "problem", None)
     if mark is None:

@@ -12,6 +12,7 @@ from quire.core.errors import ToolError
 from quire.core.patterns import lazy_pattern
 from quire.core.text import MB, format_size
 from quire.core.tool import ToolContext, tool
+from quire.storage.reading import decode_text
 from quire.workspace.files import open_regular, resolve
 
 MAX_BYTES = 1 * MB
@@ -61,5 +62,5 @@ def _assigned(path: Path) -> dict[str, bool]:
         raise ToolError(
             f"{path} is over {format_size(MAX_BYTES)}. Name a file of NAME=value lines."
         )
-    assignments = _ASSIGNMENT.findall(data.decode("utf-8-sig", errors="replace"))
+    assignments = _ASSIGNMENT.findall(decode_text(data).replace("\r", "\n"))
     return {name: bool("".join(value).strip()) for name, *value in assignments}
