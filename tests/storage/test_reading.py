@@ -1,7 +1,11 @@
 """The shared readers of text and JSON."""
 
+import json
+from pathlib import Path
+
 import pytest
 
+from quire.storage.documents import parse_document
 from quire.storage.reading import decode_text, parse_json, read_text
 
 
@@ -20,3 +24,8 @@ def test_json_may_start_with_a_byte_order_mark():
 def test_every_fault_in_json_is_a_value_error(source):
     with pytest.raises(ValueError, match=r"."):
         parse_json(source, list)
+
+
+def test_json_escapes_in_a_document_give_whole_characters():
+    document = {"𝜇": ["𝜈 = 1 µm"]}
+    assert parse_document(json.dumps(document).encode(), Path("a.json")) == document

@@ -56,7 +56,15 @@ def _copy_plain(value: Any, depth: int) -> Any:
     if depth < 0:
         raise TooLargeError
     if isinstance(value, dict):
-        return {str(k): _copy_plain(v, depth - 1) for k, v in value.items() if v is not None}
+        given = ((key, each) for key, each in value.items() if each is not None)
+        return {_join_pairs(str(key)): _copy_plain(each, depth - 1) for key, each in given}
     if isinstance(value, list):
         return [_copy_plain(item, depth - 1) for item in value]
-    return value
+    return _join_pairs(value) if isinstance(value, str) else value
+
+
+def _join_pairs(text: str) -> str:
+    """Join the two escapes that JSON has for a character beyond U+FFFF. A lone one stays."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
