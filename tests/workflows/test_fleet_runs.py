@@ -111,8 +111,67 @@ def test_the_user_is_warned_of_their_uncommitted_work_only_if_the_run_commits(ri
     serve_dispatcher(rig, (), {"DO IT": commits("a")})
     for steps, is_warned in (([], False), ([code("commit", "a", commitFrom=["a"])], True)):
         declare(rig, contract(agent("a"), *steps))
-        rig.put({"a": "mine"})
-        assert ("uncommitted work in a." in rig.quire("fleet", "run", "job").stderr) == is_warned
+        rig.put({"mine": "unfinished"})
+        (rig.project / "a").unlink(missing_ok=True)
+        said = rig.quire("fleet", "run", "job").stderr
+        assert ("uncommitted work in mine." in said) == is_warned
+
+
+def edits(command):
+    return [calls("bash", command=command), report()]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_commits_take_only_the_runs_lines_of_a_file_that_the_user_has_edited(rig, end):
+    def lines(words):
+        return "".join(word + end for word in words.split())
+
+    first = edits("sed -i s/four/FOUR/ 'a b'; rm gone; echo new > new")
+    serve_dispatcher(rig, (), {"The result of": edits("sed -i s/FOUR/4/ 'a b'"), "DO IT": first})
+    again = code("again", "two", command="commit", commitFrom=["two"])
+    save = code("commit", "one", commitFrom=["one"])
+    declare(rig, contract(agent("one"), save, agent("two", "commit"), again))
+    start = lines("one two three four five six seven")
+    rig.commit({"a b": start, "gone": "old", ".gitattributes": "* text=auto\n"})
+    rig.put({"a b": start.replace("one", "staged"), "other": "staged"})
+    rig.git("add", "a b", "other")
+    rig.put({"a b": lines("staged two three four five six unstaged")})
+    before = rig.git("rev-parse", "HEAD"), rig.git("diff", "--cached"), rig.git("diff")
+    run_fleet(rig)
+    assert rig.git("show", "HEAD~1:a b") == "one\ntwo\nthree\nFOUR\nfive\nsix\nseven\n"
+    assert rig.git("show", "HEAD:a b") == "one\ntwo\nthree\n4\nfive\nsix\nseven\n"
+    assert rig.git("show", ":a b") == "staged\ntwo\nthree\n4\nfive\nsix\nseven\n"
+    left = (rig.project / "a b").read_bytes().decode()
+    assert left == lines("staged two three 4 five six unstaged")
+    assert rig.git("show", "--name-status", "--format=", "HEAD~1") == "M\ta b\nD\tgone\nA\tnew\n"
+    assert rig.git("status", "--porcelain") == 'MM "a b"\nA  other\n'
+    rig.quire("receipt", "verify", "--commit", "HEAD")
+    rig.quire("undo")
+    assert (rig.git("rev-parse", "HEAD"), rig.git("diff", "--cached"), rig.git("diff")) == before
+
+
+def test_a_change_to_the_users_own_lines_is_left_for_them_to_commit(rig):
+    serve_dispatcher(rig, (), {"DO IT": edits("sed -i s/1/2/ a; echo new > b")})
+    declare(rig, contract(agent("a"), code("commit", "a", commitFrom=["a"])))
+    rig.commit({"a": "x = 1\n"})
+    rig.put({"a": "x = 1  # private\n"})
+    head = rig.git("rev-parse", "HEAD")
+    assert "to a cannot be separated" in rig.quire("fleet", "run", "job", expect=1).stdout
+    assert rig.git("rev-parse", "HEAD") == head
+    rig.git("commit", "-m", "Mine", "a")
+    run_fleet(rig, "--resume")
+    assert rig.git("show", "--name-only", "--format=") == "b\n"
+
+
+def test_an_edit_that_the_user_makes_after_the_step_is_not_committed(rig):
+    serve_dispatcher(rig, (), {"DO IT": edits("sed -i s/one/1/ a")})
+    steps = agent("a"), code("gate", "a"), code("commit", "gate", commitFrom=["a"])
+    declare(rig, contract(*steps), gate="grep -q mine a")
+    rig.commit({"a": "one\ntwo\n"})
+    run_fleet(rig, expect=1)
+    rig.put({"a": "1\ntwo\nmine\n"})
+    run_fleet(rig, "--resume")
+    assert (rig.git("show", "HEAD:a"), rig.text("a")) == ("1\ntwo\n", "1\ntwo\nmine\n")
 
 
 def test_no_step_of_a_run_that_was_undone_has_a_part_in_a_commit(rig):
@@ -386,6 +445,7 @@ def test_a_refused_commit_keeps_the_index_and_one_made_by_hand_lets_the_run_go_o
     rig.put({"a": "staged", ".git/hooks/pre-commit": "#!/bin/sh\nexit 1\n"})
     (rig.project / ".git/hooks/pre-commit").chmod(0o755)
     rig.git("add", "a")
+    (rig.project / "a").unlink()
     assert run_fleet(rig, expect=1)["failed"] == ["commit"]
     assert rig.git("show", ":a") == "staged"
     rig.git("commit", "--no-verify", "-am", "By hand")

@@ -48,6 +48,7 @@ from quire.workflows.boundaries import changes_by_task
 from quire.workflows.context import WorkflowContext
 from quire.workflows.contract import WorkflowTask, is_within_writes
 from quire.workflows.log import State, TaskAttempted, TaskEnded
+from quire.workflows.own_changes import OwnChanges
 from quire.workflows.prepared import is_test
 from quire.workflows.registry import MESSAGE, RegisteredCommand
 from quire.workspace.capture import KEPT_AT_EACH_END, OutputCapture
@@ -55,6 +56,7 @@ from quire.workspace.files import real_path
 from quire.workspace.git import common_folder, git_folder, head_commit
 from quire.workspace.interception.probe import interception_fault
 from quire.workspace.jobs import describe_exit
+from quire.workspace.undo.changes import Changes, PathChange
 from quire.workspace.undo.coverage import Coverage
 
 TIMED_OUT = 124
@@ -62,6 +64,25 @@ NOT_STARTED = 127
 MAX_EXCERPT = 8_000
 
 _PASSED_VARIABLES = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "AI_AGENT")
+
+_COMMIT_ROWS = """\
+set -e
+cd "$(git rev-parse --show-toplevel)"
+for head in MERGE_HEAD CHERRY_PICK_HEAD; do
+  if git rev-parse -q --verify $head; then echo "Finish the merge or cherry-pick first"; exit 1; fi
+done
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
+index=$(git rev-parse --git-path index)
+export GIT_INDEX_FILE="$scratch/index"
+if git rev-parse -q --verify HEAD >/dev/null; then
+  cp -p "$index" "$scratch/index"
+  git read-tree --reset HEAD
+fi
+printf '%s\\0' "$@" | git update-index -z --index-info
+git commit --quiet --no-gpg-sign -m "$0"
+"""
+"""The built-in commit of parts of files. The rows of a `PartialCommit` follow the message."""
 
 
 class CodeRecord(Record, frozen=True, omit_defaults=False):
@@ -322,7 +343,7 @@ async def warn_of_uncommitted(run: WorkflowContext) -> None:
     if pending := sorted(await committer.staged_paths() | await committer.unstaged_paths()):
         risk = "The project's own commit command may take it"
         if all(map(run.prepared.is_built_in, committing)):
-            risk = "A file that a step changes is committed whole"
+            risk = "A commit step fails if the run changes the same lines"
         text = (
             f"You have uncommitted work in {format_list(pending, 5)}. "
             f"{risk}, and a commit that leaves "
@@ -347,14 +368,19 @@ async def commit_step(
     message = _commit_message(run, task)
     argv = tuple(message if word == MESSAGE else word for word in command.argv)
     pending = await committer.staged_paths() | await committer.unstaged_paths()
-    own = {path for _, made in await changes_by_task(run.store, run.progress) for path in made}
+    by_task = await changes_by_task(run.store, run.progress)
+    part = None
     if run.prepared.is_built_in(task.work.command):
         within = context.root.relative_to(repository.top)
-        pending = {path for path in own if str(within / path) in pending}
-        if writes := task.work.writes:
-            pending = {path for path in pending if is_within_writes(writes, path)}
-        argv += tuple(sorted(pending))
-    if not pending and own and run.progress.is_resumed:
+        own = _left_to_commit(run, by_task).items()
+        taken = {p: made for p, made in own if str(within / p) in pending and _covers(task, p)}
+        try:
+            part = await OwnChanges(run.store, repository).separate(taken)
+        except QuireError as error:
+            return TaskEnded(task.id, "failed", reason=str(error))
+        pending = set(part.committed if part else taken)
+        argv = (*(("sh", "-c", _COMMIT_ROWS, message) if part else argv), *sorted(pending))
+    if not pending and any(made for _, made in by_task) and run.progress.is_resumed:
         reason = "the run's changes are already committed, with no trailers if that was cut short"
         return TaskEnded(task.id, "succeeded", reason=reason)
     if not pending:
@@ -366,7 +392,11 @@ async def commit_step(
         return ended
     ended = replace(ended, state="succeeded")  # even if it was stopped in a hook afterwards
     try:
-        done = await (await _recorded(run, repository)).adopt()
+        recorded = await _recorded(run, repository)
+        if part:
+            await recorded.names("update-index", "-z", "--index-info", given=part.staged)
+        attribution = context.permissions().settings.attribution
+        done = await Committer(context.paths, recorded, attribution).adopt()
     except QuireError as error:
         context.emit(Notice("warning", str(error)))
         return ended
@@ -375,14 +405,34 @@ async def commit_step(
     return replace(ended, output=done.report, reason=done.report)
 
 
-async def _recorded(run: WorkflowContext, repository: Repository) -> Committer:
-    """Return a committer whose changes to the repository are the run's, and so undone with it."""
+def _covers(task: WorkflowTask, path: str) -> bool:
+    return not task.work.writes or is_within_writes(task.work.writes, path)
+
+
+def _left_to_commit(
+    run: WorkflowContext, by_task: list[tuple[str, Changes]]
+) -> dict[str, list[PathChange]]:
+    """Return, in order, the run's changes to each file since a built-in commit last took it."""
+    left: dict[str, list[PathChange]] = {}
+    succeeded = run.progress.in_state("succeeded")
+    for name, made in by_task:
+        task = run.prepared.contract.tasks[name]
+        is_commit = task.work.command.lower() == "commit" and run.prepared.is_built_in("commit")
+        if is_commit and name in succeeded:
+            left = {path: changes for path, changes in left.items() if not _covers(task, path)}
+        for path, change in made.items():
+            left.setdefault(path, []).append(change)
+    return left
+
+
+async def _recorded(run: WorkflowContext, repository: Repository) -> Repository:
+    """Return the repository such that changes to it are the run's, and so undone with it."""
     context = run.runner.context
     if not await interception_fault(context.runner, [], context.root, has_set_up=False):
         git = git_folder(context.root)
         coverage = Coverage(run.store, granted=[real_path(common_folder(git))] if git else [])
         repository = replace(repository, runner=run.span.intercept(context.runner, coverage))
-    return Committer(context.paths, repository, context.permissions().settings.attribution)
+    return repository
 
 
 def _commit_message(run: WorkflowContext, task: WorkflowTask) -> str:
