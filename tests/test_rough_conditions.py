@@ -91,6 +91,12 @@ class TestChildren:
         assert await rig.bash("echo $PAGER $EDITOR $VISUAL") == "cat false false"
 
 
+FROM_OLLAMA = {
+    "system_fingerprint": "fp_ollama",
+    "choices": [{"message": {"content": "Read a part."}, "finish_reason": "stop"}],
+}
+
+
 class TestServers:
     async def test_a_call_that_ollama_cannot_parse_is_asked_for_in_pieces(self, rig):
         said = """error parsing tool call: raw='{"content":"HALF', err=unexpected end of JSON"""
@@ -132,6 +138,25 @@ class TestServers:
         assert (await rig.run()).text == "Ok."
         assert asked[0]["options"]["num_ctx"] == used
         assert ("a window of only 4,096 tokens" in rig.notices) == (used == 4_096)
+
+    async def test_ollama_as_openai_compat_is_asked_again_in_its_own_protocol(self, rig):
+        cut, asked = [], []
+        record = {"message": {"content": "Read it all."}, "done": True}
+        chats = {
+            "POST /v1/chat/completions": lambda body: cut.append(body) or FROM_OLLAMA,
+            "POST /api/chat": lambda body: asked.append(body) or record,
+        }
+        host = Host(rig, ollama([]) | chats)
+        rig.serve(target={"url": f"{host.address}/v1", "defaultModel": "a"})
+        assert [(await rig.run()).text for _ in range(2)] == ["Read it all."] * 2
+        assert [(b["options"]["num_ctx"], b["truncate"]) for b in asked] == [(32_768, False)] * 2
+        assert len(cut) == rig.notices.count("`lab` is Ollama") == 1
+
+    async def test_a_proxy_that_hides_ollamas_own_api_is_used_with_a_warning(self, rig):
+        host = Host(rig, {"POST /v1/chat/completions": FROM_OLLAMA})
+        rig.serve(target={"url": host.address})
+        assert (await rig.run()).text == "Read a part."
+        assert "is a proxy for Ollama" in rig.notices
 
 
 class TestOverflows:

@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from quire.core.errors import ModelError, QuireError, UsageError
-from quire.core.events import Listener, Notice
-from quire.core.model import Model
+from quire.core.events import Delta, Listener, Notice
+from quire.core.messages import AssistantMessage
+from quire.core.model import Model, ModelInfo, Request
 from quire.core.process import Runner
 from quire.models.adapt.model import AdaptingModel, SavedAdaptations
 from quire.models.catalog import LLAMA_SWAP
-from quire.models.chat.client import ChatClient, OllamaClient
+from quire.models.chat.client import ChatClient, OllamaClient, OllamaFoundError
 from quire.models.failures import UnreachableError, wait_until_loaded
 from quire.models.keys import require_key
 from quire.models.route import (
@@ -29,6 +30,7 @@ from quire.models.route import (
     SMALL_MODEL_PARAMETERS,
     ModelChoice,
     Route,
+    check_headers,
     choose_model,
     default_model,
     resolve_route,
@@ -47,6 +49,8 @@ if TYPE_CHECKING:
     from quire.models.embedded.launch import EmbeddedModel
 
 _CLOUDS_OF_OPEN_MODELS = ("openrouter", "groq")
+
+_OLLAMA = "ollama-native"
 
 _SMALL_WINDOW = 8_192
 _WAIT_SECONDS = 1
@@ -115,10 +119,88 @@ async def connect_directly(
         return
     if choice.kv_cache:
         emit(Notice("warning", "--kv-cache-mode applies only to the embedded model."))
-    async with _remote_route(settings, choice, target, paths, emit) as route:
-        saved = SavedAdaptations(paths, target, route.info.name)
-        async with open_model(route, saved, settings.retry, emit) as model:
-            yield model
+    if target.runtime.lower() == "openai-compat":
+        key = check_headers(target, require_key(target, paths, choice.api_key))
+        target = await _as_known_ollama(target, paths, key) or target
+    async with (
+        _remote_route(settings, choice, target, paths, emit) as route,
+        AsyncExitStack() as stack,
+    ):
+
+        async def open_on(route: Route, target: Target) -> Model:
+            saved = SavedAdaptations(paths, target, route.info.name)
+            return await stack.enter_async_context(open_model(route, saved, settings.retry, emit))
+
+        if route.runtime.id == "openai-compat":
+            yield await OllamaSwitch(route, target, paths, open_on, emit).open()
+        else:
+            yield await open_on(route, target)
+
+
+async def _as_known_ollama(target: Target, paths: Paths, key: str | None) -> Target | None:
+    """Return the target with Ollama's runtime, if Ollama was found there before and still is."""
+    is_known = last_survey(replace(target, runtime=_OLLAMA), paths) is not None
+    return await _as_ollama(target, paths, key) if is_known else None
+
+
+async def _as_ollama(target: Target, paths: Paths, key: str | None) -> Target | None:
+    native = replace(target, runtime=_OLLAMA)
+    with suppress(ModelError):
+        await survey(native, paths, key)
+        return native
+    return None
+
+
+class OllamaSwitch:
+    """A `Model` that drops the first reply with Ollama's mark, and asks in Ollama's protocol.
+
+    Ollama's OpenAI route cannot set the window, and cuts a longer prompt without saying so.
+    """
+
+    def __init__(
+        self,
+        route: Route,
+        target: Target,
+        paths: Paths,
+        open_on: Callable[[Route, Target], Awaitable[Model]],
+        notify: Listener,
+    ) -> None:
+        self._route = route
+        self._target = target
+        self._paths = paths
+        self._open_on = open_on
+        self._notify = notify
+        self._model: Model
+
+    async def open(self) -> Model:
+        self._model = await self._open_on(replace(self._route, rejects_ollama=True), self._target)
+        return self
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._route.info
+
+    async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
+        try:
+            return await self._model.reply(request, emit)
+        except OllamaFoundError:
+            await self._switch()
+        return await self._model.reply(request, emit)
+
+    async def _switch(self) -> None:
+        route = self._route
+        name = self._target.id
+        if native := await _as_ollama(self._target, self._paths, route.key):
+            route = replace(route, runtime=RUNTIMES[_OLLAMA])
+            text = f"`{name}` is Ollama, so Quire uses Ollama's protocol, which cuts no prompt."
+            self._notify(Notice("info", text, "adaptation"))
+        else:
+            text = (
+                f"`{name}` is a proxy for Ollama, which cuts a prompt that is over its window. Set "
+                "capabilities.contextWindow to that window, or give the target Ollama's own url."
+            )
+            self._notify(Notice("warning", text))
+        self._model = await self._open_on(route, native or self._target)
 
 
 def _require_allowed(target: Target) -> None:

@@ -106,6 +106,8 @@ class Route(_RecordWithKey, frozen=True):
     """The user's own. A wire sends the `key` in its own way."""
     key: str | None = None
     has_varying_price: bool = False
+    rejects_ollama: bool = False
+    """Whether a reply from Ollama's OpenAI route raises `OllamaFoundError`."""
 
     def pricing_for(self, prompt_tokens: int) -> Pricing | None:
         """Return the prices of a request that is made now, with a prompt of this length."""

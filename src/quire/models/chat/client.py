@@ -32,6 +32,10 @@ Renderer = Callable[[dict[str, Any]], Awaitable[str]]
 """A function that returns the prompt for a request's body, empty if the template fails."""
 
 
+class OllamaFoundError(Exception):
+    """A reply has the mark of Ollama's OpenAI route, so its prompt may have been cut."""
+
+
 class ChatClient(StreamingClient[Chunk]):
     """The client of the OpenAI Chat Completions protocol."""
 
@@ -90,11 +94,13 @@ class ChatClient(StreamingClient[Chunk]):
         return await self._stream(request, self._writer.body(request, tuning), builder)
 
     def _parse(self, name: str, fields: Any) -> Chunk:
-        has_error = isinstance(fields, dict) and (
-            fields.get("error") or fields.get("object") == "error"
-        )
+        is_object = isinstance(fields, dict)
+        has_error = is_object and (fields.get("error") or fields.get("object") == "error")
         if has_error or name == "error":
             raise parse_refusal(self._route, None, fields, {})
+        is_ollama = is_object and fields.get("system_fingerprint") == "fp_ollama"
+        if is_ollama and self._route.rejects_ollama:
+            raise OllamaFoundError
         return msgspec.convert(self._as_chunk(fields), Chunk, strict=False)
 
     def _as_chunk(self, fields: Any) -> Any:
