@@ -54,11 +54,15 @@ class OwnChanges:
         index = await self._entries("ls-files", "--stage", "-z")
         part = PartialCommit([], [])
         entangled = []
+        are_whole = True
         for path, made in changes.items():
             old = head.get(path, _NO_ENTRY)
             if (new := await self._applied(path, made, old)) is None:
                 entangled.append(path)
-            elif new != old:
+                continue
+            present = present_version(self._store.root / path)
+            are_whole = are_whole and old != new == await self._entry(path, present, (), old)
+            if new != old:
                 staged = await self._merged(index.get(path, _NO_ENTRY), old, new) or new
                 part.committed.append(self._row(path, new, old))
                 part.staged.append(self._row(path, staged, new if new.blob else old))
@@ -68,7 +72,7 @@ class OwnChanges:
                 "uncommitted work there, so nothing was committed. Commit that yourself, and go "
                 "on with --resume"
             )
-        return part
+        return None if are_whole else part
 
     def _row(self, path: str, entry: GitEntry, other: GitEntry) -> str:
         """Return an entry's row. A removal needs an id too, and takes the `other` entry's."""
