@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import threading
 
 import pytest
 from support.folders import FIXTURES
@@ -13,6 +14,7 @@ from support.tmux import Tmux
 from support.workers import (
     CHECK,
     asked_by_workers,
+    ledgers_of_workers,
     makes,
     report,
     serve_dispatcher,
@@ -31,6 +33,7 @@ from quire.dispatch.board import FindingPost
 from quire.dispatch.lazy import LazyDispatcher
 from quire.dispatch.records import latest_batches
 from quire.dispatch.reports import count_failures
+from quire.dispatch.request import WorkerTask
 from quire.dispatch.slots import Reservation
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
@@ -579,6 +582,47 @@ async def test_a_detached_workers_part_outlives_the_undoing_of_a_later_turn(rig)
         await session.run("More.")
     rig.quire("undo")
     assert "Assisted-by" in rig.quire("commit", "-am", "Add a").stdout
+
+
+@pytest.mark.parametrize(
+    ("start", "level", "written"),
+    [
+        ("full-auto", "read-only", []),
+        ("full-auto", "full-auto", ["free"]),
+        ("read-only", "full-auto", []),
+    ],
+)
+async def test_a_running_worker_obeys_new_limits_and_gains_no_authority(rig, start, level, written):
+    rig.commit({"free": "old", "guarded": "old"})
+    changed = threading.Event()
+
+    def once_changed(_):
+        changed.wait(PATIENCE)
+        return calls("ls", path=".")
+
+    writes = [calls("bash", command=f"echo new > {name}") for name in ("free", "guarded")]
+    server = serve_dispatcher(rig, (), {"MAKE": [once_changed, *writes, report()]})
+    async with rig.open(autonomy=start) as session:
+        dispatcher = session.services.plugin(LazyDispatcher)()
+        batch = dispatcher.start_for_user(WorkerTask("MAKE", "coder"))
+        await asyncio.to_thread(wait_for, lambda: asked_by_workers(server))
+        await session.configure({"autonomy": level})
+        session.protect("guarded")
+        await asyncio.to_thread(wait_for, lambda: "guarded" in ledgers_of_workers(rig))
+        changed.set()
+        await batch.task
+    assert len(asked_by_workers(server)) == 4
+    assert [name for name in ("free", "guarded") if rig.text(name) != "old"] == written
+
+
+async def test_a_worker_starts_at_the_level_that_was_set_during_the_turn(rig):
+    serve_dispatcher(rig, (), {"MAKE": [calls("write", path="a", content=""), report()]})
+    async with rig.open() as session:
+        session.services.impose_autonomy("read-only")
+        dispatcher = session.services.plugin(LazyDispatcher)()
+        await dispatcher.start_for_user(WorkerTask("MAKE", "coder")).task
+    assert worker_receipts(rig)[0]["safety"]["autonomy"] == "read-only"
+    assert not (rig.project / "a").exists()
 
 
 async def test_a_pass_on_older_files_hides_no_failure_by_ending_later(rig):

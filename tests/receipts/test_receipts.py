@@ -1,5 +1,6 @@
 """The receipt of a run: what it says, how it is verified, and when a run is killed."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -109,6 +110,29 @@ async def test_a_check_in_the_background_has_its_tree(rig):
     (check,) = rig.receipts[0]["checks"]
     tree = rig.git("rev-parse", "HEAD^{tree}").strip()
     assert (check["exitCode"], check["tree"]["before"], check["tree"]["after"]) == (0, tree, tree)
+
+
+async def test_a_check_that_fails_after_its_turn_has_a_receipt_and_costs_the_trailer(rig):
+    need("make")
+    recipe = "test:\n\t@if [ -e late ]; then until [ -e go ]; do sleep 0.02; done; false; fi\n"
+    rig.commit({"Makefile": recipe, ".gitignore": "go\nlate\n"})
+    model = ScriptedModel(
+        call("write", path="a.c", content="int a;\n"),
+        call("bash", command="make test"),
+        call("bash", command="touch late"),
+        call("bash", command="make test", background=True),
+        say("Done."),
+    )
+    async with rig.open(model) as session:
+        await session.run("Add a.")
+        rig.put({"go": ""})
+        await asyncio.to_thread(wait_for, lambda: len(rig.receipts) == 2)
+    turn, late = rig.receipts
+    assert [[c["passed"] for c in run["checks"]] for run in (turn, late)] == [[True], [False]]
+    assert late["lineage"]["previousRunId"] == turn["runId"]
+    assert "Job ended after its turn" in late["task"]
+    rig.quire("receipt", "verify", late["runId"])
+    assert "No Tested-by" in rig.quire("commit", "-am", "Add a").stdout
 
 
 def test_another_library_verifies_it(rig):

@@ -2,6 +2,7 @@
 
 import json
 
+from quire.ledger.store import WORKERS_FOLDER
 from support.server import calls, says
 
 CHECK = {"name": "looked", "passed": True, "evidence": "read it"}
@@ -49,6 +50,11 @@ def serve_dispatcher(rig, main=(), scripts=(), **settings):
 
 def asked_by_workers(server, words=""):
     return [r for r in server.requests if "dispatch" not in tools_of(r) and words in told(r)]
+
+
+def ledgers_of_workers(rig):
+    ledgers = rig.home.glob(f"state/sessions/{WORKERS_FOLDER}/*/current.jsonl")
+    return "".join(path.read_text() for path in ledgers)
 
 
 def worker_receipts(rig):

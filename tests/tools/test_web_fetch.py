@@ -1,5 +1,6 @@
 """The tool meets only servers on loopback, and names are looked up in a table."""
 
+import asyncio
 import gzip
 import os
 import socket
@@ -13,15 +14,17 @@ from ipaddress import ip_address
 
 import pytest
 import trustme
-from support.rig import answering
+from support.rig import PATIENCE, answering, wait_for
 from support.server import calls, says
-from support.workers import serve_dispatcher
+from support.workers import asked_by_workers, ledgers_of_workers, serve_dispatcher
 
 from quire import events
 from quire.core.effects import Grant
 from quire.core.errors import UsageError
 from quire.core.fetch_scope import FetchScope
 from quire.core.messages import WORKER_RESULT
+from quire.dispatch.lazy import LazyDispatcher
+from quire.dispatch.request import WorkerTask
 from quire.testing import ScriptedModel, call, say
 from quire.tools.web_fetch import make_web_fetch
 from quire.workspace.addresses import AddressRule, parse_address, private_kind
@@ -456,3 +459,28 @@ def test_a_worker_fetches_what_the_user_named_and_not_what_its_orchestrator_did(
     with rig.start("run", *options, "See http://docs.test/") as run:
         run.communicate()
     assert [url for url in reached(web) if url[-1] != "/"] == [f"http://{each}" for each in fetched]
+
+
+@pytest.mark.system
+async def test_a_running_worker_no_longer_fetches_unasked_below_full_auto(rig, web):
+    lowered = threading.Event()
+
+    def fetch(_):
+        lowered.wait(PATIENCE)
+        return calls("web_fetch", url="http://docs.test/late")
+
+    rig.put({".quire/agents/web.md": "---\ndescription: Reads.\ntools: [web_fetch]\n---\nRead."})
+    server = serve_dispatcher(
+        rig, (), {"LOOK": [calls("web_fetch", url="http://docs.test/early"), fetch, says("Done.")]}
+    )
+    async with rig.open() as session:
+        dispatcher = session.services.plugin(LazyDispatcher)()
+        batch = dispatcher.start_for_user(WorkerTask("LOOK", "web"))
+        await asyncio.to_thread(wait_for, lambda: asked_by_workers(server)[1:])
+        await session.configure({"autonomy": "auto-edit"})
+        session.protect(".quire/agents")
+        await asyncio.to_thread(wait_for, lambda: ".quire/agents" in ledgers_of_workers(rig))
+        lowered.set()
+        await batch.task
+    assert "Nobody is here to approve it" in server.last.results[1]
+    assert reached(web) == ["http://docs.test/early"]

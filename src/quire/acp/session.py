@@ -20,7 +20,7 @@ from quire.core.effects import Autonomy
 from quire.core.errors import QuireError, UsageError
 from quire.core.screen import PickerRow, StyledText
 from quire.core.text import did_you_mean, format_list
-from quire.ledger.entries import AutonomySet, BoardSet
+from quire.ledger.entries import BoardSet
 
 _TERMINAL_ONLY = frozenset(
     {"help", "quit", "new", "resume", "tree", "fork", "plan", "background", "settings", "targets"}
@@ -79,8 +79,7 @@ class AcpSession:
         if not self._working:
             return await self.chat.session.configure({"autonomy": level})
         self._next_mode = level
-        self.chat.journal.record(AutonomySet(level))
-        return self.chat.session.tell(AUTONOMY_NEWS[level])
+        return self.chat.session.services.impose_autonomy(level)
 
     async def prompt(self, blocks: Sequence[Any]) -> schema.StopReason:
         if self._working:

@@ -28,6 +28,8 @@ class Journal:
     def __init__(self, ledger: Ledger, emit: Listener) -> None:
         self.ledger = ledger
         self.emit = emit
+        self.on_limits_changed: Callable[[], None] = lambda: None
+        """Called when the autonomy or the protections may have changed."""
         self.view = WorkingSet(ledger.header.cwd)
         self.spent = Usage()
         """The usage of every branch, the workers' included."""
@@ -53,6 +55,7 @@ class Journal:
         """Record a protection so that it survives a loss of power."""
         self.record(entry)
         self.ledger.sync()
+        self.on_limits_changed()
 
     def add_message(self, message: UserMessage | AssistantMessage) -> None:
         usage = message.usage if isinstance(message, AssistantMessage) else None

@@ -1,6 +1,8 @@
 """The start and the end of a turn, which are recorded however it ends."""
 
 import asyncio
+from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,7 +15,7 @@ from quire.core.errors import QuireError
 from quire.core.events import Notice, Outcome, TurnEnded, TurnStarted, TurnStatus
 from quire.core.messages import UserMessage, note
 from quire.ledger import mailbox
-from quire.ledger.entries import AutonomySet, ModelSet, PromptSet
+from quire.ledger.entries import AutonomySet, Checked, ModelSet, PromptSet
 from quire.project.prose import is_prose
 
 _REMINDER = "Your last turn changed files and passed no check afterwards. Check them if you can."
@@ -79,6 +81,7 @@ class TurnLifecycle:
 
     def _open_run(self) -> None:
         services = self._services
+        services.verification.on_late_checks = None
         if services.receipt_writer:
             previous = self._journal.view.last_run
             entry = opening_entry(
@@ -93,7 +96,7 @@ class TurnLifecycle:
         view = journal.view
         model = self._services.config.model.info
         prompt = self._services.prompt
-        autonomy = self._services.settings.autonomy
+        autonomy = self._services.autonomy
         if view.model and (prompt != view.prompt or view.model.name != model.name):
             changed = "The model or its tools changed, so the server must read the session again."
             journal.emit(Notice("info", changed))
@@ -132,6 +135,7 @@ class TurnLifecycle:
                 turn.keep_partial_reply()
                 journal.close_interrupted_calls()
                 journal.record(state.closing_entry(status, reason, tree))
+                services.verification.on_late_checks = partial(_seal_late_checks, services)
                 journal.ledger.sync()
         except QuireError as error:
             status, reason = "failed", str(error)
@@ -151,3 +155,9 @@ class TurnLifecycle:
             outcome = replace(outcome, run_id=self._run_id)
         journal.emit(TurnEnded(outcome))
         return outcome
+
+
+async def _seal_late_checks(services: SessionServices, checks: Sequence[Checked]) -> None:
+    from quire.agent.late_checks import seal_late_checks
+
+    await seal_late_checks(services, checks)

@@ -11,13 +11,15 @@ from quire.agent.guards import LoopGuard
 from quire.agent.inbox import Inbox
 from quire.agent.journal import Broadcast, Journal
 from quire.agent.plugin import Plugin
+from quire.agent.prompt import AUTONOMY_NEWS
 from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.tool_environment import ToolEnvironment
 from quire.agent.verification import VerificationTracker
 from quire.agent.window import ContextWindow
+from quire.core.effects import Autonomy
 from quire.core.model import Prompt
 from quire.core.tool import Tool
-from quire.ledger.entries import ToolReturned
+from quire.ledger.entries import AutonomySet, ToolReturned
 from quire.settings.paths import Paths
 from quire.settings.schema import Settings
 from quire.workspace.jobs import Jobs
@@ -71,12 +73,24 @@ class SessionServices:
         self.plugins: list[Plugin] = []
         self.receipt_writer: ReceiptWriter | None = None
         """A worker has none, since its orchestrator signs for it."""
-        self.inherited_fetch_scope: FetchScope | None = None
-        """What a worker's orchestrator lets it fetch."""
+        self._inherited_fetch_scope: FetchScope | None = None
+        self.imposed_autonomy: Autonomy | None = None
+        """A level that was set during a turn, and overrides the settings."""
 
     @property
     def settings(self) -> Settings:
         return self.config.settings
+
+    @property
+    def autonomy(self) -> Autonomy:
+        return self.imposed_autonomy or self.settings.autonomy
+
+    def impose_autonomy(self, level: Autonomy) -> None:
+        """Change the autonomy during a turn, from its next call on, and tell the model."""
+        self.imposed_autonomy = level
+        self.journal.record(AutonomySet(level))
+        self.inbox.post(AUTONOMY_NEWS[level])
+        self.journal.on_limits_changed()
 
     def set_tools(self, tools: Mapping[str, Tool]) -> None:
         self.tools = tools
@@ -94,11 +108,16 @@ class SessionServices:
         granted = (grant.subject for grant in self.tool_env.grants if grant.kind == "host")
         return self._fetch_sources.scope().with_hosts((*self.settings.sandbox.hosts, *granted))
 
+    def inherit_fetch_scope(self, scope: "FetchScope") -> None:
+        """Set what a worker's orchestrator lets it fetch."""
+        self._inherited_fetch_scope = scope
+        vars(self).pop("_fetch_sources", None)
+
     @cached_property
     def _fetch_sources(self) -> "FetchSources":
         from quire.agent.fetch_sources import FetchSources
 
-        return FetchSources(self.journal, self.inherited_fetch_scope)
+        return FetchSources(self.journal, self._inherited_fetch_scope)
 
     def redact_afresh(self, text: str) -> str:
         """Redact text from outside the gate, after a look for new secret files."""

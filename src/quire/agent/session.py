@@ -73,12 +73,15 @@ class Session:
 
     @property
     def autonomy(self) -> Autonomy:
-        return self.services.settings.autonomy
+        return self.services.autonomy
 
     async def configure(self, values: Mapping[str, Any]) -> None:
         """Change settings, given by dotted key, for this session alone."""
         self._require_idle()
-        self._reconfigure(await self._config_source.change(values))
+        config = await self._config_source.change(values)
+        if "autonomy" in values:
+            self.services.imposed_autonomy = None
+        self._reconfigure(config)
 
     def tell(self, news: str) -> None:
         """Let the model know something, now or before its next step, without starting a turn."""
@@ -233,6 +236,7 @@ class Session:
         earlier = self.services.window
         self._apply(config)
         self.services.window.learn_from(earlier)
+        self._journal.on_limits_changed()
 
     def _apply(self, config: TurnConfig) -> None:
         """Make the tools, the prompt and the window that follow from a model and settings."""

@@ -1,6 +1,6 @@
 """Tracking whether a check has passed since the turn's last change. Prose is no evidence."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -129,6 +129,8 @@ class VerificationTracker:
         self._journal = journal
         self._starts = WeakKeyDictionary["Span", _CheckStart]()
         self._builds: dict[Path, Build] = {}
+        self.on_late_checks: Callable[[Sequence[Checked]], Awaitable[None]] | None = None
+        """Takes a job's checks between turns, when no open receipt would hold them."""
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -169,7 +171,10 @@ class VerificationTracker:
         async with self._tool_env.recorder.hold(span := self._tool_env.span):
             yield found.extend
             if found:
-                checks += await self._record(found, span)
+                recorded = await self._record(found, span)
+                checks += recorded
+                if self.on_late_checks:
+                    await self.on_late_checks([check for check, _ in recorded])
 
     async def state(self) -> VerificationState:
         events = await self._events()

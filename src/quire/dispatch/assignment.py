@@ -35,6 +35,7 @@ class Assignment:
         self._on_cancel = on_cancel
         self._attempts: list[Attempt] = []
         self._guidance: list[str] = []
+        self._make_spec: Callable[[], protocol.Spec]
         self._cancelled = asyncio.Event()
         self._failed_nodes: set[str] = set()
         self._reroute: Reroute | None = None
@@ -78,6 +79,11 @@ class Assignment:
         for attempt in self._attempts[-1:]:
             attempt.link.send(protocol.Guide(text))
 
+    def pass_on_limits(self) -> None:
+        """Hold a running worker to the limits with which it would start now."""
+        if self.last and not self.last.settlement:
+            self._attempts[-1].restrict(self._make_spec())
+
     def cancel(self) -> None:
         self._cancelled.set()
         for attempt in self._attempts[-1:]:
@@ -98,6 +104,7 @@ class Assignment:
         on_attempt: Callable[[], object],
     ) -> None:
         """Make attempts until one is final. Raise `QuireError` only if none can be made."""
+        self._make_spec = make_spec
         limit = self.step.worker_task.timeout_ms
         while not self._cancelled.is_set():
             async with AsyncExitStack() as stack:

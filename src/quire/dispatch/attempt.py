@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from quire.agent.receipt_writer import opening_entry
 from quire.core.commands import Answer
+from quire.core.effects import Autonomy
 from quire.core.errors import QuireError
 from quire.core.events import ApprovalRequested, Notice, TurnStatus, WorkerChanged
 from quire.core.model import ModelInfo
@@ -145,6 +146,19 @@ class Attempt:
         )
         self._publish()
         return self.run
+
+    def restrict(self, present: protocol.Spec) -> None:
+        """Send the worker the autonomy and the new protections of the spec that it would get now.
+
+        Its autonomy never rises above the level at which it was started.
+        """
+        spec = self._spec
+        levels = spec.settings.autonomy, present.settings.autonomy
+        added = tuple(each for each in present.protected if each not in spec.protected)
+        self._spec = replace(spec, protected=spec.protected + added)
+        level = min(levels, key=get_args(Autonomy).index)
+        scope = spec.fetch_scope if present.fetch_scope.is_open else present.fetch_scope
+        self.link.send(protocol.Restrict(level, scope, added))
 
     async def roll_back(self) -> RollbackResult:
         """Take back the changes of a worker that was lost with its node."""

@@ -124,6 +124,11 @@ class Dispatcher:
         self._detaching.set()
         return any(batch.is_awaited for batch in self.batches.values())
 
+    def pass_on_limits(self) -> None:
+        """Hold the running workers to the session's present autonomy and protections."""
+        for assignment in self.assignments:
+            assignment.pass_on_limits()
+
     def records(self) -> list[BatchRecord]:
         """Return the model's latest batches in this project, from any session, oldest first."""
         stored = {

@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from quire.core.checks import CheckFacts
-from quire.core.effects import Grant
+from quire.core.effects import Autonomy, Grant
 from quire.core.events import ApprovalRequested, Delta
 from quire.core.fetch_scope import FetchScope
 from quire.core.messages import AssistantMessage, Message, Usage
@@ -192,6 +192,14 @@ class Guide(_Frame, frozen=True):
     text: str
 
 
+class Restrict(_Frame, frozen=True):
+    """The worker's limits from its next call on. The `protected` paths add to those that it has."""
+
+    autonomy: Autonomy
+    fetch_scope: FetchScope
+    protected: tuple[Protected, ...]
+
+
 class Stop(_Frame, frozen=True):
     """An order to end the run now."""
 
@@ -253,6 +261,7 @@ Order = (
     | Execute
     | Assess
     | Guide
+    | Restrict
     | Stop
     | Decision
     | BoardUpdate

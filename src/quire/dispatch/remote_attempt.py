@@ -93,6 +93,10 @@ class RemoteAttempt(Attempt):
         self._job_name = link.transport.job_name
         return link
 
+    @property
+    def _protected_by_user(self) -> tuple[str, ...]:
+        return tuple(each.path for each in self._spec.protected if each.source == "user")
+
     @cached_property
     def _redact(self) -> SessionRedactor:
         spec = self._spec
@@ -164,7 +168,7 @@ class RemoteAttempt(Attempt):
             model=model,
             owner=this_process(),
             write_roots=spec.write_roots,
-            protected=tuple(each.path for each in spec.protected if each.source == "user"),
+            protected=self._protected_by_user,
             written=earlier.record.written if earlier else (),
         )
         self._work = NodeWork(context, record)
@@ -247,7 +251,12 @@ class RemoteAttempt(Attempt):
         inside = (path for path in observer.written_by_tools if path.is_relative_to(observer.root))
         written = {*work.record.written, *(str(path.relative_to(observer.root)) for path in inside)}
         reports = self._appraised.reports if self._appraised else ()
-        work.record = replace(work.record, written=tuple(sorted(written)), reports=reports)
+        work.record = replace(
+            work.record,
+            written=tuple(sorted(written)),
+            reports=reports,
+            protected=self._protected_by_user,
+        )
         has_changes = self._may_have_changes()
         # A candidate's worktree is not the project, and what it holds is kept for the user.
         is_wanted = end.outcome == "succeeded" or (spec.root != spec.project and has_changes)

@@ -5,6 +5,8 @@ from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from quire.agent.config import ConfigReloader
 from quire.agent.receipt_writer import ReceiptWriter
 from quire.agent.services import SessionServices
@@ -46,6 +48,7 @@ def session_dispatcher(
 
     def permissions() -> ParentPermissions:
         settings = config_source.latest.settings
+        settings = replace(settings, autonomy=services.imposed_autonomy or settings.autonomy)
         roots = tool_env.write_roots
         return ParentPermissions(
             settings=settings,
@@ -112,7 +115,9 @@ def session_dispatcher(
         track_changes=track_changes,
         record_changes=lambda paths: tool_env.recorder.span(paths),
     )
-    return Dispatcher(context)
+    dispatcher = Dispatcher(context)
+    journal.on_limits_changed = dispatcher.pass_on_limits
+    return dispatcher
 
 
 @asynccontextmanager

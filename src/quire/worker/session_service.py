@@ -62,10 +62,27 @@ class SessionService(Service):
         self.send = self.remote.send if self.remote else send_output
         self.observer = RunObserver(Path(self.spec.root))
         self.services: SessionServices
+        self._autonomy = self.spec.settings.autonomy
+        self._restrictions: list[protocol.Restrict] = []
+        self._is_working = False
 
     def handle_order(self, order: protocol.Order) -> None:
         if isinstance(order, protocol.Decision):
             self.services.inbox.deliver(Answer(order.request, order.allow, order.reason))
+        elif isinstance(order, protocol.Restrict):
+            self._restrictions.append(self.remote.inward(order) if self.remote else order)
+            self._obey_restrictions()
+
+    def _obey_restrictions(self) -> None:
+        """Apply those that have come, unless the run has yet to begin or is over."""
+        while self._restrictions and self._is_working and not self.observer.closed:
+            order = self._restrictions.pop(0)
+            self.services.inherit_fetch_scope(order.fetch_scope)
+            for protection in order.protected:
+                self.services.journal.record(protection)
+            if order.autonomy != self._autonomy:
+                self._autonomy = order.autonomy
+                self.services.impose_autonomy(order.autonomy)
 
     async def open_services(self, stack: AsyncExitStack) -> SessionServices:
         spec = self.spec
@@ -103,16 +120,18 @@ class SessionService(Service):
             tool_env.job = job = await stack.enter_async_context(open_job(root, runner, scope))
             self.allocation = job.allocation if job else None
         self.services = SessionServices(paths, journal, tool_env, events, attended=True)
-        self.services.inherited_fetch_scope = spec.fetch_scope
+        self.services.inherit_fetch_scope(spec.fetch_scope)
         add_extensions(self.services, finds_skills="context" in spec.recipe.tools)
         return self.services
 
     def record_inherited(self) -> None:
-        """Record the parent's grants and protections."""
+        """Record the parent's grants and protections, and follow its restrictions from now on."""
         if self.spec.grants:
             self.services.journal.record(Granted(self.spec.grants))
         for protection in self.spec.protected:
             self.services.journal.record(protection)
+        self._is_working = True
+        self._obey_restrictions()
 
     async def send_answer(self, answer: str) -> None:
         """Send the answer of a run that has closed, and what only a node's copy can tell of it."""
