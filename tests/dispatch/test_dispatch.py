@@ -198,6 +198,17 @@ async def test_a_target_that_has_failed_rests(rig):
     assert "and rests for" in results(rig)[1]
 
 
+async def test_a_secret_in_a_recipe_does_not_reach_the_model(rig):
+    token = "ghp_" + "Zr4Vt8Wc3Nb6Hs1q7Zk2Lm9Xp4Rt8Vw1Yb6N"
+    recipe = f"---\ndescription: Explains.\n---\nSign in with {token} first."
+    rig.put({rig.home / "config/agents/tutor.md": recipe})
+    main = [calls("dispatch", task="Explain.", agent="tutor"), says("Done.")]
+    server = serve_dispatcher(rig, main, {"": [says("So.")]})
+    await rig.run()
+    systems = [request.messages[0]["content"] for request in server.requests]
+    assert any("Sign in with [key hidden] first." in text for text in systems)
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

@@ -275,6 +275,7 @@ def test_turning_the_defaults_off_leaves_credentials_and_git_config_closed(rig):
         ("commands: [{id: a, command: b, cwd: /tmp}]", "`cwd` has `/tmp`"),
         ("commands: [{id: a, command: b}]\ntasks: [{id: a, command: c}]", "have the id `a`"),
         ("commands: [{id: a, command: b | c}]", "shellOperators: allow"),
+        ('commands: [{id: a, command: "b\u00a0c"}]', "no-break space"),
         ('deny: ["a \'b"]', "unclosed quote"),
     ],
 )

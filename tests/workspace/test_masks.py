@@ -204,6 +204,20 @@ async def test_a_rule_holds_for_more_files_than_can_be_mounted(rig, key, folders
     assert await readable(rig, rig.project, names) == (names if key == "readOnlyPaths" else [])
 
 
+async def test_a_secret_below_the_folders_that_are_searched_is_hidden_too(rig):
+    rig.commit({"a/b/test.pem": KEY, "a/b/notes": "made-up"})
+    hidden = {"a/b/.env": SECRET, "a/b/c/own.pem": KEY}
+    rig.put(hidden | {"a/b/.env.example": "made-up", "a/b/node_modules/x/.env": "made-up"})
+    for n in range(masking.MAX_FOLDERS):
+        (rig.project / str(n)).mkdir()
+    shown = ["a/b/test.pem", "a/b/notes", "a/b/.env.example", "a/b/node_modules/x/.env"]
+    assert await readable(rig, rig.project, [*hidden, *shown]) == shown
+    attempts = ["mv a/b/.env x", "ln a/b/.env x", "mv a/b x", "rm a/b/.env"]
+    lines = [f"{each} 2> /dev/null && echo went through" for each in attempts]
+    own = "mkdir a/b/d && echo own > a/b/d/.env && cat a/b/d/.env"
+    assert (await script(rig, "\n".join([*lines, own]))).split("\n[sandbox]")[0] == "own"
+
+
 async def test_without_interception_a_crowd_is_covered_by_its_folders(rig, monkeypatch):
     async def fault(_):
         return "it is off"

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -53,6 +53,7 @@ class MaskBuilder:
         self._neighbours = NeighbourFinder(root, self._select)
         self._in_git: dict[tuple[str, int], bool] = {}
         self._tracked: dict[tuple[str, ...], list[str]] = {(): []}
+        self._tracked_names: set[str] | None = None
         self._made = MadePaths(lambda name: name == ".git" or self._sought.has_masked_name(name))
 
     async def masks(self, guarded: Iterable[Path], sandbox: Sandbox, access: Access) -> Masks:
@@ -91,14 +92,18 @@ class MaskBuilder:
             for top in set(outer) - set(self._finders):
                 self._finders[top] = PathFinder([top], self._select, _MAX_GRANTED_FOLDERS)
             found = [path for top in (self._root, *outer) for path in self._finders[top].find()]
-            if not self._finders[self._root].is_complete:
+            if not self._is_complete and self._can_guard:
+                self._give_up(rule for rule in self._sought.rules if rule.origin != BUILT_IN)
+            elif not self._is_complete:
                 self.warning = (
                     f"Only the {MAX_FOLDERS:,} shallowest folders are searched for secret files. "
                     "Add the names of deeper ones to zeroAccessPaths."
                 )
-                if self._can_guard:
-                    self._give_up(rule for rule in self._sought.rules if rule.origin != BUILT_IN)
             return [*found, *self._neighbours.find()]
+
+    @property
+    def _is_complete(self) -> bool:
+        return self._finders[self._root].is_complete
 
     def _select(self, folder: str, names: Collection[str]) -> list[str]:
         """Choose among a folder's names. What fits a rule that gets crowded is not looked at."""
@@ -192,7 +197,26 @@ class MaskBuilder:
             start = f"{glob.escape(str(home))}/."
             rules.update(rule for rule in self.policy.rules if rule.pattern.startswith(start))
         pauses_reads = any(rule.key == SECRET for rule in self._crowded)
-        return PathGuard(self.policy.with_rules(rules), self._made, pauses_reads=pauses_reads)
+        unmasked = None if self._is_complete else partial(self._unmasked, await self._committed())
+        policy = self.policy.with_rules(rules)
+        return PathGuard(policy, self._made, pauses_reads=pauses_reads, unmasked=unmasked)
+
+    def _unmasked(self, committed: Container[str], path: str) -> PathRule | None:
+        """Return the rule that hides a file which lies too deep for the search to have found it."""
+        if not self._sought.has_masked_name(path.rpartition("/")[2]):
+            return None
+        is_missed = self._finders[self._root].has_missed(path) and os.path.isfile(path)  # noqa: PTH113
+        rules = self._sought.fitting(path) if is_missed and not self._made.includes(path) else ()
+        hiding = (r for r in rules if r.key == SECRET and self.policy.holds(r, path))
+        return next((r for r in hiding if r.mask == "always" or path not in committed), None)
+
+    async def _committed(self) -> set[str]:
+        """Return the tracked files that are named like secrets. Git is asked only once."""
+        if self._tracked_names is None:
+            names = await git_fields(self._runner, self._root, "ls-files", "-z")
+            suspects = filter(self._sought.has_masked_name, names)
+            self._tracked_names = {f"{self._root}/{name}" for name in suspects}
+        return self._tracked_names
 
     async def _tracked_in_subfolders(self, hidden: list[Path]) -> list[str]:
         root = self._root

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
 
-from quire.safety.paths import Operation, PathPolicy
+from quire.safety.paths import Operation, PathPolicy, PathRule
 from quire.workspace.interception import operations
 
 _MAX_REFUSALS = 5
@@ -51,15 +51,25 @@ class MadePaths:
 class PathGuard:
     """A `CallGuard` that refuses what a policy does, and notes what commands make."""
 
-    def __init__(self, policy: PathPolicy, made: MadePaths, *, pauses_reads: bool) -> None:
+    def __init__(
+        self,
+        policy: PathPolicy,
+        made: MadePaths,
+        *,
+        pauses_reads: bool,
+        unmasked: Callable[[str], PathRule | None] | None = None,
+    ) -> None:
+        """`unmasked` gives the rule that would hide a file, had the search for secrets found it."""
         self._made = made
-        self.pauses_reads = pauses_reads
+        self.pauses_reads = pauses_reads or bool(unmasked)
         self.refusals: list[str] = []
         self._policy = policy
+        self._unmasked = unmasked
 
     def check(self, operation: operations.Operation) -> None:
-        for path, access in _accesses(operation) if self._policy.rules else ():
-            if rule := self._policy.rule_against(path, access):
+        for path, access in _accesses(operation) if self._policy.rules or self._unmasked else ():
+            rule = self._policy.rule_against(path, access)
+            if rule := rule or (self._unmasked and self._unmasked(path)):
                 reason = f"A command may not {access} {path}: {rule.key} ({rule.origin})."
                 if reason not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
                     self.refusals.append(reason)

@@ -214,6 +214,8 @@ def _check_rules(rules: SafetyFileRules, inside_only: bool) -> None:
             if _is_outside(place):
                 raise SchemaError(f"`{key}` has `{place}`. Give a path inside the project.")
     for command in rules.commands:
+        if "\N{NO-BREAK SPACE}" in command.command:
+            raise SchemaError(f"the command `{command.id}` has a no-break space. Type it again.")
         if command.shell_operators == "deny" and set(command.command.strip()) & set("|&;<>`\n"):
             raise SchemaError(
                 f"the command `{command.id}` has a shell operator. Add `shellOperators: allow`."

@@ -155,9 +155,8 @@ def _parse(name: str, source: bytes) -> SiteRules:
 
 
 def _unreadable(why: str) -> UsageError:
-    return UsageError(
-        f"The site's rules cannot be used. {why.rstrip('.')}. Tell your administrator."
-    )
+    sentence = why if why.endswith((".", "?")) else f"{why}."
+    return UsageError(f"The site's rules cannot be used. {sentence} Tell your administrator.")
 
 
 def _is_listed(place: str, allowed: Iterable[str]) -> bool:

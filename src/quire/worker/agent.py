@@ -136,7 +136,8 @@ class AgentService(SessionService):
             services.plugins.insert(0, handbook)
         services.plugins.append(WorkerLimits(services, recipe, self.observer))
         instructions = contracts.instructions(recipe.result_contract)
-        persona = f"{recipe.persona}\n\nYou have {recipe.budget.tool_calls} calls. {instructions}"
+        persona = services.tool_env.redact(recipe.persona)
+        persona += f"\n\nYou have {recipe.budget.tool_calls} calls. {instructions}"
         if self.allocation:
             persona += f"\n\n{self.allocation.advice}"
         session = Session(services, config_source, self._toolset, persona)

@@ -36,7 +36,7 @@ class PathFinder:
     """A breadth-first search that lists a folder again only when it has changed."""
 
     def __init__(self, tops: Sequence[Path], select: Selector, most: int = MAX_FOLDERS) -> None:
-        self.is_complete = True
+        self._missed: set[str] = set()
         self._tops = list(map(str, tops))
         self._select = select
         self._most = most
@@ -46,17 +46,30 @@ class PathFinder:
         """Return the chosen paths."""
         found: list[str] = []
         pending = list(self._tops)
-        self.is_complete = False
         unchanged = self._unchanged()
         for count, folder in enumerate(pending):  # which grows
             if count == self._most or (count > _UNHURRIED_FOLDERS and time.monotonic() > deadline):
+                self._missed = set(pending[count:])
                 return found
             known = self._listings.get(folder) if folder in unchanged else None
             if listing := known or self._look(folder):
                 pending += listing.folders
                 found += listing.found
-        self.is_complete = True
+        self._missed = set()
         return found
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._missed
+
+    def has_missed(self, path: str) -> bool:
+        """Tell whether the last search stopped short of a path that it would otherwise reach."""
+        while path := path.rpartition("/")[0]:
+            if path in self._missed:
+                return True
+            if path.rpartition("/")[2] in _SKIPPED_FOLDERS:
+                break
+        return False
 
     def _unchanged(self) -> Container[str]:
         """Return the folders that need no look."""
