@@ -1,9 +1,9 @@
 """The loop guard, which stops a model that repeats itself or has used up its calls."""
 
-import json
 from collections import defaultdict
 
 from quire.core.messages import ToolCall
+from quire.core.records import to_json
 from quire.storage.spilling import SpillingDict
 
 WARN_AT = 3
@@ -82,7 +82,7 @@ class LoopGuard:
         `is_polling` gives ten times the room, to a call whose progress its output cannot show.
         """
         arguments = {name: value for name, value in call.arguments.items() if name not in _PAGING}
-        key = hash((call.name, json.dumps(arguments, sort_keys=True), output))
+        key = hash((call.name, to_json(sorted(arguments.items())), output))
         if key not in self._seen:
             self._seen[key] = None
             self._repeats.clear()

@@ -96,6 +96,7 @@ class SessionServices:
         self.tools = tools
         companions = {each.name: each for tool in tools.values() for each in tool.companions}
         self.callable_tools = {**companions, **tools}
+        self.reading_tools = {name for name, tool in tools.items() if tool.kind == "read"}
         vars(self).pop("parameter_names", None)
 
     @cached_property

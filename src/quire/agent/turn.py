@@ -168,7 +168,8 @@ class Turn:
     async def _act_on(self, reply: AssistantMessage) -> bool:
         """Carry out what a reply asks for, and tell whether it is meant to end the turn."""
         if reply.calls:
-            await asyncio.sleep(0)  # so that what a listener has begun for the calls gets going
+            if not self._services.reading_tools.issuperset(call.name for call in reply.calls):
+                await asyncio.sleep(0)  # so that what a listener has begun for them gets going
             results = await self._gate.run(reply.calls, self._services.guard)
             if final := [result.text for result in results if result.ends_turn]:
                 self.answer = "\n".join(final)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from quire.core.errors import describe_error
+from quire.core.paths import as_path
 from quire.core.records import Record, to_json
 from quire.ledger.writer import LedgerError
 from quire.storage.json_lines import append_line, parse_lines
@@ -49,7 +50,7 @@ def parse_audit_records(lines: Iterable[bytes]) -> Iterator[AuditRecord]:
 def append_audit_record(folder: Path, record: AuditRecord) -> None:
     """Append a decision to the log of its day."""
     try:
-        append_line(folder / f"{record.ts[:10]}.jsonl", to_json(record))
+        append_line(as_path(f"{folder}/{record.ts[:10]}.jsonl"), to_json(record))
     except OSError as error:
         raise LedgerError(
             f"Cannot write the audit log: {describe_error(error)}. Make room."

@@ -24,6 +24,7 @@ class Ledger(LedgerReader):
     """The one writer of a session. An entry is with the kernel before `append` returns."""
 
     def __init__(self, path: Path) -> None:
+        self._written_to = 0
         try:
             self._lock = WriterLock(path)
         except LockedError as error:
@@ -62,10 +63,11 @@ class Ledger(LedgerReader):
         entry = replace(entry, id=entry_id, parent=parent, at=now())
         line = to_json(entry)
         try:
-            offset = write_line(self._lock.descriptor, line)
+            offset = write_line(self._lock.descriptor, line, self._written_to)
         except OSError as error:
             raise self._write_error(error) from None
         self.locations[entry_id] = EntryLocation(parent, offset, len(line) + 1)
+        self._written_to = offset + len(line) + 1
         self.leaf = entry_id
         return entry
 

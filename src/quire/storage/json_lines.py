@@ -26,13 +26,15 @@ def append_line(path: Path, line: bytes) -> None:
         os.close(descriptor)
 
 
-def write_line(descriptor: int, line: bytes) -> int:
+def write_line(descriptor: int, line: bytes, whole_to: int = 0) -> int:
     """Add a line to a log that is open to read and append, and return the line's offset.
 
     It takes one write unless the disk fills, so the lines of several processes do not mix.
+    `whole_to` is an offset at which a line is known to end.
     """
     end = os.lseek(descriptor, 0, os.SEEK_END)
-    separator = b"\n" if end and os.pread(descriptor, 1, end - 1) != b"\n" else b""
+    is_torn = end not in (0, whole_to) and os.pread(descriptor, 1, end - 1) != b"\n"
+    separator = b"\n" if is_torn else b""
     unwritten = memoryview(separator + line + b"\n")
     while unwritten:
         unwritten = unwritten[os.write(descriptor, unwritten) :]

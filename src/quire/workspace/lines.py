@@ -1,7 +1,6 @@
 """Reading a few lines of a file of any size, in bounded memory."""
 
 import asyncio
-import io
 import os
 from codecs import BOM_UTF8, getincrementaldecoder
 from typing import BinaryIO
@@ -13,6 +12,7 @@ MAX_LINES = 2_000
 MAX_LINE_LENGTH = 2_000
 
 _CHUNK = 1 * MB
+_OTHER_LINE_ENDS = b"\r\v\f\x1c\x1d\x1e"  # those of `str.splitlines`
 _LINE_BYTES = 8 * KB  # enough for MAX_LINE_LENGTH characters of any width
 
 
@@ -66,9 +66,9 @@ async def next_lines(file: BinaryIO, count: int, budget: int) -> LinePage:
 def _plain_lines(file: BinaryIO, count: int, budget: int, width: int) -> list[str]:
     """Read at once the whole lines that fit, if all are short, ASCII and end in a lone LF."""
     block = file.read(max(0, min(budget, _CHUNK)))
-    is_plain = block.isascii() and b"\r" not in block
+    is_plain = block.isascii() and not any(map(block.__contains__, _OTHER_LINE_ENDS))
     whole = block[: block.rfind(b"\n") + 1].decode() if is_plain else ""
-    lines = io.StringIO(whole).readlines()[:count]
+    lines = whole.splitlines(keepends=True)[:count]
     if max(map(len, lines), default=0) > width:
         lines = []
     file.seek(sum(map(len, lines)) - len(block), os.SEEK_CUR)

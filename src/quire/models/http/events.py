@@ -32,7 +32,8 @@ class EventSplitter:
 
     def _take(self, size: int) -> list[RawEvent]:
         # Only CR and LF end a line. `str.splitlines` would also split at U+0085.
-        lines = map(decode_text, bytes(self._pending[:size]).splitlines())
+        text = decode_text(bytes(self._pending[:size])).replace("\r\n", "\n").replace("\r", "\n")
+        lines = text.removesuffix("\n").split("\n") if text else []
         del self._pending[:size]
         if not self._has_fields:
             return [("", line) for line in lines]

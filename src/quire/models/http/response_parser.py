@@ -29,12 +29,7 @@ class ResponseParser:
         self._head = bytearray()
         self._head_bytes = 0
         self._unzip: zlib._Decompress | None = None
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._parser.set_dangerous_leniencies(
-            lenient_chunked_length=True,
-            lenient_optional_cr_before_lf=True,
-            lenient_spaces_after_chunk_size=True,
-        )
+        self._parser: httptools.HttpResponseParser | None = self._new_parser()
 
     def feed(self, data: bytes) -> None:
         """Take the next bytes, or nothing at the connection's end. It may raise `HttpError`."""
@@ -62,8 +57,21 @@ class ResponseParser:
             return b""
         self._head = bytearray()
         self._head_bytes += end.end()
-        self._parse(_strict_head(bytes(head[: end.end()])))
+        try:
+            self._parse(bytes(head[: end.end()]))
+        except ProtocolError:
+            self._parser = self._new_parser()
+            self._parse(_strict_head(bytes(head[: end.end()])))
         return bytes(head[end.end() :])
+
+    def _new_parser(self) -> httptools.HttpResponseParser:
+        parser = httptools.HttpResponseParser(self)
+        parser.set_dangerous_leniencies(
+            lenient_chunked_length=True,
+            lenient_optional_cr_before_lf=True,
+            lenient_spaces_after_chunk_size=True,
+        )
+        return parser
 
     def _parse(self, data: bytes) -> None:
         assert self._parser
