@@ -37,7 +37,8 @@ def find_handbook(folder: Path, *, any_case: bool = False) -> HandbookPage | Non
     """
     spellings = {}
     with suppress(OSError):
-        spellings = {path.name.lower(): path for path in folder.iterdir()} if any_case else {}
+        names = os.listdir(folder) if any_case else ()  # noqa: PTH208
+        spellings = {name.lower(): folder / name for name in names if name[-3:].lower() == ".md"}
     for name in (*OVERRIDES, *NAMES):
         paths = filter(None, (folder / name, spellings.get(name.lower())))
         page = next(filter(None, map(read_page, paths)), None)
