@@ -115,6 +115,14 @@ def home_for(url: str, window: int = 1_000_000, **more: object) -> Iterator[dict
         yield {"PATH": os.environ["PATH"], "HOME": home, "QUIRE_HOME": home}
 
 
+@contextmanager
+def empty_project() -> Iterator[Path]:
+    """Yield a folder with no neighbours, since Quire would hide the secret files in those."""
+    with tempfile.TemporaryDirectory() as folder:
+        (project := Path(folder, "project")).mkdir()
+        yield project
+
+
 def measure(
     project: Path,
     calls: list[Call],

@@ -7,11 +7,10 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from run import QUIRE, ROUNDS, Call, Run, home_for, measure, peak_mb, report, serving
+from run import QUIRE, ROUNDS, Call, Run, empty_project, home_for, measure, peak_mb, report, serving
 from terminal import terminal
 
 SIZES = (200, 2_000)
@@ -114,5 +113,5 @@ if __name__ == "__main__":
     every = (long_reading, searching, long_building, long_conversation, resume)
     parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder))
+        with empty_project() as project:
+            parts[name](project)

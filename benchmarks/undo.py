@@ -12,9 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from run import ROUNDS, Run, measure, report
+from run import ROUNDS, Run, empty_project, measure, report
 
 COMMANDS = 30
+BUILDS = 15
 UNITS = 20
 DELETED = 2_000
 BUILD = """rm -rf build && cmake -S . -B build -DCMAKE_BUILD_TYPE=Release &&
@@ -70,7 +71,7 @@ def build_cost(project: Path, name: str) -> None:
     binds = ["--ro-bind", "/", "/", "--bind", "/tmp", "/tmp", "--bind", project, project]
     sandbox = ["bwrap", "--unshare-all", *binds, "--dev", "/dev", "--proc", "/proc"]
     pairs = []
-    for _ in range(ROUNDS):
+    for _ in range(BUILDS):
         started = time.perf_counter()
         subprocess.run(
             [*sandbox, "bash", "-c", BUILD], cwd=project, check=True, capture_output=True
@@ -110,19 +111,18 @@ def second_command(project: Path, command: str) -> Run:
 
 def main() -> None:
     for source in map(Path, sys.argv[1:]):
-        with tempfile.TemporaryDirectory() as folder:
-            shutil.copytree(
-                source, copy := Path(folder, "p"), ignore=shutil.ignore_patterns(".git")
-            )
-            build_cost(copy, source.name)
+        with empty_project() as project:
+            without_git = shutil.ignore_patterns(".git")
+            shutil.copytree(source, project, ignore=without_git, dirs_exist_ok=True)
+            build_cost(project, source.name)
     if sys.argv[1:]:
         return
     for files in (100, 100_000):
-        with tempfile.TemporaryDirectory() as folder:
-            command_costs(Path(folder), files)
+        with empty_project() as project:
+            command_costs(project, files)
     for cost in (generated_build_cost, deletion_cost):
-        with tempfile.TemporaryDirectory() as folder:
-            cost(Path(folder))
+        with empty_project() as project:
+            cost(project)
 
 
 if __name__ == "__main__":
