@@ -318,6 +318,15 @@ def test_an_editable_install_leads_into_each_copy(rig, hook):
     assert "src/pkg/__init__.py" in detail(report)
 
 
+@pytest.mark.parametrize(
+    "flags", ["-I/usr/include/python3.11 -I src", "-lpython3 -I src", "-I/opt/python -Isrc"]
+)
+def test_a_compilers_flags_are_not_taken_for_isolated_python(rig, flags):
+    rig.commit({"run.sh": f"FLAGS='{flags}'; echo 1\n", "plot.py": "X = 1\n"})
+    rig.put({"run.sh": f"FLAGS='{flags}'; echo 1  # the same\n", "plot.py": "X = 2\n"})
+    compare(rig, "sh", "run.sh", expect=0)
+
+
 def test_bad_input_says_what_to_do(rig):
     def refusal(*args):
         return rig.quire("compare", *args, expect=2).stderr

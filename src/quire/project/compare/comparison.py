@@ -46,7 +46,11 @@ _PAIRS_IF_DIFFERENT = 4
 _SHORT_SECONDS = 0.05
 
 _SCRIPT = re.compile(r"[^.]+|.*\.(sh|bash|mk|py)")
-_ISOLATED_PYTHON = re.compile(r"(?i:python)[\d.)}]*+(?: ++-[bBdOqsSuP]++)*? ++-[bBdOqsSuP]*+[IE]")
+_ISOLATED_PYTHON = re.compile(
+    r"""(?x) (?<![\w./-]) (?!-) [\w./-]*? (?<!include/)  # unlike a compiler's -lpython3 -I src
+    ( (?i:python) [\d.)}]*+ (?: [ ]++ -[bBdOqsSuP]++ )*? [ ]++ -[bBdOqsSuP]*+ [IE] )
+    [bBdOqsSuPIE]*+ [cm]? (?![\w./$])"""
+)
 
 
 class ComparisonHost(Record, frozen=True):
@@ -301,7 +305,7 @@ class _Comparison:
         texts = chain([self._plan.run.command], map(read_start, scripts))
         if found := next(filter(None, map(_ISOLATED_PYTHON.search, texts)), None):
             raise ComparisonError(
-                f"Both sides may have run the same code: `{found[0]}` imports an editable install "
+                f"Both sides may have run the same code: `{found[1]}` imports an editable install "
                 f"from your tree, and neither side read its own {format_list(unread, 5)}.\n"
                 "Run Python without -I and -E, or commit changes that the command does not use."
             )
