@@ -205,17 +205,21 @@ async def test_a_rule_holds_for_more_files_than_can_be_mounted(rig, key, folders
 
 
 async def test_a_secret_below_the_folders_that_are_searched_is_hidden_too(rig):
-    rig.commit({"a/b/test.pem": KEY, "a/b/notes": "made-up"})
+    rig.commit({"a/b/test.pem": KEY, "a/b/notes": "made-up", ".gitignore": ".env\nown.pem\n"})
+    rig.commit({"a/t/.env.production": "TOKEN="})
     hidden = {"a/b/.env": SECRET, "a/b/c/own.pem": KEY}
+    hidden |= {"a/t/.env.production": f"TOKEN={SECRET}", "a/t/new.pem": KEY}
     rig.put(hidden | {"a/b/.env.example": "made-up", "a/b/node_modules/x/.env": "made-up"})
     for n in range(masking.MAX_FOLDERS):
         (rig.project / str(n)).mkdir()
     shown = ["a/b/test.pem", "a/b/notes", "a/b/.env.example", "a/b/node_modules/x/.env"]
     assert await readable(rig, rig.project, [*hidden, *shown]) == shown
-    attempts = ["mv a/b/.env x", "ln a/b/.env x", "mv a/b x", "rm a/b/.env"]
+    attempts = ["mv a/b/.env x", "ln a/b/.env x", "mv a/b x", "rm a/b/.env", "mv a/t x"]
     lines = [f"{each} 2> /dev/null && echo went through" for each in attempts]
     own = "mkdir a/b/d && echo own > a/b/d/.env && cat a/b/d/.env"
     assert (await script(rig, "\n".join([*lines, own]))).split("\n[sandbox]")[0] == "own"
+    staged = await script(rig, "git add -A a/t a/b/.env.example && git diff --cached --name-only")
+    assert staged.split() == ["a/b/.env.example"]
 
 
 async def test_without_interception_a_crowd_is_covered_by_its_folders(rig, monkeypatch):

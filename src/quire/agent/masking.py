@@ -53,7 +53,7 @@ class MaskBuilder:
         self._neighbours = NeighbourFinder(root, self._select)
         self._in_git: dict[tuple[str, int], bool] = {}
         self._tracked: dict[tuple[str, ...], list[str]] = {(): []}
-        self._tracked_names: set[str] | None = None
+        self._known_to_git: list[str] | None = None
         self._made = MadePaths(lambda name: name == ".git" or self._sought.has_masked_name(name))
 
     async def masks(self, guarded: Iterable[Path], sandbox: Sandbox, access: Access) -> Masks:
@@ -65,7 +65,8 @@ class MaskBuilder:
         # The first search lists every folder, which can take long.
         named = search() if self._has_searched else await asyncio.to_thread(search)
         self._has_searched = True
-        found = [path for path in named if not self._made.includes(path)]
+        deep = await self._deep_files() if self._can_guard and not self._is_complete else set()
+        found = [path for path in (*named, *sorted(deep)) if not self._made.includes(path)]
         hidden: list[Path] = []
         read_only = list(guarded)
         for rule, fitting in self._group(found).items():
@@ -80,7 +81,7 @@ class MaskBuilder:
             closed,
             shown,
             sorted(unmounted),
-            await self._guard(hidden, granted),
+            await self._guard(hidden, granted, deep),
         )
 
     def _search(self, granted: Sequence[Path]) -> list[str]:
@@ -104,6 +105,21 @@ class MaskBuilder:
     @property
     def _is_complete(self) -> bool:
         return self._finders[self._root].is_complete
+
+    async def _deep_files(self) -> set[str]:
+        """Return what the search would choose, too deep for it, among the files that git sees.
+
+        Git is asked only once. Unless these are mounted, it would fail on reading them.
+        """
+        if self._known_to_git is None:
+            listing = "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+            names = await git_fields(self._runner, self._root, *listing)
+            suspects = filter(self._sought.has_masked_name, names)
+            places = (f"{self._root}/{name}".rpartition("/") for name in suspects)
+            self._known_to_git = [
+                f"{folder}/{name}" for folder, _, name in places if self._select(folder, [name])
+            ]
+        return set(filter(self._finders[self._root].has_missed, self._known_to_git))
 
     def _select(self, folder: str, names: Collection[str]) -> list[str]:
         """Choose among a folder's names. What fits a rule that gets crowded is not looked at."""
@@ -184,39 +200,33 @@ class MaskBuilder:
             self.warning = f"{trouble}. For commands, the rule covers their whole folders."
         return folders
 
-    async def _guard(self, hidden: list[Path], granted: list[Path]) -> CallGuard | None:
+    async def _guard(
+        self, hidden: list[Path], granted: list[Path], deep: Container[str]
+    ) -> CallGuard | None:
         """Return a guard for what mounts cannot stop: a move with the folder, or a new file."""
         if not self._can_guard:
             return None
         own = (rule for rule in self.policy.rules if rule.origin != BUILT_IN)
         rules = {*self._crowded, *(r for r in own if r.key in (SECRET, "noDeletePaths"))}
-        # Under another name, git would commit a tracked file's stand-in.
+        # Under another name, git would commit a tracked file's stand-in. It may be read.
         tracked = await self._tracked_in_subfolders(hidden)
-        rules.update(PathRule(SECRET, glob.escape(path), BUILT_IN) for path in tracked)
+        why = "a hidden file that git tracks"
+        rules.update(PathRule("noWritePaths", glob.escape(path), why) for path in tracked)
         if granted and is_under(home := Path.home().resolve(), granted):
             start = f"{glob.escape(str(home))}/."
             rules.update(rule for rule in self.policy.rules if rule.pattern.startswith(start))
         pauses_reads = any(rule.key == SECRET for rule in self._crowded)
-        unmasked = None if self._is_complete else partial(self._unmasked, await self._committed())
+        unmasked = None if self._is_complete else partial(self._unmasked, deep)
         policy = self.policy.with_rules(rules)
         return PathGuard(policy, self._made, pauses_reads=pauses_reads, unmasked=unmasked)
 
-    def _unmasked(self, committed: Container[str], path: str) -> PathRule | None:
-        """Return the rule that hides a file which lies too deep for the search to have found it."""
-        if not self._sought.has_masked_name(path.rpartition("/")[2]):
+    def _unmasked(self, found: Container[str], path: str) -> PathRule | None:
+        """Return the rule that hides a file too deep for the search, unless git has `found` it."""
+        if not self._sought.has_masked_name(path.rpartition("/")[2]) or path in found:
             return None
         is_missed = self._finders[self._root].has_missed(path) and os.path.isfile(path)  # noqa: PTH113
         rules = self._sought.fitting(path) if is_missed and not self._made.includes(path) else ()
-        hiding = (r for r in rules if r.key == SECRET and self.policy.holds(r, path))
-        return next((r for r in hiding if r.mask == "always" or path not in committed), None)
-
-    async def _committed(self) -> set[str]:
-        """Return the tracked files that are named like secrets. Git is asked only once."""
-        if self._tracked_names is None:
-            names = await git_fields(self._runner, self._root, "ls-files", "-z")
-            suspects = filter(self._sought.has_masked_name, names)
-            self._tracked_names = {f"{self._root}/{name}" for name in suspects}
-        return self._tracked_names
+        return next((r for r in rules if r.key == SECRET and self.policy.holds(r, path)), None)
 
     async def _tracked_in_subfolders(self, hidden: list[Path]) -> list[str]:
         root = self._root
