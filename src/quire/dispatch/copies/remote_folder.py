@@ -171,7 +171,7 @@ class RemoteFolder:
         trees: list[str] = []
         for log in (await self._shell.output_of(script)).split(b"\0"):
             place, _, text = log.partition(b"\n")
-            lines = parse_log(text)
+            lines = parse_log(text.splitlines())
             touches += pair_touches(lines)
             for start, end in busy_slices(each for each in lines if isinstance(each, SnapshotMark)):
                 if start.snapshot != end.snapshot and end.time - start.time < _BRIEF_SECONDS:

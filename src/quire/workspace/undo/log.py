@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -224,7 +224,8 @@ class TurnLog:
     @cached_property
     def lines(self) -> list[Line]:
         try:
-            return parse_log(self.path.read_bytes())
+            with self.path.open("rb") as file:
+                return parse_log(file)
         except FileNotFoundError:  # another Quire has just pruned it
             return []
 
@@ -261,8 +262,8 @@ class TurnLog:
         return {*moved, *(line.snapshot for line in marked)}
 
 
-def parse_log(data: bytes) -> list[Line]:
-    return list(parse_lines(data.splitlines(), Line, decode_record))
+def parse_log(lines: Iterable[bytes]) -> list[Line]:
+    return list(parse_lines(lines, Line, decode_record))
 
 
 def read_logs(store: UndoStore) -> list[TurnLog]:
