@@ -70,12 +70,11 @@ def build_cost(project: Path, name: str) -> None:
     commit(project)
     binds = ["--ro-bind", "/", "/", "--bind", "/tmp", "/tmp", "--bind", project, project]
     sandbox = ["bwrap", "--unshare-all", *binds, "--dev", "/dev", "--proc", "/proc"]
+    plainly = {"cwd": project, "env": {"PATH": os.environ["PATH"]}, "capture_output": True}
     pairs = []
     for _ in range(BUILDS):
         started = time.perf_counter()
-        subprocess.run(
-            [*sandbox, "bash", "-c", BUILD], cwd=project, check=True, capture_output=True
-        )
+        subprocess.run([*sandbox, "bash", "-c", BUILD], check=True, **plainly)
         plain = 1000 * (time.perf_counter() - started)
         (project / "build/done").unlink()
         pairs.append((plain, second_command(project, BUILD).overheads_ms()[1]))
