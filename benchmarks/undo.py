@@ -18,8 +18,9 @@ COMMANDS = 30
 BUILDS = 15
 UNITS = 20
 DELETED = 2_000
-BUILD = """rm -rf build && cmake -S . -B build -DCMAKE_BUILD_TYPE=Release &&
-    cmake --build build -j 2 && touch build/done"""
+OUTPUT = "build-timed"  # some projects keep sources in `build`
+BUILD = f"""rm -rf {OUTPUT} && cmake -S . -B {OUTPUT} -DCMAKE_BUILD_TYPE=Release &&
+    cmake --build {OUTPUT} -j 2 && touch {OUTPUT}/done"""
 
 
 def commit(project: Path) -> None:
@@ -66,7 +67,7 @@ def generated_build_cost(project: Path) -> None:
 
 def build_cost(project: Path, name: str) -> None:
     """Compare a whole CMake build under Quire with the same build in bubblewrap alone."""
-    (project / ".gitignore").write_text("build/\n")
+    (project / ".gitignore").write_text(f"{OUTPUT}/\n")
     commit(project)
     binds = ["--ro-bind", "/", "/", "--bind", "/tmp", "/tmp", "--bind", project, project]
     sandbox = ["bwrap", "--unshare-all", *binds, "--dev", "/dev", "--proc", "/proc"]
@@ -76,9 +77,9 @@ def build_cost(project: Path, name: str) -> None:
         started = time.perf_counter()
         subprocess.run([*sandbox, "bash", "-c", BUILD], check=True, **plainly)
         plain = 1000 * (time.perf_counter() - started)
-        (project / "build/done").unlink()
+        (project / OUTPUT / "done").unlink()
         pairs.append((plain, second_command(project, BUILD).overheads_ms()[1]))
-        if not (project / "build/done").exists():
+        if not (project / OUTPUT / "done").exists():
             sys.exit("The build did not run, so nothing was measured.")
     plain = statistics.median(plain for plain, _ in pairs)
     print(f"{f'A CMake build of {name} with no saving, ms':<52}{plain:8.0f}")
