@@ -204,6 +204,17 @@ async def test_a_rule_holds_for_more_files_than_can_be_mounted(rig, key, folders
     assert await readable(rig, rig.project, names) == (names if key == "readOnlyPaths" else [])
 
 
+@pytest.mark.parametrize("place", ["node_modules", "old/CMakeFiles/cfg", ".git/cfg"])
+async def test_a_secret_cannot_be_moved_to_where_nobody_looks_for_it(rig, place):
+    rig.commit({"old/CMakeFiles/notes": "", "vendor/node_modules/x/.env": "made-up"})
+    rig.put({"cfg/inner/.env": SECRET})
+    assert "may not move" in await script(rig, f"mv cfg settings && mv settings {place}")
+    assert await readable(rig, rig.project, ["settings/inner/.env"]) == []
+    assert rig.text("settings/inner/.env") == SECRET
+    await script(rig, f"echo own > vendor/.env && mv vendor {place}")
+    assert rig.text(f"{place}/.env") == "own\n"
+
+
 async def test_a_secret_below_the_folders_that_are_searched_is_hidden_too(rig):
     rig.commit({"a/b/test.pem": KEY, "a/b/notes": "made-up", ".gitignore": ".env\nown.pem\n"})
     rig.commit({"a/t/.env.production": "TOKEN="})
@@ -220,6 +231,14 @@ async def test_a_secret_below_the_folders_that_are_searched_is_hidden_too(rig):
     assert (await script(rig, "\n".join([*lines, own]))).split("\n[sandbox]")[0] == "own"
     staged = await script(rig, "git add -A a/t a/b/.env.example && git diff --cached --name-only")
     assert staged.split() == ["a/b/.env.example"]
+    rig.put({"a/u/.env.local": SECRET})
+    assert "may not move" in await script(rig, "mv a/u node_modules")
+    adding = "git add -A a/v && git ls-files a/v && echo done"
+    _, refused, repeated = await rig.play(
+        *(call("bash", command=each) for each in ("mv a/u a/v", adding, adding))
+    )
+    assert "may not read" in refused.message.text
+    assert repeated.message.text == "done"
 
 
 async def test_without_interception_a_crowd_is_covered_by_its_folders(rig, monkeypatch):

@@ -17,7 +17,7 @@ from quire.core.process import Runner, ignore
 from quire.safety.paths import BUILT_IN, SECRET, PathPolicy, PathRule
 from quire.workspace.git import filterless_launch, git_fields, split_fields
 from quire.workspace.interception.operations import CallGuard
-from quire.workspace.path_finder import MAX_FOLDERS, PathFinder, WatchingFinder
+from quire.workspace.path_finder import MAX_FOLDERS, PathFinder, WatchingFinder, is_skipped
 from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
 from quire.workspace.sandbox.neighbours import NeighbourFinder
 from quire.workspace.sandbox.rules import is_under
@@ -42,7 +42,7 @@ class MaskBuilder:
         self.warning: str | None = None
         self._root = root
         self._runner = runner
-        self._can_guard = self._has_searched = False
+        self._can_guard = self._has_searched = self._has_asked_git = False
         self._searching = threading.Lock()
         self._crowded: set[PathRule] = set()
         self._mounted = [rule for rule in policy.rules if rule.mask not in ("never", "closed")]
@@ -53,7 +53,7 @@ class MaskBuilder:
         self._neighbours = NeighbourFinder(root, self._select)
         self._in_git: dict[tuple[str, int], bool] = {}
         self._tracked: dict[tuple[str, ...], list[str]] = {(): []}
-        self._known_to_git: list[str] | None = None
+        self._known_to_git: list[str] = []
         self._made = MadePaths(lambda name: name == ".git" or self._sought.has_masked_name(name))
 
     async def masks(self, guarded: Iterable[Path], sandbox: Sandbox, access: Access) -> Masks:
@@ -109,9 +109,11 @@ class MaskBuilder:
     async def _deep_files(self) -> set[str]:
         """Return what the search would choose, too deep for it, among the files that git sees.
 
-        Git is asked only once. Unless these are mounted, it would fail on reading them.
+        Unless these are mounted, git fails on reading them. It is asked again only after a
+        command has been refused some other.
         """
-        if self._known_to_git is None:
+        if not self._has_asked_git:
+            self._has_asked_git = True
             listing = "ls-files", "-z", "--cached", "--others", "--exclude-standard"
             names = await git_fields(self._runner, self._root, *listing)
             suspects = filter(self._sought.has_masked_name, names)
@@ -216,9 +218,14 @@ class MaskBuilder:
             start = f"{glob.escape(str(home))}/."
             rules.update(rule for rule in self.policy.rules if rule.pattern.startswith(start))
         pauses_reads = any(rule.key == SECRET for rule in self._crowded)
-        unmasked = None if self._is_complete else partial(self._unmasked, deep)
-        policy = self.policy.with_rules(rules)
-        return PathGuard(policy, self._made, pauses_reads=pauses_reads, unmasked=unmasked)
+        return PathGuard(
+            self.policy.with_rules(rules),
+            self._made,
+            pauses_reads=pauses_reads,
+            secrets=self._sought,
+            is_skipped=lambda path: is_skipped(path.removeprefix(f"{self._root}/")),
+            unmasked=None if self._is_complete else partial(self._unmasked, deep),
+        )
 
     def _unmasked(self, found: Container[str], path: str) -> PathRule | None:
         """Return the rule that hides a file too deep for the search, unless git has `found` it."""
@@ -226,7 +233,10 @@ class MaskBuilder:
             return None
         is_missed = self._finders[self._root].has_missed(path) and os.path.isfile(path)  # noqa: PTH113
         rules = self._sought.fitting(path) if is_missed and not self._made.includes(path) else ()
-        return next((r for r in rules if r.key == SECRET and self.policy.holds(r, path)), None)
+        rule = next((r for r in rules if r.key == SECRET and self.policy.holds(r, path)), None)
+        if rule:
+            self._has_asked_git = False
+        return rule
 
     async def _tracked_in_subfolders(self, hidden: list[Path]) -> list[str]:
         root = self._root

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
+from typing import NoReturn
 
 from quire.safety.paths import Operation, PathPolicy, PathRule
 from quire.workspace.interception import operations
@@ -57,24 +58,47 @@ class PathGuard:
         made: MadePaths,
         *,
         pauses_reads: bool,
+        secrets: PathPolicy,
+        is_skipped: Callable[[str], bool],
         unmasked: Callable[[str], PathRule | None] | None = None,
     ) -> None:
-        """`unmasked` gives the rule that would hide a file, had the search for secrets found it."""
+        """The search for files that fit `secrets` does not look at a path that `is_skipped`.
+
+        `unmasked` gives the rule that would hide a file, had that search found it.
+        """
         self._made = made
         self.pauses_reads = pauses_reads or bool(unmasked)
         self.refusals: list[str] = []
         self._policy = policy
+        self._secrets = secrets
+        self._is_skipped = is_skipped
         self._unmasked = unmasked
 
     def check(self, operation: operations.Operation) -> None:
         for path, access in _accesses(operation) if self._policy.rules or self._unmasked else ():
             rule = self._policy.rule_against(path, access)
             if rule := rule or (self._unmasked and self._unmasked(path)):
-                reason = f"A command may not {access} {path}: {rule.key} ({rule.origin})."
-                if reason not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
-                    self.refusals.append(reason)
-                raise PermissionError(errno.EACCES, reason)
+                self._refuse(f"{access} {path}", rule)
+        if operation.destination:
+            self._keep_searchable(operation.path, operation.destination)
+        if operation.action == "exchange":
+            self._keep_searchable(operation.destination, operation.path)
         self._made.note(operation)
+
+    def _keep_searchable(self, folder: str, destination: str) -> None:
+        """Refuse to move a secret file, with its folder, to where it would not be hidden."""
+        if self._is_skipped(folder) or not self._is_skipped(destination):
+            return
+        for path in _contents(folder):
+            is_exempt = self._is_skipped(path) or self._made.includes(path)
+            if rule := not is_exempt and self._secrets.rule_against(path, "read"):
+                self._refuse(f"move {path} into {destination}, where it would not be hidden", rule)
+
+    def _refuse(self, what: str, rule: PathRule) -> NoReturn:
+        reason = f"A command may not {what}: {rule.key} ({rule.origin})."
+        if reason not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
+            self.refusals.append(reason)
+        raise PermissionError(errno.EACCES, reason)
 
 
 def _accesses(operation: operations.Operation) -> Iterator[tuple[str, Operation]]:

@@ -23,6 +23,11 @@ _UNHURRIED_FOLDERS = 50
 _UNWATCHED_FOLDERS = 150  # so few are quicker to look at than to watch
 
 
+def is_skipped(path: str) -> bool:
+    """Tell whether a path, from the top of a search, is or lies in a folder that is not entered."""
+    return not _SKIPPED_FOLDERS.isdisjoint(path.split("/"))
+
+
 class _Listing(NamedTuple):
     changed_ns: int
     since: float
