@@ -327,6 +327,16 @@ def test_a_compilers_flags_are_not_taken_for_isolated_python(rig, flags):
     compare(rig, "sh", "run.sh", expect=0)
 
 
+@pytest.mark.parametrize(
+    "words", ["${P:-python3} -I", '"$PYTHON" -I', "python3 -IW error", "python3 -X dev -Es"]
+)
+def test_isolated_python_is_known_however_it_is_written(rig, words):
+    script = f"PYTHON=python3; {words} -c 'print(1)'"
+    rig.commit({"run.sh": f"{script}\n", "plot.py": "X = 1\n"})
+    rig.put({"run.sh": f"{script}  # the same\n", "plot.py": "X = 2\n"})
+    assert "without -I and -E" in rig.quire("compare", "sh", "run.sh", expect=1).stdout
+
+
 def test_bad_input_says_what_to_do(rig):
     def refusal(*args):
         return rig.quire("compare", *args, expect=2).stderr

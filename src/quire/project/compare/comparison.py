@@ -47,9 +47,9 @@ _SHORT_SECONDS = 0.05
 
 _SCRIPT = re.compile(r"[^.]+|.*\.(sh|bash|mk|py)")
 _ISOLATED_PYTHON = re.compile(
-    r"""(?x) (?<![\w./-]) (?!-) [\w./-]*? (?<!include/)  # unlike a compiler's -lpython3 -I src
-    ( (?i:python) [\d.)}]*+ (?: [ ]++ -[bBdOqsSuP]++ )*? [ ]++ -[bBdOqsSuP]*+ [IE] )
-    [bBdOqsSuPIE]*+ [cm]? (?![\w./$])"""
+    r"""(?x) (?<![^\s'"=]) (?!-[ILl]) [^\s'"=]*? (?<!include/)  # unlike -lpython3 -I src
+    ( (?i:python) [\d.)}"]*+ (?: [ ]++ -(?: [bBdOqsSuPv]++ | [XW] [ ]*+ \S++ ) )*?
+      [ ]++ -[bBdOqsSuPv]*+ [IE] )"""
 )
 
 
