@@ -174,6 +174,19 @@ async def test_a_later_turn_that_only_touches_a_large_file_causes_no_conflict(ri
     assert rig.bytes("log") == LARGE
 
 
+async def test_diff_is_the_same_after_an_undo_and_a_redo(rig):
+    rig.put({"deleted": "first\n", "replaced": "second\n", "written": "third\n"})
+    rig.put({"moved": "4\n", "mode": "5\n", "log": "6\n"})
+    script = "rm deleted; sed -i s/second/2/ replaced; echo 3 > written"
+    await run_scripts(rig, f"{script}; mv moved there; chmod +x mode; echo 7 >> log")
+    patch = rig.quire("diff").stdout
+    assert {"-first", "-second", "-third"} <= set(patch.splitlines())
+    for _ in range(2):
+        await undo(rig)
+        await redo(rig)
+        assert rig.quire("diff").stdout == patch
+
+
 async def test_diff_is_a_patch_that_git_applies(rig):
     rig.commit({"a": b"caf\xe9\r\n"})
     await rig.bash("echo new >> a; printf 'b\\0' > b")

@@ -119,14 +119,17 @@ class UndoHistory:
         store = self._store
         saves = family_saves(turn.log, self.every_log)
         moved = {change.after.inode: path for path, change in turn.changes.items()}
+        # An undo uses up a saved link, and the redo saves the same file under another name.
+        moves = len(turn.log.moves)
+        resaved = {t.path: t.before for t, _ in touches_of(turn.log) if t.span == -moves}
         rows: tuple[list[str], list[str]] = [], []
         others = dict(turn.changes)
         for path, change in (await source_changes(store, turn.changes)).items():
-            sides = [
-                (side, v)
-                for side, v in enumerate((change.before, change.after))
-                if v.content or v.mtime
-            ]
+            before = change.before
+            if moves and (again := resaved.get(path)) and again.matches(before):
+                before = again
+            versions = enumerate((before, change.after))
+            sides = [(side, v) for side, v in versions if v.content or v.mtime]
             found = [
                 store_content(store, v, saves, [path, moved.get(v.inode, path)]) for _, v in sides
             ]
