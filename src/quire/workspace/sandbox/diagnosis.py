@@ -74,9 +74,10 @@ def _explain_busy(line: str) -> str:
             "Git's config is read-only. A branch command has still done its work, but settings "
             f"such as tracking were not saved. If the task needs them, {_RETRY_ADVICE}."
         )
+    refresh = "Before `git reset --hard`, try `git update-index -q --refresh`. "
     return (
         "A hidden or protected file cannot be removed or replaced in the sandbox "
-        f"({one_line(line, 200)}). Before `git reset --hard`, try `git update-index -q --refresh`. "
+        f"({one_line(line, 200)}). {refresh if 'unlink old' in line else ''}"
         "The user may have changed that file, so ask them before you touch it from outside."
     )
 
