@@ -319,7 +319,14 @@ def test_an_editable_install_leads_into_each_copy(rig, hook):
 
 
 @pytest.mark.parametrize(
-    "flags", ["-I/usr/include/python3.11 -I src", "-lpython3 -I src", "-I/opt/python -Isrc"]
+    "flags",
+    [
+        "-I/usr/include/python3.11 -I src",
+        "-lpython3 -I src",
+        "-I /opt/python -Isrc",
+        "-DNO_PYTHON -E",
+        "swig -python -I../src",
+    ],
 )
 def test_a_compilers_flags_are_not_taken_for_isolated_python(rig, flags):
     rig.commit({"run.sh": f"FLAGS='{flags}'; echo 1\n", "plot.py": "X = 1\n"})
@@ -328,7 +335,14 @@ def test_a_compilers_flags_are_not_taken_for_isolated_python(rig, flags):
 
 
 @pytest.mark.parametrize(
-    "words", ["${P:-python3} -I", '"$PYTHON" -I', "python3 -IW error", "python3 -X dev -Es"]
+    "words",
+    [
+        "${P:-python3} -I",
+        '"$PYTHON" -I',
+        "python3 -IW error",
+        "python3 -X dev -Es",
+        "'python3' \\\n\t-I",
+    ],
 )
 def test_isolated_python_is_known_however_it_is_written(rig, words):
     script = f"PYTHON=python3; {words} -c 'print(1)'"

@@ -47,9 +47,12 @@ _SHORT_SECONDS = 0.05
 
 _SCRIPT = re.compile(r"[^.]+|.*\.(sh|bash|mk|py)")
 _ISOLATED_PYTHON = re.compile(
-    r"""(?x) (?<![^\s'"=]) (?!-[ILl]) [^\s'"=]*? (?<!include/)  # unlike -lpython3 -I src
-    ( (?i:python) [\d.)}"]*+ (?: [ ]++ -(?: [bBdOqsSuPv]++ | [XW] [ ]*+ \S++ ) )*?
-      [ ]++ -[bBdOqsSuPv]*+ [IE] )"""
+    r"""(?x) (?<![^\s'"=]) (?!-(?!python)) [^\s'"=]*? (?<!include/)  # unlike -lpython3 -I src
+    ( (?i:python) [\d.t)}"']*+
+      (?: (?:[ \t]|\\\n)++ -(?: [bBdOqsSuPv]++ | [XW] [ ]*+ \S++ ) )*?
+      (?:[ \t]|\\\n)++ -[bBdOqsSuPv]*+ [IE] )
+    [bBdOqsSuPvIE]*+ (?: [WX] | [cm]? (?![\w./$]) )  # unlike swig -python -Isrc
+    """
 )
 
 
