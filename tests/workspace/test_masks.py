@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.rig import need
+from support.undo import script_call
 
 from quire.agent import masking
 from quire.testing import call
@@ -213,6 +214,23 @@ async def test_a_secret_cannot_be_moved_to_where_nobody_looks_for_it(rig, place)
     assert rig.text("settings/inner/.env") == SECRET
     await script(rig, f"echo own > vendor/.env && mv vendor {place}")
     assert rig.text(f"{place}/.env") == "own\n"
+
+
+async def test_a_secret_cannot_be_moved_into_a_readable_folder(rig):
+    rig.configure(sandbox={"readable": [f"{rig.project}/fixtures"]})
+    rig.put({"cfg/.env": SECRET, "fixtures/notes": ""})
+    assert "may not move" in await script(rig, "mv cfg fixtures")
+    assert rig.text("cfg/.env") == SECRET
+
+
+async def test_what_commands_can_read_may_be_moved_among_packages(rig):
+    rig.commit({"lib/.npmrc": "committed\n"})
+    rig.put({"node_modules/a/.env": "installed\n"})
+    unpack = "mkdir b && echo unpacked > b/.env && touch -d 2000-01-01 b/.env"
+    back = f"mv aside node_modules && {unpack} && mv b lib node_modules"
+    commands = ("mv node_modules aside", back, "cat node_modules/*/.[a-z]*")
+    *_, shown = await rig.play(*(script_call(rig, each) for each in commands))
+    assert shown.message.text.split() == ["installed", "unpacked", "committed"]
 
 
 async def test_a_secret_below_the_folders_that_are_searched_is_hidden_too(rig):

@@ -222,10 +222,14 @@ class MaskBuilder:
             self.policy.with_rules(rules),
             self._made,
             pauses_reads=pauses_reads,
-            secrets=self._sought,
-            is_skipped=lambda path: is_skipped(path.removeprefix(f"{self._root}/")),
+            hidden=hidden,
+            is_sought=self._is_sought,
             unmasked=None if self._is_complete else partial(self._unmasked, deep),
         )
+
+    def _is_sought(self, path: str) -> bool:
+        """Tell whether a secret file would be hidden at a path."""
+        return not (is_skipped(path.removeprefix(f"{self._root}/")) or self.policy.is_exempt(path))
 
     def _unmasked(self, found: Container[str], path: str) -> PathRule | None:
         """Return the rule that hides a file too deep for the search, unless git has `found` it."""

@@ -4,13 +4,14 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import NoReturn
 
 from quire.safety.paths import Operation, PathPolicy, PathRule
 from quire.workspace.interception import operations
+from quire.workspace.undo.versions import Inode, inode_of
 
 _MAX_REFUSALS = 5
 _MAKING = ("create", "write", "update", "append")
@@ -24,12 +25,19 @@ class MadePaths:
     """
 
     def __init__(self, is_of_interest: Callable[[str], bool]) -> None:
-        self._is_of_interest = is_of_interest
+        self.is_of_interest = is_of_interest
         self._written: dict[str, float] = {}
+        self._admitted: dict[Inode, int] = {}
+
+    def admit(self, path: str) -> None:
+        """Count a file that commands can read as made, wherever it goes, until it changes."""
+        with suppress(OSError):
+            status = os.lstat(path)
+            self._admitted[inode_of(status)] = status.st_ctime_ns
 
     def note(self, operation: operations.Operation) -> None:
         path = operation.path
-        if operation.action in _MAKING and self._is_of_interest(path.rpartition("/")[2]):
+        if operation.action in _MAKING and self.is_of_interest(path.rpartition("/")[2]):
             if not os.path.lexists(path) or self.includes(path):
                 self._written[path] = time.time()
         elif operation.destination and self._written:  # what arrives there may be anything
@@ -40,12 +48,15 @@ class MadePaths:
 
     def includes(self, path: str) -> bool:
         """Tell whether a command made a path, and nobody has put anything in it since."""
-        if (written := self._written.get(path)) is None:
+        if (written := self._written.get(path)) is None and not self._admitted:
             return False
         with suppress(OSError):
             status = os.lstat(path)
-            is_as_written = abs(status.st_mtime - written) < _WRITING_SECONDS
-            return is_as_written or stat.S_ISDIR(status.st_mode)
+            if self._admitted.get(inode_of(status)) == status.st_ctime_ns:
+                return True
+            return written is not None and (
+                abs(status.st_mtime - written) < _WRITING_SECONDS or stat.S_ISDIR(status.st_mode)
+            )
         return False
 
 
@@ -58,44 +69,48 @@ class PathGuard:
         made: MadePaths,
         *,
         pauses_reads: bool,
-        secrets: PathPolicy,
-        is_skipped: Callable[[str], bool],
+        hidden: Iterable[Path],
+        is_sought: Callable[[str], bool],
         unmasked: Callable[[str], PathRule | None] | None = None,
     ) -> None:
-        """The search for files that fit `secrets` does not look at a path that `is_skipped`.
+        """The `hidden` files have mounts, and would get them again at a path that `is_sought`.
 
-        `unmasked` gives the rule that would hide a file, had that search found it.
+        `unmasked` gives the rule that would hide a file, had the search for secrets found it.
         """
         self._made = made
         self.pauses_reads = pauses_reads or bool(unmasked)
         self.refusals: list[str] = []
         self._policy = policy
-        self._secrets = secrets
-        self._is_skipped = is_skipped
+        self._hidden = set(filter(None, map(_inode, hidden)))
+        self._is_sought = is_sought
         self._unmasked = unmasked
 
     def check(self, operation: operations.Operation) -> None:
         for path, access in _accesses(operation) if self._policy.rules or self._unmasked else ():
             rule = self._policy.rule_against(path, access)
             if rule := rule or (self._unmasked and self._unmasked(path)):
-                self._refuse(f"{access} {path}", rule)
+                self._refuse(f"A command may not {access} {path}: {rule.key} ({rule.origin}).")
         if operation.destination:
-            self._keep_searchable(operation.path, operation.destination)
+            self._follow_move(operation.path, operation.destination)
         if operation.action == "exchange":
-            self._keep_searchable(operation.destination, operation.path)
+            self._follow_move(operation.destination, operation.path)
         self._made.note(operation)
 
-    def _keep_searchable(self, folder: str, destination: str) -> None:
-        """Refuse to move a secret file, with its folder, to where it would not be hidden."""
-        if self._is_skipped(folder) or not self._is_skipped(destination):
-            return
-        for path in _contents(folder):
-            is_exempt = self._is_skipped(path) or self._made.includes(path)
-            if rule := not is_exempt and self._secrets.rule_against(path, "read"):
-                self._refuse(f"move {path} into {destination}, where it would not be hidden", rule)
+    def _follow_move(self, folder: str, destination: str) -> None:
+        """Keep hidden what is hidden in a folder that moves, and readable what is not sought."""
+        for path in _contents(folder) if os.path.isdir(folder) else ():  # noqa: PTH112
+            if not self._made.is_of_interest(path.rpartition("/")[2]):
+                continue
+            if _inode(path) in self._hidden:
+                if not self._is_sought(destination + path.removeprefix(folder)):
+                    self._refuse(
+                        f"A command may not move {path} to {destination}, where it would not be "
+                        "hidden. Move the other files singly, or ask the user to move it."
+                    )
+            elif not self._is_sought(path):
+                self._made.admit(path)
 
-    def _refuse(self, what: str, rule: PathRule) -> NoReturn:
-        reason = f"A command may not {what}: {rule.key} ({rule.origin})."
+    def _refuse(self, reason: str) -> NoReturn:
         if reason not in self.refusals and len(self.refusals) < _MAX_REFUSALS:
             self.refusals.append(reason)
         raise PermissionError(errno.EACCES, reason)
@@ -115,6 +130,12 @@ def _accesses(operation: operations.Operation) -> Iterator[tuple[str, Operation]
                 yield from ((inside, "delete") for inside in _contents(folder))
     elif action != "create" or not os.path.lexists(path):  # as `mkdir -p` needs its own error
         yield from ((each, "write") for each in (path, destination) if each)
+
+
+def _inode(path: str | Path) -> Inode | None:
+    with suppress(OSError):
+        return inode_of(os.lstat(path))
+    return None
 
 
 def _contents(path: str) -> Iterator[str]:

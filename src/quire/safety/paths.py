@@ -134,11 +134,15 @@ class PathPolicy:
         possible = compress(self.rules, has_part) if path.isascii() else self.rules
         return (rule for rule in possible if _expression(rule).match(path))
 
+    def is_exempt(self, path: str) -> bool:
+        """Tell whether the user has made a path readable, whatever the secret rules say."""
+        return any(PurePath(path).is_relative_to(each) for each in self._readable)
+
     def holds(self, rule: PathRule, path: str) -> bool:
         """Tell whether a rule holds for a path that it fits."""
         if rule.key != SECRET:
             return True
-        if any(PurePath(path).is_relative_to(each) for each in self._readable):
+        if self.is_exempt(path):
             return False
         if rule.mask == "closed" and (closed := _expression(rule).match(path)):
             opened = self._opened()
