@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from pathlib import Path
 
 from quire.core.records import Record
@@ -149,6 +148,8 @@ def _is_demanded(before: str, after: str, outcome: str) -> bool:
 
 def _is_command(text: str, root: Path) -> bool:
     """Tell a command from the name of a test or a function, by whether its program exists."""
+    import shutil  # which loads three compression libraries
+
     words = [word for word in text.split() if not re.match(r"\w+=", word)]
     if not words or words == ["test"] or "\0" in text:
         return False
