@@ -1,11 +1,16 @@
 """Targets whose server is a Slurm job, seen from a laptop."""
 
 import ast
+import asyncio
 import json
 import re
 import shutil
 import signal
+import socket
+import subprocess
 import sys
+import time
+from contextlib import ExitStack, aclosing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,8 +27,11 @@ from quire import UsageError
 from quire.dispatch.serving import gateway
 from quire.dispatch.serving.job import check_serve
 from quire.dispatch.serving.launches import LaunchFile
+from quire.dispatch.serving.tunnel import Tunnel
+from quire.dispatch.transports import open_transport
 from quire.settings.paths import Paths
 from quire.settings.schema import Fleet, Node, Serve, Settings, Slurm, Target
+from quire.workspace.processes import Processes
 
 SERVER = FIXTURES.parent / "support/served.py"
 NODES = Settings(fleet=Fleet([Node("hpc", slurm=Slurm()), Node("box", "box")]))
@@ -82,6 +90,38 @@ def test_a_project_cannot_serve_a_model_until_it_is_trusted(rig):
     rig.put({".quire/settings.yaml": json.dumps({"targets": [target]})})
     assert "no target `big`" in rig.quire("run", "--target", "big", "Go.", expect=2).stderr
     assert "has no `serve`" in rig.quire("targets", "stop", "vllm", expect=2).stderr
+
+
+@pytest.mark.system
+async def test_no_request_is_left_waiting_as_a_tunnel_closes(rig):
+    rig.put({"key": "made-up", "command": "exec sleep 600"})
+    address = rig.project / "address"
+    program = [sys.executable, gateway.__file__, rig.project, "60"]
+    async with (
+        aclosing(Processes(rig.project)) as runner,
+        aclosing(Tunnel("made-up", 60)) as tunnel,
+    ):
+        with subprocess.Popen(program) as job, ExitStack() as stack:
+            stack.callback(job.terminate)
+            port = wait_for(lambda: address.exists() and address.read_text().split()[1:])[0]
+            address.write_text(f"127.0.0.1 {port}\n")
+            await tunnel.open(
+                open_transport(NODES.fleet.nodes[0], rig.project, runner).login, str(address)
+            )
+        place = "127.0.0.1", int(tunnel.url.rpartition(":")[2])
+        clients = []
+        while not tunnel.is_closed:  # one for each step that the loop takes in closing it
+            with suppress(ConnectionError):
+                clients.append(client := socket.create_connection(place))
+                client.sendall(b"POST / HTTP/1.1\r\nAuthorization: made-up\r\n\r\n")
+                client.setblocking(False)
+            await asyncio.sleep(0)
+            time.sleep(0.002)
+        assert clients
+        for client in clients:
+            with client, suppress(ConnectionError):
+                reading = asyncio.get_running_loop().sock_recv(client, 1)
+                assert await asyncio.wait_for(reading, 15) == b""
 
 
 @pytest.fixture(scope="module")

@@ -48,10 +48,12 @@ class Tunnel:
         self._silence = 0.0
         self._answered = asyncio.Event()
         self._errors = bytearray()
+        self._listener: asyncio.Server | None = None
 
     async def open(self, login: Transport, address_file: str) -> None:
         """Connect to the gateway whose address is in a file there, or raise `NodeError`."""
         self._task = asyncio.create_task(self._run(login, address_file))
+        self._task.add_done_callback(self._hang_up)
         answered = asyncio.create_task(self._answered.wait())
         try:
             with self.in_use():
@@ -71,7 +73,18 @@ class Tunnel:
 
     async def aclose(self) -> None:
         self._task.cancel()
-        await asyncio.wait([self._task])
+        try:
+            await asyncio.wait([self._task])
+        finally:
+            # No sooner, since asyncio neither serves nor closes a connection that it has just
+            # accepted. A request that is sent again as the stream ends would wait on it.
+            if self._listener:
+                self._listener.close()
+
+    def _hang_up(self, _: object) -> None:
+        """Close the connections that are open. `_forward` closes any later one."""
+        for writer in self._writers.values():
+            writer.close()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -88,10 +101,10 @@ class Tunnel:
         launch = login.launch(f"exec bash -c {quote(_RELAY)} relay {address_file} {mark}")
         stream = asyncio.StreamReader()
         try:
-            listener = await asyncio.start_server(self._forward, "127.0.0.1", 0)
+            self._listener = await asyncio.start_server(self._forward, "127.0.0.1", 0)
         except OSError as error:
             return describe_error(error)
-        self.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        self.url = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
         process = login.runner.run(
             replace(launch, feed=self._feed()), stream.feed_data, self._errors.extend
         )
@@ -101,11 +114,8 @@ class Tunnel:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            listener.close()
             for task in tasks:
                 task.cancel()
-            for writer in self._writers.values():
-                writer.close()
             await asyncio.gather(*tasks, return_exceptions=True)
         silence = tasks[1].result() if not tasks[1].cancelled() else None
         said = self._errors[-KB:].decode(errors="replace").rpartition(mark)[2]
