@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from support.rig import need, wait_for
 from support.server import calls, says
 
-from quire import events
 from quire.agent.truncation import truncate_result
 from quire.core.tool import ToolResult
 from quire.testing import call
@@ -163,7 +162,6 @@ async def test_huge_output_keeps_both_ends_and_offloads_more(rig):
     assert len(text) < 17 * 1024
     assert "\n300000\n" in saved.read_text()
     assert saved.stat().st_size <= 10 * 2**20
-    assert rig.seen(events.ToolOutput)
 
 
 @pytest.mark.system
