@@ -56,6 +56,8 @@ TOUCH = "echo '/* more */' >> main.c"
 @pytest.fixture
 def repo(rig, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    # Python would reuse the bytecode of a file that is rewritten within a second, at the same size.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     rig.configure(autoCheck=False)
     return rig
 
