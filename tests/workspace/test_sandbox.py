@@ -152,6 +152,42 @@ async def test_unix_sockets_are_out_of_reach_but_a_commands_own_work(rig, backen
     assert await rig.bash(f'{sys.executable} -c "{shared}"') == "7 True"
 
 
+@pytest.fixture
+def passing_sockets(rig, outside):
+    """Have a host's socket vanish just before every other start of the real bubblewrap."""
+    need("bwrap")
+    (shim := outside / "bin/bwrap").parent.mkdir()
+    shim.write_text(
+        f"#!/bin/sh\ncd {outside}\n"
+        "if [ -S s ]; then mv s away; else mv away s; fi\n"
+        f'echo >> starts; exec {shutil.which("bwrap")} "$@"\n'
+    )
+    shim.chmod(0o755)
+    os.environ["PATH"] = f"{shim.parent}:{os.environ['PATH']}"
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(outside / "s"))
+        yield outside / "starts"
+
+
+async def test_a_socket_that_vanishes_fails_no_command_and_weakens_no_sandbox(rig, passing_sockets):
+    rig.put({"a.txt": "old\n"})
+    assert await rig.bash("echo new >> a.txt; echo done") == "done"
+    assert rig.seen(events.ToolEnded)[0].details["sandbox"] == "bubblewrap"
+    assert rig.text("a.txt") == "old\nnew\n"
+    assert "falls back" not in rig.notices
+    assert passing_sockets.read_text().count("\n") >= 6  # two trials and the command, twice each
+    rig.quire("undo")
+    assert rig.text("a.txt") == "old\n"
+
+
+@pytest.mark.parametrize("more", ["", "; echo more"])
+async def test_a_command_that_fails_as_bubblewrap_would_runs_once(rig, more):
+    need("bwrap")
+    output = await rig.bash(f"echo x >> runs; echo 'bwrap: /dev /no/such/file'{more}; exit 1")
+    assert "bwrap: /dev /no/such/file" in output
+    assert rig.text("runs") == "x\n"
+
+
 async def test_compilers_modules_and_mpi_work(rig, backend):
     need("gfortran", "mpif90", "mpiexec", "modulecmd")
     program = "use mpi\ncall mpi_init(i)\n"

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -37,6 +38,7 @@ from quire.workspace.git import git_launch
 from quire.workspace.processes import Processes
 from quire.workspace.sandbox.confinement import Sandbox
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
+from quire.workspace.sandbox.runner import SandboxedRunner
 from quire.workspace.undo.store import UndoStore
 
 _NEARLY_FULL = 0.9
@@ -315,6 +317,6 @@ async def _stops_a_write(backend: SandboxBackend, runner: Runner) -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         (inside := folder / "inside").mkdir()
-        prefix = backend.prefix(SandboxRules(writable=[inside]), inside)
-        await runner.run(Launch([*prefix, "touch", "allowed", "../canary"], inside, 20), ignore)
+        runner = SandboxedRunner(runner, partial(backend.prefix, SandboxRules(writable=[inside])))
+        await runner.run(Launch(["touch", "allowed", "../canary"], inside, 20), ignore)
         return (inside / "allowed").exists() and os.listdir(folder) == ["inside"]  # noqa: PTH208

@@ -10,8 +10,9 @@ from quire.agent.redaction import SessionRedactor
 from quire.agent.safety_rules import SafetyRules
 from quire.core.text import format_list
 from quire.workspace.files import display_path
-from quire.workspace.sandbox.confinement import Access, Masks, Sandbox, SandboxedRunner
+from quire.workspace.sandbox.confinement import Access, Masks, Sandbox
 from quire.workspace.sandbox.diagnosis import diagnose
+from quire.workspace.sandbox.runner import SandboxedRunner
 
 if TYPE_CHECKING:
     from quire.workspace.sandbox.isolation import Isolation

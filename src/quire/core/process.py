@@ -38,7 +38,7 @@ class Launch(Record, frozen=True):
     stdin: bytes = b""
     feed: AsyncIterable[bytes] | None = None
     start_with: Callable[[Callable[[], Any]], Any] = call
-    """Is given the function that starts the process, and must call it."""
+    """Is given the function that starts the process, and must call it, at each try."""
     shell: ShellUse | None = None
     terminal: int | None = None
     """The descriptor of a terminal, which gets what would go to the last sink."""

@@ -428,7 +428,7 @@ def _left_to_commit(
 async def _recorded(run: WorkflowContext, repository: Repository) -> Repository:
     """Return the repository such that changes to it are the run's, and so undone with it."""
     context = run.runner.context
-    if not await interception_fault(context.runner, [], context.root, has_set_up=False):
+    if not await interception_fault(context.runner, context.root, has_set_up=False):
         git = git_folder(context.root)
         coverage = Coverage(run.store, granted=[real_path(common_folder(git))] if git else [])
         repository = replace(repository, runner=run.span.intercept(context.runner, coverage))

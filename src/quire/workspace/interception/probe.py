@@ -31,16 +31,14 @@ class _Trial(Unobserved):
         self.failure = describe_error(error)
 
 
-async def interception_fault(
-    runner: Runner, prefix: list[str], cwd: Path, *, has_set_up: bool
-) -> str | None:
-    """Say why the writes of a command behind a sandbox's `prefix` cannot be intercepted, if so."""
+async def interception_fault(runner: Runner, cwd: Path, *, has_set_up: bool) -> str | None:
+    """Say why the writes of a runner's commands cannot be intercepted, if so."""
     if reason := unsupported_reason():
         return reason
     trial = _Trial()
     output = OutputCapture()
     start_with = partial(start_supervised, observer=trial, has_set_up=has_set_up)
-    launch = Launch([*prefix, "rmdir", _FULL_FOLDER], cwd, _TRIAL_SECONDS, start_with=start_with)
+    launch = Launch(["rmdir", _FULL_FOLDER], cwd, _TRIAL_SECONDS, start_with=start_with)
     try:
         await runner.run(launch, output)
     except OSError as error:

@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from quire.core.process import Launch, Runner
@@ -10,6 +11,7 @@ from quire.core.text import one_line
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import trusted_search_path
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
+from quire.workspace.sandbox.runner import SandboxedRunner
 
 _TRIAL_SECONDS = 20
 
@@ -21,9 +23,9 @@ async def best_backend(
     failures: list[str] = []
     for backend in _candidate_backends(wanted, root, failures):
         output = OutputCapture()
+        inside = SandboxedRunner(runner, partial(backend.prefix, SandboxRules()))
         try:
-            trial = Launch([*backend.prefix(SandboxRules(), root), "true"], root, _TRIAL_SECONDS)
-            if await runner.run(trial, output) == 0:
+            if await inside.run(Launch(["true"], root, _TRIAL_SECONDS), output) == 0:
                 return backend, failures
             failures.append(f"{backend.name} does not work ({one_line(output.text, 200)})")
         except OSError as error:

@@ -58,8 +58,8 @@ def _steps(rules: SandboxRules) -> Iterator[list[str]]:
         elif not is_open.get(path, is_in_view):
             if is_in_view and os.path.isdir(path):  # noqa: PTH112
                 yield ["--tmpfs", path]
-            elif is_in_view:  # where devices are not allowed, so that opening it fails
-                yield [_READ_ONLY, os.devnull, path]
+            elif is_in_view and os.path.lexists(path):
+                yield [_READ_ONLY, os.devnull, path]  # with no devices allowed, opening it fails
         elif is_in_view:
             if path in binds and _WRITABLE in (binds[path], _around(path, binds, _READ_ONLY)):
                 yield [binds[path], path, path]

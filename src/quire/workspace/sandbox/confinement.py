@@ -3,9 +3,9 @@
 import asyncio
 import os
 import sys
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from quire.core.errors import ToolError
 from quire.core.events import Listener, Notice
 from quire.core.paths import as_path
-from quire.core.process import Launch, Runner, Sink, ignore
+from quire.core.process import Runner
 from quire.core.records import Record, new_id
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER, private_cache
 from quire.settings.schema import SandboxSettings
@@ -26,6 +26,7 @@ from quire.workspace.sandbox.host_resources import build_caches, package_stores,
 from quire.workspace.sandbox.network import CommandNetwork, SessionNetwork
 from quire.workspace.sandbox.repository import GitFolders, controls_of, find_git_folders
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules, is_under
+from quire.workspace.sandbox.runner import SandboxedRunner
 
 if TYPE_CHECKING:
     from quire.workspace.interception.operations import CallGuard
@@ -188,9 +189,11 @@ class Sandbox:
 
         if self._interception is None:
             await self.choose_backend()
-            prefix = self.backend.prefix(SandboxRules(), self.root) if self.backend else []
-            has_set_up = bool(self.backend and self.backend.has_set_up)
-            fault = await interception_fault(self.runner, prefix, self.root, has_set_up=has_set_up)
+            runner, has_set_up = self.runner, False
+            if backend := self.backend:
+                runner = SandboxedRunner(runner, partial(backend.prefix, SandboxRules()))
+                has_set_up = backend.has_set_up
+            fault = await interception_fault(runner, self.root, has_set_up=has_set_up)
             self._interception = fault or ""
         return self._interception or None
 
@@ -212,9 +215,9 @@ class Sandbox:
         """Forget what is known of the repository, which the user may have set up anew."""
         self._repository = None
 
-    def unconfined_runner(self) -> "SandboxedRunner":
+    def unconfined_runner(self) -> SandboxedRunner:
         """Return a runner that confines nothing, but still withholds credentials."""
-        return SandboxedRunner(self.runner, lambda _: [], self._environment, ignore)
+        return SandboxedRunner(self.runner, lambda _: [], self._environment)
 
     async def confined_runner(
         self,
@@ -222,7 +225,7 @@ class Sandbox:
         write_roots: Sequence[Path] | None,
         access: Access,
         isolation: "Isolation | None" = None,
-    ) -> "SandboxedRunner":
+    ) -> SandboxedRunner:
         """Return a confining runner. Any `write_roots` limit where in the project it writes.
 
         Only bubblewrap enforces an `isolation`.
@@ -393,39 +396,6 @@ class Sandbox:
     def _environment(self) -> dict[str, str | None]:
         withheld = secret_variables(self._keys) - set(self.settings.keep_env)
         return {"PATH": user_environment(self.root).get("PATH"), **dict.fromkeys(withheld)}
-
-
-class SandboxedRunner(Record, frozen=True):
-    """A runner that adds a prefix and variables to each command, and cleans up after it."""
-
-    runner: Runner
-    prefix: Callable[[Path], list[str]]
-    environment: dict[str, str | None]
-    clean_up: Callable[[], None]
-    refusals: Sequence[str] = ()
-    """Why the proxy has turned requests down, or the guard calls."""
-    guard: "CallGuard | None" = None
-    has_set_up: bool = False
-    stand_ins: Sequence[Path] = ()
-    """The tracked hidden files, which read as placeholders."""
-    peers: "PeerGuard | None" = None
-
-    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
-        # Only the leader of a session can take a terminal, and a sandbox's child is none.
-        leading = ["setsid"] if launch.terminal and self.has_set_up else []
-        argv = [*self.prefix(launch.cwd), *leading, *launch.argv]
-        wrapped = replace(launch, argv=argv, env={**self.environment, **launch.env})
-        if self.guard or self.peers:
-            from quire.workspace.interception.supervisor import with_guard
-
-            start_with = with_guard(
-                launch.start_with, self.guard, self.peers, has_set_up=self.has_set_up
-            )
-            wrapped = replace(wrapped, start_with=start_with)
-        try:
-            return await self.runner.run(wrapped, out, err)
-        finally:
-            self.clean_up()
 
 
 def _existing_paths(paths: Iterable[Path], real: RealPaths | None = None) -> list[Path]:

@@ -4,10 +4,10 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from quire.workspace.undo.changes import ChangeEvent
     from quire.workspace.undo.scanner import TreeScanner
     from quire.workspace.undo.sources import SourceTree
+
+_T = TypeVar("_T")
 
 _UNDO_ADVICE = (
     "Deleting or renaming a file needs no copy. Otherwise tell the user, who can free room with "
@@ -125,20 +127,25 @@ class _InterceptingRunner:
         self._coverage = coverage
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        async with AsyncExitStack() as stack:
+            start_with = partial(self._start, stack)
+            return await self._runner.run(replace(launch, start_with=start_with), out, err)
+
+    def _start(self, stack: AsyncExitStack, start: Callable[[], _T], **guards: Any) -> _T:
+        """Start a process with an observer of its own, as a sandbox may need several tries."""
         from quire.workspace.interception.supervisor import start_supervised
 
         writer = Writer(self._span.number, self._coverage, checks_out=self._span.checks_out)
         observer = CommandObserver(self._span, writer)
-        start_with = partial(start_supervised, observer=observer, has_set_up=self._has_set_up)
-        launch = replace(launch, start_with=start_with)
         self._span.commands.append(observer)
-        try:
-            return await self._runner.run(launch, out, err)
-        finally:
-            self._span.commands.remove(observer)
-            with observer.held_turns:
-                if not observer.has_finished:
-                    await asyncio.shield(asyncio.to_thread(observer.settle))
+        stack.push_async_callback(self._settle, observer)
+        return start_supervised(start, observer, has_set_up=self._has_set_up, **guards)
+
+    async def _settle(self, observer: "CommandObserver") -> None:
+        self._span.commands.remove(observer)
+        with observer.held_turns:
+            if not observer.has_finished:
+                await asyncio.shield(asyncio.to_thread(observer.settle))
 
 
 class CommandObserver:
