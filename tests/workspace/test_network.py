@@ -84,6 +84,20 @@ def test_a_host_approved_once_is_closed_to_a_job_and_to_the_next_command(rig, in
     assert "needs the name and the password" in no_password
 
 
+def test_a_refusal_is_told_to_the_command_that_met_it(rig, internet):
+    job = f"until [ -e go ]; do sleep 0.02; done; {CURL} other.test > part; mv part job"
+    _, waiting, refused = internet.play(
+        rig,
+        {"command": job, "background": True},
+        "touch go; until [ -e job ]; do sleep 0.02; done; echo done",
+        f"{CURL} files.test > /dev/null",
+    )
+    assert "other.test is not an allowed host" in rig.text("job")
+    assert waiting.split("\n")[0] == "done"
+    assert "[sandbox]" not in waiting
+    assert "[sandbox] files.test is not an allowed host" in refused
+
+
 def test_commands_share_a_loopback_that_is_not_the_machines(rig, internet):
     rig.put({"hello": "hello from the job"})
     wait = f"{CURL} --retry 99 --retry-delay 1 --retry-connrefused"

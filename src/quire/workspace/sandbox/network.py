@@ -7,6 +7,7 @@ import socket
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from quire.core.errors import describe_error
 from quire.core.hosts import HostPattern, valid_hosts
@@ -35,10 +36,14 @@ class CommandNetwork(Record, frozen=True):
     refusals: list[str] = []
 
 
+class _Refusals(list[str]):
+    """A list that can be held weakly."""
+
+
 class SessionNetwork:
     """The network namespace and the proxy of one session. Both are made when first needed.
 
-    Each command gets a password of its own for the proxy, which stands for that command's hosts.
+    At the proxy, a password stands for a command's hosts, and a user name for the command.
     """
 
     def __init__(self, root: Path, runner: Runner) -> None:
@@ -48,7 +53,8 @@ class SessionNetwork:
         self._namespace: NetworkNamespace | None = None
         self._on_node: socket.socket | None = None
         self._fault: str | None = None
-        self._clients: dict[str, tuple[list[HostPattern], list[str]]] = {}
+        self._hosts: dict[str, list[HostPattern]] = {}
+        self._refusals = WeakValueDictionary[str, _Refusals]()
         self._proxy: HttpProxy | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._withheld = dict.fromkeys(filter(_SITE_PROXY_VARIABLE.fullmatch, os.environ))
@@ -72,10 +78,11 @@ class SessionNetwork:
         self, hosts: Collection[str], listener: socket.socket, prefix: Sequence[str]
     ) -> CommandNetwork:
         allowed = valid_hosts(hosts)
-        password = new_id(26)
-        refusals: list[str] = []
-        self._clients[password] = (allowed, refusals)
-        variables = _proxy_variables(listener.getsockname()[1], password, allowed)
+        known = (password for password, each in self._hosts.items() if each == allowed)
+        user, password = new_id(), next(known, None) or new_id(26)
+        self._hosts[password] = allowed
+        refusals = self._refusals[user] = _Refusals()
+        variables = _proxy_variables(listener.getsockname()[1], f"{user}:{password}", allowed)
         return CommandNetwork(prefix, {**self._withheld, **variables}, refusals)
 
     async def aclose(self) -> None:
@@ -127,7 +134,7 @@ class SessionNetwork:
     def _serve(self, connection: socket.socket) -> asyncio.Task[None]:
         from quire.workspace.sandbox.proxy import HttpProxy
 
-        self._proxy = self._proxy or HttpProxy(self._clients)
+        self._proxy = self._proxy or HttpProxy(self._hosts, self._refusals)
         task = asyncio.create_task(self._proxy.serve(connection))
         task.add_done_callback(lambda _: connection.close())  # it may be cancelled unstarted
         self._keep(task)
@@ -138,7 +145,7 @@ class SessionNetwork:
         task.add_done_callback(self._tasks.discard)
 
 
-def _proxy_variables(port: int, password: str, allowed: Sequence[HostPattern]) -> dict[str, str]:
+def _proxy_variables(port: int, login: str, allowed: Sequence[HostPattern]) -> dict[str, str]:
     # A name for this machine means the private loopback, unless the user has allowed that name.
     named = {host.name for host in allowed}
     own = (*_OWN_NAMES, socket.gethostname().lower())
@@ -147,7 +154,7 @@ def _proxy_variables(port: int, password: str, allowed: Sequence[HostPattern]) -
     no_helper = f"'credential.http://127.0.0.1:{port}.helper='"
     git_settings = f"{os.environ.get('GIT_CONFIG_PARAMETERS', '')} {no_helper}".lstrip()
     return {
-        **dict.fromkeys(_PROXY_VARIABLES, f"http://quire:{password}@127.0.0.1:{port}"),
+        **dict.fromkeys(_PROXY_VARIABLES, f"http://{login}@127.0.0.1:{port}"),
         "no_proxy": direct,
         "NO_PROXY": direct,
         "NODE_USE_ENV_PROXY": "1",

@@ -37,11 +37,14 @@ _HOP_HEADERS = frozenset(
 class HttpProxy:
     """A proxy for CONNECT and for plain HTTP, which judges every request.
 
-    `clients` gives, for each password, the allowed hosts and the list in which to note refusals.
+    It has the allowed `hosts` for each password, and notes `refusals` by the user's name.
     """
 
-    def __init__(self, clients: Mapping[str, tuple[Sequence[HostPattern], list[str]]]) -> None:
-        self._clients = clients
+    def __init__(
+        self, hosts: Mapping[str, Sequence[HostPattern]], refusals: Mapping[str, list[str]]
+    ) -> None:
+        self._hosts = hosts
+        self._refusals = refusals
         self._connector = HostConnector()
 
     async def serve(self, connection: socket.socket) -> None:
@@ -81,7 +84,8 @@ class HttpProxy:
     def _identify(self, request: h11.Request) -> tuple[Sequence[HostPattern], list[str]]:
         given = dict(request.headers).get(b"proxy-authorization", b"")
         with suppress(ValueError, KeyError):
-            return self._clients[b64decode(given.partition(b" ")[2]).decode().partition(":")[2]]
+            user, _, password = b64decode(given.partition(b" ")[2]).decode().partition(":")
+            return self._hosts[password], self._refusals.get(user, [])
         raise ProxyRefusalError(407, "The proxy needs the name and the password in $https_proxy.")
 
 
