@@ -75,7 +75,7 @@ def logs_of(rig):
 
 def is_settled(rig, path):
     """Tell whether a turn has noted how it left a path."""
-    lines = (line for log in logs_of(rig) for line in log.lines)
+    lines = (line for log in logs_of(rig) for line in log.path_lines())
     return any(isinstance(line, Settled) and line.path == path for line in lines)
 
 

@@ -1,6 +1,14 @@
 """Tracking whether a check has passed since the turn's last change. Prose is no evidence."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -121,6 +129,17 @@ class _CheckStart(NamedTuple):
     tree: str
 
 
+class _ReportedChanges(NamedTuple):
+    """The changed files that a turn reports. The `borrowed` ones are somebody else's work."""
+
+    paths: tuple[str, ...] = ()
+    borrowed: tuple[str, ...] = ()
+    first_span: int = 0
+    """The first call that touched one of them."""
+    last_span: int = -1
+    """The last call that touched any file and was not a check."""
+
+
 class VerificationTracker:
     """Keeps the results of this turn's checks, each with the span in which it ran."""
 
@@ -177,59 +196,76 @@ class VerificationTracker:
                     await self.on_late_checks([check for check, _ in recorded])
 
     async def state(self) -> VerificationState:
-        events = await self._events()
-        if not ((changed := await self._reported(events)) or self._checks):
+        reported = await self._reported()
+        if not ((changed := reported.paths) or self._checks):
             return VerificationState()
         fresh: list[Checked | WorkerCheck] = [*(await self._worker_checks() if changed else ())]
         checks = list(self._checks)
         for span in sorted({span for _, span in checks}, reverse=True):
-            if await self._changed_after(span, events):
+            if span < reported.last_span and await self._changed_after(span):
                 break
             fresh += (check for check, ran_in in checks if ran_in == span)
         fresh.sort(key=lambda each: each.at)
-        first_change = min((each.span for each in events if each.path in changed), default=0)
-        since = standing_results([*(c for c, span in checks if span >= first_change), *fresh])
+        after_change = (check for check, span in checks if span >= reported.first_span)
+        since = standing_results([*after_change, *fresh])
         suites = (c for c in since if (c.facts.kind, c.facts.scope) == ("test", "whole"))
-        own = {e.path for e in events if e.author != "other" and not e.is_unchanged}
         return VerificationState(
-            changed=tuple(changed),
+            changed=changed,
             results=tuple(fresh),
             required=VALIDATION_CHECK if self._tool_env.contract.is_required else None,
-            borrowed=tuple(path for path in changed if path not in own),
+            borrowed=reported.borrowed,
             broken=next((each for each in suites if changed and not each.passed), None),
         )
 
     async def changed_sources(self) -> list[str]:
         """Name the source files that the turn has changed, apart from what its checks wrote."""
-        return await self._changed_after(-1, await self._events())
+        return await self._changed_after(-1)
 
-    async def _events(self) -> "list[ChangeEvent]":
-        events = await self._tool_env.recorder.events() if self._tool_env.has_recorded else []
-        return [event for event in events if not event.path.startswith(_REPORTS)]
+    async def _events(self) -> "Iterator[ChangeEvent]":
+        events = await self._tool_env.recorder.events() if self._tool_env.has_recorded else ()
+        return (event for event in events if not event.path.startswith(_REPORTS))
 
-    async def _changed_after(self, span: int, events: "list[ChangeEvent]") -> list[str]:
+    async def _changed_after(self, span: int) -> list[str]:
         """Name the sources that later calls changed. What a check writes outdates no check."""
-        if not (later := [e for e in events if e.span > span and e.span not in self._check_spans]):
+        if not self._tool_env.has_recorded:
             return []
         from quire.workspace.undo.changes import net_changes
         from quire.workspace.undo.sources import source_changes
 
-        return list(await source_changes(self._tool_env.store, net_changes(later)))
+        events = await self._events()
+        later = net_changes(e for e in events if e.span > span and e.span not in self._check_spans)
+        return list(await source_changes(self._tool_env.store, later)) if later else []
 
-    async def _reported(self, events: "list[ChangeEvent]") -> list[str]:
+    async def _reported(self) -> _ReportedChanges:
         """Name the changed sources, and the other data that the turn deleted or overwrote."""
-        if not events:
-            return []
-        from quire.workspace.undo.changes import net_changes
-        from quire.workspace.undo.sources import data_changes, source_changes
+        if not self._tool_env.has_recorded:
+            return _ReportedChanges()
+        from quire.workspace.undo.changes import ChangeFold
 
-        store = self._tool_env.store
-        changes = net_changes(events)
-        by_checks_only = changes.keys() - {
-            e.path for e in events if e.span not in self._check_spans
-        }
-        data = data_changes(store, changes, by_checks_only)
-        return sorted({*await source_changes(store, changes), *data})
+        fold = ChangeFold()
+        first_spans: dict[str, int] = {}
+        last_spans: dict[str, int] = {}  # of the calls that were not checks
+        own = set[str]()
+        for event in await self._events():
+            fold.add(event)
+            path, span = event.path, event.span
+            first_spans[path] = min(span, first_spans.get(path, span))
+            if span not in self._check_spans:
+                last_spans[path] = max(span, last_spans.get(path, span))
+            if event.author != "other" and not event.is_unchanged:
+                own.add(path)
+        paths: list[str] = []
+        if changes := fold.changes():
+            from quire.workspace.undo.sources import data_changes, source_changes
+
+            data = data_changes(self._tool_env.store, changes, changes.keys() - last_spans.keys())
+            paths = sorted({*await source_changes(self._tool_env.store, changes), *data})
+        return _ReportedChanges(
+            tuple(paths),
+            tuple(path for path in paths if path not in own),
+            min((first_spans[path] for path in paths if path in first_spans), default=0),
+            max(last_spans.values(), default=-1),
+        )
 
     async def _worker_checks(self) -> list[WorkerCheck]:
         """Return the workers' checks that ran on exactly the present files."""

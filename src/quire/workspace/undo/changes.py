@@ -1,7 +1,9 @@
 """What a turn changed: the events in its log and its workers', folded into one change a path."""
 
+import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -64,34 +66,53 @@ class ChangeEvent(Record, frozen=True, gc=False):
     author: Author = "agent"
 
 
-async def turn_events(store: UndoStore, log: TurnLog, logs: list[TurnLog]) -> list[ChangeEvent]:
+async def turn_events(store: UndoStore, log: TurnLog, logs: list[TurnLog]) -> Iterator[ChangeEvent]:
     """Return in order what a turn's calls and workers did, but not its own undos and redos.
 
     A worker's events count for the span that started it, and include its rollback. A delegate's are
     not the turn's own work.
     """
     spans = {log.header.id: -1}
-    events = [each for each in await log_events(store, log) if each.span >= 0]
+    own = (each for each in await log_events(store, log) if each.span >= 0)
+    of_workers: list[ChangeEvent] = []
     for child in descendants(log, logs):
         parent = child.header.parent
         assert parent
         span = spans[child.header.id] = (
             parent.span if spans[parent.turn] < 0 else spans[parent.turn]
         )
-        events += (
+        of_workers += (
             replace(each, span=span, author="agent" if each.author == "agent" else "other")
             for each in await log_events(store, child)
         )
-    return sorted(events, key=lambda event: event.time)
+    return _merged(own, of_workers)
 
 
-async def log_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
-    """Return the events of one log."""
-    events = list(_touch_events(store, log))
+async def log_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
+    """Return the events of one log in order. They are read as they are asked for."""
+    events = _merged(_touch_events(store, log), await _snapshot_events(store, log))
+    credited = {(c.span, c.path): c.author for c in log.notes if isinstance(c, Credited)}
+
+    def with_author(event: ChangeEvent) -> ChangeEvent:
+        author = credited.get((event.span, event.path)) or credited.get((event.span, ""))
+        return replace(event, author=author) if author else event
+
+    return map(with_author, events) if credited else events
+
+
+def _merged(ordered: Iterator[ChangeEvent], others: list[ChangeEvent]) -> Iterator[ChangeEvent]:
+    time = attrgetter("time")
+    return heapq.merge(ordered, sorted(others, key=time), key=time) if others else ordered
+
+
+async def _snapshot_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
+    """Return the changes that only a log's snapshots show."""
+    events: list[ChangeEvent] = []
     times: dict[str, list[float]] = {}
-    for event in events:
-        times.setdefault(event.path, []).append(event.time)
-    async for start, end, found in differences_in_slices(store, log.marks):
+    for line in log.path_lines() if (marks := log.marks) else ():
+        if isinstance(line, Touched):
+            times.setdefault(line.path, []).append(line.time)
+    async for start, end, found in differences_in_slices(store, marks):
         # What changes in a moment is taken for the turn's, as it is while a command runs.
         is_long = end.time - start.time > _MOMENT_SECONDS
         is_open_to_user = start.then == "shared" or (start.then == "jobs" and is_long)
@@ -107,16 +128,13 @@ async def log_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
         if move.before and move.after:
             found = await differences_between(store, move.before, move.after)
             events += (ChangeEvent(p, PathChange(*pair), -number, 0) for p, pair in found.items())
-    if credited := {(c.span, c.path): c.author for c in log.lines if isinstance(c, Credited)}:
-        authors = (credited.get((e.span, e.path)) or credited.get((e.span, "")) for e in events)
-        events = [replace(e, author=by or e.author) for e, by in zip(events, authors, strict=True)]
-    return sorted(events, key=lambda event: event.time)
+    return events
 
 
 def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
     """Pair each touch with how it was last settled. One that never was is taken as it is now."""
     saves = log.saves
-    unsaved = {line.name for line in log.lines if isinstance(line, Unsaved)}
+    unsaved = {line.name for line in log.notes if isinstance(line, Unsaved)}
     for touched, settled in touches_of(log):
         before = _with_saved_content(touched, saves.get(touched.before.saved))
         if before.saved in unsaved:
@@ -126,24 +144,30 @@ def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
         yield ChangeEvent(touched.path, change, touched.span, touched.time, settled.is_unchanged)
 
 
-def touches_of(log: TurnLog) -> list[tuple[Touched, Settled | None]]:
-    """Return each touch of a log, with the last word on how it was left."""
-    return pair_touches(log.lines)
+def touches_of(log: TurnLog) -> Iterator[tuple[Touched, Settled | None]]:
+    """Yield each touch of a log, with the last word on how it was left."""
+    return pair_touches(log.path_lines())
 
 
-def pair_touches(lines: Iterable[Line]) -> list[tuple[Touched, Settled | None]]:
-    pairs: list[tuple[Touched, Settled | None]] = []
-    latest: dict[str, int] = {}
+def pair_touches(lines: Iterable[Line]) -> Iterator[tuple[Touched, Settled | None]]:
+    """Yield the touches in order, each once it is settled for good or the lines have ended."""
+    waiting: dict[int, tuple[Touched, Settled | None]] = {}
+    unsettled: dict[str, int] = {}
+    first = 0
     for line in lines:
         if isinstance(line, Touched):
-            at = latest.get(line.path)
-            if at is not None and ((last := pairs[at][1]) is None or last.is_open):
-                pairs[at] = pairs[at][0], Settled(line.path, line.before)
-            latest[line.path] = len(pairs)
-            pairs.append((line, None))
-        elif isinstance(line, Settled) and (at := latest.get(line.path)) is not None:
-            pairs[at] = pairs[at][0], line
-    return pairs
+            if (at := unsettled.get(line.path)) is not None:
+                waiting[at] = waiting[at][0], Settled(line.path, line.before)
+            at = unsettled[line.path] = first + len(waiting)
+            waiting[at] = line, None
+        elif isinstance(line, Settled) and (at := unsettled.get(line.path)) is not None:
+            waiting[at] = waiting[at][0], line
+            if not line.is_open:
+                del unsettled[line.path]
+        while waiting and unsettled.get(waiting[first][0].path) != first:
+            yield waiting.pop(first)
+            first += 1
+    yield from waiting.values()
 
 
 def observe(store: UndoStore, path: str) -> FileVersion:
@@ -161,14 +185,17 @@ def _with_saved_content(touched: Touched, saved: Saved | None) -> FileVersion:
     return replace(before, content=saved.content) if saved and is_whole else before
 
 
-def net_changes(events: Iterable[ChangeEvent]) -> Changes:
-    """Fold events into the change from each path's first state to its last, in order of path."""
-    net: Changes = {}
-    for event in events:
+class ChangeFold:
+    """A fold of events into the change from each path's first state to its last."""
+
+    def __init__(self) -> None:
+        self._net: Changes = {}
+
+    def add(self, event: ChangeEvent) -> None:
         change = event.change
-        if (first := net.get(event.path)) is None:
+        if (first := self._net.get(event.path)) is None:
             if not event.is_unchanged:
-                net[event.path] = change
+                self._net[event.path] = change
         elif not (change.scanned and first.after.is_same(change.after)):  # two workers both saw it
             is_broken = not first.after.matches(change.before)
             shared = first.shared or change.shared or is_broken
@@ -176,13 +203,22 @@ def net_changes(events: Iterable[ChangeEvent]) -> Changes:
             is_fresh_start = change.before.saved and first.before.is_same(change.before)
             before = change.before if is_fresh_start and not event.is_unchanged else first.before
             named = first.named or change.named
-            net[event.path] = PathChange(
+            self._net[event.path] = PathChange(
                 before, change.after, shared, named, first.scanned or change.scanned
             )
-    changed = {
-        path: net[path] for path in sorted(net) if not net[path].before.is_same(net[path].after)
-    }
-    return _without_git_additions(changed)
+
+    def changes(self) -> Changes:
+        """Return the changes so far, in order of path."""
+        net = ((path, self._net[path]) for path in sorted(self._net))
+        return _without_git_additions({p: c for p, c in net if not c.before.is_same(c.after)})
+
+
+def net_changes(events: Iterable[ChangeEvent]) -> Changes:
+    """Return the `ChangeFold` of some events."""
+    fold = ChangeFold()
+    for event in events:
+        fold.add(event)
+    return fold.changes()
 
 
 def _without_git_additions(changes: Changes) -> Changes:

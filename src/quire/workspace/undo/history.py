@@ -169,11 +169,11 @@ def family_saves(log: TurnLog, logs: list[TurnLog]) -> dict[str, Saved]:
     """
     family = [log, *descendants(log, logs)]
     saves = {name: saved for each in family for name, saved in each.saves.items()}
-    lines = (line for each in family for line in each.lines if isinstance(line, Touched))
+    lines = (line for each in family for line in each.path_lines() if isinstance(line, Touched))
+    originals = (line for line in lines if line.span >= 0 and line.before.saved)
     later: dict[int, Saved] = {}
-    for line in sorted(lines, key=lambda line: line.time, reverse=True):
-        if line.span < 0 or not (version := line.before).saved:
-            continue
+    for line in sorted(originals, key=lambda line: line.time, reverse=True):
+        version = line.before
         if version.saved in saves:
             later[version.inode] = saves[version.saved]
         elif (saved := later.get(version.inode)) and saved.size >= version.size:
@@ -214,12 +214,13 @@ async def close_log(store: UndoStore, log: TurnLog) -> None:
     What has changed since its last sign of life may be the user's doing.
     """
     died = _last_written(log) + _GRACE_SECONDS
+    left_open = [(t, settled) for t, settled in touches_of(log) if not settled or settled.is_open]
     lines: list[Settled | SnapshotMark | LogEnd] = [
         Settled(t.path, observe(store, t.path), shared=changed_at(store.root / t.path) > died)
-        for t, settled in touches_of(log)
-        if not settled or (settled.is_open and _can_be_seen(store.root / t.path))
+        for t, settled in left_open
+        if not settled or _can_be_seen(store.root / t.path)
     ]
-    for touched, settled in touches_of(log):
+    for touched, settled in left_open:
         if touched.named and not settled:
             remove_drafts(store.root / touched.path)
     if log.marks and (last := log.marks[-1]).then != "idle":

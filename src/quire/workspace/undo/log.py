@@ -1,10 +1,12 @@
 """The log of one turn's changes: a file of JSON lines that only grows."""
 
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -160,13 +162,17 @@ Line = (
     | MoveFinished
 )
 
+_PATH_LINE = re.compile(rb'"kind": ?"(?:touch|settle)"')
 
 _unlogged_ends: set[str] = set()
 """The turns of this process that have ended, but whose logs had no room to say so."""
 
 
 class TurnLog:
-    """The log of one turn. Its lines are read when they are first asked for."""
+    """The log of one turn, as it is when it is first read.
+
+    Its `notes` are kept in memory. Its `path_lines`, two for each change, are read each time.
+    """
 
     def __init__(self, path: Path, header: LogHeader) -> None:
         self.path = path
@@ -203,7 +209,7 @@ class TurnLog:
 
     def append(self, *lines: Line, sync: bool = False) -> None:
         """Add all the lines or none. With `sync`, they and all before survive a loss of power."""
-        vars(self).pop("lines", None)
+        vars(self).pop("_notes_and_length", None)
         descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
         try:
             with self._appending:
@@ -221,25 +227,40 @@ class TurnLog:
             sync_folder(self.path.parent)
             self._is_name_synced = True
 
+    def path_lines(self) -> Iterator[Touched | Settled]:
+        """Yield the lines that say how paths were found and left."""
+        lines = islice(self._read(), self._notes_and_length[1])
+        return parse_lines(lines, Touched | Settled, decode_record)
+
+    @property
+    def notes(self) -> list[Line]:
+        """All lines but the `path_lines`."""
+        return self._notes_and_length[0]
+
     @cached_property
-    def lines(self) -> list[Line]:
-        try:
-            with self.path.open("rb") as file:
-                return parse_log(file)
-        except FileNotFoundError:  # another Quire has just pruned it
-            return []
+    def _notes_and_length(self) -> tuple[list[Line], int]:
+        notes, length = [], 0
+        for line in self._read():
+            length += 1
+            if not _PATH_LINE.search(line):
+                notes.append(line)
+        return parse_log(notes), length
+
+    def _read(self) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:  # it may have been pruned
+            yield from file
 
     @property
     def marks(self) -> list[SnapshotMark]:
-        return [line for line in self.lines if isinstance(line, SnapshotMark)]
+        return [line for line in self.notes if isinstance(line, SnapshotMark)]
 
     @property
     def saves(self) -> dict[str, Saved]:
-        return {line.name: line for line in self.lines if isinstance(line, Saved)}
+        return {line.name: line for line in self.notes if isinstance(line, Saved)}
 
     @property
     def moves(self) -> list[MoveFinished]:
-        return [line for line in self.lines if isinstance(line, MoveFinished)]
+        return [line for line in self.notes if isinstance(line, MoveFinished)]
 
     @property
     def is_undone(self) -> bool:
@@ -247,7 +268,7 @@ class TurnLog:
 
     @property
     def has_ended(self) -> bool:
-        return any(isinstance(line, LogEnd) for line in self.lines)
+        return any(isinstance(line, LogEnd) for line in self.notes)
 
     @property
     def is_running(self) -> bool:
@@ -258,7 +279,7 @@ class TurnLog:
     @property
     def snapshots(self) -> set[Snapshot]:
         moved = (each for move in self.moves for each in (move.before, move.after) if each)
-        marked = (line for line in self.lines if isinstance(line, SnapshotMark | MoveStarted))
+        marked = (line for line in self.notes if isinstance(line, SnapshotMark | MoveStarted))
         return {*moved, *(line.snapshot for line in marked)}
 
 

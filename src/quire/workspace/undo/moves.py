@@ -166,7 +166,7 @@ async def _with_restored_contents(
     changes = dict(turn.changes)
     unread = {p for p, c in changes.items() if c.after.kind == "file" and not c.after.content}
     for other in (log for log in history.logs if unread and log is not turn.log):
-        events = await turn_events(store, other, history.every_log)
+        events = list(await turn_events(store, other, history.every_log))
         made = net_changes(events)
         restored = (await _last_move(store, other)).changes if other.is_undone else {}
         renewals = [(e.path, e.change.before, e.change.after) for e in events if e.is_unchanged]

@@ -13,7 +13,7 @@ from quire.settings.paths import Paths
 from quire.settings.schema import UndoSettings
 from quire.storage.owners import is_alive
 from quire.workspace.undo.changes import touches_of
-from quire.workspace.undo.log import Saved, Settled, Touched, TreeTaken, TurnLog, read_logs
+from quire.workspace.undo.log import Saved, Touched, TreeTaken, TurnLog, read_logs
 from quire.workspace.undo.store import UndoStore, decode_record
 
 _DAY_SECONDS = 24 * 3600
@@ -88,7 +88,7 @@ def _has_changes(log: TurnLog) -> bool:
 
 
 def _uncached(log: TurnLog) -> TurnLog:
-    """Return the same log anew, so that the lines of many are not in memory at once."""
+    """Return the same log anew, so that the notes of many are not in memory at once."""
     return TurnLog(log.path, log.header)
 
 
@@ -193,7 +193,7 @@ async def _needless_files(store: UndoStore) -> list[Path]:
     for log in map(_uncached, read_logs(store)):
         snapshots = log.snapshots
         trees.update(each.tree for each in snapshots)
-        trees.update(line.tree for line in log.lines if isinstance(line, TreeTaken))
+        trees.update(line.tree for line in log.notes if isinstance(line, TreeTaken))
         notes.update(each.notes for each in snapshots)
         needed.update(_contents(log))
     bare = copy.copy(store)
@@ -213,11 +213,8 @@ async def _needless_files(store: UndoStore) -> list[Path]:
 
 
 def _contents(log: TurnLog) -> Iterator[str]:
-    for line in log.lines:
-        if isinstance(line, Touched):
-            yield line.before.content
-        elif isinstance(line, Settled):
-            yield line.after.content
+    for line in log.path_lines():
+        yield line.before.content if isinstance(line, Touched) else line.after.content
 
 
 def is_in_use(store: UndoStore) -> bool:

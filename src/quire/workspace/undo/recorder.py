@@ -320,23 +320,26 @@ class ChangeRecorder:
             finally:
                 span.turn.release()
 
-    async def events(self) -> "list[ChangeEvent]":
+    async def events(self) -> "Iterator[ChangeEvent]":
         """Return what the running turn has changed so far, its workers' changes included."""
         from quire.workspace.undo.changes import turn_events
 
         if not self._turn:
-            return []
+            return iter(())
         logs = await asyncio.to_thread(read_logs, self.store)
         log = TurnLog(self._turn.log.path, self._turn.log.header)
         return await turn_events(self.store, log, logs)
 
     async def tree(self) -> str:
         """Return the tree of the source files as they are now."""
-        from quire.workspace.undo.changes import net_changes
+        from quire.workspace.undo.changes import ChangeFold
         from quire.workspace.undo.sources import source_changes
 
-        events = await self.events()
-        touched = {each.path: each.change for each in events} | net_changes(events)
+        fold, touched = ChangeFold(), {}
+        for event in await self.events():
+            fold.add(event)
+            touched[event.path] = event.change
+        touched |= fold.changes()
         return self._keep(await self._source_tree.take(await source_changes(self.store, touched)))
 
     async def tree_before_turn(self) -> str:
