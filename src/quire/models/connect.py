@@ -1,8 +1,7 @@
-"""Opening the model that the settings and flags choose, and making room for it on its server."""
+"""Opening the model that the settings and flags choose."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -16,15 +15,15 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from quire.core.errors import ModelError, QuireError, UsageError
-from quire.core.events import Delta, Listener, Notice
-from quire.core.messages import AssistantMessage
-from quire.core.model import Model, ModelInfo, Request
+from quire.core.events import Listener, Notice
+from quire.core.model import Model
 from quire.core.process import Runner
 from quire.models.adapt.model import AdaptingModel, SavedAdaptations
-from quire.models.catalog import LLAMA_SWAP
-from quire.models.chat.client import ChatClient, OllamaClient, OllamaFoundError
+from quire.models.chat.client import ChatClient, OllamaClient
 from quire.models.failures import UnreachableError, wait_until_loaded
 from quire.models.keys import require_key
+from quire.models.ollama_switch import OllamaSwitch, as_known_ollama
+from quire.models.residency import is_managed, models_to_unload
 from quire.models.route import (
     ASSUMED_WINDOW,
     SMALL_MODEL_PARAMETERS,
@@ -32,13 +31,11 @@ from quire.models.route import (
     Route,
     check_headers,
     choose_model,
-    default_model,
     resolve_route,
-    server_name,
     target_address,
 )
 from quire.models.runtimes import EMBEDDED, RUNTIMES
-from quire.models.servers import ServedModel, cache_age, can_unload, last_survey, survey, unload
+from quire.models.servers import ServedModel, cache_age, last_survey, survey, unload
 from quire.models.streaming import StreamingClient
 from quire.models.text_calls import TextCallModel
 from quire.settings.paths import Paths
@@ -49,8 +46,6 @@ if TYPE_CHECKING:
     from quire.models.embedded.launch import EmbeddedModel
 
 _CLOUDS_OF_OPEN_MODELS = ("openrouter", "groq")
-
-_OLLAMA = "ollama-native"
 
 _SMALL_WINDOW = 8_192
 _WAIT_SECONDS = 1
@@ -121,7 +116,7 @@ async def connect_directly(
         emit(Notice("warning", "--kv-cache-mode applies only to the embedded model."))
     if target.runtime.lower() == "openai-compat":
         key = check_headers(target, require_key(target, paths, choice.api_key))
-        target = await _as_known_ollama(target, paths, key) or target
+        target = await as_known_ollama(target, paths, key) or target
     async with (
         _remote_route(settings, choice, target, paths, emit) as route,
         AsyncExitStack() as stack,
@@ -135,72 +130,6 @@ async def connect_directly(
             yield await OllamaSwitch(route, target, paths, open_on, emit).open()
         else:
             yield await open_on(route, target)
-
-
-async def _as_known_ollama(target: Target, paths: Paths, key: str | None) -> Target | None:
-    """Return the target with Ollama's runtime, if Ollama was found there before and still is."""
-    is_known = last_survey(replace(target, runtime=_OLLAMA), paths) is not None
-    return await _as_ollama(target, paths, key) if is_known else None
-
-
-async def _as_ollama(target: Target, paths: Paths, key: str | None) -> Target | None:
-    native = replace(target, runtime=_OLLAMA)
-    with suppress(ModelError):
-        await survey(native, paths, key)
-        return native
-    return None
-
-
-class OllamaSwitch:
-    """A `Model` that drops the first reply with Ollama's mark, and asks in Ollama's protocol.
-
-    Ollama's OpenAI route cannot set the window, and cuts a longer prompt without saying so.
-    """
-
-    def __init__(
-        self,
-        route: Route,
-        target: Target,
-        paths: Paths,
-        open_on: Callable[[Route, Target], Awaitable[Model]],
-        notify: Listener,
-    ) -> None:
-        self._route = route
-        self._target = target
-        self._paths = paths
-        self._open_on = open_on
-        self._notify = notify
-        self._model: Model
-
-    async def open(self) -> Model:
-        self._model = await self._open_on(replace(self._route, rejects_ollama=True), self._target)
-        return self
-
-    @property
-    def info(self) -> ModelInfo:
-        return self._route.info
-
-    async def reply(self, request: Request, emit: Callable[[Delta], None]) -> AssistantMessage:
-        try:
-            return await self._model.reply(request, emit)
-        except OllamaFoundError:
-            await self._switch()
-        return await self._model.reply(request, emit)
-
-    async def _switch(self) -> None:
-        route = self._route
-        name = self._target.id
-        if native := await _as_ollama(self._target, self._paths, route.key):
-            route = replace(route, runtime=RUNTIMES[_OLLAMA])
-            text = f"`{name}` is Ollama, so Quire uses Ollama's protocol, which cuts no prompt."
-            self._notify(Notice("info", text, "adaptation"))
-        else:
-            text = (
-                f"`{name}` is a proxy for Ollama, which cuts a prompt that is over its window. Set "
-                "capabilities.contextWindow to that window, or give the target Ollama's own url."
-            )
-            self._notify(Notice("warning", text))
-        self._model = await self._open_on(route, native or self._target)
 
 
 def _require_allowed(target: Target) -> None:
@@ -218,7 +147,7 @@ async def _remote_route(
     """Yield the route to a server that is already running, unloading other models if need be."""
     key = require_key(target, paths, choice.api_key)
     is_named = choose_model(settings, choice, target) is not None
-    is_managed = _is_managed(target)
+    may_unload = is_managed(target)
     served: list[ServedModel] | None
 
     async def fetch_when_loaded() -> list[ServedModel]:
@@ -227,7 +156,7 @@ async def _remote_route(
         )
 
     async with AsyncExitStack() as stack:
-        if is_managed:  # what is unloaded is never decided from a cache
+        if may_unload:  # what is unloaded is never decided from a cache
             served = await fetch_when_loaded()
         else:
             served = await stack.enter_async_context(
@@ -235,7 +164,7 @@ async def _remote_route(
             )
         route = resolve_route(settings, choice, target, paths, served or [])
         name = route.info.name
-        if served and is_managed and (evicted := _models_to_unload(settings, target, served, name)):
+        if served and may_unload and (evicted := models_to_unload(settings, target, served, name)):
             await unload(target, key, evicted)
             names = ", ".join(f"`{model.name}`" for model in evicted)
             emit(Notice("info", f"Unloaded {names} from `{target.id}` to make room."))
@@ -361,66 +290,3 @@ async def _embedded_model(
         return open_model(route, SavedAdaptations(paths, target, name), settings.retry, emit)
 
     return EmbeddedModel(options, paths.state / "embedded-servers", open_on, emit)
-
-
-def _is_managed(target: Target) -> bool:
-    """Return whether the settings let Quire unload this target's models, and its server can."""
-    forced = os.environ.get("QUIRE_RESIDENCY", "").strip().lower()
-    if forced not in ("", "observe", "off", "manage"):
-        raise UsageError(
-            f"QUIRE_RESIDENCY is `{forced}`. Set it to manage, observe or off, or unset it."
-        )
-    lifecycle = (target.lifecycle or "").lower()
-    implied = forced == "manage" or lifecycle in ("clio-managed", "quire-managed")
-    is_asked = target.residency == "manage" if target.residency else implied
-    return is_asked and can_unload(target) and forced not in ("observe", "off")
-
-
-def _models_to_unload(
-    settings: Settings, target: Target, served: Sequence[ServedModel], name: str
-) -> list[ServedModel]:
-    """Return the fewest models that must go for `name` to load, or decline before any has gone."""
-    wanted = next((model for model in served if model.matches_name(name)), None)
-    if wanted is None or wanted.loaded:  # a slip in the name must not cost a loaded model
-        return []
-    # llama-swap does not publish its groups. Without any, it holds one model.
-    allowed = target.max_loaded or (1 if wanted.owner == LLAMA_SWAP else None)
-    limit = min(filter(None, (allowed, wanted.capacity)), default=None)
-    loaded = [model for model in served if model.loaded]
-    if limit is None or len(loaded) < limit:
-        return []
-    protected = list(_protected_models(settings, target))
-    kept = {model.name: why for model in loaded if (why := _reason_to_keep(model, protected))}
-    if len(kept) >= limit:
-        staying = ", ".join(f"`{model}` is {why}" for model, why in kept.items())
-        raise ModelError(
-            f"will-not-fit: `{name}` needs a place on `{target.id}`, which holds {limit} at a "
-            f"time, and {staying}. Nothing was unloaded. Release one or raise the limit, or "
-            f"choose a loaded model from `quire models --target {target.id}`."
-        )
-    return [model for model in loaded if model.name not in kept][: len(loaded) + 1 - limit]
-
-
-def _reason_to_keep(model: ServedModel, protected: Sequence[tuple[str, str]]) -> str | None:
-    if model.pinned:
-        return "pinned by the server"
-    return next((why for name, why in protected if model.matches_name(name)), None)
-
-
-def _protected_models(settings: Settings, target: Target) -> Iterator[tuple[str, str]]:
-    """Yield each model that must stay loaded, and why. Several targets may share the server."""
-    server = server_name(target)
-    on_server = {t.id: t for t in (target, *settings.targets) if server_name(t) == server}
-    yield from ((name, "pinned") for each in on_server.values() for name in each.pinned)
-    roles = {
-        "orchestrator": settings.orchestrator,
-        "background": settings.background,
-        "workers.default": settings.workers.default,
-        **{f"workers.profiles.{key}": role for key, role in settings.workers.profiles.items()},
-    }
-    for key, role in roles.items():
-        name = role.model if role.target is None else None
-        if role.target and (role_target := on_server.get(role.target)):
-            name = role.model or default_model(role_target)
-        if name:
-            yield name, f"named by {key}"
