@@ -10,7 +10,7 @@ from quire.safety.routine import is_history_checkout
 from quire.settings.paths import Paths
 from quire.settings.schema import Attribution
 from quire.workspace.undo.log import Author
-from quire.workspace.undo.recorder import Span
+from quire.workspace.undo.spans import Span
 
 
 def trailer_variables(

@@ -19,7 +19,7 @@ from quire.workspace.sandbox.rules import SandboxBackend, is_under
 
 if TYPE_CHECKING:
     from quire.workspace.sandbox.isolation import Isolation
-    from quire.workspace.undo.recorder import Span
+    from quire.workspace.undo.spans import Span
     from quire.workspace.undo.store import UndoStore
 
 _MAX_UNCOPIED = 500  # each is a mount

@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from quire.workspace.sandbox.isolation import Isolation
     from quire.workspace.undo.coverage import Coverage
     from quire.workspace.undo.log import Author
-    from quire.workspace.undo.recorder import ChangeRecorder, Span
+    from quire.workspace.undo.recorder import ChangeRecorder
+    from quire.workspace.undo.spans import Span
     from quire.workspace.undo.store import UndoStore
 
 _current_span = ContextVar["Span"]("span")

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from quire.project.evidence.staleness import Build
     from quire.project.evidence.suites import Declaration
     from quire.workspace.undo.changes import ChangeEvent
-    from quire.workspace.undo.recorder import Span
+    from quire.workspace.undo.spans import Span
 
 _REPORTS = f"{PROJECT_FOLDER}/artifacts/"
 

@@ -8,7 +8,8 @@ from quire.workflows.contract import WorkflowTask
 from quire.workflows.log import Line
 from quire.workflows.prepared import PreparedWorkflow
 from quire.workflows.progress import WorkflowProgress
-from quire.workspace.undo.recorder import ChangeRecorder, Span
+from quire.workspace.undo.recorder import ChangeRecorder
+from quire.workspace.undo.spans import Span
 from quire.workspace.undo.store import UndoStore
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from quire.workspace.interception.operations import Action, Operation
 from quire.workspace.undo.coverage import Coverage
-from quire.workspace.undo.recorder import CommandObserver, Span
 from quire.workspace.undo.saver import Writer
+from quire.workspace.undo.spans import CommandObserver, Span
 
 _listener = ContextVar[Callable[[Operation], None] | None]("listener", default=None)
 

@@ -12,8 +12,8 @@ import psutil
 from quire.workspace.interception.operations import Operation
 from quire.workspace.interception.supervisor import start_supervised
 from quire.workspace.undo.coverage import Coverage
-from quire.workspace.undo.recorder import CommandObserver, Span, refusing_call
 from quire.workspace.undo.saver import Writer
+from quire.workspace.undo.spans import CommandObserver, Span, refusing_call
 
 
 class ServerObserver:
