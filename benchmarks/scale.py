@@ -1,6 +1,7 @@
-"""Measure sessions of ten and a hundred times the usual size, and resuming 100 MB.
+"""Measure turns of up to 40,000 steps, and resuming 100 MB.
 
 Name functions of this file, such as `long_reading` or `searching`, to run only those.
+`long_building` alone takes over 20 minutes.
 """
 
 import os
@@ -13,8 +14,9 @@ from pathlib import Path
 from run import QUIRE, ROUNDS, Call, Run, empty_project, home_for, measure, peak_mb, report, serving
 from terminal import terminal
 
-SIZES = (200, 2_000)
-LONGEST = 20_000
+SIZES = (200, 2_000, 20_000, 40_000)
+SEARCHED = (200, 2_000)
+LONGEST = max(SIZES)
 RESUMED = 18_000
 WINDOW = 32_000
 ROOMY = {"turnToolCallBudget": 2 * LONGEST}
@@ -30,9 +32,9 @@ def reads_of(project: Path, count: int) -> list[Call]:
     return [("read", {"path": name}) for name in names]
 
 
-def long_turns(name: str, calls: list[Call], project: Path, sizes: tuple[int, ...]) -> None:
-    runs = [measure(project, calls[:size], WINDOW, guardrails=ROOMY) for size in sizes]
-    for size, run in zip(sizes, runs, strict=True):
+def long_turns(name: str, calls: list[Call], project: Path) -> None:
+    runs = [measure(project, calls[:size], WINDOW, guardrails=ROOMY) for size in SIZES]
+    for size, run in zip(SIZES, runs, strict=True):
         overhead = statistics.median(runs[-1].overheads_ms()[size - 100 : size])
         report(f"{name}: overhead at step {size:,}, ms", [run], lambda _, ms=overhead: ms, 1)
         report(f"{name}: peak memory over {size:,} steps, MB", [run], lambda each: each.peak_mb, 1)
@@ -40,17 +42,17 @@ def long_turns(name: str, calls: list[Call], project: Path, sizes: tuple[int, ..
 
 
 def long_reading(project: Path) -> None:
-    long_turns("Reads", reads_of(project, LONGEST), project, (*SIZES, LONGEST))
+    long_turns("Reads", reads_of(project, LONGEST), project)
 
 
 def searching(project: Path) -> None:
     """Search for a word that one file holds, for one that all do, and for two out of order."""
-    reads = reads_of(project, max(SIZES))
+    reads = reads_of(project, max(SEARCHED))
     queries = [f"value_{n:04}_0003" for n in range(ROUNDS)]
     queries += [f"compute({n}," for n in range(ROUNDS)]
     queries += [f"scale compute({n}," for n in range(ROUNDS)]
     searches: list[Call] = [("context", {"scope": "recall", "query": each}) for each in queries]
-    for size in SIZES:
+    for size in SEARCHED:
         run = measure(project, reads[:size] + searches, WINDOW, guardrails=ROOMY)
         times = run.overheads_ms()[-len(searches) :]
         rare, common, apart = (statistics.median(times[n * ROUNDS :][:ROUNDS]) for n in range(3))
@@ -62,14 +64,14 @@ def searching(project: Path) -> None:
 def long_building(project: Path) -> None:
     """Each command is sandboxed, and changes a file that must first be saved."""
     (project / "m.py").write_text("value = compute(scale=1.0e-3)\n" * 100)
-    commands = (f"cat m.py; echo {n} | tee log" for n in range(max(SIZES)))
-    long_turns("Commands", [("bash", {"command": each}) for each in commands], project, SIZES)
+    commands = (f"cat m.py; echo {n} | tee log" for n in range(LONGEST))
+    long_turns("Commands", [("bash", {"command": each}) for each in commands], project)
 
 
 def long_conversation(project: Path) -> None:
     """The same reads, printed in a terminal."""
     reads = reads_of(project, LONGEST)
-    for size in (*SIZES, LONGEST):
+    for size in SIZES:
         with (
             serving(reads[:size], run := Run()) as url,
             home_for(url, WINDOW, guardrails=ROOMY) as environment,

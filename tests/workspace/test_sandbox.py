@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,10 @@ from support.rig import answering, json_lines, need
 from support.server import calls, says
 
 from quire import events
+from quire.core.process import Launch
 from quire.testing import ScriptedModel, call, say
+from quire.workspace.processes import Processes
+from quire.workspace.sandbox.bubblewrap import Bubblewrap
 from quire.workspace.sandbox.landlock import Landlock
 from quire.workspace.sandbox.landlock_exec import abi_version
 from quire.workspace.sandbox.rules import SandboxRules
@@ -152,39 +156,71 @@ async def test_unix_sockets_are_out_of_reach_but_a_commands_own_work(rig, backen
     assert await rig.bash(f'{sys.executable} -c "{shared}"') == "7 True"
 
 
-@pytest.fixture
-def passing_sockets(rig, outside):
-    """Have a host's socket vanish just before every other start of the real bubblewrap."""
+@contextmanager
+def passing_socket(outside, place, script):
+    """Bind a socket, and run a script beside it just before each start of the real bubblewrap."""
     need("bwrap")
     (shim := outside / "bin/bwrap").parent.mkdir()
+    real = shutil.which("bwrap")
     shim.write_text(
-        f"#!/bin/sh\ncd {outside}\n"
-        "if [ -S s ]; then mv s away; else mv away s; fi\n"
-        f'echo >> starts; exec {shutil.which("bwrap")} "$@"\n'
+        f'#!/bin/sh\ncd {place}\n{script}\necho >> {outside}/starts\nexec {real} "$@"\n'
     )
     shim.chmod(0o755)
     os.environ["PATH"] = f"{shim.parent}:{os.environ['PATH']}"
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(outside / "s"))
+        listener.bind(str(place / "s"))
         yield outside / "starts"
 
 
-async def test_a_socket_that_vanishes_fails_no_command_and_weakens_no_sandbox(rig, passing_sockets):
+GO_OR_RETURN = "if [ -S s ]; then mv s away; else mv away s; fi"
+
+
+async def test_a_socket_that_vanishes_fails_no_command_and_weakens_no_sandbox(rig, outside):
     rig.put({"a.txt": "old\n"})
-    assert await rig.bash("echo new >> a.txt; echo done") == "done"
+    with passing_socket(outside, outside, GO_OR_RETURN) as starts:
+        assert await rig.bash("echo new >> a.txt; echo done") == "done"
     assert rig.seen(events.ToolEnded)[0].details["sandbox"] == "bubblewrap"
     assert rig.text("a.txt") == "old\nnew\n"
     assert "falls back" not in rig.notices
-    assert passing_sockets.read_text().count("\n") >= 6  # two trials and the command, twice each
+    assert starts.read_text().count("\n") >= 6  # two trials and the command, twice each
     rig.quire("undo")
     assert rig.text("a.txt") == "old\n"
 
 
-@pytest.mark.parametrize("more", ["", "; echo more"])
+async def test_a_socket_that_vanishes_fails_no_program_with_a_terminal(rig, outside):
+    with passing_socket(outside, outside, GO_OR_RETURN):
+        output = await rig.bash("test -t 0 && echo is 'ready'", interactive=True)
+    assert "is ready" in output
+    assert "[sandbox]" not in output
+
+
+async def confined(rig, script, **rules):
+    output = bytearray()
+    async with aclosing(Processes(rig.project)) as processes:
+        runner = Bubblewrap(shutil.which("bwrap")).confine(processes, SandboxRules(**rules))
+        status = await runner.run(Launch(["sh", "-c", script], rig.project), output.extend)
+    return status, output.decode()
+
+
+async def test_a_socket_that_vanishes_from_a_writable_folder_leaves_no_file(rig, outside):
+    (place := outside / "run").mkdir()
+    with passing_socket(outside, place, "rm -f s"):
+        assert await confined(rig, f"ls {place}", writable=[place]) == (0, "s\n")
+    assert os.listdir(place) == []
+
+
+async def test_a_sandbox_that_cannot_be_built_says_why_once(rig, outside):
+    need("bwrap")
+    status, output = await confined(rig, "true", writable=[outside / "absent"])
+    assert (status, output.count("bwrap: "), "absent" in output) == (1, 1, True)
+
+
+@pytest.mark.parametrize("more", ["", "more\n"])
 async def test_a_command_that_fails_as_bubblewrap_would_runs_once(rig, more):
     need("bwrap")
-    output = await rig.bash(f"echo x >> runs; echo 'bwrap: /dev /no/such/file'{more}; exit 1")
-    assert "bwrap: /dev /no/such/file" in output
+    said = f"bwrap: Can't create file /no/such/file\n{more}"
+    script = f'echo x >> runs; printf "{said}"; exit 1'
+    assert await confined(rig, script, writable=[rig.project]) == (1, said)
     assert rig.text("runs") == "x\n"
 
 
@@ -209,7 +245,8 @@ async def test_a_device_of_an_accelerator_can_be_opened(rig, backend, monkeypatc
         pytest.skip("there is no device to stand in for an accelerator")
     spare = spares[0]
     assert await run_script(rig, f"exec 3<{spare} 4>>{spare} && echo open") != "open"
-    monkeypatch.setattr(f"quire.workspace.sandbox.{backend}.accelerators", lambda: [spare])
+    module = "mounts" if backend == "bubblewrap" else backend
+    monkeypatch.setattr(f"quire.workspace.sandbox.{module}.accelerators", lambda: [spare])
     assert await run_script(rig, f"exec 3<{spare} 4>>{spare} && echo open") == "open"
 
 

@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -38,7 +37,6 @@ from quire.workspace.git import git_launch
 from quire.workspace.processes import Processes
 from quire.workspace.sandbox.confinement import Sandbox
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
-from quire.workspace.sandbox.runner import SandboxedRunner
 from quire.workspace.undo.store import UndoStore
 
 _NEARLY_FULL = 0.9
@@ -317,6 +315,6 @@ async def _stops_a_write(backend: SandboxBackend, runner: Runner) -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         (inside := folder / "inside").mkdir()
-        runner = SandboxedRunner(runner, partial(backend.prefix, SandboxRules(writable=[inside])))
+        runner = backend.confine(runner, SandboxRules(writable=[inside]))
         await runner.run(Launch(["touch", "allowed", "../canary"], inside, 20), ignore)
         return (inside / "allowed").exists() and os.listdir(folder) == ["inside"]  # noqa: PTH208

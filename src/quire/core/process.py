@@ -67,5 +67,16 @@ class WithEnvironment(Record, frozen=True):
         return await self.runner.run(replace(launch, env={**self.env, **launch.env}), out, err)
 
 
+class WithPrefix(Record, frozen=True):
+    """A runner that starts each program through another, whose words may depend on the folder."""
+
+    runner: Runner
+    prefix: Callable[[Path], Sequence[str]]
+
+    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        argv = [*self.prefix(launch.cwd), *launch.argv]
+        return await self.runner.run(replace(launch, argv=argv), out, err)
+
+
 def ignore(*_: object) -> None:
     """Do nothing. This is the callback to pass when nobody listens."""

@@ -3,7 +3,6 @@
 import shutil
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from quire.core.process import Launch, Runner
@@ -11,7 +10,6 @@ from quire.core.text import one_line
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import trusted_search_path
 from quire.workspace.sandbox.rules import SandboxBackend, SandboxRules
-from quire.workspace.sandbox.runner import SandboxedRunner
 
 _TRIAL_SECONDS = 20
 
@@ -23,7 +21,7 @@ async def best_backend(
     failures: list[str] = []
     for backend in _candidate_backends(wanted, root, failures):
         output = OutputCapture()
-        inside = SandboxedRunner(runner, partial(backend.prefix, SandboxRules()))
+        inside = backend.confine(runner, SandboxRules())
         try:
             if await inside.run(Launch(["true"], root, _TRIAL_SECONDS), output) == 0:
                 return backend, failures

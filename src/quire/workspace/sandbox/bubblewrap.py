@@ -1,19 +1,25 @@
-"""Bubblewrap: the whole file system read-only, with holes and masks mounted over it."""
+"""The bubblewrap backend: starting a command through `bwrap`, while the host's files change."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import re
+import stat
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from quire.workspace.sandbox.host_resources import accelerators, host_sockets, temporary_folders
-from quire.workspace.sandbox.rules import SandboxRules, is_under
+from msgspec.structs import replace
 
-_T = TypeVar("_T")
+from quire.core.process import Launch, Runner, Sink
+from quire.core.records import Record
+from quire.core.text import KB
+from quire.workspace.sandbox.host_resources import host_sockets
+from quire.workspace.sandbox.mounts import mount_options
+from quire.workspace.sandbox.rules import SandboxRules
 
-_WRITABLE, _READ_ONLY = "--bind", "--ro-bind"
-_FEW = 2
+_MAX_STARTS = 10
+_SET_UP_ERROR = re.compile(rb"bwrap: .*\n?")
 
 
 class Bubblewrap:
@@ -25,100 +31,98 @@ class Bubblewrap:
     def __init__(self, program: str) -> None:
         self._program = program
 
-    def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
-        argv = [self._program, "--unshare-all", "--cap-drop", "ALL"]
-        if rules.network:
-            argv.append("--share-net")
-        argv += ["--ro-bind", "/", "/"]
-        steps = [["--dev", "/dev"], ["--proc", "/proc"], *_steps(rules)]
-        steps += [["--dev-bind-try", str(device), str(device)] for device in accelerators()]
-        steps.sort(key=lambda step: step[-1].split("/"))  # a folder before what is in it
-        covers = [step[-1] for step in steps if step[0] == "--tmpfs"]
-        steps += [["--remount-ro", path] for path in covers if Path(path) not in rules.private]
-        return [*argv, *(word for step in steps for word in step), "--chdir", str(cwd), "--"]
+    def confine(self, runner: Runner, rules: SandboxRules) -> Runner:
+        return _BubblewrapRunner(runner, self._program, rules)
 
     def gaps(self, rules: SandboxRules) -> list[str]:
         late = "a Unix socket made after a command starts, or by a relative name, can be reached"
         return [late, *(["so can abstract ones, as the network is on"] if rules.network else [])]
 
 
-def _steps(rules: SandboxRules) -> Iterator[list[str]]:
-    """Yield the arguments of each mount that is needed. They end with its place."""
-    is_open = dict.fromkeys(map(str, rules.shown), True)
-    private = set(map(str, rules.private))
-    is_open |= dict.fromkeys(map(str, (*rules.hidden, *private, *host_sockets())), False)
-    stand_ins = {str(place): source for place, source in rules.stand_ins.items()}
-    is_open |= _covers(is_open, rules)
-    binds = _binds(rules)
-    yield from (["--tmpfs", path] for path in private)
-    for path in {*is_open, *binds, *stand_ins} - {"/dev", "/proc", *private}:
-        is_in_view = _around(path, is_open, True)
-        if source := stand_ins.get(path):
-            yield [_WRITABLE if source in rules.writable else _READ_ONLY, str(source), path]
-        elif not is_open.get(path, is_in_view):
-            if is_in_view and os.path.isdir(path):  # noqa: PTH112
-                yield ["--tmpfs", path]
-            elif is_in_view and os.path.lexists(path):
-                yield [_READ_ONLY, os.devnull, path]  # with no devices allowed, opening it fails
-        elif is_in_view:
-            if path in binds and _WRITABLE in (binds[path], _around(path, binds, _READ_ONLY)):
-                yield [binds[path], path, path]
-        elif os.path.islink(path):  # noqa: PTH114
-            if not _around(path, dict.fromkeys(stand_ins, True), False):
-                yield ["--symlink", os.readlink(path), path]  # noqa: PTH115
-        else:
-            yield [f"{binds.get(path, _READ_ONLY)}-try", path, path]
+class _BubblewrapRunner(Record, frozen=True):
+    """A runner that builds the sandbox again if that fails, as when a path has just gone.
 
-
-def _covers(is_open: Mapping[str, bool], rules: SandboxRules) -> dict[str, bool]:
-    """Hide a read-only folder and show the rest of it again, where that takes fewer mounts."""
-    hidden = defaultdict(set)
-    for path in (path for path, answer in is_open.items() if not answer):
-        hidden[path.rpartition("/")[0]].add(path)
-    covers: dict[str, bool] = {}
-    for folder, inside in sorted(hidden.items()):
-        is_in_view = is_open.get(folder, _around(folder, is_open, True))
-        if len(inside) > _FEW and folder and is_in_view and not _takes_new_files(folder, rules):
-            with suppress(OSError):
-                rest = {f"{folder}/{name}" for name in os.listdir(folder)} - inside  # noqa: PTH208
-                is_in_use = (
-                    rest and rules.is_writable(folder) and folder != os.path.realpath(Path.home())
-                )
-                if len(rest) + 2 < len(inside) and not is_in_use:
-                    covers |= {folder: False, **dict.fromkeys(rest, True)}
-    return covers
-
-
-def _takes_new_files(folder: str, rules: SandboxRules) -> bool:
-    """Tell whether a folder must stay writable.
-
-    A home need not, for being in a temporary one. Nor need Quire's, if nothing else is in it.
+    Other programs' sockets come and go, such as Slurm's with each job on a node. For one that goes
+    before it is hidden, `bwrap` makes an empty file to mount over, or fails if it cannot.
     """
-    holders = [path for path in rules.writable if is_under(folder, [path])]
-    homes = Path.home(), os.environ.get("QUIRE_HOME")
-    if holders and any(home and os.path.realpath(home) == folder for home in homes):
-        return Path(folder) in holders or not set(holders) <= set(temporary_folders())
-    return bool(holders)
+
+    runner: Runner
+    program: str
+    rules: SandboxRules
+
+    async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
+        failed: list[list[str]] = []
+        while True:
+            sockets = host_sockets()
+            options = self._options(sockets, launch.cwd)
+            errors = _SetUpErrorFilter(err or out)
+            sinks = (out, errors) if err else (errors, None)
+            try:
+                status, has_started = await self._try(options, launch, *sinks)
+                is_hopeless = options in failed[-1:] or len(failed) + 1 == _MAX_STARTS
+                if has_started or is_hopeless or launch.feed:  # which cannot be replayed
+                    return status
+                errors.drop()
+                failed.append(options)
+            finally:
+                errors.release()
+                _remove_mount_points(filter(self.rules.is_writable, sockets))
+
+    def _options(self, sockets: list[Path], cwd: Path) -> list[str]:
+        network = ["--share-net"] if self.rules.network else []
+        mounts = mount_options(self.rules, sockets)
+        return ["--unshare-all", "--cap-drop", "ALL", *network, *mounts, "--chdir", str(cwd)]
+
+    async def _try(
+        self, options: list[str], launch: Launch, out: Sink, err: Sink | None
+    ) -> tuple[int, bool]:
+        """Return the status of `bwrap`, and whether it may have started the program."""
+        with ExitStack() as stack:
+            ours, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            stack.callback(os.close, ours)
+            stack.callback(os.close, theirs)
+
+            def start_with(start: Any) -> Any:
+                return launch.start_with(partial(start, pass_fds=[theirs]))
+
+            argv = [self.program, "--json-status-fd", str(theirs), *options, "--", *launch.argv]
+            wrapped = replace(launch, argv=argv, start_with=start_with)
+            status = await self.runner.run(wrapped, out, err)
+            report = b""
+            with suppress(BlockingIOError):
+                report = os.read(ours, 4 * KB)
+            # Its own failure is status 1, and it reports an exit code only for a program that ran.
+            return status, status != 1 or b'"exit-code"' in report
 
 
-def _binds(rules: SandboxRules) -> dict[str, str]:
-    """Return each path's bind option. A guarded path's parents are mounted, to stop renames."""
-    read_only = [path for path in rules.read_only if rules.is_writable(path)]
-    hidden = list(filter(os.path.isdir, filter(rules.is_writable, rules.hidden)))
-    parents = {parent for path in (*read_only, *hidden) for parent in _folders_around(str(path))}
-    # A writable folder within a read-only one is there on purpose. A pinned one is not.
-    pinned = [p for p in parents if rules.is_writable(p) and not is_under(p, read_only)]
-    binds = dict.fromkeys(map(str, (*pinned, *rules.writable)), _WRITABLE)
-    return binds | dict.fromkeys(map(str, read_only), _READ_ONLY)
+class _SetUpErrorFilter:
+    """A sink that holds output back for as long as all of it may be an error of `bwrap`."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._held: bytes | None = b""
+
+    def __call__(self, chunk: bytes) -> None:
+        if self._held is None:
+            self._sink(chunk)
+            return
+        self._held += chunk
+        if not _SET_UP_ERROR.fullmatch(self._held):
+            self.release()
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            self._sink(held)
+
+    def drop(self) -> None:
+        self._held = None
 
 
-def _around(path: str, values: Mapping[str, _T], default: _T) -> _T:
-    """Return the value of the innermost folder that holds a path and has one."""
-    return next((values[folder] for folder in _folders_around(path) if folder in values), default)
-
-
-def _folders_around(path: str) -> Iterator[str]:
-    """Yield the folders that hold a path, from the innermost."""
-    while path := path.rpartition("/")[0]:
-        yield path
-    yield "/"
+def _remove_mount_points(sockets: Iterable[Path]) -> None:
+    """Remove the empty files that `bwrap` has made in place of sockets."""
+    for path in sockets:
+        with suppress(OSError):
+            status = path.lstat()
+            if stat.S_ISREG(status.st_mode) and not status.st_size:
+                path.unlink()

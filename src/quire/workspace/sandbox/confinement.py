@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from quire.core.errors import ToolError
 from quire.core.events import Listener, Notice
 from quire.core.paths import as_path
-from quire.core.process import Runner
+from quire.core.process import Runner, WithPrefix
 from quire.core.records import Record, new_id
 from quire.settings.paths import OUTPUT_FOLDERS, PROJECT_FOLDER, private_cache
 from quire.settings.schema import SandboxSettings
@@ -191,8 +191,7 @@ class Sandbox:
             await self.choose_backend()
             runner, has_set_up = self.runner, False
             if backend := self.backend:
-                runner = SandboxedRunner(runner, partial(backend.prefix, SandboxRules()))
-                has_set_up = backend.has_set_up
+                runner, has_set_up = backend.confine(runner, SandboxRules()), backend.has_set_up
             fault = await interception_fault(runner, self.root, has_set_up=has_set_up)
             self._interception = fault or ""
         return self._interception or None
@@ -217,7 +216,7 @@ class Sandbox:
 
     def unconfined_runner(self) -> SandboxedRunner:
         """Return a runner that confines nothing, but still withholds credentials."""
-        return SandboxedRunner(self.runner, lambda _: [], self._environment)
+        return SandboxedRunner(self.runner, self._environment)
 
     async def confined_runner(
         self,
@@ -264,8 +263,7 @@ class Sandbox:
         real = RealPaths()
         absent = [p for p in controls if not os.path.lexists(p) and rules.is_writable(real[str(p)])]
         return SandboxedRunner(
-            runner,
-            lambda cwd: [*network.prefix, *backend.prefix(rules, cwd)],
+            backend.confine(WithPrefix(runner, lambda _: network.prefix), rules),
             {**self._environment, **caches, **network.environment},
             lambda: self._quarantine(absent),
             network.refusals,

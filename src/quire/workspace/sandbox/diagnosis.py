@@ -9,6 +9,7 @@ from quire.core.text import one_line
 from quire.workspace.files import real_path
 from quire.workspace.sandbox.confinement import Masks
 
+_SET_UP_ERRORS = re.compile(r"\A(bwrap: .*\n?)+")
 _WRITE = re.compile(r"Read-only file system|Unable to \(re\)create")
 _BUSY = "Device or resource busy"
 _DENIED = re.compile(
@@ -30,6 +31,7 @@ _RETRY_ADVICE = 'repeat the command with options={"unsandboxed":true}, which ask
 
 def diagnose(output: str, masks: Masks, backend: str, *, network: bool) -> str | None:
     """Return the cause and the remedy if the output shows one of the sandbox's refusals."""
+    output = _SET_UP_ERRORS.sub("", output)  # they are not the command's
     denied = [line for line in output.splitlines() if _DENIED.search(line)]
     if _SCHEDULER.search(output):
         return "Slurm cannot be reached from here. Run squeue, sinfo or sacct alone, with no pipe."

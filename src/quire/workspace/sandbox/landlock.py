@@ -4,8 +4,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from quire.core.process import Runner, WithPrefix
 from quire.workspace.sandbox import landlock_exec
 from quire.workspace.sandbox.host_resources import NEEDED_SOCKETS, accelerators
 from quire.workspace.sandbox.rules import SandboxRules, is_under
@@ -28,6 +30,9 @@ class Landlock:
     def __init__(self, abi: int, *, own_network: bool) -> None:
         self._abi = abi
         self._own_network = own_network
+
+    def confine(self, runner: Runner, rules: SandboxRules) -> Runner:
+        return WithPrefix(runner, partial(self.prefix, rules))
 
     def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
         devices = [*(Path("/dev", name) for name in _DEVICES), *accelerators()]

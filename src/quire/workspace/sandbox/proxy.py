@@ -37,7 +37,7 @@ _HOP_HEADERS = frozenset(
 class HttpProxy:
     """A proxy for CONNECT and for plain HTTP, which judges every request.
 
-    It has the allowed `hosts` for each password, and notes `refusals` by the user's name.
+    It has the allowed `hosts` for each password, and notes `refusals` by a login's name.
     """
 
     def __init__(

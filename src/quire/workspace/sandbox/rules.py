@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from quire.core.process import Runner
 from quire.core.records import Record
 
 
@@ -46,8 +47,8 @@ class SandboxBackend(Protocol):
     has_set_up: bool
     """Whether a process of its own builds the sandbox, and then starts the command."""
 
-    def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
-        """Return the arguments that go before a program's own."""
+    def confine(self, runner: Runner, rules: SandboxRules) -> Runner:
+        """Return a runner whose programs are held to these rules."""
 
     def gaps(self, rules: SandboxRules) -> list[str]:
         """Describe the parts of these rules that are not enforced."""

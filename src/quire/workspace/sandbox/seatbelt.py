@@ -1,7 +1,9 @@
 """Seatbelt, the sandbox of macOS. It has not been run: see docs/sandbox.md."""
 
+from functools import partial
 from pathlib import Path
 
+from quire.core.process import Runner, WithPrefix
 from quire.workspace.sandbox.rules import SandboxRules
 
 PROGRAM = "/usr/bin/sandbox-exec"
@@ -26,6 +28,9 @@ class Seatbelt:
 
     name = "seatbelt"
     has_set_up = False
+
+    def confine(self, runner: Runner, rules: SandboxRules) -> Runner:
+        return WithPrefix(runner, partial(self.prefix, rules))
 
     def prefix(self, rules: SandboxRules, cwd: Path) -> list[str]:
         guarded = (*rules.read_only, *rules.hidden)
