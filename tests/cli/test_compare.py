@@ -326,6 +326,8 @@ def test_an_editable_install_leads_into_each_copy(rig, hook):
         "-I /opt/python -Isrc",
         "-DNO_PYTHON -E",
         "swig -python -I../src",
+        "swig -python -I src",
+        "-I /opt/python -I src",
     ],
 )
 def test_a_compilers_flags_are_not_taken_for_isolated_python(rig, flags):
@@ -340,6 +342,8 @@ def test_a_compilers_flags_are_not_taken_for_isolated_python(rig, flags):
         "${P:-python3} -I",
         '"$PYTHON" -I',
         "python3 -IW error",
+        "python3 -R -IR",
+        "python3 -Icpass",
         "python3 -X dev -Es",
         "'python3' \\\n\t-I",
     ],

@@ -47,11 +47,11 @@ _SHORT_SECONDS = 0.05
 
 _SCRIPT = re.compile(r"[^.]+|.*\.(sh|bash|mk|py)")
 _ISOLATED_PYTHON = re.compile(
-    r"""(?x) (?<![^\s'"=]) (?!-(?!python)) [^\s'"=]*? (?<!include/)  # unlike -lpython3 -I src
+    r"""(?x) (?<![^\s'"=]) (?<!-I[ ]) (?!-) [^\s'"=]*? (?<!include/)  # unlike -lpython3 -I src
     ( (?i:python) [\d.t)}"']*+
-      (?: (?:[ \t]|\\\n)++ -(?: [bBdOqsSuPv]++ | [XW] [ ]*+ \S++ ) )*?
-      (?:[ \t]|\\\n)++ -[bBdOqsSuPv]*+ [IE] )
-    [bBdOqsSuPvIE]*+ (?: [WX] | [cm]? (?![\w./$]) )  # unlike swig -python -Isrc
+      (?: (?:[ \t]|\\\n)++ -(?: [bBdOqRsSuPv]++ | [XW] [ ]*+ \S++ ) )*?
+      (?:[ \t]|\\\n)++ -[bBdOqRsSuPv]*+ [IE] )
+    [bBdOqRsSuPvIE]*+ (?: [WXcm] | (?![\w./$]) )  # unlike $(FLAGS_PYTHON) -Isrc
     """
 )
 
