@@ -59,10 +59,9 @@ async def undo(store: UndoStore, name: str | None, on_conflict: OnConflict) -> T
     history = _idle_history(store)
     turn = await history.find(name)
     log = turn.log
-    if not log.moves:
+    if not (moves := len(log.moves)):
         return await _reverse(store, history, turn, on_conflict)
-    events = await log_events(store, log)
-    moved = {each.path for each in events if -len(log.moves) <= each.span < 0}
+    moved = {each.path for each in await log_events(store, log) if -moves <= each.span < 0}
     passed_over = {p: c for p, c in turn.changes.items() if p not in moved}
     if not log.is_undone:
         changes = passed_over | (await _last_move(store, log)).changes
