@@ -1,5 +1,6 @@
 """Tracking whether a check has passed since the turn's last change. Prose is no evidence."""
 
+from bisect import bisect_left
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -136,8 +137,8 @@ class _ReportedChanges(NamedTuple):
     borrowed: tuple[str, ...] = ()
     first_span: int = 0
     """The first call that touched one of them."""
-    last_span: int = -1
-    """The last call that touched any file and was not a check."""
+    followed: Collection[int] = ()
+    """The checks after which, and before the next check, another call touched any file."""
 
 
 class VerificationTracker:
@@ -196,13 +197,14 @@ class VerificationTracker:
                     await self.on_late_checks([check for check, _ in recorded])
 
     async def state(self) -> VerificationState:
-        reported = await self._reported()
-        if not ((changed := reported.paths) or self._checks):
+        checks = list(self._checks)
+        check_spans = sorted({span for _, span in checks})
+        reported = await self._reported(check_spans)
+        if not ((changed := reported.paths) or checks):
             return VerificationState()
         fresh: list[Checked | WorkerCheck] = [*(await self._worker_checks() if changed else ())]
-        checks = list(self._checks)
-        for span in sorted({span for _, span in checks}, reverse=True):
-            if span < reported.last_span and await self._changed_after(span):
+        for span in reversed(check_spans):
+            if span in reported.followed and await self._changed_after(span):
                 break
             fresh += (check for check, ran_in in checks if ran_in == span)
         fresh.sort(key=lambda each: each.at)
@@ -227,7 +229,7 @@ class VerificationTracker:
 
     async def _changed_after(self, span: int) -> list[str]:
         """Name the sources that later calls changed. What a check writes outdates no check."""
-        if not self._tool_env.has_recorded:
+        if not self._tool_env.has_recorded:  # so a turn that only reads loads none of undo
             return []
         from quire.workspace.undo.changes import net_changes
         from quire.workspace.undo.sources import source_changes
@@ -236,7 +238,7 @@ class VerificationTracker:
         later = net_changes(e for e in events if e.span > span and e.span not in self._check_spans)
         return list(await source_changes(self._tool_env.store, later)) if later else []
 
-    async def _reported(self) -> _ReportedChanges:
+    async def _reported(self, check_spans: Sequence[int]) -> _ReportedChanges:
         """Name the changed sources, and the other data that the turn deleted or overwrote."""
         if not self._tool_env.has_recorded:
             return _ReportedChanges()
@@ -244,27 +246,28 @@ class VerificationTracker:
 
         fold = ChangeFold()
         first_spans: dict[str, int] = {}
-        last_spans: dict[str, int] = {}  # of the calls that were not checks
-        own = set[str]()
+        own, outside_checks, followed = set[str](), set[str](), set[int]()
         for event in await self._events():
             fold.add(event)
             path, span = event.path, event.span
             first_spans[path] = min(span, first_spans.get(path, span))
             if span not in self._check_spans:
-                last_spans[path] = max(span, last_spans.get(path, span))
+                outside_checks.add(path)
+                if earlier := bisect_left(check_spans, span):
+                    followed.add(check_spans[earlier - 1])
             if event.author != "other" and not event.is_unchanged:
                 own.add(path)
         paths: list[str] = []
         if changes := fold.changes():
             from quire.workspace.undo.sources import data_changes, source_changes
 
-            data = data_changes(self._tool_env.store, changes, changes.keys() - last_spans.keys())
+            data = data_changes(self._tool_env.store, changes, changes.keys() - outside_checks)
             paths = sorted({*await source_changes(self._tool_env.store, changes), *data})
         return _ReportedChanges(
             tuple(paths),
             tuple(path for path in paths if path not in own),
             min((first_spans[path] for path in paths if path in first_spans), default=0),
-            max(last_spans.values(), default=-1),
+            followed,
         )
 
     async def _worker_checks(self) -> list[WorkerCheck]:
