@@ -33,7 +33,7 @@ from quire.workspace.interception.operations import Operation
 from quire.workspace.undo import open_files, saver
 from quire.workspace.undo.changes import PathChange
 from quire.workspace.undo.coverage import Coverage
-from quire.workspace.undo.log import TurnLog
+from quire.workspace.undo.log import Settled, TurnLog
 from quire.workspace.undo.recorder import ChangeRecorder
 from quire.workspace.undo.restore import homes_of
 from quire.workspace.undo.saved_files import SavedFiles
@@ -324,3 +324,20 @@ def test_a_refused_lease_tells_nothing_on_nfs(tmp_path, monkeypatch, kind, told)
     monkeypatch.setattr(open_files, "_leases_need_server", uncached)
     with mounts.open("a"):
         assert open_files.is_being_written(str(mounts)) is told
+
+
+async def test_a_diff_does_not_disown_what_a_leftover_process_goes_on_to_write(rig):
+    def is_closed_twice():
+        (log,) = logs_of(rig)
+        return sum(isinstance(each, Settled) and not each.is_open for each in log.path_lines()) >= 2
+
+    rig.put({"out": "old\n"})
+    script = f"(echo one; {WAIT}; echo two) > out 2>&1 & until grep -q one out; do :; done"
+    async with rig.open(ScriptedModel(script_call(rig, script), say("Done."))) as session:
+        await session.run("Go.")
+        assert "+one" in (await asyncio.to_thread(rig.quire, "diff")).stdout
+        rig.put({"go": ""})
+        await asyncio.to_thread(wait_for, is_closed_twice)
+    assert "+two" in rig.quire("diff").stdout
+    await undo(rig)
+    assert rig.text("out") == "old\n"

@@ -1,4 +1,4 @@
-"""Reading a turn's log: its notes, and its touches as a stream."""
+"""Reading a turn's log: its touches as a stream, and its other lines."""
 
 import random
 
@@ -9,12 +9,12 @@ from quire.workspace.undo.log import Credited, LogHeader, Settled, Touched, Turn
 from quire.workspace.undo.versions import ABSENT, FileVersion
 
 
-def random_lines(chance):
-    """Return lines as a saver writes them, though some touches are never settled."""
+def random_lines(chance, is_running):
+    """Return lines in which some touches are never settled, and after a turn's end some twice."""
     lines, unsettled = [], set()
     for number in range(chance.randrange(60)):
         path, version = chance.choice("abcd"), FileVersion("file", size=number)
-        if path in unsettled and chance.random() < 0.8:
+        if (path in unsettled or not is_running) and chance.random() < 0.8:
             lines.append(Settled(path, version, is_open=chance.random() < 0.3))
             unsettled -= set() if lines[-1].is_open else {path}
         else:
@@ -32,28 +32,29 @@ def last_word(touch, later):
     return word
 
 
-def test_each_touch_is_paired_with_the_last_word_on_it():
+@pytest.mark.parametrize("is_running", [True, False])
+def test_each_touch_is_paired_with_the_last_word_on_it(is_running):
     for seed in range(300):
-        lines = random_lines(random.Random(seed))
+        lines = random_lines(random.Random(seed), is_running)
         touches = ((n, line) for n, line in enumerate(lines) if isinstance(line, Touched))
         expected = [(touch, last_word(touch, lines[n + 1 :])) for n, touch in touches]
-        assert list(pair_touches(lines)) == expected, seed
+        assert list(pair_touches(lines, is_running=is_running)) == expected, seed
 
 
 def test_a_settled_touch_is_given_out_before_more_is_read():
     first = Touched("a", ABSENT, 0, 0), Settled("a", ABSENT)
     lines = iter([*first, later := Touched("b", ABSENT, 1, 1)])
-    assert (next(pair_touches(lines)), list(lines)) == (first, [later])
+    assert (next(pair_touches(lines, is_running=True)), list(lines)) == (first, [later])
 
 
 @pytest.mark.parametrize("name", ["plain", '"kind":"touch"', "not-utf-8-\udcff"])
-def test_notes_and_touches_are_of_the_same_moment(tmp_path, name):
+def test_all_kinds_of_line_are_of_the_same_moment(tmp_path, name):
     header = LogHeader(2, "id", "session", name, "owner", "at")
     writer, reader = (TurnLog(tmp_path / "log", header) for _ in range(2))
     writer.path.touch()
     pair, credit = (Touched(name, ABSENT, 0, 0), Settled(name, ABSENT)), Credited(0, "other", name)
     writer.append(header, *pair, credit)
-    assert reader.notes == [header, credit]
+    assert reader.other_lines == [header, credit]
     writer.append(credit, *pair)
     assert list(touches_of(reader)) == [pair]
     assert list(touches_of(writer)) == [pair, pair]

@@ -91,7 +91,7 @@ async def turn_events(store: UndoStore, log: TurnLog, logs: list[TurnLog]) -> It
 async def log_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
     """Return the events of one log in order. They are read as they are asked for."""
     events = _merged(_touch_events(store, log), await _snapshot_events(store, log))
-    credited = {(c.span, c.path): c.author for c in log.notes if isinstance(c, Credited)}
+    credited = {(c.span, c.path): c.author for c in log.other_lines if isinstance(c, Credited)}
 
     def with_author(event: ChangeEvent) -> ChangeEvent:
         author = credited.get((event.span, event.path)) or credited.get((event.span, ""))
@@ -134,7 +134,7 @@ async def _snapshot_events(store: UndoStore, log: TurnLog) -> list[ChangeEvent]:
 def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
     """Pair each touch with how it was last settled. One that never was is taken as it is now."""
     saves = log.saves
-    unsaved = {line.name for line in log.notes if isinstance(line, Unsaved)}
+    unsaved = {line.name for line in log.other_lines if isinstance(line, Unsaved)}
     for touched, settled in touches_of(log):
         before = _with_saved_content(touched, saves.get(touched.before.saved))
         if before.saved in unsaved:
@@ -146,28 +146,36 @@ def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
 
 def touches_of(log: TurnLog) -> Iterator[tuple[Touched, Settled | None]]:
     """Yield each touch of a log, with the last word on how it was left."""
-    return pair_touches(log.path_lines())
+    return pair_touches(log.path_lines(), is_running=not log.has_ended)
 
 
-def pair_touches(lines: Iterable[Line]) -> Iterator[tuple[Touched, Settled | None]]:
-    """Yield the touches in order, each once it is settled for good or the lines have ended."""
-    waiting: dict[int, tuple[Touched, Settled | None]] = {}
-    unsettled: dict[str, int] = {}
+def pair_touches(
+    lines: Iterable[Line], *, is_running: bool = False
+) -> Iterator[tuple[Touched, Settled | None]]:
+    """Yield the touches in order. Those of a turn that `is_running` come as they are settled.
+
+    Once a turn has ended, a reader may settle a path of which a leftover process has more to say.
+    """
+    pairs: dict[int, tuple[Touched, Settled | None]] = {}
+    latest: dict[str, int] = {}
     first = 0
     for line in lines:
         if isinstance(line, Touched):
-            if (at := unsettled.get(line.path)) is not None:
-                waiting[at] = waiting[at][0], Settled(line.path, line.before)
-            at = unsettled[line.path] = first + len(waiting)
-            waiting[at] = line, None
-        elif isinstance(line, Settled) and (at := unsettled.get(line.path)) is not None:
-            waiting[at] = waiting[at][0], line
-            if not line.is_open:
-                del unsettled[line.path]
-        while waiting and unsettled.get(waiting[first][0].path) != first:
-            yield waiting.pop(first)
+            if (at := latest.get(line.path, -1)) in pairs and is_open(pairs[at][1]):
+                pairs[at] = pairs[at][0], Settled(line.path, line.before)
+            at = latest[line.path] = first + len(pairs)
+            pairs[at] = line, None
+        elif isinstance(line, Settled) and (at := latest.get(line.path, -1)) in pairs:
+            pairs[at] = pairs[at][0], line
+        while is_running and pairs and not is_open(pairs[first][1]):
+            yield pairs.pop(first)
             first += 1
-    yield from waiting.values()
+    yield from pairs.values()
+
+
+def is_open(settled: Settled | None) -> bool:
+    """Tell whether a touched path may yet change, by the last word on it."""
+    return settled is None or settled.is_open
 
 
 def observe(store: UndoStore, path: str) -> FileVersion:
@@ -214,7 +222,7 @@ class ChangeFold:
 
 
 def net_changes(events: Iterable[ChangeEvent]) -> Changes:
-    """Return the `ChangeFold` of some events."""
+    """Return the changes that some events add up to."""
     fold = ChangeFold()
     for event in events:
         fold.add(event)

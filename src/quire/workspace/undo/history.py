@@ -15,6 +15,7 @@ from quire.workspace.git import PLAIN_DIFF
 from quire.workspace.undo.build_files import is_in_cache
 from quire.workspace.undo.changes import (
     Changes,
+    is_open,
     log_events,
     net_changes,
     observe,
@@ -214,7 +215,7 @@ async def close_log(store: UndoStore, log: TurnLog) -> None:
     What has changed since its last sign of life may be the user's doing.
     """
     died = _last_written(log) + _GRACE_SECONDS
-    left_open = [(t, settled) for t, settled in touches_of(log) if not settled or settled.is_open]
+    left_open = [(t, settled) for t, settled in touches_of(log) if is_open(settled)]
     lines: list[Settled | SnapshotMark | LogEnd] = [
         Settled(t.path, observe(store, t.path), shared=changed_at(store.root / t.path) > died)
         for t, settled in left_open

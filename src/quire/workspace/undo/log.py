@@ -169,9 +169,9 @@ _unlogged_ends: set[str] = set()
 
 
 class TurnLog:
-    """The log of one turn, as it is when it is first read.
+    """The log of one turn. What others append is not seen once it has been read, until `append`.
 
-    Its `notes` are kept in memory. Its `path_lines`, two for each change, are read each time.
+    Its `path_lines`, two for each change, are read each time. Its `other_lines` stay in memory.
     """
 
     def __init__(self, path: Path, header: LogHeader) -> None:
@@ -209,7 +209,7 @@ class TurnLog:
 
     def append(self, *lines: Line, sync: bool = False) -> None:
         """Add all the lines or none. With `sync`, they and all before survive a loss of power."""
-        vars(self).pop("_notes_and_length", None)
+        vars(self).pop("_other_lines_and_length", None)
         descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
         try:
             with self._appending:
@@ -229,22 +229,22 @@ class TurnLog:
 
     def path_lines(self) -> Iterator[Touched | Settled]:
         """Yield the lines that say how paths were found and left."""
-        lines = islice(self._read(), self._notes_and_length[1])
+        lines = islice(self._read(), self._other_lines_and_length[1])
         return parse_lines(lines, Touched | Settled, decode_record)
 
     @property
-    def notes(self) -> list[Line]:
+    def other_lines(self) -> list[Line]:
         """All lines but the `path_lines`."""
-        return self._notes_and_length[0]
+        return self._other_lines_and_length[0]
 
     @cached_property
-    def _notes_and_length(self) -> tuple[list[Line], int]:
-        notes, length = [], 0
+    def _other_lines_and_length(self) -> tuple[list[Line], int]:
+        others, length = [], 0
         for line in self._read():
             length += 1
             if not _PATH_LINE.search(line):
-                notes.append(line)
-        return parse_log(notes), length
+                others.append(line)
+        return parse_log(others), length
 
     def _read(self) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.path.open("rb") as file:  # it may have been pruned
@@ -252,15 +252,15 @@ class TurnLog:
 
     @property
     def marks(self) -> list[SnapshotMark]:
-        return [line for line in self.notes if isinstance(line, SnapshotMark)]
+        return [line for line in self.other_lines if isinstance(line, SnapshotMark)]
 
     @property
     def saves(self) -> dict[str, Saved]:
-        return {line.name: line for line in self.notes if isinstance(line, Saved)}
+        return {line.name: line for line in self.other_lines if isinstance(line, Saved)}
 
     @property
     def moves(self) -> list[MoveFinished]:
-        return [line for line in self.notes if isinstance(line, MoveFinished)]
+        return [line for line in self.other_lines if isinstance(line, MoveFinished)]
 
     @property
     def is_undone(self) -> bool:
@@ -268,7 +268,7 @@ class TurnLog:
 
     @property
     def has_ended(self) -> bool:
-        return any(isinstance(line, LogEnd) for line in self.notes)
+        return any(isinstance(line, LogEnd) for line in self.other_lines)
 
     @property
     def is_running(self) -> bool:
@@ -279,7 +279,7 @@ class TurnLog:
     @property
     def snapshots(self) -> set[Snapshot]:
         moved = (each for move in self.moves for each in (move.before, move.after) if each)
-        marked = (line for line in self.notes if isinstance(line, SnapshotMark | MoveStarted))
+        marked = (line for line in self.other_lines if isinstance(line, SnapshotMark | MoveStarted))
         return {*moved, *(line.snapshot for line in marked)}
 
 

@@ -88,7 +88,7 @@ def _has_changes(log: TurnLog) -> bool:
 
 
 def _uncached(log: TurnLog) -> TurnLog:
-    """Return the same log anew, so that the notes of many are not in memory at once."""
+    """Return the same log anew, so that the lines of many are not in memory at once."""
     return TurnLog(log.path, log.header)
 
 
@@ -193,7 +193,7 @@ async def _needless_files(store: UndoStore) -> list[Path]:
     for log in map(_uncached, read_logs(store)):
         snapshots = log.snapshots
         trees.update(each.tree for each in snapshots)
-        trees.update(line.tree for line in log.notes if isinstance(line, TreeTaken))
+        trees.update(line.tree for line in log.other_lines if isinstance(line, TreeTaken))
         notes.update(each.notes for each in snapshots)
         needed.update(_contents(log))
     bare = copy.copy(store)
