@@ -335,10 +335,19 @@ def test_the_group_of_a_contained_worker_is_not_taken_for_all_processes(group, s
     apart = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--unshare-pid", "--as-pid-1"]
     script = """setsid sleep 600 & until kill -0 -2; do :; done
     sh -c "$0"; status=$?; kill 2; wait 2; echo $status $(kill -l $?)"""
-    argv = [*apart, "--new-session", "sh", "-c", script, kill_script(group)]
+    argv = [*apart, "--new-session", "sh", "-c", script, kill_script(group, 0)]
     assert subprocess.run(argv, capture_output=True, text=True, check=True).stdout == f"{said}\n"
 
 
 def test_doctor_names_a_pin_to_no_node(rig):
     rig.configure(fleet={"checksNode": "gpu"})
     assert "There is no node `gpu`" in rig.quire("doctor", expect=1).stdout
+
+
+@pytest.mark.parametrize(("age", "is_killed"), [(0, True), (3_600, False)])
+def test_a_group_that_is_newer_than_the_worker_is_not_killed(age, is_killed):
+    need("ps")
+    with subprocess.Popen(["sleep", "999"], start_new_session=True) as leader:
+        done = subprocess.run(["sh", "-c", kill_script(leader.pid, age)])
+        leader.terminate()
+    assert (done.returncode == 0, leader.returncode == -signal.SIGKILL) == (is_killed, is_killed)

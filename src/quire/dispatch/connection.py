@@ -62,6 +62,7 @@ class WorkerConnection:
         self._heard_at = time.monotonic()
         self._kill_at = float("inf")
         self._was_suspended = False
+        self._attested_at = 0.0
 
     @property
     def stderr_tail(self) -> str:
@@ -177,6 +178,7 @@ class WorkerConnection:
             self.stop("spawn_failed", f"the worker attested another {wrong[0]}", grace=0)
         else:
             self.attestation = attestation
+            self._attested_at = time.time()
             self._banner_length = len(self.stderr.text)
             self.send(protocol.Admit())
 
@@ -248,7 +250,8 @@ class NodeConnection(WorkerConnection):
         if not (self.cause or self.refusal or status is None):
             self.cause = explained or self._infer_cause(status)
         group = self.attestation.process_group_id if self.attestation else None
-        is_dead = await self.transport.cancel(WorkerExit(status, stderr, group, self.job))
+        age = time.time() - self._attested_at if self.attestation else 0
+        is_dead = await self.transport.cancel(WorkerExit(status, stderr, group, self.job, age))
         if self.attestation:
             lease_left = 0 if is_dead else max(0, lease_end - time.monotonic())
             await asyncio.sleep(lease_left + _REAP_SECONDS)

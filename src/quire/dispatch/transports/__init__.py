@@ -38,6 +38,8 @@ class WorkerExit(Record, frozen=True):
     process_group: int | None
     """The worker's own, on its node, if it got as far as its attestation."""
     job: str | None
+    age: float = 0
+    """The seconds since its attestation."""
 
 
 class NodeError(QuireError):

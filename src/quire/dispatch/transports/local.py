@@ -14,13 +14,15 @@ class LocalTransport(Transport):
         if end.status is not None and not self.is_disconnect(end.status):
             return True
         group = end.process_group
-        return group is not None and await self.run_script(kill_script(group))
+        return group is not None and await self.run_script(kill_script(group, end.age))
 
 
-def kill_script(group: int) -> str:
+def kill_script(group: int, age: float) -> str:
     """Return one line of shell that kills a worker's process group, or fails.
 
     In a container a worker's group may be 0 or 1. To `kill`, those mean its own group and every
-    process of the user's.
+    process of the user's. A leader that is not of the worker's `age` has only inherited its number,
+    as may happen while a laptop sleeps.
     """
-    return f"[ {group} -gt 1 ] && kill -s KILL -- -{group}"
+    is_newer = f'[ "$(ps -o etimes= -p {group} 2>&1)" -lt {int(age) - 1} ] 2>/dev/null'
+    return f"[ {group} -gt 1 ] && ! {is_newer} && kill -s KILL -- -{group}"
