@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.programs import need_namespaces
 from support.rig import need, wait_for
 from support.server import calls, says
 
@@ -21,12 +22,13 @@ from quire.tools.ls import ls
 from quire.workspace.capture import OutputCapture
 from quire.workspace.environment import user_environment
 
-# A plain child, one that ignores TERM, one in another group, one with no environment, a daemon.
+# A plain child, one that ignores TERM, one in another group, one there with no environment,
+# and a daemon.
 FAMILY = f"""
 sleep 999 &
 (trap '' TERM; exec sleep 999) &
 set -m; sleep 999 & set +m
-env -i sleep 999 &
+set -m; env -i sleep 999 & set +m
 {sys.executable} -c "import subprocess as s; s.Popen(['sleep', '999'], start_new_session=True)"
 """
 
@@ -125,6 +127,30 @@ async def test_no_child_outlives_the_session(rig, sandbox):
         lambda _: wait_for(lambda: len(rig.sleepers()) == 5) and call("ls"),
     )
     assert not rig.sleepers()
+
+
+REUSING_A_NUMBER = """
+import asyncio, pathlib, subprocess
+from quire.core.process import Launch
+from quire.workspace.processes import Processes
+
+async def main():
+    processes, said = Processes(here := pathlib.Path.cwd()), bytearray()
+    await processes.run(Launch(["sh", "-c", "echo $$"], here), said.extend)
+    pathlib.Path("/proc/sys/kernel/ns_last_pid").write_text(str(int(said) - 1))
+    other = subprocess.Popen(["sleep", "999"], start_new_session=True)
+    await processes.aclose()
+    print(other.pid - int(said), other.poll())
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.system
+def test_a_program_that_gets_the_number_of_an_ended_command_is_left_alone(rig):
+    need_namespaces(*(apart := ["unshare", "-rpf", "--mount-proc"]), "true")
+    argv = [*apart, sys.executable, "-c", REUSING_A_NUMBER]
+    assert subprocess.check_output(argv, cwd=rig.project, text=True) == "0 None\n"
 
 
 @pytest.mark.system

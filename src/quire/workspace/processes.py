@@ -34,7 +34,7 @@ class Processes:
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
         mark = f"{self._mark}{next(self._numbers)}."
         sessions: list[int] = []
-        self._tell_reaper("")  # it must be running before there is anything to reap
+        self._start_reaper()  # it must be running before there is anything to reap
         pipes = [_Pipe(out, self._pipes, gathers=launch.gathers_output)]
         pipes += [] if err is None else [_Pipe(err, self._pipes)]
         environment = {**self._environment, **launch.env, reaper.MARK: mark}
@@ -59,7 +59,7 @@ class Processes:
                     os.close(pipe.child_end)
             exited = _watch_exit(process)
             sessions.append(process.pid)
-            self._tell_reaper(f"{process.pid}\n")
+            self._tell_reaper(process.pid)
             async with asyncio.timeout(launch.timeout):
                 return await _feed_and_wait(process, launch, exited)
         except (TimeoutError, asyncio.CancelledError):
@@ -68,6 +68,8 @@ class Processes:
                 await asyncio.wait([exited], timeout=1)
             raise
         finally:
+            for session in sessions:
+                self._tell_reaper(-session)
             pipes[0].stop_gathering()
             # A background child may keep a pipe open for ever, so do not wait for its end.
             await asyncio.wait([pipe.ended for pipe in pipes], timeout=_DRAIN_SECONDS)
@@ -76,9 +78,9 @@ class Processes:
 
     async def aclose(self) -> None:
         """Stop whatever is still running."""
-        if self._reaper:
-            await asyncio.to_thread(self._reaper.communicate, reaper.END)
+        if started := self._reaper:
             self._reaper = None
+            await asyncio.to_thread(started.communicate, reaper.END)
         for pipe in list(self._pipes):
             pipe.close()
 
@@ -86,7 +88,7 @@ class Processes:
     def _environment(self) -> dict[str, str]:
         return user_environment(self._project) | {"PATH": trusted_search_path(self._project)}
 
-    def _tell_reaper(self, line: str) -> None:
+    def _start_reaper(self) -> None:
         if self._reaper is None or self._reaper.poll() is not None:
             self._reaper = subprocess.Popen(
                 [sys.executable, "-P", reaper.__file__, self._mark, str(os.getpid())],
@@ -97,9 +99,11 @@ class Processes:
                 start_new_session=True,
                 env={key: value for key, value in os.environ.items() if key != reaper.MARK},
             )
-        assert self._reaper.stdin is not None
-        with suppress(BrokenPipeError):
-            self._reaper.stdin.write(line.encode())
+
+    def _tell_reaper(self, number: int) -> None:
+        if self._reaper and self._reaper.stdin:
+            with suppress(BrokenPipeError):
+                self._reaper.stdin.write(b"%d\n" % number)
 
 
 def _watch_exit(process: subprocess.Popen[bytes]) -> asyncio.Future[int]:

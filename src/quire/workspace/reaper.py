@@ -19,6 +19,8 @@ MARK = "QUIRE_PROCESS"
 END = b"end\n"
 GRACE_SECONDS = 2.0
 
+_CHECK_SECONDS = 1
+
 
 def sweep(mark: str, sessions: Collection[int]) -> None:
     """Send TERM, then KILL, to processes whose mark has this prefix or that are in the sessions."""
@@ -46,31 +48,45 @@ def _find_processes(mark: str, sessions: Collection[int]) -> set[int]:
     return found - {os.getpid()}
 
 
-def _is_in_use(group: int) -> bool:
-    try:
-        os.killpg(group, 0)
-    except OSError:
-        return False
-    return True
+def _with_leftovers(ended: set[int]) -> set[int]:
+    """Return those of the sessions of ended commands in which processes are left.
+
+    The number of an empty session is free. A process that has it now is somebody else's.
+    """
+    import psutil
+
+    pids, in_use = psutil.pids(), set()
+    for pid in pids:
+        with suppress(OSError):
+            in_use.add(os.getsid(pid))
+    return (ended & in_use).difference(pids)
 
 
 def main() -> None:
-    """Collect session ids from standard input until Quire says `END`, or has gone."""
+    """Follow Quire's commands until it says `END`, or has gone, and then stop what is left.
+
+    A line of standard input has a command's session id as it starts, and its negative as it ends.
+    """
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     mark = sys.argv[1]
     parent = int(sys.argv[2])
-    sessions: set[int] = set()
+    running, ended = set[int](), set[int]()
+    checked = time.monotonic()
     # A fork of Quire's process would keep the pipe open, so the parent is watched as well.
     with open(0, "rb", buffering=0) as pipe:
         while os.getppid() == parent:
-            if not select.select([pipe], [], [], 1)[0]:
-                sessions = set(filter(_is_in_use, sessions))  # a free number may be given out again
-            elif (line := pipe.readline()) in (b"", END):
-                break
-            else:
-                sessions.add(int(line))
-    sweep(mark, sessions)
+            if select.select([pipe], [], [], _CHECK_SECONDS)[0]:
+                if (line := pipe.readline()) in (b"", END):
+                    break
+                if (session := int(line)) > 0:
+                    running.add(session)
+                else:
+                    running.discard(-session)
+                    ended.add(-session)
+            if ended and time.monotonic() - checked >= _CHECK_SECONDS:
+                ended, checked = _with_leftovers(ended), time.monotonic()
+    sweep(mark, running | _with_leftovers(ended))
 
 
 if __name__ == "__main__":
