@@ -29,6 +29,12 @@ LOGGER = "while sleep 0.01; do date >> log; done"
 TEST = call("bash", command="make test")
 
 
+def after_the_test(command):
+    """Return replies in which a job waits for the test, and then runs a command."""
+    job = f"date >> old.log; until [ -e test.log ]; do sleep 0.02; done; {command}"
+    return [EDIT, call("bash", command=job, background=True), TEST, call("jobs", action="wait")]
+
+
 def solver(values):
     return call("bash", command=f"echo 'echo {values}' > solve.sh")
 
@@ -103,6 +109,10 @@ async def test_a_declared_command_has_its_folder_environment_and_time_limit(rig)
             "validation_evidence",
         ),
         ([call("bash", command=LOGGER, background=True), EDIT, TEST], "validation_evidence"),
+        (after_the_test("echo 'int b;' > a.c"), "unvalidated_mutation"),
+        (after_the_test("echo 'int b;' > new.c"), "unvalidated_mutation"),
+        (after_the_test("echo >> Makefile"), "unvalidated_mutation"),
+        (after_the_test("date > new.log; date >> new.log; date >> old.log"), "validation_evidence"),
         ([EDIT, call("verify")], "unvalidated_mutation"),
         (
             [

@@ -1,18 +1,21 @@
 """Tracking whether a check has passed since the turn's last change. Prose is no evidence."""
 
+import math
+import time
 from bisect import bisect_left
 from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
     Collection,
+    Iterable,
     Iterator,
     Mapping,
     Sequence,
 )
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -138,7 +141,7 @@ class _ReportedChanges(NamedTuple):
     first_span: int = 0
     """The first call that touched one of them."""
     followed: Collection[int] = ()
-    """The checks after which, and before the next check, another call touched any file."""
+    """The spans of the checks after which, and before the next, another call touched any file."""
 
 
 class VerificationTracker:
@@ -157,7 +160,10 @@ class VerificationTracker:
         self.named_command: Callable[[], str | None] = lambda: None
         """Gives the command that the task calls its check."""
         self._checks: list[tuple[Checked, int]] = []
-        self._check_spans: set[int] = set()
+        self._only_checking: set[int] = set()
+        """The spans whose writes are taken for their checks' own output."""
+        self._began: dict[int, float] = {}
+        """When each span began to check."""
 
     def assessor(self, declared: "Mapping[str, Declaration] | None" = None) -> "CheckAssessor":
         """Return an assessor for one call. `declared` adds to the project's own commands."""
@@ -174,8 +180,9 @@ class VerificationTracker:
         What a call writes is taken for its checks' own output, if it runs `only_checks`.
         """
         span = self._tool_env.span
+        self._began.setdefault(span.number, time.time())
         if only_checks:
-            self._check_spans.add(span.number)
+            self._only_checking.add(span.number)
         if tree := await self._tool_env.tree():
             self._starts[span] = _CheckStart(now(), tree)
 
@@ -228,14 +235,14 @@ class VerificationTracker:
         return (event for event in events if not event.path.startswith(_REPORTS))
 
     async def _changed_after(self, span: int) -> list[str]:
-        """Name the sources that later calls changed. What a check writes outdates no check."""
+        """Name the sources that changed after a check. What a check writes outdates no check."""
         if not self._tool_env.has_recorded:  # so a turn that only reads loads none of undo
             return []
         from quire.workspace.undo.changes import net_changes
         from quire.workspace.undo.sources import source_changes
 
-        events = await self._events()
-        later = net_changes(e for e in events if e.span > span and e.span not in self._check_spans)
+        others = (e for e in await self._events() if e.span not in self._only_checking)
+        later = net_changes(_events_after(others, span, self._time_of(span)))
         return list(await source_changes(self._tool_env.store, later)) if later else []
 
     async def _reported(self, check_spans: Sequence[int]) -> _ReportedChanges:
@@ -251,10 +258,11 @@ class VerificationTracker:
             fold.add(event)
             path, span = event.path, event.span
             first_spans[path] = min(span, first_spans.get(path, span))
-            if span not in self._check_spans:
+            if span not in self._only_checking:
                 outside_checks.add(path)
-                if earlier := bisect_left(check_spans, span):
-                    followed.add(check_spans[earlier - 1])
+                by_time = bisect_left(check_spans, event.time, key=self._time_of)
+                counts = bisect_left(check_spans, span), by_time
+                followed.update(check_spans[count - 1] for count in counts if count)
             if event.author != "other" and not event.is_unchanged:
                 own.add(path)
         paths: list[str] = []
@@ -269,6 +277,9 @@ class VerificationTracker:
             min((first_spans[path] for path in paths if path in first_spans), default=0),
             followed,
         )
+
+    def _time_of(self, check_span: int) -> float:
+        return self._began.get(check_span, math.inf)
 
     async def _worker_checks(self) -> list[WorkerCheck]:
         """Return the workers' checks that ran on exactly the present files."""
@@ -317,3 +328,28 @@ class VerificationTracker:
             except OSError:
                 times.append(round(events[name].time * 1e9))
         return max(times, default=None)
+
+
+def _events_after(
+    events: "Iterable[ChangeEvent]", span: int, began: float
+) -> "Iterator[ChangeEvent]":
+    """Yield the events of later calls, and of earlier ones' jobs once a span `began` to check.
+
+    A job's own output is left out: what is not code, and the job made or was already writing.
+    """
+    writers: dict[str, int] = {}
+    for event in events:
+        if event.span > span:
+            yield event
+        elif event.span < span:
+            if event.time <= began or event.change.before.kind == "absent":
+                writers[event.path] = event.span
+            is_own = writers.get(event.path) == event.span and not event.change.named
+            if event.time > began and (not is_own or _is_code(PurePath(event.path))):
+                yield event
+
+
+def _is_code(path: PurePath) -> bool:
+    from quire.project.languages import index_grammar_for, is_unread_source
+
+    return bool(index_grammar_for(path)) or is_unread_source(path)
