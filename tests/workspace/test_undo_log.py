@@ -9,12 +9,12 @@ from quire.workspace.undo.log import Credited, LogHeader, Settled, Touched, Turn
 from quire.workspace.undo.versions import ABSENT, FileVersion
 
 
-def random_lines(chance, is_running):
+def random_lines(chance, has_ended):
     """Return lines in which some touches are never settled, and after a turn's end some twice."""
     lines, unsettled = [], set()
     for number in range(chance.randrange(60)):
         path, version = chance.choice("abcd"), FileVersion("file", size=number)
-        if (path in unsettled or not is_running) and chance.random() < 0.8:
+        if (path in unsettled or has_ended) and chance.random() < 0.8:
             lines.append(Settled(path, version, is_open=chance.random() < 0.3))
             unsettled -= set() if lines[-1].is_open else {path}
         else:
@@ -32,19 +32,19 @@ def last_word(touch, later):
     return word
 
 
-@pytest.mark.parametrize("is_running", [True, False])
-def test_each_touch_is_paired_with_the_last_word_on_it(is_running):
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_each_touch_is_paired_with_the_last_word_on_it(has_ended):
     for seed in range(300):
-        lines = random_lines(random.Random(seed), is_running)
+        lines = random_lines(random.Random(seed), has_ended)
         touches = ((n, line) for n, line in enumerate(lines) if isinstance(line, Touched))
         expected = [(touch, last_word(touch, lines[n + 1 :])) for n, touch in touches]
-        assert list(pair_touches(lines, is_running=is_running)) == expected, seed
+        assert list(pair_touches(lines, has_ended=has_ended)) == expected, seed
 
 
 def test_a_settled_touch_is_given_out_before_more_is_read():
     first = Touched("a", ABSENT, 0, 0), Settled("a", ABSENT)
     lines = iter([*first, later := Touched("b", ABSENT, 1, 1)])
-    assert (next(pair_touches(lines, is_running=True)), list(lines)) == (first, [later])
+    assert (next(pair_touches(lines, has_ended=False)), list(lines)) == (first, [later])
 
 
 @pytest.mark.parametrize("name", ["plain", '"kind":"touch"', "not-utf-8-\udcff"])
@@ -58,3 +58,8 @@ def test_all_kinds_of_line_are_of_the_same_moment(tmp_path, name):
     writer.append(credit, *pair)
     assert list(touches_of(reader)) == [pair]
     assert list(touches_of(writer)) == [pair, pair]
+
+
+def test_a_leftover_process_does_not_rewrite_what_an_undo_did():
+    undone = Touched("a", ABSENT, -1, 0), Settled("a", FileVersion("file"))
+    assert list(pair_touches([*undone, Settled("a", ABSENT, is_unchanged=True)])) == [undone]

@@ -146,15 +146,16 @@ def _touch_events(store: UndoStore, log: TurnLog) -> Iterator[ChangeEvent]:
 
 def touches_of(log: TurnLog) -> Iterator[tuple[Touched, Settled | None]]:
     """Yield each touch of a log, with the last word on how it was left."""
-    return pair_touches(log.path_lines(), is_running=not log.has_ended)
+    return pair_touches(log.path_lines(), has_ended=log.has_ended)
 
 
 def pair_touches(
-    lines: Iterable[Line], *, is_running: bool = False
+    lines: Iterable[Line], *, has_ended: bool = True
 ) -> Iterator[tuple[Touched, Settled | None]]:
-    """Yield the touches in order. Those of a turn that `is_running` come as they are settled.
+    """Yield the touches in order. Until a turn `has_ended`, each comes as soon as it is settled.
 
-    Once a turn has ended, a reader may settle a path of which a leftover process has more to say.
+    After that a path may be settled twice: by `quire diff`, say, and then by a process that the
+    turn left running. The second counts, unless the path has been undone in between.
     """
     pairs: dict[int, tuple[Touched, Settled | None]] = {}
     latest: dict[str, int] = {}
@@ -166,8 +167,10 @@ def pair_touches(
             at = latest[line.path] = first + len(pairs)
             pairs[at] = line, None
         elif isinstance(line, Settled) and (at := latest.get(line.path, -1)) in pairs:
-            pairs[at] = pairs[at][0], line
-        while is_running and pairs and not is_open(pairs[first][1]):
+            touched, settled = pairs[at]
+            if touched.span >= 0 or is_open(settled):
+                pairs[at] = touched, line
+        while not has_ended and pairs and not is_open(pairs[first][1]):
             yield pairs.pop(first)
             first += 1
     yield from pairs.values()
