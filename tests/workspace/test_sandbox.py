@@ -1,5 +1,6 @@
 """Real commands in both Linux sandboxes."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support.lab import open_lab
-from support.rig import answering, json_lines, need
+from support.rig import answering, json_lines, need, wait_for
 from support.server import calls, says
 
 from quire import events
@@ -207,6 +208,19 @@ async def test_a_socket_that_vanishes_from_a_writable_folder_leaves_no_file(rig,
     with passing_socket(outside, place, "rm -f s"):
         assert await confined(rig, f"ls {place}", writable=[place]) == (0, "s\n")
     assert os.listdir(place) == []
+
+
+async def test_an_empty_file_that_takes_a_sockets_place_later_stays(rig, outside):
+    (place := outside / "run").mkdir()
+    script = "touch begun; until [ -e go ]; do sleep 0.02; done"
+    with passing_socket(outside, place, ""):
+        running = asyncio.create_task(confined(rig, script, writable=[place, rig.project]))
+        await asyncio.to_thread(wait_for, (rig.project / "begun").exists)
+        (place / "s").unlink()
+        (place / "s").touch(mode=0o644)
+        rig.put({"go": ""})
+        await running
+    assert os.listdir(place) == ["s"]
 
 
 async def test_a_sandbox_that_cannot_be_built_says_why_once(rig, outside):

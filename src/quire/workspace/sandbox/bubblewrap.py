@@ -19,6 +19,7 @@ from quire.workspace.sandbox.mounts import mount_options
 from quire.workspace.sandbox.rules import SandboxRules
 
 _MAX_STARTS = 10
+_MOUNT_POINT_MODES = (stat.S_IFREG | 0o444, stat.S_IFREG | 0o666)  # the second before version 0.5
 _SET_UP_ERROR = re.compile(rb"bwrap: .*\n?")
 
 
@@ -51,19 +52,18 @@ class _BubblewrapRunner(Record, frozen=True):
     rules: SandboxRules
 
     async def run(self, launch: Launch, out: Sink, err: Sink | None = None) -> int:
-        failed: list[list[str]] = []
+        starts_left = 1 if launch.feed else _MAX_STARTS  # a feed cannot be replayed
         while True:
+            starts_left -= 1
             sockets = host_sockets()
             options = self._options(sockets, launch.cwd)
             errors = _SetUpErrorFilter(err or out)
             sinks = (out, errors) if err else (errors, None)
             try:
                 status, has_started = await self._try(options, launch, *sinks)
-                is_hopeless = options in failed[-1:] or len(failed) + 1 == _MAX_STARTS
-                if has_started or is_hopeless or launch.feed:  # which cannot be replayed
+                if has_started or not starts_left:
                     return status
                 errors.drop()
-                failed.append(options)
             finally:
                 errors.release()
                 _remove_mount_points(filter(self.rules.is_writable, sockets))
@@ -124,5 +124,5 @@ def _remove_mount_points(sockets: Iterable[Path]) -> None:
     for path in sockets:
         with suppress(OSError):
             status = path.lstat()
-            if stat.S_ISREG(status.st_mode) and not status.st_size:
+            if status.st_mode in _MOUNT_POINT_MODES and not status.st_size:
                 path.unlink()
