@@ -331,10 +331,11 @@ def test_a_suspended_quire_does_not_blame_the_node(rig, lab):
 )
 def test_the_group_of_a_contained_worker_is_not_taken_for_all_processes(group, said):
     """With process ids and a session of its own, so that a wrong `kill` reaches nothing else."""
-    need("bwrap")
-    apart = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--unshare-pid", "--as-pid-1"]
+    need("bwrap", "ps")
+    apart = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+    apart += ["--unshare-pid", "--as-pid-1"]
     script = """setsid sleep 600 & until kill -0 -2; do :; done
-    sh -c "$0"; status=$?; kill 2; wait 2; echo $status $(kill -l $?)"""
+    sh -c "$0"; status=$(($? > 0)); kill 2; wait 2; echo $status $(kill -l $?)"""
     argv = [*apart, "--new-session", "sh", "-c", script, kill_script(group, 0)]
     assert subprocess.run(argv, capture_output=True, text=True, check=True).stdout == f"{said}\n"
 

@@ -21,8 +21,8 @@ def kill_script(group: int, age: float) -> str:
     """Return one line of shell that kills a worker's process group, or fails.
 
     In a container a worker's group may be 0 or 1. To `kill`, those mean its own group and every
-    process of the user's. A leader that is not of the worker's `age` has only inherited its number,
-    as may happen while a laptop sleeps.
+    process of the user's. While a laptop sleeps, the number may pass to another program. So the
+    group must have a leader that is at least of the worker's `age`.
     """
-    is_newer = f'[ "$(ps -o etimes= -p {group} 2>&1)" -lt {int(age) - 1} ] 2>/dev/null'
-    return f"[ {group} -gt 1 ] && ! {is_newer} && kill -s KILL -- -{group}"
+    is_old = f'[ "$(ps -o etimes= -p {group} 2>&1)" -ge {int(age) - 1} ] 2>/dev/null'
+    return f"[ {group} -gt 1 ] && {is_old} && kill -s KILL -- -{group}"
