@@ -59,7 +59,7 @@ class Processes:
                     os.close(pipe.child_end)
             exited = _watch_exit(process)
             sessions.append(process.pid)
-            self._tell_reaper(process.pid)
+            self._tell_reaper(reaper.STARTED, process.pid)
             async with asyncio.timeout(launch.timeout):
                 return await _feed_and_wait(process, launch, exited)
         except (TimeoutError, asyncio.CancelledError):
@@ -69,7 +69,7 @@ class Processes:
             raise
         finally:
             for session in sessions:
-                self._tell_reaper(-session)
+                self._tell_reaper(reaper.EXITED, session)
             pipes[0].stop_gathering()
             # A background child may keep a pipe open for ever, so do not wait for its end.
             await asyncio.wait([pipe.ended for pipe in pipes], timeout=_DRAIN_SECONDS)
@@ -100,10 +100,10 @@ class Processes:
                 env={key: value for key, value in os.environ.items() if key != reaper.MARK},
             )
 
-    def _tell_reaper(self, number: int) -> None:
+    def _tell_reaper(self, word: bytes, session: int) -> None:
         if self._reaper and self._reaper.stdin:
             with suppress(BrokenPipeError):
-                self._reaper.stdin.write(b"%d\n" % number)
+                self._reaper.stdin.write(b"%s %d\n" % (word, session))
 
 
 def _watch_exit(process: subprocess.Popen[bytes]) -> asyncio.Future[int]:

@@ -16,7 +16,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 MARK = "QUIRE_PROCESS"
-END = b"end\n"
+STARTED, EXITED, END = b"started", b"exited", b"end\n"
 GRACE_SECONDS = 2.0
 
 _CHECK_SECONDS = 1
@@ -65,7 +65,7 @@ def _with_leftovers(ended: set[int]) -> set[int]:
 def main() -> None:
     """Follow Quire's commands until it says `END`, or has gone, and then stop what is left.
 
-    A line of standard input has a command's session id as it starts, and its negative as it ends.
+    Each other line of standard input has `STARTED` or `EXITED`, and a command's session id.
     """
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -79,11 +79,9 @@ def main() -> None:
             if select.select([pipe], [], [], _CHECK_SECONDS)[0]:
                 if (line := pipe.readline()) in (b"", END):
                     break
-                if (session := int(line)) > 0:
-                    running.add(session)
-                else:
-                    running.discard(-session)
-                    ended.add(-session)
+                word, session = line.split()
+                running.discard(int(session))
+                (running if word == STARTED else ended).add(int(session))
             if ended and time.monotonic() - checked >= _CHECK_SECONDS:
                 ended, checked = _with_leftovers(ended), time.monotonic()
     sweep(mark, running | _with_leftovers(ended))
