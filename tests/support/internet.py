@@ -146,7 +146,7 @@ async def _play(calls):
     from support.rig import answering
 
     seen = []
-    model = ScriptedModel(*(call("bash", **each) for each in calls), say("Done."))
+    model = ScriptedModel(*(call("bash", **each) for each in calls), *[say("Done.")] * 2)
     options = {"autonomy": "auto-edit", "attended": True, "on_event": seen.append}
     async with open_session(".", model=model, **options) as session:
         answering(session, allow=True)

@@ -42,6 +42,12 @@ def answering(session, **answer):
     session.subscribe(listener)
 
 
+def _reply_to_late_job(request):
+    """A job that ends during the last reply brings one more request. Nothing else should."""
+    assert request.messages[-1].text.startswith("[quire] Job "), request.messages[-1].text
+    return say("Done.")
+
+
 def is_running(pid):
     try:
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
@@ -180,7 +186,8 @@ class Rig:
     async def play(self, *replies, window=1_000_000, vision=False, **options):
         """Run scripted calls in one turn and return how each ended."""
         before = len(self.seen(events.ToolEnded))
-        model = ScriptedModel(*replies, say("Done."), window=window, vision=vision)
+        ending = say("Done."), *[_reply_to_late_job] * 3
+        model = ScriptedModel(*replies, *ending, window=window, vision=vision)
         outcome = await self.run(model, **options)
         assert outcome.status == "completed", outcome.reason
         return self.seen(events.ToolEnded)[before:]

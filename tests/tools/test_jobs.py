@@ -90,6 +90,6 @@ async def test_a_job_outlives_its_turn_and_a_summary(rig):
 
 
 async def test_a_resumed_session_gives_no_id_twice(rig):
-    await rig.play(job("true") + job("true"))
-    (started,) = await rig.play(job("true"), resume=True)
+    await rig.play(job("sleep 999") + job("sleep 999"))
+    (started,) = await rig.play(job("sleep 999"), resume=True)
     assert started.details["job"] == "j3"
